@@ -1,0 +1,1 @@
+"""The prefix cache and the model that uses it. Never imports `inspector`."""

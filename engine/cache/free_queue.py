@@ -1,0 +1,54 @@
+"""The blocks that no request holds, in the order they will be reused."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+
+class FreeQueue:
+    """Every operation is O(1). With no capacity, a new block is made wherever one would be evicted.
+
+    From the front: blocks handed back empty, then blocks never used, then cached blocks, least recently
+    used first. Blocks never used are only a counter, so a huge pool costs nothing until it fills.
+    """
+
+    __slots__ = ("_capacity", "_empty", "_lru", "_used")
+
+    def __init__(self, capacity: int | None) -> None:
+        self._capacity = capacity
+        self._empty: list[int] = []
+        self._used = 0
+        self._lru: OrderedDict[int, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._empty) + len(self._never_used()) + len(self._lru)
+
+    def __iter__(self) -> Iterator[int]:
+        yield from reversed(self._empty)
+        yield from self._never_used()
+        yield from self._lru
+
+    def _never_used(self) -> range:
+        return range(self._used, self._capacity or 0)
+
+    def pop(self) -> int:
+        if self._empty:
+            return self._empty.pop()
+        if self._capacity is None or self._used < self._capacity:
+            self._used += 1
+            return self._used - 1
+        return self._lru.popitem(last=False)[0]
+
+    def push_front(self, block: int) -> None:
+        self._empty.append(block)
+
+    def push_back(self, block: int) -> None:
+        self._lru[block] = None
+
+    def remove(self, block: int) -> None:
+        """Take out a block that joined at the back."""
+        del self._lru[block]
+
+    def forget_order(self) -> None:
+        """The cache was cleared: what waited at the back is empty now, and is reused first, in order."""
+        self._empty.extend(reversed(self._lru))
+        self._lru.clear()

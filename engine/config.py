@@ -1,0 +1,51 @@
+"""What an engine is started with, and what a request asks of it."""
+
+import math
+from dataclasses import dataclass
+
+from engine.errors import RequestError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_BLOCK_SIZE = 16
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True, slots=True)
+class EngineConfig:
+    model: str = DEFAULT_MODEL
+    device: str = "auto"
+    dtype: str = "auto"
+    block_size: int = DEFAULT_BLOCK_SIZE
+    num_blocks: int = 256
+    # Take fewer blocks than `num_blocks` when memory is short, rather than refuse to start.
+    fit_memory: bool = False
+    # Tokens computed in one step. A longer prompt is prefilled in chunks.
+    max_batch_tokens: int = 512
+    max_running: int = 64
+    # Slows decoding to a pace that a viewer can follow. Never delays a first token.
+    min_decode_seconds: float = 0.0
+    # Leave a core to the dashboard. torch's threads wait for each other, so one that shares a core slows all.
+    spare_a_core: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    """How tokens are chosen and when to stop. None of it enters a block key."""
+
+    max_tokens: int = 16
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+
+    def check(self) -> None:
+        if self.max_tokens < 1:
+            raise RequestError(f"max_tokens is {self.max_tokens}; it must be at least 1.")
+        if not 0 <= self.temperature < math.inf:
+            raise RequestError(f"temperature is {self.temperature}; it must be 0 or more.")
+        if not 0 < self.top_p <= 1:
+            raise RequestError(f"top_p is {self.top_p}; it must be above 0 and at most 1.")
+        if "" in self.stop:
+            raise RequestError("A stop string is empty; remove it.")

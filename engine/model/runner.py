@@ -1,0 +1,111 @@
+"""Runs a stock transformers model over one preallocated, paged KV tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from engine import events as ev
+from engine.config import EngineConfig
+from engine.errors import UserError
+from engine.model.attention import Span, StepPlan
+from engine.model.device import free_memory
+from engine.model.sampler import sample
+from engine.sequence import Chunk
+
+# The share of free memory that a pool may take: when we chose its size, and when the user did.
+_FITTED_SHARE = 0.5
+_GREATEST_SHARE = 0.9
+
+
+class ModelRunner:
+    def __init__(self, model: PreTrainedModel, config: EngineConfig) -> None:
+        self._model = model
+        shape: Any = model.config
+        heads = shape.num_attention_heads
+        kv_heads = getattr(shape, "num_key_value_heads", None) or heads
+        head_size = getattr(shape, "head_dim", None) or shape.hidden_size // heads
+        layers = shape.num_hidden_layers
+        block_bytes = layers * 2 * config.block_size * kv_heads * head_size * model.dtype.itemsize
+        num_blocks = _pool_size(config, block_bytes, free_memory(model.device))
+        self.kv = torch.zeros(
+            (layers, 2, num_blocks, config.block_size, kv_heads, head_size),
+            dtype=model.dtype,
+            device=model.device,
+        )
+        self.vocab_size: int = shape.vocab_size
+        eos = model.generation_config.eos_token_id
+        self.eos_token_ids = frozenset([eos] if isinstance(eos, int) else eos or ())
+        self.info = ev.Ready(
+            model=config.model,
+            device=str(model.device),
+            dtype=str(model.dtype).removeprefix("torch."),
+            block_size=config.block_size,
+            num_blocks=num_blocks,
+            context_length=shape.max_position_embeddings,
+        )
+
+    @torch.inference_mode()
+    def run(self, chunks: list[Chunk]) -> list[int]:
+        return sample(self.forward(chunks), [chunk.sequence for chunk in chunks if chunk.samples])
+
+    @torch.inference_mode()
+    def forward(self, chunks: list[Chunk]) -> Tensor:
+        """Write the chunks' KV into the pool. Returns a row of logits for each chunk that samples."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        last_rows: list[int] = []
+        spans = []
+        for chunk in chunks:
+            first_row = len(tokens)
+            tokens += chunk.sequence.chain.token_ids[chunk.start : chunk.end]
+            positions += range(chunk.start, chunk.end)
+            spans.append(Span(slice(first_row, len(tokens)), self._slots(chunk.table.blocks)[: chunk.end]))
+            if chunk.samples:
+                last_rows.append(len(tokens) - 1)
+        write_slots = torch.cat([span.slots[chunk.start :] for span, chunk in zip(spans, chunks, strict=True)])
+        return self._call(tokens, positions, last_rows, StepPlan(self.kv.flatten(2, 3), write_slots, spans))
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """Pay torch's one-time costs now, so that they are not measured as the first prompt's miss."""
+        # No block has a key yet, so what this writes is never read.
+        slots = self._slots(list(range(min(self.info.num_blocks, 32))))[: min(32, self.info.context_length)]
+        count = len(slots)
+        plan = StepPlan(self.kv.flatten(2, 3), slots, [Span(slice(0, count), slots)])
+        self._call([0] * count, list(range(count)), [count - 1], plan)
+
+    def _call(self, tokens: list[int], positions: list[int], last_rows: list[int], plan: StepPlan) -> Tensor:
+        output = self._model(
+            input_ids=self._tensor(tokens)[None],
+            position_ids=self._tensor(positions)[None],
+            logits_to_keep=self._tensor(last_rows),
+            use_cache=False,
+            step_plan=plan,
+        )
+        if plan.layers_run != len(self.kv):
+            raise UserError(
+                f"Only {plan.layers_run} of the model's {len(self.kv)} layers used the paged cache, so its "
+                "logits would be wrong. Pass another --model."
+            )
+        logits: Tensor = output.logits[0]
+        return logits
+
+    def _slots(self, blocks: list[int]) -> Tensor:
+        size = self.info.block_size
+        return (self._tensor(blocks)[:, None] * size + torch.arange(size, device=self.kv.device)).flatten()
+
+    def _tensor(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.kv.device)
+
+
+def _pool_size(config: EngineConfig, block_bytes: int, free_bytes: int) -> int:
+    fitting = int(free_bytes * (_FITTED_SHARE if config.fit_memory else _GREATEST_SHARE)) // block_bytes
+    if config.num_blocks <= fitting or (config.fit_memory and fitting):
+        return min(config.num_blocks, fitting)
+    way_out = f"Pass --num-blocks {fitting} or less." if fitting else "Pass a smaller --block-size or --model."
+    raise UserError(
+        f"A pool of {config.num_blocks:,} blocks needs {config.num_blocks * block_bytes / 2**30:,.1f} GiB, and "
+        f"{free_bytes / 2**30:,.1f} GiB is free. {way_out}"
+    )

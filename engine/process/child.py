@@ -1,0 +1,103 @@
+"""The engine's process. Commands come on standard input, and events leave on a socket in a private folder.
+
+Only the parent holds that pipe, and the system closes it however the parent ends, so this process ends too.
+"""
+
+import contextlib
+import os
+import queue
+import shutil
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+from engine import events as ev
+from engine.codec import read_commands
+from engine.commands import Cancel, Clear, Command, Start, Submit
+from engine.core import Engine
+from engine.errors import UserError
+from engine.process.stream import Publisher
+from engine.text.store import load_tokenizer
+
+# A subscriber notices lost batches only when another arrives, so an idle engine sends empty ones.
+_HEARTBEAT_SECONDS = 0.5
+
+# Each command with the time it arrived, which is where a first-token time starts.
+Inbox = queue.SimpleQueue[tuple[Command, float]]
+
+
+def main(socket: Path) -> int:
+    inbox = Inbox()
+    threading.Thread(target=_listen, args=(inbox, socket.parent), daemon=True).start()
+    publisher = Publisher(f"ipc://{socket}")
+
+    def announce(event: ev.Event) -> None:
+        publisher.publish(ev.Batch(time.time(), 0, (event,)))
+
+    while not publisher.someone_subscribed(timeout=1):
+        pass
+    try:
+        announce(ev.Loading("Importing torch"))
+        from engine.model.loader import load_runner
+
+        start, _ = inbox.get()
+        assert isinstance(start, Start)
+        runner = load_runner(start.config, announce)
+        engine = Engine(start.config, runner, load_tokenizer(start.config.model), publisher.publish)
+        _serve(engine, inbox, publisher, start.config.min_decode_seconds)
+    except UserError as error:
+        announce(ev.Failed(str(error)))
+    except Exception as error:
+        announce(ev.Failed(f"The engine crashed: {type(error).__name__}: {error}"))
+    publisher.close()
+    return 1
+
+
+def _listen(inbox: Inbox, folder: Path) -> None:
+    try:
+        with open(0, "rb", buffering=0) as pipe:
+            for command in read_commands(pipe):
+                inbox.put((command, time.monotonic()))
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+    # A killed parent could not tidy up. The main thread may be deep in a download or a forward pass.
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _serve(engine: Engine, inbox: Inbox, publisher: Publisher, min_decode_seconds: float) -> None:
+    stepped = 0.0
+    while True:
+        if not engine.busy:
+            wait = _HEARTBEAT_SECONDS
+        else:
+            wait = stepped + min_decode_seconds - time.monotonic() if engine.only_decoding else 0
+        with contextlib.suppress(queue.Empty):
+            _obey(engine, *inbox.get(timeout=max(wait, 0)))
+            while True:
+                _obey(engine, *inbox.get_nowait())
+        engine.flush(even_if_empty=not engine.busy)
+        if publisher.someone_subscribed():
+            engine.publish_snapshot()
+        stepped = time.monotonic()
+        engine.step()
+
+
+def _obey(engine: Engine, command: Command, arrived: float) -> None:
+    match command:
+        case Submit():
+            engine.submit(command, arrived)
+        case Cancel():
+            engine.cancel(command.request)
+        case Clear():
+            engine.pool.clear()
+        case Start():
+            raise ValueError("The engine has already started.")
+
+
+if __name__ == "__main__":
+    # Not sys.exit: the listener still blocks on the pipe.
+    os._exit(main(Path(sys.argv[1])))

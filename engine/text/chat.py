@@ -1,0 +1,125 @@
+"""An OpenAI chat request, brought into the shape that vLLM hands to a chat template."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from engine.errors import RequestError
+
+Message = dict[str, Any]
+
+# Each kind of text part, and the field that holds its text.
+_TEXT_FIELDS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+    "thinking": "thinking",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """As the client sent it."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[dict[str, Any], ...] = ()
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+def server_messages(chat: Chat, *, keep_parts: bool, knows_developer: bool) -> list[Message]:
+    messages = [_message(message, f"messages[{at}]", keep_parts) for at, message in enumerate(chat.messages)]
+    if knows_developer or all(message["role"] != "developer" for message in messages):
+        return messages
+    system = [message for message in messages if message["role"] in ("system", "developer")]
+    others = [message for message in messages if message["role"] not in ("system", "developer")]
+    if len(system) == 1 and system[0] is messages[0]:
+        return [{**system[0], "role": "system"}, *others]
+    # Some templates take only one system message, and only in front.
+    merged = "\n\n".join(filter(None, (content_text(message["content"]) for message in system)))
+    return [{"role": "system", "content": merged}, *others]
+
+
+def server_tools(chat: Chat) -> list[dict[str, Any]] | None:
+    """The server rebuilds each tool, so its own keys get one order. Keys within `parameters` keep theirs."""
+    tools = []
+    for at, tool in enumerate(chat.tools):
+        function = tool.get("function", tool)
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise RequestError(f"tools[{at}] is not a function with a name.")
+        rebuilt = {key: function.get(key) for key in ("name", "description", "parameters")}
+        if function.get("strict") is not None:
+            rebuilt["strict"] = function["strict"]
+        tools.append({"type": "function", "function": rebuilt})
+    return tools or None
+
+
+def content_text(content: str | list[dict[str, Any]]) -> str:
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content if part["text"])
+
+
+def _message(given: Message, where: str, keep_parts: bool) -> Message:
+    role = given.get("role")
+    if not isinstance(role, str):
+        raise RequestError(f"{where} has no role.")
+    content = _content(given.get("content") or given.get("refusal") or "", f"{where}.content")
+    message: Message = {
+        "role": role,
+        "content": content if keep_parts and role != "tool" else content_text(content),
+    }
+    if role == "assistant":
+        if calls := given.get("tool_calls"):
+            message["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls")
+        # Templates read the reasoning under three names.
+        names = ("reasoning", "reasoning_content", "thinking")
+        reasoning = next((given[name] for name in names if given.get(name) is not None), None)
+        if reasoning is not None:
+            message |= dict.fromkeys(names, reasoning)
+    return message | {key: given[key] for key in ("tool_call_id", "name") if given.get(key) is not None}
+
+
+def _content(content: object, where: str) -> str | list[dict[str, Any]]:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise RequestError(f"{where} must be a string or a list of parts.")
+    return [{"type": "text", "text": _part_text(part, f"{where}[{at}]")} for at, part in enumerate(content)]
+
+
+def _part_text(part: object, where: str) -> str:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, dict):
+        raise RequestError(f"{where} must be a string or an object.")
+    kind = str(part.get("type", "text"))
+    if kind not in _TEXT_FIELDS:
+        raise RequestError(f"{where} is a part of type '{kind}', which has no text to tokenize.")
+    text = part.get(_TEXT_FIELDS[kind])
+    if not isinstance(text, str):
+        raise RequestError(f"{where} has no '{_TEXT_FIELDS[kind]}' string.")
+    return text
+
+
+def _tool_calls(calls: object, where: str) -> list[dict[str, Any]]:
+    if not isinstance(calls, list):
+        raise RequestError(f"{where} must be a list.")
+    parsed = []
+    for at, call in enumerate(calls):
+        function = call.get("function") if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise RequestError(f"{where}[{at}] is not a function call with a name.")
+        parsed.append({**call, "function": {**function, "arguments": _arguments(function.get("arguments"))}})
+    return parsed
+
+
+def _arguments(arguments: object) -> dict[str, Any]:
+    """An object, in its own key order. The server takes anything else for an empty one."""
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            return {}
+    return arguments if isinstance(arguments, dict) else {}

@@ -1,0 +1,60 @@
+"""Asks transformers what a model's tokenizer is. Slow, and imports torch, so it runs as a child process.
+
+AutoTokenizer is what vLLM uses, and for some models it builds another tokenizer than tokenizer.json
+declares. So its result is saved, rather than that file read.
+"""
+
+import sys
+from pathlib import Path
+
+import msgspec
+
+from engine.errors import UserError, first_line
+from engine.hub import fetch_text_files
+from engine.text.store import SavedTokenizer, stamp
+from engine.text.tokenizer import TokenizerSpec
+
+
+def resolve(model: str) -> SavedTokenizer:
+    folder = fetch_text_files(model).absolute()
+    # Only now, so that a wrong name is answered at once.
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        backend = tokenizer.backend_tokenizer
+    except Exception as error:  # each tokenizer class fails in its own way
+        raise UserError(
+            f"No usable tokenizer in {model} ({first_line(error)}). Pass a model that has a tokenizer.json."
+        ) from error
+    if not backend.get_vocab_size(with_added_tokens=False):
+        raise UserError(f"{model} has no tokenizer files. Pass a model that has a tokenizer.json.")
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    except Exception:  # a tokenizer is usable without its model's config
+        config = None
+    templates = tokenizer.chat_template or {}
+    spec = TokenizerSpec(
+        backend=backend.to_str(),
+        chat_templates=templates if isinstance(templates, dict) else {"default": templates},
+        special_tokens={name: str(token) for name, token in tokenizer.special_tokens_map.items()},
+        context_length=getattr(config, "max_position_embeddings", None),
+    )
+    return SavedTokenizer(spec, {str(path): stamp(path) for path in _sources(folder)})
+
+
+def _sources(folder: Path) -> list[Path]:
+    """What the result depends on: the folder, its files, and in the hub's cache the current revision."""
+    files = [path for path in folder.iterdir() if path.suffix in (".json", ".jinja", ".txt", ".model")]
+    if folder.parent.name == "snapshots":
+        return [*files, folder / "chat_template.jinja", folder.parent.parent / "refs" / "main"]
+    return [*files, folder]
+
+
+if __name__ == "__main__":
+    try:
+        sys.stdout.buffer.write(msgspec.msgpack.encode(resolve(sys.argv[1])))
+    except UserError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)

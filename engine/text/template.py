@@ -1,0 +1,118 @@
+"""Chat templates, rendered as transformers renders them, but without importing it."""
+
+import json
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from engine.errors import RequestError, UserError, first_line
+from engine.text.chat import Chat, content_text, server_messages, server_tools
+
+# Marks where a message to be continued ends. Its last space shows whether the template trims.
+_END_MARK = "PREFIX_INSPECT_END_OF_MESSAGE "
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only passes its body through."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja declares it so
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    # Jinja's own filter sorts keys and escapes HTML.
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _environment() -> jinja2.Environment:
+    # A template is other people's code, hence the sandbox.
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals["raise_exception"] = _raise_exception
+    return environment
+
+
+class ChatTemplate:
+    def __init__(self, name: str, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.name = name
+        self._special_tokens = special_tokens
+        environment = _environment()
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"{name} is not valid Jinja, at line {error.lineno}: {error.message}") from error
+        self._loops_over_parts = _loops_over_parts(environment.parse(source))
+        self._knows_developer = '"developer"' in source or "'developer'" in source
+
+    def render(self, chat: Chat, now: datetime | None = None) -> str:
+        """`now` is when the request was made; some templates write the date."""
+        messages = server_messages(chat, keep_parts=self._loops_over_parts, knows_developer=self._knows_developer)
+        if not messages:
+            raise RequestError("The request has no messages.")
+        if chat.continue_final_message:
+            messages[-1]["content"] = content_text(messages[-1]["content"]) + _END_MARK
+        strftime_now: Callable[[str], str] = (now or datetime.now()).strftime
+        variables: dict[str, Any] = {
+            **self._special_tokens,
+            "documents": None,
+            **chat.template_kwargs,
+            "messages": messages,
+            "tools": server_tools(chat),
+            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
+            "strftime_now": strftime_now,
+        }
+        try:
+            text = self._template.render(variables)
+        except Exception as error:  # a template can raise anything that Python can
+            raise RequestError(f"The chat template refuses this request: {first_line(error)}") from error
+        return _cut_at_mark(text) if chat.continue_final_message else text
+
+
+def _cut_at_mark(text: str) -> str:
+    before, mark, after = text.rpartition(_END_MARK.rstrip())
+    if not mark:
+        raise RequestError("The chat template leaves out the message that is to be continued.")
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def _loops_over_parts(tree: nodes.Template) -> bool:
+    """Whether the template walks a message's content itself. If not, the server joins the parts for it."""
+    parameters = {macro.name: [argument.name for argument in macro.args] for macro in tree.find_all(nodes.Macro)}
+    names = {"content"}
+    for call in tree.find_all(nodes.Call):
+        if isinstance(call.node, nodes.Name):
+            passed = zip(parameters.get(call.node.name, ()), call.args, strict=False)
+            names |= {name for name, value in passed if _is_content(value, set())}
+    return any(_is_content(loop.iter, names) for loop in tree.find_all(nodes.For))
+
+
+def _is_content(node: nodes.Node | None, names: set[str]) -> bool:
+    match node:
+        case nodes.Getattr(attr="content") | nodes.Getitem(arg=nodes.Const(value="content")):
+            return True
+        case nodes.Filter() | nodes.Getitem(arg=nodes.Slice()):
+            return _is_content(node.node, names)
+        case nodes.Name():
+            return node.name in names
+    return False

@@ -1,0 +1,98 @@
+"""A model's tokenizer as transformers resolved it, running on `tokenizers` alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import tokenizers
+
+_REPLACEMENT = "\ufffd"
+# UTF-8 needs at most four bytes, and so at most four tokens, for a character.
+_MAX_TOKENS_IN_CHARACTER = 4
+
+
+@dataclass(frozen=True, slots=True)
+class TokenizerSpec:
+    """What AutoTokenizer made of a model's files."""
+
+    backend: str
+    # By name. Most models have one, "default"; some add "tool_use".
+    chat_templates: dict[str, str]
+    special_tokens: dict[str, str]
+    context_length: int | None
+
+
+class Tokenizer:
+    def __init__(self, name: str, spec: TokenizerSpec) -> None:
+        self.name = name
+        self.spec = spec
+        self._backend = tokenizers.Tokenizer.from_str(spec.backend)
+        # A tokenizer.json may carry these from training; a server applies neither.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        eos = self._backend.token_to_id(spec.special_tokens.get("eos_token", ""))
+        self.eos_token_ids = frozenset(() if eos is None else (eos,))
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return self.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+
+    def encode_batch(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """An id outside the vocabulary shows as its number; `tokenizers` would drop it."""
+        parts, start = [], 0
+        for at, token in enumerate(token_ids):
+            if self._backend.id_to_token(token) is None:
+                parts += [self._backend.decode(list(token_ids[start:at]), skip_special_tokens), f"⟨{token}⟩"]
+                start = at + 1
+        return "".join([*parts, self._backend.decode(list(token_ids[start:]), skip_special_tokens)])
+
+    def decoder(self, *, skip_special_tokens: bool = False) -> "Decoder":
+        return Decoder(self, skip_special_tokens)
+
+    def block_texts(self, token_ids: Sequence[int], block_size: int) -> list[str]:
+        """The text of each block. A character that an edge cuts goes to the block where it ends."""
+        decoder = self.decoder()
+        texts = [decoder.add(token_ids[at : at + block_size]) for at in range(0, len(token_ids), block_size)]
+        if texts:
+            texts[-1] += decoder.finish()
+        return texts
+
+
+class Decoder:
+    """Decodes a run of tokens piece by piece.
+
+    `tokenizers.DecodeStream` withholds a whole piece that ends inside a character, cannot be flushed,
+    and drops unknown ids.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skip = skip_special_tokens
+        # Tokens already shown. Some decoders drop a leading space unless something comes before it.
+        self._context: list[int] = []
+        self._held: list[int] = []
+
+    def add(self, token_ids: Sequence[int]) -> str:
+        self._held += token_ids
+        count = len(self._held)
+        for end in range(count, max(count - _MAX_TOKENS_IN_CHARACTER, -1), -1):
+            if not self._text(end).endswith(_REPLACEMENT):
+                return self._take(end)
+        # Not a cut character: the text itself is broken here.
+        return self._take(count) if count > _MAX_TOKENS_IN_CHARACTER**2 else ""
+
+    def finish(self) -> str:
+        return self._take(len(self._held))
+
+    def _text(self, end: int) -> str:
+        before = self._tokenizer.decode(self._context, skip_special_tokens=self._skip)
+        return self._tokenizer.decode(self._context + self._held[:end], skip_special_tokens=self._skip)[len(before) :]
+
+    def _take(self, end: int) -> str:
+        text = self._text(end)
+        if text:
+            self._context = self._held[:end]
+        del self._held[:end]
+        return text

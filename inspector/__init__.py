@@ -1,0 +1,1 @@
+"""Log analysis, reports and the dashboard."""

@@ -1,0 +1,1 @@
+"""Replays a log on the block pool and says what happened."""

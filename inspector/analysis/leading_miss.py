@@ -1,0 +1,46 @@
+"""Leading-block misses, and what is known for certain about each. Shared by `analyze` and the dashboard."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from engine.cache.keys import matchable_blocks
+
+Cause = Literal["eviction", "isolation", "cleared"]
+
+
+@dataclass(frozen=True, slots=True)
+class LeadingMiss:
+    # None when no earlier prompt began with this block.
+    cause: Cause | None = None
+    # The latest earlier request that did.
+    earlier: int | None = None
+
+
+class LeadingBlocks:
+    """Remembers the first block of every prompt."""
+
+    def __init__(self, block_size: int) -> None:
+        self._block_size = block_size
+        self._clears = 0
+        # By block, then by partition: the latest request, and how many clears came before it.
+        self._seen: dict[Hashable, dict[Hashable, tuple[int, int]]] = {}
+
+    def cache_cleared(self) -> None:
+        self._clears += 1
+
+    def observe(
+        self, request: int, partition: Hashable, token_ids: Sequence[int], cached_tokens: int
+    ) -> LeadingMiss | None:
+        """Call for each admitted prompt, in order. None if its first block hit, or it is too short to hit."""
+        if len(token_ids) < self._block_size:
+            return None
+        senders = self._seen.setdefault(tuple(token_ids[: self._block_size]), {})
+        own = senders.pop(partition, None)
+        other = next(reversed(senders.values()), None)
+        senders[partition] = (request, self._clears)
+        if cached_tokens or not matchable_blocks(len(token_ids), self._block_size):
+            return None
+        if own:
+            return LeadingMiss("eviction" if own[1] == self._clears else "cleared", own[0])
+        return LeadingMiss("isolation", other[0]) if other else LeadingMiss()

@@ -1,0 +1,67 @@
+"""Runs prompts through the real model, one at a time, and measures their first-token times."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from engine import events as ev
+from engine.cache.keys import blocks_for
+from engine.commands import Start, Submit
+from engine.config import EngineConfig, SamplingParams
+from engine.errors import RequestError, UserError
+from engine.process.parent import EngineProcess
+from inspector.analysis.replay import Served, chain_of
+from inspector.logs.encoder import Encoded
+
+
+def blocks_to_keep_all(prompts: Sequence[Encoded], model: str, block_size: int, max_tokens: int) -> int:
+    """A pool this large never evicts while it serves these prompts."""
+    keys: set[bytes] = set()
+    # The block that is being filled.
+    extra = 1
+    for prompt in prompts:
+        chain = chain_of(prompt, model, block_size)
+        # A prompt that ends on a block edge computes its last block again, as a second copy.
+        extra += len(prompt.token_ids) % block_size == 0 and chain.keys[-1] in keys
+        extra += blocks_for(max_tokens - 1, block_size)
+        keys.update(chain.keys)
+    return len(keys) + extra
+
+
+class MeasuredRun:
+    def __init__(
+        self,
+        process: EngineProcess,
+        config: EngineConfig,
+        max_tokens: int,
+        on_loading: Callable[[ev.Loading], None],
+    ) -> None:
+        self.evictions = 0
+        self._process = process
+        self._sampling = SamplingParams(max_tokens=max_tokens)
+        self._events = self._receive()
+        process.send(Start(config))
+        while not isinstance(event := next(self._events), ev.Ready):
+            if isinstance(event, ev.Loading):
+                on_loading(event)
+        self.info = event
+
+    def serve(self, prompt: Encoded) -> Served:
+        self._process.send(Submit(prompt.index, tuple(prompt.token_ids), prompt.request.salt, self._sampling))
+        cached_tokens, ttft_ms = 0, None
+        while not isinstance(event := next(self._events), ev.RequestFinished):
+            if isinstance(event, ev.RequestAdmitted):
+                cached_tokens = event.cached_tokens
+            elif isinstance(event, ev.TokenGenerated) and ttft_ms is None:
+                ttft_ms = event.elapsed_ms
+            elif isinstance(event, ev.BlocksEvicted):
+                self.evictions += len(event.blocks)
+        if ttft_ms is None:
+            raise RequestError(event.message)
+        return Served(cached_tokens, ttft_ms)
+
+    def _receive(self) -> Iterator[ev.Event]:
+        while True:
+            for batch in self._process.receive(timeout=0.2):
+                for event in batch.events:
+                    if isinstance(event, ev.Failed):
+                        raise UserError(event.message)
+                    yield event

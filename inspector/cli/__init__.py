@@ -1,0 +1,1 @@
+"""One module a command. Heavy imports happen inside the commands."""

@@ -1,0 +1,50 @@
+"""The `prefix-inspect` command."""
+
+from typing import Any
+
+import click
+
+from engine.errors import UserError
+from inspector.cli.analyze import analyze
+from inspector.cli.watch import dashboard_options, watch
+
+
+class _Unusable(click.ClickException):
+    exit_code = 2
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UserError as error:
+            from inspector.wording import visible
+
+            raise _Unusable(visible(str(error))) from error
+
+
+@click.group(cls=_Group, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="prefix-inspect")
+@dashboard_options
+@click.pass_context
+def main(ctx: click.Context, /, **options: Any) -> None:
+    """See what an LLM prefix cache keeps, what it hits, and what it misses.
+
+    With no command, opens the dashboard on a real model and plays bundled prompts.
+
+    \b
+    Examples:
+      prefix-inspect
+      prefix-inspect watch prompts.jsonl
+      prefix-inspect analyze prompts.jsonl
+    """
+    if ctx.invoked_subcommand is None:
+        ctx.invoke(watch, files=(), **options)
+        return
+    for name in options:
+        if ctx.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"Put --{name.replace('_', '-')} after '{ctx.invoked_subcommand}'.")
+
+
+main.add_command(analyze)
+main.add_command(watch)

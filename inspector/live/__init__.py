@@ -1,0 +1,1 @@
+"""Event sources, and the view of the cache that their events fold into."""

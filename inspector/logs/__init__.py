@@ -1,0 +1,1 @@
+"""Request logs, read into one request type."""

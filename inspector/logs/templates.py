@@ -1,0 +1,76 @@
+"""Choosing the chat template for a request, and noticing what it leaves out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.errors import RequestError, UserError
+from engine.text.chat import Chat
+from engine.text.template import ChatTemplate
+from engine.text.tokenizer import Tokenizer
+
+_PROBE = "probe_function"
+_USER = {"role": "user", "content": "Hello"}
+_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
+_TOOL = {"type": "function", "function": {"name": _PROBE, "description": "Probes.", "parameters": _SCHEMA}}
+_CALL = {"id": "probecall", "type": "function", "function": {"name": _PROBE, "arguments": {"a": "b"}}}
+_WITH_TOOLS = Chat((_USER,), (_TOOL,))
+_WITH_CALL = Chat(
+    (
+        _USER,
+        {"role": "assistant", "tool_calls": [_CALL]},
+        {"role": "tool", "tool_call_id": "probecall", "content": "c"},
+    )
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    template: ChatTemplate
+    drops_tools: bool
+    drops_calls: bool
+    # Ours, standing in for the server's: the counts are then estimates.
+    built_in: bool = False
+
+    def dropped(self, chat: Chat) -> list[str]:
+        """What of this request never reaches the prompt."""
+        dropped = ["tools"] if chat.tools and self.drops_tools else []
+        if self.drops_calls and any(message.get("tool_calls") for message in chat.messages):
+            dropped.append("tool calls")
+        return dropped
+
+
+class Templates:
+    def __init__(self, tokenizer: Tokenizer, file: str | None = None) -> None:
+        self._tokens = tokenizer.spec.special_tokens
+        if file:
+            sources, name = {"default": _read(file)}, f"The chat template {file}"
+        else:
+            sources, name = tokenizer.spec.chat_templates, f"The chat template of {tokenizer.name}"
+        self._own = {key: self._load(name, sources[key]) for key in ("default", "tool_use") if key in sources}
+        source = Path(__file__).with_name("fallback.jinja").read_text(encoding="utf-8")
+        self.built_in = Choice(ChatTemplate("The built-in template", source, {}), False, False, built_in=True)
+
+    def own(self, chat: Chat) -> Choice | None:
+        """The model's or the user's template, if there is one."""
+        return (self._own.get("tool_use") if chat.tools else None) or self._own.get("default")
+
+    def _load(self, name: str, source: str) -> Choice:
+        template = ChatTemplate(name, source, self._tokens)
+        return Choice(template, _drops_probe(template, _WITH_TOOLS), _drops_probe(template, _WITH_CALL))
+
+
+def _drops_probe(template: ChatTemplate, chat: Chat) -> bool:
+    try:
+        return _PROBE not in template.render(chat)
+    except RequestError:
+        # It refuses aloud, so nothing is dropped in silence.
+        return False
+
+
+def _read(file: str) -> str:
+    try:
+        return Path(file).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UserError(f"Cannot read the chat template {file}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"The chat template {file} is not UTF-8 text. Save it as UTF-8.") from error

@@ -1,0 +1,65 @@
+"""The dashboard's theme, and the styles that line-drawing widgets take from whichever theme is on."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from rich.style import Style
+from textual.color import Color
+from textual.theme import Theme
+
+THEME = Theme(
+    name="prefix-inspect",
+    primary="#7aa2f7",
+    secondary="#7dcfff",
+    accent="#bb9af7",
+    success="#8fd694",
+    warning="#e8b86d",
+    error="#f7768e",
+    foreground="#d0d6e8",
+    background="#14161f",
+    surface="#1b1e2b",
+    panel="#262a3b",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Palette:
+    hit: Style
+    computed: Style
+    miss: Style
+    cached: Style
+    accent: Style
+    muted: Style
+    faint: Style
+    # Backgrounds: the row under the cursor, and what belongs to the selected prompt.
+    cursor: Style
+    lit: Style
+
+
+def palette_of(theme: Theme) -> Palette:
+    foreground, background = ("#e0e0e0", "#121212") if theme.dark else ("#202020", "#efefef")
+    return _palette(
+        theme.foreground or foreground,
+        theme.background or background,
+        theme.primary,
+        theme.accent or theme.primary,
+        theme.success or "green",
+        theme.warning or "orange",
+        theme.error or "red",
+    )
+
+
+@cache
+def _palette(*colours: str) -> Palette:
+    foreground, background, primary, accent, success, warning, error = map(Color.parse, colours)
+    return Palette(
+        hit=Style(color=success.rich_color),
+        computed=Style(color=warning.rich_color),
+        miss=Style(color=error.rich_color, bold=True),
+        cached=Style(color=primary.rich_color),
+        accent=Style(color=accent.rich_color),
+        muted=Style(color=background.blend(foreground, 0.62).rich_color),
+        faint=Style(color=background.blend(foreground, 0.36).rich_color),
+        cursor=Style(bgcolor=background.blend(primary, 0.24).rich_color),
+        lit=Style(bgcolor=background.blend(accent, 0.26).rich_color),
+    )

@@ -1,0 +1,86 @@
+"""Words and numbers as the report and the dashboard both show them."""
+
+import unicodedata
+from collections.abc import Iterable
+
+from engine import events as ev
+from inspector.analysis.leading_miss import LeadingMiss
+
+_PICTURES = {"\n": "⏎", "\t": "⇥", "\r": "␍", "\x7f": "␡"}
+# Control, format, surrogate, line and paragraph separator.
+_UNSAFE_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
+# They hold emoji and some scripts together, and move nothing.
+_JOINERS = "\u200c\u200d"
+
+
+def visible(text: str) -> str:
+    """Untrusted text as one line that a terminal can only print: no escapes, no direction overrides."""
+    return text if text.isprintable() else "".join(map(_picture, text))
+
+
+def _picture(character: str) -> str:
+    if character in _PICTURES:
+        return _PICTURES[character]
+    if character < " ":
+        return chr(0x2400 + ord(character))
+    if unicodedata.category(character) in _UNSAFE_CATEGORIES and character not in _JOINERS:
+        return character.encode("unicode_escape").decode()
+    return character
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def milliseconds(value: float) -> str:
+    return f"{value:,.0f} ms" if value >= 10 else f"{value:.1f} ms"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(seconds, 0):.0f} s"
+    return f"{seconds / 60:.0f} m" if seconds < 5970 else f"{seconds / 3600:.0f} h"
+
+
+def block_ranges(blocks: Iterable[int]) -> str:
+    """As in `b3 b7–b12`."""
+    runs: list[list[int]] = []
+    for block in sorted(blocks):
+        if runs and runs[-1][1] == block - 1:
+            runs[-1][1] = block
+        else:
+            runs.append([block, block])
+    return " ".join(f"b{first}" if first == last else f"b{first}–b{last}" for first, last in runs)
+
+
+def tenant_name(salt: str | None) -> str:
+    return visible(salt) if salt else "public"
+
+
+def loading_text(event: ev.Loading) -> str:
+    if not event.total_bytes:
+        return event.stage
+    return f"{event.stage}: {event.done_bytes / 1e6:,.0f} of {event.total_bytes / 1e6:,.0f} MB"
+
+
+def miss_label(miss: LeadingMiss) -> str:
+    return {None: "unseen", "eviction": "evicted", "isolation": "tenant", "cleared": "cleared"}[miss.cause]
+
+
+def miss_sentence(miss: LeadingMiss) -> str:
+    return {
+        None: "No earlier prompt began with this block.",
+        "eviction": f"#{miss.earlier} began with the same block, but it was evicted since.",
+        "isolation": f"#{miss.earlier} began with the same block, but for another tenant.",
+        "cleared": f"#{miss.earlier} began with the same block, but the cache was cleared since.",
+    }[miss.cause]
+
+
+def block_bar(matched: int, full: int, partial: bool, width: int) -> tuple[str, str, str]:
+    """Glyphs for matched, computed and partial blocks. One for each block where they fit, else to scale."""
+    room = width - partial
+    if full > room:
+        scaled = round(matched * room / full)
+        # Never hide that something hit, or that something missed.
+        matched, full = min(max(scaled, matched > 0), room - (matched < full)), room
+    return "█" * matched, "▒" * (full - matched), "░" * partial

@@ -1,0 +1,54 @@
+import os
+
+# Before torch loads, here and in child processes: more threads are no faster on tiny models.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from engine.config import DEFAULT_MODEL
+from engine.text.store import load_tokenizer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Saved tokenizers go to a fresh folder, never the user's."""
+    os.environ["PREFIX_INSPECT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer(own_cache):
+    return load_tokenizer(DEFAULT_MODEL)
+
+
+@pytest.fixture(scope="session")
+def reference_tokenizer():
+    from transformers import AutoTokenizer
+
+    from engine.hub import fetch_text_files
+
+    return AutoTokenizer.from_pretrained(fetch_text_files(DEFAULT_MODEL))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory, reference_tokenizer):
+    """A folder with a small random Llama and the default model's tokenizer."""
+    from tests.models import save_tiny
+
+    folder = tmp_path_factory.mktemp("models") / "tiny"
+    save_tiny("llama", folder, vocab_size=len(reference_tokenizer), max_position_embeddings=512)
+    reference_tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = os.environ.get("PREFIX_INSPECT_DATA")
+    if not folder:
+        pytest.skip("needs other people's logs: set PREFIX_INSPECT_DATA to their folder")
+    return Path(folder)

@@ -1,0 +1,93 @@
+"""Paged attention against stock transformers, in float32."""
+
+import random
+
+import pytest
+import torch
+
+from engine import events as ev
+from engine.config import DEFAULT_MODEL, EngineConfig
+from engine.hub import fetch_weights
+from engine.model.architectures import FIXED_ROPE, SUPPORTED
+from engine.model.loader import load_runner
+from tests.harness import DATA, Harness, read_lines
+from tests.models import VOCAB, load_stock, save_tiny
+
+TOLERANCE = 1e-3
+ROPES = {
+    "linear": {"factor": 2.0},
+    "yarn": {"factor": 8.0, "original_max_position_embeddings": 32},
+    "llama3": {"factor": 8.0, "original_max_position_embeddings": 32, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+}
+
+
+def go_through_every_case(model, folder, tokenizer):
+    config = EngineConfig(model=model, device="cpu", block_size=4, num_blocks=20, max_batch_tokens=32)
+    runner = load_runner(config)
+    logits, steps, forward = {}, [], runner.forward
+
+    def recording(chunks):
+        rows = forward(chunks)
+        steps.append([(chunk.start, chunk.samples) for chunk in chunks])
+        for chunk, row in zip([chunk for chunk in chunks if chunk.samples], rows, strict=True):
+            logits.setdefault(chunk.sequence.id, []).append(row)
+        return rows
+
+    runner.forward = recording
+    h = Harness(config, runner, tokenizer)
+    rng = random.Random(1)
+
+    def fresh(count):
+        return [rng.randrange(3, VOCAB) for _ in range(count)]
+
+    prefix, other = fresh(21), fresh(9)
+    assert h.run(prefix + fresh(4), max_tokens=2).cached_tokens == 0, "cold"
+    assert h.run(prefix + fresh(6), max_tokens=2).cached_tokens == 20, "warm"
+
+    steps.clear()
+    packed = [h.submit(start + fresh(3), max_tokens=2) for start in (prefix, other, other, prefix[:9])]
+    h.drain()
+    assert (len(steps[0]), [prompt.cached_tokens for prompt in packed]) == (4, [20, 0, 8, 8]), "packed"
+
+    steps.clear()
+    h.run(fresh(70))
+    assert steps == [[(0, False)], [(32, False)], [(64, True)]], "chunked"
+    assert h.run(prefix + fresh(2), max_tokens=2).cached_tokens < 20, "after eviction"
+
+    h.submit(fresh(36), max_tokens=8)
+    h.submit(fresh(36), max_tokens=8)
+    h.drain()
+    assert h.of_kind(ev.RequestPreempted), "after preemption"
+
+    stock = load_stock(folder)
+    for prompt in h.view.prompts.values():
+        with torch.inference_mode():
+            whole = stock(torch.tensor([[*prompt.token_ids, *prompt.output_ids[:-1]]])).logits[0]
+        expected = whole[len(prompt.token_ids) - 1 :]
+        assert (torch.stack(logits[prompt.id]) - expected).abs().max() < TOLERANCE, prompt.id
+        assert prompt.output_ids == expected.argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("family", SUPPORTED)
+def test_each_family_matches_stock(family, tmp_path, tokenizer):
+    go_through_every_case(save_tiny(family, tmp_path), tmp_path, tokenizer)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in FIXED_ROPE if kind != "default"])
+def test_each_kind_of_rope_matches_stock(kind, tmp_path, tokenizer):
+    rope = {"rope_type": kind, "rope_theta": 10_000.0, **ROPES[kind]}
+    go_through_every_case(save_tiny("llama", tmp_path, rope_parameters=rope), tmp_path, tokenizer)
+
+
+def test_the_default_model_matches_stock(tokenizer):
+    go_through_every_case(DEFAULT_MODEL, fetch_weights(DEFAULT_MODEL), tokenizer)
+
+
+def test_the_default_model_replies_and_hits_as_a_vllm_server_did(tokenizer):
+    config = EngineConfig(device="cpu", block_size=32, num_blocks=32)
+    h = Harness(config, load_runner(config), tokenizer)
+    for exchange in read_lines(DATA / "vllm_exchanges.jsonl")[:4]:
+        response = exchange["response"]
+        prompt = h.run(response["prompt_token_ids"], max_tokens=exchange["request"]["max_tokens"], ignore_eos=False)
+        assert prompt.reply == response["choices"][0]["message"]["content"]
+        assert prompt.cached_tokens == response["usage"]["prompt_tokens_details"]["cached_tokens"]

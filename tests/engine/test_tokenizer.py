@@ -1,0 +1,55 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from engine.text import resolve, store
+from engine.text.store import load_tokenizer
+
+TEXTS = [
+    "Order 1234567 cost 12.50",
+    "  two  spaces\n\n\ttab ",
+    "日本語 👩‍👩‍👧 naïve",
+    "<|im_start|>user\nhi<|im_end|>",
+    " 2026",
+]
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_ids_equal_autotokenizers(text, tokenizer, reference_tokenizer):
+    assert tokenizer.encode(text, add_special_tokens=True) == reference_tokenizer.encode(text)
+
+
+@pytest.mark.parametrize("block_size", [1, 2, 3, 16])
+def test_block_texts_join_to_the_prompt_even_where_an_edge_cuts_a_character(block_size, tokenizer):
+    text = "".join(TEXTS) + " a real \ufffd"
+    texts = tokenizer.block_texts(tokenizer.encode(text, add_special_tokens=False), block_size)
+    assert "".join(texts) == text
+
+
+def test_an_unknown_id_is_shown_not_dropped(tokenizer):
+    assert tokenizer.decode([*tokenizer.encode("hi", add_special_tokens=False), 999_999]) == "hi⟨999999⟩"
+
+
+def test_a_saved_tokenizer_is_reused_until_it_is_damaged_or_its_files_change(tiny_model, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    monkeypatch.setenv("PREFIX_INSPECT_CACHE", str(tmp_path / "cache"))
+    resolved = []
+
+    def in_this_process(model):
+        resolved.append(model)
+        return store.msgspec.msgpack.encode(resolve.resolve(model))
+
+    monkeypatch.setattr(store, "_resolve_in_child", in_this_process)
+    load_tokenizer(str(folder))
+    assert load_tokenizer(str(folder)).spec.context_length == 512
+    assert len(resolved) == 1
+
+    [saved] = (Path(os.environ["PREFIX_INSPECT_CACHE"]) / "tokenizers").iterdir()
+    saved.write_bytes(saved.read_bytes().replace(b"im_start", b"im_strat"))
+    assert load_tokenizer(str(folder)).spec.special_tokens["bos_token"] == "<|im_start|>"
+
+    (folder / "chat_template.jinja").write_text("changed")
+    assert load_tokenizer(str(folder)).spec.chat_templates == {"default": "changed"}
+    assert len(resolved) == 3

@@ -1,0 +1,220 @@
+import re
+from dataclasses import replace
+
+import pytest
+
+from engine import events as ev
+from inspector.logs.reader import read_logs
+from inspector.logs.samples import sample_path, tour
+from tests.harness import cli, write_lines
+
+LONG = "Please tell me everything that you know about the history of the bicycle and of its many parts."
+
+
+def first(count):
+    """Three prompts with one prefix, two with a clock first, and so on."""
+    log = tour()
+    return replace(log, requests=log.requests[:count])
+
+
+async def test_it_paints_before_the_model_and_shows_the_download(dashboard):
+    async with dashboard(loaded=False) as d:
+        assert "loading" in d.text("#header")
+        d.source.batches.append(ev.Batch(0.0, 0, (ev.Loading("Downloading", 100_000_000, 269_000_000),)))
+        await d.press("c")
+        assert "Downloading: 100 of 269 MB" in d.text("#prompts")
+        assert "still loading" in d.toasts()
+
+
+@pytest.mark.parametrize("size", [(80, 24), (140, 40)])
+async def test_the_first_prompts_show_hits_sharing_a_miss_and_an_eviction(dashboard, size):
+    async with dashboard(first(6), size) as d:
+        await d.step(6, seconds=0.25)
+        assert re.search(r"2 +2 +2", d.text("#blocks"))
+        await d.play_all()
+        assert re.search(r"█+▒░? +10/11 +[\d.,]+ ms", d.row(2))
+        assert re.search(r"! ▒+░ +0/12 +[\d.,]+ ms unseen", d.row(4))
+        assert re.search(r"evicted [1-9]", d.text("#header"))
+        assert re.search(r"first token: hit [\d.,]+ ms, miss [\d.,]+ ms", d.text("#header"))
+        for words in ("Prompts", "Blocks (refcount)", "Eviction order (next first)", "Events", "? help", "q quit"):
+            assert words in d.text()
+
+
+async def test_one_key_shows_only_leading_block_misses(dashboard):
+    async with dashboard(first(6)) as d:
+        await d.play_all()
+        await d.press("m")
+        assert re.findall(r"(\d+) public", d.text("#prompts")) == ["1", "4", "5"]
+        assert "Prompt 5: leading block missed" in d.text("#detail")
+        await d.press("m")
+        assert len(re.findall(r"(\d+) public", d.text("#prompts"))) == 6
+
+
+async def test_a_selected_prompt_lights_its_blocks_and_shows_its_text_and_reply(dashboard):
+    async with dashboard(first(4)) as d:
+        await d.play_all()
+        await d.press("home", "down")
+        detail = d.text("#detail")
+        assert "Prompt 2" in detail
+        assert re.search(r"b0 █ <\|im_start\|>system⏎You are the support", detail)
+        assert f"Reply {d.view.prompts[2].reply[:12]}" in detail
+        assert d.text("#blocks").count("■") == len(d.view.prompts[2].keys)
+        assert re.search(r"■ *\d+ b9 ", d.text("#lru"))
+
+
+async def test_a_prompts_evicted_blocks_are_no_longer_lit(dashboard):
+    async with dashboard(first(5), num_blocks=16) as d:
+        await d.play_all()
+        await d.press("home")
+        assert d.text("#blocks").count("■") < 4
+        assert re.search(r" - ▒ ", d.text("#detail"))
+
+
+async def test_the_selection_holds_still_until_f_follows_again(dashboard):
+    async with dashboard(first(4)) as d:
+        await d.step(6, seconds=0.25)
+        await d.press("home")
+        await d.play_all()
+        assert "Prompt 1" in d.text("#detail")
+        await d.press("f")
+        assert "Prompt 4" in d.text("#detail")
+
+
+async def test_the_mouse_selects_prompts_blocks_and_events(dashboard):
+    async with dashboard(first(3)) as d:
+        await d.play_all()
+        await d.pilot.click("#prompts", offset=(8, 3))
+        assert "Prompt 2" in d.text("#detail")
+        await d.pilot.click("#blocks", offset=(5, 1))
+        detail, content = d.text("#detail"), d.view.pool.blocks[1].content
+        for words in ("Block b1", content.key.hex(), content.parent.hex(), "tokens 16 to 31", "2 hits"):
+            assert words in detail
+        await d.pilot.click("#lru", offset=(8, 1))
+        assert f"Block b{next(iter(d.view.pool.idle))} " in d.text("#detail")
+        assert "evicted next" in d.text("#detail")
+        await d.pilot.click("#events", offset=(8, d.app.screen.query_one("#events").size.height))
+        assert "Prompt 3" in d.text("#detail")
+
+
+async def test_the_keyboard_walks_the_map_and_shows_holders(dashboard):
+    async with dashboard(first(2)) as d:
+        await d.step(6, seconds=0.25)
+        await d.press("tab", "tab", "right", "right")
+        assert "Block b1" in d.text("#detail")
+        assert "refcount 2, held by #1, #2" in d.text("#detail")
+        await d.press("escape")
+        assert "Prompt 2" in d.text("#detail")
+
+
+async def test_typing_for_a_tenant_resending_and_clearing(dashboard):
+    async with dashboard() as d:
+        for keys in (["enter"], ["tab", *"acme", "enter"]):
+            await d.press("i")
+            await d.paste(LONG)
+            await d.press(*keys)
+            await d.play_all()
+        await d.press("r")
+        await d.play_all()
+        await d.press("c")
+        assert "cached 0" in d.text("#header")
+        await d.press("r")
+        await d.play_all()
+        assert re.search(r"public +! .* unseen", d.row(1))
+        assert re.search(r"acme +! .* tenant", d.row(2))
+        assert re.search(r"acme +███", d.row(3))
+        assert re.search(r"acme +! .* cleared", d.row(4))
+
+
+async def test_letters_typed_in_the_prompt_line_are_not_commands(dashboard):
+    async with dashboard() as d:
+        await d.press("i", *"qcm", "space", "question_mark", "enter")
+        assert d.session.requests[1].prompt.messages[0]["content"] == "qcm ?"
+
+
+async def test_editing_the_front_of_a_prompt_loses_its_hit(dashboard):
+    async with dashboard(first(1), (80, 24)) as d:
+        await d.play_all()
+        await d.press("e")
+        assert "You are the support assistant" in d.text()
+        await d.press("X", "ctrl+s")
+        await d.play_all()
+        assert "XYou are the" in d.text("#detail")
+        assert " 0/11" in d.row(2)
+        await d.press("home", "e", "tab", "X", "ctrl+s")
+        await d.play_all()
+        assert "10/11" in d.row(3)
+        await d.press("e", "escape")
+        assert len(d.view.prompts) == 3
+
+
+async def test_pause_holds_the_log_and_cancel_frees_blocks(dashboard):
+    async with dashboard(first(3)) as d:
+        await d.press("space")
+        await d.step(3, seconds=5)
+        assert "paused 1/3" in d.text("#header")
+        await d.press("x")
+        assert "cancel" in d.row(1)
+        assert "in use 0" in d.text("#header")
+
+
+async def test_bad_requests_are_explained_and_the_rest_play(dashboard, tmp_path):
+    records = [{"prompt": " word" * 300}, "{broken", {"prompt": LONG, "temperature": "hot"}, {"prompt": LONG}]
+    async with dashboard(read_logs([str(write_lines(tmp_path / "a.jsonl", records))]), num_blocks=8) as d:
+        await d.play_all()
+        assert "a.jsonl:2" in d.toasts()
+        assert ("refused" in d.row(1), "refused" in d.row(2), " ms" in d.row(3)) == (True, True, True)
+        await d.press("home")
+        assert "--num-blocks 19" in d.text("#detail")
+
+
+async def test_the_pool_grows_to_fit_a_log(dashboard):
+    async with dashboard(read_logs([str(sample_path("support_bot"))]), num_blocks=2, fit_memory=True) as d:
+        assert "39 blocks" in d.text("#header")
+
+
+async def test_a_dead_engine_is_explained_and_the_picture_stays(dashboard):
+    async with dashboard(first(2)) as d:
+        await d.step(6, seconds=0.25)
+        blocks = d.text("#blocks")
+        d.source.batches.append(ev.Batch(0.0, 0, (ev.Failed("The engine was killed [red]."),)))
+        await d.press("r")
+        assert "The engine was killed [red]." in d.text("#failure")
+        assert "stopped" in d.text("#header")
+        assert d.text("#blocks") == blocks
+        assert "10/11" in d.row(2)
+
+
+async def test_an_unknown_model_is_explained(dashboard):
+    async with dashboard(loaded=False, model="/no/such/folder") as d:
+        while not d.view.failure:
+            await d.pilot.pause(0.05)
+        await d.settle()
+        assert "neither a folder nor a model name" in d.text("#failure")
+
+
+async def test_prompt_text_stays_text_and_survives_the_editor(dashboard, tmp_path):
+    text = "[red]x[/]\x1b[2J\r\n日本語 " + LONG
+    log = write_lines(tmp_path / "a.jsonl", [{"prompt": text, "cache_salt": "[b]\x1b"}])
+    async with dashboard(read_logs([str(log)])) as d:
+        await d.play_all()
+        assert "[red]x[/]␛[2J␍⏎" in d.text("#detail")
+        assert "\x1b" not in d.text()
+        await d.press("e")
+        assert "\x1b" not in d.text()
+        await d.press("X", "ctrl+s")
+        assert (d.session.requests[2].prompt.text, d.session.requests[2].salt) == ("X" + text, "[b]\x1b")
+
+
+async def test_help_fits_a_small_screen_and_closes(dashboard):
+    async with dashboard(size=(80, 24), loaded=False) as d:
+        await d.press("question_mark")
+        assert "clear the cache" in d.text()
+        assert "the header shows medians" in d.text()
+        await d.press("escape")
+        assert "Eviction order" in d.text()
+
+
+def test_without_a_terminal_it_says_so():
+    result = cli()
+    assert result.exit_code == 2
+    assert "needs a terminal" in result.stderr
