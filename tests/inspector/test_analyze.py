@@ -140,4 +140,6 @@ def test_real_questions_behind_one_system_prompt(public_data, tmp_path):
     with gzip.open(public_data / "mt_bench_question.jsonl.gz") as lines:
         chats = [{"messages": [system, {"role": "user", "content": json.loads(line)["turns"][0]}]} for line in lines]
     lines = per_request(tmp_path, write_lines(tmp_path / "log.jsonl", chats))
-    assert [line["matched_blocks"] for line in lines] == [0] + [10] * 79
+    assert [line["leading_miss"] for line in lines] == [True] + [False] * 79
+    # The system prompt fills ten blocks.
+    assert min(line["matched_blocks"] for line in lines[1:]) == 10

@@ -26,7 +26,7 @@ class BlockMap(Panel):
         self.border_title = "Blocks (refcount)"
         self.border_subtitle = "n held ▪ cached · free" if count else ""
         # The widest cells with which the whole pool fits in the map's share of the screen.
-        tallest = max(self.screen.size.height // 3 - 2, 3)
+        tallest = max((self.screen.size.height - 13) * 2 // 5, 3)
         width = max(self.size.width - 1, 1)
         for self.cell in (3, 2, 1):
             self.columns = max(width // self.cell, 1)

@@ -115,12 +115,11 @@ class Detail(Panel):
         facts = [tokens if prompt.cached_tokens is None else f"{prompt.cached_tokens:,} of {tokens} hit"]
         if prompt.ttft_ms is not None:
             facts.append(f"first token {milliseconds(prompt.ttft_ms)}")
-        request = self.board.session.requests.get(prompt.id)
-        if self.line_width > 60:
-            if prompt.ttft_ms is not None and prompt.waited_ms and prompt.waited_ms >= 10:
+            if prompt.waited_ms and prompt.waited_ms >= 0.25 * prompt.ttft_ms:
                 facts[-1] += f" ({milliseconds(prompt.waited_ms)} queued)"
-            if request and request.place != TYPED:
-                facts.append(visible(str(request.place).rpartition("/")[2]))
+        request = self.board.session.requests.get(prompt.id)
+        if request and request.place != TYPED and self.line_width > 60:
+            facts.append(visible(str(request.place).rpartition("/")[2]))
         if prompt.salt and len(prompt.salt) > 6:
             facts.append(f"tenant {tenant_name(prompt.salt)}")
         yield Text(" · ".join(facts), palette.muted)

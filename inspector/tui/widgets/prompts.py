@@ -10,8 +10,8 @@ from inspector.logs.request import Text as RawText
 from inspector.tui.widgets.panel import ListPanel
 from inspector.wording import block_bar, loading_text, milliseconds, miss_label, tenant_name, visible
 
-_ROOMY = 62
-_WITH_TEXT = 78
+_ROOMY = 58
+_WITH_TEXT = 76
 _LOADING_BAR = 30
 
 
@@ -66,13 +66,16 @@ class Prompts(ListPanel):
         width, palette = self.line_width, self.palette
         digits = max(len(str(self.board.view.num_prompts)), 2)
         roomy = width >= _ROOMY
-        tenant_width, time_width = (8, 11) if roomy else (6, 8)
-        # The cursor, flag, count, note and the gaps between them.
-        fixed = digits + tenant_width + time_width + 22
-        bar_width = max(min(width - fixed, 18), 4)
+        tenant_width, count_width, time_width = (8, 8, 12) if roomy else (6, 5, 8)
+        if not roomy and len(self.board.view.pool.blocks) >= 100:
+            count_width = 7
+        # The cursor, flag, note and the gaps between them.
+        fixed = digits + tenant_width + count_width + time_width + 15
+        bar_width = max(min(width - fixed, 16), 3)
         if index < 0:
             return Text(
-                f" {'#':>{digits}} {'tenant':<{tenant_width}}   {'blocks'[:bar_width]:<{bar_width}} matched "
+                f" {'#':>{digits}} {'tenant':<{tenant_width}}   "
+                f"{'blocks' if bar_width + count_width > 12 else '':<{bar_width + count_width - 6}}matched "
                 f"{'first token' if roomy else 'TTFT':>{time_width}}",
                 palette.muted,
             )
@@ -89,7 +92,7 @@ class Prompts(ListPanel):
             ),
             (" ! " if prompt.leading_miss else "   ", palette.miss),
             bar,
-            f" {matched:>7} {first_token:>{time_width}} ",
+            f" {matched:>{count_width}} {first_token:>{time_width}} ",
             self._note(prompt),
             style=palette.cursor if selected else "",
         )
@@ -121,7 +124,7 @@ class Prompts(ListPanel):
             note, style = miss_label(prompt.leading_miss), palette.miss
         else:
             note, style = "running" if prompt.active else "", palette.muted
-        return Text(f"{note:<8}", style)
+        return Text(f"{note:<7}", style)
 
 
 def _last_words(request: Request, length: int) -> str:

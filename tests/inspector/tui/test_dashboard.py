@@ -28,10 +28,11 @@ async def test_it_paints_before_the_model_and_shows_the_download(dashboard):
 
 @pytest.mark.parametrize("size", [(80, 24), (140, 40)])
 async def test_the_first_prompts_show_hits_sharing_a_miss_and_an_eviction(dashboard, size):
-    async with dashboard(first(6), size) as d:
+    async with dashboard(first(8), size) as d:
         await d.step(6, seconds=0.25)
         assert re.search(r"2 +2 +2", d.text("#blocks"))
         await d.play_all()
+        await d.press("home")
         assert re.search(r"█+▒░? +10/11 +[\d.,]+ ms", d.row(2))
         assert re.search(r"! ▒+░ +0/12 +[\d.,]+ ms unseen", d.row(4))
         assert re.search(r"evicted [1-9]", d.text("#header"))
