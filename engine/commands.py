@@ -18,6 +18,8 @@ class Submit:
     token_ids: tuple[int, ...]
     salt: str | None = None
     sampling: SamplingParams = field(default_factory=SamplingParams)
+    # Partitions the cache as an adapter would, for a log of several models.
+    namespace: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

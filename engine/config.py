@@ -13,10 +13,14 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 @dataclass(frozen=True, slots=True)
 class EngineConfig:
     model: str = DEFAULT_MODEL
+    # None for the model's own.
+    tokenizer: str | None = None
     device: str = "auto"
     dtype: str = "auto"
     block_size: int = DEFAULT_BLOCK_SIZE
     num_blocks: int = 256
+    # In bytes. Takes the place of `num_blocks`.
+    cache_memory: int | None = None
     # Take fewer blocks than `num_blocks` when memory is short, rather than refuse to start.
     fit_memory: bool = False
     # Tokens computed in one step. A longer prompt is prefilled in chunks.

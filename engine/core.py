@@ -7,7 +7,7 @@ from typing import Protocol
 
 from engine import events as ev
 from engine.cache.keys import KeyChain, root_key
-from engine.cache.pool import BlockPool
+from engine.cache.pool import BlockPool, check_fits
 from engine.commands import Submit
 from engine.config import EngineConfig
 from engine.errors import RequestError, first_line
@@ -58,7 +58,7 @@ class Engine:
         """Queue a request, or refuse it with an event. `arrived` is on the monotonic clock."""
         if request.request in self._sequences:
             raise ValueError(f"Request {request.request} is still in the engine.")
-        queued = ev.RequestQueued(request.request, request.token_ids, request.salt or None)
+        queued = ev.RequestQueued(request.request, request.token_ids, request.salt or None, request.namespace)
         self._emit(queued)
         try:
             self._check(request)
@@ -68,7 +68,9 @@ class Engine:
         sequence = Sequence(
             queued=queued,
             sampling=request.sampling,
-            chain=KeyChain(root_key(self.info.model, salt=request.salt), self.info.block_size, request.token_ids),
+            chain=KeyChain(
+                root_key(self.info.model, request.namespace, request.salt), self.info.block_size, request.token_ids
+            ),
             reply=ReplyStream(self._tokenizer, request.sampling.stop),
             rng=random.Random(request.sampling.seed),
             arrived=time.monotonic() if arrived is None else arrived,
@@ -115,7 +117,7 @@ class Engine:
                 f"The prompt has {len(tokens):,} tokens, past the model's context of "
                 f"{self.info.context_length:,}. Shorten it, or pass a --model with a longer context."
             )
-        self.pool.check_fits(len(tokens))
+        check_fits(len(tokens), self.info.block_size, self.info.num_blocks)
         unknown = next((token for token in tokens if not 0 <= token < vocab_size), None)
         if unknown is not None:
             raise RequestError(

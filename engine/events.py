@@ -91,6 +91,7 @@ class RequestQueued:
     request: int
     token_ids: tuple[int, ...]
     salt: str | None = None
+    namespace: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

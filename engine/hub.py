@@ -94,7 +94,7 @@ def _explain(model: str, error: Exception) -> str:
     causes = list(_causes(error))
     for cause in causes:
         if isinstance(cause, errors.GatedRepoError):
-            return f"{model} is gated. Accept its licence on the hub and set HF_TOKEN, or pass a local folder."
+            return f"{model} is gated. Accept its licence on the hub and set HF_TOKEN, or pass a copy with --tokenizer."
         if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
             return (
                 f"The model '{model}' was not found: it is no folder here, and the hub does not offer it "

@@ -1,10 +1,11 @@
 """Words and numbers as the report and the dashboard both show them."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from engine import events as ev
 from inspector.analysis.leading_miss import LeadingMiss
+from inspector.logs.request import Skipped
 
 _PICTURES = {"\n": "⏎", "\t": "⇥", "\r": "␍", "\x7f": "␡"}
 # Control, format, surrogate, line and paragraph separator.
@@ -53,6 +54,10 @@ def block_ranges(blocks: Iterable[int]) -> str:
     return " ".join(f"b{first}" if first == last else f"b{first}–b{last}" for first, last in runs)
 
 
+def skipped_text(skipped: Sequence[Skipped]) -> str:
+    return f"Skipped {count(len(skipped), 'record')}. {skipped[0].place}: {skipped[0].reason}"
+
+
 def tenant_name(salt: str | None) -> str:
     return visible(salt) if salt else "public"
 
@@ -71,7 +76,7 @@ def miss_sentence(miss: LeadingMiss) -> str:
     return {
         None: "No earlier prompt began with this block.",
         "eviction": f"#{miss.earlier} began with the same block, but it was evicted since.",
-        "isolation": f"#{miss.earlier} began with the same block, but for another tenant.",
+        "isolation": f"#{miss.earlier} began with the same block, but for another tenant or model.",
         "cleared": f"#{miss.earlier} began with the same block, but the cache was cleared since.",
     }[miss.cause]
 

@@ -24,9 +24,28 @@ class BlockTable:
     epoch: int = 0
 
 
+def check_fits(num_tokens: int, block_size: int, num_blocks: int | None) -> None:
+    needed = blocks_for(num_tokens, block_size)
+    if num_blocks is not None and needed > num_blocks:
+        raise RequestError(
+            f"The prompt has {num_tokens:,} tokens and needs {needed:,} blocks, but the pool has "
+            f"{num_blocks:,}. Pass --num-blocks {needed} or more."
+        )
+
+
 class BlockPool:
-    def __init__(self, block_size: int, num_blocks: int | None, emit: Callable[[ev.Event], None] | None = None) -> None:
-        """`num_blocks` counts usable blocks; None is a cache that never evicts."""
+    def __init__(
+        self,
+        block_size: int,
+        num_blocks: int | None,
+        emit: Callable[[ev.Event], None] | None = None,
+        *,
+        empty_first: bool = True,
+    ) -> None:
+        """`num_blocks` counts usable blocks; None is a cache that never evicts.
+
+        Without `empty_first`, a released block with no key waits behind the cached ones, as up to vLLM 0.23.
+        """
         if block_size < 1 or (num_blocks is not None and num_blocks < 1):
             raise ValueError("A pool needs at least one block of at least one token.")
         self.block_size = block_size
@@ -34,6 +53,7 @@ class BlockPool:
         self.evictions = 0
         self._emit = emit
         self._epoch = 0
+        self._empty_first = empty_first or num_blocks is None
         self._free = FreeQueue(num_blocks)
         self._refcounts: dict[int, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -42,13 +62,13 @@ class BlockPool:
         # Kept only when someone listens, for snapshots.
         self._contents: dict[int, ev.CachedBlock] = {}
 
-    def check_fits(self, num_tokens: int) -> None:
-        needed = blocks_for(num_tokens, self.block_size)
-        if self.num_blocks is not None and needed > self.num_blocks:
-            raise RequestError(
-                f"The prompt has {num_tokens:,} tokens and needs {needed:,} blocks, but the pool has "
-                f"{self.num_blocks:,}. Pass --num-blocks {needed} or more."
-            )
+    def serve(self, chain: KeyChain, prompt_tokens: int, total_tokens: int) -> int:
+        """Run one request from start to end, and return the blocks it hit. `chain` includes its output."""
+        hit = self.match(chain, prompt_tokens)
+        table = self.acquire(0, chain, hit)
+        self.grow(table, total_tokens)
+        self.release(table)
+        return len(hit)
 
     def match(self, chain: KeyChain, num_tokens: int) -> list[int]:
         """The unbroken run of cached leading blocks. Changes nothing."""
@@ -102,7 +122,7 @@ class BlockPool:
             count = refcounts.pop(block) - 1
             if count:
                 refcounts[block] = count
-            elif block in self._key_of:
+            elif block in self._key_of or not self._empty_first:
                 self._free.push_back(block)
             else:
                 self._free.push_front(block)

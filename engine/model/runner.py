@@ -1,7 +1,5 @@
 """Runs a stock transformers model over one preallocated, paged KV tensor."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -9,6 +7,7 @@ from transformers import PreTrainedModel
 from engine import events as ev
 from engine.config import EngineConfig
 from engine.errors import UserError
+from engine.kv_shape import shape_of
 from engine.model.attention import Span, StepPlan
 from engine.model.device import free_memory
 from engine.model.sampler import sample
@@ -22,19 +21,15 @@ _GREATEST_SHARE = 0.9
 class ModelRunner:
     def __init__(self, model: PreTrainedModel, config: EngineConfig) -> None:
         self._model = model
-        shape: Any = model.config
-        heads = shape.num_attention_heads
-        kv_heads = getattr(shape, "num_key_value_heads", None) or heads
-        head_size = getattr(shape, "head_dim", None) or shape.hidden_size // heads
-        layers = shape.num_hidden_layers
-        block_bytes = layers * 2 * config.block_size * kv_heads * head_size * model.dtype.itemsize
+        shape = shape_of(model.config)
+        block_bytes = shape.block_bytes(config.block_size, model.dtype.itemsize)
         num_blocks = _pool_size(config, block_bytes, free_memory(model.device))
         self.kv = torch.zeros(
-            (layers, 2, num_blocks, config.block_size, kv_heads, head_size),
+            (shape.layers, 2, num_blocks, config.block_size, shape.kv_heads, shape.head_size),
             dtype=model.dtype,
             device=model.device,
         )
-        self.vocab_size: int = shape.vocab_size
+        self.vocab_size: int = model.config.vocab_size
         eos = model.generation_config.eos_token_id
         self.eos_token_ids = frozenset([eos] if isinstance(eos, int) else eos or ())
         self.info = ev.Ready(
@@ -43,7 +38,7 @@ class ModelRunner:
             dtype=str(model.dtype).removeprefix("torch."),
             block_size=config.block_size,
             num_blocks=num_blocks,
-            context_length=shape.max_position_embeddings,
+            context_length=model.config.max_position_embeddings,
         )
 
     @torch.inference_mode()
@@ -102,10 +97,13 @@ class ModelRunner:
 
 def _pool_size(config: EngineConfig, block_bytes: int, free_bytes: int) -> int:
     fitting = int(free_bytes * (_FITTED_SHARE if config.fit_memory else _GREATEST_SHARE)) // block_bytes
-    if config.num_blocks <= fitting or (config.fit_memory and fitting):
-        return min(config.num_blocks, fitting)
+    wanted = config.num_blocks if config.cache_memory is None else config.cache_memory // block_bytes
+    if not wanted:
+        raise UserError(f"--cache-memory is too small: one block takes {block_bytes / 2**10:,.0f} KiB.")
+    if wanted <= fitting or (config.fit_memory and fitting):
+        return min(wanted, fitting)
     way_out = f"Pass --num-blocks {fitting} or less." if fitting else "Pass a smaller --block-size or --model."
     raise UserError(
-        f"A pool of {config.num_blocks:,} blocks needs {config.num_blocks * block_bytes / 2**30:,.1f} GiB, and "
+        f"A pool of {wanted:,} blocks needs {wanted * block_bytes / 2**30:,.1f} GiB, and "
         f"{free_bytes / 2**30:,.1f} GiB is free. {way_out}"
     )

@@ -45,7 +45,9 @@ def main(socket: Path) -> int:
         start, _ = inbox.get()
         assert isinstance(start, Start)
         runner = load_runner(start.config, announce)
-        engine = Engine(start.config, runner, load_tokenizer(start.config.model), publisher.publish)
+        engine = Engine(
+            start.config, runner, load_tokenizer(start.config.tokenizer or start.config.model), publisher.publish
+        )
         _serve(engine, inbox, publisher, start.config.min_decode_seconds)
     except UserError as error:
         announce(ev.Failed(str(error)))

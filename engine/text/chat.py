@@ -10,7 +10,7 @@ from engine.errors import RequestError
 Message = dict[str, Any]
 
 # Each kind of text part, and the field that holds its text.
-_TEXT_FIELDS = {
+TEXT_FIELDS = {
     "text": "text",
     "input_text": "text",
     "output_text": "text",
@@ -95,11 +95,11 @@ def _part_text(part: object, where: str) -> str:
     if not isinstance(part, dict):
         raise RequestError(f"{where} must be a string or an object.")
     kind = str(part.get("type", "text"))
-    if kind not in _TEXT_FIELDS:
+    if kind not in TEXT_FIELDS:
         raise RequestError(f"{where} is a part of type '{kind}', which has no text to tokenize.")
-    text = part.get(_TEXT_FIELDS[kind])
+    text = part.get(TEXT_FIELDS[kind])
     if not isinstance(text, str):
-        raise RequestError(f"{where} has no '{_TEXT_FIELDS[kind]}' string.")
+        raise RequestError(f"{where} has no '{TEXT_FIELDS[kind]}' string.")
     return text
 
 

@@ -6,23 +6,34 @@ declares. So its result is saved, rather than that file read.
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from engine.errors import UserError, first_line
+from engine.helper import run_helper
 from engine.hub import fetch_text_files
 from engine.text.store import SavedTokenizer, stamp
 from engine.text.tokenizer import TokenizerSpec
 
+_OWN_NAMES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")
+
 
 def resolve(model: str) -> SavedTokenizer:
-    folder = fetch_text_files(model).absolute()
+    path = Path(model).expanduser().absolute()
+    folder = path.parent if path.is_file() else fetch_text_files(model).absolute()
+    # With its config beside it, a file is its folder's tokenizer, which has the template and special tokens too.
+    alone = path.is_file() and not (path.name in _OWN_NAMES and (folder / "tokenizer_config.json").is_file())
     # Only now, so that a wrong name is answered at once.
     import transformers
 
     transformers.logging.set_verbosity_error()
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer: Any
+        if alone:
+            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(path))
+        else:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # each tokenizer class fails in its own way
         raise UserError(
@@ -39,9 +50,9 @@ def resolve(model: str) -> SavedTokenizer:
         backend=backend.to_str(),
         chat_templates=templates if isinstance(templates, dict) else {"default": templates},
         special_tokens={name: str(token) for name, token in tokenizer.special_tokens_map.items()},
-        context_length=getattr(config, "max_position_embeddings", None),
+        context_length=None if alone else getattr(config, "max_position_embeddings", None),
     )
-    return SavedTokenizer(spec, {str(path): stamp(path) for path in _sources(folder)})
+    return SavedTokenizer(spec, {str(source): stamp(source) for source in ([path] if alone else _sources(folder))})
 
 
 def _sources(folder: Path) -> list[Path]:
@@ -53,8 +64,4 @@ def _sources(folder: Path) -> list[Path]:
 
 
 if __name__ == "__main__":
-    try:
-        sys.stdout.buffer.write(msgspec.msgpack.encode(resolve(sys.argv[1])))
-    except UserError as error:
-        print(error, file=sys.stderr)
-        sys.exit(2)
+    sys.exit(run_helper(lambda model: msgspec.msgpack.encode(resolve(model))))

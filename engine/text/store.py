@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -13,7 +11,7 @@ from pathlib import Path
 import msgspec
 import platformdirs
 
-from engine.errors import UserError
+from engine.helper import ask_helper
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
 
 _FORMAT = 1
@@ -39,11 +37,14 @@ def stamp(path: Path) -> str:
 
 
 def load_tokenizer(model: str) -> Tokenizer:
-    """The one loader: the engine, the dashboard and `analyze` all get their ids from it."""
+    """The one loader: the engine, the dashboard and `analyze` all get their ids from it.
+
+    `model` is a hub name, a folder, or a tokenizer file.
+    """
     path = _path(model)
     saved = _read(path)
     if saved is None:
-        payload = _resolve_in_child(model)
+        payload = ask_helper("engine.text.resolve", model)
         saved = msgspec.msgpack.decode(payload, type=SavedTokenizer)
         _write(path, payload)
     return Tokenizer(model, saved.spec)
@@ -81,12 +82,3 @@ def _write(path: Path, payload: bytes) -> None:
             draft = Path(scratch) / path.name
             draft.write_bytes(_digest(payload) + payload)
             draft.replace(path)
-
-
-def _resolve_in_child(model: str) -> bytes:
-    command = [sys.executable, "-P", "-m", "engine.text.resolve", model]
-    child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    if child.returncode == 0:
-        return child.stdout
-    lines = child.stderr.decode(errors="replace").strip().splitlines() or [f"exit status {child.returncode}"]
-    raise UserError(lines[-1] if child.returncode == 2 else f"Cannot load the tokenizer of {model}: {lines[-1]}")

@@ -1,7 +1,8 @@
 """Chat templates, rendered as transformers renders them, but without importing it."""
 
+import contextlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engine.errors import RequestError, UserError, first_line
-from engine.text.chat import Chat, content_text, server_messages, server_tools
+from engine.text.chat import Chat, Message, content_text, server_messages, server_tools
 
 # Marks where a message to be continued ends. Its last space shows whether the template trims.
 _END_MARK = "PREFIX_INSPECT_END_OF_MESSAGE "
@@ -64,6 +65,13 @@ class ChatTemplate:
             raise UserError(f"{name} is not valid Jinja, at line {error.lineno}: {error.message}") from error
         self._loops_over_parts = _loops_over_parts(environment.parse(source))
         self._knows_developer = '"developer"' in source or "'developer'" in source
+        self._needs_parts = False
+        if self._loops_over_parts:
+            # Some vision templates take nothing else, and drop a string without a word.
+            with contextlib.suppress(RequestError):
+                self._needs_parts = True
+                plain = self._render([{"role": "user", "content": _END_MARK}], Chat(()), None)
+                self._needs_parts = _END_MARK.rstrip() not in plain
 
     def render(self, chat: Chat, now: datetime | None = None) -> str:
         """`now` is when the request was made; some templates write the date."""
@@ -72,7 +80,14 @@ class ChatTemplate:
             raise RequestError("The request has no messages.")
         if chat.continue_final_message:
             messages[-1]["content"] = content_text(messages[-1]["content"]) + _END_MARK
-        strftime_now: Callable[[str], str] = (now or datetime.now()).strftime
+        if self._needs_parts:
+            for message in messages:
+                if isinstance(message["content"], str) and message["role"] != "tool":
+                    message["content"] = [{"type": "text", "text": message["content"]}]
+        text = self._render(messages, chat, now)
+        return _cut_at_mark(text) if chat.continue_final_message else text
+
+    def _render(self, messages: list[Message], chat: Chat, now: datetime | None) -> str:
         variables: dict[str, Any] = {
             **self._special_tokens,
             "documents": None,
@@ -80,13 +95,12 @@ class ChatTemplate:
             "messages": messages,
             "tools": server_tools(chat),
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
-            "strftime_now": strftime_now,
+            "strftime_now": (now or datetime.now()).strftime,
         }
         try:
-            text = self._template.render(variables)
+            return self._template.render(variables)
         except Exception as error:  # a template can raise anything that Python can
             raise RequestError(f"The chat template refuses this request: {first_line(error)}") from error
-        return _cut_at_mark(text) if chat.continue_final_message else text
 
 
 def _cut_at_mark(text: str) -> str:

@@ -1,6 +1,6 @@
 """Leading-block misses, and what is known for certain about each. Shared by `analyze` and the dashboard."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -30,16 +30,14 @@ class LeadingBlocks:
         self._clears += 1
 
     def observe(
-        self, request: int, partition: Hashable, token_ids: Sequence[int], cached_tokens: int
+        self, request: int, partition: Hashable, first_block: tuple[int, ...], num_tokens: int, cached_tokens: int
     ) -> LeadingMiss | None:
         """Call for each admitted prompt, in order. None if its first block hit, or it is too short to hit."""
-        if len(token_ids) < self._block_size:
-            return None
-        senders = self._seen.setdefault(tuple(token_ids[: self._block_size]), {})
+        senders = self._seen.setdefault(first_block, {})
         own = senders.pop(partition, None)
         other = next(reversed(senders.values()), None)
         senders[partition] = (request, self._clears)
-        if cached_tokens or not matchable_blocks(len(token_ids), self._block_size):
+        if cached_tokens or not matchable_blocks(num_tokens, self._block_size):
             return None
         if own:
             return LeadingMiss("eviction" if own[1] == self._clears else "cleared", own[0])

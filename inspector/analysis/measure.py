@@ -4,23 +4,23 @@ from collections.abc import Callable, Iterator, Sequence
 
 from engine import events as ev
 from engine.cache.keys import blocks_for
-from engine.commands import Start, Submit
+from engine.commands import Start
 from engine.config import EngineConfig, SamplingParams
 from engine.errors import RequestError, UserError
 from engine.process.parent import EngineProcess
-from inspector.analysis.replay import Served, chain_of
-from inspector.logs.encoder import Encoded
+from inspector.analysis.replay import Served
+from inspector.logs.encoded import Encoded
 
 
-def blocks_to_keep_all(prompts: Sequence[Encoded], model: str, block_size: int, max_tokens: int) -> int:
+def blocks_to_keep_all(prompts: Sequence[Encoded], block_size: int, max_tokens: int) -> int:
     """A pool this large never evicts while it serves these prompts."""
     keys: set[bytes] = set()
     # The block that is being filled.
     extra = 1
     for prompt in prompts:
-        chain = chain_of(prompt, model, block_size)
+        chain = prompt.chain(block_size)
         # A prompt that ends on a block edge computes its last block again, as a second copy.
-        extra += len(prompt.token_ids) % block_size == 0 and chain.keys[-1] in keys
+        extra += prompt.num_tokens % block_size == 0 and chain.keys[-1] in keys
         extra += blocks_for(max_tokens - 1, block_size)
         keys.update(chain.keys)
     return len(keys) + extra
@@ -45,7 +45,7 @@ class MeasuredRun:
         self.info = event
 
     def serve(self, prompt: Encoded) -> Served:
-        self._process.send(Submit(prompt.index, tuple(prompt.token_ids), prompt.request.salt, self._sampling))
+        self._process.send(prompt.submit(prompt.index, self._sampling, self.info.model))
         cached_tokens, ttft_ms = 0, None
         while not isinstance(event := next(self._events), ev.RequestFinished):
             if isinstance(event, ev.RequestAdmitted):

@@ -1,10 +1,11 @@
-"""Runs prompts through the engine's own block pool, one at a time and without a model."""
+"""Runs prompts through a cache, one at a time and without a model."""
 
 from dataclasses import dataclass
 
-from engine.cache.keys import KeyChain, root_key
-from engine.cache.pool import BlockPool
-from inspector.logs.encoder import Encoded
+from engine.cache.keys import KeyChain
+from engine.cache.pool import BlockPool, check_fits
+from engine.cache.radix import RadixCache
+from inspector.logs.encoded import Encoded
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,16 +15,32 @@ class Served:
     ttft_ms: float | None = None
 
 
-def chain_of(prompt: Encoded, model: str, block_size: int) -> KeyChain:
-    return KeyChain(root_key(model, salt=prompt.request.salt), block_size, prompt.token_ids)
+@dataclass(frozen=True, slots=True)
+class CacheOptions:
+    rules: str
+    block_size: int
+    # None for an unlimited cache.
+    num_blocks: int | None
 
 
-def replay(pool: BlockPool, prompt: Encoded, chain: KeyChain) -> Served:
-    """Raises RequestError for a prompt larger than the pool, which a server would refuse."""
-    num_tokens = len(prompt.token_ids)
-    pool.check_fits(num_tokens)
-    hit = pool.match(chain, num_tokens)
-    table = pool.acquire(prompt.index, chain, hit)
-    pool.grow(table, num_tokens)
-    pool.release(table)
-    return Served(len(hit) * pool.block_size)
+class Replay:
+    def __init__(self, options: CacheOptions) -> None:
+        self._options = options
+        self._cache: BlockPool | RadixCache
+        if options.rules == "radix":
+            self._cache = RadixCache(options.block_size, options.num_blocks)
+        else:
+            self._cache = BlockPool(options.block_size, options.num_blocks, empty_first=options.rules == "vllm")
+
+    @property
+    def evictions(self) -> int:
+        return self._cache.evictions
+
+    def serve(self, prompt: Encoded, chain: KeyChain) -> Served:
+        """Extends `chain` by the output. Raises RequestError for a prompt that a server would refuse as too large."""
+        size, num_blocks = self._options.block_size, self._options.num_blocks
+        check_fits(prompt.num_tokens, size, num_blocks)
+        # A reply ends where the pool does.
+        output = prompt.output_ids[: None if num_blocks is None else num_blocks * size - prompt.num_tokens]
+        chain.extend(output)
+        return Served(self._cache.serve(chain, prompt.num_tokens, prompt.num_tokens + len(output)) * size)

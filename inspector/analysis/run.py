@@ -5,34 +5,41 @@ from dataclasses import replace
 
 from engine import events as ev
 from engine.cache.keys import KeyChain
-from engine.cache.pool import BlockPool
 from engine.config import EngineConfig
 from engine.errors import RequestError, UserError
 from inspector.analysis.leading_miss import LeadingBlocks
-from inspector.analysis.replay import Served, chain_of, replay
+from inspector.analysis.replay import CacheOptions, Replay, Served
 from inspector.analysis.result import Analysis, Outcome
 from inspector.analysis.shared_prefixes import PrefixCounter
-from inspector.logs.encoder import Encoded, Encoder, TextOptions
-from inspector.logs.request import Log, Skipped, Tokens
-from inspector.wording import count, loading_text
+from inspector.logs.encoded import Encoded
+from inspector.logs.encoder import Encoder, TextOptions
+from inspector.logs.request import Caveat, Log, Skipped
+from inspector.wording import loading_text
 
 Progress = Callable[[str], None]
 
 _SHARED_PREFIXES = 5
+_OTHER_LENGTH = Caveat(
+    "The server counted another number of prompt tokens than we do, so its tokenizer or template differs, or the "
+    "prompt changed on its way there. Pass its --model or --chat-template."
+)
+_OWN_REPLIES = Caveat("--engine generates its own replies, so the logged ones are not cached.", estimate=False)
 
 
-def predict(
-    log: Log, encoder: Encoder, block_size: int, num_blocks: int | None, progress: Progress = lambda _: None
-) -> Analysis:
-    """Replay the log on the block pool. Loads no weights."""
-    pool = BlockPool(block_size, num_blocks)
+def predict(log: Log, encoder: Encoder, cache: CacheOptions, progress: Progress = lambda _: None) -> Analysis:
+    """Replay the log on a cache. Loads no weights."""
+    replay = Replay(cache)
     # A wrong name is an error even where the log holds only token ids.
     if encoder.options != TextOptions():
         encoder.load()
-    prompts = encoder.encode_all(log.requests)
-    analysis = _serve_all(log, encoder, prompts, block_size, lambda p, chain: replay(pool, p, chain), progress)
-    warnings = analysis.warnings + _past_context(analysis, encoder)
-    return replace(analysis, num_blocks=num_blocks, evictions=pool.evictions, warnings=warnings)
+
+    def serve(prompt: Encoded, chain: KeyChain) -> Served:
+        served = replay.serve(prompt, chain)
+        _check_context(prompt, encoder)
+        return served
+
+    analysis = _serve_all(log, encoder, encoder.encode_all(log.requests), cache, serve, progress)
+    return replace(analysis, evictions=replay.evictions)
 
 
 def measure(
@@ -46,77 +53,83 @@ def measure(
     def on_loading(event: ev.Loading) -> None:
         progress(loading_text(event))
 
+    def serve(prompt: Encoded, _: KeyChain) -> Served:
+        if prompt.request.output:
+            encoder.notes.add(_OWN_REPLIES, prompt.request.place)
+        return run.serve(prompt)
+
     with EngineProcess() as process:
         encoder.load()
         prompts = list(encoder.encode_all(log.requests))
         if config.fit_memory:
-            usable = [prompt for prompt in prompts if isinstance(prompt, Encoded)]
-            config = replace(config, num_blocks=blocks_to_keep_all(usable, config.model, config.block_size, max_tokens))
+            context = encoder.tokenizer.spec.context_length
+            usable = [p for p in prompts if isinstance(p, Encoded) and p.num_tokens <= (context or p.num_tokens)]
+            config = replace(config, num_blocks=blocks_to_keep_all(usable, config.block_size, max_tokens))
         run = MeasuredRun(process, config, max_tokens, on_loading)
-        analysis = _serve_all(log, encoder, prompts, config.block_size, lambda p, _: run.serve(p), progress)
-    warnings = list(analysis.warnings)
+        cache = CacheOptions("vllm", config.block_size, run.info.num_blocks)
+        analysis = _serve_all(log, encoder, prompts, cache, serve, progress)
     if config.fit_memory and run.evictions:
-        warnings.append(
+        analysis.warnings.append(
             f"Memory allowed a pool of {run.info.num_blocks:,} blocks, and this log needs {config.num_blocks:,} to "
             "keep everything, so the rate may be below an unlimited cache's."
         )
-    return replace(
-        analysis, num_blocks=run.info.num_blocks, evictions=run.evictions, engine=run.info, warnings=warnings
-    )
+    return replace(analysis, evictions=run.evictions, engine=run.info)
 
 
 def _serve_all(
     log: Log,
     encoder: Encoder,
     prompts: Iterable[Encoded | Skipped],
-    block_size: int,
+    cache: CacheOptions,
     serve: Callable[[Encoded, KeyChain], Served],
     progress: Progress,
 ) -> Analysis:
-    model = encoder.options.model_name
     outcomes: dict[int, Outcome] = {}
     skipped = list(log.skipped)
-    leading, prefixes = LeadingBlocks(block_size), PrefixCounter()
+    leading, prefixes = LeadingBlocks(cache.block_size), PrefixCounter()
     for done, prompt in enumerate(prompts):
         progress(f"Request {done + 1:,} of {len(log.requests):,}")
         if isinstance(prompt, Skipped):
             skipped.append(prompt)
             continue
-        chain = chain_of(prompt, model, block_size)
+        chain = prompt.chain(cache.block_size)
+        prompt_blocks = len(chain.keys)
         try:
             served = serve(prompt, chain)
         except RequestError as error:
             skipped.append(Skipped(prompt.request.place, str(error)))
             continue
-        miss = leading.observe(prompt.index, chain.root, prompt.token_ids, served.cached_tokens)
-        prefixes.add(prompt.index, chain.keys)
+        if prompt.request.reported_prompt_tokens not in (None, prompt.num_tokens):
+            encoder.notes.add(_OTHER_LENGTH, prompt.request.place)
+        first_block = chain.block_tokens(0) if chain.keys else ()
+        miss = leading.observe(prompt.index, chain.root, first_block, prompt.num_tokens, served.cached_tokens)
+        prefixes.add(prompt.index, chain.keys[:prompt_blocks])
         outcomes[prompt.index] = Outcome(prompt, served.cached_tokens, miss, served.ttft_ms)
     if not outcomes:
-        raise UserError(f"No request could be used. {skipped[-1].place}: {skipped[-1].reason}")
+        first = skipped[len(log.skipped)]
+        raise UserError(f"No request could be used. {first.place}: {first.reason}")
+    files = [given.file for given in log.inputs]
     return Analysis(
-        model=model,
-        block_size=block_size,
-        num_blocks=None,
-        outcomes=outcomes,
+        model=encoder.options.model_name,
+        tokenizer=encoder.tokenizer.name if any(map(encoder.tokenizes, log.requests)) else None,
+        cache=cache,
+        inputs=log.inputs,
+        by_time=log.by_time,
+        outcomes=dict(sorted(outcomes.items())),
         shared_prefixes=prefixes.most_shared(_SHARED_PREFIXES),
-        evictions=0,
-        skipped=sorted(skipped, key=lambda skip: (skip.place.file, skip.place.line)),
-        warnings=[f"{count(requests, 'request')}: {note}" for note, requests in encoder.notes.items()],
-        estimated=encoder.estimated,
-        engine=None,
+        skipped=sorted(skipped, key=lambda skip: (files.index(skip.place.file), skip.place.line)),
+        warnings=encoder.notes.warnings(),
+        estimated=encoder.notes.estimated,
     )
 
 
-def _past_context(analysis: Analysis, encoder: Encoder) -> list[str]:
-    outcomes = analysis.outcomes.values()
-    # Ready-made ids may come from any model, so the default one's context says nothing about them.
-    if not encoder.options.model and all(isinstance(o.prompt.request.prompt, Tokens) for o in outcomes):
-        return []
-    context = encoder.tokenizer.spec.context_length
-    long = [outcome for outcome in outcomes if context and outcome.prompt_tokens > context]
-    if not long:
-        return []
-    return [
-        f"{count(len(long), 'request')}: Longer than the context of {analysis.model}, {context:,} tokens (the first "
-        f"is {long[0].prompt.request.place}). Counted here, though that model would refuse. Pass your server's --model."
-    ]
+def _check_context(prompt: Encoded, encoder: Encoder) -> None:
+    # Logged ids may come from any model, so the default one's context says nothing about them.
+    if encoder.tokenizes(prompt.request) or encoder.options.names_tokenizer:
+        context = encoder.tokenizer.spec.context_length
+        if context and prompt.num_tokens > context:
+            text = (
+                f"Longer than the context of {encoder.tokenizer.name}, {context:,} tokens. They are counted, though "
+                "that model would refuse them. If your server runs another, pass its --model."
+            )
+            encoder.notes.add(Caveat(text, estimate=False), prompt.request.place)

@@ -3,60 +3,47 @@
 import contextlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from engine.config import DEFAULT_BLOCK_SIZE, EngineConfig
+from engine.config import DEFAULT_MODEL
 from engine.errors import UserError
 from inspector.cli import options
 
 if TYPE_CHECKING:
     from inspector.analysis.result import Analysis
     from inspector.logs.encoder import Encoder
+    from inspector.logs.request import Log
 
+CACHES = ("vllm", "vllm-0.23", "radix")
 _PIPED_WIDTH = 110
 
 
 @click.command()
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
-@options.model
-@options.chat_template
-@options.block_size
-@click.option(
-    "--num-blocks",
-    type=options.POSITIVE,
-    metavar="N",
-    help="Usable blocks in the cache.  [default: unlimited]",
-)
+@options.shared(default_pool="unlimited")
+@click.option("--cache", type=click.Choice(CACHES), default="vllm", help="Whose rules to follow.  [default: vllm]")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--per-request", metavar="OUT.jsonl", help="Write one line for each request.")
+@click.option("--strict", is_flag=True, help="Exit with 2 if any record is skipped.")
 @click.option("--engine", "use_engine", is_flag=True, help="Run the real model, and measure first-token times.")
-@click.option(
-    "--max-tokens",
-    type=options.POSITIVE,
-    default=1,
-    metavar="N",
-    help="Tokens that --engine generates.  [default: 1]",
-)
-@options.device
-@options.dtype
+@options.count_option("--max-tokens", "Tokens that --engine generates.  [default: 1]", 1)
 def analyze(
     files: tuple[str, ...],
-    model: str | None,
-    chat_template: str | None,
-    block_size: int | None,
-    num_blocks: int | None,
+    cache: str,
     as_json: bool,
     per_request: str | None,
+    strict: bool,
     use_engine: bool,
     max_tokens: int,
-    device: str,
-    dtype: str,
+    **given: Any,
 ) -> None:
     """Replay a request log on the cache, and report its hits and misses.
+
+    The format is detected. FILE may be gzipped, or - for standard input.
 
     \b
     Examples:
@@ -64,41 +51,55 @@ def analyze(
       prefix-inspect analyze prompts.jsonl --num-blocks 2048 --json
       prefix-inspect analyze prompts.jsonl --engine
     """
-    from inspector.analysis.run import measure, predict
+    from inspector.analysis.run import measure
     from inspector.cli.progress import progress_line
-    from inspector.logs.encoder import Encoder, TextOptions
-    from inspector.logs.reader import read_logs
+    from inspector.logs.encoder import Encoder
     from inspector.report.as_json import summary
 
-    if not use_engine and (max_tokens, device, dtype) != (1, "auto", "auto"):
-        raise click.UsageError("--max-tokens, --device and --dtype need --engine: a replay runs no model.")
+    shared = options.Shared(**given)
+    if not use_engine and (max_tokens, shared.device) != (1, "auto"):
+        raise click.UsageError("--max-tokens and --device need --engine: a replay runs no model.")
+    if not use_engine and shared.dtype != "auto" and shared.cache_memory is None:
+        raise click.UsageError("--dtype needs --engine or --cache-memory: it does not change what hits.")
+    if use_engine and cache != "vllm":
+        raise click.UsageError(f"The engine follows vLLM's current rules. Leave out --engine to replay on {cache}.")
     if per_request:
         _check_output(Path(per_request), files)
-    block_size = block_size or DEFAULT_BLOCK_SIZE
-    encoder = Encoder(TextOptions(model, chat_template))
     with progress_line() as progress:
         progress("Reading the log")
-        log = read_logs(files)
+        log = shared.read(files)
         progress("Loading the tokenizer")
+        encoder = Encoder(shared.text(), log, use_server_ids=not use_engine)
         if use_engine:
-            config = EngineConfig(
-                encoder.options.model_name,
-                device,
-                dtype,
-                block_size,
-                num_blocks or 1,
-                fit_memory=num_blocks is None,
-            )
-            analysis = measure(log, encoder, config, max_tokens, progress)
+            analysis = measure(log, encoder, shared.engine_config(log), max_tokens, progress)
         else:
-            analysis = predict(log, encoder, block_size, num_blocks, progress)
+            analysis = _predict(log, encoder, shared, cache, progress)
     if per_request:
         _write_per_request(Path(per_request), analysis)
     if as_json:
         click.echo(json.dumps(summary(analysis), indent=2))
     else:
         _print(analysis, encoder)
-    _warn(analysis, as_json)
+    _warn(analysis, as_json, strict)
+
+
+def _predict(
+    log: "Log", encoder: "Encoder", shared: options.Shared, rules: str, progress: Callable[[str], None]
+) -> "Analysis":
+    from inspector.analysis.replay import CacheOptions
+    from inspector.analysis.run import predict
+    from inspector.analysis.sizing import blocks_in
+
+    block_size, num_blocks = shared.block_size_for(log), shared.num_blocks
+    warnings: list[str] = []
+    if shared.cache_memory is not None:
+        model = shared.model or shared.tokenizer or DEFAULT_MODEL
+        num_blocks, warnings = blocks_in(shared.cache_memory, model, shared.dtype, block_size, rules)
+        if not encoder.options.names_tokenizer:
+            warnings.append(f"--cache-memory is counted in blocks of {model}, which are small. Pass your --model.")
+    analysis = predict(log, encoder, CacheOptions(rules, block_size, num_blocks), progress)
+    analysis.warnings.extend(warnings)
+    return analysis
 
 
 def _check_output(path: Path, inputs: Sequence[str]) -> None:
@@ -134,12 +135,14 @@ def _print(analysis: "Analysis", encoder: "Encoder") -> None:
     print_report(console, analysis, encoder.quote)
 
 
-def _warn(analysis: "Analysis", as_json: bool) -> None:
-    from inspector.wording import count, visible
+def _warn(analysis: "Analysis", as_json: bool, strict: bool) -> None:
+    from inspector.wording import skipped_text, visible
 
     warnings = list(analysis.warnings)
-    if analysis.skipped and (as_json or not sys.stdout.isatty()):
-        first = analysis.skipped[0]
-        warnings.append(f"Skipped {count(len(analysis.skipped), 'record')}. {first.place}: {first.reason}")
+    # In a terminal, the report has just listed them.
+    if analysis.skipped and not strict and (as_json or not sys.stdout.isatty()):
+        warnings.append(skipped_text(analysis.skipped))
     for warning in warnings:
         click.echo(f"{click.style('Warning:', fg='yellow')} {visible(warning)}", err=True)
+    if analysis.skipped and strict:
+        raise UserError(f"--strict: {skipped_text(analysis.skipped)}")

@@ -1,25 +1,121 @@
-"""Options that several commands share."""
+"""Options that several commands share, and what they turn into."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from engine.config import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, DTYPES
+from engine.config import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, DTYPES, EngineConfig
+from engine.errors import UserError
+from inspector.logs.format_names import TITLES
 
-POSITIVE = click.IntRange(1, 2**31)
+if TYPE_CHECKING:
+    from inspector.logs.encoder import TextOptions
+    from inspector.logs.request import Log
 
-model = click.option("--model", metavar="NAME", help=f"A hub name or a folder.  [default: {DEFAULT_MODEL}]")
-chat_template = click.option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the model's.")
-block_size = click.option(
-    "--block-size", type=POSITIVE, metavar="N", help=f"Tokens in a block.  [default: {DEFAULT_BLOCK_SIZE}]"
-)
-device = click.option(
-    "--device",
-    default="auto",
-    metavar="DEVICE",
-    help="auto (CUDA, then MPS, then the CPU), cuda, cuda:N, mps or cpu.",
-)
-dtype = click.option(
-    "--dtype",
-    type=click.Choice(DTYPES),
-    default="auto",
-    help="auto is bfloat16 on CUDA and float32 elsewhere.",
-)
+F = TypeVar("F", bound=Callable[..., object])
+
+
+def positive(_: click.Context, parameter: click.Parameter, value: int | None) -> int | None:
+    if value is not None and not 0 < value <= 2**31:
+        raise click.BadParameter(f"{value} is not between 1 and {2**31}.", param=parameter)
+    return value
+
+
+def _memory(_: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([KMGT])(i?)B?|B)", text.strip(), re.IGNORECASE)
+    if not found:
+        raise click.BadParameter(f"'{text}' is not an amount with a unit, such as 20GiB or 512MB.", param=parameter)
+    power = "KMGT".index(found[2].upper()) + 1 if found[2] else 0
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
+def count_option(name: str, help: str, default: int | None = None) -> Callable[[F], F]:
+    return click.option(name, type=int, default=default, callback=positive, metavar="N", help=help)
+
+
+def shared(default_pool: str) -> Callable[[F], F]:
+    """Adds the options that `Shared` holds."""
+    options: tuple[Callable[[F], F], ...] = (
+        click.option("--model", metavar="NAME", help=f"A hub name or a folder.  [default: {DEFAULT_MODEL}]"),
+        click.option("--tokenizer", metavar="NAME", help="A hub name, folder or file, in place of the model's."),
+        click.option("--chat-template", metavar="FILE", help="A Jinja template, in place of the model's."),
+        click.option(
+            "--format", type=click.Choice(TITLES), metavar="NAME", help=f"{', '.join(TITLES)}.  [default: detected]"
+        ),
+        click.option("--field", metavar="PATH", help="Where the request is in each record, as in event.payload."),
+        click.option("--tenant-field", metavar="PATH", help="Partition the cache by this field, as in user."),
+        count_option("--block-size", f"Tokens in a block.  [default: {DEFAULT_BLOCK_SIZE}, or a hash trace's own]"),
+        count_option("--num-blocks", f"Usable blocks in the cache.  [default: {default_pool}]"),
+        click.option(
+            "--cache-memory", metavar="SIZE", callback=_memory, help="The cache's size in memory, as in 20GiB."
+        ),
+        click.option("--device", default="auto", metavar="NAME", help="auto, cuda, cuda:N, mps or cpu."),
+        click.option("--dtype", type=click.Choice(DTYPES), default="auto", help="The type of the weights and the KV."),
+    )
+
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+@dataclass(frozen=True, slots=True)
+class Shared:
+    model: str | None
+    tokenizer: str | None
+    chat_template: str | None
+    format: str | None
+    field: str | None
+    tenant_field: str | None
+    block_size: int | None
+    num_blocks: int | None
+    cache_memory: int | None
+    device: str
+    dtype: str
+
+    def __post_init__(self) -> None:
+        if self.num_blocks and self.cache_memory is not None:
+            raise click.UsageError("--num-blocks and --cache-memory both set the cache's size. Pass one.")
+
+    def text(self) -> "TextOptions":
+        from inspector.logs.encoder import TextOptions
+
+        return TextOptions(self.model, self.chat_template, self.tokenizer)
+
+    def read(self, files: tuple[str, ...]) -> "Log":
+        from inspector.logs.reader import ReadOptions, read_logs
+
+        return read_logs(files, ReadOptions(self.format, self.field, self.tenant_field, self.block_size))
+
+    def block_size_for(self, log: "Log") -> int:
+        trace = log.trace_block_size
+        if trace and self.block_size and self.block_size % trace:
+            raise UserError(
+                f"The trace has one id for each {trace} tokens, so it cannot tell what blocks of {self.block_size} "
+                f"would share. Leave out --block-size, or pass a multiple of {trace}."
+            )
+        return self.block_size or trace or DEFAULT_BLOCK_SIZE
+
+    def engine_config(self, log: "Log", **more: Any) -> EngineConfig:
+        """Unless the user sized the pool, it is left for the caller to fit to the log."""
+        settings = {
+            "num_blocks": self.num_blocks or 1,
+            "fit_memory": self.num_blocks is None and self.cache_memory is None,
+            **more,
+        }
+        return EngineConfig(
+            model=self.model or DEFAULT_MODEL,
+            tokenizer=self.tokenizer,
+            device=self.device,
+            dtype=self.dtype,
+            block_size=self.block_size_for(log),
+            cache_memory=self.cache_memory,
+            **settings,
+        )

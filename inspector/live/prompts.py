@@ -15,6 +15,7 @@ class PromptView:
     id: int
     token_ids: tuple[int, ...]
     salt: str | None
+    namespace: str | None
     status: Status = "queued"
     message: str = ""
     # These three are from its first admission.

@@ -10,17 +10,17 @@ import msgspec
 
 from engine import events as ev
 from engine.cache.keys import blocks_for
-from engine.commands import Cancel, Clear, Command, Start, Submit
+from engine.commands import Cancel, Clear, Command, Start
 from engine.config import EngineConfig, SamplingParams
 from engine.errors import RequestError, UserError
 from engine.text.chat import Chat
 from inspector.live.player import IN_FLIGHT, Player
 from inspector.live.view import HISTORY, CacheView
-from inspector.logs.encoder import Encoded, Encoder
-from inspector.logs.request import Log, Place, Request, Text
-from inspector.wording import count
-
-TYPED = Place("typed", 0)
+from inspector.logs.encoded import Encoded
+from inspector.logs.encoder import Encoder
+from inspector.logs.format_names import TITLES
+from inspector.logs.request import Caveat, Hashes, Log, Request, Text
+from inspector.wording import skipped_text
 
 
 class Source(Protocol):
@@ -52,14 +52,19 @@ class Session:
         self._clock = clock
         self._last_id = 0
         self._unacknowledged: set[int] = set()
-        self._noted: set[str] = set()
+        self._noted: set[Caveat] = set()
         self._start_error: str | None = None
         self._warnings: list[str] = []
+        for given in log.inputs:
+            self.view.notice(f"read {given.file} as {' and '.join(TITLES[name] for name in given.formats) or 'empty'}")
+        if any(isinstance(request.prompt, Hashes) for request in log.requests):
+            self._warnings.append(
+                "A hash trace has no text, so the model runs made-up tokens that share what it shares."
+            )
         for skip in log.skipped:
             self.view.notice(f"skipped {skip.place}: {skip.reason}")
         if log.skipped:
-            first = log.skipped[0]
-            self._warnings.append(f"Skipped {count(len(log.skipped), 'record')}. {first.place}: {first.reason}")
+            self._warnings.append(skipped_text(log.skipped))
 
     @property
     def ready(self) -> bool:
@@ -102,7 +107,7 @@ class Session:
     def typed(self, text: str, salt: str | None) -> Request:
         """A user's message for a chat model, and raw text for any other."""
         chat = Chat(({"role": "user", "content": text},))
-        return Request(TYPED, chat if self.encoder.has_template(chat) else Text(text), salt)
+        return Request(chat if self.encoder.templates.own(chat) else Text(text), salt=salt)
 
     def send(self, request: Request) -> int:
         """Returns its id. One that cannot be sent still gets a row, with the reason."""
@@ -111,18 +116,16 @@ class Session:
         self.requests[number] = request
         self.requests.pop(number - 2 * HISTORY, None)
         try:
-            self._source.send(
-                Submit(number, tuple(self.encoder.encode(request)), request.salt, self._sampling(request))
-            )
+            self._source.send(self.encoder.encode(request).submit(number, self._sampling(request), self.config.model))
             self._unacknowledged.add(number)
         except RequestError as error:
             self._fold_own(
                 ev.RequestQueued(number, (), request.salt), ev.RequestFinished(number, "refused", str(error))
             )
-        for note in self.encoder.notes.keys() - self._noted:
-            self._noted.add(note)
-            self.view.notice(note)
-            self._warnings.append(note)
+        for caveat in self.encoder.notes.counts.keys() - self._noted:
+            self._noted.add(caveat)
+            self.view.notice(caveat.text)
+            self._warnings.append(caveat.text)
         return number
 
     def cancel(self, request: int) -> None:
@@ -148,7 +151,7 @@ class Session:
         """Room for the log's largest prompts, all in flight at once."""
         # By characters, as tokenizing a long log would keep the viewer waiting.
         largest = heapq.nlargest(8, self.player.requests, key=lambda request: len(str(request.prompt)))
-        lengths = [len(p.token_ids) for p in self.encoder.encode_all(largest) if isinstance(p, Encoded)]
+        lengths = [p.num_tokens for p in self.encoder.encode_all(largest) if isinstance(p, Encoded)]
         tokens = max(lengths, default=0) + self._max_tokens
         tokens = min(tokens, self.encoder.tokenizer.spec.context_length or tokens)
         return replace(config, num_blocks=max(config.num_blocks, IN_FLIGHT * blocks_for(tokens, config.block_size)))

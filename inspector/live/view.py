@@ -111,7 +111,7 @@ class CacheView:
         self._leading = LeadingBlocks(ready.block_size)
 
     def _queue(self, event: ev.RequestQueued) -> None:
-        prompt = PromptView(event.request, event.token_ids, event.salt)
+        prompt = PromptView(event.request, event.token_ids, event.salt, event.namespace)
         self.prompts[prompt.id] = self.active[prompt.id] = prompt
         self.num_prompts += 1
         if len(self.prompts) > HISTORY + len(self.active):
@@ -123,7 +123,11 @@ class CacheView:
         if prompt.cached_tokens is not None:
             return
         prompt.cached_tokens, prompt.waited_ms = event.cached_tokens, event.waited_ms
-        prompt.leading_miss = self._leading.observe(prompt.id, prompt.salt, prompt.token_ids, event.cached_tokens)
+        assert self.info is not None
+        first_block, partition = prompt.token_ids[: self.info.block_size], (prompt.salt, prompt.namespace)
+        prompt.leading_miss = self._leading.observe(
+            prompt.id, partition, first_block, len(prompt.token_ids), event.cached_tokens
+        )
         self.leading_misses += prompt.leading_miss is not None
         self.prompt_tokens += len(prompt.token_ids)
         self.cached_tokens += event.cached_tokens

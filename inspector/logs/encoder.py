@@ -1,18 +1,22 @@
 """From requests to the token ids that a server would see."""
 
+import os
 from array import array
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from engine.config import DEFAULT_MODEL
 from engine.errors import RequestError
-from engine.text.chat import Chat
+from engine.text.chat import Chat, content_text
 from engine.text.store import load_tokenizer
+from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
-from inspector.logs.request import Request, Skipped, Text, Tokens
+from inspector.logs.encoded import Encoded
+from inspector.logs.notes import Notes
+from inspector.logs.request import Caveat, Hashes, Log, Reply, Request, Skipped, Text, Tokens
 from inspector.logs.templates import Templates
+from inspector.logs.times import date_of
 
 # Enough for the tokenizer to use every core.
 _BATCH = 64
@@ -24,100 +28,174 @@ class TextOptions:
 
     model: str | None = None
     chat_template: str | None = None
+    tokenizer: str | None = None
 
     @property
     def model_name(self) -> str:
         return self.model or DEFAULT_MODEL
 
+    @property
+    def names_tokenizer(self) -> bool:
+        return bool(self.model or self.tokenizer)
+
 
 @dataclass(frozen=True, slots=True)
-class Encoded:
-    index: int
-    request: Request
-    token_ids: "array[int]"
+class _Draft:
+    """Text that is still to be tokenized, or ids."""
+
+    prompt: str | Sequence[int]
+    output: str | Sequence[int]
+    # Whether the output ends with the last token sampled, which gets no KV.
+    ends_with_last: bool
 
 
 class Encoder:
-    def __init__(self, options: TextOptions) -> None:
+    def __init__(self, options: TextOptions, log: Log | None = None, *, use_server_ids: bool = True) -> None:
+        """Without `use_server_ids`, text is tokenized even where the log has its ids, as a model of ours needs."""
         self.options = options
-        # Whether our template stood in for the server's.
-        self.estimated = False
-        # What the user should know, with the number of requests that each concerns.
-        self.notes: Counter[str] = Counter()
+        self.notes = Notes()
+        self._log = log or Log([], [])
+        # A template of the user's is a request to render anew.
+        self._use_server_ids = use_server_ids and not options.chat_template
+        self._trace_ids: dict[int | str, int] = {}
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.options.model_name)
+        return load_tokenizer(self.options.tokenizer or self.options.model_name)
 
     @cached_property
-    def _templates(self) -> Templates:
-        return Templates(self.tokenizer, self.options.chat_template)
+    def templates(self) -> Templates:
+        chats = (request.prompt for request in self._log.requests if isinstance(request.prompt, Chat))
+        may_stand_in = not (self.options.names_tokenizer or self.options.chat_template)
+        return Templates(self.tokenizer, self.options.chat_template, chats, may_stand_in)
 
     def load(self) -> None:
         """Load the tokenizer and template now, rather than with the first request that needs them."""
-        _ = self._templates
+        _ = self.templates
 
-    def has_template(self, chat: Chat) -> bool:
-        return self._templates.own(chat) is not None
+    def tokenizes(self, request: Request) -> bool:
+        """Whether its ids come from our tokenizer."""
+        return isinstance(request.prompt, Chat | Text) and not (request.server_ids and self._use_server_ids)
 
-    def encode(self, request: Request) -> "array[int]":
+    def encode(self, request: Request) -> Encoded:
         result = next(self.encode_all([request]))
         if isinstance(result, Skipped):
             raise RequestError(result.reason)
-        return result.token_ids
+        return result
 
     def encode_all(self, requests: Sequence[Request]) -> Iterator[Encoded | Skipped]:
         for start in range(0, len(requests), _BATCH):
             batch = requests[start : start + _BATCH]
-            prepared = [self._prepare(request) for request in batch]
-            texts = [item for item in prepared if isinstance(item, str)]
+            drafts = [self._try_draft(request) for request in batch]
+            texts = [t for d in drafts if isinstance(d, _Draft) for t in (d.prompt, d.output) if isinstance(t, str)]
             # A template writes its own special tokens.
             tokenized = iter(self.tokenizer.encode_batch(texts, add_special_tokens=False) if texts else ())
-            for index, (request, item) in enumerate(zip(batch, prepared, strict=True), start):
-                if isinstance(item, Skipped):
-                    yield item
-                elif ids := next(tokenized) if isinstance(item, str) else item:
-                    yield Encoded(index, request, array("I", ids))
-                else:
-                    yield Skipped(request.place, "The prompt is empty.")
+            for request, draft in zip(batch, drafts, strict=True):
+                if isinstance(draft, Skipped):
+                    yield draft
+                    continue
+                prompt, output = (next(tokenized) if isinstance(t, str) else t for t in (draft.prompt, draft.output))
+                yield self._finish(request, prompt, output[:-1] if draft.ends_with_last else output)
 
     def quote(self, prompt: Encoded, start: int, end: int) -> str:
-        ids = prompt.token_ids[start:end]
-        # Ready-made ids may come from any model. Through the default tokenizer they would read as nonsense.
-        if isinstance(prompt.request.prompt, Tokens) and not self.options.model:
-            return "ids " + " ".join(map(str, ids))
-        return self.tokenizer.decode(ids)
+        """Its tokens `start:end`, for a person to read."""
+        request, step = prompt.request, prompt.tokens_per_id
+        if isinstance(request.prompt, Hashes):
+            return "hash ids " + " ".join(map(str, request.prompt.ids[start // step : -(-end // step)]))
+        # Logged ids may come from any model. Through another's tokenizer they would read as nonsense.
+        if self.tokenizes(request) or self._has_tokenizer_of(request):
+            return self.tokenizer.decode(prompt.ids[start:end])
+        if isinstance(request.prompt, Text):
+            text = request.prompt.text
+            return "≈ " + text[len(text) * start // prompt.num_tokens :][: 5 * (end - start)]
+        return "ids " + " ".join(map(str, prompt.ids[start:end]))
 
-    def _prepare(self, request: Request) -> str | Sequence[int] | Skipped:
-        match request.prompt:
-            case Tokens(ids):
-                return ids
-            case Text(text):
-                return self.tokenizer.encode(text, add_special_tokens=True)
-            case Chat() as chat:
-                try:
-                    return self._render(chat)
-                except RequestError as error:
-                    return Skipped(request.place, str(error))
+    def _has_tokenizer_of(self, request: Request) -> bool:
+        return self.options.names_tokenizer or (request.model is not None and self._is_in_use(request.model))
 
-    def _render(self, chat: Chat) -> str:
-        choice = self._templates.own(chat)
-        if choice is None:
-            self.notes[
-                f"{self.tokenizer.name} has no chat template, so a built-in one stands in and the result is an "
-                "estimate. Pass --chat-template FILE for exact counts."
-            ] += 1
-            choice = self._templates.built_in
-        elif choice.dropped(chat) and self.options == TextOptions():
-            self.notes[
-                "The default model's chat template ignores tools, so a built-in one that keeps them stands in and "
-                "the result is an estimate. Pass your server's --model or --chat-template for exact counts."
-            ] += 1
-            choice = self._templates.built_in
-        elif dropped := choice.dropped(chat):
-            self.notes[
-                f"{choice.template.name} ignores {' and '.join(dropped)}, so they are not in these prompts. "
-                "If your server uses another template, pass it with --chat-template."
-            ] += 1
-        self.estimated |= choice.built_in
-        return choice.template.render(chat)
+    def _is_in_use(self, model: str) -> bool:
+        names = (self.options.model_name, self.options.tokenizer or "")
+        return model.lower().rstrip("/").rpartition("/")[2] in (n.lower().rstrip("/").rpartition("/")[2] for n in names)
+
+    def _finish(self, request: Request, prompt: Sequence[int], output: Sequence[int]) -> Encoded | Skipped:
+        num_tokens, step = len(prompt), 1
+        if isinstance(request.prompt, Hashes):
+            num_tokens, step = request.prompt.num_tokens, self._log.trace_block_size or 1
+        if not num_tokens:
+            return Skipped(request.place, "The prompt is empty.")
+        for caveat in request.caveats:
+            self.notes.add(caveat, request.place)
+        if request.model and self.tokenizes(request) and not self._is_in_use(request.model):
+            self.notes.add(self._other_model, request.place)
+        model = request.model or self.options.model_name
+        return Encoded(request, array("I", prompt), num_tokens, array("I", output), model, step)
+
+    @cached_property
+    def _other_model(self) -> Caveat:
+        names = list(dict.fromkeys(r.model for r in self._log.requests if r.model and not self._is_in_use(r.model)))
+        listed = ", ".join(name[:80] for name in names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        return Caveat(
+            f"The log names {listed or 'another model'}, but the tokenizer in use is {self.tokenizer.name}. For exact "
+            "counts pass --model with that model's hub name or folder, or --tokenizer with a copy of its tokenizer.",
+            # A server's name for a model is often not the hub's, so the user's choice is trusted.
+            estimate=not self.options.names_tokenizer,
+        )
+
+    def _try_draft(self, request: Request) -> _Draft | Skipped:
+        try:
+            return self._draft(request)
+        except RequestError as error:
+            return Skipped(request.place, str(error))
+
+    def _draft(self, request: Request) -> _Draft:
+        given, output = request.prompt, request.output
+        if isinstance(given, Hashes):
+            full = given.ids[: given.num_tokens // (self._log.trace_block_size or 1)]
+            return _Draft([self._trace_ids.setdefault(id_, len(self._trace_ids)) for id_ in full], (), False)
+        template = None
+        prompt: str | Sequence[int]
+        if isinstance(given, Tokens):
+            prompt = given.ids
+        elif request.server_ids and self._use_server_ids:
+            prompt = request.server_ids.ids
+        elif isinstance(given, Text):
+            prompt = self.tokenizer.encode(_checked(given.text), add_special_tokens=given.add_special_tokens)
+        else:
+            template, caveat = self.templates.choose(given)
+            prompt = _checked(template.render(given, date_of(request)))
+            if caveat:
+                self.notes.add(caveat, request.place)
+        if isinstance(output, Tokens):
+            return _Draft(prompt, output.ids, True)
+        if output is None:
+            return _Draft(prompt, (), False)
+        try:
+            return self._with_reply(request, prompt, output, template)
+        except RequestError as error:
+            self.notes.add(Caveat(f"The reply's blocks are not cached here. {error}", estimate=False), request.place)
+            return _Draft(prompt, (), False)
+
+    def _with_reply(
+        self, request: Request, prompt: str | Sequence[int], reply: Reply, template: ChatTemplate | None
+    ) -> _Draft:
+        if not (self.tokenizes(request) or self._has_tokenizer_of(request)):
+            raise RequestError("It is text and the prompt is token ids: pass the --model that they came from.")
+        chat, message = request.prompt, reply.message
+        only_text = not any(message.get(key) for key in ("tool_calls", "reasoning", "reasoning_content", "thinking"))
+        if only_text or template is None or not isinstance(chat, Chat) or not isinstance(prompt, str):
+            # Unless it was cut off, an end-of-turn token followed, and that was the last one sampled.
+            return _Draft(prompt, _checked(content_text(message.get("content", ""))), reply.cut_off)
+        # Calls and reasoning were generated in the form that the template gives them, up to its end of turn.
+        answered = replace(chat, messages=(*chat.messages, message), add_generation_prompt=False)
+        whole = template.render(replace(answered, continue_final_message=False), date_of(request))
+        shared = len(prompt) if whole.startswith(prompt) else len(os.path.commonprefix([prompt, whole]))  # noqa: RUF071
+        return _Draft(prompt, _checked(whole[shared:].rstrip()), True)
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start]).strip("'")
+        raise RequestError(f"The text has half a character ({half}), which no tokenizer takes.") from None
+    return text

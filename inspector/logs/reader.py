@@ -1,57 +1,134 @@
-"""Reads JSON Lines with `prompt`, `messages` or `prompt_token_ids`."""
+"""Reads log files into requests, in the order that they replay."""
 
-import gzip
-from collections.abc import Iterable
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-import orjson
-
-from engine.cache.keys import MAX_TOKEN_ID
 from engine.errors import RequestError, UserError
-from engine.text.chat import Chat
-from inspector.logs.request import Log, Place, Prompt, Request, Skipped, Text, Tokens
+from inspector.logs.cuts import CUT, is_cut
+from inspector.logs.fields import at_path, canonical, fields, label, unquoted
+from inspector.logs.files import containers
+from inspector.logs.files.stream import STDIN, open_text
+from inspector.logs.format_names import FILE_FORMATS, TITLES
+from inspector.logs.formats import hash_trace
+from inspector.logs.formats.envelope import with_envelope
+from inspector.logs.formats.table import read_record
+from inspector.logs.request import Caveat, Hashes, Input, Log, Place, Request, Skipped
+from inspector.logs.times import in_time_order
 
-_SAMPLING = ("max_tokens", "temperature", "top_p", "seed", "stop", "stop_token_ids", "ignore_eos")
+# Where a wrapper keeps the request, and so where a tenant's field may be.
+_BODIES = ("", "body.", "request.", "request.body.")
 
 
-def read_logs(files: Iterable[str]) -> Log:
-    log = Log([], [])
-    for file in files:
+@dataclass(frozen=True, slots=True)
+class ReadOptions:
+    format: str | None = None
+    field: str | None = None
+    tenant_field: str | None = None
+    # Settles a hash trace's block size where its counts leave that open.
+    block_size: int | None = None
+
+
+def read_logs(files: Iterable[str], options: ReadOptions | None = None) -> Log:
+    options = options or ReadOptions()
+    requests: list[Request] = []
+    skipped: list[Skipped] = []
+    inputs = [_read_file(file, options, requests, skipped) for file in files]
+    trace_block_size = _check_trace(requests, skipped, options.block_size)
+    if not requests:
+        if not skipped:
+            raise UserError(f"{', '.join(given.file for given in inputs)}: the log is empty, or holds no request.")
+        raise UserError(f"No record could be used ({len(skipped):,} tried). {skipped[0].place}: {skipped[0].reason}")
+    if options.tenant_field and all(_no_tenant(options) in request.caveats for request in requests):
+        raise UserError(f"No record has the field '{options.tenant_field}'. Check --tenant-field.")
+    by_time = any(request.time is not None for request in requests)
+    return Log(in_time_order(requests), skipped, inputs, by_time, trace_block_size)
+
+
+def _read_file(file: str, options: ReadOptions, requests: list[Request], skipped: list[Skipped]) -> Input:
+    name = "standard input" if file == STDIN else file
+    formats: Counter[str] = Counter()
+    earlier_skips = len(skipped)
+    with open_text(file, name) as stream:
+        if options.format is None:
+            container = containers.detect(stream, name, options.field)
+        else:
+            container = options.format if options.format in FILE_FORMATS else containers.JSON
+        for record in containers.records(stream, container, name, options.field):
+            place = Place(name, record.line)
+            for result in _read(record.value, options) if record.problem is None else [RequestError(record.problem)]:
+                if isinstance(result, RequestError):
+                    skipped.append(Skipped(place, str(result)))
+                    continue
+                format_name, request = result
+                formats[format_name if container == containers.JSON else container] += 1
+                caveats = (*request.caveats, CUT) if is_cut(request) else request.caveats
+                requests.append(replace(request, place=place, index=len(requests), caveats=caveats))
+    if not formats and len(skipped) == earlier_skips and container == "vllm-log":
+        reason = f"Taken for {TITLES[container]}, but it holds no request. Run vLLM with --enable-log-requests."
+        skipped.append(Skipped(Place(name, 1), reason))
+    return Input(name, dict(formats.most_common()))
+
+
+def _read(record: Any, options: ReadOptions) -> Iterator[tuple[str, Request] | RequestError]:
+    record_format = None if options.format in FILE_FORMATS else options.format
+    bodies = [record]
+    if options.field:
+        found = unquoted(at_path(record, options.field))
+        if found is None:
+            yield RequestError(f"The record has no field '{options.field}'.")
+            return
+        bodies = found if _is_list_of_records(found) else [found]
+    for body in bodies:
         try:
-            data = Path(file).read_bytes()
-        except OSError as error:
-            raise UserError(f"Cannot read {file}: {error.strerror}. Check the path.") from error
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-        for number, line in enumerate(data.split(b"\n"), 1):
-            if line.strip():
-                place = Place(file, number)
-                try:
-                    log.requests.append(_request(orjson.loads(line), place))
-                except orjson.JSONDecodeError as error:
-                    log.skipped.append(Skipped(place, f"Not valid JSON: {error.msg}."))
-                except RequestError as error:
-                    log.skipped.append(Skipped(place, str(error)))
-    if not log.requests:
-        raise UserError("The log has no usable request.")
-    return log
+            name, requests = read_record(body, record_format)
+            if options.field and isinstance(record, dict):
+                requests = with_envelope(requests, _wrapper(record))
+            if options.tenant_field:
+                requests = _with_tenant(requests, [record, body], options)
+        except RequestError as error:
+            yield error
+        else:
+            yield from ((name, request) for request in requests)
 
 
-def _request(record: Any, place: Place) -> Request:
-    if not isinstance(record, dict):
-        raise RequestError("The record is not an object.")
-    sampling = {key: record[key] for key in _SAMPLING if record.get(key) is not None}
-    return Request(place, _prompt(record), record.get("cache_salt") or None, sampling)
+def _wrapper(record: dict[str, Any]) -> dict[str, Any]:
+    # The user has said where the prompt is, so ids elsewhere in the record do not replace it.
+    return {key: value for key, value in fields(record, "The record").items() if key != "prompt_token_ids"}
 
 
-def _prompt(record: dict[str, Any]) -> Prompt:
-    if ids := record.get("prompt_token_ids"):
-        if not all(type(token) is int and 0 <= token <= MAX_TOKEN_ID for token in ids):
-            raise RequestError("prompt_token_ids must be a list of token ids.")
-        return Tokens(tuple(ids))
-    if messages := record.get("messages"):
-        return Chat(tuple(messages), tuple(record.get("tools") or ()))
-    if isinstance(record.get("prompt"), str):
-        return Text(record["prompt"])
-    raise RequestError("The record has no prompt, messages or prompt_token_ids.")
+def _is_list_of_records(value: object) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return not isinstance(value[0], int) and not (isinstance(value[0], dict) and "role" in map(canonical, value[0]))
+
+
+def _no_tenant(options: ReadOptions) -> Caveat:
+    return Caveat(f"No '{options.tenant_field}', so these keep the partition they had.", estimate=False)
+
+
+def _with_tenant(requests: list[Request], places: list[Any], options: ReadOptions) -> list[Request]:
+    values = (at_path(place, f"{body}{options.tenant_field}") for place in places for body in _BODIES)
+    tenant = label(next((value for value in values if value is not None), None), str(options.tenant_field))
+    if tenant is None:
+        return [replace(request, caveats=(*request.caveats, _no_tenant(options))) for request in requests]
+    # A logged salt still holds: the field splits its partition further.
+    return [replace(request, salt=f"{tenant} ({request.salt})" if request.salt else tenant) for request in requests]
+
+
+def _check_trace(requests: list[Request], skipped: list[Skipped], given: int | None) -> int | None:
+    """Find a hash trace's block size, and move the records that do not fit it to `skipped`."""
+    prompts = [request.prompt for request in requests if isinstance(request.prompt, Hashes)]
+    if not prompts:
+        return None
+    size = hash_trace.block_size_of(prompts, given)
+    kept = []
+    for request in requests:
+        if isinstance(prompt := request.prompt, Hashes) and not hash_trace.fits(prompt, size):
+            reason = f"{len(prompt.ids):,} hash_ids do not fit {prompt.num_tokens:,} tokens in blocks of {size}."
+            skipped.append(Skipped(request.place, reason))
+        else:
+            kept.append(request)
+    requests[:] = kept
+    return size

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.text.chat import Chat
+from engine.text.chat import Chat, Message
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,9 +16,15 @@ class Place:
         return f"{self.file}:{self.line}"
 
 
+# The place of a request that comes from no file.
+TYPED = Place("typed", 0)
+
+
 @dataclass(frozen=True, slots=True)
 class Text:
     text: str
+    # False for text that a template has already written them into.
+    add_special_tokens: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,16 +32,50 @@ class Tokens:
     ids: tuple[int, ...]
 
 
-Prompt = Chat | Text | Tokens
+@dataclass(frozen=True, slots=True)
+class Hashes:
+    """A prompt known only by an id for each block, the last of which may be partial."""
+
+    ids: tuple[int | str, ...]
+    num_tokens: int
+
+
+Prompt = Chat | Text | Tokens | Hashes
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    message: Message
+    # Ended by the token limit, and not by an end-of-turn token.
+    cut_off: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Caveat:
+    text: str
+    # Whether the request's tokens differ from what its server saw.
+    estimate: bool = True
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    place: Place
     prompt: Prompt
+    place: Place = TYPED
+    # From 0, in input order.
+    index: int = 0
+    model: str | None = None
+    adapter: str | None = None
     salt: str | None = None
+    # Unix seconds, or seconds from any start.
+    time: float | None = None
+    output: Reply | Tokens | None = None
+    # The prompt as the server tokenized it, where the log has that beside the text.
+    server_ids: Tokens | None = None
+    reported_cached_tokens: int | None = None
+    reported_prompt_tokens: int | None = None
     # As logged, and unchecked: they matter only to an engine that generates.
     sampling: Mapping[str, Any] = field(default_factory=dict)
+    caveats: tuple[Caveat, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +85,20 @@ class Skipped:
 
 
 @dataclass(frozen=True, slots=True)
+class Input:
+    """What a file was taken for."""
+
+    file: str
+    # Requests by format name.
+    formats: Mapping[str, int]
+
+
+@dataclass(frozen=True, slots=True)
 class Log:
+    # In the order they replay.
     requests: list[Request]
     skipped: list[Skipped]
+    inputs: list[Input] = field(default_factory=list)
+    by_time: bool = False
+    # The tokens that one id of a hash trace stands for.
+    trace_block_size: int | None = None

@@ -1,5 +1,6 @@
 """Choosing the chat template for a request, and noticing what it leaves out."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,12 @@ from engine.errors import RequestError, UserError
 from engine.text.chat import Chat
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
+from inspector.logs.request import Caveat
+
+_STANDS_IN = Caveat(
+    "The default model's chat template ignores tools, so a built-in one that keeps them stands in and the result "
+    "is an estimate. Pass your server's --model or --chat-template for exact counts."
+)
 
 _PROBE = "probe_function"
 _USER = {"role": "user", "content": "Hello"}
@@ -28,8 +35,6 @@ class Choice:
     template: ChatTemplate
     drops_tools: bool
     drops_calls: bool
-    # Ours, standing in for the server's: the counts are then estimates.
-    built_in: bool = False
 
     def dropped(self, chat: Chat) -> list[str]:
         """What of this request never reaches the prompt."""
@@ -40,7 +45,9 @@ class Choice:
 
 
 class Templates:
-    def __init__(self, tokenizer: Tokenizer, file: str | None = None) -> None:
+    def __init__(self, tokenizer: Tokenizer, file: str | None, chats: Iterable[Chat], may_stand_in: bool) -> None:
+        """With `may_stand_in`, ours replaces a template that ignores tools: for all of `chats`, if for one."""
+        self._name = tokenizer.name
         self._tokens = tokenizer.spec.special_tokens
         if file:
             sources, name = {"default": _read(file)}, f"The chat template {file}"
@@ -48,11 +55,31 @@ class Templates:
             sources, name = tokenizer.spec.chat_templates, f"The chat template of {tokenizer.name}"
         self._own = {key: self._load(name, sources[key]) for key in ("default", "tool_use") if key in sources}
         source = Path(__file__).with_name("fallback.jinja").read_text(encoding="utf-8")
-        self.built_in = Choice(ChatTemplate("The built-in template", source, {}), False, False, built_in=True)
+        self._built_in = ChatTemplate("The built-in template", source, {})
+        self._may_stand_in = may_stand_in
+        self._stands_in = may_stand_in and any((own := self.own(chat)) and own.dropped(chat) for chat in chats)
 
     def own(self, chat: Chat) -> Choice | None:
         """The model's or the user's template, if there is one."""
         return (self._own.get("tool_use") if chat.tools else None) or self._own.get("default")
+
+    def choose(self, chat: Chat) -> tuple[ChatTemplate, Caveat | None]:
+        own = self.own(chat)
+        if own is None:
+            return self._built_in, Caveat(
+                f"{self._name} has no chat template, so a built-in one stands in and the result is an estimate. "
+                "Pass --chat-template FILE for exact counts."
+            )
+        dropped = own.dropped(chat)
+        if self._stands_in or (dropped and self._may_stand_in):
+            return self._built_in, _STANDS_IN
+        if not dropped:
+            return own.template, None
+        text = (
+            f"{own.template.name} ignores {' and '.join(dropped)}, so they are not in these prompts. "
+            "If your server uses another template, pass it with --chat-template."
+        )
+        return own.template, Caveat(text, estimate=False)
 
     def _load(self, name: str, source: str) -> Choice:
         template = ChatTemplate(name, source, self._tokens)

@@ -10,7 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from inspector.analysis.result import Analysis, Outcome
-from inspector.logs.encoder import Encoded
+from inspector.logs.encoded import Encoded
+from inspector.logs.format_names import TITLES
 from inspector.report.as_json import HIT_RATE_DEFINITION
 from inspector.wording import block_bar, count, milliseconds, miss_label, tenant_name, visible
 
@@ -20,18 +21,20 @@ Quote = Callable[[Encoded, int, int], str]
 # A log of up to this many prompts is listed whole.
 _WHOLE_LOG = 24
 _ROWS = 12
+_DIFFERENCES = 5
 _BAR_WIDTH = 30
 _QUOTED_TOKENS = 60
 _MISS_LEGEND = {
     "unseen": "no earlier prompt began with this block",
     "evicted": "an earlier prompt did, but the block was evicted",
-    "tenant": "an earlier prompt did, but in another partition",
+    "tenant": "an earlier prompt did, but for another tenant, model or adapter",
 }
 
 
 def print_report(console: Console, analysis: Analysis, quote: Quote) -> None:
     sections = (
         _headline(analysis),
+        _against_server(analysis),
         _shared_prefixes(analysis, quote),
         _matched_blocks(analysis, console.width),
         _leading_misses(analysis, quote),
@@ -76,13 +79,45 @@ def _headline(analysis: Analysis) -> Iterator[RenderableType]:
         medians = [f"{kind} {milliseconds(median(ms))} (of {len(ms):,})" for kind, ms in times.items() if ms]
         yield Text.assemble(("First token", "bold"), f"  median {', '.join(medians)}")
     yield _note(f"The rate is {HIT_RATE_DEFINITION}.")
-    pool = "unlimited blocks" if analysis.num_blocks is None else count(analysis.num_blocks, "block")
-    facts = [visible(analysis.model), f"{pool} of {count(analysis.block_size, 'token')}"]
-    if analysis.num_blocks is not None:
+    pool = "unlimited blocks" if analysis.cache.num_blocks is None else count(analysis.cache.num_blocks, "block")
+    facts = [f"{analysis.cache.rules} cache", f"{pool} of {count(analysis.cache.block_size, 'token')}"]
+    if analysis.cache.num_blocks is not None:
         facts.append(f"{analysis.evictions:,} evicted")
-    if analysis.engine:
-        facts.append(f"measured on {analysis.engine.device} in {analysis.engine.dtype}")
+    facts.append("in time order" if analysis.by_time else "in file order")
     yield _note(" · ".join(facts))
+    if engine := analysis.engine:
+        yield _note(f"Measured with {visible(engine.model)} on {engine.device} in {engine.dtype}.")
+    elif analysis.tokenizer:
+        yield _note(f"Tokenized with {visible(analysis.tokenizer)}.")
+    for given in analysis.inputs[:_ROWS]:
+        taken = [TITLES[name] + (f" ({n:,})" if len(given.formats) > 1 else "") for name, n in given.formats.items()]
+        yield _note(f"Read {visible(given.file)} as {' and '.join(taken) or 'holding no request'}.")
+    if len(analysis.inputs) > _ROWS:
+        yield _note(f"… and {count(len(analysis.inputs) - _ROWS, 'more file')}. --json lists them all.")
+
+
+def _against_server(analysis: Analysis) -> Iterator[RenderableType]:
+    comparison = analysis.comparison()
+    if comparison is None:
+        return
+    equal = comparison.requests - len(comparison.differing)
+    yield _title("Against the server's own counts", f"{equal:,} of {count(comparison.requests, 'request')} equal")
+    totals = f"Cached tokens: {comparison.predicted_tokens:,} predicted, {comparison.reported_tokens:,} reported."
+    yield Padding(Text(totals), (0, 0, 0, 2))
+    if not comparison.differing:
+        return
+    table = _table("#", "tokens", "predicted", "reported", "difference")
+    table.add_column("place", overflow="fold")
+    for outcome in comparison.differing[:_DIFFERENCES]:
+        reported = outcome.reported or 0
+        numbers = (f"{number:,}" for number in (outcome.prompt_tokens, outcome.cached_tokens, reported))
+        place = Text(visible(str(outcome.prompt.request.place).rpartition("/")[2]))
+        table.add_row(str(outcome.index), *numbers, f"{reported - outcome.cached_tokens:+,}", place)
+    yield table
+    yield _note(
+        "Check --block-size and --num-blocks first. Beyond those, a server hits more when its cache was warm, and "
+        "less with several replicas, other traffic, or a gateway that rewrites prompts."
+    )
 
 
 def _shared_prefixes(analysis: Analysis, quote: Quote) -> Iterator[RenderableType]:
@@ -96,10 +131,10 @@ def _shared_prefixes(analysis: Analysis, quote: Quote) -> Iterator[RenderableTyp
     if tenants:
         table.add_column("tenant", no_wrap=True, max_width=12)
     table.add_column("text (… continues a shorter shared prefix)", ratio=1, no_wrap=True)
-    size = analysis.block_size
+    size = analysis.cache.block_size
     for prefix, example in zip(analysis.shared_prefixes, examples, strict=True):
         start, end = prefix.inherited_blocks * size, prefix.blocks * size
-        quoted = quote(example, start, min(end, start + _QUOTED_TOKENS))
+        quoted = quote(example, start, min(end, start + _QUOTED_TOKENS * example.tokens_per_id))
         text = Text(("…" if start else "") + visible(quoted), "cyan")
         tenant = [Text(tenant_name(example.request.salt))] if tenants else []
         table.add_row(f"{prefix.requests:,}", f"{end:,}", f"#{prefix.example}", *tenant, text)
@@ -120,8 +155,8 @@ def _matched_blocks(analysis: Analysis, width: int) -> Iterator[RenderableType]:
     table.add_column("  blocks", no_wrap=True)
     bar_width = max(8, min(_BAR_WIDTH, width - 34 - 13 * bool(analysis.engine) - 14 * tenants))
     for outcome in shown:
-        matched = outcome.cached_tokens // analysis.block_size
-        full, rest = divmod(outcome.prompt_tokens, analysis.block_size)
+        matched = outcome.cached_tokens // analysis.cache.block_size
+        full, rest = divmod(outcome.prompt_tokens, analysis.cache.block_size)
         hit, computed, partial = block_bar(matched, full, bool(rest), bar_width)
         cells: list[RenderableType] = [str(outcome.index), f"{outcome.prompt_tokens:,}", f"{matched}/{full}"]
         if outcome.ttft_ms is not None:
@@ -149,7 +184,7 @@ def _leading_misses(analysis: Analysis, quote: Quote) -> Iterator[RenderableType
         label, earlier = miss_label(outcome.leading_miss), outcome.leading_miss.earlier
         labels.add(label)
         why = label if earlier is None else f"{label} (#{earlier})"
-        table.add_row(str(outcome.index), why, _first_block(outcome, analysis.block_size, quote))
+        table.add_row(str(outcome.index), why, _first_block(outcome, analysis.cache.block_size, quote))
     yield table
     if len(shown) < len(misses):
         yield _note(f"… and {len(misses) - len(shown):,} more. --per-request FILE lists every prompt.")
@@ -157,8 +192,8 @@ def _leading_misses(analysis: Analysis, quote: Quote) -> Iterator[RenderableType
 
 
 def _first_block(outcome: Outcome, block_size: int, quote: Quote) -> Text:
-    quoted = quote(outcome.prompt, 0, min(block_size, _QUOTED_TOKENS))
-    return Text(visible(quoted) + ("…" if block_size > _QUOTED_TOKENS else ""), "cyan")
+    shown = min(block_size, _QUOTED_TOKENS * outcome.prompt.tokens_per_id)
+    return Text(visible(quote(outcome.prompt, 0, shown)) + ("…" if shown < block_size else ""), "cyan")
 
 
 def _skipped(analysis: Analysis) -> Iterator[RenderableType]:

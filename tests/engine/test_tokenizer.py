@@ -37,11 +37,11 @@ def test_a_saved_tokenizer_is_reused_until_it_is_damaged_or_its_files_change(tin
     monkeypatch.setenv("PREFIX_INSPECT_CACHE", str(tmp_path / "cache"))
     resolved = []
 
-    def in_this_process(model):
+    def in_this_process(module, model):
         resolved.append(model)
         return store.msgspec.msgpack.encode(resolve.resolve(model))
 
-    monkeypatch.setattr(store, "_resolve_in_child", in_this_process)
+    monkeypatch.setattr(store, "ask_helper", in_this_process)
     load_tokenizer(str(folder))
     assert load_tokenizer(str(folder)).spec.context_length == 512
     assert len(resolved) == 1

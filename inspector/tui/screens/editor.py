@@ -12,8 +12,7 @@ from textual.widgets import Button, Input, Label, TextArea
 from engine.cache.keys import MAX_TOKEN_ID
 from engine.errors import RequestError
 from engine.text.chat import Chat, Message
-from inspector.live.session import TYPED
-from inspector.logs.request import Prompt, Request, Text, Tokens
+from inspector.logs.request import TYPED, Hashes, Prompt, Request, Text, Tokens
 from inspector.wording import visible
 
 
@@ -76,7 +75,7 @@ class Editor(ModalScreen[Request | None]):
         except RequestError as error:
             self.notify(str(error), severity="error", markup=False)
             return
-        self.dismiss(replace(self._request, place=TYPED, prompt=prompt, salt=salt or None))
+        self.dismiss(replace(self._request, place=TYPED, prompt=prompt, salt=salt or None, output=None))
 
 
 def _parts(message: Message) -> list[object]:
@@ -96,6 +95,8 @@ def _texts(prompt: Prompt) -> list[tuple[str, str]]:
             return [("prompt", text)]
         case Tokens(ids):
             return [("token ids", " ".join(map(str, ids)))]
+        case Hashes():
+            return []
         case Chat(messages):
             roles = ("system", "developer", "user", "assistant", "tool")
             return [
@@ -115,6 +116,8 @@ def _with_texts(prompt: Prompt, texts: list[str]) -> Prompt:
             if not all(word.isdecimal() and len(word) <= 10 and int(word) <= MAX_TOKEN_ID for word in words):
                 raise RequestError("Token ids are whole numbers with spaces between them.")
             return Tokens(tuple(map(int, words)))
+        case Hashes():
+            return prompt
         case Chat():
             edited = iter(texts)
 

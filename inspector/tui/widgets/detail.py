@@ -11,7 +11,7 @@ from rich.text import Text
 from textual import events
 
 from inspector.live.prompts import PromptView
-from inspector.live.session import TYPED
+from inspector.logs.request import TYPED
 from inspector.tui.widgets.panel import Panel
 from inspector.wording import count, duration, milliseconds, miss_sentence, tenant_name, visible
 

@@ -1,0 +1,28 @@
+"""Asks a short-lived child process what only transformers knows, so that the caller never imports torch."""
+
+import subprocess
+import sys
+from collections.abc import Callable
+
+from engine.errors import UserError
+
+_USER_ERROR = 2
+
+
+def ask_helper(module: str, model: str) -> bytes:
+    command = [sys.executable, "-P", "-m", module, model]
+    child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if child.returncode == 0:
+        return child.stdout
+    lines = child.stderr.decode(errors="replace").strip().splitlines() or [f"exit status {child.returncode}"]
+    raise UserError(lines[-1] if child.returncode == _USER_ERROR else f"Cannot load {model}: {lines[-1]}")
+
+
+def run_helper(answer: Callable[[str], bytes]) -> int:
+    """The child's side. Returns its exit status."""
+    try:
+        sys.stdout.buffer.write(answer(sys.argv[1]))
+    except UserError as error:
+        print(error, file=sys.stderr)
+        return _USER_ERROR
+    return 0

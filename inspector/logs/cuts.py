@@ -1,0 +1,36 @@
+"""Notices prompts that a logger shortened."""
+
+import re
+from collections.abc import Iterator
+
+from engine.text.chat import Chat
+from inspector.logs.request import Caveat, Request, Text
+
+CUT = Caveat("The logger cut these prompts short, so the rate is not the server's. Log them whole.")
+
+_MARKED_END = re.compile(r"(?:\.\.\.|…) ?[\[(<]?truncated[^\n]{0,30}$|\[truncated\]$", re.IGNORECASE)
+# SGLang keeps equal halves. In a short text, an ellipsis in the middle is chance.
+_LEAST_HALVED = 200
+
+
+def is_cut(request: Request) -> bool:
+    if request.server_ids:
+        return False
+    return any("litellm_truncated" in text or _halved(text) for text in _texts(request)) or (
+        # In a chat this ending is usually a tool's own, and the model saw it too.
+        isinstance(request.prompt, Text) and bool(_MARKED_END.search(request.prompt.text[-60:]))
+    )
+
+
+def _halved(text: str) -> bool:
+    middle = len(text) // 2
+    return len(text) >= _LEAST_HALVED and len(text) % 2 == 1 and text[middle - 1 : middle + 2] == "..."
+
+
+def _texts(request: Request) -> Iterator[str]:
+    if isinstance(request.prompt, Text):
+        yield request.prompt.text
+    elif isinstance(request.prompt, Chat):
+        for message in request.prompt.messages:
+            content = message.get("content", "")
+            yield from [content] if isinstance(content, str) else (part["text"] for part in content)

@@ -1,0 +1,50 @@
+"""A request as a cache sees it."""
+
+import random
+from array import array
+from dataclasses import dataclass
+
+from engine.cache.keys import KeyChain, blocks_for, root_key
+from engine.commands import Submit
+from engine.config import SamplingParams
+from inspector.logs.request import Request
+
+# Every vocabulary has these, and none uses them for control tokens alone.
+_MADE_UP_IDS = range(300, 30_000)
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    request: Request
+    # The prompt. For a hash trace, one id for each `tokens_per_id` tokens, the partial rest left out.
+    ids: "array[int]"
+    num_tokens: int
+    # The generated tokens that get KV: all but the last one sampled.
+    output_ids: "array[int]"
+    # The logged model, or the one in use if the log names none.
+    model: str
+    tokens_per_id: int = 1
+
+    @property
+    def index(self) -> int:
+        return self.request.index
+
+    def chain(self, block_size: int) -> KeyChain:
+        root = root_key(self.model, self.request.adapter, self.request.salt)
+        return KeyChain(root, block_size // self.tokens_per_id, self.ids)
+
+    def submit(self, request_id: int, sampling: SamplingParams, engine_model: str) -> Submit:
+        # The log's models and adapters stay apart, though one model runs them all.
+        partition = (self.model, self.request.adapter)
+        namespace = None if partition == (engine_model, None) else repr(partition)
+        return Submit(request_id, self._engine_tokens(), self.request.salt, sampling, namespace)
+
+    def _engine_tokens(self) -> tuple[int, ...]:
+        """Tokens that a model can run. For a hash trace they are made up, and share what its ids share."""
+        if self.tokens_per_id == 1:
+            return tuple(self.ids)
+        tokens: list[int] = []
+        for at in range(blocks_for(self.num_tokens, self.tokens_per_id)):
+            seed = self.ids[at] if at < len(self.ids) else f"rest of {self.index}"
+            tokens += random.Random(seed).choices(_MADE_UP_IDS, k=self.tokens_per_id)
+        return tuple(tokens[: self.num_tokens])

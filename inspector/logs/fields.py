@@ -1,0 +1,102 @@
+"""Reading a record's fields, however their keys are spelled."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from engine.cache.keys import MAX_TOKEN_ID
+from engine.errors import RequestError
+from inspector.logs.files.json_records import parse
+from inspector.logs.request import Tokens
+
+Fields = dict[str, Any]
+
+_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[\s-]+")
+
+
+@lru_cache(maxsize=4096)
+def canonical(key: str) -> str:
+    """`cacheSalt`, `Cache Salt` and `CACHE_SALT` are all `cache_salt`."""
+    return _WORD_BREAK.sub("_", key.strip().lstrip("\ufeff")).lower()
+
+
+def fields(value: object, what: str) -> Fields:
+    """One level with canonical keys, and without nulls. Never for schemas or arguments: those are prompt text."""
+    if not isinstance(value, dict):
+        raise RequestError(f"{what} must be an object.")
+    folded: Fields = {}
+    for key, item in value.items():
+        if item is not None and folded.setdefault(name := canonical(key), item) is not item and folded[name] != item:
+            raise RequestError(f"{what} has '{name}' twice, spelled differently and with different values.")
+    return folded
+
+
+def objects(value: object, what: str) -> list[Fields]:
+    value = unquoted(value)
+    if not isinstance(value, list):
+        raise RequestError(f"{what} must be a list.")
+    return [fields(item, f"{what}[{at}]") for at, item in enumerate(value)]
+
+
+def first(record: Fields, *keys: str) -> Any:
+    return next((record[key] for key in keys if key in record), None)
+
+
+def unquoted(value: Any) -> Any:
+    """Loggers often keep JSON in a string."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+        try:
+            return parse(value)
+        except ValueError:
+            pass
+    return value
+
+
+def at_path(value: Any, path: str) -> Any:
+    """The value at `a.b[0].c`, or None. A key that itself holds dots is found too."""
+    steps = re.findall(r"[^.\[\]]+", path.removeprefix("$"))
+    while steps and value is not None:
+        value, taken = unquoted(value), 1
+        if isinstance(value, dict):
+            keys = {canonical(key): key for key in value}
+            taken = next((n for n in range(len(steps), 1, -1) if canonical(".".join(steps[:n])) in keys), 1)
+            key = ".".join(steps[:taken])
+            value = value[key] if key in value else value.get(keys.get(canonical(key)))
+        elif isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", steps[0]):
+            value = value[int(steps[0])] if -len(value) <= int(steps[0]) < len(value) else None
+        else:
+            return None
+        steps = steps[taken:]
+    return value
+
+
+def label(value: object, what: str) -> str | None:
+    """A name such as a salt or a model. Numbers serve too."""
+    if isinstance(value, dict | list):
+        raise RequestError(f"{what} must be a string.")
+    return None if value is None else str(value).encode(errors="backslashreplace").decode() or None
+
+
+def whole_number(value: object) -> int | None:
+    """A count, also as a CSV or a data frame writes it."""
+    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,15}(\.0)?\s*", value):
+        value = float(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and 0 <= value < 2**53 else None
+
+
+def tokens(value: object, what: str) -> Tokens:
+    value = unquoted(value)
+    if not isinstance(value, list):
+        raise RequestError(f"{what} must be a list of token ids.")
+    if set(map(type, value)) <= {int} and min(value, default=0) >= 0 and max(value, default=0) <= MAX_TOKEN_ID:
+        return Tokens(tuple(value))
+    ids = []
+    for item in value:
+        if (number := whole_number(item)) is None or number > MAX_TOKEN_ID:
+            raise RequestError(
+                f"{what} holds {str(item)[:20]!r}; token ids are whole numbers from 0 to {MAX_TOKEN_ID}."
+            )
+        ids.append(number)
+    return Tokens(tuple(ids))

@@ -1,0 +1,1 @@
+"""From bytes to records: encodings, and the JSON, CSV and text containers."""

@@ -1,0 +1,94 @@
+"""The rows of a table that has a prompt column."""
+
+import csv
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from inspector.logs.fields import canonical
+from inspector.logs.files.json_records import parse
+from inspector.logs.files.stream import MAX_RECORD_CHARS, TOO_LARGE, Record, TextStream, encoding_problem
+
+PROMPT_COLUMNS = ("prompt", "text", "messages", "prompt_token_ids", "input")
+
+_JSON_COLUMNS = frozenset({"messages", "tools", "prompt_token_ids", "output_token_ids", "chat_template_kwargs"})
+_DELIMITERS = ",;\t|"
+# A table of one column has no delimiter, and its cells may hold any of them unquoted.
+_NO_DELIMITER = "\x1f"
+_MOST_TITLE_ROWS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    line: int
+    delimiter: str
+    columns: tuple[str, ...]
+
+
+def find_header(head: str, field: str | None) -> Header | None:
+    """The first row that names a prompt column. Rows above it are titles."""
+    wanted = {canonical(field), canonical(field.partition(".")[0])} if field else set(PROMPT_COLUMNS)
+    for number, line in enumerate(head.split("\n", _MOST_TITLE_ROWS)[:_MOST_TITLE_ROWS], 1):
+        for delimiter in [found for found in _DELIMITERS if found in line] or _NO_DELIMITER:
+            columns = tuple(canonical(cell) for cell in next(csv.reader([line[:10_000]], delimiter=delimiter), ()))
+            if wanted.intersection(columns):
+                return Header(number, delimiter, columns)
+    return None
+
+
+def csv_records(stream: TextStream, header: Header) -> Iterator[Record]:
+    csv.field_size_limit(MAX_RECORD_CHARS)
+    lines = stream.lines()
+    for _ in range(header.line):
+        next(lines)
+    too_large = False
+
+    def checked() -> Iterator[str]:
+        nonlocal too_large
+        for line in lines:
+            too_large |= line is None
+            yield line or "\n"
+
+    rows = csv.reader(checked(), delimiter=header.delimiter, strict=True)
+    while True:
+        first = header.line + rows.line_num + 1
+        try:
+            cells = next(rows, None)
+        except csv.Error as error:
+            last = header.line + rows.line_num
+            yield Record(first, problem=f"Not valid CSV, up to line {last}: {error}. Check its quotes.")
+            continue
+        if cells is None:
+            return
+        if too_large:
+            too_large = False
+            yield Record(first, problem=TOO_LARGE)
+        elif any(cell.strip() for cell in cells) and not _repeats(cells, header):
+            yield _record(first, cells, header)
+
+
+def _repeats(cells: list[str], header: Header) -> bool:
+    """Joined files repeat their header."""
+    return len(cells) == len(header.columns) and all(
+        len(cell) < 100 and canonical(cell) == column for cell, column in zip(cells, header.columns, strict=True)
+    )
+
+
+def _record(line: int, cells: list[str], header: Header) -> Record:
+    width = len(header.columns)
+    if any(cell.strip() for cell in cells[width:]):
+        problem = f"The row has {len(cells)} cells and the header {width}. Quote cells that hold {header.delimiter!r}."
+        return Record(line, problem=problem)
+    if problem_of_encoding := encoding_problem("".join(cells)):
+        return Record(line, problem=problem_of_encoding)
+    row: dict[str, Any] = {}
+    for column, cell in zip(header.columns, cells, strict=False):
+        if not cell or not column:
+            continue
+        try:
+            value = parse(cell) if column in _JSON_COLUMNS else cell
+        except ValueError as error:
+            return Record(line, problem=f"The {column} cell is not JSON: {error}")
+        if row.setdefault(column, value) != value:
+            return Record(line, problem=f"Two columns are named {column}, and they differ. Rename one.")
+    return Record(line, row)

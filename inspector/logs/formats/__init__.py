@@ -1,0 +1,1 @@
+"""One reader a record format. `table.py` lists them."""

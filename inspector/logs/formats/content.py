@@ -1,0 +1,100 @@
+"""Message content and tools in the OpenAI chat shape, which every chat format is brought into."""
+
+import json
+from hashlib import blake2b
+from typing import Any
+
+from engine.errors import RequestError
+from engine.text.chat import TEXT_FIELDS, Message
+from inspector.logs.fields import Fields, fields, first, objects
+from inspector.logs.request import Caveat
+
+# The true count depends on the model and the image's size.
+MEDIA_TOKENS = 576
+MEDIA = Caveat(f"Images, audio or files. Each is told apart by its content, and estimated at {MEDIA_TOKENS} tokens.")
+PROVIDER_ONLY = Caveat(
+    "Blocks or tools that only their provider can render, such as web search or encrypted reasoning. They are "
+    "counted as their JSON, which is an estimate."
+)
+
+_MEDIA_KINDS = ("image", "audio", "video", "file", "document")
+# What a media stand-in's own name takes, in most tokenizers.
+_NAME_TOKENS = 16
+
+Caveats = set[Caveat]
+
+
+def as_json(item: Fields, caveats: Caveats) -> str:
+    caveats.add(PROVIDER_ONLY)
+    return json.dumps({key: value for key, value in item.items() if key != "cache_control"}, ensure_ascii=False)
+
+
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def content(value: object, where: str, caveats: Caveats) -> str | list[dict[str, Any]]:
+    """A string, or parts that are all text."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, dict):
+        value = [value]
+    if not isinstance(value, list):
+        raise RequestError(f"{where} must be a string or a list of parts.")
+    return [text_part(part_text(part, f"{where}[{at}]", caveats)) for at, part in enumerate(value)]
+
+
+def part_text(given: object, where: str, caveats: Caveats) -> str:
+    if isinstance(given, str):
+        return given
+    part = fields(given, where)
+    kind = str(part.get("type") or next((key for key in ("text", "image_url") if key in part), ""))
+    if kind in TEXT_FIELDS:
+        text = part.get(TEXT_FIELDS[kind], "")
+        if not isinstance(text, str):
+            raise RequestError(f"{where}.{TEXT_FIELDS[kind]} must be a string.")
+        return text
+    source = fields(part["source"], f"{where}.source") if isinstance(part.get("source"), dict) else {}
+    if source.get("type") == "text" and isinstance(source.get("data"), str):
+        return str(source["data"])
+    medium = next((medium for medium in _MEDIA_KINDS if medium in kind.split("_")), None)
+    if medium is None:
+        return as_json(part, caveats)
+    caveats.add(MEDIA)
+    # Its identity comes first, so that another image changes every key from here on.
+    identity = json.dumps({key: value for key, value in part.items() if key != "cache_control"}, sort_keys=True)
+    return f"<{medium} {blake2b(identity.encode(), digest_size=8).hexdigest()}>" + " ." * (MEDIA_TOKENS - _NAME_TOKENS)
+
+
+def tool_call(call_id: object, name: object, arguments: object) -> dict[str, Any]:
+    call = {} if call_id is None else {"id": call_id}
+    return {**call, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def chat_message(given: Fields, where: str, caveats: Caveats) -> Message:
+    message = {**given, "content": content(given.get("content"), f"{where}.content", caveats)}
+    calls = objects(given.get("tool_calls") or [], f"{where}.tool_calls")
+    if "function_call" in given:
+        calls.append({"function": given["function_call"]})
+    functions = [fields(call.get("function", call), f"{where}.tool_calls") for call in calls]
+    if calls:
+        message["tool_calls"] = [
+            tool_call(call.get("id"), function.get("name"), function.get("arguments"))
+            for call, function in zip(calls, functions, strict=True)
+        ]
+    return message
+
+
+def tools(value: object, caveats: Caveats) -> tuple[dict[str, Any], ...]:
+    """From the nested OpenAI shape, the flat one, or Anthropic's."""
+    converted = []
+    for at, tool in enumerate(objects(value or [], "tools")):
+        function = fields(tool.get("function", tool), f"tools[{at}].function")
+        if tool.get("type", "function") in ("function", "custom"):
+            schema = first(function, "parameters", "input_schema")
+        else:
+            function = {"name": tool.get("name", tool["type"]), "description": as_json(tool, caveats)}
+            schema = {"type": "object", "properties": {}}
+        kept: Fields = {key: function[key] for key in ("name", "description", "strict") if key in function}
+        converted.append({"type": "function", "function": {**kept, "parameters": schema}})
+    return tuple(converted)

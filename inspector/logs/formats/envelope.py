@@ -1,0 +1,111 @@
+"""What a record of any format may carry beside its prompt: partition, time, sampling, reply and usage."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from engine.errors import RequestError
+from inspector.logs import times
+from inspector.logs.fields import Fields, at_path, fields, first, label, tokens, unquoted, whole_number
+from inspector.logs.formats import anthropic, responses
+from inspector.logs.formats.content import chat_message
+from inspector.logs.request import Caveat, Hashes, Reply, Request, Tokens
+
+_TIMES = ("timestamp", "@timestamp", "start_time", "arrival_time", "time", "ts", "created_at", "created", "date")
+_SAMPLING = ("max_tokens", "temperature", "top_p", "seed", "stop", "stop_token_ids", "ignore_eos")
+_CACHED = (
+    "usage.prompt_tokens_details.cached_tokens",
+    "usage.input_tokens_details.cached_tokens",
+    "usage.cache_read_input_tokens",
+    "usage.prompt_cache_hit_tokens",
+    "usage.cached_tokens",
+    "meta_info.cached_tokens",
+    "cached_tokens",
+)
+_PROMPT_TOKENS = ("usage.prompt_tokens", "meta_info.prompt_tokens")
+_LENGTH_LIMIT = ("length", "max_tokens")
+
+_UNREAD_REPLY = Caveat("The reply is in no known shape, so its blocks are not cached here.", estimate=False)
+_FAILED = Caveat("The server answered with an error. These are counted as if it had served them.", estimate=False)
+
+
+def with_envelope(requests: list[Request], record: Fields) -> list[Request]:
+    """Fill what the requests lack. So an inner record wins over its wrapper."""
+    logged_time = first(record, *_TIMES)
+    found: dict[str, Any] = {
+        "model": label(record.get("model"), "model") if not isinstance(record.get("model"), dict) else None,
+        "adapter": label(first(record, "lora_name", "lora_path", "adapter"), "adapter"),
+        "salt": label(record.get("cache_salt"), "cache_salt"),
+        "time": times.seconds(logged_time),
+        "sampling": _sampling(record),
+    }
+    caveats = [times.UNREADABLE] if logged_time not in (None, "") and found["time"] is None else []
+    # A reply and its usage belong to one request, and not to each turn of a transcript.
+    if len(requests) == 1:
+        _read_response(record, requests[0], found, caveats)
+    return [
+        replace(
+            request,
+            **{name: value for name, value in found.items() if getattr(request, name) in (None, {})},
+            caveats=(*request.caveats, *(caveat for caveat in caveats if caveat not in request.caveats)),
+        )
+        for request in requests
+    ]
+
+
+def _sampling(record: Fields) -> dict[str, Any]:
+    aliases = {
+        "max_tokens": first(record, "max_completion_tokens", "max_output_tokens"),
+        "stop": record.get("stop_sequences"),
+    }
+    given = {**{key: record.get(key) for key in _SAMPLING}, **{key: v for key, v in aliases.items() if v}}
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _read_response(record: Fields, request: Request, found: dict[str, Any], caveats: list[Caveat]) -> None:
+    logged = unquoted(record.get("response"))
+    response = fields(logged, "response") if isinstance(logged, dict) else {}
+    failed = (whole_number(response.get("status_code")) or 0) >= 400
+    if isinstance(body := unquoted(response.get("body")), dict):
+        response = fields(body, "response.body")
+    # A flat record has these fields at its top.
+    reply = {**record, **response}
+    found["reported_cached_tokens"] = _count(reply, _CACHED)
+    found["reported_prompt_tokens"] = _count(reply, _PROMPT_TOKENS)
+    if found["time"] is None:
+        found["time"] = times.seconds(first(response, "created", "created_at"))
+    ids = reply.get("prompt_token_ids") or at_path(reply.get("choices"), "[0].prompt_token_ids")
+    if ids and not isinstance(request.prompt, Tokens | Hashes):
+        found["server_ids"] = tokens(ids, "prompt_token_ids")
+    if failed or response.get("error"):
+        caveats.append(_FAILED)
+        return
+    try:
+        found["output"] = _output(reply, response, record.get("response"))
+    except RequestError:
+        caveats.append(_UNREAD_REPLY)
+
+
+def _count(reply: Fields, paths: tuple[str, ...]) -> int | None:
+    counts = (whole_number(at_path(reply, path)) for path in paths if path.partition(".")[0] in reply)
+    return next((count for count in counts if count is not None), None)
+
+
+def _output(reply: Fields, response: Fields, logged: object) -> Reply | Tokens | None:
+    choice = fields(at_path(reply.get("choices"), "[0]") or {}, "choices[0]")
+    if ids := choice.get("token_ids") or first(reply, "output_token_ids", "output_ids"):
+        return tokens(ids, "output_token_ids")
+    cut_off = (first(choice, "finish_reason") or first(reply, "finish_reason", "stop_reason")) in _LENGTH_LIMIT
+    if "message" in choice:
+        return Reply(chat_message(fields(choice["message"], "message"), "message", set()), cut_off)
+    if isinstance(reply.get("output"), list) and (turns := responses.convert(reply["output"], "output", set())):
+        return Reply(turns[0], reply.get("status") == "incomplete")
+    if "content" in response:
+        turns = anthropic.convert({**response, "role": "assistant"}, "content", set())
+        return Reply(turns[-1], cut_off)
+    texts = (choice.get("text"), response.get("text"), reply.get("output"), reply.get("completion"), logged)
+    text = next((text for text in texts if isinstance(text, str)), None)
+    # A streamed reply is a list of chunks, or their text.
+    if isinstance(logged, list) or (text is not None and text is logged and re.match(r"(data|event):", text)):
+        raise RequestError("streamed")
+    return None if text is None else Reply({"role": "assistant", "content": text}, cut_off)

@@ -1,0 +1,46 @@
+"""Traces with an id for each block in place of text (Mooncake, Bailian)."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from engine.cache.keys import blocks_for
+from engine.errors import RequestError, UserError
+from inspector.logs.fields import Fields, unquoted, whole_number
+from inspector.logs.request import Hashes, Request
+
+_SIZES = [2**power for power in range(15)]
+
+
+def matches(record: Fields) -> bool:
+    return "hash_ids" in record
+
+
+def read(record: Fields) -> list[Request]:
+    ids, length = unquoted(record.get("hash_ids")), whole_number(record.get("input_length"))
+    if not isinstance(ids, list) or not set(map(type, ids)) <= {int, str}:
+        raise RequestError("hash_ids must be a list of numbers or strings.")
+    if not length:
+        raise RequestError("input_length must be a whole number above 0.")
+    return [Request(Hashes(tuple(ids), length))]
+
+
+def fits(prompt: Hashes, block_size: int) -> bool:
+    """A trace may or may not give the partial block an id."""
+    return len(prompt.ids) in (blocks_for(prompt.num_tokens, block_size), prompt.num_tokens // block_size)
+
+
+def block_size_of(prompts: Sequence[Hashes], given: int | None) -> int:
+    """The size that explains the most id counts."""
+    sizes = sorted({*_SIZES, given or 1})
+    votes = Counter(size for prompt in prompts for size in sizes if fits(prompt, size))
+    most = max(votes.values(), default=0)
+    if 2 * most <= len(prompts):
+        raise UserError("No block size explains the trace's hash_ids and input_length. Pass its --block-size.")
+    best = [size for size in sizes if votes[size] == most]
+    if given and given in best:
+        return given
+    # Both known traces give the partial block an id.
+    best = [s for s in best if all(len(p.ids) == blocks_for(p.num_tokens, s) for p in prompts)] or best
+    if len(best) > 1:
+        raise UserError(f"The trace's blocks could have {best[0]} to {best[-1]} tokens. Pass its --block-size.")
+    return best[0]

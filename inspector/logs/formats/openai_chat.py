@@ -1,0 +1,48 @@
+"""OpenAI chat bodies."""
+
+from engine.errors import RequestError
+from engine.text.chat import Chat, Message, content_text
+from inspector.logs.fields import Fields, fields, first, objects, unquoted
+from inspector.logs.formats.content import Caveats, chat_message, tools
+from inspector.logs.request import Caveat, Request
+
+BILLING_HEADER = "x-anthropic-billing-header"
+_KEPT_HEADER = Caveat(
+    f"The system prompt begins with {BILLING_HEADER}. It is counted here; vLLM 0.35 removes it.", estimate=False
+)
+
+
+def matches(record: Fields) -> bool:
+    return "messages" in record
+
+
+def read(record: Fields) -> list[Request]:
+    caveats: Caveats = set()
+    messages = read_messages(record.get("messages"), "messages", caveats)
+    if any(m.get("role") == "system" and content_text(m["content"]).startswith(BILLING_HEADER) for m in messages):
+        caveats.add(_KEPT_HEADER)
+    return [Request(chat(record, messages, caveats), caveats=tuple(caveats))]
+
+
+def read_messages(value: object, where: str, caveats: Caveats) -> list[Message]:
+    return [chat_message(message, f"{where}[{at}]", caveats) for at, message in enumerate(objects(value, where))]
+
+
+def chat(record: Fields, messages: list[Message], caveats: Caveats) -> Chat:
+    """The messages, with everything else in the record that reaches the template."""
+    if not messages:
+        raise RequestError("The request has no messages.")
+    kwargs = unquoted(record.get("chat_template_kwargs", {}))
+    kwargs = fields(kwargs, "chat_template_kwargs")
+    if "reasoning_effort" in record:
+        effort = record["reasoning_effort"]
+        kwargs = {"enable_thinking": effort != "none", **kwargs, "reasoning_effort": effort}
+    if "documents" in record:
+        kwargs["documents"] = record["documents"]
+    return Chat(
+        messages=tuple(messages),
+        tools=tools(first(record, "tools", "functions"), caveats),
+        template_kwargs=kwargs,
+        add_generation_prompt=record.get("add_generation_prompt") is not False,
+        continue_final_message=record.get("continue_final_message") is True,
+    )

@@ -1,0 +1,62 @@
+"""A prompt as text or token ids, which no template touches. Also flat agent traces, and question sets."""
+
+from engine.errors import RequestError
+from inspector.logs.fields import Fields, first, tokens, unquoted
+from inspector.logs.formats import openai_chat
+from inspector.logs.request import Caveat, Request, Text
+
+_IDS = ("prompt_token_ids", "input_ids")
+_TEXT = ("prompt", "text", "input")
+_LATER_TURNS = Caveat(
+    "Only the first question of each is used: later turns lack the replies between them.", estimate=False
+)
+
+
+def matches(record: Fields) -> bool:
+    return any(key in record for key in (*_IDS, "prompt", "text", "instruction"))
+
+
+def matches_trace(record: Fields) -> bool:
+    return "input" in record
+
+
+def matches_questions(record: Fields) -> bool:
+    return "turns" in record
+
+
+def read(record: Fields) -> list[Request]:
+    prompt, ids = first(record, *_TEXT), first(record, *_IDS)
+    if "instruction" in record:
+        prompt = "\n".join(str(part) for part in (record["instruction"], prompt) if part)
+    if ids and not (prompt and isinstance(prompt, str)):
+        return [Request(tokens(ids, "prompt_token_ids"))]
+    if isinstance(prompt, str) and ("instruction" in record or first(record, "system", "system_prompt")):
+        return _as_chat(record, prompt)
+    if isinstance(prompt, list) and prompt and all(isinstance(item, dict) for item in prompt):
+        return openai_chat.read({**record, "messages": prompt})
+    # The completions API takes several prompts in one request.
+    several = isinstance(prompt, list) and prompt and all(isinstance(item, str | list) for item in prompt)
+    return [_one(item, record) for item in (prompt if several else [prompt])]
+
+
+def read_questions(record: Fields) -> list[Request]:
+    turns = unquoted(record.get("turns"))
+    if not isinstance(turns, list) or not turns or not isinstance(turns[0], str):
+        raise RequestError("turns must be a list of questions.")
+    return [Request(_as_chat(record, turns[0])[0].prompt, caveats=(_LATER_TURNS,) if len(turns) > 1 else ())]
+
+
+def _as_chat(record: Fields, question: str) -> list[Request]:
+    system = first(record, "system", "system_prompt")
+    messages = [{"role": "system", "content": system}] if system else []
+    return openai_chat.read({**record, "messages": [*messages, {"role": "user", "content": question}]})
+
+
+def _one(prompt: object, record: Fields) -> Request:
+    if not prompt:
+        raise RequestError("The prompt is empty.")
+    if isinstance(prompt, list):
+        return Request(tokens(prompt, "prompt"))
+    if not isinstance(prompt, str):
+        raise RequestError("The prompt must be a string or a list of token ids. For a nested one, pass --field PATH.")
+    return Request(Text(prompt, add_special_tokens=record.get("add_special_tokens") is not False))

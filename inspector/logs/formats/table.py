@@ -1,0 +1,81 @@
+"""Every record format, in the order they are tried."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from engine.errors import RequestError
+from inspector.logs.fields import Fields, canonical, fields, unquoted
+from inspector.logs.formats import anthropic, hash_trace, openai_chat, plain, responses, transcript
+from inspector.logs.formats.envelope import with_envelope
+from inspector.logs.request import Request
+
+_PROMPT_KEYS = ("messages", "prompt", "prompt_token_ids", "input")
+# A batch line's url says what its body is.
+_ENDPOINTS = {"chat/completions": "openai", "completions": "plain", "responses": "responses", "messages": "anthropic"}
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    matches: Callable[[Fields], bool]
+    read: Callable[[Fields], list[Request]]
+
+
+def _wraps(key: str) -> Callable[[Fields], bool]:
+    return lambda record: isinstance(unquoted(record.get(key)), dict) and not any(k in record for k in _PROMPT_KEYS)
+
+
+def _read_batch(record: Fields) -> list[Request]:
+    url = str(record.get("url", "")).partition("?")[0].rstrip("/")
+    name = next((name for path, name in _ENDPOINTS.items() if url.endswith(path)), None)
+    if url.endswith(("embeddings", "score", "rerank", "moderations")):
+        raise RequestError(f"{url[:80]} does not generate text.")
+    return read_record(unquoted(record.get("body", record.get("params"))), name, is_request=True)[1]
+
+
+def _read_pair(record: Fields) -> list[Request]:
+    return read_record(unquoted(record.get("request")), None, is_request=True)[1]
+
+
+FORMATS = {
+    "hash-trace": Format(hash_trace.matches, hash_trace.read),
+    "pair": Format(_wraps("request"), _read_pair),
+    "batch": Format(lambda record: _wraps("body")(record) or _wraps("params")(record), _read_batch),
+    "transcript": Format(transcript.matches, transcript.read),
+    "anthropic": Format(anthropic.matches, anthropic.read),
+    "openai": Format(openai_chat.matches, openai_chat.read),
+    "questions": Format(plain.matches_questions, plain.read_questions),
+    "responses": Format(responses.matches, responses.read),
+    "plain": Format(plain.matches, plain.read),
+    "agent-trace": Format(plain.matches_trace, plain.read),
+}
+
+
+def read_record(value: object, name: str | None, *, is_request: bool = False) -> tuple[str, list[Request]]:
+    """Its format's name, and its requests. `is_request` rules out a transcript."""
+    if isinstance(value, str | list):
+        value = {"messages" if isinstance(value, list) and value and isinstance(value[0], dict) else "prompt": value}
+    record = fields(value, "The record")
+    # Where the OpenAI client keeps vLLM's own parameters.
+    if isinstance(record.get("extra_body"), dict):
+        record = {**fields(record["extra_body"], "extra_body"), **record}
+    candidates = (key for key in FORMATS if not (is_request and key == "transcript"))
+    name = name or next((key for key in candidates if FORMATS[key].matches(record)), None)
+    if name is None:
+        path = _path_to_prompt(record)
+        keys = ", ".join(list(record)[:6])[:100] or "none"
+        way_out = f"Pass --field {path}." if path else "If another field holds it, pass --field PATH."
+        raise RequestError(f"No prompt, messages or prompt_token_ids; its keys are {keys}. {way_out}")
+    return name, with_envelope(FORMATS[name].read(record), record)
+
+
+def _path_to_prompt(record: Fields, depth: int = 4) -> str | None:
+    for key, value in record.items():
+        value = unquoted(value)
+        in_list = isinstance(value, list) and bool(value)
+        inner = value[0] if in_list else value
+        if isinstance(inner, dict):
+            if any(canonical(name) in _PROMPT_KEYS for name in inner):
+                return key
+            if depth and not in_list and (rest := _path_to_prompt(inner, depth - 1)):
+                return f"{key}.{rest}"
+    return None

@@ -1,0 +1,67 @@
+"""Whole conversations: fine-tuning `messages`, tau-bench `traj` and ShareGPT `conversations`."""
+
+from dataclasses import replace
+
+from engine.errors import RequestError
+from engine.text.chat import Message
+from inspector.logs.fields import Fields, first, objects, unquoted
+from inspector.logs.formats.content import Caveats, chat_message, content
+from inspector.logs.formats.openai_chat import chat, read_messages
+from inspector.logs.request import Reply, Request
+
+# Only a request has these, so with one of them a last assistant message is part of the prompt.
+_REQUEST_KEYS = ("max_tokens", "max_completion_tokens", "stream", "add_generation_prompt", "response")
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bing": "assistant",
+    "bard": "assistant",
+    "model": "assistant",
+    "observation": "tool",
+    "function_response": "tool",
+}
+
+
+def matches(record: Fields) -> bool:
+    if "messages" not in record:
+        return any(isinstance(unquoted(record.get(key)), list) for key in ("traj", "conversations", "conversation"))
+    if record.get("continue_final_message") is True or any(key in record for key in _REQUEST_KEYS):
+        return False
+    return any(message.get("role") == "assistant" for message in objects(record["messages"], "messages")[-1:])
+
+
+def read(record: Fields) -> list[Request]:
+    """One request for each assistant turn, with that turn as its output."""
+    caveats: Caveats = set()
+    key = next((key for key in ("messages", "traj", "conversations", "conversation") if key in record), "messages")
+    turns = objects(record.get(key), key)
+    if any("from" in turn for turn in turns):
+        messages = [_sharegpt(turn, f"{key}[{at}]", caveats) for at, turn in enumerate(turns)]
+    else:
+        messages = read_messages(turns, key, caveats)
+    if system := first(record, "system", "system_prompt"):
+        messages.insert(0, {"role": "system", "content": content(system, "system", caveats)})
+    whole = chat(record, messages, caveats)
+    requests = [
+        Request(replace(whole, messages=whole.messages[:at]), output=Reply(message), caveats=tuple(caveats))
+        for at, message in enumerate(messages)
+        if at and message.get("role") == "assistant"
+    ]
+    # With no reply yet, it is a request waiting for one.
+    return requests or [Request(whole, caveats=tuple(caveats))]
+
+
+def _sharegpt(turn: Fields, where: str, caveats: Caveats) -> Message:
+    speaker, value = str(turn.get("from", "")).lower(), turn.get("value")
+    if not speaker:
+        raise RequestError(f"{where} has no 'from'.")
+    if speaker != "function_call":
+        return chat_message({"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": value}, where, caveats)
+    calls = unquoted(value)
+    if isinstance(calls, str):
+        # Not JSON, so it stays what the model wrote.
+        return {"role": "assistant", "content": calls}
+    return chat_message(
+        {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}, where, caveats
+    )

@@ -1,0 +1,61 @@
+"""Request times, and the order that they give."""
+
+import math
+import re
+from dataclasses import replace
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+
+from inspector.logs.request import Caveat, Request
+
+UNREADABLE = Caveat(
+    "The time is neither a number nor ISO 8601 (a date such as 01/02/2026 is ambiguous), so these keep their "
+    "place in the file.",
+    estimate=False,
+)
+_ABSENT = Caveat("No time, though other requests have one, so these keep their place in the file.", estimate=False)
+
+# 1973 in each unit. No log is older, and no relative time is as large.
+_UNITS = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3))
+# Earlier than this, in 2001, a time is taken to count from the log's own start.
+_FIRST_DATE = 1e9
+
+
+def seconds(value: object) -> float | None:
+    if isinstance(value, str):
+        text = value.strip()
+        if not re.fullmatch(r"[0-9]+(\.[0-9]+)?([eE]\+?[0-9]+)?", text):
+            return _from_date(text)
+        value = float(text)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e20:
+        return None
+    return value / next((per_second for least, per_second in _UNITS if value >= least), 1)
+
+
+def _from_date(text: str) -> float | None:
+    text = re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", text).replace(" UTC", "Z")
+    for parse in (datetime.fromisoformat, parsedate_to_datetime):
+        try:
+            moment = parse(text)
+            return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+        except (ValueError, OverflowError):
+            pass
+    return None
+
+
+def date_of(request: Request) -> datetime | None:
+    return datetime.fromtimestamp(request.time, UTC) if request.time and request.time >= _FIRST_DATE else None
+
+
+def in_time_order(requests: list[Request]) -> list[Request]:
+    """Stable. A request without a time stays behind the one before it."""
+    if all(request.time is None for request in requests):
+        return requests
+    timed, time = [], -math.inf
+    for request in requests:
+        if request.time is not None:
+            time = request.time
+        elif UNREADABLE not in request.caveats:
+            request = replace(request, caveats=(*request.caveats, _ABSENT))
+        timed.append((time, request))
+    return [request for _, request in sorted(timed, key=lambda pair: pair[0])]
