@@ -26,4 +26,6 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or newer is needed: make PYTHON=/path/to/python"; exit 2; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@# Only for the chat templates it ships, which the tests render.
+	$(BIN)/pip install --constraint constraints.txt --no-deps trl
 	touch $@

@@ -12,4 +12,4 @@ class RequestError(UserError):
 def first_line(error: BaseException) -> str:
     """A library's error, cut to fit in one of our messages."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    return (" ".join(lines) if lines[0].rstrip().endswith(":") else lines[0])[:300] if lines else type(error).__name__

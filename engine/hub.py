@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import HfApi, constants, errors, snapshot_download
 from tqdm import tqdm
 
 from engine.errors import UserError, first_line
@@ -14,6 +14,7 @@ from engine.errors import UserError, first_line
 # Bytes done, bytes in all.
 Progress = Callable[[int, int], None]
 
+_PATIENCE_SECONDS = 15
 # No code and no pickle is ever fetched.
 _TEXT_FILES = [
     "config.json",
@@ -33,7 +34,7 @@ _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 def fetch_text_files(model: str) -> Path:
     """The folder with the model's config and tokenizer."""
-    return _fetch(model, _TEXT_FILES, _has_tokenizer, None)
+    return _fetch(model, _TEXT_FILES, has_tokenizer, None)
 
 
 def fetch_weights(model: str, progress: Progress | None = None) -> Path:
@@ -46,7 +47,7 @@ def fetch_weights(model: str, progress: Progress | None = None) -> Path:
     return folder
 
 
-def _has_tokenizer(folder: Path) -> bool:
+def has_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model"))
 
 
@@ -75,10 +76,9 @@ def _fetch(model: str, patterns: list[str], complete: Callable[[Path], bool], pr
     except OSError:
         pass
     try:
+        # Asked first, as the download would wait for ever on a silent hub, and hides the cause of a failure.
+        HfApi().model_info(model, timeout=min(max(constants.HF_HUB_ETAG_TIMEOUT, _PATIENCE_SECONDS), 3600))
         folder = Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=_progress_bar(progress)))
-        if not complete(folder):
-            # With no network the call above hands back whatever is cached; this one raises the cause.
-            snapshot_download(model, allow_patterns=patterns, dry_run=True, tqdm_class=_progress_bar(None))
     except Exception as error:  # the hub client lets its HTTP library's own errors through
         raise UserError(_explain(model, error)) from error
     return folder

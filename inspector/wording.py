@@ -7,6 +7,8 @@ from engine import events as ev
 from inspector.analysis.leading_miss import LeadingMiss
 from inspector.logs.request import Skipped
 
+PUBLIC = "public"
+
 _PICTURES = {"\n": "⏎", "\t": "⇥", "\r": "␍", "\x7f": "␡"}
 # Control, format, surrogate, line and paragraph separator.
 _UNSAFE_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
@@ -44,10 +46,11 @@ def duration(seconds: float) -> str:
 
 
 def block_ranges(blocks: Iterable[int]) -> str:
-    """As in `b3 b7–b12`."""
+    """In the order given, as in `b3 b7–b12 b6–b4`."""
     runs: list[list[int]] = []
-    for block in sorted(blocks):
-        if runs and runs[-1][1] == block - 1:
+    for block in blocks:
+        # A block comes once, so a run cannot turn back.
+        if runs and abs(block - runs[-1][1]) == 1:
             runs[-1][1] = block
         else:
             runs.append([block, block])
@@ -59,7 +62,11 @@ def skipped_text(skipped: Sequence[Skipped]) -> str:
 
 
 def tenant_name(salt: str | None) -> str:
-    return visible(salt) if salt else "public"
+    return f'"{salt}"' if salt == PUBLIC else visible(salt) if salt else PUBLIC
+
+
+def salt_of(typed: str) -> str | None:
+    return None if typed.strip() in ("", PUBLIC) else typed.strip()
 
 
 def loading_text(event: ev.Loading) -> str:
@@ -74,7 +81,7 @@ def miss_label(miss: LeadingMiss) -> str:
 
 def miss_sentence(miss: LeadingMiss) -> str:
     return {
-        None: "No earlier prompt began with this block.",
+        None: "This first block was never cached before.",
         "eviction": f"#{miss.earlier} began with the same block, but it was evicted since.",
         "isolation": f"#{miss.earlier} began with the same block, but for another tenant or model.",
         "cleared": f"#{miss.earlier} began with the same block, but the cache was cleared since.",

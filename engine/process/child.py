@@ -42,6 +42,7 @@ def main(socket: Path) -> int:
         announce(ev.Loading("Importing torch"))
         from engine.model.loader import load_runner
 
+        announce(ev.Loading("Fetching the tokenizer"))
         start, _ = inbox.get()
         assert isinstance(start, Start)
         runner = load_runner(start.config, announce)

@@ -12,7 +12,7 @@ import msgspec
 
 from engine.errors import UserError, first_line
 from engine.helper import run_helper
-from engine.hub import fetch_text_files
+from engine.hub import fetch_text_files, has_tokenizer
 from engine.text.store import SavedTokenizer, stamp
 from engine.text.tokenizer import TokenizerSpec
 
@@ -24,6 +24,8 @@ def resolve(model: str) -> SavedTokenizer:
     folder = path.parent if path.is_file() else fetch_text_files(model).absolute()
     # With its config beside it, a file is its folder's tokenizer, which has the template and special tokens too.
     alone = path.is_file() and not (path.name in _OWN_NAMES and (folder / "tokenizer_config.json").is_file())
+    if not alone and not has_tokenizer(folder):
+        raise UserError(f"{model} has no tokenizer files. Pass one that has a tokenizer.json, or add --tokenizer.")
     # Only now, so that a wrong name is answered at once.
     import transformers
 
@@ -39,8 +41,6 @@ def resolve(model: str) -> SavedTokenizer:
         raise UserError(
             f"No usable tokenizer in {model} ({first_line(error)}). Pass a model that has a tokenizer.json."
         ) from error
-    if not backend.get_vocab_size(with_added_tokens=False):
-        raise UserError(f"{model} has no tokenizer files. Pass a model that has a tokenizer.json.")
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
     except Exception:  # a tokenizer is usable without its model's config

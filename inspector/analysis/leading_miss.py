@@ -7,38 +7,44 @@ from typing import Literal
 from engine.cache.keys import matchable_blocks
 
 Cause = Literal["eviction", "isolation", "cleared"]
+FirstBlock = tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class LeadingMiss:
-    # None when no earlier prompt began with this block.
+    # None when this block has never been cached.
     cause: Cause | None = None
-    # The latest earlier request that did.
+    # The latest earlier request that had it.
     earlier: int | None = None
 
 
 class LeadingBlocks:
-    """Remembers the first block of every prompt."""
+    """Remembers every first block that has been in the cache."""
 
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
         self._clears = 0
         # By block, then by partition: the latest request, and how many clears came before it.
-        self._seen: dict[Hashable, dict[Hashable, tuple[int, int]]] = {}
+        self._seen: dict[FirstBlock, dict[Hashable, tuple[int, int]]] = {}
+
+    def cached(self, request: int, partition: Hashable, block: FirstBlock) -> None:
+        """A request has stored or hit its first block."""
+        self.discarded(partition, block)
+        self._seen.setdefault(block, {})[partition] = (request, self._clears)
+
+    def discarded(self, partition: Hashable, block: FirstBlock) -> None:
+        self._seen.get(block, {}).pop(partition, None)
 
     def cache_cleared(self) -> None:
         self._clears += 1
 
-    def observe(
-        self, request: int, partition: Hashable, first_block: tuple[int, ...], num_tokens: int, cached_tokens: int
+    def explain(
+        self, partition: Hashable, block: FirstBlock, num_tokens: int, cached_tokens: int
     ) -> LeadingMiss | None:
-        """Call for each admitted prompt, in order. None if its first block hit, or it is too short to hit."""
-        senders = self._seen.setdefault(first_block, {})
-        own = senders.pop(partition, None)
-        other = next(reversed(senders.values()), None)
-        senders[partition] = (request, self._clears)
+        """None if the prompt's first block hit, or it is too short to hit."""
         if cached_tokens or not matchable_blocks(num_tokens, self._block_size):
             return None
-        if own:
+        senders = self._seen.get(block, {})
+        if own := senders.get(partition):
             return LeadingMiss("eviction" if own[1] == self._clears else "cleared", own[0])
-        return LeadingMiss("isolation", other[0]) if other else LeadingMiss()
+        return LeadingMiss("isolation", next(reversed(senders.values()))[0]) if senders else LeadingMiss()

@@ -35,6 +35,7 @@ class MeasuredRun:
         on_loading: Callable[[ev.Loading], None],
     ) -> None:
         self.evictions = 0
+        self.failure: str | None = None
         self._process = process
         self._sampling = SamplingParams(max_tokens=max_tokens)
         self._events = self._receive()
@@ -45,6 +46,18 @@ class MeasuredRun:
         self.info = event
 
     def serve(self, prompt: Encoded) -> Served:
+        """Once the engine has ended, each request is refused, so that what was measured is still reported."""
+        if self.failure:
+            raise RequestError("Not run, as the engine had ended.")
+        try:
+            return self._serve(prompt)
+        except RequestError:
+            raise
+        except UserError as error:
+            self.failure = f"At {prompt.request.place}: {error}"
+            raise RequestError(str(error)) from error
+
+    def _serve(self, prompt: Encoded) -> Served:
         self._process.send(prompt.submit(prompt.index, self._sampling, self.info.model))
         cached_tokens, ttft_ms = 0, None
         while not isinstance(event := next(self._events), ev.RequestFinished):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from engine import events as ev
+from inspector.analysis.first_token import is_hit
 from inspector.analysis.leading_miss import LeadingMiss
 from inspector.analysis.replay import CacheOptions
 from inspector.analysis.shared_prefixes import SharedPrefix
@@ -59,6 +60,8 @@ class Analysis:
     evictions: int = 0
     # The engine that ran the log, if one did.
     engine: ev.Ready | None = None
+    # Why it ended before the log did.
+    failure: str | None = None
 
     @property
     def prompt_tokens(self) -> int:
@@ -89,5 +92,5 @@ class Analysis:
         )
 
     def first_token_times(self, *, hit: bool) -> list[float]:
-        """Of the requests that matched at least one block, or of those that matched none."""
-        return [o.ttft_ms for o in self.outcomes.values() if o.ttft_ms is not None and bool(o.cached_tokens) == hit]
+        outcomes = (o for o in self.outcomes.values() if is_hit(o.cached_tokens, o.prompt_tokens) == hit)
+        return [outcome.ttft_ms for outcome in outcomes if outcome.ttft_ms is not None]

@@ -73,7 +73,7 @@ def measure(
             f"Memory allowed a pool of {run.info.num_blocks:,} blocks, and this log needs {config.num_blocks:,} to "
             "keep everything, so the rate may be below an unlimited cache's."
         )
-    return replace(analysis, evictions=run.evictions, engine=run.info)
+    return replace(analysis, evictions=run.evictions, engine=run.info, failure=run.failure)
 
 
 def _serve_all(
@@ -102,7 +102,8 @@ def _serve_all(
         if prompt.request.reported_prompt_tokens not in (None, prompt.num_tokens):
             encoder.notes.add(_OTHER_LENGTH, prompt.request.place)
         first_block = chain.block_tokens(0) if chain.keys else ()
-        miss = leading.observe(prompt.index, chain.root, first_block, prompt.num_tokens, served.cached_tokens)
+        miss = leading.explain(chain.root, first_block, prompt.num_tokens, served.cached_tokens)
+        leading.cached(prompt.index, chain.root, first_block)
         prefixes.add(prompt.index, chain.keys[:prompt_blocks])
         outcomes[prompt.index] = Outcome(prompt, served.cached_tokens, miss, served.ttft_ms)
     if not outcomes:

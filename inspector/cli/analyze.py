@@ -104,7 +104,7 @@ def _predict(
 
 def _check_output(path: Path, inputs: Sequence[str]) -> None:
     """Before the work, which with --engine can be long."""
-    if path.is_dir() or not path.parent.is_dir():
+    if path.is_dir() or str(path) == "-" or not path.parent.is_dir():
         raise UserError(f"Cannot write {path}. Give --per-request a file name in a folder that exists.")
     for file in inputs:
         with contextlib.suppress(OSError):
@@ -144,5 +144,7 @@ def _warn(analysis: "Analysis", as_json: bool, strict: bool) -> None:
         warnings.append(skipped_text(analysis.skipped))
     for warning in warnings:
         click.echo(f"{click.style('Warning:', fg='yellow')} {visible(warning)}", err=True)
+    if analysis.failure:
+        raise UserError(analysis.failure)
     if analysis.skipped and strict:
         raise UserError(f"--strict: {skipped_text(analysis.skipped)}")

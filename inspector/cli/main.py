@@ -1,5 +1,6 @@
 """The `prefix-inspect` command."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,6 +15,11 @@ class _Unusable(click.ClickException):
 
 
 class _Group(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in self.commands and Path(args[0]).is_file():
+            ctx.fail(f"Name a command before the file: `analyze {args[0]}` or `watch {args[0]}`.")
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

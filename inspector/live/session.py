@@ -50,6 +50,8 @@ class Session:
         self._source = source
         self._max_tokens = max_tokens
         self._clock = clock
+        # The bundled prompts stand for no server, so nothing about them is an estimate of one.
+        self._own_log = bool(log.inputs)
         self._last_id = 0
         self._unacknowledged: set[int] = set()
         self._noted: set[Caveat] = set()
@@ -69,6 +71,11 @@ class Session:
     @property
     def ready(self) -> bool:
         return self.view.info is not None and self.view.failure is None
+
+    @property
+    def estimated(self) -> bool:
+        """Whether the prompts differ from what the log's server saw."""
+        return self._own_log and self.encoder.notes.estimated
 
     def start(self) -> None:
         """Load the tokenizer, then the model. The first takes seconds once, so call this on a thread."""
@@ -125,7 +132,8 @@ class Session:
         for caveat in self.encoder.notes.counts.keys() - self._noted:
             self._noted.add(caveat)
             self.view.notice(caveat.text)
-            self._warnings.append(caveat.text)
+            if self._own_log:
+                self._warnings.append(caveat.text)
         return number
 
     def cancel(self, request: int) -> None:

@@ -1,10 +1,12 @@
 """Everything the dashboard knows of an engine, folded from its events alone."""
 
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from engine import events as ev
-from inspector.analysis.leading_miss import LeadingBlocks
+from inspector.analysis.first_token import is_hit
+from inspector.analysis.leading_miss import FirstBlock, LeadingBlocks
 from inspector.live.blocks import BlockView
 from inspector.live.prompts import PromptView
 
@@ -97,6 +99,10 @@ class CacheView:
                 self._hold(self.prompts[request], blocks)
             case ev.BlocksStored(request, contents):
                 self.prompts[request].keys.update((content.position, content.key) for content in contents)
+                if contents[0].position == 0:
+                    self._leading.cached(request, *self._front(self.prompts[request]))
+            case ev.BlocksDiscarded(request, blocks) if self.prompts[request].table[0] in blocks:
+                self._leading.discarded(*self._front(self.prompts[request]))
             case ev.RequestPreempted(request):
                 self.prompts[request].status = "preempted"
             case ev.TokenGenerated():
@@ -123,15 +129,19 @@ class CacheView:
         if prompt.cached_tokens is not None:
             return
         prompt.cached_tokens, prompt.waited_ms = event.cached_tokens, event.waited_ms
-        assert self.info is not None
-        first_block, partition = prompt.token_ids[: self.info.block_size], (prompt.salt, prompt.namespace)
-        prompt.leading_miss = self._leading.observe(
-            prompt.id, partition, first_block, len(prompt.token_ids), event.cached_tokens
-        )
+        prompt.leading_miss = self._leading.explain(*self._front(prompt), len(prompt.token_ids), event.cached_tokens)
+        if event.cached_tokens:
+            self._leading.cached(prompt.id, *self._front(prompt))
         self.leading_misses += prompt.leading_miss is not None
         self.prompt_tokens += len(prompt.token_ids)
         self.cached_tokens += event.cached_tokens
         self.recent_rates.append(event.cached_tokens / len(prompt.token_ids))
+
+    def _front(self, prompt: PromptView) -> tuple[Hashable, FirstBlock]:
+        """Its partition and first block, which a short prompt's reply completes."""
+        assert self.info is not None
+        size = self.info.block_size
+        return (prompt.salt, prompt.namespace), (*prompt.token_ids[:size], *prompt.output_ids[:size])[:size]
 
     def _hold(self, prompt: PromptView, blocks: tuple[int, ...]) -> None:
         for number in blocks:
@@ -142,7 +152,8 @@ class CacheView:
     def _generate(self, token: ev.TokenGenerated) -> None:
         prompt = self.prompts[token.request]
         if prompt.ttft_ms is None:
-            (self.hit_times if prompt.cached_tokens else self.miss_times).append(token.elapsed_ms)
+            hit = is_hit(prompt.cached_tokens or 0, len(prompt.token_ids))
+            (self.hit_times if hit else self.miss_times).append(token.elapsed_ms)
         prompt.add_token(token)
 
     def _lose_active(self) -> None:

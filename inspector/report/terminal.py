@@ -9,6 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from inspector.analysis.first_token import HIT_DEFINITION
 from inspector.analysis.result import Analysis, Outcome
 from inspector.logs.encoded import Encoded
 from inspector.logs.format_names import TITLES
@@ -77,7 +78,7 @@ def _headline(analysis: Analysis) -> Iterator[RenderableType]:
     if analysis.engine:
         times = {"hit": analysis.first_token_times(hit=True), "miss": analysis.first_token_times(hit=False)}
         medians = [f"{kind} {milliseconds(median(ms))} (of {len(ms):,})" for kind, ms in times.items() if ms]
-        yield Text.assemble(("First token", "bold"), f"  median {', '.join(medians)}")
+        yield Text.assemble(("First token", "bold"), f"  median {', '.join(medians)}", (f"; {HIT_DEFINITION}", "dim"))
     yield _note(f"The rate is {HIT_RATE_DEFINITION}.")
     pool = "unlimited blocks" if analysis.cache.num_blocks is None else count(analysis.cache.num_blocks, "block")
     facts = [f"{analysis.cache.rules} cache", f"{pool} of {count(analysis.cache.block_size, 'token')}"]
@@ -107,12 +108,11 @@ def _against_server(analysis: Analysis) -> Iterator[RenderableType]:
     if not comparison.differing:
         return
     table = _table("#", "tokens", "predicted", "reported", "difference")
-    table.add_column("place", overflow="fold")
+    table.add_column("line", no_wrap=True, style="dim")
     for outcome in comparison.differing[:_DIFFERENCES]:
         reported = outcome.reported or 0
         numbers = (f"{number:,}" for number in (outcome.prompt_tokens, outcome.cached_tokens, reported))
-        place = Text(visible(str(outcome.prompt.request.place).rpartition("/")[2]))
-        table.add_row(str(outcome.index), *numbers, f"{reported - outcome.cached_tokens:+,}", place)
+        table.add_row(str(outcome.index), *numbers, f"{reported - outcome.cached_tokens:+,}", _line(analysis, outcome))
     yield table
     yield _note(
         "Check --block-size and --num-blocks first. Beyond those, a server hits more when its cache was warm, and "
@@ -153,7 +153,8 @@ def _matched_blocks(analysis: Analysis, width: int) -> Iterator[RenderableType]:
     if tenants:
         table.add_column("tenant", no_wrap=True, max_width=12)
     table.add_column("  blocks", no_wrap=True)
-    bar_width = max(8, min(_BAR_WIDTH, width - 34 - 13 * bool(analysis.engine) - 14 * tenants))
+    table.add_column("line", no_wrap=True, style="dim")
+    bar_width = max(8, min(_BAR_WIDTH, width - 42 - 13 * bool(analysis.engine) - 14 * tenants))
     for outcome in shown:
         matched = outcome.cached_tokens // analysis.cache.block_size
         full, rest = divmod(outcome.prompt_tokens, analysis.cache.block_size)
@@ -164,7 +165,11 @@ def _matched_blocks(analysis: Analysis, width: int) -> Iterator[RenderableType]:
         if tenants:
             cells.append(Text(tenant_name(outcome.prompt.request.salt)))
         flag = ("! " if outcome.leading_miss else "  ", "bold red")
-        table.add_row(*cells, Text.assemble(flag, (hit, "green"), (computed, "yellow"), (partial, "dim")))
+        table.add_row(
+            *cells,
+            Text.assemble(flag, (hit, "green"), (computed, "yellow"), (partial, "dim")),
+            _line(analysis, outcome),
+        )
     yield table
     yield _note("█ matched  ▒ computed  ░ partial  ! leading block missed")
 
@@ -189,6 +194,11 @@ def _leading_misses(analysis: Analysis, quote: Quote) -> Iterator[RenderableType
     if len(shown) < len(misses):
         yield _note(f"… and {len(misses) - len(shown):,} more. --per-request FILE lists every prompt.")
     yield from (_note(f"{label}: {meaning}") for label, meaning in _MISS_LEGEND.items() if label in labels)
+
+
+def _line(analysis: Analysis, outcome: Outcome) -> Text:
+    place = outcome.prompt.request.place
+    return Text(visible(str(place).rpartition("/")[2]) if len(analysis.inputs) > 1 else str(place.line))
 
 
 def _first_block(outcome: Outcome, block_size: int, quote: Quote) -> Text:

@@ -1,5 +1,7 @@
 """The Textual application."""
 
+import asyncio
+import signal
 import threading
 from typing import ClassVar
 
@@ -25,6 +27,12 @@ class InspectorApp(App[None]):
 
     def get_default_screen(self) -> Dashboard:
         return Dashboard(self.session)
+
+    def on_mount(self) -> None:
+        if not self.is_headless:
+            # Dying on the spot would leave the terminal in its raw mode.
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, self.exit, None, 128 + number)
 
     def on_ready(self) -> None:
         # After the first frame. Not a Textual worker: quitting would wait for its download.

@@ -19,6 +19,8 @@ class Board:
     block: int | None = None
     # Whether the selection moves to each new prompt.
     following: bool = True
+    # How often the user has asked to follow, which also sends the events to their end.
+    follows: int = 0
     misses_only: bool = False
     # Derived by `update`: the prompts listed, and the selected one's blocks by position.
     listed: list[PromptView] = field(default_factory=list)
@@ -58,4 +60,5 @@ class Board:
 
     def follow(self) -> None:
         self.block, self.following = None, True
+        self.follows += 1
         self.changed()

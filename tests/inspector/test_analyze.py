@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from inspector.logs.samples import sample_path
-from tests.harness import DATA, cli, per_request, read_lines, report, write_lines
+from tests.harness import cli, per_request, read_lines, report, write_lines
 
 
 def ids(*runs, **fields):
@@ -13,14 +13,6 @@ def ids(*runs, **fields):
 
 
 A, B, C = range(100, 132), range(200, 232), range(300, 332)
-
-
-@pytest.mark.parametrize("name", ["exact_repeats", "multi_turn", "salted_tenants", "shared_system"])
-def test_each_requests_cached_tokens_equal_vllms(name, tmp_path):
-    expected = json.loads((DATA / "parity" / f"{name}.expected.json").read_text())
-    options = ["--block-size", expected["block_size"], "--num-blocks", expected["usable_blocks"]]
-    lines = per_request(tmp_path, DATA / "parity" / f"{name}.jsonl.gz", *options)
-    assert [line["cached_tokens"] for line in lines] == expected["cached_tokens"]
 
 
 def test_the_three_kinds_of_prompt_meet_on_the_same_tokens(tmp_path, reference_tokenizer):

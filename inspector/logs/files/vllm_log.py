@@ -12,7 +12,7 @@ from inspector.logs.files.stream import TOO_LARGE, Record, TextStream, encoding_
 # Any line of its logger, which is enough to know the file by.
 LOG_LINE = re.compile(r"\b(?:INFO|DEBUG|WARNING|ERROR) (\d\d)-(\d\d) (\d\d):(\d\d):(\d\d)\b")
 # Older versions log the prompt with the request, and newer ones on a debug line before it.
-REQUEST = re.compile(r"(?:Received request (\S+): |Request (\S+) details: )")
+REQUEST = re.compile(r"(?:Received\srequest\s(\S+):\s|Request\s(\S+)\sdetails:\s)")
 
 _PROMPT = re.compile(r"""prompt: ('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|None)(?=,|\.?\s*$)""")
 _IDS = re.compile(r"prompt[_ ]token[_ ]ids: (?:\[([\d, ]*)\]|None)")

@@ -71,6 +71,10 @@ class Dashboard(Screen[None]):
         self.set_interval(_TICK_SECONDS, self.tick)
         self.set_interval(1, self._age)
 
+    def on_resize(self) -> None:
+        # The map takes its height from the screen's, even where its own size has not changed.
+        self.call_after_refresh(self.sync)
+
     def tick(self) -> None:
         if self.session.tick():
             self.sync()
@@ -123,16 +127,20 @@ class Dashboard(Screen[None]):
 
     def on_composer_sent(self, message: Composer.Sent) -> None:
         if self._engine_listens():
-            self._send(self.session.typed(message.text, message.tenant))
+            request = self.session.typed(message.text, message.salt)
             self.query_one(Composer).field.clear()
-            self._prompts.focus()
+            self.set_focus(self._prompts)
+            if message.needs_editor:
+                self.app.push_screen(Editor("New prompt", request), self._send)
+            else:
+                self._send(request)
 
     def action_type(self) -> None:
         self.query_one(Composer).field.focus()
 
     def action_edit(self) -> None:
         if (request := self._selected_request()) and self.board.prompt_id is not None:
-            self.app.push_screen(Editor(self.board.prompt_id, request), self._send)
+            self.app.push_screen(Editor(f"Edit prompt {self.board.prompt_id}", request), self._send)
 
     def action_resend(self) -> None:
         self._send(self._selected_request())

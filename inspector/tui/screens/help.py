@@ -28,7 +28,7 @@ _HELP = """\
 [$primary]▪[/] cached, held by none   [$primary]■[/] the selected prompt's   · free
 
 Hit rate is cached prompt tokens over all prompt tokens so far.
-First-token times (TTFT) are measured; the header shows medians."""
+First-token times (TTFT) are medians; a hit is half cached or more."""
 
 
 class Help(ModalScreen[None]):

@@ -16,10 +16,22 @@ class BlockMap(Panel):
         Binding("right,l", "move(1, 0)", show=False),
         Binding("up,k", "move(0, -1)", show=False),
         Binding("down,j", "move(0, 1)", show=False),
+        Binding("home,g", "select(0)", show=False),
+        Binding("end,G", "select(-1)", show=False),
     ]
 
     cell = 2
     columns = 1
+    revealed: int | None = None
+
+    def sync(self) -> None:
+        super().sync()
+        # Scroll to the selected block, or else to the selected prompt's last one, when that changes.
+        board = self.board
+        target = next(reversed(board.resident.values()), None) if board.block is None else board.block
+        if target is not None and target != self.revealed:
+            self.reveal(target // self.columns)
+        self.revealed = target
 
     def measure(self) -> int:
         count = len(self.board.view.pool.blocks)
@@ -64,6 +76,9 @@ class BlockMap(Panel):
         target = self.board.resident.get(0, 0) if block is None else block + across + down * self.columns
         self._select(target)
 
+    def action_select(self, block: int) -> None:
+        self._select(block % max(len(self.board.view.pool.blocks), 1))
+
     def on_click(self, event: events.Click) -> None:
         if (at := self.row_at(event)) and at[1] // self.cell < self.columns:
             self._select(at[0] * self.columns + at[1] // self.cell)
@@ -71,4 +86,3 @@ class BlockMap(Panel):
     def _select(self, block: int) -> None:
         if 0 <= block < len(self.board.view.pool.blocks):
             self.board.select_block(block)
-            self.reveal(block // self.columns)

@@ -138,14 +138,17 @@ class Detail(Panel):
         block = pool.blocks[number]
 
         def fact(label: str, value: str, style: Style | str = "") -> Text:
-            return Text.assemble((f"{label:<9}", palette.muted), (value, style))
+            lines = Text.assemble((value, style)).wrap(self.app.console, max(self.size.width - 11, 8))
+            return Text.assemble((f"{label:<9}", palette.muted), Text("\n" + " " * 9).join(lines))
 
         if block.holders:
             holders = ", ".join(f"#{holder}" for holder in block.holders)
             yield fact("state", f"refcount {len(block.holders)}, held by {holders}")
         elif block.content:
             idle = "" if block.idle_since is None else f", idle {duration(time.time() - block.idle_since)}"
-            yield fact("state", f"cached{idle}, evicted {_ordinal(list(pool.idle).index(number) + 1)}")
+            yield fact("state", f"cached{idle}")
+            free = f", after {len(pool.empty):,} free" if pool.empty else ""
+            yield fact("eviction", f"{list(pool.idle).index(number) + 1:,} of {len(pool.idle):,} in line{free}")
         else:
             yield fact("state", "free, and holds nothing")
         content = block.content
@@ -166,7 +169,3 @@ class Detail(Panel):
         )
         if block.computed_by is not None and block.hits is not None:
             yield fact("history", f"computed by #{block.computed_by}, {count(block.hits, 'hit')} since")
-
-
-def _ordinal(rank: int) -> str:
-    return "next" if rank == 1 else f"after {count(rank - 1, 'other')}"

@@ -14,6 +14,14 @@ _ROOMY = 44
 class EvictionOrder(ListPanel):
     order: Sequence[int] = ()
 
+    revealed: int | None = None
+
+    def sync(self) -> None:
+        super().sync()
+        if self.board.block != self.revealed and (row := self.cursor()) is not None:
+            self.reveal(row)
+        self.revealed = self.board.block
+
     def measure(self) -> int:
         pool = self.board.view.pool
         self.order = list(pool.idle)

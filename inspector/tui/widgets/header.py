@@ -57,9 +57,14 @@ class Header(Static):
     def _rate(self, palette: Palette) -> Text:
         view = self.board.view
         rate = f"{view.cached_tokens / view.prompt_tokens:.0%}" if view.prompt_tokens else "-"
-        sparks = "".join(_SPARKS[int(r * len(_SPARKS))] for r in list(view.recent_rates)[-_SPARK_WIDTH:])
+        estimate = " estimate " if self.board.session.estimated else ""
+        width = _SPARK_WIDTH - len(estimate) // 2
+        sparks = "".join(_SPARKS[int(r * len(_SPARKS))] for r in list(view.recent_rates)[-width:])
         return Text.assemble(
-            ("hit rate ", palette.muted), (f"{rate:<4}", "bold"), (sparks.ljust(_SPARK_WIDTH), palette.hit)
+            ("hit rate ", palette.muted),
+            (rate if estimate else f"{rate:<4}", "bold"),
+            (estimate, palette.computed),
+            (sparks.ljust(width), palette.hit),
         )
 
     def _blocks(self, palette: Palette) -> Text:

@@ -15,6 +15,10 @@ _ENDINGS = {"stop": "done", "length": "done (length)", "error": "failed"}
 class Journal(ListPanel):
     # The number of the entry under the cursor.
     chosen: int | None = None
+    # Whether the reader has scrolled away from the newest, and how the last sync left things.
+    held = False
+    left_at = (0, 0)
+    follows = 0
 
     def measure(self) -> int:
         self.border_title = "Events"
@@ -23,10 +27,15 @@ class Journal(ListPanel):
     def sync(self) -> None:
         if self.board.following:
             self.chosen = None
-        at_end = self.scroll_offset.y + self.page >= self.num_rows
+        # Only the reader scrolls up; a resize moves the view too, but changes the page.
+        if self.scroll_offset.y + self.page >= self.num_rows or self.follows != self.board.follows:
+            self.held = False
+        elif self.scroll_offset.y < self.left_at[0] and self.page == self.left_at[1]:
+            self.held = True
         super().sync()
-        if self.num_rows and at_end and self.chosen is None:
+        if self.num_rows and not self.held and self.chosen is None:
             self.reveal(self.num_rows - 1)
+        self.left_at, self.follows = (self.scroll_offset.y, self.page), self.board.follows
 
     def cursor(self) -> int | None:
         row = -1 if self.chosen is None else self.chosen - self.board.view.journal[0].number
@@ -52,7 +61,6 @@ class Journal(ListPanel):
 
     def action_last(self) -> None:
         self.board.follow()
-        self.reveal(max(self.num_rows - 1, 0))
 
     def row(self, index: int) -> Text:
         board, palette = self.board, self.palette

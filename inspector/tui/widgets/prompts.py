@@ -17,6 +17,8 @@ _LOADING_BAR = 30
 
 class Prompts(ListPanel):
     PINNED = 1
+    has_tenants = False
+    count_digits = 1
     revealed: tuple[int | None, int] = (None, 0)
 
     def measure(self) -> int:
@@ -28,6 +30,8 @@ class Prompts(ListPanel):
         if not board.following:
             counts.append("f follows")
         self.border_subtitle = " · ".join(counts)
+        self.has_tenants = any(prompt.salt for prompt in board.listed)
+        self.count_digits = len(str(max((len(p.token_ids) for p in board.listed), default=0) // board.block_size))
         return len(board.listed)
 
     def sync(self) -> None:
@@ -66,15 +70,15 @@ class Prompts(ListPanel):
         width, palette = self.line_width, self.palette
         digits = max(len(str(self.board.view.num_prompts)), 2)
         roomy = width >= _ROOMY
-        tenant_width, count_width, time_width = (8, 8, 12) if roomy else (6, 5, 8)
-        if not roomy and len(self.board.view.pool.blocks) >= 100:
-            count_width = 7
+        # Where room is short, the blocks get what a column of one tenant would take.
+        tenant_width = 8 if roomy else 6 if self.has_tenants else 0
+        count_width, time_width = max(2 * self.count_digits + 1, 8 if roomy else 5), 12 if roomy else 8
         # The cursor, flag, note and the gaps between them.
         fixed = digits + tenant_width + count_width + time_width + 15
         bar_width = max(min(width - fixed, 16), 3)
         if index < 0:
             return Text(
-                f" {'#':>{digits}} {'tenant':<{tenant_width}}   "
+                f" {'#':>{digits}} {'tenant'[:tenant_width]:<{tenant_width}}   "
                 f"{'blocks' if bar_width + count_width > 12 else '':<{bar_width + count_width - 6}}matched "
                 f"{'first token' if roomy else 'TTFT':>{time_width}}",
                 palette.muted,

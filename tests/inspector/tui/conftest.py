@@ -43,7 +43,7 @@ class Driver:
         self.session = Session(
             self.source,
             EngineConfig(model=model, device="cpu", **{"num_blocks": 48, **config}),
-            Encoder(TextOptions(model)),
+            Encoder(TextOptions(model), log),
             log,
             max_tokens=8,
             interval=1.0,

@@ -2,6 +2,7 @@ import re
 from dataclasses import replace
 
 import pytest
+from textual import events
 
 from engine import events as ev
 from inspector.logs.reader import read_logs
@@ -90,9 +91,10 @@ async def test_the_mouse_selects_prompts_blocks_and_events(dashboard):
         detail, content = d.text("#detail"), d.view.pool.blocks[1].content
         for words in ("Block b1", content.key.hex(), content.parent.hex(), "tokens 16 to 31", "2 hits"):
             assert words in detail
+        await d.press("tab", "home", "down")
         await d.pilot.click("#lru", offset=(8, 1))
         assert f"Block b{next(iter(d.view.pool.idle))} " in d.text("#detail")
-        assert "evicted next" in d.text("#detail")
+        assert re.search(r"eviction 1 of \d+ in line", d.text("#detail"))
         await d.pilot.click("#events", offset=(8, d.app.screen.query_one("#events").size.height))
         assert "Prompt 3" in d.text("#detail")
 
@@ -210,7 +212,7 @@ async def test_help_fits_a_small_screen_and_closes(dashboard):
     async with dashboard(size=(80, 24), loaded=False) as d:
         await d.press("question_mark")
         assert "clear the cache" in d.text()
-        assert "the header shows medians" in d.text()
+        assert "half cached or more" in d.text()
         await d.press("escape")
         assert "Eviction order" in d.text()
 
@@ -219,3 +221,56 @@ def test_without_a_terminal_it_says_so():
     result = cli()
     assert result.exit_code == 2
     assert "needs a terminal" in result.stderr
+
+
+async def test_events_keep_up_after_a_resize_and_hold_still_when_scrolled(dashboard):
+    async with dashboard(first(4)) as d:
+        await d.play_all()
+        await d.pilot.resize_terminal(80, 24)
+        await d.press("c")
+        assert "cache cleared" in d.text("#events")
+        d.app.screen.query_one("#events").scroll_home(animate=False, immediate=True)
+        await d.press("c")
+        assert "engine ready" in d.text("#events")
+        await d.press("f")
+        assert "cache cleared" in d.text("#events")
+
+
+async def test_a_paste_of_several_lines_opens_the_editor_whole(dashboard):
+    async with dashboard() as d:
+        await d.press("i")
+        d.app.post_message(events.Paste("one\rtwo\rthree"))
+        await d.pilot.pause()
+        await d.press("S", "ctrl+s")
+        messages = d.session.requests[1].prompt.messages
+        assert messages == ({"role": "system", "content": "S"}, {"role": "user", "content": "one\ntwo\nthree"})
+
+
+async def test_the_tenant_named_public_is_the_public_one(dashboard):
+    async with dashboard() as d:
+        await d.press("i", "a", "tab", *"public", "enter")
+        assert d.session.requests[1].salt is None
+
+
+async def test_the_map_scrolls_to_the_selected_block(dashboard):
+    async with dashboard(first(1), (80, 24), num_blocks=3000) as d:
+        await d.play_all()
+        await d.press("tab", "tab", "end")
+        assert ("Block b2999" in d.text("#detail"), "■" in d.text("#blocks")) == (True, False)
+        await d.press("tab", "down")
+        assert "■" in d.text("#blocks")
+
+
+async def test_an_estimate_stays_marked(dashboard, tmp_path):
+    log = write_lines(tmp_path / "a.jsonl", [{"input": LONG, "previous_response_id": "r1"}])
+    async with dashboard(read_logs([str(log)]), (80, 24)) as d:
+        await d.play_all()
+        assert "0% estimate" in d.text("#header")
+
+
+async def test_a_hash_trace_plays_with_the_sharing_it_records(dashboard, tmp_path):
+    records = [{"input_length": 70, "hash_ids": [1, 2, 3]}, {"input_length": 90, "hash_ids": [1, 4, 5]}]
+    log = read_logs([str(write_lines(tmp_path / "a.jsonl", records))])
+    async with dashboard(log) as d:
+        await d.play_all()
+        assert " 2/5" in d.row(2)
