@@ -4,7 +4,6 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from engine import events as ev
-from inspector.analysis.leading_miss import LeadingMiss
 from inspector.logs.request import Skipped
 
 PUBLIC = "public"
@@ -73,19 +72,6 @@ def loading_text(event: ev.Loading) -> str:
     if not event.total_bytes:
         return event.stage
     return f"{event.stage}: {event.done_bytes / 1e6:,.0f} of {event.total_bytes / 1e6:,.0f} MB"
-
-
-def miss_label(miss: LeadingMiss) -> str:
-    return {None: "unseen", "eviction": "evicted", "isolation": "tenant", "cleared": "cleared"}[miss.cause]
-
-
-def miss_sentence(miss: LeadingMiss) -> str:
-    return {
-        None: "This first block was never cached before.",
-        "eviction": f"#{miss.earlier} began with the same block, but it was evicted since.",
-        "isolation": f"#{miss.earlier} began with the same block, but for another tenant or model.",
-        "cleared": f"#{miss.earlier} began with the same block, but the cache was cleared since.",
-    }[miss.cause]
 
 
 def block_bar(matched: int, full: int, partial: bool, width: int) -> tuple[str, str, str]:

@@ -41,6 +41,7 @@ class BlockPool:
         emit: Callable[[ev.Event], None] | None = None,
         *,
         empty_first: bool = True,
+        on_evict: Callable[[bytes], None] | None = None,
     ) -> None:
         """`num_blocks` counts usable blocks; None is a cache that never evicts.
 
@@ -52,6 +53,7 @@ class BlockPool:
         self.num_blocks = num_blocks
         self.evictions = 0
         self._emit = emit
+        self._on_evict = on_evict
         self._epoch = 0
         self._empty_first = empty_first or num_blocks is None
         self._free = FreeQueue(num_blocks)
@@ -167,6 +169,8 @@ class BlockPool:
         blocks = [self._free.pop() for _ in range(count)]
         evicted = [block for block in blocks if block in self._key_of]
         for block in evicted:
+            if self._on_evict:
+                self._on_evict(self._key_of[block])
             self._forget(block)
         self.evictions += len(evicted)
         self._refcounts.update(dict.fromkeys(blocks, 1))

@@ -4,6 +4,7 @@ Nodes hold runs of whole pages. Eviction takes whole leaves, the one accessed lo
 """
 
 import heapq
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -16,16 +17,21 @@ class Node:
     run: bytes
     parent: "Node | None"
     accessed: int = 0
+    # The key of each page, only to report evictions by.
+    keys: list[bytes] = field(default_factory=list)
     # By their first page.
     children: dict[bytes, "Node"] = field(default_factory=dict)
 
 
 class RadixCache:
-    def __init__(self, page_size: int, num_pages: int | None) -> None:
+    def __init__(
+        self, page_size: int, num_pages: int | None, on_evict: Callable[[bytes], None] = lambda _: None
+    ) -> None:
         self.page_size = page_size
         self.num_pages = num_pages
         self.cached_pages = 0
         self.evictions = 0
+        self._on_evict = on_evict
         self._roots: dict[bytes, Node] = {}
         self._clock = count(1)
         # Leaves by access time. An entry goes stale when its node is accessed again or gains a child.
@@ -43,7 +49,7 @@ class RadixCache:
         for num_tokens in dict.fromkeys((prompt_tokens, total_tokens)):
             self._make_room(blocks_for(num_tokens, size) - held, node, page)
             held = num_tokens // size
-            node = self._insert(root, tokens[: held * page], page)
+            node = self._insert(root, tokens[: held * page], chain.keys, page)
         return hit
 
     def _match(self, node: Node, tokens: bytes, page: int) -> tuple[Node, int]:
@@ -51,28 +57,28 @@ class RadixCache:
         now, at = next(self._clock), 0
         while child := node.children.get(tokens[at : at + page]):
             self._touch(child, now)
-            shared = _shared_pages(child.run, tokens, at, page) * page
+            shared = shared_pages(child.run, tokens, at, page) * page
             at += shared
             if shared < len(child.run):
                 return self._split(child, shared, page), at // page
             node = child
         return node, at // page
 
-    def _insert(self, root: Node, tokens: bytes, page: int) -> Node:
+    def _insert(self, root: Node, tokens: bytes, keys: list[bytes], page: int) -> Node:
         node, cached = self._match(root, tokens, page)
         rest = tokens[cached * page :]
         if not rest:
             return node
-        leaf = node.children[rest[:page]] = Node(rest, node)
+        leaf = node.children[rest[:page]] = Node(rest, node, keys=keys[cached : len(tokens) // page])
         self.cached_pages += len(rest) // page
         self._touch(leaf, next(self._clock))
         return leaf
 
     def _split(self, node: Node, at: int, page: int) -> Node:
         assert node.parent is not None
-        head = Node(node.run[:at], node.parent, next(self._clock))
+        head = Node(node.run[:at], node.parent, next(self._clock), node.keys[: at // page])
         node.parent.children[head.run[:page]] = head
-        node.run, node.parent = node.run[at:], head
+        node.run, node.keys, node.parent = node.run[at:], node.keys[at // page :], head
         head.children[node.run[:page]] = node
         return head
 
@@ -95,11 +101,13 @@ class RadixCache:
                 del parent.children[leaf.run[:page]]
                 self.cached_pages -= len(leaf.run) // page
                 self.evictions += len(leaf.run) // page
+                for key in leaf.keys:
+                    self._on_evict(key)
                 self._offer(parent)
         self._offer(locked)
 
 
-def _shared_pages(run: bytes, tokens: bytes, start: int, page: int) -> int:
+def shared_pages(run: bytes, tokens: bytes, start: int, page: int) -> int:
     """How many leading pages of `run` stand in `tokens` at `start`. By halving, so the comparing is done in C."""
     if tokens.startswith(run, start):
         return len(run) // page

@@ -1,6 +1,7 @@
 """Runs prompts through the real model, one at a time, and measures their first-token times."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from engine import events as ev
 from engine.cache.keys import blocks_for
@@ -8,8 +9,46 @@ from engine.commands import Start
 from engine.config import EngineConfig, SamplingParams
 from engine.errors import RequestError, UserError
 from engine.process.parent import EngineProcess
-from inspector.analysis.replay import Served
+from inspector.analysis.replay import CacheOptions
+from inspector.analysis.result import Analysis
+from inspector.analysis.run import Measured, Progress, analyse
 from inspector.logs.encoded import Encoded
+from inspector.logs.encoder import Encoder
+from inspector.logs.request import Caveat, Log, Skipped
+from inspector.wording import loading_text
+
+_OWN_REPLIES = Caveat("--engine generates its own replies, so the logged ones are not cached.", estimate=False)
+
+
+def measure(log: Log, encoder: Encoder, config: EngineConfig, max_tokens: int, progress: Progress) -> Analysis:
+    """With `config.fit_memory`, the pool is sized from the log."""
+    for request in log.requests:
+        if request.output:
+            encoder.notes.add(_OWN_REPLIES, request.place)
+    measured: dict[int, Measured] = {}
+    with EngineProcess() as process:
+        encoder.load()
+        prompts = list(encoder.encode_all([replace(request, output=None) for request in log.requests]))
+        if config.fit_memory:
+            context = encoder.tokenizer.spec.context_length
+            usable = [p for p in prompts if isinstance(p, Encoded) and p.num_tokens <= (context or p.num_tokens)]
+            config = replace(config, num_blocks=blocks_to_keep_all(usable, config.block_size, max_tokens))
+        run = MeasuredRun(process, config, max_tokens, lambda event: progress(loading_text(event)))
+        for at, prompt in enumerate(prompts):
+            progress(f"Running {at + 1:,} of {len(prompts):,}")
+            if isinstance(prompt, Encoded):
+                try:
+                    measured[prompt.index] = run.serve(prompt)
+                except RequestError as error:
+                    prompts[at] = Skipped(prompt.request.place, str(error))
+    cache = CacheOptions("vllm", config.block_size, run.info.num_blocks)
+    analysis = analyse(log, encoder, prompts, cache, measured, progress)
+    if config.fit_memory and analysis.evictions:
+        analysis.warnings.append(
+            f"Memory allowed a pool of {run.info.num_blocks:,} blocks, and this log needs {config.num_blocks:,} to "
+            "keep everything, so the rate may be below an unlimited cache's."
+        )
+    return replace(analysis, engine=run.info, failure=run.failure)
 
 
 def blocks_to_keep_all(prompts: Sequence[Encoded], block_size: int, max_tokens: int) -> int:
@@ -34,7 +73,6 @@ class MeasuredRun:
         max_tokens: int,
         on_loading: Callable[[ev.Loading], None],
     ) -> None:
-        self.evictions = 0
         self.failure: str | None = None
         self._process = process
         self._sampling = SamplingParams(max_tokens=max_tokens)
@@ -45,7 +83,7 @@ class MeasuredRun:
                 on_loading(event)
         self.info = event
 
-    def serve(self, prompt: Encoded) -> Served:
+    def serve(self, prompt: Encoded) -> Measured:
         """Once the engine has ended, each request is refused, so that what was measured is still reported."""
         if self.failure:
             raise RequestError("Not run, as the engine had ended.")
@@ -57,7 +95,7 @@ class MeasuredRun:
             self.failure = f"At {prompt.request.place}: {error}"
             raise RequestError(str(error)) from error
 
-    def _serve(self, prompt: Encoded) -> Served:
+    def _serve(self, prompt: Encoded) -> Measured:
         self._process.send(prompt.submit(prompt.index, self._sampling, self.info.model))
         cached_tokens, ttft_ms = 0, None
         while not isinstance(event := next(self._events), ev.RequestFinished):
@@ -65,11 +103,9 @@ class MeasuredRun:
                 cached_tokens = event.cached_tokens
             elif isinstance(event, ev.TokenGenerated) and ttft_ms is None:
                 ttft_ms = event.elapsed_ms
-            elif isinstance(event, ev.BlocksEvicted):
-                self.evictions += len(event.blocks)
         if ttft_ms is None:
             raise RequestError(event.message)
-        return Served(cached_tokens, ttft_ms)
+        return Measured(cached_tokens, ttft_ms)
 
     def _receive(self) -> Iterator[ev.Event]:
         while True:

@@ -1,22 +1,34 @@
 """What an analysis found."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from engine import events as ev
+from inspector.analysis.capacity import Capacity
 from inspector.analysis.first_token import is_hit
-from inspector.analysis.leading_miss import LeadingMiss
+from inspector.analysis.ledger import Ledger, total
 from inspector.analysis.replay import CacheOptions
 from inspector.analysis.shared_prefixes import SharedPrefix
+from inspector.diagnosis.cause import Cause, Kind
+from inspector.diagnosis.diagnoser import Diagnosis
 from inspector.logs.encoded import Encoded
-from inspector.logs.request import Input, Skipped
+from inspector.logs.request import Input, Request, Skipped
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
     prompt: Encoded
+    replica: int
     cached_tokens: int
-    leading_miss: LeadingMiss | None
+    # Long enough to hit, and its first block did not.
+    leading_miss: bool
+    ledger: Ledger
+    diagnosis: Diagnosis
+    evicted_by: int | None
     ttft_ms: float | None
+    # What cost it most, of the causes that something can be done about.
+    cause: Kind | None = None
 
     @property
     def index(self) -> int:
@@ -27,9 +39,53 @@ class Outcome:
         return self.prompt.num_tokens
 
     @property
+    def early_break(self) -> bool:
+        """Its match ends near the front, although most of what follows has been sent before."""
+        rest = self.prompt_tokens - self.cached_tokens
+        return 0 < self.cached_tokens <= self.prompt_tokens / 4 and self.ledger.prompt_changed >= rest / 2
+
+    @property
     def reported(self) -> int | None:
         """The cached tokens that the server itself counted."""
         return self.prompt.request.reported_cached_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    cause: Cause
+    # The tokens that it cost each request, by index.
+    losses: Mapping[int, int]
+    # None for what concerns the whole cache.
+    application: int | None
+    # The requests that the evidence is quoted from.
+    quoted: tuple[int, ...] = ()
+    # Figures that the advice rests on, as a sentence.
+    detail: str = ""
+    hit_rate_after_fix: float | None = None
+
+    @property
+    def lost_tokens(self) -> int:
+        return sum(self.losses.values())
+
+    @property
+    def examples(self) -> list[int]:
+        return sorted(index for index, _ in Counter(self.losses).most_common(3))
+
+
+@dataclass(frozen=True, slots=True)
+class RouterResult:
+    name: str
+    hit_rate: float
+    # The share of all requests that its busiest replica gets.
+    busiest: float
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    salt: str | None
+    requests: int
+    prompt_tokens: int
+    cached_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,14 +109,22 @@ class Analysis:
     by_time: bool
     # By index, in input order.
     outcomes: dict[int, Outcome]
+    evictions: int
     shared_prefixes: list[SharedPrefix]
+    capacity: Capacity
+    routers: list[RouterResult]
+    # Largest loss first.
+    findings: list[Finding]
+    # With every repair of the prompts made: the rate, and the requests that changed.
+    hit_rate_after_fixes: float | None
+    repaired: dict[int, Request]
+    # Pairs of requests: one that hit, and the one of another user whose text it hit.
+    exposures: list[tuple[int, int]]
     skipped: list[Skipped]
-    warnings: list[str]
     estimated: bool
-    evictions: int = 0
-    # The engine that ran the log, if one did.
+    warnings: list[str] = field(default_factory=list)
+    # The engine that ran the log, if one did, and why it ended before the log did.
     engine: ev.Ready | None = None
-    # Why it ended before the log did.
     failure: str | None = None
 
     @property
@@ -76,8 +140,27 @@ class Analysis:
         return self.cached_tokens / self.prompt_tokens
 
     @property
+    def ledger(self) -> Ledger:
+        return total(outcome.ledger for outcome in self.outcomes.values())
+
+    @property
     def leading_misses(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes.values() if outcome.leading_miss]
+
+    @property
+    def early_breaks(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes.values() if outcome.early_break]
+
+    def tenants(self) -> list[Tenant]:
+        """Most tokens first. Empty for a log without salts."""
+        groups: dict[str | None, list[Outcome]] = {}
+        for outcome in self.outcomes.values():
+            groups.setdefault(outcome.prompt.request.salt, []).append(outcome)
+        tenants = [
+            Tenant(salt, len(group), sum(o.prompt_tokens for o in group), sum(o.cached_tokens for o in group))
+            for salt, group in groups.items()
+        ]
+        return sorted(tenants, key=lambda tenant: -tenant.prompt_tokens) if any(groups) else []
 
     def comparison(self) -> Comparison | None:
         pairs = [(outcome, outcome.reported) for outcome in self.outcomes.values() if outcome.reported is not None]

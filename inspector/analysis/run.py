@@ -1,20 +1,26 @@
-"""An analysis from start to end: encode the log, serve each prompt, and sum up."""
+"""An analysis from start to end: encode the log, replay it, diagnose each prompt, and try the fixes."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from engine import events as ev
-from engine.cache.keys import KeyChain
-from engine.config import EngineConfig
+from engine.cache.keys import matchable_blocks
 from engine.errors import RequestError, UserError
-from inspector.analysis.leading_miss import LeadingBlocks
-from inspector.analysis.replay import CacheOptions, Replay, Served
-from inspector.analysis.result import Analysis, Outcome
+from inspector.analysis.cache_findings import cache_findings, short_prefix_tokens
+from inspector.analysis.capacity import capacity
+from inspector.analysis.exposure import exposures
+from inspector.analysis.ledger import ledgers
+from inspector.analysis.prompt_findings import prompt_findings
+from inspector.analysis.repairs import Workshop
+from inspector.analysis.replay import CacheOptions, job_of, replay
+from inspector.analysis.result import Analysis, Finding, Outcome, RouterResult
+from inspector.analysis.routing import ROUTERS, Job
 from inspector.analysis.shared_prefixes import PrefixCounter
+from inspector.diagnosis.cause import Kind
+from inspector.diagnosis.diagnoser import Diagnoser, Diagnosis
 from inspector.logs.encoded import Encoded
 from inspector.logs.encoder import Encoder, TextOptions
 from inspector.logs.request import Caveat, Log, Skipped
-from inspector.wording import loading_text
 
 Progress = Callable[[str], None]
 
@@ -23,92 +29,59 @@ _OTHER_LENGTH = Caveat(
     "The server counted another number of prompt tokens than we do, so its tokenizer or template differs, or the "
     "prompt changed on its way there. Pass its --model or --chat-template."
 )
-_OWN_REPLIES = Caveat("--engine generates its own replies, so the logged ones are not cached.", estimate=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Measured:
+    """What a model's run gave for one request."""
+
+    cached_tokens: int
+    ttft_ms: float
 
 
 def predict(log: Log, encoder: Encoder, cache: CacheOptions, progress: Progress = lambda _: None) -> Analysis:
     """Replay the log on a cache. Loads no weights."""
-    replay = Replay(cache)
     # A wrong name is an error even where the log holds only token ids.
     if encoder.options != TextOptions():
         encoder.load()
-
-    def serve(prompt: Encoded, chain: KeyChain) -> Served:
-        served = replay.serve(prompt, chain)
-        _check_context(prompt, encoder)
-        return served
-
-    analysis = _serve_all(log, encoder, encoder.encode_all(log.requests), cache, serve, progress)
-    return replace(analysis, evictions=replay.evictions)
+    return analyse(log, encoder, encoder.encode_all(log.requests), cache, {}, progress)
 
 
-def measure(
-    log: Log, encoder: Encoder, config: EngineConfig, max_tokens: int, progress: Progress = lambda _: None
-) -> Analysis:
-    """Run the log through the model. With `config.fit_memory`, the pool is sized from the log."""
-    # Here, so that a replay does not pay for importing ZeroMQ.
-    from engine.process.parent import EngineProcess
-    from inspector.analysis.measure import MeasuredRun, blocks_to_keep_all
-
-    def on_loading(event: ev.Loading) -> None:
-        progress(loading_text(event))
-
-    def serve(prompt: Encoded, _: KeyChain) -> Served:
-        if prompt.request.output:
-            encoder.notes.add(_OWN_REPLIES, prompt.request.place)
-        return run.serve(prompt)
-
-    with EngineProcess() as process:
-        encoder.load()
-        prompts = list(encoder.encode_all(log.requests))
-        if config.fit_memory:
-            context = encoder.tokenizer.spec.context_length
-            usable = [p for p in prompts if isinstance(p, Encoded) and p.num_tokens <= (context or p.num_tokens)]
-            config = replace(config, num_blocks=blocks_to_keep_all(usable, config.block_size, max_tokens))
-        run = MeasuredRun(process, config, max_tokens, on_loading)
-        cache = CacheOptions("vllm", config.block_size, run.info.num_blocks)
-        analysis = _serve_all(log, encoder, prompts, cache, serve, progress)
-    if config.fit_memory and run.evictions:
-        analysis.warnings.append(
-            f"Memory allowed a pool of {run.info.num_blocks:,} blocks, and this log needs {config.num_blocks:,} to "
-            "keep everything, so the rate may be below an unlimited cache's."
-        )
-    return replace(analysis, evictions=run.evictions, engine=run.info, failure=run.failure)
-
-
-def _serve_all(
+def analyse(
     log: Log,
     encoder: Encoder,
     prompts: Iterable[Encoded | Skipped],
     cache: CacheOptions,
-    serve: Callable[[Encoded, KeyChain], Served],
+    measured: Mapping[int, Measured],
     progress: Progress,
 ) -> Analysis:
-    outcomes: dict[int, Outcome] = {}
-    skipped = list(log.skipped)
-    leading, prefixes = LeadingBlocks(cache.block_size), PrefixCounter()
-    for done, prompt in enumerate(prompts):
-        progress(f"Request {done + 1:,} of {len(log.requests):,}")
-        if isinstance(prompt, Skipped):
-            skipped.append(prompt)
-            continue
-        chain = prompt.chain(cache.block_size)
-        prompt_blocks = len(chain.keys)
-        try:
-            served = serve(prompt, chain)
-        except RequestError as error:
-            skipped.append(Skipped(prompt.request.place, str(error)))
-            continue
-        if prompt.request.reported_prompt_tokens not in (None, prompt.num_tokens):
-            encoder.notes.add(_OTHER_LENGTH, prompt.request.place)
-        first_block = chain.block_tokens(0) if chain.keys else ()
-        miss = leading.explain(chain.root, first_block, prompt.num_tokens, served.cached_tokens)
-        leading.cached(prompt.index, chain.root, first_block)
-        prefixes.add(prompt.index, chain.keys[:prompt_blocks])
-        outcomes[prompt.index] = Outcome(prompt, served.cached_tokens, miss, served.ttft_ms)
-    if not outcomes:
-        first = skipped[len(log.skipped)]
-        raise UserError(f"No request could be used. {first.place}: {first.reason}")
+    jobs, diagnoses, skipped = _admit(log, encoder, prompts, cache, progress)
+    progress("Replaying")
+    size, run = cache.block_size, replay(jobs, cache)
+    cached = [measured[job.prompt.index].cached_tokens for job in jobs] if measured else run.cached_tokens
+    outcomes = [
+        Outcome(
+            prompt=job.prompt,
+            replica=run.routes[at],
+            cached_tokens=cached[at],
+            leading_miss=not cached[at] and matchable_blocks(job.prompt.num_tokens, size) > 0,
+            ledger=ledger,
+            diagnosis=diagnoses[at],
+            evicted_by=run.evictors[at] if ledger.evicted else None,
+            ttft_ms=measured[job.prompt.index].ttft_ms if measured else None,
+        )
+        for at, (job, ledger) in enumerate(zip(jobs, ledgers(jobs, run.routes, cached, diagnoses, size), strict=True))
+    ]
+    prefixes = PrefixCounter()
+    for job in jobs:
+        prefixes.add(job.prompt.index, job.chain.keys[: job.prompt.num_tokens // size])
+    curve, routers = capacity(jobs, run.routes, cache), _routers(jobs, cache)
+
+    progress("Trying fixes")
+    workshop = Workshop(jobs, [diagnosis.application for diagnosis in diagnoses], encoder, cache)
+    findings, after_fixes, repaired = prompt_findings(outcomes, workshop)
+    findings += cache_findings(outcomes, jobs, cache, curve, routers)
+    findings.sort(key=lambda finding: -finding.lost_tokens)
     files = [given.file for given in log.inputs]
     return Analysis(
         model=encoder.options.model_name,
@@ -116,15 +89,72 @@ def _serve_all(
         cache=cache,
         inputs=log.inputs,
         by_time=log.by_time,
-        outcomes=dict(sorted(outcomes.items())),
+        outcomes={o.index: o for o in sorted(_with_causes(outcomes, findings, size), key=lambda o: o.index)},
+        evictions=run.evictions,
         shared_prefixes=prefixes.most_shared(_SHARED_PREFIXES),
+        capacity=curve,
+        routers=routers,
+        findings=findings,
+        hit_rate_after_fixes=after_fixes,
+        repaired=repaired,
+        exposures=exposures(outcomes, jobs, size, encoder.quote),
         skipped=sorted(skipped, key=lambda skip: (files.index(skip.place.file), skip.place.line)),
-        warnings=encoder.notes.warnings(),
         estimated=encoder.notes.estimated,
+        warnings=encoder.notes.warnings(),
     )
 
 
-def _check_context(prompt: Encoded, encoder: Encoder) -> None:
+def _admit(
+    log: Log, encoder: Encoder, prompts: Iterable[Encoded | Skipped], cache: CacheOptions, progress: Progress
+) -> tuple[list[Job], list[Diagnosis], list[Skipped]]:
+    jobs, diagnoses, skipped = [], [], []
+    diagnoser = Diagnoser(encoder.quote)
+    for done, prompt in enumerate(prompts):
+        progress(f"Request {done + 1:,} of {len(log.requests):,}")
+        if isinstance(prompt, Skipped):
+            skipped.append(prompt)
+            continue
+        try:
+            job = job_of(prompt, cache)
+        except RequestError as error:
+            skipped.append(Skipped(prompt.request.place, str(error)))
+            continue
+        _check_length(prompt, encoder)
+        diagnoses.append(diagnoser.observe(prompt))
+        jobs.append(replace(job, conversation=diagnoses[-1].conversation))
+    if not jobs:
+        raise UserError(f"No request could be used. {skipped[0].place}: {skipped[0].reason}")
+    return jobs, diagnoses, log.skipped + skipped
+
+
+def _routers(jobs: Sequence[Job], cache: CacheOptions) -> list[RouterResult]:
+    tokens, results = sum(job.prompt.num_tokens for job in jobs), []
+    for name in ROUTERS if cache.replicas > 1 else ():
+        run = replay(jobs, replace(cache, router=name))
+        results.append(
+            RouterResult(name, sum(run.cached_tokens) / tokens, max(Counter(run.routes).values()) / len(jobs))
+        )
+    return results
+
+
+def _with_causes(outcomes: Sequence[Outcome], findings: Sequence[Finding], block_size: int) -> list[Outcome]:
+    """What the cache did is certain. A change in the prompt is named only where a finding bears it out."""
+    losses: dict[int, Counter[Kind]] = {}
+    for outcome in outcomes:
+        ledger = outcome.ledger
+        losses[outcome.index] = Counter({"eviction": ledger.evicted, "routing": ledger.other_replica})
+        losses[outcome.index].update(
+            {"isolation": ledger.isolated, "short_prefix": short_prefix_tokens(outcome, block_size)}
+        )
+    for finding in findings:
+        for index, tokens in finding.losses.items():
+            losses[index][finding.cause.kind] = max(losses[index][finding.cause.kind], tokens)
+    return [replace(o, cause=next((kind for kind, _ in (+losses[o.index]).most_common(1)), None)) for o in outcomes]
+
+
+def _check_length(prompt: Encoded, encoder: Encoder) -> None:
+    if prompt.request.reported_prompt_tokens not in (None, prompt.num_tokens):
+        encoder.notes.add(_OTHER_LENGTH, prompt.request.place)
     # Logged ids may come from any model, so the default one's context says nothing about them.
     if encoder.tokenizes(prompt.request) or encoder.options.names_tokenizer:
         context = encoder.tokenizer.spec.context_length

@@ -1,150 +1,168 @@
 """`prefix-inspect analyze`."""
 
-import contextlib
 import json
+import re
 import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from engine.config import DEFAULT_MODEL
 from engine.errors import UserError
-from inspector.cli import options
+from inspector.cli import options, outputs, replaying
 
 if TYPE_CHECKING:
     from inspector.analysis.result import Analysis
-    from inspector.logs.encoder import Encoder
-    from inspector.logs.request import Log
+    from inspector.report.gates import Report
 
-CACHES = ("vllm", "vllm-0.23", "radix")
-_PIPED_WIDTH = 110
+_GATE_FAILED = 1
+_TOLERANCE = 0.01
+
+
+def _rate(_: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    found = re.fullmatch(r"([0-9]*\.?[0-9]+) ?(%?)", text.strip())
+    rate = float(found[1]) / (100 if found[2] else 1) if found else 2
+    if rate > 1:
+        raise click.BadParameter(f"'{text}' is not a rate. Write it as 0.8 or 80%.", param=parameter)
+    return rate
 
 
 @click.command()
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
-@options.shared(default_pool="unlimited")
-@click.option("--cache", type=click.Choice(CACHES), default="vllm", help="Whose rules to follow.  [default: vllm]")
+@replaying.replay_options
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--per-request", metavar="OUT.jsonl", help="Write one line for each request.")
-@click.option("--strict", is_flag=True, help="Exit with 2 if any record is skipped.")
+@click.option("--html", metavar="OUT.html", help="Write the report as one self-contained page.")
+@click.option("--write-fixed", metavar="OUT.jsonl", help="Write the log with its repairs made.")
+@click.option("--strict", is_flag=True, help="Exit with 2 if any record is skipped. A gate implies it.")
+@click.option("--fail-under", metavar="RATE", callback=_rate, help="Exit with 1 below this hit rate: 0.8 or 80%.")
+@click.option("--baseline", metavar="REPORT.json", help="Exit with 1 if the hit rate is below this report's.")
+@click.option("--tolerance", metavar="RATE", callback=_rate, help="How far below it may be.  [default: 1%]")
 @click.option("--engine", "use_engine", is_flag=True, help="Run the real model, and measure first-token times.")
 @options.count_option("--max-tokens", "Tokens that --engine generates.  [default: 1]", 1)
 def analyze(
     files: tuple[str, ...],
     cache: str,
+    replicas: int,
+    router: str | None,
+    redact: bool,
+    everything: bool,
     as_json: bool,
     per_request: str | None,
+    html: str | None,
+    write_fixed: str | None,
     strict: bool,
+    fail_under: float | None,
+    baseline: str | None,
+    tolerance: float | None,
     use_engine: bool,
     max_tokens: int,
     **given: Any,
 ) -> None:
-    """Replay a request log on the cache, and report its hits and misses.
+    """Replay a request log on the cache, and say why it misses and what would fix it.
 
     The format is detected. FILE may be gzipped, or - for standard input.
 
     \b
     Examples:
       prefix-inspect analyze prompts.jsonl
-      prefix-inspect analyze prompts.jsonl --num-blocks 2048 --json
-      prefix-inspect analyze prompts.jsonl --engine
+      prefix-inspect analyze prompts.jsonl --num-blocks 2048 --replicas 4
+      prefix-inspect analyze prompts.jsonl --write-fixed fixed.jsonl --html report.html
+      prefix-inspect analyze prompts.jsonl --fail-under 80%
     """
-    from inspector.analysis.run import measure
     from inspector.cli.progress import progress_line
     from inspector.logs.encoder import Encoder
-    from inspector.report.as_json import summary
+    from inspector.report import as_json as json_report
+    from inspector.report.disclosure import Disclosure
+    from inspector.report.gates import load_baseline
 
     shared = options.Shared(**given)
-    if not use_engine and (max_tokens, shared.device) != (1, "auto"):
-        raise click.UsageError("--max-tokens and --device need --engine: a replay runs no model.")
-    if not use_engine and shared.dtype != "auto" and shared.cache_memory is None:
-        raise click.UsageError("--dtype needs --engine or --cache-memory: it does not change what hits.")
-    if use_engine and cache != "vllm":
-        raise click.UsageError(f"The engine follows vLLM's current rules. Leave out --engine to replay on {cache}.")
-    if per_request:
-        _check_output(Path(per_request), files)
+    if max_tokens != 1 and not use_engine:
+        raise click.UsageError("--max-tokens needs --engine: a replay runs no model.")
+    if use_engine and (cache, replicas, router) != ("vllm", 1, None):
+        raise click.UsageError(
+            "The engine is one replica under vLLM's current rules. Leave out --engine to replay others."
+        )
+    if tolerance is not None and not baseline:
+        raise click.UsageError("--tolerance needs --baseline.")
+    if redact and write_fixed:
+        raise click.UsageError("--write-fixed writes prompts, which --redact leaves out. Pass one.")
+    written = {"--per-request": per_request, "--html": html, "--write-fixed": write_fixed}
+    outputs.check_outputs(written, (*files, baseline, shared.chat_template))
+    earlier = load_baseline(baseline) if baseline else None
+
     with progress_line() as progress:
         progress("Reading the log")
         log = shared.read(files)
         progress("Loading the tokenizer")
         encoder = Encoder(shared.text(), log, use_server_ids=not use_engine)
         if use_engine:
+            from inspector.analysis.measure import measure
+
             analysis = measure(log, encoder, shared.engine_config(log), max_tokens, progress)
         else:
-            analysis = _predict(log, encoder, shared, cache, progress)
+            analysis = replaying.predict(log, encoder, shared, (cache, replicas, router), progress)
+
+    shown = Disclosure(encoder.quote, redact)
+    summary = json_report.summary(analysis, shown)
     if per_request:
-        _write_per_request(Path(per_request), analysis)
+        outputs.write(per_request, (json.dumps(line) + "\n" for line in json_report.per_request(analysis)))
+    if html:
+        from inspector.report.as_html import page
+
+        outputs.write(html, [page(analysis, shown)])
+    if write_fixed:
+        _write_fixed(write_fixed, analysis)
     if as_json:
-        click.echo(json.dumps(summary(analysis), indent=2))
+        click.echo(json.dumps(summary, indent=2))
     else:
-        _print(analysis, encoder)
-    _warn(analysis, as_json, strict)
+        from inspector.report.terminal import print_report
+
+        print_report(replaying.console(), analysis, shown, everything=everything)
+
+    skipped = [replace(skip, reason=shown.reason(skip)) for skip in analysis.skipped]
+    gated = fail_under is not None or earlier is not None
+    _finish(replace(analysis, skipped=skipped), strict or gated, listed=not as_json and sys.stdout.isatty())
+    _gate(summary, fail_under, earlier, _TOLERANCE if tolerance is None else tolerance)
 
 
-def _predict(
-    log: "Log", encoder: "Encoder", shared: options.Shared, rules: str, progress: Callable[[str], None]
-) -> "Analysis":
-    from inspector.analysis.replay import CacheOptions
-    from inspector.analysis.run import predict
-    from inspector.analysis.sizing import blocks_in
+def _write_fixed(name: str, analysis: "Analysis") -> None:
+    from inspector.logs.writer import record
+    from inspector.wording import count
 
-    block_size, num_blocks = shared.block_size_for(log), shared.num_blocks
-    warnings: list[str] = []
-    if shared.cache_memory is not None:
-        model = shared.model or shared.tokenizer or DEFAULT_MODEL
-        num_blocks, warnings = blocks_in(shared.cache_memory, model, shared.dtype, block_size, rules)
-        if not encoder.options.names_tokenizer:
-            warnings.append(f"--cache-memory is counted in blocks of {model}, which are small. Pass your --model.")
-    analysis = predict(log, encoder, CacheOptions(rules, block_size, num_blocks), progress)
-    analysis.warnings.extend(warnings)
-    return analysis
+    requests = [analysis.repaired.get(index, outcome.prompt.request) for index, outcome in analysis.outcomes.items()]
+    outputs.write(name, (json.dumps(record(r), ensure_ascii=False) + "\n" for r in requests), private=True)
+    left_out = f" The {count(len(analysis.skipped), 'skipped record')} are not in it." if analysis.skipped else ""
+    click.echo(
+        f"Wrote {count(len(requests), 'request')}, {len(analysis.repaired):,} of them repaired.{left_out}", err=True
+    )
 
 
-def _check_output(path: Path, inputs: Sequence[str]) -> None:
-    """Before the work, which with --engine can be long."""
-    if path.is_dir() or str(path) == "-" or not path.parent.is_dir():
-        raise UserError(f"Cannot write {path}. Give --per-request a file name in a folder that exists.")
-    for file in inputs:
-        with contextlib.suppress(OSError):
-            if path.samefile(file):
-                raise UserError(f"--per-request would overwrite the log {file}. Choose another name.")
+def _finish(analysis: "Analysis", strict: bool, listed: bool) -> None:
+    """`listed` is whether the user has just seen the skipped records."""
+    from inspector.wording import skipped_text
 
-
-def _write_per_request(path: Path, analysis: "Analysis") -> None:
-    from inspector.report.as_json import per_request
-
-    try:
-        with path.open("w", encoding="utf-8") as out:
-            out.writelines(json.dumps(line) + "\n" for line in per_request(analysis))
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
-
-
-def _print(analysis: "Analysis", encoder: "Encoder") -> None:
-    import io
-
-    from rich.console import Console
-
-    from inspector.report.terminal import print_report
-
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    console = Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH, highlight=False)
-    print_report(console, analysis, encoder.quote)
-
-
-def _warn(analysis: "Analysis", as_json: bool, strict: bool) -> None:
-    from inspector.wording import skipped_text, visible
-
-    warnings = list(analysis.warnings)
-    # In a terminal, the report has just listed them.
-    if analysis.skipped and not strict and (as_json or not sys.stdout.isatty()):
-        warnings.append(skipped_text(analysis.skipped))
-    for warning in warnings:
-        click.echo(f"{click.style('Warning:', fg='yellow')} {visible(warning)}", err=True)
+    replaying.warn(analysis.warnings)
     if analysis.failure:
         raise UserError(analysis.failure)
     if analysis.skipped and strict:
-        raise UserError(f"--strict: {skipped_text(analysis.skipped)}")
+        raise UserError(f"--strict, or a gate, allows no bad record. {skipped_text(analysis.skipped)}")
+    if analysis.skipped and not listed:
+        replaying.warn([skipped_text(analysis.skipped)])
+
+
+def _gate(summary: dict[str, Any], least: float | None, baseline: "Report | None", tolerance: float) -> None:
+    import msgspec
+
+    from inspector.report import gates
+
+    now = msgspec.convert(summary, gates.Report)
+    failures = [] if least is None else list(gates.under(now, least))
+    if baseline:
+        replaying.warn(gates.other_settings(now, baseline))
+        failures += gates.regressions(now, baseline, tolerance)
+    if failures:
+        click.echo(click.style("Gate failed: ", fg="red") + "\n".join(failures), err=True)
+        sys.exit(_GATE_FAILED)

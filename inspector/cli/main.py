@@ -7,6 +7,7 @@ import click
 
 from engine.errors import UserError
 from inspector.cli.analyze import analyze
+from inspector.cli.explain import explain
 from inspector.cli.watch import dashboard_options, watch
 
 
@@ -53,4 +54,5 @@ def main(ctx: click.Context, /, **options: Any) -> None:
 
 
 main.add_command(analyze)
+main.add_command(explain)
 main.add_command(watch)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from engine import events as ev
-from inspector.analysis.leading_miss import LeadingMiss
+from inspector.live.leading_miss import LeadingMiss
 
 # "lost" is a request that ended while its events were not reaching us.
 Status = Literal["queued", "prefill", "decoding", "preempted", "lost"] | ev.FinishReason

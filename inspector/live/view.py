@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from engine import events as ev
 from inspector.analysis.first_token import is_hit
-from inspector.analysis.leading_miss import FirstBlock, LeadingBlocks
 from inspector.live.blocks import BlockView
+from inspector.live.leading_miss import FirstBlock, LeadingBlocks
 from inspector.live.prompts import PromptView
 
 # Older prompts and journal entries are forgotten; the totals still count them.

@@ -1,5 +1,6 @@
 """From requests to the token ids that a server would see."""
 
+import copy
 import os
 from array import array
 from collections.abc import Iterator, Sequence
@@ -77,6 +78,16 @@ class Encoder:
         """Whether its ids come from our tokenizer."""
         return isinstance(request.prompt, Chat | Text) and not (request.server_ids and self._use_server_ids)
 
+    def can_tokenize(self, request: Request) -> bool:
+        """Whether our tokenizer would give ids that fit with its own."""
+        return self.tokenizes(request) or self._has_tokenizer_of(request)
+
+    def for_repairs(self) -> "Encoder":
+        """The same encoder, whose notes are not the log's."""
+        other = copy.copy(self)
+        other.notes = Notes()
+        return other
+
     def encode(self, request: Request) -> Encoded:
         result = next(self.encode_all([request]))
         if isinstance(result, Skipped):
@@ -103,7 +114,7 @@ class Encoder:
         if isinstance(request.prompt, Hashes):
             return "hash ids " + " ".join(map(str, request.prompt.ids[start // step : -(-end // step)]))
         # Logged ids may come from any model. Through another's tokenizer they would read as nonsense.
-        if self.tokenizes(request) or self._has_tokenizer_of(request):
+        if self.can_tokenize(request):
             return self.tokenizer.decode(prompt.ids[start:end])
         if isinstance(request.prompt, Text):
             text = request.prompt.text
@@ -178,7 +189,7 @@ class Encoder:
     def _with_reply(
         self, request: Request, prompt: str | Sequence[int], reply: Reply, template: ChatTemplate | None
     ) -> _Draft:
-        if not (self.tokenizes(request) or self._has_tokenizer_of(request)):
+        if not self.can_tokenize(request):
             raise RequestError("It is text and the prompt is token ids: pass the --model that they came from.")
         chat, message = request.prompt, reply.message
         only_text = not any(message.get(key) for key in ("tool_calls", "reasoning", "reasoning_content", "thinking"))

@@ -16,6 +16,9 @@ class Place:
         return f"{self.file}:{self.line}"
 
 
+# The key under which a message keeps the path of its text in the record, as in `system` or `input[2].content`.
+LOGGED_AT = "logged_at"
+
 # The place of a request that comes from no file.
 TYPED = Place("typed", 0)
 
@@ -66,6 +69,9 @@ class Request:
     model: str | None = None
     adapter: str | None = None
     salt: str | None = None
+    # Neither partitions the cache. A sticky router goes by them.
+    user: str | None = None
+    session: str | None = None
     # Unix seconds, or seconds from any start.
     time: float | None = None
     output: Reply | Tokens | None = None

@@ -1,73 +1,43 @@
-"""The report for a person. Everything from a log goes through `visible` and is printed as Text, never as markup."""
+"""The report for a person: the answer first, then what it rests on."""
 
-import heapq
-from collections.abc import Callable, Iterator
 from statistics import median
 
-from rich.console import Console, RenderableType
-from rich.padding import Padding
-from rich.table import Table
+from rich.console import Console
 from rich.text import Text
 
 from inspector.analysis.first_token import HIT_DEFINITION
-from inspector.analysis.result import Analysis, Outcome
-from inspector.logs.encoded import Encoded
-from inspector.logs.format_names import TITLES
-from inspector.report.as_json import HIT_RATE_DEFINITION
-from inspector.wording import block_bar, count, milliseconds, miss_label, tenant_name, visible
+from inspector.analysis.result import Analysis
+from inspector.report import listings, prose
+from inspector.report.disclosure import Disclosure
+from inspector.report.layout import Section, evidence_table, indented, note, print_sections, share_bar, table, title
+from inspector.wording import count, milliseconds
 
-# A prompt's tokens from one position to another, as text.
-Quote = Callable[[Encoded, int, int], str]
-
-# A log of up to this many prompts is listed whole.
-_WHOLE_LOG = 24
-_ROWS = 12
-_DIFFERENCES = 5
-_BAR_WIDTH = 30
-_QUOTED_TOKENS = 60
-_MISS_LEGEND = {
-    "unseen": "no earlier prompt began with this block",
-    "evicted": "an earlier prompt did, but the block was evicted",
-    "tenant": "an earlier prompt did, but for another tenant, model or adapter",
-}
+_FINDINGS = 5
+_SETTINGS_LINES = 8
+_CURVE_HEIGHT = 4
+_LEDGER_STYLES = {"first_seen": "blue", "block_rounding": "dim"}
 
 
-def print_report(console: Console, analysis: Analysis, quote: Quote) -> None:
+def print_report(console: Console, analysis: Analysis, shown: Disclosure, *, everything: bool = False) -> None:
     sections = (
         _headline(analysis),
-        _against_server(analysis),
-        _shared_prefixes(analysis, quote),
-        _matched_blocks(analysis, console.width),
-        _leading_misses(analysis, quote),
-        _skipped(analysis),
+        _findings(analysis, shown, everything),
+        _ledger(analysis),
+        _exposure(analysis),
+        listings.against_server(analysis),
+        _capacity(analysis),
+        _routers(analysis),
+        listings.tenants(analysis, shown, everything),
+        listings.shared_prefixes(analysis, shown, everything),
+        listings.matched_blocks(analysis, everything, console.width),
+        listings.leading_misses(analysis, shown, everything),
+        listings.skipped(analysis, shown, everything),
+        _method(analysis, everything),
     )
-    for number, section in enumerate(filter(None, map(list, sections))):
-        if number:
-            console.print()
-        for part in section:
-            # Rich pads lines to the full width, which only litters a pipe.
-            for line in console.render_lines(part, pad=False):
-                text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
-                text.rstrip()
-                console.print(text, soft_wrap=True)
+    print_sections(console, sections)
 
 
-def _title(title: str, aside: str = "") -> Text:
-    return Text.assemble((title, "bold"), (f"  {aside}", "dim"))
-
-
-def _note(text: str) -> Padding:
-    return Padding(Text(text, "dim"), (0, 0, 0, 2))
-
-
-def _table(*numbers: str, expand: bool = False) -> Table:
-    table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2), expand=expand)
-    for header in numbers:
-        table.add_column(header, justify="right", no_wrap=True)
-    return table
-
-
-def _headline(analysis: Analysis) -> Iterator[RenderableType]:
+def _headline(analysis: Analysis) -> Section:
     yield Text.assemble(
         (f"Hit rate {analysis.hit_rate:.1%}", "bold"),
         (" (an estimate)" if analysis.estimated else "", "yellow"),
@@ -75,142 +45,104 @@ def _headline(analysis: Analysis) -> Iterator[RenderableType]:
         f"in {count(len(analysis.outcomes), 'request')}",
         (f", {len(analysis.skipped):,} skipped" if analysis.skipped else "", "yellow"),
     )
+    yield Text(prose.verdict(analysis), "yellow" if analysis.findings else "green")
     if analysis.engine:
         times = {"hit": analysis.first_token_times(hit=True), "miss": analysis.first_token_times(hit=False)}
         medians = [f"{kind} {milliseconds(median(ms))} (of {len(ms):,})" for kind, ms in times.items() if ms]
         yield Text.assemble(("First token", "bold"), f"  median {', '.join(medians)}", (f"; {HIT_DEFINITION}", "dim"))
-    yield _note(f"The rate is {HIT_RATE_DEFINITION}.")
-    pool = "unlimited blocks" if analysis.cache.num_blocks is None else count(analysis.cache.num_blocks, "block")
-    facts = [f"{analysis.cache.rules} cache", f"{pool} of {count(analysis.cache.block_size, 'token')}"]
-    if analysis.cache.num_blocks is not None:
-        facts.append(f"{analysis.evictions:,} evicted")
-    facts.append("in time order" if analysis.by_time else "in file order")
-    yield _note(" · ".join(facts))
-    if engine := analysis.engine:
-        yield _note(f"Measured with {visible(engine.model)} on {engine.device} in {engine.dtype}.")
-    elif analysis.tokenizer:
-        yield _note(f"Tokenized with {visible(analysis.tokenizer)}.")
-    for given in analysis.inputs[:_ROWS]:
-        taken = [TITLES[name] + (f" ({n:,})" if len(given.formats) > 1 else "") for name, n in given.formats.items()]
-        yield _note(f"Read {visible(given.file)} as {' and '.join(taken) or 'holding no request'}.")
-    if len(analysis.inputs) > _ROWS:
-        yield _note(f"… and {count(len(analysis.inputs) - _ROWS, 'more file')}. --json lists them all.")
 
 
-def _against_server(analysis: Analysis) -> Iterator[RenderableType]:
-    comparison = analysis.comparison()
-    if comparison is None:
-        return
-    equal = comparison.requests - len(comparison.differing)
-    yield _title("Against the server's own counts", f"{equal:,} of {count(comparison.requests, 'request')} equal")
-    totals = f"Cached tokens: {comparison.predicted_tokens:,} predicted, {comparison.reported_tokens:,} reported."
-    yield Padding(Text(totals), (0, 0, 0, 2))
-    if not comparison.differing:
-        return
-    table = _table("#", "tokens", "predicted", "reported", "difference")
-    table.add_column("line", no_wrap=True, style="dim")
-    for outcome in comparison.differing[:_DIFFERENCES]:
-        reported = outcome.reported or 0
-        numbers = (f"{number:,}" for number in (outcome.prompt_tokens, outcome.cached_tokens, reported))
-        table.add_row(str(outcome.index), *numbers, f"{reported - outcome.cached_tokens:+,}", _line(analysis, outcome))
-    yield table
-    yield _note(
-        "Check --block-size and --num-blocks first. Beyond those, a server hits more when its cache was warm, and "
-        "less with several replicas, other traffic, or a gateway that rewrites prompts."
-    )
-
-
-def _shared_prefixes(analysis: Analysis, quote: Quote) -> Iterator[RenderableType]:
-    yield _title("Most shared prefixes")
-    if not analysis.shared_prefixes:
-        yield _note("No two prompts of one tenant begin with the same full block.")
-        return
-    table = _table("requests", "tokens", "first", expand=True)
-    examples = [analysis.outcomes[prefix.example].prompt for prefix in analysis.shared_prefixes]
-    tenants = any(example.request.salt for example in examples)
-    if tenants:
-        table.add_column("tenant", no_wrap=True, max_width=12)
-    table.add_column("text (… continues a shorter shared prefix)", ratio=1, no_wrap=True)
-    size = analysis.cache.block_size
-    for prefix, example in zip(analysis.shared_prefixes, examples, strict=True):
-        start, end = prefix.inherited_blocks * size, prefix.blocks * size
-        quoted = quote(example, start, min(end, start + _QUOTED_TOKENS * example.tokens_per_id))
-        text = Text(("…" if start else "") + visible(quoted), "cyan")
-        tenant = [Text(tenant_name(example.request.salt))] if tenants else []
-        table.add_row(f"{prefix.requests:,}", f"{end:,}", f"#{prefix.example}", *tenant, text)
-    yield table
-
-
-def _matched_blocks(analysis: Analysis, width: int) -> Iterator[RenderableType]:
-    shown = list(analysis.outcomes.values())
-    if len(shown) > _WHOLE_LOG:
-        yield _title("Matched blocks", f"the {_ROWS} of {len(shown):,} prompts with the most uncached tokens")
-        shown = heapq.nlargest(_ROWS, shown, key=lambda outcome: outcome.prompt_tokens - outcome.cached_tokens)
-    else:
-        yield _title("Matched blocks")
-    tenants = any(outcome.prompt.request.salt for outcome in shown)
-    table = _table("#", "tokens", "matched", *(["first token"] if analysis.engine else []))
-    if tenants:
-        table.add_column("tenant", no_wrap=True, max_width=12)
-    table.add_column("  blocks", no_wrap=True)
-    table.add_column("line", no_wrap=True, style="dim")
-    bar_width = max(8, min(_BAR_WIDTH, width - 42 - 13 * bool(analysis.engine) - 14 * tenants))
-    for outcome in shown:
-        matched = outcome.cached_tokens // analysis.cache.block_size
-        full, rest = divmod(outcome.prompt_tokens, analysis.cache.block_size)
-        hit, computed, partial = block_bar(matched, full, bool(rest), bar_width)
-        cells: list[RenderableType] = [str(outcome.index), f"{outcome.prompt_tokens:,}", f"{matched}/{full}"]
-        if outcome.ttft_ms is not None:
-            cells.append(milliseconds(outcome.ttft_ms))
-        if tenants:
-            cells.append(Text(tenant_name(outcome.prompt.request.salt)))
-        flag = ("! " if outcome.leading_miss else "  ", "bold red")
-        table.add_row(
-            *cells,
-            Text.assemble(flag, (hit, "green"), (computed, "yellow"), (partial, "dim")),
-            _line(analysis, outcome),
+def _findings(analysis: Analysis, shown: Disclosure, everything: bool) -> Section:
+    findings = analysis.findings if everything else analysis.findings[:_FINDINGS]
+    mixed = prose.has_applications(analysis)
+    for number, finding in enumerate(findings, 1):
+        cause = finding.cause
+        if number > 1:
+            yield Text()
+        yield Text.assemble(
+            (f"{number}. {cause.title}", "bold"), (f"  {cause.where}", "cyan"), (f"  {cause.kind}", "dim")
         )
-    yield table
-    yield _note("█ matched  ▒ computed  ░ partial  ! leading block missed")
+        yield indented(Text(prose.finding_facts(finding, analysis)), 3)
+        if mixed and finding.application is not None:
+            yield note(f"in {shown.application(analysis, finding.application)}", 3)
+        if evidence := shown.evidence(finding):
+            yield indented(evidence_table(finding.quoted, evidence), 1)
+        yield indented(Text.assemble(("Fix: ", "bold"), cause.advice, (f" {finding.detail}", "dim")), 3)
+        if gain := prose.after_fix(finding, analysis):
+            yield indented(Text.assemble("Replayed with this fix: ", (gain, "bold green")), 3)
+    if len(findings) < len(analysis.findings):
+        yield note(f"… and {len(analysis.findings) - len(findings):,} smaller. --all shows them.", 3)
+    if prose.moves_text(analysis):
+        saves = " --write-fixed OUT saves the repaired log." if analysis.repaired else ""
+        yield Text()
+        yield note(prose.MOVING_TEXT + saves, 3)
 
 
-def _leading_misses(analysis: Analysis, quote: Quote) -> Iterator[RenderableType]:
-    misses = analysis.leading_misses
-    yield _title("Leading-block misses", f"{len(misses):,} of {count(len(analysis.outcomes), 'prompt')}")
-    if not misses:
+def _ledger(analysis: Analysis) -> Section:
+    tokens = analysis.prompt_tokens
+    yield title("Where the tokens went")
+    made = table(header=False)
+    for justify in ("left", "right", "right", "left", "left"):
+        made.add_column(justify=justify, no_wrap=True)
+    rows = [("cached", analysis.cached_tokens, "green", "")]
+    rows += [
+        (r.name, r.tokens, _LEDGER_STYLES.get(r.key, "red"), r.meaning) for r in prose.ledger_rows(analysis.ledger)
+    ]
+    for name, number, style, meaning in rows:
+        made.add_row(
+            name, f"{number:,}", f"{number / tokens:.1%}", share_bar(number / tokens, 8, style), Text(meaning, "dim")
+        )
+    yield made
+
+
+def _exposure(analysis: Analysis) -> Section:
+    if sentence := prose.exposure_sentence(analysis):
+        yield title("Timing side channel")
+        yield indented(Text(sentence))
+
+
+def _capacity(analysis: Analysis) -> Section:
+    capacity = analysis.capacity
+    if not capacity.ceiling:
         return
-    shown = misses if len(misses) <= _WHOLE_LOG else misses[:_ROWS]
-    table = _table("#", expand=True)
-    table.add_column("why", no_wrap=True)
-    table.add_column("first block", ratio=1, overflow="fold")
-    labels = set()
-    for outcome in shown:
-        assert outcome.leading_miss is not None
-        label, earlier = miss_label(outcome.leading_miss), outcome.leading_miss.earlier
-        labels.add(label)
-        why = label if earlier is None else f"{label} (#{earlier})"
-        table.add_row(str(outcome.index), why, _first_block(outcome, analysis.cache.block_size, quote))
-    yield table
-    if len(shown) < len(misses):
-        yield _note(f"… and {len(misses) - len(shown):,} more. --per-request FILE lists every prompt.")
-    yield from (_note(f"{label}: {meaning}") for label, meaning in _MISS_LEGEND.items() if label in labels)
-
-
-def _line(analysis: Analysis, outcome: Outcome) -> Text:
-    place = outcome.prompt.request.place
-    return Text(visible(str(place).rpartition("/")[2]) if len(analysis.inputs) > 1 else str(place.line))
-
-
-def _first_block(outcome: Outcome, block_size: int, quote: Quote) -> Text:
-    shown = min(block_size, _QUOTED_TOKENS * outcome.prompt.tokens_per_id)
-    return Text(visible(quote(outcome.prompt, 0, shown)) + ("…" if shown < block_size else ""), "cyan")
-
-
-def _skipped(analysis: Analysis) -> Iterator[RenderableType]:
-    if not analysis.skipped:
+    yield title("Cache size", prose.capacity_sentence(analysis))
+    points = capacity.curve
+    if len({rate for _, rate in points}) < 2:
         return
-    yield _title("Skipped", f"{count(len(analysis.skipped), 'record')}, not in the figures above")
-    for skip in analysis.skipped[:_ROWS]:
-        yield Padding(Text.assemble((visible(str(skip.place)), "yellow"), "  ", visible(skip.reason)), (0, 0, 0, 2))
-    if len(analysis.skipped) > _ROWS:
-        yield _note(f"… and {len(analysis.skipped) - _ROWS:,} more. --json lists them all.")
+    labels = [f"{blocks / 1000:.3g}k" if blocks >= 10_000 else str(blocks) for blocks, _ in points]
+    width = max(5, *(len(label) + 1 for label in labels))
+    styles = ["bold yellow" if blocks == analysis.cache.num_blocks else "green" for blocks, _ in points]
+    for row in reversed(range(_CURVE_HEIGHT)):
+        line = Text(" " * 9, no_wrap=True)
+        for (_, rate), style in zip(points, styles, strict=True):
+            eighths = min(max(round(rate / capacity.ceiling * _CURVE_HEIGHT * 8) - 8 * row, 0), 8)
+            line.append(" " + " ▁▂▃▄▅▆▇█"[eighths] * (width - 1), style)
+        yield line
+    yield Text("  rate   " + "".join(f"{rate:>{width}.0%}" for _, rate in points), no_wrap=True)
+    yield Text("  blocks " + "".join(f"{label:>{width}}" for label in labels), "dim", no_wrap=True)
+    if analysis.cache.num_blocks:
+        at = [blocks for blocks, _ in points].index(analysis.cache.num_blocks)
+        yield Text(f"{'↑ now':>{9 + width * (at + 1)}}", "yellow", no_wrap=True)
+
+
+def _routers(analysis: Analysis) -> Section:
+    if not analysis.routers:
+        return
+    yield title("Routers", f"over {analysis.cache.replicas} replicas")
+    made = table()
+    made.add_column("router")
+    for name in ("hit rate", "busiest replica"):
+        made.add_column(name, justify="right")
+    made.add_column()
+    for router in analysis.routers:
+        now = Text("← now" if router.name == analysis.cache.router else "", "yellow")
+        made.add_row(router.name, f"{router.hit_rate:.1%}", f"{router.busiest:.0%} of requests", now)
+    yield made
+
+
+def _method(analysis: Analysis, everything: bool) -> Section:
+    yield Text(f"The rate is {prose.HIT_RATE_DEFINITION}.", "dim")
+    lines = prose.settings(analysis)
+    yield from (Text(line, "dim") for line in (lines if everything else lines[:_SETTINGS_LINES]))
+    if len(lines) > _SETTINGS_LINES and not everything:
+        yield Text(f"… and {count(len(lines) - _SETTINGS_LINES, 'more file')}.", "dim")

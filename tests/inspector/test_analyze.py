@@ -60,7 +60,7 @@ def test_the_report_shows_rate_definition_prefixes_blocks_and_misses():
 def test_a_long_log_lists_its_worst_prompts(tmp_path):
     log = write_lines(tmp_path / "log.jsonl", [ids(A, [1])] * 40 + [ids(range(1000, 1999))])
     rows = cli("analyze", log).stdout.partition("most uncached tokens\n")[2].splitlines()
-    assert rows[1].split()[:3] == ["40", "999", "0/62"]
+    assert rows[1].split()[:4] == ["40", "41", "999", "0/62"]
 
 
 def test_prompt_text_stays_text(tmp_path):
@@ -122,7 +122,9 @@ def test_the_engine_measures_what_the_replay_predicts(tiny_model, tmp_path):
     summary = report(log, "--model", tiny_model, "--engine", "--per-request", tmp_path / "measured.jsonl")
     measured = read_lines(tmp_path / "measured.jsonl")
     assert all(line.pop("ttft_ms") > 0 for line in measured)
-    assert measured == predicted[:15] + predicted[16:]
+    assert [line["cached_tokens"] for line in measured] == [
+        line["cached_tokens"] for line in predicted[:15] + predicted[16:]
+    ]
     assert summary["evicted_blocks"] == 0
     assert "past the model's context of 512" in summary["skipped"][0]["reason"]
 

@@ -21,12 +21,15 @@ def test_each_requests_cached_tokens_equal_the_real_caches(name, cache, answers,
     assert [line["cached_tokens"] for line in lines] == expected["cached_tokens"]
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if "--replicas" not in case["options"]])
-def test_the_totals_of_each_planted_case(name, monkeypatch):
+@pytest.mark.parametrize("name", CASES)
+def test_each_planted_case_gives_its_totals_findings_and_repaired_rate(name, monkeypatch):
     monkeypatch.chdir(DATA / "cases")
     summary, case = report(f"{name}.jsonl.gz", *CASES[name]["options"]), CASES[name]
     assert (summary["prompt_tokens"], summary["cached_tokens"]) == (case["prompt_tokens"], case["cached_tokens"])
     assert (summary["estimated"], summary["skipped"], summary["warnings"]) == (False, [], [])
+    assert sorted(finding["kind"] for finding in summary["findings"]) == case["findings"]
+    if "hit_rate_after_fix" in case:
+        assert summary["findings"][0]["hit_rate_after_fix"] == pytest.approx(case["hit_rate_after_fix"], abs=0.04)
 
 
 @pytest.mark.parametrize("with_ids", [True, False])
@@ -74,3 +77,5 @@ def test_public_logs_read_whole_and_give_their_known_figures(public_data, file, 
     summary = report(public_data / f"{file}.gz", *options, "--strict")
     assert {key: summary[key] for key in figures} == figures
     assert list(summary["inputs"][0]["formats"]) == [name]
+    # The one fault among them: two agents put a problem's text behind their own, different instructions.
+    assert [finding["kind"] for finding in summary["findings"]] == ["content_moved"] * (name == "vllm-log")

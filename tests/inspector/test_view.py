@@ -3,7 +3,7 @@
 import pytest
 
 from engine.config import EngineConfig
-from inspector.analysis.leading_miss import LeadingMiss
+from inspector.live.leading_miss import LeadingMiss
 from tests.harness import AuditRunner, Harness
 
 

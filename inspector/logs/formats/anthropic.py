@@ -6,7 +6,7 @@ from engine.text.chat import Message, content_text
 from inspector.logs.fields import Fields, fields, objects
 from inspector.logs.formats.content import Caveats, content, part_text, text_part, tool_call
 from inspector.logs.formats.openai_chat import BILLING_HEADER, chat
-from inspector.logs.request import Request
+from inspector.logs.request import LOGGED_AT, Request
 
 _OWN_BLOCKS = ("tool_use", "tool_result", "redacted_thinking")
 
@@ -53,14 +53,16 @@ def convert(given: Fields, where: str, caveats: Caveats) -> list[Message]:
                 message["tool_calls"] = [*objects(message.get("tool_calls", []), "tool_calls"), call]
             case "tool_result":
                 text = content_text(content(block.get("content"), f"{where}[{at}].content", caveats))
-                results.append({"role": "tool", "tool_call_id": block.get("tool_use_id", ""), "content": text})
+                results.append(
+                    {"role": "tool", "tool_call_id": block.get("tool_use_id", ""), "content": text, LOGGED_AT: where}
+                )
             case "thinking":
                 message["reasoning"] = message.get("reasoning", "") + str(block.get("thinking", ""))
             case _:
                 parts.append(text_part(part_text(block, f"{where}[{at}]", caveats)))
     if results and not parts and "tool_calls" not in message:
         return results
-    return [*results, {**message, "content": parts[0]["text"] if len(parts) == 1 else parts}]
+    return [*results, {**message, LOGGED_AT: where, "content": parts[0]["text"] if len(parts) == 1 else parts}]
 
 
 def _has_system(messages: list[Fields]) -> bool:
@@ -76,4 +78,4 @@ def _system(value: object, where: str, caveats: Caveats) -> list[Message]:
     texts = [part_text(block, where, caveats) for block in _blocks(value, where)]
     if isinstance(value, list):
         texts = [text for text in texts if not text.startswith(BILLING_HEADER)]
-    return [{"role": "system", "content": "".join(texts)}] if any(texts) else []
+    return [{"role": "system", "content": "".join(texts), LOGGED_AT: where}] if any(texts) else []

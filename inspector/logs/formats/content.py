@@ -7,7 +7,7 @@ from typing import Any
 from engine.errors import RequestError
 from engine.text.chat import TEXT_FIELDS, Message
 from inspector.logs.fields import Fields, fields, first, objects
-from inspector.logs.request import Caveat
+from inspector.logs.request import LOGGED_AT, Caveat
 
 # The true count depends on the model and the image's size.
 MEDIA_TOKENS = 576
@@ -72,7 +72,11 @@ def tool_call(call_id: object, name: object, arguments: object) -> dict[str, Any
 
 
 def chat_message(given: Fields, where: str, caveats: Caveats) -> Message:
-    message = {**given, "content": content(given.get("content"), f"{where}.content", caveats)}
+    message = {
+        **given,
+        "content": content(given.get("content"), f"{where}.content", caveats),
+        LOGGED_AT: f"{where}.content",
+    }
     calls = objects(given.get("tool_calls") or [], f"{where}.tool_calls")
     if "function_call" in given:
         calls.append({"function": given["function_call"]})

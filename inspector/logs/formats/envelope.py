@@ -12,6 +12,8 @@ from inspector.logs.formats.content import chat_message
 from inspector.logs.request import Caveat, Hashes, Reply, Request, Tokens
 
 _TIMES = ("timestamp", "@timestamp", "start_time", "arrival_time", "time", "ts", "created_at", "created", "date")
+_USERS = ("user", "user_id", "safety_identifier", "metadata.user_id", "tenant", "tenant_id")
+_SESSIONS = ("session_id", "conversation_id", "metadata.session_id", "prompt_cache_key")
 _SAMPLING = ("max_tokens", "temperature", "top_p", "seed", "stop", "stop_token_ids", "ignore_eos")
 _CACHED = (
     "usage.prompt_tokens_details.cached_tokens",
@@ -36,6 +38,8 @@ def with_envelope(requests: list[Request], record: Fields) -> list[Request]:
         "model": label(record.get("model"), "model") if not isinstance(record.get("model"), dict) else None,
         "adapter": label(first(record, "lora_name", "lora_path", "adapter"), "adapter"),
         "salt": label(record.get("cache_salt"), "cache_salt"),
+        "user": _name(record, _USERS),
+        "session": _name(record, _SESSIONS),
         "time": times.seconds(logged_time),
         "sampling": _sampling(record),
     }
@@ -51,6 +55,11 @@ def with_envelope(requests: list[Request], record: Fields) -> list[Request]:
         )
         for request in requests
     ]
+
+
+def _name(record: Fields, paths: tuple[str, ...]) -> str | None:
+    values = (at_path(record, path) for path in paths if path.partition(".")[0] in record)
+    return next((label(value, "") for value in values if isinstance(value, str | int)), None)
 
 
 def _sampling(record: Fields) -> dict[str, Any]:

@@ -17,6 +17,8 @@ def matches(record: Fields) -> bool:
 
 def read(record: Fields) -> list[Request]:
     ids, length = unquoted(record.get("hash_ids")), whole_number(record.get("input_length"))
+    if isinstance(ids, list) and float in map(type, ids):
+        ids = list(map(whole_number, ids))
     if not isinstance(ids, list) or not set(map(type, ids)) <= {int, str}:
         raise RequestError("hash_ids must be a list of numbers or strings.")
     if not length:

@@ -4,7 +4,7 @@ from engine.text.chat import Message
 from inspector.logs.fields import Fields, at_path, objects
 from inspector.logs.formats.content import Caveats, as_json, content, tool_call
 from inspector.logs.formats.openai_chat import chat
-from inspector.logs.request import Caveat, Request
+from inspector.logs.request import LOGGED_AT, Caveat, Request
 
 NO_HISTORY = Caveat(
     "The history is on the server (previous_response_id or conversation) and not in the log, so these prompts are "
@@ -25,7 +25,9 @@ def read(record: Fields) -> list[Request]:
     caveats: Caveats = {NO_HISTORY} if _continues(record) else set()
     messages: list[Message] = []
     if instructions := record.get("instructions"):
-        messages.append({"role": "system", "content": content(instructions, "instructions", caveats)})
+        messages.append(
+            {"role": "system", "content": content(instructions, "instructions", caveats), LOGGED_AT: "instructions"}
+        )
     items = record.get("input", [])
     messages += convert([{"role": "user", "content": items}] if isinstance(items, str) else items, "input", caveats)
     if effort := at_path(record, "reasoning.effort"):
@@ -62,6 +64,7 @@ def convert(items: object, where: str, caveats: Caveats) -> list[Message]:
                 assistant(without="reasoning")["reasoning"] = as_json(item, caveats) if hidden else str(text)
             case _:
                 assistant(without="content")["content"] = as_json(item, caveats)
+        messages[-1].setdefault(LOGGED_AT, f"{here}.output" if "output" in item else f"{here}.content")
     return messages
 
 

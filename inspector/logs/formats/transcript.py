@@ -7,7 +7,7 @@ from engine.text.chat import Message
 from inspector.logs.fields import Fields, first, objects, unquoted
 from inspector.logs.formats.content import Caveats, chat_message, content
 from inspector.logs.formats.openai_chat import chat, read_messages
-from inspector.logs.request import Reply, Request
+from inspector.logs.request import LOGGED_AT, Reply, Request
 
 # Only a request has these, so with one of them a last assistant message is part of the prompt.
 _REQUEST_KEYS = ("max_tokens", "max_completion_tokens", "stream", "add_generation_prompt", "response")
@@ -37,11 +37,14 @@ def read(record: Fields) -> list[Request]:
     key = next((key for key in ("messages", "traj", "conversations", "conversation") if key in record), "messages")
     turns = objects(record.get(key), key)
     if any("from" in turn for turn in turns):
-        messages = [_sharegpt(turn, f"{key}[{at}]", caveats) for at, turn in enumerate(turns)]
+        messages = [
+            {**_sharegpt(turn, f"{key}[{at}]", caveats), LOGGED_AT: f"{key}[{at}].value"}
+            for at, turn in enumerate(turns)
+        ]
     else:
         messages = read_messages(turns, key, caveats)
     if system := first(record, "system", "system_prompt"):
-        messages.insert(0, {"role": "system", "content": content(system, "system", caveats)})
+        messages.insert(0, {"role": "system", "content": content(system, "system", caveats), LOGGED_AT: "system"})
     whole = chat(record, messages, caveats)
     requests = [
         Request(replace(whole, messages=whole.messages[:at]), output=Reply(message), caveats=tuple(caveats))

@@ -10,10 +10,11 @@ from rich.style import Style
 from rich.text import Text
 from textual import events
 
+from inspector.live.leading_miss import miss_sentence
 from inspector.live.prompts import PromptView
 from inspector.logs.request import TYPED
 from inspector.tui.widgets.panel import Panel
-from inspector.wording import count, duration, milliseconds, miss_sentence, tenant_name, visible
+from inspector.wording import count, duration, milliseconds, tenant_name, visible
 
 # Cutting a longer prompt into lines would stall the screen.
 _SHOWN_TOKENS = 32_768

@@ -4,11 +4,12 @@ from rich.cells import set_cell_size
 from rich.text import Text
 
 from engine.text.chat import Chat
+from inspector.live.leading_miss import miss_label
 from inspector.live.prompts import PromptView
 from inspector.logs.request import Request
 from inspector.logs.request import Text as RawText
 from inspector.tui.widgets.panel import ListPanel
-from inspector.wording import block_bar, loading_text, milliseconds, miss_label, tenant_name, visible
+from inspector.wording import block_bar, loading_text, milliseconds, tenant_name, visible
 
 _ROOMY = 58
 _WITH_TEXT = 76

@@ -1,4 +1,4 @@
-"""Leading-block misses, and what is known for certain about each. Shared by `analyze` and the dashboard."""
+"""Leading-block misses, and what is known for certain about each."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -48,3 +48,16 @@ class LeadingBlocks:
         if own := senders.get(partition):
             return LeadingMiss("eviction" if own[1] == self._clears else "cleared", own[0])
         return LeadingMiss("isolation", next(reversed(senders.values()))[0]) if senders else LeadingMiss()
+
+
+def miss_label(miss: LeadingMiss) -> str:
+    return {None: "unseen", "eviction": "evicted", "isolation": "tenant", "cleared": "cleared"}[miss.cause]
+
+
+def miss_sentence(miss: LeadingMiss) -> str:
+    return {
+        None: "This first block was never cached before.",
+        "eviction": f"#{miss.earlier} began with the same block, but it was evicted since.",
+        "isolation": f"#{miss.earlier} began with the same block, but for another tenant or model.",
+        "cleared": f"#{miss.earlier} began with the same block, but the cache was cleared since.",
+    }[miss.cause]

@@ -1,0 +1,55 @@
+"""Where each uncached token went. docs/findings.md describes the method."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass
+
+from engine.cache.keys import matchable_blocks
+from inspector.analysis.routing import Job
+from inspector.diagnosis.diagnoser import Diagnosis
+
+
+@dataclass(frozen=True, slots=True)
+class Ledger:
+    first_seen: int = 0
+    block_rounding: int = 0
+    prompt_changed: int = 0
+    evicted: int = 0
+    other_replica: int = 0
+    isolated: int = 0
+
+
+def total(ledgers: Iterable[Ledger]) -> Ledger:
+    return Ledger(*map(sum, zip(*map(astuple, ledgers), strict=True)))
+
+
+def ledgers(
+    jobs: Sequence[Job], routes: Sequence[int], cached: Sequence[int], diagnoses: Sequence[Diagnosis], block_size: int
+) -> Iterator[Ledger]:
+    """Each line is the step from one cache to a kinder one, so the lines cannot overlap or leave a gap."""
+    # The replicas that have ever had each key, as bits.
+    stored: dict[bytes, int] = {}
+    for job, replica, hit, diagnosis in zip(jobs, routes, cached, diagnoses, strict=True):
+        length, bit = job.prompt.num_tokens, 1 << replica
+        most = matchable_blocks(length, block_size)
+        here = anywhere = 0
+        for key in job.chain.keys[:most]:
+            if key not in stored:
+                break
+            anywhere += 1
+            here += bool(stored[key] & bit)
+        for key in job.chain.keys:
+            stored[key] = stored.get(key, 0) | bit
+        # A model that ran may also have hit its own replies, which the log does not hold.
+        unlimited = max(here * block_size, hit)
+        one_replica = max(anywhere * block_size, unlimited)
+        one_tenant = max(min(diagnosis.shared_tokens // block_size, most) * block_size, one_replica)
+        by_token = max(diagnosis.shared_tokens, one_tenant)
+        changed = min(diagnosis.changed_tokens, length - by_token)
+        yield Ledger(
+            first_seen=length - by_token - changed,
+            block_rounding=by_token - one_tenant,
+            prompt_changed=changed,
+            evicted=unlimited - hit,
+            other_replica=one_replica - unlimited,
+            isolated=one_tenant - one_replica,
+        )

@@ -1,0 +1,124 @@
+"""Gathers the requests' causes into findings, and keeps those that a replay bears out."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from inspector.analysis.repairs import Fix, Workshop
+from inspector.analysis.result import Finding, Outcome
+from inspector.diagnosis.cause import Cause, Kind, Repair
+from inspector.logs.request import Request
+
+# A loss is worth a finding from this share of its application's tokens, or this share of the whole log's.
+_OF_APPLICATION = 0.05
+_OF_LOG = 0.02
+# Below this share of the log it is not, however small the application.
+_NEGLIGIBLE = 0.003
+# One request alone shows no pattern, unless it is this much of the log.
+_ONE_REQUEST = 0.1
+# A repair has to win back this share of the loss. If it does not, the repeats were scattered.
+_RECOVERED = 0.25
+# Each costs a replay of the whole log.
+_MOST_MEASURED = 12
+_ALIKE = ("volatile_value", "content_moved")
+
+
+def worth_telling(losses: dict[int, int], application_tokens: int, log_tokens: int) -> bool:
+    lost = sum(losses.values())
+    if lost < (_NEGLIGIBLE if len(losses) > 1 else _ONE_REQUEST) * log_tokens:
+        return False
+    return lost >= _OF_LOG * log_tokens or lost >= _OF_APPLICATION * application_tokens
+
+
+def application_sizes(outcomes: Sequence[Outcome]) -> Counter[int]:
+    sizes: Counter[int] = Counter()
+    for outcome in outcomes:
+        sizes[outcome.diagnosis.application] += outcome.prompt_tokens
+    return sizes
+
+
+@dataclass(slots=True)
+class _Group:
+    application: int
+    seen: list[tuple[Outcome, Cause, int]] = field(default_factory=list)
+
+    def losses(self) -> dict[int, int]:
+        losses: Counter[int] = Counter()
+        for outcome, _, tokens in self.seen:
+            losses[outcome.index] += tokens
+        return dict(losses)
+
+    def finding(self) -> Finding:
+        """In the words of the commonest form, quoting its first instance."""
+        forms: Counter[tuple[str, str]] = Counter()
+        for _, cause, tokens in self.seen:
+            forms[cause.title, cause.where] += tokens
+        form = forms.most_common(1)[0][0]
+        outcome, cause, _ = next(seen for seen in self.seen if (seen[1].title, seen[1].where) == form)
+        assert outcome.diagnosis.relative is not None
+        finding = Finding(cause, self.losses(), self.application, (outcome.diagnosis.relative, outcome.index))
+        if cause.kind == "history_rewritten":
+            removed = sum(outcome.diagnosis.removed_tokens for outcome, _, _ in self.seen)
+            detail = f"These edits took out {removed:,} tokens, and had {finding.lost_tokens:,} computed again."
+            return replace(finding, detail=detail)
+        if cause.kind in _ALIKE:
+            return replace(
+                finding, detail=f"About {finding.lost_tokens // len(finding.losses):,} stable tokens follow it."
+            )
+        return finding
+
+    def fix(self, main: Cause) -> Fix:
+        repairs: dict[Repair, set[str]] = {}
+        for _, cause, _ in self.seen:
+            # Where a few were taken for the other of two alike kinds, the majority's repair serves them too.
+            if repair := cause.repair if cause.kind == main.kind else main.repair:
+                repairs.setdefault(repair, set()).update(cause.notes)
+        return Fix(self.application, {repair: frozenset(notes) for repair, notes in repairs.items()})
+
+
+def _groups(outcomes: Sequence[Outcome]) -> list[_Group]:
+    """One for each application and kind. At one place, a value and a question before a document are one fault."""
+    groups: dict[tuple[int, Kind], _Group] = {}
+    votes: dict[tuple[int, str], Counter[Kind]] = {}
+    seen = [(o, cause, tokens) for o in outcomes for cause, tokens in o.diagnosis.causes if tokens]
+    for outcome, cause, tokens in seen:
+        if cause.kind in _ALIKE:
+            votes.setdefault((outcome.diagnosis.application, cause.where), Counter())[cause.kind] += tokens
+    for outcome, cause, tokens in seen:
+        application = outcome.diagnosis.application
+        kind = votes[application, cause.where].most_common(1)[0][0] if cause.kind in _ALIKE else cause.kind
+        groups.setdefault((application, kind), _Group(application)).seen.append((outcome, cause, tokens))
+    return list(groups.values())
+
+
+def prompt_findings(
+    outcomes: Sequence[Outcome], workshop: Workshop
+) -> tuple[list[Finding], float | None, dict[int, Request]]:
+    """The findings; and with all their repairs made, the hit rate and the changed requests."""
+    sizes = application_sizes(outcomes)
+    log_tokens = sizes.total()
+    groups = [g for g in _groups(outcomes) if worth_telling(g.losses(), sizes[g.application], log_tokens)]
+    candidates = sorted(((group.finding(), group) for group in groups), key=lambda pair: -pair[0].lost_tokens)
+    findings: list[Finding] = []
+    fixes: list[tuple[Finding, Fix]] = []
+    for finding, group in candidates:
+        fix = group.fix(finding.cause)
+        if fix.repairs and len(fixes) < _MOST_MEASURED and workshop.can_repair(fix.application):
+            fixes.append((finding, fix))
+        else:
+            findings.append(finding)
+
+    def gains(finding: Finding, rate: float | None, without: float | None) -> bool:
+        return rate is None or without is None or (rate - without) * log_tokens >= _RECOVERED * finding.lost_tokens
+
+    base = workshop.potential(()) if fixes else None
+    kept = []
+    for finding, fix in fixes:
+        others = [other for _, other in fixes if other is not fix and other.application == fix.application]
+        # One fault can hide the gain from mending another, so it is also tried with the others mended.
+        if gains(finding, workshop.potential((fix,)), base) or (
+            others and gains(finding, workshop.potential((*others, fix)), workshop.potential(tuple(others)))
+        ):
+            findings.append(replace(finding, hit_rate_after_fix=workshop.rate((fix,))))
+            kept.append(fix)
+    return findings, workshop.rate(tuple(kept)) if kept else None, workshop.apply(kept)

@@ -1,0 +1,81 @@
+"""Applies findings' repairs to the log, and replays it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from engine.errors import RequestError
+from inspector.analysis.replay import CacheOptions, hit_rate, job_of
+from inspector.analysis.routing import Job
+from inspector.diagnosis.cause import Repair
+from inspector.logs.encoded import Encoded
+from inspector.logs.encoder import Encoder
+from inspector.logs.request import Request, Tokens
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fix:
+    application: int
+    # Each repair, with what its detector noted.
+    repairs: Mapping[Repair, frozenset[str]]
+
+
+class Workshop:
+    def __init__(
+        self, jobs: Sequence[Job], applications: Sequence[int], encoder: Encoder, options: CacheOptions
+    ) -> None:
+        self._jobs = jobs
+        self._encoder = encoder.for_repairs()
+        self._options = options
+        self._measured: dict[tuple[Fix, ...], tuple[float | None, float | None]] = {}
+        self._members: dict[int, list[Request]] = {}
+        for job, application in zip(jobs, applications, strict=True):
+            self._members.setdefault(application, []).append(job.prompt.request)
+
+    def can_repair(self, application: int) -> bool:
+        """Changed text has to be tokenized, and by the tokenizer that the rest of the log went through."""
+        return all(
+            not isinstance(request.prompt, Tokens) and self._encoder.can_tokenize(request)
+            for request in self._members[application]
+        )
+
+    def apply(self, fixes: Sequence[Fix]) -> dict[int, Request]:
+        """The requests that change, by index."""
+        changed: dict[int, Request] = {}
+        for fix in fixes:
+            for repair, notes in fix.repairs.items():
+                requests = [changed.get(request.index, request) for request in self._members[fix.application]]
+                for request, prompt in zip(requests, repair(requests, notes), strict=True):
+                    # By repr, as equal dicts may have their keys in another order.
+                    if prompt is not request.prompt and repr(prompt) != repr(request.prompt):
+                        changed[request.index] = replace(request, prompt=prompt, server_ids=None)
+        return changed
+
+    def rate(self, fixes: tuple[Fix, ...]) -> float | None:
+        """The whole log's. None if a repaired request could not be served, as the rates would not compare."""
+        return self._measure(fixes)[0]
+
+    def potential(self, fixes: tuple[Fix, ...]) -> float | None:
+        """The same on one unlimited cache, where a small pool or a router cannot hide what a repair is worth."""
+        return self._measure(fixes)[1]
+
+    def _measure(self, fixes: tuple[Fix, ...]) -> tuple[float | None, float | None]:
+        if fixes not in self._measured:
+            jobs = self._repaired_jobs(self.apply(fixes))
+            kindest = replace(self._options, num_blocks=None, replicas=1)
+            rates = {options: hit_rate(jobs, options) for options in {self._options, kindest}} if jobs else {}
+            self._measured[fixes] = (rates.get(self._options), rates.get(kindest))
+        return self._measured[fixes]
+
+    def _repaired_jobs(self, changed: Mapping[int, Request]) -> list[Job] | None:
+        prompts = {p.index: p for p in self._encoder.encode_all(list(changed.values())) if isinstance(p, Encoded)}
+        if len(prompts) < len(changed):
+            return None
+        try:
+            return [
+                job_of(prompts[job.prompt.index], self._options, job.conversation)
+                if job.prompt.index in prompts
+                else job
+                for job in self._jobs
+            ]
+        except RequestError:
+            return None

@@ -1,0 +1,40 @@
+"""What a detector concludes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from inspector.diagnosis.excerpt import Excerpt
+from inspector.logs.request import Prompt, Request
+
+Kind = Literal[
+    "volatile_value",
+    "unstable_order",
+    "content_moved",
+    "history_rewritten",
+    "tool_set_changed",
+    "whitespace",
+    "template",
+    "short_prefix",
+    "isolation",
+    "eviction",
+    "routing",
+    "diverged",
+]
+
+# From an application's requests in order, and what its detectors noted, to each request's new prompt.
+Repair = Callable[[Sequence[Request], frozenset[str]], list[Prompt]]
+
+
+@dataclass(frozen=True, slots=True)
+class Cause:
+    kind: Kind
+    where: str
+    # A few words, and one sentence on what to change. Neither holds prompt text.
+    title: str
+    advice: str
+    # The earlier request's text, then this one's.
+    evidence: tuple[Excerpt, ...] = ()
+    repair: Repair | None = None
+    # For the repair: the keys of the pieces or items that vary.
+    notes: frozenset[str] = frozenset()

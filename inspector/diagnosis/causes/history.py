@@ -1,0 +1,34 @@
+"""A conversation's earlier messages were dropped or changed."""
+
+from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.causes.varying import looks_like_value
+from inspector.diagnosis.difference import LEAST_RUN, Difference
+from inspector.diagnosis.document import RAW, SYSTEM_ROLES
+from inspector.diagnosis.excerpt import excerpts
+
+_ADVICE = "Only append to a conversation; when it must shrink, trim it in rare, large steps."
+
+
+def detect(difference: Difference) -> Cause | None:
+    old, new = difference.old, difference.new
+    # What was sent goes on where the new prompt does: the text before it is simply gone.
+    dropped = new.kept[0] and not old.kept[0] and len(old.first_change) >= LEAST_RUN
+    if new.slot.role == RAW:
+        return _cause(difference, "Earlier text is dropped from the prompt") if dropped and _grew(difference) else None
+    if new.slot.role in SYSTEM_ROLES or not any(slot.role == "assistant" for slot in new.slots):
+        return None
+    if any(slot.text == new.slot.text and slot.role == new.slot.role for slot, _ in old.rest):
+        return _cause(difference, "Old messages are dropped from the conversation")
+    if new.slot is new.slots[0] and looks_like_value(old.first_change, new.first_change):
+        return None
+    return _cause(difference, "An earlier message is rewritten")
+
+
+def _grew(difference: Difference) -> bool:
+    """A sliding window keeps the old end, and adds to it. An optional paragraph would not."""
+    return any(difference.old.kept[-3:]) and not difference.new.kept[-1] and all(difference.old.kept[-3:-1])
+
+
+def _cause(difference: Difference, title: str) -> Cause:
+    old, new = difference.old.slot, difference.new.slot
+    return Cause("history_rewritten", new.where, title, _ADVICE, excerpts(old.text, new.text))

@@ -1,0 +1,108 @@
+"""The same documents, lines or list items, in another order."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.difference import Difference
+from inspector.diagnosis.document import Slot, rewrite, slots, squeeze
+from inspector.diagnosis.excerpt import excerpts
+from inspector.logs.request import Prompt, Request
+
+# What may stand between items, coarsest first. The first never matches: its items are whole messages or parts.
+_SEPARATORS = tuple(
+    map(re.compile, (r"(?!)", r"\n\s*\n", r"\n", r"(?<=[.!?。])\s+|\n|</?\w+>", r"[,;:|\n\[\]()，、]|\.(?!\w)"))
+)
+# A number that belongs to the place in the list, and not to the item there.
+_LABEL = re.compile(r"\s*(?:<\w+ \w+=\"?\d{1,2}\"?>|(?:#+ )?(?:\w+ )?\[?\d{1,2}[\].):]+(?=\s))?\s*")
+
+
+@dataclass(frozen=True, slots=True)
+class _Item:
+    slot: Slot
+    start: int
+    end: int
+    key: str
+
+
+def detect(difference: Difference) -> Cause | None:
+    old, new = difference.old, difference.new
+    if new.slot.role in ("assistant", "tool") or old.slot.role != new.slot.role:
+        return None
+    for level in range(len(_SEPARATORS)):
+        # A message's own text can be a list; several messages can only be one as wholes.
+        before, after = ([item.key for item in _items(_near(side.slots, side.slot), level)] for side in (old, new))
+        if moved := _moved(before, after):
+            return Cause(
+                "unstable_order",
+                new.slot.where,
+                "The same items, in another order",
+                "Sort these items by a stable key, such as an id, before building the prompt.",
+                excerpts(old.slot.text, new.slot.text),
+                _REPAIRS[level],
+                moved,
+            )
+    return None
+
+
+def _near(every: Sequence[Slot], first: Slot) -> list[Slot]:
+    """The run of slots of one role that `first` is in."""
+    start = end = every.index(first)
+    while start and every[start - 1].role == first.role:
+        start -= 1
+    while end < len(every) and every[end].role == first.role:
+        end += 1
+    return list(every[start:end])
+
+
+def _moved(before: list[str], after: list[str]) -> frozenset[str]:
+    """The items that changed places, if that is what the first difference is."""
+    once = [{key for key, times in Counter(keys).items() if times == 1} for keys in (before, after)]
+    common = once[0] & once[1]
+    first = next(((a, b) for a, b in zip(before, after, strict=False) if a != b), None)
+    if first is None or not common.intersection(first):
+        return frozenset()
+    pairs = zip((key for key in before if key in common), (key for key in after if key in common), strict=True)
+    return frozenset(key for a, b in pairs if a != b for key in (a, b))
+
+
+def _items(among: Sequence[Slot], level: int) -> list[_Item]:
+    items = []
+    for slot in among:
+        start = 0
+        gaps = [gap.span() for gap in _SEPARATORS[level].finditer(slot.text)]
+        for end, following in [*gaps, (len(slot.text), 0)]:
+            label = _LABEL.match(slot.text, start, end)
+            start = label.end() if label else start
+            if text := slot.text[start:end].rstrip():
+                items.append(_Item(slot, start, start + len(text), squeeze(text)))
+            start = following
+    return items
+
+
+def _repair(level: int, requests: Sequence[Request], moved: frozenset[str]) -> list[Prompt]:
+    """Items take the order in which they first appeared, which keeps a document's own paragraphs together."""
+    rank: dict[str, int] = {}
+    repaired = []
+    for request in requests:
+        every = [slot for slot in slots(request.prompt) if slot.editable]
+        texts: dict[Slot, str] = {}
+        for run in {tuple(_near(every, slot)) for slot in every if slot.role not in ("assistant", "tool")}:
+            items = _items(run, level)
+            times = Counter(item.key for item in items)
+            marked = [at for at, item in enumerate(items) if item.key in moved and times[item.key] == 1]
+            if marked:
+                places = [item for item in items[marked[0] : marked[-1] + 1] if times[item.key] == 1]
+                ordered = sorted(places, key=lambda item: rank.setdefault(item.key, len(rank)))
+                # From the end, so that the offsets before stay true.
+                for place, item in zip(places[::-1], ordered[::-1], strict=True):
+                    text = texts.get(place.slot, place.slot.text)
+                    texts[place.slot] = text[: place.start] + item.slot.text[item.start : item.end] + text[place.end :]
+        repaired.append(rewrite(request.prompt, texts))
+    return repaired
+
+
+_REPAIRS = [partial(_repair, level) for level in range(len(_SEPARATORS))]

@@ -1,0 +1,49 @@
+"""The same text, with other whitespace."""
+
+import re
+from collections.abc import Sequence
+
+from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.difference import Difference
+from inspector.diagnosis.document import rewrite, slots, squeeze
+from inspector.diagnosis.excerpt import excerpts, shared_start
+from inspector.logs.request import Prompt, Request
+
+# How far past the first difference the two must agree, whitespace aside.
+_AGREEMENT = 40
+
+
+def detect(difference: Difference) -> Cause | None:
+    old, new = difference.old.slot, difference.new.slot
+    if old.role != new.role or old.text == new.text:
+        return None
+    start = shared_start(old.text, new.text)
+    old_rest, new_rest = squeeze(old.text[start:]), squeeze(new.text[start:])
+    if old_rest != new_rest and shared_start(old_rest, new_rest) < _AGREEMENT:
+        return None
+    if new.role == "assistant":
+        title, advice = "A reply comes back with other whitespace", "Send each reply back exactly as it was generated."
+    else:
+        title, advice = "The same text, with other whitespace", "Build this text the same way each time, to the byte."
+    notes = frozenset() if old_rest == new_rest else frozenset({new.where})
+    return Cause("whitespace", new.where, title, advice, excerpts(old.text, new.text, spacing=True), repair, notes)
+
+
+def repair(requests: Sequence[Request], places: frozenset[str]) -> list[Prompt]:
+    """A text gets the whitespace it first had. In `places`, where more than whitespace varies, it is normalised."""
+    first: dict[str, str] = {}
+    repaired = []
+    for request in requests:
+        texts = {
+            slot: _normal(slot.text) if slot.where in places else first.setdefault(squeeze(slot.text), slot.text)
+            for slot in slots(request.prompt)
+        }
+        repaired.append(rewrite(request.prompt, texts))
+        for slot in slots(request.prompt, request.output)[len(texts) :]:
+            first.setdefault(squeeze(slot.text), slot.text)
+    return repaired
+
+
+def _normal(text: str) -> str:
+    lines = (" ".join(line.split()) for line in text.strip().splitlines())
+    return re.sub(r"\n{2,}", "\n", "\n".join(lines))

@@ -1,0 +1,127 @@
+"""Follows a stream of prompts, and says of each what it repeats and why that was not its prefix."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from engine.text.chat import Chat
+from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.compare import compare
+from inspector.diagnosis.excerpt import excerpts
+from inspector.diagnosis.nearest import PrefixTree, shared_tokens
+from inspector.diagnosis.relatives import Applications, Relatives, fingerprint
+from inspector.logs.encoded import Encoded
+from inspector.logs.request import Hashes, Reply
+
+# Tokens count as repeated in runs this long, and a request is diagnosed from this many on.
+_GRAM = 8
+LEAST_RUN_TOKENS = 16
+LEAST_REPEATED = 32
+# The end of a prompt may tokenize otherwise once text follows it.
+_SLACK = 2
+
+Quote = Callable[[Encoded, int, int], str]
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosis:
+    application: int
+    # The longest prefix that any earlier request had, whatever its tenant, and the latest such request.
+    shared_tokens: int
+    nearest: int | None
+    # The first request of its conversation.
+    conversation: int
+    # The earlier request whose text it repeats after that prefix.
+    relative: int | None = None
+    # Each cause with its share of the repeated tokens, the first in the prompt first.
+    causes: tuple[tuple[Cause, int], ...] = ()
+    # Tokens that the relative had after they part, and this prompt no longer has.
+    removed_tokens: int = 0
+
+    @property
+    def changed_tokens(self) -> int:
+        return sum(tokens for _, tokens in self.causes)
+
+
+class Diagnoser:
+    def __init__(self, quote: Quote) -> None:
+        self._quote = quote
+        self._tree = PrefixTree()
+        self._relatives = Relatives()
+        self._applications = Applications()
+        self._seen: dict[int, tuple[Encoded, Diagnosis]] = {}
+
+    def observe(self, prompt: Encoded) -> Diagnosis:
+        request = prompt.request
+        model = (prompt.model, request.adapter, prompt.tokens_per_id)
+        ids, nearest = self._tree.add(model, prompt.index, prompt.ids + prompt.output_ids)
+        shared = min(ids * prompt.tokens_per_id, prompt.num_tokens)
+        diagnosis = Diagnosis(0, shared, nearest, prompt.index)
+        earlier = None if nearest is None else self._seen[nearest]
+        continues = earlier is not None and ids > 0 and ids >= len(earlier[0].ids) - _SLACK // prompt.tokens_per_id
+        known = earlier[1] if earlier and continues else None
+        if not isinstance(request.prompt, Hashes):
+            text, partition = fingerprint(request), (model, request.salt)
+            if earlier and continues:
+                # It goes on from that request, so at most the reply between them can have changed.
+                has_reply = isinstance(request.prompt, Chat) and isinstance(earlier[0].request.output, Reply)
+                relative = earlier[0] if has_reply else None
+            else:
+                relative = self._closest(text, self._relatives.candidates(partition, text))
+            if relative and prompt.num_tokens - shared >= LEAST_REPEATED:
+                diagnosis = self._against(relative, prompt, diagnosis)
+            self._relatives.add(partition, prompt.index, text)
+        related = None
+        if diagnosis.relative is not None and diagnosis.causes[0][0].kind != "diverged":
+            related = self._seen[diagnosis.relative][1]
+        kin = known or related
+        diagnosis = replace(
+            diagnosis,
+            application=self._applications.assign(request, kin.application if kin else None),
+            conversation=known.conversation if known else prompt.index,
+        )
+        self._seen[prompt.index] = (prompt, diagnosis)
+        return diagnosis
+
+    def _closest(self, text: dict[str, int], candidates: list[int]) -> Encoded | None:
+        def overlap(candidate: Encoded) -> int:
+            return sum(length for key, length in fingerprint(candidate.request).items() if key in text)
+
+        return max((self._seen[index][0] for index in candidates), key=overlap, default=None)
+
+    def _against(self, relative: Encoded, prompt: Encoded, diagnosis: Diagnosis) -> Diagnosis:
+        theirs = relative.ids + relative.output_ids
+        parting = shared_tokens(theirs, prompt.ids)
+        repeated = _repeated(prompt.ids[diagnosis.shared_tokens :], theirs[parting:])
+        if repeated < LEAST_REPEATED:
+            return diagnosis
+        window = (max(parting - _GRAM, 0), parting + 2 * _GRAM)
+        rendered = excerpts(self._quote(replace(relative, ids=theirs), *window), self._quote(prompt, *window))
+        weighted = compare(relative.request, prompt.request, rendered)
+        if not weighted:
+            return diagnosis
+        total = sum(weight for _, weight in weighted)
+        shares = [repeated * weight // total for _, weight in weighted]
+        shares[0] += repeated - sum(shares)
+        return replace(
+            diagnosis,
+            relative=relative.index,
+            causes=tuple((cause, share) for (cause, _), share in zip(weighted, shares, strict=True)),
+            removed_tokens=max(len(theirs) - parting - _repeated(theirs[parting:], prompt.ids[parting:]), 0),
+        )
+
+
+def _repeated(own: "array[int]", other: "array[int]") -> int:
+    """How many of `own` stand in `other` too, in runs of LEAST_RUN_TOKENS or more."""
+    theirs = set(zip(*(other[at:] for at in range(_GRAM)), strict=False))
+    found = map(theirs.__contains__, zip(*(own[at:] for at in range(_GRAM)), strict=False))
+    total = position = covered = 0
+    for shared, grams in groupby(found):
+        count = sum(1 for _ in grams)
+        if shared and count + _GRAM - 1 >= LEAST_RUN_TOKENS:
+            end = position + count + _GRAM - 1
+            total += end - max(position, covered)
+            covered = end
+        position += count
+    return total

@@ -1,0 +1,133 @@
+"""A request as the texts that its author controls, cut into pieces that can be compared."""
+
+import json
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from engine.text.chat import Chat, Message
+from inspector.logs.request import LOGGED_AT, Prompt, Reply, Text, Tokens
+
+SYSTEM_ROLES = ("system", "developer")
+# The role of a raw prompt's one slot.
+RAW = "prompt"
+
+_SENTENCE = re.compile(r"[^\n]*?(?:[.!?]\s+|[。！？]\s*|\n\s*|\Z)")
+_WORD = re.compile(r"[^\s,]{1,24}[\s,]*|[\s,]+")
+_LONG_PIECE = 300
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """One text of a request."""
+
+    where: str
+    role: str
+    text: str
+    message: int = 0
+    # Its place in a list of parts. Calls and reasoning have `editable` false: they are the model's own words.
+    part: int | None = None
+    editable: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    text: str
+    # The text without its whitespace, which is what pieces are matched by.
+    key: str
+
+
+def squeeze(text: str) -> str:
+    return "".join(text.split())
+
+
+@lru_cache(maxsize=8192)
+def pieces(text: str) -> tuple[Piece, ...]:
+    """Sentences and lines, which join to the text again. Cuts depend on content, so an edit moves no other cut."""
+    parts = [part for sentence in _SENTENCE.findall(text) if sentence for part in _shorten(sentence)]
+    return tuple(Piece(part, squeeze(part)) for part in parts)
+
+
+def _shorten(sentence: str) -> Iterator[str]:
+    if len(sentence) <= _LONG_PIECE:
+        yield sentence
+        return
+    start, previous = 0, ""
+    for word in _WORD.finditer(sentence):
+        if zlib.crc32((previous + word[0].strip()).encode(errors="replace")) % 10 == 0:
+            yield sentence[start : word.end()]
+            start = word.end()
+        previous = word[0].strip()
+    if start < len(sentence):
+        yield sentence[start:]
+
+
+def slots(prompt: Prompt, reply: Reply | Tokens | None = None) -> list[Slot]:
+    """With `reply`, a chat as the next turn should repeat it."""
+    match prompt:
+        case Text(text):
+            return [Slot("prompt", RAW, text)]
+        case Tokens(ids):
+            return [Slot("prompt_token_ids", RAW, " ".join(map(str, ids)), editable=False)]
+        case Chat(messages):
+            if isinstance(reply, Reply):
+                messages = (*messages, {**reply.message, "role": "assistant", LOGGED_AT: "the reply"})
+            return [slot for at, message in enumerate(messages) for slot in _message_slots(message, at)]
+        case _:
+            return []
+
+
+def _message_slots(message: Message, at: int) -> Iterator[Slot]:
+    where, role = message.get(LOGGED_AT) or f"messages[{at}].content", str(message.get("role"))
+    owner = where.rpartition(".")[0] or where
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        yield Slot(f"{owner}.reasoning", role, str(reasoning), at, editable=False)
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        yield from (Slot(where, role, part["text"], at, number) for number, part in enumerate(content))
+    elif content:
+        yield Slot(where, role, content, at)
+    for call in message.get("tool_calls") or ():
+        function = call["function"]
+        yield Slot(f"{owner}.tool_calls", role, f"{function['name']} {_arguments(function)}", at, editable=False)
+
+
+def _arguments(function: Message) -> str:
+    """As the server reads them, so that their spacing is no difference."""
+    arguments = function.get("arguments")
+    try:
+        return json.dumps(json.loads(arguments) if isinstance(arguments, str) else arguments, ensure_ascii=False)
+    except (ValueError, RecursionError):
+        return "{}"
+
+
+def rewrite(prompt: Prompt, texts: Mapping[Slot, str]) -> Prompt:
+    """The prompt with these slots' texts replaced. A part or a message left empty is removed."""
+    texts = {slot: text for slot, text in texts.items() if slot.editable and text != slot.text}
+    if not texts:
+        return prompt
+    if isinstance(prompt, Text):
+        return replace(prompt, text=next(iter(texts.values())))
+    assert isinstance(prompt, Chat)
+    messages: list[Message | None] = list(prompt.messages)
+    for at in {slot.message for slot in texts}:
+        new = {slot.part: text for slot, text in texts.items() if slot.message == at}
+        message = prompt.messages[at]
+        content: object = new.get(None)
+        if content is None:
+            parts = (new.get(number, part["text"]) for number, part in enumerate(message["content"]))
+            content = [{"type": "text", "text": text} for text in parts if text]
+        keep = content or message.get("tool_calls") or message.get("role") == "tool"
+        messages[at] = {**message, "content": content} if keep else None
+    return replace(prompt, messages=tuple(message for message in messages if message))
+
+
+def append(prompt: Prompt, text: str, message: int | None = None) -> Prompt:
+    """The prompt with `text` on a new line at the end of a message: the last, unless one is given."""
+    candidates = [slot for slot in slots(prompt) if slot.editable and (message is None or slot.message <= message)]
+    if isinstance(prompt, Chat) and (not candidates or (message is None and candidates[-1].role in SYSTEM_ROLES)):
+        return replace(prompt, messages=(*prompt.messages, {"role": "user", "content": text}))
+    last = candidates[-1]
+    return rewrite(prompt, {last: last.text + ("" if last.text.endswith("\n") else "\n") + text})

@@ -1,0 +1,63 @@
+"""Two texts, quoted where they first differ."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from inspector.wording import visible
+
+_CONTEXT = 28
+_LONGEST = 72
+_WORD_END = re.compile(r"[^\s,\"]{0,40}")
+
+
+@dataclass(frozen=True, slots=True)
+class Excerpt:
+    """Ready to show: control characters are pictures, and so are the spaces that matter."""
+
+    before: str
+    changed: str
+    after: str
+
+    def __str__(self) -> str:
+        return f"{self.before}«{self.changed}»{self.after}"
+
+
+def shared_start(a: str, b: str) -> int:
+    return len(os.path.commonprefix([a, b]))  # noqa: RUF071
+
+
+def differing(a: str, b: str) -> tuple[int, int]:
+    """How many characters the two share at the start, and then at the end."""
+    start = shared_start(a, b)
+    return start, shared_start(a[start:][::-1], b[start:][::-1])
+
+
+def excerpts(old: str, new: str, *, spacing: bool = False) -> tuple[Excerpt, Excerpt]:
+    """With `spacing`, only the first run of differing whitespace is marked."""
+    start, tail = differing(old, new)
+    if spacing:
+        start = len(old[:start].rstrip())
+        ends = [len(text) - len(text[start:].lstrip()) for text in (old, new)]
+    else:
+        # Whole words, so that a time or a name is quoted whole.
+        start -= _word_length(old[max(start - 40, 0) : start][::-1])
+        ends = [len(text) - tail + _word_length(text[len(text) - tail :]) for text in (old, new)]
+    return _excerpt(old, start, ends[0], spacing), _excerpt(new, start, ends[1], spacing)
+
+
+def _word_length(text: str) -> int:
+    found = _WORD_END.match(text)
+    return found.end() if found else 0
+
+
+def _excerpt(text: str, start: int, end: int, spacing: bool) -> Excerpt:
+    before = "…" * (start > _CONTEXT) + text[max(start - _CONTEXT, 0) : start]
+    changed, after = text[start:end], text[end : end + _CONTEXT] + "…" * (len(text) > end + _CONTEXT)
+    if len(changed) > _LONGEST:
+        changed, after = changed[:_LONGEST] + "…", ""
+    if spacing:
+        changed = "".join("·" if c == " " else c if c.isascii() else ascii(c).strip("'") for c in changed)
+    else:
+        changed = re.sub(r"^ +| +$| {2,}", lambda spaces: "·" * len(spaces[0]), changed)
+    return Excerpt(visible(before), visible(changed), visible(after))

@@ -1,0 +1,74 @@
+"""Finds a request's relatives and its application by the text they share, wherever in the prompt that is.
+
+Each piece of text remembers the latest request that had it, so no request is compared with more than a few others.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+
+from engine.text.chat import Chat
+from inspector.diagnosis.causes.json_order import canonical
+from inspector.diagnosis.document import RAW, SYSTEM_ROLES, pieces, slots
+from inspector.logs.request import Request
+
+_CANDIDATES = 4
+# Shorter pieces, such as a closing tag, say nothing about who is related.
+_LEAST_PIECE = 12
+# A raw prompt has no system message, so its opening stands for one.
+_OPENING = 600
+_ENOUGH_SHARED = 200
+
+
+def fingerprint(request: Request) -> dict[str, int]:
+    """Its pieces, with their lengths."""
+    keys = [piece.key for slot in slots(request.prompt, request.output) for piece in pieces(slot.text)]
+    if isinstance(request.prompt, Chat):
+        keys += map(canonical, request.prompt.tools)
+    return {key: len(key) for key in keys if len(key) >= _LEAST_PIECE}
+
+
+class Relatives:
+    def __init__(self) -> None:
+        self._latest: dict[Hashable, dict[str, int]] = {}
+
+    def candidates(self, partition: Hashable, text: dict[str, int]) -> list[int]:
+        latest = self._latest.get(partition, {})
+        votes: Counter[int] = Counter()
+        for key, length in text.items():
+            if key in latest:
+                votes[latest[key]] += length
+        return [request for request, _ in votes.most_common(_CANDIDATES)]
+
+    def add(self, partition: Hashable, request: int, keys: Iterable[str]) -> None:
+        self._latest.setdefault(partition, {}).update(dict.fromkeys(keys, request))
+
+
+class Applications:
+    """Requests belong to one application when their system prompts are mostly the same."""
+
+    def __init__(self) -> None:
+        self._owner: dict[str, int] = {}
+        self.count = 0
+
+    def assign(self, request: Request, known: int | None) -> int:
+        opening = _opening(request)
+        if known is None:
+            votes: Counter[int] = Counter()
+            for key in opening:
+                if key in self._owner:
+                    votes[self._owner[key]] += len(key)
+            best, shared = votes.most_common(1)[0] if votes else (0, 0)
+            if shared >= min(sum(map(len, opening)) / 2, _ENOUGH_SHARED):
+                known = best
+            else:
+                known, self.count = self.count, self.count + 1
+        for key in opening:
+            self._owner.setdefault(key, known)
+        return known
+
+
+def _opening(request: Request) -> set[str]:
+    every = slots(request.prompt)
+    texts = [slot.text for slot in every if slot.role in SYSTEM_ROLES and slot.message <= 2]
+    texts = texts or [slot.text[:_OPENING] for slot in every if slot.role == RAW]
+    return {piece.key for text in texts for piece in pieces(text)} - {""} or {"no system prompt"}

@@ -1,0 +1,57 @@
+"""Requests as JSON Lines that read back as the same requests."""
+
+from typing import Any
+
+from engine.text.chat import Chat, Message
+from inspector.logs.request import LOGGED_AT, Hashes, Reply, Request, Text, Tokens
+from inspector.logs.times import date_of
+
+
+def record(request: Request) -> dict[str, Any]:
+    """A chat of any format becomes an OpenAI chat body. The server's counts are left out: they are of another log."""
+    date = date_of(request)
+    fields: dict[str, Any] = {
+        "model": request.model,
+        **_prompt(request),
+        **request.sampling,
+        "cache_salt": request.salt,
+        "lora_name": request.adapter,
+        "user": request.user,
+        "session_id": request.session,
+        "timestamp": date.isoformat() if date else request.time,
+    }
+    if request.server_ids:
+        fields["prompt_token_ids"] = request.server_ids.ids
+    match request.output:
+        case Tokens(ids):
+            fields["output_token_ids"] = ids
+        case Reply(message, cut_off):
+            choice = {"message": _message(message), "finish_reason": "length" if cut_off else "stop"}
+            fields["response"] = {"choices": [choice]}
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _prompt(request: Request) -> dict[str, Any]:
+    match request.prompt:
+        case Text(text, special):
+            return {"prompt": text, "add_special_tokens": None if special else False}
+        case Tokens(ids):
+            return {"prompt_token_ids": ids}
+        case Hashes(ids, length):
+            return {"hash_ids": ids, "input_length": length}
+        case Chat() as chat:
+            # Said outright where a last assistant message would make it read as a transcript.
+            explicit = not chat.add_generation_prompt or chat.messages[-1].get("role") == "assistant"
+            return {
+                "messages": list(map(_message, chat.messages)),
+                "tools": chat.tools or None,
+                "chat_template_kwargs": chat.template_kwargs or None,
+                "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message
+                if explicit
+                else None,
+                "continue_final_message": chat.continue_final_message or None,
+            }
+
+
+def _message(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != LOGGED_AT}

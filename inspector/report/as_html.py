@@ -1,0 +1,57 @@
+"""The report as one page that fetches nothing and runs no script."""
+
+import heapq
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from inspector.analysis.result import Analysis
+from inspector.report import prose
+from inspector.report.disclosure import Disclosure
+from inspector.wording import visible
+
+# A longer log lists those with the most uncached tokens.
+_MOST_PROMPTS = 2000
+_PLOT = {"left": 48, "top": 12, "width": 800, "height": 200}
+
+
+@dataclass(frozen=True, slots=True)
+class _Point:
+    x: float
+    y: float
+    blocks: int
+    rate: float
+
+
+def page(analysis: Analysis, shown: Disclosure) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"number": "{:,}".format, "percent": "{:.1%}".format, "visible": visible}
+    template = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))
+    worst = heapq.nlargest(_MOST_PROMPTS, analysis.outcomes.values(), key=lambda o: o.prompt_tokens - o.cached_tokens)
+    return template.render(
+        analysis=analysis,
+        shown=shown,
+        prose=prose,
+        prompts=sorted(worst, key=lambda outcome: outcome.index),
+        longest=max(outcome.prompt_tokens for outcome in worst),
+        plot=_PLOT,
+        points=_points(analysis.capacity.curve),
+    )
+
+
+def _points(curve: list[tuple[int, float]]) -> list[_Point]:
+    """Sizes on a logarithmic axis."""
+    least, span = curve[0][0], math.log(curve[-1][0] / curve[0][0]) or 1
+    return [
+        _Point(
+            round(_PLOT["left"] + math.log(blocks / least) / span * _PLOT["width"], 1),
+            round(_PLOT["top"] + (1 - rate) * _PLOT["height"], 1),
+            blocks,
+            rate,
+        )
+        for blocks, rate in curve
+    ]

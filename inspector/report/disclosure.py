@@ -1,0 +1,58 @@
+"""Everything that a report takes from the prompts passes through here, so that `--redact` has one door to shut."""
+
+import re
+from dataclasses import dataclass, field
+
+from inspector.analysis.result import Analysis, Finding
+from inspector.diagnosis.diagnoser import Quote
+from inspector.diagnosis.document import RAW, SYSTEM_ROLES, pieces, slots
+from inspector.diagnosis.excerpt import Excerpt
+from inspector.logs.encoded import Encoded
+from inspector.logs.request import Skipped
+from inspector.wording import tenant_name, visible
+
+_NAME_CHARS = 48
+
+
+@dataclass(frozen=True, slots=True)
+class Disclosure:
+    """Its text is safe for a terminal."""
+
+    quote: Quote
+    redact: bool = False
+    _tenants: dict[str, int] = field(default_factory=dict)
+
+    def text(self, prompt: Encoded, start: int, end: int) -> str:
+        return "" if self.redact else visible(self.quote(prompt, start, end))
+
+    def evidence(self, finding: Finding) -> tuple[Excerpt, ...]:
+        return () if self.redact else finding.cause.evidence
+
+    def tenant(self, salt: str | None) -> str:
+        """A salt is a secret, and may be a person's name."""
+        if self.redact and salt:
+            return f"tenant {self._tenants.setdefault(salt, len(self._tenants) + 1)}"
+        return tenant_name(salt)
+
+    def reason(self, skip: Skipped) -> str:
+        """A reason may quote its record, after a colon or a quote."""
+        return re.split(r"[:;'\"]", skip.reason)[0].rstrip() if self.redact else skip.reason
+
+    def application(self, analysis: Analysis, number: int) -> str:
+        """Known by the first line of its system prompt that its requests have in common."""
+        members = [o.prompt.request for o in analysis.outcomes.values() if o.diagnosis.application == number]
+        name = f"application {number + 1}"
+        first, last = (
+            [
+                p.text.strip()
+                for s in slots(r.prompt)
+                if s.role in (*SYSTEM_ROLES, RAW) and s.editable
+                for p in pieces(s.text)
+            ]
+            for r in (members[0], members[-1])
+        )
+        common = set(last)
+        line = next((text for text in first if len(text) > 12 and text in common), None)
+        if self.redact or line is None:
+            return name
+        return f'{name}, "{visible(line[:_NAME_CHARS])}{"…" * (len(line) > _NAME_CHARS)}"'

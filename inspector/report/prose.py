@@ -1,0 +1,149 @@
+"""What the reports say, whether in a terminal or on a page."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+
+from inspector.analysis.capacity import ENOUGH
+from inspector.analysis.ledger import Ledger
+from inspector.analysis.result import Analysis, Finding, Outcome
+from inspector.logs.format_names import TITLES
+from inspector.logs.request import Hashes
+from inspector.wording import count, visible
+
+HIT_RATE_DEFINITION = "cached prompt tokens over all prompt tokens, for the whole log, from a cold cache"
+MOVING_TEXT = "Moving text can change what the model answers, so check its replies after such a fix."
+
+_LEDGER = {
+    "first_seen": ("first seen", "text that no related prompt had sent"),
+    "prompt_changed": ("prompt changed", "sent before, but now behind a change"),
+    "block_rounding": ("block rounding", "matched, but short of a full block"),
+    "evicted": ("evicted", "was cached, and had been pushed out"),
+    "other_replica": ("other replica", "was cached on another replica"),
+    "isolated": ("isolated", "was cached for another tenant"),
+}
+_CULPRITS = {
+    "eviction": "the cache's size",
+    "routing": "the routing",
+    "isolation": "tenant isolation",
+    "short_prefix": "the block size",
+    "template": "the chat template",
+}
+_PROMPTS = "the prompts"
+
+
+@dataclass(frozen=True, slots=True)
+class LedgerRow:
+    key: str
+    name: str
+    meaning: str
+    tokens: int
+
+
+def ledger_rows(ledger: Ledger) -> list[LedgerRow]:
+    tokens = asdict(ledger)
+    return [LedgerRow(key, *words, tokens[key]) for key, words in _LEDGER.items() if tokens[key]]
+
+
+def verdict(analysis: Analysis) -> str:
+    if not analysis.findings:
+        return f"Nothing to fix. {_ceiling(analysis)}"
+    losses: Counter[str] = Counter()
+    for finding in analysis.findings:
+        losses[_CULPRITS.get(finding.cause.kind, _PROMPTS)] += finding.lost_tokens
+    shares = [f"{name} ({tokens / analysis.prompt_tokens:.0%})" for name, tokens in losses.most_common()]
+    text = f"It is {', then '.join(shares).replace('%)', '% of all tokens)', 1)}."
+    if analysis.hit_rate_after_fixes is not None:
+        text += f" With the prompts repaired, a replay gives {analysis.hit_rate_after_fixes:.1%}."
+    return text
+
+
+def _ceiling(analysis: Analysis) -> str:
+    ledger, tokens = analysis.ledger, analysis.prompt_tokens
+    if len(analysis.outcomes) == 1:
+        return "One request has nothing earlier to hit."
+    if all(isinstance(o.prompt.request.prompt, Hashes) for o in analysis.outcomes.values()):
+        return (
+            f"{ledger.first_seen / tokens:.0%} of the tokens follow a prefix that is new. A hash trace has no text, "
+            "so whether its prompts could share more is unknown."
+        )
+    if ledger.block_rounding > ledger.first_seen:
+        text = f"{ledger.block_rounding / tokens:.0%} of the tokens match, but only full blocks are cached."
+    else:
+        text = f"{ledger.first_seen / tokens:.0%} of the tokens are new text, which no cache can serve."
+    if ledger.prompt_changed >= tokens / 200:
+        text += f" Another {ledger.prompt_changed / tokens:.1%} are scattered repeats that no one change would recover."
+    return text
+
+
+def settings(analysis: Analysis) -> list[str]:
+    cache = analysis.cache
+    pool = "unlimited blocks" if cache.num_blocks is None else count(cache.num_blocks, "block")
+    facts = [f"{cache.rules} cache", f"{pool} of {count(cache.block_size, 'token')}"]
+    if cache.replicas > 1:
+        facts.append(f"each of {cache.replicas} replicas, {cache.router} router")
+    if cache.num_blocks is not None:
+        facts.append(f"{analysis.evictions:,} evicted")
+    lines = [" · ".join([*facts, "in time order" if analysis.by_time else "in file order"])]
+    if engine := analysis.engine:
+        lines.append(f"Measured with {visible(engine.model)} on {engine.device} in {engine.dtype}.")
+    elif analysis.tokenizer:
+        lines.append(f"Tokenized with {visible(analysis.tokenizer)}.")
+    for given in analysis.inputs:
+        taken = [TITLES[name] + (f" ({n:,})" if len(given.formats) > 1 else "") for name, n in given.formats.items()]
+        lines.append(f"Read {visible(given.file)} as {' and '.join(taken) or 'holding no request'}.")
+    return lines
+
+
+def finding_facts(finding: Finding, analysis: Analysis) -> str:
+    examples = ", ".join(f"#{index}" for index in finding.examples)
+    share = finding.lost_tokens / analysis.prompt_tokens
+    return (
+        f"{finding.lost_tokens:,} tokens ({share:.1%}) in {count(len(finding.losses), 'request')}, such as {examples}"
+    )
+
+
+def after_fix(finding: Finding, analysis: Analysis) -> str | None:
+    if finding.hit_rate_after_fix is None:
+        return None
+    return f"{analysis.hit_rate:.1%} → {finding.hit_rate_after_fix:.1%}"
+
+
+def moves_text(analysis: Analysis) -> bool:
+    return any(
+        finding.cause.kind in ("volatile_value", "content_moved", "unstable_order") for finding in analysis.findings
+    )
+
+
+def has_applications(analysis: Analysis) -> bool:
+    return any(outcome.diagnosis.application for outcome in analysis.outcomes.values())
+
+
+def capacity_sentence(analysis: Analysis) -> str:
+    capacity, cache = analysis.capacity, analysis.cache
+    each = " on each replica" if cache.replicas > 1 else ""
+    size = f"{count(capacity.enough_blocks, 'block')} ({capacity.enough_blocks * cache.block_size:,} tokens){each}"
+    return f"{size} reach {ENOUGH:.0%} of the ceiling of {capacity.ceiling:.1%}."
+
+
+def exposure_sentence(analysis: Analysis) -> str | None:
+    if not analysis.exposures:
+        return None
+    hit, source = analysis.exposures[0]
+    return (
+        f"{count(len(analysis.exposures), 'request')} hit on another user's text beyond the common system prompt, "
+        f"as #{hit} did on #{source}. In one unsalted cache, first-token time tells a user what another has sent. "
+        "If they must not learn that, give each a cache_salt; --tenant-field user shows what it costs."
+    )
+
+
+def miss_counts(analysis: Analysis) -> str:
+    misses = analysis.leading_misses
+    cold = sum(outcome.cause is None for outcome in misses)
+    text = f"{len(misses):,} of {count(len(analysis.outcomes), 'prompt')}"
+    return f"{text}: {cold:,} cold, {len(misses) - cold:,} avoidable" if misses else text
+
+
+def why(outcome: Outcome) -> str:
+    if outcome.cause == "eviction" and outcome.evicted_by is not None:
+        return f"evicted by #{outcome.evicted_by}"
+    return (outcome.cause or ("cold" if outcome.leading_miss else "")).replace("_", " ")

@@ -1,0 +1,334 @@
+"""Other forms of each fault than the planted cases show, and healthy logs that look like them."""
+
+import json
+import uuid
+
+import pytest
+
+from tests.harness import DATA, report, write_lines
+from tests.traffic import Writer, assistant, chat, system, user
+
+TEMPLATE = ("--chat-template", DATA / "cases" / "tools.jinja")
+N = range(24)
+RULES, DOCUMENT = Writer(1).text(25, "\n"), Writer(2).text(30)
+PASSAGES = [Writer(10 + at).text(5) for at in range(6)]
+TOOLS = Writer(3).tools(5)
+NAMES = [
+    f"{a} {b}" for a in ("Ada", "Björn", "Chidi", "Dana", "Émile", "Fumiko") for b in ("Lind", "Okoro", "Sato", "Weiss")
+]
+DAYS = ("lundi", "mardi", "mercredi", "jeudi", "vendredi", "samedi")
+FAULTS, HEALTHY = {}, {}
+
+
+def fault(kind, where, repaired=None):
+    """`repaired` is the least rate that the fix must reach; None where there is no mechanical one."""
+    return lambda make: FAULTS.setdefault(make.__name__, (make, kind, where, repaired))
+
+
+def healthy(make):
+    return HEALTHY.setdefault(make.__name__, make)
+
+
+@fault("volatile_value", "messages[0].content", 0.8)
+def a_name_inside_a_long_line(w):
+    return [chat(system(f"You are talking to {NAMES[at]}. {DOCUMENT}"), user(w.question())) for at in N]
+
+
+@fault("volatile_value", "messages[0].content", 0.8)
+def a_date_in_french_words(w):
+    dates = [f"{day} {number} mars" for number in ("deux", "neuf", "seize", "trente") for day in DAYS]
+    return [chat(system(f"Nous sommes le {date}.\n{RULES}"), user(w.question())) for date in dates]
+
+
+@fault("volatile_value", "messages[0].content", 0.8)
+def a_date_in_chinese(w):
+    return [chat(system(f"今天是2026年3月{at + 1}日。{DOCUMENT}"), user(w.question())) for at in N]
+
+
+@fault("volatile_value", "messages[0].content", 0.8)
+def two_values_in_the_middle(w):
+    lines = RULES.split("\n")
+    texts = ("\n".join([*lines[:4], f"Queue: {at}", *lines[4:15], f"Mood: {w.words(2)}", *lines[15:]]) for at in N)
+    return [chat(system(text), user(w.question())) for text in texts]
+
+
+@fault("volatile_value", "messages[0].content", 0.75)
+def a_system_message_of_its_own(w):
+    return [
+        chat(system(f"trace {uuid.UUID(int=w.rng.getrandbits(128))}"), system(RULES), user(w.question())) for _ in N
+    ]
+
+
+@fault("volatile_value", "messages[0].content", 0.8)
+def a_value_at_the_front_of_a_user_message(w):
+    return [chat(user(f"Request {1000 + 37 * at}\n{RULES}\n{w.question()}")) for at in N]
+
+
+@fault("volatile_value", "prompt", 0.8)
+def a_clock_in_a_raw_prompt(w):
+    return [{"prompt": f"[{at:02}:15:00] {DOCUMENT}\nQ: {w.question()}\nA:"} for at in N]
+
+
+@fault("volatile_value", "system", 0.8)
+def a_clock_in_an_anthropic_system(w):
+    return [{"system": f"Now: {at}:05\n{RULES}", "messages": [user(w.question())], "max_tokens": 5} for at in N]
+
+
+@fault("volatile_value", "messages[0].content", 0.65)
+def a_task_list_at_the_end_of_the_system_prompt(w):
+    tasks = lambda: "\n".join(f"- [ ] {w.words(4)}" for _ in range(w.rng.randint(0, 2)))  # noqa: E731
+    return [chat(system(f"{PASSAGES[0]}\n{tasks()}".strip()), *history) for history in w.conversations(3, 10)]
+
+
+@fault("volatile_value", "tools[0].function.description", 0.8)
+def a_date_in_a_tools_description(w):
+    def dated(at):
+        return [
+            {"type": "function", "function": {**TOOLS[0]["function"], "description": f"Search. Today is day {at}."}}
+        ]
+
+    return [chat(system("Help."), user(w.question()), tools=dated(at) + TOOLS[1:]) for at in N]
+
+
+@fault("volatile_value", "prompt_token_ids")
+def a_counter_in_token_ids(w):
+    stable = [w.rng.randrange(30_000) for _ in range(400)]
+    return [{"prompt_token_ids": [1, 2, 100 + at, *stable, *w.rng.sample(range(30_000), 20)]} for at in N]
+
+
+@fault("unstable_order", "messages[0].content", 0.8)
+def memories_as_bullets(w):
+    memories = [f"- {Writer(at).words(6)}" for at in range(8)]
+    return [chat(system("Memories:\n" + "\n".join(w.shuffled(memories)) + "\n" + RULES), user(w.question())) for _ in N]
+
+
+@fault("unstable_order", "messages[1].content", 0.8)
+def numbered_passages(w):
+    def context():
+        return "\n".join(f"[{at}] {passage}" for at, passage in enumerate(w.shuffled(PASSAGES), 1))
+
+    return [chat(system("Cite."), user(f"{context()}\n\n{w.question()}")) for _ in N]
+
+
+@fault("unstable_order", "messages[1].content", 0.75)
+def passages_of_several_lines(w):
+    passages = [f"## Guide {name}\n{Writer(at).text(4, chr(10))}" for at, name in enumerate("ABCDEF")]
+    return [chat(system("Cite."), user("\n".join([*w.shuffled(passages), w.question()]))) for _ in N]
+
+
+@fault("unstable_order", "messages[1].content", 0.8)
+def passages_as_messages(w):
+    return [chat(system("Cite."), *map(user, w.shuffled(PASSAGES)), user(w.question())) for _ in N]
+
+
+@fault("unstable_order", "messages[0].content", 0.8)
+def a_set_printed_in_one_line(w):
+    rights = ["read", "write", "delete", "share", "audit", "export"]
+    return [chat(system(f"Rights: {', '.join(w.shuffled(rights))}.\n{RULES}"), user(w.question())) for _ in N]
+
+
+@fault("unstable_order", "messages[0].content", 0.8)
+def json_keys_in_a_system_prompt(w):
+    settings = [("locale", "en"), ("plan", "pro"), ("region", "eu"), ("units", "metric"), ("beta", True)]
+    return [chat(system(f"Settings: {json.dumps(dict(w.shuffled(settings)))}\n{RULES}"), user(w.question())) for _ in N]
+
+
+@fault("unstable_order", "tools", 0.8)
+def a_required_list_from_a_set(w):
+    def tools():
+        copied = json.loads(json.dumps(TOOLS))
+        w.rng.shuffle(copied[0]["function"]["parameters"]["required"])
+        return copied
+
+    return [chat(system("Help."), user(w.question()), tools=tools()) for _ in N]
+
+
+@fault("content_moved", "prompt", 0.8)
+def a_question_before_its_document_in_a_raw_prompt(w):
+    return [{"prompt": f"Question: {w.question()}\nContext: {DOCUMENT}"} for _ in N]
+
+
+@fault("content_moved", "messages[1].content", 0.8)
+def a_question_in_a_message_before_its_document(w):
+    return [chat(system("Answer."), user(w.question()), user(DOCUMENT)) for _ in N]
+
+
+@fault("content_moved", "messages[1].content", 0.7)
+def questions_before_one_of_three_documents(w):
+    return [chat(system("Answer."), user(f"{w.question()}\n\n{Writer(50 + at % 3).text(30)}")) for at in N]
+
+
+@fault("content_moved", "messages[0].content", 0.6)
+def retrieved_text_before_the_rules(w):
+    return [chat(system(f"{w.text(8)}\n{RULES}"), user(w.question())) for _ in N]
+
+
+@fault("history_rewritten", "messages[0].content")
+def a_sliding_window_with_no_system_prompt(w):
+    return [chat(*history[-7:]) for history in w.conversations(3, 10)]
+
+
+@fault("history_rewritten", "messages[1].content")
+def a_summary_in_place_of_old_turns(w):
+    def compact(history):
+        return history if len(history) < 7 else [user(f"Summary: {w.text(2)}"), *history[-6:]]
+
+    return [chat(system(PASSAGES[0]), *compact(history)) for history in w.conversations(3, 10)]
+
+
+@fault("history_rewritten", "prompt")
+def a_sliding_window_in_a_raw_prompt(w):
+    def text(history):
+        return PASSAGES[0] + "".join(f"\n{m['role']}: {m['content']}" for m in history[-7:]) + "\nassistant:"
+
+    return [{"prompt": text(history)} for history in w.conversations(3, 10)]
+
+
+@fault("tool_set_changed", "tools")
+def a_mode_that_swaps_one_tool(w):
+    modes = Writer(4).tools(17)[5:]
+    histories = enumerate(w.conversations(2, 12))
+    return [chat(system(PASSAGES[0]), *history, tools=[modes[at // 2], *TOOLS]) for at, history in histories]
+
+
+@fault("whitespace", "messages[0].content", 0.8)
+def padding_in_a_system_prompt(w):
+    return [chat(system("Rules:" + " " * at + "\n" + RULES), user(w.question())) for at in N]
+
+
+@fault("whitespace", "messages[2].content", 0.6)
+def a_reply_sent_back_trimmed(w):
+    records = []
+    for _ in range(12):
+        asked, reply = [system("Help."), user(w.question())], w.text(20)
+        records.append({"request": chat(*asked), "response": {"choices": [{"message": assistant("\n\n" + reply)}]}})
+        records.append(chat(*asked, assistant(reply), user(w.question())))
+    return records
+
+
+@healthy
+def a_clock_at_the_very_end(w):
+    return [chat(system(RULES), user(f"{w.question()}\nTime: {at}:00")) for at in N]
+
+
+@healthy
+def a_clock_in_each_turn_that_stays_there(w):
+    return [chat(system(RULES), *history) for history in w.conversations(4, 6)]
+
+
+@healthy
+def unrelated_documents_with_a_short_closing_line(w):
+    return [chat(system(PASSAGES[0]), user(f"{w.text(20)}\nSummarise the text above.")) for _ in N]
+
+
+@healthy
+def applications_with_their_own_prompts_and_tools(w):
+    return [chat(system(Writer(at % 4).text(15)), user(w.question()), tools=Writer(at % 4).tools(2)) for at in N]
+
+
+@healthy
+def passages_drawn_from_a_large_corpus(w):
+    corpus = [Writer(100 + at).text(5) for at in range(150)]
+    return [chat(system(RULES), user("\n\n".join([*w.rng.sample(corpus, 4), w.question()]))) for _ in range(60)]
+
+
+@healthy
+def regenerated_replies(w):
+    histories = list(w.conversations(3, 5))
+    return [
+        chat(system(RULES), *h[:-2], *([assistant(w.text(5))] if again and h[1:] else h[-2:-1]), h[-1])
+        for h in histories
+        for again in (0, 1)
+    ]
+
+
+@healthy
+def exact_repeats(w):
+    return [chat(system(RULES), user(PASSAGES[at % 3])) for at in N]
+
+
+def analyse(records, tmp_path, *options):
+    return report(write_lines(tmp_path / "log.jsonl", records), *(options or TEMPLATE))
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_found_named_and_repaired(name, tmp_path):
+    make, kind, where, repaired = FAULTS[name]
+    summary = analyse(make(Writer()), tmp_path, *TEMPLATE, "--write-fixed", tmp_path / "fixed.jsonl")
+    assert [(finding["kind"], finding["where"]) for finding in summary["findings"]] == [(kind, where)]
+    [finding] = summary["findings"]
+    assert len(set(finding["evidence"])) == 2
+    if repaired is None:
+        assert finding["hit_rate_after_fix"] is None
+        return
+    assert finding["hit_rate_after_fix"] >= repaired - 0.25 * (name == "a_reply_sent_back_trimmed")
+    again = report(tmp_path / "fixed.jsonl", *TEMPLATE)
+    assert (again["hit_rate"], again["findings"]) == (summary["hit_rate_after_all_fixes"], [])
+    # A repair moves text, and loses none.
+    assert again["prompt_tokens"] == pytest.approx(summary["prompt_tokens"], rel=0.02)
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_log_has_nothing_to_fix(name, tmp_path):
+    summary = analyse(HEALTHY[name](Writer()), tmp_path)
+    assert summary["findings"] == []
+    assert summary["verdict"].startswith("Nothing to fix.")
+
+
+def test_one_fault_does_not_hide_another(tmp_path):
+    w = Writer()
+    summary = analyse(
+        [chat(system(f"Time: {at}:00\n{RULES}"), user(w.question()), tools=w.shuffled(TOOLS)) for at in N], tmp_path
+    )
+    rates = {finding["kind"]: finding["hit_rate_after_fix"] for finding in summary["findings"]}
+    assert rates.keys() == {"volatile_value", "unstable_order"}
+    assert max(rates.values()) < 0.7 < 0.85 < summary["hit_rate_after_all_fixes"]
+
+
+def test_two_applications_with_one_kind_of_fault_are_two_findings(tmp_path):
+    w = Writer()
+    records = [chat(system(f"Visit {at}\n{text}"), user(w.question())) for at in N for text in (RULES, DOCUMENT)]
+    findings = analyse(records, tmp_path)["findings"]
+    assert sorted((finding["kind"], finding["application"]) for finding in findings) == [
+        ("volatile_value", 1),
+        ("volatile_value", 2),
+    ]
+
+
+def test_a_template_that_drops_old_reasoning_is_blamed_and_not_the_application(tmp_path):
+    template = tmp_path / "thinking.jinja"
+    template.write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if loop.revindex == 2 %}{{ m.reasoning }}{% endif %}"
+        "{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    )
+    thought = lambda m: {**m, "reasoning": Writer(len(m["content"])).text(2)} if m["role"] == "assistant" else m  # noqa: E731
+    records = [chat(*map(thought, history)) for history in Writer().conversations(3, 5)]
+    assert [finding["kind"] for finding in analyse(records, tmp_path, "--chat-template", template)["findings"]] == [
+        "template"
+    ]
+
+
+def test_the_models_own_arguments_are_never_sorted(tmp_path):
+    w, records = Writer(), []
+    for _ in range(8):
+        arguments, asked, result = {"z": w.words(3), "a": w.words(3)}, user(w.question()), w.text(20)
+        for sort in (False, True):
+            call = {"id": "c", "function": {"name": "tool_0", "arguments": json.dumps(arguments, sort_keys=sort)}}
+            records.append(
+                chat(asked, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": result})
+            )
+    [finding] = analyse(records, tmp_path)["findings"]
+    assert (finding["where"], finding["hit_rate_after_fix"]) == ("messages[1].tool_calls", None)
+    assert "do not sort" in finding["advice"]
+
+
+def test_an_early_break_is_flagged_and_the_first_prompt_is_cold(tmp_path):
+    w = Writer()
+    summary = analyse(
+        [chat(system(f"{PASSAGES[0][:150]}\nTicket {at}\n{RULES}"), user(w.question())) for at in N], tmp_path
+    )
+    assert (summary["leading_block_misses"], summary["avoidable_leading_block_misses"], summary["early_breaks"]) == (
+        1,
+        0,
+        23,
+    )

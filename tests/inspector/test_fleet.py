@@ -1,0 +1,118 @@
+"""The ledger, the capacity curve, routers and tenants."""
+
+import json
+from dataclasses import astuple, replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inspector.analysis.replay import CacheOptions, hit_rate, job_of
+from inspector.analysis.routing import ROUTERS
+from inspector.analysis.run import predict
+from inspector.cli import replaying
+from inspector.logs.encoder import Encoder, TextOptions
+from inspector.logs.reader import read_logs
+from inspector.logs.request import Input, Log, Request, Tokens
+from tests.harness import DATA, cli, per_request, report, write_lines
+from tests.traffic import Writer, chat, system, user
+
+RUNS = [tuple(range(100 * at, 100 * at + length)) for at, length in enumerate((1, 3, 16, 45, 70))]
+PROMPTS = st.lists(st.sampled_from(RUNS), min_size=1, max_size=4).map(lambda runs: sum(runs, ()))
+REQUESTS = st.lists(st.tuples(PROMPTS, st.sampled_from([None, "a"]), st.sampled_from(RUNS)), min_size=1, max_size=14)
+
+
+@given(
+    REQUESTS,
+    st.sampled_from(replaying.CACHES),
+    st.sampled_from([1, 4, 16, 64]),
+    st.none() | st.integers(0, 20),
+    st.integers(1, 3),
+    st.sampled_from(replaying.ROUTERS),
+)
+def test_every_uncached_token_is_in_exactly_one_line(records, rules, size, spare, replicas, router):
+    requests = [
+        Request(Tokens(ids), index=at, salt=salt, output=Tokens(out)) for at, (ids, salt, out) in enumerate(records)
+    ]
+    log = Log(requests, [], [Input("typed", {})])
+    options = CacheOptions(rules, size, None if spare is None else 280 // size + 1 + spare, replicas, router)
+    analysis = predict(log, Encoder(TextOptions(), log), options)
+    for outcome in analysis.outcomes.values():
+        lines = astuple(outcome.ledger)
+        assert (sum(lines), min(lines) >= 0) == (outcome.prompt_tokens - outcome.cached_tokens, True)
+
+    # Each of the cache's lines is what another replay wins back.
+    def cached(requests, **changes):
+        jobs = [job_of(prompt, replace(options, **changes)) for prompt in Encoder(TextOptions()).encode_all(requests)]
+        return round(hit_rate(jobs, replace(options, **changes)) * analysis.prompt_tokens)
+
+    ledger = analysis.ledger
+    if spare is None:
+        assert ledger.evicted == 0
+        assert cached(requests, replicas=1) == analysis.cached_tokens + ledger.other_replica
+        unsalted = [replace(request, salt=None) for request in requests]
+        assert cached(unsalted, replicas=1) == analysis.cached_tokens + ledger.other_replica + ledger.isolated
+    assert sum(finding.lost_tokens for finding in analysis.findings) <= analysis.prompt_tokens - analysis.cached_tokens
+
+
+LOGS = [f"parity/{name}" for name in ("exact_repeats", "multi_turn", "salted_tenants", "shared_system")]
+LOGS += [f"cases/{name}" for name in ("small_cache", "five_apps", "tenants", "healthy_chat")]
+
+
+@pytest.mark.parametrize(("rules", "replicas"), [("vllm", 1), ("vllm", 3), ("vllm-0.23", 1), ("radix", 1)])
+@pytest.mark.parametrize("name", LOGS)
+def test_the_curve_is_within_a_point_of_exact_replays(name, rules, replicas):
+    log = read_logs([str(DATA / f"{name}.jsonl.gz")])
+    encoder, options = Encoder(TextOptions(), log), CacheOptions(rules, 16, None, replicas)
+    analysis = predict(log, encoder, options)
+    jobs = [job_of(outcome.prompt, options) for outcome in analysis.outcomes.values()]
+    capacity = analysis.capacity
+    assert capacity.ceiling == pytest.approx(analysis.hit_rate)
+    for blocks, rate in capacity.curve:
+        assert rate == pytest.approx(hit_rate(jobs, replace(options, num_blocks=blocks)), abs=0.01), blocks
+    assert dict(capacity.curve)[capacity.enough_blocks] >= 0.95 * capacity.ceiling
+
+
+@pytest.mark.parametrize("cache", replaying.CACHES)
+def test_an_eviction_names_the_request_that_caused_it(cache, tmp_path):
+    talk, small, title = list(range(100, 165)), list(range(300, 310)), list(range(400, 500))
+    log = write_lines(tmp_path / "log.jsonl", [{"prompt_token_ids": ids} for ids in (talk, small, title, small, talk)])
+    last = per_request(tmp_path, log, "--num-blocks", 7, "--cache", cache)[-1]
+    assert (last["cause"], last["evicted_by"], last["uncached_tokens"]["evicted"]) == ("eviction", 2, 64)
+    [finding] = report(log, "--num-blocks", 7, "--cache", cache)["findings"]
+    assert "#2 evicted" in finding["detail"]
+    assert finding["hit_rate_after_fix"] == report(log)["hit_rate"]
+
+
+def test_routers_are_compared_side_by_side(tmp_path):
+    log = write_lines(tmp_path / "log.jsonl", [chat(system("Help."), *h) for h in Writer().conversations(7, 6)])
+    assert [line["replica"] for line in per_request(tmp_path, log, "--replicas", 3)] == [0, 1, 2] * 14
+    summary = report(log, "--replicas", 3)
+    rates = {router["router"]: router["hit_rate"] for router in summary["routers"]}
+    assert tuple(rates) == tuple(ROUTERS) == replaying.ROUTERS
+    assert rates["round-robin"] == summary["hit_rate"] < rates["prefix"] - 0.1
+    assert all(router["busiest_replica"] < 0.5 for router in summary["routers"])
+    sticky = report(log, "--replicas", 3, "--router", "sticky")
+    assert (sticky["hit_rate"], sticky["findings"]) == (rates["sticky"], [])
+
+
+def test_rates_by_tenant(tmp_path):
+    log = write_lines(
+        tmp_path / "log.jsonl", [{"prompt_token_ids": list(range(40)), "cache_salt": salt} for salt in "aaab"]
+    )
+    assert [(t["tenant"], t["requests"], t["cached_tokens"]) for t in report(log)["tenants"]] == [
+        ("a", 3, 64),
+        ("b", 1, 0),
+    ]
+
+
+def test_users_who_hit_on_each_others_text_are_noted(tmp_path):
+    w = Writer()
+    rules, secret = w.text(10), w.text(6)
+    records = [chat(system(rules), user(w.text(4)), user=name) for name in ("ann", "ben", "cy")]
+    assert report(write_lines(tmp_path / "log.jsonl", records))["timing_side_channel"] == []
+    records += [chat(system(rules), user(secret), user=name) for name in ("ann", "ann", "ben")]
+    log = write_lines(tmp_path / "log.jsonl", records)
+    assert report(log)["timing_side_channel"] == [{"index": 5, "hit_on": 3}]
+    assert "Timing side channel" in cli("analyze", log).stdout
+    assert json.loads(cli("analyze", log, "--tenant-field", "user", "--json").stdout)["timing_side_channel"] == []
