@@ -91,6 +91,12 @@ def _groups(outcomes: Sequence[Outcome]) -> list[_Group]:
     return list(groups.values())
 
 
+def _is_certain(finding: Finding, application_tokens: int) -> bool:
+    """These are no chance repeats, so a repair that fails does not clear them."""
+    large = finding.lost_tokens >= _RECOVERED * application_tokens
+    return finding.cause.kind == "whitespace" or (finding.cause.kind == "volatile_value" and large)
+
+
 def prompt_findings(
     outcomes: Sequence[Outcome], workshop: Workshop
 ) -> tuple[list[Finding], float | None, dict[int, Request]]:
@@ -121,4 +127,7 @@ def prompt_findings(
         ):
             findings.append(replace(finding, hit_rate_after_fix=workshop.rate((fix,))))
             kept.append(fix)
+        elif _is_certain(finding, sizes[fix.application]):
+            detail = f"{finding.detail} Our mechanical repair did not win it back, so change it by hand.".strip()
+            findings.append(replace(finding, detail=detail))
     return findings, workshop.rate(tuple(kept)) if kept else None, workshop.apply(kept)

@@ -196,12 +196,12 @@ def padding_in_a_system_prompt(w):
     return [chat(system("Rules:" + " " * at + "\n" + RULES), user(w.question())) for at in N]
 
 
-@fault("whitespace", "messages[2].content", 0.6)
-def a_reply_sent_back_trimmed(w):
+@fault("whitespace", "messages[2].content", 0.7)
+def a_reply_sent_back_reflowed(w):
     records = []
     for _ in range(12):
         asked, reply = [system("Help."), user(w.question())], w.text(20)
-        records.append({"request": chat(*asked), "response": {"choices": [{"message": assistant("\n\n" + reply)}]}})
+        records.append({"request": chat(*asked), "response": {"choices": [{"message": assistant(reply.replace(". ", ".  \n", 1))}]}})
         records.append(chat(*asked, assistant(reply), user(w.question())))
     return records
 
@@ -261,7 +261,7 @@ def test_a_fault_is_found_named_and_repaired(name, tmp_path):
     if repaired is None:
         assert finding["hit_rate_after_fix"] is None
         return
-    assert finding["hit_rate_after_fix"] >= repaired - 0.25 * (name == "a_reply_sent_back_trimmed")
+    assert finding["hit_rate_after_fix"] >= repaired
     again = report(tmp_path / "fixed.jsonl", *TEMPLATE)
     assert (again["hit_rate"], again["findings"]) == (summary["hit_rate_after_all_fixes"], [])
     # A repair moves text, and loses none.
