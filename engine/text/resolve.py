@@ -21,6 +21,8 @@ _OWN_NAMES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")
 
 def resolve(model: str) -> SavedTokenizer:
     path = Path(model).expanduser().absolute()
+    if path.suffix in (".json", ".model") and not path.exists():
+        raise UserError(f"Cannot read the tokenizer {model}: there is no such file. Check the path.")
     folder = path.parent if path.is_file() else fetch_text_files(model).absolute()
     # With its config beside it, a file is its folder's tokenizer, which has the template and special tokens too.
     alone = path.is_file() and not (path.name in _OWN_NAMES and (folder / "tokenizer_config.json").is_file())

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from engine.errors import UserError
-from inspector.cli import options
+from inspector.cli import options, replaying
 
 # The least that a pool for the user's own log holds.
 _LEAST_TOKENS = 4096
@@ -41,15 +41,19 @@ def watch(files: tuple[str, ...], max_tokens: int, interval: float, **given: Any
     """
     from engine.cache.keys import blocks_for
     from engine.process.parent import EngineProcess
+    from inspector.cli.progress import progress_line
     from inspector.live.session import Session
     from inspector.logs.encoder import Encoder
     from inspector.logs.samples import TOUR_TOKENS, tour
     from inspector.tui.app import InspectorApp
+    from inspector.wording import skipped_text
 
     shared = options.Shared(**given)
     if not files and (shared.format or shared.field or shared.tenant_field):
         raise click.UsageError("--format, --field and --tenant-field need a log: prefix-inspect watch FILE.")
-    log = shared.read(files) if files else tour()
+    with progress_line() as progress:
+        progress("Reading the log")
+        log = shared.read(files) if files else tour()
     _need_terminal(log_was_piped="-" in files)
     config = shared.engine_config(log, min_decode_seconds=_DECODE_SECONDS if interval else 0.0, spare_a_core=True)
     if config.fit_memory:
@@ -61,6 +65,7 @@ def watch(files: tuple[str, ...], max_tokens: int, interval: float, **given: Any
         session = Session(process, config, encoder, log, max_tokens=max_tokens, interval=interval)
         app = InspectorApp(session)
         app.run()
+    replaying.warn([skipped_text(log.skipped)] if log.skipped else [])
     if session.view.failure:
         raise UserError(session.view.failure)
     sys.exit(app.return_code)

@@ -6,20 +6,26 @@ from collections.abc import Iterator
 from engine.text.chat import Chat
 from inspector.logs.request import Caveat, Request, Text
 
-CUT = Caveat("The logger cut these prompts short, so the rate is not the server's. Log them whole.")
+CUT = Caveat("The logger cut or masked these prompts, so the rate is not the server's. Log them whole.")
 
 _MARKED_END = re.compile(r"(?:\.\.\.|…) ?[\[(<]?truncated[^\n]{0,30}$|\[truncated\]$", re.IGNORECASE)
 # SGLang keeps equal halves. In a short text, an ellipsis in the middle is chance.
 _LEAST_HALVED = 200
+_EXCEL_CELL = 32_767
 
 
 def is_cut(request: Request) -> bool:
     if request.server_ids:
-        return False
-    return any("litellm_truncated" in text or _halved(text) for text in _texts(request)) or (
+        # vLLM's --max-log-len leaves no mark, but cuts the text and the ids to one length.
+        return isinstance(request.prompt, Text) and len(request.prompt.text) == len(request.server_ids.ids) > 16
+    return any(_marked(text) or _halved(text) for text in _texts(request)) or (
         # In a chat this ending is usually a tool's own, and the model saw it too.
         isinstance(request.prompt, Text) and bool(_MARKED_END.search(request.prompt.text[-60:]))
     )
+
+
+def _marked(text: str) -> bool:
+    return "litellm_truncated" in text or text == "redacted-by-litellm" or len(text) == _EXCEL_CELL
 
 
 def _halved(text: str) -> bool:

@@ -174,8 +174,8 @@ class Encoder:
         else:
             template, caveat = self.templates.choose(given)
             prompt = _checked(template.render(given, date_of(request)))
-            if caveat:
-                self.notes.add(caveat, request.place)
+            for noted in filter(None, (caveat, *self.templates.dropped_roles(template, given, prompt))):
+                self.notes.add(noted, request.place)
         if isinstance(output, Tokens):
             return _Draft(prompt, output.ids, True)
         if output is None:

@@ -26,7 +26,13 @@ def fields(value: object, what: str) -> Fields:
         raise RequestError(f"{what} must be an object.")
     folded: Fields = {}
     for key, item in value.items():
-        if item is not None and folded.setdefault(name := canonical(key), item) is not item and folded[name] != item:
+        # A data frame writes NaN for a null.
+        if (
+            item is not None
+            and item == item
+            and folded.setdefault(name := canonical(key), item) is not item
+            and folded[name] != item
+        ):
             raise RequestError(f"{what} has '{name}' twice, spelled differently and with different values.")
     return folded
 

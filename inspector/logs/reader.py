@@ -79,6 +79,11 @@ def _read(record: Any, options: ReadOptions) -> Iterator[tuple[str, Request] | R
         if found is None:
             yield RequestError(f"The record has no field '{options.field}'.")
             return
+        parent, _, key = options.field.rpartition(".")
+        if canonical(key) in ("messages", "hash_ids") and isinstance(found, list):
+            # Tools and the salt stand beside the messages.
+            beside = unquoted(at_path(record, parent))
+            found = {**beside, key: found} if isinstance(beside, dict) and key in beside else {key: found}
         bodies = found if _is_list_of_records(found) else [found]
     for body in bodies:
         try:

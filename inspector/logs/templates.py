@@ -1,11 +1,12 @@
 """Choosing the chat template for a request, and noticing what it leaves out."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from engine.errors import RequestError, UserError
-from engine.text.chat import Chat
+from engine.text.chat import Chat, content_text
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from inspector.logs.request import Caveat
@@ -15,6 +16,7 @@ _STANDS_IN = Caveat(
     "is an estimate. Pass your server's --model or --chat-template for exact counts."
 )
 
+_WORD = re.compile(r"[A-Za-z0-9]{4,}(?: [A-Za-z0-9]+){0,3}")
 _PROBE = "probe_function"
 _USER = {"role": "user", "content": "Hello"}
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
@@ -56,6 +58,7 @@ class Templates:
         self._own = {key: self._load(name, sources[key]) for key in ("default", "tool_use") if key in sources}
         source = Path(__file__).with_name("fallback.jinja").read_text(encoding="utf-8")
         self._built_in = ChatTemplate("The built-in template", source, {})
+        self._kept_roles: set[tuple[ChatTemplate, str]] = set()
         self._may_stand_in = may_stand_in
         self._stands_in = may_stand_in and any((own := self.own(chat)) and own.dropped(chat) for chat in chats)
 
@@ -81,7 +84,22 @@ class Templates:
         )
         return own.template, Caveat(text, estimate=False)
 
+    def dropped_roles(self, template: ChatTemplate, chat: Chat, rendered: str) -> Iterator[Caveat]:
+        """Many templates pass over a role that they do not know. Each role is watched until it is seen kept."""
+        latest = {str(message.get("role")): message for message in chat.messages}
+        for role, message in latest.items():
+            if (template, role) not in self._kept_roles:
+                words = _WORD.findall(content_text(message.get("content") or "")[-200:])
+                if words and words[-1] in rendered:
+                    self._kept_roles.add((template, role))
+                elif words:
+                    yield Caveat(
+                        f"{template.name} leaves out the text of '{role[:20]}' messages, so it is not in these prompts."
+                    )
+
     def _load(self, name: str, source: str) -> Choice:
+        if "messages" not in source or ("{%" not in source and "{{" not in source):
+            raise UserError(f"{name} is no chat template: it has no Jinja that reads `messages`.")
         template = ChatTemplate(name, source, self._tokens)
         return Choice(template, _drops_probe(template, _WITH_TOOLS), _drops_probe(template, _WITH_CALL))
 

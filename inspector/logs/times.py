@@ -44,7 +44,7 @@ def _from_date(text: str) -> float | None:
 
 
 def date_of(request: Request) -> datetime | None:
-    return datetime.fromtimestamp(request.time, UTC) if request.time and request.time >= _FIRST_DATE else None
+    return datetime.fromtimestamp(request.time, UTC) if request.time and _FIRST_DATE <= request.time < 1e11 else None
 
 
 def in_time_order(requests: list[Request]) -> list[Request]:

@@ -12,6 +12,7 @@ from inspector.logs.files.vllm_log import LOG_LINE, REQUEST, vllm_records
 JSON = "json"
 
 _JSON_START = re.compile(r'\s*(?:\{\s*["}]|\[\s*(?:[\[\]{"]|\d+\s*,))')
+_LOG_TEXT = re.compile(r"""[{,] ?["'](?:messages|prompt)["']: |GenerateReqInput\(|\d:\d\d\S* \W*(?:INFO|DEBUG|WARN)""")
 _JSON_STRING = re.compile(r'\s*"(?:[^"\\]++|\\.)*+"\s*')
 
 
@@ -20,6 +21,10 @@ def detect(stream: TextStream, name: str, field: str | None) -> str:
     head, ending = stream.head, name.lower().removesuffix(".gz").rpartition(".")[2]
     lines = [line for line in head.split("\n", 200)[:200] if line.strip()]
     if _JSON_START.match(head) or 2 * sum(line.startswith('{"') for line in lines) > len(lines):
+        if head.startswith('{"log":') and LOG_LINE.search(head):
+            raise UserError(
+                f"{name} is a server's log inside Docker's. Unwrap it: jq -j .log FILE | prefix-inspect analyze -"
+            )
         return JSON
     if ending in ("csv", "tsv"):
         return "csv"
@@ -29,8 +34,13 @@ def detect(stream: TextStream, name: str, field: str | None) -> str:
         return JSON
     header = find_header(head, field)
     # In a file of prompts, a later line could be just the word "text".
-    if header and (header.line == 1 or (len(header.columns) > 1 and ending != "txt")):
+    if header and (header.line == 1 or (len(header.columns) > 1 and (ending != "txt" or header.delimiter == "\t"))):
         return "csv"
+    if 2 * sum(bool(_LOG_TEXT.search(line, 0, 2000)) for line in lines) >= len(lines) > 0:
+        raise UserError(
+            f"{name} looks like a program's log, in no format that is read here. Extract each request as a line of "
+            "JSON; or, if each line really is a prompt, pass --format text."
+        )
     return JSON if lines and all(_JSON_STRING.fullmatch(line) for line in lines[:-1] or lines) else "text"
 
 

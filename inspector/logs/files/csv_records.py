@@ -1,6 +1,9 @@
 """The rows of a table that has a prompt column."""
 
+import ast
 import csv
+import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +12,11 @@ from inspector.logs.fields import canonical
 from inspector.logs.files.json_records import parse
 from inspector.logs.files.stream import MAX_RECORD_CHARS, TOO_LARGE, Record, TextStream, encoding_problem
 
-PROMPT_COLUMNS = ("prompt", "text", "messages", "prompt_token_ids", "input")
+PROMPT_COLUMNS = ("prompt", "text", "messages", "prompt_token_ids", "input", "hash_ids")
 
-_JSON_COLUMNS = frozenset({"messages", "tools", "prompt_token_ids", "output_token_ids", "chat_template_kwargs"})
+_JSON_COLUMNS = frozenset(
+    {"messages", "tools", "prompt_token_ids", "output_token_ids", "chat_template_kwargs", "hash_ids"}
+)
 _DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, and its cells may hold any of them unquoted.
 _NO_DELIMITER = "\x1f"
@@ -26,14 +31,20 @@ class Header:
 
 
 def find_header(head: str, field: str | None) -> Header | None:
-    """The first row that names a prompt column. Rows above it are titles."""
+    """The row that names a prompt column. Rows above it are titles, which may hold such a word too."""
     wanted = {canonical(field), canonical(field.partition(".")[0])} if field else set(PROMPT_COLUMNS)
+    found = []
     for number, line in enumerate(head.split("\n", _MOST_TITLE_ROWS)[:_MOST_TITLE_ROWS], 1):
         for delimiter in [found for found in _DELIMITERS if found in line] or _NO_DELIMITER:
             columns = tuple(canonical(cell) for cell in next(csv.reader([line[:10_000]], delimiter=delimiter), ()))
             if wanted.intersection(columns):
-                return Header(number, delimiter, columns)
-    return None
+                found.append(Header(number, delimiter, columns))
+    return next((header for header in found if _all_names(header.columns)), found[0] if found else None)
+
+
+def _all_names(columns: tuple[str, ...]) -> bool:
+    """A title has gaps or numbers. Only a data frame's index, in front, has no name."""
+    return all(re.match(r"[^\W\d]", column) for column in columns[columns[0] == "" :])
 
 
 def csv_records(stream: TextStream, header: Header) -> Iterator[Record]:
@@ -74,6 +85,17 @@ def _repeats(cells: list[str], header: Header) -> bool:
     )
 
 
+def _structured(cell: str) -> Any:
+    """JSON, or the Python form that pandas writes."""
+    try:
+        return parse(cell)
+    except ValueError as error:
+        try:
+            return parse(json.dumps(ast.literal_eval(cell)))
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            raise error from None
+
+
 def _record(line: int, cells: list[str], header: Header) -> Record:
     width = len(header.columns)
     if any(cell.strip() for cell in cells[width:]):
@@ -86,7 +108,7 @@ def _record(line: int, cells: list[str], header: Header) -> Record:
         if not cell or not column:
             continue
         try:
-            value = parse(cell) if column in _JSON_COLUMNS else cell
+            value = _structured(cell) if column in _JSON_COLUMNS else cell
         except ValueError as error:
             return Record(line, problem=f"The {column} cell is not JSON: {error}")
         if row.setdefault(column, value) != value:

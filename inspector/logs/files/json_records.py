@@ -13,7 +13,7 @@ TOO_DEEP = f"The record is nested deeper than the limit of {MAX_DEPTH} levels."
 # Also byte-order marks left by joining files, and the separators of JSON text sequences.
 _GAP = re.compile(r"[\s,\ufeff\x1e]*")
 # A list of token ids or of messages is one record. Any other list is a list of records.
-_ONE_RECORD = re.compile(r'\[\s*(?:\d|\{\s*"(?:role|content)"\s*:)', re.IGNORECASE)
+_ONE_RECORD = re.compile(r'\[\s*(?:\d|\{\s*(?:"content"\s*:\s*"(?:[^"\\]++|\\.)*+"\s*,\s*)?"role"\s*:)', re.IGNORECASE)
 _OPENS_ARRAY = re.compile(r'\[\s*[\[\]{"]')
 _INDENT = re.compile(r"[ \t]*")
 # An error this near the buffer's end may only mean that a literal or an escape is cut there.

@@ -20,6 +20,13 @@ PROVIDER_ONLY = Caveat(
 _MEDIA_KINDS = ("image", "audio", "video", "file", "document")
 # What a media stand-in's own name takes, in most tokenizers.
 _NAME_TOKENS = 16
+_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("ai", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
+    **dict.fromkeys(("function", "observation", "function_response"), "tool"),
+}
+_TEXT_KEYS = ("content", "parts", "text", "value")
+_MESSAGE_KEYS = frozenset({*_TEXT_KEYS, "role", "name", "id", "tool_call_id", "cache_control"})
 
 Caveats = set[Caveat]
 
@@ -50,7 +57,7 @@ def part_text(given: object, where: str, caveats: Caveats) -> str:
     part = fields(given, where)
     kind = str(part.get("type") or next((key for key in ("text", "image_url") if key in part), ""))
     if kind in TEXT_FIELDS:
-        text = part.get(TEXT_FIELDS[kind], "")
+        text = first(part, TEXT_FIELDS[kind], "content", "value") or ""
         if not isinstance(text, str):
             raise RequestError(f"{where}.{TEXT_FIELDS[kind]} must be a string.")
         return text
@@ -71,10 +78,20 @@ def tool_call(call_id: object, name: object, arguments: object) -> dict[str, Any
     return {**call, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def role_of(message: Fields) -> object:
+    """As a server would have been sent it."""
+    role = message.get("role")
+    return _ROLES.get(role.strip().lower(), role.strip().lower()) if isinstance(role, str) else role
+
+
 def chat_message(given: Fields, where: str, caveats: Caveats) -> Message:
+    role, text = role_of(given), first(given, *_TEXT_KEYS)
+    if text is None and role != "assistant" and (others := sorted(given.keys() - _MESSAGE_KEYS)):
+        raise RequestError(f"{where} has no content; its other keys are {', '.join(others)[:80]}.")
     message = {
         **given,
-        "content": content(given.get("content"), f"{where}.content", caveats),
+        "role": role,
+        "content": content(text, f"{where}.content", caveats),
         LOGGED_AT: f"{where}.content",
     }
     calls = objects(given.get("tool_calls") or [], f"{where}.tool_calls")

@@ -11,7 +11,7 @@ from inspector.logs.formats import anthropic, responses
 from inspector.logs.formats.content import chat_message
 from inspector.logs.request import Caveat, Hashes, Reply, Request, Tokens
 
-_TIMES = ("timestamp", "@timestamp", "start_time", "arrival_time", "time", "ts", "created_at", "created", "date")
+_TIMES = ("timestamp", "@timestamp", "start_time", "arrival_time", "created_at", "created", "ts", "time", "date")
 _USERS = ("user", "user_id", "safety_identifier", "metadata.user_id", "tenant", "tenant_id")
 _SESSIONS = ("session_id", "conversation_id", "metadata.session_id", "prompt_cache_key")
 _SAMPLING = ("max_tokens", "temperature", "top_p", "seed", "stop", "stop_token_ids", "ignore_eos")
@@ -36,7 +36,7 @@ def with_envelope(requests: list[Request], record: Fields) -> list[Request]:
     logged_time = first(record, *_TIMES)
     found: dict[str, Any] = {
         "model": label(record.get("model"), "model") if not isinstance(record.get("model"), dict) else None,
-        "adapter": label(first(record, "lora_name", "lora_path", "adapter"), "adapter"),
+        "adapter": _name(record, ("lora_name", "lora_request.lora_name", "lora_path", "adapter")),
         "salt": label(record.get("cache_salt"), "cache_salt"),
         "user": _name(record, _USERS),
         "session": _name(record, _SESSIONS),
@@ -80,13 +80,13 @@ def _read_response(record: Fields, request: Request, found: dict[str, Any], cave
     # A flat record has these fields at its top.
     reply = {**record, **response}
     found["reported_cached_tokens"] = _count(reply, _CACHED)
-    found["reported_prompt_tokens"] = _count(reply, _PROMPT_TOKENS)
+    found["reported_prompt_tokens"] = _count(reply, _PROMPT_TOKENS) or _input_tokens(reply)
     if found["time"] is None:
         found["time"] = times.seconds(first(response, "created", "created_at"))
     ids = reply.get("prompt_token_ids") or at_path(reply.get("choices"), "[0].prompt_token_ids")
     if ids and not isinstance(request.prompt, Tokens | Hashes):
         found["server_ids"] = tokens(ids, "prompt_token_ids")
-    if failed or response.get("error"):
+    if failed or record.get("status") == "failure" or response.get("error"):
         caveats.append(_FAILED)
         return
     try:
@@ -96,8 +96,15 @@ def _read_response(record: Fields, request: Request, found: dict[str, Any], cave
 
 
 def _count(reply: Fields, paths: tuple[str, ...]) -> int | None:
-    counts = (whole_number(at_path(reply, path)) for path in paths if path.partition(".")[0] in reply)
+    counts = (whole_number(at_path(reply, path)) for path in paths if path in reply or path.partition(".")[0] in reply)
     return next((count for count in counts if count is not None), None)
+
+
+def _input_tokens(reply: Fields) -> int | None:
+    """Anthropic counts what it read from and wrote to its cache apart from the rest."""
+    names = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+    counts = [_count(reply, (f"usage.{name}",)) for name in names]
+    return None if counts[0] is None else sum(filter(None, counts))
 
 
 def _output(reply: Fields, response: Fields, logged: object) -> Reply | Tokens | None:

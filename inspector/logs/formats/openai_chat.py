@@ -3,8 +3,8 @@
 from engine.errors import RequestError
 from engine.text.chat import Chat, Message, content_text
 from inspector.logs.fields import Fields, fields, first, objects, unquoted
-from inspector.logs.formats.content import Caveats, chat_message, tools
-from inspector.logs.request import Caveat, Request
+from inspector.logs.formats.content import Caveats, chat_message, content, tools
+from inspector.logs.request import LOGGED_AT, Caveat, Request
 
 BILLING_HEADER = "x-anthropic-billing-header"
 _KEPT_HEADER = Caveat(
@@ -18,7 +18,7 @@ def matches(record: Fields) -> bool:
 
 def read(record: Fields) -> list[Request]:
     caveats: Caveats = set()
-    messages = read_messages(record.get("messages"), "messages", caveats)
+    messages = with_system(record, read_messages(record.get("messages"), "messages", caveats), caveats)
     if any(m.get("role") == "system" and content_text(m["content"]).startswith(BILLING_HEADER) for m in messages):
         caveats.add(_KEPT_HEADER)
     return [Request(chat(record, messages, caveats), caveats=tuple(caveats))]
@@ -26,6 +26,14 @@ def read(record: Fields) -> list[Request]:
 
 def read_messages(value: object, where: str, caveats: Caveats) -> list[Message]:
     return [chat_message(message, f"{where}[{at}]", caveats) for at, message in enumerate(objects(value, where))]
+
+
+def with_system(record: Fields, messages: list[Message], caveats: Caveats) -> list[Message]:
+    """A system prompt may stand beside the messages."""
+    key = next((key for key in ("system", "system_prompt") if record.get(key)), None)
+    if key is None:
+        return messages
+    return [{"role": "system", "content": content(record[key], key, caveats), LOGGED_AT: key}, *messages]
 
 
 def chat(record: Fields, messages: list[Message], caveats: Caveats) -> Chat:

@@ -26,6 +26,8 @@ def matches_questions(record: Fields) -> bool:
 
 def read(record: Fields) -> list[Request]:
     prompt, ids = first(record, *_TEXT), first(record, *_IDS)
+    if "prompt" not in record and "text" in record and isinstance(record.get("input"), str) and not ids:
+        raise RequestError("Both 'text' and 'input' could be the prompt. Name one with --field.")
     if "instruction" in record:
         prompt = "\n".join(str(part) for part in (record["instruction"], prompt) if part)
     if ids and not (prompt and isinstance(prompt, str)):
@@ -47,9 +49,7 @@ def read_questions(record: Fields) -> list[Request]:
 
 
 def _as_chat(record: Fields, question: str) -> list[Request]:
-    system = first(record, "system", "system_prompt")
-    messages = [{"role": "system", "content": system}] if system else []
-    return openai_chat.read({**record, "messages": [*messages, {"role": "user", "content": question}]})
+    return openai_chat.read({**record, "messages": [{"role": "user", "content": question}]})
 
 
 def _one(prompt: object, record: Fields) -> Request:
@@ -58,5 +58,8 @@ def _one(prompt: object, record: Fields) -> Request:
     if isinstance(prompt, list):
         return Request(tokens(prompt, "prompt"))
     if not isinstance(prompt, str):
-        raise RequestError("The prompt must be a string or a list of token ids. For a nested one, pass --field PATH.")
+        raise RequestError(
+            "The prompt must be a string or a list of token ids. "
+            "For a nested one, pass --field PATH; from pandas, export with orient='records'."
+        )
     return Request(Text(prompt, add_special_tokens=record.get("add_special_tokens") is not False))

@@ -1,11 +1,11 @@
 """Every record format, in the order they are tried."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine.errors import RequestError
 from inspector.logs.fields import Fields, canonical, fields, unquoted
-from inspector.logs.formats import anthropic, hash_trace, openai_chat, plain, responses, transcript
+from inspector.logs.formats import anthropic, dialects, hash_trace, openai_chat, plain, responses, transcript
 from inspector.logs.formats.envelope import with_envelope
 from inspector.logs.request import Request
 
@@ -54,10 +54,8 @@ def read_record(value: object, name: str | None, *, is_request: bool = False) ->
     """Its format's name, and its requests. `is_request` rules out a transcript."""
     if isinstance(value, str | list):
         value = {"messages" if isinstance(value, list) and value and isinstance(value[0], dict) else "prompt": value}
-    record = fields(value, "The record")
-    # Where the OpenAI client keeps vLLM's own parameters.
-    if isinstance(record.get("extra_body"), dict):
-        record = {**fields(record["extra_body"], "extra_body"), **record}
+    record = dialects.plain_record(fields(value, "The record"))
+    _check_served(record)
     candidates = (key for key in FORMATS if not (is_request and key == "transcript"))
     name = name or next((key for key in candidates if FORMATS[key].matches(record)), None)
     if name is None:
@@ -65,7 +63,19 @@ def read_record(value: object, name: str | None, *, is_request: bool = False) ->
         keys = ", ".join(list(record)[:6])[:100] or "none"
         way_out = f"Pass --field {path}." if path else "If another field holds it, pass --field PATH."
         raise RequestError(f"No prompt, messages or prompt_token_ids; its keys are {keys}. {way_out}")
-    return name, with_envelope(FORMATS[name].read(record), record)
+    requests = with_envelope(FORMATS[name].read(record), record)
+    if caveats := dialects.unread(record):
+        requests = [replace(request, caveats=(*request.caveats, *caveats)) for request in requests]
+    return name, requests
+
+
+def _check_served(record: Fields) -> None:
+    if record.get("cache_hit") is True:
+        raise RequestError("A gateway answered it from its own cache (cache_hit), so it reached no server.")
+    if "custom_id" in record and "response" in record and not {"body", "request", *_PROMPT_KEYS} & record.keys():
+        raise RequestError("This is a batch's output, which holds no prompts. Pass the batch's input file.")
+    if "input" in record and ("embed" in str(record.get("model")) or "encoding_format" in record):
+        raise RequestError("An embedding request does not generate text.")
 
 
 def _path_to_prompt(record: Fields, depth: int = 4) -> str | None:

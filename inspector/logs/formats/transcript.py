@@ -5,22 +5,12 @@ from dataclasses import replace
 from engine.errors import RequestError
 from engine.text.chat import Message
 from inspector.logs.fields import Fields, first, objects, unquoted
-from inspector.logs.formats.content import Caveats, chat_message, content
-from inspector.logs.formats.openai_chat import chat, read_messages
+from inspector.logs.formats.content import Caveats, chat_message, role_of
+from inspector.logs.formats.openai_chat import chat, read_messages, with_system
 from inspector.logs.request import LOGGED_AT, Reply, Request
 
 # Only a request has these, so with one of them a last assistant message is part of the prompt.
 _REQUEST_KEYS = ("max_tokens", "max_completion_tokens", "stream", "add_generation_prompt", "response")
-_SHAREGPT_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bing": "assistant",
-    "bard": "assistant",
-    "model": "assistant",
-    "observation": "tool",
-    "function_response": "tool",
-}
 
 
 def matches(record: Fields) -> bool:
@@ -28,7 +18,7 @@ def matches(record: Fields) -> bool:
         return any(isinstance(unquoted(record.get(key)), list) for key in ("traj", "conversations", "conversation"))
     if record.get("continue_final_message") is True or any(key in record for key in _REQUEST_KEYS):
         return False
-    return any(message.get("role") == "assistant" for message in objects(record["messages"], "messages")[-1:])
+    return any(role_of(message) == "assistant" for message in objects(record["messages"], "messages")[-1:])
 
 
 def read(record: Fields) -> list[Request]:
@@ -43,8 +33,7 @@ def read(record: Fields) -> list[Request]:
         ]
     else:
         messages = read_messages(turns, key, caveats)
-    if system := first(record, "system", "system_prompt"):
-        messages.insert(0, {"role": "system", "content": content(system, "system", caveats), LOGGED_AT: "system"})
+    messages = with_system(record, messages, caveats)
     whole = chat(record, messages, caveats)
     requests = [
         Request(replace(whole, messages=whole.messages[:at]), output=Reply(message), caveats=tuple(caveats))
@@ -56,11 +45,11 @@ def read(record: Fields) -> list[Request]:
 
 
 def _sharegpt(turn: Fields, where: str, caveats: Caveats) -> Message:
-    speaker, value = str(turn.get("from", "")).lower(), turn.get("value")
+    speaker, value = str(turn.get("from", "")).lower(), first(turn, "value", "text", "content")
     if not speaker:
         raise RequestError(f"{where} has no 'from'.")
     if speaker != "function_call":
-        return chat_message({"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": value}, where, caveats)
+        return chat_message({"role": speaker, "content": value}, where, caveats)
     calls = unquoted(value)
     if isinstance(calls, str):
         # Not JSON, so it stays what the model wrote.

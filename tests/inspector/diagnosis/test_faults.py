@@ -201,7 +201,12 @@ def a_reply_sent_back_reflowed(w):
     records = []
     for _ in range(12):
         asked, reply = [system("Help."), user(w.question())], w.text(20)
-        records.append({"request": chat(*asked), "response": {"choices": [{"message": assistant(reply.replace(". ", ".  \n", 1))}]}})
+        records.append(
+            {
+                "request": chat(*asked),
+                "response": {"choices": [{"message": assistant(reply.replace(". ", ".  \n", 1))}]},
+            }
+        )
         records.append(chat(*asked, assistant(reply), user(w.question())))
     return records
 

@@ -48,6 +48,7 @@ SHAPES = {
     "csv": table(","),
     "semicolons": table(";", (" Prompt", "Cache Salt ")),
     "tabs": table("\t"),
+    "a title with a column's name": "Export;Text;2026\nPrompt;;\n" + table(";"),
     "title rows": "Exported prompts;\n;\n" + table(";") + ";\n",
 }
 SAVED = {
@@ -92,6 +93,11 @@ def test_field_names_a_csv_column(tmp_path):
     with pytest.raises(UserError, match="--field"):
         read(tmp_path, "id,question\n1,Why?\n", "log.csv")
     assert texts(read(tmp_path, "id,question\n1,Why?\n", "log.csv", field="Question")) == ["Why?"]
+
+
+def test_a_csv_from_pandas_has_python_cells(tmp_path):
+    [request] = read(tmp_path, ",messages\n0,\"[{'role': 'user', 'content': 'Hi'}]\"\n").requests
+    assert request.prompt.messages[0]["content"] == "Hi"
 
 
 GOOD = '{"prompt": "good"}\n'
@@ -162,6 +168,8 @@ def test_a_million_token_prompt_works(tmp_path):
         (b"[]", "empty"),
         (b'{"a": 1}\n', "No record could be used"),
         (b'{"event": {"payload": {"messages": []}}}\n', "--field event.payload"),
+        (b'2026-01-01 10:00:00,123 INFO app: {"messages": []}\n', "--format text"),
+        (b'{"log":"INFO 01-01 00:00:01 Received request a: prompt: 1"}\n', "Docker"),
         (pickle.dumps(RECORDS), "pickle"),
         (b"PK\x03\x04", "zip"),
         (b"\x7fELF\0\0", "binary"),

@@ -25,6 +25,15 @@ SAME_REQUEST = [
     ("openai", {**BODY, "messages": [{**MESSAGES[0], "role": "developer"}, *MESSAGES[1:]]}),
     ("openai", {**BODY, "messages": [{key.title(): value for key, value in m.items()} for m in MESSAGES]}),
     ("openai", {"messages": json.dumps(MESSAGES), "functions": [FUNCTION]}),
+    ("openai", {"input": MESSAGES, "model_parameters": {"tools": BODY["tools"], "extra_body": {}}}),
+    ("openai", {"input": json.dumps(MESSAGES[1:]), "system_prompt": SYSTEM, "tools": BODY["tools"]}),
+    (
+        "openai",
+        {
+            **BODY,
+            "messages": [{"role": "System", "text": SYSTEM}, {"role": "human", "parts": ["Oslo?"]}, *MESSAGES[2:]],
+        },
+    ),
     ("batch", {"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": BODY}),
     ("pair", {"request": BODY, "response": {"choices": [{"message": ANSWER}]}}),
     ("pair", {"request": {"body": json.dumps(BODY)}, "response": {"body": {"choices": [{"message": ANSWER}]}}}),
@@ -223,6 +232,7 @@ def test_tenant_field_tries_a_partition(log, tmp_path):
         ({"event": {"calls": [{"payload": BODY}]}}, "event.calls[0].payload"),
         ({"attributes": {"llm.request": json.dumps(BODY)}}, "attributes.llm.request"),
         ({"Data": [BODY]}, "data"),
+        ({"e": BODY}, "e.messages"),
     ],
 )
 def test_field_reaches_into_a_wrapper(record, path, log):
@@ -251,6 +261,8 @@ def test_an_images_identity_enters_the_key_and_its_size_is_an_estimate(log, tmp_
         ({"input": "And then?", "previous_response_id": "resp_1"}, "history is on the server"),
         ({"prompt": "hi", "model": "Qwen/Qwen3-8B"}, "names Qwen/Qwen3-8B, but the tokenizer in use"),
         ({"request": {"prompt": "hi"}, "response": {"usage": {"prompt_tokens": 9}}}, "another number of prompt tokens"),
+        ({"prompt": "x" * 40, "prompt_token_ids": list(range(40))}, "logger cut"),
+        ({"instruction": "Go on.", "history": [["a", "b"]]}, "'history' changes the prompt"),
         (BODY, "built-in one that keeps them"),
     ],
 )
@@ -279,3 +291,37 @@ def test_tokenizer_takes_a_folder_or_a_file_and_the_model_is_then_not_fetched(lo
     for tokenizer in (tiny_model, alone):
         summary = report(path, "--model", "someone/gated", "--tokenizer", tokenizer)
         assert (summary["tokenizer"], summary["prompt_tokens"]) == (str(tokenizer), report(path)["prompt_tokens"])
+
+
+def test_a_template_that_passes_over_a_role_is_reported(log, tmp_path):
+    template = tmp_path / "t.jinja"
+    template.write_text("{% for m in messages if m.role != 'tool' %}{{ m.content }}{{ m.tool_calls }}{% endfor %}")
+    assert (
+        "leaves out the text of 'tool'"
+        in report(log({"messages": MESSAGES}), "--chat-template", template)["warnings"][0]
+    )
+
+
+def test_a_vllm_logs_replies_are_cached(log, tmp_path):
+    start = "INFO 01-01 00:00:01 [logger.py:9]"
+    lines = [
+        f"{start} Request a details: prompt: None, prompt_token_ids: {IDS[:10]}.",
+        f"{start} Generated response a details: output_token_ids: {IDS[10:]}",
+        f"{start} Generated response a: output: 'text', finish_reason: stop",
+        f"{start} Request b details: prompt: None, prompt_token_ids: {IDS}.",
+    ]
+    assert cached(tmp_path, log(*lines, name="server.log")) == [0, 32]
+
+
+@pytest.mark.parametrize(
+    ("record", "words"),
+    [
+        ({"messages": [{"role": "user", "body": "Hello"}]}, "has no content"),
+        ({"text": "a", "input": "b"}, "Name one with --field"),
+        ({"prompt": "a", "cache_hit": True}, "reached no server"),
+        ({"custom_id": "1", "response": {"body": {}}}, "batch's output"),
+        ({"model": "text-embedding-3", "input": "a"}, "embedding"),
+    ],
+)
+def test_a_record_that_would_be_misread_is_refused(record, words, log):
+    assert words in cli("analyze", log(record)).stderr
