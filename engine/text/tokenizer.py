@@ -48,6 +48,17 @@ class Tokenizer:
                 start = at + 1
         return "".join([*parts, self._backend.decode(list(token_ids[start:]), skip_special_tokens)])
 
+    def decode_span(self, token_ids: Sequence[int], start: int, end: int) -> str:
+        """The text of `start:end`. A character that an edge cuts goes to the span where it ends."""
+        return self.decode(token_ids[self._edge(token_ids, start) : self._edge(token_ids, end)])
+
+    def _edge(self, token_ids: Sequence[int], at: int) -> int:
+        """The last place up to `at` that is not inside a character."""
+        for edge in range(at, max(at - _MAX_TOKENS_IN_CHARACTER, 0), -1) if at < len(token_ids) else ():
+            if not self.decode(token_ids[max(edge - _MAX_TOKENS_IN_CHARACTER, 0) : edge]).endswith(_REPLACEMENT):
+                return edge
+        return at
+
     def decoder(self, *, skip_special_tokens: bool = False) -> "Decoder":
         return Decoder(self, skip_special_tokens)
 

@@ -70,7 +70,7 @@ def _eviction(
     evictors: Counter[tuple[int, int]] = Counter(
         {(o.evicted_by, o.index): lost[o.index] for o in outcomes if o.index in lost and o.evicted_by is not None}
     )
-    detail = f"{capacity.all_blocks:,} blocks would keep everything."
+    detail = f"{capacity.all_blocks:,} blocks would keep every hit."
     for (evictor, victim), tokens in evictors.most_common(1):
         detail = f"At worst, #{evictor} evicted the start of {tokens:,} tokens that #{victim} needed. {detail}"
     enough = capacity.enough_blocks > (options.num_blocks or 0)

@@ -1,16 +1,18 @@
 """Users who hit on each other's text. In a shared cache, first-token time tells one what another has sent."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from engine.text.chat import Chat
 from inspector.analysis.result import Outcome
 from inspector.analysis.routing import Job
 from inspector.diagnosis.diagnoser import Quote
-from inspector.diagnosis.document import SYSTEM_ROLES, slots, squeeze
+from inspector.diagnosis.document import SYSTEM_ROLES, Piece, pieces, slots, squeeze
 
 # Characters of a user's own text that must be in the hit, so that a common greeting is not reported.
 _LEAST_CHARS = 40
+# Or bytes of a system prompt that at most half the users send: more than a line with the date.
+_PRIVATE = 100
 
 
 def exposures(outcomes: Sequence[Outcome], jobs: Sequence[Job], block_size: int, quote: Quote) -> list[tuple[int, int]]:
@@ -23,27 +25,38 @@ def exposures(outcomes: Sequence[Outcome], jobs: Sequence[Job], block_size: int,
             for key in job.chain.keys:
                 users.setdefault(key, {}).setdefault(user, job.prompt.index)
     everyone = Counter(a for a, _ in {(o.diagnosis.application, o.prompt.request.user) for o in outcomes})
+    senders_of: dict[str, set[str | None]] = {}
+    for outcome in outcomes:
+        for piece in _system_pieces(outcome):
+            senders_of.setdefault(piece.key, set()).add(outcome.prompt.request.user)
     found = []
     for outcome, job in zip(outcomes, jobs, strict=True):
         request = outcome.prompt.request
-        if not request.user or request.salt:
-            continue
-        hit = job.chain.keys[: outcome.cached_tokens // block_size]
+        hit = job.chain.keys[: outcome.cached_tokens // block_size] if request.user and not request.salt else []
         theirs = [key for key in hit if next(iter(users[key])) != request.user]
         if not theirs:
             continue
-        senders, end = users[theirs[-1]], len(theirs) * block_size
+        senders, all_users = users[theirs[-1]], everyone[outcome.diagnosis.application]
         # What every one of three or more users sends is the application's own text.
-        common = len(senders) >= max(everyone[outcome.diagnosis.application], 3)
-        if not common and _past_system(outcome, end, quote, len(senders) < everyone[outcome.diagnosis.application]):
+        if len(senders) >= max(all_users, 3):
+            continue
+        if isinstance(request.prompt, Chat):
+            shared = squeeze(quote(outcome.prompt, 0, len(theirs) * block_size))
+            private = (piece for piece in _system_pieces(outcome) if 2 * len(senders_of[piece.key]) <= all_users)
+            exposed = (
+                _has_own_text(shared, request.prompt) or sum(p.size for p in private if p.key in shared) >= _PRIVATE
+            )
+        else:
+            exposed = len(senders) < all_users
+        if exposed:
             found.append((outcome.index, next(iter(senders.values()))))
     return found
 
 
-def _past_system(outcome: Outcome, end: int, quote: Quote, some_lack_it: bool) -> bool:
-    prompt = outcome.prompt.request.prompt
-    if not isinstance(prompt, Chat):
-        return some_lack_it
-    shared = squeeze(quote(outcome.prompt, 0, end))
-    own = (squeeze(slot.text) for slot in slots(prompt) if slot.role not in SYSTEM_ROLES)
+def _system_pieces(outcome: Outcome) -> Iterator[Piece]:
+    return (p for slot in slots(outcome.prompt.request.prompt) if slot.role in SYSTEM_ROLES for p in pieces(slot.text))
+
+
+def _has_own_text(shared: str, chat: Chat) -> bool:
+    own = (squeeze(slot.text) for slot in slots(chat) if slot.role not in SYSTEM_ROLES)
     return any(len(text) >= _LEAST_CHARS and text[:_LEAST_CHARS] in shared for text in own)

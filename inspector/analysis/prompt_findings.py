@@ -20,6 +20,8 @@ _ONE_REQUEST = 0.1
 _RECOVERED = 0.25
 # Each costs a replay of the whole log.
 _MOST_MEASURED = 12
+# A place that varies belongs to a template if this share of the breaks are there.
+_ONE_PLACE = 0.15
 _ALIKE = ("volatile_value", "content_moved")
 
 
@@ -27,7 +29,11 @@ def worth_telling(losses: dict[int, int], application_tokens: int, log_tokens: i
     lost = sum(losses.values())
     if lost < (_NEGLIGIBLE if len(losses) > 1 else _ONE_REQUEST) * log_tokens:
         return False
-    return lost >= _OF_LOG * log_tokens or lost >= _OF_APPLICATION * application_tokens
+    return lost >= _worth(application_tokens, log_tokens)
+
+
+def _worth(application_tokens: int, log_tokens: int) -> float:
+    return min(_OF_LOG * log_tokens, _OF_APPLICATION * application_tokens)
 
 
 def application_sizes(outcomes: Sequence[Outcome]) -> Counter[int]:
@@ -47,6 +53,13 @@ class _Group:
         for outcome, _, tokens in self.seen:
             losses[outcome.index] += tokens
         return dict(losses)
+
+    def has_a_place(self) -> bool:
+        """False where the break is somewhere else each time, as in a document that is being edited."""
+        anchors = [cause.anchors for _, cause, _ in self.seen if cause.anchors]
+        before, after = Counter(key for key, _ in anchors), Counter(key for _, key in anchors)
+        least = min(max(2, _ONE_PLACE * len(anchors)), len(anchors))
+        return 2 * sum(max(before[a], after[b]) >= least for a, b in anchors) >= len(anchors)
 
     def finding(self) -> Finding:
         """In the words of the commonest form, quoting its first instance."""
@@ -88,7 +101,7 @@ def _groups(outcomes: Sequence[Outcome]) -> list[_Group]:
         application = outcome.diagnosis.application
         kind = votes[application, cause.where].most_common(1)[0][0] if cause.kind in _ALIKE else cause.kind
         groups.setdefault((application, kind), _Group(application)).seen.append((outcome, cause, tokens))
-    return list(groups.values())
+    return [group for group in groups.values() if group.has_a_place()]
 
 
 def _is_certain(finding: Finding, application_tokens: int) -> bool:
@@ -111,21 +124,27 @@ def prompt_findings(
         fix = group.fix(finding.cause)
         if fix.repairs and len(fixes) < _MOST_MEASURED and workshop.can_repair(fix.application):
             fixes.append((finding, fix))
+        elif fix.repairs and workshop.lacks_tokenizer(fix.application):
+            detail = f"{finding.detail} To replay the fix, pass the --model that made this log's token ids."
+            findings.append(replace(finding, detail=detail.strip()))
         else:
             findings.append(finding)
 
-    def gains(finding: Finding, rate: float | None, without: float | None) -> bool:
-        return rate is None or without is None or (rate - without) * log_tokens >= _RECOVERED * finding.lost_tokens
+    def gains(finding: Finding, fix: Fix, rate: float | None, without: float | None) -> bool:
+        least = max(_RECOVERED * finding.lost_tokens, _worth(sizes[fix.application], log_tokens))
+        return rate is None or without is None or (rate - without) * log_tokens >= least
 
     base = workshop.potential(()) if fixes else None
     kept = []
     for finding, fix in fixes:
         others = [other for _, other in fixes if other is not fix and other.application == fix.application]
+        alone = gains(finding, fix, workshop.potential((fix,)), base)
         # One fault can hide the gain from mending another, so it is also tried with the others mended.
-        if gains(finding, workshop.potential((fix,)), base) or (
-            others and gains(finding, workshop.potential((*others, fix)), workshop.potential(tuple(others)))
+        if alone or (
+            others and gains(finding, fix, workshop.potential((*others, fix)), workshop.potential(tuple(others)))
         ):
-            findings.append(replace(finding, hit_rate_after_fix=workshop.rate((fix,))))
+            detail = finding.detail if alone else f"{finding.detail} It pays off once the other faults are mended."
+            findings.append(replace(finding, detail=detail.strip(), hit_rate_after_fix=workshop.rate((fix,))))
             kept.append(fix)
         elif _is_certain(finding, sizes[fix.application]):
             detail = f"{finding.detail} Our mechanical repair did not win it back, so change it by hand.".strip()

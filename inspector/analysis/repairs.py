@@ -38,6 +38,11 @@ class Workshop:
             for request in self._members[application]
         )
 
+    def lacks_tokenizer(self, application: int) -> bool:
+        """Whether it has text to repair, and only ids from an unknown tokenizer stand in the way."""
+        members = self._members[application]
+        return not any(isinstance(r.prompt, Tokens) for r in members) and not self.can_repair(application)
+
     def apply(self, fixes: Sequence[Fix]) -> dict[int, Request]:
         """The requests that change, by index."""
         changed: dict[int, Request] = {}

@@ -38,3 +38,5 @@ class Cause:
     repair: Repair | None = None
     # For the repair: the keys of the pieces or items that vary.
     notes: frozenset[str] = frozenset()
+    # For varying text, the stable text just before it and just after. A template has the same in every request.
+    anchors: tuple[str, str] | None = None

@@ -3,15 +3,15 @@
 Tools, system messages and the conversation are compared apart, so that one fault does not hide another.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from engine.text.chat import Chat
 from inspector.diagnosis.cause import Cause
-from inspector.diagnosis.causes import tools
+from inspector.diagnosis.causes import tools, varying
 from inspector.diagnosis.causes.table import classify
 from inspector.diagnosis.difference import LEAST_RUN, Difference, difference
-from inspector.diagnosis.document import SYSTEM_ROLES, Slot, pieces, slots
+from inspector.diagnosis.document import SYSTEM_ROLES, Slot, pieces, size_of, slots, squeeze
 from inspector.diagnosis.excerpt import Excerpt, excerpts
 from inspector.logs.request import Request
 
@@ -21,25 +21,36 @@ _SHORT_SYSTEM = 300
 _END = Slot("", "end", "\0", editable=False)
 
 
-def compare(old: Request, new: Request, rendered: tuple[Excerpt, ...]) -> list[tuple[Cause, int]]:
-    """Each cause, with the characters of repeated text behind it. `rendered` quotes where their tokens part."""
+def compare(
+    old: Request, new: Request, rendered: tuple[Excerpt, ...], matched: Callable[[], str]
+) -> list[tuple[Cause, int]]:
+    """Each cause, with the bytes of repeated text behind it.
+
+    `rendered` quotes where their tokens part, and `matched` gives the text of the tokens before that.
+    """
     old_system, old_rest = _zones(slots(old.prompt, old.output))
     new_system, new_rest = _zones(slots(new.prompt))
     old_tools, new_tools = (r.prompt.tools if isinstance(r.prompt, Chat) else () for r in (old, new))
     shared_tools = sum(len(tools.tool_text(tool)) for tool in new_tools)
     conversation = difference(old_rest, new_rest)
     # The conversation up to where it parts follows the system prompt and the tools, and is lost with them.
-    behind = _chars(new_rest) - sum(len(p.text) for _, p in conversation.new.rest) if conversation else _chars(old_rest)
+    behind = (
+        _size(new_rest) - sum(piece.size for _, piece in conversation.new.rest) if conversation else _size(old_rest)
+    )
 
     causes = []
     if system := difference([*old_system, _END], [*new_system, _END]):
-        causes.append((_system_cause(system, old_system, new_system), system.new.kept_chars + behind + 1))
+        causes.append((_system_cause(system, old_system, new_system), system.repeated + behind + 1))
     if cause := tools.detect(old_tools, new_tools):
         causes.append((cause, shared_tools + behind + 1))
-    if conversation and conversation.new.kept_chars >= LEAST_RUN:
-        causes.append((classify(conversation), conversation.new.kept_chars))
+    if conversation and conversation.repeated >= LEAST_RUN:
+        cause = classify(conversation)
+        if not cause.anchors or varying.hides_fixed_text(conversation):
+            causes.append((cause, conversation.repeated))
     if not causes and isinstance(old.prompt, Chat) and isinstance(new.prompt, Chat):
-        causes.append((_template_cause(old.prompt, new.prompt, rendered), 1))
+        equal = [*new_system, *new_rest[: new_rest.index(conversation.new.slot)]] if conversation else []
+        if not conversation or _lacks(matched(), equal):
+            causes.append((_template_cause(old.prompt, new.prompt, rendered), 1))
     return causes
 
 
@@ -48,21 +59,32 @@ def _zones(every: list[Slot]) -> tuple[list[Slot], list[Slot]]:
     return every[:end], every[end:]
 
 
-def _chars(among: Sequence[Slot]) -> int:
-    return sum(len(slot.text) for slot in among)
+def _size(among: Sequence[Slot]) -> int:
+    return sum(size_of(slot.text) for slot in among)
+
+
+def _lacks(matched: str, equal: Sequence[Slot]) -> bool:
+    """Whether the tokens part before the end of the messages that are the same in both."""
+    last = next((slot for slot in reversed(equal) if slot.editable and len(slot.text) >= LEAST_RUN), None)
+    # Words alone, as a template may escape the rest.
+    return last is not None and _words(last.text)[-LEAST_RUN // 2 : -1] not in _words(matched)
+
+
+def _words(text: str) -> str:
+    return "".join(filter(str.isalnum, squeeze(text.replace("\\n", ""))))
 
 
 def _system_cause(found: Difference, old: Sequence[Slot], new: Sequence[Slot]) -> Cause:
-    old_keys = {piece.key for slot in old for piece in pieces(slot.text)}
-    shared = sum(len(piece.text) for slot in new for piece in pieces(slot.text) if piece.key in old_keys)
     if _END in (found.old.slot, found.new.slot):
         # One has a line at its end that the other lacks. Seen from the one that has it, that line varies.
         longer = found.old if found.new.slot is _END else found.new
-        cause = classify(Difference(longer, replace(longer, rest=[(longer.slot, pieces("\0")[0])], kept=[False])))
+        ended = replace(longer, rest=[(longer.slot, pieces("\0")[0])], kept=[False])
+        cause = classify(Difference(longer, ended, found.before))
         return replace(cause, evidence=excerpts(*("".join(slot.text for slot in side) for side in (old, new))))
     cause = classify(found)
-    unrelated = shared < LEAST_RUN and min(_chars(old), _chars(new)) > _SHORT_SYSTEM
-    if unrelated and cause.kind in ("volatile_value", "content_moved"):
+    old_keys = {piece.key for slot in old for piece in pieces(slot.text)}
+    shared = found.tail + sum(piece.size for slot in new for piece in pieces(slot.text) if piece.key in old_keys)
+    if shared < LEAST_RUN and min(_size(old), _size(new)) > _SHORT_SYSTEM and cause.anchors:
         advice = "These requests repeat text behind different system prompts; put what they share first."
         return Cause("diverged", cause.where, "Shared text behind different openings", advice, cause.evidence)
     return cause

@@ -98,7 +98,7 @@ class Diagnoser:
             return diagnosis
         window = (max(parting - _GRAM, 0), parting + 2 * _GRAM)
         rendered = excerpts(self._quote(replace(relative, ids=theirs), *window), self._quote(prompt, *window))
-        weighted = compare(relative.request, prompt.request, rendered)
+        weighted = compare(relative.request, prompt.request, rendered, lambda: self._quote(prompt, 0, parting))
         if not weighted:
             return diagnosis
         total = sum(weight for _, weight in weighted)

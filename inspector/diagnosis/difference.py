@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, takewhile
 
-from inspector.diagnosis.document import Piece, Slot, pieces
+from inspector.diagnosis.document import Piece, Slot, pieces, size_of
+from inspector.diagnosis.excerpt import differing
 
-# Characters in a row that are text sent again, and not a phrase that happens to recur.
+# Bytes in a row that are text sent again, and not a phrase that happens to recur.
 LEAST_RUN = 60
 
 
@@ -25,24 +26,44 @@ class Side:
         return self.rest[0][0]
 
     @cached_property
-    def kept_chars(self) -> int:
-        return sum(len(piece.text) for (_, piece), kept in zip(self.rest, self.kept, strict=True) if kept)
+    def changed(self) -> list[Piece]:
+        """Its own pieces up to where the two meet again, within the first differing slot."""
+        own = takewhile(lambda pair: not pair[1] and pair[0][0] is self.slot, zip(self.rest, self.kept, strict=True))
+        return [piece for (_, piece), _ in own]
 
     @cached_property
     def first_change(self) -> str:
-        """Its own text up to where the two meet again, within the first differing slot."""
-        text = []
-        for (slot, piece), kept in zip(self.rest, self.kept, strict=True):
-            if kept or slot is not self.slot:
-                break
-            text.append(piece.text)
-        return "".join(text)
+        return "".join(piece.text for piece in self.changed)
 
 
 @dataclass(frozen=True)
 class Difference:
     old: Side
     new: Side
+    # The key of the last piece before they part; empty at the start of a slot.
+    before: str = ""
+
+    @cached_property
+    def tail(self) -> int:
+        """The bytes that the first differing pieces end with, if they are many: a sentence goes on after a value."""
+        old, new = self.old.rest[0][1].text, self.new.rest[0][1].text
+        size = size_of(new[len(new) - differing(old, new)[1] :])
+        return size if size >= LEAST_RUN and not self.new.kept[0] else 0
+
+    @cached_property
+    def runs(self) -> list[tuple[int, int]]:
+        """The new side as runs of its own text and then of repeated text, in bytes."""
+        runs = [[0, 0]]
+        for (_, piece), kept in zip(self.new.rest, self.new.kept, strict=True):
+            if not kept and runs[-1][1]:
+                runs.append([0, 0])
+            runs[-1][kept] += piece.size
+        runs[0] = [runs[0][0] - self.tail, runs[0][1] + self.tail]
+        return [(own, repeated) for own, repeated in runs if repeated]
+
+    @property
+    def repeated(self) -> int:
+        return sum(repeated for _, repeated in self.runs)
 
 
 def difference(old: Sequence[Slot], new: Sequence[Slot]) -> Difference | None:
@@ -60,8 +81,10 @@ def difference(old: Sequence[Slot], new: Sequence[Slot]) -> Difference | None:
         same += 1
     if same == min(len(old_rest), len(new_rest)):
         return None
+    before = new_rest[same - 1][1].key if same else ""
     old_rest, new_rest = old_rest[same:], new_rest[same:]
-    return Difference(Side(old, old_rest, _kept(old_rest, new_rest)), Side(new, new_rest, _kept(new_rest, old_rest)))
+    sides = Side(old, old_rest, _kept(old_rest, new_rest)), Side(new, new_rest, _kept(new_rest, old_rest))
+    return Difference(*sides, before)
 
 
 def _kept(own: Sequence[tuple[Slot, Piece]], other: Sequence[tuple[Slot, Piece]]) -> list[bool]:
@@ -69,5 +92,5 @@ def _kept(own: Sequence[tuple[Slot, Piece]], other: Sequence[tuple[Slot, Piece]]
     kept: list[bool] = []
     for shared, group in groupby((piece for _, piece in own), key=lambda piece: piece.key in theirs):
         run = list(group)
-        kept += [shared and sum(len(piece.text) for piece in run) >= LEAST_RUN] * len(run)
+        kept += [shared and sum(piece.size for piece in run) >= LEAST_RUN] * len(run)
     return kept

@@ -2,10 +2,12 @@
 
 import json
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 
 from engine.text.chat import Chat, Message
 from inspector.logs.request import LOGGED_AT, Prompt, Reply, Text, Tokens
@@ -15,8 +17,12 @@ SYSTEM_ROLES = ("system", "developer")
 RAW = "prompt"
 
 _SENTENCE = re.compile(r"[^\n]*?(?:[.!?]\s+|[。！？]\s*|\n\s*|\Z)")
-_WORD = re.compile(r"[^\s,]{1,24}[\s,]*|[\s,]+")
+# From Thai on, most scripts have no spaces, so each character counts as a word.
+_WORD = re.compile(r"(?:[\u0e00-\U0010ffff]|[^\s,\u0e00-\U0010ffff]{1,24})[\s,]*|[\s,]+")
 _LONG_PIECE = 300
+# What asks for the answer at the end of a prompt: `Answer:`, or a chat template's closing tokens.
+_CUE = re.compile(r"(?:\s*(?:<[|｜][^<>]{1,30}>\w{0,12}|<\w+_of_turn>\w{0,12}|\[/INST\])|\n[^\n]{1,24}[:：])+\s*\Z")
+_LONGEST_CUE = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,31 +43,35 @@ class Piece:
     text: str
     # The text without its whitespace, which is what pieces are matched by.
     key: str
+    # In UTF-8 bytes, which follow tokens more closely than characters do from one script to another.
+    size: int
+    ends_sentence: bool = True
+
+
+def size_of(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 
 def squeeze(text: str) -> str:
-    return "".join(text.split())
+    """Equal for two texts that look the same."""
+    return unicodedata.normalize("NFC", "".join(text.split()))
 
 
 @lru_cache(maxsize=8192)
 def pieces(text: str) -> tuple[Piece, ...]:
     """Sentences and lines, which join to the text again. Cuts depend on content, so an edit moves no other cut."""
-    parts = [part for sentence in _SENTENCE.findall(text) if sentence for part in _shorten(sentence)]
-    return tuple(Piece(part, squeeze(part)) for part in parts)
+    return tuple(piece for sentence in _SENTENCE.findall(text) if sentence for piece in _cut(sentence))
 
 
-def _shorten(sentence: str) -> Iterator[str]:
-    if len(sentence) <= _LONG_PIECE:
-        yield sentence
-        return
-    start, previous = 0, ""
-    for word in _WORD.finditer(sentence):
-        if zlib.crc32((previous + word[0].strip()).encode(errors="replace")) % 10 == 0:
-            yield sentence[start : word.end()]
-            start = word.end()
+@lru_cache(maxsize=65_536)
+def _cut(sentence: str) -> tuple[Piece, ...]:
+    ends, previous = [0], ""
+    for word in _WORD.finditer(sentence) if size_of(sentence) > _LONG_PIECE else ():
+        if zlib.crc32((previous + word[0].strip()).encode(errors="replace")) % 10 == 0 and word.end() < len(sentence):
+            ends.append(word.end())
         previous = word[0].strip()
-    if start < len(sentence):
-        yield sentence[start:]
+    parts = [(sentence[start:end], end == len(sentence)) for start, end in pairwise([*ends, len(sentence)])]
+    return tuple(Piece(part, squeeze(part), size_of(part), last) for part, last in parts)
 
 
 def slots(prompt: Prompt, reply: Reply | Tokens | None = None) -> list[Slot]:
@@ -125,9 +135,20 @@ def rewrite(prompt: Prompt, texts: Mapping[Slot, str]) -> Prompt:
 
 
 def append(prompt: Prompt, text: str, message: int | None = None) -> Prompt:
-    """The prompt with `text` on a new line at the end of a message: the last, unless one is given."""
-    candidates = [slot for slot in slots(prompt) if slot.editable and (message is None or slot.message <= message)]
+    """The prompt with `text` on a line of its own at the end of a message: the last, unless one is given.
+
+    It goes before whatever the model is to continue: a closing cue, or the start of its reply.
+    """
+    candidates = [
+        slot
+        for slot in slots(prompt)
+        if slot.editable and slot.role != "assistant" and (message is None or slot.message <= message)
+    ]
     if isinstance(prompt, Chat) and (not candidates or (message is None and candidates[-1].role in SYSTEM_ROLES)):
-        return replace(prompt, messages=(*prompt.messages, {"role": "user", "content": text}))
+        at = len(prompt.messages) - any(last.get("role") == "assistant" for last in prompt.messages[-1:])
+        added = {"role": "user", "content": text}
+        return replace(prompt, messages=(*prompt.messages[:at], added, *prompt.messages[at:]))
     last = candidates[-1]
-    return rewrite(prompt, {last: last.text + ("" if last.text.endswith("\n") else "\n") + text})
+    cue = _CUE.search(last.text, max(len(last.text) - _LONGEST_CUE, 0))
+    body, end = (last.text[: cue.start()], cue[0]) if cue else (last.text, "")
+    return rewrite(prompt, {last: body + ("" if body.endswith("\n") else "\n") + text + end})

@@ -8,7 +8,8 @@ from inspector.wording import visible
 
 _CONTEXT = 28
 _LONGEST = 72
-_WORD_END = re.compile(r"[^\s,\"]{0,40}")
+# From Thai on, most scripts have no spaces to end a word; their combining marks still stay with their letter.
+_WORD_END = re.compile(r"(?:[^\s,\"\u0e00-\U0010ffff]|[\u0e31\u0e34-\u0e3a\u0e47-\u0e4e]){0,40}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +35,13 @@ def differing(a: str, b: str) -> tuple[int, int]:
 
 
 def excerpts(old: str, new: str, *, spacing: bool = False) -> tuple[Excerpt, Excerpt]:
-    """With `spacing`, only the first run of differing whitespace is marked."""
+    """With `spacing`, the texts look alike, and only the first place where they differ is marked."""
     start, tail = differing(old, new)
-    if spacing:
+    if spacing and (old[start : start + 1].isspace() or new[start : start + 1].isspace()):
         start = len(old[:start].rstrip())
         ends = [len(text) - len(text[start:].lstrip()) for text in (old, new)]
+    elif spacing:
+        ends = [start + max(_word_length(text[start:]), 1) for text in (old, new)]
     else:
         # Whole words, so that a time or a name is quoted whole.
         start -= _word_length(old[max(start - 40, 0) : start][::-1])

@@ -5,6 +5,7 @@ Each piece of text remembers the latest request that had it, so no request is co
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
+from functools import lru_cache
 
 from engine.text.chat import Chat
 from inspector.diagnosis.causes.json_order import canonical
@@ -14,17 +15,38 @@ from inspector.logs.request import Request
 _CANDIDATES = 4
 # Shorter pieces, such as a closing tag, say nothing about who is related.
 _LEAST_PIECE = 12
+_LONG_SENTENCE = 120
 # A raw prompt has no system message, so its opening stands for one.
 _OPENING = 600
 _ENOUGH_SHARED = 200
 
 
 def fingerprint(request: Request) -> dict[str, int]:
-    """Its pieces, with their lengths."""
-    keys = [piece.key for slot in slots(request.prompt, request.output) for piece in pieces(slot.text)]
+    """Marks of its text, each with the length that it stands for."""
+    marks: dict[str, int] = {}
+    for slot in slots(request.prompt, request.output):
+        marks |= _marks(slot.text)
     if isinstance(request.prompt, Chat):
-        keys += map(canonical, request.prompt.tools)
-    return {key: len(key) for key in keys if len(key) >= _LEAST_PIECE}
+        marks |= {key: len(key) for key in map(canonical, request.prompt.tools)}
+    return marks
+
+
+@lru_cache(maxsize=8192)
+def _marks(text: str) -> dict[str, int]:
+    marks: dict[str, int] = {}
+    previous = ""
+    for piece in pieces(text):
+        key = piece.key
+        if len(key) < _LEAST_PIECE:
+            # With the pieces before it, a short one is as telling as any.
+            key = (previous + key)[-2 * _LEAST_PIECE :]
+        if len(key) >= _LEAST_PIECE:
+            marks[key] = piece.size
+        if piece.size >= _LONG_SENTENCE:
+            # Its end stays when a value changes earlier in it.
+            marks[key[-2 * _LEAST_PIECE :]] = _LEAST_PIECE
+        previous = key
+    return marks
 
 
 class Relatives:

@@ -21,6 +21,8 @@ from inspector.logs.times import date_of
 
 # Enough for the tokenizer to use every core.
 _BATCH = 64
+# Before a quote whose place in the text is a guess.
+ROUGHLY = "≈ "
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,10 +117,10 @@ class Encoder:
             return "hash ids " + " ".join(map(str, request.prompt.ids[start // step : -(-end // step)]))
         # Logged ids may come from any model. Through another's tokenizer they would read as nonsense.
         if self.can_tokenize(request):
-            return self.tokenizer.decode(prompt.ids[start:end])
+            return self.tokenizer.decode_span(prompt.ids, start, end)
         if isinstance(request.prompt, Text):
             text = request.prompt.text
-            return "≈ " + text[len(text) * start // prompt.num_tokens :][: 5 * (end - start)]
+            return ROUGHLY + text[len(text) * start // prompt.num_tokens :][: 5 * (end - start)]
         return "ids " + " ".join(map(str, prompt.ids[start:end]))
 
     def _has_tokenizer_of(self, request: Request) -> bool:

@@ -2,16 +2,18 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import islice
 
 from inspector.analysis.result import Analysis, Finding
 from inspector.diagnosis.diagnoser import Quote
 from inspector.diagnosis.document import RAW, SYSTEM_ROLES, pieces, slots
 from inspector.diagnosis.excerpt import Excerpt
 from inspector.logs.encoded import Encoded
-from inspector.logs.request import Skipped
+from inspector.logs.request import Request, Skipped
 from inspector.wording import tenant_name, visible
 
 _NAME_CHARS = 48
+_COMPARED = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,20 +41,21 @@ class Disclosure:
         return re.split(r"[:;'\"]", skip.reason)[0].rstrip() if self.redact else skip.reason
 
     def application(self, analysis: Analysis, number: int) -> str:
-        """Known by the first line of its system prompt that its requests have in common."""
-        members = [o.prompt.request for o in analysis.outcomes.values() if o.diagnosis.application == number]
+        """Known by the first line of its system prompt that its requests share, and that tells it from the others."""
+        members: dict[int, list[Request]] = {}
+        for outcome in analysis.outcomes.values():
+            members.setdefault(outcome.diagnosis.application, []).append(outcome.prompt.request)
+        own = members.pop(number)
+        others = {line for requests in islice(members.values(), _COMPARED) for line in _lines(requests[0])}
+        common = set(_lines(own[-1]))
+        lines = [line for line in _lines(own[0]) if len(line) > 12 and line in common]
+        line = min(lines, key=others.__contains__, default=None)
         name = f"application {number + 1}"
-        first, last = (
-            [
-                p.text.strip()
-                for s in slots(r.prompt)
-                if s.role in (*SYSTEM_ROLES, RAW) and s.editable
-                for p in pieces(s.text)
-            ]
-            for r in (members[0], members[-1])
-        )
-        common = set(last)
-        line = next((text for text in first if len(text) > 12 and text in common), None)
         if self.redact or line is None:
             return name
         return f'{name}, "{visible(line[:_NAME_CHARS])}{"…" * (len(line) > _NAME_CHARS)}"'
+
+
+def _lines(request: Request) -> list[str]:
+    opening = (slot for slot in slots(request.prompt) if slot.role in (*SYSTEM_ROLES, RAW) and slot.editable)
+    return [piece.text.strip() for slot in opening for piece in pieces(slot.text)]

@@ -5,8 +5,10 @@ from rich.text import Text
 
 from engine.cache.keys import blocks_for, matchable_blocks
 from inspector.analysis.result import Analysis, Outcome
+from inspector.diagnosis.document import slots
 from inspector.diagnosis.excerpt import excerpts
 from inspector.diagnosis.nearest import shared_tokens
+from inspector.logs.encoder import ROUGHLY
 from inspector.report import prose
 from inspector.report.disclosure import Disclosure
 from inspector.report.layout import Section, evidence_table, indented, note, print_sections, table, title
@@ -66,7 +68,7 @@ def _causes(analysis: Analysis, outcome: Outcome, shown: Disclosure) -> Section:
         replayed = (f" Replayed over the log: {gain}." if gain else "", "green")
         yield indented(Text.assemble(("Fix: ", "bold"), finding.cause.advice, replayed))
     if not (findings or outcome.cause or diagnosis.causes):
-        cold = "It is the first of its kind." if outcome.leading_miss else "It hit all that had been sent before."
+        cold = "It is the first of its kind." if outcome.leading_miss else "Its match ends where its own text begins."
         yield title("Nothing to fix", cold)
 
 
@@ -85,7 +87,10 @@ def _parting(analysis: Analysis, outcome: Outcome, shown: Disclosure) -> Section
     yield title(f"It parts from #{index} at token {at:,}", f"in block {at // analysis.cache.block_size}")
     if not shown.redact:
         step = _WINDOW_TOKENS * prompt.tokens_per_id
-        quotes = (shown.quote(side, max(at - step, 0), at + step) for side in (earlier, prompt))
+        quotes = [shown.quote(side, max(at - step, 0), at + step) for side in (earlier, prompt)]
+        if quotes[0].startswith(ROUGHLY):
+            # Without its tokenizer a token's place in the text is a guess, and the texts themselves are at hand.
+            quotes = ["".join(slot.text for slot in slots(side.request.prompt)) for side in (earlier, prompt)]
         yield evidence_table((index, outcome.index), excerpts(*quotes))
 
 

@@ -116,3 +116,11 @@ def test_users_who_hit_on_each_others_text_are_noted(tmp_path):
     assert report(log)["timing_side_channel"] == [{"index": 5, "hit_on": 3}]
     assert "Timing side channel" in cli("analyze", log).stdout
     assert json.loads(cli("analyze", log, "--tenant-field", "user", "--json").stdout)["timing_side_channel"] == []
+
+
+def test_a_teams_own_part_of_a_system_prompt_is_a_side_channel_too(tmp_path):
+    w = Writer()
+    rules, teams = w.text(10), [w.text(4), w.text(4)]
+    records = [chat(system(f"{rules} {teams[at % 2]}"), user(w.question()), user=f"u{at}") for at in range(4)]
+    exposed = report(write_lines(tmp_path / "log.jsonl", records))["timing_side_channel"]
+    assert exposed == [{"index": 2, "hit_on": 0}, {"index": 3, "hit_on": 1}]

@@ -1,9 +1,11 @@
 """A conversation's earlier messages were dropped or changed."""
 
+from collections.abc import Sequence
+
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.causes.varying import looks_like_value
 from inspector.diagnosis.difference import LEAST_RUN, Difference
-from inspector.diagnosis.document import RAW, SYSTEM_ROLES
+from inspector.diagnosis.document import RAW, SYSTEM_ROLES, Slot, pieces
 from inspector.diagnosis.excerpt import excerpts
 
 _ADVICE = "Only append to a conversation; when it must shrink, trim it in rare, large steps."
@@ -17,11 +19,21 @@ def detect(difference: Difference) -> Cause | None:
         return _cause(difference, "Earlier text is dropped from the prompt") if dropped and _grew(difference) else None
     if new.slot.role in SYSTEM_ROLES or not any(slot.role == "assistant" for slot in new.slots):
         return None
+    if not _same_conversation(old.slots, new.slots):
+        return None
     if any(slot.text == new.slot.text and slot.role == new.slot.role for slot, _ in old.rest):
         return _cause(difference, "Old messages are dropped from the conversation")
     if new.slot is new.slots[0] and looks_like_value(old.first_change, new.first_change):
         return None
     return _cause(difference, "An earlier message is rewritten")
+
+
+def _same_conversation(old: Sequence[Slot], new: Sequence[Slot]) -> bool:
+    """It still has some of the other's last turn. Prompts that only share example turns do not."""
+    last_turn = max((slot.message for slot in old if slot.role == "user"), default=0)
+    earlier = {piece.key for slot in old if slot.message < last_turn for piece in pieces(slot.text)}
+    own = {piece.key for slot in old if slot.message >= last_turn for piece in pieces(slot.text)} - earlier
+    return not own or any(piece.key in own for slot in new for piece in pieces(slot.text))
 
 
 def _grew(difference: Difference) -> bool:

@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.difference import Difference
@@ -16,8 +17,15 @@ from inspector.logs.request import Prompt, Request
 _SEPARATORS = tuple(
     map(re.compile, (r"(?!)", r"\n\s*\n", r"\n", r"(?<=[.!?。])\s+|\n|</?\w+>", r"[,;:|\n\[\]()，、]|\.(?!\w)"))
 )
-# A number that belongs to the place in the list, and not to the item there.
-_LABEL = re.compile(r"\s*(?:<\w+ \w+=\"?\d{1,2}\"?>|(?:#+ )?(?:\w+ )?\[?\d{1,2}[\].):]+(?=\s))?\s*")
+# A number or a letter that belongs to the place in the list, and not to the item there.
+_LABEL = re.compile(
+    r"\s*(?:<\w+ \w+=\"?\d{1,2}\"?>|(?:#+ )?(?:\w+ )?[\[(]?(?:\d{1,2}|(?P<letter>[A-Ha-h]))[\].):]+(?=\s))?\s*"
+)
+_ADVICE = "Sort these items by a stable key, such as an id, before building the prompt."
+_CHOICES = " If they are shuffled on purpose, against position bias, this is what that costs."
+# An item this short that nearly every request has, among items that come and go, is a label on its own line.
+_FRAME_CHARS = 60
+_NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,16 +43,11 @@ def detect(difference: Difference) -> Cause | None:
     for level in range(len(_SEPARATORS)):
         # A message's own text can be a list; several messages can only be one as wholes.
         before, after = ([item.key for item in _items(_near(side.slots, side.slot), level)] for side in (old, new))
-        if moved := _moved(before, after):
-            return Cause(
-                "unstable_order",
-                new.slot.where,
-                "The same items, in another order",
-                "Sort these items by a stable key, such as an id, before building the prompt.",
-                excerpts(old.slot.text, new.slot.text),
-                _REPAIRS[level],
-                moved,
-            )
+        if moved := moved_items(before, after):
+            lettered = any((label := _LABEL.match(line)) and label["letter"] for line in new.slot.text.splitlines())
+            title, advice = "The same items, in another order", _ADVICE + _CHOICES * lettered
+            evidence = excerpts(old.slot.text, new.slot.text)
+            return Cause("unstable_order", new.slot.where, title, advice, evidence, _REPAIRS[level], moved)
     return None
 
 
@@ -58,7 +61,7 @@ def _near(every: Sequence[Slot], first: Slot) -> list[Slot]:
     return list(every[start:end])
 
 
-def _moved(before: list[str], after: list[str]) -> frozenset[str]:
+def moved_items(before: list[str], after: list[str]) -> frozenset[str]:
     """The items that changed places, if that is what the first difference is."""
     once = [{key for key, times in Counter(keys).items() if times == 1} for keys in (before, after)]
     common = once[0] & once[1]
@@ -85,24 +88,36 @@ def _items(among: Sequence[Slot], level: int) -> list[_Item]:
 
 def _repair(level: int, requests: Sequence[Request], moved: frozenset[str]) -> list[Prompt]:
     """Items take the order in which they first appeared, which keeps a document's own paragraphs together."""
+    lists = [list(_lists(request.prompt, level, moved)) for request in requests]
+    times = Counter(item.key for found in lists for items in found for item in items)
+    usual = _NEARLY_ALL * sum(map(bool, lists))
     rank: dict[str, int] = {}
+    first_orders: dict[frozenset[str], list[str]] = {}
     repaired = []
-    for request in requests:
-        every = [slot for slot in slots(request.prompt) if slot.editable]
+    for request, found in zip(requests, lists, strict=True):
         texts: dict[Slot, str] = {}
-        for run in {tuple(_near(every, slot)) for slot in every if slot.role not in ("assistant", "tool")}:
-            items = _items(run, level)
-            times = Counter(item.key for item in items)
-            marked = [at for at, item in enumerate(items) if item.key in moved and times[item.key] == 1]
-            if marked:
-                places = [item for item in items[marked[0] : marked[-1] + 1] if times[item.key] == 1]
-                ordered = sorted(places, key=lambda item: rank.setdefault(item.key, len(rank)))
-                # From the end, so that the offsets before stay true.
-                for place, item in zip(places[::-1], ordered[::-1], strict=True):
-                    text = texts.get(place.slot, place.slot.text)
-                    texts[place.slot] = text[: place.start] + item.slot.text[item.start : item.end] + text[place.end :]
+        for places in found:
+            items = {item.key: item for item in places}
+            # Sorting would part such labels from their items. The same items can only be put back as they first were.
+            framed = any(len(key) < _FRAME_CHARS and times[key] >= usual for key in items)
+            order = list(items) if framed else sorted(items, key=lambda key: rank.setdefault(key, len(rank)))
+            ordered = [items[key] for key in first_orders.setdefault(frozenset(items), order)]
+            # From the end, so that the offsets before stay true.
+            for place, item in zip(places[::-1], ordered[::-1], strict=True):
+                text = texts.get(place.slot, place.slot.text)
+                texts[place.slot] = text[: place.start] + item.slot.text[item.start : item.end] + text[place.end :]
         repaired.append(rewrite(request.prompt, texts))
     return repaired
+
+
+def _lists(prompt: Prompt, level: int, moved: frozenset[str]) -> Iterator[list[_Item]]:
+    """In each run of one role's slots, the items from the first that was seen to move to the last."""
+    for role, run in groupby((slot for slot in slots(prompt) if slot.editable), key=lambda slot: slot.role):
+        items = [] if role in ("assistant", "tool") else _items(list(run), level)
+        times = Counter(item.key for item in items)
+        marked = [at for at, item in enumerate(items) if item.key in moved and times[item.key] == 1]
+        if marked:
+            yield [item for item in items[marked[0] : marked[-1] + 1] if times[item.key] == 1]
 
 
 _REPAIRS = [partial(_repair, level) for level in range(len(_SEPARATORS))]

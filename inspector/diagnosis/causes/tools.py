@@ -8,7 +8,7 @@ from typing import Any
 from engine.text.chat import Chat
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.causes.json_order import canonical
-from inspector.diagnosis.causes.varying import pull
+from inspector.diagnosis.causes.stretches import Extractor
 from inspector.diagnosis.document import append, pieces, squeeze
 from inspector.diagnosis.excerpt import excerpts
 from inspector.logs.request import Prompt, Request
@@ -63,19 +63,19 @@ def sort(requests: Sequence[Request], _: frozenset[str]) -> list[Prompt]:
 
 
 def move_to_end(requests: Sequence[Request], varying: frozenset[str]) -> list[Prompt]:
-    repaired: list[Prompt] = []
-    for request in requests:
-        prompt = request.prompt
-        if isinstance(prompt, Chat):
-            pulled = [pull(_description(tool), varying) for tool in prompt.tools]
-            tools = tuple(
-                {**tool, "function": {**tool["function"], "description": kept}} if lines else tool
-                for tool, (kept, lines) in zip(prompt.tools, pulled, strict=True)
-            )
-            if taken := [line for _, lines in pulled for line in lines]:
-                prompt = append(replace(prompt, tools=tools), "\n".join(taken))
-        repaired.append(prompt)
-    return repaired
+    chats = [request.prompt for request in requests if isinstance(request.prompt, Chat)]
+    extractor = Extractor((_description(tool) for chat in chats for tool in chat.tools), varying)
+
+    def repaired(chat: Chat) -> Prompt:
+        taken: list[str] = []
+        kept = [extractor.pull(_description(tool), taken) for tool in chat.tools]
+        tools = tuple(
+            tool if text == _description(tool) else {**tool, "function": {**tool["function"], "description": text}}
+            for tool, text in zip(chat.tools, kept, strict=True)
+        )
+        return append(replace(chat, tools=tools), "\n".join(taken)) if taken else chat
+
+    return [repaired(r.prompt) if isinstance(r.prompt, Chat) else r.prompt for r in requests]
 
 
 def _name(tool: Tool) -> str:

@@ -1,14 +1,12 @@
 """Text that varies stands before text that does not: a value such as a clock, or a question before its document."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
 
 from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.causes.moving import move_to_end, put_last
 from inspector.diagnosis.difference import Difference, Side
-from inspector.diagnosis.document import RAW, SYSTEM_ROLES, Slot, append, pieces, rewrite, slots, squeeze
+from inspector.diagnosis.document import RAW, SYSTEM_ROLES
 from inspector.diagnosis.excerpt import differing, excerpts
-from inspector.logs.request import Prompt, Request
 
 # They only put a name to what was seen to vary.
 _NAMES = (
@@ -20,8 +18,20 @@ _NAMES = (
 _SHORT_VALUE = 32
 # Longer than this, varying text is content in its own right, such as retrieved passages.
 _LONG_TEXT = 400
-# A line up to this long moves whole, so that a value keeps its label.
-_WHOLE_LINE = 200
+_ONE_LINE = 200
+# Fixed text is worth a change from this many bytes in a row, or from fewer if it outweighs the text before it.
+_LONG_RUN = 600
+_SHORT_RUN = 120
+# With less fixed text than this for each place that varies, it is a form that is filled in, such as a record.
+_FOR_EACH_PLACE = 300
+
+
+def hides_fixed_text(difference: Difference) -> bool:
+    """False for the repeats that come with any content: the keys of a record, a footer, the start of a log line."""
+    runs = difference.runs
+    longest = max(repeated for _, repeated in runs)
+    outweighs = difference.repeated >= max(sum(own for own, _ in runs), _FOR_EACH_PLACE * (len(runs) - 1))
+    return longest >= _LONG_RUN or (longest >= _SHORT_RUN and outweighs)
 
 
 def looks_like_value(old: str, new: str) -> bool:
@@ -35,98 +45,46 @@ def looks_like_value(old: str, new: str) -> bool:
 
 def detect(difference: Difference) -> Cause:
     old, new = difference.old, difference.new
-    size = max(len(old.first_change), len(new.first_change))
-    followed_here = any(kept and slot is new.slot for (slot, _), kept in zip(new.rest, new.kept, strict=True))
+    changes = [side.rest[0][1].text if difference.tail else side.first_change for side in (old, new)]
+    size = max(map(len, changes))
+    following = [(slot, piece) for (slot, piece), kept in zip(new.rest, new.kept, strict=True) if kept]
     if new.slot.role in SYSTEM_ROLES:
-        is_value = size <= _LONG_TEXT or not followed_here
+        is_value = size <= _LONG_TEXT or not any(slot is new.slot for slot, _ in following)
     else:
         # With a question of its own at the end, what varies at the front is not the question.
-        asks_later = not new.kept[-1] and not old.kept[-1] and size <= _WHOLE_LINE
-        is_value = asks_later or looks_like_value(old.first_change, new.first_change)
+        asks_later = not new.kept[-1] and not old.kept[-1] and size <= _ONE_LINE
+        is_value = asks_later or looks_like_value(*changes)
     evidence = excerpts(_quoted(old), _quoted(new))
-    notes = _varying(old, new) | _varying(new, old)
+    notes = _varying(old, new, difference.tail) | _varying(new, old, difference.tail)
+    anchors = (difference.before, following[0][1].key if following else "")
+    where = new.slot.where
     if not is_value:
         advice = "Put the fixed text first and the changing text after it: KV is valid only where it was computed."
         return Cause(
-            "content_moved", new.slot.where, "Fixed text follows changing text", advice, evidence, put_last, notes
+            "content_moved", where, "Fixed text follows changing text", advice, evidence, put_last, notes, anchors
         )
     name = next((name for pattern, name in _NAMES if all(pattern.search(e.changed) for e in evidence)), "A value")
     end = "the prompt" if new.slot.role == RAW else "the last message"
-    advice = f"Move the varying line to the end of {end}, or leave it out."
-    return Cause(
-        "volatile_value", new.slot.where, f"{name} changes before stable text", advice, evidence, move_to_end, notes
-    )
+    title, advice = f"{name} changes before stable text", f"Move the varying text to the end of {end}, or leave it out."
+    return Cause("volatile_value", where, title, advice, evidence, move_to_end, notes, anchors)
 
 
 def _quoted(side: Side) -> str:
-    """The first differing piece, and the next if it is stable, as context."""
-    following = [
-        piece.text
-        for (slot, piece), kept in zip(side.rest[1:2], side.kept[1:], strict=False)
-        if kept and slot is side.slot
-    ]
-    return side.rest[0][1].text + "".join(following)
+    """What differs, with some of the stable text after it. Where several lines differ, the first is evidence enough."""
+    first = side.changed[:1] if side.changed and side.changed[0].text.endswith("\n") else side.changed
+    following = [piece.text for slot, piece in side.rest[len(first) : len(first) + 3] if slot is side.slot]
+    if len(first) < len(side.changed):
+        return first[0].text + "…"
+    return "".join([*(piece.text for piece in first), *following])
 
 
-def _varying(own: Side, other: Side) -> frozenset[str]:
+def _varying(own: Side, other: Side, tail: int) -> frozenset[str]:
     """Its own pieces, in the message where it parts, that have stable text somewhere after them."""
     theirs = {piece.key for _, piece in other.rest}
     system = own.slot.role in SYSTEM_ROLES
-    end = len(own.rest) if system else max((at for at, kept in enumerate(own.kept) if kept), default=0)
+    end = max((at for at, kept in enumerate(own.kept) if kept), default=1 if tail else 0)
     return frozenset(
         piece.key
-        for slot, piece in own.rest[:end]
+        for slot, piece in own.rest[: None if system else end]
         if piece.key not in theirs and (slot.role in SYSTEM_ROLES if system else slot.message == own.slot.message)
     )
-
-
-def pull(text: str, varying: frozenset[str]) -> tuple[str, list[str]]:
-    """The text without what varies, and what was taken out."""
-    lines: list[list[str]] = [[]]
-    for piece in pieces(text):
-        lines[-1].append(piece.text)
-        if "\n" in piece.text:
-            lines.append([])
-    kept, taken = [], []
-    for line in lines:
-        whole = sum(map(len, line)) <= _WHOLE_LINE and any(squeeze(part) in varying for part in line)
-        moving = [whole or squeeze(part) in varying for part in line]
-        kept += [part for part, moves in zip(line, moving, strict=True) if not moves]
-        if any(moving):
-            taken.append("".join(part for part, moves in zip(line, moving, strict=True) if moves).strip())
-            # The line break stays if some of its line does.
-            if not all(moving) and moving[-1]:
-                kept[-1] = kept[-1].rstrip() + line[-1][len(line[-1].rstrip()) :]
-    return ("".join(kept).strip() if taken else text), taken
-
-
-def _opening(prompt: Prompt) -> list[Slot]:
-    """The system messages and the first user turn: later turns are history, and stay as they are."""
-    every = [slot for slot in slots(prompt) if slot.editable]
-    reply = next((at for at, slot in enumerate(every) if slot.role == "assistant"), len(every))
-    return [slot for at, slot in enumerate(every) if at < reply or slot.role in SYSTEM_ROLES]
-
-
-def move_to_end(requests: Sequence[Request], varying: frozenset[str]) -> list[Prompt]:
-    repaired = []
-    for request in requests:
-        pulled = {slot: pull(slot.text, varying) for slot in _opening(request.prompt)}
-        taken = [line for _, lines in pulled.values() for line in lines]
-        prompt = rewrite(request.prompt, {slot: kept for slot, (kept, _) in pulled.items()})
-        repaired.append(append(prompt, "\n".join(taken)) if taken else prompt)
-    return repaired
-
-
-def put_last(requests: Sequence[Request], varying: frozenset[str]) -> list[Prompt]:
-    """Within the opening turn, so that a conversation's later turns repeat it. What recurs most goes first."""
-    openings = [{slot: pull(slot.text, varying) for slot in _opening(request.prompt)} for request in requests]
-    times = Counter(line for pulled in openings for _, lines in pulled.values() for line in lines)
-    repaired = []
-    for request, pulled in zip(requests, openings, strict=True):
-        taken = sorted((line for _, lines in pulled.values() for line in lines), key=lambda line: -times[line])
-        prompt = rewrite(request.prompt, {slot: kept for slot, (kept, _) in pulled.items()})
-        from_system = any(lines and slot.role in SYSTEM_ROLES for slot, (_, lines) in pulled.items())
-        rest = _opening(prompt)
-        message = None if from_system or not rest or rest[-1].role in SYSTEM_ROLES else rest[-1].message
-        repaired.append(append(prompt, "\n".join(taken), message) if taken else prompt)
-    return repaired

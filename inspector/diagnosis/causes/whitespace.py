@@ -1,6 +1,7 @@
-"""The same text, with other whitespace."""
+"""The same text, with other whitespace or in another Unicode form."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from inspector.diagnosis.cause import Cause
@@ -21,7 +22,9 @@ def detect(difference: Difference) -> Cause | None:
     old_rest, new_rest = squeeze(old.text[start:]), squeeze(new.text[start:])
     if old_rest != new_rest and shared_start(old_rest, new_rest) < _AGREEMENT:
         return None
-    if new.role == "assistant":
+    if not (old.text[start : start + 1].isspace() or new.text[start : start + 1].isspace()):
+        title, advice = "The same text, in another Unicode form", "Normalise this text to NFC before sending it."
+    elif new.role == "assistant":
         title, advice = "A reply comes back with other whitespace", "Send each reply back exactly as it was generated."
     else:
         title, advice = "The same text, with other whitespace", "Build this text the same way each time, to the byte."
@@ -45,5 +48,5 @@ def repair(requests: Sequence[Request], places: frozenset[str]) -> list[Prompt]:
 
 
 def _normal(text: str) -> str:
-    lines = (" ".join(line.split()) for line in text.strip().splitlines())
+    lines = (" ".join(line.split()) for line in unicodedata.normalize("NFC", text).strip().splitlines())
     return re.sub(r"\n{2,}", "\n", "\n".join(lines))

@@ -1,11 +1,14 @@
 """Other forms of each fault than the planted cases show, and healthy logs that look like them."""
 
 import json
+import re
 import uuid
+from itertools import chain
+from unicodedata import normalize
 
 import pytest
 
-from tests.harness import DATA, report, write_lines
+from tests.harness import DATA, read_lines, report, write_lines
 from tests.traffic import Writer, assistant, chat, system, user
 
 TEMPLATE = ("--chat-template", DATA / "cases" / "tools.jinja")
@@ -17,6 +20,8 @@ NAMES = [
     f"{a} {b}" for a in ("Ada", "Björn", "Chidi", "Dana", "Émile", "Fumiko") for b in ("Lind", "Okoro", "Sato", "Weiss")
 ]
 DAYS = ("lundi", "mardi", "mercredi", "jeudi", "vendredi", "samedi")
+THAI = "คุณ เป็น ผู้ช่วย ตอบ คำถาม ลูกค้า ด้วย ความ สุภาพ และ ห้าม เปิดเผย ข้อมูล สินค้า ราคา".split()  # noqa: SIM905
+CHINESE = "客户 订单 退款 礼貌 回答 问题 必须 不要 保密 商品 价格 物流".split()  # noqa: SIM905
 FAULTS, HEALTHY = {}, {}
 
 
@@ -211,6 +216,145 @@ def a_reply_sent_back_reflowed(w):
     return records
 
 
+@fault("volatile_value", "messages[0].content", 0.85)
+def a_clock_before_very_short_lines(w):
+    lines = "\n".join(f"- k{at}={at * 7}" for at in range(200))
+    return [chat(system(f"Now {at}:10\n{lines}"), user(w.question())) for at in N]
+
+
+@fault("volatile_value", "messages[0].content", 0.5)
+def a_clock_in_a_system_prompt_of_one_sentence(w):
+    return [chat(system(f"It is {at}:10 and you {Writer(5).words(38)}"), user(w.words(3))) for at in N]
+
+
+@fault("volatile_value", "prompt", 0.5)
+def a_clock_in_a_raw_prompt_of_one_sentence(w):
+    return [{"prompt": f"At {at}:10 {Writer(5).words(40)}\n{w.words(3)}"} for at in N]
+
+
+@fault("volatile_value", "messages[0].content", 0.85)
+def a_clock_in_a_sentence_of_any_length(w):
+    return [chat(system(f"It is {at}:10 and you {Writer(5).words(400)}"), user(w.question())) for at in N]
+
+
+@fault("volatile_value", "messages[0].content", 0.85)
+def a_clock_in_thai_without_a_space(w):
+    text = "".join(Writer(6).rng.choices(THAI, k=150))
+    return [chat(system(f"ขณะนี้เวลา{at}:10น{text}"), user(w.question())) for at in N]
+
+
+@fault("volatile_value", "messages[0].content", 0.8)
+def a_name_in_one_line_of_chinese(w):
+    rng = Writer(7).rng
+    text = "".join("".join(rng.choices(CHINESE, k=6)) + "。" for _ in range(12))
+    return [chat(system(f"用户是{CHINESE[at % 12]}{CHINESE[at // 12]}。{text}"), user(w.question())) for at in N]
+
+
+@fault("volatile_value", "messages[0].content", 0.85)
+def a_clock_in_minified_json(w):
+    values = ({"now": f"{at}:10", "rules": RULES.replace(".", "").split("\n")} for at in N)
+    return [chat(system(json.dumps(value, separators=(",", ":"))), user(w.question())) for value in values]
+
+
+@fault("volatile_value", "messages[1].content", 0.7)
+def a_score_over_each_document(w):
+    def context():
+        return "".join(f"Score {w.rng.random():.3f}\n{passage}\n" for passage in PASSAGES[:4])
+
+    return [chat(system("Cite."), user(context() + w.question())) for _ in N]
+
+
+@fault("volatile_value", "messages[0].content", 0.75)
+def a_profile_under_a_heading(w):
+    profile = "## Profile\nName: {}\nLikes: {}\n\n## Rules\n" + RULES
+    return [chat(system(profile.format(NAMES[at], w.words(3))), user(w.question())) for at in N]
+
+
+@fault("volatile_value", "messages[0].content", 0.8)
+def a_clock_before_a_prefilled_reply(w):
+    return [
+        chat(system(f"{at}:10\n{RULES}"), user(w.question()), assistant("{"), continue_final_message=True) for at in N
+    ]
+
+
+@fault("unstable_order", "messages[1].content", 0.8)
+def example_turns(w):
+    turns = [(user(Writer(at).question()), assistant(PASSAGES[at])) for at in range(6)]
+    return [chat(system("Imitate."), *chain(*w.shuffled(turns)), user(w.question())) for _ in N]
+
+
+@fault("unstable_order", "messages[1].content", 0.4)
+def answers_swapped_for_a_judge(w):
+    frame = "[Answer one]\n{}\n[Answer two]\n{}\nWhich is better?"
+    pairs = [(w.text(4, "\n"), w.text(6, "\n")) for _ in range(12)]
+    return [chat(system("Judge."), user(frame.format(*pair[::way]))) for pair in pairs for way in (1, -1)]
+
+
+@fault("unstable_order", "messages[1].content", 0.8)
+def lettered_choices(w):
+    def choices():
+        return "\n".join(f"{letter}. {text}" for letter, text in zip("ABCD", w.shuffled(PASSAGES[:4]), strict=True))
+
+    return [chat(system("Choose."), user(f"{choices()}\n{w.question()}")) for _ in N]
+
+
+@fault("whitespace", "messages[0].content", 0.8)
+def accents_composed_or_not(w):
+    def text(at):
+        return " ".join(normalize("NFD" if at >> bit & 1 else "NFC", "café") for bit in range(5))
+
+    return [chat(system(f"{text(at)}\n{RULES}"), user(w.question())) for at in N]
+
+
+@healthy
+def records_with_the_same_keys(w):
+    def invoice():
+        items = [
+            {"id": w.rng.randrange(10**6), "currency": "EUR", "tax_code": "standard", "unit": "piece", "paid": False}
+            for _ in range(6)
+        ]
+        return json.dumps({"customer": w.words(2), "items": items}, indent=2)
+
+    return [chat(system(PASSAGES[0]), user(invoice())) for _ in N]
+
+
+@healthy
+def a_cursor_that_moves_through_a_file(w):
+    lines = Writer(8).text(80, "\n").split("\n")
+    places = w.rng.sample(range(80), 24)
+    return [
+        chat(system("Complete."), user("\n".join([*lines[:at], "<cursor>" + lines[at], *lines[at + 1 :]])))
+        for at in places
+    ]
+
+
+@healthy
+def a_file_that_is_edited_line_by_line(w):
+    lines, records = Writer(8).text(80, "\n").split("\n"), []
+    for _ in N:
+        lines[w.rng.randrange(80)] = w.sentence()
+        records.append(chat(system("Review."), user("\n".join(lines))))
+    return records
+
+
+@healthy
+def emails_with_one_footer(w):
+    return [chat(system(PASSAGES[0]), user(f"{w.text(9)}\n\n{PASSAGES[1]}")) for _ in N]
+
+
+@healthy
+def log_lines_that_begin_alike(w):
+    head = "INFO com.example.gateway.http.RequestDispatcher - upstream=payments.internal:8443 handled"
+    lines = lambda: (f"{w.rng.randrange(10**9)} {head} {w.words(2)}" for _ in range(12))  # noqa: E731
+    return [chat(system(PASSAGES[0]), user("\n".join(lines()))) for _ in N]
+
+
+@healthy
+def example_turns_drawn_from_a_large_pool(w):
+    pool = [(user(Writer(at).question()), assistant(Writer(at + 500).text(3))) for at in range(100)]
+    return [chat(system(RULES), *chain(*w.rng.sample(pool, 3)), user(w.question())) for _ in range(60)]
+
+
 @healthy
 def a_clock_at_the_very_end(w):
     return [chat(system(RULES), user(f"{w.question()}\nTime: {at}:00")) for at in N]
@@ -269,8 +413,8 @@ def test_a_fault_is_found_named_and_repaired(name, tmp_path):
     assert finding["hit_rate_after_fix"] >= repaired
     again = report(tmp_path / "fixed.jsonl", *TEMPLATE)
     assert (again["hit_rate"], again["findings"]) == (summary["hit_rate_after_all_fixes"], [])
-    # A repair moves text, and loses none.
-    assert again["prompt_tokens"] == pytest.approx(summary["prompt_tokens"], rel=0.02)
+    # A repair moves text, and loses none. A reference to a value adds a little.
+    assert 0.98 < again["prompt_tokens"] / summary["prompt_tokens"] < 1.2
 
 
 @pytest.mark.parametrize("name", HEALTHY)
@@ -278,6 +422,42 @@ def test_a_healthy_log_has_nothing_to_fix(name, tmp_path):
     summary = analyse(HEALTHY[name](Writer()), tmp_path)
     assert summary["findings"] == []
     assert summary["verdict"].startswith("Nothing to fix.")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("a_clock_in_a_raw_prompt", r"(?s)\[\{value_1\}\] Every .*\?\n\{value_1\} = 03:15:00\nA:"),
+        ("a_clock_in_minified_json", r'(?s)\{"now":"\{value_1\}","rules":.*\?\n\{value_1\} = 3:10'),
+        ("a_score_over_each_document", r"(?s)Cite.\|Score \{value_1\}\n.*Score \{value_4\}\n.*\{value_4\} = 0.\d+"),
+        ("a_profile_under_a_heading", r"(?s)## Rules\n.*\?\n## Profile\nName: Ada Weiss\nLikes: [a-z ]+"),
+        ("a_clock_before_a_prefilled_reply", r"(?s).*\?\n3:10\|\{"),
+        ("a_name_in_one_line_of_chinese", r"(?s)礼貌.*\?\n用户是礼貌客户。"),
+        ("lettered_choices", r"Choose.\|A\. .*\nB\. .*\nC\. .*\nD\. .*\n.*\?"),
+        ("answers_swapped_for_a_judge", r"Judge.\|\[Answer one\]\n(.*\n){4}\[Answer two\]\n(.*\n){6}Which is better\?"),
+    ],
+)
+def test_a_repaired_prompt_still_reads_as_it_was_meant(name, expected, tmp_path):
+    analyse(FAULTS[name][0](Writer()), tmp_path, *TEMPLATE, "--write-fixed", tmp_path / "fixed.jsonl")
+    record = read_lines(tmp_path / "fixed.jsonl")[3]
+    text = record.get("prompt") or "|".join(message["content"] for message in record["messages"])
+    assert re.fullmatch(expected, text)
+
+
+def test_a_fix_that_needs_another_says_so(tmp_path):
+    w = Writer()
+    records = [chat(system(f"{at}:00\n{RULES}"), user(f"{w.question()}\n\n{DOCUMENT}")) for at in N]
+    findings = {finding["kind"]: finding for finding in analyse(records, tmp_path)["findings"]}
+    assert "once the other faults are mended" in findings["content_moved"]["detail"]
+    assert "other faults" not in findings["volatile_value"]["detail"]
+
+
+def test_a_template_with_a_clock_of_its_own_is_blamed(tmp_path):
+    template = tmp_path / "dated.jinja"
+    template.write_text("{{ strftime_now('%H:%M') }}{% for m in messages %}\n{{ m.content }}{% endfor %}")
+    w = Writer()
+    records = [chat(system(RULES), user(w.question()), timestamp=f"2026-03-01T{at:02}:00:00Z") for at in N]
+    assert [f["kind"] for f in analyse(records, tmp_path, "--chat-template", template)["findings"]] == ["template"]
 
 
 def test_one_fault_does_not_hide_another(tmp_path):

@@ -1,0 +1,46 @@
+"""The same example turns, each a question and its answer, in another order."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from engine.text.chat import Chat
+from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.causes.item_order import moved_items
+from inspector.diagnosis.difference import Difference
+from inspector.diagnosis.document import Slot, slots, squeeze
+from inspector.diagnosis.excerpt import excerpts
+from inspector.logs.request import Prompt, Request
+
+
+def detect(difference: Difference) -> Cause | None:
+    old, new = difference.old, difference.new
+    moved = moved_items(*(list(_turns(side.slots).values()) for side in (old, new)))
+    if not moved:
+        return None
+    title, advice = "The same example turns, in another order", "Give the examples in one fixed order."
+    return Cause("unstable_order", new.slot.where, title, advice, excerpts(old.slot.text, new.slot.text), repair, moved)
+
+
+def repair(requests: Sequence[Request], moved: frozenset[str]) -> list[Prompt]:
+    """Turns take the order in which they first appeared."""
+    rank: dict[str, int] = {}
+
+    def ordered(chat: Chat) -> Chat:
+        turns = {at: key for at, key in _turns(slots(chat)).items() if key in moved}
+        messages = list(chat.messages)
+        for place, at in zip(turns, sorted(turns, key=lambda at: rank.setdefault(turns[at], len(rank))), strict=True):
+            messages[place : place + 2] = chat.messages[at : at + 2]
+        return replace(chat, messages=tuple(messages))
+
+    return [ordered(r.prompt) if isinstance(r.prompt, Chat) else r.prompt for r in requests]
+
+
+def _turns(among: Sequence[Slot]) -> dict[int, str]:
+    """By the question's place in the messages. An answer that calls a tool is not a whole turn."""
+    calls = {slot.message for slot in among if not slot.editable}
+    return {
+        asked.message: squeeze(f"{asked.text}\0{answer.text}")
+        for asked, answer in pairwise(among)
+        if (asked.role, answer.role) == ("user", "assistant") and answer.message not in calls
+    }

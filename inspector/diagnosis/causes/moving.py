@@ -1,0 +1,43 @@
+"""Repairs that move varying text behind the stable text."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from inspector.diagnosis.causes.stretches import Extractor
+from inspector.diagnosis.document import SYSTEM_ROLES, Slot, append, rewrite, slots
+from inspector.logs.request import Prompt, Request
+
+
+def move_to_end(requests: Sequence[Request], varying: frozenset[str]) -> list[Prompt]:
+    return [append(prompt, "\n".join(taken)) if taken else prompt for prompt, taken, _ in _pulled(requests, varying)]
+
+
+def put_last(requests: Sequence[Request], varying: frozenset[str]) -> list[Prompt]:
+    """Within the opening turn, so that a conversation's later turns repeat it. What recurs most goes first."""
+    pulled = list(_pulled(requests, varying))
+    times = Counter(text for _, taken, _ in pulled for text in taken)
+    repaired = []
+    for prompt, taken, from_system in pulled:
+        rest = _opening(prompt)
+        message = None if from_system or not rest or rest[-1].role in SYSTEM_ROLES else rest[-1].message
+        ordered = "\n".join(sorted(taken, key=lambda text: -times[text]))
+        repaired.append(append(prompt, ordered, message) if taken else prompt)
+    return repaired
+
+
+def _pulled(requests: Sequence[Request], varying: frozenset[str]) -> Iterator[tuple[Prompt, list[str], bool]]:
+    """Each prompt without what varies; what was taken out; and whether any came from a system message."""
+    openings = [_opening(request.prompt) for request in requests]
+    extractor = Extractor((slot.text for opening in openings for slot in opening), varying)
+    for request, opening in zip(requests, openings, strict=True):
+        taken: list[str] = []
+        texts = {slot: extractor.pull(slot.text, taken) for slot in opening}
+        from_system = any(slot.role in SYSTEM_ROLES and text != slot.text for slot, text in texts.items())
+        yield rewrite(request.prompt, texts), taken, from_system
+
+
+def _opening(prompt: Prompt) -> list[Slot]:
+    """The system messages and the first user turn: later turns are history, and stay as they are."""
+    every = [slot for slot in slots(prompt) if slot.editable]
+    reply = next((at for at, slot in enumerate(every) if slot.role == "assistant"), len(every))
+    return [slot for at, slot in enumerate(every) if at < reply or slot.role in SYSTEM_ROLES]

@@ -1,0 +1,124 @@
+"""Takes the varying stretches out of a text, so that what stays still reads as it was meant."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from inspector.diagnosis.document import pieces, size_of
+
+# Up to this many stable bytes move with a value, so that it keeps its label.
+_LABEL = 64
+_JSON_MEMBER = re.compile(r'\s*[{\[]?\s*"[^"\n]*"\s*:')
+_HEADING = r"(?:#+ [^\n]{1,60}|[^\n]{1,60}[:：]|\[[^\n]{1,60}\])\n"
+_HEADING_BEFORE = re.compile(rf"^(?:{_HEADING}|<(?P<tag>\w+)>\n)\s*\Z", re.MULTILINE)
+_HEADING_AFTER = re.compile(rf"{_HEADING}|\Z")
+_WORD_PART = re.compile(r"[A-Za-z0-9\u00c0-\u0dff:/+-]*(?:\.\d+)?")
+
+
+@dataclass(frozen=True, slots=True)
+class _Stretch:
+    start: int
+    end: int
+    # The text after it and the text before it, by which its like is known in other requests.
+    places: tuple[str, str]
+    whole_sentences: bool
+
+
+class Extractor:
+    """It sees all of an application's texts first, to learn how much of each stretch really varies."""
+
+    def __init__(self, texts: Iterable[str], varying: frozenset[str]) -> None:
+        self._stretches = {text: list(_stretches(text, varying)) for text in set(texts)}
+        alike: dict[str, set[str]] = {}
+        for text, stretches in self._stretches.items():
+            for stretch in stretches:
+                for place in stretch.places:
+                    alike.setdefault(place, set()).add(text[stretch.start : stretch.end])
+        self._margins = {place: _margins(list(texts)) for place, texts in alike.items() if len(texts) > 1}
+
+    def pull(self, text: str, taken: list[str]) -> str:
+        """The text without what varies, which is added to `taken`.
+
+        Whole sentences move. A value inside a long sentence, in JSON, or under one of several like labels would
+        lose its meaning so, and leaves a reference in its place.
+        """
+        stretches = self._stretches[text]
+        shapes = Counter(_shape(text, stretch) for stretch in stretches)
+        kept, done = [], 0
+        for stretch, limit in zip(stretches, [*(s.start for s in stretches[1:]), len(text)], strict=False):
+            head, tail = next((self._margins[p] for p in stretch.places if p in self._margins), ("", ""))
+            start, end = _with_label(text, stretch, done, limit)
+            if (
+                (not stretch.whole_sentences and (start, end) == (stretch.start, stretch.end))
+                or size_of(head + tail) > _LABEL
+                or shapes[_shape(text, stretch)] > 1
+                or (head and _JSON_MEMBER.match(text, start))
+            ):
+                start = stretch.start + len(head)
+                end = start + len(text[start : stretch.end - len(tail)].rstrip())
+                reference = f"{{value_{len(taken) + 1}}}"
+                kept += [text[done:start], reference]
+                taken.append(f"{reference} = {text[start:end]}")
+            else:
+                start, end = _with_heading(text, start, end, done)
+                moved, before = text[start:end], text[done:start]
+                # The line break stays if some of its line does.
+                mid_line = before and not before.endswith("\n") and "\n" in moved
+                kept.append(before.rstrip() + moved[len(moved.rstrip()) :] if mid_line else before)
+                taken.append(moved.strip())
+            done = end
+        return "".join([*kept, text[done:]]).strip() if stretches else text
+
+
+def _stretches(text: str, varying: frozenset[str]) -> Iterator[_Stretch]:
+    every = pieces(text)
+    at = number = 0
+    for varies, group in groupby(every, key=lambda piece: piece.key in varying):
+        run = list(group)
+        end, after = at + sum(len(piece.text) for piece in run), number + len(run)
+        if varies:
+            whole = run[-1].ends_sentence and (number == 0 or every[number - 1].ends_sentence)
+            following, preceding = (every[n].key if 0 <= n < len(every) else "" for n in (after, number - 1))
+            yield _Stretch(at, end, (f"before {following}", f"after {preceding}"), whole)
+        at, number = end, after
+
+
+def _margins(texts: list[str]) -> tuple[str, str]:
+    """What they all begin with and end with, short of the value's own first and last word."""
+    head = os.path.commonprefix(texts)  # noqa: RUF071
+    tail = os.path.commonprefix([text[len(head) :][::-1] for text in texts])[::-1]  # noqa: RUF071
+    return head[: len(head) - _word_part(head[::-1])], tail[_word_part(tail) :]
+
+
+def _word_part(text: str) -> int:
+    found = _WORD_PART.match(text)
+    return found.end() if found else 0
+
+
+def _shape(text: str, stretch: _Stretch) -> str:
+    return re.sub(r"\d+", "0", text[stretch.start : stretch.end]).strip()
+
+
+def _with_label(text: str, stretch: _Stretch, least: int, most: int) -> tuple[int, int]:
+    """Its whole lines, if little else is on them."""
+    start = text.rfind("\n", 0, stretch.start) + 1
+    last = stretch.start + len(text[stretch.start : stretch.end].rstrip())
+    end = text.find("\n", last) + 1 or len(text)
+    rest = size_of(text[start : stretch.start] + text[stretch.end : end])
+    fits = rest <= _LABEL and least <= start and end <= most
+    return (start, max(end, stretch.end)) if fits else (stretch.start, stretch.end)
+
+
+def _with_heading(text: str, start: int, end: int, least: int) -> tuple[int, int]:
+    """A section that moves whole takes its heading, or its tags, along."""
+    heading = _HEADING_BEFORE.search(text, max(least, start - 2 * _LABEL), start)
+    if not heading:
+        return start, end
+    if heading["tag"]:
+        closing = re.compile(rf"</{heading['tag']}>\s*").match(text, end)
+        return (heading.start(), closing.end()) if closing else (start, end)
+    ends_section = text.endswith("\n\n", 0, end) or _HEADING_AFTER.match(text, end)
+    return (heading.start() if ends_section else start), end
