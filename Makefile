@@ -19,6 +19,7 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/first_token.py
+	$(BIN)/python benchmarks/dashboard.py
 
 install: $(INSTALLED)
 

@@ -1,35 +1,57 @@
-"""Remakes docs/dashboard.svg from a real run of the default model."""
+"""Remakes the pictures in docs/ from real runs of the default model."""
 
 import asyncio
 import re
+from collections.abc import Callable
 from pathlib import Path
+
+from textual.pilot import Pilot
 
 from engine.config import DEFAULT_BLOCK_SIZE, EngineConfig
 from engine.process.parent import EngineProcess
-from inspector.live.session import Session
+from inspector.live.backend import Embedded
+from inspector.live.search import cause_label
+from inspector.live.sender import Sender
 from inspector.logs.encoder import Encoder, TextOptions
 from inspector.logs.samples import TOUR_TOKENS, tour
 from inspector.tui.app import InspectorApp
 
-LAST_PROMPT = 11
+
+async def save(pilot: Pilot[None], name: str) -> None:
+    await pilot.pause(0.4)
+    svg = pilot.app.export_screenshot(simplify=True)
+    # The picture should fetch nothing.
+    svg = re.sub(r"@font-face \{.*?\}", "", svg, flags=re.DOTALL)
+    svg = svg.replace("Fira Code, monospace", "DejaVu Sans Mono, Menlo, Consolas, monospace")
+    svg = svg.replace("<svg ", '<svg xml:space="preserve" ', 1).replace("&#160;", " ")
+    Path(__file__).with_name(f"{name}.svg").write_text(svg, encoding="utf-8")
 
 
 async def main() -> None:
     config = EngineConfig(num_blocks=TOUR_TOKENS // DEFAULT_BLOCK_SIZE, min_decode_seconds=0.08, spare_a_core=True)
     with EngineProcess() as process:
-        session = Session(process, config, Encoder(TextOptions()), tour(), max_tokens=32, interval=1.2)
-        app = InspectorApp(session)
-        async with app.run_test(size=(140, 36)) as pilot:
-            while not (prompt := session.view.prompts.get(LAST_PROMPT)) or len(prompt.output_ids) < 6:
-                if session.view.failure:
-                    raise SystemExit(session.view.failure)
-                await pilot.pause(0.1)
-            svg = app.export_screenshot(simplify=True)
-    # The picture should fetch nothing.
-    svg = re.sub(r"@font-face \{.*?\}", "", svg, flags=re.DOTALL)
-    svg = svg.replace("Fira Code, monospace", "DejaVu Sans Mono, Menlo, Consolas, monospace")
-    svg = svg.replace("<svg ", '<svg xml:space="preserve" ', 1).replace("&#160;", " ")
-    Path(__file__).with_name("dashboard.svg").write_text(svg, encoding="utf-8")
+        sender = Sender(Embedded(process, config), Encoder(TextOptions()), tour(), max_tokens=32, interval=1.2)
+        live = sender.session.timeline.live
+        async with InspectorApp(sender.session, sender).run_test(size=(130, 36)) as pilot:
+
+            async def until(done: Callable[[], object]) -> None:
+                while not done():
+                    if live.failure:
+                        raise SystemExit(live.failure)
+                    await pilot.pause(0.1)
+
+            await until(lambda: 12 in live.prompts and live.prompts[12].output_ids)
+            await pilot.press("home", *["down"] * 4)
+            await save(pilot, "dashboard")
+            await pilot.press("t", "down", "down")
+            await save(pilot, "tree")
+            await until(lambda: sender.player.finished and not live.active)
+            await pilot.press("d")
+            await pilot.pause(2)
+            await save(pilot, "findings")
+            evicted = next(prompt.id for prompt in live.prompts.values() if cause_label(prompt) == "evicted")
+            await pilot.press("d", "home", *["down"] * (evicted - 1), "b")
+            await save(pilot, "rewound")
 
 
 if __name__ == "__main__":

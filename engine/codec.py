@@ -11,8 +11,7 @@ from engine.events import Batch, Event
 
 VERSION = 1
 
-# A class's name is its tag on the wire, so renaming one is a format change.
-_EVENTS: Mapping[str, type[Event]] = {kind.__name__: kind for kind in get_args(Event)}
+_EVENTS = frozenset(kind.__name__ for kind in get_args(Event))
 _COMMANDS: Mapping[str, type[Command]] = {kind.__name__: kind for kind in get_args(Command)}
 
 
@@ -21,37 +20,43 @@ class CodecError(ValueError):
 
 
 class _Envelope(msgspec.Struct):
+    version: int
     time: float
     step: int
-    events: list[dict[str, Any]]
+    events: tuple[Event, ...]
 
 
-def _tagged(message: Event | Command) -> dict[str, Any]:
-    return {"type": type(message).__name__, **msgspec.to_builtins(message, builtin_types=(bytes,))}
+_DECODER = msgspec.msgpack.Decoder(_Envelope)
 
 
 def encode_batch(batch: Batch) -> bytes:
-    events = [_tagged(event) for event in batch.events]
-    return bytes(msgpack.packb({"version": VERSION, "time": batch.time, "step": batch.step, "events": events}))
+    return msgspec.msgpack.encode(_Envelope(VERSION, batch.time, batch.step, batch.events))
 
 
 def decode_batch(payload: bytes) -> Batch:
     """Unknown fields and tags are passed over, so that one version can gain them."""
     try:
-        fields = msgpack.unpackb(payload)
-        version = fields["version"]
-        if version == VERSION:
-            envelope = msgspec.convert(fields, _Envelope)
-            known = [event for event in envelope.events if event["type"] in _EVENTS]
-            events = tuple(msgspec.convert(event, _EVENTS[event["type"]]) for event in known)
-            return Batch(envelope.time, envelope.step, events)
+        envelope = _DECODER.decode(payload)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        envelope = _decode_known(payload)
+    if envelope.version != VERSION:
+        raise CodecError(f"The events have format version {envelope.version!r}; this release reads version {VERSION}.")
+    return Batch(envelope.time, envelope.step, envelope.events)
+
+
+def _decode_known(payload: bytes) -> _Envelope:
+    try:
+        fields: dict[str, Any] = msgpack.unpackb(payload)
+        if fields["version"] != VERSION:
+            return _Envelope(fields["version"], 0, 0, ())
+        fields["events"] = [event for event in fields["events"] if event["type"] in _EVENTS]
+        return msgspec.convert(fields, _Envelope, builtin_types=(bytes,))
     except (ValueError, TypeError, KeyError, msgpack.UnpackException, msgspec.ValidationError) as error:
         raise CodecError(f"Malformed event batch: {error!r}") from error
-    raise CodecError(f"The events have format version {version!r}; this release reads version {VERSION}.")
 
 
 def encode_command(command: Command) -> bytes:
-    return bytes(msgpack.packb(_tagged(command)))
+    return bytes(msgpack.packb({"type": type(command).__name__, **msgspec.to_builtins(command)}))
 
 
 def read_commands(stream: IO[bytes]) -> Iterator[Command]:

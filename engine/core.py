@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from engine import events as ev
-from engine.cache.keys import KeyChain, root_key
+from engine.cache.keys import KeyChain, pack, root_key
 from engine.cache.pool import BlockPool, check_fits
 from engine.commands import Submit
 from engine.config import EngineConfig
@@ -26,6 +26,14 @@ class Runner(Protocol):
 
     def run(self, chunks: list[Chunk]) -> list[int]:
         """Compute the chunks' KV, and return the next token of each one that samples."""
+
+
+def _packed(token_ids: tuple[int, ...]) -> bytes:
+    try:
+        return pack(token_ids)
+    except OverflowError:
+        # The request is refused next, with the id that is at fault.
+        return b""
 
 
 class Engine:
@@ -58,7 +66,7 @@ class Engine:
         """Queue a request, or refuse it with an event. `arrived` is on the monotonic clock."""
         if request.request in self._sequences:
             raise ValueError(f"Request {request.request} is still in the engine.")
-        queued = ev.RequestQueued(request.request, request.token_ids, request.salt or None, request.namespace)
+        queued = ev.RequestQueued(request.request, _packed(request.token_ids), request.salt or None, request.namespace)
         self._emit(queued)
         try:
             self._check(request)

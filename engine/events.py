@@ -1,101 +1,117 @@
 """Everything an engine tells its subscribers. Folding these gives the pool's own state."""
 
-from dataclasses import dataclass
+from array import array
 from typing import Literal
+
+from msgspec import Struct
+
+from engine.cache.keys import unpack
 
 FinishReason = Literal["stop", "length", "cancelled", "refused", "error"]
 
 
-@dataclass(frozen=True, slots=True)
-class Loading:
+class _Data(Struct, frozen=True, gc=False, omit_defaults=True):
+    """A dashboard keeps hundreds of thousands of these. They form no cycles, so the collector need not visit them."""
+
+
+class _Event(_Data, frozen=True, tag=True):
+    """A class's name is its tag on the wire, so renaming one is a format change."""
+
+
+class Loading(_Event, frozen=True):
     stage: str
     done_bytes: int = 0
     total_bytes: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Ready:
+class Ready(_Event, frozen=True):
     model: str
     device: str
     dtype: str
     block_size: int
     num_blocks: int
     context_length: int
+    # Above 1 for a hash trace, where each id stands for that many tokens.
+    tokens_per_id: int = 1
 
 
-@dataclass(frozen=True, slots=True)
-class Failed:
+class Failed(_Event, frozen=True):
     """The engine has ended, and this is why."""
 
     message: str
 
 
-@dataclass(frozen=True, slots=True)
-class CachedBlock:
+class CachedBlock(_Data, frozen=True):
     block: int
     key: bytes
     parent: bytes
     position: int
-    token_ids: tuple[int, ...]
+    # Ids of 4 bytes each, little-endian.
+    tokens: bytes
+
+    @property
+    def token_ids(self) -> "array[int]":
+        return unpack(self.tokens)
 
 
-@dataclass(frozen=True, slots=True)
-class BlocksHit:
+class BlocksHit(_Event, frozen=True):
     request: int
     blocks: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class BlocksEvicted:
+class BlocksEvicted(_Event, frozen=True):
     """Cached blocks lost their keys to make room for `request`."""
 
     request: int
     blocks: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class BlocksAllocated:
+class BlocksAllocated(_Event, frozen=True):
     request: int
     blocks: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class BlocksStored:
+class BlocksStored(_Event, frozen=True):
     request: int
     blocks: tuple[CachedBlock, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class BlocksDiscarded:
+class BlocksDiscarded(_Event, frozen=True):
     """A step failed, so these blocks lost their keys."""
 
     request: int
     blocks: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class BlocksReleased:
+class BlocksReleased(_Event, frozen=True):
     """All of a request's blocks, last first."""
 
     request: int
     blocks: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class CacheCleared:
+class CacheCleared(_Event, frozen=True):
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class RequestQueued:
+class RequestQueued(_Event, frozen=True):
     request: int
-    token_ids: tuple[int, ...]
+    tokens: bytes
     salt: str | None = None
     namespace: str | None = None
+    # The prompt's length, where its ids do not give it.
+    length: int | None = None
+
+    @property
+    def token_ids(self) -> "array[int]":
+        return unpack(self.tokens)
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.tokens) // 4 if self.length is None else self.length
 
 
-@dataclass(frozen=True, slots=True)
-class RequestAdmitted:
+class RequestAdmitted(_Event, frozen=True):
     """Sent again after a preemption; the first one counts towards the hit rate."""
 
     request: int
@@ -103,13 +119,11 @@ class RequestAdmitted:
     waited_ms: float
 
 
-@dataclass(frozen=True, slots=True)
-class RequestPreempted:
+class RequestPreempted(_Event, frozen=True):
     request: int
 
 
-@dataclass(frozen=True, slots=True)
-class TokenGenerated:
+class TokenGenerated(_Event, frozen=True):
     request: int
     token_id: int
     # What can be shown now. Half a character, or the possible start of a stop string, comes later.
@@ -118,15 +132,13 @@ class TokenGenerated:
     elapsed_ms: float
 
 
-@dataclass(frozen=True, slots=True)
-class RequestFinished:
+class RequestFinished(_Event, frozen=True):
     request: int
     reason: FinishReason
     message: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class ActiveRequest:
+class ActiveRequest(_Data, frozen=True):
     """A queued or running request, in a snapshot."""
 
     queued: RequestQueued
@@ -135,8 +147,7 @@ class ActiveRequest:
     output: tuple[TokenGenerated, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Snapshot:
+class Snapshot(_Event, frozen=True):
     """The whole state, for a subscriber that joined late or fell behind."""
 
     ready: Ready
@@ -166,8 +177,14 @@ Event = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Batch:
+def blocks_of(event: object) -> tuple[int, ...]:
+    """The blocks that an event names."""
+    if isinstance(event, BlocksStored):
+        return tuple(content.block for content in event.blocks)
+    return getattr(event, "blocks", ())
+
+
+class Batch(_Data, frozen=True):
     """Events published together. An empty batch is a heartbeat."""
 
     time: float

@@ -11,29 +11,40 @@ from engine.commands import Submit
 from engine.config import SamplingParams
 from engine.core import Engine
 from inspector.cli.main import main
-from inspector.live.view import CacheView
+from inspector.live.timeline import Timeline
 
 DATA = Path(__file__).parent / "data"
 
 
+class Followed:
+    """A prompt as the view has it whenever it is read."""
+
+    def __init__(self, view, request):
+        self.view, self.request = view, request
+
+    def __getattr__(self, name):
+        return getattr(self.view.prompts[self.request], name)
+
+
 class Harness:
-    def __init__(self, config, runner, tokenizer):
+    def __init__(self, config, runner, tokenizer, timeline=None):
         self.events = []
-        self.view = CacheView()
+        self.timeline = timeline or Timeline()
+        self.view = self.timeline.live
         self.engine = Engine(config, runner, tokenizer, self.receive)
         self.last_id = 0
 
     def receive(self, batch):
         batch = decode_batch(encode_batch(batch))
         self.events += batch.events
-        self.view.apply(batch)
+        self.timeline.add(batch)
 
     def submit(self, tokens, salt=None, **sampling):
         self.last_id += 1
         params = SamplingParams(**{"max_tokens": 1, "ignore_eos": True, **sampling})
         self.engine.submit(Submit(self.last_id, tuple(tokens), salt, params))
         self.engine.flush()
-        return self.view.prompts[self.last_id]
+        return Followed(self.view, self.last_id)
 
     def drain(self):
         for _ in range(5000):

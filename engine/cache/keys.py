@@ -18,11 +18,23 @@ def root_key(model: str, adapter: str | None = None, salt: str | None = None) ->
     return blake2b(partition, digest_size=KEY_BYTES, person=b"root").digest()
 
 
-def block_key(parent: bytes, tokens: "array[int]") -> bytes:
+def pack(token_ids: Iterable[int]) -> bytes:
+    """4 bytes each, little-endian."""
+    tokens = array("I", token_ids)
     if sys.byteorder == "big":
-        tokens = tokens[:]
         tokens.byteswap()
-    return blake2b(parent + tokens.tobytes(), digest_size=KEY_BYTES).digest()
+    return tokens.tobytes()
+
+
+def unpack(packed: bytes) -> "array[int]":
+    tokens = array("I", packed)
+    if sys.byteorder == "big":
+        tokens.byteswap()
+    return tokens
+
+
+def block_key(parent: bytes, packed: bytes) -> bytes:
+    return blake2b(parent + packed, digest_size=KEY_BYTES).digest()
 
 
 def blocks_for(num_tokens: int, block_size: int) -> int:
@@ -51,10 +63,11 @@ class KeyChain:
         tokens, keys, size = self.token_ids, self.keys, self.block_size
         tokens.extend(token_ids)
         key = keys[-1] if keys else self.root
-        for start in range(len(keys) * size, len(tokens) - size + 1, size):
-            key = block_key(key, tokens[start : start + size])
+        packed, step = pack(tokens[len(keys) * size :]), 4 * size
+        for start in range(0, len(packed) - step + 1, step):
+            key = block_key(key, packed[start : start + step])
             keys.append(key)
 
-    def block_tokens(self, position: int) -> tuple[int, ...]:
+    def block_tokens(self, position: int) -> bytes:
         start = position * self.block_size
-        return tuple(self.token_ids[start : start + self.block_size])
+        return pack(self.token_ids[start : start + self.block_size])

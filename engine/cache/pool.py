@@ -194,7 +194,7 @@ class BlockPool:
                     key=chain.keys[position],
                     parent=chain.keys[position - 1] if position else chain.root,
                     position=position,
-                    token_ids=chain.block_tokens(position),
+                    tokens=chain.block_tokens(position),
                 )
                 for position in positions
             )

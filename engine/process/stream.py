@@ -58,7 +58,7 @@ class Subscriber:
         self._in_step = True
         self._subscribe()
 
-    def receive(self, timeout: float = 0, limit: int = 2000) -> list[Batch]:
+    def receive(self, timeout: float = 0, limit: int = 32) -> list[Batch]:
         """What has arrived, waiting up to `timeout` seconds for the first batch."""
         batches = []
         for count in range(limit):

@@ -50,25 +50,20 @@ class Tokenizer:
 
     def decode_span(self, token_ids: Sequence[int], start: int, end: int) -> str:
         """The text of `start:end`. A character that an edge cuts goes to the span where it ends."""
-        return self.decode(token_ids[self._edge(token_ids, start) : self._edge(token_ids, end)])
+        start, end = self._edge(token_ids, start), self._edge(token_ids, end)
+        # Some decoders drop a leading space unless something comes before it.
+        context = self._edge(token_ids, max(start - 1, 0))
+        return self.decode(token_ids[context:end])[len(self.decode(token_ids[context:start])) :]
 
     def _edge(self, token_ids: Sequence[int], at: int) -> int:
         """The last place up to `at` that is not inside a character."""
-        for edge in range(at, max(at - _MAX_TOKENS_IN_CHARACTER, 0), -1) if at < len(token_ids) else ():
+        for edge in range(at, max(at - _MAX_TOKENS_IN_CHARACTER**2, -1), -1) if at < len(token_ids) else ():
             if not self.decode(token_ids[max(edge - _MAX_TOKENS_IN_CHARACTER, 0) : edge]).endswith(_REPLACEMENT):
                 return edge
         return at
 
     def decoder(self, *, skip_special_tokens: bool = False) -> "Decoder":
         return Decoder(self, skip_special_tokens)
-
-    def block_texts(self, token_ids: Sequence[int], block_size: int) -> list[str]:
-        """The text of each block. A character that an edge cuts goes to the block where it ends."""
-        decoder = self.decoder()
-        texts = [decoder.add(token_ids[at : at + block_size]) for at in range(0, len(token_ids), block_size)]
-        if texts:
-            texts[-1] += decoder.finish()
-        return texts
 
 
 class Decoder:

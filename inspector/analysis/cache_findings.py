@@ -18,6 +18,20 @@ from inspector.wording import count
 # A router has to gain this much to be worth a change.
 _BETTER_ROUTER = 0.01
 
+ISOLATION = Cause(
+    "isolation",
+    "cache_salt",
+    "Each tenant computes the same prefix",
+    "This is the price of isolation. Keep the salts unless everything these tenants send is public: in a shared "
+    "cache, first-token time tells one tenant what another sent.",
+)
+SHORT_PREFIX = Cause(
+    "short_prefix",
+    "--block-size",
+    "The shared prefix is shorter than one block",
+    "Use a smaller block size if the model allows it, or lengthen the shared prefix past one block.",
+)
+
 
 def short_prefix_tokens(outcome: Outcome, block_size: int) -> int:
     """A shared prefix that is worth having, and fills no block."""
@@ -51,17 +65,11 @@ def cache_findings(
             yield _isolation(lost, application, members)
         if lost := losses(lambda o: short_prefix_tokens(o, options.block_size), members):
             small_blocks = small_blocks or _with_small_blocks(jobs, options)
-            cause = Cause(
-                "short_prefix",
-                "--block-size",
-                "The shared prefix is shorter than one block",
-                "Use a smaller block size if the model allows it, or lengthen the shared prefix past one block.",
-            )
             detail = (
                 f"They share about {sum(lost.values()) // len(lost):,} tokens, and a block has {options.block_size:,}. "
                 f"The rate after the fix is for blocks of {DEFAULT_BLOCK_SIZE}."
             )
-            yield Finding(cause, lost, application, detail=detail, hit_rate_after_fix=small_blocks)
+            yield Finding(SHORT_PREFIX, lost, application, detail=detail, hit_rate_after_fix=small_blocks)
 
 
 def _eviction(
@@ -98,12 +106,9 @@ def _routing(lost: dict[int, int], options: CacheOptions, routers: Sequence[Rout
 
 def _isolation(lost: dict[int, int], application: int, members: Sequence[Outcome]) -> Finding:
     tenants = len({outcome.prompt.request.salt for outcome in members})
-    advice = (
-        "This is the price of isolation. Keep the salts unless everything these tenants send is "
-        "public: in a shared cache, first-token time tells one tenant what another sent."
+    return Finding(
+        ISOLATION, lost, application, detail=f"{count(tenants, 'tenant')} send it, each to its own partition."
     )
-    cause = Cause("isolation", "cache_salt", "Each tenant computes the same prefix", advice)
-    return Finding(cause, lost, application, detail=f"{count(tenants, 'tenant')} send it, each to its own partition.")
 
 
 def _with_small_blocks(jobs: Sequence[Job], options: CacheOptions) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from inspector.analysis.repairs import Fix, Workshop
-from inspector.analysis.result import Finding, Outcome
+from inspector.analysis.result import Diagnosed, Finding
 from inspector.diagnosis.cause import Cause, Kind, Repair
 from inspector.logs.request import Request
 
@@ -36,7 +36,7 @@ def _worth(application_tokens: int, log_tokens: int) -> float:
     return min(_OF_LOG * log_tokens, _OF_APPLICATION * application_tokens)
 
 
-def application_sizes(outcomes: Sequence[Outcome]) -> Counter[int]:
+def application_sizes(outcomes: Sequence[Diagnosed]) -> Counter[int]:
     sizes: Counter[int] = Counter()
     for outcome in outcomes:
         sizes[outcome.diagnosis.application] += outcome.prompt_tokens
@@ -46,7 +46,7 @@ def application_sizes(outcomes: Sequence[Outcome]) -> Counter[int]:
 @dataclass(slots=True)
 class _Group:
     application: int
-    seen: list[tuple[Outcome, Cause, int]] = field(default_factory=list)
+    seen: list[tuple[Diagnosed, Cause, int]] = field(default_factory=list)
 
     def losses(self) -> dict[int, int]:
         losses: Counter[int] = Counter()
@@ -89,7 +89,7 @@ class _Group:
         return Fix(self.application, {repair: frozenset(notes) for repair, notes in repairs.items()})
 
 
-def _groups(outcomes: Sequence[Outcome]) -> list[_Group]:
+def _groups(outcomes: Sequence[Diagnosed]) -> list[_Group]:
     """One for each application and kind. At one place, a value and a question before a document are one fault."""
     groups: dict[tuple[int, Kind], _Group] = {}
     votes: dict[tuple[int, str], Counter[Kind]] = {}
@@ -111,7 +111,7 @@ def _is_certain(finding: Finding, application_tokens: int) -> bool:
 
 
 def prompt_findings(
-    outcomes: Sequence[Outcome], workshop: Workshop
+    outcomes: Sequence[Diagnosed], workshop: Workshop
 ) -> tuple[list[Finding], float | None, dict[int, Request]]:
     """The findings; and with all their repairs made, the hit rate and the changed requests."""
     sizes = application_sizes(outcomes)

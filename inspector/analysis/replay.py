@@ -34,8 +34,7 @@ def job_of(prompt: Encoded, options: CacheOptions, conversation: int = 0) -> Job
     """Raises RequestError for a prompt larger than the pool, which a server would refuse."""
     size, num_blocks = options.block_size, options.num_blocks
     check_fits(prompt.num_tokens, size, num_blocks)
-    # A reply ends where the pool does.
-    output = prompt.output_ids[: None if num_blocks is None else num_blocks * size - prompt.num_tokens]
+    output = prompt.output_within(size, num_blocks)
     chain = prompt.chain(size)
     chain.extend(output)
     return Job(prompt, chain, prompt.num_tokens + len(output), conversation)

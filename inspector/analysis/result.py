@@ -17,18 +17,9 @@ from inspector.logs.request import Input, Request, Skipped
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class Diagnosed:
     prompt: Encoded
-    replica: int
-    cached_tokens: int
-    # Long enough to hit, and its first block did not.
-    leading_miss: bool
-    ledger: Ledger
     diagnosis: Diagnosis
-    evicted_by: int | None
-    ttft_ms: float | None
-    # What cost it most, of the causes that something can be done about.
-    cause: Kind | None = None
 
     @property
     def index(self) -> int:
@@ -37,6 +28,19 @@ class Outcome:
     @property
     def prompt_tokens(self) -> int:
         return self.prompt.num_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome(Diagnosed):
+    replica: int
+    cached_tokens: int
+    # Long enough to hit, and its first block did not.
+    leading_miss: bool
+    ledger: Ledger
+    evicted_by: int | None
+    ttft_ms: float | None
+    # What cost it most, of the causes that something can be done about.
+    cause: Kind | None = None
 
     @property
     def early_break(self) -> bool:

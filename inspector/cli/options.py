@@ -103,6 +103,18 @@ class Shared:
             )
         return self.block_size or trace or DEFAULT_BLOCK_SIZE
 
+    def pool_size(self, block_size: int, rules: str) -> tuple[int | None, list[str]]:
+        """The blocks that the user asked for, with no model loaded to tell their size; and warnings."""
+        from inspector.analysis.sizing import blocks_in
+
+        if self.cache_memory is None:
+            return self.num_blocks, []
+        model = self.model or self.tokenizer or DEFAULT_MODEL
+        num_blocks, warnings = blocks_in(self.cache_memory, model, self.dtype, block_size, rules)
+        if not (self.model or self.tokenizer):
+            warnings.append(f"--cache-memory is counted in blocks of {model}, which are small. Pass your --model.")
+        return num_blocks, warnings
+
     def engine_config(self, log: "Log", **more: Any) -> EngineConfig:
         """Unless the user sized the pool, it is left for the caller to fit to the log."""
         settings = {

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-from engine.config import DEFAULT_MODEL
 from inspector.cli import options
 
 if TYPE_CHECKING:
@@ -55,20 +54,14 @@ def predict(
     """`fleet` is the cache's rules, the replicas and the router."""
     from inspector.analysis import run
     from inspector.analysis.replay import CacheOptions
-    from inspector.analysis.sizing import blocks_in
 
     rules, replicas, router = fleet
     if router and replicas == 1:
         raise click.UsageError("--router needs --replicas 2 or more.")
     if shared.device != "auto" or (shared.dtype != "auto" and shared.cache_memory is None):
         raise click.UsageError("--device and --dtype need --engine, or --dtype --cache-memory: a replay runs no model.")
-    block_size, num_blocks = shared.block_size_for(log), shared.num_blocks
-    warnings: list[str] = []
-    if shared.cache_memory is not None:
-        model = shared.model or shared.tokenizer or DEFAULT_MODEL
-        num_blocks, warnings = blocks_in(shared.cache_memory, model, shared.dtype, block_size, rules)
-        if not encoder.options.names_tokenizer:
-            warnings.append(f"--cache-memory is counted in blocks of {model}, which are small. Pass your --model.")
+    block_size = shared.block_size_for(log)
+    num_blocks, warnings = shared.pool_size(block_size, rules)
     cache = CacheOptions(rules, block_size, num_blocks, replicas, router or ROUTERS[0])
     analysis = run.predict(log, encoder, cache, progress)
     analysis.warnings.extend(warnings)

@@ -1,28 +1,35 @@
 """`prefix-inspect watch`, which is also what runs when no command is given."""
 
-import os
-import sys
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from engine.errors import UserError
-from inspector.cli import options, replaying
+from inspector.cli import options, replaying, screen
 
-# The least that a pool for the user's own log holds.
+if TYPE_CHECKING:
+    from inspector.logs.request import Log
+
+# The least that a pool for the user's own log holds, and the most that one without a model takes by itself.
 _LEAST_TOKENS = 4096
+_PRODUCTION_BLOCKS = 100_000
+_INTERVAL = 1.2
+# Without a model, a long log plays faster, so as to end within this.
+_PLAY_SECONDS = 120
 # Without it a fast device ends each reply before the next prompt comes, and no block is ever shared.
 _DECODE_SECONDS = 0.08
 
 
 def dashboard_options(command: options.F) -> options.F:
+    command = screen.theme_option(command)
+    command = click.option("--no-model", is_flag=True, help="Replay the cache alone: no weights, replies or times.")(
+        command
+    )
     command = click.option(
         "--interval",
-        type=click.FloatRange(0),
-        default=1.2,
+        type=click.FloatRange(0, 1e6),
         metavar="SECONDS",
-        help="The least time between prompts; 0 plays at full speed.  [default: 1.2]",
+        help=f"The least time between prompts; 0 plays at full speed.  [default: {_INTERVAL}]",
     )(command)
     command = options.count_option("--max-tokens", "The longest reply.  [default: 32]", 32)(command)
     return options.shared(default_pool="fits the log")(command)
@@ -31,21 +38,26 @@ def dashboard_options(command: options.F) -> options.F:
 @click.command()
 @click.argument("files", nargs=-1, metavar="[FILE...]")
 @dashboard_options
-def watch(files: tuple[str, ...], max_tokens: int, interval: float, **given: Any) -> None:
+def watch(
+    files: tuple[str, ...], max_tokens: int, interval: float | None, no_model: bool, theme: str, **given: Any
+) -> None:
     """Open the dashboard on a real model, and play your log through it.
 
     \b
     Examples:
       prefix-inspect watch prompts.jsonl
       prefix-inspect watch prompts.jsonl --num-blocks 128 --interval 0
+      prefix-inspect watch trace.jsonl --no-model
     """
+    from contextlib import ExitStack
+
     from engine.cache.keys import blocks_for
     from engine.process.parent import EngineProcess
     from inspector.cli.progress import progress_line
-    from inspector.live.session import Session
+    from inspector.live.backend import Backend, CacheOnly, Embedded
+    from inspector.live.sender import Sender
     from inspector.logs.encoder import Encoder
     from inspector.logs.samples import TOUR_TOKENS, tour
-    from inspector.tui.app import InspectorApp
     from inspector.wording import skipped_text
 
     shared = options.Shared(**given)
@@ -54,28 +66,32 @@ def watch(files: tuple[str, ...], max_tokens: int, interval: float, **given: Any
     with progress_line() as progress:
         progress("Reading the log")
         log = shared.read(files) if files else tour()
-    _need_terminal(log_was_piped="-" in files)
+    screen.need_terminal(input_was_piped="-" in files)
+    if interval is None:
+        interval = min(_INTERVAL, _PLAY_SECONDS / len(log.requests)) if no_model else _INTERVAL
     config = shared.engine_config(log, min_decode_seconds=_DECODE_SECONDS if interval else 0.0, spare_a_core=True)
     if config.fit_memory:
         num_blocks = blocks_for(_LEAST_TOKENS if files else TOUR_TOKENS, config.block_size)
+        if no_model and files:
+            num_blocks = max(num_blocks, min(_rough_tokens(log) // config.block_size, _PRODUCTION_BLOCKS))
         config = replace(config, num_blocks=num_blocks, fit_memory=bool(files))
     # The tour mixes applications, so each of its prompts gets the template that suits it.
-    encoder = Encoder(shared.text(), log if files else None, use_server_ids=False)
-    with EngineProcess() as process:
-        session = Session(process, config, encoder, log, max_tokens=max_tokens, interval=interval)
-        app = InspectorApp(session)
-        app.run()
-    replaying.warn([skipped_text(log.skipped)] if log.skipped else [])
-    if session.view.failure:
-        raise UserError(session.view.failure)
-    sys.exit(app.return_code)
+    encoder = Encoder(shared.text(), log if files else None, use_server_ids=no_model)
+    with ExitStack() as stack:
+        backend: Backend
+        warnings: list[str] = []
+        if no_model:
+            asked, warnings = shared.pool_size(config.block_size, "vllm")
+            backend = CacheOnly(replace(config, num_blocks=asked or config.num_blocks), log.trace_block_size or 1)
+        else:
+            backend = Embedded(stack.enter_context(EngineProcess()), config)
+        sender = Sender(backend, encoder, log, max_tokens=max_tokens, interval=interval)
+        for warning in warnings:
+            sender.session.warn(warning)
+        stack.callback(replaying.warn, [skipped_text(log.skipped)] if log.skipped else [])
+        screen.run(sender.session, sender, theme)
 
 
-def _need_terminal(log_was_piped: bool) -> None:
-    if log_was_piped and sys.stdout.isatty():
-        # The keys come from the terminal that standard output goes to.
-        terminal = os.open(os.ttyname(sys.stdout.fileno()), os.O_RDWR)
-        os.dup2(terminal, 0)
-        os.close(terminal)
-    if not (os.isatty(0) and sys.stdout.isatty()):
-        raise UserError("The dashboard needs a terminal. For a pipe or a script, use `prefix-inspect analyze FILE`.")
+def _rough_tokens(log: "Log") -> int:
+    """Tokenizing a long log would keep the viewer waiting."""
+    return sum(getattr(r.prompt, "num_tokens", None) or len(str(r.prompt)) // 3 for r in log.requests)

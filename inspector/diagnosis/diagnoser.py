@@ -3,7 +3,8 @@
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import groupby
+
+import numpy as np
 
 from engine.text.chat import Chat
 from inspector.diagnosis.cause import Cause
@@ -11,6 +12,7 @@ from inspector.diagnosis.compare import compare
 from inspector.diagnosis.excerpt import excerpts
 from inspector.diagnosis.nearest import PrefixTree, shared_tokens
 from inspector.diagnosis.relatives import Applications, Relatives, fingerprint
+from inspector.diagnosis.windows import window_hashes
 from inspector.logs.encoded import Encoded
 from inspector.logs.request import Hashes, Reply
 
@@ -84,6 +86,15 @@ class Diagnoser:
         self._seen[prompt.index] = (prompt, diagnosis)
         return diagnosis
 
+    def prompt(self, index: int) -> Encoded:
+        return self._seen[index][0]
+
+    def forget(self, before: int) -> None:
+        """For a stream without end, whose indexes rise: later prompts are compared with none before this one."""
+        for index in (self._tree, self._relatives, self._applications):
+            index.forget(before)
+        self._seen = {index: seen for index, seen in self._seen.items() if index >= before}
+
     def _closest(self, text: dict[str, int], candidates: list[int]) -> Encoded | None:
         def overlap(candidate: Encoded) -> int:
             return sum(length for key, length in fingerprint(candidate.request).items() if key in text)
@@ -114,14 +125,14 @@ class Diagnoser:
 
 def _repeated(own: "array[int]", other: "array[int]") -> int:
     """How many of `own` stand in `other` too, in runs of LEAST_RUN_TOKENS or more."""
-    theirs = set(zip(*(other[at:] for at in range(_GRAM)), strict=False))
-    found = map(theirs.__contains__, zip(*(own[at:] for at in range(_GRAM)), strict=False))
-    total = position = covered = 0
-    for shared, grams in groupby(found):
-        count = sum(1 for _ in grams)
-        if shared and count + _GRAM - 1 >= LEAST_RUN_TOKENS:
-            end = position + count + _GRAM - 1
-            total += end - max(position, covered)
-            covered = end
-        position += count
-    return total
+    if min(len(own), len(other)) < LEAST_RUN_TOKENS:
+        return 0
+    ours, theirs = (window_hashes(np.frombuffer(ids, np.uint32), _GRAM) for ids in (own, other))
+    theirs.sort()
+    found = theirs.take(theirs.searchsorted(ours), mode="clip") == ours
+    edges = np.flatnonzero(np.diff(found, prepend=False, append=False))
+    starts, ends = edges[::2], edges[1::2] + _GRAM - 1
+    long = ends - starts >= LEAST_RUN_TOKENS
+    starts, ends = starts[long], ends[long]
+    # Two runs can share their last and first tokens.
+    return int((ends - starts).sum() - np.maximum(ends[:-1] - starts[1:], 0).sum())

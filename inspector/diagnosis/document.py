@@ -3,13 +3,16 @@
 import json
 import re
 import unicodedata
-import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import pairwise
 
+import numpy as np
+from msgspec import Struct
+
 from engine.text.chat import Chat, Message
+from inspector.diagnosis.memo import by_text
+from inspector.diagnosis.windows import window_hashes
 from inspector.logs.request import LOGGED_AT, Prompt, Reply, Text, Tokens
 
 SYSTEM_ROLES = ("system", "developer")
@@ -18,7 +21,8 @@ RAW = "prompt"
 
 _SENTENCE = re.compile(r"[^\n]*?(?:[.!?]\s+|[。！？]\s*|\n\s*|\Z)")
 # From Thai on, most scripts have no spaces, so each character counts as a word.
-_WORD = re.compile(r"(?:[\u0e00-\U0010ffff]|[^\s,\u0e00-\U0010ffff]{1,24})[\s,]*|[\s,]+")
+_NO_SPACES = 0x0E00
+_WINDOW = 8
 _LONG_PIECE = 300
 # What asks for the answer at the end of a prompt: `Answer:`, or a chat template's closing tokens.
 _CUE = re.compile(r"(?:\s*(?:<[|｜][^<>]{1,30}>\w{0,12}|<\w+_of_turn>\w{0,12}|\[/INST\])|\n[^\n]{1,24}[:：])+\s*\Z")
@@ -38,8 +42,7 @@ class Slot:
     editable: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Piece:
+class Piece(Struct, frozen=True, gc=False):
     text: str
     # The text without its whitespace, which is what pieces are matched by.
     key: str
@@ -57,21 +60,26 @@ def squeeze(text: str) -> str:
     return unicodedata.normalize("NFC", "".join(text.split()))
 
 
-@lru_cache(maxsize=8192)
+@by_text(4_000_000)
 def pieces(text: str) -> tuple[Piece, ...]:
     """Sentences and lines, which join to the text again. Cuts depend on content, so an edit moves no other cut."""
     return tuple(piece for sentence in _SENTENCE.findall(text) if sentence for piece in _cut(sentence))
 
 
-@lru_cache(maxsize=65_536)
+@by_text(2_000_000)
 def _cut(sentence: str) -> tuple[Piece, ...]:
-    ends, previous = [0], ""
-    for word in _WORD.finditer(sentence) if size_of(sentence) > _LONG_PIECE else ():
-        if zlib.crc32((previous + word[0].strip()).encode(errors="replace")) % 10 == 0 and word.end() < len(sentence):
-            ends.append(word.end())
-        previous = word[0].strip()
+    ends = [0, *(_cuts(sentence) if size_of(sentence) > _LONG_PIECE else ())]
     parts = [(sentence[start:end], end == len(sentence)) for start, end in pairwise([*ends, len(sentence)])]
     return tuple(Piece(part, squeeze(part), size_of(part), last) for part, last in parts)
+
+
+def _cuts(sentence: str) -> list[int]:
+    """About one word's start in ten, chosen by the characters before it."""
+    codes = np.frombuffer(sentence.encode("utf-32-le", errors="replace"), np.uint32)
+    gap = (codes == ord(" ")) | (codes == ord(","))
+    starts = (gap[_WINDOW - 1 : -1] | (codes[_WINDOW - 1 : -1] >= _NO_SPACES)) & ~gap[_WINDOW:]
+    chosen = (window_hashes(codes, _WINDOW)[:-1] >> np.uint64(32)) % np.uint64(10) == 0
+    return list(map(int, np.flatnonzero(starts & chosen) + _WINDOW))
 
 
 def slots(prompt: Prompt, reply: Reply | Tokens | None = None) -> list[Slot]:

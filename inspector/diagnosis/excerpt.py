@@ -44,8 +44,11 @@ def excerpts(old: str, new: str, *, spacing: bool = False) -> tuple[Excerpt, Exc
         ends = [start + max(_word_length(text[start:]), 1) for text in (old, new)]
     else:
         # Whole words, so that a time or a name is quoted whole.
-        start -= _word_length(old[max(start - 40, 0) : start][::-1])
-        ends = [len(text) - tail + _word_length(text[len(text) - tail :]) for text in (old, new)]
+        cores = [text[start : len(text) - tail] for text in (old, new)]
+        if any(_word_length(core) for core in cores):
+            start -= _word_length(old[max(start - 40, 0) : start][::-1])
+        cut = any(_word_length(core[-1:]) for core in cores)
+        ends = [len(text) - tail + cut * _word_length(text[len(text) - tail :]) for text in (old, new)]
     return _excerpt(old, start, ends[0], spacing), _excerpt(new, start, ends[1], spacing)
 
 

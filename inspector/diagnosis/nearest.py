@@ -36,6 +36,17 @@ class PrefixTree:
             children[tokens[at : at + _TOKEN]] = _Node(tokens[at:], request)
         return at // _TOKEN, nearest
 
+    def forget(self, before: int) -> None:
+        """Drop what only requests before this one had."""
+        pending = list(self._roots.values())
+        while pending:
+            children = pending.pop()
+            for first, node in list(children.items()):
+                if node.request < before:
+                    del children[first]
+                elif node.children:
+                    pending.append(node.children)
+
 
 def shared_tokens(a: "array[int]", b: "array[int]") -> int:
     return shared_pages(a.tobytes(), b.tobytes(), 0, _TOKEN)

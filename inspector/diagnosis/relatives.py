@@ -5,11 +5,11 @@ Each piece of text remembers the latest request that had it, so no request is co
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from functools import lru_cache
 
 from engine.text.chat import Chat
 from inspector.diagnosis.causes.json_order import canonical
 from inspector.diagnosis.document import RAW, SYSTEM_ROLES, pieces, slots
+from inspector.diagnosis.memo import by_text
 from inspector.logs.request import Request
 
 _CANDIDATES = 4
@@ -31,7 +31,7 @@ def fingerprint(request: Request) -> dict[str, int]:
     return marks
 
 
-@lru_cache(maxsize=8192)
+@by_text(4_000_000)
 def _marks(text: str) -> dict[str, int]:
     marks: dict[str, int] = {}
     previous = ""
@@ -64,13 +64,22 @@ class Relatives:
     def add(self, partition: Hashable, request: int, keys: Iterable[str]) -> None:
         self._latest.setdefault(partition, {}).update(dict.fromkeys(keys, request))
 
+    def forget(self, before: int) -> None:
+        kept = {name: {k: r for k, r in latest.items() if r >= before} for name, latest in self._latest.items()}
+        self._latest = {name: latest for name, latest in kept.items() if latest}
+
 
 class Applications:
     """Requests belong to one application when their system prompts are mostly the same."""
 
     def __init__(self) -> None:
         self._owner: dict[str, int] = {}
+        self._latest: dict[str, int] = {}
         self.count = 0
+
+    def forget(self, before: int) -> None:
+        self._latest = {key: request for key, request in self._latest.items() if request >= before}
+        self._owner = {key: self._owner[key] for key in self._latest}
 
     def assign(self, request: Request, known: int | None) -> int:
         opening = _opening(request)
@@ -86,6 +95,7 @@ class Applications:
                 known, self.count = self.count, self.count + 1
         for key in opening:
             self._owner.setdefault(key, known)
+            self._latest[key] = request.index
         return known
 
 

@@ -1,90 +1,182 @@
 """The pool as its events describe it: owners, refcounts, keys and free-queue order."""
 
-from collections import OrderedDict
-from dataclasses import dataclass, field
+import copy
+from array import array
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from engine import events as ev
 
+# A block's state, as a byte, so that a zoomed map can count a stretch of them at once.
+FREE, CACHED, REUSED, HELD = range(4)
+_RECENT_HITS = 8
 
-@dataclass(slots=True)
-class Block:
+
+class Evicted(Struct, frozen=True, gc=False):
+    """What a block held before its present life."""
+
+    content: ev.CachedBlock
+    computed_by: int | None
+    hits: int
+    # The event that evicted it, and the request that needed the room.
+    number: int
+    by: int
+
+
+class Block(Struct, frozen=True, gc=False):
+    """Never changed, so that going back in time is putting earlier ones back."""
+
     content: ev.CachedBlock | None = None
-    holders: list[int] = field(default_factory=list)
-    # The rest is history, which a snapshot does not carry: None is unknown.
+    holders: tuple[int, ...] = ()
+    # Its place in the free queue, lowest first: below 0 if it came back empty, 0 if never used, above 0 if cached.
+    turn: int = 0
+    # The rest is history, which a snapshot does not carry: without `computed_by`, hits count from the snapshot on.
     computed_by: int | None = None
-    hits: int | None = None
+    # The event that allocated it.
+    born: int = -1
+    hits: int = 0
+    hit_by: tuple[int, ...] = ()
     last_holder: int | None = None
     idle_since: float | None = None
+    replaced: Evicted | None = None
 
 
 class BlockView:
-    def __init__(self, num_blocks: int = 0) -> None:
-        self.blocks = [Block() for _ in range(num_blocks)]
-        # The free queue is `empty`, then `idle`: cached blocks that nobody holds, next to be evicted first.
-        self.empty: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_blocks))
-        self.idle: OrderedDict[int, None] = OrderedDict()
-        self.evictions = 0
+    """No event costs more than its own blocks, however large the pool."""
 
-    @classmethod
-    def from_snapshot(cls, snapshot: ev.Snapshot) -> "BlockView":
-        view = cls(snapshot.ready.num_blocks)
-        view.evictions = snapshot.evictions
-        for content in snapshot.cached:
-            view.blocks[content.block].content = content
-        for request in snapshot.requests:
-            for block in request.blocks:
-                view.blocks[block].holders.append(request.queued.request)
-        view.empty.clear()
-        for block in snapshot.free_order:
-            (view.idle if view.blocks[block].content else view.empty)[block] = None
-        return view
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+        self.states = bytearray()
+        self.evictions = 0
+        # While it is a dict: each block changed since it was set, as it was then.
+        self.undo: dict[int, Block] | None = None
+        self._turns = array("q")
+        self._last_turn = 0
+
+    def copy(self) -> "BlockView":
+        other = copy.copy(self)
+        other.blocks, other.states, other._turns, other.undo = self.blocks[:], self.states[:], self._turns[:], None
+        return other
+
+    def mark(self) -> tuple[int, int, int]:
+        """With the `undo` of what follows, enough to come back here."""
+        return len(self.blocks), self.evictions, self._last_turn
+
+    def rewind(self, mark: tuple[int, int, int], undo: dict[int, Block]) -> None:
+        size, self.evictions, self._last_turn = mark
+        self._resize(max(size, len(self.blocks)))
+        self._put(pair for pair in undo.items() if pair[0] < size)
+        self._resize(size)
 
     @property
     def in_use(self) -> int:
-        return len(self.blocks) - len(self.empty) - len(self.idle)
+        return self.states.count(HELD)
+
+    @property
+    def num_free(self) -> int:
+        return len(self.states) - int(np.count_nonzero(np.frombuffer(self.states, np.uint8)))
+
+    @property
+    def num_idle(self) -> int:
+        """Cached, and held by none."""
+        return len(self.states) - self.in_use - self.num_free
+
+    def eviction_order(self, start: int = 0, end: int | None = None) -> list[int]:
+        """That part of the idle blocks, next to be evicted first."""
+        turns = np.array(self._turns)
+        idle = np.flatnonzero(turns > 0)
+        if end is not None and end < len(idle):
+            idle = idle[np.argpartition(turns[idle], end)[:end]]
+        return list(map(int, idle[np.argsort(turns[idle])][start:]))
+
+    def place_in_line(self, block: int) -> int | None:
+        turns, own = np.array(self._turns), self._turns[block]
+        return int(np.count_nonzero((turns > 0) & (turns < own))) if own > 0 else None
 
     def free_order(self) -> list[int]:
-        return [*self.empty, *self.idle]
+        return sorted((at for at, state in enumerate(self.states) if state != HELD), key=self._turns.__getitem__)
 
-    def apply(self, event: ev.Event, time: float) -> None:
+    def apply(self, event: ev.Event, number: int, time: float) -> None:
+        blocks = self.blocks
         match event:
-            case ev.BlocksHit(request, blocks):
-                for number in blocks:
-                    block = self.blocks[number]
-                    block.holders.append(request)
-                    block.hits = None if block.hits is None else block.hits + 1
-                    self.idle.pop(number, None)
-            case ev.BlocksEvicted(_, blocks):
-                self.evictions += len(blocks)
-                for number in blocks:
-                    del self.idle[number]
-            case ev.BlocksAllocated(request, blocks):
-                for number in blocks:
-                    self.empty.pop(number, None)
-                    self.blocks[number] = Block(holders=[request], computed_by=request, hits=0)
-            case ev.BlocksStored(_, contents):
-                for content in contents:
-                    self.blocks[content.block].content = content
-            case ev.BlocksDiscarded(_, blocks):
-                for number in blocks:
-                    self.blocks[number].content = None
-            case ev.BlocksReleased(request, blocks):
-                for number in blocks:
-                    self._release(number, request, time)
+            case ev.BlocksHit():
+                self._put((at, _hit(blocks[at], event.request)) for at in event.blocks)
+            case ev.BlocksEvicted():
+                self.evictions += len(event.blocks)
+                self._put((at, _evicted(blocks[at], number, event.request)) for at in event.blocks)
+            case ev.BlocksAllocated():
+                holders, by = (event.request,), event.request
+                self._put(
+                    (at, Block(None, holders, 0, by, number, replaced=blocks[at].replaced)) for at in event.blocks
+                )
+            case ev.BlocksStored():
+                self._put((new.block, replace(blocks[new.block], content=new)) for new in event.blocks)
+            case ev.BlocksDiscarded():
+                self._put((at, replace(blocks[at], content=None)) for at in event.blocks)
+            case ev.BlocksReleased():
+                self._put((at, self._released(blocks[at], event.request, time)) for at in event.blocks)
             case ev.CacheCleared():
-                for block in self.blocks:
-                    block.content = None
-                self.empty = OrderedDict.fromkeys([*self.idle, *self.empty])
-                self.idle.clear()
+                self._empty(reversed(self.eviction_order()))
+                self._put((at, replace(block, content=None)) for at, block in enumerate(blocks) if block.content)
+            case ev.Ready():
+                self._reset(event.num_blocks)
+            case ev.Snapshot():
+                self._restore(event, number)
 
-    def _release(self, number: int, request: int, time: float) -> None:
-        block = self.blocks[number]
-        block.holders.remove(request)
-        if block.holders:
-            return
-        block.last_holder, block.idle_since = request, time
-        if block.content:
-            self.idle[number] = None
-        else:
-            self.empty[number] = None
-            self.empty.move_to_end(number, last=False)
+    def _put(self, changes: Iterable[tuple[int, Block]]) -> None:
+        blocks, states, turns, undo = self.blocks, self.states, self._turns, self.undo
+        for at, block in changes:
+            if undo is not None and at not in undo:
+                undo[at] = blocks[at]
+            blocks[at], turns[at] = block, block.turn
+            states[at] = HELD if block.holders else FREE if block.content is None else REUSED if block.hits else CACHED
+
+    def _released(self, block: Block, request: int, time: float) -> Block:
+        if len(block.holders) > 1:
+            return replace(block, holders=tuple(holder for holder in block.holders if holder != request))
+        self._last_turn += 1
+        if block.content is None:
+            return Block(turn=-self._last_turn)
+        return replace(block, holders=(), turn=self._last_turn, last_holder=request, idle_since=time)
+
+    def _empty(self, numbers: Iterable[int]) -> None:
+        """Each goes to the front of the free queue."""
+        for at in numbers:
+            self._last_turn += 1
+            self._put(((at, Block(turn=-self._last_turn)),))
+
+    def _resize(self, size: int) -> None:
+        more = max(size - len(self.blocks), 0)
+        self.blocks[size:], self.states[size:] = [Block()] * more, bytes(more)
+        self._turns[size:] = array("q", bytes(8 * more))
+
+    def _reset(self, size: int) -> None:
+        self._put(enumerate([Block()] * len(self.blocks)))
+        self._resize(size)
+
+    def _restore(self, snapshot: ev.Snapshot, number: int) -> None:
+        self._reset(snapshot.ready.num_blocks)
+        self.evictions, blocks = snapshot.evictions, self.blocks
+        self._put((content.block, Block(content, born=number)) for content in snapshot.cached)
+        for request in snapshot.requests:
+            holder = request.queued.request
+            self._put(
+                (at, Block(blocks[at].content, (*blocks[at].holders, holder), born=number)) for at in request.blocks
+            )
+        self._empty([at for at in reversed(snapshot.free_order) if blocks[at].content is None])
+        idle = [at for at in snapshot.free_order if blocks[at].content]
+        self._put((at, replace(blocks[at], turn=turn)) for turn, at in enumerate(idle, self._last_turn + 1))
+        self._last_turn += len(idle)
+
+
+def _hit(block: Block, request: int) -> Block:
+    hit_by = (*block.hit_by[1 - _RECENT_HITS :], request)
+    return replace(block, holders=(*block.holders, request), turn=0, hits=block.hits + 1, hit_by=hit_by)
+
+
+def _evicted(block: Block, number: int, request: int) -> Block:
+    assert block.content is not None
+    return Block(replaced=Evicted(block.content, block.computed_by, block.hits, number, request))

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 from inspector.logs.request import Request
 
-IN_FLIGHT = 3
+# A player that has fallen further behind than this does not rush to catch up.
+_CATCH_UP_SECONDS = 0.25
 
 
 class Player:
     def __init__(self, requests: Sequence[Request], interval: float) -> None:
         self.requests = requests
         self.played = 0
-        self.paused = False
+        self.held = False
         self._interval = interval
         self._due = float("-inf")
 
@@ -19,10 +20,9 @@ class Player:
     def finished(self) -> bool:
         return self.played == len(self.requests)
 
-    def next_due(self, now: float, in_flight: int, awaiting_first_token: bool) -> Request | None:
-        # One prefill at a time, so that a hit's first-token time does not include another prompt's miss.
-        if self.paused or self.finished or now < self._due or in_flight >= IN_FLIGHT or awaiting_first_token:
+    def next_due(self, now: float) -> Request | None:
+        if self.held or self.finished or now < self._due:
             return None
-        self._due = now + self._interval
+        self._due = (self._due if now - self._due < _CATCH_UP_SECONDS else now) + self._interval
         self.played += 1
         return self.requests[self.played - 1]

@@ -1,41 +1,55 @@
 """One request as its events describe it."""
 
-from dataclasses import dataclass, field
+from array import array
 from typing import Literal
 
+from msgspec import Struct
+
 from engine import events as ev
-from inspector.live.leading_miss import LeadingMiss
+from inspector.live.case import Case
 
 # "lost" is a request that ended while its events were not reaching us.
 Status = Literal["queued", "prefill", "decoding", "preempted", "lost"] | ev.FinishReason
 
 
-@dataclass(slots=True, eq=False)
-class PromptView:
-    id: int
-    token_ids: tuple[int, ...]
-    salt: str | None
-    namespace: str | None
+class PromptView(Struct, frozen=True, gc=False):
+    queued: ev.RequestQueued
+    # How many came before it.
+    number: int
+    # None if it began before we listened.
+    case: Case | None = None
     status: Status = "queued"
     message: str = ""
-    # These three are from its first admission.
+    # These four are from its first admission.
     cached_tokens: int | None = None
     waited_ms: float | None = None
-    leading_miss: LeadingMiss | None = None
+    # Long enough to hit, and its first block did not.
+    leading_miss: bool = False
+    # The share of the pool that was not free.
+    occupancy: float | None = None
     ttft_ms: float | None = None
-    output_ids: list[int] = field(default_factory=list)
+    output_ids: tuple[int, ...] = ()
     reply: str = ""
-    # The block at each position, and the key it had then. Both outlive the request.
-    table: list[int] = field(default_factory=list)
-    keys: dict[int, bytes] = field(default_factory=dict)
+    # The block at each position, which outlives the request, and the event that last added to them.
+    table: tuple[int, ...] = ()
+    held_at: int = -1
+
+    @property
+    def id(self) -> int:
+        return self.queued.request
+
+    @property
+    def salt(self) -> str | None:
+        return self.queued.salt
+
+    @property
+    def token_ids(self) -> "array[int]":
+        return self.queued.token_ids
+
+    @property
+    def num_tokens(self) -> int:
+        return self.queued.num_tokens
 
     @property
     def active(self) -> bool:
         return self.status in ("queued", "prefill", "decoding", "preempted")
-
-    def add_token(self, token: ev.TokenGenerated) -> None:
-        self.status = "decoding"
-        self.output_ids.append(token.token_id)
-        self.reply += token.text
-        if self.ttft_ms is None:
-            self.ttft_ms = token.elapsed_ms

@@ -1,181 +1,199 @@
-"""Everything the dashboard knows of an engine, folded from its events alone."""
+"""Everything the dashboard knows of an engine at one moment, folded from its events alone."""
 
-from collections import deque
-from collections.abc import Hashable
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from engine import events as ev
-from inspector.analysis.first_token import is_hit
-from inspector.live.blocks import BlockView
-from inspector.live.leading_miss import FirstBlock, LeadingBlocks
+from engine.cache.keys import matchable_blocks
+from inspector.live.blocks import Block, BlockView
+from inspector.live.case import Case
 from inspector.live.prompts import PromptView
 
-# Older prompts and journal entries are forgotten; the totals still count them.
-HISTORY = 5000
-_RECENT = 100
+# Older prompts are forgotten; the totals still count them.
+KEPT_PROMPTS = 5000
+KEPT_TOKENS = 5_000_000
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """A line of the journal: an event, or a notice of our own."""
+class Entry(Struct, frozen=True, gc=False):
+    """An event, or a notice of our own, with what we worked out about it when it came."""
 
+    # From 0. The view after it is at position `number + 1`.
     number: int
     step: int
+    time: float
     event: ev.Event | str
+    case: Case | None = None
     # For an eviction, the requests that last held those blocks.
     last_holders: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    # All but its pool and prompts, which would be too large to copy often.
+    view: "CacheView"
+    pool_mark: tuple[int, int, int]
+    # The blocks and prompts that changed before the next checkpoint, as they were at this one.
+    blocks: dict[int, Block]
+    prompts: dict[int, PromptView | None]
+
+
 class CacheView:
     def __init__(self) -> None:
+        # How many entries it has folded, and the step and time of the last.
+        self.position = self.step = 0
+        self.time = 0.0
         self.loading = ev.Loading("Starting the engine")
         self.info: ev.Ready | None = None
         self.failure: str | None = None
-        self.step = 0
         self.pool = BlockView()
         self.prompts: dict[int, PromptView] = {}
-        self.active: dict[int, PromptView] = {}
-        self.journal: deque[Entry] = deque(maxlen=HISTORY)
+        self.active: dict[int, None] = {}
         self.num_prompts = self.leading_misses = self.prompt_tokens = self.cached_tokens = 0
-        # The latest prompts' own hit rates and first-token times.
-        self.recent_rates: deque[float] = deque(maxlen=_RECENT)
-        self.hit_times: deque[float] = deque(maxlen=_RECENT)
-        self.miss_times: deque[float] = deque(maxlen=_RECENT)
-        self._leading = LeadingBlocks(1)
+        # The latest snapshot that it caught up from.
+        self.restored_at = -1
+        # The latest event that was more than a token.
+        self.changed_at = -1
+        self._kept_bytes = 0
+        self._undo: dict[int, PromptView | None] | None = None
 
-    def apply(self, batch: ev.Batch) -> None:
-        self.step = max(self.step, batch.step)
-        for event in batch.events:
-            self._record(event)
-            self.pool.apply(event, batch.time)
-            self._apply(event)
+    def copy(self) -> "CacheView":
+        return self._with(self.pool.copy(), dict(self.prompts))
 
-    def notice(self, text: str) -> None:
-        self._log(text)
+    def checkpoint(self) -> Checkpoint:
+        self.pool.undo, self._undo = {}, {}
+        return Checkpoint(self._with(BlockView(), {}), self.pool.mark(), self.pool.undo, self._undo)
+
+    def rewound(self, checkpoints: Sequence[Checkpoint]) -> "CacheView":
+        """At the first of these, which are all from there to this moment. This view is used up."""
+        prompts: dict[int, PromptView | None] = dict(self.prompts)
+        for checkpoint in reversed(checkpoints):
+            self.pool.rewind(checkpoint.pool_mark, checkpoint.blocks)
+            prompts |= checkpoint.prompts
+        in_order = sorted(filter(None, prompts.values()), key=attrgetter("number"))
+        return checkpoints[0].view._with(self.pool, {prompt.queued.request: prompt for prompt in in_order})
+
+    def _with(self, pool: BlockView, prompts: dict[int, PromptView]) -> "CacheView":
+        other = copy.copy(self)
+        other.pool, other.prompts, other.active, other._undo = pool, prompts, dict(self.active), None
+        return other
 
     def resident(self, prompt: PromptView) -> dict[int, int]:
         """By position, the blocks that still hold this prompt's KV."""
-        resident = {}
-        for position, number in enumerate(prompt.table):
-            block = self.pool.blocks[number]
-            if prompt.id in block.holders or (block.content and block.content.key == prompt.keys.get(position)):
-                resident[position] = number
-        return resident
+        blocks = self.pool.blocks
+        return {
+            position: at
+            for position, at in enumerate(prompt.table)
+            if 0 <= blocks[at].born <= prompt.held_at and (blocks[at].content or prompt.id in blocks[at].holders)
+        }
 
-    def _log(self, event: ev.Event | str, last_holders: tuple[int, ...] = ()) -> None:
-        number = self.journal[-1].number + 1 if self.journal else 0
-        self.journal.append(Entry(number, self.step, event, last_holders))
-
-    def _record(self, event: ev.Event) -> None:
+    def apply(self, entry: Entry) -> None:
+        self.position, self.step, self.time = entry.number + 1, entry.step, entry.time
+        event = entry.event
+        if isinstance(event, str):
+            return
+        if isinstance(event, ev.TokenGenerated):
+            self._generate(event)
+            return
+        self.changed_at = entry.number
+        self.pool.apply(event, entry.number, entry.time)
         match event:
-            case ev.BlocksEvicted(_, blocks):
-                holders = {self.pool.blocks[block].last_holder for block in blocks}
-                self._log(event, tuple(sorted(holder for holder in holders if holder is not None)))
-            case ev.Snapshot():
-                self._log("caught up from a snapshot; earlier events are missing")
-            case ev.Loading() | ev.TokenGenerated() | ev.RequestAdmitted():
-                pass
-            case _:
-                self._log(event)
-
-    def _apply(self, event: ev.Event) -> None:
-        match event:
+            case ev.BlocksHit() | ev.BlocksAllocated():
+                table = self.prompts[event.request].table + event.blocks
+                self._change(event.request, table=table, held_at=entry.number)
+            case ev.RequestQueued():
+                self._queue(event, entry.case)
+            case ev.RequestAdmitted():
+                self._admit(event, entry.case)
+            case ev.RequestFinished():
+                self._change(event.request, status=event.reason, message=event.message)
+                del self.active[event.request]
+            case ev.RequestPreempted():
+                self._change(event.request, status="preempted")
             case ev.Loading():
                 self.loading = event
             case ev.Ready():
-                self._start(event)
-            case ev.Failed(message):
-                self.failure = self.failure or message
+                self.info = event
+            case ev.Failed():
+                self.failure = self.failure or event.message
                 self._lose_active()
             case ev.Snapshot():
-                self._restore(event)
-            case ev.CacheCleared():
-                self._leading.cache_cleared()
-            case ev.RequestQueued():
-                self._queue(event)
-            case ev.RequestAdmitted():
-                self._admit(event)
-            case ev.BlocksHit(request, blocks) | ev.BlocksAllocated(request, blocks):
-                self._hold(self.prompts[request], blocks)
-            case ev.BlocksStored(request, contents):
-                self.prompts[request].keys.update((content.position, content.key) for content in contents)
-                if contents[0].position == 0:
-                    self._leading.cached(request, *self._front(self.prompts[request]))
-            case ev.BlocksDiscarded(request, blocks) if self.prompts[request].table[0] in blocks:
-                self._leading.discarded(*self._front(self.prompts[request]))
-            case ev.RequestPreempted(request):
-                self.prompts[request].status = "preempted"
-            case ev.TokenGenerated():
-                self._generate(event)
-            case ev.RequestFinished(request, reason, message):
-                prompt = self.active.pop(request)
-                prompt.status, prompt.message = reason, message
+                self._restore(event, entry.number)
 
-    def _start(self, ready: ev.Ready) -> None:
-        self.info = ready
-        self.pool = BlockView(ready.num_blocks)
-        self._leading = LeadingBlocks(ready.block_size)
+    def _change(self, request: int, **fields: Any) -> None:
+        self._about_to_change(request)
+        self.prompts[request] = replace(self.prompts[request], **fields)
 
-    def _queue(self, event: ev.RequestQueued) -> None:
-        prompt = PromptView(event.request, event.token_ids, event.salt, event.namespace)
-        self.prompts[prompt.id] = self.active[prompt.id] = prompt
+    def _about_to_change(self, request: int) -> None:
+        if self._undo is not None:
+            self._undo.setdefault(request, self.prompts.get(request))
+
+    def _queue(self, event: ev.RequestQueued, case: Case | None) -> None:
+        self._about_to_change(event.request)
+        self.prompts[event.request] = PromptView(event, self.num_prompts, case)
+        self.active[event.request] = None
         self.num_prompts += 1
-        if len(self.prompts) > HISTORY + len(self.active):
-            del self.prompts[next(old.id for old in self.prompts.values() if not old.active)]
+        self._kept_bytes += len(event.tokens)
+        while len(self.prompts) > KEPT_PROMPTS or self._kept_bytes > 4 * KEPT_TOKENS:
+            oldest = next((request for request in self.prompts if request not in self.active), None)
+            if oldest is None:
+                break
+            self._about_to_change(oldest)
+            self._kept_bytes -= len(self.prompts.pop(oldest).queued.tokens)
 
-    def _admit(self, event: ev.RequestAdmitted) -> None:
+    def _admit(self, event: ev.RequestAdmitted, case: Case | None) -> None:
         prompt = self.prompts[event.request]
-        prompt.status, prompt.table = "prefill", []
+        self._change(prompt.id, status="prefill", table=())
         if prompt.cached_tokens is not None:
             return
-        prompt.cached_tokens, prompt.waited_ms = event.cached_tokens, event.waited_ms
-        prompt.leading_miss = self._leading.explain(*self._front(prompt), len(prompt.token_ids), event.cached_tokens)
-        if event.cached_tokens:
-            self._leading.cached(prompt.id, *self._front(prompt))
-        self.leading_misses += prompt.leading_miss is not None
-        self.prompt_tokens += len(prompt.token_ids)
-        self.cached_tokens += event.cached_tokens
-        self.recent_rates.append(event.cached_tokens / len(prompt.token_ids))
-
-    def _front(self, prompt: PromptView) -> tuple[Hashable, FirstBlock]:
-        """Its partition and first block, which a short prompt's reply completes."""
         assert self.info is not None
-        size = self.info.block_size
-        return (prompt.salt, prompt.namespace), (*prompt.token_ids[:size], *prompt.output_ids[:size])[:size]
-
-    def _hold(self, prompt: PromptView, blocks: tuple[int, ...]) -> None:
-        for number in blocks:
-            if content := self.pool.blocks[number].content:
-                prompt.keys[len(prompt.table)] = content.key
-            prompt.table.append(number)
+        missed = not event.cached_tokens and matchable_blocks(prompt.num_tokens, self.info.block_size) > 0
+        self._change(
+            prompt.id,
+            case=case or prompt.case,
+            cached_tokens=event.cached_tokens,
+            waited_ms=event.waited_ms,
+            leading_miss=missed,
+            occupancy=1 - self.pool.num_free / len(self.pool.blocks),
+        )
+        self.leading_misses += missed
+        self.prompt_tokens += prompt.num_tokens
+        self.cached_tokens += event.cached_tokens
 
     def _generate(self, token: ev.TokenGenerated) -> None:
         prompt = self.prompts[token.request]
-        if prompt.ttft_ms is None:
-            hit = is_hit(prompt.cached_tokens or 0, len(prompt.token_ids))
-            (self.hit_times if hit else self.miss_times).append(token.elapsed_ms)
-        prompt.add_token(token)
+        self._change(
+            prompt.id,
+            status="decoding",
+            output_ids=(*prompt.output_ids, token.token_id),
+            reply=prompt.reply + token.text,
+            ttft_ms=token.elapsed_ms if prompt.ttft_ms is None else prompt.ttft_ms,
+        )
 
     def _lose_active(self) -> None:
-        for prompt in self.active.values():
-            prompt.status = "lost"
+        for request in self.active:
+            self._change(request, status="lost")
         self.active.clear()
 
-    def _restore(self, snapshot: ev.Snapshot) -> None:
-        if self.info is None:
-            self._start(snapshot.ready)
-        self.pool = BlockView.from_snapshot(snapshot)
+    def _restore(self, snapshot: ev.Snapshot, number: int) -> None:
+        self.info, self.restored_at = snapshot.ready, number
         self._lose_active()
         for request in snapshot.requests:
-            if request.queued.request not in self.prompts:
-                self._queue(request.queued)
-            prompt = self.active[request.queued.request] = self.prompts[request.queued.request]
+            at = request.queued.request
+            if at not in self.prompts:
+                self._queue(request.queued, None)
+            self.active[at] = None
             if request.admitted:
-                self._admit(request.admitted)
-            self._hold(prompt, request.blocks)
-            for token in request.output[len(prompt.output_ids) :]:
+                self._admit(request.admitted, None)
+            for token in request.output[len(self.prompts[at].output_ids) :]:
                 self._generate(token)
             if request.blocks:
-                prompt.status = "decoding" if request.output else "prefill"
+                status = "decoding" if request.output else "prefill"
             else:
-                prompt.status = "preempted" if request.admitted else "queued"
+                status = "preempted" if request.admitted else "queued"
+            self._change(at, status=status, table=request.blocks, held_at=number)

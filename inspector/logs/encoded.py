@@ -25,6 +25,11 @@ class Encoded:
     model: str
     tokens_per_id: int = 1
 
+    @staticmethod
+    def empty(request: Request) -> "Encoded":
+        """For one that could not be encoded."""
+        return Encoded(request, array("I"), 0, array("I"), "")
+
     @property
     def index(self) -> int:
         return self.request.index
@@ -33,11 +38,17 @@ class Encoded:
         root = root_key(self.model, self.request.adapter, self.request.salt)
         return KeyChain(root, block_size // self.tokens_per_id, self.ids)
 
-    def submit(self, request_id: int, sampling: SamplingParams, engine_model: str) -> Submit:
-        # The log's models and adapters stay apart, though one model runs them all.
+    def output_within(self, block_size: int, num_blocks: int | None) -> "array[int]":
+        """A reply ends where the pool does."""
+        return self.output_ids[: None if num_blocks is None else num_blocks * block_size - self.num_tokens]
+
+    def namespace(self, engine_model: str) -> str | None:
+        """The log's models and adapters stay apart, though one model runs them all."""
         partition = (self.model, self.request.adapter)
-        namespace = None if partition == (engine_model, None) else repr(partition)
-        return Submit(request_id, self._engine_tokens(), self.request.salt, sampling, namespace)
+        return None if partition == (engine_model, None) else repr(partition)
+
+    def submit(self, request_id: int, sampling: SamplingParams, engine_model: str) -> Submit:
+        return Submit(request_id, self._engine_tokens(), self.request.salt, sampling, self.namespace(engine_model))
 
     def _engine_tokens(self) -> tuple[int, ...]:
         """Tokens that a model can run. For a hash trace they are made up, and share what its ids share."""

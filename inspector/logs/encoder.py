@@ -164,7 +164,7 @@ class Encoder:
         given, output = request.prompt, request.output
         if isinstance(given, Hashes):
             full = given.ids[: given.num_tokens // (self._log.trace_block_size or 1)]
-            return _Draft([self._trace_ids.setdefault(id_, len(self._trace_ids)) for id_ in full], (), False)
+            return _Draft(list(map(self._trace_id, full)), (), False)
         template = None
         prompt: str | Sequence[int]
         if isinstance(given, Tokens):
@@ -187,6 +187,12 @@ class Encoder:
         except RequestError as error:
             self.notes.add(Caveat(f"The reply's blocks are not cached here. {error}", estimate=False), request.place)
             return _Draft(prompt, (), False)
+
+    def _trace_id(self, given: int | str) -> int:
+        """Its own number where that fits, so that a person can find it in the trace."""
+        if isinstance(given, int) and 0 <= given < 2**31:
+            return given
+        return self._trace_ids.setdefault(given, 2**31 + len(self._trace_ids))
 
     def _with_reply(
         self, request: Request, prompt: str | Sequence[int], reply: Reply, template: ChatTemplate | None

@@ -1,5 +1,6 @@
 """Requests as JSON Lines that read back as the same requests."""
 
+import json
 from typing import Any
 
 from engine.text.chat import Chat, Message
@@ -29,6 +30,10 @@ def record(request: Request) -> dict[str, Any]:
             choice = {"message": _message(message), "finish_reason": "length" if cut_off else "stop"}
             fields["response"] = {"choices": [choice]}
     return {key: value for key, value in fields.items() if value is not None}
+
+
+def line(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
 def _prompt(request: Request) -> dict[str, Any]:

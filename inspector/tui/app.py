@@ -1,32 +1,47 @@
 """The Textual application."""
 
 import asyncio
+import gc
 import signal
+import sys
 import threading
-from typing import ClassVar
+from collections.abc import Iterable
+from typing import Any, ClassVar
 
-from textual.app import App
+from textual import events
+from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
+from textual.screen import Screen
 
+from inspector.live.sender import Sender
 from inspector.live.session import Session
-from inspector.tui.palette import THEME
+from inspector.tui.commands import commands
+from inspector.tui.palette import THEMES
 from inspector.tui.screens.dashboard import Dashboard
 
 
 class InspectorApp(App[None]):
     TITLE = "prefix-inspect"
     CSS_PATH = "dashboard.tcss"
-    ENABLE_COMMAND_PALETTE = False
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "quit", show=False)]
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, sender: Sender | None = None, theme: str = "dark") -> None:
         super().__init__()
-        self.session = session
-        self.register_theme(THEME)
-        self.theme = THEME.name
+        self.session, self.sender = session, sender
+        for own in THEMES.values():
+            self.register_theme(own)
+        self.theme = THEMES[theme].name
 
     def get_default_screen(self) -> Dashboard:
-        return Dashboard(self.session)
+        return Dashboard(self.session, self.sender)
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        return commands(screen) if isinstance(screen, Dashboard) else ()
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key) and not event.is_forwarded and isinstance(self.screen, Dashboard):
+            self.screen.key_arrived()
+        await super().on_event(event)
 
     def on_mount(self) -> None:
         if not self.is_headless:
@@ -35,5 +50,15 @@ class InspectorApp(App[None]):
                 asyncio.get_running_loop().add_signal_handler(number, self.exit, None, 128 + number)
 
     def on_ready(self) -> None:
-        # After the first frame. Not a Textual worker: quitting would wait for its download.
-        threading.Thread(target=self.session.start, daemon=True).start()
+        if not self.is_headless:
+            # A full collection walks every module and the whole history, between a key and its repaint.
+            gc.freeze()
+            gc.set_threshold(700, 10, 1000)
+            # The threads that read keys and write frames wait this long for the interpreter, at each step.
+            sys.setswitchinterval(0.001)
+        if self.sender:
+            # After the first frame. Not a Textual worker: quitting would wait for its download.
+            threading.Thread(target=self.sender.start, daemon=True).start()
+
+    def action_switch_theme(self) -> None:
+        self.theme = THEMES["light" if self.current_theme.dark else "dark"].name

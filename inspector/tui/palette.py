@@ -1,4 +1,4 @@
-"""The dashboard's theme, and the styles that line-drawing widgets take from whichever theme is on."""
+"""The dashboard's themes, and the styles that line-drawing widgets take from whichever theme is on."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -7,23 +7,41 @@ from rich.style import Style
 from textual.color import Color
 from textual.theme import Theme
 
-THEME = Theme(
-    name="prefix-inspect",
-    primary="#7aa2f7",
-    secondary="#7dcfff",
-    accent="#bb9af7",
-    success="#8fd694",
-    warning="#e8b86d",
-    error="#f7768e",
-    foreground="#d0d6e8",
-    background="#14161f",
-    surface="#1b1e2b",
-    panel="#262a3b",
-)
+THEMES = {
+    "dark": Theme(
+        name="prefix-inspect",
+        primary="#7aa2f7",
+        secondary="#7dcfff",
+        accent="#bb9af7",
+        success="#8fd694",
+        warning="#e8b86d",
+        error="#f7768e",
+        foreground="#d0d6e8",
+        background="#14161f",
+        surface="#1b1e2b",
+        panel="#262a3b",
+    ),
+    "light": Theme(
+        name="prefix-inspect-light",
+        primary="#2c5cc5",
+        secondary="#0f7390",
+        accent="#7443c2",
+        success="#1d7a3c",
+        warning="#9a6100",
+        error="#c02643",
+        foreground="#1d2233",
+        background="#fbfbfd",
+        surface="#f0f1f6",
+        panel="#e1e4ee",
+        dark=False,
+    ),
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Palette:
+    base: Style
+    edge: Style
     hit: Style
     computed: Style
     miss: Style
@@ -39,6 +57,7 @@ class Palette:
 def palette_of(theme: Theme) -> Palette:
     foreground, background = ("#e0e0e0", "#121212") if theme.dark else ("#202020", "#efefef")
     return _palette(
+        theme.dark,
         theme.foreground or foreground,
         theme.background or background,
         theme.primary,
@@ -50,16 +69,18 @@ def palette_of(theme: Theme) -> Palette:
 
 
 @cache
-def _palette(*colours: str) -> Palette:
+def _palette(dark: bool, *colours: str) -> Palette:
     foreground, background, primary, accent, success, warning, error = map(Color.parse, colours)
     return Palette(
+        base=Style(color=foreground.rich_color, bgcolor=background.rich_color),
+        edge=Style(color=background.blend(foreground, 0.25).rich_color),
         hit=Style(color=success.rich_color),
         computed=Style(color=warning.rich_color),
         miss=Style(color=error.rich_color, bold=True),
         cached=Style(color=primary.rich_color),
         accent=Style(color=accent.rich_color),
-        muted=Style(color=background.blend(foreground, 0.62).rich_color),
-        faint=Style(color=background.blend(foreground, 0.36).rich_color),
-        cursor=Style(bgcolor=background.blend(primary, 0.24).rich_color),
-        lit=Style(bgcolor=background.blend(accent, 0.26).rich_color),
+        muted=Style(color=background.blend(foreground, 0.62 if dark else 0.7).rich_color),
+        faint=Style(color=background.blend(foreground, 0.36 if dark else 0.45).rich_color),
+        cursor=Style(bgcolor=background.blend(primary, 0.24 if dark else 0.16).rich_color),
+        lit=Style(bgcolor=background.blend(accent, 0.26 if dark else 0.16).rich_color),
     )

@@ -1,54 +1,138 @@
-"""What the panels share: the view, and what is selected in it."""
+"""What the panels share: the moment on show, and what is selected in it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal
 
-from engine.text.tokenizer import Tokenizer
+from engine import events as ev
+from engine.errors import UserError
+from inspector.analysis.result import Finding
+from inspector.live import prefix_tree
+from inspector.live.findings import Ranking, rank
+from inspector.live.preview import Preview
 from inspector.live.prompts import PromptView
+from inspector.live.remedy import Remedy, remedy
+from inspector.live.search import ORDERS, Query, TextSearch
+from inspector.live.sender import Sender
 from inspector.live.session import Session
-from inspector.live.view import CacheView
+from inspector.live.view import CacheView, Entry
+from inspector.tui.background import Sliced, Threaded
+
+Mode = Literal["cache", "tree", "findings"]
 
 
-@dataclass(slots=True)
 class Board:
-    session: Session
-    # Redraws the panels.
-    changed: Callable[[], None]
-    prompt_id: int | None = None
-    # While a block is selected, the detail panel shows it in place of the prompt.
-    block: int | None = None
-    # Whether the selection moves to each new prompt.
-    following: bool = True
-    # How often the user has asked to follow, which also sends the events to their end.
-    follows: int = 0
-    misses_only: bool = False
-    # Derived by `update`: the prompts listed, and the selected one's blocks by position.
-    listed: list[PromptView] = field(default_factory=list)
-    resident: dict[int, int] = field(default_factory=dict)
-    lit: frozenset[int] = frozenset()
+    def __init__(self, session: Session, sender: Sender | None, changed: Callable[[], None]) -> None:
+        self.session = session
+        # None where we only listen.
+        self.sender = sender
+        # Redraws the panels.
+        self.changed = changed
+        self.mode: Mode = "cache"
+        # The moment on show while paused. The timeline's live view goes on without it.
+        self.past: CacheView | None = None
+        self.prompt_id: int | None = None
+        # While a block, a run of them or a finding is selected, the detail panel shows it in place of the prompt.
+        self.block: int | None = None
+        self.run_key: bytes | None = None
+        self.finding: Finding | None = None
+        # Whether the selection moves to each new prompt.
+        self.following = True
+        # How often the user has asked to follow, which also sends the events to their end.
+        self.follows = 0
+        self.misses_only = False
+        self.query = Query()
+        self.order = "arrival"
+        self.search: TextSearch | None = None
+        self.preview: Preview | None = None
+        self.tree: Sliced[prefix_tree.Tree] = Sliced(prefix_tree.Tree())
+        self.searching: Sliced[None] = Sliced(None)
+        self.ranking: Threaded[Ranking] = Threaded(Ranking())
+        self.remedy: Threaded[Remedy | None] = Threaded(None)
+        # Derived by `update`: the prompts listed, the selected one's blocks by position, and the blocks to light.
+        self.listed: list[PromptView] = []
+        self.resident: dict[int, int] = {}
+        self.lit: frozenset[int] = frozenset()
+        # The selected block's, in the eviction order.
+        self.place_in_line: int | None = None
+        # While paused: the last event on show, and the blocks that it names.
+        self.event: Entry | None = None
+        self.touched: frozenset[int] = frozenset()
 
     @property
     def view(self) -> CacheView:
-        return self.session.view
+        return self.past or self.session.timeline.live
 
     @property
-    def tokenizer(self) -> Tokenizer:
-        return self.session.encoder.tokenizer
+    def now(self) -> float:
+        return self.past.time if self.past else time.time()
 
     @property
     def block_size(self) -> int:
-        return self.view.info.block_size if self.view.info else self.session.config.block_size
+        return self.view.info.block_size if self.view.info else 1
 
     @property
     def prompt(self) -> PromptView | None:
         return None if self.prompt_id is None else self.view.prompts.get(self.prompt_id)
 
+    @property
+    def node(self) -> prefix_tree.Node | None:
+        return self.tree.result.by_key.get(self.run_key) if self.mode == "tree" and self.run_key else None
+
+    @property
+    def filtered(self) -> bool:
+        return self.misses_only or bool(self.query.source)
+
+    @property
+    def tasks(self) -> Sequence[Sliced[prefix_tree.Tree] | Sliced[None] | Threaded[Ranking] | Threaded[Remedy | None]]:
+        return (self.tree, self.searching, self.ranking, self.remedy)
+
     def update(self) -> None:
-        self.listed = [p for p in self.view.prompts.values() if p.leading_miss or not self.misses_only]
+        view, timeline = self.view, self.session.timeline
+        self._list()
+        self.event = timeline.last_listed(view.position) if self.past else None
+        self.touched = frozenset(ev.blocks_of(self.event.event) if self.event else ())
         if self.following:
-            self.prompt_id = self.listed[-1].id if self.listed else None
-        self.resident = self.view.resident(self.prompt) if self.prompt else {}
-        self.lit = frozenset(self.resident.values())
+            request = getattr(self.event.event, "request", None) if self.event else None
+            newest = max(self.listed, key=lambda prompt: prompt.number, default=None) if ORDERS[self.order] else None
+            newest = newest or (self.listed[-1] if self.listed else None)
+            self.prompt_id = request if request in view.prompts else newest.id if newest else None
+        if self.block is not None and self.block >= len(view.pool.blocks):
+            self.block = None
+        self.place_in_line = None if self.block is None else view.pool.place_in_line(self.block)
+        self.resident = view.resident(self.prompt) if self.prompt else {}
+        if self.preview and not self.past:
+            self.lit = frozenset(self.preview.blocks)
+        else:
+            self.lit = frozenset(self.node.numbers if self.node else self.resident.values())
+        self._order_work(view)
+
+    def _list(self) -> None:
+        listed = list(self.view.prompts.values())
+        if self.misses_only:
+            listed = [prompt for prompt in listed if prompt.leading_miss]
+        if self.query.filters:
+            listed = list(filter(self.query.admits, listed))
+        if self.search:
+            listed = [prompt for prompt in listed if self.search.prompts.get(prompt.id)]
+        if key := ORDERS[self.order]:
+            listed.sort(key=key)
+        self.listed = listed
+
+    def _order_work(self, view: CacheView) -> None:
+        """Each task copies what it needs when it starts, as the view moves on while it runs."""
+        session = self.session
+        if self.mode == "tree":
+            self.tree.want(view.changed_at, lambda: prefix_tree.build(list(view.pool.blocks)))
+        if search := self.search:
+            key = (search, view.changed_at, view.num_prompts)
+            self.searching.want(key, lambda: search.run(list(view.prompts.values()), list(view.pool.blocks)))
+        if self.mode == "findings":
+            work = partial(rank, list(view.prompts.values()), session.encoder, self.block_size)
+            self.ranking.want((view.num_prompts, view.prompt_tokens), work)
+        if (prompt := self.prompt) and prompt.case and any(reason.cause.repair for reason in prompt.case.reasons):
+            self.remedy.want((prompt.id,), partial(remedy, prompt.case, session.encoder, self.block_size))
 
     def select_prompt(self, prompt_id: int) -> None:
         self.prompt_id, self.block, self.following = prompt_id, None, False
@@ -59,6 +143,52 @@ class Board:
         self.changed()
 
     def follow(self) -> None:
-        self.block, self.following = None, True
+        self.block, self.past, self.following = None, None, True
         self.follows += 1
+        self.changed()
+
+    def travel(self, position: int) -> None:
+        """Pause at a position, or at the nearest one that is still on record."""
+        self.past = self.session.timeline.at(position, self.past)
+        self.changed()
+
+    def to_eviction(self) -> str:
+        """Of the selected block, or else of the selected prompt's prefix. Returns what is now on show."""
+        timeline, prompt = self.session.timeline, self.prompt
+        if self.block is not None:
+            block, later = self.view.pool.blocks[self.block], self.later_eviction(self.block)
+            number = later.number if later else block.replaced.number if block.replaced else None
+            what, reason = f"b{self.block}", "This block has not been evicted."
+        else:
+            departure = prompt.case.departure if prompt and prompt.case else None
+            number = departure.number if departure else None
+            what, reason = f"what #{self.prompt_id} needed", "This prompt missed nothing that was evicted."
+        if number is None:
+            raise UserError(reason)
+        if number < timeline.start:
+            raise UserError("That eviction is older than the history that is kept.")
+        self.following, self.mode, self.misses_only, self.query, self.search = True, "cache", False, Query(), None
+        self.travel(number + 1)
+        event = timeline.entry(number).event
+        did = f"#{event.request} evicts" if isinstance(event, ev.BlocksEvicted) else "a clear removes"
+        return f"Here {did} {what}. ← steps back, and f goes live."
+
+    def later_eviction(self, block: int) -> Entry | None:
+        """What ends the present life of a block, if that is on record."""
+        known = self.past and self.past.position >= self.session.timeline.start and self.past.pool.blocks[block].content
+        entry = self.session.timeline.next_eviction(block, self.view.position) if known else None
+        return None if entry is None or isinstance(entry.event, ev.Snapshot) else entry
+
+    def show(self, mode: Mode) -> None:
+        self.mode, self.block = mode, None
+        self.tree.stop()
+        self.ranking.stop()
+        self.changed()
+
+    def find(self, source: str) -> None:
+        query = Query.parse(source)
+        if query.text != self.query.text:
+            self.searching.stop()
+            self.search = TextSearch(self.session, query.text) if query.text else None
+        self.query, self.following = query, True
         self.changed()

@@ -163,7 +163,7 @@ def test_stop_conditions(make, tokenizer, sampling, reply, status):
 
 
 def test_a_stop_token_ends_the_reply(make):
-    assert make(script=[300, 301, 302]).run([5], max_tokens=9, stop_token_ids=(301,)).output_ids == [300, 301]
+    assert make(script=[300, 301, 302]).run([5], max_tokens=9, stop_token_ids=(301,)).output_ids == (300, 301)
 
 
 @pytest.mark.parametrize("name", ["exact_repeats", "multi_turn", "salted_tenants", "shared_system"])

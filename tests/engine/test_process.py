@@ -16,43 +16,44 @@ from engine.commands import Cancel, Clear, Start, Submit
 from engine.config import EngineConfig, SamplingParams
 from engine.process.parent import EngineProcess
 from engine.process.stream import Publisher, Subscriber
-from inspector.live.view import CacheView
+from inspector.live.timeline import Timeline
 
 
-def fold_until(source, view, done):
+def fold_until(source, timeline, done):
     deadline = time.monotonic() + 120
     while not done():
-        assert time.monotonic() < deadline, view.failure
+        assert time.monotonic() < deadline, timeline.live.failure
         for batch in source.receive(timeout=0.05):
-            view.apply(batch)
+            timeline.add(batch)
 
 
 def test_an_engine_process_from_start_to_death(tiny_model, tmp_path, monkeypatch):
     (tmp_path / "engine.py").write_text("raise SystemExit('the user has an engine.py too')")
     monkeypatch.chdir(tmp_path)
-    view, late = CacheView(), CacheView()
+    ours, theirs = Timeline(), Timeline()
+    view, late = ours.live, theirs.live
     with EngineProcess() as process:
         process.send(Start(EngineConfig(model=tiny_model, num_blocks=40, min_decode_seconds=0.2)))
         process.send(Submit(1, tuple(range(40)), "a", SamplingParams(max_tokens=1)))
         process.send(Submit(2, tuple(range(41)), "a", SamplingParams(max_tokens=400, ignore_eos=True)))
-        fold_until(process, view, lambda: 2 in view.prompts and view.prompts[2].output_ids)
+        fold_until(process, ours, lambda: 2 in view.prompts and view.prompts[2].output_ids)
         assert view.prompts[2].cached_tokens == 32
 
         subscriber = Subscriber(process.endpoint)
-        fold_until(subscriber, late, lambda: late.info)
+        fold_until(subscriber, theirs, lambda: late.info)
         assert late.prompts[2].status == "decoding"
         process.send(Cancel(2))
-        fold_until(subscriber, late, lambda: not late.active)
-        fold_until(process, view, lambda: not view.active)
+        fold_until(subscriber, theirs, lambda: not late.active)
+        fold_until(process, ours, lambda: not view.active)
         subscriber.close()
         assert late.prompts[2].output_ids == view.prompts[2].output_ids
         assert late.pool.free_order() == view.pool.free_order()
 
         process.send(Clear())
-        fold_until(process, view, lambda: not view.pool.idle)
+        fold_until(process, ours, lambda: not view.pool.num_idle)
 
         os.kill(process.pid, signal.SIGKILL)
-        fold_until(process, view, lambda: view.failure)
+        fold_until(process, ours, lambda: view.failure)
         assert "killed" in view.failure
         process.send(Clear())
     assert not Path(process.endpoint.removeprefix("ipc://")).parent.exists()

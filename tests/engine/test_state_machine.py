@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from engine import events as ev
 from engine.config import EngineConfig
-from inspector.live.view import CacheView
+from inspector.live.timeline import Timeline
 from tests.harness import AuditRunner, Harness
 
 # Two token values and short prompts, so that prefixes collide all the time.
@@ -23,14 +23,14 @@ class Watched(Harness):
         for event in batch.events:
             if isinstance(event, ev.BlocksEvicted):
                 assert not any(self.view.pool.blocks[block].holders for block in event.blocks)
-                assert list(event.blocks) == list(self.view.pool.idle)[: len(event.blocks)]
+                assert list(event.blocks) == self.view.pool.eviction_order(0, len(event.blocks))
             one = ev.Batch(batch.time, batch.step, (event,))
             if isinstance(event, ev.Snapshot):
-                self.late = CacheView()
+                self.late = Timeline()
             else:
                 super().receive(one)
             if self.late:
-                self.late.apply(one)
+                self.late.add(one)
 
 
 def machine(tokenizer, seen):
@@ -75,12 +75,12 @@ def machine(tokenizer, seen):
             self.h.engine.flush()
             pool = self.h.engine.pool
             owners = {s.id: s.table.blocks for s in self.h.engine._scheduler.running}
-            for view in filter(None, (self.h.view, self.h.late)):
+            for view in filter(None, (self.h.view, self.h.late and self.h.late.live)):
                 blocks = list(enumerate(view.pool.blocks))
                 assert {n: len(b.holders) for n, b in blocks if b.holders} == pool.refcounts()
                 assert {n: b.content.key for n, b in blocks if b.content} == pool.keys()
                 assert {(r, n) for n, b in blocks for r in b.holders} == {(r, n) for r in owners for n in owners[r]}
-                assert {request: view.prompts[request].table for request in owners} == owners
+                assert {request: list(view.prompts[request].table) for request in owners} == owners
                 assert view.pool.free_order() == pool.free_order()
                 assert view.pool.evictions == pool.evictions
 

@@ -24,7 +24,8 @@ def test_ids_equal_autotokenizers(text, tokenizer, reference_tokenizer):
 @pytest.mark.parametrize("block_size", [1, 2, 3, 16])
 def test_block_texts_join_to_the_prompt_even_where_an_edge_cuts_a_character(block_size, tokenizer):
     text = "".join(TEXTS) + " a real \ufffd"
-    texts = tokenizer.block_texts(tokenizer.encode(text, add_special_tokens=False), block_size)
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    texts = [tokenizer.decode_span(ids, at, at + block_size) for at in range(0, len(ids), block_size)]
     assert "".join(texts) == text
 
 

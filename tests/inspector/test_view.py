@@ -1,26 +1,39 @@
-"""What the view concludes from events."""
+"""What is concluded from events: each prompt's cause, and the view at any moment of the history."""
+
+import random
 
 import pytest
 
+from engine import events as ev
 from engine.config import EngineConfig
-from inspector.live.leading_miss import LeadingMiss
+from inspector.live import timeline as history
+from inspector.live.prefix_tree import build
+from inspector.live.search import cause_label
+from inspector.live.series import Series
+from inspector.live.session import Session
+from inspector.live.timeline import Timeline
+from inspector.logs.encoder import Encoder, TextOptions
 from tests.harness import AuditRunner, Harness
+
+
+def listening(tokenizer, **config):
+    config = EngineConfig(**{"block_size": 8, "num_blocks": 32, "max_batch_tokens": 4, **config})
+    runner = AuditRunner(config)
+    harness = Harness(config, runner, tokenizer, Session("", list, Encoder(TextOptions()), decodes=False).timeline)
+    harness.runner = runner
+    return harness
 
 
 @pytest.fixture
 def h(tokenizer):
-    config = EngineConfig(block_size=8, num_blocks=32, max_batch_tokens=4)
-    runner = AuditRunner(config)
-    harness = Harness(config, runner, tokenizer)
-    harness.runner = runner
-    return harness
+    return listening(tokenizer)
 
 
 def test_a_block_that_was_never_stored_is_not_called_evicted(h):
     cancelled = h.submit(range(100, 120))
     h.engine.step()
     h.engine.cancel(cancelled.id)
-    assert h.run(range(100, 120)).leading_miss == LeadingMiss()
+    assert cause_label(h.run(range(100, 120))) == "absent"
 
 
 def test_a_block_that_a_failed_step_took_back_is_not_called_evicted(h):
@@ -28,17 +41,101 @@ def test_a_block_that_a_failed_step_took_back_is_not_called_evicted(h):
     h.engine.step()
     h.runner.fail_next = True
     h.drain()
-    assert h.run(range(100, 120)).leading_miss == LeadingMiss()
+    assert cause_label(h.run(range(100, 120))) == "absent"
+
+
+def test_an_eviction_behind_a_hit_is_a_cause_too(h):
+    h.run(range(1000, 1161))
+    h.run(range(2000, 2161))
+    [reason] = h.run(range(1000, 1161)).case.reasons
+    assert (reason.kind, reason.tokens, reason.departure.request) == (
+        "eviction",
+        160 - h.view.prompts[3].cached_tokens,
+        2,
+    )
+    assert h.view.prompts[3].cached_tokens > 0
+
+
+def test_a_value_at_the_front_is_found_from_ids_alone(h):
+    assert [cause_label(h.run([at, *range(100, 200)])) for at in (1, 2)] == ["cold", "number"]
 
 
 def test_one_matched_block_of_many_does_not_make_a_hits_first_token_time(h):
     for tokens in (range(100, 140), [*range(100, 108), *range(200, 240)], range(100, 141)):
         h.run(tokens)
-    assert (len(h.view.miss_times), len(h.view.hit_times)) == (2, 1)
+    assert [hit for _, hit in Series.of(h.view, 10).first_tokens] == [False, False, True]
 
 
-def test_history_is_bounded_and_totals_are_not(h, monkeypatch):
-    monkeypatch.setattr("inspector.live.view.HISTORY", 3)
-    for _ in range(10):
-        h.run([5, 6])
-    assert (list(h.view.prompts), h.view.num_prompts, h.view.prompt_tokens) == ([7, 8, 9, 10], 10, 20)
+def test_prompts_are_bounded_and_totals_are_not(h, monkeypatch):
+    for module in ("view", "casebook"):
+        monkeypatch.setattr(f"inspector.live.{module}.KEPT_PROMPTS", 3)
+    for at in range(10):
+        h.run([5, at])
+    assert (list(h.view.prompts), h.view.num_prompts, h.view.prompt_tokens) == ([8, 9, 10], 10, 20)
+    assert h.run([5, 0]).case.earlier.index > 6
+
+
+def random_events(tokenizer, seed):
+    rng = random.Random(seed)
+    h = listening(tokenizer, block_size=2, num_blocks=rng.randint(6, 14), max_batch_tokens=8, max_running=3)
+    for _ in range(80):
+        h.submit(
+            rng.choices([100, 100, 101], k=rng.randint(1, 9)), rng.choice([None, "a"]), max_tokens=rng.randint(1, 6)
+        )
+        for _ in range(rng.randint(0, 5)):
+            h.engine.step()
+        match rng.randrange(25):
+            case 0:
+                h.engine.pool.clear()
+            case 1:
+                h.engine.publish_snapshot()
+            case 2:
+                h.runner.fail_next = True
+            case 3:
+                h.engine.cancel(h.last_id)
+    h.drain()
+    return h.events
+
+
+def state(view):
+    pool = view.pool
+    totals = {name: value for name, value in vars(view).items() if name not in ("pool", "prompts", "active", "_undo")}
+    order = (pool.free_order(), pool.eviction_order(), pool.evictions)
+    return (list(pool.blocks), bytes(pool.states), order, list(view.prompts.items()), list(view.active), totals)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_rewinding_to_any_step_equals_folding_the_events_up_to_it(tokenizer, seed, monkeypatch):
+    monkeypatch.setattr(history, "_STRIDE", 150)
+    monkeypatch.setattr("inspector.live.view.KEPT_PROMPTS", 12)
+    events, rng = random_events(tokenizer, seed), random.Random(seed)
+    timeline, past = Timeline(bound=2000), None
+    folded = [state(timeline.live)]
+    for number, event in enumerate(events):
+        timeline.add(ev.Batch(float(number), number, (event,)))
+        folded.append(state(timeline.live))
+        # While events keep arriving, and from wherever the last visit left the view.
+        position = rng.randint(timeline.start, timeline.end)
+        past = timeline.at(position, past if number % 7 else None)
+        assert state(past) == folded[position]
+    assert 0 < timeline.start < timeline.end - 300
+    for position in range(timeline.end, timeline.start - 1, -1):
+        past = timeline.at(position, past)
+        assert state(past) == folded[position]
+    assert (timeline.at(0).position, state(timeline.live)) == (timeline.start, folded[-1])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_tree_holds_each_cached_key_once_under_its_parent(tokenizer, seed):
+    timeline = Timeline()
+    for event in random_events(tokenizer, seed):
+        timeline.add(ev.Batch(0.0, 0, (event,)))
+        steps = build(timeline.live.pool.blocks)
+        with pytest.raises(StopIteration) as done:
+            [next(steps) for _ in range(99)]
+        nodes = done.value.value.by_key.values()
+        keys = sorted(content.key for node in nodes for content in node.contents)
+        assert keys == sorted({block.content.key for block in timeline.live.pool.blocks if block.content})
+        for node in filter(lambda node: node.blocks, nodes):
+            assert len(node.children) != 1
+            assert all(child.contents[0].parent == node.contents[-1].key for child in node.children)

@@ -63,7 +63,8 @@ def detect(difference: Difference) -> Cause:
         return Cause(
             "content_moved", where, "Fixed text follows changing text", advice, evidence, put_last, notes, anchors
         )
-    name = next((name for pattern, name in _NAMES if all(pattern.search(e.changed) for e in evidence)), "A value")
+    values = [excerpt.changed for excerpt in evidence if excerpt.changed]
+    name = next((name for pattern, name in _NAMES if values and all(map(pattern.search, values))), "A value")
     end = "the prompt" if new.slot.role == RAW else "the last message"
     title, advice = f"{name} changes before stable text", f"Move the varying text to the end of {end}, or leave it out."
     return Cause("volatile_value", where, title, advice, evidence, move_to_end, notes, anchors)

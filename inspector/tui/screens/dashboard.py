@@ -1,177 +1,323 @@
-"""The panels, and the keys that act on them."""
+"""The panels, the loop that feeds them, and the keys that act on them."""
 
+import asyncio
+import gc
+import time
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
-from textual.widgets import Footer, Static
+from textual.widgets import Static
 
+from engine.errors import UserError
+from inspector.live.search import ORDERS
+from inspector.live.sender import Sender
 from inspector.live.session import Session
 from inspector.logs.request import Request
+from inspector.tui.keys import KEYS
+from inspector.tui.outbox import Outbox
 from inspector.tui.screens.editor import Editor
+from inspector.tui.screens.export import Export
 from inspector.tui.screens.help import Help
-from inspector.tui.state import Board
+from inspector.tui.state import Board, Mode
 from inspector.tui.widgets.block_map import BlockMap
 from inspector.tui.widgets.composer import Composer
 from inspector.tui.widgets.detail import Detail
 from inspector.tui.widgets.eviction_order import EvictionOrder
+from inspector.tui.widgets.findings import Findings
 from inspector.tui.widgets.header import Header
+from inspector.tui.widgets.hints import Hints
 from inspector.tui.widgets.journal import Journal
 from inspector.tui.widgets.panel import Panel
+from inspector.tui.widgets.plots import Plots
+from inspector.tui.widgets.prefix_tree import PrefixTree
 from inspector.tui.widgets.prompts import Prompts
+from inspector.tui.widgets.scrubber import Scrubber
+from inspector.tui.widgets.search_line import SearchLine
 from inspector.wording import visible
 
-# Events are folded and drawn this often, so a burst costs one repaint.
-_TICK_SECONDS = 0.1
+# Work is done in slices this long, so that a key never waits for more than one.
+_SLICE_SECONDS = 0.003
+_IDLE_SECONDS = 0.05
+_KEY_SECONDS = 0.05
+# Events are drawn this often, so a burst costs one repaint; and less often while they come faster than a person reads.
+_DRAW_SECONDS = 0.1
+_FLOODED_DRAW_SECONDS = 0.4
+_FLOOD = 100
+_SCRUB_STEPS = 40
 
 
 class Dashboard(Screen[None]):
     AUTO_FOCUS = "#prompts"
     ALLOW_SELECT = False
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("i", "type", "type"),
-        Binding("e", "edit", "edit"),
-        Binding("r", "resend", "resend"),
-        Binding("m", "misses_only", "misses only"),
-        Binding("c", "clear", "clear"),
-        Binding("space", "pause", "pause"),
-        Binding("question_mark", "help", "help"),
-        Binding("q", "app.quit", "quit"),
-        Binding("x", "cancel", show=False),
-        Binding("f", "follow", show=False),
-        Binding("escape", "back", show=False),
-    ]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding(key.keys, key.action, show=False) for key in KEYS]
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, sender: Sender | None) -> None:
         super().__init__()
         self.session = session
-        self.board = Board(session, self.sync)
-        self._header = Header(self.board)
+        self.board = board = Board(session, sender, self.sync)
+        self._outbox = Outbox(board)
+        self.hints = Hints(board)
+        self._lines = (Header(board), Scrubber(board), self.hints)
         self._failure = Static(id="failure", markup=False)
-        self._prompts = Prompts(self.board, "prompts")
-        self._left = (self._prompts, Detail(self.board, "detail"))
-        self._right = (
-            BlockMap(self.board, "blocks"),
-            EvictionOrder(self.board, "lru"),
-            Journal(self.board, "events"),
-        )
-        self._announced = False
+        self._composer, self._search = Composer(board, self._outbox), SearchLine(board)
+        self._main: dict[Mode, Panel] = {
+            "cache": Prompts(board, "prompts"),
+            "tree": PrefixTree(board, "tree"),
+            "findings": Findings(board, "findings"),
+        }
+        self._plots, self._detail = Plots(board, "plots"), Detail(board, "detail")
+        self._map, self._lru = BlockMap(board, "blocks"), EvictionOrder(board, "lru")
+        self._right = Vertical(self._map, self._lru, Journal(board, "events"), id="right")
+        self._panels: list[Panel] = []
+        # The position and the time of the last redraw, and whether a task has ended since.
+        self._drawn, self._drawn_at, self._stale = 0, 0.0, False
+        self._yield_until = 0.0
 
     def compose(self) -> ComposeResult:
-        yield self._header
+        header, scrubber, hints = self._lines
+        yield header
         yield self._failure
-        yield Horizontal(Vertical(*self._left, id="left"), Vertical(*self._right, id="right"), id="panels")
-        yield Composer()
-        yield Footer(show_command_palette=False)
+        yield Horizontal(Vertical(self._plots, *self._main.values(), self._detail, id="left"), self._right, id="panels")
+        yield from (scrubber, self._composer, self._search, hints)
 
     def on_mount(self) -> None:
+        self._panels = list(self.query(Panel))
+        self.set_class(self.board.sender is None, "-listening")
         self.sync()
-        self.set_interval(_TICK_SECONDS, self.tick)
+        self.run_worker(self._run())
         self.set_interval(1, self._age)
+        self.app.theme_changed_signal.subscribe(self, lambda _: self.sync())
 
     def on_resize(self) -> None:
         # The map takes its height from the screen's, even where its own size has not changed.
         self.call_after_refresh(self.sync)
 
-    def tick(self) -> None:
-        if self.session.tick():
-            self.sync()
+    def on_descendant_focus(self) -> None:
+        self.hints.sync()
+
+    def key_arrived(self) -> None:
+        """A key passes through many turns of the event loop before its repaint. Events wait, so as not to take them."""
+        self.hints.say()
+        # Keys that never stop, as when one is held down, must not starve the events.
+        if (now := time.monotonic()) > self._yield_until + _KEY_SECONDS / 2:
+            self._yield_until = now + _KEY_SECONDS
+
+    async def _run(self) -> None:
+        while True:
+            if time.monotonic() < self._yield_until:
+                await asyncio.sleep(0.005)
+                continue
+            if busy := self.work():
+                # Folding frees as much as it makes, so Python would let the young pile up for one long collection.
+                gc.collect(0)
+            flooded = self.session.timeline.end - self._drawn > _FLOOD
+            if time.monotonic() - self._drawn_at >= (_FLOODED_DRAW_SECONDS if flooded else _DRAW_SECONDS):
+                self.draw()
+            await asyncio.sleep(0.0005 if busy else _IDLE_SECONDS)
+
+    def work(self) -> bool:
+        """One slice of folding, sending and background tasks. Returns whether more is waiting."""
+        session, sender, busy = self.session, self.board.sender, True
+        deadline = time.monotonic() + _SLICE_SECONDS
+        while busy and time.monotonic() < deadline:
+            busy = session.fold() or bool(sender and sender.play())
+        for task in self.board.tasks:
+            self._stale |= task.advance(max(deadline, time.monotonic() + _SLICE_SECONDS / 2))
+        return busy or self.board.tree.busy or self.board.searching.busy
+
+    def draw(self) -> None:
         for warning in self.session.take_warnings():
             self.notify(visible(warning), severity="warning", timeout=8, markup=False)
+        arrived = self.session.timeline.end != self._drawn
+        if self._stale or arrived:
+            self._composer.look_ahead()
+            self.sync(panels=self._stale or not self.board.past)
 
-    def sync(self) -> None:
-        view = self.session.view
-        self.board.update()
-        self._header.sync()
-        panels: tuple[Panel, ...] = (*self._left, *self._right)
-        for panel in panels:
-            panel.sync()
-        if view.failure and not self._failure.display:
-            self._failure.update(visible(view.failure))
+    def sync(self, *, panels: bool = True) -> None:
+        board, live = self.board, self.session.timeline.live
+        self._drawn, self._drawn_at, self._stale = live.position, time.monotonic(), False
+        if panels:
+            board.update()
+            self._arrange()
+            for panel in self._panels:
+                if panel.display and panel.parent and panel.parent.display:
+                    panel.sync()
+        for line in self._lines:
+            line.sync()
+        if live.failure and not self._failure.display:
+            self._failure.update(f"{visible(live.failure)} You can still step back with ←; q quits.")
             self._failure.display = True
-        if self.session.player.finished and not view.active and not self._announced and self.session.ready:
-            self._announced = True
-            self.query_one(Composer).field.placeholder = "all played: press i to type, or e to edit a prompt"
+
+    def _arrange(self) -> None:
+        mode = self.board.mode
+        shown = {panel: name == mode for name, panel in self._main.items()}
+        right = mode == "cache" or (mode == "tree" and self.size.width >= 120)
+        for widget, display in (*shown.items(), (self._plots, mode == "findings"), (self._right, right)):
+            if widget.display != display:
+                widget.display = display
+                if widget is self.focused:
+                    self.set_focus(self._main[mode])
 
     def _age(self) -> None:
         """Idle times grow without any event."""
-        self._right[1].refresh()
-        if self.board.block is not None:
-            self._left[1].sync()
+        if not self.board.past and self.board.mode == "cache" and time.monotonic() - self._drawn_at > 0.5:
+            self._lru.sync()
+            if self.board.block is not None:
+                self._detail.sync()
 
-    def _engine_listens(self) -> bool:
-        if not self.session.ready:
-            why = (
-                "The engine has stopped. Press q to quit."
-                if self.session.view.failure
-                else "The model is still loading."
-            )
-            self.notify(why, severity="warning")
-        return self.session.ready
-
-    def _selected_request(self) -> Request | None:
-        if not self._engine_listens():
-            return None
-        request = None if self.board.prompt_id is None else self.session.requests.get(self.board.prompt_id)
-        if request is None:
-            self.notify("Select a prompt first.", severity="warning")
-        return request
+    @contextmanager
+    def _telling(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.hints.say(str(error), refusal=True)
 
     def _send(self, request: Request | None) -> None:
-        if request and self._engine_listens():
-            # Stay on the user's own prompt, where following would move on to the log's next.
-            self.board.misses_only = False
-            self.board.select_prompt(self.session.send(request))
+        with self._telling():
+            if request:
+                self._outbox.send(request)
+                self._open("cache")
+
+    def _open(self, mode: Mode) -> None:
+        self.board.show(mode)
+        self.set_focus(self._main[mode])
 
     def on_composer_sent(self, message: Composer.Sent) -> None:
-        if self._engine_listens():
-            request = self.session.typed(message.text, message.salt)
-            self.query_one(Composer).field.clear()
-            self.set_focus(self._prompts)
+        with self._telling():
+            request = self._outbox.typed(message.text, message.salt)
+            self._composer.field.clear()
+            self._open("cache")
             if message.needs_editor:
-                self.app.push_screen(Editor("New prompt", request), self._send)
+                self.app.push_screen(Editor("New prompt", request, self._outbox), self._send)
             else:
                 self._send(request)
 
     def action_type(self) -> None:
-        self.query_one(Composer).field.focus()
+        with self._telling():
+            if self.board.sender or self._outbox.sender:
+                self._search.close()
+                self._composer.field.focus()
 
     def action_edit(self) -> None:
-        if (request := self._selected_request()) and self.board.prompt_id is not None:
-            self.app.push_screen(Editor(f"Edit prompt {self.board.prompt_id}", request), self._send)
+        with self._telling():
+            editor = Editor(f"Edit prompt {self.board.prompt_id}", self._outbox.selected(to_edit=True), self._outbox)
+            self.app.push_screen(editor, self._send)
 
     def action_resend(self) -> None:
-        self._send(self._selected_request())
+        with self._telling():
+            self._send(self._outbox.selected())
+
+    def action_repair(self) -> None:
+        with self._telling():
+            self.hints.say(self._outbox.repair())
+            self._open("cache")
 
     def action_cancel(self) -> None:
-        if (prompt := self.board.prompt) and prompt.active:
-            self.session.cancel(prompt.id)
-        else:
-            self.notify("The selected prompt is not running.", severity="warning")
+        with self._telling():
+            self._outbox.cancel()
 
     def action_clear(self) -> None:
-        if self._engine_listens():
-            self.session.clear()
+        with self._telling():
+            self._outbox.sender.backend.clear()
+
+    def action_hold(self) -> None:
+        with self._telling():
+            self._outbox.sender.player.held ^= True
+            self.sync()
 
     def action_pause(self) -> None:
-        self.session.player.paused ^= True
-        self.sync()
+        if self.board.past:
+            self.board.past = None
+            self.sync()
+        else:
+            self.board.travel(self.session.timeline.end)
+
+    def action_step(self, by: int) -> None:
+        self._step_to(self.session.timeline.step(self.board.view.position, by))
+
+    def action_step_request(self, by: int) -> None:
+        self._step_to(self.session.timeline.step_request(self.board.view.position, by))
+
+    def action_scrub(self, by: int) -> None:
+        timeline = self.session.timeline
+        self.action_step(by * max(len(timeline.listed) // _SCRUB_STEPS, 1))
+
+    def _step_to(self, position: int) -> None:
+        # The selection goes with the events, unless it is a block whose life is being followed.
+        self.board.following = True
+        self.board.travel(position)
+
+    def action_to_eviction(self) -> None:
+        with self._telling():
+            self.hints.say(self.board.to_eviction())
+
+    def action_follow(self) -> None:
+        self.board.follow()
+
+    def action_show(self, mode: Mode) -> None:
+        self._open("cache" if self.board.mode == mode else mode)
 
     def action_misses_only(self) -> None:
         self.board.misses_only ^= True
         if (prompt := self.board.prompt) and self.board.misses_only and not prompt.leading_miss:
             self.board.following = True
-        self.sync()
+        self._open("cache")
 
-    def action_follow(self) -> None:
-        self.board.follow()
+    def action_search(self) -> None:
+        self._open("tree" if self.board.mode == "tree" else "cache")
+        self._search.open()
+
+    def action_filter(self, word: str) -> None:
+        """In place of the query's filter of that name."""
+        self.board.find(self.board.query.with_filter(word))
+        self._open("cache")
+
+    def action_next_block(self, by: int) -> None:
+        board = self.board
+        if not (found := board.search.blocks if board.search else []):
+            self.hints.say("No block matches." if board.search else "Press / to search first.", refusal=True)
+            return
+        at = -1 if board.block is None else board.block
+        board.select_block(found[(bisect_right(found, at) if by > 0 else bisect_left(found, at) - 1) % len(found)])
+
+    def action_sort(self, order: str = "") -> None:
+        names = list(ORDERS)
+        self.board.order = order or names[(names.index(self.board.order) + 1) % len(names)]
+        self._open("cache")
+        if self.board.listed and ORDERS[self.board.order]:
+            self.board.select_prompt(self.board.listed[0].id)
+
+    def action_zoom(self, by: int) -> None:
+        self._map.zoom(by)
+
+    def action_export(self) -> None:
+        if self.board.listed:
+            self.app.push_screen(Export(list(self.board.listed)), lambda done: self.hints.say(done or ""))
+        else:
+            self.hints.say("No prompt is listed, so there is nothing to export.", refusal=True)
 
     def action_back(self) -> None:
-        self.board.block = None
-        self._prompts.focus()
-        self.sync()
+        """One thing at a time: the line being typed in, the selected block, the view, the search."""
+        board, mode = self.board, self.board.mode
+        if self._search.has_focus_within:
+            board.find("")
+        elif board.block is None and self.focused is self._main[mode]:
+            if mode == "cache":
+                board.misses_only = False
+                board.find("")
+            mode = "cache"
+        self._search.close()
+        self._open(mode)
+
+    def action_leave_search(self) -> None:
+        self._search.close()
+        self.set_focus(self._main[self.board.mode])
 
     def action_help(self) -> None:
-        self.app.push_screen(Help())
+        self.app.push_screen(Help(sends=self.board.sender is not None))

@@ -2,31 +2,32 @@
 
 from typing import ClassVar
 
+from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import VerticalScroll
+from textual.containers import Horizontal, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Static
 
-_HELP = """\
-[b]Keys[/]
-[$primary]i[/]      type a prompt; tab: tenant   [$primary]tab[/]    next panel
-[$primary]e[/]      edit the prompt and resend   [$primary]↑ ↓[/]    select; or click
-[$primary]r[/]      resend it as it is           [$primary]← →[/]    move in the block map
-[$primary]x[/]      cancel it                    [$primary]f[/]      follow the newest prompt
-[$primary]m[/]      leading-block misses only    [$primary]esc[/]    back to the prompts
-[$primary]c[/]      clear the cache              [$primary]?[/]      this help
-[$primary]space[/]  pause or resume the log      [$primary]q[/]      quit
+from inspector.tui.keys import KEYS
+from inspector.tui.palette import palette_of
 
+_COLUMNS = (("Time", "Send"), ("Look", "More"))
+_LEGEND = """\
 [b]Prompts[/]
 [$success]█[/] matched: prefill skipped   [$warning]▒[/] computed   ░ partial: not cached
-[b $error]![/] leading block missed: its first block was [$error]unseen[/] so far, was
-  [$error]evicted[/] or [$error]cleared[/], or had been sent by another [$error]tenant[/]
+[b $error]![/] its leading block missed. The word after it is the cause; [i]cold[/] is none
 
 [b]Blocks[/]
 [$warning]1[/] [b $success]2[/] [b $success]3[/] refcount: the requests that hold it, which bars eviction
-[$primary]▪[/] cached, held by none   [$primary]■[/] the selected prompt's   · free
+[$primary]▪[/] cached, held by none   [$primary]■[/] the selection's   [$accent]?[/] found   · free
+Zoomed out: [$primary]░[/] cached, never hit   [$success]▒▓█[/] more and more were hit   [$warning]#[/] in use
 
+[b]Search[/]
+Words, and filters: [$primary]refund tenant:acme cause:clock state:running[/]
+
+Tab moves between panels, and ↑ ↓ or a click selects. In the block map
+← → move too, so step with , and . there. Selecting an event goes to it.
 Hit rate is cached prompt tokens over all prompt tokens so far.
 First-token times (TTFT) are medians; a hit is half cached or more."""
 
@@ -34,11 +35,27 @@ First-token times (TTFT) are medians; a hit is half cached or more."""
 class Help(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q,enter", "dismiss")]
 
+    def __init__(self, *, sends: bool) -> None:
+        super().__init__()
+        self._keys = [key for key in KEYS if key.help and (sends or not key.sends)]
+
     def compose(self) -> ComposeResult:
         with VerticalScroll(classes="dialog") as dialog:
-            yield Static(_HELP)
+            yield Horizontal(*(Static(self._column(groups)) for groups in _COLUMNS))
+            yield Static(_LEGEND)
             dialog.border_title = "Help"
-            dialog.border_subtitle = "esc closes"
+            dialog.border_subtitle = "↑ ↓ scroll · esc closes"
+
+    def _column(self, groups: tuple[str, ...]) -> Text:
+        text, style = Text(), palette_of(self.app.current_theme).cached
+        for group in groups:
+            if keys := [key for key in self._keys if key.group == group]:
+                text.append(f"{group}\n", "bold")
+                for key in keys:
+                    text.append(f"{key.shown:<6}", style).append(f"{key.help}\n")
+                text.append("\n")
+        text.rstrip()
+        return text
 
     def on_click(self) -> None:
         self.dismiss()

@@ -1,87 +1,136 @@
-"""Every block of the pool, in block order, with its refcount."""
+"""Every block of the pool, in block order, with its refcount; or zoomed out, several blocks to a cell."""
 
+from itertools import groupby
 from typing import ClassVar
 
+from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
 
+from inspector.live.blocks import FREE, HELD, REUSED
+from inspector.tui.palette import Palette
 from inspector.tui.widgets.panel import Panel
+
+_BOLD, _REVERSE, _UNDERLINE = Style(bold=True), Style(reverse=True), Style(underline=True)
+_ZOOM = 4
 
 
 class BlockMap(Panel):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("left,h", "move(-1, 0)", show=False),
-        Binding("right,l", "move(1, 0)", show=False),
-        Binding("up,k", "move(0, -1)", show=False),
-        Binding("down,j", "move(0, 1)", show=False),
-        Binding("home,g", "select(0)", show=False),
-        Binding("end,G", "select(-1)", show=False),
+        Binding("left,h", "walk(-1, 0)"),
+        Binding("right,l", "walk(1, 0)"),
+        Binding("up,k", "walk(0, -1)"),
+        Binding("down,j", "walk(0, 1)"),
+        Binding("home,g", "select(0)"),
+        Binding("end,G", "select(-1)"),
     ]
 
+    # A cell's width, the cells in a row, and the blocks in a cell.
     cell = 2
     columns = 1
-    revealed: int | None = None
+    scale = 1
+    # How many steps closer than the scale at which the whole pool fits.
+    closer = 0
+    revealed: tuple[int | None, int] = (None, 1)
+    # The cells that are lit, that a search found, and that the event on show names.
+    marks: tuple[set[int], set[int], set[int]] = (set(), set(), set())
 
-    def sync(self) -> None:
-        super().sync()
+    def zoom(self, by: int) -> None:
+        if by > 0 or self.scale > 1:
+            self.closer = max(self.closer - by, 0)
+            self.sync()
+
+    def measure(self) -> int:
+        board, count = self.board, len(self.board.view.pool.blocks)
+        tallest = max((self.screen.size.height - 13) * 2 // 5, 3)
+        width = self.line_width
+        # The widest cells with which the whole pool fits in the map's share of the screen.
+        self.cell = next((cell for cell in (3, 2) if -(-count // max(width // cell, 1)) <= tallest), 1)
+        self.columns = max(width // self.cell, 1)
+        # A round number of columns makes a block's number easy to read off.
+        if self.columns > 8 and count <= self.columns // 8 * 8 * tallest:
+            self.columns = self.columns // 8 * 8
+        self.scale = max(-(-count // (self.columns * tallest)) // _ZOOM**self.closer, 1)
+        rows = -(-count // (self.columns * self.scale))
+        self.fit(min(max(rows, 3), tallest))
+        found = board.search.blocks if board.search else []
+        lit, matching, touched = (
+            {block // self.scale for block in blocks} for blocks in (board.lit, found, board.touched)
+        )
+        self.marks = (lit, matching, touched)
+        self.marked = lit | matching | touched | ({board.block // self.scale} if board.block is not None else set())
+        self.pool = board.view.pool
+        if board.search:
+            legend = f"? {len(found):,} found" + "…" * board.searching.busy
+        else:
+            legend = "n held ▪ cached · free" if self.scale == 1 else "# held ░ cached █ hit"
+        self.label(
+            "Blocks (refcount)" if self.scale == 1 else f"Blocks ({self.scale:,} a cell)", legend if count else ""
+        )
+        return rows
+
+    def settle(self) -> None:
         # Scroll to the selected block, or else to the selected prompt's last one, when that changes.
         board = self.board
         target = next(reversed(board.resident.values()), None) if board.block is None else board.block
-        if target is not None and target != self.revealed:
-            self.reveal(target // self.columns)
-        self.revealed = target
+        if target is not None and (target, self.scale) != self.revealed:
+            self.reveal(target // (self.columns * self.scale))
+        self.revealed = (target, self.scale)
 
-    def measure(self) -> int:
-        count = len(self.board.view.pool.blocks)
-        self.border_title = "Blocks (refcount)"
-        self.border_subtitle = "n held ▪ cached · free" if count else ""
-        # The widest cells with which the whole pool fits in the map's share of the screen.
-        tallest = max((self.screen.size.height - 13) * 2 // 5, 3)
-        width = max(self.size.width - 1, 1)
-        for self.cell in (3, 2, 1):
-            self.columns = max(width // self.cell, 1)
-            # A round number of columns makes a block's number easy to read off.
-            if self.columns > 8 and -(-count // (self.columns // 8 * 8)) <= tallest:
-                self.columns = self.columns // 8 * 8
-            if (rows := -(-count // self.columns)) <= tallest:
-                break
-        self.styles.height = min(max(rows, 3), tallest) + 2
-        return rows
+    def placeholder(self) -> Text:
+        return Text("The pool shows here once there is one.", self.palette.muted)
 
-    def row(self, index: int) -> Text:
-        text = Text()
-        start = index * self.columns
-        for number in range(start, min(start + self.columns, len(self.board.view.pool.blocks))):
-            glyph, style = self._look(number)
-            text.append(glyph.rjust(min(self.cell, 2)).ljust(self.cell), style)
-        return text
+    def row(self, index: int) -> list[Segment]:
+        first, cells, palette = index * self.columns, -(-len(self.board.view.pool.blocks) // self.scale), self.palette
+        look, shape = self._block if self.scale == 1 else self._stretch, ("{}", " {}", " {} ")[self.cell - 1].format
+        looks = [
+            self._marked(cell, *look(cell, palette)) if cell in self.marked else look(cell, palette)
+            for cell in range(first, min(first + self.columns, cells))
+        ]
+        runs = (list(run) for _, run in groupby(looks, key=lambda look: id(look[1])))
+        return [Segment("".join([shape(glyph) for glyph, _ in run]), run[0][1]) for run in runs]
 
-    def _look(self, number: int) -> tuple[str, Style]:
-        palette, block, lit = self.palette, self.board.view.pool.blocks[number], number in self.board.lit
+    def _marked(self, cell: int, glyph: str, style: Style) -> tuple[str, Style]:
+        (lit, found, touched), board, palette = self.marks, self.board, self.palette
+        if cell in touched and glyph == "·":
+            glyph, style = "×", palette.miss
+        elif cell in found:
+            glyph, style = "?", palette.accent + _BOLD
+        elif cell in lit and not glyph.isdigit():
+            glyph = "■"
+        if board.block is not None and cell == board.block // self.scale:
+            return glyph, style + _REVERSE
+        if cell in lit:
+            style += palette.lit + _UNDERLINE if glyph.isdigit() else palette.lit
+        return glyph, style
+
+    def _block(self, number: int, palette: Palette) -> tuple[str, Style]:
+        block = self.pool.blocks[number]
         if refcount := len(block.holders):
-            glyph = str(refcount) if refcount < 10 else "+"
-            style = (palette.hit if refcount > 1 else palette.computed) + Style(bold=refcount > 1, underline=lit)
-        elif block.content:
-            glyph, style = "■" if lit else "▪", palette.cached
-        else:
-            glyph, style = "·", palette.faint
-        if number == self.board.block:
-            return glyph, style + Style(reverse=True)
-        return glyph, style + palette.lit if lit else style
+            return str(refcount) if refcount < 10 else "+", palette.hit + _BOLD if refcount > 1 else palette.computed
+        return ("▪", palette.cached) if block.content else ("·", palette.faint)
 
-    def action_move(self, across: int, down: int) -> None:
+    def _stretch(self, cell: int, palette: Palette) -> tuple[str, Style]:
+        states = self.pool.states[cell * self.scale : (cell + 1) * self.scale]
+        if HELD in states:
+            return "#", palette.computed
+        if reused := states.count(REUSED):
+            return "▒▓█"[min(3 * reused // len(states), 2)], palette.hit
+        return ("·", palette.faint) if states.count(FREE) == len(states) else ("░", palette.cached)
+
+    def action_walk(self, across: int, down: int) -> None:
         block = self.board.block
-        target = self.board.resident.get(0, 0) if block is None else block + across + down * self.columns
-        self._select(target)
+        moved = (across + down * self.columns) * self.scale
+        self._select(self.board.resident.get(0, 0) if block is None else block + moved)
 
     def action_select(self, block: int) -> None:
         self._select(block % max(len(self.board.view.pool.blocks), 1))
 
     def on_click(self, event: events.Click) -> None:
         if (at := self.row_at(event)) and at[1] // self.cell < self.columns:
-            self._select(at[0] * self.columns + at[1] // self.cell)
+            self._select((at[0] * self.columns + at[1] // self.cell) * self.scale)
 
     def _select(self, block: int) -> None:
         if 0 <= block < len(self.board.view.pool.blocks):

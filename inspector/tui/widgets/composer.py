@@ -1,25 +1,22 @@
 """The line where a prompt is typed."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
-from textual import events
+from textual import events, on
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.message import Message
-from textual.widgets import Input, Label
+from textual.widgets import Input, Label, Static
 
+from inspector.live.preview import Preview
+from inspector.tui.bars import preview_text
+from inspector.tui.outbox import Outbox
+from inspector.tui.palette import palette_of
+from inspector.tui.state import Board
 from inspector.wording import PUBLIC, salt_of
 
 
 class _Line(Input):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "submit", "send"),
-        Binding("tab", "app.focus_next", "tenant"),
-        Binding("escape", "screen.back", "back"),
-    ]
-
     def _on_paste(self, event: events.Paste) -> None:
         # An Input would keep the first line and drop the rest.
         lines = event.text.replace("\r\n", "\n").replace("\r", "\n")
@@ -36,18 +33,48 @@ class Composer(Horizontal):
         salt: str | None
         needs_editor: bool
 
+    def __init__(self, board: Board, outbox: Outbox) -> None:
+        super().__init__()
+        self._board, self._outbox = board, outbox
+        self._preview = Static(id="preview", markup=False)
+
     def compose(self) -> ComposeResult:
-        yield Label(">", id="chevron")
+        yield Label(">", classes="chevron")
         yield _Line(placeholder="type a prompt (press i)", id="text", compact=True, select_on_focus=False)
+        yield self._preview
         yield Label("tenant")
         yield Input(placeholder=PUBLIC, id="tenant", compact=True)
+
+    def look_ahead(self) -> None:
+        """Show the blocks that the prompt being typed would match."""
+        board, text = self._board, self.field.value if self.has_focus_within else ""
+        preview: Preview | str = ""
+        if text.strip() and board.session.ready and board.session.decodes:
+            preview = self._outbox.preview(self._outbox.typed(text, self._salt))
+        if preview or self._preview.display:
+            board.preview = preview if isinstance(preview, Preview) else None
+            self._preview.display = bool(preview)
+            self._preview.update(preview_text(preview, palette_of(self.app.current_theme), 8))
+
+    @on(Input.Changed)
+    @on(Input.Blurred)
+    @on(events.DescendantFocus)
+    def _typed(self) -> None:
+        before = self._board.preview
+        self.look_ahead()
+        if before != self._board.preview:
+            self._board.changed()
+
+    @property
+    def _salt(self) -> str | None:
+        return salt_of(self.query_one("#tenant", Input).value)
 
     @property
     def field(self) -> Input:
         return self.query_one("#text", Input)
 
     def submit(self, text: str, *, needs_editor: bool = False) -> None:
-        self.post_message(self.Sent(text, salt_of(self.query_one("#tenant", Input).value), needs_editor))
+        self.post_message(self.Sent(text, self._salt, needs_editor))
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
         event.stop()

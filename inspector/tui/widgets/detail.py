@@ -1,172 +1,147 @@
-"""The selected prompt, cut at block edges, with its reply; or the selected block."""
+"""What is selected: a prompt, cut at its block edges; a block; a run of blocks; or a finding."""
 
-import time
+from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable
 from itertools import accumulate
 
-from rich.cells import cell_len
 from rich.style import Style
 from rich.text import Text
 from textual import events
 
-from inspector.live.leading_miss import miss_sentence
+from engine.cache.keys import blocks_for
 from inspector.live.prompts import PromptView
-from inspector.logs.request import TYPED
+from inspector.tui.cells import wrap, wrap_plain
+from inspector.tui.facts.blocks import block_facts, run_facts
+from inspector.tui.facts.finding import finding_facts
+from inspector.tui.facts.layout import Fact
+from inspector.tui.facts.prompt import prompt_facts
+from inspector.tui.state import Board
 from inspector.tui.widgets.panel import Panel
-from inspector.wording import count, duration, milliseconds, tenant_name, visible
+from inspector.wording import visible
 
-# Cutting a longer prompt into lines would stall the screen.
-_SHOWN_TOKENS = 32_768
-_STATUS = {
-    "queued": "Waiting for blocks, or for its turn.",
-    "preempted": "Preempted: it gave up its blocks, and resumes when there is room.",
-    "cancelled": "Cancelled.",
-    "lost": "The engine's events stopped before it ended.",
+_PLACEHOLDERS = {
+    "cache": "The selected prompt shows here: why it missed, its text cut at block edges, and its reply.",
+    "tree": "Select a run with ↓ or a click, to see its text, its blocks and where it forks.",
+    "findings": "The selected finding shows here, with its evidence and its fix.",
 }
 
 
 class Detail(Panel):
-    # What is on show, to go back to the top when it changes.
-    subject: tuple[int | None, int | None] = (None, None)
-    heading: Sequence[Text] = ()
-    # Each block's text in lines, and the row after each block. Cut once for each prompt and width.
-    cut_for: tuple[int, int] | None = None
-    blocks: Sequence[list[str]] = ()
-    ends: Sequence[int] = ()
+    def __init__(self, board: Board, id: str) -> None:
+        super().__init__(board, id)
+        # What is on show, to go back to the top when it changes.
+        self._subject: Hashable = None
+        self._heading: list[Text] = []
+        self._prompt: PromptView | None = None
+        # A long prompt would take seconds to cut whole, so a block counts as one line until it is scrolled to.
+        self._cut_for: Hashable = None
+        self._ids = array("I")
+        self._lines: dict[int, list[str]] = {}
+        self._heights: list[int] = []
+        self._ends: list[int] = []
 
     def measure(self) -> int:
-        board, prompt = self.board, self.board.prompt
-        subject = (None, board.block) if board.block is not None else (board.prompt_id, None)
-        if subject != self.subject:
-            self.subject = subject
-            self.scroll_to(y=0, animate=False, immediate=True, force=True)
-        self.border_subtitle = ""
+        board, palette, self._prompt = self.board, self.palette, None
+        facts: Iterable[Fact] = ()
         if board.block is not None:
-            self.border_title, self.border_subtitle = f"Block b{board.block}", "esc returns"
-            return self._set_heading(self._block_facts(board.block))
-        if prompt is None:
-            self.border_title = "Prompt"
-            return 0
-        self.border_title = f"Prompt {prompt.id}" + (": leading block missed" if prompt.leading_miss else "")
-        self.border_subtitle = "█ matched ▒ computed ░ partial"
-        self._cut(prompt)
-        return self._set_heading(self._prompt_facts(prompt)) + (self.ends[-1] if self.ends else 0)
+            self._show(board.block, f"Block b{board.block}", "esc returns")
+            facts = block_facts(board, board.block, palette)
+        elif board.mode == "tree":
+            self._show(board.run_key, "Run of blocks" if not board.node or board.node.blocks else "Partition")
+            facts = run_facts(board, board.node, palette) if board.node else ()
+        elif board.mode == "findings":
+            self._show(
+                board.finding and board.finding.cause.title, board.finding.cause.title if board.finding else "Finding"
+            )
+            facts = finding_facts(board.finding, board.ranking.result, palette) if board.finding else ()
+        elif prompt := board.prompt:
+            title = f"Prompt {prompt.id}" + (": leading block missed" if prompt.leading_miss else "")
+            self._show(("prompt", prompt.id), title, "█ matched ▒ computed ░ partial")
+            facts, self._prompt = prompt_facts(board, prompt, palette, roomy=self.line_width > 60), prompt
+        else:
+            self._show(None, "Prompt")
+        self._heading = [line for fact in facts for line in self._wrapped(fact)]
+        return len(self._heading) + (self._cut(self._prompt) if self._prompt else 0)
+
+    def _show(self, subject: Hashable, title: str, subtitle: str = "") -> None:
+        self.label(title, subtitle)
+        if subject != self._subject:
+            self._subject = subject
+            self.scroll_top(0)
+
+    def _wrapped(self, fact: Fact) -> Iterable[Text]:
+        label = fact.label or Text()
+        lines = wrap(fact.text, max(self.line_width - 2 - label.cell_len, 8), self.app.console)
+        return (Text.assemble(" ", " " * label.cell_len if n else label, line) for n, line in enumerate(lines))
+
+    def _cut(self, prompt: PromptView) -> int:
+        """Cut the blocks that are on screen into lines. Returns the rows of all of them."""
+        board, width = self.board, max(self.line_width - self._gutter, 8)
+        step = board.block_size // (board.view.info.tokens_per_id if board.view.info else 1)
+        if self._cut_for != (prompt.id, width):
+            self._cut_for, self._ids, self._lines = (prompt.id, width), prompt.token_ids, {}
+            self._heights = [1] * blocks_for(prompt.num_tokens, board.block_size)
+            self._ends = list(range(1, len(self._heights) + 1))
+        first = bisect_right(self._ends, self.top - len(self._heading))
+        rows, known = 0, len(self._lines)
+        for at in range(first, len(self._heights)):
+            if at not in self._lines:
+                text = visible(board.session.span(self._ids, at * step, (at + 1) * step))
+                self._lines[at] = wrap_plain(text, width, self.app.console)
+                self._heights[at] = len(self._lines[at])
+            # The first may be partly above the top.
+            rows += self._heights[at] if at > first else 0
+            if rows >= self.page:
+                break
+        if len(self._lines) > known:
+            self._ends = list(accumulate(self._heights))
+        return self._ends[-1] if self._ends else 0
 
     def placeholder(self) -> Text:
-        return Text("\nThe selected prompt shows here, cut at its block edges, with its reply.", self.palette.muted)
+        waiting = self.board.mode == "cache" and self.board.prompt_id is not None and not self.board.following
+        words = (
+            f"Prompt {self.board.prompt_id} is not there at this moment." if waiting else _PLACEHOLDERS[self.board.mode]
+        )
+        return Text(f"\n{words}", self.palette.muted)
 
     def row(self, index: int) -> Text:
-        if index < len(self.heading):
-            return Text(" ") + self.heading[index]
+        if index < len(self._heading):
+            return self._heading[index]
         position, line = self._block_at(index)
-        board, palette, prompt = self.board, self.palette, self.board.prompt
+        board, palette, prompt = self.board, self.palette, self._prompt
         assert prompt is not None
         if prompt.cached_tokens is None:
             glyph, style = "│", palette.faint
         elif position < prompt.cached_tokens // board.block_size:
             glyph, style = "█", palette.hit
-        elif position < len(prompt.token_ids) // board.block_size:
+        elif position < prompt.num_tokens // board.block_size:
             glyph, style = "▒", palette.computed
         else:
             glyph, style = "░", palette.muted
         where = f"b{board.resident[position]}" if position in board.resident else "-"
-        return Text.assemble(
+        text = Text.assemble(
             (f"{'' if line else where:>{self._gutter - 3}} ", palette.cached),
             (glyph + " ", style),
             # Alternate brightness, so that the edges show where blocks take several lines.
-            (self.blocks[position][line], palette.muted if position % 2 else Style()),
+            (self._lines.get(position, [""])[line], palette.muted if position % 2 else Style()),
         )
+        if board.query.text:
+            text.highlight_words([board.query.text], Style(reverse=True), case_sensitive=False)
+        return text
 
     def on_click(self, event: events.Click) -> None:
         at = self.row_at(event)
-        if at and at[0] >= len(self.heading):
+        if at and at[0] >= len(self._heading):
             block = self.board.resident.get(self._block_at(at[0])[0])
             if block is not None:
                 self.board.select_block(block)
 
     @property
     def _gutter(self) -> int:
-        return len(str(len(self.board.view.pool.blocks))) + 5
+        return len(str(len(self.board.view.pool.blocks) - 1)) + 5
 
     def _block_at(self, index: int) -> tuple[int, int]:
-        row = index - len(self.heading)
-        position = bisect_right(self.ends, row)
-        return position, row - (self.ends[position - 1] if position else 0)
-
-    def _cut(self, prompt: PromptView) -> None:
-        width = max(self.size.width - 1 - self._gutter, 8)
-        if self.cut_for != (prompt.id, width):
-            self.cut_for = (prompt.id, width)
-            texts = self.board.tokenizer.block_texts(prompt.token_ids[:_SHOWN_TOKENS], self.board.block_size)
-            self.blocks = [self._wrap(visible(text), width) for text in texts]
-            self.ends = list(accumulate(map(len, self.blocks)))
-
-    def _wrap(self, text: str, width: int) -> list[str]:
-        return [text] if cell_len(text) <= width else [line.plain for line in Text(text).wrap(self.app.console, width)]
-
-    def _set_heading(self, facts: Iterator[Text]) -> int:
-        width = max(self.size.width - 2, 8)
-        self.heading = [line for fact in facts for line in fact.wrap(self.app.console, width)]
-        return len(self.heading)
-
-    def _prompt_facts(self, prompt: PromptView) -> Iterator[Text]:
-        palette = self.palette
-        tokens = count(len(prompt.token_ids), "token")
-        facts = [tokens if prompt.cached_tokens is None else f"{prompt.cached_tokens:,} of {tokens} hit"]
-        if prompt.ttft_ms is not None:
-            facts.append(f"first token {milliseconds(prompt.ttft_ms)}")
-            if prompt.waited_ms and prompt.waited_ms >= 0.25 * prompt.ttft_ms:
-                facts[-1] += f" ({milliseconds(prompt.waited_ms)} queued)"
-        request = self.board.session.requests.get(prompt.id)
-        if request and request.place != TYPED and self.line_width > 60:
-            facts.append(visible(str(request.place).rpartition("/")[2]))
-        if prompt.salt and len(prompt.salt) > 6:
-            facts.append(f"tenant {tenant_name(prompt.salt)}")
-        yield Text(" · ".join(facts), palette.muted)
-        if prompt.leading_miss:
-            yield Text.assemble(("! ", palette.miss), miss_sentence(prompt.leading_miss))
-        if message := prompt.message or _STATUS.get(prompt.status):
-            failed = prompt.status in ("refused", "error", "lost")
-            yield Text.assemble((visible(message), palette.miss if failed else palette.computed))
-        if len(prompt.token_ids) > _SHOWN_TOKENS:
-            yield Text(f"Showing its first {_SHOWN_TOKENS:,} tokens.", palette.muted)
-        if prompt.output_ids or prompt.status == "prefill":
-            yield Text.assemble(("Reply ", palette.accent), visible(prompt.reply), "▏" if prompt.active else "")
-
-    def _block_facts(self, number: int) -> Iterator[Text]:
-        palette, pool = self.palette, self.board.view.pool
-        block = pool.blocks[number]
-
-        def fact(label: str, value: str, style: Style | str = "") -> Text:
-            lines = Text.assemble((value, style)).wrap(self.app.console, max(self.size.width - 11, 8))
-            return Text.assemble((f"{label:<9}", palette.muted), Text("\n" + " " * 9).join(lines))
-
-        if block.holders:
-            holders = ", ".join(f"#{holder}" for holder in block.holders)
-            yield fact("state", f"refcount {len(block.holders)}, held by {holders}")
-        elif block.content:
-            idle = "" if block.idle_since is None else f", idle {duration(time.time() - block.idle_since)}"
-            yield fact("state", f"cached{idle}")
-            free = f", after {len(pool.empty):,} free" if pool.empty else ""
-            yield fact("eviction", f"{list(pool.idle).index(number) + 1:,} of {len(pool.idle):,} in line{free}")
-        else:
-            yield fact("state", "free, and holds nothing")
-        content = block.content
-        if content is None:
-            if block.holders:
-                yield fact("key", "none: not full, or cleared")
-            return
-        yield fact("text", visible(self.board.tokenizer.decode(content.token_ids)), palette.computed)
-        start = content.position * len(content.token_ids)
-        yield fact(
-            "position",
-            f"block {content.position}, tokens {start:,} to {start + len(content.token_ids) - 1:,}",
-        )
-        yield fact("key", content.key.hex())
-        yield fact(
-            "parent",
-            content.parent.hex() if content.position else f"{content.parent.hex()[:8]}…, its tenant's root",
-        )
-        if block.computed_by is not None and block.hits is not None:
-            yield fact("history", f"computed by #{block.computed_by}, {count(block.hits, 'hit')} since")
+        row = index - len(self._heading)
+        position = bisect_right(self._ends, row)
+        return position, row - (self._ends[position - 1] if position else 0)

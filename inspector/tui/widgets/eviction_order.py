@@ -1,6 +1,5 @@
 """The cached blocks that nobody holds, least recently used first."""
 
-import time
 from collections.abc import Sequence
 
 from rich.text import Text
@@ -12,48 +11,47 @@ _ROOMY = 44
 
 
 class EvictionOrder(ListPanel):
-    order: Sequence[int] = ()
-
-    revealed: int | None = None
-
-    def sync(self) -> None:
-        super().sync()
-        if self.board.block != self.revealed and (row := self.cursor()) is not None:
-            self.reveal(row)
-        self.revealed = self.board.block
+    # The blocks on show.
+    window: Sequence[int] = ()
+    shown_top = 0
 
     def measure(self) -> int:
-        pool = self.board.view.pool
-        self.order = list(pool.idle)
-        self.border_title = "Eviction order (next first)"
-        self.border_subtitle = f"after {len(pool.empty):,} free" if pool.empty and self.order else ""
-        return len(self.order)
+        idle, free = self.board.view.pool.num_idle, self.board.view.pool.num_free
+        self.label("Eviction order (next first)", f"after {free:,} free" if free and idle else "")
+        return idle
+
+    def settle(self) -> None:
+        super().settle()
+        self.scroll_top(self.top)
+        self.shown_top = self.top
+        self.window = self.board.view.pool.eviction_order(self.top, self.top + self.page)
 
     def cursor(self) -> int | None:
-        block = self.board.block
-        return self.order.index(block) if block is not None and block in self.board.view.pool.idle else None
+        return None if self.board.block is None else self.board.place_in_line
 
     def choose(self, row: int) -> None:
-        self.board.select_block(self.order[row])
+        # What the reader sees, even if the live order has moved on since.
+        shown = self.window[row - self.shown_top :][:1] if row >= self.shown_top else ()
+        for block in shown or self.board.view.pool.eviction_order(row, row + 1):
+            self.board.select_block(block)
 
     def placeholder(self) -> Text:
         return Text("A cached block waits here once no request holds it.", self.palette.muted)
 
     def row(self, index: int) -> Text:
-        board, palette = self.board, self.palette
-        number = self.order[index]
+        board, palette, number = self.board, self.palette, self.window[index - self.top]
         block = board.view.pool.blocks[number]
         assert block.content is not None
-        digits = len(str(len(board.view.pool.blocks)))
-        idle = "?" if block.idle_since is None else duration(time.time() - block.idle_since)
+        digits = len(str(len(board.view.pool.blocks) - 1))
+        idle = "?" if block.idle_since is None else duration(board.now - block.idle_since)
         roomy = self.line_width >= _ROOMY
         selected, lit = number == board.block, number in board.lit
         return Text.assemble(
             ("▸" if selected else "■" if lit else " ", palette.cached),
-            (f"{index + 1:>{digits}} ", palette.muted),
+            (f"{index + 1:>{len(str(self.top + self.page))}} ", palette.muted),
             (f"b{number:<{digits}} ", palette.cached),
             (f"{block.content.key.hex()[:4]} idle " if roomy else "", palette.faint),
             (f"{idle:>4} ", palette.muted),
-            visible(board.tokenizer.decode(block.content.token_ids[: self.line_width])),
+            visible(board.session.text(block.content.token_ids[: self.line_width])),
             style=palette.cursor if selected else palette.lit if lit else "",
         )

@@ -3,87 +3,91 @@
 from statistics import median
 
 from rich.text import Text
-from textual.widgets import Static
 
-from inspector.tui.palette import Palette, palette_of
+from inspector.live.backend import NO_MODEL
+from inspector.live.series import Series
+from inspector.tui.bars import columns
 from inspector.tui.state import Board
+from inspector.tui.widgets.lines import Lines
 from inspector.wording import milliseconds, visible
 
-_SPARKS = "▁▂▃▄▅▆▇█"
-_SPARK_WIDTH = 12
+_RECENT = 100
+_ONE_LINE = 150
 
 
-class Header(Static):
+class Header(Lines):
     def __init__(self, board: Board) -> None:
-        super().__init__(id="header")
-        self.board = board
+        super().__init__(board, "header")
 
-    def on_resize(self) -> None:
-        self.sync()
-
-    def sync(self) -> None:
-        palette, width = palette_of(self.app.current_theme), max(self.size.width, 20)
-        identity, state = self._identity(palette), self._state(palette)
+    def lines(self, width: int) -> list[Text]:
+        identity, state = self._identity(), self._state()
         identity.truncate(max(width - state.cell_len - 1, 1), overflow="ellipsis", pad=True)
-        rate, blocks, times = self._rate(palette), self._blocks(palette), self._times(palette)
+        series, spark = Series.of(self.board.view, _RECENT), 8 if width < 100 else 12 if width < 200 else 24
+        rate, blocks, times = self._rate(series, spark), self._blocks(series, spark), self._times(series, spark)
         # By width alone, so that the panels do not jump when a number grows.
-        totals = [[rate, blocks, times]] if width >= 124 else [[rate, times], [blocks]]
-        lines = [identity + " " + state, *(Text("   ").join(line) for line in totals)]
-        for line in lines:
-            line.truncate(width, overflow="ellipsis")
-        self.update(Text("\n").join(lines), layout=len(lines) != self.size.height)
+        totals = [[rate, blocks, times]] if width >= _ONE_LINE else [[rate, times], [blocks]]
+        return [identity + " " + state, *(Text("   ").join(line) for line in totals)]
 
-    def _identity(self, palette: Palette) -> Text:
-        facts = [visible(self.board.session.config.model.rstrip("/").rpartition("/")[2])]
-        if info := self.board.view.info:
-            roomy = self.size.width >= 110
-            facts.append(f"{info.device} {info.dtype}" if roomy else info.device)
-            facts.append(f"{info.num_blocks:,} blocks of {info.block_size}" + (" tokens" if roomy else ""))
-        return Text.assemble(("prefix-inspect  ", palette.cached), (" · ".join(facts), palette.muted))
+    def _identity(self) -> Text:
+        palette, roomy = self.palette, self.size.width >= 110
+        facts = [Text(visible(self.board.session.title.rstrip("/").rpartition("/")[2]), palette.muted)]
+        if info := self.board.session.timeline.live.info:
+            if info.device == NO_MODEL:
+                facts = [Text("no model: the cache alone" if roomy else "no model", palette.computed)]
+            else:
+                facts.append(Text(visible(f"{info.device} {info.dtype}" if roomy else info.device), palette.muted))
+            facts.append(Text(f"{info.num_blocks:,} blocks of {info.block_size}" + " tokens" * roomy, palette.muted))
+        return Text.assemble(("prefix-inspect  ", palette.cached), Text(" · ", palette.muted).join(facts))
 
-    def _state(self, palette: Palette) -> Text:
-        view, player = self.board.view, self.board.session.player
-        if view.failure:
-            return Text.assemble(("✕ stopped", palette.miss))
-        if view.info is None:
-            return Text.assemble(("◌ loading", palette.computed))
-        if player.finished:
-            state = ("● live", palette.hit) if view.active else ("○ idle", palette.muted)
+    def _state(self) -> Text:
+        board, palette, live = self.board, self.palette, self.board.session.timeline.live
+        player = board.sender.player if board.sender else None
+        played = f" {player.played:,}/{len(player.requests):,}" if player and not player.finished else ""
+        if board.past:
+            state = (f"‖ paused{played}", palette.computed)
+        elif live.failure:
+            state = ("✕ stopped", palette.miss)
+        elif live.info is None:
+            state = ("◌ loading", palette.computed)
+        elif player and player.held and played:
+            state = (f"○ log held{played}", palette.computed)
         else:
-            played = f"{player.played:,}/{len(player.requests):,}"
-            state = (f"‖ paused {played}", palette.computed) if player.paused else (f"● live {played}", palette.hit)
-        return Text.assemble(state, (f"  step {view.step:,}" if self.size.width >= 96 else "", palette.muted))
+            state = (
+                ("○ idle", palette.muted)
+                if player and not played and not live.active
+                else (f"● live{played}", palette.hit)
+            )
+        return Text.assemble(state, (f"  step {board.view.step:,}" if self.size.width >= 96 else "", palette.muted))
 
-    def _rate(self, palette: Palette) -> Text:
-        view = self.board.view
+    def _rate(self, series: Series, spark: int) -> Text:
+        view, palette = self.board.view, self.palette
         rate = f"{view.cached_tokens / view.prompt_tokens:.0%}" if view.prompt_tokens else "-"
-        estimate = " estimate " if self.board.session.estimated else ""
-        width = _SPARK_WIDTH - len(estimate) // 2
-        sparks = "".join(_SPARKS[int(r * len(_SPARKS))] for r in list(view.recent_rates)[-width:])
+        estimate = " estimate " if self.board.sender and self.board.sender.estimated else ""
+        spark -= len(estimate) // 2
         return Text.assemble(
             ("hit rate ", palette.muted),
             (rate if estimate else f"{rate:<4}", "bold"),
             (estimate, palette.computed),
-            (sparks.ljust(width), palette.hit),
+            (columns(series.rates[-spark:])[0].ljust(spark), palette.hit),
         )
 
-    def _blocks(self, palette: Palette) -> Text:
-        pool = self.board.view.pool
-        counts = {
-            "in use": pool.in_use,
-            "cached": len(pool.idle),
-            "free": len(pool.empty),
-            "evicted": pool.evictions,
-        }
+    def _blocks(self, series: Series, spark: int) -> Text:
+        pool, palette = self.board.view.pool, self.palette
+        counts = {"in use": pool.in_use, "cached": pool.num_idle, "free": pool.num_free, "evicted": pool.evictions}
         parts = [Text.assemble((f"{name} ", palette.muted), (f"{number:,}", "bold")) for name, number in counts.items()]
-        return Text.assemble((" · ", palette.faint)).join(parts)
+        plot = (" " + columns(series.occupancy[-spark:])[0].ljust(spark), palette.cached)
+        return Text.assemble(Text.assemble((" · ", palette.faint)).join(parts), plot)
 
-    def _times(self, palette: Palette) -> Text:
-        view = self.board.view
-        hit, miss = (milliseconds(median(times)) if times else "-" for times in (view.hit_times, view.miss_times))
+    def _times(self, series: Series, spark: int) -> Text:
+        palette, info = self.palette, self.board.view.info
+        if info and info.device == NO_MODEL:
+            return Text.assemble(("first token: not measured", palette.muted))
+        hit, miss = (milliseconds(median(ms)) if (ms := series.times(hit=kind)) else "-" for kind in (True, False))
+        times = [ms for ms, _ in series.first_tokens[-spark:]]
         return Text.assemble(
             ("first token: hit ", palette.muted),
             (hit, palette.hit),
             (", miss ", palette.muted),
             (miss, palette.computed),
+            (" " + columns([ms / (max(times) or 1) for ms in times])[0], palette.computed),
         )

@@ -1,7 +1,13 @@
 """The engine's events, one a line."""
 
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import ClassVar
+
 from rich.style import Style
 from rich.text import Text
+from textual import events
+from textual.binding import Binding, BindingType
 
 from engine import events as ev
 from inspector.live.view import Entry
@@ -10,93 +16,114 @@ from inspector.tui.widgets.panel import ListPanel
 from inspector.wording import block_ranges, count, visible
 
 _ENDINGS = {"stop": "done", "length": "done (length)", "error": "failed"}
+# More blocks than a line can name.
+_MOST_NAMED = 200
 
 
 class Journal(ListPanel):
-    # The number of the entry under the cursor.
-    chosen: int | None = None
-    # Whether the reader has scrolled away from the newest, and how the last sync left things.
+    """Its cursor is the moment on show, so moving it travels in time."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "read")]
+
+    # The entries listed when it was last measured: the timeline drops its oldest between two redraws.
+    numbers: Sequence[int] = ()
+    # Whether the reader has scrolled away from the newest.
     held = False
-    left_at = (0, 0)
-    follows = 0
+    follows_and_event: tuple[int, Entry | None] = (0, None)
 
     def measure(self) -> int:
-        self.border_title = "Events"
-        return len(self.board.view.journal)
+        timeline = self.board.session.timeline
+        first = self.numbers[self.top] if self.top < len(self.numbers) else 0
+        self.numbers, self.top = timeline.listed[:], timeline.shown(first)
+        if (self.board.follows, self.board.event) != self.follows_and_event:
+            self.held, self.follows_and_event = False, (self.board.follows, self.board.event)
+        below = len(self.numbers) - self.top - self.page
+        self.label("Events", f"{below:,} newer" if self.held and below > 0 else "")
+        return len(self.numbers)
 
-    def sync(self) -> None:
-        if self.board.following:
-            self.chosen = None
-        # Only the reader scrolls up; a resize moves the view too, but changes the page.
-        if self.scroll_offset.y + self.page >= self.num_rows or self.follows != self.board.follows:
-            self.held = False
-        elif self.scroll_offset.y < self.left_at[0] and self.page == self.left_at[1]:
-            self.held = True
-        super().sync()
-        if self.num_rows and not self.held and self.chosen is None:
-            self.reveal(self.num_rows - 1)
-        self.left_at, self.follows = (self.scroll_offset.y, self.page), self.board.follows
+    def scroll_by_reader(self, row: int) -> None:
+        self.held = row < self.num_rows - self.page or self.board.past is not None
+        super().scroll_by_reader(row)
+
+    def settle(self) -> None:
+        if self.held:
+            return
+        if (row := self.cursor()) is None:
+            self.scroll_top(0 if self.board.past else self.num_rows)
+            return
+        # With a little of what came before, and of what comes next.
+        margin = (self.page - 1) // 3
+        self.scroll_top(min(max(self.top, row + margin - self.page + 1), row - margin))
 
     def cursor(self) -> int | None:
-        row = -1 if self.chosen is None else self.chosen - self.board.view.journal[0].number
-        return row if row >= 0 else None
+        event = self.board.event
+        return None if event is None else bisect_left(self.numbers, event.number)
 
     def choose(self, row: int) -> None:
-        entry = self.board.view.journal[row]
-        self.chosen = entry.number
-        request = getattr(entry.event, "request", None)
-        if request in self.board.view.prompts:
-            self.board.select_prompt(request)
-            return
-        self.board.following = False
-        self.board.changed()
-        # It has no prompt to show in the detail panel, and may be longer than the line.
-        self.notify(_describe(entry, self.palette)[0], markup=False)
+        timeline = self.board.session.timeline
+        self.board.following, self.board.block = True, None
+        self.board.travel(timeline.step(self.numbers[row], 1))
 
     def action_move(self, rows: int) -> None:
-        if self.cursor() is None:
-            self.go_to(self.scroll_offset.y + self.page - 1)
+        if self.cursor() is None and not self.board.past:
+            self.go_to(self.top + self.page - 1)
         else:
             super().action_move(rows)
 
     def action_last(self) -> None:
         self.board.follow()
 
+    def action_read(self) -> None:
+        """An event may be longer than its line."""
+        if self.board.event:
+            self.notify(_describe(self.board.event, self.palette)[0], markup=False, timeout=8)
+
+    def on_click(self, event: events.Click) -> None:
+        if event.chain > 1:
+            self.action_read()
+
+    def placeholder(self) -> Text:
+        return Text("What the cache does shows here, step by step.", self.palette.muted)
+
     def row(self, index: int) -> Text:
-        board, palette = self.board, self.palette
-        entry = board.view.journal[index]
+        board, palette, timeline = self.board, self.palette, self.board.session.timeline
+        if self.numbers[index] < timeline.start:
+            return Text(" no longer kept", palette.faint)
+        entry = timeline.entry(self.numbers[index])
         request = getattr(entry.event, "request", None)
-        own = request is not None and request == board.prompt_id
-        return Text.assemble(
-            (f"{entry.step:>{len(str(board.view.step)) + 1}} ", palette.faint),
-            (
-                "" if request is None else f"#{request} ",
-                palette.accent + Style(bold=True) if own else palette.muted,
-            ),
+        own, current = request is not None and request == board.prompt_id, entry is board.event
+        text = Text.assemble(
+            ("▸" if current else " ", palette.cached),
+            (f"{entry.step:>{len(str(timeline.live.step))}} ", palette.faint),
+            ("" if request is None else f"#{request} ", palette.accent + Style(bold=True) if own else palette.muted),
             _describe(entry, palette),
-            style=palette.cursor if entry.number == self.chosen else "",
+            style=palette.cursor if current else "",
         )
+        return Text(text.plain, palette.faint) if entry.number >= board.view.position else text
 
 
 def _describe(entry: Entry, palette: Palette) -> tuple[str, Style]:
+    named = block_ranges(ev.blocks_of(entry.event)[:_MOST_NAMED])
     match entry.event:
         case ev.Ready():
             return "engine ready", palette.muted
-        case ev.RequestQueued(_, token_ids):
-            return f"queued, {count(len(token_ids), 'token')}", Style()
-        case ev.BlocksHit(_, blocks):
-            return f"hit {block_ranges(blocks)}", palette.hit
-        case ev.BlocksEvicted(_, blocks):
+        case ev.Snapshot():
+            return "caught up from a snapshot; earlier events are missing", palette.computed
+        case ev.RequestQueued() as queued:
+            return f"queued, {count(queued.num_tokens, 'token')}", Style()
+        case ev.BlocksHit():
+            return f"hit {named}", palette.hit
+        case ev.BlocksEvicted():
             holders = ", ".join(f"#{holder}" for holder in entry.last_holders)
-            return f"evicted {block_ranges(blocks)}" + (f", last used by {holders}" if holders else ""), palette.miss
-        case ev.BlocksAllocated(_, blocks):
-            return f"took {block_ranges(blocks)}", palette.muted
-        case ev.BlocksStored(_, contents):
-            return f"stored {block_ranges(content.block for content in contents)}", palette.computed
-        case ev.BlocksDiscarded(_, blocks):
-            return f"discarded {block_ranges(blocks)}", palette.miss
-        case ev.BlocksReleased(_, blocks):
-            return f"released {block_ranges(blocks)}", palette.cached
+            return f"evicted {named}" + (f", last used by {holders}" if holders else ""), palette.miss
+        case ev.BlocksAllocated():
+            return f"took {named}", palette.muted
+        case ev.BlocksStored():
+            return f"stored {named}", palette.computed
+        case ev.BlocksDiscarded():
+            return f"discarded {named}", palette.miss
+        case ev.BlocksReleased():
+            return f"released {named}", palette.cached
         case ev.RequestPreempted():
             return "preempted: the pool is short", palette.miss
         case ev.RequestFinished(_, reason, message):

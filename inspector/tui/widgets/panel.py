@@ -1,101 +1,188 @@
-"""The bases of the panels. They draw only the lines on screen."""
+"""The bases of the panels. They draw only the lines on screen, and pass on only those that changed.
+
+They scroll and frame themselves. A ScrollView lays the whole screen out again whenever its length changes, and its
+border costs more than its text; with rows arriving all the time, a key then waited 80 ms for its repaint.
+"""
 
 from typing import ClassVar
 
-from rich.style import Style
+from rich.segment import Segment
 from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
-from textual.geometry import Size
-from textual.scroll_view import ScrollView
+from textual.geometry import Region
 from textual.strip import Strip
+from textual.widget import Widget
 
+from inspector.tui.cells import segments
 from inspector.tui.palette import Palette, palette_of
 from inspector.tui.state import Board
+from inspector.tui.widgets.frame import Frame, thumb
+
+_WHEEL_ROWS = 2
 
 
-class Panel(ScrollView, can_focus=True):
+class Panel(Widget, can_focus=True):
     # Lines at the top that do not scroll.
     PINNED: ClassVar[int] = 0
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up,k", "move(-1)"),
+        Binding("down,j", "move(1)"),
+        Binding("pageup", "page(-1)"),
+        Binding("pagedown", "page(1)"),
+        Binding("home,g", "first"),
+        Binding("end,G", "last"),
+    ]
 
     def __init__(self, board: Board, id: str) -> None:
         super().__init__(id=id)
         self.board = board
         self.num_rows = 0
-
-    @property
-    def palette(self) -> Palette:
-        return palette_of(self.app.current_theme)
-
-    @property
-    def line_width(self) -> int:
-        return max(self.scrollable_content_region.width, 1)
-
-    @property
-    def page(self) -> int:
-        return max(self.size.height - self.PINNED, 1)
+        # The first row on show, and the room inside the frame.
+        self.top = 0
+        self.line_width = self.page = 1
+        self.title = self.subtitle = ""
+        self.palette: Palette
+        self._drawn: list[list[Segment]] = []
+        self._strips: dict[int, Strip] = {}
 
     def measure(self) -> int:
         """Read the board, set the titles, and return the number of rows."""
         raise NotImplementedError
 
-    def row(self, index: int) -> Text:
+    def row(self, index: int) -> Text | list[Segment]:
         """Row -1 is the pinned line."""
         raise NotImplementedError
 
     def placeholder(self) -> Text:
         """Shown when there are no rows."""
-        return Text()
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Scroll to where the reader should be, now that the rows are counted."""
+
+    def label(self, title: str, subtitle: str = "") -> None:
+        self.title, self.subtitle = title, subtitle
+
+    def fit(self, rows: int) -> None:
+        """Take the height for this many rows."""
+        if rows != self.page:
+            self.styles.height = rows + self.PINNED + 2
 
     def sync(self) -> None:
+        width, height = self.size
+        self.palette = palette_of(self.app.current_theme)
+        self.line_width, self.page = max(width - 2, 1), max(height - 2 - self.PINNED, 1)
         self.num_rows = self.measure()
-        self.virtual_size = Size(0, self.num_rows + self.PINNED)
-        self.refresh()
+        self.settle()
+        self.scroll_top(self.top)
+        frame = Frame(width, self.palette, self.has_focus)
+        lit = thumb(self.top, self.page, self.num_rows, height - 2)
+        rows = (
+            frame.around(self._segments(row), thumb=y in lit) for y, row in enumerate(self._visible_rows(height - 2))
+        )
+        before, self._drawn = self._drawn, [frame.top(self.title), *rows, frame.bottom(self.subtitle)]
+        changed = [y for y, line in enumerate(self._drawn) if y >= len(before) or line != before[y]]
+        self._strips = {y: strip for y, strip in self._strips.items() if y not in changed and y < height}
+        if changed:
+            self.refresh(Region(0, changed[0], width, changed[-1] - changed[0] + 1))
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        # Our colours need no translating, so the only filter that matters is the one that takes them away.
+        filters, base = self.get_line_filters() if self.app.no_color else (), self.rich_style
+        for y in crop.line_range:
+            if y not in self._strips:
+                strip = Strip(self._drawn[y], self.line_width + 2) if y < len(self._drawn) else Strip(())
+                for line_filter in filters:
+                    strip = strip.apply_filter(line_filter, self.styles.background)
+                self._strips[y] = strip
+        return [self._strips[y].crop_extend(crop.x, crop.right, base) for y in crop.line_range]
+
+    def _visible_rows(self, count: int) -> list[Text | list[Segment]]:
+        if self.num_rows:
+            shown = [*range(-self.PINNED, 0), *range(self.top, min(self.top + self.page, self.num_rows))]
+            rows = [self.row(index) for index in shown]
+        else:
+            rows = [Text(" ") + line for line in self.placeholder().wrap(self.app.console, max(self.line_width - 2, 1))]
+        return (rows + [[]] * count)[: max(count, 0)]
+
+    def _segments(self, row: Text | list[Segment]) -> list[Segment]:
+        base = self.palette.base
+        if isinstance(row, Text):
+            return segments(row, base, self.line_width, self.app.console)
+        # Segments are for glyphs that are one cell each, and that fit.
+        rest = " " * (self.line_width - sum(len(segment.text) for segment in row))
+        return [Segment(text, base + style) for text, style, _ in (*row, Segment(rest)) if text]
+
+    def scroll_top(self, row: int) -> None:
+        self.top = max(min(row, self.num_rows - self.page), 0)
+
+    def reveal(self, row: int) -> None:
+        self.scroll_top(min(max(self.top, row - self.page + 1), row))
+
+    def scroll_by_reader(self, row: int) -> None:
+        self.scroll_top(row)
+        self.sync()
+
+    def row_at(self, event: events.Click) -> tuple[int, int] | None:
+        """The row and column under the mouse."""
+        x, y = event.x - 1, event.y - 1 - self.PINNED
+        inside = 0 <= x < self.line_width and 0 <= y < self.page and self.top + y < self.num_rows
+        return (self.top + y, x) if inside else None
+
+    def action_move(self, rows: int) -> None:
+        self.scroll_by_reader(self.top + rows)
+
+    def action_page(self, pages: int) -> None:
+        self.action_move(pages * self.page)
+
+    def action_first(self) -> None:
+        self.scroll_by_reader(0)
+
+    def action_last(self) -> None:
+        self.scroll_by_reader(self.num_rows)
 
     def on_resize(self) -> None:
         self.sync()
 
-    def reveal(self, row: int) -> None:
-        top = min(max(self.scroll_offset.y, row - self.page + 1), row)
-        self.scroll_to(y=top, animate=False, immediate=True, force=True)
+    def watch_has_focus(self, _has_focus: bool) -> None:
+        if self.is_mounted:
+            self.sync()
 
-    def row_at(self, event: events.Click) -> tuple[int, int] | None:
-        """The row and column under the mouse."""
-        offset = event.get_content_offset(self)
-        if offset is None or offset.y < self.PINNED:
-            return None
-        row = offset.y - self.PINNED + self.scroll_offset.y
-        return (row, offset.x) if row < self.num_rows else None
+    def on_mouse_scroll_down(self) -> None:
+        self.scroll_by_reader(self.top + _WHEEL_ROWS)
 
-    def render_line(self, y: int) -> Strip:
-        width, text = self.line_width, Text()
-        if not self.num_rows:
-            lines = self.placeholder().wrap(self.app.console, max(width - 2, 1))
-            text = Text(" ") + lines[y] if y < len(lines) else text
-        elif y < self.PINNED:
-            text = self.row(-1)
-        elif (index := y - self.PINNED + self.scroll_offset.y) < self.num_rows:
-            text = self.row(index)
-        text = text.copy()
-        text.truncate(width, overflow="ellipsis", pad=True)
-        base = self.rich_style + (text.style if isinstance(text.style, Style) else None)
-        return Strip(text.render(self.app.console)).apply_style(base)
+    def on_mouse_scroll_up(self) -> None:
+        self.scroll_by_reader(self.top - _WHEEL_ROWS)
+
+    def on_mouse_down(self, event: events.MouseDown) -> None:
+        if event.x > self.line_width:
+            self.capture_mouse()
+            self.on_mouse_move(event)
+
+    def on_mouse_move(self, event: events.MouseEvent) -> None:
+        if self.app.mouse_captured is self:
+            share = (event.y - 1) / max(self.page + self.PINNED - 1, 1)
+            self.scroll_by_reader(round(share * (self.num_rows - self.page)))
+
+    def on_mouse_up(self) -> None:
+        self.release_mouse()
 
 
 class ListPanel(Panel):
     """A panel with a cursor. What the cursor is on is the board's to say, so that it follows the thing."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up,k", "move(-1)", show=False),
-        Binding("down,j", "move(1)", show=False),
-        Binding("pageup", "page(-1)", show=False),
-        Binding("pagedown", "page(1)", show=False),
-        Binding("home,g", "first", show=False),
-        Binding("end,G", "last", show=False),
-    ]
+    _revealed: tuple[int | None, int] = (None, 0)
 
     def cursor(self) -> int | None:
         raise NotImplementedError
+
+    def settle(self) -> None:
+        # Scroll only when the selection moves, so that the list holds still under a reader.
+        at = (self.cursor(), self.page)
+        if at[0] is not None and at != self._revealed:
+            self.reveal(at[0])
+        self._revealed = at
 
     def choose(self, row: int) -> None:
         raise NotImplementedError
@@ -103,15 +190,12 @@ class ListPanel(Panel):
     def go_to(self, row: int) -> None:
         if self.num_rows:
             row = min(max(row, 0), self.num_rows - 1)
-            self.choose(row)
             self.reveal(row)
+            self.choose(row)
 
     def action_move(self, rows: int) -> None:
         cursor = self.cursor()
-        self.go_to(self.scroll_offset.y if cursor is None else cursor + rows)
-
-    def action_page(self, pages: int) -> None:
-        self.action_move(pages * self.page)
+        self.go_to(self.top if cursor is None else cursor + rows)
 
     def action_first(self) -> None:
         self.go_to(0)

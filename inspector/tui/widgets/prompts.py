@@ -1,15 +1,17 @@
 """Every prompt, with its matched blocks and first-token time."""
 
-from rich.cells import set_cell_size
+from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from engine.text.chat import Chat
-from inspector.live.leading_miss import miss_label
+from inspector.live.backend import NO_MODEL
 from inspector.live.prompts import PromptView
+from inspector.live.search import cause_label
 from inspector.logs.request import Request
 from inspector.logs.request import Text as RawText
+from inspector.tui.bars import blocks_text
 from inspector.tui.widgets.panel import ListPanel
-from inspector.wording import block_bar, loading_text, milliseconds, tenant_name, visible
+from inspector.wording import loading_text, milliseconds, tenant_name, visible
 
 _ROOMY = 58
 _WITH_TEXT = 76
@@ -19,57 +21,70 @@ _LOADING_BAR = 30
 class Prompts(ListPanel):
     PINNED = 1
     has_tenants = False
-    count_digits = 1
-    revealed: tuple[int | None, int] = (None, 0)
+    digits = count_digits = 1
+    timed = True
 
     def measure(self) -> int:
         board, view = self.board, self.board.view
-        self.border_title = "Prompts: leading-block misses only" if board.misses_only else "Prompts"
-        counts = [f"! leading miss: {view.leading_misses:,} of {view.num_prompts:,}"] if view.num_prompts else []
+        title = ["leading-block misses only"] * board.misses_only + [visible(board.query.source)] * bool(
+            board.query.source
+        )
+        title += [f"by {board.order}"] * (board.order != "arrival")
+        if board.filtered:
+            counts = [f"{len(board.listed):,} of {len(view.prompts):,}" + "…" * board.searching.busy]
+        else:
+            counts = [f"! leading miss: {view.leading_misses:,} of {view.num_prompts:,}"] if view.num_prompts else []
         if len(view.prompts) < view.num_prompts:
             counts.append(f"last {len(view.prompts):,} kept")
         if not board.following:
             counts.append("f follows")
-        self.border_subtitle = " · ".join(counts)
-        self.has_tenants = any(prompt.salt for prompt in board.listed)
-        self.count_digits = len(str(max((len(p.token_ids) for p in board.listed), default=0) // board.block_size))
+        self.label("Prompts" + (": " if title else "") + ", ".join(title), " · ".join(counts))
+        # These only grow, so that the columns hold still.
+        latest = [*board.listed[self.top : self.top + self.page], *board.listed[-self.page :]]
+        self.has_tenants |= any(prompt.salt for prompt in latest)
+        most = max((prompt.num_tokens // board.block_size for prompt in latest), default=0)
+        self.count_digits = max(self.count_digits, len(str(most)))
+        self.digits = max(self.digits, 2, *(len(str(prompt.id)) for prompt in latest))
+        self.timed = not (view.info and view.info.device == NO_MODEL)
         return len(board.listed)
 
-    def sync(self) -> None:
-        super().sync()
-        # Scroll only when the selection moves, so that the list holds still under a reader.
-        at = (self.cursor(), self.page)
-        if at[0] is not None and at != self.revealed:
-            self.reveal(at[0])
-        self.revealed = at
-
     def cursor(self) -> int | None:
-        return next((row for row, p in enumerate(self.board.listed) if p.id == self.board.prompt_id), None)
+        listed, prompt = self.board.listed, self.board.prompt
+        return next((row for row in range(len(listed) - 1, -1, -1) if listed[row] is prompt), None)
 
     def choose(self, row: int) -> None:
         self.board.select_prompt(self.board.listed[row].id)
 
     def action_last(self) -> None:
-        self.board.follow()
+        if self.board.past or self.board.order != "arrival":
+            super().action_last()
+        else:
+            self.board.follow()
 
     def placeholder(self) -> Text:
         view, palette = self.board.view, self.palette
+        if self.board.past and not view.prompts:
+            return Text("\nNo prompt had come by this moment. Press → to step on, or f for live.", palette.muted)
         if view.failure:
             return Text("\nNo prompts: the engine has stopped. Press q to quit.", palette.muted)
         if view.info is None:
-            text = Text.assemble("\n", (visible(self.board.session.config.model), "bold"), "\n")
+            text = Text.assemble("\n", (visible(self.board.session.title), "bold"), "\n")
             text.append(loading_text(view.loading) + "…\n", palette.muted)
             if view.loading.total_bytes:
                 done = min(_LOADING_BAR * view.loading.done_bytes // view.loading.total_bytes, _LOADING_BAR)
                 text.append("━" * done, palette.cached).append("─" * (_LOADING_BAR - done), palette.faint)
             return text
+        if self.board.query.source:
+            words = "Searching…" if self.board.searching.busy else "No prompt matches. Press esc to see every prompt."
+            return Text(f"\n{words}", palette.muted)
         if self.board.misses_only:
             return Text("\nNo leading block has missed. Press m to see every prompt.", palette.muted)
-        return Text("\nNo prompts yet. Press i to type one.", palette.muted)
+        next_step = "Press i to type one." if self.board.sender else "They show here as the server gets them."
+        return Text(f"\nNo prompts yet. {next_step}", palette.muted)
 
     def row(self, index: int) -> Text:
         width, palette = self.line_width, self.palette
-        digits = max(len(str(self.board.view.num_prompts)), 2)
+        digits = self.digits
         roomy = width >= _ROOMY
         # Where room is short, the blocks get what a column of one tenant would take.
         tenant_width = 8 if roomy else 6 if self.has_tenants else 0
@@ -81,18 +96,20 @@ class Prompts(ListPanel):
             return Text(
                 f" {'#':>{digits}} {'tenant'[:tenant_width]:<{tenant_width}}   "
                 f"{'blocks' if bar_width + count_width > 12 else '':<{bar_width + count_width - 6}}matched "
-                f"{'first token' if roomy else 'TTFT':>{time_width}}",
+                f"{'tokens' if not self.timed else 'first token' if roomy else 'TTFT':>{time_width}} cause",
                 palette.muted,
             )
         prompt = self.board.listed[index]
         selected = prompt.id == self.board.prompt_id
         bar, matched = self._blocks(prompt, bar_width)
         first_token = milliseconds(prompt.ttft_ms) if prompt.ttft_ms is not None else "…" if prompt.active else "-"
+        if not self.timed:
+            first_token = f"{prompt.num_tokens:,}"
         text = Text.assemble(
             ("▸" if selected else " ", palette.cached),
             f"{prompt.id:>{digits}} ",
             (
-                set_cell_size(tenant_name(prompt.salt), tenant_width),
+                _fitted(tenant_name(prompt.salt), tenant_width),
                 palette.accent if prompt.salt else palette.muted,
             ),
             (" ! " if prompt.leading_miss else "   ", palette.miss),
@@ -101,20 +118,17 @@ class Prompts(ListPanel):
             self._note(prompt),
             style=palette.cursor if selected else "",
         )
-        if width >= _WITH_TEXT and (request := self.board.session.requests.get(prompt.id)):
-            text.append(" " + visible(_last_words(request, width)), palette.muted)
+        if width >= _WITH_TEXT and prompt.case:
+            text.append(" " + visible(_last_words(prompt.case.prompt.request, width)), palette.muted)
         return text
 
     def _blocks(self, prompt: PromptView, width: int) -> tuple[Text, str]:
         palette, size = self.palette, self.board.block_size
         if prompt.cached_tokens is None:
             return Text(" " * width), "-"
-        matched = prompt.cached_tokens // size
-        full, rest = divmod(len(prompt.token_ids), size)
-        hit, computed, partial = block_bar(matched, full, bool(rest), width)
-        bar = Text.assemble((hit, palette.hit), (computed, palette.computed), (partial, palette.faint))
+        bar = blocks_text(prompt.cached_tokens, prompt.num_tokens, size, palette, width)
         bar.align("left", width)
-        return bar, f"{matched}/{full}"
+        return bar, f"{prompt.cached_tokens // size}/{prompt.num_tokens // size}"
 
     def _note(self, prompt: PromptView) -> Text:
         palette = self.palette
@@ -125,11 +139,15 @@ class Prompts(ListPanel):
                 {"preempted": "preempt", "cancelled": "cancel"}.get(prompt.status, "queued"),
                 palette.computed,
             )
-        elif prompt.leading_miss:
-            note, style = miss_label(prompt.leading_miss), palette.miss
+        elif label := cause_label(prompt):
+            note, style = label, palette.miss if prompt.case and prompt.case.reasons else palette.muted
         else:
             note, style = "running" if prompt.active else "", palette.muted
         return Text(f"{note:<7}", style)
+
+
+def _fitted(name: str, width: int) -> str:
+    return set_cell_size(name, width) if cell_len(name) <= width or not width else set_cell_size(name, width - 1) + "…"
 
 
 def _last_words(request: Request, length: int) -> str:

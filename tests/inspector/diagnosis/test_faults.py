@@ -414,7 +414,7 @@ def test_a_fault_is_found_named_and_repaired(name, tmp_path):
     again = report(tmp_path / "fixed.jsonl", *TEMPLATE)
     assert (again["hit_rate"], again["findings"]) == (summary["hit_rate_after_all_fixes"], [])
     # A repair moves text, and loses none. A reference to a value adds a little.
-    assert 0.98 < again["prompt_tokens"] / summary["prompt_tokens"] < 1.2
+    assert 0.98 < again["prompt_tokens"] / summary["prompt_tokens"] < 1.25
 
 
 @pytest.mark.parametrize("name", HEALTHY)

@@ -1,5 +1,7 @@
 """The real dashboard on a real engine with a tiny model. The test steps the engine and the clock."""
 
+import asyncio
+import re
 from contextlib import asynccontextmanager
 
 import pytest
@@ -8,7 +10,8 @@ from engine.commands import Cancel, Clear, Start, Submit
 from engine.config import EngineConfig
 from engine.core import Engine
 from engine.model.loader import load_runner
-from inspector.live.session import Session
+from inspector.live.backend import CacheOnly, Embedded
+from inspector.live.sender import Sender
 from inspector.logs.encoder import Encoder, TextOptions
 from inspector.logs.request import Log
 from inspector.tui.app import InspectorApp
@@ -37,43 +40,55 @@ class InlineSource:
 
 
 class Driver:
-    def __init__(self, model, log, **config):
+    def __init__(self, model, log, no_model, **config):
         self.now = 0.0
         self.source = InlineSource()
-        self.session = Session(
-            self.source,
-            EngineConfig(model=model, device="cpu", **{"num_blocks": 48, **config}),
-            Encoder(TextOptions(model), log),
-            log,
-            max_tokens=8,
-            interval=1.0,
-            clock=lambda: self.now,
-        )
-        self.app = InspectorApp(self.session)
-        self.view = self.session.view
+        config = EngineConfig(model=model, device="cpu", **{"num_blocks": 48, **config})
+        backend = CacheOnly(config, log.trace_block_size or 1) if no_model else Embedded(self.source, config)
+        encoder = Encoder(TextOptions(model), log)
+        self.sender = Sender(backend, encoder, log, max_tokens=8, interval=1.0, clock=lambda: self.now)
+        self.app = InspectorApp(self.sender.session, self.sender)
+        self.view = self.sender.session.timeline.live
 
     async def load(self):
-        while self.source.config is None:
+        while not (self.source.config or self.view.info):
             await self.pilot.pause(0.02)
-        config, tokenizer = self.source.config, self.session.encoder.tokenizer
-        self.source.engine = Engine(config, load_runner(config), tokenizer, self.source.batches.append)
+        if config := self.source.config:
+            tokenizer = self.sender.session.encoder.tokenizer
+            self.source.engine = Engine(config, load_runner(config), tokenizer, self.source.batches.append)
         await self.settle()
 
     async def settle(self):
-        self.app.screen_stack[0].tick()
+        """Until all has been folded, worked out and drawn."""
+        screen = self.app.screen_stack[0]
+        while True:
+            self._fold()
+            screen.draw()
+            if not any(task.busy for task in screen.board.tasks):
+                break
+            await asyncio.sleep(0.002)
         await self.pilot.pause()
+
+    def _fold(self):
+        while self.app.screen_stack[0].work():
+            pass
 
     async def step(self, steps=1, seconds=0.0):
         """Each step of the engine takes `seconds`."""
         for _ in range(steps):
-            self.source.engine.step()
+            if self.source.engine:
+                self.source.engine.step()
             self.now += seconds
-            self.app.screen_stack[0].tick()
-        await self.pilot.pause()
+            self._fold()
+        await self.settle()
 
     async def play_all(self):
-        while not self.session.player.finished or self.source.engine.busy:
-            await self.step(10, seconds=0.25)
+        engine = self.source.engine
+        while not self.sender.player.finished or (engine and engine.busy):
+            await self.step(20, seconds=0.25 if engine else 1)
+
+    def request(self, number):
+        return self.view.prompts[number].case.prompt.request
 
     async def press(self, *keys):
         await self.pilot.press(*keys)
@@ -90,8 +105,15 @@ class Driver:
         strips = screen._compositor.render_strips()[region.y : region.bottom]
         return "\n".join(strip.crop(region.x, region.right).text for strip in strips)
 
+    def words(self, selector):
+        """A panel's text without its frame and line breaks."""
+        return " ".join(word for line in self.text(selector).splitlines() for word in line[1:-1].split())
+
     def row(self, number):
         return next(line for line in self.text("#prompts").splitlines() if line[2:].split()[0] == str(number))
+
+    def listed(self):
+        return [int(found) for found in re.findall(r"^│[▸ ] *(\d+) ", self.text("#prompts"), re.MULTILINE)]
 
     def toasts(self):
         return " ".join(notification.message for notification in self.app._notifications)
@@ -100,8 +122,8 @@ class Driver:
 @pytest.fixture
 def dashboard(tiny_model):
     @asynccontextmanager
-    async def open_dashboard(log=None, size=(140, 40), loaded=True, model=tiny_model, **config):
-        driver = Driver(model, log or Log([], []), **config)
+    async def open_dashboard(log=None, size=(140, 40), loaded=True, model=tiny_model, no_model=False, **config):
+        driver = Driver(model, log or Log([], []), no_model, **config)
         async with driver.app.run_test(size=size) as driver.pilot:
             if loaded:
                 await driver.load()

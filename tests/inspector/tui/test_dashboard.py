@@ -24,7 +24,7 @@ async def test_it_paints_before_the_model_and_shows_the_download(dashboard):
         d.source.batches.append(ev.Batch(0.0, 0, (ev.Loading("Downloading", 100_000_000, 269_000_000),)))
         await d.press("c")
         assert "Downloading: 100 of 269 MB" in d.text("#prompts")
-        assert "still loading" in d.toasts()
+        assert "still loading" in d.text("#hints")
 
 
 @pytest.mark.parametrize("size", [(80, 24), (140, 40)])
@@ -35,7 +35,7 @@ async def test_the_first_prompts_show_hits_sharing_a_miss_and_an_eviction(dashbo
         await d.play_all()
         await d.press("home")
         assert re.search(r"█+▒░? +10/11 +[\d.,]+ ms", d.row(2))
-        assert re.search(r"! ▒+░ +0/12 +[\d.,]+ ms unseen", d.row(4))
+        assert re.search(r"! ▒+░ +0/12 +[\d.,]+ ms clock", d.row(4))
         assert re.search(r"evicted [1-9]", d.text("#header"))
         assert re.search(r"first token: hit [\d.,]+ ms, miss [\d.,]+ ms", d.text("#header"))
         for words in ("Prompts", "Blocks (refcount)", "Eviction order (next first)", "Events", "? help", "q quit"):
@@ -60,7 +60,7 @@ async def test_a_selected_prompt_lights_its_blocks_and_shows_its_text_and_reply(
         assert "Prompt 2" in detail
         assert re.search(r"b0 █ <\|im_start\|>system⏎You are the support", detail)
         assert f"Reply {d.view.prompts[2].reply[:12]}" in detail
-        assert d.text("#blocks").count("■") == len(d.view.prompts[2].keys)
+        assert d.text("#blocks").count("■") == 12
         assert re.search(r"■ *\d+ b9 ", d.text("#lru"))
 
 
@@ -89,13 +89,13 @@ async def test_the_mouse_selects_prompts_blocks_and_events(dashboard):
         assert "Prompt 2" in d.text("#detail")
         await d.pilot.click("#blocks", offset=(5, 1))
         detail, content = d.text("#detail"), d.view.pool.blocks[1].content
-        for words in ("Block b1", content.key.hex(), content.parent.hex(), "tokens 16 to 31", "2 hits"):
+        for words in ("Block b1", content.key.hex(), content.parent.hex(), "tokens 16 to 31", "2 times"):
             assert words in detail
         await d.press("tab", "home", "down")
         await d.pilot.click("#lru", offset=(8, 1))
-        assert f"Block b{next(iter(d.view.pool.idle))} " in d.text("#detail")
-        assert re.search(r"eviction 1 of \d+ in line", d.text("#detail"))
-        await d.pilot.click("#events", offset=(8, d.app.screen.query_one("#events").size.height))
+        assert f"Block b{d.view.pool.eviction_order()[0]} " in d.text("#detail")
+        assert re.search(r"; 1 of \d+ in line", d.text("#detail"))
+        await d.pilot.click("#events", offset=(8, d.app.screen.query_one("#events").size.height - 2))
         assert "Prompt 3" in d.text("#detail")
 
 
@@ -122,7 +122,7 @@ async def test_typing_for_a_tenant_resending_and_clearing(dashboard):
         assert "cached 0" in d.text("#header")
         await d.press("r")
         await d.play_all()
-        assert re.search(r"public +! .* unseen", d.row(1))
+        assert re.search(r"public +! .* cold", d.row(1))
         assert re.search(r"acme +! .* tenant", d.row(2))
         assert re.search(r"acme +███", d.row(3))
         assert re.search(r"acme +! .* cleared", d.row(4))
@@ -131,7 +131,7 @@ async def test_typing_for_a_tenant_resending_and_clearing(dashboard):
 async def test_letters_typed_in_the_prompt_line_are_not_commands(dashboard):
     async with dashboard() as d:
         await d.press("i", *"qcm", "space", "question_mark", "enter")
-        assert d.session.requests[1].prompt.messages[0]["content"] == "qcm ?"
+        assert d.request(1).prompt.messages[0]["content"] == "qcm ?"
 
 
 async def test_editing_the_front_of_a_prompt_loses_its_hit(dashboard):
@@ -141,7 +141,7 @@ async def test_editing_the_front_of_a_prompt_loses_its_hit(dashboard):
         assert "You are the support assistant" in d.text()
         await d.press("X", "ctrl+s")
         await d.play_all()
-        assert "XYou are the" in d.text("#detail")
+        assert "#2 «XYou» are the" in d.text("#detail")
         assert " 0/11" in d.row(2)
         await d.press("home", "e", "tab", "X", "ctrl+s")
         await d.play_all()
@@ -150,11 +150,11 @@ async def test_editing_the_front_of_a_prompt_loses_its_hit(dashboard):
         assert len(d.view.prompts) == 3
 
 
-async def test_pause_holds_the_log_and_cancel_frees_blocks(dashboard):
+async def test_p_holds_the_log_and_cancel_frees_blocks(dashboard):
     async with dashboard(first(3)) as d:
-        await d.press("space")
+        await d.press("p")
         await d.step(3, seconds=5)
-        assert "paused 1/3" in d.text("#header")
+        assert "log held 1/3" in d.text("#header")
         await d.press("x")
         assert "cancel" in d.row(1)
         assert "in use 0" in d.text("#header")
@@ -205,13 +205,15 @@ async def test_prompt_text_stays_text_and_survives_the_editor(dashboard, tmp_pat
         await d.press("e")
         assert "\x1b" not in d.text()
         await d.press("X", "ctrl+s")
-        assert (d.session.requests[2].prompt.text, d.session.requests[2].salt) == ("X" + text, "[b]\x1b")
+        assert (d.request(2).prompt.text, d.request(2).salt) == ("X" + text, "[b]\x1b")
 
 
 async def test_help_fits_a_small_screen_and_closes(dashboard):
     async with dashboard(size=(80, 24), loaded=False) as d:
         await d.press("question_mark")
         assert "clear the cache" in d.text()
+        await d.press("end")
+        await d.pilot.wait_for_scheduled_animations()
         assert "half cached or more" in d.text()
         await d.press("escape")
         assert "Eviction order" in d.text()
@@ -229,7 +231,7 @@ async def test_events_keep_up_after_a_resize_and_hold_still_when_scrolled(dashbo
         await d.pilot.resize_terminal(80, 24)
         await d.press("c")
         assert "cache cleared" in d.text("#events")
-        d.app.screen.query_one("#events").scroll_home(animate=False, immediate=True)
+        d.app.screen.query_one("#events").scroll_by_reader(0)
         await d.press("c")
         assert "engine ready" in d.text("#events")
         await d.press("f")
@@ -242,23 +244,25 @@ async def test_a_paste_of_several_lines_opens_the_editor_whole(dashboard):
         d.app.post_message(events.Paste("one\rtwo\rthree"))
         await d.pilot.pause()
         await d.press("S", "ctrl+s")
-        messages = d.session.requests[1].prompt.messages
+        messages = d.request(1).prompt.messages
         assert messages == ({"role": "system", "content": "S"}, {"role": "user", "content": "one\ntwo\nthree"})
 
 
 async def test_the_tenant_named_public_is_the_public_one(dashboard):
     async with dashboard() as d:
         await d.press("i", "a", "tab", *"public", "enter")
-        assert d.session.requests[1].salt is None
+        assert d.request(1).salt is None
 
 
-async def test_the_map_scrolls_to_the_selected_block(dashboard):
-    async with dashboard(first(1), (80, 24), num_blocks=3000) as d:
+async def test_the_map_zooms_out_to_show_a_large_pool_and_in_on_the_selected_block(dashboard):
+    async with dashboard(first(1), (80, 24), no_model=True, num_blocks=100_000) as d:
         await d.play_all()
+        assert re.search(r"Blocks \(\d+ a cell\).*\n│■·+ *│", d.text("#blocks"))
+        assert "cached 11 · free 99,989" in d.text("#header")
+        await d.press(*"+" * 5)
+        assert ("Blocks (refcount)" in d.text("#blocks"), d.text("#blocks").count("■")) == (True, 11)
         await d.press("tab", "tab", "end")
-        assert ("Block b2999" in d.text("#detail"), "■" in d.text("#blocks")) == (True, False)
-        await d.press("tab", "down")
-        assert "■" in d.text("#blocks")
+        assert ("Block b99999" in d.text("#detail"), "■" in d.text("#blocks")) == (True, False)
 
 
 async def test_an_estimate_stays_marked(dashboard, tmp_path):

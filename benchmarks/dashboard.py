@@ -1,0 +1,189 @@
+"""The dashboard under a production load: the time from a key to its repaint, lost events, memory, and idle CPU.
+
+Three processes: a real pool that publishes on a real socket, the dashboard in a pseudo-terminal, and this one, which
+types. A key counts as repainted when the text that it brings up has arrived at the terminal.
+"""
+
+import fcntl
+import itertools
+import os
+import pty
+import random
+import re
+import select
+import struct
+import subprocess
+import sys
+import tempfile
+import termios
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median, quantiles
+
+import click
+import psutil
+
+from engine import events as ev
+from engine.cache.keys import KeyChain, pack, root_key
+from engine.cache.pool import BlockPool, BlockTable
+from engine.process.stream import Publisher, Subscriber
+
+BLOCKS, BLOCK_SIZE = 100_000, 16
+# Blocks stored or evicted each second. Hits, allocations and releases come on top, and are about twice as many.
+RATE = 50_000
+IN_FLIGHT = 32
+READY = ev.Ready("benchmark", "none", "none", BLOCK_SIZE, BLOCKS, 8192)
+
+
+def traffic() -> Iterator[tuple[list[ev.Event], BlockPool]]:
+    """Each request shares one of 200 prefixes of 32 blocks, and has 64 of its own."""
+    rng, events, running = random.Random(0), [READY], deque[BlockTable]()
+    pool = BlockPool(BLOCK_SIZE, BLOCKS, events.append)
+    prefixes = [rng.choices(range(30_000), k=32 * BLOCK_SIZE) for _ in range(200)]
+    noise = rng.choices(range(30_000), k=1_000_000)
+    for request in itertools.count(1):
+        start = rng.randrange(len(noise) - 64 * BLOCK_SIZE - 5)
+        tokens = rng.choice(prefixes) + noise[start : start + 64 * BLOCK_SIZE + 5]
+        chain = KeyChain(root_key(READY.model), BLOCK_SIZE, tokens)
+        hit = pool.match(chain, len(tokens))
+        events += [ev.RequestQueued(request, pack(tokens)), ev.RequestAdmitted(request, len(hit) * BLOCK_SIZE, 0)]
+        running.append(pool.acquire(request, chain, hit))
+        pool.grow(running[-1], len(tokens))
+        events.append(ev.TokenGenerated(request, 0, "", 20 + rng.random() * 10))
+        if len(running) > IN_FLIGHT:
+            events.append(ev.RequestFinished(running[0].request, "stop"))
+            pool.release(running.popleft())
+        yield events, pool
+        events.clear()
+
+
+def publish(endpoint: str, seconds: float) -> None:
+    publisher = Publisher(endpoint)
+    while not publisher.someone_subscribed(timeout=1):
+        pass
+    started, sent, full_at, sent_when_full, total = time.monotonic(), 0, None, 0, 0
+    for step, (events, pool) in enumerate(traffic()):
+        publisher.publish(ev.Batch(time.time(), step, tuple(events)))
+        total += len(events)
+        sent += sum(len(e.blocks) for e in events if isinstance(e, ev.BlocksStored | ev.BlocksEvicted))
+        time.sleep(max(started + sent / RATE - time.monotonic(), 0))
+        if pool.evictions and not full_at:
+            full_at, sent_when_full = time.monotonic(), sent
+            print("full", flush=True)
+        if full_at and time.monotonic() - full_at > seconds:
+            print(total, round((sent - sent_when_full) / (time.monotonic() - full_at)), flush=True)
+            break
+    while True:
+        publisher.publish(ev.Batch(time.time(), 0, ()))
+        time.sleep(0.5)
+
+
+def dashboard(endpoint: str, result: str) -> None:
+    from inspector.live.session import Session
+    from inspector.logs.encoder import Encoder, TextOptions
+    from inspector.tui.app import InspectorApp
+
+    subscriber, lags = Subscriber(endpoint), [0.0]
+
+    def receive() -> list[ev.Batch]:
+        batches = subscriber.receive()
+        lags[0] = max([lags[0], *(time.time() - batch.time for batch in batches[:1])])
+        return batches
+
+    session = Session("benchmark", receive, Encoder(TextOptions()), decodes=False)
+    InspectorApp(session).run()
+    Path(result).write_text(f"{session.timeline.end} {lags[0]}")
+
+
+class Terminal:
+    def __init__(self, command: list[str], columns: int, rows: int) -> None:
+        self.fd, child = pty.openpty()
+        fcntl.ioctl(child, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+        env = {**os.environ, "TERM": "xterm-256color", "COLORTERM": "truecolor"}
+        self.process = psutil.Popen(command, stdin=child, stdout=child, stderr=child, env=env)
+        os.close(child)
+
+    def read(self, seconds: float, until: bytes | None = None) -> re.Match[bytes] | None:
+        deadline, seen = time.monotonic() + seconds, b""
+        while (left := deadline - time.monotonic()) > 0:
+            if select.select([self.fd], [], [], left)[0]:
+                seen = seen[-200:] + os.read(self.fd, 1 << 16)
+                if until and (found := re.search(until, seen)):
+                    return found
+        return None
+
+    def press(self, key: bytes, effect: bytes) -> float:
+        """Milliseconds until `effect` shows."""
+        started = time.monotonic()
+        os.write(self.fd, key)
+        if not self.read(5, effect):
+            raise SystemExit(f"{key!r} never showed {effect!r}")
+        return (time.monotonic() - started) * 1000
+
+
+def keys() -> Iterator[tuple[str, bytes, bytes]]:
+    """What a person does, in rounds: each key with a text that only it can bring up."""
+    while True:
+        yield "select", b"\x1b[A", rb"f follows"
+        yield "pause", b" ", rb"paused"
+        yield "step back", b",", "▸".encode()
+        yield "live", b"f", rb" live"
+        yield "filter", b"m", rb"misses only"
+        yield "filter", b"m", rb"leading miss: "
+
+
+@click.command()
+@click.option("--seconds", default=40.0, help="How long the load lasts, once the pool is full.")
+@click.option("--size", default="140x40", help="The terminal's.")
+def main(seconds: float, size: str) -> None:
+    rng, times = random.Random(0), {}
+    with tempfile.TemporaryDirectory() as folder:
+        endpoint, result = f"ipc://{folder}/events", f"{folder}/result"
+        command = [sys.executable, __file__]
+        with subprocess.Popen([*command, "publish", endpoint, str(seconds)], stdout=subprocess.PIPE, text=True) as pool:
+            terminal = Terminal([*command, "dashboard", endpoint, result], *map(int, size.split("x")))
+            try:
+                while not select.select([pool.stdout], [], [], 0)[0]:
+                    terminal.read(0.1)
+                pool.stdout.readline()
+                started, memory = time.monotonic(), []
+                terminal.process.cpu_percent()
+                for name, key, effect in keys():
+                    if name == "select" and time.monotonic() - started > seconds - 2:
+                        break
+                    terminal.read(0.1 + 0.2 * rng.random())
+                    times.setdefault(name, []).append(terminal.press(key, effect))
+                    memory.append(terminal.process.memory_info().rss / 1e6)
+                loaded = terminal.process.cpu_percent()
+                terminal.read(5)
+                sent, rate = map(int, pool.stdout.readline().split())
+                terminal.process.cpu_percent()
+                terminal.read(10)
+                idle = terminal.process.cpu_percent()
+                terminal.press(b"q", rb"\x1b\[\?1049l")
+                terminal.process.wait(10)
+            finally:
+                pool.kill()
+                if terminal.process.is_running():
+                    terminal.process.kill()
+        folded, lag = Path(result).read_text().split()
+    print(f"{BLOCKS:,} blocks, {rate:,} stored or evicted a second, {size}")
+    for name, ms in {**times, "all keys": list(itertools.chain(*times.values()))}.items():
+        print(
+            f"  {name:<10} median {median(ms):3.0f} ms, 95th percentile {quantiles(ms, n=20)[-1]:3.0f} ms, of {len(ms)}"
+        )
+    print(f"  events lost: {sent - int(folded)} of {sent:,}; the longest wait of a batch: {float(lag) * 1000:.0f} ms")
+    print(f"  memory: {memory[len(memory) // 2]:.0f} MB halfway, {memory[-1]:.0f} MB at the end")
+    print(f"  one core: {loaded:.0f}% under load, {idle:.1f}% idle")
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["publish", endpoint, seconds]:
+            publish(endpoint, float(seconds))
+        case ["dashboard", endpoint, result]:
+            dashboard(endpoint, result)
+        case _:
+            main()

@@ -1,0 +1,144 @@
+"""Gives each live prompt its case: the detectors of `analyze` for its text, and the events for the cache's part."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import takewhile
+
+from engine import events as ev
+from engine.cache.keys import KeyChain, matchable_blocks, root_key
+from inspector.analysis.cache_findings import ISOLATION, SHORT_PREFIX
+from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.diagnoser import LEAST_REPEATED, Diagnoser, Quote
+from inspector.live.case import Case, Departure, Reason
+from inspector.live.view import KEPT_PROMPTS, KEPT_TOKENS, CacheView
+from inspector.logs.encoded import Encoded
+
+# A change in the text is a prompt's cause if it costs this share of it.
+_LEAST_SHARE = 0.1
+# Departed keys are remembered in two generations of this many.
+_GENERATION = 200_000
+# Prompts that others send come at their pace, so comparing them gets this share of the time, and a first burst.
+_TIME_SHARE = 0.1
+_BURST_SECONDS = 0.5
+
+_EVICTED = Cause("eviction", "--num-blocks", "Its prefix was evicted", "Give the cache more blocks.")
+_CLEARED = Cause("eviction", "the cache", "The cache was cleared", "Send it again: it is cached now.")
+_UNCACHED = Cause(
+    "diverged",
+    "the cache",
+    "Its prefix was sent before, but was not cached",
+    "That request may have been refused, cancelled or still waiting, or its eviction is no longer on record.",
+)
+
+
+class Casebook:
+    def __init__(self, quote: Quote, read: Callable[[ev.RequestQueued, ev.Ready], Encoded]) -> None:
+        """`read` makes a prompt of one that we did not send."""
+        self._diagnoser = Diagnoser(quote)
+        self._read = read
+        self._sent: dict[int, Encoded] = {}
+        self._departed: tuple[dict[bytes, Departure], dict[bytes, Departure]] = ({}, {})
+        # The id and the length of each prompt that the diagnoser remembers.
+        self._remembered: deque[tuple[int, int]] = deque()
+        self._remembered_ids = 0
+        self._allowance, self._allowed_at = _BURST_SECONDS, time.monotonic()
+
+    def expect(self, prompt: Encoded) -> None:
+        self._sent[prompt.index] = prompt
+
+    def annotate(self, event: ev.Event, number: int, view: CacheView) -> Case | None:
+        """`view` is as it was just before the event."""
+        match event:
+            case ev.RequestQueued() if view.info:
+                return self._open(event, view.info)
+            case ev.RequestAdmitted() if view.info:
+                prompt = view.prompts[event.request]
+                if prompt.case and prompt.cached_tokens is None:
+                    found = self._reasons(prompt.case, prompt.queued, event.cached_tokens, view.info)
+                    return replace(prompt.case, reasons=tuple(sorted(found, key=lambda reason: -reason.tokens)))
+            case ev.BlocksEvicted():
+                self._depart((view.pool.blocks[at].content for at in event.blocks), Departure(number, event.request))
+            case ev.CacheCleared():
+                self._depart((block.content for block in view.pool.blocks), Departure(number, None))
+            case ev.BlocksStored():
+                for generation in filter(None, self._departed):
+                    for content in event.blocks:
+                        generation.pop(content.key, None)
+            case ev.Snapshot():
+                self._departed = ({}, {})
+        return None
+
+    def _depart(self, contents: Iterable[ev.CachedBlock | None], departure: Departure) -> None:
+        if len(self._departed[0]) > _GENERATION:
+            self._departed = ({}, self._departed[0])
+        self._departed[0].update((content.key, departure) for content in contents if content)
+
+    def _open(self, event: ev.RequestQueued, info: ev.Ready) -> Case | None:
+        prompt = self._sent.pop(event.request, None)
+        if not event.num_tokens:
+            return Case(prompt) if prompt else None
+        if prompt:
+            return self._diagnose(prompt)
+        started = time.monotonic()
+        self._allowance = min(self._allowance + (started - self._allowed_at) * _TIME_SHARE, _BURST_SECONDS)
+        self._allowed_at = started
+        if self._allowance <= 0:
+            return None
+        case = self._diagnose(self._read(event, info))
+        self._allowance -= time.monotonic() - started
+        return case
+
+    def _diagnose(self, prompt: Encoded) -> Case:
+        self._remember(prompt)
+        diagnosis = self._diagnoser.observe(prompt)
+        earlier = diagnosis.nearest if diagnosis.relative is None else diagnosis.relative
+        return Case(prompt, diagnosis, None if earlier is None else self._diagnoser.prompt(earlier))
+
+    def _remember(self, prompt: Encoded) -> None:
+        """Forgetting walks all that is known, so it is done in large steps."""
+        kept = self._remembered
+        kept.append((prompt.index, len(prompt.ids)))
+        self._remembered_ids += len(prompt.ids)
+        if len(kept) > 1.25 * KEPT_PROMPTS or self._remembered_ids > 1.25 * KEPT_TOKENS:
+            while len(kept) > 1 and (len(kept) > KEPT_PROMPTS or self._remembered_ids > KEPT_TOKENS):
+                self._remembered_ids -= kept.popleft()[1]
+            self._diagnoser.forget(kept[0][0])
+
+    def _reasons(self, case: Case, queued: ev.RequestQueued, cached: int, info: ev.Ready) -> Iterator[Reason]:
+        size, diagnosis = info.block_size, case.diagnosis
+        most = matchable_blocks(queued.num_tokens, size)
+        missed = keys_of(queued, info)[cached // size : most] if any(self._departed) else []
+        new, old = self._departed
+        departures = list(takewhile(bool, (new.get(key) or old.get(key) for key in missed)))
+        nearest = diagnosis.nearest if diagnosis else None
+        if departures and (first := departures[0]):
+            tokens = len(departures) * size
+            if first.request is None:
+                yield Reason(_CLEARED, tokens, None, first, "cleared")
+            else:
+                yield Reason(_EVICTED, tokens, None, first)
+            cached += tokens
+        if diagnosis is None:
+            return
+        if nearest is not None and (tokens := min(diagnosis.shared_tokens // size, most) * size - cached) > 0:
+            if self._salt_of(nearest, queued.salt) != queued.salt:
+                yield Reason(ISOLATION, tokens, nearest)
+            elif not departures:
+                yield Reason(_UNCACHED, tokens, nearest, live_kind="uncached")
+        if LEAST_REPEATED <= diagnosis.shared_tokens < size:
+            yield Reason(SHORT_PREFIX, diagnosis.shared_tokens, nearest)
+        for cause, tokens in diagnosis.causes:
+            if tokens >= _LEAST_SHARE * queued.num_tokens:
+                yield Reason(cause, tokens, diagnosis.relative)
+
+    def _salt_of(self, index: int, default: str | None) -> str | None:
+        forgotten = index < self._remembered[0][0]
+        return default if forgotten else self._diagnoser.prompt(index).request.salt or None
+
+
+def keys_of(queued: ev.RequestQueued, info: ev.Ready) -> list[bytes]:
+    """The keys that the engine gives this prompt's blocks."""
+    root = root_key(info.model, queued.namespace, queued.salt)
+    return KeyChain(root, info.block_size // info.tokens_per_id, queued.token_ids).keys

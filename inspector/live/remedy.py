@@ -1,0 +1,37 @@
+"""One prompt's repair, tried on it and on the earlier prompt that it should have matched."""
+
+from dataclasses import dataclass, replace
+
+from engine.errors import RequestError
+from inspector.diagnosis.nearest import shared_tokens
+from inspector.live.case import Case
+from inspector.logs.encoder import Encoder
+from inspector.logs.request import TYPED, Request, Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Remedy:
+    earlier: Request
+    request: Request
+    # The repaired prompt's tokens, and those in full blocks that it shares with the repaired earlier one.
+    num_tokens: int
+    shared_tokens: int
+
+
+def remedy(case: Case, encoder: Encoder, block_size: int) -> Remedy | None:
+    """None where no repair is mechanical, or its text cannot be tokenized as the engine's was."""
+    causes = [reason.cause for reason in case.reasons if reason.cause.repair]
+    if not causes or case.earlier is None:
+        return None
+    pair = [replace(side.request, place=TYPED, server_ids=None) for side in (case.earlier, case.prompt)]
+    if any(isinstance(request.prompt, Tokens) or not encoder.can_tokenize(request) for request in pair):
+        return None
+    for cause in causes:
+        assert cause.repair is not None
+        pair = [replace(r, prompt=prompt) for r, prompt in zip(pair, cause.repair(pair, cause.notes), strict=True)]
+    try:
+        earlier, prompt = map(encoder.for_repairs().encode, pair)
+    except RequestError:
+        return None
+    shared = min(shared_tokens(earlier.ids + earlier.output_ids, prompt.ids), prompt.num_tokens - 1)
+    return Remedy(pair[0], pair[1], prompt.num_tokens, shared // block_size * block_size)

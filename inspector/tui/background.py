@@ -1,0 +1,88 @@
+"""Work that takes longer than a frame. Its last result stays on show until the next is ready."""
+
+import threading
+import time
+from collections.abc import Callable, Generator, Hashable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Sliced(Generic[T]):
+    """A generator, run a little on each tick. For work that would hold the interpreter's lock on a thread."""
+
+    def __init__(self, initial: T) -> None:
+        self.result = initial
+        # What the result is for.
+        self.key: Hashable = None
+        self._running: tuple[Hashable, Generator[None, None, T]] | None = None
+        self._wanted: tuple[Hashable, Callable[[], Generator[None, None, T]]] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._wanted)
+
+    def want(self, key: Hashable, start: Callable[[], Generator[None, None, T]]) -> None:
+        """What is running ends first, or a view that never stands still would never get a result."""
+        self._wanted = None if key == (self._running[0] if self._running else self.key) else (key, start)
+
+    def stop(self) -> None:
+        self._running = self._wanted = None
+
+    def advance(self, deadline: float) -> bool:
+        """Returns whether there is a new result."""
+        if self._wanted and not self._running:
+            self._running, self._wanted = (self._wanted[0], self._wanted[1]()), None
+        if not self._running:
+            return False
+        key, steps = self._running
+        try:
+            next(steps)
+            while time.monotonic() < deadline:
+                next(steps)
+        except StopIteration as done:
+            self.key, self.result, self._running = key, done.value, None
+            return True
+        return False
+
+
+class Threaded(Generic[T]):
+    """A function, run on a thread: one at a time, with a rest as long as the last run between two."""
+
+    def __init__(self, initial: T) -> None:
+        self.result = initial
+        self.key: Hashable = None
+        self._running: Hashable = None
+        self._wanted: tuple[Hashable, Callable[[], T]] | None = None
+        self._done: tuple[T] | Exception | None = None
+        self._rested_at = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._wanted)
+
+    def want(self, key: Hashable, work: Callable[[], T]) -> None:
+        self._wanted = None if key == (self._running or self.key) else (key, work)
+
+    def stop(self) -> None:
+        self._wanted = None
+
+    def advance(self, deadline: float) -> bool:
+        if done := self._done:
+            if isinstance(done, Exception):
+                raise done
+            self.key, self.result, self._running, self._done = self._running, done[0], None, None
+            return True
+        if self._wanted and not self._running and time.monotonic() >= self._rested_at:
+            (self._running, work), self._wanted = self._wanted, None
+            threading.Thread(target=self._run, args=(work,), daemon=True).start()
+        return False
+
+    def _run(self, work: Callable[[], T]) -> None:
+        started = time.monotonic()
+        try:
+            done: tuple[T] | Exception = (work(),)
+        except Exception as error:
+            done = error
+        self._rested_at = 2 * time.monotonic() - started
+        self._done = done

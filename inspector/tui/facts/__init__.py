@@ -1,0 +1,1 @@
+"""What the detail panel says of each kind of selection."""

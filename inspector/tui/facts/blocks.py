@@ -1,0 +1,94 @@
+"""A block and its life; and a run of blocks in the prefix tree."""
+
+from array import array
+from collections.abc import Iterator
+
+from engine import events as ev
+from inspector.live.blocks import Block
+from inspector.live.prefix_tree import Node
+from inspector.tui.facts.layout import Fact, key_hint, labelled
+from inspector.tui.palette import Palette
+from inspector.tui.state import Board
+from inspector.wording import block_ranges, count, duration, visible
+
+_SHOWN_IDS = 1024
+_SHOWN_FORKS = 5
+
+
+def block_facts(board: Board, number: int, palette: Palette) -> Iterator[Fact]:
+    pool = board.view.pool
+    block = pool.blocks[number]
+    yield labelled("state", _state(board, block), palette)
+    if content := block.content:
+        yield labelled("text", visible(board.session.text(content.token_ids)), palette, palette.computed)
+    yield from _life(board, number, palette)
+    if content:
+        yield labelled("position", _position(content, content, board.block_size), palette)
+        yield labelled("key", content.key.hex(), palette)
+        parent = content.parent.hex() if content.position else f"{content.parent.hex()[:8]}…, its tenant's root"
+        yield labelled("parent", parent, palette)
+    elif block.holders:
+        yield labelled("key", "none: not full, or cleared", palette)
+
+
+def _state(board: Board, block: Block) -> str:
+    if block.holders:
+        return f"refcount {len(block.holders)}, held by {_requests(block.holders)}"
+    if not block.content or board.place_in_line is None:
+        return "free, and holds nothing"
+    pool = board.view.pool
+    idle = "" if block.idle_since is None else f", idle {duration(board.now - block.idle_since)}"
+    free = f", after {pool.num_free:,} free" if pool.num_free else ""
+    return f"cached{idle}; {board.place_in_line + 1:,} of {pool.num_idle:,} in line for eviction{free}"
+
+
+def _life(board: Board, number: int, palette: Palette) -> Iterator[Fact]:
+    block = board.view.pool.blocks[number]
+    if block.content or block.holders:
+        by = "before we listened" if block.computed_by is None else f"by #{block.computed_by}"
+        yield labelled("computed", by, palette)
+        latest = ", lastly" if block.hits > len(block.hit_by) else ""
+        hit = f"{count(block.hits, 'time')}{latest} by {_requests(block.hit_by)}" if block.hits else "never"
+        yield labelled("hit", hit + (" since we listened" if block.computed_by is None else ""), palette)
+    if later := board.later_eviction(number):
+        by = f"by #{later.event.request}" if isinstance(later.event, ev.BlocksEvicted) else "by a clear"
+        yield labelled("evicted", f"{duration(later.time - board.now)} later, {by}", palette, palette.miss)
+    if old := block.replaced:
+        whose = "a block" if old.computed_by is None else f"#{old.computed_by}'s block"
+        words = visible(board.session.text(old.content.token_ids[:8]))
+        yield labelled("before", f'{whose} "{words}…", {count(old.hits, "hit")}, evicted by #{old.by}', palette)
+    if later or block.replaced:
+        yield key_hint(
+            "b", "goes to that eviction." if not (later and block.replaced) else "goes to the later one.", palette
+        )
+
+
+def run_facts(board: Board, node: Node, palette: Palette) -> Iterator[Fact]:
+    if contents := node.contents:
+        first = node.blocks[0]
+        yield labelled("blocks", f"{len(contents):,}: {block_ranges(node.numbers[:64])}", palette)
+        yield labelled("position", _position(contents[0], contents[-1], board.block_size), palette)
+        held = f"refcount {len(first.holders)}, held by {_requests(first.holders)}" if first.holders else "held by none"
+        yield labelled("use", f"{count(first.hits, 'hit')}; {held}", palette)
+    else:
+        yield labelled("blocks", f"{node.size:,} in this partition, which shares with no other", palette)
+    for number, child in enumerate(node.children[:_SHOWN_FORKS]):
+        words = visible(board.session.text(child.contents[0].token_ids[:16]))
+        yield labelled("" if number else "forks to" if contents else "begins", words, palette)
+    if len(node.children) > _SHOWN_FORKS:
+        yield labelled("", f"and {len(node.children) - _SHOWN_FORKS:,} more", palette, palette.muted)
+    ids = array("I")
+    for content in contents[:_SHOWN_IDS]:
+        ids += content.token_ids
+    if ids:
+        text = visible(board.session.text(ids[:_SHOWN_IDS])) + "…" * (len(ids) > _SHOWN_IDS)
+        yield labelled("text", text, palette, palette.computed)
+
+
+def _position(first: ev.CachedBlock, last: ev.CachedBlock, size: int) -> str:
+    blocks = f"block {first.position}" if first is last else f"blocks {first.position} to {last.position}"
+    return f"{blocks}, tokens {first.position * size:,} to {(last.position + 1) * size - 1:,}"
+
+
+def _requests(numbers: tuple[int, ...]) -> str:
+    return ", ".join(f"#{number}" for number in numbers)

@@ -1,0 +1,23 @@
+"""A finding: its evidence, its fix, and what the fix is worth."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from inspector.analysis.result import Finding
+from inspector.live.findings import Ranking
+from inspector.tui.facts.layout import Fact, difference
+from inspector.tui.palette import Palette
+from inspector.wording import count, visible
+
+
+def finding_facts(finding: Finding, ranking: Ranking, palette: Palette) -> Iterator[Fact]:
+    examples = ", ".join(f"#{number}" for number in finding.examples)
+    where = f"In {visible(finding.cause.where)}: " if finding.cause.evidence else ""
+    lost = f"{finding.lost_tokens:,} tokens in {count(len(finding.losses), 'prompt')}, such as {examples}"
+    yield Fact(Text(where + lost, palette.muted))
+    yield from difference(finding.quoted, finding.cause.evidence, palette)
+    yield Fact(Text.assemble(finding.cause.advice, (f" {finding.detail}", palette.muted)), Text("Fix: ", "bold"))
+    if finding.hit_rate_after_fix is not None and ranking.replayed_rate is not None:
+        gain = f"{ranking.replayed_rate:.1%} → {finding.hit_rate_after_fix:.1%}"
+        yield Fact(Text.assemble("Replayed with this fix, on an unlimited cache: ", (gain, palette.hit)))

@@ -1,0 +1,34 @@
+"""Lines that the kinds of selection share."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from rich.style import Style
+from rich.text import Text
+
+from inspector.diagnosis.excerpt import Excerpt
+from inspector.tui.palette import Palette
+
+
+@dataclass(frozen=True, slots=True)
+class Fact:
+    """A paragraph, which wraps beside its label."""
+
+    text: Text
+    label: Text | None = None
+
+
+def labelled(label: str, value: str, palette: Palette, style: Style | str = "") -> Fact:
+    return Fact(Text.assemble((value, style)), Text(f"{label:<9}", palette.muted))
+
+
+def key_hint(key: str, words: str, palette: Palette) -> Fact:
+    return Fact(Text(words, palette.muted), Text(f"{key} ", palette.accent + Style(bold=True)))
+
+
+def difference(ids: Iterable[int], evidence: Iterable[Excerpt], palette: Palette) -> Iterator[Fact]:
+    """The marks stay where there is no colour."""
+    names = [f"#{number} " for number in ids]
+    for name, excerpt, style in zip(names, evidence, (palette.miss, palette.hit + Style(bold=True)), strict=False):
+        text = Text.assemble(excerpt.before, (f"«{excerpt.changed}»", style), excerpt.after)
+        yield Fact(text, Text(name.rjust(max(map(len, names)) + 1), palette.muted))

@@ -1,0 +1,111 @@
+"""A prompt: why it missed, where it parts from its nearest earlier one, the fix, and its reply."""
+
+from collections.abc import Iterator
+
+from rich.style import Style
+from rich.text import Text
+
+from inspector.diagnosis.excerpt import excerpts
+from inspector.diagnosis.nearest import shared_tokens
+from inspector.live.case import Case, Reason
+from inspector.live.prompts import PromptView
+from inspector.logs.request import TYPED
+from inspector.tui.facts.layout import Fact, difference, key_hint
+from inspector.tui.palette import Palette
+from inspector.tui.state import Board
+from inspector.wording import count, milliseconds, tenant_name, visible
+
+_WINDOW_TOKENS = 12
+_STATUS = {
+    "queued": "Waiting for blocks, or for its turn.",
+    "preempted": "Preempted: it gave up its blocks, and resumes when there is room.",
+    "cancelled": "Cancelled.",
+    "lost": "The engine's events stopped before it ended.",
+}
+
+
+def prompt_facts(board: Board, prompt: PromptView, palette: Palette, *, roomy: bool) -> Iterator[Fact]:
+    yield Fact(Text(" · ".join(_figures(prompt, roomy)), palette.muted))
+    if message := prompt.message or _STATUS.get(prompt.status):
+        failed = prompt.status in ("refused", "error", "lost")
+        yield Fact(Text(visible(message), palette.miss if failed else palette.computed))
+    if prompt.cached_tokens is not None:
+        yield from _why(board, prompt, palette)
+    if prompt.output_ids or (prompt.status == "prefill" and board.sender and board.sender.backend.has_model):
+        yield Fact(Text.assemble(("Reply ", palette.accent), visible(prompt.reply), "▏" if prompt.active else ""))
+
+
+def _figures(prompt: PromptView, roomy: bool) -> Iterator[str]:
+    tokens = count(prompt.num_tokens, "token")
+    yield tokens if prompt.cached_tokens is None else f"{prompt.cached_tokens:,} of {tokens} hit"
+    if prompt.ttft_ms is not None:
+        waited = prompt.waited_ms or 0
+        queued = f" ({milliseconds(waited)} queued)" if waited >= 0.25 * prompt.ttft_ms else ""
+        yield f"first token {milliseconds(prompt.ttft_ms)}{queued}"
+    if roomy and prompt.case and (place := prompt.case.prompt.request.place) != TYPED:
+        yield visible(str(place).rpartition("/")[2])
+    if prompt.salt and len(prompt.salt) > 6:
+        yield f"tenant {tenant_name(prompt.salt)}"
+
+
+def _why(board: Board, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
+    case = prompt.case
+    for reason in case.reasons if case else ():
+        assert case is not None
+        yield from _reason(board, case, reason, palette)
+    if case is None or case.diagnosis is None:
+        yield Fact(Text("Not compared with earlier prompts: it came before we listened, or in a rush.", palette.muted))
+    elif any(reason.cause.repair for reason in case.reasons):
+        yield from _repair(board, prompt, palette)
+    elif not case.reasons:
+        if prompt.leading_miss:
+            yield Fact(Text("A cold miss: no earlier prompt on record began like it."), Text("! ", palette.miss))
+        elif case.earlier:
+            yield from _parting(board, case, palette)
+
+
+def _reason(board: Board, case: Case, reason: Reason, palette: Palette) -> Iterator[Fact]:
+    cause, tokens = reason.cause, count(reason.tokens, "token")
+    yield Fact(Text(cause.title, Style(bold=True)), Text("! ", palette.miss))
+    if departure := reason.departure:
+        how = "were cached before the clear" if departure.request is None else f"were evicted by #{departure.request}"
+        yield Fact(Text(f"{tokens} that it needed {how}."))
+        yield key_hint("b", "goes back to that moment.", palette)
+    elif cause.evidence and case.earlier:
+        at = shared_tokens(case.earlier.ids + case.earlier.output_ids, case.prompt.ids)
+        yield Fact(Text(f"Differs from #{case.earlier.index} at token {at:,}, in {visible(cause.where)}:"))
+        yield from difference((case.earlier.index, case.prompt.index), cause.evidence, palette)
+    elif reason.kind == "isolation":
+        yield Fact(Text(f"#{reason.earlier} had these {tokens}, but for another tenant."))
+    else:
+        yield Fact(Text(f"#{reason.earlier} had these {tokens}."))
+    later = f"{reason.tokens:,} later tokens are the same. " if cause.evidence else ""
+    yield Fact(Text.assemble((later, palette.muted), cause.advice))
+
+
+def _repair(board: Board, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
+    if board.remedy.key != (prompt.id,):
+        yield Fact(Text("Trying the repair…", palette.muted))
+    elif (found := board.remedy.result) is None:
+        yield Fact(Text("The repair cannot be tried without this prompt's text and tokenizer.", palette.muted))
+    elif found.shared_tokens <= (prompt.cached_tokens or 0):
+        yield Fact(Text("Our mechanical repair wins nothing back for this one.", palette.muted))
+    else:
+        gain = f"{found.shared_tokens:,} of {found.num_tokens:,} tokens can then match."
+        yield (
+            key_hint("R", f"resends it repaired: {gain}", palette) if board.sender else Fact(Text(f"Repaired, {gain}"))
+        )
+
+
+def _parting(board: Board, case: Case, palette: Palette) -> Iterator[Fact]:
+    assert case.earlier is not None
+    earlier, own = case.earlier, case.prompt
+    at = shared_tokens(earlier.ids, own.ids) * own.tokens_per_id
+    if at >= min(len(earlier.ids), len(own.ids)) * own.tokens_per_id:
+        how = "continues" if len(own.ids) > len(earlier.ids) else "repeats" if own.ids == earlier.ids else "begins"
+        yield Fact(Text(f"It {how} #{earlier.index}.", palette.muted))
+        return
+    yield Fact(Text(f"It parts from #{earlier.index} at token {at:,}, where its own text begins:", palette.muted))
+    step = _WINDOW_TOKENS * own.tokens_per_id
+    quotes = (board.session.quote(side, max(at - step // 3, 0), at + step) for side in (earlier, own))
+    yield from difference((earlier.index, own.index), excerpts(*quotes), palette)

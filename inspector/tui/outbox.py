@@ -1,0 +1,77 @@
+"""The user's own sending: typed, edited, resent and repaired prompts. Each refusal is a UserError to show."""
+
+from engine.errors import RequestError, UserError
+from inspector.live.preview import Preview
+from inspector.live.remedy import remedy
+from inspector.live.sender import Sender
+from inspector.logs.request import Hashes, Request
+from inspector.tui.state import Board
+
+
+class Outbox:
+    def __init__(self, board: Board) -> None:
+        self._board = board
+
+    @property
+    def sender(self) -> Sender:
+        board = self._board
+        if board.sender is None:
+            raise UserError("This dashboard only listens. Send prompts to the server itself.")
+        if board.session.timeline.live.failure:
+            raise UserError("The engine has stopped. Press q to quit.")
+        if not board.session.ready:
+            raise UserError("The model is still loading.")
+        return board.sender
+
+    def typed(self, text: str, salt: str | None) -> Request:
+        sender = self.sender
+        if not self._board.session.decodes:
+            raise UserError("This log has ids and no text of a known tokenizer, so a typed prompt could match nothing.")
+        return sender.typed(text, salt)
+
+    def selected(self, *, to_edit: bool = False) -> Request:
+        _, prompt = self.sender, self._board.prompt
+        if prompt is None or prompt.case is None:
+            raise UserError("Select a prompt first.")
+        if to_edit and isinstance(prompt.case.prompt.request.prompt, Hashes):
+            raise UserError("A hash trace has no text to edit.")
+        return prompt.case.prompt.request
+
+    def preview(self, request: Request) -> Preview | str:
+        """Or why there is none."""
+        try:
+            return self.sender.preview(request)
+        except (RequestError, UserError) as error:
+            return str(error)
+
+    def send(self, request: Request) -> None:
+        self._watch(self.sender.send(request))
+
+    def repair(self) -> str:
+        """Returns what was done."""
+        board, sender, _ = self._board, self.sender, self.selected()
+        case = board.prompt.case if board.prompt else None
+        found = case and remedy(case, board.session.encoder, board.block_size)
+        if not (found and case and case.earlier):
+            raise UserError("This prompt has no mechanical repair. Press e to edit it, or r to resend it.")
+        if len(sender.preview(found.request).blocks) * board.block_size >= found.shared_tokens:
+            self._watch(number := sender.send_next(found.request))
+            return f"#{case.prompt.index} goes again, repaired, as #{number}."
+        # No prompt has had the repaired prefix yet, so this one alone would miss again.
+        first, number = sender.send_next(found.earlier), sender.send_next(found.request)
+        self._watch(number)
+        old, new = case.earlier.index, case.prompt.index
+        return f"Repaired: #{old} goes as #{first} to fill the cache, then #{new} as #{number}."
+
+    def cancel(self) -> None:
+        board = self._board
+        if board.prompt_id is None or board.prompt_id not in board.session.timeline.live.active:
+            raise UserError("The selected prompt is not running.")
+        self.sender.backend.cancel(board.prompt_id)
+
+    def _watch(self, number: int) -> None:
+        """Stay on the user's own prompt, where following would move on to the log's next."""
+        board = self._board
+        board.misses_only, board.past, board.preview = False, None, None
+        board.find("")
+        board.select_prompt(number)

@@ -1,0 +1,50 @@
+"""A panel's frame: its title, its subtitle, and a scroll thumb in its right edge."""
+
+from dataclasses import dataclass
+
+from rich.cells import cell_len, set_cell_size
+from rich.segment import Segment
+from rich.style import Style
+
+from inspector.tui.palette import Palette
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    width: int
+    palette: Palette
+    focused: bool
+
+    @property
+    def style(self) -> Style:
+        return self.palette.base + (self.palette.cached if self.focused else self.palette.edge)
+
+    def top(self, title: str) -> list[Segment]:
+        # Without colour, the focus still shows.
+        words = self._fitted(title)
+        style = (self.style if self.focused else self.palette.base) + Style(bold=True, underline=self.focused)
+        rest = "─" * max(self.width - 5 - cell_len(words), 0)
+        return [Segment("╭─ ", self.style), Segment(words, style), Segment(f" {rest}╮", self.style)]
+
+    def bottom(self, subtitle: str) -> list[Segment]:
+        words = f" {self._fitted(subtitle)} " if subtitle else ""
+        rest = "─" * max(self.width - 3 - cell_len(words), 0)
+        style = self.palette.base + self.palette.muted
+        return [Segment(f"╰{rest}", self.style), Segment(words, style), Segment("─╯", self.style)]
+
+    def around(self, content: list[Segment], *, thumb: bool) -> list[Segment]:
+        edge = Segment("│", self.style)
+        return [edge, *content, Segment("┃", self.palette.base + self.palette.muted) if thumb else edge]
+
+    def _fitted(self, words: str) -> str:
+        room = max(self.width - 6, 1)
+        return words if cell_len(words) <= room else set_cell_size(words, room - 1) + "…"
+
+
+def thumb(top: int, page: int, rows: int, height: int) -> range:
+    """The lines of an edge that stand for the rows on show. None, if all are."""
+    if rows <= page:
+        return range(0)
+    length = max(height * page // rows, 1)
+    start = round(top / (rows - page) * (height - length))
+    return range(start, start + length)

@@ -1,0 +1,76 @@
+"""The keys that matter most right now; or, until the next key, what the last one did."""
+
+from rich.style import Style
+from rich.text import Text
+from textual.timer import Timer
+from textual.widgets import Input
+
+from inspector.tui.state import Board
+from inspector.tui.widgets.lines import Lines
+from inspector.wording import visible
+
+# A key, what it does, and the action for a click.
+Hint = tuple[str, str, str]
+
+_MESSAGE_SECONDS = 6
+_ALWAYS: list[Hint] = [("?", "help", "help"), ("q", "quit", "app.quit")]
+_BACK: Hint = ("esc", "back", "back")
+
+
+class Hints(Lines):
+    def __init__(self, board: Board) -> None:
+        super().__init__(board, "hints")
+        self._message: Text | None = None
+        self._expiry: Timer | None = None
+
+    def say(self, message: str = "", *, refusal: bool = False) -> None:
+        if self._expiry:
+            self._expiry.stop()
+        elif not message:
+            return
+        style = self.palette.computed if refusal else self.palette.hit
+        self._message = Text.assemble((visible(message), style)) if message else None
+        self._expiry = self.set_timer(_MESSAGE_SECONDS, self.say) if message else None
+        self.sync()
+
+    def lines(self, width: int) -> list[Text]:
+        if self._message:
+            return list(self._message.wrap(self.app.console, width))
+        typing = isinstance(self.screen.focused, Input)
+        hints, last = (self._while_typing(), []) if typing else (self._hints(), _ALWAYS)
+        while sum(len(key) + len(words) + 3 for key, words, _ in hints + last) - 2 > width and hints:
+            hints.pop()
+        key_style, words_style = self.palette.accent + Style(bold=True), self.palette.muted
+        parts = []
+        for key, words, action in hints + last:
+            parts.append(Text.assemble((key, key_style), (f" {words}", words_style)))
+            if action:
+                parts[-1].apply_meta({"@click": action if "." in action else f"screen.{action}"})
+        return [Text("  ").join(parts)]
+
+    def _while_typing(self) -> list[Hint]:
+        if self.screen.focused and self.screen.focused.id == "query":
+            return [("enter", "keep", ""), ("esc", "clear", "back"), ("tenant: cause: state:", "filter", "")]
+        return [("enter", "send", ""), ("tab", "tenant", ""), _BACK]
+
+    def _hints(self) -> list[Hint]:
+        """The first are the last to be left out."""
+        board, case = self.board, self.board.prompt.case if self.board.prompt else None
+        hints: list[Hint] = []
+        if board.mode != "cache":
+            hints += [_BACK, ("enter", "fold" if board.mode == "tree" else "list its prompts", "")]
+        elif board.filtered:
+            hints.append(("esc", "show all", "back"))
+        if board.past:
+            hints += [("f", "live", "follow"), ("←→", "event", "step(-1)"), ("[]", "request", "step_request(-1)")]
+        else:
+            hints += [("space", "pause", "pause"), ("←→", "step", "step(-1)")]
+        if board.search:
+            hints.append(("n", "next block", "next_block(1)"))
+        if board.mode == "cache" and case and case.departure:
+            hints.append(("b", "its eviction", "to_eviction"))
+        hints += [("t", "tree", "show('tree')"), ("d", "findings", "show('findings')"), ("m", "misses", "misses_only")]
+        hints.append(("/", "search", "search"))
+        if board.sender:
+            hints += [("i", "type", "type"), ("e", "edit", "edit"), ("R", "repair", "repair"), ("c", "clear", "clear")]
+        return [*hints, ("s", "sort", "sort"), (":", "commands", "app.command_palette")]

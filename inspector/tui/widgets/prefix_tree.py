@@ -1,0 +1,138 @@
+"""The cache as a radix tree: one row for each run of blocks, indented where prompts fork."""
+
+from array import array
+from typing import ClassVar
+
+from rich.text import Text
+from textual import events
+from textual.binding import Binding, BindingType
+
+from engine.cache.keys import root_key
+from inspector.live.prefix_tree import Node, Tree
+from inspector.tui.state import Board
+from inspector.tui.widgets.panel import ListPanel
+from inspector.wording import count, tenant_name, visible
+
+_NUMBERS_WIDTH = 20
+
+
+class PrefixTree(ListPanel):
+    PINNED = 1
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "fold")]
+
+    def __init__(self, board: Board, id: str) -> None:
+        super().__init__(board, id)
+        self._tree = Tree()
+        self._folded: set[bytes] = set()
+        # Each node on show, with the lines that lead to it.
+        self._rows: list[tuple[Node, str]] = []
+        self._row_of: dict[bytes, int] = {}
+        self._partitions: dict[bytes, str] = {}
+
+    def measure(self) -> int:
+        board = self.board
+        if self._tree is not board.tree.result:
+            self._tree = board.tree.result
+            self._flatten()
+            self._name_partitions()
+        forks = f"{count(self._tree.forks, 'fork')} · " if self._rows else ""
+        stale = board.tree.key != board.view.changed_at and board.past
+        self.label("Prefix tree", "updating…" if stale else f"{forks}■ the selected prompt's")
+        return len(self._rows)
+
+    def _flatten(self) -> None:
+        rows, pending = [], [(root, "", "") for root in reversed(self._tree.roots)]
+        while pending:
+            node, guides, below = pending.pop()
+            rows.append((node, guides))
+            if node.children and node.key not in self._folded:
+                # Past this depth the lines would leave no room for the text.
+                below = "…" + below[-self.line_width // 4 :] if len(below) > self.line_width // 4 + 1 else below
+                pending.append((node.children[-1], below + "└─", below + "  "))
+                branch = (below + "├─", below + "│ ")
+                pending += ((child, *branch) for child in node.children[-2::-1])
+        self._rows, self._row_of = rows, {node.key: row for row, (node, _) in enumerate(rows)}
+
+    def _name_partitions(self) -> None:
+        view = self.board.view
+        if view.info and any(root.key not in self._partitions for root in self._tree.roots):
+            self._partitions = {
+                root_key(view.info.model, namespace, salt): f"tenant {tenant_name(salt)}"
+                + (f" · {visible(namespace)}" if namespace else "")
+                for salt, namespace in {(p.salt, p.queued.namespace) for p in view.prompts.values()}
+            }
+
+    def cursor(self) -> int | None:
+        return self._row_of.get(self.board.run_key or b"")
+
+    def choose(self, row: int) -> None:
+        self.board.run_key, self.board.block = self._rows[row][0].key, None
+        self.board.changed()
+
+    def action_fold(self) -> None:
+        if (node := self.board.node) and node.children:
+            self._folded ^= {node.key}
+            self._flatten()
+            self.sync()
+
+    def on_click(self, event: events.Click) -> None:
+        if event.chain > 1:
+            self.action_fold()
+
+    def placeholder(self) -> Text:
+        words = (
+            "Building the tree…" if self.board.tree.busy else "No block is cached at this moment. Press t to go back."
+        )
+        return Text(f"\n{words}", self.palette.muted)
+
+    def row(self, index: int) -> Text:
+        board, palette = self.board, self.palette
+        if index < 0:
+            return Text("  blocks  ref   hits  text", palette.muted)
+        node, guides = self._rows[index]
+        selected, folded = node.key == board.run_key, node.key in self._folded
+        first = node.blocks[0] if node.blocks else None
+        lit = (
+            first is not None
+            and first.content is not None
+            and board.resident.get(first.content.position) == first.content.block
+        )
+        text = Text.assemble(("▸" if selected else "■" if lit else " ", palette.cached))
+        if first is None:
+            text.append(f"{node.size:>7,}{'':14}", palette.muted)
+            name = self._partitions.get(node.key, f"after {node.key.hex()[:8]}, which we did not see stored")
+            text.append(name + " ▸" * folded, palette.accent)
+        else:
+            text.append(f"{len(node.blocks):>7,}")
+            text.append(f"{len(first.holders) or '·':>5}", palette.computed if first.holders else palette.faint)
+            text.append(f"{first.hits:>7,}  ", palette.hit if first.hits else palette.faint)
+            text.append(guides, palette.faint)
+            fork = (
+                f" ▸ {node.size - len(node.blocks):,} more"
+                if folded
+                else f" ┬{len(node.children)}"
+                if node.children
+                else ""
+            )
+            room = max(self.line_width - _NUMBERS_WIDTH - len(guides) - len(fork) - 3, 8)
+            found = board.search and not set(board.search.blocks).isdisjoint(node.numbers)
+            text.append("?" if found else " ", palette.accent).append_text(self._words(node, room))
+            text.append(fork, palette.accent)
+        return Text.assemble(text, style=palette.cursor if selected else palette.lit if lit else "")
+
+    def _words(self, node: Node, room: int) -> Text:
+        """A run that others fork from ends in what they all follow, so its end is kept too."""
+        head = Text(visible(self._text(node, slice(room))))
+        if head.cell_len > room and node.children:
+            tail = visible(self._text(node, slice(-room, None)))[-room // 4 :]
+            head.truncate(max(room - Text(tail).cell_len, 1), overflow="ellipsis")
+            head.append(tail)
+        head.truncate(room, overflow="ellipsis")
+        return head
+
+    def _text(self, node: Node, part: slice) -> str:
+        ids = array("I")
+        for block in node.blocks[part][:: 1 if part.start is None else -1]:
+            if block.content and len(ids) < self.line_width:
+                ids = ids + block.content.token_ids if part.start is None else block.content.token_ids + ids
+        return self.board.session.text(ids[part])

@@ -1,0 +1,55 @@
+"""The history as a bar, with the moment on show."""
+
+from rich.text import Text
+from textual import events
+
+from inspector.tui.state import Board
+from inspector.tui.widgets.lines import Lines
+from inspector.wording import duration
+
+_NOTE_WIDTH = 30
+
+
+class Scrubber(Lines):
+    def __init__(self, board: Board) -> None:
+        super().__init__(board, "timeline")
+
+    @property
+    def _length(self) -> int:
+        return max(self.size.width - _NOTE_WIDTH, 10)
+
+    def lines(self, width: int) -> list[Text]:
+        board, palette, timeline = self.board, self.palette, self.board.session.timeline
+        total, shown = len(timeline.listed), timeline.shown(board.view.position)
+        at = round(shown / total * (self._length - 1)) if total and board.past else self._length - 1
+        if not board.past:
+            span = timeline.live.time - timeline.entry(timeline.start).time if total else 0
+            note, style = f"{total:,} events in {duration(span)}", palette.faint
+        elif board.past.position < timeline.start:
+            note, style = "older than the history", palette.computed
+        else:
+            note, style = (
+                f"{total - shown:,} newer · {duration(timeline.live.time - board.past.time)} back",
+                palette.computed,
+            )
+        bar = Text.assemble(
+            ("━" * at if board.past else "─" * at, style), ("●", style), ("╌" * (self._length - 1 - at), palette.faint)
+        )
+        return [Text.assemble(bar, (note.rjust(width - self._length), style if board.past else palette.muted))]
+
+    def on_mouse_down(self, event: events.MouseDown) -> None:
+        if event.x <= self._length:
+            self.capture_mouse()
+            self._go(event.x - self.gutter.left)
+
+    def on_mouse_move(self, event: events.MouseMove) -> None:
+        if self.app.mouse_captured is self:
+            self._go(event.x - self.gutter.left)
+
+    def on_mouse_up(self) -> None:
+        self.release_mouse()
+
+    def _go(self, x: int) -> None:
+        timeline = self.board.session.timeline
+        self.board.following = True
+        self.board.travel(timeline.step(0, round(max(x, 0) / (self._length - 1) * len(timeline.listed))))

@@ -1,0 +1,247 @@
+"""Causes, repairs, time travel, the tree and searching, as a person at the keys meets them."""
+
+import re
+import stat
+
+import pytest
+
+from inspector.logs.reader import read_logs
+from inspector.logs.samples import sample_path, tour
+from tests.harness import report, write_lines
+from tests.traffic import Writer
+
+LONG = Writer(1).text(6)
+
+
+def sample(name):
+    return read_logs([str(sample_path(name))])
+
+
+def log_of(tmp_path, *texts):
+    return read_logs([str(write_lines(tmp_path / "log.jsonl", [{"prompt": text} for text in texts]))])
+
+
+@pytest.fixture
+def evicting(tmp_path):
+    """On 12 blocks, the second and third push the first out, and then it comes again."""
+    return log_of(tmp_path, LONG, Writer(2).text(6), Writer(3).text(6), LONG)
+
+
+async def test_a_miss_shows_its_cause_and_one_key_repairs_it(dashboard):
+    log = sample("clock_first")
+    del log.requests[2:]
+    async with dashboard(log) as d:
+        await d.play_all()
+        detail = d.words("#detail")
+        assert "A clock changes before stable text Differs from #1 at token" in detail
+        assert re.search(r"#1 Time: «[\d:]+»⏎You are.* #2 Time: «[\d:]+»⏎You are", detail)
+        promised = re.search(r"Move the varying text.* R resends it repaired: (\d+) of", detail)[1]
+        await d.press("R")
+        assert "#1 goes as #3 to fill the cache, then #2 as #4" in d.text("#hints")
+        await d.play_all()
+        assert f"{promised} of " in d.words("#detail")
+        assert (d.view.prompts[4].cached_tokens, d.view.prompts[2].cached_tokens) == (int(promised), 0)
+        await d.press("home", "down", "R")
+        assert "#2 goes again, repaired, as #5" in d.text("#hints")
+        await d.press("home", "R")
+        assert "no mechanical repair" in d.text("#hints")
+
+
+async def test_findings_rank_the_causes_as_analyze_does_and_list_their_prompts(dashboard):
+    async with dashboard(sample("clock_first"), no_model=True) as d:
+        await d.play_all()
+        await d.press("d")
+        [finding] = report(sample_path("clock_first"))["findings"]
+        assert re.search(rf"{finding['lost_tokens']:,} +\d+% +11 +clock", d.text("#findings"))
+        assert f"0.0% → {finding['hit_rate_after_fix']:.1%}" in d.words("#detail")
+        assert "occupancy" in d.text("#plots")
+        await d.press("enter")
+        assert d.listed() == list(range(2, 13))
+
+
+async def test_a_healthy_log_has_no_findings_and_no_causes(dashboard):
+    async with dashboard(sample("support_bot"), no_model=True) as d:
+        await d.play_all()
+        assert re.search(r"It parts from #\d+ at token \d+, where its own text begins", d.words("#detail"))
+        await d.press("d")
+        assert "Nothing to fix so far" in d.text("#findings")
+
+
+async def test_typing_and_editing_preview_the_blocks_that_would_match(dashboard):
+    async with dashboard(no_model=True) as d:
+        await d.press("i")
+        await d.paste(LONG)
+        assert re.search(r"▒+░? 0/\d+ would match", d.text("Composer"))
+        await d.press("enter", "i")
+        await d.paste(LONG[:200])
+        matched = int(re.search(r"█+[▒░]* (\d+)/\d+ would match", d.text("Composer"))[1])
+        assert d.text("#blocks").count("■") == matched
+        await d.press("tab", "x")
+        assert " 0/" in d.text("Composer")
+        await d.press("backspace", "enter")
+        assert d.view.prompts[2].cached_tokens == 16 * matched
+        await d.press("e")
+        assert re.search(r"█+[▒░]* [1-9]/\d would match", d.text())
+        await d.press("X")
+        await d.pilot.pause(0.2)
+        assert re.search(r" 0/\d would match", d.text())
+
+
+async def test_a_paused_picture_holds_while_events_arrive_and_steps_both_ways(dashboard):
+    async with dashboard(sample("support_bot")) as d:
+        await d.step(6, seconds=0.25)
+        await d.press("space")
+        panels = lambda: [d.text(name) for name in ("#prompts", "#blocks", "#lru", "#detail")]  # noqa: E731
+        paused = panels()
+        await d.step(40, seconds=0.25)
+        assert panels() == paused
+        assert "paused" in d.text("#header")
+        assert re.search(r"[1-9]\d* newer", d.text("#timeline"))
+        await d.press("left")
+        before = panels()
+        await d.press("right", "right", "right", "comma", "comma", "comma")
+        assert panels() == before != paused
+        await d.press("right_square_bracket", "right_square_bracket")
+        assert d.listed() == [1, 2, 3]
+        await d.press("left_square_bracket", "left_square_bracket")
+        assert d.listed() == [1]
+        await d.press("f")
+        assert (d.listed(), "live" in d.text("#header")) == (list(d.view.prompts), True)
+
+
+async def test_the_mouse_scrubs_the_timeline_and_scrolls_a_panel(dashboard):
+    async with dashboard(tour(), (80, 24), no_model=True) as d:
+        await d.play_all()
+        await d.pilot.mouse_down("#prompts", offset=(d.app.screen.query_one("#prompts").size.width - 1, 1))
+        await d.pilot.mouse_up("#prompts")
+        assert d.listed()[0] == 1
+        await d.pilot.mouse_down("#timeline", offset=(1, 0))
+        assert "No prompt had come" in d.words("#prompts")
+        await d.pilot.hover("#timeline", offset=(25, 0))
+        await d.pilot.mouse_up("#timeline", offset=(25, 0))
+        assert 13 <= d.listed()[-1] <= 18
+
+
+async def test_from_a_miss_to_its_eviction_and_the_life_of_a_block(dashboard, evicting):
+    async with dashboard(evicting, no_model=True, num_blocks=12) as d:
+        await d.play_all()
+        assert "evicted" in d.row(4)
+        assert "were evicted by #3" in d.words("#detail")
+        await d.press("b")
+        assert "Here #3 evicts what #4 needed" in d.text("#hints")
+        assert re.search(r"▸\d+ #3 evicted b3–b2", d.text("#events"))
+        assert (d.listed(), "×" in d.text("#blocks")) == ([1, 2, 3], True)
+        await d.press("left")
+        await d.pilot.click("#blocks", offset=(8, 1))
+        assert re.search(r"Block b2 .* computed by #1 hit never evicted \d+ s later, by #3", d.words("#detail"))
+        await d.press("f")
+        await d.pilot.click("#blocks", offset=(8, 1))
+        assert re.search(r"before #1's block .* evicted by #3", d.words("#detail"))
+        await d.press("b")
+        assert "Here #3 evicts b2" in d.text("#hints")
+        await d.press("escape", "home", "b")
+        assert "missed nothing that was evicted" in d.text("#hints")
+
+
+async def test_the_tree_shows_shared_runs_their_hits_and_their_forks(dashboard, tmp_path):
+    tails = [Writer(at).text(4) for at in (5, 6, 7)]
+    async with dashboard(log_of(tmp_path, *(f"{LONG} {tail}" for tail in tails)), no_model=True) as d:
+        await d.play_all()
+        await d.press("t", "down", "down")
+        shared = d.view.prompts[2].cached_tokens // 16
+        assert re.search(rf"tenant public.*\n│▸ +{shared} +· +2 +└─ {LONG[:20]}.* ┬3", d.text("#tree"))
+        assert len(re.findall(r"· +0 +[├└]─", d.text("#tree"))) == 3
+        assert "2 hits; held by none forks to" in d.words("#detail")
+        await d.press("enter")
+        assert "├─" not in d.text("#tree")
+        await d.press("enter", "left_square_bracket", "left_square_bracket")
+        assert "┬" not in d.text("#tree")
+
+
+async def test_search_filters_and_sorting(dashboard):
+    async with dashboard(tour(), no_model=True, num_blocks=200) as d:
+        await d.play_all()
+        for query, expected in (
+            ("tenant:glo", [10, 11]),
+            ("cause:clock", [4, 5, 26, 27]),
+            ("PORTUGAL state:done", [7]),
+        ):
+            await d.press("escape", "slash")
+            await d.paste(query)
+            await d.press("enter")
+            assert d.listed() == expected
+        assert "? 1 found" in d.text("#blocks")
+        await d.press("n")
+        assert "ugal" in d.words("#detail")
+        await d.press("escape", "slash", "z", "q", "enter")
+        assert "No prompt matches" in d.text("#prompts")
+        await d.press("escape", "s")
+        assert ("by lost tokens" in d.text("#prompts"), set(d.listed()[:4])) == (True, {4, 5, 26, 27})
+
+
+async def test_a_search_finds_text_that_a_block_edge_cuts(dashboard, tmp_path, tokenizer):
+    across = tokenizer.decode(tokenizer.encode(LONG, add_special_tokens=False)[13:19])
+    async with dashboard(log_of(tmp_path, LONG), no_model=True) as d:
+        await d.play_all()
+        await d.press("slash")
+        await d.paste(across)
+        await d.press("enter", "n")
+        assert ("Block b1 " in d.text("#detail"), "1 found" in d.text("#blocks")) == (True, True)
+
+
+async def test_an_export_replays_to_the_same_hits_and_overwrites_nothing(dashboard, tmp_path):
+    out = tmp_path / "out.jsonl"
+    async with dashboard(sample("tenants"), no_model=True, num_blocks=20) as d:
+        await d.play_all()
+        await d.press("r")
+        for _ in range(2):
+            await d.press("w", "backspace")
+            await d.paste(str(out))
+            await d.press("enter")
+        assert "exists" in d.text()
+        summary = report(out, "--num-blocks", 20)
+        assert (summary["requests"], summary["cached_tokens"]) == (13, d.view.cached_tokens)
+    assert stat.S_IMODE(out.stat().st_mode) == 0o600
+
+
+async def test_the_palette_runs_commands_and_offers_this_runs_tenants(dashboard):
+    async with dashboard(tour(), no_model=True) as d:
+        await d.play_all()
+        for words in ("tenant globex", "light and dark"):
+            await d.press("colon")
+            await d.paste(words)
+            while d.text().count(words.split()[-1]) < 2 or "Step back" in d.text():
+                await d.pilot.pause(0.05)
+            await d.press("enter")
+        assert (d.listed(), d.app.current_theme.dark) == ([10, 11], False)
+
+
+async def test_without_a_model_a_trace_hits_as_analyze_predicts(dashboard, tmp_path):
+    rng = Writer().rng
+    records = [
+        {"input_length": 512 * 4 + 7, "hash_ids": [0, n, n + 10, n + 20, 99]} for n in rng.choices(range(1, 9), k=30)
+    ]
+    path = write_lines(tmp_path / "trace.jsonl", records)
+    async with dashboard(read_logs([str(path)]), no_model=True, block_size=512, num_blocks=14) as d:
+        await d.play_all()
+        assert d.view.cached_tokens == report(path, "--num-blocks", 14)["cached_tokens"]
+        assert ("no model" in d.text("#header"), "hash 0" in d.text("#detail")) == (True, True)
+        await d.press("e")
+        assert "no text to edit" in d.text("#hints")
+
+
+@pytest.mark.parametrize("size", [(80, 24), (240, 70)])
+async def test_hostile_text_keeps_every_frame_straight_in_every_view(dashboard, tmp_path, size, monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
+    text = "日本語のテキスト👩‍👩‍👧🎉[bold]\x1b[2J\u202e" * 6
+    records = [{"prompt": f"{at}:00\n{text}{LONG}", "cache_salt": "[red]日本語テナント"} for at in range(3)]
+    log = read_logs([str(write_lines(tmp_path / "log.jsonl", records))])
+    async with dashboard(log, size, no_model=True, num_blocks=99) as d:
+        await d.play_all()
+        for keys in (["up"], ["t", "down", "down"], ["d"], ["escape", "slash", "[", "enter"], ["n"], ["left"]):
+            await d.press(*keys)
+            strips = d.app.screen._compositor.render_strips()
+            assert {sum(segment.cell_length for segment in strip) for strip in strips} == {size[0]}
+            assert not set(d.text()) & set("\x1b\u202e\ufffd")
+            colours = {s.style.color.triplet for strip in strips for s in strip if s.style and s.style.color}
+            assert all(len(set(colour)) == 1 for colour in colours if colour)
