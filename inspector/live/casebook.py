@@ -1,6 +1,7 @@
 """Gives each live prompt its case: the detectors of `analyze` for its text, and the events for the cache's part."""
 
 import time
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -14,6 +15,7 @@ from inspector.diagnosis.diagnoser import LEAST_REPEATED, Diagnoser, Quote
 from inspector.live.case import Case, Departure, Reason
 from inspector.live.view import KEPT_PROMPTS, KEPT_TOKENS, CacheView
 from inspector.logs.encoded import Encoded
+from inspector.logs.request import Request, Tokens
 
 # A change in the text is a prompt's cause if it costs this share of it.
 _LEAST_SHARE = 0.1
@@ -34,8 +36,8 @@ _UNCACHED = Cause(
 
 
 class Casebook:
-    def __init__(self, quote: Quote, read: Callable[[ev.RequestQueued, ev.Ready], Encoded]) -> None:
-        """`read` makes a prompt of one that we did not send."""
+    def __init__(self, quote: Quote, read: Callable[[Encoded], Encoded]) -> None:
+        """`read` gives its text, if it can, to a prompt that we did not send."""
         self._diagnoser = Diagnoser(quote)
         self._read = read
         self._sent: dict[int, Encoded] = {}
@@ -84,9 +86,12 @@ class Casebook:
         started = time.monotonic()
         self._allowance = min(self._allowance + (started - self._allowed_at) * _TIME_SHARE, _BURST_SECONDS)
         self._allowed_at = started
+        ids = event.token_ids
+        request = Request(Tokens(ids), index=event.request, salt=event.salt, adapter=event.namespace)
+        prompt = Encoded(request, ids, event.num_tokens, array("I"), info.model, info.tokens_per_id)
         if self._allowance <= 0:
-            return None
-        case = self._diagnose(self._read(event, info))
+            return Case(prompt)
+        case = self._diagnose(self._read(prompt))
         self._allowance -= time.monotonic() - started
         return case
 

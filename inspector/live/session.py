@@ -1,16 +1,16 @@
 """A live run without its screen: folds a source's events into a timeline, and gives each prompt its case."""
 
 import time
-from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from engine import events as ev
 from inspector.live.casebook import Casebook
 from inspector.live.timeline import Timeline
 from inspector.logs.encoded import Encoded
 from inspector.logs.encoder import Encoder
-from inspector.logs.request import Request, Text, Tokens
+from inspector.logs.request import Text
 
 
 class Session:
@@ -71,9 +71,9 @@ class Session:
         info = self.timeline.live.info
         return ("hash " if info and info.tokens_per_id > 1 else "ids ") + " ".join(map(str, token_ids))
 
-    def _read(self, queued: ev.RequestQueued, info: ev.Ready) -> Encoded:
-        """A prompt that someone else sent, of which we have only the ids."""
-        ids = queued.token_ids
-        prompt = Text(self.encoder.tokenizer.decode(ids), False) if self.decodes else Tokens(tuple(ids))
-        request = Request(prompt, index=queued.request, salt=queued.salt, adapter=queued.namespace)
-        return Encoded(request, ids, queued.num_tokens, array("I"), info.model, info.tokens_per_id)
+    def _read(self, prompt: Encoded) -> Encoded:
+        if not self.decodes:
+            return prompt
+        return replace(
+            prompt, request=replace(prompt.request, prompt=Text(self.encoder.tokenizer.decode(prompt.ids), False))
+        )

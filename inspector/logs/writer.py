@@ -41,7 +41,7 @@ def _prompt(request: Request) -> dict[str, Any]:
         case Text(text, special):
             return {"prompt": text, "add_special_tokens": None if special else False}
         case Tokens(ids):
-            return {"prompt_token_ids": ids}
+            return {"prompt_token_ids": list(ids)}
         case Hashes(ids, length):
             return {"hash_ids": ids, "input_length": length}
         case Chat() as chat:

@@ -21,6 +21,8 @@ from inspector.tui.background import Sliced, Threaded
 
 Mode = Literal["cache", "tree", "findings"]
 
+_AT_ONCE_SECONDS = 0.003
+
 
 class Board:
     def __init__(self, session: Session, sender: Sender | None, changed: Callable[[], None]) -> None:
@@ -125,6 +127,8 @@ class Board:
         session = self.session
         if self.mode == "tree":
             self.tree.want(view.changed_at, lambda: prefix_tree.build(list(view.pool.blocks)))
+            # A small one is done at once, and so shows the same moment as the other panels.
+            self.tree.advance(time.monotonic() + _AT_ONCE_SECONDS)
         if search := self.search:
             key = (search, view.changed_at, view.num_prompts)
             self.searching.want(key, lambda: search.run(list(view.prompts.values()), list(view.pool.blocks)))

@@ -44,7 +44,10 @@ def test_a_block_that_a_failed_step_took_back_is_not_called_evicted(h):
     assert cause_label(h.run(range(100, 120))) == "absent"
 
 
-def test_an_eviction_behind_a_hit_is_a_cause_too(h):
+@pytest.mark.parametrize("rush", [False, True])
+def test_an_eviction_behind_a_hit_is_a_cause_too_even_in_a_rush(h, rush, monkeypatch):
+    if rush:
+        monkeypatch.setattr("inspector.live.casebook._BURST_SECONDS", 0)
     h.run(range(1000, 1161))
     h.run(range(2000, 2161))
     [reason] = h.run(range(1000, 1161)).case.reasons
@@ -54,6 +57,7 @@ def test_an_eviction_behind_a_hit_is_a_cause_too(h):
         2,
     )
     assert h.view.prompts[3].cached_tokens > 0
+    assert (h.view.prompts[3].case.diagnosis is None) == rush
 
 
 def test_a_value_at_the_front_is_found_from_ids_alone(h):
