@@ -24,11 +24,12 @@ from statistics import median, quantiles
 
 import click
 import psutil
+import zmq
 
 from engine import events as ev
 from engine.cache.keys import KeyChain, pack, root_key
 from engine.cache.pool import BlockPool, BlockTable
-from engine.process.stream import Publisher, Subscriber
+from engine.process.stream import Publisher
 
 BLOCKS, BLOCK_SIZE = 100_000, 16
 # Blocks stored or evicted each second. Hits, allocations and releases come on top, and are about twice as many.
@@ -81,20 +82,17 @@ def publish(endpoint: str, seconds: float) -> None:
 
 
 def dashboard(endpoint: str, result: str) -> None:
-    from inspector.live.session import Session
+    from inspector.attach.address import Address
+    from inspector.attach.endpoint import Endpoint
+    from inspector.live.fleet import Fleet
     from inspector.logs.encoder import Encoder, TextOptions
     from inspector.tui.app import InspectorApp
 
-    subscriber, lags = Subscriber(endpoint), [0.0]
-
-    def receive() -> list[ev.Batch]:
-        batches = subscriber.receive()
-        lags[0] = max([lags[0], *(time.time() - batch.time for batch in batches[:1])])
-        return batches
-
-    session = Session("benchmark", receive, Encoder(TextOptions()), decodes=False)
-    InspectorApp(session).run()
-    Path(result).write_text(f"{session.timeline.end} {lags[0]}")
+    fleet = Fleet(Encoder(TextOptions()), decodes=False)
+    Endpoint(fleet, zmq.Context(), Address(endpoint))
+    InspectorApp(fleet).run()
+    Path(result).write_text(str(fleet.sessions[0].timeline.end))
+    os._exit(0)
 
 
 class Terminal:
@@ -168,13 +166,13 @@ def main(seconds: float, size: str) -> None:
                 pool.kill()
                 if terminal.process.is_running():
                     terminal.process.kill()
-        folded, lag = Path(result).read_text().split()
+        folded = Path(result).read_text()
     print(f"{BLOCKS:,} blocks, {rate:,} stored or evicted a second, {size}")
     for name, ms in {**times, "all keys": list(itertools.chain(*times.values()))}.items():
         print(
             f"  {name:<10} median {median(ms):3.0f} ms, 95th percentile {quantiles(ms, n=20)[-1]:3.0f} ms, of {len(ms)}"
         )
-    print(f"  events lost: {sent - int(folded)} of {sent:,}; the longest wait of a batch: {float(lag) * 1000:.0f} ms")
+    print(f"  events lost: {sent - int(folded)} of {sent:,}")
     print(f"  memory: {memory[len(memory) // 2]:.0f} MB halfway, {memory[-1]:.0f} MB at the end")
     print(f"  one core: {loaded:.0f}% under load, {idle:.1f}% idle")
 

@@ -32,7 +32,7 @@ async def main() -> None:
     with EngineProcess() as process:
         sender = Sender(Embedded(process, config), Encoder(TextOptions()), tour(), max_tokens=32, interval=1.2)
         live = sender.session.timeline.live
-        async with InspectorApp(sender.session, sender).run_test(size=(130, 36)) as pilot:
+        async with InspectorApp(sender.fleet, sender).run_test(size=(130, 36)) as pilot:
 
             async def until(done: Callable[[], object]) -> None:
                 while not done():

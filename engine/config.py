@@ -30,6 +30,8 @@ class EngineConfig:
     min_decode_seconds: float = 0.0
     # Leave a core to the dashboard. torch's threads wait for each other, so one that shares a core slows all.
     spare_a_core: bool = False
+    # A ZeroMQ endpoint on which others can subscribe too.
+    events: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,6 +33,8 @@ class Ready(_Event, frozen=True):
     context_length: int
     # Above 1 for a hash trace, where each id stands for that many tokens.
     tokens_per_id: int = 1
+    # For another server's stream, which has no requests, hits or refcounts. Its `num_blocks` may be 0: unknown.
+    inferred: bool = False
 
 
 class Failed(_Event, frozen=True):
@@ -60,7 +62,7 @@ class BlocksHit(_Event, frozen=True):
 
 
 class BlocksEvicted(_Event, frozen=True):
-    """Cached blocks lost their keys to make room for `request`."""
+    """Cached blocks lost their keys to make room for `request`: 0 where that is unknown."""
 
     request: int
     blocks: tuple[int, ...]
@@ -157,6 +159,43 @@ class Snapshot(_Event, frozen=True):
     evictions: int
 
 
+# The rest are not the engine's. The inspector makes them of other servers, and its recordings hold them.
+
+
+class ChainStored(_Event, frozen=True):
+    """Blocks that a server stored, each the parent of the next, after the cached ones that they follow."""
+
+    request: int
+    known: tuple[int, ...]
+    blocks: tuple[CachedBlock, ...]
+    # The chain from its first block, as a prompt. None where these blocks only lengthen an earlier chain.
+    queued: RequestQueued | None = None
+    # It follows a block that we never saw stored, so its start is unknown.
+    fragment: bool = False
+
+
+class Incomplete(_Event, frozen=True):
+    """Events were missed, so the picture is partial until the cache is next cleared."""
+
+    reason: str
+
+
+class ServerCounted(_Event, frozen=True):
+    """From its metrics, in tokens since it started."""
+
+    queried_tokens: int
+    hit_tokens: int
+
+
+class RequestReported(_Event, frozen=True):
+    """What a server's reply said of a request that we predicted."""
+
+    request: int
+    cached_tokens: int | None = None
+    prompt_tokens: int | None = None
+    ttft_ms: float | None = None
+
+
 Event = (
     Loading
     | Ready
@@ -174,12 +213,16 @@ Event = (
     | RequestPreempted
     | TokenGenerated
     | RequestFinished
+    | ChainStored
+    | Incomplete
+    | ServerCounted
+    | RequestReported
 )
 
 
 def blocks_of(event: object) -> tuple[int, ...]:
     """The blocks that an event names."""
-    if isinstance(event, BlocksStored):
+    if isinstance(event, BlocksStored | ChainStored):
         return tuple(content.block for content in event.blocks)
     return getattr(event, "blocks", ())
 

@@ -1,10 +1,27 @@
 """Files that hold prompts: logs, exports and recordings."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import BinaryIO
 
 from engine.errors import UserError
+
+
+def check_new(*names: str | None) -> None:
+    """Before any is made, so that a refusal leaves no empty file behind."""
+    paths = [Path(name).expanduser().absolute() for name in names if name]
+    for path in paths:
+        if os.path.lexists(path) or paths.count(path) > 1:
+            raise UserError(
+                f"{path} {'exists already' if os.path.lexists(path) else 'is named twice'}. Choose another name."
+            )
+
+
+def close(file: BinaryIO) -> None:
+    """For a file that is flushed at each write, where an error has been reported already."""
+    with contextlib.suppress(OSError):
+        file.close()
 
 
 def create(name: str) -> BinaryIO:

@@ -56,6 +56,10 @@ def block_ranges(blocks: Iterable[int]) -> str:
     return " ".join(f"b{first}" if first == last else f"b{first}–b{last}" for first, last in runs)
 
 
+def evictor(request: int) -> str:
+    return f"#{request}" if request else "an unseen request"
+
+
 def skipped_text(skipped: Sequence[Skipped]) -> str:
     return f"Skipped {count(len(skipped), 'record')}. {skipped[0].place}: {skipped[0].reason}"
 

@@ -46,6 +46,15 @@ def tiny_model(tmp_path_factory, reference_tokenizer):
     return str(folder)
 
 
+@pytest.fixture
+def rig():
+    from tests.servers import Rig
+
+    made = Rig()
+    yield made
+    made.context.destroy(linger=0)
+
+
 @pytest.fixture(scope="session")
 def public_data():
     folder = os.environ.get("PREFIX_INSPECT_DATA")

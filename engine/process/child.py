@@ -45,6 +45,8 @@ def main(socket: Path) -> int:
         announce(ev.Loading("Fetching the tokenizer"))
         start, _ = inbox.get()
         assert isinstance(start, Start)
+        if start.config.events:
+            publisher.also_bind(start.config.events)
         runner = load_runner(start.config, announce)
         engine = Engine(
             start.config, runner, load_tokenizer(start.config.tokenizer or start.config.model), publisher.publish

@@ -40,7 +40,7 @@ class EngineProcess:
             )
         self.pid = self._child.pid
         self._subscriber = Subscriber(self.endpoint)
-        self._ended = False
+        self.ended = False
 
     def __enter__(self) -> Self:
         return self
@@ -56,18 +56,18 @@ class EngineProcess:
             self._child.stdin.flush()
 
     def receive(self, timeout: float = 0) -> list[ev.Batch]:
-        if self._ended:
+        if self.ended:
             return []
         status = self._child.poll()
         # Its last words may still be on their way.
         batches = self._subscriber.receive(timeout if status is None else 0.1)
         if status is not None and not batches:
             batches = [ev.Batch(time.time(), 0, (ev.Failed(self._cause_of_death(status)),))]
-        self._ended = any(isinstance(event, ev.Failed) for batch in batches for event in batch.events)
+        self.ended = any(isinstance(event, ev.Failed) for batch in batches for event in batch.events)
         return batches
 
     def close(self) -> None:
-        self._ended = True
+        self.ended = True
         self._child.kill()
         self._child.wait()
         assert self._child.stdin is not None

@@ -2,10 +2,12 @@
 
 import threading
 import time
+from collections.abc import Callable
 
 import zmq
 
-from engine.codec import CodecError, decode_batch, encode_batch
+from engine.codec import decode_batch, encode_batch
+from engine.errors import UserError
 from engine.events import Batch, Failed, Snapshot
 
 TOPIC = b"prefix-inspect"
@@ -27,6 +29,13 @@ class Publisher:
         # Download progress arrives on the hub client's threads.
         self._lock = threading.Lock()
 
+    def also_bind(self, endpoint: str) -> None:
+        try:
+            with self._lock:
+                self._socket.bind(endpoint)
+        except zmq.ZMQError as error:
+            raise UserError(f"Cannot publish events on {endpoint}: {error.strerror}. Pass another --events.") from error
+
     def publish(self, batch: Batch) -> None:
         payload = encode_batch(batch)
         with self._lock:
@@ -46,46 +55,55 @@ class Publisher:
         self._context.destroy(linger=1000)
 
 
-class Subscriber:
-    """Yields only batches that can be folded: after a gap, none until a snapshot."""
+class Follower:
+    """Passes only batches that can be folded: after a gap, none until a snapshot."""
 
+    def __init__(self, ask_for_snapshot: Callable[[], None]) -> None:
+        self.in_step = True
+        self._ask = ask_for_snapshot
+        self._asked = time.monotonic()
+        self._expected = 0
+
+    def accept(self, sequence: int, batch: Batch) -> Batch | None:
+        first = batch.events[0] if batch.events else None
+        follows, self._expected = self.in_step and sequence == self._expected, sequence + 1
+        if isinstance(first, Snapshot):
+            self.in_step = True
+            # One that another subscriber asked for would only wipe our blocks' history.
+            return None if follows else batch
+        # A publisher that has started again begins at 0.
+        self.in_step = follows or not sequence
+        return batch if self.in_step or isinstance(first, Failed) else None
+
+    def catch_up(self) -> None:
+        if not self.in_step and time.monotonic() - self._asked > _ASK_AGAIN_SECONDS:
+            self._asked = time.monotonic()
+            self._ask()
+
+
+class Subscriber:
     def __init__(self, endpoint: str, backlog: int = 10_000) -> None:
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.SUB)
         self._socket.setsockopt(zmq.RCVHWM, backlog)
         self._socket.connect(endpoint)
-        self._expected = 0
-        self._in_step = True
-        self._subscribe()
+        self._socket.subscribe(TOPIC)
+        self._follower = Follower(lambda: self._socket.subscribe(TOPIC))
 
     def receive(self, timeout: float = 0, limit: int = 32) -> list[Batch]:
         """What has arrived, waiting up to `timeout` seconds for the first batch."""
-        batches = []
-        for count in range(limit):
-            if not self._socket.poll(0 if count else int(timeout * 1000)):
-                break
-            if batch := self._accept(self._socket.recv_multipart()):
-                batches.append(batch)
-        if not self._in_step and time.monotonic() - self._asked > _ASK_AGAIN_SECONDS:
-            self._subscribe()
+        batches: list[Batch] = []
+        wait = int(timeout * 1000)
+        while len(batches) < limit and self._socket.poll(wait):
+            wait = 0
+            try:
+                _, number, payload = self._socket.recv_multipart()
+                if batch := self._follower.accept(int.from_bytes(number, "big"), decode_batch(payload)):
+                    batches.append(batch)
+            except ValueError:
+                self._follower.in_step = False
+        self._follower.catch_up()
         return batches
 
     def close(self) -> None:
         self._context.destroy(linger=0)
-
-    def _subscribe(self) -> None:
-        self._socket.subscribe(TOPIC)
-        self._asked = time.monotonic()
-
-    def _accept(self, frames: list[bytes]) -> Batch | None:
-        try:
-            _, number, payload = frames
-            batch = decode_batch(payload)
-        except (ValueError, CodecError):
-            self._in_step = False
-            return None
-        sequence = int.from_bytes(number, "big")
-        first = batch.events[0] if batch.events else None
-        self._in_step = isinstance(first, Snapshot) or (self._in_step and sequence == self._expected)
-        self._expected = sequence + 1
-        return batch if self._in_step or isinstance(first, Failed) else None

@@ -17,6 +17,7 @@ from inspector.wording import count
 
 # A router has to gain this much to be worth a change.
 _BETTER_ROUTER = 0.01
+_MANY_TENANTS = 20
 
 ISOLATION = Cause(
     "isolation",
@@ -106,6 +107,10 @@ def _routing(lost: dict[int, int], options: CacheOptions, routers: Sequence[Rout
 
 def _isolation(lost: dict[int, int], application: int, members: Sequence[Outcome]) -> Finding:
     tenants = len({outcome.prompt.request.salt for outcome in members})
+    if tenants >= max(_MANY_TENANTS, 0.9 * len(members)):
+        advice = "Unless each request is another tenant's, derive the salt from the tenant alone. Keep tenants apart."
+        cause = replace(ISOLATION, title="The salt changes with each request", advice=advice)
+        return Finding(cause, lost, application, detail=f"{count(len(members), 'request')} have {tenants:,} salts.")
     return Finding(
         ISOLATION, lost, application, detail=f"{count(tenants, 'tenant')} send it, each to its own partition."
     )

@@ -68,6 +68,10 @@ class _Group:
             forms[cause.title, cause.where] += tokens
         form = forms.most_common(1)[0][0]
         outcome, cause, _ = next(seen for seen in self.seen if (seen[1].title, seen[1].where) == form)
+        if cause.kind == "unstable_order":
+            # Two orders can agree for a while. The list begins where they part soonest.
+            alike = (seen for seen in self.seen if seen[1].title == cause.title)
+            outcome, cause, _ = min(alike, key=lambda seen: seen[0].diagnosis.shared_tokens)
         assert outcome.diagnosis.relative is not None
         finding = Finding(cause, self.losses(), self.application, (outcome.diagnosis.relative, outcome.index))
         if cause.kind == "history_rewritten":

@@ -7,7 +7,11 @@ import click
 
 from engine.errors import UserError
 from inspector.cli.analyze import analyze
+from inspector.cli.attach import attach
 from inspector.cli.explain import explain
+from inspector.cli.proxy import proxy
+from inspector.cli.replay import replay
+from inspector.cli.serve import serve
 from inspector.cli.watch import dashboard_options, watch
 
 
@@ -53,6 +57,5 @@ def main(ctx: click.Context, /, **options: Any) -> None:
             raise click.UsageError(f"Put --{name.replace('_', '-')} after '{ctx.invoked_subcommand}'.")
 
 
-main.add_command(analyze)
-main.add_command(explain)
-main.add_command(watch)
+for command in (analyze, attach, explain, proxy, replay, serve, watch):
+    main.add_command(command)

@@ -38,26 +38,37 @@ def count_option(name: str, help: str, default: int | None = None) -> Callable[[
     return click.option(name, type=int, default=default, callback=positive, metavar="N", help=help)
 
 
-def shared(default_pool: str) -> Callable[[F], F]:
+def shared(default_pool: str, *, reads_logs: bool = True, runs_model: bool = True) -> Callable[[F], F]:
     """Adds the options that `Shared` holds."""
-    options: tuple[Callable[[F], F], ...] = (
+    of_text = (
         click.option("--model", metavar="NAME", help=f"A hub name or a folder.  [default: {DEFAULT_MODEL}]"),
         click.option("--tokenizer", metavar="NAME", help="A hub name, folder or file, in place of the model's."),
         click.option("--chat-template", metavar="FILE", help="A Jinja template, in place of the model's."),
+    )
+    of_logs = (
         click.option(
             "--format", type=click.Choice(TITLES), metavar="NAME", help=f"{', '.join(TITLES)}.  [default: detected]"
         ),
         click.option("--field", metavar="PATH", help="Where the request is in each record, as in event.payload."),
         click.option("--tenant-field", metavar="PATH", help="Partition the cache by this field, as in user."),
-        count_option("--block-size", f"Tokens in a block.  [default: {DEFAULT_BLOCK_SIZE}, or a hash trace's own]"),
+    )
+    own_size = ", or a hash trace's own" if reads_logs else ""
+    of_pool = (
+        count_option("--block-size", f"Tokens in a block.  [default: {DEFAULT_BLOCK_SIZE}{own_size}]"),
         count_option("--num-blocks", f"Usable blocks in the cache.  [default: {default_pool}]"),
         click.option(
             "--cache-memory", metavar="SIZE", callback=_memory, help="The cache's size in memory, as in 20GiB."
         ),
+    )
+    of_model = (
         click.option("--device", default="auto", metavar="NAME", help="auto, cuda, cuda:N, mps or cpu."),
         click.option("--dtype", type=click.Choice(DTYPES), default="auto", help="The type of the weights and the KV."),
     )
 
+    return combined(*of_text, *of_logs * reads_logs, *of_pool, *of_model * runs_model)
+
+
+def combined(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for option in reversed(options):
             command = option(command)
@@ -66,19 +77,32 @@ def shared(default_pool: str) -> Callable[[F], F]:
     return decorate
 
 
+def address(port: int) -> Callable[[F], F]:
+    return combined(
+        click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on."),
+        click.option(
+            "--port",
+            type=click.IntRange(0, 65535),
+            default=port,
+            metavar="N",
+            help=f"0 takes a free one.  [default: {port}]",
+        ),
+    )
+
+
 @dataclass(frozen=True, slots=True)
 class Shared:
-    model: str | None
-    tokenizer: str | None
-    chat_template: str | None
-    format: str | None
-    field: str | None
-    tenant_field: str | None
-    block_size: int | None
-    num_blocks: int | None
-    cache_memory: int | None
-    device: str
-    dtype: str
+    model: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    format: str | None = None
+    field: str | None = None
+    tenant_field: str | None = None
+    block_size: int | None = None
+    num_blocks: int | None = None
+    cache_memory: int | None = None
+    device: str = "auto"
+    dtype: str = "auto"
 
     def __post_init__(self) -> None:
         if self.num_blocks and self.cache_memory is not None:
@@ -94,8 +118,8 @@ class Shared:
 
         return read_logs(files, ReadOptions(self.format, self.field, self.tenant_field, self.block_size))
 
-    def block_size_for(self, log: "Log") -> int:
-        trace = log.trace_block_size
+    def block_size_for(self, log: "Log | None") -> int:
+        trace = log.trace_block_size if log else None
         if trace and self.block_size and self.block_size % trace:
             raise UserError(
                 f"The trace has one id for each {trace} tokens, so it cannot tell what blocks of {self.block_size} "
@@ -115,7 +139,7 @@ class Shared:
             warnings.append(f"--cache-memory is counted in blocks of {model}, which are small. Pass your --model.")
         return num_blocks, warnings
 
-    def engine_config(self, log: "Log", **more: Any) -> EngineConfig:
+    def engine_config(self, log: "Log | None", **more: Any) -> EngineConfig:
         """Unless the user sized the pool, it is left for the caller to fit to the log."""
         settings = {
             "num_blocks": self.num_blocks or 1,

@@ -21,7 +21,7 @@ def progress_line() -> Iterator[Callable[[str], None]]:
         # Counts are throttled. A new stage may last long, so it shows at once.
         if time.monotonic() - drawn > _REDRAW_SECONDS or text[:7] != stage:
             drawn, stage = time.monotonic(), text[:7]
-            print(f"{_ERASE}{text}…", end="", file=sys.stderr, flush=True)
+            print(f"{_ERASE}{text}{'…' if text else ''}", end="", file=sys.stderr, flush=True)
 
     try:
         yield show

@@ -23,7 +23,7 @@ _PIPED_WIDTH = 110
 
 
 def replay_options(command: options.F) -> options.F:
-    added: tuple[Callable[[options.F], options.F], ...] = (
+    return options.combined(
         options.shared(default_pool="unlimited"),
         click.option(
             "--cache", type=click.Choice(CACHES), default="vllm", help="Whose rules to follow.  [default: vllm]"
@@ -38,10 +38,7 @@ def replay_options(command: options.F) -> options.F:
         click.option("--router", type=click.Choice(ROUTERS), help="How requests reach them.  [default: round-robin]"),
         click.option("--redact", is_flag=True, help="Leave all prompt text out."),
         click.option("--all", "everything", is_flag=True, help="Shorten no list."),
-    )
-    for option in reversed(added):
-        command = option(command)
-    return command
+    )(command)
 
 
 def predict(

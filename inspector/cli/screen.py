@@ -1,17 +1,27 @@
 """What the commands that open the dashboard share."""
 
+import json
 import os
+import signal
 import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
 
 from engine.errors import UserError
+from inspector.cli.replaying import warn
 
 if TYPE_CHECKING:
+    from inspector.live.fleet import Fleet
     from inspector.live.sender import Sender
-    from inspector.live.session import Session
 
+_IDLE_SECONDS = 0.005
+
+record_option = click.option("--record", metavar="FILE", help="Save what is shown to a new file, for `replay`.")
 theme_option = click.option("--theme", type=click.Choice(["dark", "light"]), default="dark", help="The colours.")
 
 
@@ -25,12 +35,55 @@ def need_terminal(*, input_was_piped: bool = False, instead: str = "use `prefix-
         raise UserError(f"The dashboard needs a terminal. For a pipe or a script, {instead}.")
 
 
-def run(session: "Session", sender: "Sender | None", theme: str) -> None:
-    """Ends the command."""
+def run(fleet: "Fleet", theme: str, sender: "Sender | None" = None) -> None:
     from inspector.tui.app import InspectorApp
 
-    app = InspectorApp(session, sender, theme)
+    app = InspectorApp(fleet, sender, theme)
     app.run()
-    if failure := session.timeline.live.failure:
+    if sender and (failure := sender.session.timeline.live.failure):
         raise UserError(failure)
-    sys.exit(app.return_code)
+    if app.return_code:
+        sys.exit(app.return_code)
+
+
+@contextmanager
+def recording(fleet: "Fleet", name: str | None) -> Iterator[None]:
+    from inspector.live.recorder import Recorder
+
+    fleet.recorder = Recorder(name) if name else None
+    try:
+        yield
+    finally:
+        fleet.close()
+
+
+def run_without(fleet: "Fleet", until: Callable[[], bool], each_turn: Callable[[], None] = lambda: None) -> None:
+    """In place of the dashboard. Ctrl-C and SIGTERM end it early, and in good order."""
+    with uninterrupted() as stopped:
+        while not stopped.is_set() and not until():
+            if not fleet.pump():
+                time.sleep(_IDLE_SECONDS)
+            warn(fleet.take_warnings())
+            each_turn()
+
+
+@contextmanager
+def uninterrupted() -> Iterator[threading.Event]:
+    """Within it, a signal to stop only sets the event."""
+    stopped = threading.Event()
+    handlers = {n: signal.signal(n, lambda *_: stopped.set()) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    try:
+        yield stopped
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def print_summary(fleet: "Fleet") -> None:
+    from inspector.live.summary import summary
+    from inspector.wording import visible
+
+    warn(fleet.take_warnings())
+    for trouble in filter(None, (feed.trouble() for feed in fleet.feeds)):
+        click.echo("\n".join(map(visible, trouble.splitlines())), err=True)
+    click.echo(json.dumps(summary(fleet), indent=2))

@@ -21,7 +21,7 @@ _DECODE_SECONDS = 0.08
 
 
 def dashboard_options(command: options.F) -> options.F:
-    command = screen.theme_option(command)
+    command = screen.record_option(screen.theme_option(command))
     command = click.option("--no-model", is_flag=True, help="Replay the cache alone: no weights, replies or times.")(
         command
     )
@@ -39,7 +39,13 @@ def dashboard_options(command: options.F) -> options.F:
 @click.argument("files", nargs=-1, metavar="[FILE...]")
 @dashboard_options
 def watch(
-    files: tuple[str, ...], max_tokens: int, interval: float | None, no_model: bool, theme: str, **given: Any
+    files: tuple[str, ...],
+    max_tokens: int,
+    interval: float | None,
+    no_model: bool,
+    theme: str,
+    record: str | None,
+    **given: Any,
 ) -> None:
     """Open the dashboard on a real model, and play your log through it.
 
@@ -53,6 +59,7 @@ def watch(
 
     from engine.cache.keys import blocks_for
     from engine.process.parent import EngineProcess
+    from inspector import private_file
     from inspector.cli.progress import progress_line
     from inspector.live.backend import Backend, CacheOnly, Embedded
     from inspector.live.sender import Sender
@@ -61,6 +68,7 @@ def watch(
     from inspector.wording import skipped_text
 
     shared = options.Shared(**given)
+    private_file.check_new(record)
     if not files and (shared.format or shared.field or shared.tenant_field):
         raise click.UsageError("--format, --field and --tenant-field need a log: prefix-inspect watch FILE.")
     with progress_line() as progress:
@@ -87,9 +95,10 @@ def watch(
             backend = Embedded(stack.enter_context(EngineProcess()), config)
         sender = Sender(backend, encoder, log, max_tokens=max_tokens, interval=interval)
         for warning in warnings:
-            sender.session.warn(warning)
+            sender.fleet.warn(warning)
         stack.callback(replaying.warn, [skipped_text(log.skipped)] if log.skipped else [])
-        screen.run(sender.session, sender, theme)
+        stack.enter_context(screen.recording(sender.fleet, record))
+        screen.run(sender.fleet, theme, sender)
 
 
 def _rough_tokens(log: "Log") -> int:

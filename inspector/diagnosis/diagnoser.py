@@ -71,6 +71,9 @@ class Diagnoser:
                 relative = earlier[0] if has_reply else None
             else:
                 relative = self._closest(text, self._relatives.candidates(partition, text))
+                if relative and earlier and shared >= shared_tokens(relative.ids, prompt.ids) + LEAST_REPEATED:
+                    # What parts it from that one is not what ended its match: another request took it further.
+                    relative = earlier[0] if earlier[0].request.salt == request.salt else relative
             if relative and prompt.num_tokens - shared >= LEAST_REPEATED:
                 diagnosis = self._against(relative, prompt, diagnosis)
             self._relatives.add(partition, prompt.index, text)

@@ -60,6 +60,8 @@ def _word_length(text: str) -> int:
 def _excerpt(text: str, start: int, end: int, spacing: bool) -> Excerpt:
     before = "…" * (start > _CONTEXT) + text[max(start - _CONTEXT, 0) : start]
     changed, after = text[start:end], text[end : end + _CONTEXT] + "…" * (len(text) > end + _CONTEXT)
+    if after.endswith("…") and " " in after[_CONTEXT // 2 :]:
+        after = after.rpartition(" ")[0] + "…"
     if len(changed) > _LONGEST:
         changed, after = changed[:_LONGEST] + "…", ""
     if spacing:

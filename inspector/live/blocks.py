@@ -37,6 +37,7 @@ class Block(Struct, frozen=True, gc=False):
     computed_by: int | None = None
     # The event that allocated it.
     born: int = -1
+    born_at: float | None = None
     hits: int = 0
     hit_by: tuple[int, ...] = ()
     last_holder: int | None = None
@@ -110,7 +111,7 @@ class BlockView:
             case ev.BlocksAllocated():
                 holders, by = (event.request,), event.request
                 self._put(
-                    (at, Block(None, holders, 0, by, number, replaced=blocks[at].replaced)) for at in event.blocks
+                    (at, Block(None, holders, 0, by, number, time, replaced=blocks[at].replaced)) for at in event.blocks
                 )
             case ev.BlocksStored():
                 self._put((new.block, replace(blocks[new.block], content=new)) for new in event.blocks)
@@ -121,6 +122,8 @@ class BlockView:
             case ev.CacheCleared():
                 self._empty(reversed(self.eviction_order()))
                 self._put((at, replace(block, content=None)) for at, block in enumerate(blocks) if block.content)
+            case ev.ChainStored():
+                self._chain(event, number, time)
             case ev.Ready():
                 self._reset(event.num_blocks)
             case ev.Snapshot():
@@ -139,8 +142,20 @@ class BlockView:
             return replace(block, holders=tuple(holder for holder in block.holders if holder != request))
         self._last_turn += 1
         if block.content is None:
-            return Block(turn=-self._last_turn)
+            return Block(turn=-self._last_turn, replaced=block.replaced)
         return replace(block, holders=(), turn=self._last_turn, last_holder=request, idle_since=time)
+
+    def _chain(self, event: ev.ChainStored, number: int, time: float) -> None:
+        """As if a request had taken the whole chain and let it go, which is the best guess at the LRU order."""
+        blocks, request = self.blocks, event.request
+        self._resize(max([len(blocks), *(content.block + 1 for content in event.blocks)]))
+        self._put(
+            (new.block, Block(new, (request,), 0, request, number, time, replaced=blocks[new.block].replaced))
+            for new in event.blocks
+        )
+        self._put((at, _hit(blocks[at], request)) for at in event.known)
+        chain = [*event.known, *(content.block for content in event.blocks)]
+        self._put((at, self._released(blocks[at], request, time)) for at in reversed(chain))
 
     def _empty(self, numbers: Iterable[int]) -> None:
         """Each goes to the front of the free queue."""

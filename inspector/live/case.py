@@ -25,6 +25,8 @@ _LABELS: dict[ReasonKind, str] = {
     "diverged": "opening",
 }
 COLD = "cold"
+# In place of a file's name, for a prompt that was sent again repaired. Its line is then the first one's id.
+REPAIRED = "repaired"
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +44,8 @@ class Reason:
     tokens: int
     # The earlier request that had these tokens.
     earlier: int | None
-    departure: Departure | None = None
+    # Each with the tokens that it took, most first.
+    departures: tuple[tuple[Departure, int], ...] = ()
     # In place of the cause's kind.
     live_kind: ReasonKind | None = None
 
@@ -71,4 +74,4 @@ class Case:
 
     @property
     def departure(self) -> Departure | None:
-        return next((reason.departure for reason in self.reasons if reason.departure), None)
+        return next((reason.departures[0][0] for reason in self.reasons if reason.departures), None)

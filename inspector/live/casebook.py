@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import takewhile
@@ -12,10 +12,10 @@ from engine.cache.keys import KeyChain, matchable_blocks, root_key
 from inspector.analysis.cache_findings import ISOLATION, SHORT_PREFIX
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.diagnoser import LEAST_REPEATED, Diagnoser, Quote
-from inspector.live.case import Case, Departure, Reason
+from inspector.live.case import REPAIRED, Case, Departure, Reason
 from inspector.live.view import KEPT_PROMPTS, KEPT_TOKENS, CacheView
 from inspector.logs.encoded import Encoded
-from inspector.logs.request import Request, Tokens
+from inspector.logs.request import Hashes, Request, Tokens
 
 # A change in the text is a prompt's cause if it costs this share of it.
 _LEAST_SHARE = 0.1
@@ -31,7 +31,8 @@ _UNCACHED = Cause(
     "diverged",
     "the cache",
     "Its prefix was sent before, but was not cached",
-    "That request may have been refused, cancelled or still waiting, or its eviction is no longer on record.",
+    "That request may have been refused, cancelled or still waiting, or had a salt that the events do not show. "
+    "Or its eviction is no longer on record.",
 )
 
 
@@ -45,6 +46,8 @@ class Casebook:
         # The id and the length of each prompt that the diagnoser remembers.
         self._remembered: deque[tuple[int, int]] = deque()
         self._remembered_ids = 0
+        # False where nobody waits for the result, as with a recording.
+        self.hurried = True
         self._allowance, self._allowed_at = _BURST_SECONDS, time.monotonic()
 
     def expect(self, prompt: Encoded) -> None:
@@ -58,19 +61,31 @@ class Casebook:
             case ev.RequestAdmitted() if view.info:
                 prompt = view.prompts[event.request]
                 if prompt.case and prompt.cached_tokens is None:
-                    found = self._reasons(prompt.case, prompt.queued, event.cached_tokens, view.info)
-                    return replace(prompt.case, reasons=tuple(sorted(found, key=lambda reason: -reason.tokens)))
+                    return self._judged(prompt.case, prompt.queued, event.cached_tokens, view.info)
+            case ev.ChainStored() if view.info:
+                case = self._open(event.queued, view.info) if event.queued and not event.fragment else None
+                if case and event.queued:
+                    case = self._judged(case, event.queued, len(event.known) * view.info.block_size, view.info)
+                self._arrive(event.blocks)
+                return case
             case ev.BlocksEvicted():
                 self._depart((view.pool.blocks[at].content for at in event.blocks), Departure(number, event.request))
             case ev.CacheCleared():
                 self._depart((block.content for block in view.pool.blocks), Departure(number, None))
             case ev.BlocksStored():
-                for generation in filter(None, self._departed):
-                    for content in event.blocks:
-                        generation.pop(content.key, None)
-            case ev.Snapshot():
+                self._arrive(event.blocks)
+            case ev.Snapshot() | ev.Ready():
                 self._departed = ({}, {})
         return None
+
+    def _arrive(self, contents: Iterable[ev.CachedBlock]) -> None:
+        for generation in filter(None, self._departed):
+            for content in contents:
+                generation.pop(content.key, None)
+
+    def _judged(self, case: Case, queued: ev.RequestQueued, cached: int, info: ev.Ready) -> Case:
+        found = self._reasons(case, queued, cached, info)
+        return replace(case, reasons=tuple(sorted(found, key=lambda reason: -reason.tokens)))
 
     def _depart(self, contents: Iterable[ev.CachedBlock | None], departure: Departure) -> None:
         if len(self._departed[0]) > _GENERATION:
@@ -79,7 +94,7 @@ class Casebook:
 
     def _open(self, event: ev.RequestQueued, info: ev.Ready) -> Case | None:
         prompt = self._sent.pop(event.request, None)
-        if not event.num_tokens:
+        if not event.num_tokens or (self._remembered and event.request <= self._remembered[-1][0]):
             return Case(prompt) if prompt else None
         if prompt:
             return self._diagnose(prompt)
@@ -87,9 +102,10 @@ class Casebook:
         self._allowance = min(self._allowance + (started - self._allowed_at) * _TIME_SHARE, _BURST_SECONDS)
         self._allowed_at = started
         ids = event.token_ids
-        request = Request(Tokens(ids), index=event.request, salt=event.salt, adapter=event.namespace)
+        given = Tokens(ids) if info.tokens_per_id == 1 else Hashes(tuple(ids), event.num_tokens)
+        request = Request(given, index=event.request, salt=event.salt, adapter=event.namespace)
         prompt = Encoded(request, ids, event.num_tokens, array("I"), info.model, info.tokens_per_id)
-        if self._allowance <= 0:
+        if self.hurried and self._allowance <= 0:
             return Case(prompt)
         case = self._diagnose(self._read(prompt))
         self._allowance -= time.monotonic() - started
@@ -98,6 +114,9 @@ class Casebook:
     def _diagnose(self, prompt: Encoded) -> Case:
         self._remember(prompt)
         diagnosis = self._diagnoser.observe(prompt)
+        if prompt.request.place.file == REPAIRED:
+            # It differs from the unrepaired prompts by its repair, which is no fault.
+            diagnosis = replace(diagnosis, relative=None, causes=())
         earlier = diagnosis.nearest if diagnosis.relative is None else diagnosis.relative
         return Case(prompt, diagnosis, None if earlier is None else self._diagnoser.prompt(earlier))
 
@@ -116,14 +135,12 @@ class Casebook:
         most = matchable_blocks(queued.num_tokens, size)
         missed = keys_of(queued, info)[cached // size : most] if any(self._departed) else []
         new, old = self._departed
-        departures = list(takewhile(bool, (new.get(key) or old.get(key) for key in missed)))
+        gone = Counter(filter(None, takewhile(bool, (new.get(key) or old.get(key) for key in missed))))
+        departures = tuple((departure, blocks * size) for departure, blocks in gone.most_common())
         nearest = diagnosis.nearest if diagnosis else None
-        if departures and (first := departures[0]):
-            tokens = len(departures) * size
-            if first.request is None:
-                yield Reason(_CLEARED, tokens, None, first, "cleared")
-            else:
-                yield Reason(_EVICTED, tokens, None, first)
+        if departures:
+            tokens, cleared = gone.total() * size, departures[0][0].request is None
+            yield Reason(_CLEARED if cleared else _EVICTED, tokens, None, departures, "cleared" if cleared else None)
             cached += tokens
         if diagnosis is None:
             return

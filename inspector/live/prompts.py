@@ -28,6 +28,7 @@ class PromptView(Struct, frozen=True, gc=False):
     # The share of the pool that was not free.
     occupancy: float | None = None
     ttft_ms: float | None = None
+    reported: ev.RequestReported | None = None
     output_ids: tuple[int, ...] = ()
     reply: str = ""
     # The block at each position, which outlives the request, and the event that last added to them.

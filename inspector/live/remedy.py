@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from engine.errors import RequestError
 from inspector.diagnosis.nearest import shared_tokens
-from inspector.live.case import Case
+from inspector.live.case import REPAIRED, Case
 from inspector.logs.encoder import Encoder
-from inspector.logs.request import TYPED, Request, Tokens
+from inspector.logs.request import Place, Request, Tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,10 @@ def remedy(case: Case, encoder: Encoder, block_size: int) -> Remedy | None:
     causes = [reason.cause for reason in case.reasons if reason.cause.repair]
     if not causes or case.earlier is None:
         return None
-    pair = [replace(side.request, place=TYPED, server_ids=None) for side in (case.earlier, case.prompt)]
+    pair = [
+        replace(side.request, place=Place(REPAIRED, side.index), server_ids=None)
+        for side in (case.earlier, case.prompt)
+    ]
     if any(isinstance(request.prompt, Tokens) or not encoder.can_tokenize(request) for request in pair):
         return None
     for cause in causes:

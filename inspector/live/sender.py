@@ -15,9 +15,9 @@ from engine.errors import RequestError, UserError
 from engine.text.chat import Chat
 from inspector.live.backend import Backend
 from inspector.live.casebook import keys_of
+from inspector.live.fleet import Fleet
 from inspector.live.player import Player
 from inspector.live.preview import Preview
-from inspector.live.session import Session
 from inspector.logs.encoded import Encoded
 from inspector.logs.encoder import Encoder
 from inspector.logs.format_names import TITLES
@@ -39,7 +39,10 @@ class Sender:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         decodes = backend.has_model or (not log.trace_block_size and all(map(encoder.can_tokenize, log.requests)))
-        self.session = Session(backend.config.model, backend.receive, encoder, decodes=decodes)
+        self.fleet = Fleet(encoder, decodes=decodes)
+        self.session = self.fleet.open(backend.config.model, "prefix-inspect")
+        self.fleet.feeds.append(self)
+        self._arrived: deque[ev.Batch] = deque()
         self.backend = backend
         self.player = Player(log.requests, interval)
         self._encoder = encoder
@@ -51,7 +54,7 @@ class Sender:
         self._waiting: deque[Request] = deque()
         self._noted: set[Caveat] = set()
         self._start_error: str | None = None
-        self._announce(log)
+        self._log: Log | None = log
 
     @property
     def estimated(self) -> bool:
@@ -69,11 +72,27 @@ class Sender:
         except UserError as error:
             self._start_error = str(error)
 
-    def play(self) -> bool:
+    def trouble(self) -> None:
+        """The engine's own failure is an event."""
+
+    def pump(self) -> bool:
+        # Not sooner, so that a recorder hears it too.
+        if self._log:
+            self._announce(self._log)
+            self._log = None
+        if not self._arrived:
+            self._arrived.extend(batch for batch in self.backend.receive() if batch.events)
+        if not self._arrived:
+            return self._play()
+        self.session.tally.batches += 1
+        self.fleet.add(self.session, self._arrived.popleft(), trusted=True)
+        return True
+
+    def _play(self) -> bool:
         """Send the next prompt if it is due. Returns whether one was."""
         session, live = self.session, self.session.timeline.live
         if self._start_error and not live.failure:
-            session.fold_own(ev.Failed(self._start_error))
+            self.fleet.tell(self.session, ev.Failed(self._start_error))
         # One prefill at a time, so that a hit's first-token time does not include another prompt's miss.
         unanswered = bool(self.last_id) and self.last_id not in live.prompts
         # A snapshot may have swallowed its events.
@@ -101,17 +120,17 @@ class Sender:
         try:
             prompt, sampling = self._encoder.encode(request), self._sampling(request)
         except RequestError as error:
-            self.session.casebook.expect(Encoded.empty(request))
+            self.fleet.expect(self.session, Encoded.empty(request))
             queued = ev.RequestQueued(self.last_id, b"", request.salt)
-            self.session.fold_own(queued, ev.RequestFinished(self.last_id, "refused", str(error)))
+            self.fleet.tell(self.session, queued, ev.RequestFinished(self.last_id, "refused", str(error)))
         else:
-            self.session.casebook.expect(prompt)
+            self.fleet.expect(self.session, prompt)
             self.backend.submit(prompt, sampling)
         for caveat in self._encoder.notes.counts.keys() - self._noted:
             self._noted.add(caveat)
-            self.session.timeline.notice(caveat.text)
+            self.fleet.notice(self.session, caveat.text)
             if self._own_log:
-                self.session.warn(caveat.text)
+                self.fleet.warn(caveat.text)
         return self.last_id
 
     def send_next(self, request: Request) -> int:
@@ -131,16 +150,15 @@ class Sender:
         return replace(request, index=number, output=None if self.backend.has_model else request.output)
 
     def _announce(self, log: Log) -> None:
-        session = self.session
         for given in log.inputs:
             formats = " and ".join(TITLES[name] for name in given.formats)
-            session.timeline.notice(f"read {given.file} as {formats or 'empty'}")
+            self.fleet.notice(self.session, f"read {given.file} as {formats or 'empty'}")
         if self.backend.has_model and any(isinstance(request.prompt, Hashes) for request in log.requests):
-            session.warn("A hash trace has no text, so the model runs made-up tokens that share what it shares.")
+            self.fleet.warn("A hash trace has no text, so the model runs made-up tokens that share what it shares.")
         for skip in log.skipped:
-            session.timeline.notice(f"skipped {skip.place}: {skip.reason}")
+            self.fleet.notice(self.session, f"skipped {skip.place}: {skip.reason}")
         if log.skipped:
-            session.warn(skipped_text(log.skipped))
+            self.fleet.warn(skipped_text(log.skipped))
 
     def _sampling(self, request: Request) -> SamplingParams:
         given = {"max_tokens": self._max_tokens, **(request.sampling if self.backend.has_model else {})}

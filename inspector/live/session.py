@@ -1,11 +1,8 @@
-"""A live run without its screen: folds a source's events into a timeline, and gives each prompt its case."""
+"""One cache as we follow it: its timeline, each prompt's case, and the text of its ids."""
 
-import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from engine import events as ev
 from inspector.live.casebook import Casebook
 from inspector.live.timeline import Timeline
 from inspector.logs.encoded import Encoded
@@ -13,40 +10,39 @@ from inspector.logs.encoder import Encoder
 from inspector.logs.request import Text
 
 
+@dataclass(slots=True)
+class Tally:
+    """One stream of events, which may tell of several caches."""
+
+    name: str
+    # The engine at its other end, once that is known.
+    kind: str = ""
+    batches: int = 0
+    missed_batches: int = 0
+    malformed: int = 0
+    first_sequence: int | None = None
+    # Removals of blocks that we never saw stored.
+    unknown_removals: int = 0
+
+
 class Session:
-    def __init__(self, title: str, receive: Callable[[], list[ev.Batch]], encoder: Encoder, *, decodes: bool) -> None:
+    def __init__(self, tally: Tally, pool: str, encoder: Encoder, *, decodes: bool) -> None:
         """`decodes` is whether the encoder's tokenizer is the one that the events' ids came from."""
-        self.title = title
+        self.tally = tally
+        # Its rank, tier or group. Empty for the stream's main cache.
+        self.pool = pool
         self.encoder = encoder
         self.decodes = decodes
         self.casebook = Casebook(self.quote, self._read)
         self.timeline = Timeline(self.casebook.annotate)
-        self._receive = receive
-        self._pending: deque[ev.Batch] = deque()
-        self._warnings: list[str] = []
+
+    @property
+    def title(self) -> str:
+        return f"{self.tally.name} {self.pool}".strip()
 
     @property
     def ready(self) -> bool:
         return self.timeline.live.info is not None and self.timeline.live.failure is None
-
-    def fold(self) -> bool:
-        """Fold one batch. Returns whether there was one, as more may then be waiting."""
-        if not self._pending:
-            self._pending.extend(self._receive())
-        if not self._pending:
-            return False
-        self.timeline.add(self._pending.popleft())
-        return True
-
-    def fold_own(self, *events: ev.Event) -> None:
-        self.timeline.add(ev.Batch(time.time(), 0, events))
-
-    def warn(self, text: str) -> None:
-        self._warnings.append(text)
-
-    def take_warnings(self) -> list[str]:
-        warnings, self._warnings = self._warnings, []
-        return warnings
 
     def text(self, token_ids: Sequence[int]) -> str:
         """Of a block on its own. A character that its edge cuts shows as `⋯`."""
@@ -72,7 +68,7 @@ class Session:
         return ("hash " if info and info.tokens_per_id > 1 else "ids ") + " ".join(map(str, token_ids))
 
     def _read(self, prompt: Encoded) -> Encoded:
-        if not self.decodes:
+        if not self.decodes or prompt.tokens_per_id > 1:
             return prompt
         return replace(
             prompt, request=replace(prompt.request, prompt=Text(self.encoder.tokenizer.decode(prompt.ids), False))

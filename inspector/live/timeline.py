@@ -21,7 +21,7 @@ _STRIDE = 3000
 Annotate = Callable[[ev.Event, int, CacheView], Case | None]
 
 # They change what a prompt shows, but are no step of the cache.
-_UNLISTED = (ev.Loading, ev.TokenGenerated, ev.RequestAdmitted)
+_UNLISTED = (ev.Loading, ev.TokenGenerated, ev.RequestAdmitted, ev.ServerCounted, ev.RequestReported)
 
 
 class Timeline:
@@ -30,7 +30,7 @@ class Timeline:
         # The numbers of the entries that the journal lists, of those that queue a request, and of evictions.
         self.listed, self.requests, self._evictions = array("q"), array("q"), array("q")
         self._annotate = annotate
-        self._bound = bound
+        self.bound = bound
         self._entries: list[Entry] = []
         # Each with the weight of all that came before it.
         self._checkpoints: list[tuple[Checkpoint, int]] = [(self.live.checkpoint(), 0)]
@@ -48,10 +48,15 @@ class Timeline:
     def entry(self, number: int) -> Entry:
         return self._entries[number - self.start]
 
-    def add(self, batch: ev.Batch) -> None:
-        step = max(batch.step, self.live.step)
+    def add(self, batch: ev.Batch, accepts: Callable[[CacheView, ev.Event], bool] | None = None) -> bool:
+        """Returns whether all its events were accepted."""
+        step, whole = max(batch.step, self.live.step), True
         for event in batch.events:
-            self._add(event, step, batch.time)
+            if accepts is None or accepts(self.live, event):
+                self._add(event, step, batch.time)
+            else:
+                whole = False
+        return whole
 
     def notice(self, text: str) -> None:
         self._add(text, self.live.step, self.live.time or time.time())
@@ -90,6 +95,13 @@ class Timeline:
         shown += by - (by > 0 and midway)
         return self.requests[max(shown, 0)] if shown < len(self.requests) else self.end
 
+    def played_on(self, position: int, seconds: float) -> int:
+        """The position that much later than this one."""
+        until = self.entry(position).time + seconds if self.start <= position < self.end else 0
+        while self.start <= position < self.end and self.entry(position).time <= until:
+            position += 1
+        return position
+
     def next_eviction(self, block: int, position: int) -> Entry | None:
         for number in self._evictions[bisect_left(self._evictions, position) :]:
             entry = self.entry(number)
@@ -113,7 +125,7 @@ class Timeline:
         self._entries.append(entry)
         if not isinstance(event, _UNLISTED):
             self.listed.append(number)
-        if isinstance(event, ev.RequestQueued):
+        if isinstance(event, ev.RequestQueued) or (isinstance(event, ev.ChainStored) and event.queued):
             self.requests.append(number)
         elif isinstance(event, ev.BlocksEvicted | ev.CacheCleared | ev.Snapshot):
             self._evictions.append(number)
@@ -124,7 +136,7 @@ class Timeline:
 
     def _trim(self) -> None:
         start = self.start
-        while self._bound and len(self._checkpoints) > 1 and self._weight - self._checkpoints[1][1] >= self._bound:
+        while self.bound and len(self._checkpoints) > 1 and self._weight - self._checkpoints[1][1] >= self.bound:
             del self._checkpoints[0]
         del self._entries[: self.start - start]
         for numbers in (self.listed, self.requests, self._evictions):
@@ -139,6 +151,8 @@ def _size(event: ev.Event) -> int:
     match event:
         case ev.RequestQueued():
             return len(event.tokens) // 64
+        case ev.ChainStored():
+            return 2 * len(event.known) + 3 * len(event.blocks)
         case ev.Snapshot():
             return len(event.cached)
         case _:

@@ -18,6 +18,8 @@ from inspector.live.prompts import PromptView
 # Older prompts are forgotten; the totals still count them.
 KEPT_PROMPTS = 5000
 KEPT_TOKENS = 5_000_000
+_SAMPLED = 16
+_LIFETIMES = 32
 
 
 class Entry(Struct, frozen=True, gc=False):
@@ -59,6 +61,14 @@ class CacheView:
         self.restored_at = -1
         # The latest event that was more than a token.
         self.changed_at = -1
+        # Why the picture is partial, if it is.
+        self.incomplete: str | None = None
+        self.counted: ev.ServerCounted | None = None
+        # Of the prompts whose server reported its cached tokens: those, and all their tokens.
+        self.reported = (0, 0)
+        # The time of its first event, and the age of some of the latest blocks to be evicted.
+        self.began: float | None = None
+        self.lifetimes: tuple[float, ...] = ()
         self._kept_bytes = 0
         self._undo: dict[int, PromptView | None] | None = None
 
@@ -83,13 +93,21 @@ class CacheView:
         other.pool, other.prompts, other.active, other._undo = pool, prompts, dict(self.active), None
         return other
 
+    @property
+    def server_hit_rate(self) -> float | None:
+        """By its metrics, or by its replies."""
+        hit, queried = (self.counted.hit_tokens, self.counted.queried_tokens) if self.counted else self.reported
+        return hit / queried if queried else None
+
     def resident(self, prompt: PromptView) -> dict[int, int]:
         """By position, the blocks that still hold this prompt's KV."""
         blocks = self.pool.blocks
         return {
             position: at
             for position, at in enumerate(prompt.table)
-            if 0 <= blocks[at].born <= prompt.held_at and (blocks[at].content or prompt.id in blocks[at].holders)
+            if at < len(blocks)
+            and 0 <= blocks[at].born <= prompt.held_at
+            and (blocks[at].content or prompt.id in blocks[at].holders)
         }
 
     def apply(self, entry: Entry) -> None:
@@ -101,6 +119,10 @@ class CacheView:
             self._generate(event)
             return
         self.changed_at = entry.number
+        self.began = self.began or entry.time
+        if isinstance(event, ev.BlocksEvicted):
+            born = (self.pool.blocks[at].born_at for at in event.blocks[::_SAMPLED])
+            self.lifetimes = (*self.lifetimes, *(entry.time - at for at in born if at is not None))[-_LIFETIMES:]
         self.pool.apply(event, entry.number, entry.time)
         match event:
             case ev.BlocksHit() | ev.BlocksAllocated():
@@ -115,10 +137,21 @@ class CacheView:
                 del self.active[event.request]
             case ev.RequestPreempted():
                 self._change(event.request, status="preempted")
+            case ev.ChainStored():
+                self._chain(event, entry)
+            case ev.RequestReported():
+                self._report(event)
+            case ev.ServerCounted():
+                self.counted = event
+            case ev.Incomplete():
+                self.incomplete = event.reason
+            case ev.CacheCleared():
+                self.incomplete = None
             case ev.Loading():
                 self.loading = event
             case ev.Ready():
-                self.info = event
+                self.info, self.incomplete = event, None
+                self._lose_active()
             case ev.Failed():
                 self.failure = self.failure or event.message
                 self._lose_active()
@@ -146,24 +179,41 @@ class CacheView:
             self._about_to_change(oldest)
             self._kept_bytes -= len(self.prompts.pop(oldest).queued.tokens)
 
-    def _admit(self, event: ev.RequestAdmitted, case: Case | None) -> None:
+    def _admit(self, event: ev.RequestAdmitted, case: Case | None, *, from_its_start: bool = True) -> None:
         prompt = self.prompts[event.request]
         self._change(prompt.id, status="prefill", table=())
         if prompt.cached_tokens is not None:
             return
         assert self.info is not None
-        missed = not event.cached_tokens and matchable_blocks(prompt.num_tokens, self.info.block_size) > 0
+        could_hit = self.info.inferred or matchable_blocks(prompt.num_tokens, self.info.block_size) > 0
+        missed = from_its_start and could_hit and not event.cached_tokens
         self._change(
             prompt.id,
             case=case or prompt.case,
             cached_tokens=event.cached_tokens,
             waited_ms=event.waited_ms,
             leading_miss=missed,
-            occupancy=1 - self.pool.num_free / len(self.pool.blocks),
+            occupancy=1 - self.pool.num_free / len(self.pool.blocks) if self.info.num_blocks else None,
         )
         self.leading_misses += missed
         self.prompt_tokens += prompt.num_tokens
         self.cached_tokens += event.cached_tokens
+
+    def _chain(self, event: ev.ChainStored, entry: Entry) -> None:
+        if event.queued and self.info:
+            self._queue(event.queued, entry.case)
+            admitted = ev.RequestAdmitted(event.request, len(event.known) * self.info.block_size, 0)
+            self._admit(admitted, None, from_its_start=not event.fragment)
+            del self.active[event.request]
+        if prompt := self.prompts.get(event.request):
+            table = prompt.table + event.known + ev.blocks_of(event)
+            self._change(prompt.id, status="stop", table=table, held_at=entry.number)
+
+    def _report(self, event: ev.RequestReported) -> None:
+        self._change(event.request, reported=event, ttft_ms=event.ttft_ms)
+        if event.cached_tokens is not None:
+            tokens = event.prompt_tokens or self.prompts[event.request].num_tokens
+            self.reported = (self.reported[0] + event.cached_tokens, self.reported[1] + tokens)
 
     def _generate(self, token: ev.TokenGenerated) -> None:
         prompt = self.prompts[token.request]
@@ -181,7 +231,7 @@ class CacheView:
         self.active.clear()
 
     def _restore(self, snapshot: ev.Snapshot, number: int) -> None:
-        self.info, self.restored_at = snapshot.ready, number
+        self.info, self.restored_at, self.incomplete = snapshot.ready, number, None
         self._lose_active()
         for request in snapshot.requests:
             at = request.queued.request

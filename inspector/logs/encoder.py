@@ -76,6 +76,10 @@ class Encoder:
         """Load the tokenizer and template now, rather than with the first request that needs them."""
         _ = self.templates
 
+    @property
+    def loaded(self) -> bool:
+        return "tokenizer" in vars(self)
+
     def tokenizes(self, request: Request) -> bool:
         """Whether its ids come from our tokenizer."""
         return isinstance(request.prompt, Chat | Text) and not (request.server_ids and self._use_server_ids)
@@ -139,13 +143,18 @@ class Encoder:
         for caveat in request.caveats:
             self.notes.add(caveat, request.place)
         if request.model and self.tokenizes(request) and not self._is_in_use(request.model):
-            self.notes.add(self._other_model, request.place)
+            self.notes.add(
+                self._other_model if self._log.requests else self._unknown_model([request.model]), request.place
+            )
         model = request.model or self.options.model_name
         return Encoded(request, array("I", prompt), num_tokens, array("I", output), model, step)
 
     @cached_property
     def _other_model(self) -> Caveat:
-        names = list(dict.fromkeys(r.model for r in self._log.requests if r.model and not self._is_in_use(r.model)))
+        logged = (request.model for request in self._log.requests)
+        return self._unknown_model(list(dict.fromkeys(name for name in logged if name and not self._is_in_use(name))))
+
+    def _unknown_model(self, names: list[str]) -> Caveat:
         listed = ", ".join(name[:80] for name in names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         return Caveat(
             f"The log names {listed or 'another model'}, but the tokenizer in use is {self.tokenizer.name}. For exact "

@@ -71,7 +71,9 @@ def _ceiling(analysis: Analysis) -> str:
     else:
         text = f"{ledger.first_seen / tokens:.0%} of the tokens are new text, which no cache can serve."
     if ledger.prompt_changed >= tokens / 200:
-        text += f" Another {ledger.prompt_changed / tokens:.1%} are scattered repeats that no one change would recover."
+        text += (
+            f" Another {ledger.prompt_changed / tokens:.1%} are scattered repeats, which no repair of ours wins back."
+        )
     return text
 
 

@@ -10,11 +10,12 @@ from typing import Any, ClassVar
 
 from textual import events
 from textual.app import App, SystemCommand
+from textual.await_complete import AwaitComplete
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
+from inspector.live.fleet import Fleet
 from inspector.live.sender import Sender
-from inspector.live.session import Session
 from inspector.tui.commands import commands
 from inspector.tui.palette import THEMES
 from inspector.tui.screens.dashboard import Dashboard
@@ -25,15 +26,15 @@ class InspectorApp(App[None]):
     CSS_PATH = "dashboard.tcss"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "quit", show=False)]
 
-    def __init__(self, session: Session, sender: Sender | None = None, theme: str = "dark") -> None:
+    def __init__(self, fleet: Fleet, sender: Sender | None = None, theme: str = "dark") -> None:
         super().__init__()
-        self.session, self.sender = session, sender
+        self.fleet, self.sender = fleet, sender
         for own in THEMES.values():
             self.register_theme(own)
         self.theme = THEMES[theme].name
 
     def get_default_screen(self) -> Dashboard:
-        return Dashboard(self.session, self.sender)
+        return Dashboard(self.fleet, self.sender)
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         return commands(screen) if isinstance(screen, Dashboard) else ()
@@ -46,7 +47,7 @@ class InspectorApp(App[None]):
     def on_mount(self) -> None:
         if not self.is_headless:
             # Dying on the spot would leave the terminal in its raw mode.
-            for number in (signal.SIGTERM, signal.SIGINT):
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 asyncio.get_running_loop().add_signal_handler(number, self.exit, None, 128 + number)
 
     def on_ready(self) -> None:
@@ -59,6 +60,10 @@ class InspectorApp(App[None]):
         if self.sender:
             # After the first frame. Not a Textual worker: quitting would wait for its download.
             threading.Thread(target=self.sender.start, daemon=True).start()
+
+    def pop_screen(self) -> AwaitComplete:
+        # Two keys that arrive together can both close one dialog.
+        return super().pop_screen() if len(self.screen_stack) > 1 else AwaitComplete()
 
     def action_switch_theme(self) -> None:
         self.theme = THEMES["light" if self.current_theme.dark else "dark"].name

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from engine import events as ev
 from engine.errors import UserError
 from inspector.analysis.result import Finding
-from inspector.live import prefix_tree
+from inspector.live import duplicates, prefix_tree
 from inspector.live.findings import Ranking, rank
+from inspector.live.fleet import Fleet
 from inspector.live.preview import Preview
 from inspector.live.prompts import PromptView
 from inspector.live.remedy import Remedy, remedy
@@ -18,22 +19,27 @@ from inspector.live.sender import Sender
 from inspector.live.session import Session
 from inspector.live.view import CacheView, Entry
 from inspector.tui.background import Sliced, Threaded
+from inspector.wording import evictor
 
-Mode = Literal["cache", "tree", "findings"]
+Mode = Literal["cache", "tree", "findings", "fleet"]
 
 _AT_ONCE_SECONDS = 0.003
 
 
 class Board:
-    def __init__(self, session: Session, sender: Sender | None, changed: Callable[[], None]) -> None:
-        self.session = session
+    def __init__(self, fleet: Fleet, sender: Sender | None, changed: Callable[[], None]) -> None:
+        self.fleet = fleet
+        # The cache on show.
+        self.session = fleet.sessions[0]
         # None where we only listen.
         self.sender = sender
         # Redraws the panels.
         self.changed = changed
-        self.mode: Mode = "cache"
+        self.mode: Mode = "fleet" if len(fleet.tallies) > 1 else "cache"
         # The moment on show while paused. The timeline's live view goes on without it.
         self.past: CacheView | None = None
+        # Whether that moment moves on by itself, at the pace that the events came.
+        self.playing = False
         self.prompt_id: int | None = None
         # While a block, a run of them or a finding is selected, the detail panel shows it in place of the prompt.
         self.block: int | None = None
@@ -49,6 +55,7 @@ class Board:
         self.search: TextSearch | None = None
         self.preview: Preview | None = None
         self.tree: Sliced[prefix_tree.Tree] = Sliced(prefix_tree.Tree())
+        self.duplicates: Sliced[duplicates.Duplicates] = Sliced(duplicates.Duplicates())
         self.searching: Sliced[None] = Sliced(None)
         self.ranking: Threaded[Ranking] = Threaded(Ranking())
         self.remedy: Threaded[Remedy | None] = Threaded(None)
@@ -68,7 +75,7 @@ class Board:
 
     @property
     def now(self) -> float:
-        return self.past.time if self.past else time.time()
+        return self.view.time if self.past or self.fleet.is_recording else time.time()
 
     @property
     def block_size(self) -> int:
@@ -87,8 +94,18 @@ class Board:
         return self.misses_only or bool(self.query.source)
 
     @property
-    def tasks(self) -> Sequence[Sliced[prefix_tree.Tree] | Sliced[None] | Threaded[Ranking] | Threaded[Remedy | None]]:
-        return (self.tree, self.searching, self.ranking, self.remedy)
+    def tasks(self) -> Sequence[Sliced[Any] | Threaded[Any]]:
+        return (self.tree, self.duplicates, self.searching, self.ranking, self.remedy)
+
+    @property
+    def inferred(self) -> bool:
+        """Whether the cache on show is another server's, whose stream has no requests, hits or refcounts."""
+        info = self.session.timeline.live.info
+        return (
+            info.inferred
+            if info
+            else self.sender is None and self.session.tally.kind not in ("prefix-inspect", "proxy")
+        )
 
     def update(self) -> None:
         view, timeline = self.view, self.session.timeline
@@ -126,17 +143,21 @@ class Board:
         """Each task copies what it needs when it starts, as the view moves on while it runs."""
         session = self.session
         if self.mode == "tree":
-            self.tree.want(view.changed_at, lambda: prefix_tree.build(list(view.pool.blocks)))
+            self.tree.want((session, view.changed_at), lambda: prefix_tree.build(list(view.pool.blocks)))
             # A small one is done at once, and so shows the same moment as the other panels.
             self.tree.advance(time.monotonic() + _AT_ONCE_SECONDS)
+        if self.mode == "fleet":
+            views = [replica.timeline.live for replica in self.fleet.replicas]
+            changes = tuple(one.changed_at for one in views)
+            self.duplicates.want(changes, lambda: duplicates.find([list(one.pool.blocks) for one in views]))
         if search := self.search:
             key = (search, view.changed_at, view.num_prompts)
             self.searching.want(key, lambda: search.run(list(view.prompts.values()), list(view.pool.blocks)))
         if self.mode == "findings":
             work = partial(rank, list(view.prompts.values()), session.encoder, self.block_size)
-            self.ranking.want((view.num_prompts, view.prompt_tokens), work)
+            self.ranking.want((session, view.num_prompts, view.prompt_tokens), work)
         if (prompt := self.prompt) and prompt.case and any(reason.cause.repair for reason in prompt.case.reasons):
-            self.remedy.want((prompt.id,), partial(remedy, prompt.case, session.encoder, self.block_size))
+            self.remedy.want((session, prompt.id), partial(remedy, prompt.case, session.encoder, self.block_size))
 
     def select_prompt(self, prompt_id: int) -> None:
         self.prompt_id, self.block, self.following = prompt_id, None, False
@@ -153,8 +174,15 @@ class Board:
 
     def travel(self, position: int) -> None:
         """Pause at a position, or at the nearest one that is still on record."""
-        self.past = self.session.timeline.at(position, self.past)
+        self.past, self.playing = self.session.timeline.at(position, self.past), False
         self.changed()
+
+    def play_on(self, seconds: float) -> None:
+        """Waits between events are cut to the time between two calls."""
+        timeline = self.session.timeline
+        if self.past and self.playing:
+            position = timeline.played_on(max(self.past.position, timeline.start), seconds)
+            self.past = timeline.at(position, self.past) if position < timeline.end else None
 
     def to_eviction(self) -> str:
         """Of the selected block, or else of the selected prompt's prefix. Returns what is now on show."""
@@ -174,7 +202,7 @@ class Board:
         self.following, self.mode, self.misses_only, self.query, self.search = True, "cache", False, Query(), None
         self.travel(number + 1)
         event = timeline.entry(number).event
-        did = f"#{event.request} evicts" if isinstance(event, ev.BlocksEvicted) else "a clear removes"
+        did = f"{evictor(event.request)} evicts" if isinstance(event, ev.BlocksEvicted) else "a clear removes"
         return f"Here {did} {what}. ← steps back, and f goes live."
 
     def later_eviction(self, block: int) -> Entry | None:
@@ -186,7 +214,16 @@ class Board:
     def show(self, mode: Mode) -> None:
         self.mode, self.block = mode, None
         self.tree.stop()
+        self.duplicates.stop()
         self.ranking.stop()
+        self.changed()
+
+    def switch_to(self, session: Session) -> None:
+        if session is not self.session:
+            self.session, self.past, self.block, self.following = session, None, None, True
+            self.tree, self.ranking = Sliced(prefix_tree.Tree()), Threaded(Ranking())
+            self.searching.stop()
+            self.query, self.search = Query(), None
         self.changed()
 
     def find(self, source: str) -> None:

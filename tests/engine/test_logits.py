@@ -65,7 +65,7 @@ def go_through_every_case(model, folder, tokenizer):
             whole = stock(torch.tensor([[*prompt.token_ids, *prompt.output_ids[:-1]]])).logits[0]
         expected = whole[len(prompt.token_ids) - 1 :]
         assert (torch.stack(logits[prompt.id]) - expected).abs().max() < TOLERANCE, prompt.id
-        assert prompt.output_ids == expected.argmax(-1).tolist()
+        assert list(prompt.output_ids) == expected.argmax(-1).tolist()
 
 
 @pytest.mark.parametrize("family", SUPPORTED)

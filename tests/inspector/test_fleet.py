@@ -118,6 +118,13 @@ def test_users_who_hit_on_each_others_text_are_noted(tmp_path):
     assert json.loads(cli("analyze", log, "--tenant-field", "user", "--json").stdout)["timing_side_channel"] == []
 
 
+def test_a_salt_for_each_request_is_not_called_the_price_of_isolation(tmp_path):
+    w, rules = Writer(), Writer(1).text(10)
+    records = [chat(system(rules), user(w.question()), cache_salt=f"s{at}") for at in range(24)]
+    [finding] = report(write_lines(tmp_path / "log.jsonl", records))["findings"]
+    assert (finding["kind"], "from the tenant alone" in finding["advice"]) == ("isolation", True)
+
+
 def test_a_teams_own_part_of_a_system_prompt_is_a_side_channel_too(tmp_path):
     w = Writer()
     rules, teams = w.text(10), [w.text(4), w.text(4)]

@@ -10,7 +10,7 @@ from inspector.live import timeline as history
 from inspector.live.prefix_tree import build
 from inspector.live.search import cause_label
 from inspector.live.series import Series
-from inspector.live.session import Session
+from inspector.live.session import Session, Tally
 from inspector.live.timeline import Timeline
 from inspector.logs.encoder import Encoder, TextOptions
 from tests.harness import AuditRunner, Harness
@@ -19,7 +19,7 @@ from tests.harness import AuditRunner, Harness
 def listening(tokenizer, **config):
     config = EngineConfig(**{"block_size": 8, "num_blocks": 32, "max_batch_tokens": 4, **config})
     runner = AuditRunner(config)
-    harness = Harness(config, runner, tokenizer, Session("", list, Encoder(TextOptions()), decodes=False).timeline)
+    harness = Harness(config, runner, tokenizer, Session(Tally(""), "", Encoder(TextOptions()), decodes=False).timeline)
     harness.runner = runner
     return harness
 
@@ -51,7 +51,7 @@ def test_an_eviction_behind_a_hit_is_a_cause_too_even_in_a_rush(h, rush, monkeyp
     h.run(range(1000, 1161))
     h.run(range(2000, 2161))
     [reason] = h.run(range(1000, 1161)).case.reasons
-    assert (reason.kind, reason.tokens, reason.departure.request) == (
+    assert (reason.kind, reason.tokens, reason.departures[0][0].request) == (
         "eviction",
         160 - h.view.prompts[3].cached_tokens,
         2,

@@ -1,13 +1,15 @@
 """A conversation's earlier messages were dropped or changed."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.causes.varying import looks_like_value
 from inspector.diagnosis.difference import LEAST_RUN, Difference
 from inspector.diagnosis.document import RAW, SYSTEM_ROLES, Slot, pieces
-from inspector.diagnosis.excerpt import excerpts
+from inspector.diagnosis.excerpt import differing, excerpts
 
+_VALUE_CHARS = 24
 _ADVICE = "Only append to a conversation; when it must shrink, trim it in rare, large steps."
 
 
@@ -19,6 +21,9 @@ def detect(difference: Difference) -> Cause | None:
         return _cause(difference, "Earlier text is dropped from the prompt") if dropped and _grew(difference) else None
     if new.slot.role in SYSTEM_ROLES or not any(slot.role == "assistant" for slot in new.slots):
         return None
+    if _also_later(difference):
+        advice = "Send earlier messages exactly as they were first sent: give a time as a date, and not as an age."
+        return replace(_cause(difference, "A value changes in earlier messages"), advice=advice)
     if not _same_conversation(old.slots, new.slots):
         return None
     if any(slot.text == new.slot.text and slot.role == new.slot.role for slot, _ in old.rest):
@@ -26,6 +31,19 @@ def detect(difference: Difference) -> Cause | None:
     if new.slot is new.slots[0] and looks_like_value(old.first_change, new.first_change):
         return None
     return _cause(difference, "An earlier message is rewritten")
+
+
+def _also_later(difference: Difference) -> bool:
+    """Whether a later message of the same role, which both have, has a changed value too."""
+    old, new = difference.old, difference.new
+    later = zip(*(side.slots[side.slots.index(side.slot) + 1 :] for side in (old, new)), strict=False)
+    pairs = [(a.text, b.text) for a, b in later if a.role == b.role == new.slot.role and a.text != b.text]
+    return _only_a_value(old.slot.text, new.slot.text) and any(_only_a_value(*pair) for pair in pairs)
+
+
+def _only_a_value(old: str, new: str) -> bool:
+    shared = sum(differing(old, new))
+    return max(len(old), len(new)) - shared <= min(_VALUE_CHARS, shared)
 
 
 def _same_conversation(old: Sequence[Slot], new: Sequence[Slot]) -> bool:

@@ -26,6 +26,8 @@ _CHOICES = " If they are shuffled on purpose, against position bias, this is wha
 # An item this short that nearly every request has, among items that come and go, is a label on its own line.
 _FRAME_CHARS = 60
 _NEARLY_ALL = 0.9
+# Items of one list differ in length by less than this factor, and its labels by more.
+_ALIKE = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +70,14 @@ def moved_items(before: list[str], after: list[str]) -> frozenset[str]:
     first = next(((a, b) for a, b in zip(before, after, strict=False) if a != b), None)
     if first is None or not common.intersection(first):
         return frozenset()
-    pairs = zip((key for key in before if key in common), (key for key in after if key in common), strict=True)
+    moved = _out_of_order(before, after, common)
+    # A text that has only passed a label is in another field, and no list is in another order.
+    least = max(map(len, moved), default=0) / _ALIKE
+    return moved if _out_of_order(before, after, {key for key in moved if len(key) >= least}) else frozenset()
+
+
+def _out_of_order(before: list[str], after: list[str], among: set[str]) -> frozenset[str]:
+    pairs = zip((key for key in before if key in among), (key for key in after if key in among), strict=True)
     return frozenset(key for a, b in pairs if a != b for key in (a, b))
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from inspector.diagnosis.causes.stretches import Extractor
-from inspector.diagnosis.document import SYSTEM_ROLES, Slot, append, rewrite, slots
+from inspector.diagnosis.document import SYSTEM_ROLES, Slot, append, pieces, rewrite, slots
 from inspector.logs.request import Prompt, Request
 
 
@@ -14,7 +14,7 @@ def move_to_end(requests: Sequence[Request], varying: frozenset[str]) -> list[Pr
 
 def put_last(requests: Sequence[Request], varying: frozenset[str]) -> list[Prompt]:
     """Within the opening turn, so that a conversation's later turns repeat it. What recurs most goes first."""
-    pulled = list(_pulled(requests, varying))
+    pulled = list(_pulled(requests, varying | _rare(requests, varying)))
     times = Counter(text for _, taken, _ in pulled for text in taken)
     repaired = []
     for prompt, taken, from_system in pulled:
@@ -23,6 +23,23 @@ def put_last(requests: Sequence[Request], varying: frozenset[str]) -> list[Promp
         ordered = "\n".join(sorted(taken, key=lambda text: -times[text]))
         repaired.append(append(prompt, ordered, message) if taken else prompt)
     return repaired
+
+
+def _rare(requests: Sequence[Request], varying: frozenset[str]) -> set[str]:
+    """What few requests have, before text that most have. A pair that shares it by chance would not show it."""
+    texts = [pieces(slot.text) for request in requests for slot in _opening(request.prompt)]
+    times = Counter(key for text in texts for key in {piece.key for piece in text})
+    rare: set[str] = set()
+    for text in filter(lambda text: any(piece.key in varying for piece in text), texts):
+        gains: Counter[int] = Counter()
+        for piece in text:
+            gains[times[piece.key]] += piece.size * (times[piece.key] - 1)
+        fixed = gains.most_common(1)[0][0]
+        if 2 * fixed < len(requests):
+            continue
+        end = max(at for at, piece in enumerate(text) if times[piece.key] == fixed)
+        rare.update(piece.key for piece in text[:end] if 2 * times[piece.key] < fixed)
+    return rare
 
 
 def _pulled(requests: Sequence[Request], varying: frozenset[str]) -> Iterator[tuple[Prompt, list[str], bool]]:

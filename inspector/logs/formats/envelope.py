@@ -1,13 +1,15 @@
 """What a record of any format may carry beside its prompt: partition, time, sampling, reply and usage."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from engine.errors import RequestError
 from inspector.logs import times
 from inspector.logs.fields import Fields, at_path, fields, first, label, tokens, unquoted, whole_number
-from inspector.logs.formats import anthropic, responses
+from inspector.logs.formats import anthropic, responses, streamed
 from inspector.logs.formats.content import chat_message
 from inspector.logs.request import Caveat, Hashes, Reply, Request, Tokens
 
@@ -25,6 +27,7 @@ _CACHED = (
     "cached_tokens",
 )
 _PROMPT_TOKENS = ("usage.prompt_tokens", "meta_info.prompt_tokens")
+_STREAM = re.compile(r"(data|event):")
 _LENGTH_LIMIT = ("length", "max_tokens")
 
 _UNREAD_REPLY = Caveat("The reply is in no known shape, so its blocks are not cached here.", estimate=False)
@@ -72,7 +75,7 @@ def _sampling(record: Fields) -> dict[str, Any]:
 
 
 def _read_response(record: Fields, request: Request, found: dict[str, Any], caveats: list[Caveat]) -> None:
-    logged = unquoted(record.get("response"))
+    logged = _whole(unquoted(record.get("response")))
     response = fields(logged, "response") if isinstance(logged, dict) else {}
     failed = (whole_number(response.get("status_code")) or 0) >= 400
     if isinstance(body := unquoted(response.get("body")), dict):
@@ -90,9 +93,17 @@ def _read_response(record: Fields, request: Request, found: dict[str, Any], cave
         caveats.append(_FAILED)
         return
     try:
-        found["output"] = _output(reply, response, record.get("response"))
+        found["output"] = _output(reply, response, logged if response else record.get("response"))
     except RequestError:
         caveats.append(_UNREAD_REPLY)
+
+
+def _whole(logged: object) -> object:
+    """A streamed reply is a list of chunks, or their text."""
+    chunks = streamed.events_in(logged) if isinstance(logged, str) and _STREAM.match(logged) else logged
+    with contextlib.suppress(ValueError):
+        return (streamed.assemble(chunks) if isinstance(chunks, list | Iterator) else None) or logged
+    return logged
 
 
 def _count(reply: Fields, paths: tuple[str, ...]) -> int | None:
@@ -111,7 +122,10 @@ def _output(reply: Fields, response: Fields, logged: object) -> Reply | Tokens |
     choice = fields(at_path(reply.get("choices"), "[0]") or {}, "choices[0]")
     if ids := choice.get("token_ids") or first(reply, "output_token_ids", "output_ids"):
         return tokens(ids, "output_token_ids")
-    cut_off = (first(choice, "finish_reason") or first(reply, "finish_reason", "stop_reason")) in _LENGTH_LIMIT
+    cut_off = (
+        reply.get("broke_off") is not None
+        or (first(choice, "finish_reason") or first(reply, "finish_reason", "stop_reason")) in _LENGTH_LIMIT
+    )
     if "message" in choice:
         return Reply(chat_message(fields(choice["message"], "message"), "message", set()), cut_off)
     if isinstance(reply.get("output"), list) and (turns := responses.convert(reply["output"], "output", set())):
@@ -121,7 +135,6 @@ def _output(reply: Fields, response: Fields, logged: object) -> Reply | Tokens |
         return Reply(turns[-1], cut_off)
     texts = (choice.get("text"), response.get("text"), reply.get("output"), reply.get("completion"), logged)
     text = next((text for text in texts if isinstance(text, str)), None)
-    # A streamed reply is a list of chunks, or their text.
-    if isinstance(logged, list) or (text is not None and text is logged and re.match(r"(data|event):", text)):
+    if isinstance(logged, list) or (text is not None and text is logged and _STREAM.match(text)):
         raise RequestError("streamed")
     return None if text is None else Reply({"role": "assistant", "content": text}, cut_off)

@@ -9,6 +9,8 @@ from inspector.logs.formats import anthropic, dialects, hash_trace, openai_chat,
 from inspector.logs.formats.envelope import with_envelope
 from inspector.logs.request import Request
 
+# The key under which our proxy writes its log's version.
+PROXY_LOG = "proxy_log"
 _PROMPT_KEYS = ("messages", "prompt", "prompt_token_ids", "input")
 # A batch line's url says what its body is.
 _ENDPOINTS = {"chat/completions": "openai", "completions": "plain", "responses": "responses", "messages": "anthropic"}
@@ -25,15 +27,19 @@ def _wraps(key: str) -> Callable[[Fields], bool]:
 
 
 def _read_batch(record: Fields) -> list[Request]:
-    url = str(record.get("url", "")).partition("?")[0].rstrip("/")
-    name = next((name for path, name in _ENDPOINTS.items() if url.endswith(path)), None)
-    if url.endswith(("embeddings", "score", "rerank", "moderations")):
-        raise RequestError(f"{url[:80]} does not generate text.")
-    return read_record(unquoted(record.get("body", record.get("params"))), name, is_request=True)[1]
+    return read_record(unquoted(record.get("body", record.get("params"))), _format_by_url(record), is_request=True)[1]
 
 
 def _read_pair(record: Fields) -> list[Request]:
-    return read_record(unquoted(record.get("request")), None, is_request=True)[1]
+    name = _format_by_url(record) if PROXY_LOG in record else None
+    return read_record(unquoted(record.get("request")), name, is_request=True)[1]
+
+
+def _format_by_url(record: Fields) -> str | None:
+    url = str(record.get("url", "")).partition("?")[0].rstrip("/")
+    if url.endswith(("embeddings", "score", "rerank", "moderations")):
+        raise RequestError(f"{url[:80]} does not generate text.")
+    return next((name for path, name in _ENDPOINTS.items() if url.endswith(path)), None)
 
 
 FORMATS = {
@@ -70,6 +76,8 @@ def read_record(value: object, name: str | None, *, is_request: bool = False) ->
 
 
 def _check_served(record: Fields) -> None:
+    if PROXY_LOG in record and "unserved" in record:
+        raise RequestError(f"It reached no cache. {str(record['unserved'])[:200]}")
     if record.get("cache_hit") is True:
         raise RequestError("A gateway answered it from its own cache (cache_hit), so it reached no server.")
     if "custom_id" in record and "response" in record and not {"body", "request", *_PROMPT_KEYS} & record.keys():

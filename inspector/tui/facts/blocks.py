@@ -9,7 +9,7 @@ from inspector.live.prefix_tree import Node
 from inspector.tui.facts.layout import Fact, key_hint, labelled
 from inspector.tui.palette import Palette
 from inspector.tui.state import Board
-from inspector.wording import block_ranges, count, duration, visible
+from inspector.wording import block_ranges, count, duration, evictor, visible
 
 _SHOWN_IDS = 1024
 _SHOWN_FORKS = 5
@@ -37,6 +37,8 @@ def _state(board: Board, block: Block) -> str:
     if not block.content or board.place_in_line is None:
         return "free, and holds nothing"
     pool = board.view.pool
+    if board.inferred:
+        return f"cached; its refcount is unknown, and by our estimate it is {board.place_in_line + 1:,} in line"
     idle = "" if block.idle_since is None else f", idle {duration(board.now - block.idle_since)}"
     free = f", after {pool.num_free:,} free" if pool.num_free else ""
     return f"cached{idle}; {board.place_in_line + 1:,} of {pool.num_idle:,} in line for eviction{free}"
@@ -49,14 +51,21 @@ def _life(board: Board, number: int, palette: Palette) -> Iterator[Fact]:
         yield labelled("computed", by, palette)
         latest = ", lastly" if block.hits > len(block.hit_by) else ""
         hit = f"{count(block.hits, 'time')}{latest} by {_requests(block.hit_by)}" if block.hits else "never"
-        yield labelled("hit", hit + (" since we listened" if block.computed_by is None else ""), palette)
+        if board.inferred:
+            yield labelled(
+                "hits", f"unknown; chains were stored after it {hit if block.hits else 'at no time'}", palette
+            )
+        else:
+            yield labelled("hit", hit + (" since we listened" if block.computed_by is None else ""), palette)
+        if block.born_at is not None:
+            yield labelled("age", duration(board.now - block.born_at), palette)
     if later := board.later_eviction(number):
-        by = f"by #{later.event.request}" if isinstance(later.event, ev.BlocksEvicted) else "by a clear"
+        by = f"by {evictor(later.event.request)}" if isinstance(later.event, ev.BlocksEvicted) else "by a clear"
         yield labelled("evicted", f"{duration(later.time - board.now)} later, {by}", palette, palette.miss)
     if old := block.replaced:
         whose = "a block" if old.computed_by is None else f"#{old.computed_by}'s block"
         words = visible(board.session.text(old.content.token_ids[:8]))
-        yield labelled("before", f'{whose} "{words}…", {count(old.hits, "hit")}, evicted by #{old.by}', palette)
+        yield labelled("before", f'{whose} "{words}…", {count(old.hits, "hit")}, evicted by {evictor(old.by)}', palette)
     if later or block.replaced:
         yield key_hint(
             "b", "goes to that eviction." if not (later and block.replaced) else "goes to the later one.", palette
@@ -69,7 +78,10 @@ def run_facts(board: Board, node: Node, palette: Palette) -> Iterator[Fact]:
         yield labelled("blocks", f"{len(contents):,}: {block_ranges(node.numbers[:64])}", palette)
         yield labelled("position", _position(contents[0], contents[-1], board.block_size), palette)
         held = f"refcount {len(first.holders)}, held by {_requests(first.holders)}" if first.holders else "held by none"
-        yield labelled("use", f"{count(first.hits, 'hit')}; {held}", palette)
+        use = (
+            f"{count(first.hits, 'chain')} stored after it" if board.inferred else f"{count(first.hits, 'hit')}; {held}"
+        )
+        yield labelled("use", use, palette)
     else:
         yield labelled("blocks", f"{node.size:,} in this partition, which shares with no other", palette)
     for number, child in enumerate(node.children[:_SHOWN_FORKS]):

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from rich.style import Style
 from rich.text import Text
 
+from engine import events as ev
 from inspector.diagnosis.excerpt import excerpts
 from inspector.diagnosis.nearest import shared_tokens
-from inspector.live.case import Case, Reason
+from inspector.live.case import REPAIRED, Case, Reason
 from inspector.live.prompts import PromptView
 from inspector.logs.request import TYPED
 from inspector.tui.facts.layout import Fact, difference, key_hint
 from inspector.tui.palette import Palette
 from inspector.tui.state import Board
-from inspector.wording import count, milliseconds, tenant_name, visible
+from inspector.wording import count, evictor, milliseconds, tenant_name, visible
 
 _WINDOW_TOKENS = 12
 _STATUS = {
@@ -25,7 +26,15 @@ _STATUS = {
 
 
 def prompt_facts(board: Board, prompt: PromptView, palette: Palette, *, roomy: bool) -> Iterator[Fact]:
-    yield Fact(Text(" · ".join(_figures(prompt, roomy)), palette.muted))
+    if board.inferred:
+        size = board.block_size
+        known, stored = (prompt.cached_tokens or 0) // size, len(prompt.table) - (prompt.cached_tokens or 0) // size
+        hint = "" if board.session.decodes else " Pass --model to see their text."
+        yield Fact(Text(f"{count(stored, 'block')} stored after {known:,} that were cached.{hint}", palette.muted))
+    else:
+        yield Fact(Text(" · ".join(_figures(prompt, roomy)), palette.muted))
+    if reported := prompt.reported:
+        yield from _against_server(prompt, reported, palette)
     if message := prompt.message or _STATUS.get(prompt.status):
         failed = prompt.status in ("refused", "error", "lost")
         yield Fact(Text(visible(message), palette.miss if failed else palette.computed))
@@ -43,20 +52,40 @@ def _figures(prompt: PromptView, roomy: bool) -> Iterator[str]:
         queued = f" ({milliseconds(waited)} queued)" if waited >= 0.25 * prompt.ttft_ms else ""
         yield f"first token {milliseconds(prompt.ttft_ms)}{queued}"
     if roomy and prompt.case and (place := prompt.case.prompt.request.place) != TYPED:
-        yield visible(str(place).rpartition("/")[2])
+        yield f"#{place.line}, repaired" if place.file == REPAIRED else visible(str(place).rpartition("/")[2])
     if prompt.salt and len(prompt.salt) > 6:
         yield f"tenant {tenant_name(prompt.salt)}"
 
 
+def _against_server(prompt: PromptView, reported: ev.RequestReported, palette: Palette) -> Iterator[Fact]:
+    if reported.cached_tokens is None:
+        way_out = "Turn on its cache report, and for a stream ask for stream_options.include_usage."
+        yield Fact(Text(f"That is our prediction; the server reported no count. {way_out}", palette.muted))
+    elif reported.cached_tokens == prompt.cached_tokens:
+        yield Fact(Text("That is our prediction, and the server reported the same.", palette.hit))
+    else:
+        why = "Its block size, cache size or routing differs, or it was warm before we began."
+        if reported.prompt_tokens not in (None, prompt.num_tokens):
+            why = f"It counted {reported.prompt_tokens:,} prompt tokens: pass its --model or --chat-template."
+        yield Fact(
+            Text(f"That is our prediction; the server reported {reported.cached_tokens:,}. {why}", palette.computed)
+        )
+
+
 def _why(board: Board, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
     case = prompt.case
-    for reason in case.reasons if case else ():
+    for number, reason in enumerate(case.reasons if case else ()):
         assert case is not None
-        yield from _reason(board, case, reason, palette)
+        yield Fact(Text(reason.cause.title, Style(bold=True)), Text("! ", palette.miss))
+        yield from _evidence(case, reason, palette)
+        # Before the advice, which a small panel may have no room for.
+        if reason.cause.repair and not any(earlier.cause.repair for earlier in case.reasons[:number]):
+            yield from _repair(board, prompt, palette)
+        later = f"{reason.tokens:,} later tokens are the same. " if reason.cause.evidence else ""
+        yield Fact(Text.assemble((later, palette.muted), reason.cause.advice))
     if case is None or case.diagnosis is None:
-        yield Fact(Text("Not compared with earlier prompts: it came before we listened, or in a rush.", palette.muted))
-    elif any(reason.cause.repair for reason in case.reasons):
-        yield from _repair(board, prompt, palette)
+        why = "it came in a rush" if case else "we did not see its start"
+        yield Fact(Text(f"Its text was not compared with earlier prompts: {why}.", palette.muted))
     elif not case.reasons:
         if prompt.leading_miss:
             yield Fact(Text("A cold miss: no earlier prompt on record began like it."), Text("! ", palette.miss))
@@ -64,13 +93,17 @@ def _why(board: Board, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
             yield from _parting(board, case, palette)
 
 
-def _reason(board: Board, case: Case, reason: Reason, palette: Palette) -> Iterator[Fact]:
+def _evidence(case: Case, reason: Reason, palette: Palette) -> Iterator[Fact]:
     cause, tokens = reason.cause, count(reason.tokens, "token")
-    yield Fact(Text(cause.title, Style(bold=True)), Text("! ", palette.miss))
-    if departure := reason.departure:
-        how = "were cached before the clear" if departure.request is None else f"were evicted by #{departure.request}"
-        yield Fact(Text(f"{tokens} that it needed {how}."))
-        yield key_hint("b", "goes back to that moment.", palette)
+    if reason.departures:
+        shares = [
+            (f"{lost:,} " if len(reason.departures) > 1 else "")
+            + ("by a clear" if d.request is None else f"by {evictor(d.request)}")
+            for d, lost in reason.departures[:3]
+        ]
+        more = " and more" * (len(reason.departures) > 3)
+        yield Fact(Text(f"{tokens} that it needed were evicted{':' * (len(shares) > 1)} {', '.join(shares)}{more}."))
+        yield key_hint("b", "goes back to " + ("that moment." if len(shares) == 1 else "the largest."), palette)
     elif cause.evidence and case.earlier:
         at = shared_tokens(case.earlier.ids + case.earlier.output_ids, case.prompt.ids)
         yield Fact(Text(f"Differs from #{case.earlier.index} at token {at:,}, in {visible(cause.where)}:"))
@@ -79,12 +112,10 @@ def _reason(board: Board, case: Case, reason: Reason, palette: Palette) -> Itera
         yield Fact(Text(f"#{reason.earlier} had these {tokens}, but for another tenant."))
     else:
         yield Fact(Text(f"#{reason.earlier} had these {tokens}."))
-    later = f"{reason.tokens:,} later tokens are the same. " if cause.evidence else ""
-    yield Fact(Text.assemble((later, palette.muted), cause.advice))
 
 
 def _repair(board: Board, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
-    if board.remedy.key != (prompt.id,):
+    if board.remedy.key != (board.session, prompt.id):
         yield Fact(Text("Trying the repair…", palette.muted))
     elif (found := board.remedy.result) is None:
         yield Fact(Text("The repair cannot be tried without this prompt's text and tokenizer.", palette.muted))

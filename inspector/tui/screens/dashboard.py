@@ -12,24 +12,26 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
-from textual.widgets import Static
 
 from engine.errors import UserError
+from inspector.live.fleet import Fleet
 from inspector.live.search import ORDERS
 from inspector.live.sender import Sender
-from inspector.live.session import Session
 from inspector.logs.request import Request
+from inspector.tui.background import Sliced
 from inspector.tui.keys import KEYS
 from inspector.tui.outbox import Outbox
 from inspector.tui.screens.editor import Editor
 from inspector.tui.screens.export import Export
 from inspector.tui.screens.help import Help
 from inspector.tui.state import Board, Mode
+from inspector.tui.widgets.banner import Banner
 from inspector.tui.widgets.block_map import BlockMap
 from inspector.tui.widgets.composer import Composer
 from inspector.tui.widgets.detail import Detail
 from inspector.tui.widgets.eviction_order import EvictionOrder
 from inspector.tui.widgets.findings import Findings
+from inspector.tui.widgets.fleet import FleetTable
 from inspector.tui.widgets.header import Header
 from inspector.tui.widgets.hints import Hints
 from inspector.tui.widgets.journal import Journal
@@ -53,23 +55,23 @@ _SCRUB_STEPS = 40
 
 
 class Dashboard(Screen[None]):
-    AUTO_FOCUS = "#prompts"
+    AUTO_FOCUS = ""
     ALLOW_SELECT = False
     BINDINGS: ClassVar[list[BindingType]] = [Binding(key.keys, key.action, show=False) for key in KEYS]
 
-    def __init__(self, session: Session, sender: Sender | None) -> None:
+    def __init__(self, fleet: Fleet, sender: Sender | None) -> None:
         super().__init__()
-        self.session = session
-        self.board = board = Board(session, sender, self.sync)
+        self.board = board = Board(fleet, sender, self.sync)
         self._outbox = Outbox(board)
         self.hints = Hints(board)
-        self._lines = (Header(board), Scrubber(board), self.hints)
-        self._failure = Static(id="failure", markup=False)
+        self._banner = Banner(board)
+        self._lines = (Header(board), self._banner, Scrubber(board), self.hints)
         self._composer, self._search = Composer(board, self._outbox), SearchLine(board)
         self._main: dict[Mode, Panel] = {
             "cache": Prompts(board, "prompts"),
             "tree": PrefixTree(board, "tree"),
             "findings": Findings(board, "findings"),
+            "fleet": FleetTable(board, "fleet"),
         }
         self._plots, self._detail = Plots(board, "plots"), Detail(board, "detail")
         self._map, self._lru = BlockMap(board, "blocks"), EvictionOrder(board, "lru")
@@ -80,16 +82,15 @@ class Dashboard(Screen[None]):
         self._yield_until = 0.0
 
     def compose(self) -> ComposeResult:
-        header, scrubber, hints = self._lines
-        yield header
-        yield self._failure
+        header, banner, scrubber, hints = self._lines
+        yield from (header, banner)
         yield Horizontal(Vertical(self._plots, *self._main.values(), self._detail, id="left"), self._right, id="panels")
         yield from (scrubber, self._composer, self._search, hints)
 
     def on_mount(self) -> None:
         self._panels = list(self.query(Panel))
         self.set_class(self.board.sender is None, "-listening")
-        self.sync()
+        self._open(self.board.mode)
         self.run_worker(self._run())
         self.set_interval(1, self._age)
         self.app.theme_changed_signal.subscribe(self, lambda _: self.sync())
@@ -116,43 +117,44 @@ class Dashboard(Screen[None]):
             if busy := self.work():
                 # Folding frees as much as it makes, so Python would let the young pile up for one long collection.
                 gc.collect(0)
-            flooded = self.session.timeline.end - self._drawn > _FLOOD
+            flooded = self._events() - self._drawn > _FLOOD
             if time.monotonic() - self._drawn_at >= (_FLOODED_DRAW_SECONDS if flooded else _DRAW_SECONDS):
                 self.draw()
             await asyncio.sleep(0.0005 if busy else _IDLE_SECONDS)
 
     def work(self) -> bool:
         """One slice of folding, sending and background tasks. Returns whether more is waiting."""
-        session, sender, busy = self.session, self.board.sender, True
-        deadline = time.monotonic() + _SLICE_SECONDS
+        board, busy, deadline = self.board, True, time.monotonic() + _SLICE_SECONDS
         while busy and time.monotonic() < deadline:
-            busy = session.fold() or bool(sender and sender.play())
-        for task in self.board.tasks:
+            busy = board.fleet.pump()
+        for task in board.tasks:
             self._stale |= task.advance(max(deadline, time.monotonic() + _SLICE_SECONDS / 2))
-        return busy or self.board.tree.busy or self.board.searching.busy
+        return busy or any(task.busy for task in board.tasks if isinstance(task, Sliced))
 
     def draw(self) -> None:
-        for warning in self.session.take_warnings():
+        board = self.board
+        for warning in board.fleet.take_warnings():
             self.notify(visible(warning), severity="warning", timeout=8, markup=False)
-        arrived = self.session.timeline.end != self._drawn
-        if self._stale or arrived:
+        if board.past and board.playing:
+            board.play_on(min(time.monotonic() - self._drawn_at, _DRAW_SECONDS * 2))
+            self._stale = True
+        if self._stale or self._events() != self._drawn:
             self._composer.look_ahead()
-            self.sync(panels=self._stale or not self.board.past)
+            self.sync(panels=self._stale or not board.past or board.mode == "fleet")
+
+    def _events(self) -> int:
+        return sum(session.timeline.end for session in self.board.fleet.sessions)
 
     def sync(self, *, panels: bool = True) -> None:
-        board, live = self.board, self.session.timeline.live
-        self._drawn, self._drawn_at, self._stale = live.position, time.monotonic(), False
+        self._drawn, self._drawn_at, self._stale = self._events(), time.monotonic(), False
         if panels:
-            board.update()
+            self.board.update()
             self._arrange()
             for panel in self._panels:
                 if panel.display and panel.parent and panel.parent.display:
                     panel.sync()
         for line in self._lines:
             line.sync()
-        if live.failure and not self._failure.display:
-            self._failure.update(f"{visible(live.failure)} You can still step back with ←; q quits.")
-            self._failure.display = True
 
     def _arrange(self) -> None:
         mode = self.board.mode
@@ -165,7 +167,9 @@ class Dashboard(Screen[None]):
                     self.set_focus(self._main[mode])
 
     def _age(self) -> None:
-        """Idle times grow without any event."""
+        """Idle times grow, and connections come and go, without any event."""
+        for line in self._lines[:2]:
+            line.sync()
         if not self.board.past and self.board.mode == "cache" and time.monotonic() - self._drawn_at > 0.5:
             self._lru.sync()
             if self.board.block is not None:
@@ -192,11 +196,12 @@ class Dashboard(Screen[None]):
         with self._telling():
             request = self._outbox.typed(message.text, message.salt)
             self._composer.field.clear()
-            self._open("cache")
             if message.needs_editor:
                 self.app.push_screen(Editor("New prompt", request, self._outbox), self._send)
             else:
-                self._send(request)
+                # The line keeps the focus: a next prompt typed at once would otherwise run as commands.
+                self._outbox.send(request)
+                self.board.show("cache")
 
     def action_type(self) -> None:
         with self._telling():
@@ -227,25 +232,31 @@ class Dashboard(Screen[None]):
             self._outbox.sender.backend.clear()
 
     def action_hold(self) -> None:
-        with self._telling():
-            self._outbox.sender.player.held ^= True
-            self.sync()
+        """With no log to hold, it plays the history."""
+        board = self.board
+        if board.sender:
+            board.sender.player.held ^= True
+        else:
+            playing = bool(board.past and board.playing)
+            self._step_to(board.past.position if board.past else 0)
+            board.playing = not playing
+        self.sync()
 
     def action_pause(self) -> None:
         if self.board.past:
             self.board.past = None
             self.sync()
         else:
-            self.board.travel(self.session.timeline.end)
+            self.board.travel(self.board.session.timeline.end)
 
     def action_step(self, by: int) -> None:
-        self._step_to(self.session.timeline.step(self.board.view.position, by))
+        self._step_to(self.board.session.timeline.step(self.board.view.position, by))
 
     def action_step_request(self, by: int) -> None:
-        self._step_to(self.session.timeline.step_request(self.board.view.position, by))
+        self._step_to(self.board.session.timeline.step_request(self.board.view.position, by))
 
     def action_scrub(self, by: int) -> None:
-        timeline = self.session.timeline
+        timeline = self.board.session.timeline
         self.action_step(by * max(len(timeline.listed) // _SCRUB_STEPS, 1))
 
     def _step_to(self, position: int) -> None:

@@ -64,11 +64,12 @@ class BlockMap(Panel):
         self.pool = board.view.pool
         if board.search:
             legend = f"? {len(found):,} found" + "…" * board.searching.busy
+        elif board.inferred:
+            legend = "▪ cached; places are ours" if self.scale == 1 else "░ cached █ built on"
         else:
             legend = "n held ▪ cached · free" if self.scale == 1 else "# held ░ cached █ hit"
-        self.label(
-            "Blocks (refcount)" if self.scale == 1 else f"Blocks ({self.scale:,} a cell)", legend if count else ""
-        )
+        kind = f"{self.scale:,} a cell" if self.scale > 1 else "refcount unknown" if board.inferred else "refcount"
+        self.label(f"Blocks ({kind})", legend if count else "")
         return rows
 
     def settle(self) -> None:

@@ -14,6 +14,7 @@ from inspector.live.prompts import PromptView
 from inspector.tui.cells import wrap, wrap_plain
 from inspector.tui.facts.blocks import block_facts, run_facts
 from inspector.tui.facts.finding import finding_facts
+from inspector.tui.facts.fleet import fleet_facts
 from inspector.tui.facts.layout import Fact
 from inspector.tui.facts.prompt import prompt_facts
 from inspector.tui.state import Board
@@ -22,6 +23,7 @@ from inspector.wording import visible
 
 _PLACEHOLDERS = {
     "cache": "The selected prompt shows here: why it missed, its text cut at block edges, and its reply.",
+    "fleet": "",
     "tree": "Select a run with ↓ or a click, to see its text, its blocks and where it forks.",
     "findings": "The selected finding shows here, with its evidence and its fix.",
 }
@@ -50,14 +52,20 @@ class Detail(Panel):
         elif board.mode == "tree":
             self._show(board.run_key, "Run of blocks" if not board.node or board.node.blocks else "Partition")
             facts = run_facts(board, board.node, palette) if board.node else ()
+        elif board.mode == "fleet":
+            self._show("fleet", "Duplicated prefixes")
+            facts = fleet_facts(board, palette)
         elif board.mode == "findings":
             self._show(
                 board.finding and board.finding.cause.title, board.finding.cause.title if board.finding else "Finding"
             )
             facts = finding_facts(board.finding, board.ranking.result, palette) if board.finding else ()
         elif prompt := board.prompt:
-            title = f"Prompt {prompt.id}" + (": leading block missed" if prompt.leading_miss else "")
-            self._show(("prompt", prompt.id), title, "█ matched ▒ computed ░ partial")
+            title = f"{'Chain' if board.inferred else 'Prompt'} {prompt.id}" + (
+                ": leading block missed" if prompt.leading_miss else ""
+            )
+            legend = "█ was cached ▒ stored" if board.inferred else "█ matched ▒ computed ░ partial"
+            self._show(("prompt", prompt.id), title, legend)
             facts, self._prompt = prompt_facts(board, prompt, palette, roomy=self.line_width > 60), prompt
         else:
             self._show(None, "Prompt")
@@ -79,8 +87,8 @@ class Detail(Panel):
         """Cut the blocks that are on screen into lines. Returns the rows of all of them."""
         board, width = self.board, max(self.line_width - self._gutter, 8)
         step = board.block_size // (board.view.info.tokens_per_id if board.view.info else 1)
-        if self._cut_for != (prompt.id, width):
-            self._cut_for, self._ids, self._lines = (prompt.id, width), prompt.token_ids, {}
+        if self._cut_for != (board.session, prompt.id, width):
+            self._cut_for, self._ids, self._lines = (board.session, prompt.id, width), prompt.token_ids, {}
             self._heights = [1] * blocks_for(prompt.num_tokens, board.block_size)
             self._ends = list(range(1, len(self._heights) + 1))
         first = bisect_right(self._ends, self.top - len(self._heading))

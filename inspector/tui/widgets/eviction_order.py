@@ -17,7 +17,10 @@ class EvictionOrder(ListPanel):
 
     def measure(self) -> int:
         idle, free = self.board.view.pool.num_idle, self.board.view.pool.num_free
-        self.label("Eviction order (next first)", f"after {free:,} free" if free and idle else "")
+        if self.board.inferred:
+            self.label("Eviction order (an estimate)", "by the latest store")
+        else:
+            self.label("Eviction order (next first)", f"after {free:,} free" if free and idle else "")
         return idle
 
     def settle(self) -> None:

@@ -24,6 +24,8 @@ class Findings(ListPanel):
         same = (f for _, f in self.ranking.findings if board.finding and _subject(f) == _subject(board.finding))
         board.finding = next(same, None) or next((finding for _, finding in self.ranking.findings), None)
         scope = f"in {count(self.ranking.prompts, 'prompt')}" if self.ranking.prompts else ""
+        if scattered := self.ranking.scattered_tokens:
+            scope += f"; {scattered:,} more tokens are scattered repeats"
         self.label("Findings (largest loss first)", scope + "…" * board.ranking.busy)
         return len(self.ranking.findings)
 
@@ -44,7 +46,7 @@ class Findings(ListPanel):
         if self.board.ranking.busy and not self.ranking.prompts:
             words = "Comparing the prompts…"
         elif self.ranking.prompts:
-            words = "Nothing to fix so far: what missed was new text. Press d to go back."
+            words = "Nothing to fix so far. Press d to go back."
         else:
             words = "No prompts yet, so no findings. Press d to go back."
         return Text(f"\n{words}", self.palette.muted)

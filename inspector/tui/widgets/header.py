@@ -6,10 +6,11 @@ from rich.text import Text
 
 from inspector.live.backend import NO_MODEL
 from inspector.live.series import Series
+from inspector.proxy.predictor import PREDICTED
 from inspector.tui.bars import columns
 from inspector.tui.state import Board
 from inspector.tui.widgets.lines import Lines
-from inspector.wording import milliseconds, visible
+from inspector.wording import duration, milliseconds, visible
 
 _RECENT = 100
 _ONE_LINE = 150
@@ -31,12 +32,21 @@ class Header(Lines):
     def _identity(self) -> Text:
         palette, roomy = self.palette, self.size.width >= 110
         facts = [Text(visible(self.board.session.title.rstrip("/").rpartition("/")[2]), palette.muted)]
-        if info := self.board.session.timeline.live.info:
+        session = self.board.session
+        if self.board.sender is None:
+            kind = session.tally.kind or "KV events"
+            facts = [Text(visible(text), palette.muted) for text in (session.title, kind)][
+                : 1 + (roomy or self.board.inferred)
+            ]
+        if info := session.timeline.live.info:
             if info.device == NO_MODEL:
                 facts = [Text("no model: the cache alone" if roomy else "no model", palette.computed)]
-            else:
-                facts.append(Text(visible(f"{info.device} {info.dtype}" if roomy else info.device), palette.muted))
-            facts.append(Text(f"{info.num_blocks:,} blocks of {info.block_size}" + " tokens" * roomy, palette.muted))
+            elif info.device:
+                facts.append(
+                    Text(visible(f"{info.device} {info.dtype}".strip() if roomy else info.device), palette.muted)
+                )
+            blocks = f"{info.num_blocks:,} blocks" if info.num_blocks else "blocks"
+            facts.append(Text(f"{blocks} of {info.block_size}" + " tokens" * roomy, palette.muted))
         return Text.assemble(("prefix-inspect  ", palette.cached), Text(" · ", palette.muted).join(facts))
 
     def _state(self) -> Text:
@@ -44,11 +54,15 @@ class Header(Lines):
         player = board.sender.player if board.sender else None
         played = f" {player.played:,}/{len(player.requests):,}" if player and not player.finished else ""
         if board.past:
-            state = (f"‖ paused{played}", palette.computed)
+            state = ("▶ playing" if board.playing else f"‖ paused{played}", palette.computed)
+        elif board.fleet.is_recording:
+            state = ("■ recording's end", palette.muted)
         elif live.failure:
             state = ("✕ stopped", palette.miss)
         elif live.info is None:
-            state = ("◌ loading", palette.computed)
+            state = ("◌ loading" if player else "◌ waiting", palette.computed)
+        elif not player and any((feed.trouble() or "").startswith("Disconnected") for feed in board.fleet.feeds):
+            state = ("✕ disconnected", palette.miss)
         elif player and player.held and played:
             state = (f"○ log held{played}", palette.computed)
         else:
@@ -57,12 +71,27 @@ class Header(Lines):
                 if player and not played and not live.active
                 else (f"● live{played}", palette.hit)
             )
-        return Text.assemble(state, (f"  step {board.view.step:,}" if self.size.width >= 96 else "", palette.muted))
+        saving = ("● saving  " if board.fleet.recorder else "", palette.miss)
+        return Text.assemble(
+            saving, state, (f"  step {board.view.step:,}" if self.size.width >= 96 else "", palette.muted)
+        )
 
     def _rate(self, series: Series, spark: int) -> Text:
         view, palette = self.board.view, self.palette
+        server = "unknown" if view.server_hit_rate is None else f"{view.server_hit_rate:.0%}"
+        if self.board.inferred:
+            whose = " (the server's, since it began)" if view.counted else " (pass --server for the server's own)"
+            return Text.assemble(("hit rate ", palette.muted), (server, "bold"), (whose, palette.muted))
         rate = f"{view.cached_tokens / view.prompt_tokens:.0%}" if view.prompt_tokens else "-"
         estimate = " estimate " if self.board.sender and self.board.sender.estimated else ""
+        if view.info and view.info.device == PREDICTED:
+            return Text.assemble(
+                ("hit rate ", palette.muted),
+                (rate, "bold"),
+                (" predicted, ", palette.muted),
+                (server, "bold"),
+                (" reported", palette.muted),
+            )
         spark -= len(estimate) // 2
         return Text.assemble(
             ("hit rate ", palette.muted),
@@ -73,13 +102,26 @@ class Header(Lines):
 
     def _blocks(self, series: Series, spark: int) -> Text:
         pool, palette = self.board.view.pool, self.palette
-        counts = {"in use": pool.in_use, "cached": pool.num_idle, "free": pool.num_free, "evicted": pool.evictions}
-        parts = [Text.assemble((f"{name} ", palette.muted), (f"{number:,}", "bold")) for name, number in counts.items()]
+        counts: dict[str, int | None] = {"in use": pool.in_use, "cached": pool.num_idle, "free": pool.num_free}
+        if (info := self.board.view.info) is None:
+            counts = dict.fromkeys(counts)
+        elif info.inferred:
+            # Running requests may hold any of them, and partial blocks that the stream never mentions.
+            counts |= {"in use": None, "free": None}
+        parts = [
+            Text.assemble((f"{name} ", palette.muted), ("?" if number is None else f"{number:,}", "bold"))
+            for name, number in {**counts, "evicted": pool.evictions}.items()
+        ]
         plot = (" " + columns(series.occupancy[-spark:])[0].ljust(spark), palette.cached)
         return Text.assemble(Text.assemble((" · ", palette.faint)).join(parts), plot)
 
     def _times(self, series: Series, spark: int) -> Text:
         palette, info = self.palette, self.board.view.info
+        if self.board.inferred:
+            view = self.board.view
+            churn = view.pool.evictions / max(view.time - (view.began or view.time), 1)
+            life = f", life {duration(median(view.lifetimes))}" if view.lifetimes else ""
+            return Text.assemble((f"churn {churn:,.{0 if churn >= 10 else 1}f}/s{life}", palette.muted))
         if info and info.device == NO_MODEL:
             return Text.assemble(("first token: not measured", palette.muted))
         hit, miss = (milliseconds(median(ms)) if (ms := series.times(hit=kind)) else "-" for kind in (True, False))

@@ -12,6 +12,7 @@ from inspector.wording import visible
 # A key, what it does, and the action for a click.
 Hint = tuple[str, str, str]
 
+_ENTER = {"tree": "fold", "findings": "list its prompts", "fleet": "open"}
 _MESSAGE_SECONDS = 6
 _ALWAYS: list[Hint] = [("?", "help", "help"), ("q", "quit", "app.quit")]
 _BACK: Hint = ("esc", "back", "back")
@@ -58,7 +59,7 @@ class Hints(Lines):
         board, case = self.board, self.board.prompt.case if self.board.prompt else None
         hints: list[Hint] = []
         if board.mode != "cache":
-            hints += [_BACK, ("enter", "fold" if board.mode == "tree" else "list its prompts", "")]
+            hints += [_BACK, ("enter", _ENTER[board.mode], "")]
         elif board.filtered:
             hints.append(("esc", "show all", "back"))
         if board.past:
@@ -69,8 +70,14 @@ class Hints(Lines):
             hints.append(("n", "next block", "next_block(1)"))
         if board.mode == "cache" and case and case.departure:
             hints.append(("b", "its eviction", "to_eviction"))
+        if board.mode == "cache" and board.sender and case and any(reason.cause.repair for reason in case.reasons):
+            hints.append(("R", "repair", "repair"))
+        if board.fleet.is_recording:
+            hints.append(("p", "play", "hold"))
+        if len(board.fleet.sessions) > 1 and board.mode != "fleet":
+            hints.append(("v", "fleet", "show('fleet')"))
         hints += [("t", "tree", "show('tree')"), ("d", "findings", "show('findings')"), ("m", "misses", "misses_only")]
         hints.append(("/", "search", "search"))
         if board.sender:
-            hints += [("i", "type", "type"), ("e", "edit", "edit"), ("R", "repair", "repair"), ("c", "clear", "clear")]
+            hints += [("i", "type", "type"), ("e", "edit", "edit"), ("c", "clear", "clear")]
         return [*hints, ("s", "sort", "sort"), (":", "commands", "app.command_palette")]

@@ -95,7 +95,7 @@ class Journal(ListPanel):
         text = Text.assemble(
             ("▸" if current else " ", palette.cached),
             (f"{entry.step:>{len(str(timeline.live.step))}} ", palette.faint),
-            ("" if request is None else f"#{request} ", palette.accent + Style(bold=True) if own else palette.muted),
+            (f"#{request} " if request else "", palette.accent + Style(bold=True) if own else palette.muted),
             _describe(entry, palette),
             style=palette.cursor if current else "",
         )
@@ -106,7 +106,7 @@ def _describe(entry: Entry, palette: Palette) -> tuple[str, Style]:
     named = block_ranges(ev.blocks_of(entry.event)[:_MOST_NAMED])
     match entry.event:
         case ev.Ready():
-            return "engine ready", palette.muted
+            return "ready", palette.muted
         case ev.Snapshot():
             return "caught up from a snapshot; earlier events are missing", palette.computed
         case ev.RequestQueued() as queued:
@@ -120,6 +120,12 @@ def _describe(entry: Entry, palette: Palette) -> tuple[str, Style]:
             return f"took {named}", palette.muted
         case ev.BlocksStored():
             return f"stored {named}", palette.computed
+        case ev.ChainStored(_, known):
+            if not named:
+                return f"hit {block_ranges(known[:_MOST_NAMED])}", palette.hit
+            return f"stored {named}" + (f", after {len(known):,} cached" if known else ""), palette.computed
+        case ev.Incomplete(reason):
+            return visible(reason), palette.miss
         case ev.BlocksDiscarded():
             return f"discarded {named}", palette.miss
         case ev.BlocksReleased():

@@ -28,7 +28,7 @@ class Lines(Widget):
         self.sync()
 
     def sync(self) -> None:
-        lines = self.lines(max(self.size.width, 20))
+        lines = self.lines(max(self.screen.size.width - 2, 20))
         if lines != self._lines:
             if len(lines) != len(self._lines):
                 self.styles.height = len(lines)

@@ -23,8 +23,12 @@ class Plots(Panel, can_focus=False):
         slowest = max(times, default=0) or 1
         kinds = [palette.hit if hit else palette.computed for _, hit in series.first_tokens]
         plots: list[tuple[str, Sequence[float], Sequence[Style]]] = [
-            ("hit rate, to 100%", series.rates, [palette.hit] * width),
-            ("occupancy, to 100%", series.occupancy, [palette.cached] * width),
+            (
+                "cached share, an estimate" if self.board.inferred else "hit rate, to 100%",
+                series.rates,
+                [palette.hit] * width,
+            ),
+            ("occupancy, to 100%" if series.occupancy else "", series.occupancy, [palette.cached] * width),
             (f"first token, to {milliseconds(slowest)}" if times else "", [ms / slowest for ms in times], kinds),
         ]
         self.lines = [Text() for _ in range(height + 1)] if series.rates else []

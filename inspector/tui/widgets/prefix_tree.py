@@ -14,6 +14,8 @@ from inspector.tui.widgets.panel import ListPanel
 from inspector.wording import count, tenant_name, visible
 
 _NUMBERS_WIDTH = 20
+# Past this many characters, the lines would leave no room for the text.
+_DEEPEST = 20
 
 
 class PrefixTree(ListPanel):
@@ -36,8 +38,9 @@ class PrefixTree(ListPanel):
             self._flatten()
             self._name_partitions()
         forks = f"{count(self._tree.forks, 'fork')} · " if self._rows else ""
-        stale = board.tree.key != board.view.changed_at and board.past
-        self.label("Prefix tree", "updating…" if stale else f"{forks}■ the selected prompt's")
+        stale = board.tree.key != (board.session, board.view.changed_at) and board.past
+        legend = "≈ an estimate: chains stored after it" if board.inferred else "■ the selected prompt's"
+        self.label("Prefix tree", "updating…" if stale else forks + legend)
         return len(self._rows)
 
     def _flatten(self) -> None:
@@ -46,8 +49,7 @@ class PrefixTree(ListPanel):
             node, guides, below = pending.pop()
             rows.append((node, guides))
             if node.children and node.key not in self._folded:
-                # Past this depth the lines would leave no room for the text.
-                below = "…" + below[-self.line_width // 4 :] if len(below) > self.line_width // 4 + 1 else below
+                below = "… " + below[-_DEEPEST + 2 :] if len(below) > _DEEPEST else below
                 pending.append((node.children[-1], below + "└─", below + "  "))
                 branch = (below + "├─", below + "│ ")
                 pending += ((child, *branch) for child in node.children[-2::-1])
@@ -88,7 +90,7 @@ class PrefixTree(ListPanel):
     def row(self, index: int) -> Text:
         board, palette = self.board, self.palette
         if index < 0:
-            return Text("  blocks  ref   hits  text", palette.muted)
+            return Text(f"  blocks  ref {'≈hits' if board.inferred else 'hits':>6}  text", palette.muted)
         node, guides = self._rows[index]
         selected, folded = node.key == board.run_key, node.key in self._folded
         first = node.blocks[0] if node.blocks else None
@@ -100,11 +102,14 @@ class PrefixTree(ListPanel):
         text = Text.assemble(("▸" if selected else "■" if lit else " ", palette.cached))
         if first is None:
             text.append(f"{node.size:>7,}{'':14}", palette.muted)
-            name = self._partitions.get(node.key, f"after {node.key.hex()[:8]}, which we did not see stored")
+            name = self._partitions.get(node.key, "after a block that we did not see stored")
             text.append(name + " ▸" * folded, palette.accent)
         else:
             text.append(f"{len(node.blocks):>7,}")
-            text.append(f"{len(first.holders) or '·':>5}", palette.computed if first.holders else palette.faint)
+            text.append(
+                f"{'?' if board.inferred else len(first.holders) or '·':>5}",
+                palette.computed if first.holders else palette.faint,
+            )
             text.append(f"{first.hits:>7,}  ", palette.hit if first.hits else palette.faint)
             text.append(guides, palette.faint)
             fork = (

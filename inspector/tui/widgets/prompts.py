@@ -5,10 +5,12 @@ from rich.text import Text
 
 from engine.text.chat import Chat
 from inspector.live.backend import NO_MODEL
+from inspector.live.case import REPAIRED
 from inspector.live.prompts import PromptView
-from inspector.live.search import cause_label
+from inspector.live.search import STATES, cause_label
 from inspector.logs.request import Request
 from inspector.logs.request import Text as RawText
+from inspector.proxy.predictor import PREDICTED
 from inspector.tui.bars import blocks_text
 from inspector.tui.widgets.panel import ListPanel
 from inspector.wording import loading_text, milliseconds, tenant_name, visible
@@ -16,13 +18,15 @@ from inspector.wording import loading_text, milliseconds, tenant_name, visible
 _ROOMY = 58
 _WITH_TEXT = 76
 _LOADING_BAR = 30
+_STATUSES = {"queued": "queued", "preempted": "preempt", "cancelled": "cancel", "lost": "lost"}
 
 
 class Prompts(ListPanel):
     PINNED = 1
     has_tenants = False
     digits = count_digits = 1
-    timed = True
+    # What stands in place of the first-token time, where that is not measured.
+    column = ""
 
     def measure(self) -> int:
         board, view = self.board, self.board.view
@@ -38,14 +42,18 @@ class Prompts(ListPanel):
             counts.append(f"last {len(view.prompts):,} kept")
         if not board.following:
             counts.append("f follows")
-        self.label("Prompts" + (": " if title else "") + ", ".join(title), " · ".join(counts))
+        self.label(
+            ("Stored chains" if board.inferred else "Prompts") + (": " if title else "") + ", ".join(title),
+            " · ".join(counts),
+        )
         # These only grow, so that the columns hold still.
         latest = [*board.listed[self.top : self.top + self.page], *board.listed[-self.page :]]
         self.has_tenants |= any(prompt.salt for prompt in latest)
         most = max((prompt.num_tokens // board.block_size for prompt in latest), default=0)
         self.count_digits = max(self.count_digits, len(str(most)))
         self.digits = max(self.digits, 2, *(len(str(prompt.id)) for prompt in latest))
-        self.timed = not (view.info and view.info.device == NO_MODEL)
+        device = view.info.device if view.info else ""
+        self.column = "server" if device == PREDICTED else "tokens" if device == NO_MODEL or board.inferred else ""
         return len(board.listed)
 
     def cursor(self) -> int | None:
@@ -67,6 +75,8 @@ class Prompts(ListPanel):
             return Text("\nNo prompt had come by this moment. Press → to step on, or f for live.", palette.muted)
         if view.failure:
             return Text("\nNo prompts: the engine has stopped. Press q to quit.", palette.muted)
+        if view.info is None and self.board.sender is None:
+            return Text("\nWaiting for the first events.", palette.muted)
         if view.info is None:
             text = Text.assemble("\n", (visible(self.board.session.title), "bold"), "\n")
             text.append(loading_text(view.loading) + "…\n", palette.muted)
@@ -76,7 +86,10 @@ class Prompts(ListPanel):
             return text
         if self.board.query.source:
             words = "Searching…" if self.board.searching.busy else "No prompt matches. Press esc to see every prompt."
-            return Text(f"\n{words}", palette.muted)
+            causes = ", ".join(sorted({cause_label(prompt) for prompt in view.prompts.values()} - {""})) or "none"
+            known = {"cause": f"The causes so far: {causes}.", "state": f"The states: {', '.join(STATES)}."}
+            hints = (known[name] for name, _ in self.board.query.filters if name in known)
+            return Text("\n" + " ".join([words, *hints]), palette.muted)
         if self.board.misses_only:
             return Text("\nNo leading block has missed. Press m to see every prompt.", palette.muted)
         next_step = "Press i to type one." if self.board.sender else "They show here as the server gets them."
@@ -95,16 +108,23 @@ class Prompts(ListPanel):
         if index < 0:
             return Text(
                 f" {'#':>{digits}} {'tenant'[:tenant_width]:<{tenant_width}}   "
-                f"{'blocks' if bar_width + count_width > 12 else '':<{bar_width + count_width - 6}}matched "
-                f"{'tokens' if not self.timed else 'first token' if roomy else 'TTFT':>{time_width}} cause",
+                f"{'blocks' if bar_width + count_width > 12 else '':<{bar_width + count_width - 6}}{self._matched} "
+                f"{self.column or ('first token' if roomy else 'TTFT'):>{time_width}} cause",
                 palette.muted,
             )
         prompt = self.board.listed[index]
         selected = prompt.id == self.board.prompt_id
         bar, matched = self._blocks(prompt, bar_width)
         first_token = milliseconds(prompt.ttft_ms) if prompt.ttft_ms is not None else "…" if prompt.active else "-"
-        if not self.timed:
+        if self.column == "tokens":
             first_token = f"{prompt.num_tokens:,}"
+        elif self.column and (reported := prompt.reported):
+            cached = reported.cached_tokens
+            first_token = (
+                "?"
+                if cached is None
+                else "≠ " * (cached != prompt.cached_tokens) + str(cached // self.board.block_size)
+            )
         text = Text.assemble(
             ("▸" if selected else " ", palette.cached),
             f"{prompt.id:>{digits}} ",
@@ -122,6 +142,10 @@ class Prompts(ListPanel):
             text.append(" " + visible(_last_words(prompt.case.prompt.request, width)), palette.muted)
         return text
 
+    @property
+    def _matched(self) -> str:
+        return "predict" if self.column == "server" else " cached" if self.board.inferred else "matched"
+
     def _blocks(self, prompt: PromptView, width: int) -> tuple[Text, str]:
         palette, size = self.palette, self.board.block_size
         if prompt.cached_tokens is None:
@@ -132,17 +156,12 @@ class Prompts(ListPanel):
 
     def _note(self, prompt: PromptView) -> Text:
         palette = self.palette
-        if prompt.status in ("refused", "error", "lost"):
+        if prompt.status in ("refused", "error"):
             note, style = str(prompt.status), palette.miss
-        elif prompt.status in ("queued", "preempted", "cancelled"):
-            note, style = (
-                {"preempted": "preempt", "cancelled": "cancel"}.get(prompt.status, "queued"),
-                palette.computed,
-            )
         elif label := cause_label(prompt):
             note, style = label, palette.miss if prompt.case and prompt.case.reasons else palette.muted
         else:
-            note, style = "running" if prompt.active else "", palette.muted
+            note, style = _STATUSES.get(prompt.status, ""), palette.muted
         return Text(f"{note:<7}", style)
 
 
@@ -152,6 +171,8 @@ def _fitted(name: str, width: int) -> str:
 
 def _last_words(request: Request, length: int) -> str:
     """The end of a prompt is what tells it from its neighbours."""
+    if request.place.file == REPAIRED:
+        return f"#{request.place.line}, repaired"
     match request.prompt:
         case Chat(messages) if messages:
             text = messages[-1].get("content")

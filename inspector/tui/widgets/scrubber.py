@@ -28,10 +28,8 @@ class Scrubber(Lines):
         elif board.past.position < timeline.start:
             note, style = "older than the history", palette.computed
         else:
-            note, style = (
-                f"{total - shown:,} newer · {duration(timeline.live.time - board.past.time)} back",
-                palette.computed,
-            )
+            back = timeline.live.time - (board.past.time or timeline.live.began or 0)
+            note, style = f"{total - shown:,} newer · {duration(back)} back", palette.computed
         bar = Text.assemble(
             ("━" * at if board.past else "─" * at, style), ("●", style), ("╌" * (self._length - 1 - at), palette.faint)
         )

@@ -163,6 +163,12 @@ def questions_before_one_of_three_documents(w):
     return [chat(system("Answer."), user(f"{w.question()}\n\n{Writer(50 + at % 3).text(30)}")) for at in N]
 
 
+@fault("content_moved", "prompt", 0.55)
+def a_rubric_after_texts_that_recur_in_another_field(w):
+    texts = [w.text(2) for _ in N]
+    return [{"prompt": f"Question: {texts[at]}\nAnswer A: {texts[at - 1]}\n\n{RULES}\nVerdict:"} for at in N]
+
+
 @fault("content_moved", "messages[0].content", 0.6)
 def retrieved_text_before_the_rules(w):
     return [chat(system(f"{w.text(8)}\n{RULES}"), user(w.question())) for _ in N]
@@ -187,6 +193,17 @@ def a_sliding_window_in_a_raw_prompt(w):
         return PASSAGES[0] + "".join(f"\n{m['role']}: {m['content']}" for m in history[-7:]) + "\nassistant:"
 
     return [{"prompt": text(history)} for history in w.conversations(3, 10)]
+
+
+@fault("history_rewritten", "messages[1].content")
+def an_age_on_every_earlier_message(w):
+    def aged(history):
+        return [
+            user(f"[{len(history) - at} min ago] {m['content']}") if m["role"] == "user" else m
+            for at, m in enumerate(history)
+        ]
+
+    return [chat(system(PASSAGES[0]), *aged(history)) for history in w.conversations(3, 8)]
 
 
 @fault("tool_set_changed", "tools")

@@ -47,7 +47,7 @@ class Driver:
         backend = CacheOnly(config, log.trace_block_size or 1) if no_model else Embedded(self.source, config)
         encoder = Encoder(TextOptions(model), log)
         self.sender = Sender(backend, encoder, log, max_tokens=8, interval=1.0, clock=lambda: self.now)
-        self.app = InspectorApp(self.sender.session, self.sender)
+        self.app = InspectorApp(self.sender.fleet, self.sender)
         self.view = self.sender.session.timeline.live
 
     async def load(self):

@@ -114,7 +114,7 @@ async def test_typing_for_a_tenant_resending_and_clearing(dashboard):
         for keys in (["enter"], ["tab", *"acme", "enter"]):
             await d.press("i")
             await d.paste(LONG)
-            await d.press(*keys)
+            await d.press(*keys, "escape")
             await d.play_all()
         await d.press("r")
         await d.play_all()
@@ -156,7 +156,7 @@ async def test_p_holds_the_log_and_cancel_frees_blocks(dashboard):
         await d.step(3, seconds=5)
         assert "log held 1/3" in d.text("#header")
         await d.press("x")
-        assert "cancel" in d.row(1)
+        assert "Cancelled." in d.text("#detail")
         assert "in use 0" in d.text("#header")
 
 
@@ -181,7 +181,7 @@ async def test_a_dead_engine_is_explained_and_the_picture_stays(dashboard):
         blocks = d.text("#blocks")
         d.source.batches.append(ev.Batch(0.0, 0, (ev.Failed("The engine was killed [red]."),)))
         await d.press("r")
-        assert "The engine was killed [red]." in d.text("#failure")
+        assert "The engine was killed [red]." in d.text("#banner")
         assert "stopped" in d.text("#header")
         assert d.text("#blocks") == blocks
         assert "10/11" in d.row(2)
@@ -192,7 +192,7 @@ async def test_an_unknown_model_is_explained(dashboard):
         while not d.view.failure:
             await d.pilot.pause(0.05)
         await d.settle()
-        assert "neither a folder nor a model name" in d.text("#failure")
+        assert "neither a folder nor a model name" in d.text("#banner")
 
 
 async def test_prompt_text_stays_text_and_survives_the_editor(dashboard, tmp_path):
@@ -233,7 +233,7 @@ async def test_events_keep_up_after_a_resize_and_hold_still_when_scrolled(dashbo
         assert "cache cleared" in d.text("#events")
         d.app.screen.query_one("#events").scroll_by_reader(0)
         await d.press("c")
-        assert "engine ready" in d.text("#events")
+        assert " ready" in d.text("#events")
         await d.press("f")
         assert "cache cleared" in d.text("#events")
 

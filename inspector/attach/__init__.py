@@ -1,0 +1,1 @@
+"""The event streams of running servers: vLLM, SGLang and `serve`."""

@@ -1,0 +1,119 @@
+"""A server's Prometheus metrics: its cache's size, and its own count of hits."""
+
+import contextlib
+import http.client
+import threading
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from engine import events as ev
+from engine.errors import UserError
+from inspector.live.fleet import Fleet
+from inspector.live.plausible import MOST_BLOCKS
+from inspector.live.session import Session
+
+_TIMEOUT_SECONDS = 5
+_LARGEST_REPLY = 32 << 20
+_EVERY_SECONDS = 2
+# The first of each that a server has.
+_QUERIED = ("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total", "sglang:prompt_tokens_total")
+_HIT = ("vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total", "sglang:cached_tokens_total")
+_WANTED = (*_QUERIED, *_HIT, "vllm:cache_config_info", "sglang:max_total_num_tokens", "sglang:page_size")
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *_: Any) -> None:
+        """We ask only the server that the user named."""
+
+
+def fetch(url: str) -> bytes | None:
+    """None where the server has no such page, or will not show it."""
+    try:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects)
+        with opener.open(url, timeout=_TIMEOUT_SECONDS) as reply:
+            return bytes(reply.read(_LARGEST_REPLY))
+    except urllib.error.HTTPError as error:
+        error.close()
+        return None
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise UserError(f"Cannot reach {url}: {getattr(error, 'reason', error)}. Is the server running?") from error
+
+
+@dataclass(frozen=True, slots=True)
+class Metrics:
+    samples: Sequence[Sample]
+
+    @staticmethod
+    def of(server: str) -> "Metrics":
+        text = (fetch(f"{server}/metrics") or b"").decode(errors="replace")
+        lines = "\n".join(line for line in text.splitlines() if line.startswith(_WANTED))
+        try:
+            return Metrics([s for family in text_string_to_metric_families(lines + "\n") for s in family.samples])
+        except ValueError:
+            return Metrics([])
+
+    def counted(self, rank: int | None) -> ev.ServerCounted | None:
+        queried, hit = (sum(sample.value for sample in self._first(names, rank)) for names in (_QUERIED, _HIT))
+        return ev.ServerCounted(int(queried), int(hit)) if 0 < queried < 2**63 and 0 <= hit < 2**63 else None
+
+    def size(self, rank: int | None) -> tuple[int, int]:
+        """The block size and the usable blocks, or 0."""
+        for sample in self._first(("vllm:cache_config_info",), rank):
+            size, blocks = (_whole(sample.labels.get(name)) for name in ("block_size", "num_gpu_blocks"))
+            # vLLM reserves one.
+            return size, max(blocks - 1, 0)
+        names = ("sglang:page_size", "sglang:max_total_num_tokens")
+        size, tokens = (next((_whole(sample.value) for sample in self._first((name,), rank)), 0) for name in names)
+        return size, tokens // size if size else 0
+
+    def _first(self, names: Iterable[str], rank: int | None) -> list[Sample]:
+        own = [
+            s
+            for s in self.samples
+            if rank is None or s.labels.get("engine", s.labels.get("dp_rank", str(rank))) == str(rank)
+        ]
+        return next((found for name in names if (found := [sample for sample in own if sample.name == name])), [])
+
+
+def _whole(value: str | float | None) -> int:
+    try:
+        return number if 0 <= (number := int(float(value or 0))) <= MOST_BLOCKS else 0
+    except (ValueError, OverflowError):
+        return 0
+
+
+class MetricsFeed:
+    """Asks on a thread, so that a slow server stalls nothing."""
+
+    def __init__(self, fleet: Fleet, server: str, ranks: Sequence[tuple[Session, int | None]]) -> None:
+        self._fleet, self._server, self._ranks = fleet, server, ranks
+        self._latest: Metrics | None = None
+        self._due = 0.0
+        self._asking: threading.Thread | None = None
+        fleet.feeds.append(self)
+
+    def trouble(self) -> None:
+        """A server that has gone shows on its event socket."""
+
+    def pump(self) -> bool:
+        if time.monotonic() >= self._due and not (self._asking and self._asking.is_alive()):
+            self._due, self._asking = time.monotonic() + _EVERY_SECONDS, threading.Thread(target=self._ask, daemon=True)
+            self._asking.start()
+        if (metrics := self._latest) is None:
+            return False
+        self._latest = None
+        for session, rank in self._ranks:
+            if (counted := metrics.counted(rank)) and counted != session.timeline.live.counted:
+                self._fleet.tell(session, counted)
+        return True
+
+    def _ask(self) -> None:
+        with contextlib.suppress(UserError):
+            self._latest = Metrics.of(self._server)

@@ -1,0 +1,139 @@
+"""The KV events of vLLM and SGLang, in their array and map encodings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+import msgspec
+
+from engine.cache.keys import pack
+
+Hash = int | bytes | str
+# The rank, tier and group of one cache.
+Pool = tuple[int, str, int]
+
+MAIN_TIER = "GPU"
+# The fields of an array, in order. Later releases only add to its end.
+_ARRAYS = {
+    "BlockStored": (
+        *("block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium"),
+        *("lora_name", "extra_keys", "group_idx"),
+    ),
+    "BlockRemoved": ("block_hashes", "medium", "group_idx"),
+    "AllBlocksCleared": (),
+}
+
+
+class _Fields(msgspec.Struct):
+    block_hashes: list[Any]
+    parent_block_hash: Any = None
+    token_ids: list[Any] = []
+    block_size: int = 0
+    lora_id: int | None = None
+    lora_name: str | None = None
+    medium: str | None = None
+    extra_keys: list[list[Any] | None] | None = None
+    group_idx: int | None = None
+    cache_salt: str | None = None
+
+
+@dataclass(slots=True)
+class Stored:
+    pool: Pool
+    hashes: list[Hash]
+    parent: Hash | None
+    block_size: int
+    # Each block's packed ids. None where they cannot be told apart, as in a sliding-window group.
+    tokens: list[bytes] | None
+    # What else entered each block's hash, such as an image's id.
+    extras: list[bytes]
+    adapter: str | None
+    salt: str | None
+    # How many events were joined to make it.
+    pieces: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Removed:
+    pool: Pool
+    hashes: list[Hash]
+
+
+@dataclass(frozen=True, slots=True)
+class Cleared:
+    rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    time: float
+    events: list[Stored | Removed | Cleared]
+    # "vLLM" or "SGLang", where something in it could only have come from one.
+    engine: str | None
+
+
+def decode(payload: bytes) -> Frame:
+    """Raises ValueError. Unknown tags and fields are passed over."""
+    try:
+        time, listed, *more = msgpack.unpackb(payload, strict_map_key=False)
+        rank = msgspec.convert(more[0] if more else 0, int | None) or 0
+        known = [fields for fields in map(_named, msgspec.convert(listed, list[Any])) if fields]
+        if not 0 <= time < 1e11:
+            raise ValueError("Its time is not a Unix time.")
+        return Frame(
+            float(time), [_event(fields, rank) for fields in known], next(filter(None, map(_engine, known)), None)
+        )
+    except (TypeError, KeyError, IndexError, OverflowError, msgpack.UnpackException, msgspec.ValidationError) as error:
+        raise ValueError(f"Not a batch of KV events: {error}") from error
+
+
+def _named(event: Any) -> dict[str, Any] | None:
+    if isinstance(event, dict):
+        return event if event["type"] in _ARRAYS else None
+    if not isinstance(event, list) or not isinstance(event[0], str):
+        raise TypeError("an event has no tag")
+    return {"type": event[0], **dict(zip(_ARRAYS[event[0]], event[1:], strict=False))} if event[0] in _ARRAYS else None
+
+
+def _event(given: dict[str, Any], rank: int) -> Stored | Removed | Cleared:
+    if given["type"] == "AllBlocksCleared":
+        return Cleared(rank)
+    fields = msgspec.convert({key: value for key, value in given.items() if isinstance(key, str)}, _Fields)
+    hashes, size = fields.block_hashes, fields.block_size
+    if not set(map(type, hashes)) <= {int, bytes, str} or not isinstance(fields.parent_block_hash, Hash | None):
+        raise TypeError("a hash is neither a number nor bytes")
+    pool = (rank, fields.medium or MAIN_TIER, fields.group_idx or 0)
+    if given["type"] == "BlockRemoved":
+        return Removed(pool, hashes)
+    # Under EAGLE, SGLang sends each token with the next.
+    ids = (
+        [pair[0] for pair in fields.token_ids]
+        if fields.token_ids and isinstance(fields.token_ids[0], list)
+        else fields.token_ids
+    )
+    packed, step = pack(ids), 4 * size
+    whole = size > 0 and len(ids) == len(hashes) * size
+    tokens = [packed[at : at + step] for at in range(0, len(packed), step)] if whole else None
+    adapter = fields.lora_name or (None if fields.lora_id is None else f"LoRA {fields.lora_id}")
+    keys = [_without_adapter(keys or [], fields.lora_name) for keys in fields.extra_keys or ()]
+    # Unlabelled: in a first block's keys, the text that is not the adapter's name is the salt.
+    texts = [key for key in keys[0] if isinstance(key, str)] if keys and fields.parent_block_hash is None else []
+    salt = fields.cache_salt or next(reversed(texts), None)
+    extras = [repr(rest).encode() if (rest := [key for key in own if key != salt]) else b"" for own in keys]
+    extras = (extras + [b""] * len(hashes))[: len(hashes)]
+    return Stored(pool, hashes, fields.parent_block_hash, size, tokens, extras, adapter, salt)
+
+
+def _without_adapter(keys: list[Any], name: str | None) -> list[Any]:
+    first = keys[0] if keys else None
+    return keys[1:] if name and (first == name or (isinstance(first, list) and name in first)) else keys
+
+
+def _engine(fields: dict[str, Any]) -> str | None:
+    """vLLM's hashes are unsigned or bytes, and SGLang's are signed."""
+    hashes = fields.get("block_hashes") or ()
+    if "cache_salt" in fields or any(isinstance(value, int) and value < 0 for value in hashes):
+        return "SGLang"
+    if "group_idx" in fields or any(not isinstance(value, int) or value >= 2**63 for value in hashes):
+        return "vLLM"
+    return None

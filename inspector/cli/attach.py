@@ -1,0 +1,117 @@
+"""`prefix-inspect attach`."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from inspector.cli import options, screen
+
+if TYPE_CHECKING:
+    from inspector.attach.address import Address
+
+_DURATION = 5.0
+# How long to go on after --duration, for what had arrived by then.
+_DRAIN_SECONDS = 10.0
+
+
+@click.command()
+@click.argument("endpoints", nargs=-1, required=True, metavar="ENDPOINT...")
+@click.option("--bind", is_flag=True, help="Listen there, for a server that connects to us.")
+@click.option("--replay", multiple=True, metavar="ENDPOINT", help="Its replay socket. One for each endpoint.")
+@click.option("--server", multiple=True, metavar="URL", help="Its HTTP address, for metrics. One for each endpoint.")
+@click.option("--model", "--tokenizer", metavar="NAME", help="Its model or tokenizer, to show the blocks' text.")
+@options.count_option("--num-blocks", "Its cache's usable blocks.  [default: from its metrics, or unknown]")
+@click.option("--json", "as_json", is_flag=True, help="Listen without a screen, and print the state.")
+@click.option("--duration", type=click.FloatRange(0), metavar="SECONDS", help=f"For --json.  [default: {_DURATION:g}]")
+@screen.record_option
+@screen.theme_option
+def attach(
+    endpoints: tuple[str, ...],
+    bind: bool,
+    replay: tuple[str, ...],
+    server: tuple[str, ...],
+    model: str | None,
+    num_blocks: int | None,
+    as_json: bool,
+    duration: float | None,
+    record: str | None,
+    theme: str,
+) -> None:
+    """Open the dashboard on running servers: vLLM, SGLang or `serve`.
+
+    An ENDPOINT is a server's HTTP address, or the tcp:// or ipc:// endpoint of its events.
+
+    \b
+    Examples:
+      prefix-inspect attach http://127.0.0.1:8000 --model Qwen/Qwen3-8B
+      prefix-inspect attach tcp://127.0.0.1:5557 --bind --replay tcp://127.0.0.1:5567
+      prefix-inspect attach ipc:///tmp/kv0 ipc:///tmp/kv1 --json --duration 60
+    """
+    import time
+
+    import zmq
+
+    from inspector.attach.endpoint import Endpoint
+    from inspector.attach.metrics import MetricsFeed
+    from inspector.cli.progress import progress_line
+    from inspector.live.fleet import Fleet
+    from inspector.logs.encoder import Encoder, TextOptions
+
+    if duration is not None and not as_json:
+        raise click.UsageError("--duration needs --json.")
+    if not as_json:
+        screen.need_terminal(instead="pass --json --duration SECONDS")
+    addresses = _addresses(endpoints, bind, replay, server, num_blocks or 0)
+    fleet = Fleet(Encoder(TextOptions(model)), decodes=model is not None)
+    context = zmq.Context()
+    try:
+        feeds = [Endpoint(fleet, context, address) for address in addresses]
+        for url in dict.fromkeys(filter(None, (address.server for address in addresses))):
+            MetricsFeed(fleet, url, [(f.stream.session, f.address.rank) for f in feeds if f.address.server == url])
+        if model:
+            with progress_line() as progress:
+                progress("Fetching the tokenizer")
+                fleet.encoder.load()
+        with screen.recording(fleet, record):
+            if not as_json:
+                screen.run(fleet, theme)
+                return
+            end = time.monotonic() + (_DURATION if duration is None else duration)
+            screen.run_without(
+                fleet, lambda: (late := time.monotonic() - end) > 0 and (late > _DRAIN_SECONDS or not fleet.pump())
+            )
+            for feed in feeds:
+                feed.lose_patience()
+            screen.print_summary(fleet)
+    finally:
+        context.destroy(linger=0)
+
+
+def _addresses(
+    endpoints: tuple[str, ...], bind: bool, replays: tuple[str, ...], servers: tuple[str, ...], num_blocks: int
+) -> "list[Address]":
+    from dataclasses import replace
+
+    from inspector.attach.address import Address, zmq_endpoint
+    from inspector.attach.discovery import discover, server_root, with_metrics
+    from inspector.attach.metrics import Metrics
+    from inspector.live.plausible import MOST_BLOCKS
+
+    urls = [given for given in endpoints if given.startswith(("http://", "https://"))]
+    plain = [zmq_endpoint(given) for given in endpoints if given not in urls]
+    for option, values in (("--replay", replays), ("--server", servers)):
+        if len(values) not in (0, len(plain)):
+            raise click.UsageError(f"Pass {option} once for each tcp:// or ipc:// endpoint, in the same order.")
+    if num_blocks > MOST_BLOCKS:
+        raise click.UsageError(f"--num-blocks can be at most {MOST_BLOCKS:,}.")
+    found = [replace(a, num_blocks=num_blocks or a.num_blocks) for url in urls for a in discover(url, may_bind=bind)]
+    for at, endpoint in enumerate(plain):
+        found.append(Address(endpoint, bind, zmq_endpoint(replays[at]) if replays else None, num_blocks=num_blocks))
+        if servers:
+            # One server named for several endpoints has a rank for each.
+            rank = servers[:at].count(servers[at]) if servers.count(servers[at]) > 1 else None
+            root = server_root(servers[at])
+            found[-1] = with_metrics(replace(found[-1], rank=rank), root, Metrics.of(root))
+    if len({address.endpoint for address in found}) < len(found):
+        raise click.UsageError("One endpoint is given twice, and its blocks would count twice.")
+    return found

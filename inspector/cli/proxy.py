@@ -1,0 +1,120 @@
+"""`prefix-inspect proxy`."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from engine.errors import UserError
+from inspector.cli import options, replaying, screen
+
+if TYPE_CHECKING:
+    from inspector.live.prompts import PromptView
+
+_DEFAULT_BLOCKS = 100_000
+# How long to go on inspecting what was logged, once told to stop.
+_LAST_SECONDS = 5
+
+
+@click.command()
+@click.option("--upstream", required=True, metavar="URL", help="The server to pass requests to.")
+@click.option("--log", metavar="FILE", help="Write each request and reply to this new file, for `analyze`.")
+@click.option("--headless", is_flag=True, help="Print a line for each prompt, in place of the dashboard.")
+@options.address(8080)
+@options.shared(default_pool=f"{_DEFAULT_BLOCKS:,}", reads_logs=False, runs_model=False)
+@screen.record_option
+@screen.theme_option
+def proxy(
+    upstream: str, log: str | None, headless: bool, host: str, port: int, record: str | None, theme: str, **given: Any
+) -> None:
+    """Pass requests to any OpenAI-compatible server, show what each should hit, and log them.
+
+    Pass the server's --model, --block-size and --num-blocks, so that predictions can equal its counts.
+
+    \b
+    Examples:
+      prefix-inspect proxy --upstream http://127.0.0.1:8000 --log prompts.jsonl
+      prefix-inspect proxy --upstream http://127.0.0.1:8000 --log prompts.jsonl --headless
+    """
+    import shlex
+    import time
+    from contextlib import ExitStack, suppress
+
+    from inspector import private_file
+    from inspector.listening import listen
+    from inspector.live.fleet import Fleet
+    from inspector.logs.encoder import Encoder
+    from inspector.proxy.inspection import Inspection
+    from inspector.proxy.relay import Relay
+    from inspector.wording import count
+
+    shared = options.Shared(**given)
+    block_size = shared.block_size_for(None)
+    num_blocks, warnings = shared.pool_size(block_size, "vllm")
+    _check(upstream, port)
+    if not headless:
+        screen.need_terminal(instead="pass --headless")
+    private_file.check_new(log, record)
+    fleet = Fleet(Encoder(shared.text()), decodes=True)
+    listener, url = listen(host, port)
+    with ExitStack() as stack:
+        stack.enter_context(listener)
+        stack.enter_context(screen.recording(fleet, record))
+        file = private_file.create(log) if log else None
+        if file:
+            stack.callback(private_file.close, file)
+        relay = stack.enter_context(Relay(upstream, listener, file))
+        feed = Inspection(fleet, relay, upstream, url, block_size, num_blocks or _DEFAULT_BLOCKS)
+        for warning in warnings:
+            fleet.warn(warning)
+
+        def print_ended() -> None:
+            while headless and feed.ended:
+                if prompt := feed.session.timeline.live.prompts.get(feed.ended.popleft()):
+                    # A reader that has gone is no reason to stop passing requests.
+                    with suppress(BrokenPipeError):
+                        click.echo(_line(prompt))
+
+        if headless:
+            click.echo(f"Passing {url} to {upstream}. Ctrl-C stops.")
+            screen.run_without(fleet, lambda: not relay.running, print_ended)
+        else:
+            screen.run(fleet, theme)
+        failed = not relay.running
+        with screen.uninterrupted():
+            relay.stop()
+        deadline = time.monotonic() + _LAST_SECONDS
+        while (fleet.pump() or (feed.loading and relay.records)) and time.monotonic() < deadline:
+            print_ended()
+    replaying.warn([*fleet.take_warnings(), *feed.shortfalls()])
+    if log:
+        click.echo(
+            f"Logged {count(relay.logged, 'request')}. Next: prefix-inspect analyze {shlex.quote(log)}", err=True
+        )
+    if failed:
+        raise UserError("The process that passes requests ended by itself.")
+
+
+def _check(upstream: str, own_port: int) -> None:
+    from urllib.parse import urlsplit
+
+    from inspector.attach.address import is_loopback
+    from inspector.attach.discovery import server_root
+
+    server_root(upstream)
+    parts = urlsplit(upstream)
+    if parts.query or parts.fragment or not upstream.isascii() or not upstream.isprintable():
+        raise UserError("--upstream takes a plain address, such as http://HOST:PORT/v1. Clients add their own query.")
+    if parts.port == own_port and is_loopback(parts.hostname or ""):
+        raise UserError("--upstream is this proxy's own address. Pass another --port.")
+
+
+def _line(prompt: "PromptView") -> str:
+    from inspector.live.search import cause_label
+    from inspector.wording import visible
+
+    if prompt.cached_tokens is None:
+        return f"#{prompt.id}  {visible(prompt.message)}"
+    reported = prompt.reported.cached_tokens if prompt.reported else None
+    counts = f"predicted {prompt.cached_tokens:,}, reported {'unknown' if reported is None else f'{reported:,}'}"
+    notes = filter(None, (cause_label(prompt), visible(prompt.message)))
+    return "  ".join([f"#{prompt.id}", f"{prompt.num_tokens:,} tokens", counts, *notes])

@@ -1,0 +1,35 @@
+"""`prefix-inspect replay`."""
+
+import click
+
+from inspector.cli import screen
+
+
+@click.command()
+@click.argument("file")
+@click.option("--model", "--tokenizer", metavar="NAME", help="To show text, if it was recorded without.")
+@click.option("--json", "as_json", is_flag=True, help="Print its final state.")
+@screen.theme_option
+def replay(file: str, model: str | None, as_json: bool, theme: str) -> None:
+    """Open the dashboard on a recording, made with --record. It needs no model.
+
+    \b
+    Examples:
+      prefix-inspect replay incident.rec
+      prefix-inspect replay incident.rec --json
+    """
+    from inspector.live.fleet import Fleet
+    from inspector.live.playback import Playback
+    from inspector.logs.encoder import Encoder, TextOptions
+
+    fleet = Fleet(Encoder(TextOptions(model)), decodes=model is not None)
+    Playback(fleet, file)
+    if model:
+        fleet.encoder.load()
+    if as_json:
+        while fleet.pump():
+            pass
+        screen.print_summary(fleet)
+    else:
+        screen.need_terminal(instead="pass --json")
+        screen.run(fleet, theme)

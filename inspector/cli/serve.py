@@ -1,0 +1,86 @@
+"""`prefix-inspect serve`."""
+
+from typing import Any
+
+import click
+
+from inspector.cli import options, replaying
+
+_DEFAULT_TOKENS = 16_384
+
+
+@click.command()
+@options.address(8000)
+@click.option("--events", metavar="ENDPOINT", help="Where to publish block events.  [default: a private ipc socket]")
+@click.option("--api-key", "keys", multiple=True, metavar="TENANT=KEY", help="A key, and the tenant that it decides.")
+@click.option("--api-key-file", metavar="FILE", help="The same, one on each line, out of sight of `ps`.")
+@click.option("--alias", "aliases", multiple=True, metavar="NAME", help="Another model name to answer to; * for any.")
+@options.count_option("--max-queue", "The most requests at a time; more get 429.  [default: 256]", 256)
+@options.shared(default_pool=f"{_DEFAULT_TOKENS:,} tokens, if memory allows", reads_logs=False)
+def serve(
+    host: str,
+    port: int,
+    events: str | None,
+    keys: tuple[str, ...],
+    api_key_file: str | None,
+    aliases: tuple[str, ...],
+    max_queue: int,
+    **given: Any,
+) -> None:
+    """Serve the embedded engine as an OpenAI-compatible API, to watch with `attach`.
+
+    \b
+    Examples:
+      prefix-inspect serve
+      prefix-inspect serve --port 9000 --alias gpt-4o --api-key acme=SECRET
+    """
+    import asyncio
+    import shlex
+    from dataclasses import replace
+
+    from engine import events as ev
+    from engine.cache.keys import blocks_for
+    from engine.commands import Start
+    from engine.process.parent import EngineProcess
+    from inspector.attach.address import is_loopback, zmq_endpoint
+    from inspector.cli.progress import progress_line
+    from inspector.listening import listen
+    from inspector.logs.encoder import Encoder
+    from inspector.server import running
+    from inspector.server.app import Settings
+    from inspector.server.tenants import read_keys
+    from inspector.wording import loading_text, visible
+
+    shared, tenants = options.Shared(**given), read_keys(keys, api_key_file)
+    config = shared.engine_config(None, events=events and zmq_endpoint(events).replace("//localhost:", "//127.0.0.1:"))
+    if config.fit_memory:
+        config = replace(config, num_blocks=blocks_for(_DEFAULT_TOKENS, config.block_size))
+    listener, url = listen(host, port)
+    if not is_loopback(host) and not tenants:
+        replaying.warn([f"Anyone who can reach {url} can use it. Pass --api-key, or leave out --host."])
+    if config.events and config.events.startswith("tcp://") and not is_loopback(config.events[6:].rpartition(":")[0]):
+        replaying.warn([f"Anyone who can reach {config.events} can read every prompt. Prefer ipc:// or 127.0.0.1."])
+    with listener, EngineProcess() as process, progress_line() as progress:
+        encoder = Encoder(replace(shared.text(), model=config.model))
+        endpoint = config.events or process.endpoint
+
+        def tell(news: ev.Loading | ev.Ready | str) -> None:
+            if isinstance(news, ev.Loading):
+                progress(loading_text(news))
+            elif isinstance(news, str):
+                replaying.warn([news])
+            else:
+                progress("")
+                where = endpoint.replace("//*:", "//127.0.0.1:")
+                click.echo(
+                    f"Serving {visible(news.model)} at {url}/v1, on {news.device}, with {news.num_blocks:,} blocks."
+                )
+                click.echo(
+                    f"Watch it: {shlex.join(['prefix-inspect', 'attach', where, '--model', encoder.tokenizer.name])}"
+                )
+
+        progress("Fetching the tokenizer")
+        encoder.load()
+        process.send(Start(config))
+        settings = Settings([config.model, *aliases], tenants, endpoint)
+        asyncio.run(running.run(process, encoder, settings, listener, max_queue, tell))

@@ -1,0 +1,172 @@
+"""The routes."""
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from aiohttp import web
+
+from engine.errors import RequestError
+from inspector.live.prompts import PromptView
+from inspector.logs.encoder import Encoder
+from inspector.logs.request import Request
+from inspector.server import metrics, tenants
+from inspector.server.bodies import MOST_CHOICES, Body, ChatBody, CompletionBody, parse
+from inspector.server.errors import ApiError
+from inspector.server.link import Link, Order
+from inspector.server.replies import Reply
+
+LARGEST_BODY = 8 << 20
+ANY_MODEL = "*"
+# Tokenizing a larger body would hold up the other clients' streams.
+_INLINE_BYTES = 16_000
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    # The first is the model's own.
+    names: Sequence[str]
+    keys: Mapping[str, str]
+    events: str
+
+
+class Api:
+    def __init__(self, link: Link, encoder: Encoder, settings: Settings, warn: Callable[[str], None]) -> None:
+        self._link, self._encoder, self._settings, self._warn = link, encoder, settings, warn
+        self._warned: set[str] = set()
+        self._started = int(time.time())
+
+    def application(self) -> web.Application:
+        app = web.Application(client_max_size=LARGEST_BODY, middlewares=[_errors])
+        app.router.add_post("/v1/chat/completions", partial(self._generate, ChatBody))
+        app.router.add_post("/v1/completions", partial(self._generate, CompletionBody))
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/health", self._health)
+        app.router.add_post("/reset_prefix_cache", self._reset)
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_get("/kv_event_sources", self._event_sources)
+        return app
+
+    def _tenant(self, request: web.Request) -> str | None:
+        return tenants.tenant_of(self._settings.keys, request.headers.get("Authorization", ""))
+
+    async def _models(self, request: web.Request) -> web.Response:
+        self._tenant(request)
+        info = self._link.view.info
+        card = {"object": "model", "created": self._started, "owned_by": "prefix-inspect"}
+        names = (name for name in self._settings.names if name != ANY_MODEL)
+        cards = [{"id": name, **card, "max_model_len": info and info.context_length} for name in names]
+        return web.json_response({"object": "list", "data": cards})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        self._link.check_room(0)
+        return web.json_response({"status": "ok"})
+
+    async def _reset(self, request: web.Request) -> web.Response:
+        self._tenant(request)
+        self._link.check_room(0)
+        self._link.clear()
+        return web.json_response({"success": True})
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        kind = "text/plain; version=0.0.4; charset=utf-8"
+        return web.Response(body=metrics.exposition(self._link.view), headers={"Content-Type": kind})
+
+    async def _event_sources(self, _: web.Request) -> web.Response:
+        source = {"enable_kv_cache_events": True, "publisher": "prefix-inspect", "endpoint": self._settings.events}
+        return web.json_response({"0": source})
+
+    async def _generate(self, kind: type[Body], request: web.Request) -> web.StreamResponse:
+        tenant = self._tenant(request)
+        self._link.check_room(1)
+        if (request.content_length or 0) > LARGEST_BODY:
+            raise web.HTTPRequestEntityTooLarge(LARGEST_BODY, request.content_length or 0)
+        raw = await request.read()
+        body, names = parse(raw, kind), self._settings.names
+        if body.model and body.model not in names and ANY_MODEL not in names:
+            message = f"The model '{body.model[:100]}' does not exist. This server has {names[0]}; --alias adds names."
+            raise ApiError(404, message, "model_not_found", "model")
+        samplings = list(body.samplings())
+        prompts = self._tokens(body) if len(raw) < _INLINE_BYTES else await asyncio.to_thread(self._tokens, body)
+        for text in (*(f"{name} is not supported, and is ignored." for name in body.ignored()), *self._caveats()):
+            if text not in self._warned:
+                self._warned.add(text)
+                self._warn(text)
+        salt = tenants.partition(tenant, body.cache_salt)
+        order = self._link.submit([(tokens, sampling) for tokens in prompts for sampling in samplings], salt)
+        try:
+            reply = Reply(body, body.model or names[0])
+            if body.stream:
+                return await self._stream(request, order, reply)
+            return web.json_response(reply.whole(await self._until(order, lambda prompt: not prompt.active)))
+        finally:
+            # Also when the client hangs up, which cancels this handler.
+            self._link.release(order)
+
+    def _tokens(self, body: Body) -> list[Sequence[int]]:
+        prompts = body.prompts()
+        if len(prompts) * (body.n or 1) > MOST_CHOICES:
+            raise ApiError(400, f"One request can ask for at most {MOST_CHOICES} replies.")
+        encoded = [self._encoder.encode(Request(prompt)) for prompt in prompts]
+        context = self._link.view.info.context_length if self._link.view.info else 0
+        if (longest := max(prompt.num_tokens for prompt in encoded)) > context:
+            message = f"The prompt has {longest:,} tokens, past the model's context of {context:,}. Shorten it."
+            raise ApiError(400, message, "context_length_exceeded")
+        return [prompt.ids for prompt in encoded]
+
+    def _caveats(self) -> list[str]:
+        return [caveat.text for caveat in list(self._encoder.notes.counts)]
+
+    async def _until(self, order: Order, reached: Callable[[PromptView], bool]) -> list[PromptView]:
+        """Waits for a change, and then until each of its prompts has reached something."""
+        while True:
+            await order.changed.wait()
+            order.changed.clear()
+            prompts = list(filter(None, order.prompts.values()))
+            for prompt in prompts:
+                if prompt.status in ("refused", "error", "lost", "cancelled"):
+                    message = prompt.message or self._link.view.failure or "The engine lost this request."
+                    raise ApiError(400 if prompt.status == "refused" else 500, message)
+            if len(prompts) == len(order.prompts) and all(map(reached, prompts)):
+                return prompts
+
+    async def _stream(self, request: web.Request, order: Order, reply: Reply) -> web.StreamResponse:
+        # A refusal comes with the queueing, while the status can still say so.
+        prompts = await self._until(order, lambda _: True)
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+        await response.prepare(request)
+        try:
+            while True:
+                for chunk in reply.chunks(prompts):
+                    await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
+                if not any(prompt.active for prompt in prompts):
+                    break
+                prompts = await self._until(order, lambda _: True)
+        except ApiError as error:
+            await response.write(f"data: {json.dumps(error.body())}\n\n".encode())
+        await response.write_eof(b"data: [DONE]\n\n")
+        return response
+
+
+@web.middleware
+async def _errors(
+    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except ApiError as raised:
+        error = raised
+    except RequestError as raised:
+        error = ApiError(400, str(raised))
+    except web.HTTPRequestEntityTooLarge:
+        error = ApiError(413, f"The request body is larger than {LARGEST_BODY >> 20} MiB.", "request_too_large")
+    except web.HTTPException as raised:
+        error = ApiError(raised.status, f"{raised.reason}: {request.method} {request.path[:100]}")
+    except (ConnectionError, web.RequestPayloadError):
+        error = ApiError(400, "The request broke off.")
+    return web.json_response(
+        error.body(), status=error.status, headers={"Retry-After": "1"} if error.status in (429, 503) else {}
+    )

@@ -1,0 +1,35 @@
+"""What is wrong with the picture or its source, and what to do next."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from inspector.tui.cells import wrap
+from inspector.tui.state import Board
+from inspector.tui.widgets.lines import Lines
+from inspector.wording import visible
+
+_MOST_LINES = 9
+
+
+class Banner(Lines):
+    def __init__(self, board: Board) -> None:
+        super().__init__(board, "banner")
+        self.styles.height = 0
+
+    def lines(self, width: int) -> list[Text]:
+        return [line for text in self._texts() for line in wrap(text, width, self.app.console)][:_MOST_LINES]
+
+    def _texts(self) -> Iterator[Text]:
+        board, palette = self.board, self.palette
+        if self.screen.size.width < 80 or self.screen.size.height < 24:
+            yield Text("Make the terminal 80x24 or larger to see everything.", palette.computed)
+        if failure := board.session.timeline.live.failure:
+            yield Text(f"{visible(failure)} You can still step back with ←; q quits.", palette.miss)
+        troubles = list(filter(None, (feed.trouble() for feed in board.fleet.feeds)))
+        # The advice that follows is the same for each.
+        for line in dict.fromkeys(line for trouble in troubles for line in trouble.splitlines()):
+            yield Text(visible(line), palette.computed)
+        if board.view.incomplete and board.mode != "fleet":
+            way_out = " A server's replay socket fills such gaps: pass --replay." * board.inferred
+            yield Text(f"Partial picture. {visible(board.view.incomplete)}{way_out}", palette.computed)

@@ -1,0 +1,64 @@
+"""Every cache that we follow, live: how full it is, and how it fares."""
+
+from statistics import median
+from typing import ClassVar
+
+from rich.cells import set_cell_size
+from rich.text import Text
+from textual.binding import Binding, BindingType
+
+from inspector.tui.widgets.panel import ListPanel
+from inspector.wording import count, duration, visible
+
+_BAR = 10
+_FIGURES_WIDTH = 58
+
+
+class FleetTable(ListPanel):
+    PINNED = 1
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "screen.show('cache')")]
+
+    def measure(self) -> int:
+        sessions = self.board.fleet.sessions
+        self.fit(min(len(sessions), max(self.screen.size.height // 3, 3)))
+        self.label("Fleet (live)", count(len(sessions), "cache"))
+        return len(sessions)
+
+    def cursor(self) -> int | None:
+        return self.board.fleet.sessions.index(self.board.session)
+
+    def choose(self, row: int) -> None:
+        self.board.switch_to(self.board.fleet.sessions[row])
+
+    def row(self, index: int) -> Text:
+        palette, sessions = self.palette, self.board.fleet.sessions
+        width = max(min(self.line_width - _FIGURES_WIDTH - 5, max(len(session.title) for session in sessions)), 5)
+        if index < 0:
+            return Text(
+                f"{'':4}{'cache':<{width}} {'occupancy':<{_BAR + 5}}  blocks  evicted  hits  life", palette.muted
+            )
+        session = sessions[index]
+        view, tally, selected = session.timeline.live, session.tally, session is self.board.session
+        resident = len(view.pool.blocks) - view.pool.num_free
+        share = min(resident / view.info.num_blocks, 1) if view.info and view.info.num_blocks else None
+        bar = "unknown" if share is None else f"{'█' * round(share * _BAR):·<{_BAR}}{share:>5.0%}"
+        own = (
+            view.cached_tokens / view.prompt_tokens
+            if view.prompt_tokens and view.info and not view.info.inferred
+            else None
+        )
+        rate = own if view.server_hit_rate is None else view.server_hit_rate
+        name = visible(session.title)
+        # Endpoints differ at their ends.
+        name = name if len(name) <= width else "…" + name[1 - width :]
+        state = "partial" if view.incomplete else "no blocks" if view.info is None else visible(tally.kind)
+        return Text.assemble(
+            ("▸" if selected else " ", palette.cached),
+            (f"{index + 1:>2} ", palette.muted),
+            set_cell_size(name, width),
+            (f" {bar:<{_BAR + 5}}", palette.faint if share is None else palette.cached),
+            f"{resident:>8,}{view.pool.evictions:>9,}{'?' if rate is None else f'{rate:.0%}':>6}",
+            f"{duration(median(view.lifetimes)) if view.lifetimes else '-':>6}  ",
+            (state, palette.computed if view.incomplete or view.info is None else palette.muted),
+            style=palette.cursor if selected else "",
+        )
