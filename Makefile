@@ -20,6 +20,7 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/first_token.py
 	$(BIN)/python benchmarks/dashboard.py
+	$(BIN)/python benchmarks/proxy.py
 
 install: $(INSTALLED)
 

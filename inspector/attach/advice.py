@@ -4,8 +4,8 @@ _VLLM = """--kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq",
 _SGLANG = """--kv-events-config '{"publisher":"zmq","endpoint":"ipc:///tmp/kv"}'"""
 FLAGS = f"""\
 Events are off unless the server is started with:
-  vLLM    {_VLLM}
-  SGLang  {_SGLANG}
+vLLM:   {_VLLM}
+SGLang: {_SGLANG}
 A server binds an endpoint with * or ipc://, and we connect. To one that names a host, such as \
 tcp://127.0.0.1:5557, the server connects, and we need --bind."""
 

@@ -62,7 +62,7 @@ class Stream:
         self._fleet.notice(self.session, "the server restarted")
         self.expected, self._id_offset = 0, self._last_id
         if self.tally.kind != OURS:
-            self._clear(None, time.time())
+            self._clear(None, time.time() + self.session.clock_offset)
 
     def _skip(self, sequence: int) -> None:
         self.tally.malformed += 1

@@ -133,6 +133,8 @@ class Casebook:
     def _reasons(self, case: Case, queued: ev.RequestQueued, cached: int, info: ev.Ready) -> Iterator[Reason]:
         size, diagnosis = info.block_size, case.diagnosis
         most = matchable_blocks(queued.num_tokens, size)
+        # A stored chain is only the whole blocks of its prompt. One block alone may be the last, computed again.
+        most += info.inferred and cached < most * size
         missed = keys_of(queued, info)[cached // size : most] if any(self._departed) else []
         new, old = self._departed
         gone = Counter(filter(None, takewhile(bool, (new.get(key) or old.get(key) for key in missed))))

@@ -67,16 +67,16 @@ class Fleet:
     def add(self, session: Session, batch: ev.Batch, *, trusted: bool = False) -> None:
         if not batch.events:
             return
-        if not session.timeline.add(batch, None if trusted else accepts):
-            session.tally.malformed += 1
-            self._record(session, batch)
+        whole = session.timeline.add(batch, None if trusted else accepts)
+        session.clock_offset = batch.time - time.time()
+        session.tally.malformed += not whole
+        self._record(session, batch)
+        if not whole:
             self.tell(session, ev.Incomplete("Some events did not fit what had come before, and were skipped."))
-        else:
-            self._record(session, batch)
 
     def tell(self, session: Session, *events: ev.Event) -> None:
         """Events of our own making."""
-        self.add(session, ev.Batch(time.time(), 0, events), trusted=True)
+        self.add(session, ev.Batch(time.time() + session.clock_offset, 0, events), trusted=True)
 
     def expect(self, session: Session, prompt: Encoded) -> None:
         """The text of a prompt whose events are to come."""

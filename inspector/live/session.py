@@ -33,6 +33,8 @@ class Session:
         self.pool = pool
         self.encoder = encoder
         self.decodes = decodes
+        # How far the clock of its events is ahead of ours.
+        self.clock_offset = 0.0
         self.casebook = Casebook(self.quote, self._read)
         self.timeline = Timeline(self.casebook.annotate)
 

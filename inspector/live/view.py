@@ -64,8 +64,8 @@ class CacheView:
         # Why the picture is partial, if it is.
         self.incomplete: str | None = None
         self.counted: ev.ServerCounted | None = None
-        # Of the prompts whose server reported its cached tokens: those, and all their tokens.
-        self.reported = (0, 0)
+        # The prompts whose server reported its cached tokens: those tokens, all their tokens, and their number.
+        self.reported = (0, 0, 0)
         # The time of its first event, and the age of some of the latest blocks to be evicted.
         self.began: float | None = None
         self.lifetimes: tuple[float, ...] = ()
@@ -96,7 +96,7 @@ class CacheView:
     @property
     def server_hit_rate(self) -> float | None:
         """By its metrics, or by its replies."""
-        hit, queried = (self.counted.hit_tokens, self.counted.queried_tokens) if self.counted else self.reported
+        hit, queried = (self.counted.hit_tokens, self.counted.queried_tokens) if self.counted else self.reported[:2]
         return hit / queried if queried else None
 
     def resident(self, prompt: PromptView) -> dict[int, int]:
@@ -213,7 +213,7 @@ class CacheView:
         self._change(event.request, reported=event, ttft_ms=event.ttft_ms)
         if event.cached_tokens is not None:
             tokens = event.prompt_tokens or self.prompts[event.request].num_tokens
-            self.reported = (self.reported[0] + event.cached_tokens, self.reported[1] + tokens)
+            self.reported = (self.reported[0] + event.cached_tokens, self.reported[1] + tokens, self.reported[2] + 1)
 
     def _generate(self, token: ev.TokenGenerated) -> None:
         prompt = self.prompts[token.request]

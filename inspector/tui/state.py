@@ -75,7 +75,7 @@ class Board:
 
     @property
     def now(self) -> float:
-        return self.view.time if self.past or self.fleet.is_recording else time.time()
+        return self.view.time if self.past or self.fleet.is_recording else time.time() + self.session.clock_offset
 
     @property
     def block_size(self) -> int:

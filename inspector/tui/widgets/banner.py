@@ -9,7 +9,7 @@ from inspector.tui.state import Board
 from inspector.tui.widgets.lines import Lines
 from inspector.wording import visible
 
-_MOST_LINES = 9
+_MOST_LINES = 11
 
 
 class Banner(Lines):
@@ -28,7 +28,9 @@ class Banner(Lines):
             yield Text(f"{visible(failure)} You can still step back with ←; q quits.", palette.miss)
         troubles = list(filter(None, (feed.trouble() for feed in board.fleet.feeds)))
         # The advice that follows is the same for each.
-        for line in dict.fromkeys(line for trouble in troubles for line in trouble.splitlines()):
+        firsts = [trouble.partition("\n")[0] for trouble in troubles]
+        firsts[2:] = [f"And {len(firsts) - 2} more sources."] if len(firsts) > 3 else firsts[2:]
+        for line in [*firsts, *dict.fromkeys(line for trouble in troubles for line in trouble.splitlines()[1:])]:
             yield Text(visible(line), palette.computed)
         if board.view.incomplete and board.mode != "fleet":
             way_out = " A server's replay socket fills such gaps: pass --replay." * board.inferred

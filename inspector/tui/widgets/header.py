@@ -85,12 +85,13 @@ class Header(Lines):
         rate = f"{view.cached_tokens / view.prompt_tokens:.0%}" if view.prompt_tokens else "-"
         estimate = " estimate " if self.board.sender and self.board.sender.estimated else ""
         if view.info and view.info.device == PREDICTED:
+            some = f" for {view.reported[2]:,} of {view.num_prompts:,}" * (0 < view.reported[2] < view.num_prompts)
             return Text.assemble(
                 ("hit rate ", palette.muted),
                 (rate, "bold"),
                 (" predicted, ", palette.muted),
                 (server, "bold"),
-                (" reported", palette.muted),
+                (" reported" + some, palette.muted),
             )
         spark -= len(estimate) // 2
         return Text.assemble(

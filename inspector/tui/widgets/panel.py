@@ -92,7 +92,7 @@ class Panel(Widget, can_focus=True):
         filters, base = self.get_line_filters() if self.app.no_color else (), self.rich_style
         for y in crop.line_range:
             if y not in self._strips:
-                strip = Strip(self._drawn[y], self.line_width + 2) if y < len(self._drawn) else Strip(())
+                strip = Strip(self._drawn[y] if y < len(self._drawn) else ())
                 for line_filter in filters:
                     strip = strip.apply_filter(line_filter, self.styles.background)
                 self._strips[y] = strip

@@ -39,24 +39,15 @@ class InlineSource:
         return batches
 
 
-class Driver:
-    def __init__(self, model, log, no_model, **config):
-        self.now = 0.0
-        self.source = InlineSource()
-        config = EngineConfig(model=model, device="cpu", **{"num_blocks": 48, **config})
-        backend = CacheOnly(config, log.trace_block_size or 1) if no_model else Embedded(self.source, config)
-        encoder = Encoder(TextOptions(model), log)
-        self.sender = Sender(backend, encoder, log, max_tokens=8, interval=1.0, clock=lambda: self.now)
-        self.app = InspectorApp(self.sender.fleet, self.sender)
-        self.view = self.sender.session.timeline.live
+class Screen:
+    def __init__(self, app):
+        self.app = app
 
-    async def load(self):
-        while not (self.source.config or self.view.info):
-            await self.pilot.pause(0.02)
-        if config := self.source.config:
-            tokenizer = self.sender.session.encoder.tokenizer
-            self.source.engine = Engine(config, load_runner(config), tokenizer, self.source.batches.append)
-        await self.settle()
+    @asynccontextmanager
+    async def open(self, size):
+        async with self.app.run_test(size=size) as self.pilot:
+            await self.settle()
+            yield self
 
     async def settle(self):
         """Until all has been folded, worked out and drawn."""
@@ -72,23 +63,6 @@ class Driver:
     def _fold(self):
         while self.app.screen_stack[0].work():
             pass
-
-    async def step(self, steps=1, seconds=0.0):
-        """Each step of the engine takes `seconds`."""
-        for _ in range(steps):
-            if self.source.engine:
-                self.source.engine.step()
-            self.now += seconds
-            self._fold()
-        await self.settle()
-
-    async def play_all(self):
-        engine = self.source.engine
-        while not self.sender.player.finished or (engine and engine.busy):
-            await self.step(20, seconds=0.25 if engine else 1)
-
-    def request(self, number):
-        return self.view.prompts[number].case.prompt.request
 
     async def press(self, *keys):
         await self.pilot.press(*keys)
@@ -117,6 +91,43 @@ class Driver:
 
     def toasts(self):
         return " ".join(notification.message for notification in self.app._notifications)
+
+
+class Driver(Screen):
+    def __init__(self, model, log, no_model, **config):
+        self.now = 0.0
+        self.source = InlineSource()
+        config = EngineConfig(model=model, device="cpu", **{"num_blocks": 48, **config})
+        backend = CacheOnly(config, log.trace_block_size or 1) if no_model else Embedded(self.source, config)
+        encoder = Encoder(TextOptions(model), log)
+        self.sender = Sender(backend, encoder, log, max_tokens=8, interval=1.0, clock=lambda: self.now)
+        super().__init__(InspectorApp(self.sender.fleet, self.sender))
+        self.view = self.sender.session.timeline.live
+
+    async def load(self):
+        while not (self.source.config or self.view.info):
+            await self.pilot.pause(0.02)
+        if config := self.source.config:
+            tokenizer = self.sender.session.encoder.tokenizer
+            self.source.engine = Engine(config, load_runner(config), tokenizer, self.source.batches.append)
+        await self.settle()
+
+    async def step(self, steps=1, seconds=0.0):
+        """Each step of the engine takes `seconds`."""
+        for _ in range(steps):
+            if self.source.engine:
+                self.source.engine.step()
+            self.now += seconds
+            self._fold()
+        await self.settle()
+
+    async def play_all(self):
+        engine = self.source.engine
+        while not self.sender.player.finished or (engine and engine.busy):
+            await self.step(20, seconds=0.25 if engine else 1)
+
+    def request(self, number):
+        return self.view.prompts[number].case.prompt.request
 
 
 @pytest.fixture
