@@ -10,7 +10,7 @@ run: $(INSTALLED)
 	$(BIN)/prefix-inspect
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

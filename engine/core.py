@@ -76,15 +76,17 @@ class Engine:
         sequence = Sequence(
             queued=queued,
             sampling=request.sampling,
-            chain=KeyChain(
-                root_key(self.info.model, request.namespace, request.salt), self.info.block_size, request.token_ids
-            ),
+            chain=self.chain_of(request),
             reply=ReplyStream(self._tokenizer, request.sampling.stop),
             rng=random.Random(request.sampling.seed),
             arrived=time.monotonic() if arrived is None else arrived,
         )
         self._sequences[sequence.id] = sequence
         self._scheduler.waiting.append(sequence)
+
+    def chain_of(self, request: Submit) -> KeyChain:
+        root = root_key(self.info.model, request.namespace, request.salt)
+        return KeyChain(root, self.info.block_size, request.token_ids)
 
     def cancel(self, request: int) -> None:
         """Does nothing for a request that has ended: a cancel can cross its last token."""

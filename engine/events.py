@@ -66,6 +66,8 @@ class BlocksEvicted(_Event, frozen=True):
 
     request: int
     blocks: tuple[int, ...]
+    # How many more went that we never saw stored.
+    unseen: int = 0
 
 
 class BlocksAllocated(_Event, frozen=True):
@@ -196,6 +198,12 @@ class RequestReported(_Event, frozen=True):
     ttft_ms: float | None = None
 
 
+class StepTaught(_Event, frozen=True):
+    """A step of a lesson has run. `result` is the lesson's own."""
+
+    result: bytes
+
+
 Event = (
     Loading
     | Ready
@@ -217,6 +225,7 @@ Event = (
     | Incomplete
     | ServerCounted
     | RequestReported
+    | StepTaught
 )
 
 

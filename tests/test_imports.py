@@ -40,9 +40,15 @@ def test_analyze_loads_neither_torch_nor_textual():
 
 
 def test_the_dashboards_process_never_loads_torch():
-    code = "import inspector.tui.app, engine.process.parent\n"
+    code = "import inspector.tui.lesson_apps, engine.process.parent\n"
     code += "from inspector.logs.encoder import Encoder, TextOptions; Encoder(TextOptions()).load()"
     assert not loaded_by(code) & {"torch", "transformers"}
+
+
+def test_only_lessons_can_reach_the_broken_caches():
+    for path in [*ROOT.glob("engine/**/*.py"), *ROOT.glob("inspector/**/*.py")]:
+        if "lessons" not in path.parts and path.stem not in ("demo", "lesson_apps", "lesson", "card"):
+            assert "inspector.lessons" not in path.read_text(encoding="utf-8"), path
 
 
 def test_the_engine_never_imports_the_inspector_and_only_its_model_package_imports_torch():

@@ -52,6 +52,14 @@ class RadixCache:
             node = self._insert(root, tokens[: held * page], chain.keys, page)
         return hit
 
+    def lookup(self, root: bytes, tokens: bytes) -> tuple[int, int]:
+        """The pages of these packed tokens that are cached, and the nodes that they lie in."""
+        node, pages = self._match(self._roots.setdefault(root, Node(b"", None)), tokens, 4 * self.page_size)
+        nodes = 0
+        while node.parent:
+            node, nodes = node.parent, nodes + 1
+        return pages, nodes
+
     def _match(self, node: Node, tokens: bytes, page: int) -> tuple[Node, int]:
         """The longest cached prefix: its last node and its pages. A node that it ends inside is split."""
         now, at = next(self._clock), 0

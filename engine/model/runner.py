@@ -60,7 +60,7 @@ class ModelRunner:
             if chunk.samples:
                 last_rows.append(len(tokens) - 1)
         write_slots = torch.cat([span.slots[chunk.start :] for span, chunk in zip(spans, chunks, strict=True)])
-        return self._call(tokens, positions, last_rows, StepPlan(self.kv.flatten(2, 3), write_slots, spans))
+        return self.call(tokens, positions, last_rows, StepPlan(self.kv.flatten(2, 3), write_slots, spans))
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -69,9 +69,9 @@ class ModelRunner:
         slots = self._slots(list(range(min(self.info.num_blocks, 32))))[: min(32, self.info.context_length)]
         count = len(slots)
         plan = StepPlan(self.kv.flatten(2, 3), slots, [Span(slice(0, count), slots)])
-        self._call([0] * count, list(range(count)), [count - 1], plan)
+        self.call([0] * count, list(range(count)), [count - 1], plan)
 
-    def _call(self, tokens: list[int], positions: list[int], last_rows: list[int], plan: StepPlan) -> Tensor:
+    def call(self, tokens: list[int], positions: list[int], last_rows: list[int], plan: StepPlan) -> Tensor:
         output = self._model(
             input_ids=self._tensor(tokens)[None],
             position_ids=self._tensor(positions)[None],

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 from engine import events as ev
@@ -28,7 +29,7 @@ _HEARTBEAT_SECONDS = 0.5
 Inbox = queue.SimpleQueue[tuple[Command, float]]
 
 
-def main(socket: Path) -> int:
+def main(socket: Path, make_engine: Callable[..., Engine] = Engine) -> int:
     inbox = Inbox()
     threading.Thread(target=_listen, args=(inbox, socket.parent), daemon=True).start()
     publisher = Publisher(f"ipc://{socket}")
@@ -48,7 +49,7 @@ def main(socket: Path) -> int:
         if start.config.events:
             publisher.also_bind(start.config.events)
         runner = load_runner(start.config, announce)
-        engine = Engine(
+        engine = make_engine(
             start.config, runner, load_tokenizer(start.config.tokenizer or start.config.model), publisher.publish
         )
         _serve(engine, inbox, publisher, start.config.min_decode_seconds)

@@ -19,6 +19,8 @@ class Address:
     # The server whose metrics count this cache's hits, and its rank there.
     server: str | None = None
     rank: int | None = None
+    # The tokenizer, where our own server on this machine has named it.
+    model: str | None = None
 
 
 def zmq_endpoint(given: str) -> str:

@@ -48,6 +48,7 @@ class Chains:
     def translate(self, events: Iterable[Stored | Removed], time: float) -> Iterator[ev.Event]:
         removed: list[int] = []
         announced: Hash | None = None
+        told = self.unknown_removals
         for event in self._joined(events):
             if isinstance(event, Removed):
                 removed += self._remove(event.hashes)
@@ -56,12 +57,12 @@ class Chains:
                 chain = self._store(event, time, is_hit, announced is not None and event.parent == announced)
                 announced = event.hashes[-1] if is_hit else None
                 # The evictions that an allocation causes come just before its store.
-                if removed:
-                    yield ev.BlocksEvicted(chain.request, tuple(removed))
-                    removed = []
+                if removed or self.unknown_removals > told:
+                    yield ev.BlocksEvicted(chain.request, tuple(removed), self.unknown_removals - told)
+                    removed, told = [], self.unknown_removals
                 yield chain
-        if removed:
-            yield ev.BlocksEvicted(0, tuple(removed))
+        if removed or self.unknown_removals > told:
+            yield ev.BlocksEvicted(0, tuple(removed), self.unknown_removals - told)
 
     def _joined(self, events: Iterable[Stored | Removed]) -> Iterator[Stored | Removed]:
         """Some releases send one event for each block of a request."""

@@ -20,6 +20,7 @@ class _VllmSource(msgspec.Struct):
     publisher: str | None = "zmq"
     enable_kv_cache_events: bool = True
     replay_endpoint: str | None = None
+    tokenizer: str | None = None
 
 
 class _SglangEvents(msgspec.Struct):
@@ -74,7 +75,9 @@ def _of_vllm(server: str) -> Iterator[Address]:
     for rank, source in sorted(sources.items())[:_MOST_RANKS]:
         if source.enable_kv_cache_events and source.publisher in ("zmq", OURS):
             kind = OURS if source.publisher == OURS else "vLLM"
-            yield Address(source.endpoint, replay=source.replay_endpoint, kind=kind, rank=rank)
+            # A name from another machine is no reason to download anything.
+            model = source.tokenizer if kind == OURS and is_loopback(urlsplit(server).hostname or "") else None
+            yield Address(source.endpoint, replay=source.replay_endpoint, kind=kind, rank=rank, model=model)
 
 
 def _of_sglang(server: str) -> Iterator[Address]:

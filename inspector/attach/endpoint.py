@@ -19,6 +19,7 @@ _LARGEST_MESSAGE = 1 << 30
 _END_OF_REPLAY = b"\xff" * 8
 _REPLAY_SILENCE_SECONDS = 2.0
 _PATIENCE_SECONDS = 3.0
+_MAY_HAVE_RESTARTED = "The connection was lost, and the server may have restarted since."
 
 
 class Endpoint:
@@ -32,6 +33,8 @@ class Endpoint:
         self.stream = Stream(fleet, fleet.open(address.endpoint, address.kind), lambda: self._socket.subscribe(TOPIC))
         self.stream.block_size, self.stream.num_blocks = address.block_size, address.num_blocks
         self._opened_at = time.monotonic()
+        # Whether the replay under way is to tell if the server is still the same one.
+        self._checking = False
         # The publishers that are connected now, and whether one ever was.
         self._peers, self._had_peer = 0, False
         # Live frames that wait for a replay, and the number of the last live one.
@@ -42,8 +45,19 @@ class Endpoint:
         self._ask_replay()
         fleet.feeds.append(self)
 
+    @property
+    def disconnected(self) -> bool:
+        return self._had_peer and not self._peers
+
+    def move(self, address: Address) -> None:
+        """The server is back, and may publish elsewhere."""
+        if address.endpoint != self.address.endpoint and not self.bound:
+            self._socket.disconnect(self.address.endpoint)
+            self._socket.connect(address.endpoint)
+            self.address, self.stream.tally.name = address, address.endpoint
+
     def trouble(self) -> str | None:
-        if self._had_peer and self._peers <= 0:
+        if self.disconnected:
             return f"Disconnected from {self.address.endpoint}. This picture is its last; we go on when it is back."
         if self.stream.tally.first_sequence is None and time.monotonic() - self._opened_at > _PATIENCE_SECONDS:
             return silence(self.address.endpoint, self.bound, self._peers > 0, self.stream.tally.malformed)
@@ -55,6 +69,7 @@ class Endpoint:
     def pump(self) -> bool:
         # A socket that binds hands a new publisher its subscription only when it is polled.
         waiting = self._socket.poll(0)
+        self._watch_peers()
         if self._replay:
             return self._read_replay(self._replay)
         if self._held:
@@ -62,7 +77,6 @@ class Endpoint:
         elif waiting:
             self._arrive(self._socket.recv_multipart())
         else:
-            self._watch_peers()
             if self.stream.tally.kind == OURS:
                 self.stream.follower.catch_up()
             return False
@@ -96,14 +110,36 @@ class Endpoint:
     def _watch_peers(self) -> None:
         while self._monitor.poll(0):
             joined = parse_monitor_message(self._monitor.recv_multipart())["event"] != zmq.EVENT_DISCONNECTED
+            if joined and self.disconnected and self.stream.expected and self.stream.tally.kind != OURS:
+                self._reconnected()
             self._peers, self._had_peer = max(self._peers + (1 if joined else -1), 0), self._had_peer or joined
+        self.stream.tally.connected = self._peers > 0
+
+    def _reconnected(self) -> None:
+        """A server that has restarted says nothing of it, and its numbers may have passed ours."""
+        if self.address.replay and not self._replay:
+            self._ask_replay(checking=True)
+        else:
+            self.stream.lose(_MAY_HAVE_RESTARTED)
+
+    def _check(self, frames: list[bytes]) -> bool:
+        """On the first answer to asking for our last batch again. Returns whether the rest of that answer is of use."""
+        stream, self._checking = self.stream, False
+        if frames[1] != _END_OF_REPLAY and sequence_of(frames) != stream.expected - 1:
+            stream.lose(_MAY_HAVE_RESTARTED)
+        elif frames[2] != stream.last_payload:
+            stream.restarted()
+            self._last_live = None
+            self._ask_replay()
+            return False
+        return True
 
     def _arrive(self, frames: list[bytes]) -> None:
         sequence = sequence_of(frames)
-        if sequence is None or not self.address.replay or not looks_like_batch(frames):
+        if sequence is None or not self.address.replay or not _looks_like_batch(frames):
             self.stream.take(frames)
             return
-        if self._last_live is not None and sequence <= self._last_live:
+        if self._last_live is not None and sequence <= self._last_live and frames[2] != self.stream.last_payload:
             self.stream.restarted()
         self._last_live = sequence
         if sequence > self.stream.expected:
@@ -115,21 +151,26 @@ class Endpoint:
         if (sequence_of(frames) or 0) >= self.stream.expected:
             self.stream.take(frames)
 
-    def _ask_replay(self) -> None:
+    def _ask_replay(self, *, checking: bool = False) -> None:
         if not self.address.replay:
             return
+        if self._replay:
+            self._replay.close()
+        self._checking = checking
         # A new socket each time, so that the rest of an answer that we gave up on cannot reach us.
         self._replay, self._replay_heard_at = self._new_socket(zmq.DEALER, self.address.replay), time.monotonic()
         try:
             self._replay.connect(self.address.replay)
         except zmq.ZMQError as error:
             raise UserError(f"Cannot connect to the replay socket {self.address.replay}: {error.strerror}.") from error
-        self._replay.send_multipart([b"", self.stream.expected.to_bytes(8, "big")], zmq.NOBLOCK)
+        self._replay.send_multipart([b"", (self.stream.expected - checking).to_bytes(8, "big")], zmq.NOBLOCK)
 
     def _read_replay(self, socket: "zmq.Socket[bytes]") -> bool:
         if socket.poll(0):
             # Some releases send the topic too, and some do not.
             frames, self._replay_heard_at = [b"", *socket.recv_multipart()[-2:]], time.monotonic()
+            if len(frames) < 3 or (self._checking and not self._check(frames)):
+                return True
             if frames[1] != _END_OF_REPLAY:
                 self._take(frames)
                 return True
@@ -137,11 +178,13 @@ class Endpoint:
             return False
         else:
             self._fleet.notice(self.stream.session, f"no answer from the replay socket {self.address.replay}")
+            if self._checking:
+                self.stream.lose(_MAY_HAVE_RESTARTED)
         socket.close()
         self._replay = None
         return True
 
 
-def looks_like_batch(frames: list[bytes]) -> bool:
+def _looks_like_batch(frames: list[bytes]) -> bool:
     """A short array. The number on anything else is no sign of a gap or a restart."""
     return frames[2][:1] in (b"\x92", b"\x93", b"\x94", b"\x95")

@@ -1,9 +1,6 @@
 """A server's Prometheus metrics: its cache's size, and its own count of hits."""
 
-import contextlib
 import http.client
-import threading
-import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterable, Sequence
@@ -15,13 +12,10 @@ from prometheus_client.samples import Sample
 
 from engine import events as ev
 from engine.errors import UserError
-from inspector.live.fleet import Fleet
 from inspector.live.plausible import MOST_BLOCKS
-from inspector.live.session import Session
 
 _TIMEOUT_SECONDS = 5
 _LARGEST_REPLY = 32 << 20
-_EVERY_SECONDS = 2
 # The first of each that a server has.
 _QUERIED = ("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total", "sglang:prompt_tokens_total")
 _HIT = ("vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total", "sglang:cached_tokens_total")
@@ -87,33 +81,3 @@ def _whole(value: str | float | None) -> int:
         return number if 0 <= (number := int(float(value or 0))) <= MOST_BLOCKS else 0
     except (ValueError, OverflowError):
         return 0
-
-
-class MetricsFeed:
-    """Asks on a thread, so that a slow server stalls nothing."""
-
-    def __init__(self, fleet: Fleet, server: str, ranks: Sequence[tuple[Session, int | None]]) -> None:
-        self._fleet, self._server, self._ranks = fleet, server, ranks
-        self._latest: Metrics | None = None
-        self._due = 0.0
-        self._asking: threading.Thread | None = None
-        fleet.feeds.append(self)
-
-    def trouble(self) -> None:
-        """A server that has gone shows on its event socket."""
-
-    def pump(self) -> bool:
-        if time.monotonic() >= self._due and not (self._asking and self._asking.is_alive()):
-            self._due, self._asking = time.monotonic() + _EVERY_SECONDS, threading.Thread(target=self._ask, daemon=True)
-            self._asking.start()
-        if (metrics := self._latest) is None:
-            return False
-        self._latest = None
-        for session, rank in self._ranks:
-            if (counted := metrics.counted(rank)) and counted != session.timeline.live.counted:
-                self._fleet.tell(session, counted)
-        return True
-
-    def _ask(self) -> None:
-        with contextlib.suppress(UserError):
-            self._latest = Metrics.of(self._server)

@@ -32,6 +32,8 @@ class Stream:
         self.block_size = self.num_blocks = 0
         # The sequence number that should come next.
         self.expected = 0
+        # The last payload, which tells a batch sent twice from a restart.
+        self.last_payload = b""
         self.follower = Follower(ask_for_snapshot)
         self._fleet = fleet
         self._pools: dict[wire.Pool, tuple[Session, Chains]] = {}
@@ -44,6 +46,8 @@ class Stream:
         if sequence is None:
             self.tally.malformed += 1
             return
+        if sequence == self.expected - 1 and frames[2] == self.last_payload:
+            return
         ours = frames[0] == TOPIC and self.tally.kind in ("", OURS)
         try:
             if len(frames[2]) > LARGEST_FRAME and not ours:
@@ -52,6 +56,7 @@ class Stream:
         except ValueError:
             self._skip(sequence)
             return
+        self.last_payload = frames[2]
         if isinstance(decoded, ev.Batch):
             self._take_ours(sequence, decoded)
         else:
@@ -70,7 +75,7 @@ class Stream:
         if sequence == self.expected:
             self.expected += 1
             if self.tally.kind != OURS:
-                self._lose("A batch was malformed or too large, and was skipped.")
+                self.lose("A batch was malformed or too large, and was skipped.")
 
     def _count(self, sequence: int) -> int:
         """Returns how many batches were passed over."""
@@ -119,7 +124,7 @@ class Stream:
         tally.batches += 1
         if missed := self._count(sequence):
             batches = count(missed, "batch", "batches")
-            self._lose(f"We joined after {batches}." if joining else f"{batches} did not reach us.")
+            self.lose(f"We joined after {batches}." if joining else f"{batches} did not reach us.")
         # A clear is for every tier and group of its rank, so it cannot be put off behind another pool's events.
         for is_clear, run in groupby(frame.events, key=lambda event: isinstance(event, wire.Cleared)):
             by_pool: dict[wire.Pool, list[wire.Stored | wire.Removed]] = {}
@@ -144,6 +149,9 @@ class Stream:
         translated = tuple(chains.translate(events, at))
         self.tally.unknown_removals += chains.unknown_removals - before
         self._fleet.add(session, ev.Batch(at, step, translated))
+        if session is self.session and 0 < self.num_blocks < len(session.timeline.live.pool.blocks):
+            self._fleet.warn(f"{session.title} holds more than {self.num_blocks:,} blocks, so that is not its size.")
+            self.num_blocks = 0
 
     def _open(self, pool: wire.Pool, block_size: int, at: float) -> None:
         rank, tier, group = pool
@@ -156,7 +164,7 @@ class Stream:
         events += [ev.Incomplete(self._incomplete)] if self._incomplete else []
         self._fleet.add(session, ev.Batch(at, 0, tuple(events)))
 
-    def _lose(self, reason: str) -> None:
+    def lose(self, reason: str) -> None:
         self._incomplete = reason
         for session, _ in self._pools.values():
             self._fleet.tell(session, ev.Incomplete(reason))

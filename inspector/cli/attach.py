@@ -52,7 +52,7 @@ def attach(
     import zmq
 
     from inspector.attach.endpoint import Endpoint
-    from inspector.attach.metrics import MetricsFeed
+    from inspector.attach.polling import Polling
     from inspector.cli.progress import progress_line
     from inspector.live.fleet import Fleet
     from inspector.logs.encoder import Encoder, TextOptions
@@ -62,12 +62,13 @@ def attach(
     if not as_json:
         screen.need_terminal(instead="pass --json --duration SECONDS")
     addresses = _addresses(endpoints, bind, replay, server, num_blocks or 0)
+    model = model or next(filter(None, (address.model for address in addresses)), None)
     fleet = Fleet(Encoder(TextOptions(model)), decodes=model is not None)
     context = zmq.Context()
     try:
         feeds = [Endpoint(fleet, context, address) for address in addresses]
         for url in dict.fromkeys(filter(None, (address.server for address in addresses))):
-            MetricsFeed(fleet, url, [(f.stream.session, f.address.rank) for f in feeds if f.address.server == url])
+            Polling(fleet, url, [feed for feed in feeds if feed.address.server == url])
         if model:
             with progress_line() as progress:
                 progress("Fetching the tokenizer")

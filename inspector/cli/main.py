@@ -8,6 +8,7 @@ import click
 from engine.errors import UserError
 from inspector.cli.analyze import analyze
 from inspector.cli.attach import attach
+from inspector.cli.demo import demo
 from inspector.cli.explain import explain
 from inspector.cli.proxy import proxy
 from inspector.cli.replay import replay
@@ -57,5 +58,5 @@ def main(ctx: click.Context, /, **options: Any) -> None:
             raise click.UsageError(f"Put --{name.replace('_', '-')} after '{ctx.invoked_subcommand}'.")
 
 
-for command in (analyze, attach, explain, proxy, replay, serve, watch):
+for command in (analyze, attach, demo, explain, proxy, replay, serve, watch):
     main.add_command(command)

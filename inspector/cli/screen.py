@@ -18,6 +18,7 @@ from inspector.cli.replaying import warn
 if TYPE_CHECKING:
     from inspector.live.fleet import Fleet
     from inspector.live.sender import Sender
+    from inspector.tui.app import InspectorApp
 
 _IDLE_SECONDS = 0.005
 
@@ -38,9 +39,12 @@ def need_terminal(*, input_was_piped: bool = False, instead: str = "use `prefix-
 def run(fleet: "Fleet", theme: str, sender: "Sender | None" = None) -> None:
     from inspector.tui.app import InspectorApp
 
-    app = InspectorApp(fleet, sender, theme)
+    run_app(InspectorApp(fleet, sender, theme))
+
+
+def run_app(app: "InspectorApp") -> None:
     app.run()
-    if sender and (failure := sender.session.timeline.live.failure):
+    if app.sender and (failure := app.sender.session.timeline.live.failure):
         raise UserError(failure)
     if app.return_code:
         sys.exit(app.return_code)

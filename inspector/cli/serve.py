@@ -1,5 +1,6 @@
 """`prefix-inspect serve`."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -84,3 +85,5 @@ def serve(
         process.send(Start(config))
         settings = Settings([config.model, *aliases], tenants, endpoint)
         asyncio.run(running.run(process, encoder, settings, listener, max_queue, tell))
+        if endpoint.startswith("ipc://") and Path(endpoint[6:]).is_socket():
+            Path(endpoint[6:]).unlink()

@@ -106,7 +106,7 @@ class BlockView:
             case ev.BlocksHit():
                 self._put((at, _hit(blocks[at], event.request)) for at in event.blocks)
             case ev.BlocksEvicted():
-                self.evictions += len(event.blocks)
+                self.evictions += len(event.blocks) + event.unseen
                 self._put((at, _evicted(blocks[at], number, event.request)) for at in event.blocks)
             case ev.BlocksAllocated():
                 holders, by = (event.request,), event.request

@@ -12,7 +12,7 @@ _LARGEST_BLOCK = 1 << 20
 
 def accepts(view: CacheView, event: ev.Event) -> bool:
     match event:
-        case ev.Loading() | ev.Failed() | ev.Incomplete() | ev.ServerCounted():
+        case ev.Loading() | ev.Failed() | ev.Incomplete() | ev.ServerCounted() | ev.StepTaught():
             return True
         case ev.Ready():
             return _is_sane(event)

@@ -17,6 +17,8 @@ class Tally:
     name: str
     # The engine at its other end, once that is known.
     kind: str = ""
+    # None where there is no socket.
+    connected: bool | None = None
     batches: int = 0
     missed_batches: int = 0
     malformed: int = 0

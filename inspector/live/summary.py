@@ -1,7 +1,6 @@
 """A fleet's state as JSON, for `attach --json` and `replay --json`."""
 
 from dataclasses import asdict
-from statistics import median
 from typing import Any
 
 from inspector.live import duplicates
@@ -43,14 +42,14 @@ def _cache(session: Session) -> dict[str, Any]:
         "resident_blocks": sum(block.content is not None for block in view.pool.blocks),
         "blocks_in_use": view.pool.in_use if exact else None,
         "evictions": view.pool.evictions,
-        "median_lifetime_seconds": median(view.lifetimes) if view.lifetimes else None,
+        "median_lifetime_seconds": view.lifetime,
         "requests": view.num_prompts if exact else None,
         "hit_rate": view.cached_tokens / view.prompt_tokens if exact and view.prompt_tokens else None,
         "server_hit_rate": view.server_hit_rate,
-        "partial": view.incomplete,
+        "partial": view.incomplete or ("Nothing has arrived." if not session.tally.batches else None),
         "findings": [
             {
-                "kind": "cleared" if label == "cleared" else finding.cause.kind,
+                "kind": label if label in ("cleared", "absent") else finding.cause.kind,
                 "where": finding.cause.where,
                 "requests": len(finding.losses),
                 "lost_tokens": finding.lost_tokens,

@@ -21,7 +21,7 @@ _STRIDE = 3000
 Annotate = Callable[[ev.Event, int, CacheView], Case | None]
 
 # They change what a prompt shows, but are no step of the cache.
-_UNLISTED = (ev.Loading, ev.TokenGenerated, ev.RequestAdmitted, ev.ServerCounted, ev.RequestReported)
+_UNLISTED = (ev.Loading, ev.TokenGenerated, ev.RequestAdmitted, ev.ServerCounted, ev.RequestReported, ev.StepTaught)
 
 
 class Timeline:
@@ -84,16 +84,16 @@ class Timeline:
 
     def step(self, position: int, by: int) -> int:
         """The position `by` listed events on, with the unlisted ones that follow the last of them."""
-        shown = self.shown(position) + by
-        return self.listed[max(shown, 0)] if shown < len(self.listed) else self.end
+        shown = max(self.shown(position) + by, 0)
+        return self.listed[shown] if shown < len(self.listed) else self.end
 
     def step_request(self, position: int, by: int) -> int:
         """Likewise by requests: each is shown as it was just before the next one came."""
         shown = bisect_left(self.requests, position)
         # From the middle of a request, the first step forward goes to its end.
         midway = shown > 0 and position < (self.requests[shown] if shown < len(self.requests) else self.end)
-        shown += by - (by > 0 and midway)
-        return self.requests[max(shown, 0)] if shown < len(self.requests) else self.end
+        shown = max(shown + by - (by > 0 and midway), 0)
+        return self.requests[shown] if shown < len(self.requests) else self.end
 
     def played_on(self, position: int, seconds: float) -> int:
         """The position that much later than this one."""
@@ -117,7 +117,7 @@ class Timeline:
         if not isinstance(event, str):
             case = self._annotate(event, number, view)
             weight += _size(event)
-        if isinstance(event, ev.BlocksEvicted):
+        if isinstance(event, ev.BlocksEvicted) and view.info and not view.info.inferred:
             found = {view.pool.blocks[block].last_holder for block in event.blocks}
             holders = tuple(sorted(holder for holder in found if holder is not None))
         entry = Entry(number, step, at, event, case, holders)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
+from statistics import median
 from typing import Any
 
 from msgspec import Struct
@@ -94,6 +95,11 @@ class CacheView:
         return other
 
     @property
+    def lifetime(self) -> float | None:
+        """Of evicted blocks, in seconds. A partial picture knows only the short lives."""
+        return median(self.lifetimes) if self.lifetimes and not self.incomplete else None
+
+    @property
     def server_hit_rate(self) -> float | None:
         """By its metrics, or by its replies."""
         hit, queried = (self.counted.hit_tokens, self.counted.queried_tokens) if self.counted else self.reported[:2]
@@ -135,6 +141,8 @@ class CacheView:
             case ev.RequestFinished():
                 self._change(event.request, status=event.reason, message=event.message)
                 del self.active[event.request]
+                if event.reason == "refused":
+                    self._uncount(self.prompts[event.request])
             case ev.RequestPreempted():
                 self._change(event.request, status="preempted")
             case ev.ChainStored():
@@ -199,6 +207,15 @@ class CacheView:
         self.prompt_tokens += prompt.num_tokens
         self.cached_tokens += event.cached_tokens
 
+    def _uncount(self, prompt: PromptView) -> None:
+        """A proxy predicts a request before it knows that the server will refuse it."""
+        if prompt.cached_tokens is not None:
+            self.leading_misses -= prompt.leading_miss
+            self.prompt_tokens -= prompt.num_tokens
+            self.cached_tokens -= prompt.cached_tokens
+            case = prompt.case and Case(prompt.case.prompt)
+            self._change(prompt.id, case=case, cached_tokens=None, leading_miss=False, reported=None)
+
     def _chain(self, event: ev.ChainStored, entry: Entry) -> None:
         if event.queued and self.info:
             self._queue(event.queued, entry.case)
@@ -212,7 +229,7 @@ class CacheView:
     def _report(self, event: ev.RequestReported) -> None:
         self._change(event.request, reported=event, ttft_ms=event.ttft_ms)
         if event.cached_tokens is not None:
-            tokens = event.prompt_tokens or self.prompts[event.request].num_tokens
+            tokens = max(event.prompt_tokens or self.prompts[event.request].num_tokens, event.cached_tokens)
             self.reported = (self.reported[0] + event.cached_tokens, self.reported[1] + tokens, self.reported[2] + 1)
 
     def _generate(self, token: ev.TokenGenerated) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from inspector.logs.formats import streamed
 from inspector.logs.formats.table import PROXY_LOG
-from inspector.proxy.messages import Answered, Asked
+from inspector.proxy.messages import HUNG_UP, STOPPED, Answered, Asked
 
 VERSION = 1
 _LARGEST_DECODED = 256 << 20
@@ -27,7 +27,7 @@ def asked(message: Asked) -> Record:
         body = json.loads(_decoded(message.body, message.encoding))
         return {**record, "request": {name: value for name, value in body.items() if not _is_secret(name)}}
     except (ValueError, RecursionError, AttributeError):
-        return {**record, "unserved": "Its body is no JSON object that we can read."}
+        return {**record, "unread_request": "Its body is no JSON object that we can read."}
 
 
 def answered(record: Record, message: Answered) -> Record:
@@ -36,7 +36,7 @@ def answered(record: Record, message: Answered) -> Record:
         # Not its body: an error can quote the key that it refuses.
         return {**record, "unserved": f"The server answered {message.status}."}
     if message.broken:
-        hung_up = message.status or message.broken.startswith("The client")
+        hung_up = message.status or message.broken in (HUNG_UP, STOPPED)
         record["broke_off" if hung_up else "unserved"] = message.broken
     if message.ttft_ms is not None:
         record["ttft_ms"] = round(message.ttft_ms, 2)
@@ -45,6 +45,8 @@ def answered(record: Record, message: Answered) -> Record:
         reply = json.loads(text) if message.ttft_ms is None else streamed.assemble(streamed.events_in(text))
     except (ValueError, RecursionError):
         return {**record, "unread_reply": "It was cut off, or is in no shape or encoding that we can read."}
+    if isinstance(reply, dict) and reply.pop("error", None):
+        record["broke_off"] = "The server sent an error."
     return {**record, "response": reply} if isinstance(reply, dict) and reply else record
 
 

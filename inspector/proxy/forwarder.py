@@ -19,13 +19,13 @@ from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
-from inspector.proxy.messages import Answered, Asked, Message, Unseen
+from inspector.proxy.messages import HUNG_UP, STOPPED, Answered, Asked, Message, Unseen
 
 _INSPECTED = ("/completions", "/responses", "/messages", "/generate")
 _LARGEST_COPY = 64 << 20
 # What may wait for a parent that has fallen behind.
 _BACKLOG_BYTES = 512 << 20
-_GRACE_SECONDS = 2.0
+_GRACE_SECONDS = 1.0
 # These are about one connection, and not about the request.
 _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
@@ -67,13 +67,14 @@ class Forwarder:
     def __init__(self, upstream: str, client: aiohttp.ClientSession, reporter: _Reporter) -> None:
         self._upstream, self._client, self._reporter = upstream.rstrip("/"), client, reporter
         self._exchanges = itertools.count(1)
+        self.stopping = False
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.headers.get("Expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         body, exchange = await self._read(request)
         started, status, encoding, copy, ttft_ms = time.monotonic(), 0, "", bytearray(), None
-        broken: str | None = "The client hung up."
+        broken: str | None = HUNG_UP
         response: web.StreamResponse | None = None
         try:
             async with self._client.request(
@@ -100,6 +101,7 @@ class Forwarder:
             return response or web.json_response({"error": failure}, status=502)
         finally:
             if exchange:
+                broken = STOPPED if self.stopping and broken == HUNG_UP else broken
                 self._reporter.put(Answered(exchange, status, encoding, bytes(copy), ttft_ms, broken))
         return response
 
@@ -165,9 +167,9 @@ async def main(descriptor: int) -> None:
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
     )
-    handler = Forwarder(upstream, client, reporter).handle
+    forwarder = Forwarder(upstream, client, reporter)
     server = web.Server(
-        handler, handler_cancellation=True, access_log=None, auto_decompress=False, max_field_size=65_536
+        forwarder.handle, handler_cancellation=True, access_log=None, auto_decompress=False, max_field_size=65_536
     )
     runner = web.ServerRunner(server, shutdown_timeout=_GRACE_SECONDS)
     try:
@@ -175,6 +177,7 @@ async def main(descriptor: int) -> None:
         await web.SockSite(runner, socket.socket(fileno=descriptor)).start()
         await asyncio.to_thread(sys.stdin.read)
     finally:
+        forwarder.stopping = True
         await runner.cleanup()
         await client.close()
         reporter.close()

@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+HUNG_UP = "The client hung up."
+STOPPED = "The proxy stopped."
+
 
 class Asked(Struct, array_like=True, tag=True):
     exchange: int

@@ -12,7 +12,7 @@ import msgspec
 from inspector.logs.writer import line
 from inspector.proxy import exchange
 from inspector.proxy.exchange import Record
-from inspector.proxy.messages import Answered, Asked, Message
+from inspector.proxy.messages import STOPPED, Answered, Asked, Message
 
 # Requests that may wait for inspection. Later ones are still logged.
 _BACKLOG = 2000
@@ -83,7 +83,7 @@ class Relay:
                 if inspected:
                     self.records.append((message.exchange, record))
         for record, _ in open_records.values():
-            self._write({**record, "http_status": None, "broke_off": "The proxy stopped."})
+            self._write({**record, "http_status": None, "broke_off": STOPPED})
 
     def _write(self, record: Record) -> None:
         if self._log is None:

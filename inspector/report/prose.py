@@ -29,6 +29,8 @@ _CULPRITS = {
     "template": "the chat template",
 }
 _PROMPTS = "the prompts"
+# A server that hits under half of what we predict, and this share of all tokens less, is the headline.
+_FAR_FEWER = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,19 @@ def ledger_rows(ledger: Ledger) -> list[LedgerRow]:
 
 
 def verdict(analysis: Analysis) -> str:
+    against = analysis.comparison()
+    if against and against.predicted_tokens - against.reported_tokens > max(
+        against.reported_tokens, _FAR_FEWER * analysis.prompt_tokens
+    ):
+        rest = _blame(analysis) if analysis.findings else "The prompts have nothing to fix."
+        return (
+            f"The server reported {against.reported_tokens:,} cached tokens where we predict "
+            f"{against.predicted_tokens:,}. Its prefix cache may be off, smaller, or spread over replicas. {rest}"
+        )
+    return _blame(analysis)
+
+
+def _blame(analysis: Analysis) -> str:
     if not analysis.findings:
         return f"Nothing to fix. {_ceiling(analysis)}"
     losses: Counter[str] = Counter()

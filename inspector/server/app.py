@@ -44,6 +44,7 @@ class Api:
         app.router.add_post("/v1/chat/completions", partial(self._generate, ChatBody))
         app.router.add_post("/v1/completions", partial(self._generate, CompletionBody))
         app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/v1/models/{name:.+}", self._models)
         app.router.add_get("/health", self._health)
         app.router.add_post("/reset_prefix_cache", self._reset)
         app.router.add_get("/metrics", self._metrics)
@@ -56,10 +57,19 @@ class Api:
     async def _models(self, request: web.Request) -> web.Response:
         self._tenant(request)
         info = self._link.view.info
-        card = {"object": "model", "created": self._started, "owned_by": "prefix-inspect"}
-        names = (name for name in self._settings.names if name != ANY_MODEL)
-        cards = [{"id": name, **card, "max_model_len": info and info.context_length} for name in names]
+        card: dict[str, object] = {"object": "model", "created": self._started, "owned_by": "prefix-inspect"}
+        card["max_model_len"] = info and info.context_length
+        if name := request.match_info.get("name"):
+            return web.json_response({"id": self._known(name), **card})
+        cards = [{"id": name, **card} for name in self._settings.names if name != ANY_MODEL]
         return web.json_response({"object": "list", "data": cards})
+
+    def _known(self, model: str | None) -> str:
+        names = self._settings.names
+        if model and model not in names and ANY_MODEL not in names:
+            message = f"The model '{model[:100]}' does not exist. This server has {names[0]}; --alias adds names."
+            raise ApiError(404, message, "model_not_found", "model")
+        return model or names[0]
 
     async def _health(self, _: web.Request) -> web.Response:
         self._link.check_room(0)
@@ -77,7 +87,7 @@ class Api:
 
     async def _event_sources(self, _: web.Request) -> web.Response:
         source = {"enable_kv_cache_events": True, "publisher": "prefix-inspect", "endpoint": self._settings.events}
-        return web.json_response({"0": source})
+        return web.json_response({"0": {**source, "tokenizer": self._encoder.tokenizer.name}})
 
     async def _generate(self, kind: type[Body], request: web.Request) -> web.StreamResponse:
         tenant = self._tenant(request)
@@ -85,10 +95,8 @@ class Api:
         if (request.content_length or 0) > LARGEST_BODY:
             raise web.HTTPRequestEntityTooLarge(LARGEST_BODY, request.content_length or 0)
         raw = await request.read()
-        body, names = parse(raw, kind), self._settings.names
-        if body.model and body.model not in names and ANY_MODEL not in names:
-            message = f"The model '{body.model[:100]}' does not exist. This server has {names[0]}; --alias adds names."
-            raise ApiError(404, message, "model_not_found", "model")
+        body = parse(raw, kind)
+        model = self._known(body.model)
         samplings = list(body.samplings())
         prompts = self._tokens(body) if len(raw) < _INLINE_BYTES else await asyncio.to_thread(self._tokens, body)
         for text in (*(f"{name} is not supported, and is ignored." for name in body.ignored()), *self._caveats()):
@@ -98,7 +106,7 @@ class Api:
         salt = tenants.partition(tenant, body.cache_salt)
         order = self._link.submit([(tokens, sampling) for tokens in prompts for sampling in samplings], salt)
         try:
-            reply = Reply(body, body.model or names[0])
+            reply = Reply(body, model)
             if body.stream:
                 return await self._stream(request, order, reply)
             return web.json_response(reply.whole(await self._until(order, lambda prompt: not prompt.active)))

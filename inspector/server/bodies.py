@@ -1,5 +1,6 @@
 """The request bodies of the chat and completions routes, checked and turned into prompts."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar
@@ -14,6 +15,7 @@ from inspector.logs.request import Prompt, Text, Tokens
 from inspector.server.errors import ApiError
 
 MOST_CHOICES = 128
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _TokenId = Annotated[int, Meta(ge=0, le=MAX_TOKEN_ID)]
 _Limit = Annotated[int, Meta(ge=1, le=2**31)]
 
@@ -47,6 +49,8 @@ class Body(Struct):
     logit_bias: Any = None
     top_k: Any = None
     min_p: Any = None
+    min_tokens: Any = None
+    chat_template: Any = None
     response_format: Any = None
     tool_choice: Any = None
 
@@ -63,6 +67,8 @@ class Body(Struct):
             "logit_bias",
             "top_k",
             "min_p",
+            "min_tokens",
+            "chat_template",
             "response_format",
             "tool_choice",
         )
@@ -123,7 +129,9 @@ def parse(raw: bytes, kind: type[B]) -> B:
     try:
         body = msgspec.json.decode(raw, type=kind)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
-        raise ApiError(400, f"The request body is unusable: {str(error)[:300]}.") from error
+        half = not isinstance(error, msgspec.ValidationError) and _SURROGATE.search(raw)
+        hint = " Its text may have half a character: a lone surrogate." if half else ""
+        raise ApiError(400, f"The request body is unusable: {str(error)[:300]}.{hint}") from error
     for name in ("logprobs", "prompt_logprobs", "echo", "suffix"):
         if (value := getattr(body, name)) is not None and value is not False and value != "":
             raise ApiError(400, f"{name} is not supported by this server. Leave it out.", "unsupported_parameter", name)

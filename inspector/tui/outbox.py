@@ -17,6 +17,8 @@ class Outbox:
         board = self._board
         if board.sender is None:
             raise UserError("This dashboard only listens. Send prompts to the server itself.")
+        if board.locked:
+            raise UserError(board.locked)
         if board.session.timeline.live.failure:
             raise UserError("The engine has stopped. Press q to quit.")
         if not board.session.ready:

@@ -40,6 +40,9 @@ class Board:
         self.past: CacheView | None = None
         # Whether that moment moves on by itself, at the pace that the events came.
         self.playing = False
+        self.play_until: int | None = None
+        # Why nothing may be sent just now.
+        self.locked: str | None = None
         self.prompt_id: int | None = None
         # While a block, a run of them or a finding is selected, the detail panel shows it in place of the prompt.
         self.block: int | None = None
@@ -182,7 +185,10 @@ class Board:
         timeline = self.session.timeline
         if self.past and self.playing:
             position = timeline.played_on(max(self.past.position, timeline.start), seconds)
-            self.past = timeline.at(position, self.past) if position < timeline.end else None
+            if self.play_until is not None:
+                self.past = timeline.at(min(position, self.play_until), self.past)
+            else:
+                self.past = timeline.at(position, self.past) if position < timeline.end else None
 
     def to_eviction(self) -> str:
         """Of the selected block, or else of the selected prompt's prefix. Returns what is now on show."""

@@ -117,6 +117,42 @@ def test_a_restart_empties_the_picture_and_a_lost_connection_is_said(rig):
     assert "Disconnected" in rig.until(rig.feed.trouble)
 
 
+@pytest.mark.parametrize(("replay", "restarted"), [(False, True), (True, True), (True, False)])
+def test_a_restart_behind_a_lost_connection_never_joins_two_caches_in_silence(rig, tmp_path, replay, restarted):
+    endpoint, (router, replay_at) = f"ipc://{tmp_path}/k", rig.socket(zmq.ROUTER)
+    kept = [frames(at, stored([at], [at] * 4)) for at in range(3)]
+    rig.feed = Endpoint(rig.fleet, rig.context, Address(endpoint, replay=replay_at if replay else None))
+
+    def answering(done):
+        if router.poll(0):
+            peer, _, start = router.recv_multipart()
+            for _, *rest in [*kept[int.from_bytes(start, "big") :], [b"", b"\xff" * 8, b""]]:
+                router.send_multipart([peer, b"", *rest])
+        return done
+
+    for last in (2, 5):
+        socket, _ = rig.socket(endpoint=endpoint)
+        rig.until(lambda socket=socket: answering(socket.poll(0)))
+        for message in kept[3:] if last == 5 else kept:
+            socket.send_multipart(message)
+        rig.until(lambda last=last: answering(rig.feed.stream.expected > last))
+        socket.close()
+        rig.until(lambda: answering(rig.feed.disconnected))
+        kept[:] = (
+            [frames(at, stored([9], range(4)) if at == 5 else removed([])) for at in range(6)]
+            if restarted
+            else [*kept, *(frames(at, stored([at], [at] * 4)) for at in range(3, 6))]
+        )
+    state = summary(rig.fleet)
+    assert (state["resident_blocks"], state["partial"]) == ((4, True) if not replay else (1 if restarted else 6, False))
+
+
+def test_removals_of_blocks_from_before_we_joined_count_as_evictions(rig):
+    rig.publish(rig.attach(), capture(CHAT)[10:16])
+    [cache] = summary(rig.fleet)["sources"][0]["caches"]
+    assert (cache["evictions"], cache["median_lifetime_seconds"]) == (25, None)
+
+
 def test_tiers_groups_byte_hashes_and_what_a_later_release_adds(rig):
     one, two = b"\x01" * 32, b"\x02" * 32
     window = {**stored([two], range(8), group_idx=1), "block_size": 4}
@@ -248,7 +284,7 @@ def test_from_sglangs_http_address_and_into_a_recording(rig, tmp_path):
 
 def test_when_nothing_arrives_it_says_how_to_turn_events_on(tmp_path):
     result = cli("attach", f"ipc://{tmp_path}/k", "--json", "--duration", 0)
-    assert json.loads(result.stdout)["batches"] == 0
+    assert counts(json.loads(result.stdout)) == (0, 0, 0, True)
     for words in ("--kv-events-config", "enable_kv_cache_events", "SGLang", "--bind"):
         assert words in result.stderr
 

@@ -81,7 +81,7 @@ def test_bytes_and_credentials_pass_unchanged_and_no_credential_is_kept(tmp_path
     summary = report(log)
     assert (summary["requests"], [skip["reason"][:44] for skip in summary["skipped"]]) == (
         1,
-        ["It reached no cache. The server answered 401", "It reached no cache. Its body is no JSON obj"],
+        ["It reached no cache. The server answered 401", "Its body is no JSON object that we can read."],
     )
     assert "exists already" in cli("proxy", "--upstream", url, "--log", log, "--headless").stderr
     assert len(read_lines(log)) == 3
@@ -117,7 +117,7 @@ def test_a_stream_passes_as_it_comes_and_is_logged_whole(tmp_path):
 
 def test_an_upstream_that_dies_or_is_absent(tmp_path):
     def upstream(request):
-        begin_stream(request, delta(content="Be"))
+        begin_stream(request, delta(content="Be"), {"error": {"message": "SECRET"}})
         request.close_connection = True
 
     with (
@@ -126,7 +126,7 @@ def test_an_upstream_that_dies_or_is_absent(tmp_path):
         pytest.raises(http.client.IncompleteRead),
     ):
         fetch(front)
-    assert "broke off" in read_lines(tmp_path / "log")[0]["broke_off"]
+    assert ("broke_off" in read_lines(tmp_path / "log")[0], "SECRET" in (tmp_path / "log").read_text()) == (True, False)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with proxy(f"http://127.0.0.1:{closed.getsockname()[1]}") as front:
@@ -147,6 +147,7 @@ def test_requests_pass_while_inspection_stands_still_and_a_signal_flushes_the_lo
         front.send_signal(how)
         assert (front.wait(), "Logged 100 requests" in front.errors()) == (0, True)
     assert len(read_lines(tmp_path / "log")) == 100
+    assert report(tmp_path / "log")["verdict"].startswith("The server reported 700 cached tokens where we predict")
 
 
 def test_a_killed_proxy_leaves_no_forwarder(tmp_path):

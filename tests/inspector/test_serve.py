@@ -15,7 +15,9 @@ import psutil
 import pytest
 
 from inspector.attach.address import Address
+from inspector.attach.discovery import discover
 from inspector.attach.endpoint import Endpoint
+from inspector.attach.polling import Polling
 from inspector.live.summary import summary
 from tests.harness import DATA, cli, read_lines, report
 from tests.servers import proxy, serve, wait_for
@@ -103,7 +105,7 @@ def test_completions_take_text_ids_and_lists_of_them(server, tokenizer):
     assert (several.usage.prompt_tokens, several.usage.completion_tokens) == (len(ids) + 1, 12)
     streamed = create(model="m", prompt=ids, max_tokens=3, temperature=0, stream=True)
     assert "".join(chunk.choices[0].text for chunk in streamed) == several.choices[0].text
-    assert [model.id for model in client(server).models.list()][1:] == ["m"]
+    assert [model.id for model in client(server).models.list()][1:] == [client(server).models.retrieve("m").id]
 
 
 def test_the_key_decides_the_tenant_and_no_salt_reaches_another(server):
@@ -190,13 +192,18 @@ def test_32_clients_with_hang_ups_through_a_proxy_leave_every_refcount_at_zero(s
 
 
 def test_attach_follows_a_restart_and_a_dead_engine_ends_the_server(tiny_model, rig, tmp_path):
-    endpoint = f"ipc://{tmp_path}/k"
-    live = Endpoint(rig.fleet, rig.context, Address(endpoint)).stream.session.timeline.live
+    port, live = 0, None
     for run in (1, 2):
-        with serve("--model", tiny_model, "--alias", "*", "--events", endpoint) as process:
-            rig.until(lambda: live.info and not live.pool.num_idle)
+        # On the same port, and with its events somewhere else each time.
+        with serve("--model", tiny_model, "--alias", "*", "--port", port) as process:
+            port = process.url.rpartition(":")[2]
+            if live is None:
+                feed = Endpoint(rig.fleet, rig.context, *discover(process.url, may_bind=False))
+                Polling(rig.fleet, process.url, [feed])
+                live = feed.stream.session.timeline.live
+            rig.until(lambda live=live: live.info and not live.pool.num_idle)
             ask(client(process))
-            rig.until(lambda run=run: live.num_prompts == run and not live.active)
+            rig.until(lambda run=run, live=live: live.num_prompts == run and not live.active)
             [engine] = psutil.Process(process.pid).children()
             os.kill(engine.pid, signal.SIGKILL)
             assert (process.wait(), "The engine was killed" in process.errors()) == (2, True)

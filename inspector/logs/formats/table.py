@@ -76,6 +76,8 @@ def read_record(value: object, name: str | None, *, is_request: bool = False) ->
 
 
 def _check_served(record: Fields) -> None:
+    if PROXY_LOG in record and "unread_request" in record:
+        raise RequestError(str(record["unread_request"])[:200])
     if PROXY_LOG in record and "unserved" in record:
         raise RequestError(f"It reached no cache. {str(record['unserved'])[:200]}")
     if record.get("cache_hit") is True:

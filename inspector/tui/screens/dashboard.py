@@ -89,7 +89,7 @@ class Dashboard(Screen[None]):
 
     def on_mount(self) -> None:
         self._panels = list(self.query(Panel))
-        self.set_class(self.board.sender is None, "-listening")
+        self.set_class(self.board.sender is None or bool(self.board.locked), "-listening")
         self._open(self.board.mode)
         self.run_worker(self._run())
         self.set_interval(1, self._age)

@@ -33,5 +33,7 @@ class Banner(Lines):
         for line in [*firsts, *dict.fromkeys(line for trouble in troubles for line in trouble.splitlines()[1:])]:
             yield Text(visible(line), palette.computed)
         if board.view.incomplete and board.mode != "fleet":
-            way_out = " A server's replay socket fills such gaps: pass --replay." * board.inferred
+            way_out = " A server's replay socket fills such gaps: pass --replay." * (
+                board.inferred and not board.fleet.is_recording
+            )
             yield Text(f"Partial picture. {visible(board.view.incomplete)}{way_out}", palette.computed)

@@ -18,7 +18,7 @@ class EvictionOrder(ListPanel):
     def measure(self) -> int:
         idle, free = self.board.view.pool.num_idle, self.board.view.pool.num_free
         if self.board.inferred:
-            self.label("Eviction order (an estimate)", "by the latest store")
+            self.label("Eviction order (estimate)", "by the latest store")
         else:
             self.label("Eviction order (next first)", f"after {free:,} free" if free and idle else "")
         return idle

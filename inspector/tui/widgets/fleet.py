@@ -1,6 +1,5 @@
 """Every cache that we follow, live: how full it is, and how it fares."""
 
-from statistics import median
 from typing import ClassVar
 
 from rich.cells import set_cell_size
@@ -21,7 +20,9 @@ class FleetTable(ListPanel):
     def measure(self) -> int:
         sessions = self.board.fleet.sessions
         self.fit(min(len(sessions), max(self.screen.size.height // 3, 3)))
-        self.label("Fleet (live)", count(len(sessions), "cache"))
+        self.label(
+            "Fleet (at the end)" if self.board.fleet.is_recording else "Fleet (live)", count(len(sessions), "cache")
+        )
         return len(sessions)
 
     def cursor(self) -> int | None:
@@ -58,7 +59,7 @@ class FleetTable(ListPanel):
             set_cell_size(name, width),
             (f" {bar:<{_BAR + 5}}", palette.faint if share is None else palette.cached),
             f"{resident:>8,}{view.pool.evictions:>9,}{'?' if rate is None else f'{rate:.0%}':>6}",
-            f"{duration(median(view.lifetimes)) if view.lifetimes else '-':>6}  ",
+            f"{'-' if view.lifetime is None else duration(view.lifetime):>6}  ",
             (state, palette.computed if view.incomplete or view.info is None else palette.muted),
             style=palette.cursor if selected else "",
         )

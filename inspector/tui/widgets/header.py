@@ -53,7 +53,9 @@ class Header(Lines):
         board, palette, live = self.board, self.palette, self.board.session.timeline.live
         player = board.sender.player if board.sender else None
         played = f" {player.played:,}/{len(player.requests):,}" if player and not player.finished else ""
-        if board.past:
+        if board.locked and not live.failure:
+            state = ("lesson", palette.accent)
+        elif board.past:
             state = ("▶ playing" if board.playing else f"‖ paused{played}", palette.computed)
         elif board.fleet.is_recording:
             state = ("■ recording's end", palette.muted)
@@ -80,10 +82,16 @@ class Header(Lines):
         view, palette = self.board.view, self.palette
         server = "unknown" if view.server_hit_rate is None else f"{view.server_hit_rate:.0%}"
         if self.board.inferred:
-            whose = " (the server's, since it began)" if view.counted else " (pass --server for the server's own)"
+            whose = (
+                " (the server's, since it began)"
+                if view.counted
+                else " (pass --server for its own)" * (not self.board.fleet.is_recording)
+            )
             return Text.assemble(("hit rate ", palette.muted), (server, "bold"), (whose, palette.muted))
         rate = f"{view.cached_tokens / view.prompt_tokens:.0%}" if view.prompt_tokens else "-"
         estimate = " estimate " if self.board.sender and self.board.sender.estimated else ""
+        if view.restored_at >= 0 and not self.board.sender:
+            estimate = " since we joined "
         if view.info and view.info.device == PREDICTED:
             some = f" for {view.reported[2]:,} of {view.num_prompts:,}" * (0 < view.reported[2] < view.num_prompts)
             return Text.assemble(
@@ -93,7 +101,7 @@ class Header(Lines):
                 (server, "bold"),
                 (" reported" + some, palette.muted),
             )
-        spark -= len(estimate) // 2
+        spark = max(spark - len(estimate) // 2, 1)
         return Text.assemble(
             ("hit rate ", palette.muted),
             (rate if estimate else f"{rate:<4}", "bold"),
@@ -121,7 +129,7 @@ class Header(Lines):
         if self.board.inferred:
             view = self.board.view
             churn = view.pool.evictions / max(view.time - (view.began or view.time), 1)
-            life = f", life {duration(median(view.lifetimes))}" if view.lifetimes else ""
+            life = "" if view.lifetime is None else f", life {duration(view.lifetime)}"
             return Text.assemble((f"churn {churn:,.{0 if churn >= 10 else 1}f}/s{life}", palette.muted))
         if info and info.device == NO_MODEL:
             return Text.assemble(("first token: not measured", palette.muted))

@@ -21,6 +21,8 @@ _BACK: Hint = ("esc", "back", "back")
 class Hints(Lines):
     def __init__(self, board: Board) -> None:
         super().__init__(board, "hints")
+        # In a lesson, its keys take the place of those that step through time.
+        self.lesson: list[Hint] = []
         self._message: Text | None = None
         self._expiry: Timer | None = None
 
@@ -57,12 +59,16 @@ class Hints(Lines):
     def _hints(self) -> list[Hint]:
         """The first are the last to be left out."""
         board, case = self.board, self.board.prompt.case if self.board.prompt else None
+        if board.locked:
+            return [*self.lesson, ("↑↓", "select", ""), ("tab", "next panel", ""), (", .", "step an event", "")]
         hints: list[Hint] = []
         if board.mode != "cache":
             hints += [_BACK, ("enter", _ENTER[board.mode], "")]
         elif board.filtered:
             hints.append(("esc", "show all", "back"))
-        if board.past:
+        if self.lesson:
+            hints += [self.lesson[1], ("i", "type", "type"), ("r", "resend", "resend"), ("e", "edit", "edit")]
+        elif board.past:
             hints += [("f", "live", "follow"), ("←→", "event", "step(-1)"), ("[]", "request", "step_request(-1)")]
         else:
             hints += [("space", "pause", "pause"), ("←→", "step", "step(-1)")]
@@ -80,4 +86,4 @@ class Hints(Lines):
         hints.append(("/", "search", "search"))
         if board.sender:
             hints += [("i", "type", "type"), ("e", "edit", "edit"), ("c", "clear", "clear")]
-        return [*hints, ("s", "sort", "sort"), (":", "commands", "app.command_palette")]
+        return list(dict.fromkeys([*hints, ("s", "sort", "sort"), (":", "commands", "app.command_palette")]))

@@ -113,7 +113,8 @@ def _describe(entry: Entry, palette: Palette) -> tuple[str, Style]:
             return f"queued, {count(queued.num_tokens, 'token')}", Style()
         case ev.BlocksHit():
             return f"hit {named}", palette.hit
-        case ev.BlocksEvicted():
+        case ev.BlocksEvicted(unseen=unseen):
+            named = " and ".join(filter(None, (named, f"{unseen:,} that we never saw stored" if unseen else "")))
             holders = ", ".join(f"#{holder}" for holder in entry.last_holders)
             return f"evicted {named}" + (f", last used by {holders}" if holders else ""), palette.miss
         case ev.BlocksAllocated():

@@ -24,7 +24,7 @@ class Plots(Panel, can_focus=False):
         kinds = [palette.hit if hit else palette.computed for _, hit in series.first_tokens]
         plots: list[tuple[str, Sequence[float], Sequence[Style]]] = [
             (
-                "cached share, an estimate" if self.board.inferred else "hit rate, to 100%",
+                "≈ hit rate, to 100%" if self.board.inferred else "hit rate, to 100%",
                 series.rates,
                 [palette.hit] * width,
             ),

@@ -71,7 +71,9 @@ class Prompts(ListPanel):
 
     def placeholder(self) -> Text:
         view, palette = self.board.view, self.palette
-        if self.board.past and not view.prompts:
+        if self.board.locked and view.info and not view.prompts:
+            return Text("\nThe lesson's prompts show here. Make your prediction, then press →.", palette.muted)
+        if self.board.past and not view.prompts and not self.board.locked:
             return Text("\nNo prompt had come by this moment. Press → to step on, or f for live.", palette.muted)
         if view.failure:
             return Text("\nNo prompts: the engine has stopped. Press q to quit.", palette.muted)

@@ -16,7 +16,7 @@ CHAT = capture("vllm_0.32.0_server_chat")
 async def test_what_a_stream_does_not_carry_shows_as_unknown_or_estimated(rig):
     rig.publish(rig.attach(), CHAT[2:17])
     async with Screen(InspectorApp(rig.fleet)).open((100, 30)) as d:
-        for words in ("hit rate unknown", "in use ?", "refcount unknown", "(an estimate)", "Stored chains", "churn"):
+        for words in ("hit rate unknown", "in use ?", "refcount unknown", "(estimate)", "Stored chains", "churn"):
             assert words in d.text()
         assert "Partial picture. We joined after 2 batches." in d.text("#banner")
         await d.press("i")
@@ -26,6 +26,7 @@ async def test_what_a_stream_does_not_carry_shows_as_unknown_or_estimated(rig):
 async def test_silence_says_how_to_turn_events_on(rig, tmp_path):
     Endpoint(rig.fleet, rig.context, Address(f"ipc://{tmp_path}/k")).lose_patience()
     async with Screen(InspectorApp(rig.fleet)).open((80, 24)) as d:
+        await d.press("left", "left_square_bracket", "left_curly_bracket", "b", "t", "d", "v", "p", "escape", "f")
         assert all(words in d.text() for words in ("waiting", "enable_kv_cache_events", "--bind", "q quit"))
 
 

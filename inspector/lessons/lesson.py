@@ -1,0 +1,41 @@
+"""What a lesson is made of."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from inspector.lessons.lab import Lab
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    text: str
+    # What was measured, for the lesson's test.
+    figures: Mapping[str, float | bool]
+    # Its first row is the heading.
+    table: Sequence[Sequence[str]] = ()
+    # What to light up: a prompt, or one of its blocks; and in which view.
+    prompt: int | None = None
+    block: int | None = None
+    view: Literal["cache", "tree"] = "cache"
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    text: str
+    question: str
+    run: Callable[["Lab"], Result]
+
+
+@dataclass(slots=True)
+class Lesson:
+    name: str
+    title: str
+    # Something to try at the end.
+    exercise: str
+    num_blocks: int = 48
+    steps: list[Step] = field(default_factory=list)
+
+    def step(self, text: str, question: str) -> Callable[[Callable[["Lab"], Result]], None]:
+        return lambda run: self.steps.append(Step(text, question, run))

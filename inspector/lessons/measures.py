@@ -1,0 +1,38 @@
+"""Comparisons of runs, and how lessons write them."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from inspector.wording import milliseconds
+
+if TYPE_CHECKING:
+    from inspector.lessons.lab import Lab, Run
+
+
+def gap(a: Any, b: Any) -> float:
+    """The largest difference between two tensors."""
+    return float((a - b).abs().max())
+
+
+def number(value: float) -> str:
+    return "0" if not value else f"{value:.1f}" if value >= 0.1 else f"{value:.7f}".rstrip("0").rstrip(".")
+
+
+def hit_rate(runs: Sequence["Run"]) -> float:
+    return sum(run.cached_tokens for run in runs) / sum(run.num_tokens for run in runs)
+
+
+def runs_table(heading: str, runs: dict[str, "Run"]) -> list[list[str]]:
+    rows = [[name, f"{run.cached_tokens} of {run.num_tokens}", milliseconds(run.ttft_ms)] for name, run in runs.items()]
+    return [[heading, "tokens hit", "first token"], *rows]
+
+
+def outputs_table(lab: "Lab", runs: dict[str, "Run"]) -> list[list[str]]:
+    """Against the first, which is the correct control."""
+    control, rows = next(iter(runs.values())), []
+    for name, run in runs.items():
+        top = run.logits.softmax(-1).topk(3)
+        pairs = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+        likeliest = " ".join(f"{lab.tokenizer.decode([token]).strip(' ')} {share:.0%}" for token, share in pairs)
+        rows.append([name, number(gap(run.logits, control.logits)), likeliest, run.reply.strip() or "(nothing)"])
+    return [["", "logits off by", "likeliest first tokens", "reply"], *rows]

@@ -1,0 +1,63 @@
+"""A small pool under pressure."""
+
+from inspector.lessons.lab import Lab
+from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.texts import BEES, BREAD, COMETS, LIBRARY, TIDES
+from inspector.wording import count
+
+lesson = Lesson(
+    "eviction",
+    "What goes when the pool is full",
+    "Resend prompts with r, and predict each eviction from the order on the right. On a miss, b goes back to its "
+    "cause.",
+    num_blocks=10,
+)
+
+
+def _kept(lab: Lab, request: int) -> list[int]:
+    return list(lab.view.resident(lab.prompt(request)))
+
+
+@lesson.step(
+    "This pool has 10 blocks. We send three prompts, on tides, bread and bees, and each leaves three blocks cached. "
+    "Blocks that nobody holds wait in line, least recently used (LRU) first.",
+    "Which block is first in line to be evicted?",
+)
+def fill(lab: Lab) -> Result:
+    tides, *_ = lab.kept["runs"] = [lab.run(lab.text(text + text, 3.1)) for text in (TIDES, BREAD, BEES)]
+    first = lab.view.pool.eviction_order()[0]
+    position = tides.blocks.index(first)
+    text = (
+        f"Block b{first}, the oldest prompt's last. A request frees its tail before its head, "
+        "because a head can be hit without its tail, and never a tail without its head."
+    )
+    return Result(text, {"position": position}, prompt=tides.id)
+
+
+@lesson.step("A short prompt on comets comes. It needs three blocks, and one is free.", "What is left of the tides?")
+def pressure(lab: Lab) -> Result:
+    lab.run(lab.text(COMETS, 2.1))
+    tides = lab.kept["runs"][0]
+    left = _kept(lab, tides.id)
+    text = (
+        f"{count(len(left), 'block')} of 3, from the head. Sent again, the tides would still hit "
+        f"{len(left) * lab.block_size} tokens."
+    )
+    return Result(text, {"left": len(left), "head_kept": left == [0]}, prompt=tides.id)
+
+
+@lesson.step(
+    "Bread is older than bees, so it is nearer the front of the line. We send bread again, and then a new prompt "
+    "that needs five blocks.",
+    "Which of the two is evicted, bread or bees?",
+)
+def rescue(lab: Lab) -> Result:
+    _, bread, bees = lab.kept["runs"]
+    again = lab.run(lab.text(BREAD + BREAD, 3.1))
+    lab.run(lab.text(LIBRARY, 4.1))
+    left = {"bread": len(_kept(lab, bread.id)), "bees": len(_kept(lab, bees.id))}
+    text = (
+        f"Bread keeps {left['bread']} blocks, and bees {left['bees']}. The hit moved bread to the back of the "
+        "line. That is why a busy system prompt stays cached."
+    )
+    return Result(text, dict(left), prompt=again.id)

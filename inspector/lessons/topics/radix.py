@@ -1,0 +1,75 @@
+"""The same prompts in a radix tree and in the block table."""
+
+import timeit
+from collections.abc import Callable
+
+from engine.cache.keys import KeyChain, pack, root_key
+from engine.cache.radix import RadixCache
+from inspector.lessons.lab import Lab
+from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.texts import BEES, BREAD, COMETS, LIBRARY, QUESTIONS
+
+lesson = Lesson(
+    "radix", "Another way to find a prefix", "Type a few prompts that begin alike, and press t to watch the tree fork."
+)
+_ROOT = root_key("lesson")
+
+
+def _prompts(lab: Lab) -> list[list[int]]:
+    asked = [f"{question} {more}" for question, more in zip(QUESTIONS, (BREAD, BEES), strict=False)]
+    return [lab.chat(LIBRARY, question) for question in (*asked, f"{asked[0]} {COMETS}")]
+
+
+def _served(lab: Lab, page: int) -> tuple[RadixCache, list[int]]:
+    tree = RadixCache(page, None)
+    return tree, [page * tree.serve(KeyChain(_ROOT, page, ids), len(ids), len(ids)) for ids in _prompts(lab)]
+
+
+@lesson.step(
+    "vLLM keeps a table from keys to blocks. SGLang keeps a radix tree: each node is a run of tokens, and it forks "
+    "where prompts part. We send three prompts through both, with 16 tokens to a block.",
+    "Which of the two hits more?",
+)
+def same_hits(lab: Lab) -> Result:
+    table_hits = lab.kept["hits"] = [lab.run(ids).cached_tokens for ids in _prompts(lab)]
+    tree_hits = _served(lab, lab.block_size)[1]
+    table = [
+        ["tokens hit", "#1", "#2", "#3"],
+        ["block table", *map(str, table_hits)],
+        ["radix tree", *map(str, tree_hits)],
+    ]
+    text = "Each key names its parent, so the table is a tree too. Below it is drawn as one."
+    return Result(text, {"equal": table_hits == tree_hits, "hits": sum(table_hits)}, table, view="tree")
+
+
+@lesson.step("We look the third prompt up once more in each.", "How many steps does each lookup take?")
+def cost(lab: Lab) -> Result:
+    ids, tree, size = _prompts(lab)[-1], _served(lab, lab.block_size)[0], lab.block_size
+    root, packed = root_key(lab.engine.info.model), pack(ids[:-1])
+    lookups: dict[str, Callable[[], int]] = {
+        "block table": lambda: len(lab.engine.pool.match(KeyChain(root, size, ids), len(ids))),
+        "radix tree": lambda: tree.lookup(_ROOT, packed)[1],
+    }
+    blocks, nodes = (lookup() for lookup in lookups.values())
+    micros = [min(timeit.repeat(lookup, number=100)) * 1e4 for lookup in lookups.values()]
+    steps = (f"{blocks} hashes and probes, one a block", f"{nodes} nodes, comparing their tokens")
+    table = [
+        ["", "steps", "time"],
+        *([name, did, f"{time:.0f} µs"] for name, did, time in zip(lookups, steps, micros, strict=True)),
+    ]
+    text = "The table's steps follow the prompt's length, and the tree's its forks. Both are tiny beside the prefill."
+    return Result(text, {"blocks": blocks, "nodes": nodes}, table, view="tree")
+
+
+@lesson.step(
+    "A tree can fork at any token. We give it pages of one token, as SGLang has by default.",
+    "How much more does it hit?",
+)
+def to_the_token(lab: Lab) -> Result:
+    coarse, fine = lab.kept["hits"], _served(lab, 1)[1]
+    table = [["tokens hit", "#1", "#2", "#3"], ["blocks of 16", *map(str, coarse)], ["pages of 1", *map(str, fine)]]
+    gains = [b - a for a, b in zip(coarse, fine, strict=True)]
+    text = (
+        f"{sum(gains)} tokens in all: always less than one block for each prompt. What you put first matters far more."
+    )
+    return Result(text, {"largest_gain": max(gains), "least_gain": min(gains)}, table, view="tree")

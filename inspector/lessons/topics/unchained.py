@@ -1,0 +1,58 @@
+"""Keys without the parent let two prefixes land on one block."""
+
+from inspector.lessons.lab import Lab, Run
+from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.measures import gap, outputs_table
+from inspector.wording import count
+
+lesson = Lesson(
+    "unchained",
+    "Why a key includes its parent's",
+    "The keys are chained again. Resend prompts 1 and 3 with r, and press t to see that they share nothing.",
+)
+# Each opening is one block, and the rest is two blocks and one token.
+_OPENING = "Review: the film that we saw last night was really, truly {} in all"
+_REST = (
+    " ways. Later on I told my friends what I thought of it, how it made me feel, and whether they should go. I said "
+    "that the film was simply"
+)
+
+
+def _good_review(lab: Lab) -> tuple[Run, int]:
+    """Also returns how many blocks of the bad review it holds."""
+    bad, good = (lab.text(_OPENING.format(word), 1) for word in ("terrible", "wonderful"))
+    first = lab.run(bad + lab.text(_REST), max_tokens=2)
+    lab.run(good + lab.text(" ways."))
+    second = lab.run(good + lab.text(_REST), max_tokens=2)
+    return second, len(set(first.blocks) & set(second.blocks))
+
+
+@lesson.step(
+    'One review calls a film terrible, and another calls it wonderful. Both go on in the very same words, up to "I '
+    'said that the film was simply". We send the bad one, the opening of the good one, and then all of the good one.',
+    "Does the good review hit the words that it shares with the bad one?",
+)
+def chained(lab: Lab) -> Result:
+    run, shared = _good_review(lab)
+    lab.kept["correct"] = run
+    text = f"It shares {shared} blocks with the bad one. The same words after another opening have another key."
+    return Result(text, {"shared_blocks": shared}, outputs_table(lab, {"chained": run}), run.id)
+
+
+@lesson.step(
+    "That looks wasteful. So we break the cache on purpose: a key is now a hash of its own tokens alone. We send the "
+    "same three prompts.",
+    "The hit rate goes up. How does the good review end?",
+)
+def unchained(lab: Lab) -> Result:
+    lab.clear()
+    with lab.keys_unchained():
+        run, shared = _good_review(lab)
+    correct = lab.kept["correct"]
+    same = run.reply == correct.reply
+    text = (
+        f"It took {count(shared, 'block')} from the bad review. The words match, but their KV had seen the other "
+        "opening. We chose this prompt to show it: often only the logits move, and nobody notices."
+    )
+    figures = {"shared_blocks": shared, "logit_gap": gap(run.logits, correct.logits), "same_reply": same}
+    return Result(text, figures, outputs_table(lab, {"chained": correct, "unchained": run}), run.id)

@@ -1,0 +1,56 @@
+"""A value at the front gives no hits; moved last, they return."""
+
+from collections.abc import Sequence
+
+from inspector.lessons.lab import Lab, Run
+from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.measures import hit_rate, runs_table
+from inspector.lessons.texts import LIBRARY, QUESTIONS
+
+lesson = Lesson(
+    "variable-first",
+    "The commonest way to lose every hit",
+    "Select prompt 2, read its cause, and press R to resend it repaired. Press d for the findings.",
+)
+_TIMES = ("09:41:07", "09:41:52", "09:43:18")
+_USERS = ("u-4821", "u-7730", "u-1094")
+
+
+def _three(lab: Lab, front: Sequence[str], back: Sequence[str]) -> list[Run]:
+    parts = zip(front, QUESTIONS, back, strict=False)
+    return [lab.run(lab.chat(before + LIBRARY, question + after)) for before, question, after in parts]
+
+
+@lesson.step(
+    "An application puts the time on the first line of its system prompt. The rest is the same in every request. "
+    "We send three.",
+    "What share of their tokens hits?",
+)
+def clock(lab: Lab) -> Result:
+    runs = _three(lab, [f"Time: {time}\n" for time in _TIMES], [""] * 3)
+    text = f"{hit_rate(runs):.0%}. The time changes the first key, and every later key follows. No error tells you so."
+    return Result(text, {"hit_rate": hit_rate(runs)}, prompt=runs[-1].id)
+
+
+@lesson.step("The clock is taken out. Now a user's id stands there, and three users ask.", "Is that any better?")
+def user_id(lab: Lab) -> Result:
+    runs = _three(lab, [f"User: {user}\n" for user in _USERS], [""] * 3)
+    text = (
+        f"{hit_rate(runs):.0%}. Each user could hit only their own earlier requests, and each has a copy of the "
+        "same text in the pool."
+    )
+    return Result(text, {"hit_rate": hit_rate(runs)}, prompt=runs[-1].id)
+
+
+@lesson.step(
+    "We keep both the time and the id, and move them to the end of the question.",
+    "What share hits now?",
+)
+def moved(lab: Lab) -> Result:
+    runs = _three(lab, [""] * 3, [f"\nTime: {time}\nUser: {user}" for time, user in zip(_TIMES, _USERS, strict=True)])
+    text = (
+        f"After the first, which fills the cache, {hit_rate(runs[1:]):.0%}. Put what is fixed first, and what "
+        "varies last."
+    )
+    table = runs_table("", {f"#{run.id}": run for run in runs})
+    return Result(text, {"hit_rate": hit_rate(runs[1:])}, table, runs[-1].id)

@@ -1,0 +1,62 @@
+"""A block reused at another position raises no error, and changes the logits."""
+
+from inspector.lessons.lab import Lab
+from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.measures import gap, outputs_table
+from inspector.lessons.texts import LIBRARY, QUESTIONS
+
+lesson = Lesson(
+    "wrong-offset",
+    "Why a block is only valid where it was computed",
+    "The cache is correct again. Resend a prompt with r, then edit a word into its start with e, and see it miss.",
+)
+_SHIFT = 256
+_REPLY = {"max_tokens": 9}
+
+
+def _prompt(lab: Lab) -> list[int]:
+    return lab.chat(LIBRARY, QUESTIONS[1])
+
+
+@lesson.step(
+    "First a control. We ask the library's help desk a question from cold, and again with its blocks cached.",
+    "Do the two replies differ?",
+)
+def control(lab: Lab) -> Result:
+    cold = lab.kept["cold"] = lab.run(_prompt(lab), None, **_REPLY)
+    warm = lab.run(_prompt(lab), None, **_REPLY)
+    text = "This is what a correct cache looks like: the logits agree to within rounding."
+    figures = {"logit_gap": gap(cold.logits, warm.logits), "cached_tokens": warm.cached_tokens}
+    return Result(text, figures, outputs_table(lab, {"cold": cold, "hit": warm}), warm.id)
+
+
+@lesson.step(
+    f"RoPE turns each key by an angle that depends on its position. We break the cache on purpose: the same blocks "
+    f"are computed as if they stood {_SHIFT} tokens later, and are then hit at the front.",
+    "Does the engine raise an error?",
+)
+def moved(lab: Lab) -> Result:
+    cold, prefix = lab.kept["cold"], _prompt(lab)[: 5 * lab.block_size + 1]
+    with lab.positions_shifted(_SHIFT):
+        lab.run(prefix, "broken")
+    wrong = lab.run(_prompt(lab), "broken", **_REPLY)
+    text = (
+        f"None, and {wrong.cached_tokens} tokens hit as usual. But the logits moved"
+        f"{', though the text did not' if wrong.reply == cold.reply else ', and so did the text'}. Only a control "
+        "shows it."
+    )
+    figures = {"logit_gap": gap(cold.logits, wrong.logits), "cached_tokens": wrong.cached_tokens}
+    return Result(text, figures, outputs_table(lab, {"correct": cold, "moved": wrong}), wrong.id)
+
+
+@lesson.step(f"Now the whole prompt is computed {_SHIFT} tokens later, its question too.", "Is it wrong again?")
+def all_moved(lab: Lab) -> Result:
+    lab.clear()
+    with lab.positions_shifted(_SHIFT):
+        run = lab.run(_prompt(lab), "broken", **_REPLY)
+    text = (
+        "Attention sees only the distances between tokens. A block that moves alone has the wrong distance to "
+        "all others."
+    )
+    table = outputs_table(lab, {"correct": lab.kept["cold"], "all moved": run})
+    return Result(text, {"logit_gap": gap(lab.kept["cold"].logits, run.logits)}, table, run.id)

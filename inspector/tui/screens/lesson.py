@@ -1,0 +1,104 @@
+"""The dashboard under a lesson's card."""
+
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from inspector.lessons.course import Course
+from inspector.tui.screens.dashboard import Dashboard
+from inspector.tui.widgets.card import Card
+
+# With less than this, the events make way for the panels that lessons point at.
+_TALL = 40
+
+
+class LessonScreen(Dashboard):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("right,space,enter", "forward"),
+        Binding("left,backspace", "backward"),
+        # What a presenter's clicker sends.
+        Binding("pagedown", "forward", priority=True),
+        Binding("pageup", "backward", priority=True),
+    ]
+
+    def __init__(self, course: Course) -> None:
+        super().__init__(course.sender.fleet, course.sender)
+        self._course = course
+        self.card = Card(self.board, course)
+        self.hints.lesson = [("→", "next", "forward"), ("←", "back", "backward")]
+
+    def compose(self) -> ComposeResult:
+        header, *rest = super().compose()
+        yield from (header, self.card, *rest)
+
+    def on_mount(self) -> None:
+        self._go(0, asked=False)
+
+    def on_resize(self) -> None:
+        self.set_class(self.size.height < _TALL, "-short")
+
+    def draw(self) -> None:
+        self._advance()
+        super().draw()
+
+    def action_forward(self) -> None:
+        card = self.card
+        if card.step == len(self._course.lesson.steps):
+            self.action_step(1)
+        elif card.answered:
+            self._go(card.step + 1, asked=False)
+        elif card.asked:
+            # A second press skips the playing.
+            self._go(card.step, asked=True)
+        else:
+            card.asked, self.board.following = True, True
+            self.sync()
+
+    def action_backward(self) -> None:
+        card = self.card
+        self._go(card.step, asked=False) if card.asked else self._go(max(card.step - 1, 0), asked=card.step > 0)
+
+    def _go(self, step: int, *, asked: bool) -> None:
+        board, card, positions = self.board, self.card, self._course.positions
+        card.step, card.asked, card.answered = step, asked, False
+        over = step == len(self._course.lesson.steps)
+        board.locked = None if over else "The engine is the lesson's for now. Your turn comes at its end."
+        self.set_class(not over, "-listening")
+        self._open("cache")
+        if over:
+            board.follow()
+        elif asked and step < len(self._course.results):
+            self._answer()
+        else:
+            board.following = True
+            board.travel(positions[step] if step < len(positions) else board.session.timeline.end)
+
+    def _advance(self) -> None:
+        board, card, course = self.board, self.card, self._course
+        if card.answered or card.step == len(course.lesson.steps):
+            return
+        if not card.asked:
+            # The model has loaded behind the first card.
+            if course.positions and board.view.info is None:
+                board.travel(course.positions[0])
+            elif not course.positions:
+                board.travel(board.session.timeline.end)
+            return
+        end = course.positions[card.step + 1] if card.step < len(course.results) else None
+        if end is not None and board.view.position >= end:
+            self._answer()
+        elif course.positions:
+            if board.past is None:
+                board.travel(board.session.timeline.end)
+            board.playing, board.play_until = True, end or board.session.timeline.end
+
+    def _answer(self) -> None:
+        board, result = self.board, self._course.results[self.card.step]
+        self.card.answered = True
+        board.travel(self._course.positions[self.card.step + 1])
+        self._open(result.view)
+        if result.prompt is not None:
+            board.select_prompt(result.prompt)
+        if result.block is not None:
+            board.select_block(result.block)
