@@ -18,6 +18,8 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 bench: $(INSTALLED)
+	$(BIN)/python benchmarks/analyze.py
+	$(BIN)/python benchmarks/engine_speed.py
 	$(BIN)/python benchmarks/first_token.py
 	$(BIN)/python benchmarks/dashboard.py
 	$(BIN)/python benchmarks/proxy.py

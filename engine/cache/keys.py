@@ -57,7 +57,8 @@ class KeyChain:
         self.block_size = block_size
         self.token_ids = array("I")
         self.keys: list[bytes] = []
-        self.extend(token_ids)
+        if token_ids:
+            self.extend(token_ids)
 
     def extend(self, token_ids: Iterable[int]) -> None:
         tokens, keys, size = self.token_ids, self.keys, self.block_size

@@ -1,10 +1,9 @@
 """Paged attention, as a function that stock transformers models call in each layer.
 
 A step's sequences are packed end to end in a batch of one. transformers builds no mask for an attention
-function of our own, so causality, sequence boundaries and sliding windows are all decided here.
+function of our own, so causality, sequence boundaries and sliding windows are all decided here and in `plan`.
 """
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,48 +12,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from engine.errors import UserError
+from engine.model.plan import StepPlan
 
 ATTENTION_NAME = "prefix_inspect_paged"
 
 # Keywords that models pass along and that do not change the result. Any other might, so it is refused.
 _HARMLESS = frozenset({"dropout", "position_ids", "use_cache", "output_attentions", "cache_position"})
-
-
-@dataclass(slots=True)
-class Span:
-    """One sequence's part of a step."""
-
-    # Its new tokens within the packed batch.
-    rows: slice
-    # The pool slot of each of its tokens, from position 0 to the last new one.
-    slots: Tensor
-    _masks: dict[int | None, Tensor | None] = field(default_factory=dict)
-
-    def mask(self, window: int | None, groups: int) -> Tensor | None:
-        """Which keys each query sees; None for all. Built once a step, and shared by the layers.
-
-        SDPA's own causal flag aligns top-left, which is wrong once a prefix is cached.
-        """
-        if window not in self._masks:
-            length, new = len(self.slots), self.rows.stop - self.rows.start
-            if new == 1 and (window is None or length <= window):
-                self._masks[window] = None
-            else:
-                positions = torch.arange(length, device=self.slots.device)
-                distance = positions[length - new :, None] - positions
-                visible = (distance >= 0) & (distance < (window or length))
-                self._masks[window] = visible.repeat(groups, 1)
-        return self._masks[window]
-
-
-@dataclass(slots=True)
-class StepPlan:
-    # layer, key or value, slot (block × block size + offset), KV head, head size
-    kv: Tensor
-    # Where each packed token's key and value go.
-    write_slots: Tensor
-    spans: list[Span]
-    layers_run: int = 0
 
 
 def paged_attention(
@@ -83,14 +46,26 @@ def paged_attention(
     kv_heads = key.shape[1]
     scale = head_size**-0.5 if scaling is None else scaling
     output = query.new_empty(1, tokens, heads, head_size)
-    for span in step_plan.spans:
-        # The heads that share a KV head become more query rows, so keys and values are never repeated.
-        q = query[:, :, span.rows].reshape(1, kv_heads, -1, head_size)
-        k = keys.index_select(0, span.slots).transpose(0, 1)[None]
-        v = values.index_select(0, span.slots).transpose(0, 1)[None]
-        attended = _attend(q, k, v, span.mask(sliding_window, heads // kv_heads), scale, softcap)
-        output[0, span.rows] = attended.reshape(heads, -1, head_size).transpose(0, 1)
+    groups = heads // kv_heads
+    for batch in step_plan.batches:
+        q = query[0].transpose(0, 1)[batch.rows].unflatten(0, (batch.size, -1)).transpose(1, 2)
+        k, v = (_gather(pool, batch.slots).unflatten(0, (batch.size, -1)).transpose(1, 2) for pool in (keys, values))
+        if batch.from_start and softcap is None and batch.longest <= (sliding_window or batch.longest):
+            attended = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=groups > 1)
+        else:
+            mask = None if batch.sees_all(sliding_window) else batch.mask(sliding_window, groups, q.dtype)
+            # The heads that share a KV head become more query rows, so keys and values are never repeated.
+            attended = _attend(q.reshape(batch.size, kv_heads, -1, head_size), k, v, mask, scale, softcap)
+        results = attended.reshape(q.shape).transpose(1, 2).flatten(0, 1)
+        if batch.real is None:
+            output[0, batch.rows] = results
+        else:
+            output[0, batch.real[1]] = results[batch.real[0]]
     return output, None
+
+
+def _gather(pool: Tensor, slots: Tensor | slice) -> Tensor:
+    return pool[slots] if isinstance(slots, slice) else pool.index_select(0, slots)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, softcap: float | None) -> Tensor:
@@ -99,7 +74,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, 
     # SDPA has no softcap.
     scores = torch.tanh(q @ k.transpose(2, 3) * (scale / softcap)) * softcap
     if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf)
+        scores = scores + mask
     return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
 
 

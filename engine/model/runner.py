@@ -5,11 +5,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from engine import events as ev
+from engine.cache.keys import blocks_for
 from engine.config import EngineConfig
 from engine.errors import UserError
 from engine.kv_shape import shape_of
-from engine.model.attention import Span, StepPlan
 from engine.model.device import free_memory
+from engine.model.plan import Span, StepPlan, plan_step
 from engine.model.sampler import sample
 from engine.sequence import Chunk
 
@@ -56,19 +57,17 @@ class ModelRunner:
             first_row = len(tokens)
             tokens += chunk.sequence.chain.token_ids[chunk.start : chunk.end]
             positions += range(chunk.start, chunk.end)
-            spans.append(Span(slice(first_row, len(tokens)), self._slots(chunk.table.blocks)[: chunk.end]))
+            spans.append(Span(first_row, chunk.table.blocks, chunk.start, chunk.end))
             if chunk.samples:
                 last_rows.append(len(tokens) - 1)
-        write_slots = torch.cat([span.slots[chunk.start :] for span, chunk in zip(spans, chunks, strict=True)])
-        return self.call(tokens, positions, last_rows, StepPlan(self.kv.flatten(2, 3), write_slots, spans))
+        return self.call(tokens, positions, last_rows, plan_step(self.kv, spans))
 
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Pay torch's one-time costs now, so that they are not measured as the first prompt's miss."""
         # No block has a key yet, so what this writes is never read.
-        slots = self._slots(list(range(min(self.info.num_blocks, 32))))[: min(32, self.info.context_length)]
-        count = len(slots)
-        plan = StepPlan(self.kv.flatten(2, 3), slots, [Span(slice(0, count), slots)])
+        count = min(32, self.info.context_length, self.info.num_blocks * self.info.block_size)
+        plan = plan_step(self.kv, [Span(0, range(blocks_for(count, self.info.block_size)), 0, count)])
         self.call([0] * count, list(range(count)), [count - 1], plan)
 
     def call(self, tokens: list[int], positions: list[int], last_rows: list[int], plan: StepPlan) -> Tensor:
@@ -86,10 +85,6 @@ class ModelRunner:
             )
         logits: Tensor = output.logits[0]
         return logits
-
-    def _slots(self, blocks: list[int]) -> Tensor:
-        size = self.info.block_size
-        return (self._tensor(blocks)[:, None] * size + torch.arange(size, device=self.kv.device)).flatten()
 
     def _tensor(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.kv.device)

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import tokenizers
+
+from engine.text.segments import Segments
 
 _REPLACEMENT = "\ufffd"
 # UTF-8 needs at most four bytes, and so at most four tokens, for a character.
@@ -29,8 +32,15 @@ class Tokenizer:
         # A tokenizer.json may carry these from training; a server applies neither.
         self._backend.no_truncation()
         self._backend.no_padding()
+        self.adds_special_tokens = self._backend.num_special_tokens_to_add(False) > 0
         eos = self._backend.token_to_id(spec.special_tokens.get("eos_token", ""))
         self.eos_token_ids = frozenset(() if eos is None else (eos,))
+
+    @cached_property
+    def segments(self) -> Segments:
+        """For rendered chats, which bring their own special tokens."""
+        added = list(self._backend.get_added_tokens_decoder().values())
+        return Segments(added, lambda texts: self.encode_batch(texts, add_special_tokens=False))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return self.encode_batch([text], add_special_tokens=add_special_tokens)[0]

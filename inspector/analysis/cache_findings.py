@@ -8,7 +8,7 @@ from engine.cache.keys import blocks_for
 from engine.config import DEFAULT_BLOCK_SIZE
 from inspector.analysis.capacity import ENOUGH, Capacity
 from inspector.analysis.prompt_findings import application_sizes, worth_telling
-from inspector.analysis.replay import CacheOptions, hit_rate, job_of
+from inspector.analysis.replay import CacheOptions, Jobs, hit_rate
 from inspector.analysis.result import Finding, Outcome, RouterResult
 from inspector.analysis.routing import Job
 from inspector.diagnosis.cause import Cause
@@ -121,4 +121,5 @@ def _with_small_blocks(jobs: Sequence[Job], options: CacheOptions) -> float:
     blocks = options.num_blocks and blocks_for(options.num_blocks * options.block_size, DEFAULT_BLOCK_SIZE)
     smaller = replace(options, block_size=DEFAULT_BLOCK_SIZE, num_blocks=blocks)
     # A hash trace cannot be cut finer.
-    return hit_rate([job_of(j.prompt, smaller, j.conversation) for j in jobs if j.prompt.tokens_per_id == 1], smaller)
+    maker = Jobs(smaller)
+    return hit_rate([maker.of(j.prompt, j.conversation) for j in jobs if j.prompt.tokens_per_id == 1], smaller)

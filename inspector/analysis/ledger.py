@@ -1,9 +1,11 @@
 """Where each uncached token went. docs/findings.md describes the method."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, fields
+from operator import attrgetter
 
 from engine.cache.keys import matchable_blocks
+from inspector.analysis.replay import leading
 from inspector.analysis.routing import Job
 from inspector.diagnosis.diagnoser import Diagnosis
 
@@ -19,26 +21,23 @@ class Ledger:
 
 
 def total(ledgers: Iterable[Ledger]) -> Ledger:
-    return Ledger(*map(sum, zip(*map(astuple, ledgers), strict=True)))
+    return Ledger(*map(sum, zip(*map(attrgetter(*(line.name for line in fields(Ledger))), ledgers), strict=True)))
 
 
 def ledgers(
     jobs: Sequence[Job], routes: Sequence[int], cached: Sequence[int], diagnoses: Sequence[Diagnosis], block_size: int
 ) -> Iterator[Ledger]:
     """Each line is the step from one cache to a kinder one, so the lines cannot overlap or leave a gap."""
-    # The replicas that have ever had each key, as bits.
-    stored: dict[bytes, int] = {}
+    # The keys that each replica has ever had, and that any has.
+    stored: dict[int, set[bytes]] = {replica: set() for replica in set(routes)}
+    anywhere_stored = set[bytes]() if len(stored) > 1 else stored[routes[0]]
     for job, replica, hit, diagnosis in zip(jobs, routes, cached, diagnoses, strict=True):
-        length, bit = job.prompt.num_tokens, 1 << replica
+        length, keys = job.prompt.num_tokens, job.chain.keys
         most = matchable_blocks(length, block_size)
-        here = anywhere = 0
-        for key in job.chain.keys[:most]:
-            if key not in stored:
-                break
-            anywhere += 1
-            here += bool(stored[key] & bit)
-        for key in job.chain.keys:
-            stored[key] = stored.get(key, 0) | bit
+        here, anywhere = leading(keys, stored[replica]), leading(keys, anywhere_stored)
+        stored[replica].update(keys[here:])
+        anywhere_stored.update(keys[anywhere:])
+        here, anywhere = min(here, most), min(anywhere, most)
         # A model that ran may also have hit its own replies, which the log does not hold.
         unlimited = max(here * block_size, hit)
         one_replica = max(anywhere * block_size, unlimited)

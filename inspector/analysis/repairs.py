@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from engine.errors import RequestError
-from inspector.analysis.replay import CacheOptions, hit_rate, job_of
+from inspector.analysis.replay import CacheOptions, Jobs, hit_rate
 from inspector.analysis.routing import Job
 from inspector.diagnosis.cause import Repair
 from inspector.logs.encoded import Encoded
@@ -26,6 +26,8 @@ class Workshop:
         self._jobs = jobs
         self._encoder = encoder.for_repairs()
         self._options = options
+        self._maker = Jobs(options)
+        self._applied: dict[tuple[Fix, ...], dict[int, Request]] = {}
         self._measured: dict[tuple[Fix, ...], tuple[float | None, float | None]] = {}
         self._members: dict[int, list[Request]] = {}
         for job, application in zip(jobs, applications, strict=True):
@@ -45,13 +47,19 @@ class Workshop:
 
     def apply(self, fixes: Sequence[Fix]) -> dict[int, Request]:
         """The requests that change, by index."""
-        changed: dict[int, Request] = {}
+        if (changed := self._applied.get(tuple(fixes))) is not None:
+            return changed
+        # Only the latest is kept: it is asked for again when it turns out to be the one to save.
+        changed = {}
+        self._applied = {tuple(fixes): changed}
         for fix in fixes:
             for repair, notes in fix.repairs.items():
                 requests = [changed.get(request.index, request) for request in self._members[fix.application]]
                 for request, prompt in zip(requests, repair(requests, notes), strict=True):
-                    # By repr, as equal dicts may have their keys in another order.
-                    if prompt is not request.prompt and repr(prompt) != repr(request.prompt):
+                    # By repr too, as equal dicts may have their keys in another order.
+                    if prompt is not request.prompt and (
+                        prompt != request.prompt or repr(prompt) != repr(request.prompt)
+                    ):
                         changed[request.index] = replace(request, prompt=prompt, server_ids=None)
         return changed
 
@@ -77,9 +85,7 @@ class Workshop:
             return None
         try:
             return [
-                job_of(prompts[job.prompt.index], self._options, job.conversation)
-                if job.prompt.index in prompts
-                else job
+                self._maker.of(prompts[job.prompt.index], job.conversation) if job.prompt.index in prompts else job
                 for job in self._jobs
             ]
         except RequestError:

@@ -1,10 +1,13 @@
 """Runs prompts through the caches of a fleet, one at a time and without a model."""
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
+from engine.cache.keys import KeyChain, matchable_blocks
 from engine.cache.pool import BlockPool, check_fits
 from engine.cache.radix import RadixCache
+from inspector.analysis.chains import Chains
 from inspector.analysis.routing import ROUTERS, Job
 from inspector.logs.encoded import Encoded
 
@@ -30,14 +33,40 @@ class Replay:
     evictions: int
 
 
-def job_of(prompt: Encoded, options: CacheOptions, conversation: int = 0) -> Job:
-    """Raises RequestError for a prompt larger than the pool, which a server would refuse."""
-    size, num_blocks = options.block_size, options.num_blocks
-    check_fits(prompt.num_tokens, size, num_blocks)
-    output = prompt.output_within(size, num_blocks)
-    chain = prompt.chain(size)
-    chain.extend(output)
-    return Job(prompt, chain, prompt.num_tokens + len(output), conversation)
+class Jobs:
+    """Makes prompts ready for one kind of cache."""
+
+    def __init__(self, options: CacheOptions) -> None:
+        self._options = options
+        self._chains = Chains(options.block_size)
+
+    def of(self, prompt: Encoded, conversation: int = 0) -> Job:
+        """Raises RequestError for a prompt larger than the pool, which a server would refuse."""
+        size, num_blocks = self._options.block_size, self._options.num_blocks
+        check_fits(prompt.num_tokens, size, num_blocks)
+        output = prompt.output_within(size, num_blocks)
+        chain = self._chains.of(prompt, output, with_tokens=self._options.rules == "radix")
+        return Job(prompt, chain, prompt.num_tokens + len(output), conversation)
+
+
+class _Unlimited:
+    """A cache that never evicts needs no blocks, only its keys."""
+
+    evictions = 0
+
+    def __init__(self, block_size: int) -> None:
+        self._block_size = block_size
+        self._keys: set[bytes] = set()
+
+    def serve(self, chain: KeyChain, prompt_tokens: int, total_tokens: int) -> int:
+        cached = leading(chain.keys, self._keys)
+        self._keys.update(chain.keys[cached:])
+        return min(cached, matchable_blocks(prompt_tokens, self._block_size))
+
+
+def leading(keys: Sequence[bytes], among: Container[bytes]) -> int:
+    """How many of a chain's keys are there. With a key, all before it are, so they are found by halving."""
+    return bisect_left(keys, True, key=lambda key: key not in among)
 
 
 def replay(jobs: Sequence[Job], options: CacheOptions) -> Replay:
@@ -60,7 +89,9 @@ def hit_rate(jobs: Sequence[Job], options: CacheOptions) -> float:
     return sum(replay(jobs, options).cached_tokens) / sum(job.prompt.num_tokens for job in jobs)
 
 
-def _cache(options: CacheOptions, on_evict: Callable[[bytes], None]) -> BlockPool | RadixCache:
+def _cache(options: CacheOptions, on_evict: Callable[[bytes], None]) -> BlockPool | RadixCache | _Unlimited:
+    if options.num_blocks is None:
+        return _Unlimited(options.block_size)
     if options.rules == "radix":
         return RadixCache(options.block_size, options.num_blocks, on_evict)
     return BlockPool(options.block_size, options.num_blocks, empty_first=options.rules == "vllm", on_evict=on_evict)

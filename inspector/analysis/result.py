@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from engine import events as ev
 from inspector.analysis.capacity import Capacity
@@ -103,7 +104,7 @@ class Comparison:
     differing: list[Outcome]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Analysis:
     model: str
     # None when the log came as token ids.
@@ -131,11 +132,11 @@ class Analysis:
     engine: ev.Ready | None = None
     failure: str | None = None
 
-    @property
+    @cached_property
     def prompt_tokens(self) -> int:
         return sum(outcome.prompt_tokens for outcome in self.outcomes.values())
 
-    @property
+    @cached_property
     def cached_tokens(self) -> int:
         return sum(outcome.cached_tokens for outcome in self.outcomes.values())
 
@@ -143,15 +144,15 @@ class Analysis:
     def hit_rate(self) -> float:
         return self.cached_tokens / self.prompt_tokens
 
-    @property
+    @cached_property
     def ledger(self) -> Ledger:
         return total(outcome.ledger for outcome in self.outcomes.values())
 
-    @property
+    @cached_property
     def leading_misses(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes.values() if outcome.leading_miss]
 
-    @property
+    @cached_property
     def early_breaks(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes.values() if outcome.early_break]
 

@@ -12,10 +12,10 @@ from inspector.analysis.exposure import exposures
 from inspector.analysis.ledger import ledgers
 from inspector.analysis.prompt_findings import prompt_findings
 from inspector.analysis.repairs import Workshop
-from inspector.analysis.replay import CacheOptions, job_of, replay
+from inspector.analysis.replay import CacheOptions, Jobs, replay
 from inspector.analysis.result import Analysis, Finding, Outcome, RouterResult
 from inspector.analysis.routing import ROUTERS, Job
-from inspector.analysis.shared_prefixes import PrefixCounter
+from inspector.analysis.shared_prefixes import most_shared
 from inspector.diagnosis.cause import Kind
 from inspector.diagnosis.diagnoser import Diagnoser, Diagnosis
 from inspector.logs.encoded import Encoded
@@ -24,7 +24,6 @@ from inspector.logs.request import Caveat, Log, Skipped
 
 Progress = Callable[[str], None]
 
-_SHARED_PREFIXES = 5
 _OTHER_LENGTH = Caveat(
     "The server counted another number of prompt tokens than we do, so its tokenizer or template differs, or the "
     "prompt changed on its way there. Pass its --model or --chat-template."
@@ -72,9 +71,7 @@ def analyse(
         )
         for at, (job, ledger) in enumerate(zip(jobs, ledgers(jobs, run.routes, cached, diagnoses, size), strict=True))
     ]
-    prefixes = PrefixCounter()
-    for job in jobs:
-        prefixes.add(job.prompt.index, job.chain.keys[: job.prompt.num_tokens // size])
+    prefixes = most_shared({j.prompt.index: j.chain.keys for j in jobs}, [j.prompt.num_tokens // size for j in jobs])
     curve, routers = capacity(jobs, run.routes, cache), _routers(jobs, cache)
 
     progress("Trying fixes")
@@ -91,7 +88,7 @@ def analyse(
         by_time=log.by_time,
         outcomes={o.index: o for o in sorted(_with_causes(outcomes, findings, size), key=lambda o: o.index)},
         evictions=run.evictions,
-        shared_prefixes=prefixes.most_shared(_SHARED_PREFIXES),
+        shared_prefixes=prefixes,
         capacity=curve,
         routers=routers,
         findings=findings,
@@ -108,14 +105,14 @@ def _admit(
     log: Log, encoder: Encoder, prompts: Iterable[Encoded | Skipped], cache: CacheOptions, progress: Progress
 ) -> tuple[list[Job], list[Diagnosis], list[Skipped]]:
     jobs, diagnoses, skipped = [], [], []
-    diagnoser = Diagnoser(encoder.quote)
+    diagnoser, maker = Diagnoser(encoder.quote), Jobs(cache)
     for done, prompt in enumerate(prompts):
         progress(f"Request {done + 1:,} of {len(log.requests):,}")
         if isinstance(prompt, Skipped):
             skipped.append(prompt)
             continue
         try:
-            job = job_of(prompt, cache)
+            job = maker.of(prompt)
         except RequestError as error:
             skipped.append(Skipped(prompt.request.place, str(error)))
             continue
@@ -139,17 +136,22 @@ def _routers(jobs: Sequence[Job], cache: CacheOptions) -> list[RouterResult]:
 
 def _with_causes(outcomes: Sequence[Outcome], findings: Sequence[Finding], block_size: int) -> list[Outcome]:
     """What the cache did is certain. A change in the prompt is named only where a finding bears it out."""
-    losses: dict[int, Counter[Kind]] = {}
+    losses: dict[int, dict[Kind, int]] = {}
     for outcome in outcomes:
         ledger = outcome.ledger
-        losses[outcome.index] = Counter({"eviction": ledger.evicted, "routing": ledger.other_replica})
-        losses[outcome.index].update(
-            {"isolation": ledger.isolated, "short_prefix": short_prefix_tokens(outcome, block_size)}
-        )
+        lost: dict[Kind, int] = {
+            "eviction": ledger.evicted,
+            "routing": ledger.other_replica,
+            "isolation": ledger.isolated,
+            "short_prefix": short_prefix_tokens(outcome, block_size),
+        }
+        if any(lost.values()):
+            losses[outcome.index] = lost
     for finding in findings:
         for index, tokens in finding.losses.items():
-            losses[index][finding.cause.kind] = max(losses[index][finding.cause.kind], tokens)
-    return [replace(o, cause=next((kind for kind, _ in (+losses[o.index]).most_common(1)), None)) for o in outcomes]
+            lost = losses.setdefault(index, {})
+            lost[finding.cause.kind] = max(lost.get(finding.cause.kind, 0), tokens)
+    return [replace(o, cause=max(own, key=own.__getitem__)) if (own := losses.get(o.index)) else o for o in outcomes]
 
 
 def _check_length(prompt: Encoded, encoder: Encoder) -> None:

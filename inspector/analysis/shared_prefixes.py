@@ -1,8 +1,13 @@
 """The prefixes that most prompts share, whatever the cache kept of them."""
 
 import heapq
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
+
+_LISTED = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,37 +20,16 @@ class SharedPrefix:
     example: int
 
 
-@dataclass(slots=True)
-class _Node:
-    parent: "_Node | None"
-    depth: int
-    example: int
-    requests: int = 0
-
-
-class PrefixCounter:
-    """Counts the prompts that pass through each block key. Memory follows distinct blocks."""
-
-    def __init__(self) -> None:
-        self._nodes: dict[bytes, _Node] = {}
-
-    def add(self, request: int, keys: Sequence[bytes]) -> None:
-        nodes, parent = self._nodes, None
-        for depth, key in enumerate(keys, 1):
-            node = nodes.get(key)
-            if node is None:
-                node = nodes[key] = _Node(parent, depth, request)
-            node.requests += 1
-            parent = node
-
-    def most_shared(self, limit: int) -> list[SharedPrefix]:
-        """Ranked by the blocks that each saves beyond the shorter prefix it extends."""
-        # Blocks with one count form a run, which ends where some prompt parts from the rest.
-        # Parents were added before their children, so each run is extended in order.
-        runs: dict[int, SharedPrefix] = {}
-        for node in self._nodes.values():
-            if node.requests > 1:
-                continues = node.parent is not None and node.parent.requests == node.requests
-                inherited = runs.pop(id(node.parent)).inherited_blocks if continues else node.depth - 1
-                runs[id(node)] = SharedPrefix(node.requests, node.depth, inherited, node.example)
-        return heapq.nlargest(limit, runs.values(), key=lambda p: (p.blocks - p.inherited_blocks) * (p.requests - 1))
+def most_shared(chains: Mapping[int, Sequence[bytes]], lengths: Sequence[int]) -> list[SharedPrefix]:
+    """Of each request's first `lengths` keys. Ranked by the blocks that each saves beyond the prefix it extends."""
+    times = Counter(chain.from_iterable(keys[:length] for keys, length in zip(chains.values(), lengths, strict=True)))
+    # Blocks with one count form a run, which ends where some prompt parts from the rest. Counts only fall.
+    runs: dict[bytes, SharedPrefix] = {}
+    for (request, keys), length in zip(chains.items(), lengths, strict=True):
+        start = 0
+        while start < length and (count := times[keys[start]]) > 1:
+            if keys[start] not in runs:
+                end = bisect_right(keys, -count, start, length, key=lambda key: -times[key])
+                runs[keys[start]] = SharedPrefix(count, end, start, request)
+            start = runs[keys[start]].blocks
+    return heapq.nlargest(_LISTED, runs.values(), key=lambda p: (p.blocks - p.inherited_blocks) * (p.requests - 1))

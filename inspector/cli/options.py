@@ -1,5 +1,6 @@
 """Options that several commands share, and what they turn into."""
 
+import gc
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -116,6 +117,8 @@ class Shared:
     def read(self, files: tuple[str, ...]) -> "Log":
         from inspector.logs.reader import ReadOptions, read_logs
 
+        # A log is millions of objects that form no cycles, and the collector would walk them again and again.
+        gc.set_threshold(200_000)
         return read_logs(files, ReadOptions(self.format, self.field, self.tenant_field, self.block_size))
 
     def block_size_for(self, log: "Log | None") -> int:

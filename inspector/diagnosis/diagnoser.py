@@ -1,10 +1,7 @@
 """Follows a stream of prompts, and says of each what it repeats and why that was not its prefix."""
 
-from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from engine.text.chat import Chat
 from inspector.diagnosis.cause import Cause
@@ -12,12 +9,13 @@ from inspector.diagnosis.compare import compare
 from inspector.diagnosis.excerpt import excerpts
 from inspector.diagnosis.nearest import PrefixTree, shared_tokens
 from inspector.diagnosis.relatives import Applications, Relatives, fingerprint
-from inspector.diagnosis.windows import window_hashes
+from inspector.diagnosis.windows import repeated_tokens
 from inspector.logs.encoded import Encoded
 from inspector.logs.request import Hashes, Reply
 
+# The tokens quoted before the place where two prompts part.
+_CONTEXT = 8
 # Tokens count as repeated in runs this long, and a request is diagnosed from this many on.
-_GRAM = 8
 LEAST_RUN_TOKENS = 16
 LEAST_REPEATED = 32
 # The end of a prompt may tokenize otherwise once text follows it.
@@ -38,7 +36,7 @@ class Diagnosis:
     relative: int | None = None
     # Each cause with its share of the repeated tokens, the first in the prompt first.
     causes: tuple[tuple[Cause, int], ...] = ()
-    # Tokens that the relative had after they part, and this prompt no longer has.
+    # Where history was rewritten: the tokens that the relative had after they part, and this prompt has not.
     removed_tokens: int = 0
 
     @property
@@ -105,37 +103,24 @@ class Diagnoser:
         return max((self._seen[index][0] for index in candidates), key=overlap, default=None)
 
     def _against(self, relative: Encoded, prompt: Encoded, diagnosis: Diagnosis) -> Diagnosis:
-        theirs = relative.ids + relative.output_ids
-        parting = shared_tokens(theirs, prompt.ids)
-        repeated = _repeated(prompt.ids[diagnosis.shared_tokens :], theirs[parting:])
+        theirs, ours = relative.ids + relative.output_ids, prompt.ids
+        parting = shared_tokens(theirs, ours)
+        repeated = repeated_tokens(ours[diagnosis.shared_tokens :], theirs[parting:], LEAST_RUN_TOKENS)
         if repeated < LEAST_REPEATED:
             return diagnosis
-        window = (max(parting - _GRAM, 0), parting + 2 * _GRAM)
-        rendered = excerpts(self._quote(replace(relative, ids=theirs), *window), self._quote(prompt, *window))
+        window = (max(parting - _CONTEXT, 0), parting + 2 * _CONTEXT)
+        rendered = excerpts(self._quote(replace(relative, parts=(theirs,)), *window), self._quote(prompt, *window))
         weighted = compare(relative.request, prompt.request, rendered, lambda: self._quote(prompt, 0, parting))
         if not weighted:
             return diagnosis
         total = sum(weight for _, weight in weighted)
         shares = [repeated * weight // total for _, weight in weighted]
         shares[0] += repeated - sum(shares)
+        rewritten = any(cause.kind == "history_rewritten" for cause, _ in weighted)
+        kept = repeated_tokens(theirs[parting:], ours[parting:], LEAST_RUN_TOKENS) if rewritten else len(theirs)
         return replace(
             diagnosis,
             relative=relative.index,
             causes=tuple((cause, share) for (cause, _), share in zip(weighted, shares, strict=True)),
-            removed_tokens=max(len(theirs) - parting - _repeated(theirs[parting:], prompt.ids[parting:]), 0),
+            removed_tokens=max(len(theirs) - parting - kept, 0),
         )
-
-
-def _repeated(own: "array[int]", other: "array[int]") -> int:
-    """How many of `own` stand in `other` too, in runs of LEAST_RUN_TOKENS or more."""
-    if min(len(own), len(other)) < LEAST_RUN_TOKENS:
-        return 0
-    ours, theirs = (window_hashes(np.frombuffer(ids, np.uint32), _GRAM) for ids in (own, other))
-    theirs.sort()
-    found = theirs.take(theirs.searchsorted(ours), mode="clip") == ours
-    edges = np.flatnonzero(np.diff(found, prepend=False, append=False))
-    starts, ends = edges[::2], edges[1::2] + _GRAM - 1
-    long = ends - starts >= LEAST_RUN_TOKENS
-    starts, ends = starts[long], ends[long]
-    # Two runs can share their last and first tokens.
-    return int((ends - starts).sum() - np.maximum(ends[:-1] - starts[1:], 0).sum())

@@ -5,24 +5,21 @@ import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 
-import numpy as np
 from msgspec import Struct
 
 from engine.text.chat import Chat, Message
 from inspector.diagnosis.memo import by_text
-from inspector.diagnosis.windows import window_hashes
+from inspector.diagnosis.windows import word_cuts
 from inspector.logs.request import LOGGED_AT, Prompt, Reply, Text, Tokens
 
 SYSTEM_ROLES = ("system", "developer")
 # The role of a raw prompt's one slot.
 RAW = "prompt"
 
-_SENTENCE = re.compile(r"[^\n]*?(?:[.!?]\s+|[。！？]\s*|\n\s*|\Z)")
-# From Thai on, most scripts have no spaces, so each character counts as a word.
-_NO_SPACES = 0x0E00
-_WINDOW = 8
+_SENTENCE_END = re.compile(r"[.!?。！？\n](?:(?<=[。！？\n])\s*|\s+)")
+_LINE_END = re.compile(r"\n\s*")
 _LONG_PIECE = 300
 # What asks for the answer at the end of a prompt: `Answer:`, or a chat template's closing tokens.
 _CUE = re.compile(r"(?:\s*(?:<[|｜][^<>]{1,30}>\w{0,12}|<\w+_of_turn>\w{0,12}|\[/INST\])|\n[^\n]{1,24}[:：])+\s*\Z")
@@ -57,29 +54,34 @@ def size_of(text: str) -> int:
 
 def squeeze(text: str) -> str:
     """Equal for two texts that look the same."""
-    return unicodedata.normalize("NFC", "".join(text.split()))
+    squeezed = "".join(text.split())
+    return squeezed if squeezed.isascii() else unicodedata.normalize("NFC", squeezed)
 
 
-@by_text(4_000_000)
+def lines(text: str) -> list[str]:
+    return _split(text, _LINE_END) if "\n" in text else [text]
+
+
+def _split(text: str, end: re.Pattern[str]) -> list[str]:
+    ends = [0, *(found.end() for found in end.finditer(text)), len(text)]
+    return [text[start:stop] for start, stop in pairwise(ends) if start < stop]
+
+
+@by_text(8_000_000)
 def pieces(text: str) -> tuple[Piece, ...]:
     """Sentences and lines, which join to the text again. Cuts depend on content, so an edit moves no other cut."""
-    return tuple(piece for sentence in _SENTENCE.findall(text) if sentence for piece in _cut(sentence))
-
-
-@by_text(2_000_000)
-def _cut(sentence: str) -> tuple[Piece, ...]:
-    ends = [0, *(_cuts(sentence) if size_of(sentence) > _LONG_PIECE else ())]
-    parts = [(sentence[start:end], end == len(sentence)) for start, end in pairwise([*ends, len(sentence)])]
-    return tuple(Piece(part, squeeze(part), size_of(part), last) for part, last in parts)
-
-
-def _cuts(sentence: str) -> list[int]:
-    """About one word's start in ten, chosen by the characters before it."""
-    codes = np.frombuffer(sentence.encode("utf-32-le", errors="replace"), np.uint32)
-    gap = (codes == ord(" ")) | (codes == ord(","))
-    starts = (gap[_WINDOW - 1 : -1] | (codes[_WINDOW - 1 : -1] >= _NO_SPACES)) & ~gap[_WINDOW:]
-    chosen = (window_hashes(codes, _WINDOW)[:-1] >> np.uint64(32)) % np.uint64(10) == 0
-    return list(map(int, np.flatnonzero(starts & chosen) + _WINDOW))
+    if len(split := lines(text)) > 1:
+        # A line at a time, so that a text of which one line varies is not cut whole again.
+        return tuple(chain.from_iterable(map(pieces, split)))
+    found = []
+    for sentence in _split(text, _SENTENCE_END):
+        if (size := size_of(sentence)) <= _LONG_PIECE:
+            found.append(Piece(sentence, squeeze(sentence), size))
+            continue
+        for start, end in pairwise([0, *word_cuts(sentence), len(sentence)]):
+            part = sentence[start:end]
+            found.append(Piece(part, squeeze(part), size_of(part), end == len(sentence)))
+    return tuple(found)
 
 
 def slots(prompt: Prompt, reply: Reply | Tokens | None = None) -> list[Slot]:

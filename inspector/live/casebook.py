@@ -104,7 +104,7 @@ class Casebook:
         ids = event.token_ids
         given = Tokens(ids) if info.tokens_per_id == 1 else Hashes(tuple(ids), event.num_tokens)
         request = Request(given, index=event.request, salt=event.salt, adapter=event.namespace)
-        prompt = Encoded(request, ids, event.num_tokens, array("I"), info.model, info.tokens_per_id)
+        prompt = Encoded(request, (ids,), event.num_tokens, array("I"), info.model, info.tokens_per_id)
         if self.hurried and self._allowance <= 0:
             return Case(prompt)
         case = self._diagnose(self._read(prompt))

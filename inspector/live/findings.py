@@ -8,7 +8,7 @@ from functools import cache
 from inspector.analysis.capacity import ENOUGH, capacity
 from inspector.analysis.prompt_findings import prompt_findings
 from inspector.analysis.repairs import Workshop
-from inspector.analysis.replay import CacheOptions, job_of
+from inspector.analysis.replay import CacheOptions, Jobs
 from inspector.analysis.result import Diagnosed, Finding
 from inspector.live.case import Reason, ReasonKind
 from inspector.live.prompts import PromptView
@@ -34,7 +34,7 @@ def rank(prompts: Sequence[PromptView], encoder: Encoder, block_size: int) -> Ra
     cases = [prompt.case for prompt in prompts if prompt.case and prompt.cached_tokens is not None]
     diagnosed = [Diagnosed(case.prompt, case.diagnosis) for case in cases if case.diagnosis]
     unlimited = CacheOptions("vllm", block_size, None)
-    jobs = cache(lambda: [job_of(one.prompt, unlimited) for one in diagnosed])
+    jobs = cache(lambda: list(map(Jobs(unlimited).of, (one.prompt for one in diagnosed))))
     findings: list[tuple[str, Finding]] = []
     for kind in _OF_THE_CACHE:
         found = {case.prompt.index: reason for case in cases for reason in case.reasons if reason.kind == kind}

@@ -155,4 +155,4 @@ def _encoded(record: _Prompt) -> Encoded:
     [request] = read_record(json.loads(record.record), None, is_request=True)[1]
     request = replace(request, index=record.request, place=Place(*record.place))
     step = max(record.tokens_per_id, 1)
-    return Encoded(request, unpack(record.tokens), record.length, unpack(record.output), record.model, step)
+    return Encoded(request, (unpack(record.tokens),), record.length, unpack(record.output), record.model, step)

@@ -16,8 +16,8 @@ _MADE_UP_IDS = range(300, 30_000)
 @dataclass(frozen=True, slots=True)
 class Encoded:
     request: Request
-    # The prompt. For a hash trace, one id for each `tokens_per_id` tokens, the partial rest left out.
-    ids: "array[int]"
+    # The prompt's ids, in parts that other prompts share, so that memory follows distinct text.
+    parts: "tuple[array[int], ...]"
     num_tokens: int
     # The generated tokens that get KV: all but the last one sampled.
     output_ids: "array[int]"
@@ -28,7 +28,12 @@ class Encoded:
     @staticmethod
     def empty(request: Request) -> "Encoded":
         """For one that could not be encoded."""
-        return Encoded(request, array("I"), 0, array("I"), "")
+        return Encoded(request, (), 0, array("I"), "")
+
+    @property
+    def ids(self) -> "array[int]":
+        """For a hash trace, one for each `tokens_per_id` tokens, the partial rest left out."""
+        return self.parts[0] if len(self.parts) == 1 else array("I", b"".join(self.parts))
 
     @property
     def index(self) -> int:
@@ -55,7 +60,8 @@ class Encoded:
         if self.tokens_per_id == 1:
             return tuple(self.ids)
         tokens: list[int] = []
+        ids = self.ids
         for at in range(blocks_for(self.num_tokens, self.tokens_per_id)):
-            seed = self.ids[at] if at < len(self.ids) else f"rest of {self.index}"
+            seed = ids[at] if at < len(ids) else f"rest of {self.index}"
             tokens += random.Random(seed).choices(_MADE_UP_IDS, k=self.tokens_per_id)
         return tuple(tokens[: self.num_tokens])

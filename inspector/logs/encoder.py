@@ -106,12 +106,15 @@ class Encoder:
             drafts = [self._try_draft(request) for request in batch]
             texts = [t for d in drafts if isinstance(d, _Draft) for t in (d.prompt, d.output) if isinstance(t, str)]
             # A template writes its own special tokens.
-            tokenized = iter(self.tokenizer.encode_batch(texts, add_special_tokens=False) if texts else ())
+            tokenized = iter(self.tokenizer.segments.encode(texts) if texts else ())
             for request, draft in zip(batch, drafts, strict=True):
                 if isinstance(draft, Skipped):
                     yield draft
                     continue
-                prompt, output = (next(tokenized) if isinstance(t, str) else t for t in (draft.prompt, draft.output))
+                parts = (
+                    next(tokenized) if isinstance(t, str) else (array("I", t),) for t in (draft.prompt, draft.output)
+                )
+                prompt, output = next(parts), array("I", b"".join(next(parts)))
                 yield self._finish(request, prompt, output[:-1] if draft.ends_with_last else output)
 
     def quote(self, prompt: Encoded, start: int, end: int) -> str:
@@ -134,8 +137,8 @@ class Encoder:
         names = (self.options.model_name, self.options.tokenizer or "")
         return model.lower().rstrip("/").rpartition("/")[2] in (n.lower().rstrip("/").rpartition("/")[2] for n in names)
 
-    def _finish(self, request: Request, prompt: Sequence[int], output: Sequence[int]) -> Encoded | Skipped:
-        num_tokens, step = len(prompt), 1
+    def _finish(self, request: Request, prompt: "tuple[array[int], ...]", output: "array[int]") -> Encoded | Skipped:
+        num_tokens, step = sum(map(len, prompt)), 1
         if isinstance(request.prompt, Hashes):
             num_tokens, step = request.prompt.num_tokens, self._log.trace_block_size or 1
         if not num_tokens:
@@ -147,7 +150,7 @@ class Encoder:
                 self._other_model if self._log.requests else self._unknown_model([request.model]), request.place
             )
         model = request.model or self.options.model_name
-        return Encoded(request, array("I", prompt), num_tokens, array("I", output), model, step)
+        return Encoded(request, prompt, num_tokens, output, model, step)
 
     @cached_property
     def _other_model(self) -> Caveat:
@@ -181,7 +184,9 @@ class Encoder:
         elif request.server_ids and self._use_server_ids:
             prompt = request.server_ids.ids
         elif isinstance(given, Text):
-            prompt = self.tokenizer.encode(_checked(given.text), add_special_tokens=given.add_special_tokens)
+            prompt = _checked(given.text)
+            if given.add_special_tokens and self.tokenizer.adds_special_tokens:
+                prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
         else:
             template, caveat = self.templates.choose(given)
             prompt = _checked(template.render(given, date_of(request)))
@@ -221,6 +226,8 @@ class Encoder:
 
 
 def _checked(text: str) -> str:
+    if text.isascii():
+        return text
     try:
         text.encode()
     except UnicodeEncodeError as error:

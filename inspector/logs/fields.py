@@ -45,7 +45,10 @@ def objects(value: object, what: str) -> list[Fields]:
 
 
 def first(record: Fields, *keys: str) -> Any:
-    return next((record[key] for key in keys if key in record), None)
+    for key in keys:
+        if key in record:
+            return record[key]
+    return None
 
 
 def unquoted(value: Any) -> Any:

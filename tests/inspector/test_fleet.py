@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inspector.analysis.replay import CacheOptions, hit_rate, job_of
+from inspector.analysis.replay import CacheOptions, Jobs, hit_rate
 from inspector.analysis.routing import ROUTERS
 from inspector.analysis.run import predict
 from inspector.cli import replaying
@@ -43,7 +43,7 @@ def test_every_uncached_token_is_in_exactly_one_line(records, rules, size, spare
 
     # Each of the cache's lines is what another replay wins back.
     def cached(requests, **changes):
-        jobs = [job_of(prompt, replace(options, **changes)) for prompt in Encoder(TextOptions()).encode_all(requests)]
+        jobs = [Jobs(replace(options, **changes)).of(prompt) for prompt in Encoder(TextOptions()).encode_all(requests)]
         return round(hit_rate(jobs, replace(options, **changes)) * analysis.prompt_tokens)
 
     ledger = analysis.ledger
@@ -65,7 +65,7 @@ def test_the_curve_is_within_a_point_of_exact_replays(name, rules, replicas):
     log = read_logs([str(DATA / f"{name}.jsonl.gz")])
     encoder, options = Encoder(TextOptions(), log), CacheOptions(rules, 16, None, replicas)
     analysis = predict(log, encoder, options)
-    jobs = [job_of(outcome.prompt, options) for outcome in analysis.outcomes.values()]
+    jobs = [Jobs(options).of(outcome.prompt) for outcome in analysis.outcomes.values()]
     capacity = analysis.capacity
     assert capacity.ceiling == pytest.approx(analysis.hit_rate)
     for blocks, rate in capacity.curve:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -11,12 +11,14 @@ from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.difference import Difference
 from inspector.diagnosis.document import Slot, rewrite, slots, squeeze
 from inspector.diagnosis.excerpt import excerpts
+from inspector.diagnosis.memo import by_text
 from inspector.logs.request import Prompt, Request
 
 # What may stand between items, coarsest first. The first never matches: its items are whole messages or parts.
 _SEPARATORS = tuple(
     map(re.compile, (r"(?!)", r"\n\s*\n", r"\n", r"(?<=[.!?。])\s+|\n|</?\w+>", r"[,;:|\n\[\]()，、]|\.(?!\w)"))
 )
+_BY_LINE = 2
 # A number or a letter that belongs to the place in the list, and not to the item there.
 _LABEL = re.compile(
     r"\s*(?:<\w+ \w+=\"?\d{1,2}\"?>|(?:#+ )?(?:\w+ )?[\[(]?(?:\d{1,2}|(?P<letter>[A-Ha-h]))[\].):]+(?=\s))?\s*"
@@ -42,9 +44,10 @@ def detect(difference: Difference) -> Cause | None:
     old, new = difference.old, difference.new
     if new.slot.role in ("assistant", "tool") or old.slot.role != new.slot.role:
         return None
+    nears = [_near(side.slots, side.slot) for side in (old, new)]
     for level in range(len(_SEPARATORS)):
         # A message's own text can be a list; several messages can only be one as wholes.
-        before, after = ([item.key for item in _items(_near(side.slots, side.slot), level)] for side in (old, new))
+        before, after = ([key for slot in near for key in _KEYS[level](slot.text)] for near in nears)
         if moved := moved_items(before, after):
             lettered = any((label := _LABEL.match(line)) and label["letter"] for line in new.slot.text.splitlines())
             title, advice = "The same items, in another order", _ADVICE + _CHOICES * lettered
@@ -65,10 +68,12 @@ def _near(every: Sequence[Slot], first: Slot) -> list[Slot]:
 
 def moved_items(before: list[str], after: list[str]) -> frozenset[str]:
     """The items that changed places, if that is what the first difference is."""
+    first = next(((a, b) for a, b in zip(before, after, strict=False) if a != b), None)
+    if first is None or (first[0] not in after and first[1] not in before):
+        return frozenset()
     once = [{key for key, times in Counter(keys).items() if times == 1} for keys in (before, after)]
     common = once[0] & once[1]
-    first = next(((a, b) for a, b in zip(before, after, strict=False) if a != b), None)
-    if first is None or not common.intersection(first):
+    if not common.intersection(first):
         return frozenset()
     moved = _out_of_order(before, after, common)
     # A text that has only passed a label is in another field, and no list is in another order.
@@ -85,7 +90,7 @@ def _items(among: Sequence[Slot], level: int) -> list[_Item]:
     items = []
     for slot in among:
         start = 0
-        gaps = [gap.span() for gap in _SEPARATORS[level].finditer(slot.text)]
+        gaps = [gap.span() for gap in _SEPARATORS[level].finditer(slot.text)] if level else []
         for end, following in [*gaps, (len(slot.text), 0)]:
             label = _LABEL.match(slot.text, start, end)
             start = label.end() if label else start
@@ -93,6 +98,13 @@ def _items(among: Sequence[Slot], level: int) -> list[_Item]:
                 items.append(_Item(slot, start, start + len(text), squeeze(text)))
             start = following
     return items
+
+
+def _keys(level: int, text: str) -> list[str]:
+    # From single lines on, a line's items are its own, and the lines that did not change are known already.
+    if level >= _BY_LINE and "\n" in text:
+        return [key for line in text.split("\n") for key in _KEYS[level](line)]
+    return [item.key for item in _items([Slot("", "", text)], level)]
 
 
 def _repair(level: int, requests: Sequence[Request], moved: frozenset[str]) -> list[Prompt]:
@@ -129,4 +141,5 @@ def _lists(prompt: Prompt, level: int, moved: frozenset[str]) -> Iterator[list[_
             yield [item for item in items[marked[0] : marked[-1] + 1] if times[item.key] == 1]
 
 
+_KEYS: list[Callable[[str], list[str]]] = [by_text(1_000_000)(partial(_keys, n)) for n in range(len(_SEPARATORS))]
 _REPAIRS = [partial(_repair, level) for level in range(len(_SEPARATORS))]

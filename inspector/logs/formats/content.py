@@ -1,6 +1,7 @@
 """Message content and tools in the OpenAI chat shape, which every chat format is brought into."""
 
 import json
+import sys
 from hashlib import blake2b
 from typing import Any
 
@@ -43,7 +44,8 @@ def text_part(text: str) -> dict[str, Any]:
 def content(value: object, where: str, caveats: Caveats) -> str | list[dict[str, Any]]:
     """A string, or parts that are all text."""
     if value is None or isinstance(value, str):
-        return value or ""
+        # A conversation's log repeats each message in every later turn.
+        return sys.intern(value or "")
     if isinstance(value, dict):
         value = [value]
     if not isinstance(value, list):
@@ -92,7 +94,7 @@ def chat_message(given: Fields, where: str, caveats: Caveats) -> Message:
         **given,
         "role": role,
         "content": content(text, f"{where}.content", caveats),
-        LOGGED_AT: f"{where}.content",
+        LOGGED_AT: sys.intern(f"{where}.content"),
     }
     calls = objects(given.get("tool_calls") or [], f"{where}.tool_calls")
     if "function_call" in given:

@@ -17,6 +17,7 @@ _TIMES = ("timestamp", "@timestamp", "start_time", "arrival_time", "created_at",
 _USERS = ("user", "user_id", "safety_identifier", "metadata.user_id", "tenant", "tenant_id")
 _SESSIONS = ("session_id", "conversation_id", "metadata.session_id", "prompt_cache_key")
 _SAMPLING = ("max_tokens", "temperature", "top_p", "seed", "stop", "stop_token_ids", "ignore_eos")
+_SAMPLING_KEYS = frozenset({*_SAMPLING, "max_completion_tokens", "max_output_tokens", "stop_sequences"})
 _CACHED = (
     "usage.prompt_tokens_details.cached_tokens",
     "usage.input_tokens_details.cached_tokens",
@@ -28,6 +29,11 @@ _CACHED = (
 )
 _PROMPT_TOKENS = ("usage.prompt_tokens", "meta_info.prompt_tokens")
 _STREAM = re.compile(r"(data|event):")
+# A record with none of these has no reply to read.
+_OF_A_REPLY = frozenset(
+    {"response", "choices", "status", "output", "completion", "output_token_ids", "output_ids", "prompt_token_ids"}
+    | {name for path in (*_CACHED, *_PROMPT_TOKENS, "usage.input_tokens") for name in (path, path.partition(".")[0])}
+)
 _LENGTH_LIMIT = ("length", "max_tokens")
 
 _UNREAD_REPLY = Caveat("The reply is in no known shape, so its blocks are not cached here.", estimate=False)
@@ -48,7 +54,7 @@ def with_envelope(requests: list[Request], record: Fields) -> list[Request]:
     }
     caveats = [times.UNREADABLE] if logged_time not in (None, "") and found["time"] is None else []
     # A reply and its usage belong to one request, and not to each turn of a transcript.
-    if len(requests) == 1:
+    if len(requests) == 1 and not _OF_A_REPLY.isdisjoint(record):
         _read_response(record, requests[0], found, caveats)
     return [
         replace(
@@ -66,6 +72,8 @@ def _name(record: Fields, paths: tuple[str, ...]) -> str | None:
 
 
 def _sampling(record: Fields) -> dict[str, Any]:
+    if _SAMPLING_KEYS.isdisjoint(record):
+        return {}
     aliases = {
         "max_tokens": first(record, "max_completion_tokens", "max_output_tokens"),
         "stop": record.get("stop_sequences"),

@@ -1,0 +1,178 @@
+"""`analyze` against the tokenizer alone, and against its peers, side by side in one run.
+
+Peers are not dependencies: install `kvlint` and `kvcache-simulator` in an environment of their own, and pass its
+folder as --peers. The Mooncake trace is looked for in the folder that PREFIX_INSPECT_DATA names.
+"""
+
+import gzip
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import click
+from dashboard import Terminal
+
+from engine.config import DEFAULT_MODEL
+from engine.text.store import load_tokenizer
+from inspector.logs.encoder import Encoder, TextOptions
+from inspector.logs.reader import read_logs
+from inspector.logs.samples import sample_path
+
+OURS = [str(Path(sys.executable).with_name("prefix-inspect"))]
+
+
+class Prose:
+    def __init__(self) -> None:
+        vocabulary = json.loads(load_tokenizer(DEFAULT_MODEL).spec.backend)["model"]["vocab"]
+        self._words = [word[1:] for word in vocabulary if word[0] == "Ġ" and word[1:].isalpha() and word[1:].isascii()][
+            :8000
+        ]
+        self._rng = random.Random(0)
+
+    def __call__(self, words: int) -> str:
+        # One word in five takes several tokens, as names and terms do.
+        picks = [w if self._rng.random() < 0.8 else w[::-1] for w in self._rng.choices(self._words, k=words)]
+        return " ".join(" ".join(picks[at : at + 16]).capitalize() + "." for at in range(0, words, 16))
+
+
+def message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+def agent_log(prose: Prose, conversations: int) -> Iterator[list[dict[str, str]]]:
+    """Conversations of 10 turns, behind 4 system prompts of 1,000 words, with 80 words a message."""
+    systems = [prose(1000) for _ in range(4)]
+    talks = [[message("system", systems[at % 4])] for at in range(conversations)]
+    for _ in range(10):
+        for talk in talks:
+            talk.append(message("user", prose(80)))
+            yield talk
+            talk.append(message("assistant", prose(80)))
+
+
+def no_reuse(prose: Prose) -> Iterator[list[dict[str, str]]]:
+    return ([message("system", prose(1000)), message("user", prose(800))] for _ in range(1000))
+
+
+def clock_first(prose: Prose) -> Iterator[list[dict[str, str]]]:
+    for at, (system, *rest) in enumerate(agent_log(prose, 100)):
+        yield [message("system", f"Time: {at // 60:02}:{at % 60:02}:00\n{system['content']}"), *rest]
+
+
+def write(path: Path, chats: Iterator[list[dict[str, str]]]) -> Path:
+    with path.open("w") as file:
+        file.writelines(json.dumps({"messages": chat}) + "\n" for chat in chats)
+    return path
+
+
+@dataclass(frozen=True)
+class Cost:
+    wall: float
+    cpu: float
+    megabytes: float
+
+    def __str__(self) -> str:
+        return f"{self.cpu:.1f} s of CPU, {self.wall:.1f} s of wall time, {self.megabytes:.0f} MB"
+
+
+# A child's peak memory starts at its parent's, so a small process stands between.
+_MEASURE = """
+import os, subprocess, sys, time
+started = time.perf_counter()
+child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+_, status, usage = os.wait4(child.pid, 0)
+print(status >> 8, time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+"""
+
+
+def cost(*command: object) -> Cost:
+    status, wall, cpu, peak = subprocess.check_output([sys.executable, "-c", _MEASURE, *map(str, command)]).split()
+    if int(status):
+        raise SystemExit(f"{command} ended with {int(status)}")
+    return Cost(float(wall), float(cpu), int(peak) / (1e6 if sys.platform == "darwin" else 1e3))
+
+
+def first_frame() -> float:
+    started, terminal = time.monotonic(), Terminal(OURS, 140, 40)
+    terminal.read(10, b"Eviction order")
+    seconds = time.monotonic() - started
+    terminal.process.terminate()
+    terminal.press(b"", rb"\x1b\[\?1049l")
+    terminal.process.wait()
+    return seconds
+
+
+def tokenizer_alone(path: Path) -> tuple[float, int]:
+    """CPU seconds to tokenize every prompt whole, and the tokens."""
+    encoder = Encoder(TextOptions())
+    texts = [encoder.templates.choose(r.prompt)[0].render(r.prompt) for r in read_logs([str(path)]).requests]
+    started = time.process_time()
+    batches = (
+        encoder.tokenizer.encode_batch(texts[at : at + 64], add_special_tokens=False) for at in range(0, len(texts), 64)
+    )
+    tokens = sum(len(ids) for batch in batches for ids in batch)
+    return time.process_time() - started, tokens
+
+
+@click.command()
+@click.option("--peers", type=click.Path(exists=True, path_type=Path), help="An environment with the peers.")
+@click.option("--keep", type=click.Path(exists=True, path_type=Path), help="A folder to leave the logs in.")
+def main(peers: Path | None, keep: Path | None) -> None:
+    prose = Prose()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, costs = keep or Path(scratch), {}
+        for name, chats in {
+            "agent": agent_log(prose, 200),
+            "no reuse": no_reuse(prose),
+            "clock first": clock_first(prose),
+        }.items():
+            path = write(folder / f"{name.replace(' ', '_')}.jsonl", chats)
+            floor, tokens = tokenizer_alone(path)
+            ours = costs[name] = cost(*OURS, "analyze", path)
+            print(f"{name}: {tokens / 1e6:.1f} M tokens; the tokenizer alone takes {floor:.1f} s of CPU")
+            print(f"  {ours.cpu / floor:.2f}x: {ours}")
+        large = write(folder / "large.jsonl", agent_log(prose, 2000))
+        ten, size = cost(*OURS, "analyze", large), large.stat().st_size / 1e6
+        print(f"ten times the agent log, of {size:.0f} MB: {ten.cpu / costs['agent'].cpu:.1f}x: {ten}")
+        if peers:
+            peer = cost(peers / "bin/kvlint", "lint", folder / "agent.jsonl", "--model", DEFAULT_MODEL)
+            print(f"kvlint lint: {peer.wall / costs['agent'].wall:.1f}x our wall time: {peer}")
+        if data := os.environ.get("PREFIX_INSPECT_DATA"):
+            trace = folder / "mooncake.jsonl"
+            trace.write_bytes(gzip.decompress(Path(data, "mooncake_conversation_trace.jsonl.gz").read_bytes()))
+            ours_wall = median(cost(*OURS, "analyze", trace).wall for _ in range(3))
+            print(f"Mooncake: {ours_wall:.1f} s")
+            if peers:
+                peer_wall = median(
+                    cost(
+                        peers / "bin/kvcache-simulator",
+                        "run",
+                        "--model",
+                        "qwen3-32b",
+                        "--block-size",
+                        512,
+                        "--no-progress",
+                        "--trace",
+                        trace,
+                    ).wall
+                    for _ in range(3)
+                )
+                print(f"  kvcache-simulator run: {peer_wall:.1f} s; we take {ours_wall / peer_wall:.2f}x")
+    print(f"the dashboard's first frame: {median(first_frame() for _ in range(5)):.2f} s")
+    for name, arguments in {
+        "--help": ["--help"],
+        "analyze on a sample": ["analyze", sample_path("clock_first")],
+    }.items():
+        print(f"{name}: {median(cost(*OURS, *arguments).wall for _ in range(5)):.2f} s")
+
+
+if __name__ == "__main__":
+    main()

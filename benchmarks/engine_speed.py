@@ -1,0 +1,253 @@
+"""The engine against stock transformers on the same weights, in turns: logits, first tokens, and decoding.
+
+With --shape, the weights are random and no network is needed. On a GPU:
+
+    python benchmarks/engine_speed.py --device cuda --shape 8b --dtype float32 --dtype bfloat16
+"""
+
+import copy
+import itertools
+import random
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from statistics import median
+
+import click
+import tokenizers
+import torch
+import transformers
+
+from engine import events as ev
+from engine.commands import Submit
+from engine.config import DEFAULT_MODEL, EngineConfig, SamplingParams
+from engine.core import Engine
+from engine.hub import fetch_weights
+from engine.model.attention import ATTENTION_NAME
+from engine.model.runner import ModelRunner
+from engine.process.stream import Publisher, Subscriber
+from engine.text.tokenizer import Tokenizer, TokenizerSpec
+
+# Hidden size, MLP size, layers, heads, KV heads and vocabulary of a Llama.
+SHAPES = {
+    "tiny": (64, 128, 2, 4, 2, 512),
+    "1b": (2048, 8192, 16, 32, 8, 128_256),
+    "8b": (4096, 14_336, 32, 32, 8, 128_256),
+}
+PREFIX, NEW, STEPS, BATCH = 1024, 32, 12, 8
+# Of the logits' spread. In 16 bits the order of sums alone moves them this much.
+TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25}
+
+
+def load(shape: str | None, device: str, dtype: str) -> transformers.PreTrainedModel:
+    kind, auto = getattr(torch, dtype), transformers.AutoModelForCausalLM
+    if shape is None:
+        return auto.from_pretrained(fetch_weights(DEFAULT_MODEL, lambda *_: None), dtype=kind).to(device).eval()
+    names = (
+        "hidden_size",
+        "intermediate_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "num_key_value_heads",
+        "vocab_size",
+    )
+    config = transformers.LlamaConfig(**dict(zip(names, SHAPES[shape], strict=True)), max_position_embeddings=8192)
+    torch.manual_seed(0)
+    with torch.device(device):
+        return auto.from_config(config, dtype=kind).eval()
+
+
+class Bench:
+    def __init__(self, model: transformers.PreTrainedModel, rounds: int) -> None:
+        self.model, self.rounds, self.rng, self.ids = model, rounds, random.Random(0), itertools.count(1)
+        self.config = EngineConfig(num_blocks=400)
+        self.runner = ModelRunner(model, self.config)
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+        self.tokenizer = Tokenizer("none", TokenizerSpec(backend.to_str(), {}, {}, None))
+        self.engine = Engine(self.config, self.runner, self.tokenizer, lambda _: None)
+        model.set_attn_implementation(ATTENTION_NAME)
+        self.prefix = self.tokens(PREFIX)
+
+    def tokens(self, count: int) -> list[int]:
+        return self.rng.choices(range(3, min(self.runner.vocab_size, 30_000)), k=count)
+
+    def timed(self, work: Callable[[], object]) -> float:
+        started = time.perf_counter()
+        work()
+        if self.model.device.type != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter() - started
+
+    def in_turns(self, *measures: Callable[[], float]) -> list[float]:
+        """Medians, after one round to warm up."""
+        rounds = [[measure() for measure in measures] for _ in range(self.rounds + 1)]
+        return list(map(median, zip(*rounds[1:], strict=True)))
+
+    @contextmanager
+    def stock(self) -> Iterator[None]:
+        self.model.set_attn_implementation("sdpa")
+        with torch.inference_mode():
+            yield
+        self.model.set_attn_implementation(ATTENTION_NAME)
+
+    def forward(self, rows: list[list[int]], cache: object = None) -> transformers.utils.ModelOutput:
+        return self.model(torch.tensor(rows, device=self.model.device), past_key_values=cache, logits_to_keep=1)
+
+    def start(self, prompts: list[list[int]], tokens: int, engine: Engine | None = None) -> None:
+        for prompt in prompts:
+            (engine or self.engine).submit(
+                Submit(next(self.ids), tuple(prompt), None, SamplingParams(tokens, ignore_eos=True))
+            )
+
+    def drain(self, engine: Engine | None = None) -> None:
+        while (engine or self.engine).busy:
+            (engine or self.engine).step()
+
+    def first_token(self, prompt: list[int]) -> float:
+        self.start([prompt], 1)
+        return self.timed(self.drain)
+
+    def stock_first_token(self) -> float:
+        with self.stock():
+            return self.timed(lambda: self.forward([self.tokens(PREFIX + NEW)]).logits.argmax(-1).tolist())
+
+    def decode(self, prompts: list[list[int]]) -> float:
+        self.start(prompts, STEPS + 1)
+        while not self.engine.only_decoding:
+            self.engine.step()
+        return self.timed(self.drain)
+
+    def stock_decode(self, cache: object, batch: int) -> float:
+        """A bare loop over the model, which is faster than `generate`."""
+
+        def loop() -> None:
+            rows = [[token] for token in self.tokens(batch)]
+            for _ in range(STEPS):
+                rows = self.forward(rows, own).logits.argmax(-1).tolist()
+
+        with self.stock():
+            own = copy.deepcopy(cache)
+            own.batch_repeat_interleave(batch)
+            return self.timed(loop)
+
+    def continuous_decode(self) -> float:
+        """From the moment that every sequence has its first token."""
+        generation = transformers.GenerationConfig(max_new_tokens=STEPS + 1, do_sample=False, eos_token_id=-1)
+        paging = transformers.ContinuousBatchingConfig(page_size=256, num_blocks=64, max_batch_tokens=2048)
+        self.model.set_attn_implementation("sdpa")
+        with self.model.continuous_batching_context_manager(generation, continuous_batching_config=paging) as manager:
+            manager.get_result(manager.add_request([*self.prefix, 5], max_new_tokens=2), 600)
+
+            def measure() -> float:
+                manager.add_requests([self.prefix + self.tokens(4) for _ in range(BATCH)], record_timestamps=True)
+                stamps = [manager.get_result(timeout=600).timestamps for _ in range(BATCH)]
+                return max(own[-1] for own in stamps) - max(own[0] for own in stamps)
+
+            [seconds] = self.in_turns(measure)
+        self.model.set_attn_implementation(ATTENTION_NAME)
+        return seconds
+
+    def logits_error(self) -> float:
+        """Cold, warm, packed and decoding, as a share of the logits' spread."""
+        rows, forward = [], self.runner.forward
+
+        def watched(chunks: list) -> torch.Tensor:
+            logits = forward(chunks)
+            sampled = (list(chunk.sequence.chain.token_ids) for chunk in chunks if chunk.samples)
+            rows.extend(zip(sampled, logits.float(), strict=True))
+            return logits
+
+        shared, self.runner.forward = self.tokens(100), watched
+        for prompts in ([shared], [shared + self.tokens(7), shared + self.tokens(3), self.tokens(20), self.tokens(27)]):
+            self.start(prompts, 2)
+            self.drain()
+        del self.runner.forward
+        with self.stock():
+            pairs = [(ours, self.forward([tokens]).logits[0, -1].float()) for tokens, ours in rows]
+        return max(float((ours - theirs).abs().max() / (theirs.max() - theirs.min())) for ours, theirs in pairs)
+
+    def events_seconds(self, prompts: list[list[int]]) -> float:
+        """All of the engine's time outside the model, with a subscriber on a real socket: a bound on the events'."""
+
+        class NoModel:
+            info, vocab_size, eos_token_ids = self.runner.info, self.runner.vocab_size, frozenset[int]()
+
+            def run(self, chunks: list) -> list[int]:
+                return [5 for chunk in chunks if chunk.samples]
+
+        with tempfile.TemporaryDirectory() as folder:
+            publisher, subscriber = Publisher(f"ipc://{folder}/e"), Subscriber(f"ipc://{folder}/e")
+            publisher.someone_subscribed(timeout=5)
+            engine, heard = Engine(self.config, NoModel(), self.tokenizer, publisher.publish), list[ev.Batch]()
+            reader = threading.Thread(target=lambda: [heard.extend(subscriber.receive(0.05)) for _ in range(STEPS)])
+            reader.start()
+            seconds = self.timed(lambda: (self.start(prompts, STEPS + 1, engine), self.drain(engine)))
+            reader.join()
+            subscriber.close()
+            publisher.close()
+        assert heard
+        return seconds
+
+
+def report(bench: Bench, continuous: bool) -> None:
+    def sharing() -> list[list[int]]:
+        return [bench.prefix + bench.tokens(4) for _ in range(BATCH)]
+
+    def cold() -> float:
+        bench.engine.pool.clear()
+        return bench.first_token(bench.prefix + bench.tokens(NEW))
+
+    ours, theirs = bench.in_turns(cold, bench.stock_first_token)
+    print(
+        f"  cold prefill of {PREFIX + NEW}: {ours * 1000:.0f} ms, stock {theirs * 1000:.0f}: {theirs / ours:.2f}x its speed"
+    )
+    warm, floor = bench.in_turns(*(lambda p=p: bench.first_token(p + bench.tokens(NEW)) for p in (bench.prefix, [])))
+    print(
+        f"  first token, {PREFIX} cached and {NEW} new: {warm * 1000:.0f} ms, floor {floor * 1000:.0f}: {warm / floor:.2f}x"
+    )
+    with bench.stock():
+        short, long = (bench.forward([tokens]).past_key_values for tokens in (bench.tokens(NEW), bench.prefix))
+    ours, theirs = bench.in_turns(lambda: bench.decode([bench.tokens(NEW)]), lambda: bench.stock_decode(short, 1))
+    print(f"  decoding one: {STEPS / ours:.1f} tokens/s, stock {STEPS / theirs:.1f}: {theirs / ours:.2f}x its speed")
+    ours, theirs = bench.in_turns(lambda: bench.decode(sharing()), lambda: bench.stock_decode(long, BATCH))
+    peers = {"stock": theirs, **({"its continuous batching": bench.continuous_decode()} if continuous else {})}
+    rates = ", ".join(f"{name} {BATCH * STEPS / seconds:.1f}" for name, seconds in peers.items())
+    print(
+        f"  decoding {BATCH} that share {PREFIX}: {BATCH * STEPS / ours:.1f} tokens/s, {rates}: {min(peers.values()) / ours:.2f}x"
+    )
+    outside = bench.events_seconds(sharing())
+    print(
+        f"  scheduling and events for those, with a subscriber: {outside * 1000:.1f} ms, {outside / ours:.1%} of the decoding"
+    )
+
+
+@click.command(help=__doc__)
+@click.option("--device", default="cpu")
+@click.option("--shape", type=click.Choice(list(SHAPES)), help="Random weights.  [default: the default model's own]")
+@click.option("--dtype", "dtypes", type=click.Choice(list(TOLERANCE)), multiple=True, default=["float32"])
+@click.option("--rounds", default=3)
+@click.option("--continuous/--no-continuous", default=True, help="Also time transformers' continuous batching.")
+def main(device: str, shape: str | None, dtypes: tuple[str, ...], rounds: int, continuous: bool) -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    name = (
+        torch.cuda.get_device_name(device)
+        if device.startswith("cuda")
+        else f"{device}, {torch.get_num_threads()} threads"
+    )
+    wrong = False
+    for dtype in dtypes:
+        bench = Bench(load(shape, device, dtype), rounds)
+        error = bench.logits_error()
+        wrong |= not error < TOLERANCE[dtype]
+        print(f"{shape or DEFAULT_MODEL} in {dtype} on {name}: logits are off by {error:.1e} of their spread")
+        report(bench, continuous)
+        del bench
+    sys.exit("The logits differ from stock transformers'." if wrong else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Tokenizes each distinct message once.
+
+A tokenizer finds its special tokens first, and then treats the text between them apart. So a prompt that is cut just
+before such tokens gives the same ids piece by piece, and a conversation's history is not tokenized again each turn.
+"""
+
+import re
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+
+from tokenizers import AddedToken
+
+# Text is remembered in two generations of this many characters.
+_GENERATION = 32_000_000
+_MOST_CUT_TOKENS = 64
+_SPARE = re.compile("reserved|unused|placeholder|SPECIAL_", re.IGNORECASE)
+
+
+def safe_cuts(added: Sequence[AddedToken]) -> list[str]:
+    """The special tokens before which a cut provably changes nothing."""
+
+    def stands_alone(token: AddedToken) -> bool:
+        # It must not take the space before it, nor depend on the word before it, nor be found only after normalising.
+        plain = not (token.lstrip or token.single_word or token.normalized or re.match(r"[\w\s]", token.content))
+        return token.special and plain and not _SPARE.search(token.content)
+
+    def can_be_swallowed(text: str) -> bool:
+        """By the match of an added token that begins earlier."""
+        return any(text.startswith(rest) or rest.startswith(text) for rest in tails.get(text[0], ()))
+
+    candidates = [token.content for token in added if token.content and stands_alone(token)][:_MOST_CUT_TOKENS]
+    tails = {
+        first: [
+            token.content[at:]
+            for token in added
+            if first in token.content[1:]
+            for at in range(1, len(token.content))
+            if token.content[at] == first
+        ]
+        for first in {text[0] for text in candidates}
+    }
+    return [text for text in candidates if not can_be_swallowed(text)]
+
+
+class Segments:
+    def __init__(self, added: Sequence[AddedToken], encode: Callable[[list[str]], Iterable[Sequence[int]]]) -> None:
+        cuts = safe_cuts(added)
+        self._cut = re.compile("|".join(map(re.escape, cuts))) if cuts else None
+        self._encode = encode
+        self._newer: dict[str, array[int]] = {}
+        self._older: dict[str, array[int]] = {}
+        self._held = 0
+
+    def encode(self, texts: Iterable[str]) -> list[tuple["array[int]", ...]]:
+        """Each text's ids in parts, which other texts share and nobody may change."""
+        if self._held > _GENERATION:
+            self._newer, self._older, self._held = {}, self._newer, 0
+        known, older = self._newer, self._older
+        split = [self._split(text) for text in texts]
+        unknown = list(dict.fromkeys(part for parts in split for part in parts if part not in known))
+        new = [part for part in unknown if part not in older]
+        known |= {part: older[part] for part in unknown if part in older}
+        known |= zip(new, (array("I", ids) for ids in self._encode(new)), strict=True)
+        self._held += sum(map(len, unknown))
+        return [tuple(map(known.__getitem__, parts)) for parts in split]
+
+    def _split(self, text: str) -> list[str]:
+        starts = [0, *(found.start() for found in self._cut.finditer(text))] if self._cut else [0]
+        return [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)], strict=True) if start < end]
