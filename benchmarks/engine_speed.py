@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import median
@@ -27,6 +28,7 @@ from engine.config import DEFAULT_MODEL, EngineConfig, SamplingParams
 from engine.core import Engine
 from engine.hub import fetch_weights
 from engine.model.attention import ATTENTION_NAME
+from engine.model.few_rows import FewRowsLinear, swap_linears
 from engine.model.runner import ModelRunner
 from engine.process.stream import Publisher, Subscriber
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
@@ -81,20 +83,25 @@ class Bench:
             torch.accelerator.synchronize()
         return time.perf_counter() - started
 
-    def in_turns(self, *measures: Callable[[], float]) -> list[float]:
-        """Medians, after one round to warm up."""
-        rounds = [[measure() for measure in measures] for _ in range(self.rounds + 1)]
+    def in_turns(self, *measures: Callable[[], float], more: int = 1) -> list[float]:
+        """Medians, after one round to warm up. What is quick gets `more` times the rounds."""
+        rounds = [[measure() for measure in measures] for _ in range(self.rounds * more + 1)]
         return list(map(median, zip(*rounds[1:], strict=True)))
 
     @contextmanager
     def stock(self) -> Iterator[None]:
+        swapped = any(isinstance(module, FewRowsLinear) for module in self.model.modules())
+        swap_linears(self.model, FewRowsLinear, torch.nn.Linear)
         self.model.set_attn_implementation("sdpa")
-        with torch.inference_mode():
+        with torch.no_grad():
             yield
+        if swapped:
+            swap_linears(self.model)
         self.model.set_attn_implementation(ATTENTION_NAME)
 
     def forward(self, rows: list[list[int]], cache: object = None) -> transformers.utils.ModelOutput:
-        return self.model(torch.tensor(rows, device=self.model.device), past_key_values=cache, logits_to_keep=1)
+        with torch.inference_mode():
+            return self.model(torch.tensor(rows, device=self.model.device), past_key_values=cache, logits_to_keep=1)
 
     def start(self, prompts: list[list[int]], tokens: int, engine: Engine | None = None) -> None:
         for prompt in prompts:
@@ -137,8 +144,10 @@ class Bench:
         """From the moment that every sequence has its first token."""
         generation = transformers.GenerationConfig(max_new_tokens=STEPS + 1, do_sample=False, eos_token_id=-1)
         paging = transformers.ContinuousBatchingConfig(page_size=256, num_blocks=64, max_batch_tokens=2048)
-        self.model.set_attn_implementation("sdpa")
-        with self.model.continuous_batching_context_manager(generation, continuous_batching_config=paging) as manager:
+        with (
+            self.stock(),
+            self.model.continuous_batching_context_manager(generation, continuous_batching_config=paging) as manager,
+        ):
             manager.get_result(manager.add_request([*self.prefix, 5], max_new_tokens=2), 600)
 
             def measure() -> float:
@@ -147,7 +156,6 @@ class Bench:
                 return max(own[-1] for own in stamps) - max(own[0] for own in stamps)
 
             [seconds] = self.in_turns(measure)
-        self.model.set_attn_implementation(ATTENTION_NAME)
         return seconds
 
     def logits_error(self) -> float:
@@ -200,28 +208,26 @@ def report(bench: Bench, continuous: bool) -> None:
         bench.engine.pool.clear()
         return bench.first_token(bench.prefix + bench.tokens(NEW))
 
-    ours, theirs = bench.in_turns(cold, bench.stock_first_token)
-    print(
-        f"  cold prefill of {PREFIX + NEW}: {ours * 1000:.0f} ms, stock {theirs * 1000:.0f}: {theirs / ours:.2f}x its speed"
+    def show(what: str, ratio: float, **seconds: float) -> None:
+        print(f"  {what}: {ratio:.3g}x ({', '.join(f'{name} {s * 1000:,.1f} ms' for name, s in seconds.items())})")
+
+    ours, stock = bench.in_turns(cold, bench.stock_first_token)
+    show(f"cold prefill of {PREFIX + NEW}, speed", stock / ours, ours=ours, stock=stock)
+    warm, floor = bench.in_turns(
+        *(lambda p=p: bench.first_token(p + bench.tokens(NEW)) for p in (bench.prefix, [])), more=5
     )
-    warm, floor = bench.in_turns(*(lambda p=p: bench.first_token(p + bench.tokens(NEW)) for p in (bench.prefix, [])))
-    print(
-        f"  first token, {PREFIX} cached and {NEW} new: {warm * 1000:.0f} ms, floor {floor * 1000:.0f}: {warm / floor:.2f}x"
-    )
+    show(f"first token with {PREFIX} cached and {NEW} new, time", warm / floor, ours=warm, floor=floor)
     with bench.stock():
         short, long = (bench.forward([tokens]).past_key_values for tokens in (bench.tokens(NEW), bench.prefix))
-    ours, theirs = bench.in_turns(lambda: bench.decode([bench.tokens(NEW)]), lambda: bench.stock_decode(short, 1))
-    print(f"  decoding one: {STEPS / ours:.1f} tokens/s, stock {STEPS / theirs:.1f}: {theirs / ours:.2f}x its speed")
-    ours, theirs = bench.in_turns(lambda: bench.decode(sharing()), lambda: bench.stock_decode(long, BATCH))
-    peers = {"stock": theirs, **({"its continuous batching": bench.continuous_decode()} if continuous else {})}
-    rates = ", ".join(f"{name} {BATCH * STEPS / seconds:.1f}" for name, seconds in peers.items())
-    print(
-        f"  decoding {BATCH} that share {PREFIX}: {BATCH * STEPS / ours:.1f} tokens/s, {rates}: {min(peers.values()) / ours:.2f}x"
+    ours, stock = bench.in_turns(
+        lambda: bench.decode([bench.tokens(NEW)]), lambda: bench.stock_decode(short, 1), more=4
     )
+    show(f"decoding one for {STEPS} steps, speed", stock / ours, ours=ours, stock=stock)
+    ours, stock = bench.in_turns(lambda: bench.decode(sharing()), lambda: bench.stock_decode(long, BATCH))
+    peers = {"stock": stock, **({"continuous": bench.continuous_decode()} if continuous else {})}
+    show(f"decoding {BATCH} that share {PREFIX}, speed", min(peers.values()) / ours, ours=ours, **peers)
     outside = bench.events_seconds(sharing())
-    print(
-        f"  scheduling and events for those, with a subscriber: {outside * 1000:.1f} ms, {outside / ours:.1%} of the decoding"
-    )
+    show("scheduling and events for those, time", outside / ours, ours=outside)
 
 
 @click.command(help=__doc__)
@@ -231,6 +237,7 @@ def report(bench: Bench, continuous: bool) -> None:
 @click.option("--rounds", default=3)
 @click.option("--continuous/--no-continuous", default=True, help="Also time transformers' continuous batching.")
 def main(device: str, shape: str | None, dtypes: tuple[str, ...], rounds: int, continuous: bool) -> None:
+    warnings.simplefilter("ignore", FutureWarning)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     name = (

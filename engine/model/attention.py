@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from engine.errors import UserError
-from engine.model.plan import StepPlan
+from engine.model.plan import Batch, StepPlan
 
 ATTENTION_NAME = "prefix_inspect_paged"
 
@@ -36,7 +36,7 @@ def paged_attention(
     """Inputs are (1, heads, tokens, head size), keys already rotated. Returns (1, tokens, heads, head size)."""
     if unknown := [name for name, given in others.items() if name not in _HARMLESS and given is not None]:
         raise UserError(f"This model's attention takes '{unknown[0]}', which the engine does not implement.")
-    keys, values = step_plan.kv[module.layer_idx]
+    keys, values = step_plan.layers[module.layer_idx]
     # Write the whole step before any read: a sequence may have hit blocks that another is computing now.
     keys.index_copy_(0, step_plan.write_slots, key[0].transpose(0, 1))
     values.index_copy_(0, step_plan.write_slots, value[0].transpose(0, 1))
@@ -45,27 +45,33 @@ def paged_attention(
     _, heads, tokens, head_size = query.shape
     kv_heads = key.shape[1]
     scale = head_size**-0.5 if scaling is None else scaling
-    output = query.new_empty(1, tokens, heads, head_size)
-    groups = heads // kv_heads
+    groups, output = heads // kv_heads, query.new_empty(1, tokens, heads, head_size)
     for batch in step_plan.batches:
-        q = query[0].transpose(0, 1)[batch.rows].unflatten(0, (batch.size, -1)).transpose(1, 2)
-        k, v = (_gather(pool, batch.slots).unflatten(0, (batch.size, -1)).transpose(1, 2) for pool in (keys, values))
+        q = (
+            query
+            if batch.whole
+            else query[0].transpose(0, 1)[batch.rows].unflatten(0, (batch.size, -1)).transpose(1, 2)
+        )
+        k, v = _gather(keys, batch), _gather(values, batch)
         if batch.from_start and softcap is None and batch.longest <= (sliding_window or batch.longest):
             attended = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=groups > 1)
         else:
             mask = None if batch.sees_all(sliding_window) else batch.mask(sliding_window, groups, q.dtype)
             # The heads that share a KV head become more query rows, so keys and values are never repeated.
             attended = _attend(q.reshape(batch.size, kv_heads, -1, head_size), k, v, mask, scale, softcap)
-        results = attended.reshape(q.shape).transpose(1, 2).flatten(0, 1)
+        results = attended.reshape(q.shape).transpose(1, 2)
+        if batch.whole:
+            return results.contiguous(), None
         if batch.real is None:
-            output[0, batch.rows] = results
+            output[0, batch.rows] = results.flatten(0, 1)
         else:
-            output[0, batch.real[1]] = results[batch.real[0]]
+            output[0, batch.real[1]] = results.flatten(0, 1)[batch.real[0]]
     return output, None
 
 
-def _gather(pool: Tensor, slots: Tensor | slice) -> Tensor:
-    return pool[slots] if isinstance(slots, slice) else pool.index_select(0, slots)
+def _gather(pool: Tensor, batch: Batch) -> Tensor:
+    rows = pool[batch.slots] if isinstance(batch.slots, slice) else pool.index_select(0, batch.slots)
+    return rows.view(batch.size, -1, *pool.shape[1:]).transpose(1, 2)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, softcap: float | None) -> Tensor:

@@ -53,6 +53,8 @@ class Batch:
     from_start: bool
     longest: int
     _distance: Tensor
+    # It is the step's only problem, so its rows are the step's own.
+    whole: bool = False
     _masks: dict[int | None, Tensor | None] = field(default_factory=dict)
 
     def mask(self, window: int | None, groups: int, dtype: torch.dtype) -> Tensor | None:
@@ -69,8 +71,8 @@ class Batch:
 
 @dataclass(slots=True)
 class StepPlan:
-    # layer, key or value, slot (block × block size + offset), KV head, head size
-    kv: Tensor
+    # Each layer's keys and values: slot (block × block size + offset), KV head, head size.
+    layers: Sequence[tuple[Tensor, ...]]
     # Where each packed token's key and value go.
     write_slots: Tensor
     batches: list[Batch]
@@ -88,7 +90,8 @@ def plan_step(kv: Tensor, spans: Sequence[Span]) -> StepPlan:
         by_shape.setdefault(shape, []).append(problem)
     written = np.concatenate([own[span.start :] for own, span in zip(slots, spans, strict=True)])
     batches = [_batch(problems, device) for problems in by_shape.values()]
-    return StepPlan(kv.flatten(2, 3), torch.from_numpy(written).to(device), batches)
+    batches[0].whole = len(batches) == batches[0].size == 1
+    return StepPlan([layer.unbind() for layer in kv.flatten(2, 3)], torch.from_numpy(written).to(device), batches)
 
 
 def _sharing(spans: Sequence[Span]) -> Iterator[tuple[list[int], int]]:

@@ -10,6 +10,7 @@ from engine.config import EngineConfig
 from engine.errors import UserError
 from engine.kv_shape import shape_of
 from engine.model.device import free_memory
+from engine.model.few_rows import swap_linears
 from engine.model.plan import Span, StepPlan, plan_step
 from engine.model.sampler import sample
 from engine.sequence import Chunk
@@ -22,6 +23,8 @@ _GREATEST_SHARE = 0.9
 class ModelRunner:
     def __init__(self, model: PreTrainedModel, config: EngineConfig) -> None:
         self._model = model
+        if model.device.type == "cpu" and model.dtype == torch.float32:
+            swap_linears(model)
         shape = shape_of(model.config)
         block_bytes = shape.block_bytes(config.block_size, model.dtype.itemsize)
         num_blocks = _pool_size(config, block_bytes, free_memory(model.device))

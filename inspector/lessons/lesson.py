@@ -35,6 +35,8 @@ class Lesson:
     # Something to try at the end.
     exercise: str
     num_blocks: int = 48
+    # Most lessons keep prompts apart with tenants and clears, whose causes would only distract.
+    shows_causes: bool = False
     steps: list[Step] = field(default_factory=list)
 
     def step(self, text: str, question: str) -> Callable[[Callable[["Lab"], Result]], None]:

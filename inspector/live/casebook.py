@@ -26,7 +26,7 @@ _TIME_SHARE = 0.1
 _BURST_SECONDS = 0.5
 
 _EVICTED = Cause("eviction", "--num-blocks", "Its prefix was evicted", "Give the cache more blocks.")
-_CLEARED = Cause("eviction", "the cache", "The cache was cleared", "Send it again: it is cached now.")
+_CLEARED = Cause("eviction", "the cache", "The cache was cleared", "Nothing needs fixing: this prompt filled it again.")
 _UNCACHED = Cause(
     "diverged",
     "the cache",

@@ -11,6 +11,8 @@ from inspector.tui.state import Board
 class Outbox:
     def __init__(self, board: Board) -> None:
         self._board = board
+        # The latest that we sent, with its id: it is selected before its events have come back.
+        self._sent: tuple[int, Request] | None = None
 
     @property
     def sender(self) -> Sender:
@@ -33,6 +35,8 @@ class Outbox:
 
     def selected(self, *, to_edit: bool = False) -> Request:
         _, prompt = self.sender, self._board.prompt
+        if prompt is None and self._sent and self._sent[0] == self._board.prompt_id:
+            return self._sent[1]
         if prompt is None or prompt.case is None:
             raise UserError("Select a prompt first.")
         if to_edit and isinstance(prompt.case.prompt.request.prompt, Hashes):
@@ -47,7 +51,8 @@ class Outbox:
             return str(error)
 
     def send(self, request: Request) -> None:
-        self._watch(self.sender.send(request))
+        self._sent = (self.sender.send(request), request)
+        self._watch(self._sent[0])
 
     def repair(self) -> str:
         """Returns what was done."""

@@ -40,7 +40,9 @@ class Board:
         self.past: CacheView | None = None
         # Whether that moment moves on by itself, at the pace that the events came.
         self.playing = False
-        self.play_until: int | None = None
+        # In a lesson: how far the learner may see, and whether causes are shown.
+        self.horizon: int | None = None
+        self.explains = True
         # Why nothing may be sent just now.
         self.locked: str | None = None
         self.prompt_id: int | None = None
@@ -173,10 +175,11 @@ class Board:
     def follow(self) -> None:
         self.block, self.past, self.following = None, None, True
         self.follows += 1
-        self.changed()
+        self.changed() if self.horizon is None else self.travel(self.horizon)
 
     def travel(self, position: int) -> None:
         """Pause at a position, or at the nearest one that is still on record."""
+        position = position if self.horizon is None else min(position, self.horizon)
         self.past, self.playing = self.session.timeline.at(position, self.past), False
         self.changed()
 
@@ -185,8 +188,8 @@ class Board:
         timeline = self.session.timeline
         if self.past and self.playing:
             position = timeline.played_on(max(self.past.position, timeline.start), seconds)
-            if self.play_until is not None:
-                self.past = timeline.at(min(position, self.play_until), self.past)
+            if self.horizon is not None:
+                self.past = timeline.at(min(position, self.horizon), self.past)
             else:
                 self.past = timeline.at(position, self.past) if position < timeline.end else None
 
@@ -209,7 +212,7 @@ class Board:
         self.travel(number + 1)
         event = timeline.entry(number).event
         did = f"{evictor(event.request)} evicts" if isinstance(event, ev.BlocksEvicted) else "a clear removes"
-        return f"Here {did} {what}. ← steps back, and f goes live."
+        return f"Here {did} {what}. Press , to step back, and f for live."
 
     def later_eviction(self, block: int) -> Entry | None:
         """What ends the present life of a block, if that is on record."""

@@ -104,7 +104,8 @@ async def test_a_lesson_steps_forward_and_back_and_ends_with_the_learners_turn()
         course = Course(LESSONS["chained-hash"], process, "cpu", pace=0)
         async with Screen(LessonApp(course)).open((100, 30)) as d:
             await until("→ run it")
-            await d.press("r")
+            await d.press("f", "right_square_bracket", "i", "z", "r")
+            assert d.listed() == []
             assert ("Predict: How many blocks" in d.text("#card"), "Your turn comes" in d.text("#hints")) == (
                 True,
                 True,

@@ -13,7 +13,8 @@ lesson = Lesson(
 
 
 @lesson.step(
-    "A block's key is a hash of its 16 tokens and of its parent's key. So a key names everything up to its block. "
+    "A block is found by its key, which is no attention key, but a hash of its 16 tokens and of its parent's "
+    "key. So a key names everything up to its block. "
     "We send a prompt of four and a half blocks.",
     "How many blocks get a key?",
 )

@@ -10,7 +10,9 @@ from inspector.lessons.lesson import Lesson, Result
 from inspector.lessons.texts import BEES, BREAD, COMETS, LIBRARY, QUESTIONS
 
 lesson = Lesson(
-    "radix", "Another way to find a prefix", "Type a few prompts that begin alike, and press t to watch the tree fork."
+    "radix",
+    "Another way to find a prefix",
+    "Press e to change the end of a prompt and send it. Then press t, and see the tree fork.",
 )
 _ROOT = root_key("lesson")
 
@@ -38,7 +40,7 @@ def same_hits(lab: Lab) -> Result:
         ["block table", *map(str, table_hits)],
         ["radix tree", *map(str, tree_hits)],
     ]
-    text = "Each key names its parent, so the table is a tree too. Below it is drawn as one."
+    text = "They hit the same. Each key names its parent, so the table is a tree too. Below it is drawn as one."
     return Result(text, {"equal": table_hits == tree_hits, "hits": sum(table_hits)}, table, view="tree")
 
 
@@ -52,17 +54,20 @@ def cost(lab: Lab) -> Result:
     }
     blocks, nodes = (lookup() for lookup in lookups.values())
     micros = [min(timeit.repeat(lookup, number=100)) * 1e4 for lookup in lookups.values()]
-    steps = (f"{blocks} hashes and probes, one a block", f"{nodes} nodes, comparing their tokens")
+    steps = (f"{blocks} hashes, one for each block", f"{nodes} nodes, comparing their tokens")
     table = [
         ["", "steps", "time"],
         *([name, did, f"{time:.0f} µs"] for name, did, time in zip(lookups, steps, micros, strict=True)),
     ]
-    text = "The table's steps follow the prompt's length, and the tree's its forks. Both are tiny beside the prefill."
+    text = (
+        "The table's steps follow the prompt's length, and the tree's the places where an earlier prompt forked "
+        "or ended. Both are tiny beside computing the prompt."
+    )
     return Result(text, {"blocks": blocks, "nodes": nodes}, table, view="tree")
 
 
 @lesson.step(
-    "A tree can fork at any token. We give it pages of one token, as SGLang has by default.",
+    "A tree can fork at any token. We give it blocks of one token, which SGLang calls pages, and has by default.",
     "How much more does it hit?",
 )
 def to_the_token(lab: Lab) -> Result:

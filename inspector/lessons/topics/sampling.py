@@ -9,7 +9,7 @@ from inspector.wording import milliseconds
 lesson = Lesson(
     "sampling",
     "What does not belong in a key",
-    "Type a prompt, and send it again for another tenant. A tenant does belong in the key; the next lesson shows why.",
+    "Press e, change the tenant, and send it again. A tenant does belong in the key; the next lesson shows why.",
 )
 _SETTINGS = ((0.0, 0), (0.7, 1), (0.7, 2), (1.5, 3))
 
@@ -19,7 +19,8 @@ def _ask(lab: Lab, temperature: float, seed: int, salt: str | None, tokens: int 
 
 
 @lesson.step(
-    "Temperature and seed decide how the next token is drawn. We compute one prompt from cold twice: greedily, and at "
+    "Temperature and seed decide how the next token is drawn. We compute one prompt twice, with no hit: at "
+    "temperature 0, and at "
     "temperature 1.5.",
     "How far apart is the prompt's KV in the two?",
 )
@@ -35,7 +36,7 @@ def same_kv(lab: Lab) -> Result:
 
 @lesson.step(
     "Suppose that a cache put temperature and seed in its keys, to be safe. We do that on purpose, and send the "
-    "prompt with four settings.",
+    "prompt with four settings. The tenant column shows what enters each key: temperature/seed.",
     "What does the caution cost?",
 )
 def keyed(lab: Lab) -> Result:

@@ -13,8 +13,10 @@ lesson = Lesson(
 
 
 @lesson.step(
-    "For each token, a model computes keys and values (KV) in every layer. Under the causal mask a token sees only "
-    "those before it. We compute two prompts from cold, with one system prompt and two questions.",
+    "For each token, a model computes attention keys and values (KV) in every layer. Under the causal mask a "
+    "token sees only "
+    "those before it. Two prompts have one system prompt and two questions. We compute each whole: the second "
+    "goes to a separate part of the cache, named apart.",
     "How far apart is their KV over the system prompt?",
 )
 def compute_both(lab: Lab) -> Result:
@@ -23,7 +25,7 @@ def compute_both(lab: Lab) -> Result:
         for question in QUESTIONS[:2]
     ]
     # Two partitions, so that neither can hit the other.
-    first, second = lab.run(prompts[0]), lab.run(prompts[1], "apart")
+    first, second = lab.run(prompts[0]), lab.run(prompts[1], "apart", max_tokens=8)
     shared = next(at for at, (a, b) in enumerate(zip(*prompts, strict=False)) if a != b) // lab.block_size
     same, after = (
         gap(first.kv[:, :, :shared], second.kv[:, :, :shared]),
@@ -44,7 +46,7 @@ def compute_both(lab: Lab) -> Result:
     "How many of its tokens are computed now, and how much sooner does the reply begin?",
 )
 def hit(lab: Lab) -> Result:
-    cold, warm = lab.kept["cold"], lab.run(lab.kept["prompt"])
+    cold, warm = lab.kept["cold"], lab.run(lab.kept["prompt"], max_tokens=8)
     lab.kept["warm"] = warm
     text = (
         f"Only {warm.computed_tokens} of {warm.num_tokens} were computed, and the first token took "
@@ -54,7 +56,7 @@ def hit(lab: Lab) -> Result:
     return Result(text, figures, runs_table("", {"cold": cold, "warm": warm}), warm.id)
 
 
-@lesson.step("The logits are the model's scores for each possible next token.", "Did the hit change them?")
+@lesson.step("The model gives each possible next token a score, its logit.", "Did the hit change any of those scores?")
 def same_answer(lab: Lab) -> Result:
     cold, warm = lab.kept["cold"], lab.kept["warm"]
     off = gap(cold.logits, warm.logits)

@@ -11,7 +11,7 @@ from inspector.wording import milliseconds
 lesson = Lesson(
     "tenants",
     "What a shared cache gives away",
-    "Type one long prompt twice for one tenant, and once for another. Compare the first-token times.",
+    "Press r to resend a prompt. Then press e, change its tenant, and send that. Compare the first-token times.",
     num_blocks=96,
 )
 _TOWNS = ("Arden", "Brook", "Cliff", "Dale", "Elm", "Ford", "Glen", "Heath")
@@ -34,16 +34,17 @@ def _guess(lab: Lab, acme: str | None, globex: str | None) -> Result:
     by_work = sum((run.computed_tokens < miss.computed_tokens) == (town in secret) for town, run in probes.items())
     table = [
         ["", *_TOWNS],
-        ["first token", *(milliseconds(run.ttft_ms) for run in probes.values())],
-        ["Globex guesses", *("sent" if guesses[town] else "-" for town in _TOWNS)],
-        ["Acme had", *("sent" if town in secret else "-" for town in _TOWNS)],
+        ["time", *(milliseconds(run.ttft_ms) for run in probes.values())],
+        ["guess", *("sent" if guesses[town] else "-" for town in _TOWNS)],
+        ["truth", *("sent" if town in secret else "-" for town in _TOWNS)],
     ]
     text = f"{right} of {len(_TOWNS)} guesses were right; a coin would get about {len(_TOWNS) // 2}."
     return Result(text, {"right": right, "right_by_tokens": by_work}, table, probes[max(secret)].id)
 
 
 @lesson.step(
-    "Two made-up companies share this cache. Acme sends its plans for four of eight towns. Globex never sees them, "
+    "Two made-up companies share this cache, both as the tenant public. Acme sends its plans for four of eight "
+    "towns. Globex never sees them, "
     "but sends the same text for all eight, and times each first token. A quick one, it guesses, was cached.",
     "How many of its eight guesses are right?",
 )
@@ -53,7 +54,7 @@ def shared(lab: Lab) -> Result:
 
 
 @lesson.step(
-    "Now each company has its own salt, which enters the first key and so every key. They do the same again.",
+    "Now each company has its own salt: a secret that enters the first key and so every key. They do the same again.",
     "How many guesses are right, and what does it cost?",
 )
 def partitioned(lab: Lab) -> Result:

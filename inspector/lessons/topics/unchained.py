@@ -36,7 +36,7 @@ def chained(lab: Lab) -> Result:
     run, shared = _good_review(lab)
     lab.kept["correct"] = run
     text = f"It shares {shared} blocks with the bad one. The same words after another opening have another key."
-    return Result(text, {"shared_blocks": shared}, outputs_table(lab, {"chained": run}), run.id)
+    return Result(f'{text} It ends: "{run.reply.strip()}"', {"shared_blocks": shared}, prompt=run.id)
 
 
 @lesson.step(

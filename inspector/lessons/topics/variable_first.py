@@ -11,9 +11,10 @@ lesson = Lesson(
     "variable-first",
     "The commonest way to lose every hit",
     "Select prompt 2, read its cause, and press R to resend it repaired. Press d for the findings.",
+    shows_causes=True,
 )
 _TIMES = ("09:41:07", "09:41:52", "09:43:18")
-_USERS = ("u-4821", "u-7730", "u-1094")
+_USERS = ("4f821a", "7c730e", "1b094d")
 
 
 def _three(lab: Lab, front: Sequence[str], back: Sequence[str]) -> list[Run]:
@@ -47,7 +48,10 @@ def user_id(lab: Lab) -> Result:
     "What share hits now?",
 )
 def moved(lab: Lab) -> Result:
-    runs = _three(lab, [""] * 3, [f"\nTime: {time}\nUser: {user}" for time, user in zip(_TIMES, _USERS, strict=True)])
+    # Not the values from before, which would make the first look like those prompts in another order.
+    runs = _three(
+        lab, [""] * 3, [f"\nTime: 1{time[1:]}\nUser: {user[::-1]}" for time, user in zip(_TIMES, _USERS, strict=True)]
+    )
     text = (
         f"After the first, which fills the cache, {hit_rate(runs[1:]):.0%}. Put what is fixed first, and what "
         "varies last."

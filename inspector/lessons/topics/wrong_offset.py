@@ -8,7 +8,8 @@ from inspector.lessons.texts import LIBRARY, QUESTIONS
 lesson = Lesson(
     "wrong-offset",
     "Why a block is only valid where it was computed",
-    "The cache is correct again. Resend a prompt with r, then edit a word into its start with e, and see it miss.",
+    "The cache is empty, and correct again. Press r twice, for a miss and a hit. Then press e, add a word at the "
+    "start, and see it miss.",
 )
 _SHIFT = 256
 _REPLY = {"max_tokens": 9}
@@ -19,7 +20,7 @@ def _prompt(lab: Lab) -> list[int]:
 
 
 @lesson.step(
-    "First a control. We ask the library's help desk a question from cold, and again with its blocks cached.",
+    "First a control. We ask the library's help desk a question on an empty cache, and again with its blocks cached.",
     "Do the two replies differ?",
 )
 def control(lab: Lab) -> Result:
@@ -31,7 +32,8 @@ def control(lab: Lab) -> Result:
 
 
 @lesson.step(
-    f"RoPE turns each key by an angle that depends on its position. We break the cache on purpose: the same blocks "
+    "The model marks where a token stands by turning its attention key through an angle (RoPE). We break the "
+    "cache on purpose: the same blocks "
     f"are computed as if they stood {_SHIFT} tokens later, and are then hit at the front.",
     "Does the engine raise an error?",
 )
@@ -41,7 +43,8 @@ def moved(lab: Lab) -> Result:
         lab.run(prefix, "broken")
     wrong = lab.run(_prompt(lab), "broken", **_REPLY)
     text = (
-        f"None, and {wrong.cached_tokens} tokens hit as usual. But the logits moved"
+        f"None, and {wrong.cached_tokens} tokens hit as usual. But the logits moved by whole points, where one "
+        "point nearly triples the odds of a token"
         f"{', though the text did not' if wrong.reply == cold.reply else ', and so did the text'}. Only a control "
         "shows it."
     )
@@ -53,10 +56,10 @@ def moved(lab: Lab) -> Result:
 def all_moved(lab: Lab) -> Result:
     lab.clear()
     with lab.positions_shifted(_SHIFT):
-        run = lab.run(_prompt(lab), "broken", **_REPLY)
+        run = lab.run(_prompt(lab), None, **_REPLY)
     text = (
-        "Attention sees only the distances between tokens. A block that moves alone has the wrong distance to "
-        "all others."
+        "No: attention sees only the distances between tokens. In the step before, the blocks moved and the "
+        "question did not."
     )
     table = outputs_table(lab, {"correct": lab.kept["cold"], "all moved": run})
     return Result(text, {"logit_gap": gap(lab.kept["cold"].logits, run.logits)}, table, run.id)

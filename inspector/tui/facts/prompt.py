@@ -38,9 +38,12 @@ def prompt_facts(board: Board, prompt: PromptView, palette: Palette, *, roomy: b
     if message := prompt.message or _STATUS.get(prompt.status):
         failed = prompt.status in ("refused", "error", "lost")
         yield Fact(Text(visible(message), palette.miss if failed else palette.computed))
-    if prompt.cached_tokens is not None:
+    if prompt.cached_tokens is not None and board.explains:
         yield from _why(board, prompt, palette)
-    if prompt.output_ids or (prompt.status == "prefill" and board.sender and board.sender.backend.has_model):
+    # A reply of one token was only asked for to time it.
+    if len(prompt.output_ids) > bool(board.locked) or (
+        prompt.status == "prefill" and board.sender and board.sender.backend.has_model
+    ):
         yield Fact(Text.assemble(("Reply ", palette.accent), visible(prompt.reply), "▏" if prompt.active else ""))
 
 

@@ -205,9 +205,10 @@ class Dashboard(Screen[None]):
 
     def action_type(self) -> None:
         with self._telling():
-            if self.board.sender or self._outbox.sender:
+            # One can type while the model loads.
+            if (self.board.sender and not self.board.locked) or self._outbox.sender:
                 self._search.close()
-                self._composer.field.focus()
+                self.set_focus(self._composer.field)
 
     def action_edit(self) -> None:
         with self._telling():

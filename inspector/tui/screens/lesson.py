@@ -45,7 +45,7 @@ class LessonScreen(Dashboard):
     def action_forward(self) -> None:
         card = self.card
         if card.step == len(self._course.lesson.steps):
-            self.action_step(1)
+            self.hints.say("That was the last step. Press q for the next lesson, or to quit.")
         elif card.answered:
             self._go(card.step + 1, asked=False)
         elif card.asked:
@@ -54,6 +54,11 @@ class LessonScreen(Dashboard):
         else:
             card.asked, self.board.following = True, True
             self.sync()
+
+    def action_pause(self) -> None:
+        """Through the palette. The live view is ahead of the lesson."""
+        if self.board.horizon is None:
+            super().action_pause()
 
     def action_backward(self) -> None:
         card = self.card
@@ -64,15 +69,14 @@ class LessonScreen(Dashboard):
         card.step, card.asked, card.answered = step, asked, False
         over = step == len(self._course.lesson.steps)
         board.locked = None if over else "The engine is the lesson's for now. Your turn comes at its end."
+        board.explains = over or self._course.lesson.shows_causes
+        board.horizon = None if over else positions[step] if step < len(positions) else board.session.timeline.end
         self.set_class(not over, "-listening")
         self._open("cache")
-        if over:
-            board.follow()
-        elif asked and step < len(self._course.results):
+        if asked and step < len(self._course.results):
             self._answer()
         else:
-            board.following = True
-            board.travel(positions[step] if step < len(positions) else board.session.timeline.end)
+            board.follow()
 
     def _advance(self) -> None:
         board, card, course = self.board, self.card, self._course
@@ -80,23 +84,21 @@ class LessonScreen(Dashboard):
             return
         if not card.asked:
             # The model has loaded behind the first card.
-            if course.positions and board.view.info is None:
-                board.travel(course.positions[0])
-            elif not course.positions:
-                board.travel(board.session.timeline.end)
+            if board.view.info is None:
+                board.horizon = course.positions[0] if course.positions else board.session.timeline.end
+                board.follow()
             return
         end = course.positions[card.step + 1] if card.step < len(course.results) else None
         if end is not None and board.view.position >= end:
             self._answer()
         elif course.positions:
-            if board.past is None:
-                board.travel(board.session.timeline.end)
-            board.playing, board.play_until = True, end or board.session.timeline.end
+            board.playing, board.horizon = True, end or board.session.timeline.end
 
     def _answer(self) -> None:
         board, result = self.board, self._course.results[self.card.step]
         self.card.answered = True
-        board.travel(self._course.positions[self.card.step + 1])
+        board.horizon = self._course.positions[self.card.step + 1]
+        board.travel(board.horizon)
         self._open(result.view)
         if result.prompt is not None:
             board.select_prompt(result.prompt)

@@ -41,7 +41,10 @@ class Card(Panel, can_focus=False):
     def _texts(self) -> Iterator[tuple[Text, bool]]:
         course, palette = self._course, self.palette
         if self.step == len(course.lesson.steps):
-            yield Text(f"{course.lesson.exercise} Press i to type a prompt of your own."), True
+            yield (
+                Text(f"{course.lesson.exercise} To type a prompt, press i; tab sets its tenant, esc leaves."),
+                True,
+            )
             return
         step = course.lesson.steps[self.step]
         if not self.answered:

@@ -49,7 +49,7 @@ class Composer(Horizontal):
         """Show the blocks that the prompt being typed would match."""
         board, text = self._board, self.field.value if self.has_focus_within else ""
         preview: Preview | str = ""
-        if text.strip() and board.session.ready and board.session.decodes:
+        if text.strip() and board.session.ready and board.session.decodes and not board.locked:
             preview = self._outbox.preview(self._outbox.typed(text, self._salt))
         if preview or self._preview.display:
             board.preview = preview if isinstance(preview, Preview) else None

@@ -75,7 +75,9 @@ class Header(Lines):
             )
         saving = ("● saving  " if board.fleet.recorder else "", palette.miss)
         return Text.assemble(
-            saving, state, (f"  step {board.view.step:,}" if self.size.width >= 96 else "", palette.muted)
+            saving,
+            state,
+            (f"  step {board.view.step:,}" if self.size.width >= 96 and not board.locked else "", palette.muted),
         )
 
     def _rate(self, series: Series, spark: int) -> Text:

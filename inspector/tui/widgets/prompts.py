@@ -40,7 +40,7 @@ class Prompts(ListPanel):
             counts = [f"! leading miss: {view.leading_misses:,} of {view.num_prompts:,}"] if view.num_prompts else []
         if len(view.prompts) < view.num_prompts:
             counts.append(f"last {len(view.prompts):,} kept")
-        if not board.following:
+        if not board.following and not board.locked:
             counts.append("f follows")
         self.label(
             ("Stored chains" if board.inferred else "Prompts") + (": " if title else "") + ", ".join(title),
@@ -160,7 +160,7 @@ class Prompts(ListPanel):
         palette = self.palette
         if prompt.status in ("refused", "error"):
             note, style = str(prompt.status), palette.miss
-        elif label := cause_label(prompt):
+        elif self.board.explains and (label := cause_label(prompt)):
             note, style = label, palette.miss if prompt.case and prompt.case.reasons else palette.muted
         else:
             note, style = _STATUSES.get(prompt.status, ""), palette.muted

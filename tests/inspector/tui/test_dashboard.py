@@ -128,6 +128,15 @@ async def test_typing_for_a_tenant_resending_and_clearing(dashboard):
         assert re.search(r"acme +! .* cleared", d.row(4))
 
 
+async def test_no_quick_resend_is_dropped(dashboard):
+    async with dashboard(first(1)) as d:
+        await d.play_all()
+        for _ in range(3):
+            d.app.screen.action_resend()
+        await d.settle()
+        assert d.listed() == [1, 2, 3, 4]
+
+
 async def test_letters_typed_in_the_prompt_line_are_not_commands(dashboard):
     async with dashboard() as d:
         await d.press("i", *"qcm", "space", "question_mark", "enter")
