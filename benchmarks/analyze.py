@@ -4,6 +4,7 @@ Peers are not dependencies: install `kvlint` and `kvcache-simulator` in an envir
 folder as --peers. The Mooncake trace is looked for in the folder that PREFIX_INSPECT_DATA names.
 """
 
+import compileall
 import gzip
 import json
 import os
@@ -127,6 +128,9 @@ def tokenizer_alone(path: Path) -> tuple[float, int]:
 @click.option("--keep", type=click.Path(exists=True, path_type=Path), help="A folder to leave the logs in.")
 def main(peers: Path | None, keep: Path | None) -> None:
     prose = Prose()
+    # As an installed wheel is, even where Python is told to write no bytecode.
+    for package in ("engine", "inspector"):
+        compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
     with tempfile.TemporaryDirectory() as scratch:
         folder, costs = keep or Path(scratch), {}
         for name, chats in {

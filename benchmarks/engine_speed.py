@@ -226,7 +226,7 @@ def report(bench: Bench, continuous: bool) -> None:
     ours, stock = bench.in_turns(lambda: bench.decode(sharing()), lambda: bench.stock_decode(long, BATCH))
     peers = {"stock": stock, **({"continuous": bench.continuous_decode()} if continuous else {})}
     show(f"decoding {BATCH} that share {PREFIX}, speed", min(peers.values()) / ours, ours=ours, **peers)
-    outside = bench.events_seconds(sharing())
+    [outside] = bench.in_turns(lambda: bench.events_seconds(sharing()))
     show("scheduling and events for those, time", outside / ours, ours=outside)
 
 

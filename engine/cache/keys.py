@@ -66,7 +66,8 @@ class KeyChain:
         key = keys[-1] if keys else self.root
         packed, step = pack(tokens[len(keys) * size :]), 4 * size
         for start in range(0, len(packed) - step + 1, step):
-            key = block_key(key, packed[start : start + step])
+            # `block_key`, written out: this is the hottest loop of a replay.
+            key = blake2b(key + packed[start : start + step], digest_size=KEY_BYTES).digest()
             keys.append(key)
 
     def block_tokens(self, position: int) -> bytes:

@@ -36,7 +36,7 @@ def paged_attention(
     """Inputs are (1, heads, tokens, head size), keys already rotated. Returns (1, tokens, heads, head size)."""
     if unknown := [name for name, given in others.items() if name not in _HARMLESS and given is not None]:
         raise UserError(f"This model's attention takes '{unknown[0]}', which the engine does not implement.")
-    keys, values = step_plan.layers[module.layer_idx]
+    keys, values = step_plan.pools[2 * module.layer_idx : 2 * module.layer_idx + 2]
     # Write the whole step before any read: a sequence may have hit blocks that another is computing now.
     keys.index_copy_(0, step_plan.write_slots, key[0].transpose(0, 1))
     values.index_copy_(0, step_plan.write_slots, value[0].transpose(0, 1))

@@ -4,16 +4,16 @@ With a few rows, the BLAS library takes up to twice as long over `x @ W.T` as ov
 """
 
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 _FEW = range(2, 17)
 
 
 class FewRowsLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        rows = input.reshape(-1, self.in_features)
-        if len(rows) not in _FEW:
-            return super().forward(input)
-        product = (self.weight @ rows.T).T.contiguous().view(*input.shape[:-1], -1)
+        if input.numel() // self.in_features not in _FEW:
+            return linear(input, self.weight, self.bias)
+        product = (self.weight @ input.reshape(-1, self.in_features).T).T.contiguous().view(*input.shape[:-1], -1)
         return product if self.bias is None else product + self.bias
 
 

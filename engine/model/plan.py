@@ -71,8 +71,8 @@ class Batch:
 
 @dataclass(slots=True)
 class StepPlan:
-    # Each layer's keys and values: slot (block × block size + offset), KV head, head size.
-    layers: Sequence[tuple[Tensor, ...]]
+    # Each layer's keys and then its values: slot (block × block size + offset), KV head, head size.
+    pools: Sequence[Tensor]
     # Where each packed token's key and value go.
     write_slots: Tensor
     batches: list[Batch]
@@ -91,7 +91,7 @@ def plan_step(kv: Tensor, spans: Sequence[Span]) -> StepPlan:
     written = np.concatenate([own[span.start :] for own, span in zip(slots, spans, strict=True)])
     batches = [_batch(problems, device) for problems in by_shape.values()]
     batches[0].whole = len(batches) == batches[0].size == 1
-    return StepPlan([layer.unbind() for layer in kv.flatten(2, 3)], torch.from_numpy(written).to(device), batches)
+    return StepPlan(kv.flatten(2, 3).flatten(0, 1).unbind(), torch.from_numpy(written).to(device), batches)
 
 
 def _sharing(spans: Sequence[Span]) -> Iterator[tuple[list[int], int]]:

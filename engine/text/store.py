@@ -5,7 +5,6 @@ import os
 import tempfile
 from dataclasses import dataclass
 from hashlib import blake2b
-from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
@@ -55,6 +54,8 @@ def _digest(data: bytes) -> bytes:
 
 
 def _path(model: str) -> Path:
+    from importlib.metadata import version
+
     local = Path(model).expanduser()
     identity = (_FORMAT, str(local.resolve()) if local.exists() else model, version("transformers"))
     cache = os.environ.get("PREFIX_INSPECT_CACHE") or platformdirs.user_cache_dir("prefix-inspect")

@@ -118,7 +118,7 @@ def _admit(
             continue
         _check_length(prompt, encoder)
         diagnoses.append(diagnoser.observe(prompt))
-        jobs.append(replace(job, conversation=diagnoses[-1].conversation))
+        jobs.append(Job(prompt, job.chain, job.total_tokens, diagnoses[-1].conversation))
     if not jobs:
         raise UserError(f"No request could be used. {skipped[0].place}: {skipped[0].reason}")
     return jobs, diagnoses, log.skipped + skipped

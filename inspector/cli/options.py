@@ -118,7 +118,7 @@ class Shared:
         from inspector.logs.reader import ReadOptions, read_logs
 
         # A log is millions of objects that form no cycles, and the collector would walk them again and again.
-        gc.set_threshold(200_000)
+        gc.set_threshold(1_000_000, 100)
         return read_logs(files, ReadOptions(self.format, self.field, self.tenant_field, self.block_size))
 
     def block_size_for(self, log: "Log | None") -> int:

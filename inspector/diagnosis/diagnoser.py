@@ -79,11 +79,10 @@ class Diagnoser:
         if diagnosis.relative is not None and diagnosis.causes[0][0].kind != "diverged":
             related = self._seen[diagnosis.relative][1]
         kin = known or related
-        diagnosis = replace(
-            diagnosis,
-            application=self._applications.assign(request, kin.application if kin else None),
-            conversation=known.conversation if known else prompt.index,
-        )
+        application = self._applications.assign(request, kin.application if kin else None)
+        conversation = known.conversation if known else prompt.index
+        found = (diagnosis.relative, diagnosis.causes, diagnosis.removed_tokens)
+        diagnosis = Diagnosis(application, shared, nearest, conversation, *found)
         self._seen[prompt.index] = (prompt, diagnosis)
         return diagnosis
 

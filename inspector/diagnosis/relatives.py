@@ -10,7 +10,7 @@ from engine.text.chat import Chat
 from inspector.diagnosis.causes.json_order import canonical
 from inspector.diagnosis.document import RAW, SYSTEM_ROLES, pieces, slots
 from inspector.diagnosis.memo import by_text
-from inspector.logs.request import Request
+from inspector.logs.request import Hashes, Request
 
 _CANDIDATES = 4
 # Shorter pieces, such as a closing tag, say nothing about who is related.
@@ -19,6 +19,7 @@ _LONG_SENTENCE = 120
 # A raw prompt has no system message, so its opening stands for one.
 _OPENING = 600
 _ENOUGH_SHARED = 200
+_NO_OPENING = {"no system prompt"}
 
 
 def fingerprint(request: Request) -> dict[str, int]:
@@ -31,7 +32,7 @@ def fingerprint(request: Request) -> dict[str, int]:
     return marks
 
 
-@by_text(4_000_000)
+@by_text(48_000_000)
 def _marks(text: str) -> dict[str, int]:
     marks: dict[str, int] = {}
     previous = ""
@@ -82,7 +83,7 @@ class Applications:
         self._owner = {key: self._owner[key] for key in self._latest}
 
     def assign(self, request: Request, known: int | None) -> int:
-        opening = _opening(request)
+        opening = _NO_OPENING if isinstance(request.prompt, Hashes) else _opening(request)
         if known is None:
             votes: Counter[int] = Counter()
             for key in opening:
@@ -103,4 +104,4 @@ def _opening(request: Request) -> set[str]:
     every = slots(request.prompt)
     texts = [slot.text for slot in every if slot.role in SYSTEM_ROLES and slot.message <= 2]
     texts = texts or [slot.text[:_OPENING] for slot in every if slot.role == RAW]
-    return {piece.key for text in texts for piece in pieces(text)} - {""} or {"no system prompt"}
+    return {piece.key for text in texts for piece in pieces(text)} - {""} or _NO_OPENING

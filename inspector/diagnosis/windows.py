@@ -1,11 +1,15 @@
 """What is found by hashing every run of a few values at once."""
 
 from array import array
+from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
+from inspector.lazy import np
 
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+if TYPE_CHECKING:
+    import numpy
+    from numpy.typing import NDArray
+
+_ODD = 0x9E3779B97F4A7C15
 
 # From Thai on, most scripts have no spaces, so each character counts as a word.
 _NO_SPACES = 0x0E00
@@ -36,11 +40,11 @@ def repeated_tokens(own: "array[int]", other: "array[int]", least_run: int) -> i
     return int((ends - starts).sum() - np.maximum(ends[:-1] - starts[1:], 0).sum())
 
 
-def _hashes(values: NDArray[np.uint32]) -> NDArray[np.uint64]:
+def _hashes(values: "NDArray[numpy.uint32]") -> "NDArray[numpy.uint64]":
     """One for each start of a whole window, whose length is a power of two."""
-    hashes, done = values.astype(np.uint64), 1
+    hashes, done, odd = values.astype(np.uint64), 1, np.uint64(_ODD)
     while done < _WINDOW:
-        mixed = hashes[:-done] * _ODD
-        hashes = (mixed ^ (mixed >> np.uint64(29))) * _ODD + hashes[done:]
+        mixed = hashes[:-done] * odd
+        hashes = (mixed ^ (mixed >> np.uint64(29))) * odd + hashes[done:]
         done *= 2
-    return hashes * _ODD
+    return hashes * odd

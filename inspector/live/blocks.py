@@ -4,11 +4,11 @@ import copy
 from array import array
 from collections.abc import Iterable
 
-import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from engine import events as ev
+from inspector.lazy import np
 
 # A block's state, as a byte, so that a zoomed map can count a stretch of them at once.
 FREE, CACHED, REUSED, HELD = range(4)
@@ -78,7 +78,7 @@ class BlockView:
 
     @property
     def num_free(self) -> int:
-        return len(self.states) - int(np.count_nonzero(np.frombuffer(self.states, np.uint8)))
+        return len(self.states) - int(np.count_nonzero(np.frombuffer(self.states, np.uint8))) if self.states else 0
 
     @property
     def num_idle(self) -> int:

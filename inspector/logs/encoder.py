@@ -1,11 +1,13 @@
 """From requests to the token ids that a server would see."""
 
+import contextlib
 import copy
 import os
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
 
 from engine.config import DEFAULT_MODEL
 from engine.errors import RequestError
@@ -176,6 +178,9 @@ class Encoder:
         given, output = request.prompt, request.output
         if isinstance(given, Hashes):
             full = given.ids[: given.num_tokens // (self._log.trace_block_size or 1)]
+            with contextlib.suppress(TypeError, OverflowError):
+                if max(own := array("I", cast(tuple[int, ...], full)), default=0) < 2**31:
+                    return _Draft(own, (), False)
             return _Draft(list(map(self._trace_id, full)), (), False)
         template = None
         prompt: str | Sequence[int]

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from engine.errors import RequestError
@@ -59,7 +60,11 @@ def with_envelope(requests: list[Request], record: Fields) -> list[Request]:
     return [
         replace(
             request,
-            **{name: value for name, value in found.items() if getattr(request, name) in (None, {})},
+            **{
+                name: value
+                for name, value in found.items()
+                if value is not None and getattr(request, name) in (None, {})
+            },
             caveats=(*request.caveats, *(caveat for caveat in caveats if caveat not in request.caveats)),
         )
         for request in requests
@@ -67,8 +72,15 @@ def with_envelope(requests: list[Request], record: Fields) -> list[Request]:
 
 
 def _name(record: Fields, paths: tuple[str, ...]) -> str | None:
+    if _heads(paths).isdisjoint(record):
+        return None
     values = (at_path(record, path) for path in paths if path.partition(".")[0] in record)
     return next((label(value, "") for value in values if isinstance(value, str | int)), None)
+
+
+@cache
+def _heads(paths: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(path.partition(".")[0] for path in paths)
 
 
 def _sampling(record: Fields) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from inspector.logs.fields import Fields, unquoted, whole_number
 from inspector.logs.request import Hashes, Request
 
 _SIZES = [2**power for power in range(15)]
+_SAMPLE = 50
 
 
 def matches(record: Fields) -> bool:
@@ -34,7 +35,10 @@ def fits(prompt: Hashes, block_size: int) -> bool:
 def block_size_of(prompts: Sequence[Hashes], given: int | None) -> int:
     """The size that explains the most id counts."""
     sizes = sorted({*_SIZES, given or 1})
-    votes = Counter(size for prompt in prompts for size in sizes if fits(prompt, size))
+    # A size that explains most of a long trace explains some of an even sample of it.
+    sample = prompts[:: len(prompts) // _SAMPLE + 1]
+    sizes = [size for size in sizes if any(fits(prompt, size) for prompt in sample)]
+    votes = Counter(size for size in sizes for prompt in prompts if fits(prompt, size))
     most = max(votes.values(), default=0)
     if 2 * most <= len(prompts):
         raise UserError("No block size explains the trace's hash_ids and input_length. Pass its --block-size.")

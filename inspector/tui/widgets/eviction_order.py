@@ -27,7 +27,7 @@ class EvictionOrder(ListPanel):
         super().settle()
         self.scroll_top(self.top)
         self.shown_top = self.top
-        self.window = self.board.view.pool.eviction_order(self.top, self.top + self.page)
+        self.window = self.board.view.pool.eviction_order(self.top, self.top + self.page) if self.num_rows else ()
 
     def cursor(self) -> int | None:
         return None if self.board.block is None else self.board.place_in_line
