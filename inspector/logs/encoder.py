@@ -59,6 +59,8 @@ class Encoder:
         """Without `use_server_ids`, text is tokenized even where the log has its ids, as a model of ours needs."""
         self.options = options
         self.notes = Notes()
+        # Text that was seen before is quicker to encode, which would tell one tenant of a server what another sent.
+        self.remembers = True
         self._log = log or Log([], [])
         # A template of the user's is a request to render anew.
         self._use_server_ids = use_server_ids and not options.chat_template
@@ -108,7 +110,7 @@ class Encoder:
             drafts = [self._try_draft(request) for request in batch]
             texts = [t for d in drafts if isinstance(d, _Draft) for t in (d.prompt, d.output) if isinstance(t, str)]
             # A template writes its own special tokens.
-            tokenized = iter(self.tokenizer.segments.encode(texts) if texts else ())
+            tokenized = iter(self._tokenized(texts) if texts else ())
             for request, draft in zip(batch, drafts, strict=True):
                 if isinstance(draft, Skipped):
                     yield draft
@@ -131,6 +133,11 @@ class Encoder:
             text = request.prompt.text
             return ROUGHLY + text[len(text) * start // prompt.num_tokens :][: 5 * (end - start)]
         return "ids " + " ".join(map(str, prompt.ids[start:end]))
+
+    def _tokenized(self, texts: list[str]) -> "list[tuple[array[int], ...]]":
+        if self.remembers:
+            return self.tokenizer.segments.encode(texts)
+        return [(array("I", ids),) for ids in self.tokenizer.encode_batch(texts, add_special_tokens=False)]
 
     def _has_tokenizer_of(self, request: Request) -> bool:
         return self.options.names_tokenizer or (request.model is not None and self._is_in_use(request.model))
