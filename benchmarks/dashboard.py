@@ -54,8 +54,8 @@ def traffic() -> Iterator[tuple[list[ev.Event], BlockPool]]:
         pool.grow(running[-1], len(tokens))
         events.append(ev.TokenGenerated(request, 0, "", 20 + rng.random() * 10))
         if len(running) > IN_FLIGHT:
-            events.append(ev.RequestFinished(running[0].request, "stop"))
-            pool.release(running.popleft())
+            pool.release(ended := running.popleft())
+            events.append(ev.RequestFinished(ended.request, "stop"))
         yield events, pool
         events.clear()
 
@@ -173,7 +173,7 @@ def main(seconds: float, size: str) -> None:
             f"  {name:<10} median {median(ms):3.0f} ms, 95th percentile {quantiles(ms, n=20)[-1]:3.0f} ms, of {len(ms)}"
         )
     print(f"  events lost: {sent - int(folded)} of {sent:,}")
-    print(f"  memory: {memory[len(memory) // 2]:.0f} MB halfway, {memory[-1]:.0f} MB at the end")
+    print(f"  memory by quarters: {', '.join(f'{memory[len(memory) * n // 4 - 1]:.0f}' for n in (1, 2, 3, 4))} MB")
     print(f"  one core: {loaded:.0f}% under load, {idle:.1f}% idle")
 
 

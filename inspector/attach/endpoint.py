@@ -68,7 +68,7 @@ class Endpoint:
 
     def pump(self) -> bool:
         # A socket that binds hands a new publisher its subscription only when it is polled.
-        waiting = self._socket.poll(0)
+        waiting = _readable(self._socket)
         self._watch_peers()
         if self._replay:
             return self._read_replay(self._replay)
@@ -108,7 +108,7 @@ class Endpoint:
         return False
 
     def _watch_peers(self) -> None:
-        while self._monitor.poll(0):
+        while _readable(self._monitor):
             joined = parse_monitor_message(self._monitor.recv_multipart())["event"] != zmq.EVENT_DISCONNECTED
             if joined and self.disconnected and self.stream.expected and self.stream.tally.kind != OURS:
                 self._reconnected()
@@ -166,7 +166,7 @@ class Endpoint:
         self._replay.send_multipart([b"", (self.stream.expected - checking).to_bytes(8, "big")], zmq.NOBLOCK)
 
     def _read_replay(self, socket: "zmq.Socket[bytes]") -> bool:
-        if socket.poll(0):
+        if _readable(socket):
             # Some releases send the topic too, and some do not.
             frames, self._replay_heard_at = [b"", *socket.recv_multipart()[-2:]], time.monotonic()
             if len(frames) < 3 or (self._checking and not self._check(frames)):
@@ -183,6 +183,11 @@ class Endpoint:
         socket.close()
         self._replay = None
         return True
+
+
+def _readable(socket: "zmq.Socket[bytes]") -> bool:
+    """`poll` makes a poller each time, which costs as much as folding a small batch."""
+    return bool(int(socket.getsockopt(zmq.EVENTS)) & int(zmq.POLLIN))
 
 
 def _looks_like_batch(frames: list[bytes]) -> bool:

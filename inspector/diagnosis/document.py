@@ -67,7 +67,7 @@ def _split(text: str, end: re.Pattern[str]) -> list[str]:
     return [text[start:stop] for start, stop in pairwise(ends) if start < stop]
 
 
-@by_text(8_000_000)
+@by_text(4_000_000)
 def pieces(text: str) -> tuple[Piece, ...]:
     """Sentences and lines, which join to the text again. Cuts depend on content, so an edit moves no other cut."""
     if len(split := lines(text)) > 1:

@@ -4,12 +4,11 @@ Each piece of text remembers the latest request that had it, so no request is co
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from engine.text.chat import Chat
 from inspector.diagnosis.causes.json_order import canonical
 from inspector.diagnosis.document import RAW, SYSTEM_ROLES, pieces, slots
-from inspector.diagnosis.memo import by_text
 from inspector.logs.request import Hashes, Request
 
 _CANDIDATES = 4
@@ -22,18 +21,17 @@ _ENOUGH_SHARED = 200
 _NO_OPENING = {"no system prompt"}
 
 
-def fingerprint(request: Request) -> dict[str, int]:
+def fingerprint(request: Request, marks_in: Callable[[str], dict[str, int]]) -> dict[str, int]:
     """Marks of its text, each with the length that it stands for."""
     marks: dict[str, int] = {}
     for slot in slots(request.prompt, request.output):
-        marks |= _marks(slot.text)
+        marks |= marks_in(slot.text)
     if isinstance(request.prompt, Chat):
         marks |= {key: len(key) for key in map(canonical, request.prompt.tools)}
     return marks
 
 
-@by_text(48_000_000)
-def _marks(text: str) -> dict[str, int]:
+def marks_of(text: str) -> dict[str, int]:
     marks: dict[str, int] = {}
     previous = ""
     for piece in pieces(text):

@@ -22,11 +22,12 @@ _LEAST_SHARE = 0.1
 # Departed keys are remembered in two generations of this many.
 _GENERATION = 200_000
 # Prompts that others send come at their pace, so comparing them gets this share of the time, and a first burst.
-_TIME_SHARE = 0.1
+_TIME_SHARE = 0.05
 _BURST_SECONDS = 0.5
+_MEMO_CHARS = 4_000_000
 
 _EVICTED = Cause("eviction", "--num-blocks", "Its prefix was evicted", "Give the cache more blocks.")
-_CLEARED = Cause("eviction", "the cache", "The cache was cleared", "Nothing needs fixing: this prompt filled it again.")
+_CLEARED = Cause("eviction", "the cache", "The cache was cleared", "Its prompt is not at fault.")
 _UNCACHED = Cause(
     "diverged",
     "the cache",
@@ -39,7 +40,7 @@ _UNCACHED = Cause(
 class Casebook:
     def __init__(self, quote: Quote, read: Callable[[Encoded], Encoded]) -> None:
         """`read` gives its text, if it can, to a prompt that we did not send."""
-        self._diagnoser = Diagnoser(quote)
+        self._diagnoser = Diagnoser(quote, _MEMO_CHARS)
         self._read = read
         self._sent: dict[int, Encoded] = {}
         self._departed: tuple[dict[bytes, Departure], dict[bytes, Departure]] = ({}, {})

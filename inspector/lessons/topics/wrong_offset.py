@@ -42,11 +42,10 @@ def moved(lab: Lab) -> Result:
     with lab.positions_shifted(_SHIFT):
         lab.run(prefix, "broken")
     wrong = lab.run(_prompt(lab), "broken", **_REPLY)
+    also = ", though the text did not" if wrong.reply == cold.reply else ", and so did the text"
     text = (
-        f"None, and {wrong.cached_tokens} tokens hit as usual. But the logits moved by whole points, where one "
-        "point nearly triples the odds of a token"
-        f"{', though the text did not' if wrong.reply == cold.reply else ', and so did the text'}. Only a control "
-        "shows it."
+        f"None, and {wrong.cached_tokens} tokens hit as usual. But the logits moved{also}. One point of logit nearly "
+        "triples the odds of a token."
     )
     figures = {"logit_gap": gap(cold.logits, wrong.logits), "cached_tokens": wrong.cached_tokens}
     return Result(text, figures, outputs_table(lab, {"correct": cold, "moved": wrong}), wrong.id)

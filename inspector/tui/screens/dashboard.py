@@ -44,9 +44,9 @@ from inspector.tui.widgets.search_line import SearchLine
 from inspector.wording import visible
 
 # Work is done in slices this long, so that a key never waits for more than one.
-_SLICE_SECONDS = 0.003
+_SLICE_SECONDS = 0.0015
 _IDLE_SECONDS = 0.05
-_KEY_SECONDS = 0.05
+_KEY_SECONDS = 0.04
 # Events are drawn this often, so a burst costs one repaint; and less often while they come faster than a person reads.
 _DRAW_SECONDS = 0.1
 _FLOODED_DRAW_SECONDS = 0.4
@@ -120,7 +120,7 @@ class Dashboard(Screen[None]):
             flooded = self._events() - self._drawn > _FLOOD
             if time.monotonic() - self._drawn_at >= (_FLOODED_DRAW_SECONDS if flooded else _DRAW_SECONDS):
                 self.draw()
-            await asyncio.sleep(0.0005 if busy else _IDLE_SECONDS)
+            await asyncio.sleep(0 if busy else _IDLE_SECONDS)
 
     def work(self) -> bool:
         """One slice of folding, sending and background tasks. Returns whether more is waiting."""
