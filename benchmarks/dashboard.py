@@ -173,7 +173,8 @@ def main(seconds: float, size: str) -> None:
             f"  {name:<10} median {median(ms):3.0f} ms, 95th percentile {quantiles(ms, n=20)[-1]:3.0f} ms, of {len(ms)}"
         )
     print(f"  events lost: {sent - int(folded)} of {sent:,}")
-    print(f"  memory by quarters: {', '.join(f'{memory[len(memory) * n // 4 - 1]:.0f}' for n in (1, 2, 3, 4))} MB")
+    tenths = (max(memory[len(memory) * n // 10 : len(memory) * (n + 1) // 10]) for n in range(10))
+    print(f"  most memory in each tenth of the run: {', '.join(f'{mb:.0f}' for mb in tenths)} MB")
     print(f"  one core: {loaded:.0f}% under load, {idle:.1f}% idle")
 
 

@@ -88,9 +88,10 @@ class BlockView:
     def eviction_order(self, start: int = 0, end: int | None = None) -> list[int]:
         """That part of the idle blocks, next to be evicted first."""
         turns = np.array(self._turns)
-        idle = np.flatnonzero(turns > 0)
-        if end is not None and end < len(idle):
-            idle = idle[np.argpartition(turns[idle], end)[:end]]
+        wanted = turns > 0
+        if end is not None and end < np.count_nonzero(wanted):
+            wanted &= turns < np.partition(turns[wanted], end)[end]
+        idle = np.flatnonzero(wanted)
         return list(map(int, idle[np.argsort(turns[idle])][start:]))
 
     def place_in_line(self, block: int) -> int | None:

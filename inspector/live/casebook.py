@@ -5,10 +5,10 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from engine import events as ev
-from engine.cache.keys import KeyChain, matchable_blocks, root_key
+from engine.cache.keys import block_key, matchable_blocks, root_key
 from inspector.analysis.cache_findings import ISOLATION, SHORT_PREFIX
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.diagnoser import LEAST_REPEATED, Diagnoser, Quote
@@ -136,7 +136,7 @@ class Casebook:
         most = matchable_blocks(queued.num_tokens, size)
         # A stored chain is only the whole blocks of its prompt. One block alone may be the last, computed again.
         most += info.inferred and cached < most * size
-        missed = keys_of(queued, info)[cached // size : most] if any(self._departed) else []
+        missed = islice(keys_of(queued, info), cached // size, most) if any(self._departed) else ()
         new, old = self._departed
         gone = Counter(filter(None, takewhile(bool, (new.get(key) or old.get(key) for key in missed))))
         departures = tuple((departure, blocks * size) for departure, blocks in gone.most_common())
@@ -163,7 +163,8 @@ class Casebook:
         return default if forgotten else self._diagnoser.prompt(index).request.salt or None
 
 
-def keys_of(queued: ev.RequestQueued, info: ev.Ready) -> list[bytes]:
-    """The keys that the engine gives this prompt's blocks."""
-    root = root_key(info.model, queued.namespace, queued.salt)
-    return KeyChain(root, info.block_size // info.tokens_per_id, queued.token_ids).keys
+def keys_of(queued: ev.RequestQueued, info: ev.Ready) -> Iterator[bytes]:
+    """The keys that the engine gives this prompt's blocks, each hashed only when it is asked for."""
+    key, step = root_key(info.model, queued.namespace, queued.salt), 4 * (info.block_size // info.tokens_per_id)
+    for end in range(step, len(queued.tokens) + 1, step):
+        yield (key := block_key(key, queued.tokens[end - step : end]))

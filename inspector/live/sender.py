@@ -143,7 +143,7 @@ class Sender:
         live = self.session.timeline.live
         assert live.info is not None
         queued = self.backend.queued(self._encoder.for_repairs().encode(self._as_sent(request, 0)))
-        keys = keys_of(queued, live.info)[: matchable_blocks(queued.num_tokens, live.info.block_size)]
+        keys = list(keys_of(queued, live.info))[: matchable_blocks(queued.num_tokens, live.info.block_size)]
         return Preview.of(queued.num_tokens, live.info.block_size, keys, live.pool)
 
     def _as_sent(self, request: Request, number: int) -> Request:

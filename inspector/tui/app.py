@@ -54,9 +54,10 @@ class InspectorApp(App[None]):
         if not self.is_headless:
             # A full collection walks every module and the whole history, between a key and its repaint.
             gc.freeze()
-            gc.set_threshold(700, 10, 1000)
-            # The threads that read keys and write frames wait this long for the interpreter, at each step.
-            sys.setswitchinterval(0.001)
+            gc.set_threshold(20_000, 10, 5000)
+            # The threads that read keys and write frames get the interpreter only if it is held this long without a
+            # break, and folding lets go of it for a moment at each poll of a socket.
+            sys.setswitchinterval(0.0002)
         if self.sender:
             # After the first frame. Not a Textual worker: quitting would wait for its download.
             threading.Thread(target=self.sender.start, daemon=True).start()

@@ -44,7 +44,7 @@ from inspector.tui.widgets.search_line import SearchLine
 from inspector.wording import visible
 
 # Work is done in slices this long, so that a key never waits for more than one.
-_SLICE_SECONDS = 0.0015
+_SLICE_SECONDS = 0.001
 _IDLE_SECONDS = 0.05
 _KEY_SECONDS = 0.04
 # Events are drawn this often, so a burst costs one repaint; and less often while they come faster than a person reads.
@@ -116,7 +116,7 @@ class Dashboard(Screen[None]):
                 continue
             if busy := self.work():
                 # Folding frees as much as it makes, so Python would let the young pile up for one long collection.
-                gc.collect(0)
+                gc.collect(1)
             flooded = self._events() - self._drawn > _FLOOD
             if time.monotonic() - self._drawn_at >= (_FLOODED_DRAW_SECONDS if flooded else _DRAW_SECONDS):
                 self.draw()

@@ -8,6 +8,9 @@ from rich.style import Style
 
 from inspector.tui.palette import Palette
 
+# Corners, margins and one cell of a title.
+LEAST_WIDTH = 7
+
 
 @dataclass(frozen=True, slots=True)
 class Frame:

@@ -17,7 +17,7 @@ from textual.widget import Widget
 from inspector.tui.cells import segments
 from inspector.tui.palette import Palette, palette_of
 from inspector.tui.state import Board
-from inspector.tui.widgets.frame import Frame, thumb
+from inspector.tui.widgets.frame import LEAST_WIDTH, Frame, thumb
 
 _WHEEL_ROWS = 2
 
@@ -44,6 +44,8 @@ class Panel(Widget, can_focus=True):
         self.title = self.subtitle = ""
         self.palette: Palette
         self._drawn: list[list[Segment]] = []
+        # Of each drawn line, where the panel is wide enough for its frame.
+        self._width: int | None = None
         self._strips: dict[int, Strip] = {}
 
     def measure(self) -> int:
@@ -76,6 +78,7 @@ class Panel(Widget, can_focus=True):
         self.num_rows = self.measure()
         self.settle()
         self.scroll_top(self.top)
+        self._width = width if width >= LEAST_WIDTH else None
         frame = Frame(width, self.palette, self.has_focus)
         lit = thumb(self.top, self.page, self.num_rows, height - 2)
         rows = (
@@ -89,14 +92,17 @@ class Panel(Widget, can_focus=True):
 
     def render_lines(self, crop: Region) -> list[Strip]:
         # Our colours need no translating, so the only filter that matters is the one that takes them away.
-        filters, base = self.get_line_filters() if self.app.no_color else (), self.rich_style
+        filters = self.get_line_filters() if self.app.no_color else ()
         for y in crop.line_range:
             if y not in self._strips:
-                strip = Strip(self._drawn[y] if y < len(self._drawn) else ())
+                strip = Strip(self._drawn[y], self._width) if y < len(self._drawn) else Strip(())
                 for line_filter in filters:
                     strip = strip.apply_filter(line_filter, self.styles.background)
                 self._strips[y] = strip
-        return [self._strips[y].crop_extend(crop.x, crop.right, base) for y in crop.line_range]
+        strips = [self._strips[y] for y in crop.line_range]
+        if crop.x == 0 and all(strip.cell_length == crop.right for strip in strips):
+            return strips
+        return [strip.crop_extend(crop.x, crop.right, self.rich_style) for strip in strips]
 
     def _visible_rows(self, count: int) -> list[Text | list[Segment]]:
         if self.num_rows:
