@@ -1,9 +1,7 @@
 """The Textual application."""
 
 import asyncio
-import gc
 import signal
-import sys
 import threading
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -17,6 +15,7 @@ from textual.screen import Screen
 from inspector.live.fleet import Fleet
 from inspector.live.sender import Sender
 from inspector.tui.commands import commands
+from inspector.tui.pacing import tune_interpreter
 from inspector.tui.palette import THEMES
 from inspector.tui.screens.dashboard import Dashboard
 
@@ -52,12 +51,7 @@ class InspectorApp(App[None]):
 
     def on_ready(self) -> None:
         if not self.is_headless:
-            # A full collection walks every module and the whole history, between a key and its repaint.
-            gc.freeze()
-            gc.set_threshold(20_000, 10, 5000)
-            # The threads that read keys and write frames get the interpreter only if it is held this long without a
-            # break, and folding lets go of it for a moment at each poll of a socket.
-            sys.setswitchinterval(0.0002)
+            tune_interpreter()
         if self.sender:
             # After the first frame. Not a Textual worker: quitting would wait for its download.
             threading.Thread(target=self.sender.start, daemon=True).start()

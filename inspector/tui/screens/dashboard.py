@@ -1,7 +1,6 @@
 """The panels, the loop that feeds them, and the keys that act on them."""
 
 import asyncio
-import gc
 import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from inspector.logs.request import Request
 from inspector.tui.background import Sliced
 from inspector.tui.keys import KEYS
 from inspector.tui.outbox import Outbox
+from inspector.tui.pacing import Collector
 from inspector.tui.screens.editor import Editor
 from inspector.tui.screens.export import Export
 from inspector.tui.screens.help import Help
@@ -110,13 +110,12 @@ class Dashboard(Screen[None]):
             self._yield_until = now + _KEY_SECONDS
 
     async def _run(self) -> None:
+        collector = Collector()
         while True:
             if time.monotonic() < self._yield_until:
                 await asyncio.sleep(0.005)
                 continue
-            if busy := self.work():
-                # Folding frees as much as it makes, so Python would let the young pile up for one long collection.
-                gc.collect(1)
+            collector.after_slice(busy=(busy := self.work()))
             flooded = self._events() - self._drawn > _FLOOD
             if time.monotonic() - self._drawn_at >= (_FLOODED_DRAW_SECONDS if flooded else _DRAW_SECONDS):
                 self.draw()

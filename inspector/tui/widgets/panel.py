@@ -4,6 +4,7 @@ They scroll and frame themselves. A ScrollView lays the whole screen out again w
 border costs more than its text; with rows arriving all the time, a key then waited 80 ms for its repaint.
 """
 
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from rich.segment import Segment
@@ -20,6 +21,15 @@ from inspector.tui.state import Board
 from inspector.tui.widgets.frame import LEAST_WIDTH, Frame, thumb
 
 _WHEEL_ROWS = 2
+
+
+class _Line(Strip):
+    __slots__ = ()
+
+    def divide(self, cuts: Iterable[int]) -> Sequence[Strip]:
+        """Strip would cache itself here, and that cycle would keep each line until a full collection."""
+        cuts = list(cuts)
+        return [self] if cuts == [self.cell_length] else super().divide(cuts)
 
 
 class Panel(Widget, can_focus=True):
@@ -95,7 +105,7 @@ class Panel(Widget, can_focus=True):
         filters = self.get_line_filters() if self.app.no_color else ()
         for y in crop.line_range:
             if y not in self._strips:
-                strip = Strip(self._drawn[y], self._width) if y < len(self._drawn) else Strip(())
+                strip: Strip = _Line(self._drawn[y], self._width) if y < len(self._drawn) else Strip(())
                 for line_filter in filters:
                     strip = strip.apply_filter(line_filter, self.styles.background)
                 self._strips[y] = strip
