@@ -21,7 +21,7 @@ from statistics import median
 import click
 from dashboard import Terminal
 
-from engine.config import DEFAULT_MODEL
+from engine.defaults import DEFAULT_MODEL
 from engine.text.store import load_tokenizer
 from inspector.logs.encoder import Encoder, TextOptions
 from inspector.logs.reader import read_logs

@@ -24,8 +24,9 @@ import transformers
 
 from engine import events as ev
 from engine.commands import Submit
-from engine.config import DEFAULT_MODEL, EngineConfig, SamplingParams
+from engine.config import EngineConfig, SamplingParams
 from engine.core import Engine
+from engine.defaults import DEFAULT_MODEL
 from engine.hub import fetch_weights
 from engine.model.attention import ATTENTION_NAME
 from engine.model.few_rows import FewRowsLinear, swap_linears

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from textual.pilot import Pilot
 
-from engine.config import DEFAULT_BLOCK_SIZE, EngineConfig
+from engine.config import EngineConfig
+from engine.defaults import DEFAULT_BLOCK_SIZE
 from engine.process.parent import EngineProcess
 from inspector.live.backend import Embedded
 from inspector.live.search import cause_label

@@ -1,19 +1,17 @@
 """Everything a parent process can ask of its engine."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct, field
 
 from engine.config import EngineConfig, SamplingParams
 
 
-@dataclass(frozen=True, slots=True)
-class Start:
+class Start(Struct, frozen=True):
     """The first command. It can come late: the child imports torch in the meantime."""
 
     config: EngineConfig
 
 
-@dataclass(frozen=True, slots=True)
-class Submit:
+class Submit(Struct, frozen=True):
     request: int
     token_ids: tuple[int, ...]
     salt: str | None = None
@@ -22,13 +20,11 @@ class Submit:
     namespace: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Cancel:
+class Cancel(Struct, frozen=True):
     request: int
 
 
-@dataclass(frozen=True, slots=True)
-class Clear:
+class Clear(Struct, frozen=True):
     pass
 
 

@@ -1,17 +1,14 @@
 """What an engine is started with, and what a request asks of it."""
 
 import math
-from dataclasses import dataclass
 
+from msgspec import Struct
+
+from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL
 from engine.errors import RequestError
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_BLOCK_SIZE = 16
-DTYPES = ("auto", "float32", "bfloat16", "float16")
 
-
-@dataclass(frozen=True, slots=True)
-class EngineConfig:
+class EngineConfig(Struct, frozen=True):
     model: str = DEFAULT_MODEL
     # None for the model's own.
     tokenizer: str | None = None
@@ -34,8 +31,7 @@ class EngineConfig:
     events: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class SamplingParams:
+class SamplingParams(Struct, frozen=True):
     """How tokens are chosen and when to stop. None of it enters a block key."""
 
     max_tokens: int = 16

@@ -6,10 +6,10 @@ transformers can read one, and that imports torch.
 
 import json
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from engine.errors import UserError, first_line
 from engine.helper import ask_helper, run_helper
@@ -17,8 +17,7 @@ from engine.helper import ask_helper, run_helper
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
-@dataclass(frozen=True, slots=True)
-class KvShape:
+class KvShape(Struct, frozen=True):
     layers: int
     kv_heads: int
     head_size: int

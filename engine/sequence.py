@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from engine import events as ev
 from engine.cache.keys import KeyChain
 from engine.cache.pool import BlockTable
@@ -36,8 +38,7 @@ class Sequence:
         return len(self.chain.token_ids)
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(Struct, frozen=True):
     """The tokens `start:end` of a sequence, computed in one step."""
 
     sequence: Sequence

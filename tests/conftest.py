@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from engine.config import DEFAULT_MODEL
+from engine.defaults import DEFAULT_MODEL
 from engine.text.store import load_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -9,6 +9,8 @@ import msgpack
 
 KEY_BYTES = 16
 MAX_TOKEN_ID = 2**32 - 1
+# A copy takes a third less time than a new one.
+_new_hasher = blake2b(digest_size=KEY_BYTES).copy
 
 
 def root_key(model: str, adapter: str | None = None, salt: str | None = None) -> bytes:
@@ -67,8 +69,9 @@ class KeyChain:
         packed, step = pack(tokens[len(keys) * size :]), 4 * size
         for start in range(0, len(packed) - step + 1, step):
             # `block_key`, written out: this is the hottest loop of a replay.
-            key = blake2b(key + packed[start : start + step], digest_size=KEY_BYTES).digest()
-            keys.append(key)
+            hasher = _new_hasher()
+            hasher.update(key + packed[start : start + step])
+            keys.append(key := hasher.digest())
 
     def block_tokens(self, position: int) -> bytes:
         start = position * self.block_size

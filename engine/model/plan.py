@@ -10,6 +10,7 @@ from itertools import takewhile
 
 import numpy as np
 import torch
+from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -20,8 +21,7 @@ _MOST_SHARING = 32
 Ints = NDArray[np.int64]
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
+class Span(Struct, frozen=True):
     """One sequence's part of a step: its tokens `start:end`, which are packed from `row` on."""
 
     row: int
@@ -30,8 +30,7 @@ class Span:
     end: int
 
 
-@dataclass(frozen=True, slots=True)
-class _Problem:
+class _Problem(Struct, frozen=True):
     # Of each query, and of each key. A key's owner is the one query that may see it, or -1 for all.
     rows: Ints
     query_positions: Ints

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from engine.errors import RequestError
 
@@ -19,8 +20,7 @@ TEXT_FIELDS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Chat:
+class Chat(Struct, frozen=True):
     """As the client sent it."""
 
     messages: tuple[Message, ...]

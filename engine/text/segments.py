@@ -6,13 +6,18 @@ before such tokens gives the same ids piece by piece, and a conversation's histo
 
 import re
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from tokenizers import AddedToken
+
+from engine.text.words import WORD_END, Encode, Words
 
 # Text is remembered in two generations of this many characters.
 _GENERATION = 32_000_000
 _MOST_CUT_TOKENS = 64
+# A longer stretch without a special token is cut between words, so that raw prompts share their starts too.
+_LONG = 2048
 _SPARE = re.compile("reserved|unused|placeholder|SPECIAL_", re.IGNORECASE)
 
 
@@ -43,10 +48,11 @@ def safe_cuts(added: Sequence[AddedToken]) -> list[str]:
 
 
 class Segments:
-    def __init__(self, added: Sequence[AddedToken], encode: Callable[[list[str]], Iterable[Sequence[int]]]) -> None:
+    def __init__(self, added: Sequence[AddedToken], encode: Encode, *, by_words: bool) -> None:
         cuts = safe_cuts(added)
         self._cut = re.compile("|".join(map(re.escape, cuts))) if cuts else None
-        self._encode = encode
+        self._by_words = by_words
+        self._encode = Words(encode).encode if by_words else encode
         self._newer: dict[str, array[int]] = {}
         self._older: dict[str, array[int]] = {}
         self._held = 0
@@ -66,4 +72,10 @@ class Segments:
 
     def _split(self, text: str) -> list[str]:
         starts = [0, *(found.start() for found in self._cut.finditer(text))] if self._cut else [0]
-        return [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)], strict=True) if start < end]
+        parts = []
+        for start, end in pairwise([*starts, len(text)]):
+            while self._by_words and end - start > _LONG and (found := WORD_END.search(text, start + _LONG, end)):
+                parts.append(text[start : (start := found.start())])
+            if start < end:
+                parts.append(text[start:end])
+        return parts

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import tempfile
-from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
 
 import msgspec
 import platformdirs
+from msgspec import Struct
 
 from engine.helper import ask_helper
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
@@ -17,8 +17,7 @@ _FORMAT = 1
 _DIGEST_BYTES = 16
 
 
-@dataclass(frozen=True, slots=True)
-class SavedTokenizer:
+class SavedTokenizer(Struct, frozen=True):
     spec: TokenizerSpec
     # The stamp of each file it was made from. When one differs, it is made again.
     sources: dict[str, str]

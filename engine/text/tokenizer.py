@@ -1,20 +1,20 @@
 """A model's tokenizer as transformers resolved it, running on `tokenizers` alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import tokenizers
+from msgspec import Struct
 
 from engine.text.segments import Segments
+from engine.text.words import cuts_at_words
 
 _REPLACEMENT = "\ufffd"
 # UTF-8 needs at most four bytes, and so at most four tokens, for a character.
 _MAX_TOKENS_IN_CHARACTER = 4
 
 
-@dataclass(frozen=True, slots=True)
-class TokenizerSpec:
+class TokenizerSpec(Struct, frozen=True):
     """What AutoTokenizer made of a model's files."""
 
     backend: str
@@ -40,7 +40,8 @@ class Tokenizer:
     def segments(self) -> Segments:
         """For rendered chats, which bring their own special tokens."""
         added = list(self._backend.get_added_tokens_decoder().values())
-        return Segments(added, lambda texts: self.encode_batch(texts, add_special_tokens=False))
+        whole = partial(self.encode_batch, add_special_tokens=False)
+        return Segments(added, whole, by_words=cuts_at_words(self._backend))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return self.encode_batch([text], add_special_tokens=add_special_tokens)[0]

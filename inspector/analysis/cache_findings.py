@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from engine.cache.keys import blocks_for
-from engine.config import DEFAULT_BLOCK_SIZE
+from engine.defaults import DEFAULT_BLOCK_SIZE
 from inspector.analysis.capacity import ENOUGH, Capacity
 from inspector.analysis.prompt_findings import application_sizes, worth_telling
 from inspector.analysis.replay import CacheOptions, Jobs, hit_rate

@@ -7,9 +7,12 @@ the rate at every size (Mattson's method).
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from functools import cache
-from itertools import accumulate, groupby
+from itertools import accumulate
+from math import isqrt
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.cache.keys import blocks_for, matchable_blocks
 from inspector.analysis.replay import CacheOptions, hit_rate
@@ -19,8 +22,7 @@ ENOUGH = 0.95
 _POINTS = 10
 
 
-@dataclass(frozen=True, slots=True)
-class Capacity:
+class Capacity(Struct, frozen=True):
     # Blocks for each replica, and the rate there. From the smallest pool that takes every request.
     curve: list[tuple[int, float]]
     ceiling: float
@@ -30,27 +32,28 @@ class Capacity:
 
 
 class _Stack:
-    """Blocks lie in layers, one for each request that last used them. A Fenwick tree sums the layers' sizes."""
+    """Blocks lie in layers, one for each request that last used them."""
 
     def __init__(self, layers: int) -> None:
-        self._tree = [0] * (layers + 1)
-        self._total = 0
+        # Sizes are summed by groups too. Two sums in C are quicker than a walk up a tree, even for millions of layers.
+        self._group = isqrt(layers) + 1
+        self._sizes, self._group_sizes = [0] * layers, [0] * self._group
         # How many blocks have been taken off the top of each layer. A hit always takes a request's first ones.
         self._taken: list[int] = []
         self._layer_of: dict[bytes, int] = {}
         # The empty block that the last request's partial one left behind.
         self._spare = 0
 
-    def serve(self, job: Job, block_size: int, empty_first: bool, depths: Counter[int]) -> None:
+    def serve(self, job: Job, block_size: int, empty_first: bool, depths: list[tuple[int, int]]) -> None:
         keys, layer_of = job.chain.keys, self._layer_of
         position, deepest, moves = 0, 0, []
-        for layer, run in groupby(map(layer_of.get, keys[: matchable_blocks(job.prompt.num_tokens, block_size)])):
-            if layer is None:
-                break
-            count = sum(1 for _ in run)
-            first = max(self._total - self._up_to(layer) + max(position - self._taken[layer], 0) + self._spare, deepest)
+        most = min(matchable_blocks(job.prompt.num_tokens, block_size), len(keys))
+        while position < most and (layer := layer_of.get(keys[position])) is not None:
+            # Whoever used a block used those before it, so layers only get older along a chain.
+            count = bisect_left(keys, True, position, most, key=lambda key: layer_of.get(key) != layer) - position
+            first = max(self._above(layer) + max(position - self._taken[layer], 0) + self._spare, deepest)
             deepest = first + count
-            depths.update(range(first + 1, deepest + 1))
+            depths.append((first, deepest))
             position += count
             moves.append((layer, count, position))
         for layer, count, end in moves:
@@ -64,31 +67,37 @@ class _Stack:
         self._taken.append(0)
 
     def _add(self, layer: int, blocks: int) -> None:
-        self._total += blocks
-        layer += 1
-        while layer < len(self._tree):
-            self._tree[layer] += blocks
-            layer += layer & -layer
+        self._sizes[layer] += blocks
+        self._group_sizes[layer // self._group] += blocks
 
-    def _up_to(self, layer: int) -> int:
-        blocks, layer = 0, layer + 1
-        while layer:
-            blocks += self._tree[layer]
-            layer &= layer - 1
-        return blocks
+    def _above(self, layer: int) -> int:
+        following = layer // self._group + 1
+        return sum(self._sizes[layer + 1 : following * self._group]) + sum(self._group_sizes[following:])
+
+
+class _Excess:
+    def __init__(self, depths: list[int]) -> None:
+        self._depths = sorted(depths)
+        self._sums = [0, *accumulate(self._depths)]
+
+    def under(self, size: int) -> int:
+        """By how much `size` exceeds the depths that it does exceed, in all."""
+        count = bisect_right(self._depths, size)
+        return count * size - self._sums[count]
 
 
 def capacity(jobs: Sequence[Job], routes: Sequence[int], options: CacheOptions) -> Capacity:
     size = options.block_size
     stacks = {replica: _Stack(count) for replica, count in Counter(routes).items()}
-    found: Counter[int] = Counter()
+    # Each run of hits lay below its first depth, and down to its last.
+    found: list[tuple[int, int]] = []
     for job, replica in zip(jobs, routes, strict=True):
         stacks[replica].serve(job, size, options.rules == "vllm", found)
-    depths = sorted(found)
-    hits = [0, *accumulate(found[depth] for depth in depths)]
+    tops, bottoms = (_Excess([run[end] for run in found]) for end in (0, 1))
     tokens = sum(job.prompt.num_tokens for job in jobs)
     least = max(blocks_for(job.total_tokens, size) for job in jobs)
-    most, ceiling = max([least, *depths[-1:]]), hits[-1] * size / tokens
+    most = max([least, *(bottom for _, bottom in found)])
+    ceiling = sum(bottom - top for top, bottom in found) * size / tokens
 
     rate_at: Callable[[int], float]
     if options.rules == "radix":
@@ -99,7 +108,7 @@ def capacity(jobs: Sequence[Job], routes: Sequence[int], options: CacheOptions) 
     else:
 
         def rate_at(blocks: int) -> float:
-            return hits[bisect_right(depths, blocks)] * size / tokens
+            return (tops.under(blocks) - bottoms.under(blocks)) * size / tokens
 
     enough = least + bisect_left(range(least, most), ENOUGH * ceiling, key=rate_at)
     sizes = {round(least * (most / least) ** (step / (_POINTS - 1))) for step in range(_POINTS)}

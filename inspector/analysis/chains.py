@@ -1,7 +1,9 @@
 """Key chains for a whole log. Prompts that begin with the same parts share the keys of those, hashed once."""
 
 from array import array
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from engine.cache.keys import KeyChain, root_key
 from inspector.logs.encoded import Encoded
@@ -22,6 +24,8 @@ class Chains:
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
         self._roots: dict[tuple[str, str | None, str | None], _Prefix] = {}
+        self._first_parent: dict[int, Hashable] = {}
+        self._renamed: dict[tuple[Hashable, int], int] = {}
 
     def of(self, prompt: Encoded, output: "array[int]", *, with_tokens: bool) -> KeyChain:
         """Of the prompt and its output. Only a radix cache reads the tokens, which would take most of the memory."""
@@ -29,6 +33,11 @@ class Chains:
         if (prefix := self._roots.get(partition)) is None:
             prefix = self._roots[partition] = _Prefix(None, [], root_key(*partition), array("I"))
         chain = KeyChain(prefix.last, self._block_size // prompt.tokens_per_id)
+        if with_tokens:
+            chain.token_ids = prompt.ids + output
+        if chain.block_size == 1 < prompt.tokens_per_id:
+            chain.keys = cast(list[bytes], self._named(chain.root, prompt.ids.tolist()))
+            return chain
         for part in (*prompt.parts, output) if output else prompt.parts:
             if (known := prefix.following.get(id(part))) is None:
                 grown = KeyChain(prefix.last, chain.block_size, prefix.rest + part)
@@ -37,6 +46,20 @@ class Chains:
                 prefix.following[id(part)] = known
             chain.keys += known.keys
             prefix = known
-        if with_tokens:
-            chain.token_ids = prompt.ids + output
         return chain
+
+    def _named(self, root: bytes, ids: list[int]) -> Sequence[Hashable]:
+        """Keys for a trace that has an id for each block. A replay only compares keys, so they need be no hashes.
+
+        An id serves as its own key after the parent that it first had, which in a chained trace is always.
+        """
+        parents: list[Hashable] = [root, *ids[:-1]]
+        if list(map(self._first_parent.setdefault, ids, parents)) == parents:
+            return ids
+        keys: list[Hashable] = [root]
+        for own in ids:
+            if self._first_parent[own] == keys[-1]:
+                keys.append(own)
+            else:
+                keys.append(self._renamed.setdefault((keys[-1], own), -1 - len(self._renamed)))
+        return keys[1:]

@@ -1,8 +1,10 @@
 """Where each uncached token went. docs/findings.md describes the method."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
 from operator import attrgetter
+
+from msgspec import Struct
+from msgspec.structs import fields
 
 from engine.cache.keys import matchable_blocks
 from inspector.analysis.replay import leading
@@ -10,8 +12,7 @@ from inspector.analysis.routing import Job
 from inspector.diagnosis.diagnoser import Diagnosis
 
 
-@dataclass(frozen=True, slots=True)
-class Ledger:
+class Ledger(Struct, frozen=True):
     first_seen: int = 0
     block_rounding: int = 0
     prompt_changed: int = 0

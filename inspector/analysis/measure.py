@@ -1,7 +1,8 @@
 """Runs prompts through the real model, one at a time, and measures their first-token times."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from engine import events as ev
 from engine.cache.keys import blocks_for

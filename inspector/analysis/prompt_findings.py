@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from inspector.analysis.repairs import Fix, Workshop
 from inspector.analysis.result import Diagnosed, Finding

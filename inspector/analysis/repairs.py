@@ -1,7 +1,9 @@
 """Applies findings' repairs to the log, and replays it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.errors import RequestError
 from inspector.analysis.replay import CacheOptions, Jobs, hit_rate
@@ -12,8 +14,7 @@ from inspector.logs.encoder import Encoder
 from inspector.logs.request import Request, Tokens
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Fix:
+class Fix(Struct, frozen=True, eq=False):
     application: int
     # Each repair, with what its detector noted.
     repairs: Mapping[Repair, frozenset[str]]

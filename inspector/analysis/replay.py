@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from engine.cache.keys import KeyChain, matchable_blocks
 from engine.cache.pool import BlockPool, check_fits
@@ -12,8 +13,7 @@ from inspector.analysis.routing import ROUTERS, Job
 from inspector.logs.encoded import Encoded
 
 
-@dataclass(frozen=True, slots=True)
-class CacheOptions:
+class CacheOptions(Struct, frozen=True):
     rules: str
     block_size: int
     # For each replica. None for an unlimited cache.
@@ -22,8 +22,7 @@ class CacheOptions:
     router: str = "round-robin"
 
 
-@dataclass(frozen=True, slots=True)
-class Replay:
+class Replay(Struct, frozen=True):
     """By job."""
 
     routes: list[int]

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
+
+from msgspec import Struct, field
 
 from engine import events as ev
 from inspector.analysis.capacity import Capacity
@@ -17,8 +18,7 @@ from inspector.logs.encoded import Encoded
 from inspector.logs.request import Input, Request, Skipped
 
 
-@dataclass(frozen=True, slots=True)
-class Diagnosed:
+class Diagnosed(Struct, frozen=True):
     prompt: Encoded
     diagnosis: Diagnosis
 
@@ -31,8 +31,7 @@ class Diagnosed:
         return self.prompt.num_tokens
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome(Diagnosed):
+class Outcome(Diagnosed, frozen=True):
     replica: int
     cached_tokens: int
     # Long enough to hit, and its first block did not.
@@ -55,8 +54,7 @@ class Outcome(Diagnosed):
         return self.prompt.request.reported_cached_tokens
 
 
-@dataclass(frozen=True, slots=True)
-class Finding:
+class Finding(Struct, frozen=True):
     cause: Cause
     # The tokens that it cost each request, by index.
     losses: Mapping[int, int]
@@ -77,24 +75,21 @@ class Finding:
         return sorted(index for index, _ in Counter(self.losses).most_common(3))
 
 
-@dataclass(frozen=True, slots=True)
-class RouterResult:
+class RouterResult(Struct, frozen=True):
     name: str
     hit_rate: float
     # The share of all requests that its busiest replica gets.
     busiest: float
 
 
-@dataclass(frozen=True, slots=True)
-class Tenant:
+class Tenant(Struct, frozen=True):
     salt: str | None
     requests: int
     prompt_tokens: int
     cached_tokens: int
 
 
-@dataclass(frozen=True, slots=True)
-class Comparison:
+class Comparison(Struct, frozen=True):
     """Our counts against the server's, over the requests for which the log has them."""
 
     requests: int
@@ -104,8 +99,7 @@ class Comparison:
     differing: list[Outcome]
 
 
-@dataclass(frozen=True)
-class Analysis:
+class Analysis(Struct, frozen=True, dict=True):
     model: str
     # None when the log came as token ids.
     tokenizer: str | None
@@ -167,6 +161,7 @@ class Analysis:
         ]
         return sorted(tenants, key=lambda tenant: -tenant.prompt_tokens) if any(groups) else []
 
+    @cached_property
     def comparison(self) -> Comparison | None:
         pairs = [(outcome, outcome.reported) for outcome in self.outcomes.values() if outcome.reported is not None]
         if not pairs:

@@ -1,7 +1,8 @@
 """Routers: which replica each request goes to."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from engine.cache.keys import KeyChain
 from engine.text.chat import Chat, content_text
@@ -12,8 +13,7 @@ _IMBALANCE = 1.25
 _GRACE = 4
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
+class Job(Struct, frozen=True):
     """A prompt, ready to replay any number of times."""
 
     prompt: Encoded

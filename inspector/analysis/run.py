@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.cache.keys import matchable_blocks
 from engine.errors import RequestError, UserError
@@ -24,14 +26,14 @@ from inspector.logs.request import Caveat, Log, Skipped
 
 Progress = Callable[[str], None]
 
+_PROGRESS_STEP = 16
 _OTHER_LENGTH = Caveat(
     "The server counted another number of prompt tokens than we do, so its tokenizer or template differs, or the "
     "prompt changed on its way there. Pass its --model or --chat-template."
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Measured:
+class Measured(Struct, frozen=True):
     """What a model's run gave for one request."""
 
     cached_tokens: int
@@ -107,7 +109,8 @@ def _admit(
     jobs, diagnoses, skipped = [], [], []
     diagnoser, maker = Diagnoser(encoder.quote), Jobs(cache)
     for done, prompt in enumerate(prompts):
-        progress(f"Request {done + 1:,} of {len(log.requests):,}")
+        if not done % _PROGRESS_STEP:
+            progress(f"Request {done + 1:,} of {len(log.requests):,}")
         if isinstance(prompt, Skipped):
             skipped.append(prompt)
             continue

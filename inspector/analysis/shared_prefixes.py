@@ -4,14 +4,14 @@ import heapq
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain
+
+from msgspec import Struct
 
 _LISTED = 5
 
 
-@dataclass(frozen=True, slots=True)
-class SharedPrefix:
+class SharedPrefix(Struct, frozen=True):
     requests: int
     blocks: int
     # Of those, the blocks that it has in common with a shorter prefix that more prompts share.

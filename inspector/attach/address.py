@@ -2,13 +2,13 @@
 
 import ipaddress
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from engine.errors import UserError
 
 
-@dataclass(frozen=True, slots=True)
-class Address:
+class Address(Struct, frozen=True):
     endpoint: str
     # True, False, or None for a bind that gives way to a connect if the server has the port.
     bind: bool | None = False

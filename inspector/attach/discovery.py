@@ -1,10 +1,10 @@
 """From a server's HTTP address to the endpoints of its events."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from urllib.parse import urlsplit
 
 import msgspec
+from msgspec.structs import replace
 
 from engine.errors import UserError
 from inspector.attach.address import Address, is_loopback, zmq_endpoint

@@ -4,9 +4,9 @@ import http.client
 import urllib.error
 import urllib.request
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
@@ -40,8 +40,7 @@ def fetch(url: str) -> bytes | None:
         raise UserError(f"Cannot reach {url}: {getattr(error, 'reason', error)}. Is the server running?") from error
 
 
-@dataclass(frozen=True, slots=True)
-class Metrics:
+class Metrics(Struct, frozen=True):
     samples: Sequence[Sample]
 
     @staticmethod

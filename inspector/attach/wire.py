@@ -5,6 +5,7 @@ from typing import Any
 
 import msgpack
 import msgspec
+from msgspec import Struct
 
 from engine.cache.keys import pack
 
@@ -53,19 +54,16 @@ class Stored:
     pieces: int = 1
 
 
-@dataclass(frozen=True, slots=True)
-class Removed:
+class Removed(Struct, frozen=True):
     pool: Pool
     hashes: list[Hash]
 
 
-@dataclass(frozen=True, slots=True)
-class Cleared:
+class Cleared(Struct, frozen=True):
     rank: int
 
 
-@dataclass(frozen=True, slots=True)
-class Frame:
+class Frame(Struct, frozen=True):
     time: float
     events: list[Stored | Removed | Cleared]
     # "vLLM" or "SGLang", where something in it could only have come from one.

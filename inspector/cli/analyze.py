@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -72,13 +71,16 @@ def analyze(
       prefix-inspect analyze prompts.jsonl --write-fixed fixed.jsonl --html report.html
       prefix-inspect analyze prompts.jsonl --fail-under 80%
     """
+    from msgspec.structs import replace
+
     from inspector.cli.progress import progress_line
     from inspector.logs.encoder import Encoder
     from inspector.report import as_json as json_report
     from inspector.report.disclosure import Disclosure
     from inspector.report.gates import load_baseline
+    from inspector.settings import Settings
 
-    shared = options.Shared(**given)
+    shared = Settings(**given)
     if max_tokens != 1 and not use_engine:
         raise click.UsageError("--max-tokens needs --engine: a replay runs no model.")
     if use_engine and (cache, replicas, router) != ("vllm", 1, None):
@@ -106,7 +108,8 @@ def analyze(
             analysis = replaying.predict(log, encoder, shared, (cache, replicas, router), progress)
 
     shown = Disclosure(encoder.quote, redact)
-    summary = json_report.summary(analysis, shown)
+    gated = fail_under is not None or earlier is not None
+    summary = json_report.summary(analysis, shown) if as_json or gated else {}
     if per_request:
         outputs.write(per_request, (json.dumps(line) + "\n" for line in json_report.per_request(analysis)))
     if html:
@@ -123,9 +126,9 @@ def analyze(
         print_report(replaying.console(), analysis, shown, everything=everything)
 
     skipped = [replace(skip, reason=shown.reason(skip)) for skip in analysis.skipped]
-    gated = fail_under is not None or earlier is not None
     _finish(replace(analysis, skipped=skipped), strict or gated, listed=not as_json and sys.stdout.isatty())
-    _gate(summary, fail_under, earlier, _TOLERANCE if tolerance is None else tolerance)
+    if gated:
+        _gate(summary, fail_under, earlier, _TOLERANCE if tolerance is None else tolerance)
 
 
 def _write_fixed(name: str, analysis: "Analysis") -> None:

@@ -91,7 +91,7 @@ def attach(
 def _addresses(
     endpoints: tuple[str, ...], bind: bool, replays: tuple[str, ...], servers: tuple[str, ...], num_blocks: int
 ) -> "list[Address]":
-    from dataclasses import replace
+    from msgspec.structs import replace
 
     from inspector.attach.address import Address, zmq_endpoint
     from inspector.attach.discovery import discover, server_root, with_metrics

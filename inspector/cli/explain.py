@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from engine.errors import UserError
-from inspector.cli import options, replaying
+from inspector.cli import replaying
 
 
 @click.command()
@@ -34,8 +34,9 @@ def explain(
     from inspector.logs.encoder import Encoder
     from inspector.report.disclosure import Disclosure
     from inspector.report.explanation import print_explanation
+    from inspector.settings import Settings
 
-    shared, number = options.Shared(**given), index.removeprefix("#")
+    shared, number = Settings(**given), index.removeprefix("#")
     with progress_line() as progress:
         log = shared.read(files)
         request = next((request for request in log.requests if str(request.index) == number), None)

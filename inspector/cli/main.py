@@ -1,5 +1,7 @@
 """The `prefix-inspect` command."""
 
+import atexit
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +52,11 @@ def main(ctx: click.Context, /, **options: Any) -> None:
       prefix-inspect watch prompts.jsonl
       prefix-inspect analyze prompts.jsonl
     """
+    if ctx.invoked_subcommand in (None, "analyze", "explain", "watch"):
+        # Modules and a log are millions of objects that are no garbage. The collector would walk them again and again,
+        # and once more at the exit. The dashboard sets its own pace when it is up.
+        gc.set_threshold(1_000_000, 100)
+        atexit.register(gc.freeze)
     if ctx.invoked_subcommand is None:
         ctx.invoke(watch, files=(), **options)
         return

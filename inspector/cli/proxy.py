@@ -45,9 +45,10 @@ def proxy(
     from inspector.logs.encoder import Encoder
     from inspector.proxy.inspection import Inspection
     from inspector.proxy.relay import Relay
+    from inspector.settings import Settings
     from inspector.wording import count
 
-    shared = options.Shared(**given)
+    shared = Settings(**given)
     block_size = shared.block_size_for(None)
     num_blocks, warnings = shared.pool_size(block_size, "vllm")
     _check(upstream, port)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from inspector.analysis.result import Analysis
     from inspector.logs.encoder import Encoder
     from inspector.logs.request import Log
+    from inspector.settings import Settings
 
 CACHES = ("vllm", "vllm-0.23", "radix")
 ROUTERS = ("round-robin", "sticky", "prefix")
@@ -44,7 +45,7 @@ def replay_options(command: options.F) -> options.F:
 def predict(
     log: "Log",
     encoder: "Encoder",
-    shared: options.Shared,
+    shared: "Settings",
     fleet: tuple[str, int, str | None],
     progress: Callable[[str], None],
 ) -> "Analysis":

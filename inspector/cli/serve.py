@@ -37,7 +37,8 @@ def serve(
     """
     import asyncio
     import shlex
-    from dataclasses import replace
+
+    from msgspec.structs import replace
 
     from engine import events as ev
     from engine.cache.keys import blocks_for
@@ -48,11 +49,12 @@ def serve(
     from inspector.listening import listen
     from inspector.logs.encoder import Encoder
     from inspector.server import running
-    from inspector.server.app import Settings
+    from inspector.server.app import Offer
     from inspector.server.tenants import read_keys
+    from inspector.settings import Settings
     from inspector.wording import loading_text, visible
 
-    shared, tenants = options.Shared(**given), read_keys(keys, api_key_file)
+    shared, tenants = Settings(**given), read_keys(keys, api_key_file)
     config = shared.engine_config(None, events=events and zmq_endpoint(events).replace("//localhost:", "//127.0.0.1:"))
     if config.fit_memory:
         config = replace(config, num_blocks=blocks_for(_DEFAULT_TOKENS, config.block_size))
@@ -84,7 +86,7 @@ def serve(
         progress("Fetching the tokenizer")
         encoder.load()
         process.send(Start(config))
-        settings = Settings([config.model, *aliases], tenants, endpoint)
-        asyncio.run(running.run(process, encoder, settings, listener, max_queue, tell))
+        offer = Offer([config.model, *aliases], tenants, endpoint)
+        asyncio.run(running.run(process, encoder, offer, listener, max_queue, tell))
         if endpoint.startswith("ipc://") and Path(endpoint[6:]).is_socket():
             Path(endpoint[6:]).unlink()

@@ -1,6 +1,5 @@
 """`prefix-inspect watch`, which is also what runs when no command is given."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -57,6 +56,8 @@ def watch(
     """
     from contextlib import ExitStack
 
+    from msgspec.structs import replace
+
     from engine.cache.keys import blocks_for
     from engine.process.parent import EngineProcess
     from inspector import private_file
@@ -65,9 +66,10 @@ def watch(
     from inspector.live.sender import Sender
     from inspector.logs.encoder import Encoder
     from inspector.logs.samples import TOUR_TOKENS, tour
+    from inspector.settings import Settings
     from inspector.wording import skipped_text
 
-    shared = options.Shared(**given)
+    shared = Settings(**given)
     private_file.check_new(record)
     if not files and (shared.format or shared.field or shared.tenant_field):
         raise click.UsageError("--format, --field and --tenant-field need a log: prefix-inspect watch FILE.")

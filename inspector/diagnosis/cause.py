@@ -1,8 +1,9 @@
 """What a detector concludes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from inspector.diagnosis.excerpt import Excerpt
 from inspector.logs.request import Prompt, Request
@@ -26,8 +27,7 @@ Kind = Literal[
 Repair = Callable[[Sequence[Request], frozenset[str]], list[Prompt]]
 
 
-@dataclass(frozen=True, slots=True)
-class Cause:
+class Cause(Struct, frozen=True):
     kind: Kind
     where: str
     # A few words, and one sentence on what to change. Neither holds prompt text.

@@ -4,7 +4,8 @@ Tools, system messages and the conversation are compared apart, so that one faul
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from engine.text.chat import Chat
 from inspector.diagnosis.cause import Cause

@@ -1,7 +1,9 @@
 """Follows a stream of prompts, and says of each what it repeats and why that was not its prefix."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.text.chat import Chat
 from inspector.diagnosis.cause import Cause
@@ -25,8 +27,7 @@ _SLACK = 2
 Quote = Callable[[Encoded, int, int], str]
 
 
-@dataclass(frozen=True, slots=True)
-class Diagnosis:
+class Diagnosis(Struct, frozen=True):
     application: int
     # The longest prefix that any earlier request had, whatever its tenant, and the latest such request.
     shared_tokens: int

@@ -1,9 +1,10 @@
 """Where a request's texts part from its relative's, and what they still have in common after that."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, takewhile
+
+from msgspec import Struct
 
 from inspector.diagnosis.document import Piece, Slot, pieces, size_of
 from inspector.diagnosis.excerpt import differing
@@ -12,8 +13,7 @@ from inspector.diagnosis.excerpt import differing
 LEAST_RUN = 60
 
 
-@dataclass(frozen=True)
-class Side:
+class Side(Struct, frozen=True, dict=True):
     """One request, from its first differing piece on."""
 
     slots: Sequence[Slot]
@@ -36,8 +36,7 @@ class Side:
         return "".join(piece.text for piece in self.changed)
 
 
-@dataclass(frozen=True)
-class Difference:
+class Difference(Struct, frozen=True, dict=True):
     old: Side
     new: Side
     # The key of the last piece before they part; empty at the start of a slot.

@@ -2,7 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from inspector.wording import visible
 
@@ -12,8 +13,7 @@ _LONGEST = 72
 _WORD_END = re.compile(r"(?:[^\s,\"\u0e00-\U0010ffff]|[\u0e31\u0e34-\u0e3a\u0e47-\u0e4e]){0,40}")
 
 
-@dataclass(frozen=True, slots=True)
-class Excerpt:
+class Excerpt(Struct, frozen=True):
     """Ready to show: control characters are pictures, and so are the spaces that matter."""
 
     before: str

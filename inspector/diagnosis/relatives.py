@@ -82,6 +82,8 @@ class Applications:
 
     def assign(self, request: Request, known: int | None) -> int:
         opening = _NO_OPENING if isinstance(request.prompt, Hashes) else _opening(request)
+        if known is None and len(opening) == 1:
+            known = self._owner.get(min(opening))
         if known is None:
             votes: Counter[int] = Counter()
             for key in opening:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from msgspec import Struct
+
 if TYPE_CHECKING:
     from inspector.lessons.lab import Lab
 
 
-@dataclass(frozen=True, slots=True)
-class Result:
+class Result(Struct, frozen=True):
     text: str
     # What was measured, for the lesson's test.
     figures: Mapping[str, float | bool]
@@ -21,8 +22,7 @@ class Result:
     view: Literal["cache", "tree"] = "cache"
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(Struct, frozen=True):
     text: str
     question: str
     run: Callable[["Lab"], Result]

@@ -1,7 +1,8 @@
 """What is known of one prompt's miss."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from inspector.diagnosis.cause import Cause, Kind
 from inspector.diagnosis.diagnoser import Diagnosis
@@ -29,8 +30,7 @@ COLD = "cold"
 REPAIRED = "repaired"
 
 
-@dataclass(frozen=True, slots=True)
-class Departure:
+class Departure(Struct, frozen=True):
     """How a key left the cache."""
 
     # The event, and the request that it made room for. None for a clear.
@@ -38,8 +38,7 @@ class Departure:
     request: int | None
 
 
-@dataclass(frozen=True, slots=True)
-class Reason:
+class Reason(Struct, frozen=True):
     cause: Cause
     tokens: int
     # The earlier request that had these tokens.
@@ -61,8 +60,7 @@ class Reason:
         return _LABELS.get(self.kind, self.kind)
 
 
-@dataclass(frozen=True, slots=True)
-class Case:
+class Case(Struct, frozen=True):
     # Its index is the prompt's id.
     prompt: Encoded
     # None when prompts came faster than they could be compared.

@@ -4,8 +4,9 @@ import time
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from itertools import islice, takewhile
+
+from msgspec.structs import replace
 
 from engine import events as ev
 from engine.cache.keys import block_key, matchable_blocks, root_key

@@ -2,7 +2,8 @@
 
 import heapq
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from engine import events as ev
 from inspector.live.blocks import Block
@@ -11,8 +12,7 @@ _SLICE = 2000
 _LISTED = 20
 
 
-@dataclass(frozen=True, slots=True)
-class Duplicate:
+class Duplicate(Struct, frozen=True):
     """A run of blocks that the same caches all hold."""
 
     first: ev.CachedBlock
@@ -20,8 +20,7 @@ class Duplicate:
     caches: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Duplicates:
+class Duplicates(Struct, frozen=True):
     # Those that take the most room first.
     runs: Sequence[Duplicate] = ()
     distinct_blocks: int = 0

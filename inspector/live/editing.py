@@ -1,7 +1,8 @@
 """A prompt as texts that a person can edit, and back."""
 
 import json
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from engine.errors import RequestError
 from engine.text.chat import Chat, Message

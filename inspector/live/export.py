@@ -1,8 +1,9 @@
 """Saves prompts as a log that `analyze` reads."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
+
+from msgspec.structs import replace
 
 from engine.errors import UserError
 from inspector import private_file

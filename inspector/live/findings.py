@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
+
+from msgspec import Struct
 
 from inspector.analysis.capacity import ENOUGH, capacity
 from inspector.analysis.prompt_findings import prompt_findings
@@ -17,8 +18,7 @@ from inspector.logs.encoder import Encoder
 _OF_THE_CACHE: tuple[ReasonKind, ...] = ("eviction", "cleared", "isolation", "short_prefix", "uncached")
 
 
-@dataclass(frozen=True, slots=True)
-class Ranking:
+class Ranking(Struct, frozen=True):
     # Each with its label. Largest loss first.
     findings: Sequence[tuple[str, Finding]] = ()
     prompts: int = 0

@@ -3,12 +3,13 @@
 import json
 import zlib
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import msgpack
 import msgspec
+from msgspec.structs import replace
 
 from engine.cache.keys import unpack
 from engine.codec import decode_batch

@@ -3,6 +3,8 @@
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from engine import events as ev
 from inspector.live.blocks import Block
 
@@ -29,11 +31,10 @@ class Node:
         return [content.block for content in self.contents]
 
 
-@dataclass(frozen=True, slots=True)
-class Tree:
+class Tree(Struct, frozen=True):
     # Largest first.
     roots: Sequence[Node] = ()
-    by_key: Mapping[bytes, Node] = field(default_factory=dict)
+    by_key: Mapping[bytes, Node] = {}
     forks: int = 0
 
 

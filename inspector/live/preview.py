@@ -1,14 +1,14 @@
 """The blocks that a prompt would match, without sending it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import takewhile
+
+from msgspec import Struct
 
 from inspector.live.blocks import BlockView
 
 
-@dataclass(frozen=True, slots=True)
-class Preview:
+class Preview(Struct, frozen=True):
     num_tokens: int
     block_size: int
     blocks: tuple[int, ...]

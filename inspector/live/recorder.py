@@ -1,11 +1,12 @@
 """Writes a recording. The format is described in docs/recordings.md."""
 
 import zlib
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from engine import events as ev
 from engine.cache.keys import pack

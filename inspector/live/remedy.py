@@ -1,6 +1,7 @@
 """One prompt's repair, tried on it and on the earlier prompt that it should have matched."""
 
-from dataclasses import dataclass, replace
+from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.errors import RequestError
 from inspector.diagnosis.nearest import shared_tokens
@@ -9,8 +10,7 @@ from inspector.logs.encoder import Encoder
 from inspector.logs.request import Place, Request, Tokens
 
 
-@dataclass(frozen=True, slots=True)
-class Remedy:
+class Remedy(Struct, frozen=True):
     earlier: Request
     request: Request
     # The repaired prompt's tokens, and those in full blocks that it shares with the repaired earlier one.

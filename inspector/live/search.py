@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from engine import events as ev
 from engine.text.chat import Chat
@@ -47,8 +48,7 @@ def states_of(prompt: PromptView) -> tuple[str, ...]:
     return (prompt.status, status.get(prompt.status, ""), *matched)
 
 
-@dataclass(frozen=True, slots=True)
-class Query:
+class Query(Struct, frozen=True):
     """Words to find, and filters such as `tenant:acme cause:clock state:running`. A filter's start is enough."""
 
     source: str = ""

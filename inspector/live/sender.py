@@ -4,9 +4,9 @@ import heapq
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 
 import msgspec
+from msgspec.structs import replace
 
 from engine import events as ev
 from engine.cache.keys import blocks_for, matchable_blocks

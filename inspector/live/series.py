@@ -1,14 +1,14 @@
 """Figures of the latest prompts, for plots."""
 
-from dataclasses import dataclass
 from itertools import islice
+
+from msgspec import Struct
 
 from inspector.analysis.first_token import is_hit
 from inspector.live.view import CacheView
 
 
-@dataclass(frozen=True, slots=True)
-class Series:
+class Series(Struct, frozen=True):
     """Oldest first."""
 
     rates: list[float]

@@ -1,7 +1,9 @@
 """One cache as we follow it: its timeline, each prompt's case, and the text of its ids."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from inspector.live.casebook import Casebook
 from inspector.live.timeline import Timeline

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
 from operator import attrgetter
 from statistics import median
 from typing import Any
@@ -36,8 +35,7 @@ class Entry(Struct, frozen=True, gc=False):
     last_holders: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Checkpoint:
+class Checkpoint(Struct, frozen=True):
     # All but its pool and prompts, which would be too large to copy often.
     view: "CacheView"
     pool_mark: tuple[int, int, int]

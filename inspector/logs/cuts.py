@@ -15,6 +15,8 @@ _EXCEL_CELL = 32_767
 
 
 def is_cut(request: Request) -> bool:
+    if not isinstance(request.prompt, Text | Chat):
+        return False
     if request.server_ids:
         # vLLM's --max-log-len leaves no mark, but cuts the text and the ids to one length.
         return isinstance(request.prompt, Text) and len(request.prompt.text) == len(request.server_ids.ids) > 16

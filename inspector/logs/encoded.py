@@ -2,7 +2,8 @@
 
 import random
 from array import array
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from engine.cache.keys import KeyChain, blocks_for, root_key
 from engine.commands import Submit
@@ -13,8 +14,7 @@ from inspector.logs.request import Request
 _MADE_UP_IDS = range(300, 30_000)
 
 
-@dataclass(frozen=True, slots=True)
-class Encoded:
+class Encoded(Struct, frozen=True):
     request: Request
     # The prompt's ids, in parts that other prompts share, so that memory follows distinct text.
     parts: "tuple[array[int], ...]"

@@ -5,21 +5,25 @@ import copy
 import os
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
-from engine.config import DEFAULT_MODEL
+from msgspec import Struct
+from msgspec.structs import replace
+
+from engine.defaults import DEFAULT_MODEL
 from engine.errors import RequestError
 from engine.text.chat import Chat, content_text
 from engine.text.store import load_tokenizer
-from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from inspector.logs.encoded import Encoded
 from inspector.logs.notes import Notes
 from inspector.logs.request import Caveat, Hashes, Log, Reply, Request, Skipped, Text, Tokens
-from inspector.logs.templates import Templates
 from inspector.logs.times import date_of
+
+if TYPE_CHECKING:
+    from engine.text.template import ChatTemplate
+    from inspector.logs.templates import Templates
 
 # Enough for the tokenizer to use every core.
 _BATCH = 64
@@ -27,8 +31,7 @@ _BATCH = 64
 ROUGHLY = "≈ "
 
 
-@dataclass(frozen=True, slots=True)
-class TextOptions:
+class TextOptions(Struct, frozen=True):
     """None where the user named nothing."""
 
     model: str | None = None
@@ -44,8 +47,7 @@ class TextOptions:
         return bool(self.model or self.tokenizer)
 
 
-@dataclass(frozen=True, slots=True)
-class _Draft:
+class _Draft(Struct, frozen=True):
     """Text that is still to be tokenized, or ids."""
 
     prompt: str | Sequence[int]
@@ -71,7 +73,10 @@ class Encoder:
         return load_tokenizer(self.options.tokenizer or self.options.model_name)
 
     @cached_property
-    def templates(self) -> Templates:
+    def templates(self) -> "Templates":
+        # Here, as a log of ids and the dashboard's first frame can do without Jinja.
+        from inspector.logs.templates import Templates
+
         chats = (request.prompt for request in self._log.requests if isinstance(request.prompt, Chat))
         may_stand_in = not (self.options.names_tokenizer or self.options.chat_template)
         return Templates(self.tokenizer, self.options.chat_template, chats, may_stand_in)
@@ -115,10 +120,8 @@ class Encoder:
                 if isinstance(draft, Skipped):
                     yield draft
                     continue
-                parts = (
-                    next(tokenized) if isinstance(t, str) else (array("I", t),) for t in (draft.prompt, draft.output)
-                )
-                prompt, output = next(parts), array("I", b"".join(next(parts)))
+                prompt = next(tokenized) if isinstance(draft.prompt, str) else (_as_array(draft.prompt),)
+                output = _as_array(b"".join(next(tokenized)) if isinstance(draft.output, str) else draft.output)
                 yield self._finish(request, prompt, output[:-1] if draft.ends_with_last else output)
 
     def quote(self, prompt: Encoded, start: int, end: int) -> str:
@@ -221,7 +224,7 @@ class Encoder:
         return self._trace_ids.setdefault(given, 2**31 + len(self._trace_ids))
 
     def _with_reply(
-        self, request: Request, prompt: str | Sequence[int], reply: Reply, template: ChatTemplate | None
+        self, request: Request, prompt: str | Sequence[int], reply: Reply, template: "ChatTemplate | None"
     ) -> _Draft:
         if not self.can_tokenize(request):
             raise RequestError("It is text and the prompt is token ids: pass the --model that they came from.")
@@ -235,6 +238,10 @@ class Encoder:
         whole = template.render(replace(answered, continue_final_message=False), date_of(request))
         shared = len(prompt) if whole.startswith(prompt) else len(os.path.commonprefix([prompt, whole]))  # noqa: RUF071
         return _Draft(prompt, _checked(whole[shared:].rstrip()), True)
+
+
+def _as_array(ids: Sequence[int]) -> "array[int]":
+    return ids if isinstance(ids, array) else array("I", ids)
 
 
 def _checked(text: str) -> str:

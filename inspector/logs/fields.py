@@ -1,6 +1,7 @@
 """Reading a record's fields, however their keys are spelled."""
 
 import re
+from array import array
 from functools import lru_cache
 from typing import Any
 
@@ -100,7 +101,7 @@ def tokens(value: object, what: str) -> Tokens:
     if not isinstance(value, list):
         raise RequestError(f"{what} must be a list of token ids.")
     if set(map(type, value)) <= {int} and min(value, default=0) >= 0 and max(value, default=0) <= MAX_TOKEN_ID:
-        return Tokens(tuple(value))
+        return Tokens(array("I", value))
     ids = []
     for item in value:
         if (number := whole_number(item)) is None or number > MAX_TOKEN_ID:
@@ -108,4 +109,4 @@ def tokens(value: object, what: str) -> Tokens:
                 f"{what} holds {str(item)[:20]!r}; token ids are whole numbers from 0 to {MAX_TOKEN_ID}."
             )
         ids.append(number)
-    return Tokens(tuple(ids))
+    return Tokens(array("I", ids))

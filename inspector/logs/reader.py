@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.errors import RequestError, UserError
 from inspector.logs.cuts import CUT, is_cut
@@ -15,14 +17,14 @@ from inspector.logs.formats import hash_trace
 from inspector.logs.formats.envelope import with_envelope
 from inspector.logs.formats.table import read_record
 from inspector.logs.request import Caveat, Hashes, Input, Log, Place, Request, Skipped
+from inspector.logs.sharing import Sharing
 from inspector.logs.times import in_time_order
 
 # Where a wrapper keeps the request, and so where a tenant's field may be.
 _BODIES = ("", "body.", "request.", "request.body.")
 
 
-@dataclass(frozen=True, slots=True)
-class ReadOptions:
+class ReadOptions(Struct, frozen=True):
     format: str | None = None
     field: str | None = None
     tenant_field: str | None = None
@@ -34,7 +36,8 @@ def read_logs(files: Iterable[str], options: ReadOptions | None = None) -> Log:
     options = options or ReadOptions()
     requests: list[Request] = []
     skipped: list[Skipped] = []
-    inputs = [_read_file(file, options, requests, skipped) for file in files]
+    sharing = Sharing()
+    inputs = [_read_file(file, options, sharing, requests, skipped) for file in files]
     trace_block_size = _check_trace(requests, skipped, options.block_size)
     if not requests:
         if not skipped:
@@ -46,7 +49,9 @@ def read_logs(files: Iterable[str], options: ReadOptions | None = None) -> Log:
     return Log(in_time_order(requests), skipped, inputs, by_time, trace_block_size)
 
 
-def _read_file(file: str, options: ReadOptions, requests: list[Request], skipped: list[Skipped]) -> Input:
+def _read_file(
+    file: str, options: ReadOptions, sharing: Sharing, requests: list[Request], skipped: list[Skipped]
+) -> Input:
     name = "standard input" if file == STDIN else file
     formats: Counter[str] = Counter()
     earlier_skips = len(skipped)
@@ -64,7 +69,8 @@ def _read_file(file: str, options: ReadOptions, requests: list[Request], skipped
                 format_name, request = result
                 formats[format_name if container == containers.JSON else container] += 1
                 caveats = (*request.caveats, CUT) if is_cut(request) else request.caveats
-                requests.append(replace(request, place=place, index=len(requests), caveats=caveats))
+                prompt = sharing.of(request.prompt)
+                requests.append(replace(request, prompt=prompt, place=place, index=len(requests), caveats=caveats))
     if not formats and len(skipped) == earlier_skips and container == "vllm-log":
         reason = f"Taken for {TITLES[container]}, but it holds no request. Run vLLM with --enable-log-requests."
         skipped.append(Skipped(Place(name, 1), reason))

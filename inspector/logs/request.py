@@ -1,14 +1,14 @@
 """The one request type that every log format is read into."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from engine.text.chat import Chat, Message
 
 
-@dataclass(frozen=True, slots=True)
-class Place:
+class Place(Struct, frozen=True):
     file: str
     line: int
 
@@ -23,20 +23,17 @@ LOGGED_AT = "logged_at"
 TYPED = Place("typed", 0)
 
 
-@dataclass(frozen=True, slots=True)
-class Text:
+class Text(Struct, frozen=True):
     text: str
     # False for text that a template has already written them into.
     add_special_tokens: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Tokens:
+class Tokens(Struct, frozen=True):
     ids: Sequence[int]
 
 
-@dataclass(frozen=True, slots=True)
-class Hashes:
+class Hashes(Struct, frozen=True):
     """A prompt known only by an id for each block, the last of which may be partial."""
 
     ids: tuple[int | str, ...]
@@ -46,22 +43,19 @@ class Hashes:
 Prompt = Chat | Text | Tokens | Hashes
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+class Reply(Struct, frozen=True):
     message: Message
     # Ended by the token limit, and not by an end-of-turn token.
     cut_off: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Caveat:
+class Caveat(Struct, frozen=True):
     text: str
     # Whether the request's tokens differ from what its server saw.
     estimate: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Struct, frozen=True):
     prompt: Prompt
     place: Place = TYPED
     # From 0, in input order.
@@ -84,14 +78,12 @@ class Request:
     caveats: tuple[Caveat, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Skipped:
+class Skipped(Struct, frozen=True):
     place: Place
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class Input:
+class Input(Struct, frozen=True):
     """What a file was taken for."""
 
     file: str
@@ -99,8 +91,7 @@ class Input:
     formats: Mapping[str, int]
 
 
-@dataclass(frozen=True, slots=True)
-class Log:
+class Log(Struct, frozen=True):
     # In the order they replay.
     requests: list[Request]
     skipped: list[Skipped]

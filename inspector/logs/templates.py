@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from engine.errors import RequestError, UserError
 from engine.text.chat import Chat, content_text
@@ -32,8 +33,7 @@ _WITH_CALL = Chat(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(Struct, frozen=True):
     template: ChatTemplate
     drops_tools: bool
     drops_calls: bool

@@ -2,9 +2,10 @@
 
 import math
 import re
-from dataclasses import replace
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+
+from msgspec.structs import replace
 
 from inspector.logs.request import Caveat, Request
 

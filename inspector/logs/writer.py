@@ -22,10 +22,10 @@ def record(request: Request) -> dict[str, Any]:
         "timestamp": date.isoformat() if date else request.time,
     }
     if request.server_ids:
-        fields["prompt_token_ids"] = request.server_ids.ids
+        fields["prompt_token_ids"] = list(request.server_ids.ids)
     match request.output:
         case Tokens(ids):
-            fields["output_token_ids"] = ids
+            fields["output_token_ids"] = list(ids)
         case Reply(message, cut_off):
             choice = {"message": _message(message), "finish_reason": "length" if cut_off else "stop"}
             fields["response"] = {"choices": [choice]}

@@ -2,10 +2,10 @@
 
 import heapq
 import math
-from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
+from msgspec import Struct
 
 from inspector.analysis.result import Analysis
 from inspector.report import prose
@@ -17,8 +17,7 @@ _MOST_PROMPTS = 2000
 _PLOT = {"left": 48, "top": 12, "width": 800, "height": 200}
 
 
-@dataclass(frozen=True, slots=True)
-class _Point:
+class _Point(Struct, frozen=True):
     x: float
     y: float
     blocks: int

@@ -1,9 +1,10 @@
 """The report for scripts. Its keys are a contract: add to them, rename none."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from statistics import median
 from typing import Any
+
+from msgspec.structs import asdict
 
 from inspector.analysis.result import Analysis, Finding
 from inspector.report.disclosure import Disclosure
@@ -65,7 +66,7 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
         "warnings": analysis.warnings,
         "skipped": [{"file": s.place.file, "line": s.place.line, "reason": shown.reason(s)} for s in analysis.skipped],
     }
-    if comparison := analysis.comparison():
+    if comparison := analysis.comparison:
         report["reported"] = {
             "requests": comparison.requests,
             "cached_tokens": comparison.reported_tokens,

@@ -1,8 +1,9 @@
 """Everything that a report takes from the prompts passes through here, so that `--redact` has one door to shut."""
 
 import re
-from dataclasses import dataclass, field
 from itertools import islice
+
+from msgspec import Struct, field
 
 from inspector.analysis.result import Analysis, Finding
 from inspector.diagnosis.diagnoser import Quote
@@ -16,8 +17,7 @@ _NAME_CHARS = 48
 _COMPARED = 20
 
 
-@dataclass(frozen=True, slots=True)
-class Disclosure:
+class Disclosure(Struct, frozen=True):
     """Its text is safe for a terminal."""
 
     quote: Quote

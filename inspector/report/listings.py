@@ -31,7 +31,7 @@ def _line(analysis: Analysis, outcome: Outcome) -> Text:
 
 
 def against_server(analysis: Analysis) -> Section:
-    comparison = analysis.comparison()
+    comparison = analysis.comparison
     if comparison is None:
         return
     equal = comparison.requests - len(comparison.differing)

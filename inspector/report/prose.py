@@ -1,7 +1,9 @@
 """What the reports say, whether in a terminal or on a page."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass
+
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from inspector.analysis.capacity import ENOUGH
 from inspector.analysis.ledger import Ledger
@@ -33,8 +35,7 @@ _PROMPTS = "the prompts"
 _FAR_FEWER = 0.1
 
 
-@dataclass(frozen=True, slots=True)
-class LedgerRow:
+class LedgerRow(Struct, frozen=True):
     key: str
     name: str
     meaning: str
@@ -47,7 +48,7 @@ def ledger_rows(ledger: Ledger) -> list[LedgerRow]:
 
 
 def verdict(analysis: Analysis) -> str:
-    against = analysis.comparison()
+    against = analysis.comparison
     if against and against.predicted_tokens - against.reported_tokens > max(
         against.reported_tokens, _FAR_FEWER * analysis.prompt_tokens
     ):

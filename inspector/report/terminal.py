@@ -45,7 +45,7 @@ def _headline(analysis: Analysis) -> Section:
         f"in {count(len(analysis.outcomes), 'request')}",
         (f", {len(analysis.skipped):,} skipped" if analysis.skipped else "", "yellow"),
     )
-    yield Text(prose.verdict(analysis), "green" if prose.verdict(analysis).startswith("Nothing") else "yellow")
+    yield Text(verdict := prose.verdict(analysis), "green" if verdict.startswith("Nothing") else "yellow")
     if analysis.engine:
         times = {"hit": analysis.first_token_times(hit=True), "miss": analysis.first_token_times(hit=False)}
         medians = [f"{kind} {milliseconds(median(ms))} (of {len(ms):,})" for kind, ms in times.items() if ms]

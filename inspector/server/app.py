@@ -4,10 +4,10 @@ import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from aiohttp import web
+from msgspec import Struct
 
 from engine.errors import RequestError
 from inspector.live.prompts import PromptView
@@ -25,8 +25,7 @@ ANY_MODEL = "*"
 _INLINE_BYTES = 16_000
 
 
-@dataclass(frozen=True, slots=True)
-class Settings:
+class Offer(Struct, frozen=True):
     # The first is the model's own.
     names: Sequence[str]
     keys: Mapping[str, str]
@@ -34,8 +33,8 @@ class Settings:
 
 
 class Api:
-    def __init__(self, link: Link, encoder: Encoder, settings: Settings, warn: Callable[[str], None]) -> None:
-        self._link, self._encoder, self._settings, self._warn = link, encoder, settings, warn
+    def __init__(self, link: Link, encoder: Encoder, offer: Offer, warn: Callable[[str], None]) -> None:
+        self._link, self._encoder, self._offer, self._warn = link, encoder, offer, warn
         self._warned: set[str] = set()
         self._started = int(time.time())
 
@@ -52,7 +51,7 @@ class Api:
         return app
 
     def _tenant(self, request: web.Request) -> str | None:
-        return tenants.tenant_of(self._settings.keys, request.headers.get("Authorization", ""))
+        return tenants.tenant_of(self._offer.keys, request.headers.get("Authorization", ""))
 
     async def _models(self, request: web.Request) -> web.Response:
         self._tenant(request)
@@ -61,11 +60,11 @@ class Api:
         card["max_model_len"] = info and info.context_length
         if name := request.match_info.get("name"):
             return web.json_response({"id": self._known(name), **card})
-        cards = [{"id": name, **card} for name in self._settings.names if name != ANY_MODEL]
+        cards = [{"id": name, **card} for name in self._offer.names if name != ANY_MODEL]
         return web.json_response({"object": "list", "data": cards})
 
     def _known(self, model: str | None) -> str:
-        names = self._settings.names
+        names = self._offer.names
         if model and model not in names and ANY_MODEL not in names:
             message = f"The model '{model[:100]}' does not exist. This server has {names[0]}; --alias adds names."
             raise ApiError(404, message, "model_not_found", "model")
@@ -86,7 +85,7 @@ class Api:
         return web.Response(body=metrics.exposition(self._link.view), headers={"Content-Type": kind})
 
     async def _event_sources(self, _: web.Request) -> web.Response:
-        source = {"enable_kv_cache_events": True, "publisher": "prefix-inspect", "endpoint": self._settings.events}
+        source = {"enable_kv_cache_events": True, "publisher": "prefix-inspect", "endpoint": self._offer.events}
         return web.json_response({"0": {**source, "tokenizer": self._encoder.tokenizer.name}})
 
     async def _generate(self, kind: type[Body], request: web.Request) -> web.StreamResponse:

@@ -11,7 +11,7 @@ from engine import events as ev
 from engine.errors import UserError
 from engine.process.parent import EngineProcess
 from inspector.logs.encoder import Encoder
-from inspector.server.app import Api, Settings
+from inspector.server.app import Api, Offer
 from inspector.server.link import Link
 
 _GRACE_SECONDS = 1.0
@@ -20,7 +20,7 @@ _GRACE_SECONDS = 1.0
 async def run(
     process: EngineProcess,
     encoder: Encoder,
-    settings: Settings,
+    offer: Offer,
     listener: socket.socket,
     max_queue: int,
     tell: Callable[[ev.Loading | ev.Ready | str], None],
@@ -37,7 +37,7 @@ async def run(
             stopped.set()
 
     link = Link(process, max_queue, on_event)
-    app = Api(link, encoder, settings, tell).application()
+    app = Api(link, encoder, offer, tell).application()
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_GRACE_SECONDS)
     await runner.setup()
     try:

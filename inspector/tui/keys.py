@@ -1,10 +1,9 @@
 """The dashboard's keys. The bindings, the help and the command palette are all made from this table."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 
-@dataclass(frozen=True, slots=True)
-class Key:
+class Key(Struct, frozen=True):
     keys: str
     shown: str
     action: str

@@ -1,8 +1,8 @@
 """The dashboard's themes, and the styles that line-drawing widgets take from whichever theme is on."""
 
-from dataclasses import dataclass
 from functools import cache
 
+from msgspec import Struct
 from rich.style import Style
 from textual.color import Color
 from textual.theme import Theme
@@ -38,8 +38,7 @@ THEMES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Palette:
+class Palette(Struct, frozen=True):
     base: Style
     edge: Style
     hit: Style

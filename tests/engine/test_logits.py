@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from engine import events as ev
-from engine.config import DEFAULT_MODEL, EngineConfig
+from engine.config import EngineConfig
+from engine.defaults import DEFAULT_MODEL
 from engine.hub import fetch_weights
 from engine.model.architectures import FIXED_ROPE, SUPPORTED
 from engine.model.loader import load_runner

@@ -2,18 +2,23 @@
 
 import random
 from array import array
+from itertools import chain
 
 import pytest
 import tokenizers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, trainers
+from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN
 
+from engine.text import words
 from engine.text.segments import safe_cuts
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
 from inspector.analysis.replay import CacheOptions, Jobs, replay
 from inspector.diagnosis.windows import repeated_tokens
 from inspector.logs.encoded import Encoded
+from inspector.logs.reader import read_logs
 from inspector.logs.request import Request, Tokens
-from tests.traffic import Writer
+from tests.harness import write_lines
+from tests.traffic import Writer, chat, system, user
 
 ADDED = [
     AddedToken("<s>", special=True),
@@ -41,13 +46,13 @@ BITS = [token.content for token in ADDED] + [
 ]
 
 
-def trained(pre_tokenizer, normalizer=None):
+def trained(pre_tokenizer, normalizer=None, added=ADDED, texts=()):
     backend = tokenizers.Tokenizer(models.BPE(unk_token="?"))
     backend.pre_tokenizer, backend.normalizer = pre_tokenizer, normalizer
     backend.train_from_iterator(
-        [Writer().text(30), " ".join(BITS)], trainers.BpeTrainer(special_tokens=["?"], show_progress=False)
+        [Writer().text(30), " ".join(BITS), *texts], trainers.BpeTrainer(special_tokens=["?"], show_progress=False)
     )
-    backend.add_tokens(ADDED)
+    backend.add_tokens(added)
     return Tokenizer("made", TokenizerSpec(backend.to_str(), {}, {}, None))
 
 
@@ -65,6 +70,54 @@ def test_cutting_at_special_tokens_gives_the_same_ids(kind, tokenizer):
         texts, add_special_tokens=False
     )
     assert max(map(len, parts)) > 2
+
+
+def byte_level(*patterns, behavior="isolated"):
+    splits = [pre_tokenizers.Split(tokenizers.Regex(p), behavior, invert=behavior == "removed") for p in patterns]
+    return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
+def shuffled_branches(seed):
+    return "|".join([*Writer(seed).shuffled(words._BRANCHES[:-1]), r"\s+"])
+
+
+STEADY = [AddedToken("<s>", special=True), AddedToken("<l>", special=True, lstrip=True), AddedToken("   ")]
+SPLITTERS = {
+    "gpt-2": (pre_tokenizers.ByteLevel(add_prefix_space=True), None, STEADY, True),
+    "digits": (pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)]), None, [], True),
+    "qwen": (byte_level(QWEN), normalizers.NFC(), STEADY, True),
+    "inverted": (byte_level(QWEN, behavior="removed"), None, STEADY, True),
+    **{f"mixed {n}": (byte_level(r"\p{N}{1,3}", shuffled_branches(n)), None, STEADY, True) for n in range(4)},
+    "phrases": (byte_level(r"\p{L}+ \p{L}+|\s+"), None, [], False),
+    "no cut at spaces": (byte_level(r"\p{N}"), None, [], False),
+    "sentencepiece": (pre_tokenizers.Metaspace(split=False), None, [], False),
+    "stripping": (byte_level(QWEN), normalizers.Strip(), [], False),
+    "takes a space": (byte_level(QWEN), None, [AddedToken("<r>", special=True, rstrip=True)], False),
+    "holds a space": (byte_level(QWEN), None, [AddedToken("a b")], False),
+}
+
+
+@pytest.mark.parametrize("kind", ["real", *SPLITTERS])
+def test_cutting_at_words_gives_the_same_ids_and_is_done_only_where_it_must(kind, tokenizer, monkeypatch):
+    monkeypatch.setattr("engine.text.segments._LONG", 9)
+    monkeypatch.setattr("engine.text.words._MOST_HELD", 20_000)
+    rng, cuts = random.Random(0), True
+    bits = [*BITS, *[" "] * 12, *"\t\r\xa0\u3000\x1c\u0301./'X", "'s", "123", "हिन्दी", "👩‍👧"]
+    texts = ["".join(rng.choices(bits, k=rng.randint(1, 25))) for _ in range(1500)]
+    if kind != "real":
+        *setup, cuts = SPLITTERS[kind]
+        tokenizer = trained(*setup, texts)
+    parts = [own for at in range(0, len(texts), 100) for own in tokenizer.segments.encode(texts[at : at + 100])]
+    whole = tokenizer.encode_batch(texts, add_special_tokens=False)
+    assert [list(chain(*own)) for own in parts] == whole
+    assert words.cuts_at_words(tokenizer._backend) == cuts
+
+
+def test_raw_prompts_that_begin_alike_share_their_ids(tokenizer):
+    start = Writer().text(200)
+    first, second = tokenizer.segments.encode([start + " One.", start + " Two."])
+    assert [a is b for a, b in zip(first, second, strict=True)] == [True] * (len(first) - 1) + [False]
+    assert len(first) > 3
 
 
 def test_no_cut_is_made_at_a_token_that_depends_on_what_is_before_it():
@@ -90,6 +143,30 @@ def test_shared_chains_and_the_unlimited_cache_equal_the_plain_ones(size):
         assert (job.chain.keys, job.chain.root, job.chain.token_ids) == (plain.keys, plain.root, plain.token_ids)
     for rules in ("vllm", "vllm-0.23", "radix"):
         assert replay(jobs, CacheOptions(rules, size, 10**6)).cached_tokens == replay(jobs, unlimited).cached_tokens
+
+
+@pytest.mark.parametrize("chained", [True, False])
+def test_a_traces_own_ids_tell_the_same_blocks_apart_as_hashes_do(chained):
+    rng, names, maker, pairs = random.Random(0), {}, Jobs(CacheOptions("vllm", 8, None)), set()
+    for index in range(400):
+        ids = rng.choices(range(4), k=rng.randint(0, 6))
+        if chained:
+            ids = [names.setdefault(tuple(ids[: at + 1]), len(names)) for at in range(len(ids))]
+        request = Request(Tokens(()), index=index, salt=rng.choice([None, "a"]))
+        prompt = Encoded(request, (array("I", ids),), 8 * len(ids) + 1, array("I"), "m", 8)
+        pairs.update(zip(maker.of(prompt).chain.keys, prompt.chain(8).keys, strict=True))
+    assert len(pairs) == len({quick for quick, _ in pairs}) == len({hashed for _, hashed in pairs}) > 400
+
+
+def test_a_log_holds_each_distinct_message_and_tool_set_once(tmp_path):
+    def tools(**properties):
+        return [{"name": "f", "parameters": properties}]
+
+    variants = [tools(a=1, b=2), tools(a=1, b=2), tools(b=2, a=1), tools(a=True, b=2)]
+    log = write_lines(tmp_path / "log.jsonl", [chat(system("s"), user(str(t)), tools=t) for t in variants])
+    chats = [request.prompt for request in read_logs([str(log)]).requests]
+    assert [own.tools is chats[0].tools for own in chats] == [True, True, False, False]
+    assert len({id(message) for own in chats for message in own.messages}) == 4
 
 
 def test_repeats_found_by_hashes_are_those_found_by_comparing():

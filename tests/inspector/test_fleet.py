@@ -1,11 +1,11 @@
 """The ledger, the capacity curve, routers and tenants."""
 
 import json
-from dataclasses import astuple, replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import astuple, replace
 
 from inspector.analysis.replay import CacheOptions, Jobs, hit_rate
 from inspector.analysis.routing import ROUTERS

@@ -1,8 +1,9 @@
 """The same example turns, each a question and its answer, in another order."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
+
+from msgspec.structs import replace
 
 from engine.text.chat import Chat
 from inspector.diagnosis.cause import Cause

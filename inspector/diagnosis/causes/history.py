@@ -1,7 +1,8 @@
 """A conversation's earlier messages were dropped or changed."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.causes.varying import looks_like_value

@@ -3,9 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+
+from msgspec import Struct
 
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.difference import Difference
@@ -32,8 +33,7 @@ _NEARLY_ALL = 0.9
 _ALIKE = 6
 
 
-@dataclass(frozen=True, slots=True)
-class _Item:
+class _Item(Struct, frozen=True):
     slot: Slot
     start: int
     end: int
@@ -95,9 +95,15 @@ def _items(among: Sequence[Slot], level: int) -> list[_Item]:
             label = _LABEL.match(slot.text, start, end)
             start = label.end() if label else start
             if text := slot.text[start:end].rstrip():
-                items.append(_Item(slot, start, start + len(text), squeeze(text)))
+                items.append(_Item(slot, start, start + len(text), _squeezed(text)))
             start = following
     return items
+
+
+@by_text(1_000_000)
+def _squeezed(text: str) -> str:
+    """A line at a time, as most lines of a long item are known already."""
+    return "".join(map(_squeezed, text.split("\n"))) if "\n" in text and text.isascii() else squeeze(text)
 
 
 def _keys(level: int, text: str) -> list[str]:

@@ -4,8 +4,9 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import groupby
+
+from msgspec import Struct
 
 from inspector.diagnosis.document import pieces, size_of
 
@@ -18,8 +19,7 @@ _HEADING_AFTER = re.compile(rf"{_HEADING}|\Z")
 _WORD_PART = re.compile(r"[A-Za-z0-9\u00c0-\u0dff:/+-]*(?:\.\d+)?")
 
 
-@dataclass(frozen=True, slots=True)
-class _Stretch:
+class _Stretch(Struct, frozen=True):
     start: int
     end: int
     # The text after it and the text before it, by which its like is known in other requests.

@@ -1,7 +1,8 @@
 """In a shared cache, first-token time tells one tenant what another sent. Both tenants are made up."""
 
 import random
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from inspector.lessons.lab import Lab
 from inspector.lessons.lesson import Lesson, Result

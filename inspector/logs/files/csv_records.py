@@ -5,8 +5,9 @@ import csv
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from inspector.logs.fields import canonical
 from inspector.logs.files.json_records import parse
@@ -23,8 +24,7 @@ _NO_DELIMITER = "\x1f"
 _MOST_TITLE_ROWS = 20
 
 
-@dataclass(frozen=True, slots=True)
-class Header:
+class Header(Struct, frozen=True):
     line: int
     delimiter: str
     columns: tuple[str, ...]

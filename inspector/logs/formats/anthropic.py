@@ -1,6 +1,6 @@
 """Anthropic Messages bodies, converted as vLLM's endpoint converts them."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from engine.text.chat import Message, content_text
 from inspector.logs.fields import Fields, fields, objects

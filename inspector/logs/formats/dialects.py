@@ -11,11 +11,14 @@ _ALIASES = {
     "response_body": "response",
     "proxy_server_request": "request",
 }
+_REARRANGED = frozenset({*_PARAMETERS, *_ALIASES, "input", "prompt"})
 # These change the prompt on a server, and nothing here reads them.
 _UNREAD = ("history", "chat_history", "images", "tool_config", "chat_template", "truncate_prompt_tokens", "suffix")
 
 
 def plain_record(record: Fields) -> Fields:
+    if _REARRANGED.isdisjoint(record) and record.get("messages") != {}:
+        return record
     record = {**{_ALIASES[key]: value for key, value in record.items() if key in _ALIASES}, **record}
     for key in _PARAMETERS:
         if isinstance(inner := unquoted(record.get(key)), dict):

@@ -3,9 +3,9 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import cache
 from typing import Any
+
+from msgspec.structs import replace
 
 from engine.errors import RequestError
 from inspector.logs import times
@@ -15,10 +15,16 @@ from inspector.logs.formats.content import chat_message
 from inspector.logs.request import Caveat, Hashes, Reply, Request, Tokens
 
 _TIMES = ("timestamp", "@timestamp", "start_time", "arrival_time", "created_at", "created", "ts", "time", "date")
+_ADAPTERS = ("lora_name", "lora_request.lora_name", "lora_path", "adapter")
 _USERS = ("user", "user_id", "safety_identifier", "metadata.user_id", "tenant", "tenant_id")
 _SESSIONS = ("session_id", "conversation_id", "metadata.session_id", "prompt_cache_key")
 _SAMPLING = ("max_tokens", "temperature", "top_p", "seed", "stop", "stop_token_ids", "ignore_eos")
 _SAMPLING_KEYS = frozenset({*_SAMPLING, "max_completion_tokens", "max_output_tokens", "stop_sequences"})
+_OF_A_SENDER = _SAMPLING_KEYS | {
+    "model",
+    "cache_salt",
+    *(path.partition(".")[0] for path in _ADAPTERS + _USERS + _SESSIONS),
+}
 _CACHED = (
     "usage.prompt_tokens_details.cached_tokens",
     "usage.input_tokens_details.cached_tokens",
@@ -44,43 +50,35 @@ _FAILED = Caveat("The server answered with an error. These are counted as if it 
 def with_envelope(requests: list[Request], record: Fields) -> list[Request]:
     """Fill what the requests lack. So an inner record wins over its wrapper."""
     logged_time = first(record, *_TIMES)
-    found: dict[str, Any] = {
-        "model": label(record.get("model"), "model") if not isinstance(record.get("model"), dict) else None,
-        "adapter": _name(record, ("lora_name", "lora_request.lora_name", "lora_path", "adapter")),
-        "salt": label(record.get("cache_salt"), "cache_salt"),
-        "user": _name(record, _USERS),
-        "session": _name(record, _SESSIONS),
-        "time": times.seconds(logged_time),
-        "sampling": _sampling(record),
-    }
+    found: dict[str, Any] = {"time": times.seconds(logged_time)}
+    if not _OF_A_SENDER.isdisjoint(record):
+        found |= {
+            "model": label(record.get("model"), "model") if not isinstance(record.get("model"), dict) else None,
+            "adapter": _name(record, _ADAPTERS),
+            "salt": label(record.get("cache_salt"), "cache_salt"),
+            "user": _name(record, _USERS),
+            "session": _name(record, _SESSIONS),
+            "sampling": _sampling(record),
+        }
     caveats = [times.UNREADABLE] if logged_time not in (None, "") and found["time"] is None else []
     # A reply and its usage belong to one request, and not to each turn of a transcript.
     if len(requests) == 1 and not _OF_A_REPLY.isdisjoint(record):
         _read_response(record, requests[0], found, caveats)
-    return [
-        replace(
-            request,
-            **{
-                name: value
-                for name, value in found.items()
-                if value is not None and getattr(request, name) in (None, {})
-            },
-            caveats=(*request.caveats, *(caveat for caveat in caveats if caveat not in request.caveats)),
-        )
-        for request in requests
-    ]
+    return [_filled(request, found, caveats) for request in requests]
+
+
+def _filled(request: Request, found: dict[str, Any], caveats: list[Caveat]) -> Request:
+    lacking = {
+        name: value for name, value in found.items() if value is not None and getattr(request, name) in (None, {})
+    }
+    if caveats:
+        lacking["caveats"] = (*request.caveats, *(caveat for caveat in caveats if caveat not in request.caveats))
+    return replace(request, **lacking)
 
 
 def _name(record: Fields, paths: tuple[str, ...]) -> str | None:
-    if _heads(paths).isdisjoint(record):
-        return None
     values = (at_path(record, path) for path in paths if path.partition(".")[0] in record)
     return next((label(value, "") for value in values if isinstance(value, str | int)), None)
-
-
-@cache
-def _heads(paths: tuple[str, ...]) -> frozenset[str]:
-    return frozenset(path.partition(".")[0] for path in paths)
 
 
 def _sampling(record: Fields) -> dict[str, Any]:

@@ -18,9 +18,11 @@ def matches(record: Fields) -> bool:
 
 def read(record: Fields) -> list[Request]:
     ids, length = unquoted(record.get("hash_ids")), whole_number(record.get("input_length"))
-    if isinstance(ids, list) and float in map(type, ids):
+    kinds = set(map(type, ids)) if isinstance(ids, list) else {type(None)}
+    if float in kinds:
         ids = list(map(whole_number, ids))
-    if not isinstance(ids, list) or not set(map(type, ids)) <= {int, str}:
+        kinds = set(map(type, ids))
+    if not kinds <= {int, str}:
         raise RequestError("hash_ids must be a list of numbers or strings.")
     if not length:
         raise RequestError("input_length must be a whole number above 0.")

@@ -1,7 +1,9 @@
 """Every record format, in the order they are tried."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.errors import RequestError
 from inspector.logs.fields import Fields, canonical, fields, unquoted
@@ -16,8 +18,7 @@ _PROMPT_KEYS = ("messages", "prompt", "prompt_token_ids", "input")
 _ENDPOINTS = {"chat/completions": "openai", "completions": "plain", "responses": "responses", "messages": "anthropic"}
 
 
-@dataclass(frozen=True, slots=True)
-class Format:
+class Format(Struct, frozen=True):
     matches: Callable[[Fields], bool]
     read: Callable[[Fields], list[Request]]
 
@@ -62,8 +63,7 @@ def read_record(value: object, name: str | None, *, is_request: bool = False) ->
         value = {"messages" if isinstance(value, list) and value and isinstance(value[0], dict) else "prompt": value}
     record = dialects.plain_record(fields(value, "The record"))
     _check_served(record)
-    candidates = (key for key in FORMATS if not (is_request and key == "transcript"))
-    name = name or next((key for key in candidates if FORMATS[key].matches(record)), None)
+    name = name or _detect(record, is_request)
     if name is None:
         path = _path_to_prompt(record)
         keys = ", ".join(list(record)[:6])[:100] or "none"
@@ -73,6 +73,13 @@ def read_record(value: object, name: str | None, *, is_request: bool = False) ->
     if caveats := dialects.unread(record):
         requests = [replace(request, caveats=(*request.caveats, *caveats)) for request in requests]
     return name, requests
+
+
+def _detect(record: Fields, is_request: bool) -> str | None:
+    for name, known in FORMATS.items():
+        if not (is_request and name == "transcript") and known.matches(record):
+            return name
+    return None
 
 
 def _check_served(record: Fields) -> None:

@@ -1,6 +1,6 @@
 """Whole conversations: fine-tuning `messages`, tau-bench `traj` and ShareGPT `conversations`."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from engine.errors import RequestError
 from engine.text.chat import Message

@@ -1,8 +1,8 @@
 """Lines that the kinds of selection share."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
+from msgspec import Struct
 from rich.style import Style
 from rich.text import Text
 
@@ -10,8 +10,7 @@ from inspector.diagnosis.excerpt import Excerpt
 from inspector.tui.palette import Palette
 
 
-@dataclass(frozen=True, slots=True)
-class Fact:
+class Fact(Struct, frozen=True):
     """A paragraph, which wraps beside its label."""
 
     text: Text

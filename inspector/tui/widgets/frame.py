@@ -1,7 +1,6 @@
 """A panel's frame: its title, its subtitle, and a scroll thumb in its right edge."""
 
-from dataclasses import dataclass
-
+from msgspec import Struct
 from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
 from rich.style import Style
@@ -12,8 +11,7 @@ from inspector.tui.palette import Palette
 LEAST_WIDTH = 7
 
 
-@dataclass(frozen=True, slots=True)
-class Frame:
+class Frame(Struct, frozen=True):
     width: int
     palette: Palette
     focused: bool

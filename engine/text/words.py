@@ -1,0 +1,99 @@
+"""Tokenizes each distinct word once.
+
+A byte-level tokenizer cuts text by a regular expression before it merges anything. In the usual ones, no match runs
+from a visible character into a space, and none looks behind. So text that is cut there gives the same ids word by word.
+"""
+
+import json
+import re
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+from tokenizers import Tokenizer
+
+Encode = Callable[[list[str]], Iterable[Sequence[int]]]
+
+# Words are remembered until they take about this many bytes.
+_MOST_HELD = 32_000_000
+_ENTRY = 150
+WORD_END = re.compile(r" (?<=[!-~\w] )")
+
+_SUFFIX = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
+# The branches of the expressions of Llama 3, Qwen, gpt-oss, Mistral and DeepSeek.
+# A space can only begin a match of one, or follow other whitespace.
+_BRANCHES = (
+    _SUFFIX,
+    _LEAD + r"\p{L}+",
+    _LEAD + r"[\p{L}\p{M}]+",
+    *_CASED,
+    *(f"{branch}{_SUFFIX}?" for branch in _CASED),
+    r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+""",
+    "[一-龥぀-ゟ゠-ヿ]+",
+    r"\p{N}",
+    r"\p{N}{1,3}",
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+    r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
+    r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
+    r" ?[\p{P}\p{S}]+[\r\n]*",
+    r"\s*[\r\n]+",
+    r"\s+(?!\S)",
+    r"\s+",
+)
+
+
+def cuts_at_words(backend: Tokenizer) -> bool:
+    """Whether a cut before the space that ends a word provably changes no id."""
+    added = backend.get_added_tokens_decoder().values()
+    if any(token.rstrip or token.single_word or WORD_END.search(token.content) for token in added):
+        return False
+    if any(step["type"] != "NFC" for step in _steps(backend.normalizer, "normalizers")):
+        return False
+    known = re.compile(f"(?:(?:{'|'.join(map(re.escape, _BRANCHES))})\\|)+")
+    cuts = False
+    for step in _steps(backend.pre_tokenizer, "pretokenizers"):
+        if step["type"] == "ByteLevel":
+            # It turns spaces into other characters, so what follows it could only cut further.
+            return cuts or bool(step["use_regex"])
+        if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
+            pattern = step["pattern"].get("Regex", "").replace("\r", r"\r").replace("\n", r"\n")
+            if not known.fullmatch(pattern + "|"):
+                return False
+            cuts |= pattern.endswith(r"|\s+")
+        elif step["type"] != "Digits":
+            return False
+    return False
+
+
+def _steps(stage: Any, key: str) -> list[dict[str, Any]]:
+    if stage is None:
+        return []
+    state = json.loads(stage.__getstate__())
+    return list(state[key]) if state["type"] == "Sequence" else [state]
+
+
+class Words:
+    def __init__(self, encode: Encode) -> None:
+        self._encode = encode
+        # By word, without the space before it.
+        self._ids: dict[str, bytes] = {}
+        self._held = 0
+
+    def encode(self, texts: list[str]) -> list["array[int]"]:
+        if self._held > _MOST_HELD:
+            self._ids, self._held = {}, 0
+        known, split = self._ids, list(map(WORD_END.split, texts))
+        # A text's first word has no space before it, and may be all of it.
+        firsts = [words.pop(0) for words in split]
+        new = list(set(chain.from_iterable(split)).difference(known))
+        found = [array("I", ids) for ids in self._encode([*firsts, *(f" {word}" for word in new)])]
+        known.update(zip(new, map(array.tobytes, found[len(firsts) :]), strict=True))
+        self._held += 2 * sum(map(len, new)) + _ENTRY * len(new)
+        return [
+            first + array("I", b"".join(map(known.__getitem__, words)))
+            for first, words in zip(found, split, strict=False)
+        ]

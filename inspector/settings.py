@@ -1,0 +1,74 @@
+"""What a user chose of the model, the log's format and the pool, and what those choices turn into."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import Struct
+
+from engine.config import EngineConfig
+from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL
+from engine.errors import UserError
+from inspector.analysis.sizing import blocks_in
+from inspector.logs.encoder import TextOptions
+from inspector.logs.reader import ReadOptions, read_logs
+from inspector.logs.request import Log
+
+
+class Settings(Struct, frozen=True):
+    model: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    format: str | None = None
+    field: str | None = None
+    tenant_field: str | None = None
+    block_size: int | None = None
+    num_blocks: int | None = None
+    cache_memory: int | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.num_blocks and self.cache_memory is not None:
+            raise UserError("--num-blocks and --cache-memory both set the cache's size. Pass one.")
+
+    def text(self) -> TextOptions:
+        return TextOptions(self.model, self.chat_template, self.tokenizer)
+
+    def read(self, files: Iterable[str]) -> Log:
+        return read_logs(files, ReadOptions(self.format, self.field, self.tenant_field, self.block_size))
+
+    def block_size_for(self, log: Log | None) -> int:
+        trace = log.trace_block_size if log else None
+        if trace and self.block_size and self.block_size % trace:
+            raise UserError(
+                f"The trace has one id for each {trace} tokens, so it cannot tell what blocks of {self.block_size} "
+                f"would share. Leave out --block-size, or pass a multiple of {trace}."
+            )
+        return self.block_size or trace or DEFAULT_BLOCK_SIZE
+
+    def pool_size(self, block_size: int, rules: str) -> tuple[int | None, list[str]]:
+        """The blocks that the user asked for, with no model loaded to tell their size; and warnings."""
+        if self.cache_memory is None:
+            return self.num_blocks, []
+        model = self.model or self.tokenizer or DEFAULT_MODEL
+        num_blocks, warnings = blocks_in(self.cache_memory, model, self.dtype, block_size, rules)
+        if not (self.model or self.tokenizer):
+            warnings.append(f"--cache-memory is counted in blocks of {model}, which are small. Pass your --model.")
+        return num_blocks, warnings
+
+    def engine_config(self, log: Log | None, **more: Any) -> EngineConfig:
+        """Unless the user sized the pool, it is left for the caller to fit to the log."""
+        settings = {
+            "num_blocks": self.num_blocks or 1,
+            "fit_memory": self.num_blocks is None and self.cache_memory is None,
+            **more,
+        }
+        return EngineConfig(
+            model=self.model or DEFAULT_MODEL,
+            tokenizer=self.tokenizer,
+            device=self.device,
+            dtype=self.dtype,
+            block_size=self.block_size_for(log),
+            cache_memory=self.cache_memory,
+            **settings,
+        )
