@@ -13,8 +13,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -111,71 +112,67 @@ def first_frame() -> float:
     return seconds
 
 
-def tokenizer_alone(path: Path) -> tuple[float, int]:
-    """CPU seconds to tokenize every prompt whole, and the tokens."""
+def tokenizer_alone(path: Path) -> Callable[[], Cost]:
+    """Only the tokenizing, of every prompt whole."""
     encoder = Encoder(TextOptions())
     texts = [encoder.templates.choose(r.prompt)[0].render(r.prompt) for r in read_logs([str(path)]).requests]
-    started = time.process_time()
-    batches = (
-        encoder.tokenizer.encode_batch(texts[at : at + 64], add_special_tokens=False) for at in range(0, len(texts), 64)
-    )
-    tokens = sum(len(ids) for batch in batches for ids in batch)
-    return time.process_time() - started, tokens
+
+    def measure() -> Cost:
+        wall, cpu = time.perf_counter(), time.process_time()
+        for at in range(0, len(texts), 64):
+            encoder.tokenizer.encode_batch(texts[at : at + 64], add_special_tokens=False)
+        return Cost(time.perf_counter() - wall, time.process_time() - cpu, 0)
+
+    return measure
+
+
+def analyze(path: Path) -> Callable[[], Cost]:
+    return partial(cost, *OURS, "analyze", path)
+
+
+def compare(title: str, by: str, rounds: int, ours: Callable[[], Cost], theirs: Callable[[], Cost]) -> None:
+    """In turns, as a shared machine's speed drifts."""
+    pairs = [(ours(), theirs()) for _ in range(rounds)]
+    ratios = sorted(getattr(a, by) / getattr(b, by) for a, b in pairs)
+    print(f"{title}: {median(ratios):.2f}x the {by} time ({ratios[0]:.2f} to {ratios[-1]:.2f})")
+    for name, costs in zip(("ours", "against"), zip(*pairs, strict=True), strict=True):
+        print(f"  {name}: {Cost(*map(median, zip(*map(astuple, costs), strict=True)))}")
 
 
 @click.command()
 @click.option("--peers", type=click.Path(exists=True, path_type=Path), help="An environment with the peers.")
-@click.option("--keep", type=click.Path(exists=True, path_type=Path), help="A folder to leave the logs in.")
-def main(peers: Path | None, keep: Path | None) -> None:
+@click.option("--rounds", default=3)
+def main(peers: Path | None, rounds: int) -> None:
     prose = Prose()
     # As an installed wheel is, even where Python is told to write no bytecode.
     for package in ("engine", "inspector"):
         compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
     with tempfile.TemporaryDirectory() as scratch:
-        folder, costs = keep or Path(scratch), {}
-        for name, chats in {
-            "agent": agent_log(prose, 200),
-            "no reuse": no_reuse(prose),
-            "clock first": clock_first(prose),
-        }.items():
-            path = write(folder / f"{name.replace(' ', '_')}.jsonl", chats)
-            floor, tokens = tokenizer_alone(path)
-            ours = costs[name] = cost(*OURS, "analyze", path)
-            print(f"{name}: {tokens / 1e6:.1f} M tokens; the tokenizer alone takes {floor:.1f} s of CPU")
-            print(f"  {ours.cpu / floor:.2f}x: {ours}")
-        large = write(folder / "large.jsonl", agent_log(prose, 2000))
-        ten, size = cost(*OURS, "analyze", large), large.stat().st_size / 1e6
-        print(f"ten times the agent log, of {size:.0f} MB: {ten.cpu / costs['agent'].cpu:.1f}x: {ten}")
+        folder = Path(scratch)
+        logs = {"agent": agent_log(prose, 200), "no reuse": no_reuse(prose), "clock first": clock_first(prose)}
+        for name, chats in logs.items():
+            path = write(folder / f"{name}.jsonl", chats)
+            compare(f"{name}, against the tokenizer alone", "cpu", rounds, analyze(path), tokenizer_alone(path))
+        agent, large = folder / "agent.jsonl", write(folder / "large.jsonl", agent_log(prose, 2000))
+        compare("ten times the agent log, against it", "cpu", 1, analyze(large), analyze(agent))
+        large.write_bytes(agent.read_bytes() * 10)
+        compare("the agent log ten times over, against it", "cpu", 1, analyze(large), analyze(agent))
         if peers:
-            peer = cost(peers / "bin/kvlint", "lint", folder / "agent.jsonl", "--model", DEFAULT_MODEL)
-            print(f"kvlint lint: {peer.wall / costs['agent'].wall:.1f}x our wall time: {peer}")
-        if data := os.environ.get("PREFIX_INSPECT_DATA"):
+            kvlint = partial(cost, peers / "bin/kvlint", "lint", agent, "--model", DEFAULT_MODEL)
+            compare("agent, against kvlint", "wall", 1, analyze(agent), kvlint)
+        if peers and (data := os.environ.get("PREFIX_INSPECT_DATA")):
             trace = folder / "mooncake.jsonl"
             trace.write_bytes(gzip.decompress(Path(data, "mooncake_conversation_trace.jsonl.gz").read_bytes()))
-            ours_wall = median(cost(*OURS, "analyze", trace).wall for _ in range(3))
-            print(f"Mooncake: {ours_wall:.1f} s")
-            if peers:
-                peer_wall = median(
-                    cost(
-                        peers / "bin/kvcache-simulator",
-                        "run",
-                        "--model",
-                        "qwen3-32b",
-                        "--block-size",
-                        512,
-                        "--no-progress",
-                        "--trace",
-                        trace,
-                    ).wall
-                    for _ in range(3)
-                )
-                print(f"  kvcache-simulator run: {peer_wall:.1f} s; we take {ours_wall / peer_wall:.2f}x")
-    print(f"the dashboard's first frame: {median(first_frame() for _ in range(5)):.2f} s")
-    for name, arguments in {
-        "--help": ["--help"],
-        "analyze on a sample": ["analyze", sample_path("clock_first")],
-    }.items():
-        print(f"{name}: {median(cost(*OURS, *arguments).wall for _ in range(5)):.2f} s")
+            options = ("--model", "qwen3-32b", "--block-size", 512, "--no-progress", "--trace", trace)
+            simulator = partial(cost, peers / "bin/kvcache-simulator", "run", *options)
+            compare("Mooncake, against kvcache-simulator", "wall", 3 * rounds, analyze(trace), simulator)
+    starts = {
+        "--help": lambda: cost(*OURS, "--help").wall,
+        "analyze on a sample": lambda: analyze(sample_path("clock_first"))().wall,
+        "the dashboard's first frame": first_frame,
+    }
+    for name, measure in starts.items():
+        print(f"{name}: {median(measure() for _ in range(3 * rounds)):.2f} s")
 
 
 if __name__ == "__main__":

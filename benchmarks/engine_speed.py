@@ -70,7 +70,10 @@ class Bench:
         self.runner = ModelRunner(model, self.config)
         backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
         self.tokenizer = Tokenizer("none", TokenizerSpec(backend.to_str(), {}, {}, None))
-        self.engine = Engine(self.config, self.runner, self.tokenizer, lambda _: None)
+        self.publish: Callable[[ev.Batch], None] | None = None
+        self.engine = Engine(
+            self.config, self.runner, self.tokenizer, lambda batch: self.publish and self.publish(batch)
+        )
         model.set_attn_implementation(ATTENTION_NAME)
         self.prefix = self.tokens(PREFIX)
 
@@ -85,9 +88,13 @@ class Bench:
         return time.perf_counter() - started
 
     def in_turns(self, *measures: Callable[[], float], more: int = 1) -> list[float]:
-        """Medians, after one round to warm up. What is quick gets `more` times the rounds."""
-        rounds = [[measure() for measure in measures] for _ in range(self.rounds * more + 1)]
-        return list(map(median, zip(*rounds[1:], strict=True)))
+        """After one round to warm up. What is quick gets `more` times the rounds.
+
+        The first measure's median, and each other's by its median ratio to the first: a shared machine's speed drifts.
+        """
+        rounds = [[measure() for measure in measures] for _ in range(self.rounds * more + 1)][1:]
+        first = median(times[0] for times in rounds)
+        return [first * median(times[at] / times[0] for times in rounds) for at in range(len(measures))]
 
     @contextmanager
     def stock(self) -> Iterator[None]:
@@ -104,15 +111,13 @@ class Bench:
         with torch.inference_mode():
             return self.model(torch.tensor(rows, device=self.model.device), past_key_values=cache, logits_to_keep=1)
 
-    def start(self, prompts: list[list[int]], tokens: int, engine: Engine | None = None) -> None:
+    def start(self, prompts: list[list[int]], tokens: int) -> None:
         for prompt in prompts:
-            (engine or self.engine).submit(
-                Submit(next(self.ids), tuple(prompt), None, SamplingParams(tokens, ignore_eos=True))
-            )
+            self.engine.submit(Submit(next(self.ids), tuple(prompt), None, SamplingParams(tokens, ignore_eos=True)))
 
-    def drain(self, engine: Engine | None = None) -> None:
-        while (engine or self.engine).busy:
-            (engine or self.engine).step()
+    def drain(self) -> None:
+        while self.engine.busy:
+            self.engine.step()
 
     def first_token(self, prompt: list[int]) -> float:
         self.start([prompt], 1)
@@ -178,27 +183,26 @@ class Bench:
             pairs = [(ours, self.forward([tokens]).logits[0, -1].float()) for tokens, ours in rows]
         return max(float((ours - theirs).abs().max() / (theirs.max() - theirs.min())) for ours, theirs in pairs)
 
-    def events_seconds(self, prompts: list[list[int]]) -> float:
-        """All of the engine's time outside the model, with a subscriber on a real socket: a bound on the events'."""
+    @contextmanager
+    def events_on(self) -> Iterator[None]:
+        """Within it, each batch is encoded and sent to a subscriber, which decodes it on a thread of this process."""
+        heard, stop = list[ev.Batch](), threading.Event()
 
-        class NoModel:
-            info, vocab_size, eos_token_ids = self.runner.info, self.runner.vocab_size, frozenset[int]()
-
-            def run(self, chunks: list) -> list[int]:
-                return [5 for chunk in chunks if chunk.samples]
+        def listen() -> None:
+            while not stop.is_set() or not heard:
+                heard.extend(subscriber.receive(0.05))
 
         with tempfile.TemporaryDirectory() as folder:
             publisher, subscriber = Publisher(f"ipc://{folder}/e"), Subscriber(f"ipc://{folder}/e")
             publisher.someone_subscribed(timeout=5)
-            engine, heard = Engine(self.config, NoModel(), self.tokenizer, publisher.publish), list[ev.Batch]()
-            reader = threading.Thread(target=lambda: [heard.extend(subscriber.receive(0.05)) for _ in range(STEPS)])
+            reader, self.publish = threading.Thread(target=listen), publisher.publish
             reader.start()
-            seconds = self.timed(lambda: (self.start(prompts, STEPS + 1, engine), self.drain(engine)))
+            yield
+            self.publish = None
+            stop.set()
             reader.join()
             subscriber.close()
             publisher.close()
-        assert heard
-        return seconds
 
 
 def report(bench: Bench, continuous: bool) -> None:
@@ -227,15 +231,20 @@ def report(bench: Bench, continuous: bool) -> None:
     ours, stock = bench.in_turns(lambda: bench.decode(sharing()), lambda: bench.stock_decode(long, BATCH))
     peers = {"stock": stock, **({"continuous": bench.continuous_decode()} if continuous else {})}
     show(f"decoding {BATCH} that share {PREFIX}, speed", min(peers.values()) / ours, ours=ours, **peers)
-    [outside] = bench.in_turns(lambda: bench.events_seconds(sharing()))
-    show("scheduling and events for those, time", outside / ours, ours=outside)
+
+    def with_events() -> float:
+        with bench.events_on():
+            return bench.decode(sharing())
+
+    on, off = bench.in_turns(with_events, lambda: bench.decode(sharing()), more=3)
+    show("the same with events and a subscriber, time", on / off, on=on, off=off)
 
 
 @click.command(help=__doc__)
 @click.option("--device", default="cpu")
 @click.option("--shape", type=click.Choice(list(SHAPES)), help="Random weights.  [default: the default model's own]")
 @click.option("--dtype", "dtypes", type=click.Choice(list(TOLERANCE)), multiple=True, default=["float32"])
-@click.option("--rounds", default=3)
+@click.option("--rounds", default=7)
 @click.option("--continuous/--no-continuous", default=True, help="Also time transformers' continuous batching.")
 def main(device: str, shape: str | None, dtypes: tuple[str, ...], rounds: int, continuous: bool) -> None:
     warnings.simplefilter("ignore", FutureWarning)

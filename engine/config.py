@@ -21,7 +21,7 @@ class EngineConfig(Struct, frozen=True):
     # Take fewer blocks than `num_blocks` when memory is short, rather than refuse to start.
     fit_memory: bool = False
     # Tokens computed in one step. A longer prompt is prefilled in chunks.
-    max_batch_tokens: int = 512
+    max_batch_tokens: int = 2048
     max_running: int = 64
     # Slows decoding to a pace that a viewer can follow. Never delays a first token.
     min_decode_seconds: float = 0.0

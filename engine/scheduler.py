@@ -8,6 +8,9 @@ from engine import events as ev
 from engine.cache.pool import BlockPool, BlockTable
 from engine.sequence import Chunk, Sequence
 
+# A whole prompt in one step is quickest, but it would hold up the replies under way, and a cancel.
+_BUSY_BUDGET = 512
+
 
 class Scheduler:
     """First come, first served. When the pool is short, the newest running sequence gives way."""
@@ -24,7 +27,7 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         chunks: list[Chunk] = []
-        budget = self._max_batch_tokens
+        budget = min(self._max_batch_tokens, _BUSY_BUDGET) if self.running else self._max_batch_tokens
         while budget:
             # Running sequences go first, oldest first, so one chunk for each so far makes this their index.
             if len(chunks) == len(self.running) and not self._admit():

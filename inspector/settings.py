@@ -8,7 +8,6 @@ from msgspec import Struct
 from engine.config import EngineConfig
 from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL
 from engine.errors import UserError
-from inspector.analysis.sizing import blocks_in
 from inspector.logs.encoder import TextOptions
 from inspector.logs.reader import ReadOptions, read_logs
 from inspector.logs.request import Log
@@ -50,6 +49,8 @@ class Settings(Struct, frozen=True):
         """The blocks that the user asked for, with no model loaded to tell their size; and warnings."""
         if self.cache_memory is None:
             return self.num_blocks, []
+        from inspector.analysis.sizing import blocks_in
+
         model = self.model or self.tokenizer or DEFAULT_MODEL
         num_blocks, warnings = blocks_in(self.cache_memory, model, self.dtype, block_size, rules)
         if not (self.model or self.tokenizer):

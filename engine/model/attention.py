@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from engine.errors import UserError
@@ -53,8 +53,11 @@ def paged_attention(
             else query[0].transpose(0, 1)[batch.rows].unflatten(0, (batch.size, -1)).transpose(1, 2)
         )
         k, v = _gather(keys, batch), _gather(values, batch)
-        if batch.from_start and softcap is None and batch.longest <= (sliding_window or batch.longest):
-            attended = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=groups > 1)
+        blanks = batch.blank_queries
+        if blanks is not None and softcap is None and batch.longest <= (sliding_window or batch.longest):
+            padded = pad(q, (0, 0, blanks, 0)) if blanks else q
+            attended = scaled_dot_product_attention(padded, k, v, is_causal=True, scale=scale, enable_gqa=groups > 1)
+            attended = attended[:, :, blanks:]
         else:
             mask = None if batch.sees_all(sliding_window) else batch.mask(sliding_window, groups, q.dtype)
             # The heads that share a KV head become more query rows, so keys and values are never repeated.

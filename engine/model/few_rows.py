@@ -1,8 +1,10 @@
 """Linear layers for a CPU's decoding batch.
 
 With a few rows, the BLAS library takes up to twice as long over `x @ W.T` as over the same product written `W @ x.T`.
+With one row it may use one thread, unless the product is a batch with a part of `W` for each.
 """
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
@@ -11,9 +13,15 @@ _FEW = range(2, 17)
 
 class FewRowsLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if input.numel() // self.in_features not in _FEW:
+        rows, threads = input.numel() // self.in_features, torch.get_num_threads()
+        if rows in _FEW:
+            product = (self.weight @ input.reshape(rows, -1).T).T.contiguous()
+        elif rows == 1 and threads > 1 and not self.out_features % threads:
+            parts = self.weight.view(threads, -1, self.in_features).transpose(1, 2)
+            product = torch.bmm(input.reshape(1, 1, -1).expand(threads, 1, -1), parts)
+        else:
             return linear(input, self.weight, self.bias)
-        product = (self.weight @ input.reshape(-1, self.in_features).T).T.contiguous().view(*input.shape[:-1], -1)
+        product = product.view(*input.shape[:-1], -1)
         return product if self.bias is None else product + self.bias
 
 

@@ -48,8 +48,9 @@ class Batch:
     slots: Tensor | slice
     # Where padding is in the way: which results are real, and their rows.
     real: tuple[Tensor, Tensor] | None
-    # One sequence from its first token, which SDPA's own causal flag serves. That aligns top-left, so serves no other.
-    from_start: bool
+    # For one sequence that is mostly new, its cached tokens. SDPA's causal flag halves the work but aligns top-left,
+    # so it serves with that many blank queries in front.
+    blank_queries: int | None
     longest: int
     _distance: Tensor
     # It is the step's only problem, so its rows are the step's own.
@@ -147,12 +148,15 @@ def _batch(problems: Sequence[_Problem], device: torch.device) -> Batch:
     asker = on_device(np.minimum(np.arange(rows.shape[1]), real.sum(1, keepdims=True) - 1))[:, :, None]
     owners = on_device(padded("owners", -2))[:, None]
     distance = on_device(queries)[:, :, None].int() - on_device(padded("key_positions"))[:, None].int()
+    cached = int(queries[0, 0])
     return Batch(
         size=len(problems),
         rows=index(rows),
         slots=index(padded("slots")),
         real=None if real.all() else (on_device(np.flatnonzero(real)), on_device(rows[real])),
-        from_start=len(problems) == 1 and len(problems[0].rows) == len(problems[0].slots) and not queries[0, 0],
+        blank_queries=cached
+        if len(problems) == 1 and (problems[0].owners == -1).all() and cached < rows.size
+        else None,
         longest=int(queries.max()) + 1,
         _distance=distance.masked_fill_((owners != -1) & (owners != asker), -1),
     )

@@ -52,7 +52,7 @@ def cache_findings(
 
     def losses(lost: Callable[[Outcome], int], among: Sequence[Outcome]) -> dict[int, int]:
         found = {outcome.index: tokens for outcome in among if (tokens := lost(outcome))}
-        return found if worth_telling(found, sum(o.prompt_tokens for o in among), sizes.total()) else {}
+        return found if found and worth_telling(found, sum(o.prompt_tokens for o in among), sizes.total()) else {}
 
     if lost := losses(lambda o: o.ledger.evicted, outcomes):
         yield _eviction(lost, outcomes, jobs, options, capacity)

@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, repeat
 from math import isqrt
 
 from msgspec import Struct
@@ -47,10 +47,10 @@ class _Stack:
     def serve(self, job: Job, block_size: int, empty_first: bool, depths: list[tuple[int, int]]) -> None:
         keys, layer_of = job.chain.keys, self._layer_of
         position, deepest, moves = 0, 0, []
-        most = min(matchable_blocks(job.prompt.num_tokens, block_size), len(keys))
-        while position < most and (layer := layer_of.get(keys[position])) is not None:
-            # Whoever used a block used those before it, so layers only get older along a chain.
-            count = bisect_left(keys, True, position, most, key=lambda key: layer_of.get(key) != layer) - position
+        layers = list(map(layer_of.get, keys[: matchable_blocks(job.prompt.num_tokens, block_size)]))
+        while position < len(layers) and (layer := layers[position]) is not None:
+            # Whoever used a block used those before it, so a layer's blocks stand together in a chain.
+            count = layers.count(layer)
             first = max(self._above(layer) + max(position - self._taken[layer], 0) + self._spare, deepest)
             deepest = first + count
             depths.append((first, deepest))
@@ -63,7 +63,7 @@ class _Stack:
         self._spare = partial if empty_first else 0
         # A block that is computed again leaves its old copy where it lay, as the pool does.
         self._add(len(self._taken), len(keys) + (0 if empty_first else partial))
-        layer_of.update(dict.fromkeys(keys, len(self._taken)))
+        layer_of.update(zip(keys, repeat(len(self._taken))))
         self._taken.append(0)
 
     def _add(self, layer: int, blocks: int) -> None:

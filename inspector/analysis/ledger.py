@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import fields
 
 from engine.cache.keys import matchable_blocks
-from inspector.analysis.replay import leading
+from inspector.analysis.replay import Seen
 from inspector.analysis.routing import Job
 from inspector.diagnosis.diagnoser import Diagnosis
 
@@ -30,15 +30,12 @@ def ledgers(
 ) -> Iterator[Ledger]:
     """Each line is the step from one cache to a kinder one, so the lines cannot overlap or leave a gap."""
     # The keys that each replica has ever had, and that any has.
-    stored: dict[int, set[bytes]] = {replica: set() for replica in set(routes)}
-    anywhere_stored = set[bytes]() if len(stored) > 1 else stored[routes[0]]
+    stored, anywhere_stored = {replica: Seen() for replica in set(routes)}, Seen()
     for job, replica, hit, diagnosis in zip(jobs, routes, cached, diagnoses, strict=True):
         length, keys = job.prompt.num_tokens, job.chain.keys
         most = matchable_blocks(length, block_size)
-        here, anywhere = leading(keys, stored[replica]), leading(keys, anywhere_stored)
-        stored[replica].update(keys[here:])
-        anywhere_stored.update(keys[anywhere:])
-        here, anywhere = min(here, most), min(anywhere, most)
+        here = min(stored[replica].add(keys), most)
+        anywhere = min(anywhere_stored.add(keys), most) if len(stored) > 1 else here
         # A model that ran may also have hit its own replies, which the log does not hold.
         unlimited = max(here * block_size, hit)
         one_replica = max(anywhere * block_size, unlimited)

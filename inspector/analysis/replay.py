@@ -1,7 +1,6 @@
 """Runs prompts through the caches of a fleet, one at a time and without a model."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -48,6 +47,17 @@ class Jobs:
         return Job(prompt, chain, prompt.num_tokens + len(output), conversation)
 
 
+class Seen:
+    def __init__(self) -> None:
+        self._keys: set[bytes] = set()
+
+    def add(self, keys: Sequence[bytes]) -> int:
+        """Returns how many of a chain's keys were there. With a key, all before it are, so these are its first."""
+        before = len(self._keys)
+        self._keys.update(keys)
+        return len(keys) - (len(self._keys) - before)
+
+
 class _Unlimited:
     """A cache that never evicts needs no blocks, only its keys."""
 
@@ -55,17 +65,10 @@ class _Unlimited:
 
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
-        self._keys: set[bytes] = set()
+        self._seen = Seen()
 
     def serve(self, chain: KeyChain, prompt_tokens: int, total_tokens: int) -> int:
-        cached = leading(chain.keys, self._keys)
-        self._keys.update(chain.keys[cached:])
-        return min(cached, matchable_blocks(prompt_tokens, self._block_size))
-
-
-def leading(keys: Sequence[bytes], among: Container[bytes]) -> int:
-    """How many of a chain's keys are there. With a key, all before it are, so they are found by halving."""
-    return bisect_left(keys, True, key=lambda key: key not in among)
+        return min(self._seen.add(chain.keys), matchable_blocks(prompt_tokens, self._block_size))
 
 
 def replay(jobs: Sequence[Job], options: CacheOptions) -> Replay:
@@ -79,8 +82,9 @@ def replay(jobs: Sequence[Job], options: CacheOptions) -> Replay:
         hit = caches[replica].serve(job.chain, job.prompt.num_tokens, job.total_tokens)
         cached_tokens.append(hit * size)
         evictors.append(evicted_by[replica].get(job.chain.keys[hit]) if hit < len(job.chain.keys) else None)
-        evicted_by[replica].update(dict.fromkeys(evicted, job.prompt.index))
-        evicted.clear()
+        if evicted:
+            evicted_by[replica].update(dict.fromkeys(evicted, job.prompt.index))
+            evicted.clear()
     return Replay(routes, cached_tokens, evictors, sum(cache.evictions for cache in caches.values()))
 
 

@@ -142,6 +142,8 @@ def _with_causes(outcomes: Sequence[Outcome], findings: Sequence[Finding], block
     losses: dict[int, dict[Kind, int]] = {}
     for outcome in outcomes:
         ledger = outcome.ledger
+        if not (ledger.evicted or ledger.other_replica or ledger.isolated or ledger.block_rounding):
+            continue
         lost: dict[Kind, int] = {
             "eviction": ledger.evicted,
             "routing": ledger.other_replica,

@@ -14,8 +14,6 @@ from msgspec.structs import replace
 from engine.defaults import DEFAULT_MODEL
 from engine.errors import RequestError
 from engine.text.chat import Chat, content_text
-from engine.text.store import load_tokenizer
-from engine.text.tokenizer import Tokenizer
 from inspector.logs.encoded import Encoded
 from inspector.logs.notes import Notes
 from inspector.logs.request import Caveat, Hashes, Log, Reply, Request, Skipped, Text, Tokens
@@ -23,6 +21,7 @@ from inspector.logs.times import date_of
 
 if TYPE_CHECKING:
     from engine.text.template import ChatTemplate
+    from engine.text.tokenizer import Tokenizer
     from inspector.logs.templates import Templates
 
 # Enough for the tokenizer to use every core.
@@ -69,12 +68,14 @@ class Encoder:
         self._trace_ids: dict[int | str, int] = {}
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> "Tokenizer":
+        # Here and below, as a log of ids and the dashboard's first frame can do without these libraries.
+        from engine.text.store import load_tokenizer
+
         return load_tokenizer(self.options.tokenizer or self.options.model_name)
 
     @cached_property
     def templates(self) -> "Templates":
-        # Here, as a log of ids and the dashboard's first frame can do without Jinja.
         from inspector.logs.templates import Templates
 
         chats = (request.prompt for request in self._log.requests if isinstance(request.prompt, Chat))

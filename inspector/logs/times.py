@@ -3,7 +3,6 @@
 import math
 import re
 from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 
 from msgspec.structs import replace
 
@@ -30,10 +29,16 @@ def seconds(value: object) -> float | None:
         value = float(text)
     if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e20:
         return None
-    return value / next((per_second for least, per_second in _UNITS if value >= least), 1)
+    return (
+        float(value)
+        if value < _UNITS[-1][0]
+        else value / next((per_second for least, per_second in _UNITS if value >= least))
+    )
 
 
 def _from_date(text: str) -> float | None:
+    from email.utils import parsedate_to_datetime
+
     text = re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", text).replace(" UTC", "Z")
     for parse in (datetime.fromisoformat, parsedate_to_datetime):
         try:

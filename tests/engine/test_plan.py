@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from engine.model.attention import paged_attention
+from engine.model.few_rows import FewRowsLinear
 from engine.model.plan import Span, plan_step
 
 SIZE, HEADS, KV_HEADS, WIDTH = 4, 4, 2, 8
@@ -44,3 +45,11 @@ def test_any_mix_of_sequences_attends_as_each_would_alone(window, softcap):
                 expected = torch.einsum("hk,khd->hd", scores.softmax(-1), values[seen])
                 assert (output[0, row] - expected).abs().max() < 1e-4
     assert shared_problems > 30
+
+
+@pytest.mark.parametrize(("rows", "threads"), [(1, 1), (1, 2), (1, 5), (3, 2), (40, 2)])
+def test_the_cpus_linear_layer_equals_the_plain_one(rows, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    torch.manual_seed(0)
+    layer, given = FewRowsLinear(6, 8), torch.randn(1, rows, 6)
+    torch.testing.assert_close(layer(given), torch.nn.Linear.forward(layer, given))

@@ -43,7 +43,7 @@ def test_a_replay_has_the_same_moments_causes_and_text_and_needs_no_model(tmp_pa
     while sender.fleet.pump():
         pass
     sender.fleet.close()
-    monkeypatch.delattr("inspector.logs.encoder.load_tokenizer")
+    monkeypatch.delattr("engine.text.store.load_tokenizer")
     live, again = sender.session, played(tmp_path / "r").sessions[0]
     assert again.timeline.end == live.timeline.end
     for position in (30, 111, live.timeline.end):

@@ -88,6 +88,10 @@ class JsonRecords:
         self._indent = None
 
     def _skip_gap(self) -> bool:
+        if self._text.startswith("\n{", self._at) and len(self._text) - self._at > _LOOKAHEAD:
+            # The usual gap.
+            self._line, self._at, self._indent = self._line + 1, self._at + 1, ""
+            return True
         while True:
             gap = _GAP.match(self._text, self._at)
             assert gap is not None

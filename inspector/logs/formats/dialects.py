@@ -40,6 +40,8 @@ def _is_chat(value: object) -> bool:
 
 
 def unread(record: Fields) -> list[Caveat]:
+    if record.keys().isdisjoint(_UNREAD):
+        return []
     return [
         Caveat(f"'{key}' changes the prompt on a server, and is not read here.") for key in _UNREAD if record.get(key)
     ]
