@@ -4,13 +4,21 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint bench install
+.PHONY: run test test-oldest lint bench install
 
 run: $(INSTALLED)
 	$(BIN)/prefix-inspect
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# In an environment of its own. It may download a CUDA build of torch, of several GB.
+test-oldest:
+	$(PYTHON) -m venv build/oldest
+	sed -nE 's/^    "([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > build/oldest.txt
+	build/oldest/bin/pip install --constraint build/oldest.txt --editable '.[dev]'
+	build/oldest/bin/pip install --constraint constraints.txt --no-deps trl
+	build/oldest/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

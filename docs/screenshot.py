@@ -14,7 +14,7 @@ from inspector.live.backend import Embedded
 from inspector.live.search import cause_label
 from inspector.live.sender import Sender
 from inspector.logs.encoder import Encoder, TextOptions
-from inspector.logs.samples import TOUR_TOKENS, tour
+from inspector.logs.tour import TOUR_TOKENS, tour
 from inspector.tui.app import InspectorApp
 
 

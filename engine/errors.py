@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user: it names the cause and the way out."""
 
+from collections.abc import Sequence
+
 
 class UserError(Exception):
     """Unusable input or environment. Shown as a message, never as a traceback."""
@@ -7,6 +9,17 @@ class UserError(Exception):
 
 class RequestError(UserError):
     """One request cannot be served. The others go on."""
+
+
+def check_counts(**counts: int | None) -> None:
+    for name, value in counts.items():
+        if value is not None and (type(value) is not int or not 0 < value <= 2**31):
+            raise UserError(f"{name} is {value!r}; it must be a whole number from 1 to {2**31}.")
+
+
+def check_choice(name: str, value: str | None, choices: Sequence[str | None]) -> None:
+    if value not in choices:
+        raise UserError(f"{name} is {value!r}; it must be one of {', '.join(filter(None, choices))}.")
 
 
 def first_line(error: BaseException) -> str:

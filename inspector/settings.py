@@ -1,14 +1,19 @@
 """What a user chose of the model, the log's format and the pool, and what those choices turn into."""
 
 from collections.abc import Iterable
+from io import BytesIO
 from typing import Any
 
 from msgspec import Struct
 
 from engine.config import EngineConfig
 from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL
-from engine.errors import UserError
-from inspector.logs.encoder import TextOptions
+from engine.errors import UserError, check_choice
+from inspector.analysis import run
+from inspector.analysis.choices import CACHES, MOST_REPLICAS, ROUTERS
+from inspector.analysis.replay import CacheOptions
+from inspector.analysis.result import Analysis
+from inspector.logs.encoder import Encoder, TextOptions
 from inspector.logs.reader import ReadOptions, read_logs
 from inspector.logs.request import Log
 
@@ -33,7 +38,7 @@ class Settings(Struct, frozen=True):
     def text(self) -> TextOptions:
         return TextOptions(self.model, self.chat_template, self.tokenizer)
 
-    def read(self, files: Iterable[str]) -> Log:
+    def read(self, files: Iterable[str | BytesIO]) -> Log:
         return read_logs(files, ReadOptions(self.format, self.field, self.tenant_field, self.block_size))
 
     def block_size_for(self, log: Log | None) -> int:
@@ -56,6 +61,30 @@ class Settings(Struct, frozen=True):
         if not (self.model or self.tokenizer):
             warnings.append(f"--cache-memory is counted in blocks of {model}, which are small. Pass your --model.")
         return num_blocks, warnings
+
+    def predict(
+        self,
+        log: Log,
+        encoder: Encoder,
+        rules: str,
+        replicas: int,
+        router: str | None,
+        progress: run.Progress = run.quiet,
+    ) -> Analysis:
+        check_choice("cache", rules, CACHES)
+        check_choice("router", router, (None, *ROUTERS))
+        if replicas > MOST_REPLICAS:
+            raise UserError(f"--replicas can be at most {MOST_REPLICAS:,}.")
+        if router and replicas == 1:
+            raise UserError("--router needs --replicas 2 or more.")
+        if self.device != "auto" or (self.dtype != "auto" and self.cache_memory is None):
+            raise UserError("--device and --dtype need --engine, or --dtype --cache-memory: a replay runs no model.")
+        block_size = self.block_size_for(log)
+        num_blocks, warnings = self.pool_size(block_size, rules)
+        cache = CacheOptions(rules, block_size, num_blocks, replicas, router or ROUTERS[0])
+        analysis = run.predict(log, encoder, cache, progress)
+        analysis.warnings.extend(warnings)
+        return analysis
 
     def engine_config(self, log: Log | None, **more: Any) -> EngineConfig:
         """Unless the user sized the pool, it is left for the caller to fit to the log."""

@@ -1,10 +1,9 @@
 """Words and numbers as the report and the dashboard both show them."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from engine import events as ev
-from inspector.logs.request import Skipped
 
 PUBLIC = "public"
 
@@ -58,10 +57,6 @@ def block_ranges(blocks: Iterable[int]) -> str:
 
 def evictor(request: int) -> str:
     return f"#{request}" if request else "an unseen request"
-
-
-def skipped_text(skipped: Sequence[Skipped]) -> str:
-    return f"Skipped {count(len(skipped), 'record')}. {skipped[0].place}: {skipped[0].reason}"
 
 
 def tenant_name(salt: str | None) -> str:

@@ -1,8 +1,10 @@
 """What each entry point may load, checked in fresh interpreters."""
 
 import ast
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 from inspector.logs.samples import sample_path
@@ -20,16 +22,37 @@ def command(*arguments):
     return f"from inspector.cli.main import main; main({list(arguments)!r}, standalone_mode=False)"
 
 
+def sources():
+    paths = [*ROOT.glob("engine/**/*.py"), *ROOT.glob("inspector/**/*.py")]
+    return {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in paths}
+
+
 def imports(path):
+    """Also those inside functions, and those for types alone."""
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield node.module.partition(".")[0]
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+# Each may import only from itself and from those before it.
+LAYERS = """
+engine.errors engine.defaults engine.config engine.helper engine.hub engine.kv_shape engine.cache.keys engine.events
+engine.commands engine.codec engine.cache engine.text engine.sequence engine.scheduler engine.core engine.model
+engine.process engine.llm engine
+inspector.lazy inspector.wording inspector.private_file inspector.listening inspector.logs inspector.diagnosis
+inspector.analysis inspector.report inspector.settings inspector.live inspector.attach inspector.proxy inspector.server
+inspector.lessons inspector.tui inspector.cli inspector.api inspector
+""".split()  # noqa: SIM905
+
+
+def layer(name):
+    return LAYERS.index(max((own for own in LAYERS if f"{name}.".startswith(f"{own}.")), key=len))
 
 
 def test_help_loads_nothing_heavy():
-    heavy = {"torch", "transformers", "textual", "tokenizers", "zmq", "rich", "jinja2", "huggingface_hub"}
+    heavy = {"torch", "transformers", "textual", "tokenizers", "zmq", "rich", "jinja2", "huggingface_hub", "msgspec"}
     assert not loaded_by(command("--help")) & heavy
 
 
@@ -46,13 +69,26 @@ def test_the_dashboards_process_never_loads_torch():
 
 
 def test_only_lessons_can_reach_the_broken_caches():
-    for path in [*ROOT.glob("engine/**/*.py"), *ROOT.glob("inspector/**/*.py")]:
-        if "lessons" not in path.parts and path.stem not in ("demo", "lesson_apps", "lesson", "card"):
+    for path in sources().values():
+        if "lessons" not in path.parts and path.stem not in ("demo", "completion", "lesson_apps", "lesson", "card"):
             assert "inspector.lessons" not in path.read_text(encoding="utf-8"), path
 
 
-def test_the_engine_never_imports_the_inspector_and_only_its_model_package_imports_torch():
-    for path in [*ROOT.glob("engine/**/*.py"), *ROOT.glob("inspector/**/*.py")]:
-        names, place = set(imports(path)), path.relative_to(ROOT).parts
-        assert place[0] != "engine" or "inspector" not in names, path
-        assert place[:2] == ("engine", "model") or "torch" not in names, path
+def test_imports_run_one_way():
+    for module, path in sources().items():
+        ours = [name for name in imports(path) if name.startswith(("engine.", "inspector."))]
+        assert [name for name in ours if layer(name) > layer(module)] == [], module
+
+
+def test_only_the_model_package_imports_torch_and_nothing_imports_pickle():
+    for module, path in sources().items():
+        packages = {name.partition(".")[0] for name in imports(path)}
+        assert module.startswith("engine.model") or "torch" not in packages, module
+        assert not packages & {"pickle", "shelve", "multiprocessing"}, module
+
+
+def test_the_dependencies_are_what_is_imported():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    imported = {name.partition(".")[0] for path in sources().values() for name in imports(path)}
+    imported -= {*sys.stdlib_module_names, "engine", "inspector"}
+    assert {re.split("[<>=]", line)[0].replace("-", "_").replace("pyzmq", "zmq") for line in listed} == imported

@@ -27,6 +27,10 @@ class FreeQueue:
         yield from self._never_used()
         yield from self._lru
 
+    def waiting(self) -> Iterator[int]:
+        """Those that joined at the back."""
+        return iter(self._lru)
+
     def _never_used(self) -> range:
         return range(self._used, self._capacity or 0)
 

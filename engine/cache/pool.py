@@ -162,6 +162,9 @@ class BlockPool:
     def free_order(self) -> list[int]:
         return list(self._free)
 
+    def eviction_order(self) -> list[int]:
+        return [block for block in self._free.waiting() if block in self._key_of]
+
     def contents(self) -> tuple[ev.CachedBlock, ...]:
         return tuple(self._contents.values())
 

@@ -19,6 +19,7 @@ from engine.codec import read_commands
 from engine.commands import Cancel, Clear, Command, Start, Submit
 from engine.core import Engine
 from engine.errors import UserError
+from engine.process import ipc
 from engine.process.stream import Publisher
 from engine.text.store import load_tokenizer
 
@@ -31,8 +32,8 @@ Inbox = queue.SimpleQueue[tuple[Command, float]]
 
 def main(socket: Path, make_engine: Callable[..., Engine] = Engine) -> int:
     inbox = Inbox()
-    threading.Thread(target=_listen, args=(inbox, socket.parent), daemon=True).start()
     publisher = Publisher(f"ipc://{socket}")
+    threading.Thread(target=_listen, args=(inbox, socket.parent, publisher), daemon=True).start()
 
     def announce(event: ev.Event) -> None:
         publisher.publish(ev.Batch(time.time(), 0, (event,)))
@@ -61,7 +62,7 @@ def main(socket: Path, make_engine: Callable[..., Engine] = Engine) -> int:
     return 1
 
 
-def _listen(inbox: Inbox, folder: Path) -> None:
+def _listen(inbox: Inbox, folder: Path, publisher: Publisher) -> None:
     try:
         with open(0, "rb", buffering=0) as pipe:
             for command in read_commands(pipe):
@@ -70,6 +71,8 @@ def _listen(inbox: Inbox, folder: Path) -> None:
         traceback.print_exc()
         os._exit(1)
     # A killed parent could not tidy up. The main thread may be deep in a download or a forward pass.
+    for endpoint in publisher.endpoints:
+        ipc.remove(endpoint)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 

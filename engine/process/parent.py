@@ -12,7 +12,8 @@ from typing import Self
 
 from engine import events as ev
 from engine.codec import encode_command
-from engine.commands import Command
+from engine.commands import Command, Start
+from engine.process import ipc
 from engine.process.stream import Subscriber
 
 # A socket's whole path must fit in about 100 bytes.
@@ -40,6 +41,7 @@ class EngineProcess:
             )
         self.pid = self._child.pid
         self._subscriber = Subscriber(self.endpoint)
+        self._public: str | None = None
         self.ended = False
 
     def __enter__(self) -> Self:
@@ -50,6 +52,8 @@ class EngineProcess:
 
     def send(self, command: Command) -> None:
         assert self._child.stdin is not None
+        if isinstance(command, Start):
+            self._public = command.config.events
         # A dead engine is reported by `receive`.
         with contextlib.suppress(BrokenPipeError):
             self._child.stdin.write(encode_command(command))
@@ -75,6 +79,7 @@ class EngineProcess:
             self._child.stdin.close()
         self._subscriber.close()
         shutil.rmtree(self._folder, ignore_errors=True)
+        ipc.remove_if_unused(self._public)
 
     def _cause_of_death(self, status: int) -> str:
         if status == -signal.SIGKILL:

@@ -9,6 +9,7 @@ import zmq
 from engine.codec import decode_batch, encode_batch
 from engine.errors import UserError
 from engine.events import Batch, Failed, Snapshot
+from engine.process import ipc
 
 TOPIC = b"prefix-inspect"
 _SUBSCRIBE = b"\x01"
@@ -25,14 +26,17 @@ class Publisher:
         self._socket.setsockopt(zmq.XPUB_VERBOSE, 1)
         self._socket.setsockopt(zmq.SNDHWM, backlog)
         self._socket.bind(endpoint)
+        self.endpoints = [endpoint]
         self._sequence = 0
         # Download progress arrives on the hub client's threads.
         self._lock = threading.Lock()
 
     def also_bind(self, endpoint: str) -> None:
+        ipc.check_unused(endpoint)
         try:
             with self._lock:
                 self._socket.bind(endpoint)
+                self.endpoints.append(endpoint)
         except zmq.ZMQError as error:
             raise UserError(f"Cannot publish events on {endpoint}: {error.strerror}. Pass another --events.") from error
 

@@ -61,6 +61,17 @@ def content_text(content: str | list[dict[str, Any]]) -> str:
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content if part["text"])
 
 
+def checked_text(text: str) -> str:
+    if text.isascii():
+        return text
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start]).strip("'")
+        raise RequestError(f"The text has half a character ({half}), which no tokenizer takes.") from None
+    return text
+
+
 def _message(given: Message, where: str, keep_parts: bool) -> Message:
     role = given.get("role")
     if not isinstance(role, str):

@@ -40,7 +40,11 @@ class Measured(Struct, frozen=True):
     ttft_ms: float
 
 
-def predict(log: Log, encoder: Encoder, cache: CacheOptions, progress: Progress = lambda _: None) -> Analysis:
+def quiet(_: str) -> None:
+    """Shows no progress."""
+
+
+def predict(log: Log, encoder: Encoder, cache: CacheOptions, progress: Progress = quiet) -> Analysis:
     """Replay the log on a cache. Loads no weights."""
     # A wrong name is an error even where the log holds only token ids.
     if encoder.options != TextOptions():

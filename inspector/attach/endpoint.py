@@ -7,6 +7,7 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from engine.errors import UserError
+from engine.process import ipc
 from engine.process.stream import TOPIC
 from inspector.attach.address import Address
 from inspector.attach.advice import silence
@@ -93,6 +94,7 @@ class Endpoint:
     def _open(self, address: Address) -> bool:
         try:
             if address.bind is not False:
+                ipc.check_unused(address.endpoint)
                 try:
                     self._socket.bind(address.endpoint.replace("//localhost:", "//127.0.0.1:"))
                 except zmq.ZMQError:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from engine.errors import UserError
-from inspector.cli import options, outputs, replaying
+from inspector.cli import completion, options, outputs, replaying
 
 if TYPE_CHECKING:
     from inspector.analysis.result import Analysis
@@ -29,15 +29,26 @@ def _rate(_: click.Context, parameter: click.Parameter, text: str | None) -> flo
 
 
 @click.command()
-@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.files)
 @replaying.replay_options
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-@click.option("--per-request", metavar="OUT.jsonl", help="Write one line for each request.")
-@click.option("--html", metavar="OUT.html", help="Write the report as one self-contained page.")
-@click.option("--write-fixed", metavar="OUT.jsonl", help="Write the log with its repairs made.")
+@click.option(
+    "--per-request", metavar="OUT.jsonl", shell_complete=completion.files, help="Write one line for each request."
+)
+@click.option(
+    "--html", metavar="OUT.html", shell_complete=completion.files, help="Write the report as one self-contained page."
+)
+@click.option(
+    "--write-fixed", metavar="OUT.jsonl", shell_complete=completion.files, help="Write the log with its repairs made."
+)
 @click.option("--strict", is_flag=True, help="Exit with 2 if any record is skipped. A gate implies it.")
 @click.option("--fail-under", metavar="RATE", callback=_rate, help="Exit with 1 below this hit rate: 0.8 or 80%.")
-@click.option("--baseline", metavar="REPORT.json", help="Exit with 1 if the hit rate is below this report's.")
+@click.option(
+    "--baseline",
+    metavar="REPORT.json",
+    shell_complete=completion.files,
+    help="Exit with 1 if the hit rate is below this report's.",
+)
 @click.option("--tolerance", metavar="RATE", callback=_rate, help="How far below it may be.  [default: 1%]")
 @click.option("--engine", "use_engine", is_flag=True, help="Run the real model, and measure first-token times.")
 @options.count_option("--max-tokens", "Tokens that --engine generates.  [default: 1]", 1)
@@ -62,7 +73,7 @@ def analyze(
 ) -> None:
     """Replay a request log on the cache, and say why it misses and what would fix it.
 
-    The format is detected. FILE may be gzipped, or - for standard input.
+    The format is detected. FILE may be gzipped, - for standard input, or a bundled log such as sample:clock_first.
 
     \b
     Examples:
@@ -80,7 +91,7 @@ def analyze(
     from inspector.report.gates import load_baseline
     from inspector.settings import Settings
 
-    shared = Settings(**given)
+    settings = Settings(**given)
     if max_tokens != 1 and not use_engine:
         raise click.UsageError("--max-tokens needs --engine: a replay runs no model.")
     if use_engine and (cache, replicas, router) != ("vllm", 1, None):
@@ -92,20 +103,20 @@ def analyze(
     if redact and write_fixed:
         raise click.UsageError("--write-fixed writes prompts, which --redact leaves out. Pass one.")
     written = {"--per-request": per_request, "--html": html, "--write-fixed": write_fixed}
-    outputs.check_outputs(written, (*files, baseline, shared.chat_template))
+    outputs.check_outputs(written, (*files, baseline, settings.chat_template))
     earlier = load_baseline(baseline) if baseline else None
 
     with progress_line() as progress:
         progress("Reading the log")
-        log = shared.read(files)
+        log = settings.read(files)
         progress("Loading the tokenizer")
-        encoder = Encoder(shared.text(), log, use_server_ids=not use_engine)
+        encoder = Encoder(settings.text(), log, use_server_ids=not use_engine)
         if use_engine:
             from inspector.analysis.measure import measure
 
-            analysis = measure(log, encoder, shared.engine_config(log), max_tokens, progress)
+            analysis = measure(log, encoder, settings.engine_config(log), max_tokens, progress)
         else:
-            analysis = replaying.predict(log, encoder, shared, (cache, replicas, router), progress)
+            analysis = settings.predict(log, encoder, cache, replicas, router, progress)
 
     shown = Disclosure(encoder.quote, redact)
     gated = fail_under is not None or earlier is not None
@@ -145,7 +156,7 @@ def _write_fixed(name: str, analysis: "Analysis") -> None:
 
 def _finish(analysis: "Analysis", strict: bool, listed: bool) -> None:
     """`listed` is whether the user has just seen the skipped records."""
-    from inspector.wording import skipped_text
+    from inspector.logs.notes import skipped_text
 
     replaying.warn(analysis.warnings)
     if analysis.failure:

@@ -51,6 +51,7 @@ def attach(
 
     import zmq
 
+    from engine.process import ipc
     from inspector.attach.endpoint import Endpoint
     from inspector.attach.polling import Polling
     from inspector.cli.progress import progress_line
@@ -86,6 +87,8 @@ def attach(
             screen.print_summary(fleet)
     finally:
         context.destroy(linger=0)
+        for address in addresses:
+            ipc.remove_if_unused(address.endpoint if address.bind else None)
 
 
 def _addresses(

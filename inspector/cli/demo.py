@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from engine.errors import UserError
-from inspector.cli import screen
+from inspector.cli import completion, screen
 
 if TYPE_CHECKING:
     from inspector.lessons.lesson import Lesson
@@ -16,7 +16,7 @@ _WIDTH = 100
 
 
 @click.command()
-@click.argument("name", required=False, metavar="[LESSON]")
+@click.argument("name", required=False, metavar="[LESSON]", shell_complete=completion.lessons)
 @click.option("--list", "listing", is_flag=True, help="Print the lessons, one a line.")
 @click.option("--plain", is_flag=True, help="Print the lesson and its results, for a pipe or a handout.")
 @click.option("--device", default="auto", metavar="NAME", help="auto, cuda, cuda:N, mps or cpu.")
@@ -41,13 +41,18 @@ def demo(name: str | None, listing: bool, plain: bool, device: str, theme: str) 
     elif name and plain:
         _print(LESSONS[name], device)
     else:
-        from inspector.tui.lesson_apps import Menu
-
         screen.need_terminal(instead="pass --list, or a lesson with --plain")
-        chosen = name or Menu(theme).run()
+        chosen = name or _choose(theme, None)
         while chosen:
             _show(LESSONS[chosen], device, theme)
-            chosen = None if name else Menu(theme, after=chosen).run()
+            chosen = None if name else _choose(theme, chosen)
+
+
+def _choose(theme: str, after: str | None) -> str | None:
+    from inspector.tui.lesson_apps import Menu
+
+    with screen.guarded():
+        return Menu(theme, after=after).run()
 
 
 def _show(lesson: "Lesson", device: str, theme: str) -> None:

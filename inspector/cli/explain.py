@@ -5,11 +5,11 @@ from typing import Any
 import click
 
 from engine.errors import UserError
-from inspector.cli import replaying
+from inspector.cli import completion, replaying
 
 
 @click.command()
-@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.files)
 @click.argument("index", metavar="INDEX")
 @replaying.replay_options
 def explain(
@@ -36,15 +36,15 @@ def explain(
     from inspector.report.explanation import print_explanation
     from inspector.settings import Settings
 
-    shared, number = Settings(**given), index.removeprefix("#")
+    settings, number = Settings(**given), index.removeprefix("#")
     with progress_line() as progress:
-        log = shared.read(files)
+        log = settings.read(files)
         request = next((request for request in log.requests if str(request.index) == number), None)
         if request is None:
             last = max(request.index for request in log.requests)
             raise UserError(f"There is no request {index}. INDEX is a number from 0 to {last}.")
-        encoder = Encoder(shared.text(), log)
-        analysis = replaying.predict(log, encoder, shared, (cache, replicas, router), progress)
+        encoder = Encoder(settings.text(), log)
+        analysis = settings.predict(log, encoder, cache, replicas, router, progress)
     shown = Disclosure(encoder.quote, redact)
     if request.index not in analysis.outcomes:
         skip = next(skip for skip in analysis.skipped if skip.place == request.place)

@@ -1,7 +1,11 @@
 """The `prefix-inspect` command."""
 
 import atexit
+import contextlib
 import gc
+import os
+import signal
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +14,7 @@ import click
 from engine.errors import UserError
 from inspector.cli.analyze import analyze
 from inspector.cli.attach import attach
+from inspector.cli.completion import completion
 from inspector.cli.demo import demo
 from inspector.cli.explain import explain
 from inspector.cli.proxy import proxy
@@ -35,6 +40,18 @@ class _Group(click.Group):
             from inspector.wording import visible
 
             raise _Unusable(visible(str(error))) from error
+        # Click would exit with 1 for these, which is a failed gate's code.
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except OSError as error:
+            # What is still buffered would fail again at the exit.
+            with contextlib.suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if isinstance(error, BrokenPipeError):
+                sys.exit(128 + signal.SIGPIPE)
+            raise _Unusable(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.") from error
+        except MemoryError:
+            raise _Unusable("There is not enough memory. Pass a shorter log, or a smaller pool.") from None
 
 
 @click.group(cls=_Group, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -51,6 +68,7 @@ def main(ctx: click.Context, /, **options: Any) -> None:
       prefix-inspect
       prefix-inspect watch prompts.jsonl
       prefix-inspect analyze prompts.jsonl
+      prefix-inspect analyze sample:clock_first
     """
     if ctx.invoked_subcommand in (None, "analyze", "explain", "watch"):
         # Modules and a log are millions of objects that are no garbage. The collector would walk them again and again,
@@ -65,5 +83,5 @@ def main(ctx: click.Context, /, **options: Any) -> None:
             raise click.UsageError(f"Put --{name.replace('_', '-')} after '{ctx.invoked_subcommand}'.")
 
 
-for command in (analyze, attach, demo, explain, proxy, replay, serve, watch):
+for command in (analyze, attach, completion, demo, explain, proxy, replay, serve, watch):
     main.add_command(command)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, DTYPES
+from inspector.cli import completion
 from inspector.logs.format_names import TITLES
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -37,7 +38,12 @@ def shared(default_pool: str, *, reads_logs: bool = True, runs_model: bool = Tru
     of_text = (
         click.option("--model", metavar="NAME", help=f"A hub name or a folder.  [default: {DEFAULT_MODEL}]"),
         click.option("--tokenizer", metavar="NAME", help="A hub name, folder or file, in place of the model's."),
-        click.option("--chat-template", metavar="FILE", help="A Jinja template, in place of the model's."),
+        click.option(
+            "--chat-template",
+            metavar="FILE",
+            shell_complete=completion.files,
+            help="A Jinja template, in place of the model's.",
+        ),
     )
     of_logs = (
         click.option(

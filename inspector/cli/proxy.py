@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from engine.errors import UserError
-from inspector.cli import options, replaying, screen
+from inspector.cli import completion, options, replaying, screen
 
 if TYPE_CHECKING:
     from inspector.live.prompts import PromptView
@@ -17,7 +17,12 @@ _LAST_SECONDS = 5
 
 @click.command()
 @click.option("--upstream", required=True, metavar="URL", help="The server to pass requests to.")
-@click.option("--log", metavar="FILE", help="Write each request and reply to this new file, for `analyze`.")
+@click.option(
+    "--log",
+    metavar="FILE",
+    shell_complete=completion.files,
+    help="Write each request and reply to this new file, for `analyze`.",
+)
 @click.option("--headless", is_flag=True, help="Print a line for each prompt, in place of the dashboard.")
 @options.address(8080)
 @options.shared(default_pool=f"{_DEFAULT_BLOCKS:,}", reads_logs=False, runs_model=False)
@@ -48,14 +53,14 @@ def proxy(
     from inspector.settings import Settings
     from inspector.wording import count
 
-    shared = Settings(**given)
-    block_size = shared.block_size_for(None)
-    num_blocks, warnings = shared.pool_size(block_size, "vllm")
+    settings = Settings(**given)
+    block_size = settings.block_size_for(None)
+    num_blocks, warnings = settings.pool_size(block_size, "vllm")
     _check(upstream, port)
     if not headless:
         screen.need_terminal(instead="pass --headless")
     private_file.check_new(log, record)
-    fleet = Fleet(Encoder(shared.text()), decodes=True)
+    fleet = Fleet(Encoder(settings.text()), decodes=True)
     listener, url = listen(host, port)
     with ExitStack() as stack:
         stack.enter_context(listener)

@@ -2,11 +2,11 @@
 
 import click
 
-from inspector.cli import screen
+from inspector.cli import completion, screen
 
 
 @click.command()
-@click.argument("file")
+@click.argument("file", shell_complete=completion.files)
 @click.option("--model", "--tokenizer", metavar="NAME", help="To show text, if it was recorded without.")
 @click.option("--json", "as_json", is_flag=True, help="Print its final state.")
 @screen.theme_option
@@ -18,8 +18,8 @@ def replay(file: str, model: str | None, as_json: bool, theme: str) -> None:
       prefix-inspect replay incident.rec
       prefix-inspect replay incident.rec --json
     """
+    from inspector.attach.playback import Playback
     from inspector.live.fleet import Fleet
-    from inspector.live.playback import Playback
     from inspector.logs.encoder import Encoder, TextOptions
 
     fleet = Fleet(Encoder(TextOptions(model)), decodes=model is not None)

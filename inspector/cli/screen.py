@@ -8,11 +8,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from engine.errors import UserError
+from inspector.cli import completion
 from inspector.cli.replaying import warn
 
 if TYPE_CHECKING:
@@ -22,7 +24,9 @@ if TYPE_CHECKING:
 
 _IDLE_SECONDS = 0.005
 
-record_option = click.option("--record", metavar="FILE", help="Save what is shown to a new file, for `replay`.")
+record_option = click.option(
+    "--record", metavar="FILE", shell_complete=completion.files, help="Save what is shown to a new file, for `replay`."
+)
 theme_option = click.option("--theme", type=click.Choice(["dark", "light"]), default="dark", help="The colours.")
 
 
@@ -43,11 +47,27 @@ def run(fleet: "Fleet", theme: str, sender: "Sender | None" = None) -> None:
 
 
 def run_app(app: "InspectorApp") -> None:
-    app.run()
+    with guarded():
+        app.run()
     if app.sender and (failure := app.sender.session.timeline.live.failure):
         raise UserError(failure)
     if app.return_code:
         sys.exit(app.return_code)
+
+
+@contextmanager
+def guarded() -> Iterator[None]:
+    """Within it, even a SIGKILL leaves a working terminal."""
+    import subprocess
+    import termios
+
+    flags = map(str, termios.tcgetattr(sys.stdout)[:4])
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("terminal_guard.py")), *flags]
+    guard = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
+    try:
+        yield
+    finally:
+        guard.communicate(b"done")
 
 
 @contextmanager

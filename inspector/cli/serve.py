@@ -1,11 +1,10 @@
 """`prefix-inspect serve`."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
-from inspector.cli import options, replaying
+from inspector.cli import completion, options, replaying
 
 _DEFAULT_TOKENS = 16_384
 
@@ -14,7 +13,12 @@ _DEFAULT_TOKENS = 16_384
 @options.address(8000)
 @click.option("--events", metavar="ENDPOINT", help="Where to publish block events.  [default: a private ipc socket]")
 @click.option("--api-key", "keys", multiple=True, metavar="TENANT=KEY", help="A key, and the tenant that it decides.")
-@click.option("--api-key-file", metavar="FILE", help="The same, one on each line, out of sight of `ps`.")
+@click.option(
+    "--api-key-file",
+    metavar="FILE",
+    shell_complete=completion.files,
+    help="The same, one on each line, out of sight of `ps`.",
+)
 @click.option("--alias", "aliases", multiple=True, metavar="NAME", help="Another model name to answer to; * for any.")
 @options.count_option("--max-queue", "The most requests at a time; more get 429.  [default: 256]", 256)
 @options.shared(default_pool=f"{_DEFAULT_TOKENS:,} tokens, if memory allows", reads_logs=False)
@@ -43,6 +47,7 @@ def serve(
     from engine import events as ev
     from engine.cache.keys import blocks_for
     from engine.commands import Start
+    from engine.process import ipc
     from engine.process.parent import EngineProcess
     from inspector.attach.address import is_loopback, zmq_endpoint
     from inspector.cli.progress import progress_line
@@ -54,17 +59,20 @@ def serve(
     from inspector.settings import Settings
     from inspector.wording import loading_text, visible
 
-    shared, tenants = Settings(**given), read_keys(keys, api_key_file)
-    config = shared.engine_config(None, events=events and zmq_endpoint(events).replace("//localhost:", "//127.0.0.1:"))
+    settings, tenants = Settings(**given), read_keys(keys, api_key_file)
+    config = settings.engine_config(
+        None, events=events and zmq_endpoint(events).replace("//localhost:", "//127.0.0.1:")
+    )
     if config.fit_memory:
         config = replace(config, num_blocks=blocks_for(_DEFAULT_TOKENS, config.block_size))
+    ipc.check_unused(config.events or "")
     listener, url = listen(host, port)
     if not is_loopback(host) and not tenants:
         replaying.warn([f"Anyone who can reach {url} can use it. Pass --api-key, or leave out --host."])
     if config.events and config.events.startswith("tcp://") and not is_loopback(config.events[6:].rpartition(":")[0]):
         replaying.warn([f"Anyone who can reach {config.events} can read every prompt. Prefer ipc:// or 127.0.0.1."])
     with listener, EngineProcess() as process, progress_line() as progress:
-        encoder = Encoder(replace(shared.text(), model=config.model))
+        encoder = Encoder(replace(settings.text(), model=config.model))
         encoder.remembers = False
         endpoint = config.events or process.endpoint
 
@@ -88,5 +96,3 @@ def serve(
         process.send(Start(config))
         offer = Offer([config.model, *aliases], tenants, endpoint)
         asyncio.run(running.run(process, encoder, offer, listener, max_queue, tell))
-        if endpoint.startswith("ipc://") and Path(endpoint[6:]).is_socket():
-            Path(endpoint[6:]).unlink()

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from inspector.cli import options, replaying, screen
+from inspector.cli import completion, options, replaying, screen
 
 if TYPE_CHECKING:
     from inspector.logs.request import Log
@@ -15,7 +15,7 @@ _PRODUCTION_BLOCKS = 100_000
 _INTERVAL = 1.2
 # Without a model, a long log plays faster, so as to end within this.
 _PLAY_SECONDS = 120
-# Without it a fast device ends each reply before the next prompt comes, and no block is ever shared.
+# Without it a fast device ends each reply before the next prompt comes, and no block is ever settings.
 _DECODE_SECONDS = 0.08
 
 
@@ -35,7 +35,7 @@ def dashboard_options(command: options.F) -> options.F:
 
 
 @click.command()
-@click.argument("files", nargs=-1, metavar="[FILE...]")
+@click.argument("files", nargs=-1, metavar="[FILE...]", shell_complete=completion.files)
 @dashboard_options
 def watch(
     files: tuple[str, ...],
@@ -65,33 +65,33 @@ def watch(
     from inspector.live.backend import Backend, CacheOnly, Embedded
     from inspector.live.sender import Sender
     from inspector.logs.encoder import Encoder
-    from inspector.logs.samples import TOUR_TOKENS, tour
+    from inspector.logs.notes import skipped_text
+    from inspector.logs.tour import TOUR_TOKENS, tour
     from inspector.settings import Settings
-    from inspector.wording import skipped_text
 
-    shared = Settings(**given)
+    settings = Settings(**given)
     private_file.check_new(record)
-    if not files and (shared.format or shared.field or shared.tenant_field):
+    if not files and (settings.format or settings.field or settings.tenant_field):
         raise click.UsageError("--format, --field and --tenant-field need a log: prefix-inspect watch FILE.")
     with progress_line() as progress:
         progress("Reading the log")
-        log = shared.read(files) if files else tour()
+        log = settings.read(files) if files else tour()
     screen.need_terminal(input_was_piped="-" in files)
     if interval is None:
         interval = min(_INTERVAL, _PLAY_SECONDS / len(log.requests)) if no_model else _INTERVAL
-    config = shared.engine_config(log, min_decode_seconds=_DECODE_SECONDS if interval else 0.0, spare_a_core=True)
+    config = settings.engine_config(log, min_decode_seconds=_DECODE_SECONDS if interval else 0.0, spare_a_core=True)
     if config.fit_memory:
         num_blocks = blocks_for(_LEAST_TOKENS if files else TOUR_TOKENS, config.block_size)
         if no_model and files:
             num_blocks = max(num_blocks, min(_rough_tokens(log) // config.block_size, _PRODUCTION_BLOCKS))
         config = replace(config, num_blocks=num_blocks, fit_memory=bool(files))
     # The tour mixes applications, so each of its prompts gets the template that suits it.
-    encoder = Encoder(shared.text(), log if files else None, use_server_ids=no_model)
+    encoder = Encoder(settings.text(), log if files else None, use_server_ids=no_model)
     with ExitStack() as stack:
         backend: Backend
         warnings: list[str] = []
         if no_model:
-            asked, warnings = shared.pool_size(config.block_size, "vllm")
+            asked, warnings = settings.pool_size(config.block_size, "vllm")
             backend = CacheOnly(replace(config, num_blocks=asked or config.num_blocks), log.trace_block_size or 1)
         else:
             backend = Embedded(stack.enter_context(EngineProcess()), config)

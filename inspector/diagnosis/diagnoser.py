@@ -9,9 +9,8 @@ from engine.text.chat import Chat
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.compare import compare
 from inspector.diagnosis.excerpt import excerpts
-from inspector.diagnosis.memo import by_text
 from inspector.diagnosis.nearest import PrefixTree, shared_tokens
-from inspector.diagnosis.relatives import Applications, Relatives, fingerprint, marks_of
+from inspector.diagnosis.relatives import Applications, Fingerprints, Relatives
 from inspector.diagnosis.windows import repeated_tokens
 from inspector.logs.encoded import Encoded
 from inspector.logs.request import Hashes, Reply
@@ -48,7 +47,7 @@ class Diagnosis(Struct, frozen=True):
 
 class Diagnoser:
     def __init__(self, quote: Quote, memo_chars: int = 48_000_000) -> None:
-        self._marks = by_text(memo_chars)(marks_of)
+        self._fingerprints = Fingerprints(memo_chars)
         self._quote = quote
         self._tree = PrefixTree()
         self._relatives = Relatives()
@@ -65,7 +64,7 @@ class Diagnoser:
         continues = earlier is not None and ids > 0 and ids >= len(earlier[0].ids) - _SLACK // prompt.tokens_per_id
         known = earlier[1] if earlier and continues else None
         if not isinstance(request.prompt, Hashes):
-            text, partition = fingerprint(request, self._marks), (model, request.salt)
+            text, partition = self._fingerprints.of(request), (model, request.salt)
             if earlier and continues:
                 # It goes on from that request, so at most the reply between them can have changed.
                 has_reply = isinstance(request.prompt, Chat) and isinstance(earlier[0].request.output, Reply)
@@ -100,7 +99,7 @@ class Diagnoser:
 
     def _closest(self, text: dict[str, int], candidates: list[int]) -> Encoded | None:
         def overlap(candidate: Encoded) -> int:
-            return sum(length for key, length in fingerprint(candidate.request, self._marks).items() if key in text)
+            return sum(length for key, length in self._fingerprints.of(candidate.request).items() if key in text)
 
         return max((self._seen[index][0] for index in candidates), key=overlap, default=None)
 

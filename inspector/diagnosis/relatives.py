@@ -3,12 +3,14 @@
 Each piece of text remembers the latest request that had it, so no request is compared with more than a few others.
 """
 
+import json
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 
 from engine.text.chat import Chat
 from inspector.diagnosis.causes.json_order import canonical
 from inspector.diagnosis.document import RAW, SYSTEM_ROLES, pieces, slots
+from inspector.diagnosis.memo import by_text
 from inspector.logs.request import Hashes, Request
 
 _CANDIDATES = 4
@@ -21,17 +23,26 @@ _ENOUGH_SHARED = 200
 _NO_OPENING = {"no system prompt"}
 
 
-def fingerprint(request: Request, marks_in: Callable[[str], dict[str, int]]) -> dict[str, int]:
-    """Marks of its text, each with the length that it stands for."""
-    marks: dict[str, int] = {}
-    for slot in slots(request.prompt, request.output):
-        marks |= marks_in(slot.text)
-    if isinstance(request.prompt, Chat):
-        marks |= {key: len(key) for key in map(canonical, request.prompt.tools)}
-    return marks
+class Fingerprints:
+    def __init__(self, memo_chars: int) -> None:
+        self._marks_in = by_text(memo_chars)(_marks_of)
+        self._tool_marks = by_text(memo_chars // 8)(_marks_of_tools)
+
+    def of(self, request: Request) -> dict[str, int]:
+        """Marks of its text, each with the length that it stands for."""
+        marks: dict[str, int] = {}
+        for slot in slots(request.prompt, request.output):
+            marks |= self._marks_in(slot.text)
+        if isinstance(request.prompt, Chat) and request.prompt.tools:
+            marks |= self._tool_marks(json.dumps(request.prompt.tools))
+        return marks
 
 
-def marks_of(text: str) -> dict[str, int]:
+def _marks_of_tools(listed: str) -> dict[str, int]:
+    return {key: len(key) for key in map(canonical, json.loads(listed))}
+
+
+def _marks_of(text: str) -> dict[str, int]:
     marks: dict[str, int] = {}
     previous = ""
     for piece in pieces(text):

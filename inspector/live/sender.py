@@ -21,8 +21,8 @@ from inspector.live.preview import Preview
 from inspector.logs.encoded import Encoded
 from inspector.logs.encoder import Encoder
 from inspector.logs.format_names import TITLES
-from inspector.logs.request import Caveat, Hashes, Log, Request, Text
-from inspector.wording import skipped_text
+from inspector.logs.notes import skipped_text
+from inspector.logs.request import Hashes, Log, Request, Text
 
 IN_FLIGHT = 3
 
@@ -52,7 +52,6 @@ class Sender:
         self._own_log = bool(log.inputs)
         self.last_id = self._sent_at = 0
         self._waiting: deque[Request] = deque()
-        self._noted: set[Caveat] = set()
         self._start_error: str | None = None
         self._log: Log | None = log
 
@@ -126,11 +125,10 @@ class Sender:
         else:
             self.fleet.expect(self.session, prompt)
             self.backend.submit(prompt, sampling)
-        for caveat in self._encoder.notes.counts.keys() - self._noted:
-            self._noted.add(caveat)
-            self.fleet.notice(self.session, caveat.text)
+        for text in self._encoder.notes.take_new():
+            self.fleet.notice(self.session, text)
             if self._own_log:
-                self.fleet.warn(caveat.text)
+                self.fleet.warn(text)
         return self.last_id
 
     def send_next(self, request: Request) -> int:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from engine.defaults import DEFAULT_MODEL
 from engine.errors import RequestError
-from engine.text.chat import Chat, content_text
+from engine.text.chat import Chat, checked_text, content_text
 from inspector.logs.encoded import Encoded
 from inspector.logs.notes import Notes
 from inspector.logs.request import Caveat, Hashes, Log, Reply, Request, Skipped, Text, Tokens
@@ -200,12 +200,12 @@ class Encoder:
         elif request.server_ids and self._use_server_ids:
             prompt = request.server_ids.ids
         elif isinstance(given, Text):
-            prompt = _checked(given.text)
+            prompt = checked_text(given.text)
             if given.add_special_tokens and self.tokenizer.adds_special_tokens:
                 prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
         else:
             template, caveat = self.templates.choose(given)
-            prompt = _checked(template.render(given, date_of(request)))
+            prompt = checked_text(template.render(given, date_of(request)))
             for noted in filter(None, (caveat, *self.templates.dropped_roles(template, given, prompt))):
                 self.notes.add(noted, request.place)
         if isinstance(output, Tokens):
@@ -233,24 +233,13 @@ class Encoder:
         only_text = not any(message.get(key) for key in ("tool_calls", "reasoning", "reasoning_content", "thinking"))
         if only_text or template is None or not isinstance(chat, Chat) or not isinstance(prompt, str):
             # Unless it was cut off, an end-of-turn token followed, and that was the last one sampled.
-            return _Draft(prompt, _checked(content_text(message.get("content", ""))), reply.cut_off)
+            return _Draft(prompt, checked_text(content_text(message.get("content", ""))), reply.cut_off)
         # Calls and reasoning were generated in the form that the template gives them, up to its end of turn.
         answered = replace(chat, messages=(*chat.messages, message), add_generation_prompt=False)
         whole = template.render(replace(answered, continue_final_message=False), date_of(request))
         shared = len(prompt) if whole.startswith(prompt) else len(os.path.commonprefix([prompt, whole]))  # noqa: RUF071
-        return _Draft(prompt, _checked(whole[shared:].rstrip()), True)
+        return _Draft(prompt, checked_text(whole[shared:].rstrip()), True)
 
 
 def _as_array(ids: Sequence[int]) -> "array[int]":
     return ids if isinstance(ids, array) else array("I", ids)
-
-
-def _checked(text: str) -> str:
-    if text.isascii():
-        return text
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        half = ascii(text[error.start]).strip("'")
-        raise RequestError(f"The text has half a character ({half}), which no tokenizer takes.") from None
-    return text

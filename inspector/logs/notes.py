@@ -1,19 +1,31 @@
 """What the user should know about a log, with how many requests each point concerns."""
 
 from collections import Counter
+from collections.abc import Sequence
 
-from inspector.logs.request import Caveat, Place
+from inspector.logs.request import Caveat, Place, Skipped
 from inspector.wording import count
+
+
+def skipped_text(skipped: Sequence[Skipped]) -> str:
+    return f"Skipped {count(len(skipped), 'record')}. {skipped[0].place}: {skipped[0].reason}"
 
 
 class Notes:
     def __init__(self) -> None:
         self.counts: Counter[Caveat] = Counter()
         self._first: dict[Caveat, Place] = {}
+        self._taken = 0
 
     def add(self, caveat: Caveat, place: Place) -> None:
         self.counts[caveat] += 1
         self._first.setdefault(caveat, place)
+
+    def take_new(self) -> list[str]:
+        """Those that no earlier call has returned, for a log that is still coming."""
+        new = [caveat.text for caveat in list(self.counts)[self._taken :]]
+        self._taken += len(new)
+        return new
 
     @property
     def estimated(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from io import BytesIO
 from typing import Any
 
 from msgspec import Struct
@@ -32,7 +33,7 @@ class ReadOptions(Struct, frozen=True):
     block_size: int | None = None
 
 
-def read_logs(files: Iterable[str], options: ReadOptions | None = None) -> Log:
+def read_logs(files: Iterable[str | BytesIO], options: ReadOptions | None = None) -> Log:
     options = options or ReadOptions()
     requests: list[Request] = []
     skipped: list[Skipped] = []
@@ -50,9 +51,9 @@ def read_logs(files: Iterable[str], options: ReadOptions | None = None) -> Log:
 
 
 def _read_file(
-    file: str, options: ReadOptions, sharing: Sharing, requests: list[Request], skipped: list[Skipped]
+    file: str | BytesIO, options: ReadOptions, sharing: Sharing, requests: list[Request], skipped: list[Skipped]
 ) -> Input:
-    name = "standard input" if file == STDIN else file
+    name = "records" if isinstance(file, BytesIO) else "standard input" if file == STDIN else file
     formats: Counter[str] = Counter()
     earlier_skips = len(skipped)
     with open_text(file, name) as stream:

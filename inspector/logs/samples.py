@@ -1,35 +1,22 @@
 """The bundled logs."""
 
-from itertools import islice
 from pathlib import Path
 
-from inspector.logs.reader import read_logs
-from inspector.logs.request import Log
+from engine.errors import UserError
 
-# Runs of prompts from each sample. Hits, shared blocks, misses and an eviction all come early.
-_TOUR = (
-    ("support_bot", 3),
-    ("clock_first", 2),
-    ("support_bot", 2),
-    ("tenants", 5),
-    ("support_bot", 3),
-    ("retrieval", 5),
-    ("agent_tools", 5),
-    ("clock_first", 2),
-    ("support_bot", 4),
-)
-# A pool small enough to overflow within the first few prompts.
-TOUR_TOKENS = 768
+# Before a sample's name, in place of a file's.
+SAMPLE = "sample:"
+
+
+def samples() -> dict[str, Path]:
+    package = Path(__file__).parent.parent
+    # Inside the package in a wheel, beside it in a checkout.
+    folder = own if (own := package / "sample_prompts").is_dir() else package.parent / "sample_prompts"
+    return {path.stem: path for path in sorted(folder.glob("*.jsonl"))}
 
 
 def sample_path(name: str) -> Path:
-    package = Path(__file__).parent.parent
-    # Inside the package in a wheel, beside it in a checkout.
-    folder = package / "sample_prompts"
-    return (folder if folder.is_dir() else package.parent / "sample_prompts") / f"{name}.jsonl"
-
-
-def tour() -> Log:
-    """What the dashboard plays when it is given no log."""
-    samples = {name: iter(read_logs([str(sample_path(name))]).requests) for name in dict(_TOUR)}
-    return Log([request for name, count in _TOUR for request in islice(samples[name], count)], [])
+    known = samples()
+    if name not in known:
+        raise UserError(f"There is no sample '{name}'. Choose from {', '.join(SAMPLE + own for own in known)}.")
+    return known[name]

@@ -29,11 +29,10 @@ def seconds(value: object) -> float | None:
         value = float(text)
     if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e20:
         return None
-    return (
-        float(value)
-        if value < _UNITS[-1][0]
-        else value / next((per_second for least, per_second in _UNITS if value >= least))
-    )
+    for least, per_second in _UNITS:
+        if value >= least:
+            return value / per_second
+    return float(value)
 
 
 def _from_date(text: str) -> float | None:

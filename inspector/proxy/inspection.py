@@ -11,7 +11,7 @@ from engine.errors import RequestError, UserError
 from inspector.live.fleet import Fleet
 from inspector.logs.encoded import Encoded
 from inspector.logs.formats.table import read_record
-from inspector.logs.request import Caveat, Request
+from inspector.logs.request import Request
 from inspector.proxy.exchange import Record
 from inspector.proxy.predictor import Predictor
 from inspector.proxy.relay import Relay
@@ -28,7 +28,6 @@ class Inspection:
         # By exchange, the id of each of its prompts, or None for one that was refused.
         self._open: dict[int, list[int | None]] = {}
         self._last_id = 0
-        self._noted: set[Caveat] = set()
         self._unloadable: str | None = None
         self._loading = threading.Thread(target=self._load, daemon=True)
         self._loading.start()
@@ -117,10 +116,9 @@ class Inspection:
         try:
             return encoder.encode(request)
         finally:
-            for caveat in encoder.notes.counts.keys() - self._noted:
-                self._noted.add(caveat)
-                self._fleet.notice(self.session, caveat.text)
-                self._fleet.warn(caveat.text)
+            for text in encoder.notes.take_new():
+                self._fleet.notice(self.session, text)
+                self._fleet.warn(text)
 
     def _refuse(self, request: Request | None, error: RequestError) -> None:
         if request:

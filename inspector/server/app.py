@@ -98,7 +98,10 @@ class Api:
         model = self._known(body.model)
         samplings = list(body.samplings())
         prompts = self._tokens(body) if len(raw) < _INLINE_BYTES else await asyncio.to_thread(self._tokens, body)
-        for text in (*(f"{name} is not supported, and is ignored." for name in body.ignored()), *self._caveats()):
+        for text in (
+            *(f"{name} is not supported, and is ignored." for name in body.ignored()),
+            *self._encoder.notes.take_new(),
+        ):
             if text not in self._warned:
                 self._warned.add(text)
                 self._warn(text)
@@ -123,9 +126,6 @@ class Api:
             message = f"The prompt has {longest:,} tokens, past the model's context of {context:,}. Shorten it."
             raise ApiError(400, message, "context_length_exceeded")
         return [prompt.ids for prompt in encoded]
-
-    def _caveats(self) -> list[str]:
-        return [caveat.text for caveat in list(self._encoder.notes.counts)]
 
     async def _until(self, order: Order, reached: Callable[[PromptView], bool]) -> list[PromptView]:
         """Waits for a change, and then until each of its prompts has reached something."""

@@ -1,6 +1,6 @@
 """The user's own sending: typed, edited, resent and repaired prompts. Each refusal is a UserError to show."""
 
-from engine.errors import RequestError, UserError
+from engine.errors import UserError
 from inspector.live.preview import Preview
 from inspector.live.remedy import remedy
 from inspector.live.sender import Sender
@@ -47,7 +47,7 @@ class Outbox:
         """Or why there is none."""
         try:
             return self.sender.preview(request)
-        except (RequestError, UserError) as error:
+        except UserError as error:
             return str(error)
 
     def send(self, request: Request) -> None:

@@ -8,15 +8,15 @@ import msgpack
 import pytest
 
 from engine.config import EngineConfig
+from inspector.attach.playback import Playback
 from inspector.live.backend import CacheOnly
 from inspector.live.fleet import Fleet
-from inspector.live.playback import Playback
 from inspector.live.recorder import Recorder
 from inspector.live.search import cause_label
 from inspector.live.sender import Sender
 from inspector.live.summary import summary
 from inspector.logs.encoder import Encoder, TextOptions
-from inspector.logs.samples import tour
+from inspector.logs.tour import tour
 from tests.harness import DATA, cli
 from tests.servers import STREAMS
 

@@ -14,6 +14,7 @@ from typing import IO, Any
 from msgspec import Struct
 
 from engine.errors import UserError
+from inspector.logs.samples import SAMPLE, sample_path
 
 STDIN = "-"
 MAX_RECORD_CHARS = 64 * 2**20
@@ -142,11 +143,18 @@ class _Rewound(io.RawIOBase):
         return len(data)
 
 
+def _open(file: str | io.BytesIO) -> IO[bytes]:
+    if isinstance(file, io.BytesIO):
+        return file
+    is_sample = file.startswith(SAMPLE) and not Path(file).exists()
+    return (sample_path(file.removeprefix(SAMPLE)) if is_sample else Path(file)).open("rb")
+
+
 @contextmanager
-def open_text(file: str, name: str) -> Iterator[TextStream]:
+def open_text(file: str | io.BytesIO, name: str) -> Iterator[TextStream]:
     with ExitStack() as stack:
         try:
-            raw = sys.stdin.buffer if file == STDIN else stack.enter_context(Path(file).open("rb"))
+            raw: IO[bytes] = sys.stdin.buffer if file == STDIN else stack.enter_context(_open(file))
             magic = raw.read(2)
         except OSError as error:
             way_out = "Pass the files in it." if isinstance(error, IsADirectoryError) else "Check the path."

@@ -6,7 +6,8 @@ from textual import events
 
 from engine import events as ev
 from inspector.logs.reader import read_logs
-from inspector.logs.samples import sample_path, tour
+from inspector.logs.samples import sample_path
+from inspector.logs.tour import tour
 from tests.harness import cli, write_lines
 
 LONG = "Please tell me everything that you know about the history of the bicycle and of its many parts."

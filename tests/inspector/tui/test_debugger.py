@@ -6,7 +6,8 @@ import stat
 import pytest
 
 from inspector.logs.reader import read_logs
-from inspector.logs.samples import sample_path, tour
+from inspector.logs.samples import sample_path
+from inspector.logs.tour import tour
 from tests.harness import report, write_lines
 from tests.traffic import Writer
 

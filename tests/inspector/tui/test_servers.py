@@ -4,7 +4,7 @@ import re
 
 from inspector.attach.address import Address
 from inspector.attach.endpoint import Endpoint
-from inspector.live.playback import Playback
+from inspector.attach.playback import Playback
 from inspector.tui.app import InspectorApp
 from tests.harness import DATA
 from tests.inspector.tui.conftest import Screen

@@ -1,0 +1,121 @@
+"""`analyze` for other programs. Its fields are the JSON report's, and like those they are only ever added to."""
+
+import io
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from engine.errors import UserError, check_choice, check_counts
+from inspector.logs.encoder import Encoder
+from inspector.logs.format_names import TITLES
+from inspector.report import as_json
+from inspector.report.disclosure import Disclosure
+from inspector.settings import Settings
+
+File = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Finding:
+    kind: str
+    where: str
+    title: str
+    requests: int
+    lost_tokens: int
+    evidence: tuple[str, ...]
+    advice: str
+    detail: str
+    # The whole log's rate with this one fix. None where none was replayed.
+    hit_rate_after_fix: float | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RequestResult:
+    # From 0, in input order.
+    index: int
+    prompt_tokens: int
+    cached_tokens: int
+    matched_blocks: int
+    leading_miss: bool
+    early_break: bool
+    cause: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SkippedRecord:
+    file: str
+    line: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    requests: int
+    prompt_tokens: int
+    cached_tokens: int
+    hit_rate: float
+    verdict: str
+    leading_block_misses: int
+    uncached_tokens: dict[str, int]
+    # Largest loss first.
+    findings: tuple[Finding, ...]
+    hit_rate_after_all_fixes: float | None
+    # Whether the tokens may differ from the server's. The warnings say why.
+    estimated: bool
+    warnings: tuple[str, ...]
+    skipped: tuple[SkippedRecord, ...]
+    per_request: tuple[RequestResult, ...] = field(repr=False)
+    # All that `analyze --json` prints.
+    json: dict[str, Any] = field(repr=False)
+
+
+def analyze(
+    log: File | Iterable[File] | Iterable[Mapping[str, Any]],
+    *,
+    model: File | None = None,
+    tokenizer: File | None = None,
+    chat_template: File | None = None,
+    format: str | None = None,
+    field: str | None = None,
+    tenant_field: str | None = None,
+    block_size: int | None = None,
+    num_blocks: int | None = None,
+    cache: str = "vllm",
+    replicas: int = 1,
+    router: str | None = None,
+    redact: bool = False,
+    strict: bool = True,
+) -> Report:
+    """Replay a file, several files, or records in memory. The options are those of `prefix-inspect analyze`.
+
+    Raises UserError for unusable input, and unless `strict` is false, for any record that has to be skipped.
+    """
+    check_counts(block_size=block_size, num_blocks=num_blocks, replicas=replicas)
+    check_choice("format", format, (None, *TITLES))
+    names = [os.fspath(name) if name else None for name in (model, tokenizer, chat_template)]
+    settings = Settings(names[0], names[1], names[2], format, field, tenant_field, block_size, num_blocks)
+    read = settings.read(_files(log))
+    encoder = Encoder(settings.text(), read)
+    analysis = settings.predict(read, encoder, cache, replicas, router)
+    summary = json.loads(json.dumps(as_json.summary(analysis, Disclosure(encoder.quote, redact))))
+    report = msgspec.convert({**summary, "per_request": list(as_json.per_request(analysis)), "json": summary}, Report)
+    if strict and report.skipped:
+        first = report.skipped[0]
+        raise UserError(f"{first.file}:{first.line}: {first.reason} Pass strict=False to skip bad records.")
+    return report
+
+
+def _files(log: File | Iterable[File] | Iterable[Mapping[str, Any]]) -> list[str | io.BytesIO]:
+    items = [log] if isinstance(log, str | os.PathLike | Mapping) else list(log)
+    if files := [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]:
+        if len(files) < len(items):
+            raise UserError('Pass files or records, not both. A prompt as a record is {"prompt": TEXT}.')
+        return [*files]
+    try:
+        return [io.BytesIO("".join(json.dumps(record) + "\n" for record in items).encode())]
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UserError(f"A record cannot be written as JSON: {error}.") from error

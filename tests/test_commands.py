@@ -1,0 +1,69 @@
+"""What every command offers."""
+
+import re
+import shlex
+from pathlib import Path
+
+import click
+import pytest
+from click.shell_completion import ShellComplete
+
+from inspector.cli.main import main
+from tests.harness import cli
+
+ROOT = Path(__file__).parents[1]
+
+
+def shown_commands():
+    texts = [path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))]
+    texts += [cli(*name, "--help").stdout.partition("Example")[2] for name in ([], *zip(main.commands))]
+    return {found for text in texts for found in re.findall(r"^ *prefix-inspect\b([^#|>\n]*)", text, re.MULTILINE)}
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_each_help_has_an_example(name):
+    assert f"prefix-inspect {name}" in cli(name, "--help").stdout.partition("Example")[2]
+
+
+def test_each_command_in_the_docs_and_the_help_parses():
+    lines = [shlex.split(line) for line in shown_commands()]
+    for name, *arguments in filter(None, lines):
+        main.commands[name].make_context(name, arguments, click.Context(main))
+    assert len(lines) > 30
+
+
+def test_each_link_in_the_docs_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = (page.parent / file if file else page).read_text(encoding="utf-8")
+            headings = {
+                re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", target)
+            }
+            assert not anchor or anchor in headings, (page.name, file, anchor)
+
+
+def test_the_version_is_the_packages():
+    [version] = re.findall(r'(?m)^version = "(.*)"', (ROOT / "pyproject.toml").read_text())
+    assert cli("--version").stdout.split()[-1] == version
+
+
+def test_a_shell_is_offered_commands_lessons_and_files():
+    def offered(*words):
+        return [
+            (item.type, item.value)
+            for item in ShellComplete(main, {}, "", "").get_completions([*words[:-1]], words[-1])
+        ]
+
+    assert offered("ana") == [("plain", "analyze")]
+    assert offered("demo", "ev") == [("plain", "eviction")]
+    assert offered("analyze", "pro") == offered("serve", "--chat-template", "pro") == [("file", "pro")]
+    assert "_PREFIX_INSPECT_COMPLETE" in cli("completion", "zsh").stdout
+
+
+def test_the_worked_example_prints_what_its_page_says(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/walkthrough.md").read_text(encoding="utf-8")
+    steps = re.findall(r"```sh\n([^`]*)```\n\n```text\n([^`]*)```", page)
+    for commands, shown in steps:
+        assert shown in [cli(*line.split()[1:]).stdout for line in commands.splitlines()][-1]
+    assert len(steps) == 3
