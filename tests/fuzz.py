@@ -17,6 +17,7 @@ import time
 import traceback
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import msgpack
 
@@ -34,6 +35,7 @@ from tests.harness import DATA, AuditRunner, Harness, cli, read_lines
 from tests.servers import STREAMS, capture
 from tests.traffic import Writer, assistant, chat, system, user
 
+loaded_once = cache(load_tokenizer)
 MOST_SECONDS, MOST_BYTES = 20, 4 << 30
 ODD = [
     *(None, True, False, 0, -1, 1, 7, 2**31, 2**32, 2**63 - 1, -(2**63), 0.5, 1e300, float("nan"), float("inf")),
@@ -123,7 +125,8 @@ def fuzz_log(seed, folder):
     options = rng.choice(
         [["--json"], ["--all"], outputs, ["--tenant-field", "user"], ["--replicas", 2, "--cache", "radix"]]
     )
-    result = cli("analyze", path, *options, *rng.choice([[], ["--num-blocks", 30]]))
+    with patch("engine.text.store.load_tokenizer", loaded_once):
+        result = cli("analyze", path, *options, *rng.choice([[], ["--num-blocks", 30]]))
     assert result.exit_code == 0 or (result.exit_code, result.stderr[:7]) == (2, "Error: "), result.stderr
     return not result.exit_code
 
@@ -131,7 +134,7 @@ def fuzz_log(seed, folder):
 @cache
 def streams():
     config, ours = EngineConfig(block_size=2, num_blocks=9), []
-    harness = Harness(config, AuditRunner(config), load_tokenizer(config.model))
+    harness = Harness(config, AuditRunner(config), loaded_once(config.model))
     harness.engine._publish = lambda batch: ours.append([TOPIC, len(ours).to_bytes(8, "big"), encode_batch(batch)])
     harness.engine.publish_snapshot()
     for at in range(8):

@@ -1,8 +1,7 @@
 from tests.fuzz import fuzz_events, fuzz_log
 
 
-def test_a_damaged_log_gives_a_result_or_a_clear_error(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr("engine.text.store.load_tokenizer", lambda _: tokenizer)
+def test_a_damaged_log_gives_a_result_or_a_clear_error(tmp_path):
     assert {fuzz_log(seed, tmp_path) for seed in range(200)} == {True, False}
 
 
