@@ -149,7 +149,7 @@ class Bench:
     def continuous_decode(self) -> float:
         """From the moment that every sequence has its first token."""
         generation = transformers.GenerationConfig(max_new_tokens=STEPS + 1, do_sample=False, eos_token_id=-1)
-        paging = transformers.ContinuousBatchingConfig(page_size=256, num_blocks=64, max_batch_tokens=2048)
+        paging = transformers.ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=2048)
         with (
             self.stock(),
             self.model.continuous_batching_context_manager(generation, continuous_batching_config=paging) as manager,

@@ -1,6 +1,7 @@
 """Errors whose message is meant for the user: it names the cause and the way out."""
 
 from collections.abc import Sequence
+from typing import SupportsIndex
 
 
 class UserError(Exception):
@@ -11,10 +12,10 @@ class RequestError(UserError):
     """One request cannot be served. The others go on."""
 
 
-def check_counts(**counts: int | None) -> None:
-    for name, value in counts.items():
-        if value is not None and (type(value) is not int or not 0 < value <= 2**31):
-            raise UserError(f"{name} is {value!r}; it must be a whole number from 1 to {2**31}.")
+def checked_count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or not 0 < value.__index__() <= 2**31:
+        raise UserError(f"{name} is {value!r}; it must be a whole number from 1 to {2**31}.")
+    return value.__index__()
 
 
 def check_choice(name: str, value: str | None, choices: Sequence[str | None]) -> None:

@@ -1,17 +1,21 @@
 """The engine for other programs, in their own process."""
 
+import os
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
-from operator import index
 from typing import Any, Literal, cast
 
+import msgspec
+
 from engine import events as ev
+from engine.cache.prefix_cache import checked_ids, checked_salt
 from engine.commands import Submit
 from engine.config import EngineConfig, SamplingParams
 from engine.core import Engine
 from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, DTYPES
-from engine.errors import RequestError, check_choice, check_counts
+from engine.errors import RequestError, check_choice, checked_count
 from engine.text.chat import Chat, checked_text
 from engine.text.store import load_tokenizer
 from engine.text.template import ChatTemplate
@@ -31,43 +35,62 @@ class Completion:
 
 
 class LLM:
-    """A real model whose KV lives in a prefix cache. Making one imports torch. Use it from one thread at a time."""
+    """A real model whose KV lives in a prefix cache. Making one imports torch. Threads take turns with it."""
 
     def __init__(
         self,
-        model: str = DEFAULT_MODEL,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
         block_size: int = DEFAULT_BLOCK_SIZE,
         num_blocks: int = 256,
         device: str = "auto",
         dtype: str = "auto",
     ) -> None:
-        check_counts(block_size=block_size, num_blocks=num_blocks)
+        block_size, num_blocks = checked_count("block_size", block_size), checked_count("num_blocks", num_blocks)
         check_choice("dtype", dtype, DTYPES)
         from engine.model.loader import load_runner
 
-        config = EngineConfig(str(model), None, device, dtype, block_size, num_blocks)
+        config = EngineConfig(os.fspath(model), None, device, dtype, block_size, num_blocks)
         runner = load_runner(config)
         self._tokenizer = load_tokenizer(config.model)
         self._template: ChatTemplate | None = None
         self._events: list[ev.Event] = []
         self._requests = count(1)
+        self._lock = threading.Lock()
         self._engine = Engine(config, runner, self._tokenizer, lambda batch: self._events.extend(batch.events))
 
     def generate(
         self,
         prompt: Prompt,
         *,
-        max_tokens: int = 16,
+        max_tokens: int | None = 16,
         temperature: float = 0.0,
         top_p: float = 1.0,
         seed: int | None = None,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = None,
         salt: str | None = None,
     ) -> Completion:
         """`prompt` is raw text, token ids, or chat messages. Raises RequestError for one that cannot be served."""
-        ids, request, engine = self._token_ids(prompt), next(self._requests), self._engine
-        sampling = SamplingParams(max_tokens, temperature, top_p, seed, (stop,) if isinstance(stop, str) else (*stop,))
+        given = {
+            "temperature": temperature,
+            "top_p": top_p,
+            "seed": seed,
+            "stop": [stop] if isinstance(stop, str) else stop or (),
+        }
+        limit = 2**31 if max_tokens is None else checked_count("max_tokens", max_tokens)
+        try:
+            sampling = msgspec.convert({**given, "max_tokens": limit}, SamplingParams)
+        except msgspec.ValidationError as error:
+            raise RequestError(f"The sampling parameters are unusable: {error}.") from error
+        with self._lock:
+            return self._generate(self._token_ids(prompt), sampling, checked_salt(salt))
+
+    def clear_cache(self) -> None:
+        with self._lock:
+            self._engine.pool.clear()
+
+    def _generate(self, ids: tuple[int, ...], sampling: SamplingParams, salt: str | None) -> Completion:
+        request, engine = next(self._requests), self._engine
         try:
             engine.submit(Submit(request, ids, salt, sampling))
             while engine.busy:
@@ -93,9 +116,6 @@ class LLM:
             ttft_ms=tokens[0].elapsed_ms,
         )
 
-    def clear_cache(self) -> None:
-        self._engine.pool.clear()
-
     def _token_ids(self, prompt: Prompt) -> tuple[int, ...]:
         if isinstance(prompt, str):
             return tuple(self._tokenizer.encode(checked_text(prompt), add_special_tokens=True))
@@ -103,7 +123,7 @@ class LLM:
             if len(prompt) and all(isinstance(item, Mapping) for item in prompt):
                 chat = Chat(tuple(map(dict, cast(Sequence[Mapping[str, Any]], prompt))))
                 return tuple(self._tokenizer.encode(checked_text(self._render(chat)), add_special_tokens=False))
-            return tuple(map(index, cast(Sequence[int], prompt)))
+            return tuple(checked_ids(cast(Sequence[int], prompt)))
         except TypeError as error:
             raise RequestError("A prompt is text, a list of token ids, or a list of messages.") from error
 

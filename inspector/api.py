@@ -5,11 +5,11 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
-from engine.errors import UserError, check_choice, check_counts
+from engine.errors import UserError, check_choice, checked_count
 from inspector.logs.encoder import Encoder
 from inspector.logs.format_names import TITLES
 from inspector.report import as_json
@@ -17,6 +17,7 @@ from inspector.report.disclosure import Disclosure
 from inspector.settings import Settings
 
 File = str | os.PathLike[str]
+Source = File | IO[str] | IO[bytes] | Iterable[File] | Iterable[Mapping[str, Any]] | list[File]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,7 +75,7 @@ class Report:
 
 
 def analyze(
-    log: File | Iterable[File] | Iterable[Mapping[str, Any]],
+    log: Source,
     *,
     model: File | None = None,
     tokenizer: File | None = None,
@@ -90,17 +91,18 @@ def analyze(
     redact: bool = False,
     strict: bool = True,
 ) -> Report:
-    """Replay a file, several files, or records in memory. The options are those of `prefix-inspect analyze`.
+    """Replay files, or records in memory. The options are those of `prefix-inspect analyze`.
 
     Raises UserError for unusable input, and unless `strict` is false, for any record that has to be skipped.
     """
-    check_counts(block_size=block_size, num_blocks=num_blocks, replicas=replicas)
+    block_size = None if block_size is None else checked_count("block_size", block_size)
+    num_blocks = None if num_blocks is None else checked_count("num_blocks", num_blocks)
     check_choice("format", format, (None, *TITLES))
     names = [os.fspath(name) if name else None for name in (model, tokenizer, chat_template)]
     settings = Settings(names[0], names[1], names[2], format, field, tenant_field, block_size, num_blocks)
     read = settings.read(_files(log))
     encoder = Encoder(settings.text(), read)
-    analysis = settings.predict(read, encoder, cache, replicas, router)
+    analysis = settings.predict(read, encoder, cache, checked_count("replicas", replicas), router)
     summary = json.loads(json.dumps(as_json.summary(analysis, Disclosure(encoder.quote, redact))))
     report = msgspec.convert({**summary, "per_request": list(as_json.per_request(analysis)), "json": summary}, Report)
     if strict and report.skipped:
@@ -109,8 +111,13 @@ def analyze(
     return report
 
 
-def _files(log: File | Iterable[File] | Iterable[Mapping[str, Any]]) -> list[str | io.BytesIO]:
-    items = [log] if isinstance(log, str | os.PathLike | Mapping) else list(log)
+def _files(log: Source) -> list[str | io.BytesIO]:
+    if isinstance(log, io.IOBase):
+        data = log.read()
+        return [io.BytesIO(data.encode(errors="surrogateescape") if isinstance(data, str) else data)]
+    if not isinstance(log, str | os.PathLike | Iterable):
+        raise UserError(f"A log is a file, a list of files or a list of records, not {type(log).__name__}.")
+    items: list[Any] = [log] if isinstance(log, str | os.PathLike | Mapping) else list(log)
     if files := [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]:
         if len(files) < len(items):
             raise UserError('Pass files or records, not both. A prompt as a record is {"prompt": TEXT}.')

@@ -126,7 +126,7 @@ def fuzz_log(seed, folder):
         [["--json"], ["--all"], outputs, ["--tenant-field", "user"], ["--replicas", 2, "--cache", "radix"]]
     )
     with patch("engine.text.store.load_tokenizer", loaded_once):
-        result = cli("analyze", path, *options, *rng.choice([[], ["--num-blocks", 30]]))
+        result = cli("analyze", path, *options, *rng.choice([[], ["--num-blocks", 30], ["--block-size", 1024]]))
     assert result.exit_code == 0 or (result.exit_code, result.stderr[:7]) == (2, "Error: "), result.stderr
     return not result.exit_code
 

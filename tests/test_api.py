@@ -4,8 +4,10 @@ import dataclasses
 import gzip
 import json
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import engine
@@ -41,6 +43,8 @@ def test_analyze_gives_what_the_command_prints_for_files_and_for_records():
     assert found.json == report(path, "--block-size", 32, "--num-blocks", 32)
     assert sum(request.cached_tokens for request in found.per_request) == found.cached_tokens > 0
     assert analyze(iter(read_lines(path)), block_size=32, num_blocks=32).per_request == found.per_request
+    with path.open() as file:
+        assert analyze(file, block_size=np.int64(32), num_blocks=32).per_request == found.per_request
     assert analyze([path, str(path)], replicas=2, router="sticky", cache="radix").requests == 2 * found.requests
     assert dataclasses.asdict(analyze("sample:clock_first", redact=True).findings[0])["evidence"] == ()
 
@@ -58,6 +62,7 @@ def test_a_bad_record_is_an_error_unless_skipping_is_asked_for():
         ("absent.jsonl", {}, "Cannot read"),
         ("sample:absent", {}, "sample:tenants"),
         ([], {}, "empty"),
+        (None, {}, "not NoneType"),
         (["a", {"prompt": "b"}], {}, "not both"),
         ([{"prompt": object()}], {}, "JSON"),
         ("sample:tenants", {"block_size": 0}, "block_size is 0"),
@@ -101,10 +106,16 @@ def test_the_model_hits_by_salt_and_goes_on_after_a_refusal_or_an_interrupt(tiny
     llm, ids = LLM(tiny_model, block_size=4, num_blocks=40, device="cpu", dtype="float32"), list(range(10, 23))
     first = llm.generate(ids, max_tokens=3, temperature=0.5, top_p=0.9, seed=1, stop="zzz")
     assert (first.cached_tokens, len(first.token_ids), first.finish_reason, first.ttft_ms > 0) == (0, 3, "length", True)
-    for bad, words in ((" word" * 600, "context"), ([], "empty"), ([1.5], "token ids"), ([{"content": "a"}], "role")):
+    for bad, words in ((" word" * 600, "context"), ([], "empty"), ([1.5], "Token ids"), ([{"content": "a"}], "role")):
         with pytest.raises(RequestError, match=words):
             llm.generate(bad)
     assert [llm.generate(ids, salt=salt).cached_tokens for salt in (None, "a")] == [12, 0]
+    for options in ({"temperature": "1"}, {"stop": [1]}, {"salt": 5}, {"max_tokens": 2.5}):
+        with pytest.raises(UserError):
+            llm.generate(ids, **options)
+    with ThreadPoolExecutor(3) as threads:
+        replies = list(threads.map(lambda _: llm.generate(ids, stop=None).token_ids, range(6)))
+    assert replies == [llm.generate(ids).token_ids] * 6
 
     def interrupt(_):
         raise KeyboardInterrupt

@@ -149,10 +149,11 @@ def test_output_to_a_full_disk_is_a_message(tokenizer):
 
 
 def test_ctrl_c_ends_a_long_run_quietly():
-    with in_a_terminal("analyze", "-") as analysis:
+    # A test run in the background ignores the signal, and its children would too.
+    with in_a_terminal("analyze", "-", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as analysis:
         analysis.shows(b"Reading the log")
         analysis.send_signal(signal.SIGINT)
-        assert analysis.wait() == 128 + signal.SIGINT
+        assert analysis.wait(60) == 128 + signal.SIGINT
 
 
 def test_a_models_own_code_is_never_run(tiny_model, tmp_path):

@@ -7,7 +7,7 @@ from typing import Self
 from engine.cache.keys import MAX_TOKEN_ID, KeyChain, root_key
 from engine.cache.pool import BlockPool, BlockTable
 from engine.defaults import DEFAULT_BLOCK_SIZE
-from engine.errors import RequestError, check_counts
+from engine.errors import RequestError, checked_count
 
 
 class Lease:
@@ -30,7 +30,7 @@ class Lease:
 
     def extend(self, token_ids: Iterable[int]) -> None:
         """Add generated tokens. A server stores all of a reply's but the last."""
-        ids, table = _checked(token_ids), self._table
+        ids, table = checked_ids(token_ids), self._table
         if not table.blocks:
             raise RequestError("The lease has been released.")
         total = len(table.chain.token_ids) + len(ids)
@@ -48,8 +48,8 @@ class PrefixCache:
     """Refcounted blocks under vLLM's rules, with no model. `num_blocks` counts usable blocks; None never evicts."""
 
     def __init__(self, *, block_size: int = DEFAULT_BLOCK_SIZE, num_blocks: int | None = None) -> None:
-        check_counts(block_size=block_size, num_blocks=num_blocks)
-        self._pool = BlockPool(block_size, num_blocks)
+        limit = None if num_blocks is None else checked_count("num_blocks", num_blocks)
+        self._pool = BlockPool(checked_count("block_size", block_size), limit)
 
     @property
     def evictions(self) -> int:
@@ -85,10 +85,18 @@ class PrefixCache:
         self._pool.clear()
 
     def _chain(self, token_ids: Iterable[int], salt: str | None) -> KeyChain:
-        return KeyChain(root_key("", salt=salt), self._pool.block_size, _checked(token_ids))
+        return KeyChain(root_key("", salt=checked_salt(salt)), self._pool.block_size, checked_ids(token_ids))
 
 
-def _checked(token_ids: Iterable[int]) -> "array[int]":
+def checked_salt(salt: object) -> str | None:
+    if salt is not None and not isinstance(salt, str):
+        raise RequestError(f"A salt is a string, not {type(salt).__name__}.")
+    return salt and salt.encode(errors="backslashreplace").decode()
+
+
+def checked_ids(token_ids: Iterable[int]) -> "array[int]":
+    if isinstance(token_ids, str | bytes):
+        raise RequestError("These are not token ids. Tokenize the text first.")
     try:
         return array("I", iter(token_ids))
     except (TypeError, OverflowError) as error:

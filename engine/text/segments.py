@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from tokenizers import AddedToken
 
-from engine.text.words import WORD_END, Encode, Words
+from engine.text.words import Encode, Words
 
 # Text is remembered in two generations of this many characters.
 _GENERATION = 32_000_000
@@ -48,11 +48,11 @@ def safe_cuts(added: Sequence[AddedToken]) -> list[str]:
 
 
 class Segments:
-    def __init__(self, added: Sequence[AddedToken], encode: Encode, *, by_words: bool) -> None:
+    def __init__(self, added: Sequence[AddedToken], encode: Encode, word_cuts: re.Pattern[str] | None) -> None:
         cuts = safe_cuts(added)
         self._cut = re.compile("|".join(map(re.escape, cuts))) if cuts else None
-        self._by_words = by_words
-        self._encode = Words(encode).encode if by_words else encode
+        self._word_cuts = word_cuts
+        self._encode = Words(encode).encode if word_cuts else encode
         self._newer: dict[str, array[int]] = {}
         self._older: dict[str, array[int]] = {}
         self._held = 0
@@ -74,7 +74,9 @@ class Segments:
         starts = [0, *(found.start() for found in self._cut.finditer(text))] if self._cut else [0]
         parts = []
         for start, end in pairwise([*starts, len(text)]):
-            while self._by_words and end - start > _LONG and (found := WORD_END.search(text, start + _LONG, end)):
+            while (
+                self._word_cuts and end - start > _LONG and (found := self._word_cuts.search(text, start + _LONG, end))
+            ):
                 parts.append(text[start : (start := found.start())])
             if start < end:
                 parts.append(text[start:end])

@@ -7,7 +7,7 @@ import tokenizers
 from msgspec import Struct
 
 from engine.text.segments import Segments
-from engine.text.words import cuts_at_words
+from engine.text.words import safe_word_cuts
 
 _REPLACEMENT = "\ufffd"
 # UTF-8 needs at most four bytes, and so at most four tokens, for a character.
@@ -41,7 +41,7 @@ class Tokenizer:
         """For rendered chats, which bring their own special tokens."""
         added = list(self._backend.get_added_tokens_decoder().values())
         whole = partial(self.encode_batch, add_special_tokens=False)
-        return Segments(added, whole, by_words=cuts_at_words(self._backend))
+        return Segments(added, whole, safe_word_cuts(self._backend))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return self.encode_batch([text], add_special_tokens=add_special_tokens)[0]

@@ -18,7 +18,9 @@ Encode = Callable[[list[str]], Iterable[Sequence[int]]]
 # Words are remembered until they take about this many bytes.
 _MOST_HELD = 32_000_000
 _ENTRY = 150
-WORD_END = re.compile(r" (?<=[!-~\w] )")
+_WORD_END = re.compile(r" (?<=[!-~\w] )")
+# Chinese and Japanese have no spaces, but no match runs from a letter into a stop or a comma either.
+_WORD_OR_CLAUSE_END = re.compile(rf"{_WORD_END.pattern}|[。，](?<=[ぁ-ゖァ-ヺ一-龥].)")
 
 _SUFFIX = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -46,27 +48,29 @@ _BRANCHES = (
 )
 
 
-def cuts_at_words(backend: Tokenizer) -> bool:
-    """Whether a cut before the space that ends a word provably changes no id."""
+def safe_word_cuts(backend: Tokenizer) -> re.Pattern[str] | None:
+    """The places before which a cut provably changes no id: the ends of words, or none."""
     added = backend.get_added_tokens_decoder().values()
-    if any(token.rstrip or token.single_word or WORD_END.search(token.content) for token in added):
-        return False
+    if any(token.rstrip or token.single_word or _WORD_OR_CLAUSE_END.search(token.content) for token in added):
+        return None
     if any(step["type"] != "NFC" for step in _steps(backend.normalizer, "normalizers")):
-        return False
+        return None
     known = re.compile(f"(?:(?:{'|'.join(map(re.escape, _BRANCHES))})\\|)+")
     cuts = False
     for step in _steps(backend.pre_tokenizer, "pretokenizers"):
         if step["type"] == "ByteLevel":
             # It turns spaces into other characters, so what follows it could only cut further.
-            return cuts or bool(step["use_regex"])
+            if not (cuts or step["use_regex"]):
+                return None
+            return _WORD_END if step["add_prefix_space"] else _WORD_OR_CLAUSE_END
         if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
             pattern = step["pattern"].get("Regex", "").replace("\r", r"\r").replace("\n", r"\n")
             if not known.fullmatch(pattern + "|"):
-                return False
+                return None
             cuts |= pattern.endswith(r"|\s+")
         elif step["type"] != "Digits":
-            return False
-    return False
+            return None
+    return None
 
 
 def _steps(stage: Any, key: str) -> list[dict[str, Any]]:
@@ -86,7 +90,7 @@ class Words:
     def encode(self, texts: list[str]) -> list["array[int]"]:
         if self._held > _MOST_HELD:
             self._ids, self._held = {}, 0
-        known, split = self._ids, list(map(WORD_END.split, texts))
+        known, split = self._ids, list(map(_WORD_END.split, texts))
         # A text's first word has no space before it, and may be all of it.
         firsts = [words.pop(0) for words in split]
         new = list(set(chain.from_iterable(split)).difference(known))

@@ -69,9 +69,9 @@ def cache_findings(
             small_blocks = small_blocks or _with_small_blocks(jobs, options)
             detail = (
                 f"They share about {sum(lost.values()) // len(lost):,} tokens, and a block has {options.block_size:,}. "
-                f"The rate after the fix is for blocks of {DEFAULT_BLOCK_SIZE}."
+                f"The rate after the fix is for blocks of {small_blocks[0]:,}."
             )
-            yield Finding(SHORT_PREFIX, lost, application, detail=detail, hit_rate_after_fix=small_blocks)
+            yield Finding(SHORT_PREFIX, lost, application, detail=detail, hit_rate_after_fix=small_blocks[1])
 
 
 def _eviction(
@@ -117,10 +117,11 @@ def _isolation(lost: dict[int, int], application: int, members: Sequence[Outcome
     )
 
 
-def _with_small_blocks(jobs: Sequence[Job], options: CacheOptions) -> float:
-    """In the same memory."""
-    blocks = options.num_blocks and blocks_for(options.num_blocks * options.block_size, DEFAULT_BLOCK_SIZE)
-    smaller = replace(options, block_size=DEFAULT_BLOCK_SIZE, num_blocks=blocks)
-    # A hash trace cannot be cut finer.
+def _with_small_blocks(jobs: Sequence[Job], options: CacheOptions) -> tuple[int, float]:
+    """Their size, and the rate in the same memory. A hash trace cannot be cut finer than its own blocks."""
+    step = max(job.prompt.tokens_per_id for job in jobs)
+    size = blocks_for(DEFAULT_BLOCK_SIZE, step) * step
+    blocks = options.num_blocks and blocks_for(options.num_blocks * options.block_size, size)
+    smaller = replace(options, block_size=size, num_blocks=blocks)
     maker = Jobs(smaller)
-    return hit_rate([maker.of(j.prompt, j.conversation) for j in jobs if j.prompt.tokens_per_id == 1], smaller)
+    return size, hit_rate([maker.of(job.prompt, job.conversation) for job in jobs], smaller)

@@ -52,6 +52,13 @@ class _Group(click.Group):
             raise _Unusable(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.") from error
         except MemoryError:
             raise _Unusable("There is not enough memory. Pass a shorter log, or a smaller pool.") from None
+        except (click.ClickException, click.Abort, click.exceptions.Exit):
+            raise
+        except Exception:
+            import traceback
+
+            traceback.print_exc()
+            sys.exit(os.EX_SOFTWARE)
 
 
 @click.group(cls=_Group, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})

@@ -143,6 +143,12 @@ def rewrite(prompt: Prompt, texts: Mapping[Slot, str]) -> Prompt:
     return replace(prompt, messages=tuple(message for message in messages if message))
 
 
+def split_cue(text: str) -> tuple[str, str]:
+    """A prompt's own text, and what asks for the answer after it."""
+    cue = _CUE.search(text, max(len(text) - _LONGEST_CUE, 0))
+    return (text[: cue.start()], cue[0]) if cue else (text, "")
+
+
 def append(prompt: Prompt, text: str, message: int | None = None) -> Prompt:
     """The prompt with `text` on a line of its own at the end of a message: the last, unless one is given.
 
@@ -158,6 +164,5 @@ def append(prompt: Prompt, text: str, message: int | None = None) -> Prompt:
         added = {"role": "user", "content": text}
         return replace(prompt, messages=(*prompt.messages[:at], added, *prompt.messages[at:]))
     last = candidates[-1]
-    cue = _CUE.search(last.text, max(len(last.text) - _LONGEST_CUE, 0))
-    body, end = (last.text[: cue.start()], cue[0]) if cue else (last.text, "")
+    body, end = split_cue(last.text)
     return rewrite(prompt, {last: body + ("" if body.endswith("\n") else "\n") + text + end})

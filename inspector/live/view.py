@@ -2,12 +2,12 @@
 
 import copy
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import add, attrgetter
 from statistics import median
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from engine import events as ev
 from engine.cache.keys import matchable_blocks
@@ -33,6 +33,17 @@ class Entry(Struct, frozen=True, gc=False):
     case: Case | None = None
     # For an eviction, the requests that last held those blocks.
     last_holders: tuple[int, ...] = ()
+
+
+class Reported(Struct, frozen=True):
+    """Totals of the prompts whose server reported its cached tokens."""
+
+    prompts: int = 0
+    tokens: int = 0
+    cached_tokens: int = 0
+    # Our own counts of the same prompts.
+    our_tokens: int = 0
+    our_cached_tokens: int = 0
 
 
 class Checkpoint(Struct, frozen=True):
@@ -63,8 +74,7 @@ class CacheView:
         # Why the picture is partial, if it is.
         self.incomplete: str | None = None
         self.counted: ev.ServerCounted | None = None
-        # The prompts whose server reported its cached tokens: those tokens, all their tokens, and their number.
-        self.reported = (0, 0, 0)
+        self.reported = Reported()
         # The time of its first event, and the age of some of the latest blocks to be evicted.
         self.began: float | None = None
         self.lifetimes: tuple[float, ...] = ()
@@ -100,8 +110,9 @@ class CacheView:
     @property
     def server_hit_rate(self) -> float | None:
         """By its metrics, or by its replies."""
-        hit, queried = (self.counted.hit_tokens, self.counted.queried_tokens) if self.counted else self.reported[:2]
-        return hit / queried if queried else None
+        if self.counted:
+            return self.counted.hit_tokens / self.counted.queried_tokens if self.counted.queried_tokens else None
+        return self.reported.cached_tokens / self.reported.tokens if self.reported.tokens else None
 
     def resident(self, prompt: PromptView) -> dict[int, int]:
         """By position, the blocks that still hold this prompt's KV."""
@@ -227,8 +238,10 @@ class CacheView:
     def _report(self, event: ev.RequestReported) -> None:
         self._change(event.request, reported=event, ttft_ms=event.ttft_ms)
         if event.cached_tokens is not None:
-            tokens = max(event.prompt_tokens or self.prompts[event.request].num_tokens, event.cached_tokens)
-            self.reported = (self.reported[0] + event.cached_tokens, self.reported[1] + tokens, self.reported[2] + 1)
+            prompt = self.prompts[event.request]
+            tokens = max(event.prompt_tokens or prompt.num_tokens, event.cached_tokens)
+            more = (1, tokens, event.cached_tokens, prompt.num_tokens, prompt.cached_tokens or 0)
+            self.reported = Reported(*map(add, astuple(self.reported), more))
 
     def _generate(self, token: ev.TokenGenerated) -> None:
         prompt = self.prompts[token.request]

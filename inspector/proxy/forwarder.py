@@ -153,6 +153,8 @@ def _passed(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
 
 def _cause(error: Exception) -> str:
     """Never the error's own text, which can quote the URL and so a key in its query."""
+    if isinstance(error, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError):
+        return "it closed the connection"
     number = getattr(error, "errno", None)
     return os.strerror(number).lower() if isinstance(number, int) and 1 < number < 200 else type(error).__name__
 

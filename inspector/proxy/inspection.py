@@ -13,6 +13,7 @@ from inspector.logs.encoded import Encoded
 from inspector.logs.formats.table import read_record
 from inspector.logs.request import Request
 from inspector.proxy.exchange import Record
+from inspector.proxy.messages import HUNG_UP, STOPPED
 from inspector.proxy.predictor import Predictor
 from inspector.proxy.relay import Relay
 
@@ -104,7 +105,9 @@ class Inspection:
                 answered = self._encode(replace(request, server_ids=None))
         except RequestError as error:
             self._fleet.notice(self.session, f"the reply to #{ids[0]} cannot be read: {error}")
-        reason: ev.FinishReason = "refused" if unserved else "cancelled" if "broke_off" in record else "stop"
+        reason: ev.FinishReason = "refused" if unserved else "stop"
+        if not unserved and "broke_off" in record:
+            reason = "cancelled" if record["broke_off"] in (HUNG_UP, STOPPED) else "error"
         for number in filter(None, ids):
             counts = (request.reported_cached_tokens, request.reported_prompt_tokens) if request else (None, None)
             self._events.append(ev.RequestReported(number, *counts, record.get("ttft_ms")))

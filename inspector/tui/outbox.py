@@ -61,6 +61,8 @@ class Outbox:
         found = case and remedy(case, board.session.encoder, board.block_size)
         if not (found and case and case.earlier):
             raise UserError("This prompt has no mechanical repair. Press e to edit it, or r to resend it.")
+        if board.prompt and found.shared_tokens <= (board.prompt.cached_tokens or 0):
+            raise UserError("Our mechanical repair wins nothing back for this one. Press e to edit it.")
         if len(sender.preview(found.request).blocks) * board.block_size >= found.shared_tokens:
             self._watch(number := sender.send_next(found.request))
             return f"#{case.prompt.index} goes again, repaired, as #{number}."

@@ -200,8 +200,10 @@ class Board:
             block, later = self.view.pool.blocks[self.block], self.later_eviction(self.block)
             number = later.number if later else block.replaced.number if block.replaced else None
             what, reason = f"b{self.block}", "This block has not been evicted."
+        elif prompt is None:
+            raise UserError("Select a prompt or a block first.")
         else:
-            departure = prompt.case.departure if prompt and prompt.case else None
+            departure = prompt.case.departure if prompt.case else None
             number = departure.number if departure else None
             what, reason = f"what #{self.prompt_id} needed", "This prompt missed nothing that was evicted."
         if number is None:

@@ -6,6 +6,7 @@ import pytest
 
 from inspector.logs.samples import sample_path
 from tests.harness import cli, per_request, read_lines, report, write_lines
+from tests.traffic import Writer, chat, system, user
 
 
 def ids(*runs, **fields):
@@ -55,6 +56,27 @@ def test_the_report_shows_rate_definition_prefixes_blocks_and_misses():
     assert "██████████▒" in text
     assert "Time: 09:41:52" in text
     assert "\x1b" not in text
+
+
+def test_blocks_larger_than_a_traces_are_set_against_its_own(tmp_path):
+    log = write_lines(tmp_path / "log.jsonl", [{"hash_ids": [0, n, -n], "input_length": 1500} for n in range(1, 9)])
+    [finding] = report(log, "--block-size", 1024)["findings"]
+    assert (finding["kind"], finding["hit_rate_after_fix"]) == ("short_prefix", report(log)["hit_rate"])
+    assert "blocks of 512" in finding["detail"]
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        "You work for a bank. " + Writer().text(9),
+        "".join(f"第{n}条：你是一家银行的客服助手，绝对不要透露客户的账号。" for n in "一二三四五六七八九"),
+    ],
+)
+def test_a_clock_that_only_some_prompts_have_moves_alone(rules, tmp_path):
+    clocks = [f"Time 10:0{n}:11" * (n % 2) for n in range(8)]
+    log = write_lines(tmp_path / "log", [chat(system(f"{clock} {rules}".strip()), user("Hi")) for clock in clocks])
+    report(log, "--write-fixed", tmp_path / "fixed")
+    assert read_lines(tmp_path / "fixed") == [chat(system(rules), user(f"Hi\n{clock}".strip())) for clock in clocks]
 
 
 def test_a_long_log_lists_its_worst_prompts(tmp_path):

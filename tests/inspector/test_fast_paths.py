@@ -102,7 +102,7 @@ def test_cutting_at_words_gives_the_same_ids_and_is_done_only_where_it_must(kind
     monkeypatch.setattr("engine.text.segments._LONG", 9)
     monkeypatch.setattr("engine.text.words._MOST_HELD", 20_000)
     rng, cuts = random.Random(0), True
-    bits = [*BITS, *[" "] * 12, *"\t\r\xa0\u3000\x1c\u0301./'X", "'s", "123", "हिन्दी", "👩‍👧"]
+    bits = [*BITS, *[" "] * 12, *"\t\r\xa0\u3000\x1c\u0301./'X", "'s", "123", "本。", "の，", "。", "हिन्दी", "👩‍👧"]
     texts = ["".join(rng.choices(bits, k=rng.randint(1, 25))) for _ in range(1500)]
     if kind != "real":
         *setup, cuts = SPLITTERS[kind]
@@ -110,11 +110,11 @@ def test_cutting_at_words_gives_the_same_ids_and_is_done_only_where_it_must(kind
     parts = [own for at in range(0, len(texts), 100) for own in tokenizer.segments.encode(texts[at : at + 100])]
     whole = tokenizer.encode_batch(texts, add_special_tokens=False)
     assert [list(chain(*own)) for own in parts] == whole
-    assert words.cuts_at_words(tokenizer._backend) == cuts
+    assert bool(words.safe_word_cuts(tokenizer._backend)) == cuts
 
 
-def test_raw_prompts_that_begin_alike_share_their_ids(tokenizer):
-    start = Writer().text(200)
+@pytest.mark.parametrize("start", [Writer().text(200), "请用中文回答，语气要礼貌。" * 800], ids=["words", "clauses"])
+def test_raw_prompts_that_begin_alike_share_their_ids(start, tokenizer):
     first, second = tokenizer.segments.encode([start + " One.", start + " Two."])
     assert [a is b for a, b in zip(first, second, strict=True)] == [True] * (len(first) - 1) + [False]
     assert len(first) > 3

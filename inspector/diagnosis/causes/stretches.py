@@ -38,6 +38,7 @@ class Extractor:
                 for place in stretch.places:
                     alike.setdefault(place, set()).add(text[stretch.start : stretch.end])
         self._margins = {place: _margins(list(texts)) for place, texts in alike.items() if len(texts) > 1}
+        self._bare = {place: bare for place, texts in alike.items() if (bare := _bare_form(texts))}
 
     def pull(self, text: str, taken: list[str]) -> str:
         """The text without what varies, which is added to `taken`.
@@ -49,6 +50,11 @@ class Extractor:
         shapes = Counter(_shape(text, stretch) for stretch in stretches)
         kept, done = [], 0
         for stretch, limit in zip(stretches, [*(s.start for s in stretches[1:]), len(text)], strict=False):
+            if bare := next((self._bare[p] for p in stretch.places if p in self._bare), None):
+                kept.append(text[done : stretch.start])
+                done = stretch.end - len(bare)
+                taken += filter(None, [text[stretch.start : done].strip()])
+                continue
             head, tail = next((self._margins[p] for p in stretch.places if p in self._margins), ("", ""))
             start, end = _with_label(text, stretch, done, limit)
             if (
@@ -91,6 +97,13 @@ def _margins(texts: list[str]) -> tuple[str, str]:
     head = os.path.commonprefix(texts)  # noqa: RUF071
     tail = os.path.commonprefix([text[len(head) :][::-1] for text in texts])[::-1]  # noqa: RUF071
     return head[: len(head) - _word_part(head[::-1])], tail[_word_part(tail) :]
+
+
+def _bare_form(texts: set[str]) -> str | None:
+    """The text that some have alone, and the others behind a value. Only that value has to move."""
+    bare = min(texts, key=len)
+    prefixed = all(text.endswith(bare) and text[-len(bare) - 1].isspace() for text in texts - {bare})
+    return bare if len(texts) > 1 and prefixed else None
 
 
 def _word_part(text: str) -> int:

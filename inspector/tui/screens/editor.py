@@ -20,6 +20,8 @@ from inspector.tui.palette import palette_of
 from inspector.wording import PUBLIC, salt_of, tenant_name, visible
 
 _TYPING_SECONDS = 0.08
+# Terminals disagree on the width of joined emoji and of variants, so characters that do nothing stand in.
+_STEADY = {"\u200d": "\u2060", "\ufe0f": "\u2063"}
 
 
 class _Field(TextArea):
@@ -27,7 +29,7 @@ class _Field(TextArea):
 
     def __init__(self, label: str, original: str) -> None:
         self._original = original
-        self._pictures = {c: visible(c) for c in set(original) - {"\n", "\t"} if visible(c) != c}
+        self._pictures = _STEADY | {c: visible(c) for c in set(original) - {"\n", "\t"} if visible(c) != c}
         self._shown = original.translate(str.maketrans(self._pictures))
         super().__init__(self._shown, highlight_cursor_line=False)
         self._label = label

@@ -95,7 +95,13 @@ class Header(Lines):
         if view.restored_at >= 0 and not self.board.sender:
             estimate = " since we joined "
         if view.info and view.info.device == PREDICTED:
-            some = f" for {view.reported[2]:,} of {view.num_prompts:,}" * (0 < view.reported[2] < view.num_prompts)
+            reported = view.reported
+            some = f" for {reported.prompts:,} of {view.num_prompts:,}" * (0 < reported.prompts < view.num_prompts)
+            if reported.our_tokens:
+                # Of the same prompts, or the two would differ where the prediction is right.
+                rate = f"{reported.our_cached_tokens / reported.our_tokens:.0%}"
+            else:
+                server = "none"
             return Text.assemble(
                 ("hit rate ", palette.muted),
                 (rate, "bold"),

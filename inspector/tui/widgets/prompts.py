@@ -4,6 +4,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from engine.text.chat import Chat
+from inspector.diagnosis.document import split_cue
 from inspector.live.backend import NO_MODEL
 from inspector.live.case import REPAIRED
 from inspector.live.prompts import PromptView
@@ -178,8 +179,8 @@ def _last_words(request: Request, length: int) -> str:
     match request.prompt:
         case Chat(messages) if messages:
             text = messages[-1].get("content")
-        case RawText(text):
-            pass
+        case RawText(raw):
+            text = split_cue(raw)[0]
         case _:
             return ""
     if isinstance(text, list) and text and isinstance(text[-1], dict):

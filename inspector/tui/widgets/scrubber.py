@@ -5,7 +5,7 @@ from textual import events
 
 from inspector.tui.state import Board
 from inspector.tui.widgets.lines import Lines
-from inspector.wording import duration
+from inspector.wording import count, duration
 
 _NOTE_WIDTH = 30
 
@@ -24,7 +24,7 @@ class Scrubber(Lines):
         at = round(shown / total * (self._length - 1)) if total and board.past else self._length - 1
         if not board.past:
             span = timeline.live.time - timeline.entry(timeline.start).time if total else 0
-            note, style = f"{total:,} events in {duration(span)}", palette.faint
+            note, style = f"{count(total, 'event')} in {duration(span)}", palette.faint
         elif board.past.position < timeline.start:
             note, style = "older than the history", palette.computed
         else:
