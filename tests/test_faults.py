@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import resource
 import select
 import shutil
@@ -21,6 +22,7 @@ from tests.harness import cli
 from tests.servers import serve, wait_for
 
 OURS = [sys.executable, "-m", "inspector"]
+STYLES_AND_MOVES = re.compile(rb"\x1b\[[0-9;]*[mH]")
 LEAVES_THE_SCREEN = b"\x1b[?1049l"
 
 
@@ -54,7 +56,7 @@ def in_a_terminal(*arguments, **options):
     def read():
         seen.extend(os.read(ours, 1 << 16) if select.select([ours], [], [], 0.01)[0] else b"")
 
-    process.shows = lambda text: wait_for(lambda: text in seen, read)
+    process.shows = lambda text: wait_for(lambda: text in seen or text in STYLES_AND_MOVES.sub(b"", seen), read)
     process.restored = lambda: wait_for(lambda: termios.tcgetattr(theirs)[:4] == modes[:4], read)
     process.type = lambda keys: os.write(ours, keys)
     try:
