@@ -62,6 +62,7 @@ def test_a_bad_record_is_an_error_unless_skipping_is_asked_for():
         ("absent.jsonl", {}, "Cannot read"),
         ("sample:absent", {}, "sample:tenants"),
         ([], {}, "empty"),
+        ([{"prompt": ["1", "2"]}], {}, "numbers in quotes"),
         (None, {}, "not NoneType"),
         (["a", {"prompt": "b"}], {}, "not both"),
         ([{"prompt": object()}], {}, "JSON"),

@@ -108,6 +108,8 @@ def test_clearing_forgets_even_the_blocks_of_a_running_request(make):
     h.engine.pool.clear()
     assert h.run([*PREFIX, 2]).cached_tokens == 0
     assert len(running.output_ids) == 10
+    # Its later blocks would hang from keys that are gone, and take room that nothing can hit.
+    assert [event.request for event in h.of_kind(ev.BlocksStored)].count(running.id) == 1
 
 
 def test_a_failed_step_takes_its_keys_back(make):

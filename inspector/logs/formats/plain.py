@@ -38,6 +38,8 @@ def read(record: Fields) -> list[Request]:
         return openai_chat.read({**record, "messages": prompt})
     # The completions API takes several prompts in one request.
     several = isinstance(prompt, list) and prompt and all(isinstance(item, str | list) for item in prompt)
+    if several and len(prompt) > 1 and all(isinstance(item, str) and item.isdecimal() for item in prompt):
+        raise RequestError("The prompt is a list of numbers in quotes. If they are token ids, write them as numbers.")
     return [_one(item, record) for item in (prompt if several else [prompt])]
 
 

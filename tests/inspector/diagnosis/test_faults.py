@@ -487,6 +487,13 @@ def test_one_fault_does_not_hide_another(tmp_path):
     assert max(rates.values()) < 0.7 < 0.85 < summary["hit_rate_after_all_fixes"]
 
 
+def test_a_value_that_differs_only_between_tenants_is_not_blamed(tmp_path):
+    w = Writer()
+    records = [chat(system(f"Tenant {at % 6}\n{RULES}"), user(w.question()), cache_salt=str(at % 6)) for at in N]
+    summary = analyse(records, tmp_path)
+    assert (summary["findings"], summary["uncached_tokens"]["prompt_changed"]) == ([], 0)
+
+
 def test_two_applications_with_one_kind_of_fault_are_two_findings(tmp_path):
     w = Writer()
     records = [chat(system(f"Visit {at}\n{text}"), user(w.question())) for at in N for text in (RULES, DOCUMENT)]
