@@ -4,7 +4,7 @@ import gc
 import sys
 import time
 
-# Some of Textual's garbage has cycles. With a full history, finding it takes a fifth of a second.
+# Some of Textual's garbage has cycles. With a full history, finding it takes a quarter of a second.
 _FULL_SECONDS = 120.0
 
 
