@@ -176,8 +176,9 @@ def main(target, seconds, first=0):
             try:
                 run(seed, folder)
             except (Exception, TooSlow) as error:
-                place = traceback.extract_tb(error.__traceback__)[-1]
-                if failures.setdefault((place.filename, place.lineno), seed) == seed:
+                # A crash of the command comes as its printed traceback, which ends with the place.
+                place = "".join(traceback.format_exception(error)).rpartition("  File ")[2].partition("\n")[0]
+                if failures.setdefault((place, str(error).rstrip()[-20:]), seed) == seed:
                     print(f"seed {seed}:", *traceback.format_exception(error, limit=-3), sep="\n")
     print(f"seeds {first} to {seed}: failures in {len(failures)} places")
     return bool(failures)

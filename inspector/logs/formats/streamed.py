@@ -60,9 +60,10 @@ def _merge(whole: Json, part: Json) -> None:
         if name in ("choices", "tool_calls"):
             items = whole.setdefault(name, [])
             for item in value:
-                if not any(known.get("index") == item.get("index") for known in items):
-                    items.append({"index": item.get("index")})
-                _merge(next(known for known in items if known["index"] == item.get("index")), item)
+                known = next((known for known in items if known["index"] == item.get("index")), None)
+                if known is None:
+                    items.append(known := {"index": item.get("index")})
+                _merge(known, item)
         elif isinstance(value, dict):
             _merge(whole.setdefault(name, {}), value)
         elif name == "token_ids":
