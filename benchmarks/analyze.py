@@ -24,9 +24,9 @@ from dashboard import Terminal
 
 from engine.defaults import DEFAULT_MODEL
 from engine.text.store import load_tokenizer
-from inspector.logs.encoder import Encoder, TextOptions
 from inspector.logs.reader import read_logs
 from inspector.logs.samples import sample_path
+from inspector.prompts.encoder import Encoder, TextOptions
 
 OURS = [str(Path(sys.executable).with_name("prefix-inspect"))]
 

@@ -82,10 +82,10 @@ def publish(endpoint: str, seconds: float) -> None:
 
 
 def dashboard(endpoint: str, result: str) -> None:
-    from inspector.attach.address import Address
-    from inspector.attach.endpoint import Endpoint
-    from inspector.live.fleet import Fleet
-    from inspector.logs.encoder import Encoder, TextOptions
+    from inspector.prompts.encoder import Encoder, TextOptions
+    from inspector.sources.attach.address import Address
+    from inspector.sources.attach.endpoint import Endpoint
+    from inspector.sources.fleet import Fleet
     from inspector.tui.app import InspectorApp
 
     fleet = Fleet(Encoder(TextOptions()), decodes=False)

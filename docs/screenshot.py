@@ -10,12 +10,12 @@ from textual.pilot import Pilot
 from engine.config import EngineConfig
 from engine.defaults import DEFAULT_BLOCK_SIZE
 from engine.process.parent import EngineProcess
-from inspector.live.backend import Embedded
-from inspector.live.search import cause_label
-from inspector.live.sender import Sender
-from inspector.logs.encoder import Encoder, TextOptions
-from inspector.logs.tour import TOUR_TOKENS, tour
+from inspector.logs.demo_traffic import DEMO_POOL_TOKENS, demo_traffic
+from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.sources.backends import Embedded
+from inspector.sources.sender import Sender
 from inspector.tui.app import InspectorApp
+from inspector.view.search import cause_label
 
 
 async def save(pilot: Pilot[None], name: str) -> None:
@@ -29,9 +29,9 @@ async def save(pilot: Pilot[None], name: str) -> None:
 
 
 async def main() -> None:
-    config = EngineConfig(num_blocks=TOUR_TOKENS // DEFAULT_BLOCK_SIZE, min_decode_seconds=0.08, spare_a_core=True)
+    config = EngineConfig(num_blocks=DEMO_POOL_TOKENS // DEFAULT_BLOCK_SIZE, min_decode_seconds=0.08, spare_a_core=True)
     with EngineProcess() as process:
-        sender = Sender(Embedded(process, config), Encoder(TextOptions()), tour(), max_tokens=32, interval=1.2)
+        sender = Sender(Embedded(process, config), Encoder(TextOptions()), demo_traffic(), max_tokens=32, interval=1.2)
         live = sender.session.timeline.live
         async with InspectorApp(sender.fleet, sender).run_test(size=(130, 36)) as pilot:
 

@@ -76,7 +76,7 @@ def _fetch(model: str, patterns: list[str], complete: Callable[[Path], bool], pr
     except OSError:
         pass
     try:
-        # Asked first, as the download would wait for ever on a silent hub, and hides the cause of a failure.
+        # RequestSeen first, as the download would wait for ever on a silent hub, and hides the cause of a failure.
         HfApi().model_info(model, timeout=min(max(constants.HF_HUB_ETAG_TIMEOUT, _PATIENCE_SECONDS), 3600))
         folder = Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=_progress_bar(progress)))
     except Exception as error:  # the hub client lets its HTTP library's own errors through

@@ -10,8 +10,8 @@ from typing import IO, Any
 import msgspec
 
 from engine.errors import UserError, check_choice, checked_count
-from inspector.logs.encoder import Encoder
 from inspector.logs.format_names import TITLES
+from inspector.prompts.encoder import Encoder
 from inspector.report import as_json
 from inspector.report.disclosure import Disclosure
 from inspector.settings import Settings

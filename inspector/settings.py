@@ -10,12 +10,12 @@ from engine.config import EngineConfig
 from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL
 from engine.errors import UserError, check_choice
 from inspector.analysis import run
-from inspector.analysis.choices import CACHES, MOST_REPLICAS, ROUTERS
-from inspector.analysis.replay import CacheOptions
 from inspector.analysis.result import Analysis
-from inspector.logs.encoder import Encoder, TextOptions
 from inspector.logs.reader import ReadOptions, read_logs
 from inspector.logs.request import Log
+from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.simulation.choices import CACHES, MOST_REPLICAS, ROUTERS
+from inspector.simulation.replay import CacheOptions
 
 
 class Settings(Struct, frozen=True):

@@ -25,12 +25,12 @@ from engine.codec import encode_batch
 from engine.config import EngineConfig
 from engine.process.stream import TOPIC
 from engine.text.store import load_tokenizer
-from inspector.attach.stream import Stream
-from inspector.live import prefix_tree
-from inspector.live.fleet import Fleet
-from inspector.live.summary import summary
-from inspector.logs.encoder import Encoder, TextOptions
 from inspector.logs.samples import samples
+from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.report.fleet_json import summary
+from inspector.sources.attach.stream import Stream
+from inspector.sources.fleet import Fleet
+from inspector.view import prefix_tree
 from tests.harness import DATA, AuditRunner, Harness, cli, read_lines
 from tests.servers import STREAMS, capture
 from tests.traffic import Writer, assistant, chat, system, user

@@ -11,7 +11,7 @@ from engine.commands import Submit
 from engine.config import SamplingParams
 from engine.core import Engine
 from inspector.cli.main import main
-from inspector.live.timeline import Timeline
+from inspector.view.timeline import Timeline
 
 DATA = Path(__file__).parent / "data"
 

@@ -14,10 +14,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import msgpack
 import zmq
 
-from inspector.attach.address import Address
-from inspector.attach.endpoint import Endpoint
-from inspector.live.fleet import Fleet
-from inspector.logs.encoder import Encoder, TextOptions
+from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.sources.attach.address import Address
+from inspector.sources.attach.endpoint import Endpoint
+from inspector.sources.fleet import Fleet
 from tests.harness import DATA
 
 STREAMS = DATA / "streams"
@@ -130,11 +130,11 @@ class Rig:
         return socket
 
     def publish(self, socket, messages):
-        tally = self.feed.stream.tally
-        expected = tally.batches + tally.malformed + len(messages)
+        stats = self.feed.stream.stats
+        expected = stats.batches + stats.malformed + len(messages)
         for message in messages:
             socket.send_multipart(message)
-        self.until(lambda: tally.batches + tally.malformed >= expected)
+        self.until(lambda: stats.batches + stats.malformed >= expected)
 
     def until(self, done):
         return wait_for(done, self.fleet.pump)

@@ -41,8 +41,9 @@ LAYERS = """
 engine.errors engine.defaults engine.config engine.helper engine.hub engine.kv_shape engine.cache.keys engine.events
 engine.commands engine.codec engine.cache engine.text engine.sequence engine.scheduler engine.core engine.model
 engine.process engine.llm engine
-inspector.lazy inspector.wording inspector.private_file inspector.listening inspector.logs inspector.diagnosis
-inspector.analysis inspector.report inspector.settings inspector.live inspector.attach inspector.proxy inspector.server
+inspector.lazy inspector.wording inspector.private_file inspector.listening inspector.logs inspector.prompts
+inspector.diagnosis inspector.simulation inspector.analysis inspector.view inspector.sources inspector.report
+inspector.settings inspector.server
 inspector.lessons inspector.tui inspector.cli inspector.api inspector
 """.split()  # noqa: SIM905
 
@@ -64,7 +65,7 @@ def test_analyze_loads_neither_torch_nor_textual():
 
 def test_the_dashboards_process_never_loads_torch():
     code = "import inspector.tui.lesson_apps, engine.process.parent\n"
-    code += "from inspector.logs.encoder import Encoder, TextOptions; Encoder(TextOptions()).load()"
+    code += "from inspector.prompts.encoder import Encoder, TextOptions; Encoder(TextOptions()).load()"
     assert not loaded_by(code) & {"torch", "transformers"}
 
 

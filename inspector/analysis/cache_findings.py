@@ -9,11 +9,11 @@ from engine.cache.keys import blocks_for
 from engine.defaults import DEFAULT_BLOCK_SIZE
 from inspector.analysis.capacity import ENOUGH, Capacity
 from inspector.analysis.prompt_findings import application_sizes, worth_telling
-from inspector.analysis.replay import CacheOptions, Jobs, hit_rate
 from inspector.analysis.result import Finding, Outcome, RouterResult
-from inspector.analysis.routing import Job
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.diagnoser import LEAST_REPEATED
+from inspector.simulation.replay import CacheOptions, Jobs, hit_rate
+from inspector.simulation.routing import Job
 from inspector.wording import count
 
 # A router has to gain this much to be worth a change.

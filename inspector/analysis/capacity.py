@@ -15,8 +15,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.cache.keys import blocks_for, matchable_blocks
-from inspector.analysis.replay import CacheOptions, hit_rate
-from inspector.analysis.routing import Job
+from inspector.simulation.replay import CacheOptions, hit_rate
+from inspector.simulation.routing import Job
 
 ENOUGH = 0.95
 _POINTS = 10

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from engine.text.chat import Chat
 from inspector.analysis.result import Outcome
-from inspector.analysis.routing import Job
 from inspector.diagnosis.diagnoser import Quote
 from inspector.diagnosis.document import SYSTEM_ROLES, Piece, pieces, slots, squeeze
+from inspector.simulation.routing import Job
 
 # Characters of a user's own text that must be in the hit, so that a common greeting is not reported.
 _LEAST_CHARS = 40

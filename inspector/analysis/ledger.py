@@ -7,9 +7,9 @@ from msgspec import Struct
 from msgspec.structs import fields
 
 from engine.cache.keys import matchable_blocks
-from inspector.analysis.replay import Seen
-from inspector.analysis.routing import Job
 from inspector.diagnosis.diagnoser import Diagnosis
+from inspector.simulation.replay import Seen
+from inspector.simulation.routing import Job
 
 
 class Ledger(Struct, frozen=True):

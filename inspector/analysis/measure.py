@@ -10,12 +10,12 @@ from engine.commands import Start
 from engine.config import EngineConfig, SamplingParams
 from engine.errors import RequestError, UserError
 from engine.process.parent import EngineProcess
-from inspector.analysis.replay import CacheOptions
 from inspector.analysis.result import Analysis
 from inspector.analysis.run import Measured, Progress, analyse
-from inspector.logs.encoded import Encoded
-from inspector.logs.encoder import Encoder
 from inspector.logs.request import Caveat, Log, Skipped
+from inspector.prompts.encoder import Encoder
+from inspector.prompts.tokenized import TokenizedRequest
+from inspector.simulation.replay import CacheOptions
 from inspector.wording import loading_text
 
 _OWN_REPLIES = Caveat("--engine generates its own replies, so the logged ones are not cached.", estimate=False)
@@ -32,12 +32,14 @@ def measure(log: Log, encoder: Encoder, config: EngineConfig, max_tokens: int, p
         prompts = list(encoder.encode_all([replace(request, output=None) for request in log.requests]))
         if config.fit_memory:
             context = encoder.tokenizer.spec.context_length
-            usable = [p for p in prompts if isinstance(p, Encoded) and p.num_tokens <= (context or p.num_tokens)]
+            usable = [
+                p for p in prompts if isinstance(p, TokenizedRequest) and p.num_tokens <= (context or p.num_tokens)
+            ]
             config = replace(config, num_blocks=blocks_to_keep_all(usable, config.block_size, max_tokens))
         run = MeasuredRun(process, config, max_tokens, lambda event: progress(loading_text(event)))
         for at, prompt in enumerate(prompts):
             progress(f"Running {at + 1:,} of {len(prompts):,}")
-            if isinstance(prompt, Encoded):
+            if isinstance(prompt, TokenizedRequest):
                 try:
                     measured[prompt.index] = run.serve(prompt)
                 except RequestError as error:
@@ -52,7 +54,7 @@ def measure(log: Log, encoder: Encoder, config: EngineConfig, max_tokens: int, p
     return replace(analysis, engine=run.info, failure=run.failure)
 
 
-def blocks_to_keep_all(prompts: Sequence[Encoded], block_size: int, max_tokens: int) -> int:
+def blocks_to_keep_all(prompts: Sequence[TokenizedRequest], block_size: int, max_tokens: int) -> int:
     """A pool this large never evicts while it serves these prompts."""
     keys: set[bytes] = set()
     # The block that is being filled.
@@ -84,7 +86,7 @@ class MeasuredRun:
                 on_loading(event)
         self.info = event
 
-    def serve(self, prompt: Encoded) -> Measured:
+    def serve(self, prompt: TokenizedRequest) -> Measured:
         """Once the engine has ended, each request is refused, so that what was measured is still reported."""
         if self.failure:
             raise RequestError("Not run, as the engine had ended.")
@@ -96,7 +98,7 @@ class MeasuredRun:
             self.failure = f"At {prompt.request.place}: {error}"
             raise RequestError(str(error)) from error
 
-    def _serve(self, prompt: Encoded) -> Measured:
+    def _serve(self, prompt: TokenizedRequest) -> Measured:
         self._process.send(prompt.submit(prompt.index, self._sampling, self.info.model))
         cached_tokens, ttft_ms = 0, None
         while not isinstance(event := next(self._events), ev.RequestFinished):

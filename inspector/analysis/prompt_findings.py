@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from inspector.analysis.repairs import Fix, Workshop
+from inspector.analysis.fixes import ApplicationFix, FixEvaluator
 from inspector.analysis.result import Diagnosed, Finding
-from inspector.diagnosis.cause import Cause, Kind, Repair
+from inspector.diagnosis.cause import Cause, Fix, Kind
 from inspector.logs.request import Request
 
 # A loss is worth a finding from this share of its application's tokens, or this share of the whole log's.
@@ -18,7 +18,7 @@ _OF_LOG = 0.02
 _NEGLIGIBLE = 0.003
 # One request alone shows no pattern, unless it is this much of the log.
 _ONE_REQUEST = 0.1
-# A repair has to win back this share of the loss. If it does not, the repeats were scattered.
+# A fix has to win back this share of the loss. If it does not, the repeats were scattered.
 _RECOVERED = 0.25
 # Each costs a replay of the whole log.
 _MOST_MEASURED = 12
@@ -86,13 +86,13 @@ class _Group:
             )
         return finding
 
-    def fix(self, main: Cause) -> Fix:
-        repairs: dict[Repair, set[str]] = {}
+    def fix(self, main: Cause) -> ApplicationFix:
+        steps: dict[Fix, set[str]] = {}
         for _, cause, _ in self.seen:
-            # Where a few were taken for the other of two alike kinds, the majority's repair serves them too.
-            if repair := cause.repair if cause.kind == main.kind else main.repair:
-                repairs.setdefault(repair, set()).update(cause.notes)
-        return Fix(self.application, {repair: frozenset(notes) for repair, notes in repairs.items()})
+            # Where a few were taken for the other of two alike kinds, the majority's fix serves them too.
+            if step := cause.fix if cause.kind == main.kind else main.fix:
+                steps.setdefault(step, set()).update(cause.notes)
+        return ApplicationFix(self.application, {step: frozenset(notes) for step, notes in steps.items()})
 
 
 def _groups(outcomes: Sequence[Diagnosed]) -> list[_Group]:
@@ -111,48 +111,48 @@ def _groups(outcomes: Sequence[Diagnosed]) -> list[_Group]:
 
 
 def _is_certain(finding: Finding, application_tokens: int) -> bool:
-    """These are no chance repeats, so a repair that fails does not clear them."""
+    """These are no chance repeats, so a fix that fails does not clear them."""
     large = finding.lost_tokens >= _RECOVERED * application_tokens
     return finding.cause.kind == "whitespace" or (finding.cause.kind == "volatile_value" and large)
 
 
 def prompt_findings(
-    outcomes: Sequence[Diagnosed], workshop: Workshop
+    outcomes: Sequence[Diagnosed], evaluator: FixEvaluator
 ) -> tuple[list[Finding], float | None, dict[int, Request]]:
-    """The findings; and with all their repairs made, the hit rate and the changed requests."""
+    """The findings; and with all their fixes made, the hit rate and the changed requests."""
     sizes = application_sizes(outcomes)
     log_tokens = sizes.total()
     groups = [g for g in _groups(outcomes) if worth_telling(g.losses(), sizes[g.application], log_tokens)]
     candidates = sorted(((group.finding(), group) for group in groups), key=lambda pair: -pair[0].lost_tokens)
     findings: list[Finding] = []
-    fixes: list[tuple[Finding, Fix]] = []
+    fixes: list[tuple[Finding, ApplicationFix]] = []
     for finding, group in candidates:
         fix = group.fix(finding.cause)
-        if fix.repairs and len(fixes) < _MOST_MEASURED and workshop.can_repair(fix.application):
+        if fix.steps and len(fixes) < _MOST_MEASURED and evaluator.can_fix(fix.application):
             fixes.append((finding, fix))
-        elif fix.repairs and workshop.lacks_tokenizer(fix.application):
+        elif fix.steps and evaluator.lacks_tokenizer(fix.application):
             detail = f"{finding.detail} To replay the fix, pass the --model that made this log's token ids."
             findings.append(replace(finding, detail=detail.strip()))
         else:
             findings.append(finding)
 
-    def gains(finding: Finding, fix: Fix, rate: float | None, without: float | None) -> bool:
+    def gains(finding: Finding, fix: ApplicationFix, rate: float | None, without: float | None) -> bool:
         least = max(_RECOVERED * finding.lost_tokens, _worth(sizes[fix.application], log_tokens))
         return rate is None or without is None or (rate - without) * log_tokens >= least
 
-    base = workshop.potential(()) if fixes else None
+    base = evaluator.potential(()) if fixes else None
     kept = []
     for finding, fix in fixes:
         others = [other for _, other in fixes if other is not fix and other.application == fix.application]
-        alone = gains(finding, fix, workshop.potential((fix,)), base)
-        # One fault can hide the gain from mending another, so it is also tried with the others mended.
+        alone = gains(finding, fix, evaluator.potential((fix,)), base)
+        # One fault can hide the gain from fixing another, so it is also tried with the others fixed.
         if alone or (
-            others and gains(finding, fix, workshop.potential((*others, fix)), workshop.potential(tuple(others)))
+            others and gains(finding, fix, evaluator.potential((*others, fix)), evaluator.potential(tuple(others)))
         ):
-            detail = finding.detail if alone else f"{finding.detail} It pays off once the other faults are mended."
-            findings.append(replace(finding, detail=detail.strip(), hit_rate_after_fix=workshop.rate((fix,))))
+            detail = finding.detail if alone else f"{finding.detail} It pays off once the other faults are fixed."
+            findings.append(replace(finding, detail=detail.strip(), hit_rate_after_fix=evaluator.rate((fix,))))
             kept.append(fix)
         elif _is_certain(finding, sizes[fix.application]):
-            detail = f"{finding.detail} Our mechanical repair did not win it back, so change it by hand.".strip()
+            detail = f"{finding.detail} Our mechanical fix did not win it back, so change it by hand.".strip()
             findings.append(replace(finding, detail=detail))
-    return findings, workshop.rate(tuple(kept)) if kept else None, workshop.apply(kept)
+    return findings, evaluator.rate(tuple(kept)) if kept else None, evaluator.apply(kept)

@@ -10,16 +10,16 @@ from engine import events as ev
 from inspector.analysis.capacity import Capacity
 from inspector.analysis.first_token import is_hit
 from inspector.analysis.ledger import Ledger, total
-from inspector.analysis.replay import CacheOptions
 from inspector.analysis.shared_prefixes import SharedPrefix
 from inspector.diagnosis.cause import Cause, Kind
 from inspector.diagnosis.diagnoser import Diagnosis
-from inspector.logs.encoded import Encoded
 from inspector.logs.request import Input, Request, Skipped
+from inspector.prompts.tokenized import TokenizedRequest
+from inspector.simulation.replay import CacheOptions
 
 
 class Diagnosed(Struct, frozen=True):
-    prompt: Encoded
+    prompt: TokenizedRequest
     diagnosis: Diagnosis
 
     @property
@@ -114,9 +114,9 @@ class Analysis(Struct, frozen=True, dict=True):
     routers: list[RouterResult]
     # Largest loss first.
     findings: list[Finding]
-    # With every repair of the prompts made: the rate, and the requests that changed.
+    # With every fix of the prompts made: the rate, and the requests that changed.
     hit_rate_after_fixes: float | None
-    repaired: dict[int, Request]
+    fixed: dict[int, Request]
     # Pairs of requests: one that hit, and the one of another user whose text it hit.
     exposures: list[tuple[int, int]]
     skipped: list[Skipped]

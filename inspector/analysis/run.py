@@ -11,18 +11,18 @@ from engine.errors import RequestError, UserError
 from inspector.analysis.cache_findings import cache_findings, short_prefix_tokens
 from inspector.analysis.capacity import capacity
 from inspector.analysis.exposure import exposures
+from inspector.analysis.fixes import FixEvaluator
 from inspector.analysis.ledger import ledgers
 from inspector.analysis.prompt_findings import prompt_findings
-from inspector.analysis.repairs import Workshop
-from inspector.analysis.replay import CacheOptions, Jobs, replay
 from inspector.analysis.result import Analysis, Finding, Outcome, RouterResult
-from inspector.analysis.routing import ROUTERS, Job
 from inspector.analysis.shared_prefixes import most_shared
 from inspector.diagnosis.cause import Kind
 from inspector.diagnosis.diagnoser import Diagnoser, Diagnosis
-from inspector.logs.encoded import Encoded
-from inspector.logs.encoder import Encoder, TextOptions
 from inspector.logs.request import Caveat, Log, Skipped
+from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.prompts.tokenized import TokenizedRequest
+from inspector.simulation.replay import CacheOptions, Jobs, replay
+from inspector.simulation.routing import ROUTERS, Job
 
 Progress = Callable[[str], None]
 
@@ -55,7 +55,7 @@ def predict(log: Log, encoder: Encoder, cache: CacheOptions, progress: Progress 
 def analyse(
     log: Log,
     encoder: Encoder,
-    prompts: Iterable[Encoded | Skipped],
+    prompts: Iterable[TokenizedRequest | Skipped],
     cache: CacheOptions,
     measured: Mapping[int, Measured],
     progress: Progress,
@@ -81,8 +81,8 @@ def analyse(
     curve, routers = capacity(jobs, run.routes, cache), _routers(jobs, cache)
 
     progress("Trying fixes")
-    workshop = Workshop(jobs, [diagnosis.application for diagnosis in diagnoses], encoder, cache)
-    findings, after_fixes, repaired = prompt_findings(outcomes, workshop)
+    evaluator = FixEvaluator(jobs, [diagnosis.application for diagnosis in diagnoses], encoder, cache)
+    findings, after_fixes, fixed = prompt_findings(outcomes, evaluator)
     findings += cache_findings(outcomes, jobs, cache, curve, routers)
     findings.sort(key=lambda finding: -finding.lost_tokens)
     files = [given.file for given in log.inputs]
@@ -99,7 +99,7 @@ def analyse(
         routers=routers,
         findings=findings,
         hit_rate_after_fixes=after_fixes,
-        repaired=repaired,
+        fixed=fixed,
         exposures=exposures(outcomes, jobs, size, encoder.quote),
         skipped=sorted(skipped, key=lambda skip: (files.index(skip.place.file), skip.place.line)),
         estimated=encoder.notes.estimated,
@@ -108,7 +108,7 @@ def analyse(
 
 
 def _admit(
-    log: Log, encoder: Encoder, prompts: Iterable[Encoded | Skipped], cache: CacheOptions, progress: Progress
+    log: Log, encoder: Encoder, prompts: Iterable[TokenizedRequest | Skipped], cache: CacheOptions, progress: Progress
 ) -> tuple[list[Job], list[Diagnosis], list[Skipped]]:
     jobs, diagnoses, skipped = [], [], []
     diagnoser, maker = Diagnoser(encoder.quote), Jobs(cache)
@@ -163,7 +163,7 @@ def _with_causes(outcomes: Sequence[Outcome], findings: Sequence[Finding], block
     return [replace(o, cause=max(own, key=own.__getitem__)) if (own := losses.get(o.index)) else o for o in outcomes]
 
 
-def _check_length(prompt: Encoded, encoder: Encoder) -> None:
+def _check_length(prompt: TokenizedRequest, encoder: Encoder) -> None:
     if prompt.request.reported_prompt_tokens not in (None, prompt.num_tokens):
         encoder.notes.add(_OTHER_LENGTH, prompt.request.place)
     # Logged ids may come from any model, so the default one's context says nothing about them.

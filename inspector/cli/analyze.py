@@ -39,7 +39,7 @@ def _rate(_: click.Context, parameter: click.Parameter, text: str | None) -> flo
     "--html", metavar="OUT.html", shell_complete=completion.files, help="Write the report as one self-contained page."
 )
 @click.option(
-    "--write-fixed", metavar="OUT.jsonl", shell_complete=completion.files, help="Write the log with its repairs made."
+    "--write-fixed", metavar="OUT.jsonl", shell_complete=completion.files, help="Write the log with its fixes made."
 )
 @click.option("--strict", is_flag=True, help="Exit with 2 if any record is skipped. A gate implies it.")
 @click.option("--fail-under", metavar="RATE", callback=_rate, help="Exit with 1 below this hit rate: 0.8 or 80%.")
@@ -85,7 +85,7 @@ def analyze(
     from msgspec.structs import replace
 
     from inspector.cli.progress import progress_line
-    from inspector.logs.encoder import Encoder
+    from inspector.prompts.encoder import Encoder
     from inspector.report import as_json as json_report
     from inspector.report.disclosure import Disclosure
     from inspector.report.gates import load_baseline
@@ -146,12 +146,10 @@ def _write_fixed(name: str, analysis: "Analysis") -> None:
     from inspector.logs.writer import record
     from inspector.wording import count
 
-    requests = [analysis.repaired.get(index, outcome.prompt.request) for index, outcome in analysis.outcomes.items()]
+    requests = [analysis.fixed.get(index, outcome.prompt.request) for index, outcome in analysis.outcomes.items()]
     outputs.write(name, (json.dumps(record(r), ensure_ascii=False) + "\n" for r in requests), private=True)
     left_out = f" The {count(len(analysis.skipped), 'skipped record')} are not in it." if analysis.skipped else ""
-    click.echo(
-        f"Wrote {count(len(requests), 'request')}, {len(analysis.repaired):,} of them repaired.{left_out}", err=True
-    )
+    click.echo(f"Wrote {count(len(requests), 'request')}, {len(analysis.fixed):,} of them fixed.{left_out}", err=True)
 
 
 def _finish(analysis: "Analysis", strict: bool, listed: bool) -> None:

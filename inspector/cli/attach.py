@@ -7,7 +7,7 @@ import click
 from inspector.cli import options, screen
 
 if TYPE_CHECKING:
-    from inspector.attach.address import Address
+    from inspector.sources.attach.address import Address
 
 _DURATION = 5.0
 # How long to go on after --duration, for what had arrived by then.
@@ -52,11 +52,11 @@ def attach(
     import zmq
 
     from engine.process import ipc
-    from inspector.attach.endpoint import Endpoint
-    from inspector.attach.polling import Polling
     from inspector.cli.progress import progress_line
-    from inspector.live.fleet import Fleet
-    from inspector.logs.encoder import Encoder, TextOptions
+    from inspector.prompts.encoder import Encoder, TextOptions
+    from inspector.sources.attach.endpoint import Endpoint
+    from inspector.sources.attach.polling import Polling
+    from inspector.sources.fleet import Fleet
 
     if duration is not None and not as_json:
         raise click.UsageError("--duration needs --json.")
@@ -96,10 +96,10 @@ def _addresses(
 ) -> "list[Address]":
     from msgspec.structs import replace
 
-    from inspector.attach.address import Address, zmq_endpoint
-    from inspector.attach.discovery import discover, server_root, with_metrics
-    from inspector.attach.metrics import Metrics
-    from inspector.live.plausible import MOST_BLOCKS
+    from inspector.sources.attach.address import Address, zmq_endpoint
+    from inspector.sources.attach.discovery import discover, server_root, with_metrics
+    from inspector.sources.attach.metrics import Metrics
+    from inspector.view.validation import MOST_BLOCKS
 
     urls = [given for given in endpoints if given.startswith(("http://", "https://"))]
     plain = [zmq_endpoint(given) for given in endpoints if given not in urls]

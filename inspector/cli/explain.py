@@ -31,7 +31,7 @@ def explain(
       prefix-inspect explain prompts.jsonl 7
     """
     from inspector.cli.progress import progress_line
-    from inspector.logs.encoder import Encoder
+    from inspector.prompts.encoder import Encoder
     from inspector.report.disclosure import Disclosure
     from inspector.report.explanation import print_explanation
     from inspector.settings import Settings

@@ -8,7 +8,7 @@ from engine.errors import UserError
 from inspector.cli import completion, options, replaying, screen
 
 if TYPE_CHECKING:
-    from inspector.live.prompts import PromptView
+    from inspector.view.prompts import PromptView
 
 _DEFAULT_BLOCKS = 100_000
 # How long to go on inspecting what was logged, once told to stop.
@@ -46,11 +46,11 @@ def proxy(
 
     from inspector import private_file
     from inspector.listening import listen
-    from inspector.live.fleet import Fleet
-    from inspector.logs.encoder import Encoder
-    from inspector.proxy.inspection import Inspection
-    from inspector.proxy.relay import Relay
+    from inspector.prompts.encoder import Encoder
     from inspector.settings import Settings
+    from inspector.sources.fleet import Fleet
+    from inspector.sources.proxy.inspection import Inspection
+    from inspector.sources.proxy.relay import Relay
     from inspector.wording import count
 
     settings = Settings(**given)
@@ -103,8 +103,8 @@ def proxy(
 def _check(upstream: str, own_port: int) -> None:
     from urllib.parse import urlsplit
 
-    from inspector.attach.address import is_loopback
-    from inspector.attach.discovery import server_root
+    from inspector.sources.attach.address import is_loopback
+    from inspector.sources.attach.discovery import server_root
 
     server_root(upstream)
     parts = urlsplit(upstream)
@@ -115,7 +115,7 @@ def _check(upstream: str, own_port: int) -> None:
 
 
 def _line(prompt: "PromptView") -> str:
-    from inspector.live.search import cause_label
+    from inspector.view.search import cause_label
     from inspector.wording import visible
 
     if prompt.cached_tokens is None:

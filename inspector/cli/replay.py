@@ -18,9 +18,9 @@ def replay(file: str, model: str | None, as_json: bool, theme: str) -> None:
       prefix-inspect replay incident.rec
       prefix-inspect replay incident.rec --json
     """
-    from inspector.attach.playback import Playback
-    from inspector.live.fleet import Fleet
-    from inspector.logs.encoder import Encoder, TextOptions
+    from inspector.prompts.encoder import Encoder, TextOptions
+    from inspector.sources.fleet import Fleet
+    from inspector.sources.playback import Playback
 
     fleet = Fleet(Encoder(TextOptions(model)), decodes=model is not None)
     Playback(fleet, file)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from inspector.analysis.choices import CACHES, MOST_REPLICAS, ROUTERS
 from inspector.cli import options
+from inspector.simulation.choices import CACHES, MOST_REPLICAS, ROUTERS
 
 if TYPE_CHECKING:
     from rich.console import Console

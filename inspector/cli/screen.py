@@ -18,8 +18,8 @@ from inspector.cli import completion
 from inspector.cli.replaying import warn
 
 if TYPE_CHECKING:
-    from inspector.live.fleet import Fleet
-    from inspector.live.sender import Sender
+    from inspector.sources.fleet import Fleet
+    from inspector.sources.sender import Sender
     from inspector.tui.app import InspectorApp
 
 _IDLE_SECONDS = 0.005
@@ -72,7 +72,7 @@ def guarded() -> Iterator[None]:
 
 @contextmanager
 def recording(fleet: "Fleet", name: str | None) -> Iterator[None]:
-    from inspector.live.recorder import Recorder
+    from inspector.sources.recorder import Recorder
 
     fleet.recorder = Recorder(name) if name else None
     try:
@@ -104,7 +104,7 @@ def uninterrupted() -> Iterator[threading.Event]:
 
 
 def print_summary(fleet: "Fleet") -> None:
-    from inspector.live.summary import summary
+    from inspector.report.fleet_json import summary
     from inspector.wording import visible
 
     warn(fleet.take_warnings())

@@ -49,14 +49,14 @@ def serve(
     from engine.commands import Start
     from engine.process import ipc
     from engine.process.parent import EngineProcess
-    from inspector.attach.address import is_loopback, zmq_endpoint
     from inspector.cli.progress import progress_line
     from inspector.listening import listen
-    from inspector.logs.encoder import Encoder
+    from inspector.prompts.encoder import Encoder
     from inspector.server import running
     from inspector.server.app import Offer
     from inspector.server.tenants import read_keys
     from inspector.settings import Settings
+    from inspector.sources.attach.address import is_loopback, zmq_endpoint
     from inspector.wording import loading_text, visible
 
     settings, tenants = Settings(**given), read_keys(keys, api_key_file)

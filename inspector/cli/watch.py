@@ -62,12 +62,12 @@ def watch(
     from engine.process.parent import EngineProcess
     from inspector import private_file
     from inspector.cli.progress import progress_line
-    from inspector.live.backend import Backend, CacheOnly, Embedded
-    from inspector.live.sender import Sender
-    from inspector.logs.encoder import Encoder
+    from inspector.logs.demo_traffic import DEMO_POOL_TOKENS, demo_traffic
     from inspector.logs.notes import skipped_text
-    from inspector.logs.tour import TOUR_TOKENS, tour
+    from inspector.prompts.encoder import Encoder
     from inspector.settings import Settings
+    from inspector.sources.backends import Backend, CacheOnly, Embedded
+    from inspector.sources.sender import Sender
 
     settings = Settings(**given)
     private_file.check_new(record)
@@ -75,13 +75,13 @@ def watch(
         raise click.UsageError("--format, --field and --tenant-field need a log: prefix-inspect watch FILE.")
     with progress_line() as progress:
         progress("Reading the log")
-        log = settings.read(files) if files else tour()
+        log = settings.read(files) if files else demo_traffic()
     screen.need_terminal(input_was_piped="-" in files)
     if interval is None:
         interval = min(_INTERVAL, _PLAY_SECONDS / len(log.requests)) if no_model else _INTERVAL
     config = settings.engine_config(log, min_decode_seconds=_DECODE_SECONDS if interval else 0.0, spare_a_core=True)
     if config.fit_memory:
-        num_blocks = blocks_for(_LEAST_TOKENS if files else TOUR_TOKENS, config.block_size)
+        num_blocks = blocks_for(_LEAST_TOKENS if files else DEMO_POOL_TOKENS, config.block_size)
         if no_model and files:
             num_blocks = max(num_blocks, min(_rough_tokens(log) // config.block_size, _PRODUCTION_BLOCKS))
         config = replace(config, num_blocks=num_blocks, fit_memory=bool(files))

@@ -24,7 +24,7 @@ Kind = Literal[
 ]
 
 # From an application's requests in order, and what its detectors noted, to each request's new prompt.
-Repair = Callable[[Sequence[Request], frozenset[str]], list[Prompt]]
+Fix = Callable[[Sequence[Request], frozenset[str]], list[Prompt]]
 
 
 class Cause(Struct, frozen=True):
@@ -35,8 +35,8 @@ class Cause(Struct, frozen=True):
     advice: str
     # The earlier request's text, then this one's.
     evidence: tuple[Excerpt, ...] = ()
-    repair: Repair | None = None
-    # For the repair: the keys of the pieces or items that vary.
+    fix: Fix | None = None
+    # For the fix: the keys of the pieces or items that vary.
     notes: frozenset[str] = frozenset()
     # For varying text, the stable text just before it and just after. A template has the same in every request.
     anchors: tuple[str, str] | None = None

@@ -12,8 +12,8 @@ from inspector.diagnosis.excerpt import excerpts
 from inspector.diagnosis.nearest import PrefixTree, shared_tokens
 from inspector.diagnosis.relatives import Applications, Fingerprints, Relatives
 from inspector.diagnosis.windows import repeated_tokens
-from inspector.logs.encoded import Encoded
 from inspector.logs.request import Hashes, Reply
+from inspector.prompts.tokenized import TokenizedRequest
 
 # The tokens quoted before the place where two prompts part.
 _CONTEXT = 8
@@ -23,7 +23,7 @@ LEAST_REPEATED = 32
 # The end of a prompt may tokenize otherwise once text follows it.
 _SLACK = 2
 
-Quote = Callable[[Encoded, int, int], str]
+Quote = Callable[[TokenizedRequest, int, int], str]
 
 
 class Diagnosis(Struct, frozen=True):
@@ -52,9 +52,9 @@ class Diagnoser:
         self._tree = PrefixTree()
         self._relatives = Relatives()
         self._applications = Applications()
-        self._seen: dict[int, tuple[Encoded, Diagnosis]] = {}
+        self._seen: dict[int, tuple[TokenizedRequest, Diagnosis]] = {}
 
-    def observe(self, prompt: Encoded) -> Diagnosis:
+    def observe(self, prompt: TokenizedRequest) -> Diagnosis:
         request = prompt.request
         model = (prompt.model, request.adapter, prompt.tokens_per_id)
         ids, nearest = self._tree.add(model, prompt.index, prompt.ids + prompt.output_ids)
@@ -88,7 +88,7 @@ class Diagnoser:
         self._seen[prompt.index] = (prompt, diagnosis)
         return diagnosis
 
-    def prompt(self, index: int) -> Encoded:
+    def prompt(self, index: int) -> TokenizedRequest:
         return self._seen[index][0]
 
     def forget(self, before: int) -> None:
@@ -97,13 +97,13 @@ class Diagnoser:
             index.forget(before)
         self._seen = {index: seen for index, seen in self._seen.items() if index >= before}
 
-    def _closest(self, text: dict[str, int], candidates: list[int]) -> Encoded | None:
-        def overlap(candidate: Encoded) -> int:
+    def _closest(self, text: dict[str, int], candidates: list[int]) -> TokenizedRequest | None:
+        def overlap(candidate: TokenizedRequest) -> int:
             return sum(length for key, length in self._fingerprints.of(candidate.request).items() if key in text)
 
         return max((self._seen[index][0] for index in candidates), key=overlap, default=None)
 
-    def _against(self, relative: Encoded, prompt: Encoded, diagnosis: Diagnosis) -> Diagnosis:
+    def _against(self, relative: TokenizedRequest, prompt: TokenizedRequest, diagnosis: Diagnosis) -> Diagnosis:
         theirs, ours = relative.ids + relative.output_ids, prompt.ids
         parting = shared_tokens(theirs, ours)
         repeated = repeated_tokens(ours[diagnosis.shared_tokens :], theirs[parting:], LEAST_RUN_TOKENS)

@@ -6,10 +6,10 @@ from engine import events as ev
 from engine.config import EngineConfig
 from engine.process.parent import EngineProcess
 from inspector.lessons.lesson import Lesson, Result
-from inspector.live.backend import Channel, Embedded
-from inspector.live.sender import Sender
-from inspector.logs.encoder import Encoder, TextOptions
 from inspector.logs.request import Log
+from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.sources.backends import Channel, Embedded
+from inspector.sources.sender import Sender
 
 _REPLY_TOKENS = 24
 

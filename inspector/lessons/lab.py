@@ -14,10 +14,10 @@ from engine.config import EngineConfig, SamplingParams
 from engine.sequence import Chunk
 from engine.text.chat import Chat
 from inspector.lessons.broken import BreakableEngine, shifted
-from inspector.live.prompts import PromptView
-from inspector.live.timeline import Timeline
-from inspector.logs.encoder import Encoder, TextOptions
 from inspector.logs.request import Request
+from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.view.prompts import PromptView
+from inspector.view.timeline import Timeline
 
 if TYPE_CHECKING:
     from engine.model.runner import ModelRunner

@@ -9,7 +9,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError, UserError
-from inspector.logs.cuts import CUT, is_cut
 from inspector.logs.fields import at_path, canonical, fields, label, unquoted
 from inspector.logs.files import containers
 from inspector.logs.files.stream import STDIN, open_text
@@ -20,6 +19,7 @@ from inspector.logs.formats.table import read_record
 from inspector.logs.request import Caveat, Hashes, Input, Log, Place, Request, Skipped
 from inspector.logs.sharing import Sharing
 from inspector.logs.times import in_time_order
+from inspector.logs.truncation import CUT, is_cut
 
 # Where a wrapper keeps the request, and so where a tenant's field may be.
 _BODIES = ("", "body.", "request.", "request.body.")

@@ -9,8 +9,8 @@ from inspector.analysis.result import Analysis, Finding
 from inspector.diagnosis.diagnoser import Quote
 from inspector.diagnosis.document import RAW, SYSTEM_ROLES, pieces, slots
 from inspector.diagnosis.excerpt import Excerpt
-from inspector.logs.encoded import Encoded
 from inspector.logs.request import Request, Skipped
+from inspector.prompts.tokenized import TokenizedRequest
 from inspector.wording import tenant_name, visible
 
 _NAME_CHARS = 48
@@ -24,7 +24,7 @@ class Disclosure(Struct, frozen=True):
     redact: bool = False
     _tenants: dict[str, int] = field(default_factory=dict)
 
-    def text(self, prompt: Encoded, start: int, end: int) -> str:
+    def text(self, prompt: TokenizedRequest, start: int, end: int) -> str:
         return "" if self.redact else visible(self.quote(prompt, start, end))
 
     def evidence(self, finding: Finding) -> tuple[Excerpt, ...]:

@@ -8,7 +8,7 @@ from inspector.analysis.result import Analysis, Outcome
 from inspector.diagnosis.document import slots
 from inspector.diagnosis.excerpt import excerpts
 from inspector.diagnosis.nearest import shared_tokens
-from inspector.logs.encoder import ROUGHLY
+from inspector.prompts.encoder import ROUGHLY
 from inspector.report import prose
 from inspector.report.disclosure import Disclosure
 from inspector.report.layout import Section, evidence_table, indented, note, print_sections, table, title

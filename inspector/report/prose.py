@@ -69,7 +69,7 @@ def _blame(analysis: Analysis) -> str:
     shares = [f"{name} ({tokens / analysis.prompt_tokens:.0%})" for name, tokens in losses.most_common()]
     text = f"It is {', then '.join(shares).replace('%)', '% of all tokens)', 1)}."
     if analysis.hit_rate_after_fixes is not None:
-        text += f" With the prompts repaired, a replay gives {analysis.hit_rate_after_fixes:.1%}."
+        text += f" With the prompts fixed, a replay gives {analysis.hit_rate_after_fixes:.1%}."
     return text
 
 
@@ -87,9 +87,7 @@ def _ceiling(analysis: Analysis) -> str:
     else:
         text = f"{ledger.first_seen / tokens:.0%} of the tokens are new text, which no cache can serve."
     if ledger.prompt_changed >= tokens / 200:
-        text += (
-            f" Another {ledger.prompt_changed / tokens:.1%} are scattered repeats, which no repair of ours wins back."
-        )
+        text += f" Another {ledger.prompt_changed / tokens:.1%} are scattered repeats, which no fix of ours wins back."
     return text
 
 

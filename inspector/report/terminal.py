@@ -73,7 +73,7 @@ def _findings(analysis: Analysis, shown: Disclosure, everything: bool) -> Sectio
     if len(findings) < len(analysis.findings):
         yield note(f"… and {len(analysis.findings) - len(findings):,} smaller. --all shows them.", 3)
     if prose.moves_text(analysis):
-        saves = " --write-fixed OUT saves the repaired log." if analysis.repaired else ""
+        saves = " --write-fixed OUT saves the fixed log." if analysis.fixed else ""
         yield Text()
         yield note(prose.MOVING_TEXT + saves, 3)
 

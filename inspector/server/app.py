@@ -10,14 +10,14 @@ from aiohttp import web
 from msgspec import Struct
 
 from engine.errors import RequestError
-from inspector.live.prompts import PromptView
-from inspector.logs.encoder import Encoder
 from inspector.logs.request import Request
+from inspector.prompts.encoder import Encoder
 from inspector.server import metrics, tenants
 from inspector.server.bodies import MOST_CHOICES, Body, ChatBody, CompletionBody, parse
 from inspector.server.errors import ApiError
 from inspector.server.link import Link, Order
 from inspector.server.replies import Reply
+from inspector.view.prompts import PromptView
 
 LARGEST_BODY = 8 << 20
 ANY_MODEL = "*"

@@ -9,9 +9,9 @@ from engine import events as ev
 from engine.commands import Cancel, Clear, Submit
 from engine.config import SamplingParams
 from engine.process.parent import EngineProcess
-from inspector.live.prompts import PromptView
-from inspector.live.timeline import Timeline
 from inspector.server.errors import ApiError
+from inspector.view.prompts import PromptView
+from inspector.view.timeline import Timeline
 
 
 @dataclass(slots=True, eq=False)

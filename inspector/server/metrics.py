@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from engine import events as ev
-from inspector.live.view import CacheView
+from inspector.view.cache import CacheView
 
 
 class _Figures(Collector):

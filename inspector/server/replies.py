@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from inspector.live.prompts import PromptView
 from inspector.server.bodies import Body, ChatBody
+from inspector.view.prompts import PromptView
 
 Json = dict[str, Any]
 

@@ -10,7 +10,7 @@ from aiohttp import web
 from engine import events as ev
 from engine.errors import UserError
 from engine.process.parent import EngineProcess
-from inspector.logs.encoder import Encoder
+from inspector.prompts.encoder import Encoder
 from inspector.server.app import Api, Offer
 from inspector.server.link import Link
 

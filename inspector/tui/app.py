@@ -12,8 +12,8 @@ from textual.await_complete import AwaitComplete
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from inspector.live.fleet import Fleet
-from inspector.live.sender import Sender
+from inspector.sources.fleet import Fleet
+from inspector.sources.sender import Sender
 from inspector.tui.commands import commands
 from inspector.tui.pacing import tune_interpreter
 from inspector.tui.palette import THEMES

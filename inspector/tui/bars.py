@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from inspector.live.preview import Preview
 from inspector.tui.palette import Palette
+from inspector.view.preview import Preview
 from inspector.wording import block_bar, visible
 
 _EIGHTHS = " ▁▂▃▄▅▆▇█"

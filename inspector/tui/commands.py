@@ -6,9 +6,9 @@ from functools import partial
 
 from textual.app import SystemCommand
 
-from inspector.live.search import ORDERS, STATES, cause_label
 from inspector.tui.keys import KEYS
 from inspector.tui.screens.dashboard import Dashboard
+from inspector.view.search import ORDERS, STATES, cause_label
 from inspector.wording import count, tenant_name
 
 _MOST_TENANTS = 30

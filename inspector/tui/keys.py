@@ -40,7 +40,7 @@ KEYS = (
     Key("i", "i", "type", "Send", "type a prompt", "Type a prompt", sends=True),
     Key("e", "e", "edit", "Send", "edit it and resend", "Edit the prompt and resend it", sends=True),
     Key("r", "r", "resend", "Send", "resend it as it is", "Resend the prompt", sends=True),
-    Key("R", "R", "repair", "Send", "resend it repaired", "Resend the prompt repaired", sends=True),
+    Key("R", "R", "fix", "Send", "resend it fixed", "Resend the prompt fixed", sends=True),
     Key("x", "x", "cancel", "Send", "cancel it", "Cancel the prompt", sends=True),
     Key("c", "c", "clear", "Send", "clear the cache", "Clear the cache", sends=True),
     Key("w", "w", "export", "More", "export the listed prompts", "Export the listed prompts as a log"),

@@ -8,17 +8,17 @@ from typing import Any, Literal
 from engine import events as ev
 from engine.errors import UserError
 from inspector.analysis.result import Finding
-from inspector.live import duplicates, prefix_tree
-from inspector.live.findings import Ranking, rank
-from inspector.live.fleet import Fleet
-from inspector.live.preview import Preview
-from inspector.live.prompts import PromptView
-from inspector.live.remedy import Remedy, remedy
-from inspector.live.search import ORDERS, Query, TextSearch
-from inspector.live.sender import Sender
-from inspector.live.session import Session
-from inspector.live.view import CacheView, Entry
+from inspector.sources.fleet import Fleet
+from inspector.sources.sender import Sender
 from inspector.tui.background import Sliced, Threaded
+from inspector.view import duplicates, prefix_tree
+from inspector.view.cache import CacheView, Entry
+from inspector.view.findings import Ranking, rank
+from inspector.view.preview import Preview
+from inspector.view.prompt_fix import FixedPair, fix_prompt
+from inspector.view.prompts import PromptView
+from inspector.view.search import ORDERS, Query, TextSearch
+from inspector.view.session import Session
 from inspector.wording import evictor
 
 Mode = Literal["cache", "tree", "findings", "fleet"]
@@ -26,7 +26,7 @@ Mode = Literal["cache", "tree", "findings", "fleet"]
 _AT_ONCE_SECONDS = 0.003
 
 
-class Board:
+class DashboardState:
     def __init__(self, fleet: Fleet, sender: Sender | None, changed: Callable[[], None]) -> None:
         self.fleet = fleet
         # The cache on show.
@@ -35,7 +35,7 @@ class Board:
         self.sender = sender
         # Redraws the panels.
         self.changed = changed
-        self.mode: Mode = "fleet" if len(fleet.tallies) > 1 else "cache"
+        self.mode: Mode = "fleet" if len(fleet.streams) > 1 else "cache"
         # The moment on show while paused. The timeline's live view goes on without it.
         self.past: CacheView | None = None
         # Whether that moment moves on by itself, at the pace that the events came.
@@ -63,7 +63,7 @@ class Board:
         self.duplicates: Sliced[duplicates.Duplicates] = Sliced(duplicates.Duplicates())
         self.searching: Sliced[None] = Sliced(None)
         self.ranking: Threaded[Ranking] = Threaded(Ranking())
-        self.remedy: Threaded[Remedy | None] = Threaded(None)
+        self.fixed_pair: Threaded[FixedPair | None] = Threaded(None)
         # Derived by `update`: the prompts listed, the selected one's blocks by position, and the blocks to light.
         self.listed: list[PromptView] = []
         self.resident: dict[int, int] = {}
@@ -100,7 +100,7 @@ class Board:
 
     @property
     def tasks(self) -> Sequence[Sliced[Any] | Threaded[Any]]:
-        return (self.tree, self.duplicates, self.searching, self.ranking, self.remedy)
+        return (self.tree, self.duplicates, self.searching, self.ranking, self.fixed_pair)
 
     @property
     def inferred(self) -> bool:
@@ -109,7 +109,7 @@ class Board:
         return (
             info.inferred
             if info
-            else self.sender is None and self.session.tally.kind not in ("prefix-inspect", "proxy")
+            else self.sender is None and self.session.stats.kind not in ("prefix-inspect", "proxy")
         )
 
     def update(self) -> None:
@@ -161,8 +161,10 @@ class Board:
         if self.mode == "findings":
             work = partial(rank, list(view.prompts.values()), session.encoder, self.block_size)
             self.ranking.want((session, view.num_prompts, view.prompt_tokens), work)
-        if (prompt := self.prompt) and prompt.case and any(reason.cause.repair for reason in prompt.case.reasons):
-            self.remedy.want((session, prompt.id), partial(remedy, prompt.case, session.encoder, self.block_size))
+        if (prompt := self.prompt) and prompt.case and any(reason.cause.fix for reason in prompt.case.reasons):
+            self.fixed_pair.want(
+                (session, prompt.id), partial(fix_prompt, prompt.case, session.encoder, self.block_size)
+            )
 
     def select_prompt(self, prompt_id: int) -> None:
         self.prompt_id, self.block, self.following = prompt_id, None, False

@@ -16,7 +16,7 @@ from engine.commands import Cancel, Clear, Start, Submit
 from engine.config import EngineConfig, SamplingParams
 from engine.process.parent import EngineProcess
 from engine.process.stream import Publisher, Subscriber
-from inspector.live.timeline import Timeline
+from inspector.view.timeline import Timeline
 
 
 def fold_until(source, timeline, done):

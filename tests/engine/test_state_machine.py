@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from engine import events as ev
 from engine.config import EngineConfig
-from inspector.live.timeline import Timeline
+from inspector.view.timeline import Timeline
 from tests.harness import AuditRunner, Harness
 
 # Two token values and short prompts, so that prefixes collide all the time.

@@ -8,11 +8,11 @@ import msgpack
 import pytest
 import zmq
 
-from inspector.attach.address import Address
-from inspector.attach.endpoint import Endpoint
-from inspector.attach.stream import Stream
-from inspector.live.search import cause_label
-from inspector.live.summary import summary
+from inspector.report.fleet_json import summary
+from inspector.sources.attach.address import Address
+from inspector.sources.attach.endpoint import Endpoint
+from inspector.sources.attach.stream import Stream
+from inspector.view.search import cause_label
 from tests.harness import cli
 from tests.servers import STREAMS, Rig, capture, frames, http_server, removed, stored
 from tests.traffic import Writer
@@ -87,7 +87,7 @@ def test_the_replay_socket_fills_a_late_join_a_gap_and_a_restart(rig, with_topic
             peer, _, start = router.recv_multipart()
             for _, *rest in [*kept[int.from_bytes(start, "big") :], [b"", b"\xff" * 8, b""]]:
                 router.send_multipart([peer, b"", *[b""] * with_topic, *rest])
-        return rig.feed.stream.tally.batches == batches
+        return rig.feed.stream.stats.batches == batches
 
     kept += messages[:5]
     socket.send_multipart(messages[4])
@@ -103,7 +103,7 @@ def test_the_replay_socket_fills_a_late_join_a_gap_and_a_restart(rig, with_topic
 
 
 def test_a_replay_socket_that_does_not_answer_is_given_up_on(rig, monkeypatch):
-    monkeypatch.setattr("inspector.attach.endpoint._REPLAY_SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr("inspector.sources.attach.endpoint._REPLAY_SILENCE_SECONDS", 0.05)
     _router, endpoint = rig.socket(zmq.ROUTER)
     rig.publish(rig.attach(replay=endpoint), capture(CHAT)[1:3])
     assert summary(rig.fleet)["partial"]
@@ -189,7 +189,7 @@ def test_tiers_groups_byte_hashes_and_what_a_later_release_adds(rig):
 
 
 def test_malformed_and_oversized_frames_are_counted_and_skipped(rig, monkeypatch):
-    monkeypatch.setattr("inspector.attach.stream.LARGEST_FRAME", 2000)
+    monkeypatch.setattr("inspector.sources.attach.stream.LARGEST_FRAME", 2000)
     bad = [
         [b"one frame"],
         [b"", b"short", b""],

@@ -12,11 +12,11 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QW
 from engine.text import words
 from engine.text.segments import safe_cuts
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
-from inspector.analysis.replay import CacheOptions, Jobs, replay
 from inspector.diagnosis.windows import repeated_tokens
-from inspector.logs.encoded import Encoded
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Request, Tokens
+from inspector.prompts.tokenized import TokenizedRequest
+from inspector.simulation.replay import CacheOptions, Jobs, replay
 from tests.harness import write_lines
 from tests.traffic import Writer, chat, system, user
 
@@ -134,7 +134,7 @@ def test_shared_chains_and_the_unlimited_cache_equal_the_plain_ones(size):
             tuple(rng.choices(parts, k=rng.randint(1, 5))),
             Request(Tokens(()), index=index, salt=rng.choice([None, "a"])),
         )
-        prompts.append(Encoded(request, own, sum(map(len, own)), rng.choice([array("I"), parts[0]]), "m"))
+        prompts.append(TokenizedRequest(request, own, sum(map(len, own)), rng.choice([array("I"), parts[0]]), "m"))
     unlimited = CacheOptions("radix", size, None)
     jobs = list(map(Jobs(unlimited).of, prompts))
     for job in jobs:
@@ -153,7 +153,7 @@ def test_a_traces_own_ids_tell_the_same_blocks_apart_as_hashes_do(chained):
         if chained:
             ids = [names.setdefault(tuple(ids[: at + 1]), len(names)) for at in range(len(ids))]
         request = Request(Tokens(()), index=index, salt=rng.choice([None, "a"]))
-        prompt = Encoded(request, (array("I", ids),), 8 * len(ids) + 1, array("I"), "m", 8)
+        prompt = TokenizedRequest(request, (array("I", ids),), 8 * len(ids) + 1, array("I"), "m", 8)
         pairs.update(zip(maker.of(prompt).chain.keys, prompt.chain(8).keys, strict=True))
     assert len(pairs) == len({quick for quick, _ in pairs}) == len({hashed for _, hashed in pairs}) > 400
 

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import astuple, replace
 
-from inspector.analysis.replay import CacheOptions, Jobs, hit_rate
-from inspector.analysis.routing import ROUTERS
 from inspector.analysis.run import predict
 from inspector.cli import replaying
-from inspector.logs.encoder import Encoder, TextOptions
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Input, Log, Request, Tokens
+from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.simulation.replay import CacheOptions, Jobs, hit_rate
+from inspector.simulation.routing import ROUTERS
 from tests.harness import DATA, cli, per_request, report, write_lines
 from tests.traffic import Writer, chat, system, user
 

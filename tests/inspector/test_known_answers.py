@@ -22,7 +22,7 @@ def test_each_requests_cached_tokens_equal_the_real_caches(name, cache, answers,
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_planted_case_gives_its_totals_findings_and_repaired_rate(name, monkeypatch):
+def test_each_planted_case_gives_its_totals_findings_and_fixed_rate(name, monkeypatch):
     monkeypatch.chdir(DATA / "cases")
     summary, case = report(f"{name}.jsonl.gz", *CASES[name]["options"]), CASES[name]
     assert (summary["prompt_tokens"], summary["cached_tokens"]) == (case["prompt_tokens"], case["cached_tokens"])

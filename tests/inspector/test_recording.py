@@ -8,15 +8,15 @@ import msgpack
 import pytest
 
 from engine.config import EngineConfig
-from inspector.attach.playback import Playback
-from inspector.live.backend import CacheOnly
-from inspector.live.fleet import Fleet
-from inspector.live.recorder import Recorder
-from inspector.live.search import cause_label
-from inspector.live.sender import Sender
-from inspector.live.summary import summary
-from inspector.logs.encoder import Encoder, TextOptions
-from inspector.logs.tour import tour
+from inspector.logs.demo_traffic import demo_traffic
+from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.report.fleet_json import summary
+from inspector.sources.backends import CacheOnly
+from inspector.sources.fleet import Fleet
+from inspector.sources.playback import Playback
+from inspector.sources.recorder import Recorder
+from inspector.sources.sender import Sender
+from inspector.view.search import cause_label
 from tests.harness import DATA, cli
 from tests.servers import STREAMS
 
@@ -32,7 +32,9 @@ def played(path):
 
 
 def recording_tour(path):
-    sender = Sender(CacheOnly(EngineConfig(num_blocks=48)), Encoder(TextOptions()), tour(), max_tokens=1, interval=0)
+    sender = Sender(
+        CacheOnly(EngineConfig(num_blocks=48)), Encoder(TextOptions()), demo_traffic(), max_tokens=1, interval=0
+    )
     sender.fleet.recorder = Recorder(str(path))
     sender.start()
     return sender
@@ -71,8 +73,8 @@ def test_a_file_cut_anywhere_opens_up_to_its_last_whole_batch(tmp_path):
     for length in range(100, len(whole), len(whole) // 25):
         cut.write_bytes(whole[:length])
         fleet = played(cut)
-        batches.append(sum(tally.batches for tally in fleet.tallies))
-        assert not any(tally.malformed for tally in fleet.tallies)
+        batches.append(sum(stats.batches for stats in fleet.streams))
+        assert not any(stats.malformed for stats in fleet.streams)
     assert batches == sorted(batches)
     assert (batches[0], batches[-1] > 20) == (0, True)
     result = cli("replay", cut, "--json")

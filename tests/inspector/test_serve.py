@@ -14,11 +14,11 @@ import openai
 import psutil
 import pytest
 
-from inspector.attach.address import Address
-from inspector.attach.discovery import discover
-from inspector.attach.endpoint import Endpoint
-from inspector.attach.polling import Polling
-from inspector.live.summary import summary
+from inspector.report.fleet_json import summary
+from inspector.sources.attach.address import Address
+from inspector.sources.attach.discovery import discover
+from inspector.sources.attach.endpoint import Endpoint
+from inspector.sources.attach.polling import Polling
 from tests.harness import DATA, cli, read_lines, report
 from tests.servers import proxy, serve, wait_for
 from tests.traffic import Writer, system, user

@@ -6,20 +6,22 @@ import pytest
 
 from engine import events as ev
 from engine.config import EngineConfig
-from inspector.live import timeline as history
-from inspector.live.prefix_tree import build
-from inspector.live.search import cause_label
-from inspector.live.series import Series
-from inspector.live.session import Session, Tally
-from inspector.live.timeline import Timeline
-from inspector.logs.encoder import Encoder, TextOptions
+from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.view import timeline as history
+from inspector.view.prefix_tree import build
+from inspector.view.search import cause_label
+from inspector.view.series import Series
+from inspector.view.session import Session, StreamStats
+from inspector.view.timeline import Timeline
 from tests.harness import AuditRunner, Harness
 
 
 def listening(tokenizer, **config):
     config = EngineConfig(**{"block_size": 8, "num_blocks": 32, "max_batch_tokens": 4, **config})
     runner = AuditRunner(config)
-    harness = Harness(config, runner, tokenizer, Session(Tally(""), "", Encoder(TextOptions()), decodes=False).timeline)
+    harness = Harness(
+        config, runner, tokenizer, Session(StreamStats(""), "", Encoder(TextOptions()), decodes=False).timeline
+    )
     harness.runner = runner
     return harness
 
@@ -47,7 +49,7 @@ def test_a_block_that_a_failed_step_took_back_is_not_called_evicted(h):
 @pytest.mark.parametrize("rush", [False, True])
 def test_an_eviction_behind_a_hit_is_a_cause_too_even_in_a_rush(h, rush, monkeypatch):
     if rush:
-        monkeypatch.setattr("inspector.live.casebook._BURST_SECONDS", 0)
+        monkeypatch.setattr("inspector.view.casebook._BURST_SECONDS", 0)
     h.run(range(1000, 1161))
     h.run(range(2000, 2161))
     [reason] = h.run(range(1000, 1161)).case.reasons
@@ -111,7 +113,7 @@ def state(view):
 @pytest.mark.parametrize("seed", range(6))
 def test_rewinding_to_any_step_equals_folding_the_events_up_to_it(tokenizer, seed, monkeypatch):
     monkeypatch.setattr(history, "_STRIDE", 150)
-    monkeypatch.setattr("inspector.live.view.KEPT_PROMPTS", 12)
+    monkeypatch.setattr("inspector.view.cache.KEPT_PROMPTS", 12)
     events, rng = random_events(tokenizer, seed), random.Random(seed)
     timeline, past = Timeline(bound=2000), None
     folded = [state(timeline.live)]

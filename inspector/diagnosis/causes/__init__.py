@@ -1,1 +1,1 @@
-"""One cause a file: how to see it in a pair of requests, what to advise, and how to repair it."""
+"""One cause a file: how to see it in a pair of requests, what to advise, and how to fix it."""

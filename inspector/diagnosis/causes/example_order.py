@@ -20,10 +20,10 @@ def detect(difference: Difference) -> Cause | None:
     if not moved:
         return None
     title, advice = "The same example turns, in another order", "Give the examples in one fixed order."
-    return Cause("unstable_order", new.slot.where, title, advice, excerpts(old.slot.text, new.slot.text), repair, moved)
+    return Cause("unstable_order", new.slot.where, title, advice, excerpts(old.slot.text, new.slot.text), fix, moved)
 
 
-def repair(requests: Sequence[Request], moved: frozenset[str]) -> list[Prompt]:
+def fix(requests: Sequence[Request], moved: frozenset[str]) -> list[Prompt]:
     """Turns take the order in which they first appeared."""
     rank: dict[str, int] = {}
 

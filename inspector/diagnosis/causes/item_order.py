@@ -52,7 +52,7 @@ def detect(difference: Difference) -> Cause | None:
             lettered = any((label := _LABEL.match(line)) and label["letter"] for line in new.slot.text.splitlines())
             title, advice = "The same items, in another order", _ADVICE + _CHOICES * lettered
             evidence = excerpts(old.slot.text, new.slot.text)
-            return Cause("unstable_order", new.slot.where, title, advice, evidence, _REPAIRS[level], moved)
+            return Cause("unstable_order", new.slot.where, title, advice, evidence, _FIXES[level], moved)
     return None
 
 
@@ -113,14 +113,14 @@ def _keys(level: int, text: str) -> list[str]:
     return [item.key for item in _items([Slot("", "", text)], level)]
 
 
-def _repair(level: int, requests: Sequence[Request], moved: frozenset[str]) -> list[Prompt]:
+def _fix(level: int, requests: Sequence[Request], moved: frozenset[str]) -> list[Prompt]:
     """Items take the order in which they first appeared, which keeps a document's own paragraphs together."""
     lists = [list(_lists(request.prompt, level, moved)) for request in requests]
     times = Counter(item.key for found in lists for items in found for item in items)
     usual = _NEARLY_ALL * sum(map(bool, lists))
     rank: dict[str, int] = {}
     first_orders: dict[frozenset[str], list[str]] = {}
-    repaired = []
+    fixed = []
     for request, found in zip(requests, lists, strict=True):
         texts: dict[Slot, str] = {}
         for places in found:
@@ -133,8 +133,8 @@ def _repair(level: int, requests: Sequence[Request], moved: frozenset[str]) -> l
             for place, item in zip(places[::-1], ordered[::-1], strict=True):
                 text = texts.get(place.slot, place.slot.text)
                 texts[place.slot] = text[: place.start] + item.slot.text[item.start : item.end] + text[place.end :]
-        repaired.append(rewrite(request.prompt, texts))
-    return repaired
+        fixed.append(rewrite(request.prompt, texts))
+    return fixed
 
 
 def _lists(prompt: Prompt, level: int, moved: frozenset[str]) -> Iterator[list[_Item]]:
@@ -148,4 +148,4 @@ def _lists(prompt: Prompt, level: int, moved: frozenset[str]) -> Iterator[list[_
 
 
 _KEYS: list[Callable[[str], list[str]]] = [by_text(1_000_000)(partial(_keys, n)) for n in range(len(_SEPARATORS))]
-_REPAIRS = [partial(_repair, level) for level in range(len(_SEPARATORS))]
+_FIXES = [partial(_fix, level) for level in range(len(_SEPARATORS))]

@@ -38,10 +38,10 @@ def detect(difference: Difference) -> Cause | None:
         advice = "Send the model's JSON back in the order it wrote it, and do not sort it."
         return Cause("unstable_order", new.where, "The model's JSON comes back reordered", advice, evidence)
     title, advice = "The same JSON, in another order", "Serialise this JSON in one fixed order, with sorted keys."
-    return Cause("unstable_order", new.where, title, advice, evidence, repair, frozenset({found[0]}))
+    return Cause("unstable_order", new.where, title, advice, evidence, fix, frozenset({found[0]}))
 
 
-def repair(requests: Sequence[Request], values: frozenset[str]) -> list[Prompt]:
+def fix(requests: Sequence[Request], values: frozenset[str]) -> list[Prompt]:
     """Each of these values is written as it first was."""
     first: dict[str, str] = {}
 

@@ -1,4 +1,4 @@
-"""Repairs that move varying text behind the stable text."""
+"""Fixes that move varying text behind the stable text."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,13 +16,13 @@ def put_last(requests: Sequence[Request], varying: frozenset[str]) -> list[Promp
     """Within the opening turn, so that a conversation's later turns repeat it. What recurs most goes first."""
     pulled = list(_pulled(requests, varying | _rare(requests, varying)))
     times = Counter(text for _, taken, _ in pulled for text in taken)
-    repaired = []
+    fixed = []
     for prompt, taken, from_system in pulled:
         rest = _opening(prompt)
         message = None if from_system or not rest or rest[-1].role in SYSTEM_ROLES else rest[-1].message
         ordered = "\n".join(sorted(taken, key=lambda text: -times[text]))
-        repaired.append(append(prompt, ordered, message) if taken else prompt)
-    return repaired
+        fixed.append(append(prompt, ordered, message) if taken else prompt)
+    return fixed
 
 
 def _rare(requests: Sequence[Request], varying: frozenset[str]) -> set[str]:

@@ -67,7 +67,7 @@ def move_to_end(requests: Sequence[Request], varying: frozenset[str]) -> list[Pr
     chats = [request.prompt for request in requests if isinstance(request.prompt, Chat)]
     extractor = Extractor((_description(tool) for chat in chats for tool in chat.tools), varying)
 
-    def repaired(chat: Chat) -> Prompt:
+    def fixed(chat: Chat) -> Prompt:
         taken: list[str] = []
         kept = [extractor.pull(_description(tool), taken) for tool in chat.tools]
         tools = tuple(
@@ -76,7 +76,7 @@ def move_to_end(requests: Sequence[Request], varying: frozenset[str]) -> list[Pr
         )
         return append(replace(chat, tools=tools), "\n".join(taken)) if taken else chat
 
-    return [repaired(r.prompt) if isinstance(r.prompt, Chat) else r.prompt for r in requests]
+    return [fixed(r.prompt) if isinstance(r.prompt, Chat) else r.prompt for r in requests]
 
 
 def _name(tool: Tool) -> str:

@@ -29,22 +29,22 @@ def detect(difference: Difference) -> Cause | None:
     else:
         title, advice = "The same text, with other whitespace", "Build this text the same way each time, to the byte."
     notes = frozenset() if old_rest == new_rest else frozenset({new.where})
-    return Cause("whitespace", new.where, title, advice, excerpts(old.text, new.text, spacing=True), repair, notes)
+    return Cause("whitespace", new.where, title, advice, excerpts(old.text, new.text, spacing=True), fix, notes)
 
 
-def repair(requests: Sequence[Request], places: frozenset[str]) -> list[Prompt]:
+def fix(requests: Sequence[Request], places: frozenset[str]) -> list[Prompt]:
     """A text gets the whitespace it first had. In `places`, where more than whitespace varies, it is normalised."""
     first: dict[str, str] = {}
-    repaired = []
+    fixed = []
     for request in requests:
         texts = {
             slot: _normal(slot.text) if slot.where in places else first.setdefault(squeeze(slot.text), slot.text)
             for slot in slots(request.prompt)
         }
-        repaired.append(rewrite(request.prompt, texts))
+        fixed.append(rewrite(request.prompt, texts))
         for slot in slots(request.prompt, request.output)[len(texts) :]:
             first.setdefault(squeeze(slot.text), slot.text)
-    return repaired
+    return fixed
 
 
 def _normal(text: str) -> str:

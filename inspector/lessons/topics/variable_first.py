@@ -10,7 +10,7 @@ from inspector.lessons.texts import LIBRARY, QUESTIONS
 lesson = Lesson(
     "variable-first",
     "The commonest way to lose every hit",
-    "Select prompt 2, read its cause, and press R to resend it repaired. Press d for the findings.",
+    "Select prompt 2, read its cause, and press R to resend it fixed. Press d for the findings.",
     shows_causes=True,
 )
 _TIMES = ("09:41:07", "09:41:52", "09:43:18")

@@ -4,18 +4,18 @@ from array import array
 from collections.abc import Iterator
 
 from engine import events as ev
-from inspector.live.blocks import Block
-from inspector.live.prefix_tree import Node
 from inspector.tui.facts.layout import Fact, key_hint, labelled
 from inspector.tui.palette import Palette
-from inspector.tui.state import Board
+from inspector.tui.state import DashboardState
+from inspector.view.blocks import Block
+from inspector.view.prefix_tree import Node
 from inspector.wording import block_ranges, count, duration, evictor, visible
 
 _SHOWN_IDS = 1024
 _SHOWN_FORKS = 5
 
 
-def block_facts(board: Board, number: int, palette: Palette) -> Iterator[Fact]:
+def block_facts(board: DashboardState, number: int, palette: Palette) -> Iterator[Fact]:
     pool = board.view.pool
     block = pool.blocks[number]
     yield labelled("state", _state(board, block), palette)
@@ -31,7 +31,7 @@ def block_facts(board: Board, number: int, palette: Palette) -> Iterator[Fact]:
         yield labelled("key", "none: not full, or cleared", palette)
 
 
-def _state(board: Board, block: Block) -> str:
+def _state(board: DashboardState, block: Block) -> str:
     if block.holders:
         return f"refcount {len(block.holders)}, held by {_requests(block.holders)}"
     if not block.content or board.place_in_line is None:
@@ -44,7 +44,7 @@ def _state(board: Board, block: Block) -> str:
     return f"cached{idle}; {board.place_in_line + 1:,} of {pool.num_idle:,} in line for eviction{free}"
 
 
-def _life(board: Board, number: int, palette: Palette) -> Iterator[Fact]:
+def _life(board: DashboardState, number: int, palette: Palette) -> Iterator[Fact]:
     block = board.view.pool.blocks[number]
     if block.content or block.holders:
         by = "before we listened" if block.computed_by is None else f"by #{block.computed_by}"
@@ -72,7 +72,7 @@ def _life(board: Board, number: int, palette: Palette) -> Iterator[Fact]:
         )
 
 
-def run_facts(board: Board, node: Node, palette: Palette) -> Iterator[Fact]:
+def run_facts(board: DashboardState, node: Node, palette: Palette) -> Iterator[Fact]:
     if contents := node.contents:
         first = node.blocks[0]
         yield labelled("blocks", f"{len(contents):,}: {block_ranges(node.numbers[:64])}", palette)

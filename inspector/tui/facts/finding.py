@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from inspector.analysis.result import Finding
-from inspector.live.findings import Ranking
 from inspector.tui.facts.layout import Fact, difference
 from inspector.tui.palette import Palette
+from inspector.view.findings import Ranking
 from inspector.wording import count, visible
 
 

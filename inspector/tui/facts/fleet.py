@@ -6,11 +6,11 @@ from rich.text import Text
 
 from inspector.tui.facts.layout import Fact
 from inspector.tui.palette import Palette
-from inspector.tui.state import Board
+from inspector.tui.state import DashboardState
 from inspector.wording import count, visible
 
 
-def fleet_facts(board: Board, palette: Palette) -> Iterator[Fact]:
+def fleet_facts(board: DashboardState, palette: Palette) -> Iterator[Fact]:
     found, replicas = board.duplicates.result, board.fleet.replicas
     if len(replicas) < 2:
         yield Fact(

@@ -8,12 +8,12 @@ from rich.text import Text
 from engine import events as ev
 from inspector.diagnosis.excerpt import excerpts
 from inspector.diagnosis.nearest import shared_tokens
-from inspector.live.case import REPAIRED, Case, Reason
-from inspector.live.prompts import PromptView
 from inspector.logs.request import TYPED
 from inspector.tui.facts.layout import Fact, difference, key_hint
 from inspector.tui.palette import Palette
-from inspector.tui.state import Board
+from inspector.tui.state import DashboardState
+from inspector.view.case import FIXED, Case, Reason
+from inspector.view.prompts import PromptView
 from inspector.wording import count, evictor, milliseconds, tenant_name, visible
 
 _WINDOW_TOKENS = 12
@@ -25,7 +25,7 @@ _STATUS = {
 }
 
 
-def prompt_facts(board: Board, prompt: PromptView, palette: Palette, *, roomy: bool) -> Iterator[Fact]:
+def prompt_facts(board: DashboardState, prompt: PromptView, palette: Palette, *, roomy: bool) -> Iterator[Fact]:
     if board.inferred:
         size = board.block_size
         known, stored = (prompt.cached_tokens or 0) // size, len(prompt.table) - (prompt.cached_tokens or 0) // size
@@ -55,7 +55,7 @@ def _figures(prompt: PromptView, roomy: bool) -> Iterator[str]:
         queued = f" ({milliseconds(waited)} queued)" if waited >= 0.25 * prompt.ttft_ms else ""
         yield f"first token {milliseconds(prompt.ttft_ms)}{queued}"
     if roomy and prompt.case and (place := prompt.case.prompt.request.place) != TYPED:
-        yield f"#{place.line}, repaired" if place.file == REPAIRED else visible(str(place).rpartition("/")[2])
+        yield f"#{place.line}, fixed" if place.file == FIXED else visible(str(place).rpartition("/")[2])
     if prompt.salt and len(prompt.salt) > 6:
         yield f"tenant {tenant_name(prompt.salt)}"
 
@@ -75,15 +75,15 @@ def _against_server(prompt: PromptView, reported: ev.RequestReported, palette: P
         )
 
 
-def _why(board: Board, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
+def _why(board: DashboardState, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
     case = prompt.case
     for number, reason in enumerate(case.reasons if case else ()):
         assert case is not None
         yield Fact(Text(reason.cause.title, Style(bold=True)), Text("! ", palette.miss))
         yield from _evidence(case, reason, palette)
         # Before the advice, which a small panel may have no room for.
-        if reason.cause.repair and not any(earlier.cause.repair for earlier in case.reasons[:number]):
-            yield from _repair(board, prompt, palette)
+        if reason.cause.fix and not any(earlier.cause.fix for earlier in case.reasons[:number]):
+            yield from _fix(board, prompt, palette)
         later = f"{reason.tokens:,} later tokens are the same. " if reason.cause.evidence else ""
         yield Fact(Text.assemble((later, palette.muted), reason.cause.advice))
     if case is None or case.diagnosis is None:
@@ -117,21 +117,19 @@ def _evidence(case: Case, reason: Reason, palette: Palette) -> Iterator[Fact]:
         yield Fact(Text(f"#{reason.earlier} had these {tokens}."))
 
 
-def _repair(board: Board, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
-    if board.remedy.key != (board.session, prompt.id):
-        yield Fact(Text("Trying the repair…", palette.muted))
-    elif (found := board.remedy.result) is None:
-        yield Fact(Text("The repair cannot be tried without this prompt's text and tokenizer.", palette.muted))
+def _fix(board: DashboardState, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
+    if board.fixed_pair.key != (board.session, prompt.id):
+        yield Fact(Text("Trying the fix…", palette.muted))
+    elif (found := board.fixed_pair.result) is None:
+        yield Fact(Text("The fix cannot be tried without this prompt's text and tokenizer.", palette.muted))
     elif found.shared_tokens <= (prompt.cached_tokens or 0):
-        yield Fact(Text("Our mechanical repair wins nothing back for this one.", palette.muted))
+        yield Fact(Text("Our mechanical fix wins nothing back for this one.", palette.muted))
     else:
         gain = f"{found.shared_tokens:,} of {found.num_tokens:,} tokens can then match."
-        yield (
-            key_hint("R", f"resends it repaired: {gain}", palette) if board.sender else Fact(Text(f"Repaired, {gain}"))
-        )
+        yield (key_hint("R", f"resends it fixed: {gain}", palette) if board.sender else Fact(Text(f"Fixed, {gain}")))
 
 
-def _parting(board: Board, case: Case, palette: Palette) -> Iterator[Fact]:
+def _parting(board: DashboardState, case: Case, palette: Palette) -> Iterator[Fact]:
     assert case.earlier is not None
     earlier, own = case.earlier, case.prompt
     at = shared_tokens(earlier.ids, own.ids) * own.tokens_per_id

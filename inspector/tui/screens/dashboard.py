@@ -13,18 +13,17 @@ from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
 
 from engine.errors import UserError
-from inspector.live.fleet import Fleet
-from inspector.live.search import ORDERS
-from inspector.live.sender import Sender
 from inspector.logs.request import Request
+from inspector.sources.fleet import Fleet
+from inspector.sources.sender import Sender
 from inspector.tui.background import Sliced
 from inspector.tui.keys import KEYS
-from inspector.tui.outbox import Outbox
 from inspector.tui.pacing import Collector
+from inspector.tui.prompt_actions import PromptActions
 from inspector.tui.screens.editor import Editor
 from inspector.tui.screens.export import Export
 from inspector.tui.screens.help import Help
-from inspector.tui.state import Board, Mode
+from inspector.tui.state import DashboardState, Mode
 from inspector.tui.widgets.banner import Banner
 from inspector.tui.widgets.block_map import BlockMap
 from inspector.tui.widgets.composer import Composer
@@ -41,6 +40,7 @@ from inspector.tui.widgets.prefix_tree import PrefixTree
 from inspector.tui.widgets.prompts import Prompts
 from inspector.tui.widgets.scrubber import Scrubber
 from inspector.tui.widgets.search_line import SearchLine
+from inspector.view.search import ORDERS
 from inspector.wording import visible
 
 # Work is done in slices this long, so that a key never waits for more than one.
@@ -61,12 +61,12 @@ class Dashboard(Screen[None]):
 
     def __init__(self, fleet: Fleet, sender: Sender | None) -> None:
         super().__init__()
-        self.board = board = Board(fleet, sender, self.sync)
-        self._outbox = Outbox(board)
+        self.board = board = DashboardState(fleet, sender, self.sync)
+        self._actions = PromptActions(board)
         self.hints = Hints(board)
         self._banner = Banner(board)
         self._lines = (Header(board), self._banner, Scrubber(board), self.hints)
-        self._composer, self._search = Composer(board, self._outbox), SearchLine(board)
+        self._composer, self._search = Composer(board, self._actions), SearchLine(board)
         self._main: dict[Mode, Panel] = {
             "cache": Prompts(board, "prompts"),
             "tree": PrefixTree(board, "tree"),
@@ -184,7 +184,7 @@ class Dashboard(Screen[None]):
     def _send(self, request: Request | None) -> None:
         with self._telling():
             if request:
-                self._outbox.send(request)
+                self._actions.send(request)
                 self._open("cache")
 
     def _open(self, mode: Mode) -> None:
@@ -193,43 +193,43 @@ class Dashboard(Screen[None]):
 
     def on_composer_sent(self, message: Composer.Sent) -> None:
         with self._telling():
-            request = self._outbox.typed(message.text, message.salt)
+            request = self._actions.typed(message.text, message.salt)
             self._composer.field.clear()
             if message.needs_editor:
-                self.app.push_screen(Editor("New prompt", request, self._outbox), self._send)
+                self.app.push_screen(Editor("New prompt", request, self._actions), self._send)
             else:
                 # The line keeps the focus: a next prompt typed at once would otherwise run as commands.
-                self._outbox.send(request)
+                self._actions.send(request)
                 self.board.show("cache")
 
     def action_type(self) -> None:
         with self._telling():
             # One can type while the model loads.
-            if (self.board.sender and not self.board.locked) or self._outbox.sender:
+            if (self.board.sender and not self.board.locked) or self._actions.sender:
                 self._search.close()
                 self.set_focus(self._composer.field)
 
     def action_edit(self) -> None:
         with self._telling():
-            editor = Editor(f"Edit prompt {self.board.prompt_id}", self._outbox.selected(to_edit=True), self._outbox)
+            editor = Editor(f"Edit prompt {self.board.prompt_id}", self._actions.selected(to_edit=True), self._actions)
             self.app.push_screen(editor, self._send)
 
     def action_resend(self) -> None:
         with self._telling():
-            self._send(self._outbox.selected())
+            self._send(self._actions.selected())
 
-    def action_repair(self) -> None:
+    def action_fix(self) -> None:
         with self._telling():
-            self.hints.say(self._outbox.repair())
+            self.hints.say(self._actions.fix())
             self._open("cache")
 
     def action_cancel(self) -> None:
         with self._telling():
-            self._outbox.cancel()
+            self._actions.cancel()
 
     def action_clear(self) -> None:
         with self._telling():
-            self._outbox.sender.backend.clear()
+            self._actions.sender.backend.clear()
 
     def action_hold(self) -> None:
         """With no log to hold, it plays the history."""

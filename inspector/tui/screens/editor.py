@@ -12,11 +12,11 @@ from textual.timer import Timer
 from textual.widgets import Button, Input, Label, Static, TextArea
 
 from engine.errors import RequestError
-from inspector.live.editing import texts_of, with_texts
 from inspector.logs.request import TYPED, Request
 from inspector.tui.bars import preview_text
-from inspector.tui.outbox import Outbox
 from inspector.tui.palette import palette_of
+from inspector.tui.prompt_actions import PromptActions
+from inspector.view.editing import texts_of, with_texts
 from inspector.wording import PUBLIC, salt_of, tenant_name, visible
 
 _TYPING_SECONDS = 0.08
@@ -54,9 +54,9 @@ class Editor(ModalScreen[Request | None]):
     ]
     AUTO_FOCUS = "_Field"
 
-    def __init__(self, title: str, request: Request, outbox: Outbox) -> None:
+    def __init__(self, title: str, request: Request, actions: PromptActions) -> None:
         super().__init__()
-        self._outbox = outbox
+        self._actions = actions
         self._preview = Static(id="preview", markup=False)
         self._due: Timer | None = None
         self._title = title
@@ -90,7 +90,7 @@ class Editor(ModalScreen[Request | None]):
 
     def _look_ahead(self) -> None:
         try:
-            preview = self._outbox.preview(self._edited_request())
+            preview = self._actions.preview(self._edited_request())
         except RequestError as error:
             preview = str(error)
         self._preview.update(preview_text(preview, palette_of(self.app.current_theme), 32, long=True))

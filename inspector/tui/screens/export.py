@@ -12,8 +12,8 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
 from engine.errors import UserError
-from inspector.live.export import export
-from inspector.live.prompts import PromptView
+from inspector.view.export import export
+from inspector.view.prompts import PromptView
 from inspector.wording import count, visible
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from inspector.tui.cells import wrap
-from inspector.tui.state import Board
+from inspector.tui.state import DashboardState
 from inspector.tui.widgets.lines import Lines
 from inspector.wording import visible
 
@@ -13,7 +13,7 @@ _MOST_LINES = 11
 
 
 class Banner(Lines):
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: DashboardState) -> None:
         super().__init__(board, "banner")
         self.styles.height = 0
 

@@ -9,9 +9,9 @@ from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
 
-from inspector.live.blocks import FREE, HELD, REUSED
 from inspector.tui.palette import Palette
 from inspector.tui.widgets.panel import Panel
+from inspector.view.blocks import FREE, HELD, REUSED
 
 _BOLD, _REVERSE, _UNDERLINE = Style(bold=True), Style(reverse=True), Style(underline=True)
 _ZOOM = 4

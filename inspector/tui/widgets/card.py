@@ -8,7 +8,7 @@ from rich.text import Text
 from inspector.lessons.course import Course
 from inspector.lessons.layout import table_lines
 from inspector.tui.cells import wrap
-from inspector.tui.state import Board
+from inspector.tui.state import DashboardState
 from inspector.tui.widgets.panel import Panel
 from inspector.wording import loading_text
 
@@ -19,7 +19,7 @@ _LINES = 7
 class Card(Panel, can_focus=False):
     lines: Sequence[Text] = ()
 
-    def __init__(self, board: Board, course: Course) -> None:
+    def __init__(self, board: DashboardState, course: Course) -> None:
         super().__init__(board, "card")
         self._course = course
         self.step = 0

@@ -8,11 +8,11 @@ from textual.containers import Horizontal
 from textual.message import Message
 from textual.widgets import Input, Label, Static
 
-from inspector.live.preview import Preview
 from inspector.tui.bars import preview_text
-from inspector.tui.outbox import Outbox
 from inspector.tui.palette import palette_of
-from inspector.tui.state import Board
+from inspector.tui.prompt_actions import PromptActions
+from inspector.tui.state import DashboardState
+from inspector.view.preview import Preview
 from inspector.wording import PUBLIC, salt_of
 
 
@@ -33,9 +33,9 @@ class Composer(Horizontal):
         salt: str | None
         needs_editor: bool
 
-    def __init__(self, board: Board, outbox: Outbox) -> None:
+    def __init__(self, board: DashboardState, actions: PromptActions) -> None:
         super().__init__()
-        self._board, self._outbox = board, outbox
+        self._board, self._actions = board, actions
         self._preview = Static(id="preview", markup=False)
 
     def compose(self) -> ComposeResult:
@@ -50,7 +50,7 @@ class Composer(Horizontal):
         board, text = self._board, self.field.value if self.has_focus_within else ""
         preview: Preview | str = ""
         if text.strip() and board.session.ready and board.session.decodes and not board.locked:
-            preview = self._outbox.preview(self._outbox.typed(text, self._salt))
+            preview = self._actions.preview(self._actions.typed(text, self._salt))
         if preview or self._preview.display:
             board.preview = preview if isinstance(preview, Preview) else None
             self._preview.display = bool(preview)

@@ -10,15 +10,15 @@ from rich.text import Text
 from textual import events
 
 from engine.cache.keys import blocks_for
-from inspector.live.prompts import PromptView
 from inspector.tui.cells import wrap, wrap_plain
 from inspector.tui.facts.blocks import block_facts, run_facts
 from inspector.tui.facts.finding import finding_facts
 from inspector.tui.facts.fleet import fleet_facts
 from inspector.tui.facts.layout import Fact
 from inspector.tui.facts.prompt import prompt_facts
-from inspector.tui.state import Board
+from inspector.tui.state import DashboardState
 from inspector.tui.widgets.panel import Panel
+from inspector.view.prompts import PromptView
 from inspector.wording import visible
 
 _PLACEHOLDERS = {
@@ -30,7 +30,7 @@ _PLACEHOLDERS = {
 
 
 class Detail(Panel):
-    def __init__(self, board: Board, id: str) -> None:
+    def __init__(self, board: DashboardState, id: str) -> None:
         super().__init__(board, id)
         # What is on show, to go back to the top when it changes.
         self._subject: Hashable = None

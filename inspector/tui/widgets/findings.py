@@ -6,8 +6,8 @@ from rich.text import Text
 from textual.binding import Binding, BindingType
 
 from inspector.analysis.result import Finding
-from inspector.live.findings import Ranking
 from inspector.tui.widgets.panel import ListPanel
+from inspector.view.findings import Ranking
 from inspector.wording import count, visible
 
 

@@ -39,7 +39,7 @@ class FleetTable(ListPanel):
                 f"{'':4}{'cache':<{width}} {'occupancy':<{_BAR + 5}}  blocks  evicted  hits  life", palette.muted
             )
         session = sessions[index]
-        view, tally, selected = session.timeline.live, session.tally, session is self.board.session
+        view, stats, selected = session.timeline.live, session.stats, session is self.board.session
         resident = len(view.pool.blocks) - view.pool.num_free
         share = min(resident / view.info.num_blocks, 1) if view.info and view.info.num_blocks else None
         bar = "unknown" if share is None else f"{'█' * round(share * _BAR):·<{_BAR}}{share:>5.0%}"
@@ -52,7 +52,7 @@ class FleetTable(ListPanel):
         name = visible(session.title)
         # Endpoints differ at their ends.
         name = name if len(name) <= width else "…" + name[1 - width :]
-        state = "partial" if view.incomplete else "no blocks" if view.info is None else visible(tally.kind)
+        state = "partial" if view.incomplete else "no blocks" if view.info is None else visible(stats.kind)
         return Text.assemble(
             ("▸" if selected else " ", palette.cached),
             (f"{index + 1:>2} ", palette.muted),

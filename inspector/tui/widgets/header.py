@@ -4,12 +4,12 @@ from statistics import median
 
 from rich.text import Text
 
-from inspector.live.backend import NO_MODEL
-from inspector.live.series import Series
-from inspector.proxy.predictor import PREDICTED
+from inspector.sources.backends import NO_MODEL
+from inspector.sources.proxy.predictor import PREDICTED
 from inspector.tui.bars import columns
-from inspector.tui.state import Board
+from inspector.tui.state import DashboardState
 from inspector.tui.widgets.lines import Lines
+from inspector.view.series import Series
 from inspector.wording import duration, milliseconds, visible
 
 _RECENT = 100
@@ -17,7 +17,7 @@ _ONE_LINE = 150
 
 
 class Header(Lines):
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: DashboardState) -> None:
         super().__init__(board, "header")
 
     def lines(self, width: int) -> list[Text]:
@@ -34,7 +34,7 @@ class Header(Lines):
         facts = [Text(visible(self.board.session.title.rstrip("/").rpartition("/")[2]), palette.muted)]
         session = self.board.session
         if self.board.sender is None:
-            kind = session.tally.kind or "KV events"
+            kind = session.stats.kind or "KV events"
             facts = [Text(visible(text), palette.muted) for text in (session.title, kind)][
                 : 1 + (roomy or self.board.inferred)
             ]

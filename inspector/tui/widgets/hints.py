@@ -5,7 +5,7 @@ from rich.text import Text
 from textual.timer import Timer
 from textual.widgets import Input
 
-from inspector.tui.state import Board
+from inspector.tui.state import DashboardState
 from inspector.tui.widgets.lines import Lines
 from inspector.wording import visible
 
@@ -19,7 +19,7 @@ _BACK: Hint = ("esc", "back", "back")
 
 
 class Hints(Lines):
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: DashboardState) -> None:
         super().__init__(board, "hints")
         # In a lesson, its keys take the place of those that step through time.
         self.lesson: list[Hint] = []
@@ -76,8 +76,8 @@ class Hints(Lines):
             hints.append(("n", "next block", "next_block(1)"))
         if board.mode == "cache" and case and case.departure:
             hints.append(("b", "its eviction", "to_eviction"))
-        if board.mode == "cache" and board.sender and case and any(reason.cause.repair for reason in case.reasons):
-            hints.append(("R", "repair", "repair"))
+        if board.mode == "cache" and board.sender and case and any(reason.cause.fix for reason in case.reasons):
+            hints.append(("R", "fix", "fix"))
         if board.fleet.is_recording:
             hints.append(("p", "play", "hold"))
         if len(board.fleet.sessions) > 1 and board.mode != "fleet":

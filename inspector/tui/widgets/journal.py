@@ -10,9 +10,9 @@ from textual import events
 from textual.binding import Binding, BindingType
 
 from engine import events as ev
-from inspector.live.view import Entry
 from inspector.tui.palette import Palette
 from inspector.tui.widgets.panel import ListPanel
+from inspector.view.cache import Entry
 from inspector.wording import block_ranges, count, visible
 
 _ENDINGS = {"stop": "done", "length": "done (length)", "error": "failed"}

@@ -6,13 +6,13 @@ from textual.widget import Widget
 
 from inspector.tui.cells import segments
 from inspector.tui.palette import Palette, palette_of
-from inspector.tui.state import Board
+from inspector.tui.state import DashboardState
 
 
 class Lines(Widget):
     """Repaints only when its text changes, and never asks for a new layout unless its height does."""
 
-    def __init__(self, board: Board, id: str) -> None:
+    def __init__(self, board: DashboardState, id: str) -> None:
         super().__init__(id=id)
         self.board = board
         self._lines: list[Text] = []

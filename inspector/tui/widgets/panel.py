@@ -17,7 +17,7 @@ from textual.widget import Widget
 
 from inspector.tui.cells import segments
 from inspector.tui.palette import Palette, palette_of
-from inspector.tui.state import Board
+from inspector.tui.state import DashboardState
 from inspector.tui.widgets.frame import LEAST_WIDTH, Frame, thumb
 
 _WHEEL_ROWS = 2
@@ -44,7 +44,7 @@ class Panel(Widget, can_focus=True):
         Binding("end,G", "last"),
     ]
 
-    def __init__(self, board: Board, id: str) -> None:
+    def __init__(self, board: DashboardState, id: str) -> None:
         super().__init__(id=id)
         self.board = board
         self.num_rows = 0

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from rich.style import Style
 from rich.text import Text
 
-from inspector.live.series import Series
 from inspector.tui.bars import columns
 from inspector.tui.widgets.panel import Panel
+from inspector.view.series import Series
 from inspector.wording import milliseconds
 
 

@@ -8,9 +8,9 @@ from textual import events
 from textual.binding import Binding, BindingType
 
 from engine.cache.keys import root_key
-from inspector.live.prefix_tree import Node, Tree
-from inspector.tui.state import Board
+from inspector.tui.state import DashboardState
 from inspector.tui.widgets.panel import ListPanel
+from inspector.view.prefix_tree import Node, Tree
 from inspector.wording import count, tenant_name, visible
 
 _NUMBERS_WIDTH = 20
@@ -22,7 +22,7 @@ class PrefixTree(ListPanel):
     PINNED = 1
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "fold")]
 
-    def __init__(self, board: Board, id: str) -> None:
+    def __init__(self, board: DashboardState, id: str) -> None:
         super().__init__(board, id)
         self._tree = Tree()
         self._folded: set[bytes] = set()

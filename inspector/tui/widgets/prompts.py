@@ -5,15 +5,15 @@ from rich.text import Text
 
 from engine.text.chat import Chat
 from inspector.diagnosis.document import split_cue
-from inspector.live.backend import NO_MODEL
-from inspector.live.case import REPAIRED
-from inspector.live.prompts import PromptView
-from inspector.live.search import STATES, cause_label
 from inspector.logs.request import Request
 from inspector.logs.request import Text as RawText
-from inspector.proxy.predictor import PREDICTED
+from inspector.sources.backends import NO_MODEL
+from inspector.sources.proxy.predictor import PREDICTED
 from inspector.tui.bars import blocks_text
 from inspector.tui.widgets.panel import ListPanel
+from inspector.view.case import FIXED
+from inspector.view.prompts import PromptView
+from inspector.view.search import STATES, cause_label
 from inspector.wording import loading_text, milliseconds, tenant_name, visible
 
 _ROOMY = 58
@@ -174,8 +174,8 @@ def _fitted(name: str, width: int) -> str:
 
 def _last_words(request: Request, length: int) -> str:
     """The end of a prompt is what tells it from its neighbours."""
-    if request.place.file == REPAIRED:
-        return f"#{request.place.line}, repaired"
+    if request.place.file == FIXED:
+        return f"#{request.place.line}, fixed"
     match request.prompt:
         case Chat(messages) if messages:
             text = messages[-1].get("content")

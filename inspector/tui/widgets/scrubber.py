@@ -3,7 +3,7 @@
 from rich.text import Text
 from textual import events
 
-from inspector.tui.state import Board
+from inspector.tui.state import DashboardState
 from inspector.tui.widgets.lines import Lines
 from inspector.wording import count, duration
 
@@ -11,7 +11,7 @@ _NOTE_WIDTH = 30
 
 
 class Scrubber(Lines):
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: DashboardState) -> None:
         super().__init__(board, "timeline")
 
     @property

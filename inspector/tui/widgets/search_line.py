@@ -7,13 +7,13 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.widgets import Input, Label
 
-from inspector.tui.state import Board
+from inspector.tui.state import DashboardState
 
 
 class SearchLine(Horizontal):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("down,up,tab", "screen.leave_search")]
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: DashboardState) -> None:
         super().__init__()
         self._board = board
         self._field = Input(placeholder="words in a prompt or a block, and filters", id="query", compact=True)

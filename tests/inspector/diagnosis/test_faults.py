@@ -25,9 +25,9 @@ CHINESE = "客户 订单 退款 礼貌 回答 问题 必须 不要 保密 商品
 FAULTS, HEALTHY = {}, {}
 
 
-def fault(kind, where, repaired=None):
-    """`repaired` is the least rate that the fix must reach; None where there is no mechanical one."""
-    return lambda make: FAULTS.setdefault(make.__name__, (make, kind, where, repaired))
+def fault(kind, where, fixed=None):
+    """`fixed` is the least rate that the fix must reach; None where there is no mechanical one."""
+    return lambda make: FAULTS.setdefault(make.__name__, (make, kind, where, fixed))
 
 
 def healthy(make):
@@ -418,19 +418,19 @@ def analyse(records, tmp_path, *options):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_is_found_named_and_repaired(name, tmp_path):
-    make, kind, where, repaired = FAULTS[name]
+def test_a_fault_is_found_named_and_fixed(name, tmp_path):
+    make, kind, where, fixed = FAULTS[name]
     summary = analyse(make(Writer()), tmp_path, *TEMPLATE, "--write-fixed", tmp_path / "fixed.jsonl")
     assert [(finding["kind"], finding["where"]) for finding in summary["findings"]] == [(kind, where)]
     [finding] = summary["findings"]
     assert len(set(finding["evidence"])) == 2
-    if repaired is None:
+    if fixed is None:
         assert finding["hit_rate_after_fix"] is None
         return
-    assert finding["hit_rate_after_fix"] >= repaired
+    assert finding["hit_rate_after_fix"] >= fixed
     again = report(tmp_path / "fixed.jsonl", *TEMPLATE)
     assert (again["hit_rate"], again["findings"]) == (summary["hit_rate_after_all_fixes"], [])
-    # A repair moves text, and loses none. A reference to a value adds a little.
+    # A fix moves text, and loses none. A reference to a value adds a little.
     assert 0.98 < again["prompt_tokens"] / summary["prompt_tokens"] < 1.25
 
 
@@ -454,7 +454,7 @@ def test_a_healthy_log_has_nothing_to_fix(name, tmp_path):
         ("answers_swapped_for_a_judge", r"Judge.\|\[Answer one\]\n(.*\n){4}\[Answer two\]\n(.*\n){6}Which is better\?"),
     ],
 )
-def test_a_repaired_prompt_still_reads_as_it_was_meant(name, expected, tmp_path):
+def test_a_fixed_prompt_still_reads_as_it_was_meant(name, expected, tmp_path):
     analyse(FAULTS[name][0](Writer()), tmp_path, *TEMPLATE, "--write-fixed", tmp_path / "fixed.jsonl")
     record = read_lines(tmp_path / "fixed.jsonl")[3]
     text = record.get("prompt") or "|".join(message["content"] for message in record["messages"])
@@ -465,7 +465,7 @@ def test_a_fix_that_needs_another_says_so(tmp_path):
     w = Writer()
     records = [chat(system(f"{at}:00\n{RULES}"), user(f"{w.question()}\n\n{DOCUMENT}")) for at in N]
     findings = {finding["kind"]: finding for finding in analyse(records, tmp_path)["findings"]}
-    assert "once the other faults are mended" in findings["content_moved"]["detail"]
+    assert "once the other faults are fixed" in findings["content_moved"]["detail"]
     assert "other faults" not in findings["volatile_value"]["detail"]
 
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from inspector.logs.encoder import Encoder, TextOptions
 from inspector.logs.reader import ReadOptions, read_logs
+from inspector.prompts.encoder import Encoder, TextOptions
 from tests.harness import DATA, cli, per_request, report, write_lines
 
 SYSTEM = "You are the assistant of a weather service, and answer in one short and friendly sentence. " * 3

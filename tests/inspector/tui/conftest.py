@@ -10,10 +10,10 @@ from engine.commands import Cancel, Clear, Start, Submit
 from engine.config import EngineConfig
 from engine.core import Engine
 from engine.model.loader import load_runner
-from inspector.live.backend import CacheOnly, Embedded
-from inspector.live.sender import Sender
-from inspector.logs.encoder import Encoder, TextOptions
 from inspector.logs.request import Log
+from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.sources.backends import CacheOnly, Embedded
+from inspector.sources.sender import Sender
 from inspector.tui.app import InspectorApp
 
 

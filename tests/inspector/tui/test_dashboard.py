@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from textual import events
 
 from engine import events as ev
+from inspector.logs.demo_traffic import demo_traffic
 from inspector.logs.reader import read_logs
 from inspector.logs.samples import sample_path
-from inspector.logs.tour import tour
 from tests.harness import cli, write_lines
 
 LONG = "Please tell me everything that you know about the history of the bicycle and of its many parts."
@@ -15,7 +15,7 @@ LONG = "Please tell me everything that you know about the history of the bicycle
 
 def first(count):
     """Three prompts with one prefix, two with a clock first, and so on."""
-    log = tour()
+    log = demo_traffic()
     return replace(log, requests=log.requests[:count])
 
 

@@ -1,13 +1,13 @@
-"""Causes, repairs, time travel, the tree and searching, as a person at the keys meets them."""
+"""Causes, fixes, time travel, the tree and searching, as a person at the keys meets them."""
 
 import re
 import stat
 
 import pytest
 
+from inspector.logs.demo_traffic import demo_traffic
 from inspector.logs.reader import read_logs
 from inspector.logs.samples import sample_path
-from inspector.logs.tour import tour
 from tests.harness import report, write_lines
 from tests.traffic import Writer
 
@@ -28,7 +28,7 @@ def evicting(tmp_path):
     return log_of(tmp_path, LONG, Writer(2).text(6), Writer(3).text(6), LONG)
 
 
-async def test_a_miss_shows_its_cause_and_one_key_repairs_it(dashboard):
+async def test_a_miss_shows_its_cause_and_one_key_fixes_it(dashboard):
     log = sample("clock_first")
     del log.requests[2:]
     async with dashboard(log) as d:
@@ -36,17 +36,17 @@ async def test_a_miss_shows_its_cause_and_one_key_repairs_it(dashboard):
         detail = d.words("#detail")
         assert "A clock changes before stable text Differs from #1 at token" in detail
         assert re.search(r"#1 Time: «[\d:]+»⏎You are.* #2 Time: «[\d:]+»⏎You are", detail)
-        promised = re.search(r"R resends it repaired: (\d+) of.* Move the varying text", detail)[1]
+        promised = re.search(r"R resends it fixed: (\d+) of.* Move the varying text", detail)[1]
         await d.press("R")
         assert "#1 goes as #3 to fill the cache, then #2 as #4" in d.text("#hints")
         await d.play_all()
         assert f"{promised} of " in d.words("#detail")
         assert (d.view.prompts[4].cached_tokens, d.view.prompts[2].cached_tokens) == (int(promised), 0)
-        assert ("clock" in d.row(3) + d.row(4), "#2, repaired" in d.row(4)) == (False, True)
+        assert ("clock" in d.row(3) + d.row(4), "#2, fixed" in d.row(4)) == (False, True)
         await d.press("home", "down", "R")
-        assert "#2 goes again, repaired, as #5" in d.text("#hints")
+        assert "#2 goes again, fixed, as #5" in d.text("#hints")
         await d.press("home", "R")
-        assert "no mechanical repair" in d.text("#hints")
+        assert "no mechanical fix" in d.text("#hints")
 
 
 async def test_findings_rank_the_causes_as_analyze_does_and_list_their_prompts(dashboard):
@@ -112,7 +112,7 @@ async def test_a_paused_picture_holds_while_events_arrive_and_steps_both_ways(da
 
 
 async def test_the_mouse_scrubs_the_timeline_and_scrolls_a_panel(dashboard):
-    async with dashboard(tour(), (80, 24), no_model=True) as d:
+    async with dashboard(demo_traffic(), (80, 24), no_model=True) as d:
         await d.play_all()
         await d.pilot.mouse_down("#prompts", offset=(d.app.screen.query_one("#prompts").size.width - 1, 1))
         await d.pilot.mouse_up("#prompts")
@@ -161,7 +161,7 @@ async def test_the_tree_shows_shared_runs_their_hits_and_their_forks(dashboard, 
 
 
 async def test_search_filters_and_sorting(dashboard):
-    async with dashboard(tour(), no_model=True, num_blocks=200) as d:
+    async with dashboard(demo_traffic(), no_model=True, num_blocks=200) as d:
         await d.play_all()
         for query, expected in (
             ("tenant:glo", [10, 11]),
@@ -207,7 +207,7 @@ async def test_an_export_replays_to_the_same_hits_and_overwrites_nothing(dashboa
 
 
 async def test_the_palette_runs_commands_and_offers_this_runs_tenants(dashboard):
-    async with dashboard(tour(), no_model=True) as d:
+    async with dashboard(demo_traffic(), no_model=True) as d:
         await d.play_all()
         for words in ("tenant globex", "light and dark"):
             await d.press("colon")

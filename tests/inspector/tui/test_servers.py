@@ -2,9 +2,9 @@
 
 import re
 
-from inspector.attach.address import Address
-from inspector.attach.endpoint import Endpoint
-from inspector.attach.playback import Playback
+from inspector.sources.attach.address import Address
+from inspector.sources.attach.endpoint import Endpoint
+from inspector.sources.playback import Playback
 from inspector.tui.app import InspectorApp
 from tests.harness import DATA
 from tests.inspector.tui.conftest import Screen

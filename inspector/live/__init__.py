@@ -1,1 +1,0 @@
-"""Event sources, and the view of the cache that their events fold into."""

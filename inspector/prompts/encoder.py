@@ -1,0 +1,247 @@
+"""From requests to the token ids that a server would see."""
+
+import contextlib
+import copy
+import os
+from array import array
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, cast
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from engine.defaults import DEFAULT_MODEL
+from engine.errors import RequestError
+from engine.text.chat import Chat, checked_text, content_text
+from inspector.logs.notes import Notes
+from inspector.logs.request import Caveat, Hashes, Log, Reply, Request, Skipped, Text, Tokens
+from inspector.logs.times import date_of
+from inspector.prompts.tokenized import TokenizedRequest
+
+if TYPE_CHECKING:
+    from engine.text.template import ChatTemplate
+    from engine.text.tokenizer import Tokenizer
+    from inspector.prompts.templates import Templates
+
+# Enough for the tokenizer to use every core.
+_BATCH = 64
+# Before a quote whose place in the text is a guess.
+ROUGHLY = "≈ "
+
+
+class TextOptions(Struct, frozen=True):
+    """None where the user named nothing."""
+
+    model: str | None = None
+    chat_template: str | None = None
+    tokenizer: str | None = None
+
+    @property
+    def model_name(self) -> str:
+        return self.model or DEFAULT_MODEL
+
+    @property
+    def names_tokenizer(self) -> bool:
+        return bool(self.model or self.tokenizer)
+
+
+class _Draft(Struct, frozen=True):
+    """Text that is still to be tokenized, or ids."""
+
+    prompt: str | Sequence[int]
+    output: str | Sequence[int]
+    # Whether the output ends with the last token sampled, which gets no KV.
+    ends_with_last: bool
+
+
+class Encoder:
+    def __init__(self, options: TextOptions, log: Log | None = None, *, use_server_ids: bool = True) -> None:
+        """Without `use_server_ids`, text is tokenized even where the log has its ids, as a model of ours needs."""
+        self.options = options
+        self.notes = Notes()
+        # Text that was seen before is quicker to encode, which would tell one tenant of a server what another sent.
+        self.remembers = True
+        self._log = log or Log([], [])
+        # A template of the user's is a request to render anew.
+        self._use_server_ids = use_server_ids and not options.chat_template
+        self._trace_ids: dict[int | str, int] = {}
+
+    @cached_property
+    def tokenizer(self) -> "Tokenizer":
+        # Here and below, as a log of ids and the dashboard's first frame can do without these libraries.
+        from engine.text.store import load_tokenizer
+
+        return load_tokenizer(self.options.tokenizer or self.options.model_name)
+
+    @cached_property
+    def templates(self) -> "Templates":
+        from inspector.prompts.templates import Templates
+
+        chats = (request.prompt for request in self._log.requests if isinstance(request.prompt, Chat))
+        may_stand_in = not (self.options.names_tokenizer or self.options.chat_template)
+        return Templates(self.tokenizer, self.options.chat_template, chats, may_stand_in)
+
+    def load(self) -> None:
+        """Load the tokenizer and template now, rather than with the first request that needs them."""
+        _ = self.templates
+
+    @property
+    def loaded(self) -> bool:
+        return "tokenizer" in vars(self)
+
+    def tokenizes(self, request: Request) -> bool:
+        """Whether its ids come from our tokenizer."""
+        return isinstance(request.prompt, Chat | Text) and not (request.server_ids and self._use_server_ids)
+
+    def can_tokenize(self, request: Request) -> bool:
+        """Whether our tokenizer would give ids that fit with its own."""
+        return self.tokenizes(request) or self._has_tokenizer_of(request)
+
+    def for_fixes(self) -> "Encoder":
+        """The same encoder, whose notes are not the log's."""
+        other = copy.copy(self)
+        other.notes = Notes()
+        return other
+
+    def encode(self, request: Request) -> TokenizedRequest:
+        result = next(self.encode_all([request]))
+        if isinstance(result, Skipped):
+            raise RequestError(result.reason)
+        return result
+
+    def encode_all(self, requests: Sequence[Request]) -> Iterator[TokenizedRequest | Skipped]:
+        for start in range(0, len(requests), _BATCH):
+            batch = requests[start : start + _BATCH]
+            drafts = [self._try_draft(request) for request in batch]
+            texts = [t for d in drafts if isinstance(d, _Draft) for t in (d.prompt, d.output) if isinstance(t, str)]
+            # A template writes its own special tokens.
+            tokenized = iter(self._tokenized(texts) if texts else ())
+            for request, draft in zip(batch, drafts, strict=True):
+                if isinstance(draft, Skipped):
+                    yield draft
+                    continue
+                prompt = next(tokenized) if isinstance(draft.prompt, str) else (_as_array(draft.prompt),)
+                output = _as_array(b"".join(next(tokenized)) if isinstance(draft.output, str) else draft.output)
+                yield self._finish(request, prompt, output[:-1] if draft.ends_with_last else output)
+
+    def quote(self, prompt: TokenizedRequest, start: int, end: int) -> str:
+        """Its tokens `start:end`, for a person to read."""
+        request, step = prompt.request, prompt.tokens_per_id
+        if isinstance(request.prompt, Hashes):
+            return "hash ids " + " ".join(map(str, request.prompt.ids[start // step : -(-end // step)]))
+        # Logged ids may come from any model. Through another's tokenizer they would read as nonsense.
+        if self.can_tokenize(request):
+            return self.tokenizer.decode_span(prompt.ids, start, end)
+        if isinstance(request.prompt, Text):
+            text = request.prompt.text
+            return ROUGHLY + text[len(text) * start // prompt.num_tokens :][: 5 * (end - start)]
+        return "ids " + " ".join(map(str, prompt.ids[start:end]))
+
+    def _tokenized(self, texts: list[str]) -> "list[tuple[array[int], ...]]":
+        if self.remembers:
+            return self.tokenizer.segments.encode(texts)
+        return [(array("I", ids),) for ids in self.tokenizer.encode_batch(texts, add_special_tokens=False)]
+
+    def _has_tokenizer_of(self, request: Request) -> bool:
+        return self.options.names_tokenizer or (request.model is not None and self._is_in_use(request.model))
+
+    def _is_in_use(self, model: str) -> bool:
+        names = (self.options.model_name, self.options.tokenizer or "")
+        return model.lower().rstrip("/").rpartition("/")[2] in (n.lower().rstrip("/").rpartition("/")[2] for n in names)
+
+    def _finish(
+        self, request: Request, prompt: "tuple[array[int], ...]", output: "array[int]"
+    ) -> TokenizedRequest | Skipped:
+        num_tokens, step = sum(map(len, prompt)), 1
+        if isinstance(request.prompt, Hashes):
+            num_tokens, step = request.prompt.num_tokens, self._log.trace_block_size or 1
+        if not num_tokens:
+            return Skipped(request.place, "The prompt is empty.")
+        for caveat in request.caveats:
+            self.notes.add(caveat, request.place)
+        if request.model and self.tokenizes(request) and not self._is_in_use(request.model):
+            self.notes.add(
+                self._other_model if self._log.requests else self._unknown_model([request.model]), request.place
+            )
+        model = request.model or self.options.model_name
+        return TokenizedRequest(request, prompt, num_tokens, output, model, step)
+
+    @cached_property
+    def _other_model(self) -> Caveat:
+        logged = (request.model for request in self._log.requests)
+        return self._unknown_model(list(dict.fromkeys(name for name in logged if name and not self._is_in_use(name))))
+
+    def _unknown_model(self, names: list[str]) -> Caveat:
+        listed = ", ".join(name[:80] for name in names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        return Caveat(
+            f"The log names {listed or 'another model'}, but the tokenizer in use is {self.tokenizer.name}. For exact "
+            "counts pass --model with that model's hub name or folder, or --tokenizer with a copy of its tokenizer.",
+            # A server's name for a model is often not the hub's, so the user's choice is trusted.
+            estimate=not self.options.names_tokenizer,
+        )
+
+    def _try_draft(self, request: Request) -> _Draft | Skipped:
+        try:
+            return self._draft(request)
+        except RequestError as error:
+            return Skipped(request.place, str(error))
+
+    def _draft(self, request: Request) -> _Draft:
+        given, output = request.prompt, request.output
+        if isinstance(given, Hashes):
+            full = given.ids[: given.num_tokens // (self._log.trace_block_size or 1)]
+            with contextlib.suppress(TypeError, OverflowError):
+                if max(own := array("I", cast(tuple[int, ...], full)), default=0) < 2**31:
+                    return _Draft(own, (), False)
+            return _Draft(list(map(self._trace_id, full)), (), False)
+        template = None
+        prompt: str | Sequence[int]
+        if isinstance(given, Tokens):
+            prompt = given.ids
+        elif request.server_ids and self._use_server_ids:
+            prompt = request.server_ids.ids
+        elif isinstance(given, Text):
+            prompt = checked_text(given.text)
+            if given.add_special_tokens and self.tokenizer.adds_special_tokens:
+                prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
+        else:
+            template, caveat = self.templates.choose(given)
+            prompt = checked_text(template.render(given, date_of(request)))
+            for noted in filter(None, (caveat, *self.templates.dropped_roles(template, given, prompt))):
+                self.notes.add(noted, request.place)
+        if isinstance(output, Tokens):
+            return _Draft(prompt, output.ids, True)
+        if output is None:
+            return _Draft(prompt, (), False)
+        try:
+            return self._with_reply(request, prompt, output, template)
+        except RequestError as error:
+            self.notes.add(Caveat(f"The reply's blocks are not cached here. {error}", estimate=False), request.place)
+            return _Draft(prompt, (), False)
+
+    def _trace_id(self, given: int | str) -> int:
+        """Its own number where that fits, so that a person can find it in the trace."""
+        if isinstance(given, int) and 0 <= given < 2**31:
+            return given
+        return self._trace_ids.setdefault(given, 2**31 + len(self._trace_ids))
+
+    def _with_reply(
+        self, request: Request, prompt: str | Sequence[int], reply: Reply, template: "ChatTemplate | None"
+    ) -> _Draft:
+        if not self.can_tokenize(request):
+            raise RequestError("It is text and the prompt is token ids: pass the --model that they came from.")
+        chat, message = request.prompt, reply.message
+        only_text = not any(message.get(key) for key in ("tool_calls", "reasoning", "reasoning_content", "thinking"))
+        if only_text or template is None or not isinstance(chat, Chat) or not isinstance(prompt, str):
+            # Unless it was cut off, an end-of-turn token followed, and that was the last one sampled.
+            return _Draft(prompt, checked_text(content_text(message.get("content", ""))), reply.cut_off)
+        # Calls and reasoning were generated in the form that the template gives them, up to its end of turn.
+        answered = replace(chat, messages=(*chat.messages, message), add_generation_prompt=False)
+        whole = template.render(replace(answered, continue_final_message=False), date_of(request))
+        shared = len(prompt) if whole.startswith(prompt) else len(os.path.commonprefix([prompt, whole]))  # noqa: RUF071
+        return _Draft(prompt, checked_text(whole[shared:].rstrip()), True)
+
+
+def _as_array(ids: Sequence[int]) -> "array[int]":
+    return ids if isinstance(ids, array) else array("I", ids)

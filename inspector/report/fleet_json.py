@@ -1,0 +1,61 @@
+"""A fleet's state as JSON, for `attach --json` and `replay --json`."""
+
+from dataclasses import asdict
+from typing import Any
+
+from inspector.sources.fleet import Fleet
+from inspector.view import duplicates
+from inspector.view.findings import rank
+from inspector.view.session import Session
+
+SCHEMA = 1
+
+
+def summary(fleet: Fleet) -> dict[str, Any]:
+    sources = []
+    for stats in fleet.streams:
+        caches = [_cache(session) for session in fleet.sessions if session.stats is stats]
+        totals = {"resident_blocks": sum(cache["resident_blocks"] for cache in caches)}
+        sources.append(
+            {**asdict(stats), **totals, "partial": any(cache["partial"] for cache in caches), "caches": caches}
+        )
+    shared = duplicates.at_once([session.timeline.live.pool.blocks for session in fleet.replicas])
+    counts = ("batches", "missed_batches", "malformed", "resident_blocks")
+    return {
+        "schema": SCHEMA,
+        **{name: sum(source[name] for source in sources) for name in counts},
+        "partial": any(source["partial"] for source in sources),
+        "duplicated_blocks": shared.extra_copies,
+        "sources": sources,
+    }
+
+
+def _cache(session: Session) -> dict[str, Any]:
+    """None is unknown."""
+    view = session.timeline.live
+    info, exact = view.info, bool(view.info and not view.info.inferred)
+    ranking = rank(list(view.prompts.values()), session.encoder, info.block_size if info else 1)
+    return {
+        "name": session.pool or "main",
+        "block_size": info.block_size if info else None,
+        "num_blocks": (info.num_blocks or None) if info else None,
+        "resident_blocks": sum(block.content is not None for block in view.pool.blocks),
+        "blocks_in_use": view.pool.in_use if exact else None,
+        "evictions": view.pool.evictions,
+        "median_lifetime_seconds": view.lifetime,
+        "requests": view.num_prompts if exact else None,
+        "hit_rate": view.cached_tokens / view.prompt_tokens if exact and view.prompt_tokens else None,
+        "server_hit_rate": view.server_hit_rate,
+        "partial": view.incomplete or ("Nothing has arrived." if not session.stats.batches else None),
+        "findings": [
+            {
+                "kind": label if label in ("cleared", "absent") else finding.cause.kind,
+                "where": finding.cause.where,
+                "requests": len(finding.losses),
+                "lost_tokens": finding.lost_tokens,
+                "evidence": list(map(str, finding.cause.evidence)),
+                "advice": finding.cause.advice,
+            }
+            for label, finding in ranking.findings
+        ],
+    }

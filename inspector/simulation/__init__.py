@@ -1,0 +1,1 @@
+"""Drives the scheduler without a model, over one replica or several."""

@@ -1,0 +1,197 @@
+"""A live feed from one ZeroMQ endpoint, which fills its gaps from the server's replay socket."""
+
+import time
+from collections import deque
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+from engine.errors import UserError
+from engine.process import ipc
+from engine.process.stream import TOPIC
+from inspector.sources.attach.address import Address
+from inspector.sources.attach.advice import silence
+from inspector.sources.attach.stream import OURS, Stream, sequence_of
+from inspector.sources.fleet import Fleet
+
+_BACKLOG = 100_000
+# ZeroMQ drops the connection past this. Between the stream's own limit and this, a frame is counted and skipped.
+_LARGEST_MESSAGE = 1 << 30
+_END_OF_REPLAY = b"\xff" * 8
+_REPLAY_SILENCE_SECONDS = 2.0
+_PATIENCE_SECONDS = 3.0
+_MAY_HAVE_RESTARTED = "The connection was lost, and the server may have restarted since."
+
+
+class Endpoint:
+    def __init__(self, fleet: Fleet, context: "zmq.Context[zmq.Socket[bytes]]", address: Address) -> None:
+        self.address = address
+        self._fleet, self._context = fleet, context
+        self._socket = self._new_socket(zmq.SUB, address.endpoint)
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        self.bound = self._open(address)
+        self._socket.subscribe(b"")
+        self.stream = Stream(fleet, fleet.open(address.endpoint, address.kind), lambda: self._socket.subscribe(TOPIC))
+        self.stream.block_size, self.stream.num_blocks = address.block_size, address.num_blocks
+        self._opened_at = time.monotonic()
+        # Whether the replay under way is to tell if the server is still the same one.
+        self._checking = False
+        # The publishers that are connected now, and whether one ever was.
+        self._peers, self._had_peer = 0, False
+        # Live frames that wait for a replay, and the number of the last live one.
+        self._held: deque[list[bytes]] = deque()
+        self._last_live: int | None = None
+        self._replay: zmq.Socket[bytes] | None = None
+        self._replay_heard_at = 0.0
+        self._ask_replay()
+        fleet.feeds.append(self)
+
+    @property
+    def disconnected(self) -> bool:
+        return self._had_peer and not self._peers
+
+    def move(self, address: Address) -> None:
+        """The server is back, and may publish elsewhere."""
+        if address.endpoint != self.address.endpoint and not self.bound:
+            self._socket.disconnect(self.address.endpoint)
+            self._socket.connect(address.endpoint)
+            self.address, self.stream.stats.name = address, address.endpoint
+
+    def trouble(self) -> str | None:
+        if self.disconnected:
+            return f"Disconnected from {self.address.endpoint}. This picture is its last; we go on when it is back."
+        if self.stream.stats.first_sequence is None and time.monotonic() - self._opened_at > _PATIENCE_SECONDS:
+            return silence(self.address.endpoint, self.bound, self._peers > 0, self.stream.stats.malformed)
+        return None
+
+    def lose_patience(self) -> None:
+        self._opened_at -= _PATIENCE_SECONDS
+
+    def pump(self) -> bool:
+        # A socket that binds hands a new publisher its subscription only when it is polled.
+        waiting = _readable(self._socket)
+        self._watch_peers()
+        if self._replay:
+            return self._read_replay(self._replay)
+        if self._held:
+            self._take(self._held.popleft())
+        elif waiting:
+            self._arrive(self._socket.recv_multipart())
+        else:
+            if self.stream.stats.kind == OURS:
+                self.stream.follower.catch_up()
+            return False
+        return True
+
+    def _new_socket(self, kind: int, endpoint: str) -> "zmq.Socket[bytes]":
+        socket = self._context.socket(kind)
+        socket.setsockopt(zmq.LINGER, 0)
+        socket.setsockopt(zmq.RCVHWM, _BACKLOG)
+        socket.setsockopt(zmq.MAXMSGSIZE, _LARGEST_MESSAGE)
+        socket.setsockopt(zmq.IPV6, "[" in endpoint)
+        return socket
+
+    def _open(self, address: Address) -> bool:
+        try:
+            if address.bind is not False:
+                ipc.check_unused(address.endpoint)
+                try:
+                    self._socket.bind(address.endpoint.replace("//localhost:", "//127.0.0.1:"))
+                except zmq.ZMQError:
+                    if address.bind:
+                        raise
+                else:
+                    return True
+            self._socket.connect(address.endpoint)
+        except zmq.ZMQError as error:
+            other = "If the server binds it, leave out --bind." if address.bind else "Name a host, or pass --bind."
+            verb = "bind" if address.bind else "connect to"
+            raise UserError(f"Cannot {verb} {address.endpoint}: {zmq.strerror(error.errno or 0)}. {other}") from error
+        return False
+
+    def _watch_peers(self) -> None:
+        while _readable(self._monitor):
+            joined = parse_monitor_message(self._monitor.recv_multipart())["event"] != zmq.EVENT_DISCONNECTED
+            if joined and self.disconnected and self.stream.expected and self.stream.stats.kind != OURS:
+                self._reconnected()
+            self._peers, self._had_peer = max(self._peers + (1 if joined else -1), 0), self._had_peer or joined
+        self.stream.stats.connected = self._peers > 0
+
+    def _reconnected(self) -> None:
+        """A server that has restarted says nothing of it, and its numbers may have passed ours."""
+        if self.address.replay and not self._replay:
+            self._ask_replay(checking=True)
+        else:
+            self.stream.lose(_MAY_HAVE_RESTARTED)
+
+    def _check(self, frames: list[bytes]) -> bool:
+        """On the first answer to asking for our last batch again. Returns whether the rest of that answer is of use."""
+        stream, self._checking = self.stream, False
+        if frames[1] != _END_OF_REPLAY and sequence_of(frames) != stream.expected - 1:
+            stream.lose(_MAY_HAVE_RESTARTED)
+        elif frames[2] != stream.last_payload:
+            stream.restarted()
+            self._last_live = None
+            self._ask_replay()
+            return False
+        return True
+
+    def _arrive(self, frames: list[bytes]) -> None:
+        sequence = sequence_of(frames)
+        if sequence is None or not self.address.replay or not _looks_like_batch(frames):
+            self.stream.take(frames)
+            return
+        if self._last_live is not None and sequence <= self._last_live and frames[2] != self.stream.last_payload:
+            self.stream.restarted()
+        self._last_live = sequence
+        if sequence > self.stream.expected:
+            self._ask_replay()
+        self._held.append(frames)
+
+    def _take(self, frames: list[bytes]) -> None:
+        """Unless it has come both live and in a replay."""
+        if (sequence_of(frames) or 0) >= self.stream.expected:
+            self.stream.take(frames)
+
+    def _ask_replay(self, *, checking: bool = False) -> None:
+        if not self.address.replay:
+            return
+        if self._replay:
+            self._replay.close()
+        self._checking = checking
+        # A new socket each time, so that the rest of an answer that we gave up on cannot reach us.
+        self._replay, self._replay_heard_at = self._new_socket(zmq.DEALER, self.address.replay), time.monotonic()
+        try:
+            self._replay.connect(self.address.replay)
+        except zmq.ZMQError as error:
+            raise UserError(f"Cannot connect to the replay socket {self.address.replay}: {error.strerror}.") from error
+        self._replay.send_multipart([b"", (self.stream.expected - checking).to_bytes(8, "big")], zmq.NOBLOCK)
+
+    def _read_replay(self, socket: "zmq.Socket[bytes]") -> bool:
+        if _readable(socket):
+            # Some releases send the topic too, and some do not.
+            frames, self._replay_heard_at = [b"", *socket.recv_multipart()[-2:]], time.monotonic()
+            if len(frames) < 3 or (self._checking and not self._check(frames)):
+                return True
+            if frames[1] != _END_OF_REPLAY:
+                self._take(frames)
+                return True
+        elif time.monotonic() - self._replay_heard_at < _REPLAY_SILENCE_SECONDS:
+            return False
+        else:
+            self._fleet.notice(self.stream.session, f"no answer from the replay socket {self.address.replay}")
+            if self._checking:
+                self.stream.lose(_MAY_HAVE_RESTARTED)
+        socket.close()
+        self._replay = None
+        return True
+
+
+def _readable(socket: "zmq.Socket[bytes]") -> bool:
+    """`poll` makes a poller each time, which costs as much as folding a small batch."""
+    return bool(int(socket.getsockopt(zmq.EVENTS)) & int(zmq.POLLIN))
+
+
+def _looks_like_batch(frames: list[bytes]) -> bool:
+    """A short array. The number on anything else is no sign of a gap or a restart."""
+    return frames[2][:1] in (b"\x92", b"\x93", b"\x94", b"\x95")

@@ -1,0 +1,51 @@
+"""Asks a server now and then for its hit counts, and where its events are if they have stopped coming."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Sequence
+
+from engine.errors import UserError
+from inspector.sources.attach.address import Address
+from inspector.sources.attach.discovery import discover
+from inspector.sources.attach.endpoint import Endpoint
+from inspector.sources.attach.metrics import Metrics
+from inspector.sources.fleet import Fleet
+
+_EVERY_SECONDS = 2
+
+
+class Polling:
+    """On a thread, so that a slow server stalls nothing."""
+
+    def __init__(self, fleet: Fleet, server: str, endpoints: Sequence[Endpoint]) -> None:
+        self._fleet, self._server, self._endpoints = fleet, server, endpoints
+        self._latest: tuple[Metrics, list[Address]] | None = None
+        self._due = 0.0
+        self._asking: threading.Thread | None = None
+        fleet.feeds.append(self)
+
+    def trouble(self) -> None:
+        """A server that has gone shows on its event socket."""
+
+    def pump(self) -> bool:
+        if time.monotonic() >= self._due and not (self._asking and self._asking.is_alive()):
+            self._due, self._asking = time.monotonic() + _EVERY_SECONDS, threading.Thread(target=self._ask, daemon=True)
+            self._asking.start()
+        if self._latest is None:
+            return False
+        (metrics, addresses), self._latest = self._latest, None
+        for endpoint in self._endpoints:
+            session, rank = endpoint.stream.session, endpoint.address.rank
+            if (counted := metrics.counted(rank)) and counted != session.timeline.live.counted:
+                self._fleet.tell(session, counted)
+            for address in addresses:
+                if address.rank == rank and endpoint.disconnected:
+                    endpoint.move(address)
+        return True
+
+    def _ask(self) -> None:
+        # Only a discovered endpoint has a kind from the start. One that the user named stays as it is.
+        lost = any(endpoint.disconnected and endpoint.address.kind for endpoint in self._endpoints)
+        with contextlib.suppress(UserError):
+            self._latest = (Metrics.of(self._server), discover(self._server, may_bind=False) if lost else [])

@@ -1,0 +1,177 @@
+"""One publisher's frames, in order: whose they are, what was missed, and which cache each event is of."""
+
+import time
+from collections.abc import Callable
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from engine import events as ev
+from engine.codec import decode_batch
+from engine.process.stream import TOPIC, Follower
+from inspector.sources.attach import wire
+from inspector.sources.attach.chains import Chains
+from inspector.sources.fleet import Fleet
+from inspector.view.session import Session
+from inspector.wording import count
+
+OURS = "prefix-inspect"
+LARGEST_FRAME = 64 << 20
+_MOST_POOLS = 64
+
+
+def sequence_of(frames: list[bytes]) -> int | None:
+    return int.from_bytes(frames[1], "big") if len(frames) == 3 and len(frames[1]) == 8 else None
+
+
+class Stream:
+    def __init__(self, fleet: Fleet, session: Session, ask_for_snapshot: Callable[[], None] = lambda: None) -> None:
+        self.session = session
+        self.stats = session.stats
+        # The main cache's, where the server or the user has told us.
+        self.block_size = self.num_blocks = 0
+        # The sequence number that should come next.
+        self.expected = 0
+        # The last payload, which tells a batch sent twice from a restart.
+        self.last_payload = b""
+        self.follower = Follower(ask_for_snapshot)
+        self._fleet = fleet
+        self._pools: dict[wire.Pool, tuple[Session, Chains]] = {}
+        self._incomplete: str | None = None
+        # Our own engine numbers its requests from 1 again after a restart.
+        self._id_offset = self._last_id = 0
+
+    def take(self, frames: list[bytes]) -> None:
+        sequence = sequence_of(frames)
+        if sequence is None:
+            self.stats.malformed += 1
+            return
+        if sequence == self.expected - 1 and frames[2] == self.last_payload:
+            return
+        ours = frames[0] == TOPIC and self.stats.kind in ("", OURS)
+        try:
+            if len(frames[2]) > LARGEST_FRAME and not ours:
+                raise ValueError("It is too large.")
+            decoded = decode_batch(frames[2]) if ours else wire.decode(frames[2])
+        except ValueError:
+            self._skip(sequence)
+            return
+        self.last_payload = frames[2]
+        if isinstance(decoded, ev.Batch):
+            self._take_ours(sequence, decoded)
+        else:
+            self._take_theirs(sequence, decoded)
+
+    def restarted(self) -> None:
+        """A server's cache does not outlive it."""
+        self._fleet.notice(self.session, "the server restarted")
+        self.expected, self._id_offset = 0, self._last_id
+        if self.stats.kind != OURS:
+            self._clear(None, time.time() + self.session.clock_offset)
+
+    def _skip(self, sequence: int) -> None:
+        self.stats.malformed += 1
+        # Its number is trusted only if it is the one that was due.
+        if sequence == self.expected:
+            self.expected += 1
+            if self.stats.kind != OURS:
+                self.lose("A batch was malformed or too large, and was skipped.")
+
+    def _count(self, sequence: int) -> int:
+        """Returns how many batches were passed over."""
+        if sequence < self.expected:
+            self.restarted()
+        missed, self.expected = sequence - self.expected, sequence + 1
+        if self.stats.first_sequence is None:
+            self.stats.first_sequence = sequence
+        else:
+            self.stats.missed_batches += missed
+        return missed
+
+    def _take_ours(self, sequence: int, batch: ev.Batch) -> None:
+        self.stats.kind = OURS
+        self._count(sequence)
+        if (accepted := self.follower.accept(sequence, batch)) and accepted.events:
+            self.stats.batches += 1
+            events = tuple(self._renumbered(event) for event in accepted.events)
+            self._fleet.add(self.session, replace(accepted, events=events))
+
+    def _renumbered(self, event: ev.Event) -> ev.Event:
+        offset = self._id_offset
+        if isinstance(event, ev.Failed):
+            # It may start again, and we go on listening.
+            return ev.Incomplete(f"The server's engine stopped: {event.message}")
+        if isinstance(event, ev.Snapshot):
+            requests = tuple(
+                ev.ActiveRequest(
+                    replace(active.queued, request=active.queued.request + offset),
+                    active.admitted and replace(active.admitted, request=active.admitted.request + offset),
+                    active.blocks,
+                    tuple(replace(token, request=token.request + offset) for token in active.output),
+                )
+                for active in event.requests
+            )
+            self._last_id = max([self._last_id, *(active.queued.request for active in requests)])
+            return replace(event, requests=requests)
+        if (request := getattr(event, "request", None)) is None:
+            return event
+        self._last_id = max(self._last_id, request + offset)
+        return replace(event, request=request + offset) if offset else event
+
+    def _take_theirs(self, sequence: int, frame: wire.Frame) -> None:
+        stats, joining = self.stats, self.stats.first_sequence is None
+        stats.kind = frame.engine or stats.kind
+        stats.batches += 1
+        if missed := self._count(sequence):
+            batches = count(missed, "batch", "batches")
+            self.lose(f"We joined after {batches}." if joining else f"{batches} did not reach us.")
+        # A clear is for every tier and group of its rank, so it cannot be put off behind another pool's events.
+        for is_clear, run in groupby(frame.events, key=lambda event: isinstance(event, wire.Cleared)):
+            by_pool: dict[wire.Pool, list[wire.Stored | wire.Removed]] = {}
+            for event in run:
+                if isinstance(event, wire.Cleared):
+                    self._clear(event.rank, frame.time)
+                else:
+                    by_pool.setdefault(event.pool, []).append(event)
+            for pool, events in () if is_clear else by_pool.items():
+                self._translate(pool, events, frame.time, sequence)
+
+    def _translate(self, pool: wire.Pool, events: list[wire.Stored | wire.Removed], at: float, step: int) -> None:
+        if pool not in self._pools:
+            stored = next((event for event in events if isinstance(event, wire.Stored)), None)
+            if stored is None or len(self._pools) >= _MOST_POOLS:
+                self.stats.unknown_removals += sum(len(e.hashes) for e in events if isinstance(e, wire.Removed))
+                self.stats.malformed += stored is not None
+                return
+            self._open(pool, stored.block_size or self.block_size or 1, at)
+        session, chains = self._pools[pool]
+        before = chains.unknown_removals
+        translated = tuple(chains.translate(events, at))
+        self.stats.unknown_removals += chains.unknown_removals - before
+        self._fleet.add(session, ev.Batch(at, step, translated))
+        if session is self.session and 0 < self.num_blocks < len(session.timeline.live.pool.blocks):
+            self._fleet.warn(f"{session.title} holds more than {self.num_blocks:,} blocks, so that is not its size.")
+            self.num_blocks = 0
+
+    def _open(self, pool: wire.Pool, block_size: int, at: float) -> None:
+        rank, tier, group = pool
+        first_rank = next(iter(self._pools), pool)[0]
+        names = [f"rank {rank}"] * (rank != first_rank) + [tier[:20]] * (tier != wire.MAIN_TIER)
+        session = self._fleet.session(self.stats, " ".join(names + [f"group {group}"] * bool(group)))
+        self._pools[pool] = (session, Chains(block_size))
+        num_blocks = self.num_blocks if session is self.session else 0
+        events: list[ev.Event] = [ev.Ready("", "", "", block_size, num_blocks, 0, inferred=True)]
+        events += [ev.Incomplete(self._incomplete)] if self._incomplete else []
+        self._fleet.add(session, ev.Batch(at, 0, tuple(events)))
+
+    def lose(self, reason: str) -> None:
+        self._incomplete = reason
+        for session, _ in self._pools.values():
+            self._fleet.tell(session, ev.Incomplete(reason))
+
+    def _clear(self, rank: int | None, at: float) -> None:
+        self._incomplete = None
+        for pool, (session, chains) in self._pools.items():
+            if rank in (None, pool[0]):
+                chains.clear()
+                self._fleet.add(session, ev.Batch(at, 0, (ev.CacheCleared(),)))

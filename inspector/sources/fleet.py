@@ -1,0 +1,112 @@
+"""Every cache on show, and the feeds that bring their events. All that is folded passes through here."""
+
+import re
+import time
+from typing import Protocol
+
+from engine import events as ev
+from inspector.prompts.encoder import Encoder
+from inspector.prompts.tokenized import TokenizedRequest
+from inspector.sources.recorder import Recorder
+from inspector.view.session import Session, StreamStats
+from inspector.view.timeline import HISTORY_WEIGHT
+from inspector.view.validation import is_valid_event
+
+# Many caches share one history's worth of memory, down to this much each.
+_LEAST_HISTORY = 100_000
+
+
+class Feed(Protocol):
+    def pump(self) -> bool:
+        """Do one small piece of work. Returns whether there was any, as more may then be waiting."""
+
+    def trouble(self) -> str | None:
+        """What is wrong right now, and what to do about it."""
+
+
+class Fleet:
+    def __init__(self, encoder: Encoder, *, decodes: bool) -> None:
+        self.encoder = encoder
+        self.decodes = decodes
+        self.feeds: list[Feed] = []
+        self.streams: list[StreamStats] = []
+        self.sessions: list[Session] = []
+        self.recorder: Recorder | None = None
+        # A recording is kept whole, and each of its prompts is compared however long that takes.
+        self.is_recording = False
+        self._warnings: list[str] = []
+
+    def open(self, name: str, kind: str = "") -> Session:
+        """The main cache of a new stream."""
+        self.streams.append(StreamStats(name, kind))
+        return self.session(self.streams[-1], "")
+
+    def session(self, stats: StreamStats, pool: str) -> Session:
+        found = next((known for known in self.sessions if known.stats is stats and known.pool == pool), None)
+        if found is None:
+            self.sessions.append(found := Session(stats, pool, self.encoder, decodes=self.decodes))
+            found.casebook.hurried = not self.is_recording
+            bound = None if self.is_recording else max(HISTORY_WEIGHT // len(self.sessions), _LEAST_HISTORY)
+            for session in self.sessions:
+                session.timeline.bound = bound
+        return found
+
+    @property
+    def replicas(self) -> list[Session]:
+        """The main cache of each stream and rank, without its other tiers and groups."""
+        return [session for session in self.sessions if re.fullmatch(r"(rank \d+)?", session.pool)]
+
+    def read_with(self, encoder: Encoder) -> None:
+        self.encoder, self.decodes = encoder, True
+        for session in self.sessions:
+            session.encoder, session.decodes = encoder, True
+
+    def pump(self) -> bool:
+        return any([feed.pump() for feed in self.feeds])  # noqa: C419 (each gets its turn)
+
+    def add(self, session: Session, batch: ev.Batch, *, trusted: bool = False) -> None:
+        if not batch.events:
+            return
+        whole = session.timeline.add(batch, None if trusted else is_valid_event)
+        session.clock_offset = batch.time - time.time()
+        session.stats.malformed += not whole
+        self._record(session, batch)
+        if not whole:
+            self.tell(session, ev.Incomplete("Some events did not fit what had come before, and were skipped."))
+
+    def tell(self, session: Session, *events: ev.Event) -> None:
+        """Events of our own making."""
+        self.add(session, ev.Batch(time.time() + session.clock_offset, 0, events), trusted=True)
+
+    def expect(self, session: Session, prompt: TokenizedRequest) -> None:
+        """The text of a prompt whose events are to come."""
+        session.casebook.expect(prompt)
+        self._record(session, prompt)
+
+    def notice(self, session: Session, text: str) -> None:
+        session.timeline.notice(text)
+        self._record(session, text)
+
+    def warn(self, text: str) -> None:
+        self._warnings.append(text)
+
+    def take_warnings(self) -> list[str]:
+        warnings, self._warnings = self._warnings, []
+        return warnings
+
+    def close(self) -> None:
+        if self.recorder:
+            for session in self.sessions:
+                self._record(session, None)
+        if self.recorder:
+            self.recorder.close()
+
+    def _record(self, session: Session, what: ev.Batch | TokenizedRequest | str | None) -> None:
+        if self.recorder is None:
+            return
+        try:
+            self.recorder.write(session, next(n for n, t in enumerate(self.streams) if t is session.stats), what)
+        except OSError as error:
+            self.warn(f"The recording stopped: cannot write {self.recorder.name}: {error.strerror}.")
+            self.recorder.close()
+            self.recorder = None

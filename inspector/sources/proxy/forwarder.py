@@ -1,0 +1,189 @@
+"""The process that passes requests through. It does nothing else, so inspection cannot delay or fail one.
+
+It gets its listening socket from its parent, reports on standard output, and ends when its standard input closes.
+"""
+
+import asyncio
+import itertools
+import os
+import queue
+import socket
+import sys
+import threading
+import time
+from collections.abc import AsyncIterator
+
+import aiohttp
+import msgspec
+from aiohttp import web
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
+
+from inspector.sources.proxy.messages import HUNG_UP, STOPPED, Message, RequestNotSeen, RequestSeen, ResponseSeen
+
+_INSPECTED = ("/completions", "/responses", "/messages", "/generate")
+_LARGEST_COPY = 64 << 20
+# What may wait for a parent that has fallen behind.
+_BACKLOG_BYTES = 512 << 20
+_GRACE_SECONDS = 1.0
+# These are about one connection, and not about the request.
+_HOP_BY_HOP = frozenset(
+    {"connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
+)
+
+
+class _Reporter:
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        # Each is only raised, and by one thread.
+        self._put_bytes = self._sent_bytes = 0
+        self._thread = threading.Thread(target=self._write)
+        self._thread.start()
+
+    @property
+    def has_room(self) -> bool:
+        return self._put_bytes - self._sent_bytes < _BACKLOG_BYTES
+
+    def put(self, message: Message) -> None:
+        self._put_bytes += len(getattr(message, "body", b""))
+        self._queue.put(message)
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._thread.join()
+
+    def _write(self) -> None:
+        while message := self._queue.get():
+            payload = msgspec.msgpack.encode(message)
+            try:
+                sys.stdout.buffer.writelines((len(payload).to_bytes(4, "big"), payload))
+                sys.stdout.buffer.flush()
+            except OSError:
+                return
+            self._sent_bytes += len(getattr(message, "body", b""))
+
+
+class Forwarder:
+    def __init__(self, upstream: str, client: aiohttp.ClientSession, reporter: _Reporter) -> None:
+        self._upstream, self._client, self._reporter = upstream.rstrip("/"), client, reporter
+        self._exchanges = itertools.count(1)
+        self.stopping = False
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.headers.get("Expect", "").lower() == "100-continue":
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        body, exchange = await self._read(request)
+        started, status, encoding, copy, ttft_ms = time.monotonic(), 0, "", bytearray(), None
+        broken: str | None = HUNG_UP
+        response: web.StreamResponse | None = None
+        try:
+            async with self._client.request(
+                request.method, self._url(request), headers=_passed(request.headers), data=body, allow_redirects=False
+            ) as answer:
+                status, encoding = answer.status, answer.headers.get("Content-Encoding", "")
+                response = web.StreamResponse(status=status, reason=answer.reason, headers=_passed(answer.headers))
+                await response.prepare(request)
+                async for chunk in answer.content.iter_any():
+                    if exchange and len(copy) < _LARGEST_COPY:
+                        copy += chunk
+                    if ttft_ms is None and answer.content_type == "text/event-stream":
+                        ttft_ms = (time.monotonic() - started) * 1000
+                    await response.write(chunk)
+                broken = None
+                await response.write_eof()
+        except (aiohttp.ClientError, OSError) as error:
+            if request.transport and not request.transport.is_closing():
+                broken = f"The upstream {'broke off' if response else 'did not answer'}: {_cause(error)}."
+                if response:
+                    # The client must see that the reply was cut, and not an end that looks whole.
+                    request.transport.close()
+            failure = {"message": broken, "type": "server_error", "param": None, "code": "bad_gateway"}
+            return response or web.json_response({"error": failure}, status=502)
+        finally:
+            if exchange:
+                broken = STOPPED if self.stopping and broken == HUNG_UP else broken
+                self._reporter.put(ResponseSeen(exchange, status, encoding, bytes(copy), ttft_ms, broken))
+        return response
+
+    def _url(self, request: web.BaseRequest) -> URL:
+        """Only the path and query are the client's, so it cannot choose another host."""
+        target = request.rel_url.raw_path_qs
+        # Both the upstream's address and the client's may end in /v1.
+        base = self._upstream.removesuffix("/v1") if target.startswith("/v1/") else self._upstream
+        return URL(f"{base}/{target.removeprefix('/')}", encoded=True)
+
+    async def _read(self, request: web.BaseRequest) -> tuple[bytes | AsyncIterator[bytes] | None, int]:
+        """The body to send on; and the exchange's number, or 0 if it is not inspected."""
+        if not request.body_exists:
+            return None, 0
+        arrived, body = time.time(), bytearray()
+        inspected = request.method == "POST" and request.path.rstrip("/").endswith(_INSPECTED)
+        while inspected and len(body) <= _LARGEST_COPY and (chunk := await request.content.readany()):
+            body += chunk
+        if inspected and len(body) <= _LARGEST_COPY and self._reporter.has_room:
+            exchange, whole = next(self._exchanges), bytes(body)
+            self._reporter.put(
+                RequestSeen(
+                    exchange,
+                    arrived,
+                    request.path.encode(errors="replace").decode(),
+                    request.headers.get("Content-Encoding", ""),
+                    whole,
+                )
+            )
+            return whole, exchange
+        if inspected:
+            large = len(body) > _LARGEST_COPY
+            self._reporter.put(
+                RequestNotSeen(f"its body is over {_LARGEST_COPY >> 20} MiB" if large else "the log fell behind")
+            )
+
+        async def rest() -> AsyncIterator[bytes]:
+            yield bytes(body)
+            async for chunk in request.content.iter_any():
+                yield chunk
+
+        return rest(), 0
+
+
+def _passed(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    dropped = _HOP_BY_HOP | {name.strip() for name in headers.get("Connection", "").lower().split(",")}
+    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in dropped)
+
+
+def _cause(error: Exception) -> str:
+    """Never the error's own text, which can quote the URL and so a key in its query."""
+    if isinstance(error, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError):
+        return "it closed the connection"
+    number = getattr(error, "errno", None)
+    return os.strerror(number).lower() if isinstance(number, int) and 1 < number < 200 else type(error).__name__
+
+
+async def main(descriptor: int) -> None:
+    upstream, reporter = sys.stdin.readline().strip(), _Reporter()
+    client = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        # A reply may take any time. Nothing is added, decoded, or remembered for the next client.
+        timeout=aiohttp.ClientTimeout(sock_connect=30),
+        auto_decompress=False,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+    )
+    forwarder = Forwarder(upstream, client, reporter)
+    server = web.Server(
+        forwarder.handle, handler_cancellation=True, access_log=None, auto_decompress=False, max_field_size=65_536
+    )
+    runner = web.ServerRunner(server, shutdown_timeout=_GRACE_SECONDS)
+    try:
+        await runner.setup()
+        await web.SockSite(runner, socket.socket(fileno=descriptor)).start()
+        await asyncio.to_thread(sys.stdin.read)
+    finally:
+        forwarder.stopping = True
+        await runner.cleanup()
+        await client.close()
+        reporter.close()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(int(sys.argv[1])))

@@ -1,0 +1,101 @@
+"""Runs the forwarder, and writes the log on a thread of its own, so that the log waits for no inspection."""
+
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+from typing import IO, BinaryIO, Self
+
+import msgspec
+
+from inspector.logs.writer import line
+from inspector.sources.proxy import exchange
+from inspector.sources.proxy.exchange import Record
+from inspector.sources.proxy.messages import STOPPED, Message, RequestSeen, ResponseSeen
+
+# Requests that may wait for inspection. Later ones are still logged.
+_BACKLOG = 2000
+_STOP_SECONDS = 15
+
+
+class Relay:
+    def __init__(self, upstream: str, listener: socket.socket, log: BinaryIO | None) -> None:
+        # For the inspection: each exchange's record as it was asked, and again as it was answered.
+        self.records: deque[tuple[int, Record]] = deque()
+        self.warnings: deque[str] = deque()
+        self.logged = self.uninspected = 0
+        self._log = log
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "inspector.sources.proxy.forwarder", str(listener.fileno())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            pass_fds=(listener.fileno(),),
+            # Ctrl-C is ours, so that we can end it in good order.
+            start_new_session=True,
+        )
+        listener.close()
+        assert self._child.stdin is not None
+        # Not an argument, where `ps` would show a password in it.
+        self._child.stdin.write(f"{upstream}\n".encode())
+        self._child.stdin.flush()
+        self._reader = threading.Thread(target=self._read, args=(self._child.stdout,), daemon=True)
+        self._reader.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def running(self) -> bool:
+        return self._reader.is_alive()
+
+    def stop(self) -> None:
+        """Replies under way get a moment to end. Every request is in the log when this returns."""
+        assert self._child.stdin is not None
+        self._child.stdin.close()
+        try:
+            self._child.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._child.kill()
+            self._child.wait()
+        self._reader.join()
+
+    def _read(self, pipe: IO[bytes]) -> None:
+        decoder = msgspec.msgpack.Decoder(Message)
+        open_records: dict[int, tuple[Record, bool]] = {}
+        with pipe:
+            while (size := int.from_bytes(pipe.read(4), "big")) and len(payload := pipe.read(size)) == size:
+                match message := decoder.decode(payload):
+                    case RequestSeen():
+                        record, inspected = exchange.asked(message), len(self.records) < _BACKLOG
+                        open_records[message.exchange] = (record, inspected)
+                        self.uninspected += not inspected
+                    case ResponseSeen():
+                        record, inspected = open_records.pop(message.exchange)
+                        self._write(record := exchange.answered(record, message))
+                    case _:
+                        self.warnings.append(f"A request was passed on but not logged, as {message.reason}.")
+                        continue
+                if inspected:
+                    self.records.append((message.exchange, record))
+        for record, _ in open_records.values():
+            self._write({**record, "http_status": None, "broke_off": STOPPED})
+
+    def _write(self, record: Record) -> None:
+        if self._log is None:
+            return
+        try:
+            self._log.write(line(record))
+            self._log.flush()
+            self.logged += 1
+        except RecursionError:
+            self.warnings.append("A request was passed on but not logged, as it is nested too deeply.")
+        except OSError as error:
+            self.warnings.append(
+                f"The log stopped after {self.logged:,} requests: {error.strerror}. Requests still pass."
+            )
+            self._log = None

@@ -1,0 +1,80 @@
+"""Writes a recording. The format is described in docs/recordings.md."""
+
+import zlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from engine import events as ev
+from engine.cache.keys import pack
+from engine.codec import encode_batch
+from engine.errors import UserError
+from inspector import private_file
+from inspector.logs.writer import line, record
+from inspector.prompts.encoder import Encoder
+from inspector.prompts.tokenized import TokenizedRequest
+from inspector.view.session import Session
+
+FORMAT = "prefix-inspect recording"
+VERSION = 1
+
+
+class Recorder:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._file = private_file.create(name)
+        self._has_tokenizer = False
+        try:
+            self._put({"format": FORMAT, "version": VERSION})
+        except OSError as error:
+            self.close()
+            raise UserError(f"Cannot write {name}: {error.strerror}.") from error
+
+    def write(self, session: Session, stream: int, what: ev.Batch | TokenizedRequest | str | None) -> None:
+        if session.decodes and session.encoder.loaded and not self._has_tokenizer:
+            self._has_tokenizer = True
+            self._put(_tokenizer(session.encoder))
+        fields: dict[str, Any] = {"stream": stream, "pool": session.pool}
+        if isinstance(what, TokenizedRequest):
+            self._put({"type": "prompt", **fields, **_prompt(what)})
+        elif isinstance(what, str):
+            self._put({"type": "notice", **fields, "text": what.encode(errors="backslashreplace").decode()})
+        else:
+            self._put({"type": "batch", **fields, "tally": asdict(session.stats), "batch": what and encode_batch(what)})
+
+    def close(self) -> None:
+        private_file.close(self._file)
+
+    def _put(self, fields: dict[str, Any]) -> None:
+        # At once, so that a kill costs at most the record that it cuts.
+        self._file.write(msgspec.msgpack.encode(fields))
+        self._file.flush()
+
+
+def _tokenizer(encoder: Encoder) -> dict[str, Any]:
+    """With it, a recording shows its text on a machine that has never had the model."""
+    spec, options = encoder.tokenizer.spec, encoder.options
+    if options.chat_template:
+        spec = replace(spec, chat_templates={"default": Path(options.chat_template).read_text(encoding="utf-8-sig")})
+    return {
+        "type": "tokenizer",
+        "name": encoder.tokenizer.name,
+        "named": bool(options.names_tokenizer or options.chat_template),
+        "spec": zlib.compress(msgspec.msgpack.encode(spec), 1),
+    }
+
+
+def _prompt(prompt: TokenizedRequest) -> dict[str, Any]:
+    return {
+        "request": prompt.index,
+        "record": line(record(prompt.request)),
+        "place": [prompt.request.place.file.encode(errors="replace").decode(), prompt.request.place.line],
+        "model": prompt.model,
+        "tokens": pack(prompt.ids),
+        "output": pack(prompt.output_ids),
+        "length": prompt.num_tokens,
+        "tokens_per_id": prompt.tokens_per_id,
+    }

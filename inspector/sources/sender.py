@@ -1,0 +1,179 @@
+"""Sends prompts to a session's backend: the log's at its pace, and the user's own."""
+
+import heapq
+import time
+from collections import deque
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import replace
+
+from engine import events as ev
+from engine.cache.keys import blocks_for, matchable_blocks
+from engine.config import EngineConfig, SamplingParams
+from engine.errors import RequestError, UserError
+from engine.text.chat import Chat
+from inspector.logs.format_names import TITLES
+from inspector.logs.notes import skipped_text
+from inspector.logs.request import Hashes, Log, Request, Text
+from inspector.prompts.encoder import Encoder
+from inspector.prompts.tokenized import TokenizedRequest
+from inspector.sources.backends import Backend
+from inspector.sources.fleet import Fleet
+from inspector.sources.player import Player
+from inspector.view.casebook import keys_of
+from inspector.view.preview import Preview
+
+IN_FLIGHT = 3
+
+
+class Sender:
+    def __init__(
+        self,
+        backend: Backend,
+        encoder: Encoder,
+        log: Log,
+        *,
+        max_tokens: int,
+        interval: float,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        decodes = backend.has_model or (not log.trace_block_size and all(map(encoder.can_tokenize, log.requests)))
+        self.fleet = Fleet(encoder, decodes=decodes)
+        self.session = self.fleet.open(backend.config.model, "prefix-inspect")
+        self.fleet.feeds.append(self)
+        self._arrived: deque[ev.Batch] = deque()
+        self.backend = backend
+        self.player = Player(log.requests, interval)
+        self._encoder = encoder
+        self._max_tokens = max_tokens
+        self._clock = clock
+        # The bundled prompts stand for no server, so nothing about them is an estimate of one.
+        self._own_log = bool(log.inputs)
+        self.last_id = self._sent_at = 0
+        self._waiting: deque[Request] = deque()
+        self._start_error: str | None = None
+        self._log: Log | None = log
+
+    @property
+    def estimated(self) -> bool:
+        """Whether the prompts differ from what the log's server saw."""
+        return self._own_log and self._encoder.notes.estimated
+
+    def start(self) -> None:
+        """Load the tokenizer, then the model. The first takes seconds once, so call this on a thread."""
+        try:
+            if self.session.decodes or any(map(self._encoder.tokenizes, self.player.requests)):
+                self._encoder.load()
+            if self.backend.config.fit_memory:
+                self.backend.config = self._sized(self.backend.config)
+            self.backend.start()
+        except UserError as error:
+            self._start_error = str(error)
+
+    def trouble(self) -> None:
+        """The engine's own failure is an event."""
+
+    def pump(self) -> bool:
+        # Not sooner, so that a recorder hears it too.
+        if self._log:
+            self._announce(self._log)
+            self._log = None
+        if not self._arrived:
+            self._arrived.extend(batch for batch in self.backend.receive() if batch.events)
+        if not self._arrived:
+            return self._play()
+        self.session.stats.batches += 1
+        self.fleet.add(self.session, self._arrived.popleft(), trusted=True)
+        return True
+
+    def _play(self) -> bool:
+        """Send the next prompt if it is due. Returns whether one was."""
+        session, live = self.session, self.session.timeline.live
+        if self._start_error and not live.failure:
+            self.fleet.tell(self.session, ev.Failed(self._start_error))
+        # One prefill at a time, so that a hit's first-token time does not include another prompt's miss.
+        unanswered = bool(self.last_id) and self.last_id not in live.prompts
+        # A snapshot may have swallowed its events.
+        unanswered &= self._sent_at > live.restored_at
+        if not session.ready or unanswered or any(live.prompts[at].ttft_ms is None for at in live.active):
+            return False
+        if self._waiting:
+            self.send(self._waiting.popleft())
+        elif len(live.active) < IN_FLIGHT and (request := self.player.next_due(self._clock())):
+            self.send(request)
+        else:
+            return False
+        return True
+
+    def typed(self, text: str, salt: str | None) -> Request:
+        """A user's message for a chat model, and raw text for any other."""
+        chat = Chat(({"role": "user", "content": text},))
+        return Request(chat if self._encoder.templates.own(chat) else Text(text), salt=salt)
+
+    def send(self, request: Request) -> int:
+        """Returns its id. One that cannot be sent still gets a row, with the reason."""
+        self.last_id += 1
+        self._sent_at = self.session.timeline.end
+        request = self._as_sent(request, self.last_id)
+        try:
+            prompt, sampling = self._encoder.encode(request), self._sampling(request)
+        except RequestError as error:
+            self.fleet.expect(self.session, TokenizedRequest.empty(request))
+            queued = ev.RequestQueued(self.last_id, b"", request.salt)
+            self.fleet.tell(self.session, queued, ev.RequestFinished(self.last_id, "refused", str(error)))
+        else:
+            self.fleet.expect(self.session, prompt)
+            self.backend.submit(prompt, sampling)
+        for text in self._encoder.notes.take_new():
+            self.fleet.notice(self.session, text)
+            if self._own_log:
+                self.fleet.warn(text)
+        return self.last_id
+
+    def send_next(self, request: Request) -> int:
+        """Ahead of the log, once what is running has its first token. Returns the id that it will have."""
+        self._waiting.append(request)
+        return self.last_id + len(self._waiting)
+
+    def preview(self, request: Request) -> Preview:
+        """What it would match if it were sent now. Raises RequestError for one that could not be."""
+        live = self.session.timeline.live
+        assert live.info is not None
+        queued = self.backend.queued(self._encoder.for_fixes().encode(self._as_sent(request, 0)))
+        keys = list(keys_of(queued, live.info))[: matchable_blocks(queued.num_tokens, live.info.block_size)]
+        return Preview.of(queued.num_tokens, live.info.block_size, keys, live.pool)
+
+    def _as_sent(self, request: Request, number: int) -> Request:
+        return replace(request, index=number, output=None if self.backend.has_model else request.output)
+
+    def _announce(self, log: Log) -> None:
+        for given in log.inputs:
+            formats = " and ".join(TITLES[name] for name in given.formats)
+            self.fleet.notice(self.session, f"read {given.file} as {formats or 'empty'}")
+        if self.backend.has_model and any(isinstance(request.prompt, Hashes) for request in log.requests):
+            self.fleet.warn("A hash trace has no text, so the model runs made-up tokens that share what it shares.")
+        for skip in log.skipped:
+            self.fleet.notice(self.session, f"skipped {skip.place}: {skip.reason}")
+        if log.skipped:
+            self.fleet.warn(skipped_text(log.skipped))
+
+    def _sampling(self, request: Request) -> SamplingParams:
+        given = {"max_tokens": self._max_tokens, **(request.sampling if self.backend.has_model else {})}
+        if isinstance(given.get("stop"), str):
+            given["stop"] = [given["stop"]]
+        try:
+            params = msgspec.convert(given, SamplingParams, strict=False)
+        except msgspec.ValidationError as error:
+            raise RequestError(f"Its sampling parameters are unusable: {error}.") from error
+        return replace(params, max_tokens=min(params.max_tokens, self._max_tokens))
+
+    def _sized(self, config: EngineConfig) -> EngineConfig:
+        """Room for the log's largest prompts, all in flight at once."""
+        # By characters, as tokenizing a long log would keep the viewer waiting.
+        largest = heapq.nlargest(8, self.player.requests, key=lambda request: len(str(request.prompt)))
+        lengths = [p.num_tokens for p in self._encoder.encode_all(largest) if isinstance(p, TokenizedRequest)]
+        tokens = max(lengths, default=0) + self._max_tokens
+        if self.backend.has_model:
+            tokens = min(tokens, self._encoder.tokenizer.spec.context_length or tokens)
+        return replace(config, num_blocks=max(config.num_blocks, IN_FLIGHT * blocks_for(tokens, config.block_size)))

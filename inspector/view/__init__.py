@@ -1,0 +1,1 @@
+"""A cache's state as its events describe it, with its history and search. The dashboard draws it."""

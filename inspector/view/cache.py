@@ -1,0 +1,277 @@
+"""Everything the dashboard knows of an engine at one moment, folded from its events alone."""
+
+import copy
+from collections.abc import Sequence
+from operator import add, attrgetter
+from statistics import median
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+
+from engine import events as ev
+from engine.cache.keys import matchable_blocks
+from inspector.view.blocks import Block, BlockView
+from inspector.view.case import Case
+from inspector.view.prompts import PromptView
+
+# Older prompts are forgotten; the totals still count them.
+KEPT_PROMPTS = 5000
+KEPT_TOKENS = 5_000_000
+_SAMPLED = 16
+_LIFETIMES = 32
+
+
+class Entry(Struct, frozen=True, gc=False):
+    """An event, or a notice of our own, with what we worked out about it when it came."""
+
+    # From 0. The view after it is at position `number + 1`.
+    number: int
+    step: int
+    time: float
+    event: ev.Event | str
+    case: Case | None = None
+    # For an eviction, the requests that last held those blocks.
+    last_holders: tuple[int, ...] = ()
+
+
+class Reported(Struct, frozen=True):
+    """Totals of the prompts whose server reported its cached tokens."""
+
+    prompts: int = 0
+    tokens: int = 0
+    cached_tokens: int = 0
+    # Our own counts of the same prompts.
+    our_tokens: int = 0
+    our_cached_tokens: int = 0
+
+
+class Checkpoint(Struct, frozen=True):
+    # All but its pool and prompts, which would be too large to copy often.
+    view: "CacheView"
+    pool_mark: tuple[int, int, int]
+    # The blocks and prompts that changed before the next checkpoint, as they were at this one.
+    blocks: dict[int, Block]
+    prompts: dict[int, PromptView | None]
+
+
+class CacheView:
+    def __init__(self) -> None:
+        # How many entries it has folded, and the step and time of the last.
+        self.position = self.step = 0
+        self.time = 0.0
+        self.loading = ev.Loading("Starting the engine")
+        self.info: ev.Ready | None = None
+        self.failure: str | None = None
+        self.pool = BlockView()
+        self.prompts: dict[int, PromptView] = {}
+        self.active: dict[int, None] = {}
+        self.num_prompts = self.leading_misses = self.prompt_tokens = self.cached_tokens = 0
+        # The latest snapshot that it caught up from.
+        self.restored_at = -1
+        # The latest event that was more than a token.
+        self.changed_at = -1
+        # Why the picture is partial, if it is.
+        self.incomplete: str | None = None
+        self.counted: ev.ServerCounted | None = None
+        self.reported = Reported()
+        # The time of its first event, and the age of some of the latest blocks to be evicted.
+        self.began: float | None = None
+        self.lifetimes: tuple[float, ...] = ()
+        self._kept_bytes = 0
+        self._undo: dict[int, PromptView | None] | None = None
+
+    def copy(self) -> "CacheView":
+        return self._with(self.pool.copy(), dict(self.prompts))
+
+    def checkpoint(self) -> Checkpoint:
+        self.pool.undo, self._undo = {}, {}
+        return Checkpoint(self._with(BlockView(), {}), self.pool.mark(), self.pool.undo, self._undo)
+
+    def rewound(self, checkpoints: Sequence[Checkpoint]) -> "CacheView":
+        """At the first of these, which are all from there to this moment. This view is used up."""
+        prompts: dict[int, PromptView | None] = dict(self.prompts)
+        for checkpoint in reversed(checkpoints):
+            self.pool.rewind(checkpoint.pool_mark, checkpoint.blocks)
+            prompts |= checkpoint.prompts
+        in_order = sorted(filter(None, prompts.values()), key=attrgetter("number"))
+        return checkpoints[0].view._with(self.pool, {prompt.queued.request: prompt for prompt in in_order})
+
+    def _with(self, pool: BlockView, prompts: dict[int, PromptView]) -> "CacheView":
+        other = copy.copy(self)
+        other.pool, other.prompts, other.active, other._undo = pool, prompts, dict(self.active), None
+        return other
+
+    @property
+    def lifetime(self) -> float | None:
+        """Of evicted blocks, in seconds. A partial picture knows only the short lives."""
+        return median(self.lifetimes) if self.lifetimes and not self.incomplete else None
+
+    @property
+    def server_hit_rate(self) -> float | None:
+        """By its metrics, or by its replies."""
+        if self.counted:
+            return self.counted.hit_tokens / self.counted.queried_tokens if self.counted.queried_tokens else None
+        return self.reported.cached_tokens / self.reported.tokens if self.reported.tokens else None
+
+    def resident(self, prompt: PromptView) -> dict[int, int]:
+        """By position, the blocks that still hold this prompt's KV."""
+        blocks = self.pool.blocks
+        return {
+            position: at
+            for position, at in enumerate(prompt.table)
+            if at < len(blocks)
+            and 0 <= blocks[at].born <= prompt.held_at
+            and (blocks[at].content or prompt.id in blocks[at].holders)
+        }
+
+    def apply(self, entry: Entry) -> None:
+        self.position, self.step, self.time = entry.number + 1, entry.step, entry.time
+        event = entry.event
+        if isinstance(event, str):
+            return
+        if isinstance(event, ev.TokenGenerated):
+            self._generate(event)
+            return
+        self.changed_at = entry.number
+        self.began = self.began or entry.time
+        if isinstance(event, ev.BlocksEvicted):
+            born = (self.pool.blocks[at].born_at for at in event.blocks[::_SAMPLED])
+            self.lifetimes = (*self.lifetimes, *(entry.time - at for at in born if at is not None))[-_LIFETIMES:]
+        self.pool.apply(event, entry.number, entry.time)
+        match event:
+            case ev.BlocksHit() | ev.BlocksAllocated():
+                table = self.prompts[event.request].table + event.blocks
+                self._change(event.request, table=table, held_at=entry.number)
+            case ev.RequestQueued():
+                self._queue(event, entry.case)
+            case ev.RequestAdmitted():
+                self._admit(event, entry.case)
+            case ev.RequestFinished():
+                self._change(event.request, status=event.reason, message=event.message)
+                del self.active[event.request]
+                if event.reason == "refused":
+                    self._uncount(self.prompts[event.request])
+            case ev.RequestPreempted():
+                self._change(event.request, status="preempted")
+            case ev.ChainStored():
+                self._chain(event, entry)
+            case ev.RequestReported():
+                self._report(event)
+            case ev.ServerCounted():
+                self.counted = event
+            case ev.Incomplete():
+                self.incomplete = event.reason
+            case ev.CacheCleared():
+                self.incomplete = None
+            case ev.Loading():
+                self.loading = event
+            case ev.Ready():
+                self.info, self.incomplete = event, None
+                self._lose_active()
+            case ev.Failed():
+                self.failure = self.failure or event.message
+                self._lose_active()
+            case ev.Snapshot():
+                self._restore(event, entry.number)
+
+    def _change(self, request: int, **fields: Any) -> None:
+        self._about_to_change(request)
+        self.prompts[request] = replace(self.prompts[request], **fields)
+
+    def _about_to_change(self, request: int) -> None:
+        if self._undo is not None:
+            self._undo.setdefault(request, self.prompts.get(request))
+
+    def _queue(self, event: ev.RequestQueued, case: Case | None) -> None:
+        self._about_to_change(event.request)
+        self.prompts[event.request] = PromptView(event, self.num_prompts, case)
+        self.active[event.request] = None
+        self.num_prompts += 1
+        self._kept_bytes += len(event.tokens)
+        while len(self.prompts) > KEPT_PROMPTS or self._kept_bytes > 4 * KEPT_TOKENS:
+            oldest = next((request for request in self.prompts if request not in self.active), None)
+            if oldest is None:
+                break
+            self._about_to_change(oldest)
+            self._kept_bytes -= len(self.prompts.pop(oldest).queued.tokens)
+
+    def _admit(self, event: ev.RequestAdmitted, case: Case | None, *, from_its_start: bool = True) -> None:
+        prompt = self.prompts[event.request]
+        self._change(prompt.id, status="prefill", table=())
+        if prompt.cached_tokens is not None:
+            return
+        assert self.info is not None
+        could_hit = self.info.inferred or matchable_blocks(prompt.num_tokens, self.info.block_size) > 0
+        missed = from_its_start and could_hit and not event.cached_tokens
+        self._change(
+            prompt.id,
+            case=case or prompt.case,
+            cached_tokens=event.cached_tokens,
+            waited_ms=event.waited_ms,
+            leading_miss=missed,
+            occupancy=1 - self.pool.num_free / len(self.pool.blocks) if self.info.num_blocks else None,
+        )
+        self.leading_misses += missed
+        self.prompt_tokens += prompt.num_tokens
+        self.cached_tokens += event.cached_tokens
+
+    def _uncount(self, prompt: PromptView) -> None:
+        """A proxy predicts a request before it knows that the server will refuse it."""
+        if prompt.cached_tokens is not None:
+            self.leading_misses -= prompt.leading_miss
+            self.prompt_tokens -= prompt.num_tokens
+            self.cached_tokens -= prompt.cached_tokens
+            case = prompt.case and Case(prompt.case.prompt)
+            self._change(prompt.id, case=case, cached_tokens=None, leading_miss=False, reported=None)
+
+    def _chain(self, event: ev.ChainStored, entry: Entry) -> None:
+        if event.queued and self.info:
+            self._queue(event.queued, entry.case)
+            admitted = ev.RequestAdmitted(event.request, len(event.known) * self.info.block_size, 0)
+            self._admit(admitted, None, from_its_start=not event.fragment)
+            del self.active[event.request]
+        if prompt := self.prompts.get(event.request):
+            table = prompt.table + event.known + ev.blocks_of(event)
+            self._change(prompt.id, status="stop", table=table, held_at=entry.number)
+
+    def _report(self, event: ev.RequestReported) -> None:
+        self._change(event.request, reported=event, ttft_ms=event.ttft_ms)
+        if event.cached_tokens is not None:
+            prompt = self.prompts[event.request]
+            tokens = max(event.prompt_tokens or prompt.num_tokens, event.cached_tokens)
+            more = (1, tokens, event.cached_tokens, prompt.num_tokens, prompt.cached_tokens or 0)
+            self.reported = Reported(*map(add, astuple(self.reported), more))
+
+    def _generate(self, token: ev.TokenGenerated) -> None:
+        prompt = self.prompts[token.request]
+        self._change(
+            prompt.id,
+            status="decoding",
+            output_ids=(*prompt.output_ids, token.token_id),
+            reply=prompt.reply + token.text,
+            ttft_ms=token.elapsed_ms if prompt.ttft_ms is None else prompt.ttft_ms,
+        )
+
+    def _lose_active(self) -> None:
+        for request in self.active:
+            self._change(request, status="lost")
+        self.active.clear()
+
+    def _restore(self, snapshot: ev.Snapshot, number: int) -> None:
+        self.info, self.restored_at, self.incomplete = snapshot.ready, number, None
+        self._lose_active()
+        for request in snapshot.requests:
+            at = request.queued.request
+            if at not in self.prompts:
+                self._queue(request.queued, None)
+            self.active[at] = None
+            if request.admitted:
+                self._admit(request.admitted, None)
+            for token in request.output[len(self.prompts[at].output_ids) :]:
+                self._generate(token)
+            if request.blocks:
+                status = "decoding" if request.output else "prefill"
+            else:
+                status = "preempted" if request.admitted else "queued"
+            self._change(at, status=status, table=request.blocks, held_at=number)

@@ -1,0 +1,35 @@
+"""Saves prompts as a log that `analyze` reads."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from msgspec.structs import replace
+
+from engine.errors import UserError
+from inspector import private_file
+from inspector.logs.request import Request, Tokens
+from inspector.logs.writer import line, record
+from inspector.view.prompts import PromptView
+
+
+def export(prompts: Sequence[PromptView], name: str) -> int:
+    """In the order they were sent, to a new file that only its owner can read. Returns how many."""
+    requests = [
+        _request(prompt) for prompt in sorted(prompts, key=lambda p: p.number) if prompt.case or prompt.num_tokens
+    ]
+    times = [request.time for request in requests]
+    if None in times or any(a > b for a, b in pairwise(filter(None, times))):
+        # `analyze` would replay them by their logged times, and not as they ran here.
+        requests = [replace(request, time=None) for request in requests]
+    try:
+        with private_file.create(name) as out:
+            out.writelines(map(line, map(record, requests)))
+    except OSError as error:
+        raise UserError(f"Cannot write {name}: {error.strerror}.") from error
+    return len(requests)
+
+
+def _request(prompt: PromptView) -> Request:
+    if prompt.case:
+        return prompt.case.prompt.request
+    return Request(Tokens(tuple(prompt.token_ids)), salt=prompt.salt, adapter=prompt.queued.namespace)

@@ -1,0 +1,22 @@
+"""The blocks that a prompt would match, without sending it."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from msgspec import Struct
+
+from inspector.view.blocks import BlockView
+
+
+class Preview(Struct, frozen=True):
+    num_tokens: int
+    block_size: int
+    blocks: tuple[int, ...]
+
+    @staticmethod
+    def of(num_tokens: int, block_size: int, keys: Sequence[bytes], pool: BlockView) -> "Preview":
+        wanted = set(keys)
+        found = [(b.born, b.content) for b in pool.blocks if b.content is not None and b.content.key in wanted]
+        # Of two copies, the pool takes the older.
+        cached = {content.key: content.block for _, content in sorted(found, key=lambda pair: -pair[0])}
+        return Preview(num_tokens, block_size, tuple(cached[key] for key in takewhile(cached.__contains__, keys)))

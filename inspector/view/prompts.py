@@ -1,0 +1,56 @@
+"""One request as its events describe it."""
+
+from array import array
+from typing import Literal
+
+from msgspec import Struct
+
+from engine import events as ev
+from inspector.view.case import Case
+
+# "lost" is a request that ended while its events were not reaching us.
+Status = Literal["queued", "prefill", "decoding", "preempted", "lost"] | ev.FinishReason
+
+
+class PromptView(Struct, frozen=True, gc=False):
+    queued: ev.RequestQueued
+    # How many came before it.
+    number: int
+    # None if it began before we listened.
+    case: Case | None = None
+    status: Status = "queued"
+    message: str = ""
+    # These four are from its first admission.
+    cached_tokens: int | None = None
+    waited_ms: float | None = None
+    # Long enough to hit, and its first block did not.
+    leading_miss: bool = False
+    # The share of the pool that was not free.
+    occupancy: float | None = None
+    ttft_ms: float | None = None
+    reported: ev.RequestReported | None = None
+    output_ids: tuple[int, ...] = ()
+    reply: str = ""
+    # The block at each position, which outlives the request, and the event that last added to them.
+    table: tuple[int, ...] = ()
+    held_at: int = -1
+
+    @property
+    def id(self) -> int:
+        return self.queued.request
+
+    @property
+    def salt(self) -> str | None:
+        return self.queued.salt
+
+    @property
+    def token_ids(self) -> "array[int]":
+        return self.queued.token_ids
+
+    @property
+    def num_tokens(self) -> int:
+        return self.queued.num_tokens
+
+    @property
+    def active(self) -> bool:
+        return self.status in ("queued", "prefill", "decoding", "preempted")

@@ -1,0 +1,128 @@
+"""Finding prompts and blocks: by their text, tenant, cause and state."""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from engine import events as ev
+from engine.text.chat import Chat
+from inspector.diagnosis.document import slots
+from inspector.view.blocks import Block
+from inspector.view.case import COLD
+from inspector.view.prompts import PromptView
+from inspector.view.session import Session
+from inspector.wording import tenant_name
+
+STATES = ("running", "queued", "done", "failed", "cancelled", "hit", "miss")
+_FILTER = re.compile(r'(?:^|\s)(tenant|cause|state):(?:"([^"]*)"|(\S*))')
+_SLICE = 200
+
+# By name, the key to sort by. The newest comes last, and otherwise the most notable first.
+ORDERS: dict[str, Callable[[PromptView], Any] | None] = {
+    "arrival": None,
+    "lost tokens": lambda p: -sum(reason.tokens for reason in p.case.reasons) if p.case else 0,
+    "hit rate": lambda p: 2 if p.cached_tokens is None else p.cached_tokens / p.num_tokens,
+    "first token": lambda p: -(p.ttft_ms or 0),
+    "length": lambda p: -p.num_tokens,
+}
+
+
+def cause_label(prompt: PromptView) -> str:
+    """Empty for a prompt that lost nothing but its own new text."""
+    if prompt.case and prompt.case.reasons:
+        return prompt.case.reasons[0].label
+    return "" if not prompt.leading_miss else COLD if prompt.case and prompt.case.diagnosis else "?"
+
+
+def causes_of(prompt: PromptView) -> set[str]:
+    reasons = prompt.case.reasons if prompt.case else ()
+    return {cause_label(prompt), *(name for reason in reasons for name in (reason.label, reason.kind))}
+
+
+def states_of(prompt: PromptView) -> tuple[str, ...]:
+    status = {"prefill": "running", "decoding": "running", "preempted": "queued", "stop": "done", "length": "done"}
+    status |= dict.fromkeys(("refused", "error", "lost"), "failed")
+    matched = () if prompt.cached_tokens is None else ("miss" if cause_label(prompt) else "hit",)
+    return (prompt.status, status.get(prompt.status, ""), *matched)
+
+
+class Query(Struct, frozen=True):
+    """Words to find, and filters such as `tenant:acme cause:clock state:running`. A filter's start is enough."""
+
+    source: str = ""
+    text: str = ""
+    filters: tuple[tuple[str, str], ...] = ()
+
+    @staticmethod
+    def parse(source: str) -> "Query":
+        filters = tuple((name, (quoted or bare).casefold()) for name, quoted, bare in _FILTER.findall(source))
+        return Query(source.strip(), _fold(_FILTER.sub("", source)).strip(), filters)
+
+    def with_filter(self, word: str) -> str:
+        """The source, with `word` in place of its filter of that name."""
+        others = _FILTER.sub(lambda found: "" if word.startswith(f"{found[1]}:") else found[0], self.source)
+        return f"{others} {word}".strip()
+
+    def admits(self, prompt: PromptView) -> bool:
+        for name, start in self.filters:
+            if name == "tenant":
+                values: Sequence[str] | set[str] = (tenant_name(prompt.salt).casefold(),)
+            else:
+                values = causes_of(prompt) if name == "cause" else states_of(prompt)
+            if not any(value and value.startswith(start) for value in values):
+                return False
+        return True
+
+
+class TextSearch:
+    """Reads each prompt and each block once for one query, a slice at a time."""
+
+    def __init__(self, session: Session, text: str) -> None:
+        self._session = session
+        self._text = text
+        self.prompts: dict[int, bool] = {}
+        # The blocks in which a match ends, in block order.
+        self.blocks: list[int] = []
+        self._verdicts: dict[bytes, bool] = {}
+
+    def run(self, prompts: Sequence[PromptView], pool: Sequence[Block]) -> Generator[None, None, None]:
+        known, self.prompts = self.prompts, {p.id: self.prompts[p.id] for p in prompts if p.id in self.prompts}
+        for prompt in reversed(prompts):
+            if prompt.id not in known:
+                self.prompts[prompt.id] = self._text in _fold(self._prompt_text(prompt))
+                yield
+        contents: dict[bytes, ev.CachedBlock] = {}
+        for start in range(0, len(pool), 20 * _SLICE):
+            contents |= {b.content.key: b.content for b in pool[start : start + 20 * _SLICE] if b.content is not None}
+            yield
+        verdicts, found = {}, []
+        for start in range(0, len(pool), _SLICE):
+            for content in filter(None, (block.content for block in pool[start : start + _SLICE])):
+                verdict = self._verdicts.get(content.key)
+                verdicts[content.key] = self._ends_in(content, contents) if verdict is None else verdict
+                if verdicts[content.key]:
+                    found.append(content.block)
+            yield
+        self.blocks, self._verdicts = found, verdicts
+
+    def _prompt_text(self, prompt: PromptView) -> str:
+        request = prompt.case.prompt.request if prompt.case else None
+        # Tools and ids are only text once they are rendered.
+        plain = request and not (isinstance(request.prompt, Chat) and request.prompt.tools)
+        texts = [slot.text for slot in slots(request.prompt) if slot.editable] if request and plain else []
+        return "\n".join(texts) or self._session.text(prompt.token_ids)
+
+    def _ends_in(self, content: ev.CachedBlock, contents: dict[bytes, ev.CachedBlock]) -> bool:
+        """With enough of its parents before it, so that a block edge hides no match."""
+        own, before = content.token_ids, content.token_ids[:0]
+        while len(before) < len(self._text) and (parent := contents.get(content.parent)):
+            content, before = parent, parent.token_ids + before
+        before = before[-len(self._text) :]
+        at = _fold(self._session.text(before + own)).rfind(self._text)
+        return at >= 0 and (not before or at + len(self._text) > len(_fold(self._session.text(before)).rstrip("⋯")))
+
+
+def _fold(text: str) -> str:
+    return " ".join(text.casefold().split())

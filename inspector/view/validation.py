@@ -1,0 +1,87 @@
+"""Whether an event from a socket or a file can be folded. The view itself trusts its events."""
+
+from collections.abc import Sequence
+
+from engine import events as ev
+from inspector.view.cache import CacheView
+
+# Several times the largest cache in use.
+MOST_BLOCKS = 20_000_000
+_LARGEST_BLOCK = 1 << 20
+
+
+def is_valid_event(view: CacheView, event: ev.Event) -> bool:
+    match event:
+        case ev.Loading() | ev.Failed() | ev.Incomplete() | ev.ServerCounted() | ev.StepTaught():
+            return True
+        case ev.Ready():
+            return _is_sane(event)
+        case ev.Snapshot():
+            return _is_whole(event)
+        case ev.RequestQueued():
+            return event.request not in view.prompts and _has_whole_ids(event)
+        case _ if view.info is None:
+            return isinstance(event, ev.RequestFinished) and event.request in view.active
+        case ev.CacheCleared():
+            return True
+        case ev.BlocksEvicted():
+            return _are_idle(view, event.blocks)
+        case ev.ChainStored():
+            return _is_chain(view, event)
+        case ev.RequestReported():
+            return event.request in view.prompts
+        case _ if event.request not in view.active:
+            return False
+        case ev.RequestAdmitted():
+            return 0 <= event.cached_tokens < view.prompts[event.request].num_tokens
+        case ev.BlocksStored():
+            return _are_contents(event.blocks, len(view.pool.blocks))
+        case _:
+            return _within(ev.blocks_of(event), len(view.pool.blocks))
+
+
+def _within(blocks: Sequence[int], size: int) -> bool:
+    return not blocks or (min(blocks) >= 0 and max(blocks) < size)
+
+
+def _are_idle(view: CacheView, numbers: Sequence[int]) -> bool:
+    blocks = view.pool.blocks
+    distinct = _within(numbers, len(blocks)) and len(set(numbers)) == len(numbers)
+    return distinct and all(blocks[at].content and not blocks[at].holders for at in numbers)
+
+
+def _are_contents(contents: Sequence[ev.CachedBlock], size: int) -> bool:
+    return all(0 <= c.block < size and not len(c.tokens) % 4 and c.key != c.parent for c in contents)
+
+
+def _has_whole_ids(queued: ev.RequestQueued) -> bool:
+    return not len(queued.tokens) % 4 and 0 <= queued.num_tokens <= (len(queued.tokens) + 4) * _LARGEST_BLOCK // 64
+
+
+def _is_sane(ready: ev.Ready) -> bool:
+    sized = 0 < ready.tokens_per_id <= ready.block_size <= _LARGEST_BLOCK
+    return sized and (not ready.inferred) <= ready.num_blocks <= MOST_BLOCKS
+
+
+def _is_chain(view: CacheView, event: ev.ChainStored) -> bool:
+    queued = event.queued
+    fresh = not queued or (queued.request == event.request and queued.num_tokens > 0 and is_valid_event(view, queued))
+    room = min(len(view.pool.blocks) + len(event.blocks), MOST_BLOCKS)
+    return fresh and _are_idle(view, event.known) and _are_contents(event.blocks, room)
+
+
+def _is_whole(snapshot: ev.Snapshot) -> bool:
+    size = snapshot.ready.num_blocks
+    requests = all(
+        _within(request.blocks, size)
+        and _has_whole_ids(request.queued)
+        and request.queued.num_tokens > 0
+        and all(part.request == request.queued.request for part in filter(None, (request.admitted, *request.output)))
+        for request in snapshot.requests
+    )
+    return (
+        _is_sane(snapshot.ready)
+        and requests
+        and _within(snapshot.free_order, size)
+        and _are_contents(snapshot.cached, size)
+    )
