@@ -17,7 +17,6 @@ import sys
 import tempfile
 import termios
 import time
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median, quantiles
@@ -28,8 +27,10 @@ import zmq
 
 from engine import events as ev
 from engine.cache.keys import KeyChain, pack, root_key
-from engine.cache.pool import BlockPool, BlockTable
+from engine.cache.pool import BlockPool
+from engine.cache.spec import CacheSpec
 from engine.process.stream import Publisher
+from engine.scheduler import Scheduler, Sequence
 
 BLOCKS, BLOCK_SIZE = 100_000, 16
 # Blocks stored or evicted each second. Hits, allocations and releases come on top, and are about twice as many.
@@ -40,22 +41,21 @@ READY = ev.Ready("benchmark", "none", "none", BLOCK_SIZE, BLOCKS, 8192)
 
 def traffic() -> Iterator[tuple[list[ev.Event], BlockPool]]:
     """Each request shares one of 200 prefixes of 32 blocks, and has 64 of its own."""
-    rng, events, running = random.Random(0), [READY], deque[BlockTable]()
-    pool = BlockPool(BLOCK_SIZE, BLOCKS, events.append)
+    rng, events = random.Random(0), [READY]
+    pool = BlockPool(CacheSpec(BLOCK_SIZE, BLOCKS), events.append)
+    scheduler = Scheduler[Sequence](pool, on_admit=lambda s: events.append(ev.RequestAdmitted(s.id, s.num_computed, 0)))
     prefixes = [rng.choices(range(30_000), k=32 * BLOCK_SIZE) for _ in range(200)]
     noise = rng.choices(range(30_000), k=1_000_000)
     for request in itertools.count(1):
         start = rng.randrange(len(noise) - 64 * BLOCK_SIZE - 5)
         tokens = rng.choice(prefixes) + noise[start : start + 64 * BLOCK_SIZE + 5]
-        chain = KeyChain(root_key(READY.model), BLOCK_SIZE, tokens)
-        hit = pool.match(chain, len(tokens))
-        events += [ev.RequestQueued(request, pack(tokens)), ev.RequestAdmitted(request, len(hit) * BLOCK_SIZE, 0)]
-        running.append(pool.acquire(request, chain, hit))
-        pool.grow(running[-1], len(tokens))
+        events.append(ev.RequestQueued(request, pack(tokens)))
+        scheduler.add(Sequence(request, KeyChain(root_key(READY.model), BLOCK_SIZE, tokens), len(tokens)))
+        scheduler.schedule()
         events.append(ev.TokenGenerated(request, 0, "", 20 + rng.random() * 10))
-        if len(running) > IN_FLIGHT:
-            pool.release(ended := running.popleft())
-            events.append(ev.RequestFinished(ended.request, "stop"))
+        if len(scheduler.running) > IN_FLIGHT:
+            scheduler.remove(ended := next(iter(scheduler.running)))
+            events.append(ev.RequestFinished(ended.id, "stop"))
         yield events, pool
         events.clear()
 

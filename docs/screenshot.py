@@ -15,7 +15,6 @@ from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.sources.backends import Embedded
 from inspector.sources.sender import Sender
 from inspector.tui.app import InspectorApp
-from inspector.view.search import cause_label
 
 
 async def save(pilot: Pilot[None], name: str) -> None:
@@ -41,7 +40,7 @@ async def main() -> None:
                         raise SystemExit(live.failure)
                     await pilot.pause(0.1)
 
-            await until(lambda: 12 in live.prompts and live.prompts[12].output_ids)
+            await until(lambda: 11 in live.prompts and live.prompts[11].output_ids)
             await pilot.press("home", *["down"] * 4)
             await save(pilot, "dashboard")
             await pilot.press("t", "down", "down")
@@ -50,8 +49,10 @@ async def main() -> None:
             await pilot.press("d")
             await pilot.pause(2)
             await save(pilot, "findings")
-            evicted = next(prompt.id for prompt in live.prompts.values() if cause_label(prompt) == "evicted")
-            await pilot.press("d", "home", *["down"] * (evicted - 1), "b")
+            evicted = next(
+                prompt.id for prompt in live.prompts.values() if sender.session.cause_label(prompt) == "evicted"
+            )
+            await pilot.press("d", "home", *["down"] * evicted, "b")
             await save(pilot, "rewound")
 
 

@@ -11,7 +11,7 @@ from engine.events import Batch, Event
 
 VERSION = 1
 
-_EVENTS = frozenset(kind.__name__ for kind in get_args(Event))
+_EVENTS = frozenset(kind.__struct_config__.tag for kind in get_args(Event))
 _COMMANDS: Mapping[str, type[Command]] = {kind.__name__: kind for kind in get_args(Command)}
 
 

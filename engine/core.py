@@ -7,14 +7,18 @@ from typing import Protocol
 
 from engine import events as ev
 from engine.cache.keys import KeyChain, pack, root_key
-from engine.cache.pool import BlockPool, check_fits
+from engine.cache.pool import BlockPool
+from engine.cache.spec import CacheSpec
 from engine.commands import Submit
 from engine.config import EngineConfig
 from engine.errors import RequestError, first_line
-from engine.scheduler import Scheduler
-from engine.sequence import Chunk, Sequence
+from engine.generation import Generation
+from engine.scheduler import Chunk, Limits, Scheduler
 from engine.text.reply import ReplyStream
 from engine.text.tokenizer import Tokenizer
+
+# Tokens in a step while other requests run. A whole prompt in one step would hold up their replies, and a cancel.
+_BUSY_BUDGET = 512
 
 
 class Runner(Protocol):
@@ -24,7 +28,7 @@ class Runner(Protocol):
     vocab_size: int
     eos_token_ids: frozenset[int]
 
-    def run(self, chunks: list[Chunk]) -> list[int]:
+    def run(self, chunks: list[Chunk[Generation]]) -> list[int]:
         """Compute the chunks' KV, and return the next token of each one that samples."""
 
 
@@ -47,9 +51,10 @@ class Engine:
         self._pending: list[ev.Event] = [self.info]
         self._emit = self._pending.append
         self._steps = 0
-        self._sequences: dict[int, Sequence] = {}
-        self.pool = BlockPool(self.info.block_size, self.info.num_blocks, self._emit)
-        self._scheduler = Scheduler(self.pool, config.max_batch_tokens, config.max_running, self._emit)
+        self._sequences: dict[int, Generation] = {}
+        self.pool = BlockPool(CacheSpec(self.info.block_size, self.info.num_blocks), self._emit)
+        limits = Limits(config.max_running, config.max_batch_tokens, min(config.max_batch_tokens, _BUSY_BUDGET))
+        self._scheduler = Scheduler[Generation](self.pool, limits, self._emit, self._admitted)
         self._eos_token_ids = runner.eos_token_ids | tokenizer.eos_token_ids
         self.flush()
 
@@ -73,16 +78,18 @@ class Engine:
         except RequestError as error:
             self._emit(ev.RequestFinished(request.request, "refused", str(error)))
             return
-        sequence = Sequence(
+        sequence = Generation(
+            request.request,
+            self.chain_of(request),
+            len(request.token_ids),
             queued=queued,
             sampling=request.sampling,
-            chain=self.chain_of(request),
             reply=ReplyStream(self._tokenizer, request.sampling.stop),
             rng=random.Random(request.sampling.seed),
             arrived=time.monotonic() if arrived is None else arrived,
         )
         self._sequences[sequence.id] = sequence
-        self._scheduler.waiting.append(sequence)
+        self._scheduler.add(sequence)
 
     def chain_of(self, request: Submit) -> KeyChain:
         root = root_key(self.info.model, request.namespace, request.salt)
@@ -127,7 +134,7 @@ class Engine:
                 f"The prompt has {len(tokens):,} tokens, past the model's context of "
                 f"{self.info.context_length:,}. Shorten it, or pass a --model with a longer context."
             )
-        check_fits(len(tokens), self.info.block_size, self.info.num_blocks)
+        self.pool.spec.check_fits(len(tokens))
         unknown = next((token for token in tokens if not 0 <= token < vocab_size), None)
         if unknown is not None:
             raise RequestError(
@@ -135,7 +142,12 @@ class Engine:
                 "Pass the --model that the ids came from."
             )
 
-    def _compute(self, chunks: list[Chunk]) -> None:
+    def _admitted(self, sequence: Generation) -> None:
+        admitted = ev.RequestAdmitted(sequence.id, sequence.num_computed, (time.monotonic() - sequence.arrived) * 1000)
+        sequence.admitted = sequence.admitted or admitted
+        self._emit(admitted)
+
+    def _compute(self, chunks: list[Chunk[Generation]]) -> None:
         try:
             tokens = self._runner.run(chunks)
         except (RuntimeError, MemoryError) as error:  # torch reports running out of memory as either
@@ -146,14 +158,12 @@ class Engine:
                 self._finish(chunk.sequence, "error", f"The model's step failed: {first_line(error)}")
             return
         sampled = [chunk.sequence for chunk in chunks if chunk.samples]
-        for chunk in chunks:
-            chunk.sequence.num_computed = chunk.end
         for sequence, token in zip(sampled, tokens, strict=True):
             self._append(sequence, token)
 
-    def _append(self, sequence: Sequence, token: int) -> None:
+    def _append(self, sequence: Generation, token: int) -> None:
         sampling, info = sequence.sampling, self.info
-        sequence.chain.extend((token,))
+        sequence.extend((token,))
         stop_token = token in sampling.stop_token_ids or (token in self._eos_token_ids and not sampling.ignore_eos)
         text = "" if stop_token else sequence.reply.add(token)
         reason: ev.FinishReason | None = None
@@ -174,7 +184,7 @@ class Engine:
         if reason:
             self._finish(sequence, reason, message)
 
-    def _finish(self, sequence: Sequence, reason: ev.FinishReason, message: str = "") -> None:
+    def _finish(self, sequence: Generation, reason: ev.FinishReason, message: str = "") -> None:
         self._scheduler.remove(sequence)
         del self._sequences[sequence.id]
         self._emit(ev.RequestFinished(sequence.id, reason, message))

@@ -4,6 +4,7 @@ from array import array
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.cache.keys import unpack
 
@@ -14,17 +15,17 @@ class _Data(Struct, frozen=True, gc=False, omit_defaults=True):
     """A dashboard keeps hundreds of thousands of these. They form no cycles, so the collector need not visit them."""
 
 
-class _Event(_Data, frozen=True, tag=True):
-    """A class's name is its tag on the wire, so renaming one is a format change."""
+class _Event(_Data, frozen=True):
+    """Tags and field names are the wire format, which recordings hold. A class can be renamed, but they cannot."""
 
 
-class Loading(_Event, frozen=True):
+class Loading(_Event, frozen=True, tag="Loading"):
     stage: str
     done_bytes: int = 0
     total_bytes: int = 0
 
 
-class Ready(_Event, frozen=True):
+class Ready(_Event, frozen=True, tag="Ready"):
     model: str
     device: str
     dtype: str
@@ -35,9 +36,15 @@ class Ready(_Event, frozen=True):
     tokens_per_id: int = 1
     # For another server's stream, which has no requests, hits or refcounts. Its `num_blocks` may be 0: unknown.
     inferred: bool = False
+    # The name of the cache's kind.
+    cache: str = "vllm"
+
+    @property
+    def ids_per_block(self) -> int:
+        return self.block_size // self.tokens_per_id
 
 
-class Failed(_Event, frozen=True):
+class Failed(_Event, frozen=True, tag="Failed"):
     """The engine has ended, and this is why."""
 
     message: str
@@ -56,13 +63,13 @@ class CachedBlock(_Data, frozen=True):
         return unpack(self.tokens)
 
 
-class BlocksHit(_Event, frozen=True):
+class BlocksHit(_Event, frozen=True, tag="BlocksHit"):
     request: int
     blocks: tuple[int, ...]
 
 
-class BlocksEvicted(_Event, frozen=True):
-    """Cached blocks lost their keys to make room for `request`: 0 where that is unknown."""
+class BlocksEvicted(_Event, frozen=True, tag="BlocksEvicted"):
+    """Cached blocks lost their keys to make room for `request`. In another server's stream, 0 is unknown."""
 
     request: int
     blocks: tuple[int, ...]
@@ -70,35 +77,35 @@ class BlocksEvicted(_Event, frozen=True):
     unseen: int = 0
 
 
-class BlocksAllocated(_Event, frozen=True):
+class BlocksAllocated(_Event, frozen=True, tag="BlocksAllocated"):
     request: int
     blocks: tuple[int, ...]
 
 
-class BlocksStored(_Event, frozen=True):
+class BlocksStored(_Event, frozen=True, tag="BlocksStored"):
     request: int
     blocks: tuple[CachedBlock, ...]
 
 
-class BlocksDiscarded(_Event, frozen=True):
+class BlocksDiscarded(_Event, frozen=True, tag="BlocksDiscarded"):
     """A step failed, so these blocks lost their keys."""
 
     request: int
     blocks: tuple[int, ...]
 
 
-class BlocksReleased(_Event, frozen=True):
+class BlocksReleased(_Event, frozen=True, tag="BlocksReleased"):
     """All of a request's blocks, last first."""
 
     request: int
     blocks: tuple[int, ...]
 
 
-class CacheCleared(_Event, frozen=True):
+class CacheCleared(_Event, frozen=True, tag="CacheCleared"):
     pass
 
 
-class RequestQueued(_Event, frozen=True):
+class RequestQueued(_Event, frozen=True, tag="RequestQueued"):
     request: int
     tokens: bytes
     salt: str | None = None
@@ -115,7 +122,7 @@ class RequestQueued(_Event, frozen=True):
         return len(self.tokens) // 4 if self.length is None else self.length
 
 
-class RequestAdmitted(_Event, frozen=True):
+class RequestAdmitted(_Event, frozen=True, tag="RequestAdmitted"):
     """Sent again after a preemption; the first one counts towards the hit rate."""
 
     request: int
@@ -123,11 +130,11 @@ class RequestAdmitted(_Event, frozen=True):
     waited_ms: float
 
 
-class RequestPreempted(_Event, frozen=True):
+class RequestPreempted(_Event, frozen=True, tag="RequestPreempted"):
     request: int
 
 
-class TokenGenerated(_Event, frozen=True):
+class TokenGenerated(_Event, frozen=True, tag="TokenGenerated"):
     request: int
     token_id: int
     # What can be shown now. Half a character, or the possible start of a stop string, comes later.
@@ -136,7 +143,7 @@ class TokenGenerated(_Event, frozen=True):
     elapsed_ms: float
 
 
-class RequestFinished(_Event, frozen=True):
+class RequestFinished(_Event, frozen=True, tag="RequestFinished"):
     request: int
     reason: FinishReason
     message: str = ""
@@ -151,7 +158,7 @@ class ActiveRequest(_Data, frozen=True):
     output: tuple[TokenGenerated, ...]
 
 
-class Snapshot(_Event, frozen=True):
+class Snapshot(_Event, frozen=True, tag="Snapshot"):
     """The whole state, for a subscriber that joined late or fell behind."""
 
     ready: Ready
@@ -164,7 +171,7 @@ class Snapshot(_Event, frozen=True):
 # The rest are not the engine's. The inspector makes them of other servers, and its recordings hold them.
 
 
-class ChainStored(_Event, frozen=True):
+class ChainStored(_Event, frozen=True, tag="ChainStored"):
     """Blocks that a server stored, each the parent of the next, after the cached ones that they follow."""
 
     request: int
@@ -176,20 +183,20 @@ class ChainStored(_Event, frozen=True):
     fragment: bool = False
 
 
-class Incomplete(_Event, frozen=True):
+class Incomplete(_Event, frozen=True, tag="Incomplete"):
     """Events were missed, so the picture is partial until the cache is next cleared."""
 
     reason: str
 
 
-class ServerCounted(_Event, frozen=True):
+class ServerCounted(_Event, frozen=True, tag="ServerCounted"):
     """From its metrics, in tokens since it started."""
 
     queried_tokens: int
     hit_tokens: int
 
 
-class RequestReported(_Event, frozen=True):
+class RequestReported(_Event, frozen=True, tag="RequestReported"):
     """What a server's reply said of a request that we predicted."""
 
     request: int
@@ -198,7 +205,7 @@ class RequestReported(_Event, frozen=True):
     ttft_ms: float | None = None
 
 
-class StepTaught(_Event, frozen=True):
+class StepTaught(_Event, frozen=True, tag="StepTaught"):
     """A step of a lesson has run. `result` is the lesson's own."""
 
     result: bytes
@@ -234,6 +241,22 @@ def blocks_of(event: object) -> tuple[int, ...]:
     if isinstance(event, BlocksStored | ChainStored):
         return tuple(content.block for content in event.blocks)
     return getattr(event, "blocks", ())
+
+
+def renumbered(event: Event, offset: int) -> Event:
+    """The same event, with `offset` added to the number of each request in it."""
+    if isinstance(event, Snapshot):
+        requests = tuple(
+            ActiveRequest(
+                replace(active.queued, request=active.queued.request + offset),
+                active.admitted and replace(active.admitted, request=active.admitted.request + offset),
+                active.blocks,
+                tuple(replace(token, request=token.request + offset) for token in active.output),
+            )
+            for active in event.requests
+        )
+        return replace(event, requests=requests)
+    return replace(event, request=event.request + offset) if offset and hasattr(event, "request") else event
 
 
 class Batch(_Data, frozen=True):

@@ -10,12 +10,12 @@ from typing import Any, Literal, cast
 import msgspec
 
 from engine import events as ev
-from engine.cache.prefix_cache import checked_ids, checked_salt
 from engine.commands import Submit
 from engine.config import EngineConfig, SamplingParams
 from engine.core import Engine
 from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, DTYPES
 from engine.errors import RequestError, check_choice, checked_count
+from engine.prefix_cache import checked_ids, checked_salt
 from engine.text.chat import Chat, checked_text
 from engine.text.store import load_tokenizer
 from engine.text.template import ChatTemplate

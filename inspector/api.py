@@ -99,12 +99,21 @@ def analyze(
     num_blocks = None if num_blocks is None else checked_count("num_blocks", num_blocks)
     check_choice("format", format, (None, *TITLES))
     names = [os.fspath(name) if name else None for name in (model, tokenizer, chat_template)]
-    settings = Settings(names[0], names[1], names[2], format, field, tenant_field, block_size, num_blocks)
+    settings = Settings(names[0], names[1], names[2], format, field, tenant_field, block_size, num_blocks, cache)
     read = settings.read(_files(log))
     encoder = Encoder(settings.text(), read)
-    analysis = settings.predict(read, encoder, cache, checked_count("replicas", replicas), router)
-    summary = json.loads(json.dumps(as_json.summary(analysis, Disclosure(encoder.quote, redact))))
-    report = msgspec.convert({**summary, "per_request": list(as_json.per_request(analysis)), "json": summary}, Report)
+    analysis = settings.predict(read, encoder, checked_count("replicas", replicas), router)
+    summary = json.loads(json.dumps(as_json.summary(analysis, Disclosure(encoder, redact))))
+    report = msgspec.convert(
+        {
+            **summary,
+            "per_request": list(
+                as_json.per_request(analysis.reports.values(), analysis.confirmed, analysis.cache.block_size)
+            ),
+            "json": summary,
+        },
+        Report,
+    )
     if strict and report.skipped:
         first = report.skipped[0]
         raise UserError(f"{first.file}:{first.line}: {first.reason} Pass strict=False to skip bad records.")

@@ -5,7 +5,10 @@ from io import BytesIO
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from engine.cache.kinds import CACHE_KINDS, VLLM
+from engine.cache.spec import CacheSpec
 from engine.config import EngineConfig
 from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL
 from engine.errors import UserError, check_choice
@@ -14,8 +17,8 @@ from inspector.analysis.result import Analysis
 from inspector.logs.reader import ReadOptions, read_logs
 from inspector.logs.request import Log
 from inspector.prompts.encoder import Encoder, TextOptions
-from inspector.simulation.choices import CACHES, MOST_REPLICAS, ROUTERS
-from inspector.simulation.replay import CacheOptions
+from inspector.simulation.choices import MOST_REPLICAS, ROUTERS
+from inspector.simulation.replay import Deployment
 
 
 class Settings(Struct, frozen=True):
@@ -27,11 +30,13 @@ class Settings(Struct, frozen=True):
     tenant_field: str | None = None
     block_size: int | None = None
     num_blocks: int | None = None
+    cache: str = VLLM.name
     cache_memory: int | None = None
     device: str = "auto"
     dtype: str = "auto"
 
     def __post_init__(self) -> None:
+        check_choice("cache", self.cache, tuple(CACHE_KINDS))
         if self.num_blocks and self.cache_memory is not None:
             raise UserError("--num-blocks and --cache-memory both set the cache's size. Pass one.")
 
@@ -50,28 +55,22 @@ class Settings(Struct, frozen=True):
             )
         return self.block_size or trace or DEFAULT_BLOCK_SIZE
 
-    def pool_size(self, block_size: int, rules: str) -> tuple[int | None, list[str]]:
-        """The blocks that the user asked for, with no model loaded to tell their size; and warnings."""
+    def cache_spec(self, log: Log | None) -> tuple[CacheSpec, list[str]]:
+        """The cache that the user asked for, with no model loaded to tell a block's size; and warnings."""
+        spec = CacheSpec(self.block_size_for(log), self.num_blocks, CACHE_KINDS[self.cache])
         if self.cache_memory is None:
-            return self.num_blocks, []
+            return spec, []
         from inspector.analysis.sizing import blocks_in
 
         model = self.model or self.tokenizer or DEFAULT_MODEL
-        num_blocks, warnings = blocks_in(self.cache_memory, model, self.dtype, block_size, rules)
+        num_blocks, warnings = blocks_in(self.cache_memory, model, self.dtype, spec.block_size, spec.kind)
         if not (self.model or self.tokenizer):
             warnings.append(f"--cache-memory is counted in blocks of {model}, which are small. Pass your --model.")
-        return num_blocks, warnings
+        return replace(spec, num_blocks=num_blocks), warnings
 
     def predict(
-        self,
-        log: Log,
-        encoder: Encoder,
-        rules: str,
-        replicas: int,
-        router: str | None,
-        progress: run.Progress = run.quiet,
+        self, log: Log, encoder: Encoder, replicas: int, router: str | None, progress: run.Progress = run.quiet
     ) -> Analysis:
-        check_choice("cache", rules, CACHES)
         check_choice("router", router, (None, *ROUTERS))
         if replicas > MOST_REPLICAS:
             raise UserError(f"--replicas can be at most {MOST_REPLICAS:,}.")
@@ -79,10 +78,8 @@ class Settings(Struct, frozen=True):
             raise UserError("--router needs --replicas 2 or more.")
         if self.device != "auto" or (self.dtype != "auto" and self.cache_memory is None):
             raise UserError("--device and --dtype need --engine, or --dtype --cache-memory: a replay runs no model.")
-        block_size = self.block_size_for(log)
-        num_blocks, warnings = self.pool_size(block_size, rules)
-        cache = CacheOptions(rules, block_size, num_blocks, replicas, router or ROUTERS[0])
-        analysis = run.predict(log, encoder, cache, progress)
+        spec, warnings = self.cache_spec(log)
+        analysis = run.predict(log, encoder, Deployment(spec, replicas, router or ROUTERS[0]), progress)
         analysis.warnings.extend(warnings)
         return analysis
 

@@ -55,8 +55,8 @@ def block_ranges(blocks: Iterable[int]) -> str:
     return " ".join(f"b{first}" if first == last else f"b{first}–b{last}" for first, last in runs)
 
 
-def evictor(request: int) -> str:
-    return f"#{request}" if request else "an unseen request"
+def evictor(request: int | None) -> str:
+    return "an unseen request" if request is None else f"#{request}"
 
 
 def tenant_name(salt: str | None) -> str:

@@ -1,1 +1,1 @@
-"""Block keys and the block pool. No torch."""
+"""The prefix caches. `protocol.py` says what each can do, and `kinds.py` lists them. No torch."""

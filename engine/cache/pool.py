@@ -1,62 +1,20 @@
-"""The block pool: refcounts, prefix lookup and LRU eviction, under vLLM's rules.
-
-The engine and the log replay both run this class, so a prediction and a live run cannot differ.
-"""
-
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+"""vLLM's cache: refcounted blocks, found by their keys, and evicted least recently used first."""
 
 from engine import events as ev
 from engine.cache.free_queue import FreeQueue
 from engine.cache.keys import KeyChain, blocks_for, matchable_blocks
-from engine.errors import RequestError
-
-
-@dataclass(slots=True)
-class BlockTable:
-    """The blocks that one request holds, in position order."""
-
-    request: int
-    chain: KeyChain
-    blocks: list[int] = field(default_factory=list)
-    num_keyed: int = 0
-    # How often the cache had been cleared when the request was admitted.
-    epoch: int = 0
-
-
-def check_fits(num_tokens: int, block_size: int, num_blocks: int | None) -> None:
-    needed = blocks_for(num_tokens, block_size)
-    if num_blocks is not None and needed > num_blocks:
-        raise RequestError(
-            f"The prompt has {num_tokens:,} tokens and needs {needed:,} blocks, but the pool has "
-            f"{num_blocks:,}. Pass --num-blocks {needed} or more."
-        )
+from engine.cache.protocol import BlockTable, Emit, OnEvict
+from engine.cache.spec import CacheSpec
 
 
 class BlockPool:
-    def __init__(
-        self,
-        block_size: int,
-        num_blocks: int | None,
-        emit: Callable[[ev.Event], None] | None = None,
-        *,
-        empty_first: bool = True,
-        on_evict: Callable[[bytes], None] | None = None,
-    ) -> None:
-        """`num_blocks` counts usable blocks; None is a cache that never evicts.
-
-        Without `empty_first`, a released block with no key waits behind the cached ones, as up to vLLM 0.23.
-        """
-        if block_size < 1 or (num_blocks is not None and num_blocks < 1):
-            raise ValueError("A pool needs at least one block of at least one token.")
-        self.block_size = block_size
-        self.num_blocks = num_blocks
+    def __init__(self, spec: CacheSpec, emit: Emit | None = None, on_evict: OnEvict | None = None) -> None:
+        self.spec = spec
         self.evictions = 0
         self._emit = emit
         self._on_evict = on_evict
         self._epoch = 0
-        self._empty_first = empty_first or num_blocks is None
-        self._free = FreeQueue(num_blocks)
+        self._free = FreeQueue(spec.num_blocks)
         self._refcounts: dict[int, int] = {}
         self._key_of: dict[int, bytes] = {}
         # A recomputed block is a second copy of its key. Copies are kept oldest first.
@@ -64,78 +22,62 @@ class BlockPool:
         # Kept only when someone listens, for snapshots.
         self._contents: dict[int, ev.CachedBlock] = {}
 
-    def serve(self, chain: KeyChain, prompt_tokens: int, total_tokens: int) -> int:
-        """Run one request from start to end, and return the blocks it hit. `chain` includes its output."""
-        hit = self.match(chain, prompt_tokens)
-        table = self.acquire(0, chain, hit)
-        self.grow(table, total_tokens)
-        self.release(table)
-        return len(hit)
-
-    def match(self, chain: KeyChain, num_tokens: int) -> list[int]:
-        """The unbroken run of cached leading blocks. Changes nothing."""
+    def lookup(self, request: int, chain: KeyChain, num_tokens: int) -> BlockTable:
         hit = []
-        for key in chain.keys[: matchable_blocks(num_tokens, self.block_size)]:
+        for key in chain.keys[: matchable_blocks(num_tokens, self.spec.block_size)]:
             copies = self._copies.get(key)
             if copies is None:
                 break
             hit.append(next(iter(copies)))
-        return hit
+        return BlockTable(request, chain, len(hit), hit, epoch=self._epoch)
 
-    def has_room(self, num_tokens: int, held: Sequence[int], *, hit: bool = False) -> bool:
-        """Whether `held` can grow to `num_tokens`. A `hit` is not held yet: its idle blocks count as free."""
-        needed = blocks_for(num_tokens, self.block_size) - len(held)
-        if hit:
-            needed += sum(block not in self._refcounts for block in held)
-        return self.num_blocks is None or needed <= len(self._free)
+    def has_room(self, table: BlockTable, num_tokens: int) -> bool:
+        if self.spec.num_blocks is None:
+            return True
+        needed, free = blocks_for(num_tokens, self.spec.block_size), len(self._free)
+        if needed <= free:
+            return True
+        # Hit blocks that nobody holds yet still count as free, so they are no gain.
+        held = len(table.blocks) if table.held else sum(map(self._refcounts.__contains__, table.blocks))
+        return needed - held <= free
 
-    def acquire(self, request: int, chain: KeyChain, hit: Sequence[int]) -> BlockTable:
-        """Start a request's table with the blocks it matched, which can then not be evicted."""
-        refcounts = self._refcounts
-        for block in hit:
+    def admit(self, table: BlockTable) -> None:
+        refcounts, table.held = self._refcounts, True
+        for block in table.blocks:
             count = refcounts.get(block, 0)
             if not count:
                 self._free.remove(block)
             refcounts[block] = count + 1
-        if self._emit and hit:
-            self._emit(ev.BlocksHit(request, tuple(hit)))
-        return BlockTable(request, chain, list(hit), len(hit), self._epoch)
+        if self._emit and table.blocks:
+            self._emit(ev.BlocksHit(table.request, tuple(table.blocks)))
 
     def grow(self, table: BlockTable, num_tokens: int) -> None:
-        """Hold blocks for the first `num_tokens` tokens, and make the full ones findable.
-
-        They get their keys before their KV is computed, so that requests of one step share them.
-        """
-        if not self.has_room(num_tokens, table.blocks):
-            raise ValueError("The pool has no room; ask has_room first.")
-        needed = blocks_for(num_tokens, self.block_size) - len(table.blocks)
+        needed = blocks_for(num_tokens, self.spec.block_size) - len(table.blocks)
         if needed > 0:
             self._allocate(table, needed)
-        full = num_tokens // self.block_size
+        full = num_tokens // self.spec.block_size
         # After a clear its leading blocks have no keys, so nothing could reach the later ones.
         if full > table.num_keyed and table.epoch == self._epoch:
             self._store(table, full)
 
     def release(self, table: BlockTable) -> None:
         """Last block first, so that a prompt's tail is evicted before the head that others may share."""
-        refcounts = self._refcounts
+        refcounts, empty_first = self._refcounts, self.spec.kind.reuses_empty_first
         blocks = table.blocks[::-1]
         for block in blocks:
             count = refcounts.pop(block) - 1
             if count:
                 refcounts[block] = count
-            elif block in self._key_of or not self._empty_first:
+            elif block in self._key_of or not empty_first:
                 self._free.push_back(block)
             else:
                 self._free.push_front(block)
-        table.blocks.clear()
-        table.num_keyed = 0
+        table.blocks, table.num_keyed, table.held = [], 0, False
         if self._emit and blocks:
             self._emit(ev.BlocksReleased(table.request, tuple(blocks)))
 
     def discard(self, table: BlockTable, num_computed: int) -> None:
-        """Take back the keys of blocks whose KV was never written, after a failed step."""
-        first = num_computed // self.block_size
+        first = num_computed // self.spec.block_size
         blocks = [block for block in table.blocks[first:] if block in self._key_of]
         for block in blocks:
             self._forget(block)
@@ -144,7 +86,6 @@ class BlockPool:
             self._emit(ev.BlocksDiscarded(table.request, tuple(blocks)))
 
     def clear(self) -> None:
-        """Forget every key. Running requests keep their blocks, but no later request can hit them."""
         self._epoch += 1
         self._key_of.clear()
         self._copies.clear()
@@ -171,43 +112,32 @@ class BlockPool:
     def _allocate(self, table: BlockTable, count: int) -> None:
         blocks = [self._free.pop() for _ in range(count)]
         evicted = [block for block in blocks if block in self._key_of]
-        for block in evicted:
-            if self._on_evict:
-                self._on_evict(self._key_of[block])
-            self._forget(block)
+        keys = list(map(self._forget, evicted))
         self.evictions += len(evicted)
         self._refcounts.update(dict.fromkeys(blocks, 1))
         table.blocks += blocks
+        if self._on_evict and evicted:
+            self._on_evict(table.request, keys)
         if self._emit:
             if evicted:
                 self._emit(ev.BlocksEvicted(table.request, tuple(evicted)))
             self._emit(ev.BlocksAllocated(table.request, tuple(blocks)))
 
     def _store(self, table: BlockTable, end: int) -> None:
-        chain, positions = table.chain, range(table.num_keyed, end)
-        for position in positions:
-            block, key = table.blocks[position], chain.keys[position]
+        start, table.num_keyed = table.num_keyed, end
+        for block, key in zip(table.blocks[start:end], table.chain.keys[start:end], strict=True):
             self._key_of[block] = key
             self._copies.setdefault(key, {})[block] = None
-        table.num_keyed = end
         if self._emit:
-            stored = tuple(
-                ev.CachedBlock(
-                    block=table.blocks[position],
-                    key=chain.keys[position],
-                    parent=chain.keys[position - 1] if position else chain.root,
-                    position=position,
-                    tokens=chain.block_tokens(position),
-                )
-                for position in positions
-            )
-            self._contents.update((content.block, content) for content in stored)
-            self._emit(ev.BlocksStored(table.request, stored))
+            stored = table.stored(start, end)
+            self._contents.update((content.block, content) for content in stored.blocks)
+            self._emit(stored)
 
-    def _forget(self, block: int) -> None:
+    def _forget(self, block: int) -> bytes:
         key = self._key_of.pop(block)
         copies = self._copies[key]
         del copies[block]
         if not copies:
             del self._copies[key]
         self._contents.pop(block, None)
+        return key

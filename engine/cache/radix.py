@@ -1,129 +1,221 @@
-"""A radix-tree prefix cache, after SGLang's rules, for one request at a time.
+"""SGLang's cache: a radix tree whose nodes are runs of blocks, which SGLang calls pages.
 
-Nodes hold runs of whole pages. Eviction takes whole leaves, the one accessed longest ago first.
+A running request locks the nodes on its path. Eviction takes whole leaves, the one accessed longest ago first.
 """
 
 import heapq
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 
+from engine import events as ev
 from engine.cache.keys import KeyChain, blocks_for, matchable_blocks
+from engine.cache.protocol import BlockTable, Emit, OnEvict
+from engine.cache.spec import CacheSpec
 
 
 @dataclass(slots=True, eq=False)
 class Node:
-    # Its tokens, packed. Empty for a partition's root.
-    run: bytes
+    # The root has neither. Keys differ between tenants, so one root serves them all.
+    keys: list[bytes]
+    blocks: list[int]
     parent: "Node | None"
     accessed: int = 0
-    # The key of each page, only to report evictions by.
-    keys: list[bytes] = field(default_factory=list)
-    # By their first page.
+    # The running requests that have it on their path.
+    locks: int = 0
+    # False once its blocks can no longer be hit. They are freed with its last lock.
+    cached: bool = True
+    # By their first key.
     children: dict[bytes, "Node"] = field(default_factory=dict)
 
 
 class RadixCache:
-    def __init__(
-        self, page_size: int, num_pages: int | None, on_evict: Callable[[bytes], None] = lambda _: None
-    ) -> None:
-        self.page_size = page_size
-        self.num_pages = num_pages
-        self.cached_pages = 0
+    def __init__(self, spec: CacheSpec, emit: Emit | None = None, on_evict: OnEvict | None = None) -> None:
+        self.spec = spec
         self.evictions = 0
+        self.root = Node([], [], None)
+        self._emit = emit
         self._on_evict = on_evict
-        self._roots: dict[bytes, Node] = {}
-        self._clock = count(1)
-        # Leaves by access time. An entry goes stale when its node is accessed again or gains a child.
+        self._epoch = 0
+        self._clock, self._never_used = count(1), count()
+        self._free: list[int] = []
+        # Blocks that hold anything, and those of them that could be evicted.
+        self._num_used = self._num_evictable = 0
+        # For each running request, the end of its locked path, and how many of its blocks are on that path.
+        self._paths: dict[BlockTable, tuple[Node, int]] = {}
+        # Leaves by access time. An entry goes stale when its node is accessed again, is locked or gains a child.
         self._leaves: list[tuple[int, int, Node]] = []
 
-    def serve(self, chain: KeyChain, prompt_tokens: int, total_tokens: int) -> int:
-        """Run one request from start to end, and return the pages it hit. `chain` includes its output."""
-        size = self.page_size
-        page = chain.block_size * chain.token_ids.itemsize
-        tokens = chain.token_ids.tobytes()
-        root = self._roots.setdefault(chain.root, Node(b"", None))
-        node, hit = self._match(root, tokens[: matchable_blocks(prompt_tokens, size) * page], page)
-        held = hit
-        # The prompt enters the tree after its prefill, and the output at the end, so each is a node of its own.
-        for num_tokens in dict.fromkeys((prompt_tokens, total_tokens)):
-            self._make_room(blocks_for(num_tokens, size) - held, node, page)
-            held = num_tokens // size
-            node = self._insert(root, tokens[: held * page], chain.keys, page)
-        return hit
+    def lookup(self, request: int, chain: KeyChain, num_tokens: int) -> BlockTable:
+        blocks: list[int] = []
+        for node, shared in self._walk(chain.keys, matchable_blocks(num_tokens, self.spec.block_size)):
+            blocks += node.blocks[:shared]
+        return BlockTable(request, chain, len(blocks), blocks, epoch=self._epoch)
 
-    def lookup(self, root: bytes, tokens: bytes) -> tuple[int, int]:
-        """The pages of these packed tokens that are cached, and the nodes that they lie in."""
-        node, pages = self._match(self._roots.setdefault(root, Node(b"", None)), tokens, 4 * self.page_size)
-        nodes = 0
-        while node.parent:
-            node, nodes = node.parent, nodes + 1
-        return pages, nodes
+    def has_room(self, table: BlockTable, num_tokens: int) -> bool:
+        needed = blocks_for(num_tokens, self.spec.block_size) - len(table.blocks)
+        if not table.held:
+            needed += sum(shared for node, shared in self._walk(table.chain.keys, table.num_keyed) if not node.locks)
+        return self.spec.num_blocks is None or needed <= self.spec.num_blocks - self._num_used + self._num_evictable
 
-    def _match(self, node: Node, tokens: bytes, page: int) -> tuple[Node, int]:
-        """The longest cached prefix: its last node and its pages. A node that it ends inside is split."""
-        now, at = next(self._clock), 0
-        while child := node.children.get(tokens[at : at + page]):
-            self._touch(child, now)
-            shared = shared_pages(child.run, tokens, at, page) * page
-            at += shared
-            if shared < len(child.run):
-                return self._split(child, shared, page), at // page
-            node = child
-        return node, at // page
+    def admit(self, table: BlockTable) -> None:
+        table.held = True
+        self._lock(table, self._match(table.chain.keys, table.num_keyed)[0], table.num_keyed)
+        self._tell(ev.BlocksHit, table, table.blocks)
 
-    def _insert(self, root: Node, tokens: bytes, keys: list[bytes], page: int) -> Node:
-        node, cached = self._match(root, tokens, page)
-        rest = tokens[cached * page :]
-        if not rest:
-            return node
-        leaf = node.children[rest[:page]] = Node(rest, node, keys=keys[cached : len(tokens) // page])
-        self.cached_pages += len(rest) // page
-        self._touch(leaf, next(self._clock))
-        return leaf
+    def grow(self, table: BlockTable, num_tokens: int) -> None:
+        keys, total = table.chain.keys, blocks_for(num_tokens, self.spec.block_size)
+        self._evict(table, total - len(table.blocks))
+        full = num_tokens // self.spec.block_size
+        if table.epoch != self._epoch or not self._paths[table][0].cached:
+            # Its leading blocks cannot be hit, so nothing could reach the later ones.
+            self._allocate(table, total)
+            return
+        node, known = self._match(keys, full)
+        if known > table.num_keyed:
+            # The tree has some of what it computes. SGLang frees the new copy, and shares the tree's.
+            self._give_back(own := table.blocks[table.num_keyed :])
+            self._tell(ev.BlocksReleased, table, own)
+            table.blocks = [block for part, _ in self._walk(keys, known) for block in part.blocks]
+            self._tell(ev.BlocksHit, table, table.blocks[table.num_keyed :])
+        self._allocate(table, total)
+        if full > known:
+            leaf = node.children[keys[known]] = Node(
+                keys[known:full], table.blocks[known:full], node, next(self._clock)
+            )
+            node, self._num_evictable = leaf, self._num_evictable + full - known
+            if self._emit:
+                self._emit(table.stored(known, full))
+        table.num_keyed = full
+        self._lock(table, node, full)
 
-    def _split(self, node: Node, at: int, page: int) -> Node:
+    def discard(self, table: BlockTable, num_computed: int) -> None:
+        first = num_computed // self.spec.block_size
+        if table.epoch == self._epoch and first < table.num_keyed:
+            parent, known = self._match(table.chain.keys, first)
+            if known == first and (child := parent.children.pop(table.chain.keys[first], None)):
+                self._tell(ev.BlocksDiscarded, table, self._uncache(child))
+                self._offer(parent)
+
+    def release(self, table: BlockTable) -> None:
+        blocks, (node, on_path) = table.blocks[::-1], self._paths.pop(table)
+        self._unlock(node)
+        self._give_back(table.blocks[on_path:])
+        self._tell(ev.BlocksReleased, table, blocks)
+        table.blocks, table.num_keyed, table.held = [], 0, False
+
+    def clear(self) -> None:
+        self._epoch += 1
+        self._uncache(self.root)
+        self.root = Node([], [], None)
+        if self._emit:
+            self._emit(ev.CacheCleared())
+
+    def _walk(self, keys: Sequence[bytes], end: int) -> Iterator[tuple[Node, int]]:
+        """The nodes that the first `end` keys pass through, each with how many of its blocks they share."""
+        node, start = self.root, 0
+        while start < end and (child := node.children.get(keys[start])):
+            # A key stands for all before it, so the first that differs can be found by halving.
+            places = range(min(len(child.keys), end - start))
+            shared = bisect_left(places, True, key=lambda at: child.keys[at] != keys[start + at])
+            yield child, shared
+            if shared < len(child.keys):
+                return
+            node, start = child, start + shared
+
+    def _match(self, keys: Sequence[bytes], end: int) -> tuple[Node, int]:
+        """The last node of the cached prefix, and its length. It counts as an access, and splits a node it ends in."""
+        node, length, now = self.root, 0, next(self._clock)
+        for child, shared in list(self._walk(keys, end)):
+            child.accessed = now
+            self._offer(child)
+            node, length = self._split(child, shared) if shared < len(child.keys) else child, length + shared
+        return node, length
+
+    def _split(self, node: Node, at: int) -> Node:
         assert node.parent is not None
-        head = Node(node.run[:at], node.parent, next(self._clock), node.keys[: at // page])
-        node.parent.children[head.run[:page]] = head
-        node.run, node.keys, node.parent = node.run[at:], node.keys[at // page :], head
-        head.children[node.run[:page]] = node
+        head = Node(node.keys[:at], node.blocks[:at], node.parent, next(self._clock), node.locks)
+        node.parent.children[head.keys[0]] = head
+        node.keys, node.blocks, node.parent = node.keys[at:], node.blocks[at:], head
+        head.children[node.keys[0]] = node
         return head
 
-    def _touch(self, node: Node, now: int) -> None:
-        node.accessed = now
-        self._offer(node)
+    def _lock(self, table: BlockTable, end: Node, length: int) -> None:
+        """Move a request's lock to the path that ends at this node."""
+        for node in _path(end):
+            self._num_evictable -= 0 if node.locks else len(node.blocks)
+            node.locks += 1
+        if table in self._paths:
+            self._unlock(self._paths[table][0])
+        self._paths[table] = (end, length)
+
+    def _unlock(self, end: Node) -> None:
+        for node in _path(end):
+            node.locks -= 1
+            if not node.locks and node.cached:
+                self._num_evictable += len(node.blocks)
+                self._offer(node)
+            elif not node.locks:
+                self._give_back(node.blocks)
 
     def _offer(self, node: Node) -> None:
-        if self.num_pages is not None and node.parent and not node.children:
+        if self.spec.num_blocks is not None and _is_evictable(node):
             heapq.heappush(self._leaves, (node.accessed, next(self._clock), node))
 
-    def _make_room(self, pages: int, locked: Node, page: int) -> None:
-        """`locked` ends the running request's path. The rest of that path has children, so is safe already."""
-        if self.num_pages is None:
-            return
-        while self.num_pages - self.cached_pages < pages:
+    def _evict(self, table: BlockTable, needed: int) -> None:
+        """Until that many blocks are free."""
+        while self.spec.num_blocks is not None and self.spec.num_blocks - self._num_used < needed:
             accessed, _, leaf = heapq.heappop(self._leaves)
-            if leaf.parent and not leaf.children and leaf.accessed == accessed and leaf is not locked:
-                parent, leaf.parent = leaf.parent, None
-                del parent.children[leaf.run[:page]]
-                self.cached_pages -= len(leaf.run) // page
-                self.evictions += len(leaf.run) // page
-                for key in leaf.keys:
-                    self._on_evict(key)
-                self._offer(parent)
-        self._offer(locked)
+            if leaf.parent and leaf.accessed == accessed and _is_evictable(leaf):
+                del leaf.parent.children[leaf.keys[0]]
+                self.evictions += len(leaf.blocks)
+                self._tell(ev.BlocksEvicted, table, self._uncache(leaf)[::-1])
+                self._offer(leaf.parent)
+                if self._on_evict:
+                    self._on_evict(table.request, leaf.keys)
+
+    def _uncache(self, top: Node) -> list[int]:
+        """Of a node that has been cut off the tree, and all below it. Returns their blocks."""
+        nodes, blocks = [top], []
+        for node in nodes:
+            nodes += node.children.values()
+            blocks += node.blocks
+            node.cached = False
+            if not node.locks:
+                self._num_evictable -= len(node.blocks)
+                self._give_back(node.blocks)
+        return blocks
+
+    def _allocate(self, table: BlockTable, total: int) -> None:
+        if (needed := total - len(table.blocks)) > 0:
+            blocks = self._free[: -needed - 1 : -1]
+            del self._free[-needed:]
+            blocks += islice(self._never_used, needed - len(blocks))
+            self._num_used += needed
+            table.blocks += blocks
+            self._tell(ev.BlocksAllocated, table, blocks)
+
+    def _give_back(self, blocks: list[int]) -> None:
+        self._free += reversed(blocks)
+        self._num_used -= len(blocks)
+
+    def _tell(
+        self,
+        kind: type[ev.BlocksHit | ev.BlocksAllocated | ev.BlocksEvicted | ev.BlocksDiscarded | ev.BlocksReleased],
+        table: BlockTable,
+        blocks: list[int],
+    ) -> None:
+        if self._emit and blocks:
+            self._emit(kind(table.request, tuple(blocks)))
 
 
-def shared_pages(run: bytes, tokens: bytes, start: int, page: int) -> int:
-    """How many leading pages of `run` stand in `tokens` at `start`. By halving, so the comparing is done in C."""
-    if tokens.startswith(run, start):
-        return len(run) // page
-    low, high = 0, len(run) // page
-    while high - low > 1:
-        middle = (low + high) // 2
-        if tokens.startswith(run[low * page : middle * page], start + low * page):
-            low = middle
-        else:
-            high = middle
-    return low
+def _path(node: Node) -> Iterator[Node]:
+    """From this node up to the root, which is left out."""
+    while node.parent:
+        yield node
+        node = node.parent
+
+
+def _is_evictable(node: Node) -> bool:
+    return node.parent is not None and node.cached and not node.locks and not node.children

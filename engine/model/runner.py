@@ -8,12 +8,13 @@ from engine import events as ev
 from engine.cache.keys import blocks_for
 from engine.config import EngineConfig
 from engine.errors import UserError
+from engine.generation import Generation
 from engine.kv_shape import shape_of
 from engine.model.device import free_memory
 from engine.model.few_rows import swap_linears
 from engine.model.plan import Span, StepPlan, plan_step
 from engine.model.sampler import sample
-from engine.sequence import Chunk
+from engine.scheduler import Chunk
 
 # The share of free memory that a pool may take: when we chose its size, and when the user did.
 _FITTED_SHARE = 0.5
@@ -46,11 +47,11 @@ class ModelRunner:
         )
 
     @torch.inference_mode()
-    def run(self, chunks: list[Chunk]) -> list[int]:
+    def run(self, chunks: list[Chunk[Generation]]) -> list[int]:
         return sample(self.forward(chunks), [chunk.sequence for chunk in chunks if chunk.samples])
 
     @torch.inference_mode()
-    def forward(self, chunks: list[Chunk]) -> Tensor:
+    def forward(self, chunks: list[Chunk[Generation]]) -> Tensor:
         """Write the chunks' KV into the pool. Returns a row of logits for each chunk that samples."""
         tokens: list[int] = []
         positions: list[int] = []

@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from engine.sequence import Sequence
+from engine.generation import Generation
 
 # Below this the division overflows, and the choice is the greedy one anyway.
 _GREEDY_BELOW = 1e-5
 
 
-def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
+def sample(logits: Tensor, sequences: list[Generation]) -> list[int]:
     """One token for each row of logits."""
     tokens = logits.argmax(-1)
     for row, sequence in enumerate(sequences):

@@ -7,14 +7,15 @@ before such tokens gives the same ids piece by piece, and a conversation's histo
 import re
 from array import array
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
+from typing import Any
 
 from tokenizers import AddedToken
 
+from engine.text.memo import text_cache
 from engine.text.words import Encode, Words
 
-# Text is remembered in two generations of this many characters.
-_GENERATION = 32_000_000
+_REMEMBERED_CHARS = 64_000_000
 _MOST_CUT_TOKENS = 64
 # A longer stretch without a special token is cut between words, so that raw prompts share their starts too.
 _LONG = 2048
@@ -53,22 +54,16 @@ class Segments:
         self._cut = re.compile("|".join(map(re.escape, cuts))) if cuts else None
         self._word_cuts = word_cuts
         self._encode = Words(encode).encode if word_cuts else encode
-        self._newer: dict[str, array[int]] = {}
-        self._older: dict[str, array[int]] = {}
-        self._held = 0
+        self._known = text_cache(_REMEMBERED_CHARS)
 
     def encode(self, texts: Iterable[str]) -> list[tuple["array[int]", ...]]:
         """Each text's ids in parts, which other texts share and nobody may change."""
-        if self._held > _GENERATION:
-            self._newer, self._older, self._held = {}, self._newer, 0
-        known, older = self._newer, self._older
         split = [self._split(text) for text in texts]
-        unknown = list(dict.fromkeys(part for parts in split for part in parts if part not in known))
-        new = [part for part in unknown if part not in older]
-        known |= {part: older[part] for part in unknown if part in older}
-        known |= zip(new, (array("I", ids) for ids in self._encode(new)), strict=True)
-        self._held += sum(map(len, unknown))
-        return [tuple(map(known.__getitem__, parts)) for parts in split]
+        found: dict[str, Any] = {part: self._known.get(part) for part in dict.fromkeys(chain.from_iterable(split))}
+        new = [part for part, ids in found.items() if ids is None]
+        for part, ids in zip(new, self._encode(new), strict=True):
+            found[part] = self._known[part] = array("I", ids)
+        return [tuple(map(found.__getitem__, parts)) for parts in split]
 
     def _split(self, text: str) -> list[str]:
         starts = [0, *(found.start() for found in self._cut.finditer(text))] if self._cut else [0]

@@ -32,6 +32,7 @@ class Tokenizer:
         # A tokenizer.json may carry these from training; a server applies neither.
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._vocab_size = self._backend.get_vocab_size(with_added_tokens=False)
         self.adds_special_tokens = self._backend.num_special_tokens_to_add(False) > 0
         eos = self._backend.token_to_id(spec.special_tokens.get("eos_token", ""))
         self.eos_token_ids = frozenset(() if eos is None else (eos,))
@@ -53,7 +54,7 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """An id outside the vocabulary shows as its number; `tokenizers` would drop it."""
         parts, start = [], 0
-        for at, token in enumerate(token_ids):
+        for at, token in enumerate(token_ids) if max(token_ids, default=0) >= self._vocab_size else ():
             if self._backend.id_to_token(token) is None:
                 parts += [self._backend.decode(list(token_ids[start:at]), skip_special_tokens), f"⟨{token}⟩"]
                 start = at + 1

@@ -1,113 +1,108 @@
 """Findings where the prompts are fine, and the cache's size, router, partitions or block size is at fault."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.cache.keys import blocks_for
+from engine.cache.spec import CacheSpec
 from engine.defaults import DEFAULT_BLOCK_SIZE
 from inspector.analysis.capacity import ENOUGH, Capacity
-from inspector.analysis.prompt_findings import application_sizes, worth_telling
-from inspector.analysis.result import Finding, Outcome, RouterResult
+from inspector.analysis.finding import Finding, worth_telling
 from inspector.diagnosis.cause import Cause
-from inspector.diagnosis.diagnoser import LEAST_REPEATED
-from inspector.simulation.replay import CacheOptions, Jobs, hit_rate
-from inspector.simulation.routing import Job
+from inspector.diagnosis.causes.cache import ABSENT, CLEARED, EVICTION, ISOLATION, ROUTING, SHORT_PREFIX
+from inspector.diagnosis.miss_report import MissReport
+from inspector.simulation.jobs import Job, JobMaker
+from inspector.simulation.replay import Deployment, hit_rate
 from inspector.wording import count
 
 # A router has to gain this much to be worth a change.
 _BETTER_ROUTER = 0.01
 _MANY_TENANTS = 20
 
-ISOLATION = Cause(
-    "isolation",
-    "cache_salt",
-    "Each tenant computes the same prefix",
-    "This is the price of isolation. Keep the salts unless everything these tenants send is public: in a shared "
-    "cache, first-token time tells one tenant what another sent.",
-)
-SHORT_PREFIX = Cause(
-    "short_prefix",
-    "--block-size",
-    "The shared prefix is shorter than one block",
-    "Use a smaller block size if the model allows it, or lengthen the shared prefix past one block.",
-)
 
-
-def short_prefix_tokens(outcome: Outcome, block_size: int) -> int:
-    """A shared prefix that is worth having, and fills no block."""
-    shared = outcome.ledger.block_rounding
-    return shared if LEAST_REPEATED <= shared == outcome.diagnosis.shared_tokens < block_size else 0
+class RouterResult(Struct, frozen=True):
+    name: str
+    hit_rate: float
+    # The share of all requests that its busiest replica gets.
+    busiest: float
 
 
 def cache_findings(
-    outcomes: Sequence[Outcome],
+    reports: Sequence[MissReport],
     jobs: Sequence[Job],
-    options: CacheOptions,
+    deployment: Deployment,
     capacity: Capacity,
-    routers: Sequence[RouterResult],
+    routers: Sequence[RouterResult] = (),
 ) -> Iterator[Finding]:
-    sizes = application_sizes(outcomes)
+    log_tokens = sum(report.prompt.num_tokens for report in reports)
 
-    def losses(lost: Callable[[Outcome], int], among: Sequence[Outcome]) -> dict[int, int]:
-        found = {outcome.index: tokens for outcome in among if (tokens := lost(outcome))}
-        return found if found and worth_telling(found, sum(o.prompt_tokens for o in among), sizes.total()) else {}
+    def losses(cause: Cause, among: Sequence[MissReport]) -> dict[int, int]:
+        found = {r.index: loss.tokens for r in among for loss in r.cache_losses if loss.cause is cause}
+        return found if found and worth_telling(found, sum(r.prompt_tokens for r in among), log_tokens) else {}
 
-    if lost := losses(lambda o: o.ledger.evicted, outcomes):
-        yield _eviction(lost, outcomes, jobs, options, capacity)
-    if lost := losses(lambda o: o.ledger.other_replica, outcomes):
-        yield from _routing(lost, options, routers)
-    by_application: dict[int, list[Outcome]] = {}
-    for outcome in outcomes:
-        by_application.setdefault(outcome.diagnosis.application, []).append(outcome)
+    if lost := losses(EVICTION, reports):
+        yield _eviction(lost, reports, jobs, deployment, capacity)
+    if lost := losses(ROUTING, reports):
+        yield from _routing(lost, deployment, routers)
+    yield from (Finding(cause, lost, None) for cause in (CLEARED, ABSENT) if (lost := losses(cause, reports)))
+    by_application: dict[int, list[MissReport]] = {}
+    for report in reports:
+        by_application.setdefault(report.diagnosis.application, []).append(report)
     small_blocks = None
     for application, members in by_application.items():
-        if lost := losses(lambda o: o.ledger.isolated, members):
+        if lost := losses(ISOLATION, members):
             yield _isolation(lost, application, members)
-        if lost := losses(lambda o: short_prefix_tokens(o, options.block_size), members):
-            small_blocks = small_blocks or _with_small_blocks(jobs, options)
+        if lost := losses(SHORT_PREFIX, members):
+            small_blocks = small_blocks or _with_small_blocks(jobs, deployment)
             detail = (
-                f"They share about {sum(lost.values()) // len(lost):,} tokens, and a block has {options.block_size:,}. "
-                f"The rate after the fix is for blocks of {small_blocks[0]:,}."
+                f"They share about {sum(lost.values()) // len(lost):,} tokens, and a block has "
+                f"{deployment.cache.block_size:,}. The rate after the fix is for blocks of {small_blocks[0]:,}."
             )
             yield Finding(SHORT_PREFIX, lost, application, detail=detail, hit_rate_after_fix=small_blocks[1])
 
 
 def _eviction(
-    lost: dict[int, int], outcomes: Sequence[Outcome], jobs: Sequence[Job], options: CacheOptions, capacity: Capacity
+    lost: dict[int, int], reports: Sequence[MissReport], jobs: Sequence[Job], deployment: Deployment, capacity: Capacity
 ) -> Finding:
-    evictors: Counter[tuple[int, int]] = Counter(
-        {(o.evicted_by, o.index): lost[o.index] for o in outcomes if o.index in lost and o.evicted_by is not None}
+    cause, now = replace(EVICTION, title="The cache is too small"), deployment.cache.num_blocks
+    evictors = Counter({(r.evicted_by, r.index): lost[r.index] for r in reports if r.index in lost})
+    worst = "".join(
+        f"At worst, #{evictor} evicted the start of {tokens:,} tokens that #{victim} needed. "
+        for (evictor, victim), tokens in evictors.most_common(1)
+        if evictor is not None
     )
-    detail = f"{capacity.all_blocks:,} blocks would keep every hit."
-    for (evictor, victim), tokens in evictors.most_common(1):
-        detail = f"At worst, #{evictor} evicted the start of {tokens:,} tokens that #{victim} needed. {detail}"
-    enough = capacity.enough_blocks > (options.num_blocks or 0)
+    if now is None or capacity.all_blocks <= now:
+        # The curve is for these requests one at a time, so it does not explain what this cache did.
+        detail = (
+            f"{worst}One at a time, these requests need {capacity.all_blocks:,} blocks. Those that run at once, and "
+            "traffic that we did not see, need more."
+        )
+        return Finding(cause, lost, None, detail=detail)
+    enough = capacity.enough_blocks > now
     blocks = capacity.enough_blocks if enough else capacity.all_blocks
     share = f"{ENOUGH:.0%} of " if enough else ""
-    each = " for each replica" if options.replicas > 1 else ""
+    each = " for each replica" if deployment.replicas > 1 else ""
     advice = f"Give the cache {blocks:,} blocks{each}, which reaches {share}an unlimited cache's rate."
-    cause = Cause("eviction", "--num-blocks", "The cache is too small", advice)
-    return Finding(
-        cause, lost, None, detail=detail, hit_rate_after_fix=hit_rate(jobs, replace(options, num_blocks=blocks))
-    )
+    detail = f"{worst}{capacity.all_blocks:,} blocks would keep every hit."
+    rate = hit_rate(jobs, deployment.with_blocks(blocks))
+    return Finding(replace(cause, advice=advice), lost, None, detail=detail, hit_rate_after_fix=rate)
 
 
-def _routing(lost: dict[int, int], options: CacheOptions, routers: Sequence[RouterResult]) -> Iterator[Finding]:
+def _routing(lost: dict[int, int], deployment: Deployment, routers: Sequence[RouterResult]) -> Iterator[Finding]:
     """Each replica has to compute a common prefix once. That is a finding only if another router does better."""
-    current = next(router for router in routers if router.name == options.router)
+    current = next(router for router in routers if router.name == deployment.router)
     best = max(routers, key=lambda router: router.hit_rate)
     if best.hit_rate - current.hit_rate >= _BETTER_ROUTER:
         how = "each conversation to one replica" if best.name == "sticky" else "each prompt to where its prefix is"
-        cause = Cause(
-            "routing", "--router", "The prefix was on another replica", f"Use a {best.name} router: send {how}."
-        )
+        cause = replace(ROUTING, advice=f"Use a {best.name} router: send {how}.")
         yield Finding(cause, lost, None, hit_rate_after_fix=best.hit_rate)
 
 
-def _isolation(lost: dict[int, int], application: int, members: Sequence[Outcome]) -> Finding:
-    tenants = len({outcome.prompt.request.salt for outcome in members})
+def _isolation(lost: dict[int, int], application: int, members: Sequence[MissReport]) -> Finding:
+    tenants = len({report.prompt.request.salt for report in members})
     if tenants >= max(_MANY_TENANTS, 0.9 * len(members)):
         advice = "Unless each request is another tenant's, derive the salt from the tenant alone. Keep tenants apart."
         cause = replace(ISOLATION, title="The salt changes with each request", advice=advice)
@@ -117,11 +112,10 @@ def _isolation(lost: dict[int, int], application: int, members: Sequence[Outcome
     )
 
 
-def _with_small_blocks(jobs: Sequence[Job], options: CacheOptions) -> tuple[int, float]:
+def _with_small_blocks(jobs: Sequence[Job], deployment: Deployment) -> tuple[int, float]:
     """Their size, and the rate in the same memory. A hash trace cannot be cut finer than its own blocks."""
-    step = max(job.prompt.tokens_per_id for job in jobs)
+    cache, step = deployment.cache, max(job.prompt.tokens_in(1) for job in jobs)
     size = blocks_for(DEFAULT_BLOCK_SIZE, step) * step
-    blocks = options.num_blocks and blocks_for(options.num_blocks * options.block_size, size)
-    smaller = replace(options, block_size=size, num_blocks=blocks)
-    maker = Jobs(smaller)
-    return size, hit_rate([maker.of(job.prompt, job.conversation) for job in jobs], smaller)
+    smaller = CacheSpec(size, cache.num_blocks and blocks_for(cache.num_blocks * cache.block_size, size), cache.kind)
+    maker = JobMaker(smaller)
+    return size, hit_rate([maker.of(job.prompt, job.conversation) for job in jobs], replace(deployment, cache=smaller))

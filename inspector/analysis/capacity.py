@@ -12,11 +12,10 @@ from itertools import accumulate, repeat
 from math import isqrt
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from engine.cache.keys import blocks_for, matchable_blocks
-from inspector.simulation.replay import CacheOptions, hit_rate
-from inspector.simulation.routing import Job
+from inspector.simulation.jobs import Job
+from inspector.simulation.replay import Deployment, hit_rate
 
 ENOUGH = 0.95
 _POINTS = 10
@@ -86,13 +85,13 @@ class _Excess:
         return count * size - self._sums[count]
 
 
-def capacity(jobs: Sequence[Job], routes: Sequence[int], options: CacheOptions) -> Capacity:
-    size = options.block_size
+def capacity(jobs: Sequence[Job], routes: Sequence[int], deployment: Deployment) -> Capacity:
+    size, kind = deployment.cache.block_size, deployment.cache.kind
     stacks = {replica: _Stack(count) for replica, count in Counter(routes).items()}
     # Each run of hits lay below its first depth, and down to its last.
     found: list[tuple[int, int]] = []
     for job, replica in zip(jobs, routes, strict=True):
-        stacks[replica].serve(job, size, options.rules == "vllm", found)
+        stacks[replica].serve(job, size, kind.reuses_empty_first, found)
     tops, bottoms = (_Excess([run[end] for run in found]) for end in (0, 1))
     tokens = sum(job.prompt.num_tokens for job in jobs)
     least = max(blocks_for(job.total_tokens, size) for job in jobs)
@@ -100,9 +99,9 @@ def capacity(jobs: Sequence[Job], routes: Sequence[int], options: CacheOptions) 
     ceiling = sum(bottom - top for top, bottom in found) * size / tokens
 
     rate_at: Callable[[int], float]
-    if options.rules == "radix":
+    if not kind.block_lru:
         # Whole leaves go at once, so a smaller tree is not the top of a larger one. It has to be replayed.
-        rate_at = cache(lambda blocks: hit_rate(jobs, replace(options, num_blocks=blocks)))
+        rate_at = cache(lambda blocks: hit_rate(jobs, deployment.with_blocks(blocks)))
         while rate_at(most) < ceiling:
             most += most // 8 + 1
     else:
@@ -112,5 +111,5 @@ def capacity(jobs: Sequence[Job], routes: Sequence[int], options: CacheOptions) 
 
     enough = least + bisect_left(range(least, most), ENOUGH * ceiling, key=rate_at)
     sizes = {round(least * (most / least) ** (step / (_POINTS - 1))) for step in range(_POINTS)}
-    sizes |= {enough, options.num_blocks or most}
+    sizes |= {enough, deployment.cache.num_blocks or most}
     return Capacity([(blocks, rate_at(blocks)) for blocks in sorted(sizes)], ceiling, enough, most)

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from engine.text.chat import Chat
-from inspector.analysis.result import Outcome
 from inspector.diagnosis.diagnoser import Quote
 from inspector.diagnosis.document import SYSTEM_ROLES, Piece, pieces, slots, squeeze
-from inspector.simulation.routing import Job
+from inspector.diagnosis.miss_report import MissReport
+from inspector.simulation.jobs import Job
 
 # Characters of a user's own text that must be in the hit, so that a common greeting is not reported.
 _LEAST_CHARS = 40
@@ -15,46 +15,48 @@ _LEAST_CHARS = 40
 _PRIVATE = 100
 
 
-def exposures(outcomes: Sequence[Outcome], jobs: Sequence[Job], block_size: int, quote: Quote) -> list[tuple[int, int]]:
+def exposures(
+    reports: Sequence[MissReport], jobs: Sequence[Job], block_size: int, quote: Quote
+) -> list[tuple[int, int]]:
     """Each request that hit on more than the common system prompt of another user's, with that user's request."""
-    if len({outcome.prompt.request.user for outcome in outcomes} - {None}) < 2:
+    if len({report.prompt.request.user for report in reports} - {None}) < 2:
         return []
     users: dict[bytes, dict[str, int]] = {}
     for job in jobs:
         if user := job.prompt.request.user:
             for key in job.chain.keys:
                 users.setdefault(key, {}).setdefault(user, job.prompt.index)
-    everyone = Counter(a for a, _ in {(o.diagnosis.application, o.prompt.request.user) for o in outcomes})
+    everyone = Counter(a for a, _ in {(o.diagnosis.application, o.prompt.request.user) for o in reports})
     senders_of: dict[str, set[str | None]] = {}
-    for outcome in outcomes:
-        for piece in _system_pieces(outcome):
-            senders_of.setdefault(piece.key, set()).add(outcome.prompt.request.user)
+    for report in reports:
+        for piece in _system_pieces(report):
+            senders_of.setdefault(piece.key, set()).add(report.prompt.request.user)
     found = []
-    for outcome, job in zip(outcomes, jobs, strict=True):
-        request = outcome.prompt.request
-        hit = job.chain.keys[: outcome.cached_tokens // block_size] if request.user and not request.salt else []
+    for report, job in zip(reports, jobs, strict=True):
+        request = report.prompt.request
+        hit = job.chain.keys[: report.cached_tokens // block_size] if request.user and not request.salt else []
         theirs = [key for key in hit if next(iter(users[key])) != request.user]
         if not theirs:
             continue
-        senders, all_users = users[theirs[-1]], everyone[outcome.diagnosis.application]
+        senders, all_users = users[theirs[-1]], everyone[report.diagnosis.application]
         # What every one of three or more users sends is the application's own text.
         if len(senders) >= max(all_users, 3):
             continue
         if isinstance(request.prompt, Chat):
-            shared = squeeze(quote(outcome.prompt, 0, len(theirs) * block_size))
-            private = (piece for piece in _system_pieces(outcome) if 2 * len(senders_of[piece.key]) <= all_users)
+            shared = squeeze(quote(report.prompt, 0, len(theirs) * block_size))
+            private = (piece for piece in _system_pieces(report) if 2 * len(senders_of[piece.key]) <= all_users)
             exposed = (
                 _has_own_text(shared, request.prompt) or sum(p.size for p in private if p.key in shared) >= _PRIVATE
             )
         else:
             exposed = len(senders) < all_users
         if exposed:
-            found.append((outcome.index, next(iter(senders.values()))))
+            found.append((report.index, next(iter(senders.values()))))
     return found
 
 
-def _system_pieces(outcome: Outcome) -> Iterator[Piece]:
-    return (p for slot in slots(outcome.prompt.request.prompt) if slot.role in SYSTEM_ROLES for p in pieces(slot.text))
+def _system_pieces(report: MissReport) -> Iterator[Piece]:
+    return (p for slot in slots(report.prompt.request.prompt) if slot.role in SYSTEM_ROLES for p in pieces(slot.text))
 
 
 def _has_own_text(shared: str, chat: Chat) -> bool:

@@ -7,44 +7,41 @@ from msgspec.structs import replace
 
 from engine.errors import RequestError
 from inspector.diagnosis.cause import Fix
-from inspector.logs.request import Request, Tokens
+from inspector.logs.request import Request, has_text
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.simulation.replay import CacheOptions, Jobs, hit_rate
-from inspector.simulation.routing import Job
+from inspector.simulation.jobs import Job, JobMaker
+from inspector.simulation.replay import Deployment, hit_rate
 
 
 class ApplicationFix(Struct, frozen=True, eq=False):
+    """One finding's fix, for all requests of its application."""
+
     application: int
-    # Each fix, with what its detector noted.
+    # Each with what its detector noted.
     steps: Mapping[Fix, frozenset[str]]
 
 
 class FixEvaluator:
     def __init__(
-        self, jobs: Sequence[Job], applications: Sequence[int], encoder: Encoder, options: CacheOptions
+        self, jobs: Sequence[Job], applications: Sequence[int], encoder: Encoder, deployment: Deployment
     ) -> None:
         self._jobs = jobs
         self._encoder = encoder.for_fixes()
-        self._options = options
-        self._maker = Jobs(options)
+        self._deployment = deployment
+        self._maker = JobMaker(deployment.cache)
         self._applied: dict[tuple[ApplicationFix, ...], dict[int, Request]] = {}
         self._measured: dict[tuple[ApplicationFix, ...], tuple[float | None, float | None]] = {}
         self._members: dict[int, list[Request]] = {}
         for job, application in zip(jobs, applications, strict=True):
             self._members.setdefault(application, []).append(job.prompt.request)
 
+    def has_text(self, application: int) -> bool:
+        return all(has_text(request.prompt) for request in self._members[application])
+
     def can_fix(self, application: int) -> bool:
         """Changed text has to be tokenized, and by the tokenizer that the rest of the log went through."""
-        return all(
-            not isinstance(request.prompt, Tokens) and self._encoder.can_tokenize(request)
-            for request in self._members[application]
-        )
-
-    def lacks_tokenizer(self, application: int) -> bool:
-        """Whether it has text to fix, and only ids from an unknown tokenizer stand in the way."""
-        members = self._members[application]
-        return not any(isinstance(r.prompt, Tokens) for r in members) and not self.can_fix(application)
+        return self.has_text(application) and all(map(self._encoder.can_tokenize, self._members[application]))
 
     def apply(self, fixes: Sequence[ApplicationFix]) -> dict[int, Request]:
         """The requests that change, by index."""
@@ -57,10 +54,9 @@ class FixEvaluator:
             for step, notes in fix.steps.items():
                 requests = [changed.get(request.index, request) for request in self._members[fix.application]]
                 for request, prompt in zip(requests, step(requests, notes), strict=True):
+                    old = request.prompt
                     # By repr too, as equal dicts may have their keys in another order.
-                    if prompt is not request.prompt and (
-                        prompt != request.prompt or repr(prompt) != repr(request.prompt)
-                    ):
+                    if prompt is not old and (prompt != old or repr(prompt) != repr(old)):
                         changed[request.index] = replace(request, prompt=prompt, server_ids=None)
         return changed
 
@@ -75,21 +71,22 @@ class FixEvaluator:
     def _measure(self, fixes: tuple[ApplicationFix, ...]) -> tuple[float | None, float | None]:
         if fixes not in self._measured:
             jobs = self._fixed_jobs(self.apply(fixes))
-            kindest = replace(self._options, num_blocks=None, replicas=1)
-            rates = {options: hit_rate(jobs, options) for options in {self._options, kindest}} if jobs else {}
-            self._measured[fixes] = (rates.get(self._options), rates.get(kindest))
+            unlimited = replace(self._deployment.with_blocks(None), replicas=1)
+            rates = {one: hit_rate(jobs, one) for one in {self._deployment, unlimited}} if jobs else {}
+            self._measured[fixes] = (rates.get(self._deployment), rates.get(unlimited))
         return self._measured[fixes]
 
     def _fixed_jobs(self, changed: Mapping[int, Request]) -> list[Job] | None:
-        prompts = {
-            p.index: p for p in self._encoder.encode_all(list(changed.values())) if isinstance(p, TokenizedRequest)
-        }
+        prompts = {p.index: p for p in self._encoder.encode_all(changed.values()) if isinstance(p, TokenizedRequest)}
         if len(prompts) < len(changed):
             return None
+
+        def fixed(job: Job) -> Job:
+            prompt = prompts.get(job.prompt.index)
+            # A recording's encoder does not know the name that the model ran under.
+            return self._maker.of(replace(prompt, model=job.prompt.model), job.conversation) if prompt else job
+
         try:
-            return [
-                self._maker.of(prompts[job.prompt.index], job.conversation) if job.prompt.index in prompts else job
-                for job in self._jobs
-            ]
+            return list(map(fixed, self._jobs))
         except RequestError:
             return None

@@ -1,21 +1,24 @@
 """Runs prompts through the real model, one at a time, and measures their first-token times."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from engine import events as ev
 from engine.cache.keys import blocks_for
+from engine.cache.spec import CacheSpec
 from engine.commands import Start
 from engine.config import EngineConfig, SamplingParams
 from engine.errors import RequestError, UserError
 from engine.process.parent import EngineProcess
 from inspector.analysis.result import Analysis
-from inspector.analysis.run import Measured, Progress, analyse
+from inspector.analysis.run import Progress, analyse, jobs_of
 from inspector.logs.request import Caveat, Log, Skipped
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.simulation.replay import CacheOptions
+from inspector.simulation.jobs import Job
+from inspector.simulation.replay import Admitted, Deployment, Evicted, Outcome
 from inspector.wording import loading_text
 
 _OWN_REPLIES = Caveat("--engine generates its own replies, so the logged ones are not cached.", estimate=False)
@@ -26,26 +29,24 @@ def measure(log: Log, encoder: Encoder, config: EngineConfig, max_tokens: int, p
     for request in log.requests:
         if request.output:
             encoder.notes.add(_OWN_REPLIES, request.place)
-    measured: dict[int, Measured] = {}
     with EngineProcess() as process:
         encoder.load()
-        prompts = list(encoder.encode_all([replace(request, output=None) for request in log.requests]))
+        prompts = list(encoder.encode_all(replace(request, output=None, duration=None) for request in log.requests))
         if config.fit_memory:
-            context = encoder.tokenizer.spec.context_length
-            usable = [
-                p for p in prompts if isinstance(p, TokenizedRequest) and p.num_tokens <= (context or p.num_tokens)
-            ]
+            context = encoder.tokenizer.spec.context_length or math.inf
+            usable = [p for p in prompts if isinstance(p, TokenizedRequest) and p.num_tokens <= context]
             config = replace(config, num_blocks=blocks_to_keep_all(usable, config.block_size, max_tokens))
         run = MeasuredRun(process, config, max_tokens, lambda event: progress(loading_text(event)))
-        for at, prompt in enumerate(prompts):
-            progress(f"Running {at + 1:,} of {len(prompts):,}")
-            if isinstance(prompt, TokenizedRequest):
-                try:
-                    measured[prompt.index] = run.serve(prompt)
-                except RequestError as error:
-                    prompts[at] = Skipped(prompt.request.place, str(error))
-    cache = CacheOptions("vllm", config.block_size, run.info.num_blocks)
-    analysis = analyse(log, encoder, prompts, cache, measured, progress)
+        deployment, outcomes = Deployment(CacheSpec(config.block_size, run.info.num_blocks)), list[Outcome]()
+        skipped: list[Skipped] = []
+        # The engine refuses what does not fit, and says whether its pool or its context is too small.
+        for done, job in enumerate(jobs_of(prompts, deployment.with_blocks(None), skipped), 1):
+            progress(f"Running {done:,} of {len(prompts):,}")
+            try:
+                outcomes += run.serve(job)
+            except RequestError as error:
+                skipped.append(Skipped(job.prompt.request.place, str(error), job.prompt.index))
+    analysis = analyse(log, encoder, deployment, outcomes, skipped, progress)
     if config.fit_memory and analysis.evictions:
         analysis.warnings.append(
             f"Memory allowed a pool of {run.info.num_blocks:,} blocks, and this log needs {config.num_blocks:,} to "
@@ -80,35 +81,44 @@ class MeasuredRun:
         self._process = process
         self._sampling = SamplingParams(max_tokens=max_tokens)
         self._events = self._receive()
+        # By block, the key that its job has for it. The engine's own differ for a trace, or for a log's other models.
+        self._key_of: dict[int, bytes] = {}
         process.send(Start(config))
         while not isinstance(event := next(self._events), ev.Ready):
             if isinstance(event, ev.Loading):
                 on_loading(event)
         self.info = event
 
-    def serve(self, prompt: TokenizedRequest) -> Measured:
+    def serve(self, job: Job) -> list[Outcome]:
         """Once the engine has ended, each request is refused, so that what was measured is still reported."""
         if self.failure:
             raise RequestError("Not run, as the engine had ended.")
         try:
-            return self._serve(prompt)
+            return self._serve(job)
         except RequestError:
             raise
         except UserError as error:
-            self.failure = f"At {prompt.request.place}: {error}"
+            self.failure = f"At {job.prompt.request.place}: {error}"
             raise RequestError(str(error)) from error
 
-    def _serve(self, prompt: TokenizedRequest) -> Measured:
-        self._process.send(prompt.submit(prompt.index, self._sampling, self.info.model))
-        cached_tokens, ttft_ms = 0, None
+    def _serve(self, job: Job) -> list[Outcome]:
+        self._process.send(job.prompt.submit(self._sampling, self.info.model))
+        cached_tokens, ttft_ms, evicted, keys = 0, None, list[bytes](), job.chain.keys
         while not isinstance(event := next(self._events), ev.RequestFinished):
-            if isinstance(event, ev.RequestAdmitted):
-                cached_tokens = event.cached_tokens
-            elif isinstance(event, ev.TokenGenerated) and ttft_ms is None:
-                ttft_ms = event.elapsed_ms
+            match event:
+                case ev.RequestAdmitted():
+                    cached_tokens = event.cached_tokens
+                case ev.TokenGenerated() if ttft_ms is None:
+                    ttft_ms = event.elapsed_ms
+                case ev.BlocksStored():
+                    self._key_of |= {
+                        c.block: keys[c.position] if c.position < len(keys) else c.key for c in event.blocks
+                    }
+                case ev.BlocksEvicted():
+                    evicted += map(self._key_of.pop, event.blocks)
         if ttft_ms is None:
             raise RequestError(event.message)
-        return Measured(cached_tokens, ttft_ms)
+        return [Admitted(job, 0, cached_tokens, ttft_ms), Evicted(0, job.prompt.index, evicted)]
 
     def _receive(self) -> Iterator[ev.Event]:
         while True:

@@ -6,54 +6,29 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from inspector.analysis.finding import Finding, application_sizes, least_worth, worth_telling
 from inspector.analysis.fixes import ApplicationFix, FixEvaluator
-from inspector.analysis.result import Diagnosed, Finding
-from inspector.diagnosis.cause import Cause, Fix, Kind
+from inspector.diagnosis.cause import ALIKE, Cause, Fix, Kind
+from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.request import Request
 
-# A loss is worth a finding from this share of its application's tokens, or this share of the whole log's.
-_OF_APPLICATION = 0.05
-_OF_LOG = 0.02
-# Below this share of the log it is not, however small the application.
-_NEGLIGIBLE = 0.003
-# One request alone shows no pattern, unless it is this much of the log.
-_ONE_REQUEST = 0.1
 # A fix has to win back this share of the loss. If it does not, the repeats were scattered.
 _RECOVERED = 0.25
 # Each costs a replay of the whole log.
 _MOST_MEASURED = 12
 # A place that varies belongs to a template if this share of the breaks are there.
 _ONE_PLACE = 0.15
-_ALIKE = ("volatile_value", "content_moved")
-
-
-def worth_telling(losses: dict[int, int], application_tokens: int, log_tokens: int) -> bool:
-    lost = sum(losses.values())
-    if lost < (_NEGLIGIBLE if len(losses) > 1 else _ONE_REQUEST) * log_tokens:
-        return False
-    return lost >= _worth(application_tokens, log_tokens)
-
-
-def _worth(application_tokens: int, log_tokens: int) -> float:
-    return min(_OF_LOG * log_tokens, _OF_APPLICATION * application_tokens)
-
-
-def application_sizes(outcomes: Sequence[Diagnosed]) -> Counter[int]:
-    sizes: Counter[int] = Counter()
-    for outcome in outcomes:
-        sizes[outcome.diagnosis.application] += outcome.prompt_tokens
-    return sizes
 
 
 @dataclass(slots=True)
 class _Group:
     application: int
-    seen: list[tuple[Diagnosed, Cause, int]] = field(default_factory=list)
+    seen: list[tuple[MissReport, Cause, int]] = field(default_factory=list)
 
     def losses(self) -> dict[int, int]:
         losses: Counter[int] = Counter()
-        for outcome, _, tokens in self.seen:
-            losses[outcome.index] += tokens
+        for report, _, tokens in self.seen:
+            losses[report.index] += tokens
         return dict(losses)
 
     def has_a_place(self) -> bool:
@@ -69,18 +44,20 @@ class _Group:
         for _, cause, tokens in self.seen:
             forms[cause.title, cause.where] += tokens
         form = forms.most_common(1)[0][0]
-        outcome, cause, _ = next(seen for seen in self.seen if (seen[1].title, seen[1].where) == form)
+        report, cause, _ = next(seen for seen in self.seen if (seen[1].title, seen[1].where) == form)
         if cause.kind == "unstable_order":
             # Two orders can agree for a while. The list begins where they part soonest.
             alike = (seen for seen in self.seen if seen[1].title == cause.title)
-            outcome, cause, _ = min(alike, key=lambda seen: seen[0].diagnosis.shared_tokens)
-        assert outcome.diagnosis.relative is not None
-        finding = Finding(cause, self.losses(), self.application, (outcome.diagnosis.relative, outcome.index))
+            report, cause, _ = min(alike, key=lambda seen: seen[0].diagnosis.shared_tokens)
+        assert report.diagnosis.relative is not None
+        sites = frozenset(seen.site(self.application) for _, seen, _ in self.seen)
+        quoted = (report.diagnosis.relative.index, report.index)
+        finding = Finding(cause, self.losses(), self.application, quoted, sites=sites)
         if cause.kind == "history_rewritten":
-            removed = sum(outcome.diagnosis.removed_tokens for outcome, _, _ in self.seen)
+            removed = sum(report.diagnosis.removed_tokens for report, _, _ in self.seen)
             detail = f"These edits took out {removed:,} tokens, and had {finding.lost_tokens:,} computed again."
             return replace(finding, detail=detail)
-        if cause.kind in _ALIKE:
+        if cause.kind in ALIKE:
             return replace(
                 finding, detail=f"About {finding.lost_tokens // len(finding.losses):,} stable tokens follow it."
             )
@@ -95,18 +72,18 @@ class _Group:
         return ApplicationFix(self.application, {step: frozenset(notes) for step, notes in steps.items()})
 
 
-def _groups(outcomes: Sequence[Diagnosed]) -> list[_Group]:
+def _groups(reports: Sequence[MissReport]) -> list[_Group]:
     """One for each application and kind. At one place, a value and a question before a document are one fault."""
     groups: dict[tuple[int, Kind], _Group] = {}
     votes: dict[tuple[int, str], Counter[Kind]] = {}
-    seen = [(o, cause, tokens) for o in outcomes for cause, tokens in o.diagnosis.causes if tokens]
-    for outcome, cause, tokens in seen:
-        if cause.kind in _ALIKE:
-            votes.setdefault((outcome.diagnosis.application, cause.where), Counter())[cause.kind] += tokens
-    for outcome, cause, tokens in seen:
-        application = outcome.diagnosis.application
-        kind = votes[application, cause.where].most_common(1)[0][0] if cause.kind in _ALIKE else cause.kind
-        groups.setdefault((application, kind), _Group(application)).seen.append((outcome, cause, tokens))
+    seen = [(o, cause, tokens) for o in reports for cause, tokens in o.diagnosis.losses if tokens]
+    for report, cause, tokens in seen:
+        if cause.kind in ALIKE:
+            votes.setdefault((report.diagnosis.application, cause.where), Counter())[cause.kind] += tokens
+    for report, cause, tokens in seen:
+        application = report.diagnosis.application
+        kind = votes[application, cause.where].most_common(1)[0][0] if cause.kind in ALIKE else cause.kind
+        groups.setdefault((application, kind), _Group(application)).seen.append((report, cause, tokens))
     return [group for group in groups.values() if group.has_a_place()]
 
 
@@ -117,12 +94,12 @@ def _is_certain(finding: Finding, application_tokens: int) -> bool:
 
 
 def prompt_findings(
-    outcomes: Sequence[Diagnosed], evaluator: FixEvaluator
+    reports: Sequence[MissReport], evaluator: FixEvaluator
 ) -> tuple[list[Finding], float | None, dict[int, Request]]:
     """The findings; and with all their fixes made, the hit rate and the changed requests."""
-    sizes = application_sizes(outcomes)
+    sizes = application_sizes(reports)
     log_tokens = sizes.total()
-    groups = [g for g in _groups(outcomes) if worth_telling(g.losses(), sizes[g.application], log_tokens)]
+    groups = [g for g in _groups(reports) if worth_telling(g.losses(), sizes[g.application], log_tokens)]
     candidates = sorted(((group.finding(), group) for group in groups), key=lambda pair: -pair[0].lost_tokens)
     findings: list[Finding] = []
     fixes: list[tuple[Finding, ApplicationFix]] = []
@@ -130,14 +107,14 @@ def prompt_findings(
         fix = group.fix(finding.cause)
         if fix.steps and len(fixes) < _MOST_MEASURED and evaluator.can_fix(fix.application):
             fixes.append((finding, fix))
-        elif fix.steps and evaluator.lacks_tokenizer(fix.application):
+        elif fix.steps and evaluator.has_text(fix.application) and not evaluator.can_fix(fix.application):
             detail = f"{finding.detail} To replay the fix, pass the --model that made this log's token ids."
             findings.append(replace(finding, detail=detail.strip()))
         else:
             findings.append(finding)
 
     def gains(finding: Finding, fix: ApplicationFix, rate: float | None, without: float | None) -> bool:
-        least = max(_RECOVERED * finding.lost_tokens, _worth(sizes[fix.application], log_tokens))
+        least = max(_RECOVERED * finding.lost_tokens, least_worth(sizes[fix.application], log_tokens))
         return rate is None or without is None or (rate - without) * log_tokens >= least
 
     base = evaluator.potential(()) if fixes else None

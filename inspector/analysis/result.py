@@ -1,85 +1,19 @@
 """What an analysis found."""
 
-from collections import Counter
-from collections.abc import Mapping
 from functools import cached_property
 
 from msgspec import Struct, field
 
 from engine import events as ev
+from engine.cache.spec import CacheSpec
+from inspector.analysis.cache_findings import RouterResult
 from inspector.analysis.capacity import Capacity
+from inspector.analysis.finding import Finding, confirmed_by
 from inspector.analysis.first_token import is_hit
-from inspector.analysis.ledger import Ledger, total
 from inspector.analysis.shared_prefixes import SharedPrefix
-from inspector.diagnosis.cause import Cause, Kind
-from inspector.diagnosis.diagnoser import Diagnosis
+from inspector.diagnosis.miss_report import Confirmed, Ledger, MissReport
 from inspector.logs.request import Input, Request, Skipped
-from inspector.prompts.tokenized import TokenizedRequest
-from inspector.simulation.replay import CacheOptions
-
-
-class Diagnosed(Struct, frozen=True):
-    prompt: TokenizedRequest
-    diagnosis: Diagnosis
-
-    @property
-    def index(self) -> int:
-        return self.prompt.index
-
-    @property
-    def prompt_tokens(self) -> int:
-        return self.prompt.num_tokens
-
-
-class Outcome(Diagnosed, frozen=True):
-    replica: int
-    cached_tokens: int
-    # Long enough to hit, and its first block did not.
-    leading_miss: bool
-    ledger: Ledger
-    evicted_by: int | None
-    ttft_ms: float | None
-    # What cost it most, of the causes that something can be done about.
-    cause: Kind | None = None
-
-    @property
-    def early_break(self) -> bool:
-        """Its match ends near the front, although most of what follows has been sent before."""
-        rest = self.prompt_tokens - self.cached_tokens
-        return 0 < self.cached_tokens <= self.prompt_tokens / 4 and self.ledger.prompt_changed >= rest / 2
-
-    @property
-    def reported(self) -> int | None:
-        """The cached tokens that the server itself counted."""
-        return self.prompt.request.reported_cached_tokens
-
-
-class Finding(Struct, frozen=True):
-    cause: Cause
-    # The tokens that it cost each request, by index.
-    losses: Mapping[int, int]
-    # None for what concerns the whole cache.
-    application: int | None
-    # The requests that the evidence is quoted from.
-    quoted: tuple[int, ...] = ()
-    # Figures that the advice rests on, as a sentence.
-    detail: str = ""
-    hit_rate_after_fix: float | None = None
-
-    @property
-    def lost_tokens(self) -> int:
-        return sum(self.losses.values())
-
-    @property
-    def examples(self) -> list[int]:
-        return sorted(index for index, _ in Counter(self.losses).most_common(3))
-
-
-class RouterResult(Struct, frozen=True):
-    name: str
-    hit_rate: float
-    # The share of all requests that its busiest replica gets.
-    busiest: float
+from inspector.simulation.replay import Deployment
 
 
 class Tenant(Struct, frozen=True):
@@ -96,18 +30,18 @@ class Comparison(Struct, frozen=True):
     predicted_tokens: int
     reported_tokens: int
     # Largest difference first.
-    differing: list[Outcome]
+    differing: list[MissReport]
 
 
 class Analysis(Struct, frozen=True, dict=True):
     model: str
     # None when the log came as token ids.
     tokenizer: str | None
-    cache: CacheOptions
+    deployment: Deployment
     inputs: list[Input]
     by_time: bool
-    # By index, in input order.
-    outcomes: dict[int, Outcome]
+    # By index, in rising order.
+    reports: dict[int, MissReport]
     evictions: int
     shared_prefixes: list[SharedPrefix]
     capacity: Capacity
@@ -126,13 +60,21 @@ class Analysis(Struct, frozen=True, dict=True):
     engine: ev.Ready | None = None
     failure: str | None = None
 
+    @property
+    def cache(self) -> CacheSpec:
+        return self.deployment.cache
+
+    @cached_property
+    def confirmed(self) -> Confirmed:
+        return confirmed_by(self.findings)
+
     @cached_property
     def prompt_tokens(self) -> int:
-        return sum(outcome.prompt_tokens for outcome in self.outcomes.values())
+        return sum(report.prompt_tokens for report in self.reports.values())
 
     @cached_property
     def cached_tokens(self) -> int:
-        return sum(outcome.cached_tokens for outcome in self.outcomes.values())
+        return sum(report.cached_tokens for report in self.reports.values())
 
     @property
     def hit_rate(self) -> float:
@@ -140,21 +82,21 @@ class Analysis(Struct, frozen=True, dict=True):
 
     @cached_property
     def ledger(self) -> Ledger:
-        return total(outcome.ledger for outcome in self.outcomes.values())
+        return Ledger.total(report.ledger for report in self.reports.values())
 
     @cached_property
-    def leading_misses(self) -> list[Outcome]:
-        return [outcome for outcome in self.outcomes.values() if outcome.leading_miss]
+    def leading_misses(self) -> list[MissReport]:
+        return [report for report in self.reports.values() if report.leading_miss]
 
     @cached_property
-    def early_breaks(self) -> list[Outcome]:
-        return [outcome for outcome in self.outcomes.values() if outcome.early_break]
+    def early_breaks(self) -> list[MissReport]:
+        return [report for report in self.reports.values() if report.early_break]
 
     def tenants(self) -> list[Tenant]:
         """Most tokens first. Empty for a log without salts."""
-        groups: dict[str | None, list[Outcome]] = {}
-        for outcome in self.outcomes.values():
-            groups.setdefault(outcome.prompt.request.salt, []).append(outcome)
+        groups: dict[str | None, list[MissReport]] = {}
+        for report in self.reports.values():
+            groups.setdefault(report.prompt.request.salt, []).append(report)
         tenants = [
             Tenant(salt, len(group), sum(o.prompt_tokens for o in group), sum(o.cached_tokens for o in group))
             for salt, group in groups.items()
@@ -163,17 +105,17 @@ class Analysis(Struct, frozen=True, dict=True):
 
     @cached_property
     def comparison(self) -> Comparison | None:
-        pairs = [(outcome, outcome.reported) for outcome in self.outcomes.values() if outcome.reported is not None]
+        pairs = [(report, report.reported) for report in self.reports.values() if report.reported is not None]
         if not pairs:
             return None
         gaps = sorted(pairs, key=lambda pair: -abs(pair[0].cached_tokens - pair[1]))
         return Comparison(
             requests=len(pairs),
-            predicted_tokens=sum(outcome.cached_tokens for outcome, _ in pairs),
+            predicted_tokens=sum(report.cached_tokens for report, _ in pairs),
             reported_tokens=sum(reported for _, reported in pairs),
-            differing=[outcome for outcome, reported in gaps if outcome.cached_tokens != reported],
+            differing=[report for report, reported in gaps if report.cached_tokens != reported],
         )
 
     def first_token_times(self, *, hit: bool) -> list[float]:
-        outcomes = (o for o in self.outcomes.values() if is_hit(o.cached_tokens, o.prompt_tokens) == hit)
-        return [outcome.ttft_ms for outcome in outcomes if outcome.ttft_ms is not None]
+        reports = (o for o in self.reports.values() if is_hit(o.cached_tokens, o.prompt_tokens) == hit)
+        return [report.ttft_ms for report in reports if report.ttft_ms is not None]

@@ -1,16 +1,16 @@
 """From an amount of memory to a number of blocks."""
 
+from engine.cache.kinds import CacheKind
 from engine.errors import UserError
 from engine.kv_shape import DTYPE_BYTES, load_shape
 
 
-def blocks_in(memory: int, model: str, dtype: str, block_size: int, rules: str) -> tuple[int, list[str]]:
+def blocks_in(memory: int, model: str, dtype: str, block_size: int, kind: CacheKind) -> tuple[int, list[str]]:
     """Usable blocks, and warnings."""
     shape = load_shape(model)
     # Servers keep KV in 16 bits, even for a float32 checkpoint.
     block_bytes = shape.block_bytes(block_size, DTYPE_BYTES.get(dtype, 2))
-    # vLLM reserves one block.
-    num_blocks = memory // block_bytes - (rules != "radix")
+    num_blocks = memory // block_bytes - kind.reserved_blocks
     if num_blocks < 1:
         raise UserError(f"--cache-memory is too small: one block of {model} takes {block_bytes / 2**10:,.0f} KiB.")
     hybrid = (

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from engine.cache.kinds import VLLM
 from engine.errors import UserError
 from inspector.cli import completion, options, outputs, replaying
 
@@ -32,9 +33,7 @@ def _rate(_: click.Context, parameter: click.Parameter, text: str | None) -> flo
 @click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.files)
 @replaying.replay_options
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-@click.option(
-    "--per-request", metavar="OUT.jsonl", shell_complete=completion.files, help="Write one line for each request."
-)
+@options.per_request
 @click.option(
     "--html", metavar="OUT.html", shell_complete=completion.files, help="Write the report as one self-contained page."
 )
@@ -54,7 +53,6 @@ def _rate(_: click.Context, parameter: click.Parameter, text: str | None) -> flo
 @options.count_option("--max-tokens", "Tokens that --engine generates.  [default: 1]", 1)
 def analyze(
     files: tuple[str, ...],
-    cache: str,
     replicas: int,
     router: str | None,
     redact: bool,
@@ -94,7 +92,7 @@ def analyze(
     settings = Settings(**given)
     if max_tokens != 1 and not use_engine:
         raise click.UsageError("--max-tokens needs --engine: a replay runs no model.")
-    if use_engine and (cache, replicas, router) != ("vllm", 1, None):
+    if use_engine and (settings.cache, replicas, router) != (VLLM.name, 1, None):
         raise click.UsageError(
             "The engine is one replica under vLLM's current rules. Leave out --engine to replay others."
         )
@@ -116,13 +114,14 @@ def analyze(
 
             analysis = measure(log, encoder, settings.engine_config(log), max_tokens, progress)
         else:
-            analysis = settings.predict(log, encoder, cache, replicas, router, progress)
+            analysis = settings.predict(log, encoder, replicas, router, progress)
 
-    shown = Disclosure(encoder.quote, redact)
+    shown = Disclosure(encoder, redact)
     gated = fail_under is not None or earlier is not None
     summary = json_report.summary(analysis, shown) if as_json or gated else {}
     if per_request:
-        outputs.write(per_request, (json.dumps(line) + "\n" for line in json_report.per_request(analysis)))
+        lines = json_report.per_request(analysis.reports.values(), analysis.confirmed, analysis.cache.block_size)
+        outputs.write_json_lines(per_request, lines)
     if html:
         from inspector.report.as_html import page
 
@@ -146,7 +145,7 @@ def _write_fixed(name: str, analysis: "Analysis") -> None:
     from inspector.logs.writer import record
     from inspector.wording import count
 
-    requests = [analysis.fixed.get(index, outcome.prompt.request) for index, outcome in analysis.outcomes.items()]
+    requests = [analysis.fixed.get(index, report.prompt.request) for index, report in analysis.reports.items()]
     outputs.write(name, (json.dumps(record(r), ensure_ascii=False) + "\n" for r in requests), private=True)
     left_out = f" The {count(len(analysis.skipped), 'skipped record')} are not in it." if analysis.skipped else ""
     click.echo(f"Wrote {count(len(requests), 'request')}, {len(analysis.fixed):,} of them fixed.{left_out}", err=True)

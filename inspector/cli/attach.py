@@ -84,6 +84,7 @@ def attach(
             )
             for feed in feeds:
                 feed.lose_patience()
+            screen.print_troubles(fleet)
             screen.print_summary(fleet)
     finally:
         context.destroy(linger=0)

@@ -15,7 +15,6 @@ from inspector.cli import completion, replaying
 def explain(
     files: tuple[str, ...],
     index: str,
-    cache: str,
     replicas: int,
     router: str | None,
     redact: bool,
@@ -24,7 +23,7 @@ def explain(
 ) -> None:
     """Show one request block by block, against its nearest earlier one.
 
-    INDEX counts from 0, as in the report. Pass the options that you gave `analyze`.
+    INDEX is its number in the report or on the dashboard. Pass the options that you gave `analyze`.
 
     \b
     Example:
@@ -39,15 +38,14 @@ def explain(
     settings, number = Settings(**given), index.removeprefix("#")
     with progress_line() as progress:
         log = settings.read(files)
-        request = next((request for request in log.requests if str(request.index) == number), None)
-        if request is None:
-            last = max(request.index for request in log.requests)
-            raise UserError(f"There is no request {index}. INDEX is a number from 0 to {last}.")
         encoder = Encoder(settings.text(), log)
-        analysis = settings.predict(log, encoder, cache, replicas, router, progress)
-    shown = Disclosure(encoder.quote, redact)
-    if request.index not in analysis.outcomes:
-        skip = next(skip for skip in analysis.skipped if skip.place == request.place)
-        raise UserError(f"Request {number} was skipped. {skip.place}: {shown.reason(skip)}")
-    print_explanation(replaying.console(), analysis, analysis.outcomes[request.index], shown, everything)
+        known = {str(own): own for own in log.indexes()}
+        if number not in known:
+            raise UserError(f"There is no request {index}. INDEX is a number from 0 to {max(known.values())}.")
+        analysis = settings.predict(log, encoder, replicas, router, progress)
+    shown = Disclosure(encoder, redact)
+    for skip in analysis.skipped:
+        if skip.index == known[number]:
+            raise UserError(f"Request {number} was skipped. {skip.place}: {shown.reason(skip)}")
+    print_explanation(replaying.console(), analysis, analysis.reports[known[number]], shown, everything)
     replaying.warn(analysis.warnings)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
+from engine.cache.kinds import CACHE_KINDS, VLLM
 from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, DTYPES
 from inspector.cli import completion
 from inspector.logs.format_names import TITLES
@@ -66,6 +67,14 @@ def shared(default_pool: str, *, reads_logs: bool = True, runs_model: bool = Tru
     )
 
     return combined(*of_text, *of_logs * reads_logs, *of_pool, *of_model * runs_model)
+
+
+per_request = click.option(
+    "--per-request", metavar="OUT.jsonl", shell_complete=completion.files, help="Write one line for each request."
+)
+cache_kind = click.option(
+    "--cache", type=click.Choice(CACHE_KINDS), default=VLLM.name, help=f"Whose rules to follow.  [default: {VLLM.name}]"
+)
 
 
 def combined(*options: Callable[[Any], Any]) -> Callable[[F], F]:

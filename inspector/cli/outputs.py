@@ -1,6 +1,7 @@
 """The files that a command writes."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -38,3 +39,7 @@ def write(name: str, lines: Iterable[str], *, private: bool = False) -> None:
             out.writelines(lines)
     except OSError as error:
         raise UserError(f"Cannot write {name}: {error.strerror}.") from error
+
+
+def write_json_lines(name: str, records: Iterable[object]) -> None:
+    write(name, (json.dumps(record) + "\n" for record in records))

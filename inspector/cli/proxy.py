@@ -26,6 +26,7 @@ _LAST_SECONDS = 5
 @click.option("--headless", is_flag=True, help="Print a line for each prompt, in place of the dashboard.")
 @options.address(8080)
 @options.shared(default_pool=f"{_DEFAULT_BLOCKS:,}", reads_logs=False, runs_model=False)
+@options.cache_kind
 @screen.record_option
 @screen.theme_option
 def proxy(
@@ -44,6 +45,8 @@ def proxy(
     import time
     from contextlib import ExitStack, suppress
 
+    from msgspec.structs import replace
+
     from inspector import private_file
     from inspector.listening import listen
     from inspector.prompts.encoder import Encoder
@@ -51,11 +54,11 @@ def proxy(
     from inspector.sources.fleet import Fleet
     from inspector.sources.proxy.inspection import Inspection
     from inspector.sources.proxy.relay import Relay
+    from inspector.view.attribution import TimeBudget
     from inspector.wording import count
 
     settings = Settings(**given)
-    block_size = settings.block_size_for(None)
-    num_blocks, warnings = settings.pool_size(block_size, "vllm")
+    spec, warnings = settings.cache_spec(None)
     _check(upstream, port)
     if not headless:
         screen.need_terminal(instead="pass --headless")
@@ -69,16 +72,23 @@ def proxy(
         if file:
             stack.callback(private_file.close, file)
         relay = stack.enter_context(Relay(upstream, listener, file))
-        feed = Inspection(fleet, relay, upstream, url, block_size, num_blocks or _DEFAULT_BLOCKS)
+        feed = Inspection(fleet, relay, upstream, url, replace(spec, num_blocks=spec.num_blocks or _DEFAULT_BLOCKS))
         for warning in warnings:
             fleet.warn(warning)
 
+        # A cause is named once a finding bears it out. Replaying the fixes for that gets a tenth of the time.
+        budget = TimeBudget(0.1, 2)
+
         def print_ended() -> None:
+            if headless and feed.ended:
+                with budget.spending() as allowed:
+                    if allowed:
+                        feed.session.confirm_causes()
             while headless and feed.ended:
                 if prompt := feed.session.timeline.live.prompts.get(feed.ended.popleft()):
                     # A reader that has gone is no reason to stop passing requests.
                     with suppress(BrokenPipeError):
-                        click.echo(_line(prompt))
+                        click.echo(_line(prompt, feed.session.cause_label(prompt)))
 
         if headless:
             click.echo(f"Passing {url} to {upstream}. Ctrl-C stops.")
@@ -89,7 +99,7 @@ def proxy(
         with screen.uninterrupted():
             relay.stop()
         deadline = time.monotonic() + _LAST_SECONDS
-        while (fleet.pump() or (feed.loading and relay.records)) and time.monotonic() < deadline:
+        while (fleet.pump() or (feed.loading and relay.steps)) and time.monotonic() < deadline:
             print_ended()
     replaying.warn([*fleet.take_warnings(), *feed.shortfalls()])
     if log:
@@ -114,13 +124,12 @@ def _check(upstream: str, own_port: int) -> None:
         raise UserError("--upstream is this proxy's own address. Pass another --port.")
 
 
-def _line(prompt: "PromptView") -> str:
-    from inspector.view.search import cause_label
+def _line(prompt: "PromptView", cause: str) -> str:
     from inspector.wording import visible
 
     if prompt.cached_tokens is None:
         return f"#{prompt.id}  {visible(prompt.message)}"
     reported = prompt.reported.cached_tokens if prompt.reported else None
     counts = f"predicted {prompt.cached_tokens:,}, reported {'unknown' if reported is None else f'{reported:,}'}"
-    notes = filter(None, (cause_label(prompt), visible(prompt.message)))
+    notes = filter(None, (cause, visible(prompt.message)))
     return "  ".join([f"#{prompt.id}", f"{prompt.num_tokens:,} tokens", counts, *notes])

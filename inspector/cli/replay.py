@@ -2,34 +2,45 @@
 
 import click
 
-from inspector.cli import completion, screen
+from inspector.cli import completion, options, outputs, replaying, screen
 
 
 @click.command()
 @click.argument("file", shell_complete=completion.files)
 @click.option("--model", "--tokenizer", metavar="NAME", help="To show text, if it was recorded without.")
 @click.option("--json", "as_json", is_flag=True, help="Print its final state.")
+@options.per_request
 @screen.theme_option
-def replay(file: str, model: str | None, as_json: bool, theme: str) -> None:
+def replay(file: str, model: str | None, as_json: bool, per_request: str | None, theme: str) -> None:
     """Open the dashboard on a recording, made with --record. It needs no model.
 
     \b
     Examples:
       prefix-inspect replay incident.rec
       prefix-inspect replay incident.rec --json
+      prefix-inspect replay incident.rec --per-request requests.jsonl
     """
     from inspector.prompts.encoder import Encoder, TextOptions
+    from inspector.report import fleet_json
     from inspector.sources.fleet import Fleet
     from inspector.sources.playback import Playback
 
+    outputs.check_outputs({"--per-request": per_request}, [file])
     fleet = Fleet(Encoder(TextOptions(model)), decodes=model is not None)
     Playback(fleet, file)
     if model:
         fleet.encoder.load()
-    if as_json:
-        while fleet.pump():
-            pass
-        screen.print_summary(fleet)
-    else:
-        screen.need_terminal(instead="pass --json")
+    if not (as_json or per_request):
+        screen.need_terminal(instead="pass --json or --per-request")
         screen.run(fleet, theme)
+        return
+    while fleet.pump():
+        pass
+    if per_request:
+        outputs.write_json_lines(per_request, fleet_json.per_request(fleet))
+        views = [session.timeline.live for session in fleet.replicas]
+        if any(view.prompts and not view.source.requests for view in views):
+            replaying.warn(["A server's events have no requests, so each line is a chain of blocks that it stored."])
+    screen.print_troubles(fleet)
+    if as_json:
+        screen.print_summary(fleet)

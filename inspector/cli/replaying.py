@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from inspector.cli import options
-from inspector.simulation.choices import CACHES, MOST_REPLICAS, ROUTERS
+from inspector.simulation.choices import MOST_REPLICAS, ROUTERS
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -19,9 +19,7 @@ _PIPED_WIDTH = 110
 def replay_options(command: options.F) -> options.F:
     return options.combined(
         options.shared(default_pool="unlimited"),
-        click.option(
-            "--cache", type=click.Choice(CACHES), default="vllm", help="Whose rules to follow.  [default: vllm]"
-        ),
+        options.cache_kind,
         click.option(
             "--replicas",
             type=click.IntRange(1, MOST_REPLICAS),

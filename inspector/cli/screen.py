@@ -103,11 +103,15 @@ def uninterrupted() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def print_summary(fleet: "Fleet") -> None:
-    from inspector.report.fleet_json import summary
+def print_troubles(fleet: "Fleet") -> None:
     from inspector.wording import visible
 
     warn(fleet.take_warnings())
     for trouble in filter(None, (feed.trouble() for feed in fleet.feeds)):
         click.echo("\n".join(map(visible, trouble.splitlines())), err=True)
+
+
+def print_summary(fleet: "Fleet") -> None:
+    from inspector.report.fleet_json import summary
+
     click.echo(json.dumps(summary(fleet), indent=2))

@@ -73,7 +73,7 @@ def serve(
         replaying.warn([f"Anyone who can reach {config.events} can read every prompt. Prefer ipc:// or 127.0.0.1."])
     with listener, EngineProcess() as process, progress_line() as progress:
         encoder = Encoder(replace(settings.text(), model=config.model))
-        encoder.remembers = False
+        encoder.remembers = encoder.decodes_ids = False
         endpoint = config.events or process.endpoint
 
         def tell(news: ev.Loading | ev.Ready | str) -> None:

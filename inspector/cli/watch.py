@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from engine.cache.kinds import VLLM
 from inspector.cli import completion, options, replaying, screen
 
 if TYPE_CHECKING:
@@ -15,12 +16,12 @@ _PRODUCTION_BLOCKS = 100_000
 _INTERVAL = 1.2
 # Without a model, a long log plays faster, so as to end within this.
 _PLAY_SECONDS = 120
-# Without it a fast device ends each reply before the next prompt comes, and no block is ever settings.
+# Without it a fast device ends each reply before the next prompt comes, and no block is ever seen shared.
 _DECODE_SECONDS = 0.08
 
 
 def dashboard_options(command: options.F) -> options.F:
-    command = screen.record_option(screen.theme_option(command))
+    command = screen.record_option(screen.theme_option(options.cache_kind(command)))
     command = click.option("--no-model", is_flag=True, help="Replay the cache alone: no weights, replies or times.")(
         command
     )
@@ -71,6 +72,8 @@ def watch(
 
     settings = Settings(**given)
     private_file.check_new(record)
+    if settings.cache != VLLM.name and not no_model:
+        raise click.UsageError("The engine follows vLLM's current rules. Pass --no-model to watch another cache.")
     if not files and (settings.format or settings.field or settings.tenant_field):
         raise click.UsageError("--format, --field and --tenant-field need a log: prefix-inspect watch FILE.")
     with progress_line() as progress:
@@ -91,8 +94,9 @@ def watch(
         backend: Backend
         warnings: list[str] = []
         if no_model:
-            asked, warnings = settings.pool_size(config.block_size, "vllm")
-            backend = CacheOnly(replace(config, num_blocks=asked or config.num_blocks), log.trace_block_size or 1)
+            spec, warnings = settings.cache_spec(log)
+            sized = replace(config, num_blocks=spec.num_blocks or config.num_blocks)
+            backend = CacheOnly(sized, spec.kind, log.trace_block_size)
         else:
             backend = Embedded(stack.enter_context(EngineProcess()), config)
         sender = Sender(backend, encoder, log, max_tokens=max_tokens, interval=interval)
@@ -105,4 +109,4 @@ def watch(
 
 def _rough_tokens(log: "Log") -> int:
     """Tokenizing a long log would keep the viewer waiting."""
-    return sum(getattr(r.prompt, "num_tokens", None) or len(str(r.prompt)) // 3 for r in log.requests)
+    return sum(getattr(r.prompt, "num_tokens", None) or len(ascii((r.prompt, r.output))) // 3 for r in log.requests)

@@ -1,1 +1,1 @@
-"""Why a prompt missed text that a related one had already sent. One request at a time, so it can run live."""
+"""Why a request missed. `attributor.py` is the way in. It takes one request at a time, so it also runs live."""

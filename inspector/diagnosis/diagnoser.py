@@ -1,27 +1,28 @@
-"""Follows a stream of prompts, and says of each what it repeats and why that was not its prefix."""
+"""The attributor's work on text: which earlier request a prompt repeats, and why that was not its prefix."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.text.chat import Chat
-from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.cause import Cause, Loss
+from inspector.diagnosis.causes import token_ids
 from inspector.diagnosis.compare import compare
 from inspector.diagnosis.excerpt import excerpts
-from inspector.diagnosis.nearest import PrefixTree, shared_tokens
 from inspector.diagnosis.relatives import Applications, Fingerprints, Relatives
 from inspector.diagnosis.windows import repeated_tokens
-from inspector.logs.request import Hashes, Reply
+from inspector.logs.request import Hashes, Reply, has_text
+from inspector.prompts.prefix_index import PrefixIndex, shared_ids
 from inspector.prompts.tokenized import TokenizedRequest
 
 # The tokens quoted before the place where two prompts part.
 _CONTEXT = 8
-# Tokens count as repeated in runs this long, and a request is diagnosed from this many on.
-LEAST_RUN_TOKENS = 16
+# A request is diagnosed if it repeats this many tokens: two blocks of the usual size.
 LEAST_REPEATED = 32
-# The end of a prompt may tokenize otherwise once text follows it.
-_SLACK = 2
+# Forgetting walks all that is known, so it waits until there is this much too much.
+_SLACK = 1.25
 
 Quote = Callable[[TokenizedRequest, int, int], str]
 
@@ -30,98 +31,127 @@ class Diagnosis(Struct, frozen=True):
     application: int
     # The longest prefix that any earlier request had, whatever its tenant, and the latest such request.
     shared_tokens: int
-    nearest: int | None
-    # The first request of its conversation.
-    conversation: int
+    nearest: TokenizedRequest | None
     # The earlier request whose text it repeats after that prefix.
-    relative: int | None = None
-    # Each cause with its share of the repeated tokens, the first in the prompt first.
-    causes: tuple[tuple[Cause, int], ...] = ()
+    relative: TokenizedRequest | None = None
+    # Each change from that one, with its share of the repeated tokens, in the order of the prompt.
+    losses: tuple[Loss, ...] = ()
     # Where history was rewritten: the tokens that the relative had after they part, and this prompt has not.
     removed_tokens: int = 0
 
     @property
     def changed_tokens(self) -> int:
-        return sum(tokens for _, tokens in self.causes)
+        return sum(tokens for _, tokens in self.losses) if self.losses else 0
+
+    @property
+    def earlier(self) -> TokenizedRequest | None:
+        """The request to show it against."""
+        return self.relative or self.nearest
+
+
+NOT_COMPARED = Diagnosis(0, 0, None)
+
+
+class _Seen(Struct, frozen=True):
+    prompt: TokenizedRequest
+    application: int
 
 
 class Diagnoser:
-    def __init__(self, quote: Quote, memo_chars: int = 48_000_000) -> None:
-        self._fingerprints = Fingerprints(memo_chars)
+    def __init__(self, quote: Quote, most_requests: int, most_ids: int, memo_chars: int) -> None:
+        self.has_forgotten = False
         self._quote = quote
-        self._tree = PrefixTree()
+        self._most_requests, self._most_ids = most_requests, most_ids
+        self._fingerprints = Fingerprints(memo_chars)
+        self._prefixes = PrefixIndex()
         self._relatives = Relatives()
         self._applications = Applications()
-        self._seen: dict[int, tuple[TokenizedRequest, Diagnosis]] = {}
+        # Requests are numbered here as they come, since a log's own order may be another.
+        self._seen: OrderedDict[int, _Seen] = OrderedDict()
+        self._number_of: dict[int, int] = {}
+        self._num_seen = self._num_ids = 0
 
     def observe(self, prompt: TokenizedRequest) -> Diagnosis:
-        request = prompt.request
-        model = (prompt.model, request.adapter, prompt.tokens_per_id)
-        ids, nearest = self._tree.add(model, prompt.index, prompt.ids + prompt.output_ids)
-        shared = min(ids * prompt.tokens_per_id, prompt.num_tokens)
-        diagnosis = Diagnosis(0, shared, nearest, prompt.index)
-        earlier = None if nearest is None else self._seen[nearest]
-        continues = earlier is not None and ids > 0 and ids >= len(earlier[0].ids) - _SLACK // prompt.tokens_per_id
-        known = earlier[1] if earlier and continues else None
+        """Its own reply is not looked at: a live source does not have that yet."""
+        request, ids, number = prompt.request, prompt.ids, self._num_seen
+        matched, found = self._prefixes.add(prompt.id_space, number, ids)
+        nearest = None if found is None else self._seen[found]
+        shared = prompt.tokens_in(matched)
+        continued = nearest if nearest and nearest.prompt.is_continued_by(matched) else None
+        losses: tuple[Loss, ...] = ()
+        relative, removed = None, 0
         if not isinstance(request.prompt, Hashes):
-            text, partition = self._fingerprints.of(request), (model, request.salt)
-            if earlier and continues:
+            marks, partition = self._fingerprints.of(request.prompt), (prompt.id_space, request.salt)
+            if continued:
                 # It goes on from that request, so at most the reply between them can have changed.
-                has_reply = isinstance(request.prompt, Chat) and isinstance(earlier[0].request.output, Reply)
-                relative = earlier[0] if has_reply else None
+                has_reply = isinstance(request.prompt, Chat) and isinstance(continued.prompt.request.output, Reply)
+                relative = continued if has_reply else None
             else:
-                relative = self._closest(text, self._relatives.candidates(partition, text))
-                if relative and earlier and shared >= shared_tokens(relative.ids, prompt.ids) + LEAST_REPEATED:
+                relative = self._closest(marks, self._relatives.candidates(partition, marks))
+                if relative and nearest and shared >= shared_ids(relative.prompt.ids, ids) + LEAST_REPEATED:
                     # What parts it from that one is not what ended its match: another request took it further.
-                    relative = earlier[0] if earlier[0].request.salt == request.salt else relative
-            if relative and prompt.num_tokens - shared >= LEAST_REPEATED:
-                diagnosis = self._against(relative, prompt, diagnosis)
-            self._relatives.add(partition, prompt.index, text)
-        related = None
-        if diagnosis.relative is not None and diagnosis.causes[0][0].kind != "diverged":
-            related = self._seen[diagnosis.relative][1]
-        kin = known or related
-        application = self._applications.assign(request, kin.application if kin else None)
-        conversation = known.conversation if known else prompt.index
-        found = (diagnosis.relative, diagnosis.causes, diagnosis.removed_tokens)
-        diagnosis = Diagnosis(application, shared, nearest, conversation, *found)
-        self._seen[prompt.index] = (prompt, diagnosis)
-        return diagnosis
+                    relative = nearest if nearest.prompt.request.salt == request.salt else relative
+            # A prompt that was sent again with its fix differs from the earlier ones on purpose.
+            if relative and prompt.num_tokens - shared >= LEAST_REPEATED and request.fix_of is None:
+                losses, removed = self._against(relative.prompt, prompt, shared)
+            self._relatives.add(partition, number, marks)
+        kin = continued or (relative if losses and losses[0].cause.kind != "diverged" else None)
+        application = self._applications.assign(request.prompt, number, kin.application if kin else None)
+        self._remember(prompt, application)
+        earlier = relative.prompt if relative and losses else None
+        return Diagnosis(application, shared, nearest.prompt if nearest else None, earlier, losses, removed)
 
-    def prompt(self, index: int) -> TokenizedRequest:
-        return self._seen[index][0]
+    def add_reply(self, prompt: TokenizedRequest) -> None:
+        request = prompt.request
+        if request.output is not None and (number := self._number_of.get(request.index)) is not None:
+            self._seen[number] = replace(self._seen[number], prompt=prompt)
+            self._prefixes.add(prompt.id_space, number, prompt.ids + prompt.output_ids)
+            marks = self._fingerprints.of_reply(request.prompt, request.output)
+            self._relatives.add((prompt.id_space, request.salt), number, marks)
 
-    def forget(self, before: int) -> None:
-        """For a stream without end, whose indexes rise: later prompts are compared with none before this one."""
-        for index in (self._tree, self._relatives, self._applications):
-            index.forget(before)
-        self._seen = {index: seen for index, seen in self._seen.items() if index >= before}
+    def _remember(self, prompt: TokenizedRequest, application: int) -> None:
+        seen, request = self._seen, prompt.request
+        if request.output is not None:
+            prompt = replace(prompt, request=replace(request, output=None), output_ids=prompt.output_ids[:0])
+        seen[self._num_seen], self._number_of[request.index] = _Seen(prompt, application), self._num_seen
+        self._num_seen += 1
+        self._num_ids += prompt.ids_in(prompt.num_tokens)
+        if len(seen) > _SLACK * self._most_requests or self._num_ids > _SLACK * self._most_ids:
+            while len(seen) > 1 and (len(seen) > self._most_requests or self._num_ids > self._most_ids):
+                oldest = seen.popitem(last=False)[1].prompt
+                self._number_of.pop(oldest.index, None)
+                self._num_ids -= oldest.ids_in(oldest.num_tokens)
+            for index in (self._prefixes, self._relatives, self._applications):
+                index.forget(next(iter(seen)))
+            self.has_forgotten = True
 
-    def _closest(self, text: dict[str, int], candidates: list[int]) -> TokenizedRequest | None:
-        def overlap(candidate: TokenizedRequest) -> int:
-            return sum(length for key, length in self._fingerprints.of(candidate.request).items() if key in text)
+    def _closest(self, marks: dict[str, int], candidates: list[int]) -> _Seen | None:
+        def overlap(candidate: _Seen) -> int:
+            theirs = self._fingerprints.of(candidate.prompt.request.prompt, candidate.prompt.request.output)
+            return sum(length for mark, length in theirs.items() if mark in marks)
 
-        return max((self._seen[index][0] for index in candidates), key=overlap, default=None)
+        return max(map(self._seen.__getitem__, candidates), key=overlap, default=None)
 
-    def _against(self, relative: TokenizedRequest, prompt: TokenizedRequest, diagnosis: Diagnosis) -> Diagnosis:
-        theirs, ours = relative.ids + relative.output_ids, prompt.ids
-        parting = shared_tokens(theirs, ours)
-        repeated = repeated_tokens(ours[diagnosis.shared_tokens :], theirs[parting:], LEAST_RUN_TOKENS)
+    def _against(self, old: TokenizedRequest, new: TokenizedRequest, shared: int) -> tuple[tuple[Loss, ...], int]:
+        """The losses, and the removed tokens."""
+        theirs, ours = old.ids + old.output_ids, new.ids
+        parting = shared_ids(theirs, ours)
+        repeated = repeated_tokens(ours[shared:], theirs[parting:])
         if repeated < LEAST_REPEATED:
-            return diagnosis
-        window = (max(parting - _CONTEXT, 0), parting + 2 * _CONTEXT)
-        rendered = excerpts(self._quote(replace(relative, parts=(theirs,)), *window), self._quote(prompt, *window))
-        weighted = compare(relative.request, prompt.request, rendered, lambda: self._quote(prompt, 0, parting))
+            return (), 0
+        weighted: list[tuple[Cause, int]]
+        if has_text(old.request.prompt) and has_text(new.request.prompt):
+            window = (max(parting - _CONTEXT, 0), parting + 2 * _CONTEXT)
+            rendered = excerpts(self._quote(replace(old, parts=(theirs,)), *window), self._quote(new, *window))
+            weighted = compare(old.request, new.request, rendered, lambda: self._quote(new, 0, parting))
+        else:
+            weighted = [(cause, 1)] if (cause := token_ids.detect(theirs, ours, parting)) else []
         if not weighted:
-            return diagnosis
+            return (), 0
         total = sum(weight for _, weight in weighted)
         shares = [repeated * weight // total for _, weight in weighted]
         shares[0] += repeated - sum(shares)
         rewritten = any(cause.kind == "history_rewritten" for cause, _ in weighted)
-        kept = repeated_tokens(theirs[parting:], ours[parting:], LEAST_RUN_TOKENS) if rewritten else len(theirs)
-        return replace(
-            diagnosis,
-            relative=relative.index,
-            causes=tuple((cause, share) for (cause, _), share in zip(weighted, shares, strict=True)),
-            removed_tokens=max(len(theirs) - parting - kept, 0),
-        )
+        kept = repeated_tokens(theirs[parting:], ours[parting:]) if rewritten else len(theirs)
+        losses = tuple(Loss(cause, share) for (cause, _), share in zip(weighted, shares, strict=True))
+        return losses, max(len(theirs) - parting - kept, 0)

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.text.chat import Chat, Message
-from inspector.diagnosis.memo import by_text
+from engine.text.memo import by_text
 from inspector.diagnosis.windows import word_cuts
 from inspector.logs.request import LOGGED_AT, Prompt, Reply, Text, Tokens
 
@@ -86,10 +86,8 @@ def pieces(text: str) -> tuple[Piece, ...]:
 def slots(prompt: Prompt, reply: Reply | Tokens | None = None) -> list[Slot]:
     """With `reply`, a chat as the next turn should repeat it."""
     match prompt:
-        case Text(text):
+        case Text(text) | Tokens(text=str(text)):
             return [Slot("prompt", RAW, text)]
-        case Tokens(ids):
-            return [Slot("prompt_token_ids", RAW, " ".join(map(str, ids)), editable=False)]
         case Chat(messages):
             if isinstance(reply, Reply):
                 messages = (*messages, {**reply.message, "role": "assistant", LOGGED_AT: "the reply"})
@@ -127,9 +125,9 @@ def rewrite(prompt: Prompt, texts: Mapping[Slot, str]) -> Prompt:
     texts = {slot: text for slot, text in texts.items() if slot.editable and text != slot.text}
     if not texts:
         return prompt
-    if isinstance(prompt, Text):
-        return replace(prompt, text=next(iter(texts.values())))
-    assert isinstance(prompt, Chat)
+    if not isinstance(prompt, Chat):
+        # Text that was decoded from ids has its special tokens already.
+        return Text(next(iter(texts.values())), isinstance(prompt, Text) and prompt.add_special_tokens)
     messages: list[Message | None] = list(prompt.messages)
     for at in {slot.message for slot in texts}:
         new = {slot.part: text for slot, text in texts.items() if slot.message == at}

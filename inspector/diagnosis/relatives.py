@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 
 from engine.text.chat import Chat
+from engine.text.memo import by_text
 from inspector.diagnosis.causes.json_order import canonical
-from inspector.diagnosis.document import RAW, SYSTEM_ROLES, pieces, slots
-from inspector.diagnosis.memo import by_text
-from inspector.logs.request import Hashes, Request
+from inspector.diagnosis.document import RAW, SYSTEM_ROLES, Slot, pieces, slots
+from inspector.diagnosis.windows import token_marks
+from inspector.logs.request import Hashes, Prompt, Reply, Tokens
 
 _CANDIDATES = 4
 # Shorter pieces, such as a closing tag, say nothing about who is related.
@@ -20,7 +21,9 @@ _LONG_SENTENCE = 120
 # A raw prompt has no system message, so its opening stands for one.
 _OPENING = 600
 _ENOUGH_SHARED = 200
-_NO_OPENING = {"no system prompt"}
+_NO_OPENING = {"no system prompt": 1}
+# A mark of token ids stands for about eight of them, at four characters each.
+_MARK_CHARS = 32
 
 
 class Fingerprints:
@@ -28,13 +31,22 @@ class Fingerprints:
         self._marks_in = by_text(memo_chars)(_marks_of)
         self._tool_marks = by_text(memo_chars // 8)(_marks_of_tools)
 
-    def of(self, request: Request) -> dict[str, int]:
-        """Marks of its text, each with the length that it stands for."""
+    def of(self, prompt: Prompt, reply: Reply | Tokens | None = None) -> dict[str, int]:
+        """Marks of its text, or of its ids if it has none, each with the length that it stands for."""
+        if isinstance(prompt, Tokens) and prompt.text is None:
+            return dict.fromkeys(token_marks(prompt.ids), _MARK_CHARS)
+        marks = self._of_slots(slots(prompt, reply))
+        if isinstance(prompt, Chat) and prompt.tools:
+            marks |= self._tool_marks(json.dumps(prompt.tools))
+        return marks
+
+    def of_reply(self, prompt: Prompt, reply: Reply | Tokens) -> dict[str, int]:
+        return self._of_slots(slots(Chat(()), reply)) if isinstance(prompt, Chat) else {}
+
+    def _of_slots(self, among: list[Slot]) -> dict[str, int]:
         marks: dict[str, int] = {}
-        for slot in slots(request.prompt, request.output):
+        for slot in among:
             marks |= self._marks_in(slot.text)
-        if isinstance(request.prompt, Chat) and request.prompt.tools:
-            marks |= self._tool_marks(json.dumps(request.prompt.tools))
         return marks
 
 
@@ -91,28 +103,33 @@ class Applications:
         self._latest = {key: request for key, request in self._latest.items() if request >= before}
         self._owner = {key: self._owner[key] for key in self._latest}
 
-    def assign(self, request: Request, known: int | None) -> int:
-        opening = _NO_OPENING if isinstance(request.prompt, Hashes) else _opening(request)
+    def assign(self, prompt: Prompt, request: int, known: int | None) -> int:
+        opening = _opening(prompt)
         if known is None and len(opening) == 1:
             known = self._owner.get(min(opening))
         if known is None:
             votes: Counter[int] = Counter()
-            for key in opening:
+            for key, length in opening.items():
                 if key in self._owner:
-                    votes[self._owner[key]] += len(key)
+                    votes[self._owner[key]] += length
             best, shared = votes.most_common(1)[0] if votes else (0, 0)
-            if shared >= min(sum(map(len, opening)) / 2, _ENOUGH_SHARED):
+            if shared >= min(sum(opening.values()) / 2, _ENOUGH_SHARED):
                 known = best
             else:
                 known, self.count = self.count, self.count + 1
         for key in opening:
             self._owner.setdefault(key, known)
-            self._latest[key] = request.index
+            self._latest[key] = request
         return known
 
 
-def _opening(request: Request) -> set[str]:
-    every = slots(request.prompt)
+def _opening(prompt: Prompt) -> dict[str, int]:
+    """Its marks, each with the length that it stands for."""
+    if isinstance(prompt, Hashes):
+        return _NO_OPENING
+    if isinstance(prompt, Tokens) and prompt.text is None:
+        return dict.fromkeys(token_marks(prompt.ids[: _OPENING // 4]), _MARK_CHARS) or _NO_OPENING
+    every = slots(prompt)
     texts = [slot.text for slot in every if slot.role in SYSTEM_ROLES and slot.message <= 2]
     texts = texts or [slot.text[:_OPENING] for slot in every if slot.role == RAW]
-    return {piece.key for text in texts for piece in pieces(text)} - {""} or _NO_OPENING
+    return {piece.key: len(piece.key) for text in texts for piece in pieces(text) if piece.key} or _NO_OPENING

@@ -1,14 +1,18 @@
-"""What is found by hashing every run of a few values at once."""
+"""What is found by hashing every run of a few values at once.
+
+numpy is imported where it is used, as it takes a tenth of a second that the dashboard's first frame can do without.
+"""
 
 from array import array
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
-
-from inspector.lazy import np
 
 if TYPE_CHECKING:
     import numpy
     from numpy.typing import NDArray
 
+# Tokens count as repeated in runs this long: one block of the usual size.
+LEAST_RUN_TOKENS = 16
 _ODD = 0x9E3779B97F4A7C15
 
 # From Thai on, most scripts have no spaces, so each character counts as a word.
@@ -18,6 +22,8 @@ _WINDOW = 8
 
 def word_cuts(sentence: str) -> list[int]:
     """About one word's start in ten, chosen by the characters before it."""
+    import numpy as np
+
     codes = np.frombuffer(sentence.encode("utf-32-le", errors="replace"), np.uint32)
     gap = (codes == ord(" ")) | (codes == ord(","))
     starts = (gap[_WINDOW - 1 : -1] | (codes[_WINDOW - 1 : -1] >= _NO_SPACES)) & ~gap[_WINDOW:]
@@ -25,23 +31,41 @@ def word_cuts(sentence: str) -> list[int]:
     return list(map(int, np.flatnonzero(starts & chosen) + _WINDOW))
 
 
-def repeated_tokens(own: "array[int]", other: "array[int]", least_run: int) -> int:
-    """How many of `own` stand in `other` too, in runs of at least that many."""
-    if min(len(own), len(other)) < least_run:
-        return 0
+def token_marks(ids: Sequence[int]) -> list[str]:
+    """Names for the first window of ids and for about one in eight of the rest, chosen by their content."""
+    import numpy as np
+
+    hashes = _hashes(np.asarray(ids, np.uint32)) if len(ids) >= _WINDOW else np.zeros(0, np.uint64)
+    chosen = hashes[(hashes >> np.uint64(32)) % np.uint64(_WINDOW) == 0]
+    return [f"{value:016x}" for value in (*hashes[:1].tolist(), *chosen.tolist())]
+
+
+def repeated_runs(own: "array[int]", other: "array[int]") -> list[tuple[int, int]]:
+    """The start and end of each long run of `own` that stands in `other` too."""
+    import numpy as np
+
+    if min(len(own), len(other)) < LEAST_RUN_TOKENS:
+        return []
     ours, theirs = (_hashes(np.frombuffer(ids, np.uint32)) for ids in (own, other))
     theirs.sort()
     found = theirs.take(theirs.searchsorted(ours), mode="clip") == ours
     edges = np.flatnonzero(np.diff(found, prepend=False, append=False))
     starts, ends = edges[::2], edges[1::2] + _WINDOW - 1
-    long = ends - starts >= least_run
+    long = ends - starts >= LEAST_RUN_TOKENS
     starts, ends = starts[long], ends[long]
     # Two runs can share their last and first tokens.
-    return int((ends - starts).sum() - np.maximum(ends[:-1] - starts[1:], 0).sum())
+    starts[1:] = np.maximum(starts[1:], ends[:-1])
+    return list(zip(starts.tolist(), ends.tolist(), strict=True))
+
+
+def repeated_tokens(own: "array[int]", other: "array[int]") -> int:
+    return sum(end - start for start, end in repeated_runs(own, other))
 
 
 def _hashes(values: "NDArray[numpy.uint32]") -> "NDArray[numpy.uint64]":
     """One for each start of a whole window, whose length is a power of two."""
+    import numpy as np
+
     hashes, done, odd = values.astype(np.uint64), 1, np.uint64(_ODD)
     while done < _WINDOW:
         mixed = hashes[:-done] * odd

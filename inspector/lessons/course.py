@@ -33,7 +33,7 @@ class Course:
         )
         encoder = Encoder(TextOptions())
         self.sender = Sender(Embedded(channel, config), encoder, Log([], []), max_tokens=_REPLY_TOKENS, interval=0)
-        self.sender.session.casebook.hurried = False
+        self.sender.session.attribution.budget = None
         self.sender.fleet.feeds.append(self)
         self.results: list[Result] = []
         # The position at which each step begins, and then the one at which the last ends.
@@ -55,5 +55,5 @@ class Course:
                 self.positions.append(self._read)
             if isinstance(event, ev.StepTaught):
                 self.results.append(msgspec.msgpack.decode(event.result, type=Result))
-                self.sender.last_id = timeline.live.num_prompts
+                self.sender.next_index = timeline.live.num_prompts + 1
         return False

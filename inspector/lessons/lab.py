@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from engine import events as ev
 from engine.commands import Submit
 from engine.config import EngineConfig, SamplingParams
-from engine.sequence import Chunk
+from engine.generation import Generation
+from engine.scheduler import Chunk
 from engine.text.chat import Chat
 from inspector.lessons.broken import BreakableEngine, shifted
 from inspector.logs.request import Request
@@ -52,7 +53,7 @@ class _Watched:
         self.logits: dict[int, Any] | None = {}
         self._runner = runner
 
-    def run(self, chunks: list[Chunk]) -> list[int]:
+    def run(self, chunks: list[Chunk[Generation]]) -> list[int]:
         # Here, so that listing the lessons loads no torch.
         from engine.model.sampler import sample
 

@@ -2,6 +2,8 @@
 
 from itertools import islice
 
+from msgspec.structs import replace
+
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Log
 from inspector.logs.samples import sample_path
@@ -24,4 +26,5 @@ DEMO_POOL_TOKENS = 768
 
 def demo_traffic() -> Log:
     samples = {name: iter(read_logs([str(sample_path(name))]).requests) for name in dict(_RUNS)}
-    return Log([request for name, count in _RUNS for request in islice(samples[name], count)], [])
+    requests = (request for name, count in _RUNS for request in islice(samples[name], count))
+    return Log([replace(request, index=index) for index, request in enumerate(requests)], [])

@@ -3,20 +3,21 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from io import BytesIO
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError, UserError
-from inspector.logs.fields import at_path, canonical, fields, label, unquoted
+from inspector.logs.fields import at_path, canonical, fields, label, unquoted, whole_number
 from inspector.logs.files import containers
 from inspector.logs.files.stream import STDIN, open_text
 from inspector.logs.format_names import FILE_FORMATS, TITLES
 from inspector.logs.formats import hash_trace
 from inspector.logs.formats.envelope import with_envelope
 from inspector.logs.formats.table import read_record
-from inspector.logs.request import Caveat, Hashes, Input, Log, Place, Request, Skipped
+from inspector.logs.request import PROXY_LOG, Caveat, Hashes, Input, Log, Place, Request, Skipped
 from inspector.logs.sharing import Sharing
 from inspector.logs.times import in_time_order
 from inspector.logs.truncation import CUT, is_cut
@@ -34,48 +35,80 @@ class ReadOptions(Struct, frozen=True):
 
 
 def read_logs(files: Iterable[str | BytesIO], options: ReadOptions | None = None) -> Log:
+    """This is the one place where a log is gathered, as its order and a trace's block size depend on all of it."""
     options = options or ReadOptions()
-    requests: list[Request] = []
-    skipped: list[Skipped] = []
-    sharing = Sharing()
-    inputs = [_read_file(file, options, sharing, requests, skipped) for file in files]
+    reader, requests, skipped = LogReader(options), list[Request](), list[Skipped]()
+    for item in chain.from_iterable(map(reader.read, files)):
+        requests.append(item) if isinstance(item, Request) else skipped.append(item)
     trace_block_size = _check_trace(requests, skipped, options.block_size)
     if not requests:
         if not skipped:
-            raise UserError(f"{', '.join(given.file for given in inputs)}: the log is empty, or holds no request.")
+            names = ", ".join(given.file for given in reader.inputs)
+            raise UserError(f"{names}: the log is empty, or holds no request.")
         raise UserError(f"No record could be used ({len(skipped):,} tried). {skipped[0].place}: {skipped[0].reason}")
     if options.tenant_field and all(_no_tenant(options) in request.caveats for request in requests):
         raise UserError(f"No record has the field '{options.tenant_field}'. Check --tenant-field.")
     by_time = any(request.time is not None for request in requests)
-    return Log(in_time_order(requests), skipped, inputs, by_time, trace_block_size)
+    return Log(in_time_order(requests), skipped, reader.inputs, by_time, trace_block_size)
 
 
-def _read_file(
-    file: str | BytesIO, options: ReadOptions, sharing: Sharing, requests: list[Request], skipped: list[Skipped]
-) -> Input:
-    name = "records" if isinstance(file, BytesIO) else "standard input" if file == STDIN else file
-    formats: Counter[str] = Counter()
-    earlier_skips = len(skipped)
-    with open_text(file, name) as stream:
-        if options.format is None:
-            container = containers.detect(stream, name, options.field)
-        else:
-            container = options.format if options.format in FILE_FORMATS else containers.JSON
-        for record in containers.records(stream, container, name, options.field):
-            place = Place(name, record.line)
-            for result in _read(record.value, options) if record.problem is None else [RequestError(record.problem)]:
-                if isinstance(result, RequestError):
-                    skipped.append(Skipped(place, str(result)))
-                    continue
-                format_name, request = result
-                formats[format_name if container == containers.JSON else container] += 1
-                caveats = (*request.caveats, CUT) if is_cut(request) else request.caveats
-                prompt = sharing.of(request.prompt)
-                requests.append(replace(request, prompt=prompt, place=place, index=len(requests), caveats=caveats))
-    if not formats and len(skipped) == earlier_skips and container == "vllm-log":
-        reason = f"Taken for {TITLES[container]}, but it holds no request. Run vLLM with --enable-log-requests."
-        skipped.append(Skipped(Place(name, 1), reason))
-    return Input(name, dict(formats.most_common()))
+class LogReader:
+    """Gives the requests of one file after another as they are read, and numbers them."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        # One for each file that has been read to its end.
+        self.inputs: list[Input] = []
+        self._options = options
+        self._sharing = Sharing()
+        self._next_index = 0
+        # What the proxy's numbers are counted from, and the numbers given out in this file.
+        self._base, self._taken = 0, set[int]()
+
+    def read(self, file: str | BytesIO) -> Iterator[Request | Skipped]:
+        name = "records" if isinstance(file, BytesIO) else "standard input" if file == STDIN else file
+        options, formats, empty = self._options, Counter[str](), True
+        self._base, self._taken = self._next_index, set()
+        with open_text(file, name) as stream:
+            if options.format is None:
+                container = containers.detect(stream, name, options.field)
+            else:
+                container = options.format if options.format in FILE_FORMATS else containers.JSON
+            for record in containers.records(stream, container, name, options.field):
+                place, empty = Place(name, record.line), False
+                logged = whole_number(record.value.get("index")) if _is_proxys(record.value) else None
+                results = _read(record.value, options) if record.problem is None else [RequestError(record.problem)]
+                for at, result in enumerate(results):
+                    if isinstance(result, RequestError):
+                        yield Skipped(place, str(result), None if logged is None else self._number(logged + at))
+                        continue
+                    format_name, request = result
+                    formats[format_name if container == containers.JSON else container] += 1
+                    caveats = (*request.caveats, CUT) if is_cut(request) else request.caveats
+                    prompt, index = (
+                        self._sharing.of(request.prompt),
+                        self._number(None if logged is None else logged + at),
+                    )
+                    yield replace(request, prompt=prompt, place=place, index=index, caveats=caveats)
+        if empty and container == "vllm-log":
+            reason = f"Taken for {TITLES[container]}, but it holds no request. Run vLLM with --enable-log-requests."
+            yield Skipped(Place(name, 1), reason)
+        self.inputs.append(Input(name, dict(formats.most_common())))
+
+    def _number(self, logged: int | None) -> int:
+        """The proxy numbers requests as they arrive and logs them as they end, so its numbers are kept."""
+        index = self._next_index
+        if logged is not None:
+            if self._base + logged in self._taken:
+                # Logs were joined, and the next one begins here.
+                self._base = self._next_index
+            index = self._base + logged
+        self._taken.add(index)
+        self._next_index = max(self._next_index, index + 1)
+        return index
+
+
+def _is_proxys(record: object) -> bool:
+    return isinstance(record, dict) and PROXY_LOG in record
 
 
 def _read(record: Any, options: ReadOptions) -> Iterator[tuple[str, Request] | RequestError]:
@@ -139,7 +172,7 @@ def _check_trace(requests: list[Request], skipped: list[Skipped], given: int | N
     for request in requests:
         if isinstance(prompt := request.prompt, Hashes) and not hash_trace.fits(prompt, size):
             reason = f"{len(prompt.ids):,} hash_ids do not fit {prompt.num_tokens:,} tokens in blocks of {size}."
-            skipped.append(Skipped(request.place, reason))
+            skipped.append(Skipped(request.place, reason, request.index))
         else:
             kept.append(request)
     requests[:] = kept

@@ -19,6 +19,9 @@ class Place(Struct, frozen=True):
 # The key under which a message keeps the path of its text in the record, as in `system` or `input[2].content`.
 LOGGED_AT = "logged_at"
 
+# The key under which our proxy writes its log's version.
+PROXY_LOG = "proxy_log"
+
 # The place of a request that comes from no file.
 TYPED = Place("typed", 0)
 
@@ -31,6 +34,8 @@ class Text(Struct, frozen=True):
 
 class Tokens(Struct, frozen=True):
     ids: Sequence[int]
+    # What they decode to, where their tokenizer is known.
+    text: str | None = None
 
 
 class Hashes(Struct, frozen=True):
@@ -40,7 +45,12 @@ class Hashes(Struct, frozen=True):
     num_tokens: int
 
 
+# What a source tells of a prompt.
 Prompt = Chat | Text | Tokens | Hashes
+
+
+def has_text(prompt: Prompt) -> bool:
+    return isinstance(prompt, Chat | Text) or (isinstance(prompt, Tokens) and prompt.text is not None)
 
 
 class Reply(Struct, frozen=True):
@@ -58,7 +68,7 @@ class Caveat(Struct, frozen=True):
 class Request(Struct, frozen=True):
     prompt: Prompt
     place: Place = TYPED
-    # From 0, in input order.
+    # Its one number, on every screen and for `explain`. From 0, in input order; the proxy logs its own.
     index: int = 0
     model: str | None = None
     adapter: str | None = None
@@ -68,6 +78,8 @@ class Request(Struct, frozen=True):
     session: str | None = None
     # Unix seconds, or seconds from any start.
     time: float | None = None
+    # Seconds until its reply ended. Only the proxy's log gives it.
+    duration: float | None = None
     output: Reply | Tokens | None = None
     # The prompt as the server tokenized it, where the log has that beside the text.
     server_ids: Tokens | None = None
@@ -76,11 +88,15 @@ class Request(Struct, frozen=True):
     # As logged, and unchecked: they matter only to an engine that generates.
     sampling: Mapping[str, Any] = field(default_factory=dict)
     caveats: tuple[Caveat, ...] = ()
+    # The request that this one is a fixed copy of, if the dashboard sent it as such.
+    fix_of: int | None = None
 
 
 class Skipped(Struct, frozen=True):
     place: Place
     reason: str
+    # None if it was skipped before it got a number.
+    index: int | None = None
 
 
 class Input(Struct, frozen=True):
@@ -99,3 +115,7 @@ class Log(Struct, frozen=True):
     by_time: bool = False
     # The tokens that one id of a hash trace stands for.
     trace_block_size: int | None = None
+
+    def indexes(self) -> list[int]:
+        """Also of the skipped requests that have one."""
+        return [request.index for request in self.requests] + [s.index for s in self.skipped if s.index is not None]

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from engine.text.chat import Chat, Message
-from inspector.logs.request import LOGGED_AT, Hashes, Reply, Request, Text, Tokens
+from inspector.logs.request import LOGGED_AT, PROXY_LOG, Hashes, Reply, Request, Text, Tokens
 from inspector.logs.times import date_of
 
 
@@ -23,13 +23,21 @@ def record(request: Request) -> dict[str, Any]:
     }
     if request.server_ids:
         fields["prompt_token_ids"] = list(request.server_ids.ids)
+    return {key: value for key, value in (fields | reply(request)).items() if value is not None}
+
+
+def reply(request: Request) -> dict[str, Any]:
+    """The fields that are known only once a request has ended."""
+    fields: dict[str, Any] = {}
+    if request.duration is not None:
+        fields |= {PROXY_LOG: 1, "duration_ms": round(request.duration * 1000, 3)}
     match request.output:
         case Tokens(ids):
             fields["output_token_ids"] = list(ids)
         case Reply(message, cut_off):
             choice = {"message": _message(message), "finish_reason": "length" if cut_off else "stop"}
             fields["response"] = {"choices": [choice]}
-    return {key: value for key, value in fields.items() if value is not None}
+    return fields
 
 
 def line(fields: dict[str, Any]) -> bytes:

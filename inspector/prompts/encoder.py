@@ -4,8 +4,9 @@ import contextlib
 import copy
 import os
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, cast
 
 from msgspec import Struct
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
 
 # Enough for the tokenizer to use every core.
 _BATCH = 64
-# Before a quote whose place in the text is a guess.
-ROUGHLY = "≈ "
 
 
 class TextOptions(Struct, frozen=True):
@@ -62,6 +61,8 @@ class Encoder:
         self.notes = Notes()
         # Text that was seen before is quicker to encode, which would tell one tenant of a server what another sent.
         self.remembers = True
+        # Text is what a miss is diagnosed from. A server diagnoses nothing.
+        self.decodes_ids = True
         self._log = log or Log([], [])
         # A template of the user's is a request to render anew.
         self._use_server_ids = use_server_ids and not options.chat_template
@@ -78,7 +79,8 @@ class Encoder:
     def templates(self) -> "Templates":
         from inspector.prompts.templates import Templates
 
-        chats = (request.prompt for request in self._log.requests if isinstance(request.prompt, Chat))
+        # The proxy had to choose a template as each request came, so its log is read in the same way.
+        chats = (r.prompt for r in self._log.requests if isinstance(r.prompt, Chat) and r.duration is None)
         may_stand_in = not (self.options.names_tokenizer or self.options.chat_template)
         return Templates(self.tokenizer, self.options.chat_template, chats, may_stand_in)
 
@@ -88,7 +90,7 @@ class Encoder:
 
     @property
     def loaded(self) -> bool:
-        return "tokenizer" in vars(self)
+        return "templates" in vars(self)
 
     def tokenizes(self, request: Request) -> bool:
         """Whether its ids come from our tokenizer."""
@@ -96,7 +98,21 @@ class Encoder:
 
     def can_tokenize(self, request: Request) -> bool:
         """Whether our tokenizer would give ids that fit with its own."""
-        return self.tokenizes(request) or self._has_tokenizer_of(request)
+        decoded = isinstance(request.prompt, Tokens) and request.prompt.text is not None
+        return decoded or self.tokenizes(request) or self._has_tokenizer_of(request)
+
+    def decoded(self, prompt: TokenizedRequest) -> TokenizedRequest:
+        """With its text, if it came as token ids and we know that they are our tokenizer's."""
+        known = isinstance(prompt.request.prompt, Tokens) and self._has_tokenizer_of(prompt.request)
+        return self.with_text(prompt) if known else prompt
+
+    def with_text(self, prompt: TokenizedRequest) -> TokenizedRequest:
+        """A prompt of token ids gains their text. Call it only if they came from our tokenizer."""
+        if not isinstance(given := prompt.request.prompt, Tokens):
+            return prompt
+        return replace(
+            prompt, request=replace(prompt.request, prompt=Tokens(given.ids, self.tokenizer.decode(given.ids)))
+        )
 
     def for_fixes(self) -> "Encoder":
         """The same encoder, whose notes are not the log's."""
@@ -110,9 +126,9 @@ class Encoder:
             raise RequestError(result.reason)
         return result
 
-    def encode_all(self, requests: Sequence[Request]) -> Iterator[TokenizedRequest | Skipped]:
-        for start in range(0, len(requests), _BATCH):
-            batch = requests[start : start + _BATCH]
+    def encode_all(self, requests: Iterable[Request]) -> Iterator[TokenizedRequest | Skipped]:
+        pending = iter(requests)
+        while batch := list(islice(pending, _BATCH)):
             drafts = [self._try_draft(request) for request in batch]
             texts = [t for d in drafts if isinstance(d, _Draft) for t in (d.prompt, d.output) if isinstance(t, str)]
             # A template writes its own special tokens.
@@ -127,15 +143,15 @@ class Encoder:
 
     def quote(self, prompt: TokenizedRequest, start: int, end: int) -> str:
         """Its tokens `start:end`, for a person to read."""
-        request, step = prompt.request, prompt.tokens_per_id
+        request = prompt.request
         if isinstance(request.prompt, Hashes):
-            return "hash ids " + " ".join(map(str, request.prompt.ids[start // step : -(-end // step)]))
+            return "hash ids " + " ".join(map(str, request.prompt.ids[prompt.ids_in(start) : -prompt.ids_in(-end)]))
         # Logged ids may come from any model. Through another's tokenizer they would read as nonsense.
         if self.can_tokenize(request):
             return self.tokenizer.decode_span(prompt.ids, start, end)
         if isinstance(request.prompt, Text):
             text = request.prompt.text
-            return ROUGHLY + text[len(text) * start // prompt.num_tokens :][: 5 * (end - start)]
+            return "≈ " + text[len(text) * start // prompt.num_tokens :][: 5 * (end - start)]
         return "ids " + " ".join(map(str, prompt.ids[start:end]))
 
     def _tokenized(self, texts: list[str]) -> "list[tuple[array[int], ...]]":
@@ -157,7 +173,7 @@ class Encoder:
         if isinstance(request.prompt, Hashes):
             num_tokens, step = request.prompt.num_tokens, self._log.trace_block_size or 1
         if not num_tokens:
-            return Skipped(request.place, "The prompt is empty.")
+            return Skipped(request.place, "The prompt is empty.", request.index)
         for caveat in request.caveats:
             self.notes.add(caveat, request.place)
         if request.model and self.tokenizes(request) and not self._is_in_use(request.model):
@@ -165,7 +181,8 @@ class Encoder:
                 self._other_model if self._log.requests else self._unknown_model([request.model]), request.place
             )
         model = request.model or self.options.model_name
-        return TokenizedRequest(request, prompt, num_tokens, output, model, step)
+        made = TokenizedRequest(request, prompt, num_tokens, output, model, step)
+        return self.decoded(made) if self.decodes_ids else made
 
     @cached_property
     def _other_model(self) -> Caveat:
@@ -185,7 +202,7 @@ class Encoder:
         try:
             return self._draft(request)
         except RequestError as error:
-            return Skipped(request.place, str(error))
+            return Skipped(request.place, str(error), request.index)
 
     def _draft(self, request: Request) -> _Draft:
         given, output = request.prompt, request.output

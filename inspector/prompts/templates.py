@@ -60,7 +60,7 @@ class Templates:
         self._built_in = ChatTemplate("The built-in template", source, {})
         self._kept_roles: set[tuple[ChatTemplate, str]] = set()
         self._may_stand_in = may_stand_in
-        self._stands_in = may_stand_in and any((own := self.own(chat)) and own.dropped(chat) for chat in chats)
+        self.stands_in = may_stand_in and any((own := self.own(chat)) and own.dropped(chat) for chat in chats)
 
     def own(self, chat: Chat) -> Choice | None:
         """The model's or the user's template, if there is one."""
@@ -74,7 +74,7 @@ class Templates:
                 "Pass --chat-template FILE for exact counts."
             )
         dropped = own.dropped(chat)
-        if self._stands_in or (dropped and self._may_stand_in):
+        if self.stands_in or (dropped and self._may_stand_in):
             return self._built_in, _STANDS_IN
         if not dropped:
             return own.template, None

@@ -1,17 +1,25 @@
-"""A request as a cache sees it."""
+"""A request with its tokens, as caches and the miss attributor take it.
+
+A hash trace has one id for a whole block of tokens. The methods here hide that: their callers count in tokens.
+"""
 
 import random
 from array import array
+from collections.abc import Hashable
 
 from msgspec import Struct
 
-from engine.cache.keys import KeyChain, blocks_for, root_key
+from engine import events as ev
+from engine.cache.keys import KeyChain, blocks_for, pack, root_key
 from engine.commands import Submit
 from engine.config import SamplingParams
-from inspector.logs.request import Request
+from inspector.logs.request import Hashes, Request, Tokens
+from inspector.prompts.prefix_index import shared_ids
 
 # Every vocabulary has these, and none uses them for control tokens alone.
 _MADE_UP_IDS = range(300, 30_000)
+# The last tokens of a prompt may come out otherwise once text follows them.
+_UNSTEADY_END = 2
 
 
 class TokenizedRequest(Struct, frozen=True):
@@ -23,37 +31,65 @@ class TokenizedRequest(Struct, frozen=True):
     output_ids: "array[int]"
     # The logged model, or the one in use if the log names none.
     model: str
+    # Above 1 for a hash trace, whose partial last block then has no id.
     tokens_per_id: int = 1
 
     @staticmethod
     def empty(request: Request) -> "TokenizedRequest":
-        """For one that could not be encoded."""
+        """For one that could not be tokenized."""
         return TokenizedRequest(request, (), 0, array("I"), "")
+
+    @staticmethod
+    def of_event(queued: ev.RequestQueued, info: ev.Ready) -> "TokenizedRequest":
+        """For one that someone else sent, of which only the event is known."""
+        ids, step = queued.token_ids, info.tokens_per_id
+        prompt = Tokens(ids) if step == 1 else Hashes(tuple(ids), queued.num_tokens)
+        request = Request(prompt, index=queued.request, salt=queued.salt, adapter=queued.namespace)
+        return TokenizedRequest(request, (ids,), queued.num_tokens, array("I"), info.model, step)
 
     @property
     def ids(self) -> "array[int]":
-        """For a hash trace, one for each `tokens_per_id` tokens, the partial rest left out."""
         return self.parts[0] if len(self.parts) == 1 else array("I", b"".join(self.parts))
 
     @property
     def index(self) -> int:
         return self.request.index
 
+    @property
+    def id_space(self) -> Hashable:
+        """Ids can be compared between requests for which this is equal. Their salts may differ."""
+        return self.model, self.request.adapter, self.tokens_per_id
+
+    def tokens_in(self, num_ids: int) -> int:
+        return num_ids * self.tokens_per_id
+
+    def ids_in(self, num_tokens: int) -> int:
+        return num_tokens // self.tokens_per_id
+
+    def shared_tokens(self, earlier: "TokenizedRequest") -> int:
+        """Its common prefix with an earlier prompt and that one's reply."""
+        return self.tokens_in(shared_ids(self.ids, earlier.ids + earlier.output_ids))
+
+    def is_continued_by(self, num_shared_ids: int) -> bool:
+        """Whether a later prompt that begins with this many of its ids goes on from it."""
+        return num_shared_ids >= max(self.ids_in(self.num_tokens) - self.ids_in(_UNSTEADY_END), 1)
+
     def chain(self, block_size: int) -> KeyChain:
-        root = root_key(self.model, self.request.adapter, self.request.salt)
-        return KeyChain(root, block_size // self.tokens_per_id, self.ids)
+        return KeyChain(
+            root_key(self.model, self.request.adapter, self.request.salt), self.ids_in(block_size), self.ids
+        )
 
-    def output_within(self, block_size: int, num_blocks: int | None) -> "array[int]":
-        """A reply ends where the pool does."""
-        return self.output_ids[: None if num_blocks is None else num_blocks * block_size - self.num_tokens]
+    def queued(self, engine_model: str) -> ev.RequestQueued:
+        salt, namespace = self.request.salt or None, self._namespace(engine_model)
+        return ev.RequestQueued(self.index, pack(self.ids), salt, namespace, self.num_tokens)
 
-    def namespace(self, engine_model: str) -> str | None:
-        """The log's models and adapters stay apart, though one model runs them all."""
+    def submit(self, sampling: SamplingParams, engine_model: str) -> Submit:
+        return Submit(self.index, self._engine_tokens(), self.request.salt, sampling, self._namespace(engine_model))
+
+    def _namespace(self, engine_model: str) -> str | None:
+        """The log's models and adapters stay apart, though one engine runs them all."""
         partition = (self.model, self.request.adapter)
         return None if partition == (engine_model, None) else repr(partition)
-
-    def submit(self, request_id: int, sampling: SamplingParams, engine_model: str) -> Submit:
-        return Submit(request_id, self._engine_tokens(), self.request.salt, sampling, self.namespace(engine_model))
 
     def _engine_tokens(self) -> tuple[int, ...]:
         """Tokens that a model can run. For a hash trace they are made up, and share what its ids share."""

@@ -30,13 +30,13 @@ def page(analysis: Analysis, shown: Disclosure) -> str:
     )
     environment.filters |= {"number": "{:,}".format, "percent": "{:.1%}".format, "visible": visible}
     template = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))
-    worst = heapq.nlargest(_MOST_PROMPTS, analysis.outcomes.values(), key=lambda o: o.prompt_tokens - o.cached_tokens)
+    worst = heapq.nlargest(_MOST_PROMPTS, analysis.reports.values(), key=lambda o: o.prompt_tokens - o.cached_tokens)
     return template.render(
         analysis=analysis,
         shown=shown,
         prose=prose,
-        prompts=sorted(worst, key=lambda outcome: outcome.index),
-        longest=max(outcome.prompt_tokens for outcome in worst),
+        prompts=sorted(worst, key=lambda report: report.index),
+        longest=max(report.prompt_tokens for report in worst),
         plot=_PLOT,
         points=_points(analysis.capacity.curve),
     )

@@ -1,12 +1,14 @@
 """The report for scripts. Its keys are a contract: add to them, rename none."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from statistics import median
 from typing import Any
 
-from msgspec.structs import asdict
-
-from inspector.analysis.result import Analysis, Finding
+from inspector.analysis.finding import Finding
+from inspector.analysis.result import Analysis
+from inspector.diagnosis.miss_report import Confirmed, MissReport
+from inspector.logs.request import TYPED
+from inspector.logs.times import date_of
 from inspector.report.disclosure import Disclosure
 from inspector.report.prose import HIT_RATE_DEFINITION, verdict
 
@@ -18,17 +20,19 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
     size = analysis.cache.block_size
     report: dict[str, Any] = {
         "schema": SCHEMA,
-        "requests": len(analysis.outcomes),
+        "requests": len(analysis.reports),
         "prompt_tokens": analysis.prompt_tokens,
         "cached_tokens": analysis.cached_tokens,
         "hit_rate": _rate(analysis.hit_rate),
         "hit_rate_definition": HIT_RATE_DEFINITION,
         "estimated": analysis.estimated,
         "leading_block_misses": len(analysis.leading_misses),
-        "avoidable_leading_block_misses": sum(outcome.cause is not None for outcome in analysis.leading_misses),
+        "avoidable_leading_block_misses": sum(
+            miss.cause(analysis.confirmed) is not None for miss in analysis.leading_misses
+        ),
         "early_breaks": len(analysis.early_breaks),
         "verdict": verdict(analysis),
-        "uncached_tokens": asdict(analysis.ledger),
+        "uncached_tokens": analysis.ledger.lines(),
         "findings": [_finding(finding, shown) for finding in analysis.findings],
         "hit_rate_after_all_fixes": _rate(analysis.hit_rate_after_fixes),
         "capacity_curve": [{"num_blocks": blocks, "hit_rate": _rate(rate)} for blocks, rate in analysis.capacity.curve],
@@ -53,11 +57,11 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
         "tokenizer": analysis.tokenizer,
         "inputs": [{"file": given.file, "formats": given.formats} for given in analysis.inputs],
         "order": "time" if analysis.by_time else "input",
-        "cache": analysis.cache.rules,
+        "cache": analysis.cache.kind.name,
         "block_size": size,
         "num_blocks": analysis.cache.num_blocks,
-        "replicas": analysis.cache.replicas,
-        "router": analysis.cache.router if analysis.routers else None,
+        "replicas": analysis.deployment.replicas,
+        "router": analysis.deployment.router if analysis.routers else None,
         "evicted_blocks": analysis.evictions,
         "shared_prefixes": [
             {"requests": prefix.requests, "tokens": prefix.blocks * size, "first_index": prefix.example}
@@ -109,26 +113,31 @@ def _finding(finding: Finding, shown: Disclosure) -> dict[str, Any]:
     }
 
 
-def per_request(analysis: Analysis) -> Iterator[dict[str, Any]]:
-    for outcome in analysis.outcomes.values():
-        place = outcome.prompt.request.place
+def per_request(reports: Iterable[MissReport], confirmed: Confirmed, block_size: int) -> Iterator[dict[str, Any]]:
+    """For `analyze` and `replay` alike."""
+    for miss in reports:
+        request, cause = miss.prompt.request, miss.cause(confirmed)
+        date, place = date_of(request), None if request.place == TYPED else request.place
         line: dict[str, Any] = {
-            "index": outcome.index,
-            "prompt_tokens": outcome.prompt_tokens,
-            "cached_tokens": outcome.cached_tokens,
-            "matched_blocks": outcome.cached_tokens // analysis.cache.block_size,
-            "leading_miss": outcome.leading_miss,
-            "early_break": outcome.early_break,
-            "cause": outcome.cause,
-            "uncached_tokens": asdict(outcome.ledger),
-            "evicted_by": outcome.evicted_by,
-            "application": outcome.diagnosis.application + 1,
-            "replica": outcome.replica,
-            "file": place.file,
-            "line": place.line,
+            "index": miss.index,
+            "prompt_tokens": miss.prompt_tokens,
+            "cached_tokens": miss.cached_tokens,
+            "matched_blocks": miss.cached_tokens // block_size,
+            "leading_miss": miss.leading_miss,
+            "early_break": miss.early_break,
+            "cause": cause and cause.kind,
+            "uncached_tokens": miss.ledger.lines(),
+            "evicted_by": miss.evicted_by,
+            "application": miss.diagnosis.application + 1,
+            "replica": miss.replica,
+            "file": place and place.file,
+            "line": place and place.line,
+            "time": date.isoformat() if date else request.time,
+            "model": request.model,
+            "session": request.session,
         }
-        if outcome.reported is not None:
-            line["reported_cached_tokens"] = outcome.reported
-        if outcome.ttft_ms is not None:
-            line["ttft_ms"] = round(outcome.ttft_ms, 2)
+        if miss.reported is not None:
+            line["reported_cached_tokens"] = miss.reported
+        if miss.ttft_ms is not None:
+            line["ttft_ms"] = round(miss.ttft_ms, 2)
         yield line

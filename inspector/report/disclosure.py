@@ -5,11 +5,12 @@ from itertools import islice
 
 from msgspec import Struct, field
 
-from inspector.analysis.result import Analysis, Finding
-from inspector.diagnosis.diagnoser import Quote
+from inspector.analysis.finding import Finding
+from inspector.analysis.result import Analysis
 from inspector.diagnosis.document import RAW, SYSTEM_ROLES, pieces, slots
 from inspector.diagnosis.excerpt import Excerpt
 from inspector.logs.request import Request, Skipped
+from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.wording import tenant_name, visible
 
@@ -20,12 +21,12 @@ _COMPARED = 20
 class Disclosure(Struct, frozen=True):
     """Its text is safe for a terminal."""
 
-    quote: Quote
+    encoder: Encoder
     redact: bool = False
     _tenants: dict[str, int] = field(default_factory=dict)
 
     def text(self, prompt: TokenizedRequest, start: int, end: int) -> str:
-        return "" if self.redact else visible(self.quote(prompt, start, end))
+        return "" if self.redact else visible(self.encoder.quote(prompt, start, end))
 
     def evidence(self, finding: Finding) -> tuple[Excerpt, ...]:
         return () if self.redact else finding.cause.evidence
@@ -43,8 +44,8 @@ class Disclosure(Struct, frozen=True):
     def application(self, analysis: Analysis, number: int) -> str:
         """Known by the first line of its system prompt that its requests share, and that tells it from the others."""
         members: dict[int, list[Request]] = {}
-        for outcome in analysis.outcomes.values():
-            members.setdefault(outcome.diagnosis.application, []).append(outcome.prompt.request)
+        for report in analysis.reports.values():
+            members.setdefault(report.diagnosis.application, []).append(report.prompt.request)
         own = members.pop(number)
         others = {line for requests in islice(members.values(), _COMPARED) for line in _lines(requests[0])}
         common = set(_lines(own[-1]))

@@ -1,11 +1,14 @@
-"""A fleet's state as JSON, for `attach --json` and `replay --json`."""
+"""A fleet's state as JSON, for `attach --json` and `replay --json`, and its requests for `replay --per-request`."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from msgspec.structs import replace
+
+from inspector.report import as_json
 from inspector.sources.fleet import Fleet
 from inspector.view import duplicates
-from inspector.view.findings import rank
 from inspector.view.session import Session
 
 SCHEMA = 1
@@ -30,32 +33,47 @@ def summary(fleet: Fleet) -> dict[str, Any]:
     }
 
 
+def per_request(fleet: Fleet) -> Iterator[dict[str, Any]]:
+    """Replica by replica, the same lines as those of `analyze`."""
+    for replica, session in enumerate(fleet.replicas):
+        view, reports = session.timeline.live, []
+        for prompt in sorted(view.prompts.values(), key=lambda prompt: prompt.id):
+            if report := prompt.report:
+                if prompt.reported:
+                    request = replace(report.prompt.request, reported_cached_tokens=prompt.reported.cached_tokens)
+                    report = replace(report, prompt=replace(report.prompt, request=request))
+                reports.append(
+                    replace(report, replica=replica, ttft_ms=None if view.source.predicts else prompt.ttft_ms)
+                )
+        session.confirm_causes()
+        yield from as_json.per_request(reports, session.confirmed, view.info.block_size if view.info else 1)
+
+
 def _cache(session: Session) -> dict[str, Any]:
     """None is unknown."""
     view = session.timeline.live
-    info, exact = view.info, bool(view.info and not view.info.inferred)
-    ranking = rank(list(view.prompts.values()), session.encoder, info.block_size if info else 1)
+    info, source = view.info, view.source
     return {
-        "name": session.pool or "main",
+        "name": session.pool.name or "main",
         "block_size": info.block_size if info else None,
         "num_blocks": (info.num_blocks or None) if info else None,
         "resident_blocks": sum(block.content is not None for block in view.pool.blocks),
-        "blocks_in_use": view.pool.in_use if exact else None,
+        "blocks_in_use": view.pool.in_use if source.refcounts else None,
         "evictions": view.pool.evictions,
         "median_lifetime_seconds": view.lifetime,
-        "requests": view.num_prompts if exact else None,
-        "hit_rate": view.cached_tokens / view.prompt_tokens if exact and view.prompt_tokens else None,
+        "requests": view.num_prompts if source.requests else None,
+        "hit_rate": view.cached_tokens / view.prompt_tokens if source.requests and view.prompt_tokens else None,
         "server_hit_rate": view.server_hit_rate,
         "partial": view.incomplete or ("Nothing has arrived." if not session.stats.batches else None),
         "findings": [
             {
-                "kind": label if label in ("cleared", "absent") else finding.cause.kind,
+                "kind": finding.cause.kind,
                 "where": finding.cause.where,
                 "requests": len(finding.losses),
                 "lost_tokens": finding.lost_tokens,
                 "evidence": list(map(str, finding.cause.evidence)),
                 "advice": finding.cause.advice,
             }
-            for label, finding in ranking.findings
+            for finding in session.ranking(view)().findings
         ],
     }

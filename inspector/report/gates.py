@@ -1,5 +1,6 @@
 """Checks for CI, on the JSON report."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,10 +39,8 @@ class Report(msgspec.Struct):
 def load_baseline(file: str) -> Report:
     way_out = "Make one with `analyze FILE --json > REPORT.json`."
     try:
-        data = Path(file).read_bytes()
-        # As PowerShell's `>` writes it.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        report = msgspec.json.decode(text, type=Report)
+        # From bytes, as PowerShell's `>` writes UTF-16.
+        report = msgspec.convert(json.loads(Path(file).read_bytes()), Report)
     except OSError as error:
         raise UserError(f"Cannot read the baseline {file}: {error.strerror}. {way_out}") from error
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import RenderableType
 from rich.text import Text
 
-from inspector.analysis.result import Analysis, Outcome
+from inspector.analysis.result import Analysis
 from inspector.report import prose
 from inspector.report.disclosure import Disclosure
 from inspector.report.layout import Section, indented, note, share_bar, table, title
@@ -17,17 +17,12 @@ _WHOLE_LOG = 24
 _ROWS = 5
 _PREFIXES = 3
 _BAR_WIDTH = 24
-_QUOTED_TOKENS = 60
+_QUOTED_IDS = 60
 
 
 def _more(shown: Sequence[object], total: int) -> Section:
     if len(shown) < total:
         yield note(f"… and {total - len(shown):,} more. --all lists them.")
-
-
-def _line(analysis: Analysis, outcome: Outcome) -> Text:
-    place = outcome.prompt.request.place
-    return Text(visible(str(place).rpartition("/")[2]) if len(analysis.inputs) > 1 else str(place.line), "dim")
 
 
 def against_server(analysis: Analysis) -> Section:
@@ -41,11 +36,11 @@ def against_server(analysis: Analysis) -> Section:
     )
     if not comparison.differing:
         return
-    made = table("#", "tokens", "predicted", "reported", "difference", "line")
-    for outcome in comparison.differing[:_ROWS]:
-        reported = outcome.reported or 0
-        numbers = (f"{number:,}" for number in (outcome.prompt_tokens, outcome.cached_tokens, reported))
-        made.add_row(str(outcome.index), *numbers, f"{reported - outcome.cached_tokens:+,}", _line(analysis, outcome))
+    made = table("#", "tokens", "predicted", "reported", "difference")
+    for report in comparison.differing[:_ROWS]:
+        reported = report.reported or 0
+        numbers = (f"{number:,}" for number in (report.prompt_tokens, report.cached_tokens, reported))
+        made.add_row(str(report.index), *numbers, f"{reported - report.cached_tokens:+,}")
     yield made
     yield note(
         "Check the warnings, --block-size and --num-blocks first. Beyond those, a server hits more when its cache "
@@ -79,9 +74,9 @@ def shared_prefixes(analysis: Analysis, shown: Disclosure, everything: bool) -> 
     made.add_column("" if shown.redact else "text (… continues a shorter one)", ratio=1, no_wrap=True)
     size = analysis.cache.block_size
     for prefix in prefixes:
-        example = analysis.outcomes[prefix.example].prompt
+        example = analysis.reports[prefix.example].prompt
         start, end = prefix.inherited_blocks * size, prefix.blocks * size
-        quoted = shown.text(example, start, min(end, start + _QUOTED_TOKENS * example.tokens_per_id))
+        quoted = shown.text(example, start, min(end, start + example.tokens_in(_QUOTED_IDS)))
         tenant = f"{shown.tenant(example.request.salt)}: " if example.request.salt else ""
         text = Text.assemble((tenant, "magenta"), ("…" * bool(start and quoted) + quoted, "cyan"))
         made.add_row(f"{prefix.requests:,}", f"{end:,}", f"#{prefix.example}", text)
@@ -89,27 +84,27 @@ def shared_prefixes(analysis: Analysis, shown: Disclosure, everything: bool) -> 
 
 
 def matched_blocks(analysis: Analysis, everything: bool, width: int) -> Section:
-    listed, size = list(analysis.outcomes.values()), analysis.cache.block_size
+    listed, size = list(analysis.reports.values()), analysis.cache.block_size
     if len(listed) > _WHOLE_LOG and not everything:
         yield title("Matched blocks", f"the {_ROWS} of {len(listed):,} prompts with the most uncached tokens")
-        listed = heapq.nlargest(_ROWS, listed, key=lambda outcome: outcome.prompt_tokens - outcome.cached_tokens)
+        listed = heapq.nlargest(_ROWS, listed, key=lambda report: report.prompt_tokens - report.cached_tokens)
     else:
         yield title("Matched blocks")
-    made = table("#", "line", "tokens", "matched", *(["first token"] if analysis.engine else []))
+    made = table("#", "tokens", "matched", *(["first token"] if analysis.engine else []))
     made.add_column("  blocks", no_wrap=True)
     made.add_column("cause", no_wrap=True)
-    bar_width = max(8, min(_BAR_WIDTH, width - 56 - 13 * bool(analysis.engine) - 16 * (len(analysis.inputs) > 1)))
-    for outcome in listed:
-        matched = outcome.cached_tokens // size
-        full, rest = divmod(outcome.prompt_tokens, size)
+    bar_width = max(8, min(_BAR_WIDTH, width - 50 - 13 * bool(analysis.engine)))
+    for report in listed:
+        matched = report.cached_tokens // size
+        full, rest = divmod(report.prompt_tokens, size)
         hit, computed, partial = block_bar(matched, full, bool(rest), bar_width)
-        cells: list[RenderableType] = [str(outcome.index), _line(analysis, outcome)]
-        cells += [f"{outcome.prompt_tokens:,}", f"{matched}/{full}"]
-        if outcome.ttft_ms is not None:
-            cells.append(milliseconds(outcome.ttft_ms))
-        flag = ("! " if outcome.leading_miss else "» " if outcome.early_break else "  ", "bold red")
+        cells: list[RenderableType] = [str(report.index)]
+        cells += [f"{report.prompt_tokens:,}", f"{matched}/{full}"]
+        if report.ttft_ms is not None:
+            cells.append(milliseconds(report.ttft_ms))
+        flag = ("! " if report.leading_miss else "» " if report.early_break else "  ", "bold red")
         bar = Text.assemble(flag, (hit, "green"), (computed, "yellow"), (partial, "dim"))
-        made.add_row(*cells, bar, prose.why(outcome))
+        made.add_row(*cells, bar, prose.why(report, analysis))
     yield made
     yield note("█ matched  ▒ computed  ░ partial  ! leading block missed  » early break")
 
@@ -119,7 +114,11 @@ def leading_misses(analysis: Analysis, shown: Disclosure, everything: bool) -> S
     yield title("Leading-block misses", prose.miss_counts(analysis))
     if misses:
         # The avoidable ones are what a short list is for.
-        listed = misses if everything or len(misses) <= 2 * _ROWS else sorted(misses, key=lambda o: not o.cause)[:_ROWS]
+        listed = (
+            misses
+            if everything or len(misses) <= 2 * _ROWS
+            else sorted(misses, key=lambda o: not o.cause(analysis.confirmed))[:_ROWS]
+        )
         made = table("#", expand=True)
         made.add_column("why", no_wrap=True)
         made.add_column(
@@ -128,13 +127,13 @@ def leading_misses(analysis: Analysis, shown: Disclosure, everything: bool) -> S
             no_wrap=not everything,
             overflow="fold" if everything else "ellipsis",
         )
-        for outcome in listed:
-            quoted = shown.text(outcome.prompt, 0, min(size, _QUOTED_TOKENS * outcome.prompt.tokens_per_id))
-            made.add_row(str(outcome.index), prose.why(outcome), Text(quoted, "cyan"))
+        for report in listed:
+            quoted = shown.text(report.prompt, 0, min(size, report.prompt.tokens_in(_QUOTED_IDS)))
+            made.add_row(str(report.index), prose.why(report, analysis), Text(quoted, "cyan"))
         yield made
         yield from _more(listed, len(misses))
     if breaks := analysis.early_breaks:
-        examples = ", ".join(f"#{outcome.index}" for outcome in breaks[:3])
+        examples = ", ".join(f"#{report.index}" for report in breaks[:3])
         yield title(
             "Early breaks", f"{len(breaks):,}, such as {examples}: the match ends near the front of repeated text"
         )

@@ -6,8 +6,9 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from inspector.analysis.capacity import ENOUGH
-from inspector.analysis.ledger import Ledger
-from inspector.analysis.result import Analysis, Finding, Outcome
+from inspector.analysis.finding import Finding
+from inspector.analysis.result import Analysis
+from inspector.diagnosis.miss_report import Ledger, MissReport
 from inspector.logs.format_names import TITLES
 from inspector.logs.request import Hashes
 from inspector.wording import count, visible
@@ -22,6 +23,7 @@ _LEDGER = {
     "evicted": ("evicted", "was cached, and had been pushed out"),
     "other_replica": ("other replica", "was cached on another replica"),
     "isolated": ("isolated", "was cached for another tenant"),
+    "absent": ("absent", "was sent before, but was not cached yet"),
 }
 _CULPRITS = {
     "eviction": "the cache's size",
@@ -29,6 +31,7 @@ _CULPRITS = {
     "isolation": "tenant isolation",
     "short_prefix": "the block size",
     "template": "the chat template",
+    "absent": "requests that overlap",
 }
 _PROMPTS = "the prompts"
 # A server that hits under half of what we predict, and this share of all tokens less, is the headline.
@@ -47,11 +50,19 @@ def ledger_rows(ledger: Ledger) -> list[LedgerRow]:
     return [LedgerRow(key, *words, tokens[key]) for key, words in _LEDGER.items() if tokens[key]]
 
 
-def verdict(analysis: Analysis) -> str:
+def is_healthy(analysis: Analysis) -> bool:
+    return not analysis.findings and not _server_hit_far_less(analysis)
+
+
+def _server_hit_far_less(analysis: Analysis) -> bool:
     against = analysis.comparison
-    if against and against.predicted_tokens - against.reported_tokens > max(
+    return against is not None and against.predicted_tokens - against.reported_tokens > max(
         against.reported_tokens, _FAR_FEWER * analysis.prompt_tokens
-    ):
+    )
+
+
+def verdict(analysis: Analysis) -> str:
+    if (against := analysis.comparison) and _server_hit_far_less(analysis):
         rest = _blame(analysis) if analysis.findings else "The prompts have nothing to fix."
         return (
             f"The server reported {against.reported_tokens:,} cached tokens where we predict "
@@ -75,9 +86,9 @@ def _blame(analysis: Analysis) -> str:
 
 def _ceiling(analysis: Analysis) -> str:
     ledger, tokens = analysis.ledger, analysis.prompt_tokens
-    if len(analysis.outcomes) == 1:
+    if len(analysis.reports) == 1:
         return "One request has nothing earlier to hit."
-    if all(isinstance(o.prompt.request.prompt, Hashes) for o in analysis.outcomes.values()):
+    if all(isinstance(o.prompt.request.prompt, Hashes) for o in analysis.reports.values()):
         return (
             f"{ledger.first_seen / tokens:.0%} of the tokens follow a prefix that is new. A hash trace has no text, "
             "so whether its prompts could share more is unknown."
@@ -94,9 +105,9 @@ def _ceiling(analysis: Analysis) -> str:
 def settings(analysis: Analysis) -> list[str]:
     cache = analysis.cache
     pool = "unlimited blocks" if cache.num_blocks is None else count(cache.num_blocks, "block")
-    facts = [f"{cache.rules} cache", f"{pool} of {count(cache.block_size, 'token')}"]
-    if cache.replicas > 1:
-        facts.append(f"each of {cache.replicas} replicas, {cache.router} router")
+    facts = [f"{cache.kind.name} cache", f"{pool} of {count(cache.block_size, 'token')}"]
+    if analysis.deployment.replicas > 1:
+        facts.append(f"each of {analysis.deployment.replicas} replicas, {analysis.deployment.router} router")
     if cache.num_blocks is not None:
         facts.append(f"{analysis.evictions:,} evicted")
     lines = [" · ".join([*facts, "in time order" if analysis.by_time else "in file order"])]
@@ -131,12 +142,12 @@ def moves_text(analysis: Analysis) -> bool:
 
 
 def has_applications(analysis: Analysis) -> bool:
-    return any(outcome.diagnosis.application for outcome in analysis.outcomes.values())
+    return any(report.diagnosis.application for report in analysis.reports.values())
 
 
 def capacity_sentence(analysis: Analysis) -> str:
     capacity, cache = analysis.capacity, analysis.cache
-    each = " on each replica" if cache.replicas > 1 else ""
+    each = " on each replica" if analysis.deployment.replicas > 1 else ""
     size = f"{count(capacity.enough_blocks, 'block')} ({capacity.enough_blocks * cache.block_size:,} tokens){each}"
     return f"{size} reach {ENOUGH:.0%} of the ceiling of {capacity.ceiling:.1%}."
 
@@ -154,12 +165,13 @@ def exposure_sentence(analysis: Analysis) -> str | None:
 
 def miss_counts(analysis: Analysis) -> str:
     misses = analysis.leading_misses
-    cold = sum(outcome.cause is None for outcome in misses)
-    text = f"{len(misses):,} of {count(len(analysis.outcomes), 'prompt')}"
+    cold = sum(report.cause(analysis.confirmed) is None for report in misses)
+    text = f"{len(misses):,} of {count(len(analysis.reports), 'prompt')}"
     return f"{text}: {cold:,} cold, {len(misses) - cold:,} avoidable" if misses else text
 
 
-def why(outcome: Outcome) -> str:
-    if outcome.cause == "eviction" and outcome.evicted_by is not None:
-        return f"evicted by #{outcome.evicted_by}"
-    return (outcome.cause or ("cold" if outcome.leading_miss else "")).replace("_", " ")
+def why(report: MissReport, analysis: Analysis) -> str:
+    cause = report.cause(analysis.confirmed)
+    if cause and cause.kind == "eviction" and report.evicted_by is not None:
+        return f"evicted by #{report.evicted_by}"
+    return (cause.kind if cause else "cold" if report.leading_miss else "").replace("_", " ")

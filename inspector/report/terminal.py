@@ -42,10 +42,10 @@ def _headline(analysis: Analysis) -> Section:
         (f"Hit rate {analysis.hit_rate:.1%}", "bold"),
         (" (an estimate)" if analysis.estimated else "", "yellow"),
         f"  {analysis.cached_tokens:,} of {analysis.prompt_tokens:,} prompt tokens, "
-        f"in {count(len(analysis.outcomes), 'request')}",
+        f"in {count(len(analysis.reports), 'request')}",
         (f", {len(analysis.skipped):,} skipped" if analysis.skipped else "", "yellow"),
     )
-    yield Text(verdict := prose.verdict(analysis), "green" if verdict.startswith("Nothing") else "yellow")
+    yield Text(prose.verdict(analysis), "green" if prose.is_healthy(analysis) else "yellow")
     if analysis.engine:
         times = {"hit": analysis.first_token_times(hit=True), "miss": analysis.first_token_times(hit=False)}
         medians = [f"{kind} {milliseconds(median(ms))} (of {len(ms):,})" for kind, ms in times.items() if ms]
@@ -128,14 +128,14 @@ def _capacity(analysis: Analysis) -> Section:
 def _routers(analysis: Analysis) -> Section:
     if not analysis.routers:
         return
-    yield title("Routers", f"over {analysis.cache.replicas} replicas")
+    yield title("Routers", f"over {analysis.deployment.replicas} replicas")
     made = table()
     made.add_column("router")
     for name in ("hit rate", "busiest replica"):
         made.add_column(name, justify="right")
     made.add_column()
     for router in analysis.routers:
-        now = Text("← now" if router.name == analysis.cache.router else "", "yellow")
+        now = Text("← now" if router.name == analysis.deployment.router else "", "yellow")
         made.add_row(router.name, f"{router.hit_rate:.1%}", f"{router.busiest:.0%} of requests", now)
     yield made
 

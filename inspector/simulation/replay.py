@@ -1,100 +1,93 @@
-"""Runs prompts through the caches of a fleet, one at a time and without a model."""
+"""Replays requests on simulated replicas, and tells what happened as it goes."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from engine.cache.keys import KeyChain, matchable_blocks
-from engine.cache.pool import BlockPool, check_fits
-from engine.cache.radix import RadixCache
-from inspector.prompts.tokenized import TokenizedRequest
-from inspector.simulation.chains import Chains
-from inspector.simulation.routing import ROUTERS, Job
+from engine import scheduler
+from engine.cache.spec import CacheSpec
+from inspector.simulation.clock import LoggedClock
+from inspector.simulation.jobs import Job
+from inspector.simulation.routing import ROUTERS
+from inspector.simulation.server import SimulatedServer
 
 
-class CacheOptions(Struct, frozen=True):
-    rules: str
-    block_size: int
-    # For each replica. None for an unlimited cache.
-    num_blocks: int | None
+class Deployment(Struct, frozen=True):
+    # Of each replica.
+    cache: CacheSpec
     replicas: int = 1
     router: str = "round-robin"
 
-
-class Replay(Struct, frozen=True):
-    """By job."""
-
-    routes: list[int]
-    cached_tokens: list[int]
-    # The request that evicted the block where its hit ended, if one did.
-    evictors: list[int | None]
-    evictions: int
+    def with_blocks(self, num_blocks: int | None) -> "Deployment":
+        return replace(self, cache=replace(self.cache, num_blocks=num_blocks))
 
 
-class Jobs:
-    """Makes prompts ready for one kind of cache."""
-
-    def __init__(self, options: CacheOptions) -> None:
-        self._options = options
-        self._chains = Chains(options.block_size)
-
-    def of(self, prompt: TokenizedRequest, conversation: int = 0) -> Job:
-        """Raises RequestError for a prompt larger than the pool, which a server would refuse."""
-        size, num_blocks = self._options.block_size, self._options.num_blocks
-        check_fits(prompt.num_tokens, size, num_blocks)
-        output = prompt.output_within(size, num_blocks)
-        chain = self._chains.of(prompt, output, with_tokens=self._options.rules == "radix")
-        return Job(prompt, chain, prompt.num_tokens + len(output), conversation)
+class Admitted(Struct, frozen=True):
+    job: Job
+    replica: int
+    cached_tokens: int
+    # Only where a model ran.
+    ttft_ms: float | None = None
 
 
-class Seen:
-    def __init__(self) -> None:
-        self._keys: set[bytes] = set()
-
-    def add(self, keys: Sequence[bytes]) -> int:
-        """Returns how many of a chain's keys were there. With a key, all before it are, so these are its first."""
-        before = len(self._keys)
-        self._keys.update(keys)
-        return len(keys) - (len(self._keys) - before)
+class Evicted(Struct, frozen=True):
+    replica: int
+    # The request that needed the room.
+    by: int
+    keys: Sequence[bytes]
 
 
-class _Unlimited:
-    """A cache that never evicts needs no blocks, only its keys."""
-
-    evictions = 0
-
-    def __init__(self, block_size: int) -> None:
-        self._block_size = block_size
-        self._seen = Seen()
-
-    def serve(self, chain: KeyChain, prompt_tokens: int, total_tokens: int) -> int:
-        return min(self._seen.add(chain.keys), matchable_blocks(prompt_tokens, self._block_size))
+class Finished(Struct, frozen=True):
+    job: Job
 
 
-def replay(jobs: Sequence[Job], options: CacheOptions) -> Replay:
-    size = options.block_size
-    routes = ROUTERS[options.router](jobs, options.replicas) if options.replicas > 1 else [0] * len(jobs)
-    evicted: list[bytes] = []
-    caches = {replica: _cache(options, evicted.append) for replica in set(routes)}
-    evicted_by: dict[int, dict[bytes, int]] = {replica: {} for replica in caches}
-    cached_tokens, evictors = [], []
-    for job, replica in zip(jobs, routes, strict=True):
-        hit = caches[replica].serve(job.chain, job.prompt.num_tokens, job.total_tokens)
-        cached_tokens.append(hit * size)
-        evictors.append(evicted_by[replica].get(job.chain.keys[hit]) if hit < len(job.chain.keys) else None)
-        if evicted:
-            evicted_by[replica].update(dict.fromkeys(evicted, job.prompt.index))
-            evicted.clear()
-    return Replay(routes, cached_tokens, evictors, sum(cache.evictions for cache in caches.values()))
+Outcome = Admitted | Evicted | Finished
 
 
-def hit_rate(jobs: Sequence[Job], options: CacheOptions) -> float:
-    return sum(replay(jobs, options).cached_tokens) / sum(job.prompt.num_tokens for job in jobs)
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Replayed(scheduler.Sequence):
+    job: Job
+    replica: int
 
 
-def _cache(options: CacheOptions, on_evict: Callable[[bytes], None]) -> BlockPool | RadixCache | _Unlimited:
-    if options.num_blocks is None:
-        return _Unlimited(options.block_size)
-    if options.rules == "radix":
-        return RadixCache(options.block_size, options.num_blocks, on_evict)
-    return BlockPool(options.block_size, options.num_blocks, empty_first=options.rules == "vllm", on_evict=on_evict)
+def replay(jobs: Iterable[Job], deployment: Deployment) -> Iterator[Outcome]:
+    """Requests are admitted in the order they come, unless one has to wait for room on its replica."""
+    outcomes: list[Outcome] = []
+    clock = LoggedClock[_Replayed]()
+
+    def admitted(sequence: _Replayed) -> None:
+        if not sequence.preemptions:
+            outcomes.append(Admitted(sequence.job, sequence.replica, sequence.cached_tokens))
+
+    @cache
+    def server(replica: int) -> SimulatedServer[_Replayed]:
+        return SimulatedServer(deployment.cache, admitted, None, lambda *args: outcomes.append(Evicted(replica, *args)))
+
+    def end_by(time: float | None) -> None:
+        for sequence in clock.ended_by(time):
+            server(sequence.replica).end(sequence, sequence.job.total_tokens)
+            outcomes.append(Finished(sequence.job))
+
+    router = ROUTERS[deployment.router if deployment.replicas > 1 else "round-robin"]
+    for job, replica in router(jobs, deployment.replicas):
+        request = job.prompt.request
+        end_by(request.time)
+        sequence = _Replayed(request.index, job.chain, job.prompt.num_tokens, job=job, replica=replica)
+        server(replica).begin(sequence)
+        clock.start(request, sequence)
+        yield from outcomes
+        outcomes.clear()
+    end_by(math.inf)
+    yield from outcomes
+
+
+def admissions(jobs: Iterable[Job], deployment: Deployment) -> list[Admitted]:
+    return [outcome for outcome in replay(jobs, deployment) if isinstance(outcome, Admitted)]
+
+
+def hit_rate(jobs: Sequence[Job], deployment: Deployment) -> float:
+    return sum(one.cached_tokens for one in admissions(jobs, deployment)) / sum(job.prompt.num_tokens for job in jobs)

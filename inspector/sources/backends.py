@@ -1,17 +1,18 @@
 """What a session can send prompts to: the embedded engine, or its cache alone."""
 
-import time
 from typing import Protocol
 
 from engine import events as ev
-from engine.cache.keys import KeyChain, pack, root_key
-from engine.cache.pool import BlockPool, check_fits
+from engine.cache.keys import pack
+from engine.cache.kinds import VLLM, CacheKind
+from engine.cache.spec import CacheSpec
 from engine.commands import Cancel, Clear, Command, Start
 from engine.config import EngineConfig, SamplingParams
-from engine.errors import RequestError
+from engine.errors import UserError
 from inspector.prompts.tokenized import TokenizedRequest
-
-NO_MODEL = "no model"
+from inspector.simulation.clock import LoggedClock
+from inspector.sources.simulated import SimulatedCache
+from inspector.view.source import SIMULATED_DEVICE
 
 
 class Channel(Protocol):
@@ -35,11 +36,14 @@ class Embedded:
 
     def queued(self, prompt: TokenizedRequest) -> ev.RequestQueued:
         """The event that this prompt would come back as."""
-        submit = prompt.submit(prompt.index, SamplingParams(), self.config.model)
+        submit = prompt.submit(SamplingParams(), self.config.model)
         return ev.RequestQueued(prompt.index, pack(submit.token_ids), submit.salt or None, submit.namespace)
 
     def submit(self, prompt: TokenizedRequest, sampling: SamplingParams) -> None:
-        self._send(prompt.submit(prompt.index, sampling, self.config.model))
+        self._send(prompt.submit(sampling, self.config.model))
+
+    def end_by(self, logged_time: float | None) -> None:
+        """The model decides when a reply ends."""
 
     def cancel(self, request: int) -> None:
         self._send(Cancel(request))
@@ -49,55 +53,47 @@ class Embedded:
 
 
 class CacheOnly:
-    """The pool with no model behind it. A request ends at once, its logged reply cached, exactly as in `analyze`."""
+    """The cache with no model behind it. Requests begin and end as in `analyze`, with their logged replies."""
 
     has_model = False
 
-    def __init__(self, config: EngineConfig, tokens_per_id: int = 1) -> None:
+    def __init__(self, config: EngineConfig, kind: CacheKind = VLLM, trace_block_size: int | None = None) -> None:
         self.config = config
-        self._tokens_per_id = tokens_per_id
-        self._events: list[ev.Event] = []
-        self._steps = 0
+        self._kind, self._tokens_per_id = kind, trace_block_size or 1
+        self._clock = LoggedClock[TokenizedRequest]()
+        self._cache: SimulatedCache | None = None
+
+    @property
+    def cache(self) -> SimulatedCache:
+        assert self._cache is not None
+        return self._cache
 
     def start(self) -> None:
-        size, count = self.config.block_size, self.config.num_blocks
-        self._pool = BlockPool(size, count, self._events.append)
-        self._events.append(ev.Ready(self.config.model, NO_MODEL, "", size, count, 0, self._tokens_per_id))
+        spec = CacheSpec(self.config.block_size, self.config.num_blocks, self._kind)
+        self._cache = SimulatedCache(self.config.model, SIMULATED_DEVICE, spec, self._tokens_per_id)
 
     def receive(self) -> list[ev.Batch]:
-        # `start` runs on another thread, so only what was read is removed.
-        events = tuple(self._events)
-        del self._events[: len(events)]
-        return [ev.Batch(time.time(), self._steps, events)] if events else []
+        return self._cache.receive() if self._cache else []
 
     def queued(self, prompt: TokenizedRequest) -> ev.RequestQueued:
-        namespace, salt = prompt.namespace(self.config.model), prompt.request.salt or None
-        return ev.RequestQueued(prompt.index, pack(prompt.ids), salt, namespace, prompt.num_tokens)
+        return prompt.queued(self.config.model)
 
     def submit(self, prompt: TokenizedRequest, sampling: SamplingParams) -> None:
-        pool, size, queued = self._pool, self.config.block_size, self.queued(prompt)
-        self._steps += 1
-        self._events.append(queued)
-        try:
-            check_fits(prompt.num_tokens, size, pool.num_blocks)
-        except RequestError as error:
-            self._events.append(ev.RequestFinished(prompt.index, "refused", str(error)))
-            return
-        output = prompt.output_within(size, pool.num_blocks)
-        root = root_key(self.config.model, queued.namespace, queued.salt)
-        chain = KeyChain(root, size // prompt.tokens_per_id, prompt.ids + output)
-        hit = pool.match(chain, prompt.num_tokens)
-        self._events.append(ev.RequestAdmitted(prompt.index, len(hit) * size, 0.0))
-        table = pool.acquire(prompt.index, chain, hit)
-        pool.grow(table, prompt.num_tokens + len(output))
-        pool.release(table)
-        self._events.append(ev.RequestFinished(prompt.index, "stop"))
+        self.end_by(prompt.request.time)
+        if self.cache.queue(prompt):
+            self.cache.begin(prompt.index)
+            self._clock.start(prompt.request, prompt)
+        self.end_by(prompt.request.time)
+
+    def end_by(self, logged_time: float | None) -> None:
+        for prompt in self._clock.ended_by(logged_time):
+            self.cache.end(prompt)
 
     def cancel(self, request: int) -> None:
-        """Nothing is ever running."""
+        raise UserError("With no model, a request ends when its log says so.")
 
     def clear(self) -> None:
-        self._pool.clear()
+        self.cache.clear()
 
 
 Backend = Embedded | CacheOnly

@@ -1,14 +1,14 @@
 """Every cache on show, and the feeds that bring their events. All that is folded passes through here."""
 
-import re
 import time
 from typing import Protocol
 
 from engine import events as ev
+from inspector.diagnosis.attributor import FOR_A_STREAM, Memory
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.sources.recorder import Recorder
-from inspector.view.session import Session, StreamStats
+from inspector.sources.recorder import Answer, Recorder
+from inspector.view.session import Pool, Session, StreamStats
 from inspector.view.timeline import HISTORY_WEIGHT
 from inspector.view.validation import is_valid_event
 
@@ -25,9 +25,10 @@ class Feed(Protocol):
 
 
 class Fleet:
-    def __init__(self, encoder: Encoder, *, decodes: bool) -> None:
+    def __init__(self, encoder: Encoder, *, decodes: bool, memory: Memory = FOR_A_STREAM) -> None:
         self.encoder = encoder
         self.decodes = decodes
+        self.memory = memory
         self.feeds: list[Feed] = []
         self.streams: list[StreamStats] = []
         self.sessions: list[Session] = []
@@ -39,13 +40,14 @@ class Fleet:
     def open(self, name: str, kind: str = "") -> Session:
         """The main cache of a new stream."""
         self.streams.append(StreamStats(name, kind))
-        return self.session(self.streams[-1], "")
+        return self.session(self.streams[-1], Pool())
 
-    def session(self, stats: StreamStats, pool: str) -> Session:
+    def session(self, stats: StreamStats, pool: Pool) -> Session:
         found = next((known for known in self.sessions if known.stats is stats and known.pool == pool), None)
         if found is None:
-            self.sessions.append(found := Session(stats, pool, self.encoder, decodes=self.decodes))
-            found.casebook.hurried = not self.is_recording
+            self.sessions.append(found := Session(stats, pool, self.encoder, self.memory, decodes=self.decodes))
+            if self.is_recording:
+                found.attribution.budget, found.timeline.live.keeps_all = None, True
             bound = None if self.is_recording else max(HISTORY_WEIGHT // len(self.sessions), _LEAST_HISTORY)
             for session in self.sessions:
                 session.timeline.bound = bound
@@ -54,7 +56,7 @@ class Fleet:
     @property
     def replicas(self) -> list[Session]:
         """The main cache of each stream and rank, without its other tiers and groups."""
-        return [session for session in self.sessions if re.fullmatch(r"(rank \d+)?", session.pool)]
+        return [session for session in self.sessions if session.pool.is_replica]
 
     def read_with(self, encoder: Encoder) -> None:
         self.encoder, self.decodes = encoder, True
@@ -80,8 +82,13 @@ class Fleet:
 
     def expect(self, session: Session, prompt: TokenizedRequest) -> None:
         """The text of a prompt whose events are to come."""
-        session.casebook.expect(prompt)
+        session.attribution.expect(prompt)
         self._record(session, prompt)
+
+    def answer(self, session: Session, prompt: TokenizedRequest) -> None:
+        """An expected prompt again, now with its reply."""
+        session.attribution.expect(prompt)
+        self._record(session, Answer(prompt))
 
     def notice(self, session: Session, text: str) -> None:
         session.timeline.notice(text)
@@ -101,7 +108,7 @@ class Fleet:
         if self.recorder:
             self.recorder.close()
 
-    def _record(self, session: Session, what: ev.Batch | TokenizedRequest | str | None) -> None:
+    def _record(self, session: Session, what: ev.Batch | TokenizedRequest | Answer | str | None) -> None:
         if self.recorder is None:
             return
         try:

@@ -1,6 +1,7 @@
 """Reads a recording, or a bare capture of a server's frames, into a fleet."""
 
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -11,10 +12,14 @@ import msgpack
 import msgspec
 from msgspec.structs import replace
 
+from engine import events as ev
 from engine.cache.keys import unpack
 from engine.codec import decode_batch
 from engine.errors import UserError
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
+from inspector.diagnosis.attributor import FOR_A_FILE
+from inspector.logs.fields import fields
+from inspector.logs.formats.envelope import with_envelope
 from inspector.logs.formats.table import read_record
 from inspector.logs.request import Place
 from inspector.prompts.encoder import Encoder, TextOptions
@@ -22,7 +27,7 @@ from inspector.prompts.tokenized import TokenizedRequest
 from inspector.sources.attach.stream import Stream
 from inspector.sources.fleet import Fleet
 from inspector.sources.recorder import FORMAT, VERSION
-from inspector.view.session import Session, StreamStats
+from inspector.view.session import Pool, Session, StreamStats
 
 _LARGEST_RECORD = 1 << 30
 _END = object()
@@ -32,6 +37,7 @@ class _Tokenizer(msgspec.Struct, tag="tokenizer"):
     name: str
     named: bool
     spec: bytes
+    stands_in: bool = False
 
 
 class _OfACache(msgspec.Struct):
@@ -57,10 +63,18 @@ class _Prompt(_OfACache, tag="prompt"):
     output: bytes
     length: int
     tokens_per_id: int
+    fix_of: int | None = None
+    reported_cached_tokens: int | None = None
 
 
-_Record = _Tokenizer | _Batch | _Notice | _Prompt
-_TAGS = ("tokenizer", "batch", "notice", "prompt")
+class _Reply(_OfACache, tag="reply"):
+    request: int
+    record: bytes
+    output: bytes
+
+
+_Record = _Tokenizer | _Batch | _Notice | _Prompt | _Reply
+_TAGS = ("tokenizer", "batch", "notice", "prompt", "reply")
 
 
 class Playback:
@@ -71,7 +85,9 @@ class Playback:
         self._damage: str | None = None
         self._objects = self._read()
         first = next(self._objects, None)
-        fleet.is_recording = True
+        fleet.is_recording, fleet.memory = True, FOR_A_FILE
+        # Without this mark, its requests are numbered from 1, and not as their log numbers them.
+        self._indexed = isinstance(first, dict) and first.get("indexed") is True
         self._main = fleet.open(name)
         if isinstance(first, list) and len(first) == 3 and all(isinstance(frame, bytes) for frame in first):
             self._capture = Stream(fleet, self._main)
@@ -87,15 +103,15 @@ class Playback:
         return self._damage
 
     def pump(self) -> bool:
-        fields: Any = next(self._objects, _END)
-        if fields is _END:
+        found: Any = next(self._objects, _END)
+        if found is _END:
             return False
         try:
             if self._capture:
-                self._capture.take(msgspec.convert(fields, list[bytes], builtin_types=(bytes,)))
+                self._capture.take(msgspec.convert(found, list[bytes], builtin_types=(bytes,)))
             # A later release may add kinds of record within this version.
-            elif fields["type"] in _TAGS:
-                self._apply(msgspec.convert(fields, _Record, builtin_types=(bytes,)))
+            elif found["type"] in _TAGS:
+                self._apply(msgspec.convert(found, _Record, builtin_types=(bytes,)))
         except (ValueError, TypeError, KeyError, RecursionError, zlib.error, msgspec.MsgspecError, UserError):
             self._main.stats.malformed += 1
             self._damage = f"{self._name} has damaged records, which were skipped."
@@ -108,9 +124,9 @@ class Playback:
                     msgpack.Unpacker(file, max_buffer_size=_LARGEST_RECORD, max_array_len=64, max_map_len=64),
                     0,
                 )
-                for fields in unpacker:
+                for found in unpacker:
                     whole = unpacker.tell()
-                    yield fields
+                    yield found
                 if file.seekable() and whole < file.tell():
                     self._damage = f"{self._name} was cut short. It is shown up to its last whole batch."
         except OSError as error:
@@ -127,19 +143,29 @@ class Playback:
         if isinstance(record, _Notice):
             self._fleet.notice(session, record.text)
         elif isinstance(record, _Prompt):
-            self._fleet.expect(session, _encoded(record))
+            prompt = _tokenized(record if self._indexed else _indexed(record))
+            self._fleet.expect(session, self._fleet.encoder.decoded(prompt) if session.decodes else prompt)
+        elif isinstance(record, _Reply):
+            if asked := session.attribution.expected(record.request):
+                [request] = with_envelope([asked.request], fields(json.loads(record.record), "The reply"))
+                self._fleet.answer(session, replace(asked, request=request, output_ids=unpack(record.output)))
         else:
             malformed = session.stats.malformed
             for name, value in asdict(record.tally).items():
                 setattr(session.stats, name, value)
             session.stats.malformed = max(malformed, session.stats.malformed)
             if record.batch:
-                self._fleet.add(session, decode_batch(record.batch))
+                batch, live = decode_batch(record.batch), session.timeline.live
+                if not self._indexed and (live.info is None or live.source.requests):
+                    batch = replace(batch, events=tuple(ev.renumbered(event, -1) for event in batch.events))
+                self._fleet.add(session, batch)
 
     def _session(self, record: _OfACache) -> Session:
         if record.stream not in self._streams:
             self._streams[record.stream] = (self._fleet.open("") if self._streams else self._main).stats
-        return self._fleet.session(self._streams[record.stream], record.pool)
+        # The format has only a pool's name, and in it a replica is named by its rank alone.
+        pool = Pool(record.pool, re.fullmatch(r"(rank \d+)?", record.pool) is not None)
+        return self._fleet.session(self._streams[record.stream], pool)
 
 
 def _encoder(record: _Tokenizer) -> Encoder:
@@ -149,11 +175,21 @@ def _encoder(record: _Tokenizer) -> Encoder:
         encoder.tokenizer = Tokenizer(record.name, spec)
     except Exception as error:  # `tokenizers` raises no narrower kind
         raise ValueError("Its tokenizer is damaged.") from error
+    encoder.templates.stands_in = record.stands_in
     return encoder
 
 
-def _encoded(record: _Prompt) -> TokenizedRequest:
+def _indexed(record: _Prompt) -> _Prompt:
+    """Brings up to date a record from before requests had their log's numbers."""
+    file, line = record.place
+    # A fixed copy had this word for its file, and the number of its original for its line.
+    fix_of = line - 1 if file == "repaired" and line < record.request else None
+    return replace(record, request=record.request - 1, fix_of=fix_of)
+
+
+def _tokenized(record: _Prompt) -> TokenizedRequest:
     [request] = read_record(json.loads(record.record), None, is_request=True)[1]
-    request = replace(request, index=record.request, place=Place(*record.place))
+    request = replace(request, index=record.request, place=Place(*record.place), fix_of=record.fix_of)
+    request = replace(request, reported_cached_tokens=record.reported_cached_tokens)
     step = max(record.tokens_per_id, 1)
     return TokenizedRequest(request, (unpack(record.tokens),), record.length, unpack(record.output), record.model, step)

@@ -13,7 +13,7 @@ from engine.cache.keys import pack
 from engine.codec import encode_batch
 from engine.errors import UserError
 from inspector import private_file
-from inspector.logs.writer import line, record
+from inspector.logs.writer import line, record, reply
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.view.session import Session
@@ -22,24 +22,34 @@ FORMAT = "prefix-inspect recording"
 VERSION = 1
 
 
+class Answer(msgspec.Struct, frozen=True):
+    """A request whose reply came after its `prompt` record was written."""
+
+    prompt: TokenizedRequest
+
+
 class Recorder:
     def __init__(self, name: str) -> None:
         self.name = name
         self._file = private_file.create(name)
         self._has_tokenizer = False
         try:
-            self._put({"format": FORMAT, "version": VERSION})
+            self._put({"format": FORMAT, "version": VERSION, "indexed": True})
         except OSError as error:
             self.close()
             raise UserError(f"Cannot write {name}: {error.strerror}.") from error
 
-    def write(self, session: Session, stream: int, what: ev.Batch | TokenizedRequest | str | None) -> None:
+    def write(self, session: Session, stream: int, what: ev.Batch | TokenizedRequest | Answer | str | None) -> None:
         if session.decodes and session.encoder.loaded and not self._has_tokenizer:
             self._has_tokenizer = True
             self._put(_tokenizer(session.encoder))
-        fields: dict[str, Any] = {"stream": stream, "pool": session.pool}
+        fields: dict[str, Any] = {"stream": stream, "pool": session.pool.name}
         if isinstance(what, TokenizedRequest):
             self._put({"type": "prompt", **fields, **_prompt(what)})
+        elif isinstance(what, Answer):
+            prompt = what.prompt
+            answer = {"request": prompt.index, "record": line(reply(prompt.request)), "output": pack(prompt.output_ids)}
+            self._put({"type": "reply", **fields, **answer})
         elif isinstance(what, str):
             self._put({"type": "notice", **fields, "text": what.encode(errors="backslashreplace").decode()})
         else:
@@ -63,6 +73,7 @@ def _tokenizer(encoder: Encoder) -> dict[str, Any]:
         "type": "tokenizer",
         "name": encoder.tokenizer.name,
         "named": bool(options.names_tokenizer or options.chat_template),
+        "stands_in": encoder.templates.stands_in,
         "spec": zlib.compress(msgspec.msgpack.encode(spec), 1),
     }
 
@@ -77,4 +88,6 @@ def _prompt(prompt: TokenizedRequest) -> dict[str, Any]:
         "output": pack(prompt.output_ids),
         "length": prompt.num_tokens,
         "tokens_per_id": prompt.tokens_per_id,
+        "fix_of": prompt.request.fix_of,
+        "reported_cached_tokens": prompt.request.reported_cached_tokens,
     }

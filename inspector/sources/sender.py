@@ -1,6 +1,7 @@
 """Sends prompts to a session's backend: the log's at its pace, and the user's own."""
 
 import heapq
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from engine.cache.keys import blocks_for, matchable_blocks
 from engine.config import EngineConfig, SamplingParams
 from engine.errors import RequestError, UserError
 from engine.text.chat import Chat
+from inspector.diagnosis.attributor import FOR_A_FILE
 from inspector.logs.format_names import TITLES
 from inspector.logs.notes import skipped_text
 from inspector.logs.request import Hashes, Log, Request, Text
@@ -21,8 +23,9 @@ from inspector.prompts.tokenized import TokenizedRequest
 from inspector.sources.backends import Backend
 from inspector.sources.fleet import Fleet
 from inspector.sources.player import Player
-from inspector.view.casebook import keys_of
+from inspector.view.attribution import keys_of
 from inspector.view.preview import Preview
+from inspector.view.source import ENGINE, SIMULATION
 
 IN_FLIGHT = 3
 
@@ -39,8 +42,9 @@ class Sender:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         decodes = backend.has_model or (not log.trace_block_size and all(map(encoder.can_tokenize, log.requests)))
-        self.fleet = Fleet(encoder, decodes=decodes)
+        self.fleet = Fleet(encoder, decodes=decodes, memory=FOR_A_FILE)
         self.session = self.fleet.open(backend.config.model, "prefix-inspect")
+        self.session.timeline.live.source = ENGINE if backend.has_model else SIMULATION
         self.fleet.feeds.append(self)
         self._arrived: deque[ev.Batch] = deque()
         self.backend = backend
@@ -50,7 +54,10 @@ class Sender:
         self._clock = clock
         # The bundled prompts stand for no server, so nothing about them is an estimate of one.
         self._own_log = bool(log.inputs)
-        self.last_id = self._sent_at = 0
+        # A logged request keeps its number, and the user's own follow the log's last.
+        self.next_index = max(log.indexes(), default=-1) + 1
+        # The latest request sent, and the timeline's position then.
+        self._last_sent: tuple[int, int] | None = None
         self._waiting: deque[Request] = deque()
         self._start_error: str | None = None
         self._log: Log | None = log
@@ -92,36 +99,52 @@ class Sender:
         session, live = self.session, self.session.timeline.live
         if self._start_error and not live.failure:
             self.fleet.tell(self.session, ev.Failed(self._start_error))
-        # One prefill at a time, so that a hit's first-token time does not include another prompt's miss.
-        unanswered = bool(self.last_id) and self.last_id not in live.prompts
-        # A snapshot may have swallowed its events.
-        unanswered &= self._sent_at > live.restored_at
-        if not session.ready or unanswered or any(live.prompts[at].ttft_ms is None for at in live.active):
+        if not session.ready or self._awaits_first_token():
             return False
         if self._waiting:
-            self.send(self._waiting.popleft())
-        elif len(live.active) < IN_FLIGHT and (request := self.player.next_due(self._clock())):
-            self.send(request)
+            self._submit(self._waiting.popleft())
+        elif self._has_free_slot() and (request := self.player.next_due(self._clock())):
+            self._submit(request)
+            if self.player.finished:
+                self.backend.end_by(math.inf)
         else:
             return False
         return True
+
+    def _awaits_first_token(self) -> bool:
+        """One prefill runs at a time, so that a hit's first-token time does not include another prompt's miss."""
+        live = self.session.timeline.live
+        if not (self.backend.has_model and self._last_sent):
+            return False
+        index, position = self._last_sent
+        # Unless a snapshot has swallowed its events.
+        unanswered = index not in live.prompts and position > live.restored_at
+        return unanswered or any(live.prompts[at].ttft_ms is None for at in live.active)
+
+    def _has_free_slot(self) -> bool:
+        return not self.backend.has_model or len(self.session.timeline.live.active) < IN_FLIGHT
 
     def typed(self, text: str, salt: str | None) -> Request:
         """A user's message for a chat model, and raw text for any other."""
         chat = Chat(({"role": "user", "content": text},))
         return Request(chat if self._encoder.templates.own(chat) else Text(text), salt=salt)
 
-    def send(self, request: Request) -> int:
-        """Returns its id. One that cannot be sent still gets a row, with the reason."""
-        self.last_id += 1
-        self._sent_at = self.session.timeline.end
-        request = self._as_sent(request, self.last_id)
+    def send(self, request: Request, *, wait: bool = False) -> int:
+        """One of the user's own. Returns its number. With `wait`, it goes once what is running has its first token."""
+        request = replace(request, index=self.next_index, duration=None)
+        self.next_index += 1
+        self._waiting.append(request) if wait else self._submit(request)
+        return request.index
+
+    def _submit(self, request: Request) -> None:
+        """One that cannot be sent still gets a row, with the reason."""
+        self._last_sent, request = (request.index, self.session.timeline.end), self._as_sent(request)
         try:
             prompt, sampling = self._encoder.encode(request), self._sampling(request)
         except RequestError as error:
             self.fleet.expect(self.session, TokenizedRequest.empty(request))
-            queued = ev.RequestQueued(self.last_id, b"", request.salt)
-            self.fleet.tell(self.session, queued, ev.RequestFinished(self.last_id, "refused", str(error)))
+            queued = ev.RequestQueued(request.index, b"", request.salt)
+            self.fleet.tell(self.session, queued, ev.RequestFinished(request.index, "refused", str(error)))
         else:
             self.fleet.expect(self.session, prompt)
             self.backend.submit(prompt, sampling)
@@ -129,23 +152,17 @@ class Sender:
             self.fleet.notice(self.session, text)
             if self._own_log:
                 self.fleet.warn(text)
-        return self.last_id
-
-    def send_next(self, request: Request) -> int:
-        """Ahead of the log, once what is running has its first token. Returns the id that it will have."""
-        self._waiting.append(request)
-        return self.last_id + len(self._waiting)
 
     def preview(self, request: Request) -> Preview:
         """What it would match if it were sent now. Raises RequestError for one that could not be."""
         live = self.session.timeline.live
         assert live.info is not None
-        queued = self.backend.queued(self._encoder.for_fixes().encode(self._as_sent(request, 0)))
+        queued = self.backend.queued(self._encoder.for_fixes().encode(self._as_sent(request)))
         keys = list(keys_of(queued, live.info))[: matchable_blocks(queued.num_tokens, live.info.block_size)]
         return Preview.of(queued.num_tokens, live.info.block_size, keys, live.pool)
 
-    def _as_sent(self, request: Request, number: int) -> Request:
-        return replace(request, index=number, output=None if self.backend.has_model else request.output)
+    def _as_sent(self, request: Request) -> Request:
+        return replace(request, output=None, duration=None) if self.backend.has_model else request
 
     def _announce(self, log: Log) -> None:
         for given in log.inputs:

@@ -47,22 +47,24 @@ class Sliced(Generic[T]):
 
 
 class Threaded(Generic[T]):
-    """A function, run on a thread: one at a time, with a rest as long as the last run between two."""
+    """A function, run on a thread, one at a time. After each run it rests `rest` times as long."""
 
-    def __init__(self, initial: T) -> None:
+    def __init__(self, initial: T, rest: int = 1) -> None:
         self.result = initial
         self.key: Hashable = None
+        self._rest = rest
         self._running: Hashable = None
-        self._wanted: tuple[Hashable, Callable[[], T]] | None = None
+        self._wanted: tuple[Hashable, Callable[[], Callable[[], T]]] | None = None
         self._done: tuple[T] | Exception | None = None
         self._rested_at = 0.0
 
     @property
     def busy(self) -> bool:
-        return bool(self._running or self._wanted)
+        return self._running is not None or self._wanted is not None
 
-    def want(self, key: Hashable, work: Callable[[], T]) -> None:
-        self._wanted = None if key == (self._running or self.key) else (key, work)
+    def want(self, key: Hashable, prepare: Callable[[], Callable[[], T]]) -> None:
+        """`prepare` is called on this thread when its turn comes, to copy what the work needs."""
+        self._wanted = None if key == (self.key if self._running is None else self._running) else (key, prepare)
 
     def stop(self) -> None:
         self._wanted = None
@@ -73,9 +75,9 @@ class Threaded(Generic[T]):
                 raise done
             self.key, self.result, self._running, self._done = self._running, done[0], None, None
             return True
-        if self._wanted and not self._running and time.monotonic() >= self._rested_at:
-            (self._running, work), self._wanted = self._wanted, None
-            threading.Thread(target=self._run, args=(work,), daemon=True).start()
+        if self._wanted and self._running is None and time.monotonic() >= self._rested_at:
+            (self._running, prepare), self._wanted = self._wanted, None
+            threading.Thread(target=self._run, args=(prepare(),), daemon=True).start()
         return False
 
     def _run(self, work: Callable[[], T]) -> None:
@@ -84,5 +86,5 @@ class Threaded(Generic[T]):
             done: tuple[T] | Exception = (work(),)
         except Exception as error:
             done = error
-        self._rested_at = 2 * time.monotonic() - started
+        self._rested_at = time.monotonic() + self._rest * (time.monotonic() - started)
         self._done = done

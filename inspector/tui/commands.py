@@ -8,7 +8,7 @@ from textual.app import SystemCommand
 
 from inspector.tui.keys import KEYS
 from inspector.tui.screens.dashboard import Dashboard
-from inspector.view.search import ORDERS, STATES, cause_label
+from inspector.view.search import STATES, Order
 from inspector.wording import count, tenant_name
 
 _MOST_TENANTS = 30
@@ -16,13 +16,13 @@ _MOST_TENANTS = 30
 
 def commands(screen: Dashboard) -> Iterator[SystemCommand]:
     for key in KEYS:
-        if key.command and (screen.board.sender or not key.sends):
+        if key.command and (screen.state.sender or not key.sends):
             yield SystemCommand(key.command, f"key: {key.shown}", partial(screen.run_action, key.action))
-    for order in ORDERS:
-        yield SystemCommand(f"Sort by {order}", "key: s", partial(screen.action_sort, order))
-    prompts = screen.board.view.prompts.values()
+    for order in Order:
+        yield SystemCommand(f"Sort by {order.value}", "key: s", partial(screen.action_sort, order))
+    prompts = screen.state.view.prompts.values()
     filters = {
-        "cause": Counter(filter(None, map(cause_label, prompts))).most_common(),
+        "cause": Counter(filter(None, map(screen.state.session.cause_label, prompts))).most_common(),
         "tenant": Counter(tenant_name(prompt.salt) for prompt in prompts).most_common(_MOST_TENANTS),
     }
     for name, values in filters.items():

@@ -3,45 +3,45 @@
 from engine.errors import UserError
 from inspector.logs.request import Hashes, Request
 from inspector.sources.sender import Sender
-from inspector.tui.state import DashboardState
+from inspector.tui.state.dashboard import DashboardState
 from inspector.view.preview import Preview
 from inspector.view.prompt_fix import fix_prompt
 
 
 class PromptActions:
-    def __init__(self, board: DashboardState) -> None:
-        self._board = board
+    def __init__(self, state: DashboardState) -> None:
+        self._state = state
         # The latest that we sent, with its id: it is selected before its events have come back.
         self._sent: tuple[int, Request] | None = None
 
     @property
     def sender(self) -> Sender:
-        board = self._board
-        if board.sender is None:
+        state = self._state
+        if state.sender is None:
             raise UserError("This dashboard only listens. Send prompts to the server itself.")
-        if board.locked:
-            raise UserError(board.locked)
-        if board.session.timeline.live.failure:
+        if state.lesson.locked:
+            raise UserError(state.lesson.locked)
+        if state.session.timeline.live.failure:
             raise UserError("The engine has stopped. Press q to quit.")
-        if not board.session.ready:
+        if not state.session.ready:
             raise UserError("The model is still loading.")
-        return board.sender
+        return state.sender
 
     def typed(self, text: str, salt: str | None) -> Request:
         sender = self.sender
-        if not self._board.session.decodes:
+        if not self._state.session.decodes:
             raise UserError("This log has ids and no text of a known tokenizer, so a typed prompt could match nothing.")
         return sender.typed(text, salt)
 
     def selected(self, *, to_edit: bool = False) -> Request:
-        _, prompt = self.sender, self._board.prompt
-        if prompt is None and self._sent and self._sent[0] == self._board.prompt_id:
+        _, prompt = self.sender, self._state.prompt
+        if prompt is None and self._sent and self._sent[0] == self._state.selection.prompt_id:
             return self._sent[1]
-        if prompt is None or prompt.case is None:
+        if prompt is None or prompt.request is None:
             raise UserError("Select a prompt first.")
-        if to_edit and isinstance(prompt.case.prompt.request.prompt, Hashes):
+        if to_edit and isinstance(prompt.request.prompt, Hashes):
             raise UserError("A hash trace has no text to edit.")
-        return prompt.case.prompt.request
+        return prompt.request
 
     def preview(self, request: Request) -> Preview | str:
         """Or why there is none."""
@@ -56,31 +56,30 @@ class PromptActions:
 
     def fix(self) -> str:
         """Returns what was done."""
-        board, sender, _ = self._board, self.sender, self.selected()
-        case = board.prompt.case if board.prompt else None
-        found = case and fix_prompt(case, board.session.encoder, board.block_size)
-        if not (found and case and case.earlier):
+        state, sender, _ = self._state, self.sender, self.selected()
+        report = state.prompt.report if state.prompt else None
+        found = report and fix_prompt(report, state.session.encoder, state.block_size)
+        if not (found and report):
             raise UserError("This prompt has no mechanical fix. Press e to edit it, or r to resend it.")
-        if board.prompt and found.shared_tokens <= (board.prompt.cached_tokens or 0):
+        if found.shared_tokens <= report.cached_tokens:
             raise UserError("Our mechanical fix wins nothing back for this one. Press e to edit it.")
-        if len(sender.preview(found.request).blocks) * board.block_size >= found.shared_tokens:
-            self._watch(number := sender.send_next(found.request))
-            return f"#{case.prompt.index} goes again, fixed, as #{number}."
+        if len(sender.preview(found.request).blocks) * state.block_size >= found.shared_tokens:
+            self._watch(number := sender.send(found.request, wait=True))
+            return f"#{report.index} goes again, fixed, as #{number}."
         # No prompt has had the fixed prefix yet, so this one alone would miss again.
-        first, number = sender.send_next(found.earlier), sender.send_next(found.request)
+        first, number = sender.send(found.earlier, wait=True), sender.send(found.request, wait=True)
         self._watch(number)
-        old, new = case.earlier.index, case.prompt.index
-        return f"Fixed: #{old} goes as #{first} to fill the cache, then #{new} as #{number}."
+        return f"Fixed: #{found.earlier.index} goes as #{first} to fill the cache, then #{report.index} as #{number}."
 
     def cancel(self) -> None:
-        board = self._board
-        if board.prompt_id is None or board.prompt_id not in board.session.timeline.live.active:
+        state = self._state
+        if state.selection.prompt_id is None or state.selection.prompt_id not in state.session.timeline.live.active:
             raise UserError("The selected prompt is not running.")
-        self.sender.backend.cancel(board.prompt_id)
+        self.sender.backend.cancel(state.selection.prompt_id)
 
     def _watch(self, number: int) -> None:
         """Stay on the user's own prompt, where following would move on to the log's next."""
-        board = self._board
-        board.misses_only, board.past, board.preview = False, None, None
-        board.find("")
-        board.select_prompt(number)
+        state = self._state
+        state.time.past = state.selection.preview = None
+        state.prompts.show_all()
+        state.select_prompt(number)

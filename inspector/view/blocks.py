@@ -8,7 +8,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine import events as ev
-from inspector.lazy import np
 
 # A block's state, as a byte, so that a zoomed map can count a stretch of them at once.
 FREE, CACHED, REUSED, HELD = range(4)
@@ -21,9 +20,9 @@ class Evicted(Struct, frozen=True, gc=False):
     content: ev.CachedBlock
     computed_by: int | None
     hits: int
-    # The event that evicted it, and the request that needed the room.
+    # The event that evicted it, and that event's number.
+    event: ev.BlocksEvicted
     number: int
-    by: int
 
 
 class Block(Struct, frozen=True, gc=False):
@@ -78,7 +77,7 @@ class BlockView:
 
     @property
     def num_free(self) -> int:
-        return len(self.states) - int(np.count_nonzero(np.frombuffer(self.states, np.uint8))) if self.states else 0
+        return self.states.count(FREE)
 
     @property
     def num_idle(self) -> int:
@@ -87,6 +86,9 @@ class BlockView:
 
     def eviction_order(self, start: int = 0, end: int | None = None) -> list[int]:
         """That part of the idle blocks, next to be evicted first."""
+        # Here, as the import takes a tenth of a second that the first frame can do without.
+        import numpy as np
+
         turns = np.array(self._turns)
         wanted = turns > 0
         if end is not None and end < np.count_nonzero(wanted):
@@ -95,6 +97,8 @@ class BlockView:
         return list(map(int, idle[np.argsort(turns[idle])][start:]))
 
     def place_in_line(self, block: int) -> int | None:
+        import numpy as np
+
         turns, own = np.array(self._turns), self._turns[block]
         return int(np.count_nonzero((turns > 0) & (turns < own))) if own > 0 else None
 
@@ -108,7 +112,7 @@ class BlockView:
                 self._put((at, _hit(blocks[at], event.request)) for at in event.blocks)
             case ev.BlocksEvicted():
                 self.evictions += len(event.blocks) + event.unseen
-                self._put((at, _evicted(blocks[at], number, event.request)) for at in event.blocks)
+                self._put((at, _evicted(blocks[at], number, event)) for at in event.blocks)
             case ev.BlocksAllocated():
                 holders, by = (event.request,), event.request
                 self._put(
@@ -193,6 +197,6 @@ def _hit(block: Block, request: int) -> Block:
     return replace(block, holders=(*block.holders, request), turn=0, hits=block.hits + 1, hit_by=hit_by)
 
 
-def _evicted(block: Block, number: int, request: int) -> Block:
+def _evicted(block: Block, number: int, event: ev.BlocksEvicted) -> Block:
     assert block.content is not None
-    return Block(replaced=Evicted(block.content, block.computed_by, block.hits, number, request))
+    return Block(replaced=Evicted(block.content, block.computed_by, block.hits, event, number))

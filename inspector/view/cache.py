@@ -11,15 +11,21 @@ from msgspec.structs import astuple, replace
 
 from engine import events as ev
 from engine.cache.keys import matchable_blocks
+from inspector.diagnosis.attributor import FOR_A_STREAM
+from inspector.diagnosis.miss_report import MissReport
+from inspector.prompts.tokenized import TokenizedRequest
 from inspector.view.blocks import Block, BlockView
-from inspector.view.case import Case
 from inspector.view.prompts import PromptView
+from inspector.view.source import KV_EVENTS, source_of
 
 # Older prompts are forgotten; the totals still count them.
-KEPT_PROMPTS = 5000
-KEPT_TOKENS = 5_000_000
+KEPT_PROMPTS = FOR_A_STREAM.requests
+KEPT_TOKENS = FOR_A_STREAM.ids
 _SAMPLED = 16
 _LIFETIMES = 32
+
+# What is known of an event's request, beyond the event.
+Annotation = TokenizedRequest | MissReport | None
 
 
 class Entry(Struct, frozen=True, gc=False):
@@ -30,7 +36,7 @@ class Entry(Struct, frozen=True, gc=False):
     step: int
     time: float
     event: ev.Event | str
-    case: Case | None = None
+    annotation: Annotation = None
     # For an eviction, the requests that last held those blocks.
     last_holders: tuple[int, ...] = ()
 
@@ -62,6 +68,9 @@ class CacheView:
         self.time = 0.0
         self.loading = ev.Loading("Starting the engine")
         self.info: ev.Ready | None = None
+        # Until the first event says otherwise, nothing is taken as known.
+        self.source = KV_EVENTS
+        self.keeps_all = False
         self.failure: str | None = None
         self.pool = BlockView()
         self.prompts: dict[int, PromptView] = {}
@@ -114,6 +123,14 @@ class CacheView:
             return self.counted.hit_tokens / self.counted.queried_tokens if self.counted.queried_tokens else None
         return self.reported.cached_tokens / self.reported.tokens if self.reported.tokens else None
 
+    def evictor(self, event: ev.BlocksEvicted) -> int | None:
+        """The request that needed the room, if that is known."""
+        return event.request if event.request or self.source.requests else None
+
+    def reports(self) -> list[MissReport]:
+        """In the order their requests came."""
+        return [prompt.report for prompt in self.prompts.values() if prompt.report]
+
     def resident(self, prompt: PromptView) -> dict[int, int]:
         """By position, the blocks that still hold this prompt's KV."""
         blocks = self.pool.blocks
@@ -141,17 +158,18 @@ class CacheView:
         self.pool.apply(event, entry.number, entry.time)
         match event:
             case ev.BlocksHit() | ev.BlocksAllocated():
-                table = self.prompts[event.request].table + event.blocks
-                self._change(event.request, table=table, held_at=entry.number)
+                table = self.prompts[event.request].table
+                # A radix cache swaps a request's last block for the tree's copy, once it is full.
+                if table and event.request not in self.pool.blocks[table[-1]].holders:
+                    table = table[:-1]
+                self._change(event.request, table=table + event.blocks, held_at=entry.number)
             case ev.RequestQueued():
-                self._queue(event, entry.case)
+                self._queue(event)
             case ev.RequestAdmitted():
-                self._admit(event, entry.case)
+                self._admit(event)
             case ev.RequestFinished():
                 self._change(event.request, status=event.reason, message=event.message)
                 del self.active[event.request]
-                if event.reason == "refused":
-                    self._uncount(self.prompts[event.request])
             case ev.RequestPreempted():
                 self._change(event.request, status="preempted")
             case ev.ChainStored():
@@ -167,13 +185,19 @@ class CacheView:
             case ev.Loading():
                 self.loading = event
             case ev.Ready():
-                self.info, self.incomplete = event, None
+                self.info, self.source, self.incomplete = event, source_of(event), None
                 self._lose_active()
             case ev.Failed():
                 self.failure = self.failure or event.message
                 self._lose_active()
             case ev.Snapshot():
                 self._restore(event, entry.number)
+        if isinstance(known := entry.annotation, MissReport):
+            self._change(known.index, report=known, tokenized=known.prompt)
+        elif known:
+            self._change(known.index, tokenized=known)
+        if isinstance(event, ev.RequestFinished) and event.reason == "refused":
+            self._uncount(self.prompts[event.request])
 
     def _change(self, request: int, **fields: Any) -> None:
         self._about_to_change(request)
@@ -183,30 +207,29 @@ class CacheView:
         if self._undo is not None:
             self._undo.setdefault(request, self.prompts.get(request))
 
-    def _queue(self, event: ev.RequestQueued, case: Case | None) -> None:
+    def _queue(self, event: ev.RequestQueued) -> None:
         self._about_to_change(event.request)
-        self.prompts[event.request] = PromptView(event, self.num_prompts, case)
+        self.prompts[event.request] = PromptView(event, self.num_prompts)
         self.active[event.request] = None
         self.num_prompts += 1
         self._kept_bytes += len(event.tokens)
-        while len(self.prompts) > KEPT_PROMPTS or self._kept_bytes > 4 * KEPT_TOKENS:
+        while not self.keeps_all and (len(self.prompts) > KEPT_PROMPTS or self._kept_bytes > 4 * KEPT_TOKENS):
             oldest = next((request for request in self.prompts if request not in self.active), None)
             if oldest is None:
                 break
             self._about_to_change(oldest)
             self._kept_bytes -= len(self.prompts.pop(oldest).queued.tokens)
 
-    def _admit(self, event: ev.RequestAdmitted, case: Case | None, *, from_its_start: bool = True) -> None:
+    def _admit(self, event: ev.RequestAdmitted, *, from_its_start: bool = True) -> None:
         prompt = self.prompts[event.request]
         self._change(prompt.id, status="prefill", table=())
         if prompt.cached_tokens is not None:
             return
         assert self.info is not None
-        could_hit = self.info.inferred or matchable_blocks(prompt.num_tokens, self.info.block_size) > 0
+        could_hit = not self.source.requests or matchable_blocks(prompt.num_tokens, self.info.block_size) > 0
         missed = from_its_start and could_hit and not event.cached_tokens
         self._change(
             prompt.id,
-            case=case or prompt.case,
             cached_tokens=event.cached_tokens,
             waited_ms=event.waited_ms,
             leading_miss=missed,
@@ -222,14 +245,13 @@ class CacheView:
             self.leading_misses -= prompt.leading_miss
             self.prompt_tokens -= prompt.num_tokens
             self.cached_tokens -= prompt.cached_tokens
-            case = prompt.case and Case(prompt.case.prompt)
-            self._change(prompt.id, case=case, cached_tokens=None, leading_miss=False, reported=None)
+            self._change(prompt.id, report=None, cached_tokens=None, leading_miss=False, reported=None)
 
     def _chain(self, event: ev.ChainStored, entry: Entry) -> None:
         if event.queued and self.info:
-            self._queue(event.queued, entry.case)
+            self._queue(event.queued)
             admitted = ev.RequestAdmitted(event.request, len(event.known) * self.info.block_size, 0)
-            self._admit(admitted, None, from_its_start=not event.fragment)
+            self._admit(admitted, from_its_start=not event.fragment)
             del self.active[event.request]
         if prompt := self.prompts.get(event.request):
             table = prompt.table + event.known + ev.blocks_of(event)
@@ -260,14 +282,15 @@ class CacheView:
 
     def _restore(self, snapshot: ev.Snapshot, number: int) -> None:
         self.info, self.restored_at, self.incomplete = snapshot.ready, number, None
+        self.source = source_of(snapshot.ready)
         self._lose_active()
         for request in snapshot.requests:
             at = request.queued.request
             if at not in self.prompts:
-                self._queue(request.queued, None)
+                self._queue(request.queued)
             self.active[at] = None
             if request.admitted:
-                self._admit(request.admitted, None)
+                self._admit(request.admitted)
             for token in request.output[len(self.prompts[at].output_ids) :]:
                 self._generate(token)
             if request.blocks:

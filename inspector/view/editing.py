@@ -17,7 +17,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 def texts_of(prompt: Prompt) -> list[tuple[str, str]]:
     """Each text, with its label. Tool calls are not among them, and are sent again as they were."""
     match prompt:
-        case Text(text):
+        case Text(text) | Tokens(text=str(text)):
             return [("prompt", text)]
         case Tokens(ids):
             return [("token ids", " ".join(map(str, ids)))]
@@ -38,6 +38,8 @@ def with_texts(prompt: Prompt, texts: list[str]) -> Prompt:
     match prompt:
         case Text():
             return replace(prompt, text=texts[0])
+        case Tokens(text=str(text)):
+            return prompt if texts[0] == text else Text(texts[0], add_special_tokens=False)
         case Tokens():
             return tokens(texts[0].replace(",", " ").split(), "The prompt")
         case Hashes():

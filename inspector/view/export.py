@@ -15,7 +15,7 @@ from inspector.view.prompts import PromptView
 def export(prompts: Sequence[PromptView], name: str) -> int:
     """In the order they were sent, to a new file that only its owner can read. Returns how many."""
     requests = [
-        _request(prompt) for prompt in sorted(prompts, key=lambda p: p.number) if prompt.case or prompt.num_tokens
+        _request(prompt) for prompt in sorted(prompts, key=lambda p: p.number) if prompt.request or prompt.num_tokens
     ]
     times = [request.time for request in requests]
     if None in times or any(a > b for a, b in pairwise(filter(None, times))):
@@ -30,6 +30,4 @@ def export(prompts: Sequence[PromptView], name: str) -> int:
 
 
 def _request(prompt: PromptView) -> Request:
-    if prompt.case:
-        return prompt.case.prompt.request
-    return Request(Tokens(tuple(prompt.token_ids)), salt=prompt.salt, adapter=prompt.queued.namespace)
+    return prompt.request or Request(Tokens(tuple(prompt.token_ids)), salt=prompt.salt, adapter=prompt.queued.namespace)

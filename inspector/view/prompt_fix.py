@@ -4,10 +4,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError
-from inspector.diagnosis.nearest import shared_tokens
-from inspector.logs.request import Place, Request, Tokens
+from inspector.diagnosis.miss_report import MissReport
+from inspector.logs.request import Request, has_text
 from inspector.prompts.encoder import Encoder
-from inspector.view.case import FIXED, Case
 
 
 class FixedPair(Struct, frozen=True):
@@ -18,22 +17,24 @@ class FixedPair(Struct, frozen=True):
     shared_tokens: int
 
 
-def fix_prompt(case: Case, encoder: Encoder, block_size: int) -> FixedPair | None:
+def has_fix(report: MissReport | None) -> bool:
+    return report is not None and any(loss.cause.fix for loss in report.diagnosis.losses)
+
+
+def fix_prompt(report: MissReport, encoder: Encoder, block_size: int) -> FixedPair | None:
     """None where no fix is mechanical, or its text cannot be tokenized as the engine's was."""
-    causes = [reason.cause for reason in case.reasons if reason.cause.fix]
-    if not causes or case.earlier is None:
+    if not has_fix(report) or report.diagnosis.relative is None:
         return None
-    pair = [
-        replace(side.request, place=Place(FIXED, side.index), server_ids=None) for side in (case.earlier, case.prompt)
-    ]
-    if any(isinstance(request.prompt, Tokens) or not encoder.can_tokenize(request) for request in pair):
+    sides = (report.diagnosis.relative, report.prompt)
+    if not all(has_text(side.request.prompt) and encoder.can_tokenize(side.request) for side in sides):
         return None
-    for cause in causes:
-        assert cause.fix is not None
-        pair = [replace(r, prompt=prompt) for r, prompt in zip(pair, cause.fix(pair, cause.notes), strict=True)]
+    pair = [replace(side.request, fix_of=side.index, server_ids=None) for side in sides]
+    for cause, _ in report.diagnosis.losses:
+        if cause.fix:
+            pair = [replace(r, prompt=prompt) for r, prompt in zip(pair, cause.fix(pair, cause.notes), strict=True)]
     try:
         earlier, prompt = map(encoder.for_fixes().encode, pair)
     except RequestError:
         return None
-    shared = min(shared_tokens(earlier.ids + earlier.output_ids, prompt.ids), prompt.num_tokens - 1)
+    shared = min(prompt.shared_tokens(earlier), prompt.num_tokens - 1)
     return FixedPair(pair[0], pair[1], prompt.num_tokens, shared // block_size * block_size)

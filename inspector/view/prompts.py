@@ -6,7 +6,9 @@ from typing import Literal
 from msgspec import Struct
 
 from engine import events as ev
-from inspector.view.case import Case
+from inspector.diagnosis.miss_report import MissReport
+from inspector.logs.request import Request
+from inspector.prompts.tokenized import TokenizedRequest
 
 # "lost" is a request that ended while its events were not reaching us.
 Status = Literal["queued", "prefill", "decoding", "preempted", "lost"] | ev.FinishReason
@@ -16,8 +18,10 @@ class PromptView(Struct, frozen=True, gc=False):
     queued: ev.RequestQueued
     # How many came before it.
     number: int
-    # None if it began before we listened.
-    case: Case | None = None
+    # For one that someone else sent, this is known only from its admission on.
+    tokenized: TokenizedRequest | None = None
+    # From its admission on, unless that was before we listened.
+    report: MissReport | None = None
     status: Status = "queued"
     message: str = ""
     # These four are from its first admission.
@@ -38,6 +42,14 @@ class PromptView(Struct, frozen=True, gc=False):
     @property
     def id(self) -> int:
         return self.queued.request
+
+    @property
+    def request(self) -> Request | None:
+        return self.tokenized.request if self.tokenized else None
+
+    @property
+    def early_break(self) -> bool:
+        return self.report is not None and self.report.early_break
 
     @property
     def salt(self) -> str | None:

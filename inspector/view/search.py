@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from enum import Enum
 
 from msgspec import Struct
 
@@ -10,7 +10,6 @@ from engine import events as ev
 from engine.text.chat import Chat
 from inspector.diagnosis.document import slots
 from inspector.view.blocks import Block
-from inspector.view.case import COLD
 from inspector.view.prompts import PromptView
 from inspector.view.session import Session
 from inspector.wording import tenant_name
@@ -19,32 +18,35 @@ STATES = ("running", "queued", "done", "failed", "cancelled", "hit", "miss")
 _FILTER = re.compile(r'(?:^|\s)(tenant|cause|state):(?:"([^"]*)"|(\S*))')
 _SLICE = 200
 
-# By name, the key to sort by. The newest comes last, and otherwise the most notable first.
-ORDERS: dict[str, Callable[[PromptView], Any] | None] = {
-    "arrival": None,
-    "lost tokens": lambda p: -sum(reason.tokens for reason in p.case.reasons) if p.case else 0,
-    "hit rate": lambda p: 2 if p.cached_tokens is None else p.cached_tokens / p.num_tokens,
-    "first token": lambda p: -(p.ttft_ms or 0),
-    "length": lambda p: -p.num_tokens,
+
+class Order(Enum):
+    ARRIVAL = "arrival"
+    LOST_TOKENS = "lost tokens"
+    HIT_RATE = "hit rate"
+    FIRST_TOKEN = "first token"
+    LENGTH = "length"
+
+
+# The most notable come first.
+SORT_KEYS: dict[Order, Callable[[Session, PromptView], float]] = {
+    Order.LOST_TOKENS: lambda session, p: -sum(loss.tokens for loss in session.losses(p)),
+    Order.HIT_RATE: lambda _, p: 2 if p.cached_tokens is None else p.cached_tokens / p.num_tokens,
+    Order.FIRST_TOKEN: lambda _, p: -(p.ttft_ms or 0),
+    Order.LENGTH: lambda _, p: -p.num_tokens,
 }
 
 
-def cause_label(prompt: PromptView) -> str:
-    """Empty for a prompt that lost nothing but its own new text."""
-    if prompt.case and prompt.case.reasons:
-        return prompt.case.reasons[0].label
-    return "" if not prompt.leading_miss else COLD if prompt.case and prompt.case.diagnosis else "?"
+def causes_of(session: Session, prompt: PromptView) -> set[str]:
+    causes = [loss.cause for loss in session.losses(prompt)]
+    return {session.cause_label(prompt), *(name for cause in causes for name in (cause.label, cause.kind))}
 
 
-def causes_of(prompt: PromptView) -> set[str]:
-    reasons = prompt.case.reasons if prompt.case else ()
-    return {cause_label(prompt), *(name for reason in reasons for name in (reason.label, reason.kind))}
-
-
-def states_of(prompt: PromptView) -> tuple[str, ...]:
+def states_of(session: Session, prompt: PromptView) -> tuple[str, ...]:
     status = {"prefill": "running", "decoding": "running", "preempted": "queued", "stop": "done", "length": "done"}
     status |= dict.fromkeys(("refused", "error", "lost"), "failed")
-    matched = () if prompt.cached_tokens is None else ("miss" if cause_label(prompt) else "hit",)
+    matched = (
+        () if prompt.cached_tokens is None else ("miss" if prompt.leading_miss or session.losses(prompt) else "hit",)
+    )
     return (prompt.status, status.get(prompt.status, ""), *matched)
 
 
@@ -65,12 +67,12 @@ class Query(Struct, frozen=True):
         others = _FILTER.sub(lambda found: "" if word.startswith(f"{found[1]}:") else found[0], self.source)
         return f"{others} {word}".strip()
 
-    def admits(self, prompt: PromptView) -> bool:
+    def admits(self, session: Session, prompt: PromptView) -> bool:
         for name, start in self.filters:
             if name == "tenant":
                 values: Sequence[str] | set[str] = (tenant_name(prompt.salt).casefold(),)
             else:
-                values = causes_of(prompt) if name == "cause" else states_of(prompt)
+                values = (causes_of if name == "cause" else states_of)(session, prompt)
             if not any(value and value.startswith(start) for value in values):
                 return False
         return True
@@ -108,7 +110,7 @@ class TextSearch:
         self.blocks, self._verdicts = found, verdicts
 
     def _prompt_text(self, prompt: PromptView) -> str:
-        request = prompt.case.prompt.request if prompt.case else None
+        request = prompt.request
         # Tools and ids are only text once they are rendered.
         plain = request and not (isinstance(request.prompt, Chat) and request.prompt.tools)
         texts = [slot.text for slot in slots(request.prompt) if slot.editable] if request and plain else []

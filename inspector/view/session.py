@@ -1,14 +1,23 @@
-"""One cache as we follow it: its timeline, each prompt's case, and the text of its ids."""
+"""One cache as we follow it: its timeline, each prompt's cause, and the text of its ids."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from msgspec.structs import replace
+from msgspec import Struct
 
-from inspector.logs.request import Text
+from engine.cache.spec import CacheSpec
+from inspector.analysis.finding import confirmed_by
+from inspector.diagnosis.attributor import Memory, MissAttributor
+from inspector.diagnosis.cause import Loss
+from inspector.diagnosis.diagnoser import NOT_COMPARED
+from inspector.diagnosis.miss_report import Confirmed, MissReport
 from inspector.prompts.encoder import Encoder
-from inspector.prompts.tokenized import TokenizedRequest
-from inspector.view.casebook import Casebook
+from inspector.view.attribution import EventAttribution
+from inspector.view.cache import CacheView
+from inspector.view.findings import Ranking, rank
+from inspector.view.prompts import PromptView
+from inspector.view.source import spec_of
 from inspector.view.timeline import Timeline
 
 
@@ -29,22 +38,35 @@ class StreamStats:
     unknown_removals: int = 0
 
 
+class Pool(Struct, frozen=True):
+    """Which of a stream's caches: its main one, or another rank, tier or group."""
+
+    name: str = ""
+    # False for a tier or a group.
+    is_replica: bool = True
+
+
 class Session:
-    def __init__(self, stats: StreamStats, pool: str, encoder: Encoder, *, decodes: bool) -> None:
+    def __init__(self, stats: StreamStats, pool: Pool, encoder: Encoder, memory: Memory, *, decodes: bool) -> None:
         """`decodes` is whether the encoder's tokenizer is the one that the events' ids came from."""
         self.stats = stats
-        # Its rank, tier or group. Empty for the stream's main cache.
         self.pool = pool
         self.encoder = encoder
         self.decodes = decodes
         # How far the clock of its events is ahead of ours.
         self.clock_offset = 0.0
-        self.casebook = Casebook(self.quote, self._read)
-        self.timeline = Timeline(self.casebook.annotate)
+        self.attribution = EventAttribution(
+            lambda block_size: MissAttributor(self.encoder, block_size, memory),
+            lambda prompt: self.encoder.with_text(prompt) if self.decodes else prompt,
+        )
+        self.timeline = Timeline(self.attribution.annotate)
+        # From the latest findings, and the requests with a change in their text that those took in.
+        self.confirmed: Confirmed = {}
+        self._judged: Collection[int] = ()
 
     @property
     def title(self) -> str:
-        return f"{self.stats.name} {self.pool}".strip()
+        return f"{self.stats.name} {self.pool.name}".strip()
 
     @property
     def ready(self) -> bool:
@@ -58,24 +80,50 @@ class Session:
         whole = text.strip("\ufffd")
         return "⋯" * text.startswith("\ufffd") + whole + "⋯" * (text.endswith("\ufffd") and bool(whole))
 
-    def span(self, token_ids: Sequence[int], start: int, end: int) -> str:
-        """Of part of a prompt. A character that an edge cuts goes to the part where it ends."""
+    def block_text(self, token_ids: Sequence[int], position: int) -> str:
+        """Of one block of a prompt. A character that an edge cuts goes to the block where it ends."""
+        info = self.timeline.live.info
+        step = info.ids_per_block if info else 1
+        start, end = position * step, (position + 1) * step
         if self.decodes:
             return self.encoder.tokenizer.decode_span(token_ids, start, end)
         return self._id_text(token_ids[start:end]) if start < len(token_ids) else "the rest, short of a block"
 
-    def quote(self, prompt: TokenizedRequest, start: int, end: int) -> str:
-        if self.decodes and prompt.tokens_per_id == 1:
-            return self.encoder.tokenizer.decode_span(prompt.ids, start, end)
-        return self.encoder.quote(prompt, start, end)
+    def ranking(self, view: CacheView, *, text_only: bool = False) -> Callable[[], Ranking]:
+        """Takes that moment's reports now, and returns the slow work on them, which can run on a thread."""
+        spec = spec_of(view.info) if view.info else CacheSpec(1)
+        return partial(rank, view.reports(), self.encoder, spec, text_only=text_only)
+
+    def confirming(self) -> Callable[[], None]:
+        """Likewise, the work that decides which changes in the prompts so far are causes."""
+        live = self.timeline.live
+        work, judged = self.ranking(live, text_only=True), {r.index for r in live.reports() if r.diagnosis.losses}
+
+        def confirm() -> None:
+            self.confirmed, self._judged = confirmed_by(work().findings), judged
+
+        return confirm
+
+    def confirm_causes(self) -> None:
+        if self.attribution.blames_text:
+            self.confirming()()
+
+    def losses(self, prompt: PromptView) -> list[Loss]:
+        return prompt.report.losses(self.confirmed) if prompt.report else []
+
+    def is_judged(self, report: MissReport) -> bool:
+        """Whether the findings have taken in the changes in its text, if it has any."""
+        return not report.diagnosis.losses or report.index in self._judged
+
+    def cause_label(self, prompt: PromptView) -> str:
+        """Empty for a prompt that lost nothing but its own new text."""
+        report = prompt.report
+        if report and (cause := report.cause(self.confirmed)):
+            return cause.label
+        if report and not self.is_judged(report):
+            return "…"
+        return "" if not prompt.leading_miss else "cold" if report and report.diagnosis is not NOT_COMPARED else "?"
 
     def _id_text(self, token_ids: Sequence[int]) -> str:
         info = self.timeline.live.info
-        return ("hash " if info and info.tokens_per_id > 1 else "ids ") + " ".join(map(str, token_ids))
-
-    def _read(self, prompt: TokenizedRequest) -> TokenizedRequest:
-        if not self.decodes or prompt.tokens_per_id > 1:
-            return prompt
-        return replace(
-            prompt, request=replace(prompt.request, prompt=Text(self.encoder.tokenizer.decode(prompt.ids), False))
-        )
+        return ("hash " if info and info.ids_per_block < info.block_size else "ids ") + " ".join(map(str, token_ids))

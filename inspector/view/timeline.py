@@ -10,15 +10,14 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 
 from engine import events as ev
-from inspector.view.cache import CacheView, Checkpoint, Entry
-from inspector.view.case import Case
+from inspector.view.cache import Annotation, CacheView, Checkpoint, Entry
 
 # An event weighs 4, and 1 more for each block that it names, or each 16 tokens of its prompt.
 HISTORY_WEIGHT = 1_000_000
 # The weight between two checkpoints, which is the most that a step back has to fold again.
 _STRIDE = 3000
 
-Annotate = Callable[[ev.Event, int, CacheView], Case | None]
+Annotate = Callable[[ev.Event, int, CacheView], Annotation]
 
 # They change what a prompt shows, but are no step of the cache.
 _UNLISTED = (ev.Loading, ev.TokenGenerated, ev.RequestAdmitted, ev.ServerCounted, ev.RequestReported, ev.StepTaught)
@@ -112,15 +111,15 @@ class Timeline:
 
     def _add(self, event: ev.Event | str, step: int, at: float) -> None:
         view, number, weight = self.live, self.live.position, 4
-        case = None
+        annotation = None
         holders: tuple[int, ...] = ()
         if not isinstance(event, str):
-            case = self._annotate(event, number, view)
+            annotation = self._annotate(event, number, view)
             weight += _size(event)
-        if isinstance(event, ev.BlocksEvicted) and view.info and not view.info.inferred:
+        if isinstance(event, ev.BlocksEvicted) and view.source.refcounts:
             found = {view.pool.blocks[block].last_holder for block in event.blocks}
             holders = tuple(sorted(holder for holder in found if holder is not None))
-        entry = Entry(number, step, at, event, case, holders)
+        entry = Entry(number, step, at, event, annotation, holders)
         view.apply(entry)
         self._entries.append(entry)
         if not isinstance(event, _UNLISTED):

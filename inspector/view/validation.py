@@ -33,7 +33,9 @@ def is_valid_event(view: CacheView, event: ev.Event) -> bool:
         case _ if event.request not in view.active:
             return False
         case ev.RequestAdmitted():
-            return 0 <= event.cached_tokens < view.prompts[event.request].num_tokens
+            # After a preemption it may hit its own reply too.
+            prompt = view.prompts[event.request]
+            return prompt.cached_tokens is not None or 0 <= event.cached_tokens < prompt.num_tokens
         case ev.BlocksStored():
             return _are_contents(event.blocks, len(view.pool.blocks))
         case _:

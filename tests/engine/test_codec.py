@@ -1,3 +1,5 @@
+from typing import get_args
+
 import msgpack
 import pytest
 
@@ -29,3 +31,10 @@ WRONG_TYPE = {"version": 1, "time": 0.0, "step": 0, "events": [{"type": "BlocksH
 def test_malformed_bytes_are_a_codec_error(payload):
     with pytest.raises(CodecError, match="Malformed"):
         decode_batch(payload)
+
+
+def test_the_tags_of_format_1_are_all_still_there():
+    released = """Loading Ready Failed Snapshot BlocksHit BlocksEvicted BlocksAllocated BlocksStored BlocksDiscarded
+    BlocksReleased CacheCleared RequestQueued RequestAdmitted RequestPreempted TokenGenerated RequestFinished
+    ChainStored Incomplete ServerCounted RequestReported StepTaught"""
+    assert {kind.__struct_config__.tag for kind in get_args(ev.Event)} >= set(released.split())

@@ -176,3 +176,13 @@ def test_the_engine_with_chunked_prefill_hits_what_vllm_hits(make, name):
     with gzip.open(DATA / "parity" / f"{name}.jsonl.gz") as lines:
         cached = [h.run(r["prompt_token_ids"], r.get("cache_salt")).cached_tokens for r in map(json.loads, lines)]
     assert cached == expected["cached_tokens"]
+
+
+def test_a_prompt_takes_one_step_alone_and_512_tokens_a_step_beside_a_running_reply(make):
+    h = make(block_size=16, num_blocks=400)
+    h.runner.run = lambda chunks: steps.append(sum(c.end - c.start for c in chunks)) or [7 for c in chunks if c.samples]
+    steps = []
+    h.submit(range(1000, 2500), max_tokens=5)
+    h.engine.step()
+    h.run(range(3000, 4500))
+    assert steps == [1500, 512, 512, 479, 1]

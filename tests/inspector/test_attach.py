@@ -12,7 +12,6 @@ from inspector.report.fleet_json import summary
 from inspector.sources.attach.address import Address
 from inspector.sources.attach.endpoint import Endpoint
 from inspector.sources.attach.stream import Stream
-from inspector.view.search import cause_label
 from tests.harness import cli
 from tests.servers import STREAMS, Rig, capture, frames, http_server, removed, stored
 from tests.traffic import Writer
@@ -51,7 +50,7 @@ def test_salts_and_adapters_are_told_apart(rig):
         (None, "sql-adapter"),
         ("tenant-a", "sql-adapter"),
     }
-    assert {"tenant", "evicted"} <= set(map(cause_label, prompts))
+    assert {"tenant", "evicted"} <= set(map(rig.fleet.sessions[0].cause_label, prompts))
 
 
 def test_we_can_bind_for_a_server_that_connects(rig, tmp_path):

@@ -9,6 +9,8 @@ import tokenizers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, trainers
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN
 
+from engine.cache.kinds import CACHE_KINDS
+from engine.cache.spec import CacheSpec
 from engine.text import words
 from engine.text.segments import safe_cuts
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
@@ -16,7 +18,8 @@ from inspector.diagnosis.windows import repeated_tokens
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Request, Tokens
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.simulation.replay import CacheOptions, Jobs, replay
+from inspector.simulation.jobs import JobMaker
+from inspector.simulation.replay import Deployment, admissions
 from tests.harness import write_lines
 from tests.traffic import Writer, chat, system, user
 
@@ -135,19 +138,19 @@ def test_shared_chains_and_the_unlimited_cache_equal_the_plain_ones(size):
             Request(Tokens(()), index=index, salt=rng.choice([None, "a"])),
         )
         prompts.append(TokenizedRequest(request, own, sum(map(len, own)), rng.choice([array("I"), parts[0]]), "m"))
-    unlimited = CacheOptions("radix", size, None)
-    jobs = list(map(Jobs(unlimited).of, prompts))
+    unlimited = CacheSpec(size)
+    jobs = list(map(JobMaker(unlimited).of, prompts))
     for job in jobs:
         plain = job.prompt.chain(size)
         plain.extend(job.prompt.output_ids)
-        assert (job.chain.keys, job.chain.root, job.chain.token_ids) == (plain.keys, plain.root, plain.token_ids)
-    for rules in ("vllm", "vllm-0.23", "radix"):
-        assert replay(jobs, CacheOptions(rules, size, 10**6)).cached_tokens == replay(jobs, unlimited).cached_tokens
+        assert (job.chain.keys, job.chain.root) == (plain.keys, plain.root)
+    for kind in CACHE_KINDS.values():
+        assert admissions(jobs, Deployment(CacheSpec(size, 10**6, kind))) == admissions(jobs, Deployment(unlimited))
 
 
 @pytest.mark.parametrize("chained", [True, False])
 def test_a_traces_own_ids_tell_the_same_blocks_apart_as_hashes_do(chained):
-    rng, names, maker, pairs = random.Random(0), {}, Jobs(CacheOptions("vllm", 8, None)), set()
+    rng, names, maker, pairs = random.Random(0), {}, JobMaker(CacheSpec(8)), set()
     for index in range(400):
         ids = rng.choices(range(4), k=rng.randint(0, 6))
         if chained:
@@ -178,4 +181,4 @@ def test_repeats_found_by_hashes_are_those_found_by_comparing():
             own += [*other[start : start + rng.randrange(40)], 50_001]
         runs = {tuple(other[at : at + 16]) for at in range(len(other) - 15)}
         covered = {n for at in range(len(own) - 15) if tuple(own[at : at + 16]) in runs for n in range(at, at + 16)}
-        assert repeated_tokens(array("I", own), array("I", other), 16) == len(covered)
+        assert repeated_tokens(array("I", own), array("I", other)) == len(covered)

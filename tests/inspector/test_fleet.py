@@ -7,12 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import astuple, replace
 
+from engine.cache.kinds import CACHE_KINDS
+from engine.cache.spec import CacheSpec
 from inspector.analysis.run import predict
 from inspector.cli import replaying
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Input, Log, Request, Tokens
 from inspector.prompts.encoder import Encoder, TextOptions
-from inspector.simulation.replay import CacheOptions, Jobs, hit_rate
+from inspector.simulation.jobs import JobMaker
+from inspector.simulation.replay import Deployment, hit_rate
 from inspector.simulation.routing import ROUTERS
 from tests.harness import DATA, cli, per_request, report, write_lines
 from tests.traffic import Writer, chat, system, user
@@ -24,7 +27,7 @@ REQUESTS = st.lists(st.tuples(PROMPTS, st.sampled_from([None, "a"]), st.sampled_
 
 @given(
     REQUESTS,
-    st.sampled_from(replaying.CACHES),
+    st.sampled_from(list(CACHE_KINDS)),
     st.sampled_from([1, 4, 16, 64]),
     st.none() | st.integers(0, 20),
     st.integers(1, 3),
@@ -35,18 +38,25 @@ def test_every_uncached_token_is_in_exactly_one_line(records, rules, size, spare
         Request(Tokens(ids), index=at, salt=salt, output=Tokens(out)) for at, (ids, salt, out) in enumerate(records)
     ]
     log = Log(requests, [], [Input("typed", {})])
-    options = CacheOptions(rules, size, None if spare is None else 280 // size + 1 + spare, replicas, router)
+    options = Deployment(
+        CacheSpec(size, None if spare is None else 280 // size + 1 + spare, CACHE_KINDS[rules]), replicas, router
+    )
     analysis = predict(log, Encoder(TextOptions(), log), options)
-    for outcome in analysis.outcomes.values():
+    for outcome in analysis.reports.values():
         lines = astuple(outcome.ledger)
         assert (sum(lines), min(lines) >= 0) == (outcome.prompt_tokens - outcome.cached_tokens, True)
 
     # Each of the cache's lines is what another replay wins back.
     def cached(requests, **changes):
-        jobs = [Jobs(replace(options, **changes)).of(prompt) for prompt in Encoder(TextOptions()).encode_all(requests)]
+        jobs = [JobMaker(options.cache).of(prompt) for prompt in Encoder(TextOptions()).encode_all(requests)]
         return round(hit_rate(jobs, replace(options, **changes)) * analysis.prompt_tokens)
 
     ledger = analysis.ledger
+    unlimited = [JobMaker(options.cache).of(prompt) for prompt in Encoder(TextOptions()).encode_all(requests)]
+    assert ledger.absent == 0
+    if router != "sticky":
+        kept = round(hit_rate(unlimited, options.with_blocks(None)) * analysis.prompt_tokens)
+        assert kept == analysis.cached_tokens + ledger.evicted
     if spare is None:
         assert ledger.evicted == 0
         assert cached(requests, replicas=1) == analysis.cached_tokens + ledger.other_replica
@@ -63,17 +73,17 @@ LOGS += [f"cases/{name}" for name in ("small_cache", "five_apps", "tenants", "he
 @pytest.mark.parametrize("name", LOGS)
 def test_the_curve_is_within_a_point_of_exact_replays(name, rules, replicas):
     log = read_logs([str(DATA / f"{name}.jsonl.gz")])
-    encoder, options = Encoder(TextOptions(), log), CacheOptions(rules, 16, None, replicas)
+    encoder, options = Encoder(TextOptions(), log), Deployment(CacheSpec(16, None, CACHE_KINDS[rules]), replicas)
     analysis = predict(log, encoder, options)
-    jobs = [Jobs(options).of(outcome.prompt) for outcome in analysis.outcomes.values()]
+    jobs = [JobMaker(options.cache).of(outcome.prompt) for outcome in analysis.reports.values()]
     capacity = analysis.capacity
     assert capacity.ceiling == pytest.approx(analysis.hit_rate)
     for blocks, rate in capacity.curve:
-        assert rate == pytest.approx(hit_rate(jobs, replace(options, num_blocks=blocks)), abs=0.01), blocks
+        assert rate == pytest.approx(hit_rate(jobs, options.with_blocks(blocks)), abs=0.01), blocks
     assert dict(capacity.curve)[capacity.enough_blocks] >= 0.95 * capacity.ceiling
 
 
-@pytest.mark.parametrize("cache", replaying.CACHES)
+@pytest.mark.parametrize("cache", CACHE_KINDS)
 def test_an_eviction_names_the_request_that_caused_it(cache, tmp_path):
     talk, small, title = list(range(100, 165)), list(range(300, 310)), list(range(400, 500))
     log = write_lines(tmp_path / "log.jsonl", [{"prompt_token_ids": ids} for ids in (talk, small, title, small, talk)])

@@ -16,7 +16,6 @@ from inspector.sources.fleet import Fleet
 from inspector.sources.playback import Playback
 from inspector.sources.recorder import Recorder
 from inspector.sources.sender import Sender
-from inspector.view.search import cause_label
 from tests.harness import DATA, cli
 from tests.servers import STREAMS
 
@@ -48,10 +47,14 @@ def test_a_replay_has_the_same_moments_causes_and_text_and_needs_no_model(tmp_pa
     monkeypatch.delattr("engine.text.store.load_tokenizer")
     live, again = sender.session, played(tmp_path / "r").sessions[0]
     assert again.timeline.end == live.timeline.end
+    for session in (live, again):
+        session.confirm_causes()
     for position in (30, 111, live.timeline.end):
         before, after = (session.timeline.at(position) for session in (live, again))
         assert before.pool.blocks == after.pool.blocks
-        assert list(map(cause_label, before.prompts.values())) == list(map(cause_label, after.prompts.values()))
+        assert list(map(live.cause_label, before.prompts.values())) == list(
+            map(again.cause_label, after.prompts.values())
+        )
     assert "support assistant" in again.text(after.prompts[1].token_ids)
     assert summary(played(tmp_path / "r")) == summary(sender.fleet)
 

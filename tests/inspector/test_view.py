@@ -3,26 +3,27 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from engine import events as ev
 from engine.config import EngineConfig
+from inspector.diagnosis.attributor import FOR_A_STREAM
 from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.view import timeline as history
+from inspector.view.attribution import TimeBudget
 from inspector.view.prefix_tree import build
-from inspector.view.search import cause_label
 from inspector.view.series import Series
-from inspector.view.session import Session, StreamStats
+from inspector.view.session import Pool, Session, StreamStats
 from inspector.view.timeline import Timeline
 from tests.harness import AuditRunner, Harness
 
 
-def listening(tokenizer, **config):
+def listening(tokenizer, memory=FOR_A_STREAM, **config):
     config = EngineConfig(**{"block_size": 8, "num_blocks": 32, "max_batch_tokens": 4, **config})
     runner = AuditRunner(config)
-    harness = Harness(
-        config, runner, tokenizer, Session(StreamStats(""), "", Encoder(TextOptions()), decodes=False).timeline
-    )
-    harness.runner = runner
+    session = Session(StreamStats(""), Pool(), Encoder(TextOptions()), memory, decodes=False)
+    harness = Harness(config, runner, tokenizer, session.timeline)
+    harness.runner, harness.session = runner, session
     return harness
 
 
@@ -35,7 +36,7 @@ def test_a_block_that_was_never_stored_is_not_called_evicted(h):
     cancelled = h.submit(range(100, 120))
     h.engine.step()
     h.engine.cancel(cancelled.id)
-    assert cause_label(h.run(range(100, 120))) == "absent"
+    assert h.session.cause_label(h.run(range(100, 120))) == "absent"
 
 
 def test_a_block_that_a_failed_step_took_back_is_not_called_evicted(h):
@@ -43,27 +44,27 @@ def test_a_block_that_a_failed_step_took_back_is_not_called_evicted(h):
     h.engine.step()
     h.runner.fail_next = True
     h.drain()
-    assert cause_label(h.run(range(100, 120))) == "absent"
+    assert h.session.cause_label(h.run(range(100, 120))) == "absent"
 
 
 @pytest.mark.parametrize("rush", [False, True])
-def test_an_eviction_behind_a_hit_is_a_cause_too_even_in_a_rush(h, rush, monkeypatch):
+def test_an_eviction_behind_a_hit_is_a_cause_too_even_in_a_rush(h, rush):
     if rush:
-        monkeypatch.setattr("inspector.view.casebook._BURST_SECONDS", 0)
+        h.session.attribution.budget = TimeBudget(0, 0)
     h.run(range(1000, 1161))
     h.run(range(2000, 2161))
-    [reason] = h.run(range(1000, 1161)).case.reasons
-    assert (reason.kind, reason.tokens, reason.departures[0][0].request) == (
-        "eviction",
-        160 - h.view.prompts[3].cached_tokens,
-        2,
-    )
+    report = h.run(range(1000, 1161)).report
+    [(cause, tokens)] = report.cache_losses
+    assert (cause.kind, tokens, report.evicted_by) == ("eviction", 160 - report.cached_tokens, 2)
     assert h.view.prompts[3].cached_tokens > 0
-    assert (h.view.prompts[3].case.diagnosis is None) == rush
+    assert (h.view.prompts[3].report.diagnosis.nearest is None) == rush
 
 
 def test_a_value_at_the_front_is_found_from_ids_alone(h):
-    assert [cause_label(h.run([at, *range(100, 200)])) for at in (1, 2)] == ["cold", "number"]
+    prompts = [h.run([at, *range(100, 200)]) for at in (1, 2)]
+    assert list(map(h.session.cause_label, prompts)) == ["cold", "…"]
+    h.session.confirm_causes()
+    assert list(map(h.session.cause_label, prompts)) == ["cold", "value"]
 
 
 def test_one_matched_block_of_many_does_not_make_a_hits_first_token_time(h):
@@ -72,13 +73,13 @@ def test_one_matched_block_of_many_does_not_make_a_hits_first_token_time(h):
     assert [hit for _, hit in Series.of(h.view, 10).first_tokens] == [False, False, True]
 
 
-def test_prompts_are_bounded_and_totals_are_not(h, monkeypatch):
-    for module in ("view", "casebook"):
-        monkeypatch.setattr(f"inspector.live.{module}.KEPT_PROMPTS", 3)
+def test_prompts_are_bounded_and_totals_are_not(tokenizer, monkeypatch):
+    monkeypatch.setattr("inspector.view.cache.KEPT_PROMPTS", 3)
+    h = listening(tokenizer, replace(FOR_A_STREAM, requests=3))
     for at in range(10):
         h.run([5, at])
     assert (list(h.view.prompts), h.view.num_prompts, h.view.prompt_tokens) == ([8, 9, 10], 10, 20)
-    assert h.run([5, 0]).case.earlier.index > 6
+    assert h.run([5, 0]).report.diagnosis.earlier.index > 6
 
 
 def random_events(tokenizer, seed):

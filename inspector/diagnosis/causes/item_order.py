@@ -8,11 +8,11 @@ from itertools import groupby
 
 from msgspec import Struct
 
+from engine.text.memo import by_text
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.difference import Difference
 from inspector.diagnosis.document import Slot, rewrite, slots, squeeze
 from inspector.diagnosis.excerpt import excerpts
-from inspector.diagnosis.memo import by_text
 from inspector.logs.request import Prompt, Request
 
 # What may stand between items, coarsest first. The first never matches: its items are whole messages or parts.

@@ -10,10 +10,10 @@ from inspector.diagnosis.excerpt import differing, excerpts
 
 # They only put a name to what was seen to vary.
 _NAMES = (
-    (re.compile(r"\d:\d\d|\b1[5-9]\d{8}"), "A clock"),
-    (re.compile(r"\d{4}[-/年]\d|\b\d\d?[./]\d\d?[./]\d{2,4}\b"), "A date"),
-    (re.compile(r"\b(?=[0-9a-f-]*\d)[0-9a-f-]{5,}\b", re.IGNORECASE), "An id"),
-    (re.compile(r"^\W*\d+\W*$"), "A number"),
+    (re.compile(r"\d:\d\d|\b1[5-9]\d{8}"), "clock"),
+    (re.compile(r"\d{4}[-/年]\d|\b\d\d?[./]\d\d?[./]\d{2,4}\b"), "date"),
+    (re.compile(r"\b(?=[0-9a-f-]*\d)[0-9a-f-]{5,}\b", re.IGNORECASE), "id"),
+    (re.compile(r"^\W*\d+\W*$"), "number"),
 )
 _SHORT_VALUE = 32
 # Longer than this, varying text is content in its own right, such as retrieved passages.
@@ -64,10 +64,11 @@ def detect(difference: Difference) -> Cause:
             "content_moved", where, "Fixed text follows changing text", advice, evidence, put_last, notes, anchors
         )
     values = [excerpt.changed for excerpt in evidence if excerpt.changed]
-    name = next((name for pattern, name in _NAMES if values and all(map(pattern.search, values))), "A value")
+    name = next((name for pattern, name in _NAMES if values and all(map(pattern.search, values))), "value")
     end = "the prompt" if new.slot.role == RAW else "the last message"
-    title, advice = f"{name} changes before stable text", f"Move the varying text to the end of {end}, or leave it out."
-    return Cause("volatile_value", where, title, advice, evidence, move_to_end, notes, anchors)
+    title = f"{'An' if name[0] in 'aeiou' else 'A'} {name} changes before stable text"
+    advice = f"Move the varying text to the end of {end}, or leave it out."
+    return Cause("volatile_value", where, title, advice, evidence, move_to_end, notes, anchors, name)
 
 
 def _quoted(side: Side) -> str:

@@ -1,13 +1,18 @@
 """The same prompts in a radix tree and in the block table."""
 
 import timeit
+from array import array
 from collections.abc import Callable
 
 from engine.cache.keys import KeyChain, pack, root_key
-from engine.cache.radix import RadixCache
+from engine.cache.kinds import CACHE_KINDS
+from engine.cache.spec import CacheSpec
+from engine.scheduler import Sequence
 from inspector.lessons.lab import Lab
 from inspector.lessons.lesson import Lesson, Result
 from inspector.lessons.texts import BEES, BREAD, COMETS, LIBRARY, QUESTIONS
+from inspector.prompts.prefix_index import PrefixIndex
+from inspector.simulation.server import SimulatedServer
 
 lesson = Lesson(
     "radix",
@@ -15,6 +20,8 @@ lesson = Lesson(
     "Press e to change the end of a prompt and send it. Then press t, and see the tree fork.",
 )
 _ROOT = root_key("lesson")
+# Blocks enough that nothing is evicted.
+_ROOM = 10_000
 
 
 def _prompts(lab: Lab) -> list[list[int]]:
@@ -22,9 +29,14 @@ def _prompts(lab: Lab) -> list[list[int]]:
     return [lab.chat(LIBRARY, question) for question in (*asked, f"{asked[0]} {COMETS}")]
 
 
-def _served(lab: Lab, page: int) -> tuple[RadixCache, list[int]]:
-    tree = RadixCache(page, None)
-    return tree, [page * tree.serve(KeyChain(_ROOT, page, ids), len(ids), len(ids)) for ids in _prompts(lab)]
+def _tree_hits(lab: Lab, page: int) -> list[int]:
+    spec = CacheSpec(page, _ROOM, CACHE_KINDS["radix"])
+    server = SimulatedServer[Sequence](spec, on_admit=lambda _: None)
+    sequences = [Sequence(0, KeyChain(_ROOT, page, ids), len(ids)) for ids in _prompts(lab)]
+    for sequence in sequences:
+        server.begin(sequence)
+        server.end(sequence, sequence.num_tokens)
+    return [sequence.cached_tokens for sequence in sequences]
 
 
 @lesson.step(
@@ -34,7 +46,7 @@ def _served(lab: Lab, page: int) -> tuple[RadixCache, list[int]]:
 )
 def same_hits(lab: Lab) -> Result:
     table_hits = lab.kept["hits"] = [lab.run(ids).cached_tokens for ids in _prompts(lab)]
-    tree_hits = _served(lab, lab.block_size)[1]
+    tree_hits = _tree_hits(lab, lab.block_size)
     table = [
         ["tokens hit", "#1", "#2", "#3"],
         ["block table", *map(str, table_hits)],
@@ -46,11 +58,13 @@ def same_hits(lab: Lab) -> Result:
 
 @lesson.step("We look the third prompt up once more in each.", "How many steps does each lookup take?")
 def cost(lab: Lab) -> Result:
-    ids, tree, size = _prompts(lab)[-1], _served(lab, lab.block_size)[0], lab.block_size
+    ids, tree, size = _prompts(lab)[-1], PrefixIndex(), lab.block_size
+    for number, earlier in enumerate(_prompts(lab)):
+        tree.add(_ROOT, number, array("I", earlier))
     root, packed = root_key(lab.engine.info.model), pack(ids[:-1])
     lookups: dict[str, Callable[[], int]] = {
-        "block table": lambda: len(lab.engine.pool.match(KeyChain(root, size, ids), len(ids))),
-        "radix tree": lambda: tree.lookup(_ROOT, packed)[1],
+        "block table": lambda: lab.engine.pool.lookup(0, KeyChain(root, size, ids), len(ids)).num_keyed,
+        "radix tree": lambda: len(list(tree.walk(_ROOT, packed))),
     }
     blocks, nodes = (lookup() for lookup in lookups.values())
     micros = [min(timeit.repeat(lookup, number=100)) * 1e4 for lookup in lookups.values()]
@@ -71,7 +85,7 @@ def cost(lab: Lab) -> Result:
     "How much more does it hit?",
 )
 def to_the_token(lab: Lab) -> Result:
-    coarse, fine = lab.kept["hits"], _served(lab, 1)[1]
+    coarse, fine = lab.kept["hits"], _tree_hits(lab, 1)
     table = [["tokens hit", "#1", "#2", "#3"], ["blocks of 16", *map(str, coarse)], ["pages of 1", *map(str, fine)]]
     gains = [b - a for a, b in zip(coarse, fine, strict=True)]
     text = (

@@ -1,4 +1,7 @@
-"""JSON values from a stream: one a line, pretty-printed, run together, or in arrays."""
+"""JSON values from a stream: one a line, pretty-printed, run together, or in arrays.
+
+The standard library parses them. This only finds where each begins, and where to go on after a bad one.
+"""
 
 import json
 import re
@@ -9,15 +12,15 @@ from inspector.logs.files.stream import MAX_RECORD_CHARS, TOO_LARGE, Record, Tex
 
 MAX_DEPTH = 100
 TOO_DEEP = f"The record is nested deeper than the limit of {MAX_DEPTH} levels."
-
-# Also byte-order marks left by joining files, and the separators of JSON text sequences.
-_GAP = re.compile(r"[\s,\ufeff\x1e]*")
+# Between records stand spaces, commas, byte-order marks left by joining files, and JSON sequences' separators.
+_NOT_GAP = re.compile(r"[^\s,\ufeff\x1e]")
 # A list of token ids or of messages is one record. Any other list is a list of records.
-_ONE_RECORD = re.compile(r'\[\s*(?:\d|\{\s*(?:"content"\s*:\s*"(?:[^"\\]++|\\.)*+"\s*,\s*)?"role"\s*:)', re.IGNORECASE)
-_OPENS_ARRAY = re.compile(r'\[\s*[\[\]{"]')
-_INDENT = re.compile(r"[ \t]*")
-# An error this near the buffer's end may only mean that a literal or an escape is cut there.
-_LOOKAHEAD = 256
+_RECORD_LIST = re.compile(
+    r'\[\s*+(?!\{\s*(?:"content"\s*:\s*"(?:[^"\\]++|\\.)*+"\s*,\s*)?"role"\s*:)[\[\]{"]', re.IGNORECASE
+)
+# Enough to tell those two apart, where a list is spread over lines.
+_LOOKAHEAD = 4096
+_DECODER = json.JSONDecoder()
 
 
 def parse(text: str) -> Any:
@@ -32,103 +35,71 @@ def parse(text: str) -> Any:
 
 
 def _too_deep(value: Any, text: str) -> bool:
-    if text.count("{") + text.count("[") <= MAX_DEPTH:
-        return False
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        children = (
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        )
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
-        if not level:
-            return False
-    return True
+    level = [value] if text.count("{") + text.count("[") > MAX_DEPTH else []
+    for _ in range(MAX_DEPTH if level else 0):
+        groups = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := [child for group in groups for child in group if isinstance(child, dict | list)]):
+            break
+    return bool(level)
 
 
 class JsonRecords:
-    """Holds one record's text at a time, so a file that is one huge array reads like any other."""
+    """Holds little more than one record's text at a time, so a file that is one huge array reads like any other."""
 
     def __init__(self, stream: TextStream) -> None:
         self._stream = stream
-        self._decoder = json.JSONDecoder()
-        self._text = ""
-        self._at = 0
-        self._line = 1
-        # The spaces before this record, if it began its line.
-        self._indent: str | None = ""
+        self._text, self._at, self._line = "", 0, 1
+        # The spaces before this record, if it begins its line.
+        self._indent: int | None = 0
         self._in_array = False
 
     def __iter__(self) -> Iterator[Record]:
         while self._skip_gap():
-            text, at = self._text, self._at
-            if self._in_array and text[at] == "]":
-                self._in_array = False
-                self._advance(at + 1)
-            elif not self._in_array and _OPENS_ARRAY.match(text, at) and not _ONE_RECORD.match(text, at):
-                self._in_array = True
-                self._advance(at + 1)
+            if self._text[self._at] == "[" and len(self._text) - self._at < _LOOKAHEAD:
+                self._read_more(_LOOKAHEAD)
+            if self._text[self._at] == "]" if self._in_array else _RECORD_LIST.match(self._text, self._at):
+                self._in_array, self._at, self._indent = not self._in_array, self._at + 1, None
             else:
-                yield self._value()
+                yield self._record()
         if self._in_array and not self._stream.damage:
             yield Record(self._line, problem="The array is never closed, so the file may be cut short.")
 
-    def _fill(self, wanted: int) -> bool:
-        """Read until `wanted` characters are ahead. False if there was nothing more."""
-        pieces, size = [self._text[self._at :]], len(self._text) - self._at
-        while size < wanted and (piece := self._stream.read()):
-            pieces.append(piece)
-            size += len(piece)
-        if len(pieces) > 1:
-            self._text, self._at = "".join(pieces), 0
-        return len(pieces) > 1
-
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-        self._indent = None
+    def _read_more(self, chars: int) -> bool:
+        if more := self._stream.read(chars):
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
 
     def _skip_gap(self) -> bool:
-        if self._text.startswith("\n{", self._at) and len(self._text) - self._at > _LOOKAHEAD:
-            # The usual gap.
-            self._line, self._at, self._indent = self._line + 1, self._at + 1, ""
-            return True
+        """Returns False at the end of the file."""
         while True:
-            gap = _GAP.match(self._text, self._at)
-            assert gap is not None
-            _, newline, after = gap[0].rpartition("\n")
-            indent = after if newline else None if self._indent is None else self._indent + after
-            self._advance(gap.end())
-            self._indent = indent
-            if len(self._text) - self._at >= _LOOKAHEAD or not self._fill(_LOOKAHEAD):
-                return self._at < len(self._text)
+            found = _NOT_GAP.search(self._text, self._at)
+            gap = self._text[self._at : found.start() if found else None]
+            self._at, self._line = self._at + len(gap), self._line + gap.count("\n")
+            if "\n" in gap or self._indent is not None:
+                self._indent = len(gap.rpartition("\n")[2])
+            if found or not self._read_more(1):
+                return bool(found)
 
-    def _value(self) -> Record:
-        line = self._line
+    def _record(self) -> Record:
         while True:
-            ahead = len(self._text) - self._at
             try:
-                value, end = self._decoder.raw_decode(self._text, self._at)
+                value, end = _DECODER.raw_decode(self._text, self._at)
                 break
             except json.JSONDecodeError as error:
-                if error.msg.startswith("Unterminated") or error.pos > len(self._text) - _LOOKAHEAD:
-                    if ahead > MAX_RECORD_CHARS:
-                        return self._pass_over(TOO_LARGE)
-                    if self._fill(min(4 * ahead, MAX_RECORD_CHARS + 1)):
-                        continue
-                return self._pass_over(self._describe(error))
-            except RecursionError:
-                return self._pass_over(TOO_DEEP)
-            except ValueError:
-                return self._pass_over("A number in it has too many digits.")
-        source = self._text[self._at : end]
-        if (
-            not self._in_array
-            and source[0] not in "{["
-            and self._text[end : end + _LOOKAHEAD].partition("\n")[0].strip()
-        ):
+                # An error in a whole line is real. Any other may only mean that the rest has not been read yet.
+                held, may_go_on = len(self._text) - self._at, self._text.find("\n", error.pos) < 0
+                if may_go_on and held > MAX_RECORD_CHARS:
+                    return self._pass_over(TOO_LARGE)
+                if not (may_go_on and self._read_more(3 * held)):
+                    return self._pass_over(self._describe(error))
+            except (RecursionError, ValueError) as error:
+                too_deep = isinstance(error, RecursionError)
+                return self._pass_over(TOO_DEEP if too_deep else "A number in it has too many digits.")
+        source, line = self._text[self._at : end], self._line
+        if not self._in_array and source[0] not in "{[" and self._text[end : end + _LOOKAHEAD].split("\n")[0].strip():
             # As in a line of text that happens to begin with a number or a quoted word.
             return self._pass_over("Not valid JSON: text follows the value.")
-        self._advance(end)
+        self._at, self._line, self._indent = end, line + source.count("\n"), None
         if len(source) > MAX_RECORD_CHARS:
             return Record(line, problem=TOO_LARGE)
         problem = TOO_DEEP if _too_deep(value, source) else encoding_problem(source)
@@ -142,28 +113,18 @@ class JsonRecords:
         return f"Not valid JSON: {error.msg.removesuffix(' at').lower()} at {where}."
 
     def _pass_over(self, problem: str) -> Record:
-        """Go on at the next line that is not part of the broken record."""
+        """Go on at the next line that is not part of the broken record: one that is indented no further."""
         first, indent = self._line, self._indent
         if indent is None and self._in_array:
             self._in_array = False
             problem += " The rest of the array on this line cannot be read."
-        self._next_line()
-        last = first
-        while indent is not None and self._at < len(self._text):
-            spaces = _INDENT.match(self._text, self._at)
-            assert spaces is not None
-            if len(spaces[0]) <= len(indent) and self._text[spaces.end() : spaces.end() + 1] != "}":
-                break
+        while True:
             last = self._line
-            self._next_line()
+            while (end := self._text.find("\n", self._at)) < 0 and (more := self._stream.read(1)):
+                self._text, self._at = more, 0
+            self._at, self._indent = len(self._text) if end < 0 else end, None
+            if not self._skip_gap() or indent is None:
+                break
+            if (self._indent or 0) <= indent and self._text[self._at] != "}":
+                break
         return Record(first, problem=problem + (f" It runs to line {last}." if last > first else ""))
-
-    def _next_line(self) -> None:
-        while (end := self._text.find("\n", self._at)) < 0:
-            self._at = len(self._text)
-            if not self._fill(1):
-                return
-        self._advance(end + 1)
-        self._indent = ""
-        if len(self._text) - self._at < _LOOKAHEAD:
-            self._fill(_LOOKAHEAD)

@@ -12,7 +12,7 @@ from inspector.logs import times
 from inspector.logs.fields import Fields, at_path, fields, first, label, tokens, unquoted, whole_number
 from inspector.logs.formats import anthropic, responses, streamed
 from inspector.logs.formats.content import chat_message
-from inspector.logs.request import Caveat, Hashes, Reply, Request, Tokens
+from inspector.logs.request import PROXY_LOG, Caveat, Hashes, Reply, Request, Tokens
 
 _TIMES = ("timestamp", "@timestamp", "start_time", "arrival_time", "created_at", "created", "ts", "time", "date")
 _ADAPTERS = ("lora_name", "lora_request.lora_name", "lora_path", "adapter")
@@ -51,6 +51,9 @@ def with_envelope(requests: list[Request], record: Fields) -> list[Request]:
     """Fill what the requests lack. So an inner record wins over its wrapper."""
     logged_time = first(record, *_TIMES)
     found: dict[str, Any] = {"time": times.seconds(logged_time)}
+    # Other loggers may stamp a request when it ends, or to the second, which would make up overlaps.
+    if PROXY_LOG in record and (milliseconds := times.seconds(record.get("duration_ms"))) is not None:
+        found["duration"] = milliseconds / 1000
     if not _OF_A_SENDER.isdisjoint(record):
         found |= {
             "model": label(record.get("model"), "model") if not isinstance(record.get("model"), dict) else None,

@@ -9,10 +9,8 @@ from engine.errors import RequestError
 from inspector.logs.fields import Fields, canonical, fields, unquoted
 from inspector.logs.formats import anthropic, dialects, hash_trace, openai_chat, plain, responses, transcript
 from inspector.logs.formats.envelope import with_envelope
-from inspector.logs.request import Request
+from inspector.logs.request import PROXY_LOG, Request
 
-# The key under which our proxy writes its log's version.
-PROXY_LOG = "proxy_log"
 _PROMPT_KEYS = ("messages", "prompt", "prompt_token_ids", "input")
 # A batch line's url says what its body is.
 _ENDPOINTS = {"chat/completions": "openai", "completions": "plain", "responses": "responses", "messages": "anthropic"}

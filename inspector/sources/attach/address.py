@@ -2,10 +2,18 @@
 
 import ipaddress
 import re
+from enum import StrEnum
 
 from msgspec import Struct
 
 from engine.errors import UserError
+
+
+class Server(StrEnum):
+    # Also the `publisher` that `serve` lists.
+    OURS = "prefix-inspect"
+    VLLM = "vLLM"
+    SGLANG = "SGLang"
 
 
 class Address(Struct, frozen=True):
@@ -13,7 +21,8 @@ class Address(Struct, frozen=True):
     # True, False, or None for a bind that gives way to a connect if the server has the port.
     bind: bool | None = False
     replay: str | None = None
-    kind: str = ""
+    # Known only for an endpoint that the server itself has listed.
+    kind: Server | None = None
     block_size: int = 0
     num_blocks: int = 0
     # The server whose metrics count this cache's hits, and its rank there.

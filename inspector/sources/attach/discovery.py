@@ -7,9 +7,8 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.errors import UserError
-from inspector.sources.attach.address import Address, is_loopback, zmq_endpoint
+from inspector.sources.attach.address import Address, Server, is_loopback, zmq_endpoint
 from inspector.sources.attach.metrics import Metrics, fetch
-from inspector.sources.attach.stream import OURS
 
 _ANY_HOST = ("*", "0.0.0.0", "[::]", "::")
 _MOST_RANKS = 256
@@ -73,10 +72,10 @@ def _of_vllm(server: str) -> Iterator[Address]:
     except msgspec.MsgspecError:
         return
     for rank, source in sorted(sources.items())[:_MOST_RANKS]:
-        if source.enable_kv_cache_events and source.publisher in ("zmq", OURS):
-            kind = OURS if source.publisher == OURS else "vLLM"
+        if source.enable_kv_cache_events and source.publisher in ("zmq", Server.OURS):
+            kind = Server.OURS if source.publisher == Server.OURS else Server.VLLM
             # A name from another machine is no reason to download anything.
-            model = source.tokenizer if kind == OURS and is_loopback(urlsplit(server).hostname or "") else None
+            model = source.tokenizer if kind == Server.OURS and is_loopback(urlsplit(server).hostname or "") else None
             yield Address(source.endpoint, replay=source.replay_endpoint, kind=kind, rank=rank, model=model)
 
 
@@ -91,7 +90,7 @@ def _of_sglang(server: str) -> Iterator[Address]:
             None if base is None else f"tcp://{events.endpoint_host}:{base + rank}"
             for base in (events.endpoint_port_base, events.replay_endpoint_port_base)
         )
-        yield Address(str(live), replay=replay, kind="SGLang", block_size=events.block_size, rank=rank)
+        yield Address(str(live), replay=replay, kind=Server.SGLANG, block_size=events.block_size, rank=rank)
 
 
 def _reachable(address: Address, server_host: str, may_bind: bool) -> Address:
@@ -103,7 +102,7 @@ def _reachable(address: Address, server_host: str, may_bind: bool) -> Address:
 
     host = address.endpoint.removeprefix("tcp://").rpartition(":")[0]
     # A server usually connects to an endpoint that names a host. We open a port to the network only when told to.
-    named = address.endpoint.startswith("tcp://") and host not in _ANY_HOST and address.kind != OURS
+    named = address.endpoint.startswith("tcp://") and host not in _ANY_HOST and address.kind != Server.OURS
     bind = None if named and (may_bind or is_loopback(host)) else False
     return replace(
         address, endpoint=from_here(address.endpoint), bind=bind, replay=address.replay and from_here(address.replay)

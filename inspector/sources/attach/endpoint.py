@@ -9,9 +9,9 @@ from zmq.utils.monitor import parse_monitor_message
 from engine.errors import UserError
 from engine.process import ipc
 from engine.process.stream import TOPIC
-from inspector.sources.attach.address import Address
+from inspector.sources.attach.address import Address, Server
 from inspector.sources.attach.advice import silence
-from inspector.sources.attach.stream import OURS, Stream, sequence_of
+from inspector.sources.attach.stream import Stream, sequence_of
 from inspector.sources.fleet import Fleet
 
 _BACKLOG = 100_000
@@ -31,8 +31,11 @@ class Endpoint:
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
         self.bound = self._open(address)
         self._socket.subscribe(b"")
-        self.stream = Stream(fleet, fleet.open(address.endpoint, address.kind), lambda: self._socket.subscribe(TOPIC))
+        self.stream = Stream(
+            fleet, fleet.open(address.endpoint, address.kind or ""), lambda: self._socket.subscribe(TOPIC)
+        )
         self.stream.block_size, self.stream.num_blocks = address.block_size, address.num_blocks
+        self.stream.server = address.kind
         self._opened_at = time.monotonic()
         # Whether the replay under way is to tell if the server is still the same one.
         self._checking = False
@@ -78,7 +81,7 @@ class Endpoint:
         elif waiting:
             self._arrive(self._socket.recv_multipart())
         else:
-            if self.stream.stats.kind == OURS:
+            if self.stream.server is Server.OURS:
                 self.stream.follower.catch_up()
             return False
         return True
@@ -112,7 +115,7 @@ class Endpoint:
     def _watch_peers(self) -> None:
         while _readable(self._monitor):
             joined = parse_monitor_message(self._monitor.recv_multipart())["event"] != zmq.EVENT_DISCONNECTED
-            if joined and self.disconnected and self.stream.expected and self.stream.stats.kind != OURS:
+            if joined and self.disconnected and self.stream.expected and self.stream.server is not Server.OURS:
                 self._reconnected()
             self._peers, self._had_peer = max(self._peers + (1 if joined else -1), 0), self._had_peer or joined
         self.stream.stats.connected = self._peers > 0

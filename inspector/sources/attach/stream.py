@@ -10,12 +10,12 @@ from engine import events as ev
 from engine.codec import decode_batch
 from engine.process.stream import TOPIC, Follower
 from inspector.sources.attach import wire
+from inspector.sources.attach.address import Server
 from inspector.sources.attach.chains import Chains
 from inspector.sources.fleet import Fleet
-from inspector.view.session import Session
+from inspector.view.session import Pool, Session
 from inspector.wording import count
 
-OURS = "prefix-inspect"
 LARGEST_FRAME = 64 << 20
 _MOST_POOLS = 64
 
@@ -28,6 +28,8 @@ class Stream:
     def __init__(self, fleet: Fleet, session: Session, ask_for_snapshot: Callable[[], None] = lambda: None) -> None:
         self.session = session
         self.stats = session.stats
+        # What is at the other end, once that is known.
+        self.server: Server | None = None
         # The main cache's, where the server or the user has told us.
         self.block_size = self.num_blocks = 0
         # The sequence number that should come next.
@@ -48,7 +50,7 @@ class Stream:
             return
         if sequence == self.expected - 1 and frames[2] == self.last_payload:
             return
-        ours = frames[0] == TOPIC and self.stats.kind in ("", OURS)
+        ours = frames[0] == TOPIC and self.server in (None, Server.OURS)
         try:
             if len(frames[2]) > LARGEST_FRAME and not ours:
                 raise ValueError("It is too large.")
@@ -66,7 +68,7 @@ class Stream:
         """A server's cache does not outlive it."""
         self._fleet.notice(self.session, "the server restarted")
         self.expected, self._id_offset = 0, self._last_id
-        if self.stats.kind != OURS:
+        if self.server is not Server.OURS:
             self._clear(None, time.time() + self.session.clock_offset)
 
     def _skip(self, sequence: int) -> None:
@@ -74,7 +76,7 @@ class Stream:
         # Its number is trusted only if it is the one that was due.
         if sequence == self.expected:
             self.expected += 1
-            if self.stats.kind != OURS:
+            if self.server is not Server.OURS:
                 self.lose("A batch was malformed or too large, and was skipped.")
 
     def _count(self, sequence: int) -> int:
@@ -89,7 +91,7 @@ class Stream:
         return missed
 
     def _take_ours(self, sequence: int, batch: ev.Batch) -> None:
-        self.stats.kind = OURS
+        self.server = self.stats.kind = Server.OURS
         self._count(sequence)
         if (accepted := self.follower.accept(sequence, batch)) and accepted.events:
             self.stats.batches += 1
@@ -97,30 +99,20 @@ class Stream:
             self._fleet.add(self.session, replace(accepted, events=events))
 
     def _renumbered(self, event: ev.Event) -> ev.Event:
-        offset = self._id_offset
         if isinstance(event, ev.Failed):
             # It may start again, and we go on listening.
             return ev.Incomplete(f"The server's engine stopped: {event.message}")
+        event = ev.renumbered(event, self._id_offset)
         if isinstance(event, ev.Snapshot):
-            requests = tuple(
-                ev.ActiveRequest(
-                    replace(active.queued, request=active.queued.request + offset),
-                    active.admitted and replace(active.admitted, request=active.admitted.request + offset),
-                    active.blocks,
-                    tuple(replace(token, request=token.request + offset) for token in active.output),
-                )
-                for active in event.requests
-            )
-            self._last_id = max([self._last_id, *(active.queued.request for active in requests)])
-            return replace(event, requests=requests)
-        if (request := getattr(event, "request", None)) is None:
-            return event
-        self._last_id = max(self._last_id, request + offset)
-        return replace(event, request=request + offset) if offset else event
+            self._last_id = max([self._last_id, *(active.queued.request for active in event.requests)])
+        elif isinstance(event, ev.RequestQueued):
+            self._last_id = max(self._last_id, event.request)
+        return event
 
     def _take_theirs(self, sequence: int, frame: wire.Frame) -> None:
         stats, joining = self.stats, self.stats.first_sequence is None
-        stats.kind = frame.engine or stats.kind
+        if frame.server:
+            self.server = stats.kind = frame.server
         stats.batches += 1
         if missed := self._count(sequence):
             batches = count(missed, "batch", "batches")
@@ -156,8 +148,9 @@ class Stream:
     def _open(self, pool: wire.Pool, block_size: int, at: float) -> None:
         rank, tier, group = pool
         first_rank = next(iter(self._pools), pool)[0]
-        names = [f"rank {rank}"] * (rank != first_rank) + [tier[:20]] * (tier != wire.MAIN_TIER)
-        session = self._fleet.session(self.stats, " ".join(names + [f"group {group}"] * bool(group)))
+        parts = [tier[:20]] * (tier != wire.MAIN_TIER) + [f"group {group}"] * bool(group)
+        name = " ".join([f"rank {rank}"] * (rank != first_rank) + parts)
+        session = self._fleet.session(self.stats, Pool(name, is_replica=not parts))
         self._pools[pool] = (session, Chains(block_size))
         num_blocks = self.num_blocks if session is self.session else 0
         events: list[ev.Event] = [ev.Ready("", "", "", block_size, num_blocks, 0, inferred=True)]

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from engine.cache.keys import pack
+from inspector.sources.attach.address import Server
 
 Hash = int | bytes | str
 # The rank, tier and group of one cache.
@@ -66,8 +67,8 @@ class Cleared(Struct, frozen=True):
 class Frame(Struct, frozen=True):
     time: float
     events: list[Stored | Removed | Cleared]
-    # "vLLM" or "SGLang", where something in it could only have come from one.
-    engine: str | None
+    # Where something in it could only have come from one kind.
+    server: Server | None
 
 
 def decode(payload: bytes) -> Frame:
@@ -79,7 +80,7 @@ def decode(payload: bytes) -> Frame:
         if not 0 <= time < 1e11:
             raise ValueError("Its time is not a Unix time.")
         return Frame(
-            float(time), [_event(fields, rank) for fields in known], next(filter(None, map(_engine, known)), None)
+            float(time), [_event(fields, rank) for fields in known], next(filter(None, map(_server, known)), None)
         )
     except (TypeError, KeyError, IndexError, OverflowError, msgpack.UnpackException, msgspec.ValidationError) as error:
         raise ValueError(f"Not a batch of KV events: {error}") from error
@@ -127,11 +128,11 @@ def _without_adapter(keys: list[Any], name: str | None) -> list[Any]:
     return keys[1:] if name and (first == name or (isinstance(first, list) and name in first)) else keys
 
 
-def _engine(fields: dict[str, Any]) -> str | None:
+def _server(fields: dict[str, Any]) -> Server | None:
     """vLLM's hashes are unsigned or bytes, and SGLang's are signed."""
     hashes = fields.get("block_hashes") or ()
     if "cache_salt" in fields or any(isinstance(value, int) and value < 0 for value in hashes):
-        return "SGLang"
+        return Server.SGLANG
     if "group_idx" in fields or any(not isinstance(value, int) or value >= 2**63 for value in hashes):
-        return "vLLM"
+        return Server.VLLM
     return None

@@ -1,13 +1,17 @@
 """A request and its reply, as a record of the proxy's log."""
 
+import contextlib
 import json
+import time
 import zlib
 from datetime import UTC, datetime
 from typing import Any
 
+from engine.errors import RequestError
 from inspector.logs.formats import streamed
-from inspector.logs.formats.table import PROXY_LOG
-from inspector.sources.proxy.messages import HUNG_UP, STOPPED, RequestSeen, ResponseSeen
+from inspector.logs.formats.table import read_record
+from inspector.logs.request import PROXY_LOG
+from inspector.sources.proxy.messages import Ending, RequestSeen, ResponseSeen
 
 VERSION = 1
 _LARGEST_DECODED = 256 << 20
@@ -15,34 +19,72 @@ _LARGEST_DECODED = 256 << 20
 _SECRET = ("api_key", "apikey", "authorization", "password", "secret", "headers", "access_token", "credentials")
 
 Record = dict[str, Any]
+_CANCELLED = {Ending.CLIENT_HUNG_UP: "The client hung up.", Ending.PROXY_STOPPED: "The proxy stopped."}
 
 
-def asked(message: RequestSeen) -> Record:
-    record: Record = {
-        PROXY_LOG: VERSION,
-        "timestamp": datetime.fromtimestamp(message.time, UTC).isoformat(),
-        "url": message.path,
-    }
+class Exchange:
+    """The relay's thread fills it in as the reply comes, and the inspection reads it."""
+
+    def __init__(self, seen: RequestSeen, index: int) -> None:
+        """`index` is the number of its first prompt."""
+        self.index = index
+        self.seen_at = time.monotonic()
+        self._time = seen.time
+        body = _body(seen)
+        # Its record before the reply, and with it.
+        self.request: Record = {
+            PROXY_LOG: VERSION,
+            "index": index,
+            "timestamp": datetime.fromtimestamp(seen.time, UTC).isoformat(),
+            "url": seen.path,
+            **(
+                {"unread_request": "Its body is no JSON object that we can read."}
+                if body is None
+                else {"request": body}
+            ),
+        }
+        self.answered: Record | None = None
+        self.accepted = self.cancelled = False
+        self.asks_for_ids = bool(body and body.get("return_token_ids"))
+        self.num_prompts = 1
+        # The completions API takes a list of prompts.
+        if body and isinstance(body.get("prompt"), list):
+            with contextlib.suppress(RequestError):
+                self.num_prompts = len(read_record(self.request, None)[1])
+
+    @property
+    def refusal(self) -> str | None:
+        """Why it reached no cache."""
+        return self.answered.get("unserved") if self.answered else None
+
+    def answer(self, seen: ResponseSeen) -> Record:
+        self.cancelled = seen.ending in _CANCELLED
+        ended = {"http_status": seen.status or None, "duration_ms": round((seen.time - self._time) * 1000, 3)}
+        self.answered = self.request | ended | _reply(seen)
+        return self.answered
+
+
+def _body(seen: RequestSeen) -> Record | None:
     try:
-        body = json.loads(_decoded(message.body, message.encoding))
-        return {**record, "request": {name: value for name, value in body.items() if not _is_secret(name)}}
+        body = json.loads(_decoded(seen.body, seen.encoding))
+        return {name: value for name, value in body.items() if not _is_secret(name)}
     except (ValueError, RecursionError, AttributeError):
-        return {**record, "unread_request": "Its body is no JSON object that we can read."}
+        return None
 
 
-def answered(record: Record, message: ResponseSeen) -> Record:
-    record = {**record, "http_status": message.status or None}
-    if message.status >= 300:
+def _reply(seen: ResponseSeen) -> Record:
+    if seen.status >= 300:
         # Not its body: an error can quote the key that it refuses.
-        return {**record, "unserved": f"The server answered {message.status}."}
-    if message.broken:
-        hung_up = message.status or message.broken in (HUNG_UP, STOPPED)
-        record["broke_off" if hung_up else "unserved"] = message.broken
-    if message.ttft_ms is not None:
-        record["ttft_ms"] = round(message.ttft_ms, 2)
+        return {"unserved": f"The server answered {seen.status}."}
+    record: Record = {}
+    if seen.ending is not Ending.WHOLE:
+        reached_server = seen.status or seen.ending in _CANCELLED
+        record["broke_off" if reached_server else "unserved"] = _CANCELLED.get(seen.ending, seen.failure)
+    if seen.ttft_ms is not None:
+        record["ttft_ms"] = round(seen.ttft_ms, 2)
     try:
-        text = _decoded(message.body, message.encoding).decode(errors="replace")
-        reply = json.loads(text) if message.ttft_ms is None else streamed.assemble(streamed.events_in(text))
+        text = _decoded(seen.body, seen.encoding).decode(errors="replace")
+        reply = json.loads(text) if seen.ttft_ms is None else streamed.assemble(streamed.events_in(text))
     except (ValueError, RecursionError):
         return {**record, "unread_reply": "It was cut off, or is in no shape or encoding that we can read."}
     if isinstance(reply, dict) and reply.pop("error", None):

@@ -19,7 +19,7 @@ from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
-from inspector.sources.proxy.messages import HUNG_UP, STOPPED, Message, RequestNotSeen, RequestSeen, ResponseSeen
+from inspector.sources.proxy.messages import Ending, Message, RequestAccepted, RequestNotSeen, RequestSeen, ResponseSeen
 
 _INSPECTED = ("/completions", "/responses", "/messages", "/generate")
 _LARGEST_COPY = 64 << 20
@@ -74,13 +74,15 @@ class Forwarder:
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         body, exchange = await self._read(request)
         started, status, encoding, copy, ttft_ms = time.monotonic(), 0, "", bytearray(), None
-        broken: str | None = HUNG_UP
+        ending, failure = Ending.CLIENT_HUNG_UP, ""
         response: web.StreamResponse | None = None
         try:
             async with self._client.request(
                 request.method, self._url(request), headers=_passed(request.headers), data=body, allow_redirects=False
             ) as answer:
                 status, encoding = answer.status, answer.headers.get("Content-Encoding", "")
+                if exchange and status < 300:
+                    self._reporter.put(RequestAccepted(exchange))
                 response = web.StreamResponse(status=status, reason=answer.reason, headers=_passed(answer.headers))
                 await response.prepare(request)
                 async for chunk in answer.content.iter_any():
@@ -89,20 +91,22 @@ class Forwarder:
                     if ttft_ms is None and answer.content_type == "text/event-stream":
                         ttft_ms = (time.monotonic() - started) * 1000
                     await response.write(chunk)
-                broken = None
+                ending = Ending.WHOLE
                 await response.write_eof()
         except (aiohttp.ClientError, OSError) as error:
             if request.transport and not request.transport.is_closing():
-                broken = f"The upstream {'broke off' if response else 'did not answer'}: {_cause(error)}."
+                ending = Ending.UPSTREAM_FAILED
+                failure = f"The upstream {'broke off' if response else 'did not answer'}: {_cause(error)}."
                 if response:
                     # The client must see that the reply was cut, and not an end that looks whole.
                     request.transport.close()
-            failure = {"message": broken, "type": "server_error", "param": None, "code": "bad_gateway"}
-            return response or web.json_response({"error": failure}, status=502)
+            answer_body = {"message": failure, "type": "server_error", "param": None, "code": "bad_gateway"}
+            return response or web.json_response({"error": answer_body}, status=502)
         finally:
             if exchange:
-                broken = STOPPED if self.stopping and broken == HUNG_UP else broken
-                self._reporter.put(ResponseSeen(exchange, status, encoding, bytes(copy), ttft_ms, broken))
+                ending = Ending.PROXY_STOPPED if self.stopping and ending is Ending.CLIENT_HUNG_UP else ending
+                seen = ResponseSeen(exchange, time.time(), status, encoding, bytes(copy), ttft_ms, ending, failure)
+                self._reporter.put(seen)
         return response
 
     def _url(self, request: web.BaseRequest) -> URL:
@@ -116,7 +120,7 @@ class Forwarder:
         """The body to send on; and the exchange's number, or 0 if it is not inspected."""
         if not request.body_exists:
             return None, 0
-        arrived, body = time.time(), bytearray()
+        body = bytearray()
         inspected = request.method == "POST" and request.path.rstrip("/").endswith(_INSPECTED)
         while inspected and len(body) <= _LARGEST_COPY and (chunk := await request.content.readany()):
             body += chunk
@@ -125,7 +129,8 @@ class Forwarder:
             self._reporter.put(
                 RequestSeen(
                     exchange,
-                    arrived,
+                    # Only now, so that the times are in the order of the messages.
+                    time.time(),
                     request.path.encode(errors="replace").decode(),
                     request.headers.get("Content-Encoding", ""),
                     whole,

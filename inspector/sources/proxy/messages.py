@@ -1,9 +1,15 @@
 """What the forwarding process tells its parent. No header is among it, so no credential is."""
 
+from enum import Enum, auto
+
 from msgspec import Struct
 
-HUNG_UP = "The client hung up."
-STOPPED = "The proxy stopped."
+
+class Ending(Enum):
+    WHOLE = auto()
+    CLIENT_HUNG_UP = auto()
+    PROXY_STOPPED = auto()
+    UPSTREAM_FAILED = auto()
 
 
 class RequestSeen(Struct, array_like=True, tag=True):
@@ -14,16 +20,25 @@ class RequestSeen(Struct, array_like=True, tag=True):
     body: bytes
 
 
+class RequestAccepted(Struct, array_like=True, tag=True):
+    """The server has begun a reply that is no error."""
+
+    exchange: int
+
+
 class ResponseSeen(Struct, array_like=True, tag=True):
     exchange: int
+    # When it ended.
+    time: float
     # 0 where none came.
     status: int
     encoding: str
     body: bytes
     # Until the first bytes of a streamed reply.
     ttft_ms: float | None
-    # Why the reply is not whole, if it is not.
-    broken: str | None
+    ending: Ending
+    # What the upstream did, if it failed.
+    failure: str = ""
 
 
 class RequestNotSeen(Struct, array_like=True, tag=True):
@@ -32,4 +47,4 @@ class RequestNotSeen(Struct, array_like=True, tag=True):
     reason: str
 
 
-Message = RequestSeen | ResponseSeen | RequestNotSeen
+Message = RequestSeen | RequestAccepted | ResponseSeen | RequestNotSeen

@@ -4,27 +4,33 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
-from typing import IO, BinaryIO, Self
+from typing import IO, BinaryIO, NamedTuple, Self
 
 import msgspec
 
 from inspector.logs.writer import line
-from inspector.sources.proxy import exchange
-from inspector.sources.proxy.exchange import Record
-from inspector.sources.proxy.messages import STOPPED, Message, RequestSeen, ResponseSeen
+from inspector.sources.proxy.exchange import Exchange, Record
+from inspector.sources.proxy.messages import Ending, Message, RequestAccepted, RequestSeen, ResponseSeen
 
 # Requests that may wait for inspection. Later ones are still logged.
 _BACKLOG = 2000
 _STOP_SECONDS = 15
 
 
+class Step(NamedTuple):
+    exchange: Exchange
+    # False for its beginning.
+    ends: bool
+
+
 class Relay:
     def __init__(self, upstream: str, listener: socket.socket, log: BinaryIO | None) -> None:
-        # For the inspection: each exchange's record as it was asked, and again as it was answered.
-        self.records: deque[tuple[int, Record]] = deque()
+        # For the inspection, in the order they happened.
+        self.steps: deque[Step] = deque()
         self.warnings: deque[str] = deque()
-        self.logged = self.uninspected = 0
+        self.num_requests = self.logged = self.uninspected = 0
         self._log = log
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", "inspector.sources.proxy.forwarder", str(listener.fileno())],
@@ -66,24 +72,33 @@ class Relay:
 
     def _read(self, pipe: IO[bytes]) -> None:
         decoder = msgspec.msgpack.Decoder(Message)
-        open_records: dict[int, tuple[Record, bool]] = {}
+        # Each with whether it is inspected.
+        unanswered: dict[int, tuple[Exchange, bool]] = {}
+
+        def end(message: ResponseSeen) -> None:
+            exchange, inspected = unanswered.pop(message.exchange)
+            self._write(exchange.answer(message))
+            if inspected:
+                self.steps.append(Step(exchange, ends=True))
+
         with pipe:
             while (size := int.from_bytes(pipe.read(4), "big")) and len(payload := pipe.read(size)) == size:
                 match message := decoder.decode(payload):
                     case RequestSeen():
-                        record, inspected = exchange.asked(message), len(self.records) < _BACKLOG
-                        open_records[message.exchange] = (record, inspected)
+                        exchange, inspected = Exchange(message, self.num_requests), len(self.steps) < _BACKLOG
+                        unanswered[message.exchange] = (exchange, inspected)
+                        self.num_requests += exchange.num_prompts
                         self.uninspected += not inspected
+                        if inspected:
+                            self.steps.append(Step(exchange, ends=False))
+                    case RequestAccepted():
+                        unanswered[message.exchange][0].accepted = True
                     case ResponseSeen():
-                        record, inspected = open_records.pop(message.exchange)
-                        self._write(record := exchange.answered(record, message))
+                        end(message)
                     case _:
                         self.warnings.append(f"A request was passed on but not logged, as {message.reason}.")
-                        continue
-                if inspected:
-                    self.records.append((message.exchange, record))
-        for record, _ in open_records.values():
-            self._write({**record, "http_status": None, "broke_off": STOPPED})
+        for number in list(unanswered):
+            end(ResponseSeen(number, time.time(), 0, "", b"", None, Ending.PROXY_STOPPED))
 
     def _write(self, record: Record) -> None:
         if self._log is None:

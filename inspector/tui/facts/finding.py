@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from inspector.analysis.result import Finding
+from inspector.analysis.finding import Finding
 from inspector.tui.facts.layout import Fact, difference
 from inspector.tui.palette import Palette
 from inspector.view.findings import Ranking
@@ -20,4 +20,4 @@ def finding_facts(finding: Finding, ranking: Ranking, palette: Palette) -> Itera
     yield Fact(Text.assemble(finding.cause.advice, (f" {finding.detail}", palette.muted)), Text("Fix: ", "bold"))
     if finding.hit_rate_after_fix is not None and ranking.replayed_rate is not None:
         gain = f"{ranking.replayed_rate:.1%} → {finding.hit_rate_after_fix:.1%}"
-        yield Fact(Text.assemble("Replayed with this fix, on an unlimited cache: ", (gain, palette.hit)))
+        yield Fact(Text.assemble("Replayed with this fix: ", (gain, palette.hit)))

@@ -6,17 +6,20 @@ from rich.style import Style
 from rich.text import Text
 
 from engine import events as ev
-from inspector.diagnosis.excerpt import excerpts
-from inspector.diagnosis.nearest import shared_tokens
-from inspector.logs.request import TYPED
+from inspector.diagnosis.cause import Loss
+from inspector.diagnosis.causes.cache import CLEARED, EVICTION, ISOLATION
+from inspector.diagnosis.diagnoser import NOT_COMPARED
+from inspector.diagnosis.miss_report import MissReport
+from inspector.diagnosis.parting import Parting
 from inspector.tui.facts.layout import Fact, difference, key_hint
 from inspector.tui.palette import Palette
-from inspector.tui.state import DashboardState
-from inspector.view.case import FIXED, Case, Reason
+from inspector.tui.state.dashboard import DashboardState
 from inspector.view.prompts import PromptView
 from inspector.wording import count, evictor, milliseconds, tenant_name, visible
 
-_WINDOW_TOKENS = 12
+_AROUND_PARTING = 12
+# A change that is no finding is still shown if it cost this share of the prompt, as after an edit made to see it miss.
+_NOTABLE_SHARE = 0.1
 _STATUS = {
     "queued": "Waiting for blocks, or for its turn.",
     "preempted": "Preempted: it gave up its blocks, and resumes when there is room.",
@@ -25,37 +28,37 @@ _STATUS = {
 }
 
 
-def prompt_facts(board: DashboardState, prompt: PromptView, palette: Palette, *, roomy: bool) -> Iterator[Fact]:
-    if board.inferred:
-        size = board.block_size
+def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
+    if not state.source.requests:
+        size = state.block_size
         known, stored = (prompt.cached_tokens or 0) // size, len(prompt.table) - (prompt.cached_tokens or 0) // size
-        hint = "" if board.session.decodes else " Pass --model to see their text."
+        hint = "" if state.session.decodes else " Pass --model to see their text."
         yield Fact(Text(f"{count(stored, 'block')} stored after {known:,} that were cached.{hint}", palette.muted))
     else:
-        yield Fact(Text(" · ".join(_figures(prompt, roomy)), palette.muted))
+        yield Fact(Text(" · ".join(_figures(prompt)), palette.muted))
     if reported := prompt.reported:
         yield from _against_server(prompt, reported, palette)
     if message := prompt.message or _STATUS.get(prompt.status):
         failed = prompt.status in ("refused", "error", "lost")
         yield Fact(Text(visible(message), palette.miss if failed else palette.computed))
-    if prompt.cached_tokens is not None and board.explains:
-        yield from _why(board, prompt, palette)
+    if prompt.cached_tokens is not None and state.lesson.explains:
+        yield from _why(state, prompt, palette)
     # A reply of one token was only asked for to time it.
-    if len(prompt.output_ids) > bool(board.locked) or (
-        prompt.status == "prefill" and board.sender and board.sender.backend.has_model
+    if len(prompt.output_ids) > bool(state.lesson.locked) or (
+        prompt.status == "prefill" and state.sender and state.sender.backend.has_model
     ):
         yield Fact(Text.assemble(("Reply ", palette.accent), visible(prompt.reply), "▏" if prompt.active else ""))
 
 
-def _figures(prompt: PromptView, roomy: bool) -> Iterator[str]:
+def _figures(prompt: PromptView) -> Iterator[str]:
     tokens = count(prompt.num_tokens, "token")
     yield tokens if prompt.cached_tokens is None else f"{prompt.cached_tokens:,} of {tokens} hit"
     if prompt.ttft_ms is not None:
         waited = prompt.waited_ms or 0
         queued = f" ({milliseconds(waited)} queued)" if waited >= 0.25 * prompt.ttft_ms else ""
         yield f"first token {milliseconds(prompt.ttft_ms)}{queued}"
-    if roomy and prompt.case and (place := prompt.case.prompt.request.place) != TYPED:
-        yield f"#{place.line}, fixed" if place.file == FIXED else visible(str(place).rpartition("/")[2])
+    if prompt.request and prompt.request.fix_of is not None:
+        yield f"#{prompt.request.fix_of}, fixed"
     if prompt.salt and len(prompt.salt) > 6:
         yield f"tenant {tenant_name(prompt.salt)}"
 
@@ -75,69 +78,78 @@ def _against_server(prompt: PromptView, reported: ev.RequestReported, palette: P
         )
 
 
-def _why(board: DashboardState, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
-    case = prompt.case
-    for number, reason in enumerate(case.reasons if case else ()):
-        assert case is not None
-        yield Fact(Text(reason.cause.title, Style(bold=True)), Text("! ", palette.miss))
-        yield from _evidence(case, reason, palette)
-        # Before the advice, which a small panel may have no room for.
-        if reason.cause.fix and not any(earlier.cause.fix for earlier in case.reasons[:number]):
-            yield from _fix(board, prompt, palette)
-        later = f"{reason.tokens:,} later tokens are the same. " if reason.cause.evidence else ""
-        yield Fact(Text.assemble((later, palette.muted), reason.cause.advice))
-    if case is None or case.diagnosis is None:
-        why = "it came in a rush" if case else "we did not see its start"
-        yield Fact(Text(f"Its text was not compared with earlier prompts: {why}.", palette.muted))
-    elif not case.reasons:
-        if prompt.leading_miss:
-            yield Fact(Text("A cold miss: no earlier prompt on record began like it."), Text("! ", palette.miss))
-        elif case.earlier:
-            yield from _parting(board, case, palette)
-
-
-def _evidence(case: Case, reason: Reason, palette: Palette) -> Iterator[Fact]:
-    cause, tokens = reason.cause, count(reason.tokens, "token")
-    if reason.departures:
-        shares = [
-            (f"{lost:,} " if len(reason.departures) > 1 else "")
-            + ("by a clear" if d.request is None else f"by {evictor(d.request)}")
-            for d, lost in reason.departures[:3]
+def _why(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
+    report, session = prompt.report, state.session
+    losses = session.losses(prompt)
+    if report:
+        diagnosis = report.diagnosis
+        unconfirmed = [
+            loss
+            for loss in diagnosis.losses
+            if loss.cause.site(diagnosis.application) not in session.confirmed
+            and loss.tokens >= _NOTABLE_SHARE * prompt.num_tokens
         ]
-        more = " and more" * (len(reason.departures) > 3)
+        shown = [*losses, *unconfirmed]
+        first_fix = next((loss for loss in shown if loss.cause.fix), None)
+        for loss in shown:
+            if loss in losses or not session.is_judged(report):
+                yield Fact(Text(loss.cause.title, Style(bold=True)), Text("! ", palette.miss))
+            else:
+                aside = " Not a finding: over all prompts, little would be won back."
+                yield Fact(Text.assemble(f"{loss.cause.title}.", (aside, palette.muted)))
+            yield from _evidence(report, loss, palette)
+            # Before the advice, which a small panel may have no room for.
+            if loss is first_fix:
+                yield from _fix(state, prompt, palette)
+            later = f"{loss.tokens:,} later tokens are the same. " if loss.cause.evidence else ""
+            yield Fact(Text.assemble((later, palette.muted), loss.cause.advice))
+        if diagnosis is not NOT_COMPARED and not shown:
+            yield from _no_cause(state, report, palette)
+    if report is None or report.diagnosis is NOT_COMPARED:
+        why = "it came in a rush" if report else "we did not see its start"
+        yield Fact(Text(f"Its text was not compared with earlier prompts: {why}.", palette.muted))
+
+
+def _evidence(report: MissReport, loss: Loss, palette: Palette) -> Iterator[Fact]:
+    cause, tokens, diagnosis = loss.cause, count(loss.tokens, "token"), report.diagnosis
+    if cause in (EVICTION, CLEARED):
+        evictions = [pair for pair in report.evictions if pair[0].cleared == (cause is CLEARED)]
+        shares = [
+            f"{lost:,} " * (len(evictions) > 1) + f"by {'a clear' if eviction.cleared else evictor(eviction.by)}"
+            for eviction, lost in sorted(evictions, key=lambda pair: -pair[1])[:3]
+        ]
+        more = " and more" * (len(evictions) > 3)
         yield Fact(Text(f"{tokens} that it needed were evicted{':' * (len(shares) > 1)} {', '.join(shares)}{more}."))
-        yield key_hint("b", "goes back to " + ("that moment." if len(shares) == 1 else "the largest."), palette)
-    elif cause.evidence and case.earlier:
-        at = shared_tokens(case.earlier.ids + case.earlier.output_ids, case.prompt.ids)
-        yield Fact(Text(f"Differs from #{case.earlier.index} at token {at:,}, in {visible(cause.where)}:"))
-        yield from difference((case.earlier.index, case.prompt.index), cause.evidence, palette)
-    elif reason.kind == "isolation":
-        yield Fact(Text(f"#{reason.earlier} had these {tokens}, but for another tenant."))
-    else:
-        yield Fact(Text(f"#{reason.earlier} had these {tokens}."))
+        yield key_hint("b", f"goes back to {'that' if len(shares) == 1 else 'the largest'} eviction.", palette)
+    elif cause.evidence and (relative := diagnosis.relative):
+        at = report.prompt.shared_tokens(relative)
+        yield Fact(Text(f"Differs from #{relative.index} at token {at:,}, in {visible(cause.where)}:"))
+        yield from difference((relative.index, report.index), cause.evidence, palette)
+    elif diagnosis.nearest:
+        whose = ", but for another tenant" * (cause is ISOLATION)
+        yield Fact(Text(f"#{diagnosis.nearest.index} had these {tokens}{whose}."))
 
 
-def _fix(board: DashboardState, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
-    if board.fixed_pair.key != (board.session, prompt.id):
+def _fix(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
+    if state.tasks.fixed_pair.key != prompt.id:
         yield Fact(Text("Trying the fix…", palette.muted))
-    elif (found := board.fixed_pair.result) is None:
+    elif (found := state.tasks.fixed_pair.result) is None:
         yield Fact(Text("The fix cannot be tried without this prompt's text and tokenizer.", palette.muted))
     elif found.shared_tokens <= (prompt.cached_tokens or 0):
         yield Fact(Text("Our mechanical fix wins nothing back for this one.", palette.muted))
     else:
         gain = f"{found.shared_tokens:,} of {found.num_tokens:,} tokens can then match."
-        yield (key_hint("R", f"resends it fixed: {gain}", palette) if board.sender else Fact(Text(f"Fixed, {gain}")))
+        yield (key_hint("R", f"resends it fixed: {gain}", palette) if state.sender else Fact(Text(f"Fixed, {gain}")))
 
 
-def _parting(board: DashboardState, case: Case, palette: Palette) -> Iterator[Fact]:
-    assert case.earlier is not None
-    earlier, own = case.earlier, case.prompt
-    at = shared_tokens(earlier.ids, own.ids) * own.tokens_per_id
-    if at >= min(len(earlier.ids), len(own.ids)) * own.tokens_per_id:
-        how = "continues" if len(own.ids) > len(earlier.ids) else "repeats" if own.ids == earlier.ids else "begins"
-        yield Fact(Text(f"It {how} #{earlier.index}.", palette.muted))
-        return
-    yield Fact(Text(f"It parts from #{earlier.index} at token {at:,}, where its own text begins:", palette.muted))
-    step = _WINDOW_TOKENS * own.tokens_per_id
-    quotes = (board.session.quote(side, max(at - step // 3, 0), at + step) for side in (earlier, own))
-    yield from difference((earlier.index, own.index), excerpts(*quotes), palette)
+def _no_cause(state: DashboardState, report: MissReport, palette: Palette) -> Iterator[Fact]:
+    earlier = report.diagnosis.earlier
+    if report.leading_miss:
+        yield Fact(Text("A cold miss: no earlier prompt on record began like it."), Text("! ", palette.miss))
+    elif earlier and (parting := Parting.of(earlier, report.prompt)).relation:
+        yield Fact(Text(f"It {parting.relation} #{earlier.index}.", palette.muted))
+    elif earlier:
+        words = f"It parts from #{earlier.index} at token {parting.at:,}, where its own text begins:"
+        yield Fact(Text(words, palette.muted))
+        evidence = parting.evidence(state.session.encoder, _AROUND_PARTING)
+        yield from difference((earlier.index, report.index), evidence, palette)

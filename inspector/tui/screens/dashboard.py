@@ -23,7 +23,7 @@ from inspector.tui.prompt_actions import PromptActions
 from inspector.tui.screens.editor import Editor
 from inspector.tui.screens.export import Export
 from inspector.tui.screens.help import Help
-from inspector.tui.state import DashboardState, Mode
+from inspector.tui.state.dashboard import DashboardState, Mode
 from inspector.tui.widgets.banner import Banner
 from inspector.tui.widgets.block_map import BlockMap
 from inspector.tui.widgets.composer import Composer
@@ -40,7 +40,7 @@ from inspector.tui.widgets.prefix_tree import PrefixTree
 from inspector.tui.widgets.prompts import Prompts
 from inspector.tui.widgets.scrubber import Scrubber
 from inspector.tui.widgets.search_line import SearchLine
-from inspector.view.search import ORDERS
+from inspector.view.search import Order
 from inspector.wording import visible
 
 # Work is done in slices this long, so that a key never waits for more than one.
@@ -61,21 +61,21 @@ class Dashboard(Screen[None]):
 
     def __init__(self, fleet: Fleet, sender: Sender | None) -> None:
         super().__init__()
-        self.board = board = DashboardState(fleet, sender, self.sync)
-        self._actions = PromptActions(board)
-        self.hints = Hints(board)
-        self._banner = Banner(board)
-        self._lines = (Header(board), self._banner, Scrubber(board), self.hints)
-        self._composer, self._search = Composer(board, self._actions), SearchLine(board)
+        self.state = state = DashboardState(fleet, sender, self.sync)
+        self._actions = PromptActions(state)
+        self.hints = Hints(state)
+        self._banner = Banner(state)
+        self._lines = (Header(state), self._banner, Scrubber(state), self.hints)
+        self._composer, self._search = Composer(state, self._actions), SearchLine(state)
         self._main: dict[Mode, Panel] = {
-            "cache": Prompts(board, "prompts"),
-            "tree": PrefixTree(board, "tree"),
-            "findings": Findings(board, "findings"),
-            "fleet": FleetTable(board, "fleet"),
+            "cache": Prompts(state, "prompts"),
+            "tree": PrefixTree(state, "tree"),
+            "findings": Findings(state, "findings"),
+            "fleet": FleetTable(state, "fleet"),
         }
-        self._plots, self._detail = Plots(board, "plots"), Detail(board, "detail")
-        self._map, self._lru = BlockMap(board, "blocks"), EvictionOrder(board, "lru")
-        self._right = Vertical(self._map, self._lru, Journal(board, "events"), id="right")
+        self._plots, self._detail = Plots(state, "plots"), Detail(state, "detail")
+        self._map, self._lru = BlockMap(state, "blocks"), EvictionOrder(state, "lru")
+        self._right = Vertical(self._map, self._lru, Journal(state, "events"), id="right")
         self._panels: list[Panel] = []
         # The position and the time of the last redraw, and whether a task has ended since.
         self._drawn, self._drawn_at, self._stale = 0, 0.0, False
@@ -89,8 +89,8 @@ class Dashboard(Screen[None]):
 
     def on_mount(self) -> None:
         self._panels = list(self.query(Panel))
-        self.set_class(self.board.sender is None or bool(self.board.locked), "-listening")
-        self._open(self.board.mode)
+        self.set_class(self.state.sender is None or bool(self.state.lesson.locked), "-listening")
+        self._open(self.state.mode)
         self.run_worker(self._run())
         self.set_interval(1, self._age)
         self.app.theme_changed_signal.subscribe(self, lambda _: self.sync())
@@ -123,31 +123,31 @@ class Dashboard(Screen[None]):
 
     def work(self) -> bool:
         """One slice of folding, sending and background tasks. Returns whether more is waiting."""
-        board, busy, deadline = self.board, True, time.monotonic() + _SLICE_SECONDS
+        state, busy, deadline = self.state, True, time.monotonic() + _SLICE_SECONDS
         while busy and time.monotonic() < deadline:
-            busy = board.fleet.pump()
-        for task in board.tasks:
+            busy = state.fleet.pump()
+        for task in state.background:
             self._stale |= task.advance(max(deadline, time.monotonic() + _SLICE_SECONDS / 2))
-        return busy or any(task.busy for task in board.tasks if isinstance(task, Sliced))
+        return busy or any(task.busy for task in state.background if isinstance(task, Sliced))
 
     def draw(self) -> None:
-        board = self.board
-        for warning in board.fleet.take_warnings():
+        state = self.state
+        for warning in state.fleet.take_warnings():
             self.notify(visible(warning), severity="warning", timeout=8, markup=False)
-        if board.past and board.playing:
-            board.play_on(min(time.monotonic() - self._drawn_at, _DRAW_SECONDS * 2))
+        if state.time.past and state.time.playing:
+            state.time.play_on(min(time.monotonic() - self._drawn_at, _DRAW_SECONDS * 2))
             self._stale = True
         if self._stale or self._events() != self._drawn:
             self._composer.look_ahead()
-            self.sync(panels=self._stale or not board.past or board.mode == "fleet")
+            self.sync(panels=self._stale or not state.time.past or state.mode == "fleet")
 
     def _events(self) -> int:
-        return sum(session.timeline.end for session in self.board.fleet.sessions)
+        return sum(session.timeline.end for session in self.state.fleet.sessions)
 
     def sync(self, *, panels: bool = True) -> None:
         self._drawn, self._drawn_at, self._stale = self._events(), time.monotonic(), False
         if panels:
-            self.board.update()
+            self.state.update()
             self._arrange()
             for panel in self._panels:
                 if panel.display and panel.parent and panel.parent.display:
@@ -156,7 +156,7 @@ class Dashboard(Screen[None]):
             line.sync()
 
     def _arrange(self) -> None:
-        mode = self.board.mode
+        mode = self.state.mode
         shown = {panel: name == mode for name, panel in self._main.items()}
         right = mode == "cache" or (mode == "tree" and self.size.width >= 120)
         for widget, display in (*shown.items(), (self._plots, mode == "findings"), (self._right, right)):
@@ -169,9 +169,9 @@ class Dashboard(Screen[None]):
         """Idle times grow, and connections come and go, without any event."""
         for line in self._lines[:2]:
             line.sync()
-        if not self.board.past and self.board.mode == "cache" and time.monotonic() - self._drawn_at > 0.5:
+        if not self.state.time.past and self.state.mode == "cache" and time.monotonic() - self._drawn_at > 0.5:
             self._lru.sync()
-            if self.board.block is not None:
+            if self.state.selection.block is not None:
                 self._detail.sync()
 
     @contextmanager
@@ -188,7 +188,7 @@ class Dashboard(Screen[None]):
                 self._open("cache")
 
     def _open(self, mode: Mode) -> None:
-        self.board.show(mode)
+        self.state.show(mode)
         self.set_focus(self._main[mode])
 
     def on_composer_sent(self, message: Composer.Sent) -> None:
@@ -200,18 +200,20 @@ class Dashboard(Screen[None]):
             else:
                 # The line keeps the focus: a next prompt typed at once would otherwise run as commands.
                 self._actions.send(request)
-                self.board.show("cache")
+                self.state.show("cache")
 
     def action_type(self) -> None:
         with self._telling():
             # One can type while the model loads.
-            if (self.board.sender and not self.board.locked) or self._actions.sender:
+            if (self.state.sender and not self.state.lesson.locked) or self._actions.sender:
                 self._search.close()
                 self.set_focus(self._composer.field)
 
     def action_edit(self) -> None:
         with self._telling():
-            editor = Editor(f"Edit prompt {self.board.prompt_id}", self._actions.selected(to_edit=True), self._actions)
+            editor = Editor(
+                f"Edit #{self.state.selection.prompt_id}", self._actions.selected(to_edit=True), self._actions
+            )
             self.app.push_screen(editor, self._send)
 
     def action_resend(self) -> None:
@@ -233,102 +235,102 @@ class Dashboard(Screen[None]):
 
     def action_hold(self) -> None:
         """With no log to hold, it plays the history."""
-        board = self.board
-        if board.sender:
-            board.sender.player.held ^= True
+        state = self.state
+        if state.sender:
+            state.sender.player.held ^= True
         else:
-            playing = bool(board.past and board.playing)
-            self._step_to(board.past.position if board.past else 0)
-            board.playing = not playing
+            playing = bool(state.time.past and state.time.playing)
+            self._step_to(state.time.past.position if state.time.past else 0)
+            state.time.playing = not playing
         self.sync()
 
     def action_pause(self) -> None:
-        if self.board.past:
-            self.board.past = None
+        if self.state.time.past:
+            self.state.time.past = None
             self.sync()
         else:
-            self.board.travel(self.board.session.timeline.end)
+            self.state.travel(self.state.session.timeline.end)
 
     def action_step(self, by: int) -> None:
-        self._step_to(self.board.session.timeline.step(self.board.view.position, by))
+        self._step_to(self.state.session.timeline.step(self.state.view.position, by))
 
     def action_step_request(self, by: int) -> None:
-        self._step_to(self.board.session.timeline.step_request(self.board.view.position, by))
+        self._step_to(self.state.session.timeline.step_request(self.state.view.position, by))
 
     def action_scrub(self, by: int) -> None:
-        timeline = self.board.session.timeline
+        timeline = self.state.session.timeline
         self.action_step(by * max(len(timeline.listed) // _SCRUB_STEPS, 1))
 
     def _step_to(self, position: int) -> None:
         # The selection goes with the events, unless it is a block whose life is being followed.
-        self.board.following = True
-        self.board.travel(position)
+        self.state.selection.following = True
+        self.state.travel(position)
 
     def action_to_eviction(self) -> None:
         with self._telling():
-            self.hints.say(self.board.to_eviction())
+            self.hints.say(self.state.to_eviction())
 
     def action_follow(self) -> None:
-        self.board.follow()
+        self.state.follow()
 
     def action_show(self, mode: Mode) -> None:
-        self._open("cache" if self.board.mode == mode else mode)
+        self._open("cache" if self.state.mode == mode else mode)
 
     def action_misses_only(self) -> None:
-        self.board.misses_only ^= True
-        if (prompt := self.board.prompt) and self.board.misses_only and not prompt.leading_miss:
-            self.board.following = True
+        self.state.prompts.misses_only ^= True
+        if (prompt := self.state.prompt) and self.state.prompts.misses_only and not prompt.leading_miss:
+            self.state.selection.following = True
         self._open("cache")
 
     def action_search(self) -> None:
-        self._open("tree" if self.board.mode == "tree" else "cache")
+        self._open("tree" if self.state.mode == "tree" else "cache")
         self._search.open()
 
     def action_filter(self, word: str) -> None:
         """In place of the query's filter of that name."""
-        self.board.find(self.board.query.with_filter(word))
+        self.state.find(self.state.prompts.query.with_filter(word))
         self._open("cache")
 
     def action_next_block(self, by: int) -> None:
-        board = self.board
-        if not (found := board.search.blocks if board.search else []):
-            self.hints.say("No block matches." if board.search else "Press / to search first.", refusal=True)
+        state = self.state
+        if not (found := state.prompts.search.blocks if state.prompts.search else []):
+            self.hints.say("No block matches." if state.prompts.search else "Press / to search first.", refusal=True)
             return
-        at = -1 if board.block is None else board.block
-        board.select_block(found[(bisect_right(found, at) if by > 0 else bisect_left(found, at) - 1) % len(found)])
+        at = -1 if state.selection.block is None else state.selection.block
+        state.select_block(found[(bisect_right(found, at) if by > 0 else bisect_left(found, at) - 1) % len(found)])
 
-    def action_sort(self, order: str = "") -> None:
-        names = list(ORDERS)
-        self.board.order = order or names[(names.index(self.board.order) + 1) % len(names)]
+    def action_sort(self, order: Order | None = None) -> None:
+        orders = list(Order)
+        self.state.prompts.order = order or orders[(orders.index(self.state.prompts.order) + 1) % len(orders)]
         self._open("cache")
-        if self.board.listed and ORDERS[self.board.order]:
-            self.board.select_prompt(self.board.listed[0].id)
+        if self.state.prompts.listed and self.state.prompts.order is not Order.ARRIVAL:
+            self.state.select_prompt(self.state.prompts.listed[0].id)
 
     def action_zoom(self, by: int) -> None:
         self._map.zoom(by)
 
     def action_export(self) -> None:
-        if self.board.listed:
-            self.app.push_screen(Export(list(self.board.listed)), lambda done: self.hints.say(done or ""))
+        if self.state.prompts.listed:
+            self.app.push_screen(Export(list(self.state.prompts.listed)), lambda done: self.hints.say(done or ""))
         else:
             self.hints.say("No prompt is listed, so there is nothing to export.", refusal=True)
 
     def action_back(self) -> None:
         """One thing at a time: the line being typed in, the selected block, the view, the search."""
-        board, mode = self.board, self.board.mode
+        state, mode = self.state, self.state.mode
         if self._search.has_focus_within:
-            board.find("")
-        elif board.block is None and self.focused is self._main[mode]:
+            state.find("")
+        elif state.selection.block is None and self.focused is self._main[mode]:
             if mode == "cache":
-                board.misses_only = False
-                board.find("")
+                state.prompts.misses_only = False
+                state.find("")
             mode = "cache"
         self._search.close()
         self._open(mode)
 
     def action_leave_search(self) -> None:
         self._search.close()
-        self.set_focus(self._main[self.board.mode])
+        self.set_focus(self._main[self.state.mode])
 
     def action_help(self) -> None:
-        self.app.push_screen(Help(sends=self.board.sender is not None))
+        self.app.push_screen(Help(sends=self.state.sender is not None))

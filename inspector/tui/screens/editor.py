@@ -108,4 +108,4 @@ class Editor(ModalScreen[Request | None]):
         tenant = self.query_one(Input).value
         salt = self._request.salt if tenant == self._tenant else salt_of(tenant)
         prompt = with_texts(self._request.prompt, [field.value for field in self._fields])
-        return replace(self._request, place=TYPED, prompt=prompt, salt=salt, output=None, server_ids=None)
+        return replace(self._request, place=TYPED, prompt=prompt, salt=salt, output=None, server_ids=None, fix_of=None)

@@ -17,6 +17,7 @@ _LEGEND = """\
 [b]Prompts[/]
 [$success]█[/] matched: prefill skipped   [$warning]▒[/] computed   ░ partial: not cached
 [b $error]![/] its leading block missed. The word after it is the cause; [i]cold[/] is none
+[b $error]»[/] an early break: its match ends near the front of repeated text
 
 [b]Blocks[/]
 [$warning]1[/] [b $success]2[/] [b $success]3[/] refcount: the requests that hold it, which bars eviction

@@ -25,7 +25,7 @@ class LessonScreen(Dashboard):
     def __init__(self, course: Course) -> None:
         super().__init__(course.sender.fleet, course.sender)
         self._course = course
-        self.card = Card(self.board, course)
+        self.card = Card(self.state, course)
         self.hints.lesson = [("→", "next", "forward"), ("←", "back", "backward")]
 
     def compose(self) -> ComposeResult:
@@ -52,12 +52,12 @@ class LessonScreen(Dashboard):
             # A second press skips the playing.
             self._go(card.step, asked=True)
         else:
-            card.asked, self.board.following = True, True
+            card.asked, self.state.selection.following = True, True
             self.sync()
 
     def action_pause(self) -> None:
         """Through the palette. The live view is ahead of the lesson."""
-        if self.board.horizon is None:
+        if self.state.time.horizon is None:
             super().action_pause()
 
     def action_backward(self) -> None:
@@ -65,42 +65,42 @@ class LessonScreen(Dashboard):
         self._go(card.step, asked=False) if card.asked else self._go(max(card.step - 1, 0), asked=card.step > 0)
 
     def _go(self, step: int, *, asked: bool) -> None:
-        board, card, positions = self.board, self.card, self._course.positions
+        state, card, positions = self.state, self.card, self._course.positions
         card.step, card.asked, card.answered = step, asked, False
         over = step == len(self._course.lesson.steps)
-        board.locked = None if over else "The engine is the lesson's for now. Your turn comes at its end."
-        board.explains = over or self._course.lesson.shows_causes
-        board.horizon = None if over else positions[step] if step < len(positions) else board.session.timeline.end
+        state.lesson.locked = None if over else "The engine is the lesson's for now. Your turn comes at its end."
+        state.lesson.explains = over or self._course.lesson.shows_causes
+        state.time.horizon = None if over else positions[step] if step < len(positions) else state.session.timeline.end
         self.set_class(not over, "-listening")
         self._open("cache")
         if asked and step < len(self._course.results):
             self._answer()
         else:
-            board.follow()
+            state.follow()
 
     def _advance(self) -> None:
-        board, card, course = self.board, self.card, self._course
+        state, card, course = self.state, self.card, self._course
         if card.answered or card.step == len(course.lesson.steps):
             return
         if not card.asked:
             # The model has loaded behind the first card.
-            if board.view.info is None:
-                board.horizon = course.positions[0] if course.positions else board.session.timeline.end
-                board.follow()
+            if state.view.info is None:
+                state.time.horizon = course.positions[0] if course.positions else state.session.timeline.end
+                state.follow()
             return
         end = course.positions[card.step + 1] if card.step < len(course.results) else None
-        if end is not None and board.view.position >= end:
+        if end is not None and state.view.position >= end:
             self._answer()
         elif course.positions:
-            board.playing, board.horizon = True, end or board.session.timeline.end
+            state.time.playing, state.time.horizon = True, end or state.session.timeline.end
 
     def _answer(self) -> None:
-        board, result = self.board, self._course.results[self.card.step]
+        state, result = self.state, self._course.results[self.card.step]
         self.card.answered = True
-        board.horizon = self._course.positions[self.card.step + 1]
-        board.travel(board.horizon)
+        state.time.horizon = self._course.positions[self.card.step + 1]
+        state.travel(state.time.horizon)
         self._open(result.view)
         if result.prompt is not None:
-            board.select_prompt(result.prompt)
+            state.select_prompt(result.prompt)
         if result.block is not None:
-            board.select_block(result.block)
+            state.select_block(result.block)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from inspector.tui.cells import wrap
-from inspector.tui.state import DashboardState
+from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.lines import Lines
 from inspector.wording import visible
 
@@ -13,27 +13,27 @@ _MOST_LINES = 11
 
 
 class Banner(Lines):
-    def __init__(self, board: DashboardState) -> None:
-        super().__init__(board, "banner")
+    def __init__(self, state: DashboardState) -> None:
+        super().__init__(state, "banner")
         self.styles.height = 0
 
     def lines(self, width: int) -> list[Text]:
         return [line for text in self._texts() for line in wrap(text, width, self.app.console)][:_MOST_LINES]
 
     def _texts(self) -> Iterator[Text]:
-        board, palette = self.board, self.palette
+        state, palette = self.state, self.palette
         if self.screen.size.width < 80 or self.screen.size.height < 24:
             yield Text("Make the terminal 80x24 or larger to see everything.", palette.computed)
-        if failure := board.session.timeline.live.failure:
+        if failure := state.session.timeline.live.failure:
             yield Text(f"{visible(failure)} You can still step back with ←; q quits.", palette.miss)
-        troubles = list(filter(None, (feed.trouble() for feed in board.fleet.feeds)))
+        troubles = list(filter(None, (feed.trouble() for feed in state.fleet.feeds)))
         # The advice that follows is the same for each.
         firsts = [trouble.partition("\n")[0] for trouble in troubles]
         firsts[2:] = [f"And {len(firsts) - 2} more sources."] if len(firsts) > 3 else firsts[2:]
         for line in [*firsts, *dict.fromkeys(line for trouble in troubles for line in trouble.splitlines()[1:])]:
             yield Text(visible(line), palette.computed)
-        if board.view.incomplete and board.mode != "fleet":
+        if state.view.incomplete and state.mode != "fleet":
             way_out = " A server's replay socket fills such gaps: pass --replay." * (
-                board.inferred and not board.fleet.is_recording
+                not state.source.requests and not state.fleet.is_recording
             )
-            yield Text(f"Partial picture. {visible(board.view.incomplete)}{way_out}", palette.computed)
+            yield Text(f"Partial picture. {visible(state.view.incomplete)}{way_out}", palette.computed)

@@ -43,7 +43,7 @@ class BlockMap(Panel):
             self.sync()
 
     def measure(self) -> int:
-        board, count = self.board, len(self.board.view.pool.blocks)
+        state, count = self.state, len(self.state.view.pool.blocks)
         tallest = max((self.screen.size.height - 13) * 2 // 5, 3)
         width = self.line_width
         # The widest cells with which the whole pool fits in the map's share of the screen.
@@ -55,27 +55,36 @@ class BlockMap(Panel):
         self.scale = max(-(-count // (self.columns * tallest)) // _ZOOM**self.closer, 1)
         rows = -(-count // (self.columns * self.scale))
         self.fit(min(max(rows, 3), tallest))
-        found = board.search.blocks if board.search else []
+        found = state.prompts.search.blocks if state.prompts.search else []
         lit, matching, touched = (
-            {block // self.scale for block in blocks} for blocks in (board.lit, found, board.touched)
+            {block // self.scale for block in blocks} for blocks in (state.selection.lit, found, state.time.touched)
         )
         self.marks = (lit, matching, touched)
-        self.marked = lit | matching | touched | ({board.block // self.scale} if board.block is not None else set())
-        self.pool = board.view.pool
-        if board.search:
-            legend = f"? {len(found):,} found" + "…" * board.searching.busy
-        elif board.inferred:
+        self.marked = (
+            lit
+            | matching
+            | touched
+            | ({state.selection.block // self.scale} if state.selection.block is not None else set())
+        )
+        self.pool = state.view.pool
+        if state.prompts.search:
+            legend = f"? {len(found):,} found" + "…" * state.prompts.searching.busy
+        elif not state.source.refcounts:
             legend = "▪ cached; places are ours" if self.scale == 1 else "░ cached █ built on"
         else:
             legend = "n held ▪ cached · free" if self.scale == 1 else "# held ░ cached █ hit"
-        kind = f"{self.scale:,} a cell" if self.scale > 1 else "refcount unknown" if board.inferred else "refcount"
+        kind = f"{self.scale:,} a cell" if self.scale > 1 else "refcount" + " unknown" * (not state.source.refcounts)
         self.label(f"Blocks ({kind})", legend if count else "")
         return rows
 
     def settle(self) -> None:
         # Scroll to the selected block, or else to the selected prompt's last one, when that changes.
-        board = self.board
-        target = next(reversed(board.resident.values()), None) if board.block is None else board.block
+        state = self.state
+        target = (
+            next(reversed(state.selection.resident.values()), None)
+            if state.selection.block is None
+            else state.selection.block
+        )
         if target is not None and (target, self.scale) != self.revealed:
             self.reveal(target // (self.columns * self.scale))
         self.revealed = (target, self.scale)
@@ -84,7 +93,7 @@ class BlockMap(Panel):
         return Text("The pool shows here once there is one.", self.palette.muted)
 
     def row(self, index: int) -> list[Segment]:
-        first, cells, palette = index * self.columns, -(-len(self.board.view.pool.blocks) // self.scale), self.palette
+        first, cells, palette = index * self.columns, -(-len(self.state.view.pool.blocks) // self.scale), self.palette
         look, shape = self._block if self.scale == 1 else self._stretch, ("{}", " {}", " {} ")[self.cell - 1].format
         looks = [
             self._marked(cell, *look(cell, palette)) if cell in self.marked else look(cell, palette)
@@ -94,14 +103,14 @@ class BlockMap(Panel):
         return [Segment("".join([shape(glyph) for glyph, _ in run]), run[0][1]) for run in runs]
 
     def _marked(self, cell: int, glyph: str, style: Style) -> tuple[str, Style]:
-        (lit, found, touched), board, palette = self.marks, self.board, self.palette
+        (lit, found, touched), state, palette = self.marks, self.state, self.palette
         if cell in touched and glyph == "·":
             glyph, style = "×", palette.miss
         elif cell in found:
             glyph, style = "?", palette.accent + _BOLD
         elif cell in lit and not glyph.isdigit():
             glyph = "■"
-        if board.block is not None and cell == board.block // self.scale:
+        if state.selection.block is not None and cell == state.selection.block // self.scale:
             return glyph, style + _REVERSE
         if cell in lit:
             style += palette.lit + _UNDERLINE if glyph.isdigit() else palette.lit
@@ -122,17 +131,17 @@ class BlockMap(Panel):
         return ("·", palette.faint) if states.count(FREE) == len(states) else ("░", palette.cached)
 
     def action_walk(self, across: int, down: int) -> None:
-        block = self.board.block
+        block = self.state.selection.block
         moved = (across + down * self.columns) * self.scale
-        self._select(self.board.resident.get(0, 0) if block is None else block + moved)
+        self._select(self.state.selection.resident.get(0, 0) if block is None else block + moved)
 
     def action_select(self, block: int) -> None:
-        self._select(block % max(len(self.board.view.pool.blocks), 1))
+        self._select(block % max(len(self.state.view.pool.blocks), 1))
 
     def on_click(self, event: events.Click) -> None:
         if (at := self.row_at(event)) and at[1] // self.cell < self.columns:
             self._select((at[0] * self.columns + at[1] // self.cell) * self.scale)
 
     def _select(self, block: int) -> None:
-        if 0 <= block < len(self.board.view.pool.blocks):
-            self.board.select_block(block)
+        if 0 <= block < len(self.state.view.pool.blocks):
+            self.state.select_block(block)

@@ -8,7 +8,7 @@ from rich.text import Text
 from inspector.lessons.course import Course
 from inspector.lessons.layout import table_lines
 from inspector.tui.cells import wrap
-from inspector.tui.state import DashboardState
+from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.panel import Panel
 from inspector.wording import loading_text
 
@@ -19,8 +19,8 @@ _LINES = 7
 class Card(Panel, can_focus=False):
     lines: Sequence[Text] = ()
 
-    def __init__(self, board: DashboardState, course: Course) -> None:
-        super().__init__(board, "card")
+    def __init__(self, state: DashboardState, course: Course) -> None:
+        super().__init__(state, "card")
         self._course = course
         self.step = 0
         # Whether the learner has asked for the result, and whether the panels have got there.
@@ -62,7 +62,7 @@ class Card(Panel, can_focus=False):
         yield Text(result.text, Style(bold=True)), True
 
     def _next(self) -> str:
-        live = self.board.session.timeline.live
+        live = self.state.session.timeline.live
         if live.failure or self.step == len(self._course.lesson.steps):
             return ""
         if live.info is None:

@@ -11,7 +11,7 @@ from textual.widgets import Input, Label, Static
 from inspector.tui.bars import preview_text
 from inspector.tui.palette import palette_of
 from inspector.tui.prompt_actions import PromptActions
-from inspector.tui.state import DashboardState
+from inspector.tui.state.dashboard import DashboardState
 from inspector.view.preview import Preview
 from inspector.wording import PUBLIC, salt_of
 
@@ -33,9 +33,9 @@ class Composer(Horizontal):
         salt: str | None
         needs_editor: bool
 
-    def __init__(self, board: DashboardState, actions: PromptActions) -> None:
+    def __init__(self, state: DashboardState, actions: PromptActions) -> None:
         super().__init__()
-        self._board, self._actions = board, actions
+        self._state, self._actions = state, actions
         self._preview = Static(id="preview", markup=False)
 
     def compose(self) -> ComposeResult:
@@ -47,12 +47,12 @@ class Composer(Horizontal):
 
     def look_ahead(self) -> None:
         """Show the blocks that the prompt being typed would match."""
-        board, text = self._board, self.field.value if self.has_focus_within else ""
+        state, text = self._state, self.field.value if self.has_focus_within else ""
         preview: Preview | str = ""
-        if text.strip() and board.session.ready and board.session.decodes and not board.locked:
+        if text.strip() and state.session.ready and state.session.decodes and not state.lesson.locked:
             preview = self._actions.preview(self._actions.typed(text, self._salt))
         if preview or self._preview.display:
-            board.preview = preview if isinstance(preview, Preview) else None
+            state.selection.preview = preview if isinstance(preview, Preview) else None
             self._preview.display = bool(preview)
             self._preview.update(preview_text(preview, palette_of(self.app.current_theme), 8))
 
@@ -60,10 +60,10 @@ class Composer(Horizontal):
     @on(Input.Blurred)
     @on(events.DescendantFocus)
     def _typed(self) -> None:
-        before = self._board.preview
+        before = self._state.selection.preview
         self.look_ahead()
-        if before != self._board.preview:
-            self._board.changed()
+        if before != self._state.selection.preview:
+            self._state.changed()
 
     @property
     def _salt(self) -> str | None:

@@ -16,7 +16,7 @@ from inspector.tui.facts.finding import finding_facts
 from inspector.tui.facts.fleet import fleet_facts
 from inspector.tui.facts.layout import Fact
 from inspector.tui.facts.prompt import prompt_facts
-from inspector.tui.state import DashboardState
+from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.panel import Panel
 from inspector.view.prompts import PromptView
 from inspector.wording import visible
@@ -30,8 +30,8 @@ _PLACEHOLDERS = {
 
 
 class Detail(Panel):
-    def __init__(self, board: DashboardState, id: str) -> None:
-        super().__init__(board, id)
+    def __init__(self, state: DashboardState, id: str) -> None:
+        super().__init__(state, id)
         # What is on show, to go back to the top when it changes.
         self._subject: Hashable = None
         self._heading: list[Text] = []
@@ -44,29 +44,34 @@ class Detail(Panel):
         self._ends: list[int] = []
 
     def measure(self) -> int:
-        board, palette, self._prompt = self.board, self.palette, None
+        state, palette, self._prompt = self.state, self.palette, None
         facts: Iterable[Fact] = ()
-        if board.block is not None:
-            self._show(board.block, f"Block b{board.block}", "esc returns")
-            facts = block_facts(board, board.block, palette)
-        elif board.mode == "tree":
-            self._show(board.run_key, "Run of blocks" if not board.node or board.node.blocks else "Partition")
-            facts = run_facts(board, board.node, palette) if board.node else ()
-        elif board.mode == "fleet":
+        if state.selection.block is not None:
+            self._show(state.selection.block, f"Block b{state.selection.block}", "esc returns")
+            facts = block_facts(state, state.selection.block, palette)
+        elif state.mode == "tree":
+            self._show(state.selection.run_key, "Run of blocks" if not state.node or state.node.blocks else "Partition")
+            facts = run_facts(state, state.node, palette) if state.node else ()
+        elif state.mode == "fleet":
             self._show("fleet", "Duplicated prefixes")
-            facts = fleet_facts(board, palette)
-        elif board.mode == "findings":
+            facts = fleet_facts(state, palette)
+        elif state.mode == "findings":
             self._show(
-                board.finding and board.finding.cause.title, board.finding.cause.title if board.finding else "Finding"
+                state.selection.finding and state.selection.finding.cause.title,
+                state.selection.finding.cause.title if state.selection.finding else "Finding",
             )
-            facts = finding_facts(board.finding, board.ranking.result, palette) if board.finding else ()
-        elif prompt := board.prompt:
-            title = f"{'Chain' if board.inferred else 'Prompt'} {prompt.id}" + (
-                ": leading block missed" if prompt.leading_miss else ""
+            facts = (
+                finding_facts(state.selection.finding, state.tasks.ranking.result, palette)
+                if state.selection.finding
+                else ()
             )
-            legend = "█ was cached ▒ stored" if board.inferred else "█ matched ▒ computed ░ partial"
+        elif prompt := state.prompt:
+            title = f"{'Prompt' if state.source.requests else 'Chain'} #{prompt.id}" + (
+                ": leading block missed" if prompt.leading_miss else ": an early break" if prompt.early_break else ""
+            )
+            legend = "█ matched ▒ computed ░ partial" if state.source.requests else "█ was cached ▒ stored"
             self._show(("prompt", prompt.id), title, legend)
-            facts, self._prompt = prompt_facts(board, prompt, palette, roomy=self.line_width > 60), prompt
+            facts, self._prompt = prompt_facts(state, prompt, palette), prompt
         else:
             self._show(None, "Prompt")
         self._heading = [line for fact in facts for line in self._wrapped(fact)]
@@ -85,17 +90,16 @@ class Detail(Panel):
 
     def _cut(self, prompt: PromptView) -> int:
         """Cut the blocks that are on screen into lines. Returns the rows of all of them."""
-        board, width = self.board, max(self.line_width - self._gutter, 8)
-        step = board.block_size // (board.view.info.tokens_per_id if board.view.info else 1)
-        if self._cut_for != (board.session, prompt.id, width):
-            self._cut_for, self._ids, self._lines = (board.session, prompt.id, width), prompt.token_ids, {}
-            self._heights = [1] * blocks_for(prompt.num_tokens, board.block_size)
+        state, width = self.state, max(self.line_width - self._gutter, 8)
+        if self._cut_for != (state.session, prompt.id, width):
+            self._cut_for, self._ids, self._lines = (state.session, prompt.id, width), prompt.token_ids, {}
+            self._heights = [1] * blocks_for(prompt.num_tokens, state.block_size)
             self._ends = list(range(1, len(self._heights) + 1))
         first = bisect_right(self._ends, self.top - len(self._heading))
         rows, known = 0, len(self._lines)
         for at in range(first, len(self._heights)):
             if at not in self._lines:
-                text = visible(board.session.span(self._ids, at * step, (at + 1) * step))
+                text = visible(state.session.block_text(self._ids, at))
                 self._lines[at] = wrap_plain(text, width, self.app.console)
                 self._heights[at] = len(self._lines[at])
             # The first may be partly above the top.
@@ -107,9 +111,15 @@ class Detail(Panel):
         return self._ends[-1] if self._ends else 0
 
     def placeholder(self) -> Text:
-        waiting = self.board.mode == "cache" and self.board.prompt_id is not None and not self.board.following
+        waiting = (
+            self.state.mode == "cache"
+            and self.state.selection.prompt_id is not None
+            and not self.state.selection.following
+        )
         words = (
-            f"Prompt {self.board.prompt_id} is not there at this moment." if waiting else _PLACEHOLDERS[self.board.mode]
+            f"#{self.state.selection.prompt_id} is not there at this moment."
+            if waiting
+            else _PLACEHOLDERS[self.state.mode]
         )
         return Text(f"\n{words}", self.palette.muted)
 
@@ -117,37 +127,37 @@ class Detail(Panel):
         if index < len(self._heading):
             return self._heading[index]
         position, line = self._block_at(index)
-        board, palette, prompt = self.board, self.palette, self._prompt
+        state, palette, prompt = self.state, self.palette, self._prompt
         assert prompt is not None
         if prompt.cached_tokens is None:
             glyph, style = "│", palette.faint
-        elif position < prompt.cached_tokens // board.block_size:
+        elif position < prompt.cached_tokens // state.block_size:
             glyph, style = "█", palette.hit
-        elif position < prompt.num_tokens // board.block_size:
+        elif position < prompt.num_tokens // state.block_size:
             glyph, style = "▒", palette.computed
         else:
             glyph, style = "░", palette.muted
-        where = f"b{board.resident[position]}" if position in board.resident else "-"
+        where = f"b{state.selection.resident[position]}" if position in state.selection.resident else "-"
         text = Text.assemble(
             (f"{'' if line else where:>{self._gutter - 3}} ", palette.cached),
             (glyph + " ", style),
             # Alternate brightness, so that the edges show where blocks take several lines.
             (self._lines.get(position, [""])[line], palette.muted if position % 2 else Style()),
         )
-        if board.query.text:
-            text.highlight_words([board.query.text], Style(reverse=True), case_sensitive=False)
+        if state.prompts.query.text:
+            text.highlight_words([state.prompts.query.text], Style(reverse=True), case_sensitive=False)
         return text
 
     def on_click(self, event: events.Click) -> None:
         at = self.row_at(event)
         if at and at[0] >= len(self._heading):
-            block = self.board.resident.get(self._block_at(at[0])[0])
+            block = self.state.selection.resident.get(self._block_at(at[0])[0])
             if block is not None:
-                self.board.select_block(block)
+                self.state.select_block(block)
 
     @property
     def _gutter(self) -> int:
-        return len(str(len(self.board.view.pool.blocks) - 1)) + 5
+        return len(str(len(self.state.view.pool.blocks) - 1)) + 5
 
     def _block_at(self, index: int) -> tuple[int, int]:
         row = index - len(self._heading)

@@ -16,9 +16,11 @@ class EvictionOrder(ListPanel):
     shown_top = 0
 
     def measure(self) -> int:
-        idle, free = self.board.view.pool.num_idle, self.board.view.pool.num_free
-        if self.board.inferred:
-            self.label("Eviction order (estimate)", "by the latest store")
+        idle, free = self.state.view.pool.num_idle, self.state.view.pool.num_free
+        if not self.state.source.eviction_order:
+            self.label(
+                "Eviction order (estimate)", "by the latest " + ("use" if self.state.source.requests else "store")
+            )
         else:
             self.label("Eviction order (next first)", f"after {free:,} free" if free and idle else "")
         return idle
@@ -27,34 +29,34 @@ class EvictionOrder(ListPanel):
         super().settle()
         self.scroll_top(self.top)
         self.shown_top = self.top
-        self.window = self.board.view.pool.eviction_order(self.top, self.top + self.page) if self.num_rows else ()
+        self.window = self.state.view.pool.eviction_order(self.top, self.top + self.page) if self.num_rows else ()
 
     def cursor(self) -> int | None:
-        return None if self.board.block is None else self.board.place_in_line
+        return None if self.state.selection.block is None else self.state.selection.place_in_line
 
     def choose(self, row: int) -> None:
         # What the reader sees, even if the live order has moved on since.
         shown = self.window[row - self.shown_top :][:1] if row >= self.shown_top else ()
-        for block in shown or self.board.view.pool.eviction_order(row, row + 1):
-            self.board.select_block(block)
+        for block in shown or self.state.view.pool.eviction_order(row, row + 1):
+            self.state.select_block(block)
 
     def placeholder(self) -> Text:
         return Text("A cached block waits here once no request holds it.", self.palette.muted)
 
     def row(self, index: int) -> Text:
-        board, palette, number = self.board, self.palette, self.window[index - self.top]
-        block = board.view.pool.blocks[number]
+        state, palette, number = self.state, self.palette, self.window[index - self.top]
+        block = state.view.pool.blocks[number]
         assert block.content is not None
-        digits = len(str(len(board.view.pool.blocks) - 1))
-        idle = "?" if block.idle_since is None else duration(board.now - block.idle_since)
+        digits = len(str(len(state.view.pool.blocks) - 1))
+        idle = "?" if block.idle_since is None else duration(state.now - block.idle_since)
         roomy = self.line_width >= _ROOMY
-        selected, lit = number == board.block, number in board.lit
+        selected, lit = number == state.selection.block, number in state.selection.lit
         return Text.assemble(
             ("▸" if selected else "■" if lit else " ", palette.cached),
             (f"{index + 1:>{len(str(self.top + self.page))}} ", palette.muted),
             (f"b{number:<{digits}} ", palette.cached),
             (f"{block.content.key.hex()[:4]} idle " if roomy else "", palette.faint),
             (f"{idle:>4} ", palette.muted),
-            visible(board.session.text(block.content.token_ids[: self.line_width])),
+            visible(state.session.text(block.content.token_ids[: self.line_width])),
             style=palette.cursor if selected else palette.lit if lit else "",
         )

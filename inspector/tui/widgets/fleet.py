@@ -18,41 +18,37 @@ class FleetTable(ListPanel):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "screen.show('cache')")]
 
     def measure(self) -> int:
-        sessions = self.board.fleet.sessions
+        sessions = self.state.fleet.sessions
         self.fit(min(len(sessions), max(self.screen.size.height // 3, 3)))
         self.label(
-            "Fleet (at the end)" if self.board.fleet.is_recording else "Fleet (live)", count(len(sessions), "cache")
+            "Fleet (at the end)" if self.state.fleet.is_recording else "Fleet (live)", count(len(sessions), "cache")
         )
         return len(sessions)
 
     def cursor(self) -> int | None:
-        return self.board.fleet.sessions.index(self.board.session)
+        return self.state.fleet.sessions.index(self.state.session)
 
     def choose(self, row: int) -> None:
-        self.board.switch_to(self.board.fleet.sessions[row])
+        self.state.switch_to(self.state.fleet.sessions[row])
 
     def row(self, index: int) -> Text:
-        palette, sessions = self.palette, self.board.fleet.sessions
+        palette, sessions = self.palette, self.state.fleet.sessions
         width = max(min(self.line_width - _FIGURES_WIDTH - 5, max(len(session.title) for session in sessions)), 5)
         if index < 0:
             return Text(
                 f"{'':4}{'cache':<{width}} {'occupancy':<{_BAR + 5}}  blocks  evicted  hits  life", palette.muted
             )
         session = sessions[index]
-        view, stats, selected = session.timeline.live, session.stats, session is self.board.session
+        view, stats, selected = session.timeline.live, session.stats, session is self.state.session
         resident = len(view.pool.blocks) - view.pool.num_free
         share = min(resident / view.info.num_blocks, 1) if view.info and view.info.num_blocks else None
         bar = "unknown" if share is None else f"{'█' * round(share * _BAR):·<{_BAR}}{share:>5.0%}"
-        own = (
-            view.cached_tokens / view.prompt_tokens
-            if view.prompt_tokens and view.info and not view.info.inferred
-            else None
-        )
+        own = view.cached_tokens / view.prompt_tokens if view.prompt_tokens and view.source.requests else None
         rate = own if view.server_hit_rate is None else view.server_hit_rate
         name = visible(session.title)
         # Endpoints differ at their ends.
         name = name if len(name) <= width else "…" + name[1 - width :]
-        state = "partial" if view.incomplete else "no blocks" if view.info is None else visible(stats.kind)
+        status = "partial" if view.incomplete else "no blocks" if view.info is None else visible(stats.kind)
         return Text.assemble(
             ("▸" if selected else " ", palette.cached),
             (f"{index + 1:>2} ", palette.muted),
@@ -60,6 +56,6 @@ class FleetTable(ListPanel):
             (f" {bar:<{_BAR + 5}}", palette.faint if share is None else palette.cached),
             f"{resident:>8,}{view.pool.evictions:>9,}{'?' if rate is None else f'{rate:.0%}':>6}",
             f"{'-' if view.lifetime is None else duration(view.lifetime):>6}  ",
-            (state, palette.computed if view.incomplete or view.info is None else palette.muted),
+            (status, palette.computed if view.incomplete or view.info is None else palette.muted),
             style=palette.cursor if selected else "",
         )

@@ -5,8 +5,9 @@ from rich.text import Text
 from textual.timer import Timer
 from textual.widgets import Input
 
-from inspector.tui.state import DashboardState
+from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.lines import Lines
+from inspector.view.prompt_fix import has_fix
 from inspector.wording import visible
 
 # A key, what it does, and the action for a click.
@@ -19,8 +20,8 @@ _BACK: Hint = ("esc", "back", "back")
 
 
 class Hints(Lines):
-    def __init__(self, board: DashboardState) -> None:
-        super().__init__(board, "hints")
+    def __init__(self, state: DashboardState) -> None:
+        super().__init__(state, "hints")
         # In a lesson, its keys take the place of those that step through time.
         self.lesson: list[Hint] = []
         self._message: Text | None = None
@@ -58,32 +59,32 @@ class Hints(Lines):
 
     def _hints(self) -> list[Hint]:
         """The first are the last to be left out."""
-        board, case = self.board, self.board.prompt.case if self.board.prompt else None
-        if board.locked:
+        state, report = self.state, self.state.prompt.report if self.state.prompt else None
+        if state.lesson.locked:
             return [*self.lesson, ("↑↓", "select", ""), ("tab", "next panel", ""), (", .", "step an event", "")]
         hints: list[Hint] = []
-        if board.mode != "cache":
-            hints += [_BACK, ("enter", _ENTER[board.mode], "")]
-        elif board.filtered:
+        if state.mode != "cache":
+            hints += [_BACK, ("enter", _ENTER[state.mode], "")]
+        elif state.prompts.filtered:
             hints.append(("esc", "show all", "back"))
         if self.lesson:
             hints += [self.lesson[1], ("i", "type", "type"), ("r", "resend", "resend"), ("e", "edit", "edit")]
-        elif board.past:
+        elif state.time.past:
             hints += [("f", "live", "follow"), ("←→", "event", "step(-1)"), ("[]", "request", "step_request(-1)")]
         else:
             hints += [("space", "pause", "pause"), ("←→", "step", "step(-1)")]
-        if board.search:
+        if state.prompts.search:
             hints.append(("n", "next block", "next_block(1)"))
-        if board.mode == "cache" and case and case.departure:
+        if state.mode == "cache" and report and report.evictions:
             hints.append(("b", "its eviction", "to_eviction"))
-        if board.mode == "cache" and board.sender and case and any(reason.cause.fix for reason in case.reasons):
+        if state.mode == "cache" and state.sender and has_fix(report):
             hints.append(("R", "fix", "fix"))
-        if board.fleet.is_recording:
+        if state.fleet.is_recording:
             hints.append(("p", "play", "hold"))
-        if len(board.fleet.sessions) > 1 and board.mode != "fleet":
+        if len(state.fleet.sessions) > 1 and state.mode != "fleet":
             hints.append(("v", "fleet", "show('fleet')"))
         hints += [("t", "tree", "show('tree')"), ("d", "findings", "show('findings')"), ("m", "misses", "misses_only")]
         hints.append(("/", "search", "search"))
-        if board.sender:
+        if state.sender:
             hints += [("i", "type", "type"), ("e", "edit", "edit"), ("c", "clear", "clear")]
         return list(dict.fromkeys([*hints, ("s", "sort", "sort"), (":", "commands", "app.command_palette")]))

@@ -32,51 +32,51 @@ class Journal(ListPanel):
     follows_and_event: tuple[int, Entry | None] = (0, None)
 
     def measure(self) -> int:
-        timeline = self.board.session.timeline
+        timeline = self.state.session.timeline
         first = self.numbers[self.top] if self.top < len(self.numbers) else 0
         self.numbers, self.top = timeline.listed[:], timeline.shown(first)
-        if (self.board.follows, self.board.event) != self.follows_and_event:
-            self.held, self.follows_and_event = False, (self.board.follows, self.board.event)
+        if (self.state.selection.follows, self.state.time.event) != self.follows_and_event:
+            self.held, self.follows_and_event = False, (self.state.selection.follows, self.state.time.event)
         below = len(self.numbers) - self.top - self.page
         self.label("Events", f"{below:,} newer" if self.held and below > 0 else "")
         return len(self.numbers)
 
     def scroll_by_reader(self, row: int) -> None:
-        self.held = row < self.num_rows - self.page or self.board.past is not None
+        self.held = row < self.num_rows - self.page or self.state.time.past is not None
         super().scroll_by_reader(row)
 
     def settle(self) -> None:
         if self.held:
             return
         if (row := self.cursor()) is None:
-            self.scroll_top(0 if self.board.past else self.num_rows)
+            self.scroll_top(0 if self.state.time.past else self.num_rows)
             return
         # With a little of what came before, and of what comes next.
         margin = (self.page - 1) // 3
         self.scroll_top(min(max(self.top, row + margin - self.page + 1), row - margin))
 
     def cursor(self) -> int | None:
-        event = self.board.event
+        event = self.state.time.event
         return None if event is None else bisect_left(self.numbers, event.number)
 
     def choose(self, row: int) -> None:
-        timeline = self.board.session.timeline
-        self.board.following, self.board.block = True, None
-        self.board.travel(timeline.step(self.numbers[row], 1))
+        timeline = self.state.session.timeline
+        self.state.selection.following, self.state.selection.block = True, None
+        self.state.travel(timeline.step(self.numbers[row], 1))
 
     def action_move(self, rows: int) -> None:
-        if self.cursor() is None and not self.board.past:
+        if self.cursor() is None and not self.state.time.past:
             self.go_to(self.top + self.page - 1)
         else:
             super().action_move(rows)
 
     def action_last(self) -> None:
-        self.board.follow()
+        self.state.follow()
 
     def action_read(self) -> None:
         """An event may be longer than its line."""
-        if self.board.event:
-            self.notify(_describe(self.board.event, self.palette)[0], markup=False, timeout=8)
+        if self.state.time.event:
+            self.notify(_describe(self.state.time.event, self.palette)[0], markup=False, timeout=8)
 
     def on_click(self, event: events.Click) -> None:
         if event.chain > 1:
@@ -86,20 +86,21 @@ class Journal(ListPanel):
         return Text("What the cache does shows here, step by step.", self.palette.muted)
 
     def row(self, index: int) -> Text:
-        board, palette, timeline = self.board, self.palette, self.board.session.timeline
+        state, palette, timeline = self.state, self.palette, self.state.session.timeline
         if self.numbers[index] < timeline.start:
             return Text(" no longer kept", palette.faint)
         entry = timeline.entry(self.numbers[index])
-        request = getattr(entry.event, "request", None)
-        own, current = request is not None and request == board.prompt_id, entry is board.event
+        event = entry.event
+        request = state.view.evictor(event) if isinstance(event, ev.BlocksEvicted) else getattr(event, "request", None)
+        own, current = request is not None and request == state.selection.prompt_id, entry is state.time.event
         text = Text.assemble(
             ("▸" if current else " ", palette.cached),
             (f"{entry.step:>{len(str(timeline.live.step))}} ", palette.faint),
-            (f"#{request} " if request else "", palette.accent + Style(bold=True) if own else palette.muted),
+            ("" if request is None else f"#{request} ", palette.accent + Style(bold=True) if own else palette.muted),
             _describe(entry, palette),
             style=palette.cursor if current else "",
         )
-        return Text(text.plain, palette.faint) if entry.number >= board.view.position else text
+        return Text(text.plain, palette.faint) if entry.number >= state.view.position else text
 
 
 def _describe(entry: Entry, palette: Palette) -> tuple[str, Style]:

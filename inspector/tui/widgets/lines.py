@@ -6,15 +6,15 @@ from textual.widget import Widget
 
 from inspector.tui.cells import segments
 from inspector.tui.palette import Palette, palette_of
-from inspector.tui.state import DashboardState
+from inspector.tui.state.dashboard import DashboardState
 
 
 class Lines(Widget):
     """Repaints only when its text changes, and never asks for a new layout unless its height does."""
 
-    def __init__(self, board: DashboardState, id: str) -> None:
+    def __init__(self, state: DashboardState, id: str) -> None:
         super().__init__(id=id)
-        self.board = board
+        self.state = state
         self._lines: list[Text] = []
 
     @property

@@ -17,7 +17,7 @@ from textual.widget import Widget
 
 from inspector.tui.cells import segments
 from inspector.tui.palette import Palette, palette_of
-from inspector.tui.state import DashboardState
+from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.frame import LEAST_WIDTH, Frame, thumb
 
 _WHEEL_ROWS = 2
@@ -44,9 +44,9 @@ class Panel(Widget, can_focus=True):
         Binding("end,G", "last"),
     ]
 
-    def __init__(self, board: DashboardState, id: str) -> None:
+    def __init__(self, state: DashboardState, id: str) -> None:
         super().__init__(id=id)
-        self.board = board
+        self.state = state
         self.num_rows = 0
         # The first row on show, and the room inside the frame.
         self.top = 0
@@ -59,7 +59,7 @@ class Panel(Widget, can_focus=True):
         self._strips: dict[int, Strip] = {}
 
     def measure(self) -> int:
-        """Read the board, set the titles, and return the number of rows."""
+        """Read the state, set the titles, and return the number of rows."""
         raise NotImplementedError
 
     def row(self, index: int) -> Text | list[Segment]:
@@ -186,7 +186,7 @@ class Panel(Widget, can_focus=True):
 
 
 class ListPanel(Panel):
-    """A panel with a cursor. What the cursor is on is the board's to say, so that it follows the thing."""
+    """A panel with a cursor. What the cursor is on is the state's to say, so that it follows the thing."""
 
     _revealed: tuple[int | None, int] = (None, 0)
 

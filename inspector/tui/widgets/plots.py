@@ -18,13 +18,13 @@ class Plots(Panel, can_focus=False):
         palette, width = self.palette, max(self.line_width // 3 - 2, 4)
         height = min(max((self.screen.size.height - 14) // 4, 2), 8)
         self.fit(height + 1)
-        series = Series.of(self.board.view, width)
+        series = Series.of(self.state.view, width)
         times = [ms for ms, _ in series.first_tokens]
         slowest = max(times, default=0) or 1
         kinds = [palette.hit if hit else palette.computed for _, hit in series.first_tokens]
         plots: list[tuple[str, Sequence[float], Sequence[Style]]] = [
             (
-                "≈ hit rate, to 100%" if self.board.inferred else "hit rate, to 100%",
+                "≈ " * (not self.state.source.requests) + "hit rate, to 100%",
                 series.rates,
                 [palette.hit] * width,
             ),

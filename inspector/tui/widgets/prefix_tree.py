@@ -8,7 +8,7 @@ from textual import events
 from textual.binding import Binding, BindingType
 
 from engine.cache.keys import root_key
-from inspector.tui.state import DashboardState
+from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.panel import ListPanel
 from inspector.view.prefix_tree import Node, Tree
 from inspector.wording import count, tenant_name, visible
@@ -22,8 +22,8 @@ class PrefixTree(ListPanel):
     PINNED = 1
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "fold")]
 
-    def __init__(self, board: DashboardState, id: str) -> None:
-        super().__init__(board, id)
+    def __init__(self, state: DashboardState, id: str) -> None:
+        super().__init__(state, id)
         self._tree = Tree()
         self._folded: set[bytes] = set()
         # Each node on show, with the lines that lead to it.
@@ -32,14 +32,14 @@ class PrefixTree(ListPanel):
         self._partitions: dict[bytes, str] = {}
 
     def measure(self) -> int:
-        board = self.board
-        if self._tree is not board.tree.result:
-            self._tree = board.tree.result
+        state = self.state
+        if self._tree is not state.tasks.tree.result:
+            self._tree = state.tasks.tree.result
             self._flatten()
             self._name_partitions()
         forks = f"{count(self._tree.forks, 'fork')} · " if self._rows else ""
-        stale = board.tree.key != (board.session, board.view.changed_at) and board.past
-        legend = "≈ an estimate: chains stored after it" if board.inferred else "■ the selected prompt's"
+        stale = state.tasks.tree.key != state.view.changed_at and state.time.past
+        legend = "■ the selected prompt's" if state.source.requests else "≈ an estimate: chains stored after it"
         self.label("Prefix tree", "updating…" if stale else forks + legend)
         return len(self._rows)
 
@@ -56,7 +56,7 @@ class PrefixTree(ListPanel):
         self._rows, self._row_of = rows, {node.key: row for row, (node, _) in enumerate(rows)}
 
     def _name_partitions(self) -> None:
-        view = self.board.view
+        view = self.state.view
         if view.info and any(root.key not in self._partitions for root in self._tree.roots):
             self._partitions = {
                 root_key(view.info.model, namespace, salt): f"tenant {tenant_name(salt)}"
@@ -65,14 +65,14 @@ class PrefixTree(ListPanel):
             }
 
     def cursor(self) -> int | None:
-        return self._row_of.get(self.board.run_key or b"")
+        return self._row_of.get(self.state.selection.run_key or b"")
 
     def choose(self, row: int) -> None:
-        self.board.run_key, self.board.block = self._rows[row][0].key, None
-        self.board.changed()
+        self.state.selection.run_key, self.state.selection.block = self._rows[row][0].key, None
+        self.state.changed()
 
     def action_fold(self) -> None:
-        if (node := self.board.node) and node.children:
+        if (node := self.state.node) and node.children:
             self._folded ^= {node.key}
             self._flatten()
             self.sync()
@@ -83,21 +83,23 @@ class PrefixTree(ListPanel):
 
     def placeholder(self) -> Text:
         words = (
-            "Building the tree…" if self.board.tree.busy else "No block is cached at this moment. Press t to go back."
+            "Building the tree…"
+            if self.state.tasks.tree.busy
+            else "No block is cached at this moment. Press t to go back."
         )
         return Text(f"\n{words}", self.palette.muted)
 
     def row(self, index: int) -> Text:
-        board, palette = self.board, self.palette
+        state, palette = self.state, self.palette
         if index < 0:
-            return Text(f"  blocks  ref {'≈hits' if board.inferred else 'hits':>6}  text", palette.muted)
+            return Text(f"  blocks  ref {'hits' if state.source.requests else '≈hits':>6}  text", palette.muted)
         node, guides = self._rows[index]
-        selected, folded = node.key == board.run_key, node.key in self._folded
+        selected, folded = node.key == state.selection.run_key, node.key in self._folded
         first = node.blocks[0] if node.blocks else None
         lit = (
             first is not None
             and first.content is not None
-            and board.resident.get(first.content.position) == first.content.block
+            and state.selection.resident.get(first.content.position) == first.content.block
         )
         text = Text.assemble(("▸" if selected else "■" if lit else " ", palette.cached))
         if first is None:
@@ -107,7 +109,7 @@ class PrefixTree(ListPanel):
         else:
             text.append(f"{len(node.blocks):>7,}")
             text.append(
-                f"{'?' if board.inferred else len(first.holders) or '·':>5}",
+                f"{(len(first.holders) or '·') if state.source.refcounts else '?':>5}",
                 palette.computed if first.holders else palette.faint,
             )
             text.append(f"{first.hits:>7,}  ", palette.hit if first.hits else palette.faint)
@@ -120,7 +122,7 @@ class PrefixTree(ListPanel):
                 else ""
             )
             room = max(self.line_width - _NUMBERS_WIDTH - len(guides) - len(fork) - 3, 8)
-            found = board.search and not set(board.search.blocks).isdisjoint(node.numbers)
+            found = state.prompts.search and not set(state.prompts.search.blocks).isdisjoint(node.numbers)
             text.append("?" if found else " ", palette.accent).append_text(self._words(node, room))
             text.append(fork, palette.accent)
         return Text.assemble(text, style=palette.cursor if selected else palette.lit if lit else "")
@@ -140,4 +142,4 @@ class PrefixTree(ListPanel):
         for block in node.blocks[part][:: 1 if part.start is None else -1]:
             if block.content and len(ids) < self.line_width:
                 ids = ids + block.content.token_ids if part.start is None else block.content.token_ids + ids
-        return self.board.session.text(ids[part])
+        return self.state.session.text(ids[part])

@@ -5,15 +5,12 @@ from rich.text import Text
 
 from engine.text.chat import Chat
 from inspector.diagnosis.document import split_cue
-from inspector.logs.request import Request
+from inspector.logs.request import Request, Tokens
 from inspector.logs.request import Text as RawText
-from inspector.sources.backends import NO_MODEL
-from inspector.sources.proxy.predictor import PREDICTED
 from inspector.tui.bars import blocks_text
 from inspector.tui.widgets.panel import ListPanel
-from inspector.view.case import FIXED
 from inspector.view.prompts import PromptView
-from inspector.view.search import STATES, cause_label
+from inspector.view.search import STATES, Order
 from inspector.wording import loading_text, milliseconds, tenant_name, visible
 
 _ROOMY = 58
@@ -26,76 +23,76 @@ class Prompts(ListPanel):
     PINNED = 1
     has_tenants = False
     digits = count_digits = 1
-    # What stands in place of the first-token time, where that is not measured.
-    column = ""
 
     def measure(self) -> int:
-        board, view = self.board, self.board.view
-        title = ["leading-block misses only"] * board.misses_only + [visible(board.query.source)] * bool(
-            board.query.source
-        )
-        title += [f"by {board.order}"] * (board.order != "arrival")
-        if board.filtered:
-            counts = [f"{len(board.listed):,} of {len(view.prompts):,}" + "…" * board.searching.busy]
+        state, view = self.state, self.state.view
+        title = ["leading-block misses only"] * state.prompts.misses_only + [
+            visible(state.prompts.query.source)
+        ] * bool(state.prompts.query.source)
+        title += [f"by {state.prompts.order.value}"] * (state.prompts.order is not Order.ARRIVAL)
+        if state.prompts.filtered:
+            counts = [f"{len(state.prompts.listed):,} of {len(view.prompts):,}" + "…" * state.prompts.searching.busy]
         else:
             counts = [f"! leading miss: {view.leading_misses:,} of {view.num_prompts:,}"] if view.num_prompts else []
         if len(view.prompts) < view.num_prompts:
             counts.append(f"last {len(view.prompts):,} kept")
-        if not board.following and not board.locked:
+        if not state.selection.following and not state.lesson.locked:
             counts.append("f follows")
         self.label(
-            ("Stored chains" if board.inferred else "Prompts") + (": " if title else "") + ", ".join(title),
+            ("Prompts" if state.source.requests else "Stored chains") + (": " if title else "") + ", ".join(title),
             " · ".join(counts),
         )
         # These only grow, so that the columns hold still.
-        latest = [*board.listed[self.top : self.top + self.page], *board.listed[-self.page :]]
+        latest = [*state.prompts.listed[self.top : self.top + self.page], *state.prompts.listed[-self.page :]]
         self.has_tenants |= any(prompt.salt for prompt in latest)
-        most = max((prompt.num_tokens // board.block_size for prompt in latest), default=0)
+        most = max((prompt.num_tokens // state.block_size for prompt in latest), default=0)
         self.count_digits = max(self.count_digits, len(str(most)))
         self.digits = max(self.digits, 2, *(len(str(prompt.id)) for prompt in latest))
-        device = view.info.device if view.info else ""
-        self.column = "server" if device == PREDICTED else "tokens" if device == NO_MODEL or board.inferred else ""
-        return len(board.listed)
+        return len(state.prompts.listed)
 
     def cursor(self) -> int | None:
-        listed, prompt = self.board.listed, self.board.prompt
+        listed, prompt = self.state.prompts.listed, self.state.prompt
         return next((row for row in range(len(listed) - 1, -1, -1) if listed[row] is prompt), None)
 
     def choose(self, row: int) -> None:
-        self.board.select_prompt(self.board.listed[row].id)
+        self.state.select_prompt(self.state.prompts.listed[row].id)
 
     def action_last(self) -> None:
-        if self.board.past or self.board.order != "arrival":
+        if self.state.time.past or self.state.prompts.order is not Order.ARRIVAL:
             super().action_last()
         else:
-            self.board.follow()
+            self.state.follow()
 
     def placeholder(self) -> Text:
-        view, palette = self.board.view, self.palette
-        if self.board.locked and view.info and not view.prompts:
+        view, palette = self.state.view, self.palette
+        if self.state.lesson.locked and view.info and not view.prompts:
             return Text("\nThe lesson's prompts show here. Make your prediction, then press →.", palette.muted)
-        if self.board.past and not view.prompts and not self.board.locked:
+        if self.state.time.past and not view.prompts and not self.state.lesson.locked:
             return Text("\nNo prompt had come by this moment. Press → to step on, or f for live.", palette.muted)
         if view.failure:
             return Text("\nNo prompts: the engine has stopped. Press q to quit.", palette.muted)
-        if view.info is None and self.board.sender is None:
+        if view.info is None and self.state.sender is None:
             return Text("\nWaiting for the first events.", palette.muted)
         if view.info is None:
-            text = Text.assemble("\n", (visible(self.board.session.title), "bold"), "\n")
+            text = Text.assemble("\n", (visible(self.state.session.title), "bold"), "\n")
             text.append(loading_text(view.loading) + "…\n", palette.muted)
             if view.loading.total_bytes:
                 done = min(_LOADING_BAR * view.loading.done_bytes // view.loading.total_bytes, _LOADING_BAR)
                 text.append("━" * done, palette.cached).append("─" * (_LOADING_BAR - done), palette.faint)
             return text
-        if self.board.query.source:
-            words = "Searching…" if self.board.searching.busy else "No prompt matches. Press esc to see every prompt."
-            causes = ", ".join(sorted({cause_label(prompt) for prompt in view.prompts.values()} - {""})) or "none"
+        if self.state.prompts.query.source:
+            words = (
+                "Searching…"
+                if self.state.prompts.searching.busy
+                else "No prompt matches. Press esc to see every prompt."
+            )
+            causes = ", ".join(sorted(set(map(self.state.session.cause_label, view.prompts.values())) - {""})) or "none"
             known = {"cause": f"The causes so far: {causes}.", "state": f"The states: {', '.join(STATES)}."}
-            hints = (known[name] for name, _ in self.board.query.filters if name in known)
+            hints = (known[name] for name, _ in self.state.prompts.query.filters if name in known)
             return Text("\n" + " ".join([words, *hints]), palette.muted)
-        if self.board.misses_only:
+        if self.state.prompts.misses_only:
             return Text("\nNo leading block has missed. Press m to see every prompt.", palette.muted)
-        next_step = "Press i to type one." if self.board.sender else "They show here as the server gets them."
+        next_step = "Press i to type one." if self.state.sender else "They show here as the server gets them."
         return Text(f"\nNo prompts yet. {next_step}", palette.muted)
 
     def row(self, index: int) -> Text:
@@ -112,22 +109,12 @@ class Prompts(ListPanel):
             return Text(
                 f" {'#':>{digits}} {'tenant'[:tenant_width]:<{tenant_width}}   "
                 f"{'blocks' if bar_width + count_width > 12 else '':<{bar_width + count_width - 6}}{self._matched} "
-                f"{self.column or ('first token' if roomy else 'TTFT'):>{time_width}} cause",
+                f"{self._figure_title(roomy):>{time_width}} cause",
                 palette.muted,
             )
-        prompt = self.board.listed[index]
-        selected = prompt.id == self.board.prompt_id
+        prompt = self.state.prompts.listed[index]
+        selected = prompt.id == self.state.selection.prompt_id
         bar, matched = self._blocks(prompt, bar_width)
-        first_token = milliseconds(prompt.ttft_ms) if prompt.ttft_ms is not None else "…" if prompt.active else "-"
-        if self.column == "tokens":
-            first_token = f"{prompt.num_tokens:,}"
-        elif self.column and (reported := prompt.reported):
-            cached = reported.cached_tokens
-            first_token = (
-                "?"
-                if cached is None
-                else "≠ " * (cached != prompt.cached_tokens) + str(cached // self.board.block_size)
-            )
         text = Text.assemble(
             ("▸" if selected else " ", palette.cached),
             f"{prompt.id:>{digits}} ",
@@ -135,22 +122,37 @@ class Prompts(ListPanel):
                 _fitted(tenant_name(prompt.salt), tenant_width),
                 palette.accent if prompt.salt else palette.muted,
             ),
-            (" ! " if prompt.leading_miss else "   ", palette.miss),
+            (" ! " if prompt.leading_miss else " » " if prompt.early_break else "   ", palette.miss),
             bar,
-            f" {matched:>{count_width}} {first_token:>{time_width}} ",
+            f" {matched:>{count_width}} {self._figure(prompt):>{time_width}} ",
             self._note(prompt),
             style=palette.cursor if selected else "",
         )
-        if width >= _WITH_TEXT and prompt.case:
-            text.append(" " + visible(_last_words(prompt.case.prompt.request, width)), palette.muted)
+        if width >= _WITH_TEXT and prompt.request:
+            text.append(" " + visible(_last_words(prompt.request, width)), palette.muted)
         return text
 
     @property
     def _matched(self) -> str:
-        return "predict" if self.column == "server" else " cached" if self.board.inferred else "matched"
+        return "predict" if self.state.source.predicts else "matched" if self.state.source.requests else " cached"
+
+    def _figure_title(self, roomy: bool) -> str:
+        if self.state.source.predicts:
+            return "server"
+        return "tokens" if not self.state.source.first_token_times else "first token" if roomy else "TTFT"
+
+    def _figure(self, prompt: PromptView) -> str:
+        """Its first-token time; or the blocks that its server reported; or, with neither, its length."""
+        if not self.state.source.first_token_times:
+            return f"{prompt.num_tokens:,}"
+        if prompt.reported:
+            cached = prompt.reported.cached_tokens
+            differs = "≠ " * (cached != prompt.cached_tokens)
+            return "?" if cached is None else f"{differs}{cached // self.state.block_size}"
+        return milliseconds(prompt.ttft_ms) if prompt.ttft_ms is not None else "…" if prompt.active else "-"
 
     def _blocks(self, prompt: PromptView, width: int) -> tuple[Text, str]:
-        palette, size = self.palette, self.board.block_size
+        palette, size = self.palette, self.state.block_size
         if prompt.cached_tokens is None:
             return Text(" " * width), "-"
         bar = blocks_text(prompt.cached_tokens, prompt.num_tokens, size, palette, width)
@@ -161,8 +163,8 @@ class Prompts(ListPanel):
         palette = self.palette
         if prompt.status in ("refused", "error"):
             note, style = str(prompt.status), palette.miss
-        elif self.board.explains and (label := cause_label(prompt)):
-            note, style = label, palette.miss if prompt.case and prompt.case.reasons else palette.muted
+        elif self.state.lesson.explains and (label := self.state.session.cause_label(prompt)):
+            note, style = label, palette.miss if self.state.session.losses(prompt) else palette.muted
         else:
             note, style = _STATUSES.get(prompt.status, ""), palette.muted
         return Text(f"{note:<7}", style)
@@ -174,12 +176,12 @@ def _fitted(name: str, width: int) -> str:
 
 def _last_words(request: Request, length: int) -> str:
     """The end of a prompt is what tells it from its neighbours."""
-    if request.place.file == FIXED:
-        return f"#{request.place.line}, fixed"
+    if request.fix_of is not None:
+        return f"#{request.fix_of}, fixed"
     match request.prompt:
         case Chat(messages) if messages:
             text = messages[-1].get("content")
-        case RawText(raw):
+        case RawText(raw) | Tokens(text=str(raw)):
             text = split_cue(raw)[0]
         case _:
             return ""

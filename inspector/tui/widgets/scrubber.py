@@ -3,7 +3,7 @@
 from rich.text import Text
 from textual import events
 
-from inspector.tui.state import DashboardState
+from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.lines import Lines
 from inspector.wording import count, duration
 
@@ -11,29 +11,31 @@ _NOTE_WIDTH = 30
 
 
 class Scrubber(Lines):
-    def __init__(self, board: DashboardState) -> None:
-        super().__init__(board, "timeline")
+    def __init__(self, state: DashboardState) -> None:
+        super().__init__(state, "timeline")
 
     @property
     def _length(self) -> int:
         return max(self.size.width - _NOTE_WIDTH, 10)
 
     def lines(self, width: int) -> list[Text]:
-        board, palette, timeline = self.board, self.palette, self.board.session.timeline
-        total, shown = len(timeline.listed), timeline.shown(board.view.position)
-        at = round(shown / total * (self._length - 1)) if total and board.past else self._length - 1
-        if not board.past:
+        state, palette, timeline = self.state, self.palette, self.state.session.timeline
+        total, shown = len(timeline.listed), timeline.shown(state.view.position)
+        at = round(shown / total * (self._length - 1)) if total and state.time.past else self._length - 1
+        if not state.time.past:
             span = timeline.live.time - timeline.entry(timeline.start).time if total else 0
             note, style = f"{count(total, 'event')} in {duration(span)}", palette.faint
-        elif board.past.position < timeline.start:
+        elif state.time.past.position < timeline.start:
             note, style = "older than the history", palette.computed
         else:
-            back = timeline.live.time - (board.past.time or timeline.live.began or 0)
+            back = timeline.live.time - (state.time.past.time or timeline.live.began or 0)
             note, style = f"{total - shown:,} newer · {duration(back)} back", palette.computed
         bar = Text.assemble(
-            ("━" * at if board.past else "─" * at, style), ("●", style), ("╌" * (self._length - 1 - at), palette.faint)
+            ("━" * at if state.time.past else "─" * at, style),
+            ("●", style),
+            ("╌" * (self._length - 1 - at), palette.faint),
         )
-        return [Text.assemble(bar, (note.rjust(width - self._length), style if board.past else palette.muted))]
+        return [Text.assemble(bar, (note.rjust(width - self._length), style if state.time.past else palette.muted))]
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
         if event.x <= self._length:
@@ -48,6 +50,6 @@ class Scrubber(Lines):
         self.release_mouse()
 
     def _go(self, x: int) -> None:
-        timeline = self.board.session.timeline
-        self.board.following = True
-        self.board.travel(timeline.step(0, round(max(x, 0) / (self._length - 1) * len(timeline.listed))))
+        timeline = self.state.session.timeline
+        self.state.selection.following = True
+        self.state.travel(timeline.step(0, round(max(x, 0) / (self._length - 1) * len(timeline.listed))))

@@ -7,15 +7,15 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.widgets import Input, Label
 
-from inspector.tui.state import DashboardState
+from inspector.tui.state.dashboard import DashboardState
 
 
 class SearchLine(Horizontal):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("down,up,tab", "screen.leave_search")]
 
-    def __init__(self, board: DashboardState) -> None:
+    def __init__(self, state: DashboardState) -> None:
         super().__init__()
-        self._board = board
+        self._state = state
         self._field = Input(placeholder="words in a prompt or a block, and filters", id="query", compact=True)
 
     def compose(self) -> ComposeResult:
@@ -24,7 +24,7 @@ class SearchLine(Horizontal):
 
     def open(self) -> None:
         with self._field.prevent(Input.Changed):
-            self._field.value = self._board.query.source
+            self._field.value = self._state.prompts.query.source
         self.screen.add_class("-searching")
         self.screen.set_focus(self._field)
 
@@ -34,7 +34,7 @@ class SearchLine(Horizontal):
 
     def on_input_changed(self, event: Input.Changed) -> None:
         if self.screen.has_class("-searching"):
-            self._board.find(event.value)
+            self._state.find(event.value)
 
     async def on_input_submitted(self) -> None:
         await self.run_action("screen.leave_search")

@@ -71,7 +71,7 @@ def test_every_shape_and_encoding_reads_alike(shape, saved, tmp_path):
 
 @pytest.mark.parametrize("shape", ["lines", "pretty", "array", "pretty array", "csv"])
 def test_records_may_straddle_reads(shape, tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "CHUNK", 37)
+    monkeypatch.setattr(stream, "_HEAD_CHARS", 37)
     text = SHAPES[shape].replace("Second", "long " * 400)
     assert texts(read(tmp_path, text)) == [prompt.replace("Second", "long " * 400) for prompt in PROMPTS]
 

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from engine.cache.kinds import CACHE_KINDS
 from engine.commands import Cancel, Clear, Start, Submit
 from engine.config import EngineConfig
 from engine.core import Engine
@@ -55,7 +56,7 @@ class Screen:
         while True:
             self._fold()
             screen.draw()
-            if not any(task.busy for task in screen.board.tasks):
+            if not any(task.busy for task in screen.state.background):
                 break
             await asyncio.sleep(0.002)
         await self.pilot.pause()
@@ -94,11 +95,13 @@ class Screen:
 
 
 class Driver(Screen):
-    def __init__(self, model, log, no_model, **config):
+    def __init__(self, model, log, no_model, cache="vllm", **config):
         self.now = 0.0
         self.source = InlineSource()
         config = EngineConfig(model=model, device="cpu", **{"num_blocks": 48, **config})
-        backend = CacheOnly(config, log.trace_block_size or 1) if no_model else Embedded(self.source, config)
+        backend = (
+            CacheOnly(config, CACHE_KINDS[cache], log.trace_block_size) if no_model else Embedded(self.source, config)
+        )
         encoder = Encoder(TextOptions(model), log)
         self.sender = Sender(backend, encoder, log, max_tokens=8, interval=1.0, clock=lambda: self.now)
         super().__init__(InspectorApp(self.sender.fleet, self.sender))
@@ -127,7 +130,7 @@ class Driver(Screen):
             await self.step(20, seconds=0.25 if engine else 1)
 
     def request(self, number):
-        return self.view.prompts[number].case.prompt.request
+        return self.view.prompts[number].request
 
 
 @pytest.fixture

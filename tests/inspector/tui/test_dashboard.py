@@ -35,8 +35,8 @@ async def test_the_first_prompts_show_hits_sharing_a_miss_and_an_eviction(dashbo
         assert re.search(r"2 +2 +2", d.text("#blocks"))
         await d.play_all()
         await d.press("home")
-        assert re.search(r"█+▒░? +10/11 +[\d.,]+ ms", d.row(2))
-        assert re.search(r"! ▒+░ +0/12 +[\d.,]+ ms clock", d.row(4))
+        assert re.search(r"█+▒░? +10/11 +[\d.,]+ ms", d.row(1))
+        assert re.search(r"! ▒+░ +0/12 +[\d.,]+ ms clock", d.row(3))
         assert re.search(r"evicted [1-9]", d.text("#header"))
         assert re.search(r"first token: hit [\d.,]+ ms, miss [\d.,]+ ms", d.text("#header"))
         for words in ("Prompts", "Blocks (refcount)", "Eviction order (next first)", "Events", "? help", "q quit"):
@@ -47,8 +47,8 @@ async def test_one_key_shows_only_leading_block_misses(dashboard):
     async with dashboard(first(6)) as d:
         await d.play_all()
         await d.press("m")
-        assert re.findall(r"(\d+) public", d.text("#prompts")) == ["1", "4", "5"]
-        assert "Prompt 5: leading block missed" in d.text("#detail")
+        assert re.findall(r"(\d+) public", d.text("#prompts")) == ["0", "3", "4"]
+        assert "Prompt #4: leading block missed" in d.text("#detail")
         await d.press("m")
         assert len(re.findall(r"(\d+) public", d.text("#prompts"))) == 6
 
@@ -58,9 +58,9 @@ async def test_a_selected_prompt_lights_its_blocks_and_shows_its_text_and_reply(
         await d.play_all()
         await d.press("home", "down")
         detail = d.text("#detail")
-        assert "Prompt 2" in detail
+        assert "Prompt #1" in detail
         assert re.search(r"b0 █ <\|im_start\|>system⏎You are the support", detail)
-        assert f"Reply {d.view.prompts[2].reply[:12]}" in detail
+        assert f"Reply {d.view.prompts[1].reply[:12]}" in detail
         assert d.text("#blocks").count("■") == 12
         assert re.search(r"■ *\d+ b9 ", d.text("#lru"))
 
@@ -78,16 +78,16 @@ async def test_the_selection_holds_still_until_f_follows_again(dashboard):
         await d.step(6, seconds=0.25)
         await d.press("home")
         await d.play_all()
-        assert "Prompt 1" in d.text("#detail")
+        assert "Prompt #0" in d.text("#detail")
         await d.press("f")
-        assert "Prompt 4" in d.text("#detail")
+        assert "Prompt #3" in d.text("#detail")
 
 
 async def test_the_mouse_selects_prompts_blocks_and_events(dashboard):
     async with dashboard(first(3)) as d:
         await d.play_all()
         await d.pilot.click("#prompts", offset=(8, 3))
-        assert "Prompt 2" in d.text("#detail")
+        assert "Prompt #1" in d.text("#detail")
         await d.pilot.click("#blocks", offset=(5, 1))
         detail, content = d.text("#detail"), d.view.pool.blocks[1].content
         for words in ("Block b1", content.key.hex(), content.parent.hex(), "tokens 16 to 31", "2 times"):
@@ -97,7 +97,7 @@ async def test_the_mouse_selects_prompts_blocks_and_events(dashboard):
         assert f"Block b{d.view.pool.eviction_order()[0]} " in d.text("#detail")
         assert re.search(r"; 1 of \d+ in line", d.text("#detail"))
         await d.pilot.click("#events", offset=(8, d.app.screen.query_one("#events").size.height - 2))
-        assert "Prompt 3" in d.text("#detail")
+        assert "Prompt #2" in d.text("#detail")
 
 
 async def test_the_keyboard_walks_the_map_and_shows_holders(dashboard):
@@ -105,9 +105,9 @@ async def test_the_keyboard_walks_the_map_and_shows_holders(dashboard):
         await d.step(6, seconds=0.25)
         await d.press("tab", "tab", "right", "right")
         assert "Block b1" in d.text("#detail")
-        assert "refcount 2, held by #1, #2" in d.text("#detail")
+        assert "refcount 2, held by #0, #1" in d.text("#detail")
         await d.press("escape")
-        assert "Prompt 2" in d.text("#detail")
+        assert "Prompt #1" in d.text("#detail")
 
 
 async def test_typing_for_a_tenant_resending_and_clearing(dashboard):
@@ -123,10 +123,10 @@ async def test_typing_for_a_tenant_resending_and_clearing(dashboard):
         assert "cached 0" in d.text("#header")
         await d.press("r")
         await d.play_all()
-        assert re.search(r"public +! .* cold", d.row(1))
-        assert re.search(r"acme +! .* tenant", d.row(2))
-        assert re.search(r"acme +███", d.row(3))
-        assert re.search(r"acme +! .* cleared", d.row(4))
+        assert re.search(r"public +! .* cold", d.row(0))
+        assert re.search(r"acme +! .* tenant", d.row(1))
+        assert re.search(r"acme +███", d.row(2))
+        assert re.search(r"acme +! .* cleared", d.row(3))
 
 
 async def test_no_quick_resend_is_dropped(dashboard):
@@ -135,13 +135,13 @@ async def test_no_quick_resend_is_dropped(dashboard):
         for _ in range(3):
             d.app.screen.action_resend()
         await d.settle()
-        assert d.listed() == [1, 2, 3, 4]
+        assert d.listed() == [0, 1, 2, 3]
 
 
 async def test_letters_typed_in_the_prompt_line_are_not_commands(dashboard):
     async with dashboard() as d:
         await d.press("i", *"qcm", "space", "question_mark", "enter")
-        assert d.request(1).prompt.messages[0]["content"] == "qcm ?"
+        assert d.request(0).prompt.messages[0]["content"] == "qcm ?"
 
 
 async def test_editing_the_front_of_a_prompt_loses_its_hit(dashboard):
@@ -151,11 +151,11 @@ async def test_editing_the_front_of_a_prompt_loses_its_hit(dashboard):
         assert "You are the support assistant" in d.text()
         await d.press("X", "ctrl+s")
         await d.play_all()
-        assert "#2 «XYou» are the" in d.text("#detail")
-        assert " 0/11" in d.row(2)
+        assert "#1 «XYou» are the" in d.text("#detail")
+        assert " 0/11" in d.row(1)
         await d.press("home", "e", "tab", "X", "ctrl+s")
         await d.play_all()
-        assert "10/11" in d.row(3)
+        assert "10/11" in d.row(2)
         await d.press("e", "escape")
         assert len(d.view.prompts) == 3
 
@@ -164,7 +164,7 @@ async def test_p_holds_the_log_and_cancel_frees_blocks(dashboard):
     async with dashboard(first(3)) as d:
         await d.press("p")
         await d.step(3, seconds=5)
-        assert "log held 1/3" in d.text("#header")
+        assert "log held, 2 to go" in d.text("#header")
         await d.press("x")
         assert "Cancelled." in d.text("#detail")
         assert "in use 0" in d.text("#header")
@@ -175,7 +175,7 @@ async def test_bad_requests_are_explained_and_the_rest_play(dashboard, tmp_path)
     async with dashboard(read_logs([str(write_lines(tmp_path / "a.jsonl", records))]), num_blocks=8) as d:
         await d.play_all()
         assert "a.jsonl:2" in d.toasts()
-        assert ("refused" in d.row(1), "refused" in d.row(2), " ms" in d.row(3)) == (True, True, True)
+        assert ("refused" in d.row(0), "refused" in d.row(1), " ms" in d.row(2)) == (True, True, True)
         await d.press("home")
         assert "--num-blocks 19" in d.text("#detail")
 
@@ -194,7 +194,7 @@ async def test_a_dead_engine_is_explained_and_the_picture_stays(dashboard):
         assert "The engine was killed [red]." in d.text("#banner")
         assert "stopped" in d.text("#header")
         assert d.text("#blocks") == blocks
-        assert "10/11" in d.row(2)
+        assert "10/11" in d.row(1)
 
 
 async def test_an_unknown_model_is_explained(dashboard):
@@ -215,7 +215,7 @@ async def test_prompt_text_stays_text_and_survives_the_editor(dashboard, tmp_pat
         await d.press("e")
         assert "\x1b" not in d.text()
         await d.press("X", "ctrl+s")
-        assert (d.request(2).prompt.text, d.request(2).salt) == ("X" + text, "[b]\x1b")
+        assert (d.request(1).prompt.text, d.request(1).salt) == ("X" + text, "[b]\x1b")
 
 
 async def test_help_fits_a_small_screen_and_closes(dashboard):
@@ -254,14 +254,14 @@ async def test_a_paste_of_several_lines_opens_the_editor_whole(dashboard):
         d.app.post_message(events.Paste("one\rtwo\rthree"))
         await d.pilot.pause()
         await d.press("S", "ctrl+s")
-        messages = d.request(1).prompt.messages
+        messages = d.request(0).prompt.messages
         assert messages == ({"role": "system", "content": "S"}, {"role": "user", "content": "one\ntwo\nthree"})
 
 
 async def test_the_tenant_named_public_is_the_public_one(dashboard):
     async with dashboard() as d:
         await d.press("i", "a", "tab", *"public", "enter")
-        assert d.request(1).salt is None
+        assert d.request(0).salt is None
 
 
 async def test_the_map_zooms_out_to_show_a_large_pool_and_in_on_the_selected_block(dashboard):
@@ -270,7 +270,7 @@ async def test_the_map_zooms_out_to_show_a_large_pool_and_in_on_the_selected_blo
         assert re.search(r"Blocks \(\d+ a cell\).*\n│■·+ *│", d.text("#blocks"))
         assert "cached 11 · free 99,989" in d.text("#header")
         await d.press(*"+" * 5)
-        assert ("Blocks (refcount)" in d.text("#blocks"), d.text("#blocks").count("■")) == (True, 11)
+        assert ("Blocks (refcount)" in d.text("#blocks"), d.text("#blocks").count("■")) == (True, 10)
         await d.press("tab", "tab", "end")
         assert ("Block b99999" in d.text("#detail"), "■" in d.text("#blocks")) == (True, False)
 
@@ -287,4 +287,4 @@ async def test_a_hash_trace_plays_with_the_sharing_it_records(dashboard, tmp_pat
     log = read_logs([str(write_lines(tmp_path / "a.jsonl", records))])
     async with dashboard(log) as d:
         await d.play_all()
-        assert " 2/5" in d.row(2)
+        assert " 2/5" in d.row(1)

@@ -8,7 +8,7 @@ import pytest
 from inspector.logs.demo_traffic import demo_traffic
 from inspector.logs.reader import read_logs
 from inspector.logs.samples import sample_path
-from tests.harness import report, write_lines
+from tests.harness import cli, report, write_lines
 from tests.traffic import Writer
 
 LONG = Writer(1).text(6)
@@ -34,17 +34,17 @@ async def test_a_miss_shows_its_cause_and_one_key_fixes_it(dashboard):
     async with dashboard(log) as d:
         await d.play_all()
         detail = d.words("#detail")
-        assert "A clock changes before stable text Differs from #1 at token" in detail
-        assert re.search(r"#1 Time: «[\d:]+»⏎You are.* #2 Time: «[\d:]+»⏎You are", detail)
+        assert "A clock changes before stable text Differs from #0 at token" in detail
+        assert re.search(r"#0 Time: «[\d:]+»⏎You are.* #1 Time: «[\d:]+»⏎You are", detail)
         promised = re.search(r"R resends it fixed: (\d+) of.* Move the varying text", detail)[1]
         await d.press("R")
-        assert "#1 goes as #3 to fill the cache, then #2 as #4" in d.text("#hints")
+        assert "#0 goes as #2 to fill the cache, then #1 as #3" in d.text("#hints")
         await d.play_all()
         assert f"{promised} of " in d.words("#detail")
-        assert (d.view.prompts[4].cached_tokens, d.view.prompts[2].cached_tokens) == (int(promised), 0)
-        assert ("clock" in d.row(3) + d.row(4), "#2, fixed" in d.row(4)) == (False, True)
+        assert (d.view.prompts[3].cached_tokens, d.view.prompts[1].cached_tokens) == (int(promised), 0)
+        assert ("clock" in d.row(2) + d.row(3), "#1, fixed" in d.row(3)) == (False, True)
         await d.press("home", "down", "R")
-        assert "#2 goes again, fixed, as #5" in d.text("#hints")
+        assert "#1 goes again, fixed, as #4" in d.text("#hints")
         await d.press("home", "R")
         assert "no mechanical fix" in d.text("#hints")
 
@@ -58,7 +58,7 @@ async def test_findings_rank_the_causes_as_analyze_does_and_list_their_prompts(d
         assert f"0.0% → {finding['hit_rate_after_fix']:.1%}" in d.words("#detail")
         assert "occupancy" in d.text("#plots")
         await d.press("enter")
-        assert d.listed() == list(range(2, 13))
+        assert d.listed() == list(range(1, 12))
 
 
 async def test_a_healthy_log_has_no_findings_and_no_causes(dashboard):
@@ -81,7 +81,7 @@ async def test_typing_and_editing_preview_the_blocks_that_would_match(dashboard)
         await d.press("tab", "x")
         assert " 0/" in d.text("Composer")
         await d.press("backspace", "enter", "escape")
-        assert d.view.prompts[2].cached_tokens == 16 * matched
+        assert d.view.prompts[1].cached_tokens == 16 * matched
         await d.press("e")
         assert re.search(r"█+[▒░]* [1-9]/\d would match", d.text())
         await d.press("X")
@@ -104,9 +104,9 @@ async def test_a_paused_picture_holds_while_events_arrive_and_steps_both_ways(da
         await d.press("right", "right", "right", "comma", "comma", "comma")
         assert panels() == before != paused
         await d.press("right_square_bracket", "right_square_bracket")
-        assert d.listed() == [1, 2, 3]
+        assert d.listed() == [0, 1, 2]
         await d.press("left_square_bracket", "left_square_bracket")
-        assert d.listed() == [1]
+        assert d.listed() == [0]
         await d.press("f")
         assert (d.listed(), "live" in d.text("#header")) == (list(d.view.prompts), True)
 
@@ -116,31 +116,31 @@ async def test_the_mouse_scrubs_the_timeline_and_scrolls_a_panel(dashboard):
         await d.play_all()
         await d.pilot.mouse_down("#prompts", offset=(d.app.screen.query_one("#prompts").size.width - 1, 1))
         await d.pilot.mouse_up("#prompts")
-        assert d.listed()[0] == 1
+        assert d.listed()[0] == 0
         await d.pilot.mouse_down("#timeline", offset=(1, 0))
         assert "No prompt had come" in d.words("#prompts")
         await d.pilot.hover("#timeline", offset=(25, 0))
         await d.pilot.mouse_up("#timeline", offset=(25, 0))
-        assert 13 <= d.listed()[-1] <= 18
+        assert 12 <= d.listed()[-1] <= 17
 
 
 async def test_from_a_miss_to_its_eviction_and_the_life_of_a_block(dashboard, evicting):
     async with dashboard(evicting, no_model=True, num_blocks=12) as d:
         await d.play_all()
-        assert "evicted" in d.row(4)
-        assert "were evicted by #3" in d.words("#detail")
+        assert "evicted" in d.row(3)
+        assert "were evicted by #2" in d.words("#detail")
         await d.press("b")
-        assert "Here #3 evicts what #4 needed" in d.text("#hints")
-        assert re.search(r"▸\d+ #3 evicted b3–b2", d.text("#events"))
+        assert "Here #2 evicts what #3 needed" in d.text("#hints")
+        assert re.search(r"▸\d+ #2 evicted b3–b2", d.text("#events"))
         assert (d.listed(), "×" in d.text("#blocks")) == ([1, 2, 3], True)
         await d.press("left")
         await d.pilot.click("#blocks", offset=(8, 1))
-        assert re.search(r"Block b2 .* computed by #1 hit never age .* evicted \d+ s later, by #3", d.words("#detail"))
+        assert re.search(r"Block b2 .* computed by #0 hit never age .* evicted \d+ s later, by #2", d.words("#detail"))
         await d.press("f")
         await d.pilot.click("#blocks", offset=(8, 1))
-        assert re.search(r"before #1's block .* evicted by #3", d.words("#detail"))
+        assert re.search(r"before #0's block .* evicted by #2", d.words("#detail"))
         await d.press("b")
-        assert "Here #3 evicts b2" in d.text("#hints")
+        assert "Here #2 evicts b2" in d.text("#hints")
         await d.press("escape", "home", "b")
         assert "missed nothing that was evicted" in d.text("#hints")
 
@@ -150,7 +150,7 @@ async def test_the_tree_shows_shared_runs_their_hits_and_their_forks(dashboard, 
     async with dashboard(log_of(tmp_path, *(f"{LONG} {tail}" for tail in tails)), no_model=True) as d:
         await d.play_all()
         await d.press("t", "down", "down")
-        shared = d.view.prompts[2].cached_tokens // 16
+        shared = d.view.prompts[1].cached_tokens // 16
         assert re.search(rf"tenant public.*\n│▸ +{shared} +· +2 +└─ {LONG[:20]}.* ┬3", d.text("#tree"))
         assert len(re.findall(r"· +0 +[├└]─", d.text("#tree"))) == 3
         assert "2 hits; held by none forks to" in d.words("#detail")
@@ -164,9 +164,9 @@ async def test_search_filters_and_sorting(dashboard):
     async with dashboard(demo_traffic(), no_model=True, num_blocks=200) as d:
         await d.play_all()
         for query, expected in (
-            ("tenant:glo", [10, 11]),
-            ("cause:clock", [4, 5, 26, 27]),
-            ("PORTUGAL state:done", [7]),
+            ("tenant:glo", [9, 10]),
+            ("cause:clock", [3, 4, 25, 26]),
+            ("PORTUGAL state:done", [6]),
         ):
             await d.press("escape", "slash")
             await d.paste(query)
@@ -178,7 +178,7 @@ async def test_search_filters_and_sorting(dashboard):
         await d.press("escape", "slash", "z", "q", "enter")
         assert "No prompt matches" in d.text("#prompts")
         await d.press("escape", "s")
-        assert ("by lost tokens" in d.text("#prompts"), set(d.listed()[:4])) == (True, {4, 5, 26, 27})
+        assert ("by lost tokens" in d.text("#prompts"), set(d.listed()[:4])) == (True, {3, 4, 25, 26})
 
 
 async def test_a_search_finds_text_that_a_block_edge_cuts(dashboard, tmp_path, tokenizer):
@@ -215,7 +215,7 @@ async def test_the_palette_runs_commands_and_offers_this_runs_tenants(dashboard)
             while d.text().count(words.split()[-1]) < 2 or "Step back" in d.text():
                 await d.pilot.pause(0.05)
             await d.press("enter")
-        assert (d.listed(), d.app.current_theme.dark) == ([10, 11], False)
+        assert (d.listed(), d.app.current_theme.dark) == ([9, 10], False)
 
 
 async def test_without_a_model_a_trace_hits_as_analyze_predicts(dashboard, tmp_path):
@@ -247,3 +247,30 @@ async def test_hostile_text_keeps_every_frame_straight_in_every_view(dashboard, 
             assert not set(d.text()) & set("\x1b\u202e\ufffd")
             colours = {s.style.color.triplet for strip in strips for s in strip if s.style and s.style.color}
             assert all(len(set(colour)) == 1 for colour in colours if colour)
+
+
+async def test_a_row_has_the_number_that_explain_takes_and_a_typed_prompt_the_next(dashboard, tmp_path):
+    records = [{"prompt": f"{LONG} {word}", "timestamp": time} for word, time in (("Late", 9), ("Early", 1))]
+    path = write_lines(tmp_path / "log.jsonl", ["broken", *records])
+    async with dashboard(read_logs([str(path)]), no_model=True) as d:
+        await d.play_all()
+        await d.press("i", "a", "enter", "escape", "home", "down")
+        assert d.listed() == [1, 0, 2]
+        assert "It parts from #1" in d.words("#detail")
+        assert "It parts from #1" in cli("explain", path, 0).stdout
+
+
+async def test_an_early_break_is_flagged(dashboard, tmp_path):
+    opening, rest = Writer(2).text(3), Writer(3).text(20)
+    log = log_of(tmp_path, *(f"{opening}\nTime: 10:0{at}\n{rest}" for at in range(3)))
+    async with dashboard(log, no_model=True) as d:
+        await d.play_all()
+        assert (" » " in d.row(2), "clock" in d.row(2), "early break" in d.text("#detail")) == (True, True, True)
+
+
+async def test_a_radix_cache_shows_its_blocks_and_evictions(dashboard, evicting):
+    async with dashboard(evicting, no_model=True, cache="radix", num_blocks=12) as d:
+        await d.play_all()
+        assert ("radix" in d.text("#header"), "evicted" in d.row(3), "(estimate)" in d.text("#lru")) == (True,) * 3
+        await d.press("b")
+        assert re.search(r"#2 evicted b3–b0", d.text("#events"))

@@ -46,8 +46,8 @@ async def test_a_recording_opens_at_its_end_rewinds_and_plays(rig):
         assert "A clock changes before stable text" in d.words("#detail")
         assert "the server reported 16" in d.words("#detail")
         await d.press("left_square_bracket", "left_square_bracket")
-        assert d.listed() == [1, 2]
+        assert d.listed() == [0, 1]
         await d.press("p")
         while "recording's end" not in d.text("#header"):
             await d.pilot.pause(0.05)
-        assert d.listed() == [1, 2, 3, 4]
+        assert d.listed() == [0, 1, 2, 3]

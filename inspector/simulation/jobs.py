@@ -1,17 +1,31 @@
-"""Key chains for a whole log. Prompts that begin with the same parts share the keys of those, hashed once."""
+"""Gives a log's requests their block keys. Prompts that begin with the same parts share those keys, hashed once."""
 
 from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
+from msgspec import Struct
+
 from engine.cache.keys import KeyChain, root_key
+from engine.cache.spec import CacheSpec
 from inspector.prompts.tokenized import TokenizedRequest
+
+
+class Job(Struct, frozen=True):
+    """A request with its keys for one block size, so that it can be replayed many times."""
+
+    prompt: TokenizedRequest
+    # The keys of its prompt and reply. It holds no token ids, which would take most of the memory.
+    chain: KeyChain
+    total_tokens: int
+    # The first request of its conversation, where a router needs that.
+    conversation: int = 0
 
 
 @dataclass(slots=True)
 class _Prefix:
-    # Kept, so that its id stays its own.
+    # Kept, so that no other object gets its `id`.
     part: "array[int] | None"
     # The keys that this part completes, the last key so far, and the ids that fill no block yet.
     keys: list[bytes]
@@ -20,23 +34,26 @@ class _Prefix:
     following: dict[int, "_Prefix"] = field(default_factory=dict)
 
 
-class Chains:
-    def __init__(self, block_size: int) -> None:
-        self._block_size = block_size
+class JobMaker:
+    def __init__(self, spec: CacheSpec) -> None:
+        self._spec = spec
         self._roots: dict[tuple[str, str | None, str | None], _Prefix] = {}
         self._first_parent: dict[int, Hashable] = {}
         self._renamed: dict[tuple[Hashable, int], int] = {}
 
-    def of(self, prompt: TokenizedRequest, output: "array[int]", *, with_tokens: bool) -> KeyChain:
-        """Of the prompt and its output. Only a radix cache reads the tokens, which would take most of the memory."""
+    def of(self, prompt: TokenizedRequest, conversation: int = 0) -> Job:
+        """Raises RequestError for a prompt larger than the cache, which a server would refuse."""
+        self._spec.check_fits(prompt.num_tokens)
+        total = self._spec.fitting(prompt.num_tokens + len(prompt.output_ids))
+        return Job(prompt, self._chain(prompt, prompt.output_ids[: total - prompt.num_tokens]), total, conversation)
+
+    def _chain(self, prompt: TokenizedRequest, output: "array[int]") -> KeyChain:
         partition = (prompt.model, prompt.request.adapter, prompt.request.salt)
         if (prefix := self._roots.get(partition)) is None:
             prefix = self._roots[partition] = _Prefix(None, [], root_key(*partition), array("I"))
-        chain = KeyChain(prefix.last, self._block_size // prompt.tokens_per_id)
-        if with_tokens:
-            chain.token_ids = prompt.ids + output
-        if chain.block_size == 1 < prompt.tokens_per_id:
-            chain.keys = cast(list[bytes], self._named(chain.root, prompt.ids.tolist()))
+        chain = KeyChain(prefix.last, prompt.ids_in(self._spec.block_size))
+        if chain.block_size == 1 < self._spec.block_size:
+            chain.keys = cast(list[bytes], self._ids_as_keys(chain.root, prompt.ids.tolist()))
             return chain
         for part in (*prompt.parts, output) if output else prompt.parts:
             if (known := prefix.following.get(id(part))) is None:
@@ -48,8 +65,8 @@ class Chains:
             prefix = known
         return chain
 
-    def _named(self, root: bytes, ids: list[int]) -> Sequence[Hashable]:
-        """Keys for a trace that has an id for each block. A replay only compares keys, so they need be no hashes.
+    def _ids_as_keys(self, root: bytes, ids: list[int]) -> Sequence[Hashable]:
+        """Keys for a trace that has an id for each block. A replay only compares keys, so they need not be hashes.
 
         An id serves as its own key after the parent that it first had, which in a chained trace is always.
         """

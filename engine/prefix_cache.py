@@ -5,17 +5,19 @@ from collections.abc import Iterable
 from typing import Self
 
 from engine.cache.keys import MAX_TOKEN_ID, KeyChain, root_key
-from engine.cache.pool import BlockPool, BlockTable
+from engine.cache.pool import BlockPool
+from engine.cache.spec import CacheSpec
 from engine.defaults import DEFAULT_BLOCK_SIZE
 from engine.errors import RequestError, checked_count
+from engine.scheduler import Scheduler, Sequence
 
 
 class Lease:
     """The blocks of one running request, which cannot be evicted until it is released. From `acquire`."""
 
-    def __init__(self, pool: BlockPool, table: BlockTable, cached_tokens: int) -> None:
-        self.cached_tokens = cached_tokens
-        self._pool, self._table = pool, table
+    def __init__(self, scheduler: Scheduler[Sequence], sequence: Sequence) -> None:
+        self.cached_tokens = sequence.cached_tokens
+        self._scheduler, self._sequence = scheduler, sequence
 
     def __enter__(self) -> Self:
         return self
@@ -26,22 +28,21 @@ class Lease:
     @property
     def blocks(self) -> tuple[int, ...]:
         """In position order. Empty once released."""
-        return tuple(self._table.blocks)
+        return tuple(self._sequence.table.blocks if self._sequence.table else ())
 
     def extend(self, token_ids: Iterable[int]) -> None:
         """Add generated tokens. A server stores all of a reply's but the last."""
-        ids, table = checked_ids(token_ids), self._table
-        if not table.blocks:
+        ids, sequence, cache = checked_ids(token_ids), self._sequence, self._scheduler.cache
+        if sequence.table is None:
             raise RequestError("The lease has been released.")
-        total = len(table.chain.token_ids) + len(ids)
-        if not self._pool.has_room(total, table.blocks):
-            raise _no_room(total, self._pool)
-        table.chain.extend(ids)
-        self._pool.grow(table, total)
+        if not cache.has_room(sequence.table, sequence.num_tokens + len(ids)):
+            raise _no_room(sequence.num_tokens + len(ids), self._scheduler)
+        sequence.extend(ids)
+        self._scheduler.advance(sequence, sequence.num_tokens)
 
     def release(self) -> None:
         """Its full blocks stay cached. A second call does nothing."""
-        self._pool.release(self._table)
+        self._scheduler.remove(self._sequence)
 
 
 class PrefixCache:
@@ -49,7 +50,8 @@ class PrefixCache:
 
     def __init__(self, *, block_size: int = DEFAULT_BLOCK_SIZE, num_blocks: int | None = None) -> None:
         limit = None if num_blocks is None else checked_count("num_blocks", num_blocks)
-        self._pool = BlockPool(checked_count("block_size", block_size), limit)
+        self._pool = BlockPool(CacheSpec(checked_count("block_size", block_size), limit))
+        self._scheduler = Scheduler[Sequence](self._pool)
 
     @property
     def evictions(self) -> int:
@@ -58,19 +60,18 @@ class PrefixCache:
     def lookup(self, token_ids: Iterable[int], *, salt: str | None = None) -> int:
         """The tokens that this prompt would hit now. Changes nothing."""
         chain = self._chain(token_ids, salt)
-        return len(self._pool.match(chain, len(chain.token_ids))) * self._pool.block_size
+        return self._pool.lookup(0, chain, len(chain.token_ids)).num_keyed * chain.block_size
 
     def acquire(self, token_ids: Iterable[int], *, salt: str | None = None) -> Lease:
         """Hit what is cached of a prompt, and store the rest. Without room, raises RequestError and changes nothing."""
-        pool, chain = self._pool, self._chain(token_ids, salt)
-        if not (length := len(chain.token_ids)):
+        chain = self._chain(token_ids, salt)
+        sequence = Sequence(0, chain, len(chain.token_ids))
+        if not sequence.num_tokens:
             raise RequestError("The prompt is empty.")
-        hit = pool.match(chain, length)
-        if not pool.has_room(length, hit, hit=True):
-            raise _no_room(length, pool)
-        table = pool.acquire(0, chain, hit)
-        pool.grow(table, length)
-        return Lease(pool, table, len(hit) * pool.block_size)
+        if not self._scheduler.admit(sequence):
+            raise _no_room(sequence.num_tokens, self._scheduler)
+        self._scheduler.advance(sequence, sequence.num_tokens)
+        return Lease(self._scheduler, sequence)
 
     def refcounts(self) -> dict[int, int]:
         """Of the blocks that are held."""
@@ -85,7 +86,7 @@ class PrefixCache:
         self._pool.clear()
 
     def _chain(self, token_ids: Iterable[int], salt: str | None) -> KeyChain:
-        return KeyChain(root_key("", salt=checked_salt(salt)), self._pool.block_size, checked_ids(token_ids))
+        return KeyChain(root_key("", salt=checked_salt(salt)), self._pool.spec.block_size, checked_ids(token_ids))
 
 
 def checked_salt(salt: object) -> str | None:
@@ -103,8 +104,10 @@ def checked_ids(token_ids: Iterable[int]) -> "array[int]":
         raise RequestError(f"Token ids are whole numbers from 0 to {MAX_TOKEN_ID}: {error}.") from error
 
 
-def _no_room(num_tokens: int, pool: BlockPool) -> RequestError:
+def _no_room(num_tokens: int, scheduler: Scheduler[Sequence]) -> RequestError:
+    spec = scheduler.cache.spec
+    held = {block for sequence in scheduler.running if sequence.table for block in sequence.table.blocks}
     return RequestError(
-        f"There is no room for {num_tokens:,} tokens: the cache has {pool.num_blocks:,} blocks of {pool.block_size}, "
-        f"and {len(pool.refcounts()):,} are held. Release a lease, or raise num_blocks."
+        f"There is no room for {num_tokens:,} tokens: the cache has {spec.num_blocks:,} blocks of {spec.block_size}, "
+        f"and {len(held):,} are held. Release a lease, or raise num_blocks."
     )

@@ -1,0 +1,101 @@
+"""What the attributor says of one request. The reports and the dashboard both show it."""
+
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
+
+from msgspec import Struct
+from msgspec.structs import asdict, astuple, replace
+
+from inspector.diagnosis.cause import Cause, Kind, Loss, Site
+from inspector.diagnosis.diagnoser import Diagnosis
+from inspector.prompts.tokenized import TokenizedRequest
+
+# The sites that are part of a finding, each with that finding's cause.
+Confirmed = Mapping[Site, Cause]
+
+
+class Ledger(Struct, frozen=True, gc=False):
+    """Where the uncached tokens went. The lines sum to them exactly; docs/findings.md has the method."""
+
+    first_seen: int = 0
+    block_rounding: int = 0
+    prompt_changed: int = 0
+    evicted: int = 0
+    other_replica: int = 0
+    isolated: int = 0
+    absent: int = 0
+
+    @staticmethod
+    def total(ledgers: Iterable["Ledger"]) -> "Ledger":
+        return Ledger(*map(sum, zip(*map(astuple, ledgers), strict=True)))
+
+    def lines(self) -> dict[str, int]:
+        """`absent` is listed only where it has tokens, which a replay of one request at a time never gives."""
+        return {name: tokens for name, tokens in asdict(self).items() if tokens or name != "absent"}
+
+
+class Eviction(Struct, frozen=True, gc=False):
+    """How some keys left a cache."""
+
+    # The request that needed the room, if that is known.
+    by: int | None
+    # Its number in a timeline, if there is one.
+    event: int = -1
+    cleared: bool = False
+
+
+class MissReport(Struct, frozen=True):
+    prompt: TokenizedRequest
+    diagnosis: Diagnosis
+    replica: int
+    cached_tokens: int
+    # Long enough to hit, and its first block did not.
+    leading_miss: bool
+    ledger: Ledger
+    # What the cache cost it, which is certain. What its text cost it is in the diagnosis.
+    cache_losses: tuple[Loss, ...]
+    # Each with the tokens that it took, in the order of the prompt.
+    evictions: tuple[tuple[Eviction, int], ...]
+    ttft_ms: float | None = None
+
+    @property
+    def index(self) -> int:
+        return self.prompt.request.index
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.prompt.num_tokens
+
+    @property
+    def early_break(self) -> bool:
+        """Its match ends near the front, although most of what follows has been sent before."""
+        rest = self.prompt_tokens - self.cached_tokens
+        return 0 < self.cached_tokens <= self.prompt_tokens / 4 and self.ledger.prompt_changed >= rest / 2
+
+    @property
+    def evicted_by(self) -> int | None:
+        """The request that evicted the block where its hit ended."""
+        return self.evictions[0][0].by if self.evictions else None
+
+    @property
+    def reported(self) -> int | None:
+        """The cached tokens that the server itself counted."""
+        return self.prompt.request.reported_cached_tokens
+
+    def losses(self, confirmed: Confirmed) -> list[Loss]:
+        """Its causes, largest first. A change in its text is one only if it is part of a finding.
+
+        One request cannot tell a fault from text that repeats by chance. A pattern that a fix wins back can.
+        """
+        of_text: dict[Kind, Loss] = {}
+        for cause, tokens in self.diagnosis.losses:
+            if tokens and (main := confirmed.get(cause.site(self.diagnosis.application))):
+                own = cause if cause.kind == main.kind else replace(main, evidence=cause.evidence)
+                first = of_text.get(main.kind, Loss(own, 0))
+                of_text[main.kind] = Loss(first.cause, first.tokens + tokens)
+        return sorted((*self.cache_losses, *of_text.values()), key=attrgetter("tokens"), reverse=True)
+
+    def cause(self, confirmed: Confirmed) -> Cause | None:
+        """What cost it most."""
+        losses = self.losses(confirmed) if self.cache_losses or self.diagnosis.losses else None
+        return losses[0].cause if losses else None

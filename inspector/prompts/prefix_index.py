@@ -1,0 +1,77 @@
+"""Finds the earlier request that shares the longest prefix with a new one, to the token. It is a radix tree."""
+
+from array import array
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+_ID_BYTES = array("I").itemsize
+
+
+@dataclass(slots=True)
+class _Node:
+    # Its ids, packed.
+    run: bytes
+    # The latest request to pass through it.
+    request: int
+    # By their first id.
+    children: dict[bytes, "_Node"] = field(default_factory=dict)
+
+
+class PrefixIndex:
+    """Requests are numbered in the order they come."""
+
+    def __init__(self) -> None:
+        self._roots: dict[Hashable, dict[bytes, _Node]] = {}
+
+    def add(self, partition: Hashable, request: int, ids: "array[int]") -> tuple[int, int | None]:
+        """Returns how many of its leading ids were there, and the latest request that had them all."""
+        packed, at, nearest = ids.tobytes(), 0, None
+        children = self._roots.setdefault(partition, {})
+        for node, shared in self.walk(partition, packed):
+            if shared < len(node.run):
+                tail = _Node(node.run[shared:], node.request, node.children)
+                node.run, node.children = node.run[:shared], {tail.run[:_ID_BYTES]: tail}
+            nearest, node.request = node.request, max(request, node.request)
+            at, children = at + shared, node.children
+        if at < len(packed):
+            children[packed[at : at + _ID_BYTES]] = _Node(packed[at:], request)
+        return at // _ID_BYTES, nearest
+
+    def walk(self, partition: Hashable, packed: bytes) -> Iterator[tuple[_Node, int]]:
+        """The nodes that these ids pass through, each with the bytes of it that they share."""
+        children, at = self._roots.get(partition, {}), 0
+        while node := children.get(packed[at : at + _ID_BYTES]):
+            shared = _shared_ids(node.run, packed, at) * _ID_BYTES
+            children, at = node.children if shared == len(node.run) else {}, at + shared
+            yield node, shared
+
+    def forget(self, before: int) -> None:
+        """Drop what only requests before this one had."""
+        pending = list(self._roots.values())
+        while pending:
+            children = pending.pop()
+            for first, node in list(children.items()):
+                if node.request < before:
+                    del children[first]
+                elif node.children:
+                    pending.append(node.children)
+        self._roots = {partition: children for partition, children in self._roots.items() if children}
+
+
+def shared_ids(a: "array[int]", b: "array[int]") -> int:
+    """The length of their common prefix."""
+    return _shared_ids(a.tobytes(), b.tobytes(), 0)
+
+
+def _shared_ids(run: bytes, packed: bytes, start: int) -> int:
+    """How many leading ids of `run` stand in `packed` at `start`. By halving, so that the comparing is done in C."""
+    if packed.startswith(run, start):
+        return len(run) // _ID_BYTES
+    low, high = 0, len(run) // _ID_BYTES
+    while high - low > 1:
+        middle = (low + high) // 2
+        if packed.startswith(run[low * _ID_BYTES : middle * _ID_BYTES], start + low * _ID_BYTES):
+            low = middle
+        else:
+            high = middle
+    return low

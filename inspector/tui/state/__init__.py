@@ -1,0 +1,1 @@
+"""What the panels share, split by what it is about. `dashboard.py` holds the parts together."""
