@@ -40,7 +40,9 @@ def cache_findings(
     log_tokens = sum(report.prompt.num_tokens for report in reports)
 
     def losses(cause: Cause, among: Sequence[MissReport]) -> dict[int, int]:
-        found = {r.index: loss.tokens for r in among for loss in r.cache_losses if loss.cause is cause}
+        found = {
+            r.index: loss.tokens for r in among if r.cache_losses for loss in r.cache_losses if loss.cause is cause
+        }
         return found if found and worth_telling(found, sum(r.prompt_tokens for r in among), log_tokens) else {}
 
     if lost := losses(EVICTION, reports):

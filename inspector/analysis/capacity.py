@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import accumulate, repeat
+from itertools import accumulate, groupby, repeat
 from math import isqrt
 
 from msgspec import Struct
@@ -44,20 +44,21 @@ class _Stack:
         self._spare = 0
 
     def serve(self, job: Job, block_size: int, empty_first: bool, depths: list[tuple[int, int]]) -> None:
-        keys, layer_of = job.chain.keys, self._layer_of
+        keys, layer_of, taken = job.chain.keys, self._layer_of, self._taken
         position, deepest, moves = 0, 0, []
-        layers = list(map(layer_of.get, keys[: matchable_blocks(job.prompt.num_tokens, block_size)]))
-        while position < len(layers) and (layer := layers[position]) is not None:
-            # Whoever used a block used those before it, so a layer's blocks stand together in a chain.
-            count = layers.count(layer)
-            first = max(self._above(layer) + max(position - self._taken[layer], 0) + self._spare, deepest)
+        # Whoever used a block used those before it, so a layer's blocks stand together in a chain.
+        for layer, run in groupby(map(layer_of.get, keys[: matchable_blocks(job.prompt.num_tokens, block_size)])):
+            if layer is None:
+                break
+            count = len(list(run))
+            first = max(self._above(layer) + max(position - taken[layer], 0) + self._spare, deepest)
             deepest = first + count
             depths.append((first, deepest))
             position += count
             moves.append((layer, count, position))
         for layer, count, end in moves:
             self._add(layer, -count)
-            self._taken[layer] = end
+            taken[layer] = end
         partial = int(job.total_tokens % block_size > 0)
         self._spare = partial if empty_first else 0
         # A block that is computed again leaves its old copy where it lay, as the pool does.
@@ -70,8 +71,9 @@ class _Stack:
         self._group_sizes[layer // self._group] += blocks
 
     def _above(self, layer: int) -> int:
-        following = layer // self._group + 1
-        return sum(self._sizes[layer + 1 : following * self._group]) + sum(self._group_sizes[following:])
+        following, newest = layer // self._group + 1, len(self._taken)
+        in_group = sum(self._sizes[layer + 1 : min(following * self._group, newest)])
+        return in_group + sum(self._group_sizes[following : newest // self._group + 1])
 
 
 class _Excess:

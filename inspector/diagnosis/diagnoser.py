@@ -97,7 +97,7 @@ class Diagnoser:
             self._relatives.add(partition, number, marks)
         kin = continued or (relative if losses and losses[0].cause.kind != "diverged" else None)
         application = self._applications.assign(request.prompt, number, kin.application if kin else None)
-        self._remember(prompt, application)
+        self._remember(prompt, len(ids), application)
         earlier = relative.prompt if relative and losses else None
         return Diagnosis(application, shared, nearest.prompt if nearest else None, earlier, losses, removed)
 
@@ -109,18 +109,18 @@ class Diagnoser:
             marks = self._fingerprints.of_reply(request.prompt, request.output)
             self._relatives.add((prompt.id_space, request.salt), number, marks)
 
-    def _remember(self, prompt: TokenizedRequest, application: int) -> None:
+    def _remember(self, prompt: TokenizedRequest, num_ids: int, application: int) -> None:
         seen, request = self._seen, prompt.request
         if request.output is not None:
             prompt = replace(prompt, request=replace(request, output=None), output_ids=prompt.output_ids[:0])
         seen[self._num_seen], self._number_of[request.index] = _Seen(prompt, application), self._num_seen
         self._num_seen += 1
-        self._num_ids += prompt.ids_in(prompt.num_tokens)
+        self._num_ids += num_ids
         if len(seen) > _SLACK * self._most_requests or self._num_ids > _SLACK * self._most_ids:
             while len(seen) > 1 and (len(seen) > self._most_requests or self._num_ids > self._most_ids):
                 oldest = seen.popitem(last=False)[1].prompt
                 self._number_of.pop(oldest.index, None)
-                self._num_ids -= oldest.ids_in(oldest.num_tokens)
+                self._num_ids -= len(oldest.ids)
             for index in (self._prefixes, self._relatives, self._applications):
                 index.forget(next(iter(seen)))
             self.has_forgotten = True

@@ -1,6 +1,5 @@
 """From requests to the token ids that a server would see."""
 
-import contextlib
 import copy
 import os
 from array import array
@@ -208,10 +207,11 @@ class Encoder:
         given, output = request.prompt, request.output
         if isinstance(given, Hashes):
             full = given.ids[: given.num_tokens // (self._log.trace_block_size or 1)]
-            with contextlib.suppress(TypeError, OverflowError):
-                if max(own := array("I", cast(tuple[int, ...], full)), default=0) < 2**31:
-                    return _Draft(own, (), False)
-            return _Draft(list(map(self._trace_id, full)), (), False)
+            try:
+                # Each array checks its own bound, so together they take only what `_trace_id` leaves as it is.
+                return _Draft(array("I", array("i", cast("tuple[int, ...]", full))), (), False)
+            except (TypeError, OverflowError):
+                return _Draft(list(map(self._trace_id, full)), (), False)
         template = None
         prompt: str | Sequence[int]
         if isinstance(given, Tokens):

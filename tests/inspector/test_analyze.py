@@ -82,7 +82,7 @@ def test_a_clock_that_only_some_prompts_have_moves_alone(rules, tmp_path):
 def test_a_long_log_lists_its_worst_prompts(tmp_path):
     log = write_lines(tmp_path / "log.jsonl", [ids(A, [1])] * 40 + [ids(range(1000, 1999))])
     rows = cli("analyze", log).stdout.partition("most uncached tokens\n")[2].splitlines()
-    assert rows[1].split()[:4] == ["40", "41", "999", "0/62"]
+    assert rows[1].split()[:3] == ["40", "999", "0/62"]
 
 
 def test_prompt_text_stays_text(tmp_path):

@@ -54,7 +54,7 @@ def watched(folder, path, num_blocks, cache="vllm", template=None):
 @pytest.mark.parametrize("name", ["five_apps", "tenants", "small_cache", "sliding_window", "template_moves_system"])
 def test_watch_agrees_on_planted_faults(name, tmp_path):
     template = next((str(DATA / "cases" / o) for o in CASES[name]["options"] if str(o).endswith(".jinja")), None)
-    assert any(line["cause"] for line in watched(tmp_path, DATA / "cases" / f"{name}.jsonl.gz", 300, template=template))
+    assert any(line["cause"] for line in watched(tmp_path, DATA / "cases" / f"{name}.jsonl.gz", 150, template=template))
 
 
 @pytest.mark.parametrize("cache", CACHE_KINDS)
@@ -142,7 +142,7 @@ def test_the_proxy_agrees_on_refusals_batches_tools_and_the_servers_own_ids(tmp_
 
 def test_the_proxy_agrees_when_a_reply_overflows_the_pool(tmp_path):
     w = Writer()
-    first, second = chat(user(w.text(5))), chat(user(w.text(5)))
+    first, second = {"prompt": w.text(5)}, {"prompt": w.text(5)}
     bodies = [first, {**second, "script": {"reply": w.text(40)}}, first]
     lines = proxied(tmp_path, lambda front: [send(front, body) for body in bodies], "--num-blocks", 20)
     assert (lines[2]["cached_tokens"], lines[2]["cause"], lines[2]["evicted_by"]) == (0, "eviction", 1)

@@ -20,6 +20,7 @@ _RECORD_LIST = re.compile(
 )
 # Enough to tell those two apart, where a list is spread over lines.
 _LOOKAHEAD = 4096
+_CHUNK = 2**16
 _DECODER = json.JSONDecoder()
 
 
@@ -35,12 +36,14 @@ def parse(text: str) -> Any:
 
 
 def _too_deep(value: Any, text: str) -> bool:
-    level = [value] if text.count("{") + text.count("[") > MAX_DEPTH else []
-    for _ in range(MAX_DEPTH if level else 0):
+    if text.count("{") + text.count("[") <= MAX_DEPTH:
+        return False
+    level = [value]
+    for _ in range(MAX_DEPTH):
         groups = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         if not (level := [child for group in groups for child in group if isinstance(child, dict | list)]):
-            break
-    return bool(level)
+            return False
+    return True
 
 
 class JsonRecords:
@@ -71,13 +74,17 @@ class JsonRecords:
 
     def _skip_gap(self) -> bool:
         """Returns False at the end of the file."""
+        if self._text.startswith("\n{", self._at):
+            # The usual gap.
+            self._at, self._line, self._indent = self._at + 1, self._line + 1, 0
+            return True
         while True:
             found = _NOT_GAP.search(self._text, self._at)
             gap = self._text[self._at : found.start() if found else None]
             self._at, self._line = self._at + len(gap), self._line + gap.count("\n")
             if "\n" in gap or self._indent is not None:
                 self._indent = len(gap.rpartition("\n")[2])
-            if found or not self._read_more(1):
+            if found or not self._read_more(_CHUNK):
                 return bool(found)
 
     def _record(self) -> Record:

@@ -31,7 +31,7 @@ def read(record: Fields) -> list[Request]:
 
 def fits(prompt: Hashes, block_size: int) -> bool:
     """A trace may or may not give the partial block an id."""
-    return len(prompt.ids) in (blocks_for(prompt.num_tokens, block_size), prompt.num_tokens // block_size)
+    return abs(len(prompt.ids) * block_size - prompt.num_tokens) < block_size
 
 
 def block_size_of(prompts: Sequence[Hashes], given: int | None) -> int:
@@ -47,8 +47,9 @@ def block_size_of(prompts: Sequence[Hashes], given: int | None) -> int:
     best = [size for size in sizes if votes[size] == most]
     if given and given in best:
         return given
-    # Both known traces give the partial block an id.
-    best = [s for s in best if all(len(p.ids) == blocks_for(p.num_tokens, s) for p in prompts)] or best
+    if len(best) > 1:
+        # Both known traces give the partial block an id.
+        best = [s for s in best if all(len(p.ids) == blocks_for(p.num_tokens, s) for p in prompts)] or best
     if len(best) > 1:
         raise UserError(f"The trace's blocks could have {best[0]} to {best[-1]} tokens. Pass its --block-size.")
     return best[0]

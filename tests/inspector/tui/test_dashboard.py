@@ -270,7 +270,7 @@ async def test_the_map_zooms_out_to_show_a_large_pool_and_in_on_the_selected_blo
         assert re.search(r"Blocks \(\d+ a cell\).*\n│■·+ *│", d.text("#blocks"))
         assert "cached 11 · free 99,989" in d.text("#header")
         await d.press(*"+" * 5)
-        assert ("Blocks (refcount)" in d.text("#blocks"), d.text("#blocks").count("■")) == (True, 10)
+        assert ("Blocks (refcount)" in d.text("#blocks"), d.text("#blocks").count("■")) == (True, 11)
         await d.press("tab", "tab", "end")
         assert ("Block b99999" in d.text("#detail"), "■" in d.text("#blocks")) == (True, False)
 

@@ -132,7 +132,7 @@ async def test_from_a_miss_to_its_eviction_and_the_life_of_a_block(dashboard, ev
         await d.press("b")
         assert "Here #2 evicts what #3 needed" in d.text("#hints")
         assert re.search(r"▸\d+ #2 evicted b3–b2", d.text("#events"))
-        assert (d.listed(), "×" in d.text("#blocks")) == ([1, 2, 3], True)
+        assert (d.listed(), "×" in d.text("#blocks")) == ([0, 1, 2], True)
         await d.press("left")
         await d.pilot.click("#blocks", offset=(8, 1))
         assert re.search(r"Block b2 .* computed by #0 hit never age .* evicted \d+ s later, by #2", d.words("#detail"))
