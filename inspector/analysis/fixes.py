@@ -1,12 +1,13 @@
 """Applies findings' fixes to the log, and replays it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError
 from inspector.diagnosis.cause import Fix
+from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.request import Request, has_text
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
@@ -24,8 +25,9 @@ class ApplicationFix(Struct, frozen=True, eq=False):
 
 class FixEvaluator:
     def __init__(
-        self, jobs: Sequence[Job], applications: Sequence[int], encoder: Encoder, deployment: Deployment
+        self, reports: Sequence[MissReport], jobs: Callable[[], Sequence[Job]], encoder: Encoder, deployment: Deployment
     ) -> None:
+        """`jobs` is called only if there is a fix to replay, as the dashboard has to hash its prompts for it."""
         self._jobs = jobs
         self._encoder = encoder.for_fixes()
         self._deployment = deployment
@@ -33,8 +35,8 @@ class FixEvaluator:
         self._applied: dict[tuple[ApplicationFix, ...], dict[int, Request]] = {}
         self._measured: dict[tuple[ApplicationFix, ...], tuple[float | None, float | None]] = {}
         self._members: dict[int, list[Request]] = {}
-        for job, application in zip(jobs, applications, strict=True):
-            self._members.setdefault(application, []).append(job.prompt.request)
+        for report in reports:
+            self._members.setdefault(report.diagnosis.application, []).append(report.prompt.request)
 
     def has_text(self, application: int) -> bool:
         return all(has_text(request.prompt) for request in self._members[application])
@@ -87,6 +89,6 @@ class FixEvaluator:
             return self._maker.of(replace(prompt, model=job.prompt.model), job.conversation) if prompt else job
 
         try:
-            return list(map(fixed, self._jobs))
+            return list(map(fixed, self._jobs()))
         except RequestError:
             return None

@@ -109,7 +109,7 @@ def analyse(
     prefixes = most_shared({j.prompt.index: j.chain.keys for j in jobs}, [j.prompt.num_tokens // size for j in jobs])
     curve, routers = capacity(jobs, [report.replica for report in reports], deployment), _routers(jobs, deployment)
     progress("Trying fixes")
-    evaluator = FixEvaluator(jobs, [report.diagnosis.application for report in reports], encoder, deployment)
+    evaluator = FixEvaluator(reports, lambda: jobs, encoder, deployment)
     findings, after_fixes, fixed = prompt_findings(reports, evaluator)
     findings += cache_findings(reports, jobs, deployment, curve, routers)
     findings.sort(key=lambda finding: -finding.lost_tokens)

@@ -10,7 +10,7 @@ from inspector.cli import completion, replaying
 
 @click.command()
 @click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.files)
-@click.argument("index", metavar="INDEX")
+@click.argument("index", metavar="NUMBER")
 @replaying.replay_options
 def explain(
     files: tuple[str, ...],
@@ -23,7 +23,7 @@ def explain(
 ) -> None:
     """Show one request block by block, against its nearest earlier one.
 
-    INDEX is its number in the report or on the dashboard. Pass the options that you gave `analyze`.
+    NUMBER is the one that it has in the report or on the dashboard. Pass the options that you gave `analyze`.
 
     \b
     Example:
@@ -41,7 +41,7 @@ def explain(
         encoder = Encoder(settings.text(), log)
         known = {str(own): own for own in log.indexes()}
         if number not in known:
-            raise UserError(f"There is no request {index}. INDEX is a number from 0 to {max(known.values())}.")
+            raise UserError(f"There is no request {index}. The numbers go from 0 to {max(known.values())}.")
         analysis = settings.predict(log, encoder, replicas, router, progress)
     shown = Disclosure(encoder, redact)
     for skip in analysis.skipped:

@@ -1,6 +1,7 @@
 """The findings of the requests so far, made by the same code as those of `analyze`."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from msgspec import Struct
 
@@ -36,14 +37,12 @@ def rank(reports: Sequence[MissReport], encoder: Encoder, spec: CacheSpec, *, te
         if 0 < spec.fitting(report.prompt_tokens) == report.prompt_tokens and report.prompt.ids_in(spec.block_size)
     ]
     tokens = sum(report.prompt_tokens for report in reports)
-    if not any(report.diagnosis.losses or report.cache_losses for report in reports):
-        return Ranking((), len(reports), tokens)
-    deployment, jobs = Deployment(spec), list(map(JobMaker(spec).of, (report.prompt for report in reports)))
-    evaluator = FixEvaluator(jobs, [report.diagnosis.application for report in reports], encoder, deployment)
+    deployment, jobs = Deployment(spec), cache(lambda: list(map(JobMaker(spec).of, (r.prompt for r in reports))))
+    evaluator = FixEvaluator(reports, jobs, encoder, deployment)
     findings = prompt_findings(reports, evaluator)[0]
     scattered = sum(report.diagnosis.changed_tokens for report in reports) - sum(f.lost_tokens for f in findings)
-    if not text_only:
-        findings += cache_findings(reports, jobs, deployment, capacity(jobs, [0] * len(jobs), deployment))
+    if not text_only and any(report.cache_losses for report in reports):
+        findings += cache_findings(reports, jobs(), deployment, capacity(jobs(), [0] * len(reports), deployment))
     findings.sort(key=lambda finding: -finding.lost_tokens)
     replayed = evaluator.rate(()) if any(finding.hit_rate_after_fix is not None for finding in findings) else None
     return Ranking(findings, len(reports), tokens, replayed, scattered)

@@ -81,7 +81,8 @@ class Forwarder:
                 request.method, self._url(request), headers=_passed(request.headers), data=body, allow_redirects=False
             ) as answer:
                 status, encoding = answer.status, answer.headers.get("Content-Encoding", "")
-                if exchange and status < 300:
+                # Any other reply ends as soon as it begins.
+                if exchange and status < 300 and answer.content_type == "text/event-stream":
                     self._reporter.put(RequestAccepted(exchange))
                 response = web.StreamResponse(status=status, reason=answer.reason, headers=_passed(answer.headers))
                 await response.prepare(request)

@@ -21,7 +21,7 @@ class RequestSeen(Struct, array_like=True, tag=True):
 
 
 class RequestAccepted(Struct, array_like=True, tag=True):
-    """The server has begun a reply that is no error."""
+    """The server has begun to stream a reply."""
 
     exchange: int
 

@@ -24,8 +24,8 @@ class Tasks:
         self.duplicates: Sliced[duplicates.Duplicates] = Sliced(duplicates.Duplicates())
         self.ranking: Threaded[Ranking] = Threaded(Ranking())
         self.fixed_pair: Threaded[FixedPair | None] = Threaded(None)
-        # Nobody asked for this one, so it gets a tenth of the time.
-        self.confirming: Threaded[None] = Threaded(None, rest=9)
+        # Nobody asked for this one, so it gets a twentieth of the time.
+        self.confirming: Threaded[None] = Threaded(None, rest=19)
         self._session = session
 
     @property
