@@ -25,7 +25,7 @@ from inspector.simulation.replay import Admitted, Deployment, Finished, Outcome,
 from inspector.simulation.routing import ROUTERS, with_conversations
 
 Progress = Callable[[str], None]
-_PROGRESS_STEP = 16
+_PROGRESS_STEP = 64
 _READ_AHEAD = 256
 T = TypeVar("T")
 

@@ -24,8 +24,8 @@ class Tasks:
         self.duplicates: Sliced[duplicates.Duplicates] = Sliced(duplicates.Duplicates())
         self.ranking: Threaded[Ranking] = Threaded(Ranking())
         self.fixed_pair: Threaded[FixedPair | None] = Threaded(None)
-        # Nobody asked for this one, so it gets a twentieth of the time.
-        self.confirming: Threaded[None] = Threaded(None, rest=19)
+        # Nobody asked for this one, and keys are slower while it runs, so it gets a fiftieth of the time.
+        self.confirming: Threaded[None] = Threaded(None, rest=49)
         self._session = session
 
     @property
