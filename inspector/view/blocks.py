@@ -77,7 +77,8 @@ class BlockView:
 
     @property
     def num_free(self) -> int:
-        return self.states.count(FREE)
+        # Each admission asks. A busy pool has none, and looking for one is far quicker than counting.
+        return self.states.count(FREE) if FREE in self.states else 0
 
     @property
     def num_idle(self) -> int:
