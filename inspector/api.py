@@ -32,6 +32,9 @@ class Finding:
     detail: str
     # The whole log's rate with this one fix. None where none was replayed.
     hit_rate_after_fix: float | None
+    # How many fewer tokens that replay computed, and how the fix changes what the model sees, if it does.
+    saved_tokens: int | None = None
+    model_sees: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -4,10 +4,11 @@ import contextlib
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -17,6 +18,8 @@ from engine.text.chat import Chat, Message, content_text, server_messages, serve
 
 # Marks where a message to be continued ends. Its last space shows whether the template trims.
 _END_MARK = "PREFIX_INSPECT_END_OF_MESSAGE "
+_QUESTION = {"role": "user", "content": "Question"}
+_ANSWER = {"role": "assistant", "content": "Answer"}
 
 
 class _GenerationTag(Extension):
@@ -63,7 +66,8 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"{name} is not valid Jinja, at line {error.lineno}: {error.message}") from error
-        self._loops_over_parts = _loops_over_parts(environment.parse(source))
+        self._tree = environment.parse(source)
+        self._loops_over_parts = _loops_over_parts(self._tree)
         self._knows_developer = '"developer"' in source or "'developer'" in source
         self._needs_parts = False
         if self._loops_over_parts:
@@ -86,6 +90,30 @@ class ChatTemplate:
                     message["content"] = [{"type": "text", "text": message["content"]}]
         text = self._render(messages, chat, now)
         return _cut_at_mark(text) if chat.continue_final_message else text
+
+    @cached_property
+    def history_switches(self) -> list[dict[str, bool]]:
+        """The settings of its own variables that change how earlier turns are rendered, and not a first one."""
+        first, later = (_QUESTION,), (_QUESTION, {**_ANSWER, "reasoning": "Thought"}, _QUESTION)
+        switches = []
+        for name in sorted(meta.find_undeclared_variables(self._tree)):
+            with contextlib.suppress(RequestError):
+                on, off = (
+                    [self.render(Chat(chat, (), {name: value})) for chat in (first, later)] for value in (True, False)
+                )
+                switches += [{name: True}, {name: False}] if on[0] == off[0] and on[1] != off[1] else []
+        return switches
+
+    def reply_opener(self, reply: str, arguments: Mapping[str, Any]) -> str:
+        """What it writes between its generation prompt and a reply's text, which the model therefore generated."""
+        asked = Chat((_QUESTION,), (), arguments)
+        answered = Chat((_QUESTION, {**_ANSWER, "content": reply}), (), arguments, add_generation_prompt=False)
+        try:
+            prompt, whole = self.render(asked), self.render(answered)
+        except RequestError:
+            return ""
+        start = whole.find(reply.strip(), len(prompt)) if whole.startswith(prompt) else -1
+        return whole[len(prompt) : start].removesuffix(reply[: len(reply) - len(reply.lstrip())]) if start > 0 else ""
 
     def _render(self, messages: list[Message], chat: Chat, now: datetime | None) -> str:
         variables: dict[str, Any] = {

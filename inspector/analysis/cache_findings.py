@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -36,6 +37,20 @@ def cache_findings(
     deployment: Deployment,
     capacity: Capacity,
     routers: Sequence[RouterResult] = (),
+) -> Iterator[Finding]:
+    tokens, cached = sum(r.prompt_tokens for r in reports), sum(r.cached_tokens for r in reports)
+    for finding in _findings(reports, jobs, deployment, capacity, routers):
+        # These fixes change no prompt, so every token that they add to the hits is saved.
+        rate = finding.hit_rate_after_fix
+        yield finding if rate is None else replace(finding, saved_tokens=round(rate * tokens) - cached)
+
+
+def _findings(
+    reports: Sequence[MissReport],
+    jobs: Sequence[Job],
+    deployment: Deployment,
+    capacity: Capacity,
+    routers: Sequence[RouterResult],
 ) -> Iterator[Finding]:
     log_tokens = sum(report.prompt.num_tokens for report in reports)
 
@@ -90,7 +105,34 @@ def _eviction(
     advice = f"Give the cache {blocks:,} blocks{each}, which reaches {share}an unlimited cache's rate."
     detail = f"{worst}{capacity.all_blocks:,} blocks would keep every hit."
     rate = hit_rate(jobs, deployment.with_blocks(blocks))
+    if elsewhere := _send_elsewhere(lost, reports, jobs, deployment):
+        cause = replace(cause, title="Another application's requests push these prompts out of the cache")
+        advice = f"{elsewhere} Or g{advice[1:]}"
     return Finding(replace(cause, advice=advice), lost, None, detail=detail, hit_rate_after_fix=rate)
+
+
+def _send_elsewhere(
+    lost: dict[int, int], reports: Sequence[MissReport], jobs: Sequence[Job], deployment: Deployment
+) -> str | None:
+    """Advice for when one application does most of the evicting, and the others fit without it."""
+    application = {report.index: report.diagnosis.application for report in reports}
+    evictors = Counter[int]()
+    for report in reports:
+        for eviction, tokens in report.evictions:
+            if eviction.by in application and application[eviction.by] != application[report.index]:
+                evictors[application[eviction.by]] += tokens
+    culprit, tokens = max(evictors.items(), key=itemgetter(1), default=(0, 0))
+    if 2 * tokens <= sum(lost.values()):
+        return None
+    others = [report for report in reports if application[report.index] != culprit]
+    total, cached = sum(r.prompt_tokens for r in others), sum(r.cached_tokens for r in others)
+    rate = hit_rate([job for job in jobs if application[job.prompt.index] != culprit], deployment)
+    if 2 * (rate * total - cached) <= sum(lost.values()):
+        return None
+    example = next(index for index, own in application.items() if own == culprit)
+    return (
+        f"Send the requests like #{example} to another server: the rest then hit {rate:.1%}, not {cached / total:.1%}."
+    )
 
 
 def _routing(lost: dict[int, int], deployment: Deployment, routers: Sequence[RouterResult]) -> Iterator[Finding]:

@@ -1,18 +1,20 @@
 """Users who hit on each other's text. In a shared cache, first-token time tells one what another has sent."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from engine.text.chat import Chat
-from inspector.diagnosis.diagnoser import Quote
 from inspector.diagnosis.document import SYSTEM_ROLES, Piece, pieces, slots, squeeze
 from inspector.diagnosis.miss_report import MissReport
+from inspector.prompts.tokenized import TokenizedRequest
 from inspector.simulation.jobs import Job
 
 # Characters of a user's own text that must be in the hit, so that a common greeting is not reported.
 _LEAST_CHARS = 40
 # Or bytes of a system prompt that at most half the users send: more than a line with the date.
 _PRIVATE = 100
+
+Quote = Callable[[TokenizedRequest, int, int], str]
 
 
 def exposures(

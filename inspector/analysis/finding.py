@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from inspector.diagnosis.cause import Cause, Site
+from inspector.diagnosis.cause import Cause, Effect, Site
 from inspector.diagnosis.miss_report import Confirmed, MissReport
 
-# A loss is worth a finding from this share of its application's tokens, or this share of the whole log's.
+# A loss is worth a finding from this share of the whole log's tokens, or this share of its application's.
+NOTABLE = 0.02
 _OF_APPLICATION = 0.05
-_OF_LOG = 0.02
 # Below this share of the log it is not, however small the application.
 _NEGLIGIBLE = 0.003
 # One request alone shows no pattern, unless it is this much of the log.
@@ -28,12 +28,20 @@ class Finding(Struct, frozen=True):
     # Figures that the advice rests on, as a sentence.
     detail: str = ""
     hit_rate_after_fix: float | None = None
+    # How many fewer tokens the replay with its fix computed, and how that fix changes what the model sees.
+    saved_tokens: int | None = None
+    effects: frozenset[Effect] = frozenset()
     # For a fault in the prompts, where it was seen.
     sites: frozenset[Site] = frozenset()
 
     @property
     def lost_tokens(self) -> int:
         return sum(self.losses.values())
+
+    @property
+    def model_sees(self) -> str | None:
+        """In words. None where the fix changes nothing that matters to the model."""
+        return "; ".join(effect.value for effect in Effect if effect in self.effects - {Effect.NONE}) or None
 
     @property
     def examples(self) -> list[int]:
@@ -50,7 +58,7 @@ def worth_telling(losses: Mapping[int, int], application_tokens: int, log_tokens
 
 
 def least_worth(application_tokens: int, log_tokens: int) -> float:
-    return min(_OF_LOG * log_tokens, _OF_APPLICATION * application_tokens)
+    return min(NOTABLE * log_tokens, _OF_APPLICATION * application_tokens)
 
 
 def application_sizes(reports: Sequence[MissReport]) -> Counter[int]:
@@ -58,3 +66,15 @@ def application_sizes(reports: Sequence[MissReport]) -> Counter[int]:
     for report in reports:
         sizes[report.diagnosis.application] += report.prompt.num_tokens
     return sizes
+
+
+def replay_text(finding: Finding, rate_before: float) -> str | None:
+    """What its fix gave in a replay. The tokens come first, as a longer prompt can raise the rate and save none."""
+    if finding.hit_rate_after_fix is None or finding.saved_tokens is None:
+        return None
+    saved = f"{abs(finding.saved_tokens):,} {'fewer' if finding.saved_tokens >= 0 else 'more'} tokens computed"
+    return f"{saved}, {rate_before:.1%} → {finding.hit_rate_after_fix:.1%}"
+
+
+def effect_text(finding: Finding) -> str | None:
+    return finding.model_sees and f"The model then sees {finding.model_sees}, so check its answers."

@@ -6,21 +6,43 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError
-from inspector.diagnosis.cause import Fix
+from inspector.diagnosis.attributor import FOR_A_FILE
+from inspector.diagnosis.cause import Fix, Traffic
+from inspector.diagnosis.diagnoser import Diagnoser
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.request import Request, has_text
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.simulation.jobs import Job, JobMaker
-from inspector.simulation.replay import Deployment, hit_rate
+from inspector.simulation.replay import Deployment, admissions
 
 
-class ApplicationFix(Struct, frozen=True, eq=False):
-    """One finding's fix, for all requests of its application."""
+class FaultFix(Struct, frozen=True, eq=False):
+    """One fault's fix, for all requests of its applications."""
 
-    application: int
+    applications: frozenset[int]
     # Each with what its detector noted.
     steps: Mapping[Fix, frozenset[str]]
+    # One that was found in a fixed log comes after the fixes that made that log.
+    round: int = 0
+
+
+Fixes = tuple[FaultFix, ...]
+
+
+class Replayed(Struct, frozen=True):
+    prompt_tokens: int
+    cached_tokens: int
+    # On one unlimited cache, where a small pool or a router cannot hide what a fix is worth.
+    least_computed: int
+
+    @property
+    def hit_rate(self) -> float:
+        return self.cached_tokens / self.prompt_tokens
+
+    @property
+    def computed(self) -> int:
+        return self.prompt_tokens - self.cached_tokens
 
 
 class FixEvaluator:
@@ -28,57 +50,69 @@ class FixEvaluator:
         self, reports: Sequence[MissReport], jobs: Callable[[], Sequence[Job]], encoder: Encoder, deployment: Deployment
     ) -> None:
         """`jobs` is called only if there is a fix to replay, as the dashboard has to hash its prompts for it."""
-        self._jobs = jobs
+        self._reports, self._jobs = reports, jobs
         self._encoder = encoder.for_fixes()
         self._deployment = deployment
         self._maker = JobMaker(deployment.cache)
-        self._applied: dict[tuple[ApplicationFix, ...], dict[int, Request]] = {}
-        self._measured: dict[tuple[ApplicationFix, ...], tuple[float | None, float | None]] = {}
-        self._members: dict[int, list[Request]] = {}
-        for report in reports:
-            self._members.setdefault(report.diagnosis.application, []).append(report.prompt.request)
+        self._applied: dict[Fixes, dict[int, Request]] = {}
+        self._replayed: dict[Fixes, Replayed | None] = {}
+        self._previous = {r.index: r.diagnosis.previous for r in reports if r.diagnosis.previous is not None}
 
-    def has_text(self, application: int) -> bool:
-        return all(has_text(request.prompt) for request in self._members[application])
+    def has_text(self, fix: FaultFix) -> bool:
+        return all(has_text(request.prompt) for request in self._requests(fix))
 
-    def can_fix(self, application: int) -> bool:
+    def can_fix(self, fix: FaultFix) -> bool:
         """Changed text has to be tokenized, and by the tokenizer that the rest of the log went through."""
-        return self.has_text(application) and all(map(self._encoder.can_tokenize, self._members[application]))
+        return self.has_text(fix) and all(map(self._encoder.can_tokenize, self._requests(fix)))
 
-    def apply(self, fixes: Sequence[ApplicationFix]) -> dict[int, Request]:
+    def apply(self, fixes: Fixes) -> dict[int, Request]:
         """The requests that change, by index."""
-        if (changed := self._applied.get(tuple(fixes))) is not None:
+        if (changed := self._applied.get(fixes)) is not None:
             return changed
         # Only the latest is kept: it is asked for again when it turns out to be the one to save.
         changed = {}
-        self._applied = {tuple(fixes): changed}
-        for fix in fixes:
-            for step, notes in fix.steps.items():
-                requests = [changed.get(request.index, request) for request in self._members[fix.application]]
-                for request, prompt in zip(requests, step(requests, notes), strict=True):
-                    old = request.prompt
-                    # By repr too, as equal dicts may have their keys in another order.
-                    if prompt is not old and (prompt != old or repr(prompt) != repr(old)):
-                        changed[request.index] = replace(request, prompt=prompt, server_ids=None)
+        self._applied = {fixes: changed}
+        steps = [(fix, step) for fix in fixes for step in fix.steps]
+        for fix, step in sorted(steps, key=lambda pair: (pair[0].round, pair[1].stage)):
+            requests = [changed.get(request.index, request) for request in self._requests(fix)]
+            prompts = step.apply(Traffic(requests, self._previous, fix.steps[step]))
+            for request, prompt in zip(requests, prompts, strict=True):
+                old = request.prompt
+                # By repr too, as equal dicts may have their keys in another order.
+                if prompt is not old and (prompt != old or repr(prompt) != repr(old)):
+                    changed[request.index] = replace(request, prompt=prompt, server_ids=None)
         return changed
 
-    def rate(self, fixes: tuple[ApplicationFix, ...]) -> float | None:
-        """The whole log's. None if a fixed request could not be served, as the rates would not compare."""
-        return self._measure(fixes)[0]
+    def replay(self, fixes: Fixes) -> Replayed | None:
+        """The whole log. None if a fixed request could not be served, as the figures would not compare."""
+        if fixes not in self._replayed:
+            jobs = self._fixed_jobs(fixes)
+            self._replayed[fixes] = None if jobs is None else self._totals(jobs)
+        return self._replayed[fixes]
 
-    def potential(self, fixes: tuple[ApplicationFix, ...]) -> float | None:
-        """The same on one unlimited cache, where a small pool or a router cannot hide what a fix is worth."""
-        return self._measure(fixes)[1]
+    def diagnose(self, fixes: Fixes) -> list[MissReport]:
+        """The reports, with what the fixed prompts' text would still cost. Each keeps its application."""
+        prompts = {job.prompt.index: job.prompt for job in self._fixed_jobs(fixes) or ()}
+        diagnoser = Diagnoser(self._encoder, FOR_A_FILE.requests, FOR_A_FILE.ids, FOR_A_FILE.text)
+        again = []
+        for report in self._reports if prompts else ():
+            prompt = prompts[report.index]
+            diagnosis = replace(diagnoser.observe(prompt), application=report.diagnosis.application)
+            diagnoser.add_reply(prompt)
+            again.append(replace(report, prompt=prompt, diagnosis=diagnosis))
+        return again
 
-    def _measure(self, fixes: tuple[ApplicationFix, ...]) -> tuple[float | None, float | None]:
-        if fixes not in self._measured:
-            jobs = self._fixed_jobs(self.apply(fixes))
-            unlimited = replace(self._deployment.with_blocks(None), replicas=1)
-            rates = {one: hit_rate(jobs, one) for one in {self._deployment, unlimited}} if jobs else {}
-            self._measured[fixes] = (rates.get(self._deployment), rates.get(unlimited))
-        return self._measured[fixes]
+    def _requests(self, fix: FaultFix) -> list[Request]:
+        return [report.prompt.request for report in self._reports if report.diagnosis.application in fix.applications]
 
-    def _fixed_jobs(self, changed: Mapping[int, Request]) -> list[Job] | None:
+    def _totals(self, jobs: Sequence[Job]) -> Replayed:
+        unlimited = replace(self._deployment.with_blocks(None), replicas=1)
+        cached = {one: sum(a.cached_tokens for a in admissions(jobs, one)) for one in {self._deployment, unlimited}}
+        tokens = sum(job.prompt.num_tokens for job in jobs)
+        return Replayed(tokens, cached[self._deployment], tokens - cached[unlimited])
+
+    def _fixed_jobs(self, fixes: Fixes) -> list[Job] | None:
+        changed = self.apply(fixes)
         prompts = {p.index: p for p in self._encoder.encode_all(changed.values()) if isinstance(p, TokenizedRequest)}
         if len(prompts) < len(changed):
             return None

@@ -1,135 +1,177 @@
-"""Gathers the requests' causes into findings, and keeps those that a replay bears out."""
+"""Decides which faults in the prompts are findings, and measures their fixes. `analyze` and the dashboard call it."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from inspector.analysis.finding import Finding, application_sizes, least_worth, worth_telling
-from inspector.analysis.fixes import ApplicationFix, FixEvaluator
-from inspector.diagnosis.cause import ALIKE, Cause, Fix, Kind
+from inspector.analysis.faults import Fault, faults
+from inspector.analysis.finding import NOTABLE, Finding, application_sizes, least_worth, worth_telling
+from inspector.analysis.fixes import Fixes, FixEvaluator, Replayed
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.request import Request
 
-# A fix has to win back this share of the loss. If it does not, the repeats were scattered.
+# Where repeats may be chance, a fix has to win back this share of the loss to show that they are not.
 _RECOVERED = 0.25
 # Each costs a replay of the whole log.
 _MOST_MEASURED = 12
-# A place that varies belongs to a template if this share of the breaks are there.
-_ONE_PLACE = 0.15
+# How often the fixed log is diagnosed again, for what the first faults hid.
+_MORE_ROUNDS = 2
+# Moving or keeping text cannot bring these about, so in a fixed log they are the user's own faults.
+_NEVER_OF_OUR_MAKING = ("unstable_order", "whitespace", "template", "tool_set_changed")
 
 
-@dataclass(slots=True)
-class _Group:
-    application: int
-    seen: list[tuple[MissReport, Cause, int]] = field(default_factory=list)
-
-    def losses(self) -> dict[int, int]:
-        losses: Counter[int] = Counter()
-        for report, _, tokens in self.seen:
-            losses[report.index] += tokens
-        return dict(losses)
-
-    def has_a_place(self) -> bool:
-        """False where the break is somewhere else each time, as in a document that is being edited."""
-        anchors = [cause.anchors for _, cause, _ in self.seen if cause.anchors]
-        before, after = Counter(key for key, _ in anchors), Counter(key for _, key in anchors)
-        least = min(max(2, _ONE_PLACE * len(anchors)), len(anchors))
-        return 2 * sum(max(before[a], after[b]) >= least for a, b in anchors) >= len(anchors)
-
-    def finding(self) -> Finding:
-        """In the words of the commonest form, quoting its first instance."""
-        forms: Counter[tuple[str, str]] = Counter()
-        for _, cause, tokens in self.seen:
-            forms[cause.title, cause.where] += tokens
-        form = forms.most_common(1)[0][0]
-        report, cause, _ = next(seen for seen in self.seen if (seen[1].title, seen[1].where) == form)
-        if cause.kind == "unstable_order":
-            # Two orders can agree for a while. The list begins where they part soonest.
-            alike = (seen for seen in self.seen if seen[1].title == cause.title)
-            report, cause, _ = min(alike, key=lambda seen: seen[0].diagnosis.shared_tokens)
-        assert report.diagnosis.relative is not None
-        sites = frozenset(seen.site(self.application) for _, seen, _ in self.seen)
-        quoted = (report.diagnosis.relative.index, report.index)
-        finding = Finding(cause, self.losses(), self.application, quoted, sites=sites)
-        if cause.kind == "history_rewritten":
-            removed = sum(report.diagnosis.removed_tokens for report, _, _ in self.seen)
-            detail = f"These edits took out {removed:,} tokens, and had {finding.lost_tokens:,} computed again."
-            return replace(finding, detail=detail)
-        if cause.kind in ALIKE:
-            return replace(
-                finding, detail=f"About {finding.lost_tokens // len(finding.losses):,} stable tokens follow it."
-            )
-        return finding
-
-    def fix(self, main: Cause) -> ApplicationFix:
-        steps: dict[Fix, set[str]] = {}
-        for _, cause, _ in self.seen:
-            # Where a few were taken for the other of two alike kinds, the majority's fix serves them too.
-            if step := cause.fix if cause.kind == main.kind else main.fix:
-                steps.setdefault(step, set()).update(cause.notes)
-        return ApplicationFix(self.application, {step: frozenset(notes) for step, notes in steps.items()})
+class PromptFindings(Struct, frozen=True):
+    findings: list[Finding] = field(default_factory=list)
+    # With every advised fix made: the replay, the computed tokens that it saves, and the requests that changed.
+    after_fixes: Replayed | None = None
+    saved_tokens: int | None = None
+    fixed: dict[int, Request] = field(default_factory=dict)
+    # By request, what rare trims of a conversation cost.
+    compactions: dict[int, int] = field(default_factory=dict)
+    # The largest loss that is no finding.
+    largest_other: Finding | None = None
 
 
-def _groups(reports: Sequence[MissReport]) -> list[_Group]:
-    """One for each application and kind. At one place, a value and a question before a document are one fault."""
-    groups: dict[tuple[int, Kind], _Group] = {}
-    votes: dict[tuple[int, str], Counter[Kind]] = {}
-    seen = [(o, cause, tokens) for o in reports for cause, tokens in o.diagnosis.losses if tokens]
-    for report, cause, tokens in seen:
-        if cause.kind in ALIKE:
-            votes.setdefault((report.diagnosis.application, cause.where), Counter())[cause.kind] += tokens
-    for report, cause, tokens in seen:
-        application = report.diagnosis.application
-        kind = votes[application, cause.where].most_common(1)[0][0] if cause.kind in ALIKE else cause.kind
-        groups.setdefault((application, kind), _Group(application)).seen.append((report, cause, tokens))
-    return [group for group in groups.values() if group.has_a_place()]
+@dataclass(slots=True, eq=False)
+class _Candidate:
+    fault: Fault
+    finding: Finding
+    fixes: Fixes
 
 
-def _is_certain(finding: Finding, application_tokens: int) -> bool:
-    """These are no chance repeats, so a fix that fails does not clear them."""
-    large = finding.lost_tokens >= _RECOVERED * application_tokens
-    return finding.cause.kind == "whitespace" or (finding.cause.kind == "volatile_value" and large)
-
-
-def prompt_findings(
-    reports: Sequence[MissReport], evaluator: FixEvaluator
-) -> tuple[list[Finding], float | None, dict[int, Request]]:
-    """The findings; and with all their fixes made, the hit rate and the changed requests."""
-    sizes = application_sizes(reports)
-    log_tokens = sizes.total()
-    groups = [g for g in _groups(reports) if worth_telling(g.losses(), sizes[g.application], log_tokens)]
-    candidates = sorted(((group.finding(), group) for group in groups), key=lambda pair: -pair[0].lost_tokens)
-    findings: list[Finding] = []
-    fixes: list[tuple[Finding, ApplicationFix]] = []
-    for finding, group in candidates:
-        fix = group.fix(finding.cause)
-        if fix.steps and len(fixes) < _MOST_MEASURED and evaluator.can_fix(fix.application):
-            fixes.append((finding, fix))
-        elif fix.steps and evaluator.has_text(fix.application) and not evaluator.can_fix(fix.application):
-            detail = f"{finding.detail} To replay the fix, pass the --model that made this log's token ids."
-            findings.append(replace(finding, detail=detail.strip()))
+def prompt_findings(reports: Sequence[MissReport], evaluator: FixEvaluator) -> PromptFindings:
+    judge = _Judge(application_sizes(reports), evaluator)
+    compactions: Counter[int] = Counter()
+    every = []
+    for fault in faults(reports):
+        if fault.is_compaction():
+            compactions.update(fault.losses())
         else:
-            findings.append(finding)
+            every.append(fault)
+    judge.add(every)
+    for number in range(1, _MORE_ROUNDS + 1):
+        if not judge.look_again(number):
+            break
+    findings = judge.findings()
+    told = {site for finding in findings for site in finding.sites}
+    other = next((finding for finding in map(Fault.finding, every) if not finding.sites & told), None)
+    fixes = tuple(fix for candidate in judge.advised for fix in candidate.fixes)
+    before, after = (evaluator.replay(()), evaluator.replay(fixes)) if fixes else (None, None)
+    if not (before and after):
+        return PromptFindings(findings, compactions=compactions, largest_other=other)
+    return PromptFindings(findings, after, before.computed - after.computed, evaluator.apply(fixes), compactions, other)
 
-    def gains(finding: Finding, fix: ApplicationFix, rate: float | None, without: float | None) -> bool:
-        least = max(_RECOVERED * finding.lost_tokens, least_worth(sizes[fix.application], log_tokens))
-        return rate is None or without is None or (rate - without) * log_tokens >= least
 
-    base = evaluator.potential(()) if fixes else None
-    kept = []
-    for finding, fix in fixes:
-        others = [other for _, other in fixes if other is not fix and other.application == fix.application]
-        alone = gains(finding, fix, evaluator.potential((fix,)), base)
+class _Judge:
+    def __init__(self, sizes: Counter[int], evaluator: FixEvaluator) -> None:
+        self._sizes, self._evaluator = sizes, evaluator
+        # Those whose fix may be advised, and the findings that have none.
+        self._measured: list[_Candidate] = []
+        self._unmeasured: list[Finding] = []
+        self.advised: list[_Candidate] = []
+
+    def add(self, found: Sequence[Fault]) -> None:
+        for fault in filter(self._is_worth_telling, found):
+            finding, fix = fault.finding(), fault.fix()
+            if fix.steps and len(self._measured) < _MOST_MEASURED and self._evaluator.can_fix(fix):
+                self._measured.append(_Candidate(fault, finding, (fix,)))
+            elif fault.is_systematic():
+                needs_model = fix.steps and self._evaluator.has_text(fix) and not self._evaluator.can_fix(fix)
+                why = "To replay the fix, pass the --model that made this log's token ids." if needs_model else ""
+                self._unmeasured.append(_noted(finding, why))
+
+    def look_again(self, number: int) -> bool:
+        """Diagnoses the fixed log, if the fixes won back notably less than was lost. Returns whether it found more."""
+        kept = [c for c in self._measured if c.fault.is_systematic() or self._pays(c)]
+        fixes = tuple(fix for candidate in kept for fix in candidate.fixes)
+        left = sum(candidate.fault.lost_tokens for candidate in kept) - (self._saving(fixes, ()) if kept else 0)
+        if left < NOTABLE / 2 * self._sizes.total():
+            return False
+        found = False
+        for fault in filter(self._is_worth_telling, faults(self._evaluator.diagnose(fixes))):
+            finding, fix = fault.finding(), replace(fault.fix(), round=number)
+            owners = [c for c in kept if c.fault.applications & fault.applications]
+            owner = next((c for c in owners if c.finding.sites & finding.sites), None)
+            if fault.is_compaction() or not owners or any(f.sites & finding.sites for f in self._unmeasured):
+                continue
+            helps = bool(fix.steps) and self._saving((*fixes, fix), fixes) > 0
+            if not owner and finding.cause.kind in _NEVER_OF_OUR_MAKING and (helps or fault.is_systematic()):
+                self._split_off(_Candidate(fault, finding, (fix,)), owners[0])
+            elif helps:
+                (owner or owners[0]).fixes += (fix,)
+            fixes, found = (*fixes, *[fix] * helps), found or helps
+        return found
+
+    def _split_off(self, hidden: _Candidate, owner: _Candidate) -> None:
+        """Its tokens were counted for the fault that stood before it."""
+        own = owner.finding.losses
+        shares = {index: min(tokens, own.get(index, 0)) // 2 for index, tokens in hidden.finding.losses.items()}
+        owner.finding = replace(owner.finding, losses={index: own[index] - shares.get(index, 0) for index in own})
+        hidden.finding = replace(hidden.finding, losses={index: share for index, share in shares.items() if share})
+        if hidden.fixes[0].steps:
+            self._measured.append(hidden)
+        else:
+            self._unmeasured.append(_noted(hidden.finding, "It shows once the other faults are fixed."))
+
+    def findings(self) -> list[Finding]:
+        findings = list(self._unmeasured)
+        for candidate in self._measured:
+            if self._pays(candidate):
+                findings.append(self._with_figures(candidate))
+                self.advised.append(candidate)
+            elif candidate.fault.is_systematic():
+                findings.append(self._without_fix(candidate))
+        return findings
+
+    def _with_figures(self, candidate: _Candidate) -> Finding:
+        before, after = self._evaluator.replay(()), self._evaluator.replay(candidate.fixes)
+        effects = frozenset(step.effect for fix in candidate.fixes for step in fix.steps)
+        finding = replace(candidate.finding, effects=effects)
+        assert before and after
+        if self._saving(candidate.fixes, ()) < self._least(candidate):
+            finding = _noted(finding, "It pays off once the other faults are fixed.")
+        elif after.computed >= before.computed:
+            saving = self._saving(candidate.fixes, ())
+            finding = _noted(
+                finding, f"It pays off once the cache keeps these prompts, and then saves {saving:,} tokens."
+            )
+        return replace(finding, hit_rate_after_fix=after.hit_rate, saved_tokens=before.computed - after.computed)
+
+    def _without_fix(self, candidate: _Candidate) -> Finding:
+        finding = candidate.finding
+        if self._evaluator.replay(candidate.fixes) is None:
+            return _noted(finding, "We could not replay this: the template or the cache refuses our fixed prompts.")
+        cause = replace(finding.cause, advice="None is advised: in a replay, the usual one saved next to no tokens.")
+        return _noted(replace(finding, cause=cause), f'The usual fix is: "{finding.cause.advice}"')
+
+    def _pays(self, candidate: _Candidate) -> bool:
+        least, own = self._least(candidate), candidate.fixes
+        if self._evaluator.replay(own) is None:
+            return False
         # One fault can hide the gain from fixing another, so it is also tried with the others fixed.
-        if alone or (
-            others and gains(finding, fix, evaluator.potential((*others, fix)), evaluator.potential(tuple(others)))
-        ):
-            detail = finding.detail if alone else f"{finding.detail} It pays off once the other faults are fixed."
-            findings.append(replace(finding, detail=detail.strip(), hit_rate_after_fix=evaluator.rate((fix,))))
-            kept.append(fix)
-        elif _is_certain(finding, sizes[fix.application]):
-            detail = f"{finding.detail} Our mechanical fix did not win it back, so change it by hand.".strip()
-            findings.append(replace(finding, detail=detail))
-    return findings, evaluator.rate(tuple(kept)) if kept else None, evaluator.apply(kept)
+        neighbours = (c for c in self._measured if c is not candidate and c.fault.applications & own[0].applications)
+        others = tuple(fix for neighbour in neighbours for fix in neighbour.fixes)
+        return self._saving(own, ()) >= least or (bool(others) and self._saving((*others, *own), others) >= least)
+
+    def _least(self, candidate: _Candidate) -> float:
+        fault = candidate.fault
+        if fault.is_systematic():
+            return _RECOVERED / 5 * fault.lost_tokens
+        return max(_RECOVERED * fault.lost_tokens, least_worth(self._size_of(fault), self._sizes.total()))
+
+    def _saving(self, fixes: Fixes, base: Fixes) -> int:
+        before, after = self._evaluator.replay(base), self._evaluator.replay(fixes)
+        return before.least_computed - after.least_computed if before and after else 0
+
+    def _is_worth_telling(self, fault: Fault) -> bool:
+        return worth_telling(fault.losses(), self._size_of(fault), self._sizes.total())
+
+    def _size_of(self, fault: Fault) -> int:
+        return sum(self._sizes[application] for application in fault.applications)
+
+
+def _noted(finding: Finding, note: str) -> Finding:
+    return replace(finding, detail=f"{finding.detail} {note}".strip())

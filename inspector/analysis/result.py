@@ -10,9 +10,11 @@ from inspector.analysis.cache_findings import RouterResult
 from inspector.analysis.capacity import Capacity
 from inspector.analysis.finding import Finding, confirmed_by
 from inspector.analysis.first_token import is_hit
+from inspector.analysis.prompt_findings import PromptFindings
+from inspector.analysis.reported import Comparison, compare_with_server
 from inspector.analysis.shared_prefixes import SharedPrefix
 from inspector.diagnosis.miss_report import Confirmed, Ledger, MissReport
-from inspector.logs.request import Input, Request, Skipped
+from inspector.logs.request import Input, Skipped
 from inspector.simulation.replay import Deployment
 
 
@@ -21,16 +23,6 @@ class Tenant(Struct, frozen=True):
     requests: int
     prompt_tokens: int
     cached_tokens: int
-
-
-class Comparison(Struct, frozen=True):
-    """Our counts against the server's, over the requests for which the log has them."""
-
-    requests: int
-    predicted_tokens: int
-    reported_tokens: int
-    # Largest difference first.
-    differing: list[MissReport]
 
 
 class Analysis(Struct, frozen=True, dict=True):
@@ -48,9 +40,7 @@ class Analysis(Struct, frozen=True, dict=True):
     routers: list[RouterResult]
     # Largest loss first.
     findings: list[Finding]
-    # With every fix of the prompts made: the rate, and the requests that changed.
-    hit_rate_after_fixes: float | None
-    fixed: dict[int, Request]
+    prompts: PromptFindings
     # Pairs of requests: one that hit, and the one of another user whose text it hit.
     exposures: list[tuple[int, int]]
     skipped: list[Skipped]
@@ -105,16 +95,13 @@ class Analysis(Struct, frozen=True, dict=True):
 
     @cached_property
     def comparison(self) -> Comparison | None:
-        pairs = [(report, report.reported) for report in self.reports.values() if report.reported is not None]
-        if not pairs:
-            return None
-        gaps = sorted(pairs, key=lambda pair: -abs(pair[0].cached_tokens - pair[1]))
-        return Comparison(
-            requests=len(pairs),
-            predicted_tokens=sum(report.cached_tokens for report, _ in pairs),
-            reported_tokens=sum(reported for _, reported in pairs),
-            differing=[report for report, reported in gaps if report.cached_tokens != reported],
-        )
+        return compare_with_server(self.reports.values())
+
+    @cached_property
+    def unexplained_tokens(self) -> int:
+        """Text that was sent before and missed, and is part of no finding and no compaction."""
+        told = sum(finding.lost_tokens for finding in self.prompts.findings) + sum(self.prompts.compactions.values())
+        return max(self.ledger.prompt_changed - told, 0)
 
     def first_token_times(self, *, hit: bool) -> list[float]:
         reports = (o for o in self.reports.values() if is_hit(o.cached_tokens, o.prompt_tokens) == hit)

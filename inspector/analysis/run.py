@@ -110,8 +110,8 @@ def analyse(
     curve, routers = capacity(jobs, [report.replica for report in reports], deployment), _routers(jobs, deployment)
     progress("Trying fixes")
     evaluator = FixEvaluator(reports, lambda: jobs, encoder, deployment)
-    findings, after_fixes, fixed = prompt_findings(reports, evaluator)
-    findings += cache_findings(reports, jobs, deployment, curve, routers)
+    of_prompts = prompt_findings(reports, evaluator)
+    findings = [*of_prompts.findings, *cache_findings(reports, jobs, deployment, curve, routers)]
     findings.sort(key=lambda finding: -finding.lost_tokens)
     files = [given.file for given in log.inputs]
     return Analysis(
@@ -126,8 +126,7 @@ def analyse(
         capacity=curve,
         routers=routers,
         findings=findings,
-        hit_rate_after_fixes=after_fixes,
-        fixed=fixed,
+        prompts=of_prompts,
         exposures=exposures(reports, jobs, size, encoder.quote),
         skipped=sorted(log.skipped + skipped, key=lambda skip: (files.index(skip.place.file), skip.place.line)),
         estimated=encoder.notes.estimated,

@@ -1,7 +1,6 @@
 """`prefix-inspect analyze`."""
 
 import json
-import re
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -9,24 +8,10 @@ import click
 
 from engine.cache.kinds import VLLM
 from engine.errors import UserError
-from inspector.cli import completion, options, outputs, replaying
+from inspector.cli import completion, gating, options, outputs, replaying
 
 if TYPE_CHECKING:
     from inspector.analysis.result import Analysis
-    from inspector.report.gates import Report
-
-_GATE_FAILED = 1
-_TOLERANCE = 0.01
-
-
-def _rate(_: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
-    if text is None:
-        return None
-    found = re.fullmatch(r"([0-9]*\.?[0-9]+) ?(%?)", text.strip())
-    rate = float(found[1]) / (100 if found[2] else 1) if found else 2
-    if rate > 1:
-        raise click.BadParameter(f"'{text}' is not a rate. Write it as 0.8 or 80%.", param=parameter)
-    return rate
 
 
 @click.command()
@@ -41,14 +26,7 @@ def _rate(_: click.Context, parameter: click.Parameter, text: str | None) -> flo
     "--write-fixed", metavar="OUT.jsonl", shell_complete=completion.files, help="Write the log with its fixes made."
 )
 @click.option("--strict", is_flag=True, help="Exit with 2 if any record is skipped. A gate implies it.")
-@click.option("--fail-under", metavar="RATE", callback=_rate, help="Exit with 1 below this hit rate: 0.8 or 80%.")
-@click.option(
-    "--baseline",
-    metavar="REPORT.json",
-    shell_complete=completion.files,
-    help="Exit with 1 if the hit rate is below this report's.",
-)
-@click.option("--tolerance", metavar="RATE", callback=_rate, help="How far below it may be.  [default: 1%]")
+@gating.gate_options
 @click.option("--engine", "use_engine", is_flag=True, help="Run the real model, and measure first-token times.")
 @options.count_option("--max-tokens", "Tokens that --engine generates.  [default: 1]", 1)
 def analyze(
@@ -62,9 +40,6 @@ def analyze(
     html: str | None,
     write_fixed: str | None,
     strict: bool,
-    fail_under: float | None,
-    baseline: str | None,
-    tolerance: float | None,
     use_engine: bool,
     max_tokens: int,
     **given: Any,
@@ -86,9 +61,9 @@ def analyze(
     from inspector.prompts.encoder import Encoder
     from inspector.report import as_json as json_report
     from inspector.report.disclosure import Disclosure
-    from inspector.report.gates import load_baseline
     from inspector.settings import Settings
 
+    gates = gating.Gates.take(given)
     settings = Settings(**given)
     if max_tokens != 1 and not use_engine:
         raise click.UsageError("--max-tokens needs --engine: a replay runs no model.")
@@ -96,13 +71,11 @@ def analyze(
         raise click.UsageError(
             "The engine is one replica under vLLM's current rules. Leave out --engine to replay others."
         )
-    if tolerance is not None and not baseline:
-        raise click.UsageError("--tolerance needs --baseline.")
     if redact and write_fixed:
         raise click.UsageError("--write-fixed writes prompts, which --redact leaves out. Pass one.")
     written = {"--per-request": per_request, "--html": html, "--write-fixed": write_fixed}
-    outputs.check_outputs(written, (*files, baseline, settings.chat_template))
-    earlier = load_baseline(baseline) if baseline else None
+    outputs.check_outputs(written, (*files, gates.baseline, settings.chat_template))
+    earlier = gates.load_baseline()
 
     with progress_line() as progress:
         progress("Reading the log")
@@ -117,7 +90,7 @@ def analyze(
             analysis = settings.predict(log, encoder, replicas, router, progress)
 
     shown = Disclosure(encoder, redact)
-    gated = fail_under is not None or earlier is not None
+    gated = gates != gating.Gates()
     summary = json_report.summary(analysis, shown) if as_json or gated else {}
     if per_request:
         lines = json_report.per_request(analysis.reports.values(), analysis.confirmed, analysis.cache.block_size)
@@ -138,17 +111,19 @@ def analyze(
     skipped = [replace(skip, reason=shown.reason(skip)) for skip in analysis.skipped]
     _finish(replace(analysis, skipped=skipped), strict or gated, listed=not as_json and sys.stdout.isatty())
     if gated:
-        _gate(summary, fail_under, earlier, _TOLERANCE if tolerance is None else tolerance)
+        gates.check(summary, earlier)
 
 
 def _write_fixed(name: str, analysis: "Analysis") -> None:
     from inspector.logs.writer import record
     from inspector.wording import count
 
-    requests = [analysis.fixed.get(index, report.prompt.request) for index, report in analysis.reports.items()]
+    requests = [analysis.prompts.fixed.get(index, report.prompt.request) for index, report in analysis.reports.items()]
     outputs.write(name, (json.dumps(record(r), ensure_ascii=False) + "\n" for r in requests), private=True)
     left_out = f" The {count(len(analysis.skipped), 'skipped record')} are not in it." if analysis.skipped else ""
-    click.echo(f"Wrote {count(len(requests), 'request')}, {len(analysis.fixed):,} of them fixed.{left_out}", err=True)
+    click.echo(
+        f"Wrote {count(len(requests), 'request')}, {len(analysis.prompts.fixed):,} of them fixed.{left_out}", err=True
+    )
 
 
 def _finish(analysis: "Analysis", strict: bool, listed: bool) -> None:
@@ -162,18 +137,3 @@ def _finish(analysis: "Analysis", strict: bool, listed: bool) -> None:
         raise UserError(f"--strict, or a gate, allows no bad record. {skipped_text(analysis.skipped)}")
     if analysis.skipped and not listed:
         replaying.warn([skipped_text(analysis.skipped)])
-
-
-def _gate(summary: dict[str, Any], least: float | None, baseline: "Report | None", tolerance: float) -> None:
-    import msgspec
-
-    from inspector.report import gates
-
-    now = msgspec.convert(summary, gates.Report)
-    failures = [] if least is None else list(gates.under(now, least))
-    if baseline:
-        replaying.warn(gates.other_settings(now, baseline))
-        failures += gates.regressions(now, baseline, tolerance)
-    if failures:
-        click.echo(click.style("Gate failed: ", fg="red") + "\n".join(failures), err=True)
-        sys.exit(_GATE_FAILED)

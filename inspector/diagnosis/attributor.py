@@ -39,7 +39,7 @@ FOR_A_STREAM = Memory(requests=5000, ids=5_000_000, keys=400_000, text=4_000_000
 class MissAttributor:
     def __init__(self, encoder: Encoder, block_size: int, memory: Memory, replicas: int = 1) -> None:
         self._block_size, self._memory, self._replicas = block_size, memory, replicas
-        self._diagnoser = Diagnoser(encoder.quote, memory.requests, memory.ids, memory.text)
+        self._diagnoser = Diagnoser(encoder, memory.requests, memory.ids, memory.text)
         # By replica and key.
         self._evicted: dict[int, LRUCache[bytes, Eviction]] = {}
         # With several replicas, the keys that went to any.

@@ -1,6 +1,7 @@
-"""What a detector concludes."""
+"""What a detector concludes: a named cause, and the fixes that can be replayed for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum, IntEnum
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -24,8 +25,6 @@ Kind = Literal[
     "cleared",
     "absent",
 ]
-# The two kinds that one fault can be taken for, from one request to the next.
-ALIKE: tuple[Kind, ...] = ("volatile_value", "content_moved")
 # At most 7 letters, for a column of the dashboard.
 _LABELS: dict[Kind, str] = {
     "volatile_value": "value",
@@ -40,11 +39,46 @@ _LABELS: dict[Kind, str] = {
     "eviction": "evicted",
     "diverged": "opening",
 }
-# An application, and a kind of fault or a place in its requests. The losses at one site are one fault.
+# An application and a mechanism. The losses at one site are one fault.
 Site = tuple[int, str]
 
-# From an application's requests in order, and what its detectors noted, to each request's new prompt.
-Fix = Callable[[Sequence[Request], frozenset[str]], list[Prompt]]
+
+class Traffic(Struct, frozen=True):
+    """What a fix is applied to."""
+
+    # In the order they were sent.
+    requests: Sequence[Request]
+    # By index, the request before it in its conversation.
+    previous: Mapping[int, int]
+    # What the detectors noted, such as the keys of the pieces that vary.
+    notes: frozenset[str] = frozenset()
+
+
+class Stage(IntEnum):
+    """Fixes are applied in this order, as each builds on what those before it left steady."""
+
+    NORMALISE = 0
+    KEEP_HISTORY = 1
+    KEEP_OPENING = 2
+    MOVE = 3
+
+
+class Effect(Enum):
+    """How a fix changes what the model sees."""
+
+    NONE = ""
+    REORDERS = "the same items in another order"
+    MOVES = "text in another place"
+    KEEPS = "earlier text as it was first sent, and changes after it"
+    MORE_TOOLS = "tools that the request did not list"
+    SETTINGS = "other template settings"
+
+
+class Fix(Struct, frozen=True):
+    # Gives each request's new prompt.
+    apply: Callable[[Traffic], list[Prompt]]
+    stage: Stage
+    effect: Effect
 
 
 class Cause(Struct, frozen=True):
@@ -55,20 +89,25 @@ class Cause(Struct, frozen=True):
     advice: str
     # The earlier request's text, then this one's.
     evidence: tuple[Excerpt, ...] = ()
-    fix: Fix | None = None
-    # For the fix: the keys of the pieces or items that vary.
+    fixes: tuple[Fix, ...] = ()
     notes: frozenset[str] = frozenset()
-    # For varying text, the stable text just before it and just after. A template has the same in every request.
+    # Causes with one mechanism are one fault, though it looks different from request to request. By default, the kind.
+    mechanism: str = ""
+    # Between two conversations: the stable text just before what varies and just after it.
     anchors: tuple[str, str] | None = None
     # What sort of value varies, such as "clock", where that is known.
     value_name: str = ""
+    # Whether text can repeat in this way by chance, as passages that are retrieved from one corpus do.
+    may_be_chance: bool = False
+    # Whether the conversation was made shorter. That is a fault only if it is done often.
+    trims: bool = False
 
     @property
     def label(self) -> str:
         return self.value_name or _LABELS.get(self.kind, self.kind)
 
     def site(self, application: int) -> Site:
-        return application, self.where if self.kind in ALIKE else self.kind
+        return application, self.mechanism or self.kind
 
 
 class Loss(NamedTuple):

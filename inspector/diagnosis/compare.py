@@ -1,57 +1,139 @@
-"""The causes of one request's break from its relative.
+"""Locates what parts a request from its relative, and has the detectors name it.
 
-Tools, system messages and the conversation are compared apart, so that one fault does not hide another.
+Template arguments, tools, the system prompt and the messages are compared apart, so that one fault does not hide
+another. The messages of one conversation are compared message by message; those of two, as text.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from engine.text.chat import Chat
+from inspector.diagnosis.alignment import Alignment, Pair
 from inspector.diagnosis.cause import Cause
-from inspector.diagnosis.causes import tools, varying
-from inspector.diagnosis.causes.table import classify
+from inspector.diagnosis.causes import (
+    billing_header,
+    changed_text,
+    reply_tokens,
+    side_request,
+    template,
+    tools,
+    varying,
+)
+from inspector.diagnosis.causes.table import name_edit, name_texts, name_turns
 from inspector.diagnosis.difference import LEAST_RUN, Difference, difference
 from inspector.diagnosis.document import SYSTEM_ROLES, Slot, pieces, size_of, slots, squeeze
-from inspector.diagnosis.excerpt import Excerpt, excerpts
-from inspector.logs.request import Request
+from inspector.diagnosis.edits import carried_text, system_text
+from inspector.diagnosis.excerpt import excerpts
+from inspector.diagnosis.fixes.keeping import KEEP_SYSTEM
+from inspector.diagnosis.messages import parse
+from inspector.diagnosis.token_break import TokenBreak
+from inspector.logs.request import Reply
+
+# A cause, with the bytes of repeated text behind it.
+Weighted = tuple[Cause, int]
 
 # Two system prompts longer than this, with nothing in common, belong to two applications.
 _SHORT_SYSTEM = 300
 # It ends a side, so that text added to the end of a system prompt is a difference too.
 _END = Slot("", "end", "\0", editable=False)
+_SYSTEM = "varying system prompt"
 
 
-def compare(
-    old: Request, new: Request, rendered: tuple[Excerpt, ...], matched: Callable[[], str]
-) -> list[tuple[Cause, int]]:
-    """Each cause, with the bytes of repeated text behind it.
+def compare(at: TokenBreak, alignment: Alignment | None) -> list[Weighted]:
+    """`alignment` is given if the two are turns of one conversation. Empty for what repeats in any content."""
+    old, new = at.old.request, at.new.request
+    if cause := reply_tokens.retokenized(at):
+        return [(cause, 1)]
+    if at.is_in_reply and not (isinstance(old.prompt, Chat) and isinstance(old.output, Reply)):
+        return [(reply_tokens.changed(at), 1)]
+    if cause := name_turns(alignment) if alignment else side_request.transcript(old, new):
+        return [(cause, 1)]
+    return list(_between_turns(at, alignment)) if alignment else _between_conversations(at)
 
-    `rendered` quotes where their tokens part, and `matched` gives the text of the tokens before that.
+
+def _settings(at: TokenBreak, behind: int) -> Iterator[Weighted]:
+    old, new = at.old.request.prompt, at.new.request.prompt
+    if isinstance(old, Chat) and isinstance(new, Chat):
+        if cause := template.arguments(old, new, at):
+            yield cause, behind + 1
+        if cause := tools.detect(old.tools, new.tools):
+            yield cause, sum(len(tools.tool_text(tool)) for tool in new.tools) + behind + 1
+
+
+def _between_turns(at: TokenBreak, alignment: Alignment) -> Iterator[Weighted]:
+    sizes = [size_of(new.body) if old and new else 0 for old, new in alignment.pairs]
+    first = alignment.pairs.index(alignment.edits[0]) if alignment.edits else len(sizes)
+    # The history up to its first edit follows the system prompt and the tools, and is lost with them.
+    causes = list(_settings(at, sum(sizes[:first])))
+    old, new = system_text(alignment.old_system), system_text(alignment.new_system)
+    if old != new:
+        causes.append((_changed_system(alignment, old, new), size_of(new) + sum(sizes[:first]) + 1))
+    yield from causes
+    if edit := _first_printed_edit(at, alignment, parts_earlier=bool(causes)):
+        # A short note that always comes last costs only itself, as any new text does.
+        if not 0 < size_of(carried_text(alignment)) < varying.LONG_RUN or alignment.reply:
+            yield name_edit(alignment, edit), sum(sizes[alignment.pairs.index(edit) :]) + 1
+    elif not causes and (alignment.reply or not at.is_in_reply):
+        yield template.rendering(alignment.undone(len(alignment.pairs)), at), 1
+
+
+def _changed_system(alignment: Alignment, old: str, new: str) -> Cause:
+    tops = [
+        [*slots(Chat(tuple(message.raw for message in side))), _END]
+        for side in (alignment.old_system, alignment.new_system)
+    ]
+    found = difference(*tops)
+    where = next(
+        slot.where for slot in (*((found.new.slot, found.old.slot) if found else ()), *tops[1], *tops[0]) if slot.where
+    )
+    named = billing_header.detect(old, new, where) or (name_texts(found) if found else None)
+    if named:
+        return replace(named, fixes=(*named.fixes, KEEP_SYSTEM), may_be_chance=False)
+    return replace(changed_text.name(old, new, where, "the system prompt"), fixes=(KEEP_SYSTEM,), mechanism=_SYSTEM)
+
+
+def _first_printed_edit(at: TokenBreak, alignment: Alignment, *, parts_earlier: bool) -> Pair | None:
+    """The first edit whose undoing lengthens the match. A template may not print call ids, or old reasoning.
+
+    Only the first edit of each sort is tried, as each try renders the prompt.
     """
+    firsts: dict[tuple[bool, ...], int] = {}
+    for place, (old, new) in enumerate(alignment.pairs):
+        if Pair(old, new).is_edit:
+            same = old and new and squeeze(old.body) == squeeze(new.body)
+            firsts.setdefault((old.body == new.body, old.ids == new.ids) if same and old and new else (), place)
+    if not firsts:
+        return None
+    now = at.shared_if(alignment.undone(0)) if parts_earlier else at.at
+    places = list(firsts.values())
+    for place, following in zip(places, [*places[1:], len(alignment.pairs)], strict=True):
+        shared = at.shared_if(alignment.undone(following))
+        if now is None or shared is None or shared > now:
+            return alignment.pairs[place]
+    return None
+
+
+def _between_conversations(at: TokenBreak) -> list[Weighted]:
+    old, new = at.old.request, at.new.request
     old_system, old_rest = _zones(slots(old.prompt, old.output))
     new_system, new_rest = _zones(slots(new.prompt))
-    old_tools, new_tools = (r.prompt.tools if isinstance(r.prompt, Chat) else () for r in (old, new))
-    shared_tools = sum(len(tools.tool_text(tool)) for tool in new_tools)
-    conversation = difference(old_rest, new_rest)
-    # The conversation up to where it parts follows the system prompt and the tools, and is lost with them.
-    behind = (
-        _size(new_rest) - sum(piece.size for _, piece in conversation.new.rest) if conversation else _size(old_rest)
-    )
-
-    causes = []
+    messages = difference(old_rest, new_rest)
+    behind = _size(new_rest) - sum(piece.size for _, piece in messages.new.rest) if messages else _size(old_rest)
+    causes = list(_settings(at, behind))
     if system := difference([*old_system, _END], [*new_system, _END]):
         causes.append((_system_cause(system, old_system, new_system), system.repeated + behind + 1))
-    if cause := tools.detect(old_tools, new_tools):
-        causes.append((cause, shared_tools + behind + 1))
-    if conversation and conversation.repeated >= LEAST_RUN:
-        cause = classify(conversation)
-        if not cause.anchors or varying.hides_fixed_text(conversation):
-            causes.append((cause, conversation.repeated))
+    if messages and messages.repeated >= LEAST_RUN:
+        cause = name_texts(messages) or (varying.detect(messages) if varying.hides_fixed_text(messages) else None)
+        causes += [(cause, messages.repeated)] if cause else []
     if not causes and isinstance(old.prompt, Chat) and isinstance(new.prompt, Chat):
-        equal = [*new_system, *new_rest[: new_rest.index(conversation.new.slot)]] if conversation else []
-        if not conversation or _lacks(matched(), equal):
-            causes.append((_template_cause(old.prompt, new.prompt, rendered), 1))
+        equal = [*new_system, *new_rest[: new_rest.index(messages.new.slot)]] if messages else []
+        # Blame the template only when the messages are equal, call ids and all.
+        before = zip(
+            parse(old.prompt), parse(new.prompt)[: messages.new.slot.message if messages else None], strict=False
+        )
+        if all(a.says_the_same(b) for a, b in before) and (not messages or _lacks(at.texts(-at.at, 0)[1], equal)):
+            causes.append((template.rendering(new.prompt, at), 1))
     return causes
 
 
@@ -76,24 +158,21 @@ def _words(text: str) -> str:
 
 
 def _system_cause(found: Difference, old: Sequence[Slot], new: Sequence[Slot]) -> Cause:
+    if cause := billing_header.detect(found.old.slot.text, found.new.slot.text, found.new.slot.where):
+        return cause
     if _END in (found.old.slot, found.new.slot):
         # One has a line at its end that the other lacks. Seen from the one that has it, that line varies.
         longer = found.old if found.new.slot is _END else found.new
         ended = replace(longer, rest=[(longer.slot, pieces("\0")[0])], kept=[False])
-        cause = classify(Difference(longer, ended, found.before))
-        return replace(cause, evidence=excerpts(*("".join(slot.text for slot in side) for side in (old, new))))
-    cause = classify(found)
+        evidence = excerpts(*("".join(slot.text for slot in side) for side in (old, new)))
+        return replace(varying.detect(Difference(longer, ended, found.before)), evidence=evidence, mechanism=_SYSTEM)
+    if cause := name_texts(found):
+        return cause
+    cause = varying.detect(found)
     old_keys = {piece.key for slot in old for piece in pieces(slot.text)}
     shared = found.tail + sum(piece.size for slot in new for piece in pieces(slot.text) if piece.key in old_keys)
-    if shared < LEAST_RUN and min(_size(old), _size(new)) > _SHORT_SYSTEM and cause.anchors:
+    if shared < LEAST_RUN and min(_size(old), _size(new)) > _SHORT_SYSTEM:
         advice = "These requests repeat text behind different system prompts; put what they share first."
-        return Cause("diverged", cause.where, "Shared text behind different openings", advice, cause.evidence)
-    return cause
-
-
-def _template_cause(old: Chat, new: Chat, rendered: tuple[Excerpt, ...]) -> Cause:
-    if old.template_kwargs != new.template_kwargs:
-        title, advice = "Template arguments change the prompt", "Send the same template arguments in every request."
-        return Cause("template", "chat_template_kwargs", title, advice, rendered)
-    advice = "Your messages are not at fault: use a chat template that renders earlier text the same way each time."
-    return Cause("template", "chat template", "The template renders the same messages differently", advice, rendered)
+        title = "Shared text behind different openings"
+        return Cause("diverged", cause.where, title, advice, cause.evidence, may_be_chance=True)
+    return replace(cause, mechanism=_SYSTEM)

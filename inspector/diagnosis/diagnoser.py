@@ -1,30 +1,31 @@
 """The attributor's work on text: which earlier request a prompt repeats, and why that was not its prefix."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.text.chat import Chat
-from inspector.diagnosis.cause import Cause, Loss
-from inspector.diagnosis.causes import token_ids
-from inspector.diagnosis.compare import compare
-from inspector.diagnosis.excerpt import excerpts
+from inspector.diagnosis.alignment import Alignment, align, has_history
+from inspector.diagnosis.cause import Loss
+from inspector.diagnosis.causes import side_request, token_ids
+from inspector.diagnosis.compare import Weighted, compare
+from inspector.diagnosis.edits import OFTEN
 from inspector.diagnosis.relatives import Applications, Fingerprints, Relatives
+from inspector.diagnosis.token_break import TokenBreak
 from inspector.diagnosis.windows import repeated_tokens
-from inspector.logs.request import Hashes, Reply, has_text
+from inspector.logs.request import Hashes, has_text
+from inspector.prompts.encoder import Encoder
 from inspector.prompts.prefix_index import PrefixIndex, shared_ids
 from inspector.prompts.tokenized import TokenizedRequest
 
-# The tokens quoted before the place where two prompts part.
-_CONTEXT = 8
 # A request is diagnosed if it repeats this many tokens: two blocks of the usual size.
 LEAST_REPEATED = 32
 # Forgetting walks all that is known, so it waits until there is this much too much.
 _SLACK = 1.25
-
-Quote = Callable[[TokenizedRequest, int, int], str]
+# A request that branches off, as a regenerated reply does, is looked for this many turns back.
+_BRANCH_DEPTH = 3
 
 
 class Diagnosis(Struct, frozen=True):
@@ -38,6 +39,10 @@ class Diagnosis(Struct, frozen=True):
     losses: tuple[Loss, ...] = ()
     # Where history was rewritten: the tokens that the relative had after they part, and this prompt has not.
     removed_tokens: int = 0
+    # Whether it trims a conversation that was trimmed shortly before, or by little.
+    trims_often: bool = False
+    # The index of the turn before it in its conversation.
+    previous: int | None = None
 
     @property
     def changed_tokens(self) -> int:
@@ -55,12 +60,24 @@ NOT_COMPARED = Diagnosis(0, 0, None)
 class _Seen(Struct, frozen=True):
     prompt: TokenizedRequest
     application: int
+    # These are the diagnoser's own numbers: of this request, of the turn before it, and of its conversation's first.
+    number: int
+    previous: int | None
+    first: int
+    # None if its conversation was never trimmed.
+    turns_since_trim: int | None
+
+
+class _Relative(Struct, frozen=True):
+    seen: _Seen
+    # Given if it is the turn before, and its messages have to be compared.
+    alignment: Alignment | None = None
 
 
 class Diagnoser:
-    def __init__(self, quote: Quote, most_requests: int, most_ids: int, memo_chars: int) -> None:
+    def __init__(self, encoder: Encoder, most_requests: int, most_ids: int, memo_chars: int) -> None:
         self.has_forgotten = False
-        self._quote = quote
+        self._encoder = encoder
         self._most_requests, self._most_ids = most_requests, most_ids
         self._fingerprints = Fingerprints(memo_chars)
         self._prefixes = PrefixIndex()
@@ -69,6 +86,8 @@ class Diagnoser:
         # Requests are numbered here as they come, since a log's own order may be another.
         self._seen: OrderedDict[int, _Seen] = OrderedDict()
         self._number_of: dict[int, int] = {}
+        # By a conversation's first request, its latest.
+        self._latest_turn: dict[int, int] = {}
         self._num_seen = self._num_ids = 0
 
     def observe(self, prompt: TokenizedRequest) -> Diagnosis:
@@ -78,28 +97,28 @@ class Diagnoser:
         nearest = None if found is None else self._seen[found]
         shared = prompt.tokens_in(matched)
         continued = nearest if nearest and nearest.prompt.is_continued_by(matched) else None
-        losses: tuple[Loss, ...] = ()
-        relative, removed = None, 0
+        diagnosis, before = Diagnosis(0, shared, nearest.prompt if nearest else None), continued
         if not isinstance(request.prompt, Hashes):
-            marks, partition = self._fingerprints.of(request.prompt), (prompt.id_space, request.salt)
-            if continued:
-                # It goes on from that request, so at most the reply between them can have changed.
-                has_reply = isinstance(request.prompt, Chat) and isinstance(continued.prompt.request.output, Reply)
-                relative = continued if has_reply else None
-            else:
-                relative = self._closest(marks, self._relatives.candidates(partition, marks))
-                if relative and nearest and shared >= shared_ids(relative.prompt.ids, ids) + LEAST_REPEATED:
-                    # What parts it from that one is not what ended its match: another request took it further.
-                    relative = nearest if nearest.prompt.request.salt == request.salt else relative
+            relative = self._later_turn(prompt, continued) if continued else self._relative(prompt, nearest, shared)
             # A prompt that was sent again with its fix differs from the earlier ones on purpose.
             if relative and prompt.num_tokens - shared >= LEAST_REPEATED and request.fix_of is None:
-                losses, removed = self._against(relative.prompt, prompt, shared)
-            self._relatives.add(partition, number, marks)
-        kin = continued or (relative if losses and losses[0].cause.kind != "diverged" else None)
-        application = self._applications.assign(request.prompt, number, kin.application if kin else None)
-        self._remember(prompt, len(ids), application)
-        earlier = relative.prompt if relative and losses else None
-        return Diagnosis(application, shared, nearest.prompt if nearest else None, earlier, losses, removed)
+                diagnosis = self._against(relative, prompt, diagnosis)
+            if relative and (relative.alignment or _are_one_application(diagnosis)):
+                before = relative.seen
+            self._relatives.add((prompt.id_space, request.salt), number, self._fingerprints.of(request.prompt))
+            is_turn = bool(relative and relative.alignment) or (before is continued and _adds_a_turn(prompt, before))
+        else:
+            is_turn = False
+        application = self._applications.assign(request.prompt, number, before.application if before else None)
+        since = before.turns_since_trim if before else None
+        if trims := bool(diagnosis.losses) and any(cause.trims for cause, _ in diagnosis.losses):
+            small_step = 2 * diagnosis.removed_tokens < diagnosis.changed_tokens
+            diagnosis = replace(diagnosis, trims_often=since is not None and (since < OFTEN or small_step))
+        turn = before if is_turn else None
+        since = 0 if trims else None if since is None else since + 1
+        previous, first = (turn.number, turn.first) if turn else (None, number)
+        self._remember(_Seen(prompt, application, number, previous, first, since))
+        return replace(diagnosis, application=application, previous=turn.prompt.index if turn else None)
 
     def add_reply(self, prompt: TokenizedRequest) -> None:
         request = prompt.request
@@ -109,13 +128,15 @@ class Diagnoser:
             marks = self._fingerprints.of_reply(request.prompt, request.output)
             self._relatives.add((prompt.id_space, request.salt), number, marks)
 
-    def _remember(self, prompt: TokenizedRequest, num_ids: int, application: int) -> None:
-        seen, request = self._seen, prompt.request
-        if request.output is not None:
-            prompt = replace(prompt, request=replace(request, output=None), output_ids=prompt.output_ids[:0])
-        seen[self._num_seen], self._number_of[request.index] = _Seen(prompt, application), self._num_seen
+    def _remember(self, new: _Seen) -> None:
+        seen, prompt = self._seen, new.prompt
+        if prompt.request.output is not None:
+            prompt = replace(prompt, request=replace(prompt.request, output=None), output_ids=prompt.output_ids[:0])
+        seen[new.number], self._number_of[prompt.index] = replace(new, prompt=prompt), new.number
+        if new.previous is not None:
+            self._latest_turn[new.first] = new.number
         self._num_seen += 1
-        self._num_ids += num_ids
+        self._num_ids += sum(map(len, prompt.parts))
         if len(seen) > _SLACK * self._most_requests or self._num_ids > _SLACK * self._most_ids:
             while len(seen) > 1 and (len(seen) > self._most_requests or self._num_ids > self._most_ids):
                 oldest = seen.popitem(last=False)[1].prompt
@@ -123,35 +144,84 @@ class Diagnoser:
                 self._num_ids -= len(oldest.ids)
             for index in (self._prefixes, self._relatives, self._applications):
                 index.forget(next(iter(seen)))
+            self._latest_turn = {first: latest for first, latest in self._latest_turn.items() if latest in seen}
             self.has_forgotten = True
 
-    def _closest(self, marks: dict[str, int], candidates: list[int]) -> _Seen | None:
-        def overlap(candidate: _Seen) -> int:
+    def _later_turn(self, prompt: TokenizedRequest, continued: _Seen) -> _Relative | None:
+        """For a prompt that begins with all of an earlier one. Turns in between may have had another opening."""
+        latest = self._seen.get(self._latest_turn.get(continued.first, -1))
+        if latest and latest.number > continued.number and (found := align(latest.prompt.request, prompt.request)):
+            return _Relative(latest, found)
+        output = continued.prompt.output_ids
+        if output and prompt.ids[continued.prompt.num_tokens :][: len(output)] != output:
+            return _Relative(continued, align(continued.prompt.request, prompt.request))
+        return None
+
+    def _relative(self, prompt: TokenizedRequest, nearest: _Seen | None, shared: int) -> _Relative | None:
+        """The turn before it, if there is one. Else the request that has most of the text that missed."""
+        request = prompt.request
+        marks = self._fingerprints.of_missed(request.prompt, nearest.prompt.request.prompt if nearest else None)
+
+        def overlap(candidate: _Seen) -> tuple[int, int]:
             theirs = self._fingerprints.of(candidate.prompt.request.prompt, candidate.prompt.request.output)
-            return sum(length for mark, length in theirs.items() if mark in marks)
+            return sum(length for mark, length in theirs.items() if mark in marks), candidate.number
 
-        return max(map(self._seen.__getitem__, candidates), key=overlap, default=None)
+        numbers = self._relatives.candidates((prompt.id_space, request.salt), marks)
+        # It may have all the text that missed, if only the template or the call ids part the two.
+        same_tenant = [nearest.number] if nearest and nearest.prompt.request.salt == request.salt else []
+        candidates = sorted(map(self._seen.__getitem__, {*numbers, *same_tenant}), key=overlap, reverse=True)
+        if not candidates:
+            return None
+        if isinstance(request.prompt, Chat) and has_history(request.prompt):
+            for earlier in (*candidates, *self._turns_before(candidates[0])):
+                if alignment := align(earlier.prompt.request, request):
+                    return _Relative(earlier, alignment)
+        closest = candidates[0]
+        if (
+            nearest
+            and same_tenant
+            and shared >= shared_ids(closest.prompt.ids, prompt.ids) + LEAST_REPEATED
+            and not side_request.transcript(closest.prompt.request, request)
+        ):
+            # What parts it from that one is not what ended its match: another request took it further.
+            return _Relative(nearest)
+        return _Relative(closest)
 
-    def _against(self, old: TokenizedRequest, new: TokenizedRequest, shared: int) -> tuple[tuple[Loss, ...], int]:
-        """The losses, and the removed tokens."""
-        theirs, ours = old.ids + old.output_ids, new.ids
-        parting = shared_ids(theirs, ours)
-        repeated = repeated_tokens(ours[shared:], theirs[parting:])
+    def _turns_before(self, turn: _Seen) -> Iterator[_Seen]:
+        for _ in range(_BRANCH_DEPTH):
+            if turn.previous is None or turn.previous not in self._seen:
+                return
+            yield (turn := self._seen[turn.previous])
+
+    def _against(self, relative: _Relative, new: TokenizedRequest, diagnosis: Diagnosis) -> Diagnosis:
+        """With its losses, if it repeats enough of the relative."""
+        old, ours = relative.seen.prompt, new.ids
+        parting = TokenBreak(self._encoder, old, new)
+        theirs, at = parting.theirs, parting.at
+        repeated = repeated_tokens(ours[diagnosis.shared_tokens :], theirs[at:])
         if repeated < LEAST_REPEATED:
-            return (), 0
-        weighted: list[tuple[Cause, int]]
+            return diagnosis
+        weighted: list[Weighted]
         if has_text(old.request.prompt) and has_text(new.request.prompt):
-            window = (max(parting - _CONTEXT, 0), parting + 2 * _CONTEXT)
-            rendered = excerpts(self._quote(replace(old, parts=(theirs,)), *window), self._quote(new, *window))
-            weighted = compare(old.request, new.request, rendered, lambda: self._quote(new, 0, parting))
+            weighted = compare(parting, relative.alignment)
         else:
-            weighted = [(cause, 1)] if (cause := token_ids.detect(theirs, ours, parting)) else []
+            weighted = [(cause, 1)] if (cause := token_ids.detect(theirs, ours, at)) else []
         if not weighted:
-            return (), 0
+            return diagnosis
         total = sum(weight for _, weight in weighted)
         shares = [repeated * weight // total for _, weight in weighted]
         shares[0] += repeated - sum(shares)
-        rewritten = any(cause.kind == "history_rewritten" for cause, _ in weighted)
-        kept = repeated_tokens(theirs[parting:], ours[parting:]) if rewritten else len(theirs)
+        trims = any(cause.trims for cause, _ in weighted)
+        removed = len(theirs) - at - repeated_tokens(theirs[at:], ours[at:]) if trims else 0
         losses = tuple(Loss(cause, share) for (cause, _), share in zip(weighted, shares, strict=True))
-        return losses, max(len(theirs) - parting - kept, 0)
+        return replace(diagnosis, relative=old, losses=losses, removed_tokens=removed)
+
+
+def _are_one_application(diagnosis: Diagnosis) -> bool:
+    """Text that two requests share behind different openings does not make them one."""
+    return any(not (cause.kind == "diverged" and cause.may_be_chance) for cause, _ in diagnosis.losses[:1])
+
+
+def _adds_a_turn(prompt: TokenizedRequest, continued: _Seen | None) -> bool:
+    old, new = continued and continued.prompt.request.prompt, prompt.request.prompt
+    return isinstance(old, Chat) and isinstance(new, Chat) and len(new.messages) > len(old.messages)

@@ -20,6 +20,8 @@ RAW = "prompt"
 
 _SENTENCE_END = re.compile(r"[.!?。！？\n](?:(?<=[。！？\n])\s*|\s+)")
 _LINE_END = re.compile(r"\n\s*")
+# A bullet, a numbered label such as `Step 3:`, or the sign after the first word of a path, a setting or a speaker.
+_ENTRY = re.compile(r"\s*(?:(?P<label>[-*•]|\W?[^\W\d]*\W?\d+\W)|[\w.-]*(?P<sign>/| ?=|:))")
 _LONG_PIECE = 300
 # What asks for the answer at the end of a prompt: `Answer:`, or a chat template's closing tokens.
 _CUE = re.compile(r"(?:\s*(?:<[|｜][^<>]{1,30}>\w{0,12}|<\w+_of_turn>\w{0,12}|\[/INST\])|\n[^\n]{1,24}[:：])+\s*\Z")
@@ -59,6 +61,12 @@ def squeeze(text: str) -> str:
 
 def lines(text: str) -> list[str]:
     return _split(text, _LINE_END) if "\n" in text else [text]
+
+
+def list_marker(line: str) -> str:
+    """Equal for the entries of one list, and empty for a line that is no entry."""
+    found = _ENTRY.match(line)
+    return re.sub(r"\d+", "0", found["label"] or found["sign"]) if found else ""
 
 
 def _split(text: str, end: re.Pattern[str]) -> list[str]:
@@ -108,16 +116,21 @@ def _message_slots(message: Message, at: int) -> Iterator[Slot]:
         yield Slot(where, role, content, at)
     for call in message.get("tool_calls") or ():
         function = call["function"]
-        yield Slot(f"{owner}.tool_calls", role, f"{function['name']} {_arguments(function)}", at, editable=False)
+        yield Slot(f"{owner}.tool_calls", role, f"{function['name']} {arguments_of(function)}", at, editable=False)
 
 
-def _arguments(function: Message) -> str:
+def arguments_of(function: Message) -> str:
     """As the server reads them, so that their spacing is no difference."""
     arguments = function.get("arguments")
     try:
-        return json.dumps(json.loads(arguments) if isinstance(arguments, str) else arguments, ensure_ascii=False)
+        return _respaced(arguments) if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     except (ValueError, RecursionError):
         return "{}"
+
+
+@by_text(2_000_000)
+def _respaced(arguments: str) -> str:
+    return json.dumps(json.loads(arguments), ensure_ascii=False)
 
 
 def rewrite(prompt: Prompt, texts: Mapping[Slot, str]) -> Prompt:
@@ -147,20 +160,38 @@ def split_cue(text: str) -> tuple[str, str]:
     return (text[: cue.start()], cue[0]) if cue else (text, "")
 
 
-def append(prompt: Prompt, text: str, message: int | None = None) -> Prompt:
-    """The prompt with `text` on a line of its own at the end of a message: the last, unless one is given.
+def last_input(prompt: Prompt) -> int:
+    """The place of the last message that is not the model's, counted from the end of the system prompt."""
+    if not isinstance(prompt, Chat):
+        return 0
+    roles = [message.get("role") for message in prompt.messages[_system_length(prompt) :]]
+    inputs = (at for at in reversed(range(len(roles))) if roles[at] not in ("assistant", *SYSTEM_ROLES))
+    return next(inputs, 0)
+
+
+def _system_length(chat: Chat) -> int:
+    roles = (message.get("role") for message in chat.messages)
+    return next((at for at, role in enumerate(roles) if role not in SYSTEM_ROLES), len(chat.messages))
+
+
+def append(prompt: Prompt, text: str, place: int) -> Prompt:
+    """The prompt with `text` on a line of its own at the end of a message, which is counted as `last_input` does.
 
     It goes before whatever the model is to continue: a closing cue, or the start of its reply.
     """
-    candidates = [
-        slot
-        for slot in slots(prompt)
-        if slot.editable and slot.role != "assistant" and (message is None or slot.message <= message)
-    ]
-    if isinstance(prompt, Chat) and (not candidates or (message is None and candidates[-1].role in SYSTEM_ROLES)):
-        at = len(prompt.messages) - any(last.get("role") == "assistant" for last in prompt.messages[-1:])
-        added = {"role": "user", "content": text}
-        return replace(prompt, messages=(*prompt.messages[:at], added, *prompt.messages[at:]))
-    last = candidates[-1]
-    body, end = split_cue(last.text)
-    return rewrite(prompt, {last: body + ("" if body.endswith("\n") else "\n") + text + end})
+    if not isinstance(prompt, Chat):
+        [slot] = slots(prompt)
+        return rewrite(prompt, {slot: _ended_with(slot.text, text)})
+    messages, at = list(prompt.messages), _system_length(prompt) + place
+    if at >= len(messages) or messages[at].get("role") == "assistant":
+        messages.insert(at, {"role": "user", "content": text})
+    elif isinstance(content := messages[at].get("content") or "", list):
+        messages[at] = {**messages[at], "content": [*content, {"type": "text", "text": text}]}
+    else:
+        messages[at] = {**messages[at], "content": _ended_with(content, text)}
+    return replace(prompt, messages=tuple(messages))
+
+
+def _ended_with(whole: str, text: str) -> str:
+    body, cue = split_cue(whole)
+    return body + ("" if body.endswith("\n") or not body else "\n") + text + cue

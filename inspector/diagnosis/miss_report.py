@@ -90,7 +90,7 @@ class MissReport(Struct, frozen=True):
         of_text: dict[Kind, Loss] = {}
         for cause, tokens in self.diagnosis.losses:
             if tokens and (main := confirmed.get(cause.site(self.diagnosis.application))):
-                own = cause if cause.kind == main.kind else replace(main, evidence=cause.evidence)
+                own = cause if cause.kind == main.kind else replace(main, evidence=cause.evidence, where=cause.where)
                 first = of_text.get(main.kind, Loss(own, 0))
                 of_text[main.kind] = Loss(first.cause, first.tokens + tokens)
         return sorted((*self.cache_losses, *of_text.values()), key=attrgetter("tokens"), reverse=True)

@@ -6,11 +6,12 @@ Each piece of text remembers the latest request that had it, so no request is co
 import json
 from collections import Counter
 from collections.abc import Hashable, Iterable
+from itertools import takewhile
 
 from engine.text.chat import Chat
 from engine.text.memo import by_text
-from inspector.diagnosis.causes.json_order import canonical
 from inspector.diagnosis.document import RAW, SYSTEM_ROLES, Slot, pieces, slots
+from inspector.diagnosis.json_values import canonical
 from inspector.diagnosis.windows import token_marks
 from inspector.logs.request import Hashes, Prompt, Reply, Tokens
 
@@ -39,6 +40,15 @@ class Fingerprints:
         if isinstance(prompt, Chat) and prompt.tools:
             marks |= self._tool_marks(json.dumps(prompt.tools))
         return marks
+
+    def of_missed(self, prompt: Prompt, nearest: Prompt | None) -> dict[str, int]:
+        """Without the messages that it shares with the request that matched furthest, which say nothing of the rest."""
+        if not (isinstance(prompt, Chat) and isinstance(nearest, Chat) and prompt.tools == nearest.tools):
+            return self.of(prompt)
+        own = slots(prompt)
+        pairs = zip(own, slots(nearest), strict=False)
+        same = sum(1 for _ in takewhile(lambda pair: pair[0].text == pair[1].text, pairs))
+        return self._of_slots(own[same:]) or self.of(prompt)
 
     def of_reply(self, prompt: Prompt, reply: Reply | Tokens) -> dict[str, int]:
         return self._of_slots(slots(Chat(()), reply)) if isinstance(prompt, Chat) else {}

@@ -83,6 +83,8 @@ class Request(Struct, frozen=True):
     output: Reply | Tokens | None = None
     # The prompt as the server tokenized it, where the log has that beside the text.
     server_ids: Tokens | None = None
+    # The prompt with a billing header that vLLM would drop. The encoder decides which of the two was served.
+    with_header: Chat | None = None
     reported_cached_tokens: int | None = None
     reported_prompt_tokens: int | None = None
     # As logged, and unchecked: they matter only to an engine that generates.

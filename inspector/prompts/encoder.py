@@ -17,6 +17,7 @@ from engine.text.chat import Chat, checked_text, content_text
 from inspector.logs.notes import Notes
 from inspector.logs.request import Caveat, Hashes, Log, Reply, Request, Skipped, Text, Tokens
 from inspector.logs.times import date_of
+from inspector.prompts import billing_header
 from inspector.prompts.tokenized import TokenizedRequest
 
 if TYPE_CHECKING:
@@ -126,7 +127,7 @@ class Encoder:
         return result
 
     def encode_all(self, requests: Iterable[Request]) -> Iterator[TokenizedRequest | Skipped]:
-        pending = iter(requests)
+        pending = map(self._as_served, requests)
         while batch := list(islice(pending, _BATCH)):
             drafts = [self._try_draft(request) for request in batch]
             texts = [t for d in drafts if isinstance(d, _Draft) for t in (d.prompt, d.output) if isinstance(t, str)]
@@ -152,6 +153,22 @@ class Encoder:
             text = request.prompt.text
             return "≈ " + text[len(text) * start // prompt.num_tokens :][: 5 * (end - start)]
         return "ids " + " ".join(map(str, prompt.ids[start:end]))
+
+    def _as_served(self, request: Request) -> Request:
+        if request.with_header is None:
+            return request
+        prompt = request.with_header if self._keeps_header else request.prompt
+        if self._keeps_header:
+            self.notes.add(billing_header.KEPT, request.place)
+        return replace(request, prompt=prompt, with_header=None)
+
+    @cached_property
+    def _keeps_header(self) -> bool:
+        def length(request: Request, chat: Chat) -> int | None:
+            made = next(self.for_fixes().encode_all([replace(request, prompt=chat, with_header=None, output=None)]))
+            return made.num_tokens if isinstance(made, TokenizedRequest) else None
+
+        return billing_header.is_kept(self._log.requests, length)
 
     def _tokenized(self, texts: list[str]) -> "list[tuple[array[int], ...]]":
         if self.remembers:
@@ -251,8 +268,10 @@ class Encoder:
         chat, message = request.prompt, reply.message
         only_text = not any(message.get(key) for key in ("tool_calls", "reasoning", "reasoning_content", "thinking"))
         if only_text or template is None or not isinstance(chat, Chat) or not isinstance(prompt, str):
+            text = content_text(message.get("content", ""))
+            opener = self.templates.reply_opener(template, chat, text) if template and isinstance(chat, Chat) else ""
             # Unless it was cut off, an end-of-turn token followed, and that was the last one sampled.
-            return _Draft(prompt, checked_text(content_text(message.get("content", ""))), reply.cut_off)
+            return _Draft(prompt, checked_text(opener + text), reply.cut_off)
         # Calls and reasoning were generated in the form that the template gives them, up to its end of turn.
         answered = replace(chat, messages=(*chat.messages, message), add_generation_prompt=False)
         whole = template.render(replace(answered, continue_final_message=False), date_of(request))

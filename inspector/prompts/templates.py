@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from cachebox import LRUCache
 from msgspec import Struct
 
 from engine.errors import RequestError, UserError
@@ -18,6 +19,7 @@ _STANDS_IN = Caveat(
 )
 
 _WORD = re.compile(r"[A-Za-z0-9]{4,}(?: [A-Za-z0-9]+){0,3}")
+_SETTINGS_KEPT = 256
 _PROBE = "probe_function"
 _USER = {"role": "user", "content": "Hello"}
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
@@ -59,6 +61,7 @@ class Templates:
         source = Path(__file__).with_name("fallback.jinja").read_text(encoding="utf-8")
         self._built_in = ChatTemplate("The built-in template", source, {})
         self._kept_roles: set[tuple[ChatTemplate, str]] = set()
+        self._has_opener: LRUCache[tuple[ChatTemplate, str], bool] = LRUCache(_SETTINGS_KEPT)
         self._may_stand_in = may_stand_in
         self.stands_in = may_stand_in and any((own := self.own(chat)) and own.dropped(chat) for chat in chats)
 
@@ -83,6 +86,14 @@ class Templates:
             "If your server uses another template, pass it with --chat-template."
         )
         return own.template, Caveat(text, estimate=False)
+
+    def reply_opener(self, template: ChatTemplate, chat: Chat, reply: str) -> str:
+        """Most templates have none, and one trial tells. A reply is rendered only for the others."""
+        key = (template, repr(chat.template_kwargs))
+        if (has_one := self._has_opener.get(key)) is None:
+            has_one = self._has_opener[key] = bool(template.reply_opener(_PROBE, chat.template_kwargs))
+        begins_anew = chat.add_generation_prompt and not chat.continue_final_message
+        return template.reply_opener(reply, chat.template_kwargs) if has_one and begins_anew and reply else ""
 
     def dropped_roles(self, template: ChatTemplate, chat: Chat, rendered: str) -> Iterator[Caveat]:
         """Many templates pass over a role that they do not know. Each role is watched until it is seen kept."""

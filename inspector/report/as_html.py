@@ -7,9 +7,11 @@ from pathlib import Path
 import jinja2
 from msgspec import Struct
 
+from inspector.analysis.finding import effect_text
 from inspector.analysis.result import Analysis
 from inspector.report import prose
 from inspector.report.disclosure import Disclosure
+from inspector.report.verdict import verdict
 from inspector.wording import visible
 
 # A longer log lists those with the most uncached tokens.
@@ -35,6 +37,8 @@ def page(analysis: Analysis, shown: Disclosure) -> str:
         analysis=analysis,
         shown=shown,
         prose=prose,
+        verdict=verdict,
+        effect_text=effect_text,
         prompts=sorted(worst, key=lambda report: report.index),
         longest=max(report.prompt_tokens for report in worst),
         plot=_PLOT,

@@ -10,7 +10,8 @@ from inspector.diagnosis.miss_report import Confirmed, MissReport
 from inspector.logs.request import TYPED
 from inspector.logs.times import date_of
 from inspector.report.disclosure import Disclosure
-from inspector.report.prose import HIT_RATE_DEFINITION, verdict
+from inspector.report.prose import HIT_RATE_DEFINITION
+from inspector.report.verdict import verdict
 
 SCHEMA = 1
 _DIFFERENCES = 20
@@ -34,7 +35,13 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
         "verdict": verdict(analysis),
         "uncached_tokens": analysis.ledger.lines(),
         "findings": [_finding(finding, shown) for finding in analysis.findings],
-        "hit_rate_after_all_fixes": _rate(analysis.hit_rate_after_fixes),
+        "hit_rate_after_all_fixes": _rate(after.hit_rate) if (after := analysis.prompts.after_fixes) else None,
+        "saved_tokens_after_all_fixes": analysis.prompts.saved_tokens,
+        "compactions": {
+            "requests": len(analysis.prompts.compactions),
+            "lost_tokens": sum(analysis.prompts.compactions.values()),
+        },
+        "unexplained_tokens": analysis.unexplained_tokens,
         "capacity_curve": [{"num_blocks": blocks, "hit_rate": _rate(rate)} for blocks, rate in analysis.capacity.curve],
         "hit_rate_ceiling": _rate(analysis.capacity.ceiling),
         "num_blocks_for_95_percent": analysis.capacity.enough_blocks,
@@ -73,7 +80,10 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
     if comparison := analysis.comparison:
         report["reported"] = {
             "requests": comparison.requests,
+            "prompt_tokens": comparison.reported_prompt_tokens,
             "cached_tokens": comparison.reported_tokens,
+            "hit_rate": _rate(comparison.reported_rate),
+            "agrees": comparison.agrees,
             "predicted_cached_tokens": comparison.predicted_tokens,
             "differing_requests": len(comparison.differing),
             "largest_differences": [
@@ -110,6 +120,8 @@ def _finding(finding: Finding, shown: Disclosure) -> dict[str, Any]:
         "advice": finding.cause.advice,
         "detail": finding.detail,
         "hit_rate_after_fix": _rate(finding.hit_rate_after_fix),
+        "saved_tokens": finding.saved_tokens,
+        "model_sees": finding.model_sees,
     }
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,26 @@ class _Finding(msgspec.Struct):
     lost_tokens: int = 0
 
 
+class _Reported(msgspec.Struct):
+    requests: int = 0
+    # Reports of the first release have no rate.
+    hit_rate: float | None = None
+    agrees: bool = True
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    passed: bool
+    # What was compared; and for a failure, what lies behind it.
+    lines: list[str]
+
+
 class Report(msgspec.Struct):
     """What the gates read of a report."""
 
     hit_rate: float
+    requests: int = 0
     prompt_tokens: int = 0
+    reported: _Reported | None = None
     uncached_tokens: dict[str, int] = {}
     findings: list[_Finding] = []
     model: Any = msgspec.UNSET
@@ -34,6 +50,14 @@ class Report(msgspec.Struct):
 
     def share(self, tokens: int) -> float:
         return tokens / max(self.prompt_tokens, 1)
+
+    @property
+    def tokens_each(self) -> float:
+        return self.prompt_tokens / max(self.requests, 1)
+
+    @property
+    def uncached_each(self) -> float:
+        return (1 - self.hit_rate) * self.tokens_each
 
 
 def load_baseline(file: str) -> Report:
@@ -57,17 +81,56 @@ def other_settings(now: Report, baseline: Report) -> Iterator[str]:
             yield f"The baseline was made with {name} {was}, and this run has {new}."
 
 
-def under(now: Report, least: float) -> Iterator[str]:
-    if now.hit_rate < least:
-        yield f"The hit rate, {now.hit_rate:.2%}, is under {least:.2%}."
-        for finding in now.findings[:_LARGEST]:
-            yield f"  {finding.kind} at {finding.where} costs {now.share(finding.lost_tokens):.1%} of the tokens."
+def disagreement(now: Report) -> Iterator[str]:
+    if now.reported and not now.reported.agrees:
+        yield (
+            f"--fail-under checks the predicted rate, {now.hit_rate:.2%}, and the server reported "
+            f"{now.reported.hit_rate:.2%}. --fail-under-reported checks that one."
+        )
 
 
-def regressions(now: Report, baseline: Report, tolerance: float) -> Iterator[str]:
-    if round(baseline.hit_rate - now.hit_rate, 6) <= tolerance:
+def at_least(now: Report, least: float) -> Outcome:
+    if now.hit_rate >= least:
+        return Outcome(True, [f"The hit rate, {now.hit_rate:.2%}, reaches {least:.2%}."])
+    costs = (f"  {f.kind} at {f.where} costs {now.share(f.lost_tokens):.1%} of the tokens." for f in now.findings)
+    return Outcome(False, [f"The hit rate, {now.hit_rate:.2%}, is under {least:.2%}.", *islice(costs, _LARGEST)])
+
+
+def reported_at_least(now: Report, least: float) -> Outcome:
+    if now.reported is None or now.reported.hit_rate is None:
+        raise UserError(
+            "--fail-under-reported needs the server's counts of cached tokens, and this log has none. "
+            "Log each response's usage, or use --fail-under."
+        )
+    rate, counted = now.reported.hit_rate, now.reported.requests
+    among = f" in {counted:,} of {now.requests:,} requests" if counted < now.requests else ""
+    verb = "reaches" if rate >= least else "is under"
+    return Outcome(rate >= least, [f"The rate that the server reported{among}, {rate:.2%}, {verb} {least:.2%}."])
+
+
+def rate_holds(now: Report, baseline: Report, tolerance: float) -> Outcome:
+    was = baseline.hit_rate
+    if round(was - now.hit_rate, 6) <= tolerance:
+        return Outcome(True, [f"The hit rate is {now.hit_rate:.2%}, and the baseline's was {was:.2%}."])
+    fell = f"The hit rate fell from {was:.2%} to {now.hit_rate:.2%}; the tolerance is {tolerance:.2%}."
+    return Outcome(False, [fell, *_what_changed(now, baseline)])
+
+
+def uncached_holds(now: Report, baseline: Report, growth: float, tolerance: float) -> Iterator[Outcome]:
+    """Longer prompts can keep the rate and cost more. Nothing for a baseline that has only a rate."""
+    if not (baseline.requests and baseline.prompt_tokens):
         return
-    yield f"The hit rate fell from {baseline.hit_rate:.2%} to {now.hit_rate:.2%}; the tolerance is {tolerance:.2%}."
+    was, new = baseline.uncached_each, now.uncached_each
+    # A rate that falls within its own tolerance must not fail here instead.
+    most = was * (1 + growth) + tolerance * baseline.tokens_each
+    figures = f"A request has {new:,.0f} uncached tokens, and had {was:,.0f} in the baseline"
+    if new <= most:
+        yield Outcome(True, [f"{figures}."])
+    else:
+        yield Outcome(False, [f"{figures}; up to {most:,.0f} would pass. --uncached-tolerance allows more."])
+
+
+def _what_changed(now: Report, baseline: Report) -> Iterator[str]:
     for line, tokens in now.uncached_tokens.items():
         was, new = baseline.share(baseline.uncached_tokens.get(line, 0)), now.share(tokens)
         if baseline.uncached_tokens and new - was >= 0.005:

@@ -32,7 +32,10 @@ def against_server(analysis: Analysis) -> Section:
     equal = comparison.requests - len(comparison.differing)
     yield title("Against the server's own counts", f"{equal:,} of {count(comparison.requests, 'request')} equal")
     yield indented(
-        Text(f"Cached tokens: {comparison.predicted_tokens:,} predicted, {comparison.reported_tokens:,} reported.")
+        Text(
+            f"Cached tokens: {comparison.predicted_tokens:,} predicted ({comparison.predicted_rate:.1%}), "
+            f"{comparison.reported_tokens:,} reported ({comparison.reported_rate:.1%})."
+        )
     )
     if not comparison.differing:
         return

@@ -1,20 +1,16 @@
 """What the reports say, whether in a terminal or on a page."""
 
-from collections import Counter
-
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from inspector.analysis.capacity import ENOUGH
-from inspector.analysis.finding import Finding
+from inspector.analysis.finding import Finding, replay_text
 from inspector.analysis.result import Analysis
 from inspector.diagnosis.miss_report import Ledger, MissReport
 from inspector.logs.format_names import TITLES
-from inspector.logs.request import Hashes
 from inspector.wording import count, visible
 
 HIT_RATE_DEFINITION = "cached prompt tokens over all prompt tokens, for the whole log, from a cold cache"
-MOVING_TEXT = "Moving text can change what the model answers, so check its replies after such a fix."
 
 _LEDGER = {
     "first_seen": ("first seen", "text that no related prompt had sent"),
@@ -25,17 +21,6 @@ _LEDGER = {
     "isolated": ("isolated", "was cached for another tenant"),
     "absent": ("absent", "was sent before, but was not cached yet"),
 }
-_CULPRITS = {
-    "eviction": "the cache's size",
-    "routing": "the routing",
-    "isolation": "tenant isolation",
-    "short_prefix": "the block size",
-    "template": "the chat template",
-    "absent": "requests that overlap",
-}
-_PROMPTS = "the prompts"
-# A server that hits under half of what we predict, and this share of all tokens less, is the headline.
-_FAR_FEWER = 0.1
 
 
 class LedgerRow(Struct, frozen=True):
@@ -48,58 +33,6 @@ class LedgerRow(Struct, frozen=True):
 def ledger_rows(ledger: Ledger) -> list[LedgerRow]:
     tokens = asdict(ledger)
     return [LedgerRow(key, *words, tokens[key]) for key, words in _LEDGER.items() if tokens[key]]
-
-
-def is_healthy(analysis: Analysis) -> bool:
-    return not analysis.findings and not _server_hit_far_less(analysis)
-
-
-def _server_hit_far_less(analysis: Analysis) -> bool:
-    against = analysis.comparison
-    return against is not None and against.predicted_tokens - against.reported_tokens > max(
-        against.reported_tokens, _FAR_FEWER * analysis.prompt_tokens
-    )
-
-
-def verdict(analysis: Analysis) -> str:
-    if (against := analysis.comparison) and _server_hit_far_less(analysis):
-        rest = _blame(analysis) if analysis.findings else "The prompts have nothing to fix."
-        return (
-            f"The server reported {against.reported_tokens:,} cached tokens where we predict "
-            f"{against.predicted_tokens:,}. Its prefix cache may be off, smaller, or spread over replicas. {rest}"
-        )
-    return _blame(analysis)
-
-
-def _blame(analysis: Analysis) -> str:
-    if not analysis.findings:
-        return f"Nothing to fix. {_ceiling(analysis)}"
-    losses: Counter[str] = Counter()
-    for finding in analysis.findings:
-        losses[_CULPRITS.get(finding.cause.kind, _PROMPTS)] += finding.lost_tokens
-    shares = [f"{name} ({tokens / analysis.prompt_tokens:.0%})" for name, tokens in losses.most_common()]
-    text = f"It is {', then '.join(shares).replace('%)', '% of all tokens)', 1)}."
-    if analysis.hit_rate_after_fixes is not None:
-        text += f" With the prompts fixed, a replay gives {analysis.hit_rate_after_fixes:.1%}."
-    return text
-
-
-def _ceiling(analysis: Analysis) -> str:
-    ledger, tokens = analysis.ledger, analysis.prompt_tokens
-    if len(analysis.reports) == 1:
-        return "One request has nothing earlier to hit."
-    if all(isinstance(o.prompt.request.prompt, Hashes) for o in analysis.reports.values()):
-        return (
-            f"{ledger.first_seen / tokens:.0%} of the tokens follow a prefix that is new. A hash trace has no text, "
-            "so whether its prompts could share more is unknown."
-        )
-    if ledger.block_rounding > ledger.first_seen:
-        text = f"{ledger.block_rounding / tokens:.0%} of the tokens match, but only full blocks are cached."
-    else:
-        text = f"{ledger.first_seen / tokens:.0%} of the tokens are new text, which no cache can serve."
-    if ledger.prompt_changed >= tokens / 200:
-        text += f" Another {ledger.prompt_changed / tokens:.1%} are scattered repeats, which no fix of ours wins back."
-    return text
 
 
 def settings(analysis: Analysis) -> list[str]:
@@ -130,15 +63,7 @@ def finding_facts(finding: Finding, analysis: Analysis) -> str:
 
 
 def after_fix(finding: Finding, analysis: Analysis) -> str | None:
-    if finding.hit_rate_after_fix is None:
-        return None
-    return f"{analysis.hit_rate:.1%} → {finding.hit_rate_after_fix:.1%}"
-
-
-def moves_text(analysis: Analysis) -> bool:
-    return any(
-        finding.cause.kind in ("volatile_value", "content_moved", "unstable_order") for finding in analysis.findings
-    )
+    return replay_text(finding, analysis.hit_rate)
 
 
 def has_applications(analysis: Analysis) -> bool:

@@ -5,11 +5,13 @@ from statistics import median
 from rich.console import Console
 from rich.text import Text
 
+from inspector.analysis.finding import effect_text
 from inspector.analysis.first_token import HIT_DEFINITION
 from inspector.analysis.result import Analysis
 from inspector.report import listings, prose
 from inspector.report.disclosure import Disclosure
 from inspector.report.layout import Section, evidence_table, indented, note, print_sections, share_bar, table, title
+from inspector.report.verdict import is_healthy, verdict
 from inspector.wording import count, milliseconds
 
 _FINDINGS = 5
@@ -45,7 +47,7 @@ def _headline(analysis: Analysis) -> Section:
         f"in {count(len(analysis.reports), 'request')}",
         (f", {len(analysis.skipped):,} skipped" if analysis.skipped else "", "yellow"),
     )
-    yield Text(prose.verdict(analysis), "green" if prose.is_healthy(analysis) else "yellow")
+    yield Text(verdict(analysis), "green" if is_healthy(analysis) else "yellow")
     if analysis.engine:
         times = {"hit": analysis.first_token_times(hit=True), "miss": analysis.first_token_times(hit=False)}
         medians = [f"{kind} {milliseconds(median(ms))} (of {len(ms):,})" for kind, ms in times.items() if ms]
@@ -70,12 +72,13 @@ def _findings(analysis: Analysis, shown: Disclosure, everything: bool) -> Sectio
         yield indented(Text.assemble(("Fix: ", "bold"), cause.advice, (f" {finding.detail}", "dim")), 3)
         if gain := prose.after_fix(finding, analysis):
             yield indented(Text.assemble("Replayed with this fix: ", (gain, "bold green")), 3)
+        if effect := effect_text(finding):
+            yield note(effect, 3)
     if len(findings) < len(analysis.findings):
         yield note(f"… and {len(analysis.findings) - len(findings):,} smaller. --all shows them.", 3)
-    if prose.moves_text(analysis):
-        saves = " --write-fixed OUT saves the fixed log." if analysis.fixed else ""
+    if analysis.prompts.fixed:
         yield Text()
-        yield note(prose.MOVING_TEXT + saves, 3)
+        yield note("--write-fixed OUT saves the fixed log.", 3)
 
 
 def _ledger(analysis: Analysis) -> Section:

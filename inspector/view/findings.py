@@ -39,10 +39,10 @@ def rank(reports: Sequence[MissReport], encoder: Encoder, spec: CacheSpec, *, te
     tokens = sum(report.prompt_tokens for report in reports)
     deployment, jobs = Deployment(spec), cache(lambda: list(map(JobMaker(spec).of, (r.prompt for r in reports))))
     evaluator = FixEvaluator(reports, jobs, encoder, deployment)
-    findings = prompt_findings(reports, evaluator)[0]
+    findings = prompt_findings(reports, evaluator).findings
     scattered = sum(report.diagnosis.changed_tokens for report in reports) - sum(f.lost_tokens for f in findings)
     if not text_only and any(report.cache_losses for report in reports):
         findings += cache_findings(reports, jobs(), deployment, capacity(jobs(), [0] * len(reports), deployment))
     findings.sort(key=lambda finding: -finding.lost_tokens)
-    replayed = evaluator.rate(()) if any(finding.hit_rate_after_fix is not None for finding in findings) else None
-    return Ranking(findings, len(reports), tokens, replayed, scattered)
+    replayed = evaluator.replay(()) if any(finding.hit_rate_after_fix is not None for finding in findings) else None
+    return Ranking(findings, len(reports), tokens, replayed.hit_rate if replayed else None, scattered)

@@ -4,6 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError
+from inspector.diagnosis.cause import Traffic
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.request import Request, has_text
 from inspector.prompts.encoder import Encoder
@@ -18,7 +19,7 @@ class FixedPair(Struct, frozen=True):
 
 
 def has_fix(report: MissReport | None) -> bool:
-    return report is not None and any(loss.cause.fix for loss in report.diagnosis.losses)
+    return report is not None and any(loss.cause.fixes for loss in report.diagnosis.losses)
 
 
 def fix_prompt(report: MissReport, encoder: Encoder, block_size: int) -> FixedPair | None:
@@ -29,9 +30,10 @@ def fix_prompt(report: MissReport, encoder: Encoder, block_size: int) -> FixedPa
     if not all(has_text(side.request.prompt) and encoder.can_tokenize(side.request) for side in sides):
         return None
     pair = [replace(side.request, fix_of=side.index, server_ids=None) for side in sides]
-    for cause, _ in report.diagnosis.losses:
-        if cause.fix:
-            pair = [replace(r, prompt=prompt) for r, prompt in zip(pair, cause.fix(pair, cause.notes), strict=True)]
+    previous = {report.index: pair[0].index} if report.diagnosis.previous == pair[0].index else {}
+    steps = [(fix, cause.notes) for cause, _ in report.diagnosis.losses for fix in cause.fixes]
+    for fix, notes in sorted(steps, key=lambda step: step[0].stage):
+        pair = [replace(r, prompt=p) for r, p in zip(pair, fix.apply(Traffic(pair, previous, notes)), strict=True)]
     try:
         earlier, prompt = map(encoder.for_fixes().encode, pair)
     except RequestError:

@@ -6,12 +6,12 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from engine.text.chat import Chat
-from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.cause import Cause, Effect, Fix, Stage, Traffic
 from inspector.diagnosis.causes.item_order import moved_items
 from inspector.diagnosis.difference import Difference
 from inspector.diagnosis.document import Slot, slots, squeeze
 from inspector.diagnosis.excerpt import excerpts
-from inspector.logs.request import Prompt, Request
+from inspector.logs.request import Prompt
 
 
 def detect(difference: Difference) -> Cause | None:
@@ -20,21 +20,22 @@ def detect(difference: Difference) -> Cause | None:
     if not moved:
         return None
     title, advice = "The same example turns, in another order", "Give the examples in one fixed order."
-    return Cause("unstable_order", new.slot.where, title, advice, excerpts(old.slot.text, new.slot.text), fix, moved)
+    evidence = excerpts(old.slot.text, new.slot.text)
+    return Cause("unstable_order", new.slot.where, title, advice, evidence, (_FIX,), moved, may_be_chance=True)
 
 
-def fix(requests: Sequence[Request], moved: frozenset[str]) -> list[Prompt]:
+def _in_first_order(traffic: Traffic) -> list[Prompt]:
     """Turns take the order in which they first appeared."""
     rank: dict[str, int] = {}
 
     def ordered(chat: Chat) -> Chat:
-        turns = {at: key for at, key in _turns(slots(chat)).items() if key in moved}
+        turns = {at: key for at, key in _turns(slots(chat)).items() if key in traffic.notes}
         messages = list(chat.messages)
         for place, at in zip(turns, sorted(turns, key=lambda at: rank.setdefault(turns[at], len(rank))), strict=True):
             messages[place : place + 2] = chat.messages[at : at + 2]
         return replace(chat, messages=tuple(messages))
 
-    return [ordered(r.prompt) if isinstance(r.prompt, Chat) else r.prompt for r in requests]
+    return [ordered(r.prompt) if isinstance(r.prompt, Chat) else r.prompt for r in traffic.requests]
 
 
 def _turns(among: Sequence[Slot]) -> dict[int, str]:
@@ -45,3 +46,6 @@ def _turns(among: Sequence[Slot]) -> dict[int, str]:
         for asked, answer in pairwise(among)
         if (asked.role, answer.role) == ("user", "assistant") and answer.message not in calls
     }
+
+
+_FIX = Fix(_in_first_order, Stage.NORMALISE, Effect.REORDERS)

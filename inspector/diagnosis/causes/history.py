@@ -1,65 +1,119 @@
-"""A conversation's earlier messages were dropped or changed."""
-
-from collections.abc import Sequence
+"""Messages that a conversation already had are dropped, summarised, inserted, moved, cut short or rewritten."""
 
 from msgspec.structs import replace
 
-from inspector.diagnosis.cause import Cause
-from inspector.diagnosis.causes.varying import looks_like_value
-from inspector.diagnosis.difference import LEAST_RUN, Difference
-from inspector.diagnosis.document import RAW, SYSTEM_ROLES, Slot, pieces
-from inspector.diagnosis.excerpt import differing, excerpts
+from inspector.diagnosis.alignment import Alignment, Pair
+from inspector.diagnosis.cause import Cause, Kind
+from inspector.diagnosis.causes import changed_text
+from inspector.diagnosis.causes.value_names import name_of
+from inspector.diagnosis.edits import carried_text, cores, is_shortened, is_stamped, rewrites_many, taken_off
+from inspector.diagnosis.excerpt import excerpts
+from inspector.diagnosis.fixes.keeping import KEEP_HISTORY, STAMP_AT_ONCE
+from inspector.diagnosis.messages import ParsedMessage
 
-_VALUE_CHARS = 24
-_ADVICE = "Only append to a conversation; when it must shrink, trim it in rare, large steps."
+_TRIM_RARELY = "Let the conversation grow, and trim it in rare, large steps: each trim computes what follows it again."
 
 
-def detect(difference: Difference) -> Cause | None:
-    old, new = difference.old, difference.new
-    # What was sent goes on where the new prompt does: the text before it is simply gone.
-    dropped = new.kept[0] and not old.kept[0] and len(old.first_change) >= LEAST_RUN
-    if new.slot.role == RAW:
-        return _cause(difference, "Earlier text is dropped from the prompt") if dropped and _grew(difference) else None
-    if new.slot.role in SYSTEM_ROLES or not any(slot.role == "assistant" for slot in new.slots):
+def cause(
+    kind: Kind, mechanism: str, where: str, title: str, advice: str, old: str, new: str, *, trims: bool = False
+) -> Cause:
+    """One that the general fix mends. `old` and `new` are the texts to quote."""
+    return Cause(kind, where, title, advice, excerpts(old, new), (KEEP_HISTORY,), mechanism=mechanism, trims=trims)
+
+
+def at_the_break(alignment: Alignment, edit: Pair) -> tuple[str, str, str]:
+    """The place of an edit in the later request, and the message that each request has there."""
+    following = alignment.pairs[alignment.pairs.index(edit) :]
+    old = next((pair.old for pair in following if pair.old), None)
+    new = next((pair.new for pair in following if pair.new), alignment.fresh[0] if alignment.fresh else None)
+    where = new.where if new else old.where if old else "messages"
+    return where, old.body if old else "", new.body if new else ""
+
+
+def trimmed(alignment: Alignment, edit: Pair) -> Cause | None:
+    if not alignment.drops_turns:
         return None
-    if _also_later(difference):
+    old, new = edit
+    summarised = alignment.inserted or (old and new and not is_stamped(old, new))
+    title = "Old turns are replaced by a summary" if summarised else "Old messages are dropped from the conversation"
+    where, *texts = at_the_break(alignment, edit)
+    return cause("history_rewritten", "trimmed", where, title, _TRIM_RARELY, *texts, trims=True)
+
+
+def moved(alignment: Alignment, edit: Pair) -> Cause | None:
+    message = edit.old or edit.new
+    if not message or message.content not in alignment.moved:
+        return None
+    where, *texts = at_the_break(alignment, edit)
+    if message.role == "tool":
+        title = "Tool results come back in another order"
+        advice = "Send the results of parallel calls in the order of the calls, from the first time on."
+        return cause("unstable_order", "result order", where, title, advice, *texts)
+    title = "A message moves within the conversation from turn to turn"
+    advice = "Give it one place and leave it there. A fixed note belongs in the system prompt."
+    return cause("content_moved", "moving message", where, title, advice, *texts)
+
+
+def taken_off_later(alignment: Alignment, edit: Pair) -> Cause | None:
+    old, new = edit
+    if not (old and old.role not in ("assistant", "tool") and taken_off(alignment, old, new)):
+        return None
+    where, texts = new.where if new else old.where, (old.text, new.text if new else at_the_break(alignment, edit)[2])
+    if carried_text(alignment):
+        title = "The same text moves to each new question"
+        advice = "Attach it once, to the first question or the system prompt, and leave it there."
+        return cause("content_moved", "taken off", where, title, advice, *texts)
+    title = "A reminder or context on the latest question is removed a turn later"
+    advice = "Leave it on the message that it was sent with: removing it computes everything after it again."
+    return cause("history_rewritten", "taken off", where, title, advice, *texts)
+
+
+def inserted_or_removed(alignment: Alignment, edit: Pair) -> Cause | None:
+    if edit.old and edit.new:
+        return None
+    where, *texts = at_the_break(alignment, edit)
+    if edit.new:
+        title = "A message is inserted above earlier ones"
+        advice = "Add new material at the end, with the message that needs it."
+        return cause("history_rewritten", "inserted", where, title, advice, *texts)
+    if edit.old and any(message.role == edit.old.role for message in alignment.inserted):
+        title = "A message is taken out of the history, and another put in further down"
+        return cause("history_rewritten", "moving message", where, title, "Leave each where it was sent.", *texts)
+    title, advice = "An earlier message is removed", "Leave each message where it was sent."
+    return cause("history_rewritten", "removed", where, title, advice, *texts, trims=True)
+
+
+def rewritten(alignment: Alignment, edit: Pair) -> Cause:
+    """The last to be tried: any message that both requests have."""
+    old, new = edit
+    assert old and new
+    if is_shortened(old, new):
+        return _cut_short(old, new)
+    if is_stamped(old, new) and (old.at >= alignment.last_question or old.role == "assistant"):
+        return _stamped(old, new)
+    if rewrites_many(alignment):
+        title = "A value changes in every earlier message"
         advice = "Send earlier messages exactly as they were first sent: give a time as a date, and not as an age."
-        return replace(_cause(difference, "A value changes in earlier messages"), advice=advice)
-    if not _same_conversation(old.slots, new.slots):
-        return None
-    if any(slot.text == new.slot.text and slot.role == new.slot.role for slot, _ in old.rest):
-        return _cause(difference, "Old messages are dropped from the conversation")
-    if new.slot is new.slots[0] and looks_like_value(old.first_change, new.first_change):
-        return None
-    return _cause(difference, "An earlier message is rewritten")
+        return cause("history_rewritten", "changed", new.where, title, advice, old.body, new.body)
+    if old.role == "assistant" or old.text == new.text:
+        title, advice = "An earlier message is rewritten", "Send each message again exactly as it first was."
+        quoted = (side.body if old.body != new.body else f"name: {side.raw.get('name')}" for side in (old, new))
+        return cause("history_rewritten", "changed", new.where, title, advice, *quoted)
+    named = changed_text.name(old.text, new.text, new.where, "an earlier message")
+    return replace(named, fixes=(KEEP_HISTORY,), mechanism="changed")
 
 
-def _also_later(difference: Difference) -> bool:
-    """Whether a later message of the same role, which both have, has a changed value too."""
-    old, new = difference.old, difference.new
-    later = zip(*(side.slots[side.slots.index(side.slot) + 1 :] for side in (old, new)), strict=False)
-    pairs = [(a.text, b.text) for a, b in later if a.role == b.role == new.slot.role and a.text != b.text]
-    return _only_a_value(old.slot.text, new.slot.text) and any(_only_a_value(*pair) for pair in pairs)
+def _cut_short(old: ParsedMessage, new: ParsedMessage) -> Cause:
+    what = {"tool": "Old tool results", "assistant": "Earlier replies"}.get(old.role, "Old messages")
+    what = "Old tool calls" if old.text == new.text else what
+    advice = "Send them again in full, and cut many at once when the context is nearly full."
+    title = f"{what} are cut short"
+    return cause("history_rewritten", "cut short", new.where, title, advice, old.body, new.body, trims=True)
 
 
-def _only_a_value(old: str, new: str) -> bool:
-    shared = sum(differing(old, new))
-    return max(len(old), len(new)) - shared <= min(_VALUE_CHARS, shared)
-
-
-def _same_conversation(old: Sequence[Slot], new: Sequence[Slot]) -> bool:
-    """It still has some of the other's last turn. Prompts that only share example turns do not."""
-    last_turn = max((slot.message for slot in old if slot.role == "user"), default=0)
-    earlier = {piece.key for slot in old if slot.message < last_turn for piece in pieces(slot.text)}
-    own = {piece.key for slot in old if slot.message >= last_turn for piece in pieces(slot.text)} - earlier
-    return not own or any(piece.key in own for slot in new for piece in pieces(slot.text))
-
-
-def _grew(difference: Difference) -> bool:
-    """A sliding window keeps the old end, and adds to it. An optional paragraph would not."""
-    return any(difference.old.kept[-3:]) and not difference.new.kept[-1] and all(difference.old.kept[-3:-1])
-
-
-def _cause(difference: Difference, title: str) -> Cause:
-    old, new = difference.old.slot, difference.new.slot
-    return Cause("history_rewritten", new.where, title, _ADVICE, excerpts(old.text, new.text))
+def _stamped(old: ParsedMessage, new: ParsedMessage) -> Cause:
+    what = "A time stamp" if name_of(cores(old.text, new.text)[1:]) in ("clock", "date", "age") else "A label"
+    title = f"{what} is added to a message after it was first sent"
+    advice = "Add it when the message is first sent, and leave the model's replies as they were written."
+    found = cause("history_rewritten", "stamped", new.where, title, advice, old.text, new.text)
+    return replace(found, fixes=(STAMP_AT_ONCE, KEEP_HISTORY))

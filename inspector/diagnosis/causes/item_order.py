@@ -9,11 +9,11 @@ from itertools import groupby
 from msgspec import Struct
 
 from engine.text.memo import by_text
-from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.cause import Cause, Effect, Fix, Stage, Traffic
 from inspector.diagnosis.difference import Difference
 from inspector.diagnosis.document import Slot, rewrite, slots, squeeze
 from inspector.diagnosis.excerpt import excerpts
-from inspector.logs.request import Prompt, Request
+from inspector.logs.request import Prompt
 
 # What may stand between items, coarsest first. The first never matches: its items are whole messages or parts.
 _SEPARATORS = tuple(
@@ -52,7 +52,9 @@ def detect(difference: Difference) -> Cause | None:
             lettered = any((label := _LABEL.match(line)) and label["letter"] for line in new.slot.text.splitlines())
             title, advice = "The same items, in another order", _ADVICE + _CHOICES * lettered
             evidence = excerpts(old.slot.text, new.slot.text)
-            return Cause("unstable_order", new.slot.where, title, advice, evidence, _FIXES[level], moved)
+            return Cause(
+                "unstable_order", new.slot.where, title, advice, evidence, (_FIXES[level],), moved, may_be_chance=True
+            )
     return None
 
 
@@ -113,15 +115,15 @@ def _keys(level: int, text: str) -> list[str]:
     return [item.key for item in _items([Slot("", "", text)], level)]
 
 
-def _fix(level: int, requests: Sequence[Request], moved: frozenset[str]) -> list[Prompt]:
+def _fix(level: int, traffic: Traffic) -> list[Prompt]:
     """Items take the order in which they first appeared, which keeps a document's own paragraphs together."""
-    lists = [list(_lists(request.prompt, level, moved)) for request in requests]
+    lists = [list(_lists(request.prompt, level, traffic.notes)) for request in traffic.requests]
     times = Counter(item.key for found in lists for items in found for item in items)
     usual = _NEARLY_ALL * sum(map(bool, lists))
     rank: dict[str, int] = {}
     first_orders: dict[frozenset[str], list[str]] = {}
     fixed = []
-    for request, found in zip(requests, lists, strict=True):
+    for request, found in zip(traffic.requests, lists, strict=True):
         texts: dict[Slot, str] = {}
         for places in found:
             items = {item.key: item for item in places}
@@ -148,4 +150,4 @@ def _lists(prompt: Prompt, level: int, moved: frozenset[str]) -> Iterator[list[_
 
 
 _KEYS: list[Callable[[str], list[str]]] = [by_text(1_000_000)(partial(_keys, n)) for n in range(len(_SEPARATORS))]
-_FIXES = [partial(_fix, level) for level in range(len(_SEPARATORS))]
+_FIXES = [Fix(partial(_fix, level), Stage.NORMALISE, Effect.REORDERS) for level in range(len(_SEPARATORS))]

@@ -1,11 +1,46 @@
-"""The detectors for a difference between messages, in the order they are tried."""
+"""The detectors, in the order they are tried. The first that recognises a change names it."""
 
+from inspector.diagnosis.alignment import Alignment, Pair
 from inspector.diagnosis.cause import Cause
-from inspector.diagnosis.causes import example_order, history, item_order, json_order, varying, whitespace
+from inspector.diagnosis.causes import (
+    example_order,
+    history,
+    item_order,
+    json_order,
+    raw_window,
+    resent,
+    side_request,
+    summary,
+    whitespace,
+)
 from inspector.diagnosis.difference import Difference
 
-_DETECTORS = (whitespace.detect, json_order.detect, example_order.detect, item_order.detect, history.detect)
+# For two turns of a conversation as wholes.
+_OF_TURNS = (summary.in_another_form, summary.in_system_prompt, side_request.detect)
+# For one edit to a conversation's history.
+_OF_EDITS = (
+    history.trimmed,
+    history.moved,
+    resent.reasoning,
+    resent.call_ids,
+    resent.spacing,
+    resent.order,
+    resent.reply,
+    history.taken_off_later,
+    history.inserted_or_removed,
+)
+# For two texts: system prompts, raw prompts, or the messages of two conversations.
+_OF_TEXTS = (whitespace.detect, json_order.detect, example_order.detect, item_order.detect, raw_window.detect)
 
 
-def classify(difference: Difference) -> Cause:
-    return next(filter(None, (detect(difference) for detect in _DETECTORS)), None) or varying.detect(difference)
+def name_turns(alignment: Alignment) -> Cause | None:
+    return next(filter(None, (detect(alignment) for detect in _OF_TURNS)), None)
+
+
+def name_edit(alignment: Alignment, edit: Pair) -> Cause:
+    found = next(filter(None, (detect(alignment, edit) for detect in _OF_EDITS)), None)
+    return found or history.rewritten(alignment, edit)
+
+
+def name_texts(difference: Difference) -> Cause | None:
+    return next(filter(None, (detect(difference) for detect in _OF_TEXTS)), None)

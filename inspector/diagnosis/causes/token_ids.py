@@ -2,7 +2,7 @@
 
 from array import array
 
-from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.cause import Cause, Kind
 from inspector.diagnosis.excerpt import Excerpt
 from inspector.diagnosis.windows import LEAST_RUN_TOKENS, repeated_runs
 
@@ -27,16 +27,26 @@ def detect(old: "array[int]", new: "array[int]", parting: int) -> Cause | None:
     resumed = [ids[parting + own :][:LEAST_RUN_TOKENS] for ids, own in ((old, old_own), (new, new_own))]
     if resumed[0] != resumed[1] and max(old_own, new_own) <= _SHORT_VALUE:
         title, advice = "The same tokens, in another order", "Send the parts of this prompt in one fixed order."
-        return Cause("unstable_order", _WHERE, title, advice + _SEE_TEXT, evidence)
+        return Cause("unstable_order", _WHERE, title, advice + _SEE_TEXT, evidence, may_be_chance=True)
     if not new_own and old_own > _SHORT_VALUE:
         advice = "Only append to a prompt; when it must shrink, trim it in rare, large steps."
-        return Cause("history_rewritten", _WHERE, "Earlier tokens are dropped", advice + _SEE_TEXT, evidence)
+        return Cause(
+            "history_rewritten",
+            _WHERE,
+            "Earlier tokens are dropped",
+            advice + _SEE_TEXT,
+            evidence,
+            may_be_chance=True,
+            trims=True,
+        )
     anchors = (str(new[max(parting - _QUOTED_IDS, 0) : parting]), str(resumed[1]))
     advice = "Put the stable tokens first, and those that change last." + _SEE_TEXT
     if max(old_own, new_own) <= _SHORT_VALUE:
         title = "A few tokens change before stable ones"
-        return Cause("volatile_value", _WHERE, title, advice, evidence, anchors=anchors)
-    return Cause("content_moved", _WHERE, "Stable tokens follow changing ones", advice, evidence, anchors=anchors)
+        kind: Kind = "volatile_value"
+    else:
+        kind, title = "content_moved", "Stable tokens follow changing ones"
+    return Cause(kind, _WHERE, title, advice, evidence, mechanism="varying", anchors=anchors, may_be_chance=True)
 
 
 def _hides_stable_tokens(runs: list[tuple[int, int]]) -> bool:

@@ -1,20 +1,24 @@
-"""The tool list changed: its order, its members, or a description."""
+"""The tool list changed: its members, their order, or something in one definition."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from engine.text.chat import Chat
-from inspector.diagnosis.cause import Cause
-from inspector.diagnosis.causes.json_order import canonical
-from inspector.diagnosis.causes.stretches import Extractor
-from inspector.diagnosis.document import append, pieces, squeeze
+from inspector.diagnosis.cause import Cause, Effect, Fix, Stage, Traffic
+from inspector.diagnosis.causes.changed_text import value_name_of
+from inspector.diagnosis.document import pieces, squeeze
 from inspector.diagnosis.excerpt import excerpts
-from inspector.logs.request import Prompt, Request
+from inspector.diagnosis.fixes.moving import append_taken
+from inspector.diagnosis.fixes.stretches import Extractor
+from inspector.diagnosis.json_values import NOTHING, beyond, canonical, common_part, dumps
+from inspector.logs.request import Prompt
 
 Tool = dict[str, Any]
+_VARYING = "varying tools"
 
 
 def tool_text(tool: Tool) -> str:
@@ -25,58 +29,101 @@ def detect(old: Sequence[Tool], new: Sequence[Tool]) -> Cause | None:
     if list(map(tool_text, old)) == list(map(tool_text, new)):
         return None
     old_names, new_names = ([_name(tool) for tool in tools] for tools in (old, new))
+    names = excerpts(", ".join(old_names) or "no tools", ", ".join(new_names) or "no tools")
     if sorted(old_names) != sorted(new_names):
+        title = "The set of tools changes" if old and new else "Some requests are sent without the tools"
         advice = "List the same tools in every request, and restrict them with tool_choice or in the last message."
-        evidence = excerpts(", ".join(old_names) or "no tools", ", ".join(new_names) or "no tools")
-        return Cause("tool_set_changed", "tools", "The set of tools changes", advice, evidence)
+        return Cause("tool_set_changed", "tools", title, advice, names, (PIN_TOOLS,))
     if old_names != new_names:
-        evidence = excerpts(", ".join(old_names), ", ".join(new_names))
-        return Cause(
-            "unstable_order", "tools", "The same tools, in another order", "Sort the tools by name.", evidence, sort
-        )
+        return _order("The same tools, in another order", "Sort the tools by name.", names)
     at, a, b = next((at, a, b) for at, (a, b) in enumerate(zip(old, new, strict=True)) if tool_text(a) != tool_text(b))
-    evidence = excerpts(tool_text(a), tool_text(b))
-    if canonical(a) == canonical(b):
-        title, advice = "A tool's schema, in another order", "Serialise tool schemas with sorted keys and sorted lists."
-        return Cause("unstable_order", "tools", title, advice, evidence, sort)
-    before, after = _description(a), _description(b)
-    if before == after:
-        advice = "Keep the schema fixed, and give the changing values in the last message."
-        return Cause("volatile_value", f"tools[{at}].function.parameters", "A tool's schema changes", advice, evidence)
-    where = f"tools[{at}].function.description"
-    if squeeze(before) == squeeze(after):
+    evidence, before, after = excerpts(tool_text(a), tool_text(b)), _description(a), _description(b)
+    where = f"tools[{at}].function.{'parameters' if before == after else 'description'}"
+    if before != after and squeeze(before) == squeeze(after):
         title, advice = "The same description, with other whitespace", "Build it the same way each time, to the byte."
-        return Cause("whitespace", where, title, advice, excerpts(before, after, spacing=True), sort)
-    notes = frozenset({piece.key for piece in pieces(before)} ^ {piece.key for piece in pieces(after)})
-    title, advice = "A value changes in a tool's description", "Move the varying text to the end of the last message."
-    return Cause("volatile_value", where, title, advice, excerpts(before, after), move_to_end, notes)
+        return Cause("whitespace", where, title, advice, excerpts(before, after, spacing=True), (_SORT,))
+    if _form(a) == _form(b):
+        advice = "Sort the keys of each schema, and whatever in it is built from a set."
+        return _order("A tool's definition, in another order", advice, evidence)
+    evidence = evidence if before == after else excerpts(before, after)
+    name = value_name_of(evidence)
+    title = f"{'An' if name[0] in 'aeiou' else 'A'} {name} changes in a tool's definition"
+    advice = "Keep the definitions fixed, and give what varies in a message."
+    return Cause("volatile_value", where, title, advice, evidence, (_MOVE,), mechanism=_VARYING, value_name=name)
 
 
-def sort(requests: Sequence[Request], _: frozenset[str]) -> list[Prompt]:
+def _order(title: str, advice: str, evidence: tuple[Any, ...]) -> Cause:
+    return Cause("unstable_order", "tools", title, advice, evidence, (_SORT,), mechanism="tool order")
+
+
+def _form(tool: Tool) -> str:
+    """Equal for two definitions that differ in order alone, also that of a list inside a string."""
+    return " ".join(sorted(re.findall(r"\w+|[^\w\s]", canonical(tool).replace("\\n", " "))))
+
+
+def _sort(traffic: Traffic) -> list[Prompt]:
     """By name, and each written as it first was, so that no schema is changed in a way that it never had."""
     first: dict[str, Tool] = {}
     return [
-        replace(p, tools=tuple(first.setdefault(squeeze(canonical(t)), t) for t in sorted(p.tools, key=_name)))
+        replace(p, tools=tuple(first.setdefault(_form(tool), tool) for tool in sorted(p.tools, key=_name)))
         if isinstance(p := request.prompt, Chat)
         else p
-        for request in requests
+        for request in traffic.requests
     ]
 
 
-def move_to_end(requests: Sequence[Request], varying: frozenset[str]) -> list[Prompt]:
-    chats = [request.prompt for request in requests if isinstance(request.prompt, Chat)]
-    extractor = Extractor((_description(tool) for chat in chats for tool in chat.tools), varying)
+def _pin(traffic: Traffic) -> list[Prompt]:
+    """Every request lists every tool, in the order they first came. One that it had keeps its own definition."""
+    prompts = [request.prompt for request in traffic.requests]
+    every: dict[str, Tool] = {}
+    for tool in (tool for prompt in prompts if isinstance(prompt, Chat) for tool in prompt.tools):
+        every.setdefault(_name(tool), tool)
+    return [
+        replace(p, tools=tuple((every | {_name(tool): tool for tool in p.tools}).values()))
+        if isinstance(p, Chat)
+        else p
+        for p in prompts
+    ]
 
-    def fixed(chat: Chat) -> Prompt:
+
+class _Versions:
+    """All definitions of one tool, split into what they share and what each has of its own."""
+
+    def __init__(self, tools: Sequence[Tool]) -> None:
+        keys = [{piece.key for piece in pieces(text)} for text in set(map(_description, tools))]
+        self._descriptions = Extractor(map(_description, tools), frozenset(set.union(*keys) - set.intersection(*keys)))
+        self._schema = common_part([tool["function"].get("parameters") or {} for tool in tools])
+
+    def pull(self, tool: Tool, taken: list[str]) -> Tool:
+        function, own = dict(tool["function"]), list[str]()
+        description = self._descriptions.pull(_description(tool), own)
+        if own:
+            function["description"] = description
+        if (
+            self._schema is not NOTHING
+            and (rest := beyond(function.get("parameters") or {}, self._schema)) is not NOTHING
+        ):
+            function["parameters"] = self._schema
+            own += [dumps(rest)] if rest else []
+        taken += (f"For {_name(tool)}: {text}" for text in own)
+        return {**tool, "function": function}
+
+
+def _move(traffic: Traffic) -> list[Prompt]:
+    by_name: dict[str, dict[str, Tool]] = {}
+    for request in traffic.requests:
+        for tool in request.prompt.tools if isinstance(request.prompt, Chat) else ():
+            by_name.setdefault(_name(tool), {}).setdefault(tool_text(tool), tool)
+    versions = {name: _Versions(list(tools.values())) for name, tools in by_name.items() if len(tools) > 1}
+
+    def pulled(prompt: Prompt) -> tuple[Prompt, list[str]]:
         taken: list[str] = []
-        kept = [extractor.pull(_description(tool), taken) for tool in chat.tools]
-        tools = tuple(
-            tool if text == _description(tool) else {**tool, "function": {**tool["function"], "description": text}}
-            for tool, text in zip(chat.tools, kept, strict=True)
-        )
-        return append(replace(chat, tools=tools), "\n".join(taken)) if taken else chat
+        if not isinstance(prompt, Chat):
+            return prompt, taken
+        tools = [versions[_name(tool)].pull(tool, taken) if _name(tool) in versions else tool for tool in prompt.tools]
+        return replace(prompt, tools=tuple(tools)), taken
 
-    return [fixed(r.prompt) if isinstance(r.prompt, Chat) else r.prompt for r in requests]
+    return append_taken(traffic, [pulled(request.prompt) for request in traffic.requests])
 
 
 def _name(tool: Tool) -> str:
@@ -85,3 +132,8 @@ def _name(tool: Tool) -> str:
 
 def _description(tool: Tool) -> str:
     return str(tool["function"].get("description", ""))
+
+
+_SORT = Fix(_sort, Stage.NORMALISE, Effect.REORDERS)
+_MOVE = Fix(_move, Stage.MOVE, Effect.MOVES)
+PIN_TOOLS = Fix(_pin, Stage.KEEP_OPENING, Effect.MORE_TOOLS)

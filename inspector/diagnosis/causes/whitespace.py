@@ -2,13 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
 
-from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.cause import Cause, Effect, Fix, Stage, Traffic
 from inspector.diagnosis.difference import Difference
 from inspector.diagnosis.document import rewrite, slots, squeeze
 from inspector.diagnosis.excerpt import excerpts, shared_start
-from inspector.logs.request import Prompt, Request
+from inspector.logs.request import Prompt
 
 # How far past the first difference the two must agree, whitespace aside.
 _AGREEMENT = 40
@@ -29,16 +28,16 @@ def detect(difference: Difference) -> Cause | None:
     else:
         title, advice = "The same text, with other whitespace", "Build this text the same way each time, to the byte."
     notes = frozenset() if old_rest == new_rest else frozenset({new.where})
-    return Cause("whitespace", new.where, title, advice, excerpts(old.text, new.text, spacing=True), fix, notes)
+    return Cause("whitespace", new.where, title, advice, excerpts(old.text, new.text, spacing=True), (_FIX,), notes)
 
 
-def fix(requests: Sequence[Request], places: frozenset[str]) -> list[Prompt]:
-    """A text gets the whitespace it first had. In `places`, where more than whitespace varies, it is normalised."""
+def _as_first_spaced(traffic: Traffic) -> list[Prompt]:
+    """A text gets the whitespace it first had. Where it was noted that more varies, it is normalised."""
     first: dict[str, str] = {}
     fixed = []
-    for request in requests:
+    for request in traffic.requests:
         texts = {
-            slot: _normal(slot.text) if slot.where in places else first.setdefault(squeeze(slot.text), slot.text)
+            slot: _normal(slot.text) if slot.where in traffic.notes else first.setdefault(squeeze(slot.text), slot.text)
             for slot in slots(request.prompt)
         }
         fixed.append(rewrite(request.prompt, texts))
@@ -50,3 +49,6 @@ def fix(requests: Sequence[Request], places: frozenset[str]) -> list[Prompt]:
 def _normal(text: str) -> str:
     lines = (" ".join(line.split()) for line in unicodedata.normalize("NFC", text).strip().splitlines())
     return re.sub(r"\n{2,}", "\n", "\n".join(lines))
+
+
+_FIX = Fix(_as_first_spaced, Stage.NORMALISE, Effect.NONE)

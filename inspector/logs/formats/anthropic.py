@@ -29,14 +29,17 @@ def matches(record: Fields) -> bool:
 
 def read(record: Fields) -> list[Request]:
     caveats: Caveats = set()
-    messages = _system(record.get("system"), "system", caveats)
+    system = _system(record.get("system"), "system", caveats)
+    messages = list(system)
     for at, message in enumerate(objects(record.get("messages"), "messages")):
         messages += convert(message, f"messages[{at}].content", caveats)
     prompt = chat(record, messages, caveats)
     # A last assistant message is a prefill.
     if messages[-1].get("role") == "assistant" and not messages[-1].get("tool_calls"):
         prompt = replace(prompt, continue_final_message=True)
-    return [Request(prompt, caveats=tuple(caveats))]
+    whole = _system(record.get("system"), "system", caveats, drops_header=False)
+    with_header = replace(prompt, messages=(*whole, *messages[len(system) :])) if whole != system else None
+    return [Request(prompt, with_header=with_header, caveats=tuple(caveats))]
 
 
 def convert(given: Fields, where: str, caveats: Caveats) -> list[Message]:
@@ -74,8 +77,8 @@ def _blocks(value: object, where: str) -> list[Fields]:
     return [text_part(item) if isinstance(item, str) else fields(item, where) for item in items]
 
 
-def _system(value: object, where: str, caveats: Caveats) -> list[Message]:
+def _system(value: object, where: str, caveats: Caveats, *, drops_header: bool = True) -> list[Message]:
     texts = [part_text(block, where, caveats) for block in _blocks(value, where)]
-    if isinstance(value, list):
+    if isinstance(value, list) and drops_header:
         texts = [text for text in texts if not text.startswith(BILLING_HEADER)]
     return [{"role": "system", "content": "".join(texts), LOGGED_AT: where}] if any(texts) else []

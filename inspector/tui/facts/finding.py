@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from inspector.analysis.finding import Finding
+from inspector.analysis.finding import Finding, effect_text, replay_text
 from inspector.tui.facts.layout import Fact, difference
 from inspector.tui.palette import Palette
 from inspector.view.findings import Ranking
@@ -18,6 +18,7 @@ def finding_facts(finding: Finding, ranking: Ranking, palette: Palette) -> Itera
     yield Fact(Text(where + lost, palette.muted))
     yield from difference(finding.quoted, finding.cause.evidence, palette)
     yield Fact(Text.assemble(finding.cause.advice, (f" {finding.detail}", palette.muted)), Text("Fix: ", "bold"))
-    if finding.hit_rate_after_fix is not None and ranking.replayed_rate is not None:
-        gain = f"{ranking.replayed_rate:.1%} → {finding.hit_rate_after_fix:.1%}"
+    if ranking.replayed_rate is not None and (gain := replay_text(finding, ranking.replayed_rate)):
         yield Fact(Text.assemble("Replayed with this fix: ", (gain, palette.hit)))
+    if effect := effect_text(finding):
+        yield Fact(Text(effect, palette.muted))

@@ -90,7 +90,7 @@ def _why(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterato
             and loss.tokens >= _NOTABLE_SHARE * prompt.num_tokens
         ]
         shown = [*losses, *unconfirmed]
-        first_fix = next((loss for loss in shown if loss.cause.fix), None)
+        first_fix = next((loss for loss in shown if loss.cause.fixes), None)
         for loss in shown:
             if loss in losses or not session.is_judged(report):
                 yield Fact(Text(loss.cause.title, Style(bold=True)), Text("! ", palette.miss))

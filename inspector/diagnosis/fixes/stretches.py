@@ -9,13 +9,15 @@ from itertools import groupby
 from msgspec import Struct
 
 from inspector.diagnosis.document import pieces, size_of
+from inspector.diagnosis.fixes.json_members import JsonSplitter, Split
+from inspector.diagnosis.json_values import json_spans
 
 # Up to this many stable bytes move with a value, so that it keeps its label.
 _LABEL = 64
-_JSON_MEMBER = re.compile(r'\s*[{\[]?\s*"[^"\n]*"\s*:')
 _HEADING = r"(?:#+ [^\n]{1,60}|[^\n]{1,60}[:：]|\[[^\n]{1,60}\])\n"
 _HEADING_BEFORE = re.compile(rf"^(?:{_HEADING}|<(?P<tag>\w+)>\n)\s*\Z", re.MULTILINE)
 _HEADING_AFTER = re.compile(rf"{_HEADING}|\Z")
+_FENCE_BEFORE = re.compile(r"^```\w*\n\Z", re.MULTILINE)
 _WORD_PART = re.compile(r"[A-Za-z0-9\u00c0-\u0dff:/+-]*(?:\.\d+)?")
 
 
@@ -31,7 +33,12 @@ class Extractor:
     """It sees all of an application's texts first, to learn how much of each stretch really varies."""
 
     def __init__(self, texts: Iterable[str], varying: frozenset[str]) -> None:
-        self._stretches = {text: list(_stretches(text, varying)) for text in set(texts)}
+        distinct = list(dict.fromkeys(texts))
+        splitter = JsonSplitter(distinct, varying)
+        # JSON goes first. For each text: what is left of it then, and what was taken out.
+        self._after_json = {text: _pull_json(text, splitter, varying) for text in distinct}
+        left = dict.fromkeys(text for text, _ in self._after_json.values())
+        self._stretches = {text: list(_outside_json(text, varying)) for text in left}
         alike: dict[str, set[str]] = {}
         for text, stretches in self._stretches.items():
             for stretch in stretches:
@@ -43,9 +50,11 @@ class Extractor:
     def pull(self, text: str, taken: list[str]) -> str:
         """The text without what varies, which is added to `taken`.
 
-        Whole sentences move. A value inside a long sentence, in JSON, or under one of several like labels would
-        lose its meaning so, and leaves a reference in its place.
+        Whole sentences move. A value inside a long sentence, or under one of several like labels, would lose
+        its meaning so, and leaves a reference in its place.
         """
+        text, members = self._after_json[text]
+        taken += members
         stretches = self._stretches[text]
         shapes = Counter(_shape(text, stretch) for stretch in stretches)
         kept, done = [], 0
@@ -61,7 +70,6 @@ class Extractor:
                 (not stretch.whole_sentences and (start, end) == (stretch.start, stretch.end))
                 or size_of(head + tail) > _LABEL
                 or shapes[_shape(text, stretch)] > 1
-                or (head and _JSON_MEMBER.match(text, start))
             ):
                 start = stretch.start + len(head)
                 end = start + len(text[start : stretch.end - len(tail)].rstrip())
@@ -77,6 +85,35 @@ class Extractor:
                 taken.append(moved.strip())
             done = end
         return "".join([*kept, text[done:]]).strip() if stretches else text
+
+
+def _pull_json(text: str, splitter: JsonSplitter, varying: frozenset[str]) -> tuple[str, list[str]]:
+    if not splitter.spans(text):
+        return text, []
+    kept, taken, done = [], [], 0
+    for split in splitter.splits(text, [(stretch.start, stretch.end) for stretch in _stretches(text, varying)]):
+        start, end = (split.start, split.end) if split.stays else _with_title(text, split, done)
+        kept += [text[done:start], split.stays]
+        taken.append(split.moves if split.stays else text[start:end].strip())
+        done = end
+    return "".join([*kept, text[done:]]), taken
+
+
+def _with_title(text: str, split: Split, least: int) -> tuple[int, int]:
+    """A value that moves whole takes its label, its code fence and its heading along."""
+    start, end = _with_label(text, _Stretch(split.start, split.end, ("", ""), True), least, len(text))
+    if (opening := _FENCE_BEFORE.search(text, max(least, start - _LABEL), start)) and text.startswith("```", end):
+        start, end = opening.start(), text.find("\n", end) + 1 or len(text)
+    return _with_heading(text, start, len(text) - len(text[end:].lstrip("\n")), least)
+
+
+def _outside_json(text: str, varying: frozenset[str]) -> Iterator[_Stretch]:
+    """Those that cut into no JSON value."""
+    stretches = list(_stretches(text, varying))
+    spans = list(json_spans(text)) if stretches else []
+    for stretch in stretches:
+        if not any(start < edge < end for start, end, _ in spans for edge in (stretch.start, stretch.end)):
+            yield stretch
 
 
 def _stretches(text: str, varying: frozenset[str]) -> Iterator[_Stretch]:

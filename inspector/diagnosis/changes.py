@@ -1,0 +1,92 @@
+"""What one version of a text has that another lacks, by lines. Detectors name it, and the general fix appends it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from msgspec import Struct
+
+from inspector.diagnosis.document import lines, pieces, size_of, squeeze
+from inspector.diagnosis.json_values import NOTHING, beyond, common_part, dumps, json_spans
+
+# A longer line is a paragraph, and is compared sentence by sentence.
+_LONG_LINE = 600
+_HEADING = re.compile(r"#+ (.{1,60})|(.{1,60})[:：]|<(\w[^<>]{0,60})>|\[(.{1,60})\]|(\S{1,60}\.\w{1,4})")
+
+
+class Unit(Struct, frozen=True):
+    """A line, a sentence of a long line, or a whole JSON value."""
+
+    text: str
+    key: str
+    # The title of the section that it is in, or nothing.
+    heading: str
+    json: Any = NOTHING
+
+
+class Changes(Struct, frozen=True):
+    # Each is a run of neighbouring units.
+    removed: Sequence[Sequence[Unit]]
+    added: Sequence[Sequence[Unit]]
+
+    def additions(self) -> Iterator[tuple[str, str]]:
+        """Each added run's heading and text. JSON that was there before gives only the members that changed."""
+        before = [unit.json for run in self.removed for unit in run if unit.json is not NOTHING]
+        for run in self.added:
+            texts = (_changed_members(unit, before.pop(0)) if before and _is_json(unit) else unit.text for unit in run)
+            yield run[0].heading, "".join(texts).strip()
+
+
+def changes(old: str, new: str) -> Changes:
+    old_units, new_units = list(_units(old)), list(_units(new))
+    return Changes(_own_runs(old_units, new_units), _own_runs(new_units, old_units))
+
+
+def text_of(runs: Sequence[Sequence[Unit]]) -> str:
+    return "\n".join("".join(unit.text for unit in run).strip() for run in runs)
+
+
+def share_found(text: str, within: str) -> float:
+    """The share of a text's bytes that another has too, wherever."""
+    theirs = squeeze(within)
+    return sum(piece.size for piece in pieces(text) if piece.key in theirs) / max(size_of(text), 1)
+
+
+def _is_json(unit: Unit) -> bool:
+    return unit.json is not NOTHING
+
+
+def _changed_members(unit: Unit, before: Any) -> str:
+    own = beyond(unit.json, common_part([before, unit.json]))
+    if isinstance(before, dict) and isinstance(own, dict):
+        # As in a JSON merge patch, null stands for a member that is gone.
+        own |= dict.fromkeys(key for key in before if key not in unit.json)
+    return "" if own is NOTHING else dumps(own) + "\n"
+
+
+def _own_runs(own: Sequence[Unit], other: Sequence[Unit]) -> list[list[Unit]]:
+    theirs = Counter(unit.key for unit in other)
+
+    def lacks(unit: Unit) -> bool:
+        theirs[unit.key] -= 1
+        return theirs[unit.key] < 0
+
+    return [list(run) for lacking, run in groupby((unit for unit in own if unit.key), key=lacks) if lacking]
+
+
+def _units(text: str) -> Iterator[Unit]:
+    heading, done = "", 0
+    for start, end, value in (*json_spans(text), (len(text), len(text), NOTHING)):
+        for line in lines(text[done:start]):
+            for part in [piece.text for piece in pieces(line)] if len(line) > _LONG_LINE else [line]:
+                yield Unit(part, squeeze(part), heading)
+            if titled := _HEADING.fullmatch(line.strip()):
+                # In a list of files every line looks like a title, and the first one is.
+                heading = heading if heading and titled.lastindex == 5 else next(filter(None, titled.groups()))
+            elif line.count("\n") > 1:
+                heading = ""
+        if start < end:
+            yield Unit(text[start:end] + "\n", squeeze(text[start:end]), heading, value)
+        done = end

@@ -1,0 +1,71 @@
+"""Tells what sort of edit a client made to a conversation. The detectors and the general fix must agree on it."""
+
+import re
+from collections.abc import Sequence
+
+from inspector.diagnosis.alignment import Alignment
+from inspector.diagnosis.changes import share_found
+from inspector.diagnosis.document import squeeze
+from inspector.diagnosis.excerpt import differing
+from inspector.diagnosis.messages import ParsedMessage
+
+# A conversation that is trimmed again within this many turns is trimmed often. Its kept turns are then computed again
+# before the last time has paid off.
+OFTEN = 3
+# A stamp, or a marker that stands for removed text, is at most this long.
+_LABEL = 80
+
+
+def system_text(messages: Sequence[ParsedMessage]) -> str:
+    return "\n\n".join(message.text for message in messages)
+
+
+def cores(old: str, new: str) -> tuple[str, str]:
+    """What each has between their common start and their common end."""
+    # One inside the other is found as a whole, as the added text may begin or end like its neighbour.
+    if old in new or new in old:
+        return (old.replace(new, "", 1), "") if new in old else ("", new.replace(old, "", 1))
+    start, tail = differing(old, new)
+    return old[start : len(old) - tail], new[start : len(new) - tail]
+
+
+def is_reordered(old: ParsedMessage, new: ParsedMessage) -> bool:
+    """The same words, in any order and spacing."""
+    return sorted(re.findall(r"\w+", old.body)) == sorted(re.findall(r"\w+", new.body)) and sorted(
+        squeeze(old.body)
+    ) == sorted(squeeze(new.body))
+
+
+def is_shortened(old: ParsedMessage, new: ParsedMessage) -> bool:
+    removed, added = cores(old.body, new.body)
+    return len(removed) > 2 * len(added) and (not added or len(removed) > _LABEL)
+
+
+def is_stamped(old: ParsedMessage, new: ParsedMessage) -> bool:
+    """It gained a short label, at one end or around it."""
+    return bool(old.text) and old.text in new.text and 0 < len(new.text) - len(old.text) <= _LABEL
+
+
+def rewrites_many(alignment: Alignment) -> bool:
+    """Whether several messages' texts changed a little, as when each has its age on it."""
+    changed = [cores(old.text, new.text) for old, new in alignment.edits if old and new and old.text != new.text]
+    return sum(0 < len(old) <= _LABEL and 0 < len(new) <= _LABEL for old, new in changed) > 1
+
+
+def carried_text(alignment: Alignment) -> str:
+    """Text that the client took off the last turn and put on the new one, if little else was lost behind it."""
+    for at, (old, new) in enumerate(alignment.pairs):
+        if old and old.role != "assistant" and (text := taken_off(alignment, old, new)):
+            behind = sum(len(later.body) for kept, later in alignment.pairs[at + 1 :] if kept and later)
+            fresh = "\n".join(message.text for message in alignment.fresh if message.role != "assistant")
+            return text if len(text) > behind and share_found(text, fresh) >= 0.5 else ""
+    return ""
+
+
+def taken_off(alignment: Alignment, old: ParsedMessage, new: ParsedMessage | None) -> str:
+    """What a message of the earlier request's latest turn has lost, or all of it if it is gone."""
+    if old.at < alignment.last_question or alignment.drops_turns:
+        return ""
+    if new is None:
+        return old.text if old in alignment.removed else ""
+    return cores(old.text, new.text)[0].strip() if old.text != new.text and is_shortened(old, new) else ""

@@ -1,0 +1,152 @@
+"""The general fix: each turn of a conversation keeps what the turn before it sent, and appends what changed."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from engine.text.chat import Chat, Message, content_text
+from inspector.diagnosis.alignment import Alignment
+from inspector.diagnosis.cause import Effect, Fix, Stage, Traffic
+from inspector.diagnosis.changes import changes, share_found, text_of
+from inspector.diagnosis.document import append, last_input, squeeze
+from inspector.diagnosis.edits import (
+    OFTEN,
+    carried_text,
+    is_reordered,
+    is_shortened,
+    is_stamped,
+    rewrites_many,
+    system_text,
+)
+from inspector.diagnosis.fixes.appending import Appender, only_grows, turns
+from inspector.diagnosis.messages import ParsedMessage
+from inspector.logs.request import Prompt
+
+# A conversation that the client trims may grow to this many times the trimmed size, and is then trimmed at once.
+_MOST_GROWTH = 2
+# Longer text that the conversation already has is referred to by its start, and not sent again.
+_REFERENCE = 80
+
+
+def _keep_history(traffic: Traffic) -> list[Prompt]:
+    fixed: list[Prompt] = []
+    # For each request, the turns since its conversation was last sent as the client had it.
+    kept_for: list[int] = []
+    for request, before, alignment in turns(traffic):
+        prompt, age = request.prompt, 0
+        if alignment and before is not None and isinstance(earlier := fixed[before], Chat):
+            prompt, age = _continued(earlier, alignment), kept_for[before] + 1
+            if age > OFTEN + 1 and _trims(alignment) and _size(prompt) > _MOST_GROWTH * _size(alignment.new_chat):
+                prompt, age = request.prompt, 0
+        fixed.append(prompt)
+        kept_for.append(age)
+    return fixed
+
+
+def _continued(earlier: Chat, alignment: Alignment) -> Chat:
+    history = earlier.messages[len(alignment.old_system) : len(earlier.messages) - earlier.continue_final_message]
+    reply = [alignment.reply.raw] if alignment.reply else []
+    kept = [*(message.raw for message in alignment.new_system), *history, *reply]
+    chat = replace(alignment.new_chat, messages=(*kept, *_without_repeats(alignment)))
+    if news := "\n".join(_news(alignment)):
+        appended = append(chat, news, last_input(chat))
+        assert isinstance(appended, Chat)
+        return appended
+    return chat
+
+
+def _without_repeats(alignment: Alignment) -> Iterator[Message]:
+    """The new messages, less the text that the client moved to them, which now stays where it first was."""
+    carried = carried_text(alignment)
+    for message in alignment.fresh:
+        if not carried or message.role == "assistant" or share_found(carried, message.text) < 0.5:
+            yield message.raw
+        elif own := (message.text.replace(carried, "") if carried in message.text else _own(message, carried)).strip():
+            yield {**message.raw, "content": own}
+        elif message.role == "tool" or not any(
+            other.role == "user" for other in alignment.fresh if other is not message
+        ):
+            yield message.raw
+
+
+def _own(message: ParsedMessage, carried: str) -> str:
+    return text_of(changes(carried, message.text).added)
+
+
+def _news(alignment: Alignment) -> Iterator[str]:
+    """What the client put into the history that the model has not seen. A summary of what is kept is not."""
+    if alignment.drops_turns or rewrites_many(alignment):
+        return
+    for old, new in alignment.edits:
+        if new and not old and new in alignment.inserted and not new.calls and new.role != "tool":
+            # The answer that some clients put after an inserted file only keeps the roles alternating.
+            yield from [new.text] if new.role != "assistant" else []
+        elif old and new and old is not alignment.reply and not (is_shortened(old, new) or is_reordered(old, new)):
+            yield from _updates(old.text, new.text, "")
+
+
+def _updates(old: str, new: str, sent: str) -> Iterator[str]:
+    """`sent` is the conversation's text so far, without its whitespace."""
+    found = changes(old, new)
+    for heading, text in found.additions():
+        if len(text) > 2 * _REFERENCE and squeeze(text) in sent:
+            text = f"As above: {_start(text)}"
+        yield f"Update to {heading}:\n{text}" if heading else text
+    if not found.added:
+        yield from (f"No longer applies: {_start(text_of([run]))}" for run in found.removed)
+
+
+def _start(text: str) -> str:
+    line = text.partition("\n")[0]
+    return line[:_REFERENCE] + "…" * (len(text) > len(line[:_REFERENCE]))
+
+
+def _trims(alignment: Alignment) -> bool:
+    return alignment.drops_turns or any(old and new and is_shortened(old, new) for old, new in alignment.edits)
+
+
+def _size(chat: Chat) -> int:
+    return sum(len(content_text(message.get("content") or "")) for message in chat.messages)
+
+
+def _keep_system(traffic: Traffic) -> list[Prompt]:
+    fixed: list[Prompt] = []
+    tops: list[Sequence[Message] | None] = []
+    appender = Appender()
+    for request, before, alignment in turns(traffic):
+        if not (alignment and before is not None and only_grows(alignment)):
+            fixed.append(appender.add(request.prompt, ()))
+            tops.append(None)
+            continue
+        top = tops[before] or [message.raw for message in alignment.old_system]
+        chat = replace(alignment.new_chat, messages=(*top, *alignment.new_chat.messages[len(alignment.new_system) :]))
+        old, new = system_text(alignment.old_system), system_text(alignment.new_system)
+        news = list(_updates(old, new, _sent(fixed[before]))) if new and old != new else []
+        fixed.append(appender.add(chat, news, before))
+        tops.append(top)
+    return fixed
+
+
+def _sent(prompt: Prompt) -> str:
+    messages = prompt.messages if isinstance(prompt, Chat) else ()
+    return squeeze("".join(content_text(message.get("content") or "") for message in messages))
+
+
+def _stamp_at_once(traffic: Traffic) -> list[Prompt]:
+    """A message that gains a stamp later has it from the start. Latest first, so that it reaches every earlier turn."""
+    fixed = [request.prompt for request in traffic.requests]
+    for at, (_, before, alignment) in reversed(list(enumerate(turns(traffic)))):
+        if alignment and before is not None and isinstance(later := fixed[at], Chat):
+            earlier = fixed[before]
+            assert isinstance(earlier, Chat)
+            messages = list(earlier.messages)
+            for old, new in alignment.pairs:
+                if old and new and old.role != "assistant" and (old.text == new.text or is_stamped(old, new)):
+                    messages[old.at] = {**messages[old.at], "content": later.messages[new.at].get("content")}
+            fixed[before] = replace(earlier, messages=tuple(messages))
+    return fixed
+
+
+KEEP_HISTORY = Fix(_keep_history, Stage.KEEP_HISTORY, Effect.KEEPS)
+KEEP_SYSTEM = Fix(_keep_system, Stage.KEEP_OPENING, Effect.KEEPS)
+STAMP_AT_ONCE = Fix(_stamp_at_once, Stage.NORMALISE, Effect.MOVES)

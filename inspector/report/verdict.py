@@ -1,0 +1,107 @@
+"""The report's answer in a few sentences. It says "Nothing to fix" only when nothing speaks against that."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from inspector.analysis.finding import NOTABLE
+from inspector.analysis.reported import Comparison
+from inspector.analysis.result import Analysis
+from inspector.logs.request import Hashes
+from inspector.wording import count
+
+_CULPRITS = {
+    "eviction": "the cache's size",
+    "routing": "the routing",
+    "isolation": "tenant isolation",
+    "short_prefix": "the block size",
+    "template": "the chat template",
+    "absent": "requests that overlap",
+}
+_PROMPTS = "the prompts"
+# A smaller share of the tokens is not mentioned.
+_WORTH_A_WORD = 0.005
+
+
+def is_healthy(analysis: Analysis) -> bool:
+    agrees = analysis.comparison is None or analysis.comparison.agrees
+    return agrees and not (analysis.findings or analysis.skipped or _is_unexplained(analysis))
+
+
+def verdict(analysis: Analysis) -> str:
+    against = analysis.comparison
+    sentences = list(_blame(analysis) if analysis.findings else _no_findings(analysis))
+    if analysis.skipped:
+        were = "was" if len(analysis.skipped) == 1 else "were"
+        sentences.append(f"{count(len(analysis.skipped), 'record')} {were} skipped, so this is not the whole log.")
+    if against and against.agrees:
+        sentences.append(f"{_reported(against, analysis)}, as predicted.")
+    elif against:
+        sentences.insert(0, _disagreement(against, analysis))
+    return " ".join(sentences)
+
+
+def _reported(against: Comparison, analysis: Analysis) -> str:
+    some = against.requests < len(analysis.reports)
+    among = f" in the {count(against.requests, 'request')} with its counts" if some else ""
+    return f"The server reported {against.reported_rate:.1%}{among}"
+
+
+def _disagreement(against: Comparison, analysis: Analysis) -> str:
+    if abs(against.reported_rate - against.predicted_rate) < NOTABLE:
+        why = f"the totals are near, but {count(len(against.differing), 'request')} differ"
+    elif not against.reported_tokens:
+        why = "its prefix cache, or its count of cached tokens, may be off"
+    elif against.reported_rate < against.predicted_rate:
+        why = "its cache may be smaller, of another kind, spread over replicas or shared with other traffic"
+    else:
+        why = "its cache may have been warm, or hold replies that the log lacks"
+    predicted = f"our prediction of {against.predicted_rate:.1%}"
+    return f"{_reported(against, analysis)}, and {predicted} does not explain it: {why}."
+
+
+def _blame(analysis: Analysis) -> Iterator[str]:
+    losses: Counter[str] = Counter()
+    for finding in analysis.findings:
+        losses[_CULPRITS.get(finding.cause.kind, _PROMPTS)] += finding.lost_tokens
+    shares = [f"{name} ({tokens / analysis.prompt_tokens:.0%})" for name, tokens in losses.most_common()]
+    lead = "It is" if analysis.comparison is None or analysis.comparison.agrees else "In the prediction, it is"
+    yield f"{lead} {', then '.join(shares).replace('%)', '% of all tokens)', 1)}."
+    after, saved = analysis.prompts.after_fixes, analysis.prompts.saved_tokens
+    if after and saved and saved > 0:
+        fewer = saved / (after.computed + saved)
+        yield f"With the prompts fixed, a replay computes {fewer:.0%} fewer tokens and hits {after.hit_rate:.1%}."
+    if _is_unexplained(analysis):
+        yield _unexplained(analysis, "Another ")
+
+
+def _no_findings(analysis: Analysis) -> Iterator[str]:
+    ledger, tokens = analysis.ledger, analysis.prompt_tokens
+    if _is_unexplained(analysis):
+        yield _unexplained(analysis, "We found no fault with a fix, but ")
+    else:
+        yield "Nothing to fix." if is_healthy(analysis) else "We found no fault in the prompts that we read."
+    if len(analysis.reports) == 1:
+        yield "One request has nothing earlier to hit."
+    elif all(isinstance(report.prompt.request.prompt, Hashes) for report in analysis.reports.values()):
+        yield f"{ledger.first_seen / tokens:.0%} of the tokens follow a prefix that is new."
+        yield "A hash trace has no text, so whether its prompts could share more is unknown."
+    elif ledger.block_rounding > ledger.first_seen:
+        yield f"{ledger.block_rounding / tokens:.0%} of the tokens match, but only full blocks are cached."
+    else:
+        yield f"{ledger.first_seen / tokens:.0%} of the tokens are new text, which no cache can serve."
+    if (compacted := sum(analysis.prompts.compactions.values())) >= _WORTH_A_WORD * tokens:
+        times = count(len(analysis.prompts.compactions), "compaction")
+        yield f"{times} had {compacted / tokens:.1%} computed again, which is a cost and not a fault."
+    if _WORTH_A_WORD * tokens <= analysis.unexplained_tokens and not _is_unexplained(analysis):
+        yield f"Another {analysis.unexplained_tokens / tokens:.1%} are scattered repeats, too few to matter."
+
+
+def _is_unexplained(analysis: Analysis) -> bool:
+    return analysis.unexplained_tokens >= NOTABLE * analysis.prompt_tokens
+
+
+def _unexplained(analysis: Analysis, lead: str) -> str:
+    text = f"{lead}{analysis.unexplained_tokens / analysis.prompt_tokens:.1%} of the tokens were sent before and missed"
+    if other := analysis.prompts.largest_other:
+        return f"{text}, most of all at {other.cause.where}, as in #{other.examples[0]}; `explain` shows it."
+    return f"{text}."
