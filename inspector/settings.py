@@ -1,10 +1,10 @@
 """What a user chose of the model, the log's format and the pool, and what those choices turn into."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from io import BytesIO
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from msgspec.structs import replace
 
 from engine.cache.kinds import CACHE_KINDS, VLLM
@@ -34,6 +34,15 @@ class Settings(Struct, frozen=True):
     cache_memory: int | None = None
     device: str = "auto"
     dtype: str = "auto"
+
+    def as_options(self) -> Iterator[str]:
+        """As they are typed, less those that have their default."""
+        for setting in structs.fields(self):
+            if (value := getattr(self, setting.name)) != setting.default:
+                yield from (
+                    f"--{setting.name.replace('_', '-')}",
+                    f"{value}B" if setting.name == "cache_memory" else str(value),
+                )
 
     def __post_init__(self) -> None:
         check_choice("cache", self.cache, tuple(CACHE_KINDS))

@@ -178,6 +178,6 @@ def _shared_form(fault: Fault) -> Hashable:
     """
     report, cause, _ = max(fault.breaks, key=lambda seen: seen.tokens)
     is_raw = not isinstance(report.prompt.request.prompt, Chat)
-    if cause.anchors and (is_raw or cause.kind == "content_moved"):
-        return cause.mechanism, cause.where, cause.value_name, cause.anchors[0]
+    if is_raw or (cause.anchors and cause.kind == "content_moved"):
+        return cause.mechanism or cause.kind, cause.where, cause.value_name, cause.anchors and cause.anchors[0]
     return None

@@ -41,7 +41,9 @@ def explain(
         encoder = Encoder(settings.text(), log)
         known = {str(own): own for own in log.indexes()}
         if number not in known:
-            raise UserError(f"There is no request {index}. The numbers go from 0 to {max(known.values())}.")
+            raise UserError(
+                f"There is no request {index}. The numbers go from {min(known.values())} to {max(known.values())}."
+            )
         analysis = settings.predict(log, encoder, replicas, router, progress)
     shown = Disclosure(encoder, redact)
     for skip in analysis.skipped:

@@ -103,9 +103,8 @@ def proxy(
             print_ended()
     replaying.warn([*fleet.take_warnings(), *feed.shortfalls()])
     if log:
-        click.echo(
-            f"Logged {count(relay.logged, 'request')}. Next: prefix-inspect analyze {shlex.quote(log)}", err=True
-        )
+        command = shlex.join(["prefix-inspect", "analyze", log, *settings.as_options()])
+        click.echo(f"Logged {count(relay.logged, 'request')}. Next: {command}", err=True)
     if failed:
         raise UserError("The process that passes requests ended by itself.")
 

@@ -11,7 +11,7 @@ from inspector.diagnosis.alignment import Alignment, align, has_history
 from inspector.diagnosis.cause import Loss
 from inspector.diagnosis.causes import side_request, token_ids
 from inspector.diagnosis.compare import Weighted, compare
-from inspector.diagnosis.edits import OFTEN
+from inspector.diagnosis.edits import OFTEN, share_sent_again
 from inspector.diagnosis.relatives import Applications, Fingerprints, Relatives
 from inspector.diagnosis.token_break import TokenBreak
 from inspector.diagnosis.windows import repeated_tokens
@@ -199,6 +199,9 @@ class Diagnoser:
         parting = TokenBreak(self._encoder, old, new)
         theirs, at = parting.theirs, parting.at
         repeated = repeated_tokens(ours[diagnosis.shared_tokens :], theirs[at:])
+        if relative.alignment:
+            missed = new.num_tokens - diagnosis.shared_tokens
+            repeated = max(repeated, round(missed * share_sent_again(relative.alignment)))
         if repeated < LEAST_REPEATED:
             return diagnosis
         weighted: list[Weighted]

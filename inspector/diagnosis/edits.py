@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from inspector.diagnosis.alignment import Alignment
+from inspector.diagnosis.alignment import Alignment, Pair
 from inspector.diagnosis.changes import share_found
 from inspector.diagnosis.document import squeeze
-from inspector.diagnosis.excerpt import differing
+from inspector.diagnosis.excerpt import differing, shared_start
 from inspector.diagnosis.messages import ParsedMessage
 
 # A conversation that is trimmed again within this many turns is trimmed often. Its kept turns are then computed again
@@ -34,6 +34,19 @@ def is_reordered(old: ParsedMessage, new: ParsedMessage) -> bool:
     return sorted(re.findall(r"\w+", old.body)) == sorted(re.findall(r"\w+", new.body)) and sorted(
         squeeze(old.body)
     ) == sorted(squeeze(new.body))
+
+
+def share_sent_again(alignment: Alignment) -> float:
+    """If a message came back respaced or reordered, the share of the text from there on that is not new.
+
+    Its tokens then differ all through, so that few runs of them are seen to repeat.
+    """
+    old, new = first = alignment.edits[0] if alignment.edits else Pair(None, None)
+    if not (old and new and old.content != new.content and is_reordered(old, new)):
+        return 0
+    again = sum(len(new.body) for old, new in alignment.pairs[alignment.pairs.index(first) :] if old and new)
+    again -= shared_start(old.body, new.body)
+    return again / max(again + sum(len(message.body) + len(message.reasoning) for message in alignment.fresh), 1)
 
 
 def is_shortened(old: ParsedMessage, new: ParsedMessage) -> bool:

@@ -30,7 +30,7 @@ class PromptActions:
     def typed(self, text: str, salt: str | None) -> Request:
         sender = self.sender
         if not self._state.session.decodes:
-            raise UserError("This log has ids and no text of a known tokenizer, so a typed prompt could match nothing.")
+            raise UserError("This log has ids of a tokenizer that we do not know. To type prompts, pass its --model.")
         return sender.typed(text, salt)
 
     def selected(self, *, to_edit: bool = False) -> Request:

@@ -37,7 +37,7 @@ def test_a_finding_shows_its_place_evidence_fix_and_gain():
         "«09:41:52»⏎",
         "Fix: Move",
         "0.0% → 7",
-        "can change what the model",
+        "The model then sees",
     ):
         assert words in text
 

@@ -19,6 +19,9 @@ def retokenized(at: TokenBreak) -> Cause | None:
         return None
     title = "A reply tokenizes otherwise than it was generated"
     advice = "The text is the same, so send the reply back as token ids, or use a server that keeps them."
+    if at.at < at.old.num_tokens:
+        title = "The end of a prompt tokenizes otherwise once its reply follows"
+        advice = "End the prompt, or the template's generation prompt, at a token's edge: without trailing whitespace."
     before = visible(at.texts(-2 * _QUOTED, 0)[0])
     spelled = zip(*(at.texts(start, start + 1) for start in range(_QUOTED)), strict=True)
     evidence = tuple(Excerpt(f"…{before}", visible("|".join(tokens)), "…") for tokens in spelled)

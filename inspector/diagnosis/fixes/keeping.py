@@ -47,12 +47,20 @@ def _continued(earlier: Chat, alignment: Alignment) -> Chat:
     history = earlier.messages[len(alignment.old_system) : len(earlier.messages) - earlier.continue_final_message]
     reply = [alignment.reply.raw] if alignment.reply else []
     kept = [*(message.raw for message in alignment.new_system), *history, *reply]
-    chat = replace(alignment.new_chat, messages=(*kept, *_without_repeats(alignment)))
+    chat = replace(alignment.new_chat, messages=(*kept, *(_paired(m, alignment) for m in _without_repeats(alignment))))
     if news := "\n".join(_news(alignment)):
         appended = append(chat, news, last_input(chat))
         assert isinstance(appended, Chat)
         return appended
     return chat
+
+
+def _paired(message: Message, alignment: Alignment) -> Message:
+    """A kept reply has its calls' first ids, so their results need those too."""
+    old, new = alignment.pairs[-1]
+    first_ids = dict(zip(new.ids, old.ids, strict=False)) if old and new and old is alignment.reply else {}
+    answered = first_ids.get(str(message.get("tool_call_id")))
+    return {**message, "tool_call_id": answered} if answered else message
 
 
 def _without_repeats(alignment: Alignment) -> Iterator[Message]:

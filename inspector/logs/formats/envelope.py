@@ -67,6 +67,9 @@ def with_envelope(requests: list[Request], record: Fields) -> list[Request]:
     # A reply and its usage belong to one request, and not to each turn of a transcript.
     if len(requests) == 1 and not _OF_A_REPLY.isdisjoint(record):
         _read_response(record, requests[0], found, caveats)
+    if PROXY_LOG in record and logged_time:
+        # The proxy saw when it came. A time in its body is whatever the client put there.
+        requests = [replace(request, time=None) for request in requests]
     return [_filled(request, found, caveats) for request in requests]
 
 

@@ -11,6 +11,7 @@ from inspector.diagnosis.causes.cache import CLEARED, EVICTION, ISOLATION
 from inspector.diagnosis.diagnoser import NOT_COMPARED
 from inspector.diagnosis.miss_report import MissReport
 from inspector.diagnosis.parting import Parting
+from inspector.logs.request import TYPED
 from inspector.tui.facts.layout import Fact, difference, key_hint
 from inspector.tui.palette import Palette
 from inspector.tui.state.dashboard import DashboardState
@@ -61,6 +62,8 @@ def _figures(prompt: PromptView) -> Iterator[str]:
         yield f"#{prompt.request.fix_of}, fixed"
     if prompt.salt and len(prompt.salt) > 6:
         yield f"tenant {tenant_name(prompt.salt)}"
+    if prompt.request and prompt.request.fix_of is None and (place := prompt.request.place) != TYPED:
+        yield f"line {place.line:,}"
 
 
 def _against_server(prompt: PromptView, reported: ev.RequestReported, palette: Palette) -> Iterator[Fact]:

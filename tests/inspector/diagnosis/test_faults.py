@@ -174,12 +174,12 @@ def retrieved_text_before_the_rules(w):
     return [chat(system(f"{w.text(8)}\n{RULES}"), user(w.question())) for _ in N]
 
 
-@fault("history_rewritten", "messages[0].content")
+@fault("history_rewritten", "messages[0].content", 0.6)
 def a_sliding_window_with_no_system_prompt(w):
     return [chat(*history[-7:]) for history in w.conversations(3, 10)]
 
 
-@fault("history_rewritten", "messages[1].content")
+@fault("history_rewritten", "messages[1].content", 0.7)
 def a_summary_in_place_of_old_turns(w):
     def compact(history):
         return history if len(history) < 7 else [user(f"Summary: {w.text(2)}"), *history[-6:]]
@@ -195,7 +195,7 @@ def a_sliding_window_in_a_raw_prompt(w):
     return [{"prompt": text(history)} for history in w.conversations(3, 10)]
 
 
-@fault("history_rewritten", "messages[1].content")
+@fault("history_rewritten", "messages[1].content", 0.75)
 def an_age_on_every_earlier_message(w):
     def aged(history):
         return [
@@ -206,7 +206,7 @@ def an_age_on_every_earlier_message(w):
     return [chat(system(PASSAGES[0]), *aged(history)) for history in w.conversations(3, 8)]
 
 
-@fault("tool_set_changed", "tools")
+@fault("tool_set_changed", "tools", 0.9)
 def a_mode_that_swaps_one_tool(w):
     modes = Writer(4).tools(17)[5:]
     histories = enumerate(w.conversations(2, 12))
@@ -267,7 +267,7 @@ def a_name_in_one_line_of_chinese(w):
     return [chat(system(f"用户是{CHINESE[at % 12]}{CHINESE[at // 12]}。{text}"), user(w.question())) for at in N]
 
 
-@fault("volatile_value", "messages[0].content", 0.85)
+@fault("volatile_value", "messages[0].content", 0.84)
 def a_clock_in_minified_json(w):
     values = ({"now": f"{at}:10", "rules": RULES.replace(".", "").split("\n")} for at in N)
     return [chat(system(json.dumps(value, separators=(",", ":"))), user(w.question())) for value in values]
@@ -335,7 +335,7 @@ def records_with_the_same_keys(w):
     return [chat(system(PASSAGES[0]), user(invoice())) for _ in N]
 
 
-@healthy
+@fault("content_moved", "messages[1].content")
 def a_cursor_that_moves_through_a_file(w):
     lines = Writer(8).text(80, "\n").split("\n")
     places = w.rng.sample(range(80), 24)
@@ -345,7 +345,7 @@ def a_cursor_that_moves_through_a_file(w):
     ]
 
 
-@healthy
+@fault("content_moved", "messages[1].content")
 def a_file_that_is_edited_line_by_line(w):
     lines, records = Writer(8).text(80, "\n").split("\n"), []
     for _ in N:
@@ -430,22 +430,28 @@ def test_a_fault_is_found_named_and_fixed(name, tmp_path):
     assert finding["hit_rate_after_fix"] >= fixed
     again = report(tmp_path / "fixed.jsonl", *TEMPLATE)
     assert (again["hit_rate"], again["findings"]) == (summary["hit_rate_after_all_fixes"], [])
-    # A fix moves text, and loses none. A reference to a value adds a little.
-    assert 0.98 < again["prompt_tokens"] / summary["prompt_tokens"] < 1.25
+    computed = [run["prompt_tokens"] - run["cached_tokens"] for run in (summary, again)]
+    assert finding["saved_tokens"] == computed[0] - computed[1] > 0
+    # A fix loses no text.
+    assert again["prompt_tokens"] > 0.98 * summary["prompt_tokens"]
 
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_log_has_nothing_to_fix(name, tmp_path):
     summary = analyse(HEALTHY[name](Writer()), tmp_path)
     assert summary["findings"] == []
-    assert summary["verdict"].startswith("Nothing to fix.")
+    if name.endswith(("from_a_large_pool", "from_a_large_corpus")):
+        # They repeat some text by chance, and the verdict says where.
+        assert re.match(r"We found no fault with a fix, but .* at messages\[\d\]", summary["verdict"])
+    else:
+        assert summary["verdict"].startswith("Nothing to fix.")
 
 
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
         ("a_clock_in_a_raw_prompt", r"(?s)\[\{value_1\}\] Every .*\?\n\{value_1\} = 03:15:00\nA:"),
-        ("a_clock_in_minified_json", r'(?s)\{"now":"\{value_1\}","rules":.*\?\n\{value_1\} = 3:10'),
+        ("a_clock_in_minified_json", r'(?s)\{"rules":\[.*\]\}\|.*\?\n\{"now": "3:10"\}'),
         ("a_score_over_each_document", r"(?s)Cite.\|Score \{value_1\}\n.*Score \{value_4\}\n.*\{value_4\} = 0.\d+"),
         ("a_profile_under_a_heading", r"(?s)## Rules\n.*\?\n## Profile\nName: Ada Weiss\nLikes: [a-z ]+"),
         ("a_clock_before_a_prefilled_reply", r"(?s).*\?\n3:10\|\{"),

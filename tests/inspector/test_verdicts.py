@@ -1,0 +1,69 @@
+"""The verdict and the gates never say that all is well when the log says otherwise."""
+
+import json
+
+import pytest
+
+from tests.harness import DATA, cli, read_lines, report, write_lines
+from tests.traffic import Writer, chat, system, user
+
+EXCHANGES = [DATA / "vllm_exchanges.jsonl", "--block-size", 32]
+
+
+def gate(*arguments, code=0):
+    result = cli("analyze", *arguments)
+    assert result.exit_code == code, result.stderr
+    return result.stderr
+
+
+def questions(rules, sentences=1):
+    w = Writer()
+    return [chat(system(Writer(1).text(rules)), user(w.text(sentences))) for _ in range(30)]
+
+
+def test_a_rate_that_the_prediction_does_not_explain_is_quoted_first():
+    usages = [exchange["response"]["usage"] for exchange in read_lines(EXCHANGES[0])]
+    total = sum(usage["prompt_tokens"] for usage in usages)
+    rate = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages) / total
+    summary = report(*EXCHANGES)
+    assert (summary["reported"]["prompt_tokens"], summary["reported"]["hit_rate"]) == (total, round(rate, 6))
+    assert summary["verdict"].startswith(f"The server reported {rate:.1%}, and our prediction")
+    assert "Nothing to fix" not in summary["verdict"]
+    assert f"The server reported {rate:.1%}, as predicted." in report(*EXCHANGES, "--num-blocks", 32)["verdict"]
+
+
+def test_a_skipped_record_rules_out_nothing_to_fix(tmp_path):
+    log = write_lines(tmp_path / "log.jsonl", [*questions(20), {"messages": []}])
+    verdict = report(log)["verdict"]
+    assert ("Nothing to fix" in verdict, "1 record was skipped" in verdict) == (False, True)
+
+
+def test_the_gate_on_the_servers_counts_fails_where_the_prediction_passes():
+    summary = report(*EXCHANGES)
+    between = f"{(summary['hit_rate'] + summary['reported']['hit_rate']) / 2:.4f}"
+    passed = gate(*EXCHANGES, "--fail-under", between)
+    assert "Gate passed" in passed
+    assert "--fail-under-reported checks that one" in passed
+    assert "Gate failed" in gate(*EXCHANGES, "--fail-under-reported", between, code=1)
+    assert "Gate passed" in gate(*EXCHANGES, "--fail-under-reported", "10%")
+
+
+def test_the_gate_on_the_servers_counts_refuses_a_log_without_them():
+    assert "has none" in gate("sample:support_bot", "--fail-under-reported", "10%", code=2)
+
+
+@pytest.mark.parametrize(("options", "code"), [((), 1), (("--uncached-tolerance", "500%"), 0)])
+def test_padding_that_keeps_the_rate_fails_the_baseline(options, code, tmp_path):
+    baseline = report(write_lines(tmp_path / "old.jsonl", questions(20)))
+    (tmp_path / "baseline.json").write_text(json.dumps(baseline))
+    padded = write_lines(tmp_path / "new.jsonl", questions(150, 4))
+    assert report(padded)["hit_rate"] > baseline["hit_rate"]
+    said = gate(padded, "--baseline", tmp_path / "baseline.json", *options, code=code)
+    assert f"Gate {'failed' if code else 'passed'}: A request has" in said
+
+
+def test_a_larger_cache_shows_the_tokens_that_it_saves():
+    options = [DATA / "cases" / "small_cache.jsonl.gz", "--chat-template", DATA / "cases" / "tools.jinja"]
+    small = report(*options, "--num-blocks", 70)
+    larger = report(*options, "--num-blocks", small["num_blocks_for_95_percent"])
+    assert small["findings"][0]["saved_tokens"] == larger["cached_tokens"] - small["cached_tokens"]
