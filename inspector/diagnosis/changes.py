@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -24,6 +24,8 @@ class Unit(Struct, frozen=True):
     # The title of the section that it is in, or nothing.
     heading: str
     json: Any = NOTHING
+    # The line that it is indented under. Without that, `status: done` would not say what is done.
+    parent: str = ""
 
 
 class Changes(Struct, frozen=True):
@@ -36,7 +38,7 @@ class Changes(Struct, frozen=True):
         before = [unit.json for run in self.removed for unit in run if unit.json is not NOTHING]
         for run in self.added:
             texts = (_changed_members(unit, before.pop(0)) if before and _is_json(unit) else unit.text for unit in run)
-            yield run[0].heading, "".join(texts).strip()
+            yield run[0].heading, "".join(_under_parents(run, texts)).strip()
 
 
 def changes(old: str, new: str) -> Changes:
@@ -54,6 +56,15 @@ def share_found(text: str, within: str) -> float:
     return sum(piece.size for piece in pieces(text) if piece.key in theirs) / max(size_of(text), 1)
 
 
+def _under_parents(run: Sequence[Unit], texts: Iterable[str]) -> Iterator[str]:
+    given = {""}
+    for unit, text in zip(run, texts, strict=True):
+        if unit.parent not in given and _HEADING.fullmatch(unit.parent.strip()) is None:
+            yield unit.parent
+        given |= {unit.parent, unit.text}
+        yield text
+
+
 def _is_json(unit: Unit) -> bool:
     return unit.json is not NOTHING
 
@@ -67,21 +78,26 @@ def _changed_members(unit: Unit, before: Any) -> str:
 
 
 def _own_runs(own: Sequence[Unit], other: Sequence[Unit]) -> list[list[Unit]]:
-    theirs = Counter(unit.key for unit in other)
+    theirs = Counter((unit.key, unit.parent.strip()) for unit in other)
 
     def lacks(unit: Unit) -> bool:
-        theirs[unit.key] -= 1
-        return theirs[unit.key] < 0
+        theirs[key := (unit.key, unit.parent.strip())] -= 1
+        return theirs[key] < 0
 
     return [list(run) for lacking, run in groupby((unit for unit in own if unit.key), key=lacks) if lacking]
 
 
 def _units(text: str) -> Iterator[Unit]:
-    heading, done = "", 0
+    heading, done, indent = "", 0, 0
+    outer: list[tuple[int, str]] = []
     for start, end, value in (*json_spans(text), (len(text), len(text), NOTHING)):
         for line in lines(text[done:start]):
+            outer = [(depth, above) for depth, above in outer if depth < indent]
             for part in [piece.text for piece in pieces(line)] if len(line) > _LONG_LINE else [line]:
-                yield Unit(part, squeeze(part), heading)
+                yield Unit(part, squeeze(part), heading, parent=outer[-1][1] if outer else "")
+            outer.append((indent, line))
+            # A line ends with the indentation of the next.
+            indent = len(line) - line.rfind("\n") - 1 if "\n" in line else 0
             if titled := _HEADING.fullmatch(line.strip()):
                 # In a list of files every line looks like a title, and the first one is.
                 heading = heading if heading and titled.lastindex == 5 else next(filter(None, titled.groups()))

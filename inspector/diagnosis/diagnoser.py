@@ -57,7 +57,7 @@ class Diagnosis(Struct, frozen=True):
 NOT_COMPARED = Diagnosis(0, 0, None)
 
 
-class _Seen(Struct, frozen=True):
+class _Seen(Struct, frozen=True, eq=False):
     prompt: TokenizedRequest
     application: int
     # These are the diagnoser's own numbers: of this request, of the turn before it, and of its conversation's first.
@@ -149,6 +149,10 @@ class Diagnoser:
 
     def _later_turn(self, prompt: TokenizedRequest, continued: _Seen) -> _Relative | None:
         """For a prompt that begins with all of an earlier one. Turns in between may have had another opening."""
+        if not isinstance(prompt.request.prompt, Chat):
+            closest = next(iter(self._candidates(prompt, continued)), continued)
+            if _spans_the_break(closest.prompt, prompt, continued.prompt.num_tokens + len(continued.prompt.output_ids)):
+                return _Relative(closest)
         latest = self._seen.get(self._latest_turn.get(continued.first, -1))
         if latest and latest.number > continued.number and (found := align(latest.prompt.request, prompt.request)):
             return _Relative(latest, found)
@@ -157,8 +161,8 @@ class Diagnoser:
             return _Relative(continued, align(continued.prompt.request, prompt.request))
         return None
 
-    def _relative(self, prompt: TokenizedRequest, nearest: _Seen | None, shared: int) -> _Relative | None:
-        """The turn before it, if there is one. Else the request that has most of the text that missed."""
+    def _candidates(self, prompt: TokenizedRequest, nearest: _Seen | None) -> list[_Seen]:
+        """Earlier requests of its tenant. The first has most of the text that missed."""
         request = prompt.request
         marks = self._fingerprints.of_missed(request.prompt, nearest.prompt.request.prompt if nearest else None)
 
@@ -169,7 +173,11 @@ class Diagnoser:
         numbers = self._relatives.candidates((prompt.id_space, request.salt), marks)
         # It may have all the text that missed, if only the template or the call ids part the two.
         same_tenant = [nearest.number] if nearest and nearest.prompt.request.salt == request.salt else []
-        candidates = sorted(map(self._seen.__getitem__, {*numbers, *same_tenant}), key=overlap, reverse=True)
+        return sorted(map(self._seen.__getitem__, {*numbers, *same_tenant}), key=overlap, reverse=True)
+
+    def _relative(self, prompt: TokenizedRequest, nearest: _Seen | None, shared: int) -> _Relative | None:
+        """The turn before it, if there is one. Else the request that has most of the text that missed."""
+        request, candidates = prompt.request, self._candidates(prompt, nearest)
         if not candidates:
             return None
         if isinstance(request.prompt, Chat) and has_history(request.prompt):
@@ -179,8 +187,9 @@ class Diagnoser:
         closest = candidates[0]
         if (
             nearest
-            and same_tenant
+            and nearest in candidates
             and shared >= shared_ids(closest.prompt.ids, prompt.ids) + LEAST_REPEATED
+            and not _spans_the_break(closest.prompt, prompt, shared)
             and not side_request.transcript(closest.prompt.request, request)
         ):
             # What parts it from that one is not what ended its match: another request took it further.
@@ -218,6 +227,12 @@ class Diagnoser:
         removed = len(theirs) - at - repeated_tokens(theirs[at:], ours[at:]) if trims else 0
         losses = tuple(Loss(cause, share) for (cause, _), share in zip(weighted, shares, strict=True))
         return replace(diagnosis, relative=old, losses=losses, removed_tokens=removed)
+
+
+def _spans_the_break(other: TokenizedRequest, prompt: TokenizedRequest, matched: int) -> bool:
+    """Whether the other has the text on both sides of the place where the prompt's match ended, in one stretch."""
+    stretch = prompt.ids[max(matched - LEAST_REPEATED, 0) : matched + LEAST_REPEATED]
+    return len(stretch) == 2 * LEAST_REPEATED and stretch.tobytes() in other.ids.tobytes()
 
 
 def _are_one_application(diagnosis: Diagnosis) -> bool:

@@ -80,10 +80,18 @@ def difference(old: Sequence[Slot], new: Sequence[Slot]) -> Difference | None:
         same += 1
     if same == min(len(old_rest), len(new_rest)):
         return None
+    same += _is_joint(old_rest[same : same + 2], new_rest[same : same + 2])
     before = new_rest[same - 1][1].key if same else ""
     old_rest, new_rest = old_rest[same:], new_rest[same:]
     sides = Side(old, old_rest, _kept(old_rest, new_rest)), Side(new, new_rest, _kept(new_rest, old_rest))
     return Difference(*sides, before)
+
+
+def _is_joint(old: Sequence[tuple[Slot, Piece]], new: Sequence[tuple[Slot, Piece]]) -> bool:
+    """Whether the first pieces differ only in the space that leads to different second ones, as when a list grows."""
+    if len(old) < 2 or len(new) < 2 or old[0][0].role != new[0][0].role:
+        return False
+    return old[0][1].text.rstrip() == new[0][1].text.rstrip() and old[1][1].key != new[1][1].key
 
 
 def _kept(own: Sequence[tuple[Slot, Piece]], other: Sequence[tuple[Slot, Piece]]) -> list[bool]:

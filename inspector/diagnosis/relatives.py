@@ -11,9 +11,10 @@ from itertools import takewhile
 from engine.text.chat import Chat
 from engine.text.memo import by_text
 from inspector.diagnosis.document import RAW, SYSTEM_ROLES, Slot, pieces, slots
+from inspector.diagnosis.excerpt import shared_start
 from inspector.diagnosis.json_values import canonical
 from inspector.diagnosis.windows import token_marks
-from inspector.logs.request import Hashes, Prompt, Reply, Tokens
+from inspector.logs.request import Hashes, Prompt, Reply, Text, Tokens
 
 _CANDIDATES = 4
 # Shorter pieces, such as a closing tag, say nothing about who is related.
@@ -42,7 +43,10 @@ class Fingerprints:
         return marks
 
     def of_missed(self, prompt: Prompt, nearest: Prompt | None) -> dict[str, int]:
-        """Without the messages that it shares with the request that matched furthest, which say nothing of the rest."""
+        """Without the start that it shares with the request that matched furthest, which says nothing of the rest."""
+        if isinstance(prompt, Text) and isinstance(nearest, Text):
+            last_line = prompt.text.rfind("\n", 0, shared_start(prompt.text, nearest.text)) + 1
+            return self._marks_in(prompt.text[last_line:]) or self.of(prompt)
         if not (isinstance(prompt, Chat) and isinstance(nearest, Chat) and prompt.tools == nearest.tools):
             return self.of(prompt)
         own = slots(prompt)

@@ -4,6 +4,7 @@ from rich.console import Console
 from rich.text import Text
 
 from engine.cache.keys import blocks_for, matchable_blocks
+from inspector.analysis.reported import compare_with_server
 from inspector.analysis.result import Analysis
 from inspector.diagnosis.miss_report import MissReport
 from inspector.diagnosis.parting import Parting
@@ -67,7 +68,10 @@ def _causes(analysis: Analysis, report: MissReport, shown: Disclosure) -> Sectio
         gain = prose.after_fix(finding, analysis)
         replayed = (f" Replayed over the log: {gain}." if gain else "", "green")
         yield indented(Text.assemble(("Fix: ", "bold"), finding.cause.advice, replayed))
-    if not (report.cache_losses or diagnosis.losses):
+    if (against := compare_with_server([report])) and not against.agrees:
+        reported = f"it reported {count(against.reported_tokens, 'cached token')}, and the prediction does not show why"
+        yield title("The server differs", reported)
+    elif not (report.cache_losses or diagnosis.losses):
         cold = "It is the first of its kind." if report.leading_miss else "Its match ends where its own text begins."
         yield title("Nothing to fix", cold)
 

@@ -69,7 +69,9 @@ def _findings(analysis: Analysis, shown: Disclosure, everything: bool) -> Sectio
             yield note(f"in {shown.application(analysis, finding.application)}", 3)
         if evidence := shown.evidence(finding):
             yield indented(evidence_table(finding.quoted, evidence), 1)
-        yield indented(Text.assemble(("Fix: ", "bold"), cause.advice, (f" {finding.detail}", "dim")), 3)
+        if finding.detail:
+            yield note(finding.detail, 3)
+        yield indented(Text.assemble(("Fix: ", "bold"), cause.advice), 3)
         if gain := prose.after_fix(finding, analysis):
             yield indented(Text.assemble("Replayed with this fix: ", (gain, "bold green")), 3)
         if effect := effect_text(finding):

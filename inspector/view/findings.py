@@ -8,9 +8,10 @@ from msgspec import Struct
 from engine.cache.spec import CacheSpec
 from inspector.analysis.cache_findings import cache_findings
 from inspector.analysis.capacity import capacity
-from inspector.analysis.finding import Finding
+from inspector.analysis.finding import NOTABLE, Finding
 from inspector.analysis.fixes import FixEvaluator
 from inspector.analysis.prompt_findings import prompt_findings
+from inspector.analysis.reported import Comparison, compare_with_server
 from inspector.diagnosis.miss_report import MissReport
 from inspector.prompts.encoder import Encoder
 from inspector.simulation.jobs import JobMaker
@@ -26,6 +27,16 @@ class Ranking(Struct, frozen=True):
     replayed_rate: float | None = None
     # Repeats that are too few, or that no fix wins back, to be a finding.
     scattered_tokens: int = 0
+    comparison: Comparison | None = None
+
+    @property
+    def doubt(self) -> str | None:
+        """Why an empty list of findings does not mean that there is nothing to fix."""
+        if self.comparison and not self.comparison.agrees:
+            return f"the server reports {self.comparison.reported_rate:.1%}, which our prediction does not explain"
+        if self.scattered_tokens and self.scattered_tokens >= NOTABLE * self.prompt_tokens:
+            return f"{self.scattered_tokens / self.prompt_tokens:.0%} of the tokens were sent before and missed"
+        return None
 
 
 def rank(reports: Sequence[MissReport], encoder: Encoder, spec: CacheSpec, *, text_only: bool = False) -> Ranking:
@@ -39,10 +50,13 @@ def rank(reports: Sequence[MissReport], encoder: Encoder, spec: CacheSpec, *, te
     tokens = sum(report.prompt_tokens for report in reports)
     deployment, jobs = Deployment(spec), cache(lambda: list(map(JobMaker(spec).of, (r.prompt for r in reports))))
     evaluator = FixEvaluator(reports, jobs, encoder, deployment)
-    findings = prompt_findings(reports, evaluator).findings
-    scattered = sum(report.diagnosis.changed_tokens for report in reports) - sum(f.lost_tokens for f in findings)
+    of_prompts = prompt_findings(reports, evaluator)
+    findings = of_prompts.findings
+    explained = sum(finding.lost_tokens for finding in findings) + sum(of_prompts.compactions.values())
+    scattered = sum(report.diagnosis.changed_tokens for report in reports) - explained
     if not text_only and any(report.cache_losses for report in reports):
         findings += cache_findings(reports, jobs(), deployment, capacity(jobs(), [0] * len(reports), deployment))
     findings.sort(key=lambda finding: -finding.lost_tokens)
     replayed = evaluator.replay(()) if any(finding.hit_rate_after_fix is not None for finding in findings) else None
-    return Ranking(findings, len(reports), tokens, replayed.hit_rate if replayed else None, scattered)
+    rate = replayed.hit_rate if replayed else None
+    return Ranking(findings, len(reports), tokens, rate, scattered, compare_with_server(reports))

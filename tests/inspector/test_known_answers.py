@@ -77,6 +77,6 @@ def test_public_logs_read_whole_and_give_their_known_figures(public_data, file, 
     summary = report(public_data / f"{file}.gz", *options, "--strict")
     assert {key: summary[key] for key in figures} == figures
     assert list(summary["inputs"][0]["formats"]) == [name]
-    # The one fault in their prompts: three prompt templates each put fixed text behind text that changes.
-    kinds = ["eviction"] if options else ["content_moved"] * 3 if name == "vllm-log" else []
+    # The one fault in their prompts: each step of a pipeline has its own instruction before the same problem.
+    kinds = ["eviction"] if options else ["content_moved"] if name == "vllm-log" else []
     assert [finding["kind"] for finding in summary["findings"]] == kinds

@@ -147,7 +147,18 @@ def test_requests_pass_while_inspection_stands_still_and_a_signal_flushes_the_lo
         front.send_signal(how)
         assert (front.wait(), "Logged 100 requests" in front.errors()) == (0, True)
     assert len(read_lines(tmp_path / "log")) == 100
-    assert report(tmp_path / "log")["verdict"].startswith("The server reported 700 cached tokens where we predict")
+    assert report(tmp_path / "log")["verdict"].startswith("The server reported 7.6%, and our prediction")
+
+
+def test_the_log_keeps_its_own_times_and_the_next_command_has_the_same_options(tmp_path):
+    log = tmp_path / "log"
+    with http_server(lambda request: request.reply(WHOLE)) as url, proxy(url, "--log", log, "--block-size", 8) as front:
+        for claimed in (2_000_000_000, 1_000_000_000):
+            fetch(front, body=json.dumps({**json.loads(BODY), "timestamp": claimed}).encode())
+        front.send_signal(signal.SIGINT)
+        assert (front.wait(), f"Next: prefix-inspect analyze {log} --block-size 8\n" in front.errors()) == (0, True)
+    report(log, "--per-request", tmp_path / "each")
+    assert [line["cached_tokens"] > 0 for line in read_lines(tmp_path / "each")] == [False, True]
 
 
 def test_a_killed_proxy_leaves_no_forwarder(tmp_path):

@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from inspector.prompts.encoder import Encoder
+from inspector.settings import Settings
+from inspector.view.findings import rank
 from tests.harness import DATA, cli, read_lines, report, write_lines
 from tests.traffic import Writer, chat, system, user
 
@@ -30,6 +33,15 @@ def test_a_rate_that_the_prediction_does_not_explain_is_quoted_first():
     assert summary["verdict"].startswith(f"The server reported {rate:.1%}, and our prediction")
     assert "Nothing to fix" not in summary["verdict"]
     assert f"The server reported {rate:.1%}, as predicted." in report(*EXCHANGES, "--num-blocks", 32)["verdict"]
+
+
+def test_explain_and_the_dashboard_do_not_call_healthy_what_the_server_missed(tmp_path):
+    usage = {"prompt_tokens_details": {"cached_tokens": 0}}
+    log = write_lines(tmp_path / "log.jsonl", [{"request": b, "response": {"usage": usage}} for b in questions(9)])
+    explained = cli("explain", log, 5).stdout
+    assert ("The server differs" in explained, "Nothing to fix" in explained) == (True, False)
+    analysis = Settings().predict(Settings().read([str(log)]), encoder := Encoder(Settings().text()), 1, None)
+    assert "the server reports 0.0%" in rank(list(analysis.reports.values()), encoder, analysis.cache).doubt
 
 
 def test_a_skipped_record_rules_out_nothing_to_fix(tmp_path):

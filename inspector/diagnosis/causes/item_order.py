@@ -74,7 +74,8 @@ def moved_items(before: list[str], after: list[str]) -> frozenset[str]:
     if first is None or (first[0] not in after and first[1] not in before):
         return frozenset()
     once = [{key for key, times in Counter(keys).items() if times == 1} for keys in (before, after)]
-    common = once[0] & once[1]
+    # A value that only passes unchanged lines, as "in progress" goes down a plan, has not changed places with them.
+    common = (once[0] & once[1]) - {a for a, b in zip(before, after, strict=False) if a == b}
     if not common.intersection(first):
         return frozenset()
     moved = _out_of_order(before, after, common)

@@ -1,6 +1,7 @@
 """The chat template, or an argument to it, renders equal messages differently."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,8 +28,9 @@ def arguments(old: Chat, new: Chat, at: TokenBreak) -> Cause | None:
         where, title = "reasoning_effort", "The reasoning effort changes, and the template prints it early"
     else:
         where, title = "chat_template_kwargs", "A template argument changes, and with it the start of the prompt"
-    advice = "Keep one value for a whole conversation."
-    return Cause("template", where, title, advice, evidence, (_KEEP_ARGUMENTS,), mechanism="template arguments")
+    advice = "Choose one value, and keep it: above all, within a conversation."
+    fixes, notes = (_PIN_ARGUMENTS,), frozenset(names)
+    return Cause("template", where, title, advice, evidence, fixes, notes, mechanism="template arguments")
 
 
 def rendering(new: Chat, at: TokenBreak) -> Cause:
@@ -67,15 +69,20 @@ def _set_arguments(traffic: Traffic) -> list[Prompt]:
     return [_with(r.prompt, setting) if isinstance(r.prompt, Chat) else r.prompt for r in traffic.requests]
 
 
-def _keep_arguments(traffic: Traffic) -> list[Prompt]:
-    fixed: dict[int, Prompt] = {}
-    for request in traffic.requests:
-        prompt, earlier = request.prompt, fixed.get(traffic.previous.get(request.index, -1))
-        if isinstance(prompt, Chat) and isinstance(earlier, Chat):
-            prompt = replace(prompt, template_kwargs=earlier.template_kwargs)
-        fixed[request.index] = prompt
-    return list(fixed.values())
+def _pin_arguments(traffic: Traffic) -> list[Prompt]:
+    """The arguments that vary get the values that most requests have."""
+    prompts = [request.prompt for request in traffic.requests]
+
+    def arguments_of(chat: Chat, *, varying: bool) -> dict[str, Any]:
+        return {name: value for name, value in chat.template_kwargs.items() if (name in traffic.notes) == varying}
+
+    used = Counter(json.dumps(arguments_of(p, varying=True)) for p in prompts if isinstance(p, Chat))
+    usual = json.loads(used.most_common(1)[0][0])
+    return [
+        replace(p, template_kwargs=arguments_of(p, varying=False) | usual) if isinstance(p, Chat) else p
+        for p in prompts
+    ]
 
 
 _SET_ARGUMENTS = Fix(_set_arguments, Stage.NORMALISE, Effect.SETTINGS)
-_KEEP_ARGUMENTS = Fix(_keep_arguments, Stage.NORMALISE, Effect.SETTINGS)
+_PIN_ARGUMENTS = Fix(_pin_arguments, Stage.NORMALISE, Effect.SETTINGS)

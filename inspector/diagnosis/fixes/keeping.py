@@ -95,11 +95,12 @@ def _news(alignment: Alignment) -> Iterator[str]:
 
 def _updates(old: str, new: str, sent: str) -> Iterator[str]:
     """`sent` is the conversation's text so far, without its whitespace."""
-    found = changes(old, new)
+    found, last_heading = changes(old, new), ""
     for heading, text in found.additions():
         if len(text) > 2 * _REFERENCE and squeeze(text) in sent:
             text = f"As above: {_start(text)}"
-        yield f"Update to {heading}:\n{text}" if heading else text
+        yield f"Update to {heading}:\n{text}" if heading not in ("", last_heading) else text
+        last_heading = heading
     if not found.added:
         yield from (f"No longer applies: {_start(text_of([run]))}" for run in found.removed)
 

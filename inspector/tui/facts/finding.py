@@ -15,9 +15,9 @@ def finding_facts(finding: Finding, ranking: Ranking, palette: Palette) -> Itera
     examples = ", ".join(f"#{number}" for number in finding.examples)
     where = f"In {visible(finding.cause.where)}: " if finding.cause.evidence else ""
     lost = f"{finding.lost_tokens:,} tokens in {count(len(finding.losses), 'prompt')}, such as {examples}"
-    yield Fact(Text(where + lost, palette.muted))
+    yield Fact(Text(f"{where}{lost}. {finding.detail}".strip(), palette.muted))
     yield from difference(finding.quoted, finding.cause.evidence, palette)
-    yield Fact(Text.assemble(finding.cause.advice, (f" {finding.detail}", palette.muted)), Text("Fix: ", "bold"))
+    yield Fact(Text(finding.cause.advice), Text("Fix: ", "bold"))
     if ranking.replayed_rate is not None and (gain := replay_text(finding, ranking.replayed_rate)):
         yield Fact(Text.assemble("Replayed with this fix: ", (gain, palette.hit)))
     if effect := effect_text(finding):

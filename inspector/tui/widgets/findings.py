@@ -47,6 +47,8 @@ class Findings(ListPanel):
     def placeholder(self) -> Text:
         if self.state.tasks.ranking.busy and not self.ranking.prompts:
             words = "Comparing the prompts…"
+        elif self.ranking.doubt:
+            words = f"No fault found so far, but {self.ranking.doubt}."
         elif self.ranking.prompts:
             words = "Nothing to fix so far. Press d to go back."
         else:

@@ -28,6 +28,13 @@ def a_plan(messages, talk, step):
     messages[0]["content"] += "\n\n## Tasks\n" + "\n".join(tasks)
 
 
+@fault("A checklist in the system prompt")
+def a_plan_as_records(messages, talk, step):
+    states = ["done"] * step + ["in_progress"] + ["pending"] * (9 - step)
+    tasks = (f"- task: {Writer(10 * talk + at).words(4)}\n  status: {state}" for at, state in enumerate(states))
+    messages[0]["content"] += "\n\nplan:\n" + "\n".join(tasks)
+
+
 @fault("Lines are added to the system prompt")
 def notices(messages, talk, step):
     messages[0]["content"] += "".join(f"\nNotice: {Writer(9 * talk + at).sentence()}" for at in range(step // 2))
@@ -231,6 +238,11 @@ def test_a_kept_plan_is_followed_by_only_the_lines_that_changed(tmp_path):
     assert re.search(r"\nUpdate to Tasks:\n2\. [a-z ]+ \(done\)\Z", messages[-1]["content"])
 
 
+def test_a_changed_field_is_appended_with_the_record_that_it_belongs_to(tmp_path):
+    changed = f"- task: {Writer(1).words(4)}\n  status: done\n- task: {Writer(2).words(4)}\n  status: in_progress"
+    assert fixed_log("a_plan_as_records", tmp_path)[6][-1]["content"].endswith(f"Update to plan:\n{changed}")
+
+
 def test_json_state_is_split_into_two_valid_values(tmp_path):
     messages = fixed_log("json_state", tmp_path)[7]
     stays, _ = json.JSONDecoder().raw_decode(messages[0]["content"])
@@ -286,6 +298,15 @@ def test_an_effort_that_the_template_prints_first_is_named(tmp_path):
     [finding] = analyse(records, tmp_path, template="Effort {{ reasoning_effort }}" + TEMPLATE)["findings"]
     assert (finding["kind"], finding["where"]) == ("template", "reasoning_effort")
     assert analyse(records, tmp_path)["findings"] == []
+
+
+def test_conversations_that_begin_with_different_efforts_are_all_given_one(tmp_path):
+    efforts = ("low", "high", "medium")
+    talks = steps(Writer(), questions=4, calls=0)
+    records = [chat(*m, reasoning_effort=efforts[(talk + step) % 3]) for talk, step, m, _ in talks]
+    template = "Effort {{ reasoning_effort }}" + TEMPLATE
+    analyse(records, tmp_path, "--write-fixed", tmp_path / "fixed.jsonl", template=template)
+    assert analyse(tmp_path / "fixed.jsonl", tmp_path, template=template)["findings"] == []
 
 
 def test_a_reply_is_cached_with_the_opener_that_the_template_puts_before_it(tmp_path):
