@@ -30,7 +30,8 @@ from engine.cache.keys import KeyChain, pack, root_key
 from engine.cache.pool import BlockPool
 from engine.cache.spec import CacheSpec
 from engine.process.stream import Publisher
-from engine.scheduler import Scheduler, Sequence
+from engine.scheduler import Scheduler
+from engine.sequence import Sequence
 
 BLOCKS, BLOCK_SIZE = 100_000, 16
 # Blocks stored or evicted each second. Hits, allocations and releases come on top, and are about twice as many.

@@ -25,6 +25,22 @@ class Loading(_Event, frozen=True, tag="Loading"):
     total_bytes: int = 0
 
 
+class SlotRules(_Data, frozen=True):
+    """llama-server's settings. The defaults are its own."""
+
+    count: int = 4
+    # Whether the slots share one buffer, as they do unless their number is given.
+    unified: bool = True
+    # 0 turns the RAM cache off, and None lifts its limit.
+    ram_mib: int | None = 8192
+    # A slot is chosen for its content if it has more than this share of the prompt.
+    similarity: float = 0.1
+    # The shortest run of tokens that is reused beyond the common prefix. 0 is off.
+    reuse: int = 0
+    # The model's, which add to the size of a saved sequence.
+    layers: int = 0
+
+
 class Ready(_Event, frozen=True, tag="Ready"):
     model: str
     device: str
@@ -38,6 +54,13 @@ class Ready(_Event, frozen=True, tag="Ready"):
     inferred: bool = False
     # The name of the cache's kind.
     cache: str = "vllm"
+    # The rest describe a simulated server. A hybrid model's groups are written as in `window:128,full`.
+    groups: str = "full"
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    step_ms: float | None = None
+    block_bytes: int | None = None
+    slots: SlotRules | None = None
 
     @property
     def ids_per_block(self) -> int:
@@ -57,6 +80,8 @@ class CachedBlock(_Data, frozen=True):
     position: int
     # Ids of 4 bytes each, little-endian.
     tokens: bytes
+    # Its place in `Ready.groups`.
+    group: int = 0
 
     @property
     def token_ids(self) -> "array[int]":
@@ -66,6 +91,7 @@ class CachedBlock(_Data, frozen=True):
 class BlocksHit(_Event, frozen=True, tag="BlocksHit"):
     request: int
     blocks: tuple[int, ...]
+    group: int = 0
 
 
 class BlocksEvicted(_Event, frozen=True, tag="BlocksEvicted"):
@@ -80,6 +106,7 @@ class BlocksEvicted(_Event, frozen=True, tag="BlocksEvicted"):
 class BlocksAllocated(_Event, frozen=True, tag="BlocksAllocated"):
     request: int
     blocks: tuple[int, ...]
+    group: int = 0
 
 
 class BlocksStored(_Event, frozen=True, tag="BlocksStored"):
@@ -95,10 +122,46 @@ class BlocksDiscarded(_Event, frozen=True, tag="BlocksDiscarded"):
 
 
 class BlocksReleased(_Event, frozen=True, tag="BlocksReleased"):
-    """All of a request's blocks, last first."""
+    """Last first. These are all of the request's blocks, but on a hybrid model they go a few at a time."""
 
     request: int
     blocks: tuple[int, ...]
+
+
+class BlocksDemoted(_Event, frozen=True, tag="BlocksDemoted"):
+    """Old Mamba states, which are now evicted before any other cached block."""
+
+    request: int
+    blocks: tuple[int, ...]
+
+
+class HeldTokens(_Data, frozen=True):
+    """A sequence in one of llama-server's slots, or in its RAM cache."""
+
+    request: int
+    tokens: int
+    running: bool = False
+
+
+class SlotsChanged(_Event, frozen=True, tag="SlotsChanged"):
+    """All that a cache of slots holds now."""
+
+    # None for an empty one.
+    slots: tuple[HeldTokens | None, ...]
+    # The oldest sequences of the RAM cache, oldest first; then how many it has, and their size.
+    saved: tuple[HeldTokens, ...] = ()
+    num_saved: int = 0
+    saved_bytes: int = 0
+
+
+class SlotChoice(_Data, frozen=True):
+    slot: int
+    # The longest prefix of the prompt in any slot or in the RAM cache, whether it was used or not.
+    held_tokens: int
+    # A longer prefix that it once held; the request that destroyed it; and whether that pushed it out of RAM.
+    lost_tokens: int = 0
+    lost_to: int | None = None
+    from_ram: bool = False
 
 
 class CacheCleared(_Event, frozen=True, tag="CacheCleared"):
@@ -128,10 +191,13 @@ class RequestAdmitted(_Event, frozen=True, tag="RequestAdmitted"):
     request: int
     cached_tokens: int
     waited_ms: float
+    choice: SlotChoice | None = None
 
 
 class RequestPreempted(_Event, frozen=True, tag="RequestPreempted"):
     request: int
+    # How many tokens it had KV for.
+    computed_tokens: int = 0
 
 
 class TokenGenerated(_Event, frozen=True, tag="TokenGenerated"):
@@ -222,6 +288,8 @@ Event = (
     | BlocksStored
     | BlocksDiscarded
     | BlocksReleased
+    | BlocksDemoted
+    | SlotsChanged
     | CacheCleared
     | RequestQueued
     | RequestAdmitted

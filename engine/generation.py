@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from engine import events as ev
 from engine.config import SamplingParams
-from engine.scheduler import Sequence
+from engine.sequence import Sequence
 from engine.text.reply import ReplyStream
 
 

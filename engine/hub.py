@@ -37,6 +37,14 @@ def fetch_text_files(model: str) -> Path:
     return _fetch(model, _TEXT_FILES, has_tokenizer, None)
 
 
+def fetch_config(model: str) -> Path:
+    """The model's config.json."""
+    path = _fetch(model, _TEXT_FILES, lambda folder: (folder / "config.json").is_file(), None) / "config.json"
+    if not path.is_file():
+        raise UserError(f"{model} has no config.json to tell its layers.")
+    return path
+
+
 def fetch_weights(model: str, progress: Progress | None = None) -> Path:
     folder = _fetch(model, _TEXT_FILES + _WEIGHT_FILES, _has_weights, progress)
     if not _has_weights(folder):
@@ -76,7 +84,7 @@ def _fetch(model: str, patterns: list[str], complete: Callable[[Path], bool], pr
     except OSError:
         pass
     try:
-        # RequestSeen first, as the download would wait for ever on a silent hub, and hides the cause of a failure.
+        # Asked first, as the download would wait for ever on a silent hub, and hides the cause of a failure.
         HfApi().model_info(model, timeout=min(max(constants.HF_HUB_ETAG_TIMEOUT, _PATIENCE_SECONDS), 3600))
         folder = Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=_progress_bar(progress)))
     except Exception as error:  # the hub client lets its HTTP library's own errors through

@@ -9,7 +9,8 @@ from engine.cache.pool import BlockPool
 from engine.cache.spec import CacheSpec
 from engine.defaults import DEFAULT_BLOCK_SIZE
 from engine.errors import RequestError, checked_count
-from engine.scheduler import Scheduler, Sequence
+from engine.scheduler import Scheduler
+from engine.sequence import Sequence
 
 
 class Lease:
@@ -60,7 +61,7 @@ class PrefixCache:
     def lookup(self, token_ids: Iterable[int], *, salt: str | None = None) -> int:
         """The tokens that this prompt would hit now. Changes nothing."""
         chain = self._chain(token_ids, salt)
-        return self._pool.lookup(0, chain, len(chain.token_ids)).num_keyed * chain.block_size
+        return self._pool.lookup(Sequence(0, chain, len(chain.token_ids))).num_keyed * chain.block_size
 
     def acquire(self, token_ids: Iterable[int], *, salt: str | None = None) -> Lease:
         """Hit what is cached of a prompt, and store the rest. Without room, raises RequestError and changes nothing."""
@@ -70,7 +71,6 @@ class PrefixCache:
             raise RequestError("The prompt is empty.")
         if not self._scheduler.admit(sequence):
             raise _no_room(sequence.num_tokens, self._scheduler)
-        self._scheduler.advance(sequence, sequence.num_tokens)
         return Lease(self._scheduler, sequence)
 
     def refcounts(self) -> dict[int, int]:

@@ -6,36 +6,15 @@ Whoever drives it says when a step happens and which tokens follow: the model in
 
 import sys
 from collections import deque
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 from msgspec import Struct
 
 from engine import events as ev
-from engine.cache.keys import KeyChain
-from engine.cache.protocol import BlockTable, Cache, Emit
-
-
-@dataclass(slots=True, eq=False)
-class Sequence:
-    id: int
-    # The keys of its prompt and reply. In a replay they may run ahead of `num_tokens`.
-    chain: KeyChain
-    # Its prompt, and the reply so far.
-    num_tokens: int
-    # Leading tokens that hit, or that a step has been given to compute.
-    num_computed: int = 0
-    # What it hit when it was first admitted, which is what a server reports.
-    cached_tokens: int = 0
-    preemptions: int = 0
-    # None unless it is running.
-    table: BlockTable | None = None
-
-    def extend(self, token_ids: Collection[int]) -> None:
-        self.chain.extend(token_ids)
-        self.num_tokens += len(token_ids)
-
+from engine.cache.protocol import Cache, Emit
+from engine.sequence import BlockTable, Sequence
 
 S = TypeVar("S", bound=Sequence)
 
@@ -62,6 +41,7 @@ class Limits(Struct, frozen=True):
 
 
 _NO_LIMITS = Limits()
+_IDLE_STEPS = attrgetter("idle_steps")
 
 
 class Scheduler(Generic[S]):
@@ -88,38 +68,65 @@ class Scheduler(Generic[S]):
 
     def schedule(self) -> list[Chunk[S]]:
         """One step, in vLLM's order: the running sequences, and then the waiting ones unless any was preempted."""
+        self.cache.begin_step()
         chunks: list[Chunk[S]] = []
         budget = self._limits.busy_budget if self.running else self._limits.idle_budget
         queued = len(self.waiting)
         for sequence in list(self.running):
-            end = min(sequence.num_tokens, sequence.num_computed + budget)
-            if end > sequence.num_computed and self._make_room(sequence, end):
-                budget -= end - sequence.num_computed
-                chunks.append(self.advance(sequence, end))
+            if not budget:
+                break
+            if sequence.idle_steps:
+                sequence.idle_steps -= 1
+                budget -= 1
+            elif sequence.table and (start := sequence.num_computed) < sequence.num_tokens:
+                end = self.cache.cut(sequence.table, start, min(sequence.num_tokens, start + budget))
+                if end > start and self.make_room(sequence, end):
+                    budget -= end - start
+                    chunks.append(self.advance(sequence, end))
         preempted = len(self.waiting) > queued
-        while budget and self.waiting and not preempted and self.admit(self.waiting[0]):
-            sequence = self.waiting.popleft()
-            end = min(sequence.num_tokens, sequence.num_computed + budget)
-            budget -= end - sequence.num_computed
-            chunks.append(self.advance(sequence, end))
+        while budget and self.waiting and not preempted and (chunk := self.admit(self.waiting[0], budget)):
+            self.waiting.popleft()
+            budget -= chunk.end - chunk.start
+            chunks.append(chunk)
         return chunks
 
-    def admit(self, sequence: S) -> bool:
-        """Start it on the blocks that it hits. Returns False, and changes nothing, if it has to wait."""
+    def skip_idle_steps(self, most: int) -> int:
+        """Pass over the steps in which no running sequence asks anything of the cache. Returns how many."""
+        if not 0 < len(self.running) <= self._limits.busy_budget:
+            return 0
+        steps = min(most, *map(_IDLE_STEPS, self.running))
+        for sequence in self.running if steps else ():
+            sequence.idle_steps -= steps
+        return steps
+
+    def admit(self, sequence: S, budget: int = sys.maxsize) -> Chunk[S] | None:
+        """Start it on the blocks that it hits, and give it a first chunk. If it has to wait, nothing changes."""
         if len(self.running) >= self._limits.max_running:
-            return False
-        table = self.cache.lookup(sequence.id, sequence.chain, sequence.num_tokens)
-        # Room for the whole prompt, not only its first chunk: otherwise long prompts preempt each other.
-        if not self.cache.has_room(table, sequence.num_tokens):
-            return False
+            return None
+        table = self.cache.lookup(sequence)
+        hit = table.num_keyed * self.cache.spec.block_size
+        end = self.cache.cut(table, hit, min(sequence.num_tokens, hit + budget))
+        if end == hit or not self.cache.can_admit(table, end):
+            return None
+        if sequence.preemptions:
+            sequence.recomputed_tokens += max(sequence.num_computed - hit, 0)
+        else:
+            sequence.cached_tokens = hit
         self.running[sequence] = None
-        sequence.table, sequence.num_computed = table, table.num_keyed * self.cache.spec.block_size
-        if not sequence.preemptions:
-            sequence.cached_tokens = sequence.num_computed
+        sequence.table, sequence.num_computed = table, hit
         if self._on_admit:
             self._on_admit(sequence)
         self.cache.admit(table)
-        return True
+        return self.advance(sequence, end)
+
+    def make_room(self, sequence: S, num_tokens: int) -> bool:
+        """Preempt from the newest on, until there is room. Returns False if `sequence` itself had to go."""
+        assert sequence.table is not None
+        self.cache.release_passed(sequence.table)
+        while sequence.table and not self.cache.has_room(sequence.table, num_tokens):
+            self.preempt(victim := next(reversed(self.running)))
+            self.waiting.appendleft(victim)
+        return sequence.table is not None
 
     def advance(self, sequence: S, end: int) -> Chunk[S]:
         """Take blocks for a running sequence's tokens up to `end`. There must be room."""
@@ -128,25 +135,21 @@ class Scheduler(Generic[S]):
         start, sequence.num_computed = sequence.num_computed, end
         return Chunk(sequence, sequence.table, start, end)
 
-    def remove(self, sequence: S) -> None:
+    def remove(self, sequence: S, *, finished: bool = True) -> None:
         """Whether it is running, waiting, or gone already."""
         if sequence.table is not None:
             del self.running[sequence]
-            self.cache.release(sequence.table)
+            self.cache.release(sequence.table, finished=finished)
             sequence.table = None
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def preempt(self, sequence: S) -> None:
         """Take its blocks away. The full ones stay cached, so it may get most of its work back when it resumes."""
+        sequence.num_computed -= sequence.idle_steps
+        sequence.num_tokens -= sequence.idle_steps
+        sequence.idle_steps = 0
         if self._emit:
-            self._emit(ev.RequestPreempted(sequence.id))
-        self.remove(sequence)
+            self._emit(ev.RequestPreempted(sequence.id, sequence.num_computed))
+        self.remove(sequence, finished=False)
         sequence.preemptions += 1
-
-    def _make_room(self, sequence: S, num_tokens: int) -> bool:
-        """Preempt from the newest on, until there is room. Returns False if `sequence` itself had to go."""
-        while sequence.table and not self.cache.has_room(sequence.table, num_tokens):
-            self.preempt(victim := next(reversed(self.running)))
-            self.waiting.appendleft(victim)
-        return sequence.table is not None

@@ -88,13 +88,25 @@ def analyze(
     tenant_field: str | None = None,
     block_size: int | None = None,
     num_blocks: int | None = None,
-    cache: str = "vllm",
+    cache: str | None = None,
+    cache_memory: int | None = None,
+    kv_groups: str | None = None,
+    max_num_seqs: int | None = None,
+    max_num_batched_tokens: int | None = None,
+    step_ms: float | None = None,
+    kv_cache_dtype: str | None = None,
+    tensor_parallel_size: int | None = None,
+    slots: int | None = None,
+    ctx_size: int | None = None,
+    cache_ram: int | None = None,
+    cache_reuse: int | None = None,
+    slot_prompt_similarity: float | None = None,
     replicas: int = 1,
     router: str | None = None,
     redact: bool = False,
     strict: bool = True,
 ) -> Report:
-    """Replay files, or records in memory. The options are those of `prefix-inspect analyze`.
+    """Replay files, or records in memory. The options are those of `prefix-inspect analyze`; memory is in bytes.
 
     Raises UserError for unusable input, and unless `strict` is false, for any record that has to be skipped.
     """
@@ -102,7 +114,29 @@ def analyze(
     num_blocks = None if num_blocks is None else checked_count("num_blocks", num_blocks)
     check_choice("format", format, (None, *TITLES))
     names = [os.fspath(name) if name else None for name in (model, tokenizer, chat_template)]
-    settings = Settings(names[0], names[1], names[2], format, field, tenant_field, block_size, num_blocks, cache)
+    settings = Settings(
+        names[0],
+        names[1],
+        names[2],
+        format,
+        field,
+        tenant_field,
+        block_size,
+        num_blocks,
+        cache,
+        cache_memory,
+        kv_groups=kv_groups,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        step_ms=step_ms,
+        kv_cache_dtype=kv_cache_dtype,
+        tensor_parallel_size=tensor_parallel_size,
+        slots=slots,
+        ctx_size=ctx_size,
+        cache_ram=cache_ram,
+        cache_reuse=cache_reuse,
+        slot_prompt_similarity=slot_prompt_similarity,
+    )
     read = settings.read(_files(log))
     encoder = Encoder(settings.text(), read)
     analysis = settings.predict(read, encoder, checked_count("replicas", replicas), router)

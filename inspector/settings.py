@@ -7,18 +7,45 @@ from typing import Any
 from msgspec import Struct, structs
 from msgspec.structs import replace
 
-from engine.cache.kinds import CACHE_KINDS, VLLM
-from engine.cache.spec import CacheSpec
+from engine.cache.kinds import CACHE_KINDS, MOST_SLOTS, VLLM
 from engine.config import EngineConfig
-from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL
+from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, KV_CACHE_DTYPES
 from engine.errors import UserError, check_choice
 from inspector.analysis import run
 from inspector.analysis.result import Analysis
 from inspector.logs.reader import ReadOptions, read_logs
 from inspector.logs.request import Log
 from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.server_choice import SLOT_OPTIONS, choose_server
 from inspector.simulation.choices import MOST_REPLICAS, ROUTERS
-from inspector.simulation.replay import Deployment
+
+_MOST = 2**31
+# Of each number: its type, and its least and greatest value.
+_RANGES: dict[str, tuple[Any, float, float]] = {
+    "cache_memory": (int, 0, 2**100),
+    "max_num_seqs": (int, 1, _MOST),
+    "max_num_batched_tokens": (int, 1, _MOST),
+    "step_ms": (int | float, 0.01, 1_000_000),
+    "tensor_parallel_size": (int, 1, 1024),
+    "slots": (int, 1, MOST_SLOTS),
+    "cache_ram": (int, -1, _MOST),
+    "cache_reuse": (int, 0, _MOST),
+    "slot_prompt_similarity": (int | float, 0, 1),
+    "ctx_size": (int, 1, _MOST),
+}
+_OF_A_SIMULATION = (
+    "kv_groups",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "step_ms",
+    "kv_cache_dtype",
+    "tensor_parallel_size",
+    *SLOT_OPTIONS,
+)
+
+
+def _flag(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
 
 
 class Settings(Struct, frozen=True):
@@ -30,24 +57,48 @@ class Settings(Struct, frozen=True):
     tenant_field: str | None = None
     block_size: int | None = None
     num_blocks: int | None = None
-    cache: str = VLLM.name
+    cache: str | None = None
     cache_memory: int | None = None
     device: str = "auto"
     dtype: str = "auto"
+    kv_groups: str | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    step_ms: float | None = None
+    kv_cache_dtype: str | None = None
+    tensor_parallel_size: int | None = None
+    slots: int | None = None
+    cache_ram: int | None = None
+    cache_reuse: int | None = None
+    slot_prompt_similarity: float | None = None
+    ctx_size: int | None = None
 
     def as_options(self) -> Iterator[str]:
         """As they are typed, less those that have their default."""
         for setting in structs.fields(self):
             if (value := getattr(self, setting.name)) != setting.default:
-                yield from (
-                    f"--{setting.name.replace('_', '-')}",
-                    f"{value}B" if setting.name == "cache_memory" else str(value),
-                )
+                yield from (_flag(setting.name), f"{value}B" if setting.name == "cache_memory" else str(value))
+
+    def given(self, *names: str) -> list[str]:
+        """The flags of those of these settings that the user gave."""
+        return [_flag(name) for name in names if getattr(self, name) is not None]
 
     def __post_init__(self) -> None:
-        check_choice("cache", self.cache, tuple(CACHE_KINDS))
+        check_choice("cache", self.cache, (None, *CACHE_KINDS))
+        check_choice("kv_cache_dtype", self.kv_cache_dtype, (None, *KV_CACHE_DTYPES))
+        for name, (kind, least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, kind) and least <= value <= most):
+                what = "a whole number" if kind is int else "a number"
+                raise UserError(f"{_flag(name)} takes {what} from {least:,} to {most:,}, not {value!r}.")
         if self.num_blocks and self.cache_memory is not None:
             raise UserError("--num-blocks and --cache-memory both set the cache's size. Pass one.")
+
+    def check_for_engine(self, way_out: str) -> None:
+        """The embedded engine has one cache, with a place for every layer in every block."""
+        others = ["--cache"] * (self.cache not in (None, VLLM.name)) + self.given(*_OF_A_SIMULATION)
+        if others:
+            raise UserError(f"{others[0]} needs a replay: the engine follows vLLM's current rules. {way_out}")
 
     def text(self) -> TextOptions:
         return TextOptions(self.model, self.chat_template, self.tokenizer)
@@ -64,19 +115,6 @@ class Settings(Struct, frozen=True):
             )
         return self.block_size or trace or DEFAULT_BLOCK_SIZE
 
-    def cache_spec(self, log: Log | None) -> tuple[CacheSpec, list[str]]:
-        """The cache that the user asked for, with no model loaded to tell a block's size; and warnings."""
-        spec = CacheSpec(self.block_size_for(log), self.num_blocks, CACHE_KINDS[self.cache])
-        if self.cache_memory is None:
-            return spec, []
-        from inspector.analysis.sizing import blocks_in
-
-        model = self.model or self.tokenizer or DEFAULT_MODEL
-        num_blocks, warnings = blocks_in(self.cache_memory, model, self.dtype, spec.block_size, spec.kind)
-        if not (self.model or self.tokenizer):
-            warnings.append(f"--cache-memory is counted in blocks of {model}, which are small. Pass your --model.")
-        return replace(spec, num_blocks=num_blocks), warnings
-
     def predict(
         self, log: Log, encoder: Encoder, replicas: int, router: str | None, progress: run.Progress = run.quiet
     ) -> Analysis:
@@ -85,12 +123,14 @@ class Settings(Struct, frozen=True):
             raise UserError(f"--replicas can be at most {MOST_REPLICAS:,}.")
         if router and replicas == 1:
             raise UserError("--router needs --replicas 2 or more.")
-        if self.device != "auto" or (self.dtype != "auto" and self.cache_memory is None):
-            raise UserError("--device and --dtype need --engine, or --dtype --cache-memory: a replay runs no model.")
-        spec, warnings = self.cache_spec(log)
-        analysis = run.predict(log, encoder, Deployment(spec, replicas, router or ROUTERS[0]), progress)
-        analysis.warnings.extend(warnings)
-        return analysis
+        if self.device != "auto" or (self.dtype != "auto" and not self.given("cache_memory", "model")):
+            raise UserError("--device and --dtype need --engine, or --dtype a --model to size: a replay runs no model.")
+        # Before the model's layers, so that a wrong name gets the plainer message.
+        if self.text() != TextOptions():
+            encoder.load()
+        choice = choose_server(self, log)
+        deployment = replace(choice.deployment, replicas=replicas, router=router or ROUTERS[0])
+        return run.predict(log, encoder, deployment, progress, choice.caveats)
 
     def engine_config(self, log: Log | None, **more: Any) -> EngineConfig:
         """Unless the user sized the pool, it is left for the caller to fit to the log."""

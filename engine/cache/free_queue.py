@@ -2,34 +2,36 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import chain
 
 
 class FreeQueue:
     """Every operation is O(1). With no capacity, a new block is made wherever one would be evicted.
 
-    From the front: blocks handed back empty, then blocks never used, then cached blocks, least recently
-    used first. Blocks never used are only a counter, so a huge pool costs nothing until it fills.
+    From the front: blocks handed back empty, then blocks never used, then demoted blocks, then cached blocks, least
+    recently used first. Blocks never used are only a counter, so a huge pool costs nothing until it fills.
     """
 
-    __slots__ = ("_capacity", "_empty", "_lru", "_used")
+    __slots__ = ("_capacity", "_demoted", "_empty", "_lru", "_used")
 
     def __init__(self, capacity: int | None) -> None:
         self._capacity = capacity
         self._empty: list[int] = []
         self._used = 0
+        self._demoted: OrderedDict[int, None] = OrderedDict()
         self._lru: OrderedDict[int, None] = OrderedDict()
 
     def __len__(self) -> int:
-        return len(self._empty) + len(self._never_used()) + len(self._lru)
+        return len(self._empty) + len(self._never_used()) + len(self._demoted) + len(self._lru)
 
     def __iter__(self) -> Iterator[int]:
         yield from reversed(self._empty)
         yield from self._never_used()
-        yield from self._lru
+        yield from self.waiting()
 
     def waiting(self) -> Iterator[int]:
         """Those that joined at the back."""
-        return iter(self._lru)
+        return chain(self._demoted, self._lru)
 
     def _never_used(self) -> range:
         return range(self._used, self._capacity or 0)
@@ -40,7 +42,7 @@ class FreeQueue:
         if self._capacity is None or self._used < self._capacity:
             self._used += 1
             return self._used - 1
-        return self._lru.popitem(last=False)[0]
+        return (self._demoted or self._lru).popitem(last=False)[0]
 
     def push_front(self, block: int) -> None:
         self._empty.append(block)
@@ -50,9 +52,15 @@ class FreeQueue:
 
     def remove(self, block: int) -> None:
         """Take out a block that joined at the back."""
-        del self._lru[block]
+        del (self._lru if block in self._lru else self._demoted)[block]
+
+    def demote(self, block: int) -> None:
+        """Put a block that joined at the back ahead of all others that did, behind those demoted before it."""
+        self.remove(block)
+        self._demoted[block] = None
 
     def forget_order(self) -> None:
         """The cache was cleared: what waited at the back is empty now, and is reused first, in order."""
-        self._empty.extend(reversed(self._lru))
+        self._empty.extend(reversed(list(self.waiting())))
+        self._demoted.clear()
         self._lru.clear()

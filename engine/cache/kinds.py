@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+# llama-server's own limit.
+MOST_SLOTS = 256
+
 
 class CacheKind(NamedTuple):
     """One server's rules. Callers read these fields, and never test the name."""
@@ -10,6 +13,10 @@ class CacheKind(NamedTuple):
     name: str
     # The class, as `module:name`.
     implementation: str
+    # The server and release whose rules these are, for the report.
+    release: str
+    # The server's flag for a larger cache, with a place for `bytes` or `tokens`.
+    size_flag: str = "--kv-cache-memory-bytes {bytes}"
     # Whether it evicts single blocks in the order they were released. The hit rate at every size then follows from
     # one pass, and a viewer can tell the eviction order from the events.
     block_lru: bool = True
@@ -17,17 +24,37 @@ class CacheKind(NamedTuple):
     reuses_empty_first: bool = True
     # Blocks of the server's memory that it never gives to a request.
     reserved_blocks: int = 1
+    # Whether we know how this server schedules requests that overlap, and what it keeps of a hybrid model.
+    scheduler_known: bool = False
+    # Whether it keeps whole sequences in slots, and no blocks. Such a cache ignores salts and model names.
+    has_slots: bool = False
 
 
-VLLM = CacheKind("vllm", "engine.cache.pool:BlockPool")
+VLLM = CacheKind("vllm", "engine.cache.pool:BlockPool", "vLLM 0.35", scheduler_known=True)
+LLAMA_CPP = CacheKind(
+    "llama.cpp",
+    "engine.cache.slots:SlotCache",
+    "llama.cpp b9222",
+    "--ctx-size {tokens}",
+    block_lru=False,
+    reserved_blocks=0,
+    has_slots=True,
+)
 
 CACHE_KINDS = {
     kind.name: kind
     for kind in (
         VLLM,
-        CacheKind("vllm-0.23", "engine.cache.pool:BlockPool", reuses_empty_first=False),
+        CacheKind("vllm-0.23", "engine.cache.pool:BlockPool", "vLLM 0.23", reuses_empty_first=False),
         CacheKind(
-            "radix", "engine.cache.radix:RadixCache", block_lru=False, reuses_empty_first=False, reserved_blocks=0
+            "radix",
+            "engine.cache.radix:RadixCache",
+            "SGLang 1.0.1",
+            "--max-total-tokens {tokens}",
+            block_lru=False,
+            reuses_empty_first=False,
+            reserved_blocks=0,
         ),
+        LLAMA_CPP,
     )
 }

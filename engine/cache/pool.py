@@ -1,95 +1,78 @@
 """vLLM's cache: refcounted blocks, found by their keys, and evicted least recently used first."""
 
+from collections.abc import Collection
+from itertools import takewhile
+
 from engine import events as ev
 from engine.cache.free_queue import FreeQueue
-from engine.cache.keys import KeyChain, blocks_for, matchable_blocks
-from engine.cache.protocol import BlockTable, Emit, OnEvict
+from engine.cache.groups import Name
+from engine.cache.keys import blocks_for, matchable_blocks
+from engine.cache.protocol import Cache, Emit, Listener
 from engine.cache.spec import CacheSpec
+from engine.sequence import BlockTable, Sequence
 
 
-class BlockPool:
-    def __init__(self, spec: CacheSpec, emit: Emit | None = None, on_evict: OnEvict | None = None) -> None:
-        self.spec = spec
-        self.evictions = 0
-        self._emit = emit
-        self._on_evict = on_evict
+class BlockPool(Cache):
+    def __init__(self, spec: CacheSpec, emit: Emit | None = None, listener: Listener | None = None) -> None:
+        super().__init__(spec, emit, listener)
         self._epoch = 0
         self._free = FreeQueue(spec.num_blocks)
         self._refcounts: dict[int, int] = {}
-        self._key_of: dict[int, bytes] = {}
-        # A recomputed block is a second copy of its key. Copies are kept oldest first.
-        self._copies: dict[bytes, dict[int, None]] = {}
+        self._name_of: dict[int, Name] = {}
+        # A recomputed block is a second copy of its key. A lookup takes the oldest; the others wait in order.
+        self._oldest: dict[Name, int] = {}
+        self._copies: dict[Name, dict[int, None]] = {}
         # Kept only when someone listens, for snapshots.
         self._contents: dict[int, ev.CachedBlock] = {}
 
-    def lookup(self, request: int, chain: KeyChain, num_tokens: int) -> BlockTable:
-        hit = []
-        for key in chain.keys[: matchable_blocks(num_tokens, self.spec.block_size)]:
-            copies = self._copies.get(key)
-            if copies is None:
-                break
-            hit.append(next(iter(copies)))
-        return BlockTable(request, chain, len(hit), hit, epoch=self._epoch)
+    def lookup(self, sequence: Sequence) -> BlockTable:
+        keys = sequence.chain.keys[: matchable_blocks(sequence.num_tokens, self.spec.block_size)]
+        hit = list(map(self._oldest.__getitem__, takewhile(self._oldest.__contains__, keys)))
+        return BlockTable(sequence, len(hit), hit, epoch=self._epoch)
 
     def has_room(self, table: BlockTable, num_tokens: int) -> bool:
         if self.spec.num_blocks is None:
             return True
-        needed, free = blocks_for(num_tokens, self.spec.block_size), len(self._free)
-        if needed <= free:
-            return True
+        needed = blocks_for(num_tokens, self.spec.block_size)
+        if table.held:
+            return needed == len(table.blocks) or needed - len(table.blocks) <= len(self._free)
         # Hit blocks that nobody holds yet still count as free, so they are no gain.
-        held = len(table.blocks) if table.held else sum(map(self._refcounts.__contains__, table.blocks))
-        return needed - held <= free
+        return needed <= len(self._free) or needed - self._num_held(table.blocks) <= len(self._free)
 
     def admit(self, table: BlockTable) -> None:
-        refcounts, table.held = self._refcounts, True
-        for block in table.blocks:
-            count = refcounts.get(block, 0)
-            if not count:
-                self._free.remove(block)
-            refcounts[block] = count + 1
-        if self._emit and table.blocks:
-            self._emit(ev.BlocksHit(table.request, tuple(table.blocks)))
+        table.held = True
+        self._hold(table.sequence.id, table.blocks)
 
     def grow(self, table: BlockTable, num_tokens: int) -> None:
         needed = blocks_for(num_tokens, self.spec.block_size) - len(table.blocks)
         if needed > 0:
-            self._allocate(table, needed)
-        full = num_tokens // self.spec.block_size
+            table.blocks += self._take(table.sequence.id, needed)
+        start, full = table.num_keyed, num_tokens // self.spec.block_size
         # After a clear its leading blocks have no keys, so nothing could reach the later ones.
-        if full > table.num_keyed and table.epoch == self._epoch:
-            self._store(table, full)
+        if full > start and table.epoch == self._epoch:
+            table.num_keyed = full
+            self._name(table.blocks[start:full], table.sequence.chain.keys[start:full])
+            if self._emit:
+                self._announce(table.stored(start, full))
 
-    def release(self, table: BlockTable) -> None:
-        """Last block first, so that a prompt's tail is evicted before the head that others may share."""
-        refcounts, empty_first = self._refcounts, self.spec.kind.reuses_empty_first
-        blocks = table.blocks[::-1]
-        for block in blocks:
-            count = refcounts.pop(block) - 1
-            if count:
-                refcounts[block] = count
-            elif block in self._key_of or not empty_first:
-                self._free.push_back(block)
-            else:
-                self._free.push_front(block)
+    def idle_steps(self, table: BlockTable) -> int:
+        # A block is taken for its first token and gets its key with its last. The steps between ask for nothing.
+        filled = table.sequence.num_computed % self.spec.block_size
+        return self.spec.block_size - 1 - filled if filled else 0
+
+    def release(self, table: BlockTable, *, finished: bool) -> None:
+        self._let_go(table.sequence.id, table.blocks)
         table.blocks, table.num_keyed, table.held = [], 0, False
-        if self._emit and blocks:
-            self._emit(ev.BlocksReleased(table.request, tuple(blocks)))
 
     def discard(self, table: BlockTable, num_computed: int) -> None:
         first = num_computed // self.spec.block_size
-        blocks = [block for block in table.blocks[first:] if block in self._key_of]
-        for block in blocks:
-            self._forget(block)
+        self._discard(table.sequence.id, table.blocks[first:])
         table.num_keyed = min(table.num_keyed, first)
-        if self._emit and blocks:
-            self._emit(ev.BlocksDiscarded(table.request, tuple(blocks)))
 
     def clear(self) -> None:
         self._epoch += 1
-        self._key_of.clear()
-        self._copies.clear()
-        self._contents.clear()
+        for index in (self._name_of, self._oldest, self._copies, self._contents):
+            index.clear()
         self._free.forget_order()
         if self._emit:
             self._emit(ev.CacheCleared())
@@ -97,47 +80,89 @@ class BlockPool:
     def refcounts(self) -> dict[int, int]:
         return dict(self._refcounts)
 
-    def keys(self) -> dict[int, bytes]:
-        return dict(self._key_of)
+    def keys(self) -> dict[int, Name]:
+        return dict(self._name_of)
 
     def free_order(self) -> list[int]:
         return list(self._free)
 
     def eviction_order(self) -> list[int]:
-        return [block for block in self._free.waiting() if block in self._key_of]
+        return [block for block in self._free.waiting() if block in self._name_of]
 
     def contents(self) -> tuple[ev.CachedBlock, ...]:
         return tuple(self._contents.values())
 
-    def _allocate(self, table: BlockTable, count: int) -> None:
-        blocks = [self._free.pop() for _ in range(count)]
-        evicted = [block for block in blocks if block in self._key_of]
-        keys = list(map(self._forget, evicted))
+    def _num_held(self, blocks: Collection[int]) -> int:
+        return sum(map(self._refcounts.__contains__, blocks))
+
+    def _hold(self, request: int, blocks: Collection[int], group: int = 0) -> None:
+        refcounts = self._refcounts
+        for block in blocks:
+            count = refcounts.get(block, 0)
+            if not count:
+                self._free.remove(block)
+            refcounts[block] = count + 1
+        if self._emit and blocks:
+            self._emit(ev.BlocksHit(request, tuple(blocks), group))
+
+    def _take(self, request: int, count: int, group: int = 0) -> list[int]:
+        blocks, evicted, names = [], [], []
+        for _ in range(count):
+            blocks.append(block := self._free.pop())
+            self._refcounts[block] = 1
+            if block in self._name_of:
+                evicted.append(block)
+                names.append(self._forget(block))
         self.evictions += len(evicted)
-        self._refcounts.update(dict.fromkeys(blocks, 1))
-        table.blocks += blocks
-        if self._on_evict and evicted:
-            self._on_evict(table.request, keys)
+        if self._listener and evicted:
+            self._listener.evicted(request, names)
         if self._emit:
             if evicted:
-                self._emit(ev.BlocksEvicted(table.request, tuple(evicted)))
-            self._emit(ev.BlocksAllocated(table.request, tuple(blocks)))
+                self._emit(ev.BlocksEvicted(request, tuple(evicted)))
+            self._emit(ev.BlocksAllocated(request, tuple(blocks), group))
+        return blocks
 
-    def _store(self, table: BlockTable, end: int) -> None:
-        start, table.num_keyed = table.num_keyed, end
-        for block, key in zip(table.blocks[start:end], table.chain.keys[start:end], strict=True):
-            self._key_of[block] = key
-            self._copies.setdefault(key, {})[block] = None
-        if self._emit:
-            stored = table.stored(start, end)
-            self._contents.update((content.block, content) for content in stored.blocks)
-            self._emit(stored)
+    def _name(self, blocks: list[int], names: Collection[Name]) -> None:
+        for block, name in zip(blocks, names, strict=True):
+            self._name_of[block] = name
+            if self._oldest.setdefault(name, block) != block:
+                self._copies.setdefault(name, {})[block] = None
 
-    def _forget(self, block: int) -> bytes:
-        key = self._key_of.pop(block)
-        copies = self._copies[key]
-        del copies[block]
-        if not copies:
-            del self._copies[key]
+    def _announce(self, stored: ev.BlocksStored) -> None:
+        assert self._emit is not None
+        self._contents.update((content.block, content) for content in stored.blocks)
+        self._emit(stored)
+
+    def _let_go(self, request: int, blocks: list[int]) -> None:
+        """Last block first, so that a prompt's tail is evicted before the head that others may share."""
+        refcounts, empty_first = self._refcounts, self.spec.kind.reuses_empty_first
+        for block in reversed(blocks):
+            count = refcounts.pop(block) - 1
+            if count:
+                refcounts[block] = count
+            elif block in self._name_of or not empty_first:
+                self._free.push_back(block)
+            else:
+                self._free.push_front(block)
+        if self._emit and blocks:
+            self._emit(ev.BlocksReleased(request, tuple(reversed(blocks))))
+
+    def _discard(self, request: int, blocks: list[int]) -> None:
+        named = [block for block in blocks if block in self._name_of]
+        for block in named:
+            self._forget(block)
+        if self._emit and named:
+            self._emit(ev.BlocksDiscarded(request, tuple(named)))
+
+    def _forget(self, block: int) -> Name:
+        name = self._name_of.pop(block)
+        if copies := self._copies.get(name):
+            if block not in copies:
+                self._oldest[name] = next(iter(copies))
+            del copies[block if block in copies else self._oldest[name]]
+            if not copies:
+                del self._copies[name]
+        else:
+            del self._oldest[name]
         self._contents.pop(block, None)
-        return key
+        return name

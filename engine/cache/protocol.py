@@ -1,79 +1,97 @@
 """What every kind of cache does for the scheduler."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 from pkgutil import resolve_name
 from typing import Protocol
 
 from engine import events as ev
-from engine.cache.keys import KeyChain
+from engine.cache.groups import Name
 from engine.cache.spec import CacheSpec
+from engine.sequence import BlockTable, Sequence
 
 Emit = Callable[[ev.Event], None]
-# Takes the request that needed room, and the keys that were evicted for it. Far cheaper than listening to all events.
-OnEvict = Callable[[int, Sequence[bytes]], None]
 
 
-@dataclass(slots=True, eq=False)
-class BlockTable:
-    """One request's place in a cache."""
+class Listener(Protocol):
+    """Hears what is needed to explain a miss. That is far cheaper than listening to all events."""
 
-    request: int
-    chain: KeyChain
-    # How many of its leading blocks can be hit. After a lookup, that is its own hit.
-    num_keyed: int = 0
-    # In position order.
-    blocks: list[int] = field(default_factory=list)
-    # Whether it holds those blocks, which it does from `admit` to `release`.
-    held: bool = False
-    # How often the cache had been cleared when it was looked up.
-    epoch: int = 0
+    def evicted(self, by: int, names: Collection[Name]) -> None:
+        """`by` is the request that needed the room."""
 
-    def stored(self, start: int, end: int) -> ev.BlocksStored:
-        """The event for its blocks at these positions."""
-        chain = self.chain
-        contents = (
-            ev.CachedBlock(
-                self.blocks[at], chain.keys[at], chain.keys[at - 1] if at else chain.root, at, chain.block_tokens(at)
-            )
-            for at in range(start, end)
-        )
-        return ev.BlocksStored(self.request, tuple(contents))
+    def stored(self, names: Collection[Name]) -> None:
+        """Only a hybrid model's cache tells this. Any other stores every full block."""
 
 
-class Cache(Protocol):
-    spec: CacheSpec
-    # Blocks evicted so far.
-    evictions: int
+class Cache(ABC):
+    """A kind writes the abstract methods. The others have what suits a cache that keeps every token."""
 
-    def lookup(self, request: int, chain: KeyChain, num_tokens: int) -> BlockTable:
-        """A table of the leading blocks that these tokens would hit. Changes nothing."""
+    def __init__(self, spec: CacheSpec, emit: Emit | None = None, listener: Listener | None = None) -> None:
+        self.spec = spec
+        # Blocks evicted so far.
+        self.evictions = 0
+        self._emit = emit
+        self._listener = listener
 
+    @abstractmethod
+    def lookup(self, sequence: Sequence) -> BlockTable:
+        """A table of the leading blocks that its tokens would hit. Changes nothing."""
+
+    @abstractmethod
     def has_room(self, table: BlockTable, num_tokens: int) -> bool:
         """Whether the table, admitted or not, could grow to this many tokens."""
 
+    @abstractmethod
     def admit(self, table: BlockTable) -> None:
         """Hold the blocks of a lookup that was just made, so that they cannot be evicted."""
 
+    @abstractmethod
     def grow(self, table: BlockTable, num_tokens: int) -> None:
         """Hold blocks for this many tokens, evicting as needed. Ask `has_room` first.
 
         Full blocks can be hit at once, before their KV is computed, so requests of one step share them.
         """
 
+    @abstractmethod
     def discard(self, table: BlockTable, num_computed: int) -> None:
         """Take back the keys of the blocks past this many tokens, as their KV was never written."""
 
-    def release(self, table: BlockTable) -> None:
+    @abstractmethod
+    def release(self, table: BlockTable, *, finished: bool) -> None:
         """Let go of its blocks. Those with a key stay cached."""
 
+    @abstractmethod
     def clear(self) -> None:
         """Forget every key. Running requests keep their blocks, but no later request can hit them."""
 
+    def begin_step(self) -> None:
+        """The model has computed all that was scheduled before."""
+        return
 
-def make_cache(spec: CacheSpec, emit: Emit | None = None, on_evict: OnEvict | None = None) -> Cache:
-    # With no limit all kinds hit the same, so unless someone watches the blocks, their keys are enough.
-    keys_suffice = spec.num_blocks is None and emit is None
-    implementation = resolve_name("engine.cache.unlimited:KeySet" if keys_suffice else spec.kind.implementation)
-    cache: Cache = implementation(spec, emit, on_evict)
+    def cut(self, table: BlockTable, start: int, end: int) -> int:
+        """Where a chunk has to end that the budget would let run from `start` to `end`."""
+        return end
+
+    def can_admit(self, table: BlockTable, chunk_end: int) -> bool:
+        # Room for the whole prompt, not only its first chunk: otherwise long prompts preempt each other.
+        return self.has_room(table, table.sequence.num_tokens)
+
+    def release_passed(self, table: BlockTable) -> None:
+        """Let go of the blocks that a running request no longer reads."""
+        return
+
+    def idle_steps(self, table: BlockTable) -> int:
+        """How many of its next decoding steps change nothing here. By default a reply is stored when it ends."""
+        return sys.maxsize
+
+
+def make_cache(spec: CacheSpec, emit: Emit | None = None, listener: Listener | None = None) -> Cache:
+    implementation = spec.kind.implementation
+    if spec.is_hybrid:
+        implementation = "engine.cache.hybrid:HybridPool"
+    elif spec.num_blocks is None and emit is None and spec.slots is None:
+        # With no limit all caches of blocks hit the same, so unless someone watches the blocks, keys are enough.
+        implementation = "engine.cache.unlimited:KeySet"
+    cache: Cache = resolve_name(implementation)(spec, emit, listener)
     return cache

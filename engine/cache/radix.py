@@ -5,14 +5,15 @@ A running request locks the nodes on its path. Eviction takes whole leaves, the 
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
 
 from engine import events as ev
-from engine.cache.keys import KeyChain, blocks_for, matchable_blocks
-from engine.cache.protocol import BlockTable, Emit, OnEvict
+from engine.cache.keys import blocks_for, matchable_blocks
+from engine.cache.protocol import Cache, Emit, Listener
 from engine.cache.spec import CacheSpec
+from engine.sequence import BlockTable, Sequence
 
 
 @dataclass(slots=True, eq=False)
@@ -30,13 +31,10 @@ class Node:
     children: dict[bytes, "Node"] = field(default_factory=dict)
 
 
-class RadixCache:
-    def __init__(self, spec: CacheSpec, emit: Emit | None = None, on_evict: OnEvict | None = None) -> None:
-        self.spec = spec
-        self.evictions = 0
+class RadixCache(Cache):
+    def __init__(self, spec: CacheSpec, emit: Emit | None = None, listener: Listener | None = None) -> None:
+        super().__init__(spec, emit, listener)
         self.root = Node([], [], None)
-        self._emit = emit
-        self._on_evict = on_evict
         self._epoch = 0
         self._clock, self._never_used = count(1), count()
         self._free: list[int] = []
@@ -47,25 +45,29 @@ class RadixCache:
         # Leaves by access time. An entry goes stale when its node is accessed again, is locked or gains a child.
         self._leaves: list[tuple[int, int, Node]] = []
 
-    def lookup(self, request: int, chain: KeyChain, num_tokens: int) -> BlockTable:
+    def lookup(self, sequence: Sequence) -> BlockTable:
         blocks: list[int] = []
-        for node, shared in self._walk(chain.keys, matchable_blocks(num_tokens, self.spec.block_size)):
+        for node, shared in self._walk(
+            sequence.chain.keys, matchable_blocks(sequence.num_tokens, self.spec.block_size)
+        ):
             blocks += node.blocks[:shared]
-        return BlockTable(request, chain, len(blocks), blocks, epoch=self._epoch)
+        return BlockTable(sequence, len(blocks), blocks, epoch=self._epoch)
 
     def has_room(self, table: BlockTable, num_tokens: int) -> bool:
         needed = blocks_for(num_tokens, self.spec.block_size) - len(table.blocks)
         if not table.held:
-            needed += sum(shared for node, shared in self._walk(table.chain.keys, table.num_keyed) if not node.locks)
+            needed += sum(
+                shared for node, shared in self._walk(table.sequence.chain.keys, table.num_keyed) if not node.locks
+            )
         return self.spec.num_blocks is None or needed <= self.spec.num_blocks - self._num_used + self._num_evictable
 
     def admit(self, table: BlockTable) -> None:
         table.held = True
-        self._lock(table, self._match(table.chain.keys, table.num_keyed)[0], table.num_keyed)
+        self._lock(table, self._match(table.sequence.chain.keys, table.num_keyed)[0], table.num_keyed)
         self._tell(ev.BlocksHit, table, table.blocks)
 
     def grow(self, table: BlockTable, num_tokens: int) -> None:
-        keys, total = table.chain.keys, blocks_for(num_tokens, self.spec.block_size)
+        keys, total = table.sequence.chain.keys, blocks_for(num_tokens, self.spec.block_size)
         self._evict(table, total - len(table.blocks))
         full = num_tokens // self.spec.block_size
         if table.epoch != self._epoch or not self._paths[table][0].cached:
@@ -93,12 +95,12 @@ class RadixCache:
     def discard(self, table: BlockTable, num_computed: int) -> None:
         first = num_computed // self.spec.block_size
         if table.epoch == self._epoch and first < table.num_keyed:
-            parent, known = self._match(table.chain.keys, first)
-            if known == first and (child := parent.children.pop(table.chain.keys[first], None)):
+            parent, known = self._match(table.sequence.chain.keys, first)
+            if known == first and (child := parent.children.pop(table.sequence.chain.keys[first], None)):
                 self._tell(ev.BlocksDiscarded, table, self._uncache(child))
                 self._offer(parent)
 
-    def release(self, table: BlockTable) -> None:
+    def release(self, table: BlockTable, *, finished: bool) -> None:
         blocks, (node, on_path) = table.blocks[::-1], self._paths.pop(table)
         self._unlock(node)
         self._give_back(table.blocks[on_path:])
@@ -112,7 +114,7 @@ class RadixCache:
         if self._emit:
             self._emit(ev.CacheCleared())
 
-    def _walk(self, keys: Sequence[bytes], end: int) -> Iterator[tuple[Node, int]]:
+    def _walk(self, keys: list[bytes], end: int) -> Iterator[tuple[Node, int]]:
         """The nodes that the first `end` keys pass through, each with how many of its blocks they share."""
         node, start = self.root, 0
         while start < end and (child := node.children.get(keys[start])):
@@ -124,7 +126,7 @@ class RadixCache:
                 return
             node, start = child, start + shared
 
-    def _match(self, keys: Sequence[bytes], end: int) -> tuple[Node, int]:
+    def _match(self, keys: list[bytes], end: int) -> tuple[Node, int]:
         """The last node of the cached prefix, and its length. It counts as an access, and splits a node it ends in."""
         node, length, now = self.root, 0, next(self._clock)
         for child, shared in list(self._walk(keys, end)):
@@ -172,8 +174,8 @@ class RadixCache:
                 self.evictions += len(leaf.blocks)
                 self._tell(ev.BlocksEvicted, table, self._uncache(leaf)[::-1])
                 self._offer(leaf.parent)
-                if self._on_evict:
-                    self._on_evict(table.request, leaf.keys)
+                if self._listener:
+                    self._listener.evicted(table.sequence.id, leaf.keys)
 
     def _uncache(self, top: Node) -> list[int]:
         """Of a node that has been cut off the tree, and all below it. Returns their blocks."""
@@ -207,7 +209,7 @@ class RadixCache:
         blocks: list[int],
     ) -> None:
         if self._emit and blocks:
-            self._emit(kind(table.request, tuple(blocks)))
+            self._emit(kind(table.sequence.id, tuple(blocks)))
 
 
 def _path(node: Node) -> Iterator[Node]:

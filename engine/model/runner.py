@@ -9,7 +9,8 @@ from engine.cache.keys import blocks_for
 from engine.config import EngineConfig
 from engine.errors import UserError
 from engine.generation import Generation
-from engine.kv_shape import shape_of
+from engine.kv_config import shape_of
+from engine.kv_shape import Attention, Precision
 from engine.model.device import free_memory
 from engine.model.few_rows import swap_linears
 from engine.model.plan import Span, StepPlan, plan_step
@@ -26,11 +27,14 @@ class ModelRunner:
         self._model = model
         if model.device.type == "cpu" and model.dtype == torch.float32:
             swap_linears(model)
-        shape = shape_of(model.config)
-        block_bytes = shape.block_bytes(config.block_size, model.dtype.itemsize)
+        # Every layer has a place in every block, also one that reads only a window.
+        layers = shape_of(model.config).layers
+        shape = layers[0]
+        assert isinstance(shape, Attention)
+        block_bytes = len(layers) * config.block_size * shape.token_bytes(Precision(kv_bytes=model.dtype.itemsize))
         num_blocks = _pool_size(config, block_bytes, free_memory(model.device))
         self.kv = torch.zeros(
-            (shape.layers, 2, num_blocks, config.block_size, shape.kv_heads, shape.head_size),
+            (len(layers), 2, num_blocks, config.block_size, shape.kv_heads, shape.head_size),
             dtype=model.dtype,
             device=model.device,
         )

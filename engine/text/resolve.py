@@ -4,6 +4,7 @@ AutoTokenizer is what vLLM uses, and for some models it builds another tokenizer
 declares. So its result is saved, rather than that file read.
 """
 
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ import msgspec
 from engine.errors import UserError, first_line
 from engine.helper import run_helper
 from engine.hub import fetch_text_files, has_tokenizer
-from engine.text.store import SavedTokenizer, stamp
+from engine.saved import stamps
+from engine.text.store import SavedTokenizer
 from engine.text.tokenizer import TokenizerSpec
 
 _OWN_NAMES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")
@@ -48,20 +50,32 @@ def resolve(model: str) -> SavedTokenizer:
     except Exception:  # a tokenizer is usable without its model's config
         config = None
     templates = tokenizer.chat_template or {}
+    templates = templates if isinstance(templates, dict) else {"default": templates}
+    if not alone and (of_processor := _processor_template(folder / "chat_template.json")):
+        # vLLM prefers it, except for a request with tools.
+        for_tools = templates.get("tool_use") or templates.get("default") or of_processor
+        templates = {"default": of_processor, "tool_use": for_tools}
     spec = TokenizerSpec(
         backend=backend.to_str(),
-        chat_templates=templates if isinstance(templates, dict) else {"default": templates},
+        chat_templates=templates,
         special_tokens={name: str(token) for name, token in tokenizer.special_tokens_map.items()},
         context_length=None if alone else getattr(config, "max_position_embeddings", None),
     )
-    return SavedTokenizer(spec, {str(source): stamp(source) for source in ([path] if alone else _sources(folder))})
+    return SavedTokenizer(spec, sources=stamps([path] if alone else _sources(folder)))
+
+
+def _processor_template(file: Path) -> str | None:
+    try:
+        return msgspec.convert(json.loads(file.read_bytes())["chat_template"], str) if file.is_file() else None
+    except (OSError, ValueError, LookupError, TypeError, msgspec.MsgspecError) as error:
+        raise UserError(f"{file} is not a JSON object with a chat_template ({first_line(error)}).") from error
 
 
 def _sources(folder: Path) -> list[Path]:
-    """What the result depends on: the folder, its files, and in the hub's cache the current revision."""
+    """What the result depends on: the folder and its files. In the hub's cache a template may be fetched later."""
     files = [path for path in folder.iterdir() if path.suffix in (".json", ".jinja", ".txt", ".model")]
     if folder.parent.name == "snapshots":
-        return [*files, folder / "chat_template.jinja", folder.parent.parent / "refs" / "main"]
+        return [*files, folder / "chat_template.jinja"]
     return [*files, folder]
 
 

@@ -8,15 +8,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.cache.keys import blocks_for
-from engine.cache.spec import CacheSpec
 from engine.defaults import DEFAULT_BLOCK_SIZE
 from inspector.analysis.capacity import ENOUGH, Capacity
-from inspector.analysis.finding import Finding, worth_telling
-from inspector.diagnosis.cause import Cause
-from inspector.diagnosis.causes.cache import ABSENT, CLEARED, EVICTION, ISOLATION, ROUTING, SHORT_PREFIX
+from inspector.analysis.finding import NOTABLE, Finding, worth_telling
+from inspector.analysis.hybrid_findings import not_kept_findings
+from inspector.analysis.replays import Replays
+from inspector.analysis.slot_findings import slot_findings
+from inspector.diagnosis.causes import cache as causes
 from inspector.diagnosis.miss_report import MissReport
-from inspector.simulation.jobs import Job, JobMaker
-from inspector.simulation.replay import Deployment, hit_rate
+from inspector.simulation.replay import hit_rate
 from inspector.wording import count
 
 # A router has to gain this much to be worth a change.
@@ -31,90 +31,89 @@ class RouterResult(Struct, frozen=True):
     busiest: float
 
 
-def cache_findings(
-    reports: Sequence[MissReport],
-    jobs: Sequence[Job],
-    deployment: Deployment,
-    capacity: Capacity,
-    routers: Sequence[RouterResult] = (),
-) -> Iterator[Finding]:
-    tokens, cached = sum(r.prompt_tokens for r in reports), sum(r.cached_tokens for r in reports)
-    for finding in _findings(reports, jobs, deployment, capacity, routers):
-        # These fixes change no prompt, so every token that they add to the hits is saved.
-        rate = finding.hit_rate_after_fix
-        yield finding if rate is None else replace(finding, saved_tokens=round(rate * tokens) - cached)
-
-
-def _findings(
-    reports: Sequence[MissReport],
-    jobs: Sequence[Job],
-    deployment: Deployment,
-    capacity: Capacity,
-    routers: Sequence[RouterResult],
-) -> Iterator[Finding]:
-    log_tokens = sum(report.prompt.num_tokens for report in reports)
-
-    def losses(cause: Cause, among: Sequence[MissReport]) -> dict[int, int]:
-        found = {
-            r.index: loss.tokens for r in among if r.cache_losses for loss in r.cache_losses if loss.cause is cause
-        }
-        return found if found and worth_telling(found, sum(r.prompt_tokens for r in among), log_tokens) else {}
-
-    if lost := losses(EVICTION, reports):
-        yield _eviction(lost, reports, jobs, deployment, capacity)
-    if lost := losses(ROUTING, reports):
-        yield from _routing(lost, deployment, routers)
-    yield from (Finding(cause, lost, None) for cause in (CLEARED, ABSENT) if (lost := losses(cause, reports)))
+def cache_findings(replays: Replays, capacity: Capacity, routers: Sequence[RouterResult] = ()) -> Iterator[Finding]:
+    if lost := replays.losses(causes.EVICTION):
+        yield _eviction(lost, replays, capacity)
+    yield from _preemption(replays, capacity)
+    yield from not_kept_findings(replays)
+    yield from slot_findings(replays, capacity)
+    if lost := replays.losses(causes.ROUTING):
+        yield from _routing(lost, replays, routers)
+    for cause in (causes.CLEARED, causes.ABSENT):
+        if lost := replays.losses(cause):
+            yield Finding(cause, lost, None)
     by_application: dict[int, list[MissReport]] = {}
-    for report in reports:
+    for report in replays.reports:
         by_application.setdefault(report.diagnosis.application, []).append(report)
-    small_blocks = None
     for application, members in by_application.items():
-        if lost := losses(ISOLATION, members):
+        if lost := replays.losses(causes.ISOLATION, among=members):
             yield _isolation(lost, application, members)
-        if lost := losses(SHORT_PREFIX, members):
-            small_blocks = small_blocks or _with_small_blocks(jobs, deployment)
-            detail = (
-                f"They share about {sum(lost.values()) // len(lost):,} tokens, and a block has "
-                f"{deployment.cache.block_size:,}. The rate after the fix is for blocks of {small_blocks[0]:,}."
-            )
-            yield Finding(SHORT_PREFIX, lost, application, detail=detail, hit_rate_after_fix=small_blocks[1])
+        if lost := replays.losses(causes.SHORT_PREFIX, among=members):
+            shared = f"They share about {sum(lost.values()) // len(lost):,} tokens"
+            yield _with_small_blocks(Finding(causes.SHORT_PREFIX, lost, application, detail=shared), replays)
+    if lost := replays.losses(causes.LARGE_BLOCK):
+        matched = f"About {sum(lost.values()) // len(lost):,} more tokens of each match"
+        yield _with_small_blocks(Finding(causes.LARGE_BLOCK, lost, None, detail=matched), replays)
 
 
-def _eviction(
-    lost: dict[int, int], reports: Sequence[MissReport], jobs: Sequence[Job], deployment: Deployment, capacity: Capacity
-) -> Finding:
-    cause, now = replace(EVICTION, title="The cache is too small"), deployment.cache.num_blocks
-    evictors = Counter({(r.evicted_by, r.index): lost[r.index] for r in reports if r.index in lost})
+def _give(capacity: Capacity, size: int, gain: str) -> str:
+    sizes = capacity.sizes
+    each = " for each replica" if sizes.deployment.replicas > 1 else ""
+    flag = f" On the server, that is {flag}." if (flag := sizes.flag(size)) else ""
+    return f"Give the cache {sizes.text(size)}{each}, {gain}.{flag}"
+
+
+def _eviction(lost: dict[int, int], replays: Replays, capacity: Capacity) -> Finding:
+    sizes = capacity.sizes
+    where = "--cache-ram" if replays.deployment.cache.slots else causes.EVICTION.where
+    cause = replace(causes.EVICTION, where=where, title="The cache is too small")
+    evictors = Counter({(r.evicted_by, r.index): lost[r.index] for r in replays.reports if r.index in lost})
     worst = "".join(
         f"At worst, #{evictor} evicted the start of {tokens:,} tokens that #{victim} needed. "
         for (evictor, victim), tokens in evictors.most_common(1)
         if evictor is not None
     )
-    if now is None or capacity.all_blocks <= now:
-        # The curve is for these requests one at a time, so it does not explain what this cache did.
+    if sizes.now is None or capacity.all <= sizes.now:
+        # The curve does not explain what this cache did, as happens with a live one.
         detail = (
-            f"{worst}One at a time, these requests need {capacity.all_blocks:,} blocks. Those that run at once, and "
+            f"{worst}In a replay, these requests need {sizes.text(capacity.all)}. Those that run at once, and "
             "traffic that we did not see, need more."
         )
         return Finding(cause, lost, None, detail=detail)
-    enough = capacity.enough_blocks > now
-    blocks = capacity.enough_blocks if enough else capacity.all_blocks
-    share = f"{ENOUGH:.0%} of " if enough else ""
-    each = " for each replica" if deployment.replicas > 1 else ""
-    advice = f"Give the cache {blocks:,} blocks{each}, which reaches {share}an unlimited cache's rate."
-    detail = f"{worst}{capacity.all_blocks:,} blocks would keep every hit."
-    rate = hit_rate(jobs, deployment.with_blocks(blocks))
-    if elsewhere := _send_elsewhere(lost, reports, jobs, deployment):
+    enough = capacity.enough > sizes.now
+    size, share = (capacity.enough, f"{ENOUGH:.0%} of ") if enough else (capacity.all, "")
+    advice = _give(capacity, size, f"which reaches {share}an unlimited cache's rate")
+    if elsewhere := _send_elsewhere(lost, replays):
         cause = replace(cause, title="Another application's requests push these prompts out of the cache")
         advice = f"{elsewhere} Or g{advice[1:]}"
-    return Finding(replace(cause, advice=advice), lost, None, detail=detail, hit_rate_after_fix=rate)
+    finding = Finding(cause, lost, None, detail=f"{worst}{capacity.all:,} {sizes.unit} would keep every hit.")
+    return replays.with_fix(finding, advice, replays.on(sizes.at(size)))
 
 
-def _send_elsewhere(
-    lost: dict[int, int], reports: Sequence[MissReport], jobs: Sequence[Job], deployment: Deployment
-) -> str | None:
+def _preemption(replays: Replays, capacity: Capacity) -> Iterator[Finding]:
+    """A preempted request may get all its blocks back, but it has still waited. So their number counts too."""
+    now, sizes = replays.now, capacity.sizes
+    lost = {report.index: report.recomputed_tokens for report in replays.reports if report.preemptions}
+    is_frequent = len(lost) >= max(2, NOTABLE * len(replays.reports))
+    if not (is_frequent or (lost and worth_telling(lost, now.prompt_tokens, now.prompt_tokens))):
+        return
+    detail = (
+        f"{count(now.preemptions, 'preemption')} made them wait, and compute these tokens a second time. No hit rate "
+        "shows that. A lower --max-num-seqs also avoids it, by making new requests wait instead."
+    )
+    finding, size = Finding(causes.PREEMPTION, lost, None, detail=detail), sizes.now
+    # A live engine may preempt where a replay of its requests does not.
+    if size is None or replays.deployment.cache.slots or not replays.on(replays.deployment).preemptions:
+        yield finding
+        return
+    while replays.on(sizes.at(size)).preemptions:
+        size = min([2 * size, *(point for point, _ in capacity.curve if point > size)])
+    yield replays.with_fix(finding, _give(capacity, size, "with which none is preempted"), replays.on(sizes.at(size)))
+
+
+def _send_elsewhere(lost: dict[int, int], replays: Replays) -> str | None:
     """Advice for when one application does most of the evicting, and the others fit without it."""
+    reports = replays.reports
     application = {report.index: report.diagnosis.application for report in reports}
     evictors = Counter[int]()
     for report in reports:
@@ -126,7 +125,7 @@ def _send_elsewhere(
         return None
     others = [report for report in reports if application[report.index] != culprit]
     total, cached = sum(r.prompt_tokens for r in others), sum(r.cached_tokens for r in others)
-    rate = hit_rate([job for job in jobs if application[job.prompt.index] != culprit], deployment)
+    rate = hit_rate([job for job in replays.jobs if application[job.prompt.index] != culprit], replays.deployment)
     if 2 * (rate * total - cached) <= sum(lost.values()):
         return None
     example = next(index for index, own in application.items() if own == culprit)
@@ -135,31 +134,47 @@ def _send_elsewhere(
     )
 
 
-def _routing(lost: dict[int, int], deployment: Deployment, routers: Sequence[RouterResult]) -> Iterator[Finding]:
+def _routing(lost: dict[int, int], replays: Replays, routers: Sequence[RouterResult]) -> Iterator[Finding]:
     """Each replica has to compute a common prefix once. That is a finding only if another router does better."""
-    current = next(router for router in routers if router.name == deployment.router)
+    current = next(router for router in routers if router.name == replays.deployment.router)
     best = max(routers, key=lambda router: router.hit_rate)
     if best.hit_rate - current.hit_rate >= _BETTER_ROUTER:
         how = "each conversation to one replica" if best.name == "sticky" else "each prompt to where its prefix is"
-        cause = replace(ROUTING, advice=f"Use a {best.name} router: send {how}.")
-        yield Finding(cause, lost, None, hit_rate_after_fix=best.hit_rate)
+        after = replays.on(replace(replays.deployment, router=best.name))
+        yield replays.with_fix(Finding(causes.ROUTING, lost, None), f"Use a {best.name} router: send {how}.", after)
 
 
 def _isolation(lost: dict[int, int], application: int, members: Sequence[MissReport]) -> Finding:
     tenants = len({report.prompt.request.salt for report in members})
     if tenants >= max(_MANY_TENANTS, 0.9 * len(members)):
         advice = "Unless each request is another tenant's, derive the salt from the tenant alone. Keep tenants apart."
-        cause = replace(ISOLATION, title="The salt changes with each request", advice=advice)
+        cause = replace(causes.ISOLATION, title="The salt changes with each request", advice=advice)
         return Finding(cause, lost, application, detail=f"{count(len(members), 'request')} have {tenants:,} salts.")
     return Finding(
-        ISOLATION, lost, application, detail=f"{count(tenants, 'tenant')} send it, each to its own partition."
+        causes.ISOLATION, lost, application, detail=f"{count(tenants, 'tenant')} send it, each to its own partition."
     )
 
 
-def _with_small_blocks(jobs: Sequence[Job], deployment: Deployment) -> tuple[int, float]:
-    """Their size, and the rate in the same memory. A hash trace cannot be cut finer than its own blocks."""
-    cache, step = deployment.cache, max(job.prompt.tokens_in(1) for job in jobs)
-    size = blocks_for(DEFAULT_BLOCK_SIZE, step) * step
-    smaller = CacheSpec(size, cache.num_blocks and blocks_for(cache.num_blocks * cache.block_size, size), cache.kind)
-    maker = JobMaker(smaller)
-    return size, hit_rate([maker.of(job.prompt, job.conversation) for job in jobs], replace(deployment, cache=smaller))
+def _with_small_blocks(finding: Finding, replays: Replays) -> Finding:
+    """They are replayed in the same memory. A hash trace cannot be cut finer than its own blocks."""
+    deployment, cache = replays.deployment, replays.deployment.cache
+    size, advice = DEFAULT_BLOCK_SIZE, finding.cause.advice
+    if cache.has_states:
+        size = deployment.least_block_size or cache.block_size // 2
+        advice = (
+            "A block must be as large as a Mamba state. On the server, --mamba-ssm-cache-dtype float16 halves a state "
+            "of 32 bits, and a KV cache in fp8 doubles the block. Check the model's answers after a change."
+        )
+    step = max(job.prompt.tokens_in(1) for job in replays.jobs)
+    size = blocks_for(size, step) * step
+    detail = f"{finding.detail}, and a block has {cache.block_size:,}."
+    blocks = cache.num_blocks and blocks_for(cache.num_blocks * cache.block_size, size)
+    after = (
+        replays.on_any(deployment.with_cache(block_size=size, num_blocks=blocks)) if size < cache.block_size else None
+    )
+    if after:
+        finding = replace(finding, detail=f"{detail} The rate after the fix is for blocks of {size:,}.")
+        return replays.with_fix(finding, advice, after)
+    if cache.has_states:
+        advice = "No setting gives this model smaller blocks. Text that is shared pays only up to a block's edge."
+    return replace(finding, cause=replace(finding.cause, advice=advice), detail=detail)

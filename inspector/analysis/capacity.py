@@ -1,33 +1,37 @@
 """The hit rate against the cache's size.
 
 An LRU cache of any size holds the top of one stack of blocks. So one pass that notes how deep each hit lay gives
-the rate at every size (Mattson's method).
+the rate at every size (Mattson's method). Any other cache, and any busy server, is replayed at several sizes.
 """
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import cache
 from itertools import accumulate, groupby, repeat
-from math import isqrt
+from math import isqrt, sqrt
 
 from msgspec import Struct
 
-from engine.cache.keys import blocks_for, matchable_blocks
+from engine.cache.keys import matchable_blocks
+from inspector.analysis.replays import Replays
+from inspector.analysis.sizes import Blocks, sizes_of
+from inspector.logs.request import overlap
 from inspector.simulation.jobs import Job
-from inspector.simulation.replay import Deployment, hit_rate
 
 ENOUGH = 0.95
 _POINTS = 10
+# Where each point takes a slow replay: about how many lead up to the ceiling, and how many narrow down ENOUGH.
+_REPLAYED_POINTS, _HALVINGS = 4, 3
 
 
 class Capacity(Struct, frozen=True):
-    # Blocks for each replica, and the rate there. From the smallest pool that takes every request.
+    # What its sizes count.
+    sizes: Blocks
+    # Each size, and the rate there. From the smallest cache that takes every request.
     curve: list[tuple[int, float]]
     ceiling: float
-    # The smallest pools that reach ENOUGH of the ceiling, and all of it.
-    enough_blocks: int
-    all_blocks: int
+    # The smallest sizes that were found to reach ENOUGH of the ceiling, and all of it.
+    enough: int
+    all: int
 
 
 class _Stack:
@@ -87,31 +91,56 @@ class _Excess:
         return count * size - self._sums[count]
 
 
-def capacity(jobs: Sequence[Job], routes: Sequence[int], deployment: Deployment) -> Capacity:
-    size, kind = deployment.cache.block_size, deployment.cache.kind
-    stacks = {replica: _Stack(count) for replica, count in Counter(routes).items()}
+def capacity(replays: Replays) -> Capacity:
+    jobs, deployment = replays.jobs, replays.deployment
+    cache, sizes = deployment.cache, sizes_of(deployment, max(job.total_tokens for job in jobs))
+    if cache.slots:
+        return _replayed(replays, sizes, sizes.least)
+    stacks = {replica: _Stack(count) for replica, count in Counter(r.replica for r in replays.reports).items()}
     # Each run of hits lay below its first depth, and down to its last.
     found: list[tuple[int, int]] = []
-    for job, replica in zip(jobs, routes, strict=True):
-        stacks[replica].serve(job, size, kind.reuses_empty_first, found)
-    tops, bottoms = (_Excess([run[end] for run in found]) for end in (0, 1))
-    tokens = sum(job.prompt.num_tokens for job in jobs)
-    least = max(blocks_for(job.total_tokens, size) for job in jobs)
+    for job, report in zip(jobs, replays.reports, strict=True):
+        stacks[report.replica].serve(job, cache.block_size, cache.kind.reuses_empty_first, found)
+    least = sizes.least
     most = max([least, *(bottom for _, bottom in found)])
-    ceiling = sum(bottom - top for top, bottom in found) * size / tokens
+    if cache.is_hybrid or deployment.step_ms or overlap(job.prompt.request for job in jobs):
+        return _replayed(replays, sizes, most)
+    tops, bottoms = (_Excess([run[end] for run in found]) for end in (0, 1))
+    tokens = replays.now.prompt_tokens
+    ceiling = sum(bottom - top for top, bottom in found) * cache.block_size / tokens
 
-    rate_at: Callable[[int], float]
-    if not kind.block_lru:
-        # Whole leaves go at once, so a smaller tree is not the top of a larger one. It has to be replayed.
-        rate_at = cache(lambda blocks: hit_rate(jobs, deployment.with_blocks(blocks)))
-        while rate_at(most) < ceiling:
-            most += most // 8 + 1
-    else:
+    def rate_at(blocks: int) -> float:
+        if cache.kind.block_lru:
+            return (tops.under(blocks) - bottoms.under(blocks)) * cache.block_size / tokens
+        # Whole leaves go at once, so a smaller tree is not the top of a larger one.
+        return replays.on(sizes.at(blocks)).hit_rate
 
-        def rate_at(blocks: int) -> float:
-            return (tops.under(blocks) - bottoms.under(blocks)) * size / tokens
-
+    while rate_at(most) < ceiling:
+        most += most // 8 + 1
     enough = least + bisect_left(range(least, most), ENOUGH * ceiling, key=rate_at)
-    sizes = {round(least * (most / least) ** (step / (_POINTS - 1))) for step in range(_POINTS)}
-    sizes |= {enough, deployment.cache.num_blocks or most}
-    return Capacity([(blocks, rate_at(blocks)) for blocks in sorted(sizes)], ceiling, enough, most)
+    points = {round(least * (most / least) ** (step / (_POINTS - 1))) for step in range(_POINTS)}
+    points |= {enough, sizes.now or most}
+    return Capacity(sizes, [(blocks, rate_at(blocks)) for blocks in sorted(points)], ceiling, enough, most)
+
+
+def _replayed(replays: Replays, sizes: Blocks, guess: int) -> Capacity:
+    """`guess` is about the size that keeps every hit."""
+    ceiling = replays.on(sizes.at(None)).hit_rate
+    rates: dict[int, float] = {}
+
+    def reaches(size: int, share: float) -> bool:
+        rates[size] = replays.on(sizes.at(size)).hit_rate
+        return rates[size] >= share * ceiling
+
+    def first(share: float) -> int:
+        return min(size for size, rate in rates.items() if rate >= share * ceiling)
+
+    size, factor = sizes.least, max((guess / sizes.least) ** (1 / _REPLAYED_POINTS), 2)
+    while not reaches(size, 1):
+        size = round(size * (factor if size < guess else 2))
+    if sizes.now:
+        reaches(sizes.now, 1)
+    for _ in range(_HALVINGS):
+        if below := [size for size in rates if size < first(ENOUGH)]:
+            reaches(round(sqrt(max(below) * first(ENOUGH))), ENOUGH)
+    return Capacity(sizes, sorted(rates.items()), ceiling, first(ENOUGH), first(1))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from engine.errors import RequestError
 from inspector.diagnosis.attributor import FOR_A_FILE
@@ -13,8 +13,9 @@ from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.request import Request, has_text
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
+from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job, JobMaker
-from inspector.simulation.replay import Deployment, admissions
+from inspector.simulation.replay import Totals, totals
 
 
 class FaultFix(Struct, frozen=True, eq=False):
@@ -30,19 +31,9 @@ class FaultFix(Struct, frozen=True, eq=False):
 Fixes = tuple[FaultFix, ...]
 
 
-class Replayed(Struct, frozen=True):
-    prompt_tokens: int
-    cached_tokens: int
-    # On one unlimited cache, where a small pool or a router cannot hide what a fix is worth.
-    least_computed: int
-
-    @property
-    def hit_rate(self) -> float:
-        return self.cached_tokens / self.prompt_tokens
-
-    @property
-    def computed(self) -> int:
-        return self.prompt_tokens - self.cached_tokens
+class Replayed(Totals, frozen=True):
+    # On one cache that keeps everything, where the server cannot hide what a fix is worth.
+    least_computed: int = 0
 
 
 class FixEvaluator:
@@ -53,7 +44,7 @@ class FixEvaluator:
         self._reports, self._jobs = reports, jobs
         self._encoder = encoder.for_fixes()
         self._deployment = deployment
-        self._maker = JobMaker(deployment.cache)
+        self._maker = JobMaker(deployment)
         self._applied: dict[Fixes, dict[int, Request]] = {}
         self._replayed: dict[Fixes, Replayed | None] = {}
         self._previous = {r.index: r.diagnosis.previous for r in reports if r.diagnosis.previous is not None}
@@ -106,10 +97,9 @@ class FixEvaluator:
         return [report.prompt.request for report in self._reports if report.diagnosis.application in fix.applications]
 
     def _totals(self, jobs: Sequence[Job]) -> Replayed:
-        unlimited = replace(self._deployment.with_blocks(None), replicas=1)
-        cached = {one: sum(a.cached_tokens for a in admissions(jobs, one)) for one in {self._deployment, unlimited}}
-        tokens = sum(job.prompt.num_tokens for job in jobs)
-        return Replayed(tokens, cached[self._deployment], tokens - cached[unlimited])
+        ideal = self._deployment.ideal()
+        on = {one: totals(jobs, one) for one in {self._deployment, ideal}}
+        return Replayed(**asdict(on[self._deployment]), least_computed=on[ideal].computed)
 
     def _fixed_jobs(self, fixes: Fixes) -> list[Job] | None:
         changed = self.apply(fixes)

@@ -17,8 +17,9 @@ from inspector.analysis.run import Progress, analyse, jobs_of
 from inspector.logs.request import Caveat, Log, Skipped
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
+from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job
-from inspector.simulation.replay import Admitted, Deployment, Evicted, Outcome
+from inspector.simulation.replay import Admitted, Evicted, Outcome
 from inspector.wording import loading_text
 
 _OWN_REPLIES = Caveat("--engine generates its own replies, so the logged ones are not cached.", estimate=False)

@@ -15,7 +15,7 @@ from inspector.analysis.reported import Comparison, compare_with_server
 from inspector.analysis.shared_prefixes import SharedPrefix
 from inspector.diagnosis.miss_report import Confirmed, Ledger, MissReport
 from inspector.logs.request import Input, Skipped
-from inspector.simulation.replay import Deployment
+from inspector.simulation.deployment import Deployment
 
 
 class Tenant(Struct, frozen=True):
@@ -32,6 +32,8 @@ class Analysis(Struct, frozen=True, dict=True):
     deployment: Deployment
     inputs: list[Input]
     by_time: bool
+    # Whether the log's durations have any request running when the next one comes.
+    overlaps: bool
     # By index, in rising order.
     reports: dict[int, MissReport]
     evictions: int
@@ -46,6 +48,8 @@ class Analysis(Struct, frozen=True, dict=True):
     skipped: list[Skipped]
     estimated: bool
     warnings: list[str] = field(default_factory=list)
+    # The hit rate with steps of half the length, and of twice the length.
+    step_range: tuple[float, float] | None = None
     # The engine that ran the log, if one did, and why it ended before the log did.
     engine: ev.Ready | None = None
     failure: str | None = None
@@ -65,6 +69,14 @@ class Analysis(Struct, frozen=True, dict=True):
     @cached_property
     def cached_tokens(self) -> int:
         return sum(report.cached_tokens for report in self.reports.values())
+
+    @cached_property
+    def preemptions(self) -> int:
+        return sum(report.preemptions for report in self.reports.values())
+
+    @cached_property
+    def recomputed_tokens(self) -> int:
+        return sum(report.recomputed_tokens for report in self.reports.values())
 
     @property
     def hit_rate(self) -> float:

@@ -13,15 +13,19 @@ from inspector.analysis.capacity import capacity
 from inspector.analysis.exposure import exposures
 from inspector.analysis.fixes import FixEvaluator
 from inspector.analysis.prompt_findings import prompt_findings
+from inspector.analysis.replays import Replays
+from inspector.analysis.reported import compare_with_server
 from inspector.analysis.result import Analysis
 from inspector.analysis.shared_prefixes import most_shared
+from inspector.analysis.slot_findings import matching_options
 from inspector.diagnosis.attributor import FOR_A_FILE, MissAttributor
 from inspector.diagnosis.miss_report import Eviction, MissReport
 from inspector.logs.request import Caveat, Log, Skipped
 from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.prompts.tokenized import TokenizedRequest
+from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job, JobMaker
-from inspector.simulation.replay import Admitted, Deployment, Finished, Outcome, admissions, replay
+from inspector.simulation.replay import Admitted, Finished, Outcome, Stored, replay
 from inspector.simulation.routing import ROUTERS, with_conversations
 
 Progress = Callable[[str], None]
@@ -33,6 +37,7 @@ _OTHER_LENGTH = Caveat(
     "The server counted another number of prompt tokens than we do, so its tokenizer or template differs, or the "
     "prompt changed on its way there. Pass its --model or --chat-template."
 )
+_OTHER_SLOTS = "The counts that the server reported fit {}. If it was started so, pass that."
 _FORGOTTEN = (
     f"The log is longer than what is kept to explain misses: {FOR_A_FILE.requests:,} requests, {FOR_A_FILE.ids:,} "
     f"tokens or {FOR_A_FILE.keys:,} evicted blocks. Hits are exact, but a miss on anything older has no cause."
@@ -43,15 +48,17 @@ def quiet(_: str) -> None:
     """Shows no progress."""
 
 
-def predict(log: Log, encoder: Encoder, deployment: Deployment, progress: Progress = quiet) -> Analysis:
-    """Replay the log on simulated caches. Loads no weights."""
+def predict(
+    log: Log, encoder: Encoder, deployment: Deployment, progress: Progress = quiet, caveats: Sequence[Caveat] = ()
+) -> Analysis:
+    """Replay the log on simulated caches. Loads no weights. `caveats` are about the choice of those caches."""
     # A wrong name is an error even where the log holds only token ids.
     if encoder.options != TextOptions():
         encoder.load()
     skipped: list[Skipped] = []
     jobs = _read_ahead(jobs_of(_read_ahead(encoder.encode_all(log.requests)), deployment, skipped))
     outcomes = replay(with_conversations(jobs) if deployment.replicas > 1 else jobs, deployment)
-    return analyse(log, encoder, deployment, _read_ahead(outcomes), skipped, progress)
+    return analyse(log, encoder, deployment, _read_ahead(outcomes), skipped, progress, caveats)
 
 
 def _read_ahead(stage: Iterator[T]) -> Iterator[T]:
@@ -64,7 +71,7 @@ def jobs_of(
     prompts: Iterable[TokenizedRequest | Skipped], deployment: Deployment, skipped: list[Skipped]
 ) -> Iterator[Job]:
     """Those that a server would refuse are added to `skipped`."""
-    maker = JobMaker(deployment.cache)
+    maker = JobMaker(deployment)
     for prompt in prompts:
         if isinstance(prompt, Skipped):
             skipped.append(prompt)
@@ -82,36 +89,55 @@ def analyse(
     outcomes: Iterable[Outcome],
     skipped: list[Skipped],
     progress: Progress,
+    caveats: Sequence[Caveat] = (),
 ) -> Analysis:
     """`skipped` fills as the outcomes are read."""
     size, evictions = deployment.cache.block_size, 0
-    attributor = MissAttributor(encoder, size, FOR_A_FILE, deployment.replicas)
-    jobs, reports = list[Job](), list[MissReport]()
+    attributor = MissAttributor(encoder, deployment.cache, FOR_A_FILE, deployment.replicas)
+    job_of, report_of = dict[int, Job](), dict[int, MissReport]()
     for outcome in outcomes:
         if isinstance(outcome, Admitted):
-            if not len(jobs) % _PROGRESS_STEP:
-                progress(f"Request {len(jobs) + 1:,} of {len(log.requests):,}")
-            jobs.append(job := outcome.job)
-            _check_length(job.prompt, encoder)
-            report = attributor.admitted(job.prompt, job.chain.keys, outcome.cached_tokens, outcome.replica)
-            reports.append(report if outcome.ttft_ms is None else replace(report, ttft_ms=outcome.ttft_ms))
+            if not len(job_of) % _PROGRESS_STEP:
+                progress(f"Request {len(job_of) + 1:,} of {len(log.requests):,}")
+            job, prompt = outcome.job, outcome.job.prompt
+            _check_length(prompt, encoder)
+            report = attributor.admitted(
+                prompt, job.chain.keys, outcome.cached_tokens, outcome.replica, choice=outcome.choice
+            )
+            job_of[prompt.index] = job
+            report_of[prompt.index] = report if outcome.ttft_ms is None else replace(report, ttft_ms=outcome.ttft_ms)
         elif isinstance(outcome, Finished):
-            attributor.finished(outcome.job.prompt)
+            attributor.finished(prompt := outcome.job.prompt)
+            if outcome.preemptions:
+                report_of[prompt.index] = replace(
+                    report_of[prompt.index],
+                    preemptions=outcome.preemptions,
+                    recomputed_tokens=outcome.recomputed_tokens,
+                )
+        elif isinstance(outcome, Stored):
+            attributor.stored(outcome.names, outcome.replica)
         else:
-            attributor.evicted(outcome.keys, Eviction(outcome.by), outcome.replica)
-            evictions += len(outcome.keys)
-    if not jobs:
+            attributor.evicted(outcome.names, Eviction(outcome.by), outcome.replica)
+            evictions += len(outcome.names)
+    if not job_of:
         raise UserError(f"No request could be used. {skipped[0].place}: {skipped[0].reason}")
     warnings = [_FORGOTTEN] if attributor.has_forgotten else []
     # Its indexes are as large as the log's distinct text, and replaying the fixes needs the room.
     del attributor
+    # A busy server may admit them in another order than they came in, and each further replay needs the latter.
+    jobs = [job_of[request.index] for request in log.requests if request.index in job_of]
+    reports = [report_of[job.prompt.index] for job in jobs]
     progress("Trying other caches")
     prefixes = most_shared({j.prompt.index: j.chain.keys for j in jobs}, [j.prompt.num_tokens // size for j in jobs])
-    curve, routers = capacity(jobs, [report.replica for report in reports], deployment), _routers(jobs, deployment)
+    replays = Replays(reports, jobs, deployment)
+    replays.know_now()
+    curve, routers = capacity(replays), _routers(replays)
+    if deployment.cache.slots and (against := compare_with_server(reports)) and not against.agrees:
+        warnings += [_OTHER_SLOTS.format(options) for options in [matching_options(jobs, deployment)] if options]
     progress("Trying fixes")
     evaluator = FixEvaluator(reports, lambda: jobs, encoder, deployment)
     of_prompts = prompt_findings(reports, evaluator)
-    findings = [*of_prompts.findings, *cache_findings(reports, jobs, deployment, curve, routers)]
+    findings = [*of_prompts.findings, *cache_findings(replays, curve, routers)]
     findings.sort(key=lambda finding: -finding.lost_tokens)
     files = [given.file for given in log.inputs]
     return Analysis(
@@ -120,6 +146,7 @@ def analyse(
         deployment=deployment,
         inputs=log.inputs,
         by_time=log.by_time,
+        overlaps=log.overlaps,
         reports={report.index: report for report in sorted(reports, key=lambda report: report.index)},
         evictions=evictions,
         shared_prefixes=prefixes,
@@ -129,18 +156,26 @@ def analyse(
         prompts=of_prompts,
         exposures=exposures(reports, jobs, size, encoder.quote),
         skipped=sorted(log.skipped + skipped, key=lambda skip: (files.index(skip.place.file), skip.place.line)),
-        estimated=encoder.notes.estimated,
-        warnings=encoder.notes.warnings() + warnings,
+        estimated=encoder.notes.estimated or any(caveat.estimate for caveat in caveats),
+        warnings=[*(caveat.text for caveat in caveats), *encoder.notes.warnings(), *warnings],
+        step_range=_step_range(replays),
     )
 
 
-def _routers(jobs: Sequence[Job], deployment: Deployment) -> list[RouterResult]:
-    results = []
-    for name in ROUTERS if deployment.replicas > 1 else ():
-        run = admissions(jobs, replace(deployment, router=name))
-        rate = sum(one.cached_tokens for one in run) / sum(job.prompt.num_tokens for job in jobs)
-        results.append(RouterResult(name, rate, max(Counter(one.replica for one in run).values()) / len(jobs)))
+def _routers(replays: Replays) -> list[RouterResult]:
+    deployment, results = replays.deployment, []
+    for name, router in ROUTERS.items() if deployment.replicas > 1 else ():
+        busiest = max(Counter(replica for _, replica in router(replays.jobs, deployment.replicas)).values())
+        rate = replays.on(replace(deployment, router=name)).hit_rate
+        results.append(RouterResult(name, rate, busiest / len(replays.jobs)))
     return results
+
+
+def _step_range(replays: Replays) -> tuple[float, float] | None:
+    if (step := replays.deployment.step_ms) is None:
+        return None
+    half, twice = (replays.on(replace(replays.deployment, step_ms=step * factor)).hit_rate for factor in (0.5, 2))
+    return half, twice
 
 
 def _check_length(prompt: TokenizedRequest, encoder: Encoder) -> None:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from engine.cache.kinds import VLLM
 from engine.errors import UserError
 from inspector.cli import completion, gating, options, outputs, replaying
 
@@ -52,6 +51,8 @@ def analyze(
     Examples:
       prefix-inspect analyze prompts.jsonl
       prefix-inspect analyze prompts.jsonl --num-blocks 2048 --replicas 4
+      prefix-inspect analyze prompts.jsonl --model openai/gpt-oss-20b --cache-memory 40GiB --step-ms 20
+      prefix-inspect analyze prompts.jsonl --cache llama.cpp --slots 2
       prefix-inspect analyze prompts.jsonl --write-fixed fixed.jsonl --html report.html
       prefix-inspect analyze prompts.jsonl --fail-under 80%
     """
@@ -67,10 +68,10 @@ def analyze(
     settings = Settings(**given)
     if max_tokens != 1 and not use_engine:
         raise click.UsageError("--max-tokens needs --engine: a replay runs no model.")
-    if use_engine and (settings.cache, replicas, router) != (VLLM.name, 1, None):
-        raise click.UsageError(
-            "The engine is one replica under vLLM's current rules. Leave out --engine to replay others."
-        )
+    if use_engine:
+        settings.check_for_engine("Leave out --engine to replay others.")
+    if use_engine and (replicas, router) != (1, None):
+        raise click.UsageError("The engine is one replica. Leave out --engine to replay several.")
     if redact and write_fixed:
         raise click.UsageError("--write-fixed writes prompts, which --redact leaves out. Pass one.")
     written = {"--per-request": per_request, "--html": html, "--write-fixed": write_fixed}

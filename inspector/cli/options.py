@@ -7,7 +7,14 @@ from typing import Any, TypeVar
 import click
 
 from engine.cache.kinds import CACHE_KINDS, VLLM
-from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, DTYPES
+from engine.defaults import (
+    DEFAULT_BLOCK_SIZE,
+    DEFAULT_MODEL,
+    DTYPES,
+    KV_CACHE_DTYPES,
+    MAX_NUM_BATCHED_TOKENS,
+    MAX_NUM_SEQS,
+)
 from inspector.cli import completion
 from inspector.logs.format_names import TITLES
 
@@ -53,7 +60,7 @@ def shared(default_pool: str, *, reads_logs: bool = True, runs_model: bool = Tru
         click.option("--field", metavar="PATH", help="Where the request is in each record, as in event.payload."),
         click.option("--tenant-field", metavar="PATH", help="Partition the cache by this field, as in user."),
     )
-    own_size = ", or a hash trace's own" if reads_logs else ""
+    own_size = ", or a hybrid model's or a trace's own" if reads_logs else ""
     of_pool = (
         count_option("--block-size", f"Tokens in a block.  [default: {DEFAULT_BLOCK_SIZE}{own_size}]"),
         count_option("--num-blocks", f"Usable blocks in the cache.  [default: {default_pool}]"),
@@ -72,9 +79,6 @@ def shared(default_pool: str, *, reads_logs: bool = True, runs_model: bool = Tru
 per_request = click.option(
     "--per-request", metavar="OUT.jsonl", shell_complete=completion.files, help="Write one line for each request."
 )
-cache_kind = click.option(
-    "--cache", type=click.Choice(CACHE_KINDS), default=VLLM.name, help=f"Whose rules to follow.  [default: {VLLM.name}]"
-)
 
 
 def combined(*options: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -84,6 +88,33 @@ def combined(*options: Callable[[Any], Any]) -> Callable[[F], F]:
         return command
 
     return decorate
+
+
+def server(*, steps: bool = True) -> Callable[[F], F]:
+    """Adds the options that describe a simulated server. `Settings` checks their values."""
+
+    def number(name: str, help: str, metavar: str = "N", kind: type = int) -> Callable[[Any], Any]:
+        return click.option(name, type=kind, metavar=metavar, help=help)
+
+    step = number("--step-ms", "Requests arrive at their timestamps, and each step takes this long.", "MS", float)
+    return combined(
+        click.option("--cache", type=click.Choice(CACHE_KINDS), help=f"Whose rules to follow.  [default: {VLLM.name}]"),
+        click.option(
+            "--kv-groups", metavar="LIST", help="vLLM's groups, as in window:128,full.  [default: the model's]"
+        ),
+        number("--max-num-seqs", f"As in vLLM.  [default: {MAX_NUM_SEQS}]"),
+        number("--max-num-batched-tokens", f"As in vLLM.  [default: {MAX_NUM_BATCHED_TOKENS}]"),
+        *[step] * steps,
+        click.option(
+            "--kv-cache-dtype", type=click.Choice(KV_CACHE_DTYPES), metavar="TYPE", help="As in vLLM, such as fp8."
+        ),
+        number("--tensor-parallel-size", "As in vLLM. Memory is then counted for one GPU."),
+        number("--slots", "llama-server's -np.  [default: 4 that share one buffer]"),
+        number("--ctx-size", "llama-server's -c.  [default: no limit]"),
+        number("--cache-ram", "As in llama-server: 0 is off, and -1 has no limit.  [default: 8192]", "MIB"),
+        number("--cache-reuse", "As in llama-server.  [default: 0]"),
+        number("--slot-prompt-similarity", "As in llama-server.  [default: 0.1]", "X", float),
+    )
 
 
 def address(port: int) -> Callable[[F], F]:

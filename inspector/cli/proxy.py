@@ -26,7 +26,7 @@ _LAST_SECONDS = 5
 @click.option("--headless", is_flag=True, help="Print a line for each prompt, in place of the dashboard.")
 @options.address(8080)
 @options.shared(default_pool=f"{_DEFAULT_BLOCKS:,}", reads_logs=False, runs_model=False)
-@options.cache_kind
+@options.server(steps=False)
 @screen.record_option
 @screen.theme_option
 def proxy(
@@ -45,11 +45,10 @@ def proxy(
     import time
     from contextlib import ExitStack, suppress
 
-    from msgspec.structs import replace
-
     from inspector import private_file
     from inspector.listening import listen
     from inspector.prompts.encoder import Encoder
+    from inspector.server_choice import choose_server
     from inspector.settings import Settings
     from inspector.sources.fleet import Fleet
     from inspector.sources.proxy.inspection import Inspection
@@ -58,7 +57,10 @@ def proxy(
     from inspector.wording import count
 
     settings = Settings(**given)
-    spec, warnings = settings.cache_spec(None)
+    choice = choose_server(settings, None)
+    deployment = choice.deployment
+    if not (deployment.cache.num_blocks or deployment.cache.slots):
+        deployment = deployment.with_blocks(_DEFAULT_BLOCKS)
     _check(upstream, port)
     if not headless:
         screen.need_terminal(instead="pass --headless")
@@ -72,9 +74,9 @@ def proxy(
         if file:
             stack.callback(private_file.close, file)
         relay = stack.enter_context(Relay(upstream, listener, file))
-        feed = Inspection(fleet, relay, upstream, url, replace(spec, num_blocks=spec.num_blocks or _DEFAULT_BLOCKS))
-        for warning in warnings:
-            fleet.warn(warning)
+        feed = Inspection(fleet, relay, upstream, url, deployment)
+        for caveat in choice.caveats:
+            fleet.warn(caveat.text)
 
         # A cause is named once a finding bears it out. Replaying the fixes for that gets a tenth of the time.
         budget = TimeBudget(0.1, 2)

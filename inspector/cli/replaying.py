@@ -19,7 +19,7 @@ _PIPED_WIDTH = 110
 def replay_options(command: options.F) -> options.F:
     return options.combined(
         options.shared(default_pool="unlimited"),
-        options.cache_kind,
+        options.server(),
         click.option(
             "--replicas",
             type=click.IntRange(1, MOST_REPLICAS),

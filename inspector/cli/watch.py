@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from engine.cache.kinds import VLLM
 from inspector.cli import completion, options, replaying, screen
 
 if TYPE_CHECKING:
@@ -21,7 +20,7 @@ _DECODE_SECONDS = 0.08
 
 
 def dashboard_options(command: options.F) -> options.F:
-    command = screen.record_option(screen.theme_option(options.cache_kind(command)))
+    command = screen.record_option(screen.theme_option(options.server()(command)))
     command = click.option("--no-model", is_flag=True, help="Replay the cache alone: no weights, replies or times.")(
         command
     )
@@ -66,14 +65,15 @@ def watch(
     from inspector.logs.demo_traffic import DEMO_POOL_TOKENS, demo_traffic
     from inspector.logs.notes import skipped_text
     from inspector.prompts.encoder import Encoder
+    from inspector.server_choice import choose_server
     from inspector.settings import Settings
     from inspector.sources.backends import Backend, CacheOnly, Embedded
     from inspector.sources.sender import Sender
 
     settings = Settings(**given)
     private_file.check_new(record)
-    if settings.cache != VLLM.name and not no_model:
-        raise click.UsageError("The engine follows vLLM's current rules. Pass --no-model to watch another cache.")
+    if not no_model:
+        settings.check_for_engine("Pass --no-model to watch another cache.")
     if not files and (settings.format or settings.field or settings.tenant_field):
         raise click.UsageError("--format, --field and --tenant-field need a log: prefix-inspect watch FILE.")
     with progress_line() as progress:
@@ -83,25 +83,26 @@ def watch(
     if interval is None:
         interval = min(_INTERVAL, _PLAY_SECONDS / len(log.requests)) if no_model else _INTERVAL
     config = settings.engine_config(log, min_decode_seconds=_DECODE_SECONDS if interval else 0.0, spare_a_core=True)
+    choice = choose_server(settings, log) if no_model else None
+    if choice:
+        config = replace(config, block_size=choice.deployment.cache.block_size)
     if config.fit_memory:
         num_blocks = blocks_for(_LEAST_TOKENS if files else DEMO_POOL_TOKENS, config.block_size)
-        if no_model and files:
-            num_blocks = max(num_blocks, min(_rough_tokens(log) // config.block_size, _PRODUCTION_BLOCKS))
+        if choice:
+            rough = _rough_tokens(log) // config.block_size if files else 0
+            groups = len(choice.deployment.cache.groups)
+            num_blocks = min((max(num_blocks, rough) + len(log.requests) * (groups > 1)) * groups, _PRODUCTION_BLOCKS)
         config = replace(config, num_blocks=num_blocks, fit_memory=bool(files))
     # The tour mixes applications, so each of its prompts gets the template that suits it.
     encoder = Encoder(settings.text(), log if files else None, use_server_ids=no_model)
     with ExitStack() as stack:
         backend: Backend
-        warnings: list[str] = []
-        if no_model:
-            spec, warnings = settings.cache_spec(log)
-            sized = replace(config, num_blocks=spec.num_blocks or config.num_blocks)
-            backend = CacheOnly(sized, spec.kind, log.trace_block_size)
+        if choice:
+            backend = CacheOnly(config, choice.deployment, log.trace_block_size)
         else:
             backend = Embedded(stack.enter_context(EngineProcess()), config)
         sender = Sender(backend, encoder, log, max_tokens=max_tokens, interval=interval)
-        for warning in warnings:
-            sender.fleet.warn(warning)
+        sender.assume(choice.caveats if choice else ())
         stack.callback(replaying.warn, [skipped_text(log.skipped)] if log.skipped else [])
         stack.enter_context(screen.recording(sender.fleet, record))
         screen.run(sender.fleet, theme, sender)

@@ -4,16 +4,22 @@
 """
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import groupby, islice, takewhile
 
 from cachebox import LRUCache
 from msgspec import Struct
+from msgspec.structs import replace
 
+from engine.cache.groups import Name
 from engine.cache.keys import matchable_blocks
-from inspector.diagnosis.cause import Loss
+from engine.cache.spec import CacheSpec
+from engine.defaults import HYBRID_BLOCK_SIZE
+from engine.events import SlotChoice
+from inspector.diagnosis.cache_history import BlockHistory, make_history
+from inspector.diagnosis.cause import Cause, Loss
 from inspector.diagnosis.causes import cache as causes
-from inspector.diagnosis.diagnoser import LEAST_REPEATED, NOT_COMPARED, Diagnoser
+from inspector.diagnosis.diagnoser import LEAST_REPEATED, NOT_COMPARED, Diagnoser, Diagnosis
 from inspector.diagnosis.miss_report import Eviction, Ledger, MissReport
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
@@ -37,27 +43,29 @@ FOR_A_STREAM = Memory(requests=5000, ids=5_000_000, keys=400_000, text=4_000_000
 
 
 class MissAttributor:
-    def __init__(self, encoder: Encoder, block_size: int, memory: Memory, replicas: int = 1) -> None:
-        self._block_size, self._memory, self._replicas = block_size, memory, replicas
+    def __init__(self, encoder: Encoder, spec: CacheSpec, memory: Memory, replicas: int = 1) -> None:
+        self._spec, self._replicas = spec, replicas
         self._diagnoser = Diagnoser(encoder, memory.requests, memory.ids, memory.text)
-        # By replica and key.
-        self._evicted: dict[int, LRUCache[bytes, Eviction]] = {}
+        # By replica.
+        self._histories = defaultdict[int, BlockHistory](lambda: make_history(spec, memory.keys))
         # With several replicas, the keys that went to any.
         self._sent: LRUCache[bytes, None] = LRUCache(memory.keys)
 
     @property
     def has_forgotten(self) -> bool:
-        lost_keys = self._sent.is_full() or any(table.is_full() for table in self._evicted.values())
+        lost_keys = self._sent.is_full() or any(history.has_forgotten for history in self._histories.values())
         return lost_keys or self._diagnoser.has_forgotten
 
-    def evicted(self, keys: Iterable[bytes], eviction: Eviction, replica: int = 0) -> None:
-        if replica not in self._evicted:
-            self._evicted[replica] = LRUCache(self._memory.keys)
-        self._evicted[replica].update(dict.fromkeys(keys, eviction))
+    def stored(self, names: Iterable[Name], replica: int = 0) -> None:
+        """Needed only on a hybrid model, which does not store every block."""
+        self._histories[replica].note(names, None)
+
+    def evicted(self, names: Iterable[Name], eviction: Eviction, replica: int = 0) -> None:
+        self._histories[replica].note(names, eviction)
 
     def forget_evictions(self) -> None:
         """For when events were lost, and the keys may have come and gone since."""
-        self._evicted.clear()
+        self._histories.clear()
 
     def finished(self, prompt: TokenizedRequest) -> None:
         """Its reply is known now, and later prompts may repeat it."""
@@ -70,6 +78,7 @@ class MissAttributor:
         cached_tokens: int,
         replica: int = 0,
         *,
+        choice: SlotChoice | None = None,
         matchable: int | None = None,
         compare: bool = True,
     ) -> MissReport:
@@ -77,53 +86,74 @@ class MissAttributor:
 
         Without `compare`, its text is passed over, which saves nearly all of the time. Evictions are still traced.
         """
-        size, length = self._block_size, prompt.num_tokens
+        size, length, has_slots = self._spec.block_size, prompt.num_tokens, self._spec.slots is not None
         most = matchable_blocks(length, size) if matchable is None else matchable
         diagnosis = self._diagnoser.observe(prompt) if compare else NOT_COMPARED
+        if has_slots and cached_tokens > diagnosis.shared_tokens:
+            diagnosis = _less_reused(diagnosis, cached_tokens - diagnosis.shared_tokens)
         elsewhere = 0
         if self._replicas > 1:
             keys = list(keys)
             elsewhere = bisect_left(keys, True, 0, most, key=lambda key: key not in self._sent)
             self._sent.update(dict.fromkeys(keys))
-        evictions = self._evictions(islice(keys, cached_tokens // size, most), replica)
+        lost = self._histories[replica].lost(keys, cached_tokens, most, choice)
+        overwritten = sum(tokens for eviction, tokens in lost.evictions if eviction.overwritten)
+        evicted = sum(tokens for _, tokens in lost.evictions) - overwritten
         # What would have hit with one more limit lifted each time. Each step is a line of the ledger.
-        never_evicted = cached_tokens + sum(tokens for _, tokens in evictions)
-        one_replica = max(elsewhere * size, never_evicted)
+        nothing_lost = cached_tokens + lost.not_restored + overwritten + evicted + lost.not_kept
+        one_replica = max(elsewhere * size, nothing_lost)
         all_sent = max(min(diagnosis.shared_tokens // size, most) * size, one_replica)
         to_the_token = max(diagnosis.shared_tokens, all_sent)
         changed = min(diagnosis.changed_tokens, length - to_the_token)
-        other_tenant = diagnosis.nearest is not None and diagnosis.nearest.request.salt != prompt.request.salt
+        # Slots ignore tenants, and keep only their latest losses on record.
+        untraced, nearest = all_sent - one_replica, diagnosis.nearest
+        isolated = untraced * (not has_slots and nearest is not None and nearest.request.salt != prompt.request.salt)
         ledger = Ledger(
             first_seen=length - to_the_token - changed,
             block_rounding=to_the_token - all_sent,
             prompt_changed=changed,
-            evicted=never_evicted - cached_tokens,
-            other_replica=one_replica - never_evicted,
-            isolated=(all_sent - one_replica) * other_tenant,
-            absent=(all_sent - one_replica) * (not other_tenant),
+            evicted=evicted,
+            other_replica=one_replica - nothing_lost,
+            isolated=isolated,
+            absent=(untraced - isolated) * (not has_slots),
+            not_kept=lost.not_kept,
+            overwritten=overwritten + untraced * has_slots,
+            not_restored=lost.not_restored,
         )
-        short = LEAST_REPEATED <= ledger.block_rounding == diagnosis.shared_tokens < size
-        losses = _cache_losses(ledger, evictions) if all_sent > cached_tokens else ()
-        if short:
+        losses = _cache_losses(ledger, lost.evictions, diagnosis) if all_sent > cached_tokens else ()
+        if LEAST_REPEATED <= ledger.block_rounding == diagnosis.shared_tokens < size:
             losses += (Loss(causes.SHORT_PREFIX, ledger.block_rounding),)
+        elif ledger.block_rounding > HYBRID_BLOCK_SIZE and size > prompt.tokens_in(1):
+            # No default block size loses this much. A hash trace's own blocks are not the server's choice.
+            losses += (Loss(causes.LARGE_BLOCK, ledger.block_rounding),)
         leading_miss = most > 0 and not cached_tokens
-        return MissReport(prompt, diagnosis, replica, cached_tokens, leading_miss, ledger, losses, evictions)
-
-    def _evictions(self, missed: Iterable[bytes], replica: int) -> tuple[tuple[Eviction, int], ...]:
-        """A cache evicts a prompt's tail before its head, so the evicted keys follow the hit without a gap."""
-        if replica not in self._evicted:
-            return ()
-        known = filter(None, takewhile(bool, map(self._evicted[replica].get, missed)))
-        return tuple((eviction, len(list(run)) * self._block_size) for eviction, run in groupby(known))
+        return MissReport(prompt, diagnosis, replica, cached_tokens, leading_miss, ledger, losses, lost.evictions)
 
 
-def _cache_losses(ledger: Ledger, evictions: Sequence[tuple[Eviction, int]]) -> tuple[Loss, ...]:
+def _less_reused(diagnosis: Diagnosis, reused: int) -> Diagnosis:
+    """llama-server's `--cache-reuse` wins back tokens behind a change, so the change cost that much less."""
+    total = diagnosis.changed_tokens
+    left = max(total - reused, 0)
+    losses = tuple(Loss(cause, tokens * left // total) for cause, tokens in diagnosis.losses if left)
+    return replace(diagnosis, losses=losses)
+
+
+def _cache_losses(ledger: Ledger, evictions: Sequence[tuple[Eviction, int]], diagnosis: Diagnosis) -> tuple[Loss, ...]:
     cleared = sum(tokens for eviction, tokens in evictions if eviction.cleared)
     losses = (
         Loss(causes.EVICTION, ledger.evicted - cleared),
         Loss(causes.CLEARED, cleared),
+        Loss(causes.OVERWRITTEN, ledger.overwritten),
+        Loss(causes.NOT_RESTORED, ledger.not_restored),
+        Loss(_not_kept(diagnosis), ledger.not_kept),
         Loss(causes.ROUTING, ledger.other_replica),
         Loss(causes.ISOLATION, ledger.isolated),
         Loss(causes.ABSENT, ledger.absent),
     )
     return tuple(loss for loss in losses if loss.tokens)
+
+
+def _not_kept(diagnosis: Diagnosis) -> Cause:
+    if diagnosis.nearest and diagnosis.shared_tokens > diagnosis.nearest.num_tokens:
+        return causes.REPLY_NOT_KEPT
+    return causes.PREFIX_NOT_KEPT if diagnosis.previous is None else causes.EDIT_NOT_KEPT

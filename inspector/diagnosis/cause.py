@@ -24,6 +24,10 @@ Kind = Literal[
     "diverged",
     "cleared",
     "absent",
+    "not_kept",
+    "preemption",
+    "slot_overwritten",
+    "slot_not_restored",
 ]
 # At most 7 letters, for a column of the dashboard.
 _LABELS: dict[Kind, str] = {
@@ -38,6 +42,10 @@ _LABELS: dict[Kind, str] = {
     "isolation": "tenant",
     "eviction": "evicted",
     "diverged": "opening",
+    "not_kept": "unkept",
+    "preemption": "preempt",
+    "slot_overwritten": "slot",
+    "slot_not_restored": "slot",
 }
 # An application and a mechanism. The losses at one site are one fault.
 Site = tuple[int, str]

@@ -12,6 +12,8 @@ from inspector.prompts.tokenized import TokenizedRequest
 
 # The sites that are part of a finding, each with that finding's cause.
 Confirmed = Mapping[Site, Cause]
+# These lines of the ledger are listed only where they have tokens.
+_OF_SOME_SERVERS = frozenset({"absent", "not_kept", "overwritten", "not_restored"})
 
 
 class Ledger(Struct, frozen=True, gc=False):
@@ -24,14 +26,16 @@ class Ledger(Struct, frozen=True, gc=False):
     other_replica: int = 0
     isolated: int = 0
     absent: int = 0
+    not_kept: int = 0
+    overwritten: int = 0
+    not_restored: int = 0
 
     @staticmethod
     def total(ledgers: Iterable["Ledger"]) -> "Ledger":
         return Ledger(*map(sum, zip(*map(astuple, ledgers), strict=True)))
 
     def lines(self) -> dict[str, int]:
-        """`absent` is listed only where it has tokens, which a replay of one request at a time never gives."""
-        return {name: tokens for name, tokens in asdict(self).items() if tokens or name != "absent"}
+        return {name: tokens for name, tokens in asdict(self).items() if tokens or name not in _OF_SOME_SERVERS}
 
 
 class Eviction(Struct, frozen=True, gc=False):
@@ -42,6 +46,8 @@ class Eviction(Struct, frozen=True, gc=False):
     # Its number in a timeline, if there is one.
     event: int = -1
     cleared: bool = False
+    # In one of llama-server's slots, and not for want of room.
+    overwritten: bool = False
 
 
 class MissReport(Struct, frozen=True):
@@ -57,6 +63,9 @@ class MissReport(Struct, frozen=True):
     # Each with the tokens that it took, in the order of the prompt.
     evictions: tuple[tuple[Eviction, int], ...]
     ttft_ms: float | None = None
+    # Known once it has ended. What it computed a second time is in no line of the ledger.
+    preemptions: int = 0
+    recomputed_tokens: int = 0
 
     @property
     def index(self) -> int:

@@ -1,10 +1,12 @@
 """The one request type that every log format is read into."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct, field
 
+from engine.sequence import SlotOptions
 from engine.text.chat import Chat, Message
 
 
@@ -78,9 +80,16 @@ class Request(Struct, frozen=True):
     session: str | None = None
     # Unix seconds, or seconds from any start.
     time: float | None = None
-    # Seconds until its reply ended. Only the proxy's log gives it.
+    # Seconds until its reply ended, and until its first token.
     duration: float | None = None
+    ttft: float | None = None
+    # Whether our proxy predicted it as it came.
+    proxied: bool = False
     output: Reply | Tokens | None = None
+    # The reply's tokens as the log counts them. It stands in where the log lacks the reply itself.
+    output_length: int | None = None
+    slot_options: SlotOptions | None = None
+    from_llama_server: bool = False
     # The prompt as the server tokenized it, where the log has that beside the text.
     server_ids: Tokens | None = None
     # The prompt with a billing header that vLLM would drop. The encoder decides which of the two was served.
@@ -92,6 +101,12 @@ class Request(Struct, frozen=True):
     caveats: tuple[Caveat, ...] = ()
     # The request that this one is a fixed copy of, if the dashboard sent it as such.
     fix_of: int | None = None
+
+
+def overlap(requests: Iterable[Request]) -> bool:
+    """Whether any of these, which are in order of arrival, is logged as running when the next one came."""
+    timed = ((request.time, request.duration or 0) for request in requests if request.time is not None)
+    return any(time + duration > following for (time, duration), (following, _) in pairwise(timed))
 
 
 class Skipped(Struct, frozen=True):
@@ -117,6 +132,10 @@ class Log(Struct, frozen=True):
     by_time: bool = False
     # The tokens that one id of a hash trace stands for.
     trace_block_size: int | None = None
+
+    @property
+    def overlaps(self) -> bool:
+        return overlap(self.requests)
 
     def indexes(self) -> list[int]:
         """Also of the skipped requests that have one."""

@@ -35,6 +35,15 @@ def seconds(value: object) -> float | None:
     return float(value)
 
 
+def span(milliseconds: object) -> float | None:
+    """A length of time, in seconds."""
+    try:
+        value = float(milliseconds) if isinstance(milliseconds, str | int | float) else math.nan
+    except (ValueError, OverflowError):
+        return None
+    return value / 1000 if 0 <= value < math.inf else None
+
+
 def _from_date(text: str) -> float | None:
     from email.utils import parsedate_to_datetime
 

@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+import msgspec
+
 from engine.text.chat import Chat, Message
 from inspector.logs.request import LOGGED_AT, PROXY_LOG, Hashes, Reply, Request, Text, Tokens
 from inspector.logs.times import date_of
@@ -15,6 +17,7 @@ def record(request: Request) -> dict[str, Any]:
         "model": request.model,
         **_prompt(request),
         **request.sampling,
+        **msgspec.to_builtins(request.slot_options or {}),
         "cache_salt": request.salt,
         "lora_name": request.adapter,
         "user": request.user,
@@ -30,7 +33,13 @@ def reply(request: Request) -> dict[str, Any]:
     """The fields that are known only once a request has ended."""
     fields: dict[str, Any] = {}
     if request.duration is not None:
-        fields |= {PROXY_LOG: 1, "duration_ms": round(request.duration * 1000, 3)}
+        fields["duration_ms"] = round(request.duration * 1000, 3)
+    if request.ttft is not None:
+        fields["ttft_ms"] = round(request.ttft * 1000, 3)
+    if request.proxied:
+        fields[PROXY_LOG] = 1
+    if request.output is None and request.output_length is not None:
+        fields["output_length"] = request.output_length
     match request.output:
         case Tokens(ids):
             fields["output_token_ids"] = list(ids)

@@ -80,7 +80,7 @@ class Encoder:
         from inspector.prompts.templates import Templates
 
         # The proxy had to choose a template as each request came, so its log is read in the same way.
-        chats = (r.prompt for r in self._log.requests if isinstance(r.prompt, Chat) and r.duration is None)
+        chats = (r.prompt for r in self._log.requests if isinstance(r.prompt, Chat) and not r.proxied)
         may_stand_in = not (self.options.names_tokenizer or self.options.chat_template)
         return Templates(self.tokenizer, self.options.chat_template, chats, may_stand_in)
 

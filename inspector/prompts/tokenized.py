@@ -80,13 +80,13 @@ class TokenizedRequest(Struct, frozen=True):
         )
 
     def queued(self, engine_model: str) -> ev.RequestQueued:
-        salt, namespace = self.request.salt or None, self._namespace(engine_model)
+        salt, namespace = self.request.salt or None, self.namespace(engine_model)
         return ev.RequestQueued(self.index, pack(self.ids), salt, namespace, self.num_tokens)
 
     def submit(self, sampling: SamplingParams, engine_model: str) -> Submit:
-        return Submit(self.index, self._engine_tokens(), self.request.salt, sampling, self._namespace(engine_model))
+        return Submit(self.index, self._engine_tokens(), self.request.salt, sampling, self.namespace(engine_model))
 
-    def _namespace(self, engine_model: str) -> str | None:
+    def namespace(self, engine_model: str) -> str | None:
         """The log's models and adapters stay apart, though one engine runs them all."""
         partition = (self.model, self.request.adapter)
         return None if partition == (engine_model, None) else repr(partition)

@@ -22,7 +22,7 @@ _PLOT = {"left": 48, "top": 12, "width": 800, "height": 200}
 class _Point(Struct, frozen=True):
     x: float
     y: float
-    blocks: int
+    size: int
     rate: float
 
 
@@ -51,10 +51,10 @@ def _points(curve: list[tuple[int, float]]) -> list[_Point]:
     least, span = curve[0][0], math.log(curve[-1][0] / curve[0][0]) or 1
     return [
         _Point(
-            round(_PLOT["left"] + math.log(blocks / least) / span * _PLOT["width"], 1),
+            round(_PLOT["left"] + math.log(size / least) / span * _PLOT["width"], 1),
             round(_PLOT["top"] + (1 - rate) * _PLOT["height"], 1),
-            blocks,
+            size,
             rate,
         )
-        for blocks, rate in curve
+        for size, rate in curve
     ]

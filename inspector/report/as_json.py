@@ -18,7 +18,7 @@ _DIFFERENCES = 20
 
 
 def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
-    size = analysis.cache.block_size
+    cache, capacity, size = analysis.cache, analysis.capacity, analysis.cache.block_size
     report: dict[str, Any] = {
         "schema": SCHEMA,
         "requests": len(analysis.reports),
@@ -42,9 +42,12 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
             "lost_tokens": sum(analysis.prompts.compactions.values()),
         },
         "unexplained_tokens": analysis.unexplained_tokens,
-        "capacity_curve": [{"num_blocks": blocks, "hit_rate": _rate(rate)} for blocks, rate in analysis.capacity.curve],
-        "hit_rate_ceiling": _rate(analysis.capacity.ceiling),
-        "num_blocks_for_95_percent": analysis.capacity.enough_blocks,
+        "capacity_curve": [capacity.sizes.as_json(at) | {"hit_rate": _rate(rate)} for at, rate in capacity.curve],
+        "hit_rate_ceiling": _rate(capacity.ceiling),
+        "num_blocks_for_95_percent": capacity.sizes.blocks(capacity.enough),
+        "size_for_95_percent": capacity.sizes.as_json(capacity.enough) | {"flag": capacity.sizes.flag(capacity.enough)},
+        "preemptions": analysis.preemptions,
+        "recomputed_tokens": analysis.recomputed_tokens,
         "routers": [
             {"router": router.name, "hit_rate": _rate(router.hit_rate), "busiest_replica": _rate(router.busiest)}
             for router in analysis.routers
@@ -64,9 +67,15 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
         "tokenizer": analysis.tokenizer,
         "inputs": [{"file": given.file, "formats": given.formats} for given in analysis.inputs],
         "order": "time" if analysis.by_time else "input",
-        "cache": analysis.cache.kind.name,
+        "cache": cache.kind.name,
+        "cache_rules": cache.kind.release,
+        "kv_groups": ",".join(map(str, cache.groups)),
+        "block_bytes": cache.block_bytes,
+        "max_num_seqs": cache.max_num_seqs,
+        "max_num_batched_tokens": cache.max_num_batched_tokens,
+        "step_ms": analysis.deployment.step_ms,
         "block_size": size,
-        "num_blocks": analysis.cache.num_blocks,
+        "num_blocks": cache.num_blocks,
         "replicas": analysis.deployment.replicas,
         "router": analysis.deployment.router if analysis.routers else None,
         "evicted_blocks": analysis.evictions,
@@ -77,6 +86,13 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
         "warnings": analysis.warnings,
         "skipped": [{"file": s.place.file, "line": s.place.line, "reason": shown.reason(s)} for s in analysis.skipped],
     }
+    if rules := cache.slots:
+        report["slots"] = rules.count
+        report["cache_ram"] = -1 if rules.ram_mib is None else rules.ram_mib
+        report["slot_prompt_similarity"], report["cache_reuse"] = rules.similarity, rules.reuse
+    if analysis.step_range:
+        half, twice = map(_rate, analysis.step_range)
+        report["step_ms_range"] = {"hit_rate_at_half": half, "hit_rate_at_twice": twice}
     if comparison := analysis.comparison:
         report["reported"] = {
             "requests": comparison.requests,
@@ -148,6 +164,8 @@ def per_request(reports: Iterable[MissReport], confirmed: Confirmed, block_size:
             "model": request.model,
             "session": request.session,
         }
+        if miss.preemptions:
+            line["preemptions"], line["recomputed_tokens"] = miss.preemptions, miss.recomputed_tokens
         if miss.reported is not None:
             line["reported_cached_tokens"] = miss.reported
         if miss.ttft_ms is not None:

@@ -52,11 +52,15 @@ def _causes(analysis: Analysis, report: MissReport, shown: Disclosure) -> Sectio
     nearest = f"#{diagnosis.nearest.index}" if diagnosis.nearest else "another request"
     asides = {
         "eviction": f"block {report.cached_tokens // analysis.cache.block_size} was pushed out{by}",
+        "slot_overwritten": f"its prefix was in a slot, and was overwritten{by}",
         "routing": f"its prefix had gone to another replica than {report.replica}",
         "isolation": f"{nearest} had this prefix, for another tenant",
     }
     for cause, _ in report.cache_losses:
         yield title(f"Cause: {cause.kind.replace('_', ' ')}", asides.get(cause.kind, cause.title.lower()))
+    if report.preemptions:
+        again = f"{count(report.recomputed_tokens, 'token')} were computed a second time"
+        yield title(f"Preempted {count(report.preemptions, 'time')}", again)
     for cause, _ in diagnosis.losses:
         if cause.site(diagnosis.application) in analysis.confirmed:
             yield Text.assemble((f"Cause: {cause.title}", "bold"), (f"  {cause.where}", "cyan"))
@@ -71,7 +75,7 @@ def _causes(analysis: Analysis, report: MissReport, shown: Disclosure) -> Sectio
     if (against := compare_with_server([report])) and not against.agrees:
         reported = f"it reported {count(against.reported_tokens, 'cached token')}, and the prediction does not show why"
         yield title("The server differs", reported)
-    elif not (report.cache_losses or diagnosis.losses):
+    elif not (report.cache_losses or diagnosis.losses or report.preemptions):
         cold = "It is the first of its kind." if report.leading_miss else "Its match ends where its own text begins."
         yield title("Nothing to fix", cold)
 
@@ -85,7 +89,7 @@ def _parting(analysis: Analysis, report: MissReport, shown: Disclosure) -> Secti
     if parting.relation:
         yield title(f"It {parting.relation} #{earlier.index}", f"they share {count(parting.at, 'token')}")
         return
-    where = f"in block {parting.at // analysis.cache.block_size}"
+    where = "" if analysis.cache.slots else f"in block {parting.at // analysis.cache.block_size}"
     yield title(f"It parts from #{earlier.index} at token {parting.at:,}", where)
     if not shown.redact:
         yield evidence_table((earlier.index, report.index), parting.evidence(shown.encoder, _AROUND_PARTING))
@@ -94,8 +98,8 @@ def _parting(analysis: Analysis, report: MissReport, shown: Disclosure) -> Secti
 def _blocks(analysis: Analysis, report: MissReport, shown: Disclosure, everything: bool) -> Section:
     size, tokens = analysis.cache.block_size, report.prompt_tokens
     total, matched, keys = blocks_for(tokens, size), report.cached_tokens // size, report.prompt.chain(size).keys
-    yield title("Blocks")
-    made = table("block", expand=True)
+    yield title("Tokens" if analysis.cache.slots else "Blocks")
+    made = table("token" if analysis.cache.slots else "block", expand=True)
     made.add_column("key", style="dim", no_wrap=True)
     made.add_column("", no_wrap=True)
     made.add_column("" if shown.redact else "text", ratio=1, overflow="fold")

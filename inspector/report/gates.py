@@ -10,7 +10,7 @@ import msgspec
 
 from engine.errors import UserError
 
-_SETTINGS = ("model", "cache", "block_size", "num_blocks", "replicas")
+_SETTINGS = ("model", "cache", "block_size", "num_blocks", "replicas", "kv_groups", "step_ms", "slots", "cache_ram")
 _LARGEST = 3
 
 
@@ -47,6 +47,10 @@ class Report(msgspec.Struct):
     block_size: Any = msgspec.UNSET
     num_blocks: Any = msgspec.UNSET
     replicas: Any = msgspec.UNSET
+    kv_groups: Any = msgspec.UNSET
+    step_ms: Any = msgspec.UNSET
+    slots: Any = msgspec.UNSET
+    cache_ram: Any = msgspec.UNSET
 
     def share(self, tokens: int) -> float:
         return tokens / max(self.prompt_tokens, 1)
@@ -77,7 +81,7 @@ def load_baseline(file: str) -> Report:
 def other_settings(now: Report, baseline: Report) -> Iterator[str]:
     for name in _SETTINGS:
         was, new = getattr(baseline, name), getattr(now, name)
-        if was is not msgspec.UNSET and was != new:
+        if msgspec.UNSET not in (was, new) and was != new:
             yield f"The baseline was made with {name} {was}, and this run has {new}."
 
 

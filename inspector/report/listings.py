@@ -45,8 +45,9 @@ def against_server(analysis: Analysis) -> Section:
         numbers = (f"{number:,}" for number in (report.prompt_tokens, report.cached_tokens, reported))
         made.add_row(str(report.index), *numbers, f"{reported - report.cached_tokens:+,}")
     yield made
+    options = "--slots and --cache-ram" if analysis.cache.slots else "--model, --block-size and --num-blocks"
     yield note(
-        "Check the warnings, --block-size and --num-blocks first. Beyond those, a server hits more when its cache "
+        f"Check the warnings, {options} first. Beyond those, a server hits more when its cache "
         "was warm, and less with several replicas, other traffic, or a gateway that rewrites prompts."
     )
 

@@ -1,11 +1,15 @@
 """What the reports say, whether in a terminal or on a page."""
 
+from collections.abc import Iterator
+
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from engine.cache.groups import groups_text
 from inspector.analysis.capacity import ENOUGH
 from inspector.analysis.finding import Finding, replay_text
 from inspector.analysis.result import Analysis
+from inspector.analysis.sizes import memory_text
 from inspector.diagnosis.miss_report import Ledger, MissReport
 from inspector.logs.format_names import TITLES
 from inspector.wording import count, visible
@@ -19,6 +23,9 @@ _LEDGER = {
     "evicted": ("evicted", "was cached, and had been pushed out"),
     "other_replica": ("other replica", "was cached on another replica"),
     "isolated": ("isolated", "was cached for another tenant"),
+    "not_kept": ("not kept", "computed, but no window or state was kept"),
+    "overwritten": ("overwritten", "was in a slot that another request took"),
+    "not_restored": ("not restored", "the server had it, and did not use it"),
     "absent": ("absent", "was sent before, but was not cached yet"),
 }
 
@@ -35,15 +42,60 @@ def ledger_rows(ledger: Ledger) -> list[LedgerRow]:
     return [LedgerRow(key, *words, tokens[key]) for key, words in _LEDGER.items() if tokens[key]]
 
 
-def settings(analysis: Analysis) -> list[str]:
+def _cache_facts(analysis: Analysis) -> Iterator[str]:
     cache = analysis.cache
-    pool = "unlimited blocks" if cache.num_blocks is None else count(cache.num_blocks, "block")
-    facts = [f"{cache.kind.name} cache", f"{pool} of {count(cache.block_size, 'token')}"]
+    yield f"{cache.kind.name} cache, by the rules of {cache.kind.release}"
+    if rules := cache.slots:
+        each = f" of {cache.fitting(cache.num_blocks):,} tokens" if cache.num_blocks else ""
+        yield count(rules.count, "slot") + each + " in one buffer" * rules.unified
+        ram = "an unlimited" if rules.ram_mib is None else f"{rules.ram_mib:,} MiB of" if rules.ram_mib else "no"
+        yield f"{ram} RAM cache"
+        yield f"similarity {rules.similarity:g}" + (f", --cache-reuse {rules.reuse}" if rules.reuse else "")
+    else:
+        pool = "unlimited blocks" if cache.num_blocks is None else count(cache.num_blocks, "block")
+        memory = cache.num_blocks and analysis.capacity.sizes.bytes(cache.num_blocks)
+        yield f"{pool} of {count(cache.block_size, 'token')}" + (f", {memory_text(memory)} per GPU" if memory else "")
+    if cache.is_hybrid:
+        yield f"groups {groups_text(cache.groups)}"
     if analysis.deployment.replicas > 1:
-        facts.append(f"each of {analysis.deployment.replicas} replicas, {analysis.deployment.router} router")
-    if cache.num_blocks is not None:
-        facts.append(f"{analysis.evictions:,} evicted")
-    lines = [" · ".join([*facts, "in time order" if analysis.by_time else "in file order"])]
+        yield f"each of {analysis.deployment.replicas} replicas, {analysis.deployment.router} router"
+    if cache.num_blocks is not None and not rules:
+        yield f"{analysis.evictions:,} evicted"
+
+
+def _schedule_facts(analysis: Analysis) -> Iterator[str]:
+    cache, step_ms = analysis.cache, analysis.deployment.step_ms
+    if step_ms:
+        yield f"Requests arrive at their times, and a step takes {step_ms:g} ms"
+    elif analysis.overlaps:
+        yield "Requests overlap as their logged times say"
+    else:
+        yield f"One request at a time, in {'time' if analysis.by_time else 'file'} order"
+    if cache.max_num_seqs and (step_ms or analysis.overlaps):
+        yield f"at most {cache.max_num_seqs:,} at once"
+    if cache.max_num_batched_tokens:
+        yield f"{cache.max_num_batched_tokens:,} tokens a step"
+
+
+def step_sentence(analysis: Analysis) -> str | None:
+    if not (analysis.step_range and (step := analysis.deployment.step_ms)):
+        return None
+    half, twice = analysis.step_range
+    return f"--step-ms is a guess: the rate is {half:.1%} at {step / 2:g} ms, and {twice:.1%} at {step * 2:g} ms."
+
+
+def preemption_sentence(analysis: Analysis) -> str | None:
+    if not analysis.preemptions:
+        return None
+    share = analysis.recomputed_tokens / analysis.prompt_tokens
+    return (
+        f"Beyond these, {count(analysis.preemptions, 'preemption')} had {count(analysis.recomputed_tokens, 'token')} "
+        f"({share:.1%}) computed a second time."
+    )
+
+
+def settings(analysis: Analysis) -> list[str]:
+    lines = [" · ".join(_cache_facts(analysis)), " · ".join(_schedule_facts(analysis))]
     if engine := analysis.engine:
         lines.append(f"Measured with {visible(engine.model)} on {engine.device} in {engine.dtype}.")
     elif analysis.tokenizer:
@@ -71,10 +123,11 @@ def has_applications(analysis: Analysis) -> bool:
 
 
 def capacity_sentence(analysis: Analysis) -> str:
-    capacity, cache = analysis.capacity, analysis.cache
+    capacity = analysis.capacity
     each = " on each replica" if analysis.deployment.replicas > 1 else ""
-    size = f"{count(capacity.enough_blocks, 'block')} ({capacity.enough_blocks * cache.block_size:,} tokens){each}"
-    return f"{size} reach {ENOUGH:.0%} of the ceiling of {capacity.ceiling:.1%}."
+    flag = f": {flag}" if (flag := capacity.sizes.flag(capacity.enough)) else ""
+    text = f"{capacity.sizes.text(capacity.enough)}{each} reach {ENOUGH:.0%} of the ceiling of {capacity.ceiling:.1%}"
+    return f"{text}{flag}." + " Pass --model to see GiB." * (not analysis.cache.block_bytes)
 
 
 def exposure_sentence(analysis: Analysis) -> str | None:
@@ -99,4 +152,6 @@ def why(report: MissReport, analysis: Analysis) -> str:
     cause = report.cause(analysis.confirmed)
     if cause and cause.kind == "eviction" and report.evicted_by is not None:
         return f"evicted by #{report.evicted_by}"
+    if cause and cause.kind == "slot_overwritten" and report.evicted_by is not None:
+        return f"overwritten by #{report.evicted_by}"
     return (cause.kind if cause else "cold" if report.leading_miss else "").replace("_", " ")

@@ -15,7 +15,7 @@ from inspector.report.verdict import is_healthy, verdict
 from inspector.wording import count, milliseconds
 
 _FINDINGS = 5
-_SETTINGS_LINES = 8
+_SETTINGS_LINES = 9
 _CURVE_HEIGHT = 4
 _LEDGER_STYLES = {"first_seen": "blue", "block_rounding": "dim"}
 
@@ -48,6 +48,8 @@ def _headline(analysis: Analysis) -> Section:
         (f", {len(analysis.skipped):,} skipped" if analysis.skipped else "", "yellow"),
     )
     yield Text(verdict(analysis), "green" if is_healthy(analysis) else "yellow")
+    if sentence := prose.step_sentence(analysis):
+        yield Text(sentence)
     if analysis.engine:
         times = {"hit": analysis.first_token_times(hit=True), "miss": analysis.first_token_times(hit=False)}
         medians = [f"{kind} {milliseconds(median(ms))} (of {len(ms):,})" for kind, ms in times.items() if ms]
@@ -98,6 +100,8 @@ def _ledger(analysis: Analysis) -> Section:
             name, f"{number:,}", f"{number / tokens:.1%}", share_bar(number / tokens, 8, style), Text(meaning, "dim")
         )
     yield made
+    if sentence := prose.preemption_sentence(analysis):
+        yield indented(Text(sentence))
 
 
 def _exposure(analysis: Analysis) -> Section:
@@ -114,19 +118,26 @@ def _capacity(analysis: Analysis) -> Section:
     points = capacity.curve
     if len({rate for _, rate in points}) < 2:
         return
-    labels = [f"{blocks / 1000:.3g}k" if blocks >= 10_000 else str(blocks) for blocks, _ in points]
-    width = max(5, *(len(label) + 1 for label in labels))
-    styles = ["bold yellow" if blocks == analysis.cache.num_blocks else "green" for blocks, _ in points]
+    sizes = capacity.sizes
+    labels = {sizes.unit: [f"{size / 1000:.3g}k" if size >= 10_000 else str(size) for size, _ in points]}
+    if sizes.unit != "MiB" and (most := sizes.bytes(points[-1][0])):
+        unit, scale = ("GiB", 2**30) if most >= 2**30 else ("MiB", 2**20)
+        amounts = ((sizes.bytes(size) or 0) / scale for size, _ in points)
+        labels[unit] = [f"{amount:.{0 if amount >= 10 else 1 if amount >= 1 else 2}f}" for amount in amounts]
+    width = max(5, *(len(label) + 1 for row in labels.values() for label in row))
+    styles = ["bold yellow" if size == sizes.now else "green" for size, _ in points]
+    highest = max(rate for _, rate in points)
     for row in reversed(range(_CURVE_HEIGHT)):
         line = Text(" " * 9, no_wrap=True)
         for (_, rate), style in zip(points, styles, strict=True):
-            eighths = min(max(round(rate / capacity.ceiling * _CURVE_HEIGHT * 8) - 8 * row, 0), 8)
+            eighths = min(max(round(rate / highest * _CURVE_HEIGHT * 8) - 8 * row, 0), 8)
             line.append(" " + " ▁▂▃▄▅▆▇█"[eighths] * (width - 1), style)
         yield line
     yield Text("  rate   " + "".join(f"{rate:>{width}.0%}" for _, rate in points), no_wrap=True)
-    yield Text("  blocks " + "".join(f"{label:>{width}}" for label in labels), "dim", no_wrap=True)
-    if analysis.cache.num_blocks:
-        at = [blocks for blocks, _ in points].index(analysis.cache.num_blocks)
+    for unit, texts in labels.items():
+        yield Text(f"  {unit:<7}" + "".join(f"{label:>{width}}" for label in texts), "dim", no_wrap=True)
+    if sizes.now:
+        at = [size for size, _ in points].index(sizes.now)
         yield Text(f"{'↑ now':>{9 + width * (at + 1)}}", "yellow", no_wrap=True)
 
 

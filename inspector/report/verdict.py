@@ -16,6 +16,10 @@ _CULPRITS = {
     "short_prefix": "the block size",
     "template": "the chat template",
     "absent": "requests that overlap",
+    "not_kept": "windows or states that were not kept",
+    "preemption": "preemption",
+    "slot_overwritten": "the slots",
+    "slot_not_restored": "the slots",
 }
 _PROMPTS = "the prompts"
 # A smaller share of the tokens is not mentioned.

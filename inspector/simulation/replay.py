@@ -1,29 +1,19 @@
 """Replays requests on simulated replicas, and tells what happened as it goes."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from engine import scheduler
-from engine.cache.spec import CacheSpec
-from inspector.simulation.clock import LoggedClock
+from engine import events as ev
+from engine.cache.groups import Name
+from inspector.simulation.clock import LoggedSequence, make_clock
+from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job
 from inspector.simulation.routing import ROUTERS
 from inspector.simulation.server import SimulatedServer
-
-
-class Deployment(Struct, frozen=True):
-    # Of each replica.
-    cache: CacheSpec
-    replicas: int = 1
-    router: str = "round-robin"
-
-    def with_blocks(self, num_blocks: int | None) -> "Deployment":
-        return replace(self, cache=replace(self.cache, num_blocks=num_blocks))
 
 
 class Admitted(Struct, frozen=True):
@@ -32,62 +22,115 @@ class Admitted(Struct, frozen=True):
     cached_tokens: int
     # Only where a model ran.
     ttft_ms: float | None = None
+    choice: ev.SlotChoice | None = None
 
 
 class Evicted(Struct, frozen=True):
     replica: int
     # The request that needed the room.
     by: int
-    keys: Sequence[bytes]
+    names: Collection[Name]
+
+
+class Stored(Struct, frozen=True):
+    replica: int
+    names: Collection[Name]
 
 
 class Finished(Struct, frozen=True):
     job: Job
+    preemptions: int
+    recomputed_tokens: int
 
 
-Outcome = Admitted | Evicted | Finished
+Outcome = Admitted | Evicted | Stored | Finished
+
+
+class Totals(Struct, frozen=True):
+    prompt_tokens: int
+    cached_tokens: int
+    recomputed_tokens: int = 0
+    preemptions: int = 0
+
+    @property
+    def hit_rate(self) -> float:
+        return self.cached_tokens / self.prompt_tokens
+
+    @property
+    def computed(self) -> int:
+        return self.prompt_tokens - self.cached_tokens + self.recomputed_tokens
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class _Replayed(scheduler.Sequence):
+class _Replayed(LoggedSequence):
     job: Job
     replica: int
 
 
-def replay(jobs: Iterable[Job], deployment: Deployment) -> Iterator[Outcome]:
-    """Requests are admitted in the order they come, unless one has to wait for room on its replica."""
+class _Listener(Struct, frozen=True):
+    replica: int
+    outcomes: list[Outcome]
+
+    def evicted(self, by: int, names: Collection[Name]) -> None:
+        self.outcomes.append(Evicted(self.replica, by, names))
+
+    def stored(self, names: Collection[Name]) -> None:
+        self.outcomes.append(Stored(self.replica, names))
+
+
+def replay(jobs: Iterable[Job], deployment: Deployment, *, explained: bool = True) -> Iterator[Outcome]:
+    """`jobs` are in order of arrival. Unless `explained`, it tells only of their admissions and ends."""
     outcomes: list[Outcome] = []
-    clock = LoggedClock[_Replayed]()
 
     def admitted(sequence: _Replayed) -> None:
-        if not sequence.preemptions:
-            outcomes.append(Admitted(sequence.job, sequence.replica, sequence.cached_tokens))
+        if sequence.table and not sequence.preemptions:
+            outcomes.append(
+                Admitted(sequence.job, sequence.replica, sequence.cached_tokens, None, sequence.table.choice)
+            )
+
+    def finished(sequence: _Replayed) -> None:
+        outcomes.append(Finished(sequence.job, sequence.preemptions, sequence.recomputed_tokens))
 
     @cache
     def server(replica: int) -> SimulatedServer[_Replayed]:
-        return SimulatedServer(deployment.cache, admitted, None, lambda *args: outcomes.append(Evicted(replica, *args)))
+        return SimulatedServer(deployment.cache, admitted, None, _Listener(replica, outcomes) if explained else None)
 
-    def end_by(time: float | None) -> None:
-        for sequence in clock.ended_by(time):
-            server(sequence.replica).end(sequence, sequence.job.total_tokens)
-            outcomes.append(Finished(sequence.job))
-
+    clock = make_clock(finished, deployment.step_ms)
     router = ROUTERS[deployment.router if deployment.replicas > 1 else "round-robin"]
     for job, replica in router(jobs, deployment.replicas):
         request = job.prompt.request
-        end_by(request.time)
-        sequence = _Replayed(request.index, job.chain, job.prompt.num_tokens, job=job, replica=replica)
-        server(replica).begin(sequence)
-        clock.start(request, sequence)
+        sequence = _Replayed(
+            request.index,
+            job.chain,
+            job.prompt.num_tokens,
+            request.slot_options,
+            request=request,
+            server=server(replica),
+            total_tokens=job.total_tokens,
+            job=job,
+            replica=replica,
+        )
+        clock.send(sequence)
         yield from outcomes
         outcomes.clear()
-    end_by(math.inf)
+    clock.run_until(math.inf)
     yield from outcomes
 
 
 def admissions(jobs: Iterable[Job], deployment: Deployment) -> list[Admitted]:
-    return [outcome for outcome in replay(jobs, deployment) if isinstance(outcome, Admitted)]
+    return [outcome for outcome in replay(jobs, deployment, explained=False) if isinstance(outcome, Admitted)]
+
+
+def totals(jobs: Sequence[Job], deployment: Deployment) -> Totals:
+    cached = recomputed = preemptions = 0
+    for outcome in replay(jobs, deployment, explained=False):
+        if isinstance(outcome, Admitted):
+            cached += outcome.cached_tokens
+        elif isinstance(outcome, Finished):
+            recomputed += outcome.recomputed_tokens
+            preemptions += outcome.preemptions
+    return Totals(sum(job.prompt.num_tokens for job in jobs), cached, recomputed, preemptions)
 
 
 def hit_rate(jobs: Sequence[Job], deployment: Deployment) -> float:
-    return sum(one.cached_tokens for one in admissions(jobs, deployment)) / sum(job.prompt.num_tokens for job in jobs)
+    return totals(jobs, deployment).hit_rate

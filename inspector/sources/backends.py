@@ -1,17 +1,19 @@
 """What a session can send prompts to: the embedded engine, or its cache alone."""
 
+import math
 from typing import Protocol
 
 from engine import events as ev
-from engine.cache.keys import pack
-from engine.cache.kinds import VLLM, CacheKind
+from engine.cache.keys import blocks_for, pack
 from engine.cache.spec import CacheSpec
 from engine.commands import Cancel, Clear, Command, Start
 from engine.config import EngineConfig, SamplingParams
 from engine.errors import UserError
+from inspector.logs.request import TYPED
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.simulation.clock import LoggedClock
-from inspector.sources.simulated import SimulatedCache
+from inspector.simulation.clock import make_clock
+from inspector.simulation.deployment import Deployment
+from inspector.sources.simulated import Simulated, SimulatedCache
 from inspector.view.source import SIMULATED_DEVICE
 
 
@@ -42,8 +44,11 @@ class Embedded:
     def submit(self, prompt: TokenizedRequest, sampling: SamplingParams) -> None:
         self._send(prompt.submit(sampling, self.config.model))
 
-    def end_by(self, logged_time: float | None) -> None:
+    def end_by(self, logged_time: float) -> None:
         """The model decides when a reply ends."""
+
+    def blocks_needed(self, num_tokens: int) -> int:
+        return blocks_for(num_tokens, self.config.block_size)
 
     def cancel(self, request: int) -> None:
         self._send(Cancel(request))
@@ -57,10 +62,14 @@ class CacheOnly:
 
     has_model = False
 
-    def __init__(self, config: EngineConfig, kind: CacheKind = VLLM, trace_block_size: int | None = None) -> None:
+    def __init__(
+        self, config: EngineConfig, deployment: Deployment | None = None, trace_block_size: int | None = None
+    ) -> None:
+        """A pool with no size gets the config's, as a dashboard can show only so many blocks."""
         self.config = config
-        self._kind, self._tokens_per_id = kind, trace_block_size or 1
-        self._clock = LoggedClock[TokenizedRequest]()
+        self._deployment = deployment or Deployment(CacheSpec(config.block_size))
+        self._tokens_per_id = trace_block_size or 1
+        self._clock = make_clock(self._finished, self._deployment.step_ms)
         self._cache: SimulatedCache | None = None
 
     @property
@@ -69,8 +78,10 @@ class CacheOnly:
         return self._cache
 
     def start(self) -> None:
-        spec = CacheSpec(self.config.block_size, self.config.num_blocks, self._kind)
-        self._cache = SimulatedCache(self.config.model, SIMULATED_DEVICE, spec, self._tokens_per_id)
+        deployment = self._deployment
+        if not (deployment.cache.num_blocks or deployment.cache.slots):
+            deployment = deployment.with_blocks(self.config.num_blocks)
+        self._cache = SimulatedCache(self.config.model, SIMULATED_DEVICE, deployment, self._tokens_per_id)
 
     def receive(self) -> list[ev.Batch]:
         return self._cache.receive() if self._cache else []
@@ -79,15 +90,23 @@ class CacheOnly:
         return prompt.queued(self.config.model)
 
     def submit(self, prompt: TokenizedRequest, sampling: SamplingParams) -> None:
-        self.end_by(prompt.request.time)
-        if self.cache.queue(prompt):
-            self.cache.begin(prompt.index)
-            self._clock.start(prompt.request, prompt)
-        self.end_by(prompt.request.time)
+        if (time := prompt.request.time) is not None:
+            self.end_by(time)
+        if sequence := self.cache.queue(prompt):
+            self.cache.answer(sequence, prompt, ev.RequestFinished(prompt.index, "stop"))
+            self._clock.send(sequence)
+        if prompt.request.place == TYPED and self._deployment.step_ms:
+            # A typed prompt has no next arrival to move the clock on.
+            self.end_by(math.inf)
 
-    def end_by(self, logged_time: float | None) -> None:
-        for prompt in self._clock.ended_by(logged_time):
-            self.cache.end(prompt)
+    def end_by(self, logged_time: float) -> None:
+        self._clock.run_until(logged_time)
+
+    def blocks_needed(self, num_tokens: int) -> int:
+        return self._deployment.cache.blocks_needed(num_tokens)
+
+    def _finished(self, sequence: Simulated) -> None:
+        self.cache.finished(sequence)
 
     def cancel(self, request: int) -> None:
         raise UserError("With no model, a request ends when its log says so.")

@@ -4,23 +4,24 @@ import heapq
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import islice
 
 import msgspec
 from msgspec.structs import replace
 
 from engine import events as ev
-from engine.cache.keys import blocks_for, matchable_blocks
+from engine.cache.keys import matchable_blocks
 from engine.config import EngineConfig, SamplingParams
 from engine.errors import RequestError, UserError
 from engine.text.chat import Chat
 from inspector.diagnosis.attributor import FOR_A_FILE
 from inspector.logs.format_names import TITLES
 from inspector.logs.notes import skipped_text
-from inspector.logs.request import Hashes, Log, Request, Text
+from inspector.logs.request import Caveat, Hashes, Log, Request, Text
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.sources.backends import Backend
+from inspector.sources.backends import Backend, CacheOnly
 from inspector.sources.fleet import Fleet
 from inspector.sources.player import Player
 from inspector.view.attribution import keys_of
@@ -59,13 +60,20 @@ class Sender:
         # The latest request sent, and the timeline's position then.
         self._last_sent: tuple[int, int] | None = None
         self._waiting: deque[Request] = deque()
+        self._assumes = False
         self._start_error: str | None = None
         self._log: Log | None = log
 
     @property
     def estimated(self) -> bool:
-        """Whether the prompts differ from what the log's server saw."""
-        return self._own_log and self._encoder.notes.estimated
+        """Whether the prompts or the cache may differ from the log's server's."""
+        return self._assumes or (self._own_log and self._encoder.notes.estimated)
+
+    def assume(self, caveats: Iterable[Caveat]) -> None:
+        """Tell the user what is uncertain about the simulated server."""
+        for caveat in caveats:
+            self.fleet.warn(caveat.text)
+            self._assumes |= caveat.estimate
 
     def start(self) -> None:
         """Load the tokenizer, then the model. The first takes seconds once, so call this on a thread."""
@@ -157,9 +165,14 @@ class Sender:
         """What it would match if it were sent now. Raises RequestError for one that could not be."""
         live = self.session.timeline.live
         assert live.info is not None
-        queued = self.backend.queued(self._encoder.for_fixes().encode(self._as_sent(request)))
-        keys = list(keys_of(queued, live.info))[: matchable_blocks(queued.num_tokens, live.info.block_size)]
-        return Preview.of(queued.num_tokens, live.info.block_size, keys, live.pool)
+        prompt, size = self._encoder.for_fixes().encode(self._as_sent(request)), live.info.block_size
+        queued = self.backend.queued(prompt)
+        # A simulated cache can be asked. The engine's has only full attention, so its blocks tell.
+        hit = self.backend.cache.would_hit(prompt) if isinstance(self.backend, CacheOnly) else None
+        most = matchable_blocks(queued.num_tokens, size) if hit is None else hit // size
+        keys = list(islice(keys_of(queued, live.info), most))
+        preview = Preview.of(queued.num_tokens, size, keys, live.pool, live.spec.full_group)
+        return preview if hit is None else replace(preview, cached_tokens=hit)
 
     def _as_sent(self, request: Request) -> Request:
         return replace(request, output=None, duration=None) if self.backend.has_model else request
@@ -193,4 +206,4 @@ class Sender:
         tokens = max(lengths, default=0) + self._max_tokens
         if self.backend.has_model:
             tokens = min(tokens, self._encoder.tokenizer.spec.context_length or tokens)
-        return replace(config, num_blocks=max(config.num_blocks, IN_FLIGHT * blocks_for(tokens, config.block_size)))
+        return replace(config, num_blocks=max(config.num_blocks, IN_FLIGHT * self.backend.blocks_needed(tokens)))

@@ -1,27 +1,32 @@
 """A simulated server that tells what it does as events, for `watch --no-model` and the proxy."""
 
 import time
+from dataclasses import dataclass
 
 from engine import events as ev
 from engine.cache.keys import KeyChain, root_key
-from engine.cache.spec import CacheSpec
 from engine.errors import RequestError
-from engine.scheduler import Sequence
 from inspector.prompts.tokenized import TokenizedRequest
+from inspector.simulation.clock import LoggedSequence
+from inspector.simulation.deployment import Deployment
+from inspector.simulation.jobs import reply_of
 from inspector.simulation.server import SimulatedServer
+from inspector.view.source import ready_for
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Simulated(LoggedSequence):
+    # The events that tell of its end.
+    ending: tuple[ev.Event, ...] = ()
 
 
 class SimulatedCache:
-    """A request is queued, then begins, then ends. It may also be refused at any point."""
+    """A request is queued and is given its reply here. Its owner's clock says when it runs."""
 
-    def __init__(self, model: str, device: str, spec: CacheSpec, tokens_per_id: int = 1) -> None:
-        size, blocks = spec.block_size, spec.num_blocks or 0
-        self.events: list[ev.Event] = [
-            ev.Ready(model, device, "", size, blocks, 0, tokens_per_id, cache=spec.kind.name)
-        ]
-        self._model, self._spec = model, spec
-        self._server = SimulatedServer[Sequence](spec, self._admitted, self.events.append)
-        self._sequences: dict[int, Sequence] = {}
+    def __init__(self, model: str, device: str, deployment: Deployment, tokens_per_id: int = 1) -> None:
+        self.events: list[ev.Event] = [ready_for(deployment, model, device, tokens_per_id)]
+        self._model, self._deployment = model, deployment
+        self._server = SimulatedServer[Simulated](deployment.cache, self._admitted, self.events.append)
         self._steps = 0
 
     def receive(self) -> list[ev.Batch]:
@@ -29,36 +34,44 @@ class SimulatedCache:
         self.events.clear()
         return batches
 
-    def queue(self, prompt: TokenizedRequest) -> bool:
-        """Returns False if it is refused as too large."""
-        self.events.append(queued := prompt.queued(self._model))
+    def queue(self, prompt: TokenizedRequest) -> Simulated | None:
+        """None if it is refused as too large."""
+        self.events.append(prompt.queued(self._model))
         try:
-            self._spec.check_fits(prompt.num_tokens)
+            self._deployment.cache.check_fits(prompt.num_tokens)
         except RequestError as error:
             self.events.append(ev.RequestFinished(prompt.index, "refused", str(error)))
-            return False
-        root = root_key(self._model, queued.namespace, queued.salt)
-        chain = KeyChain(root, prompt.ids_in(self._spec.block_size), prompt.ids)
-        self._sequences[prompt.index] = Sequence(prompt.index, chain, prompt.num_tokens)
-        return True
+            return None
+        return self._sequence(prompt)
 
-    def begin(self, request: int) -> None:
-        self._steps += 1
-        self._server.begin(self._sequences[request])
+    def would_hit(self, prompt: TokenizedRequest) -> int:
+        """In tokens, if it were sent now."""
+        return self._server.cache.lookup(self._sequence(prompt)).num_keyed * self._deployment.cache.block_size
 
-    def end(self, prompt: TokenizedRequest, reason: ev.FinishReason = "stop", message: str = "") -> None:
+    def answer(self, sequence: Simulated, prompt: TokenizedRequest, *ending: ev.Event) -> None:
         """`prompt` has its reply by now."""
-        sequence = self._sequences.pop(prompt.index)
-        sequence.chain.extend(prompt.output_ids)
-        self._server.end(sequence, prompt.num_tokens + len(prompt.output_ids))
-        self.events.append(ev.RequestFinished(prompt.index, reason, message))
+        ids, sequence.total_tokens = reply_of(prompt, self._deployment)
+        sequence.chain.extend(ids)
+        sequence.request, sequence.ending = prompt.request, ending
 
-    def refuse(self, request: int, message: str) -> None:
-        self._server.abort(self._sequences.pop(request))
-        self.events.append(ev.RequestFinished(request, "refused", message))
+    def finished(self, sequence: Simulated) -> None:
+        self.events += sequence.ending
 
     def clear(self) -> None:
         self._server.cache.clear()
 
-    def _admitted(self, sequence: Sequence) -> None:
-        self.events.append(ev.RequestAdmitted(sequence.id, sequence.num_computed, 0.0))
+    def _sequence(self, prompt: TokenizedRequest) -> Simulated:
+        spec, request, length = self._deployment.cache, prompt.request, prompt.num_tokens
+        if spec.slots:
+            root = root_key("", request.adapter)
+        else:
+            root = root_key(self._model, prompt.namespace(self._model), request.salt)
+        chain = KeyChain(root, prompt.ids_in(spec.block_size), prompt.ids)
+        return Simulated(
+            prompt.index, chain, length, request.slot_options, request=request, server=self._server, total_tokens=length
+        )
+
+    def _admitted(self, sequence: Simulated) -> None:
+        self._steps += 1
+        choice = sequence.table.choice if sequence.table else None
+        self.events.append(ev.RequestAdmitted(sequence.id, sequence.num_computed, 0.0, choice))

@@ -20,7 +20,7 @@ def blocks_text(cached_tokens: int, num_tokens: int, block_size: int, palette: P
 def preview_text(preview: Preview | str, palette: Palette, width: int, *, long: bool = False) -> Text:
     if isinstance(preview, str):
         return Text(visible(preview), palette.computed)
-    size, matched = preview.block_size, len(preview.blocks)
+    size, matched = preview.block_size, preview.cached_tokens // preview.block_size
     words = f"{matched}/{preview.num_tokens // size} would match"
     if long:
         words += f": {matched * size:,} of {preview.num_tokens:,} tokens"

@@ -63,7 +63,7 @@ class PromptActions:
             raise UserError("This prompt has no mechanical fix. Press e to edit it, or r to resend it.")
         if found.shared_tokens <= report.cached_tokens:
             raise UserError("Our mechanical fix wins nothing back for this one. Press e to edit it.")
-        if len(sender.preview(found.request).blocks) * state.block_size >= found.shared_tokens:
+        if sender.preview(found.request).cached_tokens >= found.shared_tokens:
             self._watch(number := sender.send(found.request, wait=True))
             return f"#{report.index} goes again, fixed, as #{number}."
         # No prompt has had the fixed prefix yet, so this one alone would miss again.

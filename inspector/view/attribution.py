@@ -1,18 +1,21 @@
 """Feeds the miss attributor from a cache's events."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import replace
 
 from engine import events as ev
+from engine.cache.groups import Name
 from engine.cache.keys import block_key, root_key
+from engine.cache.spec import CacheSpec
 from inspector.diagnosis.attributor import MissAttributor
 from inspector.diagnosis.miss_report import Eviction, MissReport
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.view.cache import Annotation, CacheView
 from inspector.view.prompts import PromptView
+from inspector.view.source import spec_of
 
 
 class TimeBudget:
@@ -34,16 +37,18 @@ class TimeBudget:
 class EventAttribution:
     def __init__(
         self,
-        make_attributor: Callable[[int], MissAttributor],
+        make_attributor: Callable[[CacheSpec], MissAttributor],
         with_text: Callable[[TokenizedRequest], TokenizedRequest],
     ) -> None:
-        """`make_attributor` takes the block size. `with_text` decodes, if it can, a prompt that we did not send."""
+        """`with_text` decodes, if it can, a prompt that we did not send."""
         # Others' prompts come at their pace. This share keeps a key's repaint under 50 ms at 50,000 events a second.
         self.budget: TimeBudget | None = TimeBudget(0.05, 0.5)
         # How often a report was made or gained its reply, and whether any has blamed a prompt's text.
         self.changes, self.blames_text = 0, False
         self._make_attributor, self._with_text = make_attributor, with_text
-        self._attributor = make_attributor(1)
+        self._attributor = make_attributor(CacheSpec(1))
+        # By request, the tokens that it had when it was preempted.
+        self._preempted: dict[int, int] = {}
         self._expected: dict[int, TokenizedRequest] = {}
 
     def expect(self, prompt: TokenizedRequest) -> None:
@@ -58,13 +63,26 @@ class EventAttribution:
         blocks = view.pool.blocks
         match event:
             case ev.BlocksEvicted():
-                keys = (content.key for at in event.blocks if (content := blocks[at].content))
-                self._attributor.evicted(keys, Eviction(view.evictor(event), number))
+                names = _names((blocks[at].content for at in event.blocks), view)
+                self._attributor.evicted(names, Eviction(view.evictor(event), number))
+            case ev.BlocksStored() if view.spec.is_hybrid:
+                self._attributor.stored(_names(event.blocks, view))
             case ev.RequestQueued():
                 return self._expected.get(event.request)
             case ev.RequestAdmitted() if view.info and view.prompts[event.request].cached_tokens is None:
-                return self._admitted(view.prompts[event.request].queued, event.cached_tokens, view.info)
+                return self._admitted(
+                    view.prompts[event.request].queued, event.cached_tokens, view.info, choice=event.choice
+                )
+            case ev.RequestPreempted():
+                self._preempted[event.request] = event.computed_tokens
+            case ev.RequestAdmitted() if (
+                report := view.prompts[event.request].report
+            ) and event.request in self._preempted:
+                again = report.recomputed_tokens + max(self._preempted.pop(event.request) - event.cached_tokens, 0)
+                self.changes += 1
+                return replace(report, preemptions=report.preemptions + 1, recomputed_tokens=again)
             case ev.RequestFinished():
+                self._preempted.pop(event.request, None)
                 return self._finished(view.prompts[event.request])
             case ev.ChainStored() if view.info and event.queued and not event.fragment:
                 # A chain has only its prompt's whole blocks, so all of them could have hit. But one new block alone
@@ -73,19 +91,28 @@ class EventAttribution:
                 matchable = known + len(event.blocks) * (len(event.blocks) > 1)
                 return self._admitted(event.queued, known * view.info.block_size, view.info, matchable)
             case ev.CacheCleared():
-                keys = (block.content.key for block in blocks if block.content)
-                self._attributor.evicted(keys, Eviction(None, number, cleared=True))
+                names = _names((block.content for block in blocks), view)
+                self._attributor.evicted(names, Eviction(None, number, cleared=True))
             case ev.Ready():
-                self._attributor = self._make_attributor(event.block_size)
+                self._attributor = self._make_attributor(spec_of(event))
             case ev.Snapshot() if event.ready != view.info:
-                self._attributor = self._make_attributor(event.ready.block_size)
+                self._attributor = self._make_attributor(spec_of(event.ready))
             case ev.Snapshot():
                 self._attributor.forget_evictions()
         return None
 
-    def _admitted(self, queued: ev.RequestQueued, cached: int, info: ev.Ready, most: int | None = None) -> MissReport:
+    def _admitted(
+        self,
+        queued: ev.RequestQueued,
+        cached: int,
+        info: ev.Ready,
+        most: int | None = None,
+        choice: ev.SlotChoice | None = None,
+    ) -> MissReport:
         def attribute(prompt: TokenizedRequest, compare: bool = True) -> MissReport:
-            report = self._attributor.admitted(prompt, keys_of(queued, info), cached, matchable=most, compare=compare)
+            report = self._attributor.admitted(
+                prompt, keys_of(queued, info), cached, choice=choice, matchable=most, compare=compare
+            )
             self.changes, self.blames_text = self.changes + 1, self.blames_text or bool(report.diagnosis.losses)
             return report
 
@@ -104,6 +131,12 @@ class EventAttribution:
         self._attributor.finished(prompt)
         self.changes += 1
         return replace(ended.report, prompt=prompt)
+
+
+def _names(contents: Iterable[ev.CachedBlock | None], view: CacheView) -> Iterator[Name]:
+    if view.spec.is_hybrid:
+        return ((content.group, content.key) for content in contents if content)
+    return (content.key for content in contents if content)
 
 
 def keys_of(queued: ev.RequestQueued, info: ev.Ready) -> Iterator[bytes]:

@@ -12,6 +12,8 @@ from engine import events as ev
 # A block's state, as a byte, so that a zoomed map can count a stretch of them at once.
 FREE, CACHED, REUSED, HELD = range(4)
 _RECENT_HITS = 8
+# Added to the turn of a block that is released with its key. That leaves the turns below for demoted blocks.
+_CACHED_TURNS = 1 << 50
 
 
 class Evicted(Struct, frozen=True, gc=False):
@@ -125,6 +127,11 @@ class BlockView:
                 self._put((at, replace(blocks[at], content=None)) for at in event.blocks)
             case ev.BlocksReleased():
                 self._put((at, self._released(blocks[at], event.request, time)) for at in event.blocks)
+            case ev.BlocksDemoted():
+                self._put(
+                    (at, replace(blocks[at], turn=turn)) for turn, at in enumerate(event.blocks, self._last_turn + 1)
+                )
+                self._last_turn += len(event.blocks)
             case ev.CacheCleared():
                 self._empty(reversed(self.eviction_order()))
                 self._put((at, replace(block, content=None)) for at, block in enumerate(blocks) if block.content)
@@ -149,7 +156,7 @@ class BlockView:
         self._last_turn += 1
         if block.content is None:
             return Block(turn=-self._last_turn, replaced=block.replaced)
-        return replace(block, holders=(), turn=self._last_turn, last_holder=request, idle_since=time)
+        return replace(block, holders=(), turn=_CACHED_TURNS + self._last_turn, last_holder=request, idle_since=time)
 
     def _chain(self, event: ev.ChainStored, number: int, time: float) -> None:
         """As if a request had taken the whole chain and let it go, which is the best guess at the LRU order."""
@@ -189,7 +196,9 @@ class BlockView:
             )
         self._empty([at for at in reversed(snapshot.free_order) if blocks[at].content is None])
         idle = [at for at in snapshot.free_order if blocks[at].content]
-        self._put((at, replace(blocks[at], turn=turn)) for turn, at in enumerate(idle, self._last_turn + 1))
+        self._put(
+            (at, replace(blocks[at], turn=turn)) for turn, at in enumerate(idle, _CACHED_TURNS + self._last_turn + 1)
+        )
         self._last_turn += len(idle)
 
 

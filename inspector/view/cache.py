@@ -11,12 +11,13 @@ from msgspec.structs import astuple, replace
 
 from engine import events as ev
 from engine.cache.keys import matchable_blocks
+from engine.cache.spec import CacheSpec
 from inspector.diagnosis.attributor import FOR_A_STREAM
 from inspector.diagnosis.miss_report import MissReport
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.view.blocks import Block, BlockView
 from inspector.view.prompts import PromptView
-from inspector.view.source import KV_EVENTS, source_of
+from inspector.view.source import KV_EVENTS, source_of, spec_of
 
 # Older prompts are forgotten; the totals still count them.
 KEPT_PROMPTS = FOR_A_STREAM.requests
@@ -70,9 +71,11 @@ class CacheView:
         self.info: ev.Ready | None = None
         # Until the first event says otherwise, nothing is taken as known.
         self.source = KV_EVENTS
+        self.spec = CacheSpec(1)
         self.keeps_all = False
         self.failure: str | None = None
         self.pool = BlockView()
+        self.slots = ev.SlotsChanged(())
         self.prompts: dict[int, PromptView] = {}
         self.active: dict[int, None] = {}
         self.num_prompts = self.leading_misses = self.prompt_tokens = self.cached_tokens = 0
@@ -157,7 +160,7 @@ class CacheView:
             self.lifetimes = (*self.lifetimes, *(entry.time - at for at in born if at is not None))[-_LIFETIMES:]
         self.pool.apply(event, entry.number, entry.time)
         match event:
-            case ev.BlocksHit() | ev.BlocksAllocated():
+            case ev.BlocksHit() | ev.BlocksAllocated() if event.group == self.spec.full_group:
                 table = self.prompts[event.request].table
                 # A radix cache swaps a request's last block for the tree's copy, once it is full.
                 if table and event.request not in self.pool.blocks[table[-1]].holders:
@@ -176,6 +179,8 @@ class CacheView:
                 self._chain(event, entry)
             case ev.RequestReported():
                 self._report(event)
+            case ev.SlotsChanged():
+                self.slots = event
             case ev.ServerCounted():
                 self.counted = event
             case ev.Incomplete():
@@ -186,6 +191,10 @@ class CacheView:
                 self.loading = event
             case ev.Ready():
                 self.info, self.source, self.incomplete = event, source_of(event), None
+                self.spec, self.slots = (
+                    spec_of(event),
+                    ev.SlotsChanged((None,) * (event.slots.count if event.slots else 0)),
+                )
                 self._lose_active()
             case ev.Failed():
                 self.failure = self.failure or event.message
@@ -232,6 +241,7 @@ class CacheView:
             prompt.id,
             cached_tokens=event.cached_tokens,
             waited_ms=event.waited_ms,
+            slot=event.choice.slot if event.choice else None,
             leading_miss=missed,
             occupancy=1 - self.pool.num_free / len(self.pool.blocks) if self.info.num_blocks else None,
         )
@@ -282,7 +292,7 @@ class CacheView:
 
     def _restore(self, snapshot: ev.Snapshot, number: int) -> None:
         self.info, self.restored_at, self.incomplete = snapshot.ready, number, None
-        self.source = source_of(snapshot.ready)
+        self.source, self.spec = source_of(snapshot.ready), spec_of(snapshot.ready)
         self._lose_active()
         for request in snapshot.requests:
             at = request.queued.request

@@ -5,17 +5,17 @@ from functools import cache
 
 from msgspec import Struct
 
-from engine.cache.spec import CacheSpec
 from inspector.analysis.cache_findings import cache_findings
 from inspector.analysis.capacity import capacity
 from inspector.analysis.finding import NOTABLE, Finding
 from inspector.analysis.fixes import FixEvaluator
 from inspector.analysis.prompt_findings import prompt_findings
+from inspector.analysis.replays import Replays
 from inspector.analysis.reported import Comparison, compare_with_server
 from inspector.diagnosis.miss_report import MissReport
 from inspector.prompts.encoder import Encoder
+from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import JobMaker
-from inspector.simulation.replay import Deployment
 
 
 class Ranking(Struct, frozen=True):
@@ -39,8 +39,11 @@ class Ranking(Struct, frozen=True):
         return None
 
 
-def rank(reports: Sequence[MissReport], encoder: Encoder, spec: CacheSpec, *, text_only: bool = False) -> Ranking:
+def rank(
+    reports: Sequence[MissReport], encoder: Encoder, deployment: Deployment, *, text_only: bool = False
+) -> Ranking:
     """It may take seconds, and touches nothing that a session changes, so it can run on a thread."""
+    spec = deployment.cache
     # Events from a socket or a file may claim a request that this cache could not have taken.
     reports = [
         report
@@ -48,14 +51,15 @@ def rank(reports: Sequence[MissReport], encoder: Encoder, spec: CacheSpec, *, te
         if 0 < spec.fitting(report.prompt_tokens) == report.prompt_tokens and report.prompt.ids_in(spec.block_size)
     ]
     tokens = sum(report.prompt_tokens for report in reports)
-    deployment, jobs = Deployment(spec), cache(lambda: list(map(JobMaker(spec).of, (r.prompt for r in reports))))
+    jobs = cache(lambda: list(map(JobMaker(deployment).of, (r.prompt for r in reports))))
     evaluator = FixEvaluator(reports, jobs, encoder, deployment)
     of_prompts = prompt_findings(reports, evaluator)
     findings = of_prompts.findings
     explained = sum(finding.lost_tokens for finding in findings) + sum(of_prompts.compactions.values())
     scattered = sum(report.diagnosis.changed_tokens for report in reports) - explained
-    if not text_only and any(report.cache_losses for report in reports):
-        findings += cache_findings(reports, jobs(), deployment, capacity(jobs(), [0] * len(reports), deployment))
+    if not text_only and any(report.cache_losses or report.preemptions for report in reports):
+        replays = Replays(reports, jobs(), deployment)
+        findings += cache_findings(replays, capacity(replays))
     findings.sort(key=lambda finding: -finding.lost_tokens)
     replayed = evaluator.replay(()) if any(finding.hit_rate_after_fix is not None for finding in findings) else None
     rate = replayed.hit_rate if replayed else None

@@ -38,14 +38,14 @@ class Tree(Struct, frozen=True):
     forks: int = 0
 
 
-def build(pool: Sequence[Block]) -> Generator[None, None, Tree]:
-    """It yields now and then, as a large pool takes longer than a frame."""
+def build(pool: Sequence[Block], group: int = 0) -> Generator[None, None, Tree]:
+    """Of one group's blocks. It yields now and then, as a large pool takes longer than a frame."""
     below: dict[bytes, list[Block]] = {}
     # Of two copies of a key, the one that is hit.
     chosen: dict[bytes, Block] = {}
     for start in range(0, len(pool), _SLICE):
         for block in pool[start : start + _SLICE]:
-            if block.content is not None:
+            if block.content is not None and block.content.group == group:
                 other = chosen.setdefault(block.content.key, block)
                 if other is block:
                     below.setdefault(block.content.parent, []).append(block)

@@ -24,9 +24,10 @@ class PromptView(Struct, frozen=True, gc=False):
     report: MissReport | None = None
     status: Status = "queued"
     message: str = ""
-    # These four are from its first admission.
+    # These five are from its first admission.
     cached_tokens: int | None = None
     waited_ms: float | None = None
+    slot: int | None = None
     # Long enough to hit, and its first block did not.
     leading_miss: bool = False
     # The share of the pool that was not free.
@@ -35,7 +36,7 @@ class PromptView(Struct, frozen=True, gc=False):
     reported: ev.RequestReported | None = None
     output_ids: tuple[int, ...] = ()
     reply: str = ""
-    # The block at each position, which outlives the request, and the event that last added to them.
+    # Of full attention, the block at each position, which outlives the request, and the event that last added to them.
     table: tuple[int, ...] = ()
     held_at: int = -1
 

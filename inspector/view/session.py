@@ -13,11 +13,12 @@ from inspector.diagnosis.cause import Loss
 from inspector.diagnosis.diagnoser import NOT_COMPARED
 from inspector.diagnosis.miss_report import Confirmed, MissReport
 from inspector.prompts.encoder import Encoder
+from inspector.simulation.deployment import Deployment
 from inspector.view.attribution import EventAttribution
 from inspector.view.cache import CacheView
 from inspector.view.findings import Ranking, rank
 from inspector.view.prompts import PromptView
-from inspector.view.source import spec_of
+from inspector.view.source import deployment_of
 from inspector.view.timeline import Timeline
 
 
@@ -56,7 +57,7 @@ class Session:
         # How far the clock of its events is ahead of ours.
         self.clock_offset = 0.0
         self.attribution = EventAttribution(
-            lambda block_size: MissAttributor(self.encoder, block_size, memory),
+            lambda spec: MissAttributor(self.encoder, spec, memory),
             lambda prompt: self.encoder.with_text(prompt) if self.decodes else prompt,
         )
         self.timeline = Timeline(self.attribution.annotate)
@@ -84,15 +85,17 @@ class Session:
         """Of one block of a prompt. A character that an edge cuts goes to the block where it ends."""
         info = self.timeline.live.info
         step = info.ids_per_block if info else 1
-        start, end = position * step, (position + 1) * step
+        return self.span_text(token_ids, position * step, (position + 1) * step)
+
+    def span_text(self, token_ids: Sequence[int], start: int, end: int) -> str:
         if self.decodes:
             return self.encoder.tokenizer.decode_span(token_ids, start, end)
         return self._id_text(token_ids[start:end]) if start < len(token_ids) else "the rest, short of a block"
 
     def ranking(self, view: CacheView, *, text_only: bool = False) -> Callable[[], Ranking]:
         """Takes that moment's reports now, and returns the slow work on them, which can run on a thread."""
-        spec = spec_of(view.info) if view.info else CacheSpec(1)
-        return partial(rank, view.reports(), self.encoder, spec, text_only=text_only)
+        deployment = deployment_of(view.info) if view.info else Deployment(CacheSpec(1))
+        return partial(rank, view.reports(), self.encoder, deployment, text_only=text_only)
 
     def confirming(self) -> Callable[[], None]:
         """Likewise, the work that decides which changes in the prompts so far are causes."""

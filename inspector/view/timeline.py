@@ -20,7 +20,15 @@ _STRIDE = 3000
 Annotate = Callable[[ev.Event, int, CacheView], Annotation]
 
 # They change what a prompt shows, but are no step of the cache.
-_UNLISTED = (ev.Loading, ev.TokenGenerated, ev.RequestAdmitted, ev.ServerCounted, ev.RequestReported, ev.StepTaught)
+_UNLISTED = (
+    ev.Loading,
+    ev.TokenGenerated,
+    ev.RequestAdmitted,
+    ev.ServerCounted,
+    ev.RequestReported,
+    ev.StepTaught,
+    ev.SlotsChanged,
+)
 
 
 class Timeline:
@@ -122,7 +130,8 @@ class Timeline:
         entry = Entry(number, step, at, event, annotation, holders)
         view.apply(entry)
         self._entries.append(entry)
-        if not isinstance(event, _UNLISTED):
+        # Taking a slot is the one step that a cache of slots has.
+        if not isinstance(event, _UNLISTED) or (isinstance(event, ev.RequestAdmitted) and event.choice):
             self.listed.append(number)
         if isinstance(event, ev.RequestQueued) or (isinstance(event, ev.ChainStored) and event.queued):
             self.requests.append(number)
@@ -154,5 +163,7 @@ def _size(event: ev.Event) -> int:
             return 2 * len(event.known) + 3 * len(event.blocks)
         case ev.Snapshot():
             return len(event.cached)
+        case ev.SlotsChanged():
+            return len(event.slots) + len(event.saved)
         case _:
             return len(getattr(event, "blocks", ()))

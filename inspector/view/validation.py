@@ -1,8 +1,12 @@
 """Whether an event from a socket or a file can be folded. The view itself trusts its events."""
 
+import math
 from collections.abc import Sequence
 
 from engine import events as ev
+from engine.cache.groups import parse_groups
+from engine.cache.kinds import CACHE_KINDS, MOST_SLOTS, VLLM
+from engine.errors import UserError
 from inspector.view.cache import CacheView
 
 # Several times the largest cache in use.
@@ -24,7 +28,9 @@ def is_valid_event(view: CacheView, event: ev.Event) -> bool:
             return isinstance(event, ev.RequestFinished) and event.request in view.active
         case ev.CacheCleared():
             return True
-        case ev.BlocksEvicted():
+        case ev.SlotsChanged():
+            return len(event.slots) == len(view.slots.slots)
+        case ev.BlocksEvicted() | ev.BlocksDemoted():
             return _are_idle(view, event.blocks)
         case ev.ChainStored():
             return _is_chain(view, event)
@@ -37,7 +43,8 @@ def is_valid_event(view: CacheView, event: ev.Event) -> bool:
             prompt = view.prompts[event.request]
             return prompt.cached_tokens is not None or 0 <= event.cached_tokens < prompt.num_tokens
         case ev.BlocksStored():
-            return _are_contents(event.blocks, len(view.pool.blocks))
+            in_groups = all(0 <= content.group < len(view.spec.groups) for content in event.blocks)
+            return in_groups and _are_contents(event.blocks, len(view.pool.blocks))
         case _:
             return _within(ev.blocks_of(event), len(view.pool.blocks))
 
@@ -62,6 +69,17 @@ def _has_whole_ids(queued: ev.RequestQueued) -> bool:
 
 def _is_sane(ready: ev.Ready) -> bool:
     sized = 0 < ready.tokens_per_id <= ready.block_size <= _LARGEST_BLOCK
+    try:
+        parse_groups(ready.groups)
+    except UserError:
+        return False
+    limits = (ready.max_num_seqs, ready.max_num_batched_tokens, ready.step_ms, ready.block_bytes)
+    if not all(limit is None or 0 < limit < math.inf for limit in limits):
+        return False
+    if CACHE_KINDS.get(ready.cache, VLLM).has_slots != (ready.slots is not None):
+        return False
+    if ready.slots:
+        return sized and ready.block_size == 1 and not ready.num_blocks and 0 < ready.slots.count <= MOST_SLOTS
     return sized and (not ready.inferred) <= ready.num_blocks <= MOST_BLOCKS
 
 
@@ -69,7 +87,12 @@ def _is_chain(view: CacheView, event: ev.ChainStored) -> bool:
     queued = event.queued
     fresh = not queued or (queued.request == event.request and queued.num_tokens > 0 and is_valid_event(view, queued))
     room = min(len(view.pool.blocks) + len(event.blocks), MOST_BLOCKS)
-    return fresh and _are_idle(view, event.known) and _are_contents(event.blocks, room)
+    return (
+        fresh
+        and not any(content.group for content in event.blocks)
+        and _are_idle(view, event.known)
+        and _are_contents(event.blocks, room)
+    )
 
 
 def _is_whole(snapshot: ev.Snapshot) -> bool:
@@ -83,6 +106,7 @@ def _is_whole(snapshot: ev.Snapshot) -> bool:
     )
     return (
         _is_sane(snapshot.ready)
+        and not any(content.group for content in snapshot.cached)
         and requests
         and _within(snapshot.free_order, size)
         and _are_contents(snapshot.cached, size)

@@ -1,7 +1,7 @@
 from engine.cache.keys import KeyChain, root_key
 from engine.cache.kinds import CACHE_KINDS
 from engine.cache.spec import CacheSpec
-from engine.scheduler import Sequence
+from engine.sequence import Sequence
 from inspector.simulation.server import SimulatedServer
 
 

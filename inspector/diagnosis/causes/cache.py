@@ -25,3 +25,42 @@ ABSENT = Cause(
     "That request may have been refused, cancelled or still running, or had a salt that the events do not show. "
     "Or its eviction is no longer on record.",
 )
+LARGE_BLOCK = Cause(
+    "short_prefix",
+    "--block-size",
+    "The blocks are too large for these prompts",
+    "Use a smaller block size if the model allows it.",
+)
+PREFIX_NOT_KEPT = Cause(
+    "not_kept",
+    "the end of a shared prefix",
+    "A shared prefix pays only from its third use",
+    "Send the shared prefix once by itself, before the requests that begin with it.",
+)
+REPLY_NOT_KEPT = Cause(
+    "not_kept",
+    "the last reply",
+    "Each turn computes the last reply again",
+    "vLLM keeps a window only at a prompt's end. Its prompt is not at fault.",
+)
+EDIT_NOT_KEPT = Cause(
+    "not_kept",
+    "a change in the history",
+    "After a change in the history, what stands before it misses too",
+    "Only append to a conversation: this model can resume only where an earlier prompt ended.",
+)
+PREEMPTION = Cause(
+    "preemption", "--num-blocks", "Running requests are preempted for want of room", "Give the cache more blocks."
+)
+OVERWRITTEN = Cause(
+    "slot_overwritten",
+    "--slots",
+    "Chats overwrite each other's slot",
+    "Give llama-server a slot for each chat, or a RAM cache.",
+)
+NOT_RESTORED = Cause(
+    "slot_not_restored",
+    "the choice of slot",
+    "The server had the prefix, and did not use it",
+    "It reuses only an idle slot, or a saved sequence of which a quarter matches.",
+)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from engine.cache.keys import KeyChain, pack, root_key
 from engine.cache.kinds import CACHE_KINDS
 from engine.cache.spec import CacheSpec
-from engine.scheduler import Sequence
+from engine.sequence import Sequence
 from inspector.lessons.lab import Lab
 from inspector.lessons.lesson import Lesson, Result
 from inspector.lessons.texts import BEES, BREAD, COMETS, LIBRARY, QUESTIONS
@@ -63,7 +63,7 @@ def cost(lab: Lab) -> Result:
         tree.add(_ROOT, number, array("I", earlier))
     root, packed = root_key(lab.engine.info.model), pack(ids[:-1])
     lookups: dict[str, Callable[[], int]] = {
-        "block table": lambda: lab.engine.pool.lookup(0, KeyChain(root, size, ids), len(ids)).num_keyed,
+        "block table": lambda: lab.engine.pool.lookup(Sequence(0, KeyChain(root, size, ids), len(ids))).num_keyed,
         "radix tree": lambda: len(list(tree.walk(_ROOT, packed))),
     }
     blocks, nodes = (lookup() for lookup in lookups.values())

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine.errors import RequestError
+from engine.sequence import SlotOptions
 from inspector.logs import times
 from inspector.logs.fields import Fields, at_path, fields, first, label, tokens, unquoted, whole_number
 from inspector.logs.formats import anthropic, responses, streamed
@@ -23,6 +24,8 @@ _SAMPLING_KEYS = frozenset({*_SAMPLING, "max_completion_tokens", "max_output_tok
 _OF_A_SENDER = _SAMPLING_KEYS | {
     "model",
     "cache_salt",
+    "id_slot",
+    "cache_prompt",
     *(path.partition(".")[0] for path in _ADAPTERS + _USERS + _SESSIONS),
 }
 _CACHED = (
@@ -32,15 +35,22 @@ _CACHED = (
     "usage.prompt_cache_hit_tokens",
     "usage.cached_tokens",
     "meta_info.cached_tokens",
+    "timings.cache_n",
     "cached_tokens",
 )
 _PROMPT_TOKENS = ("usage.prompt_tokens", "meta_info.prompt_tokens")
+_OUTPUT_TOKENS = ("usage.completion_tokens", "usage.output_tokens", "meta_info.completion_tokens", "output_length")
 _STREAM = re.compile(r"(data|event):")
 # A record with none of these has no reply to read.
 _OF_A_REPLY = frozenset(
     {"response", "choices", "status", "output", "completion", "output_token_ids", "output_ids", "prompt_token_ids"}
-    | {name for path in (*_CACHED, *_PROMPT_TOKENS, "usage.input_tokens") for name in (path, path.partition(".")[0])}
+    | {
+        name
+        for path in (*_CACHED, *_PROMPT_TOKENS, *_OUTPUT_TOKENS, "usage.input_tokens")
+        for name in (path, path.partition(".")[0])
+    }
 )
+_UNSET: tuple[object, ...] = (None, {})
 _LENGTH_LIMIT = ("length", "max_tokens")
 
 _UNREAD_REPLY = Caveat("The reply is in no known shape, so its blocks are not cached here.", estimate=False)
@@ -51,9 +61,9 @@ def with_envelope(requests: list[Request], record: Fields) -> list[Request]:
     """Fill what the requests lack. So an inner record wins over its wrapper."""
     logged_time = first(record, *_TIMES)
     found: dict[str, Any] = {"time": times.seconds(logged_time)}
-    # Other loggers may stamp a request when it ends, or to the second, which would make up overlaps.
-    if PROXY_LOG in record and (milliseconds := times.seconds(record.get("duration_ms"))) is not None:
-        found["duration"] = milliseconds / 1000
+    if "duration_ms" in record or "ttft_ms" in record:
+        found |= {"duration": times.span(record.get("duration_ms")), "ttft": times.span(record.get("ttft_ms"))}
+        found["proxied"] = PROXY_LOG in record and found["duration"] is not None
     if not _OF_A_SENDER.isdisjoint(record):
         found |= {
             "model": label(record.get("model"), "model") if not isinstance(record.get("model"), dict) else None,
@@ -62,6 +72,7 @@ def with_envelope(requests: list[Request], record: Fields) -> list[Request]:
             "user": _name(record, _USERS),
             "session": _name(record, _SESSIONS),
             "sampling": _sampling(record),
+            "slot_options": _slot_options(record),
         }
     caveats = [times.UNREADABLE] if logged_time not in (None, "") and found["time"] is None else []
     # A reply and its usage belong to one request, and not to each turn of a transcript.
@@ -74,8 +85,11 @@ def with_envelope(requests: list[Request], record: Fields) -> list[Request]:
 
 
 def _filled(request: Request, found: dict[str, Any], caveats: list[Caveat]) -> Request:
+    # A flag is unset while it is false, but a count or a time of 0 is set.
     lacking = {
-        name: value for name, value in found.items() if value is not None and getattr(request, name) in (None, {})
+        name: value
+        for name, value in found.items()
+        if value is True or (value is not None and getattr(request, name) in _UNSET)
     }
     if caveats:
         lacking["caveats"] = (*request.caveats, *(caveat for caveat in caveats if caveat not in request.caveats))
@@ -85,6 +99,13 @@ def _filled(request: Request, found: dict[str, Any], caveats: list[Caveat]) -> R
 def _name(record: Fields, paths: tuple[str, ...]) -> str | None:
     values = (at_path(record, path) for path in paths if path.partition(".")[0] in record)
     return next((label(value, "") for value in values if isinstance(value, str | int)), None)
+
+
+def _slot_options(record: Fields) -> SlotOptions | None:
+    """llama-server takes an `id_slot` of -1 for none. Its reply has one too, which tells the slot that it chose."""
+    pinned = None if "timings" in record else whole_number(record.get("id_slot"))
+    options = SlotOptions(pinned, str(record.get("cache_prompt")).lower() != "false")
+    return None if options == SlotOptions() else options
 
 
 def _sampling(record: Fields) -> dict[str, Any]:
@@ -108,6 +129,12 @@ def _read_response(record: Fields, request: Request, found: dict[str, Any], cave
     reply = {**record, **response}
     found["reported_cached_tokens"] = _count(reply, _CACHED)
     found["reported_prompt_tokens"] = _count(reply, _PROMPT_TOKENS) or _input_tokens(reply)
+    found["output_length"] = _count(reply, _OUTPUT_TOKENS)
+    if (reused := _count(reply, ("timings.cache_n",))) is not None:
+        found["from_llama_server"] = True
+        # Its streams and its own /completion route have no usage.
+        if not found["reported_prompt_tokens"] and (computed := _count(reply, ("timings.prompt_n",))):
+            found["reported_prompt_tokens"] = reused + computed
     if found["time"] is None:
         found["time"] = times.seconds(first(response, "created", "created_at"))
     ids = reply.get("prompt_token_ids") or at_path(reply.get("choices"), "[0].prompt_token_ids")
@@ -154,6 +181,9 @@ def _output(reply: Fields, response: Fields, logged: object) -> Reply | Tokens |
         return Reply(chat_message(fields(choice["message"], "message"), "message", set()), cut_off)
     if isinstance(reply.get("output"), list) and (turns := responses.convert(reply["output"], "output", set())):
         return Reply(turns[0], reply.get("status") == "incomplete")
+    if "stop_type" in response and isinstance(response.get("content"), str):
+        # llama-server's own /completion route.
+        return Reply({"role": "assistant", "content": response["content"]}, response["stop_type"] == "limit")
     if "content" in response:
         turns = anthropic.convert({**response, "role": "assistant"}, "content", set())
         return Reply(turns[-1], cut_off)

@@ -29,7 +29,7 @@ class Exchange:
         """`index` is the number of its first prompt."""
         self.index = index
         self.seen_at = time.monotonic()
-        self._time = seen.time
+        self.time = seen.time
         body = _body(seen)
         # Its record before the reply, and with it.
         self.request: Record = {
@@ -44,7 +44,9 @@ class Exchange:
             ),
         }
         self.answered: Record | None = None
-        self.accepted = self.cancelled = False
+        self.cancelled = False
+        # Known from the first bytes of a streamed reply.
+        self.ttft_ms: float | None = None
         self.asks_for_ids = bool(body and body.get("return_token_ids"))
         self.num_prompts = 1
         # The completions API takes a list of prompts.
@@ -59,7 +61,7 @@ class Exchange:
 
     def answer(self, seen: ResponseSeen) -> Record:
         self.cancelled = seen.ending in _CANCELLED
-        ended = {"http_status": seen.status or None, "duration_ms": round((seen.time - self._time) * 1000, 3)}
+        ended = {"http_status": seen.status or None, "duration_ms": round((seen.time - self.time) * 1000, 3)}
         self.answered = self.request | ended | _reply(seen)
         return self.answered
 

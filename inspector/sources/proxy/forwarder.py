@@ -81,9 +81,6 @@ class Forwarder:
                 request.method, self._url(request), headers=_passed(request.headers), data=body, allow_redirects=False
             ) as answer:
                 status, encoding = answer.status, answer.headers.get("Content-Encoding", "")
-                # Any other reply ends as soon as it begins.
-                if exchange and status < 300 and answer.content_type == "text/event-stream":
-                    self._reporter.put(RequestAccepted(exchange))
                 response = web.StreamResponse(status=status, reason=answer.reason, headers=_passed(answer.headers))
                 await response.prepare(request)
                 async for chunk in answer.content.iter_any():
@@ -91,6 +88,8 @@ class Forwarder:
                         copy += chunk
                     if ttft_ms is None and answer.content_type == "text/event-stream":
                         ttft_ms = (time.monotonic() - started) * 1000
+                        if exchange and status < 300:
+                            self._reporter.put(RequestAccepted(exchange, ttft_ms))
                     await response.write(chunk)
                 ending = Ending.WHOLE
                 await response.write_eof()

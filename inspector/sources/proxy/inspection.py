@@ -1,9 +1,10 @@
 """The proxy's feed: each request is predicted, and set beside what the server then reports.
 
-Requests begin and end in the simulated cache in the order they did on the wire. The log has those times, so `analyze`
-replays the same order and gets the same results.
+Requests run on the clock that `analyze` replays the log with, so both get the same results. That clock needs to know
+how long each running reply is, so a prediction waits a moment for the requests that it overlaps.
 """
 
+import math
 import threading
 import time
 from collections import deque
@@ -12,33 +13,39 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from engine import events as ev
-from engine.cache.spec import CacheSpec
 from engine.errors import RequestError, UserError
 from inspector.logs.formats.table import read_record
 from inspector.logs.request import Request
+from inspector.logs.times import span
 from inspector.prompts.tokenized import TokenizedRequest
+from inspector.simulation.clock import LoggedClock, begin_time
+from inspector.simulation.deployment import Deployment
 from inspector.sources.fleet import Fleet
 from inspector.sources.proxy.exchange import Exchange, Record
-from inspector.sources.proxy.relay import Relay, Step
-from inspector.sources.simulated import SimulatedCache
+from inspector.sources.proxy.relay import Relay
+from inspector.sources.simulated import Simulated, SimulatedCache
 from inspector.view.source import PROXY, PROXY_DEVICE
 
-# A request that the server refuses must not touch the cache, so its prediction waits for the server's answer. Servers
-# refuse at once, so after this long it is taken as accepted if it holds up others.
+# How long a prediction waits for the answer to an earlier request. After that, the earlier one is taken as accepted,
+# and its reply takes no blocks until it ends.
 _PATIENCE_SECONDS = 2.0
+_LLAMA_SERVER = "The replies are llama-server's, and its cache follows other rules. Pass --cache llama.cpp."
 
 
 class Inspection:
-    def __init__(self, fleet: Fleet, relay: Relay, upstream: str, url: str, spec: CacheSpec) -> None:
+    def __init__(self, fleet: Fleet, relay: Relay, upstream: str, url: str, deployment: Deployment) -> None:
         self.session = fleet.open(upstream, "proxy")
         self.session.timeline.live.source = PROXY
         # The prompts that have ended, for whoever prints them.
         self.ended: deque[int] = deque(maxlen=10_000)
         self._fleet, self._relay, self._url = fleet, relay, url
-        self._cache = SimulatedCache(fleet.encoder.options.model_name, PROXY_DEVICE, spec)
-        # The steps that wait their turn, and the prompts of each exchange that is in the cache's queue or running.
-        self._steps: deque[Step] = deque()
-        self._prompts: dict[Exchange, list[TokenizedRequest]] = {}
+        self._cache = SimulatedCache(fleet.encoder.options.model_name, PROXY_DEVICE, deployment)
+        self._clock = LoggedClock(self._finished)
+        self._expects_llama_server = deployment.cache.slots is not None
+        # The exchanges whose answer has not been taken in, oldest first; and those of them that the clock has.
+        self._open: dict[Exchange, None] = {}
+        self._expected: set[Exchange] = set()
+        self._prompts: dict[Exchange, list[tuple[TokenizedRequest, Simulated]]] = {}
         self._unloadable: str | None = None
         self._loading = threading.Thread(target=self._load, daemon=True)
         self._loading.start()
@@ -67,17 +74,7 @@ class Inspection:
             return False
         if self._unloadable:
             self._relay.steps.clear()
-        busy = True
-        if self._steps and self._is_due(self._steps[0].exchange):
-            exchange, ends = self._steps.popleft()
-            (self._end if ends else self._begin)(exchange)
-        elif self._relay.steps:
-            self._steps.append(step := self._relay.steps.popleft())
-            # Its row shows at once, unless the reply is to bring the server's own token ids.
-            if not step.ends and not step.exchange.asks_for_ids:
-                self._queue(step.exchange, step.exchange.request)
-        else:
-            busy = False
+        busy = self._clock.tick(self._known_until()) or self._take_step()
         for batch in self._cache.receive():
             self.session.stats.batches += 1
             self._fleet.add(self.session, batch, trusted=True)
@@ -90,9 +87,32 @@ class Inspection:
             self._unloadable = str(error)
             self._fleet.warn(next(self.shortfalls()))
 
-    def _is_due(self, exchange: Exchange) -> bool:
-        holds_up_others = len(self._steps) > 1 and time.monotonic() - exchange.seen_at > _PATIENCE_SECONDS
-        return exchange.answered is not None or (exchange.accepted and not exchange.asks_for_ids) or holds_up_others
+    def _known_until(self) -> float:
+        """The time up to which no open exchange can change what happened. It gives the clock those that have begun."""
+        for exchange in self._open:
+            overdue = exchange.answered is None and time.monotonic() - exchange.seen_at > _PATIENCE_SECONDS
+            # A request that the server refuses must not touch the cache, so it waits for a sign of the answer.
+            streams = exchange.ttft_ms is not None and not exchange.asks_for_ids
+            holds_up_others = overdue and exchange.index + exchange.num_prompts < self._relay.num_requests
+            if exchange not in self._expected and (streams or holds_up_others):
+                self._expect(exchange)
+            if not overdue or exchange not in self._expected:
+                begun = (sequence.request for _, sequence in self._prompts.get(exchange, ()))
+                return max(map(begin_time, begun), default=exchange.time) if streams else exchange.time
+        return math.inf
+
+    def _take_step(self) -> bool:
+        if not self._relay.steps:
+            return False
+        exchange, ends = self._relay.steps.popleft()
+        if ends:
+            self._answer(exchange)
+        else:
+            self._open[exchange] = None
+            # Its row shows at once, unless the reply is to bring the server's own token ids.
+            if not exchange.asks_for_ids:
+                self._queue(exchange, exchange.request)
+        return True
 
     def _queue(self, exchange: Exchange, record: Record) -> None:
         prompts = self._prompts[exchange] = []
@@ -109,29 +129,46 @@ class Inspection:
                 self._cannot_inspect(index, error)
                 continue
             self._fleet.expect(self.session, prompt)
-            prompts.append(prompt) if self._cache.queue(prompt) else self.ended.append(index)
+            sequence = self._cache.queue(prompt)
+            prompts.append((prompt, sequence)) if sequence else self.ended.append(index)
 
-    def _begin(self, exchange: Exchange) -> None:
+    def _expect(self, exchange: Exchange) -> None:
         if exchange not in self._prompts:
-            self._queue(exchange, exchange.answered if exchange.answered and not exchange.refusal else exchange.request)
-        for prompt in () if exchange.refusal else self._prompts[exchange]:
-            self._cache.begin(prompt.index)
+            self._queue(exchange, exchange.request)
+        self._expected.add(exchange)
+        for _, sequence in self._prompts[exchange]:
+            sequence.request = replace(sequence.request, ttft=span(exchange.ttft_ms), duration=None)
+            self._clock.expect(sequence)
 
-    def _end(self, exchange: Exchange) -> None:
+    def _answer(self, exchange: Exchange) -> None:
         record = exchange.answered or {}
+        if exchange not in self._prompts:
+            self._queue(exchange, exchange.request if exchange.refusal else record)
         reason: ev.FinishReason = (
             "stop" if "broke_off" not in record else "cancelled" if exchange.cancelled else "error"
         )
-        for prompt in self._prompts.pop(exchange):
-            self.ended.append(prompt.index)
+        for prompt, sequence in self._prompts.pop(exchange):
             if exchange.refusal:
-                self._cache.refuse(prompt.index, exchange.refusal)
+                self._clock.abort(sequence)
+                self._cache.events.append(ev.RequestFinished(prompt.index, "refused", exchange.refusal))
+                self.ended.append(prompt.index)
                 continue
             request = (prompt := self._with_reply(prompt, exchange, record)).request
             counts = (request.reported_cached_tokens, request.reported_prompt_tokens)
-            self._cache.events.append(ev.RequestReported(prompt.index, *counts, record.get("ttft_ms")))
+            reported = ev.RequestReported(prompt.index, *counts, record.get("ttft_ms"))
             self._fleet.answer(self.session, prompt)
-            self._cache.end(prompt, reason, record.get("broke_off", ""))
+            ending = ev.RequestFinished(prompt.index, reason, record.get("broke_off", ""))
+            self._cache.answer(sequence, prompt, reported, ending)
+            (self._clock.expect_end if exchange in self._expected else self._clock.expect)(sequence)
+            if request.from_llama_server and not self._expects_llama_server:
+                self._expects_llama_server = True
+                self._fleet.warn(_LLAMA_SERVER)
+        del self._open[exchange]
+        self._expected.discard(exchange)
+
+    def _finished(self, sequence: Simulated) -> None:
+        self._cache.finished(sequence)
+        self.ended.append(sequence.id)
 
     def _with_reply(self, prompt: TokenizedRequest, exchange: Exchange, record: Record) -> TokenizedRequest:
         try:
@@ -139,7 +176,8 @@ class Inspection:
             answered = self._encode(replace(logged, index=prompt.index, server_ids=prompt.request.server_ids))
         except RequestError as error:
             self._fleet.notice(self.session, f"the reply to #{prompt.index} cannot be read: {error}")
-            return prompt
+            times = {"ttft": span(record.get("ttft_ms")), "duration": span(record["duration_ms"])}
+            return replace(prompt, request=replace(prompt.request, **times))
         return replace(
             prompt, request=replace(answered.request, prompt=prompt.request.prompt), output_ids=answered.output_ids
         )

@@ -21,9 +21,10 @@ class RequestSeen(Struct, array_like=True, tag=True):
 
 
 class RequestAccepted(Struct, array_like=True, tag=True):
-    """The server has begun to stream a reply."""
+    """The server has streamed the first bytes of a reply."""
 
     exchange: int
+    ttft_ms: float
 
 
 class ResponseSeen(Struct, array_like=True, tag=True):

@@ -92,7 +92,7 @@ class Relay:
                         if inspected:
                             self.steps.append(Step(exchange, ends=False))
                     case RequestAccepted():
-                        unanswered[message.exchange][0].accepted = True
+                        unanswered[message.exchange][0].ttft_ms = round(message.ttft_ms, 2)
                     case ResponseSeen():
                         end(message)
                     case _:

@@ -22,6 +22,8 @@ def block_facts(state: DashboardState, number: int, palette: Palette) -> Iterato
     if content := block.content:
         yield labelled("text", visible(state.session.text(content.token_ids)), palette, palette.computed)
     yield from _life(state, number, palette)
+    if content and (spec := state.view.spec).is_hybrid:
+        yield labelled("group", f"{spec.groups[content.group]}, {content.group + 1} of {len(spec.groups)}", palette)
     if content:
         yield labelled("position", _position(content, content, state.block_size), palette)
         yield labelled("key", content.key.hex(), palette)

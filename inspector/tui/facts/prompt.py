@@ -7,7 +7,7 @@ from rich.text import Text
 
 from engine import events as ev
 from inspector.diagnosis.cause import Loss
-from inspector.diagnosis.causes.cache import CLEARED, EVICTION, ISOLATION
+from inspector.diagnosis.causes.cache import CLEARED, EVICTION, ISOLATION, OVERWRITTEN
 from inspector.diagnosis.diagnoser import NOT_COMPARED
 from inspector.diagnosis.miss_report import MissReport
 from inspector.diagnosis.parting import Parting
@@ -54,6 +54,10 @@ def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) ->
 def _figures(prompt: PromptView) -> Iterator[str]:
     tokens = count(prompt.num_tokens, "token")
     yield tokens if prompt.cached_tokens is None else f"{prompt.cached_tokens:,} of {tokens} hit"
+    if prompt.slot is not None:
+        yield f"slot {prompt.slot}"
+    if prompt.report and prompt.report.preemptions:
+        yield f"preempted, {count(prompt.report.recomputed_tokens, 'token')} computed again"
     if prompt.ttft_ms is not None:
         waited = prompt.waited_ms or 0
         queued = f" ({milliseconds(waited)} queued)" if waited >= 0.25 * prompt.ttft_ms else ""
@@ -123,7 +127,10 @@ def _evidence(report: MissReport, loss: Loss, palette: Palette) -> Iterator[Fact
         ]
         more = " and more" * (len(evictions) > 3)
         yield Fact(Text(f"{tokens} that it needed were evicted{':' * (len(shares) > 1)} {', '.join(shares)}{more}."))
-        yield key_hint("b", f"goes back to {'that' if len(shares) == 1 else 'the largest'} eviction.", palette)
+        if any(eviction.event >= 0 for eviction, _ in evictions):
+            yield key_hint("b", f"goes back to {'that' if len(shares) == 1 else 'the largest'} eviction.", palette)
+    elif cause is OVERWRITTEN:
+        yield Fact(Text(f"{tokens} that it needed were overwritten by {evictor(report.evicted_by)}."))
     elif cause.evidence and (relative := diagnosis.relative):
         at = report.prompt.shared_tokens(relative)
         yield Fact(Text(f"Differs from #{relative.index} at token {at:,}, in {visible(cause.where)}:"))

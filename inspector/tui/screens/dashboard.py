@@ -40,6 +40,7 @@ from inspector.tui.widgets.prefix_tree import PrefixTree
 from inspector.tui.widgets.prompts import Prompts
 from inspector.tui.widgets.scrubber import Scrubber
 from inspector.tui.widgets.search_line import SearchLine
+from inspector.tui.widgets.slots import Slots
 from inspector.view.search import Order
 from inspector.wording import visible
 
@@ -75,7 +76,8 @@ class Dashboard(Screen[None]):
         }
         self._plots, self._detail = Plots(state, "plots"), Detail(state, "detail")
         self._map, self._lru = BlockMap(state, "blocks"), EvictionOrder(state, "lru")
-        self._right = Vertical(self._map, self._lru, Journal(state, "events"), id="right")
+        self._slots = Slots(state, "slots")
+        self._right = Vertical(self._map, self._lru, self._slots, Journal(state, "events"), id="right")
         self._panels: list[Panel] = []
         # The position and the time of the last redraw, and whether a task has ended since.
         self._drawn, self._drawn_at, self._stale = 0, 0.0, False
@@ -159,6 +161,8 @@ class Dashboard(Screen[None]):
         mode = self.state.mode
         shown = {panel: name == mode for name, panel in self._main.items()}
         right = mode == "cache" or (mode == "tree" and self.size.width >= 120)
+        has_blocks = self.state.session.timeline.live.source.blocks
+        shown |= {self._map: has_blocks, self._lru: has_blocks, self._slots: not has_blocks}
         for widget, display in (*shown.items(), (self._plots, mode == "findings"), (self._right, right)):
             if widget.display != display:
                 widget.display = display

@@ -134,7 +134,7 @@ class DashboardState:
         elif prompt is None:
             raise UserError("Select a prompt or a block first.")
         else:
-            evictions = prompt.report.evictions if prompt.report else ()
+            evictions = prompt.report.evictions if prompt.report and self.source.blocks else ()
             number = max(evictions, key=lambda pair: pair[1])[0].event if evictions else None
             what, reason = f"what #{prompt.id} needed", "This prompt missed nothing that was evicted."
         if number is None:

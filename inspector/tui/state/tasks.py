@@ -33,7 +33,7 @@ class Tasks:
         return (self.tree, self.duplicates, self.ranking, self.fixed_pair, self.confirming)
 
     def want_tree(self, view: CacheView) -> None:
-        self.tree.want(view.changed_at, lambda: prefix_tree.build(list(view.pool.blocks)))
+        self.tree.want(view.changed_at, lambda: prefix_tree.build(list(view.pool.blocks), view.spec.full_group or 0))
         # A small one is done at once, and so shows the same moment as the other panels.
         self.tree.advance(time.monotonic() + _AT_ONCE_SECONDS)
 

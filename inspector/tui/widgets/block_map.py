@@ -9,12 +9,16 @@ from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
 
+from engine.cache.groups import Keeps
 from inspector.tui.palette import Palette
 from inspector.tui.widgets.panel import Panel
 from inspector.view.blocks import FREE, HELD, REUSED
 
 _BOLD, _REVERSE, _UNDERLINE = Style(bold=True), Style(reverse=True), Style(underline=True)
 _ZOOM = 4
+# For a cached block, by what its group keeps.
+GLYPHS = {Keeps.ALL: "▪", Keeps.WINDOW: "▫", Keeps.STATE: "◆"}
+_WORDS = {Keeps.ALL: "full", Keeps.WINDOW: "window", Keeps.STATE: "state"}
 
 
 class BlockMap(Panel):
@@ -66,11 +70,14 @@ class BlockMap(Panel):
             | touched
             | ({state.selection.block // self.scale} if state.selection.block is not None else set())
         )
-        self.pool = state.view.pool
+        self.pool, self.glyphs = state.view.pool, [GLYPHS[group.keeps] for group in state.view.spec.groups]
         if state.prompts.search:
             legend = f"? {len(found):,} found" + "…" * state.prompts.searching.busy
         elif not state.source.refcounts:
             legend = "▪ cached; places are ours" if self.scale == 1 else "░ cached █ built on"
+        elif state.view.spec.is_hybrid and self.scale == 1:
+            kinds = dict.fromkeys(group.keeps for group in state.view.spec.groups)
+            legend = " ".join(["n held", *(f"{GLYPHS[keeps]} {_WORDS[keeps]}" for keeps in kinds)])
         else:
             legend = "n held ▪ cached · free" if self.scale == 1 else "# held ░ cached █ hit"
         kind = f"{self.scale:,} a cell" if self.scale > 1 else "refcount" + " unknown" * (not state.source.refcounts)
@@ -120,7 +127,7 @@ class BlockMap(Panel):
         block = self.pool.blocks[number]
         if refcount := len(block.holders):
             return str(refcount) if refcount < 10 else "+", palette.hit + _BOLD if refcount > 1 else palette.computed
-        return ("▪", palette.cached) if block.content else ("·", palette.faint)
+        return (self.glyphs[block.content.group], palette.cached) if block.content else ("·", palette.faint)
 
     def _stretch(self, cell: int, palette: Palette) -> tuple[str, Style]:
         states = self.pool.states[cell * self.scale : (cell + 1) * self.scale]

@@ -2,14 +2,13 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import accumulate
 
 from rich.style import Style
 from rich.text import Text
 from textual import events
 
-from engine.cache.keys import blocks_for
 from inspector.tui.cells import wrap, wrap_plain
 from inspector.tui.facts.blocks import block_facts, run_facts
 from inspector.tui.facts.finding import finding_facts
@@ -21,6 +20,8 @@ from inspector.tui.widgets.panel import Panel
 from inspector.view.prompts import PromptView
 from inspector.wording import visible
 
+# A slot has no blocks, so a prompt is cut where its hit ends, and into stretches of this many tokens.
+_SLOT_TOKENS = 32
 _PLACEHOLDERS = {
     "cache": "The selected prompt shows here: why it missed, its text cut at block edges, and its reply.",
     "fleet": "",
@@ -39,6 +40,8 @@ class Detail(Panel):
         # A long prompt would take seconds to cut whole, so a block counts as one line until it is scrolled to.
         self._cut_for: Hashable = None
         self._ids = array("I")
+        # The token at which each block begins.
+        self._starts: Sequence[int] = ()
         self._lines: dict[int, list[str]] = {}
         self._heights: list[int] = []
         self._ends: list[int] = []
@@ -91,16 +94,26 @@ class Detail(Panel):
     def _cut(self, prompt: PromptView) -> int:
         """Cut the blocks that are on screen into lines. Returns the rows of all of them."""
         state, width = self.state, max(self.line_width - self._gutter, 8)
-        if self._cut_for != (state.session, prompt.id, width):
-            self._cut_for, self._ids, self._lines = (state.session, prompt.id, width), prompt.token_ids, {}
-            self._heights = [1] * blocks_for(prompt.num_tokens, state.block_size)
+        has_blocks, hit = state.source.blocks, prompt.cached_tokens or 0
+        if self._cut_for != (subject := (state.session, prompt.id, width, has_blocks or hit)):
+            self._cut_for, self._ids, self._lines = subject, prompt.token_ids, {}
+            self._starts = range(0, prompt.num_tokens, state.block_size)
+            if not has_blocks:
+                self._starts = [*range(0, hit, _SLOT_TOKENS), *range(hit, prompt.num_tokens, _SLOT_TOKENS)]
+            self._heights = [1] * len(self._starts)
             self._ends = list(range(1, len(self._heights) + 1))
         first = bisect_right(self._ends, self.top - len(self._heading))
         rows, known = 0, len(self._lines)
         for at in range(first, len(self._heights)):
             if at not in self._lines:
-                text = visible(state.session.block_text(self._ids, at))
-                self._lines[at] = wrap_plain(text, width, self.app.console)
+                end = self._starts[at + 1] if at + 1 < len(self._starts) else prompt.num_tokens
+                session = state.session
+                text = (
+                    session.block_text(self._ids, at)
+                    if has_blocks
+                    else session.span_text(self._ids, self._starts[at], end)
+                )
+                self._lines[at] = wrap_plain(visible(text), width, self.app.console)
                 self._heights[at] = len(self._lines[at])
             # The first may be partly above the top.
             rows += self._heights[at] if at > first else 0
@@ -131,13 +144,14 @@ class Detail(Panel):
         assert prompt is not None
         if prompt.cached_tokens is None:
             glyph, style = "│", palette.faint
-        elif position < prompt.cached_tokens // state.block_size:
+        elif self._starts[position] < prompt.cached_tokens:
             glyph, style = "█", palette.hit
-        elif position < prompt.num_tokens // state.block_size:
+        elif self._starts[position] + state.block_size <= prompt.num_tokens:
             glyph, style = "▒", palette.computed
         else:
             glyph, style = "░", palette.muted
         where = f"b{state.selection.resident[position]}" if position in state.selection.resident else "-"
+        where *= state.source.blocks
         text = Text.assemble(
             (f"{'' if line else where:>{self._gutter - 3}} ", palette.cached),
             (glyph + " ", style),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from inspector.tui.widgets.block_map import GLYPHS
 from inspector.tui.widgets.panel import ListPanel
 from inspector.wording import duration, visible
 
@@ -49,12 +50,13 @@ class EvictionOrder(ListPanel):
         assert block.content is not None
         digits = len(str(len(state.view.pool.blocks) - 1))
         idle = "?" if block.idle_since is None else duration(state.now - block.idle_since)
-        roomy = self.line_width >= _ROOMY
+        roomy, spec = self.line_width >= _ROOMY, state.view.spec
         selected, lit = number == state.selection.block, number in state.selection.lit
         return Text.assemble(
             ("▸" if selected else "■" if lit else " ", palette.cached),
             (f"{index + 1:>{len(str(self.top + self.page))}} ", palette.muted),
             (f"b{number:<{digits}} ", palette.cached),
+            (f"{GLYPHS[spec.groups[block.content.group].keeps]} " * spec.is_hybrid, palette.cached),
             (f"{block.content.key.hex()[:4]} idle " if roomy else "", palette.faint),
             (f"{idle:>4} ", palette.muted),
             visible(state.session.text(block.content.token_ids[: self.line_width])),

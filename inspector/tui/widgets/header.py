@@ -4,12 +4,13 @@ from statistics import median
 
 from rich.text import Text
 
+from engine.cache.groups import groups_text
 from engine.cache.kinds import VLLM
 from inspector.tui.bars import columns
 from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.lines import Lines
 from inspector.view.series import Series
-from inspector.wording import duration, milliseconds, visible
+from inspector.wording import count, duration, milliseconds, visible
 
 _RECENT = 100
 _ONE_LINE = 150
@@ -47,7 +48,12 @@ class Header(Lines):
             if info.cache != VLLM.name:
                 facts.append(Text(visible(info.cache), palette.muted))
             blocks = f"{info.num_blocks:,} blocks" if info.num_blocks else "blocks"
-            facts.append(Text(f"{blocks} of {info.block_size}" + " tokens" * roomy, palette.muted))
+            size = (
+                count(info.slots.count, "slot") if info.slots else f"{blocks} of {info.block_size}" + " tokens" * roomy
+            )
+            facts.append(Text(size, palette.muted))
+            if (spec := session.timeline.live.spec).is_hybrid:
+                facts.append(Text(groups_text(spec.groups), palette.accent))
         return Text.assemble(("prefix-inspect  ", palette.cached), Text(" · ", palette.muted).join(facts))
 
     def _status(self) -> Text:
@@ -120,6 +126,8 @@ class Header(Lines):
 
     def _blocks(self, series: Series, spark: int) -> Text:
         pool, palette = self.state.view.pool, self.palette
+        if not self.state.source.blocks:
+            return self._slots()
         counts: dict[str, int | None] = {"in use": pool.in_use, "cached": pool.num_idle, "free": pool.num_free}
         if self.state.view.info is None:
             counts = dict.fromkeys(counts)
@@ -132,6 +140,13 @@ class Header(Lines):
         ]
         plot = (" " + columns(series.occupancy[-spark:])[0].ljust(spark), palette.cached)
         return Text.assemble(Text.assemble((" · ", palette.faint)).join(parts), plot)
+
+    def _slots(self) -> Text:
+        now, palette = self.state.view.slots, self.palette
+        running, empty = sum(bool(held and held.running) for held in now.slots), now.slots.count(None)
+        counts = {"running": running, "idle": len(now.slots) - running - empty, "empty": empty, "in RAM": now.num_saved}
+        parts = (Text.assemble((f"{name} ", palette.muted), (f"{n:,}", "bold")) for name, n in counts.items())
+        return Text.assemble((" · ", palette.faint)).join(parts)
 
     def _times(self, series: Series, spark: int) -> Text:
         palette = self.palette

@@ -10,6 +10,7 @@ from textual import events
 from textual.binding import Binding, BindingType
 
 from engine import events as ev
+from engine.cache.spec import CacheSpec
 from inspector.tui.palette import Palette
 from inspector.tui.widgets.panel import ListPanel
 from inspector.view.cache import Entry
@@ -76,7 +77,9 @@ class Journal(ListPanel):
     def action_read(self) -> None:
         """An event may be longer than its line."""
         if self.state.time.event:
-            self.notify(_describe(self.state.time.event, self.palette)[0], markup=False, timeout=8)
+            self.notify(
+                _describe(self.state.time.event, self.state.view.spec, self.palette)[0], markup=False, timeout=8
+            )
 
     def on_click(self, event: events.Click) -> None:
         if event.chain > 1:
@@ -97,14 +100,18 @@ class Journal(ListPanel):
             ("▸" if current else " ", palette.cached),
             (f"{entry.step:>{len(str(timeline.live.step))}} ", palette.faint),
             ("" if request is None else f"#{request} ", palette.accent + Style(bold=True) if own else palette.muted),
-            _describe(entry, palette),
+            _describe(entry, state.view.spec, palette),
             style=palette.cursor if current else "",
         )
         return Text(text.plain, palette.faint) if entry.number >= state.view.position else text
 
 
-def _describe(entry: Entry, palette: Palette) -> tuple[str, Style]:
-    named = block_ranges(ev.blocks_of(entry.event)[:_MOST_NAMED])
+def _describe(entry: Entry, spec: CacheSpec, palette: Palette) -> tuple[str, Style]:
+    event = entry.event
+    named = block_ranges(ev.blocks_of(event)[:_MOST_NAMED])
+    of_group = event.blocks[0] if isinstance(event, ev.BlocksStored) and event.blocks else event
+    if spec.is_hybrid and (group := getattr(of_group, "group", -1)) in range(len(spec.groups)):
+        named = f"{spec.groups[group].keeps.value} {named}"
     match entry.event:
         case ev.Ready():
             return "ready", palette.muted
@@ -132,6 +139,10 @@ def _describe(entry: Entry, palette: Palette) -> tuple[str, Style]:
             return f"discarded {named}", palette.miss
         case ev.BlocksReleased():
             return f"released {named}", palette.cached
+        case ev.BlocksDemoted():
+            return f"demoted {named}: a state two turns old", palette.muted
+        case ev.RequestAdmitted(_, cached, _, choice) if choice:
+            return f"took slot {choice.slot}, reusing {count(cached, 'token')}", palette.hit
         case ev.RequestPreempted():
             return "preempted: the pool is short", palette.miss
         case ev.RequestFinished(_, reason, message):

@@ -106,9 +106,10 @@ class Prompts(ListPanel):
         fixed = digits + tenant_width + count_width + time_width + 15
         bar_width = max(min(width - fixed, 16), 3)
         if index < 0:
+            unit = "blocks" if self.state.source.blocks else "tokens"
             return Text(
                 f" {'#':>{digits}} {'tenant'[:tenant_width]:<{tenant_width}}   "
-                f"{'blocks' if bar_width + count_width > 12 else '':<{bar_width + count_width - 6}}{self._matched} "
+                f"{unit if bar_width + count_width > 12 else '':<{bar_width + count_width - 6}}{self._matched} "
                 f"{self._figure_title(roomy):>{time_width}} cause",
                 palette.muted,
             )

@@ -1,0 +1,84 @@
+"""Findings on a hybrid model: the tokens were cached for full attention, but no window or state was kept there."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import astuple, replace
+
+from engine.cache.groups import FULL
+from inspector.analysis.finding import Finding
+from inspector.analysis.replays import Replays
+from inspector.diagnosis.causes.cache import EDIT_NOT_KEPT, PREFIX_NOT_KEPT, REPLY_NOT_KEPT
+from inspector.simulation.jobs import Job
+from inspector.simulation.replay import Totals, totals
+from inspector.wording import count
+
+_RETENTION = "The server's --prefix-cache-retention-interval keeps more; we do not replay it."
+
+
+def not_kept_findings(replays: Replays) -> Iterator[Finding]:
+    kept = "state" if replays.deployment.cache.has_states else "window"
+    rule = f"vLLM keeps this model's {kept} at a prompt's end, and where a second request found a shared prefix to end."
+    for cause in (PREFIX_NOT_KEPT, REPLY_NOT_KEPT, EDIT_NOT_KEPT):
+        if not (lost := replays.losses(cause)):
+            continue
+        finding = Finding(cause, lost, None, detail=f"{rule} {_RETENTION}")
+        fixes = list(_keep_every_token(replays))
+        if cause is not REPLY_NOT_KEPT:
+            fixes.append(_warm_up(replays, lost, is_edit=cause is EDIT_NOT_KEPT))
+        gains = [(advice, after) for advice, after in fixes if after.computed < replays.now.computed]
+        if gains:
+            yield replays.with_fix(finding, *min(gains, key=lambda fix: fix[1].computed))
+        else:
+            why = " No fix that we replayed gains in a cache of this size." if fixes else ""
+            yield replace(finding, detail=finding.detail + why)
+
+
+def _keep_every_token(replays: Replays) -> Iterator[tuple[str, Totals]]:
+    """Window layers can be cached like full ones, in the same memory. Mamba layers cannot."""
+    cache = replays.deployment.cache
+    if cache.has_states:
+        return
+    blocks = cache.num_blocks and max(cache.num_blocks // len(cache.groups), 1)
+    if after := replays.on_any(replays.deployment.with_cache(groups=(FULL,), num_blocks=blocks)):
+        room = "This replay has the same memory." if blocks else "Pass your --cache-memory to see if you have the room."
+        times = len(cache.groups) / max(cache.groups.count(FULL), 1)
+        cost = (
+            f"a long prompt takes up to {times:.3g} times the memory" if FULL in cache.groups else "needs more memory"
+        )
+        advice = f"Start vLLM with --disable-hybrid-kv-cache-manager. It then keeps every token, and {cost}. {room}"
+        yield advice, after
+
+
+def _warm_up(replays: Replays, lost: dict[int, int], *, is_edit: bool) -> tuple[str, Totals]:
+    """Each prefix that was lost is first sent as a prompt of its own, as a prompt's end is always kept."""
+    size = replays.deployment.cache.block_size
+    wanted: set[tuple[int, int, bytes]] = set()
+    for job, report in zip(replays.jobs, replays.reports, strict=True):
+        if report.index in lost:
+            blocks = (report.cached_tokens + report.ledger.evicted + report.ledger.not_kept) // size
+            wanted.add((report.replica, blocks, job.chain.keys[blocks - 1]))
+    prefixes, lengths = len(wanted), sorted({blocks for _, blocks, _ in wanted})
+    by_replica: dict[int, list[Job]] = {}
+    for job, report in zip(replays.jobs, replays.reports, strict=True):
+        jobs = by_replica.setdefault(report.replica, [])
+        for blocks in lengths:
+            if (
+                blocks * size < job.prompt.num_tokens
+                and (one := (report.replica, blocks, job.chain.keys[blocks - 1])) in wanted
+            ):
+                wanted.remove(one)
+                jobs.append(_prefix_of(job, blocks * size + 1))
+        jobs.append(job)
+    alone = replace(replays.deployment, replicas=1)
+    after = Totals(*map(sum, zip(*(astuple(totals(jobs, alone)) for jobs in by_replica.values()), strict=True)))
+    what = "the part of each prompt that will not change" if is_edit else "each shared prefix"
+    advice = (
+        f"Send {what} by itself first, with max_tokens 1: vLLM keeps the end of every prompt. The replay counts "
+        f"those {count(prefixes, 'request')} too."
+    )
+    return (f"Only append to a conversation. Or s{advice[1:]}" if is_edit else advice), after
+
+
+def _prefix_of(job: Job, num_tokens: int) -> Job:
+    request = replace(job.prompt.request, duration=None, ttft=None)
+    return replace(job, prompt=replace(job.prompt, request=request, num_tokens=num_tokens), total_tokens=num_tokens)
