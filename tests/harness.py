@@ -6,6 +6,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from engine import events as ev
+from engine.cache.kinds import CACHE_KINDS
 from engine.codec import decode_batch, encode_batch
 from engine.commands import Submit
 from engine.config import SamplingParams
@@ -14,6 +15,7 @@ from inspector.cli.main import main
 from inspector.view.timeline import Timeline
 
 DATA = Path(__file__).parent / "data"
+BLOCK_KINDS = {name: kind for name, kind in CACHE_KINDS.items() if not kind.has_slots}
 
 
 class Followed:

@@ -16,12 +16,17 @@ _RETENTION = "The server's --prefix-cache-retention-interval keeps more; we do n
 
 
 def not_kept_findings(replays: Replays) -> Iterator[Finding]:
-    kept = "state" if replays.deployment.cache.has_states else "window"
-    rule = f"vLLM keeps this model's {kept} at a prompt's end, and where a second request found a shared prefix to end."
+    cache = replays.deployment.cache
+    # vLLM learns that a prefix is shared from the blocks of full attention.
+    learns = FULL in cache.groups
+    junction = ", and where a second request found a shared prefix to end" * learns
+    rule = f"vLLM keeps this model's {'state' if cache.has_states else 'window'} only at a prompt's end{junction}."
     for cause in (PREFIX_NOT_KEPT, REPLY_NOT_KEPT, EDIT_NOT_KEPT):
         if not (lost := replays.losses(cause)):
             continue
         finding = Finding(cause, lost, None, detail=f"{rule} {_RETENTION}")
+        if cause is PREFIX_NOT_KEPT and not learns:
+            finding = replace(finding, cause=replace(cause, title="A shared prefix is never kept"))
         fixes = list(_keep_every_token(replays))
         if cause is not REPLY_NOT_KEPT:
             fixes.append(_warm_up(replays, lost, is_edit=cause is EDIT_NOT_KEPT))

@@ -7,12 +7,12 @@ import pytest
 
 from engine import events as ev
 from engine.cache.keys import KeyChain, matchable_blocks, pack, root_key
-from engine.cache.kinds import CACHE_KINDS
 from engine.cache.spec import CacheSpec
 from engine.sequence import Sequence
 from inspector.simulation.server import SimulatedServer
 from inspector.view.timeline import Timeline
 from inspector.view.validation import is_valid_event
+from tests.harness import BLOCK_KINDS
 
 
 def random_request(rng, number, size):
@@ -21,7 +21,7 @@ def random_request(rng, number, size):
     return Sequence(number, KeyChain(root_key("m", salt=rng.choice([None, "a"])), size, prompt + reply), len(prompt))
 
 
-@pytest.mark.parametrize("kind", CACHE_KINDS.values(), ids=CACHE_KINDS)
+@pytest.mark.parametrize("kind", BLOCK_KINDS.values(), ids=BLOCK_KINDS)
 def test_its_events_alone_give_its_hits_and_account_for_every_block(kind):
     seen = Counter()
     for seed in range(150):
@@ -83,5 +83,5 @@ def test_with_room_for_everything_all_kinds_hit_what_the_set_of_keys_does(size):
             server.end(sequence, len(sequence.chain.token_ids))
             yield sequence.cached_tokens
 
-    for kind in CACHE_KINDS.values():
+    for kind in BLOCK_KINDS.values():
         assert list(hits(CacheSpec(size, 10_000, kind))) == list(hits(CacheSpec(size)))

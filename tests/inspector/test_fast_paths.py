@@ -9,7 +9,6 @@ import tokenizers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, trainers
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN
 
-from engine.cache.kinds import CACHE_KINDS
 from engine.cache.spec import CacheSpec
 from engine.text import words
 from engine.text.segments import safe_cuts
@@ -18,9 +17,10 @@ from inspector.diagnosis.windows import repeated_tokens
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Request, Tokens
 from inspector.prompts.tokenized import TokenizedRequest
+from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import JobMaker
-from inspector.simulation.replay import Deployment, admissions
-from tests.harness import write_lines
+from inspector.simulation.replay import admissions
+from tests.harness import BLOCK_KINDS, write_lines
 from tests.traffic import Writer, chat, system, user
 
 ADDED = [
@@ -139,18 +139,18 @@ def test_shared_chains_and_the_unlimited_cache_equal_the_plain_ones(size):
         )
         prompts.append(TokenizedRequest(request, own, sum(map(len, own)), rng.choice([array("I"), parts[0]]), "m"))
     unlimited = CacheSpec(size)
-    jobs = list(map(JobMaker(unlimited).of, prompts))
+    jobs = list(map(JobMaker(Deployment(unlimited)).of, prompts))
     for job in jobs:
         plain = job.prompt.chain(size)
         plain.extend(job.prompt.output_ids)
         assert (job.chain.keys, job.chain.root) == (plain.keys, plain.root)
-    for kind in CACHE_KINDS.values():
+    for kind in BLOCK_KINDS.values():
         assert admissions(jobs, Deployment(CacheSpec(size, 10**6, kind))) == admissions(jobs, Deployment(unlimited))
 
 
 @pytest.mark.parametrize("chained", [True, False])
 def test_a_traces_own_ids_tell_the_same_blocks_apart_as_hashes_do(chained):
-    rng, names, maker, pairs = random.Random(0), {}, JobMaker(CacheSpec(8)), set()
+    rng, names, maker, pairs = random.Random(0), {}, JobMaker(Deployment(CacheSpec(8))), set()
     for index in range(400):
         ids = rng.choices(range(4), k=rng.randint(0, 6))
         if chained:

@@ -7,17 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import astuple, replace
 
-from engine.cache.kinds import CACHE_KINDS
 from engine.cache.spec import CacheSpec
 from inspector.analysis.run import predict
 from inspector.cli import replaying
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Input, Log, Request, Tokens
 from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import JobMaker
-from inspector.simulation.replay import Deployment, hit_rate
+from inspector.simulation.replay import hit_rate
 from inspector.simulation.routing import ROUTERS
-from tests.harness import DATA, cli, per_request, report, write_lines
+from tests.harness import BLOCK_KINDS, DATA, cli, per_request, report, write_lines
 from tests.traffic import Writer, chat, system, user
 
 RUNS = [tuple(range(100 * at, 100 * at + length)) for at, length in enumerate((1, 3, 16, 45, 70))]
@@ -27,7 +27,7 @@ REQUESTS = st.lists(st.tuples(PROMPTS, st.sampled_from([None, "a"]), st.sampled_
 
 @given(
     REQUESTS,
-    st.sampled_from(list(CACHE_KINDS)),
+    st.sampled_from(list(BLOCK_KINDS)),
     st.sampled_from([1, 4, 16, 64]),
     st.none() | st.integers(0, 20),
     st.integers(1, 3),
@@ -39,7 +39,7 @@ def test_every_uncached_token_is_in_exactly_one_line(records, rules, size, spare
     ]
     log = Log(requests, [], [Input("typed", {})])
     options = Deployment(
-        CacheSpec(size, None if spare is None else 280 // size + 1 + spare, CACHE_KINDS[rules]), replicas, router
+        CacheSpec(size, None if spare is None else 280 // size + 1 + spare, BLOCK_KINDS[rules]), replicas, router
     )
     analysis = predict(log, Encoder(TextOptions(), log), options)
     for outcome in analysis.reports.values():
@@ -48,11 +48,11 @@ def test_every_uncached_token_is_in_exactly_one_line(records, rules, size, spare
 
     # Each of the cache's lines is what another replay wins back.
     def cached(requests, **changes):
-        jobs = [JobMaker(options.cache).of(prompt) for prompt in Encoder(TextOptions()).encode_all(requests)]
+        jobs = [JobMaker(options).of(prompt) for prompt in Encoder(TextOptions()).encode_all(requests)]
         return round(hit_rate(jobs, replace(options, **changes)) * analysis.prompt_tokens)
 
     ledger = analysis.ledger
-    unlimited = [JobMaker(options.cache).of(prompt) for prompt in Encoder(TextOptions()).encode_all(requests)]
+    unlimited = [JobMaker(options).of(prompt) for prompt in Encoder(TextOptions()).encode_all(requests)]
     assert ledger.absent == 0
     if router != "sticky":
         kept = round(hit_rate(unlimited, options.with_blocks(None)) * analysis.prompt_tokens)
@@ -73,17 +73,17 @@ LOGS += [f"cases/{name}" for name in ("small_cache", "five_apps", "tenants", "he
 @pytest.mark.parametrize("name", LOGS)
 def test_the_curve_is_within_a_point_of_exact_replays(name, rules, replicas):
     log = read_logs([str(DATA / f"{name}.jsonl.gz")])
-    encoder, options = Encoder(TextOptions(), log), Deployment(CacheSpec(16, None, CACHE_KINDS[rules]), replicas)
+    encoder, options = Encoder(TextOptions(), log), Deployment(CacheSpec(16, None, BLOCK_KINDS[rules]), replicas)
     analysis = predict(log, encoder, options)
-    jobs = [JobMaker(options.cache).of(outcome.prompt) for outcome in analysis.reports.values()]
+    jobs = [JobMaker(options).of(outcome.prompt) for outcome in analysis.reports.values()]
     capacity = analysis.capacity
     assert capacity.ceiling == pytest.approx(analysis.hit_rate)
     for blocks, rate in capacity.curve:
         assert rate == pytest.approx(hit_rate(jobs, options.with_blocks(blocks)), abs=0.01), blocks
-    assert dict(capacity.curve)[capacity.enough_blocks] >= 0.95 * capacity.ceiling
+    assert dict(capacity.curve)[capacity.enough] >= 0.95 * capacity.ceiling
 
 
-@pytest.mark.parametrize("cache", CACHE_KINDS)
+@pytest.mark.parametrize("cache", BLOCK_KINDS)
 def test_an_eviction_names_the_request_that_caused_it(cache, tmp_path):
     talk, small, title = list(range(100, 165)), list(range(300, 310)), list(range(400, 500))
     log = write_lines(tmp_path / "log.jsonl", [{"prompt_token_ids": ids} for ids in (talk, small, title, small, talk)])

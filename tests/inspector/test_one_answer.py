@@ -9,15 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from engine.cache.kinds import CACHE_KINDS
 from engine.config import EngineConfig
 from inspector.logs.reader import read_logs
 from inspector.logs.samples import sample_path
 from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.server_choice import choose_server
+from inspector.settings import Settings
 from inspector.sources.backends import CacheOnly
 from inspector.sources.recorder import Recorder
 from inspector.sources.sender import Sender
-from tests.harness import DATA, cli, per_request, read_lines, report, write_lines
+from tests.harness import BLOCK_KINDS, DATA, cli, per_request, read_lines, report, write_lines
 from tests.inspector.test_proxy import begin_stream, delta, event, fetch
 from tests.servers import http_server, proxy
 from tests.traffic import Writer, assistant, chat, system, user
@@ -37,18 +38,17 @@ def agreed(folder, recording, log, *options):
     return analyzed
 
 
-def watched(folder, path, num_blocks, cache="vllm", template=None):
+def watched(folder, path, num_blocks, cache="vllm", template=None, **more):
     log = read_logs([str(path)])
-    config = EngineConfig(block_size=log.trace_block_size or 16, num_blocks=num_blocks)
-    backend = CacheOnly(config, CACHE_KINDS[cache], log.trace_block_size)
+    settings = Settings(num_blocks=num_blocks, cache=cache, chat_template=template, **more)
+    backend = CacheOnly(EngineConfig(), choose_server(settings, log).deployment, log.trace_block_size)
     sender = Sender(backend, Encoder(TextOptions(chat_template=template), log), log, max_tokens=1, interval=0)
     sender.fleet.recorder = Recorder(str(folder / "watch.rec"))
     sender.start()
     while sender.fleet.pump():
         pass
     sender.fleet.close()
-    options = ["--num-blocks", num_blocks, "--cache", cache, *(["--chat-template", template] if template else [])]
-    return agreed(folder, folder / "watch.rec", path, *options)
+    return agreed(folder, folder / "watch.rec", path, *settings.as_options())
 
 
 @pytest.mark.parametrize("name", ["five_apps", "tenants", "small_cache", "sliding_window", "template_moves_system"])
@@ -57,10 +57,24 @@ def test_watch_agrees_on_planted_faults(name, tmp_path):
     assert any(line["cause"] for line in watched(tmp_path, DATA / "cases" / f"{name}.jsonl.gz", 150, template=template))
 
 
-@pytest.mark.parametrize("cache", CACHE_KINDS)
+@pytest.mark.parametrize("cache", BLOCK_KINDS)
 def test_watch_agrees_on_every_kind_of_cache(cache, tmp_path):
     lines = watched(tmp_path, DATA / "parity" / "shared_system.jsonl.gz", 120, cache)
     assert {line["cause"] for line in lines} == {None, "eviction", "volatile_value"}
+
+
+@pytest.mark.parametrize(
+    ("name", "blocks", "more", "cause"),
+    [
+        ("live/vllm_hybrid.exchanges", 48, {"kv_groups": "window:64,full", "block_size": 32}, "not_kept"),
+        ("scheduler/busy_mamba", 130, {"kv_groups": "mamba,full", "block_size": 576, "step_ms": 20}, "not_kept"),
+        ("scheduler/busy_preemption", 150, {"block_size": 64, "step_ms": 20}, "eviction"),
+        ("live/llamacpp_1slot_noram.exchanges", None, {"slots": 1, "cache_ram": 0}, "slot_overwritten"),
+    ],
+)
+def test_watch_agrees_on_busy_servers_groups_and_slots(name, blocks, more, cause, tmp_path):
+    lines = watched(tmp_path, DATA / f"{name}.jsonl.gz", blocks, "vllm" if blocks else "llama.cpp", **more)
+    assert cause in {line["cause"] for line in lines}
 
 
 def test_watch_agrees_on_a_healthy_agent_log_that_is_out_of_time_order(public_data, tmp_path):

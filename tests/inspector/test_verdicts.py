@@ -41,7 +41,7 @@ def test_explain_and_the_dashboard_do_not_call_healthy_what_the_server_missed(tm
     explained = cli("explain", log, 5).stdout
     assert ("The server differs" in explained, "Nothing to fix" in explained) == (True, False)
     analysis = Settings().predict(Settings().read([str(log)]), encoder := Encoder(Settings().text()), 1, None)
-    assert "the server reports 0.0%" in rank(list(analysis.reports.values()), encoder, analysis.cache).doubt
+    assert "the server reports 0.0%" in rank(list(analysis.reports.values()), encoder, analysis.deployment).doubt
 
 
 def test_a_skipped_record_rules_out_nothing_to_fix(tmp_path):

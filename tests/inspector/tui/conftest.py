@@ -6,13 +6,14 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from engine.cache.kinds import CACHE_KINDS
 from engine.commands import Cancel, Clear, Start, Submit
 from engine.config import EngineConfig
 from engine.core import Engine
 from engine.model.loader import load_runner
 from inspector.logs.request import Log
 from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.server_choice import choose_server
+from inspector.settings import Settings
 from inspector.sources.backends import CacheOnly, Embedded
 from inspector.sources.sender import Sender
 from inspector.tui.app import InspectorApp
@@ -95,13 +96,14 @@ class Screen:
 
 
 class Driver(Screen):
-    def __init__(self, model, log, no_model, cache="vllm", **config):
+    def __init__(self, model, log, no_model, cache="vllm", server=None, **config):
         self.now = 0.0
         self.source = InlineSource()
         config = EngineConfig(model=model, device="cpu", **{"num_blocks": 48, **config})
-        backend = (
-            CacheOnly(config, CACHE_KINDS[cache], log.trace_block_size) if no_model else Embedded(self.source, config)
-        )
+        backend = Embedded(self.source, config)
+        if no_model:
+            settings = Settings(**server or {"cache": cache, "block_size": config.block_size})
+            backend = CacheOnly(config, choose_server(settings, log).deployment, log.trace_block_size)
         encoder = Encoder(TextOptions(model), log)
         self.sender = Sender(backend, encoder, log, max_tokens=8, interval=1.0, clock=lambda: self.now)
         super().__init__(InspectorApp(self.sender.fleet, self.sender))
