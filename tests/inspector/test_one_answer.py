@@ -218,19 +218,19 @@ def test_joined_proxy_logs_keep_one_number_for_each_request(tmp_path):
     assert [request.index for request in read_logs([str(log)] * 2).requests] == [1, 0, 3, 4, 5, 7, 6, 9, 10, 11]
 
 
-def test_a_reply_that_is_still_being_written_cannot_be_hit(tmp_path):
+def test_only_what_is_written_of_a_reply_can_be_hit(tmp_path):
     prompt, reply = list(range(100)), list(range(200, 300))
     record = {"proxy_log": 1, "duration_ms": 5000}
     records = [
         {**record, "timestamp": 0, "prompt_token_ids": prompt, "output_token_ids": reply},
         *(
             {**record, "timestamp": second, "prompt_token_ids": prompt + reply[:end]}
-            for second, end in ((4, 30), (6, 99))
+            for second, end in ((1, 60), (6, 99))
         ),
     ]
     assert [line["cached_tokens"] for line in per_request(tmp_path, write_lines(tmp_path / "log", records))] == [
         0,
-        96,
+        112,
         192,
     ]
     assert report(tmp_path / "log")["findings"] == []

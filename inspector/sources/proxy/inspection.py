@@ -89,7 +89,11 @@ class Inspection:
 
     def _known_until(self) -> float:
         """The time up to which no open exchange can change what happened. It gives the clock those that have begun."""
+        # What the relay has yet to hand over happened no earlier than this.
+        known = self._relay.steps[0][0].time if self._relay.steps else math.inf
         for exchange in self._open:
+            if exchange.time > known:
+                break
             overdue = exchange.answered is None and time.monotonic() - exchange.seen_at > _PATIENCE_SECONDS
             # A request that the server refuses must not touch the cache, so it waits for a sign of the answer.
             streams = exchange.ttft_ms is not None and not exchange.asks_for_ids
@@ -98,8 +102,8 @@ class Inspection:
                 self._expect(exchange)
             if not overdue or exchange not in self._expected:
                 begun = (sequence.request for _, sequence in self._prompts.get(exchange, ()))
-                return max(map(begin_time, begun), default=exchange.time) if streams else exchange.time
-        return math.inf
+                known = min(known, max(map(begin_time, begun), default=exchange.time) if streams else exchange.time)
+        return known
 
     def _take_step(self) -> bool:
         if not self._relay.steps:
