@@ -80,7 +80,11 @@ class Slots(Blocks, frozen=True):
         return count(size, "slot") + (f" ({memory_text(memory)})" if memory else "")
 
     def flag(self, size: int) -> str:
-        return f"--parallel {size} --ctx-size {self.blocks(size)}"
+        # The slots share out the context, so it has to grow with them.
+        context = self.at(size).cache.num_blocks
+        return f"--parallel {size}" + (
+            f" --ctx-size {context}" if context else f" (and {size} slots' worth of --ctx-size)"
+        )
 
     def as_json(self, size: int) -> dict[str, float]:
         return super().as_json(size) | {"slots": size}

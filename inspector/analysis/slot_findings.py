@@ -21,6 +21,10 @@ _DEFAULT = SlotRules()
 # At 0 every request swaps with the RAM cache. The others keep a chat out of a slot that has only its system prompt.
 _SIMILARITIES = (0.0, 0.5, 0.9)
 _SLOTS_TRIED = (1, 2, 4, 8)
+_NO_BETTER = (
+    "More slots, a RAM cache and other similarities were replayed, and none computes fewer tokens. Slots share "
+    "nothing, so a chat that keeps its own has to compute any shared prefix there first."
+)
 
 
 class _Trial(Struct, frozen=True):
@@ -28,6 +32,7 @@ class _Trial(Struct, frozen=True):
     flags: tuple[str, ...]
     drops_options: bool
     totals: Totals
+    is_more_room_alone: bool = False
 
 
 def slot_findings(replays: Replays, capacity: Capacity) -> Iterator[Finding]:
@@ -44,12 +49,19 @@ def slot_findings(replays: Replays, capacity: Capacity) -> Iterator[Finding]:
     trials, now = list(_trials(replays, capacity)), replays.now.computed
     best = max(now - trial.totals.computed for trial in trials)
     if best <= 0:
-        yield replace(finding, detail=f"{finding.detail} No setting that we replayed does better.".strip())
+        yield replace(finding, cause=replace(cause, advice=_NO_BETTER))
         return
     good = (trial for trial in trials if now - trial.totals.computed >= ENOUGH * best)
     chosen = min(good, key=lambda trial: len(trial.flags) + trial.drops_options)
     advice = [f"Start llama-server with {' '.join(chosen.flags)}."] * bool(chosen.flags)
     advice += ["Leave id_slot and cache_prompt out of the requests."] * chosen.drops_options
+    others = [
+        f"{trial.flags[0]} gives {trial.totals.hit_rate:.1%}"
+        for trial in trials
+        if trial is not chosen and trial.is_more_room_alone and trial.totals.computed < now
+    ]
+    if others:
+        finding = replace(finding, detail=f"{finding.detail} By itself, {'; '.join(others)}.".strip())
     yield replays.with_fix(finding, " ".join(advice), chosen.totals)
 
 
@@ -68,7 +80,7 @@ def _trials(replays: Replays, capacity: Capacity) -> Iterator[_Trial]:
     for (flags, room), similarity in product(rooms, (None, *_SIMILARITIES)):
         if similarity is not None:
             flags, room = (*flags, f"--slot-prompt-similarity {similarity:g}"), room.with_slots(similarity=similarity)
-        yield _Trial(flags, False, replays.on(room))
+        yield _Trial(flags, False, replays.on(room), similarity is None and bool(flags))
         if has_options:
             yield _Trial(flags, True, totals(plain, room))
 

@@ -116,10 +116,15 @@ def test_chats_overwrite_one_slot(tmp_path):
 
 
 def test_a_long_system_prompt_draws_chats_into_one_slot_though_others_are_free(tmp_path):
-    log = chats(tmp_path, 2, 3, system=PREFIX)
+    log = chats(tmp_path, 2, 6, system=PREFIX)
     finding = of_kind(report(log, "--cache", "llama.cpp"), "slot_overwritten")
     similarity = re.fullmatch(r"Start llama-server with (--slot-prompt-similarity) ([\d.]+)\.", finding["advice"])
     assert finding["hit_rate_after_fix"] == report(log, *similarity.groups())["hit_rate"]
+
+
+def test_no_setting_is_advised_where_a_slot_each_would_cost_more_than_it_saves(tmp_path):
+    finding = of_kind(report(chats(tmp_path, 2, 3, system=PREFIX), "--cache", "llama.cpp"), "slot_overwritten")
+    assert (finding["saved_tokens"], "none computes fewer tokens" in finding["advice"]) == (None, True)
 
 
 def test_a_small_ram_cache_evicts(tmp_path):
