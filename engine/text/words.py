@@ -8,7 +8,7 @@ import json
 import re
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -93,7 +93,7 @@ class Words:
         known, split = self._ids, list(map(_WORD_END.split, texts))
         # A text's first word has no space before it, and may be all of it.
         firsts = [words.pop(0) for words in split]
-        new = list(set(chain.from_iterable(split)).difference(known))
+        new = list(set(filterfalse(known.__contains__, chain.from_iterable(split))))
         found = [array("I", ids) for ids in self._encode([*firsts, *(f" {word}" for word in new)])]
         known.update(zip(new, map(array.tobytes, found[len(firsts) :]), strict=True))
         self._held += 2 * sum(map(len, new)) + _ENTRY * len(new)

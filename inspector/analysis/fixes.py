@@ -1,6 +1,6 @@
 """Applies findings' fixes to the log, and replays it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -36,6 +36,13 @@ class Replayed(Totals, frozen=True):
     least_computed: int = 0
 
 
+class _Applied(Struct, frozen=True):
+    fixes: Fixes
+    # Of the requests that change, by index. There are no jobs if one of them could not be served.
+    requests: dict[int, Request]
+    jobs: dict[int, Job] | None
+
+
 class FixEvaluator:
     def __init__(
         self, reports: Sequence[MissReport], jobs: Callable[[], Sequence[Job]], encoder: Encoder, deployment: Deployment
@@ -45,7 +52,8 @@ class FixEvaluator:
         self._encoder = encoder.for_fixes()
         self._deployment = deployment
         self._maker = JobMaker(deployment)
-        self._applied: dict[Fixes, dict[int, Request]] = {}
+        # For each set of applications, only the latest is kept.
+        self._applied: dict[frozenset[int], _Applied] = {}
         self._replayed: dict[Fixes, Replayed | None] = {}
         self._previous = {r.index: r.diagnosis.previous for r in reports if r.diagnosis.previous is not None}
 
@@ -58,21 +66,7 @@ class FixEvaluator:
 
     def apply(self, fixes: Fixes) -> dict[int, Request]:
         """The requests that change, by index."""
-        if (changed := self._applied.get(fixes)) is not None:
-            return changed
-        # Only the latest is kept: it is asked for again when it turns out to be the one to save.
-        changed = {}
-        self._applied = {fixes: changed}
-        steps = [(fix, step) for fix in fixes for step in fix.steps]
-        for fix, step in sorted(steps, key=lambda pair: (pair[0].round, pair[1].stage)):
-            requests = [changed.get(request.index, request) for request in self._requests(fix)]
-            prompts = step.apply(Traffic(requests, self._previous, fix.steps[step]))
-            for request, prompt in zip(requests, prompts, strict=True):
-                old = request.prompt
-                # By repr too, as equal dicts may have their keys in another order.
-                if prompt is not old and (prompt != old or repr(prompt) != repr(old)):
-                    changed[request.index] = replace(request, prompt=prompt, server_ids=None)
-        return changed
+        return {index: request for part in self._parts(fixes) for index, request in part.requests.items()}
 
     def replay(self, fixes: Fixes) -> Replayed | None:
         """The whole log. None if a fixed request could not be served, as the figures would not compare."""
@@ -101,18 +95,54 @@ class FixEvaluator:
         on = {one: totals(jobs, one) for one in {self._deployment, ideal}}
         return Replayed(**asdict(on[self._deployment]), least_computed=on[ideal].computed)
 
-    def _fixed_jobs(self, fixes: Fixes) -> list[Job] | None:
-        changed = self.apply(fixes)
+    def _parts(self, fixes: Fixes) -> Iterator[_Applied]:
+        """Fixes of different applications do not meet, so each set of them is applied once for all replays."""
+        for applications, own in _by_applications(fixes).items():
+            known = self._applied.get(applications)
+            if known is None or known.fixes != own:
+                known = self._applied[applications] = self._apply(own)
+            yield known
+
+    def _apply(self, fixes: Fixes) -> _Applied:
+        changed: dict[int, Request] = {}
+        steps = [(fix, step) for fix in fixes for step in fix.steps]
+        for fix, step in sorted(steps, key=lambda pair: (pair[0].round, pair[1].stage)):
+            requests = [changed.get(request.index, request) for request in self._requests(fix)]
+            prompts = step.apply(Traffic(requests, self._previous, fix.steps[step]))
+            for request, prompt in zip(requests, prompts, strict=True):
+                old = request.prompt
+                # By repr too, as equal dicts may have their keys in another order.
+                if prompt is not old and (prompt != old or repr(prompt) != repr(old)):
+                    changed[request.index] = replace(request, prompt=prompt, server_ids=None)
+        return _Applied(fixes, changed, self._jobs_of(changed))
+
+    def _jobs_of(self, changed: Mapping[int, Request]) -> dict[int, Job] | None:
         prompts = {p.index: p for p in self._encoder.encode_all(changed.values()) if isinstance(p, TokenizedRequest)}
         if len(prompts) < len(changed):
             return None
-
-        def fixed(job: Job) -> Job:
-            prompt = prompts.get(job.prompt.index)
-            # A recording's encoder does not know the name that the model ran under.
-            return self._maker.of(replace(prompt, model=job.prompt.model), job.conversation) if prompt else job
-
         try:
-            return list(map(fixed, self._jobs()))
+            # A recording's encoder does not know the name that the model ran under.
+            return {
+                job.prompt.index: self._maker.of(replace(prompt, model=job.prompt.model), job.conversation)
+                for job in self._jobs()
+                if (prompt := prompts.get(job.prompt.index))
+            }
         except RequestError:
             return None
+
+    def _fixed_jobs(self, fixes: Fixes) -> list[Job] | None:
+        fixed: dict[int, Job] = {}
+        for part in self._parts(fixes):
+            if part.jobs is None:
+                return None
+            fixed |= part.jobs
+        return [fixed.get(job.prompt.index, job) for job in self._jobs()]
+
+
+def _by_applications(fixes: Fixes) -> dict[frozenset[int], Fixes]:
+    """No two sets of applications overlap. Each has its fixes in their order."""
+    sets: list[frozenset[int]] = []
+    for fix in fixes:
+        apart = [known for known in sets if not known & fix.applications]
+        sets = [*apart, fix.applications.union(*(known for known in sets if known not in apart))]
+    return {own: tuple(fix for fix in fixes if fix.applications & own) for own in sets}

@@ -168,9 +168,9 @@ def _anchor(pairs: Sequence[Pair], *, has_answers: bool) -> int | None:
 def _asks_something_else(alignment: Alignment, old: Sequence[ParsedMessage]) -> bool:
     """Two conversations can begin with one document, in a message of its own before their questions."""
     last, theirs = next((pair for pair in reversed(alignment.pairs) if pair.old is old[-1]), (None, None))
-    if last is None or last.role != "user" or any(are_alike(last, message) for message in alignment.fresh):
+    if last is None or last.role != "user" or any(m and are_alike(last, m) for m in (theirs, *alignment.fresh)):
         return False
     if theirs:
-        return not are_alike(last, theirs)
+        return True
     final = next(pair.new for pair in reversed(alignment.pairs) if pair.new and pair.new.role != "assistant")
     return last in alignment.removed and final in alignment.inserted

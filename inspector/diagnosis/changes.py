@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from msgspec import Struct
@@ -16,7 +16,7 @@ _LONG_LINE = 600
 _HEADING = re.compile(r"#+ (.{1,60})|(.{1,60})[:：]|<(\w[^<>]{0,60})>|\[(.{1,60})\]|(\S{1,60}\.\w{1,4})")
 
 
-class Unit(Struct, frozen=True):
+class Unit(Struct, frozen=True, gc=False):
     """A line, a sentence of a long line, or a whole JSON value."""
 
     text: str
@@ -43,6 +43,14 @@ class Changes(Struct, frozen=True):
 
 def changes(old: str, new: str) -> Changes:
     old_units, new_units = list(_units(old)), list(_units(new))
+    # What both begin and end with is no change. Most often that is nearly all.
+    for _ in range(2):
+        same = sum(
+            takewhile(
+                bool, (a.text == b.text and a.parent == b.parent for a, b in zip(old_units, new_units, strict=False))
+            )
+        )
+        old_units, new_units = old_units[same:][::-1], new_units[same:][::-1]
     return Changes(_own_runs(old_units, new_units), _own_runs(new_units, old_units))
 
 
@@ -52,8 +60,10 @@ def text_of(runs: Sequence[Sequence[Unit]]) -> str:
 
 def share_found(text: str, within: str) -> float:
     """The share of a text's bytes that another has too, wherever."""
-    theirs = squeeze(within)
-    return sum(piece.size for piece in pieces(text) if piece.key in theirs) / max(size_of(text), 1)
+    whole = {piece.key for piece in pieces(within)}
+    others = [piece for piece in pieces(text) if piece.key not in whole]
+    theirs = squeeze(within) if others else ""
+    return (size_of(text) - sum(piece.size for piece in others if piece.key not in theirs)) / max(size_of(text), 1)
 
 
 def _under_parents(run: Sequence[Unit], texts: Iterable[str]) -> Iterator[str]:
@@ -87,14 +97,19 @@ def _own_runs(own: Sequence[Unit], other: Sequence[Unit]) -> list[list[Unit]]:
     return [list(run) for lacking, run in groupby((unit for unit in own if unit.key), key=lacks) if lacking]
 
 
+def _line_units(line: str, heading: str, parent: str) -> list[Unit]:
+    if len(line) <= _LONG_LINE:
+        return [Unit(line, squeeze(line), heading, NOTHING, parent)]
+    return [Unit(piece.text, piece.key, heading, NOTHING, parent) for piece in pieces(line)]
+
+
 def _units(text: str) -> Iterator[Unit]:
     heading, done, indent = "", 0, 0
     outer: list[tuple[int, str]] = []
     for start, end, value in (*json_spans(text), (len(text), len(text), NOTHING)):
         for line in lines(text[done:start]):
             outer = [(depth, above) for depth, above in outer if depth < indent]
-            for part in [piece.text for piece in pieces(line)] if len(line) > _LONG_LINE else [line]:
-                yield Unit(part, squeeze(part), heading, parent=outer[-1][1] if outer else "")
+            yield from _line_units(line, heading, outer[-1][1] if outer else "")
             outer.append((indent, line))
             # A line ends with the indentation of the next.
             indent = len(line) - line.rfind("\n") - 1 if "\n" in line else 0

@@ -70,7 +70,7 @@ def list_marker(line: str) -> str:
 
 
 def _split(text: str, end: re.Pattern[str]) -> list[str]:
-    ends = [0, *(found.end() for found in end.finditer(text)), len(text)]
+    ends = [0, *map(re.Match.end, end.finditer(text)), len(text)]
     return [text[start:stop] for start, stop in pairwise(ends) if start < stop]
 
 

@@ -1,7 +1,7 @@
 """Two texts, quoted where they first differ."""
 
-import os
 import re
+from bisect import bisect_left
 
 from msgspec import Struct
 
@@ -25,7 +25,8 @@ class Excerpt(Struct, frozen=True):
 
 
 def shared_start(a: str, b: str) -> int:
-    return len(os.path.commonprefix([a, b]))  # noqa: RUF071
+    # By halves, as comparing two slices is far quicker than a loop over their characters.
+    return bisect_left(range(min(len(a), len(b))), True, key=lambda at: not b.startswith(a[: at + 1]))
 
 
 def differing(a: str, b: str) -> tuple[int, int]:

@@ -103,7 +103,7 @@ def _own_and_shared(a: str, b: str) -> tuple[int, int]:
     short, long = sorted((a, b), key=len)
     if short in long:
         return (0, len(short)) if short or not long else (1, 0)
-    if squeeze(short) == squeeze(long) or sorted(short) == sorted(long):
+    if squeeze(short) == squeeze(long) or (len(short) == len(long) and sorted(short) == sorted(long)):
         return 0, len(short)
     theirs = {piece.key for piece in pieces(long)}
     in_pieces = sum(piece.size for piece in pieces(short) if piece.key in theirs) * len(short) // size_of(short)

@@ -92,9 +92,8 @@ class Relatives:
     def candidates(self, partition: Hashable, text: dict[str, int]) -> list[int]:
         latest = self._latest.get(partition, {})
         votes: Counter[int] = Counter()
-        for key, length in text.items():
-            if key in latest:
-                votes[latest[key]] += length
+        for key in filter(latest.__contains__, text):
+            votes[latest[key]] += text[key]
         return [request for request, _ in votes.most_common(_CANDIDATES)]
 
     def add(self, partition: Hashable, request: int, keys: Iterable[str]) -> None:
@@ -123,9 +122,8 @@ class Applications:
             known = self._owner.get(min(opening))
         if known is None:
             votes: Counter[int] = Counter()
-            for key, length in opening.items():
-                if key in self._owner:
-                    votes[self._owner[key]] += length
+            for key in filter(self._owner.__contains__, opening):
+                votes[self._owner[key]] += opening[key]
             best, shared = votes.most_common(1)[0] if votes else (0, 0)
             if shared >= min(sum(opening.values()) / 2, _ENOUGH_SHARED):
                 known = best

@@ -48,7 +48,14 @@ def repeated_runs(own: "array[int]", other: "array[int]") -> list[tuple[int, int
         return []
     ours, theirs = (_hashes(np.frombuffer(ids, np.uint32)) for ids in (own, other))
     theirs.sort()
-    found = theirs.take(theirs.searchsorted(ours), mode="clip") == ours
+
+    def among_theirs(hashes: "NDArray[np.uint64]") -> "NDArray[np.bool_]":
+        return np.equal(theirs.take(theirs.searchsorted(hashes), mode="clip"), hashes)
+
+    # Any long run holds one of these windows, and most pairs of requests have none.
+    if not among_theirs(ours[::_WINDOW]).any():
+        return []
+    found = among_theirs(ours)
     edges = np.flatnonzero(np.diff(found, prepend=False, append=False))
     starts, ends = edges[::2], edges[1::2] + _WINDOW - 1
     long = ends - starts >= LEAST_RUN_TOKENS

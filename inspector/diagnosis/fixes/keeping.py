@@ -90,14 +90,14 @@ def _news(alignment: Alignment) -> Iterator[str]:
             # The answer that some clients put after an inserted file only keeps the roles alternating.
             yield from [new.text] if new.role != "assistant" else []
         elif old and new and old is not alignment.reply and not (is_shortened(old, new) or is_reordered(old, new)):
-            yield from _updates(old.text, new.text, "")
+            yield from _updates(old.text, new.text, None)
 
 
-def _updates(old: str, new: str, sent: str) -> Iterator[str]:
-    """`sent` is the conversation's text so far, without its whitespace."""
+def _updates(old: str, new: str, sent: Prompt | None) -> Iterator[str]:
+    """`sent` is the conversation so far."""
     found, last_heading = changes(old, new), ""
     for heading, text in found.additions():
-        if len(text) > 2 * _REFERENCE and squeeze(text) in sent:
+        if len(text) > 2 * _REFERENCE and squeeze(text) in _squeezed(sent):
             text = f"As above: {_start(text)}"
         yield f"Update to {heading}:\n{text}" if heading not in ("", last_heading) else text
         last_heading = heading
@@ -130,13 +130,13 @@ def _keep_system(traffic: Traffic) -> list[Prompt]:
         top = tops[before] or [message.raw for message in alignment.old_system]
         chat = replace(alignment.new_chat, messages=(*top, *alignment.new_chat.messages[len(alignment.new_system) :]))
         old, new = system_text(alignment.old_system), system_text(alignment.new_system)
-        news = list(_updates(old, new, _sent(fixed[before]))) if new and old != new else []
+        news = list(_updates(old, new, fixed[before])) if new and old != new else []
         fixed.append(appender.add(chat, news, before))
         tops.append(top)
     return fixed
 
 
-def _sent(prompt: Prompt) -> str:
+def _squeezed(prompt: Prompt | None) -> str:
     messages = prompt.messages if isinstance(prompt, Chat) else ()
     return squeeze("".join(content_text(message.get("content") or "") for message in messages))
 
