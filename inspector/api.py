@@ -14,6 +14,7 @@ from inspector.logs.format_names import TITLES
 from inspector.prompts.encoder import Encoder
 from inspector.report import as_json
 from inspector.report.disclosure import Disclosure
+from inspector.server_choice import predict
 from inspector.settings import Settings
 
 File = str | os.PathLike[str]
@@ -139,7 +140,7 @@ def analyze(
     )
     read = settings.read(_files(log))
     encoder = Encoder(settings.text(), read)
-    analysis = settings.predict(read, encoder, checked_count("replicas", replicas), router)
+    analysis = predict(settings, read, encoder, checked_count("replicas", replicas), router)
     summary = json.loads(json.dumps(as_json.summary(analysis, Disclosure(encoder, redact))))
     report = msgspec.convert(
         {

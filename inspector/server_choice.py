@@ -1,6 +1,5 @@
 """Which server a replay assumes: from the options, the model's config and the log's replies."""
 
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,16 +9,17 @@ from engine.cache.keys import blocks_for
 from engine.cache.kinds import CACHE_KINDS, LLAMA_CPP, VLLM, CacheKind
 from engine.cache.spec import CacheSpec
 from engine.defaults import DEFAULT_MODEL, HYBRID_BLOCK_SIZE, MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
-from engine.errors import UserError
+from engine.errors import UserError, check_choice
 from engine.events import SlotRules
 from engine.kv_shape import DTYPE_BYTES, KvShape, Precision, State, load_shape
+from inspector.analysis import run
+from inspector.analysis.result import Analysis
 from inspector.logs.request import Caveat, Log
+from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.settings import SLOT_OPTIONS, Settings
+from inspector.simulation.choices import MOST_REPLICAS, ROUTERS
 from inspector.simulation.deployment import Deployment
 
-if TYPE_CHECKING:
-    from inspector.settings import Settings
-
-SLOT_OPTIONS = ("slots", "cache_ram", "cache_reuse", "slot_prompt_similarity", "ctx_size")
 _BLOCK_OPTIONS = ("cache_memory", "kv_groups", "max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size")
 _SETS_A_CACHE = ("cache", "block_size", "num_blocks", "step_ms", *_BLOCK_OPTIONS)
 _OVERLAP = "We know how vLLM schedules requests that overlap, and not how {} does, so the figures are estimates."
@@ -31,7 +31,31 @@ class Choice(Struct, frozen=True):
     caveats: list[Caveat]
 
 
-def choose_server(settings: "Settings", log: Log | None) -> Choice:
+def predict(
+    settings: Settings,
+    log: Log,
+    encoder: Encoder,
+    replicas: int,
+    router: str | None,
+    progress: run.Progress = run.quiet,
+) -> Analysis:
+    """The analysis of a log on the chosen server. `analyze`, `explain` and the Python API call it."""
+    check_choice("router", router, (None, *ROUTERS))
+    if replicas > MOST_REPLICAS:
+        raise UserError(f"--replicas can be at most {MOST_REPLICAS:,}.")
+    if router and replicas == 1:
+        raise UserError("--router needs --replicas 2 or more.")
+    if settings.device != "auto" or (settings.dtype != "auto" and not settings.given("cache_memory", "model")):
+        raise UserError("--device and --dtype need --engine, or --dtype a --model to size: a replay runs no model.")
+    # Before the model's layers, so that a wrong name gets the plainer message.
+    if settings.text() != TextOptions():
+        encoder.load()
+    choice = choose_server(settings, log)
+    deployment = replace(choice.deployment, replicas=replicas, router=router or ROUTERS[0])
+    return run.predict(log, encoder, deployment, progress, choice.caveats)
+
+
+def choose_server(settings: Settings, log: Log | None) -> Choice:
     caveats: list[Caveat] = []
     kind = _kind(settings, log, caveats)
     if unfit := settings.given(*(_BLOCK_OPTIONS if kind.has_slots else SLOT_OPTIONS)):
@@ -47,7 +71,7 @@ def choose_server(settings: "Settings", log: Log | None) -> Choice:
     return Choice(replace(deployment, step_ms=settings.step_ms), caveats)
 
 
-def _kind(settings: "Settings", log: Log | None, caveats: list[Caveat]) -> CacheKind:
+def _kind(settings: Settings, log: Log | None, caveats: list[Caveat]) -> CacheKind:
     from_llama = log is not None and any(request.from_llama_server for request in log.requests)
     if settings.cache is None and settings.given(*SLOT_OPTIONS):
         return LLAMA_CPP
@@ -62,7 +86,7 @@ def _kind(settings: "Settings", log: Log | None, caveats: list[Caveat]) -> Cache
     return kind
 
 
-def _shape(settings: "Settings", kind: CacheKind, caveats: list[Caveat]) -> KvShape | None:
+def _shape(settings: Settings, kind: CacheKind, caveats: list[Caveat]) -> KvShape | None:
     """None where no model is named and no size depends on one, or where its config cannot be read."""
     sized_by = "--cache-memory" if settings.cache_memory is not None else None
     sized_by = "--cache-ram" if kind.has_slots and settings.cache_ram != 0 else sized_by
@@ -94,7 +118,7 @@ def _shape(settings: "Settings", kind: CacheKind, caveats: list[Caveat]) -> KvSh
     return shape
 
 
-def _precision(settings: "Settings", shape: KvShape) -> Precision:
+def _precision(settings: Settings, shape: KvShape) -> Precision:
     # Servers run in 16 bits, even a float32 checkpoint.
     model_bytes, asked = DTYPE_BYTES.get(settings.dtype, 2), settings.kv_cache_dtype or "auto"
     kv_bytes = (1 if shape.fp8 else model_bytes) if asked == "auto" else DTYPE_BYTES.get(asked, 1)
@@ -102,7 +126,7 @@ def _precision(settings: "Settings", shape: KvShape) -> Precision:
 
 
 def _with_blocks(
-    settings: "Settings", log: Log | None, kind: CacheKind, shape: KvShape | None, caveats: list[Caveat]
+    settings: Settings, log: Log | None, kind: CacheKind, shape: KvShape | None, caveats: list[Caveat]
 ) -> Deployment:
     groups = shape.groups if shape and kind.scheduler_known else (FULL,)
     groups = parse_groups(settings.kv_groups) if settings.kv_groups is not None else groups
@@ -134,7 +158,7 @@ def _with_blocks(
 
 
 def _block_size(
-    settings: "Settings", log: Log | None, groups: Groups, shape: KvShape | None, caveats: list[Caveat]
+    settings: Settings, log: Log | None, groups: Groups, shape: KvShape | None, caveats: list[Caveat]
 ) -> int:
     asked, trace = settings.block_size_for(log), log.trace_block_size if log else None
     if groups == (FULL,) or (settings.block_size and settings.kv_groups):
@@ -160,7 +184,7 @@ def _block_size(
 
 
 def _with_slots(
-    settings: "Settings", log: Log | None, kind: CacheKind, shape: KvShape | None, caveats: list[Caveat]
+    settings: Settings, log: Log | None, kind: CacheKind, shape: KvShape | None, caveats: list[Caveat]
 ) -> Deployment:
     if log and log.trace_block_size:
         raise UserError("llama-server reuses single tokens, which a hash trace cannot tell. Pass another --cache.")

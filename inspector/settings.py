@@ -5,19 +5,14 @@ from io import BytesIO
 from typing import Any
 
 from msgspec import Struct, structs
-from msgspec.structs import replace
 
 from engine.cache.kinds import CACHE_KINDS, MOST_SLOTS, VLLM
 from engine.config import EngineConfig
 from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, KV_CACHE_DTYPES
 from engine.errors import UserError, check_choice
-from inspector.analysis import run
-from inspector.analysis.result import Analysis
 from inspector.logs.reader import ReadOptions, read_logs
 from inspector.logs.request import Log
-from inspector.prompts.encoder import Encoder, TextOptions
-from inspector.server_choice import SLOT_OPTIONS, choose_server
-from inspector.simulation.choices import MOST_REPLICAS, ROUTERS
+from inspector.prompts.encoder import TextOptions
 
 _MOST = 2**31
 # Of each number: its type, and its least and greatest value.
@@ -33,6 +28,7 @@ _RANGES: dict[str, tuple[Any, float, float]] = {
     "slot_prompt_similarity": (int | float, 0, 1),
     "ctx_size": (int, 1, _MOST),
 }
+SLOT_OPTIONS = ("slots", "cache_ram", "cache_reuse", "slot_prompt_similarity", "ctx_size")
 _OF_A_SIMULATION = (
     "kv_groups",
     "max_num_seqs",
@@ -114,23 +110,6 @@ class Settings(Struct, frozen=True):
                 f"would share. Leave out --block-size, or pass a multiple of {trace}."
             )
         return self.block_size or trace or DEFAULT_BLOCK_SIZE
-
-    def predict(
-        self, log: Log, encoder: Encoder, replicas: int, router: str | None, progress: run.Progress = run.quiet
-    ) -> Analysis:
-        check_choice("router", router, (None, *ROUTERS))
-        if replicas > MOST_REPLICAS:
-            raise UserError(f"--replicas can be at most {MOST_REPLICAS:,}.")
-        if router and replicas == 1:
-            raise UserError("--router needs --replicas 2 or more.")
-        if self.device != "auto" or (self.dtype != "auto" and not self.given("cache_memory", "model")):
-            raise UserError("--device and --dtype need --engine, or --dtype a --model to size: a replay runs no model.")
-        # Before the model's layers, so that a wrong name gets the plainer message.
-        if self.text() != TextOptions():
-            encoder.load()
-        choice = choose_server(self, log)
-        deployment = replace(choice.deployment, replicas=replicas, router=router or ROUTERS[0])
-        return run.predict(log, encoder, deployment, progress, choice.caveats)
 
     def engine_config(self, log: Log | None, **more: Any) -> EngineConfig:
         """Unless the user sized the pool, it is left for the caller to fit to the log."""

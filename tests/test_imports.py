@@ -38,12 +38,12 @@ def imports(path):
 
 # Each may import only from itself and from those before it.
 LAYERS = """
-engine.errors engine.defaults engine.config engine.helper engine.hub engine.kv_shape engine.cache.keys engine.events
-engine.commands engine.codec engine.cache engine.text engine.scheduler engine.generation engine.core engine.model
-engine.process engine.prefix_cache engine.llm engine
+engine.errors engine.defaults engine.config engine.helper engine.hub engine.saved engine.cache.keys engine.events
+engine.commands engine.codec engine.sequence engine.cache engine.kv_shape engine.kv_config engine.text engine.scheduler
+engine.generation engine.core engine.model engine.process engine.prefix_cache engine.llm engine
 inspector.wording inspector.private_file inspector.listening inspector.logs inspector.prompts
 inspector.diagnosis inspector.simulation inspector.analysis inspector.view inspector.sources inspector.report
-inspector.settings inspector.server
+inspector.settings inspector.server_choice inspector.server
 inspector.lessons inspector.tui inspector.cli inspector.api inspector
 """.split()  # noqa: SIM905
 

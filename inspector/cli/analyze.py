@@ -62,6 +62,7 @@ def analyze(
     from inspector.prompts.encoder import Encoder
     from inspector.report import as_json as json_report
     from inspector.report.disclosure import Disclosure
+    from inspector.server_choice import predict
     from inspector.settings import Settings
 
     gates = gating.Gates.take(given)
@@ -88,7 +89,7 @@ def analyze(
 
             analysis = measure(log, encoder, settings.engine_config(log), max_tokens, progress)
         else:
-            analysis = settings.predict(log, encoder, replicas, router, progress)
+            analysis = predict(settings, log, encoder, replicas, router, progress)
 
     shown = Disclosure(encoder, redact)
     gated = gates != gating.Gates()

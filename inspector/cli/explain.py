@@ -33,6 +33,7 @@ def explain(
     from inspector.prompts.encoder import Encoder
     from inspector.report.disclosure import Disclosure
     from inspector.report.explanation import print_explanation
+    from inspector.server_choice import predict
     from inspector.settings import Settings
 
     settings, number = Settings(**given), index.removeprefix("#")
@@ -44,7 +45,7 @@ def explain(
             raise UserError(
                 f"There is no request {index}. The numbers go from {min(known.values())} to {max(known.values())}."
             )
-        analysis = settings.predict(log, encoder, replicas, router, progress)
+        analysis = predict(settings, log, encoder, replicas, router, progress)
     shown = Disclosure(encoder, redact)
     for skip in analysis.skipped:
         if skip.index == known[number]:

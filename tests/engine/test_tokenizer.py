@@ -2,9 +2,10 @@ import os
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 
-from engine.text import resolve, store
+from engine.text import resolve
 from engine.text.store import load_tokenizer
 
 TEXTS = [
@@ -40,9 +41,9 @@ def test_a_saved_tokenizer_is_reused_until_it_is_damaged_or_its_files_change(tin
 
     def in_this_process(module, model):
         resolved.append(model)
-        return store.msgspec.msgpack.encode(resolve.resolve(model))
+        return msgspec.msgpack.encode(resolve.resolve(model))
 
-    monkeypatch.setattr(store, "ask_helper", in_this_process)
+    monkeypatch.setattr("engine.saved.ask_helper", in_this_process)
     load_tokenizer(str(folder))
     assert load_tokenizer(str(folder)).spec.context_length == 512
     assert len(resolved) == 1

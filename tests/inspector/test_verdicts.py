@@ -5,6 +5,7 @@ import json
 import pytest
 
 from inspector.prompts.encoder import Encoder
+from inspector.server_choice import predict
 from inspector.settings import Settings
 from inspector.view.findings import rank
 from tests.harness import DATA, cli, read_lines, report, write_lines
@@ -40,7 +41,7 @@ def test_explain_and_the_dashboard_do_not_call_healthy_what_the_server_missed(tm
     log = write_lines(tmp_path / "log.jsonl", [{"request": b, "response": {"usage": usage}} for b in questions(9)])
     explained = cli("explain", log, 5).stdout
     assert ("The server differs" in explained, "Nothing to fix" in explained) == (True, False)
-    analysis = Settings().predict(Settings().read([str(log)]), encoder := Encoder(Settings().text()), 1, None)
+    analysis = predict(Settings(), Settings().read([str(log)]), encoder := Encoder(Settings().text()), 1, None)
     assert "the server reports 0.0%" in rank(list(analysis.reports.values()), encoder, analysis.deployment).doubt
 
 
