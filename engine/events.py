@@ -54,6 +54,8 @@ class Ready(_Event, frozen=True, tag="Ready"):
     inferred: bool = False
     # The name of the cache's kind.
     cache: str = "vllm"
+    # Whether the embedded engine's model has window layers. It keeps all their blocks, which vLLM does not.
+    has_windows: bool = False
     # The rest describe a simulated server. A hybrid model's groups are written as in `window:128,full`.
     groups: str = "full"
     max_num_seqs: int | None = None

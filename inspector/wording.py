@@ -6,6 +6,10 @@ from collections.abc import Iterable
 from engine import events as ev
 
 PUBLIC = "public"
+WHOLE_WINDOWS = (
+    "This model has sliding-window layers, and the embedded engine keeps all their blocks. vLLM keeps few, and hits "
+    "less. `analyze` without --engine, and `watch --no-model`, follow vLLM."
+)
 
 _PICTURES = {"\n": "⏎", "\t": "⇥", "\r": "␍", "\x7f": "␡"}
 # Control, format, surrogate, line and paragraph separator.

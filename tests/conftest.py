@@ -46,6 +46,17 @@ def tiny_model(tmp_path_factory, reference_tokenizer):
     return str(folder)
 
 
+@pytest.fixture(scope="session")
+def window_model(tmp_path_factory, reference_tokenizer):
+    """The same, with a window layer and a full one."""
+    from tests.models import save_tiny
+
+    folder = tmp_path_factory.mktemp("models") / "window"
+    save_tiny("qwen3", folder, vocab_size=len(reference_tokenizer), max_position_embeddings=512)
+    reference_tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture
 def rig():
     from tests.servers import Rig

@@ -48,6 +48,7 @@ class ModelRunner:
             block_size=config.block_size,
             num_blocks=num_blocks,
             context_length=model.config.max_position_embeddings,
+            has_windows=any(isinstance(layer, Attention) and layer.group.window for layer in layers),
         )
 
     @torch.inference_mode()

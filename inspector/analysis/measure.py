@@ -20,7 +20,7 @@ from inspector.prompts.tokenized import TokenizedRequest
 from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job
 from inspector.simulation.replay import Admitted, Evicted, Outcome
-from inspector.wording import loading_text
+from inspector.wording import WHOLE_WINDOWS, loading_text
 
 _OWN_REPLIES = Caveat("--engine generates its own replies, so the logged ones are not cached.", estimate=False)
 
@@ -47,7 +47,8 @@ def measure(log: Log, encoder: Encoder, config: EngineConfig, max_tokens: int, p
                 outcomes += run.serve(job)
             except RequestError as error:
                 skipped.append(Skipped(job.prompt.request.place, str(error), job.prompt.index))
-    analysis = analyse(log, encoder, deployment, outcomes, skipped, progress)
+    caveats = [Caveat(WHOLE_WINDOWS, estimate=False)] * run.info.has_windows
+    analysis = analyse(log, encoder, deployment, outcomes, skipped, progress, caveats)
     if config.fit_memory and analysis.evictions:
         analysis.warnings.append(
             f"Memory allowed a pool of {run.info.num_blocks:,} blocks, and this log needs {config.num_blocks:,} to "

@@ -57,7 +57,7 @@ def serve(
     from inspector.server.tenants import read_keys
     from inspector.settings import Settings
     from inspector.sources.attach.address import is_loopback, zmq_endpoint
-    from inspector.wording import loading_text, visible
+    from inspector.wording import WHOLE_WINDOWS, loading_text, visible
 
     settings, tenants = Settings(**given), read_keys(keys, api_key_file)
     config = settings.engine_config(
@@ -83,6 +83,7 @@ def serve(
                 replaying.warn([news])
             else:
                 progress("")
+                replaying.warn([WHOLE_WINDOWS] * news.has_windows)
                 where = endpoint.replace("//*:", "//127.0.0.1:")
                 click.echo(
                     f"Serving {visible(news.model)} at {url}/v1, on {news.device}, with {news.num_blocks:,} blocks."

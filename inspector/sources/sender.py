@@ -27,6 +27,7 @@ from inspector.sources.player import Player
 from inspector.view.attribution import keys_of
 from inspector.view.preview import Preview
 from inspector.view.source import ENGINE, SIMULATION
+from inspector.wording import WHOLE_WINDOWS
 
 IN_FLIGHT = 3
 
@@ -99,7 +100,9 @@ class Sender:
         if not self._arrived:
             return self._play()
         self.session.stats.batches += 1
-        self.fleet.add(self.session, self._arrived.popleft(), trusted=True)
+        self.fleet.add(self.session, batch := self._arrived.popleft(), trusted=True)
+        if any(isinstance(event, ev.Ready) and event.has_windows for event in batch.events):
+            self.fleet.warn(WHOLE_WINDOWS)
         return True
 
     def _play(self) -> bool:

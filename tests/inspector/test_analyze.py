@@ -151,6 +151,13 @@ def test_the_engine_measures_what_the_replay_predicts(tiny_model, tmp_path):
     assert "past the model's context of 512" in summary["skipped"][0]["reason"]
 
 
+def test_the_engine_says_that_it_keeps_more_of_a_window_model_than_vllm(window_model, tmp_path):
+    log = write_lines(tmp_path / "log.jsonl", [ids(range(100), [n] * 60) for n in (1, 2)])
+    measured, predicted = (report(log, "--model", window_model, "--block-size", 16, *how) for how in (["--engine"], []))
+    assert (measured["cached_tokens"], predicted["cached_tokens"]) == (96, 0)
+    assert ("keeps all their blocks" in measured["warnings"][0], predicted["warnings"]) == (True, [])
+
+
 def test_real_questions_behind_one_system_prompt(public_data, tmp_path):
     system = read_lines(sample_path("support_bot"))[0]["messages"][0]
     with gzip.open(public_data / "mt_bench_question.jsonl.gz") as lines:
