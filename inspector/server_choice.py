@@ -1,6 +1,5 @@
 """Which server a replay assumes: from the options, the model's config and the log's replies."""
 
-
 from msgspec import Struct
 from msgspec.structs import replace
 

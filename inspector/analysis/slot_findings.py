@@ -21,9 +21,11 @@ _DEFAULT = SlotRules()
 # At 0 every request swaps with the RAM cache. The others keep a chat out of a slot that has only its system prompt.
 _SIMILARITIES = (0.0, 0.5, 0.9)
 _SLOTS_TRIED = (1, 2, 4, 8)
+# A setting has to win back this share of the loss. Less is luck in how these requests fell.
+_WORTH_A_RESTART = 0.1
 _NO_BETTER = (
-    "More slots, a RAM cache and other similarities were replayed, and none computes fewer tokens. Slots share "
-    "nothing, so a chat that keeps its own has to compute any shared prefix there first."
+    "None is advised: in replays, more slots, a RAM cache and other similarities saved next to no tokens. Slots "
+    "share nothing, so a chat that keeps its own has to compute any shared prefix there first."
 )
 
 
@@ -48,7 +50,7 @@ def slot_findings(replays: Replays, capacity: Capacity) -> Iterator[Finding]:
         finding = replace(finding, detail=detail * (by is not None))
     trials, now = list(_trials(replays, capacity)), replays.now.computed
     best = max(now - trial.totals.computed for trial in trials)
-    if best <= 0:
+    if best < _WORTH_A_RESTART * finding.lost_tokens:
         yield replace(finding, cause=replace(cause, advice=_NO_BETTER))
         return
     good = (trial for trial in trials if now - trial.totals.computed >= ENOUGH * best)

@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from engine.errors import UserError
 from engine.text import resolve
 from engine.text.store import load_tokenizer
 
@@ -55,3 +56,13 @@ def test_a_saved_tokenizer_is_reused_until_it_is_damaged_or_its_files_change(tin
     (folder / "chat_template.jinja").write_text("changed")
     assert load_tokenizer(str(folder)).spec.chat_templates == {"default": "changed"}
     assert len(resolved) == 3
+
+
+def test_a_processors_template_comes_first_except_for_tools(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    own = resolve.resolve(str(folder)).spec.chat_templates["default"]
+    (folder / "chat_template.json").write_text('{"chat_template": "of the processor"}')
+    assert resolve.resolve(str(folder)).spec.chat_templates == {"default": "of the processor", "tool_use": own}
+    (folder / "chat_template.json").write_text("[]")
+    with pytest.raises(UserError, match="is not a JSON object with a chat_template"):
+        resolve.resolve(str(folder))

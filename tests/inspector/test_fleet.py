@@ -13,6 +13,8 @@ from inspector.cli import replaying
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Input, Log, Request, Tokens
 from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.server_choice import choose_server
+from inspector.settings import Settings
 from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import JobMaker
 from inspector.simulation.replay import hit_rate
@@ -63,6 +65,32 @@ def test_every_uncached_token_is_in_exactly_one_line(records, rules, size, spare
         unsalted = [replace(request, salt=None) for request in requests]
         assert cached(unsalted, replicas=1) == analysis.cached_tokens + ledger.other_replica + ledger.isolated
     assert sum(finding.lost_tokens for finding in analysis.findings) <= analysis.prompt_tokens - analysis.cached_tokens
+
+
+SERVERS = [
+    *(
+        {"kv_groups": groups, "block_size": 16, "num_blocks": blocks, "step_ms": step}
+        for groups in ("full", "window:20,full", "mamba,full", "window:20")
+        for blocks in (None, 45)
+        for step in (None, 1)
+    ),
+    *({"slots": slots, "cache_ram": 0, "cache_reuse": reuse} for slots in (None, 1, 3) for reuse in (0, 8)),
+]
+
+
+@given(REQUESTS, st.sampled_from(SERVERS), st.integers(1, 2))
+def test_the_ledger_adds_up_on_hybrid_and_busy_servers_and_slots(records, server, replicas):
+    requests = [
+        Request(Tokens(ids), index=at, salt=salt, output=Tokens(out), time=at / 200)
+        for at, (ids, salt, out) in enumerate(records)
+    ]
+    log = Log(requests, [], [Input("typed", {})], by_time=True)
+    deployment = replace(choose_server(Settings(**server), log).deployment, replicas=replicas)
+    for outcome in predict(log, Encoder(TextOptions(), log), deployment).reports.values():
+        lines = astuple(outcome.ledger)
+        assert (sum(lines), min(lines) >= 0) == (outcome.prompt_tokens - outcome.cached_tokens, True)
+        assert server.get("num_blocks") or not outcome.ledger.evicted
+        assert server.get("kv_groups", "full") != "full" or not outcome.ledger.not_kept
 
 
 LOGS = [f"parity/{name}" for name in ("exact_repeats", "multi_turn", "salted_tenants", "shared_system")]

@@ -124,7 +124,7 @@ def test_a_long_system_prompt_draws_chats_into_one_slot_though_others_are_free(t
 
 def test_no_setting_is_advised_where_a_slot_each_would_cost_more_than_it_saves(tmp_path):
     finding = of_kind(report(chats(tmp_path, 2, 3, system=PREFIX), "--cache", "llama.cpp"), "slot_overwritten")
-    assert (finding["saved_tokens"], "none computes fewer tokens" in finding["advice"]) == (None, True)
+    assert (finding["saved_tokens"], "None is advised" in finding["advice"]) == (None, True)
 
 
 def test_a_small_ram_cache_evicts(tmp_path):

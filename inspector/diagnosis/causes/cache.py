@@ -56,7 +56,7 @@ OVERWRITTEN = Cause(
     "slot_overwritten",
     "--slots",
     "Chats overwrite each other's slot",
-    "Give llama-server a slot for each chat, or a RAM cache.",
+    "More slots, a RAM cache or another --slot-prompt-similarity may keep them apart.",
 )
 NOT_RESTORED = Cause(
     "slot_not_restored",

@@ -22,6 +22,8 @@ _LEGEND = """\
 [b]Blocks[/]
 [$warning]1[/] [b $success]2[/] [b $success]3[/] refcount: the requests that hold it, which bars eviction
 [$primary]▪[/] cached, held by none   [$primary]■[/] the selection's   [$accent]?[/] found   · free
+On a hybrid model: [$primary]▪[/] full attention   [$primary]▫[/] a window's   [$primary]◆[/] a Mamba state
+llama-server's slots: [$warning]█[/] running   [$primary]▒[/] idle, or saved in RAM
 Zoomed out: [$primary]░[/] cached, never hit   [$success]▒▓█[/] more and more were hit   [$warning]#[/] in use
 
 [b]Search[/]

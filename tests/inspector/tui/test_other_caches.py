@@ -1,0 +1,35 @@
+"""The dashboard on a hybrid model's groups, and on llama-server's slots."""
+
+import re
+
+from inspector.logs.reader import read_logs
+from tests.harness import write_lines
+
+
+def log_of(folder, prompts):
+    return read_logs([str(write_lines(folder / "log.jsonl", [{"prompt_token_ids": ids} for ids in prompts]))])
+
+
+async def test_each_group_has_its_glyph_and_a_prefix_that_was_not_kept_is_named(dashboard, tmp_path):
+    log = log_of(tmp_path, [[*range(100), *[n] * 60] for n in (1, 2, 3)])
+    server = {"kv_groups": "window:16,mamba,full", "block_size": 16, "num_blocks": 80}
+    async with dashboard(log, no_model=True, server=server) as d:
+        await d.play_all()
+        assert all(glyph * 2 in d.text("#blocks").replace(" ", "") for glyph in "▪▫")
+        assert "◆" in d.text("#blocks")
+        assert ["unkept" in d.row(number) for number in range(3)] == [False, True, False]
+
+
+async def test_slots_take_the_place_of_the_block_map(dashboard, tmp_path):
+    first, second = list(range(200)), list(range(1000, 1100))
+    log = log_of(tmp_path, [first, second, [*first, 5]])
+    async with dashboard(log, no_model=True, server={"slots": 1, "cache_ram": 0}) as d:
+        await d.play_all()
+        assert re.search(r"slot 0 +▒+ +201 #2", d.text())
+        assert "Eviction order" not in d.text()
+        assert ("slot" in d.row(2), "#1" in d.words("#detail")) == (True, True)
+
+
+async def test_the_engine_says_that_it_keeps_whole_windows(dashboard, window_model):
+    async with dashboard(model=window_model) as d:
+        assert "keeps all their blocks" in d.toasts()
