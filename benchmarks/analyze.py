@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
 from functools import partial
@@ -24,10 +25,16 @@ from dashboard import Terminal
 
 from engine.defaults import DEFAULT_MODEL
 from engine.text.store import load_tokenizer
+from inspector.analysis.run import jobs_of
 from inspector.logs.reader import read_logs
 from inspector.logs.samples import sample_path
 from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.server_choice import choose_server
+from inspector.settings import Settings
+from inspector.simulation.replay import replay
 
+# About half of what the agent log fills, so that blocks are evicted.
+BUSY_BLOCKS = 20_000
 OURS = [str(Path(sys.executable).with_name("prefix-inspect"))]
 
 
@@ -72,6 +79,14 @@ def clock_first(prose: Prose) -> Iterator[list[dict[str, str]]]:
 def write(path: Path, chats: Iterator[list[dict[str, str]]]) -> Path:
     with path.open("w") as file:
         file.writelines(json.dumps({"messages": chat}) + "\n" for chat in chats)
+    return path
+
+
+def with_arrivals(path: Path, log: Path) -> Path:
+    """Five requests a second, with replies of 300 tokens. At 20 ms a step, about 30 run at once."""
+    with path.open("w") as file:
+        for at, line in enumerate(log.read_text().splitlines()):
+            file.write(json.dumps({**json.loads(line), "timestamp": at / 5, "output_length": 300}) + "\n")
     return path
 
 
@@ -126,8 +141,23 @@ def tokenizer_alone(path: Path) -> Callable[[], Cost]:
     return measure
 
 
-def analyze(path: Path) -> Callable[[], Cost]:
-    return partial(cost, *OURS, "analyze", path)
+def analyze(path: Path, *options: object) -> Callable[[], Cost]:
+    return partial(cost, *OURS, "analyze", path, *options)
+
+
+def replay_alone(path: Path, step_ms: float | None) -> Callable[[], Cost]:
+    """One replay, of requests that are already tokenized and hashed."""
+    settings = Settings(num_blocks=BUSY_BLOCKS, step_ms=step_ms)
+    log = settings.read([str(path)])
+    deployment = choose_server(settings, log).deployment
+    jobs = list(jobs_of(Encoder(TextOptions(), log).encode_all(log.requests), deployment, []))
+
+    def measure() -> Cost:
+        wall, cpu = time.perf_counter(), time.process_time()
+        deque(replay(jobs, deployment), maxlen=0)
+        return Cost(time.perf_counter() - wall, time.process_time() - cpu, 0)
+
+    return measure
 
 
 def compare(title: str, by: str, rounds: int, ours: Callable[[], Cost], theirs: Callable[[], Cost]) -> None:
@@ -157,6 +187,10 @@ def main(peers: Path | None, rounds: int) -> None:
         compare("ten times the agent log, against it", "cpu", 1, analyze(large), analyze(agent))
         large.write_bytes(agent.read_bytes() * 10)
         compare("the agent log ten times over, against it", "cpu", 1, analyze(large), analyze(agent))
+        busy, pool = with_arrivals(folder / "busy.jsonl", agent), ("--num-blocks", BUSY_BLOCKS)
+        title = "a busy server, against one request at a time"
+        compare(f"{title}: one replay", "cpu", 3 * rounds, replay_alone(busy, 20), replay_alone(busy, None))
+        compare(f"{title}: the command", "cpu", rounds, analyze(busy, *pool, "--step-ms", 20), analyze(busy, *pool))
         if peers:
             kvlint = partial(cost, peers / "bin/kvlint", "lint", agent, "--model", DEFAULT_MODEL)
             compare("agent, against kvlint", "wall", 1, analyze(agent), kvlint)
