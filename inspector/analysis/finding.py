@@ -77,4 +77,6 @@ def replay_text(finding: Finding, rate_before: float) -> str | None:
 
 
 def effect_text(finding: Finding) -> str | None:
-    return finding.model_sees and f"The model then sees {finding.model_sees}, so check its answers."
+    authority = " A later message has less authority: keep rules and permissions in a system message."
+    warning = authority * (Effect.OUT_OF_SYSTEM in finding.effects)
+    return finding.model_sees and f"The model then sees {finding.model_sees}, so check its answers.{warning}"

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from engine.errors import RequestError
+from inspector.analysis.side_effects import SideEffects, side_effects
 from inspector.diagnosis.attributor import FOR_A_FILE
 from inspector.diagnosis.cause import Fix, Traffic
 from inspector.diagnosis.diagnoser import Diagnoser
@@ -34,6 +35,7 @@ Fixes = tuple[FaultFix, ...]
 class Replayed(Totals, frozen=True):
     # On one cache that keeps everything, where the server cannot hide what a fix is worth.
     least_computed: int = 0
+    side_effects: SideEffects = SideEffects()
 
 
 class _Applied(Struct, frozen=True):
@@ -41,6 +43,7 @@ class _Applied(Struct, frozen=True):
     # Of the requests that change, by index. There are no jobs if one of them could not be served.
     requests: dict[int, Request]
     jobs: dict[int, Job] | None
+    side_effects: SideEffects
 
 
 class FixEvaluator:
@@ -72,7 +75,7 @@ class FixEvaluator:
         """The whole log. None if a fixed request could not be served, as the figures would not compare."""
         if fixes not in self._replayed:
             jobs = self._fixed_jobs(fixes)
-            self._replayed[fixes] = None if jobs is None else self._totals(jobs)
+            self._replayed[fixes] = None if jobs is None else self._totals(jobs, fixes)
         return self._replayed[fixes]
 
     def diagnose(self, fixes: Fixes) -> list[MissReport]:
@@ -90,10 +93,11 @@ class FixEvaluator:
     def _requests(self, fix: FaultFix) -> list[Request]:
         return [report.prompt.request for report in self._reports if report.diagnosis.application in fix.applications]
 
-    def _totals(self, jobs: Sequence[Job]) -> Replayed:
+    def _totals(self, jobs: Sequence[Job], fixes: Fixes) -> Replayed:
         ideal = self._deployment.ideal()
         on = {one: totals(jobs, one) for one in {self._deployment, ideal}}
-        return Replayed(**asdict(on[self._deployment]), least_computed=on[ideal].computed)
+        effects = sum((part.side_effects for part in self._parts(fixes)), SideEffects())
+        return Replayed(**asdict(on[self._deployment]), least_computed=on[ideal].computed, side_effects=effects)
 
     def _parts(self, fixes: Fixes) -> Iterator[_Applied]:
         """Fixes of different applications do not meet, so each set of them is applied once for all replays."""
@@ -105,16 +109,18 @@ class FixEvaluator:
 
     def _apply(self, fixes: Fixes) -> _Applied:
         changed: dict[int, Request] = {}
+        effects = SideEffects()
         steps = [(fix, step) for fix in fixes for step in fix.steps]
         for fix, step in sorted(steps, key=lambda pair: (pair[0].round, pair[1].stage)):
             requests = [changed.get(request.index, request) for request in self._requests(fix)]
             prompts = step.apply(Traffic(requests, self._previous, fix.steps[step]))
+            effects += side_effects(step.effect, [request.prompt for request in requests], prompts)
             for request, prompt in zip(requests, prompts, strict=True):
                 old = request.prompt
                 # By repr too, as equal dicts may have their keys in another order.
                 if prompt is not old and (prompt != old or repr(prompt) != repr(old)):
                     changed[request.index] = replace(request, prompt=prompt, server_ids=None)
-        return _Applied(fixes, changed, self._jobs_of(changed))
+        return _Applied(fixes, changed, self._jobs_of(changed), effects)
 
     def _jobs_of(self, changed: Mapping[int, Request]) -> dict[int, Job] | None:
         prompts = {p.index: p for p in self._encoder.encode_all(changed.values()) if isinstance(p, TokenizedRequest)}

@@ -10,8 +10,10 @@ from msgspec.structs import replace
 from inspector.analysis.faults import Fault, faults
 from inspector.analysis.finding import NOTABLE, Finding, application_sizes, least_worth, worth_telling
 from inspector.analysis.fixes import Fixes, FixEvaluator, Replayed
+from inspector.diagnosis.cause import Effect
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.request import Request
+from inspector.wording import count
 
 # Where repeats may be chance, a fix has to win back this share of the loss to show that they are not.
 _RECOVERED = 0.25
@@ -21,6 +23,7 @@ _MOST_MEASURED = 12
 _MORE_ROUNDS = 2
 # Moving or keeping text cannot bring these about, so in a fixed log they are the user's own faults.
 _NEVER_OF_OUR_MAKING = ("unstable_order", "whitespace", "template", "tool_set_changed")
+_COPIES = "In one order, {} would only repeat another. If the order is varied to test for position bias, leave it."
 
 
 class PromptFindings(Struct, frozen=True):
@@ -129,8 +132,12 @@ class _Judge:
     def _with_figures(self, candidate: _Candidate) -> Finding:
         before, after = self._evaluator.replay(()), self._evaluator.replay(candidate.fixes)
         effects = frozenset(step.effect for fix in candidate.fixes for step in fix.steps)
-        finding = replace(candidate.finding, effects=effects)
         assert before and after
+        if after.side_effects.leaves_system_prompt:
+            effects = effects - {Effect.MOVES} | {Effect.OUT_OF_SYSTEM}
+        finding = replace(candidate.finding, effects=effects)
+        if copies := after.side_effects.copies:
+            finding = _noted(finding, _COPIES.format(count(copies, "request")))
         if self._saving(candidate.fixes, ()) < self._least(candidate):
             finding = _noted(finding, "It pays off once the other faults are fixed.")
         elif after.computed >= before.computed:

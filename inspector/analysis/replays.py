@@ -46,6 +46,15 @@ class Replays:
             self._totals[deployment] = totals(jobs, deployment)
         return self._totals[deployment]
 
+    def lost_between_models(self) -> int:
+        """The tokens that would also hit if all the log's model names and adapters were one model."""
+        if len({(job.prompt.model, job.prompt.request.adapter) for job in self.jobs}) < 2:
+            return 0
+        maker = JobMaker(self.deployment)
+        prompts = (replace(j.prompt, model="", request=replace(j.prompt.request, adapter=None)) for j in self.jobs)
+        jobs = [maker.of(prompt, job.conversation) for prompt, job in zip(prompts, self.jobs, strict=True)]
+        return max(self.on(self.deployment).computed - totals(jobs, self.deployment).computed, 0)
+
     def losses(self, *causes: Cause, among: Sequence[MissReport] | None = None) -> dict[int, int]:
         """The tokens that these causes cost each request. Empty if that is too little for a finding."""
         among = self.reports if among is None else among

@@ -50,6 +50,8 @@ class Analysis(Struct, frozen=True, dict=True):
     warnings: list[str] = field(default_factory=list)
     # The hit rate with steps of half the length, and of twice the length.
     step_range: tuple[float, float] | None = None
+    # The tokens that would also hit if all its model names and adapters were one model.
+    lost_between_models: int = 0
     # The engine that ran the log, if one did, and why it ended before the log did.
     engine: ev.Ready | None = None
     failure: str | None = None

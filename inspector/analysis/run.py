@@ -159,6 +159,7 @@ def analyse(
         estimated=encoder.notes.estimated or any(caveat.estimate for caveat in caveats),
         warnings=[*(caveat.text for caveat in caveats), *encoder.notes.warnings(), *warnings],
         step_range=_step_range(replays),
+        lost_between_models=replays.lost_between_models(),
     )
 
 

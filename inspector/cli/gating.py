@@ -79,8 +79,9 @@ class Gates(NamedTuple):
         from inspector.report import gates
 
         now, outcomes = msgspec.convert(summary, gates.Report), []
+        if (baseline or self.fail_under is not None) and self.fail_under_reported is None:
+            replaying.warn(gates.disagreement(now, "--baseline" if self.fail_under is None else "--fail-under"))
         if self.fail_under is not None:
-            replaying.warn(gates.disagreement(now) if self.fail_under_reported is None else ())
             outcomes.append(gates.at_least(now, self.fail_under))
         if self.fail_under_reported is not None:
             outcomes.append(gates.reported_at_least(now, self.fail_under_reported))

@@ -78,7 +78,9 @@ class Effect(Enum):
     REORDERS = "the same items in another order"
     MOVES = "text in another place"
     KEEPS = "earlier text as it was first sent, and changes after it"
-    MORE_TOOLS = "tools that the request did not list"
+    OUT_OF_SYSTEM = "text of the system prompt in a later message"
+    MASKS = "the mask from the first time on"
+    MORE_TOOLS = "more tools, and a line that says which it may call"
     SETTINGS = "other template settings"
 
 

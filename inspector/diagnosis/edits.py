@@ -14,6 +14,9 @@ from inspector.diagnosis.messages import ParsedMessage
 OFTEN = 3
 # A stamp, or a marker that stands for removed text, is at most this long.
 _LABEL = 80
+# What a privacy filter leaves in place of a value. The words tell it from a marker such as [TRUNCATED].
+_MASK = re.compile(r"(?P<word>(?i:redacted|masked|anonymi[sz]ed))|[\[<{][A-Z][A-Z_ -]{2,30}\d*[\]>}]|[*xX█•]{4,}")
+_AGE = re.compile(r"\d+ ?\w{0,7} ago\b|\bjust now\b")
 
 
 def system_text(messages: Sequence[ParsedMessage]) -> str:
@@ -57,6 +60,19 @@ def is_shortened(old: ParsedMessage, new: ParsedMessage) -> bool:
 def is_stamped(old: ParsedMessage, new: ParsedMessage) -> bool:
     """It gained a short label, at one end or around it."""
     return bool(old.text) and old.text in new.text and 0 < len(new.text) - len(old.text) <= _LABEL
+
+
+def is_masked(old: ParsedMessage, new: ParsedMessage) -> bool:
+    """Something in it was replaced by a mask. No fix may send that text again."""
+    if old.body in new.body:
+        return False
+    before, after = (_MASK.findall(message.body) for message in (old, new))
+    says_so = sum(map(bool, after)) > sum(map(bool, before))
+    return says_so or (len(after) > len(before) and not is_shortened(old, new))
+
+
+def only_ages(old: ParsedMessage, new: ParsedMessage) -> bool:
+    return _AGE.sub("", old.text) == _AGE.sub("", new.text)
 
 
 def rewrites_many(alignment: Alignment) -> bool:

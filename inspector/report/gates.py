@@ -85,10 +85,10 @@ def other_settings(now: Report, baseline: Report) -> Iterator[str]:
             yield f"The baseline was made with {name} {was}, and this run has {new}."
 
 
-def disagreement(now: Report) -> Iterator[str]:
+def disagreement(now: Report, option: str) -> Iterator[str]:
     if now.reported and not now.reported.agrees:
         yield (
-            f"--fail-under checks the predicted rate, {now.hit_rate:.2%}, and the server reported "
+            f"{option} checks the predicted rate, {now.hit_rate:.2%}, and the server reported "
             f"{now.reported.hit_rate:.2%}. --fail-under-reported checks that one."
         )
 

@@ -24,16 +24,24 @@ _CULPRITS = {
 _PROMPTS = "the prompts"
 # A smaller share of the tokens is not mentioned.
 _WORTH_A_WORD = 0.005
+# Each model has to compute a common prefix once. Even in a short log, that is less than this share.
+_SPLIT = 0.1
 
 
 def is_healthy(analysis: Analysis) -> bool:
     agrees = analysis.comparison is None or analysis.comparison.agrees
-    return agrees and not (analysis.findings or analysis.skipped or _is_unexplained(analysis))
+    return agrees and not (analysis.findings or analysis.skipped or _is_unexplained(analysis) or _is_split(analysis))
 
 
 def verdict(analysis: Analysis) -> str:
     against = analysis.comparison
     sentences = list(_blame(analysis) if analysis.findings else _no_findings(analysis))
+    if _is_split(analysis):
+        names = len({(r.prompt.model, r.prompt.request.adapter) for r in analysis.reports.values()})
+        sentences.append(
+            f"The log names {names:,} models or adapters, which share no cache: under one name, "
+            f"{analysis.lost_between_models / analysis.prompt_tokens:.0%} more of the tokens would hit."
+        )
     if analysis.skipped:
         were = "was" if len(analysis.skipped) == 1 else "were"
         sentences.append(f"{count(len(analysis.skipped), 'record')} {were} skipped, so this is not the whole log.")
@@ -91,13 +99,17 @@ def _no_findings(analysis: Analysis) -> Iterator[str]:
         yield "A hash trace has no text, so whether its prompts could share more is unknown."
     elif ledger.block_rounding > ledger.first_seen:
         yield f"{ledger.block_rounding / tokens:.0%} of the tokens match, but only full blocks are cached."
-    else:
+    elif not _is_split(analysis):
         yield f"{ledger.first_seen / tokens:.0%} of the tokens are new text, which no cache can serve."
     if (compacted := sum(analysis.prompts.compactions.values())) >= _WORTH_A_WORD * tokens:
         times = count(len(analysis.prompts.compactions), "compaction")
         yield f"{times} had {compacted / tokens:.1%} computed again, which is a cost and not a fault."
     if _WORTH_A_WORD * tokens <= analysis.unexplained_tokens and not _is_unexplained(analysis):
         yield f"Another {analysis.unexplained_tokens / tokens:.1%} are scattered repeats, too few to matter."
+
+
+def _is_split(analysis: Analysis) -> bool:
+    return analysis.lost_between_models >= _SPLIT * analysis.prompt_tokens
 
 
 def _is_unexplained(analysis: Analysis) -> bool:

@@ -51,6 +51,20 @@ def test_a_skipped_record_rules_out_nothing_to_fix(tmp_path):
     assert ("Nothing to fix" in verdict, "1 record was skipped" in verdict) == (False, True)
 
 
+def test_a_model_name_for_each_request_rules_out_nothing_to_fix(tmp_path):
+    def verdict(names):
+        records = [{**body, "model": f"bot-{at % names}"} for at, body in enumerate(questions(20))]
+        return report(write_lines(tmp_path / "log.jsonl", records))["verdict"]
+
+    assert ("Nothing to fix" in verdict(30), "30 models or adapters" in verdict(30)) == (False, True)
+    assert verdict(2).startswith("Nothing to fix")
+
+
+def test_a_baseline_warns_that_the_server_reported_another_rate(tmp_path):
+    (tmp_path / "baseline.json").write_text(json.dumps(report(*EXCHANGES)))
+    assert "--baseline checks the predicted rate" in gate(*EXCHANGES, "--baseline", tmp_path / "baseline.json")
+
+
 def test_the_gate_on_the_servers_counts_fails_where_the_prediction_passes():
     summary = report(*EXCHANGES)
     between = f"{(summary['hit_rate'] + summary['reported']['hit_rate']) / 2:.4f}"

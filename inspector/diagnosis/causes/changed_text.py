@@ -48,7 +48,7 @@ def value_name_of(evidence: tuple[Excerpt, ...]) -> str:
 def value_advice(value_name: str, end: str = "the last message") -> str:
     if value_name == "age":
         return "Give fixed times, which stay true, in place of ages."
-    return f"Move the varying text to the end of {end}, or leave it out."
+    return f"Move the varying text to the end of {end}, or leave it out if the model does not need it."
 
 
 def _from_its_line(old: str, new: str, at: int) -> list[str]:

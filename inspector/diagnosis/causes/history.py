@@ -6,9 +6,9 @@ from inspector.diagnosis.alignment import Alignment, Pair
 from inspector.diagnosis.cause import Cause, Kind
 from inspector.diagnosis.causes import changed_text
 from inspector.diagnosis.causes.value_names import name_of
-from inspector.diagnosis.edits import carried_text, cores, is_shortened, is_stamped, rewrites_many, taken_off
+from inspector.diagnosis.edits import carried_text, cores, is_masked, is_shortened, is_stamped, rewrites_many, taken_off
 from inspector.diagnosis.excerpt import excerpts
-from inspector.diagnosis.fixes.keeping import KEEP_HISTORY, STAMP_AT_ONCE
+from inspector.diagnosis.fixes.keeping import KEEP_HISTORY, MASK_AT_ONCE, STAMP_AT_ONCE
 from inspector.diagnosis.messages import ParsedMessage
 
 _TRIM_RARELY = "Let the conversation grow, and trim it in rare, large steps: each trim computes what follows it again."
@@ -52,6 +52,16 @@ def moved(alignment: Alignment, edit: Pair) -> Cause | None:
     title = "A message moves within the conversation from turn to turn"
     advice = "Give it one place and leave it there. A fixed note belongs in the system prompt."
     return cause("content_moved", "moving message", where, title, advice, *texts)
+
+
+def masked(alignment: Alignment, edit: Pair) -> Cause | None:
+    old, new = edit
+    if not (old and new and is_masked(old, new)):
+        return None
+    title = "Text is masked after it was first sent"
+    advice = "Mask it before the message is first sent. The server has seen it by the time it is masked now."
+    found = cause("history_rewritten", "masked", new.where, title, advice, old.body, new.body)
+    return replace(found, fixes=(MASK_AT_ONCE,))
 
 
 def taken_off_later(alignment: Alignment, edit: Pair) -> Cause | None:

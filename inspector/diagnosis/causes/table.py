@@ -21,6 +21,7 @@ _OF_TURNS = (summary.in_another_form, summary.in_system_prompt, side_request.det
 _OF_EDITS = (
     history.trimmed,
     history.moved,
+    history.masked,
     resent.reasoning,
     resent.call_ids,
     resent.spacing,

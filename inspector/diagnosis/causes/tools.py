@@ -32,7 +32,10 @@ def detect(old: Sequence[Tool], new: Sequence[Tool]) -> Cause | None:
     names = excerpts(", ".join(old_names) or "no tools", ", ".join(new_names) or "no tools")
     if sorted(old_names) != sorted(new_names):
         title = "The set of tools changes" if old and new else "Some requests are sent without the tools"
-        advice = "List the same tools in every request, and restrict them with tool_choice or in the last message."
+        advice = (
+            "List the same tools in every request, and restrict them with tool_choice or in the last message. "
+            "Your code must then refuse a call that is not allowed."
+        )
         return Cause("tool_set_changed", "tools", title, advice, names, (PIN_TOOLS,))
     if old_names != new_names:
         return _order("The same tools, in another order", "Sort the tools by name.", names)
@@ -78,12 +81,26 @@ def _pin(traffic: Traffic) -> list[Prompt]:
     every: dict[str, Tool] = {}
     for tool in (tool for prompt in prompts if isinstance(prompt, Chat) for tool in prompt.tools):
         every.setdefault(_name(tool), tool)
-    return [
-        replace(p, tools=tuple((every | {_name(tool): tool for tool in p.tools}).values()))
-        if isinstance(p, Chat)
-        else p
-        for p in prompts
-    ]
+    pinned: list[tuple[Prompt, list[str]]] = []
+    restricted: set[int] = set()
+    for request, prompt in zip(traffic.requests, prompts, strict=True):
+        if not isinstance(prompt, Chat):
+            pinned.append((prompt, []))
+            continue
+        own = {_name(tool): tool for tool in prompt.tools}
+        withheld = [name for name in every if name not in own]
+        restricted.update([request.index] if withheld else [])
+        is_told = withheld or traffic.previous.get(request.index) in restricted
+        told = [_restriction(list(own), withheld)] if is_told else []
+        pinned.append((replace(prompt, tools=tuple((every | own).values())), told))
+    return append_taken(traffic, pinned)
+
+
+def _restriction(allowed: Sequence[str], withheld: Sequence[str]) -> str:
+    if not (allowed and withheld):
+        return "You may call every tool again." if allowed else "Call no tool."
+    shorter = min(allowed, withheld, key=len)
+    return f"{'Call only' if shorter is allowed else 'Do not call'} these tools: {', '.join(shorter)}."
 
 
 class _Versions:

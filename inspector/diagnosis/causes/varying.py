@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.causes import newest_first
 from inspector.diagnosis.causes.changed_text import value_advice, value_name_of
 from inspector.diagnosis.causes.value_names import LONG_TEXT, looks_like_value, title_of
 from inspector.diagnosis.difference import Difference, Side
@@ -54,6 +55,9 @@ def detect(difference: Difference) -> Cause:
         anchors,
         may_be_chance=True,
     )
+    if listed := newest_first.entries(difference):
+        title, advice = "A list grows at its top", "List the oldest entry first, and add each new one at the end."
+        return replace(found, title=title, advice=advice, fixes=(newest_first.OLDEST_FIRST,), notes=notes | listed)
     if _is_an_entry(difference):
         advice = "Put the fixed text first, and the list that grows after it."
         return replace(found, title="A growing list stands before fixed text", advice=advice)

@@ -1,6 +1,7 @@
 """The general fix: each turn of a conversation keeps what the turn before it sent, and appends what changed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -12,9 +13,11 @@ from inspector.diagnosis.document import append, last_input, squeeze
 from inspector.diagnosis.edits import (
     OFTEN,
     carried_text,
+    is_masked,
     is_reordered,
     is_shortened,
     is_stamped,
+    only_ages,
     rewrites_many,
     system_text,
 )
@@ -26,6 +29,8 @@ from inspector.logs.request import Prompt
 _MOST_GROWTH = 2
 # Longer text that the conversation already has is referred to by its start, and not sent again.
 _REFERENCE = 80
+# Edits that tell the model nothing that it has not seen.
+_NO_NEWS = (is_shortened, is_reordered, is_masked, only_ages)
 
 
 def _keep_history(traffic: Traffic) -> list[Prompt]:
@@ -89,14 +94,15 @@ def _news(alignment: Alignment) -> Iterator[str]:
         if new and not old and new in alignment.inserted and not new.calls and new.role != "tool":
             # The answer that some clients put after an inserted file only keeps the roles alternating.
             yield from [new.text] if new.role != "assistant" else []
-        elif old and new and old is not alignment.reply and not (is_shortened(old, new) or is_reordered(old, new)):
-            yield from _updates(old.text, new.text, None)
+        elif old and new and old is not alignment.reply and not any(tells(old, new) for tells in _NO_NEWS):
+            yield from _updates(old.text, new.text, None, "an earlier message")
 
 
-def _updates(old: str, new: str, sent: Prompt | None) -> Iterator[str]:
-    """`sent` is the conversation so far."""
+def _updates(old: str, new: str, sent: Prompt | None, place: str = "") -> Iterator[str]:
+    """`sent` is the conversation so far. `place` stands in for a heading, where the text has none."""
     found, last_heading = changes(old, new), ""
     for heading, text in found.additions():
+        heading = heading or place
         if len(text) > 2 * _REFERENCE and squeeze(text) in _squeezed(sent):
             text = f"As above: {_start(text)}"
         yield f"Update to {heading}:\n{text}" if heading not in ("", last_heading) else text
@@ -141,8 +147,8 @@ def _squeezed(prompt: Prompt | None) -> str:
     return squeeze("".join(content_text(message.get("content") or "") for message in messages))
 
 
-def _stamp_at_once(traffic: Traffic) -> list[Prompt]:
-    """A message that gains a stamp later has it from the start. Latest first, so that it reaches every earlier turn."""
+def _edit_at_once(is_edit: Callable[[ParsedMessage, ParsedMessage], bool], traffic: Traffic) -> list[Prompt]:
+    """A message that is edited later has that edit from the start. Latest first, so that it reaches every turn."""
     fixed = [request.prompt for request in traffic.requests]
     for at, (_, before, alignment) in reversed(list(enumerate(turns(traffic)))):
         if alignment and before is not None and isinstance(later := fixed[at], Chat):
@@ -150,12 +156,17 @@ def _stamp_at_once(traffic: Traffic) -> list[Prompt]:
             assert isinstance(earlier, Chat)
             messages = list(earlier.messages)
             for old, new in alignment.pairs:
-                if old and new and old.role != "assistant" and (old.text == new.text or is_stamped(old, new)):
+                if old and new and old is not alignment.reply and (old.body == new.body or is_edit(old, new)):
                     messages[old.at] = {**messages[old.at], "content": later.messages[new.at].get("content")}
             fixed[before] = replace(earlier, messages=tuple(messages))
     return fixed
 
 
+def _stamps_an_input(old: ParsedMessage, new: ParsedMessage) -> bool:
+    return old.role != "assistant" and is_stamped(old, new)
+
+
 KEEP_HISTORY = Fix(_keep_history, Stage.KEEP_HISTORY, Effect.KEEPS)
 KEEP_SYSTEM = Fix(_keep_system, Stage.KEEP_OPENING, Effect.KEEPS)
-STAMP_AT_ONCE = Fix(_stamp_at_once, Stage.NORMALISE, Effect.MOVES)
+STAMP_AT_ONCE = Fix(partial(_edit_at_once, _stamps_an_input), Stage.NORMALISE, Effect.MOVES)
+MASK_AT_ONCE = Fix(partial(_edit_at_once, is_masked), Stage.NORMALISE, Effect.MASKS)

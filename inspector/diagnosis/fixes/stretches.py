@@ -50,8 +50,8 @@ class Extractor:
     def pull(self, text: str, taken: list[str]) -> str:
         """The text without what varies, which is added to `taken`.
 
-        Whole sentences move. A value inside a long sentence, or under one of several like labels, would lose
-        its meaning so, and leaves a reference in its place.
+        Whole sentences move. A value inside a long sentence or a code block, or under one of several like labels,
+        would lose its meaning so, and leaves a reference in its place.
         """
         text, members = self._after_json[text]
         taken += members
@@ -70,6 +70,7 @@ class Extractor:
                 (not stretch.whole_sentences and (start, end) == (stretch.start, stretch.end))
                 or size_of(head + tail) > _LABEL
                 or shapes[_shape(text, stretch)] > 1
+                or text.count("```", 0, stretch.start) % 2
             ):
                 start = stretch.start + len(head)
                 end = start + len(text[start : stretch.end - len(tail)].rstrip())

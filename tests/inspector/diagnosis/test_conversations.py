@@ -127,6 +127,13 @@ def a_late_stamp(messages, talk, step):
         message["content"] += f" (sent 1{talk}:2{at})"
 
 
+@fault("Text is masked after it was first sent")
+def masked_addresses(messages, talk, step):
+    for message in (message for message in messages if message["role"] == "user"):
+        address = f"kim{talk}@example.test" if message is messages[last_question(messages)] else "<EMAIL>"
+        message["content"] = f"I am {address}. {message['content']}"
+
+
 @fault("Tool-call ids are rewritten")
 def call_ids(messages, talk, step):
     for message in messages:
@@ -258,6 +265,73 @@ def test_an_attachment_goes_to_the_message_that_brought_it(tmp_path):
 
 def test_a_late_stamp_is_on_its_own_message_from_the_start(tmp_path):
     assert fixed_log("a_late_stamp", tmp_path)[0][-1]["content"].endswith("(sent 10:20)")
+
+
+def test_no_fix_sends_masked_text_again(tmp_path):
+    assert not any("kim" in json.dumps(messages[:2]) for messages in fixed_log("masked_addresses", tmp_path))
+
+
+def test_pinned_tools_come_with_a_line_that_says_which_may_be_called(tmp_path):
+    records = log_of("a_last_step_without_tools")
+    without = next(record for record in records if not record.get("tools"))
+    more = [{"role": "assistant", "content": "Done."}, {"role": "user", "content": "One more thing."}]
+    records.append({**without, "tools": records[0]["tools"], "messages": without["messages"] + more})
+    analyse(records, tmp_path, "--write-fixed", tmp_path / "fixed.jsonl")
+    last_lines = [r["messages"][-1]["content"].rpartition("\n")[2] for r in read_lines(tmp_path / "fixed.jsonl")]
+    assert [line == "Call no tool." for line in last_lines] == [not record.get("tools") for record in records]
+    assert last_lines.index("You may call every tool again.") == len(records) - 1
+
+
+def test_an_edit_to_an_earlier_message_is_appended_as_that_and_an_age_is_not(tmp_path):
+    def last_message(first):
+        talks = steps(Writer(), questions=6, calls=0)
+        records = [chat(m[0], user(f"{first(step)}\n{m[1]['content']}"), *m[2:]) for _, step, m, _ in talks]
+        analyse(records, tmp_path, "--write-fixed", tmp_path / "fixed.jsonl")
+        return read_lines(tmp_path / "fixed.jsonl")[-1]["messages"][-1]["content"]
+
+    assert last_message(lambda step: f"I have {step} apples.").endswith("an earlier message:\nI have 5 apples.")
+    assert "ago" not in last_message(lambda step: f"({step + 1} min ago)")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda listed, asked: chat(system(RULES), user(f"Events:\n{listed}\n\n{asked}")),
+        lambda listed, asked: chat(system(f"{RULES}\n\nEvents:\n{listed}"), user(asked)),
+        lambda listed, asked: {"prompt": f"{RULES}\n\nEvents:\n{listed}\n\n{asked}"},
+    ],
+    ids=["question", "system", "raw"],
+)
+@pytest.mark.parametrize("label", ["- ", "[10:{time}] ", "{number}. "])
+def test_a_list_that_grows_at_its_top_is_turned_round(record, label, tmp_path):
+    w, events, records = Writer(), [], []
+    for time in range(10, 40):
+        events.insert(0, (time, w.text(2)))
+        lines = (label.format(time=time, number=at + 1) + text for at, (time, text) in enumerate(events))
+        records.append(record("\n".join(lines), w.question()))
+    [finding] = analyse(records, tmp_path, "--write-fixed", tmp_path / "fixed.jsonl")["findings"]
+    assert (finding["title"], finding["hit_rate_after_fix"] > 0.85) == ("A list grows at its top", True)
+    assert analyse(tmp_path / "fixed.jsonl", tmp_path)["findings"] == []
+
+
+def test_a_fix_says_when_text_leaves_the_system_prompt(tmp_path):
+    sees = [analyse(log_of(name), tmp_path)["findings"][0]["model_sees"] for name in ("a_clock", "a_reminder")]
+    assert ["system prompt in a later message" in text for text in sees] == [True, False]
+
+
+def test_a_line_of_code_leaves_a_reference_in_its_block(tmp_path):
+    w = Writer()
+    texts = (f"Run this:\n```sh\nset -e\nexport RUN={at}7\nmake\n```\n{DOCUMENT}" for at in range(12))
+    analyse([chat(system(text), user(w.question())) for text in texts], tmp_path, "--write-fixed", tmp_path / "f.jsonl")
+    top, asked = (message["content"] for message in read_lines(tmp_path / "f.jsonl")[3]["messages"])
+    assert ("export RUN={value_1}\nmake" in top, asked.endswith("{value_1} = 37")) == (True, True)
+
+
+def test_sorting_says_when_it_makes_requests_equal(tmp_path):
+    w, answers = Writer(), [Writer(at).text(8) for at in range(4)]
+    records = [chat(system("Rank these."), user("\n\n".join(w.shuffled(answers)))) for _ in range(12)]
+    [finding] = analyse(records, tmp_path)["findings"]
+    assert f"{len(set(map(str, records))) - 1} requests would only repeat another" in finding["detail"]
 
 
 def test_a_window_is_let_grow_but_not_for_ever(tmp_path):
