@@ -10,14 +10,14 @@ from engine.cache.spec import CacheSpec
 from engine.defaults import DEFAULT_MODEL, HYBRID_BLOCK_SIZE, MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
 from engine.errors import UserError, check_choice
 from engine.events import SlotRules
-from engine.kv_shape import DTYPE_BYTES, KvShape, Precision, State, load_shape
+from engine.kv_shape import DTYPE_BYTES, Attention, KvShape, LatentAttention, Precision, State, load_shape
 from inspector.analysis import run
 from inspector.analysis.result import Analysis
 from inspector.logs.request import Caveat, Log
 from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.settings import SLOT_OPTIONS, Settings
 from inspector.simulation.choices import MOST_REPLICAS, ROUTERS
-from inspector.simulation.deployment import Deployment
+from inspector.simulation.deployment import Deployment, SmallestBlock
 
 _BLOCK_OPTIONS = ("cache_memory", "kv_groups", "max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size")
 _SETS_A_CACHE = ("cache", "block_size", "num_blocks", "step_ms", *_BLOCK_OPTIONS)
@@ -121,7 +121,13 @@ def _precision(settings: Settings, shape: KvShape) -> Precision:
     # Servers run in 16 bits, even a float32 checkpoint.
     model_bytes, asked = DTYPE_BYTES.get(settings.dtype, 2), settings.kv_cache_dtype or "auto"
     kv_bytes = (1 if shape.fp8 else model_bytes) if asked == "auto" else DTYPE_BYTES.get(asked, 1)
-    return Precision(model_bytes, kv_bytes, asked == "fp8_ds_mla", settings.tensor_parallel_size or 1)
+    gpus, scaled_latent = settings.tensor_parallel_size or 1, asked == "fp8_ds_mla"
+    if scaled_latent and not any(isinstance(layer, LatentAttention) for layer in shape.layers):
+        raise UserError("--kv-cache-dtype fp8_ds_mla is for latent attention, which this model lacks. Pass fp8.")
+    for heads in {layer.kv_heads for layer in shape.layers if isinstance(layer, Attention)}:
+        if heads % gpus and gpus % heads:
+            raise UserError(f"--tensor-parallel-size {gpus} cannot share out this model's {heads} KV heads evenly.")
+    return Precision(model_bytes, kv_bytes, scaled_latent, gpus)
 
 
 def _with_blocks(
@@ -143,17 +149,28 @@ def _with_blocks(
     )
     if shape is None:
         return Deployment(spec)
-    block_bytes = shape.block_bytes(spec.block_size, _precision(settings, shape), groups)
+    precision = _precision(settings, shape)
+    block_bytes = shape.block_bytes(spec.block_size, precision, groups)
     spec = replace(spec, block_bytes=block_bytes)
     if settings.cache_memory is not None:
         spec = replace(spec, num_blocks=settings.cache_memory // block_bytes - kind.reserved_blocks)
         if settings.cache_memory // block_bytes <= kind.reserved_blocks:
             raise UserError(f"--cache-memory is too small: one block takes {block_bytes / 2**10:,.0f} KiB.")
-    if not spec.has_states:
-        return Deployment(spec)
-    in_16_bits = tuple(replace(one, recurrent_bytes=2) if isinstance(one, State) else one for one in shape.layers)
-    least = KvShape(in_16_bits).block_size(1, Precision(tensor_parallel_size=settings.tensor_parallel_size or 1))
-    return Deployment(spec, least_block_size=least)
+    smallest = _smallest_block(spec, shape, precision) if spec.has_states else None
+    return Deployment(spec, precision=precision, smallest_block=smallest)
+
+
+def _smallest_block(spec: CacheSpec, shape: KvShape, precision: Precision) -> SmallestBlock:
+    layers = tuple(replace(one, recurrent_bytes=2) if isinstance(one, State) else one for one in shape.layers)
+    halved, wide = KvShape(layers), replace(precision, kv_bytes=max(precision.kv_bytes, 2))
+    changes = {
+        "pass --mamba-ssm-cache-dtype float16": halved.state_bytes(precision) < shape.state_bytes(precision),
+        "keep the KV cache in 16 bits (which halves the tokens that fit)": wide != precision,
+        "leave out --block-size": spec.block_size > shape.block_size(HYBRID_BLOCK_SIZE, precision),
+    }
+    size = halved.block_size(1, wide)
+    helping = tuple(change for change, helps in changes.items() if helps)
+    return SmallestBlock(size, halved.block_bytes(size, wide, spec.groups), helping)
 
 
 def _block_size(
@@ -207,9 +224,10 @@ def _with_slots(
         caveats.append(Caveat(text, estimate=False))
     if log and log.overlaps:
         caveats.append(Caveat(_OVERLAP.format(kind.release)))
-    token_bytes = shape.block_bytes(1, _precision(settings, shape), (FULL,)) if shape else None
+    precision = _precision(settings, shape) if shape else None
+    token_bytes = shape.block_bytes(1, precision, (FULL,)) if shape and precision else None
     spec = CacheSpec(1, settings.ctx_size or settings.num_blocks, kind, block_bytes=token_bytes, slots=rules)
-    return Deployment(spec)
+    return Deployment(spec, precision=precision)
 
 
 def _check_steps(log: Log | None, kind: CacheKind, caveats: list[Caveat]) -> None:

@@ -61,14 +61,19 @@ class CacheSpec(Struct, frozen=True):
         return bisect_right(range(1, num_tokens), self.num_blocks, key=self.blocks_needed)
 
     def check_fits(self, num_tokens: int) -> None:
-        if (fitting := self.fitting(num_tokens)) == num_tokens:
-            return
-        needed = self.blocks_needed(num_tokens)
+        if self.fitting(num_tokens) < num_tokens:
+            raise RequestError(self.refusal(num_tokens, num_tokens))
+
+    def refusal(self, num_tokens: int, longest: int) -> str:
+        """Why a prompt does not fit, and which size would take the longest of its log."""
+        enough = self.blocks_needed(longest)
+        others = f", for the longest prompt's {longest:,}" * (longest > num_tokens)
         if self.slots:
-            raise RequestError(
-                f"The prompt has {num_tokens:,} tokens, and a slot holds {fitting:,}. Pass --ctx-size {needed} or more."
-            )
-        raise RequestError(
-            f"The prompt has {num_tokens:,} tokens and needs {needed:,} blocks, but the pool has "
-            f"{self.num_blocks:,}. Pass --num-blocks {needed} or more."
+            holds = f"a slot holds {self.fitting(num_tokens):,}"
+            return f"The prompt has {num_tokens:,} tokens, and {holds}. Pass --ctx-size {enough} or more{others}."
+        mib = blocks_for((enough + self.kind.reserved_blocks) * (self.block_bytes or 0), 2**20)
+        return (
+            f"The prompt has {num_tokens:,} tokens and needs {self.blocks_needed(num_tokens):,} blocks, but the pool "
+            f"has {self.num_blocks:,}. Pass --num-blocks {enough} or more{f' (--cache-memory {mib}MiB)' * bool(mib)}"
+            f"{others}."
         )

@@ -22,6 +22,7 @@ from inspector.wording import count
 # A router has to gain this much to be worth a change.
 _BETTER_ROUTER = 0.01
 _MANY_TENANTS = 20
+_CHECK = "Check the model's answers after a change."
 
 
 class RouterResult(Struct, frozen=True):
@@ -86,7 +87,7 @@ def _eviction(lost: dict[int, int], replays: Replays, capacity: Capacity) -> Fin
     if elsewhere := _send_elsewhere(lost, replays):
         cause = replace(cause, title="Another application's requests push these prompts out of the cache")
         advice = f"{elsewhere} Or g{advice[1:]}"
-    finding = Finding(cause, lost, None, detail=f"{worst}{capacity.all:,} {sizes.unit} would keep every hit.")
+    finding = Finding(cause, lost, None, detail=f"{worst}{capacity.all:,} {sizes.unit} are enough for every hit.")
     return replays.with_fix(finding, advice, replays.on(sizes.at(size)))
 
 
@@ -159,16 +160,21 @@ def _with_small_blocks(finding: Finding, replays: Replays) -> Finding:
     """They are replayed in the same memory. A hash trace cannot be cut finer than its own blocks."""
     deployment, cache = replays.deployment, replays.deployment.cache
     size, advice = DEFAULT_BLOCK_SIZE, finding.cause.advice
-    if cache.has_states:
-        size = deployment.least_block_size or cache.block_size // 2
+    if smallest := deployment.smallest_block:
+        size = smallest.size if smallest.changes else cache.block_size
+        advice = f"A block must hold a Mamba state. On the server, {' and '.join(smallest.changes)}. {_CHECK}"
+    elif cache.has_states:
+        size = cache.block_size // 2
         advice = (
-            "A block must be as large as a Mamba state. On the server, --mamba-ssm-cache-dtype float16 halves a state "
-            "of 32 bits, and a KV cache in fp8 doubles the block. Check the model's answers after a change."
+            "A block must hold a Mamba state. If the model's has 32 bits, --mamba-ssm-cache-dtype float16 about halves "
+            f"it; pass your --model to know. {_CHECK}"
         )
     step = max(job.prompt.tokens_in(1) for job in replays.jobs)
     size = blocks_for(size, step) * step
     detail = f"{finding.detail}, and a block has {cache.block_size:,}."
     blocks = cache.num_blocks and blocks_for(cache.num_blocks * cache.block_size, size)
+    if smallest and cache.num_blocks and cache.block_bytes:
+        blocks = max(cache.num_blocks * cache.block_bytes * smallest.size // (smallest.bytes * size), 1)
     after = (
         replays.on_any(deployment.with_cache(block_size=size, num_blocks=blocks)) if size < cache.block_size else None
     )

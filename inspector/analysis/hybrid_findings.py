@@ -39,17 +39,14 @@ def not_kept_findings(replays: Replays) -> Iterator[Finding]:
 
 
 def _keep_every_token(replays: Replays) -> Iterator[tuple[str, Totals]]:
-    """Window layers can be cached like full ones, in the same memory. Mamba layers cannot."""
+    """Window layers can be cached like full ones, in the same memory, where the model has both. Mamba layers cannot."""
     cache = replays.deployment.cache
-    if cache.has_states:
+    if cache.has_states or FULL not in cache.groups:
         return
     blocks = cache.num_blocks and max(cache.num_blocks // len(cache.groups), 1)
     if after := replays.on_any(replays.deployment.with_cache(groups=(FULL,), num_blocks=blocks)):
         room = "This replay has the same memory." if blocks else "Pass your --cache-memory to see if you have the room."
-        times = len(cache.groups) / max(cache.groups.count(FULL), 1)
-        cost = (
-            f"a long prompt takes up to {times:.3g} times the memory" if FULL in cache.groups else "needs more memory"
-        )
+        cost = f"a long prompt takes up to {len(cache.groups) / cache.groups.count(FULL):.3g} times the memory"
         advice = f"Start vLLM with --disable-hybrid-kv-cache-manager. It then keeps every token, and {cost}. {room}"
         yield advice, after
 

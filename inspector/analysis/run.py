@@ -17,7 +17,7 @@ from inspector.analysis.replays import Replays
 from inspector.analysis.reported import compare_with_server
 from inspector.analysis.result import Analysis
 from inspector.analysis.shared_prefixes import most_shared
-from inspector.analysis.slot_findings import matching_options
+from inspector.analysis.slot_findings import matching_options, with_reuse
 from inspector.diagnosis.attributor import FOR_A_FILE, MissAttributor
 from inspector.diagnosis.miss_report import Eviction, MissReport
 from inspector.logs.request import Caveat, Log, Skipped
@@ -71,15 +71,21 @@ def jobs_of(
     prompts: Iterable[TokenizedRequest | Skipped], deployment: Deployment, skipped: list[Skipped]
 ) -> Iterator[Job]:
     """Those that a server would refuse are added to `skipped`."""
-    maker = JobMaker(deployment)
+    maker, refused = JobMaker(deployment), list[TokenizedRequest]()
     for prompt in prompts:
         if isinstance(prompt, Skipped):
             skipped.append(prompt)
             continue
         try:
             yield maker.of(prompt)
-        except RequestError as error:
-            skipped.append(Skipped(prompt.request.place, str(error), prompt.index))
+        except RequestError:
+            refused.append(prompt)
+    # The size that is advised has to take them all, or following it would only bring the next refusal.
+    longest = max((prompt.num_tokens for prompt in refused), default=0)
+    for prompt in refused:
+        skipped.append(
+            Skipped(prompt.request.place, deployment.cache.refusal(prompt.num_tokens, longest), prompt.index)
+        )
 
 
 def analyse(
@@ -137,7 +143,7 @@ def analyse(
     progress("Trying fixes")
     evaluator = FixEvaluator(reports, lambda: jobs, encoder, deployment)
     of_prompts = prompt_findings(reports, evaluator)
-    findings = [*of_prompts.findings, *cache_findings(replays, curve, routers)]
+    findings = [*(with_reuse(one, replays) for one in of_prompts.findings), *cache_findings(replays, curve, routers)]
     findings.sort(key=lambda finding: -finding.lost_tokens)
     files = [given.file for given in log.inputs]
     return Analysis(

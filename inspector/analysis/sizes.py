@@ -82,9 +82,8 @@ class Slots(Blocks, frozen=True):
     def flag(self, size: int) -> str:
         # The slots share out the context, so it has to grow with them.
         context = self.at(size).cache.num_blocks
-        return f"--parallel {size}" + (
-            f" --ctx-size {context}" if context else f" (and {size} slots' worth of --ctx-size)"
-        )
+        each = " (and a --ctx-size that gives each slot what one has now)" * (size > 1)
+        return f"--parallel {size}" + (f" --ctx-size {context}" if context else each)
 
     def as_json(self, size: int) -> dict[str, float]:
         return super().as_json(size) | {"slots": size}

@@ -11,8 +11,8 @@ from engine.events import SlotRules
 from inspector.analysis.capacity import ENOUGH, Capacity
 from inspector.analysis.finding import NOTABLE, Finding
 from inspector.analysis.replays import Replays
-from inspector.analysis.sizes import Slots
-from inspector.diagnosis.causes.cache import NOT_RESTORED, OVERWRITTEN
+from inspector.analysis.sizes import Ram, Slots
+from inspector.diagnosis.causes.cache import CACHE_OFF, NOT_RESTORED, OVERWRITTEN
 from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job
 from inspector.simulation.replay import Totals, admissions, totals
@@ -21,11 +21,13 @@ _DEFAULT = SlotRules()
 # At 0 every request swaps with the RAM cache. The others keep a chat out of a slot that has only its system prompt.
 _SIMILARITIES = (0.0, 0.5, 0.9)
 _SLOTS_TRIED = (1, 2, 4, 8)
+# The shortest run for --cache-reuse, as llama-server's own presets have it.
+_REUSE = 256
 # A setting has to win back this share of the loss. Less is luck in how these requests fell.
 _WORTH_A_RESTART = 0.1
 _NO_BETTER = (
-    "None is advised: in replays, more slots, a RAM cache and other similarities saved next to no tokens. Slots "
-    "share nothing, so a chat that keeps its own has to compute any shared prefix there first."
+    "None is advised: in replays, more or fewer slots, more RAM and other similarities saved next to no tokens. "
+    "Slots share nothing, so a chat that keeps its own has to compute any shared prefix there first."
 )
 
 
@@ -34,10 +36,14 @@ class _Trial(Struct, frozen=True):
     flags: tuple[str, ...]
     drops_options: bool
     totals: Totals
-    is_more_room_alone: bool = False
+    is_one_size_alone: bool = False
+    has_fewer_slots: bool = False
 
 
 def slot_findings(replays: Replays, capacity: Capacity) -> Iterator[Finding]:
+    if lost := replays.losses(CACHE_OFF):
+        after = totals([_with_options(job, cache_prompt=True) for job in replays.jobs], replays.deployment)
+        yield replays.with_fix(Finding(CACHE_OFF, lost, None), CACHE_OFF.advice, after)
     lost = replays.losses(OVERWRITTEN, NOT_RESTORED)
     if not lost:
         return
@@ -49,18 +55,22 @@ def slot_findings(replays: Replays, capacity: Capacity) -> Iterator[Finding]:
         detail = f"At worst, #{by} overwrote {overwritten[worst]:,} tokens that #{victim} needed."
         finding = replace(finding, detail=detail * (by is not None))
     trials, now = list(_trials(replays, capacity)), replays.now.computed
-    best = max(now - trial.totals.computed for trial in trials)
-    if best < _WORTH_A_RESTART * finding.lost_tokens:
+    worth = [trial for trial in trials if now - trial.totals.computed >= _WORTH_A_RESTART * finding.lost_tokens]
+    if not worth:
         yield replace(finding, cause=replace(cause, advice=_NO_BETTER))
         return
-    good = (trial for trial in trials if now - trial.totals.computed >= ENOUGH * best)
+    # Fewer slots have a price that a replay does not show, so they come last.
+    worth = [trial for trial in worth if not trial.has_fewer_slots] or worth
+    best = max(now - trial.totals.computed for trial in worth)
+    good = (trial for trial in worth if now - trial.totals.computed >= ENOUGH * best)
     chosen = min(good, key=lambda trial: len(trial.flags) + trial.drops_options)
     advice = [f"Start llama-server with {' '.join(chosen.flags)}."] * bool(chosen.flags)
-    advice += ["Leave id_slot and cache_prompt out of the requests."] * chosen.drops_options
+    advice += ["Leave id_slot out of the requests."] * chosen.drops_options
+    advice += ["Fewer slots serve fewer requests at once."] * chosen.has_fewer_slots
     others = [
         f"{trial.flags[0]} gives {trial.totals.hit_rate:.1%}"
         for trial in trials
-        if trial is not chosen and trial.is_more_room_alone and trial.totals.computed < now
+        if trial is not chosen and trial.is_one_size_alone and trial.totals.computed < now
     ]
     if others:
         finding = replace(finding, detail=f"{finding.detail} By itself, {'; '.join(others)}.".strip())
@@ -72,23 +82,45 @@ def _trials(replays: Replays, capacity: Capacity) -> Iterator[_Trial]:
     deployment, rules = replays.deployment, replays.deployment.cache.slots
     assert rules is not None
     rooms: list[tuple[tuple[str, ...], Deployment]] = [((), deployment)]
-    if rules.ram_mib == 0:
-        rooms.append(((f"--cache-ram {_DEFAULT.ram_mib}",), deployment.with_slots(ram_mib=_DEFAULT.ram_mib)))
+    if rules.ram_mib is not None:
+        enough = {capacity.enough} if isinstance(capacity.sizes, Ram) else set()
+        larger = sorted(mib for mib in {_DEFAULT.ram_mib or 0, *enough} if mib > rules.ram_mib)
+        rooms += [((f"--cache-ram {mib}",), deployment.with_slots(ram_mib=mib)) for mib in larger]
     slots = Slots(deployment, capacity.sizes.longest)
-    more = {2 * rules.count, capacity.enough} if isinstance(capacity.sizes, Slots) else {2 * rules.count}
-    rooms += [((slots.flag(count),), slots.at(count)) for count in sorted(more) if rules.count < count <= MOST_SLOTS]
-    has_options = any(job.prompt.request.slot_options for job in replays.jobs)
-    plain = list(map(_without_options, replays.jobs)) if has_options else []
+    # With fewer slots, a prefix that the requests share is computed fewer times.
+    counts = {1, rules.count // 2, 2 * rules.count, *[capacity.enough] * isinstance(capacity.sizes, Slots)}
+    rooms += [((slots.flag(n),), slots.at(n)) for n in sorted(counts - {0, rules.count}) if n <= MOST_SLOTS]
+    options = (job.prompt.request.slot_options for job in replays.jobs)
+    names_slots = any(one and one.id_slot is not None for one in options)
+    plain = [_with_options(job, id_slot=None) for job in replays.jobs] if names_slots else []
     for (flags, room), similarity in product(rooms, (None, *_SIMILARITIES)):
+        fewer = room.cache.slots is not None and room.cache.slots.count < rules.count
         if similarity is not None:
             flags, room = (*flags, f"--slot-prompt-similarity {similarity:g}"), room.with_slots(similarity=similarity)
-        yield _Trial(flags, False, replays.on(room), similarity is None and bool(flags))
-        if has_options:
-            yield _Trial(flags, True, totals(plain, room))
+        yield _Trial(flags, False, replays.on(room), similarity is None and bool(flags), fewer)
+        if names_slots:
+            yield _Trial(flags, True, totals(plain, room), has_fewer_slots=fewer)
 
 
-def _without_options(job: Job) -> Job:
-    return replace(job, prompt=replace(job.prompt, request=replace(job.prompt.request, slot_options=None)))
+def _with_options(job: Job, **changes: object) -> Job:
+    request = job.prompt.request
+    options = request.slot_options and replace(request.slot_options, **changes)
+    return replace(job, prompt=replace(job.prompt, request=replace(request, slot_options=options)))
+
+
+def with_reuse(finding: Finding, replays: Replays) -> Finding:
+    """llama-server can shift what follows a gap, so a trimmed conversation has a fix that changes no prompt."""
+    rules = replays.deployment.cache.slots
+    if not (finding.cause.trims and rules and not rules.reuse):
+        return finding
+    after = replays.on_any(replays.deployment.with_slots(reuse=_REUSE))
+    if after is None or replays.now.computed - after.computed < _WORTH_A_RESTART * finding.lost_tokens:
+        return finding
+    detail = (
+        f"With the prompts as they are, llama-server's --cache-reuse {_REUSE} gives {after.hit_rate:.1%}. It shifts KV "
+        "that was computed behind the dropped turns, so answers can differ."
+    )
+    return replace(finding, detail=f"{finding.detail} {detail}".strip())
 
 
 def matching_options(jobs: Sequence[Job], deployment: Deployment) -> str | None:

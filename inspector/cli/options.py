@@ -30,6 +30,9 @@ def positive(_: click.Context, parameter: click.Parameter, value: int | None) ->
 def _memory(_: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
     if text is None:
         return None
+    # vLLM's flag takes bytes. A shorter bare number is more likely GiB with the unit left out.
+    if re.fullmatch(r"[0-9]{7,15}", text):
+        return int(text)
     found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([KMGT])(i?)B?|B)", text.strip(), re.IGNORECASE)
     if not found:
         raise click.BadParameter(f"'{text}' is not an amount with a unit, such as 20GiB or 512MB.", param=parameter)

@@ -120,7 +120,7 @@ class MissAttributor:
             overwritten=overwritten + untraced * has_slots,
             not_restored=lost.not_restored,
         )
-        losses = _cache_losses(ledger, lost.evictions, diagnosis) if all_sent > cached_tokens else ()
+        losses = _cache_losses(prompt, ledger, lost.evictions, diagnosis) if all_sent > cached_tokens else ()
         if LEAST_REPEATED <= ledger.block_rounding == diagnosis.shared_tokens < size:
             losses += (Loss(causes.SHORT_PREFIX, ledger.block_rounding),)
         elif ledger.block_rounding > HYBRID_BLOCK_SIZE and size > prompt.tokens_in(1):
@@ -138,13 +138,16 @@ def _less_reused(diagnosis: Diagnosis, reused: int) -> Diagnosis:
     return replace(diagnosis, losses=losses)
 
 
-def _cache_losses(ledger: Ledger, evictions: Sequence[tuple[Eviction, int]], diagnosis: Diagnosis) -> tuple[Loss, ...]:
+def _cache_losses(
+    prompt: TokenizedRequest, ledger: Ledger, evictions: Sequence[tuple[Eviction, int]], diagnosis: Diagnosis
+) -> tuple[Loss, ...]:
     cleared = sum(tokens for eviction, tokens in evictions if eviction.cleared)
+    is_off = (options := prompt.request.slot_options) is not None and not options.cache_prompt
     losses = (
         Loss(causes.EVICTION, ledger.evicted - cleared),
         Loss(causes.CLEARED, cleared),
         Loss(causes.OVERWRITTEN, ledger.overwritten),
-        Loss(causes.NOT_RESTORED, ledger.not_restored),
+        Loss(causes.CACHE_OFF if is_off else causes.NOT_RESTORED, ledger.not_restored),
         Loss(_not_kept(diagnosis), ledger.not_kept),
         Loss(causes.ROUTING, ledger.other_replica),
         Loss(causes.ISOLATION, ledger.isolated),

@@ -28,6 +28,7 @@ Kind = Literal[
     "preemption",
     "slot_overwritten",
     "slot_not_restored",
+    "cache_off",
 ]
 # At most 7 letters, for a column of the dashboard.
 _LABELS: dict[Kind, str] = {
@@ -46,6 +47,7 @@ _LABELS: dict[Kind, str] = {
     "preemption": "preempt",
     "slot_overwritten": "slot",
     "slot_not_restored": "slot",
+    "cache_off": "off",
 }
 # An application and a mechanism. The losses at one site are one fault.
 Site = tuple[int, str]

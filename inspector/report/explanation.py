@@ -51,7 +51,7 @@ def _causes(analysis: Analysis, report: MissReport, shown: Disclosure) -> Sectio
     by = "" if report.evicted_by is None else f" by #{report.evicted_by}"
     nearest = f"#{diagnosis.nearest.index}" if diagnosis.nearest else "another request"
     asides = {
-        "eviction": f"block {report.cached_tokens // analysis.cache.block_size} was pushed out{by}",
+        "eviction": f"{_unit(analysis)} {report.cached_tokens // analysis.cache.block_size} was pushed out{by}",
         "slot_overwritten": f"its prefix was in a slot, and was overwritten{by}",
         "routing": f"its prefix had gone to another replica than {report.replica}",
         "isolation": f"{nearest} had this prefix, for another tenant",
@@ -98,8 +98,9 @@ def _parting(analysis: Analysis, report: MissReport, shown: Disclosure) -> Secti
 def _blocks(analysis: Analysis, report: MissReport, shown: Disclosure, everything: bool) -> Section:
     size, tokens = analysis.cache.block_size, report.prompt_tokens
     total, matched, keys = blocks_for(tokens, size), report.cached_tokens // size, report.prompt.chain(size).keys
-    yield title("Tokens" if analysis.cache.slots else "Blocks")
-    made = table("token" if analysis.cache.slots else "block", expand=True)
+    unit = _unit(analysis)
+    yield title(f"{unit.title()}s")
+    made = table(unit, expand=True)
     made.add_column("key", style="dim", no_wrap=True)
     made.add_column("", no_wrap=True)
     made.add_column("" if shown.redact else "text", ratio=1, overflow="fold")
@@ -107,7 +108,7 @@ def _blocks(analysis: Analysis, report: MissReport, shown: Disclosure, everythin
     listed = [at for at in range(total) if everything or at in near or total <= 6 * _AROUND]
     for previous, at in zip([-1, *listed], listed, strict=False):
         if at > previous + 1:
-            made.add_row("⋮", "", "", Text(f"{count(at - previous - 1, 'more block')} like the one above", "dim"))
+            made.add_row("⋮", "", "", Text(f"{count(at - previous - 1, f'more {unit}')} like the one above", "dim"))
         if at < matched:
             state = Text("█ hit", "green")
         elif at >= len(keys):
@@ -123,4 +124,8 @@ def _blocks(analysis: Analysis, report: MissReport, shown: Disclosure, everythin
         )
     yield made
     if len(listed) < total:
-        yield note("--all lists every block.")
+        yield note(f"--all lists every {unit}.")
+
+
+def _unit(analysis: Analysis) -> str:
+    return "token" if analysis.cache.slots else "block"

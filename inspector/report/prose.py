@@ -55,6 +55,10 @@ def _cache_facts(analysis: Analysis) -> Iterator[str]:
         pool = "unlimited blocks" if cache.num_blocks is None else count(cache.num_blocks, "block")
         memory = cache.num_blocks and analysis.capacity.sizes.bytes(cache.num_blocks)
         yield f"{pool} of {count(cache.block_size, 'token')}" + (f", {memory_text(memory)} per GPU" if memory else "")
+    if (precision := analysis.deployment.precision) and cache.block_bytes:
+        yield f"KV in {8 * precision.kv_bytes} bits"
+        if precision.tensor_parallel_size > 1:
+            yield f"over {precision.tensor_parallel_size} GPUs"
     if cache.is_hybrid:
         yield f"groups {groups_text(cache.groups)}"
     if analysis.deployment.replicas > 1:
@@ -127,6 +131,8 @@ def capacity_sentence(analysis: Analysis) -> str:
     each = " on each replica" if analysis.deployment.replicas > 1 else ""
     flag = f": {flag}" if (flag := capacity.sizes.flag(capacity.enough)) else ""
     text = f"{capacity.sizes.text(capacity.enough)}{each} reach {ENOUGH:.0%} of the ceiling of {capacity.ceiling:.1%}"
+    # Its settings work together, so a finding's fix can pass this ceiling.
+    text += ", with the other settings as they are" * bool(analysis.cache.slots)
     return f"{text}{flag}." + " Pass --model to see GiB." * (not analysis.cache.block_bytes)
 
 

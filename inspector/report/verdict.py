@@ -20,6 +20,7 @@ _CULPRITS = {
     "preemption": "preemption",
     "slot_overwritten": "the slots",
     "slot_not_restored": "the slots",
+    "cache_off": "requests that turn the cache off",
 }
 _PROMPTS = "the prompts"
 # A smaller share of the tokens is not mentioned.

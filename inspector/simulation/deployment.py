@@ -4,6 +4,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.cache.spec import CacheSpec
+from engine.kv_shape import Precision
+
+
+class SmallestBlock(Struct, frozen=True):
+    """The smallest block that any setting gives a model whose Mamba state sets one."""
+
+    size: int
+    bytes: int
+    # What to change on the server.
+    changes: tuple[str, ...]
 
 
 class Deployment(Struct, frozen=True):
@@ -13,8 +23,9 @@ class Deployment(Struct, frozen=True):
     router: str = "round-robin"
     # How long a step of the scheduler takes. None to go by the log's own durations, or else one request at a time.
     step_ms: float | None = None
-    # The smallest block that any setting gives this model, where its Mamba state sets one.
-    least_block_size: int | None = None
+    # These two are known from a model's config.
+    precision: Precision | None = None
+    smallest_block: SmallestBlock | None = None
 
     def with_cache(self, **changes: object) -> "Deployment":
         return replace(self, cache=replace(self.cache, **changes))

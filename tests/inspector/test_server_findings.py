@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.harness import DATA, cli, per_request, report, write_lines
+from engine.defaults import DEFAULT_MODEL
+from tests.harness import DATA, cli, per_request, read_lines, report, write_lines
 
 WINDOW = ["--kv-groups", "window:128,full", "--block-size", 64]
 MAMBA = ["--kv-groups", "mamba,mamba,mamba,full", "--block-size", 576]
@@ -123,8 +124,14 @@ def test_a_long_system_prompt_draws_chats_into_one_slot_though_others_are_free(t
 
 
 def test_no_setting_is_advised_where_a_slot_each_would_cost_more_than_it_saves(tmp_path):
-    finding = of_kind(report(chats(tmp_path, 2, 3, system=PREFIX), "--cache", "llama.cpp"), "slot_overwritten")
+    finding = of_kind(report(chats(tmp_path, 2, 3, system=PREFIX), "--cache-ram", 0), "slot_overwritten")
     assert (finding["saved_tokens"], "None is advised" in finding["advice"]) == (None, True)
+
+
+def test_one_slot_is_advised_where_the_ram_cache_can_then_keep_the_chats_apart(tmp_path):
+    finding = of_kind(report(log := chats(tmp_path, 2, 3, system=PREFIX), "--cache", "llama.cpp"), "slot_overwritten")
+    assert "--parallel 1 --slot-prompt-similarity 0. Fewer slots serve fewer" in finding["advice"]
+    assert finding["hit_rate_after_fix"] == report(log, "--slots", 1, "--slot-prompt-similarity", 0)["hit_rate"]
 
 
 def test_a_small_ram_cache_evicts(tmp_path):
@@ -132,6 +139,32 @@ def test_a_small_ram_cache_evicts(tmp_path):
     finding = of_kind(summary, "eviction")
     flag = re.search(r"(--cache-ram) (\d+)", finding["advice"]).groups()
     assert finding["hit_rate_after_fix"] == report(log, *ONE_SLOT[:4], *flag)["hit_rate"] > summary["hit_rate"]
+
+
+def test_requests_that_turn_the_cache_off(tmp_path):
+    records = read_lines(chats(tmp_path, 1, 5))
+    on = report(write_lines(tmp_path / "on.jsonl", records), *ONE_SLOT)
+    off = report(write_lines(tmp_path / "off.jsonl", [{**one, "cache_prompt": False} for one in records]), *ONE_SLOT)
+    assert [(one["kind"], one["hit_rate_after_fix"]) for one in off["findings"]] == [("cache_off", on["hit_rate"])]
+
+
+def test_a_trimmed_chat_is_also_replayed_with_cache_reuse(tmp_path):
+    turns = [{"role": ("user", "assistant")[n % 2], "content": f"Turn {n}: " + f"word{n} " * 90} for n in range(31)]
+    system = [{"role": "system", "content": "Be brief."}]
+    log = write_lines(tmp_path / "log.jsonl", [{"messages": system + turns[:n][-7:]} for n in range(1, 32, 2)])
+    rate = report(log, *ONE_SLOT, "--cache-reuse", 256)["hit_rate"]
+    assert f"--cache-reuse 256 gives {rate:.1%}" in " ".join(cli("analyze", log, *ONE_SLOT).stdout.split())
+
+
+def test_window_layers_are_not_cached_whole_for_a_model_that_has_no_other(tmp_path):
+    finding = of_kind(report(chats(tmp_path, 2, 4, reply=700), "--kv-groups", "window:128"), "not_kept")
+    assert "--disable-hybrid-kv-cache-manager" not in finding["advice"]
+
+
+def test_the_size_that_a_refusal_advises_takes_every_prompt(tmp_path):
+    log = log_of(tmp_path, [run(0, 100), run(0, 200), run(0, 900)])
+    result = cli("analyze", log, "--num-blocks", 2)
+    assert report(log, *re.search(r"(--num-blocks) (\d+)", result.stderr).groups())["requests"] == 3
 
 
 @pytest.mark.parametrize("options", [WINDOW, MAMBA, ONE_SLOT], ids=["window", "mamba", "slots"])
@@ -154,6 +187,9 @@ def test_routers_and_every_report_work_on_these_caches(options, tmp_path):
         (["--slots", 2, "--block-size", 16], "has no blocks"),
         (["--step-ms", 20], "needs a log with timestamps"),
         (["--kv-cache-dtype", "fp8"], "Pass that --model"),
+        (["--model", DEFAULT_MODEL, "--tensor-parallel-size", 2], "3 KV heads"),
+        (["--model", DEFAULT_MODEL, "--kv-cache-dtype", "fp8_ds_mla"], "latent attention"),
+        (["--cache-memory", 20], "with a unit"),
     ],
 )
 def test_options_that_do_not_fit_are_refused(options, words, tmp_path):

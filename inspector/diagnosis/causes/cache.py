@@ -64,3 +64,9 @@ NOT_RESTORED = Cause(
     "The server had the prefix, and did not use it",
     "It reuses only an idle slot, or a saved sequence of which a quarter matches.",
 )
+CACHE_OFF = Cause(
+    "cache_off",
+    "cache_prompt",
+    "The requests turn the cache off",
+    "Leave `cache_prompt: false` out of the requests.",
+)
