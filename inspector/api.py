@@ -10,11 +10,12 @@ from typing import IO, Any
 import msgspec
 
 from engine.errors import UserError, check_choice, checked_count
+from inspector.logs.errors import redacting
 from inspector.logs.format_names import TITLES
 from inspector.prompts.encoder import Encoder
-from inspector.report import as_json
+from inspector.report import either
 from inspector.report.disclosure import Disclosure
-from inspector.server_choice import predict
+from inspector.server_choice import report_on
 from inspector.settings import Settings
 
 File = str | os.PathLike[str]
@@ -76,6 +77,8 @@ class Report:
     per_request: tuple[RequestResult, ...] = field(repr=False)
     # All that `analyze --json` prints.
     json: dict[str, Any] = field(repr=False)
+    # "usage" for a log that lacks its prompts. The figures are then the server's own.
+    basis: str = "replay"
 
 
 def analyze(
@@ -138,20 +141,14 @@ def analyze(
         cache_reuse=cache_reuse,
         slot_prompt_similarity=slot_prompt_similarity,
     )
-    read = settings.read(_files(log))
-    encoder = Encoder(settings.text(), read)
-    analysis = predict(settings, read, encoder, checked_count("replicas", replicas), router)
-    summary = json.loads(json.dumps(as_json.summary(analysis, Disclosure(encoder, redact))))
-    report = msgspec.convert(
-        {
-            **summary,
-            "per_request": list(
-                as_json.per_request(analysis.reports.values(), analysis.confirmed, analysis.cache.block_size)
-            ),
-            "json": summary,
-        },
-        Report,
-    )
+    with redacting(redact):
+        read = settings.read(_files(log))
+        encoder = Encoder(settings.text(), read)
+        analysis = report_on(settings, read, encoder, checked_count("replicas", replicas), router)
+    summary = json.loads(json.dumps(either.summary(analysis, Disclosure(encoder, redact))))
+    if summary["hit_rate"] is None:
+        raise UserError(summary["verdict"])
+    report = msgspec.convert({**summary, "per_request": list(either.per_request(analysis)), "json": summary}, Report)
     if strict and report.skipped:
         first = report.skipped[0]
         raise UserError(f"{first.file}:{first.line}: {first.reason} Pass strict=False to skip bad records.")

@@ -13,8 +13,9 @@ from engine.events import SlotRules
 from engine.kv_shape import DTYPE_BYTES, Attention, KvShape, LatentAttention, Precision, State, load_shape
 from inspector.analysis import run
 from inspector.analysis.result import Analysis
+from inspector.analysis.usage import UsageAnalysis, from_usage, needs_usage
 from inspector.logs.request import Caveat, Log
-from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.prompts.encoder import Encoder
 from inspector.settings import SLOT_OPTIONS, Settings
 from inspector.simulation.choices import MOST_REPLICAS, ROUTERS
 from inspector.simulation.deployment import Deployment, SmallestBlock
@@ -30,6 +31,21 @@ class Choice(Struct, frozen=True):
     caveats: list[Caveat]
 
 
+def report_on(
+    settings: Settings,
+    log: Log,
+    encoder: Encoder,
+    replicas: int,
+    router: str | None,
+    progress: run.Progress = run.quiet,
+) -> Analysis | UsageAnalysis:
+    """What `analyze`, `explain` and the Python API report: a prediction, unless the log lacks its prompts."""
+    if not needs_usage(log):
+        return predict(settings, log, encoder, replicas, router, progress)
+    unused = settings.given("model", "tokenizer", "chat_template", *_SETS_A_CACHE, *SLOT_OPTIONS)
+    return from_usage(log, unused + ["--replicas"] * (replicas > 1))
+
+
 def predict(
     settings: Settings,
     log: Log,
@@ -38,7 +54,7 @@ def predict(
     router: str | None,
     progress: run.Progress = run.quiet,
 ) -> Analysis:
-    """The analysis of a log on the chosen server. `analyze`, `explain` and the Python API call it."""
+    """The analysis of a log on the chosen server."""
     check_choice("router", router, (None, *ROUTERS))
     if replicas > MOST_REPLICAS:
         raise UserError(f"--replicas can be at most {MOST_REPLICAS:,}.")
@@ -47,7 +63,7 @@ def predict(
     if settings.device != "auto" or (settings.dtype != "auto" and not settings.given("cache_memory", "model")):
         raise UserError("--device and --dtype need --engine, or --dtype a --model to size: a replay runs no model.")
     # Before the model's layers, so that a wrong name gets the plainer message.
-    if settings.text() != TextOptions():
+    if settings.text().names_any:
         encoder.load()
     choice = choose_server(settings, log)
     deployment = replace(choice.deployment, replicas=replicas, router=router or ROUTERS[0])

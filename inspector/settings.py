@@ -10,7 +10,8 @@ from engine.cache.kinds import CACHE_KINDS, MOST_SLOTS, VLLM
 from engine.config import EngineConfig
 from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, KV_CACHE_DTYPES
 from engine.errors import UserError, check_choice
-from inspector.logs.reader import ReadOptions, read_logs
+from inspector.logs.reader import read_logs
+from inspector.logs.records import ReadOptions
 from inspector.logs.request import Log
 from inspector.prompts.encoder import TextOptions
 
@@ -97,7 +98,7 @@ class Settings(Struct, frozen=True):
             raise UserError(f"{others[0]} needs a replay: the engine follows vLLM's current rules. {way_out}")
 
     def text(self) -> TextOptions:
-        return TextOptions(self.model, self.chat_template, self.tokenizer)
+        return TextOptions(self.model, self.chat_template, self.tokenizer, CACHE_KINDS[self.cache or VLLM.name].server)
 
     def read(self, files: Iterable[str | BytesIO]) -> Log:
         return read_logs(files, ReadOptions(self.format, self.field, self.tenant_field, self.block_size))

@@ -32,6 +32,8 @@ from inspector.sources.attach.stream import Stream
 from inspector.sources.fleet import Fleet
 from inspector.view import prefix_tree
 from tests.harness import DATA, AuditRunner, Harness, cli, read_lines
+from tests.inspector.logs.exports import EXPORTS
+from tests.inspector.test_usage import STEPS, claude_code, rollout
 from tests.servers import STREAMS, capture
 from tests.traffic import Writer, assistant, chat, system, user
 
@@ -103,7 +105,8 @@ def records():
         {"turns": [text, "b"]},
     ]
     logs = [read_lines(path)[-3:] for path in (*samples().values(), DATA / "vllm_exchanges.jsonl")]
-    return logs + [[record] * 3 for record in made]
+    made += [json.loads(json.dumps(export)) for export in EXPORTS.values() if not isinstance(export, str)]
+    return [*logs, *([record] * 3 for record in made), claude_code(*STEPS[:4]), rollout((50, 0), (60, 32))]
 
 
 LINES = [
@@ -111,6 +114,11 @@ LINES = [
     "INFO 01-02 03:04:05 logger.py:37] Received request a-1: prompt: 'a\\n\"b', params: SamplingParams(n=1, "
     "max_tokens=4), prompt_token_ids: [1, 2, 3], lora_request: None, prompt_adapter_request: None.\n" * 3,
     "one prompt\nand another\n",
+    EXPORTS["cassette"],
+    *(
+        "".join(gzip.decompress(log.read_bytes()).decode().splitlines(True)[:6])
+        for log in sorted(DATA.glob("servers/*.log.gz"))
+    ),
 ]
 
 

@@ -60,7 +60,7 @@ def test_help_loads_nothing_heavy():
 def test_analyze_loads_neither_torch_nor_textual():
     loaded = loaded_by(command("analyze", str(sample_path("support_bot"))))
     assert "tokenizers" in loaded
-    assert not loaded & {"torch", "transformers", "textual"}
+    assert not loaded & {"torch", "transformers", "textual", "pyarrow", "yaml", "puremagic", "backports.zstd"}
 
 
 def test_the_dashboards_process_never_loads_torch():
@@ -92,4 +92,6 @@ def test_the_dependencies_are_what_is_imported():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     imported = {name.partition(".")[0] for path in sources().values() for name in imports(path)}
     imported -= {*sys.stdlib_module_names, "engine", "inspector"}
-    assert {re.split("[<>=]", line)[0].replace("-", "_").replace("pyzmq", "zmq") for line in listed} == imported
+    modules = {"pyzmq": "zmq", "pyyaml": "yaml", "backports-zstd": "backports"}
+    names = (re.split("[<>=]", line)[0] for line in listed)
+    assert {modules.get(name, name.replace("-", "_")) for name in names} == imported - {"compression"}

@@ -1,9 +1,16 @@
 """The table of caches. It imports nothing heavy, as `--help` lists it."""
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 # llama-server's own limit.
 MOST_SLOTS = 256
+
+
+class Server(Enum):
+    VLLM = auto()
+    SGLANG = auto()
+    LLAMA_CPP = auto()
 
 
 class CacheKind(NamedTuple):
@@ -28,6 +35,8 @@ class CacheKind(NamedTuple):
     scheduler_known: bool = False
     # Whether it keeps whole sequences in slots, and no blocks. Such a cache ignores salts and model names.
     has_slots: bool = False
+    # Whose way of turning a request into a prompt goes with it.
+    server: Server = Server.VLLM
 
 
 VLLM = CacheKind("vllm", "engine.cache.pool:BlockPool", "vLLM 0.35", scheduler_known=True)
@@ -39,6 +48,7 @@ LLAMA_CPP = CacheKind(
     block_lru=False,
     reserved_blocks=0,
     has_slots=True,
+    server=Server.LLAMA_CPP,
 )
 
 CACHE_KINDS = {
@@ -54,6 +64,7 @@ CACHE_KINDS = {
             block_lru=False,
             reuses_empty_first=False,
             reserved_blocks=0,
+            server=Server.SGLANG,
         ),
         LLAMA_CPP,
     )

@@ -18,6 +18,8 @@ TEXT_FIELDS = {
     "refusal": "refusal",
     "thinking": "thinking",
 }
+# A part that names a tool. Its `text` is that name, for a template that takes only strings.
+TOOL_REFERENCE = "tool_reference"
 
 
 class Chat(Struct, frozen=True):
@@ -51,8 +53,7 @@ def server_tools(chat: Chat) -> list[dict[str, Any]] | None:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise RequestError(f"tools[{at}] is not a function with a name.")
         rebuilt = {key: function.get(key) for key in ("name", "description", "parameters")}
-        if function.get("strict") is not None:
-            rebuilt["strict"] = function["strict"]
+        rebuilt |= {key: function[key] for key in ("strict", "defer_loading") if function.get(key) is not None}
         tools.append({"type": "function", "function": rebuilt})
     return tools or None
 
@@ -77,9 +78,10 @@ def _message(given: Message, where: str, keep_parts: bool) -> Message:
     if not isinstance(role, str):
         raise RequestError(f"{where} has no role.")
     content = _content(given.get("content") or given.get("refusal") or "", f"{where}.content")
+    has_references = isinstance(content, list) and any(part["type"] == TOOL_REFERENCE for part in content)
     message: Message = {
         "role": role,
-        "content": content if keep_parts and role != "tool" else content_text(content),
+        "content": content if keep_parts and (role != "tool" or has_references) else content_text(content),
     }
     if role == "assistant":
         if calls := given.get("tool_calls"):
@@ -97,7 +99,13 @@ def _content(content: object, where: str) -> str | list[dict[str, Any]]:
         return content
     if not isinstance(content, list):
         raise RequestError(f"{where} must be a string or a list of parts.")
-    return [{"type": "text", "text": _part_text(part, f"{where}[{at}]")} for at, part in enumerate(content)]
+    return [_part(part, f"{where}[{at}]") for at, part in enumerate(content)]
+
+
+def _part(part: object, where: str) -> dict[str, Any]:
+    if isinstance(part, dict) and part.get("type") == TOOL_REFERENCE and isinstance(part.get("name"), str):
+        return {**part, "text": part["name"]}
+    return {"type": "text", "text": _part_text(part, where)}
 
 
 def _part_text(part: object, where: str) -> str:

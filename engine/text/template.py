@@ -20,6 +20,13 @@ from engine.text.chat import Chat, Message, content_text, server_messages, serve
 _END_MARK = "PREFIX_INSPECT_END_OF_MESSAGE "
 _QUESTION = {"role": "user", "content": "Question"}
 _ANSWER = {"role": "assistant", "content": "Answer"}
+_TWO_SYSTEM_TURNS = (
+    {"role": "system", "content": "First"},
+    _QUESTION,
+    {"role": "system", "content": _END_MARK},
+    _QUESTION,
+)
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class _GenerationTag(Extension):
@@ -66,6 +73,7 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"{name} is not valid Jinja, at line {error.lineno}: {error.message}") from error
+        self._source = source
         self._tree = environment.parse(source)
         self._loops_over_parts = _loops_over_parts(self._tree)
         self._knows_developer = '"developer"' in source or "'developer'" in source
@@ -103,6 +111,35 @@ class ChatTemplate:
                 )
                 switches += [{name: True}, {name: False}] if on[0] == off[0] and on[1] != off[1] else []
         return switches
+
+    @cached_property
+    def passes_vllms_trial(self) -> bool:
+        """vLLM tries a later system message without special tokens or functions, so any error counts as a refusal."""
+        bare = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+        try:
+            bare.from_string(self._source).render(messages=list(_TWO_SYSTEM_TURNS), add_generation_prompt=False)
+        except Exception:  # a template can raise anything that Python can
+            return False
+        return True
+
+    @cached_property
+    def keeps_inline_system(self) -> bool:
+        try:
+            return _END_MARK.rstrip() in self.render(Chat(_TWO_SYSTEM_TURNS))
+        except RequestError:
+            return False
+
+    @cached_property
+    def effort_without_thinking(self) -> str:
+        """`none`, unless the template refuses that, or renders it as it does some real effort."""
+
+        def rendered(effort: str) -> str | None:
+            with contextlib.suppress(RequestError):
+                arguments = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+                return self.render(Chat((_QUESTION,), (), arguments))
+            return None
+
+        return "low" if rendered("none") in (None, *map(rendered, _EFFORTS)) else "none"
 
     def reply_opener(self, reply: str, arguments: Mapping[str, Any]) -> str:
         """What it writes between its generation prompt and a reply's text, which the model therefore generated."""

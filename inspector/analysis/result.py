@@ -14,7 +14,7 @@ from inspector.analysis.prompt_findings import PromptFindings
 from inspector.analysis.reported import Comparison, compare_with_server
 from inspector.analysis.shared_prefixes import SharedPrefix
 from inspector.diagnosis.miss_report import Confirmed, Ledger, MissReport
-from inspector.logs.request import Input, Skipped
+from inspector.logs.request import Log, Skipped
 from inspector.simulation.deployment import Deployment
 
 
@@ -30,8 +30,7 @@ class Analysis(Struct, frozen=True, dict=True):
     # None when the log came as token ids.
     tokenizer: str | None
     deployment: Deployment
-    inputs: list[Input]
-    by_time: bool
+    log: Log
     # Whether the log's durations have any request running when the next one comes.
     overlaps: bool
     # By index, in rising order.
@@ -59,6 +58,19 @@ class Analysis(Struct, frozen=True, dict=True):
     @property
     def cache(self) -> CacheSpec:
         return self.deployment.cache
+
+    @property
+    def num_requests(self) -> int:
+        return len(self.reports) + len(self.log.promptless)
+
+    @property
+    def num_skipped(self) -> int:
+        return len(self.skipped) + self.log.unlisted
+
+    @cached_property
+    def num_partial(self) -> int:
+        """The requests whose prompt the log lacks, whole or in part."""
+        return sum(request.is_partial for request in (*self.log.requests, *self.log.promptless))
 
     @cached_property
     def confirmed(self) -> Confirmed:

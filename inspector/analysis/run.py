@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from engine.errors import RequestError, UserError
+from engine.errors import RequestError
 from inspector.analysis.cache_findings import RouterResult, cache_findings
 from inspector.analysis.capacity import capacity
 from inspector.analysis.exposure import exposures
@@ -20,8 +20,9 @@ from inspector.analysis.shared_prefixes import most_shared
 from inspector.analysis.slot_findings import matching_options, with_reuse
 from inspector.diagnosis.attributor import FOR_A_FILE, MissAttributor
 from inspector.diagnosis.miss_report import Eviction, MissReport
+from inspector.logs.errors import QuotingError, without_quotes
 from inspector.logs.request import Caveat, Log, Skipped
-from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job, JobMaker
@@ -53,7 +54,7 @@ def predict(
 ) -> Analysis:
     """Replay the log on simulated caches. Loads no weights. `caveats` are about the choice of those caches."""
     # A wrong name is an error even where the log holds only token ids.
-    if encoder.options != TextOptions():
+    if encoder.options.names_any:
         encoder.load()
     skipped: list[Skipped] = []
     jobs = _read_ahead(jobs_of(_read_ahead(encoder.encode_all(log.requests)), deployment, skipped))
@@ -126,7 +127,11 @@ def analyse(
             attributor.evicted(outcome.names, Eviction(outcome.by), outcome.replica)
             evictions += len(outcome.names)
     if not job_of:
-        raise UserError(f"No request could be used. {skipped[0].place}: {skipped[0].reason}")
+        lead, reason = f"No request could be used. {skipped[0].place}: ", skipped[0].reason
+        raise QuotingError(lead + reason, lead + without_quotes(reason))
+    for request in log.promptless:
+        for caveat in request.caveats:
+            encoder.notes.add(caveat, request.place)
     warnings = [_FORGOTTEN] if attributor.has_forgotten else []
     # Its indexes are as large as the log's distinct text, and replaying the fixes needs the room.
     del attributor
@@ -145,13 +150,12 @@ def analyse(
     of_prompts = prompt_findings(reports, evaluator)
     findings = [*(with_reuse(one, replays) for one in of_prompts.findings), *cache_findings(replays, curve, routers)]
     findings.sort(key=lambda finding: -finding.lost_tokens)
-    files = [given.file for given in log.inputs]
+    files = {given.file: at for at, given in enumerate(log.inputs)}
     return Analysis(
         model=encoder.options.model_name,
         tokenizer=encoder.tokenizer.name if any(map(encoder.tokenizes, log.requests)) else None,
         deployment=deployment,
-        inputs=log.inputs,
-        by_time=log.by_time,
+        log=log,
         overlaps=log.overlaps,
         reports={report.index: report for report in sorted(reports, key=lambda report: report.index)},
         evictions=evictions,
@@ -161,7 +165,7 @@ def analyse(
         findings=findings,
         prompts=of_prompts,
         exposures=exposures(reports, jobs, size, encoder.quote),
-        skipped=sorted(log.skipped + skipped, key=lambda skip: (files.index(skip.place.file), skip.place.line)),
+        skipped=sorted(log.skipped + skipped, key=lambda skip: (files[skip.place.file], skip.place.line)),
         estimated=encoder.notes.estimated or any(caveat.estimate for caveat in caveats),
         warnings=[*(caveat.text for caveat in caveats), *encoder.notes.warnings(), *warnings],
         step_range=_step_range(replays),

@@ -11,6 +11,8 @@ from inspector.cli import completion, gating, options, outputs, replaying
 
 if TYPE_CHECKING:
     from inspector.analysis.result import Analysis
+    from inspector.report.disclosure import Disclosure
+    from inspector.report.either import AnyAnalysis
 
 
 @click.command()
@@ -45,7 +47,8 @@ def analyze(
 ) -> None:
     """Replay a request log on the cache, and say why it misses and what would fix it.
 
-    The format is detected. FILE may be gzipped, - for standard input, or a bundled log such as sample:clock_first.
+    The format is detected: requests, a server's log, or the export of a tracer, a gateway or a coding agent. FILE may
+    be compressed, a folder, a pattern, - for standard input, or a bundled log such as sample:clock_first.
 
     \b
     Examples:
@@ -56,13 +59,14 @@ def analyze(
       prefix-inspect analyze prompts.jsonl --write-fixed fixed.jsonl --html report.html
       prefix-inspect analyze prompts.jsonl --fail-under 80%
     """
-    from msgspec.structs import replace
-
+    from inspector.analysis.result import Analysis
     from inspector.cli.progress import progress_line
+    from inspector.logs.errors import redacting
+    from inspector.logs.files.paths import expand
     from inspector.prompts.encoder import Encoder
-    from inspector.report import as_json as json_report
+    from inspector.report import either
     from inspector.report.disclosure import Disclosure
-    from inspector.server_choice import predict
+    from inspector.server_choice import report_on
     from inspector.settings import Settings
 
     gates = gating.Gates.take(given)
@@ -76,10 +80,12 @@ def analyze(
     if redact and write_fixed:
         raise click.UsageError("--write-fixed writes prompts, which --redact leaves out. Pass one.")
     written = {"--per-request": per_request, "--html": html, "--write-fixed": write_fixed}
-    outputs.check_outputs(written, (*files, gates.baseline, settings.chat_template))
+    read = [str(listed.file) for listed in expand(files)] if any(written.values()) else []
+    outputs.check_outputs(written, (*read, gates.baseline, settings.chat_template))
     earlier = gates.load_baseline()
 
-    with progress_line() as progress:
+    analysis: AnyAnalysis
+    with progress_line() as progress, redacting(redact):
         progress("Reading the log")
         log = settings.read(files)
         progress("Loading the tokenizer")
@@ -87,31 +93,28 @@ def analyze(
         if use_engine:
             from inspector.analysis.measure import measure
 
+            log.check_has_prompts("Leave out --engine for a report from its usage.")
             analysis = measure(log, encoder, settings.engine_config(log), max_tokens, progress)
         else:
-            analysis = predict(settings, log, encoder, replicas, router, progress)
+            analysis = report_on(settings, log, encoder, replicas, router, progress)
 
     shown = Disclosure(encoder, redact)
     gated = gates != gating.Gates()
-    summary = json_report.summary(analysis, shown) if as_json or gated else {}
-    if per_request:
-        lines = json_report.per_request(analysis.reports.values(), analysis.confirmed, analysis.cache.block_size)
-        outputs.write_json_lines(per_request, lines)
-    if html:
-        from inspector.report.as_html import page
-
-        outputs.write(html, [page(analysis, shown)])
+    summary = either.summary(analysis, shown) if as_json or gated else {}
     if write_fixed:
+        if not isinstance(analysis, Analysis):
+            raise UserError("The log lacks whole prompts, so there are none to fix. Leave out --write-fixed.")
         _write_fixed(write_fixed, analysis)
+    if per_request:
+        outputs.write_json_lines(per_request, either.per_request(analysis))
+    if html:
+        outputs.write(html, [either.page(analysis, shown)])
     if as_json:
         click.echo(json.dumps(summary, indent=2))
     else:
-        from inspector.report.terminal import print_report
+        either.print_report(replaying.console(), analysis, shown, everything=everything)
 
-        print_report(replaying.console(), analysis, shown, everything=everything)
-
-    skipped = [replace(skip, reason=shown.reason(skip)) for skip in analysis.skipped]
-    _finish(replace(analysis, skipped=skipped), strict or gated, listed=not as_json and sys.stdout.isatty())
+    _finish(analysis, shown, strict or gated, listed=not as_json and sys.stdout.isatty())
     if gated:
         gates.check(summary, earlier)
 
@@ -122,20 +125,28 @@ def _write_fixed(name: str, analysis: "Analysis") -> None:
 
     requests = [analysis.prompts.fixed.get(index, report.prompt.request) for index, report in analysis.reports.items()]
     outputs.write(name, (json.dumps(record(r), ensure_ascii=False) + "\n" for r in requests), private=True)
-    left_out = f" The {count(len(analysis.skipped), 'skipped record')} are not in it." if analysis.skipped else ""
+    unused = analysis.num_skipped + len(analysis.log.promptless)
+    left_out = f" It lacks {count(unused, 'record')} that could not be replayed." if unused else ""
     click.echo(
         f"Wrote {count(len(requests), 'request')}, {len(analysis.prompts.fixed):,} of them fixed.{left_out}", err=True
     )
 
 
-def _finish(analysis: "Analysis", strict: bool, listed: bool) -> None:
+def _finish(analysis: "AnyAnalysis", shown: "Disclosure", strict: bool, listed: bool) -> None:
     """`listed` is whether the user has just seen the skipped records."""
+    from msgspec.structs import replace
+
+    from inspector.analysis.result import Analysis
     from inspector.logs.notes import skipped_text
+    from inspector.report import either
 
     replaying.warn(analysis.warnings)
-    if analysis.failure:
+    if isinstance(analysis, Analysis) and analysis.failure:
         raise UserError(analysis.failure)
-    if analysis.skipped and strict:
-        raise UserError(f"--strict, or a gate, allows no bad record. {skipped_text(analysis.skipped)}")
-    if analysis.skipped and not listed:
-        replaying.warn([skipped_text(analysis.skipped)])
+    if skipped := either.skipped(analysis):
+        text = skipped_text(
+            [replace(skipped[0], reason=shown.reason(skipped[0]))], len(skipped) + analysis.log.unlisted
+        )
+        if strict:
+            raise UserError(f"--strict, or a gate, allows no bad record. {text}")
+        replaying.warn([] if listed else [text])

@@ -29,15 +29,19 @@ def explain(
     Example:
       prefix-inspect explain prompts.jsonl 7
     """
+    from inspector.analysis.usage import UsageAnalysis
     from inspector.cli.progress import progress_line
+    from inspector.logs.errors import redacting
     from inspector.prompts.encoder import Encoder
+    from inspector.report import either
     from inspector.report.disclosure import Disclosure
     from inspector.report.explanation import print_explanation
-    from inspector.server_choice import predict
+    from inspector.report.usage_terminal import print_call
+    from inspector.server_choice import report_on
     from inspector.settings import Settings
 
     settings, number = Settings(**given), index.removeprefix("#")
-    with progress_line() as progress:
+    with progress_line() as progress, redacting(redact):
         log = settings.read(files)
         encoder = Encoder(settings.text(), log)
         known = {str(own): own for own in log.indexes()}
@@ -45,10 +49,14 @@ def explain(
             raise UserError(
                 f"There is no request {index}. The numbers go from {min(known.values())} to {max(known.values())}."
             )
-        analysis = predict(settings, log, encoder, replicas, router, progress)
+        analysis = report_on(settings, log, encoder, replicas, router, progress)
     shown = Disclosure(encoder, redact)
-    for skip in analysis.skipped:
+    for skip in either.skipped(analysis):
         if skip.index == known[number]:
             raise UserError(f"Request {number} was skipped. {skip.place}: {shown.reason(skip)}")
+    if isinstance(analysis, UsageAnalysis) or known[number] not in analysis.reports:
+        call = next(call for call in (*log.requests, *log.promptless) if call.index == known[number])
+        print_call(replaying.console(), call, analysis if isinstance(analysis, UsageAnalysis) else None)
+        return
     print_explanation(replaying.console(), analysis, analysis.reports[known[number]], shown, everything)
     replaying.warn(analysis.warnings)

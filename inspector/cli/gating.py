@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
+from engine.errors import UserError
 from inspector.cli import completion, replaying
 
 if TYPE_CHECKING:
@@ -78,6 +79,8 @@ class Gates(NamedTuple):
 
         from inspector.report import gates
 
+        if summary["hit_rate"] is None:
+            raise UserError("A gate needs a hit rate, and this log has neither prompts nor counts of cached tokens.")
         now, outcomes = msgspec.convert(summary, gates.Report), []
         if (baseline or self.fail_under is not None) and self.fail_under_reported is None:
             replaying.warn(gates.disagreement(now, "--baseline" if self.fail_under is None else "--fail-under"))

@@ -79,6 +79,7 @@ def watch(
     with progress_line() as progress:
         progress("Reading the log")
         log = settings.read(files) if files else demo_traffic()
+    log.check_has_prompts("There is nothing to play; `analyze` reports its usage.")
     screen.need_terminal(input_was_piped="-" in files)
     if interval is None:
         interval = min(_INTERVAL, _PLAY_SECONDS / len(log.requests)) if no_model else _INTERVAL
@@ -103,7 +104,7 @@ def watch(
             backend = Embedded(stack.enter_context(EngineProcess()), config)
         sender = Sender(backend, encoder, log, max_tokens=max_tokens, interval=interval)
         sender.assume(choice.caveats if choice else ())
-        stack.callback(replaying.warn, [skipped_text(log.skipped)] if log.skipped else [])
+        stack.callback(replaying.warn, [skipped_text(log.skipped, log.num_skipped)] if log.skipped else [])
         stack.enter_context(screen.recording(sender.fleet, record))
         screen.run(sender.fleet, theme, sender)
 

@@ -45,6 +45,12 @@ def objects(value: object, what: str) -> list[Fields]:
     return [fields(item, f"{what}[{at}]") for at, item in enumerate(value)]
 
 
+def mapping(value: object) -> Fields:
+    """For a part that a log may lack, or keep in a string. Anything but an object counts as an empty one."""
+    value = unquoted(value)
+    return fields(value, "An object") if isinstance(value, dict) else {}
+
+
 def first(record: Fields, *keys: str) -> Any:
     for key in keys:
         if key in record:

@@ -1,7 +1,27 @@
 """The names that `--format` takes, and what a report calls each. Apart from the readers, for a quick `--help`."""
 
-# These are kinds of file. The rest are kinds of JSON record.
-FILE_FORMATS = ("text", "csv", "vllm-log")
+# Kinds of file.
+FILE_FORMATS = {
+    "text": "text, one prompt a line",
+    "csv": "a CSV table",
+    "vllm-log": "a vLLM server log",
+    "sglang-log": "an SGLang request log",
+}
+# Where a tracer, a gateway or an agent puts its calls.
+ENVELOPES = {
+    "langfuse": "a Langfuse export",
+    "otel": "OpenTelemetry spans",
+    "litellm": "a LiteLLM log",
+    "claude-code": "a Claude Code session",
+    "codex": "a Codex rollout",
+    "bedrock-log": "a Bedrock invocation log",
+    "har": "an HTTP archive",
+    "vcr": "a VCR cassette",
+    "swe-agent": "a SWE-agent trajectory",
+    "kv-cache-tester": "a kv-cache-tester trace",
+}
+# Dialects of one provider. They keep their name inside a pair or a batch line.
+OWN_APIS = {"gemini": "Gemini requests", "converse": "Bedrock Converse requests", "ollama": "Ollama requests"}
 
 TITLES = {
     "plain": "plain prompts",
@@ -14,7 +34,8 @@ TITLES = {
     "questions": "a question set",
     "agent-trace": "a flat agent trace",
     "hash-trace": "a hash trace",
-    "text": "text, one prompt a line",
-    "csv": "a CSV table",
-    "vllm-log": "a vLLM server log",
+    "usage": "usage without prompts",
+    **OWN_APIS,
+    **FILE_FORMATS,
+    **ENVELOPES,
 }

@@ -7,8 +7,9 @@ from inspector.logs.request import Caveat, Place, Skipped
 from inspector.wording import count
 
 
-def skipped_text(skipped: Sequence[Skipped]) -> str:
-    return f"Skipped {count(len(skipped), 'record')}. {skipped[0].place}: {skipped[0].reason}"
+def skipped_text(skipped: Sequence[Skipped], number: int) -> str:
+    """`number` counts those that are not listed too."""
+    return f"Skipped {count(number, 'record')}. {skipped[0].place}: {skipped[0].reason}"
 
 
 class Notes:

@@ -1,98 +1,197 @@
 """Reads log files into requests, in the order that they replay."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import ExitStack
 from io import BytesIO
-from itertools import chain
+from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError, UserError
-from inspector.logs.fields import at_path, canonical, fields, label, unquoted, whole_number
+from inspector.logs import times
+from inspector.logs.envelopes.call import Call, Entry, FileTotal, PassedOver
+from inspector.logs.envelopes.table import opened
+from inspector.logs.errors import NotALog, QuotingError, UnknownShape, without_quotes
+from inspector.logs.field_hint import working_path
+from inspector.logs.fields import whole_number
 from inspector.logs.files import containers
-from inspector.logs.files.stream import STDIN, open_text
-from inspector.logs.format_names import FILE_FORMATS, TITLES
-from inspector.logs.formats import hash_trace
-from inspector.logs.formats.envelope import with_envelope
-from inspector.logs.formats.table import read_record
-from inspector.logs.request import PROXY_LOG, Caveat, Hashes, Input, Log, Place, Request, Skipped
+from inspector.logs.files.compression import STDIN, open_bytes
+from inspector.logs.files.containers import Container
+from inspector.logs.files.parquet_records import PARQUET_MAGIC, parquet_records
+from inspector.logs.files.paths import Listed, expand
+from inspector.logs.files.stream import Record, as_text
+from inspector.logs.format_names import ENVELOPES, FILE_FORMATS, TITLES
+from inspector.logs.formats import hash_trace, usage
+from inspector.logs.records import ReadOptions, no_tenant, read_call, read_plain
+from inspector.logs.request import PROXY_LOG, Hashes, Input, Log, Missing, Place, Request, Skipped
 from inspector.logs.sharing import Sharing
-from inspector.logs.times import in_time_order
 from inspector.logs.truncation import CUT, is_cut
+from inspector.wording import count
 
-# Where a wrapper keeps the request, and so where a tenant's field may be.
-_BODIES = ("", "body.", "request.", "request.body.")
-
-
-class ReadOptions(Struct, frozen=True):
-    format: str | None = None
-    field: str | None = None
-    tenant_field: str | None = None
-    # Settles a hash trace's block size where its counts leave that open.
-    block_size: int | None = None
+# Bad records beyond so many are only counted.
+MOST_LISTED = 100
+# So many records of an unknown shape are kept, to try a `--field` on.
+_TRIED = 20
+_NO_REQUEST = {
+    Container.VLLM_LOG: "Run vLLM with --enable-log-requests.",
+    Container.SGLANG_LOG: "Run SGLang with --log-requests --log-requests-level 3.",
+}
 
 
 def read_logs(files: Iterable[str | BytesIO], options: ReadOptions | None = None) -> Log:
     """This is the one place where a log is gathered, as its order and a trace's block size depend on all of it."""
     options = options or ReadOptions()
-    reader, requests, skipped = LogReader(options), list[Request](), list[Skipped]()
-    for item in chain.from_iterable(map(reader.read, files)):
-        requests.append(item) if isinstance(item, Request) else skipped.append(item)
-    trace_block_size = _check_trace(requests, skipped, options.block_size)
-    if not requests:
-        if not skipped:
-            names = ", ".join(given.file for given in reader.inputs)
-            raise UserError(f"{names}: the log is empty, or holds no request.")
-        raise UserError(f"No record could be used ({len(skipped):,} tried). {skipped[0].place}: {skipped[0].reason}")
-    if options.tenant_field and all(_no_tenant(options) in request.caveats for request in requests):
+    reader = _LogReader(options)
+    requests = usage.with_zeros([request for listed in expand(files) for request in reader.read(listed)])
+    promptless = [request for request in requests if isinstance(request.prompt, Missing)]
+    requests = [request for request in requests if not isinstance(request.prompt, Missing)]
+    trace_block_size = _check_trace(requests, reader.skipped, reader.block_size or options.block_size)
+    if not (requests or any(request.is_partial for request in promptless)):
+        raise reader.refusal(len(promptless))
+    if options.tenant_field and all(no_tenant(options) in request.caveats for request in (*requests, *promptless)):
         raise UserError(f"No record has the field '{options.tenant_field}'. Check --tenant-field.")
-    by_time = any(request.time is not None for request in requests)
-    return Log(in_time_order(requests), skipped, reader.inputs, by_time, trace_block_size)
+    return Log(
+        times.in_time_order(requests),
+        reader.skipped,
+        reader.inputs,
+        any(request.time is not None for request in requests or promptless),
+        trace_block_size,
+        promptless,
+        reader.unlisted,
+        reader.other_files,
+        None if requests else reader.field_hint(),
+    )
 
 
-class LogReader:
-    """Gives the requests of one file after another as they are read, and numbers them."""
+class _LogReader:
+    """Gives the requests of one file after another, and numbers them."""
 
     def __init__(self, options: ReadOptions) -> None:
-        # One for each file that has been read to its end.
-        self.inputs: list[Input] = []
+        self.inputs, self.other_files, self.skipped, self.unlisted = list[Input](), list[str](), list[Skipped](), 0
+        # That of a hash trace which states its own.
+        self.block_size: int | None = None
         self._options = options
         self._sharing = Sharing()
+        self._unknown: list[Any] = []
+        self._call_ids: set[tuple[str, Hashable]] = set()
         self._next_index = 0
         # What the proxy's numbers are counted from, and the numbers given out in this file.
         self._base, self._taken = 0, set[int]()
+        # Whether anything in this file was a request or a call, if only a bad one.
+        self._is_log = False
 
-    def read(self, file: str | BytesIO) -> Iterator[Request | Skipped]:
+    def read(self, listed: Listed) -> list[Request]:
+        file = listed.file
         name = "records" if isinstance(file, BytesIO) else "standard input" if file == STDIN else file
-        options, formats, empty = self._options, Counter[str](), True
-        self._base, self._taken = self._next_index, set()
-        with open_text(file, name) as stream:
-            if options.format is None:
-                container = containers.detect(stream, name, options.field)
+        self._base, self._taken, self._is_log = self._next_index, set(), False
+        num_inputs, num_skipped, unlisted = len(self.inputs), len(self.skipped), self.unlisted
+        try:
+            with ExitStack() as stack:
+                container, records = self._open(stack, listed, name)
+                requests = list(self._requests(container, records, name))
+            if not (listed.is_named or self._is_log):
+                raise NotALog(name)
+        except NotALog:
+            if listed.is_named:
+                raise
+            del self.inputs[num_inputs:], self.skipped[num_skipped:]
+            self.unlisted, self._next_index = unlisted, self._base
+            self.other_files.append(name)
+            return []
+        except UserError as error:
+            if listed.is_named:
+                raise
+            self._skip(Skipped(Place(name, 1), str(error)))
+            self.inputs.append(Input(name, {}))
+            return []
+        return times.from_spreadsheet(requests) if container is Container.CSV else requests
+
+    def _open(self, stack: ExitStack, listed: Listed, name: str) -> tuple[Container, Iterator[Record | Entry]]:
+        options = self._options
+        # Editors and file managers leave such files about.
+        if not listed.is_named and (Path(name).name.startswith(".") or ".git" in Path(name).parts):
+            raise NotALog(name)
+        source = stack.enter_context(open_bytes(listed.file, name))
+        if (first := source.peek(1024)).startswith(PARQUET_MAGIC):
+            return Container.PARQUET, parquet_records(source, name)
+        stream = stack.enter_context(as_text(source, name))
+        if options.format in FILE_FORMATS:
+            container = Container(options.format)
+        elif options.format is None or options.format in ENVELOPES:
+            container = containers.detect(first, stream.head, name, options.field)
+        else:
+            container = Container.JSON
+        # Among other files, a text is more likely a README than prompts.
+        if container is Container.TEXT and not (listed.is_named or options.format):
+            raise NotALog(name)
+        return container, containers.records(stream, container, name, options.field)
+
+    def _requests(self, container: Container, records: Iterator[Record | Entry], file: str) -> Iterator[Request]:
+        options, formats, passed_over, total = self._options, Counter[str](), Counter[str](), 0
+        has_envelopes = not options.field and options.format in (None, "csv", *ENVELOPES)
+        only = options.format if options.format in ENVELOPES else None
+        entries = opened(records, file, only) if has_envelopes else ((None, record) for record in records)
+        own_name, is_empty = container.value if container in FILE_FORMATS else None, True
+        for envelope, entry in entries:
+            name, is_empty = envelope or own_name, False
+            self._is_log |= envelope is not None or container in _NO_REQUEST
+            if isinstance(entry, Call) and entry.id is not None:
+                is_repeated = (key := (str(name), entry.id)) in self._call_ids
+                self._call_ids.add(key)
+                entry = PassedOver.REPEATED if is_repeated else entry
+            if isinstance(entry, FileTotal):
+                total += entry.prompt_tokens
+            elif isinstance(entry, PassedOver):
+                passed_over[entry.value] += 1
             else:
-                container = options.format if options.format in FILE_FORMATS else containers.JSON
-            for record in containers.records(stream, container, name, options.field):
-                place, empty = Place(name, record.line), False
-                logged = whole_number(record.value.get("index")) if _is_proxys(record.value) else None
-                results = _read(record.value, options) if record.problem is None else [RequestError(record.problem)]
-                for at, result in enumerate(results):
-                    if isinstance(result, RequestError):
-                        yield Skipped(place, str(result), None if logged is None else self._number(logged + at))
-                        continue
-                    format_name, request = result
-                    formats[format_name if container == containers.JSON else container] += 1
-                    caveats = (*request.caveats, CUT) if is_cut(request) else request.caveats
-                    prompt, index = (
-                        self._sharing.of(request.prompt),
-                        self._number(None if logged is None else logged + at),
-                    )
-                    yield replace(request, prompt=prompt, place=place, index=index, caveats=caveats)
-        if empty and container == "vllm-log":
-            reason = f"Taken for {TITLES[container]}, but it holds no request. Run vLLM with --enable-log-requests."
-            yield Skipped(Place(name, 1), reason)
-        self.inputs.append(Input(name, dict(formats.most_common())))
+                for format_name, request in self._numbered(entry, Place(file, entry.line), name):
+                    formats[name or format_name] += 1
+                    yield request
+        if is_empty and container in _NO_REQUEST:
+            reason = f"Taken for {TITLES[container]}, but it holds no request. {_NO_REQUEST[container]}"
+            self._skip(Skipped(Place(file, 1), reason))
+        self.inputs.append(Input(file, dict(formats.most_common()), dict(passed_over.most_common()), total))
+
+    def _numbered(self, entry: Record | Call, place: Place, name: str | None) -> Iterator[tuple[str, Request]]:
+        results: Iterable[tuple[str, Request] | RequestError]
+        logged = None
+        if isinstance(entry, Call):
+            results, self.block_size = read_call(entry, str(name), self._options), self.block_size or entry.block_size
+        elif entry.problem:
+            # A broken file among others is reported, and not passed over.
+            results, self._is_log = [RequestError(entry.problem)], True
+        else:
+            results = read_plain(entry.value, self._options)
+            is_proxys = isinstance(entry.value, dict) and PROXY_LOG in entry.value
+            logged = whole_number(entry.value.get("index")) if is_proxys else None
+        for at, result in enumerate(results):
+            if isinstance(entry, Record) and not entry.problem:
+                self._note_shape(entry.value, result)
+            if isinstance(result, RequestError):
+                self._skip(Skipped(place, str(result), None if logged is None else self._number(logged + at)))
+                continue
+            format_name, request = result
+            caveats = (*request.caveats, CUT) if is_cut(request) else request.caveats
+            prompt, index = self._sharing.of(request.prompt), self._number(None if logged is None else logged + at)
+            yield format_name, replace(request, prompt=prompt, place=place, index=index, caveats=caveats)
+
+    def _note_shape(self, value: object, result: tuple[str, Request] | RequestError) -> None:
+        # A list of strings is prompts when the user names its file, and more likely something else in a folder.
+        self._is_log |= isinstance(value, dict) and not isinstance(result, UnknownShape)
+        lacks_prompt = (
+            isinstance(result[1].prompt, Missing) if isinstance(result, tuple) else isinstance(result, UnknownShape)
+        )
+        if lacks_prompt and len(self._unknown) < _TRIED:
+            self._unknown.append(value)
+
+    def _skip(self, skipped: Skipped) -> None:
+        # One with a number can be asked for by it.
+        if len(self.skipped) < MOST_LISTED or skipped.index is not None:
+            self.skipped.append(skipped)
+        else:
+            self.unlisted += 1
 
     def _number(self, logged: int | None) -> int:
         """The proxy numbers requests as they arrive and logs them as they end, so its numbers are kept."""
@@ -106,60 +205,32 @@ class LogReader:
         self._next_index = max(self._next_index, index + 1)
         return index
 
+    def field_hint(self) -> str | None:
+        def reads(record: Any, path: str) -> bool:
+            results = list(read_plain(record, replace(self._options, field=path, tenant_field=None)))
+            return bool(results) and all(isinstance(r, tuple) and not isinstance(r[1].prompt, Missing) for r in results)
 
-def _is_proxys(record: object) -> bool:
-    return isinstance(record, dict) and PROXY_LOG in record
+        return working_path(self._unknown, reads)
 
-
-def _read(record: Any, options: ReadOptions) -> Iterator[tuple[str, Request] | RequestError]:
-    record_format = None if options.format in FILE_FORMATS else options.format
-    bodies = [record]
-    if options.field:
-        found = unquoted(at_path(record, options.field))
-        if found is None:
-            yield RequestError(f"The record has no field '{options.field}'.")
-            return
-        parent, _, key = options.field.rpartition(".")
-        if canonical(key) in ("messages", "hash_ids") and isinstance(found, list):
-            # Tools and the salt stand beside the messages.
-            beside = unquoted(at_path(record, parent))
-            found = {**beside, key: found} if isinstance(beside, dict) and key in beside else {key: found}
-        bodies = found if _is_list_of_records(found) else [found]
-    for body in bodies:
-        try:
-            name, requests = read_record(body, record_format)
-            if options.field and isinstance(record, dict):
-                requests = with_envelope(requests, _wrapper(record))
-            if options.tenant_field:
-                requests = _with_tenant(requests, [record, body], options)
-        except RequestError as error:
-            yield error
-        else:
-            yield from ((name, request) for request in requests)
-
-
-def _wrapper(record: dict[str, Any]) -> dict[str, Any]:
-    # The user has said where the prompt is, so ids elsewhere in the record do not replace it.
-    return {key: value for key, value in fields(record, "The record").items() if key != "prompt_token_ids"}
-
-
-def _is_list_of_records(value: object) -> bool:
-    if not isinstance(value, list) or not value:
-        return False
-    return not isinstance(value[0], int) and not (isinstance(value[0], dict) and "role" in map(canonical, value[0]))
-
-
-def _no_tenant(options: ReadOptions) -> Caveat:
-    return Caveat(f"No '{options.tenant_field}', so these keep the partition they had.", estimate=False)
-
-
-def _with_tenant(requests: list[Request], places: list[Any], options: ReadOptions) -> list[Request]:
-    values = (at_path(place, f"{body}{options.tenant_field}") for place in places for body in _BODIES)
-    tenant = label(next((value for value in values if value is not None), None), str(options.tenant_field))
-    if tenant is None:
-        return [replace(request, caveats=(*request.caveats, _no_tenant(options))) for request in requests]
-    # A logged salt still holds: the field splits its partition further.
-    return [replace(request, salt=f"{tenant} ({request.salt})" if request.salt else tenant) for request in requests]
+    def refusal(self, empty_prompts: int) -> UserError:
+        hint = f" Pass --field {path}." if (path := self.field_hint()) else ""
+        if self.skipped:
+            skip = self.skipped[0]
+            lead = f"No record could be used ({len(self.skipped) + self.unlisted:,} tried). {skip.place}: "
+            return QuotingError(lead + skip.reason + hint, f"{lead}{without_quotes(skip.reason).rstrip('.')}.{hint}")
+        if not self.inputs:
+            seen = f"among {count(len(self.other_files), 'file')}" + "".join(
+                f", such as {f}" for f in self.other_files[:1]
+            )
+            return UserError(f"Found no log {seen}.{hint or ' Pass a file by name to learn why.'}")
+        names = ", ".join(given.file for given in self.inputs[:3]) + ", …" * (len(self.inputs) > 3)
+        if empty_prompts:
+            return UserError(f"{names}: every prompt is empty.")
+        others = sum((Counter(given.passed_over) for given in self.inputs), Counter[str]())
+        holds = " and ".join(count(number, noun) for noun, number in others.items())
+        return UserError(
+            f"{names}: the log holds only {holds}." if holds else f"{names}: the log is empty, or holds no request."
+        )
 
 
 def _check_trace(requests: list[Request], skipped: list[Skipped], given: int | None) -> int | None:

@@ -1,11 +1,13 @@
 """The one request type that every log format is read into."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum
 from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct, field
 
+from engine.errors import UserError
 from engine.sequence import SlotOptions
 from engine.text.chat import Chat, Message
 
@@ -47,8 +49,12 @@ class Hashes(Struct, frozen=True):
     num_tokens: int
 
 
+class Missing(Struct, frozen=True):
+    """An empty prompt, or one that the log lacks. Its request is counted, and never replayed."""
+
+
 # What a source tells of a prompt.
-Prompt = Chat | Text | Tokens | Hashes
+Prompt = Chat | Text | Tokens | Hashes | Missing
 
 
 def has_text(prompt: Prompt) -> bool:
@@ -65,6 +71,24 @@ class Caveat(Struct, frozen=True):
     text: str
     # Whether the request's tokens differ from what its server saw.
     estimate: bool = True
+    # Whether the log lacks part of the prompt, or all of it.
+    partial: bool = False
+
+
+class Event(Enum):
+    """What an agent's log shows between one call and the next, in words that a report prints."""
+
+    COMPACTION = "a compaction"
+    REWIND = "a rewind to an earlier turn"
+    NEW_VERSION = "another version of the client"
+    NEW_SETTINGS = "other settings"
+
+
+class MessagesApi(Struct, frozen=True):
+    """What a server's `/v1/messages` route settles by trying its template."""
+
+    has_inline_system: bool
+    thinking_off: bool
 
 
 class Request(Struct, frozen=True):
@@ -78,6 +102,9 @@ class Request(Struct, frozen=True):
     # Neither partitions the cache. A sticky router goes by them.
     user: str | None = None
     session: str | None = None
+    # Tells apart the conversations within a session, such as a sub-agent's, or stands in where there is no session.
+    thread: str | None = None
+    events: tuple[Event, ...] = ()
     # Unix seconds, or seconds from any start.
     time: float | None = None
     # Seconds until its reply ended, and until its first token.
@@ -94,13 +121,20 @@ class Request(Struct, frozen=True):
     server_ids: Tokens | None = None
     # The prompt with a billing header that vLLM would drop. The encoder decides which of the two was served.
     with_header: Chat | None = None
+    messages_api: MessagesApi | None = None
     reported_cached_tokens: int | None = None
     reported_prompt_tokens: int | None = None
+    # Whether it has usage from a source that leaves out a cached count of 0.
+    omits_zero: bool = False
     # As logged, and unchecked: they matter only to an engine that generates.
     sampling: Mapping[str, Any] = field(default_factory=dict)
     caveats: tuple[Caveat, ...] = ()
     # The request that this one is a fixed copy of, if the dashboard sent it as such.
     fix_of: int | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        return any(caveat.partial for caveat in self.caveats)
 
 
 def overlap(requests: Iterable[Request]) -> bool:
@@ -122,6 +156,10 @@ class Input(Struct, frozen=True):
     file: str
     # Requests by format name.
     formats: Mapping[str, int]
+    # What it holds that reached no model's cache, such as failed calls, by a noun.
+    passed_over: Mapping[str, int] = field(default_factory=dict)
+    # The provider's count of all its prompt tokens, where it has none for each request.
+    reported_prompt_tokens: int = 0
 
 
 class Log(Struct, frozen=True):
@@ -132,11 +170,28 @@ class Log(Struct, frozen=True):
     by_time: bool = False
     # The tokens that one id of a hash trace stands for.
     trace_block_size: int | None = None
+    # Those whose prompt is `Missing`.
+    promptless: list[Request] = field(default_factory=list)
+    # Bad records beyond those in `skipped`.
+    unlisted: int = 0
+    # The files of a folder or pattern that are no logs.
+    other_files: list[str] = field(default_factory=list)
+    # For a log in which no prompt was found, a `--field` that finds them.
+    field_hint: str | None = None
+
+    @property
+    def num_skipped(self) -> int:
+        return len(self.skipped) + self.unlisted
 
     @property
     def overlaps(self) -> bool:
         return overlap(self.requests)
 
+    def check_has_prompts(self, consequence: str) -> None:
+        if not self.requests:
+            raise UserError(f"The log holds no prompts. {consequence}")
+
     def indexes(self) -> list[int]:
         """Also of the skipped requests that have one."""
-        return [request.index for request in self.requests] + [s.index for s in self.skipped if s.index is not None]
+        skipped = [skip.index for skip in self.skipped if skip.index is not None]
+        return [request.index for request in (*self.requests, *self.promptless)] + skipped

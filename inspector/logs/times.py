@@ -15,6 +15,12 @@ UNREADABLE = Caveat(
 )
 _ABSENT = Caveat("No time, though other requests have one, so these keep their place in the file.", estimate=False)
 
+_DAYS = Caveat(
+    "The times look like a spreadsheet's date numbers, and are read as days. If they are seconds, count them from 0.",
+    estimate=False,
+)
+_DAYS_IN_1970, _DAYS_IN_2015, _DAYS_IN_2050 = 25_569, 42_005, 54_789
+
 # 1973 in each unit. No log is older, and no relative time is as large.
 _UNITS = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3))
 # Earlier than this, in 2001, a time is taken to count from the log's own start.
@@ -55,6 +61,29 @@ def _from_date(text: str) -> float | None:
         except (ValueError, OverflowError):
             pass
     return None
+
+
+def between(start: object, end: object) -> float | None:
+    """The milliseconds from one logged time to another."""
+    first, last = seconds(start), seconds(end)
+    return None if first is None or last is None else round((last - first) * 1000, 3)
+
+
+def is_relative(time: float) -> bool:
+    return time < _FIRST_DATE
+
+
+def from_spreadsheet(requests: list[Request]) -> list[Request]:
+    """A spreadsheet that loses a column's format saves its dates as days since 1899. These are one table's rows."""
+    times = [request.time for request in requests if request.time is not None]
+    if not times or not all(_DAYS_IN_2015 <= time < _DAYS_IN_2050 for time in times):
+        return requests
+    return [
+        request
+        if request.time is None
+        else replace(request, time=round((request.time - _DAYS_IN_1970) * 86_400, 3), caveats=(*request.caveats, _DAYS))
+        for request in requests
+    ]
 
 
 def date_of(request: Request) -> datetime | None:

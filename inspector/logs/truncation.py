@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from engine.text.chat import Chat
 from inspector.logs.request import Caveat, Request, Text
 
-CUT = Caveat("The logger cut or masked these prompts, so the rate is not the server's. Log them whole.")
+CUT = Caveat("The logger cut or masked these prompts, so the rate is not the server's. Log them whole.", partial=True)
 
 _MARKED_END = re.compile(r"(?:\.\.\.|…) ?[\[(<]?truncated[^\n]{0,30}$|\[truncated\]$", re.IGNORECASE)
-# SGLang keeps equal halves. In a short text, an ellipsis in the middle is chance.
-_LEAST_HALVED = 200
+# SGLang keeps this many characters at each end, with dots between. At any other length, dots are the prompt's own.
+_SGLANG_HALF = 1024
 _EXCEL_CELL = 32_767
 
 
@@ -20,7 +20,7 @@ def is_cut(request: Request) -> bool:
     if request.server_ids:
         # vLLM's --max-log-len leaves no mark, but cuts the text and the ids to one length.
         return isinstance(request.prompt, Text) and len(request.prompt.text) == len(request.server_ids.ids) > 16
-    return any(_marked(text) or _halved(text) for text in _texts(request)) or (
+    return any(_marked(text) or is_halved(text) for text in _texts(request)) or (
         # In a chat this ending is usually a tool's own, and the model saw it too.
         isinstance(request.prompt, Text) and bool(_MARKED_END.search(request.prompt.text[-60:]))
     )
@@ -30,9 +30,8 @@ def _marked(text: str) -> bool:
     return "litellm_truncated" in text or text == "redacted-by-litellm" or len(text) == _EXCEL_CELL
 
 
-def _halved(text: str) -> bool:
-    middle = len(text) // 2
-    return len(text) >= _LEAST_HALVED and len(text) % 2 == 1 and text[middle - 1 : middle + 2] == "..."
+def is_halved(text: str) -> bool:
+    return len(text) <= 3 * _SGLANG_HALF and text[_SGLANG_HALF:-_SGLANG_HALF] in ("...", " ... ")
 
 
 def _texts(request: Request) -> Iterator[str]:

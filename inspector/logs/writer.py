@@ -6,13 +6,16 @@ from typing import Any
 import msgspec
 
 from engine.text.chat import Chat, Message
-from inspector.logs.request import LOGGED_AT, PROXY_LOG, Hashes, Reply, Request, Text, Tokens
+from inspector.logs.request import LOGGED_AT, PROXY_LOG, Hashes, Missing, Reply, Request, Text, Tokens
 from inspector.logs.times import date_of
 
 
 def record(request: Request) -> dict[str, Any]:
     """A chat of any format becomes an OpenAI chat body. The server's counts are left out: they are of another log."""
-    date = date_of(request)
+    date, time = date_of(request), request.time
+    if time is not None and isinstance(request.prompt, Hashes):
+        # As a hash trace is read.
+        time = round(time * 1000, 6)
     fields: dict[str, Any] = {
         "model": request.model,
         **_prompt(request),
@@ -22,7 +25,7 @@ def record(request: Request) -> dict[str, Any]:
         "lora_name": request.adapter,
         "user": request.user,
         "session_id": request.session,
-        "timestamp": date.isoformat() if date else request.time,
+        "timestamp": date.isoformat() if date else time,
     }
     if request.server_ids:
         fields["prompt_token_ids"] = list(request.server_ids.ids)
@@ -61,6 +64,8 @@ def _prompt(request: Request) -> dict[str, Any]:
             return {"prompt_token_ids": list(ids)}
         case Hashes(ids, length):
             return {"hash_ids": ids, "input_length": length}
+        case Missing():
+            return {"prompt": ""}
         case Chat() as chat:
             # Said outright where a last assistant message would make it read as a transcript.
             explicit = not chat.add_generation_prompt or chat.messages[-1].get("role") == "assistant"

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
+from engine.cache.kinds import Server
 from engine.defaults import DEFAULT_MODEL
 from engine.errors import RequestError
 from engine.text.chat import Chat, checked_text, content_text
 from inspector.logs.notes import Notes
-from inspector.logs.request import Caveat, Hashes, Log, Reply, Request, Skipped, Text, Tokens
+from inspector.logs.request import Caveat, Hashes, Log, Missing, Reply, Request, Skipped, Text, Tokens
 from inspector.logs.times import date_of
-from inspector.prompts import billing_header
+from inspector.prompts import billing_header, messages_route
 from inspector.prompts.tokenized import TokenizedRequest
 
 if TYPE_CHECKING:
@@ -35,6 +36,11 @@ class TextOptions(Struct, frozen=True):
     model: str | None = None
     chat_template: str | None = None
     tokenizer: str | None = None
+    server: Server = Server.VLLM
+
+    @property
+    def names_any(self) -> bool:
+        return bool(self.names_tokenizer or self.chat_template)
 
     @property
     def model_name(self) -> str:
@@ -81,7 +87,7 @@ class Encoder:
 
         # The proxy had to choose a template as each request came, so its log is read in the same way.
         chats = (r.prompt for r in self._log.requests if isinstance(r.prompt, Chat) and not r.proxied)
-        may_stand_in = not (self.options.names_tokenizer or self.options.chat_template)
+        may_stand_in = not self.options.names_any
         return Templates(self.tokenizer, self.options.chat_template, chats, may_stand_in)
 
     def load(self) -> None:
@@ -155,12 +161,31 @@ class Encoder:
         return "ids " + " ".join(map(str, prompt.ids[start:end]))
 
     def _as_served(self, request: Request) -> Request:
-        if request.with_header is None:
-            return request
-        prompt = request.with_header if self._keeps_header else request.prompt
-        if self._keeps_header:
-            self.notes.add(billing_header.KEPT, request.place)
-        return replace(request, prompt=prompt, with_header=None)
+        if request.with_header is not None:
+            if self._keeps_header:
+                self.notes.add(billing_header.KEPT, request.place)
+            request = replace(
+                request, prompt=request.with_header if self._keeps_header else request.prompt, with_header=None
+            )
+        if request.messages_api and isinstance(chat := request.prompt, Chat) and self.tokenizes(request):
+            template = self.templates.choose(chat)[0]
+            chat, caveat = messages_route.as_served(chat, request.messages_api, template, self.options.server)
+            request = replace(request, prompt=chat, messages_api=None)
+            if caveat:
+                self.notes.add(caveat, request.place)
+        return request
+
+    @cached_property
+    def _other_renderer(self) -> Caveat | None:
+        from engine.text.renderer import own_renderer
+
+        model = self.options.model or self.options.tokenizer
+        if not (model and self.options.server is Server.VLLM and (renderer := own_renderer(model))):
+            return None
+        return Caveat(
+            f"vLLM renders this model's chats with {renderer}, and we use Jinja, so the figures are estimates. For "
+            "exact ones, log the server's token ids (return_token_ids)."
+        )
 
     @cached_property
     def _keeps_header(self) -> bool:
@@ -229,6 +254,8 @@ class Encoder:
                 return _Draft(array("I", array("i", cast("tuple[int, ...]", full))), (), False)
             except (TypeError, OverflowError):
                 return _Draft(list(map(self._trace_id, full)), (), False)
+        if isinstance(given, Missing):
+            raise RequestError("The prompt is empty.")
         template = None
         prompt: str | Sequence[int]
         if isinstance(given, Tokens):
@@ -242,7 +269,9 @@ class Encoder:
         else:
             template, caveat = self.templates.choose(given)
             prompt = checked_text(template.render(given, date_of(request)))
-            for noted in filter(None, (caveat, *self.templates.dropped_roles(template, given, prompt))):
+            for noted in filter(
+                None, (caveat, self._other_renderer, *self.templates.dropped_roles(template, given, prompt))
+            ):
                 self.notes.add(noted, request.place)
         if isinstance(output, Tokens):
             return _Draft(prompt, output.ids, True)

@@ -1,13 +1,17 @@
 """The report for scripts. Its keys are a contract: add to them, rename none."""
 
-from collections.abc import Iterable, Iterator
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from statistics import median
 from typing import Any
 
 from inspector.analysis.finding import Finding
 from inspector.analysis.result import Analysis
-from inspector.diagnosis.miss_report import Confirmed, MissReport
-from inspector.logs.request import TYPED
+from inspector.analysis.usage import Reported, reported
+from inspector.diagnosis.miss_report import Confirmed, Ledger, MissReport
+from inspector.logs.format_names import ENVELOPES, OWN_APIS
+from inspector.logs.request import TYPED, Log, Request, Skipped
 from inspector.logs.times import date_of
 from inspector.report.disclosure import Disclosure
 from inspector.report.prose import HIT_RATE_DEFINITION
@@ -15,16 +19,18 @@ from inspector.report.verdict import verdict
 
 SCHEMA = 1
 _DIFFERENCES = 20
+_TOTALS = ("requests", "prompt_tokens", "cached_tokens", "hit_rate")
 
 
 def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
     cache, capacity, size = analysis.cache, analysis.capacity, analysis.cache.block_size
     report: dict[str, Any] = {
         "schema": SCHEMA,
-        "requests": len(analysis.reports),
+        "basis": "replay",
+        "requests": analysis.num_requests,
         "prompt_tokens": analysis.prompt_tokens,
         "cached_tokens": analysis.cached_tokens,
-        "hit_rate": _rate(analysis.hit_rate),
+        "hit_rate": rate(analysis.hit_rate),
         "hit_rate_definition": HIT_RATE_DEFINITION,
         "estimated": analysis.estimated,
         "leading_block_misses": len(analysis.leading_misses),
@@ -35,21 +41,21 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
         "verdict": verdict(analysis),
         "uncached_tokens": analysis.ledger.lines(),
         "findings": [_finding(finding, shown) for finding in analysis.findings],
-        "hit_rate_after_all_fixes": _rate(after.hit_rate) if (after := analysis.prompts.after_fixes) else None,
+        "hit_rate_after_all_fixes": rate(after.hit_rate) if (after := analysis.prompts.after_fixes) else None,
         "saved_tokens_after_all_fixes": analysis.prompts.saved_tokens,
         "compactions": {
             "requests": len(analysis.prompts.compactions),
             "lost_tokens": sum(analysis.prompts.compactions.values()),
         },
         "unexplained_tokens": analysis.unexplained_tokens,
-        "capacity_curve": [capacity.sizes.as_json(at) | {"hit_rate": _rate(rate)} for at, rate in capacity.curve],
-        "hit_rate_ceiling": _rate(capacity.ceiling),
+        "capacity_curve": [capacity.sizes.as_json(at) | {"hit_rate": rate(share)} for at, share in capacity.curve],
+        "hit_rate_ceiling": rate(capacity.ceiling),
         "num_blocks_for_95_percent": capacity.sizes.blocks(capacity.enough),
         "size_for_95_percent": capacity.sizes.as_json(capacity.enough) | {"flag": capacity.sizes.flag(capacity.enough)},
         "preemptions": analysis.preemptions,
         "recomputed_tokens": analysis.recomputed_tokens,
         "routers": [
-            {"router": router.name, "hit_rate": _rate(router.hit_rate), "busiest_replica": _rate(router.busiest)}
+            {"router": router.name, "hit_rate": rate(router.hit_rate), "busiest_replica": rate(router.busiest)}
             for router in analysis.routers
         ],
         "tenants": [
@@ -58,15 +64,13 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
                 "requests": tenant.requests,
                 "prompt_tokens": tenant.prompt_tokens,
                 "cached_tokens": tenant.cached_tokens,
-                "hit_rate": _rate(tenant.cached_tokens / tenant.prompt_tokens),
+                "hit_rate": rate(tenant.cached_tokens / tenant.prompt_tokens),
             }
             for tenant in analysis.tenants()
         ],
         "timing_side_channel": [{"index": hit, "hit_on": source} for hit, source in analysis.exposures],
         "model": analysis.model,
         "tokenizer": analysis.tokenizer,
-        "inputs": [{"file": given.file, "formats": given.formats} for given in analysis.inputs],
-        "order": "time" if analysis.by_time else "input",
         "cache": cache.kind.name,
         "cache_rules": cache.kind.release,
         "kv_groups": ",".join(map(str, cache.groups)),
@@ -84,21 +88,21 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
             for prefix in analysis.shared_prefixes
         ],
         "warnings": analysis.warnings,
-        "skipped": [{"file": s.place.file, "line": s.place.line, "reason": shown.reason(s)} for s in analysis.skipped],
+        **of_log(analysis.log, analysis.skipped, shown),
     }
     if rules := cache.slots:
         report["slots"] = rules.count
         report["cache_ram"] = -1 if rules.ram_mib is None else rules.ram_mib
         report["slot_prompt_similarity"], report["cache_reuse"] = rules.similarity, rules.reuse
     if analysis.step_range:
-        half, twice = map(_rate, analysis.step_range)
+        half, twice = map(rate, analysis.step_range)
         report["step_ms_range"] = {"hit_rate_at_half": half, "hit_rate_at_twice": twice}
     if comparison := analysis.comparison:
         report["reported"] = {
             "requests": comparison.requests,
             "prompt_tokens": comparison.reported_prompt_tokens,
             "cached_tokens": comparison.reported_tokens,
-            "hit_rate": _rate(comparison.reported_rate),
+            "hit_rate": rate(comparison.reported_rate),
             "agrees": comparison.agrees,
             "predicted_cached_tokens": comparison.predicted_tokens,
             "differing_requests": len(comparison.differing),
@@ -107,6 +111,7 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
                 for o in comparison.differing[:_DIFFERENCES]
             ],
         }
+    report |= _beyond_the_replay(analysis, report.get("reported", {}))
     if analysis.engine:
         hits, misses = analysis.first_token_times(hit=True), analysis.first_token_times(hit=False)
         report["engine"] = {
@@ -118,8 +123,52 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
     return report
 
 
-def _rate(rate: float | None) -> float | None:
-    return None if rate is None else round(rate, 6)
+def _beyond_the_replay(analysis: Analysis, compared: dict[str, Any]) -> dict[str, Any]:
+    """The server's counts that no prediction stands against: of calls with no prompt, or with no cached count."""
+    log = analysis.log
+    total = reported([*log.requests, *log.promptless])
+    if compared and any(call.reported_cached_tokens is not None for call in log.promptless):
+        return {"reported": compared | {key: uncompared(total)[key] for key in _TOTALS}}
+    if total.cached_tokens is None:
+        of_files = [given for given in log.inputs if given.reported_prompt_tokens]
+        requests, tokens = (
+            sum(sum(g.formats.values()) for g in of_files),
+            sum(g.reported_prompt_tokens for g in of_files),
+        )
+        total = Reported(total.requests + requests, total.prompt_tokens + tokens, None)
+        # For the other formats, programs count on a number of cached tokens wherever there is this key.
+        if not any(name in ENVELOPES or name in OWN_APIS for given in log.inputs for name in given.formats):
+            return {}
+    return {"reported": uncompared(total)} if total.requests and not compared else {}
+
+
+def uncompared(total: Reported) -> dict[str, Any]:
+    counts = total.requests, total.prompt_tokens, total.cached_tokens, rate(total.hit_rate)
+    unknown: dict[str, Any] = {
+        "agrees": None,
+        "predicted_cached_tokens": None,
+        "differing_requests": 0,
+        "largest_differences": [],
+    }
+    return dict(zip(_TOTALS, counts, strict=True)) | unknown
+
+
+def of_log(log: Log, skipped: Sequence[Skipped], shown: Disclosure) -> dict[str, Any]:
+    return {
+        "inputs": [
+            {"file": given.file, "formats": given.formats}
+            | ({"passed_over": given.passed_over} if given.passed_over else {})
+            for given in log.inputs
+        ],
+        "files_passed_over": len(log.other_files),
+        "order": "time" if log.by_time else "input",
+        "skipped": [{"file": s.place.file, "line": s.place.line, "reason": shown.reason(s)} for s in skipped],
+        "skipped_records": len(skipped) + log.unlisted,
+    }
+
+
+def rate(share: float | None) -> float | None:
+    return None if share is None else round(share, 6)
 
 
 def _finding(finding: Finding, shown: Disclosure) -> dict[str, Any]:
@@ -135,7 +184,7 @@ def _finding(finding: Finding, shown: Disclosure) -> dict[str, Any]:
         "evidence_from": finding.quoted,
         "advice": finding.cause.advice,
         "detail": finding.detail,
-        "hit_rate_after_fix": _rate(finding.hit_rate_after_fix),
+        "hit_rate_after_fix": rate(finding.hit_rate_after_fix),
         "saved_tokens": finding.saved_tokens,
         "model_sees": finding.model_sees,
     }
@@ -145,7 +194,6 @@ def per_request(reports: Iterable[MissReport], confirmed: Confirmed, block_size:
     """For `analyze` and `replay` alike."""
     for miss in reports:
         request, cause = miss.prompt.request, miss.cause(confirmed)
-        date, place = date_of(request), None if request.place == TYPED else request.place
         line: dict[str, Any] = {
             "index": miss.index,
             "prompt_tokens": miss.prompt_tokens,
@@ -158,11 +206,7 @@ def per_request(reports: Iterable[MissReport], confirmed: Confirmed, block_size:
             "evicted_by": miss.evicted_by,
             "application": miss.diagnosis.application + 1,
             "replica": miss.replica,
-            "file": place and place.file,
-            "line": place and place.line,
-            "time": date.isoformat() if date else request.time,
-            "model": request.model,
-            "session": request.session,
+            **origin(request),
         }
         if miss.preemptions:
             line["preemptions"], line["recomputed_tokens"] = miss.preemptions, miss.recomputed_tokens
@@ -171,3 +215,33 @@ def per_request(reports: Iterable[MissReport], confirmed: Confirmed, block_size:
         if miss.ttft_ms is not None:
             line["ttft_ms"] = round(miss.ttft_ms, 2)
         yield line
+
+
+def all_requests(analysis: Analysis) -> Iterator[dict[str, Any]]:
+    lines = per_request(analysis.reports.values(), analysis.confirmed, analysis.cache.block_size)
+    return heapq.merge(lines, map(unreplayed, analysis.log.promptless), key=itemgetter("index"))
+
+
+def origin(request: Request) -> dict[str, Any]:
+    date, place = date_of(request), None if request.place == TYPED else request.place
+    return {
+        "file": place and place.file,
+        "line": place and place.line,
+        "time": date.isoformat() if date else request.time,
+        "model": request.model,
+        "session": request.session,
+    }
+
+
+def unreplayed(request: Request) -> dict[str, Any]:
+    line = {
+        "index": request.index,
+        **dict.fromkeys(("prompt_tokens", "cached_tokens", "matched_blocks"), 0),
+        **dict.fromkeys(("leading_miss", "early_break"), False),
+        "cause": None,
+        "uncached_tokens": Ledger().lines(),
+        **dict.fromkeys(("evicted_by", "application", "replica")),
+        **origin(request),
+    }
+    cached = request.reported_cached_tokens
+    return line if cached is None else line | {"reported_cached_tokens": cached}

@@ -1,6 +1,5 @@
 """Everything that a report takes from the prompts passes through here, so that `--redact` has one door to shut."""
 
-import re
 from itertools import islice
 
 from msgspec import Struct, field
@@ -9,6 +8,7 @@ from inspector.analysis.finding import Finding
 from inspector.analysis.result import Analysis
 from inspector.diagnosis.document import RAW, SYSTEM_ROLES, pieces, slots
 from inspector.diagnosis.excerpt import Excerpt
+from inspector.logs.errors import without_quotes
 from inspector.logs.request import Request, Skipped
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
@@ -38,8 +38,7 @@ class Disclosure(Struct, frozen=True):
         return tenant_name(salt)
 
     def reason(self, skip: Skipped) -> str:
-        """A reason may quote its record, after a colon or a quote."""
-        return re.split(r"[:;'\"]", skip.reason)[0].rstrip() if self.redact else skip.reason
+        return without_quotes(skip.reason) if self.redact else skip.reason
 
     def application(self, analysis: Analysis, number: int) -> str:
         """Known by the first line of its system prompt that its requests share, and that tells it from the others."""

@@ -10,7 +10,18 @@ import msgspec
 
 from engine.errors import UserError
 
-_SETTINGS = ("model", "cache", "block_size", "num_blocks", "replicas", "kv_groups", "step_ms", "slots", "cache_ram")
+_SETTINGS = (
+    "basis",
+    "model",
+    "cache",
+    "block_size",
+    "num_blocks",
+    "replicas",
+    "kv_groups",
+    "step_ms",
+    "slots",
+    "cache_ram",
+)
 _LARGEST = 3
 
 
@@ -24,7 +35,8 @@ class _Reported(msgspec.Struct):
     requests: int = 0
     # Reports of the first release have no rate.
     hit_rate: float | None = None
-    agrees: bool = True
+    # None where nothing was predicted.
+    agrees: bool | None = True
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -42,6 +54,7 @@ class Report(msgspec.Struct):
     reported: _Reported | None = None
     uncached_tokens: dict[str, int] = {}
     findings: list[_Finding] = []
+    basis: Any = msgspec.UNSET
     model: Any = msgspec.UNSET
     cache: Any = msgspec.UNSET
     block_size: Any = msgspec.UNSET
@@ -86,7 +99,7 @@ def other_settings(now: Report, baseline: Report) -> Iterator[str]:
 
 
 def disagreement(now: Report, option: str) -> Iterator[str]:
-    if now.reported and not now.reported.agrees:
+    if now.reported and now.reported.agrees is False:
         yield (
             f"{option} checks the predicted rate, {now.hit_rate:.2%}, and the server reported "
             f"{now.reported.hit_rate:.2%}. --fail-under-reported checks that one."

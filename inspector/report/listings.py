@@ -7,6 +7,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from inspector.analysis.result import Analysis
+from inspector.logs.request import Skipped
 from inspector.report import prose
 from inspector.report.disclosure import Disclosure
 from inspector.report.layout import Section, indented, note, share_bar, table, title
@@ -16,11 +17,12 @@ from inspector.wording import block_bar, count, milliseconds, visible
 _WHOLE_LOG = 24
 _ROWS = 5
 _PREFIXES = 3
+_METHOD_LINES = 9
 _BAR_WIDTH = 24
 _QUOTED_IDS = 60
 
 
-def _more(shown: Sequence[object], total: int) -> Section:
+def more(shown: Sequence[object], total: int) -> Section:
     if len(shown) < total:
         yield note(f"… and {total - len(shown):,} more. --all lists them.")
 
@@ -66,7 +68,7 @@ def tenants(analysis: Analysis, shown: Disclosure, everything: bool) -> Section:
         numbers = (f"{tenant.requests:,}", f"{tenant.prompt_tokens:,}", f"{rate:.1%}")
         made.add_row(*numbers, share_bar(rate, 8, "green"), Text(shown.tenant(tenant.salt)))
     yield made
-    yield from _more(listed, len(every))
+    yield from more(listed, len(every))
 
 
 def shared_prefixes(analysis: Analysis, shown: Disclosure, everything: bool) -> Section:
@@ -135,7 +137,7 @@ def leading_misses(analysis: Analysis, shown: Disclosure, everything: bool) -> S
             quoted = shown.text(report.prompt, 0, min(size, report.prompt.tokens_in(_QUOTED_IDS)))
             made.add_row(str(report.index), prose.why(report, analysis), Text(quoted, "cyan"))
         yield made
-        yield from _more(listed, len(misses))
+        yield from more(listed, len(misses))
     if breaks := analysis.early_breaks:
         examples = ", ".join(f"#{report.index}" for report in breaks[:3])
         yield title(
@@ -143,11 +145,22 @@ def leading_misses(analysis: Analysis, shown: Disclosure, everything: bool) -> S
         )
 
 
-def skipped(analysis: Analysis, shown: Disclosure, everything: bool) -> Section:
-    if not analysis.skipped:
+def skipped(records: Sequence[Skipped], number: int, shown: Disclosure, everything: bool) -> Section:
+    """`number` counts those that were not kept too."""
+    if not records:
         return
-    yield title("Skipped", f"{count(len(analysis.skipped), 'record')}, not in the figures above")
-    listed = analysis.skipped if everything else analysis.skipped[: 2 * _ROWS]
+    yield title("Skipped", f"{count(number, 'record')}, not in the figures above")
+    listed = records if everything else records[: 2 * _ROWS]
     for skip in listed:
         yield indented(Text.assemble((visible(str(skip.place)), "yellow"), "  ", visible(shown.reason(skip))))
-    yield from _more(listed, len(analysis.skipped))
+    if number > len(records):
+        yield note(f"… and {number - len(listed):,} more. Only the first {len(records):,} are kept for --all.")
+    else:
+        yield from more(listed, number)
+
+
+def method(definition: str, lines: Sequence[str], everything: bool) -> Section:
+    yield Text(f"The rate is {definition}.", "dim")
+    yield from (Text(line, "dim") for line in (lines if everything else lines[:_METHOD_LINES]))
+    if len(lines) > _METHOD_LINES and not everything:
+        yield Text(f"… and {count(len(lines) - _METHOD_LINES, 'more file')}.", "dim")

@@ -12,6 +12,7 @@ from inspector.analysis.result import Analysis
 from inspector.analysis.sizes import memory_text
 from inspector.diagnosis.miss_report import Ledger, MissReport
 from inspector.logs.format_names import TITLES
+from inspector.logs.request import Log
 from inspector.wording import count, visible
 
 HIT_RATE_DEFINITION = "cached prompt tokens over all prompt tokens, for the whole log, from a cold cache"
@@ -74,7 +75,7 @@ def _schedule_facts(analysis: Analysis) -> Iterator[str]:
     elif analysis.overlaps:
         yield "Requests overlap as their logged times say"
     else:
-        yield f"One request at a time, in {'time' if analysis.by_time else 'file'} order"
+        yield f"One request at a time, in {'time' if analysis.log.by_time else 'file'} order"
     if cache.max_num_seqs and (step_ms or analysis.overlaps):
         yield f"at most {cache.max_num_seqs:,} at once"
     if cache.max_num_batched_tokens:
@@ -104,9 +105,19 @@ def settings(analysis: Analysis) -> list[str]:
         lines.append(f"Measured with {visible(engine.model)} on {engine.device} in {engine.dtype}.")
     elif analysis.tokenizer:
         lines.append(f"Tokenized with {visible(analysis.tokenizer)}.")
-    for given in analysis.inputs:
+    return lines + inputs(analysis.log)
+
+
+def inputs(log: Log) -> list[str]:
+    lines = []
+    if others := log.other_files:
+        names = ", ".join(map(visible, others[:3])) + ", …" * (len(others) > 3)
+        lines.append(f"Passed over {count(len(others), 'other file')}: {names}")
+    for given in log.inputs:
         taken = [TITLES[name] + (f" ({n:,})" if len(given.formats) > 1 else "") for name, n in given.formats.items()]
-        lines.append(f"Read {visible(given.file)} as {' and '.join(taken) or 'holding no request'}.")
+        passed = " and ".join(count(number, noun) for noun, number in given.passed_over.items())
+        what = (" and ".join(taken) or "holding no request") + f", passing over {passed}" * bool(passed)
+        lines.append(f"Read {visible(given.file)} as {what}.")
     return lines
 
 

@@ -15,7 +15,6 @@ from inspector.report.verdict import is_healthy, verdict
 from inspector.wording import count, milliseconds
 
 _FINDINGS = 5
-_SETTINGS_LINES = 9
 _CURVE_HEIGHT = 4
 _LEDGER_STYLES = {"first_seen": "blue", "block_rounding": "dim"}
 
@@ -33,8 +32,8 @@ def print_report(console: Console, analysis: Analysis, shown: Disclosure, *, eve
         listings.shared_prefixes(analysis, shown, everything),
         listings.matched_blocks(analysis, everything, console.width),
         listings.leading_misses(analysis, shown, everything),
-        listings.skipped(analysis, shown, everything),
-        _method(analysis, everything),
+        listings.skipped(analysis.skipped, analysis.num_skipped, shown, everything),
+        listings.method(prose.HIT_RATE_DEFINITION, prose.settings(analysis), everything),
     )
     print_sections(console, sections)
 
@@ -44,8 +43,8 @@ def _headline(analysis: Analysis) -> Section:
         (f"Hit rate {analysis.hit_rate:.1%}", "bold"),
         (" (an estimate)" if analysis.estimated else "", "yellow"),
         f"  {analysis.cached_tokens:,} of {analysis.prompt_tokens:,} prompt tokens, "
-        f"in {count(len(analysis.reports), 'request')}",
-        (f", {len(analysis.skipped):,} skipped" if analysis.skipped else "", "yellow"),
+        f"in {count(analysis.num_requests, 'request')}",
+        (f", {analysis.num_skipped:,} skipped" if analysis.skipped else "", "yellow"),
     )
     yield Text(verdict(analysis), "green" if is_healthy(analysis) else "yellow")
     if sentence := prose.step_sentence(analysis):
@@ -154,11 +153,3 @@ def _routers(analysis: Analysis) -> Section:
         now = Text("← now" if router.name == analysis.deployment.router else "", "yellow")
         made.add_row(router.name, f"{router.hit_rate:.1%}", f"{router.busiest:.0%} of requests", now)
     yield made
-
-
-def _method(analysis: Analysis, everything: bool) -> Section:
-    yield Text(f"The rate is {prose.HIT_RATE_DEFINITION}.", "dim")
-    lines = prose.settings(analysis)
-    yield from (Text(line, "dim") for line in (lines if everything else lines[:_SETTINGS_LINES]))
-    if len(lines) > _SETTINGS_LINES and not everything:
-        yield Text(f"… and {count(len(lines) - _SETTINGS_LINES, 'more file')}.", "dim")

@@ -23,6 +23,7 @@ _CULPRITS = {
     "cache_off": "requests that turn the cache off",
 }
 _PROMPTS = "the prompts"
+NO_CACHED_COUNT = "No call has a cached count. Gemini and most tracers leave out a 0, so perhaps nothing really hit."
 # A smaller share of the tokens is not mentioned.
 _WORTH_A_WORD = 0.005
 # Each model has to compute a common prefix once. Even in a short log, that is less than this share.
@@ -30,8 +31,14 @@ _SPLIT = 0.1
 
 
 def is_healthy(analysis: Analysis) -> bool:
-    agrees = analysis.comparison is None or analysis.comparison.agrees
-    return agrees and not (analysis.findings or analysis.skipped or _is_unexplained(analysis) or _is_split(analysis))
+    agrees = analysis.comparison.agrees if analysis.comparison else not _may_be_zero(analysis)
+    return agrees and not (
+        analysis.findings
+        or analysis.skipped
+        or analysis.num_partial
+        or _is_unexplained(analysis)
+        or _is_split(analysis)
+    )
 
 
 def verdict(analysis: Analysis) -> str:
@@ -44,17 +51,28 @@ def verdict(analysis: Analysis) -> str:
             f"{analysis.lost_between_models / analysis.prompt_tokens:.0%} more of the tokens would hit."
         )
     if analysis.skipped:
-        were = "was" if len(analysis.skipped) == 1 else "were"
-        sentences.append(f"{count(len(analysis.skipped), 'record')} {were} skipped, so this is not the whole log.")
+        were = "was" if analysis.num_skipped == 1 else "were"
+        sentences.append(f"{count(analysis.num_skipped, 'record')} {were} skipped, so this is not the whole log.")
+    if analysis.num_partial:
+        lacking = f"{analysis.num_partial:,} of {count(analysis.num_requests, 'request')}"
+        sentences.insert(
+            0, f"The log lacks some or all of the prompt of {lacking}, so the true rate may be far from this."
+        )
     if against and against.agrees:
         sentences.append(f"{_reported(against, analysis)}, as predicted.")
     elif against:
         sentences.insert(0, _disagreement(against, analysis))
+    elif _may_be_zero(analysis):
+        sentences.insert(0, NO_CACHED_COUNT)
     return " ".join(sentences)
 
 
+def _may_be_zero(analysis: Analysis) -> bool:
+    return analysis.cached_tokens > 0 and any(request.omits_zero for request in analysis.log.requests)
+
+
 def _reported(against: Comparison, analysis: Analysis) -> str:
-    some = against.requests < len(analysis.reports)
+    some = against.requests < analysis.num_requests
     among = f" in the {count(against.requests, 'request')} with its counts" if some else ""
     return f"The server reported {against.reported_rate:.1%}{among}"
 

@@ -19,7 +19,7 @@ from engine.errors import UserError
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
 from inspector.diagnosis.attributor import FOR_A_FILE
 from inspector.logs.fields import fields
-from inspector.logs.formats.envelope import with_envelope
+from inspector.logs.formats.metadata import with_metadata
 from inspector.logs.formats.table import read_record
 from inspector.logs.request import Place
 from inspector.prompts.encoder import Encoder, TextOptions
@@ -147,7 +147,7 @@ class Playback:
             self._fleet.expect(session, self._fleet.encoder.decoded(prompt) if session.decodes else prompt)
         elif isinstance(record, _Reply):
             if asked := session.attribution.expected(record.request):
-                [request] = with_envelope([asked.request], fields(json.loads(record.record), "The reply"))
+                [request] = with_metadata([asked.request], fields(json.loads(record.record), "The reply"))
                 self._fleet.answer(session, replace(asked, request=request, output_ids=unpack(record.output)))
         else:
             malformed = session.stats.malformed

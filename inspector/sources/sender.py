@@ -27,7 +27,7 @@ from inspector.sources.player import Player
 from inspector.view.attribution import keys_of
 from inspector.view.preview import Preview
 from inspector.view.source import ENGINE, SIMULATION
-from inspector.wording import WHOLE_WINDOWS
+from inspector.wording import WHOLE_WINDOWS, count
 
 IN_FLIGHT = 3
 
@@ -189,7 +189,9 @@ class Sender:
         for skip in log.skipped:
             self.fleet.notice(self.session, f"skipped {skip.place}: {skip.reason}")
         if log.skipped:
-            self.fleet.warn(skipped_text(log.skipped))
+            self.fleet.warn(skipped_text(log.skipped, log.num_skipped))
+        if log.promptless:
+            self.fleet.warn(f"The log has no prompt for {count(len(log.promptless), 'request')}, so none is sent.")
 
     def _sampling(self, request: Request) -> SamplingParams:
         given = {"max_tokens": self._max_tokens, **(request.sampling if self.backend.has_model else {})}

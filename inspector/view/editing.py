@@ -9,7 +9,7 @@ from engine.text.chat import Chat, Message
 from inspector.logs.fields import tokens
 from inspector.logs.files.json_records import parse
 from inspector.logs.formats.content import tools
-from inspector.logs.request import Hashes, Prompt, Text, Tokens
+from inspector.logs.request import Hashes, Missing, Prompt, Text, Tokens
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -21,7 +21,7 @@ def texts_of(prompt: Prompt) -> list[tuple[str, str]]:
             return [("prompt", text)]
         case Tokens(ids):
             return [("token ids", " ".join(map(str, ids)))]
-        case Hashes():
+        case Hashes() | Missing():
             return []
         case Chat():
             texts = [
@@ -42,7 +42,7 @@ def with_texts(prompt: Prompt, texts: list[str]) -> Prompt:
             return prompt if texts[0] == text else Text(texts[0], add_special_tokens=False)
         case Tokens():
             return tokens(texts[0].replace(",", " ").split(), "The prompt")
-        case Hashes():
+        case Hashes() | Missing():
             return prompt
         case Chat():
             return _edited_chat(prompt, texts)

@@ -7,6 +7,15 @@ import pytest
 from tests.harness import DATA, cli, per_request, read_lines, report, write_lines
 
 CASES = json.loads((DATA / "cases" / "expected.json").read_text())
+SERVERS = json.loads((DATA / "servers" / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", SERVERS)
+def test_servers_own_logs_and_templating(name, monkeypatch):
+    monkeypatch.chdir(DATA / "servers")
+    summary, figures = report(name, *SERVERS[name]["options"]), ("requests", "prompt_tokens", "cached_tokens")
+    assert [summary[key] for key in figures] == [SERVERS[name][key] for key in figures]
+    assert (summary["estimated"], summary["skipped"]) == (False, [])
 
 
 @pytest.mark.parametrize("name", ["exact_repeats", "multi_turn", "salted_tenants", "shared_system"])
@@ -80,3 +89,11 @@ def test_public_logs_read_whole_and_give_their_known_figures(public_data, file, 
     # The one fault in their prompts: each step of a pipeline has its own instruction before the same problem.
     kinds = ["eviction"] if options else ["content_moved"] if name == "vllm-log" else []
     assert [finding["kind"] for finding in summary["findings"]] == kinds
+
+
+def test_public_exports_give_their_true_counts(public_data):
+    manifest = json.loads((public_data / "formats" / "manifest.json").read_text())
+    for name, true in manifest.get("files", manifest).items():
+        summary = report(public_data / "formats" / name)
+        counts = summary["requests"], *map(summary.get("reported", {}).get, ("prompt_tokens", "cached_tokens"))
+        assert counts == (true["requests"], true["reported_prompt_tokens"], true["reported_cached_tokens"]), name

@@ -46,7 +46,7 @@ def test_explain_and_the_dashboard_do_not_call_healthy_what_the_server_missed(tm
 
 
 def test_a_skipped_record_rules_out_nothing_to_fix(tmp_path):
-    log = write_lines(tmp_path / "log.jsonl", [*questions(20), {"messages": []}])
+    log = write_lines(tmp_path / "log.jsonl", [*questions(20), {"messages": 7}])
     verdict = report(log)["verdict"]
     assert ("Nothing to fix" in verdict, "1 record was skipped" in verdict) == (False, True)
 

@@ -1,1 +1,1 @@
-"""From bytes to records: encodings, and the JSON, CSV and text containers."""
+"""From paths to records: folders, compression, encodings, and the JSON, CSV, YAML, Parquet and text containers."""

@@ -2,64 +2,100 @@
 
 import re
 from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import PurePath
 
 from engine.errors import UserError
+from inspector.logs.envelopes import sglang_log, vllm_log
+from inspector.logs.envelopes.call import Entry
+from inspector.logs.errors import NoPromptColumn, NotALog
+from inspector.logs.files import other_kinds
 from inspector.logs.files.csv_records import PROMPT_COLUMNS, csv_records, find_header
 from inspector.logs.files.json_records import JsonRecords
 from inspector.logs.files.stream import TOO_LARGE, Record, TextStream, encoding_problem
-from inspector.logs.files.vllm_log import LOG_LINE, REQUEST, vllm_records
 
-JSON = "json"
+
+class Container(StrEnum):
+    JSON = "json"
+    YAML = "yaml"
+    PARQUET = "parquet"
+    # These are also names for `--format`.
+    TEXT = "text"
+    CSV = "csv"
+    VLLM_LOG = "vllm-log"
+    SGLANG_LOG = "sglang-log"
+
 
 _JSON_START = re.compile(r'\s*(?:\{\s*["}]|\[\s*(?:[\[\]{"]|\d+\s*,))')
-_LOG_TEXT = re.compile(r"""[{,] ?["'](?:messages|prompt)["']: |GenerateReqInput\(|\d:\d\d\S* \W*(?:INFO|DEBUG|WARN)""")
 _JSON_STRING = re.compile(r'\s*"(?:[^"\\]++|\\.)*+"\s*')
+_CASSETTE = re.compile(r"^(?:http_)?interactions: *(?:\[\])?$", re.MULTILINE)
+# A file with any other ending is some other program's, until the user says otherwise.
+_OF_PROMPTS = ("", "txt", "text", "prompts")
 
 
-def detect(stream: TextStream, name: str, field: str | None) -> str:
+def detect(first: bytes, head: str, name: str, field: str | None) -> Container:
     """By content, and by the file's ending where content leaves room for doubt."""
-    head, ending = stream.head, name.lower().removesuffix(".gz").rpartition(".")[2]
+    ending = PurePath(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", name.lower())).suffix[1:]
     lines = [line for line in head.split("\n", 200)[:200] if line.strip()]
-    if _JSON_START.match(head) or 2 * sum(line.startswith('{"') for line in lines) > len(lines):
-        if head.startswith('{"log":') and LOG_LINE.search(head):
+    is_json = _JSON_START.match(head) or 2 * sum(line.startswith('{"') for line in lines) > len(lines)
+    if not _JSON_START.match(head) and (kind := other_kinds.binary_kind(first, head)):
+        raise NotALog(f"{name} is {kind}")
+    if is_json:
+        if head.startswith('{"log":') and (vllm_log.LOG_LINE.search(head) or sglang_log.MARK.search(head)):
             raise UserError(
                 f"{name} is a server's log inside Docker's. Unwrap it: jq -j .log FILE | prefix-inspect analyze -"
             )
-        return JSON
+        if not field and any(map(vllm_log.is_formatted, lines)):
+            return Container.VLLM_LOG
+        return Container.SGLANG_LOG if not field and sglang_log.is_one(lines) else Container.JSON
     if ending in ("csv", "tsv"):
-        return "csv"
-    if REQUEST.search(head) or sum(bool(LOG_LINE.search(line, 0, 200)) for line in lines) >= 3:
-        return "vllm-log"
-    if ending in ("json", "jsonl", "ndjson"):
-        return JSON
+        return Container.CSV
+    if sglang_log.is_one(head.split("\n")):
+        return Container.SGLANG_LOG
+    if _CASSETTE.search(head):
+        return Container.YAML
+    if vllm_log.is_one(head, lines):
+        return Container.VLLM_LOG
+    if ending in ("json", "jsonl", "ndjson") or not lines:
+        return Container.JSON
     header = find_header(head, field)
     # In a file of prompts, a later line could be just the word "text".
     if header and (header.line == 1 or (len(header.columns) > 1 and (ending != "txt" or header.delimiter == "\t"))):
-        return "csv"
-    if 2 * sum(bool(_LOG_TEXT.search(line, 0, 2000)) for line in lines) >= len(lines) > 0:
-        raise UserError(
-            f"{name} looks like a program's log, in no format that is read here. Extract each request as a line of "
-            "JSON; or, if each line really is a prompt, pass --format text."
-        )
-    return JSON if lines and all(_JSON_STRING.fullmatch(line) for line in lines[:-1] or lines) else "text"
+        return Container.CSV
+    if all(_JSON_STRING.fullmatch(line) for line in lines[:-1] or lines):
+        return Container.JSON
+    if (kind := other_kinds.text_kind(head, lines)) or ending not in _OF_PROMPTS:
+        raise NotALog(f"{name} looks like {kind or other_kinds.kind_by_ending(ending)}")
+    return Container.TEXT
 
 
-def records(stream: TextStream, container: str, name: str, field: str | None) -> Iterator[Record]:
-    if container == "csv":
-        header = find_header(stream.head, field)
-        if header is None and stream.head.strip():
-            wanted = f"'{field}'" if field else f"named {', '.join(PROMPT_COLUMNS)}"
-            start = stream.head.strip().partition("\n")[0][:80]
-            raise UserError(f"{name} has no column {wanted}; it begins '{start}'. Name the column with --field.")
-        yield from csv_records(stream, header) if header else ()
-    elif container == "vllm-log":
-        yield from vllm_records(stream)
-    elif container == "text":
-        yield from _text_records(stream)
-    else:
-        yield from JsonRecords(stream)
+def records(stream: TextStream, container: Container, name: str, field: str | None) -> Iterator[Record | Entry]:
+    match container:
+        case Container.CSV:
+            yield from _table(stream, name, field)
+        case Container.VLLM_LOG:
+            yield from vllm_log.read(stream)
+        case Container.SGLANG_LOG:
+            yield from sglang_log.read(stream)
+        case Container.TEXT:
+            yield from _text_records(stream)
+        case Container.YAML:
+            from inspector.logs.files.yaml_records import yaml_records
+
+            yield from yaml_records(stream)
+        case _:
+            yield from JsonRecords(stream)
     if stream.damage:
         yield Record(stream.lines_read + 1, problem=stream.damage)
+
+
+def _table(stream: TextStream, name: str, field: str | None) -> Iterator[Record]:
+    if header := find_header(stream.head, field):
+        yield from csv_records(stream, header)
+    elif start := stream.head.strip().partition("\n")[0][:80]:
+        lacks = f"{name} has no column " + (f"'{field}'" if field else f"named {', '.join(PROMPT_COLUMNS)}")
+        way_out = "Name the column with --field, or add a header row if it has none."
+        raise NoPromptColumn(f"{lacks}; it begins '{start}'. {way_out}", f"{lacks}. {way_out}")
 
 
 def _text_records(stream: TextStream) -> Iterator[Record]:

@@ -28,17 +28,20 @@ class Header(Struct, frozen=True):
     line: int
     delimiter: str
     columns: tuple[str, ...]
+    # Whether a space follows each delimiter, as people type it. In other tables a cell may begin with a space.
+    is_spaced: bool
 
 
 def find_header(head: str, field: str | None) -> Header | None:
     """The row that names a prompt column. Rows above it are titles, which may hold such a word too."""
-    wanted = {canonical(field), canonical(field.partition(".")[0])} if field else set(PROMPT_COLUMNS)
+    wanted = {canonical(field), canonical(field.partition(".")[0])} if field else {*PROMPT_COLUMNS, "cached_tokens"}
     found = []
     for number, line in enumerate(head.split("\n", _MOST_TITLE_ROWS)[:_MOST_TITLE_ROWS], 1):
         for delimiter in [found for found in _DELIMITERS if found in line] or _NO_DELIMITER:
-            columns = tuple(canonical(cell) for cell in next(csv.reader([line[:10_000]], delimiter=delimiter), ()))
+            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), ())
+            columns = tuple(map(canonical, cells))
             if wanted.intersection(columns):
-                found.append(Header(number, delimiter, columns))
+                found.append(Header(number, delimiter, columns, f"{delimiter} " in line))
     return next((header for header in found if _all_names(header.columns)), found[0] if found else None)
 
 
@@ -49,7 +52,8 @@ def _all_names(columns: tuple[str, ...]) -> bool:
 
 def csv_records(stream: TextStream, header: Header) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD_CHARS)
-    lines = stream.lines()
+    # A line ending inside quotes is part of its prompt.
+    lines = stream.lines(keep_endings=True)
     for _ in range(header.line):
         next(lines)
     too_large = False
@@ -60,7 +64,7 @@ def csv_records(stream: TextStream, header: Header) -> Iterator[Record]:
             too_large |= line is None
             yield line or "\n"
 
-    rows = csv.reader(checked(), delimiter=header.delimiter, strict=True)
+    rows = csv.reader(checked(), delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
     while True:
         first = header.line + rows.line_num + 1
         try:
@@ -113,4 +117,6 @@ def _record(line: int, cells: list[str], header: Header) -> Record:
             return Record(line, problem=f"The {column} cell is not JSON: {error}")
         if row.setdefault(column, value) != value:
             return Record(line, problem=f"Two columns are named {column}, and they differ. Rename one.")
+    if row.keys().isdisjoint(PROMPT_COLUMNS) and not set(header.columns[: len(cells)]).isdisjoint(PROMPT_COLUMNS):
+        row["prompt"] = ""
     return Record(line, row)

@@ -1,35 +1,25 @@
-"""A file or standard input as text, whatever its compression and encoding."""
+"""A file's bytes as lines of text, whatever its encoding, and within limits of size."""
 
-import gzip
 import io
 import json
 import re
-import sys
-import zlib
+from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import IO, Any, cast
+from contextlib import contextmanager
+from typing import Any
 
 from msgspec import Struct
 
 from engine.errors import UserError
-from inspector.logs.samples import SAMPLE, sample_path
 
-STDIN = "-"
 MAX_RECORD_CHARS = 64 * 2**20
 TOO_LARGE = f"The record is larger than the limit of {MAX_RECORD_CHARS // 2**20} MiB."
+# A small compressed file can hold terabytes of either, so past these the whole file is refused.
+_MOST_BLANK_CHARS, _MOST_LINE_CHARS = 2**20, 2**30
 # Formats are told apart by this many characters.
 _HEAD_CHARS = 2**18
 
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
-    b"PAR1": "a Parquet file. Export it as JSON Lines",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Pipe it in: zstdcat FILE | prefix-inspect analyze -",
-    b"\xfd7zXZ": "compressed with xz. Pipe it in: xzcat FILE | prefix-inspect analyze -",
-    b"BZh9": "compressed with bzip2. Pipe it in: bzcat FILE | prefix-inspect analyze -",
-    b"\x80": "a pickle or another binary format. A pickle can run code, so none is loaded: export JSON Lines",
-}
+_ENDINGS = ("\n", "\r")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -49,71 +39,67 @@ def encoding_problem(text: str) -> str | None:
 class TextStream:
     """Every line ending reads as a newline. Bytes that do not decode are left for `encoding_problem` to find."""
 
-    def __init__(self, text: io.TextIOWrapper) -> None:
-        self._text = text
+    def __init__(self, text: io.TextIOWrapper, name: str) -> None:
+        self._text, self._name = text, name
         # Set when the input ends before its time. What came before is still good.
         self.damage: str | None = None
         self.lines_read = 0
-        self._unread = io.StringIO()
+        self._blank_chars = self._line_chars = 0
+        self._unread = deque[str]()
+        chars = 0
+        while chars < _HEAD_CHARS and (line := self._from_file()):
+            self._unread.append(line)
+            chars += len(line)
         # The beginning, for telling formats apart. Reading starts from it all the same.
-        self.head = self.read(_HEAD_CHARS)
-        self._unread, self.lines_read = io.StringIO(self.head), 0
+        self.head = "".join(map(_with_newline, self._unread))[: 4 * _HEAD_CHARS]
 
     def read(self, chars: int) -> str:
         """Whole lines, until there are this many characters. A line past the size limit comes in pieces."""
         lines = []
         while chars > 0 and (line := self._line()):
-            lines.append(line)
+            lines.append(_with_newline(line))
             chars -= len(line)
         return "".join(lines)
 
-    def lines(self) -> Iterator[str | None]:
-        """Each line with its newline, or None for one past the size limit, which is never held whole."""
+    def lines(self, *, keep_endings: bool = False) -> Iterator[str | None]:
+        """Each line with its ending, or None for one past the size limit, which is never held whole."""
         while line := self._line():
-            yield line if len(line.removesuffix("\n")) <= MAX_RECORD_CHARS else None
-            while line and not line.endswith("\n"):
+            is_whole = len(line) <= MAX_RECORD_CHARS or line.endswith(_ENDINGS)
+            yield (line if keep_endings else _with_newline(line)) if is_whole else None
+            while line and not line.endswith(_ENDINGS):
                 line = self._line()
 
     def _line(self) -> str:
-        line = self._unread.readline(MAX_RECORD_CHARS + 1)
+        line = self._unread.popleft() if self._unread else self._from_file()
+        self.lines_read += line.endswith(_ENDINGS)
+        return line
+
+    def _from_file(self) -> str:
         try:
-            line = line or ("" if self.damage else self._text.readline(MAX_RECORD_CHARS + 1))
-        except (OSError, EOFError, zlib.error, UnicodeError) as error:
+            line = "" if self.damage else self._text.readline(MAX_RECORD_CHARS + 1)
+        except Exception as error:  # each compression library has errors of its own
             self.damage = f"The file is damaged or cut short here, and the rest is lost: {error}"
-        self.lines_read += line.endswith("\n")
+            return ""
+        self._blank_chars = self._blank_chars + len(line) if line.isspace() else 0
+        self._line_chars = 0 if line.endswith(_ENDINGS) else self._line_chars + len(line)
+        if self._blank_chars > _MOST_BLANK_CHARS:
+            raise UserError(
+                f"{self._name} has more blank space in a row than the limit of {_MOST_BLANK_CHARS >> 20} MiB."
+            )
+        if self._line_chars > _MOST_LINE_CHARS:
+            raise UserError(f"{self._name} has a line longer than the limit of {_MOST_LINE_CHARS >> 30} GiB.")
         return line
 
 
-def _open(file: str | io.BytesIO) -> IO[bytes]:
-    if isinstance(file, io.BytesIO):
-        return file
-    is_sample = file.startswith(SAMPLE) and not Path(file).exists()
-    return (sample_path(file.removeprefix(SAMPLE)) if is_sample else Path(file)).open("rb")
+def _with_newline(line: str) -> str:
+    return line.rstrip("\r\n") + "\n" if line.endswith(("\r\n", "\r")) else line
 
 
 @contextmanager
-def open_text(file: str | io.BytesIO, name: str) -> Iterator[TextStream]:
-    with ExitStack() as stack:
-        try:
-            raw: IO[bytes] = sys.stdin.buffer if file == STDIN else stack.enter_context(_open(file))
-        except OSError as error:
-            way_out = "Pass the files in it." if isinstance(error, IsADirectoryError) else "Check the path."
-            raise UserError(f"Cannot read {name}: {error.strerror}. {way_out}") from error
-        # These wrappers would close standard input, which the dashboard goes on to use.
-        buffered = io.BufferedReader(cast(io.RawIOBase, raw))
-        stack.callback(buffered.detach)
-        source = gzip.GzipFile(fileobj=buffered) if buffered.peek(2).startswith(b"\x1f\x8b") else buffered
-        try:
-            first = source.peek(8)
-        except (OSError, EOFError, zlib.error) as error:
-            raise UserError(f"{name} is damaged or cut short: {error}.") from error
-        for magic, what in _NOT_TEXT.items():
-            if first.startswith(magic):
-                raise UserError(f"{name} is {what}.")
-        encoding = json.detect_encoding(first)
-        text = io.TextIOWrapper(source, encoding, "surrogateescape" if "8" in encoding else "surrogatepass")
-        stack.callback(text.detach)
-        stream = TextStream(text)
-        if "\0" in stream.head.partition("\n")[0]:
-            raise UserError(f"{name} is a binary file, not a log. Export it as JSON Lines, CSV or text.")
-        yield stream
+def as_text(source: io.BufferedReader, name: str) -> Iterator[TextStream]:
+    encoding = json.detect_encoding(source.peek(8))
+    text = io.TextIOWrapper(source, encoding, "surrogateescape" if "8" in encoding else "surrogatepass", newline="")
+    try:
+        yield TextStream(text, name)
+    finally:
+        text.detach()

@@ -2,13 +2,15 @@
 
 from msgspec.structs import replace
 
-from engine.text.chat import Message, content_text
-from inspector.logs.fields import Fields, fields, objects
+from engine.text.chat import TOOL_REFERENCE, Message, content_text
+from inspector.logs.fields import Fields, at_path, fields, first, mapping, objects
 from inspector.logs.formats.content import Caveats, content, part_text, text_part, tool_call
 from inspector.logs.formats.openai_chat import BILLING_HEADER, chat
-from inspector.logs.request import LOGGED_AT, Request
+from inspector.logs.request import LOGGED_AT, MessagesApi, Request
 
-_OWN_BLOCKS = ("tool_use", "tool_result", "redacted_thinking")
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
+_OWN_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", *_TOOL_CHANGES)
+_NO_THINKING = ("disabled", "between_tools")
 
 
 def matches(record: Fields) -> bool:
@@ -18,12 +20,15 @@ def matches(record: Fields) -> bool:
     # A gateway sends Claude's traffic in OpenAI's shape.
     if any("tool_calls" in message or message.get("role") == "tool" for message in messages):
         return "system" in record
-    blocks = (block for message in messages for block in _blocks(message.get("content"), "content"))
+    blocks = (block for message in messages for block in _all_blocks(message.get("content"), "content"))
+    is_claude = str(record.get("model")).startswith("claude")
+    may_be_one = "max_tokens" in record and not _has_system(messages)
     return (
         "system" in record
         or any(block.get("type") in _OWN_BLOCKS for block in blocks)
         or any("input_schema" in tool for tool in objects(record.get("tools") or [], "tools"))
-        or (str(record.get("model")).startswith("claude") and "max_tokens" in record and not _has_system(messages))
+        or "anthropic_version" in record
+        or ((is_claude or "thinking" in record or "output_config" in record) and may_be_one)
     )
 
 
@@ -31,15 +36,38 @@ def read(record: Fields) -> list[Request]:
     caveats: Caveats = set()
     system = _system(record.get("system"), "system", caveats)
     messages = list(system)
-    for at, message in enumerate(objects(record.get("messages"), "messages")):
+    given = objects(record.get("messages"), "messages")
+    for at, message in enumerate(given):
         messages += convert(message, f"messages[{at}].content", caveats)
-    prompt = chat(record, messages, caveats)
+    thinking_off = at_path(record.get("thinking"), "type") in _NO_THINKING
+    if (effort := at_path(record.get("output_config"), "effort")) and not thinking_off:
+        record = {**record, "reasoning_effort": effort}
+    prompt = chat({**record, "tools": _tools_in_force(record, given)}, messages, caveats)
+    has_inline_system = any(message.get("role") == "system" for message in messages[len(system) :])
+    route = MessagesApi(has_inline_system, thinking_off) if has_inline_system or thinking_off else None
     # A last assistant message is a prefill.
     if messages[-1].get("role") == "assistant" and not messages[-1].get("tool_calls"):
         prompt = replace(prompt, continue_final_message=True)
     whole = _system(record.get("system"), "system", caveats, drops_header=False)
     with_header = replace(prompt, messages=(*whole, *messages[len(system) :])) if whole != system else None
-    return [Request(prompt, with_header=with_header, caveats=tuple(caveats))]
+    return [Request(prompt, with_header=with_header, messages_api=route, caveats=tuple(caveats))]
+
+
+def _tools_in_force(record: Fields, messages: list[Fields]) -> object:
+    """A template has one list of tools, so vLLM applies the conversation's additions and removals to it."""
+    contents = (message["content"] for message in messages if isinstance(message.get("content"), list))
+    changes = [b for content in contents for b in content if isinstance(b, dict) and b.get("type") in _TOOL_CHANGES]
+    if not changes:
+        return first(record, "tools", "functions")
+    tools = {str(tool.get("name")): tool for tool in objects(record.get("tools") or [], "tools")}
+    for change in changes:
+        named = mapping(change.get("tool"))
+        tool = mapping(named.get("definition")) or tools.get(str(named.get("name")), {})
+        if change["type"] == "tool_removal":
+            tools.pop(str(tool.get("name")), None)
+        elif tool:
+            tools[str(tool.get("name"))] = {key: value for key, value in tool.items() if key != "defer_loading"}
+    return list(tools.values())
 
 
 def convert(given: Fields, where: str, caveats: Caveats) -> list[Message]:
@@ -49,23 +77,30 @@ def convert(given: Fields, where: str, caveats: Caveats) -> list[Message]:
     results: list[Message] = []
     message: Message = {key: value for key, value in given.items() if key in ("role", "tool_calls", "tool_call_id")}
     parts = []
-    for at, block in enumerate(_blocks(given.get("content"), where)):
+    blocks = _blocks(given.get("content"), where)
+    changes_tools_only = bool(given.get("content")) and not blocks
+    for at, block in enumerate(blocks):
         match block.get("type"):
             case "tool_use":
                 call = tool_call(block.get("id"), block.get("name"), block.get("input"))
                 message["tool_calls"] = [*objects(message.get("tool_calls", []), "tool_calls"), call]
             case "tool_result":
-                text = content_text(content(block.get("content"), f"{where}[{at}].content", caveats))
-                results.append(
-                    {"role": "tool", "tool_call_id": block.get("tool_use_id", ""), "content": text, LOGGED_AT: where}
-                )
+                results += _results(block, where, content(block.get("content"), f"{where}[{at}].content", caveats))
             case "thinking":
                 message["reasoning"] = message.get("reasoning", "") + str(block.get("thinking", ""))
             case _:
                 parts.append(text_part(part_text(block, f"{where}[{at}]", caveats)))
-    if results and not parts and "tool_calls" not in message:
+    if (results or changes_tools_only) and not parts and "tool_calls" not in message:
         return results
     return [*results, {**message, LOGGED_AT: where, "content": parts[0]["text"] if len(parts) == 1 else parts}]
+
+
+def _results(block: Fields, where: str, given: str | list[Fields]) -> list[Message]:
+    """The tools that a search found follow its text, in a message of their own."""
+    message = {"role": "tool", "tool_call_id": block.get("tool_use_id", ""), LOGGED_AT: where}
+    references = [part for part in given if part["type"] == TOOL_REFERENCE] if isinstance(given, list) else []
+    text = content_text(given if isinstance(given, str) else [part for part in given if part not in references])
+    return [{**message, "content": text}, *[{**message, "content": references}] * bool(references)]
 
 
 def _has_system(messages: list[Fields]) -> bool:
@@ -73,6 +108,10 @@ def _has_system(messages: list[Fields]) -> bool:
 
 
 def _blocks(value: object, where: str) -> list[Fields]:
+    return [block for block in _all_blocks(value, where) if block.get("type") not in _TOOL_CHANGES]
+
+
+def _all_blocks(value: object, where: str) -> list[Fields]:
     items = value if isinstance(value, list) else [] if value is None else [value]
     return [text_part(item) if isinstance(item, str) else fields(item, where) for item in items]
 

@@ -6,7 +6,7 @@ from hashlib import blake2b
 from typing import Any
 
 from engine.errors import RequestError
-from engine.text.chat import TEXT_FIELDS, Message
+from engine.text.chat import TEXT_FIELDS, TOOL_REFERENCE, Message
 from inspector.logs.fields import Fields, fields, first, objects
 from inspector.logs.request import LOGGED_AT, Caveat
 
@@ -50,7 +50,15 @@ def content(value: object, where: str, caveats: Caveats) -> str | list[dict[str,
         value = [value]
     if not isinstance(value, list):
         raise RequestError(f"{where} must be a string or a list of parts.")
-    return [text_part(part_text(part, f"{where}[{at}]", caveats)) for at, part in enumerate(value)]
+    return [_reference(part) or text_part(part_text(part, f"{where}[{at}]", caveats)) for at, part in enumerate(value)]
+
+
+def _reference(part: object) -> dict[str, Any] | None:
+    """A search's result names a deferred tool. A template may show its definition there; else its name stands in."""
+    if not (isinstance(part, dict) and part.get("type") == TOOL_REFERENCE):
+        return None
+    name = str(first(part, "tool_name", "name") or "")
+    return {"type": TOOL_REFERENCE, "name": name, "text": name}
 
 
 def part_text(given: object, where: str, caveats: Caveats) -> str:
@@ -119,5 +127,7 @@ def tools(value: object, caveats: Caveats) -> tuple[dict[str, Any], ...]:
             function = {"name": tool.get("name", tool["type"]), "description": as_json(tool, caveats)}
             schema = {"type": "object", "properties": {}}
         kept: Fields = {key: function[key] for key in ("name", "description", "strict") if key in function}
+        if (deferred := function.get("defer_loading", tool.get("defer_loading"))) is not None:
+            kept["defer_loading"] = deferred
         converted.append({"type": "function", "function": {**kept, "parameters": schema}})
     return tuple(converted)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from engine.cache.keys import blocks_for
 from engine.errors import RequestError, UserError
+from inspector.logs import times
 from inspector.logs.fields import Fields, unquoted, whole_number
 from inspector.logs.request import Hashes, Request
 
@@ -26,7 +27,11 @@ def read(record: Fields) -> list[Request]:
         raise RequestError("hash_ids must be a list of numbers or strings.")
     if not length:
         raise RequestError("input_length must be a whole number above 0.")
-    return [Request(Hashes(tuple(ids), length))]
+    time = times.seconds(record.get("timestamp"))
+    # Mooncake counts milliseconds from its start. Bailian, whose records have a chat_id, counts seconds.
+    if time is not None and times.is_relative(time) and "chat_id" not in record:
+        time /= 1000
+    return [Request(Hashes(tuple(ids), length), time=time)]
 
 
 def fits(prompt: Hashes, block_size: int) -> bool:

@@ -1,5 +1,8 @@
 """OpenAI chat bodies."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from engine.errors import RequestError
 from engine.text.chat import Chat, Message, content_text
 from inspector.logs.fields import Fields, fields, first, objects, unquoted
@@ -36,6 +39,11 @@ def with_system(record: Fields, messages: list[Message], caveats: Caveats) -> li
     return [{"role": "system", "content": content(record[key], key, caveats), LOGGED_AT: key}, *messages]
 
 
+def with_effort(arguments: Mapping[str, Any], effort: object) -> dict[str, Any]:
+    """A template's arguments, as vLLM sets them for a reasoning effort."""
+    return {"enable_thinking": effort != "none", **arguments, "reasoning_effort": effort}
+
+
 def chat(record: Fields, messages: list[Message], caveats: Caveats) -> Chat:
     """The messages, with everything else in the record that reaches the template."""
     if not messages:
@@ -43,8 +51,7 @@ def chat(record: Fields, messages: list[Message], caveats: Caveats) -> Chat:
     kwargs = unquoted(record.get("chat_template_kwargs", {}))
     kwargs = fields(kwargs, "chat_template_kwargs")
     if "reasoning_effort" in record:
-        effort = record["reasoning_effort"]
-        kwargs = {"enable_thinking": effort != "none", **kwargs, "reasoning_effort": effort}
+        kwargs = with_effort(kwargs, record["reasoning_effort"])
     if "documents" in record:
         kwargs["documents"] = record["documents"]
     return Chat(

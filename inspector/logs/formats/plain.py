@@ -1,10 +1,12 @@
 """A prompt as text or token ids, which no template touches. Also flat agent traces, and question sets."""
 
 from engine.errors import RequestError
+from inspector.logs.errors import UnknownShape
 from inspector.logs.fields import Fields, first, tokens, unquoted
 from inspector.logs.formats import openai_chat
-from inspector.logs.request import Caveat, Request, Text
+from inspector.logs.request import Caveat, Missing, Request, Text
 
+EMPTY = Caveat("The prompt is empty. These are counted, and change no figure.", estimate=False)
 _IDS = ("prompt_token_ids", "input_ids")
 _TEXT = ("prompt", "text", "input")
 _LATER_TURNS = Caveat(
@@ -13,7 +15,10 @@ _LATER_TURNS = Caveat(
 
 
 def matches(record: Fields) -> bool:
-    return any(key in record for key in (*_IDS, "prompt", "text", "instruction"))
+    # In a reply of the Responses API, `text` holds settings.
+    return any(key in record for key in (*_IDS, "prompt", "instruction")) or not isinstance(
+        record.get("text", {}), dict
+    )
 
 
 def matches_trace(record: Fields) -> bool:
@@ -26,6 +31,8 @@ def matches_questions(record: Fields) -> bool:
 
 def read(record: Fields) -> list[Request]:
     prompt, ids = first(record, *_TEXT), first(record, *_IDS)
+    if prompt is None and ids is None and "instruction" not in record:
+        raise UnknownShape("The record has no prompt.")
     if "prompt" not in record and "text" in record and isinstance(record.get("input"), str) and not ids:
         raise RequestError("Both 'text' and 'input' could be the prompt. Name one with --field.")
     if "instruction" in record:
@@ -55,13 +62,12 @@ def _as_chat(record: Fields, question: str) -> list[Request]:
 
 
 def _one(prompt: object, record: Fields) -> Request:
-    if not prompt:
-        raise RequestError("The prompt is empty.")
+    if prompt is None or prompt in ("", []):
+        return Request(Missing(), caveats=(EMPTY,))
     if isinstance(prompt, list):
         return Request(tokens(prompt, "prompt"))
     if not isinstance(prompt, str):
-        raise RequestError(
-            "The prompt must be a string or a list of token ids. "
-            "For a nested one, pass --field PATH; from pandas, export with orient='records'."
+        raise UnknownShape(
+            "The prompt must be a string or a list of token ids. From pandas, export with orient='records'."
         )
     return Request(Text(prompt, add_special_tokens=record.get("add_special_tokens") is not False))

@@ -8,7 +8,8 @@ from inspector.logs.request import LOGGED_AT, Caveat, Request
 
 NO_HISTORY = Caveat(
     "The history is on the server (previous_response_id or conversation) and not in the log, so these prompts are "
-    "shorter than they were, and hit less."
+    "shorter than they were, and hit less.",
+    partial=True,
 )
 
 

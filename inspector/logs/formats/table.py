@@ -1,4 +1,4 @@
-"""Every record format, in the order they are tried."""
+"""Every dialect in which a record can hold a request, in the order they are tried."""
 
 from collections.abc import Callable
 
@@ -6,14 +6,52 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError
-from inspector.logs.fields import Fields, canonical, fields, unquoted
-from inspector.logs.formats import anthropic, dialects, hash_trace, openai_chat, plain, responses, transcript
-from inspector.logs.formats.envelope import with_envelope
-from inspector.logs.request import PROXY_LOG, Request
+from inspector.logs.errors import UnknownShape
+from inspector.logs.fields import Fields, fields, unquoted
+from inspector.logs.format_names import OWN_APIS
+from inspector.logs.formats import (
+    anthropic,
+    converse,
+    gateways,
+    gemini,
+    hash_trace,
+    ollama,
+    openai_chat,
+    plain,
+    responses,
+    transcript,
+    usage,
+)
+from inspector.logs.formats.metadata import with_metadata
+from inspector.logs.request import PROXY_LOG, Missing, Request
 
-_PROMPT_KEYS = ("messages", "prompt", "prompt_token_ids", "input")
-# A batch line's url says what its body is.
-_ENDPOINTS = {"chat/completions": "openai", "completions": "plain", "responses": "responses", "messages": "anthropic"}
+PROMPT_KEYS = ("messages", "prompt", "prompt_token_ids", "input")
+# The end of a URL says what its body is.
+_ENDPOINTS = {
+    "chat/completions": "openai",
+    "completions": "plain",
+    "responses": "responses",
+    "messages": "anthropic",
+    "generatecontent": "gemini",
+    "converse": "converse",
+    "converse-stream": "converse",
+    "api/chat": "ollama",
+    "api/generate": "ollama",
+}
+_NO_GENERATION = (
+    "embeddings",
+    "embed",
+    "embedcontent",
+    "embedcontents",
+    "score",
+    "rerank",
+    "moderations",
+    "count_tokens",
+    "count-tokens",
+    "counttokens",
+    "input_tokens",
+    "tokenize",
+)
 
 
 class Format(Struct, frozen=True):
@@ -21,30 +59,47 @@ class Format(Struct, frozen=True):
     read: Callable[[Fields], list[Request]]
 
 
-def _wraps(key: str) -> Callable[[Fields], bool]:
-    return lambda record: isinstance(unquoted(record.get(key)), dict) and not any(k in record for k in _PROMPT_KEYS)
+def _wraps(record: Fields, *keys: str) -> bool:
+    return any(isinstance(unquoted(record.get(key)), dict) for key in keys) and record.keys().isdisjoint(PROMPT_KEYS)
 
 
-def _read_batch(record: Fields) -> list[Request]:
-    return read_record(unquoted(record.get("body", record.get("params"))), _format_by_url(record), is_request=True)[1]
+def _path_of(url: object) -> str:
+    return str(url).partition("?")[0].rstrip("/").lower()
 
 
-def _read_pair(record: Fields) -> list[Request]:
-    name = _format_by_url(record) if PROXY_LOG in record else None
-    return read_record(unquoted(record.get("request")), name, is_request=True)[1]
+def generates_text(url: object) -> bool:
+    return not _path_of(url).endswith(_NO_GENERATION)
 
 
-def _format_by_url(record: Fields) -> str | None:
-    url = str(record.get("url", "")).partition("?")[0].rstrip("/")
-    if url.endswith(("embeddings", "score", "rerank", "moderations")):
-        raise RequestError(f"{url[:80]} does not generate text.")
-    return next((name for path, name in _ENDPOINTS.items() if url.endswith(path)), None)
+def dialect_by_url(url: object) -> str | None:
+    path = _path_of(url)
+    return next((name for end, name in _ENDPOINTS.items() if path.endswith(end)), None)
 
 
+def _read_wrapped(record: Fields, wrapper: str) -> tuple[str, list[Request]]:
+    url = record.get("url", "")
+    is_exact = wrapper == "batch" or PROXY_LOG in record
+    if not generates_text(url):
+        raise RequestError(f"/{_path_of(url).rpartition('/')[2][:80]} does not generate text.")
+    body = record.get("request") if wrapper == "pair" else record.get("body", record.get("params"))
+    name = dialect_by_url(url)
+    # In other logs, a gateway's URL often says less than the body does.
+    name = name if is_exact or name in OWN_APIS else None
+    if not is_exact and name and not _holds_prompt(unquoted(body)):
+        name = None
+    name, requests = read_record(unquoted(body), name, is_request=True)
+    return name if name in OWN_APIS else wrapper, requests
+
+
+def _holds_prompt(body: object) -> bool:
+    return isinstance(body, dict) and not body.keys().isdisjoint((*PROMPT_KEYS, "contents"))
+
+
+_WRAPPERS = {"pair": ("request",), "batch": ("body", "params")}
 FORMATS = {
     "hash-trace": Format(hash_trace.matches, hash_trace.read),
-    "pair": Format(_wraps("request"), _read_pair),
-    "batch": Format(lambda record: _wraps("body")(record) or _wraps("params")(record), _read_batch),
+    "converse": Format(converse.matches, converse.read),
+    "ollama": Format(ollama.matches, ollama.read),
     "transcript": Format(transcript.matches, transcript.read),
     "anthropic": Format(anthropic.matches, anthropic.read),
     "openai": Format(openai_chat.matches, openai_chat.read),
@@ -52,6 +107,8 @@ FORMATS = {
     "responses": Format(responses.matches, responses.read),
     "plain": Format(plain.matches, plain.read),
     "agent-trace": Format(plain.matches_trace, plain.read),
+    "gemini": Format(gemini.matches, gemini.read),
+    "usage": Format(usage.matches, usage.read),
 }
 
 
@@ -59,21 +116,35 @@ def read_record(value: object, name: str | None, *, is_request: bool = False) ->
     """Its format's name, and its requests. `is_request` rules out a transcript."""
     if isinstance(value, str | list):
         value = {"messages" if isinstance(value, list) and value and isinstance(value[0], dict) else "prompt": value}
-    record = dialects.plain_record(fields(value, "The record"))
+    record = gateways.plain_record(fields(value, "The record"))
     _check_served(record)
     name = name or _detect(record, is_request)
     if name is None:
-        path = _path_to_prompt(record)
         keys = ", ".join(list(record)[:6])[:100] or "none"
-        way_out = f"Pass --field {path}." if path else "If another field holds it, pass --field PATH."
-        raise RequestError(f"No prompt, messages or prompt_token_ids; its keys are {keys}. {way_out}")
-    requests = with_envelope(FORMATS[name].read(record), record)
-    if caveats := dialects.unread(record):
+        raise UnknownShape(f"No prompt, messages or prompt_token_ids; its keys are {keys}.")
+    if name in _WRAPPERS:
+        name, requests = _read_wrapped(record, name)
+    elif record.get("messages") == [] and not record.get("prompt"):
+        requests = plain.read({"prompt": ""})
+    else:
+        requests = FORMATS[name].read(record)
+    requests = list(map(_judged_by_usage, with_metadata(requests, record)))
+    if name not in OWN_APIS and (caveats := gateways.unread(record)):
         requests = [replace(request, caveats=(*request.caveats, *caveats)) for request in requests]
     return name, requests
 
 
+def _judged_by_usage(request: Request) -> Request:
+    """A prompt that looks empty, and that the server counted tokens of, was left out of the log."""
+    if isinstance(request.prompt, Missing) and request.reported_prompt_tokens and plain.EMPTY in request.caveats:
+        return replace(request, caveats=tuple(usage.NO_PROMPT if c == plain.EMPTY else c for c in request.caveats))
+    return request
+
+
 def _detect(record: Fields, is_request: bool) -> str | None:
+    for name, keys in _WRAPPERS.items() if "hash_ids" not in record else ():
+        if _wraps(record, *keys):
+            return name
     for name, known in FORMATS.items():
         if not (is_request and name == "transcript") and known.matches(record):
             return name
@@ -87,20 +158,10 @@ def _check_served(record: Fields) -> None:
         raise RequestError(f"It reached no cache. {str(record['unserved'])[:200]}")
     if record.get("cache_hit") is True:
         raise RequestError("A gateway answered it from its own cache (cache_hit), so it reached no server.")
-    if "custom_id" in record and "response" in record and not {"body", "request", *_PROMPT_KEYS} & record.keys():
+    is_output = (
+        "custom_id" in record and "response" in record and record.keys().isdisjoint(("body", "request", *PROMPT_KEYS))
+    )
+    if is_output and not usage.matches(record):
         raise RequestError("This is a batch's output, which holds no prompts. Pass the batch's input file.")
     if "input" in record and ("embed" in str(record.get("model")) or "encoding_format" in record):
         raise RequestError("An embedding request does not generate text.")
-
-
-def _path_to_prompt(record: Fields, depth: int = 4) -> str | None:
-    for key, value in record.items():
-        value = unquoted(value)
-        in_list = isinstance(value, list) and bool(value)
-        inner = value[0] if in_list else value
-        if isinstance(inner, dict):
-            if any(canonical(name) in _PROMPT_KEYS for name in inner):
-                return key
-            if depth and not in_list and (rest := _path_to_prompt(inner, depth - 1)):
-                return f"{key}.{rest}"
-    return None

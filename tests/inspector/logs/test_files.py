@@ -1,19 +1,25 @@
 """Files as people save them."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import pickle
+import re
 
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from engine.errors import UserError
 from inspector.logs.files import json_records, stream
-from inspector.logs.reader import ReadOptions, read_logs
-from tests.harness import cli, report, write_lines
+from inspector.logs.reader import read_logs
+from inspector.logs.records import ReadOptions
+from tests.harness import cli, per_request, report, write_lines
 
 PROMPTS = ['Say "héllo", 世界;\nplease', "Second, with a comma", "[INST] third {x}"]
 RECORDS = [{"prompt": prompt, "cache_salt": f"t{at}"} for at, prompt in enumerate(PROMPTS)]
@@ -58,6 +64,10 @@ SAVED = {
     "utf-16-be without a mark": lambda text: text.encode("utf-16-be"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "zstd": lambda text: pyarrow.compress(text.encode(), "zstd", asbytes=True),
+    "rotated while open": lambda text: bytes(100_000) + text.encode(),
 }
 
 
@@ -65,7 +75,11 @@ SAVED = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_shape_and_encoding_reads_alike(shape, saved, tmp_path):
     log = read(tmp_path, SAVED[saved](SHAPES[shape]))
-    assert [{"prompt": r.prompt.text, "cache_salt": r.salt} for r in log.requests] == RECORDS
+    # In a table, a line ending inside a prompt is saved as it is, and is part of that prompt.
+    ending = "\r\n" if saved == "crlf" and log.inputs[0].formats == {"csv": 3} else "\n"
+    assert [(r.prompt.text, r.salt) for r in log.requests] == [
+        (r["prompt"].replace("\n", ending), r["cache_salt"]) for r in RECORDS
+    ]
     assert log.skipped == []
 
 
@@ -167,17 +181,130 @@ def test_a_million_token_prompt_works(tmp_path):
         (b" \n\n", "empty"),
         (b"[]", "empty"),
         (b'{"a": 1}\n', "No record could be used"),
-        (b'{"event": {"payload": {"messages": []}}}\n', "--field event.payload"),
+        (b'{"event": {"payload": {"prompt": "Hi"}}}\n', "--field event.payload"),
         (b'2026-01-01 10:00:00,123 INFO app: {"messages": []}\n', "--format text"),
         (b'{"log":"INFO 01-01 00:00:01 Received request a: prompt: 1"}\n', "Docker"),
         (pickle.dumps(RECORDS), "pickle"),
         (b"PK\x03\x04", "zip"),
         (b"\x7fELF\0\0", "binary"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)), "PNG"),
+        (b"%PDF-1.4\n1 0 obj\n<< /Type /Catalog >>\nendobj\n", "PDF"),
+        (b"services:\n  web:\n    image: nginx\n", "YAML"),
+        (b"<!DOCTYPE html>\n<p>Hello</p>\n", "web page"),
+        (b"import os\n\ndef main():\n    print(os.sep)\n", "source code"),
+        (b"[server]\nport = 80\n", "settings"),
+        (b"PAR1\x15\x04 and no more", "Parquet file that is damaged"),
+        (b'{"prompt": ""}\n', "every prompt is empty"),
     ],
 )
 def test_a_log_with_nothing_usable_is_an_error(data, words, tmp_path):
     with pytest.raises(UserError, match=words):
         read(tmp_path, data)
+
+
+def test_prompts_that_resemble_another_format_are_still_prompts(tmp_path):
+    for lines in (["PAR1 is a gene.", "BM is not"], ["Q: Why?", "Q: How?"], ["<p>Tidy this</p>"], ["BZh9 what?"]):
+        assert texts(read(tmp_path, "\n".join(lines))) == lines
+
+
+def test_text_under_another_ending_is_prompts_only_if_the_user_says_so(tmp_path):
+    with pytest.raises(UserError, match=r"Markdown.*--format text"):
+        read(tmp_path, "Some notes.\n", "notes.md")
+    assert texts(read(tmp_path, "Some notes.\n", "notes.md", format="text")) == ["Some notes."]
+
+
+@pytest.mark.parametrize(
+    ("records", "path"),
+    [
+        ([{"id": 1, "question": "Why is it so?"}], "question"),
+        ([{"calls": [{"prompt": "a"}, {"prompt": "b"}]}], "calls"),
+        ([{"event": {"body": {"messages": 7}}}], None),
+        ([{"a": {"prompt": "one"}}, {"b": {"prompt": "two"}}], None),
+        ([{"name": "a package", "version": "1"}], None),
+    ],
+)
+def test_a_field_is_hinted_at_only_if_it_works(records, path, tmp_path):
+    log = write_lines(tmp_path / "log.jsonl", records)
+    result = cli("analyze", log)
+    assert (result.exit_code, re.findall(r"--field (\S*)\.", result.stderr)) == (2, [path] if path else [])
+    assert not path or not read_logs([str(log)], ReadOptions(field=path)).skipped
+
+
+def test_a_table_with_a_space_after_each_comma(tmp_path):
+    log = read(tmp_path, 'id, prompt, cache_salt\n1, "One, two", a\n2, Three, b\n')
+    assert [(r.prompt.text, r.salt) for r in log.requests] == [("One, two", "a"), ("Three", "b")]
+    assert texts(read(tmp_path, "id,prompt\n1, indented\n")) == [" indented"]
+
+
+def test_a_spreadsheets_date_numbers_are_dates(tmp_path):
+    clean = read(tmp_path, "timestamp,prompt\n2026-01-02T12:00:00,a\n2026-01-02T06:00:00,b\n")
+    numbers = read(tmp_path, "timestamp,prompt\n46024.5,a\n46024.25,b\n")
+    assert [r.time for r in numbers.requests] == [r.time for r in clean.requests]
+    assert "date numbers" in numbers.requests[0].caveats[0].text
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.jsonl"])
+def test_a_refusal_quotes_no_prompt_under_redact(name, tmp_path):
+    (tmp_path / name).write_text("1,the secret plan\n" if name == "log.csv" else '{"the secret plan": 1}\n')
+    assert "secret" in cli("analyze", tmp_path / name).output
+    for command in (["analyze", tmp_path / name], ["explain", tmp_path / name, 0]):
+        result = cli(*command, "--redact")
+        assert (result.exit_code, "secret" in result.output) == (2, False)
+
+
+@pytest.mark.parametrize(
+    "data", ['{"prompt": "a b"}\n{"prompt": ""}\n{"messages": []}\n', "id,prompt\n1,a b\n2,\n3,\n"]
+)
+def test_empty_prompts_are_counted_and_a_gate_is_still_judged(data, tmp_path):
+    (log := tmp_path / "log").write_text(data)
+    assert [line["prompt_tokens"] for line in per_request(tmp_path, log, "--fail-under", 0)] == [2, 0, 0]
+    assert (report(log)["requests"], cli("analyze", log, "--fail-under", "50%").exit_code) == (3, 1)
+
+
+def test_bad_records_past_the_first_hundred_are_only_counted(tmp_path):
+    summary = report(write_lines(tmp_path / "log.jsonl", [{"prompt_token_ids": [1]}, *["{oops}"] * 250]))
+    assert (len(summary["skipped"]), summary["skipped_records"]) == (100, 250)
+    assert "250 records were skipped" in summary["verdict"]
+
+
+@pytest.mark.parametrize("blank", [b" ", b"\n", b" \r\n"])
+def test_endless_blank_space_is_refused_at_a_stated_limit(blank, tmp_path):
+    with pytest.raises(UserError, match="limit of 1 MiB"):
+        read(tmp_path, gzip.compress(GOOD.encode() + blank * 1_100_000))
+
+
+def test_parquet_reads_as_the_same_records_in_json(tmp_path):
+    def chat(argument):
+        schema = {"properties": {argument: {"type": "string"}}}
+        return {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"name": "f", "parameters": schema}]}
+
+    records = [{**chat("a"), "timestamp": 1_700_000_000_000_000_001}, {**chat("b"), "timestamp": 1_600_000_000 * 10**9}]
+    table = pyarrow.Table.from_pylist(records)
+    parquet.write_table(table.set_column(2, "timestamp", table["timestamp"].cast("timestamp[ns]")), tmp_path / "log")
+    logs = read_logs([str(tmp_path / "log")]), read_logs([str(write_lines(tmp_path / "log.jsonl", records))])
+    assert [(r.prompt, r.time) for r in logs[0].requests] == [(r.prompt, r.time) for r in logs[1].requests]
+
+
+def test_a_folders_logs_are_read_and_its_other_files_counted(tmp_path):
+    (tmp_path / "day 2").mkdir()
+    files = {
+        "a.jsonl": GOOD.encode(),
+        "day 2/b.json.gz": gzip.compress(GOOD.encode()),
+        "day 2/cut.json.gz": b"\x1f\x8b\x08 damaged",
+        "README.txt": b"These are logs.\n",
+        "package.json": b'{"name": "tool"}',
+        "names.json": b'["a", "b"]',
+        "logo.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0",
+        ".a.jsonl.swp": GOOD.encode(),
+    }
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    summary = report(tmp_path)
+    assert (summary["requests"], summary["files_passed_over"]) == (2, 5)
+    assert [skip["file"] for skip in summary["skipped"]] == [str(tmp_path / "day 2/cut.json.gz")]
+    assert report(tmp_path / "**" / "b.*")["requests"] == 1
+    assert "would overwrite" in cli("analyze", tmp_path, "--per-request", tmp_path / "a.jsonl").stderr
+    assert "No file matches" in cli("analyze", tmp_path / "*.csv").stderr
 
 
 def test_standard_input_and_several_files_make_one_log(tmp_path):
@@ -214,4 +341,6 @@ def test_any_record_gives_a_result_or_a_message(tmp_path_factory, records):
     except UserError as error:
         assert "--block-size" in str(error)
     else:
-        assert {item.place.line for item in (*read.requests, *read.skipped)} == set(range(1, len(records) + 2))
+        assert {item.place.line for item in (*read.requests, *read.promptless, *read.skipped)} == set(
+            range(1, len(records) + 2)
+        )

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from inspector.logs.reader import ReadOptions, read_logs
+from inspector.logs.reader import read_logs
+from inspector.logs.records import ReadOptions
 from inspector.prompts.encoder import Encoder, TextOptions
 from tests.harness import DATA, cli, per_request, report, write_lines
 

@@ -1,6 +1,7 @@
 """How gateways, SDKs and tracers rearrange a request, undone before its format is told."""
 
 from inspector.logs.fields import Fields, fields, unquoted
+from inspector.logs.formats import frameworks
 from inspector.logs.request import Caveat
 
 # Where they keep the request's other parameters, tools and salts among them.
@@ -17,8 +18,16 @@ _UNREAD = ("history", "chat_history", "images", "tool_config", "chat_template", 
 
 
 def plain_record(record: Fields) -> Fields:
-    if _REARRANGED.isdisjoint(record) and record.get("messages") != {}:
-        return record
+    if not _REARRANGED.isdisjoint(record) or record.get("messages") == {}:
+        record = _in_place(record)
+    messages = unquoted(record.get("messages"))
+    if isinstance(messages, list) and any(map(frameworks.is_framework_message, messages)):
+        messages, tools = frameworks.split_tools(messages)
+        record = {**({"tools": tools} if tools else {}), **record, "messages": frameworks.plain_messages(messages)}
+    return record
+
+
+def _in_place(record: Fields) -> Fields:
     record = {**{_ALIASES[key]: value for key, value in record.items() if key in _ALIASES}, **record}
     for key in _PARAMETERS:
         if isinstance(inner := unquoted(record.get(key)), dict):
@@ -28,13 +37,19 @@ def plain_record(record: Fields) -> Fields:
     for key in ("input", "prompt"):
         if "messages" not in record and _is_chat(record.get(key)):
             record["messages"] = unquoted(record.pop(key))
+            if "instructions" in record:
+                record.setdefault("system_prompt", record["instructions"])
     return record
 
 
 def _is_chat(value: object) -> bool:
     """Chat messages under another name. A plain list under `input` is the same as a Responses body either way."""
     messages = unquoted(value)
-    if not isinstance(messages, list) or not messages or not all(isinstance(m, dict) and "role" in m for m in messages):
+    if not isinstance(messages, list) or not messages:
+        return False
+    if any(map(frameworks.is_framework_message, messages)):
+        return True
+    if not all(isinstance(message, dict) and "role" in message for message in messages):
         return False
     return isinstance(value, str) or any(m.get("tool_calls") or m["role"] == "tool" for m in messages)
 

@@ -1,0 +1,115 @@
+"""A log that lacks its prompts is reported from the server's own counts. Nothing is predicted."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Literal
+
+from msgspec import Struct
+
+from inspector.logs.notes import Notes
+from inspector.logs.request import Event, Log, Request
+from inspector.logs.times import in_time_order
+
+# The shortest time for which Anthropic and OpenAI keep an unused prefix.
+IDLE_SECONDS = 300
+# They cache nothing shorter, so a call may lack this much of the one before it with no fault.
+_LEAST_CACHED = 1024
+
+Sign = Event | Literal["idle", "other_model", "shorter_prompt"]
+
+
+class Reported(Struct, frozen=True):
+    """Over the requests with a cached count. If none has one, over those with a count of their prompt."""
+
+    requests: int
+    prompt_tokens: int
+    cached_tokens: int | None
+
+    @property
+    def hit_rate(self) -> float | None:
+        return None if self.cached_tokens is None or not self.prompt_tokens else self.cached_tokens / self.prompt_tokens
+
+
+def reported(requests: Iterable[Request]) -> Reported:
+    counts = [(r.reported_prompt_tokens, r.reported_cached_tokens) for r in requests if r.reported_prompt_tokens]
+    if known := [(max(prompt, cached), cached) for prompt, cached in counts if cached is not None]:
+        return Reported(len(known), *map(sum, zip(*known, strict=True)))
+    return Reported(len(counts), sum(prompt for prompt, _ in counts), None)
+
+
+class Drop(Struct, frozen=True):
+    """A call that hit less than the one before it in its conversation, or far less than that one had sent."""
+
+    request: Request
+    previous: Request
+    fell: bool
+    # At most so many more would have hit, had it begun with all of the previous prompt.
+    lost_tokens: int
+    gap_seconds: float | None
+    # What the log shows between the two. It may be no cause.
+    signs: tuple[Sign, ...]
+
+
+class UsageAnalysis(Struct, frozen=True, dict=True):
+    log: Log
+    # In order of time.
+    calls: list[Request]
+    drops: list[Drop]
+    warnings: list[str]
+
+    @cached_property
+    def reported(self) -> Reported:
+        return reported(self.calls)
+
+
+def needs_usage(log: Log) -> bool:
+    """Whether most of the log lacks its prompts, and has the server's counts to stand in. A replay would mislead."""
+    calls = [*log.requests, *log.promptless]
+    partial = [call for call in calls if call.is_partial]
+    counted, in_all = reported(partial), reported(calls)
+    is_most = 2 * len(partial) >= len(calls) or (
+        in_all.requests == len(calls) and 2 * counted.prompt_tokens >= in_all.prompt_tokens
+    )
+    return not log.requests or (is_most and counted.cached_tokens is not None)
+
+
+def from_usage(log: Log, unused_options: Sequence[str] = ()) -> UsageAnalysis:
+    calls = in_time_order(sorted([*log.requests, *log.promptless], key=lambda call: call.index))
+    notes = Notes()
+    for call in calls:
+        for caveat in call.caveats:
+            # The other estimates concern tokens of ours, and there are none.
+            if caveat.partial or not caveat.estimate:
+                notes.add(caveat, call.place)
+    warnings = notes.warnings()
+    warnings += [f"To replay its prompts, pass --field {log.field_hint}."] * bool(log.field_hint)
+    warnings += [f"Nothing is replayed, so {' and '.join(unused_options)} had no effect."] * bool(unused_options)
+    return UsageAnalysis(log, calls, list(_drops(calls)), warnings)
+
+
+def _drops(calls: Iterable[Request]) -> Iterator[Drop]:
+    last: dict[tuple[str | None, str | None], Request] = {}
+    for call in calls:
+        if call.reported_prompt_tokens and call.reported_cached_tokens is not None:
+            previous, last[call.session, call.thread] = last.get((call.session, call.thread)), call
+            if previous and (drop := _drop(previous, call)):
+                yield drop
+
+
+def _drop(previous: Request, call: Request) -> Drop | None:
+    before, now = previous.reported_prompt_tokens or 0, call.reported_prompt_tokens or 0
+    cached = call.reported_cached_tokens or 0
+    fell, lost = cached < (previous.reported_cached_tokens or 0), max(min(before, now) - cached, 0)
+    # Calls that are not known to be of one conversation need not share anything.
+    stalled = bool(call.session or call.thread) and lost >= max(_LEAST_CACHED, min(before, now) / 2)
+    if not (fell or stalled):
+        return None
+    gap = None if call.time is None or previous.time is None else call.time - previous.time
+    signs: list[Sign] = [*call.events]
+    if call.model != previous.model:
+        signs.append("other_model")
+    if gap is not None and gap >= IDLE_SECONDS:
+        signs.append("idle")
+    if now < before and not {Event.COMPACTION, Event.REWIND} & set(call.events):
+        signs.append("shorter_prompt")
+    return Drop(call, previous, fell, lost, gap, tuple(signs))

@@ -1,0 +1,93 @@
+"""What an envelope finds, and how that becomes requests in whichever dialect it has."""
+
+from collections.abc import Hashable
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from inspector.logs.fields import Fields, fields
+from inspector.logs.formats.metadata import with_metadata
+from inspector.logs.formats.plain import EMPTY
+from inspector.logs.formats.table import read_record
+from inspector.logs.formats.usage import NO_PROMPT, Usage
+from inspector.logs.request import Caveat, Event, Missing, Place, Request
+
+
+class Logged(NamedTuple):
+    """A record of an export."""
+
+    place: Place
+    record: Fields
+
+
+class PassedOver(StrEnum):
+    """What reached no model's cache. Each is a noun for a report to count."""
+
+    FAILED = "failed call"
+    NO_GENERATION = "embedding or counting call"
+    OTHER_TRAFFIC = "unrelated HTTP request"
+    GATEWAY_HIT = "gateway cache hit"
+    UNSERVED = "unserved request"
+    REPEATED = "repeated call"
+
+
+class Call(Struct, frozen=True):
+    line: int
+    # The body, or None where the log lacks it.
+    request: Any = None
+    response: Any = None
+    # Where a URL tells it.
+    dialect: str | None = None
+    # Fields as a plain record has them, such as `model`, `timestamp`, `duration_ms` and `session_id`.
+    facts: Fields = field(default_factory=dict)
+    # For what the response does not say.
+    usage: Usage = Usage()
+    caveats: tuple[Caveat, ...] = ()
+    thread: str | None = None
+    events: tuple[Event, ...] = ()
+    # Exports overlap, and resumed sessions copy their past. Calls with one id are read once.
+    id: Hashable = None
+    # Where `--tenant-field` looks.
+    source: Any = None
+    # The tokens that one of its hash ids stands for.
+    block_size: int | None = None
+
+
+class FileTotal(Struct, frozen=True):
+    """The provider's count for a whole file, where the log has none for each call."""
+
+    prompt_tokens: int
+
+
+Entry = Call | PassedOver | FileTotal
+
+
+def requests_of(call: Call) -> list[Request]:
+    """Raises RequestError."""
+    if call.request is None:
+        requests = [Request(Missing(), caveats=() if any(c.partial for c in call.caveats) else (NO_PROMPT,))]
+    else:
+        requests = read_record(call.request, call.dialect, is_request=True)[1]
+    facts = fields({**call.facts, "response": call.response}, "The call")
+    # The envelope saw when a call came, and in which session. Such fields in a body are the client's own.
+    unset = {name: None for name, key in (("time", "timestamp"), ("session", "session_id")) if facts.get(key)}
+    requests = with_metadata([replace(request, **unset) for request in requests], facts)
+    return [_completed(request, call, call.usage if len(requests) == 1 else Usage()) for request in requests]
+
+
+def _completed(request: Request, call: Call, usage: Usage) -> Request:
+    cached = request.reported_cached_tokens
+    prompt = request.reported_prompt_tokens or usage.prompt
+    caveats = (*(NO_PROMPT if one == EMPTY and prompt else one for one in request.caveats), *call.caveats)
+    return replace(
+        request,
+        thread=call.thread,
+        events=call.events,
+        reported_prompt_tokens=prompt,
+        reported_cached_tokens=usage.cached if cached is None else cached,
+        omits_zero=bool(prompt) and (request.omits_zero or usage.omits_zero),
+        output_length=request.output_length or usage.output,
+        caveats=caveats,
+    )

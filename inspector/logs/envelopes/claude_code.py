@@ -1,0 +1,76 @@
+"""Claude Code's sessions. They have each reply's usage, and never the system prompt or the tools.
+
+Prompts rebuilt from them would always look append-only, and hit far more than they did. So none is rebuilt.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from inspector.logs.envelopes.call import Call, Entry, Logged
+from inspector.logs.fields import Fields, label, mapping
+from inspector.logs.formats.table import PROMPT_KEYS
+from inspector.logs.formats.usage import usage_of
+from inspector.logs.request import Caveat, Event
+
+_LACKS = Caveat("Claude Code logs neither its system prompt nor its tools.", partial=True)
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+def matches(record: Fields) -> bool:
+    """Also the lines that are no message, which a session may begin with."""
+    if not is_other_line(record):
+        return False
+    if record["type"] in ("user", "assistant") and "session_id" in record:
+        return "role" in mapping(record.get("message"))
+    is_bookkeeping = record["type"] == "file-history-snapshot" or "leaf_uuid" in record
+    return is_bookkeeping or (bool(_UUID.fullmatch(str(record.get("session_id")))) and not _has_request(record))
+
+
+def is_other_line(record: Fields) -> bool:
+    return isinstance(record.get("type"), str) and "messages" not in record and "request" not in record
+
+
+def _has_request(record: Fields) -> bool:
+    inner = (value for value in (record, *record.values()) if isinstance(value, dict))
+    return any(not value.keys().isdisjoint((*PROMPT_KEYS, "text", "usage")) for value in inner)
+
+
+def read(records: Iterable[Logged]) -> Iterator[Entry]:
+    calls: dict[str, Call] = {}
+    # By a line's uuid: the conversation that it is in, and the last call that it follows.
+    chains: dict[str, tuple[str | None, str | None]] = {}
+    # By conversation: its last call, that call's client version, and what has happened since.
+    last: dict[object, tuple[str, object]] = {}
+    pending: dict[object, set[Event]] = {}
+    for place, record in records:
+        message, uuid = mapping(record.get("message")), str(record.get("uuid", place))
+        thread, follows = chains.get(
+            str(record.get("parent_uuid")), (uuid if record.get("is_sidechain") else None, None)
+        )
+        thread = label(record.get("agent_id") or record.get("parent_tool_use_id"), "agentId") or thread
+        conversation = str(record.get("session_id")), thread
+        if str(record.get("subtype")).endswith("compact_boundary") or record.get("is_compact_summary"):
+            pending.setdefault(conversation, set()).add(Event.COMPACTION)
+        # The client writes replies of its own, as for an error.
+        is_call = record.get("type") == "assistant" and message.get("model") != "<synthetic>"
+        name = str(message.get("id") or record.get("request_id") or uuid)
+        chains[uuid] = thread, name if is_call else follows
+        if not is_call:
+            continue
+        if name not in calls:
+            events = pending.pop(conversation, set())
+            previous, version = last.get(conversation, (follows, record.get("version")))
+            events |= {Event.REWIND} if follows not in (None, previous) and not events else set()
+            events |= {Event.NEW_VERSION} if version != record.get("version") else set()
+            last[conversation] = name, record.get("version")
+            facts = {"model": message.get("model"), **{key: record.get(key) for key in ("timestamp", "session_id")}}
+            ordered = tuple(event for event in Event if event in events)
+            calls[name] = Call(
+                place.line, facts=facts, caveats=(_LACKS,), thread=thread, events=ordered, id=name, source=record
+            )
+        # A reply takes a line for each of its blocks. The last has the final counts.
+        if (usage := usage_of(message)).prompt:
+            calls[name] = replace(calls[name], usage=usage)
+    return iter(calls.values())

@@ -1,0 +1,46 @@
+"""The traces of kv-cache-tester: one conversation, with an id for each full block."""
+
+from collections.abc import Iterable, Iterator
+
+from inspector.logs import times
+from inspector.logs.envelopes.call import Call, Entry, Logged
+from inspector.logs.fields import Fields, label, objects
+from inspector.logs.formats.usage import Usage, count_in
+
+
+def matches(record: Fields) -> bool:
+    return isinstance(record.get("requests"), list) and "block_size" in record
+
+
+def read(records: Iterable[Logged]) -> Iterator[Entry]:
+    for logged in records:
+        yield from _calls(logged, logged.record, 0.0)
+
+
+def _calls(logged: Logged, agent: Fields, start: float) -> Iterator[Call]:
+    place, trace = logged
+    for one in objects(agent.get("requests") or [], "requests"):
+        time = start + (times.seconds(one.get("t")) or 0)
+        if one.get("type") == "subagent":
+            yield from _calls(logged, one, time)
+            continue
+        ids = one.get("hash_ids", [])
+        if trace.get("hash_id_scope") != "global" and isinstance(ids, list):
+            # Each file counts from 1, and equal ids of two files are different text.
+            ids = [f"{given} of {place}" for given in ids]
+        seconds = times.seconds(one.get("api_time"))
+        facts = {
+            "model": one.get("model"),
+            "timestamp": time,
+            "duration_ms": seconds and seconds * 1000,
+            "session_id": f"{trace.get('id', place)}",
+        }
+        yield Call(
+            place.line,
+            {"hash_ids": ids, "input_length": one.get("in")},
+            facts=facts,
+            usage=Usage(count_in(one, "in"), None, count_in(one, "out")),
+            thread=label(agent.get("agent_id"), "agent_id"),
+            source={**trace, **one},
+            block_size=count_in(trace, "block_size"),
+        )

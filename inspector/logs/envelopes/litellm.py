@@ -1,0 +1,64 @@
+"""LiteLLM's standard logging payloads, and the rows of its spend log."""
+
+from collections.abc import Iterable, Iterator
+
+from inspector.logs import times
+from inspector.logs.envelopes.call import Call, Entry, Logged, PassedOver
+from inspector.logs.envelopes.traced import body_of
+from inspector.logs.fields import Fields, at_path, first, label, mapping, unquoted
+from inspector.logs.formats.table import PROMPT_KEYS
+from inspector.logs.formats.usage import Usage, count_in, usage_of
+
+_OTHER_CALLS = ("embed", "moderation", "rerank", "image", "speech", "transcription", "mcp", "file", "batch")
+_REDACTED = "redacted-by-litellm"
+
+
+def matches(record: Fields) -> bool:
+    return "call_type" in record and "start_time" in record
+
+
+def read(records: Iterable[Logged]) -> Iterator[Entry]:
+    return (_call(place.line, record) for place, record in records)
+
+
+def _call(line: int, record: Fields) -> Entry:
+    metadata = mapping(record.get("metadata"))
+    if "failure" in (record.get("status"), metadata.get("status")):
+        return PassedOver.FAILED
+    if any(word in str(record.get("call_type")) for word in _OTHER_CALLS):
+        return PassedOver.NO_GENERATION
+    # That is the gateway's cache of whole replies. A spend log writes the flag as text.
+    if str(record.get("cache_hit")).lower() == "true":
+        return PassedOver.GATEWAY_HIT
+    usage, start = usage_of({"usage": metadata.get("usage_object")}), record.get("start_time")
+    facts = {
+        "model": record.get("model"),
+        "timestamp": start,
+        "duration_ms": times.between(start, record.get("end_time")),
+        "session_id": record.get("session_id") or None,
+        "user": record.get("end_user") or record.get("user") or None,
+    }
+    return Call(
+        line,
+        _request(record),
+        unquoted(record.get("response")) or None,
+        facts=facts,
+        usage=Usage(
+            usage.prompt or count_in(record, "prompt_tokens"), usage.cached, count_in(record, "completion_tokens")
+        ),
+        thread=label(record.get("trace_id"), "trace_id"),
+        # Its mock and its cache give several calls one id.
+        id=(name, str(start)) if (name := label(first(record, "request_id", "id"), "id")) else None,
+        source=record,
+    )
+
+
+def _request(record: Fields) -> Fields | None:
+    sent = mapping(record.get("proxy_server_request"))
+    body = mapping(sent.get("body")) or sent
+    if body.keys().isdisjoint(PROMPT_KEYS):
+        if not (prompt := body_of(record.get("messages"))):
+            return None
+        beside = ("model", "model_parameters", "optional_params", "tools", "cache_salt", "system")
+        body = {**{key: record[key] for key in beside if key in record}, **prompt}
+    return None if _REDACTED in (at_path(body, "messages[0].content"), body.get("input"), body.get("prompt")) else body

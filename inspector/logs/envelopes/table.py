@@ -1,0 +1,106 @@
+"""Every envelope, in the order they are tried, and the stage that opens those in a file's records."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from msgspec import Struct
+
+from engine.errors import RequestError
+from inspector.logs.envelopes import (
+    bedrock_log,
+    claude_code,
+    codex,
+    har,
+    kv_cache_tester,
+    langfuse,
+    litellm,
+    otel,
+    swe_agent,
+    vcr,
+)
+from inspector.logs.envelopes.call import Entry, Logged
+from inspector.logs.fields import Fields, canonical, fields
+from inspector.logs.files.stream import Record
+from inspector.logs.request import Place
+
+
+class Envelope(Struct, frozen=True):
+    # Its records have at least one of these, which spares most other records the test.
+    keys: tuple[str, ...]
+    matches: Callable[[Fields], bool]
+    read: Callable[[Iterable[Logged]], Iterator[Entry]]
+    # Whether a call is spread over records, so that it reads all of a file's together.
+    gathers: bool = False
+    # Once a file is known to be one of these, its lines of any further kind belong to it too.
+    is_other_line: Callable[[Fields], bool] | None = None
+
+
+ENVELOPES = {
+    "har": Envelope(("log",), har.matches, har.read),
+    "vcr": Envelope(("interactions", "http_interactions"), vcr.matches, vcr.read),
+    "bedrock-log": Envelope(("schema_type",), bedrock_log.matches, bedrock_log.read),
+    "litellm": Envelope(("call_type",), litellm.matches, litellm.read),
+    "swe-agent": Envelope(("trajectory",), swe_agent.matches, swe_agent.read),
+    "kv-cache-tester": Envelope(("requests",), kv_cache_tester.matches, kv_cache_tester.read),
+    "langfuse": Envelope(("observations", "data", "type"), langfuse.matches, langfuse.read, gathers=True),
+    "otel": Envelope(
+        ("resource_spans", "batches", "trace", "data", "spans", "attributes", "tags"),
+        otel.matches,
+        otel.read,
+        gathers=True,
+    ),
+    "codex": Envelope(("payload",), codex.matches, codex.read, True, codex.is_other_line),
+    "claude-code": Envelope(("type",), claude_code.matches, claude_code.read, True, claude_code.is_other_line),
+}
+_KEYS = frozenset(key for envelope in ENVELOPES.values() for key in envelope.keys)
+
+
+def opened(
+    records: Iterable[Record | Entry], file: str, only: str | None
+) -> Iterator[tuple[str | None, Record | Entry]]:
+    """Each with its envelope's name. A record that is in none comes as it is. `only` takes all for that envelope."""
+    gathered: dict[str, list[Logged]] = {}
+    for record in records:
+        if not (isinstance(record, Record) and isinstance(record.value, dict)) or record.problem:
+            yield None, record
+            continue
+        name, folded = _recognised(record.value, gathered, only)
+        if name is None:
+            yield None, record
+        elif ENVELOPES[name].gathers:
+            gathered.setdefault(name, []).append(Logged(Place(file, record.line), folded))
+        else:
+            yield from _read(name, [Logged(Place(file, record.line), folded)])
+    for name, logged in gathered.items():
+        yield from _read(name, logged)
+
+
+def _recognised(value: Fields, seen: Iterable[str], only: str | None) -> tuple[str | None, Fields]:
+    if not only and _KEYS.isdisjoint(map(canonical, value)):
+        return None, value
+    try:
+        record = fields(value, "The record")
+        names = (
+            name for name, one in ENVELOPES.items() if not record.keys().isdisjoint(one.keys) and one.matches(record)
+        )
+        others = (name for name in seen if (belongs := ENVELOPES[name].is_other_line) and belongs(record))
+        return only or next(names, None) or next(others, None), record
+    except RequestError:
+        # Reading it as a plain record gives the message.
+        return None, value
+
+
+def _read(name: str, logged: list[Logged]) -> Iterator[tuple[str, Record | Entry]]:
+    read, entries = ENVELOPES[name].read, list[Record | Entry]()
+    try:
+        entries += read(logged)
+    except RequestError:
+        # Tried alone, a bad record costs only itself.
+        entries, good = [], []
+        for one in logged:
+            try:
+                list(read([one]))
+                good.append(one)
+            except RequestError as error:
+                entries.append(Record(one.place.line, problem=str(error)))
+        entries += read(good)
+    return ((name, entry) for entry in entries)

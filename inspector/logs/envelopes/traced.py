@@ -1,0 +1,148 @@
+"""Calls as tracers record them: nested in each other, in a framework's shape, and often with parts left out."""
+
+import ast
+import json
+import string
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from engine.errors import RequestError
+from engine.text.chat import Chat
+from inspector.logs.envelopes.call import Call, Entry, PassedOver, requests_of
+from inspector.logs.fields import Fields, mapping, unquoted
+from inspector.logs.files.json_records import parse
+from inspector.logs.formats.content import MEDIA, PROVIDER_ONLY
+from inspector.logs.formats.frameworks import is_framework_message
+from inspector.logs.formats.usage import Usage
+from inspector.logs.request import Caveat, Missing, Request, Text
+
+_UNKNOWN = Caveat("The tracer logged these prompts in a shape that is not read here.", partial=True)
+_SHORT = Caveat(
+    "The tracer logged only part of these prompts: not the history, the system prompt or the tools.", partial=True
+)
+_FLAT = Caveat("The tracer logged these prompts as plain text, so no chat template is applied.")
+# A tokenizer needs no more than a token for so many letters, nor for any other byte.
+_LETTERS_IN_TOKEN = 2.5
+_LETTERS = (string.ascii_letters + " ").encode()
+# What a provider may add unseen: its template, and Anthropic's instructions for tools.
+_TEMPLATE_TOKENS, _TOOL_USE_TOKENS = 50, 700
+
+
+class Span(NamedTuple):
+    parent: Hashable
+    # None for one that is no call to a model.
+    call: Entry | None
+    # Whether it is a tool or an agent. Calls inside it are others than the call around it.
+    is_boundary: bool = False
+
+
+def innermost(spans: Mapping[Hashable, Span]) -> Iterator[Entry]:
+    """One call is often traced at two or three levels, and the innermost is nearest to what was sent."""
+    wrappers = {key: _wrapper(key, spans) for key, span in spans.items() if span.call is not None}
+    inside = Counter(wrappers.values())
+    entries = []
+    for key, wrapper in wrappers.items():
+        if not inside[key]:
+            entry = spans[key].call
+            # A loop of parents has no innermost span, so this ends.
+            while inside[wrapper] == 1 and wrapper is not None:
+                entry, inside[wrapper], wrapper = _filled(entry, spans[wrapper].call), 2, wrappers[wrapper]
+            entries.append(entry)
+    calls = [_checked(entry) for entry in entries if isinstance(entry, Call)]
+    yield from sorted(calls, key=lambda call: (call.line, call.facts.get("timestamp") or 0))
+    yield from (entry for entry in entries if isinstance(entry, PassedOver))
+
+
+def _wrapper(key: Hashable, spans: Mapping[Hashable, Span]) -> Hashable:
+    seen = {key}
+    while (key := spans[key].parent) in spans and key not in seen and not spans[key].is_boundary:
+        if spans[key].call is not None:
+            return key
+        seen.add(key)
+    return None
+
+
+def _filled(inner: Entry | None, outer: Entry | None) -> Entry | None:
+    if not (isinstance(inner, Call) and isinstance(outer, Call)):
+        return inner
+    facts = {**outer.facts, **{key: value for key, value in inner.facts.items() if value is not None}}
+    usage = inner.usage if inner.usage.prompt else outer.usage
+    request, response = inner.request or outer.request, inner.response or outer.response
+    return replace(inner, request=request, response=response, facts=facts, usage=usage)
+
+
+def _checked(call: Call) -> Call:
+    """A call whose prompt cannot be read still has its usage."""
+    if call.request is None:
+        return call
+    try:
+        [request] = requests_of(call)
+    except (RequestError, ValueError):
+        return replace(call, request=None, caveats=(_UNKNOWN,))
+    if isinstance(request.prompt, Missing):
+        return call
+    is_flat = isinstance(request.prompt, Text)
+    return replace(call, caveats=(*call.caveats, *[_FLAT] * is_flat, *[_SHORT] * _is_short(request)))
+
+
+def _is_short(request: Request) -> bool:
+    prompt, unseen = request.prompt, _TEMPLATE_TOKENS
+    if isinstance(prompt, Chat):
+        if next((one["role"] for one in prompt.messages if one.get("role") != "system"), None) == "tool":
+            return True
+        text = json.dumps([[(one.get("content"), one.get("tool_calls")) for one in prompt.messages], prompt.tools])
+        unseen += _TOOL_USE_TOKENS * bool(prompt.tools)
+    else:
+        text = json.dumps(getattr(prompt, "text", None))
+    others = len(text.encode().translate(None, _LETTERS))
+    most = others + (len(text) - others) / _LETTERS_IN_TOKEN + unseen
+    return (request.reported_prompt_tokens or 0) > most and {MEDIA, PROVIDER_ONLY}.isdisjoint(request.caveats)
+
+
+def usage_from(prompt: int | None, cached: int | None, written: int | None, output: int | None) -> Usage:
+    """By convention the prompt's count includes the other two. Some tracers copy Anthropic's, which does not."""
+    apart = (cached or 0) + (written or 0)
+    return Usage(prompt + apart if prompt is not None and prompt < apart else prompt, cached, output, omits_zero=True)
+
+
+def body_of(logged: Any) -> Fields | None:
+    """A request's body from whatever was logged as a call's input: a body, messages, items or text."""
+    value = _structured(logged)
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
+        # LangChain logs a batch of one.
+        value = value[0]
+    if not value:
+        return None
+    if isinstance(value, dict):
+        return {"messages": [value]} if "role" in value else mapping(value)
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        are_messages = all("role" in item or is_framework_message(item) for item in value)
+        return {"messages" if are_messages else "input": value}
+    return {"prompt": value}
+
+
+def response_of(logged: Any) -> Any:
+    """A provider's reply from whatever was logged as a call's output."""
+    value = _structured(logged)
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        is_message = "role" in value[0] and "type" not in value[0]
+        return {"message": value[0]} if is_message or is_framework_message(value[0]) else {"output": value}
+    if isinstance(value, dict) and "usage" not in value and ("role" in value or is_framework_message(value)):
+        return {"message": value}
+    return value or None
+
+
+def _structured(logged: Any) -> Any:
+    """JSON in a string, also twice over, or Python's notation for it."""
+    if isinstance(logged, str) and logged.startswith(('"[', '"{')):
+        logged = unquoted(f"[{logged}]")[0] if isinstance(unquoted(f"[{logged}]"), list) else logged
+    value = unquoted(logged)
+    if isinstance(value, str) and value.startswith(("[{'", "{'")):
+        try:
+            return parse(json.dumps(ast.literal_eval(value)))
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            pass
+    return value

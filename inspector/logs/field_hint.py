@@ -1,0 +1,38 @@
+"""Finds the `--field` that reads a log of unknown JSON. A path is offered only after it has been tried."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from inspector.logs.fields import canonical, unquoted
+from inspector.logs.formats.table import PROMPT_KEYS
+
+_DEPTH = 5
+_OF_A_REQUEST = frozenset({*PROMPT_KEYS, "contents", "hash_ids", "conversations", "request"})
+_OF_A_PROMPT = re.compile("prompt|question|query|message|instruction|content|text|input|utterance")
+# Others need quotes in a shell, or are prompt text themselves.
+_PLAIN_KEY = re.compile(r"[\w@.-]{1,60}")
+
+
+def working_path(records: Sequence[Any], reads: Callable[[Any, str], bool]) -> str | None:
+    """`reads` tells whether a record gives a prompt at a path. A whole request is preferred to a string."""
+    candidates = sorted(_candidates(records[0], _DEPTH), key=lambda found: found[0]) if records else []
+    return next((path for _, path in candidates[:20] if all(reads(record, path) for record in records)), None)
+
+
+def _candidates(record: Any, depth: int) -> Iterator[tuple[float, str]]:
+    for key, held in record.items() if isinstance(record, dict) and depth else ():
+        if not _PLAIN_KEY.fullmatch(key):
+            continue
+        value = unquoted(held)
+        inner = value[0] if isinstance(value, list) and value else value
+        if isinstance(inner, dict):
+            names = set(map(canonical, inner))
+            if names & _OF_A_REQUEST or ("role" in names and inner is not value):
+                yield 0, key
+            # A path into a list would read its first item alone, and lose the rest.
+            if inner is value or len(value) == 1:
+                step = key if inner is value else f"{key}.0"
+                yield from ((rank, f"{step}.{path}") for rank, path in _candidates(inner, depth - 1))
+        elif isinstance(inner, str) and " " in inner and _OF_A_PROMPT.search(canonical(key)):
+            yield 1 + 1 / len(inner), key

@@ -1,0 +1,70 @@
+"""Says what a file that is no log looks like, for the message that refuses it."""
+
+import re
+
+_EXPORT = "Export the requests as JSON Lines, CSV or Parquet."
+_OR_TEXT = "If each line really is a prompt, pass --format text."
+_SAMPLE = 4096
+# All but whitespace, a bell, a backspace and a terminal's escapes.
+_CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c\x1d]")
+
+_BY_START = {
+    re.compile(r"%!PS|\{\\rtf"): "a document",
+    re.compile(r"\s*<(?:!doctype html|html)\b", re.IGNORECASE): "a web page",
+    re.compile(r"\s*<(?:\?xml|svg)\b"): "XML",
+    re.compile("#!/"): "a script",
+    re.compile(r"version https://git-lfs"): "a Git LFS pointer, which `git lfs pull` replaces with its file",
+}
+# Most lines of such a file match the first pattern, and at least one matches the second.
+_BY_LINES = {
+    "a program's log, in no format that is read here": (
+        r""".*?(?:[{,] ?["'](?:messages|prompt)["']: |\d:\d\d\S* \W*(?:INFO|DEBUG|WARN))""",
+        "",
+    ),
+    "source code": (
+        r"\s*(?:(?:import|from|def|class|return|const|let|function|package|#include) |.*[;{}(),:\]]$|\w+ = )",
+        r"(?:import [\w.]+$|from [\w.]+ import |def \w+\(|class \w+[(:]|function \w+\(|#include )",
+    ),
+    # A file of prompts may begin each with a speaker's name, but nests nothing.
+    "YAML": (r"\s*(?:- |#|[\w.-]+:(?: |$))|---$| {2}", r"(?:- )?[\w.-]+:(?: [|>][+-]?)?$|---$|- [\w.-]+: "),
+    "a settings file": (r"\s*(?:\[[\w. -]+\]$|[#;]|[\w.-]+ ?= ?\S)", r"\[[\w. -]+\]$|[A-Z_]+="),
+}
+
+
+def binary_kind(first: bytes, head: str) -> str | None:
+    """`first` and `head` are the file's beginning, as bytes and as text."""
+    sample = head[:_SAMPLE]
+    if first.startswith(b"\x80"):
+        return f"a pickle or another binary format. A pickle can run code, so none is loaded. {_EXPORT}"
+    if first.startswith(b"PK\x03\x04"):
+        return "a zip archive or a spreadsheet. Unpack it, or save it as CSV."
+    if first[257:262] == b"ustar":
+        return "a tar archive. Unpack it, and pass the folder."
+    # Compressed or random bytes have a tenth.
+    if not (first.startswith(b"%PDF-") or 50 * len(_CONTROL.findall(sample)) > len(sample)):
+        return None
+    import puremagic
+
+    try:
+        kind = f" ({puremagic.from_string(first)[1:].upper()})"
+    except (puremagic.PureError, ValueError):
+        kind = ""
+    return f"a binary file{kind.replace(' ()', '')}, and no log. {_EXPORT}"
+
+
+def text_kind(head: str, lines: list[str]) -> str | None:
+    """`lines` are the first that are not blank."""
+    for start, kind in _BY_START.items():
+        if start.match(head):
+            return f"{kind}. {_OR_TEXT}"
+    lines = [line[:2000].rstrip() for line in lines]
+    for kind, (usual, telling) in _BY_LINES.items():
+        is_usual = 2 * sum(bool(re.match(usual, line)) for line in lines) >= len(lines)
+        if is_usual and any(re.match(telling, line) for line in lines):
+            return f"{kind}. {_OR_TEXT}"
+    return None
+
+
+def kind_by_ending(ending: str) -> str:
+    known = {"md": "Markdown", "yaml": "YAML", "yml": "YAML", "xml": "XML", "html": "a web page", "py": "source code"}
+    return f"{known.get(ending, 'text in no format that is read here')}. {_OR_TEXT}"

@@ -1,0 +1,113 @@
+"""Messages as frameworks and tracers write them, brought into OpenAI's chat shape.
+
+Gemini, OpenTelemetry and Vercel's SDK keep calls and results as parts of a message. LangChain has classes of its own.
+"""
+
+import json
+from typing import Any
+
+from inspector.logs.fields import Fields, fields, first, mapping, objects, unquoted
+from inspector.logs.formats.content import text_part, tool_call
+
+_CALLS = ("tool_call", "tool-call")
+_RESULTS = ("tool_call_response", "tool-result")
+_GEMINI_MEDIA = ("inline_data", "file_data")
+_LANGCHAIN_ROLES = ("human", "ai", "system", "tool")
+
+
+def is_framework_message(message: object) -> bool:
+    if not isinstance(message, dict):
+        return False
+    if "parts" in message or "additional_kwargs" in message or "lc" in message:
+        return True
+    if "role" not in message:
+        return message.get("type") in _LANGCHAIN_ROLES
+    content = message.get("content")
+    if isinstance(content, list):
+        return any(isinstance(part, dict) and part.get("type") in (*_CALLS, *_RESULTS) for part in content)
+    return isinstance(content, dict) and _tool_in(message) is not None
+
+
+def split_tools(messages: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Langfuse's handler for LangChain logs tool definitions as last messages, where the model did not see them."""
+    end = len(messages)
+    while end and _tool_in(messages[end - 1]):
+        end -= 1
+    return messages[:end], list(map(_tool_in, messages[end:]))
+
+
+def _tool_in(message: Any) -> Any:
+    if not isinstance(message, dict) or message.get("role") != "tool" or message.get("tool_call_id"):
+        return None
+    tool = message.get("content")
+    is_one = isinstance(tool, dict) and not {"function", "input_schema", "parameters"}.isdisjoint(tool)
+    return tool if is_one else None
+
+
+def plain_messages(messages: list[Any]) -> list[Fields]:
+    """Each tool result becomes a message of its own, before the rest."""
+    return [plain for message in objects(messages, "messages") for plain in _from_parts(_from_langchain(message))]
+
+
+def _from_langchain(message: Fields) -> Fields:
+    if "lc" in message or ("role" not in message and "data" in message):
+        name = message["id"][-1] if isinstance(message.get("id"), list) and message["id"] else message.get("type")
+        message = {"type": str(name).partition("Message")[0].lower(), **mapping(first(message, "kwargs", "data"))}
+    extra = mapping(message.get("additional_kwargs"))
+    plain = {**extra, **message, "role": first(message, "role", "type")}
+    # Those in `additional_kwargs` are as the provider wrote them.
+    if calls := extra.get("tool_calls") or message.get("tool_calls"):
+        plain["tool_calls"] = [
+            call
+            if "function" in call
+            else tool_call(call.get("id"), call.get("name"), first(call, "args", "arguments"))
+            for call in objects(calls, "tool_calls")
+        ]
+    return plain
+
+
+def _from_parts(message: Fields) -> list[Fields]:
+    given = message["content"] if message.get("content") else message.get("parts")
+    if not isinstance(given := [given] if "parts" in message and isinstance(given, dict) else given, list):
+        return [message]
+    results, calls, reasoning, parts = list[Fields](), list[Fields](), "", list[Any]()
+    for item in given:
+        part = text_part(item) if isinstance(item, str) else fields(item, "A message's part")
+        kind = part.get("type")
+        if "function_call" in part or kind in _CALLS:
+            call = mapping(part.get("function_call")) or part
+            name, arguments = first(call, "name", "tool_name"), first(call, "args", "arguments", "input")
+            calls.append(tool_call(first(call, "id", "tool_call_id"), name, arguments or {}))
+        elif "function_response" in part or kind in _RESULTS:
+            results.append(_result(mapping(part.get("function_response")) or part))
+        elif part.get("thought") is True or kind in ("reasoning", "thinking"):
+            reasoning += str(first(part, "text", "content", "thinking") or "")
+        elif medium := first(part, *_GEMINI_MEDIA) or (part if kind in ("blob", "uri") else None):
+            parts.append({"type": "file", "source": medium})
+        elif kind is None and "text" in part and parts and message.get("role") == "model" and "text" in parts[-1]:
+            # A streamed reply comes in many parts, which are one text.
+            parts[-1] = text_part(f"{parts[-1]['text']}{part['text']}")
+        elif part.keys() - {"thought_signature"}:
+            parts.append(part)
+    if results and not (parts or calls):
+        return results
+    plain = {key: value for key, value in message.items() if key != "parts"}
+    plain |= {"role": message.get("role") or "user", "content": _one_text(parts)}
+    return [
+        *results,
+        plain | ({"tool_calls": calls} if calls else {}) | ({"reasoning": reasoning} if reasoning else {}),
+    ]
+
+
+def _one_text(parts: list[Fields]) -> object:
+    is_one = len(parts) == 1 and parts[0].get("type", "text") == "text"
+    text = first(parts[0], "text", "content") if is_one else None
+    return text if isinstance(text, str) else parts or ""
+
+
+def _result(part: Fields) -> Fields:
+    value = first(part, "response", "result", "output")
+    if part.get("type") == "tool-result" and isinstance(unquoted(value), dict) and "value" in mapping(value):
+        value = mapping(value)["value"]
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return {"role": "tool", "tool_call_id": first(part, "id", "tool_call_id", "name"), "content": text}

@@ -1,0 +1,93 @@
+"""A provider's own counts for one call. Providers differ in whether "input" includes what was cached."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from inspector.logs.fields import Fields, mapping, whole_number
+from inspector.logs.request import Caveat, Missing, Request
+
+NO_PROMPT = Caveat("The log has no prompt for these.", partial=True)
+# A record with none of these has no usage.
+USAGE_KEYS = frozenset(
+    {"usage", "usage_metadata", "meta_info", "timings", "cached_tokens", "prompt_eval_count", "output_length"}
+    | {"usage.prompt_tokens", "usage.input_tokens", "usage.prompt_tokens_details.cached_tokens"}
+)
+
+
+class Usage(Struct, frozen=True):
+    # All of the prompt, the cached tokens included.
+    prompt: int | None = None
+    cached: int | None = None
+    output: int | None = None
+    # Gemini and most tracers leave out a cached count of 0.
+    omits_zero: bool = False
+
+
+def count_in(record: Fields, *keys: str) -> int | None:
+    return next((count for key in keys if key in record and (count := whole_number(record[key])) is not None), None)
+
+
+def usage_of(reply: Fields) -> Usage:
+    usage, meta, timings = (_under(reply, key) for key in ("usage", "meta_info", "timings"))
+    gemini = _under(reply, "usage_metadata")
+    if (prompt := count_in(gemini, "prompt_token_count")) is not None:
+        cached = count_in(gemini, "cached_content_token_count")
+        return Usage(prompt, cached, count_in(gemini, "candidates_token_count"), omits_zero=True)
+    # LangChain has that name too.
+    usage = usage or gemini
+    details = {**_under(usage, "input_token_details"), **_under(usage, "input_tokens_details")}
+    details |= _under(usage, "prompt_tokens_details")
+    reused, computed = count_in(timings, "cache_n"), count_in(timings, "prompt_n")
+    cached_counts = (
+        count_in(details, "cached_tokens", "cache_read"),
+        count_in(usage, "cache_read_input_tokens", "prompt_cache_hit_tokens", "cached_tokens", "cached_input_tokens"),
+        count_in(meta, "cached_tokens"),
+        reused,
+        count_in(reply, "cached_tokens"),
+    )
+    prompt = count_in(usage, "prompt_tokens") or count_in(meta, "prompt_tokens") or _input_tokens(usage)
+    # llama-server's streams and its own /completion route have no usage.
+    prompt = prompt or (reused + computed if reused is not None and computed else count_in(reply, "prompt_eval_count"))
+    output = count_in(usage, "completion_tokens", "output_tokens") or count_in(meta, "completion_tokens")
+    output = output or count_in(reply, "output_length", "eval_count")
+    return Usage(prompt, next((count for count in cached_counts if count is not None), None), output)
+
+
+def _under(record: Fields, key: str) -> Fields:
+    """A data frame flattens it into dotted keys."""
+    if key in record:
+        return mapping(record[key])
+    return {name.removeprefix(f"{key}."): value for name, value in record.items() if name.startswith(f"{key}.")}
+
+
+def _input_tokens(usage: Fields) -> int | None:
+    """Anthropic and Bedrock count what they read from and wrote to their caches apart from the rest."""
+    if (rest := count_in(usage, "input_tokens")) is None:
+        return None
+    written = count_in(usage, "cache_creation_input_tokens", "cache_write_input_tokens")
+    return rest + (count_in(usage, "cache_read_input_tokens") or 0) + (written or 0)
+
+
+def with_zeros(requests: list[Request]) -> list[Request]:
+    """A cached count that is left out is 0 if another call to that model has one. If none has, it stays unknown."""
+    counted = {
+        request.model for request in requests if request.omits_zero and request.reported_cached_tokens is not None
+    }
+    return [
+        replace(one, reported_cached_tokens=0)
+        if one.omits_zero and one.reported_cached_tokens is None and one.model in counted
+        else one
+        for one in requests
+    ]
+
+
+def matches(record: Fields) -> bool:
+    """A reply, or a row of counts, with no prompt. Our own reports have such keys too, and are no log."""
+    if "uncached_tokens" in record:
+        return False
+    replies = (record, response := mapping(record.get("response")), mapping(response.get("body")))
+    return any(usage_of(reply).prompt for reply in replies) or {"prompt_tokens", "cached_tokens"} <= record.keys()
+
+
+def read(record: Fields) -> list[Request]:
+    return [Request(Missing(), reported_prompt_tokens=count_in(record, "prompt_tokens"), caveats=(NO_PROMPT,))]

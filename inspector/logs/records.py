@@ -1,0 +1,90 @@
+"""From one record or call to its requests, as `--format`, `--field` and `--tenant-field` have it read."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from engine.errors import RequestError
+from inspector.logs.envelopes.call import Call, requests_of
+from inspector.logs.errors import UnknownShape
+from inspector.logs.fields import at_path, canonical, fields, label, unquoted
+from inspector.logs.format_names import ENVELOPES, FILE_FORMATS
+from inspector.logs.formats.metadata import with_metadata
+from inspector.logs.formats.table import read_record
+from inspector.logs.request import Caveat, Request
+
+# Where a wrapper keeps the request, and so where a tenant's field may be.
+_BODIES = ("", "body.", "request.", "request.body.")
+
+
+class ReadOptions(Struct, frozen=True):
+    format: str | None = None
+    field: str | None = None
+    tenant_field: str | None = None
+    # Settles a hash trace's block size where its counts leave that open.
+    block_size: int | None = None
+
+
+def read_call(call: Call, name: str, options: ReadOptions) -> Iterator[tuple[str, Request] | RequestError]:
+    try:
+        requests = requests_of(call)
+        if options.tenant_field:
+            requests = _with_tenant(requests, [call.source, call.request, call.facts], options)
+    except RequestError as error:
+        yield error
+    else:
+        yield from ((name, request) for request in requests)
+
+
+def read_plain(record: Any, options: ReadOptions) -> Iterator[tuple[str, Request] | RequestError]:
+    """Each request with its format's name, for a record that is in no envelope."""
+    record_format = None if options.format in (*FILE_FORMATS, *ENVELOPES) else options.format
+    bodies = [record]
+    if options.field:
+        found = unquoted(at_path(record, options.field))
+        if found is None:
+            yield UnknownShape(f"The record has no field '{options.field}'.")
+            return
+        parent, _, key = options.field.rpartition(".")
+        if canonical(key) in ("messages", "hash_ids", "contents") and isinstance(found, list):
+            # Tools and the salt stand beside the messages.
+            beside = unquoted(at_path(record, parent))
+            found = {**beside, key: found} if isinstance(beside, dict) and key in beside else {key: found}
+        bodies = found if _is_list_of_records(found) else [found]
+    for body in bodies:
+        try:
+            name, requests = read_record(body, record_format)
+            if options.field and isinstance(record, dict):
+                requests = with_metadata(requests, _wrapper(record))
+            if options.tenant_field:
+                requests = _with_tenant(requests, [record, body], options)
+        except RequestError as error:
+            yield error
+        else:
+            yield from ((name, request) for request in requests)
+
+
+def _wrapper(record: dict[str, Any]) -> dict[str, Any]:
+    # The user has said where the prompt is, so ids elsewhere in the record do not replace it.
+    return {key: value for key, value in fields(record, "The record").items() if key != "prompt_token_ids"}
+
+
+def _is_list_of_records(value: object) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return not isinstance(value[0], int) and not (isinstance(value[0], dict) and "role" in map(canonical, value[0]))
+
+
+def no_tenant(options: ReadOptions) -> Caveat:
+    return Caveat(f"No '{options.tenant_field}', so these keep the partition they had.", estimate=False)
+
+
+def _with_tenant(requests: list[Request], places: list[Any], options: ReadOptions) -> list[Request]:
+    values = (at_path(place, f"{body}{options.tenant_field}") for place in places for body in _BODIES)
+    tenant = label(next((value for value in values if value is not None), None), str(options.tenant_field))
+    if tenant is None:
+        return [replace(request, caveats=(*request.caveats, no_tenant(options))) for request in requests]
+    # A logged salt still holds: the field splits its partition further.
+    return [replace(request, salt=f"{tenant} ({request.salt})" if request.salt else tenant) for request in requests]
