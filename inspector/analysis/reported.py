@@ -7,6 +7,9 @@ from msgspec import Struct
 from inspector.analysis.finding import NOTABLE
 from inspector.diagnosis.miss_report import MissReport
 
+# Two tokenizers differ by less than this factor on ordinary text.
+OTHER_LENGTH = 1.6
+
 
 class Comparison(Struct, frozen=True):
     """Over the requests for which the log has the server's cached tokens."""

@@ -47,6 +47,8 @@ class Analysis(Struct, frozen=True, dict=True):
     skipped: list[Skipped]
     estimated: bool
     warnings: list[str] = field(default_factory=list)
+    # The requests whose prompt the log lacks, whole or in part.
+    num_partial: int = 0
     # The hit rate with steps of half the length, and of twice the length.
     step_range: tuple[float, float] | None = None
     # The tokens that would also hit if all its model names and adapters were one model.
@@ -66,11 +68,6 @@ class Analysis(Struct, frozen=True, dict=True):
     @property
     def num_skipped(self) -> int:
         return len(self.skipped) + self.log.unlisted
-
-    @cached_property
-    def num_partial(self) -> int:
-        """The requests whose prompt the log lacks, whole or in part."""
-        return sum(request.is_partial for request in (*self.log.requests, *self.log.promptless))
 
     @cached_property
     def confirmed(self) -> Confirmed:

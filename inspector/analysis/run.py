@@ -1,5 +1,6 @@
 """An analysis from start to end: tokenize the log, replay it, attribute each miss, and try the fixes."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
@@ -14,7 +15,7 @@ from inspector.analysis.exposure import exposures
 from inspector.analysis.fixes import FixEvaluator
 from inspector.analysis.prompt_findings import prompt_findings
 from inspector.analysis.replays import Replays
-from inspector.analysis.reported import compare_with_server
+from inspector.analysis.reported import OTHER_LENGTH, compare_with_server
 from inspector.analysis.result import Analysis
 from inspector.analysis.shared_prefixes import most_shared
 from inspector.analysis.slot_findings import matching_options, with_reuse
@@ -37,6 +38,9 @@ T = TypeVar("T")
 _OTHER_LENGTH = Caveat(
     "The server counted another number of prompt tokens than we do, so its tokenizer or template differs, or the "
     "prompt changed on its way there. Pass its --model or --chat-template."
+)
+_FEWER_SENT = Caveat(
+    "The agent counted far fewer tokens than its history has, so it sent a shortened one.", partial=True
 )
 _OTHER_SLOTS = "The counts that the server reported fit {}. If it was started so, pass that."
 _FORGOTTEN = (
@@ -129,15 +133,14 @@ def analyse(
     if not job_of:
         lead, reason = f"No request could be used. {skipped[0].place}: ", skipped[0].reason
         raise QuotingError(lead + reason, lead + without_quotes(reason))
-    for request in log.promptless:
-        for caveat in request.caveats:
-            encoder.notes.add(caveat, request.place)
+    encoder.notes.add_all(log.promptless)
     warnings = [_FORGOTTEN] if attributor.has_forgotten else []
     # Its indexes are as large as the log's distinct text, and replaying the fixes needs the room.
     del attributor
     # A busy server may admit them in another order than they came in, and each further replay needs the latter.
     jobs = [job_of[request.index] for request in log.requests if request.index in job_of]
     reports = [report_of[job.prompt.index] for job in jobs]
+    _check_totals(log, reports, encoder)
     progress("Trying other caches")
     prefixes = most_shared({j.prompt.index: j.chain.keys for j in jobs}, [j.prompt.num_tokens // size for j in jobs])
     replays = Replays(reports, jobs, deployment)
@@ -168,6 +171,7 @@ def analyse(
         skipped=sorted(log.skipped + skipped, key=lambda skip: (files[skip.place.file], skip.place.line)),
         estimated=encoder.notes.estimated or any(caveat.estimate for caveat in caveats),
         warnings=[*(caveat.text for caveat in caveats), *encoder.notes.warnings(), *warnings],
+        num_partial=encoder.notes.num_partial,
         step_range=_step_range(replays),
         lost_between_models=replays.lost_between_models(),
     )
@@ -187,6 +191,16 @@ def _step_range(replays: Replays) -> tuple[float, float] | None:
         return None
     half, twice = (replays.on(replace(replays.deployment, step_ms=step * factor)).hit_rate for factor in (0.5, 2))
     return half, twice
+
+
+def _check_totals(log: Log, reports: Sequence[MissReport], encoder: Encoder) -> None:
+    totals = {given.file: given.reported_prompt_tokens for given in log.inputs if given.reported_prompt_tokens}
+    ours = Counter[str]()
+    for report in reports if totals else ():
+        ours[report.prompt.request.place.file] += report.prompt_tokens
+    for request in (report.prompt.request for report in reports if totals):
+        if ours[request.place.file] > OTHER_LENGTH * totals.get(request.place.file, math.inf):
+            encoder.notes.add(_FEWER_SENT, request.place)
 
 
 def _check_length(prompt: TokenizedRequest, encoder: Encoder) -> None:

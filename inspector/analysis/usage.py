@@ -1,5 +1,6 @@
 """A log that lacks its prompts is reported from the server's own counts. Nothing is predicted."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Literal
@@ -66,11 +67,15 @@ def needs_usage(log: Log) -> bool:
     """Whether most of the log lacks its prompts, and has the server's counts to stand in. A replay would mislead."""
     calls = [*log.requests, *log.promptless]
     partial = [call for call in calls if call.is_partial]
-    counted, in_all = reported(partial), reported(calls)
-    is_most = 2 * len(partial) >= len(calls) or (
-        in_all.requests == len(calls) and 2 * counted.prompt_tokens >= in_all.prompt_tokens
-    )
-    return not log.requests or (is_most and counted.cached_tokens is not None)
+    if log.requests and reported(partial).cached_tokens is None:
+        return False
+    is_most = 2 * len(partial) >= len(calls) or 2 * sum(map(_size, partial)) >= sum(map(_size, calls))
+    return not log.requests or is_most
+
+
+def _size(call: Request) -> int:
+    """In tokens. Where the log does not say, a rough count will do."""
+    return call.reported_prompt_tokens or getattr(call.prompt, "num_tokens", 0) or len(repr(call.prompt)) // 4
 
 
 def from_usage(log: Log, unused_options: Sequence[str] = ()) -> UsageAnalysis:
@@ -87,23 +92,28 @@ def from_usage(log: Log, unused_options: Sequence[str] = ()) -> UsageAnalysis:
     return UsageAnalysis(log, calls, list(_drops(calls)), warnings)
 
 
-def _drops(calls: Iterable[Request]) -> Iterator[Drop]:
-    last: dict[tuple[str | None, str | None], Request] = {}
+def _drops(calls: Sequence[Request]) -> Iterator[Drop]:
+    sizes = Counter((call.session, call.thread) for call in calls)
+    last: dict[object, Request] = {}
     for call in calls:
         if call.reported_prompt_tokens and call.reported_cached_tokens is not None:
-            previous, last[call.session, call.thread] = last.get((call.session, call.thread)), call
-            if previous and (drop := _drop(previous, call)):
+            # Tracers give each call an id of its own where the application sets none. Those go by their model.
+            is_linked = bool(call.session or call.thread) and sizes[call.session, call.thread] > 1
+            key = (call.session, call.thread) if is_linked else call.model
+            previous, last[key] = last.get(key), call
+            if previous and (drop := _drop(previous, call, is_linked)):
                 yield drop
 
 
-def _drop(previous: Request, call: Request) -> Drop | None:
+def _drop(previous: Request, call: Request, is_linked: bool) -> Drop | None:
     before, now = previous.reported_prompt_tokens or 0, call.reported_prompt_tokens or 0
-    cached = call.reported_cached_tokens or 0
-    fell, lost = cached < (previous.reported_cached_tokens or 0), max(min(before, now) - cached, 0)
-    # Calls that are not known to be of one conversation need not share anything.
-    stalled = bool(call.session or call.thread) and lost >= max(_LEAST_CACHED, min(before, now) / 2)
-    if not (fell or stalled):
+    cached, was = call.reported_cached_tokens or 0, previous.reported_cached_tokens or 0
+    fell, lost = cached < was, max(min(before, now) - cached, 0)
+    stalled = lost >= max(_LEAST_CACHED, min(before, now) / 2)
+    # Calls that are not known to be of one conversation need not share much, so only a deep fall tells.
+    if not ((fell or stalled) if is_linked else cached < min(was, now) / 2):
         return None
+    lost = lost if is_linked else min(was, now) - cached
     gap = None if call.time is None or previous.time is None else call.time - previous.time
     signs: list[Sign] = [*call.events]
     if call.model != previous.model:

@@ -1,9 +1,9 @@
 """What the user should know about a log, with how many requests each point concerns."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from inspector.logs.request import Caveat, Place, Skipped
+from inspector.logs.request import Caveat, Place, Request, Skipped
 from inspector.wording import count
 
 
@@ -21,6 +21,16 @@ class Notes:
     def add(self, caveat: Caveat, place: Place) -> None:
         self.counts[caveat] += 1
         self._first.setdefault(caveat, place)
+
+    def add_all(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            for caveat in request.caveats:
+                self.add(caveat, request.place)
+
+    @property
+    def num_partial(self) -> int:
+        """Too many if some have several such caveats."""
+        return sum(requests for caveat, requests in self.counts.items() if caveat.partial)
 
     def take_new(self) -> list[str]:
         """Those that no earlier call has returned, for a log that is still coming."""

@@ -1,5 +1,6 @@
 """Reads log files into requests, in the order that they replay."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import ExitStack
@@ -21,7 +22,7 @@ from inspector.logs.files.compression import STDIN, open_bytes
 from inspector.logs.files.containers import Container
 from inspector.logs.files.parquet_records import PARQUET_MAGIC, parquet_records
 from inspector.logs.files.paths import Listed, expand
-from inspector.logs.files.stream import Record, as_text
+from inspector.logs.files.stream import TOO_LARGE, Record, as_text
 from inspector.logs.format_names import ENVELOPES, FILE_FORMATS, TITLES
 from inspector.logs.formats import hash_trace, usage
 from inspector.logs.records import ReadOptions, no_tenant, read_call, read_plain
@@ -34,6 +35,8 @@ from inspector.wording import count
 MOST_LISTED = 100
 # So many records of an unknown shape are kept, to try a `--field` on.
 _TRIED = 20
+# Hidden files; and the large bodies that Bedrock keeps beside its log, whose calls that log has already.
+_NEVER_A_LOG = re.compile(r"(^|/)(\.git/|\.[^/]*$|data/[^/]+_(in|out)put\.json(\.gz)?$)")
 _NO_REQUEST = {
     Container.VLLM_LOG: "Run vLLM with --enable-log-requests.",
     Container.SGLANG_LOG: "Run SGLang with --log-requests --log-requests-level 3.",
@@ -75,7 +78,9 @@ class _LogReader:
         self._options = options
         self._sharing = Sharing()
         self._unknown: list[Any] = []
-        self._call_ids: set[tuple[str, Hashable]] = set()
+        # The session of each call that has an id, and the sessions that go on from another.
+        self._session_of: dict[tuple[str | None, Hashable], object] = {}
+        self._resumes: dict[str, object] = {}
         self._next_index = 0
         # What the proxy's numbers are counted from, and the numbers given out in this file.
         self._base, self._taken = 0, set[int]()
@@ -110,8 +115,7 @@ class _LogReader:
 
     def _open(self, stack: ExitStack, listed: Listed, name: str) -> tuple[Container, Iterator[Record | Entry]]:
         options = self._options
-        # Editors and file managers leave such files about.
-        if not listed.is_named and (Path(name).name.startswith(".") or ".git" in Path(name).parts):
+        if not listed.is_named and _NEVER_A_LOG.search(Path(name).as_posix()):
             raise NotALog(name)
         source = stack.enter_context(open_bytes(listed.file, name))
         if (first := source.peek(1024)).startswith(PARQUET_MAGIC):
@@ -138,9 +142,7 @@ class _LogReader:
             name, is_empty = envelope or own_name, False
             self._is_log |= envelope is not None or container in _NO_REQUEST
             if isinstance(entry, Call) and entry.id is not None:
-                is_repeated = (key := (str(name), entry.id)) in self._call_ids
-                self._call_ids.add(key)
-                entry = PassedOver.REPEATED if is_repeated else entry
+                entry = self._once(entry, name)
             if isinstance(entry, FileTotal):
                 total += entry.prompt_tokens
             elif isinstance(entry, PassedOver):
@@ -154,14 +156,24 @@ class _LogReader:
             self._skip(Skipped(Place(file, 1), reason))
         self.inputs.append(Input(file, dict(formats.most_common()), dict(passed_over.most_common()), total))
 
+    def _once(self, call: Call, name: str | None) -> Call | PassedOver:
+        """A session that begins with another's calls is that one, resumed."""
+        session = call.facts.get("session_id")
+        if (name, call.id) in self._session_of:
+            self._resumes.update({str(session): self._session_of[name, call.id]} if session else {})
+            return PassedOver.REPEATED
+        session = self._session_of[name, call.id] = self._resumes.get(str(session), session)
+        return replace(call, facts={**call.facts, "session_id": session})
+
     def _numbered(self, entry: Record | Call, place: Place, name: str | None) -> Iterator[tuple[str, Request]]:
         results: Iterable[tuple[str, Request] | RequestError]
         logged = None
         if isinstance(entry, Call):
             results, self.block_size = read_call(entry, str(name), self._options), self.block_size or entry.block_size
         elif entry.problem:
-            # A broken file among others is reported, and not passed over.
-            results, self._is_log = [RequestError(entry.problem)], True
+            # A broken file among others is reported. But settings in .json files often have comments.
+            results = [RequestError(entry.problem)]
+            self._is_log |= entry.problem == TOO_LARGE or not place.file.endswith(".json")
         else:
             results = read_plain(entry.value, self._options)
             is_proxys = isinstance(entry.value, dict) and PROXY_LOG in entry.value

@@ -124,6 +124,9 @@ class Request(Struct, frozen=True):
     messages_api: MessagesApi | None = None
     reported_cached_tokens: int | None = None
     reported_prompt_tokens: int | None = None
+    reported_written_tokens: int | None = None
+    # Of those, the ones that it wrote for the longer lifetime.
+    reported_long_tokens: int | None = None
     # Whether it has usage from a source that leaves out a cached count of 0.
     omits_zero: bool = False
     # As logged, and unchecked: they matter only to an engine that generates.

@@ -29,7 +29,7 @@ _FIRST_DATE = 1e9
 
 def seconds(value: object) -> float | None:
     if isinstance(value, str):
-        text = value.strip()
+        text = value.strip().strip('"')
         if not re.fullmatch(r"[0-9]+(\.[0-9]+)?([eE]\+?[0-9]+)?", text):
             return _from_date(text)
         value = float(text)

@@ -11,7 +11,6 @@ import msgspec
 from engine.errors import UserError
 
 _SETTINGS = (
-    "basis",
     "model",
     "cache",
     "block_size",
@@ -54,7 +53,7 @@ class Report(msgspec.Struct):
     reported: _Reported | None = None
     uncached_tokens: dict[str, int] = {}
     findings: list[_Finding] = []
-    basis: Any = msgspec.UNSET
+    basis: str = "replay"
     model: Any = msgspec.UNSET
     cache: Any = msgspec.UNSET
     block_size: Any = msgspec.UNSET
@@ -92,6 +91,10 @@ def load_baseline(file: str) -> Report:
 
 
 def other_settings(now: Report, baseline: Report) -> Iterator[str]:
+    if now.basis != baseline.basis:
+        raise UserError(
+            "One of the two rates is predicted and the other reported, so they do not compare. Make a new baseline."
+        )
     for name in _SETTINGS:
         was, new = getattr(baseline, name), getattr(now, name)
         if msgspec.UNSET not in (was, new) and was != new:

@@ -53,7 +53,7 @@ def verdict(analysis: UsageAnalysis) -> str:
     text = f"The server reported {total.hit_rate:.1%}. The log lacks whole prompts, so nothing is predicted."
     if not drops:
         never = "Nothing ever hit: the cache may be off, or the prompts too short for it."
-        return f"{text} {'No call hit less than the one before it.' if total.cached_tokens else never}"
+        return f"{text} {'No fall of the cached count stands out.' if total.cached_tokens else never}"
     lost = Counter[str]()
     for drop in drops:
         lost[_name(drop.signs[0]) if drop.signs else NO_SIGN] += drop.lost_tokens

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from inspector.analysis.finding import NOTABLE
-from inspector.analysis.reported import Comparison
+from inspector.analysis.reported import OTHER_LENGTH, Comparison
 from inspector.analysis.result import Analysis
 from inspector.logs.request import Hashes
 from inspector.wording import count
@@ -54,7 +54,7 @@ def verdict(analysis: Analysis) -> str:
         were = "was" if analysis.num_skipped == 1 else "were"
         sentences.append(f"{count(analysis.num_skipped, 'record')} {were} skipped, so this is not the whole log.")
     if analysis.num_partial:
-        lacking = f"{analysis.num_partial:,} of {count(analysis.num_requests, 'request')}"
+        lacking = f"{min(analysis.num_partial, analysis.num_requests):,} of {count(analysis.num_requests, 'request')}"
         sentences.insert(
             0, f"The log lacks some or all of the prompt of {lacking}, so the true rate may be far from this."
         )
@@ -78,7 +78,9 @@ def _reported(against: Comparison, analysis: Analysis) -> str:
 
 
 def _disagreement(against: Comparison, analysis: Analysis) -> str:
-    if abs(against.reported_rate - against.predicted_rate) < NOTABLE:
+    if (times := against.reported_prompt_tokens / against.predicted_prompt_tokens) > OTHER_LENGTH:
+        why = f"it counted {times:.1f} times as many tokens, so the log may lack part of each prompt"
+    elif abs(against.reported_rate - against.predicted_rate) < NOTABLE:
         why = f"the totals are near, but {count(len(against.differing), 'request')} differ"
     elif not against.reported_tokens:
         why = "its prefix cache, or its count of cached tokens, may be off"

@@ -180,3 +180,35 @@ def test_a_few_calls_without_a_prompt_are_counted_beside_a_replay(tmp_path):
     )
     assert (summary["reported"]["prompt_tokens"], summary["reported"]["cached_tokens"]) == (170, 80)
     assert summary["verdict"].startswith("The log lacks some or all of the prompt of 1 of 4 requests")
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+def test_a_drop_on_resuming_is_found_whichever_file_comes_first(names, tmp_path):
+    write_lines(tmp_path / f"{names[0]}.jsonl", claude_code(*STEPS[:2]))
+    resumed = [{**line, "sessionId": SESSION.replace("0a", "0b")} for line in claude_code(*STEPS[:2], STEPS[3])]
+    write_lines(tmp_path / f"{names[1]}.jsonl", resumed)
+    assert [drop["signs"] for drop in report(tmp_path)["cache_drops"]] == [["idle"]]
+
+
+def test_a_codex_home_with_a_fork_and_a_history_of_typed_prompts(tmp_path):
+    write_lines(tmp_path / "parent.jsonl", rollout((5000, 0), (6000, 4992)))
+    fork = json.dumps(rollout((5000, 0), (6000, 4992), (7000, 5888))).replace("T10", "T11").replace('"s"', '"fork"')
+    write_lines(tmp_path / "fork.jsonl", json.loads(fork))
+    write_lines(tmp_path / "history.jsonl", [{"text": f"Question {number}"} for number in range(9)])
+    assert report(tmp_path)["prompt_tokens"] == 18_000
+
+
+def test_calls_that_each_have_a_trace_of_their_own_are_compared_by_model(tmp_path):
+    rows = [{"session_id": at, "model": "m", **usage(2000, n)} for at, n in enumerate((0, 1536, 1408, 0, 1536))]
+    assert [drop["index"] for drop in report(write_lines(tmp_path / "log", rows))["cache_drops"]] == [3]
+
+
+def test_a_row_of_counts_that_cannot_be_a_call_is_skipped(tmp_path):
+    table = 'model,input_tokens,cache_read_input_tokens\nm,10,30\nm,"12,000",0\nTotal,12010,30'
+    summary = report(write_lines(tmp_path / "log.csv", [table]))
+    assert (summary["hit_rate"], [skip["line"] for skip in summary["skipped"]]) == (0.75, [3, 4])
+
+
+def test_a_reported_rate_is_no_baseline_for_a_predicted_one(session, tmp_path):
+    (tmp_path / "baseline").write_text(json.dumps(report(session)))
+    assert "do not compare" in cli("analyze", "sample:support_bot", "--baseline", tmp_path / "baseline").stderr

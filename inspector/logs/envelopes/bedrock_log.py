@@ -34,7 +34,7 @@ def _call(line: int, record: Fields) -> Entry:
         received.get("output_body_json"),
         "converse" if str(record.get("operation")).startswith("Converse") else None,
         {"model": record.get("model_id"), "timestamp": record.get("timestamp")},
-        Usage(prompt, read, count_in(received, "output_token_count")),
+        Usage(prompt, read, count_in(received, "output_token_count"), written=written),
         caveats=(_IN_S3,) if "input_body_s3_path" in sent and not body else (),
         thread=label(at_path(record, "identity.arn"), "identity.arn"),
         id=label(record.get("request_id"), "requestId"),

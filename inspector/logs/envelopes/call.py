@@ -78,7 +78,7 @@ def requests_of(call: Call) -> list[Request]:
 
 
 def _completed(request: Request, call: Call, usage: Usage) -> Request:
-    cached = request.reported_cached_tokens
+    cached, written = request.reported_cached_tokens, request.reported_written_tokens
     prompt = request.reported_prompt_tokens or usage.prompt
     caveats = (*(NO_PROMPT if one == EMPTY and prompt else one for one in request.caveats), *call.caveats)
     return replace(
@@ -87,6 +87,8 @@ def _completed(request: Request, call: Call, usage: Usage) -> Request:
         events=call.events,
         reported_prompt_tokens=prompt,
         reported_cached_tokens=usage.cached if cached is None else cached,
+        reported_written_tokens=usage.written if written is None else written,
+        reported_long_tokens=request.reported_long_tokens or usage.written_long,
         omits_zero=bool(prompt) and (request.omits_zero or usage.omits_zero),
         output_length=request.output_length or usage.output,
         caveats=caveats,

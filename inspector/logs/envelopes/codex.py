@@ -26,6 +26,7 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
     # Some rollouts have no usage. A call is then a run of items that the model wrote.
     counted, uncounted = list[Call](), list[Call]()
     meta, context, totals, events, in_reply = Fields(), Fields(), (0, 0, 0), list[Event](), False
+    written = ""
     for place, record in records:
         payload, kind = mapping(record.get("payload")), record.get("type")
         facts = {"model": context.get("model"), "timestamp": record.get("timestamp"), "session_id": meta.get("id")}
@@ -40,6 +41,7 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
             events.append(Event.REWIND)
         elif kind == "response_item" and payload.get("type") != "ghost_snapshot":
             was_in_reply, in_reply = in_reply, _is_models(payload)
+            written = str(payload) if in_reply else written
             if in_reply and not was_in_reply:
                 uncounted.append(Call(place.line, facts=facts, caveats=(_LACKS,), source=meta))
         elif payload.get("type") == "token_count" and (info := mapping(payload.get("info"))):
@@ -48,7 +50,8 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
             since = (now - then for now, then in zip(totals, before, strict=True))
             usage = Usage(*(_counts(info["last_token_usage"]) if "last_token_usage" in info else since))
             if (totals != before or "total_token_usage" not in info) and (usage.prompt or 0) > 0:
-                key, shown = (str(meta.get("id")), str(record.get("timestamp")), totals), tuple(dict.fromkeys(events))
+                # A fork copies its past under a new id and new times. What the model wrote stays the same.
+                key, shown = (hash(written or str(meta.get("id"))), totals), tuple(dict.fromkeys(events))
                 counted.append(
                     Call(place.line, None, None, None, facts, usage, (_LACKS,), events=shown, id=key, source=meta)
                 )

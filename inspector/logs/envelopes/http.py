@@ -24,6 +24,9 @@ def exchange(line: int, method: object, url: object, status: object, sent: Any, 
     if str(method or "POST").upper() != "POST":
         return PassedOver.OTHER_TRAFFIC
     url, body, response = str(url or "").partition("?")[0], mapping(_decoded(sent)), _decoded(received)
+    if "contents" in (inner := mapping(body.get("request"))):
+        # Google's Code Assist, which Gemini CLI calls, wraps both bodies once more.
+        body, response = {"model": body.get("model"), **inner}, mapping(replies.whole(response)).get("response", {})
     dialect, has_prompt = dialect_by_url(url), not body.keys().isdisjoint((*PROMPT_KEYS, "contents"))
     if not generates_text(url):
         return PassedOver.NO_GENERATION
@@ -31,7 +34,8 @@ def exchange(line: int, method: object, url: object, status: object, sent: Any, 
     asks_a_model = has_prompt and ("model" in body or "/model" in url or dialect in ("openai", "plain"))
     if not (asks_a_model or usage_of(mapping(replies.whole(response))).prompt):
         return PassedOver.OTHER_TRAFFIC
-    if (whole_number(status) or 0) >= 400:
+    # A browser writes 0 where it got no answer.
+    if status == 0 or (whole_number(status) or 0) >= 400:
         return PassedOver.FAILED
     caveats = (_UNDECODED,) if received and response is None else ()
     return Call(

@@ -2,10 +2,11 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 
+from engine.errors import RequestError
 from inspector.logs import times
 from inspector.logs.envelopes.call import Call, Entry, Logged, PassedOver
 from inspector.logs.envelopes.traced import Span, body_of, innermost, response_of, usage_from
-from inspector.logs.fields import Fields, first, label, mapping, objects, unquoted, whole_number
+from inspector.logs.fields import Fields, at_path, first, label, mapping, objects, unquoted, whole_number
 from inspector.logs.formats.usage import Usage, count_in
 
 _BOUNDARIES = ("TOOL", "AGENT")
@@ -13,6 +14,7 @@ _TYPES = ("GENERATION", "SPAN", "EVENT", "CHAIN", "RETRIEVER", "EVALUATOR", "EMB
 # By integration.
 _CACHED = ("input_cache_read", "input_cached_tokens", "cache_read_input_tokens", "prompt_details.cache_read")
 _ALSO_CACHED = ("input_cached", "cached_tokens", "cached_content_token_count", "input_priority_cache_read")
+_WRITTEN = ("input_cache_creation", "cache_creation_input_tokens", "prompt_details.cache_write")
 _BESIDE_MESSAGES = ("tools", "system", "system_instruction", "instructions", "extra_body", "reasoning_effort")
 
 
@@ -23,7 +25,7 @@ def matches(record: Fields) -> bool:
         return (
             "trace" in record or "project_id" in record or any(map(_is_one, map(mapping, record["observations"][:1])))
         )
-    return _is_one(record)
+    return _is_one(record) or {"bookmarked", "input"} <= record.keys()
 
 
 def _is_one(record: Fields) -> bool:
@@ -42,10 +44,11 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
 
 def _observations(record: Fields) -> Iterator[tuple[Fields, Fields]]:
     for item in objects(record["data"], "data") if isinstance(record.get("data"), list) else [record]:
-        listed = item.get("observations", [item])
-        # A list of traces has only their observations' ids.
-        inner = [one for one in listed if not isinstance(one, str)] if isinstance(listed, list) else listed
-        yield from ((mapping(item.get("trace")) or item, one) for one in objects(inner, "observations"))
+        listed = item.get("observations", None if "bookmarked" in item else [item])
+        # A list of traces has at most their observations' ids.
+        if listed is None or isinstance(at_path(listed, "[0]"), str):
+            raise RequestError("This is a Langfuse trace without its calls. Export the observations.")
+        yield from ((mapping(item.get("trace")) or item, one) for one in objects(listed, "observations"))
 
 
 def _call(line: int, trace: Fields, one: Fields) -> Entry | None:
@@ -59,11 +62,11 @@ def _call(line: int, trace: Fields, one: Fields) -> Entry | None:
         return PassedOver.FAILED
     body = body_of(one.get("input"))
     if body and "messages" in body:
-        parameters = mapping(one.get("model_parameters"))
+        parameters = {"tools": at_path(one, "metadata.tools"), **mapping(one.get("model_parameters"))}
         body = {**{key: unquoted(parameters[key]) for key in _BESIDE_MESSAGES if key in parameters}, **body}
     facts = {
         "model": model,
-        "timestamp": times.seconds(start),
+        "timestamp": start,
         "duration_ms": times.between(start, one.get("end_time")),
         "ttft_ms": times.between(start, one.get("completion_start_time")),
         "session_id": one.get("session_id") or trace.get("session_id"),
@@ -84,4 +87,4 @@ def _usage(one: Fields) -> Usage:
     others = sum(count for key, count in counts.items() if "input" in key)
     outputs = sum(count for key, count in counts.items() if "output" in key)
     is_whole = counts.get("total") in ((rest or 0) + (output or 0), (rest or 0) + outputs) and (rest or 0) >= others
-    return usage_from((rest or 0) + others * (not is_whole) or None, cached, None, output)
+    return usage_from((rest or 0) + others * (not is_whole) or None, cached, count_in(details, *_WRITTEN), output)

@@ -2,23 +2,30 @@
 
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from inspector.logs import times
 from inspector.logs.envelopes.call import Call, Entry, Logged, PassedOver
-from inspector.logs.envelopes.traced import body_of
-from inspector.logs.fields import Fields, at_path, first, label, mapping, unquoted
+from inspector.logs.envelopes.traced import body_of, checked
+from inspector.logs.fields import Fields, at_path, first, label, mapping, objects, unquoted
 from inspector.logs.formats.table import PROMPT_KEYS
-from inspector.logs.formats.usage import Usage, count_in, usage_of
+from inspector.logs.formats.usage import count_in, usage_of
 
 _OTHER_CALLS = ("embed", "moderation", "rerank", "image", "speech", "transcription", "mcp", "file", "batch")
 _REDACTED = "redacted-by-litellm"
 
 
 def matches(record: Fields) -> bool:
+    if isinstance(page := record.get("data"), list):
+        return any(matches(mapping(row)) for row in page[:1])
     return "call_type" in record and "start_time" in record
 
 
 def read(records: Iterable[Logged]) -> Iterator[Entry]:
-    return (_call(place.line, record) for place, record in records)
+    for place, record in records:
+        rows = objects(record["data"], "data") if isinstance(record.get("data"), list) else [record]
+        entries = (_call(place.line, row) for row in rows)
+        yield from (checked(entry) if isinstance(entry, Call) else entry for entry in entries)
 
 
 def _call(line: int, record: Fields) -> Entry:
@@ -30,7 +37,10 @@ def _call(line: int, record: Fields) -> Entry:
     # That is the gateway's cache of whole replies. A spend log writes the flag as text.
     if str(record.get("cache_hit")).lower() == "true":
         return PassedOver.GATEWAY_HIT
-    usage, start = usage_of({"usage": metadata.get("usage_object")}), record.get("start_time")
+    usage, start = (
+        usage_of({"usage": first(metadata, "usage_object", "additional_usage_values")}),
+        record.get("start_time"),
+    )
     facts = {
         "model": record.get("model"),
         "timestamp": start,
@@ -43,9 +53,7 @@ def _call(line: int, record: Fields) -> Entry:
         _request(record),
         unquoted(record.get("response")) or None,
         facts=facts,
-        usage=Usage(
-            usage.prompt or count_in(record, "prompt_tokens"), usage.cached, count_in(record, "completion_tokens")
-        ),
+        usage=replace(usage, prompt=usage.prompt or count_in(record, "prompt_tokens")),
         thread=label(record.get("trace_id"), "trace_id"),
         # Its mock and its cache give several calls one id.
         id=(name, str(start)) if (name := label(first(record, "request_id", "id"), "id")) else None,
@@ -61,4 +69,6 @@ def _request(record: Fields) -> Fields | None:
             return None
         beside = ("model", "model_parameters", "optional_params", "tools", "cache_salt", "system")
         body = {**{key: record[key] for key in beside if key in record}, **prompt}
+        if "messages" in body and (instructions := at_path(record, "model_parameters.instructions")):
+            body["system_prompt"] = instructions
     return None if _REDACTED in (at_path(body, "messages[0].content"), body.get("input"), body.get("prompt")) else body

@@ -1,5 +1,6 @@
 """OpenTelemetry spans, as OTLP, Jaeger and the SDKs write them. `otel_attributes` reads what they hold."""
 
+import re
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from inspector.logs.envelopes.traced import Span, innermost
 from inspector.logs.fields import Fields, at_path, first, mapping, objects, whole_number
 
 _OTLP = ("resource_spans", "batches")
+_MESSAGE_EVENT = re.compile(r"gen_ai\.(system|user|assistant|tool)\.message")
 # These hold JSON of their own. Any other object among the attributes stands for dotted keys.
 _WHOLE = ("json_schema", "arguments", "parameters", "invocation_parameters", "value", "messages", "definitions")
 
@@ -21,7 +23,9 @@ def matches(record: Fields) -> bool:
         return matches(mapping(record["trace"]))
     if isinstance(listed := first(record, "data", "spans"), list):
         return any(matches(mapping(one)) for one in listed[:20])
-    return "resource_spans" in record or "resource" in mapping(at_path(record.get("batches"), "[0]"))
+    # A collector writes its other signals to the same file.
+    is_otlp = not record.keys().isdisjoint(("resource_spans", "resource_metrics", "resource_logs"))
+    return is_otlp or "resource" in mapping(at_path(record.get("batches"), "[0]"))
 
 
 def read(records: Iterable[Logged]) -> Iterator[Entry]:
@@ -57,9 +61,12 @@ def _attributes(span: Fields) -> Fields:
     else:
         found = dict(_dotted("", given)) if isinstance(given, dict) else {}
     # Some instrumentations put a call's messages on an event.
-    for event in objects(span.get("events") or [], "events"):
+    for at, event in enumerate(objects(span.get("events") or [], "events")):
         if event.get("name") == "gen_ai.client.inference.operation.details":
             found = {**_attributes(event), **found}
+        elif role := _MESSAGE_EVENT.fullmatch(str(event.get("name"))):
+            content = first(_attributes(event), "content", "gen_ai.event.content")
+            found |= {f"gen_ai.prompt.{at}.role": role[1], f"gen_ai.prompt.{at}.content": content} if content else {}
     return found
 
 

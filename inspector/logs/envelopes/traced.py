@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from engine.errors import RequestError
 from engine.text.chat import Chat
+from inspector.logs import times
 from inspector.logs.envelopes.call import Call, Entry, PassedOver, requests_of
 from inspector.logs.fields import Fields, mapping, unquoted
 from inspector.logs.files.json_records import parse
@@ -18,12 +19,15 @@ from inspector.logs.formats.content import MEDIA, PROVIDER_ONLY
 from inspector.logs.formats.frameworks import is_framework_message
 from inspector.logs.formats.usage import Usage
 from inspector.logs.request import Caveat, Missing, Request, Text
+from inspector.logs.truncation import CUT, texts
 
-_UNKNOWN = Caveat("The tracer logged these prompts in a shape that is not read here.", partial=True)
+_UNKNOWN = Caveat("These prompts are logged in a shape that is not read here.", partial=True)
 _SHORT = Caveat(
-    "The tracer logged only part of these prompts: not the history, the system prompt or the tools.", partial=True
+    "The log has only part of these prompts: it lacks the history, the system prompt or the tools.", partial=True
 )
-_FLAT = Caveat("The tracer logged these prompts as plain text, so no chat template is applied.")
+_FLAT = Caveat("These prompts are logged as plain text, so no chat template is applied.")
+# The usual limits on an attribute's length. A text that is cut there has no mark.
+_ATTRIBUTE_LIMITS = (4095, 4096, 8192, 16_384, 32_768, 65_536)
 # A tokenizer needs no more than a token for so many letters, nor for any other byte.
 _LETTERS_IN_TOKEN = 2.5
 _LETTERS = (string.ascii_letters + " ").encode()
@@ -51,8 +55,8 @@ def innermost(spans: Mapping[Hashable, Span]) -> Iterator[Entry]:
             while inside[wrapper] == 1 and wrapper is not None:
                 entry, inside[wrapper], wrapper = _filled(entry, spans[wrapper].call), 2, wrappers[wrapper]
             entries.append(entry)
-    calls = [_checked(entry) for entry in entries if isinstance(entry, Call)]
-    yield from sorted(calls, key=lambda call: (call.line, call.facts.get("timestamp") or 0))
+    calls = [checked(entry) for entry in entries if isinstance(entry, Call)]
+    yield from sorted(calls, key=lambda call: (call.line, times.seconds(call.facts.get("timestamp")) or 0))
     yield from (entry for entry in entries if isinstance(entry, PassedOver))
 
 
@@ -74,17 +78,19 @@ def _filled(inner: Entry | None, outer: Entry | None) -> Entry | None:
     return replace(inner, request=request, response=response, facts=facts, usage=usage)
 
 
-def _checked(call: Call) -> Call:
+def checked(call: Call) -> Call:
     """A call whose prompt cannot be read still has its usage."""
     if call.request is None:
         return call
     try:
-        [request] = requests_of(call)
-    except (RequestError, ValueError):
+        request, *others = requests_of(call)
+    except RequestError:
         return replace(call, request=None, caveats=(_UNKNOWN,))
-    if isinstance(request.prompt, Missing):
+    if others or isinstance(request.prompt, Missing):
         return call
     is_flat = isinstance(request.prompt, Text)
+    if any(len(text) in _ATTRIBUTE_LIMITS or (is_flat and text.startswith(("[{", '{"'))) for text in texts(request)):
+        return replace(call, caveats=(*call.caveats, CUT))
     return replace(call, caveats=(*call.caveats, *[_FLAT] * is_flat, *[_SHORT] * _is_short(request)))
 
 
@@ -105,7 +111,13 @@ def _is_short(request: Request) -> bool:
 def usage_from(prompt: int | None, cached: int | None, written: int | None, output: int | None) -> Usage:
     """By convention the prompt's count includes the other two. Some tracers copy Anthropic's, which does not."""
     apart = (cached or 0) + (written or 0)
-    return Usage(prompt + apart if prompt is not None and prompt < apart else prompt, cached, output, omits_zero=True)
+    return Usage(
+        prompt + apart if prompt is not None and prompt < apart else prompt,
+        cached,
+        output,
+        omits_zero=True,
+        written=written,
+    )
 
 
 def body_of(logged: Any) -> Fields | None:

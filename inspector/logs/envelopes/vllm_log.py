@@ -14,6 +14,7 @@ from inspector.logs.envelopes.call import Call, Entry, PassedOver
 from inspector.logs.fields import Fields, at_path, mapping
 from inspector.logs.files.stream import TOO_LARGE, Record, TextStream, encoding_problem
 from inspector.logs.request import Caveat
+from inspector.logs.truncation import CUT
 
 # Any line of its logger, which is enough to know the file by.
 LOG_LINE = re.compile(r"\b(?:INFO|DEBUG|WARNING|ERROR) (\d\d)-(\d\d) (\d\d):(\d\d):(\d\d)\b")
@@ -22,6 +23,7 @@ LOG_LINE = re.compile(r"\b(?:INFO|DEBUG|WARNING|ERROR) (\d\d)-(\d\d) (\d\d):(\d\
 _REQUEST = re.compile(r"(?:Received\srequest\s(\S+):\s|Request\s(\S+)\sdetails:\s)")
 _BODY = re.compile(r"Request (\S+) JSON body: ")
 _RESPONSE = re.compile(r"Generated response (\S+?)( \(streaming \w+\))?(?: details)?: ")
+_FORMATTED = re.compile(r'\{(?=[^{]*"levelname")')
 _MARKS = (_REQUEST, _BODY, _RESPONSE)
 # The other lines have the body's id between a route's prefix and a prompt's number.
 _ID = re.compile(r"(?:chatcmpl-|cmpl-)?(.*?)(?:-\d{1,4})?")
@@ -107,10 +109,16 @@ def read(stream: TextStream) -> Iterator[Record | Entry]:
     yield from _calls(served, bodies)
 
 
+def _is_marked(text: str) -> bool:
+    return any(mark.search(text) for mark in _MARKS)
+
+
 def _unformatted(line: str) -> tuple[str, float | None]:
     """A line of the JSON formatter as its message and time. Any other stays as it is."""
     try:
-        record = json.loads(line) if line.startswith("{") else {}
+        # Docker and kubectl put a name or a time in front.
+        start = _FORMATTED.search(line, 0, _PREFIX)
+        record = json.loads(line[start.start() :]) if start and not _is_marked(line[: start.start()]) else {}
     except (ValueError, RecursionError):
         # Cut short, so what it holds will be found to be too.
         return line, None
@@ -124,7 +132,7 @@ def _calls(served: list[_Served], bodies: list[_Body]) -> Iterator[Record | Entr
     _pair(served, bodies)
     # One server has one cache, whichever of its names a client uses. An adapter has a name of its own.
     model = next((one.body.fields.get("model") for one in served if one.body and not one.facts.get("adapter")), None)
-    read = set[int]()
+    read, cut_at = set[int](), _cut_length(served)
     for one in served:
         body = one.body.fields if one.body else {}
         request = one.prompt.value
@@ -137,6 +145,7 @@ def _calls(served: list[_Served], bodies: list[_Body]) -> Iterator[Record | Entr
             read.add(id(body))
             sender = {key: body[key] for key in ("cache_salt", "user") if key in body}
             caveats = one.caveats + (_SALT_UNKNOWN,) * bool(one.body and not body)
+            caveats += (CUT,) * bool(request and len(request["prompt"] or "") == cut_at)
             yield Call(
                 one.line,
                 {**(request or body), **sender, "model": model},
@@ -147,6 +156,14 @@ def _calls(served: list[_Served], bodies: list[_Body]) -> Iterator[Record | Entr
                 source=body,
             )
     yield from (PassedOver.UNSERVED for body in bodies if not body.is_served)
+
+
+def _cut_length(served: list[_Served]) -> int | None:
+    """--max-log-len leaves no mark. Without ids it shows only in that several prompts end at one round length."""
+    prompts = (one.prompt.value for one in served if one.prompt.value)
+    lengths = [len(prompt["prompt"] or "") for prompt in prompts if not prompt["prompt_token_ids"]]
+    most = max(lengths, default=0)
+    return most if most and lengths.count(most) > 1 and (most % 50 == 0 or most.bit_count() == 1) else None
 
 
 def _pair(served: list[_Served], bodies: list[_Body]) -> None:

@@ -15,6 +15,8 @@ from inspector.logs.files.stream import MAX_RECORD_CHARS, TOO_LARGE, Record, Tex
 
 PROMPT_COLUMNS = ("prompt", "text", "messages", "prompt_token_ids", "input", "hash_ids")
 
+# A table of calls without their prompts has one of these.
+_OF_USAGE = ("cached_tokens", "cache_read_input_tokens", "cached_input_tokens", "call_type", "usage_details")
 _JSON_COLUMNS = frozenset(
     {"messages", "tools", "prompt_token_ids", "output_token_ids", "chat_template_kwargs", "hash_ids"}
 )
@@ -34,7 +36,7 @@ class Header(Struct, frozen=True):
 
 def find_header(head: str, field: str | None) -> Header | None:
     """The row that names a prompt column. Rows above it are titles, which may hold such a word too."""
-    wanted = {canonical(field), canonical(field.partition(".")[0])} if field else {*PROMPT_COLUMNS, "cached_tokens"}
+    wanted = {canonical(field), canonical(field.partition(".")[0])} if field else {*PROMPT_COLUMNS, *_OF_USAGE}
     found = []
     for number, line in enumerate(head.split("\n", _MOST_TITLE_ROWS)[:_MOST_TITLE_ROWS], 1):
         for delimiter in [found for found in _DELIMITERS if found in line] or _NO_DELIMITER:

@@ -15,12 +15,22 @@ _BY_START = {
     re.compile("#!/"): "a script",
     re.compile(r"version https://git-lfs"): "a Git LFS pointer, which `git lfs pull` replaces with its file",
 }
+_LOG_LINES = (
+    r""".*?(?:[{,] ?["'](?:messages|prompt)["']: |\d:\d\d\S* \W*(?:INFO|DEBUG|WARN)|level=\w+ )""",
+    # JSON behind a time or a name; syslog; a web server's access log; server-sent events.
+    r'\S+ +\{"\w+": ?',
+    r"\w{3} [ \d]\d \d\d:\d\d:\d\d \S+ \S+: ",
+    r'.{0,120}\b(?:GET|POST) +"?/',
+    r"(?:data|event): ",
+)
 # Most lines of such a file match the first pattern, and at least one matches the second.
 _BY_LINES = {
-    "a program's log, in no format that is read here": (
-        r""".*?(?:[{,] ?["'](?:messages|prompt)["']: |\d:\d\d\S* \W*(?:INFO|DEBUG|WARN))""",
+    "a program's log, in no format that is read here. Extract each request as a line of JSON": (
+        "|".join(_LOG_LINES),
         "",
     ),
+    "a list of packages": (r"[\w.\[\]-]+ ?[=<>~]=|#", r"[\w.\[\]-]+ ?[=<>~]="),
+    "a Dockerfile": (r"[A-Z]{3,10} |\s|#", r"FROM [\w./:-]+(?: AS \w+)?$"),
     "source code": (
         r"\s*(?:(?:import|from|def|class|return|const|let|function|package|#include) |.*[;{}(),:\]]$|\w+ = )",
         r"(?:import [\w.]+$|from [\w.]+ import |def \w+\(|class \w+[(:]|function \w+\(|#include )",

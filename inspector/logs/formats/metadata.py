@@ -134,6 +134,7 @@ def _read_response(record: Fields, request: Request, found: dict[str, Any], cave
     reply = {**record, **response}
     usage = usage_of(reply)
     found["reported_cached_tokens"], found["reported_prompt_tokens"] = usage.cached, usage.prompt
+    found["reported_written_tokens"], found["reported_long_tokens"] = usage.written, usage.written_long
     found["output_length"], found["omits_zero"] = usage.output, usage.omits_zero
     if "cache_n" in mapping(reply.get("timings")):
         found["from_llama_server"] = True

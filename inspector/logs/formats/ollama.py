@@ -13,7 +13,8 @@ _CONTEXT = Caveat("`context` holds earlier turns as token ids, which are not rea
 
 def matches(record: Fields) -> bool:
     has_options = isinstance(record.get("options"), dict) and "stream" in record
-    is_own = has_options or "keep_alive" in record or "think" in record
+    is_own = has_options or "keep_alive" in record or "think" in record or "prompt_eval_count" in record
+    is_own |= isinstance(context := record.get("context"), list) and bool(context) and isinstance(context[0], int)
     return is_own and "model" in record and ("messages" in record or "prompt" in record)
 
 

@@ -11,6 +11,7 @@ NO_HISTORY = Caveat(
     "shorter than they were, and hit less.",
     partial=True,
 )
+_STORED_PROMPT = Caveat("`prompt` names a stored prompt, which the log lacks.", partial=True)
 
 
 def matches(record: Fields) -> bool:
@@ -24,6 +25,7 @@ def matches(record: Fields) -> bool:
 
 def read(record: Fields) -> list[Request]:
     caveats: Caveats = {NO_HISTORY} if _continues(record) else set()
+    caveats |= {_STORED_PROMPT} if isinstance(record.get("prompt"), dict) else set()
     messages: list[Message] = []
     if instructions := record.get("instructions"):
         messages.append(

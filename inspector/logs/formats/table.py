@@ -119,6 +119,8 @@ def read_record(value: object, name: str | None, *, is_request: bool = False) ->
     record = gateways.plain_record(fields(value, "The record"))
     _check_served(record)
     name = name or _detect(record, is_request)
+    if name is None and isinstance(value, dict) and any(value.get(key, "") is None for key in PROMPT_KEYS):
+        name, record = "plain", {**record, "prompt": ""}
     if name is None:
         keys = ", ".join(list(record)[:6])[:100] or "none"
         raise UnknownShape(f"No prompt, messages or prompt_token_ids; its keys are {keys}.")

@@ -3,10 +3,18 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from engine.errors import RequestError
 from inspector.logs.fields import Fields, mapping, whole_number
 from inspector.logs.request import Caveat, Missing, Request
 
 NO_PROMPT = Caveat("The log has no prompt for these.", partial=True)
+_APART = Caveat(
+    "More tokens are cached than the prompt has, so the two are added up, as in Anthropic's counts.",
+    estimate=False,
+)
+_WRITTEN = ("cache_creation_input_tokens", "cache_write_input_tokens")
+# A row of counts has one of these.
+FLAT_CACHED = ("cached_tokens", "cache_read_input_tokens", "cached_input_tokens")
 # A record with none of these has no usage.
 USAGE_KEYS = frozenset(
     {"usage", "usage_metadata", "meta_info", "timings", "cached_tokens", "prompt_eval_count", "output_length"}
@@ -21,6 +29,9 @@ class Usage(Struct, frozen=True):
     output: int | None = None
     # Gemini and most tracers leave out a cached count of 0.
     omits_zero: bool = False
+    # What a hosted cache wrote, and how much of that for its longer lifetime.
+    written: int | None = None
+    written_long: int | None = None
 
 
 def count_in(record: Fields, *keys: str) -> int | None:
@@ -50,7 +61,10 @@ def usage_of(reply: Fields) -> Usage:
     prompt = prompt or (reused + computed if reused is not None and computed else count_in(reply, "prompt_eval_count"))
     output = count_in(usage, "completion_tokens", "output_tokens") or count_in(meta, "completion_tokens")
     output = output or count_in(reply, "output_length", "eval_count")
-    return Usage(prompt, next((count for count in cached_counts if count is not None), None), output)
+    written = count_in({**details, **usage}, *_WRITTEN, "cache_write_tokens", "cache_creation")
+    written_long = count_in(_under(usage, "cache_creation"), "ephemeral_1h_input_tokens") if written else None
+    cached = next((count for count in cached_counts if count is not None), None)
+    return Usage(prompt, cached, output, written=written, written_long=written_long)
 
 
 def _under(record: Fields, key: str) -> Fields:
@@ -64,7 +78,7 @@ def _input_tokens(usage: Fields) -> int | None:
     """Anthropic and Bedrock count what they read from and wrote to their caches apart from the rest."""
     if (rest := count_in(usage, "input_tokens")) is None:
         return None
-    written = count_in(usage, "cache_creation_input_tokens", "cache_write_input_tokens")
+    written = count_in(usage, *_WRITTEN)
     return rest + (count_in(usage, "cache_read_input_tokens") or 0) + (written or 0)
 
 
@@ -86,8 +100,17 @@ def matches(record: Fields) -> bool:
     if "uncached_tokens" in record:
         return False
     replies = (record, response := mapping(record.get("response")), mapping(response.get("body")))
-    return any(usage_of(reply).prompt for reply in replies) or {"prompt_tokens", "cached_tokens"} <= record.keys()
+    return any(usage_of(reply).prompt for reply in replies) or not record.keys().isdisjoint(FLAT_CACHED)
 
 
 def read(record: Fields) -> list[Request]:
-    return [Request(Missing(), reported_prompt_tokens=count_in(record, "prompt_tokens"), caveats=(NO_PROMPT,))]
+    if record.keys().isdisjoint(FLAT_CACHED) or usage_of(record).prompt:
+        return [Request(Missing(), caveats=(NO_PROMPT,))]
+    if any(isinstance(cell, str) and cell.strip().lower() in ("total", "sum") for cell in record.values()):
+        raise RequestError("The row is a total, and no call.")
+    flat = usage_of({"usage": record})
+    if flat.prompt is None or flat.cached is None:
+        raise RequestError("Its counts of prompt and cached tokens must be whole numbers, in digits alone.")
+    prompt, caveats = (flat.prompt, ()) if flat.cached <= flat.prompt else (flat.prompt + flat.cached, (_APART,))
+    counts = {"reported_cached_tokens": flat.cached, "reported_written_tokens": flat.written}
+    return [replace(Request(Missing(), reported_prompt_tokens=prompt, caveats=(NO_PROMPT, *caveats)), **counts)]

@@ -238,6 +238,7 @@ EXPORTS = {
         },
     },
     "litellm": {**LITELLM, "messages": MESSAGES, "model_parameters": {"tools": [TOOL]}, "response": REPLY},
+    "litellm page": {"data": [{**LITELLM, "proxy_server_request": OPENAI, "response": REPLY}], "total": 1},
     "litellm spend log": {
         **LITELLM,
         "cache_hit": "None",

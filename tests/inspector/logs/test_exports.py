@@ -111,6 +111,11 @@ def test_exports_that_overlap_count_each_call_once(tmp_path):
     assert (len(log.requests), log.inputs[1].passed_over) == (3, {"repeated call": 1})
 
 
+def test_traces_without_their_observations_are_no_prompts(tmp_path):
+    with pytest.raises(UserError, match="Export the observations"):
+        read(tmp_path, {"id": "t", "bookmarked": False, "input": "What the user typed"})
+
+
 def test_a_bad_line_of_an_export_costs_only_itself(tmp_path):
     log = read(tmp_path, generation(id="a"), {"trace": {}, "observations": [7]}, generation(id="b"))
     assert (len(log.requests), [skip.place.line for skip in log.skipped]) == (2, [2])
@@ -118,8 +123,15 @@ def test_a_bad_line_of_an_export_costs_only_itself(tmp_path):
 
 @pytest.mark.parametrize(
     "logged",
-    [{"input": exports.MESSAGES[3:]}, {"usageDetails": {"input": 9000}}, {"input": None}, {"input": {"state": 1}}],
-    ids=["newest message", "no system prompt", "no input", "unknown shape"],
+    [
+        {"input": exports.MESSAGES[3:]},
+        {"usageDetails": {"input": 9000}},
+        {"input": None},
+        {"input": {"state": 1}},
+        {"input": json.dumps(exports.MESSAGES)[:90]},
+        {"input": [{"role": "user", "content": "__REDACTED__"}]},
+    ],
+    ids=["newest message", "no system prompt", "no input", "unknown shape", "cut", "masked"],
 )
 def test_a_tracer_that_left_part_of_a_prompt_out_is_noticed(logged, tmp_path):
     log = read(tmp_path, generation(**logged))

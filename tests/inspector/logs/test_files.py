@@ -192,6 +192,8 @@ def test_a_million_token_prompt_works(tmp_path):
         (b"services:\n  web:\n    image: nginx\n", "YAML"),
         (b"<!DOCTYPE html>\n<p>Hello</p>\n", "web page"),
         (b"import os\n\ndef main():\n    print(os.sep)\n", "source code"),
+        (b'2026-01-01T10:00:00.000Z {"schemaType": "Log"}\n', "program's log"),
+        (b'10.0.0.1 - - [01/Jan/2026:10:00:00] "POST /v1/chat HTTP/1.1" 200\n', "program's log"),
         (b"[server]\nport = 80\n", "settings"),
         (b"PAR1\x15\x04 and no more", "Parquet file that is damaged"),
         (b'{"prompt": ""}\n', "every prompt is empty"),
