@@ -3,7 +3,7 @@
 import io
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -12,10 +12,10 @@ import msgspec
 from engine.errors import UserError, check_choice, checked_count
 from inspector.logs.errors import redacting
 from inspector.logs.format_names import TITLES
+from inspector.prices import parse_prices
 from inspector.prompts.encoder import Encoder
 from inspector.report import either
-from inspector.report.disclosure import Disclosure
-from inspector.server_choice import report_on
+from inspector.reporting import report_on
 from inspector.settings import Settings
 
 File = str | os.PathLike[str]
@@ -37,6 +37,10 @@ class Finding:
     # How many fewer tokens that replay computed, and how the fix changes what the model sees, if it does.
     saved_tokens: int | None = None
     model_sees: str | None = None
+    # An ISO time, where the log has dates; and dollars, where prices are known.
+    since: str | None = None
+    lost_cost: float | None = None
+    saved_cost: float | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -105,6 +109,9 @@ def analyze(
     cache_ram: int | None = None,
     cache_reuse: int | None = None,
     slot_prompt_similarity: float | None = None,
+    cache_rules: File | None = None,
+    prices: Sequence[float] | str | None = None,
+    group_by: str | None = None,
     replicas: int = 1,
     router: str | None = None,
     redact: bool = False,
@@ -140,12 +147,15 @@ def analyze(
         cache_ram=cache_ram,
         cache_reuse=cache_reuse,
         slot_prompt_similarity=slot_prompt_similarity,
+        cache_rules=os.fspath(cache_rules) if cache_rules else None,
+        prices=None if prices is None else parse_prices(prices),
+        group_by=group_by,
     )
     with redacting(redact):
         read = settings.read(_files(log))
         encoder = Encoder(settings.text(), read)
         analysis = report_on(settings, read, encoder, checked_count("replicas", replicas), router)
-    summary = json.loads(json.dumps(either.summary(analysis, Disclosure(encoder, redact))))
+    summary = json.loads(json.dumps(either.summary(analysis, either.disclosure(analysis, encoder, redact))))
     if summary["hit_rate"] is None:
         raise UserError(summary["verdict"])
     report = msgspec.convert({**summary, "per_request": list(either.per_request(analysis)), "json": summary}, Report)

@@ -1,5 +1,7 @@
 """Which server a replay assumes: from the options, the model's config and the log's replies."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -13,15 +15,15 @@ from engine.events import SlotRules
 from engine.kv_shape import DTYPE_BYTES, Attention, KvShape, LatentAttention, Precision, State, load_shape
 from inspector.analysis import run
 from inspector.analysis.result import Analysis
-from inspector.analysis.usage import UsageAnalysis, from_usage, needs_usage
 from inspector.logs.request import Caveat, Log
+from inspector.prices import Pricing
 from inspector.prompts.encoder import Encoder
 from inspector.settings import SLOT_OPTIONS, Settings
 from inspector.simulation.choices import MOST_REPLICAS, ROUTERS
 from inspector.simulation.deployment import Deployment, SmallestBlock
 
 _BLOCK_OPTIONS = ("cache_memory", "kv_groups", "max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size")
-_SETS_A_CACHE = ("cache", "block_size", "num_blocks", "step_ms", *_BLOCK_OPTIONS)
+SETS_A_CACHE = ("cache", "block_size", "num_blocks", "step_ms", *_BLOCK_OPTIONS)
 _OVERLAP = "We know how vLLM schedules requests that overlap, and not how {} does, so the figures are estimates."
 
 
@@ -31,28 +33,15 @@ class Choice(Struct, frozen=True):
     caveats: list[Caveat]
 
 
-def report_on(
-    settings: Settings,
-    log: Log,
-    encoder: Encoder,
-    replicas: int,
-    router: str | None,
-    progress: run.Progress = run.quiet,
-) -> Analysis | UsageAnalysis:
-    """What `analyze`, `explain` and the Python API report: a prediction, unless the log lacks its prompts."""
-    if not needs_usage(log):
-        return predict(settings, log, encoder, replicas, router, progress)
-    unused = settings.given("model", "tokenizer", "chat_template", *_SETS_A_CACHE, *SLOT_OPTIONS)
-    return from_usage(log, unused + ["--replicas"] * (replicas > 1))
-
-
 def predict(
     settings: Settings,
     log: Log,
     encoder: Encoder,
     replicas: int,
     router: str | None,
-    progress: run.Progress = run.quiet,
+    pricing: Pricing | None,
+    progress: run.Progress,
+    notices: Sequence[Caveat],
 ) -> Analysis:
     """The analysis of a log on the chosen server."""
     check_choice("router", router, (None, *ROUTERS))
@@ -66,8 +55,8 @@ def predict(
     if settings.text().names_any:
         encoder.load()
     choice = choose_server(settings, log)
-    deployment = replace(choice.deployment, replicas=replicas, router=router or ROUTERS[0])
-    return run.predict(log, encoder, deployment, progress, choice.caveats)
+    deployment = replace(choice.deployment, replicas=replicas, router=router or ROUTERS[0], pricing=pricing)
+    return run.predict(log, encoder, deployment, progress, [*notices, *choice.caveats])
 
 
 def choose_server(settings: Settings, log: Log | None) -> Choice:
@@ -90,7 +79,7 @@ def _kind(settings: Settings, log: Log | None, caveats: list[Caveat]) -> CacheKi
     from_llama = log is not None and any(request.from_llama_server for request in log.requests)
     if settings.cache is None and settings.given(*SLOT_OPTIONS):
         return LLAMA_CPP
-    if from_llama and not settings.given(*_SETS_A_CACHE):
+    if from_llama and not settings.given(*SETS_A_CACHE):
         text = f"The log has llama-server's replies, so its cache is assumed. --cache {VLLM.name} replays it on vLLM's."
         caveats.append(Caveat(text, estimate=False))
         return LLAMA_CPP

@@ -12,8 +12,10 @@ from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, KV_CACHE_DTYPES
 from engine.errors import UserError, check_choice
 from inspector.logs.reader import read_logs
 from inspector.logs.records import ReadOptions
-from inspector.logs.request import Log
+from inspector.logs.request import Log, Provider
+from inspector.prices import parse_prices
 from inspector.prompts.encoder import TextOptions
+from inspector.simulation.choices import HOSTED_CACHES
 
 _MOST = 2**31
 # Of each number: its type, and its least and greatest value.
@@ -69,6 +71,14 @@ class Settings(Struct, frozen=True):
     cache_reuse: int | None = None
     slot_prompt_similarity: float | None = None
     ctx_size: int | None = None
+    cache_rules: str | None = None
+    prices: str | tuple[float, ...] | None = None
+    group_by: str | None = None
+
+    @property
+    def provider(self) -> Provider | None:
+        """Whose hosted cache the user asked for."""
+        return Provider(self.cache) if self.cache in HOSTED_CACHES else None
 
     def as_options(self) -> Iterator[str]:
         """As they are typed, less those that have their default."""
@@ -81,7 +91,9 @@ class Settings(Struct, frozen=True):
         return [_flag(name) for name in names if getattr(self, name) is not None]
 
     def __post_init__(self) -> None:
-        check_choice("cache", self.cache, (None, *CACHE_KINDS))
+        check_choice("cache", self.cache, (None, *CACHE_KINDS, *HOSTED_CACHES))
+        if self.prices is not None:
+            parse_prices(self.prices)
         check_choice("kv_cache_dtype", self.kv_cache_dtype, (None, *KV_CACHE_DTYPES))
         for name, (kind, least, most) in _RANGES.items():
             value = getattr(self, name)
@@ -98,10 +110,12 @@ class Settings(Struct, frozen=True):
             raise UserError(f"{others[0]} needs a replay: the engine follows vLLM's current rules. {way_out}")
 
     def text(self) -> TextOptions:
-        return TextOptions(self.model, self.chat_template, self.tokenizer, CACHE_KINDS[self.cache or VLLM.name].server)
+        return TextOptions(
+            self.model, self.chat_template, self.tokenizer, CACHE_KINDS.get(self.cache or "", VLLM).server
+        )
 
     def read(self, files: Iterable[str | BytesIO]) -> Log:
-        return read_logs(files, ReadOptions(self.format, self.field, self.tenant_field, self.block_size))
+        return read_logs(files, ReadOptions(self.format, self.field, self.tenant_field, self.block_size, self.group_by))
 
     def block_size_for(self, log: Log | None) -> int:
         trace = log.trace_block_size if log else None

@@ -1,5 +1,6 @@
 """Words and numbers as the report and the dashboard both show them."""
 
+import math
 import unicodedata
 from collections.abc import Iterable
 
@@ -37,6 +38,12 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+def dollars(amount: float) -> str:
+    """With cents, or with two digits of a smaller amount."""
+    places = 2 if not 0 < abs(amount) < 0.1 else min(1 - math.floor(math.log10(abs(amount))), 8)
+    return f"{'-' * (amount < 0)}${abs(amount):,.{places}f}"
+
+
 def milliseconds(value: float) -> str:
     return f"{value:,.0f} ms" if value >= 10 else f"{value:.1f} ms"
 
@@ -45,6 +52,14 @@ def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{max(seconds, 0):.0f} s"
     return f"{seconds / 60:.0f} m" if seconds < 5970 else f"{seconds / 3600:.0f} h"
+
+
+def span(seconds: float) -> str:
+    """In words, for a sentence."""
+    units = (("day", 86_400, 2), ("hour", 3600, 1), ("minute", 60, 1.5), ("second", 1, 0))
+    name, size = next((name, size) for name, size, least in units if seconds >= least * size or size == 1)
+    amount = round(seconds / size, 1 if seconds < 10 * size else None)
+    return f"{amount:,g} {name}{'s' * (amount != 1)}"
 
 
 def block_ranges(blocks: Iterable[int]) -> str:

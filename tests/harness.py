@@ -1,6 +1,8 @@
 """An engine in the test's own process, seen through its encoded events."""
 
+import gzip
 import json
+import lzma
 from pathlib import Path
 
 from click.testing import CliRunner
@@ -116,7 +118,9 @@ def per_request(folder, *arguments):
 
 
 def read_lines(path):
-    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+    data = Path(path).read_bytes()
+    unpack = {".xz": lzma.decompress, ".gz": gzip.decompress}.get(Path(path).suffix, bytes)
+    return [json.loads(line) for line in unpack(data).splitlines()]
 
 
 def write_lines(path, records):

@@ -42,8 +42,9 @@ engine.errors engine.defaults engine.config engine.helper engine.hub engine.save
 engine.commands engine.codec engine.sequence engine.cache engine.kv_shape engine.kv_config engine.text engine.scheduler
 engine.generation engine.core engine.model engine.process engine.prefix_cache engine.llm engine
 inspector.wording inspector.private_file inspector.listening inspector.logs inspector.prompts
-inspector.diagnosis inspector.simulation inspector.analysis inspector.view inspector.sources inspector.report
-inspector.settings inspector.server_choice inspector.server
+inspector.prices inspector.diagnosis inspector.hosted inspector.simulation
+ inspector.analysis inspector.view inspector.sources inspector.report
+inspector.settings inspector.server_choice inspector.hosted_choice inspector.reporting inspector.server
 inspector.lessons inspector.tui inspector.cli inspector.api inspector
 """.split()  # noqa: SIM905
 
@@ -60,7 +61,16 @@ def test_help_loads_nothing_heavy():
 def test_analyze_loads_neither_torch_nor_textual():
     loaded = loaded_by(command("analyze", str(sample_path("support_bot"))))
     assert "tokenizers" in loaded
-    assert not loaded & {"torch", "transformers", "textual", "pyarrow", "yaml", "puremagic", "backports.zstd"}
+    assert not loaded & {
+        "torch",
+        "transformers",
+        "textual",
+        "pyarrow",
+        "yaml",
+        "puremagic",
+        "genai_prices",
+        "backports.zstd",
+    }
 
 
 def test_the_dashboards_process_never_loads_torch():

@@ -4,9 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from inspector.diagnosis.cause import Cause, Effect, Site
 from inspector.diagnosis.miss_report import Confirmed, MissReport
+from inspector.logs.request import Request
+from inspector.simulation.replay import Totals
+from inspector.wording import dollars
 
 # A loss is worth a finding from this share of the whole log's tokens, or this share of its application's.
 NOTABLE = 0.02
@@ -15,6 +19,14 @@ _OF_APPLICATION = 0.05
 _NEGLIGIBLE = 0.003
 # One request alone shows no pattern, unless it is this much of the log.
 _ONE_REQUEST = 0.1
+
+
+class Onset(Struct, frozen=True):
+    """The request from which on a fault is there."""
+
+    request: Request
+    # The last like request before that, if the log shows a time without the fault.
+    before: Request | None
 
 
 class Finding(Struct, frozen=True):
@@ -33,6 +45,12 @@ class Finding(Struct, frozen=True):
     effects: frozenset[Effect] = frozenset()
     # For a fault in the prompts, where it was seen.
     sites: frozenset[Site] = frozenset()
+    # Where prices are known: what its lost tokens cost beyond a hit's price, and what its fix saved in the replay.
+    lost_cost: float | None = None
+    saved_cost: float | None = None
+    onset: Onset | None = None
+    # The models that it concerns, if the log has others too.
+    models: tuple[str, ...] = ()
 
     @property
     def lost_tokens(self) -> int:
@@ -46,6 +64,13 @@ class Finding(Struct, frozen=True):
     @property
     def examples(self) -> list[int]:
         return sorted(index for index, _ in Counter(self.losses).most_common(3))
+
+
+def with_figures(finding: Finding, before: Totals, after: Totals) -> Finding:
+    saved_cost = before.cost - after.cost if before.cost else None
+    return replace(
+        finding, hit_rate_after_fix=after.hit_rate, saved_tokens=before.computed - after.computed, saved_cost=saved_cost
+    )
 
 
 def confirmed_by(findings: Iterable[Finding]) -> Confirmed:
@@ -64,7 +89,7 @@ def least_worth(application_tokens: int, log_tokens: int) -> float:
 def application_sizes(reports: Sequence[MissReport]) -> Counter[int]:
     sizes: Counter[int] = Counter()
     for report in reports:
-        sizes[report.diagnosis.application] += report.prompt.num_tokens
+        sizes[report.diagnosis.application] += report.prompt_tokens
     return sizes
 
 
@@ -73,6 +98,8 @@ def replay_text(finding: Finding, rate_before: float) -> str | None:
     if finding.hit_rate_after_fix is None or finding.saved_tokens is None:
         return None
     saved = f"{abs(finding.saved_tokens):,} {'fewer' if finding.saved_tokens >= 0 else 'more'} tokens computed"
+    if (money := finding.saved_cost) is not None:
+        saved = f"{dollars(abs(money))} {'saved' if money >= 0 else 'dearer'}, {saved}"
     return f"{saved}, {rate_before:.1%} → {finding.hit_rate_after_fix:.1%}"
 
 

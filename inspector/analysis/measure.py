@@ -15,6 +15,7 @@ from engine.process.parent import EngineProcess
 from inspector.analysis.result import Analysis
 from inspector.analysis.run import Progress, analyse, jobs_of
 from inspector.logs.request import Caveat, Log, Skipped
+from inspector.prices import Pricing
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.simulation.deployment import Deployment
@@ -25,7 +26,9 @@ from inspector.wording import WHOLE_WINDOWS, loading_text
 _OWN_REPLIES = Caveat("--engine generates its own replies, so the logged ones are not cached.", estimate=False)
 
 
-def measure(log: Log, encoder: Encoder, config: EngineConfig, max_tokens: int, progress: Progress) -> Analysis:
+def measure(
+    log: Log, encoder: Encoder, config: EngineConfig, max_tokens: int, pricing: Pricing | None, progress: Progress
+) -> Analysis:
     """With `config.fit_memory`, the pool is sized from the log."""
     for request in log.requests:
         if request.output:
@@ -38,7 +41,10 @@ def measure(log: Log, encoder: Encoder, config: EngineConfig, max_tokens: int, p
             usable = [p for p in prompts if isinstance(p, TokenizedRequest) and p.num_tokens <= context]
             config = replace(config, num_blocks=blocks_to_keep_all(usable, config.block_size, max_tokens))
         run = MeasuredRun(process, config, max_tokens, lambda event: progress(loading_text(event)))
-        deployment, outcomes = Deployment(CacheSpec(config.block_size, run.info.num_blocks)), list[Outcome]()
+        deployment, outcomes = (
+            Deployment(CacheSpec(config.block_size, run.info.num_blocks), pricing=pricing),
+            list[Outcome](),
+        )
         skipped: list[Skipped] = []
         # The engine refuses what does not fit, and says whether its pool or its context is too small.
         for done, job in enumerate(jobs_of(prompts, deployment.with_blocks(None), skipped), 1):

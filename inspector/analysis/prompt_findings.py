@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from inspector.analysis.faults import Fault, faults
-from inspector.analysis.finding import NOTABLE, Finding, application_sizes, least_worth, worth_telling
+from inspector.analysis.finding import NOTABLE, Finding, application_sizes, least_worth, with_figures, worth_telling
 from inspector.analysis.fixes import Fixes, FixEvaluator, Replayed
 from inspector.diagnosis.cause import Effect
 from inspector.diagnosis.miss_report import MissReport
@@ -36,6 +36,7 @@ class PromptFindings(Struct, frozen=True):
     compactions: dict[int, int] = field(default_factory=dict)
     # The largest loss that is no finding.
     largest_other: Finding | None = None
+    saved_cost: float | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -65,7 +66,8 @@ def prompt_findings(reports: Sequence[MissReport], evaluator: FixEvaluator) -> P
     before, after = (evaluator.replay(()), evaluator.replay(fixes)) if fixes else (None, None)
     if not (before and after):
         return PromptFindings(findings, compactions=compactions, largest_other=other)
-    return PromptFindings(findings, after, before.computed - after.computed, evaluator.apply(fixes), compactions, other)
+    saved, money = before.computed - after.computed, before.cost - after.cost if before.cost else None
+    return PromptFindings(findings, after, saved, evaluator.apply(fixes), compactions, other, money)
 
 
 class _Judge:
@@ -145,7 +147,9 @@ class _Judge:
             finding = _noted(
                 finding, f"It pays off once the cache keeps these prompts, and then saves {saving:,} tokens."
             )
-        return replace(finding, hit_rate_after_fix=after.hit_rate, saved_tokens=before.computed - after.computed)
+        if after.places_marks:
+            finding = _noted(finding, "The replay also places the cache marks: where they are now, it saves little.")
+        return with_figures(finding, before, after)
 
     def _without_fix(self, candidate: _Candidate) -> Finding:
         finding = candidate.finding

@@ -6,7 +6,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from engine.errors import RequestError
-from inspector.analysis.finding import Finding, worth_telling
+from inspector.analysis.finding import Finding, with_figures, worth_telling
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.miss_report import MissReport
 from inspector.simulation.deployment import Deployment
@@ -23,7 +23,9 @@ class Replays:
     @cached_property
     def now(self) -> Totals:
         rows = ((r.prompt_tokens, r.cached_tokens, r.recomputed_tokens, r.preemptions) for r in self.reports)
-        return Totals(*map(sum, zip(*rows, strict=True)))
+        pricing = self.deployment.pricing
+        cost = sum(pricing.cost(r.prompt.request, r.counts) for r in self.reports) if pricing else 0.0
+        return replace(Totals(*map(sum, zip(*rows, strict=True))), cost=cost)
 
     def know_now(self) -> None:
         """The reports came from a replay, so it need not be made again."""
@@ -67,5 +69,4 @@ class Replays:
         return found if is_worth else {}
 
     def with_fix(self, finding: Finding, advice: str, after: Totals) -> Finding:
-        cause, saved = replace(finding.cause, advice=advice), self.now.computed - after.computed
-        return replace(finding, cause=cause, hit_rate_after_fix=after.hit_rate, saved_tokens=saved)
+        return with_figures(replace(finding, cause=replace(finding.cause, advice=advice)), self.now, after)

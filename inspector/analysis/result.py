@@ -10,11 +10,15 @@ from inspector.analysis.cache_findings import RouterResult
 from inspector.analysis.capacity import Capacity
 from inspector.analysis.finding import Finding, confirmed_by
 from inspector.analysis.first_token import is_hit
+from inspector.analysis.overview import Overview
 from inspector.analysis.prompt_findings import PromptFindings
 from inspector.analysis.reported import Comparison, compare_with_server
 from inspector.analysis.shared_prefixes import SharedPrefix
 from inspector.diagnosis.miss_report import Confirmed, Ledger, MissReport
+from inspector.hosted.cache import Served
+from inspector.hosted.call import HostedCall
 from inspector.logs.request import Log, Skipped
+from inspector.prompts.encoder import Encoder
 from inspector.simulation.deployment import Deployment
 
 
@@ -23,6 +27,14 @@ class Tenant(Struct, frozen=True):
     requests: int
     prompt_tokens: int
     cached_tokens: int
+
+
+class Hosted(Struct, frozen=True):
+    """What only a replay on hosted caches has. Both mappings are by index."""
+
+    calls: dict[int, HostedCall]
+    served: dict[int, Served]
+    encoder: Encoder
 
 
 class Analysis(Struct, frozen=True, dict=True):
@@ -56,6 +68,8 @@ class Analysis(Struct, frozen=True, dict=True):
     # The engine that ran the log, if one did, and why it ended before the log did.
     engine: ev.Ready | None = None
     failure: str | None = None
+    hosted: Hosted | None = None
+    overview: Overview = Overview()
 
     @property
     def cache(self) -> CacheSpec:

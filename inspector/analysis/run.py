@@ -131,8 +131,7 @@ def analyse(
             attributor.evicted(outcome.names, Eviction(outcome.by), outcome.replica)
             evictions += len(outcome.names)
     if not job_of:
-        lead, reason = f"No request could be used. {skipped[0].place}: ", skipped[0].reason
-        raise QuotingError(lead + reason, lead + without_quotes(reason))
+        raise nothing_usable(skipped)
     encoder.notes.add_all(log.promptless)
     warnings = [_FORGOTTEN] if attributor.has_forgotten else []
     # Its indexes are as large as the log's distinct text, and replaying the fixes needs the room.
@@ -153,7 +152,6 @@ def analyse(
     of_prompts = prompt_findings(reports, evaluator)
     findings = [*(with_reuse(one, replays) for one in of_prompts.findings), *cache_findings(replays, curve, routers)]
     findings.sort(key=lambda finding: -finding.lost_tokens)
-    files = {given.file: at for at, given in enumerate(log.inputs)}
     return Analysis(
         model=encoder.options.model_name,
         tokenizer=encoder.tokenizer.name if any(map(encoder.tokenizes, log.requests)) else None,
@@ -168,13 +166,24 @@ def analyse(
         findings=findings,
         prompts=of_prompts,
         exposures=exposures(reports, jobs, size, encoder.quote),
-        skipped=sorted(log.skipped + skipped, key=lambda skip: (files[skip.place.file], skip.place.line)),
+        skipped=in_order(log, skipped),
         estimated=encoder.notes.estimated or any(caveat.estimate for caveat in caveats),
         warnings=[*(caveat.text for caveat in caveats), *encoder.notes.warnings(), *warnings],
         num_partial=encoder.notes.num_partial,
         step_range=_step_range(replays),
         lost_between_models=replays.lost_between_models(),
     )
+
+
+def nothing_usable(skipped: Sequence[Skipped]) -> QuotingError:
+    lead, reason = f"No request could be used. {skipped[0].place}: ", skipped[0].reason
+    return QuotingError(lead + reason, lead + without_quotes(reason))
+
+
+def in_order(log: Log, skipped: list[Skipped]) -> list[Skipped]:
+    """These and the log's own, by file and line."""
+    files = {given.file: at for at, given in enumerate(log.inputs)}
+    return sorted(log.skipped + skipped, key=lambda skip: (files[skip.place.file], skip.place.line))
 
 
 def _routers(replays: Replays) -> list[RouterResult]:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from inspector.analysis.overview import Overview
 from inspector.logs.notes import Notes
 from inspector.logs.request import Event, Log, Request
 from inspector.logs.times import in_time_order
@@ -15,6 +16,8 @@ from inspector.logs.times import in_time_order
 IDLE_SECONDS = 300
 # They cache nothing shorter, so a call may lack this much of the one before it with no fault.
 _LEAST_CACHED = 1024
+
+LACKS_PROMPTS = "The log lacks whole prompts"
 
 Sign = Event | Literal["idle", "other_model", "shorter_prompt"]
 
@@ -57,6 +60,9 @@ class UsageAnalysis(Struct, frozen=True, dict=True):
     calls: list[Request]
     drops: list[Drop]
     warnings: list[str]
+    # Why nothing is predicted, as the start of a sentence.
+    why: str = LACKS_PROMPTS
+    overview: Overview = Overview()
 
     @cached_property
     def reported(self) -> Reported:
@@ -78,7 +84,7 @@ def _size(call: Request) -> int:
     return call.reported_prompt_tokens or getattr(call.prompt, "num_tokens", 0) or len(repr(call.prompt)) // 4
 
 
-def from_usage(log: Log, unused_options: Sequence[str] = ()) -> UsageAnalysis:
+def from_usage(log: Log, unused_options: Sequence[str] = (), why: str = LACKS_PROMPTS) -> UsageAnalysis:
     calls = in_time_order(sorted([*log.requests, *log.promptless], key=lambda call: call.index))
     notes = Notes()
     for call in calls:
@@ -89,7 +95,7 @@ def from_usage(log: Log, unused_options: Sequence[str] = ()) -> UsageAnalysis:
     warnings = notes.warnings()
     warnings += [f"To replay its prompts, pass --field {log.field_hint}."] * bool(log.field_hint)
     warnings += [f"Nothing is replayed, so {' and '.join(unused_options)} had no effect."] * bool(unused_options)
-    return UsageAnalysis(log, calls, list(_drops(calls)), warnings)
+    return UsageAnalysis(log, calls, list(_drops(calls)), warnings, why)
 
 
 def _drops(calls: Sequence[Request]) -> Iterator[Drop]:

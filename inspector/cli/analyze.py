@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 @click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.files)
 @replaying.replay_options
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@click.option(
+    "--group-by", metavar="FIELD", help="List the rate by model, session, tenant, app, release or any field's path."
+)
 @options.per_request
 @click.option(
     "--html", metavar="OUT.html", shell_complete=completion.files, help="Write the report as one self-contained page."
@@ -56,6 +59,7 @@ def analyze(
       prefix-inspect analyze prompts.jsonl --num-blocks 2048 --replicas 4
       prefix-inspect analyze prompts.jsonl --model openai/gpt-oss-20b --cache-memory 40GiB --step-ms 20
       prefix-inspect analyze prompts.jsonl --cache llama.cpp --slots 2
+      prefix-inspect analyze prompts.jsonl --cache anthropic --group-by session
       prefix-inspect analyze prompts.jsonl --write-fixed fixed.jsonl --html report.html
       prefix-inspect analyze prompts.jsonl --fail-under 80%
     """
@@ -65,8 +69,7 @@ def analyze(
     from inspector.logs.files.paths import expand
     from inspector.prompts.encoder import Encoder
     from inspector.report import either
-    from inspector.report.disclosure import Disclosure
-    from inspector.server_choice import report_on
+    from inspector.reporting import pricing_for, report_on
     from inspector.settings import Settings
 
     gates = gating.Gates.take(given)
@@ -81,7 +84,7 @@ def analyze(
         raise click.UsageError("--write-fixed writes prompts, which --redact leaves out. Pass one.")
     written = {"--per-request": per_request, "--html": html, "--write-fixed": write_fixed}
     read = [str(listed.file) for listed in expand(files)] if any(written.values()) else []
-    outputs.check_outputs(written, (*read, gates.baseline, settings.chat_template))
+    outputs.check_outputs(written, (*read, gates.baseline, settings.chat_template, settings.cache_rules))
     earlier = gates.load_baseline()
 
     analysis: AnyAnalysis
@@ -92,13 +95,22 @@ def analyze(
         encoder = Encoder(settings.text(), log, use_server_ids=not use_engine)
         if use_engine:
             from inspector.analysis.measure import measure
+            from inspector.analysis.summing_up import summed_up
 
             log.check_has_prompts("Leave out --engine for a report from its usage.")
-            analysis = measure(log, encoder, settings.engine_config(log), max_tokens, progress)
+            measured = measure(
+                log,
+                encoder,
+                settings.engine_config(log),
+                max_tokens,
+                pricing_for(settings, log, is_hosted=False),
+                progress,
+            )
+            analysis = summed_up(measured, settings.group_by)
         else:
             analysis = report_on(settings, log, encoder, replicas, router, progress)
 
-    shown = Disclosure(encoder, redact)
+    shown = either.disclosure(analysis, encoder, redact)
     gated = gates != gating.Gates()
     summary = either.summary(analysis, shown) if as_json or gated else {}
     if write_fixed:
@@ -120,11 +132,14 @@ def analyze(
 
 
 def _write_fixed(name: str, analysis: "Analysis") -> None:
+    from inspector.hosted.writer import record as hosted_record
     from inspector.logs.writer import record
     from inspector.wording import count
 
     requests = [analysis.prompts.fixed.get(index, report.prompt.request) for index, report in analysis.reports.items()]
-    outputs.write(name, (json.dumps(record(r), ensure_ascii=False) + "\n" for r in requests), private=True)
+    calls = analysis.hosted.calls if analysis.hosted else {}
+    records = (hosted_record(r, calls[r.index].rules.provider) if calls else record(r) for r in requests)
+    outputs.write(name, (json.dumps(one, ensure_ascii=False) + "\n" for one in records), private=True)
     unused = analysis.num_skipped + len(analysis.log.promptless)
     left_out = f" It lacks {count(unused, 'record')} that could not be replayed." if unused else ""
     click.echo(

@@ -34,10 +34,9 @@ def explain(
     from inspector.logs.errors import redacting
     from inspector.prompts.encoder import Encoder
     from inspector.report import either
-    from inspector.report.disclosure import Disclosure
     from inspector.report.explanation import print_explanation
     from inspector.report.usage_terminal import print_call
-    from inspector.server_choice import report_on
+    from inspector.reporting import report_on
     from inspector.settings import Settings
 
     settings, number = Settings(**given), index.removeprefix("#")
@@ -50,7 +49,7 @@ def explain(
                 f"There is no request {index}. The numbers go from {min(known.values())} to {max(known.values())}."
             )
         analysis = report_on(settings, log, encoder, replicas, router, progress)
-    shown = Disclosure(encoder, redact)
+    shown = either.disclosure(analysis, encoder, redact)
     for skip in either.skipped(analysis):
         if skip.index == known[number]:
             raise UserError(f"Request {number} was skipped. {skip.place}: {shown.reason(skip)}")

@@ -39,6 +39,12 @@ def gate_options(command: F) -> F:
         _rate_option("--fail-under", "Exit with 1 below this predicted hit rate: 0.8 or 80%."),
         _rate_option("--fail-under-reported", "Exit with 1 if the server's own counts in the log are below this rate."),
         click.option(
+            "--fail-over-cost",
+            type=click.FloatRange(0),
+            metavar="DOLLARS",
+            help="Exit with 1 if the input of 1,000 requests costs more than this.",
+        ),
+        click.option(
             "--baseline",
             metavar="REPORT.json",
             shell_complete=completion.files,
@@ -58,6 +64,7 @@ class Gates(NamedTuple):
     baseline: str | None = None
     tolerance: float | None = None
     uncached_tolerance: float | None = None
+    fail_over_cost: float | None = None
 
     @staticmethod
     def take(given: dict[str, Any]) -> "Gates":
@@ -88,6 +95,8 @@ class Gates(NamedTuple):
             outcomes.append(gates.at_least(now, self.fail_under))
         if self.fail_under_reported is not None:
             outcomes.append(gates.reported_at_least(now, self.fail_under_reported))
+        if self.fail_over_cost is not None:
+            outcomes.append(gates.costs_at_most(now, self.fail_over_cost))
         if baseline:
             replaying.warn(gates.other_settings(now, baseline))
             tolerance = _TOLERANCE if self.tolerance is None else self.tolerance

@@ -14,6 +14,7 @@ import click
 from engine.errors import UserError
 from inspector.cli.analyze import analyze
 from inspector.cli.attach import attach
+from inspector.cli.compare import compare
 from inspector.cli.completion import completion
 from inspector.cli.demo import demo
 from inspector.cli.explain import explain
@@ -77,7 +78,7 @@ def main(ctx: click.Context, /, **options: Any) -> None:
       prefix-inspect analyze prompts.jsonl
       prefix-inspect analyze sample:clock_first
     """
-    if ctx.invoked_subcommand in (None, "analyze", "explain", "watch"):
+    if ctx.invoked_subcommand in (None, "analyze", "compare", "explain", "watch"):
         # Modules and a log are millions of objects that are no garbage. The collector would walk them again and again,
         # and once more at the exit. The dashboard sets its own pace when it is up.
         gc.set_threshold(1_000_000, 100)
@@ -90,5 +91,5 @@ def main(ctx: click.Context, /, **options: Any) -> None:
             raise click.UsageError(f"Put --{name.replace('_', '-')} after '{ctx.invoked_subcommand}'.")
 
 
-for command in (analyze, attach, completion, demo, explain, proxy, replay, serve, watch):
+for command in (analyze, attach, compare, completion, demo, explain, proxy, replay, serve, watch):
     main.add_command(command)

@@ -93,15 +93,22 @@ def combined(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-def server(*, steps: bool = True) -> Callable[[F], F]:
+def server(*, steps: bool = True, more_caches: tuple[str, ...] = ()) -> Callable[[F], F]:
     """Adds the options that describe a simulated server. `Settings` checks their values."""
 
     def number(name: str, help: str, metavar: str = "N", kind: type = int) -> Callable[[Any], Any]:
         return click.option(name, type=kind, metavar=metavar, help=help)
 
+    caches = (*CACHE_KINDS, *more_caches)
+    default = f"by the log's replies, or {VLLM.name}" if more_caches else VLLM.name
     step = number("--step-ms", "Requests arrive at their timestamps, and each step takes this long.", "MS", float)
     return combined(
-        click.option("--cache", type=click.Choice(CACHE_KINDS), help=f"Whose rules to follow.  [default: {VLLM.name}]"),
+        click.option(
+            "--cache",
+            type=click.Choice(caches),
+            metavar="NAME",
+            help=f"Whose rules to follow: {', '.join(caches)}.  [default: {default}]",
+        ),
         click.option(
             "--kv-groups", metavar="LIST", help="vLLM's groups, as in window:128,full.  [default: the model's]"
         ),

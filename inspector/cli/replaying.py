@@ -1,4 +1,4 @@
-"""What `analyze` and `explain` share: the cache's options, and printing."""
+"""What `analyze`, `explain` and `compare` share: the cache's options, and printing."""
 
 import io
 import sys
@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from inspector.cli import options
-from inspector.simulation.choices import MOST_REPLICAS, ROUTERS
+from inspector.cli import completion, options
+from inspector.simulation.choices import HOSTED_CACHES, MOST_REPLICAS, ROUTERS
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -19,7 +19,16 @@ _PIPED_WIDTH = 110
 def replay_options(command: options.F) -> options.F:
     return options.combined(
         options.shared(default_pool="unlimited"),
-        options.server(),
+        options.server(more_caches=HOSTED_CACHES),
+        click.option(
+            "--cache-rules",
+            metavar="FILE.toml",
+            shell_complete=completion.files,
+            help="Changes to the hosted caches' numbers.",
+        ),
+        click.option(
+            "--prices", metavar="INPUT,CACHED[,WRITE]", help="Of a million tokens.  [default: the model's listed ones]"
+        ),
         click.option(
             "--replicas",
             type=click.IntRange(1, MOST_REPLICAS),

@@ -29,6 +29,11 @@ Kind = Literal[
     "slot_overwritten",
     "slot_not_restored",
     "cache_off",
+    "breakpoint",
+    "expiry",
+    "under_minimum",
+    "parallel_writes",
+    "setting_changed",
 ]
 # At most 7 letters, for a column of the dashboard.
 _LABELS: dict[Kind, str] = {

@@ -8,12 +8,24 @@ from msgspec.structs import asdict, astuple, replace
 
 from inspector.diagnosis.cause import Cause, Kind, Loss, Site
 from inspector.diagnosis.diagnoser import Diagnosis
+from inspector.prices import Counts
 from inspector.prompts.tokenized import TokenizedRequest
 
 # The sites that are part of a finding, each with that finding's cause.
 Confirmed = Mapping[Site, Cause]
 # These lines of the ledger are listed only where they have tokens.
-_OF_SOME_SERVERS = frozenset({"absent", "not_kept", "overwritten", "not_restored"})
+_OF_SOME_SERVERS = frozenset(
+    {
+        "absent",
+        "not_kept",
+        "overwritten",
+        "not_restored",
+        "expired",
+        "setting_changed",
+        "under_minimum",
+        "no_breakpoint",
+    }
+)
 
 
 class Ledger(Struct, frozen=True, gc=False):
@@ -29,6 +41,10 @@ class Ledger(Struct, frozen=True, gc=False):
     not_kept: int = 0
     overwritten: int = 0
     not_restored: int = 0
+    expired: int = 0
+    setting_changed: int = 0
+    under_minimum: int = 0
+    no_breakpoint: int = 0
 
     @staticmethod
     def total(ledgers: Iterable["Ledger"]) -> "Ledger":
@@ -66,6 +82,8 @@ class MissReport(Struct, frozen=True):
     # Known once it has ended. What it computed a second time is in no line of the ledger.
     preemptions: int = 0
     recomputed_tokens: int = 0
+    # For a hosted cache: in its provider's tokens, as are all figures here. The prompt's ids are ours.
+    hosted_counts: Counts | None = None
 
     @property
     def index(self) -> int:
@@ -73,7 +91,11 @@ class MissReport(Struct, frozen=True):
 
     @property
     def prompt_tokens(self) -> int:
-        return self.prompt.num_tokens
+        return self.hosted_counts.prompt if self.hosted_counts else self.prompt.num_tokens
+
+    @property
+    def counts(self) -> Counts:
+        return self.hosted_counts or Counts(self.prompt_tokens, self.cached_tokens)
 
     @property
     def early_break(self) -> bool:

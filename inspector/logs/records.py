@@ -1,5 +1,6 @@
 """From one record or call to its requests, as `--format`, `--field` and `--tenant-field` have it read."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,13 +26,13 @@ class ReadOptions(Struct, frozen=True):
     tenant_field: str | None = None
     # Settles a hash trace's block size where its counts leave that open.
     block_size: int | None = None
+    group_field: str | None = None
 
 
 def read_call(call: Call, name: str, options: ReadOptions) -> Iterator[tuple[str, Request] | RequestError]:
     try:
         requests = requests_of(call)
-        if options.tenant_field:
-            requests = _with_tenant(requests, [call.source, call.request, call.facts], options)
+        requests = _with_users_fields(requests, [call.source, call.request, call.facts], options)
     except RequestError as error:
         yield error
     else:
@@ -58,8 +59,7 @@ def read_plain(record: Any, options: ReadOptions) -> Iterator[tuple[str, Request
             name, requests = read_record(body, record_format)
             if options.field and isinstance(record, dict):
                 requests = with_metadata(requests, _wrapper(record))
-            if options.tenant_field:
-                requests = _with_tenant(requests, [record, body], options)
+            requests = _with_users_fields(requests, [record, body], options)
         except RequestError as error:
             yield error
         else:
@@ -81,9 +81,18 @@ def no_tenant(options: ReadOptions) -> Caveat:
     return Caveat(f"No '{options.tenant_field}', so these keep the partition they had.", estimate=False)
 
 
-def _with_tenant(requests: list[Request], places: list[Any], options: ReadOptions) -> list[Request]:
-    values = (at_path(place, f"{body}{options.tenant_field}") for place in places for body in _BODIES)
-    tenant = label(next((value for value in values if value is not None), None), str(options.tenant_field))
+def _value_at(path: str, places: list[Any]) -> Any:
+    values = (at_path(place, f"{body}{path}") for place in places for body in _BODIES)
+    return next((value for value in values if value is not None), None)
+
+
+def _with_users_fields(requests: list[Request], places: list[Any], options: ReadOptions) -> list[Request]:
+    if options.group_field and (value := _value_at(options.group_field, places)) is not None:
+        group = json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | bool) else value
+        requests = [replace(request, group=label(group, options.group_field)) for request in requests]
+    if not options.tenant_field:
+        return requests
+    tenant = label(_value_at(options.tenant_field, places), options.tenant_field)
     if tenant is None:
         return [replace(request, caveats=(*request.caveats, no_tenant(options))) for request in requests]
     # A logged salt still holds: the field splits its partition further.

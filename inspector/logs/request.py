@@ -1,7 +1,7 @@
 """The one request type that every log format is read into."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from enum import Enum
+from enum import Enum, StrEnum
 from itertools import pairwise
 from typing import Any
 
@@ -91,6 +91,41 @@ class MessagesApi(Struct, frozen=True):
     thinking_off: bool
 
 
+class Provider(StrEnum):
+    """Whose rules a hosted cache follows, whichever cloud or gateway it is reached through."""
+
+    ANTHROPIC = "anthropic"
+    OPENAI = "openai"
+    DEEPSEEK = "deepseek"
+    GEMINI = "gemini"
+
+
+class Mark(Struct, frozen=True):
+    """A cache breakpoint. It is kept apart from the prompt, as it is no text and may move."""
+
+    # None for a tool. The opening system messages count from 0, and all others back from -1, so that a mark keeps
+    # its meaning when a fix makes the history longer.
+    message: int | None
+    # The tool, part or call that it is on. With neither, it is on the last of them.
+    part: int | None = None
+    call: int | None = None
+    ttl: str | None = None
+
+
+class HostedFields(Struct, frozen=True):
+    """What a request says that matters only to a hosted cache."""
+
+    marks: tuple[Mark, ...] = ()
+    # The system prompt's blocks, which a server of one's own joins into one text.
+    system_parts: tuple[str, ...] = ()
+    # As they were sent: the settings that are part of a prefix, and the cache's own options.
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    # The types of the tools that the provider runs itself.
+    server_tools: tuple[str, ...] = ()
+    # Whether one of them ran, or may have.
+    has_passes: bool = False
+
+
 class Request(Struct, frozen=True):
     prompt: Prompt
     place: Place = TYPED
@@ -122,6 +157,14 @@ class Request(Struct, frozen=True):
     # The prompt with a billing header that vLLM would drop. The encoder decides which of the two was served.
     with_header: Chat | None = None
     messages_api: MessagesApi | None = None
+    hosted: HostedFields | None = None
+    # Set where its reply is a hosted API's own.
+    provider: Provider | None = None
+    # The release or client version that sent it, and its value for `--group-by`.
+    release: str | None = None
+    group: str | None = None
+    # How long the server took over the prompt, where it says.
+    prefill_seconds: float | None = None
     reported_cached_tokens: int | None = None
     reported_prompt_tokens: int | None = None
     reported_written_tokens: int | None = None

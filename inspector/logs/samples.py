@@ -12,7 +12,7 @@ def samples() -> dict[str, Path]:
     package = Path(__file__).parent.parent
     # Inside the package in a wheel, beside it in a checkout.
     folder = own if (own := package / "sample_prompts").is_dir() else package.parent / "sample_prompts"
-    return {path.stem: path for path in sorted(folder.glob("*.jsonl"))}
+    return {path.name.partition(".")[0]: path for path in sorted(folder.glob("*.jsonl*"))}
 
 
 def sample_path(name: str) -> Path:

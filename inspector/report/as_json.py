@@ -14,11 +14,13 @@ from inspector.logs.format_names import ENVELOPES, OWN_APIS
 from inspector.logs.request import TYPED, Log, Request, Skipped
 from inspector.logs.times import date_of
 from inspector.report.disclosure import Disclosure
+from inspector.report.overview_json import of_finding, of_overview
 from inspector.report.prose import HIT_RATE_DEFINITION
 from inspector.report.verdict import verdict
 
 SCHEMA = 1
 _DIFFERENCES = 20
+_OF_A_SERVER = ("hit_rate_ceiling", "num_blocks_for_95_percent", "size_for_95_percent", "kv_groups", "block_size")
 _TOTALS = ("requests", "prompt_tokens", "cached_tokens", "hit_rate")
 
 
@@ -40,7 +42,9 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
         "early_breaks": len(analysis.early_breaks),
         "verdict": verdict(analysis),
         "uncached_tokens": analysis.ledger.lines(),
-        "findings": [_finding(finding, shown) for finding in analysis.findings],
+        "findings": [
+            _finding(finding, shown) | of_finding(finding, analysis.overview) for finding in analysis.findings
+        ],
         "hit_rate_after_all_fixes": rate(after.hit_rate) if (after := analysis.prompts.after_fixes) else None,
         "saved_tokens_after_all_fixes": analysis.prompts.saved_tokens,
         "compactions": {
@@ -90,6 +94,10 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
         "warnings": analysis.warnings,
         **of_log(analysis.log, analysis.skipped, shown),
     }
+    report |= of_overview(analysis.overview, shown, analysis.prompts.saved_cost)
+    if analysis.hosted:
+        report |= dict.fromkeys(_OF_A_SERVER)
+        report["written_tokens"] = sum(one.counts.written for one in analysis.reports.values())
     if rules := cache.slots:
         report["slots"] = rules.count
         report["cache_ram"] = -1 if rules.ram_mib is None else rules.ram_mib
@@ -208,6 +216,8 @@ def per_request(reports: Iterable[MissReport], confirmed: Confirmed, block_size:
             "replica": miss.replica,
             **origin(request),
         }
+        if miss.hosted_counts:
+            line["written_tokens"], line["matched_blocks"] = miss.hosted_counts.written, 0
         if miss.preemptions:
             line["preemptions"], line["recomputed_tokens"] = miss.preemptions, miss.recomputed_tokens
         if miss.reported is not None:

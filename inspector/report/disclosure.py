@@ -24,6 +24,7 @@ class Disclosure(Struct, frozen=True):
     encoder: Encoder
     redact: bool = False
     _tenants: dict[str, int] = field(default_factory=dict)
+    _groups: dict[object, int] = field(default_factory=dict)
 
     def text(self, prompt: TokenizedRequest, start: int, end: int) -> str:
         return "" if self.redact else visible(self.encoder.quote(prompt, start, end))
@@ -36,6 +37,12 @@ class Disclosure(Struct, frozen=True):
         if self.redact and salt:
             return f"tenant {self._tenants.setdefault(salt, len(self._tenants) + 1)}"
         return tenant_name(salt)
+
+    def group(self, group_by: str, key: object) -> str | None:
+        """A session, a tenant or any field of the user's may name a person, or be prompt text."""
+        if key is None or not self.redact or group_by in ("model", "release") or str(key).startswith("application "):
+            return None if key is None else str(key)
+        return f"group {self._groups.setdefault(key, len(self._groups) + 1)}"
 
     def reason(self, skip: Skipped) -> str:
         return without_quotes(skip.reason) if self.redact else skip.reason

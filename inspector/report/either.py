@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from inspector.analysis.result import Analysis
 from inspector.analysis.usage import UsageAnalysis
 from inspector.logs.request import Skipped
+from inspector.prompts.encoder import Encoder
 from inspector.report import as_json, usage_json
 from inspector.report.disclosure import Disclosure
 
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 AnyAnalysis = Analysis | UsageAnalysis
+
+
+def disclosure(analysis: AnyAnalysis, encoder: Encoder, redact: bool) -> Disclosure:
+    hosted = analysis.hosted if isinstance(analysis, Analysis) else None
+    return Disclosure(hosted.encoder if hosted else encoder, redact)
 
 
 def summary(analysis: AnyAnalysis, shown: Disclosure) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from inspector.analysis.reported import compare_with_server
 from inspector.analysis.result import Analysis
 from inspector.diagnosis.miss_report import MissReport
 from inspector.diagnosis.parting import Parting
-from inspector.report import prose
+from inspector.report import hosted_listings, prose
 from inspector.report.disclosure import Disclosure
 from inspector.report.layout import Section, evidence_table, indented, note, print_sections, table, title
 from inspector.wording import count, visible
@@ -26,7 +26,7 @@ def print_explanation(
         _headline(analysis, report, shown),
         _causes(analysis, report, shown),
         _parting(analysis, report, shown),
-        _blocks(analysis, report, shown, everything),
+        (hosted_listings.blocks if analysis.hosted else _blocks)(analysis, report, shown, everything),
     )
     print_sections(console, sections)
 
@@ -38,9 +38,10 @@ def _headline(analysis: Analysis, report: MissReport, shown: Disclosure) -> Sect
     facts += [f"replica {report.replica}"] if analysis.deployment.replicas > 1 else []
     yield title(f"Request {report.index}", " · ".join(facts))
     flag = " Its leading block missed." if report.leading_miss else " An early break." if report.early_break else ""
+    flag = f" {report.counts.written:,} were written." * bool(report.counts.written) if analysis.hosted else flag
     yield Text.assemble(f"{report.cached_tokens:,} of {count(report.prompt_tokens, 'token')} hit.", (flag, "red"))
     made = table("", header=False)
-    for row in prose.ledger_rows(report.ledger):
+    for row in prose.ledger_rows(report.ledger, analysis):
         made.add_row(f"{row.tokens:,}", row.name, Text(row.meaning, "dim"))
     yield made
 
@@ -89,7 +90,13 @@ def _parting(analysis: Analysis, report: MissReport, shown: Disclosure) -> Secti
     if parting.relation:
         yield title(f"It {parting.relation} #{earlier.index}", f"they share {count(parting.at, 'token')}")
         return
-    where = "" if analysis.cache.slots else f"in block {parting.at // analysis.cache.block_size}"
+    where = (
+        "by our tokenizer"
+        if analysis.hosted
+        else ""
+        if analysis.cache.slots
+        else f"in block {parting.at // analysis.cache.block_size}"
+    )
     yield title(f"It parts from #{earlier.index} at token {parting.at:,}", where)
     if not shown.redact:
         yield evidence_table((earlier.index, report.index), parting.evidence(shown.encoder, _AROUND_PARTING))

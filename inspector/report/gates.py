@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from engine.errors import UserError
+from inspector.wording import dollars
 
 _SETTINGS = (
     "model",
@@ -38,6 +39,11 @@ class _Reported(msgspec.Struct):
     agrees: bool | None = True
 
 
+class _Cost(msgspec.Struct):
+    per_1000_requests: float
+    unpriced_models: list[str]
+
+
 class Outcome(msgspec.Struct, frozen=True):
     passed: bool
     # What was compared; and for a failure, what lies behind it.
@@ -51,6 +57,7 @@ class Report(msgspec.Struct):
     requests: int = 0
     prompt_tokens: int = 0
     reported: _Reported | None = None
+    cost: _Cost | None = None
     uncached_tokens: dict[str, int] = {}
     findings: list[_Finding] = []
     basis: str = "replay"
@@ -126,6 +133,15 @@ def reported_at_least(now: Report, least: float) -> Outcome:
     among = f" in {counted:,} of {now.requests:,} requests" if counted < now.requests else ""
     verb = "reaches" if rate >= least else "is under"
     return Outcome(rate >= least, [f"The rate that the server reported{among}, {rate:.2%}, {verb} {least:.2%}."])
+
+
+def costs_at_most(now: Report, most: float) -> Outcome:
+    if now.cost is None or now.cost.unpriced_models:
+        lacking = f"{now.cost.unpriced_models[0][:80]} has" if now.cost else "this log's models have"
+        raise UserError(f"--fail-over-cost needs a price for every request, and {lacking} none. Pass --prices.")
+    cost = now.cost.per_1000_requests
+    verb = "is within" if cost <= most else "is over"
+    return Outcome(cost <= most, [f"The input of 1,000 requests costs {dollars(cost)}, which {verb} {dollars(most)}."])
 
 
 def rate_holds(now: Report, baseline: Report, tolerance: float) -> Outcome:

@@ -47,6 +47,8 @@ def against_server(analysis: Analysis) -> Section:
         numbers = (f"{number:,}" for number in (report.prompt_tokens, report.cached_tokens, reported))
         made.add_row(str(report.index), *numbers, f"{reported - report.cached_tokens:+,}")
     yield made
+    if analysis.hosted:
+        return
     options = "--slots and --cache-ram" if analysis.cache.slots else "--model, --block-size and --num-blocks"
     yield note(
         f"Check the warnings, {options} first. Beyond those, a server hits more when its cache "

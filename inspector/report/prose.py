@@ -1,6 +1,7 @@
 """What the reports say, whether in a terminal or on a page."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -8,12 +9,13 @@ from msgspec.structs import asdict
 from engine.cache.groups import groups_text
 from inspector.analysis.capacity import ENOUGH
 from inspector.analysis.finding import Finding, replay_text
-from inspector.analysis.result import Analysis
+from inspector.analysis.result import Analysis, Hosted
 from inspector.analysis.sizes import memory_text
 from inspector.diagnosis.miss_report import Ledger, MissReport
 from inspector.logs.format_names import TITLES
 from inspector.logs.request import Log
-from inspector.wording import count, visible
+from inspector.report.overview_prose import cost_method, saved_time
+from inspector.wording import count, span, visible
 
 HIT_RATE_DEFINITION = "cached prompt tokens over all prompt tokens, for the whole log, from a cold cache"
 
@@ -28,7 +30,19 @@ _LEDGER = {
     "overwritten": ("overwritten", "was in a slot that another request took"),
     "not_restored": ("not restored", "the server had it, and did not use it"),
     "absent": ("absent", "was sent before, but was not cached yet"),
+    "expired": ("expired", "was cached, and had lain unused too long"),
+    "setting_changed": ("setting changed", "was cached under other settings"),
+    "under_minimum": ("under minimum", "sent before, but too short to be cached"),
+    "no_breakpoint": ("no breakpoint", "sent before, but no mark in reach ended it"),
 }
+_HOSTED_LEDGER = {
+    "block_rounding": ("rounding", "matched, but behind the last place that is cached"),
+    "not_kept": ("not kept", "sent once before, and stored only now"),
+}
+HOSTED_LIMITS = (
+    "A log cannot tell what was cached before it began or by other traffic, how the provider routes, or what server "
+    "tools read."
+)
 
 
 class LedgerRow(Struct, frozen=True):
@@ -38,9 +52,9 @@ class LedgerRow(Struct, frozen=True):
     tokens: int
 
 
-def ledger_rows(ledger: Ledger) -> list[LedgerRow]:
-    tokens = asdict(ledger)
-    return [LedgerRow(key, *words, tokens[key]) for key, words in _LEDGER.items() if tokens[key]]
+def ledger_rows(ledger: Ledger, analysis: Analysis | None = None) -> list[LedgerRow]:
+    tokens, lines = asdict(ledger), _LEDGER | (_HOSTED_LEDGER if analysis and analysis.hosted else {})
+    return [LedgerRow(key, *words, tokens[key]) for key, words in lines.items() if tokens[key]]
 
 
 def _cache_facts(analysis: Analysis) -> Iterator[str]:
@@ -99,13 +113,38 @@ def preemption_sentence(analysis: Analysis) -> str | None:
     )
 
 
+def _hosted_facts(hosted: Hosted, release: str) -> Iterator[str]:
+    every = {call.prompt.model: call.rules for call in hosted.calls.values()}
+    for model, rules in islice(every.items(), 3):
+        lifetime = span(rules.long_lifetime if rules.long_by_default else rules.lifetime)
+        facts = f"caches from {rules.minimum:,} tokens, for {lifetime} by default"
+        yield f"{rules.provider} cache, by {release} · {visible(model[:60]) or 'it'} {facts}"
+    yield HOSTED_LIMITS
+
+
+def onsets(analysis: Analysis) -> list[tuple[int, float]]:
+    """The number of each finding that began within the log, and the time."""
+    began = (
+        (number, one.onset.request.time)
+        for number, one in enumerate(analysis.findings, 1)
+        if one.onset and one.onset.before
+    )
+    return [(number, time) for number, time in began if time is not None]
+
+
 def settings(analysis: Analysis) -> list[str]:
+    if analysis.hosted:
+        return [
+            *_hosted_facts(analysis.hosted, analysis.cache.kind.release),
+            *cost_method(analysis.overview),
+            *inputs(analysis.log),
+        ]
     lines = [" · ".join(_cache_facts(analysis)), " · ".join(_schedule_facts(analysis))]
     if engine := analysis.engine:
         lines.append(f"Measured with {visible(engine.model)} on {engine.device} in {engine.dtype}.")
     elif analysis.tokenizer:
         lines.append(f"Tokenized with {visible(analysis.tokenizer)}.")
-    return lines + inputs(analysis.log)
+    return lines + cost_method(analysis.overview) + inputs(analysis.log)
 
 
 def inputs(log: Log) -> list[str]:
@@ -130,7 +169,8 @@ def finding_facts(finding: Finding, analysis: Analysis) -> str:
 
 
 def after_fix(finding: Finding, analysis: Analysis) -> str | None:
-    return replay_text(finding, analysis.hit_rate)
+    text = replay_text(finding, analysis.hit_rate)
+    return text and text + saved_time(finding, analysis.overview)
 
 
 def has_applications(analysis: Analysis) -> bool:

@@ -8,9 +8,10 @@ from rich.text import Text
 from inspector.analysis.finding import effect_text
 from inspector.analysis.first_token import HIT_DEFINITION
 from inspector.analysis.result import Analysis
-from inspector.report import listings, prose
+from inspector.report import hosted_listings, listings, overview_terminal, prose
 from inspector.report.disclosure import Disclosure
 from inspector.report.layout import Section, evidence_table, indented, note, print_sections, share_bar, table, title
+from inspector.report.overview_prose import onset_sentence
 from inspector.report.verdict import is_healthy, verdict
 from inspector.wording import count, milliseconds
 
@@ -23,19 +24,31 @@ def print_report(console: Console, analysis: Analysis, shown: Disclosure, *, eve
     sections = (
         _headline(analysis),
         _findings(analysis, shown, everything),
+        overview_terminal.timeline(analysis.overview, prose.onsets(analysis)[:_FINDINGS]),
+        overview_terminal.groups(analysis.overview, shown, everything),
         _ledger(analysis),
         _exposure(analysis),
         listings.against_server(analysis),
         _capacity(analysis),
         _routers(analysis),
         listings.tenants(analysis, shown, everything),
-        listings.shared_prefixes(analysis, shown, everything),
-        listings.matched_blocks(analysis, everything, console.width),
-        listings.leading_misses(analysis, shown, everything),
+        *(
+            [hosted_listings.calls(analysis, everything)]
+            if analysis.hosted
+            else _blocks(analysis, shown, everything, console.width)
+        ),
         listings.skipped(analysis.skipped, analysis.num_skipped, shown, everything),
         listings.method(prose.HIT_RATE_DEFINITION, prose.settings(analysis), everything),
     )
     print_sections(console, sections)
+
+
+def _blocks(analysis: Analysis, shown: Disclosure, everything: bool, width: int) -> list[Section]:
+    return [
+        listings.shared_prefixes(analysis, shown, everything),
+        listings.matched_blocks(analysis, everything, width),
+        listings.leading_misses(analysis, shown, everything),
+    ]
 
 
 def _headline(analysis: Analysis) -> Section:
@@ -47,6 +60,7 @@ def _headline(analysis: Analysis) -> Section:
         (f", {analysis.num_skipped:,} skipped" if analysis.skipped else "", "yellow"),
     )
     yield Text(verdict(analysis), "green" if is_healthy(analysis) else "yellow")
+    yield from overview_terminal.money(analysis.overview, analysis.prompts.saved_cost, analysis.prompts.saved_tokens)
     if sentence := prose.step_sentence(analysis):
         yield Text(sentence)
     if analysis.engine:
@@ -66,6 +80,8 @@ def _findings(analysis: Analysis, shown: Disclosure, everything: bool) -> Sectio
             (f"{number}. {cause.title}", "bold"), (f"  {cause.where}", "cyan"), (f"  {cause.kind}", "dim")
         )
         yield indented(Text(prose.finding_facts(finding, analysis)), 3)
+        if began := onset_sentence(finding):
+            yield indented(Text(began), 3)
         if mixed and finding.application is not None:
             yield note(f"in {shown.application(analysis, finding.application)}", 3)
         if evidence := shown.evidence(finding):
@@ -92,7 +108,8 @@ def _ledger(analysis: Analysis) -> Section:
         made.add_column(justify=justify, no_wrap=True)
     rows = [("cached", analysis.cached_tokens, "green", "")]
     rows += [
-        (r.name, r.tokens, _LEDGER_STYLES.get(r.key, "red"), r.meaning) for r in prose.ledger_rows(analysis.ledger)
+        (r.name, r.tokens, _LEDGER_STYLES.get(r.key, "red"), r.meaning)
+        for r in prose.ledger_rows(analysis.ledger, analysis)
     ]
     for name, number, style, meaning in rows:
         made.add_row(

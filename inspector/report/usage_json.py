@@ -7,6 +7,7 @@ from inspector.analysis.usage import Drop, UsageAnalysis
 from inspector.diagnosis.miss_report import Ledger
 from inspector.report import as_json, usage_prose
 from inspector.report.disclosure import Disclosure
+from inspector.report.overview_json import of_overview
 
 _EMPTY = ("findings", "capacity_curve", "routers", "tenants", "timing_side_channel", "shared_prefixes")
 _ZERO = ("leading_block_misses", "avoidable_leading_block_misses", "early_breaks", "evicted_blocks")
@@ -34,6 +35,7 @@ def summary(analysis: UsageAnalysis, shown: Disclosure) -> dict[str, Any]:
         **dict.fromkeys(_ZERO, 0),
         **dict.fromkeys(_UNKNOWN),
         "warnings": analysis.warnings,
+        **of_overview(analysis.overview, shown),
         **as_json.of_log(analysis.log, analysis.log.skipped, shown),
     }
     return report | ({"reported": as_json.uncompared(total)} if total.requests else {})

@@ -6,7 +6,7 @@ from inspector.analysis.usage import Drop, Sign, UsageAnalysis
 from inspector.logs.request import Event, Request
 from inspector.logs.times import date_of
 from inspector.report.verdict import NO_CACHED_COUNT
-from inspector.wording import count, duration, visible
+from inspector.wording import count, span, visible
 
 DEFINITION = "cached prompt tokens over all prompt tokens, as the server reported them"
 NO_SIGN = "no cause"
@@ -27,7 +27,7 @@ def _name(sign: Sign) -> str:
 
 def shown_at(drop: Drop) -> str:
     details: dict[Sign, str] = {
-        "idle": f" of {duration(drop.gap_seconds or 0).replace(' m', ' min')}",
+        "idle": f" of {span(drop.gap_seconds or 0)}",
         "other_model": f" ({visible(drop.request.model or 'unnamed')[:60]})",
     }
     return ", ".join(_name(sign) + details.get(sign, "") for sign in drop.signs) or NO_SIGN
@@ -50,7 +50,7 @@ def verdict(analysis: UsageAnalysis) -> str:
     if total.hit_rate is None:
         neither = "The log has neither whole prompts to replay nor the server's counts of cached tokens."
         return f"{neither} {NO_CACHED_COUNT if any(call.omits_zero for call in analysis.calls) else 'Log one of them.'}"
-    text = f"The server reported {total.hit_rate:.1%}. The log lacks whole prompts, so nothing is predicted."
+    text = f"The server reported {total.hit_rate:.1%}. {analysis.why}, so nothing is predicted."
     if not drops:
         never = "Nothing ever hit: the cache may be off, or the prompts too short for it."
         return f"{text} {'No fall of the cached count stands out.' if total.cached_tokens else never}"

@@ -7,9 +7,10 @@ from rich.text import Text
 
 from inspector.analysis.usage import UsageAnalysis
 from inspector.logs.request import Request
-from inspector.report import listings, prose, usage_prose
+from inspector.report import listings, overview_terminal, prose, usage_prose
 from inspector.report.disclosure import Disclosure
 from inspector.report.layout import Section, indented, note, print_sections, table, title
+from inspector.report.overview_prose import cost_method
 from inspector.report.usage_prose import figure
 from inspector.wording import count, visible
 
@@ -22,9 +23,11 @@ def print_usage(console: Console, analysis: UsageAnalysis, shown: Disclosure, *,
     sections = (
         _headline(analysis),
         _drops(analysis, everything),
+        overview_terminal.timeline(analysis.overview),
+        overview_terminal.groups(analysis.overview, shown, everything),
         _calls(analysis, everything),
         listings.skipped(log.skipped, log.num_skipped, shown, everything),
-        listings.method(usage_prose.DEFINITION, prose.inputs(log), everything),
+        listings.method(usage_prose.DEFINITION, cost_method(analysis.overview) + prose.inputs(log), everything),
     )
     print_sections(console, sections)
 
@@ -35,6 +38,7 @@ def _headline(analysis: UsageAnalysis) -> Section:
     skipped = f", {analysis.log.num_skipped:,} skipped" * bool(analysis.log.skipped)
     yield Text.assemble((rate, "bold"), (source, "yellow"), f"  {facts}", (skipped, "yellow"))
     yield Text(usage_prose.verdict(analysis), "yellow")
+    yield from overview_terminal.money(analysis.overview)
 
 
 def _drops(analysis: UsageAnalysis, everything: bool) -> Section:

@@ -21,9 +21,14 @@ _CULPRITS = {
     "slot_overwritten": "the slots",
     "slot_not_restored": "the slots",
     "cache_off": "requests that turn the cache off",
+    "breakpoint": "the cache breakpoints",
+    "expiry": "idle gaps",
+    "under_minimum": "the minimum size",
+    "parallel_writes": "parallel requests",
+    "setting_changed": "settings that change",
 }
 _PROMPTS = "the prompts"
-NO_CACHED_COUNT = "No call has a cached count. Gemini and most tracers leave out a 0, so perhaps nothing really hit."
+NO_CACHED_COUNT = "No call has a cached count. Most tracers leave out a 0, so perhaps nothing really hit."
 # A smaller share of the tokens is not mentioned.
 _WORTH_A_WORD = 0.005
 # Each model has to compute a common prefix once. Even in a short log, that is less than this share.
@@ -82,6 +87,10 @@ def _disagreement(against: Comparison, analysis: Analysis) -> str:
         why = f"it counted {times:.1f} times as many tokens, so the log may lack part of each prompt"
     elif abs(against.reported_rate - against.predicted_rate) < NOTABLE:
         why = f"the totals are near, but {count(len(against.differing), 'request')} differ"
+    elif analysis.hosted and against.reported_rate < against.predicted_rate:
+        why = "the provider may have routed or evicted, or a gateway changed the requests after they were logged"
+    elif analysis.hosted:
+        why = "its cache may have been warm, be shared with other traffic, or hold earlier replies"
     elif not against.reported_tokens:
         why = "its prefix cache, or its count of cached tokens, may be off"
     elif against.reported_rate < against.predicted_rate:
@@ -95,14 +104,18 @@ def _disagreement(against: Comparison, analysis: Analysis) -> str:
 def _blame(analysis: Analysis) -> Iterator[str]:
     losses: Counter[str] = Counter()
     for finding in analysis.findings:
-        losses[_CULPRITS.get(finding.cause.kind, _PROMPTS)] += finding.lost_tokens
+        is_stored_late = analysis.hosted and finding.cause.kind == "not_kept"
+        losses["prefixes that are stored late" if is_stored_late else _CULPRITS.get(finding.cause.kind, _PROMPTS)] += (
+            finding.lost_tokens
+        )
     shares = [f"{name} ({tokens / analysis.prompt_tokens:.0%})" for name, tokens in losses.most_common()]
     lead = "It is" if analysis.comparison is None or analysis.comparison.agrees else "In the prediction, it is"
     yield f"{lead} {', then '.join(shares).replace('%)', '% of all tokens)', 1)}."
     after, saved = analysis.prompts.after_fixes, analysis.prompts.saved_tokens
     if after and saved and saved > 0:
         fewer = saved / (after.computed + saved)
-        yield f"With the prompts fixed, a replay computes {fewer:.0%} fewer tokens and hits {after.hit_rate:.1%}."
+        fixed = "these fixes" if analysis.hosted else "the prompts fixed"
+        yield f"With {fixed}, a replay computes {fewer:.0%} fewer tokens and hits {after.hit_rate:.1%}."
     if _is_unexplained(analysis):
         yield _unexplained(analysis, "Another ")
 
@@ -118,7 +131,7 @@ def _no_findings(analysis: Analysis) -> Iterator[str]:
     elif all(isinstance(report.prompt.request.prompt, Hashes) for report in analysis.reports.values()):
         yield f"{ledger.first_seen / tokens:.0%} of the tokens follow a prefix that is new."
         yield "A hash trace has no text, so whether its prompts could share more is unknown."
-    elif ledger.block_rounding > ledger.first_seen:
+    elif ledger.block_rounding > ledger.first_seen and not analysis.hosted:
         yield f"{ledger.block_rounding / tokens:.0%} of the tokens match, but only full blocks are cached."
     elif not _is_split(analysis):
         yield f"{ledger.first_seen / tokens:.0%} of the tokens are new text, which no cache can serve."

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from engine.cache.spec import CacheSpec
 from engine.kv_shape import Precision
+from inspector.prices import Pricing
 
 
 class SmallestBlock(Struct, frozen=True):
@@ -26,6 +27,8 @@ class Deployment(Struct, frozen=True):
     # These two are known from a model's config.
     precision: Precision | None = None
     smallest_block: SmallestBlock | None = None
+    # Set where some of the log's models have a price.
+    pricing: Pricing | None = None
 
     def with_cache(self, **changes: object) -> "Deployment":
         return replace(self, cache=replace(self.cache, **changes))

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from engine import events as ev
 from engine.cache.groups import Name
+from inspector.prices import Counts
 from inspector.simulation.clock import LoggedSequence, make_clock
 from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job
@@ -51,6 +52,8 @@ class Totals(Struct, frozen=True):
     cached_tokens: int
     recomputed_tokens: int = 0
     preemptions: int = 0
+    # Of the requests that have a price.
+    cost: float = 0.0
 
     @property
     def hit_rate(self) -> float:
@@ -123,13 +126,18 @@ def admissions(jobs: Iterable[Job], deployment: Deployment) -> list[Admitted]:
 
 def totals(jobs: Sequence[Job], deployment: Deployment) -> Totals:
     cached = recomputed = preemptions = 0
+    cost, pricing = 0.0, deployment.pricing
     for outcome in replay(jobs, deployment, explained=False):
         if isinstance(outcome, Admitted):
             cached += outcome.cached_tokens
+            if pricing:
+                cost += pricing.cost(
+                    (prompt := outcome.job.prompt).request, Counts(prompt.num_tokens, outcome.cached_tokens)
+                )
         elif isinstance(outcome, Finished):
             recomputed += outcome.recomputed_tokens
             preemptions += outcome.preemptions
-    return Totals(sum(job.prompt.num_tokens for job in jobs), cached, recomputed, preemptions)
+    return Totals(sum(job.prompt.num_tokens for job in jobs), cached, recomputed, preemptions, cost)
 
 
 def hit_rate(jobs: Sequence[Job], deployment: Deployment) -> float:

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from inspector.logs.fields import Fields, fields
+from inspector.logs.formats import providers
 from inspector.logs.formats.metadata import with_metadata
 from inspector.logs.formats.plain import EMPTY
 from inspector.logs.formats.table import read_record
@@ -89,6 +90,8 @@ def _completed(request: Request, call: Call, usage: Usage) -> Request:
         reported_cached_tokens=usage.cached if cached is None else cached,
         reported_written_tokens=usage.written if written is None else written,
         reported_long_tokens=request.reported_long_tokens or usage.written_long,
+        # An export has the provider's counts, and often no more of its reply.
+        provider=request.provider or (providers.by_name(request.model) if usage.prompt else None),
         omits_zero=bool(prompt) and (request.omits_zero or usage.omits_zero),
         output_length=request.output_length or usage.output,
         caveats=caveats,

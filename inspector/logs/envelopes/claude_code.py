@@ -65,7 +65,10 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
             events |= {Event.REWIND} if follows not in (None, previous) and not events else set()
             events |= {Event.NEW_VERSION} if version != record.get("version") else set()
             last[conversation] = name, record.get("version")
-            facts = {"model": message.get("model"), **{key: record.get(key) for key in ("timestamp", "session_id")}}
+            facts = {
+                "model": message.get("model"),
+                **{key: record.get(key) for key in ("timestamp", "session_id", "version")},
+            }
             ordered = tuple(event for event in Event if event in events)
             calls[name] = Call(
                 place.line, facts=facts, caveats=(_LACKS,), thread=thread, events=ordered, id=name, source=record

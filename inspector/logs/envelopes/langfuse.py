@@ -70,6 +70,7 @@ def _call(line: int, trace: Fields, one: Fields) -> Entry | None:
         "duration_ms": times.between(start, one.get("end_time")),
         "ttft_ms": times.between(start, one.get("completion_start_time")),
         "session_id": one.get("session_id") or trace.get("session_id"),
+        "release": trace.get("release") or trace.get("version") or one.get("version"),
         "user": one.get("user_id") or trace.get("user_id"),
     }
     thread = None if facts["session_id"] else label(one.get("trace_id"), "traceId")

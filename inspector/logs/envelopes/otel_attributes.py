@@ -60,6 +60,7 @@ def call_of(line: int, key: tuple[str, str], attributes: Fields, times: Fields, 
         **times,
         "model": first(attributes, "gen_ai.request.model", "llm.model_name", "gen_ai.response.model"),
         "session_id": session,
+        "release": attributes.get("service.version"),
         "user": attributes.get("user.id"),
     }
     outputs = _messages(attributes, "gen_ai.completion.", "llm.output_messages.")

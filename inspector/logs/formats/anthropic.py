@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from engine.text.chat import TOOL_REFERENCE, Message, content_text
 from inspector.logs.fields import Fields, at_path, fields, first, mapping, objects
 from inspector.logs.formats.content import Caveats, content, part_text, text_part, tool_call
+from inspector.logs.formats.marks import JOINED, mark_of
 from inspector.logs.formats.openai_chat import BILLING_HEADER, chat
 from inspector.logs.request import LOGGED_AT, MessagesApi, Request
 
@@ -82,17 +83,20 @@ def convert(given: Fields, where: str, caveats: Caveats) -> list[Message]:
     for at, block in enumerate(blocks):
         match block.get("type"):
             case "tool_use":
-                call = tool_call(block.get("id"), block.get("name"), block.get("input"))
+                call = tool_call(block.get("id"), block.get("name"), block.get("input")) | mark_of(block)
                 message["tool_calls"] = [*objects(message.get("tool_calls", []), "tool_calls"), call]
             case "tool_result":
                 results += _results(block, where, content(block.get("content"), f"{where}[{at}].content", caveats))
             case "thinking":
                 message["reasoning"] = message.get("reasoning", "") + str(block.get("thinking", ""))
             case _:
-                parts.append(text_part(part_text(block, f"{where}[{at}]", caveats)))
+                parts.append(text_part(part_text(block, f"{where}[{at}]", caveats)) | mark_of(block))
     if (results or changes_tools_only) and not parts and "tool_calls" not in message:
         return results
-    return [*results, {**message, LOGGED_AT: where, "content": parts[0]["text"] if len(parts) == 1 else parts}]
+    # One part becomes a string, and its mark the message's.
+    is_one = len(parts) == 1
+    mark = mark_of(parts[0]) if is_one else {}
+    return [*results, {**message, **mark, LOGGED_AT: where, "content": parts[0]["text"] if is_one else parts}]
 
 
 def _results(block: Fields, where: str, given: str | list[Fields]) -> list[Message]:
@@ -100,7 +104,9 @@ def _results(block: Fields, where: str, given: str | list[Fields]) -> list[Messa
     message = {"role": "tool", "tool_call_id": block.get("tool_use_id", ""), LOGGED_AT: where}
     references = [part for part in given if part["type"] == TOOL_REFERENCE] if isinstance(given, list) else []
     text = content_text(given if isinstance(given, str) else [part for part in given if part not in references])
-    return [{**message, "content": text}, *[{**message, "content": references}] * bool(references)]
+    *others, last = [{**message, "content": text}, *[{**message, "content": references}] * bool(references)]
+    inner = mark_of(given[-1]) if isinstance(given, list) and given else {}
+    return [*others, last | inner | mark_of(block)]
 
 
 def _has_system(messages: list[Fields]) -> bool:
@@ -117,7 +123,8 @@ def _all_blocks(value: object, where: str) -> list[Fields]:
 
 
 def _system(value: object, where: str, caveats: Caveats, *, drops_header: bool = True) -> list[Message]:
-    texts = [part_text(block, where, caveats) for block in _blocks(value, where)]
+    parts = [text_part(part_text(block, where, caveats)) | mark_of(block) for block in _blocks(value, where)]
     if isinstance(value, list) and drops_header:
-        texts = [text for text in texts if not text.startswith(BILLING_HEADER)]
-    return [{"role": "system", "content": "".join(texts), LOGGED_AT: where}] if any(texts) else []
+        parts = [part for part in parts if not part["text"].startswith(BILLING_HEADER)]
+    text, blocks = "".join(part["text"] for part in parts), {JOINED: parts} if isinstance(value, list) else {}
+    return [{"role": "system", "content": text, LOGGED_AT: where, **blocks}] if text else []

@@ -8,6 +8,7 @@ from typing import Any
 from engine.errors import RequestError
 from engine.text.chat import TEXT_FIELDS, TOOL_REFERENCE, Message
 from inspector.logs.fields import Fields, fields, first, objects
+from inspector.logs.formats.marks import mark_of
 from inspector.logs.request import LOGGED_AT, Caveat
 
 # The true count depends on the model and the image's size.
@@ -50,7 +51,10 @@ def content(value: object, where: str, caveats: Caveats) -> str | list[dict[str,
         value = [value]
     if not isinstance(value, list):
         raise RequestError(f"{where} must be a string or a list of parts.")
-    return [_reference(part) or text_part(part_text(part, f"{where}[{at}]", caveats)) for at, part in enumerate(value)]
+    return [
+        (_reference(part) or text_part(part_text(part, f"{where}[{at}]", caveats))) | mark_of(part)
+        for at, part in enumerate(value)
+    ]
 
 
 def _reference(part: object) -> dict[str, Any] | None:
@@ -110,7 +114,7 @@ def chat_message(given: Fields, where: str, caveats: Caveats) -> Message:
     functions = [fields(call.get("function", call), f"{where}.tool_calls") for call in calls]
     if calls:
         message["tool_calls"] = [
-            tool_call(call.get("id"), function.get("name"), function.get("arguments"))
+            tool_call(call.get("id"), function.get("name"), function.get("arguments")) | mark_of(call)
             for call, function in zip(calls, functions, strict=True)
         ]
     return message
@@ -129,5 +133,5 @@ def tools(value: object, caveats: Caveats) -> tuple[dict[str, Any], ...]:
         kept: Fields = {key: function[key] for key in ("name", "description", "strict") if key in function}
         if (deferred := function.get("defer_loading", tool.get("defer_loading"))) is not None:
             kept["defer_loading"] = deferred
-        converted.append({"type": "function", "function": {**kept, "parameters": schema}})
+        converted.append({"type": "function", "function": {**kept, "parameters": schema}} | mark_of(tool))
     return tuple(converted)

@@ -1,12 +1,14 @@
 """Bedrock's Converse bodies. They are Anthropic's under other names, and a block's key tells its type."""
 
 import json
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from inspector.logs.fields import Fields, at_path, canonical, first, label, mapping, objects
 from inspector.logs.formats import anthropic
 from inspector.logs.formats.content import text_part
+from inspector.logs.formats.marks import MARK
 from inspector.logs.request import Request
 
 _OWN_KEYS = frozenset({"tool_config", "inference_config", "additional_model_request_fields"})
@@ -29,17 +31,32 @@ def read(record: Fields) -> list[Request]:
         {"role": message.get("role"), "content": blocks(message.get("content"), f"messages[{at}].content")}
         for at, message in enumerate(objects(record.get("messages"), "messages"))
     ]
-    specs = (mapping(tool.get("tool_spec")) for tool in objects(at_path(record, "tool_config.tools") or [], "tools"))
-    tools = [{**spec, "input_schema": at_path(spec, "input_schema.json")} for spec in specs if spec]
+    tools = _marked(objects(at_path(record, "tool_config.tools") or [], "tools"), _tool)
     body = {"system": blocks(record.get("system"), "system"), "messages": messages, "tools": tools}
     [request] = anthropic.read({**mapping(record.get("additional_model_request_fields")), **body})
     return [replace(request, model=label(record.get("model_id"), "modelId"))]
 
 
 def blocks(value: object, where: str) -> list[Fields]:
-    """As Anthropic's. A cache point is a mark, and no text."""
+    """As Anthropic's."""
     given = [text_part(value)] if isinstance(value, str) else objects(value or [], where)
-    return [_block(block, where) for block in given if block and "cache_point" not in block]
+    return _marked(given, lambda block: _block(block, where))
+
+
+def _marked(given: list[Fields], convert: Callable[[Fields], Fields]) -> list[Fields]:
+    """A cache point is no text. It marks what stands before it."""
+    converted: list[Fields] = []
+    for block in filter(None, given):
+        if "cache_point" not in block:
+            converted.append(convert(block))
+        elif converted:
+            converted[-1][MARK] = block["cache_point"]
+    return converted
+
+
+def _tool(tool: Fields) -> Fields:
+    spec = mapping(tool.get("tool_spec"))
+    return {**spec, "input_schema": at_path(spec, "input_schema.json")} if spec else {"type": next(iter(tool))}
 
 
 def _block(block: Fields, where: str) -> Fields:

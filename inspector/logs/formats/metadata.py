@@ -10,7 +10,7 @@ from engine.errors import RequestError
 from engine.sequence import SlotOptions
 from inspector.logs import times
 from inspector.logs.fields import Fields, at_path, fields, first, label, mapping, tokens, unquoted, whole_number
-from inspector.logs.formats import replies
+from inspector.logs.formats import providers, replies
 from inspector.logs.formats.usage import USAGE_KEYS, usage_of
 from inspector.logs.request import PROXY_LOG, Caveat, Hashes, Missing, Request, Tokens
 
@@ -18,6 +18,10 @@ _TIMES = ("timestamp", "@timestamp", "start_time", "arrival_time", "created_at",
 _ADAPTERS = ("lora_name", "lora_request.lora_name", "lora_path", "adapter")
 _USERS = ("user", "user_id", "safety_identifier", "metadata.user_id", "tenant", "tenant_id")
 _SESSIONS = ("session_id", "conversation_id", "metadata.session_id", "prompt_cache_key")
+_RELEASES = (
+    *("release", "app_version", "client_version", "service.version", "version"),
+    *("metadata.release", "metadata.app_version", "metadata.version"),
+)
 _SAMPLING = ("max_tokens", "temperature", "top_p", "seed", "stop", "stop_token_ids", "ignore_eos")
 _SAMPLING_KEYS = frozenset({*_SAMPLING, "max_completion_tokens", "max_output_tokens", "stop_sequences"})
 _OF_A_SENDER = _SAMPLING_KEYS | {
@@ -27,7 +31,7 @@ _OF_A_SENDER = _SAMPLING_KEYS | {
     "extra_key",
     "id_slot",
     "cache_prompt",
-    *(path.partition(".")[0] for path in _ADAPTERS + _USERS + _SESSIONS),
+    *(path.partition(".")[0] for path in _ADAPTERS + _USERS + _SESSIONS + _RELEASES),
 }
 # A record with none of these has no reply to read.
 _OF_A_REPLY = USAGE_KEYS | {
@@ -55,6 +59,7 @@ def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
             "adapter": _name(record, _ADAPTERS),
             "user": _name(record, _USERS),
             "session": _name(record, _SESSIONS),
+            "release": _name(record, _RELEASES),
             "sampling": _sampling(record),
             "slot_options": _slot_options(record),
         }
@@ -138,12 +143,15 @@ def _read_response(record: Fields, request: Request, found: dict[str, Any], cave
     found["output_length"], found["omits_zero"] = usage.output, usage.omits_zero
     if "cache_n" in mapping(reply.get("timings")):
         found["from_llama_server"] = True
+        found["prefill_seconds"] = times.span(at_path(reply, "timings.prompt_ms"))
     if found["time"] is None:
-        found["time"] = times.seconds(first(response, "created", "created_at", "create_time"))
+        # Recorders blank it with a 0.
+        found["time"] = times.seconds(first(response, "created", "created_at", "create_time")) or None
     if found.get("model") is None:
         # Not for a prompt that is replayed: a reply may name its model otherwise than the next request does.
         names = ("model_version", "model") if isinstance(request.prompt, Missing) else ("model_version",)
         found["model"] = _name(reply, names)
+    found["provider"] = providers.of_reply(request.model or found["model"], reply, logged)
     ids = reply.get("prompt_token_ids") or at_path(reply.get("choices"), "[0].prompt_token_ids")
     if ids and not isinstance(request.prompt, Tokens | Hashes):
         found["server_ids"] = tokens(ids, "prompt_token_ids")

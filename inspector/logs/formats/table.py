@@ -15,6 +15,7 @@ from inspector.logs.formats import (
     gateways,
     gemini,
     hash_trace,
+    marks,
     ollama,
     openai_chat,
     plain,
@@ -129,7 +130,7 @@ def read_record(value: object, name: str | None, *, is_request: bool = False) ->
     elif record.get("messages") == [] and not record.get("prompt"):
         requests = plain.read({"prompt": ""})
     else:
-        requests = FORMATS[name].read(record)
+        requests = [marks.lifted(request, record) for request in FORMATS[name].read(record)]
     requests = list(map(_judged_by_usage, with_metadata(requests, record)))
     if name not in OWN_APIS and (caveats := gateways.unread(record)):
         requests = [replace(request, caveats=(*request.caveats, *caveats)) for request in requests]

@@ -27,7 +27,7 @@ class Usage(Struct, frozen=True):
     prompt: int | None = None
     cached: int | None = None
     output: int | None = None
-    # Gemini and most tracers leave out a cached count of 0.
+    # Most tracers leave out a cached count of 0.
     omits_zero: bool = False
     # What a hosted cache wrote, and how much of that for its longer lifetime.
     written: int | None = None
@@ -42,8 +42,10 @@ def usage_of(reply: Fields) -> Usage:
     usage, meta, timings = (_under(reply, key) for key in ("usage", "meta_info", "timings"))
     gemini = _under(reply, "usage_metadata")
     if (prompt := count_in(gemini, "prompt_token_count")) is not None:
-        cached = count_in(gemini, "cached_content_token_count")
-        return Usage(prompt, cached, count_in(gemini, "candidates_token_count"), omits_zero=True)
+        # Gemini leaves out a count of 0.
+        return Usage(
+            prompt, count_in(gemini, "cached_content_token_count") or 0, count_in(gemini, "candidates_token_count")
+        )
     # LangChain has that name too.
     usage = usage or gemini
     details = {**_under(usage, "input_token_details"), **_under(usage, "input_tokens_details")}

@@ -1,0 +1,136 @@
+"""The same calls on a hosted cache with other prompts, marks or limits, for the figures of each fix."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from inspector.analysis.fixes import Fixes, FixEvaluator, Replayed
+from inspector.diagnosis.miss_report import MissReport
+from inspector.hosted.cache import ALL_LIMITS, Limit, replay
+from inspector.hosted.call import HostedCall, call_of
+from inspector.hosted.encoder import HostedEncoder
+from inspector.hosted.placement import with_long_lifetime, with_marks_placed
+from inspector.hosted.prefixes import PrefixMaker
+from inspector.hosted.rules import Rules
+from inspector.logs.request import Request
+from inspector.prices import Pricing
+from inspector.prompts.tokenized import TokenizedRequest
+from inspector.simulation.deployment import Deployment
+from inspector.simulation.jobs import Job
+from inspector.simulation.replay import Totals
+
+# The requests that a fix changes, by index.
+Changes = Mapping[int, Request]
+
+
+class Trial(Struct, frozen=True):
+    totals: Totals
+    # Its cost with an input token at 1, which ranks two trials even where no price is known.
+    weight: float
+    changes: Changes
+
+
+class HostedReplays:
+    def __init__(
+        self,
+        calls: Sequence[HostedCall],
+        reports: Sequence[MissReport],
+        encoder: HostedEncoder,
+        maker: PrefixMaker,
+        pricing: Pricing | None,
+    ) -> None:
+        """Both lists have one entry for each request, in order of arrival."""
+        self.calls, self.reports = calls, reports
+        self._encoder, self._maker, self._pricing = encoder, maker, pricing
+        self._call_of = {call.prompt.index: call for call in calls}
+        self.now = self.run()
+
+    def run(
+        self,
+        changes: Changes | None = None,
+        limits: Limit = ALL_LIMITS,
+        edit: Callable[[HostedCall], HostedCall] | None = None,
+    ) -> Trial:
+        prompts = self._encoder.encode_all((changes or {}).values())
+        changed = {prompt.index: self._resized(prompt) for prompt in prompts if isinstance(prompt, TokenizedRequest)}
+        calls = [changed.get(call.prompt.index, call) for call in self.calls]
+        calls = list(map(edit, calls)) if edit else calls
+        counts = [served.counts for served in replay(calls, self._maker, limits)]
+        pairs = list(zip(calls, counts, strict=True))
+        cost = (
+            sum(self._pricing.cost(call.prompt.request, own, call.rules.factors) for call, own in pairs)
+            if self._pricing
+            else 0.0
+        )
+        totals = Totals(sum(own.prompt for own in counts), sum(own.read for own in counts), cost=cost)
+        return Trial(totals, sum(call.rules.factors.of(own) for call, own in pairs), changes or {})
+
+    def _resized(self, prompt: TokenizedRequest) -> HostedCall:
+        """Its usage is of another request now. Only its size still tells something: how the two tokenizers compare."""
+        old = self._call_of[prompt.index]
+        size = old.prompt.request.reported_prompt_tokens
+        request = replace(
+            prompt.request,
+            reported_prompt_tokens=size and round(size * prompt.num_tokens / old.prompt.num_tokens),
+            reported_cached_tokens=None,
+            reported_written_tokens=None,
+        )
+        return call_of(replace(prompt, request=request), old.rules)
+
+    def cheapest(self, *trials: Trial) -> Trial:
+        """The first of those that cost least."""
+        return min(trials, key=lambda trial: trial.totals.cost or trial.weight)
+
+    def _rules_of(self, request: Request) -> Rules:
+        return self._call_of[request.index].rules
+
+    def like(self, indexes: Collection[int]) -> list[list[int]]:
+        """All requests of the same application and model as any of these, for each such pair."""
+        groups: dict[tuple[int, str], list[int]] = {}
+        for report in self.reports:
+            groups.setdefault((report.diagnosis.application, report.prompt.model), []).append(report.index)
+        return [group for group in groups.values() if any(index in indexes for index in group)]
+
+    def _request(self, index: int, changes: Changes) -> Request:
+        return changes.get(index) or self._call_of[index].prompt.request
+
+    def with_marks(self, indexes: Collection[int], changes: Changes) -> Changes:
+        placed = dict(changes)
+        for group in self.like(indexes):
+            if self._call_of[group[0]].rules.takes_marks:
+                long = any(any(self._call_of[index].marks.values()) for index in group)
+                requests = with_marks_placed(
+                    [self._request(index, changes) for index in group], self._rules_of, long=long
+                )
+                placed |= {request.index: request for request in requests}
+        return placed
+
+    def with_long_lifetime(self, indexes: Collection[int], changes: Changes) -> Changes:
+        calls = (self._call_of[index] for group in self.like(indexes) for index in group)
+        longer = {
+            call.prompt.index: with_long_lifetime(self._request(call.prompt.index, changes), call.rules)
+            for call in calls
+            if call.rules.long_ttl
+        }
+        return {**changes, **longer}
+
+
+class HostedFixEvaluator(FixEvaluator):
+    """Its own replays, on a cache that keeps everything, tell whether a fix mends the text. `replays` gives figures."""
+
+    def __init__(self, replays: HostedReplays, jobs: Sequence[Job], encoder: HostedEncoder, ideal: Deployment) -> None:
+        super().__init__(replays.reports, lambda: jobs, encoder, ideal)
+        self._replays = replays
+        self._scale = replays.now.totals.prompt_tokens / sum(job.prompt.num_tokens for job in jobs)
+
+    def _totals(self, jobs: Sequence[Job], fixes: Fixes) -> Replayed:
+        ideal, replays = super()._totals(jobs, fixes), self._replays
+        least = round(ideal.least_computed * self._scale)
+        own = best = replays.run(self.apply(fixes)) if fixes else replays.now
+        unfixed = self.replay(()) if fixes else None
+        if unfixed and 2 * (unfixed.computed - own.totals.computed) < unfixed.least_computed - least:
+            best = replays.cheapest(own, replays.run(replays.with_marks(own.changes, own.changes)))
+        return Replayed(
+            **asdict(best.totals), least_computed=least, side_effects=ideal.side_effects, places_marks=best is not own
+        )

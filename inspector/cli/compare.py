@@ -1,0 +1,57 @@
+"""`prefix-inspect compare`."""
+
+import json
+from typing import Any
+
+import click
+
+from inspector.cli import completion, replaying
+
+
+@click.command()
+@click.argument("before", shell_complete=completion.files)
+@click.argument("after", shell_complete=completion.files)
+@replaying.replay_options
+@click.option("--json", "as_json", is_flag=True, help="Print the comparison as JSON.")
+def compare(
+    before: str,
+    after: str,
+    replicas: int,
+    router: str | None,
+    redact: bool,
+    everything: bool,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Set two logs side by side: the tokens computed and the cost for each request, and the findings that came or went.
+
+    Each is replayed from a cold cache, and may be a folder or a pattern.
+
+    \b
+    Example:
+      prefix-inspect compare before.jsonl after.jsonl
+    """
+    from inspector.cli.progress import progress_line
+    from inspector.logs.errors import redacting
+    from inspector.prompts.encoder import Encoder
+    from inspector.report import comparison, either
+    from inspector.reporting import report_on
+    from inspector.settings import Settings
+    from inspector.wording import count
+
+    settings, reports = Settings(**given), []
+    for file in (before, after):
+        with progress_line() as progress, redacting(redact):
+            log = settings.read([file])
+            encoder = Encoder(settings.text(), log)
+            analysis = report_on(settings, log, encoder, replicas, router, progress)
+        reports.append(report := either.summary(analysis, either.disclosure(analysis, encoder, redact)))
+        skipped = [f"Skipped {count(report['skipped_records'], 'record')}. `analyze` lists them."] * bool(
+            report["skipped"]
+        )
+        replaying.warn(f"{file}: {warning}" for warning in (*report["warnings"], *skipped))
+    result = comparison.compared((before, after), reports[0], reports[1])
+    if as_json:
+        click.echo(json.dumps(result, indent=2))
+    else:
+        comparison.print_comparison(replaying.console(), result)

@@ -1,0 +1,115 @@
+"""Cache breakpoints and settings. Readers leave each mark on its block, and `lifted` then takes them all off."""
+
+import re
+import sys
+from itertools import takewhile
+from typing import Any
+
+from msgspec.structs import replace
+
+from engine.text.chat import Chat, Message
+from inspector.logs.fields import Fields, at_path, first, mapping, unquoted
+from inspector.logs.request import HostedFields, Mark, Request
+
+MARK = "cache_control"
+# On a system message whose blocks were joined into one text: those blocks.
+JOINED = "joined_from"
+PARAMETERS = frozenset(
+    {MARK, "tool_choice", "thinking", "output_config", "speed", "parallel_tool_calls", "response_format", "text"}
+    | {
+        "reasoning",
+        "reasoning_effort",
+        "verbosity",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+    }
+)
+_SERVER_TOOL = re.compile("web_search|web_fetch|code_execution|code_interpreter|file_search|tool_search|mcp")
+
+
+def mark_of(block: object) -> Fields:
+    """To add to whatever is made of this block. Empty if it has none."""
+    mark = first(block, MARK, "prompt_cache_breakpoint", "cacheControl") if isinstance(block, dict) else None
+    return {} if mark is None else {MARK: mark}
+
+
+def is_system(message: Message) -> bool:
+    return message.get("role") in ("system", "developer")
+
+
+def address(chat: Chat, message: int) -> int:
+    """A message's number, as a `Mark` has it."""
+    return message if message < len(list(takewhile(is_system, chat.messages))) else message - len(chat.messages)
+
+
+def lifted(request: Request, record: Fields) -> Request:
+    if not isinstance(chat := request.prompt, Chat):
+        return request
+    marks = [Mark(None, _unless_last(at, chat.tools), ttl=_ttl(t)) for at, t in enumerate(chat.tools) if MARK in t]
+    marked = [at for at, message in enumerate(chat.messages) if _holds_any(message)]
+    marks += [mark for at in marked for mark in _marks_in(chat.messages[at], address(chat, at))]
+    parameters = _parameters(record)
+    kinds = (str(mapping(tool).get("type")) for tool in _listed(unquoted(record.get("tools"))))
+    server_tools = tuple(filter(_SERVER_TOOL.match, kinds)) if chat.tools else ()
+    if not (marks or marked or parameters or server_tools):
+        return request
+    parts = tuple(sys.intern(part["text"]) for part in chat.messages[0].get(JOINED, ()))
+    return replace(
+        request,
+        prompt=_unmarked(chat) if marks or marked else chat,
+        with_header=request.with_header and _unmarked(request.with_header),
+        hosted=HostedFields(tuple(marks), parts, parameters, server_tools),
+    )
+
+
+def _parameters(record: Fields) -> Fields:
+    if "tool_config" in record or "additional_model_request_fields" in record:
+        choice = at_path(record, "tool_config.tool_choice")
+        record = {
+            **mapping(record.get("additional_model_request_fields")),
+            **({"tool_choice": choice} if choice else {}),
+        }
+    return {key: record[key] for key in sorted(PARAMETERS.intersection(record))}
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _holds_any(message: Message) -> bool:
+    if MARK in message or JOINED in message:
+        return True
+    if type(message.get("content")) is str and "tool_calls" not in message:
+        return False
+    return any(MARK in block for key in ("content", "tool_calls") for block in _listed(message.get(key)))
+
+
+def _marks_in(message: Message, number: int) -> list[Mark]:
+    parts, calls = message.get(JOINED) or _listed(message.get("content")), _listed(message.get("tool_calls"))
+    marks = [
+        Mark(number, at if calls else _unless_last(at, parts), ttl=_ttl(p)) for at, p in enumerate(parts) if MARK in p
+    ]
+    marks += [Mark(number, None, _unless_last(at, calls), _ttl(call)) for at, call in enumerate(calls) if MARK in call]
+    return marks + [Mark(number, ttl=_ttl(message))] * (MARK in message)
+
+
+def _unless_last(at: int, among: Any) -> int | None:
+    return None if at == len(among) - 1 else at
+
+
+def _ttl(block: Fields) -> str | None:
+    ttl = mapping(block.get(MARK)).get("ttl")
+    return ttl if isinstance(ttl, str) else None
+
+
+def _unmarked(chat: Chat) -> Chat:
+    def bare(block: Fields) -> Fields:
+        return {key: value for key, value in block.items() if key not in (MARK, JOINED)}
+
+    def message(given: Message) -> Message:
+        inner = {key: list(map(bare, given[key])) for key in ("content", "tool_calls") if _listed(given.get(key))}
+        return bare(given) | inner
+
+    messages = tuple(message(one) if _holds_any(one) else one for one in chat.messages)
+    return replace(chat, messages=messages, tools=tuple(map(bare, chat.tools)))

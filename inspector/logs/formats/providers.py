@@ -1,0 +1,42 @@
+"""Tells a hosted API's own reply from that of a server which is only called by its models' names."""
+
+import re
+
+from inspector.logs.fields import Fields, at_path, mapping
+from inspector.logs.request import Provider
+
+_NAMES = {
+    Provider.ANTHROPIC: re.compile(r"claude|amazon\.nova-"),
+    Provider.OPENAI: re.compile(r"^(openai/|azure/|ft:)?(gpt-\d|o\d(-|$)|chatgpt-|codex-)"),
+    Provider.DEEPSEEK: re.compile(r"^(deepseek/)?deepseek-(chat|reasoner|v\d+-(flash|pro))$"),
+    Provider.GEMINI: re.compile("gemini-"),
+}
+# Only vLLM, SGLang and llama-server write these, mostly as null.
+_OF_OWN_SERVERS = ("prompt_token_ids", "prompt_logprobs", "kv_transfer_params", "timings", "meta_info")
+_OF_CLAUDE = ("cache_creation_input_tokens", "cache_write_input_tokens")
+_OF_OPENAI = re.compile(r"fp_|resp_|.*-20\d\d-\d\d-\d\d$")
+
+
+def by_name(model: str | None) -> Provider | None:
+    return next((provider for provider, name in _NAMES.items() if name.search((model or "").lower())), None)
+
+
+def of_reply(model: str | None, reply: Fields, logged: object) -> Provider | None:
+    """`logged` is the reply as it stands in the log, with its nulls."""
+    usage, provider = mapping(reply.get("usage")), by_name(model) or by_name(str(reply.get("model")))
+    if "prompt_token_count" in mapping(reply.get("usage_metadata")):
+        return Provider.GEMINI
+    if not usage or (isinstance(logged, dict) and any(key in logged for key in _OF_OWN_SERVERS)):
+        return None
+    if "prompt_cache_hit_tokens" in usage:
+        return Provider.DEEPSEEK
+    # OpenRouter names who served it.
+    if "provider" in reply and "choices" in reply:
+        return provider
+    if provider is Provider.ANTHROPIC:
+        # vLLM's Anthropic route keeps the id of the chat reply that it converts.
+        is_converted = reply.get("type") == "message" and str(reply.get("id")).startswith("chatcmpl")
+        return provider if any(key in usage for key in _OF_CLAUDE) and not is_converted else None
+    has_trait = "service_tier" in reply or at_path(usage, "prompt_tokens_details.audio_tokens") is not None
+    has_trait |= any(_OF_OPENAI.match(str(reply.get(key))) for key in ("system_fingerprint", "id", "model"))
+    return provider if provider is Provider.OPENAI and has_trait else None
