@@ -39,9 +39,9 @@ def predict(
     encoder: Encoder,
     replicas: int,
     router: str | None,
-    pricing: Pricing | None,
-    progress: run.Progress,
-    notices: Sequence[Caveat],
+    pricing: Pricing | None = None,
+    progress: run.Progress = run.quiet,
+    notices: Sequence[Caveat] = (),
 ) -> Analysis:
     """The analysis of a log on the chosen server."""
     check_choice("router", router, (None, *ROUTERS))

@@ -114,6 +114,10 @@ class _Judge:
         """Its tokens were counted for the fault that stood before it."""
         own = owner.finding.losses
         shares = {index: min(tokens, own.get(index, 0)) // 2 for index, tokens in hidden.finding.losses.items()}
+        if not any(shares.values()):
+            # It met other requests than that fault did, so it has no loss of its own to show. Its fix still helps.
+            owner.fixes += hidden.fixes if hidden.fixes[0].steps else ()
+            return
         owner.finding = replace(owner.finding, losses={index: own[index] - shares.get(index, 0) for index in own})
         hidden.finding = replace(hidden.finding, losses={index: share for index, share in shares.items() if share})
         if hidden.fixes[0].steps:

@@ -73,4 +73,4 @@ def _placed(finding: Finding, rows: Sequence[Row]) -> Finding:
     has_others = bool({row.request.model or "" for row in rows} - set(models))
     # A fault can make its requests look like another application, so it is looked for in all of its models'.
     like = [row.request for row in rows if (row.request.model or "") in by_model]
-    return replace(finding, onset=onset(like, finding.losses), models=models if has_others else ())
+    return replace(finding, onset=onset(like, finding.losses) if like else None, models=models if has_others else ())
