@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 
 import tokenizers
+from more_itertools import constrained_batches
 from msgspec import Struct
 
+from engine.errors import RequestError
 from engine.text.segments import Segments
 from engine.text.words import safe_word_cuts
 
+# Characters that are tokenized at a time. The library takes about 200 bytes for each while it works.
+LONGEST_STRETCH = 1 << 20
 _REPLACEMENT = "\ufffd"
 # UTF-8 needs at most four bytes, and so at most four tokens, for a character.
 _MAX_TOKENS_IN_CHARACTER = 4
@@ -48,8 +52,17 @@ class Tokenizer:
         return self.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
     def encode_batch(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-        return [encoding.ids for encoding in encodings]
+        """Raises RequestError for a text past the limit."""
+        if (longest := max(map(len, texts), default=0)) > LONGEST_STRETCH:
+            raise RequestError(
+                f"It has {longest:,} characters that must be tokenized in one piece, and the limit is "
+                f"{LONGEST_STRETCH:,}. Is it a file, sent as text?"
+            )
+        return [
+            encoding.ids
+            for batch in constrained_batches(texts, LONGEST_STRETCH)
+            for encoding in self._backend.encode_batch_fast(batch, add_special_tokens=add_special_tokens)
+        ]
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """An id outside the vocabulary shows as its number; `tokenizers` would drop it."""

@@ -135,17 +135,26 @@ class Encoder:
     def encode_all(self, requests: Iterable[Request]) -> Iterator[TokenizedRequest | Skipped]:
         pending = map(self._as_served, requests)
         while batch := list(islice(pending, _BATCH)):
-            drafts = [self._try_draft(request) for request in batch]
-            texts = [t for d in drafts if isinstance(d, _Draft) for t in (d.prompt, d.output) if isinstance(t, str)]
+            yield from self._encode_drafts([(request, self._try_draft(request)) for request in batch])
+
+    def _encode_drafts(self, batch: list[tuple[Request, _Draft | Skipped]]) -> Iterator[TokenizedRequest | Skipped]:
+        texts = [t for _, d in batch if isinstance(d, _Draft) for t in (d.prompt, d.output) if isinstance(t, str)]
+        try:
             # A template writes its own special tokens.
             tokenized = iter(self._tokenized(texts) if texts else ())
-            for request, draft in zip(batch, drafts, strict=True):
-                if isinstance(draft, Skipped):
-                    yield draft
-                    continue
-                prompt = next(tokenized) if isinstance(draft.prompt, str) else (_as_array(draft.prompt),)
-                output = _as_array(b"".join(next(tokenized)) if isinstance(draft.output, str) else draft.output)
-                yield self._finish(request, prompt, output[:-1] if draft.ends_with_last else output)
+        except RequestError as error:
+            # One by one, so that only the request at fault is skipped.
+            for one in batch:
+                skipped = Skipped(one[0].place, str(error), one[0].index)
+                yield from self._encode_drafts([one]) if len(batch) > 1 else [skipped]
+            return
+        for request, draft in batch:
+            if isinstance(draft, Skipped):
+                yield draft
+                continue
+            prompt = next(tokenized) if isinstance(draft.prompt, str) else (_as_array(draft.prompt),)
+            output = _as_array(b"".join(next(tokenized)) if isinstance(draft.output, str) else draft.output)
+            yield self._finish(request, prompt, output[:-1] if draft.ends_with_last else output)
 
     def quote(self, prompt: TokenizedRequest, start: int, end: int) -> str:
         """Its tokens `start:end`, for a person to read."""

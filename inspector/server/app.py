@@ -55,6 +55,8 @@ class Api:
 
     async def _models(self, request: web.Request) -> web.Response:
         self._tenant(request)
+        # Clients wait on this route, and then send.
+        self._link.check_room(0)
         info = self._link.view.info
         card: dict[str, object] = {"object": "model", "created": self._started, "owned_by": "prefix-inspect"}
         card["max_model_len"] = info and info.context_length

@@ -1,22 +1,23 @@
 """A request and its reply, as a record of the proxy's log."""
 
 import contextlib
+import io
 import json
 import time
-import zlib
 from datetime import UTC, datetime
 from typing import Any
+
+import urllib3
 
 from engine.errors import RequestError
 from inspector.logs.formats import streamed
 from inspector.logs.formats.table import read_record
 from inspector.logs.request import PROXY_LOG
+from inspector.sources.proxy.credentials import without_credentials
 from inspector.sources.proxy.messages import Ending, RequestSeen, ResponseSeen
 
 VERSION = 1
 _LARGEST_DECODED = 256 << 20
-# Some gateways take credentials in the body.
-_SECRET = ("api_key", "apikey", "authorization", "password", "secret", "headers", "access_token", "credentials")
 
 Record = dict[str, Any]
 _CANCELLED = {Ending.CLIENT_HUNG_UP: "The client hung up.", Ending.PROXY_STOPPED: "The proxy stopped."}
@@ -69,8 +70,8 @@ class Exchange:
 def _body(seen: RequestSeen) -> Record | None:
     try:
         body = json.loads(_decoded(seen.body, seen.encoding))
-        return {name: value for name, value in body.items() if not _is_secret(name)}
-    except (ValueError, RecursionError, AttributeError):
+        return without_credentials(body) if isinstance(body, dict) else None
+    except (ValueError, RecursionError):
         return None
 
 
@@ -87,6 +88,8 @@ def _reply(seen: ResponseSeen) -> Record:
     try:
         text = _decoded(seen.body, seen.encoding).decode(errors="replace")
         reply = json.loads(text) if seen.ttft_ms is None else streamed.assemble(streamed.events_in(text))
+        # Gemini streams one array of chunks, unless it is asked for events.
+        reply = without_credentials(streamed.assemble(reply) if isinstance(reply, list) else reply)
     except (ValueError, RecursionError):
         return {**record, "unread_reply": "It was cut off, or is in no shape or encoding that we can read."}
     if isinstance(reply, dict) and reply.pop("error", None):
@@ -94,15 +97,9 @@ def _reply(seen: ResponseSeen) -> Record:
     return {**record, "response": reply} if isinstance(reply, dict) and reply else record
 
 
-def _is_secret(name: str) -> bool:
-    return any(word in name.lower().replace("-", "_") for word in _SECRET)
-
-
 def _decoded(body: bytes, encoding: str) -> bytes:
-    if encoding.lower() in ("", "identity"):
-        return body
     try:
-        # It takes gzip and zlib alike.
-        return zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, _LARGEST_DECODED)
-    except zlib.error as error:
-        raise ValueError(f"It is not gzip or deflate, but {encoding}.") from error
+        reply = urllib3.HTTPResponse(io.BytesIO(body), {"Content-Encoding": encoding}, preload_content=False)
+        return reply.read(_LARGEST_DECODED)
+    except urllib3.exceptions.HTTPError as error:
+        raise ValueError(f"It is not valid {encoding}.") from error

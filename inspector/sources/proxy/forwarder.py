@@ -4,13 +4,16 @@ It gets its listening socket from its parent, reports on standard output, and en
 """
 
 import asyncio
+import errno
 import itertools
 import os
 import queue
+import re
 import socket
 import sys
 import threading
 import time
+import urllib.request
 from collections.abc import AsyncIterator
 
 import aiohttp
@@ -19,9 +22,24 @@ from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
+from inspector.sources.attach.address import is_loopback
 from inspector.sources.proxy.messages import Ending, Message, RequestAccepted, RequestNotSeen, RequestSeen, ResponseSeen
 
-_INSPECTED = ("/completions", "/responses", "/messages", "/generate")
+_INSPECTED = (
+    "/completions",
+    "/responses",
+    "/messages",
+    "/generate",
+    "/api/chat",
+    ":generateContent",
+    ":streamGenerateContent",
+    "/converse",
+    "/converse-stream",
+)
+_STREAMS = ("text/event-stream", "application/x-ndjson")
+# An address that ends in its API's version stands for the client's /v1.
+_VERSIONED = re.compile(r"/v\d\w*(/openai)?$")
+_OUT_OF_FILES = "The proxy has as many connections open as the system allows. Raise `ulimit -n`, and start it again."
 _LARGEST_COPY = 64 << 20
 # What may wait for a parent that has fallen behind.
 _BACKLOG_BYTES = 512 << 20
@@ -67,6 +85,7 @@ class Forwarder:
     def __init__(self, upstream: str, client: aiohttp.ClientSession, reporter: _Reporter) -> None:
         self._upstream, self._client, self._reporter = upstream.rstrip("/"), client, reporter
         self._exchanges = itertools.count(1)
+        self._through = _http_proxy(URL(upstream))
         self.stopping = False
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -78,7 +97,12 @@ class Forwarder:
         response: web.StreamResponse | None = None
         try:
             async with self._client.request(
-                request.method, self._url(request), headers=_passed(request.headers), data=body, allow_redirects=False
+                request.method,
+                self._url(request),
+                headers=_passed(request.headers),
+                data=body,
+                allow_redirects=False,
+                proxy=self._through,
             ) as answer:
                 status, encoding = answer.status, answer.headers.get("Content-Encoding", "")
                 response = web.StreamResponse(status=status, reason=answer.reason, headers=_passed(answer.headers))
@@ -86,7 +110,7 @@ class Forwarder:
                 async for chunk in answer.content.iter_any():
                     if exchange and len(copy) < _LARGEST_COPY:
                         copy += chunk
-                    if ttft_ms is None and answer.content_type == "text/event-stream":
+                    if ttft_ms is None and answer.content_type in _STREAMS:
                         ttft_ms = (time.monotonic() - started) * 1000
                         if exchange and status < 300:
                             self._reporter.put(RequestAccepted(exchange, ttft_ms))
@@ -94,14 +118,17 @@ class Forwarder:
                 ending = Ending.WHOLE
                 await response.write_eof()
         except (aiohttp.ClientError, OSError) as error:
+            is_ours = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
             if request.transport and not request.transport.is_closing():
                 ending = Ending.UPSTREAM_FAILED
                 failure = f"The upstream {'broke off' if response else 'did not answer'}: {_cause(error)}."
+                failure = _OUT_OF_FILES if is_ours else failure
                 if response:
                     # The client must see that the reply was cut, and not an end that looks whole.
                     request.transport.close()
-            answer_body = {"message": failure, "type": "server_error", "param": None, "code": "bad_gateway"}
-            return response or web.json_response({"error": answer_body}, status=502)
+            own_status, code = (503, "unavailable") if is_ours else (502, "bad_gateway")
+            answer_body = {"message": failure, "type": "server_error", "param": None, "code": code}
+            return response or web.json_response({"error": answer_body}, status=own_status)
         finally:
             if exchange:
                 ending = Ending.PROXY_STOPPED if self.stopping and ending is Ending.CLIENT_HUNG_UP else ending
@@ -112,9 +139,9 @@ class Forwarder:
     def _url(self, request: web.BaseRequest) -> URL:
         """Only the path and query are the client's, so it cannot choose another host."""
         target = request.rel_url.raw_path_qs
-        # Both the upstream's address and the client's may end in /v1.
-        base = self._upstream.removesuffix("/v1") if target.startswith("/v1/") else self._upstream
-        return URL(f"{base}/{target.removeprefix('/')}", encoded=True)
+        if target.startswith("/v1/") and _VERSIONED.search(URL(self._upstream).path):
+            target = target.removeprefix("/v1")
+        return URL(f"{self._upstream}/{target.removeprefix('/')}", encoded=True)
 
     async def _read(self, request: web.BaseRequest) -> tuple[bytes | AsyncIterator[bytes] | None, int]:
         """The body to send on; and the exchange's number, or 0 if it is not inspected."""
@@ -149,6 +176,14 @@ class Forwarder:
                 yield chunk
 
         return rest(), 0
+
+
+def _http_proxy(upstream: URL) -> str | None:
+    """From HTTP_PROXY and its like. aiohttp's own `trust_env` would also add passwords from .netrc to requests."""
+    host = upstream.host or ""
+    if is_loopback(host) or urllib.request.proxy_bypass(host):
+        return None
+    return urllib.request.getproxies().get(upstream.scheme)
 
 
 def _passed(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
