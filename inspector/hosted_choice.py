@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
+from inspector.analysis.usage import needs_usage
 from inspector.logs.formats import providers
 from inspector.logs.formats.marks import MARK
+from inspector.logs.formats.metadata import FAILED
 from inspector.logs.request import Caveat, Hashes, Log, Missing, Provider, Request, Tokens
 
 _ELSEWHERE = Caveat(
     "These went to a cache that is not replayed with the others. They are counted from their usage.", False
 )
+_NOT_SERVED = Caveat("The provider answered these with an error, so they are neither cached nor billed.", False)
 _MARKS_UNLOGGED = Caveat("The provider cached these, and the log has lost their cache_control marks.", partial=True)
 
 
@@ -41,6 +44,8 @@ def choose_hosted(log: Log, asked: Provider | None) -> HostedChoice | None:
         provider = provider_of(request)
         if main is not Provider.GEMINI and provider in (None, Provider.GEMINI):
             others.append(replace(request, prompt=Missing(), caveats=(_ELSEWHERE,)))
+        elif FAILED in request.caveats and not request.reported_prompt_tokens:
+            others.append(replace(request, prompt=Missing(), caveats=(_NOT_SERVED,)))
         elif provider is Provider.ANTHROPIC and _lost_its_marks(request):
             kept.append(replace(request, caveats=(*request.caveats, _MARKS_UNLOGGED)))
         else:
@@ -57,6 +62,15 @@ def _lost_its_marks(request: Request) -> bool:
     return request.provider is Provider.ANTHROPIC and bool(
         request.reported_cached_tokens or request.reported_written_tokens
     )
+
+
+def in_like_tokens(logs: list[Log], asked: Provider | None) -> list[Log]:
+    """A hosted log with usage is counted in its provider's tokens, and one without in ours. Those do not compare."""
+    has_usage = {any(request.reported_prompt_tokens for request in log.requests) for log in logs}
+    if len(has_usage) == 1 or not any(choose_hosted(log, asked) for log in logs) or any(map(needs_usage, logs)):
+        return logs
+    unknown = dict.fromkeys(f"reported_{name}_tokens" for name in ("prompt", "cached", "written", "long"))
+    return [replace(log, requests=[replace(request, **unknown) for request in log.requests]) for log in logs]
 
 
 def notices(requests: Iterable[Request]) -> list[Caveat]:

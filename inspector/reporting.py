@@ -22,7 +22,7 @@ _OF_A_SERVER = (
     *("model", "chat_template", "kv_cache_dtype", *SLOT_OPTIONS),
     *(name for name in SETS_A_CACHE if name != "cache"),
 )
-_NO_RULE = "Gemini's reads follow no rule that a log shows"
+_NO_RULE = "Gemini's reads follow no rule that a log shows (--cache vllm finds faults in the prompts)"
 
 
 def report_on(

@@ -40,7 +40,7 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 
 def dollars(amount: float) -> str:
     """With cents, or with two digits of a smaller amount."""
-    places = 2 if not 0 < abs(amount) < 0.1 else min(1 - math.floor(math.log10(abs(amount))), 8)
+    places = 2 if not 0 < abs(amount) < 0.0995 else min(1 - math.floor(math.log10(abs(amount))), 8)
     return f"{'-' * (amount < 0)}${abs(amount):,.{places}f}"
 
 

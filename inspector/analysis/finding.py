@@ -49,6 +49,8 @@ class Finding(Struct, frozen=True):
     lost_cost: float | None = None
     saved_cost: float | None = None
     onset: Onset | None = None
+    # Its last request, if the log goes on without it.
+    until: Request | None = None
     # The models that it concerns, if the log has others too.
     models: tuple[str, ...] = ()
 

@@ -36,8 +36,8 @@ class Replayed(Totals, frozen=True):
     # On one cache that keeps everything, where the server cannot hide what a fix is worth.
     least_computed: int = 0
     side_effects: SideEffects = SideEffects()
-    # Whether a hosted cache's marks had to move with the fix.
-    places_marks: bool = False
+    # What else had to change on a hosted cache, for the fix to pay.
+    also: tuple[str, ...] = ()
 
 
 class _Applied(Struct, frozen=True):

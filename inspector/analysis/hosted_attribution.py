@@ -33,6 +33,10 @@ def attributed(
         nearest = call_of[found.nearest.index] if found.nearest else None
         reads = list(accumulate((min(one.counts.read, counts.prompt) for one in served), max))
         not_ready, expired, spoiled, out_of_reach, too_short = (more - less for less, more in pairwise(reads))
+        if call.rules.takes_marks and served[-1].last_read >= 0:
+            # The size of what was read is known. Only the rest is scaled, as an image behind it can skew the scale.
+            beyond = found.shared_tokens - sum(map(len, call.prompt.parts[: served[-1].last_read + 1]))
+            diagnosis = replace(diagnosis, shared_tokens=served[-1].counts.read + round(beyond * scale))
         shared = max(min(diagnosis.shared_tokens, counts.prompt), reads[-1])
         rest, rules = shared - reads[-1], call.rules
         if shared < rules.minimum and not reads[-2]:

@@ -85,7 +85,11 @@ def _breakpoint(finding: Finding, replays: HostedReplays) -> Iterator[Finding]:
     )
     if call.is_implicit:
         detail = "OpenAI writes only at the end of the last input, unless you give it a prompt_cache_breakpoint."
-    if _pays(replays, trial):
+    if finding.cause is causes.MARK_OUT_OF_REACH:
+        detail += f" Each looks back {call.rules.lookback} blocks."
+    if other := _other_limit(replays, placed, trial, finding):
+        yield _with_trial(finding, replays, other[0], f"{finding.cause.advice} {other[1]}", detail)
+    elif _pays(replays, trial):
         longer = f' Give them "ttl": "{call.rules.long_ttl}", as the calls are far apart.' * (trial is not short)
         yield _with_trial(
             finding,
@@ -100,20 +104,40 @@ def _breakpoint(finding: Finding, replays: HostedReplays) -> Iterator[Finding]:
         )
         yield _with_trial(finding, replays, trial, advice, detail)
     else:
-        advice = "None is advised: in a replay with marks placed, each entry expired before it was read."
+        advice = "None is advised: in a replay with marks placed, no entry was read in its lifetime."
         yield replace(finding, cause=replace(finding.cause, advice=advice), detail=detail)
+
+
+def _other_limit(replays: HostedReplays, placed: Changes, trial: Trial, finding: Finding) -> tuple[Trial, str] | None:
+    """With no entries to read, a second fault costs nothing yet. It shows once the marks are placed."""
+    if 2 * (replays.now.totals.computed - trial.totals.computed) >= finding.lost_tokens:
+        return None
+    calls = [call for call in replays.calls if call.prompt.index in finding.losses]
+    names = dict.fromkeys(name for call in calls for name in call.settings)
+    varying = " and ".join(name for name in names if len({call.settings.get(name) for call in calls}) > 1)
+    remedies = {
+        Limit.NOT_READY: "sends one request first, and the rest when its first token has come",
+        Limit.SETTINGS: f"keeps {varying or 'the thinking blocks'} the same from request to request",
+    }
+    for limit, remedy in remedies.items():
+        lifted = replays.run(placed, ALL_LIMITS & ~limit)
+        if _pays(replays, lifted) and 2 * (trial.totals.computed - lifted.totals.computed) >= finding.lost_tokens:
+            return lifted, f"Marks alone save little here, so the replay also {remedy}."
+    return None
 
 
 def _expiry(finding: Finding, replays: HostedReplays, gap: float) -> Finding:
     call = _example(finding, replays)
     rules, trial = call.rules, replays.run(replays.with_long_lifetime(finding.losses, {}))
-    is_long = any(call.marks.values()) if rules.takes_marks else call.asks_for_long
+    is_long = all(call.marks.values()) if rules.takes_marks else call.asks_for_long
     lifetime = rules.long_lifetime if is_long else rules.lifetime
     detail = f"An entry lives {span(lifetime)}, and the usual gap here is {span(gap)}."
     if trial.totals.computed >= replays.now.totals.computed:
         advice = (
             "None is advised: no lifetime on offer outlasts these gaps. Sending the work closer together would help."
         )
+        if rules.takes_marks and not any(replays.now.counts[index].read for index in finding.losses):
+            advice += " As it is, the marks only make the input dearer."
         return replace(finding, cause=replace(finding.cause, advice=advice), detail=detail)
     option = {Writes.AT_MARKS: "ttl in each cache_control", Writes.AT_MARKS_OR_END: "prompt_cache_options.ttl"}
     if _pays(replays, trial):
@@ -175,10 +199,11 @@ def with_all_fixes(replays: HostedReplays, fixed: Changes, findings: list[Findin
     """The fixed prompts, with marks placed and the longer lifetime wherever that makes them cheaper."""
     unmarked = {index for finding in findings if finding.cause.kind == "breakpoint" for index in finding.losses}
     expired = {index for finding in findings if finding.cause.kind == "expiry" for index in finding.losses}
-    moved = {index for finding in findings if finding.sites and finding.saved_tokens for index in finding.losses}
+    moved = {index for finding in findings if finding.sites for index in finding.losses}
     best = replays.run(fixed) if fixed else replays.now
     options = [fixed, *[replays.with_marks(unmarked | moved, fixed)] * bool(unmarked or moved)]
-    options += [replays.with_long_lifetime(expired | unmarked, changes) for changes in options if expired or unmarked]
+    if idle := expired | unmarked | (moved if replays.has_long_gaps else set()):
+        options += [replays.with_long_lifetime(idle, changes) for changes in options]
     trials = [replays.run(changes) for changes in options[1:]]
     # A change of the marks that saves next to nothing is not worth the user's while.
     worth = (trial for trial in trials if trial.weight < _WORTH_A_CHANGE * best.weight)

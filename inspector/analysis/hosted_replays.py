@@ -1,6 +1,7 @@
 """The same calls on a hosted cache with other prompts, marks or limits, for the figures of each fix."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import pairwise
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -14,7 +15,7 @@ from inspector.hosted.placement import with_long_lifetime, with_marks_placed
 from inspector.hosted.prefixes import PrefixMaker
 from inspector.hosted.rules import Rules
 from inspector.logs.request import Request
-from inspector.prices import Pricing
+from inspector.prices import Counts, Pricing
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job
@@ -29,6 +30,7 @@ class Trial(Struct, frozen=True):
     # Its cost with an input token at 1, which ranks two trials even where no price is known.
     weight: float
     changes: Changes
+    counts: Mapping[int, Counts]
 
 
 class HostedReplays:
@@ -64,7 +66,8 @@ class HostedReplays:
             else 0.0
         )
         totals = Totals(sum(own.prompt for own in counts), sum(own.read for own in counts), cost=cost)
-        return Trial(totals, sum(call.rules.factors.of(own) for call, own in pairs), changes or {})
+        weight = sum(call.rules.factors.of(own) for call, own in pairs)
+        return Trial(totals, weight, changes or {}, {call.prompt.index: own for call, own in pairs})
 
     def _resized(self, prompt: TokenizedRequest) -> HostedCall:
         """Its usage is of another request now. Only its size still tells something: how the two tokenizers compare."""
@@ -78,11 +81,20 @@ class HostedReplays:
         )
         return call_of(replace(prompt, request=request), old.rules)
 
+    @property
+    def has_long_gaps(self) -> bool:
+        """Whether some application pauses for longer than an entry lives."""
+        pairs = (map(self._call_of.__getitem__, pair) for group in self.like(self._call_of) for pair in pairwise(group))
+        return any(
+            (call.prompt.request.time or 0) - (before.prompt.request.time or 0) > call.rules.lifetime
+            for before, call in pairs
+        )
+
     def cheapest(self, *trials: Trial) -> Trial:
         """The first of those that cost least."""
         return min(trials, key=lambda trial: trial.totals.cost or trial.weight)
 
-    def _rules_of(self, request: Request) -> Rules:
+    def rules_of(self, request: Request) -> Rules:
         return self._call_of[request.index].rules
 
     def like(self, indexes: Collection[int]) -> list[list[int]]:
@@ -92,7 +104,7 @@ class HostedReplays:
             groups.setdefault((report.diagnosis.application, report.prompt.model), []).append(report.index)
         return [group for group in groups.values() if any(index in indexes for index in group)]
 
-    def _request(self, index: int, changes: Changes) -> Request:
+    def request(self, index: int, changes: Changes) -> Request:
         return changes.get(index) or self._call_of[index].prompt.request
 
     def with_marks(self, indexes: Collection[int], changes: Changes) -> Changes:
@@ -101,7 +113,7 @@ class HostedReplays:
             if self._call_of[group[0]].rules.takes_marks:
                 long = any(any(self._call_of[index].marks.values()) for index in group)
                 requests = with_marks_placed(
-                    [self._request(index, changes) for index in group], self._rules_of, long=long
+                    [self.request(index, changes) for index in group], self.rules_of, long=long
                 )
                 placed |= {request.index: request for request in requests}
         return placed
@@ -109,7 +121,7 @@ class HostedReplays:
     def with_long_lifetime(self, indexes: Collection[int], changes: Changes) -> Changes:
         calls = (self._call_of[index] for group in self.like(indexes) for index in group)
         longer = {
-            call.prompt.index: with_long_lifetime(self._request(call.prompt.index, changes), call.rules)
+            call.prompt.index: with_long_lifetime(self.request(call.prompt.index, changes), call.rules)
             for call in calls
             if call.rules.long_ttl
         }
@@ -127,10 +139,15 @@ class HostedFixEvaluator(FixEvaluator):
     def _totals(self, jobs: Sequence[Job], fixes: Fixes) -> Replayed:
         ideal, replays = super()._totals(jobs, fixes), self._replays
         least = round(ideal.least_computed * self._scale)
-        own = best = replays.run(self.apply(fixes)) if fixes else replays.now
-        unfixed = self.replay(()) if fixes else None
-        if unfixed and 2 * (unfixed.computed - own.totals.computed) < unfixed.least_computed - least:
-            best = replays.cheapest(own, replays.run(replays.with_marks(own.changes, own.changes)))
-        return Replayed(
-            **asdict(best.totals), least_computed=least, side_effects=ideal.side_effects, places_marks=best is not own
-        )
+        best, also = replays.run(self.apply(fixes)) if fixes else replays.now, list[str]()
+        changed, unfixed = best.changes, self.replay(()) if fixes else None
+        for name, more in (
+            ("places the cache marks", replays.with_marks),
+            ("asks for the longer lifetime", replays.with_long_lifetime),
+        ):
+            # Only while the fix wins less than half of what it would on a cache that keeps everything.
+            if unfixed and 2 * (unfixed.computed - best.totals.computed) < unfixed.least_computed - least:
+                trial = replays.run(more(changed, best.changes))
+                if replays.cheapest(best, trial) is trial:
+                    best, also = trial, [*also, name]
+        return Replayed(**asdict(best.totals), least_computed=least, side_effects=ideal.side_effects, also=tuple(also))

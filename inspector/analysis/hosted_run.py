@@ -12,6 +12,7 @@ from inspector.analysis.fixes import Replayed
 from inspector.analysis.hosted_attribution import attributed
 from inspector.analysis.hosted_findings import hosted_findings, with_all_fixes
 from inspector.analysis.hosted_replays import HostedFixEvaluator, HostedReplays
+from inspector.analysis.hosted_writes import cheaper_writes
 from inspector.analysis.prompt_findings import prompt_findings
 from inspector.analysis.result import Analysis, Hosted
 from inspector.analysis.run import Progress, in_order, nothing_usable
@@ -61,7 +62,9 @@ def predict_hosted(
     of_prompts = prompt_findings(reports, HostedFixEvaluator(replays, jobs, encoder, ideal))
     idle = {report.index: one.idle for report, one in zip(reports, lasting, strict=True) if one.idle is not None}
     findings = [*of_prompts.findings, *hosted_findings(replays, idle)]
-    if (best := with_all_fixes(replays, of_prompts.fixed, findings)).changes:
+    best = with_all_fixes(replays, of_prompts.fixed, findings)
+    best, on_writes = cheaper_writes(replays, best, findings, has_times=log.by_time) or (best, None)
+    if best.changes:
         now, after = replays.now.totals, Replayed(**asdict(best.totals))
         money = now.cost - after.cost if now.cost else None
         of_prompts = replace(
@@ -97,6 +100,7 @@ def predict_hosted(
             {call.prompt.index: call for call in calls},
             {r.index: s for r, s in zip(reports, served, strict=True)},
             encoder,
+            on_writes,
         ),
     )
 

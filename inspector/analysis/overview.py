@@ -91,6 +91,7 @@ class Overview(Struct, frozen=True):
     group_by: str | None = None
     # Worst first.
     groups: list[Part] = field(default_factory=list)
+    own_server: bool = False
 
 
 _GROUPS: dict[str, Callable[[Row], str | None]] = {
@@ -116,6 +117,7 @@ def overview(rows: Sequence[Row], pricing: Pricing | None, group_by: str | None,
         width,
         group_by,
         _groups(rows, group_by, pricing) if group_by else [],
+        own_server,
     )
 
 

@@ -151,8 +151,10 @@ class _Judge:
             finding = _noted(
                 finding, f"It pays off once the cache keeps these prompts, and then saves {saving:,} tokens."
             )
-        if after.places_marks:
-            finding = _noted(finding, "The replay also places the cache marks: where they are now, it saves little.")
+        if after.also:
+            finding = _noted(
+                finding, f"The replay also {' and '.join(after.also)}. Without that, the fix saves little."
+            )
         return with_figures(finding, before, after)
 
     def _without_fix(self, candidate: _Candidate) -> Finding:

@@ -35,6 +35,8 @@ class Hosted(Struct, frozen=True):
     calls: dict[int, HostedCall]
     served: dict[int, Served]
     encoder: Encoder
+    # Advice, where writes cost more than they save.
+    on_writes: str | None = None
 
 
 class Analysis(Struct, frozen=True, dict=True):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from inspector.analysis.finding import Finding
 from inspector.analysis.onset import onset
@@ -73,4 +73,9 @@ def _placed(finding: Finding, rows: Sequence[Row]) -> Finding:
     has_others = bool({row.request.model or "" for row in rows} - set(models))
     # A fault can make its requests look like another application, so it is looked for in all of its models'.
     like = [row.request for row in rows if (row.request.model or "") in by_model]
-    return replace(finding, onset=onset(like, finding.losses) if like else None, models=models if has_others else ())
+    if not like:
+        return finding
+    # Its end is its onset, seen backwards. One more loss after that, and it is not over.
+    last, after = astuple(onset(like[::-1], finding.losses))
+    until = last if after and last is met[-1].request else None
+    return replace(finding, onset=onset(like, finding.losses), until=until, models=models if has_others else ())

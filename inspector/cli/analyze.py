@@ -115,7 +115,7 @@ def analyze(
     summary = either.summary(analysis, shown) if as_json or gated else {}
     if write_fixed:
         if not isinstance(analysis, Analysis):
-            raise UserError("The log lacks whole prompts, so there are none to fix. Leave out --write-fixed.")
+            raise UserError(f"{analysis.why}, so no fix is replayed. Leave out --write-fixed.")
         _write_fixed(write_fixed, analysis)
     if per_request:
         outputs.write_json_lines(per_request, either.per_request(analysis))
@@ -133,6 +133,7 @@ def analyze(
 
 def _write_fixed(name: str, analysis: "Analysis") -> None:
     from inspector.hosted.writer import record as hosted_record
+    from inspector.logs.formats.content import MEDIA
     from inspector.logs.writer import record
     from inspector.wording import count
 
@@ -142,6 +143,8 @@ def _write_fixed(name: str, analysis: "Analysis") -> None:
     outputs.write(name, (json.dumps(one, ensure_ascii=False) + "\n" for one in records), private=True)
     unused = analysis.num_skipped + len(analysis.log.promptless)
     left_out = f" It lacks {count(unused, 'record')} that could not be replayed." if unused else ""
+    if any(MEDIA in request.caveats for request in requests):
+        left_out += " Its images, audio and files are stand-ins: put your own back before you send it."
     click.echo(
         f"Wrote {count(len(requests), 'request')}, {len(analysis.prompts.fixed):,} of them fixed.{left_out}", err=True
     )

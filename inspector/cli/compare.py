@@ -32,6 +32,7 @@ def compare(
       prefix-inspect compare before.jsonl after.jsonl
     """
     from inspector.cli.progress import progress_line
+    from inspector.hosted_choice import in_like_tokens
     from inspector.logs.errors import redacting
     from inspector.prompts.encoder import Encoder
     from inspector.report import comparison, either
@@ -40,9 +41,11 @@ def compare(
     from inspector.wording import count
 
     settings, reports = Settings(**given), []
-    for file in (before, after):
+    with progress_line() as progress, redacting(redact):
+        progress("Reading the logs")
+        logs = in_like_tokens([settings.read([before]), settings.read([after])], settings.provider)
+    for file, log in zip((before, after), logs, strict=True):
         with progress_line() as progress, redacting(redact):
-            log = settings.read([file])
             encoder = Encoder(settings.text(), log)
             analysis = report_on(settings, log, encoder, replicas, router, progress)
         reports.append(report := either.summary(analysis, either.disclosure(analysis, encoder, redact)))

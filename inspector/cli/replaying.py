@@ -27,7 +27,9 @@ def replay_options(command: options.F) -> options.F:
             help="Changes to the hosted caches' numbers.",
         ),
         click.option(
-            "--prices", metavar="INPUT,CACHED[,WRITE]", help="Of a million tokens.  [default: the model's listed ones]"
+            "--prices",
+            metavar="INPUT,CACHED[,WRITE]",
+            help="Of a million tokens. WRITE is for the shorter lifetime.  [default: the model's listed ones]",
         ),
         click.option(
             "--replicas",

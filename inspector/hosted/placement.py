@@ -20,6 +20,7 @@ from inspector.logs.request import Request
 _SAME_START = 256
 # A last block is marked if this share of the prompts is sent again. Below it, its dearer writes do not pay.
 _CONTINUED = 0.2
+_WITH_TTL = (MARK, "prompt_cache_options")
 
 
 def with_marks_placed(
@@ -47,12 +48,8 @@ def with_marks_placed(
         marks = tuple(
             mark_on(blocks[at], chat, rules.long_ttl if long else None) for at in sorted(chosen[: rules.most_marks])
         )
-        fields = request.hosted or NO_FIELDS
-        parameters = {key: value for key, value in fields.parameters.items() if key != MARK}
-        if rules.writes is Writes.AT_MARKS_OR_END:
-            # Otherwise the end of each prompt is written too, and paid for.
-            parameters["prompt_cache_options"] = {**mapping(parameters.get("prompt_cache_options")), "mode": "explicit"}
-        placed.append(replace(request, prompt=chat, hosted=replace(fields, marks=marks, parameters=parameters)))
+        fields = without_marks(request, rules).hosted or NO_FIELDS
+        placed.append(replace(request, prompt=chat, hosted=replace(fields, marks=marks)))
     return placed
 
 
@@ -67,6 +64,25 @@ def with_long_lifetime(request: Request, rules: Rules) -> Request:
         given[MARK] = {"type": "ephemeral", "ttl": rules.long_ttl}
     marks = tuple(replace(mark, ttl=rules.long_ttl) for mark in fields.marks)
     return replace(request, hosted=replace(fields, marks=marks, parameters=given))
+
+
+def with_short_lifetime(request: Request) -> Request:
+    fields = request.hosted or NO_FIELDS
+    given = {
+        key: {name: inner for name, inner in mapping(value).items() if name != "ttl"} if key in _WITH_TTL else value
+        for key, value in fields.parameters.items()
+    }
+    marks = tuple(replace(mark, ttl=None) for mark in fields.marks)
+    return replace(request, hosted=replace(fields, marks=marks, parameters=given))
+
+
+def without_marks(request: Request, rules: Rules) -> Request:
+    fields = request.hosted or NO_FIELDS
+    parameters = {key: value for key, value in fields.parameters.items() if key != MARK}
+    if rules.writes is Writes.AT_MARKS_OR_END:
+        # Otherwise the end of each prompt is written, and paid for.
+        parameters["prompt_cache_options"] = {**mapping(parameters.get("prompt_cache_options")), "mode": "explicit"}
+    return replace(request, hosted=replace(fields, marks=(), parameters=parameters))
 
 
 def _chat(request: Request) -> Chat:

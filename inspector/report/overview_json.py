@@ -68,6 +68,7 @@ def of_finding(finding: Finding, overview: Overview) -> dict[str, Any]:
         "since": date.isoformat() if date else None,
         "since_index": onset.request.index if onset else None,
         "began_in_log": bool(onset and onset.before),
+        "until_index": finding.until.index if finding.until else None,
         "release": onset.request.release if onset else None,
         "models": finding.models,
         "lost_cost": money(finding.lost_cost),

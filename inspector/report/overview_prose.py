@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 from inspector.analysis.finding import Finding
 from inspector.analysis.overview import Overview, Part
+from inspector.logs.request import Request
 from inspector.logs.times import is_relative
 from inspector.wording import count, dollars, span, visible
 
@@ -14,6 +15,8 @@ def cost_sentence(overview: Overview, saved: float | None = None) -> str | None:
     text = f"{dollars(cost.total)}, and {dollars(cost.without_cache)} with no cache."
     if saved and saved > 0:
         text += f" The fixes would have saved {dollars(saved)}."
+    if overview.own_server and not cost.is_given and cost.reported_requests < cost.requests:
+        text += " That is no bill: the prices are the provider's, and the hits are by another cache's rules."
     if models := cost.unpriced_models:
         more = f" and {len(models) - 1} more" * (len(models) > 1)
         text += f" That leaves out {visible(models[0][:60])}{more}, with no known price."
@@ -51,19 +54,23 @@ def onset_sentence(finding: Finding) -> str | None:
     facts = [f"on {' and '.join(visible(model[:60]) for model in finding.models[:3])}"] * bool(finding.models)
     if onset := finding.onset:
         time, release, before = onset.request.time, onset.request.release, onset.before
-        at = (
-            f"#{onset.request.index}"
-            if time is None
-            else f"{moment(time)}{' UTC' * (not is_relative(time))} (#{onset.request.index})"
-        )
+        at = _when(onset.request)
         facts += [f"since {at}"] if before else [f"from the start, at {at}"] * (time is not None)
         if release:
             was = f", after {visible(before.release[:40])}" if before and before.release not in (None, release) else ""
             facts.append(f"with release {visible(release[:40])}{was}")
+    facts += [f"last seen at {_when(finding.until)}"] if finding.until else []
     text = ", ".join(facts) + "." * bool(facts)
     if finding.lost_cost is not None:
-        text += f" It has cost {dollars(finding.lost_cost)} so far."
+        text += f" It has cost {dollars(finding.lost_cost)}{' so far' * (not finding.until)}."
     return (text[:1].upper() + text[1:]).strip() or None
+
+
+def _when(request: Request) -> str:
+    time = request.time
+    return (
+        f"#{request.index}" if time is None else f"{moment(time)}{' UTC' * (not is_relative(time))} (#{request.index})"
+    )
 
 
 def saved_time(finding: Finding, overview: Overview) -> str:

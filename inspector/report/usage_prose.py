@@ -52,7 +52,7 @@ def verdict(analysis: UsageAnalysis) -> str:
         return f"{neither} {NO_CACHED_COUNT if any(call.omits_zero for call in analysis.calls) else 'Log one of them.'}"
     text = f"The server reported {total.hit_rate:.1%}. {analysis.why}, so nothing is predicted."
     if not drops:
-        never = "Nothing ever hit: the cache may be off, or the prompts too short for it."
+        never = "Nothing ever hit: the prompts may change at their start or be too short, or the cache may be off."
         return f"{text} {'No fall of the cached count stands out.' if total.cached_tokens else never}"
     lost = Counter[str]()
     for drop in drops:

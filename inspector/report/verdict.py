@@ -39,6 +39,7 @@ def is_healthy(analysis: Analysis) -> bool:
     agrees = analysis.comparison.agrees if analysis.comparison else not _may_be_zero(analysis)
     return agrees and not (
         analysis.findings
+        or (analysis.hosted and analysis.hosted.on_writes)
         or analysis.skipped
         or analysis.num_partial
         or _is_unexplained(analysis)
@@ -49,6 +50,8 @@ def is_healthy(analysis: Analysis) -> bool:
 def verdict(analysis: Analysis) -> str:
     against = analysis.comparison
     sentences = list(_blame(analysis) if analysis.findings else _no_findings(analysis))
+    if analysis.hosted and analysis.hosted.on_writes:
+        sentences.append(analysis.hosted.on_writes)
     if _is_split(analysis):
         names = len({(r.prompt.model, r.prompt.request.adapter) for r in analysis.reports.values()})
         sentences.append(

@@ -339,3 +339,60 @@ def test_recorded_reads_are_predicted_from_earlier_calls_alone(public_data, tmp_
                 pairs.append((per_request(tmp_path, log)[at]["cached_tokens"], known["reported_cached"][at]))
     assert [predicted for predicted, _ in pairs] == [read for _, read in pairs]
     assert len(pairs) == 58
+
+
+def test_other_images_share_no_text_whatever_their_true_size(tmp_path):
+    def image(number):
+        return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": f"iVBOR{number}"}}
+
+    bodies = [claude([user([image(at), text(asked)])]) for at, asked in enumerate(questions(8))]
+    records = [answered(body, 3000, 2000 * bool(at), 2000 * (not at)) for at, body in enumerate(bodies)]
+    log = write_lines(tmp_path / "log.jsonl", every(10, records))
+    assert report(log, "--cache", "anthropic")["findings"] == report(log, "--cache", "vllm")["findings"] == []
+    assert "stand-ins" in cli("analyze", log, "--write-fixed", tmp_path / "fixed").stderr
+
+
+@pytest.mark.parametrize(
+    ("mark", "own", "way"), [(HOUR, False, "the shorter lifetime"), (MARK, True, "no marks"), (MARK, False, None)]
+)
+def test_writes_that_do_not_pay_are_named(tmp_path, mark, own, way):
+    bodies = [claude(asked, mark, Writer(9 + at).text(130) if own else RULES) for at, asked in enumerate(questions(12))]
+    log, fixed = write_lines(tmp_path / "log.jsonl", every(20, bodies)), tmp_path / "fixed.jsonl"
+    summary = report(log, "--cache", "anthropic", "--write-fixed", fixed)
+    again, cost = report(fixed, "--cache", "anthropic"), summary["cost"]
+    assert (f"With {way}," if way else "Nothing to fix") in summary["verdict"]
+    assert again["verdict"].startswith("Nothing to fix")
+    assert again["cost"]["total"] == pytest.approx(cost["total"] - (cost["saved_by_all_fixes"] or 0), rel=0.01)
+
+
+def test_a_second_fault_that_shows_only_after_the_fix_is_replayed_with_it(tmp_path, finding):
+    clocked = [claude(asked, rules=f"Now: 09:{at:02}:00\n{RULES}") for at, asked in enumerate(questions(10))]
+    clock = finding(every(900, clocked), "volatile_value")
+    assert (clock["hit_rate_after_fix"] > 0.8, "longer lifetime" in clock["detail"]) == (True, True)
+    marks = finding(every(0.01, [claude(asked, ()) for asked in questions(10)]), "breakpoint")
+    assert (marks["hit_rate_after_fix"] > 0.8, "one request first" in marks["advice"]) == (True, True)
+
+
+def test_a_failed_call_is_neither_cached_nor_billed(tmp_path):
+    first, second = map(claude, questions(2))
+    served = [answered(first, 10, 0, 2000), answered(second, 10, 2000, 0)]
+    failed = {"request": first, "response": {"type": "error", "error": {"type": "overloaded_error"}}}
+    with_error, without = (
+        report(write_lines(tmp_path / "log.jsonl", every(10, records)), "--cache", "anthropic")
+        for records in ([failed, *served], served)
+    )
+    assert (with_error["cached_tokens"], with_error["cost"]["total"]) == (2000, without["cost"]["total"])
+
+
+def test_a_fault_that_ended_says_when(tmp_path):
+    rules = [f"Now: 09:{at:02}:00\n{RULES}" if 10 <= at < 25 else RULES for at in range(45)]
+    log = write_lines(tmp_path / "log.jsonl", every(20, map(claude, questions(45), [MARK] * 45, rules)))
+    assert [one["until_index"] for one in report(log, "--cache", "anthropic")["findings"]] == [24]
+
+
+def test_logs_with_and_without_usage_compare_in_like_tokens(tmp_path):
+    bodies = list(map(claude, questions(4)))
+    told = [answered(body, 30, 9000 * bool(at), 9000 * (not at)) for at, body in enumerate(bodies)]
+    logs = write_lines(tmp_path / "a.jsonl", told), write_lines(tmp_path / "b.jsonl", bodies)
+    assert set(json.loads(cli("compare", *logs, "--cache", "anthropic", "--json").stdout)["change"].values()) == {0}
+    assert "no bill" in " ".join(cli("analyze", logs[1]).stdout.split())

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from hashlib import blake2b
+from hashlib import blake2b, shake_128
 from typing import Any
 
 from engine.errors import RequestError
@@ -22,6 +22,7 @@ PROVIDER_ONLY = Caveat(
 _MEDIA_KINDS = ("image", "audio", "video", "file", "document")
 # What a media stand-in's own name takes, in most tokenizers.
 _NAME_TOKENS = 16
+_LETTERS = bytes(ord("a") + byte % 26 for byte in range(256))
 _ROLES = {
     "human": "user",
     **dict.fromkeys(("ai", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
@@ -84,7 +85,10 @@ def part_text(given: object, where: str, caveats: Caveats) -> str:
     caveats.add(MEDIA)
     # Its identity comes first, so that another image changes every key from here on.
     identity = json.dumps({key: value for key, value in part.items() if key != "cache_control"}, sort_keys=True)
-    return f"<{medium} {blake2b(identity.encode(), digest_size=8).hexdigest()}>" + " ." * (MEDIA_TOKENS - _NAME_TOKENS)
+    name = blake2b(identity.encode(), digest_size=8)
+    # A letter a token. They follow from its identity too, or two images would seem to share text.
+    filler = shake_128(name.digest()).digest(MEDIA_TOKENS - _NAME_TOKENS).translate(_LETTERS).decode()
+    return f"<{medium} {name.hexdigest()}> {' '.join(filler)}"
 
 
 def tool_call(call_id: object, name: object, arguments: object) -> dict[str, Any]:

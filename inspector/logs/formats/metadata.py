@@ -43,7 +43,7 @@ _MODEL_IN_URL = re.compile(r"/models/([^/:]+):|/(?:model|deployments)/([^/]+)/")
 _UNSET: tuple[object, ...] = (None, {})
 
 _UNREAD_REPLY = Caveat("The reply is in no known shape, so its blocks are not cached here.", estimate=False)
-_FAILED = Caveat("The server answered with an error. These are counted as if it had served them.", estimate=False)
+FAILED = Caveat("The server answered with an error. These are counted as if it had served them.", estimate=False)
 
 
 def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
@@ -156,7 +156,7 @@ def _read_response(record: Fields, request: Request, found: dict[str, Any], cave
     if ids and not isinstance(request.prompt, Tokens | Hashes):
         found["server_ids"] = tokens(ids, "prompt_token_ids")
     if failed or record.get("status") == "failure" or response.get("error"):
-        caveats.append(_FAILED)
+        caveats.append(FAILED)
     elif not isinstance(request.prompt, Missing):
         try:
             found["output"] = replies.output_of(reply, response, logged if response else record.get("response"))

@@ -37,6 +37,8 @@ def of_reply(model: str | None, reply: Fields, logged: object) -> Provider | Non
         # vLLM's Anthropic route keeps the id of the chat reply that it converts.
         is_converted = reply.get("type") == "message" and str(reply.get("id")).startswith("chatcmpl")
         return provider if any(key in usage for key in _OF_CLAUDE) and not is_converted else None
-    has_trait = "service_tier" in reply or at_path(usage, "prompt_tokens_details.audio_tokens") is not None
+    has_trait = "service_tier" in reply or any(
+        at_path(usage, f"prompt_tokens_details.{key}") is not None for key in ("audio_tokens", "cache_write_tokens")
+    )
     has_trait |= any(_OF_OPENAI.match(str(reply.get(key))) for key in ("system_fingerprint", "id", "model"))
     return provider if provider is Provider.OPENAI and has_trait else None
