@@ -65,6 +65,8 @@ def attach(
     addresses = _addresses(endpoints, bind, replay, server, num_blocks or 0)
     model = model or next(filter(None, (address.model for address in addresses)), None)
     fleet = Fleet(Encoder(TextOptions(model)), decodes=model is not None)
+    # With no screen to keep quick, each chain is compared however long that takes.
+    fleet.compares_all = as_json
     context = zmq.Context()
     try:
         feeds = [Endpoint(fleet, context, address) for address in addresses]
@@ -84,6 +86,8 @@ def attach(
             )
             for feed in feeds:
                 feed.lose_patience()
+                if time.monotonic() - end > _DRAIN_SECONDS:
+                    feed.stream.lose("Events came faster than we could take them in.")
             screen.print_troubles(fleet)
             screen.print_summary(fleet)
     finally:
@@ -105,6 +109,10 @@ def _addresses(
     urls = [given for given in endpoints if given.startswith(("http://", "https://"))]
     plain = [zmq_endpoint(given) for given in endpoints if given not in urls]
     for option, values in (("--replay", replays), ("--server", servers)):
+        if values and not plain:
+            raise click.UsageError(
+                f"Leave out {option}: a server's HTTP address already gives its metrics and sockets."
+            )
         if len(values) not in (0, len(plain)):
             raise click.UsageError(f"Pass {option} once for each tcp:// or ipc:// endpoint, in the same order.")
     if num_blocks > MOST_BLOCKS:

@@ -53,6 +53,8 @@ def _cache(session: Session) -> dict[str, Any]:
     """None is unknown."""
     view = session.timeline.live
     info, source = view.info, view.source
+    forgotten = f"Findings are of the last {len(view.prompts):,} of {view.num_prompts:,} prompts."
+    lacking = forgotten if len(view.prompts) < view.num_prompts else None
     return {
         "name": session.pool.name or "main",
         "block_size": info.block_size if info else None,
@@ -64,7 +66,7 @@ def _cache(session: Session) -> dict[str, Any]:
         "requests": view.num_prompts if source.requests else None,
         "hit_rate": view.cached_tokens / view.prompt_tokens if source.requests and view.prompt_tokens else None,
         "server_hit_rate": view.server_hit_rate,
-        "partial": view.incomplete or ("Nothing has arrived." if not session.stats.batches else None),
+        "partial": view.incomplete or ("Nothing has arrived." if not session.stats.batches else lacking),
         "findings": [
             {
                 "kind": finding.cause.kind,

@@ -34,7 +34,7 @@ class Fleet:
         self.sessions: list[Session] = []
         self.recorder: Recorder | None = None
         # A recording is kept whole, and each of its prompts is compared however long that takes.
-        self.is_recording = False
+        self.is_recording = self.compares_all = False
         self._warnings: list[str] = []
 
     def open(self, name: str, kind: str = "") -> Session:
@@ -46,8 +46,8 @@ class Fleet:
         found = next((known for known in self.sessions if known.stats is stats and known.pool == pool), None)
         if found is None:
             self.sessions.append(found := Session(stats, pool, self.encoder, self.memory, decodes=self.decodes))
-            if self.is_recording:
-                found.attribution.budget, found.timeline.live.keeps_all = None, True
+            if self.is_recording or self.compares_all:
+                found.attribution.budget, found.timeline.live.keeps_all = None, self.is_recording
             bound = None if self.is_recording else max(HISTORY_WEIGHT // len(self.sessions), _LEAST_HISTORY)
             for session in self.sessions:
                 session.timeline.bound = bound

@@ -15,7 +15,7 @@ from inspector.diagnosis.miss_report import Eviction, MissReport
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.view.cache import Annotation, CacheView
 from inspector.view.prompts import PromptView
-from inspector.view.source import spec_of
+from inspector.view.source import deployment_of
 
 
 class TimeBudget:
@@ -94,9 +94,9 @@ class EventAttribution:
                 names = _names((block.content for block in blocks), view)
                 self._attributor.evicted(names, Eviction(None, number, cleared=True))
             case ev.Ready():
-                self._attributor = self._make_attributor(spec_of(event))
+                self._attributor = self._make_attributor(deployment_of(event).cache)
             case ev.Snapshot() if event.ready != view.info:
-                self._attributor = self._make_attributor(spec_of(event.ready))
+                self._attributor = self._make_attributor(deployment_of(event.ready).cache)
             case ev.Snapshot():
                 self._attributor.forget_evictions()
         return None
@@ -134,7 +134,7 @@ class EventAttribution:
 
 
 def _names(contents: Iterable[ev.CachedBlock | None], view: CacheView) -> Iterator[Name]:
-    if view.spec.is_hybrid:
+    if view.spec.is_hybrid and view.source.requests:
         return ((content.group, content.key) for content in contents if content)
     return (content.key for content in contents if content)
 

@@ -1,6 +1,7 @@
 """Everything the dashboard knows of an engine at one moment, folded from its events alone."""
 
 import copy
+import math
 from collections.abc import Sequence
 from operator import add, attrgetter
 from statistics import median
@@ -24,6 +25,8 @@ KEPT_PROMPTS = FOR_A_STREAM.requests
 KEPT_TOKENS = FOR_A_STREAM.ids
 _SAMPLED = 16
 _LIFETIMES = 32
+# Churn is a mean in which an eviction counts less the older it is, by 1/e in this time.
+_CHURN_SECONDS = 30
 
 # What is known of an event's request, beyond the event.
 Annotation = TokenizedRequest | MissReport | None
@@ -90,6 +93,8 @@ class CacheView:
         # The time of its first event, and the age of some of the latest blocks to be evicted.
         self.began: float | None = None
         self.lifetimes: tuple[float, ...] = ()
+        # The weighted count of evictions, and its time.
+        self._evicted = (0.0, 0.0)
         self._kept_bytes = 0
         self._undo: dict[int, PromptView | None] | None = None
 
@@ -126,6 +131,15 @@ class CacheView:
             return self.counted.hit_tokens / self.counted.queried_tokens if self.counted.queried_tokens else None
         return self.reported.cached_tokens / self.reported.tokens if self.reported.tokens else None
 
+    def churn(self, now: float) -> float:
+        """Evictions a second, of late."""
+        watched = max(now - (self.began or now), 1)
+        return self._weighted_evictions(now) / (_CHURN_SECONDS * -math.expm1(-watched / _CHURN_SECONDS))
+
+    def _weighted_evictions(self, now: float) -> float:
+        count, time = self._evicted
+        return count * math.exp(min(time - now, 0) / _CHURN_SECONDS)
+
     def evictor(self, event: ev.BlocksEvicted) -> int | None:
         """The request that needed the room, if that is known."""
         return event.request if event.request or self.source.requests else None
@@ -158,6 +172,7 @@ class CacheView:
         if isinstance(event, ev.BlocksEvicted):
             born = (self.pool.blocks[at].born_at for at in event.blocks[::_SAMPLED])
             self.lifetimes = (*self.lifetimes, *(entry.time - at for at in born if at is not None))[-_LIFETIMES:]
+            self._evicted = (self._weighted_evictions(entry.time) + len(event.blocks) + event.unseen, entry.time)
         self.pool.apply(event, entry.number, entry.time)
         match event:
             case ev.BlocksHit() | ev.BlocksAllocated() if event.group == self.spec.full_group:

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine import events as ev
-from engine.cache.groups import parse_groups
+from engine.cache.groups import FULL, parse_groups
 from engine.cache.kinds import CACHE_KINDS, VLLM
 from engine.cache.spec import CacheSpec
 from inspector.simulation.deployment import Deployment
@@ -65,7 +65,9 @@ def ready_for(deployment: Deployment, model: str, device: str, tokens_per_id: in
 
 
 def deployment_of(info: ev.Ready) -> Deployment:
-    return Deployment(spec_of(info), step_ms=info.step_ms)
+    """Chains that are inferred from stores are of the full-attention group alone."""
+    spec = spec_of(info)
+    return Deployment(replace(spec, groups=(FULL,)) if info.inferred else spec, step_ms=info.step_ms)
 
 
 @lru_cache

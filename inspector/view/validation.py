@@ -89,7 +89,7 @@ def _is_chain(view: CacheView, event: ev.ChainStored) -> bool:
     room = min(len(view.pool.blocks) + len(event.blocks), MOST_BLOCKS)
     return (
         fresh
-        and not any(content.group for content in event.blocks)
+        and all(0 <= content.group < len(view.spec.groups) for content in event.blocks)
         and _are_idle(view, event.known)
         and _are_contents(event.blocks, room)
     )

@@ -95,8 +95,9 @@ def test_the_replay_socket_fills_a_late_join_a_gap_and_a_restart(rig, with_topic
     socket.send_multipart(messages[-1])
     rig.until(lambda: caught_up(24))
     assert counts(summary(rig.fleet)) == (24, 0, 22, False)
-    kept[:] = messages[:3]
-    socket.send_multipart(messages[2])
+    # A new server's batches have new times.
+    kept[:] = [frames(at, *msgpack.unpackb(message[2])[1]) for at, message in enumerate(messages[:3])]
+    socket.send_multipart(kept[2])
     rig.until(lambda: caught_up(27))
     assert counts(summary(rig.fleet)) == (27, 0, 9, False)
 

@@ -9,6 +9,11 @@ SGLang: {_SGLANG}
 A server binds an endpoint with * or ipc://, and we connect. To one that names a host, such as \
 tcp://127.0.0.1:5557, the server connects, and we need --bind."""
 
+TAKEN = (
+    "Another process has that port, such as another attach. A server that connects has one observer; for more, have it "
+    "bind an ipc:// endpoint."
+)
+
 
 def silence(endpoint: str, bound: bool, connected: bool, malformed: int) -> str:
     if malformed:

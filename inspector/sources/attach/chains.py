@@ -5,8 +5,9 @@ content: that is how one prefix is known on two replicas.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 from engine import events as ev
 from engine.cache.keys import block_key, root_key
@@ -32,9 +33,15 @@ class _Resident:
 
 
 class Chains:
-    def __init__(self, block_size: int) -> None:
+    def __init__(self, block_size: int, groups: Mapping[int, int] | None = None, full_group: int = 0) -> None:
+        """A hybrid model's groups share one pool. `groups` has our number for each of the server's."""
         self.unknown_removals = 0
-        self._block_size = block_size
+        # Whether a block was taken for a reply's, though it may have been a new turn's.
+        self.has_guessed = False
+        self.block_size = block_size
+        self._groups, self._full_group = groups or {}, full_group
+        # The copies of each block of the other groups. Those have gaps, so they make no chains.
+        self._beside: dict[tuple[int, Hash], list[int]] = {}
         self._resident: dict[Hash, _Resident] = {}
         self._free: list[int] = []
         self._used = self._requests = 0
@@ -44,18 +51,16 @@ class Chains:
 
     def clear(self) -> None:
         self._resident, self._free, self._used, self._tips = {}, [], 0, OrderedDict()
+        self._beside = {}
 
     def translate(self, events: Iterable[Stored | Removed], time: float) -> Iterator[ev.Event]:
         removed: list[int] = []
-        announced: Hash | None = None
         told = self.unknown_removals
-        for event in self._joined(events):
+        for event, after_hit in self._without_hits_that_go_on(self._joined(events)):
             if isinstance(event, Removed):
-                removed += self._remove(event.hashes)
+                removed += self._remove(event)
             elif event.hashes:
-                is_hit = self._is_announced_hit(event)
-                chain = self._store(event, time, is_hit, announced is not None and event.parent == announced)
-                announced = event.hashes[-1] if is_hit else None
+                chain = self._store(event, time, after_hit) if self._leads(event) else self._store_beside(event)
                 # The evictions that an allocation causes come just before its store.
                 if removed or self.unknown_removals > told:
                     yield ev.BlocksEvicted(chain.request, tuple(removed), self.unknown_removals - told)
@@ -63,6 +68,40 @@ class Chains:
                 yield chain
         if removed or self.unknown_removals > told:
             yield ev.BlocksEvicted(0, tuple(removed), self.unknown_removals - told)
+
+    def _leads(self, event: Stored | Removed) -> bool:
+        return not self._groups or self._groups.get(event.pool[2]) == self._full_group
+
+    def _without_hits_that_go_on(self, events: Iterable[Stored | Removed]) -> Iterator[tuple[Stored | Removed, bool]]:
+        """An announced hit and the store behind it are one request. Only that store is given, with True."""
+        listed = list(events)
+        ahead = (at for at, event in enumerate(listed) if isinstance(event, Stored) and self._leads(event))
+        following, after_hit = dict(pairwise(ahead)), set()
+        for at, event in enumerate(listed):
+            then = listed[following[at]] if at in following else None
+            is_pair = isinstance(event, Stored) and isinstance(then, Stored) and event.hashes[-1:] == [then.parent]
+            if is_pair and isinstance(event, Stored) and self._is_announced_hit(event):
+                after_hit.add(following[at])
+            else:
+                yield event, at in after_hit
+
+    def _store_beside(self, event: Stored) -> ev.ChainStored:
+        theirs, blocks = event.pool[2], []
+        group = self._groups.get(theirs, next(iter({*self._groups.values()} - {self._full_group})))
+        for value in event.hashes:
+            copies = self._beside.setdefault((theirs, value), [])
+            if not (copies and self._announces_hits):
+                copies.append(self._take_block())
+                blocks.append(
+                    ev.CachedBlock(copies[-1], block_key(b"", repr((theirs, value)).encode()), b"", 0, b"", group)
+                )
+        return ev.ChainStored(0, (), tuple(blocks))
+
+    def _take_block(self) -> int:
+        if self._free:
+            return self._free.pop()
+        self._used += 1
+        return self._used - 1
 
     def _joined(self, events: Iterable[Stored | Removed]) -> Iterator[Stored | Removed]:
         """Some releases send one event for each block of a request."""
@@ -83,30 +122,40 @@ class Chains:
             yield held
 
     def _goes_on(self, held: Stored, event: Stored) -> bool:
-        follows = event.parent == held.hashes[-1] and event.block_size == held.block_size
+        follows = event.parent == held.hashes[-1] and (event.pool, event.block_size) == (held.pool, held.block_size)
         return follows and not self._is_announced_hit(held)
 
     def _is_announced_hit(self, event: Stored) -> bool:
         """vLLM can announce a hit as a store of cached blocks from the first on. One block alone may be a new copy."""
-        if event.parent is not None or event.pieces > 1 or not all(map(self._resident.__contains__, event.hashes)):
+        if (
+            not self._leads(event)
+            or event.parent is not None
+            or event.pieces > 1
+            or not all(map(self._resident.__contains__, event.hashes))
+        ):
             return False
         self._announces_hits |= len(event.hashes) > 1
         return self._announces_hits
 
-    def _remove(self, hashes: list[Hash]) -> Iterator[int]:
-        for value in hashes:
-            if (resident := self._resident.get(value)) is None:
+    def _remove(self, event: Removed) -> Iterator[int]:
+        leads = self._leads(event)
+        for value in event.hashes:
+            name = (event.pool[2], value)
+            copies = (value in self._resident and self._resident[value].copies) if leads else self._beside.get(name)
+            if not copies:
                 self.unknown_removals += 1
                 continue
-            self._free.append(resident.copies.pop(0))
-            if not resident.copies:
-                del self._resident[value]
+            self._free.append(copies.pop(0))
+            if not copies:
+                self._resident.pop(value) if leads else self._beside.pop(name)
             yield self._free[-1]
 
-    def _store(self, event: Stored, time: float, is_hit: bool, after_hit: bool) -> ev.ChainStored:
+    def _store(self, event: Stored, time: float, after_hit: bool) -> ev.ChainStored:
+        is_hit = self._is_announced_hit(event)
         growing = None if event.parent is None else self._tips.pop(event.parent, None)
         decoding = growing and len(event.hashes) == 1 and time - growing[1] < _DECODING_SECONDS
-        if growing and (decoding or after_hit) and event.parent in self._resident:
+        if growing and decoding and not after_hit and event.parent in self._resident:
+            self.has_guessed |= not self._announces_hits
             chain = ev.ChainStored(growing[0], (), tuple(self._add(event)))
         else:
             self._requests += 1
@@ -114,7 +163,7 @@ class Chains:
             blocks = () if is_hit else tuple(self._add(event))
             last = self._resident[event.hashes[-1]]
             tokens = b"".join([*(block.tokens for block in known), *(block.tokens for block in blocks)])
-            length = (len(known) + len(blocks)) * self._block_size
+            length = (len(known) + len(blocks)) * self.block_size
             whole = not last.fragment and (not known or known[0].position == 0) and len(tokens) == 4 * length
             queued = ev.RequestQueued(self._requests, tokens, *last.partition, length)
             chain = ev.ChainStored(self._requests, tuple(block.copies[0] for block in known), blocks, queued, not whole)
@@ -145,9 +194,6 @@ class Chains:
             tokens = event.tokens[at] if event.tokens else b""
             own = block_key(key, (tokens or repr(value).encode()) + event.extras[at])
             fresh = _Resident([], own, parent, position + at, tokens, partition, fragment)
-            if not self._free:
-                self._free.append(self._used)
-                self._used += 1
-            self._resident.setdefault(value, fresh).copies.append(number := self._free.pop())
-            yield ev.CachedBlock(number, own, key, position + at, tokens)
+            self._resident.setdefault(value, fresh).copies.append(number := self._take_block())
+            yield ev.CachedBlock(number, own, key, position + at, tokens, self._full_group)
             key, parent = own, value

@@ -10,7 +10,7 @@ from engine.errors import UserError
 from engine.process import ipc
 from engine.process.stream import TOPIC
 from inspector.sources.attach.address import Address, Server
-from inspector.sources.attach.advice import silence
+from inspector.sources.attach.advice import TAKEN, silence
 from inspector.sources.attach.stream import Stream, sequence_of
 from inspector.sources.fleet import Fleet
 
@@ -29,6 +29,7 @@ class Endpoint:
         self._fleet, self._context = fleet, context
         self._socket = self._new_socket(zmq.SUB, address.endpoint)
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        self._port_is_taken = False
         self.bound = self._open(address)
         self._socket.subscribe(b"")
         self.stream = Stream(
@@ -60,10 +61,23 @@ class Endpoint:
             self._socket.connect(address.endpoint)
             self.address, self.stream.stats.name = address, address.endpoint
 
+    def resized(self, block_size: int, num_blocks: int) -> None:
+        """Its metrics show another size, so it has restarted."""
+        if self.stream.server is Server.OURS:
+            return
+        self.stream.resized(block_size, num_blocks)
+        self._last_live = None
+        if self.address.replay:
+            self._ask_replay()
+        elif self.stream.stats.batches:
+            self.stream.lose("The server restarted with another size, and its first batches may be missing.")
+
     def trouble(self) -> str | None:
         if self.disconnected:
             return f"Disconnected from {self.address.endpoint}. This picture is its last; we go on when it is back."
         if self.stream.stats.first_sequence is None and time.monotonic() - self._opened_at > _PATIENCE_SECONDS:
+            if self._port_is_taken and not self._peers:
+                return f"No events from {self.address.endpoint}. {TAKEN}"
             return silence(self.address.endpoint, self.bound, self._peers > 0, self.stream.stats.malformed)
         return None
 
@@ -100,7 +114,8 @@ class Endpoint:
                 ipc.check_unused(address.endpoint)
                 try:
                     self._socket.bind(address.endpoint.replace("//localhost:", "//127.0.0.1:"))
-                except zmq.ZMQError:
+                except zmq.ZMQError as error:
+                    self._port_is_taken = error.errno == zmq.EADDRINUSE
                     if address.bind:
                         raise
                 else:
@@ -108,6 +123,7 @@ class Endpoint:
             self._socket.connect(address.endpoint)
         except zmq.ZMQError as error:
             other = "If the server binds it, leave out --bind." if address.bind else "Name a host, or pass --bind."
+            other = f"{TAKEN} {other}" if self._port_is_taken else other
             verb = "bind" if address.bind else "connect to"
             raise UserError(f"Cannot {verb} {address.endpoint}: {zmq.strerror(error.errno or 0)}. {other}") from error
         return False
@@ -132,7 +148,7 @@ class Endpoint:
         stream, self._checking = self.stream, False
         if frames[1] != _END_OF_REPLAY and sequence_of(frames) != stream.expected - 1:
             stream.lose(_MAY_HAVE_RESTARTED)
-        elif frames[2] != stream.last_payload:
+        elif not stream.has_taken(frames):
             stream.restarted()
             self._last_live = None
             self._ask_replay()
@@ -144,7 +160,9 @@ class Endpoint:
         if sequence is None or not self.address.replay or not _looks_like_batch(frames):
             self.stream.take(frames)
             return
-        if self._last_live is not None and sequence <= self._last_live and frames[2] != self.stream.last_payload:
+        if self.stream.has_taken(frames):
+            return
+        if self._last_live is not None and sequence <= self._last_live:
             self.stream.restarted()
         self._last_live = sequence
         if sequence > self.stream.expected:

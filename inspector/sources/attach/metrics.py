@@ -60,8 +60,9 @@ class Metrics(Struct, frozen=True):
         """The block size and the usable blocks, or 0."""
         for sample in self._first(("vllm:cache_config_info",), rank):
             size, blocks = (_whole(sample.labels.get(name)) for name in ("block_size", "num_gpu_blocks"))
-            # vLLM reserves one.
-            return size, max(blocks - 1, 0)
+            # vLLM gives the sum over its engines under each one's label, and each reserves one block.
+            engines = {other.labels.get("engine") for other in self.samples if other.name == sample.name}
+            return size, max(blocks // len(engines) - 1, 0)
         names = ("sglang:page_size", "sglang:max_total_num_tokens")
         size, tokens = (next((_whole(sample.value) for sample in self._first((name,), rank)), 0) for name in names)
         return size, tokens // size if size else 0

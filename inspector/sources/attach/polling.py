@@ -22,6 +22,8 @@ class Polling:
         self._fleet, self._server, self._endpoints = fleet, server, endpoints
         self._latest: tuple[Metrics, list[Address]] | None = None
         self._due = 0.0
+        # By endpoint, the size that the metrics last gave. The user may have given another.
+        self._sizes: dict[Endpoint, tuple[int, int]] = {}
         self._asking: threading.Thread | None = None
         fleet.feeds.append(self)
 
@@ -37,6 +39,9 @@ class Polling:
         (metrics, addresses), self._latest = self._latest, None
         for endpoint in self._endpoints:
             session, rank = endpoint.stream.session, endpoint.address.rank
+            if all(size := metrics.size(rank)) and self._sizes.setdefault(endpoint, size) != size:
+                self._sizes[endpoint] = size
+                endpoint.resized(*size)
             if (counted := metrics.counted(rank)) and counted != session.timeline.live.counted:
                 self._fleet.tell(session, counted)
             for address in addresses:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from itertools import groupby
 
+from cachebox import FIFOCache
 from msgspec.structs import replace
 
 from engine import events as ev
@@ -18,6 +19,12 @@ from inspector.wording import count
 
 LARGEST_FRAME = 64 << 20
 _MOST_POOLS = 64
+# A batch that comes again is known as such for this many more.
+_REMEMBERED_BATCHES = 10_000
+_TURN_OR_REPLY = (
+    "Events cannot tell a reply that fills a block from a short next turn, so one chain here may be several turns of a "
+    "chat. `proxy` sees each request."
+)
 
 
 def sequence_of(frames: list[bytes]) -> int | None:
@@ -34,8 +41,11 @@ class Stream:
         self.block_size = self.num_blocks = 0
         # The sequence number that should come next.
         self.expected = 0
-        # The last payload, which tells a batch sent twice from a restart.
-        self.last_payload = b""
+        # Hashes of the latest batches. Each holds its time, so they tell a batch sent twice from a restart.
+        self._taken: FIFOCache[int, None] = FIFOCache(_REMEMBERED_BATCHES)
+        # By rank, whether a hybrid model's groups share its main pool.
+        self._is_hybrid: dict[int, bool] = {}
+        self._has_said_guess = False
         self.follower = Follower(ask_for_snapshot)
         self._fleet = fleet
         self._pools: dict[wire.Pool, tuple[Session, Chains]] = {}
@@ -48,7 +58,7 @@ class Stream:
         if sequence is None:
             self.stats.malformed += 1
             return
-        if sequence == self.expected - 1 and frames[2] == self.last_payload:
+        if self.has_taken(frames):
             return
         ours = frames[0] == TOPIC and self.server in (None, Server.OURS)
         try:
@@ -58,11 +68,24 @@ class Stream:
         except ValueError:
             self._skip(sequence)
             return
-        self.last_payload = frames[2]
+        self._taken[hash((frames[1], frames[2]))] = None
         if isinstance(decoded, ev.Batch):
             self._take_ours(sequence, decoded)
         else:
             self._take_theirs(sequence, decoded)
+
+    def has_taken(self, frames: list[bytes]) -> bool:
+        return hash((frames[1], frames[2])) in self._taken
+
+    def resized(self, block_size: int, num_blocks: int) -> None:
+        """Only a restart changes the size. Batches that the new server has sent by now must be taken again."""
+        self.block_size, self.num_blocks = block_size, num_blocks
+        self._taken.clear()
+        self.restarted()
+        for session, chains in self._pools.values():
+            if session.pool.is_replica and (info := session.timeline.live.info):
+                chains.block_size = block_size
+                self._fleet.tell(session, replace(info, block_size=block_size, num_blocks=num_blocks))
 
     def restarted(self) -> None:
         """A server's cache does not outlive it."""
@@ -124,36 +147,55 @@ class Stream:
                 if isinstance(event, wire.Cleared):
                     self._clear(event.rank, frame.time)
                 else:
-                    by_pool.setdefault(event.pool, []).append(event)
+                    by_pool.setdefault(self._pool_of(event, frame), []).append(event)
             for pool, events in () if is_clear else by_pool.items():
                 self._translate(pool, events, frame.time, sequence)
 
+    def _pool_of(self, event: wire.Stored | wire.Removed, frame: wire.Frame) -> wire.Pool:
+        rank, tier, _ = event.pool
+        if tier == wire.MAIN_TIER and rank not in self._is_hybrid and isinstance(event, wire.Stored):
+            stores = (one for one in frame.events if isinstance(one, wire.Stored) and one.pool[:2] == (rank, tier))
+            kinds = {one.keeps for one in stores}
+            self._is_hybrid[rank] = "full" in kinds and len(kinds) > 1 and None not in kinds
+        return (rank, tier, 0) if tier == wire.MAIN_TIER and self._is_hybrid.get(rank) else event.pool
+
     def _translate(self, pool: wire.Pool, events: list[wire.Stored | wire.Removed], at: float, step: int) -> None:
         if pool not in self._pools:
-            stored = next((event for event in events if isinstance(event, wire.Stored)), None)
-            if stored is None or len(self._pools) >= _MOST_POOLS:
+            stores = {event.pool[2]: event for event in reversed(events) if isinstance(event, wire.Stored)}
+            if not stores or len(self._pools) >= _MOST_POOLS:
                 self.stats.unknown_removals += sum(len(e.hashes) for e in events if isinstance(e, wire.Removed))
-                self.stats.malformed += stored is not None
+                self.stats.malformed += bool(stores)
                 return
-            self._open(pool, stored.block_size or self.block_size or 1, at)
+            self._open(pool, dict(sorted(stores.items())), at)
         session, chains = self._pools[pool]
         before = chains.unknown_removals
         translated = tuple(chains.translate(events, at))
         self.stats.unknown_removals += chains.unknown_removals - before
         self._fleet.add(session, ev.Batch(at, step, translated))
+        if chains.has_guessed and not self._has_said_guess:
+            self._has_said_guess = True
+            self._fleet.notice(session, _TURN_OR_REPLY)
+            self._fleet.warn(_TURN_OR_REPLY)
         if session is self.session and 0 < self.num_blocks < len(session.timeline.live.pool.blocks):
             self._fleet.warn(f"{session.title} holds more than {self.num_blocks:,} blocks, so that is not its size.")
             self.num_blocks = 0
 
-    def _open(self, pool: wire.Pool, block_size: int, at: float) -> None:
+    def _open(self, pool: wire.Pool, stores: dict[int, wire.Stored], at: float) -> None:
+        """`stores` has the first of each of its groups."""
         rank, tier, group = pool
+        kinds = [str(store.keeps) for store in stores.values()] if len(stores) > 1 else ["full"]
+        full_group = kinds.index("full")
+        block_size = [*stores.values()][full_group].block_size or self.block_size or 1
+        groups = {theirs: ours for ours, theirs in enumerate(stores)} if len(stores) > 1 else None
         first_rank = next(iter(self._pools), pool)[0]
         parts = [tier[:20]] * (tier != wire.MAIN_TIER) + [f"group {group}"] * bool(group)
         name = " ".join([f"rank {rank}"] * (rank != first_rank) + parts)
         session = self._fleet.session(self.stats, Pool(name, is_replica=not parts))
-        self._pools[pool] = (session, Chains(block_size))
+        self._pools[pool] = (session, Chains(block_size, groups, full_group))
         num_blocks = self.num_blocks if session is self.session else 0
-        events: list[ev.Event] = [ev.Ready("", "", "", block_size, num_blocks, 0, inferred=True)]
+        events: list[ev.Event] = [
+            ev.Ready("", "", "", block_size, num_blocks, 0, inferred=True, groups=",".join(kinds))
+        ]
         events += [ev.Incomplete(self._incomplete)] if self._incomplete else []
         self._fleet.add(session, ev.Batch(at, 0, tuple(events)))
 

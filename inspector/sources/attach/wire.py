@@ -19,7 +19,7 @@ MAIN_TIER = "GPU"
 _ARRAYS = {
     "BlockStored": (
         *("block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium"),
-        *("lora_name", "extra_keys", "group_idx"),
+        *("lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window"),
     ),
     "BlockRemoved": ("block_hashes", "medium", "group_idx"),
     "AllBlocksCleared": (),
@@ -37,6 +37,8 @@ class _Fields(msgspec.Struct):
     extra_keys: list[list[Any] | None] | None = None
     group_idx: int | None = None
     cache_salt: str | None = None
+    kv_cache_spec_kind: Any = None
+    kv_cache_spec_sliding_window: Any = None
 
 
 @dataclass(slots=True)
@@ -51,6 +53,8 @@ class Stored:
     extras: list[bytes]
     adapter: str | None
     salt: str | None
+    # What its group of layers keeps, as `--kv-groups` writes it, if the server says.
+    keeps: str | None = None
     # How many events were joined to make it.
     pieces: int = 1
 
@@ -120,7 +124,16 @@ def _event(given: dict[str, Any], rank: int) -> Stored | Removed | Cleared:
     salt = fields.cache_salt or next(reversed(texts), None)
     extras = [repr(rest).encode() if (rest := [key for key in own if key != salt]) else b"" for own in keys]
     extras = (extras + [b""] * len(hashes))[: len(hashes)]
-    return Stored(pool, hashes, fields.parent_block_hash, size, tokens, extras, adapter, salt)
+    return Stored(pool, hashes, fields.parent_block_hash, size, tokens, extras, adapter, salt, _keeps(fields))
+
+
+def _keeps(fields: _Fields) -> str | None:
+    kind, window = fields.kv_cache_spec_kind, fields.kv_cache_spec_sliding_window
+    if kind in ("full_attention", "mla_attention"):
+        return "full"
+    return (
+        "mamba" if kind == "mamba" else f"window:{window}" if isinstance(window, int) and 1 < window < 2**31 else None
+    )
 
 
 def _without_adapter(keys: list[Any], name: str | None) -> list[Any]:

@@ -152,7 +152,7 @@ class Header(Lines):
         palette = self.palette
         if not self.state.source.requests:
             view = self.state.view
-            churn = view.pool.evictions / max(view.time - (view.began or view.time), 1)
+            churn = view.churn(self.state.now)
             life = "" if view.lifetime is None else f", life {duration(view.lifetime)}"
             return Text.assemble((f"churn {churn:,.{0 if churn >= 10 else 1}f}/s{life}", palette.muted))
         if not self.state.source.first_token_times:
