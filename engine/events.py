@@ -271,6 +271,19 @@ class RequestReported(_Event, frozen=True, tag="RequestReported"):
     cached_tokens: int | None = None
     prompt_tokens: int | None = None
     ttft_ms: float | None = None
+    # From the server's KV events: the blocks that held its prompt, by our numbers.
+    server_blocks: tuple[int, ...] | None = None
+    # The position of the block that it missed, if that had been evicted; and the request that needed the room.
+    evicted_block: int | None = None
+    evicted_by: int | None = None
+
+
+class ServerLoad(_Event, frozen=True, tag="ServerLoad"):
+    """From its metrics: its requests now, and its preemptions since it started."""
+
+    running: int
+    waiting: int
+    preemptions: int | None = None
 
 
 class StepTaught(_Event, frozen=True, tag="StepTaught"):
@@ -301,6 +314,7 @@ Event = (
     | ChainStored
     | Incomplete
     | ServerCounted
+    | ServerLoad
     | RequestReported
     | StepTaught
 )

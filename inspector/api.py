@@ -16,6 +16,7 @@ from inspector.prices import parse_prices
 from inspector.prompts.encoder import Encoder
 from inspector.report import either
 from inspector.reporting import report_on
+from inspector.server_settings import for_log
 from inspector.settings import Settings
 
 File = str | os.PathLike[str]
@@ -153,6 +154,7 @@ def analyze(
     )
     with redacting(redact):
         read = settings.read(_files(log))
+        settings = for_log(settings, read)
         encoder = Encoder(settings.text(), read)
         analysis = report_on(settings, read, encoder, checked_count("replicas", replicas), router)
     summary = json.loads(json.dumps(either.summary(analysis, either.disclosure(analysis, encoder, redact))))

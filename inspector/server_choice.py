@@ -56,7 +56,9 @@ def predict(
         encoder.load()
     choice = choose_server(settings, log)
     deployment = replace(choice.deployment, replicas=replicas, router=router or ROUTERS[0], pricing=pricing)
-    return run.predict(log, encoder, deployment, progress, [*notices, *choice.caveats])
+    return run.predict(
+        log, encoder, deployment, progress, [*notices, *(Caveat(text) for text in log.warnings), *choice.caveats]
+    )
 
 
 def choose_server(settings: Settings, log: Log | None) -> Choice:

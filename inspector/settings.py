@@ -74,6 +74,8 @@ class Settings(Struct, frozen=True):
     cache_rules: str | None = None
     prices: str | tuple[float, ...] | None = None
     group_by: str | None = None
+    # No option: the chat template that a server gave.
+    template_text: str | None = None
 
     @property
     def provider(self) -> Provider | None:
@@ -110,9 +112,8 @@ class Settings(Struct, frozen=True):
             raise UserError(f"{others[0]} needs a replay: the engine follows vLLM's current rules. {way_out}")
 
     def text(self) -> TextOptions:
-        return TextOptions(
-            self.model, self.chat_template, self.tokenizer, CACHE_KINDS.get(self.cache or "", VLLM).server
-        )
+        server = CACHE_KINDS.get(self.cache or "", VLLM).server
+        return TextOptions(self.model, self.chat_template, self.tokenizer, server, self.template_text)
 
     def read(self, files: Iterable[str | BytesIO]) -> Log:
         return read_logs(files, ReadOptions(self.format, self.field, self.tenant_field, self.block_size, self.group_by))

@@ -8,6 +8,8 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from engine.cache.groups import Name
+from engine.cache.spec import CacheSpec
 from engine.errors import RequestError
 from inspector.analysis.cache_findings import RouterResult, cache_findings
 from inspector.analysis.capacity import capacity
@@ -27,7 +29,7 @@ from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job, JobMaker
-from inspector.simulation.replay import Admitted, Finished, Outcome, Stored, replay
+from inspector.simulation.replay import Admitted, Cleared, Finished, Outcome, Stored, replay
 from inspector.simulation.routing import ROUTERS, with_conversations
 
 Progress = Callable[[str], None]
@@ -103,7 +105,7 @@ def analyse(
     caveats: Sequence[Caveat] = (),
 ) -> Analysis:
     """`skipped` fills as the outcomes are read."""
-    size, evictions = deployment.cache.block_size, 0
+    size, evictions, cleared_before = deployment.cache.block_size, 0, 0
     attributor = MissAttributor(encoder, deployment.cache, FOR_A_FILE, deployment.replicas)
     job_of, report_of = dict[int, Job](), dict[int, MissReport]()
     for outcome in outcomes:
@@ -127,6 +129,11 @@ def analyse(
                 )
         elif isinstance(outcome, Stored):
             attributor.stored(outcome.names, outcome.replica)
+        elif isinstance(outcome, Cleared):
+            for index in list(job_of)[cleared_before:]:
+                names = _names(job_of[index], deployment.cache)
+                attributor.evicted(names, Eviction(None, cleared=True), report_of[index].replica)
+            cleared_before = len(job_of)
         else:
             attributor.evicted(outcome.names, Eviction(outcome.by), outcome.replica)
             evictions += len(outcome.names)
@@ -173,6 +180,11 @@ def analyse(
         step_range=_step_range(replays),
         lost_between_models=replays.lost_between_models(),
     )
+
+
+def _names(job: Job, spec: CacheSpec) -> Sequence[Name]:
+    keys = job.chain.keys
+    return [(group, key) for group in range(len(spec.groups)) for key in keys] if spec.is_hybrid else keys
 
 
 def nothing_usable(skipped: Sequence[Skipped]) -> QuotingError:

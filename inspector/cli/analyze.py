@@ -70,6 +70,7 @@ def analyze(
     from inspector.prompts.encoder import Encoder
     from inspector.report import either
     from inspector.reporting import pricing_for, report_on
+    from inspector.server_settings import for_log
     from inspector.settings import Settings
 
     gates = gating.Gates.take(given)
@@ -92,6 +93,7 @@ def analyze(
         progress("Reading the log")
         log = settings.read(files)
         progress("Loading the tokenizer")
+        settings = settings if use_engine else for_log(settings, log)
         encoder = Encoder(settings.text(), log, use_server_ids=not use_engine)
         if use_engine:
             from inspector.analysis.measure import measure
@@ -132,14 +134,21 @@ def analyze(
 
 
 def _write_fixed(name: str, analysis: "Analysis") -> None:
+    from msgspec import to_builtins
+
     from inspector.hosted.writer import record as hosted_record
     from inspector.logs.formats.content import MEDIA
+    from inspector.logs.server_facts import SERVER
     from inspector.logs.writer import record
     from inspector.wording import count
 
     requests = [analysis.prompts.fixed.get(index, report.prompt.request) for index, report in analysis.reports.items()]
     calls = analysis.hosted.calls if analysis.hosted else {}
     records = (hosted_record(r, calls[r.index].rules.provider) if calls else record(r) for r in requests)
+    if analysis.log.server:
+        records = (
+            one | {SERVER: to_builtins(analysis.log.server)} if not at else one for at, one in enumerate(records)
+        )
     outputs.write(name, (json.dumps(one, ensure_ascii=False) + "\n" for one in records), private=True)
     unused = analysis.num_skipped + len(analysis.log.promptless)
     left_out = f" It lacks {count(unused, 'record')} that could not be replayed." if unused else ""

@@ -37,6 +37,7 @@ def compare(
     from inspector.prompts.encoder import Encoder
     from inspector.report import comparison, either
     from inspector.reporting import report_on
+    from inspector.server_settings import for_log
     from inspector.settings import Settings
     from inspector.wording import count
 
@@ -46,8 +47,9 @@ def compare(
         logs = in_like_tokens([settings.read([before]), settings.read([after])], settings.provider)
     for file, log in zip((before, after), logs, strict=True):
         with progress_line() as progress, redacting(redact):
-            encoder = Encoder(settings.text(), log)
-            analysis = report_on(settings, log, encoder, replicas, router, progress)
+            own = for_log(settings, log)
+            encoder = Encoder(own.text(), log)
+            analysis = report_on(own, log, encoder, replicas, router, progress)
         reports.append(report := either.summary(analysis, either.disclosure(analysis, encoder, redact)))
         skipped = [f"Skipped {count(report['skipped_records'], 'record')}. `analyze` lists them."] * bool(
             report["skipped"]

@@ -37,11 +37,13 @@ def explain(
     from inspector.report.explanation import print_explanation
     from inspector.report.usage_terminal import print_call
     from inspector.reporting import report_on
+    from inspector.server_settings import for_log
     from inspector.settings import Settings
 
     settings, number = Settings(**given), index.removeprefix("#")
     with progress_line() as progress, redacting(redact):
         log = settings.read(files)
+        settings = for_log(settings, log)
         encoder = Encoder(settings.text(), log)
         known = {str(own): own for own in log.indexes()}
         if number not in known:

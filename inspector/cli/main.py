@@ -18,6 +18,7 @@ from inspector.cli.compare import compare
 from inspector.cli.completion import completion
 from inspector.cli.demo import demo
 from inspector.cli.explain import explain
+from inspector.cli.measure import measure
 from inspector.cli.proxy import proxy
 from inspector.cli.replay import replay
 from inspector.cli.serve import serve
@@ -91,5 +92,5 @@ def main(ctx: click.Context, /, **options: Any) -> None:
             raise click.UsageError(f"Put --{name.replace('_', '-')} after '{ctx.invoked_subcommand}'.")
 
 
-for command in (analyze, attach, compare, completion, demo, explain, proxy, replay, serve, watch):
+for command in (analyze, attach, compare, completion, demo, explain, measure, proxy, replay, serve, watch):
     main.add_command(command)

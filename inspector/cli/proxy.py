@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 _DEFAULT_BLOCKS = 100_000
 # How long to go on inspecting what was logged, once told to stop.
 _LAST_SECONDS = 5
+_UNASKED = "The upstream does not answer yet, so its model and cache are unknown. Start it first, or pass its options."
 
 
 @click.command()
@@ -25,7 +26,7 @@ _LAST_SECONDS = 5
 )
 @click.option("--headless", is_flag=True, help="Print a line for each prompt, in place of the dashboard.")
 @options.address(8080)
-@options.shared(default_pool=f"{_DEFAULT_BLOCKS:,}", reads_logs=False, runs_model=False)
+@options.shared(default_pool=f"the server's, or {_DEFAULT_BLOCKS:,}", reads_logs=False, runs_model=False)
 @options.server(steps=False)
 @screen.record_option
 @screen.theme_option
@@ -34,7 +35,7 @@ def proxy(
 ) -> None:
     """Pass requests to any OpenAI-compatible server, show what each should hit, and log them.
 
-    Pass the server's --model, --block-size and --num-blocks, so that predictions can equal its counts.
+    It asks the server for its model and cache, and keeps them in the log. Options go before what it says.
 
     \b
     Examples:
@@ -45,23 +46,31 @@ def proxy(
     import time
     from contextlib import ExitStack, suppress
 
+    from engine.cache.kinds import LLAMA_CPP
     from inspector import private_file
     from inspector.listening import listen
     from inspector.prompts.encoder import Encoder
     from inspector.server_choice import choose_server
+    from inspector.server_settings import with_facts
     from inspector.settings import Settings
+    from inspector.sources.asking import Answers, ask
     from inspector.sources.fleet import Fleet
     from inspector.sources.proxy.inspection import Inspection
     from inspector.sources.proxy.relay import Relay
     from inspector.view.attribution import TimeBudget
     from inspector.wording import count
 
-    settings = Settings(**given)
+    typed = Settings(**given)
+    _check(upstream, port)
+    try:
+        answers = ask(upstream)
+    except UserError:
+        answers = Answers(None, [], {_UNASKED: ("model", "cache", "block_size", "num_blocks")})
+    settings, doubts = with_facts(typed, answers.facts)
     choice = choose_server(settings, None)
     deployment = choice.deployment
     if not (deployment.cache.num_blocks or deployment.cache.slots):
         deployment = deployment.with_blocks(_DEFAULT_BLOCKS)
-    _check(upstream, port)
     if not headless:
         screen.need_terminal(instead="pass --headless")
     private_file.check_new(log, record)
@@ -73,10 +82,12 @@ def proxy(
         file = private_file.create(log) if log else None
         if file:
             stack.callback(private_file.close, file)
-        relay = stack.enter_context(Relay(upstream, listener, file))
+        relay = stack.enter_context(Relay(upstream, listener, file, answers.facts))
         feed = Inspection(fleet, relay, upstream, url, deployment)
-        for caveat in choice.caveats:
-            fleet.warn(caveat.text)
+        if answers.facts and answers.facts.cache != LLAMA_CPP.name:
+            stack.callback(feed.follow(upstream).close)
+        for text in (*answers.doubts_for(typed), *doubts, *(caveat.text for caveat in choice.caveats)):
+            fleet.warn(text)
 
         # A cause is named once a finding bears it out. Replaying the fixes for that gets a tenth of the time.
         budget = TimeBudget(0.1, 2)
@@ -101,11 +112,11 @@ def proxy(
         with screen.uninterrupted():
             relay.stop()
         deadline = time.monotonic() + _LAST_SECONDS
-        while (fleet.pump() or (feed.loading and relay.steps)) and time.monotonic() < deadline:
+        while (fleet.pump() or relay.steps) and time.monotonic() < deadline:
             print_ended()
     replaying.warn([*fleet.take_warnings(), *feed.shortfalls()])
     if log:
-        command = shlex.join(["prefix-inspect", "analyze", log, *settings.as_options()])
+        command = shlex.join(["prefix-inspect", "analyze", log, *typed.as_options()])
         click.echo(f"Logged {count(relay.logged, 'request')}. Next: {command}", err=True)
     if failed:
         raise UserError("The process that passes requests ended by itself.")
@@ -126,11 +137,12 @@ def _check(upstream: str, own_port: int) -> None:
 
 
 def _line(prompt: "PromptView", cause: str) -> str:
+    from inspector.view.prompts import eviction_text
     from inspector.wording import visible
 
     if prompt.cached_tokens is None:
         return f"#{prompt.id}  {visible(prompt.message)}"
     reported = prompt.reported.cached_tokens if prompt.reported else None
     counts = f"predicted {prompt.cached_tokens:,}, reported {'unknown' if reported is None else f'{reported:,}'}"
-    notes = filter(None, (cause, visible(prompt.message)))
+    notes = filter(None, (cause, eviction_text(prompt.reported) if prompt.reported else "", visible(prompt.message)))
     return "  ".join([f"#{prompt.id}", f"{prompt.num_tokens:,} tokens", counts, *notes])

@@ -66,6 +66,7 @@ def watch(
     from inspector.logs.notes import skipped_text
     from inspector.prompts.encoder import Encoder
     from inspector.server_choice import choose_server
+    from inspector.server_settings import for_log
     from inspector.settings import Settings
     from inspector.sources.backends import Backend, CacheOnly, Embedded
     from inspector.sources.sender import Sender
@@ -79,6 +80,7 @@ def watch(
     with progress_line() as progress:
         progress("Reading the log")
         log = settings.read(files) if files else demo_traffic()
+        settings = for_log(settings, log) if no_model else settings
     log.check_has_prompts("There is nothing to play; `analyze` reports its usage.")
     screen.need_terminal(input_was_piped="-" in files)
     if interval is None:

@@ -26,7 +26,8 @@ from inspector.logs.files.stream import TOO_LARGE, Record, as_text
 from inspector.logs.format_names import ENVELOPES, FILE_FORMATS, TITLES
 from inspector.logs.formats import hash_trace, usage
 from inspector.logs.records import ReadOptions, no_tenant, read_call, read_plain
-from inspector.logs.request import PROXY_LOG, Hashes, Input, Log, Missing, Place, Request, Skipped
+from inspector.logs.request import CACHE_CLEARED, PROXY_LOG, Hashes, Input, Log, Missing, Place, Request, Skipped
+from inspector.logs.server_facts import SERVER, ServerFacts, facts_in
 from inspector.logs.sharing import Sharing
 from inspector.logs.truncation import CUT, is_cut
 from inspector.wording import count
@@ -65,6 +66,8 @@ def read_logs(files: Iterable[str | BytesIO], options: ReadOptions | None = None
         reader.unlisted,
         reader.other_files,
         None if requests else reader.field_hint(),
+        next(iter(reader.servers), None),
+        ["The logs are of servers that differ. The first one's settings are used for all."] * (len(reader.servers) > 1),
     )
 
 
@@ -75,6 +78,9 @@ class _LogReader:
         self.inputs, self.other_files, self.skipped, self.unlisted = list[Input](), list[str](), list[Skipped](), 0
         # That of a hash trace which states its own.
         self.block_size: int | None = None
+        self.servers: dict[ServerFacts, None] = {}
+        # Whether the cache was cleared since the last request that reached it.
+        self._cleared = False
         self._options = options
         self._sharing = Sharing()
         self._unknown: list[Any] = []
@@ -178,6 +184,9 @@ class _LogReader:
             results = read_plain(entry.value, self._options)
             is_proxys = isinstance(entry.value, dict) and PROXY_LOG in entry.value
             logged = whole_number(entry.value.get("index")) if is_proxys else None
+            if is_proxys:
+                self._cleared |= entry.value.get(CACHE_CLEARED) is True
+                self.servers.update({facts: None} if (facts := facts_in(entry.value.get(SERVER))) else {})
         for at, result in enumerate(results):
             if isinstance(entry, Record) and not entry.problem:
                 self._note_shape(entry.value, result)
@@ -187,7 +196,11 @@ class _LogReader:
             format_name, request = result
             caveats = (*request.caveats, CUT) if is_cut(request) else request.caveats
             prompt, index = self._sharing.of(request.prompt), self._number(None if logged is None else logged + at)
-            yield format_name, replace(request, prompt=prompt, place=place, index=index, caveats=caveats)
+            cleared, self._cleared = self._cleared, False
+            yield (
+                format_name,
+                replace(request, prompt=prompt, place=place, index=index, caveats=caveats, after_clear=cleared),
+            )
 
     def _note_shape(self, value: object, result: tuple[str, Request] | RequestError) -> None:
         # A list of strings is prompts when the user names its file, and more likely something else in a folder.

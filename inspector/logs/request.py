@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from engine.errors import UserError
 from engine.sequence import SlotOptions
 from engine.text.chat import Chat, Message
+from inspector.logs.server_facts import ServerFacts
 
 
 class Place(Struct, frozen=True):
@@ -25,6 +26,7 @@ LOGGED_AT = "logged_at"
 
 # The key under which our proxy writes its log's version.
 PROXY_LOG = "proxy_log"
+CACHE_CLEARED = "cache_cleared"
 
 # The place of a request that comes from no file.
 TYPED = Place("typed", 0)
@@ -147,6 +149,8 @@ class Request(Struct, frozen=True):
     ttft: float | None = None
     # Whether our proxy predicted it as it came.
     proxied: bool = False
+    # Whether the server's cache was cleared since the request before it.
+    after_clear: bool = False
     output: Reply | Tokens | None = None
     # The reply's tokens as the log counts them. It stands in where the log lacks the reply itself.
     output_length: int | None = None
@@ -224,6 +228,9 @@ class Log(Struct, frozen=True):
     other_files: list[str] = field(default_factory=list)
     # For a log in which no prompt was found, a `--field` that finds them.
     field_hint: str | None = None
+    # From a proxy log: what its server said of itself, and what of that cannot be used.
+    server: ServerFacts | None = None
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def num_skipped(self) -> int:

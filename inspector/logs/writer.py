@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from engine.text.chat import Chat, Message
-from inspector.logs.request import LOGGED_AT, PROXY_LOG, Hashes, Missing, Reply, Request, Text, Tokens
+from inspector.logs.request import CACHE_CLEARED, LOGGED_AT, PROXY_LOG, Hashes, Missing, Reply, Request, Text, Tokens
 from inspector.logs.times import date_of
 
 
@@ -22,6 +22,7 @@ def record(request: Request) -> dict[str, Any]:
         **request.sampling,
         **msgspec.to_builtins(request.slot_options or {}),
         "cache_salt": request.salt,
+        CACHE_CLEARED: request.after_clear or None,
         "lora_name": request.adapter,
         "user": request.user,
         "session_id": request.session,

@@ -37,10 +37,12 @@ class TextOptions(Struct, frozen=True):
     chat_template: str | None = None
     tokenizer: str | None = None
     server: Server = Server.VLLM
+    # The server's own chat template. The user's comes first.
+    template_text: str | None = None
 
     @property
     def names_any(self) -> bool:
-        return bool(self.names_tokenizer or self.chat_template)
+        return bool(self.names_tokenizer or self.chat_template or self.template_text)
 
     @property
     def model_name(self) -> str:
@@ -88,7 +90,7 @@ class Encoder:
         # The proxy had to choose a template as each request came, so its log is read in the same way.
         chats = (r.prompt for r in self._log.requests if isinstance(r.prompt, Chat) and not r.proxied)
         may_stand_in = not self.options.names_any
-        return Templates(self.tokenizer, self.options.chat_template, chats, may_stand_in)
+        return Templates(self.tokenizer, self.options.chat_template, chats, may_stand_in, self.options.template_text)
 
     def load(self) -> None:
         """Load the tokenizer and template now, rather than with the first request that needs them."""

@@ -49,12 +49,21 @@ class Choice(Struct, frozen=True):
 
 
 class Templates:
-    def __init__(self, tokenizer: Tokenizer, file: str | None, chats: Iterable[Chat], may_stand_in: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        file: str | None,
+        chats: Iterable[Chat],
+        may_stand_in: bool,
+        of_server: str | None = None,
+    ) -> None:
         """With `may_stand_in`, ours replaces a template that ignores tools: for all of `chats`, if for one."""
         self._name = tokenizer.name
         self._tokens = tokenizer.spec.special_tokens
         if file:
             sources, name = {"default": _read(file)}, f"The chat template {file}"
+        elif of_server:
+            sources, name = {"default": of_server}, "The server's chat template"
         else:
             sources, name = tokenizer.spec.chat_templates, f"The chat template of {tokenizer.name}"
         self._own = {key: self._load(name, sources[key]) for key in ("default", "tool_use") if key in sources}

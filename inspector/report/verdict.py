@@ -17,6 +17,7 @@ _CULPRITS = {
     "template": "the chat template",
     "absent": "requests that overlap",
     "not_kept": "windows or states that were not kept",
+    "cleared": "a cache that was cleared",
     "preemption": "preemption",
     "slot_overwritten": "the slots",
     "slot_not_restored": "the slots",

@@ -38,13 +38,17 @@ class Stored(Struct, frozen=True):
     names: Collection[Name]
 
 
+class Cleared(Struct, frozen=True):
+    """The caches of all replicas."""
+
+
 class Finished(Struct, frozen=True):
     job: Job
     preemptions: int
     recomputed_tokens: int
 
 
-Outcome = Admitted | Evicted | Stored | Finished
+Outcome = Admitted | Evicted | Stored | Cleared | Finished
 
 
 class Totals(Struct, frozen=True):
@@ -102,6 +106,12 @@ def replay(jobs: Iterable[Job], deployment: Deployment, *, explained: bool = Tru
     router = ROUTERS[deployment.router if deployment.replicas > 1 else "round-robin"]
     for job, replica in router(jobs, deployment.replicas):
         request = job.prompt.request
+        if request.after_clear:
+            if request.time is not None:
+                clock.run_until(request.time)
+            for each in range(deployment.replicas):
+                server(each).cache.clear()
+            outcomes += [Cleared()] * explained
         sequence = _Replayed(
             request.index,
             job.chain,

@@ -89,6 +89,7 @@ class CacheView:
         # Why the picture is partial, if it is.
         self.incomplete: str | None = None
         self.counted: ev.ServerCounted | None = None
+        self.load: ev.ServerLoad | None = None
         self.reported = Reported()
         # The time of its first event, and the age of some of the latest blocks to be evicted.
         self.began: float | None = None
@@ -198,6 +199,8 @@ class CacheView:
                 self.slots = event
             case ev.ServerCounted():
                 self.counted = event
+            case ev.ServerLoad():
+                self.load = event
             case ev.Incomplete():
                 self.incomplete = event.reason
             case ev.CacheCleared():

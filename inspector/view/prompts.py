@@ -67,3 +67,9 @@ class PromptView(Struct, frozen=True, gc=False):
     @property
     def active(self) -> bool:
         return self.status in ("queued", "prefill", "decoding", "preempted")
+
+
+def eviction_text(reported: ev.RequestReported) -> str:
+    """The eviction behind a miss, as the server's own events show it. Empty if there was none."""
+    by = "" if reported.evicted_by is None else f" for #{reported.evicted_by}"
+    return "" if reported.evicted_block is None else f"the server had evicted its block {reported.evicted_block}{by}"

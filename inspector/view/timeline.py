@@ -25,6 +25,7 @@ _UNLISTED = (
     ev.TokenGenerated,
     ev.RequestAdmitted,
     ev.ServerCounted,
+    ev.ServerLoad,
     ev.RequestReported,
     ev.StepTaught,
     ev.SlotsChanged,

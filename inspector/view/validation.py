@@ -16,7 +16,7 @@ _LARGEST_BLOCK = 1 << 20
 
 def is_valid_event(view: CacheView, event: ev.Event) -> bool:
     match event:
-        case ev.Loading() | ev.Failed() | ev.Incomplete() | ev.ServerCounted() | ev.StepTaught():
+        case ev.Loading() | ev.Failed() | ev.Incomplete() | ev.ServerCounted() | ev.ServerLoad() | ev.StepTaught():
             return True
         case ev.Ready():
             return _is_sane(event)

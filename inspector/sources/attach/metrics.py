@@ -19,7 +19,19 @@ _LARGEST_REPLY = 32 << 20
 # The first of each that a server has.
 _QUERIED = ("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total", "sglang:prompt_tokens_total")
 _HIT = ("vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total", "sglang:cached_tokens_total")
-_WANTED = (*_QUERIED, *_HIT, "vllm:cache_config_info", "sglang:max_total_num_tokens", "sglang:page_size")
+_RUNNING = ("vllm:num_requests_running", "sglang:num_running_reqs")
+_WAITING = ("vllm:num_requests_waiting", "sglang:num_queue_reqs")
+_PREEMPTED = ("vllm:num_preemptions_total", "sglang:num_retracted_requests_total")
+_WANTED = (
+    *_QUERIED,
+    *_HIT,
+    *_RUNNING,
+    *_WAITING,
+    *_PREEMPTED,
+    "vllm:cache_config_info",
+    "sglang:max_total_num_tokens",
+    "sglang:page_size",
+)
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -55,6 +67,12 @@ class Metrics(Struct, frozen=True):
     def counted(self, rank: int | None) -> ev.ServerCounted | None:
         queried, hit = (sum(sample.value for sample in self._first(names, rank)) for names in (_QUERIED, _HIT))
         return ev.ServerCounted(int(queried), int(hit)) if 0 < queried < 2**63 and 0 <= hit < 2**63 else None
+
+    def load(self) -> ev.ServerLoad | None:
+        """Of all its ranks."""
+        found = [self._first(names, None) for names in (_RUNNING, _WAITING, _PREEMPTED)]
+        running, waiting, preempted = (sum(_whole(sample.value) for sample in samples) for samples in found)
+        return ev.ServerLoad(running, waiting, preempted if found[2] else None) if found[0] else None
 
     def size(self, rank: int | None) -> tuple[int, int]:
         """The block size and the usable blocks, or 0."""

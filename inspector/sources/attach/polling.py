@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from engine.errors import UserError
 from inspector.sources.attach.address import Address
@@ -18,7 +18,14 @@ _EVERY_SECONDS = 2
 class Polling:
     """On a thread, so that a slow server stalls nothing."""
 
-    def __init__(self, fleet: Fleet, server: str, endpoints: Sequence[Endpoint]) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        server: str,
+        endpoints: Sequence[Endpoint],
+        on_metrics: Callable[[Metrics], None] = lambda _: None,
+    ) -> None:
+        self._on_metrics = on_metrics
         self._fleet, self._server, self._endpoints = fleet, server, endpoints
         self._latest: tuple[Metrics, list[Address]] | None = None
         self._due = 0.0
@@ -37,6 +44,7 @@ class Polling:
         if self._latest is None:
             return False
         (metrics, addresses), self._latest = self._latest, None
+        self._on_metrics(metrics)
         for endpoint in self._endpoints:
             session, rank = endpoint.stream.session, endpoint.address.rank
             if all(size := metrics.size(rank)) and self._sizes.setdefault(endpoint, size) != size:

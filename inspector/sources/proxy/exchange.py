@@ -12,7 +12,7 @@ import urllib3
 from engine.errors import RequestError
 from inspector.logs.formats import streamed
 from inspector.logs.formats.table import read_record
-from inspector.logs.request import PROXY_LOG
+from inspector.logs.request import CACHE_CLEARED, PROXY_LOG
 from inspector.sources.proxy.credentials import without_credentials
 from inspector.sources.proxy.messages import Ending, RequestSeen, ResponseSeen
 
@@ -26,10 +26,10 @@ _CANCELLED = {Ending.CLIENT_HUNG_UP: "The client hung up.", Ending.PROXY_STOPPED
 class Exchange:
     """The relay's thread fills it in as the reply comes, and the inspection reads it."""
 
-    def __init__(self, seen: RequestSeen, index: int) -> None:
+    def __init__(self, seen: RequestSeen, index: int, *, after_clear: bool = False) -> None:
         """`index` is the number of its first prompt."""
-        self.index = index
-        self.seen_at = time.monotonic()
+        self.index, self.after_clear = index, after_clear
+        self.seen_at = self._answered_at = time.monotonic()
         self.time = seen.time
         body = _body(seen)
         # Its record before the reply, and with it.
@@ -38,6 +38,7 @@ class Exchange:
             "index": index,
             "timestamp": datetime.fromtimestamp(seen.time, UTC).isoformat(),
             "url": seen.path,
+            **({CACHE_CLEARED: True} if after_clear else {}),
             **(
                 {"unread_request": "Its body is no JSON object that we can read."}
                 if body is None
@@ -60,7 +61,12 @@ class Exchange:
         """Why it reached no cache."""
         return self.answered.get("unserved") if self.answered else None
 
+    @property
+    def since_answer(self) -> float:
+        return time.monotonic() - self._answered_at
+
     def answer(self, seen: ResponseSeen) -> Record:
+        self._answered_at = time.monotonic()
         self.cancelled = seen.ending in _CANCELLED
         ended = {"http_status": seen.status or None, "duration_ms": round((seen.time - self.time) * 1000, 3)}
         self.answered = self.request | ended | _reply(seen)

@@ -23,7 +23,15 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from inspector.sources.attach.address import is_loopback
-from inspector.sources.proxy.messages import Ending, Message, RequestAccepted, RequestNotSeen, RequestSeen, ResponseSeen
+from inspector.sources.proxy.messages import (
+    CacheReset,
+    Ending,
+    Message,
+    RequestAccepted,
+    RequestNotSeen,
+    RequestSeen,
+    ResponseSeen,
+)
 
 _INSPECTED = (
     "/completions",
@@ -36,6 +44,7 @@ _INSPECTED = (
     "/converse",
     "/converse-stream",
 )
+_RESETS = ("/reset_prefix_cache", "/flush_cache")
 _STREAMS = ("text/event-stream", "application/x-ndjson")
 # An address that ends in its API's version stands for the client's /v1.
 _VERSIONED = re.compile(r"/v\d\w*(/openai)?$")
@@ -105,6 +114,12 @@ class Forwarder:
                 proxy=self._through,
             ) as answer:
                 status, encoding = answer.status, answer.headers.get("Content-Encoding", "")
+                # It is told before the client can send its next request. vLLM may decline with `success: false`.
+                if status == 200 and request.path.rstrip("/").endswith(_RESETS):
+                    said = await answer.read()
+                    if b"false" not in said:
+                        self._reporter.put(CacheReset())
+                    return web.Response(body=said, headers=_passed(answer.headers))
                 response = web.StreamResponse(status=status, reason=answer.reason, headers=_passed(answer.headers))
                 await response.prepare(request)
                 async for chunk in answer.content.iter_any():

@@ -22,6 +22,7 @@ from inspector.simulation.clock import LoggedClock, begin_time
 from inspector.simulation.deployment import Deployment
 from inspector.sources.fleet import Fleet
 from inspector.sources.proxy.exchange import Exchange, Record
+from inspector.sources.proxy.following import Following
 from inspector.sources.proxy.relay import Relay
 from inspector.sources.simulated import Simulated, SimulatedCache
 from inspector.view.source import PROXY, PROXY_DEVICE
@@ -29,6 +30,9 @@ from inspector.view.source import PROXY, PROXY_DEVICE
 # How long a prediction waits for the answer to an earlier request. After that, the earlier one is taken as accepted,
 # and its reply takes no blocks until it ends.
 _PATIENCE_SECONDS = 2.0
+# A server sends its events from another thread, so a request's last ones can come just after its reply.
+_EVENT_LAG_SECONDS = 0.1
+_BATCHES_AT_ONCE = 100
 _LLAMA_SERVER = "The replies are llama-server's, and its cache follows other rules. Pass --cache llama.cpp."
 
 
@@ -47,6 +51,7 @@ class Inspection:
         self._expected: set[Exchange] = set()
         self._prompts: dict[Exchange, list[tuple[TokenizedRequest, Simulated]]] = {}
         self._unloadable: str | None = None
+        self._following: Following | None = None
         self._loading = threading.Thread(target=self._load, daemon=True)
         self._loading.start()
         fleet.feeds.append(self)
@@ -54,6 +59,18 @@ class Inspection:
     @property
     def loading(self) -> bool:
         return self._loading.is_alive()
+
+    def follow(self, upstream: str) -> Following:
+        """Join the server's own events and metrics to the requests."""
+
+        def on_load(load: ev.ServerLoad) -> None:
+            if load != self.session.timeline.live.load:
+                self._cache.events.append(load)
+
+        self._following = Following(upstream, self._fleet.encoder, on_load)
+        if self._following.why_not:
+            self._fleet.notice(self.session, f"no real blocks: {self._following.why_not}")
+        return self._following
 
     def trouble(self) -> str | None:
         if not self._relay.running:
@@ -74,7 +91,15 @@ class Inspection:
             return False
         if self._unloadable:
             self._relay.steps.clear()
-        busy = self._clock.tick(self._known_until()) or self._take_step()
+        # The server's events come first, as a reply is joined to those that have arrived.
+        has_events = False
+        for _ in range(_BATCHES_AT_ONCE):
+            if not (self._following and self._following.pump()):
+                break
+            has_events = True
+        if self._following and not self._relay.steps:
+            self._following.advance(time.time() - _PATIENCE_SECONDS)
+        busy = self._clock.tick(self._known_until()) or self._take_step() or has_events
         for batch in self._cache.receive():
             self.session.stats.batches += 1
             self._fleet.add(self.session, batch, trusted=True)
@@ -108,11 +133,16 @@ class Inspection:
     def _take_step(self) -> bool:
         if not self._relay.steps:
             return False
-        exchange, ends = self._relay.steps.popleft()
+        exchange, ends = self._relay.steps[0]
+        if ends and self._following and self._following.endpoints and exchange.since_answer < _EVENT_LAG_SECONDS:
+            return False
+        self._relay.steps.popleft()
         if ends:
             self._answer(exchange)
         else:
             self._open[exchange] = None
+            if exchange.after_clear:
+                self._cache.clear()
             # Its row shows at once, unless the reply is to bring the server's own token ids.
             if not exchange.asks_for_ids:
                 self._queue(exchange, exchange.request)
@@ -160,6 +190,7 @@ class Inspection:
             request = (prompt := self._with_reply(prompt, exchange, record)).request
             counts = (request.reported_cached_tokens, request.reported_prompt_tokens)
             reported = ev.RequestReported(prompt.index, *counts, record.get("ttft_ms"))
+            reported = self._following.joined(prompt, reported) if self._following else reported
             self._fleet.answer(self.session, prompt)
             ending = ev.RequestFinished(prompt.index, reason, record.get("broke_off", ""))
             self._cache.answer(sequence, prompt, reported, ending)

@@ -48,4 +48,8 @@ class RequestNotSeen(Struct, array_like=True, tag=True):
     reason: str
 
 
-Message = RequestSeen | RequestAccepted | ResponseSeen | RequestNotSeen
+class CacheReset(Struct, array_like=True, tag=True):
+    """The server has agreed to clear its cache."""
+
+
+Message = RequestSeen | RequestAccepted | ResponseSeen | RequestNotSeen | CacheReset

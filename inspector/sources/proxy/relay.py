@@ -10,9 +10,10 @@ from typing import IO, BinaryIO, NamedTuple, Self
 
 import msgspec
 
+from inspector.logs.server_facts import SERVER, ServerFacts
 from inspector.logs.writer import line
 from inspector.sources.proxy.exchange import Exchange, Record
-from inspector.sources.proxy.messages import Ending, Message, RequestAccepted, RequestSeen, ResponseSeen
+from inspector.sources.proxy.messages import CacheReset, Ending, Message, RequestAccepted, RequestSeen, ResponseSeen
 
 # Requests that may wait for inspection. Later ones are still logged.
 _BACKLOG = 2000
@@ -26,12 +27,14 @@ class Step(NamedTuple):
 
 
 class Relay:
-    def __init__(self, upstream: str, listener: socket.socket, log: BinaryIO | None) -> None:
+    def __init__(
+        self, upstream: str, listener: socket.socket, log: BinaryIO | None, facts: ServerFacts | None = None
+    ) -> None:
         # For the inspection, in the order they happened.
         self.steps: deque[Step] = deque()
         self.warnings: deque[str] = deque()
         self.num_requests = self.logged = self.uninspected = 0
-        self._log = log
+        self._log, self._facts = log, facts
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", "inspector.sources.proxy.forwarder", str(listener.fileno())],
             stdin=subprocess.PIPE,
@@ -81,11 +84,13 @@ class Relay:
             if inspected:
                 self.steps.append(Step(exchange, ends=True))
 
+        cleared = False
         with pipe:
             while (size := int.from_bytes(pipe.read(4), "big")) and len(payload := pipe.read(size)) == size:
                 match message := decoder.decode(payload):
                     case RequestSeen():
-                        exchange, inspected = Exchange(message, self.num_requests), len(self.steps) < _BACKLOG
+                        exchange, cleared = Exchange(message, self.num_requests, after_clear=cleared), False
+                        inspected = len(self.steps) < _BACKLOG
                         unanswered[message.exchange] = (exchange, inspected)
                         self.num_requests += exchange.num_prompts
                         self.uninspected += not inspected
@@ -95,6 +100,8 @@ class Relay:
                         unanswered[message.exchange][0].ttft_ms = round(message.ttft_ms, 2)
                     case ResponseSeen():
                         end(message)
+                    case CacheReset():
+                        cleared = True
                     case _:
                         self.warnings.append(f"A request was passed on but not logged, as {message.reason}.")
         for number in list(unanswered):
@@ -104,7 +111,8 @@ class Relay:
         if self._log is None:
             return
         try:
-            self._log.write(line(record))
+            facts = {SERVER: msgspec.to_builtins(self._facts)} if self._facts and not self.logged else {}
+            self._log.write(line(record | facts))
             self._log.flush()
             self.logged += 1
         except RecursionError:

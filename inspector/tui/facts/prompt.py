@@ -15,11 +15,12 @@ from inspector.logs.request import TYPED
 from inspector.tui.facts.layout import Fact, difference, key_hint
 from inspector.tui.palette import Palette
 from inspector.tui.state.dashboard import DashboardState
-from inspector.view.prompts import PromptView
+from inspector.view.prompts import PromptView, eviction_text
 from inspector.wording import count, evictor, milliseconds, tenant_name, visible
 
 _AROUND_PARTING = 12
 # A change that is no finding is still shown if it cost this share of the prompt, as after an edit made to see it miss.
+_LISTED_BLOCKS = 8
 _NOTABLE_SHARE = 0.1
 _STATUS = {
     "queued": "Waiting for blocks, or for its turn.",
@@ -39,6 +40,7 @@ def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) ->
         yield Fact(Text(" · ".join(_figures(prompt)), palette.muted))
     if reported := prompt.reported:
         yield from _against_server(prompt, reported, palette)
+        yield from _on_server(reported, state.view.spec.block_size, palette)
     if message := prompt.message or _STATUS.get(prompt.status):
         failed = prompt.status in ("refused", "error", "lost")
         yield Fact(Text(visible(message), palette.miss if failed else palette.computed))
@@ -83,6 +85,18 @@ def _against_server(prompt: PromptView, reported: ev.RequestReported, palette: P
         yield Fact(
             Text(f"That is our prediction; the server reported {reported.cached_tokens:,}. {why}", palette.computed)
         )
+
+
+def _on_server(reported: ev.RequestReported, block_size: int, palette: Palette) -> Iterator[Fact]:
+    if blocks := reported.server_blocks:
+        hit = min((reported.cached_tokens or 0) // block_size, len(blocks))
+        line = Text.assemble(("Server's blocks ", palette.accent))
+        for name, own, style in (("hit", blocks[:hit], palette.hit), ("stored", blocks[hit:], palette.computed)):
+            numbers = " ".join(map(str, own[:_LISTED_BLOCKS])) + " …" * (len(own) > _LISTED_BLOCKS)
+            line.append(f"{len(own):,} {name} ({numbers})  " * bool(own), style)
+        yield Fact(line)
+    if eviction := eviction_text(reported):
+        yield Fact(Text(f"{eviction.capitalize()}.", palette.miss))
 
 
 def _why(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterator[Fact]:

@@ -81,7 +81,10 @@ class Header(Lines):
                 else (f"● live{played}", palette.hit)
             )
         saving = ("● saving  " if state.fleet.recorder else "", palette.miss)
+        load = state.view.load
+        preempted = f", {load.preemptions:,} preempted" if load and load.preemptions is not None else ""
         return Text.assemble(
+            (f"{load.running:,} running, {load.waiting:,} waiting{preempted}  " if load else "", palette.muted),
             saving,
             status,
             (f"  step {state.view.step:,}" if self.size.width >= 96 and not state.lesson.locked else "", palette.muted),

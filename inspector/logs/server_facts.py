@@ -1,0 +1,30 @@
+"""What a server said of itself. The proxy keeps it in its log, so that the log needs no options."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+# The key of a proxy log's line that holds it.
+SERVER = "server"
+
+_Count = Annotated[int, Meta(ge=1, le=2**31)]
+
+
+class ServerFacts(Struct, frozen=True, omit_defaults=True):
+    """None is unknown. All but the template are named as the options are."""
+
+    cache: str | None = None
+    model: str | None = None
+    block_size: _Count | None = None
+    num_blocks: _Count | None = None
+    slots: _Count | None = None
+    ctx_size: _Count | None = None
+    template_text: str | None = None
+
+
+def facts_in(logged: object) -> ServerFacts | None:
+    try:
+        return msgspec.convert(logged, ServerFacts | None)
+    except msgspec.ValidationError:
+        return None

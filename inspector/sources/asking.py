@@ -1,0 +1,110 @@
+"""Asks a server which cache it has, and for which model."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Struct
+
+from engine.cache.kinds import LLAMA_CPP, VLLM
+from engine.events import SlotRules
+from inspector.logs.server_facts import ServerFacts, facts_in
+from inspector.settings import Settings
+from inspector.sources.attach.address import is_loopback
+from inspector.sources.attach.discovery import server_root
+from inspector.sources.attach.metrics import Metrics, fetch
+
+T = TypeVar("T")
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_NO_MODEL = {
+    "The server names no model that we can load, so the figures are estimates. Pass its --model.": (
+        "model",
+        "tokenizer",
+    )
+}
+_NO_SIZE = {"The server's metrics do not give its cache's size. Pass --num-blocks.": ("num_blocks", "cache_memory")}
+_OF_LLAMA_SERVER = {
+    "llama-server does not tell its --cache-ram or --cache-reuse. Pass them if you changed them.": (
+        "cache_ram",
+        "cache_reuse",
+    ),
+    **_NO_MODEL,
+}
+
+
+class _Card(Struct):
+    id: str
+    owned_by: str | None = None
+    # vLLM's name for what it loaded, where `id` is only what it is called by.
+    root: str | None = None
+
+
+class _Cards(Struct):
+    data: list[_Card] = []
+
+
+class _Generation(Struct):
+    n_ctx: int = 0
+
+
+class _Props(Struct):
+    total_slots: int = 0
+    default_generation_settings: _Generation | None = None
+    chat_template: str | None = None
+
+
+class Answers(Struct, frozen=True):
+    facts: ServerFacts | None
+    # The model names that it answers to.
+    names: list[str]
+    # Each with the settings that would settle it.
+    doubts: Mapping[str, tuple[str, ...]]
+
+    def doubts_for(self, typed: Settings) -> list[str]:
+        return [text for text, names in self.doubts.items() if not typed.given(*names)]
+
+
+def ask(upstream: str) -> Answers:
+    """Raises UserError if nothing answers there. No credential is sent."""
+    server = server_root(upstream)
+    cards = _page(f"{server}/v1/models", _Cards).data
+    names = [card.id for card in cards]
+    if cards and cards[0].owned_by == "llamacpp":
+        return Answers(_of_llama_server(_page(f"{server}/props", _Props)), names, _OF_LLAMA_SERVER)
+    metrics = Metrics.of(server)
+    block_size, num_blocks = metrics.size(None)
+    is_sglang = any(sample.name.startswith("sglang:") for sample in metrics.samples)
+    is_sglang |= bool(cards) and cards[0].owned_by == "sglang"
+    if not (block_size or is_sglang or (cards and cards[0].owned_by == "vllm")):
+        return Answers(None, names, {})
+    model = _loadable(cards[0].root or cards[0].id, server) if cards else None
+    facts = ServerFacts("radix" if is_sglang else VLLM.name, model, block_size or None, num_blocks or None)
+    doubts: dict[str, tuple[str, ...]] = {**({} if model else _NO_MODEL), **({} if num_blocks else _NO_SIZE)}
+    if any(sample.labels.get("enable_prefix_caching") == "False" for sample in metrics.samples):
+        doubts["The server's prefix cache is off. Start it with --enable-prefix-caching."] = ()
+    return Answers(facts, names, doubts)
+
+
+def _page(url: str, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(fetch(url) or b"{}", type=shape)
+    except msgspec.MsgspecError:
+        return shape()
+
+
+def _of_llama_server(props: _Props) -> ServerFacts | None:
+    each = props.default_generation_settings.n_ctx if props.default_generation_settings else 0
+    # Unless -np is given, its slots share one buffer, and each is said to have all of it.
+    slots = None if props.total_slots in (0, SlotRules().count) else props.total_slots
+    sizes = {"slots": slots, "ctx_size": each * (slots or 1) or None}
+    return facts_in({"cache": LLAMA_CPP.name, "template_text": props.chat_template or None, **sizes})
+
+
+def _loadable(name: str, server: str) -> str | None:
+    if is_loopback(urlsplit(server).hostname or "") and (Path(name) / "config.json").is_file():
+        return str(Path(name).resolve())
+    return name if _HUB_NAME.fullmatch(name) else None

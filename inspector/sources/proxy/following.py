@@ -1,0 +1,127 @@
+"""Follows the upstream's KV events and metrics, and joins its real blocks to the proxy's requests by their tokens."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import takewhile
+
+import zmq
+from cachebox import LRUCache
+from msgspec import Struct
+from msgspec.structs import replace
+
+from engine import events as ev
+from engine.errors import UserError
+from inspector.prompts.encoder import Encoder
+from inspector.prompts.tokenized import TokenizedRequest
+from inspector.simulation.clock import end_time
+from inspector.sources.attach.address import Server
+from inspector.sources.attach.discovery import discover, server_root
+from inspector.sources.attach.endpoint import Endpoint
+from inspector.sources.attach.metrics import Metrics
+from inspector.sources.attach.polling import Polling
+from inspector.sources.fleet import Fleet
+from inspector.view.attribution import keys_of
+from inspector.view.session import Session
+
+_REMEMBERED = 500_000
+
+
+class _Store(Struct, frozen=True, gc=False):
+    """The latest time that a key was stored."""
+
+    block: int
+    chain: int
+    # If it had been evicted before that: the chain that needed its room, or 0 where that is unknown.
+    evicted_by: int | None
+
+
+class _Blocks:
+    """One rank's. A chain is the stream's stand-in for a request."""
+
+    def __init__(self, info: ev.Ready) -> None:
+        self.info = info
+        self.stores: LRUCache[bytes, _Store] = LRUCache(_REMEMBERED)
+        self.request_of: LRUCache[int, int] = LRUCache(_REMEMBERED)
+        self._keys: dict[int, bytes] = {}
+        self._gone: LRUCache[bytes, int] = LRUCache(_REMEMBERED)
+
+    def take(self, event: ev.Event) -> None:
+        match event:
+            case ev.BlocksEvicted():
+                for block in event.blocks:
+                    self._gone[self._keys.pop(block, b"")] = event.request
+            case ev.ChainStored():
+                for new in event.blocks:
+                    self._keys[new.block] = new.key
+                    self.stores[new.key] = _Store(new.block, event.request, self._gone.pop(new.key, None))
+            case ev.CacheCleared():
+                for known in (self.stores, self._keys, self._gone):
+                    known.clear()
+
+    def stores_of(self, prompt: TokenizedRequest) -> list[_Store]:
+        queued = replace(prompt.queued(""), namespace=prompt.request.adapter)
+        return [self.stores[key] for key in takewhile(self.stores.__contains__, keys_of(queued, self.info))]
+
+
+class Following(Fleet):
+    """A fleet that nobody sees. It keeps of each batch only what a join needs."""
+
+    def __init__(self, upstream: str, encoder: Encoder, on_load: Callable[[ev.ServerLoad], None]) -> None:
+        super().__init__(encoder, decodes=False)
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._ranks: dict[Session, _Blocks] = {}
+        self._pending: deque[tuple[Session, ev.Batch]] = deque()
+        # How far our clock is ahead of the server's: the least time that any batch seemed to take.
+        self._offset = math.inf
+        self.endpoints: list[Endpoint] = []
+        self.why_not: str | None = None
+        try:
+            # `serve` has events of another sort, and `attach` shows all of them.
+            found = [address for address in discover(upstream, may_bind=False) if address.kind is not Server.OURS]
+            self.endpoints = [Endpoint(self, self._context, address) for address in found]
+        except UserError as error:
+            self.why_not = str(error)
+
+        def on_metrics(metrics: Metrics) -> None:
+            if load := metrics.load():
+                on_load(load)
+
+        Polling(self, server_root(upstream), self.endpoints, on_metrics)
+
+    def tell(self, session: Session, *events: ev.Event) -> None:
+        """Hit counts and gaps are of no use to a join."""
+
+    def add(self, session: Session, batch: ev.Batch, *, trusted: bool = False) -> None:
+        if session.pool.is_replica:
+            self._pending.append((session, batch))
+            self._offset = min(self._offset, time.time() - batch.time)
+
+    def advance(self, until: float) -> None:
+        """The inspection runs behind the server, and each reply must meet the cache as it was at that time."""
+        while self._pending and self._pending[0][1].time + self._offset <= until:
+            session, batch = self._pending.popleft()
+            for event in batch.events:
+                if isinstance(event, ev.Ready):
+                    self._ranks[session] = _Blocks(event)
+                elif session in self._ranks:
+                    self._ranks[session].take(event)
+
+    def close(self) -> None:
+        self._context.destroy(linger=0)
+
+    def joined(self, prompt: TokenizedRequest, reported: ev.RequestReported) -> ev.RequestReported:
+        self.advance(end_time(prompt.request))
+        found = [(rank, rank.stores_of(prompt)) for rank in self._ranks.values()]
+        if not found:
+            return reported
+        rank, stores = max(found, key=lambda pair: len(pair[1]))
+        reported = replace(reported, server_blocks=tuple(store.block for store in stores))
+        if reported.cached_tokens is None or not (own := stores[reported.cached_tokens // rank.info.block_size :]):
+            return reported
+        for store in own:
+            rank.request_of.setdefault(store.chain, prompt.index)
+        if (chain := own[0].evicted_by) is None:
+            return reported
+        return replace(reported, evicted_block=len(stores) - len(own), evicted_by=rank.request_of.get(chain))
