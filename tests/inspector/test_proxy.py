@@ -58,6 +58,8 @@ def test_bytes_and_credentials_pass_unchanged_and_no_credential_is_kept(tmp_path
             request.reply(packed, 200, Content_Encoding="gzip", Set_Cookie="a=SECRET", X_Own="1")
 
     with http_server(upstream) as url, proxy(f"{url}/v1", "--log", log, "--record", tmp_path / "rec") as front:
+        assert [path for path, *_ in seen] == ["/v1/models", "/metrics"]
+        seen.clear()
         headers = {"Authorization": "Bearer SECRET", "Accept-Encoding": "gzip"}
         reply, body = fetch(front, "/v1/chat/completions?key=SECRET%20a", headers=headers)
         assert (body, reply.headers["Content-Encoding"], reply.headers["X-Own"]) == (packed, "gzip", "1")
