@@ -62,22 +62,23 @@ def proxy(
 
     typed = Settings(**given)
     _check(upstream, port)
-    try:
-        answers = ask(upstream)
-    except UserError:
-        answers = Answers(None, [], {_UNASKED: ("model", "cache", "block_size", "num_blocks")})
-    settings, doubts = with_facts(typed, answers.facts)
-    choice = choose_server(settings, None)
-    deployment = choice.deployment
-    if not (deployment.cache.num_blocks or deployment.cache.slots):
-        deployment = deployment.with_blocks(_DEFAULT_BLOCKS)
     if not headless:
         screen.need_terminal(instead="pass --headless")
     private_file.check_new(log, record)
-    fleet = Fleet(Encoder(settings.text()), decodes=True)
+    # Before the model's files are read, so that an early client waits, and is not refused.
     listener, url = listen(host, port)
     with ExitStack() as stack:
         stack.enter_context(listener)
+        try:
+            answers = ask(upstream)
+        except UserError:
+            answers = Answers(None, [], {_UNASKED: ("model", "cache", "block_size", "num_blocks")})
+        settings, doubts = with_facts(typed, answers.facts)
+        choice = choose_server(settings, None)
+        deployment = choice.deployment
+        if not (deployment.cache.num_blocks or deployment.cache.slots):
+            deployment = deployment.with_blocks(_DEFAULT_BLOCKS)
+        fleet = Fleet(Encoder(settings.text()), decodes=True)
         stack.enter_context(screen.recording(fleet, record))
         file = private_file.create(log) if log else None
         if file:
