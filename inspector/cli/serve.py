@@ -61,7 +61,7 @@ def serve(
 
     settings, tenants = Settings(**given), read_keys(keys, api_key_file)
     config = settings.engine_config(
-        None, events=events and zmq_endpoint(events).replace("//localhost:", "//127.0.0.1:")
+        None, spare_a_core=True, events=events and zmq_endpoint(events).replace("//localhost:", "//127.0.0.1:")
     )
     if config.fit_memory:
         config = replace(config, num_blocks=blocks_for(_DEFAULT_TOKENS, config.block_size))

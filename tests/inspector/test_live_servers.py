@@ -2,14 +2,18 @@
 
 import json
 import shutil
-from contextlib import contextmanager
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from socket import create_server
+from types import SimpleNamespace
 
 import pytest
 
 from tests.harness import cli, per_request, read_lines, report, write_lines
 from tests.inspector.test_proxy import fetch
 from tests.llama import llama_server, write_model
-from tests.servers import frames, http_server, proxy, removed, stored
+from tests.servers import frames, http_server, proxy, removed, stored, wait_for
 from tests.traffic import Writer, chat, system, user
 
 METRICS = b"""vllm:cache_config_info{block_size="4",num_gpu_blocks="5"} 1
@@ -117,3 +121,20 @@ def test_measure_asks_first_salts_each_run_anew_and_clears_nothing(rig, tmp_path
         assert "--enable-prompt-tokens-details" in cli("measure", *options, "--yes").stdout
     assert [len({body["cache_salt"] for body in run}) for run in (sent[:6], sent[6:], sent)] == [1, 1, 2]
     assert {(body["model"], body["max_tokens"]) for body in sent} == {("ours", 1)}
+
+
+def test_serve_lists_its_model_only_once_it_can_answer(tiny_model):
+    with create_server(("127.0.0.1", 0)) as probe:
+        front = SimpleNamespace(url=f"http://127.0.0.1:{probe.getsockname()[1]}")
+    words = [sys.executable, "-m", "inspector", "serve", "--model", str(tiny_model), "--port", front.url.split(":")[2]]
+
+    def is_listed():
+        with suppress(OSError):
+            return fetch(front, "/v1/models", None, method="GET")[0].status == 200
+
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL) as process:
+        try:
+            wait_for(is_listed)
+            assert fetch(front, "/v1/completions", b'{"prompt": [5, 6], "max_tokens": 1}')[0].status == 200
+        finally:
+            process.terminate()
