@@ -15,7 +15,7 @@ test: $(INSTALLED)
 # In an environment of its own. It may download a CUDA build of torch, of several GB.
 test-oldest:
 	$(PYTHON) -m venv build/oldest
-	sed -nE 's/^    "([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > build/oldest.txt
+	sed -nE 's/^    "([a-z0-9-]+)(\[[a-z]+\])?>=([0-9.]+).*/\1==\3/p' pyproject.toml > build/oldest.txt
 	build/oldest/bin/pip install --constraint build/oldest.txt --editable '.[dev]'
 	build/oldest/bin/pip install --constraint constraints.txt --no-deps trl
 	build/oldest/bin/pytest --numprocesses 2 --dist loadfile

@@ -25,7 +25,7 @@ class EngineConfig(Struct, frozen=True):
     max_running: int = 64
     # Slows decoding to a pace that a viewer can follow. Never delays a first token.
     min_decode_seconds: float = 0.0
-    # Leave a core to the dashboard, or to the HTTP server. torch's threads wait for each other, so one that shares a core slows all.
+    # Leave a core to our other process. torch's threads wait for each other, so one that shares a core slows all.
     spare_a_core: bool = False
     # A ZeroMQ endpoint on which others can subscribe too.
     events: str | None = None

@@ -44,8 +44,8 @@ engine.generation engine.core engine.model engine.process engine.prefix_cache en
 inspector.wording inspector.private_file inspector.listening inspector.logs inspector.prompts
 inspector.prices inspector.diagnosis inspector.hosted inspector.simulation
  inspector.analysis inspector.view inspector.sources inspector.report
-inspector.settings inspector.server_choice inspector.hosted_choice inspector.reporting inspector.server
-inspector.lessons inspector.tui inspector.cli inspector.api inspector
+inspector.settings inspector.server_settings inspector.server_choice inspector.hosted_choice inspector.reporting
+inspector.server inspector.lessons inspector.tui inspector.cli inspector.api inspector
 """.split()  # noqa: SIM905
 
 
@@ -103,5 +103,5 @@ def test_the_dependencies_are_what_is_imported():
     imported = {name.partition(".")[0] for path in sources().values() for name in imports(path)}
     imported -= {*sys.stdlib_module_names, "engine", "inspector"}
     modules = {"pyzmq": "zmq", "pyyaml": "yaml", "backports-zstd": "backports"}
-    names = (re.split("[<>=]", line)[0] for line in listed)
+    names = (re.split(r"[<>=\[]", line)[0] for line in listed)
     assert {modules.get(name, name.replace("-", "_")) for name in names} == imported - {"compression"}

@@ -70,11 +70,11 @@ def measure(
     runs = {"before": logged}
     if fixed := found.prompts.fixed:
         runs["after"] = [fixed.get(request.index, request) for request in logged]
-    warnings += answers.doubts_for(Settings(**given)) + [
+    warnings += answers.doubts_for(Settings(**given).given) + [
         "Images, audio and files are sent as text that stands in for them."
     ] * any(MEDIA in request.caveats for request in logged)
     warnings += [f"{count(found.num_skipped, 'record')} will not be sent. `analyze` says why."] * bool(found.skipped)
-    replaying.warn(warnings)
+    replaying.warn([*warnings, *found.warnings])
     tokens = found.prompt_tokens + (
         found.prompts.after_fixes.prompt_tokens if fixed and found.prompts.after_fixes else 0
     )

@@ -87,7 +87,7 @@ def proxy(
         feed = Inspection(fleet, relay, upstream, url, deployment)
         if answers.facts and answers.facts.cache != LLAMA_CPP.name:
             stack.callback(feed.follow(upstream).close)
-        for text in (*answers.doubts_for(typed), *doubts, *(caveat.text for caveat in choice.caveats)):
+        for text in (*answers.doubts_for(typed.given), *doubts, *(caveat.text for caveat in choice.caveats)):
             fleet.warn(text)
 
         # A cause is named once a finding bears it out. Replaying the fixes for that gets a tenth of the time.

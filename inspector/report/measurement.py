@@ -79,7 +79,9 @@ def _remarks(result: Json) -> Section:
     for fixed in result["fixes"]:
         yield note(f"Fixed: {visible(fixed)}.")
     if not result["after"]:
-        yield note("We found no fix for these prompts, so they were sent once.")
+        yield note(
+            "We found no fix in the prompts, so they were sent once. `analyze` also tries the server's settings."
+        )
     if is_prefixed := result["cold_by"] == "prefix":
         yield note("Each run has a fresh line in front. Its first request may still hit the template's own opening.")
     if all(own["reported_cached_tokens"] is None for own in sides):

@@ -1,7 +1,7 @@
 """Asks a server which cache it has, and for which model."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -12,7 +12,6 @@ from msgspec import Struct
 from engine.cache.kinds import LLAMA_CPP, VLLM
 from engine.events import SlotRules
 from inspector.logs.server_facts import ServerFacts, facts_in
-from inspector.settings import Settings
 from inspector.sources.attach.address import is_loopback
 from inspector.sources.attach.discovery import server_root
 from inspector.sources.attach.metrics import Metrics, fetch
@@ -64,8 +63,9 @@ class Answers(Struct, frozen=True):
     # Each with the settings that would settle it.
     doubts: Mapping[str, tuple[str, ...]]
 
-    def doubts_for(self, typed: Settings) -> list[str]:
-        return [text for text, names in self.doubts.items() if not typed.given(*names)]
+    def doubts_for(self, given: Callable[..., list[str]]) -> list[str]:
+        """`given` tells which of some settings the user gave."""
+        return [text for text, names in self.doubts.items() if not given(*names)]
 
 
 def ask(upstream: str) -> Answers:

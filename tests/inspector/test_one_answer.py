@@ -191,7 +191,7 @@ def test_a_running_request_keeps_its_blocks_and_a_slow_one_holds_up_no_predictio
     slow, *others = (chat(user(w.text(8))) for _ in range(4))
 
     def upstream(request):
-        if not arrived.is_set():
+        if request.command == "POST" and not arrived.is_set():
             arrived.set()
             assert release.wait(60)
         scripted(request)

@@ -33,7 +33,9 @@ def test_credentials_go_from_any_depth_and_a_prompts_own_words_stay():
         "max_tokens": 5,
         "tools": [*own, {**mcp, "authorization": "SECRET", "headers": {"X-Key": "SECRET"}}],
         "mcp_servers": [{"name": "docs", "authorization_token": "SECRET"}],
-        "extra_body": {"azure": {"API-Key": "SECRET"}},
+        "extra_body": {"azure": {"API-Key": "SECRET", "hf_token": "SECRET", "private_key": "SECRET"}},
+        "data_sources": [{"parameters": {"authentication": {"key": "SECRET"}, "connection_string": "SECRET"}}],
+        "prompt_cache_key": "ours",
     }
     assert without_credentials(body) == {
         "messages": [call],
@@ -41,6 +43,8 @@ def test_credentials_go_from_any_depth_and_a_prompts_own_words_stay():
         "tools": [*own, {"type": "mcp", "server_url": "https://docs.example/mcp"}],
         "mcp_servers": [{"name": "docs"}],
         "extra_body": {"azure": {}},
+        "data_sources": [{"parameters": {}}],
+        "prompt_cache_key": "ours",
     }
 
 

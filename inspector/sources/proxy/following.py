@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
+from urllib.parse import urlsplit
 
 import zmq
 from cachebox import LRUCache
@@ -16,7 +17,7 @@ from engine.errors import UserError
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.simulation.clock import end_time
-from inspector.sources.attach.address import Server
+from inspector.sources.attach.address import Server, is_loopback
 from inspector.sources.attach.discovery import discover, server_root
 from inspector.sources.attach.endpoint import Endpoint
 from inspector.sources.attach.metrics import Metrics
@@ -33,6 +34,7 @@ class _Store(Struct, frozen=True, gc=False):
 
     block: int
     chain: int
+    time: float
     # If it had been evicted before that: the chain that needed its room, or 0 where that is unknown.
     evicted_by: int | None
 
@@ -47,7 +49,7 @@ class _Blocks:
         self._keys: dict[int, bytes] = {}
         self._gone: LRUCache[bytes, int] = LRUCache(_REMEMBERED)
 
-    def take(self, event: ev.Event) -> None:
+    def take(self, event: ev.Event, time: float) -> None:
         match event:
             case ev.BlocksEvicted():
                 for block in event.blocks:
@@ -55,7 +57,7 @@ class _Blocks:
             case ev.ChainStored():
                 for new in event.blocks:
                     self._keys[new.block] = new.key
-                    self.stores[new.key] = _Store(new.block, event.request, self._gone.pop(new.key, None))
+                    self.stores[new.key] = _Store(new.block, event.request, time, self._gone.pop(new.key, None))
             case ev.CacheCleared():
                 for known in (self.stores, self._keys, self._gone):
                     known.clear()
@@ -74,7 +76,8 @@ class Following(Fleet):
         self._ranks: dict[Session, _Blocks] = {}
         self._pending: deque[tuple[Session, ev.Batch]] = deque()
         # How far our clock is ahead of the server's: the least time that any batch seemed to take.
-        self._offset = math.inf
+        self._is_local = is_loopback(urlsplit(upstream).hostname or "")
+        self._offset = 0.0 if self._is_local else math.inf
         self.endpoints: list[Endpoint] = []
         self.why_not: str | None = None
         try:
@@ -96,7 +99,7 @@ class Following(Fleet):
     def add(self, session: Session, batch: ev.Batch, *, trusted: bool = False) -> None:
         if session.pool.is_replica:
             self._pending.append((session, batch))
-            self._offset = min(self._offset, time.time() - batch.time)
+            self._offset = 0.0 if self._is_local else min(self._offset, time.time() - batch.time)
 
     def advance(self, until: float) -> None:
         """The inspection runs behind the server, and each reply must meet the cache as it was at that time."""
@@ -106,7 +109,7 @@ class Following(Fleet):
                 if isinstance(event, ev.Ready):
                     self._ranks[session] = _Blocks(event)
                 elif session in self._ranks:
-                    self._ranks[session].take(event)
+                    self._ranks[session].take(event, batch.time + self._offset)
 
     def close(self) -> None:
         self._context.destroy(linger=0)
@@ -119,6 +122,9 @@ class Following(Fleet):
         rank, stores = max(found, key=lambda pair: len(pair[1]))
         reported = replace(reported, server_blocks=tuple(store.block for store in stores))
         if reported.cached_tokens is None or not (own := stores[reported.cached_tokens // rank.info.block_size :]):
+            return reported
+        # An older store is another request's, and tells nothing of this miss.
+        if own[0].time < (prompt.request.time or 0):
             return reported
         for store in own:
             rank.request_of.setdefault(store.chain, prompt.index)

@@ -120,6 +120,9 @@ class Forwarder:
                     if b"false" not in said:
                         self._reporter.put(CacheReset())
                     return web.Response(body=said, headers=_passed(answer.headers))
+                if answer.content_type in _STREAMS and answer.connection and answer.connection.protocol:
+                    # llama-server closes a connection after a stream, unannounced, so the next request would be lost.
+                    answer.connection.protocol.force_close()
                 response = web.StreamResponse(status=status, reason=answer.reason, headers=_passed(answer.headers))
                 await response.prepare(request)
                 async for chunk in answer.content.iter_any():
