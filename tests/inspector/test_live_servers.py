@@ -54,6 +54,12 @@ def test_a_real_llama_server_through_the_proxy(llama, tmp_path):
     assert {"cache": "llama.cpp", "slots": 2, "ctx_size": 4096}.items() <= read_lines(log)[0]["server"].items()
 
 
+def test_no_request_after_a_stream_is_lost(llama):
+    with proxy(llama) as front:
+        bodies = (json.dumps(chat(user("Hi"), max_tokens=2, stream=at % 3 > 0)).encode() for at in range(300))
+        assert {fetch(front, body=body)[0].status for body in bodies} == {200}
+
+
 def test_a_fix_is_measured_on_a_real_llama_server(llama, tmp_path):
     options = clocked(tmp_path / "log"), "--upstream", llama, "--cache-ram", 0, "--json", "--yes"
     for _ in range(2):

@@ -44,6 +44,7 @@ _INSPECTED = (
     "/converse",
     "/converse-stream",
 )
+_ASKS_FOR_STREAM = re.compile(rb'"stream"\s*:\s*true')
 _RESETS = ("/reset_prefix_cache", "/flush_cache")
 _STREAMS = ("text/event-stream", "application/x-ndjson")
 # An address that ends in its API's version stands for the client's /v1.
@@ -91,11 +92,25 @@ class _Reporter:
 
 
 class Forwarder:
-    def __init__(self, upstream: str, client: aiohttp.ClientSession, reporter: _Reporter) -> None:
-        self._upstream, self._client, self._reporter = upstream.rstrip("/"), client, reporter
+    def __init__(self, upstream: str, reporter: _Reporter) -> None:
+        self._upstream, self._reporter = upstream.rstrip("/"), reporter
+        self._client = _client(aiohttp.TCPConnector(limit=0, keepalive_timeout=2))
+        self._single_use = _client(aiohttp.TCPConnector(limit=0, force_close=True))
         self._exchanges = itertools.count(1)
         self._through = _http_proxy(URL(upstream))
         self.stopping = False
+
+    async def close(self) -> None:
+        await self._client.close()
+        await self._single_use.close()
+
+    def _client_for(self, body: object) -> aiohttp.ClientSession:
+        """llama-server closes a connection after a stream, unannounced, which would fail the next request on it.
+
+        Without TLS a new connection costs next to nothing.
+        """
+        streams = isinstance(body, bytes) and _ASKS_FOR_STREAM.search(body)
+        return self._single_use if streams and self._upstream.startswith("http:") else self._client
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.headers.get("Expect", "").lower() == "100-continue":
@@ -105,7 +120,7 @@ class Forwarder:
         ending, failure = Ending.CLIENT_HUNG_UP, ""
         response: web.StreamResponse | None = None
         try:
-            async with self._client.request(
+            async with self._client_for(body).request(
                 request.method,
                 self._url(request),
                 headers=_passed(request.headers),
@@ -120,9 +135,6 @@ class Forwarder:
                     if b"false" not in said:
                         self._reporter.put(CacheReset())
                     return web.Response(body=said, headers=_passed(answer.headers))
-                if answer.content_type in _STREAMS and answer.connection and answer.connection.protocol:
-                    # llama-server closes a connection after a stream, unannounced, so the next request would be lost.
-                    answer.connection.protocol.force_close()
                 response = web.StreamResponse(status=status, reason=answer.reason, headers=_passed(answer.headers))
                 await response.prepare(request)
                 async for chunk in answer.content.iter_any():
@@ -217,17 +229,20 @@ def _cause(error: Exception) -> str:
     return os.strerror(number).lower() if isinstance(number, int) and 1 < number < 200 else type(error).__name__
 
 
-async def main(descriptor: int) -> None:
-    upstream, reporter = sys.stdin.readline().strip(), _Reporter()
-    client = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+def _client(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=connector,
         # A reply may take any time. Nothing is added, decoded, or remembered for the next client.
         timeout=aiohttp.ClientTimeout(sock_connect=30),
         auto_decompress=False,
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
     )
-    forwarder = Forwarder(upstream, client, reporter)
+
+
+async def main(descriptor: int) -> None:
+    upstream, reporter = sys.stdin.readline().strip(), _Reporter()
+    forwarder = Forwarder(upstream, reporter)
     server = web.Server(
         forwarder.handle, handler_cancellation=True, access_log=None, auto_decompress=False, max_field_size=65_536
     )
@@ -239,7 +254,7 @@ async def main(descriptor: int) -> None:
     finally:
         forwarder.stopping = True
         await runner.cleanup()
-        await client.close()
+        await forwarder.close()
         reporter.close()
 
 
