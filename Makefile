@@ -37,7 +37,8 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or newer is needed: make PYTHON=/path/to/python"; exit 2; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@# Few of torch's and transformers' modules are ever imported, and those are compiled then.
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	@# Only for the chat templates it ships, which the tests render.
-	$(BIN)/pip install --constraint constraints.txt --no-deps trl
+	$(BIN)/pip install --no-compile --constraint constraints.txt --no-deps trl
 	touch $@
