@@ -276,6 +276,8 @@ class RequestReported(_Event, frozen=True, tag="RequestReported"):
     # The position of the block that it missed, if that had been evicted; and the request that needed the room.
     evicted_block: int | None = None
     evicted_by: int | None = None
+    # Whether that block went with a reset of the whole cache.
+    cleared: bool = False
 
 
 class ServerLoad(_Event, frozen=True, tag="ServerLoad"):

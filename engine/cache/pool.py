@@ -77,6 +77,9 @@ class BlockPool(Cache):
         if self._emit:
             self._emit(ev.CacheCleared())
 
+    def names(self) -> Collection[Name]:
+        return list(self._oldest)
+
     def refcounts(self) -> dict[int, int]:
         return dict(self._refcounts)
 

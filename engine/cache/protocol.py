@@ -65,6 +65,10 @@ class Cache(ABC):
     def clear(self) -> None:
         """Forget every key. Running requests keep their blocks, but no later request can hit them."""
 
+    def names(self) -> Collection[Name]:
+        """Of all blocks that can be hit now. A cache of slots has none."""
+        return ()
+
     def begin_step(self) -> None:
         """The model has computed all that was scheduled before."""
         return

@@ -114,6 +114,9 @@ class RadixCache(Cache):
         if self._emit:
             self._emit(ev.CacheCleared())
 
+    def names(self) -> list[bytes]:
+        return [key for node in _subtree(self.root) for key in node.keys]
+
     def _walk(self, keys: list[bytes], end: int) -> Iterator[tuple[Node, int]]:
         """The nodes that the first `end` keys pass through, each with how many of its blocks they share."""
         node, start = self.root, 0
@@ -179,9 +182,8 @@ class RadixCache(Cache):
 
     def _uncache(self, top: Node) -> list[int]:
         """Of a node that has been cut off the tree, and all below it. Returns their blocks."""
-        nodes, blocks = [top], []
-        for node in nodes:
-            nodes += node.children.values()
+        blocks = []
+        for node in _subtree(top):
             blocks += node.blocks
             node.cached = False
             if not node.locks:
@@ -217,6 +219,13 @@ def _path(node: Node) -> Iterator[Node]:
     while node.parent:
         yield node
         node = node.parent
+
+
+def _subtree(top: Node) -> list[Node]:
+    nodes = [top]
+    for node in nodes:
+        nodes += node.children.values()
+    return nodes
 
 
 def _is_evictable(node: Node) -> bool:

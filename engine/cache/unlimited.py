@@ -37,5 +37,8 @@ class KeySet(Cache):
     def release(self, table: BlockTable, *, finished: bool) -> None:
         """Its keys stay."""
 
+    def names(self) -> list[bytes]:
+        return list(self._keys)
+
     def clear(self) -> None:
         self._keys.clear()

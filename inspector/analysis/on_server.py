@@ -24,6 +24,8 @@ _OF_A_PROMPT = (
     *("add_special_tokens", "cache_salt", "id_slot", "cache_prompt"),
 )
 _REPLY_SECONDS = 600
+# Room in the context for the reply, the fresh prefix, and the few tokens that a fix may add.
+SPARE_TOKENS = 24
 # So many fresh ids stand before a prompt of ids. They are below every vocabulary's size, and above its special tokens.
 _FRESH_IDS, _ID_RANGE = 4, range(300, 1000)
 

@@ -8,8 +8,6 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from engine.cache.groups import Name
-from engine.cache.spec import CacheSpec
 from engine.errors import RequestError
 from inspector.analysis.cache_findings import RouterResult, cache_findings
 from inspector.analysis.capacity import capacity
@@ -105,7 +103,7 @@ def analyse(
     caveats: Sequence[Caveat] = (),
 ) -> Analysis:
     """`skipped` fills as the outcomes are read."""
-    size, evictions, cleared_before = deployment.cache.block_size, 0, 0
+    size, evictions = deployment.cache.block_size, 0
     attributor = MissAttributor(encoder, deployment.cache, FOR_A_FILE, deployment.replicas)
     job_of, report_of = dict[int, Job](), dict[int, MissReport]()
     for outcome in outcomes:
@@ -130,10 +128,7 @@ def analyse(
         elif isinstance(outcome, Stored):
             attributor.stored(outcome.names, outcome.replica)
         elif isinstance(outcome, Cleared):
-            for index in list(job_of)[cleared_before:]:
-                names = _names(job_of[index], deployment.cache)
-                attributor.evicted(names, Eviction(None, cleared=True), report_of[index].replica)
-            cleared_before = len(job_of)
+            attributor.evicted(outcome.names, Eviction(None, cleared=True), outcome.replica)
         else:
             attributor.evicted(outcome.names, Eviction(outcome.by), outcome.replica)
             evictions += len(outcome.names)
@@ -180,11 +175,6 @@ def analyse(
         step_range=_step_range(replays),
         lost_between_models=replays.lost_between_models(),
     )
-
-
-def _names(job: Job, spec: CacheSpec) -> Sequence[Name]:
-    keys = job.chain.keys
-    return [(group, key) for group in range(len(spec.groups)) for key in keys] if spec.is_hybrid else keys
 
 
 def nothing_usable(skipped: Sequence[Skipped]) -> QuotingError:

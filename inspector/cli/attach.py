@@ -19,7 +19,7 @@ _DRAIN_SECONDS = 10.0
 @click.option("--bind", is_flag=True, help="Listen there, for a server that connects to us.")
 @click.option("--replay", multiple=True, metavar="ENDPOINT", help="Its replay socket. One for each endpoint.")
 @click.option("--server", multiple=True, metavar="URL", help="Its HTTP address, for metrics. One for each endpoint.")
-@click.option("--model", "--tokenizer", metavar="NAME", help="Its model or tokenizer, to show the blocks' text.")
+@click.option("--model", "--tokenizer", metavar="NAME", help="To show the blocks' text.  [default: the server's]")
 @options.count_option("--num-blocks", "Its cache's usable blocks.  [default: from its metrics, or unknown]")
 @click.option("--json", "as_json", is_flag=True, help="Listen without a screen, and print the state.")
 @click.option("--duration", type=click.FloatRange(0), metavar="SECONDS", help=f"For --json.  [default: {_DURATION:g}]")
@@ -63,7 +63,7 @@ def attach(
     if not as_json:
         screen.need_terminal(instead="pass --json --duration SECONDS")
     addresses = _addresses(endpoints, bind, replay, server, num_blocks or 0)
-    model = model or next(filter(None, (address.model for address in addresses)), None)
+    model = model or next(filter(None, map(_model_of, addresses)), None)
     fleet = Fleet(Encoder(TextOptions(model)), decodes=model is not None)
     # With no screen to keep quick, each chain is compared however long that takes.
     fleet.compares_all = as_json
@@ -94,6 +94,21 @@ def attach(
         context.destroy(linger=0)
         for address in addresses:
             ipc.remove_if_unused(address.endpoint if address.bind else None)
+
+
+def _model_of(address: "Address") -> str | None:
+    """The one that its server names, if we can load that. The view works without."""
+    from engine.errors import UserError
+    from engine.text.store import load_tokenizer
+    from inspector.sources.asking import ask
+
+    if address.model or not address.server:
+        return address.model
+    try:
+        facts = ask(address.server).facts
+        return facts.model if facts and facts.model and load_tokenizer(facts.model) else None
+    except UserError:
+        return None
 
 
 def _addresses(

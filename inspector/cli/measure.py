@@ -1,6 +1,7 @@
 """`prefix-inspect measure`."""
 
 import json
+import math
 import sys
 from typing import Any
 
@@ -66,6 +67,15 @@ def measure(
             raise UserError("A hash trace has no text or ids to send. Pass a log of prompts.")
         log = replace(log, requests=log.requests[:limit])
         found = predict(settings, log, Encoder(settings.text(), log), 1, None, progress=progress)
+    longest = (answers.context or math.inf) - on_server.SPARE_TOKENS
+    too_long = {index for index, report in found.reports.items() if report.prompt_tokens > longest}
+    if too_long:
+        context = f"the server's context of {answers.context:,} tokens"
+        if len(too_long) == len(found.reports):
+            raise UserError(f"Nothing was sent: no prompt fits {context}.")
+        warnings.append(f"{count(len(too_long), 'request')} will not be sent, for want of room in {context}.")
+        log = replace(log, requests=[request for request in log.requests if request.index not in too_long])
+        found = predict(settings, log, Encoder(settings.text(), log), 1, None)
     logged = [request for request in log.requests if request.index in found.reports]
     runs = {"before": logged}
     if fixed := found.prompts.fixed:

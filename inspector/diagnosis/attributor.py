@@ -5,7 +5,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from cachebox import LRUCache
 from msgspec import Struct
@@ -98,9 +98,10 @@ class MissAttributor:
             self._sent.update(dict.fromkeys(keys))
         lost = self._histories[replica].lost(keys, cached_tokens, most, choice)
         overwritten = sum(tokens for eviction, tokens in lost.evictions if eviction.overwritten)
-        evicted = sum(tokens for _, tokens in lost.evictions) - overwritten
+        cleared = sum(tokens for eviction, tokens in lost.evictions if eviction.cleared)
+        evicted = sum(tokens for _, tokens in lost.evictions) - overwritten - cleared
         # What would have hit with one more limit lifted each time. Each step is a line of the ledger.
-        nothing_lost = cached_tokens + lost.not_restored + overwritten + evicted + lost.not_kept
+        nothing_lost = cached_tokens + lost.not_restored + overwritten + cleared + evicted + lost.not_kept
         one_replica = max(elsewhere * size, nothing_lost)
         all_sent = max(min(diagnosis.shared_tokens // size, most) * size, one_replica)
         to_the_token = max(diagnosis.shared_tokens, all_sent)
@@ -119,8 +120,9 @@ class MissAttributor:
             not_kept=lost.not_kept,
             overwritten=overwritten + untraced * has_slots,
             not_restored=lost.not_restored,
+            cleared=cleared,
         )
-        losses = _cache_losses(prompt, ledger, lost.evictions, diagnosis) if all_sent > cached_tokens else ()
+        losses = _cache_losses(prompt, ledger, diagnosis) if all_sent > cached_tokens else ()
         if LEAST_REPEATED <= ledger.block_rounding == diagnosis.shared_tokens < size:
             losses += (Loss(causes.SHORT_PREFIX, ledger.block_rounding),)
         elif ledger.block_rounding > HYBRID_BLOCK_SIZE and size > prompt.tokens_in(1):
@@ -138,14 +140,11 @@ def _less_reused(diagnosis: Diagnosis, reused: int) -> Diagnosis:
     return replace(diagnosis, losses=losses)
 
 
-def _cache_losses(
-    prompt: TokenizedRequest, ledger: Ledger, evictions: Sequence[tuple[Eviction, int]], diagnosis: Diagnosis
-) -> tuple[Loss, ...]:
-    cleared = sum(tokens for eviction, tokens in evictions if eviction.cleared)
+def _cache_losses(prompt: TokenizedRequest, ledger: Ledger, diagnosis: Diagnosis) -> tuple[Loss, ...]:
     is_off = (options := prompt.request.slot_options) is not None and not options.cache_prompt
     losses = (
-        Loss(causes.EVICTION, ledger.evicted - cleared),
-        Loss(causes.CLEARED, cleared),
+        Loss(causes.EVICTION, ledger.evicted),
+        Loss(causes.CLEARED, ledger.cleared),
         Loss(causes.OVERWRITTEN, ledger.overwritten),
         Loss(causes.CACHE_OFF if is_off else causes.NOT_RESTORED, ledger.not_restored),
         Loss(_not_kept(diagnosis), ledger.not_kept),

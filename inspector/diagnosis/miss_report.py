@@ -17,6 +17,7 @@ Confirmed = Mapping[Site, Cause]
 _OF_SOME_SERVERS = frozenset(
     {
         "absent",
+        "cleared",
         "not_kept",
         "overwritten",
         "not_restored",
@@ -45,6 +46,7 @@ class Ledger(Struct, frozen=True, gc=False):
     setting_changed: int = 0
     under_minimum: int = 0
     no_breakpoint: int = 0
+    cleared: int = 0
 
     @staticmethod
     def total(ledgers: Iterable["Ledger"]) -> "Ledger":

@@ -24,6 +24,7 @@ _LEDGER = {
     "prompt_changed": ("prompt changed", "sent before, but now behind a change"),
     "block_rounding": ("block rounding", "matched, but short of a full block"),
     "evicted": ("evicted", "was cached, and had been pushed out"),
+    "cleared": ("cleared", "was cached before the cache was reset"),
     "other_replica": ("other replica", "was cached on another replica"),
     "isolated": ("isolated", "was cached for another tenant"),
     "not_kept": ("not kept", "computed, but no window or state was kept"),
@@ -107,10 +108,13 @@ def preemption_sentence(analysis: Analysis) -> str | None:
     if not analysis.preemptions:
         return None
     share = analysis.recomputed_tokens / analysis.prompt_tokens
-    return (
+    sentence = (
         f"Beyond these, {count(analysis.preemptions, 'preemption')} had {count(analysis.recomputed_tokens, 'token')} "
         f"({share:.1%}) computed a second time."
     )
+    if analysis.deployment.step_ms is None:
+        return f"{sentence} That is an estimate from the logged times. The server's own count is in its metrics."
+    return sentence
 
 
 def _hosted_facts(hosted: Hosted, release: str) -> Iterator[str]:

@@ -39,7 +39,8 @@ class Stored(Struct, frozen=True):
 
 
 class Cleared(Struct, frozen=True):
-    """The caches of all replicas."""
+    replica: int
+    names: Collection[Name]
 
 
 class Finished(Struct, frozen=True):
@@ -110,8 +111,9 @@ def replay(jobs: Iterable[Job], deployment: Deployment, *, explained: bool = Tru
             if request.time is not None:
                 clock.run_until(request.time)
             for each in range(deployment.replicas):
+                if explained:
+                    outcomes.append(Cleared(each, server(each).cache.names()))
                 server(each).cache.clear()
-            outcomes += [Cleared()] * explained
         sequence = _Replayed(
             request.index,
             job.chain,

@@ -40,6 +40,7 @@ class _Card(Struct):
     owned_by: str | None = None
     # vLLM's name for what it loaded, where `id` is only what it is called by.
     root: str | None = None
+    max_model_len: int | None = None
 
 
 class _Cards(Struct):
@@ -55,6 +56,11 @@ class _Props(Struct):
     default_generation_settings: _Generation | None = None
     chat_template: str | None = None
 
+    @property
+    def context(self) -> int:
+        """Of each slot."""
+        return self.default_generation_settings.n_ctx if self.default_generation_settings else 0
+
 
 class Answers(Struct, frozen=True):
     facts: ServerFacts | None
@@ -62,6 +68,8 @@ class Answers(Struct, frozen=True):
     names: list[str]
     # Each with the settings that would settle it.
     doubts: Mapping[str, tuple[str, ...]]
+    # The most tokens of one request, its reply included.
+    context: int | None = None
 
     def doubts_for(self, given: Callable[..., list[str]]) -> list[str]:
         """`given` tells which of some settings the user gave."""
@@ -74,7 +82,8 @@ def ask(upstream: str) -> Answers:
     cards = _page(f"{server}/v1/models", _Cards).data
     names = [card.id for card in cards]
     if cards and cards[0].owned_by == "llamacpp":
-        return Answers(_of_llama_server(_page(f"{server}/props", _Props)), names, _OF_LLAMA_SERVER)
+        props = _page(f"{server}/props", _Props)
+        return Answers(_of_llama_server(props), names, _OF_LLAMA_SERVER, props.context or None)
     metrics = Metrics.of(server)
     block_size, num_blocks = metrics.size(None)
     is_sglang = any(sample.name.startswith("sglang:") for sample in metrics.samples)
@@ -86,7 +95,7 @@ def ask(upstream: str) -> Answers:
     doubts: dict[str, tuple[str, ...]] = {**({} if model else _NO_MODEL), **({} if num_blocks else _NO_SIZE)}
     if any(sample.labels.get("enable_prefix_caching") == "False" for sample in metrics.samples):
         doubts["The server's prefix cache is off. Start it with --enable-prefix-caching."] = ()
-    return Answers(facts, names, doubts)
+    return Answers(facts, names, doubts, cards[0].max_model_len if cards else None)
 
 
 def _page(url: str, shape: type[T]) -> T:
@@ -97,10 +106,9 @@ def _page(url: str, shape: type[T]) -> T:
 
 
 def _of_llama_server(props: _Props) -> ServerFacts | None:
-    each = props.default_generation_settings.n_ctx if props.default_generation_settings else 0
     # Unless -np is given, its slots share one buffer, and each is said to have all of it.
     slots = None if props.total_slots in (0, SlotRules().count) else props.total_slots
-    sizes = {"slots": slots, "ctx_size": each * (slots or 1) or None}
+    sizes = {"slots": slots, "ctx_size": props.context * (slots or 1) or None}
     return facts_in({"cache": LLAMA_CPP.name, "template_text": props.chat_template or None, **sizes})
 
 

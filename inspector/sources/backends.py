@@ -8,7 +8,7 @@ from engine.cache.keys import blocks_for, pack
 from engine.cache.spec import CacheSpec
 from engine.commands import Cancel, Clear, Command, Start
 from engine.config import EngineConfig, SamplingParams
-from engine.errors import UserError
+from engine.errors import RequestError, UserError
 from inspector.logs.request import TYPED
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.simulation.clock import make_clock
@@ -92,7 +92,11 @@ class CacheOnly:
     def submit(self, prompt: TokenizedRequest, sampling: SamplingParams) -> None:
         if (time := prompt.request.time) is not None:
             self.end_by(time)
-        if sequence := self.cache.queue(prompt):
+        try:
+            sequence = self.cache.queue(prompt)
+        except RequestError as error:
+            self.cache.events.append(ev.RequestFinished(prompt.index, "refused", str(error)))
+        else:
             self.cache.answer(sequence, prompt, ev.RequestFinished(prompt.index, "stop"))
             self._clock.send(sequence)
         if prompt.request.place == TYPED and self._deployment.step_ms:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from engine import events as ev
 from engine.cache.keys import KeyChain, root_key
-from engine.errors import RequestError
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.simulation.clock import LoggedSequence
 from inspector.simulation.deployment import Deployment
@@ -34,14 +33,10 @@ class SimulatedCache:
         self.events.clear()
         return batches
 
-    def queue(self, prompt: TokenizedRequest) -> Simulated | None:
-        """None if it is refused as too large."""
+    def queue(self, prompt: TokenizedRequest) -> Simulated:
+        """Raises RequestError if it is too large. The caller then tells of its end."""
         self.events.append(prompt.queued(self._model))
-        try:
-            self._deployment.cache.check_fits(prompt.num_tokens)
-        except RequestError as error:
-            self.events.append(ev.RequestFinished(prompt.index, "refused", str(error)))
-            return None
+        self._deployment.cache.check_fits(prompt.num_tokens)
         return self._sequence(prompt)
 
     def would_hit(self, prompt: TokenizedRequest) -> int:

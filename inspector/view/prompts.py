@@ -69,7 +69,15 @@ class PromptView(Struct, frozen=True, gc=False):
         return self.status in ("queued", "prefill", "decoding", "preempted")
 
 
+def server_blocks(reported: ev.RequestReported, block_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The server's own blocks that it hit, and those that it stored."""
+    blocks, hit = reported.server_blocks or (), (reported.cached_tokens or 0) // block_size
+    return blocks[:hit], blocks[hit:]
+
+
 def eviction_text(reported: ev.RequestReported) -> str:
     """The eviction behind a miss, as the server's own events show it. Empty if there was none."""
+    if reported.cleared:
+        return "the server's cache had been reset"
     by = "" if reported.evicted_by is None else f" for #{reported.evicted_by}"
     return "" if reported.evicted_block is None else f"the server had evicted its block {reported.evicted_block}{by}"

@@ -73,7 +73,7 @@ def test_a_fix_is_measured_on_a_real_llama_server(llama, tmp_path):
 def vllm(rig, answer):
     socket, endpoint = rig.socket()
     pages = {
-        "/v1/models": {"data": [{"id": "ours", "owned_by": "vllm"}]},
+        "/v1/models": {"data": [{"id": "ours", "owned_by": "vllm", "max_model_len": 1000}]},
         "/metrics": METRICS,
         "/kv_event_sources": {"0": {"endpoint": endpoint.replace("127.0.0.1", "*")}},
         "/reset_prefix_cache": {"success": True},
@@ -110,8 +110,9 @@ def test_the_servers_blocks_are_joined_and_its_log_needs_no_option(rig, tmp_path
     assert printed[2:] == [
         "predicted 0, reported 0  evicted  the server had evicted its block 0 for #1",
         "predicted 12, reported 12",
-        "predicted 0, reported 0  cleared",
+        "predicted 0, reported 0  cleared  the server's cache had been reset",
     ]
+    assert report(log)["uncached_tokens"].items() >= {"evicted": 12, "cleared": 12}.items()
     assert [line["cached_tokens"] for line in per_request(tmp_path, log)] == [0, 0, 0, 12, 0]
     assert (report(log)["num_blocks"], report(log, "--block-size", 1)["num_blocks"]) == (4, 16)
     assert "absent" not in str(report(log)["findings"])
@@ -127,6 +128,22 @@ def test_measure_asks_first_salts_each_run_anew_and_clears_nothing(rig, tmp_path
         assert "--enable-prompt-tokens-details" in cli("measure", *options, "--yes").stdout
     assert [len({body["cache_salt"] for body in run}) for run in (sent[:6], sent[6:], sent)] == [1, 1, 2]
     assert {(body["model"], body["max_tokens"]) for body in sent} == {("ours", 1)}
+
+
+def test_measure_leaves_out_what_the_servers_context_cannot_take(rig, tmp_path):
+    sent, log = [], write_lines(tmp_path / "log", [{"prompt_token_ids": [7] * length} for length in (20, 1200, 20)])
+    with vllm(rig, lambda body, _: sent.append(body) or {"usage": {}}) as (url, _):
+        result = cli("measure", log, "--upstream", url, "--num-blocks", 1000, "--yes")
+    assert ([len(body["prompt"]) for body in sent], "1 request will not be sent" in result.stderr) == ([20, 20], True)
+
+
+def test_a_prompt_too_large_for_both_caches_shows_the_servers_answer():
+    with (
+        http_server(lambda request: request.reply({"error": "too long"}, status=400)) as url,
+        proxy(url, "--num-blocks", 2) as front,
+    ):
+        fetch(front, "/v1/completions", json.dumps({"prompt": [7] * 99}).encode())
+        assert front.stdout.readline().strip() == "#0  The server answered 400."
 
 
 def test_serve_lists_its_model_only_once_it_can_answer(tiny_model):

@@ -52,7 +52,7 @@ def discover(url: str, *, may_bind: bool) -> list[Address]:
     if not found:
         raise UserError(
             f"{server} lists no KV event endpoint. Its events may be off: see docs/servers.md. An older server lists "
-            f"none in any case: pass its endpoint, with --server {server}."
+            f"none in any case: pass its endpoint, with --server {server}. llama-server has no events: use `proxy`."
         )
     host = urlsplit(server).hostname or ""
     metrics = Metrics.of(server)

@@ -27,6 +27,8 @@ from inspector.view.attribution import keys_of
 from inspector.view.session import Session
 
 _REMEMBERED = 500_000
+# It stands where an eviction has the chain that needed the room.
+_BY_A_RESET = -1
 
 
 class _Store(Struct, frozen=True, gc=False):
@@ -59,8 +61,9 @@ class _Blocks:
                     self._keys[new.block] = new.key
                     self.stores[new.key] = _Store(new.block, event.request, time, self._gone.pop(new.key, None))
             case ev.CacheCleared():
-                for known in (self.stores, self._keys, self._gone):
-                    known.clear()
+                self._gone.update(dict.fromkeys(self._keys.values(), _BY_A_RESET))
+                self.stores.clear()
+                self._keys.clear()
 
     def stores_of(self, prompt: TokenizedRequest) -> list[_Store]:
         queued = replace(prompt.queued(""), namespace=prompt.request.adapter)
@@ -130,4 +133,5 @@ class Following(Fleet):
             rank.request_of.setdefault(store.chain, prompt.index)
         if (chain := own[0].evicted_by) is None:
             return reported
-        return replace(reported, evicted_block=len(stores) - len(own), evicted_by=rank.request_of.get(chain))
+        by, cleared = rank.request_of.get(chain), chain == _BY_A_RESET
+        return replace(reported, evicted_block=len(stores) - len(own), evicted_by=by, cleared=cleared)

@@ -50,6 +50,8 @@ class Inspection:
         self._open: dict[Exchange, None] = {}
         self._expected: set[Exchange] = set()
         self._prompts: dict[Exchange, list[tuple[TokenizedRequest, Simulated]]] = {}
+        # Prompts larger than our cache, by index. Their rows end when the server has answered, which may say why.
+        self._too_large: dict[Exchange, dict[int, str]] = {}
         self._unloadable: str | None = None
         self._following: Following | None = None
         self._loading = threading.Thread(target=self._load, daemon=True)
@@ -163,8 +165,10 @@ class Inspection:
                 self._cannot_inspect(index, error)
                 continue
             self._fleet.expect(self.session, prompt)
-            sequence = self._cache.queue(prompt)
-            prompts.append((prompt, sequence)) if sequence else self.ended.append(index)
+            try:
+                prompts.append((prompt, self._cache.queue(prompt)))
+            except RequestError as error:
+                self._too_large.setdefault(exchange, {})[index] = str(error)
 
     def _expect(self, exchange: Exchange) -> None:
         if exchange not in self._prompts:
@@ -181,6 +185,9 @@ class Inspection:
         reason: ev.FinishReason = (
             "stop" if "broke_off" not in record else "cancelled" if exchange.cancelled else "error"
         )
+        for index, ours in self._too_large.pop(exchange, {}).items():
+            self._cache.events.append(ev.RequestFinished(index, "refused", exchange.refusal or ours))
+            self.ended.append(index)
         for prompt, sequence in self._prompts.pop(exchange):
             if exchange.refusal:
                 self._clock.abort(sequence)

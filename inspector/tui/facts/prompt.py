@@ -15,12 +15,12 @@ from inspector.logs.request import TYPED
 from inspector.tui.facts.layout import Fact, difference, key_hint
 from inspector.tui.palette import Palette
 from inspector.tui.state.dashboard import DashboardState
-from inspector.view.prompts import PromptView, eviction_text
+from inspector.view.prompts import PromptView, eviction_text, server_blocks
 from inspector.wording import count, evictor, milliseconds, tenant_name, visible
 
 _AROUND_PARTING = 12
-# A change that is no finding is still shown if it cost this share of the prompt, as after an edit made to see it miss.
 _LISTED_BLOCKS = 8
+# A change that is no finding is still shown if it cost this share of the prompt, as after an edit made to see it miss.
 _NOTABLE_SHARE = 0.1
 _STATUS = {
     "queued": "Waiting for blocks, or for its turn.",
@@ -90,10 +90,10 @@ def _against_server(prompt: PromptView, reported: ev.RequestReported, palette: P
 
 
 def _on_server(reported: ev.RequestReported, block_size: int, palette: Palette) -> Iterator[Fact]:
-    if blocks := reported.server_blocks:
-        hit = min((reported.cached_tokens or 0) // block_size, len(blocks))
+    if reported.server_blocks:
+        hit, stored = server_blocks(reported, block_size)
         line = Text.assemble(("Server's blocks ", palette.accent))
-        for name, own, style in (("hit", blocks[:hit], palette.hit), ("stored", blocks[hit:], palette.computed)):
+        for name, own, style in (("hit", hit, palette.hit), ("stored", stored, palette.computed)):
             numbers = " ".join(map(str, own[:_LISTED_BLOCKS])) + " …" * (len(own) > _LISTED_BLOCKS)
             line.append(f"{len(own):,} {name} ({numbers})  " * bool(own), style)
         yield Fact(line)

@@ -3,18 +3,20 @@
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
+from engine import events as ev
 from engine.text.chat import Chat
 from inspector.diagnosis.document import split_cue
 from inspector.logs.request import Request, Tokens
 from inspector.logs.request import Text as RawText
 from inspector.tui.bars import blocks_text
 from inspector.tui.widgets.panel import ListPanel
-from inspector.view.prompts import PromptView
+from inspector.view.prompts import PromptView, server_blocks
 from inspector.view.search import STATES, Order
-from inspector.wording import loading_text, milliseconds, tenant_name, visible
+from inspector.wording import block_ranges, loading_text, milliseconds, tenant_name, visible
 
 _ROOMY = 58
 _WITH_TEXT = 76
+_LISTED_BLOCKS = 64
 _LOADING_BAR = 30
 _STATUSES = {"queued": "queued", "preempted": "preempt", "cancelled": "cancel", "lost": "lost"}
 
@@ -127,10 +129,20 @@ class Prompts(ListPanel):
             bar,
             f" {matched:>{count_width}} {self._figure(prompt):>{time_width}} ",
             self._note(prompt),
+            self._on_server(prompt.reported) if prompt.reported else "",
             style=palette.cursor if selected else "",
         )
         if width >= _WITH_TEXT and prompt.request:
             text.append(" " + visible(_last_words(prompt.request, width)), palette.muted)
+        return text
+
+    def _on_server(self, reported: ev.RequestReported) -> Text:
+        """Who evicted the block that it missed, and the server's own blocks that it hit and stored."""
+        palette, (hit, stored) = self.palette, server_blocks(reported, self.state.block_size)
+        text = Text() if reported.evicted_by is None else Text(f" (#{reported.evicted_by} evicted it)", palette.miss)
+        for name, blocks, style in (("hit", hit, palette.hit), ("stored", stored, palette.computed)):
+            text.append(f" {name} {block_ranges(blocks[:_LISTED_BLOCKS])}" * bool(blocks), style)
+            text.append("…" * (len(blocks) > _LISTED_BLOCKS), style)
         return text
 
     @property
@@ -166,6 +178,9 @@ class Prompts(ListPanel):
             note, style = str(prompt.status), palette.miss
         elif self.state.lesson.explains and (label := self.state.session.cause_label(prompt)):
             note, style = label, palette.miss if self.state.session.losses(prompt) else palette.muted
+        elif prompt.reported and prompt.reported.evicted_block is not None:
+            # Traffic or a reset that did not pass the proxy took its blocks.
+            note, style = "cleared" if prompt.reported.cleared else "evicted", palette.miss
         else:
             note, style = _STATUSES.get(prompt.status, ""), palette.muted
         return Text(f"{note:<7}", style)
