@@ -62,7 +62,7 @@ def span(seconds: float) -> str:
     return f"{amount:,g} {name}{'s' * (amount != 1)}"
 
 
-def block_ranges(blocks: Iterable[int]) -> str:
+def block_ranges(blocks: Iterable[int], prefix: str = "b") -> str:
     """In the order given, as in `b3 b7–b12 b6–b4`."""
     runs: list[list[int]] = []
     for block in blocks:
@@ -71,7 +71,7 @@ def block_ranges(blocks: Iterable[int]) -> str:
             runs[-1][1] = block
         else:
             runs.append([block, block])
-    return " ".join(f"b{first}" if first == last else f"b{first}–b{last}" for first, last in runs)
+    return " ".join(f"{prefix}{first}" + f"–{prefix}{last}" * (first != last) for first, last in runs)
 
 
 def evictor(request: int | None) -> str:

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
+from msgspec.structs import replace
+
 from engine import events as ev
 from engine.cache.keys import block_key, root_key
 from inspector.sources.attach.wire import Hash, Removed, Stored
@@ -56,16 +58,21 @@ class Chains:
     def translate(self, events: Iterable[Stored | Removed], time: float) -> Iterator[ev.Event]:
         removed: list[int] = []
         told = self.unknown_removals
+        # Evictions come just before the stores that needed the room, and only full attention's store names a request.
+        held: list[ev.Event] = []
         for event, after_hit in self._without_hits_that_go_on(self._joined(events)):
             if isinstance(event, Removed):
                 removed += self._remove(event)
             elif event.hashes:
                 chain = self._store(event, time, after_hit) if self._leads(event) else self._store_beside(event)
-                # The evictions that an allocation causes come just before its store.
                 if removed or self.unknown_removals > told:
-                    yield ev.BlocksEvicted(chain.request, tuple(removed), self.unknown_removals - told)
+                    held.append(ev.BlocksEvicted(0, tuple(removed), self.unknown_removals - told))
                     removed, told = [], self.unknown_removals
-                yield chain
+                held.append(chain)
+                if chain.request:
+                    yield from (replace(e, request=chain.request) if type(e) is ev.BlocksEvicted else e for e in held)
+                    held = []
+        yield from held
         if removed or self.unknown_removals > told:
             yield ev.BlocksEvicted(0, tuple(removed), self.unknown_removals - told)
 

@@ -82,6 +82,8 @@ def _against_server(prompt: PromptView, reported: ev.RequestReported, palette: P
         why = "Its block size, cache size or routing differs, or it was warm before we began."
         if reported.cached_tokens < (prompt.cached_tokens or 0):
             why = "Other traffic or a reset took its blocks, or its block size, cache size or routing differs."
+        if reported.evicted_block is not None:
+            why = "What took its blocks did not pass the proxy, or its cache is smaller."
         if reported.prompt_tokens not in (None, prompt.num_tokens):
             why = f"It counted {reported.prompt_tokens:,} prompt tokens: pass its --model or --chat-template."
         yield Fact(

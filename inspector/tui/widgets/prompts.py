@@ -23,7 +23,7 @@ _STATUSES = {"queued": "queued", "preempted": "preempt", "cancelled": "cancel", 
 
 class Prompts(ListPanel):
     PINNED = 1
-    has_tenants = False
+    has_tenants = has_server_blocks = False
     digits = count_digits = 1
 
     def measure(self) -> int:
@@ -47,6 +47,7 @@ class Prompts(ListPanel):
         # These only grow, so that the columns hold still.
         latest = [*state.prompts.listed[self.top : self.top + self.page], *state.prompts.listed[-self.page :]]
         self.has_tenants |= any(prompt.salt for prompt in latest)
+        self.has_server_blocks |= any(prompt.reported and prompt.reported.server_blocks for prompt in latest)
         most = max((prompt.num_tokens // state.block_size for prompt in latest), default=0)
         self.count_digits = max(self.count_digits, len(str(most)))
         self.digits = max(self.digits, 2, *(len(str(prompt.id)) for prompt in latest))
@@ -104,15 +105,18 @@ class Prompts(ListPanel):
         # Where room is short, the blocks get what a column of one tenant would take.
         tenant_width = 8 if roomy else 6 if self.has_tenants else 0
         count_width, time_width = max(2 * self.count_digits + 1, 8 if roomy else 5), 12 if roomy else 8
+        time_width = 6 if self.state.source.predicts else time_width
         # The cursor, flag, note and the gaps between them.
         fixed = digits + tenant_width + count_width + time_width + 15
-        bar_width = max(min(width - fixed, 16), 3)
+        bar_width = max(min(width - fixed, 8 if self.has_server_blocks else 16), 3)
         if index < 0:
             unit = "blocks" if self.state.source.blocks else "tokens"
             return Text(
                 f" {'#':>{digits}} {'tenant'[:tenant_width]:<{tenant_width}}   "
                 f"{unit if bar_width + count_width > 12 else '':<{bar_width + count_width - 6}}{self._matched} "
-                f"{self._figure_title(roomy):>{time_width}} cause",
+                f"{self._figure_title(roomy):>{time_width}} cause"
+                + "   server's blocks"
+                * (roomy and self.has_server_blocks),
                 palette.muted,
             )
         prompt = self.state.prompts.listed[index]
@@ -129,7 +133,7 @@ class Prompts(ListPanel):
             bar,
             f" {matched:>{count_width}} {self._figure(prompt):>{time_width}} ",
             self._note(prompt),
-            self._on_server(prompt.reported) if prompt.reported else "",
+            self._on_server(prompt.reported) if prompt.reported and width >= _ROOMY else "",
             style=palette.cursor if selected else "",
         )
         if width >= _WITH_TEXT and prompt.request:
@@ -137,11 +141,11 @@ class Prompts(ListPanel):
         return text
 
     def _on_server(self, reported: ev.RequestReported) -> Text:
-        """Who evicted the block that it missed, and the server's own blocks that it hit and stored."""
+        """Who evicted the block that it missed, and the server's own blocks. They lack the `b` of the predicted map."""
         palette, (hit, stored) = self.palette, server_blocks(reported, self.state.block_size)
-        text = Text() if reported.evicted_by is None else Text(f" (#{reported.evicted_by} evicted it)", palette.miss)
+        text = Text() if reported.evicted_by is None else Text(f" lost to #{reported.evicted_by},", palette.miss)
         for name, blocks, style in (("hit", hit, palette.hit), ("stored", stored, palette.computed)):
-            text.append(f" {name} {block_ranges(blocks[:_LISTED_BLOCKS])}" * bool(blocks), style)
+            text.append(f" {name} {block_ranges(blocks[:_LISTED_BLOCKS], prefix='')}" * bool(blocks), style)
             text.append("…" * (len(blocks) > _LISTED_BLOCKS), style)
         return text
 
