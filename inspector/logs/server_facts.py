@@ -25,6 +25,6 @@ class ServerFacts(Struct, frozen=True, omit_defaults=True):
 
 def facts_in(logged: object) -> ServerFacts | None:
     try:
-        return msgspec.convert(logged, ServerFacts | None)
+        return msgspec.convert(logged, ServerFacts | None, strict=False)
     except msgspec.ValidationError:
         return None
