@@ -8,6 +8,10 @@ class UserError(Exception):
     """Unusable input or environment. Shown as a message, never as a traceback."""
 
 
+class WorkError(UserError):
+    """The machine or a worker failed, and the input is not at fault."""
+
+
 class RequestError(UserError):
     """One request cannot be served. The others go on."""
 

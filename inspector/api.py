@@ -10,6 +10,7 @@ from typing import IO, Any
 import msgspec
 
 from engine.errors import UserError, check_choice, checked_count
+from inspector.analysis.resources import Resources
 from inspector.logs.errors import redacting
 from inspector.logs.format_names import TITLES
 from inspector.prices import parse_prices
@@ -18,6 +19,7 @@ from inspector.report import either
 from inspector.reporting import report_on
 from inspector.server_settings import for_log
 from inspector.settings import Settings
+from inspector.workers import Workers
 
 File = str | os.PathLike[str]
 Source = File | IO[str] | IO[bytes] | Iterable[File] | Iterable[Mapping[str, Any]] | list[File]
@@ -117,6 +119,9 @@ def analyze(
     router: str | None = None,
     redact: bool = False,
     strict: bool = True,
+    jobs: int = 1,
+    cluster: str | None = None,
+    in_memory: bool = False,
 ) -> Report:
     """Replay files, or records in memory. The options are those of `prefix-inspect analyze`; memory is in bytes.
 
@@ -152,11 +157,11 @@ def analyze(
         prices=None if prices is None else parse_prices(prices),
         group_by=group_by,
     )
-    with redacting(redact):
-        read = settings.read(_files(log))
+    with redacting(redact), Workers(checked_count("jobs", jobs), cluster) as workers:
+        read, resources = settings.store(_files(log), workers), Resources(workers, in_memory=in_memory)
         settings = for_log(settings, read)
         encoder = Encoder(settings.text(), read)
-        analysis = report_on(settings, read, encoder, checked_count("replicas", replicas), router)
+        analysis = report_on(settings, read, encoder, checked_count("replicas", replicas), router, resources)
     summary = json.loads(json.dumps(either.summary(analysis, either.disclosure(analysis, encoder, redact))))
     if summary["hit_rate"] is None:
         raise UserError(summary["verdict"])

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from itertools import repeat
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,7 +11,8 @@ from inspector.analysis.usage import needs_usage
 from inspector.logs.formats import providers
 from inspector.logs.formats.marks import MARK
 from inspector.logs.formats.metadata import FAILED
-from inspector.logs.request import Caveat, Hashes, Log, Missing, Provider, Request, Tokens
+from inspector.logs.log import Log
+from inspector.logs.request import Caveat, Hashes, Missing, Provider, Request, Tokens
 
 _ELSEWHERE = Caveat(
     "These went to a cache that is not replayed with the others. They are counted from their usage.", False
@@ -29,18 +31,20 @@ class HostedChoice(Struct, frozen=True):
 
 def choose_hosted(log: Log, asked: Provider | None) -> HostedChoice | None:
     """Unasked, only if most requests are for models of which the log has a provider's own replies."""
-    every = [*log.requests, *log.promptless]
+    every = [*log.kinds.counted(), *zip(log.promptless, repeat(1))]
     # Token ids and hashes go to no hosted API as they are.
-    told = {r.model: r.provider for r in every if r.provider and not isinstance(r.prompt, Tokens | Hashes)}
+    told = {r.model: r.provider for r, _ in every if r.provider and not isinstance(r.prompt, Tokens | Hashes)}
 
     def provider_of(request: Request) -> Provider | None:
         return asked or told.get(request.model)
 
-    votes = Counter(filter(None, map(provider_of, every)))
-    if not votes or 2 * votes.total() < len(every):
+    votes = Counter[Provider]()
+    for request, number in every:
+        votes.update({provider: number} if (provider := provider_of(request)) else {})
+    if not votes or 2 * votes.total() < len(log.requests) + len(log.promptless):
         return None
     main, kept, others = votes.most_common(1)[0][0], list[Request](), list[Request]()
-    for request in log.requests:
+    for request in log.in_memory().requests:
         provider = provider_of(request)
         if main is not Provider.GEMINI and provider in (None, Provider.GEMINI):
             others.append(replace(request, prompt=Missing(), caveats=(_ELSEWHERE,)))
@@ -66,7 +70,7 @@ def _lost_its_marks(request: Request) -> bool:
 
 def in_like_tokens(logs: list[Log], asked: Provider | None) -> list[Log]:
     """A hosted log with usage is counted in its provider's tokens, and one without in ours. Those do not compare."""
-    has_usage = {any(request.reported_prompt_tokens for request in log.requests) for log in logs}
+    has_usage = {any(request.reported_prompt_tokens for request in log.kinds) for log in logs}
     if len(has_usage) == 1 or not any(choose_hosted(log, asked) for log in logs) or any(map(needs_usage, logs)):
         return logs
     unknown = dict.fromkeys(f"reported_{name}_tokens" for name in ("prompt", "cached", "written", "long"))

@@ -5,13 +5,14 @@
 
 from engine.errors import UserError
 from inspector.analysis.hosted_run import predict_hosted
-from inspector.analysis.run import Progress, quiet
+from inspector.analysis.resources import Resources
 from inspector.analysis.summing_up import summed_up, usage_summed_up
 from inspector.analysis.usage import LACKS_PROMPTS, from_usage, needs_usage
 from inspector.hosted.encoder import HostedEncoder
 from inspector.hosted.rules import RuleBook, Rules
 from inspector.hosted_choice import choose_hosted, notices
-from inspector.logs.request import Log, Provider, Request
+from inspector.logs.log import Log
+from inspector.logs.request import Provider, Request
 from inspector.prices import Pricing, parse_prices
 from inspector.prompts.encoder import Encoder
 from inspector.report.either import AnyAnalysis
@@ -31,8 +32,10 @@ def report_on(
     encoder: Encoder,
     replicas: int = 1,
     router: str | None = None,
-    progress: Progress = quiet,
+    resources: Resources | None = None,
 ) -> AnyAnalysis:
+    resources = resources or Resources()
+    progress = resources.progress
     asked = settings.provider
     of_a_server = settings.given(*_OF_A_SERVER) + ["--replicas"] * (replicas > 1) + ["--router"] * bool(router)
     if asked and of_a_server:
@@ -44,12 +47,16 @@ def report_on(
     pricing = pricing_for(settings, log, is_hosted=hosted is not None)
     if (lacks_prompts := needs_usage(log)) or (hosted and hosted.main is Provider.GEMINI):
         analysis = from_usage(
-            log, of_a_server + settings.given("cache", "tokenizer"), LACKS_PROMPTS if lacks_prompts else _NO_RULE
+            log.in_memory(),
+            of_a_server + settings.given("cache", "tokenizer"),
+            LACKS_PROMPTS if lacks_prompts else _NO_RULE,
         )
         return usage_summed_up(analysis, pricing, settings.group_by)
     if not (hosted and book):
-        told = [] if of_a_server or settings.cache else notices(log.requests)
-        return summed_up(predict(settings, log, encoder, replicas, router, pricing, progress, told), settings.group_by)
+        told = [] if of_a_server or settings.cache else notices(log.kinds)
+        return summed_up(
+            predict(settings, log, encoder, replicas, router, pricing, resources, told), settings.group_by, progress
+        )
 
     def rules_of(request: Request) -> Rules:
         return book.of(hosted.provider_of(request) or hosted.main, request.model)
@@ -65,5 +72,5 @@ def pricing_for(settings: Settings, log: Log, *, is_hosted: bool) -> Pricing | N
     # With --model, the user has said what really runs under the log's names.
     if settings.model and not pricing.given:
         return None
-    one_of_each = {request.model: request for request in (*log.requests, *log.promptless)}
+    one_of_each = {request.model: request for request in (*log.kinds, *log.promptless)}
     return pricing if any(pricing.rates(request, 0) for request in one_of_each.values()) else None

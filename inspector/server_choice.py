@@ -14,8 +14,10 @@ from engine.errors import UserError, check_choice
 from engine.events import SlotRules
 from engine.kv_shape import DTYPE_BYTES, Attention, KvShape, LatentAttention, Precision, State, load_shape
 from inspector.analysis import run
+from inspector.analysis.resources import Resources
 from inspector.analysis.result import Analysis
-from inspector.logs.request import Caveat, Log
+from inspector.logs.log import Log
+from inspector.logs.request import Caveat
 from inspector.prices import Pricing
 from inspector.prompts.encoder import Encoder
 from inspector.settings import SLOT_OPTIONS, Settings
@@ -40,7 +42,7 @@ def predict(
     replicas: int,
     router: str | None,
     pricing: Pricing | None = None,
-    progress: run.Progress = run.quiet,
+    resources: Resources | None = None,
     notices: Sequence[Caveat] = (),
 ) -> Analysis:
     """The analysis of a log on the chosen server."""
@@ -57,7 +59,7 @@ def predict(
     choice = choose_server(settings, log)
     deployment = replace(choice.deployment, replicas=replicas, router=router or ROUTERS[0], pricing=pricing)
     return run.predict(
-        log, encoder, deployment, progress, [*notices, *(Caveat(text) for text in log.warnings), *choice.caveats]
+        log, encoder, deployment, resources, [*notices, *(Caveat(text) for text in log.warnings), *choice.caveats]
     )
 
 
@@ -78,7 +80,7 @@ def choose_server(settings: Settings, log: Log | None) -> Choice:
 
 
 def _kind(settings: Settings, log: Log | None, caveats: list[Caveat]) -> CacheKind:
-    from_llama = log is not None and any(request.from_llama_server for request in log.requests)
+    from_llama = log is not None and any(request.from_llama_server for request in log.kinds)
     if settings.cache is None and settings.given(*SLOT_OPTIONS):
         return LLAMA_CPP
     if from_llama and not settings.given(*SETS_A_CACHE):
@@ -226,7 +228,7 @@ def _with_slots(
     rules = replace(SlotRules(), **{name: value for name, value in given.items() if value is not None})
     if settings.cache_ram == -1:
         rules = replace(rules, ram_mib=None)
-    if log and any(request.salt for request in log.requests):
+    if log and any(request.salt for request in log.kinds):
         text = "llama-server ignores cache_salt: requests with different salts reuse each other's tokens."
         caveats.append(Caveat(text, estimate=False))
     if log and log.overlaps:
@@ -242,7 +244,7 @@ def _check_steps(log: Log | None, kind: CacheKind, caveats: list[Caveat]) -> Non
         raise UserError("--step-ms needs a log with timestamps, to tell when each request arrives.")
     if not kind.scheduler_known:
         caveats.append(Caveat(_OVERLAP.format(kind.release)))
-    unknown = sum(request.output is None and request.output_length is None for request in log.requests)
+    unknown = sum(number for one, number in log.kinds.counted() if one.output is None and one.output_length is None)
     if 2 * unknown > len(log.requests):
         text = (
             f"{unknown:,} of {len(log.requests):,} requests have no logged reply or count of its tokens, so they end "

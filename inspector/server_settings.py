@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from engine.cache.kinds import CACHE_KINDS
 from engine.errors import UserError
-from inspector.logs.request import Log
+from inspector.logs.log import Log
 from inspector.logs.server_facts import ServerFacts
 from inspector.settings import SLOT_OPTIONS, Settings
 

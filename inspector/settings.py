@@ -10,12 +10,15 @@ from engine.cache.kinds import CACHE_KINDS, MOST_SLOTS, VLLM
 from engine.config import EngineConfig
 from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, KV_CACHE_DTYPES
 from engine.errors import UserError, check_choice
-from inspector.logs.reader import read_logs
+from inspector.logs.log import Log
+from inspector.logs.reader import store_logs
 from inspector.logs.records import ReadOptions
-from inspector.logs.request import Log, Provider
+from inspector.logs.request import Provider
 from inspector.prices import parse_prices
+from inspector.progress import Progress, quiet
 from inspector.prompts.encoder import TextOptions
 from inspector.simulation.choices import HOSTED_CACHES
+from inspector.workers import Workers
 
 _MOST = 2**31
 # Of each number: its type, and its least and greatest value.
@@ -116,7 +119,12 @@ class Settings(Struct, frozen=True):
         return TextOptions(self.model, self.chat_template, self.tokenizer, server, self.template_text)
 
     def read(self, files: Iterable[str | BytesIO]) -> Log:
-        return read_logs(files, ReadOptions(self.format, self.field, self.tenant_field, self.block_size, self.group_by))
+        """With all its requests in memory."""
+        return self.store(files, Workers()).in_memory()
+
+    def store(self, files: Iterable[str | BytesIO], workers: Workers, progress: Progress = quiet) -> Log:
+        options = ReadOptions(self.format, self.field, self.tenant_field, self.block_size, self.group_by)
+        return store_logs(files, options, workers, progress)
 
     def block_size_for(self, log: Log | None) -> int:
         trace = log.trace_block_size if log else None

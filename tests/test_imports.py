@@ -41,7 +41,8 @@ LAYERS = """
 engine.errors engine.defaults engine.config engine.helper engine.hub engine.saved engine.cache.keys engine.events
 engine.commands engine.codec engine.sequence engine.cache engine.kv_shape engine.kv_config engine.text engine.scheduler
 engine.generation engine.core engine.model engine.process engine.prefix_cache engine.llm engine
-inspector.wording inspector.private_file inspector.listening inspector.logs inspector.prompts
+inspector.wording inspector.private_file inspector.listening inspector.progress inspector.scratch inspector.spool
+inspector.workers inspector.logs inspector.prompts
 inspector.prices inspector.diagnosis inspector.hosted inspector.simulation
  inspector.analysis inspector.view inspector.sources inspector.report
 inspector.settings inspector.server_settings inspector.server_choice inspector.hosted_choice inspector.reporting
@@ -70,6 +71,9 @@ def test_analyze_loads_neither_torch_nor_textual():
         "puremagic",
         "genai_prices",
         "backports.zstd",
+        "multiprocessing",
+        "fsspec",
+        "distributed",
     }
 
 
@@ -91,15 +95,18 @@ def test_imports_run_one_way():
         assert [name for name in ours if layer(name) > layer(module)] == [], module
 
 
-def test_only_the_model_package_imports_torch_and_nothing_imports_pickle():
+def test_only_the_model_package_imports_torch_and_nothing_from_outside_is_unpickled():
     for module, path in sources().items():
         packages = {name.partition(".")[0] for name in imports(path)}
         assert module.startswith("engine.model") or "torch" not in packages, module
-        assert not packages & {"pickle", "shelve", "multiprocessing"}, module
+        # These two open only what this program has just made, itself or on its workers.
+        is_own_data = module in ("inspector.spool", "inspector.workers")
+        assert is_own_data or not packages & {"pickle", "shelve", "multiprocessing"}, module
 
 
 def test_the_dependencies_are_what_is_imported():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    listed = project["dependencies"] + project["optional-dependencies"]["cluster"]
     imported = {name.partition(".")[0] for path in sources().values() for name in imports(path)}
     imported -= {*sys.stdlib_module_names, "engine", "inspector"}
     modules = {"pyzmq": "zmq", "pyyaml": "yaml", "backports-zstd": "backports"}

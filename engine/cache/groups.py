@@ -12,8 +12,10 @@ from engine.errors import UserError
 
 # Several times what any known model has.
 _MOST_GROUPS = 256
+# A hash; or in a replay, a number.
+Key = bytes | int
 # What a block is found under: its key, and on a hybrid model its group's number too.
-Name = bytes | tuple[int, bytes]
+Name = Key | tuple[int, Key]
 
 
 class Keeps(Enum):
@@ -68,7 +70,7 @@ def groups_text(groups: Groups) -> str:
 
 
 def longest_hit(
-    groups: Groups, block_size: int, keys: Sequence[bytes], has: Callable[[Name], bool]
+    groups: Groups, block_size: int, keys: Sequence[Key], has: Callable[[Name], bool]
 ) -> tuple[int, int | None]:
     """How many of these blocks every group can serve; and how many full attention has, if the model has any."""
     in_full = min(

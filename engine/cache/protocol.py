@@ -90,12 +90,15 @@ class Cache(ABC):
         return sys.maxsize
 
 
-def make_cache(spec: CacheSpec, emit: Emit | None = None, listener: Listener | None = None) -> Cache:
+def make_cache(
+    spec: CacheSpec, emit: Emit | None = None, listener: Listener | None = None, *, in_runs: bool = False
+) -> Cache:
+    """`in_runs` promises that every sequence has its keys in runs, and that nobody watches the blocks."""
     implementation = spec.kind.implementation
     if spec.is_hybrid:
         implementation = "engine.cache.hybrid:HybridPool"
-    elif spec.num_blocks is None and emit is None and spec.slots is None:
-        # With no limit all caches of blocks hit the same, so unless someone watches the blocks, keys are enough.
+    elif in_runs and spec.num_blocks is None and spec.slots is None:
+        # With no limit all caches of blocks hit the same, so keys are enough.
         implementation = "engine.cache.unlimited:KeySet"
     cache: Cache = resolve_name(implementation)(spec, emit, listener)
     return cache

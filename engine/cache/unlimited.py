@@ -1,22 +1,24 @@
-"""A cache that never evicts and that nobody watches. It keeps keys and no blocks, which makes a replay quick."""
+"""A cache that never evicts and that nobody watches. It keeps only runs of keys, which makes a replay quick."""
 
-from bisect import bisect_left
+from typing import cast
 
 from engine.cache.keys import matchable_blocks
 from engine.cache.protocol import Cache, Emit, Listener
+from engine.cache.runs import KeyRuns, Reach
 from engine.cache.spec import CacheSpec
 from engine.sequence import BlockTable, Sequence
 
 
 class KeySet(Cache):
+    """Its sequences must have their keys in runs, as a replay's do."""
+
     def __init__(self, spec: CacheSpec, emit: Emit | None = None, listener: Listener | None = None) -> None:
         super().__init__(spec, emit, listener)
-        self._keys: set[bytes] = set()
+        self._reach = Reach()
 
     def lookup(self, sequence: Sequence) -> BlockTable:
-        # A key is only stored after all that come before it, so the first missing one can be found by halving.
-        known, most = self._keys, matchable_blocks(sequence.num_tokens, self.spec.block_size)
-        return BlockTable(sequence, bisect_left(sequence.chain.keys, True, 0, most, key=lambda key: key not in known))
+        most = matchable_blocks(sequence.num_tokens, self.spec.block_size)
+        return BlockTable(sequence, min(self._reach.shared(cast(KeyRuns, sequence.chain.keys)), most))
 
     def has_room(self, table: BlockTable, num_tokens: int) -> bool:
         return True
@@ -25,20 +27,23 @@ class KeySet(Cache):
         """Nothing is evicted, so nothing needs holding."""
 
     def grow(self, table: BlockTable, num_tokens: int) -> None:
-        start, table.num_keyed = table.num_keyed, num_tokens // self.spec.block_size
-        self._keys.update(table.sequence.chain.keys[start : table.num_keyed])
+        table.num_keyed = num_tokens // self.spec.block_size
+        self._reach.add(cast(KeyRuns, table.sequence.chain.keys), table.num_keyed)
 
     def idle_steps(self, table: BlockTable) -> int:
         return -(table.sequence.num_computed + 1) % self.spec.block_size
 
     def discard(self, table: BlockTable, num_computed: int) -> None:
-        self._keys.difference_update(table.sequence.chain.keys[num_computed // self.spec.block_size : table.num_keyed])
+        keys, ends = cast(KeyRuns, table.sequence.chain.keys), self._reach.ends
+        for branch, start, _ in keys.within(num_computed // self.spec.block_size, table.num_keyed):
+            ends[branch] = min(ends.get(branch, start), start)
 
     def release(self, table: BlockTable, *, finished: bool) -> None:
         """Its keys stay."""
 
-    def names(self) -> list[bytes]:
-        return list(self._keys)
+    def names(self) -> KeyRuns:
+        """With more keys before each branch's start, which no prompt has."""
+        return KeyRuns([(branch, 0, end) for branch, end in self._reach.ends.items()])
 
     def clear(self) -> None:
-        self._keys.clear()
+        self._reach = Reach()

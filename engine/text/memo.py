@@ -1,13 +1,40 @@
 """Memos that are bounded by the text they hold. `lru_cache` counts entries, and a prompt can be of any size."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from cachebox import LRUCache
 
 T = TypeVar("T")
+K = TypeVar("K")
 # What an entry costs beside its text, in characters.
 _ENTRY = 50
+
+
+class Recent(Generic[K, T]):
+    """A memo of what was used lately, so that its size follows the live conversations. No value may be None."""
+
+    def __init__(self, span: int | None) -> None:
+        """An entry stays for at least half of `span` after its last use, and at most all. With None, for ever."""
+        self._span, self._counted = span, 0
+        self._young: dict[K, T] = {}
+        self._old: dict[K, T] = {}
+
+    def count_uses(self, count: int) -> None:
+        """Its owner says how time passes, as in requests."""
+        self._counted += count
+        if self._span is not None and 2 * self._counted > self._span:
+            self._old, self._young, self._counted = self._young, {}, count
+
+    def get(self, key: K) -> T | None:
+        if (value := self._young.get(key)) is None and (value := self._old.pop(key, None)) is not None:
+            self._young[key] = value
+        return value
+
+    def setdefault(self, key: K, value: T) -> T:
+        if (known := self._young.get(key)) is None:
+            known = self._young[key] = self._old.pop(key, value)
+        return known
 
 
 def text_cache(chars: int) -> "LRUCache[str, Any]":

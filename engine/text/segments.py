@@ -12,10 +12,13 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from engine.text.memo import text_cache
+from engine.text.memo import Recent
 from engine.text.words import Encode, Words
 
-_REMEMBERED_CHARS = 64_000_000
+# A message is remembered until up to so many more texts have come without it.
+_REMEMBERED_TEXTS = 8000
+# Long texts count for more, so that no more than 64 million characters are held.
+_CHARS_A_TEXT = 8000
 _MOST_CUT_TOKENS = 64
 # A longer stretch without a special token is cut between words, so that raw prompts share their starts too.
 _LONG = 2048
@@ -54,7 +57,7 @@ class Segments:
         self._cut = re.compile("|".join(map(re.escape, cuts))) if cuts else None
         self._word_cuts = word_cuts
         self._encode = Words(encode).encode if word_cuts else encode
-        self._known = text_cache(_REMEMBERED_CHARS)
+        self._known = Recent[str, "array[int]"](_REMEMBERED_TEXTS)
 
     def encode(self, texts: Iterable[str]) -> list[tuple["array[int]", ...]]:
         """Each text's ids in parts, which other texts share and nobody may change."""
@@ -62,7 +65,8 @@ class Segments:
         found: dict[str, Any] = {part: self._known.get(part) for part in dict.fromkeys(chain.from_iterable(split))}
         new = [part for part, ids in found.items() if ids is None]
         for part, ids in zip(new, self._encode(new), strict=True):
-            found[part] = self._known[part] = array("I", ids)
+            found[part] = self._known.setdefault(part, array("I", ids))
+        self._known.count_uses(max(len(split), sum(map(len, new)) // _CHARS_A_TEXT))
         return [tuple(map(found.__getitem__, parts)) for parts in split]
 
     def _split(self, text: str) -> list[str]:

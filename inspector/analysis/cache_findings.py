@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from operator import itemgetter
 
 from msgspec import Struct
@@ -12,11 +13,11 @@ from engine.defaults import DEFAULT_BLOCK_SIZE
 from inspector.analysis.capacity import ENOUGH, Capacity
 from inspector.analysis.finding import NOTABLE, Finding, worth_telling
 from inspector.analysis.hybrid_findings import not_kept_findings
+from inspector.analysis.losses import Losses
 from inspector.analysis.replays import Replays
 from inspector.analysis.slot_findings import slot_findings
 from inspector.diagnosis.causes import cache as causes
-from inspector.diagnosis.miss_report import MissReport
-from inspector.simulation.replay import hit_rate
+from inspector.simulation.replay import totals
 from inspector.wording import count
 
 # A router has to gain this much to be worth a change.
@@ -43,15 +44,11 @@ def cache_findings(replays: Replays, capacity: Capacity, routers: Sequence[Route
     for cause in (causes.CLEARED, causes.ABSENT):
         if lost := replays.losses(cause):
             yield Finding(cause, lost, None)
-    by_application: dict[int, list[MissReport]] = {}
-    for report in replays.reports:
-        by_application.setdefault(report.diagnosis.application, []).append(report)
-    for application, members in by_application.items():
-        if lost := replays.losses(causes.ISOLATION, among=members):
-            yield _isolation(lost, application, members)
-        if lost := replays.losses(causes.SHORT_PREFIX, among=members):
-            shared = f"They share about {sum(lost.values()) // len(lost):,} tokens"
-            yield _with_small_blocks(Finding(causes.SHORT_PREFIX, lost, application, detail=shared), replays)
+    if isolated := dict(replays.losses_by_application(causes.ISOLATION)):
+        yield from _isolation(isolated, replays)
+    for application, lost in replays.losses_by_application(causes.SHORT_PREFIX):
+        shared = f"They share about {sum(lost.values()) // len(lost):,} tokens"
+        yield _with_small_blocks(Finding(causes.SHORT_PREFIX, lost, application, detail=shared), replays)
     if lost := replays.losses(causes.LARGE_BLOCK):
         matched = f"About {sum(lost.values()) // len(lost):,} more tokens of each match"
         yield _with_small_blocks(Finding(causes.LARGE_BLOCK, lost, None, detail=matched), replays)
@@ -64,15 +61,14 @@ def _give(capacity: Capacity, size: int, gain: str) -> str:
     return f"Give the cache {sizes.text(size)}{each}, {gain}.{flag}"
 
 
-def _eviction(lost: dict[int, int], replays: Replays, capacity: Capacity) -> Finding:
+def _eviction(lost: Losses, replays: Replays, capacity: Capacity) -> Finding:
     sizes = capacity.sizes
     where = "--cache-ram" if replays.deployment.cache.slots else causes.EVICTION.where
     cause = replace(causes.EVICTION, where=where, title="The cache is too small")
-    evictors = Counter({(r.evicted_by, r.index): lost[r.index] for r in replays.reports if r.index in lost})
-    worst = "".join(
-        f"At worst, #{evictor} evicted the start of {tokens:,} tokens that #{victim} needed. "
-        for (evictor, victim), tokens in evictors.most_common(1)
-        if evictor is not None
+    victim, tokens = max(lost.items(), key=itemgetter(1))
+    evictor = replays.reports[replays.tally.arrival_of(victim) or 0].evicted_by
+    worst = f"At worst, #{evictor} evicted the start of {tokens:,} tokens that #{victim} needed. " * (
+        evictor is not None
     )
     if sizes.now is None or capacity.all <= sizes.now:
         # The curve does not explain what this cache did, as happens with a live one.
@@ -94,7 +90,7 @@ def _eviction(lost: dict[int, int], replays: Replays, capacity: Capacity) -> Fin
 def _preemption(replays: Replays, capacity: Capacity) -> Iterator[Finding]:
     """A preempted request may get all its blocks back, but it has still waited. So their number counts too."""
     now, sizes = replays.now, capacity.sizes
-    lost = {report.index: report.recomputed_tokens for report in replays.reports if report.preemptions}
+    lost = replays.tally.recomputed
     is_frequent = len(lost) >= max(2, NOTABLE * len(replays.reports))
     if not (is_frequent or (lost and worth_telling(lost, now.prompt_tokens, now.prompt_tokens))):
         return
@@ -112,30 +108,29 @@ def _preemption(replays: Replays, capacity: Capacity) -> Iterator[Finding]:
     yield replays.with_fix(finding, _give(capacity, size, "with which none is preempted"), replays.on(sizes.at(size)))
 
 
-def _send_elsewhere(lost: dict[int, int], replays: Replays) -> str | None:
+def _send_elsewhere(lost: Losses, replays: Replays) -> str | None:
     """Advice for when one application does most of the evicting, and the others fit without it."""
-    reports = replays.reports
-    application = {report.index: report.diagnosis.application for report in reports}
-    evictors = Counter[int]()
-    for report in reports:
+    tally, evictors, hits = replays.tally, Counter[int](), Counter[int]()
+    for report in replays.reports if len(tally.application_tokens) > 1 else ():
+        hits[own := report.diagnosis.application] += report.cached_tokens
         for eviction, tokens in report.evictions:
-            if eviction.by in application and application[eviction.by] != application[report.index]:
-                evictors[application[eviction.by]] += tokens
+            if (application := tally.application_of(eviction.by)) is not None and application != own:
+                evictors[application] += tokens
     culprit, tokens = max(evictors.items(), key=itemgetter(1), default=(0, 0))
     if 2 * tokens <= sum(lost.values()):
         return None
-    others = [report for report in reports if application[report.index] != culprit]
-    total, cached = sum(r.prompt_tokens for r in others), sum(r.cached_tokens for r in others)
-    rate = hit_rate([job for job in replays.jobs if application[job.prompt.index] != culprit], replays.deployment)
+    total, cached = replays.now.prompt_tokens - tally.application_tokens[culprit], hits.total() - hits[culprit]
+    others = compress(replays.metered(replays.jobs), map(culprit.__ne__, tally.applications))
+    rate = totals(others, replays.deployment).hit_rate
     if 2 * (rate * total - cached) <= sum(lost.values()):
         return None
-    example = next(index for index, own in application.items() if own == culprit)
+    example = tally.indexes[tally.applications.index(culprit)]
     return (
         f"Send the requests like #{example} to another server: the rest then hit {rate:.1%}, not {cached / total:.1%}."
     )
 
 
-def _routing(lost: dict[int, int], replays: Replays, routers: Sequence[RouterResult]) -> Iterator[Finding]:
+def _routing(lost: Losses, replays: Replays, routers: Sequence[RouterResult]) -> Iterator[Finding]:
     """Each replica has to compute a common prefix once. That is a finding only if another router does better."""
     current = next(router for router in routers if router.name == replays.deployment.router)
     best = max(routers, key=lambda router: router.hit_rate)
@@ -145,15 +140,22 @@ def _routing(lost: dict[int, int], replays: Replays, routers: Sequence[RouterRes
         yield replays.with_fix(Finding(causes.ROUTING, lost, None), f"Use a {best.name} router: send {how}.", after)
 
 
-def _isolation(lost: dict[int, int], application: int, members: Sequence[MissReport]) -> Finding:
-    tenants = len({report.prompt.request.salt for report in members})
-    if tenants >= max(_MANY_TENANTS, 0.9 * len(members)):
-        advice = "Unless each request is another tenant's, derive the salt from the tenant alone. Keep tenants apart."
-        cause = replace(causes.ISOLATION, title="The salt changes with each request", advice=advice)
-        return Finding(cause, lost, application, detail=f"{count(len(members), 'request')} have {tenants:,} salts.")
-    return Finding(
-        causes.ISOLATION, lost, application, detail=f"{count(tenants, 'tenant')} send it, each to its own partition."
-    )
+def _isolation(losses: dict[int, Losses], replays: Replays) -> Iterator[Finding]:
+    salts = {application: Counter[str | None]() for application in losses}
+    for report in replays.reports:
+        if report.diagnosis.application in salts:
+            salts[report.diagnosis.application][report.prompt.request.salt] += 1
+    for application, lost in losses.items():
+        tenants, requests = len(salts[application]), salts[application].total()
+        if tenants >= max(_MANY_TENANTS, 0.9 * requests):
+            advice = (
+                "Unless each request is another tenant's, derive the salt from the tenant alone. Keep tenants apart."
+            )
+            cause = replace(causes.ISOLATION, title="The salt changes with each request", advice=advice)
+            yield Finding(cause, lost, application, detail=f"{count(requests, 'request')} have {tenants:,} salts.")
+        else:
+            detail = f"{count(tenants, 'tenant')} send it, each to its own partition."
+            yield Finding(causes.ISOLATION, lost, application, detail=detail)
 
 
 def _with_small_blocks(finding: Finding, replays: Replays) -> Finding:
@@ -169,7 +171,7 @@ def _with_small_blocks(finding: Finding, replays: Replays) -> Finding:
             "A block must hold a Mamba state. If the model's has 32 bits, --mamba-ssm-cache-dtype float16 about halves "
             f"it; pass your --model to know. {_CHECK}"
         )
-    step = max(job.prompt.tokens_in(1) for job in replays.jobs)
+    step = replays.tally.most_tokens_per_id
     size = blocks_for(size, step) * step
     detail = f"{finding.detail}, and a block has {cache.block_size:,}."
     blocks = cache.num_blocks and blocks_for(cache.num_blocks * cache.block_size, size)

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
+from engine.cache.keys import blocks_for
+from engine.defaults import DEFAULT_BLOCK_SIZE
 from engine.text.chat import Chat
 from inspector.diagnosis.document import SYSTEM_ROLES, Piece, pieces, slots, squeeze
 from inspector.diagnosis.miss_report import MissReport
@@ -17,16 +19,17 @@ _PRIVATE = 100
 Quote = Callable[[TokenizedRequest, int, int], str]
 
 
-def exposures(
-    reports: Sequence[MissReport], jobs: Sequence[Job], block_size: int, quote: Quote
-) -> list[tuple[int, int]]:
+def exposures(served: Sequence[tuple[Job, MissReport]], block_size: int, quote: Quote) -> list[tuple[int, int]]:
     """Each request that hit on more than the common system prompt of another user's, with that user's request."""
+    reports = [report for _, report in served]
     if len({report.prompt.request.user for report in reports} - {None}) < 2:
         return []
-    users: dict[bytes, dict[str, int]] = {}
-    for job in jobs:
+    # Smaller blocks would only take memory, as a few tokens expose nothing.
+    block_size *= blocks_for(DEFAULT_BLOCK_SIZE, block_size)
+    users: dict[int, dict[str, int]] = {}
+    for job, _ in served:
         if user := job.prompt.request.user:
-            for key in job.chain.keys:
+            for key in job.keys(block_size):
                 users.setdefault(key, {}).setdefault(user, job.prompt.index)
     everyone = Counter(a for a, _ in {(o.diagnosis.application, o.prompt.request.user) for o in reports})
     senders_of: dict[str, set[str | None]] = {}
@@ -34,9 +37,9 @@ def exposures(
         for piece in _system_pieces(report):
             senders_of.setdefault(piece.key, set()).add(report.prompt.request.user)
     found = []
-    for report, job in zip(reports, jobs, strict=True):
+    for job, report in served:
         request = report.prompt.request
-        hit = job.chain.keys[: report.cached_tokens // block_size] if request.user and not request.salt else []
+        hit = job.keys(block_size)[: report.cached_tokens // block_size] if request.user and not request.salt else []
         theirs = [key for key in hit if next(iter(users[key])) != request.user]
         if not theirs:
             continue

@@ -21,7 +21,7 @@ _LEAST_AT_ONE_PLACE = 3
 # A prompt is a near copy if it repeats this share of what missed. Two of four retrieved passages are not enough.
 _NEAR_COPY = 0.6
 # A conversation's first trim is never one that comes often, so three trims in a row already reach this share.
-_TRIMS_OFTEN = 1 / 3
+TRIMS_OFTEN = 1 / 3
 # The first break of a conversation can look unlike its later ones, and is at most this share of five turns' loss.
 _STRAY = 0.25
 
@@ -60,7 +60,7 @@ class Fault:
         if not all(cause.trims and not cause.may_be_chance for _, cause, _ in self.breaks):
             return False
         often = sum(tokens for report, _, tokens in self.breaks if report.diagnosis.trims_often)
-        return often < _TRIMS_OFTEN * self.lost_tokens
+        return often < TRIMS_OFTEN * self.lost_tokens
 
     def is_systematic(self) -> bool:
         """Whether the prompts are built so. If not, only a fix that wins tokens back shows that it is a fault."""
@@ -159,7 +159,8 @@ def faults(reports: Sequence[MissReport]) -> list[Fault]:
                 )
     merged: dict[Hashable, Fault] = {}
     for site, fault in by_site.items():
-        merged.setdefault(_shared_form(fault) or site, Fault()).breaks.extend(fault.breaks)
+        report, cause, _ = max(fault.breaks, key=lambda seen: seen.tokens)
+        merged.setdefault(shared_form(report, cause) or site, Fault()).breaks.extend(fault.breaks)
     found: dict[frozenset[int], list[Fault]] = {}
     for fault in sorted(merged.values(), key=lambda fault: -fault.lost_tokens):
         neighbours = found.setdefault(fault.applications, [])
@@ -170,13 +171,12 @@ def faults(reports: Sequence[MissReport]) -> list[Fault]:
     return sorted(chain(*found.values()), key=lambda fault: -fault.lost_tokens)
 
 
-def _shared_form(fault: Fault) -> Hashable:
+def shared_form(report: MissReport, cause: Cause) -> Hashable:
     """What faults of several applications have in common if they are one, or None.
 
     Applications are told apart by their opening text. Where that is a document behind a question, or a raw prompt,
     one piece of code may well have built them all.
     """
-    report, cause, _ = max(fault.breaks, key=lambda seen: seen.tokens)
     is_raw = not isinstance(report.prompt.request.prompt, Chat)
     if is_raw or (cause.anchors and cause.kind == "content_moved"):
         return cause.mechanism or cause.kind, cause.where, cause.value_name, cause.anchors and cause.anchors[0]

@@ -1,7 +1,9 @@
 """A finding: one fault, with all the requests that it cost."""
 
+import heapq
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -53,6 +55,10 @@ class Finding(Struct, frozen=True):
     until: Request | None = None
     # The models that it concerns, if the log has others too.
     models: tuple[str, ...] = ()
+    # The replay with its fix.
+    after_fix: Totals | None = None
+    # In a long log, how many requests that replay had. Its figures are then scaled to the whole log.
+    scaled_from: int | None = None
 
     @property
     def lost_tokens(self) -> int:
@@ -65,13 +71,17 @@ class Finding(Struct, frozen=True):
 
     @property
     def examples(self) -> list[int]:
-        return sorted(index for index, _ in Counter(self.losses).most_common(3))
+        return sorted(index for index, _ in heapq.nlargest(3, self.losses.items(), key=itemgetter(1)))
 
 
 def with_figures(finding: Finding, before: Totals, after: Totals) -> Finding:
     saved_cost = before.cost - after.cost if before.cost else None
     return replace(
-        finding, hit_rate_after_fix=after.hit_rate, saved_tokens=before.computed - after.computed, saved_cost=saved_cost
+        finding,
+        hit_rate_after_fix=after.hit_rate,
+        saved_tokens=before.computed - after.computed,
+        saved_cost=saved_cost,
+        after_fix=after,
     )
 
 
@@ -102,7 +112,8 @@ def replay_text(finding: Finding, rate_before: float) -> str | None:
     saved = f"{abs(finding.saved_tokens):,} {'fewer' if finding.saved_tokens >= 0 else 'more'} tokens computed"
     if (money := finding.saved_cost) is not None:
         saved = f"{dollars(abs(money))} {'saved' if money >= 0 else 'dearer'}, {saved}"
-    return f"{saved}, {rate_before:.1%} → {finding.hit_rate_after_fix:.1%}"
+    scaled = f" (an estimate, scaled from {finding.scaled_from:,} requests)" if finding.scaled_from else ""
+    return f"{saved}, {rate_before:.1%} → {finding.hit_rate_after_fix:.1%}{scaled}"
 
 
 def effect_text(finding: Finding) -> str | None:

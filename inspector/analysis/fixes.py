@@ -1,22 +1,25 @@
 """Applies findings' fixes to the log, and replays it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from engine.errors import RequestError
 from inspector.analysis.side_effects import SideEffects, side_effects
-from inspector.diagnosis.attributor import FOR_A_FILE
 from inspector.diagnosis.cause import Fix, Traffic
 from inspector.diagnosis.diagnoser import Diagnoser
+from inspector.diagnosis.memory import FOR_A_FILE
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.request import Request, has_text
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
+from inspector.prompts.tokenizing import tokenized
 from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job, JobMaker
 from inspector.simulation.replay import Totals, totals
+from inspector.workers import Workers
 
 
 class FaultFix(Struct, frozen=True, eq=False):
@@ -50,10 +53,9 @@ class _Applied(Struct, frozen=True):
 
 class FixEvaluator:
     def __init__(
-        self, reports: Sequence[MissReport], jobs: Callable[[], Sequence[Job]], encoder: Encoder, deployment: Deployment
+        self, reports: Sequence[MissReport], encoder: Encoder, deployment: Deployment, workers: Workers | None = None
     ) -> None:
-        """`jobs` is called only if there is a fix to replay, as the dashboard has to hash its prompts for it."""
-        self._reports, self._jobs = reports, jobs
+        self._reports, self._workers = reports, workers or Workers()
         self._encoder = encoder.for_fixes()
         self._deployment = deployment
         self._maker = JobMaker(deployment)
@@ -61,6 +63,11 @@ class FixEvaluator:
         self._applied: dict[frozenset[int], _Applied] = {}
         self._replayed: dict[Fixes, Replayed | None] = {}
         self._previous = {r.index: r.diagnosis.previous for r in reports if r.diagnosis.previous is not None}
+
+    @cached_property
+    def jobs(self) -> list[Job]:
+        """Of the prompts as they are. Keys compare only within one maker, so these are made here too."""
+        return [self._maker.of(report.prompt) for report in self._reports]
 
     def has_text(self, fix: FaultFix) -> bool:
         return all(has_text(request.prompt) for request in self._requests(fix))
@@ -82,15 +89,8 @@ class FixEvaluator:
 
     def diagnose(self, fixes: Fixes) -> list[MissReport]:
         """The reports, with what the fixed prompts' text would still cost. Each keeps its application."""
-        prompts = {job.prompt.index: job.prompt for job in self._fixed_jobs(fixes) or ()}
-        diagnoser = Diagnoser(self._encoder, FOR_A_FILE.requests, FOR_A_FILE.ids, FOR_A_FILE.text)
-        again = []
-        for report in self._reports if prompts else ():
-            prompt = prompts[report.index]
-            diagnosis = replace(diagnoser.observe(prompt), application=report.diagnosis.application)
-            diagnoser.add_reply(prompt)
-            again.append(replace(report, prompt=prompt, diagnosis=diagnosis))
-        return again
+        prompts = (job.prompt for job in self._fixed_jobs(fixes) or ())
+        return diagnosed(zip(prompts, self._reports, strict=False), self._encoder)
 
     def _requests(self, fix: FaultFix) -> list[Request]:
         return [report.prompt.request for report in self._reports if report.diagnosis.application in fix.applications]
@@ -125,14 +125,15 @@ class FixEvaluator:
         return _Applied(fixes, changed, self._jobs_of(changed), effects)
 
     def _jobs_of(self, changed: Mapping[int, Request]) -> dict[int, Job] | None:
-        prompts = {p.index: p for p in self._encoder.encode_all(changed.values()) if isinstance(p, TokenizedRequest)}
+        made = tokenized(list(changed.values()), self._encoder, self._workers)
+        prompts = {p.index: p for p in made if isinstance(p, TokenizedRequest)}
         if len(prompts) < len(changed):
             return None
         try:
             # A recording's encoder does not know the name that the model ran under.
             return {
-                job.prompt.index: self._maker.of(replace(prompt, model=job.prompt.model), job.conversation)
-                for job in self._jobs()
+                job.prompt.index: self._maker.of(replace(prompt, model=job.prompt.model), job)
+                for job in self.jobs
                 if (prompt := prompts.get(job.prompt.index))
             }
         except RequestError:
@@ -144,7 +145,17 @@ class FixEvaluator:
             if part.jobs is None:
                 return None
             fixed |= part.jobs
-        return [fixed.get(job.prompt.index, job) for job in self._jobs()]
+        return [fixed.get(job.prompt.index, job) for job in self.jobs]
+
+
+def diagnosed(pairs: Iterable[tuple[TokenizedRequest, MissReport]], encoder: Encoder) -> list[MissReport]:
+    """Each report with this prompt, and with what its text costs among these. It keeps its application."""
+    diagnoser, again = Diagnoser(encoder, FOR_A_FILE), []
+    for prompt, report in pairs:
+        diagnosis = replace(diagnoser.observe(prompt), application=report.diagnosis.application)
+        diagnoser.add_reply(prompt)
+        again.append(replace(report, prompt=prompt, diagnosis=diagnosis))
+    return again
 
 
 def _by_applications(fixes: Fixes) -> dict[frozenset[int], Fixes]:

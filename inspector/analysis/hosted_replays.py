@@ -131,10 +131,10 @@ class HostedReplays:
 class HostedFixEvaluator(FixEvaluator):
     """Its own replays, on a cache that keeps everything, tell whether a fix mends the text. `replays` gives figures."""
 
-    def __init__(self, replays: HostedReplays, jobs: Sequence[Job], encoder: HostedEncoder, ideal: Deployment) -> None:
-        super().__init__(replays.reports, lambda: jobs, encoder, ideal)
+    def __init__(self, replays: HostedReplays, encoder: HostedEncoder, ideal: Deployment) -> None:
+        super().__init__(replays.reports, encoder, ideal)
         self._replays = replays
-        self._scale = replays.now.totals.prompt_tokens / sum(job.prompt.num_tokens for job in jobs)
+        self._scale = replays.now.totals.prompt_tokens / sum(report.prompt.num_tokens for report in replays.reports)
 
     def _totals(self, jobs: Sequence[Job], fixes: Fixes) -> Replayed:
         ideal, replays = super()._totals(jobs, fixes), self._replays

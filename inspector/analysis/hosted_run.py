@@ -14,22 +14,24 @@ from inspector.analysis.hosted_findings import hosted_findings, with_all_fixes
 from inspector.analysis.hosted_replays import HostedFixEvaluator, HostedReplays
 from inspector.analysis.hosted_writes import cheaper_writes
 from inspector.analysis.prompt_findings import prompt_findings
+from inspector.analysis.reports import Reports
 from inspector.analysis.result import Analysis, Hosted
-from inspector.analysis.run import Progress, in_order, nothing_usable
+from inspector.analysis.run import in_order, nothing_usable
 from inspector.analysis.sizes import Blocks
-from inspector.diagnosis.attributor import FOR_A_FILE
 from inspector.diagnosis.diagnoser import Diagnoser
+from inspector.diagnosis.memory import FOR_A_FILE
 from inspector.hosted.cache import Served
 from inspector.hosted.call import HostedCall, call_of
 from inspector.hosted.encoder import HostedEncoder, as_hosted
 from inspector.hosted.prefixes import PrefixMaker
 from inspector.hosted.rules import Rules
+from inspector.logs.log import Log
 from inspector.logs.notes import Notes
-from inspector.logs.request import Caveat, Log, Request, Skipped
+from inspector.logs.request import Caveat, Request, Skipped
 from inspector.prices import Pricing
+from inspector.progress import Progress
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import JobMaker
 
 _NO_USAGE = Caveat("The log has no usage for these, so their sizes are estimated with another tokenizer.")
 _INNER_MARK = Caveat("These read up to a breakpoint whose size no earlier call reported, so it is estimated.")
@@ -53,13 +55,12 @@ def predict_hosted(
     if not calls:
         raise nothing_usable(skipped)
     progress("Replaying")
-    maker, diagnoser = PrefixMaker(), Diagnoser(encoder, FOR_A_FILE.requests, FOR_A_FILE.ids, FOR_A_FILE.text)
+    maker, diagnoser = PrefixMaker(), Diagnoser(encoder, FOR_A_FILE)
     reports, served, lasting = zip(*attributed(calls, maker, diagnoser), strict=True)
     del diagnoser
     progress("Trying fixes")
     replays, ideal = HostedReplays(calls, reports, encoder, maker, pricing), Deployment(CacheSpec(DEFAULT_BLOCK_SIZE))
-    jobs = list(map(JobMaker(ideal).of, (call.prompt for call in calls)))
-    of_prompts = prompt_findings(reports, HostedFixEvaluator(replays, jobs, encoder, ideal))
+    of_prompts = prompt_findings(reports, HostedFixEvaluator(replays, encoder, ideal))
     idle = {report.index: one.idle for report, one in zip(reports, lasting, strict=True) if one.idle is not None}
     findings = [*of_prompts.findings, *hosted_findings(replays, idle)]
     best = with_all_fixes(replays, of_prompts.fixed, findings)
@@ -84,7 +85,7 @@ def predict_hosted(
         deployment=deployment,
         log=log,
         overlaps=log.overlaps,
-        reports={report.index: report for report in sorted(reports, key=lambda report: report.index)},
+        reports=Reports.of(reports),
         evictions=0,
         shared_prefixes=[],
         capacity=Capacity(Blocks(deployment, 0), [], 0, 0, 0),

@@ -1,15 +1,18 @@
 """Findings on a hybrid model: the tokens were cached for full attention, but no window or state was kept there."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 
 from msgspec.structs import astuple, replace
 
 from engine.cache.groups import FULL
 from inspector.analysis.finding import Finding
+from inspector.analysis.losses import Losses
 from inspector.analysis.replays import Replays
 from inspector.diagnosis.causes.cache import EDIT_NOT_KEPT, PREFIX_NOT_KEPT, REPLY_NOT_KEPT
 from inspector.simulation.jobs import Job
 from inspector.simulation.replay import Totals, totals
+from inspector.simulation.routing import routed
 from inspector.wording import count
 
 _RETENTION = "The server's --prefix-cache-retention-interval keeps more; we do not replay it."
@@ -51,32 +54,33 @@ def _keep_every_token(replays: Replays) -> Iterator[tuple[str, Totals]]:
         yield advice, after
 
 
-def _warm_up(replays: Replays, lost: dict[int, int], *, is_edit: bool) -> tuple[str, Totals]:
+def _warm_up(replays: Replays, lost: Losses, *, is_edit: bool) -> tuple[str, Totals]:
     """Each prefix that was lost is first sent as a prompt of its own, as a prompt's end is always kept."""
     size = replays.deployment.cache.block_size
-    wanted: set[tuple[int, int, bytes]] = set()
+    wanted: dict[int, set[tuple[int, int]]] = {}
     for job, report in zip(replays.jobs, replays.reports, strict=True):
+        prefixes = wanted.setdefault(report.replica, set())
         if report.index in lost:
             blocks = (report.cached_tokens + report.ledger.evicted + report.ledger.not_kept) // size
-            wanted.add((report.replica, blocks, job.chain.keys[blocks - 1]))
-    prefixes, lengths = len(wanted), sorted({blocks for _, blocks, _ in wanted})
-    by_replica: dict[int, list[Job]] = {}
-    for job, report in zip(replays.jobs, replays.reports, strict=True):
-        jobs = by_replica.setdefault(report.replica, [])
-        for blocks in lengths:
-            if (
-                blocks * size < job.prompt.num_tokens
-                and (one := (report.replica, blocks, job.chain.keys[blocks - 1])) in wanted
-            ):
-                wanted.remove(one)
-                jobs.append(_prefix_of(job, blocks * size + 1))
-        jobs.append(job)
-    alone = replace(replays.deployment, replicas=1)
-    after = Totals(*map(sum, zip(*(astuple(totals(jobs, alone)) for jobs in by_replica.values()), strict=True)))
+            prefixes.add((blocks, job.keys(size)[blocks - 1]))
+    sent, alone = sum(map(len, wanted.values())), replace(replays.deployment, replicas=1)
+
+    def warmed(replica: int) -> Iterator[Job]:
+        prefixes = wanted[replica]
+        lengths = sorted({blocks for blocks, _ in prefixes})
+        for job in (job for job, to in routed(replays.metered(replays.jobs), replays.deployment) if to == replica):
+            keys = list(job.keys(size)) if prefixes else []
+            for blocks in lengths[: bisect_left(lengths, job.prompt.num_tokens / size)] if prefixes else ():
+                if (one := (blocks, keys[blocks - 1])) in prefixes:
+                    prefixes.remove(one)
+                    yield _prefix_of(job, blocks * size + 1)
+            yield job
+
+    after = Totals(*map(sum, zip(*(astuple(totals(warmed(replica), alone)) for replica in wanted), strict=True)))
     what = "the part of each prompt that will not change" if is_edit else "each shared prefix"
     advice = (
         f"Send {what} by itself first, with max_tokens 1: vLLM keeps the end of every prompt. The replay counts "
-        f"those {count(prefixes, 'request')} too."
+        f"those {count(sent, 'request')} too."
     )
     return (f"Only append to a conversation. Or s{advice[1:]}" if is_edit else advice), after
 

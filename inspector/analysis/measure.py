@@ -12,15 +12,18 @@ from engine.commands import Start
 from engine.config import EngineConfig, SamplingParams
 from engine.errors import RequestError, UserError
 from engine.process.parent import EngineProcess
+from inspector.analysis.resources import Resources
 from inspector.analysis.result import Analysis
-from inspector.analysis.run import Progress, analyse, jobs_of
-from inspector.logs.request import Caveat, Log, Skipped
+from inspector.analysis.run import analyse, jobs_of
+from inspector.logs.log import Log
+from inspector.logs.request import Caveat, Skipped
 from inspector.prices import Pricing
+from inspector.progress import Progress
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job
-from inspector.simulation.replay import Admitted, Evicted, Outcome
+from inspector.simulation.replay import Admitted, Evicted, Finished, Outcome
 from inspector.wording import WHOLE_WINDOWS, loading_text
 
 _OWN_REPLIES = Caveat("--engine generates its own replies, so the logged ones are not cached.", estimate=False)
@@ -54,7 +57,7 @@ def measure(
             except RequestError as error:
                 skipped.append(Skipped(job.prompt.request.place, str(error), job.prompt.index))
     caveats = [Caveat(WHOLE_WINDOWS, estimate=False)] * run.info.has_windows
-    analysis = analyse(log, encoder, deployment, outcomes, skipped, progress, caveats)
+    analysis = analyse(log, encoder, deployment, outcomes, skipped, Resources(progress=progress), caveats)
     if config.fit_memory and analysis.evictions:
         analysis.warnings.append(
             f"Memory allowed a pool of {run.info.num_blocks:,} blocks, and this log needs {config.num_blocks:,} to "
@@ -90,7 +93,8 @@ class MeasuredRun:
         self._sampling = SamplingParams(max_tokens=max_tokens)
         self._events = self._receive()
         # By block, the key that its job has for it. The engine's own differ for a trace, or for a log's other models.
-        self._key_of: dict[int, bytes] = {}
+        self._key_of: dict[int, int] = {}
+        self._served = 0
         process.send(Start(config))
         while not isinstance(event := next(self._events), ev.Ready):
             if isinstance(event, ev.Loading):
@@ -111,7 +115,7 @@ class MeasuredRun:
 
     def _serve(self, job: Job) -> list[Outcome]:
         self._process.send(job.prompt.submit(self._sampling, self.info.model))
-        cached_tokens, ttft_ms, evicted, keys = 0, None, list[bytes](), job.chain.keys
+        cached_tokens, ttft_ms, evicted, keys = 0, None, list[int](), job.keys(self.info.block_size)
         while not isinstance(event := next(self._events), ev.RequestFinished):
             match event:
                 case ev.RequestAdmitted():
@@ -119,14 +123,20 @@ class MeasuredRun:
                 case ev.TokenGenerated() if ttft_ms is None:
                     ttft_ms = event.elapsed_ms
                 case ev.BlocksStored():
+                    # The blocks of the engine's own reply get keys that no prompt has.
                     self._key_of |= {
-                        c.block: keys[c.position] if c.position < len(keys) else c.key for c in event.blocks
+                        c.block: keys[c.position] if c.position < len(keys) else -1 - c.block for c in event.blocks
                     }
                 case ev.BlocksEvicted():
                     evicted += map(self._key_of.pop, event.blocks)
         if ttft_ms is None:
             raise RequestError(event.message)
-        return [Admitted(job, 0, cached_tokens, ttft_ms), Evicted(0, job.prompt.index, evicted)]
+        arrival, self._served = self._served, self._served + 1
+        return [
+            Admitted(job, arrival, 0, cached_tokens, ttft_ms),
+            Evicted(0, job.prompt.index, evicted),
+            Finished(job, arrival),
+        ]
 
     def _receive(self) -> Iterator[ev.Event]:
         while True:

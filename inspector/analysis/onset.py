@@ -1,27 +1,24 @@
 """When a fault began."""
 
 import math
-from collections.abc import Collection, Sequence
-
-from inspector.analysis.finding import Onset
-from inspector.logs.request import Request
+from collections.abc import Sequence
+from itertools import compress
 
 # Two rates have to explain the losses this much better than one does, as a natural logarithm. That is 150 to 1.
 _EVIDENCE = 5
 
 
-def onset(like: Sequence[Request], lost: Collection[int]) -> Onset:
-    """`like` are the requests that the fault could have met, in order of time. Stray losses before it do not count."""
-    total, best = sum(request.index in lost for request in like), (0.0, 0)
-    seen, first = 0, None
-    for at, request in enumerate(like):
-        if request.index in lost:
-            first = at if first is None else first
-            if at and seen / at < (total - seen) / (len(like) - at) / 4:
-                best = max(best, (_fit(seen, at) + _fit(total - seen, len(like) - at) - _fit(total, len(like)), at))
-            seen += 1
+def onset(lost: Sequence[int]) -> tuple[int, bool]:
+    """Its place, and whether a time without it came before. Stray losses in that time do not count.
+
+    `lost` has 1 or 0 for each request that the fault could have met, in order of time.
+    """
+    total, length, best = sum(lost), len(lost), (0.0, 0)
+    for seen, at in enumerate(compress(range(length), lost)):
+        if at and seen / at < (total - seen) / (length - at) / 4:
+            best = max(best, (_fit(seen, at) + _fit(total - seen, length - at) - _fit(total, length), at))
     gain, at = best
-    return Onset(like[at], like[at - 1]) if gain > _EVIDENCE else Onset(like[first or 0], None)
+    return (at, True) if gain > _EVIDENCE else (lost.index(1), False)
 
 
 def _fit(losses: int, requests: int) -> float:

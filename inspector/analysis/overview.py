@@ -1,13 +1,20 @@
 """What an owner asks first: what the input cost, how it went over time, and for whom. For any kind of report."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from array import array
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import chain, filterfalse, product
 from statistics import median
 
 from msgspec import Struct, field
 
 from engine.errors import UserError
+from inspector.logs.log import Log
 from inspector.logs.request import Request
+from inspector.logs.survey import Survey
 from inspector.prices import USUAL_FACTORS, Counts, Pricing, Rates
 
 # The widths of a timeline's buckets, in seconds. The smallest is taken that gives no more than fit a narrow terminal.
@@ -105,18 +112,39 @@ _GROUPS: dict[str, Callable[[Row], str | None]] = {
 }
 
 
-def overview(rows: Sequence[Row], pricing: Pricing | None, group_by: str | None, *, own_server: bool) -> Overview:
-    times = [row.request.time for row in rows if row.request.time is not None]
+def overview(
+    rows: Iterable[Row], log: Log, pricing: Pricing | None, group_by: str | None, *, own_server: bool
+) -> Overview:
+    """`rows` are the log's, and are read once."""
+    times = array("d", filterfalse(math.isnan, chain(log.kinds.times, Survey.of(log.promptless).times)))
     width = _bucket_seconds(min(times), max(times), min(max(len(times) // 2, 4), _MOST_BUCKETS)) if times else 0
-    timed = (row for row in rows if row.request.time is not None)
-    timeline = _parts(timed, lambda row: (row.request.time or 0) // width * width, pricing)
+    group_of = _grouping([*log.kinds, *log.promptless], group_by) if group_by else None
+    whole, first_tokens, unpriced = _Sums(), _FirstTokens(), dict[str, None]()
+    buckets, groups = defaultdict[float, _Sums](_Sums), defaultdict[str | None, _Sums](_Sums)
+    for row in rows:
+        request, counts = row.request, row.true_counts
+        rates = pricing.rates(request, counts.prompt, row.factors) if pricing else None
+        if rates:
+            whole.add(row, counts, rates)
+        elif pricing and counts.prompt:
+            unpriced[request.model or "an unnamed model"] = None
+        if request.time is not None:
+            buckets[request.time // width * width].add(row, counts, rates)
+        if group_of:
+            groups[group_of(row)].add(row, counts, rates)
+        if own_server:
+            first_tokens.add(counts, request.prefill_seconds or row.ttft or request.ttft)
+    cost = whole.cost, whole.plain_cost, whole.priced, whole.priced_as_reported, list(unpriced)
     return Overview(
-        _cost(rows, pricing) if pricing else None,
-        _prefill(rows) if own_server else None,
-        sorted(timeline, key=lambda part: part.key or 0),
+        Cost(*cost, bool(pricing.given)) if pricing and whole.priced else None,
+        first_tokens.prefill(),
+        [buckets[start].part(start) for start in sorted(buckets)],
         width,
         group_by,
-        _groups(rows, group_by, pricing) if group_by else [],
+        sorted(
+            (sums.part(name) for name, sums in groups.items()),
+            key=lambda part: (-part.lost_cost, -part.lost_tokens, part.cached_tokens - part.prompt_tokens),
+        ),
         own_server,
     )
 
@@ -126,63 +154,77 @@ def _bucket_seconds(first: float, last: float, most: int) -> int:
     return next((width for width in _WIDTHS if last // width - first // width < most), days)
 
 
-def _groups(rows: Sequence[Row], group_by: str, pricing: Pricing | None) -> list[Part]:
+def _grouping(requests: Iterable[Request], group_by: str) -> Callable[[Row], str | None]:
     # A log's own field of that name comes first, but for the model, which is read from more places than one.
-    has_field = group_by != "model" and any(row.request.group is not None for row in rows)
-    key = _GROUPS.get(group_by) if not has_field else lambda row: row.request.group
-    if key is None:
+    if group_by != "model" and any(request.group is not None for request in requests):
+        return lambda row: row.request.group
+    if group_by not in _GROUPS:
         raise UserError(
             f"No record has the field '{group_by}'. --group-by takes {', '.join(_GROUPS)}, or a field's path."
         )
-    parts = _parts(rows, key, pricing)
-    return sorted(parts, key=lambda part: (-part.lost_cost, -part.lost_tokens, part.cached_tokens - part.prompt_tokens))
+    return _GROUPS[group_by]
 
 
-def _parts(rows: Iterable[Row], key: Callable[[Row], float | str | None], pricing: Pricing | None) -> list[Part]:
-    grouped: dict[float | str | None, list[Row]] = {}
-    for row in rows:
-        grouped.setdefault(key(row), []).append(row)
-    parts = []
-    for name, own in grouped.items():
-        cost = _cost(own, pricing) if pricing else None
-        told = [row.true_counts for row in own if row.request.reported_cached_tokens is not None]
-        parts.append(
-            Part(
-                name,
-                len(own),
-                sum(row.counts.prompt for row in own),
-                sum(row.counts.read for row in own),
-                sum(row.lost_tokens for row in own),
-                sum(row.lost_cost for row in own),
-                cost.total if cost else None,
-                sum(counts.read for counts in told) / max(sum(counts.prompt for counts in told), 1) if told else None,
-            )
-        )
-    return parts
+@dataclass(slots=True)
+class _Sums:
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    lost_tokens: int = 0
+    lost_cost: float = 0
+    # Of those that have a price.
+    priced: int = 0
+    priced_as_reported: int = 0
+    cost: float = 0.0
+    plain_cost: float = 0.0
+    # Of those that have the server's cached count.
+    reported: int = 0
+    reported_prompt_tokens: int = 0
+    reported_cached_tokens: int = 0
+
+    def add(self, row: Row, true_counts: Counts, rates: Rates | None) -> None:
+        self.requests += 1
+        self.prompt_tokens += row.counts.prompt
+        self.cached_tokens += row.counts.read
+        self.lost_tokens += row.lost_tokens
+        self.lost_cost += row.lost_cost
+        if rates:
+            self.priced += 1
+            self.priced_as_reported += true_counts is not row.counts
+            self.cost += rates.of(true_counts)
+            self.plain_cost += rates.of(Counts(true_counts.prompt))
+        if row.request.reported_cached_tokens is not None:
+            self.reported += 1
+            self.reported_prompt_tokens += true_counts.prompt
+            self.reported_cached_tokens += true_counts.read
+
+    def part(self, key: float | str | None) -> Part:
+        rate = self.reported_cached_tokens / max(self.reported_prompt_tokens, 1) if self.reported else None
+        figures = self.requests, self.prompt_tokens, self.cached_tokens, self.lost_tokens, self.lost_cost
+        return Part(key, *figures, self.cost if self.priced else None, rate)
 
 
-def _cost(rows: Sequence[Row], pricing: Pricing) -> Cost | None:
-    total, plain, priced, told, unpriced = 0.0, 0.0, 0, 0, dict[str, None]()
-    for row in rows:
-        counts = row.true_counts
-        if rates := pricing.rates(row.request, counts.prompt, row.factors):
-            total, plain = total + rates.of(counts), plain + rates.of(Counts(counts.prompt))
-            priced, told = priced + 1, told + (counts is not row.counts)
-        elif counts.prompt:
-            unpriced[row.request.model or "an unnamed model"] = None
-    return Cost(total, plain, priced, told, list(unpriced), bool(pricing.given)) if priced else None
-
-
-def _prefill(rows: Sequence[Row]) -> Prefill | None:
+class _FirstTokens:
     """A first token's time also holds a wait in the queue, and the network. The median slope is free of those."""
-    computed = [(counts := row.true_counts).prompt - counts.read for row in rows]
-    times = (row.request.prefill_seconds or row.ttft or row.request.ttft for row in rows)
-    points = sorted((tokens, time) for tokens, time in zip(computed, times, strict=True) if time)
-    # Each of the cheapest is set against each of as many of the dearest, so that one cold call among hits counts.
-    pairs = [
-        (low, high) for low in points[:_SAMPLE] for high in points[-_SAMPLE:] if high[0] >= 2 * low[0] + _LEAST_TOKENS
-    ]
-    slopes = [(high[1] - low[1]) / (high[0] - low[0]) for low, high in pairs]
-    if len(points) < _LEAST_TIMED or not slopes or (slope := median(slopes)) <= 0:
-        return None
-    return Prefill(slope, sum(computed), sum(row.true_counts.prompt for row in rows))
+
+    def __init__(self) -> None:
+        self._computed = self._prompt_tokens = 0
+        # The cheapest and the dearest: tokens computed, and seconds.
+        self._points: list[tuple[int, float]] = []
+
+    def add(self, counts: Counts, seconds: float | None) -> None:
+        self._computed += counts.prompt - counts.read
+        self._prompt_tokens += counts.prompt
+        if seconds:
+            insort(self._points, (counts.prompt - counts.read, seconds))
+            del self._points[_SAMPLE:-_SAMPLE]
+
+    def prefill(self) -> Prefill | None:
+        # Each of the cheapest is set against each of as many of the dearest, so that one cold call among hits counts.
+        pairs = product(self._points[:_SAMPLE], self._points[-_SAMPLE:])
+        slopes = [
+            (high[1] - low[1]) / (high[0] - low[0]) for low, high in pairs if high[0] >= 2 * low[0] + _LEAST_TOKENS
+        ]
+        if len(self._points) < _LEAST_TIMED or not slopes or (slope := median(slopes)) <= 0:
+            return None
+        return Prefill(slope, self._computed, self._prompt_tokens)

@@ -1,7 +1,7 @@
 """Decides which faults in the prompts are findings, and measures their fixes. `analyze` and the dashboard call it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec import Struct, field
@@ -33,7 +33,7 @@ class PromptFindings(Struct, frozen=True):
     saved_tokens: int | None = None
     fixed: dict[int, Request] = field(default_factory=dict)
     # By request, what rare trims of a conversation cost.
-    compactions: dict[int, int] = field(default_factory=dict)
+    compactions: Mapping[int, int] = field(default_factory=dict)
     # The largest loss that is no finding.
     largest_other: Finding | None = None
     saved_cost: float | None = None

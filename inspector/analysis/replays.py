@@ -1,72 +1,102 @@
 """The same requests on other servers, for the capacity curve and for fixes that change no prompt."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any
 
 from msgspec.structs import replace
 
-from engine.errors import RequestError
 from inspector.analysis.finding import Finding, with_figures, worth_telling
+from inspector.analysis.losses import Losses
+from inspector.analysis.reports import Reports
 from inspector.diagnosis.cause import Cause
-from inspector.diagnosis.miss_report import MissReport
+from inspector.progress import Meter, Progress, quiet
 from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import Job, JobMaker
+from inspector.simulation.jobs import Job
 from inspector.simulation.replay import Totals, totals
+from inspector.spool import Portable, Spool, spooled
+from inspector.workers import Workers
+
+# A pass over all jobs. It may run in another process.
+Pass = Callable[[Iterable[Job]], Any]
 
 
 class Replays:
-    def __init__(self, reports: Sequence[MissReport], jobs: Sequence[Job], deployment: Deployment) -> None:
-        """Both lists have one entry for each request, in order of arrival."""
-        self.reports, self.jobs, self.deployment = reports, jobs, deployment
+    def __init__(
+        self,
+        reports: Reports,
+        jobs: Sequence[Job],
+        deployment: Deployment,
+        workers: Workers | None = None,
+        progress: Progress = quiet,
+    ) -> None:
+        """`jobs` and `reports.arrived` have one entry for each request, in order of arrival."""
+        self.reports, self.tally, self.now = reports.arrived, reports.tally, reports.tally.totals
+        self.jobs, self.deployment = jobs, deployment
+        self._workers, self._progress = workers or Workers(), progress
         self._totals: dict[Deployment, Totals] = {}
 
-    @cached_property
-    def now(self) -> Totals:
-        rows = ((r.prompt_tokens, r.cached_tokens, r.recomputed_tokens, r.preemptions) for r in self.reports)
-        pricing = self.deployment.pricing
-        cost = sum(pricing.cost(r.prompt.request, r.counts) for r in self.reports) if pricing else 0.0
-        return replace(Totals(*map(sum, zip(*rows, strict=True))), cost=cost)
+    @property
+    def is_long(self) -> bool:
+        return isinstance(self.jobs, Spool)
 
     def know_now(self) -> None:
         """The reports came from a replay, so it need not be made again."""
         self._totals[self.deployment] = self.now
 
     def on(self, deployment: Deployment) -> Totals:
-        """It must have the same block size, and room for every request."""
-        if deployment not in self._totals:
-            self._totals[deployment] = totals(self.jobs, deployment)
+        """It must have room for every request."""
+        self.prepare([deployment])
         return self._totals[deployment]
+
+    def prepare(self, deployments: Iterable[Deployment]) -> None:
+        """Replays on them side by side, for `on`."""
+        new = [deployment for deployment in dict.fromkeys(deployments) if deployment not in self._totals]
+        self._totals.update(zip(new, self.run([partial(totals, deployment=one) for one in new]), strict=True))
+
+    def run(self, passes: Sequence[Pass]) -> Iterator[Any]:
+        """Their results, in order."""
+        rules = self.deployment.cache.slots
+        if len(passes) > 1 and self._workers.running and not (rules and rules.reuse):
+            meter = Meter(self._progress, "Trying other caches", "replays")
+            return meter.over(self._workers.map(partial(_run, self._portable), passes), len(passes))
+        return (one(self.metered(self.jobs)) for one in passes)
+
+    def metered(self, jobs: Iterable[Job]) -> Iterable[Job]:
+        return Meter(self._progress, "Trying another cache").over(jobs, len(self.jobs)) if self.is_long else jobs
 
     def on_any(self, deployment: Deployment) -> Totals | None:
-        """The prompts are hashed again. None if one of them would be refused."""
+        """None if a prompt would be refused there."""
+        fitting, longest = deployment.cache.fitting, self.tally.longest_prompt
+        if fitting(longest) < longest:
+            return None
         if deployment not in self._totals:
-            maker = JobMaker(deployment)
-            try:
-                jobs = [maker.of(job.prompt, job.conversation) for job in self.jobs]
-            except RequestError:
-                return None
-            self._totals[deployment] = totals(jobs, deployment)
+            jobs = (replace(job, total_tokens=fitting(job.total_tokens)) for job in self.jobs)
+            self._totals[deployment] = totals(self.metered(jobs), deployment)
         return self._totals[deployment]
 
-    def lost_between_models(self) -> int:
-        """The tokens that would also hit if all the log's model names and adapters were one model."""
-        if len({(job.prompt.model, job.prompt.request.adapter) for job in self.jobs}) < 2:
-            return 0
-        maker = JobMaker(self.deployment)
-        prompts = (replace(j.prompt, model="", request=replace(j.prompt.request, adapter=None)) for j in self.jobs)
-        jobs = [maker.of(prompt, job.conversation) for prompt, job in zip(prompts, self.jobs, strict=True)]
-        return max(self.on(self.deployment).computed - totals(jobs, self.deployment).computed, 0)
-
-    def losses(self, *causes: Cause, among: Sequence[MissReport] | None = None) -> dict[int, int]:
+    def losses(self, *causes: Cause) -> Losses:
         """The tokens that these causes cost each request. Empty if that is too little for a finding."""
-        among = self.reports if among is None else among
-        found: dict[int, int] = {}
-        for report in among:
-            for cause, tokens in report.cache_losses:
-                if cause in causes:
-                    found[report.index] = found.get(report.index, 0) + tokens
-        is_worth = found and worth_telling(found, sum(r.prompt_tokens for r in among), self.now.prompt_tokens)
-        return found if is_worth else {}
+        found = Losses.total(self.tally.cache_losses.get(cause, Losses()) for cause in causes)
+        return found if worth_telling(found, self.now.prompt_tokens, self.now.prompt_tokens) else Losses()
+
+    def losses_by_application(self, cause: Cause) -> Iterator[tuple[int, Losses]]:
+        """Of those for which it is enough for a finding."""
+        tally, found = self.tally, dict[int, Losses]()
+        for index, tokens in tally.cache_losses.get(cause, Losses()).items():
+            application = tally.application_of(index) or 0
+            (found.get(application) or found.setdefault(application, Losses())).add(index, tokens)
+        for application, losses in found.items():
+            if worth_telling(losses, tally.application_tokens[application], self.now.prompt_tokens):
+                yield application, losses
 
     def with_fix(self, finding: Finding, advice: str, after: Totals) -> Finding:
         return with_figures(replace(finding, cause=replace(finding.cause, advice=advice)), self.now, after)
+
+    @cached_property
+    def _portable(self) -> Portable:
+        return (self.jobs if isinstance(self.jobs, Spool) else spooled(map(Job.without_text, self.jobs))).portable
+
+
+def _run(jobs: Portable, one: Pass) -> Any:
+    return one(jobs)

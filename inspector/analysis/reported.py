@@ -1,6 +1,9 @@
 """The server's own counts, where the log has them, against our prediction."""
 
+import operator
+from bisect import insort
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec import Struct
 
@@ -9,6 +12,7 @@ from inspector.diagnosis.miss_report import MissReport
 
 # Two tokenizers differ by less than this factor on ordinary text.
 OTHER_LENGTH = 1.6
+_LISTED = 20
 
 
 class Comparison(Struct, frozen=True):
@@ -21,7 +25,8 @@ class Comparison(Struct, frozen=True):
     reported_prompt_tokens: int
     # The server's tokens by which each prediction is off, in either direction.
     unexplained_tokens: float
-    # Largest difference first.
+    num_differing: int
+    # Largest difference first, and no more than a report lists.
     differing: list[MissReport]
 
     @property
@@ -37,22 +42,32 @@ class Comparison(Struct, frozen=True):
         return self.unexplained_tokens < NOTABLE * self.reported_prompt_tokens
 
 
+class Comparer:
+    """Takes reports one at a time, and keeps few of them."""
+
+    def __init__(self) -> None:
+        self._sums: list[Any] = [0] * 7
+        self._differing: list[MissReport] = []
+
+    def add(self, report: MissReport) -> None:
+        if (cached := report.reported) is None:
+            return
+        # Where the log lacks a prompt's length, ours stands in.
+        total = max(report.prompt.request.reported_prompt_tokens or report.prompt_tokens, cached)
+        ours, tokens = report.cached_tokens, report.prompt_tokens
+        row = 1, ours, tokens, cached, total, abs(ours * total / tokens - cached), ours != cached
+        self._sums = list(map(operator.add, self._sums, row))
+        if ours != cached:
+            insort(self._differing, report, key=lambda one: (-abs(one.cached_tokens - (one.reported or 0)), one.index))
+            del self._differing[_LISTED:]
+
+    def result(self) -> Comparison | None:
+        fields: list[Any] = [*self._sums, self._differing]
+        return Comparison(*fields) if self._sums[0] else None
+
+
 def compare_with_server(reports: Iterable[MissReport]) -> Comparison | None:
-    # Where the log lacks a prompt's length, ours stands in.
-    counted = [
-        (report, cached, max(report.prompt.request.reported_prompt_tokens or report.prompt_tokens, cached))
-        for report in reports
-        if (cached := report.reported) is not None
-    ]
-    if not counted:
-        return None
-    gaps = sorted(counted, key=lambda row: -abs(row[0].cached_tokens - row[1]))
-    return Comparison(
-        requests=len(counted),
-        predicted_tokens=sum(report.cached_tokens for report, _, _ in counted),
-        predicted_prompt_tokens=sum(report.prompt_tokens for report, _, _ in counted),
-        reported_tokens=sum(cached for _, cached, _ in counted),
-        reported_prompt_tokens=sum(total for _, _, total in counted),
-        unexplained_tokens=sum(abs(r.cached_tokens * total / r.prompt_tokens - cached) for r, cached, total in counted),
-        differing=[report for report, cached, _ in gaps if report.cached_tokens != cached],
-    )
+    comparer = Comparer()
+    for report in reports:
+        comparer.add(report)
+    return comparer.result()

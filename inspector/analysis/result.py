@@ -1,5 +1,6 @@
 """What an analysis found."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from msgspec import Struct, field
@@ -12,21 +13,17 @@ from inspector.analysis.finding import Finding, confirmed_by
 from inspector.analysis.first_token import is_hit
 from inspector.analysis.overview import Overview
 from inspector.analysis.prompt_findings import PromptFindings
-from inspector.analysis.reported import Comparison, compare_with_server
+from inspector.analysis.reported import Comparison
+from inspector.analysis.reports import Reports
 from inspector.analysis.shared_prefixes import SharedPrefix
+from inspector.analysis.tally import Tally, Tenant
 from inspector.diagnosis.miss_report import Confirmed, Ledger, MissReport
 from inspector.hosted.cache import Served
 from inspector.hosted.call import HostedCall
-from inspector.logs.request import Log, Skipped
+from inspector.logs.log import Log
+from inspector.logs.request import Skipped
 from inspector.prompts.encoder import Encoder
 from inspector.simulation.deployment import Deployment
-
-
-class Tenant(Struct, frozen=True):
-    salt: str | None
-    requests: int
-    prompt_tokens: int
-    cached_tokens: int
 
 
 class Hosted(Struct, frozen=True):
@@ -47,8 +44,7 @@ class Analysis(Struct, frozen=True, dict=True):
     log: Log
     # Whether the log's durations have any request running when the next one comes.
     overlaps: bool
-    # By index, in rising order.
-    reports: dict[int, MissReport]
+    reports: Reports
     evictions: int
     shared_prefixes: list[SharedPrefix]
     capacity: Capacity
@@ -89,52 +85,55 @@ class Analysis(Struct, frozen=True, dict=True):
     def confirmed(self) -> Confirmed:
         return confirmed_by(self.findings)
 
-    @cached_property
+    @property
+    def tally(self) -> Tally:
+        return self.reports.tally
+
+    @property
     def prompt_tokens(self) -> int:
-        return sum(report.prompt_tokens for report in self.reports.values())
+        return self.tally.totals.prompt_tokens
 
-    @cached_property
+    @property
     def cached_tokens(self) -> int:
-        return sum(report.cached_tokens for report in self.reports.values())
+        return self.tally.totals.cached_tokens
 
-    @cached_property
+    @property
     def preemptions(self) -> int:
-        return sum(report.preemptions for report in self.reports.values())
+        return self.tally.totals.preemptions
 
-    @cached_property
+    @property
     def recomputed_tokens(self) -> int:
-        return sum(report.recomputed_tokens for report in self.reports.values())
+        return self.tally.totals.recomputed_tokens
 
     @property
     def hit_rate(self) -> float:
-        return self.cached_tokens / self.prompt_tokens
+        return self.tally.totals.hit_rate
 
-    @cached_property
+    @property
     def ledger(self) -> Ledger:
-        return Ledger.total(report.ledger for report in self.reports.values())
+        return self.tally.ledger
+
+    @property
+    def leading_misses(self) -> Sequence[MissReport]:
+        return self.reports.leading_misses
 
     @cached_property
-    def leading_misses(self) -> list[MissReport]:
-        return [report for report in self.reports.values() if report.leading_miss]
+    def avoidable_leading_misses(self) -> int:
+        return sum(miss.cause(self.confirmed) is not None for miss in self.leading_misses)
 
-    @cached_property
-    def early_breaks(self) -> list[MissReport]:
-        return [report for report in self.reports.values() if report.early_break]
+    @property
+    def early_breaks(self) -> list[int]:
+        """Their indexes."""
+        return sorted(self.tally.early_breaks)
 
     def tenants(self) -> list[Tenant]:
         """Most tokens first. Empty for a log without salts."""
-        groups: dict[str | None, list[MissReport]] = {}
-        for report in self.reports.values():
-            groups.setdefault(report.prompt.request.salt, []).append(report)
-        tenants = [
-            Tenant(salt, len(group), sum(o.prompt_tokens for o in group), sum(o.cached_tokens for o in group))
-            for salt, group in groups.items()
-        ]
-        return sorted(tenants, key=lambda tenant: -tenant.prompt_tokens) if any(groups) else []
+        tenants = self.tally.tenants
+        return sorted(tenants.values(), key=lambda tenant: -tenant.prompt_tokens) if any(tenants) else []
 
     @cached_property
     def comparison(self) -> Comparison | None:
-        return compare_with_server(self.reports.values())
+        return self.tally.comparer.result()
 
     @cached_property
     def unexplained_tokens(self) -> int:

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
@@ -11,28 +12,40 @@ from msgspec.structs import replace
 from engine.errors import RequestError
 from inspector.analysis.cache_findings import RouterResult, cache_findings
 from inspector.analysis.capacity import capacity
+from inspector.analysis.collecting import MOST_WITH_USERS, Attributed, InMemory, OnDisk
+from inspector.analysis.excerpts import from_excerpts
 from inspector.analysis.exposure import exposures
-from inspector.analysis.fixes import FixEvaluator
-from inspector.analysis.prompt_findings import prompt_findings
+from inspector.analysis.fixes import FixEvaluator, diagnosed
+from inspector.analysis.prompt_findings import PromptFindings, prompt_findings
 from inspector.analysis.replays import Replays
-from inspector.analysis.reported import OTHER_LENGTH, compare_with_server
+from inspector.analysis.reported import OTHER_LENGTH
+from inspector.analysis.resources import Resources
 from inspector.analysis.result import Analysis
 from inspector.analysis.shared_prefixes import most_shared
 from inspector.analysis.slot_findings import matching_options, with_reuse
-from inspector.diagnosis.attributor import FOR_A_FILE, MissAttributor
-from inspector.diagnosis.miss_report import Eviction, MissReport
+from inspector.analysis.stack import depths
+from inspector.analysis.text_losses import TextLosses
+from inspector.diagnosis.attributor import MissAttributor
+from inspector.diagnosis.memory import FOR_A_LOG, FOR_A_LONG_LOG, FOR_A_LONG_TRACE
+from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.errors import QuotingError, without_quotes
-from inspector.logs.request import Caveat, Log, Skipped
+from inspector.logs.log import Log
+from inspector.logs.request import Caveat, Skipped
+from inspector.logs.sharing import Sharing
+from inspector.logs.store import StoredRequests
+from inspector.progress import Meter
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
+from inspector.prompts.tokenizing import tokenized
 from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job, JobMaker
-from inspector.simulation.replay import Admitted, Cleared, Finished, Outcome, Stored, replay
-from inspector.simulation.routing import ROUTERS, with_conversations
+from inspector.simulation.replay import Outcome, replay, totals
+from inspector.simulation.routing import ROUTERS, busiest_share
+from inspector.spool import Spool
 
-Progress = Callable[[str], None]
-_PROGRESS_STEP = 64
 _READ_AHEAD = 256
+# An excerpt of a long log has so many requests, or as many as have about so many tokens.
+_EXCERPT_REQUESTS, _EXCERPT_TOKENS = 4000, 20_000_000
 T = TypeVar("T")
 
 _OTHER_LENGTH = Caveat(
@@ -44,26 +57,33 @@ _FEWER_SENT = Caveat(
 )
 _OTHER_SLOTS = "The counts that the server reported fit {}. If it was started so, pass that."
 _FORGOTTEN = (
-    f"The log is longer than what is kept to explain misses: {FOR_A_FILE.requests:,} requests, {FOR_A_FILE.ids:,} "
-    f"tokens or {FOR_A_FILE.keys:,} evicted blocks. Hits are exact, but a miss on anything older has no cause."
+    "Hits and totals are exact, but in a log this long each request is compared with only the last {requests:,} or "
+    "fewer. Text that was last sent before those counts as first seen, and an old eviction names no request."
 )
-
-
-def quiet(_: str) -> None:
-    """Shows no progress."""
+_FEW_USERS = f" A timing side channel was looked for in the first {MOST_WITH_USERS:,} requests with a user."
+_ALL_OF_IT = " --in-memory compares all, and replays each fix on the whole log."
+_LEAVES = "For a log this long, the sizes are worked out as if single blocks were evicted, so they are estimates."
 
 
 def predict(
-    log: Log, encoder: Encoder, deployment: Deployment, progress: Progress = quiet, caveats: Sequence[Caveat] = ()
+    log: Log,
+    encoder: Encoder,
+    deployment: Deployment,
+    resources: Resources | None = None,
+    caveats: Sequence[Caveat] = (),
 ) -> Analysis:
     """Replay the log on simulated caches. Loads no weights. `caveats` are about the choice of those caches."""
     # A wrong name is an error even where the log holds only token ids.
     if encoder.options.names_any:
         encoder.load()
+    resources = resources or Resources()
+    if deployment.cache.slots:
+        # llama-server's settings are found by dozens of replays, some of which need the tokens.
+        resources = replace(resources, in_memory=True)
     skipped: list[Skipped] = []
-    jobs = _read_ahead(jobs_of(_read_ahead(encoder.encode_all(log.requests)), deployment, skipped))
-    outcomes = replay(with_conversations(jobs) if deployment.replicas > 1 else jobs, deployment)
-    return analyse(log, encoder, deployment, _read_ahead(outcomes), skipped, progress, caveats)
+    span = 2 * FOR_A_LONG_LOG.requests if resources.streams(log) else None
+    jobs = _read_ahead(jobs_of(tokenized(log.requests, encoder, resources.workers, span), deployment, skipped))
+    return analyse(log, encoder, deployment, _read_ahead(replay(jobs, deployment)), skipped, resources, caveats)
 
 
 def _read_ahead(stage: Iterator[T]) -> Iterator[T]:
@@ -84,7 +104,7 @@ def jobs_of(
         try:
             yield maker.of(prompt)
         except RequestError:
-            refused.append(prompt)
+            refused.append(prompt.without_text())
     # The size that is advised has to take them all, or following it would only bring the next refusal.
     longest = max((prompt.num_tokens for prompt in refused), default=0)
     for prompt in refused:
@@ -99,82 +119,95 @@ def analyse(
     deployment: Deployment,
     outcomes: Iterable[Outcome],
     skipped: list[Skipped],
-    progress: Progress,
+    resources: Resources,
     caveats: Sequence[Caveat] = (),
 ) -> Analysis:
     """`skipped` fills as the outcomes are read."""
-    size, evictions = deployment.cache.block_size, 0
-    attributor = MissAttributor(encoder, deployment.cache, FOR_A_FILE, deployment.replicas)
-    job_of, report_of = dict[int, Job](), dict[int, MissReport]()
-    for outcome in outcomes:
-        if isinstance(outcome, Admitted):
-            if not len(job_of) % _PROGRESS_STEP:
-                progress(f"Request {len(job_of) + 1:,} of {len(log.requests):,}")
-            job, prompt = outcome.job, outcome.job.prompt
-            _check_length(prompt, encoder)
-            report = attributor.admitted(
-                prompt, job.chain.keys, outcome.cached_tokens, outcome.replica, choice=outcome.choice
-            )
-            job_of[prompt.index] = job
-            report_of[prompt.index] = report if outcome.ttft_ms is None else replace(report, ttft_ms=outcome.ttft_ms)
-        elif isinstance(outcome, Finished):
-            attributor.finished(prompt := outcome.job.prompt)
-            if outcome.preemptions:
-                report_of[prompt.index] = replace(
-                    report_of[prompt.index],
-                    preemptions=outcome.preemptions,
-                    recomputed_tokens=outcome.recomputed_tokens,
-                )
-        elif isinstance(outcome, Stored):
-            attributor.stored(outcome.names, outcome.replica)
-        elif isinstance(outcome, Cleared):
-            attributor.evicted(outcome.names, Eviction(None, cleared=True), outcome.replica)
-        else:
-            attributor.evicted(outcome.names, Eviction(outcome.by), outcome.replica)
-            evictions += len(outcome.names)
-    if not job_of:
+    size, requests, kept = deployment.cache.block_size, log.requests, _keeper(log, encoder, deployment, resources)
+    is_long = isinstance(kept, OnDisk)
+    memory = (FOR_A_LONG_TRACE if log.trace_block_size else FOR_A_LONG_LOG) if is_long else FOR_A_LOG
+    attributor = MissAttributor(encoder, deployment.cache, memory, deployment.replicas)
+    attributed, as_one_model = Attributed(outcomes, attributor, size), Spool[Job]()
+    names = {(request.model or encoder.options.model_name, request.adapter) for request in log.kinds}
+    one_model = JobMaker(deployment, as_one_model=True) if len(names) > 1 else None
+    for job, report in Meter(resources.progress, "Replaying").over(attributed, len(requests)):
+        _check_length(job.prompt, encoder)
+        kept.add(job, report)
+        if one_model:
+            as_one_model.append(one_model.of(job.prompt, job).without_text())
+    if not kept.jobs:
         raise nothing_usable(skipped)
     encoder.notes.add_all(log.promptless)
-    warnings = [_FORGOTTEN] if attributor.has_forgotten else []
-    # Its indexes are as large as the log's distinct text, and replaying the fixes needs the room.
-    del attributor
-    # A busy server may admit them in another order than they came in, and each further replay needs the latter.
-    jobs = [job_of[request.index] for request in log.requests if request.index in job_of]
-    reports = [report_of[job.prompt.index] for job in jobs]
-    _check_totals(log, reports, encoder)
-    progress("Trying other caches")
-    prefixes = most_shared({j.prompt.index: j.chain.keys for j in jobs}, [j.prompt.num_tokens // size for j in jobs])
-    replays = Replays(reports, jobs, deployment)
+    warnings = [_FORGOTTEN.format(requests=memory.requests)] * attributor.has_forgotten
+    if warnings and is_long:
+        warnings[0] += _FEW_USERS * (len(kept.with_users) == MOST_WITH_USERS) + _ALL_OF_IT
+    evictions, reports = attributed.evictions, kept.reports()
+    # Their indexes are the largest things in memory, and replaying the fixes needs the room.
+    del attributor, attributed, one_model
+    _check_totals(log, reports.arrived, encoder)
+    resources.progress("Trying other caches")
+    replays = Replays(reports, kept.jobs, deployment, resources.workers, resources.progress)
     replays.know_now()
-    curve, routers = capacity(replays), _routers(replays)
-    if deployment.cache.slots and (against := compare_with_server(reports)) and not against.agrees:
-        warnings += [_OTHER_SLOTS.format(options) for options in [matching_options(jobs, deployment)] if options]
-    progress("Trying fixes")
-    evaluator = FixEvaluator(reports, lambda: jobs, encoder, deployment)
-    of_prompts = prompt_findings(reports, evaluator)
+    prefixes, found = replays.run([partial(most_shared, block_size=size), partial(depths, deployment=deployment)])
+    curve, routers = capacity(replays, found, overlaps=log.overlaps), _routers(replays)
+    warnings += [_LEAVES] * curve.is_estimate
+    if deployment.cache.slots and (against := reports.tally.comparer.result()) and not against.agrees:
+        warnings += [_OTHER_SLOTS.format(options) for options in [matching_options(kept.jobs, deployment)] if options]
+    resources.progress("Trying fixes")
+    if isinstance(kept, OnDisk):
+        of_prompts = _long_findings(log, encoder, replays, kept.text_losses, resources)
+    else:
+        of_prompts = prompt_findings(
+            reports.arrived, FixEvaluator(reports.arrived, encoder, deployment, resources.workers)
+        )
     findings = [*(with_reuse(one, replays) for one in of_prompts.findings), *cache_findings(replays, curve, routers)]
     findings.sort(key=lambda finding: -finding.lost_tokens)
+    together = totals(replays.metered(as_one_model), deployment) if as_one_model else replays.now
     return Analysis(
         model=encoder.options.model_name,
-        tokenizer=encoder.tokenizer.name if any(map(encoder.tokenizes, log.requests)) else None,
+        tokenizer=encoder.tokenizer.name if any(map(encoder.tokenizes, log.kinds)) else None,
         deployment=deployment,
         log=log,
         overlaps=log.overlaps,
-        reports={report.index: report for report in sorted(reports, key=lambda report: report.index)},
+        reports=reports,
         evictions=evictions,
         shared_prefixes=prefixes,
         capacity=curve,
         routers=routers,
         findings=findings,
         prompts=of_prompts,
-        exposures=exposures(reports, jobs, size, encoder.quote),
+        exposures=exposures(kept.with_users, size, encoder.quote),
         skipped=in_order(log, skipped),
         estimated=encoder.notes.estimated or any(caveat.estimate for caveat in caveats),
         warnings=[*(caveat.text for caveat in caveats), *encoder.notes.warnings(), *warnings],
         num_partial=encoder.notes.num_partial,
         step_range=_step_range(replays),
-        lost_between_models=replays.lost_between_models(),
+        lost_between_models=max(replays.now.computed - together.computed, 0),
     )
+
+
+def _keeper(log: Log, encoder: Encoder, deployment: Deployment, resources: Resources) -> InMemory | OnDisk:
+    if isinstance(log.requests, StoredRequests) and resources.streams(log):
+        return OnDisk(deployment, log.requests, encoder, resources.wanted)
+    return InMemory(deployment)
+
+
+def _long_findings(
+    log: Log, encoder: Encoder, replays: Replays, losses: TextLosses, resources: Resources
+) -> PromptFindings:
+    tally, encoder, stored = replays.tally, encoder.for_fixes(), log.requests
+    assert isinstance(stored, StoredRequests)
+
+    def reread(arrivals: range) -> tuple[list[MissReport], FixEvaluator]:
+        bare = {report.index: report for report in replays.reports[arrivals.start : arrivals.stop]}
+        first, last = (stored.indexes.index(tally.indexes[at]) for at in (arrivals[0], arrivals[-1]))
+        requests = Sharing().of_all(request for request in stored[first : last + 1] if request.index in bare)
+        prompts = (p for p in tokenized(requests, encoder, resources.workers) if isinstance(p, TokenizedRequest))
+        reports = diagnosed(((prompt, bare[prompt.index]) for prompt in prompts), encoder)
+        return reports, FixEvaluator(reports, encoder, replays.deployment, resources.workers)
+
+    length = min(_EXCERPT_REQUESTS, _EXCERPT_TOKENS * len(tally.indexes) // tally.totals.prompt_tokens + 1)
+    return from_excerpts(losses.patterns(tally.applications), tally, length, reread)
 
 
 def nothing_usable(skipped: Sequence[Skipped]) -> QuotingError:
@@ -189,28 +222,28 @@ def in_order(log: Log, skipped: list[Skipped]) -> list[Skipped]:
 
 
 def _routers(replays: Replays) -> list[RouterResult]:
-    deployment, results = replays.deployment, []
-    for name, router in ROUTERS.items() if deployment.replicas > 1 else ():
-        busiest = max(Counter(replica for _, replica in router(replays.jobs, deployment.replicas)).values())
-        rate = replays.on(replace(deployment, router=name)).hit_rate
-        results.append(RouterResult(name, rate, busiest / len(replays.jobs)))
-    return results
+    deployment = replays.deployment
+    others = [replace(deployment, router=name) for name in ROUTERS if deployment.replicas > 1]
+    replays.prepare(others)
+    loads = replays.run([partial(busiest_share, deployment=other) for other in others])
+    return [RouterResult(one.router, replays.on(one).hit_rate, load) for one, load in zip(others, loads, strict=True)]
 
 
 def _step_range(replays: Replays) -> tuple[float, float] | None:
     if (step := replays.deployment.step_ms) is None:
         return None
-    half, twice = (replays.on(replace(replays.deployment, step_ms=step * factor)).hit_rate for factor in (0.5, 2))
-    return half, twice
+    half, twice = others = [replace(replays.deployment, step_ms=step * factor) for factor in (0.5, 2)]
+    replays.prepare(others)
+    return replays.on(half).hit_rate, replays.on(twice).hit_rate
 
 
 def _check_totals(log: Log, reports: Sequence[MissReport], encoder: Encoder) -> None:
-    totals = {given.file: given.reported_prompt_tokens for given in log.inputs if given.reported_prompt_tokens}
+    theirs = {given.file: given.reported_prompt_tokens for given in log.inputs if given.reported_prompt_tokens}
     ours = Counter[str]()
-    for report in reports if totals else ():
+    for report in reports if theirs else ():
         ours[report.prompt.request.place.file] += report.prompt_tokens
-    for request in (report.prompt.request for report in reports if totals):
-        if ours[request.place.file] > OTHER_LENGTH * totals.get(request.place.file, math.inf):
+    for request in (report.prompt.request for report in reports if theirs):
+        if ours[request.place.file] > OTHER_LENGTH * theirs.get(request.place.file, math.inf):
             encoder.notes.add(_FEWER_SENT, request.place)
 
 

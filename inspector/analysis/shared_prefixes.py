@@ -1,14 +1,19 @@
 """The prefixes that most prompts share, whatever the cache kept of them."""
 
 import heapq
-from bisect import bisect_right
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
+from operator import itemgetter
 
 from msgspec import Struct
 
+from engine.cache.runs import key_at, place_of
+from inspector.simulation.jobs import Job
+
 _LISTED = 5
+# Blocks in a row that the same prompts have: how many prompts, the positions `start:end`, and the last key.
+_Stretch = tuple[int, int, int, int]
 
 
 class SharedPrefix(Struct, frozen=True):
@@ -20,16 +25,45 @@ class SharedPrefix(Struct, frozen=True):
     example: int
 
 
-def most_shared(chains: Mapping[int, Sequence[bytes]], lengths: Sequence[int]) -> list[SharedPrefix]:
-    """Of each request's first `lengths` keys. Ranked by the blocks that each saves beyond the prefix it extends."""
-    times = Counter(chain.from_iterable(keys[:length] for keys, length in zip(chains.values(), lengths, strict=True)))
-    # Blocks with one count form a run, which ends where some prompt parts from the rest. Counts only fall.
-    runs: dict[bytes, SharedPrefix] = {}
-    for (request, keys), length in zip(chains.items(), lengths, strict=True):
-        start = 0
-        while start < length and (count := times[keys[start]]) > 1:
-            if keys[start] not in runs:
-                end = bisect_right(keys, -count, start, length, key=lambda key: -times[key])
-                runs[keys[start]] = SharedPrefix(count, end, start, request)
-            start = runs[keys[start]].blocks
-    return heapq.nlargest(_LISTED, runs.values(), key=lambda p: (p.blocks - p.inherited_blocks) * (p.requests - 1))
+def most_shared(jobs: Iterable[Job], block_size: int) -> list[SharedPrefix]:
+    """Ranked by the blocks that each saves beyond the prefix it extends. `jobs` is read twice."""
+    # By key, the prompts that leave its branch there. By branch, the key before its first.
+    leaving, entries = Counter[int](), dict[int, int]()
+    for job in jobs:
+        before = -1
+        for branch, _, end in job.keys(block_size).within(0, job.prompt.num_tokens // block_size):
+            entries[branch] = before
+            leaving[before := key_at(branch, end - 1)] += 1
+    # Many may save the same, and of those the earliest are listed. So more are taken than will be.
+    best = heapq.nlargest(_LISTED**3, _stretches(leaving, entries), key=lambda s: ((s[2] - s[1]) * (s[0] - 1), -s[3]))
+    unfound, found = dict[int, list[_Stretch]](), list[SharedPrefix]()
+    for stretch in sorted(best, key=itemgetter(1), reverse=True):
+        unfound.setdefault(place_of(stretch[3])[0], []).append(stretch)
+    for job in takewhile(lambda _: len(found) < len(best), jobs):
+        for branch, _, end in job.keys(block_size).within(0, job.prompt.num_tokens // block_size):
+            while unfound.get(branch) and unfound[branch][-1][2] <= end:
+                requests, start, stop, _ = unfound[branch].pop()
+                found.append(SharedPrefix(requests, stop, start, job.prompt.index))
+    return heapq.nlargest(_LISTED, found, key=lambda one: (one.blocks - one.inherited_blocks) * (one.requests - 1))
+
+
+def _stretches(leaving: Counter[int], entries: dict[int, int]) -> Iterator[_Stretch]:
+    """Keys are taken from the highest down, so a branch comes from its end, and before the one that it parts from."""
+    keys, requests = sorted(leaving, reverse=True), 0
+    # By the key before it, a stretch that all who left there went on with.
+    onward: dict[int, _Stretch] = {}
+    for key, lower in zip(keys, [*keys[1:], -1], strict=False):
+        branch, position = place_of(key)
+        requests += leaving[key]
+        is_first = place_of(lower)[0] != branch
+        before = entries[branch] if is_first else lower
+        start, end, last = place_of(before)[1] + 1 if before >= 0 else 0, position + 1, key
+        if (following := onward.pop(key, None)) and following[0] == requests:
+            end, last = following[2:]
+        elif following:
+            yield following
+        if requests > 1 and is_first and leaving.get(before) == requests:
+            onward[before] = requests, start, end, last
+        elif requests > 1:
+            yield requests, start, end, last
+        requests *= not is_first

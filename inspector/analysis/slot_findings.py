@@ -93,6 +93,9 @@ def _trials(replays: Replays, capacity: Capacity) -> Iterator[_Trial]:
     options = (job.prompt.request.slot_options for job in replays.jobs)
     names_slots = any(one and one.id_slot is not None for one in options)
     plain = [_with_options(job, id_slot=None) for job in replays.jobs] if names_slots else []
+    replays.prepare(
+        room.with_slots(similarity=one) for (_, room), one in product(rooms, (rules.similarity, *_SIMILARITIES))
+    )
     for (flags, room), similarity in product(rooms, (None, *_SIMILARITIES)):
         fewer = room.cache.slots is not None and room.cache.slots.count < rules.count
         if similarity is not None:

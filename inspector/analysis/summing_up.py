@@ -1,44 +1,50 @@
 """The last step of every analysis: its overview, and for each finding its cost, its start and its models."""
 
+from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
+from itertools import compress, count
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
-from inspector.analysis.finding import Finding
+from inspector.analysis.finding import Finding, Onset
 from inspector.analysis.onset import onset
 from inspector.analysis.overview import Row, overview
 from inspector.analysis.result import Analysis
 from inspector.analysis.usage import UsageAnalysis
 from inspector.logs.request import Request
 from inspector.prices import USUAL_FACTORS, Counts, Pricing
+from inspector.progress import Meter, Progress, quiet
 
 # A model with less of a finding's loss is not named for it.
 _WORTH_NAMING = 0.05
 
 
-def summed_up(analysis: Analysis, group_by: str | None) -> Analysis:
+def summed_up(analysis: Analysis, group_by: str | None, progress: Progress = quiet) -> Analysis:
     pricing, hosted, log = analysis.deployment.pricing, analysis.hosted, analysis.log
-    rows = {}
-    for report in (analysis.reports[request.index] for request in log.requests if request.index in analysis.reports):
-        factors = hosted.calls[report.index].rules.factors if hosted else USUAL_FACTORS
-        ttft = report.ttft_ms and report.ttft_ms / 1000
-        rows[report.index] = Row(report.prompt.request, report.counts, report.diagnosis.application, factors, ttft=ttft)
-    findings = []
-    for finding in analysis.findings:
-        costs = {index: _lost_cost(rows[index], tokens, pricing) for index, tokens in finding.losses.items()}
-        for index, tokens in finding.losses.items():
-            row = rows[index]
-            rows[index] = replace(
-                row, lost_tokens=row.lost_tokens + tokens, lost_cost=row.lost_cost + (costs[index] or 0)
-            )
-        known = [cost for cost in costs.values() if cost is not None]
-        finding = replace(finding, lost_cost=sum(known)) if known else replace(finding, saved_cost=None)
-        findings.append(_placed(finding, list(rows.values())))
-    if any(finding.lost_cost is not None for finding in findings):
+    losses, costs = [finding.losses for finding in analysis.findings], dict[int, float]()
+
+    def rows() -> Iterator[Row]:
+        for report in Meter(progress, "Summing up").over(analysis.reports.arrived, len(analysis.reports)):
+            request, ttft = report.prompt.request, report.ttft_ms and report.ttft_ms / 1000
+            factors = hosted.calls[request.index].rules.factors if hosted else USUAL_FACTORS
+            row = Row(request, report.counts, report.diagnosis.application, factors, 0, 0.0, ttft)
+            for number, lost in enumerate(losses):
+                if (tokens := lost.get(request.index)) is not None:
+                    if (cost := _lost_cost(row, tokens, pricing)) is not None:
+                        costs[number] = costs.get(number, 0) + cost
+                    row = replace(row, lost_tokens=row.lost_tokens + tokens, lost_cost=row.lost_cost + (cost or 0))
+            yield row
+        yield from (Row(request, Counts(0)) for request in log.promptless)
+
+    made = overview(rows(), log, pricing, group_by, own_server=not hosted)
+    findings = [
+        _placed(replace(one, lost_cost=costs[number]) if number in costs else replace(one, saved_cost=None), analysis)
+        for number, one in enumerate(analysis.findings)
+    ]
+    if costs:
         findings.sort(key=lambda one: -((one.lost_cost or 0) if one.saved_cost is None else one.saved_cost))
-    every = [*rows.values(), *(Row(request, Counts(0)) for request in log.promptless)]
-    return replace(analysis, findings=findings, overview=overview(every, pricing, group_by, own_server=not hosted))
+    return replace(analysis, findings=findings, overview=made)
 
 
 def usage_summed_up(analysis: UsageAnalysis, pricing: Pricing | None, group_by: str | None) -> UsageAnalysis:
@@ -46,7 +52,7 @@ def usage_summed_up(analysis: UsageAnalysis, pricing: Pricing | None, group_by: 
         return analysis
     lost = {drop.request.index: drop.lost_tokens for drop in analysis.drops}
     rows = [Row(call, _reported(call), lost_tokens=lost.get(call.index, 0)) for call in analysis.calls]
-    return replace(analysis, overview=overview(rows, pricing, group_by, own_server=False))
+    return replace(analysis, overview=overview(rows, analysis.log, pricing, group_by, own_server=False))
 
 
 def _reported(call: Request) -> Counts:
@@ -62,20 +68,26 @@ def _lost_cost(row: Row, tokens: int, pricing: Pricing | None) -> float | None:
     return (rates.of(unread) - rates.of(Counts(unread.prompt, unread.prompt))) * min(tokens / max(unread.prompt, 1), 1)
 
 
-def _placed(finding: Finding, rows: Sequence[Row]) -> Finding:
-    met = [row for row in rows if row.request.index in finding.losses]
-    by_model = Counter[str]()
-    for row in met:
-        by_model[row.request.model or ""] += finding.losses[row.request.index]
-    models = tuple(
-        model for model, tokens in by_model.most_common() if model and tokens >= _WORTH_NAMING * by_model.total()
-    )
-    has_others = bool({row.request.model or "" for row in rows} - set(models))
-    # A fault can make its requests look like another application, so it is looked for in all of its models'.
-    like = [row.request for row in rows if (row.request.model or "") in by_model]
-    if not like:
+def _placed(finding: Finding, analysis: Analysis) -> Finding:
+    tally, names = analysis.tally, list(analysis.tally.model_names)
+    is_lost, by_model = bytearray(len(tally.indexes)), Counter[int]()
+    for index, tokens in finding.losses.items():
+        if (at := tally.arrival_of(index)) is not None:
+            is_lost[at] = 1
+            by_model[tally.models[at]] += tokens
+    if not by_model:
         return finding
+    named = (model for model, tokens in by_model.most_common() if tokens >= _WORTH_NAMING * by_model.total())
+    models = tuple(filter(None, map(names.__getitem__, named)))
+    # A fault can make its requests look like another application, so it is looked for in all of its models'.
+    like = array("q", compress(count(), map(by_model.__contains__, tally.models)))
+    lost = bytes(map(is_lost.__getitem__, like))
+
+    def request(at: int) -> Request:
+        return analysis.reports.arrived[like[at]].prompt.request
+
     # Its end is its onset, seen backwards. One more loss after that, and it is not over.
-    last, after = astuple(onset(like[::-1], finding.losses))
-    until = last if after and last is met[-1].request else None
-    return replace(finding, onset=onset(like, finding.losses), until=until, models=models if has_others else ())
+    (first, began), (from_end, ended) = onset(lost), onset(lost[::-1])
+    until = request(-1 - from_end) if ended and len(lost) - 1 - from_end == lost.rindex(1) else None
+    since = Onset(request(first), request(first - 1) if began else None)
+    return replace(finding, onset=since, until=until, models=models if len(names) > len(models) else ())

@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Literal
 
 from msgspec import Struct
 
 from inspector.analysis.overview import Overview
+from inspector.logs.log import Log
 from inspector.logs.notes import Notes
-from inspector.logs.request import Event, Log, Request
+from inspector.logs.request import Event, Request
 from inspector.logs.times import in_time_order
 
 # The shortest time for which Anthropic and OpenAI keep an unused prefix.
@@ -35,10 +37,17 @@ class Reported(Struct, frozen=True):
 
 
 def reported(requests: Iterable[Request]) -> Reported:
-    counts = [(r.reported_prompt_tokens, r.reported_cached_tokens) for r in requests if r.reported_prompt_tokens]
-    if known := [(max(prompt, cached), cached) for prompt, cached in counts if cached is not None]:
-        return Reported(len(known), *map(sum, zip(*known, strict=True)))
-    return Reported(len(counts), sum(prompt for prompt, _ in counts), None)
+    # Of those that lack a cached count, and of those that have one.
+    requests_of, tokens_of, cached_tokens = [0, 0], [0, 0], 0
+    for request in requests:
+        if prompt := request.reported_prompt_tokens:
+            cached = request.reported_cached_tokens
+            requests_of[cached is not None] += 1
+            tokens_of[cached is not None] += max(prompt, cached or 0)
+            cached_tokens += cached or 0
+    if requests_of[True]:
+        return Reported(requests_of[True], tokens_of[True], cached_tokens)
+    return Reported(requests_of[False], tokens_of[False], None)
 
 
 class Drop(Struct, frozen=True):
@@ -71,12 +80,17 @@ class UsageAnalysis(Struct, frozen=True, dict=True):
 
 def needs_usage(log: Log) -> bool:
     """Whether most of the log lacks its prompts, and has the server's counts to stand in. A replay would mislead."""
-    calls = [*log.requests, *log.promptless]
-    partial = [call for call in calls if call.is_partial]
-    if log.requests and reported(partial).cached_tokens is None:
+    if not log.requests:
+        return True
+    kinds = (*log.kinds, *log.promptless)
+    if reported(call for call in kinds if call.is_partial).cached_tokens is None:
         return False
-    is_most = 2 * len(partial) >= len(calls) or 2 * sum(map(_size, partial)) >= sum(map(_size, calls))
-    return not log.requests or is_most
+    # Each sum counts a partial call for, and any other against.
+    calls = tokens = 0
+    for call in chain(log.requests, log.promptless):
+        sign = 1 if call.is_partial else -1
+        calls, tokens = calls + sign, tokens + sign * _size(call)
+    return calls >= 0 or tokens >= 0
 
 
 def _size(call: Request) -> int:

@@ -64,7 +64,6 @@ def analyze(
       prefix-inspect analyze prompts.jsonl --fail-under 80%
     """
     from inspector.analysis.result import Analysis
-    from inspector.cli.progress import progress_line
     from inspector.logs.errors import redacting
     from inspector.logs.files.paths import expand
     from inspector.prompts.encoder import Encoder
@@ -73,7 +72,7 @@ def analyze(
     from inspector.server_settings import for_log
     from inspector.settings import Settings
 
-    gates = gating.Gates.take(given)
+    gates, work = gating.Gates.take(given), replaying.Work.take(given)
     settings = Settings(**given)
     if max_tokens != 1 and not use_engine:
         raise click.UsageError("--max-tokens needs --engine: a replay runs no model.")
@@ -89,9 +88,10 @@ def analyze(
     earlier = gates.load_baseline()
 
     analysis: AnyAnalysis
-    with progress_line() as progress, redacting(redact):
-        progress("Reading the log")
-        log = settings.read(files)
+    with work.resources(needs_text=everything or bool(write_fixed)) as resources, redacting(redact):
+        progress = resources.progress
+        log = settings.store(files, resources.workers, progress)
+        log = log.in_memory() if use_engine else log
         progress("Loading the tokenizer")
         settings = settings if use_engine else for_log(settings, log)
         encoder = Encoder(settings.text(), log, use_server_ids=not use_engine)
@@ -110,7 +110,7 @@ def analyze(
             )
             analysis = summed_up(measured, settings.group_by)
         else:
-            analysis = report_on(settings, log, encoder, replicas, router, progress)
+            analysis = report_on(settings, log, encoder, replicas, router, resources)
 
     shown = either.disclosure(analysis, encoder, redact)
     gated = gates != gating.Gates()

@@ -31,7 +31,6 @@ def compare(
     Example:
       prefix-inspect compare before.jsonl after.jsonl
     """
-    from inspector.cli.progress import progress_line
     from inspector.hosted_choice import in_like_tokens
     from inspector.logs.errors import redacting
     from inspector.prompts.encoder import Encoder
@@ -41,16 +40,16 @@ def compare(
     from inspector.settings import Settings
     from inspector.wording import count
 
+    work = replaying.Work.take(given)
     settings, reports = Settings(**given), []
-    with progress_line() as progress, redacting(redact):
-        progress("Reading the logs")
-        logs = in_like_tokens([settings.read([before]), settings.read([after])], settings.provider)
-    for file, log in zip((before, after), logs, strict=True):
-        with progress_line() as progress, redacting(redact):
+    with work.resources() as resources, redacting(redact):
+        logs = [settings.store([file], resources.workers, resources.progress) for file in (before, after)]
+        for log in in_like_tokens(logs, settings.provider):
             own = for_log(settings, log)
             encoder = Encoder(own.text(), log)
-            analysis = report_on(own, log, encoder, replicas, router, progress)
-        reports.append(report := either.summary(analysis, either.disclosure(analysis, encoder, redact)))
+            analysis = report_on(own, log, encoder, replicas, router, resources)
+            reports.append(either.summary(analysis, either.disclosure(analysis, encoder, redact)))
+    for file, report in zip((before, after), reports, strict=True):
         skipped = [f"Skipped {count(report['skipped_records'], 'record')}. `analyze` lists them."] * bool(
             report["skipped"]
         )

@@ -1,5 +1,6 @@
 """`prefix-inspect explain`."""
 
+from itertools import chain
 from typing import Any
 
 import click
@@ -29,8 +30,9 @@ def explain(
     Example:
       prefix-inspect explain prompts.jsonl 7
     """
+    from msgspec.structs import replace
+
     from inspector.analysis.usage import UsageAnalysis
-    from inspector.cli.progress import progress_line
     from inspector.logs.errors import redacting
     from inspector.prompts.encoder import Encoder
     from inspector.report import either
@@ -40,24 +42,22 @@ def explain(
     from inspector.server_settings import for_log
     from inspector.settings import Settings
 
-    settings, number = Settings(**given), index.removeprefix("#")
-    with progress_line() as progress, redacting(redact):
-        log = settings.read(files)
+    work, number = replaying.Work.take(given), index.removeprefix("#")
+    settings = Settings(**given)
+    with work.resources() as resources, redacting(redact):
+        log = settings.store(files, resources.workers, resources.progress)
         settings = for_log(settings, log)
-        encoder = Encoder(settings.text(), log)
-        known = {str(own): own for own in log.indexes()}
-        if number not in known:
-            raise UserError(
-                f"There is no request {index}. The numbers go from {min(known.values())} to {max(known.values())}."
-            )
-        analysis = report_on(settings, log, encoder, replicas, router, progress)
+        encoder, known = Encoder(settings.text(), log), log.indexes()
+        if (wanted := next((own for own in known if str(own) == number), None)) is None:
+            raise UserError(f"There is no request {index}. The numbers go from {min(known)} to {max(known)}.")
+        analysis = report_on(settings, log, encoder, replicas, router, replace(resources, wanted=wanted))
     shown = either.disclosure(analysis, encoder, redact)
     for skip in either.skipped(analysis):
-        if skip.index == known[number]:
+        if skip.index == wanted:
             raise UserError(f"Request {number} was skipped. {skip.place}: {shown.reason(skip)}")
-    if isinstance(analysis, UsageAnalysis) or known[number] not in analysis.reports:
-        call = next(call for call in (*log.requests, *log.promptless) if call.index == known[number])
+    if isinstance(analysis, UsageAnalysis) or wanted not in analysis.reports:
+        call = next(call for call in chain(log.promptless, log.requests) if call.index == wanted)
         print_call(replaying.console(), call, analysis if isinstance(analysis, UsageAnalysis) else None)
         return
-    print_explanation(replaying.console(), analysis, analysis.reports[known[number]], shown, everything)
+    print_explanation(replaying.console(), analysis, analysis.reports[wanted], shown, everything)
     replaying.warn(analysis.warnings)

@@ -43,6 +43,7 @@ def measure(
 
     from engine.cache.kinds import LLAMA_CPP
     from inspector.analysis import on_server
+    from inspector.analysis.resources import Resources
     from inspector.cli.progress import progress_line
     from inspector.logs.formats.content import MEDIA
     from inspector.logs.writer import line
@@ -66,7 +67,7 @@ def measure(
         if log.trace_block_size:
             raise UserError("A hash trace has no text or ids to send. Pass a log of prompts.")
         log = replace(log, requests=log.requests[:limit])
-        found = predict(settings, log, Encoder(settings.text(), log), 1, None, progress=progress)
+        found = predict(settings, log, Encoder(settings.text(), log), 1, None, resources=Resources(progress=progress))
     longest = (answers.context or math.inf) - on_server.SPARE_TOKENS
     too_long = {index for index, report in found.reports.items() if report.prompt_tokens > longest}
     if too_long:
@@ -106,7 +107,7 @@ def measure(
         with progress_line() as progress:
             records = on_server.exchanges(on_server.cold_bodies(requests, target), target, progress)
             sent = as_sent.read([BytesIO(b"".join(map(line, records)))])
-            run = predict(as_sent, sent, Encoder(as_sent.text(), sent), 1, None, progress=progress)
+            run = predict(as_sent, sent, Encoder(as_sent.text(), sent), 1, None, resources=Resources(progress=progress))
         result[name] = measurement.side(run) | {"estimated": run.estimated}
     result["fixes"] = [finding.cause.title for finding in found.prompts.findings if fixed and finding.cause.fixes]
     if as_json:

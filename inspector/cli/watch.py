@@ -7,7 +7,7 @@ import click
 from inspector.cli import completion, options, replaying, screen
 
 if TYPE_CHECKING:
-    from inspector.logs.request import Log
+    from inspector.logs.log import Log
 
 # The least that a pool for the user's own log holds, and the most that one without a model takes by itself.
 _LEAST_TOKENS = 4096

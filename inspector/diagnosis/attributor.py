@@ -3,58 +3,39 @@
 `analyze` and `explain` feed it from a replay; `watch`, `proxy`, `attach` and `replay` from events.
 """
 
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 
-from cachebox import LRUCache
-from msgspec import Struct
 from msgspec.structs import replace
 
-from engine.cache.groups import Name
+from engine.cache.groups import Key, Name
 from engine.cache.keys import matchable_blocks
+from engine.cache.runs import KeyRuns, Reach
 from engine.cache.spec import CacheSpec
 from engine.defaults import HYBRID_BLOCK_SIZE
 from engine.events import SlotChoice
-from inspector.diagnosis.cache_history import BlockHistory, make_history
+from inspector.diagnosis.cache_history import BlockHistory, Lost, make_history
 from inspector.diagnosis.cause import Cause, Loss
 from inspector.diagnosis.causes import cache as causes
 from inspector.diagnosis.diagnoser import LEAST_REPEATED, NOT_COMPARED, Diagnoser, Diagnosis
+from inspector.diagnosis.memory import Memory
 from inspector.diagnosis.miss_report import Eviction, Ledger, MissReport
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 
 
-class Memory(Struct, frozen=True):
-    """How much of the past the attributor keeps. What is older can no longer explain a miss."""
-
-    requests: int
-    # The ids of those requests.
-    ids: int
-    # Evicted keys, for each replica.
-    keys: int
-    # Characters of text whose fingerprints are at hand. Others are computed again.
-    text: int
-
-
-# A file is read once, so it may take a few GB. A live source never ends, and gets about 200 MB.
-FOR_A_FILE = Memory(requests=250_000, ids=500_000_000, keys=20_000_000, text=48_000_000)
-FOR_A_STREAM = Memory(requests=5000, ids=5_000_000, keys=400_000, text=4_000_000)
-
-
 class MissAttributor:
     def __init__(self, encoder: Encoder, spec: CacheSpec, memory: Memory, replicas: int = 1) -> None:
         self._spec, self._replicas = spec, replicas
-        self._diagnoser = Diagnoser(encoder, memory.requests, memory.ids, memory.text)
+        self._diagnoser = Diagnoser(encoder, memory)
         # By replica.
-        self._histories = defaultdict[int, BlockHistory](lambda: make_history(spec, memory.keys))
-        # With several replicas, the keys that went to any.
-        self._sent: LRUCache[bytes, None] = LRUCache(memory.keys)
+        self._histories = defaultdict[int, BlockHistory](lambda: make_history(spec, memory.keys, memory.branches))
+        # In a replay, the keys that went to each replica, and to any. These are small, and are never forgotten.
+        self._sent_to, self._sent = defaultdict[int, Reach](Reach), Reach()
 
     @property
     def has_forgotten(self) -> bool:
-        lost_keys = self._sent.is_full() or any(history.has_forgotten for history in self._histories.values())
-        return lost_keys or self._diagnoser.has_forgotten
+        return self._diagnoser.has_forgotten or any(history.has_forgotten for history in self._histories.values())
 
     def stored(self, names: Iterable[Name], replica: int = 0) -> None:
         """Needed only on a hybrid model, which does not store every block."""
@@ -74,32 +55,40 @@ class MissAttributor:
     def admitted(
         self,
         prompt: TokenizedRequest,
-        keys: Iterable[bytes],
+        keys: Iterable[Key],
         cached_tokens: int,
         replica: int = 0,
         *,
         choice: SlotChoice | None = None,
         matchable: int | None = None,
         compare: bool = True,
+        known_ids: int = 0,
     ) -> MissReport:
         """`keys` are the prompt's, and are read only as far as needed. `matchable` is the most blocks that could hit.
 
         Without `compare`, its text is passed over, which saves nearly all of the time. Evictions are still traced.
+        A replay knows how many of its leading ids were ever sent, however long ago: `known_ids`.
         """
         size, length, has_slots = self._spec.block_size, prompt.num_tokens, self._spec.slots is not None
         most = matchable_blocks(length, size) if matchable is None else matchable
-        diagnosis = self._diagnoser.observe(prompt) if compare else NOT_COMPARED
+        diagnosis = self._diagnoser.observe(prompt, known_ids) if compare else NOT_COMPARED
         if has_slots and cached_tokens > diagnosis.shared_tokens:
             diagnosis = _less_reused(diagnosis, cached_tokens - diagnosis.shared_tokens)
-        elsewhere = 0
-        if self._replicas > 1:
-            keys = list(keys)
-            elsewhere = bisect_left(keys, True, 0, most, key=lambda key: key not in self._sent)
-            self._sent.update(dict.fromkeys(keys))
-        lost = self._histories[replica].lost(keys, cached_tokens, most, choice)
-        overwritten = sum(tokens for eviction, tokens in lost.evictions if eviction.overwritten)
-        cleared = sum(tokens for eviction, tokens in lost.evictions if eviction.cleared)
-        evicted = sum(tokens for _, tokens in lost.evictions) - overwritten - cleared
+        history, elsewhere, here = self._histories[replica], 0, 0
+        lost = history.lost(keys, cached_tokens, most, choice)
+        if isinstance(keys, KeyRuns) and self._replicas > 1:
+            elsewhere, here = (min(sent.shared(keys), most) for sent in (self._sent, self._sent_to[replica]))
+            for sent in (self._sent, self._sent_to[replica]):
+                sent.add(keys, len(keys))
+        elif known_ids:
+            here = min(prompt.tokens_in(known_ids) // size, most)
+        if here * size > cached_tokens and history.has_forgotten:
+            lost = _with_forgotten(lost, here * size - cached_tokens, self._spec)
+        overwritten = cleared = evicted = 0
+        for eviction, tokens in lost.evictions:
+            overwritten += tokens * eviction.overwritten
+            cleared += tokens * eviction.cleared
+            evicted += tokens * (not (eviction.overwritten or eviction.cleared))
         # What would have hit with one more limit lifted each time. Each step is a line of the ledger.
         nothing_lost = cached_tokens + lost.not_restored + overwritten + cleared + evicted + lost.not_kept
         one_replica = max(elsewhere * size, nothing_lost)
@@ -130,6 +119,15 @@ class MissAttributor:
             losses += (Loss(causes.LARGE_BLOCK, ledger.block_rounding),)
         leading_miss = most > 0 and not cached_tokens
         return MissReport(prompt, diagnosis, replica, cached_tokens, leading_miss, ledger, losses, lost.evictions)
+
+
+def _with_forgotten(lost: Lost, tokens: int, spec: CacheSpec) -> Lost:
+    """This cache once had so many tokens after the hit. Where the history lacks them, they left it long ago."""
+    if (rest := tokens - lost.not_kept - sum(taken for _, taken in lost.evictions)) <= 0:
+        return lost
+    if spec.is_hybrid and spec.num_blocks is None:
+        return replace(lost, not_kept=lost.not_kept + rest)
+    return replace(lost, evictions=(*lost.evictions, (Eviction(None, cleared=spec.num_blocks is None), rest)))
 
 
 def _less_reused(diagnosis: Diagnosis, reused: int) -> Diagnosis:

@@ -12,6 +12,7 @@ from inspector.diagnosis.cause import Loss
 from inspector.diagnosis.causes import side_request, token_ids
 from inspector.diagnosis.compare import Weighted, compare
 from inspector.diagnosis.edits import OFTEN, share_sent_again
+from inspector.diagnosis.memory import Memory
 from inspector.diagnosis.relatives import Applications, Fingerprints, Relatives
 from inspector.diagnosis.token_break import TokenBreak
 from inspector.diagnosis.windows import repeated_tokens
@@ -66,6 +67,8 @@ class _Seen(Struct, frozen=True, eq=False):
     first: int
     # None if its conversation was never trimmed.
     turns_since_trim: int | None
+    # The ids that keeping it costs.
+    size: int
 
 
 class _Relative(Struct, frozen=True):
@@ -75,11 +78,12 @@ class _Relative(Struct, frozen=True):
 
 
 class Diagnoser:
-    def __init__(self, encoder: Encoder, most_requests: int, most_ids: int, memo_chars: int) -> None:
+    def __init__(self, encoder: Encoder, memory: Memory) -> None:
         self.has_forgotten = False
         self._encoder = encoder
-        self._most_requests, self._most_ids = most_requests, most_ids
-        self._fingerprints = Fingerprints(memo_chars)
+        self._most_requests, self._most_ids = memory.requests, memory.ids
+        self._chats_share = memory.branches is not None
+        self._fingerprints = Fingerprints(memory.text)
         self._prefixes = PrefixIndex()
         self._relatives = Relatives()
         self._applications = Applications()
@@ -90,12 +94,15 @@ class Diagnoser:
         self._latest_turn: dict[int, int] = {}
         self._num_seen = self._num_ids = 0
 
-    def observe(self, prompt: TokenizedRequest) -> Diagnosis:
-        """Its own reply is not looked at: a live source does not have that yet."""
+    def observe(self, prompt: TokenizedRequest, known_ids: int = 0) -> Diagnosis:
+        """Its own reply is not looked at: a live source does not have that yet.
+
+        `known_ids` stands in for the prefix that it shares with requests which are forgotten here.
+        """
         request, ids, number = prompt.request, prompt.ids, self._num_seen
         matched, found = self._prefixes.add(prompt.id_space, number, ids)
         nearest = None if found is None else self._seen[found]
-        shared = prompt.tokens_in(matched)
+        shared = prompt.tokens_in(max(matched, min(known_ids, len(ids))) if self.has_forgotten else matched)
         continued = nearest if nearest and nearest.prompt.is_continued_by(matched) else None
         diagnosis, before = Diagnosis(0, shared, nearest.prompt if nearest else None), continued
         if not isinstance(request.prompt, Hashes):
@@ -117,7 +124,8 @@ class Diagnoser:
         turn = before if is_turn else None
         since = 0 if trims else None if since is None else since + 1
         previous, first = (turn.number, turn.first) if turn else (None, number)
-        self._remember(_Seen(prompt, application, number, previous, first, since))
+        size = len(ids) - matched * (self._chats_share and isinstance(request.prompt, Chat))
+        self._remember(_Seen(prompt, application, number, previous, first, since, size))
         return replace(diagnosis, application=application, previous=turn.prompt.index if turn else None)
 
     def add_reply(self, prompt: TokenizedRequest) -> None:
@@ -136,12 +144,12 @@ class Diagnoser:
         if new.previous is not None:
             self._latest_turn[new.first] = new.number
         self._num_seen += 1
-        self._num_ids += sum(map(len, prompt.parts))
+        self._num_ids += new.size
         if len(seen) > _SLACK * self._most_requests or self._num_ids > _SLACK * self._most_ids:
             while len(seen) > 1 and (len(seen) > self._most_requests or self._num_ids > self._most_ids):
-                oldest = seen.popitem(last=False)[1].prompt
-                self._number_of.pop(oldest.index, None)
-                self._num_ids -= len(oldest.ids)
+                oldest = seen.popitem(last=False)[1]
+                self._number_of.pop(oldest.prompt.index, None)
+                self._num_ids -= oldest.size
             for index in (self._prefixes, self._relatives, self._applications):
                 index.forget(next(iter(seen)))
             self._latest_turn = {first: latest for first, latest in self._latest_turn.items() if latest in seen}

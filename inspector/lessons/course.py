@@ -6,7 +6,7 @@ from engine import events as ev
 from engine.config import EngineConfig
 from engine.process.parent import EngineProcess
 from inspector.lessons.lesson import Lesson, Result
-from inspector.logs.request import Log
+from inspector.logs.log import Log
 from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.sources.backends import Channel, Embedded
 from inspector.sources.sender import Sender

@@ -4,8 +4,8 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from inspector.logs.log import Log
 from inspector.logs.reader import read_logs
-from inspector.logs.request import Log
 from inspector.logs.samples import sample_path
 
 # Runs of prompts from each sample. Hits, shared blocks, misses and an eviction all come early.

@@ -22,6 +22,10 @@ class Notes:
         self.counts[caveat] += 1
         self._first.setdefault(caveat, place)
 
+    def absorb(self, later: "Notes") -> None:
+        self.counts.update(later.counts)
+        self._first = later._first | self._first
+
     def add_all(self, requests: Iterable[Request]) -> None:
         for request in requests:
             for caveat in request.caveats:

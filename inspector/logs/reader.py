@@ -1,41 +1,50 @@
 """Reads log files into requests, in the order that they replay."""
 
+import math
+import operator
 import re
+from array import array
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from io import BytesIO
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from engine.errors import RequestError, UserError
+from engine.errors import UserError, WorkError
 from inspector.logs import times
+from inspector.logs.batch import TRIED, Batch, BatchMaker, read_piece
 from inspector.logs.envelopes.call import Call, Entry, FileTotal, PassedOver
 from inspector.logs.envelopes.table import opened
-from inspector.logs.errors import NotALog, QuotingError, UnknownShape, without_quotes
+from inspector.logs.errors import NotALog, QuotingError, without_quotes
 from inspector.logs.field_hint import working_path
-from inspector.logs.fields import whole_number
 from inspector.logs.files import containers
 from inspector.logs.files.compression import STDIN, open_bytes
 from inspector.logs.files.containers import Container
 from inspector.logs.files.parquet_records import PARQUET_MAGIC, parquet_records
 from inspector.logs.files.paths import Listed, expand
-from inspector.logs.files.stream import TOO_LARGE, Record, as_text
+from inspector.logs.files.pieces import Piece, pieces
+from inspector.logs.files.stream import Record, as_text
 from inspector.logs.format_names import ENVELOPES, FILE_FORMATS, TITLES
 from inspector.logs.formats import hash_trace, usage
-from inspector.logs.records import ReadOptions, no_tenant, read_call, read_plain
-from inspector.logs.request import CACHE_CLEARED, PROXY_LOG, Hashes, Input, Log, Missing, Place, Request, Skipped
-from inspector.logs.server_facts import SERVER, ServerFacts, facts_in
-from inspector.logs.sharing import Sharing
-from inspector.logs.truncation import CUT, is_cut
+from inspector.logs.log import Input, Log
+from inspector.logs.records import ReadOptions, no_tenant, read_plain
+from inspector.logs.request import Hashes, Missing, Place, Request, Skipped
+from inspector.logs.server_facts import ServerFacts
+from inspector.logs.store import RequestPack, StoredRequests
+from inspector.progress import Meter, Progress, quiet
+from inspector.scratch import Scratch
 from inspector.wording import count
+from inspector.workers import Workers
 
 # Bad records beyond so many are only counted.
 MOST_LISTED = 100
-# So many records of an unknown shape are kept, to try a `--field` on.
-_TRIED = 20
+# Records that are read one after another are packed so many at a time.
+_BATCH = 256
 # Hidden files; and the large bodies that Bedrock keeps beside its log, whose calls that log has already.
 _NEVER_A_LOG = re.compile(r"(^|/)(\.git/|\.[^/]*$|data/[^/]+_(in|out)put\.json(\.gz)?$)")
 _NO_REQUEST = {
@@ -45,22 +54,34 @@ _NO_REQUEST = {
 
 
 def read_logs(files: Iterable[str | BytesIO], options: ReadOptions | None = None) -> Log:
-    """This is the one place where a log is gathered, as its order and a trace's block size depend on all of it."""
-    options = options or ReadOptions()
-    reader = _LogReader(options)
-    requests = usage.with_zeros([request for listed in expand(files) for request in reader.read(listed)])
-    promptless = [request for request in requests if isinstance(request.prompt, Missing)]
-    requests = [request for request in requests if not isinstance(request.prompt, Missing)]
-    trace_block_size = _check_trace(requests, reader.skipped, reader.block_size or options.block_size)
+    """With all its requests in memory."""
+    return store_logs(files, options or ReadOptions(), Workers()).in_memory()
+
+
+def store_logs(
+    files: Iterable[str | BytesIO], options: ReadOptions, workers: Workers, progress: Progress = quiet
+) -> Log:
+    """Its requests are on disk. All are read before any is replayed, as their order and template depend on all."""
+    listed = list(expand(files))
+    reader = _LogReader(options, workers, Meter(progress, "Reading the log"), sum(_size(one.file) for one in listed))
+    for one in listed:
+        reader.read(one)
+    filled = usage.with_zeros([*reader.requests.survey, *reader.promptless])
+    requests, promptless = reader.requests.changed(filled), list(map(filled, reader.promptless))
+    shapes, trace_block_size = requests.survey.shapes, None
+    if shapes:
+        trace_block_size = hash_trace.block_size_of(shapes, reader.block_size or options.block_size)
+        if not all(hash_trace.fits(*shape, trace_block_size) for shape in shapes):
+            requests = requests.replaced_by(_fitting(requests, trace_block_size, reader.skipped))
     if not (requests or any(request.is_partial for request in promptless)):
         raise reader.refusal(len(promptless))
-    if options.tenant_field and all(no_tenant(options) in request.caveats for request in (*requests, *promptless)):
+    if options.tenant_field and all(no_tenant(options) in one.caveats for one in (*requests.survey, *promptless)):
         raise UserError(f"No record has the field '{options.tenant_field}'. Check --tenant-field.")
     return Log(
-        times.in_time_order(requests),
+        _in_time_order(requests, progress),
         reader.skipped,
         reader.inputs,
-        any(request.time is not None for request in requests or promptless),
+        any(request.time is not None for request in (requests.survey if requests else promptless)),
         trace_block_size,
         promptless,
         reader.unlisted,
@@ -71,37 +92,74 @@ def read_logs(files: Iterable[str | BytesIO], options: ReadOptions | None = None
     )
 
 
-class _LogReader:
-    """Gives the requests of one file after another, and numbers them."""
+def _size(file: str | BytesIO) -> int:
+    """0 where it is unknown."""
+    try:
+        return Path(file).stat().st_size if isinstance(file, str) else 0
+    except (OSError, ValueError):
+        return 0
 
-    def __init__(self, options: ReadOptions) -> None:
+
+def _in_time_order(requests: StoredRequests, progress: Progress) -> StoredRequests:
+    if all(request.time is None for request in requests.survey):
+        return requests
+    requests, keys = requests.changed(times.noted_if_untimed), times.order_keys(requests.survey.times)
+    if all(map(operator.le, keys, keys[1:])):
+        return requests
+    return requests.replaced_by(Meter(progress, "Sorting by time").over(requests.sorted_by(keys), len(requests)))
+
+
+def _fitting(requests: Iterable[Request], size: int, skipped: list[Skipped]) -> Iterator[Request]:
+    """The records of a hash trace that do not fit its block size go to `skipped`."""
+    for request in requests:
+        prompt = request.prompt
+        if isinstance(prompt, Hashes) and not hash_trace.fits(len(prompt.ids), prompt.num_tokens, size):
+            reason = f"{len(prompt.ids):,} hash_ids do not fit {prompt.num_tokens:,} tokens in blocks of {size}."
+            skipped.append(Skipped(request.place, reason, request.index))
+        else:
+            yield request
+
+
+class _LogReader:
+    """Gathers the requests of one file after another, and numbers them."""
+
+    def __init__(self, options: ReadOptions, workers: Workers, meter: Meter, total_bytes: int) -> None:
         self.inputs, self.other_files, self.skipped, self.unlisted = list[Input](), list[str](), list[Skipped](), 0
+        self._scratch = Scratch()
+        self.requests, self.promptless = StoredRequests(self._scratch), list[Request]()
         # That of a hash trace which states its own.
         self.block_size: int | None = None
         self.servers: dict[ServerFacts, None] = {}
         # Whether the cache was cleared since the last request that reached it.
         self._cleared = False
-        self._options = options
-        self._sharing = Sharing()
+        self._options, self._workers, self._meter = options, workers, meter
+        # Of all files: their size, that of those before this one, and the bytes read. 0 is unknown.
+        self._total_bytes, self._earlier_bytes, self._read_bytes = total_bytes, 0, 0
         self._unknown: list[Any] = []
         # The session of each call that has an id, and the sessions that go on from another.
         self._session_of: dict[tuple[str | None, Hashable], object] = {}
         self._resumes: dict[str, object] = {}
         self._next_index = 0
-        # What the proxy's numbers are counted from, and the numbers given out in this file.
+        # What the proxy's numbers are counted from, and those of them that were given out in this file.
         self._base, self._taken = 0, set[int]()
+        # The latest number that we gave to a request with none of its own.
+        self._last_own = -1
         # Whether anything in this file was a request or a call, if only a bad one.
         self._is_log = False
 
-    def read(self, listed: Listed) -> list[Request]:
+    def read(self, listed: Listed) -> None:
         file = listed.file
         name = "records" if isinstance(file, BytesIO) else "standard input" if file == STDIN else file
-        self._base, self._taken, self._is_log = self._next_index, set(), False
+        self._base, self._taken, self._last_own, self._is_log = self._next_index, set(), -1, False
         num_inputs, num_skipped, unlisted = len(self.inputs), len(self.skipped), self.unlisted
+        requests, promptless = StoredRequests(self._scratch), list[Request]()
         try:
             with ExitStack() as stack:
                 container, records = self._open(stack, listed, name)
-                requests = list(self._requests(container, records, name))
+                for batch in self._batches(container, records, name):
+                    self._number_all(batch, name, requests, promptless)
+                    share = min(self._read_bytes / max(self._total_bytes, 1), 1)
+                    self._meter.at(self._next_index, share if self._total_bytes else None)
             if not (listed.is_named or self._is_log):
                 raise NotALog(name)
         except NotALog:
@@ -110,16 +168,23 @@ class _LogReader:
             del self.inputs[num_inputs:], self.skipped[num_skipped:]
             self.unlisted, self._next_index = unlisted, self._base
             self.other_files.append(name)
-            return []
+            return
         except UserError as error:
-            if listed.is_named:
+            if listed.is_named or isinstance(error, WorkError):
                 raise
             self._skip(Skipped(Place(name, 1), str(error)))
             self.inputs.append(Input(name, {}))
-            return []
-        return times.from_spreadsheet(requests) if container is Container.CSV else requests
+            return
+        finally:
+            self._read_bytes = self._earlier_bytes = self._earlier_bytes + _size(file)
+        of_promptless = (math.nan if request.time is None else request.time for request in promptless)
+        if container is Container.CSV and times.are_days(chain(requests.survey.times, of_promptless)):
+            requests, promptless = requests.changed(times.from_days), list(map(times.from_days, promptless))
+        self.requests.join(requests)
+        self.promptless += promptless
 
-    def _open(self, stack: ExitStack, listed: Listed, name: str) -> tuple[Container, Iterator[Record | Entry]]:
+    def _open(self, stack: ExitStack, listed: Listed, name: str) -> tuple[Container, Iterator[Any]]:
+        """Its records; or where a stretch of them has been read already, a batch."""
         options = self._options
         if not listed.is_named and _NEVER_A_LOG.search(Path(name).as_posix()):
             raise NotALog(name)
@@ -136,31 +201,52 @@ class _LogReader:
         # Among other files, a text is more likely a README than prompts.
         if container is Container.TEXT and not (listed.is_named or options.format):
             raise NotALog(name)
-        return container, containers.records(stream, container, name, options.field)
+        rest = containers.records(stream, container, name, options.field)
+        if container is not Container.JSON or options.format in ENVELOPES:
+            return container, rest
+        return container, chain(self._read_apart(pieces(stream, listed.file), name), rest)
 
-    def _requests(self, container: Container, records: Iterator[Record | Entry], file: str) -> Iterator[Request]:
-        options, formats, passed_over, total = self._options, Counter[str](), Counter[str](), 0
-        has_envelopes = not options.field and options.format in (None, "csv", *ENVELOPES)
+    def _read_apart(self, cut: Iterator[Piece], file: str) -> Iterator[Batch | Record]:
+        for piece, batch in self._workers.paired(partial(read_piece, file, self._options), cut):
+            where = piece.location
+            self._read_bytes = self._earlier_bytes + (where.start + where.size if where else 0)
+            yield from piece.records() if batch is None else [batch]
+
+    def _batches(self, container: Container, records: Iterator[Any], file: str) -> Iterator[Batch]:
+        options, formats, passed_over, total = self._options, Counter[str | None](), Counter[str](), 0
         only = options.format if options.format in ENVELOPES else None
-        entries = opened(records, file, only) if has_envelopes else ((None, record) for record in records)
+        entries: Iterator[tuple[str | None, Record | Entry | Batch]] = (
+            opened(records, file, only) if options.has_envelopes else ((None, record) for record in records)
+        )
         own_name, is_empty = container.value if container in FILE_FORMATS else None, True
+        maker = BatchMaker(file, options)
+
+        def counted(batch: Batch) -> Batch:
+            formats.update(read.format for read in batch.reads)
+            return batch
+
         for envelope, entry in entries:
             name, is_empty = envelope or own_name, False
             self._is_log |= envelope is not None or container in _NO_REQUEST
             if isinstance(entry, Call) and entry.id is not None:
                 entry = self._once(entry, name)
-            if isinstance(entry, FileTotal):
+            if len(maker) >= (1 if isinstance(entry, Batch) else _BATCH):
+                yield counted(maker.take())
+            if isinstance(entry, Batch):
+                yield counted(entry)
+            elif isinstance(entry, FileTotal):
                 total += entry.prompt_tokens
             elif isinstance(entry, PassedOver):
                 passed_over[entry.value] += 1
             else:
-                for format_name, request in self._numbered(entry, Place(file, entry.line), name):
-                    formats[name or format_name] += 1
-                    yield request
+                self.block_size = self.block_size or (entry.block_size if isinstance(entry, Call) else None)
+                maker.add(entry, name)
+        yield counted(maker.take())
         if is_empty and container in _NO_REQUEST:
             reason = f"Taken for {TITLES[container]}, but it holds no request. {_NO_REQUEST[container]}"
             self._skip(Skipped(Place(file, 1), reason))
-        self.inputs.append(Input(file, dict(formats.most_common()), dict(passed_over.most_common()), total))
+        named = {name: number for name, number in formats.most_common() if name}
+        self.inputs.append(Input(file, named, dict(passed_over.most_common()), total))
 
     def _once(self, call: Call, name: str | None) -> Call | PassedOver:
         """A session that begins with another's calls is that one, resumed."""
@@ -171,45 +257,24 @@ class _LogReader:
         session = self._session_of[name, call.id] = self._resumes.get(str(session), session)
         return replace(call, facts={**call.facts, "session_id": session})
 
-    def _numbered(self, entry: Record | Call, place: Place, name: str | None) -> Iterator[tuple[str, Request]]:
-        results: Iterable[tuple[str, Request] | RequestError]
-        logged = None
-        if isinstance(entry, Call):
-            results, self.block_size = read_call(entry, str(name), self._options), self.block_size or entry.block_size
-        elif entry.problem:
-            # A broken file among others is reported. But settings in .json files often have comments.
-            results = [RequestError(entry.problem)]
-            self._is_log |= entry.problem == TOO_LARGE or not place.file.endswith(".json")
-        else:
-            results = read_plain(entry.value, self._options)
-            is_proxys = isinstance(entry.value, dict) and PROXY_LOG in entry.value
-            logged = whole_number(entry.value.get("index")) if is_proxys else None
-            if is_proxys:
-                self._cleared |= entry.value.get(CACHE_CLEARED) is True
-                self.servers.update({facts: None} if (facts := facts_in(entry.value.get(SERVER))) else {})
-        for at, result in enumerate(results):
-            if isinstance(entry, Record) and not entry.problem:
-                self._note_shape(entry.value, result)
-            if isinstance(result, RequestError):
-                self._skip(Skipped(place, str(result), None if logged is None else self._number(logged + at)))
-                continue
-            format_name, request = result
-            caveats = (*request.caveats, CUT) if is_cut(request) else request.caveats
-            prompt, index = self._sharing.of(request.prompt), self._number(None if logged is None else logged + at)
-            cleared, self._cleared = self._cleared, False
-            yield (
-                format_name,
-                replace(request, prompt=prompt, place=place, index=index, caveats=caveats, after_clear=cleared),
-            )
-
-    def _note_shape(self, value: object, result: tuple[str, Request] | RequestError) -> None:
-        # A list of strings is prompts when the user names its file, and more likely something else in a folder.
-        self._is_log |= isinstance(value, dict) and not isinstance(result, UnknownShape)
-        lacks_prompt = (
-            isinstance(result[1].prompt, Missing) if isinstance(result, tuple) else isinstance(result, UnknownShape)
-        )
-        if lacks_prompt and len(self._unknown) < _TRIED:
-            self._unknown.append(value)
+    def _number_all(self, batch: Batch, file: str, requests: StoredRequests, promptless: list[Request]) -> None:
+        self._is_log |= batch.is_log
+        self.servers |= batch.servers
+        self._unknown += batch.unknown[: TRIED - len(self._unknown)]
+        indexes, after_clear = array("q"), set[int]()
+        for read in batch.reads:
+            self._cleared |= read.cleared
+            if read.problem is not None:
+                index = None if read.logged is None else self._number(read.logged)
+                self._skip(Skipped(Place(file, read.line), read.problem, index))
+            elif read.promptless:
+                promptless.append(replace(read.promptless, index=self._number(read.logged)))
+            else:
+                indexes.append(self._number(read.logged))
+                if self._cleared:
+                    after_clear.add(indexes[-1])
+                    self._cleared = False
+        requests.add_surveyed(RequestPack(batch.data, len(indexes), indexes, frozenset(after_clear)), batch.survey)
 
     def _skip(self, skipped: Skipped) -> None:
         # One with a number can be asked for by it.
@@ -222,11 +287,12 @@ class _LogReader:
         """The proxy numbers requests as they arrive and logs them as they end, so its numbers are kept."""
         index = self._next_index
         if logged is not None:
-            if self._base + logged in self._taken:
+            if self._base + logged in self._taken or self._base + logged <= self._last_own:
                 # Logs were joined, and the next one begins here.
                 self._base = self._next_index
-            index = self._base + logged
-        self._taken.add(index)
+            self._taken.add(index := self._base + logged)
+        else:
+            self._last_own = index
         self._next_index = max(self._next_index, index + 1)
         return index
 
@@ -256,20 +322,3 @@ class _LogReader:
         return UserError(
             f"{names}: the log holds only {holds}." if holds else f"{names}: the log is empty, or holds no request."
         )
-
-
-def _check_trace(requests: list[Request], skipped: list[Skipped], given: int | None) -> int | None:
-    """Find a hash trace's block size, and move the records that do not fit it to `skipped`."""
-    prompts = [request.prompt for request in requests if isinstance(request.prompt, Hashes)]
-    if not prompts:
-        return None
-    size = hash_trace.block_size_of(prompts, given)
-    kept = []
-    for request in requests:
-        if isinstance(prompt := request.prompt, Hashes) and not hash_trace.fits(prompt, size):
-            reason = f"{len(prompt.ids):,} hash_ids do not fit {prompt.num_tokens:,} tokens in blocks of {size}."
-            skipped.append(Skipped(request.place, reason, request.index))
-        else:
-            kept.append(request)
-    requests[:] = kept
-    return size

@@ -28,6 +28,10 @@ class ReadOptions(Struct, frozen=True):
     block_size: int | None = None
     group_field: str | None = None
 
+    @property
+    def has_envelopes(self) -> bool:
+        return not self.field and self.format in (None, "csv", *ENVELOPES)
+
 
 def read_call(call: Call, name: str, options: ReadOptions) -> Iterator[tuple[str, Request] | RequestError]:
     try:

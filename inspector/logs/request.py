@@ -7,10 +7,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from engine.errors import UserError
 from engine.sequence import SlotOptions
 from engine.text.chat import Chat, Message
-from inspector.logs.server_facts import ServerFacts
 
 
 class Place(Struct, frozen=True):
@@ -198,53 +196,3 @@ class Skipped(Struct, frozen=True):
     reason: str
     # None if it was skipped before it got a number.
     index: int | None = None
-
-
-class Input(Struct, frozen=True):
-    """What a file was taken for."""
-
-    file: str
-    # Requests by format name.
-    formats: Mapping[str, int]
-    # What it holds that reached no model's cache, such as failed calls, by a noun.
-    passed_over: Mapping[str, int] = field(default_factory=dict)
-    # The provider's count of all its prompt tokens, where it has none for each request.
-    reported_prompt_tokens: int = 0
-
-
-class Log(Struct, frozen=True):
-    # In the order they replay.
-    requests: list[Request]
-    skipped: list[Skipped]
-    inputs: list[Input] = field(default_factory=list)
-    by_time: bool = False
-    # The tokens that one id of a hash trace stands for.
-    trace_block_size: int | None = None
-    # Those whose prompt is `Missing`.
-    promptless: list[Request] = field(default_factory=list)
-    # Bad records beyond those in `skipped`.
-    unlisted: int = 0
-    # The files of a folder or pattern that are no logs.
-    other_files: list[str] = field(default_factory=list)
-    # For a log in which no prompt was found, a `--field` that finds them.
-    field_hint: str | None = None
-    # From a proxy log: what its server said of itself, and what of that cannot be used.
-    server: ServerFacts | None = None
-    warnings: list[str] = field(default_factory=list)
-
-    @property
-    def num_skipped(self) -> int:
-        return len(self.skipped) + self.unlisted
-
-    @property
-    def overlaps(self) -> bool:
-        return overlap(self.requests)
-
-    def check_has_prompts(self, consequence: str) -> None:
-        if not self.requests:
-            raise UserError(f"The log holds no prompts. {consequence}")
-
-    def indexes(self) -> list[int]:
-        """Also of the skipped requests that have one."""
-        skipped = [skip.index for skip in self.skipped if skip.index is not None]
-        return [request.index for request in (*self.requests, *self.promptless)] + skipped

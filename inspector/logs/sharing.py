@@ -1,36 +1,45 @@
 """One copy of each distinct message and tool set. A log repeats them in every turn, so they would fill the memory."""
 
 import marshal
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from hashlib import blake2b
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
-from engine.text.chat import Chat, Message
-from inspector.logs.request import Prompt
-
-T = TypeVar("T")
+from engine.text.chat import Chat
+from engine.text.memo import Recent
+from inspector.logs.request import Request
 
 
 class Sharing:
-    def __init__(self) -> None:
-        self._first: dict[Hashable, Any] = {}
+    def __init__(self, most_requests: int | None = None) -> None:
+        """With `most_requests`, it forgets what about so many in a row have not had."""
+        self._first = Recent[Hashable, Any](most_requests)
 
-    def of(self, prompt: Prompt) -> Prompt:
-        """An equal prompt, whose parts others may have too. Nobody may change them."""
-        if not isinstance(prompt, Chat):
-            return prompt
-        messages = tuple(map(self._message, prompt.messages))
-        return replace(prompt, messages=messages, tools=prompt.tools and self._nested(prompt.tools))
+    def of_all(self, requests: Iterable[Request]) -> list[Request]:
+        """Equal requests, whose parts others may have too. Nobody may change them."""
+        # By identity, as these requests often share their parts with each other already. The list keeps them alive.
+        given, known = list(requests), dict[int, Any]()
+        self._first.count_uses(len(given))
+        shared = []
+        for request in given:
+            if isinstance(chat := request.prompt, Chat):
+                messages = [
+                    known.get(id(one)) or known.setdefault(id(one), self._message(one)) for one in chat.messages
+                ]
+                if tools := chat.tools:
+                    tools = known.get(id(tools)) or known.setdefault(id(tools), self._nested(tools))
+                request = replace(request, prompt=replace(chat, messages=tuple(messages), tools=tools))
+            shared.append(request)
+        return shared
 
-    def _message(self, message: Message) -> Message:
-        if set(map(type, message.values())) == {str}:
-            first: Message = self._first.setdefault((*message, *message.values()), message)
-            return first
-        return self._nested(message)
+    def _message(self, message: dict[str, Any]) -> Any:
+        for value in message.values():
+            if type(value) is not str:
+                return self._nested(message)
+        return self._first.setdefault((*message, *message.values()), message)
 
-    def _nested(self, value: T) -> T:
+    def _nested(self, value: Any) -> Any:
         # Unlike `==`, these bytes tell key orders apart, and 1 from true. Nothing is ever loaded from them.
-        first: T = self._first.setdefault(blake2b(marshal.dumps(value, 2), digest_size=16).digest(), value)  # type: ignore[arg-type]
-        return first
+        return self._first.setdefault(blake2b(marshal.dumps(value, 2), digest_size=16).digest(), value)

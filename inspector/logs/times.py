@@ -2,7 +2,10 @@
 
 import math
 import re
+from array import array
+from collections.abc import Iterable
 from datetime import UTC, datetime
+from itertools import accumulate
 
 from msgspec.structs import replace
 
@@ -73,32 +76,34 @@ def is_relative(time: float) -> bool:
     return time < _FIRST_DATE
 
 
-def from_spreadsheet(requests: list[Request]) -> list[Request]:
-    """A spreadsheet that loses a column's format saves its dates as days since 1899. These are one table's rows."""
-    times = [request.time for request in requests if request.time is not None]
-    if not times or not all(_DAYS_IN_2015 <= time < _DAYS_IN_2050 for time in times):
-        return requests
-    return [
-        request
-        if request.time is None
-        else replace(request, time=round((request.time - _DAYS_IN_1970) * 86_400, 3), caveats=(*request.caveats, _DAYS))
-        for request in requests
-    ]
+def are_days(times: Iterable[float]) -> bool:
+    """A spreadsheet that loses a column's format saves its dates as days since 1899. These are one table's times."""
+    return all(_DAYS_IN_2015 <= time < _DAYS_IN_2050 for time in times if not math.isnan(time))
+
+
+def from_days(request: Request) -> Request:
+    if request.time is None:
+        return request
+    return replace(request, time=round((request.time - _DAYS_IN_1970) * 86_400, 3), caveats=(*request.caveats, _DAYS))
 
 
 def date_of(request: Request) -> datetime | None:
     return datetime.fromtimestamp(request.time, UTC) if request.time and _FIRST_DATE <= request.time < 1e11 else None
 
 
+def order_keys(times: Iterable[float]) -> "array[float]":
+    """A request without a time, which is NaN here, stays behind the one before it."""
+    return array("d", accumulate(times, lambda last, time: last if math.isnan(time) else time, initial=-math.inf))[1:]
+
+
+def noted_if_untimed(request: Request) -> Request:
+    """For a log in which others have a time."""
+    is_noted = request.time is not None or UNREADABLE in request.caveats or _ABSENT in request.caveats
+    return request if is_noted else replace(request, caveats=(*request.caveats, _ABSENT))
+
+
 def in_time_order(requests: list[Request]) -> list[Request]:
-    """Stable. A request without a time stays behind the one before it."""
     if all(request.time is None for request in requests):
         return requests
-    timed, time = [], -math.inf
-    for request in requests:
-        if request.time is not None:
-            time = request.time
-        elif UNREADABLE not in request.caveats:
-            request = replace(request, caveats=(*request.caveats, _ABSENT))
-        timed.append((time, request))
-    return [request for _, request in sorted(timed, key=lambda pair: pair[0])]
+    keys = order_keys(math.nan if request.time is None else request.time for request in requests)
+    return [noted_if_untimed(requests[at]) for at in sorted(range(len(keys)), key=keys.__getitem__)]

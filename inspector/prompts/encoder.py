@@ -15,8 +15,9 @@ from engine.cache.kinds import Server
 from engine.defaults import DEFAULT_MODEL
 from engine.errors import RequestError
 from engine.text.chat import Chat, checked_text, content_text
+from inspector.logs.log import Log
 from inspector.logs.notes import Notes
-from inspector.logs.request import Caveat, Hashes, Log, Missing, Reply, Request, Skipped, Text, Tokens
+from inspector.logs.request import Caveat, Hashes, Missing, Reply, Request, Skipped, Text, Tokens
 from inspector.logs.times import date_of
 from inspector.prompts import billing_header, messages_route
 from inspector.prompts.tokenized import TokenizedRequest
@@ -53,6 +54,16 @@ class TextOptions(Struct, frozen=True):
         return bool(self.model or self.tokenizer)
 
 
+class Recipe(Struct, frozen=True):
+    """An encoder for another process, with what this one has settled from its whole log."""
+
+    options: TextOptions
+    use_server_ids: bool
+    stands_in: bool
+    keeps_header: bool
+    other_model: Caveat | None
+
+
 class _Draft(Struct, frozen=True):
     """Text that is still to be tokenized, or ids."""
 
@@ -76,6 +87,17 @@ class Encoder:
         self._use_server_ids = use_server_ids and not options.chat_template
         self._trace_ids: dict[int | str, int] = {}
 
+    def recipe(self) -> Recipe:
+        settled = self.templates.stands_in, self._keeps_header, self._other_model
+        return Recipe(self.options, self._use_server_ids, *settled)
+
+    @staticmethod
+    def following(recipe: Recipe) -> "Encoder":
+        encoder = Encoder(recipe.options, use_server_ids=recipe.use_server_ids)
+        encoder.templates.stands_in = recipe.stands_in
+        encoder._keeps_header, encoder._other_model = recipe.keeps_header, recipe.other_model
+        return encoder
+
     @cached_property
     def tokenizer(self) -> "Tokenizer":
         # Here and below, as a log of ids and the dashboard's first frame can do without these libraries.
@@ -88,7 +110,7 @@ class Encoder:
         from inspector.prompts.templates import Templates
 
         # The proxy had to choose a template as each request came, so its log is read in the same way.
-        chats = (r.prompt for r in self._log.requests if isinstance(r.prompt, Chat) and not r.proxied)
+        chats = (r.prompt for r in self._log.kinds if isinstance(r.prompt, Chat) and not r.proxied)
         may_stand_in = not self.options.names_any
         return Templates(self.tokenizer, self.options.chat_template, chats, may_stand_in, self.options.template_text)
 
@@ -138,6 +160,12 @@ class Encoder:
         pending = map(self._as_served, requests)
         while batch := list(islice(pending, _BATCH)):
             yield from self._encode_drafts([(request, self._try_draft(request)) for request in batch])
+
+    def encode_pack(self, requests: Iterable[Request]) -> list[TokenizedRequest | Skipped]:
+        """Its notes do not depend on which requests this encoder had before, so any worker gives the same."""
+        if self.loaded:
+            self.templates.watch_roles_anew()
+        return list(self.encode_all(requests))
 
     def _encode_drafts(self, batch: list[tuple[Request, _Draft | Skipped]]) -> Iterator[TokenizedRequest | Skipped]:
         texts = [t for _, d in batch if isinstance(d, _Draft) for t in (d.prompt, d.output) if isinstance(t, str)]
@@ -204,7 +232,8 @@ class Encoder:
             made = next(self.for_fixes().encode_all([replace(request, prompt=chat, with_header=None, output=None)]))
             return made.num_tokens if isinstance(made, TokenizedRequest) else None
 
-        return billing_header.is_kept(self._log.requests, length)
+        has_any = any(request.with_header and request.reported_prompt_tokens for request in self._log.kinds)
+        return has_any and billing_header.is_kept(self._log.requests, length)
 
     def _tokenized(self, texts: list[str]) -> "list[tuple[array[int], ...]]":
         if self.remembers:
@@ -229,16 +258,16 @@ class Encoder:
         for caveat in request.caveats:
             self.notes.add(caveat, request.place)
         if request.model and self.tokenizes(request) and not self._is_in_use(request.model):
-            self.notes.add(
-                self._other_model if self._log.requests else self._unknown_model([request.model]), request.place
-            )
+            self.notes.add(self._other_model or self._unknown_model([request.model]), request.place)
         model = request.model or self.options.model_name
         made = TokenizedRequest(request, prompt, num_tokens, output, model, step)
         return self.decoded(made) if self.decodes_ids else made
 
     @cached_property
-    def _other_model(self) -> Caveat:
-        logged = (request.model for request in self._log.requests)
+    def _other_model(self) -> Caveat | None:
+        if not self._log.requests:
+            return None
+        logged = (request.model for request in self._log.kinds)
         return self._unknown_model(list(dict.fromkeys(name for name in logged if name and not self._is_in_use(name))))
 
     def _unknown_model(self, names: list[str]) -> Caveat:

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-_ID_BYTES = array("I").itemsize
+ID_BYTES = array("I").itemsize
 
 
 @dataclass(slots=True)
@@ -30,18 +30,22 @@ class PrefixIndex:
         for node, shared in self.walk(partition, packed):
             if shared < len(node.run):
                 tail = _Node(node.run[shared:], node.request, node.children)
-                node.run, node.children = node.run[:shared], {tail.run[:_ID_BYTES]: tail}
+                node.run, node.children = node.run[:shared], {tail.run[:ID_BYTES]: tail}
             nearest, node.request = node.request, max(request, node.request)
             at, children = at + shared, node.children
+            if not children and node.request == request:
+                # A conversation's next turn lengthens its leaf, so that the walk does not grow with the turns.
+                node.run += packed[at:]
+                return at // ID_BYTES, nearest
         if at < len(packed):
-            children[packed[at : at + _ID_BYTES]] = _Node(packed[at:], request)
-        return at // _ID_BYTES, nearest
+            children[packed[at : at + ID_BYTES]] = _Node(packed[at:], request)
+        return at // ID_BYTES, nearest
 
     def walk(self, partition: Hashable, packed: bytes) -> Iterator[tuple[_Node, int]]:
         """The nodes that these ids pass through, each with the bytes of it that they share."""
         children, at = self._roots.get(partition, {}), 0
-        while node := children.get(packed[at : at + _ID_BYTES]):
-            shared = _shared_ids(node.run, packed, at) * _ID_BYTES
+        while node := children.get(packed[at : at + ID_BYTES]):
+            shared = shared_from(node.run, packed, at) * ID_BYTES
             children, at = node.children if shared == len(node.run) else {}, at + shared
             yield node, shared
 
@@ -60,17 +64,17 @@ class PrefixIndex:
 
 def shared_ids(a: "array[int]", b: "array[int]") -> int:
     """The length of their common prefix."""
-    return _shared_ids(a.tobytes(), b.tobytes(), 0)
+    return shared_from(a.tobytes(), b.tobytes(), 0)
 
 
-def _shared_ids(run: bytes, packed: bytes, start: int) -> int:
+def shared_from(run: bytes, packed: bytes, start: int) -> int:
     """How many leading ids of `run` stand in `packed` at `start`. By halving, so that the comparing is done in C."""
     if packed.startswith(run, start):
-        return len(run) // _ID_BYTES
-    low, high = 0, len(run) // _ID_BYTES
+        return len(run) // ID_BYTES
+    low, high = 0, len(run) // ID_BYTES
     while high - low > 1:
         middle = (low + high) // 2
-        if packed.startswith(run[low * _ID_BYTES : middle * _ID_BYTES], start + low * _ID_BYTES):
+        if packed.startswith(run[low * ID_BYTES : middle * ID_BYTES], start + low * ID_BYTES):
             low = middle
         else:
             high = middle

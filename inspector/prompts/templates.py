@@ -104,6 +104,9 @@ class Templates:
         begins_anew = chat.add_generation_prompt and not chat.continue_final_message
         return template.reply_opener(reply, chat.template_kwargs) if has_one and begins_anew and reply else ""
 
+    def watch_roles_anew(self) -> None:
+        self._kept_roles.clear()
+
     def dropped_roles(self, template: ChatTemplate, chat: Chat, rendered: str) -> Iterator[Caveat]:
         """Many templates pass over a role that they do not know. Each role is watched until it is seen kept."""
         latest = {str(message.get("role")): message for message in chat.messages}

@@ -8,18 +8,20 @@ from array import array
 from collections.abc import Hashable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine import events as ev
 from engine.cache.keys import KeyChain, blocks_for, pack, root_key
 from engine.commands import Submit
 from engine.config import SamplingParams
-from inspector.logs.request import Hashes, Request, Tokens
+from inspector.logs.request import Hashes, Missing, Request, Tokens
 from inspector.prompts.prefix_index import shared_ids
 
 # Every vocabulary has these, and none uses them for control tokens alone.
 _MADE_UP_IDS = range(300, 30_000)
 # The last tokens of a prompt may come out otherwise once text follows them.
 _UNSTEADY_END = 2
+_NO_PROMPT, _NO_IDS = Missing(), array("I")
 
 
 class TokenizedRequest(Struct, frozen=True):
@@ -47,6 +49,11 @@ class TokenizedRequest(Struct, frozen=True):
         request = Request(prompt, index=queued.request, salt=queued.salt, adapter=queued.namespace)
         return TokenizedRequest(request, (ids,), queued.num_tokens, array("I"), info.model, step)
 
+    def without_text(self) -> "TokenizedRequest":
+        """Or ids. It is small enough to be kept on disk for each request of a long log."""
+        request = replace(self.request, prompt=_NO_PROMPT, output=None, server_ids=None, hosted=None)
+        return TokenizedRequest(request, (), self.num_tokens, _NO_IDS, self.model, self.tokens_per_id)
+
     @property
     def ids(self) -> "array[int]":
         return self.parts[0] if len(self.parts) == 1 else array("I", b"".join(self.parts))
@@ -70,9 +77,14 @@ class TokenizedRequest(Struct, frozen=True):
         """Its common prefix with an earlier prompt and that one's reply."""
         return self.tokens_in(shared_ids(self.ids, earlier.ids + earlier.output_ids))
 
-    def is_continued_by(self, num_shared_ids: int) -> bool:
-        """Whether a later prompt that begins with this many of its ids goes on from it."""
-        return num_shared_ids >= max(self.ids_in(self.num_tokens) - self.ids_in(_UNSTEADY_END), 1)
+    @property
+    def continued_from(self) -> int:
+        """A later prompt that begins with this many of its ids goes on from it."""
+        return max(self.ids_in(self.num_tokens) - self.ids_in(_UNSTEADY_END), 1)
+
+    def is_continued_by(self, shared: int) -> bool:
+        """`shared` is how many of its ids a later prompt begins with."""
+        return shared >= self.continued_from
 
     def chain(self, block_size: int) -> KeyChain:
         return KeyChain(

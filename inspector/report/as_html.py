@@ -10,6 +10,7 @@ from msgspec import Struct
 from inspector.analysis.finding import NOTABLE, effect_text
 from inspector.analysis.overview import Overview, Part
 from inspector.analysis.result import Analysis
+from inspector.analysis.tally import MOST_WORST
 from inspector.analysis.usage import UsageAnalysis
 from inspector.logs.request import Request
 from inspector.report import overview_prose, prose, usage_prose
@@ -17,8 +18,6 @@ from inspector.report.disclosure import Disclosure
 from inspector.report.verdict import verdict
 from inspector.wording import dollars, visible
 
-# A longer log lists those with the most uncached tokens.
-_MOST_PROMPTS = 2000
 _PLOT = {"left": 48, "top": 12, "width": 800, "height": 200}
 
 
@@ -76,7 +75,7 @@ def _template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": "{:,}".format, "percent": "{:.1%}".format, "visible": visible, "dollars": dollars}
-    environment.globals |= {"money": overview_prose, "time_plot": _time_plot, "plot": _PLOT, "most_rows": _MOST_PROMPTS}
+    environment.globals |= {"money": overview_prose, "time_plot": _time_plot, "plot": _PLOT, "most_rows": MOST_WORST}
     return environment.get_template(name)
 
 
@@ -84,8 +83,8 @@ def usage_page(analysis: UsageAnalysis, shown: Disclosure) -> str:
     def uncached(call: Request) -> int:
         return (call.reported_prompt_tokens or 0) - (call.reported_cached_tokens or 0)
 
-    worst = {call.index for call in heapq.nlargest(_MOST_PROMPTS, analysis.calls, key=uncached)}
-    drops = heapq.nlargest(_MOST_PROMPTS, analysis.drops, key=lambda drop: drop.lost_tokens)
+    worst = {call.index for call in heapq.nlargest(MOST_WORST, analysis.calls, key=uncached)}
+    drops = heapq.nlargest(MOST_WORST, analysis.drops, key=lambda drop: drop.lost_tokens)
     return _template("usage.html.jinja").render(
         analysis=analysis,
         shown=shown,
@@ -104,7 +103,7 @@ def usage_page(analysis: UsageAnalysis, shown: Disclosure) -> str:
 
 
 def page(analysis: Analysis, shown: Disclosure) -> str:
-    worst = heapq.nlargest(_MOST_PROMPTS, analysis.reports.values(), key=lambda o: o.prompt_tokens - o.cached_tokens)
+    worst = analysis.tally.worst
     return _template("report.html.jinja").render(
         analysis=analysis,
         skipped=analysis.skipped,

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from operator import itemgetter
 from statistics import median
 from typing import Any
@@ -11,7 +12,8 @@ from inspector.analysis.result import Analysis
 from inspector.analysis.usage import Reported, reported
 from inspector.diagnosis.miss_report import Confirmed, Ledger, MissReport
 from inspector.logs.format_names import ENVELOPES, OWN_APIS
-from inspector.logs.request import TYPED, Log, Request, Skipped
+from inspector.logs.log import Log
+from inspector.logs.request import TYPED, Request, Skipped
 from inspector.logs.times import date_of
 from inspector.report.disclosure import Disclosure
 from inspector.report.overview_json import of_finding, of_overview
@@ -19,7 +21,6 @@ from inspector.report.prose import HIT_RATE_DEFINITION
 from inspector.report.verdict import verdict
 
 SCHEMA = 1
-_DIFFERENCES = 20
 _OF_A_SERVER = ("hit_rate_ceiling", "num_blocks_for_95_percent", "size_for_95_percent", "kv_groups", "block_size")
 _TOTALS = ("requests", "prompt_tokens", "cached_tokens", "hit_rate")
 
@@ -36,9 +37,7 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
         "hit_rate_definition": HIT_RATE_DEFINITION,
         "estimated": analysis.estimated,
         "leading_block_misses": len(analysis.leading_misses),
-        "avoidable_leading_block_misses": sum(
-            miss.cause(analysis.confirmed) is not None for miss in analysis.leading_misses
-        ),
+        "avoidable_leading_block_misses": analysis.avoidable_leading_misses,
         "early_breaks": len(analysis.early_breaks),
         "verdict": verdict(analysis),
         "uncached_tokens": analysis.ledger.lines(),
@@ -113,10 +112,10 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
             "hit_rate": rate(comparison.reported_rate),
             "agrees": comparison.agrees,
             "predicted_cached_tokens": comparison.predicted_tokens,
-            "differing_requests": len(comparison.differing),
+            "differing_requests": comparison.num_differing,
             "largest_differences": [
                 {"index": o.index, "cached_tokens": o.cached_tokens, "reported_cached_tokens": o.reported}
-                for o in comparison.differing[:_DIFFERENCES]
+                for o in comparison.differing
             ],
         }
     report |= _beyond_the_replay(analysis, report.get("reported", {}))
@@ -134,8 +133,11 @@ def summary(analysis: Analysis, shown: Disclosure) -> dict[str, Any]:
 def _beyond_the_replay(analysis: Analysis, compared: dict[str, Any]) -> dict[str, Any]:
     """The server's counts that no prediction stands against: of calls with no prompt, or with no cached count."""
     log = analysis.log
-    total = reported([*log.requests, *log.promptless])
-    if compared and any(call.reported_cached_tokens is not None for call in log.promptless):
+    if compared and all(call.reported_cached_tokens is None for call in log.promptless):
+        return {}
+    has_counts = any(request.reported_prompt_tokens for request in log.kinds)
+    total = reported(chain(log.requests if has_counts else (), log.promptless))
+    if compared:
         return {"reported": compared | {key: uncompared(total)[key] for key in _TOTALS}}
     if total.cached_tokens is None:
         of_files = [given for given in log.inputs if given.reported_prompt_tokens]
@@ -147,7 +149,7 @@ def _beyond_the_replay(analysis: Analysis, compared: dict[str, Any]) -> dict[str
         # For the other formats, programs count on a number of cached tokens wherever there is this key.
         if not any(name in ENVELOPES or name in OWN_APIS for given in log.inputs for name in given.formats):
             return {}
-    return {"reported": uncompared(total)} if total.requests and not compared else {}
+    return {"reported": uncompared(total)} if total.requests else {}
 
 
 def uncompared(total: Reported) -> dict[str, Any]:
@@ -195,6 +197,7 @@ def _finding(finding: Finding, shown: Disclosure) -> dict[str, Any]:
         "hit_rate_after_fix": rate(finding.hit_rate_after_fix),
         "saved_tokens": finding.saved_tokens,
         "model_sees": finding.model_sees,
+        "scaled_from_requests": finding.scaled_from,
     }
 
 

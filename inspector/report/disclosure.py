@@ -49,13 +49,16 @@ class Disclosure(Struct, frozen=True):
 
     def application(self, analysis: Analysis, number: int) -> str:
         """Known by the first line of its system prompt that its requests share, and that tells it from the others."""
-        members: dict[int, list[Request]] = {}
-        for report in analysis.reports.values():
-            members.setdefault(report.diagnosis.application, []).append(report.prompt.request)
-        own = members.pop(number)
-        others = {line for requests in islice(members.values(), _COMPARED) for line in _lines(requests[0])}
-        common = set(_lines(own[-1]))
-        lines = [line for line in _lines(own[0]) if len(line) > 12 and line in common]
+        tally = analysis.tally
+
+        def lines_of(arrival: int) -> list[str]:
+            return _lines(analysis.reports[tally.indexes[arrival]].prompt.request)
+
+        applications = tally.applications
+        compared = islice((other for other in tally.application_tokens if other != number), _COMPARED)
+        others = {line for other in compared for line in lines_of(applications.index(other))}
+        common = set(lines_of(-1 - applications[::-1].index(number)))
+        lines = [line for line in lines_of(applications.index(number)) if len(line) > 12 and line in common]
         line = min(lines, key=others.__contains__, default=None)
         name = f"application {number + 1}"
         if self.redact or line is None:

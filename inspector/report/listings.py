@@ -31,7 +31,7 @@ def against_server(analysis: Analysis) -> Section:
     comparison = analysis.comparison
     if comparison is None:
         return
-    equal = comparison.requests - len(comparison.differing)
+    equal = comparison.requests - comparison.num_differing
     yield title("Against the server's own counts", f"{equal:,} of {count(comparison.requests, 'request')} equal")
     yield indented(
         Text(
@@ -92,11 +92,11 @@ def shared_prefixes(analysis: Analysis, shown: Disclosure, everything: bool) -> 
 
 
 def matched_blocks(analysis: Analysis, everything: bool, width: int) -> Section:
-    listed, size = list(analysis.reports.values()), analysis.cache.block_size
-    if len(listed) > _WHOLE_LOG and not everything:
-        yield title("Matched blocks", f"the {_ROWS} of {len(listed):,} prompts with the most uncached tokens")
-        listed = heapq.nlargest(_ROWS, listed, key=lambda report: report.prompt_tokens - report.cached_tokens)
+    listed, size = analysis.tally.worst[:_ROWS], analysis.cache.block_size
+    if (total := len(analysis.reports)) > _WHOLE_LOG and not everything:
+        yield title("Matched blocks", f"the {_ROWS} of {total:,} prompts with the most uncached tokens")
     else:
+        listed = analysis.reports.values()
         yield title("Matched blocks")
     made = table("#", "tokens", "matched", *(["first token"] if analysis.engine else []))
     made.add_column("  blocks", no_wrap=True)
@@ -125,7 +125,7 @@ def leading_misses(analysis: Analysis, shown: Disclosure, everything: bool) -> S
         listed = (
             misses
             if everything or len(misses) <= 2 * _ROWS
-            else sorted(misses, key=lambda o: not o.cause(analysis.confirmed))[:_ROWS]
+            else heapq.nsmallest(_ROWS, misses, key=lambda o: not o.cause(analysis.confirmed))
         )
         made = table("#", expand=True)
         made.add_column("why", no_wrap=True)
@@ -135,13 +135,13 @@ def leading_misses(analysis: Analysis, shown: Disclosure, everything: bool) -> S
             no_wrap=not everything,
             overflow="fold" if everything else "ellipsis",
         )
-        for report in listed:
+        for report in (analysis.reports[miss.index] for miss in listed):
             quoted = shown.text(report.prompt, 0, min(size, report.prompt.tokens_in(_QUOTED_IDS)))
             made.add_row(str(report.index), prose.why(report, analysis), Text(quoted, "cyan"))
         yield made
         yield from more(listed, len(misses))
     if breaks := analysis.early_breaks:
-        examples = ", ".join(f"#{report.index}" for report in breaks[:3])
+        examples = ", ".join(f"#{index}" for index in breaks[:3])
         yield title(
             "Early breaks", f"{len(breaks):,}, such as {examples}: the match ends near the front of repeated text"
         )

@@ -13,7 +13,7 @@ from inspector.analysis.result import Analysis, Hosted
 from inspector.analysis.sizes import memory_text
 from inspector.diagnosis.miss_report import Ledger, MissReport
 from inspector.logs.format_names import TITLES
-from inspector.logs.request import Log
+from inspector.logs.log import Log
 from inspector.report.overview_prose import cost_method, saved_time
 from inspector.wording import count, span, visible
 
@@ -178,7 +178,7 @@ def after_fix(finding: Finding, analysis: Analysis) -> str | None:
 
 
 def has_applications(analysis: Analysis) -> bool:
-    return any(report.diagnosis.application for report in analysis.reports.values())
+    return any(analysis.tally.application_tokens)
 
 
 def capacity_sentence(analysis: Analysis) -> str:
@@ -204,7 +204,7 @@ def exposure_sentence(analysis: Analysis) -> str | None:
 
 def miss_counts(analysis: Analysis) -> str:
     misses = analysis.leading_misses
-    cold = sum(report.cause(analysis.confirmed) is None for report in misses)
+    cold = len(misses) - analysis.avoidable_leading_misses
     text = f"{len(misses):,} of {count(len(analysis.reports), 'prompt')}"
     return f"{text}: {cold:,} cold, {len(misses) - cold:,} avoidable" if misses else text
 

@@ -95,7 +95,7 @@ def _findings(analysis: Analysis, shown: Disclosure, everything: bool) -> Sectio
             yield note(effect, 3)
     if len(findings) < len(analysis.findings):
         yield note(f"… and {len(analysis.findings) - len(findings):,} smaller. --all shows them.", 3)
-    if analysis.prompts.fixed:
+    if analysis.prompts.after_fixes:
         yield Text()
         yield note("--write-fixed OUT saves the fixed log.", 3)
 

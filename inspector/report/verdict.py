@@ -54,7 +54,7 @@ def verdict(analysis: Analysis) -> str:
     if analysis.hosted and analysis.hosted.on_writes:
         sentences.append(analysis.hosted.on_writes)
     if _is_split(analysis):
-        names = len({(r.prompt.model, r.prompt.request.adapter) for r in analysis.reports.values()})
+        names = len(analysis.tally.partitions)
         sentences.append(
             f"The log names {names:,} models or adapters, which share no cache: under one name, "
             f"{analysis.lost_between_models / analysis.prompt_tokens:.0%} more of the tokens would hit."
@@ -77,7 +77,7 @@ def verdict(analysis: Analysis) -> str:
 
 
 def _may_be_zero(analysis: Analysis) -> bool:
-    return analysis.cached_tokens > 0 and any(request.omits_zero for request in analysis.log.requests)
+    return analysis.cached_tokens > 0 and any(request.omits_zero for request in analysis.log.kinds)
 
 
 def _reported(against: Comparison, analysis: Analysis) -> str:
@@ -90,7 +90,7 @@ def _disagreement(against: Comparison, analysis: Analysis) -> str:
     if (times := against.reported_prompt_tokens / against.predicted_prompt_tokens) > OTHER_LENGTH:
         why = f"it counted {times:.1f} times as many tokens, so the log may lack part of each prompt"
     elif abs(against.reported_rate - against.predicted_rate) < NOTABLE:
-        why = f"the totals are near, but {count(len(against.differing), 'request')} differ"
+        why = f"the totals are near, but {count(against.num_differing, 'request')} differ"
     elif analysis.hosted and against.reported_rate < against.predicted_rate:
         why = "the provider may have routed or evicted, or a gateway changed the requests after they were logged"
     elif analysis.hosted:
@@ -119,7 +119,8 @@ def _blame(analysis: Analysis) -> Iterator[str]:
     if after and saved and saved > 0:
         fewer = saved / (after.computed + saved)
         fixed = "these fixes" if analysis.hosted else "the prompts fixed"
-        yield f"With {fixed}, a replay computes {fewer:.0%} fewer tokens and hits {after.hit_rate:.1%}."
+        about = "about " * any(finding.scaled_from for finding in analysis.findings)
+        yield f"With {fixed}, a replay computes {about}{fewer:.0%} fewer tokens and hits {about}{after.hit_rate:.1%}."
     if _is_unexplained(analysis):
         yield _unexplained(analysis, "Another ")
 
@@ -132,7 +133,7 @@ def _no_findings(analysis: Analysis) -> Iterator[str]:
         yield "Nothing to fix." if is_healthy(analysis) else "We found no fault in the prompts that we read."
     if len(analysis.reports) == 1:
         yield "One request has nothing earlier to hit."
-    elif all(isinstance(report.prompt.request.prompt, Hashes) for report in analysis.reports.values()):
+    elif all(isinstance(request.prompt, Hashes) for request in analysis.log.kinds):
         yield f"{ledger.first_seen / tokens:.0%} of the tokens follow a prefix that is new."
         yield "A hash trace has no text, so whether its prompts could share more is unknown."
     elif ledger.block_rounding > ledger.first_seen and not analysis.hosted:

@@ -3,3 +3,4 @@
 ROUTERS = ("round-robin", "sticky", "prefix")
 MOST_REPLICAS = 4096
 HOSTED_CACHES = ("anthropic", "openai", "deepseek")
+MOST_JOBS = 256

@@ -1,29 +1,55 @@
-"""Gives a log's requests their block keys. Prompts that begin with the same parts share those keys, hashed once."""
+"""Gives a log's requests their block keys, for any block size."""
 
 from array import array
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from hashlib import blake2b
 from typing import cast
 
 from msgspec import Struct
 
-from engine.cache.keys import MAX_TOKEN_ID, KeyChain, root_key
+from engine.cache.keys import MAX_TOKEN_ID, KeyChain
+from engine.cache.runs import KeyRuns
+from engine.cache.spec import CacheSpec
+from engine.text.chat import Chat, content_text
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.simulation.deployment import Deployment
+from inspector.simulation.token_tree import Path, TokenTree
 
 # Longer than any model's reply. A logged count above it is a mistake, and would only fill the memory.
 _LONGEST_REPLY = 1 << 20
 
 
-class Job(Struct, frozen=True):
-    """A request with its keys for one block size, so that it can be replayed many times."""
+class Job(Struct, frozen=True, gc=False):
+    """A request that can be replayed many times. It compares only with jobs of the same maker."""
 
     prompt: TokenizedRequest
-    # The keys of its prompt and reply. It holds token ids only for a cache that compares them, as they are large.
-    chain: KeyChain
+    # Of its prompt and reply.
+    path: Path
     total_tokens: int
-    # The first request of its conversation, where a router needs that.
-    conversation: int = 0
+    # How many of its leading ids an earlier request of its tenant had.
+    known_ids: int = 0
+    # What a sticky router goes by. None where there is one replica.
+    session: Hashable = None
+
+    def keys(self, block_size: int) -> KeyRuns:
+        """A block is on the branch that has its last token."""
+        runs, start, size = [], 0, block_size // self.prompt.tokens_per_id
+        for branch, num_ids in self.path:
+            if (end := num_ids // size) > start:
+                runs.append((branch, start, start := end))
+        return KeyRuns(runs)
+
+    def without_text(self) -> "Job":
+        """It replays the same, unless llama-server's `--cache-reuse` is on."""
+        return Job(self.prompt.without_text(), self.path, self.total_tokens, self.known_ids, self.session)
+
+    def chain(self, spec: CacheSpec) -> KeyChain:
+        chain = KeyChain(b"", spec.block_size)
+        # A cache only compares and slices its keys, so these serve as well as hashes.
+        chain.keys = cast(list[bytes], self.keys(spec.block_size))
+        if spec.slots and spec.slots.reuse:
+            chain.token_ids = self.prompt.ids + self.prompt.output_ids
+        return chain
 
 
 def reply_of(prompt: TokenizedRequest, deployment: Deployment) -> "tuple[array[int], int]":
@@ -37,64 +63,46 @@ def reply_of(prompt: TokenizedRequest, deployment: Deployment) -> "tuple[array[i
     return array("I", [MAX_TOKEN_ID - prompt.index]) * (prompt.ids_in(total) - prompt.ids_in(length)), total
 
 
-@dataclass(slots=True)
-class _Prefix:
-    # Kept, so that no other object gets its `id`.
-    part: "array[int] | None"
-    # The keys that this part completes, the last key so far, and the ids that fill no block yet.
-    keys: list[bytes]
-    last: bytes
-    rest: "array[int]"
-    following: dict[int, "_Prefix"] = field(default_factory=dict)
-
-
 class JobMaker:
-    def __init__(self, deployment: Deployment) -> None:
-        self._deployment, self._spec = deployment, deployment.cache
-        self._roots: dict[tuple[str, str | None, str | None], _Prefix] = {}
-        self._first_parent: dict[int, Hashable] = {}
-        self._renamed: dict[tuple[Hashable, int], int] = {}
+    def __init__(self, deployment: Deployment, *, as_one_model: bool = False) -> None:
+        """With `as_one_model`, requests share blocks whatever model or adapter they name."""
+        self._deployment, self._spec, self._as_one_model = deployment, deployment.cache, as_one_model
+        self._tree = TokenTree()
+        # By branch, the latest prompts to have gone so far on it, newest first: how far, their conversation, and
+        # how many ids a prompt must share to go on from them.
+        self._latest: dict[int, list[tuple[int, int, int]]] = {}
 
-    def of(self, prompt: TokenizedRequest, conversation: int = 0) -> Job:
+    def of(self, prompt: TokenizedRequest, changed_from: Job | None = None) -> Job:
         """Raises RequestError for a prompt larger than the cache, which a server would refuse."""
         self._spec.check_fits(prompt.num_tokens)
-        output, total = reply_of(prompt, self._deployment)
-        chain = self._chain(prompt, output)
-        if self._spec.slots and self._spec.slots.reuse:
-            chain.token_ids = prompt.ids + output
-        return Job(prompt, chain, total, conversation)
+        request, (output, total) = prompt.request, reply_of(prompt, self._deployment)
+        model, salt = ("", None) if self._spec.slots else (prompt.model, request.salt or None)
+        named = None if self._as_one_model else (model, request.adapter or None)
+        path, known = self._tree.add((named, salt, prompt.tokens_per_id), b"".join((*prompt.parts, output)))
+        if self._deployment.replicas == 1:
+            return Job(prompt, path, total, known)
+        session = _session(prompt) or (
+            changed_from.session if changed_from else self._conversation(prompt, path, known)
+        )
+        return Job(prompt, path, total, known, session)
 
-    def _chain(self, prompt: TokenizedRequest, output: "array[int]") -> KeyChain:
-        request = prompt.request
-        partition = ("", request.adapter, None) if self._spec.slots else (prompt.model, request.adapter, request.salt)
-        if (prefix := self._roots.get(partition)) is None:
-            prefix = self._roots[partition] = _Prefix(None, [], root_key(*partition), array("I"))
-        chain = KeyChain(prefix.last, prompt.ids_in(self._spec.block_size))
-        if chain.block_size == 1 < self._spec.block_size:
-            chain.keys = cast(list[bytes], self._ids_as_keys(chain.root, (prompt.ids + output).tolist()))
-            return chain
-        for part in (*prompt.parts, output) if output else prompt.parts:
-            if (known := prefix.following.get(id(part))) is None:
-                grown = KeyChain(prefix.last, chain.block_size, prefix.rest + part)
-                rest = grown.token_ids[len(grown.keys) * chain.block_size :]
-                known = _Prefix(part, grown.keys, grown.keys[-1] if grown.keys else prefix.last, rest)
-                prefix.following[id(part)] = known
-            chain.keys += known.keys
-            prefix = known
-        return chain
+    def _conversation(self, prompt: TokenizedRequest, path: Path, known: int) -> int:
+        """The first request of it. A prompt that goes on from an earlier one is of the same conversation."""
+        matched = next(branch for branch, end in path if end >= known)
+        nearest = (turn for turn in self._latest.get(matched, ()) if turn[0] >= known)
+        _, first, needed = next(nearest, (0, prompt.index, 0))
+        first = first if known >= needed else prompt.index
+        for branch, end in path:
+            further = (turn for turn in self._latest.get(branch, ()) if turn[0] > end)
+            self._latest[branch] = [(end, first, prompt.continued_from), *further]
+        return first
 
-    def _ids_as_keys(self, root: bytes, ids: list[int]) -> Sequence[Hashable]:
-        """Keys for a trace that has an id for each block. A replay only compares keys, so they need not be hashes.
 
-        An id serves as its own key after the parent that it first had, which in a chained trace is always.
-        """
-        parents: list[Hashable] = [root, *ids[:-1]]
-        if list(map(self._first_parent.setdefault, ids, parents)) == parents:
-            return ids
-        keys: list[Hashable] = [root]
-        for own in ids:
-            if self._first_parent[own] == keys[-1]:
-                keys.append(own)
-            else:
-                keys.append(self._renamed.setdefault((keys[-1], own), -1 - len(self._renamed)))
-        return keys[1:]
+def _session(prompt: TokenizedRequest) -> Hashable:
+    request = prompt.request
+    if request.session or request.user or not isinstance(request.prompt, Chat):
+        return request.session or request.user
+    for message in request.prompt.messages:
+        if message.get("role") == "user":
+            return blake2b(ascii((request.salt, content_text(message["content"]))).encode(), digest_size=12).digest()
+    return None

@@ -1,7 +1,7 @@
 """Replays requests on simulated replicas, and tells what happened as it goes."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -13,12 +13,14 @@ from inspector.prices import Counts
 from inspector.simulation.clock import LoggedSequence, make_clock
 from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job
-from inspector.simulation.routing import ROUTERS
+from inspector.simulation.routing import routed
 from inspector.simulation.server import SimulatedServer
 
 
 class Admitted(Struct, frozen=True):
     job: Job
+    # Its place in the order of arrival. A busy server may admit requests in another.
+    arrival: int
     replica: int
     cached_tokens: int
     # Only where a model ran.
@@ -45,8 +47,9 @@ class Cleared(Struct, frozen=True):
 
 class Finished(Struct, frozen=True):
     job: Job
-    preemptions: int
-    recomputed_tokens: int
+    arrival: int
+    preemptions: int = 0
+    recomputed_tokens: int = 0
 
 
 Outcome = Admitted | Evicted | Stored | Cleared | Finished
@@ -72,6 +75,7 @@ class Totals(Struct, frozen=True):
 @dataclass(slots=True, eq=False, kw_only=True)
 class _Replayed(LoggedSequence):
     job: Job
+    arrival: int
     replica: int
 
 
@@ -93,19 +97,26 @@ def replay(jobs: Iterable[Job], deployment: Deployment, *, explained: bool = Tru
     def admitted(sequence: _Replayed) -> None:
         if sequence.table and not sequence.preemptions:
             outcomes.append(
-                Admitted(sequence.job, sequence.replica, sequence.cached_tokens, None, sequence.table.choice)
+                Admitted(
+                    sequence.job,
+                    sequence.arrival,
+                    sequence.replica,
+                    sequence.cached_tokens,
+                    None,
+                    sequence.table.choice,
+                )
             )
 
     def finished(sequence: _Replayed) -> None:
-        outcomes.append(Finished(sequence.job, sequence.preemptions, sequence.recomputed_tokens))
+        outcomes.append(Finished(sequence.job, sequence.arrival, sequence.preemptions, sequence.recomputed_tokens))
 
     @cache
     def server(replica: int) -> SimulatedServer[_Replayed]:
-        return SimulatedServer(deployment.cache, admitted, None, _Listener(replica, outcomes) if explained else None)
+        listener = _Listener(replica, outcomes) if explained else None
+        return SimulatedServer(deployment.cache, admitted, None, listener, in_runs=True)
 
     clock = make_clock(finished, deployment.step_ms)
-    router = ROUTERS[deployment.router if deployment.replicas > 1 else "round-robin"]
-    for job, replica in router(jobs, deployment.replicas):
+    for arrival, (job, replica) in enumerate(routed(jobs, deployment)):
         request = job.prompt.request
         if request.after_clear:
             if request.time is not None:
@@ -116,13 +127,14 @@ def replay(jobs: Iterable[Job], deployment: Deployment, *, explained: bool = Tru
                 server(each).cache.clear()
         sequence = _Replayed(
             request.index,
-            job.chain,
+            job.chain(deployment.cache),
             job.prompt.num_tokens,
             request.slot_options,
             request=request,
             server=server(replica),
             total_tokens=job.total_tokens,
             job=job,
+            arrival=arrival,
             replica=replica,
         )
         clock.send(sequence)
@@ -136,21 +148,17 @@ def admissions(jobs: Iterable[Job], deployment: Deployment) -> list[Admitted]:
     return [outcome for outcome in replay(jobs, deployment, explained=False) if isinstance(outcome, Admitted)]
 
 
-def totals(jobs: Sequence[Job], deployment: Deployment) -> Totals:
-    cached = recomputed = preemptions = 0
+def totals(jobs: Iterable[Job], deployment: Deployment) -> Totals:
+    tokens = cached = recomputed = preemptions = 0
     cost, pricing = 0.0, deployment.pricing
     for outcome in replay(jobs, deployment, explained=False):
         if isinstance(outcome, Admitted):
+            prompt = outcome.job.prompt
+            tokens += prompt.num_tokens
             cached += outcome.cached_tokens
             if pricing:
-                cost += pricing.cost(
-                    (prompt := outcome.job.prompt).request, Counts(prompt.num_tokens, outcome.cached_tokens)
-                )
+                cost += pricing.cost(prompt.request, Counts(prompt.num_tokens, outcome.cached_tokens))
         elif isinstance(outcome, Finished):
             recomputed += outcome.recomputed_tokens
             preemptions += outcome.preemptions
-    return Totals(sum(job.prompt.num_tokens for job in jobs), cached, recomputed, preemptions, cost)
-
-
-def hit_rate(jobs: Sequence[Job], deployment: Deployment) -> float:
-    return totals(jobs, deployment).hit_rate
+    return Totals(tokens, cached, recomputed, preemptions, cost)

@@ -1,12 +1,11 @@
 """Routers: which replica each request goes to. Each sees one request at a time."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import cycle
 
-from msgspec.structs import replace
-
-from engine.text.chat import Chat, content_text
-from inspector.prompts.prefix_index import PrefixIndex
+from engine.cache.runs import Reach
+from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job
 
 # A prefix-aware router passes over a replica that has had this much more than its share of requests.
@@ -16,55 +15,40 @@ _GRACE = 4
 Routed = Iterator[tuple[Job, int]]
 
 
-def with_conversations(jobs: Iterable[Job]) -> Iterator[Job]:
-    """A prompt that goes on from an earlier one is of the same conversation."""
-    index, seen = PrefixIndex(), list[Job]()
-    for job in jobs:
-        prompt = job.prompt
-        shared, nearest = index.add(prompt.id_space, len(seen), prompt.ids + prompt.output_ids)
-        continued = seen[nearest] if nearest is not None and seen[nearest].prompt.is_continued_by(shared) else None
-        seen.append(replace(job, conversation=continued.conversation if continued else prompt.index))
-        yield seen[-1]
+def routed(jobs: Iterable[Job], deployment: Deployment) -> Routed:
+    return ROUTERS[deployment.router if deployment.replicas > 1 else "round-robin"](jobs, deployment)
 
 
-def _round_robin(jobs: Iterable[Job], replicas: int) -> Routed:
-    return zip(jobs, cycle(range(replicas)))
+def busiest_share(jobs: Iterable[Job], deployment: Deployment) -> float:
+    """The share of all requests that one replica gets at most."""
+    loads = Counter(replica for _, replica in routed(jobs, deployment))
+    return max(loads.values()) / loads.total()
 
 
-def _session(job: Job) -> Hashable:
-    request = job.prompt.request
-    if request.session or request.user:
-        return request.session or request.user
-    if isinstance(request.prompt, Chat):
-        asked = (message for message in request.prompt.messages if message.get("role") == "user")
-        return next(((request.salt, content_text(message["content"])) for message in asked), job.conversation)
-    return job.conversation
+def _round_robin(jobs: Iterable[Job], deployment: Deployment) -> Routed:
+    return zip(jobs, cycle(range(deployment.replicas)))
 
 
-def _sticky(jobs: Iterable[Job], replicas: int) -> Routed:
+def _sticky(jobs: Iterable[Job], deployment: Deployment) -> Routed:
     homes: dict[Hashable, int] = {}
-    return ((job, homes.setdefault(_session(job), len(homes) % replicas)) for job in jobs)
+    return ((job, homes.setdefault(job.session, len(homes) % deployment.replicas)) for job in jobs)
 
 
-def _prefix(jobs: Iterable[Job], replicas: int) -> Routed:
+def _prefix(jobs: Iterable[Job], deployment: Deployment) -> Routed:
     """Like real ones, it remembers what it sent where, and does not know what has been evicted."""
-    # For each key, a bit for each replica that it went to.
-    sent: dict[bytes, int] = {}
-    loads = [0] * replicas
+    sent, loads = defaultdict[int, Reach](Reach), [0] * deployment.replicas
     for done, job in enumerate(jobs):
-        best = sum(1 << replica for replica, load in enumerate(loads) if load <= done / replicas * _IMBALANCE + _GRACE)
-        for key in job.chain.keys:
-            if not (having := best & sent.get(key, 0)):
-                break
-            best = having
-        replica = min((replica for replica in range(replicas) if best >> replica & 1), key=loads.__getitem__)
+        keys, most = job.keys(deployment.cache.block_size), done / len(loads) * _IMBALANCE + _GRACE
+        matches = {replica: reach.shared(keys) for replica, reach in sent.items() if loads[replica] <= most}
+        longest = max(matches.values(), default=0)
+        best = (at for at, load in enumerate(loads) if load <= most and matches.get(at, 0) == longest)
+        replica = min(best, key=loads.__getitem__)
         loads[replica] += 1
-        for key in job.chain.keys:
-            sent[key] = sent.get(key, 0) | 1 << replica
+        sent[replica].add(keys, len(keys))
         yield job, replica
 
 
-ROUTERS: dict[str, Callable[[Iterable[Job], int], Routed]] = {
+ROUTERS: dict[str, Callable[[Iterable[Job], Deployment], Routed]] = {
     "round-robin": _round_robin,
     "sticky": _sticky,
     "prefix": _prefix,

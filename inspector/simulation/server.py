@@ -13,9 +13,15 @@ class SimulatedServer(Generic[S]):
     """A clock either steps its scheduler, or says when each request begins, how far it has come, and when it ends."""
 
     def __init__(
-        self, spec: CacheSpec, on_admit: Callable[[S], None], emit: Emit | None = None, listener: Listener | None = None
+        self,
+        spec: CacheSpec,
+        on_admit: Callable[[S], None],
+        emit: Emit | None = None,
+        listener: Listener | None = None,
+        *,
+        in_runs: bool = False,
     ) -> None:
-        self.cache = make_cache(spec, emit, listener)
+        self.cache = make_cache(spec, emit, listener, in_runs=in_runs)
         budget = spec.max_num_batched_tokens or sys.maxsize
         self.scheduler = Scheduler(self.cache, Limits(spec.max_num_seqs or sys.maxsize, budget, budget), emit, on_admit)
 

@@ -4,7 +4,7 @@ import time
 from typing import Protocol
 
 from engine import events as ev
-from inspector.diagnosis.attributor import FOR_A_STREAM, Memory
+from inspector.diagnosis.memory import FOR_A_STREAM, Memory
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.sources.recorder import Answer, Recorder

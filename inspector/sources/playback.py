@@ -17,7 +17,7 @@ from engine.cache.keys import unpack
 from engine.codec import decode_batch
 from engine.errors import UserError
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
-from inspector.diagnosis.attributor import FOR_A_FILE
+from inspector.diagnosis.memory import FOR_A_FILE
 from inspector.logs.fields import fields
 from inspector.logs.formats.metadata import with_metadata
 from inspector.logs.formats.table import read_record

@@ -15,10 +15,11 @@ from engine.cache.keys import matchable_blocks
 from engine.config import EngineConfig, SamplingParams
 from engine.errors import RequestError, UserError
 from engine.text.chat import Chat
-from inspector.diagnosis.attributor import FOR_A_FILE
+from inspector.diagnosis.memory import FOR_A_FILE
 from inspector.logs.format_names import TITLES
+from inspector.logs.log import Log
 from inspector.logs.notes import skipped_text
-from inspector.logs.request import Caveat, Hashes, Log, Request, Text
+from inspector.logs.request import Caveat, Hashes, Request, Text
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.sources.backends import Backend, CacheOnly

@@ -13,7 +13,7 @@ from msgspec.structs import astuple, replace
 from engine import events as ev
 from engine.cache.keys import matchable_blocks
 from engine.cache.spec import CacheSpec
-from inspector.diagnosis.attributor import FOR_A_STREAM
+from inspector.diagnosis.memory import FOR_A_STREAM
 from inspector.diagnosis.miss_report import MissReport
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.view.blocks import Block, BlockView

@@ -1,7 +1,6 @@
 """The findings of the requests so far, made by the same code as those of `analyze`."""
 
 from collections.abc import Sequence
-from functools import cache
 
 from msgspec import Struct
 
@@ -12,10 +11,10 @@ from inspector.analysis.fixes import FixEvaluator
 from inspector.analysis.prompt_findings import prompt_findings
 from inspector.analysis.replays import Replays
 from inspector.analysis.reported import Comparison, compare_with_server
+from inspector.analysis.reports import Reports
 from inspector.diagnosis.miss_report import MissReport
 from inspector.prompts.encoder import Encoder
 from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import JobMaker
 
 
 class Ranking(Struct, frozen=True):
@@ -51,14 +50,13 @@ def rank(
         if 0 < spec.fitting(report.prompt_tokens) == report.prompt_tokens and report.prompt.ids_in(spec.block_size)
     ]
     tokens = sum(report.prompt_tokens for report in reports)
-    jobs = cache(lambda: list(map(JobMaker(deployment).of, (r.prompt for r in reports))))
-    evaluator = FixEvaluator(reports, jobs, encoder, deployment)
+    evaluator = FixEvaluator(reports, encoder, deployment)
     of_prompts = prompt_findings(reports, evaluator)
     findings = of_prompts.findings
     explained = sum(finding.lost_tokens for finding in findings) + sum(of_prompts.compactions.values())
     scattered = sum(report.diagnosis.changed_tokens for report in reports) - explained
     if not text_only and any(report.cache_losses or report.preemptions for report in reports):
-        replays = Replays(reports, jobs(), deployment)
+        replays = Replays(Reports.of(reports, deployment.pricing), evaluator.jobs, deployment)
         findings += cache_findings(replays, capacity(replays))
     findings.sort(key=lambda finding: -finding.lost_tokens)
     replayed = evaluator.replay(()) if any(finding.hit_rate_after_fix is not None for finding in findings) else None

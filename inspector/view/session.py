@@ -8,9 +8,10 @@ from msgspec import Struct
 
 from engine.cache.spec import CacheSpec
 from inspector.analysis.finding import confirmed_by
-from inspector.diagnosis.attributor import Memory, MissAttributor
+from inspector.diagnosis.attributor import MissAttributor
 from inspector.diagnosis.cause import Loss
 from inspector.diagnosis.diagnoser import NOT_COMPARED
+from inspector.diagnosis.memory import Memory
 from inspector.diagnosis.miss_report import Confirmed, MissReport
 from inspector.prompts.encoder import Encoder
 from inspector.simulation.deployment import Deployment

@@ -75,7 +75,7 @@ def run_with_a_viewer(rng, kind):
 
 
 @pytest.mark.parametrize("size", [1, 3])
-def test_with_room_for_everything_all_kinds_hit_what_the_set_of_keys_does(size):
+def test_with_room_for_everything_all_kinds_hit_what_an_unlimited_pool_does(size):
     def hits(spec):
         rng, server = random.Random(0), SimulatedServer(spec, lambda _: None)
         for number in range(300):

@@ -128,7 +128,8 @@ def test_no_cut_is_made_at_a_token_that_depends_on_what_is_before_it():
 
 
 @pytest.mark.parametrize("size", [1, 3, 16])
-def test_shared_chains_and_the_unlimited_cache_equal_the_plain_ones(size):
+def test_keys_in_runs_and_the_unlimited_cache_equal_the_plain_ones(size, monkeypatch):
+    monkeypatch.setattr("inspector.simulation.token_tree._RECENT_BYTES", 300)
     rng = random.Random(size)
     parts = [array("I", rng.choices([1, 2], k=rng.randint(1, 20))) for _ in range(5)]
     prompts = []
@@ -140,10 +141,14 @@ def test_shared_chains_and_the_unlimited_cache_equal_the_plain_ones(size):
         prompts.append(TokenizedRequest(request, own, sum(map(len, own)), rng.choice([array("I"), parts[0]]), "m"))
     unlimited = CacheSpec(size)
     jobs = list(map(JobMaker(Deployment(unlimited)).of, prompts))
+    pairs = set()
     for job in jobs:
         plain = job.prompt.chain(size)
         plain.extend(job.prompt.output_ids)
-        assert (job.chain.keys, job.chain.root) == (plain.keys, plain.root)
+        keys = job.keys(size)
+        pairs.update(zip(keys, plain.keys, strict=True))
+        assert [keys[at] for at in range(len(keys))][1:-1] == list(keys[1:-1])
+    assert len(pairs) == len({quick for quick, _ in pairs}) == len({hashed for _, hashed in pairs})
     for kind in BLOCK_KINDS.values():
         assert admissions(jobs, Deployment(CacheSpec(size, 10**6, kind))) == admissions(jobs, Deployment(unlimited))
 
@@ -157,7 +162,7 @@ def test_a_traces_own_ids_tell_the_same_blocks_apart_as_hashes_do(chained):
             ids = [names.setdefault(tuple(ids[: at + 1]), len(names)) for at in range(len(ids))]
         request = Request(Tokens(()), index=index, salt=rng.choice([None, "a"]))
         prompt = TokenizedRequest(request, (array("I", ids),), 8 * len(ids) + 1, array("I"), "m", 8)
-        pairs.update(zip(maker.of(prompt).chain.keys, prompt.chain(8).keys, strict=True))
+        pairs.update(zip(maker.of(prompt).keys(8), prompt.chain(8).keys, strict=True))
     assert len(pairs) == len({quick for quick, _ in pairs}) == len({hashed for _, hashed in pairs}) > 400
 
 

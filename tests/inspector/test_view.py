@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from engine import events as ev
 from engine.config import EngineConfig
-from inspector.diagnosis.attributor import FOR_A_STREAM
+from inspector.diagnosis.memory import FOR_A_STREAM
 from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.view import timeline as history
 from inspector.view.attribution import TimeBudget

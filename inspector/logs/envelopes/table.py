@@ -84,6 +84,11 @@ def opened(
         yield from _read(name, logged)
 
 
+def may_be_in_envelope(value: object) -> bool:
+    """Whatever else its file holds."""
+    return isinstance(value, dict) and _recognised(value, ENVELOPES, None)[0] is not None
+
+
 def _recognised(value: Fields, seen: Iterable[str], only: str | None) -> tuple[str | None, Fields]:
     if not only and _KEYS.isdisjoint(map(canonical, value)):
         return None, value

@@ -49,9 +49,10 @@ def _too_deep(value: Any, text: str) -> bool:
 class JsonRecords:
     """Holds little more than one record's text at a time, so a file that is one huge array reads like any other."""
 
-    def __init__(self, stream: TextStream) -> None:
+    def __init__(self, stream: TextStream, text: str = "", line: int | None = None) -> None:
+        """`text` comes before what the stream has left, and begins at that line."""
         self._stream = stream
-        self._text, self._at, self._line = "", 0, 1
+        self._text, self._at, self._line = text, 0, line or stream.lines_read + 1
         # The spaces before this record, if it begins its line.
         self._indent: int | None = 0
         self._in_array = False

@@ -56,20 +56,33 @@ class TextStream:
     def read(self, chars: int) -> str:
         """Whole lines, until there are this many characters. A line past the size limit comes in pieces."""
         lines = []
-        while chars > 0 and (line := self._line()):
+        while chars > 0 and (line := self.raw_line()):
             lines.append(_with_newline(line))
             chars -= len(line)
         return "".join(lines)
 
     def lines(self, *, keep_endings: bool = False) -> Iterator[str | None]:
         """Each line with its ending, or None for one past the size limit, which is never held whole."""
-        while line := self._line():
+        while line := self.raw_line():
             is_whole = len(line) <= MAX_RECORD_CHARS or line.endswith(_ENDINGS)
             yield (line if keep_endings else _with_newline(line)) if is_whole else None
             while line and not line.endswith(_ENDINGS):
-                line = self._line()
+                line = self.raw_line()
 
-    def _line(self) -> str:
+    @staticmethod
+    def empty() -> "TextStream":
+        return TextStream(io.TextIOWrapper(io.BytesIO(), "utf-8"), "")
+
+    @property
+    def is_utf8(self) -> bool:
+        return self._text.encoding.startswith("utf-8")
+
+    def put_back(self, lines: list[str]) -> None:
+        self._unread.extendleft(reversed(lines))
+        self.lines_read -= sum(line.endswith(_ENDINGS) for line in lines)
+
+    def raw_line(self) -> str:
+        """With its ending as it is. Empty at the end of the file."""
         line = self._unread.popleft() if self._unread else self._from_file()
         self.lines_read += line.endswith(_ENDINGS)
         return line

@@ -1,7 +1,6 @@
 """Traces with an id for each block in place of text (Mooncake, Bailian)."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 from engine.cache.keys import blocks_for
 from engine.errors import RequestError, UserError
@@ -10,7 +9,6 @@ from inspector.logs.fields import Fields, unquoted, whole_number
 from inspector.logs.request import Hashes, Request
 
 _SIZES = [2**power for power in range(15)]
-_SAMPLE = 50
 
 
 def matches(record: Fields) -> bool:
@@ -34,27 +32,24 @@ def read(record: Fields) -> list[Request]:
     return [Request(Hashes(tuple(ids), length), time=time)]
 
 
-def fits(prompt: Hashes, block_size: int) -> bool:
+def fits(num_ids: int, num_tokens: int, block_size: int) -> bool:
     """A trace may or may not give the partial block an id."""
-    return abs(len(prompt.ids) * block_size - prompt.num_tokens) < block_size
+    return abs(num_ids * block_size - num_tokens) < block_size
 
 
-def block_size_of(prompts: Sequence[Hashes], given: int | None) -> int:
-    """The size that explains the most id counts."""
+def block_size_of(shapes: Counter[tuple[int, int]], given: int | None) -> int:
+    """The size that explains the most id counts. `shapes` has how many requests have so many ids and tokens."""
     sizes = sorted({*_SIZES, given or 1})
-    # A size that explains most of a long trace explains some of an even sample of it.
-    sample = prompts[:: len(prompts) // _SAMPLE + 1]
-    sizes = [size for size in sizes if any(fits(prompt, size) for prompt in sample)]
-    votes = Counter(size for size in sizes for prompt in prompts if fits(prompt, size))
+    votes = {size: sum(times for (ids, tokens), times in shapes.items() if fits(ids, tokens, size)) for size in sizes}
     most = max(votes.values(), default=0)
-    if 2 * most <= len(prompts):
+    if 2 * most <= shapes.total():
         raise UserError("No block size explains the trace's hash_ids and input_length. Pass its --block-size.")
     best = [size for size in sizes if votes[size] == most]
     if given and given in best:
         return given
     if len(best) > 1:
         # Both known traces give the partial block an id.
-        best = [s for s in best if all(len(p.ids) == blocks_for(p.num_tokens, s) for p in prompts)] or best
+        best = [s for s in best if all(ids == blocks_for(tokens, s) for ids, tokens in shapes)] or best
     if len(best) > 1:
         raise UserError(f"The trace's blocks could have {best[0]} to {best[-1]} tokens. Pass its --block-size.")
     return best[0]

@@ -1,5 +1,7 @@
 """A provider's own counts for one call. Providers differ in whether "input" includes what was cached."""
 
+from collections.abc import Callable, Iterable
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -84,17 +86,15 @@ def _input_tokens(usage: Fields) -> int | None:
     return rest + (count_in(usage, "cache_read_input_tokens") or 0) + (written or 0)
 
 
-def with_zeros(requests: list[Request]) -> list[Request]:
+def with_zeros(kinds: Iterable[Request]) -> Callable[[Request], Request]:
     """A cached count that is left out is 0 if another call to that model has one. If none has, it stays unknown."""
-    counted = {
-        request.model for request in requests if request.omits_zero and request.reported_cached_tokens is not None
-    }
-    return [
-        replace(one, reported_cached_tokens=0)
-        if one.omits_zero and one.reported_cached_tokens is None and one.model in counted
-        else one
-        for one in requests
-    ]
+    counted = {one.model for one in kinds if one.omits_zero and one.reported_cached_tokens is not None}
+
+    def filled(one: Request) -> Request:
+        lacks = one.omits_zero and one.reported_cached_tokens is None and one.model in counted
+        return replace(one, reported_cached_tokens=0) if lacks else one
+
+    return filled
 
 
 def matches(record: Fields) -> bool:

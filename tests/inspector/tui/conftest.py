@@ -10,7 +10,7 @@ from engine.commands import Cancel, Clear, Start, Submit
 from engine.config import EngineConfig
 from engine.core import Engine
 from engine.model.loader import load_runner
-from inspector.logs.request import Log
+from inspector.logs.log import Log
 from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.server_choice import choose_server
 from inspector.settings import Settings

@@ -1,0 +1,149 @@
+"""The findings in a long log's prompts.
+
+Their losses are counted over the whole log. Naming a fault and replaying its fix need the text, so for that a few
+thousand requests in a row are read again, from where the fault cost most. What the fix saves there is scaled up.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+from msgspec.structs import astuple, replace
+
+from inspector.analysis.finding import Finding, with_figures, worth_telling
+from inspector.analysis.fixes import FixEvaluator, Replayed
+from inspector.analysis.losses import Losses
+from inspector.analysis.prompt_findings import PromptFindings, prompt_findings
+from inspector.analysis.tally import Tally
+from inspector.analysis.text_losses import Pattern, pattern_of
+from inspector.diagnosis.miss_report import MissReport
+from inspector.simulation.replay import Totals
+
+# Each takes as long as a short log does.
+_MOST_EXCERPTS = 6
+
+# Gives the whole reports of the requests that arrived at these places, and an evaluator for them.
+Reread = Callable[[range], tuple[Sequence[MissReport], FixEvaluator]]
+
+
+def from_excerpts(patterns: dict[Hashable, Pattern], tally: Tally, length: int, reread: Reread) -> PromptFindings:
+    """`length` is an excerpt's, in requests."""
+    compactions = _losses([pattern for pattern in patterns.values() if pattern.is_compaction], tally)
+    faults = {name: pattern for name, pattern in patterns.items() if not pattern.is_compaction}
+    unjudged = [name for name in faults if _is_worth_telling([faults[name]], tally)]
+    unjudged.sort(key=lambda name: -sum(faults[name].tokens))
+    findings, after, other, taken = list[Finding](), tally.totals, None, set[Hashable]()
+    for _ in range(_MOST_EXCERPTS):
+        if not unjudged:
+            break
+        places = _where_most(faults[unjudged[0]], length, len(tally.indexes))
+        excerpt = _Excerpt(*reread(places), faults, tally)
+        # The excerpt speaks for a pattern that is at least half as common there as in the whole log.
+        unjudged = [
+            name for name in unjudged[1:] if 2 * _share_in(places, faults[name]) * len(tally.indexes) < len(places)
+        ]
+        new = [(one, names) for one in excerpt.found.findings if (names := excerpt.patterns_of(one)).isdisjoint(taken)]
+        new = [(one, names) for one, names in new if _is_worth_telling([faults[name] for name in names], tally)]
+        taken.update(name for _, names in new for name in names)
+        unjudged = [name for name in unjudged if name not in taken]
+        whole = [(one, excerpt.for_whole_log(one, names)) for one, names in new]
+        findings += [scaled for _, scaled in whole]
+        after, other = excerpt.with_fixes(after, whole), other or excerpt.found.largest_other
+    now = tally.totals
+    if after is now:
+        return PromptFindings(findings, compactions=compactions, largest_other=other)
+    money = now.cost - after.cost if now.cost else None
+    return PromptFindings(
+        findings, Replayed(*astuple(after)), now.computed - after.computed, {}, compactions, other, money
+    )
+
+
+class _Excerpt:
+    def __init__(
+        self, reports: Sequence[MissReport], evaluator: FixEvaluator, faults: dict[Hashable, Pattern], tally: Tally
+    ) -> None:
+        self.found = prompt_findings(reports, evaluator)
+        self._reports, self._evaluator, self._faults, self._tally = reports, evaluator, faults, tally
+        self._losses = [
+            (report.index, cause.site(report.diagnosis.application), name, tokens)
+            for report in reports
+            for cause, tokens in report.diagnosis.losses
+            if (name := pattern_of(report, cause)) in faults
+        ]
+
+    def patterns_of(self, finding: Finding) -> set[Hashable]:
+        """One that only showed once another was fixed has a share of that one's losses."""
+        own = {name for _, site, name, _ in self._losses if site in finding.sites}
+        return own or {name for index, _, name, _ in self._losses if index in finding.losses}
+
+    def for_whole_log(self, finding: Finding, names: set[Hashable]) -> Finding:
+        patterns = [self._faults[name] for name in names]
+        losses = _losses(patterns, self._tally)
+        share = finding.lost_tokens / max(sum(tokens for _, _, name, tokens in self._losses if name in names), 1)
+        if share < 1:
+            losses = Losses((index, max(round(tokens * share), 1)) for index, tokens in losses.items())
+        mechanisms = {mechanism for _, mechanism in finding.sites}
+        sites = finding.sites.union(site for one in patterns for site in one.sites if site[1] in mechanisms)
+        first, last = self._reports[0].index, self._reports[-1].index
+        whole = replace(
+            finding,
+            losses=losses,
+            sites=sites,
+            application=finding.application if len({application for application, _ in sites}) == 1 else None,
+            detail=f"From #{first} to #{last}, where it was studied: {finding.detail[:1].lower()}{finding.detail[1:]}",
+            scaled_from=len(self._reports),
+        )
+        if finding.after_fix is None:
+            return whole
+        now = self._tally.totals
+        return with_figures(whole, now, self._scaled(now, finding.after_fix, whole.lost_tokens / finding.lost_tokens))
+
+    def with_fixes(self, totals: Totals, findings: Sequence[tuple[Finding, Finding]]) -> Totals:
+        """Each finding is given as it is here, and as it is in the whole log."""
+        fixed = [(here, whole) for here, whole in findings if here.after_fix]
+        together = self.found.after_fixes
+        if together and len(fixed) == sum(one.after_fix is not None for one in self.found.findings):
+            scale = sum(whole.lost_tokens for _, whole in fixed) / sum(here.lost_tokens for here, _ in fixed)
+            return self._scaled(totals, together, scale)
+        for here, whole in fixed:
+            assert here.after_fix
+            totals = self._scaled(totals, here.after_fix, whole.lost_tokens / here.lost_tokens)
+        return totals
+
+    def _scaled(self, totals: Totals, after: Totals, scale: float) -> Totals:
+        """`totals`, changed as a fix changed this excerpt's, times `scale`."""
+        before = self._evaluator.replay(())
+        assert before
+        rows = zip(astuple(totals), astuple(after), astuple(before), strict=False)
+        tokens, cached, recomputed, preemptions, cost = (max(own + (new - old) * scale, 0) for own, new, old in rows)
+        return Totals(round(tokens), round(min(cached, tokens)), round(recomputed), round(preemptions), cost)
+
+
+def _losses(patterns: Iterable[Pattern], tally: Tally) -> Losses:
+    pairs = heapq.merge(*(_in_order(pattern) for pattern in patterns))
+    return Losses((tally.indexes[arrival], tokens) for arrival, tokens in pairs)
+
+
+def _in_order(pattern: Pattern) -> Iterable[tuple[int, int]]:
+    arrivals, pairs = pattern.arrivals, zip(pattern.arrivals, pattern.tokens, strict=True)
+    return pairs if all(map(int.__le__, arrivals, arrivals[1:])) else sorted(pairs)
+
+
+def _is_worth_telling(patterns: Sequence[Pattern], tally: Tally) -> bool:
+    applications = {application for pattern in patterns for application, _ in pattern.sites}
+    size = sum(map(tally.application_tokens.__getitem__, applications))
+    return worth_telling(_losses(patterns, tally), size, tally.totals.prompt_tokens)
+
+
+def _where_most(pattern: Pattern, length: int, total: int) -> range:
+    """It begins a quarter early, as a loss shows only against what was sent before it."""
+    step, by_part = max(3 * length // 4, 1), Counter[int]()
+    for arrival, tokens in zip(pattern.arrivals, pattern.tokens, strict=True):
+        by_part[arrival // step] += tokens
+    end = min(max((by_part.most_common(1)[0][0] + 1) * step, length), total)
+    return range(max(end - length, 0), end)
+
+
+def _share_in(places: range, pattern: Pattern) -> float:
+    there = sum(tokens for arrival, tokens in zip(pattern.arrivals, pattern.tokens, strict=True) if arrival in places)
+    return there / sum(pattern.tokens)

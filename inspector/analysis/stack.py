@@ -1,0 +1,94 @@
+"""The hits of an LRU cache at every size, from one pass.
+
+An LRU cache of any size holds the top of one stack of blocks. So it is enough to note how deep each hit lay
+(Mattson's method).
+"""
+
+from array import array
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import accumulate
+from operator import mul
+
+from engine.cache.keys import matchable_blocks
+from inspector.simulation.deployment import Deployment
+from inspector.simulation.jobs import Job
+from inspector.simulation.routing import routed
+
+# Sizes are summed by groups of layers too. Two sums in C are quicker than a walk up a tree, even for millions.
+_GROUP = 256
+
+
+class Depths:
+    def __init__(self, edges: Counter[int], longest: int) -> None:
+        """By depth, `edges` has how many runs of hits begin below it, less how many end at it."""
+        self._depths = array("q", sorted(edges))
+        signs = array("q", map(edges.__getitem__, self._depths))
+        self._counts = array("q", accumulate(signs, initial=0))
+        self._sums = array("q", accumulate(map(mul, self._depths, signs), initial=0))
+        self.deepest = self._depths[-1] if edges else 0
+        # The tokens of the longest request.
+        self.longest = longest
+
+    def hits(self, size: int) -> int:
+        """In blocks."""
+        at = bisect_right(self._depths, size)
+        return self._counts[at] * size - self._sums[at]
+
+
+def depths(jobs: Iterable[Job], deployment: Deployment) -> Depths:
+    size, empty_first = deployment.cache.block_size, deployment.cache.kind.reuses_empty_first
+    stacks, edges, longest = defaultdict[int, _Stack](_Stack), Counter[int](), 0
+    for job, replica in routed(jobs, deployment):
+        stacks[replica].serve(job, size, empty_first, edges)
+        longest = max(longest, job.total_tokens)
+    return Depths(edges, longest)
+
+
+class _Stack:
+    """Blocks lie in layers, one for each request that last used them."""
+
+    def __init__(self) -> None:
+        self._sizes: list[int] = []
+        self._group_sizes: list[int] = []
+        # How many blocks have been taken off the top of each layer. A hit always takes a request's first ones.
+        self._taken = array("q")
+        # By branch, from its start on: where a stretch of it ends, the layer that has it, and so on for the next.
+        self._layers: dict[int, tuple[int, ...]] = {}
+        # The empty block that the last request's partial one left behind.
+        self._spare = 0
+
+    def serve(self, job: Job, block_size: int, empty_first: bool, edges: Counter[int]) -> None:
+        sizes, groups, taken, keys = self._sizes, self._group_sizes, self._taken, job.keys(block_size)
+        most, newest = matchable_blocks(job.prompt.num_tokens, block_size), len(sizes)
+        position, deepest, moves = 0, 0, []
+        for branch, start, end in keys.runs:
+            stretches, at = self._layers.get(branch, ()), 0
+            is_hit, stop = position == start, min(end, most)
+            while at < len(stretches):
+                reach, layer = stretches[at], stretches[at + 1]
+                if is_hit and (count := min(reach, stop) - position) > 0:
+                    following = layer // _GROUP + 1
+                    above = sum(sizes[layer + 1 : following * _GROUP]) + sum(groups[following:])
+                    first = max(above + max(position - taken[layer], 0) + self._spare, deepest)
+                    deepest, position = first + count, position + count
+                    edges[first] = edges.get(first, 0) + 1
+                    edges[deepest] = edges.get(deepest, 0) - 1
+                    moves.append((layer, count, position))
+                if reach > end:
+                    break
+                at += 2
+            # A block that is computed again leaves its old copy where it lay, as the pool does.
+            self._layers[branch] = (end, newest, *stretches[at:])
+        for layer, count, end in moves:
+            sizes[layer] -= count
+            groups[layer // _GROUP] -= count
+            taken[layer] = end
+        partial = int(job.total_tokens % block_size > 0)
+        self._spare = partial if empty_first else 0
+        if not newest % _GROUP:
+            groups.append(0)
+        sizes.append(len(keys) + (0 if empty_first else partial))
+        groups[-1] += sizes[-1]
+        taken.append(0)

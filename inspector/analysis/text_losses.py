@@ -1,0 +1,66 @@
+"""What changes in the text cost over a whole long log, gathered without the text."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from inspector.analysis.faults import TRIMS_OFTEN, shared_form
+from inspector.diagnosis.cause import Cause, Site
+from inspector.diagnosis.miss_report import MissReport
+
+
+class _Kind(NamedTuple):
+    mechanism: str
+    form: Hashable
+    trims: bool
+    trims_often: bool
+
+
+@dataclass(slots=True)
+class Pattern:
+    """The losses at one site, or in one form that several applications share."""
+
+    sites: set[Site] = field(default_factory=set)
+    # For each loss, its request's place in the order of arrival, and its tokens.
+    arrivals: "array[int]" = field(default_factory=lambda: array("q"))
+    tokens: "array[int]" = field(default_factory=lambda: array("q"))
+    only_trims: bool = True
+    often_tokens: int = 0
+
+    @property
+    def is_compaction(self) -> bool:
+        """As `Fault.is_compaction` decides it."""
+        return self.only_trims and self.often_tokens < TRIMS_OFTEN * sum(self.tokens)
+
+
+def pattern_of(report: MissReport, cause: Cause) -> Hashable:
+    return shared_form(report, cause) or cause.site(report.diagnosis.application)
+
+
+class TextLosses:
+    def __init__(self) -> None:
+        # Each loss as its place of arrival and then its tokens.
+        self._by_kind = defaultdict[_Kind, "array[int]"](lambda: array("q"))
+
+    def add(self, arrival: int, report: MissReport) -> None:
+        for cause, tokens in report.diagnosis.losses:
+            trims, often = cause.trims and not cause.may_be_chance, report.diagnosis.trims_often
+            if tokens:
+                kind = _Kind(cause.mechanism or cause.kind, shared_form(report, cause), trims, often)
+                self._by_kind[kind].extend((arrival, tokens))
+
+    def patterns(self, applications: Sequence[int]) -> dict[Hashable, Pattern]:
+        """By `pattern_of`. `applications` has each request's, in order of arrival."""
+        found = defaultdict[Hashable, Pattern](Pattern)
+        for kind, losses in self._by_kind.items():
+            for arrival, tokens in zip(losses[::2], losses[1::2], strict=True):
+                site = applications[arrival], kind.mechanism
+                pattern = found[kind.form or site]
+                pattern.sites.add(site)
+                pattern.arrivals.append(arrival)
+                pattern.tokens.append(tokens)
+                pattern.only_trims &= kind.trims
+                pattern.often_tokens += tokens * kind.trims_often
+        return dict(found)

@@ -1,0 +1,83 @@
+"""Cuts JSON Lines into pieces that can be parsed apart from each other."""
+
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from engine.errors import WorkError
+from inspector.logs.files.json_records import JsonRecords
+from inspector.logs.files.stream import Record, TextStream
+
+PIECE_CHARS = 2 << 20
+# A file with no place to cut within so much is no JSON Lines, and the rest of it is read in one go.
+_MOST_CHARS = 8 * PIECE_CHARS
+
+
+class Location(Struct, frozen=True):
+    path: str
+    start: int
+    size: int
+    checksum: int
+
+    def read(self) -> str:
+        import fsspec
+
+        try:
+            data: bytes = fsspec.filesystem("file").cat_file(self.path, self.start, self.start + self.size)
+        except OSError:
+            data = b""
+        if zlib.crc32(data) != self.checksum:
+            raise WorkError(
+                f"A worker cannot read {self.path}, or it changed while it was read. Put it where every worker finds "
+                "it under that path, or pipe it to `analyze -`, which sends them its text."
+            )
+        return data.decode(errors="surrogateescape")
+
+
+class Piece(Struct, frozen=True):
+    first_line: int
+    text: str | None
+    # None where the file's bytes are not its text in UTF-8, as when it is compressed.
+    location: Location | None
+
+    def records(self) -> Iterator[Record]:
+        text = self.location.read() if self.text is None and self.location else self.text or ""
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        return iter(JsonRecords(TextStream.empty(), text, self.first_line))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker reads its own part of the file, so only the location is sent."""
+        return Piece, (self.first_line, None if self.location else self.text, self.location)
+
+
+def pieces(stream: TextStream, file: object) -> Iterator[Piece]:
+    """What it cannot cut is left in the stream."""
+    path, start = Path(file).resolve() if isinstance(file, str) and Path(file).is_file() else None, 0
+    while stream.head.lstrip().startswith("{"):
+        first_line = stream.lines_read + 1
+        if not (text := _piece_text(stream)):
+            return
+        data = text.encode(errors="surrogateescape" if stream.is_utf8 else "replace") if path else b""
+        if path and not start:
+            with path.open("rb") as raw:
+                path = path if raw.read(len(data)) == data else None
+        yield Piece(first_line, text, Location(str(path), start, len(data), zlib.crc32(data)) if path else None)
+        start += len(data)
+
+
+def _piece_text(stream: TextStream) -> str:
+    """Within one JSON value, no line that ends an object is followed by one that begins another."""
+    lines, chars = list[str](), 0
+    while line := stream.raw_line():
+        if chars >= PIECE_CHARS and line.startswith("{") and lines[-1].endswith(("}\n", "}\r\n")):
+            stream.put_back([line])
+            break
+        lines.append(line)
+        if (chars := chars + len(line)) > _MOST_CHARS:
+            stream.put_back(lines)
+            return ""
+    return "".join(lines)

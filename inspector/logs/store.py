@@ -1,0 +1,67 @@
+"""A log's requests, kept on disk in packs."""
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from msgspec.structs import force_setattr
+
+from inspector.logs.request import Request
+from inspector.logs.sharing import Sharing
+from inspector.logs.survey import Survey
+from inspector.scratch import Scratch
+from inspector.spool import Pack, Spool, packed
+
+
+class RequestPack(Pack, frozen=True):
+    """It was packed before its requests had their numbers, which depend on all that the log has before them."""
+
+    indexes: "array[int]"
+    # The numbers of those before which the cache was cleared.
+    after_clear: frozenset[int] = frozenset()
+
+    def open(self) -> list[Any]:
+        requests = super().open()
+        for request, index in zip(requests, self.indexes, strict=True):
+            force_setattr(request, "index", index)
+            if index in self.after_clear:
+                force_setattr(request, "after_clear", True)
+        return requests
+
+
+class StoredRequests(Spool[Request]):
+    def __init__(self, scratch: Scratch | None = None) -> None:
+        super().__init__(scratch)
+        self.survey = Survey()
+        self.indexes = array("q")
+
+    def add_surveyed(self, pack: RequestPack, survey: Survey) -> None:
+        if pack.count:
+            self.add(pack)
+            self.survey.absorb(survey)
+            self.indexes += pack.indexes
+
+    def join(self, later: "StoredRequests") -> None:
+        self.absorb(later)
+        self.survey.absorb(later.survey)
+        self.indexes += later.indexes
+
+    def replaced_by(self, requests: Iterable[Request]) -> "StoredRequests":
+        """`requests` are these, changed or in another order."""
+        other, requests, size = StoredRequests(self._scratch), iter(requests), self.items_per_pack
+        while some := Sharing().of_all(islice(requests, size)):
+            pack = RequestPack(packed(some), len(some), array("q", (request.index for request in some)))
+            other.add_surveyed(pack, Survey.of(some))
+        return other
+
+    def changed(self, change: Callable[[Request], Request]) -> "StoredRequests":
+        """The change must depend on a request's kind alone, so that most logs are seen not to need it."""
+        return self if all(change(one) is one for one in self.survey) else self.replaced_by(map(change, self))
+
+    def opened(self, sharing: Sharing) -> Iterator[tuple[Pack, list[Request]]]:
+        return ((pack, sharing.of_all(pack.open())) for pack in self.packs())
+
+    def find(self, index: int) -> Request:
+        request: Request = self[self.indexes.index(index)]
+        return request

@@ -1,0 +1,98 @@
+"""Tokenizes a log pack by pack, on workers where there are any."""
+
+import threading
+from array import array
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+from msgspec import Struct
+
+from engine.text.memo import Recent
+from inspector.logs.notes import Notes
+from inspector.logs.request import Hashes, Request, Skipped
+from inspector.logs.sharing import Sharing
+from inspector.logs.store import StoredRequests
+from inspector.prompts.encoder import Encoder, Recipe
+from inspector.prompts.tokenized import TokenizedRequest
+from inspector.spool import Pack, packed
+from inspector.workers import Workers
+
+_PACK = 256
+# A Dask worker runs tasks on several threads, and an encoder is for one.
+_own = threading.local()
+
+
+class _Ids(Struct, frozen=True, gc=False):
+    # By their place in the pack's list of parts.
+    parts: list[int]
+    num_tokens: int
+    output: bytes
+    model: str
+    # Only if the server would have changed it.
+    request: Request | None
+
+
+class _Tokenized(Struct, frozen=True):
+    parts: list[bytes]
+    results: list[_Ids | Skipped]
+    notes: Notes
+
+
+def tokenized(
+    requests: Sequence[Request], encoder: Encoder, workers: Workers, most_requests: int | None = None
+) -> Iterator[TokenizedRequest | Skipped]:
+    """Requests that are within `most_requests` of each other share their equal messages and ids."""
+    opened: Iterable[tuple[Pack | None, list[Request]]]
+    if isinstance(requests, StoredRequests):
+        kinds, opened = list(requests.survey), requests.opened(Sharing(most_requests))
+        gains = any(map(encoder.tokenizes, kinds)) and not requests.survey.shapes
+        is_parallel = gains and workers.start_for(requests.num_packs)
+    else:
+        opened = ((None, list(requests[at : at + _PACK])) for at in range(0, len(requests), _PACK))
+        is_trace = any(isinstance(request.prompt, Hashes) for request in requests)
+        is_parallel = workers.running and len(requests) > _PACK and not is_trace
+    if not is_parallel:
+        for _, some in opened:
+            yield from encoder.encode_pack(some)
+        return
+    known, waiting = Recent[bytes, "array[int]"](most_requests), deque[list[Request]]()
+
+    def packs() -> Iterator[Pack]:
+        for pack, some in opened:
+            waiting.append(some)
+            yield pack or Pack(packed(some), len(some))
+
+    for done in workers.map(partial(_tokenize, encoder.recipe()), packs()):
+        encoder.notes.absorb(done.notes)
+        known.count_uses(len(done.results))
+        parts = [known.get(part) or known.setdefault(part, array("I", part)) for part in done.parts]
+        for request, one in zip(waiting.popleft(), done.results, strict=True):
+            if isinstance(one, Skipped):
+                yield one
+            else:
+                own = tuple(map(parts.__getitem__, one.parts))
+                yield TokenizedRequest(one.request or request, own, one.num_tokens, array("I", one.output), one.model)
+
+
+def _tokenize(recipe: Recipe, pack: Pack) -> _Tokenized:
+    if getattr(_own, "recipe", None) != recipe:
+        _own.encoder, _own.recipe = Encoder.following(recipe), recipe
+    encoder: Encoder = _own.encoder
+    encoder.notes, requests = Notes(), pack.open()
+    prompts = encoder.encode_pack(requests)
+    distinct = {id(part): part for one in prompts if isinstance(one, TokenizedRequest) for part in one.parts}
+    place_of = dict(zip(distinct, range(len(distinct)), strict=True)).__getitem__
+    results = [
+        one
+        if isinstance(one, Skipped)
+        else _Ids(
+            list(map(place_of, map(id, one.parts))),
+            one.num_tokens,
+            one.output_ids.tobytes(),
+            one.model,
+            None if one.request is request else one.request,
+        )
+        for one, request in zip(prompts, requests, strict=True)
+    ]
+    return _Tokenized([part.tobytes() for part in distinct.values()], results, encoder.notes)
