@@ -6,8 +6,8 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
-from itertools import chain, islice
+from contextlib import ExitStack, suppress
+from itertools import chain, cycle, islice
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from engine.errors import UserError, WorkError, first_line
@@ -30,9 +30,12 @@ class Workers:
         """With `jobs` None, all cores are used once there is enough work."""
         self._count, self._cluster = jobs or min(_cores(), _MOST_UNASKED), cluster
         self._least_tasks = 2 if jobs else _WORTH_STARTING
-        self._executor: Executor | None = None
+        # One for each task that can run at once. The last is left idle while this process has work of its own.
+        self._lanes: list[Executor] = []
         self._failures: tuple[type[BaseException], ...] = ()
         self._stack = ExitStack()
+        # Tells its tasks from those of other runs on the same workers.
+        self.run = os.urandom(16)
 
     def __enter__(self) -> Self:
         if self._cluster:
@@ -41,11 +44,11 @@ class Workers:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
-        self._executor = None
+        self._lanes = []
 
     @property
     def running(self) -> bool:
-        return self._executor is not None
+        return bool(self._lanes)
 
     def start_for(self, tasks: int) -> bool:
         """Returns whether so many tasks would leave this process."""
@@ -53,19 +56,22 @@ class Workers:
             self._start_processes()
         return self.running
 
-    def map(self, task: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """Only a few items are taken ahead of the result that is being used, so memory does not grow with them."""
+    def map(self, task: Callable[[T], R], items: Iterable[T], *, keeps_a_core: bool = False) -> Iterator[R]:
+        """Only a few items are taken ahead of the result that is being used, so memory does not grow with them.
+
+        A caller that is busy with the results `keeps_a_core`. Fewer processes then fill memos with the same text.
+        """
         items = iter(items)
         first = deque(islice(items, self._least_tasks if self._count > 1 else 0))
         self.start_for(len(first))
         items = chain((first.popleft() for _ in range(len(first))), items)
-        if self._executor is None:
+        if not self._lanes:
             yield from map(task, items)
             return
         pending: deque[Future[R]] = deque()
         try:
-            for item in items:
-                pending.append(self._executor.submit(task, item))
+            for item, lane in zip(items, cycle(self._lanes[: -1 if keeps_a_core else None] or self._lanes)):
+                pending.append(lane.submit(task, item))
                 if len(pending) > self._count + 1:
                     yield pending.popleft().result()
             while pending:
@@ -74,6 +80,12 @@ class Workers:
             if self._cluster:
                 raise WorkError(f"The cluster at {self._cluster} lost a task: {first_line(error)}") from error
             raise WorkError("A worker process was ended, perhaps for want of memory. Pass fewer --jobs.") from error
+
+    def warm_up(self, task: Callable[[], None]) -> None:
+        """For those that `keeps_a_core` leaves. Nobody waits for it, and its error is met again by a real task."""
+        for lane in self._lanes[:-1]:
+            with suppress(*self._failures):
+                lane.submit(task)
 
     def paired(self, task: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple[T, R]]:
         """Each item with its result. `itertools.tee` would hold on to dozens of items."""
@@ -95,16 +107,20 @@ class Workers:
         # The processes use the cores, so the tokenizer's own threads would only get in their way.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         context = multiprocessing.get_context("fork" if forks else "spawn")
-        pool = ProcessPoolExecutor(self._count, context, initializer=_follow_parent)
-        self._executor, self._failures = pool, (BrokenExecutor,)
+        pools = [ProcessPoolExecutor(size, context, initializer=_follow_parent) for size in (self._count - 1, 1)]
+        self._lanes, self._failures = [*[pools[0]] * (self._count - 1), pools[1]], (BrokenExecutor,)
 
         def stop() -> None:
-            # A task can take minutes, and has nothing to save. Python 3.14 offers this as `kill_workers`.
-            for process in list(pool._processes.values()):
-                process.kill()
-            pool.shutdown(cancel_futures=True)
+            for pool in pools:
+                # A task can take minutes, and has nothing to save. Python 3.14 offers this as `kill_workers`.
+                for process in list(pool._processes.values()):
+                    process.kill()
+                pool.shutdown(cancel_futures=True)
 
         self._stack.callback(stop)
+        for pool in pools if forks else ():
+            # Before either pool has started its threads.
+            pool._launch_processes()  # type: ignore[attr-defined]
 
     def _connect(self, address: str) -> None:
         try:
@@ -129,7 +145,7 @@ class Workers:
         if theirs != {source_digest()}:
             raise UserError(f"The workers at {address} need this same version of prefix-inspect. Install it there.")
         self._count = sum(client.nthreads().values())
-        self._executor = client.get_executor(pure=False)
+        self._lanes = [client.get_executor(pure=False)]
         self._failures = (distributed.KilledWorker, distributed.comm.core.CommClosedError, CancelledError)
 
 
@@ -156,4 +172,6 @@ def _follow_parent() -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # The parent's ordered replay is what everything waits for, so it must never lack a core.
+    os.nice(10)
     threading.Thread(target=end_with, args=(multiprocessing.parent_process(),), daemon=True).start()

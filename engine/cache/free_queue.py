@@ -1,12 +1,13 @@
 """The blocks that no request holds, in the order they will be reused."""
 
+import sys
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 
 
 class FreeQueue:
-    """Every operation is O(1). With no capacity, a new block is made wherever one would be evicted.
+    """Every operation is O(1) for each block. With no capacity, a new block is made wherever one would be evicted.
 
     From the front: blocks handed back empty, then blocks never used, then demoted blocks, then cached blocks, least
     recently used first. Blocks never used are only a counter, so a huge pool costs nothing until it fills.
@@ -36,27 +37,32 @@ class FreeQueue:
     def _never_used(self) -> range:
         return range(self._used, self._capacity or 0)
 
-    def pop(self) -> int:
-        if self._empty:
-            return self._empty.pop()
-        if self._capacity is None or self._used < self._capacity:
-            self._used += 1
-            return self._used - 1
-        return (self._demoted or self._lru).popitem(last=False)[0]
+    def pop(self, count: int) -> list[int]:
+        blocks = self._empty[: -count - 1 : -1]
+        del self._empty[len(self._empty) - len(blocks) :]
+        first, self._used = self._used, min(self._used + count - len(blocks), self._capacity or sys.maxsize)
+        blocks += range(first, self._used)
+        for _ in range(count - len(blocks)):
+            blocks.append((self._demoted or self._lru).popitem(last=False)[0])
+        return blocks
 
     def push_front(self, block: int) -> None:
         self._empty.append(block)
 
-    def push_back(self, block: int) -> None:
-        self._lru[block] = None
+    def push_back(self, blocks: Iterable[int]) -> None:
+        lru = self._lru
+        for block in blocks:
+            lru[block] = None
 
-    def remove(self, block: int) -> None:
-        """Take out a block that joined at the back."""
-        del (self._lru if block in self._lru else self._demoted)[block]
+    def remove(self, blocks: Iterable[int]) -> None:
+        """Take out blocks that joined at the back."""
+        lru = self._lru
+        for block in blocks:
+            del (lru if block in lru else self._demoted)[block]
 
     def demote(self, block: int) -> None:
         """Put a block that joined at the back ahead of all others that did, behind those demoted before it."""
-        self.remove(block)
+        self.remove([block])
         self._demoted[block] = None
 
     def forget_order(self) -> None:

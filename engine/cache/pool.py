@@ -1,7 +1,7 @@
 """vLLM's cache: refcounted blocks, found by their keys, and evicted least recently used first."""
 
 from collections.abc import Collection
-from itertools import takewhile
+from itertools import filterfalse, repeat, takewhile
 
 from engine import events as ev
 from engine.cache.free_queue import FreeQueue
@@ -100,22 +100,19 @@ class BlockPool(Cache):
 
     def _hold(self, request: int, blocks: Collection[int], group: int = 0) -> None:
         refcounts = self._refcounts
-        for block in blocks:
-            count = refcounts.get(block, 0)
-            if not count:
-                self._free.remove(block)
-            refcounts[block] = count + 1
+        free = list(filterfalse(refcounts.__contains__, blocks)) if refcounts else blocks
+        for block in filter(refcounts.__contains__, blocks) if len(free) < len(blocks) else ():
+            refcounts[block] += 1
+        self._free.remove(free)
+        refcounts.update(zip(free, repeat(1)))
         if self._emit and blocks:
             self._emit(ev.BlocksHit(request, tuple(blocks), group))
 
     def _take(self, request: int, count: int, group: int = 0) -> list[int]:
-        blocks, evicted, names = [], [], []
-        for _ in range(count):
-            blocks.append(block := self._free.pop())
-            self._refcounts[block] = 1
-            if block in self._name_of:
-                evicted.append(block)
-                names.append(self._forget(block))
+        blocks = self._free.pop(count)
+        self._refcounts.update(zip(blocks, repeat(1)))
+        evicted = list(filter(self._name_of.__contains__, blocks))
+        names = list(map(self._forget, evicted))
         self.evictions += len(evicted)
         if self._listener and evicted:
             self._listener.evicted(request, names)
@@ -138,15 +135,17 @@ class BlockPool(Cache):
 
     def _let_go(self, request: int, blocks: list[int]) -> None:
         """Last block first, so that a prompt's tail is evicted before the head that others may share."""
-        refcounts, empty_first = self._refcounts, self.spec.kind.reuses_empty_first
+        refcounts, free = self._refcounts, []
         for block in reversed(blocks):
-            count = refcounts.pop(block) - 1
-            if count:
-                refcounts[block] = count
-            elif block in self._name_of or not empty_first:
-                self._free.push_back(block)
+            if (count := refcounts.pop(block)) > 1:
+                refcounts[block] = count - 1
             else:
+                free.append(block)
+        if self.spec.kind.reuses_empty_first:
+            for block in list(filterfalse(self._name_of.__contains__, free)):
+                free.remove(block)
                 self._free.push_front(block)
+        self._free.push_back(free)
         if self._emit and blocks:
             self._emit(ev.BlocksReleased(request, tuple(reversed(blocks))))
 

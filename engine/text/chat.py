@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 from msgspec import Struct, field
@@ -20,6 +21,8 @@ TEXT_FIELDS = {
 }
 # A part that names a tool. Its `text` is that name, for a template that takes only strings.
 TOOL_REFERENCE = "tool_reference"
+# All that `_message` reads beside the role and the content. Most messages have none of them.
+_OTHER_KEYS = frozenset({"refusal", "tool_calls", "reasoning", "reasoning_content", "thinking", "tool_call_id", "name"})
 
 
 class Chat(Struct, frozen=True):
@@ -33,8 +36,14 @@ class Chat(Struct, frozen=True):
 
 
 def server_messages(chat: Chat, *, keep_parts: bool, knows_developer: bool) -> list[Message]:
-    messages = [_message(message, f"messages[{at}]", keep_parts) for at, message in enumerate(chat.messages)]
-    if knows_developer or all(message["role"] != "developer" for message in messages):
+    messages = [
+        {"role": role, "content": text}
+        if _OTHER_KEYS.isdisjoint(given)
+        and type(role := given.get("role")) is type(text := given.get("content")) is str
+        else _message(given, f"messages[{at}]", keep_parts)
+        for at, given in enumerate(chat.messages)
+    ]
+    if knows_developer or "developer" not in map(itemgetter("role"), messages):
         return messages
     system = [message for message in messages if message["role"] in ("system", "developer")]
     others = [message for message in messages if message["role"] not in ("system", "developer")]

@@ -7,7 +7,7 @@ before such tokens gives the same ids piece by piece, and a conversation's histo
 import re
 from array import array
 from collections.abc import Iterable, Sequence
-from itertools import chain, pairwise
+from itertools import accumulate, chain, islice, pairwise
 from typing import Any
 
 from tokenizers import AddedToken
@@ -61,16 +61,28 @@ class Segments:
 
     def encode(self, texts: Iterable[str]) -> list[tuple["array[int]", ...]]:
         """Each text's ids in parts, which other texts share and nobody may change."""
-        split = [self._split(text) for text in texts]
+        split, kept = list[list[str]](), list[int]()
+        # A text often goes on from the one before it. All but the last two parts of that are then not looked at again.
+        start, starts = "", [0]
+        for text in texts:
+            if text.startswith(start) and len(starts) > 3:
+                del starts[-2:]
+            else:
+                starts = [0]
+            kept.append(len(starts) - 1)
+            split.append(parts := self._split(text, starts[-1]))
+            starts += islice(accumulate(map(len, parts), initial=starts[-1]), 1, None)
+            start = text[: starts[-2]] if len(starts) > 3 else ""
         found: dict[str, Any] = {part: self._known.get(part) for part in dict.fromkeys(chain.from_iterable(split))}
         new = [part for part, ids in found.items() if ids is None]
         for part, ids in zip(new, self._encode(new), strict=True):
             found[part] = self._known.setdefault(part, array("I", ids))
         self._known.count_uses(max(len(split), sum(map(len, new)) // _CHARS_A_TEXT))
-        return [tuple(map(found.__getitem__, parts)) for parts in split]
+        own: tuple[array[int], ...] = ()
+        return [own := (*own[:count], *map(found.__getitem__, parts)) for count, parts in zip(kept, split, strict=True)]
 
-    def _split(self, text: str) -> list[str]:
-        starts = [0, *(found.start() for found in self._cut.finditer(text))] if self._cut else [0]
+    def _split(self, text: str, first: int) -> list[str]:
+        starts = [first, *map(re.Match.start, self._cut.finditer(text, first))] if self._cut else [first]
         parts = []
         for start, end in pairwise([*starts, len(text)]):
             while (

@@ -11,6 +11,7 @@ import jinja2
 from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engine.errors import RequestError, UserError, first_line
@@ -26,6 +27,7 @@ _TWO_SYSTEM_TURNS = (
     {"role": "system", "content": _END_MARK},
     _QUESTION,
 )
+_OF_A_DICT, _OF_A_LOOP = frozenset(dir(dict)), frozenset({"first", "last", "index", "index0"})
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
@@ -54,11 +56,20 @@ def _tojson(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """A template is other people's code. Jinja's checks on each attribute would take most of a render's time."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _OF_A_DICT:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is LoopContext and attribute in _OF_A_LOOP:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
 def _environment() -> jinja2.Environment:
-    # A template is other people's code, hence the sandbox.
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _tojson
     environment.globals["raise_exception"] = _raise_exception
     return environment
@@ -73,6 +84,8 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"{name} is not valid Jinja, at line {error.lineno}: {error.message}") from error
+        # Each render copies them, which is slow from the chain of mappings that Jinja makes.
+        self._template.globals = dict(self._template.globals)
         self._source = source
         self._tree = environment.parse(source)
         self._loops_over_parts = _loops_over_parts(self._tree)

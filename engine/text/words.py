@@ -8,8 +8,9 @@ import json
 import re
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, filterfalse
-from typing import Any
+from itertools import compress, islice
+from operator import not_
+from typing import Any, cast
 
 from tokenizers import Tokenizer
 
@@ -19,6 +20,7 @@ Encode = Callable[[list[str]], Iterable[Sequence[int]]]
 _MOST_HELD = 32_000_000
 _ENTRY = 150
 _WORD_END = re.compile(r" (?<=[!-~\w] )")
+_BLANKS_AS_SPACES = bytes(byte if ord("!") <= byte <= ord("~") else ord(" ") for byte in range(256))
 # Chinese and Japanese have no spaces, but no match runs from a letter into a stop or a comma either.
 _WORD_OR_CLAUSE_END = re.compile(rf"{_WORD_END.pattern}|[。，](?<=[ぁ-ゖァ-ヺ一-龥].)")
 
@@ -85,19 +87,32 @@ class Words:
         self._encode = encode
         # By word, without the space before it.
         self._ids: dict[str, bytes] = {}
+        # The same for a text's first word, which has no space before it.
+        self._first_ids: dict[str, bytes] = {}
         self._held = 0
 
     def encode(self, texts: list[str]) -> list["array[int]"]:
         if self._held > _MOST_HELD:
-            self._ids, self._held = {}, 0
-        known, split = self._ids, list(map(_WORD_END.split, texts))
-        # A text's first word has no space before it, and may be all of it.
-        firsts = [words.pop(0) for words in split]
-        new = list(set(filterfalse(known.__contains__, chain.from_iterable(split))))
-        found = [array("I", ids) for ids in self._encode([*firsts, *(f" {word}" for word in new)])]
-        known.update(zip(new, map(array.tobytes, found[len(firsts) :]), strict=True))
-        self._held += 2 * sum(map(len, new)) + _ENTRY * len(new)
-        return [
-            first + array("I", b"".join(map(known.__getitem__, words)))
-            for first, words in zip(found, split, strict=False)
-        ]
+            self._ids, self._first_ids, self._held = {}, {}, 0
+        known, split = self._ids.get, list(map(_words, texts))
+        found = [[self._first_ids.get(words[0]), *map(known, islice(words, 1, None))] for words in split]
+        lacking = [(words, ids) for words, ids in zip(split, found, strict=True) if None in ids]
+        self._learn(self._first_ids, "", {words[0] for words, ids in lacking if ids[0] is None})
+        self._learn(
+            self._ids, " ", {word for words, ids in lacking for word in compress(words[1:], map(not_, ids[1:]))}
+        )
+        for words, ids in lacking:
+            ids[:] = self._first_ids[words[0]], *map(known, words[1:])
+        return [array("I", b"".join(cast("list[bytes]", ids))) for ids in found]
+
+    def _learn(self, known: dict[str, bytes], lead: str, words: set[str]) -> None:
+        if words:
+            found = self._encode([lead + word for word in words])
+            known.update(zip(words, (array("I", ids).tobytes() for ids in found), strict=True))
+            self._held += 2 * sum(map(len, words)) + _ENTRY * len(words)
+
+
+def _words(text: str) -> list[str]:
+    # Where every space ends a word, as in most prose, the plain split does the same in a third of the time.
+    is_prose = text.isascii() and b"  " not in (b" " + text.encode()).translate(_BLANKS_AS_SPACES)
+    return text.split(" ") if is_prose else _WORD_END.split(text)

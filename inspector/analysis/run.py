@@ -28,6 +28,7 @@ from inspector.analysis.text_losses import TextLosses
 from inspector.diagnosis.attributor import MissAttributor
 from inspector.diagnosis.memory import FOR_A_LOG, FOR_A_LONG_LOG, FOR_A_LONG_TRACE
 from inspector.diagnosis.miss_report import MissReport
+from inspector.diagnosis.steady_causes import SteadyCauses
 from inspector.logs.errors import QuotingError, without_quotes
 from inspector.logs.log import Log
 from inspector.logs.request import Caveat, Skipped
@@ -56,10 +57,12 @@ _FEWER_SENT = Caveat(
     "The agent counted far fewer tokens than its history has, so it sent a shortened one.", partial=True
 )
 _OTHER_SLOTS = "The counts that the server reported fit {}. If it was started so, pass that."
+_LONG = "This log is long. Its hits and totals are exact."
 _FORGOTTEN = (
-    "Hits and totals are exact, but in a log this long each request is compared with only the last {requests:,} or "
-    "fewer. Text that was last sent before those counts as first seen, and an old eviction names no request."
+    " Each request is compared with at most the last {requests:,}: text that moved and was last sent before those "
+    "counts as first seen, and an old eviction names no request."
 )
+_ASSUMED = " Where break after break had one cause at one place, a sample of the rest was checked."
 _FEW_USERS = f" A timing side channel was looked for in the first {MOST_WITH_USERS:,} requests with a user."
 _ALL_OF_IT = " --in-memory compares all, and replays each fix on the whole log."
 _LEAVES = "For a log this long, the sizes are worked out as if single blocks were evicted, so they are estimates."
@@ -126,7 +129,8 @@ def analyse(
     size, requests, kept = deployment.cache.block_size, log.requests, _keeper(log, encoder, deployment, resources)
     is_long = isinstance(kept, OnDisk)
     memory = (FOR_A_LONG_TRACE if log.trace_block_size else FOR_A_LONG_LOG) if is_long else FOR_A_LOG
-    attributor = MissAttributor(encoder, deployment.cache, memory, deployment.replicas)
+    steady = SteadyCauses(resources.wanted) if is_long else None
+    attributor = MissAttributor(encoder, deployment.cache, memory, deployment.replicas, steady)
     attributed, as_one_model = Attributed(outcomes, attributor, size), Spool[Job]()
     names = {(request.model or encoder.options.model_name, request.adapter) for request in log.kinds}
     one_model = JobMaker(deployment, as_one_model=True) if len(names) > 1 else None
@@ -138,9 +142,12 @@ def analyse(
     if not kept.jobs:
         raise nothing_usable(skipped)
     encoder.notes.add_all(log.promptless)
-    warnings = [_FORGOTTEN.format(requests=memory.requests)] * attributor.has_forgotten
-    if warnings and is_long:
-        warnings[0] += _FEW_USERS * (len(kept.with_users) == MOST_WITH_USERS) + _ALL_OF_IT
+    shortcuts = (
+        _FORGOTTEN.format(requests=memory.requests) * attributor.has_forgotten
+        + _ASSUMED * bool(steady and steady.has_assumed)
+        + _FEW_USERS * (is_long and len(kept.with_users) == MOST_WITH_USERS)
+    )
+    warnings = [_LONG + shortcuts + _ALL_OF_IT * is_long] * bool(shortcuts)
     evictions, reports = attributed.evictions, kept.reports()
     # Their indexes are the largest things in memory, and replaying the fixes needs the room.
     del attributor, attributed, one_model

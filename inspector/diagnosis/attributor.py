@@ -20,14 +20,17 @@ from inspector.diagnosis.causes import cache as causes
 from inspector.diagnosis.diagnoser import LEAST_REPEATED, NOT_COMPARED, Diagnoser, Diagnosis
 from inspector.diagnosis.memory import Memory
 from inspector.diagnosis.miss_report import Eviction, Ledger, MissReport
+from inspector.diagnosis.steady_causes import SteadyCauses
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 
 
 class MissAttributor:
-    def __init__(self, encoder: Encoder, spec: CacheSpec, memory: Memory, replicas: int = 1) -> None:
+    def __init__(
+        self, encoder: Encoder, spec: CacheSpec, memory: Memory, replicas: int = 1, steady: SteadyCauses | None = None
+    ) -> None:
         self._spec, self._replicas = spec, replicas
-        self._diagnoser = Diagnoser(encoder, memory)
+        self._diagnoser = Diagnoser(encoder, memory, steady)
         # By replica.
         self._histories = defaultdict[int, BlockHistory](lambda: make_history(spec, memory.keys, memory.branches))
         # In a replay, the keys that went to each replica, and to any. These are small, and are never forgotten.

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from inspector.diagnosis.compare import Weighted, compare
 from inspector.diagnosis.edits import OFTEN, share_sent_again
 from inspector.diagnosis.memory import Memory
 from inspector.diagnosis.relatives import Applications, Fingerprints, Relatives
+from inspector.diagnosis.steady_causes import SteadyCauses
 from inspector.diagnosis.token_break import TokenBreak
 from inspector.diagnosis.windows import repeated_tokens
 from inspector.logs.request import Hashes, has_text
@@ -78,9 +80,9 @@ class _Relative(Struct, frozen=True):
 
 
 class Diagnoser:
-    def __init__(self, encoder: Encoder, memory: Memory) -> None:
+    def __init__(self, encoder: Encoder, memory: Memory, steady: SteadyCauses | None = None) -> None:
         self.has_forgotten = False
-        self._encoder = encoder
+        self._encoder, self._steady = encoder, steady
         self._most_requests, self._most_ids = memory.requests, memory.ids
         self._chats_share = memory.branches is not None
         self._fingerprints = Fingerprints(memory.text)
@@ -112,7 +114,7 @@ class Diagnoser:
                 diagnosis = self._against(relative, prompt, diagnosis)
             if relative and (relative.alignment or _are_one_application(diagnosis)):
                 before = relative.seen
-            self._relatives.add((prompt.id_space, request.salt), number, self._fingerprints.of(request.prompt))
+            self._note_marks(prompt, number, continued)
             is_turn = bool(relative and relative.alignment) or (before is continued and _adds_a_turn(prompt, before))
         else:
             is_turn = False
@@ -136,11 +138,27 @@ class Diagnoser:
             marks = self._fingerprints.of_reply(request.prompt, request.output)
             self._relatives.add((prompt.id_space, request.salt), number, marks)
 
+    def _note_marks(self, prompt: TokenizedRequest, number: int, continued: _Seen | None) -> None:
+        new, partition = prompt.request, (prompt.id_space, prompt.request.salt)
+        if continued and not self._relatives.has_heir(continued.number):
+            old = continued.prompt.request
+            if (
+                isinstance(chat := new.prompt, Chat)
+                and isinstance(earlier := old.prompt, Chat)
+                and old.salt == new.salt
+            ):
+                known = len(earlier.messages)
+                if chat.messages[:known] == earlier.messages and chat.tools == earlier.tools:
+                    self._relatives.add(partition, number, self._fingerprints.of_added(chat, known), continued.number)
+                    return
+        self._relatives.add(partition, number, self._fingerprints.of(new.prompt))
+
     def _remember(self, new: _Seen) -> None:
         seen, prompt = self._seen, new.prompt
         if prompt.request.output is not None:
             prompt = replace(prompt, request=replace(prompt.request, output=None), output_ids=prompt.output_ids[:0])
-        seen[new.number], self._number_of[prompt.index] = replace(new, prompt=prompt), new.number
+            new = replace(new, prompt=prompt)
+        seen[new.number], self._number_of[prompt.request.index] = new, new.number
         if new.previous is not None:
             self._latest_turn[new.first] = new.number
         self._num_seen += 1
@@ -181,7 +199,8 @@ class Diagnoser:
         numbers = self._relatives.candidates((prompt.id_space, request.salt), marks)
         # It may have all the text that missed, if only the template or the call ids part the two.
         same_tenant = [nearest.number] if nearest and nearest.prompt.request.salt == request.salt else []
-        return sorted(map(self._seen.__getitem__, {*numbers, *same_tenant}), key=overlap, reverse=True)
+        found = list(map(self._seen.__getitem__, {*numbers, *same_tenant}))
+        return sorted(found, key=overlap, reverse=True) if len(found) > 1 else found
 
     def _relative(self, prompt: TokenizedRequest, nearest: _Seen | None, shared: int) -> _Relative | None:
         """The turn before it, if there is one. Else the request that has most of the text that missed."""
@@ -195,6 +214,7 @@ class Diagnoser:
         closest = candidates[0]
         if (
             nearest
+            and nearest is not closest
             and nearest in candidates
             and shared >= shared_ids(closest.prompt.ids, prompt.ids) + LEAST_REPEATED
             and not _spans_the_break(closest.prompt, prompt, shared)
@@ -223,7 +243,7 @@ class Diagnoser:
             return diagnosis
         weighted: list[Weighted]
         if has_text(old.request.prompt) and has_text(new.request.prompt):
-            weighted = compare(parting, relative.alignment)
+            weighted = self._named(parting, relative)
         else:
             weighted = [(cause, 1)] if (cause := token_ids.detect(theirs, ours, at)) else []
         if not weighted:
@@ -235,6 +255,13 @@ class Diagnoser:
         removed = len(theirs) - at - repeated_tokens(theirs[at:], ours[at:]) if trims else 0
         losses = tuple(Loss(cause, share) for (cause, _), share in zip(weighted, shares, strict=True))
         return replace(diagnosis, relative=old, losses=losses, removed_tokens=removed)
+
+    def _named(self, parting: TokenBreak, relative: _Relative) -> list[Weighted]:
+        alignment = relative.alignment
+        if self._steady is None:
+            return compare(parting, alignment)
+        place = relative.seen.application, parting.at, alignment and len(alignment.edits)
+        return self._steady.at(place, parting.new.index, partial(compare, parting, alignment))
 
 
 def _spans_the_break(other: TokenizedRequest, prompt: TokenizedRequest, matched: int) -> bool:

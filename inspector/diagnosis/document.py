@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, pairwise
 
 from msgspec import Struct
@@ -26,6 +26,7 @@ _LONG_PIECE = 300
 # What asks for the answer at the end of a prompt: `Answer:`, or a chat template's closing tokens.
 _CUE = re.compile(r"(?:\s*(?:<[|｜][^<>]{1,30}>\w{0,12}|<\w+_of_turn>\w{0,12}|\[/INST\])|\n[^\n]{1,24}[:：])+\s*\Z")
 _LONGEST_CUE = 200
+_BESIDE_CONTENT = frozenset({"reasoning", "reasoning_content", "tool_calls"})
 
 
 class Slot(Struct, frozen=True):
@@ -91,6 +92,15 @@ def pieces(text: str) -> tuple[Piece, ...]:
     return tuple(found)
 
 
+def keys_and_sizes(text: str) -> list[tuple[str, int]]:
+    """Of its pieces. One line of plain sentences, as most messages are, is cut with no pattern and no memo."""
+    if text.isascii() and text.isprintable() and "  " not in text:
+        sentences = text.replace(". ", ". \n").replace("? ", "? \n").replace("! ", "! \n").splitlines()
+        if max(map(len, sentences), default=0) <= _LONG_PIECE:
+            return [(sentence.replace(" ", ""), len(sentence)) for sentence in sentences]
+    return [(piece.key, piece.size) for piece in pieces(text)]
+
+
 def slots(prompt: Prompt, reply: Reply | Tokens | None = None) -> list[Slot]:
     """With `reply`, a chat as the next turn should repeat it."""
     match prompt:
@@ -102,6 +112,17 @@ def slots(prompt: Prompt, reply: Reply | Tokens | None = None) -> list[Slot]:
             return [slot for at, message in enumerate(messages) for slot in _message_slots(message, at)]
         case _:
             return []
+
+
+def texts_in(messages: Iterable[Message]) -> list[str]:
+    """The texts of their slots, which is quicker than making those."""
+    texts = []
+    for message in messages:
+        if isinstance(content := message.get("content"), str) and _BESIDE_CONTENT.isdisjoint(message):
+            texts += [content] if content else []
+        else:
+            texts += [slot.text for slot in _message_slots(message, 0)]
+    return texts
 
 
 def _message_slots(message: Message, at: int) -> Iterator[Slot]:

@@ -4,13 +4,14 @@ Each piece of text remembers the latest request that had it, so no request is co
 """
 
 import json
+import operator
 from collections import Counter
-from collections.abc import Hashable, Iterable
-from itertools import takewhile
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import compress, takewhile
 
 from engine.text.chat import Chat
 from engine.text.memo import by_text
-from inspector.diagnosis.document import RAW, SYSTEM_ROLES, Slot, pieces, slots
+from inspector.diagnosis.document import SYSTEM_ROLES, keys_and_sizes, pieces, slots, texts_in
 from inspector.diagnosis.excerpt import shared_start
 from inspector.diagnosis.json_values import canonical
 from inspector.diagnosis.windows import token_marks
@@ -37,10 +38,18 @@ class Fingerprints:
         """Marks of its text, or of its ids if it has none, each with the length that it stands for."""
         if isinstance(prompt, Tokens) and prompt.text is None:
             return dict.fromkeys(token_marks(prompt.ids), _MARK_CHARS)
-        marks = self._of_slots(slots(prompt, reply))
-        if isinstance(prompt, Chat) and prompt.tools:
+        if not isinstance(prompt, Chat):
+            return self._of_texts(slot.text for slot in slots(prompt))
+        marks = self._of_texts(
+            texts_in([*prompt.messages, reply.message] if isinstance(reply, Reply) else prompt.messages)
+        )
+        if prompt.tools:
             marks |= self._tool_marks(json.dumps(prompt.tools))
         return marks
+
+    def of_added(self, chat: Chat, known: int) -> dict[str, int]:
+        """Of its first message, and of those after the first so many."""
+        return self._of_texts(texts_in((chat.messages[0], *chat.messages[known:])))
 
     def of_missed(self, prompt: Prompt, nearest: Prompt | None) -> dict[str, int]:
         """Without the start that it shares with the request that matched furthest, which says nothing of the rest."""
@@ -49,18 +58,19 @@ class Fingerprints:
             return self._marks_in(prompt.text[last_line:]) or self.of(prompt)
         if not (isinstance(prompt, Chat) and isinstance(nearest, Chat) and prompt.tools == nearest.tools):
             return self.of(prompt)
-        own = slots(prompt)
-        pairs = zip(own, slots(nearest), strict=False)
-        same = sum(1 for _ in takewhile(lambda pair: pair[0].text == pair[1].text, pairs))
-        return self._of_slots(own[same:]) or self.of(prompt)
+        own = texts_in(prompt.messages)
+        same = sum(takewhile(bool, map(operator.eq, own, texts_in(nearest.messages))))
+        return self._of_texts(own[same:]) or self.of(prompt)
 
     def of_reply(self, prompt: Prompt, reply: Reply | Tokens) -> dict[str, int]:
-        return self._of_slots(slots(Chat(()), reply)) if isinstance(prompt, Chat) else {}
+        return (
+            self._of_texts(texts_in([reply.message])) if isinstance(prompt, Chat) and isinstance(reply, Reply) else {}
+        )
 
-    def _of_slots(self, among: list[Slot]) -> dict[str, int]:
+    def _of_texts(self, texts: Iterable[str]) -> dict[str, int]:
         marks: dict[str, int] = {}
-        for slot in among:
-            marks |= self._marks_in(slot.text)
+        for text in texts:
+            marks |= self._marks_in(text)
         return marks
 
 
@@ -71,14 +81,13 @@ def _marks_of_tools(listed: str) -> dict[str, int]:
 def _marks_of(text: str) -> dict[str, int]:
     marks: dict[str, int] = {}
     previous = ""
-    for piece in pieces(text):
-        key = piece.key
+    for key, size in keys_and_sizes(text):
         if len(key) < _LEAST_PIECE:
             # With the pieces before it, a short one is as telling as any.
             key = (previous + key)[-2 * _LEAST_PIECE :]
         if len(key) >= _LEAST_PIECE:
-            marks[key] = piece.size
-        if piece.size >= _LONG_SENTENCE:
+            marks[key] = size
+        if size >= _LONG_SENTENCE:
             # Its end stays when a value changes earlier in it.
             marks[key[-2 * _LEAST_PIECE :]] = _LEAST_PIECE
         previous = key
@@ -88,20 +97,42 @@ def _marks_of(text: str) -> dict[str, int]:
 class Relatives:
     def __init__(self) -> None:
         self._latest: dict[Hashable, dict[str, int]] = {}
+        # By request, a later one that has all its text. So a turn need not add its history's marks again.
+        self._heirs: dict[int, int] = {}
 
     def candidates(self, partition: Hashable, text: dict[str, int]) -> list[int]:
         latest = self._latest.get(partition, {})
         votes: Counter[int] = Counter()
         for key in filter(latest.__contains__, text):
-            votes[latest[key]] += text[key]
+            votes[self._last_heir(latest[key])] += text[key]
         return [request for request, _ in votes.most_common(_CANDIDATES)]
 
-    def add(self, partition: Hashable, request: int, keys: Iterable[str]) -> None:
+    def add(self, partition: Hashable, request: int, keys: Iterable[str], inherits: int | None = None) -> None:
+        """With `inherits`, it also has every mark of that request."""
         self._latest.setdefault(partition, {}).update(dict.fromkeys(keys, request))
+        if inherits is not None:
+            self._heirs[inherits] = request
+
+    def has_heir(self, request: int) -> bool:
+        return request in self._heirs
 
     def forget(self, before: int) -> None:
-        kept = {name: {k: r for k, r in latest.items() if r >= before} for name, latest in self._latest.items()}
-        self._latest = {name: latest for name, latest in kept.items() if latest}
+        for latest in self._latest.values():
+            for key in list(compress(latest, map(before.__gt__, latest.values()))):
+                if (heir := self._last_heir(latest[key])) < before:
+                    del latest[key]
+                else:
+                    latest[key] = heir
+        self._latest = {name: latest for name, latest in self._latest.items() if latest}
+        self._heirs = {request: heir for request, heir in self._heirs.items() if request >= before}
+
+    def _last_heir(self, request: int) -> int:
+        last = request
+        while last in self._heirs:
+            last = self._heirs[last]
+        while request != last:
+            self._heirs[request], request = last, self._heirs[request]
+        return last
 
 
 class Applications:
@@ -110,14 +141,22 @@ class Applications:
     def __init__(self) -> None:
         self._owner: dict[str, int] = {}
         self._latest: dict[str, int] = {}
+        # The system prompts that were noted since anything was last forgotten, and need not be again.
+        self._fresh: set[tuple[str, ...]] = set()
         self.count = 0
 
     def forget(self, before: int) -> None:
+        self._fresh.clear()
         self._latest = {key: request for key, request in self._latest.items() if request >= before}
         self._owner = {key: self._owner[key] for key in self._latest}
 
     def assign(self, prompt: Prompt, request: int, known: int | None) -> int:
-        opening = _opening(prompt)
+        first = prompt.messages[:3] if isinstance(prompt, Chat) else ()
+        texts = tuple(texts_in([message for message in first if message.get("role") in SYSTEM_ROLES]))
+        if known is not None and texts and texts in self._fresh:
+            return known
+        self._fresh.add(texts)
+        opening = _opening(prompt, texts)
         if known is None and len(opening) == 1:
             known = self._owner.get(min(opening))
         if known is None:
@@ -135,13 +174,11 @@ class Applications:
         return known
 
 
-def _opening(prompt: Prompt) -> dict[str, int]:
+def _opening(prompt: Prompt, system_texts: Sequence[str]) -> dict[str, int]:
     """Its marks, each with the length that it stands for."""
     if isinstance(prompt, Hashes):
         return _NO_OPENING
     if isinstance(prompt, Tokens) and prompt.text is None:
         return dict.fromkeys(token_marks(prompt.ids[: _OPENING // 4]), _MARK_CHARS) or _NO_OPENING
-    every = slots(prompt)
-    texts = [slot.text for slot in every if slot.role in SYSTEM_ROLES and slot.message <= 2]
-    texts = texts or [slot.text[:_OPENING] for slot in every if slot.role == RAW]
+    texts = system_texts if isinstance(prompt, Chat) else [slot.text[:_OPENING] for slot in slots(prompt)]
     return {piece.key: len(piece.key) for text in texts for piece in pieces(text) if piece.key} or _NO_OPENING

@@ -7,6 +7,8 @@ from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from inspector.prompts.prefix_index import ID_BYTES, shared_from
+
 if TYPE_CHECKING:
     import numpy
     from numpy.typing import NDArray
@@ -18,6 +20,8 @@ _ODD = 0x9E3779B97F4A7C15
 # From Thai on, most scripts have no spaces, so each character counts as a word.
 _NO_SPACES = 0x0E00
 _WINDOW = 8
+# Beyond so many searches, hashing is quicker. The first is made this far in, which is past a value that changed.
+_FEW_WINDOWS, _ANCHOR = 40, 40
 
 
 def word_cuts(sentence: str) -> list[int]:
@@ -42,11 +46,17 @@ def token_marks(ids: Sequence[int]) -> list[str]:
 
 def repeated_runs(own: "array[int]", other: "array[int]") -> list[tuple[int, int]]:
     """The start and end of each long run of `own` that stands in `other` too."""
-    import numpy as np
-
     if min(len(own), len(other)) < LEAST_RUN_TOKENS:
         return []
-    ours, theirs = (_hashes(np.frombuffer(ids, np.uint32)) for ids in (own, other))
+    found = _searched_runs(own.tobytes(), other.tobytes())
+    return _hashed_runs(own, other) if found is None else found
+
+
+def _hashed_runs(own: "array[int]", other: "array[int]") -> list[tuple[int, int]]:
+    import numpy as np
+
+    # Plus one, as windows with zeros in them can hash alike.
+    ours, theirs = (_hashes(np.frombuffer(ids, np.uint32) + np.uint32(1)) for ids in (own, other))
     theirs.sort()
 
     def among_theirs(hashes: "NDArray[np.uint64]") -> "NDArray[np.bool_]":
@@ -63,6 +73,26 @@ def repeated_runs(own: "array[int]", other: "array[int]") -> list[tuple[int, int
     # Two runs can share their last and first tokens.
     starts[1:] = np.maximum(starts[1:], ends[:-1])
     return list(zip(starts.tolist(), ends.tolist(), strict=True))
+
+
+def _searched_runs(own: bytes, other: bytes) -> list[tuple[int, int]] | None:
+    """Most often there is one run near the start or none, and little else. A few plain searches show that.
+
+    None where they do not.
+    """
+    size = _WINDOW * ID_BYTES
+    start = end = min(_ANCHOR * ID_BYTES, len(own) - size)
+    if (found := other.find(own[start : start + size])) >= 0 and not found % ID_BYTES:
+        end += shared_from(own[start:], other, found) * ID_BYTES
+        start -= shared_from(own[:start][::-1], other[:found][::-1], 0) * ID_BYTES
+    if end - start < LEAST_RUN_TOKENS * ID_BYTES:
+        start = end = 0
+    # The windows that would lengthen the run, and enough of the others that any further run holds one.
+    edges = (start - ID_BYTES, end + ID_BYTES - size) if end else ()
+    places = [*edges, *range(0, start, size), *range(end, len(own), size)]
+    if len(places) > _FEW_WINDOWS or any(own[at : at + size] in other for at in places if 0 <= at <= len(own) - size):
+        return None
+    return [(start // ID_BYTES, end // ID_BYTES)] if end else []
 
 
 def repeated_tokens(own: "array[int]", other: "array[int]") -> int:

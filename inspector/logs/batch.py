@@ -72,6 +72,9 @@ class BatchMaker:
     def take(self) -> Batch:
         batch, requests = self._batch, Sharing().of_all(self._requests)
         self._batch, self._requests = Batch(), []
+        # After the sharing, so that a message is looked at once however many turns repeat it.
+        whole = set[int]()
+        requests = [replace(one, caveats=(*one.caveats, CUT)) if is_cut(one, whole) else one for one in requests]
         batch.data, batch.survey = packed(requests), Survey.of(requests)
         return batch
 
@@ -99,7 +102,7 @@ class BatchMaker:
                 batch.reads.append(Read(entry.line, None, str(result), number, follows_clear))
                 continue
             format_name, request = result
-            request = replace(request, place=place, caveats=request.caveats + (CUT,) * is_cut(request))
+            request = replace(request, place=place)
             promptless = request if isinstance(request.prompt, Missing) else None
             batch.reads.append(Read(entry.line, name or format_name, None, number, follows_clear, promptless))
             if promptless is None:

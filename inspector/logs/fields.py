@@ -13,6 +13,13 @@ from inspector.logs.request import Tokens
 Fields = dict[str, Any]
 
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[\s-]+")
+# An object with only such keys and values is as `fields` would make it. Most of a log's objects are.
+_USUAL_KEYS = frozenset(
+    {"role", "content", "tool_calls", "tool_call_id", "id", "type", "function", "name", "arguments", "text"}
+    | {"description", "parameters", "messages", "model", "tools", "max_tokens"}
+    | {"timestamp", "hash_ids", "input_length", "output_length"}
+)
+_NEVER_NULL = frozenset({str, list, dict, int, bool})
 
 
 @lru_cache(maxsize=4096)
@@ -25,6 +32,8 @@ def fields(value: object, what: str) -> Fields:
     """One level with canonical keys, and without nulls. Never for schemas or arguments: those are prompt text."""
     if not isinstance(value, dict):
         raise RequestError(f"{what} must be an object.")
+    if _USUAL_KEYS.issuperset(value) and _NEVER_NULL.issuperset(map(type, value.values())):
+        return value.copy()
     folded: Fields = {}
     for key, item in value.items():
         # A data frame writes NaN for a null.

@@ -3,6 +3,8 @@
 import marshal
 from collections.abc import Hashable, Iterable
 from hashlib import blake2b
+from itertools import compress, count
+from operator import not_
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,6 +12,8 @@ from msgspec.structs import replace
 from engine.text.chat import Chat
 from engine.text.memo import Recent
 from inspector.logs.request import Request
+
+_TEXT = frozenset({str})
 
 
 class Sharing:
@@ -20,25 +24,22 @@ class Sharing:
     def of_all(self, requests: Iterable[Request]) -> list[Request]:
         """Equal requests, whose parts others may have too. Nobody may change them."""
         # By identity, as these requests often share their parts with each other already. The list keeps them alive.
-        given, known = list(requests), dict[int, Any]()
+        given, known, first = list(requests), dict[int, Any](), self._first.setdefault
         self._first.count_uses(len(given))
         shared = []
         for request in given:
             if isinstance(chat := request.prompt, Chat):
-                messages = [
-                    known.get(id(one)) or known.setdefault(id(one), self._message(one)) for one in chat.messages
-                ]
+                messages = list(map(known.get, map(id, chat.messages)))
+                for at in compress(count(), map(not_, messages)):
+                    message = chat.messages[at]
+                    is_flat = _TEXT.issuperset(map(type, message.values()))
+                    one = first((*message, *message.values()), message) if is_flat else self._nested(message)
+                    messages[at] = known[id(message)] = one
                 if tools := chat.tools:
                     tools = known.get(id(tools)) or known.setdefault(id(tools), self._nested(tools))
                 request = replace(request, prompt=replace(chat, messages=tuple(messages), tools=tools))
             shared.append(request)
         return shared
-
-    def _message(self, message: dict[str, Any]) -> Any:
-        for value in message.values():
-            if type(value) is not str:
-                return self._nested(message)
-        return self._first.setdefault((*message, *message.values()), message)
 
     def _nested(self, value: Any) -> Any:
         # Unlike `==`, these bytes tell key orders apart, and 1 from true. Nothing is ever loaded from them.

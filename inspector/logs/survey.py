@@ -5,12 +5,10 @@ from array import array
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from operator import methodcaller
+from itertools import repeat
 
 from engine.text.chat import Chat
 from inspector.logs.request import Hashes, Request
-
-_CALLS = methodcaller("get", "tool_calls")
 
 
 def kind_of(request: Request) -> Hashable:
@@ -18,7 +16,7 @@ def kind_of(request: Request) -> Hashable:
     prompt = request.prompt
     return (
         type(prompt),
-        isinstance(prompt, Chat) and (bool(prompt.tools), any(map(_CALLS, prompt.messages))),
+        isinstance(prompt, Chat) and (bool(prompt.tools), any(map(dict.get, prompt.messages, repeat("tool_calls")))),
         request.model,
         request.adapter,
         request.provider,

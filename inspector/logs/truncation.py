@@ -15,20 +15,30 @@ _MASKS = ("redacted-by-litellm", "__REDACTED__", "<truncated due to size exceedi
 _EXCEL_CELL = 32_767
 
 
-def is_cut(request: Request) -> bool:
-    if not isinstance(request.prompt, Text | Chat):
-        return False
-    if request.server_ids:
-        # vLLM's --max-log-len leaves no mark, but cuts the text and the ids to one length.
-        return isinstance(request.prompt, Text) and len(request.prompt.text) == len(request.server_ids.ids) > 16
-    return any(_marked(text) or is_halved(text) for text in texts(request)) or (
+def is_cut(request: Request, whole: set[int] | None = None) -> bool:
+    """`whole` has the identities of messages that were found uncut before, and gains this one's."""
+    prompt = request.prompt
+    if isinstance(prompt, Text):
+        if request.server_ids:
+            # vLLM's --max-log-len leaves no mark, but cuts the text and the ids to one length.
+            return len(prompt.text) == len(request.server_ids.ids) > 16
         # In a chat this ending is usually a tool's own, and the model saw it too.
-        isinstance(request.prompt, Text) and bool(_MARKED_END.search(request.prompt.text[-60:]))
-    )
+        return _is_cut(prompt.text) or bool(_MARKED_END.search(prompt.text[-60:]))
+    if not isinstance(prompt, Chat) or request.server_ids:
+        return False
+    whole = set() if whole is None else whole
+    for message in prompt.messages:
+        if id(message) not in whole:
+            content = message.get("content", "")
+            if _is_cut(content) if isinstance(content, str) else any(_is_cut(part["text"]) for part in content):
+                return True
+            whole.add(id(message))
+    return False
 
 
-def _marked(text: str) -> bool:
-    return "litellm_truncated" in text or text in _MASKS or len(text) == _EXCEL_CELL
+def _is_cut(text: str) -> bool:
+    is_long = len(text) > 2 * _SGLANG_HALF
+    return "litellm_truncated" in text or text in _MASKS or (is_long and (len(text) == _EXCEL_CELL or is_halved(text)))
 
 
 def is_halved(text: str) -> bool:

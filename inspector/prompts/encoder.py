@@ -91,12 +91,9 @@ class Encoder:
         settled = self.templates.stands_in, self._keeps_header, self._other_model
         return Recipe(self.options, self._use_server_ids, *settled)
 
-    @staticmethod
-    def following(recipe: Recipe) -> "Encoder":
-        encoder = Encoder(recipe.options, use_server_ids=recipe.use_server_ids)
-        encoder.templates.stands_in = recipe.stands_in
-        encoder._keeps_header, encoder._other_model = recipe.keeps_header, recipe.other_model
-        return encoder
+    def follow(self, recipe: Recipe) -> None:
+        self._use_server_ids, self.templates.stands_in = recipe.use_server_ids, recipe.stands_in
+        self._keeps_header, self._other_model = recipe.keeps_header, recipe.other_model
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
@@ -168,22 +165,25 @@ class Encoder:
         return list(self.encode_all(requests))
 
     def _encode_drafts(self, batch: list[tuple[Request, _Draft | Skipped]]) -> Iterator[TokenizedRequest | Skipped]:
-        texts = [t for _, d in batch if isinstance(d, _Draft) for t in (d.prompt, d.output) if isinstance(t, str)]
+        drafts = [draft for _, draft in batch if isinstance(draft, _Draft)]
+        prompts = [draft.prompt for draft in drafts if isinstance(draft.prompt, str)]
+        texts = prompts + [draft.output for draft in drafts if isinstance(draft.output, str)]
         try:
             # A template writes its own special tokens.
-            tokenized = iter(self._tokenized(texts) if texts else ())
+            ids = self._tokenized(texts) if texts else []
         except RequestError as error:
             # One by one, so that only the request at fault is skipped.
             for one in batch:
                 skipped = Skipped(one[0].place, str(error), one[0].index)
                 yield from self._encode_drafts([one]) if len(batch) > 1 else [skipped]
             return
+        of_prompts, of_outputs = iter(ids), iter(ids[len(prompts) :])
         for request, draft in batch:
             if isinstance(draft, Skipped):
                 yield draft
                 continue
-            prompt = next(tokenized) if isinstance(draft.prompt, str) else (_as_array(draft.prompt),)
-            output = _as_array(b"".join(next(tokenized)) if isinstance(draft.output, str) else draft.output)
+            prompt = next(of_prompts) if isinstance(draft.prompt, str) else (_as_array(draft.prompt),)
+            output = _as_array(b"".join(next(of_outputs)) if isinstance(draft.output, str) else draft.output)
             yield self._finish(request, prompt, output[:-1] if draft.ends_with_last else output)
 
     def quote(self, prompt: TokenizedRequest, start: int, end: int) -> str:

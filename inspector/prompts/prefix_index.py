@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 ID_BYTES = array("I").itemsize
+# So many bytes are compared as one number.
+_AT_ONCE = 128
 
 
 @dataclass(slots=True)
@@ -71,11 +73,13 @@ def shared_from(run: bytes, packed: bytes, start: int) -> int:
     """How many leading ids of `run` stand in `packed` at `start`. By halving, so that the comparing is done in C."""
     if packed.startswith(run, start):
         return len(run) // ID_BYTES
-    low, high = 0, len(run) // ID_BYTES
-    while high - low > 1:
-        middle = (low + high) // 2
-        if packed.startswith(run[low * ID_BYTES : middle * ID_BYTES], start + low * ID_BYTES):
+    low, high = 0, min(len(run), len(packed) - start)
+    while high - low > _AT_ONCE:
+        # Most often they part at once, so the first look is a short one.
+        middle = (low + high) // 2 if low else _AT_ONCE
+        if packed.startswith(run[low:middle], start + low):
             low = middle
         else:
             high = middle
-    return low
+    differing = int.from_bytes(run[low:high]) ^ int.from_bytes(packed[start + low : start + high])
+    return (high - (differing.bit_length() + 7) // 8) // ID_BYTES

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import repeat
+from operator import itemgetter
 from pathlib import Path
 
 from cachebox import LRUCache
@@ -20,6 +22,7 @@ _STANDS_IN = Caveat(
 
 _WORD = re.compile(r"[A-Za-z0-9]{4,}(?: [A-Za-z0-9]+){0,3}")
 _SETTINGS_KEPT = 256
+_ROLE = itemgetter("role")
 _PROBE = "probe_function"
 _USER = {"role": "user", "content": "Hello"}
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
@@ -43,7 +46,7 @@ class Choice(Struct, frozen=True):
     def dropped(self, chat: Chat) -> list[str]:
         """What of this request never reaches the prompt."""
         dropped = ["tools"] if chat.tools and self.drops_tools else []
-        if self.drops_calls and any(message.get("tool_calls") for message in chat.messages):
+        if self.drops_calls and any(map(dict.get, chat.messages, repeat("tool_calls"))):
             dropped.append("tool calls")
         return dropped
 
@@ -69,7 +72,7 @@ class Templates:
         self._own = {key: self._load(name, sources[key]) for key in ("default", "tool_use") if key in sources}
         source = Path(__file__).with_name("fallback.jinja").read_text(encoding="utf-8")
         self._built_in = ChatTemplate("The built-in template", source, {})
-        self._kept_roles: set[tuple[ChatTemplate, str]] = set()
+        self._kept_roles: dict[ChatTemplate, set[str]] = {}
         self._has_opener: LRUCache[tuple[ChatTemplate, str], bool] = LRUCache(_SETTINGS_KEPT)
         self._may_stand_in = may_stand_in
         self.stands_in = may_stand_in and any((own := self.own(chat)) and own.dropped(chat) for chat in chats)
@@ -109,12 +112,15 @@ class Templates:
 
     def dropped_roles(self, template: ChatTemplate, chat: Chat, rendered: str) -> Iterator[Caveat]:
         """Many templates pass over a role that they do not know. Each role is watched until it is seen kept."""
-        latest = {str(message.get("role")): message for message in chat.messages}
-        for role, message in latest.items():
-            if (template, role) not in self._kept_roles:
+        kept = self._kept_roles.setdefault(template, set())
+        # It has rendered them, so each has a role.
+        if kept.issuperset(map(_ROLE, chat.messages)):
+            return
+        for role, message in {message["role"]: message for message in chat.messages}.items():
+            if role not in kept:
                 words = _WORD.findall(content_text(message.get("content") or "")[-200:])
                 if words and words[-1] in rendered:
-                    self._kept_roles.add((template, role))
+                    kept.add(role)
                 elif words:
                     yield Caveat(
                         f"{template.name} leaves out the text of '{role[:20]}' messages, so it is not in these prompts."

@@ -13,7 +13,7 @@ from inspector.logs.notes import Notes
 from inspector.logs.request import Hashes, Request, Skipped
 from inspector.logs.sharing import Sharing
 from inspector.logs.store import StoredRequests
-from inspector.prompts.encoder import Encoder, Recipe
+from inspector.prompts.encoder import Encoder, Recipe, TextOptions
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.spool import Pack, packed
 from inspector.workers import Workers
@@ -56,6 +56,7 @@ def tokenized(
         for _, some in opened:
             yield from encoder.encode_pack(some)
         return
+    workers.warm_up(partial(_load, workers.run, encoder.options))
     known, waiting = Recent[bytes, "array[int]"](most_requests), deque[list[Request]]()
 
     def packs() -> Iterator[Pack]:
@@ -63,7 +64,9 @@ def tokenized(
             waiting.append(some)
             yield pack or Pack(packed(some), len(some))
 
-    for done in workers.map(partial(_tokenize, encoder.recipe()), packs()):
+    for done in workers.map(
+        partial(_tokenize, workers.run, encoder.recipe()), packs(), keeps_a_core=isinstance(requests, StoredRequests)
+    ):
         encoder.notes.absorb(done.notes)
         known.count_uses(len(done.results))
         parts = [known.get(part) or known.setdefault(part, array("I", part)) for part in done.parts]
@@ -75,10 +78,22 @@ def tokenized(
                 yield TokenizedRequest(one.request or request, own, one.num_tokens, array("I", one.output), one.model)
 
 
-def _tokenize(recipe: Recipe, pack: Pack) -> _Tokenized:
-    if getattr(_own, "recipe", None) != recipe:
-        _own.encoder, _own.recipe = Encoder.following(recipe), recipe
-    encoder: Encoder = _own.encoder
+def _encoder_for(run: bytes, options: TextOptions) -> Encoder:
+    """A cluster's worker outlives a run, and the template's file may have changed by the next one."""
+    if getattr(_own, "loaded_for", None) != (run, options):
+        (encoder := Encoder(options)).load()
+        _own.encoder, _own.loaded_for = encoder, (run, options)
+    loaded: Encoder = _own.encoder
+    return loaded
+
+
+def _load(run: bytes, options: TextOptions) -> None:
+    _encoder_for(run, options)
+
+
+def _tokenize(run: bytes, recipe: Recipe, pack: Pack) -> _Tokenized:
+    encoder = _encoder_for(run, recipe.options)
+    encoder.follow(recipe)
     encoder.notes, requests = Notes(), pack.open()
     prompts = encoder.encode_pack(requests)
     distinct = {id(part): part for one in prompts if isinstance(one, TokenizedRequest) for part in one.parts}

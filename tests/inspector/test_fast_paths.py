@@ -2,7 +2,8 @@
 
 import random
 from array import array
-from itertools import chain
+from collections import Counter
+from itertools import chain, groupby
 
 import pytest
 import tokenizers
@@ -10,12 +11,21 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers, trainers
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN
 
 from engine.cache.spec import CacheSpec
+from engine.errors import RequestError
 from engine.text import words
+from engine.text.chat import Chat
 from engine.text.segments import safe_cuts
+from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
+from inspector.analysis.shared_prefixes import SharedPrefix, most_shared
+from inspector.diagnosis import windows
+from inspector.diagnosis.document import keys_and_sizes, pieces
 from inspector.diagnosis.windows import repeated_tokens
+from inspector.logs.formats import plain_chat
 from inspector.logs.reader import read_logs
+from inspector.logs.records import ReadOptions, read_plain
 from inspector.logs.request import Request, Tokens
+from inspector.prompts.prefix_index import shared_ids
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import JobMaker
@@ -175,6 +185,97 @@ def test_a_log_holds_each_distinct_message_and_tool_set_once(tmp_path):
     chats = [request.prompt for request in read_logs([str(log)]).requests]
     assert [own.tools is chats[0].tools for own in chats] == [True, True, False, False]
     assert len({id(message) for own in chats for message in own.messages}) == 4
+
+
+def test_repeats_found_by_a_few_searches_are_those_found_by_hashes():
+    rng, answered = random.Random(0), Counter()
+    for _ in range(1500):
+        values = range(rng.choice([2, 3, 300, 70_000]))
+        other, own = array("I", rng.choices(values, k=150)), array("I", rng.choices(values, k=rng.randrange(50)))
+        for start in rng.sample(range(100), rng.randint(0, 2)):
+            own.extend([*other[start : start + rng.randrange(90)], *rng.choices(values, k=rng.randrange(20))])
+        if len(own) >= 16 and (found := windows._searched_runs(own.tobytes(), other.tobytes())) is not None:
+            assert found == windows._hashed_runs(own, other)
+            answered[len(found)] += 1
+    assert min(answered[0], answered[1]) > 50
+
+
+def test_shared_ids_are_those_found_one_by_one():
+    rng = random.Random(0)
+    for _ in range(500):
+        a = array("I", rng.choices(range(70_000), k=rng.randrange(400)))
+        at = rng.randint(0, len(a))
+        b = a[:at] + array("I", [id_ ^ 1 << rng.randrange(32) for id_ in a[at : at + rng.randrange(3)]])
+        assert shared_ids(a, b) == shared_ids(b, a) == at
+
+
+def test_plain_sentences_are_cut_as_any_others():
+    rng = random.Random(0)
+    bits = [*"ab.?!  ", ". ", "word ", "\n", "é", "x" * 120]
+    for text in ("".join(rng.choices(bits, k=rng.randrange(12))) for _ in range(3000)):
+        assert keys_and_sizes(text) == [(piece.key, piece.size) for piece in pieces(text)]
+
+
+def test_a_text_that_goes_on_from_the_one_before_gives_the_same_ids(tokenizer, monkeypatch):
+    monkeypatch.setattr("engine.text.segments._LONG", 9)
+    rng, texts = random.Random(0), [""]
+    for _ in range(600):
+        kept = texts[-1][: len(texts[-1]) - rng.choice([0, 0, 1, 5, 30, 200])][:400]
+        texts.append(kept + "".join(rng.choices(BITS, k=rng.randint(1, 8))))
+    parts = tokenizer.segments.encode(texts)
+    assert [list(chain(*own)) for own in parts] == tokenizer.encode_batch(texts, add_special_tokens=False)
+
+
+def test_a_plain_chat_reads_as_it_does_the_long_way(monkeypatch):
+    rng = random.Random(0)
+    usual = [{"role": role, "content": "text"} for role in ("user", "assistant")]
+    odd = [system("s"), {"role": "Human", "content": "a"}, {"role": "user", "content": None}, {"role": []}, "text", 7]
+    odd += [{"role": "user", "content": [{"type": "tool_result", "content": "r"}]}, {"role": "tool", "content": "r"}]
+    extras = [{"model": "claude-x", "max_tokens": 5}, {"system": "s"}, {"system_prompt": "s"}, {"cache_salt": "a"}]
+    extras += [
+        {"cache_control": {"type": "ephemeral"}},
+        {"response": "r"},
+        {"stream": True},
+        {"think": 1, "model": "m"},
+    ]
+    records = [
+        {"messages": [rng.choice(usual if rng.random() < 0.85 else odd) for _ in range(rng.randint(1, 6))]}
+        | (rng.choice(extras) if rng.random() < 0.5 else {})
+        for _ in range(2000)
+    ]
+
+    def read_all():
+        return [[str(r) if isinstance(r, Exception) else r for r in read_plain(one, ReadOptions())] for one in records]
+
+    assert sum(bool(plain_chat.middle_of(record)) for record in records) > 500
+    quick = read_all()
+    monkeypatch.setattr(plain_chat, "middle_of", lambda _: None)
+    monkeypatch.setattr("inspector.logs.fields._USUAL_KEYS", frozenset())
+    assert quick == read_all()
+
+
+def test_a_template_is_still_kept_from_pythons_insides():
+    for expression in ("messages[0].__class__.__mro__", "messages[0].clear()", "loop._iterable.pop()"):
+        source = "{% for message in messages %}{{ " + expression + " }}{% endfor %}"
+        with pytest.raises(RequestError, match="unsafe"):
+            ChatTemplate("t", source, {}).render(Chat((user("a"),)))
+
+
+def test_the_most_shared_prefixes_are_those_found_block_by_block():
+    rng = random.Random(0)
+    for _ in range(100):
+        maker, jobs = JobMaker(Deployment(CacheSpec(2))), []
+        for index in range(25):
+            ids, reply = (array("I", rng.choices([1, 1, 1, 1, 2], k=rng.randint(1, most))) for most in (14, 5))
+            jobs.append(maker.of(TokenizedRequest(Request(Tokens(()), index=index), (ids,), len(ids), reply, "m")))
+        chains = [job.prompt.chain(2).keys for job in jobs]
+        times, plain = Counter(chain(*chains)), {}
+        for index, keys in enumerate(chains):
+            for requests, run in groupby(range(len(keys)), key=lambda at, keys=keys: times[keys[at]]):
+                first, *_, last = [*run] * 2
+                plain.setdefault(keys[first], SharedPrefix(requests, last + 1, first, index))
+        ranked = sorted(plain.values(), key=lambda p: -(p.blocks - p.inherited_blocks) * (p.requests - 1))
+        assert most_shared(jobs, 2) == [prefix for prefix in ranked[:5] if prefix.requests > 1]
 
 
 def test_repeats_found_by_hashes_are_those_found_by_comparing():

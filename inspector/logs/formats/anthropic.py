@@ -21,7 +21,8 @@ def matches(record: Fields) -> bool:
     # A gateway sends Claude's traffic in OpenAI's shape.
     if any("tool_calls" in message or message.get("role") == "tool" for message in messages):
         return "system" in record
-    blocks = (block for message in messages for block in _all_blocks(message.get("content"), "content"))
+    contents = [content for message in messages if not isinstance(content := message.get("content"), str)]
+    blocks = (block for content in contents for block in _all_blocks(content, "content"))
     is_claude = str(record.get("model")).startswith("claude")
     may_be_one = "max_tokens" in record and not _has_system(messages)
     return (

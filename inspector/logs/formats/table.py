@@ -1,6 +1,8 @@
 """Every dialect in which a record can hold a request, in the order they are tried."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,6 +21,7 @@ from inspector.logs.formats import (
     ollama,
     openai_chat,
     plain,
+    plain_chat,
     responses,
     transcript,
     usage,
@@ -61,7 +64,7 @@ class Format(Struct, frozen=True):
 
 
 def _wraps(record: Fields, *keys: str) -> bool:
-    return any(isinstance(unquoted(record.get(key)), dict) for key in keys) and record.keys().isdisjoint(PROMPT_KEYS)
+    return record.keys().isdisjoint(PROMPT_KEYS) and any(isinstance(unquoted(record.get(key)), dict) for key in keys)
 
 
 def _path_of(url: object) -> str:
@@ -113,8 +116,18 @@ FORMATS = {
 }
 
 
-def read_record(value: object, name: str | None, *, is_request: bool = False) -> tuple[str, list[Request]]:
+def read_record(value: Any, name: str | None, *, is_request: bool = False) -> tuple[str, list[Request]]:
     """Its format's name, and its requests. `is_request` rules out a transcript."""
+    if name in (None, "openai") and (middle := plain_chat.middle_of(value)):
+        # An error is raised again below, with the right message's number.
+        with suppress(RequestError):
+            found, requests = _read_whole(plain_chat.without_middle(value), name, is_request)
+            if found == "openai":
+                return found, [plain_chat.with_middle(requests[0], middle)]
+    return _read_whole(value, name, is_request)
+
+
+def _read_whole(value: object, name: str | None, is_request: bool) -> tuple[str, list[Request]]:
     if isinstance(value, str | list):
         value = {"messages" if isinstance(value, list) and value and isinstance(value[0], dict) else "prompt": value}
     record = gateways.plain_record(fields(value, "The record"))

@@ -18,7 +18,10 @@ def matches(record: Fields) -> bool:
         return any(isinstance(unquoted(record.get(key)), list) for key in ("traj", "conversations", "conversation"))
     if record.get("continue_final_message") is True or any(key in record for key in _REQUEST_KEYS):
         return False
-    return any(role_of(message) == "assistant" for message in objects(record["messages"], "messages")[-1:])
+    listed = record["messages"]
+    # `objects` would check every message, which the format that reads them does anyway.
+    last = listed[-1:] if isinstance(listed, list) and listed and isinstance(listed[-1], dict) else listed
+    return any(role_of(message) == "assistant" for message in objects(last, "messages")[-1:])
 
 
 def read(record: Fields) -> list[Request]:
