@@ -7,7 +7,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from itertools import chain, cycle, islice
+from itertools import chain, islice
+from time import monotonic
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from engine.errors import UserError, WorkError, first_line
@@ -23,6 +24,9 @@ _WORTH_STARTING = 4
 # Each process takes about 100 MB, and with more than this the ordered replay is what everything waits for.
 _MOST_UNASKED = 8
 _CONNECT_SECONDS = 10
+_SWITCH_SECONDS = 0.0002
+# The first few results are late anyway, as memos are empty. So many in a row show that the tasks are the slow part.
+_WAITS = 6
 
 
 class Workers:
@@ -59,7 +63,8 @@ class Workers:
     def map(self, task: Callable[[T], R], items: Iterable[T], *, keeps_a_core: bool = False) -> Iterator[R]:
         """Only a few items are taken ahead of the result that is being used, so memory does not grow with them.
 
-        A caller that is busy with the results `keeps_a_core`. Fewer processes then fill memos with the same text.
+        A caller that is busy with the results `keeps_a_core`, until it waits longer than it works. Fewer processes then
+        fill their memos with the same text.
         """
         items = iter(items)
         first = deque(islice(items, self._least_tasks if self._count > 1 else 0))
@@ -69,11 +74,15 @@ class Workers:
             yield from map(task, items)
             return
         pending: deque[Future[R]] = deque()
+        lanes, waits = self._lanes[: -1 if keeps_a_core else None] or self._lanes, deque[float](maxlen=_WAITS)
         try:
-            for item, lane in zip(items, cycle(self._lanes[: -1 if keeps_a_core else None] or self._lanes)):
-                pending.append(lane.submit(task, item))
-                if len(pending) > self._count + 1:
-                    yield pending.popleft().result()
+            for number, item in enumerate(items):
+                pending.append(lanes[number % len(lanes)].submit(task, item))
+                if len(pending) > 2 * self._count + 2:
+                    asked, result, given = monotonic(), pending.popleft().result(), monotonic()
+                    yield result
+                    waits.append((given - asked) - (monotonic() - given))
+                    lanes = self._lanes if len(waits) == _WAITS and min(waits) > 0 else lanes
             while pending:
                 yield pending.popleft().result()
         except self._failures as error:
@@ -118,6 +127,9 @@ class Workers:
                 pool.shutdown(cancel_futures=True)
 
         self._stack.callback(stop)
+        # A thread here takes each result from its pipe in small reads, and needs Python's lock anew for each.
+        self._stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(_SWITCH_SECONDS)
         for pool in pools if forks else ():
             # Before either pool has started its threads.
             pool._launch_processes()  # type: ignore[attr-defined]

@@ -123,7 +123,10 @@ class RadixCache(Cache):
         while start < end and (child := node.children.get(keys[start])):
             # A key stands for all before it, so the first that differs can be found by halving.
             places = range(min(len(child.keys), end - start))
-            shared = bisect_left(places, True, key=lambda at: child.keys[at] != keys[start + at])
+            if child.keys[places[-1]] == keys[start + places[-1]]:
+                shared = len(places)
+            else:
+                shared = bisect_left(places, True, key=lambda at: child.keys[at] != keys[start + at])
             yield child, shared
             if shared < len(child.keys):
                 return

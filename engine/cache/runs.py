@@ -39,6 +39,16 @@ class KeyRuns(Sequence[int]):
         at += self._length if at < 0 else 0
         return self.runs[bisect_right(self.runs, at, key=_END)][0] * _STRIDE + at
 
+    def shared_with(self, other: "KeyRuns") -> int:
+        """The length of their common prefix."""
+        end = 0
+        for (branch, start, end), (theirs, _, their_end) in zip(self.runs, other.runs, strict=False):
+            if branch != theirs:
+                return start
+            if end != their_end:
+                return min(end, their_end)
+        return end
+
     def within(self, first: int, last: int) -> list[Run]:
         """The parts of its runs at the positions `first:last`."""
         return [

@@ -53,8 +53,9 @@ def safe_cuts(added: Sequence[AddedToken]) -> list[str]:
 
 class Segments:
     def __init__(self, added: Sequence[AddedToken], encode: Encode, word_cuts: re.Pattern[str] | None) -> None:
-        cuts = safe_cuts(added)
-        self._cut = re.compile("|".join(map(re.escape, cuts))) if cuts else None
+        token = "|".join(map(re.escape, safe_cuts(added)))
+        # The tokens that end one message and begin the next get one cut, as each part costs time.
+        self._cut = re.compile(rf"(?:{token})(?:[a-z\n]{{0,12}}(?:{token}))*") if token else None
         self._word_cuts = word_cuts
         self._encode = Words(encode).encode if word_cuts else encode
         self._known = Recent[str, "array[int]"](_REMEMBERED_TEXTS)

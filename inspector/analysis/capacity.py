@@ -5,10 +5,12 @@ sizes.
 """
 
 from bisect import bisect_left
+from functools import partial
 from math import sqrt
 
 from msgspec import Struct
 
+from inspector.analysis.leaves import radix_hits
 from inspector.analysis.replays import Replays
 from inspector.analysis.sizes import Blocks, sizes_of
 from inspector.analysis.stack import Depths, depths
@@ -16,6 +18,8 @@ from inspector.logs.request import overlap
 
 ENOUGH = 0.95
 _POINTS = 10
+# For a radix cache, the size that reaches ENOUGH is found to within this share.
+_NEAR = 0.01
 # Where each point takes a slow replay: about how many lead up to the ceiling, and how many narrow down ENOUGH.
 _REPLAYED_POINTS, _HALVINGS = 4, 3
 
@@ -44,28 +48,40 @@ def capacity(replays: Replays, found: Depths | None = None, *, overlaps: bool | 
     overlaps = overlap(job.prompt.request for job in replays.jobs) if overlaps is None else overlaps
     if cache.is_hybrid or deployment.step_ms or overlaps:
         return _replayed(replays, sizes, most)
-    tokens = replays.now.prompt_tokens
+    per_block, ceiling = cache.block_size / replays.now.prompt_tokens, found.hits(most)
+    enough = least + bisect_left(range(least, most), ENOUGH * ceiling, key=found.hits)
+    points = {round(least * (most / least) ** (step / (_POINTS - 1))) for step in range(_POINTS)} | {sizes.now or most}
+    hits = {blocks: found.hits(blocks) for blocks in (*points, enough)}
+    if not (cache.kind.block_lru or replays.is_long):
+        hits, enough, most = _of_radix(replays, points, ceiling, enough, most)
+    curve = [(blocks, hits[blocks] * per_block) for blocks in sorted({*points, enough, most})]
+    return Capacity(sizes, curve, ceiling * per_block, enough, most, replays.is_long and not cache.kind.block_lru)
 
-    def rate_at(blocks: int) -> float:
-        if cache.kind.block_lru or replays.is_long:
-            return found.hits(blocks) * cache.block_size / tokens
-        # Whole leaves go at once, so a smaller tree is not the top of a larger one.
-        return replays.on(sizes.at(blocks)).hit_rate
 
-    ceiling = found.hits(most) * cache.block_size / tokens
-    while rate_at(most) < ceiling:
-        most += most // 8 + 1
-    enough = least + bisect_left(range(least, most), ENOUGH * ceiling, key=rate_at)
-    points = {round(least * (most / least) ** (step / (_POINTS - 1))) for step in range(_POINTS)}
-    points |= {enough, sizes.now or most}
-    return Capacity(
-        sizes,
-        [(blocks, rate_at(blocks)) for blocks in sorted(points)],
-        ceiling,
-        enough,
-        most,
-        replays.is_long and not cache.kind.block_lru,
-    )
+def _of_radix(
+    replays: Replays, points: set[int], ceiling: int, guess: int, most: int
+) -> tuple[dict[int, int], int, int]:
+    """The blocks that hit at each size that was tried, and the sizes that reach ENOUGH of the ceiling and all of it.
+
+    `guess` and `most` are those of an LRU cache, which are near.
+    """
+    hits: dict[int, int] = {}
+
+    def try_sizes(*sizes: int) -> None:
+        new = sorted({size for size in sizes if size >= min(points)} - hits.keys())
+        passes = [partial(radix_hits, deployment=replays.deployment, num_blocks=size) for size in new]
+        hits.update(zip(new, replays.run(passes), strict=True))
+
+    try_sizes(*points, guess, round(guess * (1 + _NEAR)))
+    while hits[most] < ceiling:
+        try_sizes(most := most + most // 8 + 1)
+    while True:
+        enough = min(size for size in hits if hits[size] >= ENOUGH * ceiling)
+        below = max((size for size in hits if size < enough), default=enough)
+        if enough - below <= max(_NEAR * enough, 1):
+            return hits, enough, most
+        # Most often the guess is right, and one size just below it shows that.
+        try_sizes(enough - max(round(_NEAR * enough) - 1, 1) if enough == guess else (below + enough) // 2)
 
 
 def _replayed(replays: Replays, sizes: Blocks, guess: int) -> Capacity:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from inspector.analysis.finding import Finding, with_figures, worth_telling
@@ -19,6 +20,17 @@ from inspector.workers import Workers
 
 # A pass over all jobs. It may run in another process.
 Pass = Callable[[Iterable[Job]], Any]
+
+
+class _Metered(Struct, frozen=True):
+    """Unlike a generator, it can be read as often as its jobs can."""
+
+    jobs: Iterable[Job]
+    count: int
+    progress: Progress
+
+    def __iter__(self) -> Iterator[Job]:
+        return Meter(self.progress, "Trying another cache").over(self.jobs, self.count)
 
 
 class Replays:
@@ -63,7 +75,7 @@ class Replays:
         return (one(self.metered(self.jobs)) for one in passes)
 
     def metered(self, jobs: Iterable[Job]) -> Iterable[Job]:
-        return Meter(self._progress, "Trying another cache").over(jobs, len(self.jobs)) if self.is_long else jobs
+        return _Metered(jobs, len(self.jobs), self._progress) if self.is_long else jobs
 
     def on_any(self, deployment: Deployment) -> Totals | None:
         """None if a prompt would be refused there."""

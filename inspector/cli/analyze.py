@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -10,7 +11,6 @@ from engine.errors import UserError
 from inspector.cli import completion, gating, options, outputs, replaying
 
 if TYPE_CHECKING:
-    from inspector.analysis.result import Analysis
     from inspector.report.disclosure import Disclosure
     from inspector.report.either import AnyAnalysis
 
@@ -63,7 +63,6 @@ def analyze(
       prefix-inspect analyze prompts.jsonl --write-fixed fixed.jsonl --html report.html
       prefix-inspect analyze prompts.jsonl --fail-under 80%
     """
-    from inspector.analysis.result import Analysis
     from inspector.logs.errors import redacting
     from inspector.logs.files.paths import expand
     from inspector.prompts.encoder import Encoder
@@ -115,34 +114,45 @@ def analyze(
     shown = either.disclosure(analysis, encoder, redact)
     gated = gates != gating.Gates()
     summary = either.summary(analysis, shown) if as_json or gated else {}
-    if write_fixed:
-        if not isinstance(analysis, Analysis):
-            raise UserError(f"{analysis.why}, so no fix is replayed. Leave out --write-fixed.")
-        _write_fixed(write_fixed, analysis)
-    if per_request:
-        outputs.write_json_lines(per_request, either.per_request(analysis))
-    if html:
-        outputs.write(html, [either.page(analysis, shown)])
+    writes: tuple[tuple[str | None, Callable[[str], None]], ...] = (
+        (write_fixed, lambda name: _write_fixed(name, analysis)),
+        (per_request, lambda name: outputs.write_json_lines(name, either.per_request(analysis))),
+        (html, lambda name: outputs.write(name, [either.page(analysis, shown)])),
+    )
+    # The work may have taken long, so a file that cannot be written costs neither the report nor the other files.
+    failures = []
+    for name, write in writes:
+        try:
+            if name:
+                write(name)
+        except UserError as error:
+            failures.append(str(error))
     if as_json:
         click.echo(json.dumps(summary, indent=2))
     else:
         either.print_report(replaying.console(), analysis, shown, everything=everything)
 
+    replaying.warn(analysis.warnings)
+    if failures:
+        raise UserError(" ".join(failures))
     _finish(analysis, shown, strict or gated, listed=not as_json and sys.stdout.isatty())
     if gated:
         gates.check(summary, earlier)
 
 
-def _write_fixed(name: str, analysis: "Analysis") -> None:
+def _write_fixed(name: str, analysis: "AnyAnalysis") -> None:
     from msgspec import to_builtins
 
+    from inspector.analysis.result import Analysis
     from inspector.hosted.writer import record as hosted_record
     from inspector.logs.formats.content import MEDIA
     from inspector.logs.server_facts import SERVER
     from inspector.logs.writer import record
     from inspector.wording import count
 
-    requests = [analysis.prompts.fixed.get(index, report.prompt.request) for index, report in analysis.reports.items()]
+    if not isinstance(analysis, Analysis):
+        raise UserError(f"{analysis.why}, so no fix is replayed. Leave out --write-fixed.")
+    requests = [analysis.prompts.fixed.get(one.index, one.prompt.request) for one in analysis.reports.values()]
     calls = analysis.hosted.calls if analysis.hosted else {}
     records = (hosted_record(r, calls[r.index].rules.provider) if calls else record(r) for r in requests)
     if analysis.log.server:
@@ -167,7 +177,6 @@ def _finish(analysis: "AnyAnalysis", shown: "Disclosure", strict: bool, listed: 
     from inspector.logs.notes import skipped_text
     from inspector.report import either
 
-    replaying.warn(analysis.warnings)
     if isinstance(analysis, Analysis) and analysis.failure:
         raise UserError(analysis.failure)
     if skipped := either.skipped(analysis):

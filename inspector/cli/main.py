@@ -6,12 +6,14 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
 from engine.errors import UserError
+from inspector.cli import streams
 from inspector.cli.analyze import analyze
 from inspector.cli.attach import attach
 from inspector.cli.compare import compare
@@ -30,37 +32,52 @@ class _Unusable(click.ClickException):
 
 
 class _Group(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        streams.make_safe()
+        return super().main(*args, **kwargs)
+
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         if args[0] not in self.commands and Path(args[0]).is_file():
             ctx.fail(f"Name a command before the file: `analyze {args[0]}` or `watch {args[0]}`.")
         return super().resolve_command(ctx, args)
 
+    def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
+        # `--help` is printed here.
+        with _exit_codes():
+            return super().make_context(*args, **kwargs)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with _exit_codes():
             return super().invoke(ctx)
-        except UserError as error:
-            from inspector.wording import visible
 
-            raise _Unusable(visible(str(error))) from error
-        # Click would exit with 1 for these, which is a failed gate's code.
-        except KeyboardInterrupt:
-            sys.exit(128 + signal.SIGINT)
-        except OSError as error:
-            # What is still buffered would fail again at the exit.
-            with contextlib.suppress(OSError):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            if isinstance(error, BrokenPipeError):
-                sys.exit(128 + signal.SIGPIPE)
-            raise _Unusable(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.") from error
-        except MemoryError:
-            raise _Unusable("There is not enough memory. Pass a shorter log, or a smaller pool.") from None
-        except (click.ClickException, click.Abort, click.exceptions.Exit):
-            raise
-        except Exception:
-            import traceback
 
-            traceback.print_exc()
-            sys.exit(os.EX_SOFTWARE)
+@contextlib.contextmanager
+def _exit_codes() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        from inspector.wording import visible
+
+        raise _Unusable(visible(str(error))) from error
+    # Click would exit with 1 for these, which is a failed gate's code.
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except OSError as error:
+        # What is still buffered would fail again at the exit.
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            sys.exit(128 + signal.SIGPIPE)
+        raise _Unusable(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.") from error
+    except MemoryError:
+        raise _Unusable("There is not enough memory. Pass a shorter log, or a smaller pool.") from None
+    except (click.ClickException, click.Abort, click.exceptions.Exit):
+        raise
+    except Exception:
+        import traceback
+
+        traceback.print_exc()
+        sys.exit(os.EX_SOFTWARE)
 
 
 @click.group(cls=_Group, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})

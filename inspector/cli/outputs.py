@@ -1,9 +1,10 @@
 """The files that a command writes."""
 
 import contextlib
+import errno
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from engine.errors import UserError
@@ -29,16 +30,45 @@ def check_outputs(outputs: Mapping[str, str | None], inputs: Iterable[str | None
 
 
 def write(name: str, lines: Iterable[str], *, private: bool = False) -> None:
-    """A `private` file holds whole prompts, and is made readable by its owner only."""
-
-    def opener(path: str, flags: int) -> int:
-        return os.open(path, flags, 0o600 if private else 0o666)
-
+    """An earlier file stays until the new one is whole. A `private` one holds prompts, so only its owner reads it."""
     try:
-        with open(name, "w", encoding="utf-8", errors="backslashreplace", opener=opener) as out:
+        with (
+            _replacing(Path(name), private) as descriptor,
+            open(descriptor, "w", encoding="utf-8", errors="backslashreplace", closefd=False) as out,
+        ):
             out.writelines(lines)
+    except BrokenPipeError:
+        raise
     except OSError as error:
         raise UserError(f"Cannot write {name}: {error.strerror}.") from error
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, private: bool) -> Iterator[int]:
+    with contextlib.ExitStack() as stack:
+        if path.exists() and (not path.is_file() or _is_a_stream(path)):
+            # A pipe or a device cannot be replaced, and holds nothing that could be lost.
+            stack.callback(os.close, descriptor := os.open(path, os.O_WRONLY | os.O_APPEND))
+            yield descriptor
+            return
+        path = path.resolve()
+        if path.exists() and not os.access(path, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        beside = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.part")
+        stack.callback(beside.unlink, missing_ok=True)
+        descriptor = os.open(beside, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
+        stack.callback(os.close, descriptor)
+        if path.exists() and not private:
+            beside.chmod(path.stat().st_mode & 0o777)
+        yield descriptor
+        # Some file systems tell of a full disk only now.
+        os.fsync(descriptor)
+        beside.replace(path)
+
+
+def _is_a_stream(path: Path) -> bool:
+    """As /dev/stdout is, where that goes to a file."""
+    return any(os.path.samestat(path.stat(), os.fstat(descriptor)) for descriptor in (1, 2))
 
 
 def write_json_lines(name: str, records: Iterable[object]) -> None:

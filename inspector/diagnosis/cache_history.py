@@ -74,9 +74,11 @@ class RunHistory(BlockHistory):
             ]
 
     def lost(self, keys: Iterable[Key], cached: int, most: int, choice: SlotChoice | None) -> Lost:
+        if not self._gone:
+            return _NOTHING
         assert isinstance(keys, KeyRuns)
         size, found = self._spec.block_size, list[tuple[Eviction, int]]()
-        for branch, at, end in keys.within(cached // size, most) if self._gone else ():
+        for branch, at, end in keys.within(cached // size, most):
             for first, last, eviction in self._gone.get(branch) or ():
                 if first <= at < min(last, end):
                     earlier = found.pop()[1] if found and found[-1][0] == eviction else 0

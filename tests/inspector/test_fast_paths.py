@@ -17,6 +17,7 @@ from engine.text.chat import Chat
 from engine.text.segments import safe_cuts
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
+from inspector.analysis.leaves import radix_hits
 from inspector.analysis.shared_prefixes import SharedPrefix, most_shared
 from inspector.diagnosis import windows
 from inspector.diagnosis.document import keys_and_sizes, pieces
@@ -29,7 +30,7 @@ from inspector.prompts.prefix_index import shared_ids
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import JobMaker
-from inspector.simulation.replay import admissions
+from inspector.simulation.replay import admissions, totals
 from tests.harness import BLOCK_KINDS, write_lines
 from tests.traffic import Writer, chat, system, user
 
@@ -226,7 +227,7 @@ def test_a_text_that_goes_on_from_the_one_before_gives_the_same_ids(tokenizer, m
     assert [list(chain(*own)) for own in parts] == tokenizer.encode_batch(texts, add_special_tokens=False)
 
 
-def test_a_plain_chat_reads_as_it_does_the_long_way(monkeypatch):
+def test_plain_chats_and_traces_read_as_they_do_the_long_way(monkeypatch):
     rng = random.Random(0)
     usual = [{"role": role, "content": "text"} for role in ("user", "assistant")]
     odd = [system("s"), {"role": "Human", "content": "a"}, {"role": "user", "content": None}, {"role": []}, "text", 7]
@@ -238,7 +239,10 @@ def test_a_plain_chat_reads_as_it_does_the_long_way(monkeypatch):
         {"stream": True},
         {"think": 1, "model": "m"},
     ]
-    records = [
+    numbers = [0, 3, 1_790_000_000_000, -1, 2.5, "7", None, True, 10**30]
+    keys = ("timestamp", "input_length", "output_length")
+    records = [{key: rng.choice(numbers) for key in keys} | {"hash_ids": [1, 2]} for _ in range(500)]
+    records += [
         {"messages": [rng.choice(usual if rng.random() < 0.85 else odd) for _ in range(rng.randint(1, 6))]}
         | (rng.choice(extras) if rng.random() < 0.5 else {})
         for _ in range(2000)
@@ -249,9 +253,25 @@ def test_a_plain_chat_reads_as_it_does_the_long_way(monkeypatch):
 
     assert sum(bool(plain_chat.middle_of(record)) for record in records) > 500
     quick = read_all()
+    monkeypatch.setattr("inspector.logs.formats.hash_trace.is_bare", lambda _: False)
     monkeypatch.setattr(plain_chat, "middle_of", lambda _: None)
     monkeypatch.setattr("inspector.logs.fields._USUAL_KEYS", frozenset())
     assert quick == read_all()
+
+
+def test_a_radix_caches_hits_are_counted_as_the_cache_itself_has_them():
+    rng = random.Random(0)
+    for _ in range(300):
+        size, replicas = rng.choice([1, 2, 3]), rng.choice([1, 1, 2])
+        deployment = Deployment(CacheSpec(size, 20 // size + rng.randint(1, 30), BLOCK_KINDS["radix"]), replicas)
+        maker, jobs = JobMaker(deployment), []
+        for index in range(40):
+            ids, reply = (array("I", rng.choices([1, 1, 1, 2], k=rng.randint(*span))) for span in ((1, 14), (0, 5)))
+            request = Request(Tokens(()), index=index, salt=rng.choice([None, "a"]), after_clear=rng.random() < 0.02)
+            jobs.append(maker.of(TokenizedRequest(request, (ids,), len(ids), reply, "m")))
+        assert (
+            radix_hits(jobs, deployment, deployment.cache.num_blocks) * size == totals(jobs, deployment).cached_tokens
+        )
 
 
 def test_a_template_is_still_kept_from_pythons_insides():

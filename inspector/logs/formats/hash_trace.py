@@ -1,5 +1,6 @@
 """Traces with an id for each block in place of text (Mooncake, Bailian)."""
 
+from bisect import bisect_left
 from collections import Counter
 
 from engine.cache.keys import blocks_for
@@ -9,13 +10,26 @@ from inspector.logs.fields import Fields, unquoted, whole_number
 from inspector.logs.request import Hashes, Request
 
 _SIZES = [2**power for power in range(15)]
+_BARE = {"timestamp", "input_length", "output_length", "hash_ids"}
 
 
 def matches(record: Fields) -> bool:
     return "hash_ids" in record
 
 
-def read(record: Fields) -> list[Request]:
+def is_bare(record: object) -> bool:
+    """Whether it has Mooncake's four fields alone, so that nothing else need be looked for in it."""
+    if type(record) is not dict or record.keys() != _BARE:
+        return False
+    time, reply = record["timestamp"], record["output_length"]
+    return (
+        type(record["hash_ids"]) is list
+        and type(time) is type(reply) is int
+        and 0 <= min(time, reply) <= max(time, reply) < 2**53
+    )
+
+
+def read(record: Fields, output_length: int | None = None) -> list[Request]:
     ids, length = unquoted(record.get("hash_ids")), whole_number(record.get("input_length"))
     kinds = set(map(type, ids)) if isinstance(ids, list) else {type(None)}
     if float in kinds:
@@ -29,7 +43,7 @@ def read(record: Fields) -> list[Request]:
     # Mooncake counts milliseconds from its start. Bailian, whose records have a chat_id, counts seconds.
     if time is not None and times.is_relative(time) and "chat_id" not in record:
         time /= 1000
-    return [Request(Hashes(tuple(ids), length), time=time)]
+    return [Request(Hashes(tuple(ids), length), time=time, output_length=output_length)]
 
 
 def fits(num_ids: int, num_tokens: int, block_size: int) -> bool:
@@ -40,7 +54,15 @@ def fits(num_ids: int, num_tokens: int, block_size: int) -> bool:
 def block_size_of(shapes: Counter[tuple[int, int]], given: int | None) -> int:
     """The size that explains the most id counts. `shapes` has how many requests have so many ids and tokens."""
     sizes = sorted({*_SIZES, given or 1})
-    votes = {size: sum(times for (ids, tokens), times in shapes.items() if fits(ids, tokens, size)) for size in sizes}
+    votes = dict.fromkeys(sizes, 0)
+    for (ids, tokens), number in shapes.items():
+        # Only the sizes between these two can fit.
+        first, last = (
+            bisect_left(sizes, tokens / (ids + 1)),
+            bisect_left(sizes, tokens / (ids - 1)) if ids > 1 else None,
+        )
+        for size in sizes[first:last]:
+            votes[size] += number * fits(ids, tokens, size)
     most = max(votes.values(), default=0)
     if 2 * most <= shapes.total():
         raise UserError("No block size explains the trace's hash_ids and input_length. Pass its --block-size.")

@@ -118,6 +118,8 @@ FORMATS = {
 
 def read_record(value: Any, name: str | None, *, is_request: bool = False) -> tuple[str, list[Request]]:
     """Its format's name, and its requests. `is_request` rules out a transcript."""
+    if name is None and hash_trace.is_bare(value):
+        return "hash-trace", hash_trace.read(value, value["output_length"])
     if name in (None, "openai") and (middle := plain_chat.middle_of(value)):
         # An error is raised again below, with the right message's number.
         with suppress(RequestError):

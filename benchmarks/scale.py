@@ -1,0 +1,60 @@
+"""How `analyze` grows with a log's length, its turns, its block size and the cores."""
+
+import tempfile
+import time
+from pathlib import Path
+
+import click
+from costs import analyze, compare, cost
+from traffic import Prose, agent_log, chat_log, clock_first, transcript, write
+
+from inspector.analysis.resources import Resources
+from inspector.prompts.encoder import Encoder
+from inspector.reporting import report_on
+from inspector.settings import Settings
+from inspector.workers import Workers
+
+
+def stages(path: Path, requests: int) -> None:
+    """The main process's own CPU time is what no number of workers takes away."""
+    settings, marks = Settings(), dict[str, tuple[float, float]]()
+
+    def note(text: str) -> None:
+        marks.setdefault(text.partition(":")[0], (time.perf_counter(), time.process_time()))
+
+    with Workers(2) as workers:
+        log = settings.store([str(path)], workers, note)
+        report_on(settings, log, Encoder(settings.text(), log), resources=Resources(workers, note))
+        note("")
+    for (name, start), end in zip(marks.items(), list(marks.values())[1:], strict=False):
+        wall, own = (1e6 * (after - before) / requests for before, after in zip(start, end, strict=True))
+        print(f"  {name}: {wall:.0f} µs a request, with {own:.0f} µs of the main process's CPU time")
+
+
+@click.command()
+@click.option("--rounds", default=3)
+@click.option("--million", is_flag=True, help="Also a million requests. It takes 20 minutes, and 8 GB of disk.")
+@click.option("--other", metavar="COMMAND", help="Another installation's prefix-inspect, to set the rate against.")
+def main(rounds: int, million: bool, other: str | None) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, pool = Path(scratch), ("--num-blocks", 20_000)
+        chats = {n: write(folder / f"{n}.jsonl", chat_log(Prose(), n)) for n in (6000, 16_000, 60_000)}
+        compare("60,000 chats, against 6,000", "wall", 1, analyze(chats[60_000], *pool), analyze(chats[6000], *pool))
+        for name, log in ("chat", chats[16_000]), ("agent", write(folder / "agent.jsonl", agent_log(Prose(), 1600))):
+            alone, both = analyze(log, "--jobs", 1), analyze(log, "--jobs", 2)
+            compare(f"--jobs 1, against 2, on 16,000 {name} requests", "wall", rounds, alone, both)
+        long, short = (analyze(write(folder / f"turns{n}.jsonl", transcript(Prose(), n))) for n in (1200, 120))
+        compare("1,200 turns, against 120", "wall", rounds, long, short)
+        radix = analyze(chats[6000], "--cache", "radix", "--block-size", 1)
+        compare("radix with blocks of 1, against the default", "wall", rounds, radix, analyze(chats[6000]))
+        print("The stages of 60,000 chats, with --jobs 2:")
+        stages(chats[60_000], 60_000)
+        if other:
+            print(f"The other: {16_000 / cost(other, 'analyze', chats[16_000]).wall:,.0f} requests a second")
+        for name, change in [("healthy", iter), ("clock first", clock_first)] * million:
+            spent = analyze(write(folder / "million.jsonl", change(chat_log(Prose(), 1_000_000))))()
+            print(f"A million chats, {name}: {spent}, {1_000_000 / spent.wall:,.0f} requests a second")
+
+
+if __name__ == "__main__":
+    main()

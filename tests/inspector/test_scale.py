@@ -1,0 +1,201 @@
+"""Long logs, and work on several processes or a cluster: the report is the same, or says where it is not."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from inspector.analysis.losses import Losses
+from inspector.progress import Meter
+from inspector.spool import spooled
+from tests.harness import cli, per_request, report, write_lines
+from tests.traffic import Writer, assistant, chat, system, user
+
+EXACT = ("requests", "prompt_tokens", "cached_tokens", "leading_block_misses", "evicted_blocks", "capacity_curve")
+EXACT += ("tenants", "routers", "shared_prefixes", "preemptions", "reported")
+
+
+def chats(requests, clock_from=None, **extra):
+    """Two applications, with twelve chats at a time. From `clock_from` on, one begins with the time."""
+    write, rng = Writer(), random.Random(0)
+    openings, talks = [write.text(12), write.text(12)], [[] for _ in range(12)]
+    for number in range(requests):
+        talk = talks[at := rng.randrange(len(talks))]
+        del talk[: len(talk) * (len(talk) > 8)]
+        talk.append(user(f"{number}: {write.text(2)}"))
+        clock = f"Time: 09:{number // 60:02}:{number % 60:02}\n" * (at % 2 and number >= (clock_from or requests))
+        fields = {name: make(number, at) for name, make in extra.items()}
+        yield chat(system(clock + openings[at % 2]), *talk, timestamp=1_790_000_000 + number, **fields)
+        talk.append(assistant(write.text(3)))
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr("inspector.logs.files.pieces.PIECE_CHARS", 50_000)
+    monkeypatch.setattr("inspector.spool._PACK_ITEMS", 70)
+    monkeypatch.setattr("inspector.scratch._IN_MEMORY", 1000)
+
+
+@pytest.fixture
+def long_from_100(small_pieces, monkeypatch):
+    """So that a few hundred requests take the way of a million."""
+    from inspector.diagnosis.memory import Memory
+
+    monkeypatch.setattr("inspector.analysis.resources.MOST_REQUESTS", 100)
+    monkeypatch.setattr("inspector.analysis.run._EXCERPT_REQUESTS", 200)
+    monkeypatch.setattr("inspector.analysis.run.FOR_A_LONG_LOG", Memory(80, 10**6, 3000, 10**5, branches=25))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        (),
+        ("--num-blocks", 150),
+        ("--num-blocks", 150, "--replicas", 3, "--router", "sticky", "--group-by", "tenant", "--prices", "3,0.3"),
+        ("--num-blocks", 300, "--step-ms", 40),
+        ("--kv-groups", "window:64,full", "--num-blocks", 400),
+    ],
+    ids=str,
+)
+def test_a_long_log_has_the_figures_that_it_has_in_memory(options, long_from_100, tmp_path):
+    usage = {"prompt_tokens_details": {"cached_tokens": 16}, "completion_tokens": 60}
+    records = list(
+        chats(400, cache_salt=lambda _, at: f"t{at % 3}", model=lambda _, at: f"m{at % 2}", usage=lambda *_: usage)
+    )
+    random.Random(0).shuffle(records)
+    log = write_lines(tmp_path / "log.jsonl", records)
+    long, whole = report(log, *options, "--jobs", 1), report(log, *options, "--in-memory")
+    assert any("This log is long" in warning for warning in long["warnings"])
+    assert not any("This log is long" in warning for warning in whole["warnings"])
+    for key in (*EXACT, "timeline", "groups", "cost"):
+        assert long.get(key) == whole.get(key), key
+    # What another tenant sent long ago is forgotten.
+    assert long["uncached_tokens"] == pytest.approx(whole["uncached_tokens"], abs=40)
+    assert [(f["kind"], f["hit_rate_after_fix"]) for f in long["findings"]] == [
+        (f["kind"], f["hit_rate_after_fix"]) for f in whole["findings"]
+    ]
+    lines, own = (per_request(tmp_path, log, *options, *more) for more in ((), ("--in-memory",)))
+    assert [line["index"] for line in lines] == list(range(400))
+    assert [line["cached_tokens"] for line in lines] == [line["cached_tokens"] for line in own]
+    assert all(a["evicted_by"] in (None, b["evicted_by"]) for a, b in zip(lines, own, strict=True))
+
+
+def test_what_was_evicted_before_the_oldest_memory_is_still_evicted(long_from_100, tmp_path):
+    prompts = [list(range(1000 * n, 1000 * n + 65)) for n in (*range(150), 0)]
+    log = write_lines(tmp_path / "log.jsonl", [{"prompt_token_ids": ids} for ids in prompts])
+    last = per_request(tmp_path, log, "--num-blocks", 20)[-1]
+    assert (last["cause"], last["uncached_tokens"]["evicted"], last["evicted_by"]) == ("eviction", 64, None)
+
+
+def test_a_fault_that_begins_late_in_a_long_log_is_counted_whole_and_its_fix_is_scaled(long_from_100, tmp_path):
+    log = write_lines(tmp_path / "log.jsonl", chats(900, clock_from=500))
+    long, whole = report(log), report(log, "--in-memory")
+    [scaled], [exact] = long["findings"], whole["findings"]
+    for key in ("kind", "where", "requests", "since", "application"):
+        assert scaled[key] == exact[key], key
+    assert scaled["lost_tokens"] == pytest.approx(exact["lost_tokens"], rel=0.01)
+    assert scaled["saved_tokens"] == pytest.approx(exact["saved_tokens"], rel=0.05)
+    assert long["hit_rate_after_all_fixes"] == pytest.approx(whole["hit_rate_after_all_fixes"], abs=0.01)
+    assert (scaled["scaled_from_requests"], exact["scaled_from_requests"]) == (200, None)
+    assert "an estimate, scaled from 200 requests" in " ".join(cli("analyze", log).stdout.split())
+    number = scaled["examples"][0]
+    assert f"{number // 60:02}:{number % 60:02}" in cli("explain", log, number).stdout
+
+
+def everything(tmp_path, *arguments):
+    return report(*arguments, "--per-request", tmp_path / "out") | {"lines": (tmp_path / "out").read_text()}
+
+
+@pytest.fixture
+def untidy(tmp_path):
+    """With a fault, a bad line, a role that the template drops, and Windows' line endings."""
+    records = [json.dumps(record) for record in chats(300, clock_from=100)]
+    records[150:150] = ["{not json", json.dumps({"messages": [{"role": "user"}, {"role": 7, "content": "é"}]})]
+    (log := tmp_path / "log.jsonl").write_text("\r\n".join(records), newline="")
+    return log, "--num-blocks", 200, "--replicas", 2
+
+
+@pytest.mark.parametrize("length", ["small_pieces", "long_from_100"])
+def test_the_report_is_the_same_from_any_number_of_processes(length, untidy, tmp_path, request):
+    request.getfixturevalue(length)
+    alone = everything(tmp_path, *untidy, "--jobs", 1)
+    assert alone["findings"] and alone["skipped"][0]["line"] == 151
+    assert everything(tmp_path, *untidy, "--jobs", 3) == alone
+
+
+def test_a_cluster_gives_the_same_report_even_if_a_worker_dies(untidy, long_from_100, tmp_path):
+    import distributed
+
+    class DiesOnce(distributed.WorkerPlugin):
+        def transition(self, key, start, finish, **_):
+            if finish == "executing" and "_tokenize" in str(key) and not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    alone = everything(tmp_path, *untidy, "--jobs", 1)
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": tmp_path / "dask"}
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        cluster.get_client() as client,
+    ):
+        client.register_plugin(DiesOnce())
+        assert everything(tmp_path, *untidy, "--cluster", cluster.scheduler_address) == alone
+    assert (tmp_path / "died").exists()
+
+
+def test_a_piece_of_a_file_that_has_changed_is_refused(tmp_path):
+    from engine.errors import WorkError
+    from inspector.logs.files.pieces import Location
+
+    (log := tmp_path / "log.jsonl").write_text("{}\n")
+    with pytest.raises(WorkError, match="changed while it was read"):
+        Location(str(log), 0, 3, 1).read()
+
+
+@pytest.mark.parametrize(
+    ("number", "target", "code"),
+    [(signal.SIGINT, "all", 130), (signal.SIGKILL, "parent", -9), (signal.SIGKILL, "workers", 2)],
+)
+def test_no_process_and_no_file_outlives_a_run_that_is_ended(number, target, code, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    command = [sys.executable, "-m", "inspector", "analyze", "-", "--jobs", "2", "--per-request", scratch / "out"]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(scratch)}, **pipes) as process:
+        line = json.dumps({"prompt": "word " * 20_000}).encode() + b"\n"
+        while (
+            len(workers := psutil.Process(process.pid).children()) < 2 or time.time() < workers[1].create_time() + 0.5
+        ):
+            process.stdin.write(line)
+            time.sleep(0.005)
+        for pid in {"all": [-process.pid], "parent": [process.pid], "workers": [w.pid for w in workers]}[target]:
+            os.kill(pid, number)
+        # Standard error closes only when the last worker has ended.
+        errors = process.communicate(line * 50, timeout=60)[1].decode()
+    assert (process.returncode, "Traceback" in errors, list(scratch.iterdir())) == (code, False, [])
+    assert ("Pass fewer --jobs" in errors) == (target == "workers")
+
+
+def test_progress_has_the_stage_the_rate_and_the_time_left(monkeypatch):
+    shown, times = [], iter([0, 10])
+    monkeypatch.setattr("inspector.progress.time.monotonic", lambda: next(times))
+    Meter(shown.append, "Replaying").at(2500, 0.25)
+    assert shown == ["Replaying", "Replaying: 2,500 requests, 250 a second, 25% done, 30 s left"]
+
+
+def test_a_spool_reads_and_sorts_as_a_list_does(small_pieces):
+    rng = random.Random(0)
+    items = [(rng.randrange(40), at) for at in range(500)]
+    spool = spooled(items)
+    assert (list(spool), spool[-1], spool[65:215], spool[70:70]) == (items, items[-1], items[65:215], [])
+    assert list(spool.sorted_by([key for key, _ in items])) == sorted(items)
+
+
+def test_losses_are_a_mapping_however_they_came():
+    losses = Losses.total([Losses([(9, 1), (9, 2), (3, 0)]), Losses([(4, 5), (9, 4)])])
+    assert (dict(losses), list(losses), 5 in losses, 3 in losses) == ({3: 0, 4: 5, 9: 7}, [3, 4, 9], False, True)
