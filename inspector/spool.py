@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 # A pack is opened whole, so it has at most so many items, and about so many bytes where their size is known.
 _PACK_ITEMS, _PACK_BYTES = 1024, 2 << 20
+# Items that are appended are packed so many at a time, while they are still in the CPU's cache.
+_APPENDED = 128
 
 
 class Pack(Struct, frozen=True):
@@ -49,7 +51,7 @@ class Spool(Sequence[T]):
 
     def append(self, item: T) -> None:
         self._unpacked.append(item)
-        if len(self._unpacked) >= _PACK_ITEMS:
+        if len(self._unpacked) >= _APPENDED:
             self._flush()
 
     def add(self, pack: Pack) -> None:

@@ -38,6 +38,12 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+def short_number(number: int) -> str:
+    if number < 10_000:
+        return str(number)
+    return f"{number / 1000:.3g}k" if number < 999_500 else f"{round(number / 1e6, 2 if number < 1e7 else 0):g}M"
+
+
 def dollars(amount: float) -> str:
     """With cents, or with two digits of a smaller amount."""
     places = 2 if not 0 < abs(amount) < 0.0995 else min(1 - math.floor(math.log10(abs(amount))), 8)

@@ -1,12 +1,11 @@
 """Runs independent tasks in this process, on other cores, or on a Dask cluster. Results come in order either way."""
 
 import os
-import signal
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import chain, islice
 from time import monotonic
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -24,7 +23,7 @@ _WORTH_STARTING = 4
 # Each process takes about 100 MB, and with more than this the ordered replay is what everything waits for.
 _MOST_UNASKED = 8
 _CONNECT_SECONDS = 10
-_SWITCH_SECONDS = 0.0002
+_SWITCH_SECONDS = 0.001
 # The first few results are late anyway, as memos are empty. So many in a row show that the tasks are the slow part.
 _WAITS = 6
 
@@ -93,8 +92,7 @@ class Workers:
     def warm_up(self, task: Callable[[], None]) -> None:
         """For those that `keeps_a_core` leaves. Nobody waits for it, and its error is met again by a real task."""
         for lane in self._lanes[:-1]:
-            with suppress(*self._failures):
-                lane.submit(task)
+            lane.submit(task)
 
     def paired(self, task: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple[T, R]]:
         """Each item with its result. `itertools.tee` would hold on to dozens of items."""
@@ -108,31 +106,17 @@ class Workers:
         return ((taken.popleft(), result) for result in self.map(task, noted()))
 
     def _start_processes(self) -> None:
-        import multiprocessing
-        from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+        from concurrent.futures import BrokenExecutor
+
+        from inspector.worker_process import WorkerProcess
 
         # A fork has our modules loaded already, but it is only safe on Linux and with no other thread.
         forks = sys.platform == "linux" and threading.active_count() == 1
-        # The processes use the cores, so the tokenizer's own threads would only get in their way.
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        context = multiprocessing.get_context("fork" if forks else "spawn")
-        pools = [ProcessPoolExecutor(size, context, initializer=_follow_parent) for size in (self._count - 1, 1)]
-        self._lanes, self._failures = [*[pools[0]] * (self._count - 1), pools[1]], (BrokenExecutor,)
-
-        def stop() -> None:
-            for pool in pools:
-                # A task can take minutes, and has nothing to save. Python 3.14 offers this as `kill_workers`.
-                for process in list(pool._processes.values()):
-                    process.kill()
-                pool.shutdown(cancel_futures=True)
-
-        self._stack.callback(stop)
+        self._lanes = [self._stack.enter_context(WorkerProcess(forks=forks)) for _ in range(self._count)]
+        self._failures = (BrokenExecutor,)
         # A thread here takes each result from its pipe in small reads, and needs Python's lock anew for each.
         self._stack.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(_SWITCH_SECONDS)
-        for pool in pools if forks else ():
-            # Before either pool has started its threads.
-            pool._launch_processes()  # type: ignore[attr-defined]
 
     def _connect(self, address: str) -> None:
         try:
@@ -173,17 +157,3 @@ def source_digest() -> int:
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _follow_parent() -> None:
-    """Ctrl-C is the parent's to handle. If it is killed instead, nobody would tell this process to stop."""
-    import multiprocessing
-
-    def end_with(parent: multiprocessing.process.BaseProcess) -> None:
-        parent.join()
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # The parent's ordered replay is what everything waits for, so it must never lack a core.
-    os.nice(10)
-    threading.Thread(target=end_with, args=(multiprocessing.parent_process(),), daemon=True).start()

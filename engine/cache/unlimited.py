@@ -20,6 +20,13 @@ class KeySet(Cache):
         most = matchable_blocks(sequence.num_tokens, self.spec.block_size)
         return BlockTable(sequence, min(self._reach.shared(cast(KeyRuns, sequence.chain.keys)), most))
 
+    def serve_alone(self, keys: KeyRuns, prompt_tokens: int, total_tokens: int) -> int:
+        """All that a scheduler would do for a request while no other runs. Returns the tokens that it hit."""
+        size = self.spec.block_size
+        hit = min(self._reach.shared(keys), matchable_blocks(prompt_tokens, size))
+        self._reach.add(keys, total_tokens // size)
+        return hit * size
+
     def has_room(self, table: BlockTable, num_tokens: int) -> bool:
         return True
 

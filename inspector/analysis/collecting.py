@@ -18,7 +18,7 @@ from inspector.simulation.jobs import Job
 from inspector.simulation.replay import Admitted, Cleared, Finished, Outcome, Stored
 from inspector.spool import Spool
 
-_TALLIED_AT_ONCE = 1024
+_TALLIED_AT_ONCE = 128
 # A timing side channel is looked for among so many requests of a long log.
 MOST_WITH_USERS = 2000
 

@@ -44,7 +44,7 @@ from inspector.simulation.replay import Outcome, replay, totals
 from inspector.simulation.routing import ROUTERS, busiest_share
 from inspector.spool import Spool
 
-_READ_AHEAD = 256
+_READ_AHEAD = 64
 # An excerpt of a long log has so many requests, or as many as have about so many tokens.
 _EXCERPT_REQUESTS, _EXCERPT_TOKENS = 4000, 20_000_000
 T = TypeVar("T")

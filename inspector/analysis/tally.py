@@ -36,8 +36,9 @@ class Tally:
         self.cache_losses = defaultdict[Cause, Losses](Losses)
         # What each preempted request computed a second time.
         self.recomputed = Losses()
-        # Those with the most uncached tokens, most first.
-        self.worst: list[MissReport] = []
+        # Candidates for `worst`, and the fewest uncached tokens that another needs.
+        self._worst: list[MissReport] = []
+        self._least_of_worst = 0
         self.early_breaks = array("q")
         # Each has an entry for each request, in order of arrival. A model is its place in `model_names`.
         self.indexes, self.applications, self.models = array("q"), array("i"), array("i")
@@ -88,6 +89,11 @@ class Tally:
         self.ledger = Ledger.total([self.ledger, *(report.ledger for report in reports)])
         self._keep_worst(reports)
 
+    @property
+    def worst(self) -> list[MissReport]:
+        """Those with the most uncached tokens, most first."""
+        return heapq.nlargest(MOST_WORST, self._worst, key=_uncached)
+
     def arrival_of(self, index: int) -> int | None:
         """Once all are added."""
         order, indexes = self.by_index, self.indexes
@@ -113,9 +119,10 @@ class Tally:
         return totals.prompt_tokens, totals.cached_tokens, totals.recomputed_tokens, totals.preemptions, totals.cost
 
     def _keep_worst(self, reports: Iterable[MissReport]) -> None:
-        least = _uncached(self.worst[-1])[0] if len(self.worst) == MOST_WORST else 0
-        if rivals := [report for report in reports if report.prompt_tokens - report.cached_tokens >= least]:
-            self.worst = heapq.nlargest(MOST_WORST, [*self.worst, *rivals], key=_uncached)
+        self._worst += [one for one in reports if one.prompt_tokens - one.cached_tokens >= self._least_of_worst]
+        if len(self._worst) > 2 * MOST_WORST:
+            self._worst = self.worst
+            self._least_of_worst = _uncached(self._worst[-1])[0]
 
 
 def _uncached(report: MissReport) -> tuple[int, int]:

@@ -20,7 +20,7 @@ from inspector.diagnosis.token_break import TokenBreak
 from inspector.diagnosis.windows import repeated_tokens
 from inspector.logs.request import Hashes, has_text
 from inspector.prompts.encoder import Encoder
-from inspector.prompts.prefix_index import PrefixIndex, shared_ids
+from inspector.prompts.prefix_index import ID_BYTES, PrefixIndex, shared_ids
 from inspector.prompts.tokenized import TokenizedRequest
 
 # A request is diagnosed if it repeats this many tokens: two blocks of the usual size.
@@ -29,6 +29,8 @@ LEAST_REPEATED = 32
 _SLACK = 1.25
 # A request that branches off, as a regenerated reply does, is looked for this many turns back.
 _BRANCH_DEPTH = 3
+# A new conversation that misses no more tokens than this has too little to repeat of another's later turns.
+_SHORT_QUESTION = 128
 
 
 class Diagnosis(Struct, frozen=True):
@@ -101,10 +103,10 @@ class Diagnoser:
 
         `known_ids` stands in for the prefix that it shares with requests which are forgotten here.
         """
-        request, ids, number = prompt.request, prompt.ids, self._num_seen
+        request, ids, number = prompt.request, b"".join(prompt.parts), self._num_seen
         matched, found = self._prefixes.add(prompt.id_space, number, ids)
         nearest = None if found is None else self._seen[found]
-        shared = prompt.tokens_in(max(matched, min(known_ids, len(ids))) if self.has_forgotten else matched)
+        shared = prompt.tokens_in(max(matched, min(known_ids, len(ids) // ID_BYTES)) if self.has_forgotten else matched)
         continued = nearest if nearest and nearest.prompt.is_continued_by(matched) else None
         diagnosis, before = Diagnosis(0, shared, nearest.prompt if nearest else None), continued
         if not isinstance(request.prompt, Hashes):
@@ -126,7 +128,7 @@ class Diagnoser:
         turn = before if is_turn else None
         since = 0 if trims else None if since is None else since + 1
         previous, first = (turn.number, turn.first) if turn else (None, number)
-        size = len(ids) - matched * (self._chats_share and isinstance(request.prompt, Chat))
+        size = len(ids) // ID_BYTES - matched * (self._chats_share and isinstance(request.prompt, Chat))
         self._remember(_Seen(prompt, application, number, previous, first, since, size))
         return replace(diagnosis, application=application, previous=turn.prompt.index if turn else None)
 
@@ -134,9 +136,9 @@ class Diagnoser:
         request = prompt.request
         if request.output is not None and (number := self._number_of.get(request.index)) is not None:
             self._seen[number] = replace(self._seen[number], prompt=prompt)
-            self._prefixes.add(prompt.id_space, number, prompt.ids + prompt.output_ids)
-            marks = self._fingerprints.of_reply(request.prompt, request.output)
-            self._relatives.add((prompt.id_space, request.salt), number, marks)
+            self._prefixes.add(prompt.id_space, number, b"".join((*prompt.parts, prompt.output_ids)))
+            marks = partial(self._fingerprints.of_reply, request.prompt, request.output)
+            self._relatives.add_later((prompt.id_space, request.salt), number, marks)
 
     def _note_marks(self, prompt: TokenizedRequest, number: int, continued: _Seen | None) -> None:
         new, partition = prompt.request, (prompt.id_space, prompt.request.salt)
@@ -149,7 +151,8 @@ class Diagnoser:
             ):
                 known = len(earlier.messages)
                 if chat.messages[:known] == earlier.messages and chat.tools == earlier.tools:
-                    self._relatives.add(partition, number, self._fingerprints.of_added(chat, known), continued.number)
+                    marks = partial(self._fingerprints.of_added, chat, known)
+                    self._relatives.add_later(partition, number, marks, continued.number)
                     return
         self._relatives.add(partition, number, self._fingerprints.of(new.prompt))
 
@@ -176,6 +179,7 @@ class Diagnoser:
     def _later_turn(self, prompt: TokenizedRequest, continued: _Seen) -> _Relative | None:
         """For a prompt that begins with all of an earlier one. Turns in between may have had another opening."""
         if not isinstance(prompt.request.prompt, Chat):
+            self._relatives.catch_up()
             closest = next(iter(self._candidates(prompt, continued)), continued)
             if _spans_the_break(closest.prompt, prompt, continued.prompt.num_tokens + len(continued.prompt.output_ids)):
                 return _Relative(closest)
@@ -204,7 +208,11 @@ class Diagnoser:
 
     def _relative(self, prompt: TokenizedRequest, nearest: _Seen | None, shared: int) -> _Relative | None:
         """The turn before it, if there is one. Else the request that has most of the text that missed."""
-        request, candidates = prompt.request, self._candidates(prompt, nearest)
+        request = prompt.request
+        is_later_turn = not isinstance(request.prompt, Chat) or has_history(request.prompt)
+        if is_later_turn or prompt.num_tokens - shared > _SHORT_QUESTION:
+            self._relatives.catch_up()
+        candidates = self._candidates(prompt, nearest)
         if not candidates:
             return None
         if isinstance(request.prompt, Chat) and has_history(request.prompt):

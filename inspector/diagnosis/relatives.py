@@ -5,11 +5,11 @@ Each piece of text remembers the latest request that had it, so no request is co
 
 import json
 import operator
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import compress, takewhile
 
-from engine.text.chat import Chat
+from engine.text.chat import Chat, Message
 from engine.text.memo import by_text
 from inspector.diagnosis.document import SYSTEM_ROLES, keys_and_sizes, pieces, slots, texts_in
 from inspector.diagnosis.excerpt import shared_start
@@ -99,6 +99,7 @@ class Relatives:
         self._latest: dict[Hashable, dict[str, int]] = {}
         # By request, a later one that has all its text. So a turn need not add its history's marks again.
         self._heirs: dict[int, int] = {}
+        self._waiting = deque[tuple[Hashable, int, Callable[[], Iterable[str]]]]()
 
     def candidates(self, partition: Hashable, text: dict[str, int]) -> list[int]:
         latest = self._latest.get(partition, {})
@@ -107,16 +108,32 @@ class Relatives:
             votes[self._last_heir(latest[key])] += text[key]
         return [request for request, _ in votes.most_common(_CANDIDATES)]
 
-    def add(self, partition: Hashable, request: int, keys: Iterable[str], inherits: int | None = None) -> None:
-        """With `inherits`, it also has every mark of that request."""
+    def add(self, partition: Hashable, request: int, keys: Iterable[str]) -> None:
         self._latest.setdefault(partition, {}).update(dict.fromkeys(keys, request))
+
+    def add_later(
+        self, partition: Hashable, request: int, keys: Callable[[], Iterable[str]], inherits: int | None = None
+    ) -> None:
+        """By `catch_up`. With `inherits`, it also has every mark of that request.
+
+        In a healthy log every turn goes on from the one before it, and their marks are never asked for.
+        """
+        self._waiting.append((partition, request, keys))
         if inherits is not None:
             self._heirs[inherits] = request
+
+    def catch_up(self) -> None:
+        while self._waiting:
+            partition, request, keys = self._waiting.popleft()
+            latest = self._latest.setdefault(partition, {})
+            latest.update({key: request for key in keys() if latest.get(key, 0) <= request})
 
     def has_heir(self, request: int) -> bool:
         return request in self._heirs
 
     def forget(self, before: int) -> None:
+        waiting = ((name, own if own >= before else self._last_heir(own), keys) for name, own, keys in self._waiting)
+        self._waiting = deque(one for one in waiting if one[1] >= before)
         for latest in self._latest.values():
             for key in list(compress(latest, map(before.__gt__, latest.values()))):
                 if (heir := self._last_heir(latest[key])) < before:
@@ -141,8 +158,8 @@ class Applications:
     def __init__(self) -> None:
         self._owner: dict[str, int] = {}
         self._latest: dict[str, int] = {}
-        # The system prompts that were noted since anything was last forgotten, and need not be again.
-        self._fresh: set[tuple[str, ...]] = set()
+        # By identity, the system messages noted since anything was last forgotten, and need not be again.
+        self._fresh: dict[tuple[int, ...], list[Message]] = {}
         self.count = 0
 
     def forget(self, before: int) -> None:
@@ -152,10 +169,10 @@ class Applications:
 
     def assign(self, prompt: Prompt, request: int, known: int | None) -> int:
         first = prompt.messages[:3] if isinstance(prompt, Chat) else ()
-        texts = tuple(texts_in([message for message in first if message.get("role") in SYSTEM_ROLES]))
-        if known is not None and texts and texts in self._fresh:
+        system = [message for message in first if message.get("role") in SYSTEM_ROLES]
+        if system and self._fresh.setdefault(tuple(map(id, system)), system) is not system and known is not None:
             return known
-        self._fresh.add(texts)
+        texts = texts_in(system)
         opening = _opening(prompt, texts)
         if known is None and len(opening) == 1:
             known = self._owner.get(min(opening))

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError
+from engine.text.chat import Chat
 from inspector.logs.envelopes.call import Call
 from inspector.logs.envelopes.table import may_be_in_envelope
 from inspector.logs.errors import UnknownShape
@@ -70,9 +71,11 @@ class BatchMaker:
         return len(self._batch.reads)
 
     def take(self) -> Batch:
-        batch, requests = self._batch, Sharing().of_all(self._requests)
+        # Texts are interned, so the pack has each once anyway. What is nested has to be shared first.
+        batch, requests = self._batch, self._requests
+        requests = Sharing().of_all(requests) if any(map(_has_nested_parts, requests)) else requests
         self._batch, self._requests = Batch(), []
-        # After the sharing, so that a message is looked at once however many turns repeat it.
+        # A message that several turns share is looked at once.
         whole = set[int]()
         requests = [replace(one, caveats=(*one.caveats, CUT)) if is_cut(one, whole) else one for one in requests]
         batch.data, batch.survey = packed(requests), Survey.of(requests)
@@ -116,3 +119,11 @@ class BatchMaker:
         )
         if lacks_prompt and len(self._batch.unknown) < TRIED:
             self._batch.unknown.append(value)
+
+
+def _has_nested_parts(request: Request) -> bool:
+    """Tools, or by its last message, content in parts."""
+    chat = request.prompt
+    return isinstance(chat, Chat) and (
+        bool(chat.tools) or not all(type(m.get("content")) is str for m in chat.messages[-1:])
+    )

@@ -25,9 +25,9 @@ class PrefixIndex:
     def __init__(self) -> None:
         self._roots: dict[Hashable, dict[bytes, _Node]] = {}
 
-    def add(self, partition: Hashable, request: int, ids: "array[int]") -> tuple[int, int | None]:
+    def add(self, partition: Hashable, request: int, packed: bytes) -> tuple[int, int | None]:
         """Returns how many of its leading ids were there, and the latest request that had them all."""
-        packed, at, nearest = ids.tobytes(), 0, None
+        at, nearest = 0, None
         children = self._roots.setdefault(partition, {})
         for node, shared in self.walk(partition, packed):
             if shared < len(node.run):

@@ -13,7 +13,7 @@ from inspector.report.disclosure import Disclosure
 from inspector.report.layout import Section, evidence_table, indented, note, print_sections, share_bar, table, title
 from inspector.report.overview_prose import onset_sentence
 from inspector.report.verdict import is_healthy, verdict
-from inspector.wording import count, milliseconds
+from inspector.wording import count, milliseconds, short_number
 
 _FINDINGS = 5
 _CURVE_HEIGHT = 4
@@ -135,7 +135,7 @@ def _capacity(analysis: Analysis) -> Section:
     if len({rate for _, rate in points}) < 2:
         return
     sizes = capacity.sizes
-    labels = {sizes.unit: [f"{size / 1000:.3g}k" if size >= 10_000 else str(size) for size, _ in points]}
+    labels = {sizes.unit: [short_number(size) for size, _ in points]}
     if sizes.unit != "MiB" and (most := sizes.bytes(points[-1][0])):
         unit, scale = ("GiB", 2**30) if most >= 2**30 else ("MiB", 2**20)
         amounts = ((sizes.bytes(size) or 0) / scale for size, _ in points)

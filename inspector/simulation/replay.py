@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from engine import events as ev
 from engine.cache.groups import Name
+from engine.cache.unlimited import KeySet
 from inspector.prices import Counts
 from inspector.simulation.clock import LoggedSequence, make_clock
 from inspector.simulation.deployment import Deployment
@@ -115,7 +116,7 @@ def replay(jobs: Iterable[Job], deployment: Deployment, *, explained: bool = Tru
         listener = _Listener(replica, outcomes) if explained else None
         return SimulatedServer(deployment.cache, admitted, None, listener, in_runs=True)
 
-    clock = make_clock(finished, deployment.step_ms)
+    clock, one_at_a_time = make_clock(finished, deployment.step_ms), deployment.step_ms is None
     for arrival, (job, replica) in enumerate(routed(jobs, deployment)):
         request = job.prompt.request
         if request.after_clear:
@@ -125,6 +126,12 @@ def replay(jobs: Iterable[Job], deployment: Deployment, *, explained: bool = Tru
                 if explained:
                     outcomes.append(Cleared(each, server(each).cache.names()))
                 server(each).cache.clear()
+        one_at_a_time &= request.duration is None
+        if one_at_a_time and isinstance(keys := server(replica).cache, KeySet):
+            hit = keys.serve_alone(job.keys(deployment.cache.block_size), job.prompt.num_tokens, job.total_tokens)
+            yield from (*outcomes, Admitted(job, arrival, replica, hit), Finished(job, arrival))
+            outcomes.clear()
+            continue
         sequence = _Replayed(
             request.index,
             job.chain(deployment.cache),

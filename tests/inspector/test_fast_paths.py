@@ -239,6 +239,12 @@ def test_plain_chats_and_traces_read_as_they_do_the_long_way(monkeypatch):
         {"stream": True},
         {"think": 1, "model": "m"},
     ]
+    extras += [
+        {"timestamp": float("nan")},
+        {"timestamp": 1.5, "user": None},
+        {"model": "m", "max_tokens": 3, "user": "u"},
+    ]
+    extras += [{"output_length": 7, "duration_ms": 5, "session_id": [1]}, {"seed": 1, "cache_salt": ["a", "b"]}]
     numbers = [0, 3, 1_790_000_000_000, -1, 2.5, "7", None, True, 10**30]
     keys = ("timestamp", "input_length", "output_length")
     records = [{key: rng.choice(numbers) for key in keys} | {"hash_ids": [1, 2]} for _ in range(500)]
@@ -251,10 +257,10 @@ def test_plain_chats_and_traces_read_as_they_do_the_long_way(monkeypatch):
     def read_all():
         return [[str(r) if isinstance(r, Exception) else r for r in read_plain(one, ReadOptions())] for one in records]
 
-    assert sum(bool(plain_chat.middle_of(record)) for record in records) > 500
+    assert sum(bool(plain_chat.messages_of(record)) for record in records) > 400
     quick = read_all()
     monkeypatch.setattr("inspector.logs.formats.hash_trace.is_bare", lambda _: False)
-    monkeypatch.setattr(plain_chat, "middle_of", lambda _: None)
+    monkeypatch.setattr(plain_chat, "messages_of", lambda _: None)
     monkeypatch.setattr("inspector.logs.fields._USUAL_KEYS", frozenset())
     assert quick == read_all()
 

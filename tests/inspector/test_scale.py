@@ -39,6 +39,7 @@ def chats(requests, clock_from=None, **extra):
 def small_pieces(monkeypatch):
     monkeypatch.setattr("inspector.logs.files.pieces.PIECE_CHARS", 50_000)
     monkeypatch.setattr("inspector.spool._PACK_ITEMS", 70)
+    monkeypatch.setattr("inspector.spool._APPENDED", 50)
     monkeypatch.setattr("inspector.scratch._IN_MEMORY", 1000)
 
 
@@ -176,7 +177,10 @@ def test_no_process_and_no_file_outlives_a_run_that_is_ended(number, target, cod
         for pid in {"all": [-process.pid], "parent": [process.pid], "workers": [w.pid for w in workers]}[target]:
             os.kill(pid, number)
         # Standard error closes only when the last worker has ended.
-        errors = process.communicate(line * 50, timeout=60)[1].decode()
+        try:
+            errors = process.communicate(line * 50, timeout=30)[1].decode()
+        finally:
+            process.kill()
     assert (process.returncode, "Traceback" in errors, list(scratch.iterdir())) == (code, False, [])
     assert ("Pass fewer --jobs" in errors) == (target == "workers")
 

@@ -1,7 +1,6 @@
 """The same prompts in a radix tree and in the block table."""
 
 import timeit
-from array import array
 from collections.abc import Callable
 
 from engine.cache.keys import KeyChain, pack, root_key
@@ -60,7 +59,7 @@ def same_hits(lab: Lab) -> Result:
 def cost(lab: Lab) -> Result:
     ids, tree, size = _prompts(lab)[-1], PrefixIndex(), lab.block_size
     for number, earlier in enumerate(_prompts(lab)):
-        tree.add(_ROOT, number, array("I", earlier))
+        tree.add(_ROOT, number, pack(earlier))
     root, packed = root_key(lab.engine.info.model), pack(ids[:-1])
     lookups: dict[str, Callable[[], int]] = {
         "block table": lambda: lab.engine.pool.lookup(Sequence(0, KeyChain(root, size, ids), len(ids))).num_keyed,

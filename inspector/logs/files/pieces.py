@@ -65,6 +65,8 @@ def pieces(stream: TextStream, file: object) -> Iterator[Piece]:
         if path and not start:
             with path.open("rb") as raw:
                 path = path if raw.read(len(data)) == data else None
+            if path:
+                stream.read_ahead()
         yield Piece(first_line, text, Location(str(path), start, len(data), zlib.crc32(data)) if path else None)
         start += len(data)
 

@@ -77,6 +77,10 @@ class TextStream:
     def is_utf8(self) -> bool:
         return self._text.encoding.startswith("utf-8")
 
+    def read_ahead(self) -> None:
+        """Decode in large blocks, which is quicker. Damage in a compressed file would cost all of such a block."""
+        self._text._CHUNK_SIZE = 1 << 18  # type: ignore[attr-defined]
+
     def put_back(self, lines: list[str]) -> None:
         self._unread.extendleft(reversed(lines))
         self.lines_read -= sum(line.endswith(_ENDINGS) for line in lines)

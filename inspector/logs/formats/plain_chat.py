@@ -1,7 +1,7 @@
 """A shortcut for the commonest record: a chat whose messages each have a role and a string, and nothing else.
 
 Such messages cannot change which format a record is in. So it is told and read with only its first and last message,
-and those between are put back here.
+and those between are put back here. With none but the usual fields beside them, there is nothing to tell at all.
 """
 
 from functools import cache
@@ -11,39 +11,59 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine.text.chat import Chat, Message
+from inspector.logs.formats.openai_chat import BILLING_HEADER
 from inspector.logs.request import LOGGED_AT, Request
 
 _ROLES = {"user": "user", "assistant": "assistant"}
+_FIRST_ROLES = _ROLES | {"system": "system"}
+# No format is told by these, and none of them reaches the prompt.
+_USUAL = frozenset(
+    {"messages", "model", "timestamp", "user", "session_id", "cache_salt", "duration_ms", "ttft_ms", "output_length"}
+    | {"max_tokens", "temperature", "top_p", "seed", "stream"}
+)
+_NEVER_NULL = frozenset({str, list, int, float, bool})
 
 
-def middle_of(record: Any) -> list[Message] | None:
-    """The messages between its first and its last, as they are read. None unless all of those are plain."""
-    if type(record) is not dict or type(given := record.get("messages")) is not list or len(given) < 3:
+def messages_of(record: Any) -> list[Message] | None:
+    """As they are read. None unless all are plain, and a user's is last."""
+    if type(record) is not dict or type(given := record.get("messages")) is not list:
         return None
     try:
-        middle = [
-            {"role": _ROLES[message["role"]], "content": intern(text), LOGGED_AT: _place(at)}
-            for at, message in enumerate(given[1:-1], 1)
-            if len(message) == 2 and type(text := message["content"]) is str
+        messages = [
+            {
+                "role": (_ROLES if at else _FIRST_ROLES)[one["role"]],
+                "content": intern(one["content"]),
+                LOGGED_AT: _place(at),
+            }
+            for at, one in enumerate(given)
+            if len(one) == 2
         ]
     except (KeyError, TypeError):
         return None
-    ends_plainly = all(
-        type(end) is dict and len(end) == 2 and type(end.get("content")) is str for end in given[:: len(given) - 1]
+    return messages if 0 < len(messages) == len(given) and messages[-1]["role"] == "user" else None
+
+
+def is_usual(record: dict[str, Any]) -> bool:
+    """Whether those messages are all of its prompt, and it is an OpenAI body whose fields need no tidying."""
+    values = record.values()
+    return (
+        _USUAL.issuperset(record)
+        and _NEVER_NULL.issuperset(map(type, values))
+        and all(value == value for value in values)
+        and not str(record.get("model")).startswith("claude")
+        and not record["messages"][0]["content"].startswith(BILLING_HEADER)
     )
-    return middle if ends_plainly and len(middle) == len(given) - 2 else None
 
 
-def without_middle(record: dict[str, Any]) -> dict[str, Any]:
+def with_ends_alone(record: dict[str, Any]) -> dict[str, Any]:
     return {**record, "messages": [record["messages"][0], record["messages"][-1]]}
 
 
-def with_middle(request: Request, middle: list[Message]) -> Request:
+def with_all(request: Request, messages: list[Message]) -> Request:
+    """`request` was read from the two ends."""
     chat = request.prompt
     assert isinstance(chat, Chat)
-    *opening, last = chat.messages
-    messages = (*opening, *middle, {**last, LOGGED_AT: _place(len(middle) + 1)})
-    return replace(request, prompt=replace(chat, messages=messages))
+    return replace(request, prompt=replace(chat, messages=(*chat.messages[:-1], *messages[1:])))
 
 
 @cache

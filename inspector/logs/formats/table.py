@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError
+from engine.text.chat import Chat
 from inspector.logs.errors import UnknownShape
 from inspector.logs.fields import Fields, fields, unquoted
 from inspector.logs.format_names import OWN_APIS
@@ -120,12 +121,14 @@ def read_record(value: Any, name: str | None, *, is_request: bool = False) -> tu
     """Its format's name, and its requests. `is_request` rules out a transcript."""
     if name is None and hash_trace.is_bare(value):
         return "hash-trace", hash_trace.read(value, value["output_length"])
-    if name in (None, "openai") and (middle := plain_chat.middle_of(value)):
+    if name in (None, "openai") and (messages := plain_chat.messages_of(value)):
+        if plain_chat.is_usual(value):
+            return "openai", with_metadata([Request(Chat(tuple(messages)))], value)
         # An error is raised again below, with the right message's number.
         with suppress(RequestError):
-            found, requests = _read_whole(plain_chat.without_middle(value), name, is_request)
-            if found == "openai":
-                return found, [plain_chat.with_middle(requests[0], middle)]
+            found, requests = _read_whole(plain_chat.with_ends_alone(value), name, is_request)
+            if found == "openai" and len(messages) > 1:
+                return found, [plain_chat.with_all(requests[0], messages)]
     return _read_whole(value, name, is_request)
 
 
