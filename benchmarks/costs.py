@@ -4,6 +4,7 @@ import contextlib
 import resource
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
@@ -29,11 +30,20 @@ class Cost:
 
 def cost(*command: object) -> Cost:
     before, started, peak = _cpu_seconds(), time.perf_counter(), 0
-    child = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    while child.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            peak = max(peak, sum(one.memory_info().rss for one in (child, *child.children(recursive=True))))
-        time.sleep(0.005 + (time.perf_counter() - started) / 500)
+    child = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    ended = threading.Event()
+
+    def watch() -> None:
+        """Seldom, as each look takes milliseconds from the cores that are being timed."""
+        nonlocal peak
+        while not ended.wait(0.25 + (time.perf_counter() - started) / 200):
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(one.memory_info().rss for one in (own, *own.children(recursive=True))))
+
+    own = psutil.Process(child.pid)
+    threading.Thread(target=watch).start()
+    child.wait()
+    ended.set()
     if child.returncode:
         raise SystemExit(f"{command} ended with {child.returncode}")
     return Cost(time.perf_counter() - started, _cpu_seconds() - before, peak / 1e6)

@@ -6,7 +6,9 @@ With a pipe to each, its end is simply the end of that pipe.
 
 import multiprocessing
 import os
+import pickle
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -15,6 +17,9 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
+
+# A pipe gives its data in small reads, and its thread needs Python's lock anew for each.
+SWITCH_SECONDS = 0.001
 
 
 class WorkerProcess(Executor):
@@ -55,11 +60,14 @@ def _serve(pipe: Connection) -> None:
     threading.Thread(target=_end_with, args=(multiprocessing.parent_process(),), daemon=True).start()
     # The parent's ordered replay is what everything waits for, so it must never lack a core.
     os.nice(10)
-    # The processes use the cores, so the tokenizer's own threads would only get in their way.
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    # The next task comes in, and the last result goes out, while this one is worked on.
+    receiver, sender = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+    sys.setswitchinterval(SWITCH_SECONDS)
+    coming = receiver.submit(pipe.recv_bytes)
     with suppress(OSError, EOFError):
-        while True:
-            pipe.send(_outcome(pipe.recv()))
+        while task := coming.result():
+            coming = receiver.submit(pipe.recv_bytes)
+            sender.submit(pipe.send_bytes, pickle.dumps(_outcome(pickle.loads(task)), pickle.HIGHEST_PROTOCOL))
 
 
 def _outcome(task: Callable[[], Any]) -> tuple[Any, Exception | None]:

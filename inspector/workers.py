@@ -2,11 +2,11 @@
 
 import os
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, islice
+from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Self, TypeVar
 
@@ -23,7 +23,6 @@ _WORTH_STARTING = 4
 # Each process takes about 100 MB, and with more than this the ordered replay is what everything waits for.
 _MOST_UNASKED = 8
 _CONNECT_SECONDS = 10
-_SWITCH_SECONDS = 0.001
 # The first few results are late anyway, as memos are empty. So many in a row show that the tasks are the slow part.
 _WAITS = 6
 
@@ -62,7 +61,7 @@ class Workers:
     def map(self, task: Callable[[T], R], items: Iterable[T], *, keeps_a_core: bool = False) -> Iterator[R]:
         """Only a few items are taken ahead of the result that is being used, so memory does not grow with them.
 
-        A caller that is busy with the results `keeps_a_core`, until it waits longer than it works. Fewer processes then
+        A caller that is busy with the results `keeps_a_core`, until it waits twice as long as it works. Fewer processes then
         fill their memos with the same text.
         """
         items = iter(items)
@@ -80,7 +79,7 @@ class Workers:
                 if len(pending) > 2 * self._count + 2:
                     asked, result, given = monotonic(), pending.popleft().result(), monotonic()
                     yield result
-                    waits.append((given - asked) - (monotonic() - given))
+                    waits.append((given - asked) - 2 * (monotonic() - given))
                     lanes = self._lanes if len(waits) == _WAITS and min(waits) > 0 else lanes
             while pending:
                 yield pending.popleft().result()
@@ -108,15 +107,14 @@ class Workers:
     def _start_processes(self) -> None:
         from concurrent.futures import BrokenExecutor
 
-        from inspector.worker_process import WorkerProcess
+        from inspector.worker_process import SWITCH_SECONDS, WorkerProcess
 
-        # A fork has our modules loaded already, but it is only safe on Linux and with no other thread.
-        forks = sys.platform == "linux" and threading.active_count() == 1
+        # A fork has our modules loaded already, but is only safe on Linux, and with no other thread.
+        forks = sys.platform == "linux" and len(list(Path("/proc/self/task").iterdir())) == 1
         self._lanes = [self._stack.enter_context(WorkerProcess(forks=forks)) for _ in range(self._count)]
         self._failures = (BrokenExecutor,)
-        # A thread here takes each result from its pipe in small reads, and needs Python's lock anew for each.
         self._stack.callback(sys.setswitchinterval, sys.getswitchinterval())
-        sys.setswitchinterval(_SWITCH_SECONDS)
+        sys.setswitchinterval(SWITCH_SECONDS)
 
     def _connect(self, address: str) -> None:
         try:
@@ -148,7 +146,6 @@ class Workers:
 def source_digest() -> int:
     """Other code on a worker would give other tokens without any error."""
     import zlib
-    from pathlib import Path
 
     root = Path(__file__).parent.parent
     files = sorted(chain(root.glob("engine/**/*.py"), root.glob("inspector/**/*.py")))

@@ -1,6 +1,7 @@
 """What `analyze`, `explain` and `compare` share: the cache's options, and printing."""
 
 import io
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -79,6 +80,9 @@ class Work(NamedTuple):
         from inspector.cli.progress import progress_line
         from inspector.workers import Workers
 
+        if self.jobs == 1:
+            # One job is one core, and the tokenizer would use them all.
+            os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         with progress_line() as progress, Workers(self.jobs, self.cluster) as workers:
             yield Resources(workers, progress, self.in_memory or needs_text)
 
