@@ -1,5 +1,6 @@
 """How `analyze` grows with a log's length, its turns, its block size and the cores."""
 
+import gc
 import tempfile
 import time
 from pathlib import Path
@@ -17,6 +18,8 @@ from inspector.workers import Workers
 
 def stages(path: Path, requests: int) -> None:
     """The main process's own CPU time is what no number of workers takes away."""
+    # As the command does.
+    gc.set_threshold(1_000_000, 100)
     settings, marks = Settings(), dict[str, tuple[float, float]]()
 
     def note(text: str) -> None:

@@ -5,7 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Unasked, processes are started only for this many tasks. That is 8 MB of a log, where they begin to gain.
-_WORTH_STARTING = 4
+# Unasked, processes are started for a log of so many requests, or of so many bytes. That is where they begin to gain.
+_WORTH_REQUESTS, _WORTH_BYTES = 4000, 32 << 20
 # Each process takes about 100 MB, and with more than this the ordered replay is what everything waits for.
 _MOST_UNASKED = 8
 _CONNECT_SECONDS = 10
@@ -31,7 +31,7 @@ class Workers:
     def __init__(self, jobs: int | None = 1, cluster: str | None = None) -> None:
         """With `jobs` None, all cores are used once there is enough work."""
         self._count, self._cluster = jobs or min(_cores(), _MOST_UNASKED), cluster
-        self._least_tasks = 2 if jobs else _WORTH_STARTING
+        self._is_asked = jobs is not None
         # One for each task that can run at once. The last is left idle while this process has work of its own.
         self._lanes: list[Executor] = []
         self._failures: tuple[type[BaseException], ...] = ()
@@ -52,22 +52,19 @@ class Workers:
     def running(self) -> bool:
         return bool(self._lanes)
 
-    def start_for(self, tasks: int) -> bool:
-        """Returns whether so many tasks would leave this process."""
-        if not self.running and self._count > 1 and tasks >= self._least_tasks:
+    def start_for(self, tasks: int, requests: int, num_bytes: int) -> bool:
+        """Starts processes if that much work gains from them. Returns whether it is settled where work runs."""
+        gains = tasks > 1 and (self._is_asked or requests >= _WORTH_REQUESTS or num_bytes >= _WORTH_BYTES)
+        if gains and not self.running and self._count > 1:
             self._start_processes()
-        return self.running
+        return self.running or self._count == 1
 
     def map(self, task: Callable[[T], R], items: Iterable[T], *, keeps_a_core: bool = False) -> Iterator[R]:
         """Only a few items are taken ahead of the result that is being used, so memory does not grow with them.
 
-        A caller that is busy with the results `keeps_a_core`, until it waits twice as long as it works. Fewer processes then
-        fill their memos with the same text.
+        A caller that is busy with the results `keeps_a_core`, until it waits twice as long as it works. Fewer processes
+        then fill their memos with the same text.
         """
-        items = iter(items)
-        first = deque(islice(items, self._least_tasks if self._count > 1 else 0))
-        self.start_for(len(first))
-        items = chain((first.popleft() for _ in range(len(first))), items)
         if not self._lanes:
             yield from map(task, items)
             return

@@ -1,9 +1,10 @@
 """The prefixes that most prompts share, whatever the cache kept of them."""
 
 import heapq
+from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, pairwise, repeat, takewhile
 from operator import itemgetter
 
 from msgspec import Struct
@@ -12,6 +13,7 @@ from engine.cache.runs import key_at, place_of
 from inspector.simulation.jobs import Job
 
 _LISTED = 5
+_NONE_YET, _COUNTED = -1, -2
 # Blocks in a row that the same prompts have: how many prompts, the positions `start:end`, and the last key.
 _Stretch = tuple[int, int, int, int]
 
@@ -27,13 +29,19 @@ class SharedPrefix(Struct, frozen=True):
 
 def most_shared(jobs: Iterable[Job], block_size: int) -> list[SharedPrefix]:
     """Ranked by the blocks that each saves beyond the prefix it extends. `jobs` is read twice."""
-    # By key, the prompts that leave its branch there. By branch, the key before its first.
-    leaving, entries = Counter[int](), dict[int, int]()
+    # By key, the prompts that leave its branch there. Most branches may have one prompt, and share nothing. So the
+    # first to leave a branch is only noted, with the key before that branch, and counted once a second one comes.
+    leaving, entries, firsts = Counter[int](), array("q"), array("q")
     for job in jobs:
         before = -1
         for branch, _, end in job.keys(block_size).within(0, job.prompt.num_tokens // block_size):
-            entries[branch] = before
-            leaving[before := key_at(branch, end - 1)] += 1
+            if branch >= len(firsts):
+                for known in (entries, firsts):
+                    known.extend(repeat(_NONE_YET, branch + 1024 - len(known)))
+            entries[branch], before, first = before, key_at(branch, end - 1), firsts[branch]
+            firsts[branch] = before if first == _NONE_YET else _COUNTED
+            for key in () if first == _NONE_YET else (before,) if first == _COUNTED else (first, before):
+                leaving[key] = leaving.get(key, 0) + 1
     # Many may save the same, and of those the earliest are listed. So more are taken than will be.
     best = heapq.nlargest(_LISTED**3, _stretches(leaving, entries), key=lambda s: ((s[2] - s[1]) * (s[0] - 1), -s[3]))
     unfound, found = dict[int, list[_Stretch]](), list[SharedPrefix]()
@@ -47,12 +55,12 @@ def most_shared(jobs: Iterable[Job], block_size: int) -> list[SharedPrefix]:
     return heapq.nlargest(_LISTED, found, key=lambda one: (one.blocks - one.inherited_blocks) * (one.requests - 1))
 
 
-def _stretches(leaving: Counter[int], entries: dict[int, int]) -> Iterator[_Stretch]:
+def _stretches(leaving: Counter[int], entries: Sequence[int]) -> Iterator[_Stretch]:
     """Keys are taken from the highest down, so a branch comes from its end, and before the one that it parts from."""
     keys, requests = sorted(leaving, reverse=True), 0
     # By the key before it, a stretch that all who left there went on with.
     onward: dict[int, _Stretch] = {}
-    for key, lower in zip(keys, [*keys[1:], -1], strict=False):
+    for key, lower in pairwise(chain(keys, [-1])):
         branch, position = place_of(key)
         requests += leaving[key]
         is_first = place_of(lower)[0] != branch

@@ -18,6 +18,8 @@ from inspector.simulation.routing import routed
 
 # Sizes are summed by groups of layers too. Two sums in C are quicker than a walk up a tree, even for millions.
 _GROUP = 256
+_BITS = 30
+_FIELD = (1 << _BITS) - 1
 
 
 class Depths:
@@ -55,7 +57,8 @@ class _Stack:
         # How many blocks have been taken off the top of each layer. A hit always takes a request's first ones.
         self._taken = array("q")
         # By branch, from its start on: where a stretch of it ends, the layer that has it, and so on for the next.
-        self._layers: dict[int, tuple[int, ...]] = {}
+        # They are packed into one number, as a long log has a million branches.
+        self._layers: dict[int, int] = {}
         # The empty block that the last request's partial one left behind.
         self._spare = 0
 
@@ -64,10 +67,10 @@ class _Stack:
         most, newest = matchable_blocks(job.prompt.num_tokens, block_size), len(sizes)
         position, deepest, moves = 0, 0, []
         for branch, start, end in keys.runs:
-            stretches, at = self._layers.get(branch, ()), 0
+            stretches = self._layers.get(branch, 0)
             is_hit, stop = position == start, min(end, most)
-            while at < len(stretches):
-                reach, layer = stretches[at], stretches[at + 1]
+            while stretches:
+                reach, layer = stretches & _FIELD, stretches >> _BITS & _FIELD
                 if is_hit and (count := min(reach, stop) - position) > 0:
                     following = layer // _GROUP + 1
                     above = sum(sizes[layer + 1 : following * _GROUP]) + sum(groups[following:])
@@ -78,9 +81,9 @@ class _Stack:
                     moves.append((layer, count, position))
                 if reach > end:
                     break
-                at += 2
+                stretches >>= 2 * _BITS
             # A block that is computed again leaves its old copy where it lay, as the pool does.
-            self._layers[branch] = (end, newest, *stretches[at:])
+            self._layers[branch] = (stretches << _BITS | newest) << _BITS | end
         for layer, count, end in moves:
             sizes[layer] -= count
             groups[layer // _GROUP] -= count

@@ -4,7 +4,7 @@ import math
 import operator
 import re
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -207,6 +207,13 @@ class _LogReader:
         return container, chain(self._read_apart(pieces(stream, listed.file), name), rest)
 
     def _read_apart(self, cut: Iterator[Piece], file: str) -> Iterator[Batch | Record]:
+        ahead, chars = deque[Piece](), 0
+        for piece in cut:
+            ahead.append(piece)
+            chars += len(piece.text or "")
+            if self._workers.start_for(len(ahead), self._next_index + piece.first_line, self._earlier_bytes + chars):
+                break
+        cut = chain((ahead.popleft() for _ in range(len(ahead))), cut)
         for piece, batch in self._workers.paired(partial(read_piece, file, self._options), cut):
             where = piece.location
             self._read_bytes = self._earlier_bytes + (where.start + where.size if where else 0)

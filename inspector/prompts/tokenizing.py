@@ -47,7 +47,9 @@ def tokenized(
     if isinstance(requests, StoredRequests):
         kinds, opened = list(requests.survey), requests.opened(Sharing(most_requests))
         gains = any(map(encoder.tokenizes, kinds)) and not requests.survey.shapes
-        is_parallel = gains and workers.start_for(requests.num_packs)
+        is_parallel = (
+            gains and workers.start_for(requests.num_packs, len(requests), requests.num_bytes) and workers.running
+        )
     else:
         opened = ((None, list(requests[at : at + _PACK])) for at in range(0, len(requests), _PACK))
         is_trace = any(isinstance(request.prompt, Hashes) for request in requests)

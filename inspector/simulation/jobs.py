@@ -43,10 +43,11 @@ class Job(Struct, frozen=True, gc=False):
         """It replays the same, unless llama-server's `--cache-reuse` is on."""
         return Job(self.prompt.without_text(), self.path, self.total_tokens, self.known_ids, self.session)
 
-    def chain(self, spec: CacheSpec) -> KeyChain:
-        chain = KeyChain(b"", spec.block_size)
+    def chain(self, spec: CacheSpec, *, in_runs: bool) -> KeyChain:
+        """A cache that works block by block is quicker on a plain list."""
+        chain, keys = KeyChain(b"", spec.block_size), self.keys(spec.block_size)
         # A cache only compares and slices its keys, so these serve as well as hashes.
-        chain.keys = cast(list[bytes], self.keys(spec.block_size))
+        chain.keys = cast(list[bytes], keys if in_runs else list(keys))
         if spec.slots and spec.slots.reuse:
             chain.token_ids = self.prompt.ids + self.prompt.output_ids
         return chain

@@ -134,7 +134,7 @@ def replay(jobs: Iterable[Job], deployment: Deployment, *, explained: bool = Tru
             continue
         sequence = _Replayed(
             request.index,
-            job.chain(deployment.cache),
+            job.chain(deployment.cache, in_runs=isinstance(server(replica).cache, KeySet)),
             job.prompt.num_tokens,
             request.slot_options,
             request=request,
