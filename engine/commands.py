@@ -28,4 +28,10 @@ class Clear(Struct, frozen=True):
     pass
 
 
-Command = Start | Submit | Cancel | Clear
+class Teach(Struct, frozen=True):
+    """For the lessons' process: drop the engine and its cache, keep the weights, and run this lesson on a new one."""
+
+    lesson: str
+
+
+Command = Start | Submit | Cancel | Clear | Teach

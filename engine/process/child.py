@@ -13,15 +13,20 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from engine import events as ev
 from engine.codec import read_commands
-from engine.commands import Cancel, Clear, Command, Start, Submit
+from engine.commands import Cancel, Clear, Command, Start, Submit, Teach
+from engine.config import EngineConfig
 from engine.core import Engine
 from engine.errors import UserError
 from engine.process import ipc
 from engine.process.stream import Publisher
 from engine.text.store import load_tokenizer
+
+if TYPE_CHECKING:
+    from engine.model.runner import ModelRunner
 
 # A subscriber notices lost batches only when another arrives, so an idle engine sends empty ones.
 _HEARTBEAT_SECONDS = 0.5
@@ -30,7 +35,14 @@ _HEARTBEAT_SECONDS = 0.5
 Inbox = queue.SimpleQueue[tuple[Command, float]]
 
 
-def main(socket: Path, make_engine: Callable[..., Engine] = Engine) -> int:
+def _run_engine(config: EngineConfig, runner: "ModelRunner", inbox: Inbox, publisher: Publisher) -> None:
+    engine = Engine(config, runner, load_tokenizer(config.tokenizer or config.model), publisher.publish)
+    serve(engine, inbox, publisher, config.min_decode_seconds)
+    raise ValueError("This engine has no lessons.")
+
+
+def main(socket: Path, work: Callable[[EngineConfig, "ModelRunner", Inbox, Publisher], None] = _run_engine) -> int:
+    """Loads the model, and gives it to `work`, which runs for as long as the process does."""
     inbox = Inbox()
     publisher = Publisher(f"ipc://{socket}")
     threading.Thread(target=_listen, args=(inbox, socket.parent, publisher), daemon=True).start()
@@ -49,11 +61,7 @@ def main(socket: Path, make_engine: Callable[..., Engine] = Engine) -> int:
         assert isinstance(start, Start)
         if start.config.events:
             publisher.also_bind(start.config.events)
-        runner = load_runner(start.config, announce)
-        engine = make_engine(
-            start.config, runner, load_tokenizer(start.config.tokenizer or start.config.model), publisher.publish
-        )
-        _serve(engine, inbox, publisher, start.config.min_decode_seconds)
+        work(start.config, load_runner(start.config, announce), inbox, publisher)
     except UserError as error:
         announce(ev.Failed(str(error)))
     except Exception as error:
@@ -77,7 +85,8 @@ def _listen(inbox: Inbox, folder: Path, publisher: Publisher) -> None:
     os._exit(0)
 
 
-def _serve(engine: Engine, inbox: Inbox, publisher: Publisher, min_decode_seconds: float) -> None:
+def serve(engine: Engine, inbox: Inbox, publisher: Publisher, min_decode_seconds: float) -> Teach:
+    """Obeys commands until one asks for another engine, and returns that one."""
     stepped = 0.0
     while True:
         if not engine.busy:
@@ -85,9 +94,11 @@ def _serve(engine: Engine, inbox: Inbox, publisher: Publisher, min_decode_second
         else:
             wait = stepped + min_decode_seconds - time.monotonic() if engine.only_decoding else 0
         with contextlib.suppress(queue.Empty):
-            _obey(engine, *inbox.get(timeout=max(wait, 0)))
-            while True:
-                _obey(engine, *inbox.get_nowait())
+            command, arrived = inbox.get(timeout=max(wait, 0))
+            while not isinstance(command, Teach):
+                _obey(engine, command, arrived)
+                command, arrived = inbox.get_nowait()
+            return command
         engine.flush(even_if_empty=not engine.busy)
         if publisher.someone_subscribed():
             engine.publish_snapshot()

@@ -1,6 +1,6 @@
 """`prefix-inspect demo`."""
 
-import textwrap
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -9,88 +9,89 @@ from engine.errors import UserError
 from inspector.cli import completion, screen
 
 if TYPE_CHECKING:
-    from inspector.lessons.lesson import Lesson
+    from inspector.lessons.lesson import Lesson, Result
 
 _DECODE_SECONDS = 0.06
-_WIDTH = 100
 
 
 @click.command()
 @click.argument("name", required=False, metavar="[LESSON]", shell_complete=completion.lessons)
 @click.option("--list", "listing", is_flag=True, help="Print the lessons, one a line.")
-@click.option("--plain", is_flag=True, help="Print the lesson and its results, for a pipe or a handout.")
+@click.option("--plain", is_flag=True, help="Print the text and the results, for a pipe or a handout.")
+@click.option("--worksheet", is_flag=True, help="Print the questions without their answers. Needs no model.")
+@click.option("--key", is_flag=True, help="Print the worksheet's answers, as measured now.")
 @click.option("--device", default="auto", metavar="NAME", help="auto, cuda, cuda:N, mps or cpu.")
 @screen.theme_option
-def demo(name: str | None, listing: bool, plain: bool, device: str, theme: str) -> None:
-    """Learn or teach how a prefix cache works, on a real model. With no LESSON, opens a menu.
+def demo(name: str | None, listing: bool, plain: bool, worksheet: bool, key: bool, device: str, theme: str) -> None:
+    """Learn or teach how a prefix cache works, on a real model.
+
+    Each lesson leads on to the next. With no LESSON, it opens a menu, and the options that print take the whole course.
 
     \b
     Examples:
       prefix-inspect demo
       prefix-inspect demo eviction
       prefix-inspect demo wrong-offset --plain > handout.txt
+      prefix-inspect demo --worksheet > worksheet.txt
+      prefix-inspect demo --key > key.txt
     """
+    from inspector.lessons import paper
     from inspector.lessons.table import LESSONS
 
     if listing:
         click.echo("\n".join(f"{lesson.name:<16}{lesson.title}" for lesson in LESSONS.values()))
-    elif name not in LESSONS and (name or plain):
-        raise UserError(
-            f"{f'There is no lesson {name!r}' if name else '--plain needs a lesson'}. Choose from {', '.join(LESSONS)}."
-        )
-    elif name and plain:
-        _print(LESSONS[name], device)
+        return
+    if name and name not in LESSONS:
+        raise UserError(f"There is no lesson {name!r}. Choose from {', '.join(LESSONS)}.")
+    if plain + worksheet + key > 1:
+        raise UserError("Pass only one of --plain, --worksheet and --key. Each prints a document of its own.")
+    lessons = [LESSONS[name]] if name else list(LESSONS.values())
+    if worksheet:
+        click.echo("\n\n\n".join("\n\n".join(paper.worksheet(lesson)) for lesson in lessons))
+    elif plain or key:
+        _print(lessons, paper.answer_key if key else paper.handout, device)
     else:
-        screen.need_terminal(instead="pass --list, or a lesson with --plain")
-        chosen = name or _choose(theme, None)
-        while chosen:
-            _show(LESSONS[chosen], device, theme)
-            chosen = None if name else _choose(theme, chosen)
+        screen.need_terminal(instead="pass --list, --plain or --worksheet")
+        _show(lessons[0] if name else None, device, theme)
 
 
-def _choose(theme: str, after: str | None) -> str | None:
-    from inspector.tui.lesson_apps import Menu
+def _show(first: "Lesson | None", device: str, theme: str) -> None:
+    from inspector.lessons.course import Course, course_process
+    from inspector.tui.lesson_apps import CourseApp
 
-    with screen.guarded():
-        return Menu(theme, after=after).run()
-
-
-def _show(lesson: "Lesson", device: str, theme: str) -> None:
-    from inspector.lessons.course import Course, engine_for
-    from inspector.tui.lesson_apps import LessonApp
-
-    with engine_for(lesson) as process:
-        screen.run_app(LessonApp(Course(lesson, process, device, _DECODE_SECONDS), theme))
+    with course_process() as process:
+        course = Course(process, device, _DECODE_SECONDS)
+        screen.run_app(CourseApp(course, first, theme))
+    if course.failure:
+        raise UserError(course.failure)
 
 
-def _print(lesson: "Lesson", device: str) -> None:
+def _print(
+    lessons: Sequence["Lesson"], paragraphs: Callable[["Lesson", Sequence["Result"]], Iterable[str]], device: str
+) -> None:
     import time
 
     from inspector.cli.progress import progress_line
-    from inspector.lessons.course import Course, engine_for
-    from inspector.lessons.layout import table_lines
+    from inspector.lessons.course import Course, course_process
     from inspector.wording import loading_text
 
-    with engine_for(lesson) as process, progress_line() as progress:
-        course = Course(lesson, process, device, pace=0)
-        live = course.sender.session.timeline.live
-        course.sender.start()
-        while not course.complete:
-            if live.failure:
-                raise UserError(live.failure)
-            progress(f"Running step {len(course.results) + 1}" if live.info else loading_text(live.loading))
-            if not course.sender.fleet.pump():
-                time.sleep(0.05)
-    assert live.info is not None
-    parts = [f"{lesson.title}\n{'=' * len(lesson.title)}"]
-    for number, (step, result) in enumerate(zip(lesson.steps, course.results, strict=True), 1):
-        parts += [_paragraph(step.text, f"{number}. "), _paragraph(f"Predict: {step.question}")]
-        parts += filter(
-            None, ["\n".join(f"     {line}" for line in table_lines(result.table)), _paragraph(result.text)]
-        )
-    parts.append(f"Measured in this run, with {live.info.model} on {live.info.device} in {live.info.dtype}.")
-    click.echo("\n\n".join(parts))
-
-
-def _paragraph(text: str, first: str = "   ") -> str:
-    return textwrap.fill(text, _WIDTH, initial_indent=first, subsequent_indent="   ")
+    parts = []
+    with course_process() as process, progress_line() as tell:
+        course = Course(process, device, pace=0)
+        course.start()
+        for lesson in lessons:
+            progress = course.open(lesson)
+            live = progress.sender.session.timeline.live
+            while not progress.complete:
+                if course.failure:
+                    raise UserError(course.failure)
+                step = len(progress.results) + 1
+                tell(f"Running {lesson.name}, step {step}" if live.info else loading_text(live.loading))
+                if not progress.sender.fleet.pump():
+                    time.sleep(0.05)
+            assert live.info is not None
+            how = f"Measured in this run, with {live.info.model} on {live.info.device} in {live.info.dtype}."
+            if lesson.replays:
+                how = f"Replayed in this run by {lesson.replays}, with no model."
+            parts.append("\n\n".join([*paragraphs(lesson, progress.results), how]))
+    click.echo("\n\n\n".join(parts))

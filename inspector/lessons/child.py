@@ -1,19 +1,18 @@
-"""The engine's process for a lesson: it runs every step, reports each result, and then takes the learner's prompts."""
+"""The engine's process for the course. It loads the model once, and gives each lesson a new engine on those weights."""
 
 import os
 import sys
 import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from engine import events as ev
+from engine.commands import Teach
 from engine.config import EngineConfig
-from engine.core import Engine
-from engine.process.child import main
+from engine.process.child import Inbox, main, serve
+from engine.process.stream import Publisher
 from inspector.lessons.lab import Lab
 from inspector.lessons.table import LESSONS
 
@@ -21,15 +20,21 @@ if TYPE_CHECKING:
     from engine.model.runner import ModelRunner
 
 
-def teach(
-    name: str, config: EngineConfig, runner: "ModelRunner", _: object, publish: Callable[[ev.Batch], None]
-) -> Engine:
-    lab = Lab(config, runner, publish)
-    for step in LESSONS[name].steps:
-        result = msgspec.msgpack.encode(step.run(lab))
-        publish(ev.Batch(time.time(), lab.view.step, (ev.StepTaught(result),)))
-    return lab.hand_over()
+def teach(config: EngineConfig, runner: "ModelRunner", inbox: Inbox, publisher: Publisher) -> None:
+    """Runs every step of a lesson, reports each result, and takes the learner's prompts until the next lesson."""
+    command, _ = inbox.get()
+    assert isinstance(command, Teach)
+    while True:
+        lesson = LESSONS[command.lesson]
+        lab = Lab(lesson.configured(config), runner, publisher.publish)
+        for step in lesson.steps:
+            # No prompt can be sent before the last step, so a command means that the learner has left this lesson.
+            if not inbox.empty():
+                break
+            result = msgspec.msgpack.encode(step.run(lab))
+            publisher.publish(ev.Batch(time.time(), lab.view.step, (ev.StepTaught(result),)))
+        command = serve(lab.hand_over(), inbox, publisher, config.min_decode_seconds)
 
 
 if __name__ == "__main__":
-    os._exit(main(Path(sys.argv[1]), partial(teach, sys.argv[2])))
+    os._exit(main(Path(sys.argv[1]), teach))

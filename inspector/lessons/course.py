@@ -1,59 +1,85 @@
-"""A lesson from the dashboard's side: the results that have come so far, and where each lies in the history."""
+"""The course from the dashboard's side: one engine process, whose events go to whichever lesson is open."""
 
-import msgspec
+import time
 
 from engine import events as ev
+from engine.commands import Command, Start, Teach
 from engine.config import EngineConfig
+from engine.errors import UserError
 from engine.process.parent import EngineProcess
-from inspector.lessons.lesson import Lesson, Result
-from inspector.logs.log import Log
+from inspector.lessons.lesson import Lesson
+from inspector.lessons.progress import LessonProgress
+from inspector.lessons.table import LESSONS
 from inspector.prompts.encoder import Encoder, TextOptions
-from inspector.sources.backends import Channel, Embedded
-from inspector.sources.sender import Sender
-
-_REPLY_TOKENS = 24
+from inspector.sources.backends import Channel
 
 
-def engine_for(lesson: Lesson) -> EngineProcess:
-    return EngineProcess("inspector.lessons.child", lesson.name)
+def course_process() -> EngineProcess:
+    return EngineProcess("inspector.lessons.child")
+
+
+def course_config(device: str, pace: float) -> EngineConfig:
+    """With room for the largest lesson. `pace` is the least time between two tokens of a reply."""
+    return EngineConfig(
+        device=device,
+        # Rounding in 16 bits is as large as the faults that some lessons show.
+        dtype="float32",
+        num_blocks=max(lesson.num_blocks for lesson in LESSONS.values()),
+        min_decode_seconds=pace,
+        spare_a_core=bool(pace),
+    )
 
 
 class Course:
-    """The engine runs ahead while the learner reads. A step is then shown by playing its part of the history."""
+    """It is the open lesson's channel to the engine."""
 
-    def __init__(self, lesson: Lesson, channel: Channel, device: str, pace: float) -> None:
-        self.lesson = lesson
-        # Rounding in 16 bits is as large as the faults that some lessons show.
-        config = EngineConfig(
-            device=device,
-            dtype="float32",
-            num_blocks=lesson.num_blocks,
-            min_decode_seconds=pace,
-            spare_a_core=bool(pace),
-        )
-        encoder = Encoder(TextOptions())
-        self.sender = Sender(Embedded(channel, config), encoder, Log([], []), max_tokens=_REPLY_TOKENS, interval=0)
-        self.sender.session.attribution.budget = None
-        self.sender.fleet.feeds.append(self)
-        self.results: list[Result] = []
-        # The position at which each step begins, and then the one at which the last ends.
-        self.positions: list[int] = []
-        self._read = 0
+    def __init__(self, process: Channel, device: str, pace: float) -> None:
+        self.send = process.send
+        self.encoder = Encoder(TextOptions())
+        # The latest news of the model's loading, and why the engine has stopped, if it has.
+        self.loading: ev.Loading | None = None
+        self.failure: str | None = None
+        self._process, self._config = process, course_config(device, pace)
+        self._started = False
+        # A lesson is asked for only after the engine's `Start`.
+        self._unsent: Command | None = None
+        # Each lesson's events begin with its `Ready`. Until the last of these has come, they are an earlier lesson's.
+        self._readies_due = 0
+        # What a lesson that opens late has missed, and must hear first.
+        self._missed: list[ev.Event] = []
 
-    @property
-    def complete(self) -> bool:
-        return len(self.results) == len(self.lesson.steps)
+    def start(self) -> None:
+        """Load the tokenizer, then the model. The first takes seconds once, so call this on a thread."""
+        try:
+            self.encoder.load()
+        except UserError as error:
+            self.failure = str(error)
+            self._missed.append(ev.Failed(self.failure))
+        else:
+            self.send(Start(self._config))
+            self._started = True
 
-    def trouble(self) -> None:
-        """The engine's own failure is an event."""
+    def open(self, lesson: Lesson) -> LessonProgress:
+        """It begins on an empty cache. The lesson that was open must no longer be pumped."""
+        self._unsent = Teach(lesson.name)
+        self._missed = [ev.Failed(self.failure)] if self.failure else [self.loading] if self.loading else []
+        return LessonProgress(lesson, self, lesson.configured(self._config), self.encoder)
 
-    def pump(self) -> bool:
-        timeline = self.sender.session.timeline
-        while not self.complete and self._read < timeline.end:
-            event, self._read = timeline.entry(self._read).event, self._read + 1
-            if isinstance(event, ev.Ready | ev.StepTaught):
-                self.positions.append(self._read)
-            if isinstance(event, ev.StepTaught):
-                self.results.append(msgspec.msgpack.decode(event.result, type=Result))
-                self.sender.next_index = timeline.live.num_prompts + 1
-        return False
+    def receive(self) -> list[ev.Batch]:
+        if self._unsent and self._started:
+            self.send(self._unsent)
+            self._unsent, self._readies_due = None, self._readies_due + 1
+        missed, self._missed = self._missed, []
+        return [ev.Batch(time.time(), 0, tuple(missed)), *filter(self._is_current, self._process.receive())]
+
+    def _is_current(self, batch: ev.Batch) -> bool:
+        match batch.events:
+            case (ev.Loading() as loading, *_):
+                self.loading = loading
+                return True
+            case (ev.Failed(message), *_):
+                self.failure = message
+                return True
+            case (ev.Ready(), *_):
+                self.loading, self._readies_due = ev.Loading("Starting the lesson"), self._readies_due - 1
+        return not (self._readies_due or self._unsent)

@@ -15,6 +15,7 @@ from engine.generation import Generation
 from engine.scheduler import Chunk
 from engine.text.chat import Chat
 from inspector.lessons.broken import BreakableEngine, shifted
+from inspector.lessons.picture import Chain, chain_of
 from inspector.logs.request import Request
 from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.view.prompts import PromptView
@@ -28,7 +29,8 @@ class Run(Struct, frozen=True):
     """A request that has ended."""
 
     id: int
-    num_tokens: int
+    tokens: Sequence[int]
+    salt: str | None
     cached_tokens: int
     ttft_ms: float
     reply: str
@@ -40,6 +42,10 @@ class Run(Struct, frozen=True):
     logits: Any
 
     @property
+    def num_tokens(self) -> int:
+        return len(self.tokens)
+
+    @property
     def computed_tokens(self) -> int:
         return self.num_tokens - self.cached_tokens
 
@@ -47,8 +53,10 @@ class Run(Struct, frozen=True):
 class _Watched:
     """A runner that keeps each request's first logits."""
 
-    def __init__(self, runner: "ModelRunner", num_blocks: int) -> None:
-        self.info = replace(runner.info, num_blocks=num_blocks)
+    def __init__(self, runner: "ModelRunner", config: EngineConfig) -> None:
+        # Each lesson cuts the one KV tensor into blocks of its own size.
+        runner.kv = runner.kv.flatten(2, 3).unflatten(2, (-1, config.block_size))
+        self.info = replace(runner.info, num_blocks=config.num_blocks, block_size=config.block_size)
         self.vocab_size, self.eos_token_ids = runner.vocab_size, runner.eos_token_ids
         self.logits: dict[int, Any] | None = {}
         self._runner = runner
@@ -67,7 +75,7 @@ class Lab:
     def __init__(self, config: EngineConfig, runner: "ModelRunner", publish: Callable[[ev.Batch], None]) -> None:
         self._encoder = Encoder(TextOptions(config.model))
         self._timeline, self._publish, self._pace = Timeline(), publish, config.min_decode_seconds
-        self._runner, self._watched = runner, _Watched(runner, config.num_blocks)
+        self._runner, self._watched = runner, _Watched(runner, config)
         self.view = self._timeline.live
         self.tokenizer = self._encoder.tokenizer
         self.block_size = config.block_size
@@ -111,7 +119,11 @@ class Lab:
         blocks = list(prompt.table[: len(tokens) // self.block_size])
         keys = [content.key for at in blocks if (content := self.view.pool.blocks[at].content)]
         kv, logits = self._runner.kv[:, :, blocks], self._watched.logits.pop(request)
-        return Run(request, len(tokens), prompt.cached_tokens, prompt.ttft_ms, prompt.reply, blocks, keys, kv, logits)
+        return Run(request, tokens, salt, prompt.cached_tokens, prompt.ttft_ms, prompt.reply, blocks, keys, kv, logits)
+
+    def chain(self, name: str, run: Run) -> Chain:
+        """A run as the picture shows it."""
+        return chain_of(name, self.tokenizer, self.block_size, run.tokens, run.keys, run.cached_tokens, run.salt)
 
     def prompt(self, request: int) -> PromptView:
         return self.view.prompts[request]

@@ -8,6 +8,9 @@ from inspector.wording import milliseconds
 if TYPE_CHECKING:
     from inspector.lessons.lab import Lab, Run
 
+# Two computations of the same float32 tensor differ by less than this. A real difference is a thousand times more.
+ROUNDING = 1e-3
+
 
 def gap(a: Any, b: Any) -> float:
     """The largest difference between two tensors."""
@@ -24,7 +27,7 @@ def hit_rate(runs: Sequence["Run"]) -> float:
 
 def runs_table(heading: str, runs: dict[str, "Run"]) -> list[list[str]]:
     rows = [[name, f"{run.cached_tokens} of {run.num_tokens}", milliseconds(run.ttft_ms)] for name, run in runs.items()]
-    return [[heading, "tokens hit", "first token"], *rows]
+    return [[heading, "tokens hit", "time to first token"], *rows]
 
 
 def outputs_table(lab: "Lab", runs: dict[str, "Run"]) -> list[list[str]]:

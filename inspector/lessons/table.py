@@ -2,8 +2,11 @@
 
 from inspector.lessons.lesson import Lesson
 from inspector.lessons.topics import (
+    basics,
+    breakpoints,
     chained_hash,
     eviction,
+    hybrid,
     radix,
     refcounts,
     sampling,
@@ -15,6 +18,7 @@ from inspector.lessons.topics import (
 )
 
 _IN_ORDER = (
+    basics,
     shared_prefix,
     chained_hash,
     refcounts,
@@ -25,6 +29,17 @@ _IN_ORDER = (
     sampling,
     tenants,
     radix,
+    breakpoints,
+    hybrid,
 )
 
 LESSONS: dict[str, Lesson] = {topic.lesson.name: topic.lesson for topic in _IN_ORDER}
+
+
+def heading(lesson: Lesson) -> str:
+    return f"Lesson {list(LESSONS).index(lesson.name)}: {lesson.title}"
+
+
+def lesson_after(lesson: Lesson) -> Lesson | None:
+    later = list(LESSONS.values())[list(LESSONS).index(lesson.name) + 1 :]
+    return later[0] if later else None

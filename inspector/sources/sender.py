@@ -176,7 +176,7 @@ class Sender:
         most = matchable_blocks(queued.num_tokens, size) if hit is None else hit // size
         keys = list(islice(keys_of(queued, live.info), most))
         preview = Preview.of(queued.num_tokens, size, keys, live.pool, live.spec.full_group)
-        return preview if hit is None else replace(preview, cached_tokens=hit)
+        return replace(preview, cached_tokens=preview.cached_tokens if hit is None else hit, token_ids=queued.token_ids)
 
     def _as_sent(self, request: Request) -> Request:
         return replace(request, output=None, duration=None) if self.backend.has_model else request

@@ -1,58 +1,45 @@
-"""The applications of `demo`: the menu, and a lesson."""
+"""The application of `demo`: the menu and the lessons, on one engine process."""
 
-from typing import ClassVar
+import threading
 
-from rich.text import Text
-from textual.app import App, ComposeResult
-from textual.binding import Binding, BindingType
-from textual.widgets import OptionList
-from textual.widgets.option_list import Option
+from textual.await_complete import AwaitComplete
+from textual.screen import ModalScreen, Screen
 
 from inspector.lessons.course import Course
-from inspector.lessons.table import LESSONS
+from inspector.lessons.lesson import Lesson
+from inspector.sources.fleet import Fleet
 from inspector.tui.app import InspectorApp
-from inspector.tui.palette import THEMES
+from inspector.tui.lessons.menu import GoTo, Menu
 from inspector.tui.screens.lesson import LessonScreen
 
 
-class LessonApp(InspectorApp):
-    def __init__(self, course: Course, theme: str = "dark") -> None:
-        self._course = course
-        super().__init__(course.sender.fleet, course.sender, theme)
+class CourseApp(InspectorApp):
+    def __init__(self, course: Course, first: Lesson | None, theme: str = "dark") -> None:
+        """With no `first` lesson, it opens on the menu."""
+        # Each lesson's screen has a fleet of its own.
+        super().__init__(Fleet(course.encoder, decodes=True), None, theme)
+        self._course, self._lesson = course, first
 
-    def get_default_screen(self) -> LessonScreen:
-        return LessonScreen(self._course)
+    def get_default_screen(self) -> Screen[None]:  # type: ignore[override]
+        """It is never seen. Textual can switch only a screen that lies on top of it."""
+        return Screen()
 
+    def on_mount(self) -> None:
+        self.push_screen(self._screen_for(self._lesson))
 
-class Menu(App[str]):
-    """Exits with the name of the lesson that was chosen."""
+    def on_ready(self) -> None:
+        # Not a Textual worker: quitting would wait for its download.
+        threading.Thread(target=self._course.start, daemon=True).start()
 
-    ENABLE_COMMAND_PALETTE = False
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("q,escape,ctrl+c", "quit")]
-    CSS = """
-    Screen { align: center middle; }
-    OptionList { width: 76; max-width: 100%; height: auto; max-height: 100%; padding: 1 2; }
-    OptionList, OptionList:focus { border: round $primary; border-title-style: bold; }
-    """
+    async def on_go_to(self, message: GoTo) -> None:
+        # Of two keys that arrive together, the second may be for a screen that has gone.
+        if message.origin is self.screen:
+            await self.switch_screen(self._screen_for(message.lesson))
 
-    def __init__(self, theme: str, after: str | None = None) -> None:
-        super().__init__()
-        self.register_theme(THEMES[theme])
-        self.theme = THEMES[theme].name
-        self._first = (list(LESSONS).index(after) + 1) % len(LESSONS) if after else 0
+    def pop_screen(self) -> AwaitComplete:
+        # Two keys that arrive together can both close one dialog.
+        return super().pop_screen() if isinstance(self.screen, ModalScreen) else AwaitComplete()
 
-    def compose(self) -> ComposeResult:
-        rows = (
-            Text.assemble((f"{n:>2}  {lesson.name:<16}", "bold"), lesson.title)
-            for n, lesson in enumerate(LESSONS.values(), 1)
-        )
-        options = OptionList(*map(Option, rows, LESSONS))
-        options.border_title, options.border_subtitle = (
-            "How a prefix cache works",
-            "↑ ↓ choose · enter begins · q quits",
-        )
-        options.highlighted = self._first
-        yield options
-
-    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
-        self.exit(event.option.id)
+    def _screen_for(self, lesson: Lesson | None) -> Screen[None]:
+        self._lesson = lesson or self._lesson
+        return LessonScreen(self._course.open(lesson)) if lesson else Menu(self._course, self._lesson)

@@ -14,6 +14,8 @@ class Preview(Struct, frozen=True):
     cached_tokens: int
     # Those of full attention, where the cache has blocks.
     blocks: tuple[int, ...]
+    # The prompt's, for the editor to find its block edges.
+    token_ids: Sequence[int] = ()
 
     @staticmethod
     def of(

@@ -1,29 +1,59 @@
 """Each lesson's claim, from what it measures on the real model. Claims about time rest on tokens computed."""
 
+import asyncio
+import re
+
 import pytest
 
-from engine.config import EngineConfig
 from engine.model.loader import load_runner
-from inspector.lessons.course import Course, engine_for
+from inspector.lessons import paper
+from inspector.lessons.course import Course, course_config, course_process
+from inspector.lessons.drawing import Ink, draw
 from inspector.lessons.lab import Lab
+from inspector.lessons.lesson import Subject
+from inspector.lessons.measures import ROUNDING
 from inspector.lessons.table import LESSONS
-from inspector.tui.lesson_apps import LessonApp, Menu
+from inspector.tui.lesson_apps import CourseApp
 from tests.harness import cli
 from tests.inspector.tui.conftest import Screen
-
-ROUNDING = 1e-3
 
 
 @pytest.fixture(scope="module")
 def teach(own_cache):
-    most = max(lesson.num_blocks for lesson in LESSONS.values())
-    runner = load_runner(EngineConfig(device="cpu", num_blocks=most))
+    config = course_config("cpu", pace=0)
+    runner = load_runner(config)
 
     def run(name):
-        run.lab = Lab(EngineConfig(num_blocks=LESSONS[name].num_blocks), runner, lambda _: None)
-        return [step.run(run.lab).figures for step in LESSONS[name].steps]
+        run.lab = Lab(LESSONS[name].configured(config), runner, lambda _: None)
+        run.results = [step.run(run.lab) for step in LESSONS[name].steps]
+        for result in run.results:
+            assert (result.picture is not None) == (LESSONS[name].subject is Subject.PICTURE)
+            # The room under a card at 80x24.
+            lines = draw(result.picture, 76, 12) if result.picture else []
+            assert len(lines) <= 12
+            assert all(len("".join(text for text, _ in line).rstrip()) <= 76 for line in lines)
+        return [result.figures for result in run.results]
 
     return run
+
+
+def drawn(picture, ink):
+    return [text.strip() for line in draw(picture, 96, 18) for text, own in line if own is ink]
+
+
+def test_basics_and_that_its_picture_has_the_engines_tokens_and_keys(teach):
+    kv, prefix, blocks, hit = teach("basics")
+    assert kv == {"token_bytes": 30 * 2 * 192 * 4}
+    assert (prefix, blocks, hit) == (
+        {"same": 9, "rest_differs": True},
+        {"stored": 12, "tokens": 14},
+        {"cached_tokens": 8},
+    )
+    one, both = (result.picture for result in teach.results[2:])
+    assert " ".join(drawn(one, Ink.TOKEN)) == "The cat sat on the mat and then it went to sleep all day"
+    assert set(drawn(both, Ink.KEY)) == {block.key.hex()[:6] for block in teach.lab.engine.pool.contents()}
+    assert drawn(both, Ink.DIFFERING) == ["went", "tried"]
+    assert drawn(both.unanswered(), Ink.KEY) == [*drawn(one, Ink.KEY), "?", "?", "?", "?"]
 
 
 def test_shared_prefix(teach):
@@ -50,6 +80,7 @@ def test_eviction(teach):
 def test_variable_first(teach):
     clock, user, moved = (step["hit_rate"] for step in teach("variable-first"))
     assert clock == user == 0 < 0.65 < moved
+    assert [list(result.flagged) for result in teach.results] == [[1, 2, 3], [4, 5, 6], []]
 
 
 def test_wrong_offset(teach):
@@ -81,44 +112,82 @@ def test_radix(teach):
     assert 0 <= fine["least_gain"] < fine["largest_gain"] < 16
 
 
+def test_breakpoints(teach):
+    late, early, lifetime = teach("breakpoints")
+    assert late == {"share": pytest.approx(1.25), "read": 0}
+    assert early == {"share": pytest.approx((1.25 + 3 * 0.1) / 4, abs=0.01), "pays_at": 2}
+    assert lifetime["long_share"] < 1 < lifetime["short_share"]
+
+
+def test_hybrid(teach):
+    assert teach("hybrid") == [{"states": 1, "at_end": True}, {"hit": 0, "saved_after": 1}, {"hit": 8}]
+    assert teach.results[-1].table[1:] == [["attention only", "0", "8", "8"], ["hybrid", "0", "0", "8"]]
+
+
+def test_the_worksheet_has_every_question_and_only_the_key_has_the_answers(teach):
+    teach("basics")
+    worksheet = " ".join(cli("demo", "--worksheet", "--device", "none").stdout.split())
+    key = " ".join(" ".join(paper.answer_key(LESSONS["basics"], teach.results)).split())
+    assert all(step.question in worksheet for lesson in LESSONS.values() for step in lesson.steps)
+    for step, result in zip(LESSONS["basics"].steps, teach.results, strict=True):
+        assert (result.text in worksheet, result.text in key, step.question in key) == (False, True, True)
+    assert "only one of" in cli("demo", "--worksheet", "--key").stderr
+
+
 def test_the_list_and_a_handout():
     names = [line.split()[0] for line in cli("demo", "--list").stdout.splitlines()]
-    assert (names, len(names)) == (list(LESSONS), 10)
-    assert "Choose from shared-prefix" in cli("demo", "nonsense").stderr
+    assert (names, len(names)) == (list(LESSONS), 13)
+    assert "Choose from basics, shared-prefix" in cli("demo", "nonsense").stderr
     handout = cli("demo", "chained-hash", "--plain").stdout
-    assert all(words in handout for words in ("Predict: Which keys change?", "the same", "Measured in this run"))
+    assert all(words in handout for words in ("Predict: Which keys change?", "▒ computed", "Measured in this run"))
 
 
-async def test_the_menu_names_the_chosen_lesson():
-    async with Menu("dark", after="refcounts").run_test() as pilot:
-        await pilot.press("down", "enter")
-    assert pilot.app.return_value == "variable-first"
+class CourseScreen(Screen):
+    async def settle(self):
+        await self.pilot.pause()
+
+    async def until(self, words, where=None):
+        async with asyncio.timeout(120):
+            while words not in (self.words(where) if where else self.text()):
+                await self.pilot.pause(0.05)
 
 
-async def test_a_lesson_steps_forward_and_back_and_ends_with_the_learners_turn():
-    async def until(words, where="#card"):
-        while words not in d.words(where):
-            await d.pilot.pause(0.05)
-
-    with engine_for(LESSONS["chained-hash"]) as process:
-        course = Course(LESSONS["chained-hash"], process, "cpu", pace=0)
-        async with Screen(LessonApp(course)).open((100, 30)) as d:
-            await until("→ run it")
-            await d.press("f", "right_square_bracket", "i", "z", "r")
-            assert d.listed() == []
-            assert ("Predict: How many blocks" in d.text("#card"), "Your turn comes" in d.text("#hints")) == (
-                True,
-                True,
-            )
+async def test_the_course_goes_from_the_menu_through_lessons_and_back_on_one_engine_process():
+    with course_process() as process:
+        async with CourseScreen(CourseApp(Course(process, "cpu", pace=0), None)).open((100, 30)) as d:
+            await d.press("down", "enter")
+            await d.until("→ run it")
+            await d.press("i")
+            assert "once the lesson's steps are done" in d.text("#hints")
+            await d.press("question_mark")
+            assert re.search(r"← +back one card", d.text())
+            assert re.search(r", +one event back", d.text())
+            await d.press("escape", "right")
+            await d.until("wasted work", "#card")
             await d.press("right")
-            await until("Only full blocks are cached")
-            assert (d.listed(), "Block b1" in d.text("#detail")) == ([1], True)
-            await d.press("right", "right")
-            await until("3 of 4, so only 1 block hit")
-            await d.press("left", "left")
-            assert (d.listed(), "step 1 of 3" in d.text("#card")) == ([1], True)
+            await d.until("Predict: How many of its tokens")
+            await d.until("A hit", "#picture")
+            assert "█ hit" not in d.text("#picture")
+            await d.press("right")
+            await d.until("█ hit")
+            await d.press("left", "left", "P")
+            assert (d.listed(), "step 1 of 3" in d.text("#card")) == ([1, 2], True)
             while "your turn" not in d.text("#card"):
                 await d.press("right")
+            assert (d.listed(), "finding" in d.text("#header")) == ([1, 2, 3], False)
+            assert not re.search("isolation|clear|first seen", d.text("#prompts"))
             await d.press("i", "H", "i", "enter")
-            await until("Reply", "#detail")
+            await d.until("Reply", "#detail")
             assert d.listed() == [1, 2, 3, 4]
+
+            await d.press("escape", "right")
+            await d.until("Lesson 2")
+            # It is left at once, so its events are still on their way when the next lesson opens.
+            await d.press("L")
+            await d.until("How a prefix cache works")
+            await d.press("down", "down", "enter")
+            await d.until("→ run it")
+            await d.press("right", "right")
+            await d.until("The oldest prompt loses its last block")
+            assert (d.listed(), "10 blocks" in d.text("#header")) == ([1, 2, 3], True)
+            assert len(re.findall(r"\d b\d", d.text("#lru"))) == 9

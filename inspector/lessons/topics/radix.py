@@ -8,7 +8,7 @@ from engine.cache.kinds import CACHE_KINDS
 from engine.cache.spec import CacheSpec
 from engine.sequence import Sequence
 from inspector.lessons.lab import Lab
-from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.texts import BEES, BREAD, COMETS, LIBRARY, QUESTIONS
 from inspector.prompts.prefix_index import PrefixIndex
 from inspector.simulation.server import SimulatedServer
@@ -16,7 +16,8 @@ from inspector.simulation.server import SimulatedServer
 lesson = Lesson(
     "radix",
     "Another way to find a prefix",
-    "Press e to change the end of a prompt and send it. Then press t, and see the tree fork.",
+    "Press e, change the end of the prompt, and send it with ctrl+s. Then press t, and see the tree fork.",
+    Subject.TREE,
 )
 _ROOT = root_key("lesson")
 # Blocks enough that nothing is evicted.
@@ -51,8 +52,8 @@ def same_hits(lab: Lab) -> Result:
         ["block table", *map(str, table_hits)],
         ["radix tree", *map(str, tree_hits)],
     ]
-    text = "They hit the same. Each key names its parent, so the table is a tree too. Below it is drawn as one."
-    return Result(text, {"equal": table_hits == tree_hits, "hits": sum(table_hits)}, table, view="tree")
+    text = "They hit the same. Each key names its parent, so the table is a tree too."
+    return Result(text, {"equal": table_hits == tree_hits, "hits": sum(table_hits)}, table)
 
 
 @lesson.step("We look the third prompt up once more in each.", "How many steps does each lookup take?")
@@ -73,10 +74,10 @@ def cost(lab: Lab) -> Result:
         *([name, did, f"{time:.0f} µs"] for name, did, time in zip(lookups, steps, micros, strict=True)),
     ]
     text = (
-        "The table's steps follow the prompt's length, and the tree's the places where an earlier prompt forked "
-        "or ended. Both are tiny beside computing the prompt."
+        "The table's steps follow the prompt's length, and the tree's the places where an earlier prompt forked or "
+        "ended. Both are tiny beside computing the prompt."
     )
-    return Result(text, {"blocks": blocks, "nodes": nodes}, table, view="tree")
+    return Result(text, {"blocks": blocks, "nodes": nodes}, table)
 
 
 @lesson.step(
@@ -90,4 +91,4 @@ def to_the_token(lab: Lab) -> Result:
     text = (
         f"{sum(gains)} tokens in all: always less than one block for each prompt. What you put first matters far more."
     )
-    return Result(text, {"largest_gain": max(gains), "least_gain": min(gains)}, table, view="tree")
+    return Result(text, {"largest_gain": max(gains), "least_gain": min(gains)}, table)

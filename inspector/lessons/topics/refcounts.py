@@ -1,13 +1,15 @@
 """Requests in flight share blocks, and a held block cannot be evicted."""
 
 from inspector.lessons.lab import Lab
-from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.texts import BEES, BREAD, LIBRARY, QUESTIONS, TIDES
+from inspector.wording import count
 
 lesson = Lesson(
     "refcounts",
     "How requests share blocks",
-    "Select prompt 1 and press r three times quickly. Watch the counts rise and fall.",
+    "Select prompt 1 with ↑, and press r three times quickly to resend it. Watch the refcounts rise and fall.",
+    Subject.BLOCK_MAP,
     num_blocks=14,
 )
 
@@ -17,7 +19,7 @@ def _ask(lab: Lab, question: str, tokens: int) -> int:
 
 
 @lesson.step(
-    "A block's refcount is the number of running requests that hold it. It is the digit in the map. One request "
+    "A block's refcount is the number of running requests that use it: the digit in the Blocks panel. One request "
     "starts, and while it is still replying two more come with the same system prompt.",
     "How many blocks do the three need together, and what is the first block's refcount?",
 )
@@ -29,15 +31,16 @@ def share(lab: Lab) -> Result:
     first, alone = lab.prompt(requests[0]).table[0], sum(len(lab.prompt(request).table) for request in requests)
     lab.kept |= {"requests": requests, "first": first}
     text = (
-        f"They hold {lab.view.pool.in_use} blocks, where apart they would need {alone}. The system prompt is there "
-        f"once, with a refcount of {lab.refcount(first)}. Nothing was copied."
+        f"They use {lab.view.pool.in_use} blocks, where without sharing they would need {alone}. The system prompt is "
+        f"there once, with a refcount of {lab.refcount(first)}. Nothing was copied."
     )
     return Result(text, {"refcount": lab.refcount(first), "in_use": lab.view.pool.in_use, "alone": alone}, block=first)
 
 
 @lesson.step(
-    "The pool has 14 blocks. A prompt on another subject comes, and needs more than are free.",
-    "Does it push the others' blocks out?",
+    "The pool, which is all the memory for KV, has 14 blocks. A prompt on another subject comes, and needs more than "
+    "are free.",
+    "Does it evict the others' blocks?",
 )
 def held(lab: Lab) -> Result:
     late = lab.kept["late"] = lab.start(lab.text(f"{TIDES} {BREAD} {BEES}", 10.5))
@@ -45,7 +48,7 @@ def held(lab: Lab) -> Result:
     waits, evicted = lab.prompt(late).status == "queued", lab.view.pool.evictions
     text = (
         f"It is {lab.prompt(late).status}, and {evicted} blocks were evicted. A running request still reads its "
-        "blocks, so they cannot go."
+        "blocks, so they cannot be evicted."
     )
     return Result(text, {"waits": waits, "evictions": evicted}, prompt=late)
 
@@ -63,7 +66,7 @@ def fall(lab: Lab) -> Result:
         lab.step()
     text = (
         f"The refcount fell {' → '.join(map(str, dict.fromkeys(counts)))}. At 0 a block stays cached (▪), but may be "
-        f"evicted. Only then could the waiting prompt run, and it evicted {lab.view.pool.evictions}."
+        f"evicted. Only then could the waiting prompt run, and it evicted {count(lab.view.pool.evictions, 'block')}."
     )
     figures = {"last_refcount": counts[-1], "still_cached": still_cached, "evictions": lab.view.pool.evictions}
     return Result(text, figures, prompt=lab.kept["late"])

@@ -1,48 +1,54 @@
 """Two prompts with one prefix have the same keys and values there."""
 
 from inspector.lessons.lab import Lab
-from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.measures import gap, number, outputs_table, runs_table
+from inspector.lessons.picture import picture_of
 from inspector.lessons.texts import LIBRARY, QUESTIONS
 
 lesson = Lesson(
     "shared-prefix",
-    "Why a prefix can be cached at all",
-    "Select prompt 3, press e, and change its question. Then change the first word of its system message.",
+    "What a hit saves",
+    "Press e to edit prompt 3, change its question, and send it with ctrl+s. Then do the same with the first word of "
+    "its system prompt.",
+    Subject.PICTURE,
 )
 
 
 @lesson.step(
-    "For each token, a model computes attention keys and values (KV) in every layer. Under the causal mask a "
-    "token sees only "
-    "those before it. Two prompts have one system prompt and two questions. We compute each whole: the second "
-    "goes to a separate part of the cache, named apart.",
-    "How far apart is their KV over the system prompt?",
+    "From here on a block has 16 tokens. Two prompts have the same system prompt, and different questions. We "
+    "compute each in full, on an empty cache, and compare their KV number by number.",
+    "How much does their KV differ over the system prompt?",
 )
 def compute_both(lab: Lab) -> Result:
     prompts = [
         lab.chat(LIBRARY, f"{question} I am new in this town, and have not been in before.")
         for question in QUESTIONS[:2]
     ]
-    # Two partitions, so that neither can hit the other.
-    first, second = lab.run(prompts[0]), lab.run(prompts[1], "apart", max_tokens=8)
+    # The second prompt goes first, so that the cache is left with the first one's blocks alone.
+    second = lab.run(prompts[1], max_tokens=8)
+    lab.clear()
+    first = lab.run(prompts[0])
     shared = next(at for at, (a, b) in enumerate(zip(*prompts, strict=False)) if a != b) // lab.block_size
     same, after = (
         gap(first.kv[:, :, :shared], second.kv[:, :, :shared]),
         gap(first.kv[:, :, shared], second.kv[:, :, shared]),
     )
-    lab.kept |= {"prompt": prompts[1], "cold": second}
+    lab.kept |= {"prompt": prompts[1], "cold": second, "first": first}
     table = [
         ["blocks", "largest difference"],
         [f"0 to {shared - 1}: the shared prefix", number(same)],
         [f"{shared}: the questions begin", number(after)],
     ]
-    text = "What comes later cannot change what came before. So the second prompt's work on that prefix was wasted."
-    return Result(text, {"shared_gap": same, "later_gap": after}, table, second.id)
+    text = "What comes later cannot change what came before. So computing that prefix twice was wasted work."
+    picture = picture_of(
+        "One system prompt, two questions", lab.chain("Prompt A", first), lab.chain("Prompt B", second)
+    )
+    return Result(text, {"shared_gap": same, "later_gap": after}, table, second.id, picture=picture)
 
 
 @lesson.step(
-    "The cache keeps KV in blocks of 16 tokens. We send the second prompt again, where it can use the first one's.",
+    "Now prompt A's blocks are in the cache, and we send prompt B again.",
     "How many of its tokens are computed now, and how much sooner does the reply begin?",
 )
 def hit(lab: Lab) -> Result:
@@ -50,10 +56,13 @@ def hit(lab: Lab) -> Result:
     lab.kept["warm"] = warm
     text = (
         f"Only {warm.computed_tokens} of {warm.num_tokens} were computed, and the first token took "
-        f"{warm.ttft_ms / cold.ttft_ms:.0%} of the time. The green blocks are the hit."
+        f"{warm.ttft_ms / cold.ttft_ms:.0%} of the time."
     )
     figures = {"cold_tokens": cold.computed_tokens, "warm_tokens": warm.computed_tokens}
-    return Result(text, figures, runs_table("", {"cold": cold, "warm": warm}), warm.id)
+    picture = picture_of("A hit", lab.chain("Prompt A", lab.kept["first"]), lab.chain("Prompt B", warm))
+    return Result(
+        text, figures, runs_table("prompt B", {"empty cache": cold, "after A": warm}), warm.id, picture=picture
+    )
 
 
 @lesson.step("The model gives each possible next token a score, its logit.", "Did the hit change any of those scores?")
@@ -61,4 +70,7 @@ def same_answer(lab: Lab) -> Result:
     cold, warm = lab.kept["cold"], lab.kept["warm"]
     off = gap(cold.logits, warm.logits)
     text = f"The largest difference is {number(off)}. Rounding aside, a prefix cache saves time, and costs no quality."
-    return Result(text, {"logit_gap": off}, outputs_table(lab, {"cold": cold, "warm": warm}), warm.id)
+    runs = {"empty cache": cold, "after A": warm}
+    chains = (lab.chain(f"Prompt B, {name}", run) for name, run in runs.items())
+    picture = picture_of("The same prompt, computed and hit", *chains, asks_about=0)
+    return Result(text, {"logit_gap": off}, outputs_table(lab, runs), warm.id, picture=picture)

@@ -5,14 +5,17 @@ import random
 from msgspec.structs import replace
 
 from inspector.lessons.lab import Lab
-from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.lesson import Lesson, Result, Subject
+from inspector.lessons.picture import CHAINED, picture_of
 from inspector.lessons.texts import TIDES
 from inspector.wording import milliseconds
 
 lesson = Lesson(
     "tenants",
     "What a shared cache gives away",
-    "Press r to resend a prompt. Then press e, change its tenant, and send that. Compare the first-token times.",
+    "Press r to resend a prompt. Then press e, tab to its tenant, change it, and press enter. Compare the times to "
+    "the first token (TTFT).",
+    Subject.PICTURE,
     num_blocks=96,
 )
 _TOWNS = ("Arden", "Brook", "Cliff", "Dale", "Elm", "Ford", "Glen", "Heath")
@@ -25,8 +28,7 @@ def _plan(lab: Lab, town: str) -> list[int]:
 def _guess(lab: Lab, acme: str | None, globex: str | None) -> Result:
     """Acme sends its plans for half of the towns. Globex sends all of them, and has only a clock."""
     secret = set(random.Random(7).sample(_TOWNS, len(_TOWNS) // 2))
-    for town in sorted(secret):
-        lab.run(_plan(lab, town), acme)
+    plans = {town: lab.run(_plan(lab, town), acme) for town in sorted(secret)}
     miss, hit = (lab.run(_plan(lab, "Nowhere"), globex) for _ in range(2))
     probes = {town: lab.run(_plan(lab, town), globex) for town in _TOWNS}
     guesses = {town: run.ttft_ms < (miss.ttft_ms + hit.ttft_ms) / 2 for town, run in probes.items()}
@@ -35,18 +37,22 @@ def _guess(lab: Lab, acme: str | None, globex: str | None) -> Result:
     by_work = sum((run.computed_tokens < miss.computed_tokens) == (town in secret) for town, run in probes.items())
     table = [
         ["", *_TOWNS],
-        ["time", *(milliseconds(run.ttft_ms) for run in probes.values())],
+        ["TTFT", *(milliseconds(run.ttft_ms) for run in probes.values())],
         ["guess", *("sent" if guesses[town] else "-" for town in _TOWNS)],
         ["truth", *("sent" if town in secret else "-" for town in _TOWNS)],
     ]
     text = f"{right} of {len(_TOWNS)} guesses were right; a coin would get about {len(_TOWNS) // 2}."
-    return Result(text, {"right": right, "right_by_tokens": by_work}, table, probes[max(secret)].id)
+    town = max(secret)
+    chains = lab.chain(f"Acme's plan for {town}", plans[town]), lab.chain("Globex sends the same text", probes[town])
+    caption = "each chain starts from its tenant's salt, so no key is shared" if acme else CHAINED
+    picture = picture_of("One of the eight guesses", *chains, caption=caption)
+    return Result(text, {"right": right, "right_by_tokens": by_work}, table, probes[town].id, picture=picture)
 
 
 @lesson.step(
-    "Two made-up companies share this cache, both as the tenant public. Acme sends its plans for four of eight "
-    "towns. Globex never sees them, "
-    "but sends the same text for all eight, and times each first token. A quick one, it guesses, was cached.",
+    "Two made-up companies share this cache. Acme sends its plans for four of eight towns. Globex never sees them, "
+    "but sends the same text for all eight, and times each first token. Where that is quick, it guesses that Acme "
+    "sent that plan.",
     "How many of its eight guesses are right?",
 )
 def shared(lab: Lab) -> Result:
@@ -55,7 +61,8 @@ def shared(lab: Lab) -> Result:
 
 
 @lesson.step(
-    "Now each company has its own salt: a secret that enters the first key and so every key. They do the same again.",
+    "Now each company is a tenant with its own salt (cache_salt): a secret that enters the first key, and so every "
+    "key. This is called isolation. They do the same again.",
     "How many guesses are right, and what does it cost?",
 )
 def partitioned(lab: Lab) -> Result:

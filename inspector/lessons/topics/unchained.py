@@ -1,14 +1,19 @@
 """Keys without the parent let two prefixes land on one block."""
 
+from msgspec.structs import replace
+
 from inspector.lessons.lab import Lab, Run
-from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.measures import gap, outputs_table
+from inspector.lessons.picture import Chain, picture_of
 from inspector.wording import count
 
 lesson = Lesson(
     "unchained",
     "Why a key includes its parent's",
-    "The keys are chained again. Resend prompts 1 and 3 with r, and press t to see that they share nothing.",
+    "The cache is empty, and its keys are chained again. Select prompt 1 with ↑ and resend it with r, then prompt 3. "
+    "Press t to see that they share nothing.",
+    Subject.PICTURE,
 )
 # Each opening is one block, and the rest is two blocks and one token.
 _OPENING = "Review: the film that we saw last night was really, truly {} in all"
@@ -18,13 +23,17 @@ _REST = (
 )
 
 
-def _good_review(lab: Lab) -> tuple[Run, int]:
-    """Also returns how many blocks of the bad review it holds."""
+def _good_review(lab: Lab) -> tuple[Run, int, list[Chain]]:
+    """Also returns how many blocks of the bad review it uses, and both reviews for the picture."""
     bad, good = (lab.text(_OPENING.format(word), 1) for word in ("terrible", "wonderful"))
     first = lab.run(bad + lab.text(_REST), max_tokens=2)
     lab.run(good + lab.text(" ways."))
     second = lab.run(good + lab.text(_REST), max_tokens=2)
-    return second, len(set(first.blocks) & set(second.blocks))
+    return (
+        second,
+        len(set(first.blocks) & set(second.blocks)),
+        [lab.chain("Bad review", first), lab.chain("Good review", second)],
+    )
 
 
 @lesson.step(
@@ -33,26 +42,31 @@ def _good_review(lab: Lab) -> tuple[Run, int]:
     "Does the good review hit the words that it shares with the bad one?",
 )
 def chained(lab: Lab) -> Result:
-    run, shared = _good_review(lab)
+    run, shared, chains = _good_review(lab)
     lab.kept["correct"] = run
-    text = f"It shares {shared} blocks with the bad one. The same words after another opening have another key."
-    return Result(f'{text} It ends: "{run.reply.strip()}"', {"shared_blocks": shared}, prompt=run.id)
+    text = (
+        f"It shares {shared} blocks with the bad one, and hits only its own opening. The same words after another "
+        f'opening have another key. The model goes on: "{run.reply.strip()}"'
+    )
+    return Result(text, {"shared_blocks": shared}, prompt=run.id, picture=picture_of("Chained keys", *chains))
 
 
 @lesson.step(
-    "That looks wasteful. So we break the cache on purpose: a key is now a hash of its own tokens alone. We send the "
-    "same three prompts.",
-    "The hit rate goes up. How does the good review end?",
+    "To let the same words hit wherever they stand, we break the cache on purpose: a key is now a hash of its own "
+    "tokens alone. We send the same three prompts.",
+    "The hit rate goes up. How does the model go on from the good review?",
 )
 def unchained(lab: Lab) -> Result:
     lab.clear()
     with lab.keys_unchained():
-        run, shared = _good_review(lab)
+        run, shared, chains = _good_review(lab)
     correct = lab.kept["correct"]
     same = run.reply == correct.reply
     text = (
-        f"It took {count(shared, 'block')} from the bad review. The words match, but their KV had seen the other "
-        "opening. We chose this prompt to show it: often only the logits move, and nobody notices."
+        f"It took {count(shared, 'block')} from the bad review. The words match, but their KV was computed after the "
+        "other opening. We chose this prompt to show it: often only the logits move, and nobody notices."
     )
     figures = {"shared_blocks": shared, "logit_gap": gap(run.logits, correct.logits), "same_reply": same}
-    return Result(text, figures, outputs_table(lab, {"chained": correct, "unchained": run}), run.id)
+    unlinked = (replace(chain, root="") for chain in chains)
+    picture = picture_of("Unchained keys", *unlinked, caption="broken on purpose: key = hash(the block's tokens)")
+    return Result(text, figures, outputs_table(lab, {"chained": correct, "unchained": run}), run.id, picture=picture)

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 
 from inspector.lessons.lab import Lab, Run
-from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.measures import hit_rate, runs_table
+from inspector.lessons.picture import Picture, picture_of
 from inspector.lessons.texts import LIBRARY, QUESTIONS
 
 lesson = Lesson(
     "variable-first",
     "The commonest way to lose every hit",
-    "Select prompt 2, read its cause, and press R to resend it fixed. Press d for the findings.",
-    shows_causes=True,
+    "Select prompt 2 with ↑, read the cause of its miss, and press R to resend it fixed. Press d for the findings: "
+    "each cause, with its fix.",
+    Subject.PICTURE,
 )
 _TIMES = ("09:41:07", "09:41:52", "09:43:18")
 _USERS = ("4f821a", "7c730e", "1b094d")
@@ -22,25 +24,34 @@ def _three(lab: Lab, front: Sequence[str], back: Sequence[str]) -> list[Run]:
     return [lab.run(lab.chat(before + LIBRARY, question + after)) for before, question, after in parts]
 
 
+def _picture(lab: Lab, title: str, runs: Sequence[Run]) -> Picture:
+    return picture_of(title, *(lab.chain(f"Prompt {run.id}", run) for run in runs[:2]))
+
+
+def _fault(lab: Lab, text: str, title: str, runs: Sequence[Run]) -> Result:
+    picture, flagged = _picture(lab, title, runs), [run.id for run in runs]
+    return Result(text, {"hit_rate": hit_rate(runs)}, prompt=runs[1].id, picture=picture, flagged=flagged)
+
+
 @lesson.step(
-    "An application puts the time on the first line of its system prompt. The rest is the same in every request. "
-    "We send three.",
+    "An application puts the time on the first line of its system prompt. The rest is the same in every request. We "
+    "send three.",
     "What share of their tokens hits?",
 )
 def clock(lab: Lab) -> Result:
     runs = _three(lab, [f"Time: {time}\n" for time in _TIMES], [""] * 3)
-    text = f"{hit_rate(runs):.0%}. The time changes the first key, and every later key follows. No error tells you so."
-    return Result(text, {"hit_rate": hit_rate(runs)}, prompt=runs[-1].id)
+    text = f"{hit_rate(runs):.0%}. The time changes the first key, and so every later key. No error tells you so."
+    return _fault(lab, text, "The time comes first", runs)
 
 
-@lesson.step("The clock is taken out. Now a user's id stands there, and three users ask.", "Is that any better?")
+@lesson.step("The time is taken out. Now a user's id stands there, and three users ask.", "Is that any better?")
 def user_id(lab: Lab) -> Result:
     runs = _three(lab, [f"User: {user}\n" for user in _USERS], [""] * 3)
     text = (
-        f"{hit_rate(runs):.0%}. Each user could hit only their own earlier requests, and each has a copy of the "
-        "same text in the pool."
+        f"{hit_rate(runs):.0%}. Each user could hit only their own earlier requests, and each has a copy of the same "
+        "system prompt in the cache."
     )
-    return Result(text, {"hit_rate": hit_rate(runs)}, prompt=runs[-1].id)
+    return _fault(lab, text, "The user's id comes first", runs)
 
 
 @lesson.step(
@@ -53,8 +64,10 @@ def moved(lab: Lab) -> Result:
         lab, [""] * 3, [f"\nTime: 1{time[1:]}\nUser: {user[::-1]}" for time, user in zip(_TIMES, _USERS, strict=True)]
     )
     text = (
-        f"After the first, which fills the cache, {hit_rate(runs[1:]):.0%}. Put what is fixed first, and what "
-        "varies last."
+        f"After the first, which fills the cache, {hit_rate(runs[1:]):.0%}. Put what is fixed first, and what varies "
+        "last."
     )
-    table = runs_table("", {f"#{run.id}": run for run in runs})
-    return Result(text, {"hit_rate": hit_rate(runs[1:])}, table, runs[-1].id)
+    table = runs_table("", {f"prompt {run.id}": run for run in runs})
+    return Result(
+        text, {"hit_rate": hit_rate(runs[1:])}, table, runs[1].id, picture=_picture(lab, "Both come last", runs)
+    )

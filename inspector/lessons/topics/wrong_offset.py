@@ -1,15 +1,16 @@
 """A block reused at another position raises no error, and changes the logits."""
 
 from inspector.lessons.lab import Lab
-from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.measures import gap, outputs_table
 from inspector.lessons.texts import LIBRARY, QUESTIONS
 
 lesson = Lesson(
     "wrong-offset",
     "Why a block is only valid where it was computed",
-    "The cache is empty, and correct again. Press r twice, for a miss and a hit. Then press e, add a word at the "
-    "start, and see it miss.",
+    "The cache is empty, and correct again. Press r twice to resend a prompt, for a miss and a hit. Then press e, "
+    "add a word at the start, and see that no block would hit.",
+    Subject.PROMPTS,
 )
 _SHIFT = 256
 _REPLY = {"max_tokens": 9}
@@ -28,13 +29,13 @@ def control(lab: Lab) -> Result:
     warm = lab.run(_prompt(lab), None, **_REPLY)
     text = "This is what a correct cache looks like: the logits agree to within rounding."
     figures = {"logit_gap": gap(cold.logits, warm.logits), "cached_tokens": warm.cached_tokens}
-    return Result(text, figures, outputs_table(lab, {"cold": cold, "hit": warm}), warm.id)
+    return Result(text, figures, outputs_table(lab, {"empty cache": cold, "hit": warm}), warm.id)
 
 
 @lesson.step(
     "The model marks where a token stands by turning its attention key through an angle (RoPE). We break the "
-    "cache on purpose: the same blocks "
-    f"are computed as if they stood {_SHIFT} tokens later, and are then hit at the front.",
+    f'cache on purpose: under the tenant "broken", the same blocks are computed as if they stood {_SHIFT} tokens '
+    "later. Then the question is asked again, and hits them.",
     "Does the engine raise an error?",
 )
 def moved(lab: Lab) -> Result:
@@ -44,7 +45,7 @@ def moved(lab: Lab) -> Result:
     wrong = lab.run(_prompt(lab), "broken", **_REPLY)
     also = ", though the text did not" if wrong.reply == cold.reply else ", and so did the text"
     text = (
-        f"None, and {wrong.cached_tokens} tokens hit as usual. But the logits moved{also}. One point of logit nearly "
+        f"No, and {wrong.cached_tokens} tokens hit as usual. But the logits moved{also}. One point of logit nearly "
         "triples the odds of a token."
     )
     figures = {"logit_gap": gap(cold.logits, wrong.logits), "cached_tokens": wrong.cached_tokens}
@@ -57,8 +58,8 @@ def all_moved(lab: Lab) -> Result:
     with lab.positions_shifted(_SHIFT):
         run = lab.run(_prompt(lab), None, **_REPLY)
     text = (
-        "No: attention sees only the distances between tokens. In the step before, the blocks moved and the "
-        "question did not."
+        "No: attention sees only the distances between tokens. In the step before, the blocks moved and the question "
+        "did not."
     )
     table = outputs_table(lab, {"correct": lab.kept["cold"], "all moved": run})
     return Result(text, {"logit_gap": gap(lab.kept["cold"].logits, run.logits)}, table, run.id)

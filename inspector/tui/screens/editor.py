@@ -1,13 +1,18 @@
 """Edit an earlier prompt and send it again."""
 
+from itertools import accumulate
 from typing import ClassVar
 
 from msgspec.structs import replace
+from rich.style import Style
+from rich.text import Text
 from textual import on
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
+from textual.color import Color
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.screen import ModalScreen
+from textual.theme import Theme
 from textual.timer import Timer
 from textual.widgets import Button, Input, Label, Static, TextArea
 
@@ -16,19 +21,35 @@ from inspector.logs.request import TYPED, Request
 from inspector.tui.bars import preview_text
 from inspector.tui.palette import palette_of
 from inspector.tui.prompt_actions import PromptActions
+from inspector.view.block_edges import BlockEdges
 from inspector.view.editing import texts_of, with_texts
+from inspector.view.preview import Preview
 from inspector.wording import PUBLIC, salt_of, tenant_name, visible
 
 _TYPING_SECONDS = 0.08
 # Terminals disagree on the width of joined emoji and of variants, so characters that do nothing stand in.
 _STEADY = {"\u200d": "\u2060", "\ufe0f": "\u2063"}
+# How much of their colour the even and the odd blocks are shaded with, so that the edge between two shows.
+_SHADES = (0.2, 0.42)
+# The marks of a block's first character, which need no colour. A bar stands in for a space or a line break, as an
+# added one would move the text under the cursor.
+_BAR, _UNDERLINE = "┊", Style(underline=True, bold=True)
+
+
+def _shade(theme: Theme, *, matches: bool, block: int) -> Style:
+    colour = (theme.success or "green") if matches else (theme.warning or "orange")
+    surface = Color.parse(theme.surface or ("black" if theme.dark else "white"))
+    return Style(bgcolor=surface.blend(Color.parse(colour), _SHADES[block % 2]).rich_color)
 
 
 class _Field(TextArea):
-    """Shows control characters as pictures, and turns them back when the text is read."""
+    """Shades its text block by block. Shows control characters as pictures, and turns them back when it is read."""
 
-    def __init__(self, label: str, original: str) -> None:
-        self._original = original
+    def __init__(self, number: int, label: str, original: str) -> None:
+        self._number, self._original = number, original
+        self._edges: BlockEdges | None = None
+        # Where each line began in the text that the edges were found for.
+        self._line_starts: list[int] = []
         self._pictures = _STEADY | {c: visible(c) for c in set(original) - {"\n", "\t"} if visible(c) != c}
         self._shown = original.translate(str.maketrans(self._pictures))
         super().__init__(self._shown, highlight_cursor_line=False)
@@ -39,9 +60,38 @@ class _Field(TextArea):
 
     @property
     def value(self) -> str:
-        if self.text == self._shown:
-            return self._original
-        text = self.text
+        return self._original if self.text == self._shown else self._unpictured(self.text)
+
+    def mark(self, edges: BlockEdges | None) -> None:
+        lengths = (
+            len(self._unpictured(line) + self.document.newline) for line in self.text.split(self.document.newline)
+        )
+        self._edges, self._line_starts = edges, [0, *accumulate(lengths)]
+        # This is what makes a TextArea drop the lines that it has drawn.
+        self.notify_style_update()
+        self.refresh()
+
+    def get_line(self, line_index: int) -> Text:
+        line, edges = super().get_line(line_index), self._edges
+        if edges is None or line_index >= len(self._line_starts):
+            return line
+        plain, start, theme = self._unpictured(line.plain), self._line_starts[line_index], self.app.current_theme
+        pictures, column = str.maketrans(self._pictures), None
+        for stretch in edges.stretches(self._number, start, start + len(plain) + 1):
+            # A picture may be longer than its character.
+            column = len(plain[: stretch.start - start].translate(pictures)) if column is None else column
+            end = column + len(plain[stretch.start - start : stretch.end - start].translate(pictures))
+            matches = stretch.block * edges.preview.block_size < edges.preview.cached_tokens
+            has_edges = edges.preview.block_size > 1
+            line.stylize(_shade(theme, matches=matches, block=stretch.block * has_edges), column, end)
+            if stretch.opens_block and has_edges and line.plain[column : column + 1] in ("", " "):
+                line.plain = line.plain[:column] + _BAR + line.plain[column + 1 :]
+            elif stretch.opens_block and has_edges:
+                line.stylize(_UNDERLINE, column, column + 1)
+            column = end
+        return line
+
+    def _unpictured(self, text: str) -> str:
         for character, picture in self._pictures.items():
             text = text.replace(picture, character)
         return text
@@ -62,13 +112,17 @@ class Editor(ModalScreen[Request | None]):
         self._title = title
         self._request = request
         self._tenant = tenant_name(request.salt) if request.salt else ""
-        self._fields = [_Field(label, text) for label, text in texts_of(request.prompt)]
+        self._fields = [_Field(number, *labelled) for number, labelled in enumerate(texts_of(request.prompt))]
+        self._legend = Static(id="legend", markup=False)
+        # What the fields are marked for.
+        self._marked: Preview | str | None = None
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog") as dialog:
             dialog.border_title = self._title
             dialog.border_subtitle = "tab next field · ctrl+s send · esc cancel"
             yield VerticalScroll(*self._fields, can_focus=False)
+            yield self._legend
             yield self._preview
             with Horizontal(id="actions"):
                 yield Label("tenant")
@@ -94,6 +148,26 @@ class Editor(ModalScreen[Request | None]):
         except RequestError as error:
             preview = str(error)
         self._preview.update(preview_text(preview, palette_of(self.app.current_theme), 32, long=True))
+        if preview != self._marked:
+            self._marked = preview
+            self._mark(preview)
+
+    def _mark(self, preview: Preview | str) -> None:
+        edges = None
+        if isinstance(preview, Preview) and (session := self._actions.sender.session).decodes:
+            edges = BlockEdges(preview, session, [field.value for field in self._fields])
+            theme, size = self.app.current_theme, preview.block_size
+            legend = Text.assemble(
+                (" would match ", _shade(theme, matches=True, block=1)),
+                " ",
+                (" would be computed ", _shade(theme, matches=False, block=1)),
+            )
+            if size > 1:
+                legend.append(f" {_BAR} or ").append("a", _UNDERLINE).append(f" begins a block of {size} tokens")
+            self._legend.update(legend)
+        self._legend.display = edges is not None
+        for field in self._fields:
+            field.mark(edges)
 
     def on_input_submitted(self) -> None:
         self.action_send()

@@ -1,0 +1,49 @@
+"""A lesson on paper: a worksheet of its questions, the key to them, or a handout that has both."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from inspector.lessons.drawing import plain_lines
+from inspector.lessons.layout import table_lines
+from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.table import heading
+
+_WIDTH = 100
+_INDENT = " " * 5
+_ANSWER_LINE = "   " + "_" * (_WIDTH - 3)
+
+
+def worksheet(lesson: Lesson) -> Iterator[str]:
+    """This and the others give paragraphs."""
+    yield _underlined(heading(lesson))
+    for number, step in enumerate(lesson.steps, 1):
+        yield from (_paragraph(step.text, f"{number}. "), _paragraph(f"Predict: {step.question}"), _ANSWER_LINE)
+
+
+def answer_key(lesson: Lesson, results: Sequence[Result]) -> Iterator[str]:
+    yield _underlined(f"{heading(lesson)} (answer key)")
+    for number, (step, result) in enumerate(zip(lesson.steps, results, strict=True), 1):
+        yield _paragraph(step.question, f"{number}. ")
+        yield from _answer(result)
+
+
+def handout(lesson: Lesson, results: Sequence[Result]) -> Iterator[str]:
+    yield _underlined(heading(lesson))
+    for number, (step, result) in enumerate(zip(lesson.steps, results, strict=True), 1):
+        yield from (_paragraph(step.text, f"{number}. "), _paragraph(f"Predict: {step.question}"))
+        yield from _answer(result)
+
+
+def _answer(result: Result) -> Iterator[str]:
+    picture = plain_lines(result.picture, _WIDTH - len(_INDENT)) if result.picture else []
+    for lines in filter(None, (picture, table_lines(result.table))):
+        yield textwrap.indent("\n".join(lines), _INDENT)
+    yield _paragraph(result.text)
+
+
+def _underlined(title: str) -> str:
+    return f"{title}\n{'=' * len(title)}"
+
+
+def _paragraph(text: str, first: str = "   ") -> str:
+    return textwrap.fill(text, _WIDTH, initial_indent=first, subsequent_indent="   ")

@@ -1,0 +1,72 @@
+"""Where the blocks of a prompt begin and end in the texts that it was made from. The prompt editor marks them."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from engine.cache.keys import blocks_for
+from inspector.view.preview import Preview
+from inspector.view.session import Session
+
+
+class Stretch(NamedTuple):
+    """The characters of a text that lie in one block."""
+
+    start: int
+    end: int
+    block: int
+    # False where the block began before the text did.
+    opens_block: bool
+
+
+class BlockEdges:
+    def __init__(self, preview: Preview, session: Session, texts: Sequence[str]) -> None:
+        self.preview = preview
+        self._session, self._ids = session, preview.token_ids
+        self._places = _places(texts, session.span_text(self._ids, 0, len(self._ids)))
+        # Where each block ends in the whole prompt. A long one is cut only as far as it is looked at.
+        self._ends: list[int] = []
+
+    def stretches(self, text: int, start: int, end: int) -> Iterator[Stretch]:
+        """Of these characters of a text. There are none for one that the prompt has in another form, as its tools."""
+        if (place := self._places[text]) is None:
+            return
+        first, last, origin = max(place.start, place.origin + start), min(place.end, place.origin + end), place.origin
+        ends, num_blocks = self._ends, blocks_for(len(self._ids), self.preview.block_size)
+        while len(ends) < num_blocks and (not ends or ends[-1] < last):
+            ends.append((ends[-1] if ends else 0) + len(self._session.block_text(self._ids, len(ends))))
+        for block in range(bisect_right(ends, first), len(ends)):
+            begins = ends[block - 1] if block else 0
+            if max(begins, first) >= last:
+                return
+            yield Stretch(max(begins, first) - origin, min(ends[block], last) - origin, block, begins >= first)
+
+
+class _Place(NamedTuple):
+    """In the whole prompt: where a text's first character would be, and the part of it that a template never trims."""
+
+    origin: int
+    start: int
+    end: int
+
+
+def _places(texts: Sequence[str], prompt: str) -> list[_Place | None]:
+    """From the last back, as a template adds little after the messages, and may add much before them."""
+    places: list[_Place | None] = []
+    end = len(prompt)
+    for text in reversed(texts):
+        kept = text.strip()
+        if kept and (start := _last_whole(kept, prompt, end)) >= 0:
+            places.append(_Place(start - (len(text) - len(text.lstrip())), start, start + len(kept)))
+            end = start
+        else:
+            places.append(None)
+    return places[::-1]
+
+
+def _last_whole(text: str, prompt: str, end: int) -> int:
+    """A short text must not be taken for a part of one of the template's words."""
+    at = last = prompt.rfind(text, 0, end)
+    while at >= 0 and (prompt[at - 1 : at].isalnum() or prompt[at + len(text) :][:1].isalnum()):
+        at = prompt.rfind(text, 0, at + len(text) - 1)
+    return at if at >= 0 else last
