@@ -49,10 +49,14 @@ async def main() -> None:
             await pilot.press("d")
             await pilot.pause(2)
             await save(pilot, "findings")
+            for name, keys in (("what_if", ["a"]), ("overview", ["o"]), ("diff", ["number_sign", "4", "enter", "D"])):
+                await pilot.press(*keys)
+                await pilot.pause(2)
+                await save(pilot, name)
             evicted = next(
                 prompt.id for prompt in live.prompts.values() if sender.session.cause_label(prompt) == "evicted"
             )
-            await pilot.press("d", "home", *["down"] * evicted, "b")
+            await pilot.press("escape", "home", *["down"] * evicted, "b")
             await save(pilot, "rewound")
 
 

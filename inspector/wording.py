@@ -69,11 +69,10 @@ def span(seconds: float) -> str:
 
 
 def block_ranges(blocks: Iterable[int], prefix: str = "b") -> str:
-    """In the order given, as in `b3 b7–b12 b6–b4`."""
+    """In rising order, as in `b3 b7–b12`."""
     runs: list[list[int]] = []
-    for block in blocks:
-        # A block comes once, so a run cannot turn back.
-        if runs and abs(block - runs[-1][1]) == 1:
+    for block in sorted(blocks):
+        if runs and block - runs[-1][1] == 1:
             runs[-1][1] = block
         else:
             runs.append([block, block])

@@ -8,9 +8,11 @@ from operator import itemgetter
 from msgspec import Struct
 from msgspec.structs import replace
 
+from inspector.analysis.fixes import Fixes
 from inspector.diagnosis.cause import Cause, Effect, Site
 from inspector.diagnosis.miss_report import Confirmed, MissReport
 from inspector.logs.request import Request
+from inspector.simulation.deployment import Deployment
 from inspector.simulation.replay import Totals
 from inspector.wording import dollars
 
@@ -55,6 +57,9 @@ class Finding(Struct, frozen=True):
     until: Request | None = None
     # The models that it concerns, if the log has others too.
     models: tuple[str, ...] = ()
+    # What its fix changes: the prompts, or the server. Neither, where that is more than a setting.
+    fixes: Fixes = ()
+    deployment: Deployment | None = None
     # The replay with its fix.
     after_fix: Totals | None = None
     # In a long log, how many requests that replay had. Its figures are then scaled to the whole log.

@@ -83,13 +83,13 @@ class FixEvaluator:
     def replay(self, fixes: Fixes) -> Replayed | None:
         """The whole log. None if a fixed request could not be served, as the figures would not compare."""
         if fixes not in self._replayed:
-            jobs = self._fixed_jobs(fixes)
+            jobs = self.fixed_jobs(fixes)
             self._replayed[fixes] = None if jobs is None else self._totals(jobs, fixes)
         return self._replayed[fixes]
 
     def diagnose(self, fixes: Fixes) -> list[MissReport]:
         """The reports, with what the fixed prompts' text would still cost. Each keeps its application."""
-        prompts = (job.prompt for job in self._fixed_jobs(fixes) or ())
+        prompts = (job.prompt for job in self.fixed_jobs(fixes) or ())
         return diagnosed(zip(prompts, self._reports, strict=False), self._encoder)
 
     def _requests(self, fix: FaultFix) -> list[Request]:
@@ -139,7 +139,8 @@ class FixEvaluator:
         except RequestError:
             return None
 
-    def _fixed_jobs(self, fixes: Fixes) -> list[Job] | None:
+    def fixed_jobs(self, fixes: Fixes) -> list[Job] | None:
+        """None if a fixed request could not be served."""
         fixed: dict[int, Job] = {}
         for part in self._parts(fixes):
             if part.jobs is None:

@@ -141,7 +141,7 @@ class _Judge:
         assert before and after
         if after.side_effects.leaves_system_prompt:
             effects = effects - {Effect.MOVES} | {Effect.OUT_OF_SYSTEM}
-        finding = replace(candidate.finding, effects=effects)
+        finding = replace(candidate.finding, effects=effects, fixes=candidate.fixes)
         if copies := after.side_effects.copies:
             finding = _noted(finding, _COPIES.format(count(copies, "request")))
         if self._saving(candidate.fixes, ()) < self._least(candidate):

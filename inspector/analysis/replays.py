@@ -103,7 +103,10 @@ class Replays:
                 yield application, losses
 
     def with_fix(self, finding: Finding, advice: str, after: Totals) -> Finding:
-        return with_figures(replace(finding, cause=replace(finding.cause, advice=advice)), self.now, after)
+        other = next((deployment for deployment, known in self._totals.items() if known is after), None)
+        return with_figures(
+            replace(finding, cause=replace(finding.cause, advice=advice), deployment=other), self.now, after
+        )
 
     @cached_property
     def _portable(self) -> Portable:

@@ -25,6 +25,7 @@ _DRAIN_SECONDS = 10.0
 @click.option("--duration", type=click.FloatRange(0), metavar="SECONDS", help=f"For --json.  [default: {_DURATION:g}]")
 @screen.record_option
 @screen.theme_option
+@screen.prices_option
 def attach(
     endpoints: tuple[str, ...],
     bind: bool,

@@ -30,6 +30,7 @@ _UNASKED = "The upstream does not answer yet, so its model and cache are unknown
 @options.server(steps=False)
 @screen.record_option
 @screen.theme_option
+@screen.prices_option
 def proxy(
     upstream: str, log: str | None, headless: bool, host: str, port: int, record: str | None, theme: str, **given: Any
 ) -> None:

@@ -11,6 +11,7 @@ from inspector.cli import completion, options, outputs, replaying, screen
 @click.option("--json", "as_json", is_flag=True, help="Print its final state.")
 @options.per_request
 @screen.theme_option
+@screen.prices_option
 def replay(file: str, model: str | None, as_json: bool, per_request: str | None, theme: str) -> None:
     """Open the dashboard on a recording, made with --record. It needs no model.
 

@@ -30,6 +30,22 @@ record_option = click.option(
 theme_option = click.option("--theme", type=click.Choice(["dark", "light"]), default="dark", help="The colours.")
 
 
+def _keep_prices(ctx: click.Context, _: click.Parameter, given: str | None) -> None:
+    if given is not None:
+        from inspector.prices import parse_prices
+
+        ctx.meta["prices"] = parse_prices(given)
+
+
+prices_option = click.option(
+    "--prices",
+    metavar="INPUT,CACHED",
+    expose_value=False,
+    callback=_keep_prices,
+    help="Of a million tokens, for the overview.  [default: the model's listed ones]",
+)
+
+
 def need_terminal(*, input_was_piped: bool = False, instead: str = "use `prefix-inspect analyze FILE`") -> None:
     if input_was_piped and sys.stdout.isatty():
         # The keys come from the terminal that standard output goes to.
@@ -41,8 +57,10 @@ def need_terminal(*, input_was_piped: bool = False, instead: str = "use `prefix-
 
 
 def run(fleet: "Fleet", theme: str, sender: "Sender | None" = None) -> None:
+    from inspector.prices import Pricing
     from inspector.tui.app import InspectorApp
 
+    fleet.pricing = Pricing(click.get_current_context().meta.get("prices"))
     run_app(InspectorApp(fleet, sender, theme))
 
 

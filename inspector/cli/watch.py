@@ -20,7 +20,7 @@ _DECODE_SECONDS = 0.08
 
 
 def dashboard_options(command: options.F) -> options.F:
-    command = screen.record_option(screen.theme_option(options.server()(command)))
+    command = screen.record_option(screen.theme_option(screen.prices_option(options.server()(command))))
     command = click.option("--no-model", is_flag=True, help="Replay the cache alone: no weights, replies or times.")(
         command
     )

@@ -35,7 +35,7 @@ Kind = Literal[
     "parallel_writes",
     "setting_changed",
 ]
-# At most 7 letters, for a column of the dashboard.
+# Short forms, which the proxy's plain lines print and `cause:` takes.
 _LABELS: dict[Kind, str] = {
     "volatile_value": "value",
     "unstable_order": "order",
@@ -56,6 +56,11 @@ _LABELS: dict[Kind, str] = {
 }
 # An application and a mechanism. The losses at one site are one fault.
 Site = tuple[int, str]
+
+
+def name_of(kind: Kind) -> str:
+    """What every screen and report calls a cause. JSON has the same words."""
+    return kind.replace("_", " ")
 
 
 class Traffic(Struct, frozen=True):
@@ -118,6 +123,10 @@ class Cause(Struct, frozen=True):
     may_be_chance: bool = False
     # Whether the conversation was made shorter. That is a fault only if it is done often.
     trims: bool = False
+
+    @property
+    def name(self) -> str:
+        return name_of(self.kind)
 
     @property
     def label(self) -> str:

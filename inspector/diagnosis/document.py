@@ -114,6 +114,19 @@ def slots(prompt: Prompt, reply: Reply | Tokens | None = None) -> list[Slot]:
             return []
 
 
+def opening_lines(prompt: Prompt) -> list[str]:
+    """The sentences of its system prompt, or of a raw prompt."""
+    opening = (slot for slot in slots(prompt) if slot.role in (*SYSTEM_ROLES, RAW) and slot.editable)
+    return [piece.text.strip() for slot in opening for piece in pieces(slot.text)]
+
+
+def telling_line(first: Prompt, last: Prompt, others: Iterable[Prompt]) -> str | None:
+    """A line by which to know an application: its first and last prompt have it, and if possible the others lack it."""
+    common, theirs = set(opening_lines(last)), {line for other in others for line in opening_lines(other)}
+    lines = [line for line in opening_lines(first) if len(line) > 12 and line in common]
+    return min(lines, key=theirs.__contains__, default=None)
+
+
 def texts_in(messages: Iterable[Message]) -> list[str]:
     """The texts of their slots, which is quicker than making those."""
     texts = []

@@ -6,10 +6,10 @@ from msgspec import Struct, field
 
 from inspector.analysis.finding import Finding
 from inspector.analysis.result import Analysis
-from inspector.diagnosis.document import RAW, SYSTEM_ROLES, pieces, slots
+from inspector.diagnosis.document import telling_line
 from inspector.diagnosis.excerpt import Excerpt
 from inspector.logs.errors import without_quotes
-from inspector.logs.request import Request, Skipped
+from inspector.logs.request import Prompt, Skipped
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.wording import tenant_name, visible
@@ -51,21 +51,14 @@ class Disclosure(Struct, frozen=True):
         """Known by the first line of its system prompt that its requests share, and that tells it from the others."""
         tally = analysis.tally
 
-        def lines_of(arrival: int) -> list[str]:
-            return _lines(analysis.reports[tally.indexes[arrival]].prompt.request)
+        def prompt_at(arrival: int) -> Prompt:
+            return analysis.reports[tally.indexes[arrival]].prompt.request.prompt
 
         applications = tally.applications
         compared = islice((other for other in tally.application_tokens if other != number), _COMPARED)
-        others = {line for other in compared for line in lines_of(applications.index(other))}
-        common = set(lines_of(-1 - applications[::-1].index(number)))
-        lines = [line for line in lines_of(applications.index(number)) if len(line) > 12 and line in common]
-        line = min(lines, key=others.__contains__, default=None)
+        ends = prompt_at(applications.index(number)), prompt_at(-1 - applications[::-1].index(number))
+        line = telling_line(*ends, (prompt_at(applications.index(other)) for other in compared))
         name = f"application {number + 1}"
         if self.redact or line is None:
             return name
         return f'{name}, "{visible(line[:_NAME_CHARS])}{"…" * (len(line) > _NAME_CHARS)}"'
-
-
-def _lines(request: Request) -> list[str]:
-    opening = (slot for slot in slots(request.prompt) if slot.role in (*SYSTEM_ROLES, RAW) and slot.editable)
-    return [piece.text.strip() for slot in opening for piece in pieces(slot.text)]

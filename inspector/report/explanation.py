@@ -52,13 +52,13 @@ def _causes(analysis: Analysis, report: MissReport, shown: Disclosure) -> Sectio
     by = "" if report.evicted_by is None else f" by #{report.evicted_by}"
     nearest = f"#{diagnosis.nearest.index}" if diagnosis.nearest else "another request"
     asides = {
-        "eviction": f"{_unit(analysis)} {report.cached_tokens // analysis.cache.block_size} was pushed out{by}",
+        "eviction": f"{_unit(analysis)} {report.cached_tokens // analysis.cache.block_size} was evicted{by}",
         "slot_overwritten": f"its prefix was in a slot, and was overwritten{by}",
         "routing": f"its prefix had gone to another replica than {report.replica}",
         "isolation": f"{nearest} had this prefix, for another tenant",
     }
     for cause, _ in report.cache_losses:
-        yield title(f"Cause: {cause.kind.replace('_', ' ')}", asides.get(cause.kind, cause.title.lower()))
+        yield title(f"Cause: {cause.name}", asides.get(cause.kind, cause.title.lower()))
     if report.preemptions:
         again = f"{count(report.recomputed_tokens, 'token')} were computed a second time"
         yield title(f"Preempted {count(report.preemptions, 'time')}", again)

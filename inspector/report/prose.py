@@ -21,20 +21,20 @@ HIT_RATE_DEFINITION = "cached prompt tokens over all prompt tokens, for the whol
 
 _LEDGER = {
     "first_seen": ("first seen", "text that no related prompt had sent"),
-    "prompt_changed": ("prompt changed", "sent before, but now behind a change"),
+    "prompt_changed": ("prompt changed", "sent before, but after text that changed"),
     "block_rounding": ("block rounding", "matched, but short of a full block"),
-    "evicted": ("evicted", "was cached, and had been pushed out"),
+    "evicted": ("eviction", "was cached, and had been evicted"),
     "cleared": ("cleared", "was cached before the cache was reset"),
-    "other_replica": ("other replica", "was cached on another replica"),
-    "isolated": ("isolated", "was cached for another tenant"),
+    "other_replica": ("routing", "was cached on another replica"),
+    "isolated": ("isolation", "was cached for another tenant"),
     "not_kept": ("not kept", "computed, but no window or state was kept"),
-    "overwritten": ("overwritten", "was in a slot that another request took"),
-    "not_restored": ("not restored", "the server had it, and did not use it"),
+    "overwritten": ("slot overwritten", "was in a slot that another request took"),
+    "not_restored": ("slot not restored", "the server had it, and did not use it"),
     "absent": ("absent", "was sent before, but was not cached yet"),
-    "expired": ("expired", "was cached, and had lain unused too long"),
+    "expired": ("expiry", "was cached, and had lain unused too long"),
     "setting_changed": ("setting changed", "was cached under other settings"),
     "under_minimum": ("under minimum", "sent before, but too short to be cached"),
-    "no_breakpoint": ("no breakpoint", "sent before, but no mark in reach ended it"),
+    "no_breakpoint": ("breakpoint", "sent before, but no mark in reach ended it"),
 }
 _HOSTED_LEDGER = {
     "block_rounding": ("rounding", "matched, but behind the last place that is cached"),
@@ -206,7 +206,7 @@ def miss_counts(analysis: Analysis) -> str:
     misses = analysis.leading_misses
     cold = len(misses) - analysis.avoidable_leading_misses
     text = f"{len(misses):,} of {count(len(analysis.reports), 'prompt')}"
-    return f"{text}: {cold:,} cold, {len(misses) - cold:,} avoidable" if misses else text
+    return f"{text}: {cold:,} first seen, {len(misses) - cold:,} avoidable" if misses else text
 
 
 def why(report: MissReport, analysis: Analysis) -> str:
@@ -215,4 +215,4 @@ def why(report: MissReport, analysis: Analysis) -> str:
         return f"evicted by #{report.evicted_by}"
     if cause and cause.kind == "slot_overwritten" and report.evicted_by is not None:
         return f"overwritten by #{report.evicted_by}"
-    return (cause.kind if cause else "cold" if report.leading_miss else "").replace("_", " ")
+    return cause.name if cause else "first seen" if report.leading_miss else ""

@@ -77,7 +77,7 @@ def _findings(analysis: Analysis, shown: Disclosure, everything: bool) -> Sectio
         if number > 1:
             yield Text()
         yield Text.assemble(
-            (f"{number}. {cause.title}", "bold"), (f"  {cause.where}", "cyan"), (f"  {cause.kind}", "dim")
+            (f"{number}. {cause.title}", "bold"), (f"  {cause.where}", "cyan"), (f"  {cause.name}", "dim")
         )
         yield indented(Text(prose.finding_facts(finding, analysis)), 3)
         if began := onset_sentence(finding):

@@ -9,26 +9,6 @@ from inspector.analysis.result import Analysis
 from inspector.logs.request import Hashes
 from inspector.wording import count
 
-_CULPRITS = {
-    "eviction": "the cache's size",
-    "routing": "the routing",
-    "isolation": "tenant isolation",
-    "short_prefix": "the block size",
-    "template": "the chat template",
-    "absent": "requests that overlap",
-    "not_kept": "windows or states that were not kept",
-    "cleared": "a cache that was cleared",
-    "preemption": "preemption",
-    "slot_overwritten": "the slots",
-    "slot_not_restored": "the slots",
-    "cache_off": "requests that turn the cache off",
-    "breakpoint": "the cache breakpoints",
-    "expiry": "idle gaps",
-    "under_minimum": "the minimum size",
-    "parallel_writes": "parallel requests",
-    "setting_changed": "settings that change",
-}
-_PROMPTS = "the prompts"
 NO_CACHED_COUNT = "No call has a cached count. Most tracers leave out a 0, so perhaps nothing really hit."
 # A smaller share of the tokens is not mentioned.
 _WORTH_A_WORD = 0.005
@@ -108,13 +88,10 @@ def _disagreement(against: Comparison, analysis: Analysis) -> str:
 def _blame(analysis: Analysis) -> Iterator[str]:
     losses: Counter[str] = Counter()
     for finding in analysis.findings:
-        is_stored_late = analysis.hosted and finding.cause.kind == "not_kept"
-        losses["prefixes that are stored late" if is_stored_late else _CULPRITS.get(finding.cause.kind, _PROMPTS)] += (
-            finding.lost_tokens
-        )
+        losses[finding.cause.name] += finding.lost_tokens
     shares = [f"{name} ({tokens / analysis.prompt_tokens:.0%})" for name, tokens in losses.most_common()]
-    lead = "It is" if analysis.comparison is None or analysis.comparison.agrees else "In the prediction, it is"
-    yield f"{lead} {', then '.join(shares).replace('%)', '% of all tokens)', 1)}."
+    lead = "Misses" if analysis.comparison is None or analysis.comparison.agrees else "In the prediction, misses"
+    yield f"{lead} are caused by: {', '.join(shares).replace('%)', '% of all tokens)', 1)}."
     after, saved = analysis.prompts.after_fixes, analysis.prompts.saved_tokens
     if after and saved and saved > 0:
         fewer = saved / (after.computed + saved)

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from engine import events as ev
 from inspector.diagnosis.memory import FOR_A_STREAM, Memory
+from inspector.prices import Pricing
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.sources.recorder import Answer, Recorder
@@ -29,6 +30,7 @@ class Fleet:
         self.encoder = encoder
         self.decodes = decodes
         self.memory = memory
+        self.pricing = Pricing()
         self.feeds: list[Feed] = []
         self.streams: list[StreamStats] = []
         self.sessions: list[Session] = []

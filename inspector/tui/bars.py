@@ -27,6 +27,12 @@ def preview_text(preview: Preview | str, palette: Palette, width: int, *, long: 
     return Text.assemble(blocks_text(matched * size, preview.num_tokens, size, palette, width), " ", words)
 
 
+def share_bar(share: float, width: int, palette: Palette) -> Text:
+    """Its whole width is 100%."""
+    filled = round(share * width)
+    return Text.assemble(("█" * filled, palette.hit), ("▒" * (width - filled), palette.computed))
+
+
 def columns(shares: Sequence[float], height: int = 1) -> list[str]:
     """A column for each share from 0 to 1, top line first. Zero still shows, to tell it from no value."""
     # Short of the top, so that it does not merge with the line above.

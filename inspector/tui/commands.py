@@ -6,7 +6,6 @@ from functools import partial
 
 from textual.app import SystemCommand
 
-from inspector.tui.keys import KEYS
 from inspector.tui.screens.dashboard import Dashboard
 from inspector.view.search import STATES, Order
 from inspector.wording import count, tenant_name
@@ -15,14 +14,14 @@ _MOST_TENANTS = 30
 
 
 def commands(screen: Dashboard) -> Iterator[SystemCommand]:
-    for key in KEYS:
+    for key in screen.KEYS:
         if key.command and (screen.state.sender or not key.sends):
             yield SystemCommand(key.command, f"key: {key.shown}", partial(screen.run_action, key.action))
     for order in Order:
         yield SystemCommand(f"Sort by {order.value}", "key: s", partial(screen.action_sort, order))
     prompts = screen.state.view.prompts.values()
     filters = {
-        "cause": Counter(filter(None, map(screen.state.session.cause_label, prompts))).most_common(),
+        "cause": Counter(filter(None, map(screen.state.session.cause_name, prompts))).most_common(),
         "tenant": Counter(tenant_name(prompt.salt) for prompt in prompts).most_common(_MOST_TENANTS),
     }
     for name, values in filters.items():

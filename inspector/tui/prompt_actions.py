@@ -54,22 +54,31 @@ class PromptActions:
         self._sent = (self.sender.send(request), request)
         self._watch(self._sent[0])
 
+    def resend(self) -> str:
+        """Returns what was done, as the selection may have moved on to a new prompt just before the key."""
+        request, number = self.selected(), self._state.selection.prompt_id
+        self.send(request)
+        return f"#{number} is sent again, as #{self._state.selection.prompt_id}."
+
     def fix(self) -> str:
         """Returns what was done."""
         state, sender, _ = self._state, self.sender, self.selected()
         report = state.prompt.report if state.prompt else None
         found = report and fix_prompt(report, state.session.encoder, state.block_size)
         if not (found and report):
-            raise UserError("This prompt has no mechanical fix. Press e to edit it, or r to resend it.")
+            raise UserError("This prompt has no automatic fix. Press e to edit it, or r to resend it.")
         if found.shared_tokens <= report.cached_tokens:
-            raise UserError("Our mechanical fix wins nothing back for this one. Press e to edit it.")
+            raise UserError("The automatic fix gains nothing for this prompt. Press e to edit it.")
         if sender.preview(found.request).cached_tokens >= found.shared_tokens:
             self._watch(number := sender.send(found.request, wait=True))
-            return f"#{report.index} goes again, fixed, as #{number}."
+            return f"#{report.index} is sent again, fixed, as #{number}."
         # No prompt has had the fixed prefix yet, so this one alone would miss again.
         first, number = sender.send(found.earlier, wait=True), sender.send(found.request, wait=True)
         self._watch(number)
-        return f"Fixed: #{found.earlier.index} goes as #{first} to fill the cache, then #{report.index} as #{number}."
+        return (
+            f"#{report.index} is sent again, fixed, as #{number}. So that it has something to hit, the earlier "
+            f"#{found.earlier.index} goes first, fixed too, as #{first}."
+        )
 
     def cancel(self) -> None:
         state = self._state
@@ -81,5 +90,5 @@ class PromptActions:
         """Stay on the user's own prompt, where following would move on to the log's next."""
         state = self._state
         state.time.past = state.selection.preview = None
-        state.prompts.show_all()
+        state.narrow(None)
         state.select_prompt(number)

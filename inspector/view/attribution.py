@@ -43,8 +43,8 @@ class EventAttribution:
         """`with_text` decodes, if it can, a prompt that we did not send."""
         # Others' prompts come at their pace. This share keeps a key's repaint under 50 ms at 50,000 events a second.
         self.budget: TimeBudget | None = TimeBudget(0.05, 0.5)
-        # How often a report was made or gained its reply, and whether any has blamed a prompt's text.
-        self.changes, self.blames_text = 0, False
+        # How often a report was made or gained its reply, and whether any has blamed a prompt's text or the cache.
+        self.changes, self.blames_text, self.blames_cache = 0, False, False
         self._make_attributor, self._with_text = make_attributor, with_text
         self._attributor = make_attributor(CacheSpec(1))
         # By request, the tokens that it had when it was preempted.
@@ -114,6 +114,7 @@ class EventAttribution:
                 prompt, keys_of(queued, info), cached, choice=choice, matchable=most, compare=compare
             )
             self.changes, self.blames_text = self.changes + 1, self.blames_text or bool(report.diagnosis.losses)
+            self.blames_cache |= bool(report.cache_losses)
             return report
 
         if prompt := self._expected.get(queued.request):

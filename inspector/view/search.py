@@ -38,7 +38,11 @@ SORT_KEYS: dict[Order, Callable[[Session, PromptView], float]] = {
 
 def causes_of(session: Session, prompt: PromptView) -> set[str]:
     causes = [loss.cause for loss in session.losses(prompt)]
-    return {session.cause_label(prompt), *(name for cause in causes for name in (cause.label, cause.kind))}
+    return {
+        session.cause_label(prompt),
+        session.cause_name(prompt),
+        *(name for cause in causes for name in (cause.label, cause.kind, cause.name)),
+    }
 
 
 def states_of(session: Session, prompt: PromptView) -> tuple[str, ...]:

@@ -1,11 +1,11 @@
 """Figures of the latest prompts, for plots."""
 
-from itertools import islice
+from collections.abc import Mapping
 
 from msgspec import Struct
 
 from inspector.analysis.first_token import is_hit
-from inspector.view.cache import CacheView
+from inspector.view.prompts import PromptView
 
 
 class Series(Struct, frozen=True):
@@ -17,8 +17,8 @@ class Series(Struct, frozen=True):
     first_tokens: list[tuple[float, bool]]
 
     @staticmethod
-    def of(view: CacheView, count: int) -> "Series":
-        prompts = list(islice(reversed(view.prompts.values()), count))[::-1]
+    def of(every: Mapping[int, PromptView], count: int) -> "Series":
+        prompts = list(every.values())[-count:]
         admitted = [(p, p.cached_tokens) for p in prompts if p.cached_tokens is not None]
         return Series(
             [cached / p.num_tokens for p, cached in admitted],

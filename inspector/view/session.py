@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from engine import events as ev
+from engine.cache.keys import blocks_for
 from engine.cache.spec import CacheSpec
 from inspector.analysis.finding import confirmed_by
 from inspector.diagnosis.attributor import MissAttributor
@@ -16,11 +18,16 @@ from inspector.diagnosis.miss_report import Confirmed, MissReport
 from inspector.prompts.encoder import Encoder
 from inspector.simulation.deployment import Deployment
 from inspector.view.attribution import EventAttribution
-from inspector.view.cache import CacheView
+from inspector.view.cache import Annotation, CacheView
 from inspector.view.findings import Ranking, rank
 from inspector.view.prompts import PromptView
+from inspector.view.run_history import RunHistory
 from inspector.view.source import deployment_of
 from inspector.view.timeline import Timeline
+
+# In place of a cause.
+FIRST_SEEN, CHECKING, NOT_CHECKED = "first seen", "checking…", "not checked"
+_LABELS = {FIRST_SEEN: "cold", CHECKING: "…", NOT_CHECKED: "?"}
 
 
 @dataclass(slots=True)
@@ -61,7 +68,11 @@ class Session:
             lambda spec: MissAttributor(self.encoder, spec, memory),
             lambda prompt: self.encoder.with_text(prompt) if self.decodes else prompt,
         )
-        self.timeline = Timeline(self.attribution.annotate)
+        self.timeline, self.run = Timeline(self._annotate), RunHistory()
+        # Requests that a lesson made to miss. They show no cause, and are part of no finding.
+        self.intended: Collection[int] = ()
+        # Of the live view, from the last time that it was worked out.
+        self.latest = Ranking()
         # From the latest findings, and the requests with a change in their text that those took in.
         self.confirmed: Confirmed = {}
         self._judged: Collection[int] = ()
@@ -93,41 +104,67 @@ class Session:
             return self.encoder.tokenizer.decode_span(token_ids, start, end)
         return self._id_text(token_ids[start:end]) if start < len(token_ids) else "the rest, short of a block"
 
-    def ranking(self, view: CacheView, *, text_only: bool = False) -> Callable[[], Ranking]:
+    def ranking(self, view: CacheView) -> Callable[[], Ranking]:
         """Takes that moment's reports now, and returns the slow work on them, which can run on a thread."""
         deployment = deployment_of(view.info) if view.info else Deployment(CacheSpec(1))
-        return partial(rank, view.reports(), self.encoder, deployment, text_only=text_only)
+        reports = [_without_losses(one) if one.index in self.intended else one for one in view.reports()]
+        is_live = view is self.timeline.live
 
-    def confirming(self) -> Callable[[], None]:
-        """Likewise, the work that decides which changes in the prompts so far are causes."""
-        live = self.timeline.live
-        work, judged = self.ranking(live, text_only=True), {r.index for r in live.reports() if r.diagnosis.losses}
+        def work() -> Ranking:
+            ranking = rank(reports, self.encoder, deployment, None if is_live else self.confirmed)
+            if is_live:
+                # The rows, the header and the findings then all tell of the same ones.
+                self.confirmed, self.latest = confirmed_by(ranking.findings), ranking
+                self._judged = {report.index for report in reports if report.diagnosis.losses}
+            return ranking
 
-        def confirm() -> None:
-            self.confirmed, self._judged = confirmed_by(work().findings), judged
-
-        return confirm
+        return work
 
     def confirm_causes(self) -> None:
+        """Decides which changes in the prompts so far are causes."""
         if self.attribution.blames_text:
-            self.confirming()()
+            self.ranking(self.timeline.live)()
 
     def losses(self, prompt: PromptView) -> list[Loss]:
-        return prompt.report.losses(self.confirmed) if prompt.report else []
+        return prompt.report.losses(self.confirmed) if prompt.report and prompt.id not in self.intended else []
+
+    def blocks_text(self, prompt: PromptView) -> list[str]:
+        """Of each of its blocks. A slot has none, so there it is one text."""
+        ids, live = prompt.token_ids, self.timeline.live
+        if not live.source.blocks:
+            return [self.span_text(ids, 0, len(ids))]
+        gap = "" if self.decodes else "\n"
+        return [self.block_text(ids, at) + gap for at in range(blocks_for(prompt.num_tokens, live.spec.block_size))]
 
     def is_judged(self, report: MissReport) -> bool:
         """Whether the findings have taken in the changes in its text, if it has any."""
-        return not report.diagnosis.losses or report.index in self._judged
+        return not report.diagnosis.losses or report.index in self._judged or report.index in self.intended
+
+    def cause_name(self, prompt: PromptView) -> str:
+        """Empty for a prompt that lost nothing but its own new text."""
+        report, losses = prompt.report, self.losses(prompt)
+        if losses or prompt.id in self.intended:
+            return losses[0].cause.name if losses else ""
+        if report and not self.is_judged(report):
+            return CHECKING
+        is_compared = report and report.diagnosis is not NOT_COMPARED
+        return "" if not prompt.leading_miss else FIRST_SEEN if is_compared else NOT_CHECKED
 
     def cause_label(self, prompt: PromptView) -> str:
-        """Empty for a prompt that lost nothing but its own new text."""
-        report = prompt.report
-        if report and (cause := report.cause(self.confirmed)):
-            return cause.label
-        if report and not self.is_judged(report):
-            return "…"
-        return "" if not prompt.leading_miss else "cold" if report and report.diagnosis is not NOT_COMPARED else "?"
+        """The same in one word."""
+        losses = self.losses(prompt)
+        return losses[0].cause.label if losses else _LABELS.get(self.cause_name(prompt), "")
+
+    def _annotate(self, event: ev.Event, number: int, view: CacheView) -> Annotation:
+        known = self.attribution.annotate(event, number, view)
+        if isinstance(known, MissReport) and not ((seen := view.prompts.get(known.index)) and seen.report):
+            self.run.add(known.index, known.prompt_tokens, known.cached_tokens)
+        return known
 
     def _id_text(self, token_ids: Sequence[int]) -> str:
         info = self.timeline.live.info
         return ("hash " if info and info.ids_per_block < info.block_size else "ids ") + " ".join(map(str, token_ids))
+
+
+def _without_losses(report: MissReport) -> MissReport:
+    return replace(report, cache_losses=(), diagnosis=replace(report.diagnosis, losses=()))

@@ -16,6 +16,8 @@ from inspector.view.cache import Annotation, CacheView, Checkpoint, Entry
 HISTORY_WEIGHT = 1_000_000
 # The weight between two checkpoints, which is the most that a step back has to fold again.
 _STRIDE = 3000
+# In events.
+_SOON = 60
 
 Annotate = Callable[[ev.Event, int, CacheView], Annotation]
 
@@ -102,6 +104,26 @@ class Timeline:
         midway = shown > 0 and position < (self.requests[shown] if shown < len(self.requests) else self.end)
         shown = max(shown + by - (by > 0 and midway), 0)
         return self.requests[shown] if shown < len(self.requests) else self.end
+
+    def after_request(self, queued: ev.RequestQueued) -> int | None:
+        """The position just before the next request came. None if that is no longer on record."""
+        for shown in reversed(range(len(self.requests))):
+            if getattr(self.entry(self.requests[shown]).event, "request", None) == queued.request:
+                return self.requests[shown + 1] if shown + 1 < len(self.requests) else self.end
+        return None
+
+    def next_store(self, block: int, position: int) -> tuple[int, ev.CachedBlock | None] | None:
+        """The request that takes this empty block next, and what it stores there, if that comes soon."""
+        taker = None
+        for number in range(max(position, self.start), min(position + _SOON, self.end)):
+            event = self.entry(number).event
+            if isinstance(event, ev.BlocksAllocated) and block in event.blocks:
+                if taker is not None:
+                    break
+                taker = event.request
+            elif isinstance(event, ev.BlocksStored | ev.ChainStored) and block in ev.blocks_of(event):
+                return event.request, next(content for content in event.blocks if content.block == block)
+        return None if taker is None else (taker, None)
 
     def played_on(self, position: int, seconds: float) -> int:
         """The position that much later than this one."""

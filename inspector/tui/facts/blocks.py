@@ -7,7 +7,7 @@ from engine import events as ev
 from inspector.tui.facts.layout import Fact, key_hint, labelled
 from inspector.tui.palette import Palette
 from inspector.tui.state.dashboard import DashboardState
-from inspector.view.blocks import Block
+from inspector.view.blocks import Block, Evicted
 from inspector.view.prefix_tree import Node
 from inspector.wording import block_ranges, count, duration, evictor, visible
 
@@ -18,6 +18,9 @@ _SHOWN_FORKS = 5
 def block_facts(state: DashboardState, number: int, palette: Palette) -> Iterator[Fact]:
     pool = state.view.pool
     block = pool.blocks[number]
+    if victim := just_evicted(state, number):
+        yield from _victim(state, victim, palette)
+        return
     yield labelled("state", _status(state, block), palette)
     if content := block.content:
         yield labelled("text", visible(state.session.text(content.token_ids)), palette, palette.computed)
@@ -30,12 +33,34 @@ def block_facts(state: DashboardState, number: int, palette: Palette) -> Iterato
         parent = content.parent.hex() if content.position else f"{content.parent.hex()[:8]}…, its tenant's root"
         yield labelled("parent", parent, palette)
     elif block.holders:
-        yield labelled("key", "none: not full, or cleared", palette)
+        yield labelled("key", "none yet: only a full block gets one", palette)
+
+
+def just_evicted(state: DashboardState, number: int) -> Evicted | None:
+    """What the block held, if the event on show evicted it."""
+    old = state.view.pool.blocks[number].replaced
+    return old if old and state.time.event and old.number == state.time.event.number else None
+
+
+def _victim(state: DashboardState, victim: Evicted, palette: Palette) -> Iterator[Fact]:
+    text, by = state.session.text, evictor(state.view.evictor(victim.event))
+    others = len(victim.event.blocks) - 1
+    also = f", with {count(others, 'other block')}" * bool(others)
+    yield labelled("evicted", f"to make room for {by}{also}", palette)
+    yield labelled("it held", visible(text(victim.content.token_ids)), palette, palette.miss)
+    if taken := state.session.timeline.next_store(victim.content.block, state.view.position):
+        request, content = taken
+        what = visible(text(content.token_ids)) if content else "its last tokens, too few to fill a block"
+        yield labelled("next", f"#{request} stores: {what}", palette, palette.computed)
+    whose = "" if victim.computed_by is None else f" of #{victim.computed_by}"
+    yield labelled(
+        "it was", f"block {victim.content.position}{whose}, and was hit {count(victim.hits, 'time')}", palette
+    )
 
 
 def _status(state: DashboardState, block: Block) -> str:
     if block.holders:
-        return f"refcount {len(block.holders)}, held by {_requests(block.holders)}"
+        return f"refcount {len(block.holders)}, used by {_requests(block.holders)}"
     if not block.content or state.selection.place_in_line is None:
         return "free, and holds nothing"
     pool = state.view.pool
@@ -43,7 +68,7 @@ def _status(state: DashboardState, block: Block) -> str:
         unknown = "" if state.source.refcounts else "its refcount is unknown, and "
         return f"cached; {unknown}by our estimate it is {state.selection.place_in_line + 1:,} in line"
     idle = "" if block.idle_since is None else f", idle {duration(state.now - block.idle_since)}"
-    free = f", after {pool.num_free:,} free" if pool.num_free else ""
+    free = f", once the {count(pool.num_free, 'free block')} are used" if pool.num_free else ""
     return f"cached{idle}; {state.selection.place_in_line + 1:,} of {pool.num_idle:,} in line for eviction{free}"
 
 
@@ -52,7 +77,7 @@ def _life(state: DashboardState, number: int, palette: Palette) -> Iterator[Fact
     if block.content or block.holders:
         by = "before we listened" if block.computed_by is None else f"by #{block.computed_by}"
         yield labelled("computed", by, palette)
-        latest = ", lastly" if block.hits > len(block.hit_by) else ""
+        latest = ", most recently" if block.hits > len(block.hit_by) else ""
         hit = f"{count(block.hits, 'time')}{latest} by {_requests(block.hit_by)}" if block.hits else "never"
         if not state.source.requests:
             yield labelled(
@@ -78,9 +103,7 @@ def _life(state: DashboardState, number: int, palette: Palette) -> Iterator[Fact
             palette,
         )
     if later or block.replaced:
-        yield key_hint(
-            "b", "goes to that eviction." if not (later and block.replaced) else "goes to the later one.", palette
-        )
+        yield key_hint("b", "go to its eviction." if later else "rewind to that eviction.", palette)
 
 
 def run_facts(state: DashboardState, node: Node, palette: Palette) -> Iterator[Fact]:
@@ -88,7 +111,7 @@ def run_facts(state: DashboardState, node: Node, palette: Palette) -> Iterator[F
         first = node.blocks[0]
         yield labelled("blocks", f"{len(contents):,}: {block_ranges(node.numbers[:64])}", palette)
         yield labelled("position", _position(contents[0], contents[-1], state.block_size), palette)
-        held = f"refcount {len(first.holders)}, held by {_requests(first.holders)}" if first.holders else "held by none"
+        held = f"refcount {len(first.holders)}, used by {_requests(first.holders)}" if first.holders else "idle"
         use = (
             f"{count(first.hits, 'chain')} stored after it"
             if not state.source.requests

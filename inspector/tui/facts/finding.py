@@ -15,10 +15,14 @@ def finding_facts(finding: Finding, ranking: Ranking, palette: Palette) -> Itera
     examples = ", ".join(f"#{number}" for number in finding.examples)
     where = f"In {visible(finding.cause.where)}: " if finding.cause.evidence else ""
     lost = f"{finding.lost_tokens:,} tokens in {count(len(finding.losses), 'prompt')}, such as {examples}"
-    yield Fact(Text(f"{where}{lost}. {finding.detail}".strip(), palette.muted))
+    began = f" It began at #{finding.onset.request.index}." if finding.onset else ""
+    yield Fact(Text(f"{where}{lost}.{began} {finding.detail}".strip(), palette.muted))
     yield from difference(finding.quoted, finding.cause.evidence, palette)
-    yield Fact(Text(finding.cause.advice), Text("Fix: ", "bold"))
     if ranking.replayed_rate is not None and (gain := replay_text(finding, ranking.replayed_rate)):
-        yield Fact(Text.assemble("Replayed with this fix: ", (gain, palette.hit)))
+        yield Fact(Text(finding.cause.advice), Text("Fix: ", "bold"))
+        yield Fact(Text.assemble("Replayed on this cache with the fix: ", (f"{gain} hit rate", palette.hit)))
+    else:
+        is_minor = any(finding is one for one in ranking.minor)
+        yield Fact(Text(finding.cause.advice), Text("If it grows: " if is_minor else "Fix: ", "bold"))
     if effect := effect_text(finding):
         yield Fact(Text(effect, palette.muted))

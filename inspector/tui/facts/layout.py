@@ -22,7 +22,9 @@ def labelled(label: str, value: str, palette: Palette, style: Style | str = "") 
 
 
 def key_hint(key: str, words: str, palette: Palette) -> Fact:
-    return Fact(Text(words, palette.muted), Text(f"{key} ", palette.accent + Style(bold=True)))
+    """`words` follow "Press KEY to"."""
+    key_style = palette.accent + Style(bold=True)
+    return Fact(Text.assemble(("Press ", palette.muted), (key, key_style), (f" to {words}", palette.muted)))
 
 
 def difference(ids: Iterable[int], evidence: Iterable[Excerpt], palette: Palette) -> Iterator[Fact]:

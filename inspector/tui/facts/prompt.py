@@ -44,7 +44,7 @@ def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) ->
     if message := prompt.message or _STATUS.get(prompt.status):
         failed = prompt.status in ("refused", "error", "lost")
         yield Fact(Text(visible(message), palette.miss if failed else palette.computed))
-    if prompt.cached_tokens is not None and state.lesson.explains:
+    if prompt.cached_tokens is not None and state.lesson.explains and prompt.id not in state.session.intended:
         yield from _why(state, prompt, palette)
     # A reply of one token was only asked for to time it.
     if len(prompt.output_ids) > bool(state.lesson.locked) or (
@@ -63,13 +63,13 @@ def _figures(prompt: PromptView) -> Iterator[str]:
     if prompt.ttft_ms is not None:
         waited = prompt.waited_ms or 0
         queued = f" ({milliseconds(waited)} queued)" if waited >= 0.25 * prompt.ttft_ms else ""
-        yield f"first token {milliseconds(prompt.ttft_ms)}{queued}"
+        yield f"TTFT {milliseconds(prompt.ttft_ms)}{queued}"
     if prompt.request and prompt.request.fix_of is not None:
         yield f"#{prompt.request.fix_of}, fixed"
-    if prompt.salt and len(prompt.salt) > 6:
+    if prompt.salt:
         yield f"tenant {tenant_name(prompt.salt)}"
     if prompt.request and prompt.request.fix_of is None and (place := prompt.request.place) != TYPED:
-        yield f"line {place.line:,}"
+        yield f"log line {place.line:,}"
 
 
 def _against_server(prompt: PromptView, reported: ev.RequestReported, palette: Palette) -> Iterator[Fact]:
@@ -118,20 +118,20 @@ def _why(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterato
         first_fix = next((loss for loss in shown if loss.cause.fixes), None)
         for loss in shown:
             if loss in losses or not session.is_judged(report):
-                yield Fact(Text(loss.cause.title, Style(bold=True)), Text("! ", palette.miss))
+                yield Fact(Text(loss.cause.title, Style(bold=True)), Text(f"{loss.cause.name}: ", palette.miss))
             else:
-                aside = " Not a finding: over all prompts, little would be won back."
+                aside = " This is no finding, as a fix would save little over all prompts."
                 yield Fact(Text.assemble(f"{loss.cause.title}.", (aside, palette.muted)))
             yield from _evidence(report, loss, palette)
             # Before the advice, which a small panel may have no room for.
             if loss is first_fix:
                 yield from _fix(state, prompt, palette)
-            later = f"{loss.tokens:,} later tokens are the same. " if loss.cause.evidence else ""
+            later = f"The {loss.tokens:,} tokens after it were sent before. " if loss.cause.evidence else ""
             yield Fact(Text.assemble((later, palette.muted), loss.cause.advice))
         if diagnosis is not NOT_COMPARED and not shown:
             yield from _no_cause(state, report, palette)
     if report is None or report.diagnosis is NOT_COMPARED:
-        why = "it came in a rush" if report else "we did not see its start"
+        why = "prompts came too fast" if report else "we did not see its start"
         yield Fact(Text(f"Its text was not compared with earlier prompts: {why}.", palette.muted))
 
 
@@ -146,7 +146,9 @@ def _evidence(report: MissReport, loss: Loss, palette: Palette) -> Iterator[Fact
         more = " and more" * (len(evictions) > 3)
         yield Fact(Text(f"{tokens} that it needed were evicted{':' * (len(shares) > 1)} {', '.join(shares)}{more}."))
         if any(eviction.event >= 0 for eviction, _ in evictions):
-            yield key_hint("b", f"goes back to {'that' if len(shares) == 1 else 'the largest'} eviction.", palette)
+            yield key_hint(
+                "b", f"rewind to {'that eviction' if len(shares) == 1 else 'the eviction that took most'}.", palette
+            )
     elif cause is OVERWRITTEN:
         yield Fact(Text(f"{tokens} that it needed were overwritten by {evictor(report.evicted_by)}."))
     elif cause.evidence and (relative := diagnosis.relative):
@@ -164,20 +166,22 @@ def _fix(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterato
     elif (found := state.tasks.fixed_pair.result) is None:
         yield Fact(Text("The fix cannot be tried without this prompt's text and tokenizer.", palette.muted))
     elif found.shared_tokens <= (prompt.cached_tokens or 0):
-        yield Fact(Text("Our mechanical fix wins nothing back for this one.", palette.muted))
+        yield Fact(Text("The automatic fix gains nothing for this prompt.", palette.muted))
     else:
         gain = f"{found.shared_tokens:,} of {found.num_tokens:,} tokens can then match."
-        yield (key_hint("R", f"resends it fixed: {gain}", palette) if state.sender else Fact(Text(f"Fixed, {gain}")))
+        yield (key_hint("R", f"resend it fixed: {gain}", palette) if state.sender else Fact(Text(f"Fixed, {gain}")))
 
 
 def _no_cause(state: DashboardState, report: MissReport, palette: Palette) -> Iterator[Fact]:
     earlier = report.diagnosis.earlier
     if report.leading_miss:
-        yield Fact(Text("A cold miss: no earlier prompt on record began like it."), Text("! ", palette.miss))
+        yield Fact(
+            Text("No earlier prompt began this way, so there was nothing to hit."), Text("first seen: ", palette.muted)
+        )
     elif earlier and (parting := Parting.of(earlier, report.prompt)).relation:
         yield Fact(Text(f"It {parting.relation} #{earlier.index}.", palette.muted))
     elif earlier:
-        words = f"It parts from #{earlier.index} at token {parting.at:,}, where its own text begins:"
+        words = f"It is the same as #{earlier.index} up to token {parting.at:,}, where its new text begins:"
         yield Fact(Text(words, palette.muted))
         evidence = parting.evidence(state.session.encoder, _AROUND_PARTING)
         yield from difference((earlier.index, report.index), evidence, palette)

@@ -8,39 +8,31 @@ from contextlib import contextmanager
 from typing import ClassVar
 
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
-from textual.containers import Horizontal, Vertical
+from textual.binding import BindingType
 from textual.screen import Screen
+from textual.widgets import Input
 
 from engine.errors import UserError
 from inspector.logs.request import Request
 from inspector.sources.fleet import Fleet
 from inspector.sources.sender import Sender
 from inspector.tui.background import Sliced
-from inspector.tui.keys import KEYS
+from inspector.tui.keys import KEYS, Key, bindings
 from inspector.tui.pacing import Collector
 from inspector.tui.prompt_actions import PromptActions
 from inspector.tui.screens.editor import Editor
 from inspector.tui.screens.export import Export
 from inspector.tui.screens.help import Help
 from inspector.tui.state.dashboard import DashboardState, Mode
+from inspector.tui.state.trial import Trial
 from inspector.tui.widgets.banner import Banner
-from inspector.tui.widgets.block_map import BlockMap
 from inspector.tui.widgets.composer import Composer
-from inspector.tui.widgets.detail import Detail
-from inspector.tui.widgets.eviction_order import EvictionOrder
-from inspector.tui.widgets.findings import Findings
-from inspector.tui.widgets.fleet import FleetTable
 from inspector.tui.widgets.header import Header
 from inspector.tui.widgets.hints import Hints
-from inspector.tui.widgets.journal import Journal
+from inspector.tui.widgets.layout import Layout
 from inspector.tui.widgets.panel import Panel
-from inspector.tui.widgets.plots import Plots
-from inspector.tui.widgets.prefix_tree import PrefixTree
-from inspector.tui.widgets.prompts import Prompts
 from inspector.tui.widgets.scrubber import Scrubber
 from inspector.tui.widgets.search_line import SearchLine
-from inspector.tui.widgets.slots import Slots
 from inspector.view.search import Order
 from inspector.wording import visible
 
@@ -58,7 +50,9 @@ _SCRUB_STEPS = 40
 class Dashboard(Screen[None]):
     AUTO_FOCUS = ""
     ALLOW_SELECT = False
-    BINDINGS: ClassVar[list[BindingType]] = [Binding(key.keys, key.action, show=False) for key in KEYS]
+    # The help and the command palette list these.
+    KEYS: ClassVar[tuple[Key, ...]] = KEYS
+    BINDINGS: ClassVar[list[BindingType]] = bindings(KEYS)
 
     def __init__(self, fleet: Fleet, sender: Sender | None) -> None:
         super().__init__()
@@ -68,16 +62,7 @@ class Dashboard(Screen[None]):
         self._banner = Banner(state)
         self._lines = (Header(state), self._banner, Scrubber(state), self.hints)
         self._composer, self._search = Composer(state, self._actions), SearchLine(state)
-        self._main: dict[Mode, Panel] = {
-            "cache": Prompts(state, "prompts"),
-            "tree": PrefixTree(state, "tree"),
-            "findings": Findings(state, "findings"),
-            "fleet": FleetTable(state, "fleet"),
-        }
-        self._plots, self._detail = Plots(state, "plots"), Detail(state, "detail")
-        self._map, self._lru = BlockMap(state, "blocks"), EvictionOrder(state, "lru")
-        self._slots = Slots(state, "slots")
-        self._right = Vertical(self._map, self._lru, self._slots, Journal(state, "events"), id="right")
+        self._layout = Layout(state)
         self._panels: list[Panel] = []
         # The position and the time of the last redraw, and whether a task has ended since.
         self._drawn, self._drawn_at, self._stale = 0, 0.0, False
@@ -86,7 +71,7 @@ class Dashboard(Screen[None]):
     def compose(self) -> ComposeResult:
         header, banner, scrubber, hints = self._lines
         yield from (header, banner)
-        yield Horizontal(Vertical(self._plots, *self._main.values(), self._detail, id="left"), self._right, id="panels")
+        yield self._layout
         yield from (scrubber, self._composer, self._search, hints)
 
     def on_mount(self) -> None:
@@ -100,6 +85,9 @@ class Dashboard(Screen[None]):
     def on_resize(self) -> None:
         # The map takes its height from the screen's, even where its own size has not changed.
         self.call_after_refresh(self.sync)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "search" or not isinstance(self.focused, Input)
 
     def on_descendant_focus(self) -> None:
         self.hints.sync()
@@ -150,33 +138,21 @@ class Dashboard(Screen[None]):
         self._drawn, self._drawn_at, self._stale = self._events(), time.monotonic(), False
         if panels:
             self.state.update()
-            self._arrange()
+            self._layout.sync()
             for panel in self._panels:
                 if panel.display and panel.parent and panel.parent.display:
                     panel.sync()
         for line in self._lines:
             line.sync()
 
-    def _arrange(self) -> None:
-        mode = self.state.mode
-        shown = {panel: name == mode for name, panel in self._main.items()}
-        right = mode == "cache" or (mode == "tree" and self.size.width >= 120)
-        has_blocks = self.state.session.timeline.live.source.blocks
-        shown |= {self._map: has_blocks, self._lru: has_blocks, self._slots: not has_blocks}
-        for widget, display in (*shown.items(), (self._plots, mode == "findings"), (self._right, right)):
-            if widget.display != display:
-                widget.display = display
-                if widget is self.focused:
-                    self.set_focus(self._main[mode])
-
     def _age(self) -> None:
         """Idle times grow, and connections come and go, without any event."""
         for line in self._lines[:2]:
             line.sync()
         if not self.state.time.past and self.state.mode == "cache" and time.monotonic() - self._drawn_at > 0.5:
-            self._lru.sync()
+            self._layout.lru.sync()
             if self.state.selection.block is not None:
-                self._detail.sync()
+                self._layout.detail.sync()
 
     @contextmanager
     def _telling(self) -> Iterator[None]:
@@ -192,8 +168,9 @@ class Dashboard(Screen[None]):
                 self._open("cache")
 
     def _open(self, mode: Mode) -> None:
+        self.state.full_screen = None
         self.state.show(mode)
-        self.set_focus(self._main[mode])
+        self.set_focus(self._layout.main[mode])
 
     def on_composer_sent(self, message: Composer.Sent) -> None:
         with self._telling():
@@ -222,7 +199,8 @@ class Dashboard(Screen[None]):
 
     def action_resend(self) -> None:
         with self._telling():
-            self._send(self._actions.selected())
+            self.hints.say(self._actions.resend())
+            self._open("cache")
 
     def action_fix(self) -> None:
         with self._telling():
@@ -270,14 +248,55 @@ class Dashboard(Screen[None]):
         self.state.selection.following = True
         self.state.travel(position)
 
-    def action_to_eviction(self) -> None:
+    def action_to_cause(self) -> None:
+        state = self.state
+        group = state.selection.group
+        finding = {"findings": state.selection.finding, "overview": group and group.finding}.get(state.mode)
+        if finding:
+            self.action_go_to(
+                finding.onset.request.index if finding.onset else next(iter(finding.losses)), travels=True
+            )
+            return
         with self._telling():
-            self.hints.say(self.state.to_eviction())
+            state.full_screen = None
+            self.hints.say(state.to_eviction())
+
+    def action_go_to(self, request: int, travels: bool = False) -> None:
+        with self._telling():
+            told = self.state.go_to_request(request, travels=travels)
+            self._open("diff" if self.state.mode == "diff" else "cache")
+            self.hints.say(told)
+
+    def action_what_if(self) -> None:
+        """From a finding, with that finding's fix."""
+        state = self.state
+        if state.mode == "findings" and (finding := state.selection.finding):
+            state.trial = Trial()
+            state.trial.toggle(finding)
+        self.action_show("what_if")
+
+    def action_pin(self) -> None:
+        selection = self.state.selection
+        selection.pinned = None if selection.pinned == selection.prompt_id else selection.prompt_id
+        pinned = f"#{selection.pinned} is pinned. Select another prompt, and press D to compare them."
+        self.hints.say("No prompt is pinned." if selection.pinned is None else pinned)
+        self.sync()
+
+    def action_full_screen(self) -> None:
+        state = self.state
+        panel = self.focused if isinstance(self.focused, Panel) else self._layout.main[state.mode]
+        state.full_screen = None if state.full_screen else panel.id
+        self.sync()
 
     def action_follow(self) -> None:
         self.state.follow()
 
     def action_show(self, mode: Mode) -> None:
+        if mode == "diff" and self.state.prompt:
+            # It would otherwise move on to each new prompt while it is being read.
+            self.state.selection.following = False
+        elif mode == "overview":
+            self.state.scope = None
         self._open("cache" if self.state.mode == mode else mode)
 
     def action_misses_only(self) -> None:
@@ -286,9 +305,9 @@ class Dashboard(Screen[None]):
             self.state.selection.following = True
         self._open("cache")
 
-    def action_search(self) -> None:
-        self._open("tree" if self.state.mode == "tree" else "cache")
-        self._search.open()
+    def action_search(self, text: str = "") -> None:
+        self._open(self.state.mode if self.state.mode == ("diff" if text else "tree") else "cache")
+        self._search.open(text)
 
     def action_filter(self, word: str) -> None:
         """In place of the query's filter of that name."""
@@ -311,7 +330,7 @@ class Dashboard(Screen[None]):
             self.state.select_prompt(self.state.prompts.listed[0].id)
 
     def action_zoom(self, by: int) -> None:
-        self._map.zoom(by)
+        self._layout.map.zoom(by)
 
     def action_export(self) -> None:
         if self.state.prompts.listed:
@@ -320,21 +339,23 @@ class Dashboard(Screen[None]):
             self.hints.say("No prompt is listed, so there is nothing to export.", refusal=True)
 
     def action_back(self) -> None:
-        """One thing at a time: the line being typed in, the selected block, the view, the search."""
+        """One thing at a time: the line being typed in, the full screen, the selected block, the view, the filters."""
         state, mode = self.state, self.state.mode
         if self._search.has_focus_within:
             state.find("")
-        elif state.selection.block is None and self.focused is self._main[mode]:
+        elif state.full_screen:
+            self.action_full_screen()
+            return
+        elif state.selection.block is None and self.focused is self._layout.main[mode]:
             if mode == "cache":
-                state.prompts.misses_only = False
-                state.find("")
+                state.narrow(None)
             mode = "cache"
         self._search.close()
         self._open(mode)
 
     def action_leave_search(self) -> None:
         self._search.close()
-        self.set_focus(self._main[self.state.mode])
+        self.set_focus(self._layout.main[self.state.mode])
 
     def action_help(self) -> None:
-        self.app.push_screen(Help(sends=self.state.sender is not None))
+        self.app.push_screen(Help(self.KEYS, sends=self.state.sender is not None))

@@ -1,7 +1,10 @@
 """The keys, and how to read the panels."""
 
+from collections.abc import Iterable
 from typing import ClassVar
 
+from rich.style import Style
+from rich.table import Table
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -9,47 +12,37 @@ from textual.containers import Horizontal, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Static
 
-from inspector.tui.keys import KEYS
+from inspector.tui.keys import Key
+from inspector.tui.legend import LEGEND
 from inspector.tui.palette import palette_of
 
-_COLUMNS = (("Time", "Send"), ("Look", "More"))
-_LEGEND = """\
-[b]Prompts[/]
-[$success]█[/] matched: prefill skipped   [$warning]▒[/] computed   ░ partial: not cached
-[b $error]![/] its leading block missed. The word after it is the cause; [i]cold[/] is none
-[b $error]»[/] an early break: its match ends near the front of repeated text
-
-[b]Blocks[/]
-[$warning]1[/] [b $success]2[/] [b $success]3[/] refcount: the requests that hold it, which bars eviction
-[$primary]▪[/] cached, held by none   [$primary]■[/] the selection's   [$accent]?[/] found   · free
-On a hybrid model: [$primary]▪[/] full attention   [$primary]▫[/] a window's   [$primary]◆[/] a Mamba state
-llama-server's slots: [$warning]█[/] running   [$primary]▒[/] idle, or saved in RAM
-Zoomed out: [$primary]░[/] cached, never hit   [$success]▒▓█[/] more and more were hit   [$warning]#[/] in use
-
-[b]Search[/]
-Words, and filters: [$primary]refund tenant:acme cause:clock state:running[/]
-
-Tab moves between panels, and ↑ ↓ or a click selects. In the block map
-← → move too, so step with , and . there. Selecting an event goes to it.
-Hit rate is cached prompt tokens over all prompt tokens so far.
-First-token times (TTFT) are medians; a hit is half cached or more."""
+_NOTES = """\
+[b]Search[/] takes words and filters: [$primary]refund tenant:acme cause:eviction state:running[/]
+[b]Hit rate[/] is cached prompt tokens over all prompt tokens so far.
+[b]TTFT[/] is the time to the first token. The header has medians; there, a hit has half or more cached.
+[b]first seen[/] in place of a cause means that no earlier prompt began this way, so the miss could not be avoided.
+Tab moves between panels, and ↑ ↓ or a click selects. A panel may use ← → itself; , and . always step through time."""
 
 
 class Help(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q,enter", "dismiss")]
 
-    def __init__(self, *, sends: bool) -> None:
+    def __init__(self, keys: Iterable[Key], *, sends: bool) -> None:
         super().__init__()
-        self._keys = [key for key in KEYS if key.help and (sends or not key.sends)]
+        self._keys = [key for key in keys if key.help and (sends or not key.sends)]
 
     def compose(self) -> ComposeResult:
         with VerticalScroll(classes="dialog") as dialog:
-            yield Horizontal(*(Static(self._column(groups)) for groups in _COLUMNS))
-            yield Static(_LEGEND)
-            dialog.border_title = "Help"
+            groups = list(dict.fromkeys(key.group for key in self._keys))
+            # The second column begins with the group that reaches the middle.
+            middle = groups.index(self._keys[len(self._keys) // 2].group)
+            yield Horizontal(Static(self._column(groups[:middle])), Static(self._column(groups[middle:])))
+            yield Static(self._legend())
+            yield Static(_NOTES)
+            dialog.border_title = "Help: keys, then the legend"
             dialog.border_subtitle = "↑ ↓ scroll · esc closes"
 
-    def _column(self, groups: tuple[str, ...]) -> Text:
+    def _column(self, groups: list[str]) -> Text:
         text, style = Text(), palette_of(self.app.current_theme).cached
         for group in groups:
             if keys := [key for key in self._keys if key.group == group]:
@@ -59,6 +52,15 @@ class Help(ModalScreen[None]):
                 text.append("\n")
         text.rstrip()
         return text
+
+    def _legend(self) -> Table:
+        palette, table = palette_of(self.app.current_theme), Table.grid(padding=(0, 1))
+        for title, glyphs in LEGEND.items():
+            table.add_row("", Text(title, "bold"))
+            for glyph in glyphs:
+                table.add_row(Text(glyph.shown, Style(color=getattr(palette, glyph.style).color)), glyph.meaning)
+            table.add_row()
+        return table
 
     def on_click(self) -> None:
         self.dismiss()

@@ -1,7 +1,7 @@
 """The state that every panel reads, and the changes that touch several of its parts."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,17 +11,21 @@ from inspector.sources.fleet import Fleet
 from inspector.sources.sender import Sender
 from inspector.tui.background import Sliced, Threaded
 from inspector.tui.state.prompt_list import PromptList
+from inspector.tui.state.scope import Scope
 from inspector.tui.state.selection import Selection
 from inspector.tui.state.tasks import Tasks
 from inspector.tui.state.time_travel import TimeTravel
+from inspector.tui.state.trial import Trial
+from inspector.view.attribution import keys_of
 from inspector.view.cache import CacheView
+from inspector.view.findings import Ranking
 from inspector.view.prefix_tree import Node
 from inspector.view.prompts import PromptView
 from inspector.view.session import Session
 from inspector.view.source import Source
 from inspector.wording import evictor
 
-Mode = Literal["cache", "tree", "findings", "fleet"]
+Mode = Literal["cache", "tree", "findings", "fleet", "overview", "diff", "what_if"]
 
 
 @dataclass(slots=True)
@@ -38,6 +42,8 @@ class DashboardState:
         self.fleet, self.sender, self.changed = fleet, sender, changed
         self.mode: Mode = "fleet" if len(fleet.streams) > 1 else "cache"
         self.lesson = LessonRules()
+        # The id of the panel that has the whole screen.
+        self.full_screen: str | None = None
         self._open(fleet.sessions[0])
 
     def _open(self, session: Session) -> None:
@@ -46,6 +52,8 @@ class DashboardState:
         self.selection = Selection()
         self.prompts = PromptList(session)
         self.tasks = Tasks(session)
+        self.scope: Scope | None = None
+        self.trial = Trial()
 
     @property
     def view(self) -> CacheView:
@@ -68,6 +76,24 @@ class DashboardState:
         return None if self.selection.prompt_id is None else self.view.prompts.get(self.selection.prompt_id)
 
     @property
+    def prompts_in_scope(self) -> Mapping[int, PromptView]:
+        return self.scope.prompts if self.scope else self.view.prompts
+
+    @property
+    def ranking(self) -> Ranking:
+        """Of the moment on show, while a view of the findings is open."""
+        return self.scope.ranking(self.tasks.ranking.result) if self.scope else self.tasks.ranking.result
+
+    @property
+    def compared(self) -> PromptView | None:
+        """What the selected prompt is set against: the pinned one, or else the earlier one that it is most like."""
+        prompt, pinned = self.prompt, self.selection.pinned
+        if prompt is None or (pinned is not None and pinned != prompt.id):
+            return None if pinned is None else self.view.prompts.get(pinned)
+        earlier = prompt.report.diagnosis.earlier if prompt.report else None
+        return self.view.prompts.get(earlier.index) if earlier else None
+
+    @property
     def node(self) -> Node | None:
         key = self.selection.run_key
         return self.tasks.tree.result.by_key.get(key) if self.mode == "tree" and key else None
@@ -80,15 +106,23 @@ class DashboardState:
         """Before each redraw."""
         view = self.view
         self.time.update()
-        self.prompts.update(view)
+        if self.scope:
+            self.scope.update(view)
+        self.prompts.update(view, self.prompts_in_scope.values())
         self._update_selection(view)
         self.tasks.want_causes()
         if self.prompt:
             self.tasks.want_fix(self.prompt, self.block_size)
         if self.mode == "tree":
             self.tasks.want_tree(view)
-        elif self.mode == "findings":
+        elif self.mode == "diff" and self.prompt and self.compared:
+            self.tasks.want_diff(self.compared, self.prompt)
+        elif self.mode in ("findings", "overview", "what_if"):
             self.tasks.want_ranking(view)
+            if self.mode == "overview":
+                self.tasks.want_groups(view, self.selection.group_by, self.fleet.pricing)
+            elif self.mode == "what_if":
+                self.tasks.want_what_if(self.trial, self.fleet.pricing)
         elif self.mode == "fleet":
             self.tasks.want_duplicates([replica.timeline.live for replica in self.fleet.replicas])
 
@@ -96,7 +130,7 @@ class DashboardState:
         selection, event = self.selection, self.time.event
         if selection.following:
             request, newest = getattr(event.event, "request", None) if event else None, self.prompts.newest
-            selection.prompt_id = request if request in view.prompts else newest.id if newest else None
+            selection.prompt_id = request if request in self.prompts_in_scope else newest.id if newest else None
         if selection.block is not None and selection.block >= len(view.pool.blocks):
             selection.block = None
         selection.place_in_line = None if selection.block is None else view.pool.place_in_line(selection.block)
@@ -124,31 +158,67 @@ class DashboardState:
         self.time.go_to(position)
         self.changed()
 
+    def go_to_request(self, request: int, *, travels: bool = False) -> str:
+        """Selects it, whatever was filtered. If it `travels`, the cache is shown as that request left it."""
+        timeline = self.session.timeline
+        if (prompt := timeline.live.prompts.get(request)) is None:
+            known = f" The list has #{min(kept)} to #{max(kept)}." if (kept := timeline.live.prompts) else ""
+            raise UserError(f"#{request} has not come yet, or is no longer kept.{known}")
+        position = timeline.after_request(prompt.queued)
+        if request not in self.view.prompts and self.time.horizon is not None:
+            raise UserError(f"#{request} has not come yet.")
+        if position is not None and (travels or request not in self.view.prompts):
+            self.time.go_to(position)
+        elif request not in self.view.prompts:
+            self.time.go_to_end()
+        if self.scope and request not in self.scope.prompts:
+            self.scope = None
+        self.prompts.show_all()
+        self.select_prompt(request)
+        return f"This is the cache as #{request} left it. Press f for live." if travels and position is not None else ""
+
     def to_eviction(self) -> str:
         """Of the selected block, or else of the selected prompt's prefix. Returns what is now on show."""
         timeline, prompt, at = self.session.timeline, self.prompt, self.selection.block
         if at is not None:
             block, later = self.view.pool.blocks[at], self.time.later_eviction(at)
             number = later.number if later else block.replaced.number if block.replaced else None
-            what, reason = f"b{at}", "This block has not been evicted."
+            reason = "This block has not been evicted."
         elif prompt is None:
             raise UserError("Select a prompt or a block first.")
         else:
             evictions = prompt.report.evictions if prompt.report and self.source.blocks else ()
             number = max(evictions, key=lambda pair: pair[1])[0].event if evictions else None
-            what, reason = f"what #{prompt.id} needed", "This prompt missed nothing that was evicted."
+            reason = "This prompt missed nothing that was evicted."
         if number is None:
             raise UserError(reason)
         if number < timeline.start:
             raise UserError("That eviction is older than the history that is kept.")
-        self.selection.following, self.mode = True, "cache"
+        self.selection.following, self.mode, self.scope = True, "cache", None
         self.prompts.show_all()
-        self.travel(number + 1)
-        event = timeline.entry(number).event
-        did = (
-            f"{evictor(self.view.evictor(event))} evicts" if isinstance(event, ev.BlocksEvicted) else "a clear removes"
+        self.time.go_to(number + 1)
+        event, needed = (
+            timeline.entry(number).event,
+            f", which #{prompt.id} needed later" if prompt and at is None else "",
         )
-        return f"Here {did} {what}. Press , to step back, and f for live."
+        if isinstance(event, ev.BlocksEvicted):
+            self.selection.block = at = self._victim(event, prompt) if at is None else at
+            did = f"{evictor(self.view.evictor(event))} evicts b{at}{needed}"
+        else:
+            did = "the cache is cleared"
+        self.changed()
+        return f"Here {did}. Press f for live."
+
+    def _victim(self, event: ev.BlocksEvicted, prompt: PromptView | None) -> int | None:
+        """Of the blocks that it has just evicted, the one that comes first in the prompt."""
+        needed = set(keys_of(prompt.queued, self.view.info)) if prompt and self.view.info else set()
+        gone = (old.content for at in event.blocks if (old := self.view.pool.blocks[at].replaced))
+        first = min(gone, key=lambda content: (content.key not in needed, content.position), default=None)
+        return None if first is None else first.block
+
+    def narrow(self, scope: Scope | None) -> None:
+        self.scope, self.selection.following = scope, True
+        self.prompts.show_all()
 
     def show(self, mode: Mode) -> None:
         self.mode, self.selection.block = mode, None

@@ -1,5 +1,6 @@
 """Which prompts are listed, and in what order."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from inspector.tui.background import Sliced
@@ -39,8 +40,9 @@ class PromptList:
         self.misses_only = False
         self.find("")
 
-    def update(self, view: CacheView) -> None:
-        listed = list(view.prompts.values())
+    def update(self, view: CacheView, prompts: Iterable[PromptView]) -> None:
+        """`prompts` are those of the view that are in scope."""
+        listed = list(prompts)
         if self.misses_only:
             listed = [prompt for prompt in listed if prompt.leading_miss]
         if self.query.filters:

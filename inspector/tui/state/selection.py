@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from inspector.analysis.finding import Finding
+from inspector.view.groups import Group, GroupBy
 from inspector.view.preview import Preview
 
 
@@ -13,6 +14,11 @@ class Selection:
     block: int | None = None
     run_key: bytes | None = None
     finding: Finding | None = None
+    # In the overview.
+    group_by: GroupBy = GroupBy.APPLICATION
+    group: Group | None = None
+    # The prompt that others are compared with, in place of their nearest earlier one.
+    pinned: int | None = None
     # What the prompt being typed would match.
     preview: Preview | None = None
     # Whether it moves to each new prompt.

@@ -5,13 +5,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from inspector.prices import Pricing
 from inspector.tui.background import Sliced, Threaded
+from inspector.tui.state.trial import Trial
 from inspector.view import duplicates, prefix_tree
 from inspector.view.cache import CacheView
 from inspector.view.findings import Ranking
+from inspector.view.groups import Group, GroupBy, groups_of
+from inspector.view.prompt_diff import PromptDiff, prompt_diff
 from inspector.view.prompt_fix import FixedPair, fix_prompt, has_fix
 from inspector.view.prompts import PromptView
 from inspector.view.session import Session
+from inspector.view.what_if import WhatIf, what_if
 
 _AT_ONCE_SECONDS = 0.003
 
@@ -25,12 +30,24 @@ class Tasks:
         self.ranking: Threaded[Ranking] = Threaded(Ranking())
         self.fixed_pair: Threaded[FixedPair | None] = Threaded(None)
         # Nobody asked for this one, and keys are slower while it runs, so it gets a fiftieth of the time.
-        self.confirming: Threaded[None] = Threaded(None, rest=49)
+        self.confirming: Threaded[Ranking] = Threaded(Ranking(), rest=49)
+        self.groups: Threaded[list[Group]] = Threaded([])
+        self.diff: Threaded[PromptDiff | None] = Threaded(None)
+        self.what_if: Threaded[WhatIf | str | None] = Threaded(None)
         self._session = session
 
     @property
     def all(self) -> Sequence[Sliced[Any] | Threaded[Any]]:
-        return (self.tree, self.duplicates, self.ranking, self.fixed_pair, self.confirming)
+        return (
+            self.tree,
+            self.duplicates,
+            self.ranking,
+            self.fixed_pair,
+            self.confirming,
+            self.groups,
+            self.diff,
+            self.what_if,
+        )
 
     def want_tree(self, view: CacheView) -> None:
         self.tree.want(view.changed_at, lambda: prefix_tree.build(list(view.pool.blocks), view.spec.full_group or 0))
@@ -42,17 +59,41 @@ class Tasks:
         self.duplicates.want(changes, lambda: duplicates.find([list(view.pool.blocks) for view in views]))
 
     def want_ranking(self, view: CacheView) -> None:
-        self.ranking.want((view.num_prompts, view.prompt_tokens, len(view.active)), lambda: self._session.ranking(view))
+        self.ranking.want((_traffic(view), len(self._session.intended)), lambda: self._session.ranking(view))
+
+    def want_groups(self, view: CacheView, by: GroupBy, pricing: Pricing) -> None:
+        """Their figures come at once, and their findings once those are known."""
+        key, findings = (_traffic(view), by, self.ranking.key), self.ranking.result.all
+        self.groups.want(key, lambda: partial(groups_of, view.reports(), by, pricing, findings))
+
+    def want_diff(self, old: PromptView, new: PromptView) -> None:
+        self.diff.want((old.id, new.id), lambda: partial(prompt_diff, old, new, self._session.blocks_text))
+
+    def want_what_if(self, trial: Trial, pricing: Pricing) -> None:
+        ranking = self.ranking.result
+        if ranking.reports and (now := ranking.deployment):
+            fixed = [finding for finding in ranking.findings if finding.fixes and trial.has(finding)]
+            work = partial(
+                what_if, ranking.reports, self._session.encoder, now, trial.deployment or now, fixed, pricing
+            )
+            self.what_if.want((self.ranking.key, frozenset(trial.fixed), trial.deployment), lambda: work)
 
     def want_fix(self, prompt: PromptView, block_size: int) -> None:
         if (report := prompt.report) and has_fix(report):
             self.fixed_pair.want(prompt.id, lambda: partial(fix_prompt, report, self._session.encoder, block_size))
 
     def want_causes(self) -> None:
-        if (attribution := self._session.attribution).blames_text:
-            self.confirming.want(attribution.changes, self._session.confirming)
+        session = self._session
+        if (attribution := session.attribution).blames_text or attribution.blames_cache:
+            self.confirming.want(
+                (attribution.changes, len(session.intended)), lambda: session.ranking(session.timeline.live)
+            )
 
     def stop(self) -> None:
         """Those of a view that is being left."""
-        for task in (self.tree, self.duplicates, self.ranking):
+        for task in (self.tree, self.duplicates, self.ranking, self.groups, self.diff, self.what_if):
             task.stop()
+
+
+def _traffic(view: CacheView) -> tuple[int, int, int]:
+    return view.num_prompts, view.prompt_tokens, len(view.active)

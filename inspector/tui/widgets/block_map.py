@@ -1,5 +1,7 @@
 """Every block of the pool, in block order, with its refcount; or zoomed out, several blocks to a cell."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import groupby
 from typing import ClassVar
 
@@ -9,7 +11,9 @@ from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
 
+from engine import events as ev
 from engine.cache.groups import Keeps
+from inspector.tui.legend import fitted
 from inspector.tui.palette import Palette
 from inspector.tui.widgets.panel import Panel
 from inspector.view.blocks import FREE, HELD, REUSED
@@ -48,7 +52,7 @@ class BlockMap(Panel):
 
     def measure(self) -> int:
         state, count = self.state, len(self.state.view.pool.blocks)
-        tallest = max((self.screen.size.height - 13) * 2 // 5, 3)
+        tallest = self.page if self.is_full_screen else max((self.screen.size.height - 13) * 2 // 5, 3)
         width = self.line_width
         # The widest cells with which the whole pool fits in the map's share of the screen.
         self.cell = next((cell for cell in (3, 2) if -(-count // max(width // cell, 1)) <= tallest), 1)
@@ -71,17 +75,32 @@ class BlockMap(Panel):
             | ({state.selection.block // self.scale} if state.selection.block is not None else set())
         )
         self.pool, self.glyphs = state.view.pool, [GLYPHS[group.keeps] for group in state.view.spec.groups]
-        if state.prompts.search:
-            legend = f"? {len(found):,} found" + "…" * state.prompts.searching.busy
-        elif not state.source.refcounts:
-            legend = "▪ cached; places are ours" if self.scale == 1 else "░ cached █ built on"
-        elif state.view.spec.is_hybrid and self.scale == 1:
-            kinds = dict.fromkeys(group.keeps for group in state.view.spec.groups)
-            legend = " ".join(["n held", *(f"{GLYPHS[keeps]} {_WORDS[keeps]}" for keeps in kinds)])
+        if self.scale > 1:
+            kinds = [
+                "# in use" * state.source.refcounts,
+                "░ cached",
+                "█ hit" if state.source.requests else "█ built on",
+            ]
+        elif state.view.spec.is_hybrid:
+            kinds = [
+                f"{GLYPHS[keeps]} {_WORDS[keeps]}" for keeps in dict.fromkeys(g.keeps for g in state.view.spec.groups)
+            ]
         else:
-            legend = "n held ▪ cached · free" if self.scale == 1 else "# held ░ cached █ hit"
-        kind = f"{self.scale:,} a cell" if self.scale > 1 else "refcount" + " unknown" * (not state.source.refcounts)
-        self.label(f"Blocks ({kind})", legend if count else "")
+            kinds = ["▪ cached"]
+        event = state.time.event.event if state.time.event else None
+        emptied = any(state.view.pool.states[block] == FREE for block in state.time.touched)
+        legend = (
+            f"? {len(found):,} found" + "…" * state.prompts.searching.busy if state.prompts.search else "",
+            ("× evicted" if isinstance(event, ev.BlocksEvicted) else "× emptied") * emptied,
+            *kinds,
+            f"■ #{state.selection.prompt_id}'s" * bool(lit and not state.selection.preview),
+            "· free" * state.source.refcounts,
+            f"dim: not {state.scope.title}" if state.scope else "",
+        )
+        kind = "digit = refcount" if state.source.refcounts else "refcounts unknown"
+        self.label(
+            f"Blocks ({f'{self.scale:,} to a cell' if self.scale > 1 else kind})", fitted(width, *legend) * bool(count)
+        )
         return rows
 
     def settle(self) -> None:
@@ -102,12 +121,22 @@ class BlockMap(Panel):
     def row(self, index: int) -> list[Segment]:
         first, cells, palette = index * self.columns, -(-len(self.state.view.pool.blocks) // self.scale), self.palette
         look, shape = self._block if self.scale == 1 else self._stretch, ("{}", " {}", " {} ")[self.cell - 1].format
+        if self.state.scope:
+            look = partial(self._in_scope, look)
         looks = [
             self._marked(cell, *look(cell, palette)) if cell in self.marked else look(cell, palette)
             for cell in range(first, min(first + self.columns, cells))
         ]
         runs = (list(run) for _, run in groupby(looks, key=lambda look: id(look[1])))
         return [Segment("".join([shape(glyph) for glyph, _ in run]), run[0][1]) for run in runs]
+
+    def _in_scope(
+        self, look: Callable[[int, Palette], tuple[str, Style]], cell: int, palette: Palette
+    ) -> tuple[str, Style]:
+        """A few of a cell's blocks stand for it, as a prompt takes its blocks in a row."""
+        (glyph, style), scope = look(cell, palette), self.state.scope
+        some = self.pool.blocks[cell * self.scale : (cell + 1) * self.scale : self.scale // 3 + 1]
+        return glyph, style if scope and any(map(scope.has_block, some)) else palette.edge
 
     def _marked(self, cell: int, glyph: str, style: Style) -> tuple[str, Style]:
         (lit, found, touched), state, palette = self.marks, self.state, self.palette

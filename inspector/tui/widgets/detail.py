@@ -10,7 +10,7 @@ from rich.text import Text
 from textual import events
 
 from inspector.tui.cells import wrap, wrap_plain
-from inspector.tui.facts.blocks import block_facts, run_facts
+from inspector.tui.facts.blocks import block_facts, just_evicted, run_facts
 from inspector.tui.facts.finding import finding_facts
 from inspector.tui.facts.fleet import fleet_facts
 from inspector.tui.facts.layout import Fact
@@ -24,9 +24,9 @@ from inspector.wording import visible
 _SLOT_TOKENS = 32
 _PLACEHOLDERS = {
     "cache": "The selected prompt shows here: why it missed, its text cut at block edges, and its reply.",
-    "fleet": "",
     "tree": "Select a run with ↓ or a click, to see its text, its blocks and where it forks.",
     "findings": "The selected finding shows here, with its evidence and its fix.",
+    "overview": "The selected row has no finding. What it computes is new text, or too little to matter.",
 }
 
 
@@ -50,7 +50,8 @@ class Detail(Panel):
         state, palette, self._prompt = self.state, self.palette, None
         facts: Iterable[Fact] = ()
         if state.selection.block is not None:
-            self._show(state.selection.block, f"Block b{state.selection.block}", "esc returns")
+            gone = ", just evicted" * (just_evicted(state, state.selection.block) is not None)
+            self._show(state.selection.block, f"Block b{state.selection.block}{gone}", "esc shows the prompt again")
             facts = block_facts(state, state.selection.block, palette)
         elif state.mode == "tree":
             self._show(state.selection.run_key, "Run of blocks" if not state.node or state.node.blocks else "Partition")
@@ -58,16 +59,12 @@ class Detail(Panel):
         elif state.mode == "fleet":
             self._show("fleet", "Duplicated prefixes")
             facts = fleet_facts(state, palette)
-        elif state.mode == "findings":
-            self._show(
-                state.selection.finding and state.selection.finding.cause.title,
-                state.selection.finding.cause.title if state.selection.finding else "Finding",
-            )
-            facts = (
-                finding_facts(state.selection.finding, state.tasks.ranking.result, palette)
-                if state.selection.finding
-                else ()
-            )
+        elif state.mode in ("findings", "overview"):
+            group = state.selection.group
+            finding = state.selection.finding if state.mode == "findings" else group and group.finding
+            title = f"{finding.cause.name}: {finding.cause.title}" if finding else "Finding"
+            self._show(title, title)
+            facts = finding_facts(finding, state.ranking, palette) if finding else ()
         elif prompt := state.prompt:
             title = f"{'Prompt' if state.source.requests else 'Chain'} #{prompt.id}" + (
                 ": leading block missed" if prompt.leading_miss else ": an early break" if prompt.early_break else ""
@@ -78,6 +75,8 @@ class Detail(Panel):
         else:
             self._show(None, "Prompt")
         self._heading = [line for fact in facts for line in self._wrapped(fact)]
+        if self._prompt and state.source.blocks:
+            self._heading.append(Text(" Its text, by cache block (- = not cached):", palette.faint))
         return len(self._heading) + (self._cut(self._prompt) if self._prompt else 0)
 
     def _show(self, subject: Hashable, title: str, subtitle: str = "") -> None:
@@ -132,7 +131,7 @@ class Detail(Panel):
         words = (
             f"#{self.state.selection.prompt_id} is not there at this moment."
             if waiting
-            else _PLACEHOLDERS[self.state.mode]
+            else _PLACEHOLDERS.get(self.state.mode, "")
         )
         return Text(f"\n{words}", self.palette.muted)
 

@@ -6,9 +6,9 @@ from rich.text import Text
 
 from inspector.tui.widgets.block_map import GLYPHS
 from inspector.tui.widgets.panel import ListPanel
-from inspector.wording import duration, visible
+from inspector.wording import count, duration, visible
 
-_ROOMY = 44
+_ROOMY = 30
 
 
 class EvictionOrder(ListPanel):
@@ -20,10 +20,10 @@ class EvictionOrder(ListPanel):
         idle, free = self.state.view.pool.num_idle, self.state.view.pool.num_free
         if not self.state.source.eviction_order:
             self.label(
-                "Eviction order (estimate)", "by the latest " + ("use" if self.state.source.requests else "store")
+                "Eviction order (estimate)", "by when last " + ("used" if self.state.source.requests else "stored")
             )
         else:
-            self.label("Eviction order (next first)", f"after {free:,} free" if free and idle else "")
+            self.label("Eviction order (1 is next)", f"{count(free, 'free block')} used first" if free and idle else "")
         return idle
 
     def settle(self) -> None:
@@ -42,7 +42,7 @@ class EvictionOrder(ListPanel):
             self.state.select_block(block)
 
     def placeholder(self) -> Text:
-        return Text("A cached block waits here once no request holds it.", self.palette.muted)
+        return Text("A cached block waits here once no running prompt uses it.", self.palette.muted)
 
     def row(self, index: int) -> Text:
         state, palette, number = self.state, self.palette, self.window[index - self.top]
@@ -52,13 +52,16 @@ class EvictionOrder(ListPanel):
         idle = "?" if block.idle_since is None else duration(state.now - block.idle_since)
         roomy, spec = self.line_width >= _ROOMY, state.view.spec
         selected, lit = number == state.selection.block, number in state.selection.lit
-        return Text.assemble(
+        text = Text.assemble(
             ("▸" if selected else "■" if lit else " ", palette.cached),
             (f"{index + 1:>{len(str(self.top + self.page))}} ", palette.muted),
             (f"b{number:<{digits}} ", palette.cached),
             (f"{GLYPHS[spec.groups[block.content.group].keeps]} " * spec.is_hybrid, palette.cached),
-            (f"{block.content.key.hex()[:4]} idle " if roomy else "", palette.faint),
+            ("idle " * roomy, palette.faint),
             (f"{idle:>4} ", palette.muted),
             visible(state.session.text(block.content.token_ids[: self.line_width])),
             style=palette.cursor if selected else palette.lit if lit else "",
+        )
+        return (
+            Text(text.plain, palette.edge) if state.scope and not (selected or state.scope.has_block(block)) else text
         )

@@ -1,77 +1,80 @@
-"""The causes so far, largest loss first."""
+"""The causes so far, largest loss first, each with what its fix is worth."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from rich.text import Text
 from textual.binding import Binding, BindingType
 
 from inspector.analysis.finding import Finding
+from inspector.tui.state.scope import Scope
 from inspector.tui.widgets.panel import ListPanel
-from inspector.view.findings import Ranking
-from inspector.wording import count, visible
+from inspector.view.findings import subject
+from inspector.wording import count
 
 
 class Findings(ListPanel):
     PINNED = 1
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "list")]
 
-    ranking = Ranking()
+    listed: Sequence[Finding] = ()
 
     def measure(self) -> int:
-        state = self.state
-        self.ranking = state.tasks.ranking.result
-        # A new ranking has new objects, so the selection goes by what the finding is about.
-        same = (
-            f
-            for f in self.ranking.findings
-            if state.selection.finding and _subject(f) == _subject(state.selection.finding)
-        )
-        state.selection.finding = next(same, None) or next(iter(self.ranking.findings), None)
-        scope = f"in {count(self.ranking.prompts, 'prompt')}" if self.ranking.prompts else ""
-        if scattered := self.ranking.scattered_tokens:
-            scope += f"; {scattered:,} more tokens are scattered repeats"
-        self.label("Findings (largest loss first)", scope + "…" * state.tasks.ranking.busy)
-        return len(self.ranking.findings)
+        state, ranking = self.state, self.state.ranking
+        self.listed, chosen = ranking.all, state.selection.finding
+        same = (one for one in self.listed if chosen and subject(one) == subject(chosen))
+        state.selection.finding = next(same, None) or next(iter(self.listed), None)
+        self.fit(min(max(len(self.listed), 3), max(self.screen.size.height // 5, 3)))
+        scope = f"in {count(ranking.prompts, 'prompt')}" if ranking.prompts else ""
+        if scattered := ranking.scattered_tokens:
+            scope += f"; {scattered:,} more tokens repeat by chance"
+        title = f"Findings in {state.scope.title}" if state.scope else "Findings"
+        self.label(f"{title}: largest loss first", scope + "…" * state.tasks.ranking.busy)
+        return len(self.listed)
 
     def cursor(self) -> int | None:
-        return next((row for row, f in enumerate(self.ranking.findings) if f is self.state.selection.finding), None)
+        return next((row for row, one in enumerate(self.listed) if one is self.state.selection.finding), None)
 
     def choose(self, row: int) -> None:
-        self.state.selection.finding = self.ranking.findings[row]
+        self.state.selection.finding = self.listed[row]
         self.state.changed()
 
     async def action_list(self) -> None:
         if finding := self.state.selection.finding:
-            await self.run_action(f"screen.filter('cause:{finding.cause.kind}')")
+            self.state.narrow(Scope(f"finding {(self.cursor() or 0) + 1}", lambda prompt: prompt.id in finding.losses))
+            await self.run_action("screen.show('cache')")
 
     def placeholder(self) -> Text:
-        if self.state.tasks.ranking.busy and not self.ranking.prompts:
+        ranking = self.state.ranking
+        if self.state.tasks.ranking.busy and not ranking.prompts:
             words = "Comparing the prompts…"
-        elif self.ranking.doubt:
-            words = f"No fault found so far, but {self.ranking.doubt}."
-        elif self.ranking.prompts:
+        elif ranking.doubt:
+            words = f"No fault found so far, but {ranking.doubt}."
+        elif ranking.prompts:
             words = "Nothing to fix so far. Press d to go back."
         else:
             words = "No prompts yet, so no findings. Press d to go back."
         return Text(f"\n{words}", self.palette.muted)
 
     def row(self, index: int) -> Text:
-        palette, roomy = self.palette, self.line_width >= 100
+        palette, ranking = self.palette, self.state.ranking
         if index < 0:
-            return Text("    tokens lost  prompts  cause    finding", palette.muted)
-        finding = self.ranking.findings[index]
-        share, selected = finding.lost_tokens / self.ranking.prompt_tokens, finding is self.state.selection.finding
+            titled = "  what happens" * (self.line_width >= 96)
+            return Text(f"    {'cause':<17}   tokens lost prompts  {'its fix saves':<26}{titled}", palette.muted)
+        finding, is_minor = self.listed[index], index >= len(ranking.findings)
+        share, selected = finding.lost_tokens / ranking.prompt_tokens, finding is self.state.selection.finding
+        if finding.saved_tokens is None or finding.hit_rate_after_fix is None:
+            worth = ("minor: none is advised" if is_minor else "not replayed", palette.muted)
+        else:
+            worth = (f"{finding.saved_tokens:,} tokens → {finding.hit_rate_after_fix:.1%} hit", palette.hit)
         return Text.assemble(
             ("▸" if selected else " ", palette.cached),
+            (f"{index + 1:>2} ", palette.muted),
+            (f"{finding.cause.name:<17}", palette.muted if is_minor else palette.miss),
             f"{finding.lost_tokens:>9,} ",
             (f"{share:>4.0%}", palette.muted),
-            f"{len(finding.losses):>9,}  ",
-            (f"{finding.cause.label:<9}", palette.miss),
-            finding.cause.title,
-            (f"  {visible(finding.cause.where)}" if roomy else "", palette.muted),
+            f"{len(finding.losses):>8,}  ",
+            (f"{worth[0]:<26}", worth[1]),
+            f"  {finding.cause.title}" * (self.line_width >= 96),
             style=palette.cursor if selected else "",
         )
-
-
-def _subject(finding: Finding) -> tuple[str, int | None]:
-    return finding.cause.title, finding.application

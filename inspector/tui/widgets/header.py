@@ -13,7 +13,7 @@ from inspector.view.series import Series
 from inspector.wording import count, duration, milliseconds, visible
 
 _RECENT = 100
-_ONE_LINE = 150
+_PLOTTED = 16
 
 
 class Header(Lines):
@@ -23,11 +23,32 @@ class Header(Lines):
     def lines(self, width: int) -> list[Text]:
         identity, status = self._identity(), self._status()
         identity.truncate(max(width - status.cell_len - 1, 1), overflow="ellipsis", pad=True)
-        series, spark = Series.of(self.state.view, _RECENT), 8 if width < 100 else 12 if width < 200 else 24
-        rate, blocks, times = self._rate(series, spark), self._blocks(series, spark), self._times(series, spark)
-        # By width alone, so that the panels do not jump when a number grows.
-        totals = [[rate, blocks, times]] if width >= _ONE_LINE else [[rate, times], [blocks]]
-        return [identity + " " + status, *(Text("   ").join(line) for line in totals)]
+        series = Series.of(self.state.prompts_in_scope, _RECENT)
+        first = [self._rate(), self._top_finding()]
+        second = [self._blocks(), self._times(series)]
+        plot, gap = self._plot(series), Text("   ")
+        if self.state.source.blocks and (width >= 96 or not second[1]):
+            second[0] = Text.assemble(("blocks: ", self.palette.muted), second[0])
+        first += [plot] * (gap.join([*first, plot]).cell_len <= width)
+        return [identity + " " + status, *(gap.join(filter(None, line)) for line in (first, second))]
+
+    def _top_finding(self) -> Text:
+        state, palette = self.state, self.palette
+        ranking = state.scope.ranking(state.session.latest) if state.scope else state.session.latest
+        if state.time.past or not (ranking.findings and state.lesson.explains):
+            return Text()
+        finding = ranking.findings[0]
+        share = f", {finding.lost_tokens / ranking.prompt_tokens:.0%} of tokens"
+        return Text.assemble(
+            ("top finding ", palette.muted), (finding.cause.name, palette.miss), (share, palette.muted)
+        )
+
+    def _plot(self, series: Series) -> Text:
+        rates, palette = series.rates[-_PLOTTED:], self.palette
+        if not (rates and self.state.source.requests):
+            return Text()
+        caption = f"hit rate of the last {count(len(rates), 'prompt')}, 0–100%: "
+        return Text.assemble((caption, palette.muted), (columns(rates)[0], palette.hit))
 
     def _identity(self) -> Text:
         palette, roomy = self.palette, self.size.width >= 110
@@ -49,7 +70,9 @@ class Header(Lines):
                 facts.append(Text(visible(info.cache), palette.muted))
             blocks = f"{info.num_blocks:,} blocks" if info.num_blocks else "blocks"
             size = (
-                count(info.slots.count, "slot") if info.slots else f"{blocks} of {info.block_size}" + " tokens" * roomy
+                count(info.slots.count, "slot")
+                if info.slots
+                else f"{blocks} of {info.block_size}" + " tokens" * (roomy or len(facts) < 2)
             )
             facts.append(Text(size, palette.muted))
             if (spec := session.timeline.live.spec).is_hybrid:
@@ -59,7 +82,7 @@ class Header(Lines):
     def _status(self) -> Text:
         state, palette, live = self.state, self.palette, self.state.session.timeline.live
         player = state.sender.player if state.sender else None
-        played = f", {len(player.requests) - player.played:,} to go" if player and not player.finished else ""
+        played = f", {len(player.requests) - player.played:,} to send" if player and not player.finished else ""
         if state.lesson.locked and not live.failure:
             status = ("lesson", palette.accent)
         elif state.time.past:
@@ -87,10 +110,9 @@ class Header(Lines):
             (f"{load.running:,} running, {load.waiting:,} waiting{preempted}  " if load else "", palette.muted),
             saving,
             status,
-            (f"  step {state.view.step:,}" if self.size.width >= 96 and not state.lesson.locked else "", palette.muted),
         )
 
-    def _rate(self, series: Series, spark: int) -> Text:
+    def _rate(self) -> Text:
         view, palette = self.state.view, self.palette
         server = "unknown" if view.server_hit_rate is None else f"{view.server_hit_rate:.0%}"
         if not self.state.source.requests:
@@ -100,10 +122,16 @@ class Header(Lines):
                 else " (pass --server for its own)" * (not self.state.fleet.is_recording)
             )
             return Text.assemble(("hit rate ", palette.muted), (server, "bold"), (whose, palette.muted))
+        if scope := self.state.scope:
+            admitted = [prompt for prompt in scope.prompts.values() if prompt.cached_tokens is not None]
+            share = sum(one.cached_tokens or 0 for one in admitted) / max(sum(one.num_tokens for one in admitted), 1)
+            return Text.assemble(
+                ("hit rate ", palette.muted), (f"{share:.0%}", "bold"), (f" in {scope.title}", palette.accent)
+            )
         rate = f"{view.cached_tokens / view.prompt_tokens:.0%}" if view.prompt_tokens else "-"
-        estimate = " estimate " if self.state.sender and self.state.sender.estimated else ""
+        estimate = " (an estimate)" if self.state.sender and self.state.sender.estimated else ""
         if view.restored_at >= 0 and not self.state.sender:
-            estimate = " since we joined "
+            estimate = " since we joined"
         if self.state.source.predicts:
             reported = view.reported
             some = f" for {reported.prompts:,} of {view.num_prompts:,}" * (0 < reported.prompts < view.num_prompts)
@@ -119,15 +147,9 @@ class Header(Lines):
                 (server, "bold"),
                 (" reported" + some, palette.muted),
             )
-        spark = max(spark - len(estimate) // 2, 1)
-        return Text.assemble(
-            ("hit rate ", palette.muted),
-            (rate if estimate else f"{rate:<4}", "bold"),
-            (estimate, palette.computed),
-            (columns(series.rates[-spark:])[0].ljust(spark), palette.hit),
-        )
+        return Text.assemble(("hit rate ", palette.muted), (rate, "bold"), (estimate, palette.computed))
 
-    def _blocks(self, series: Series, spark: int) -> Text:
+    def _blocks(self) -> Text:
         pool, palette = self.state.view.pool, self.palette
         if not self.state.source.blocks:
             return self._slots()
@@ -138,34 +160,31 @@ class Header(Lines):
             # Running requests may hold any of them, and partial blocks that the stream never mentions.
             counts |= {"in use": None, "free": None}
         parts = [
-            Text.assemble((f"{name} ", palette.muted), ("?" if number is None else f"{number:,}", "bold"))
+            Text.assemble(("?" if number is None else f"{number:,}", "bold"), (f" {name}", palette.muted))
             for name, number in {**counts, "evicted": pool.evictions}.items()
         ]
-        plot = (" " + columns(series.occupancy[-spark:])[0].ljust(spark), palette.cached)
-        return Text.assemble(Text.assemble((" · ", palette.faint)).join(parts), plot)
+        return Text.assemble((", ", palette.muted)).join(parts)
 
     def _slots(self) -> Text:
         now, palette = self.state.view.slots, self.palette
         running, empty = sum(bool(held and held.running) for held in now.slots), now.slots.count(None)
         counts = {"running": running, "idle": len(now.slots) - running - empty, "empty": empty, "in RAM": now.num_saved}
-        parts = (Text.assemble((f"{name} ", palette.muted), (f"{n:,}", "bold")) for name, n in counts.items())
-        return Text.assemble((" · ", palette.faint)).join(parts)
+        parts = (Text.assemble((f"{n:,}", "bold"), (f" {name}", palette.muted)) for name, n in counts.items())
+        return Text.assemble(("slots: ", palette.muted), Text.assemble((", ", palette.muted)).join(parts))
 
-    def _times(self, series: Series, spark: int) -> Text:
+    def _times(self, series: Series) -> Text:
         palette = self.palette
         if not self.state.source.requests:
             view = self.state.view
             churn = view.churn(self.state.now)
-            life = "" if view.lifetime is None else f", life {duration(view.lifetime)}"
-            return Text.assemble((f"churn {churn:,.{0 if churn >= 10 else 1}f}/s{life}", palette.muted))
+            life = "" if view.lifetime is None else f", each after {duration(view.lifetime)}"
+            return Text.assemble((f"{churn:,.{0 if churn >= 10 else 1}f} evictions/s{life}", palette.muted))
         if not self.state.source.first_token_times:
-            return Text.assemble(("first token: not measured", palette.muted))
+            return Text()
         hit, miss = (milliseconds(median(ms)) if (ms := series.times(hit=kind)) else "-" for kind in (True, False))
-        times = [ms for ms, _ in series.first_tokens[-spark:]]
         return Text.assemble(
-            ("first token: hit ", palette.muted),
+            ("median TTFT: hit " if self.size.width >= 96 else "TTFT: hit ", palette.muted),
             (hit, palette.hit),
             (", miss ", palette.muted),
             (miss, palette.computed),
-            (" " + columns([ms / (max(times) or 1) for ms in times])[0], palette.computed),
         )

@@ -5,7 +5,7 @@ from rich.text import Text
 from textual.timer import Timer
 from textual.widgets import Input
 
-from inspector.tui.state.dashboard import DashboardState
+from inspector.tui.state.dashboard import DashboardState, Mode
 from inspector.tui.widgets.lines import Lines
 from inspector.view.prompt_fix import has_fix
 from inspector.wording import visible
@@ -13,7 +13,18 @@ from inspector.wording import visible
 # A key, what it does, and the action for a click.
 Hint = tuple[str, str, str]
 
-_ENTER = {"tree": "fold", "findings": "list its prompts", "fleet": "open"}
+_OF_A_VIEW: dict[Mode, list[Hint]] = {
+    "tree": [("enter", "fold", "")],
+    "findings": [
+        ("enter", "list its prompts", ""),
+        ("a", "try its fix", "what_if"),
+        ("b", "where it began", "to_cause"),
+    ],
+    "fleet": [("enter", "open", "")],
+    "overview": [("enter", "show only this", ""), ("←→", "group by", ""), ("d", "findings", "show('findings')")],
+    "diff": [("n N", "next, previous prompt", ""), ("enter", "fold or unfold", "")],
+    "what_if": [("↑↓", "choose", ""), ("←→", "change", ""), ("enter", "tick a fix", "")],
+}
 _MESSAGE_SECONDS = 6
 _ALWAYS: list[Hint] = [("?", "help", "help"), ("q", "quit", "app.quit")]
 _BACK: Hint = ("esc", "back", "back")
@@ -54,7 +65,12 @@ class Hints(Lines):
 
     def _while_typing(self) -> list[Hint]:
         if self.screen.focused and self.screen.focused.id == "query":
-            return [("enter", "keep", ""), ("esc", "clear", "back"), ("tenant: cause: state:", "filter", "")]
+            return [
+                ("enter", "keep", ""),
+                ("esc", "clear", "back"),
+                ("#12", "go to it", ""),
+                ("tenant: cause: state:", "filter", ""),
+            ]
         return [("enter", "send", ""), ("tab", "tenant", ""), _BACK]
 
     def _hints(self) -> list[Hint]:
@@ -63,28 +79,40 @@ class Hints(Lines):
         if state.lesson.locked:
             return [*self.lesson, ("↑↓", "select", ""), ("tab", "next panel", ""), (", .", "step an event", "")]
         hints: list[Hint] = []
+        if state.full_screen:
+            hints.append(("z", "leave full screen", "full_screen"))
         if state.mode != "cache":
-            hints += [_BACK, ("enter", _ENTER[state.mode], "")]
-        elif state.prompts.filtered:
+            hints += [_BACK, *_OF_A_VIEW[state.mode]]
+        elif state.prompts.filtered or state.scope:
             hints.append(("esc", "show all", "back"))
+        if state.mode in ("overview", "diff", "what_if"):
+            return hints
         if self.lesson:
             hints += [self.lesson[1], ("i", "type", "type"), ("r", "resend", "resend"), ("e", "edit", "edit")]
         elif state.time.past:
-            hints += [("f", "live", "follow"), ("←→", "event", "step(-1)"), ("[]", "request", "step_request(-1)")]
-        else:
-            hints += [("space", "pause", "pause"), ("←→", "step", "step(-1)")]
+            hints += [
+                ("f", "live", "follow"),
+                ("←→", "step an event", "step(-1)"),
+                ("[]", "a prompt", "step_request(-1)"),
+            ]
+        if state.mode == "cache" and not self.lesson:
+            hints += [("o", "overview", "show('overview')"), ("d", "findings", "show('findings')")]
         if state.prompts.search:
             hints.append(("n", "next block", "next_block(1)"))
         if state.mode == "cache" and report and report.evictions:
-            hints.append(("b", "its eviction", "to_eviction"))
+            hints.append(("b", "its eviction", "to_cause"))
         if state.mode == "cache" and state.sender and has_fix(report):
-            hints.append(("R", "fix", "fix"))
+            hints.append(("R", "resend fixed", "fix"))
         if state.fleet.is_recording:
             hints.append(("p", "play", "hold"))
         if len(state.fleet.sessions) > 1 and state.mode != "fleet":
-            hints.append(("v", "fleet", "show('fleet')"))
-        hints += [("t", "tree", "show('tree')"), ("d", "findings", "show('findings')"), ("m", "misses", "misses_only")]
-        hints.append(("/", "search", "search"))
+            hints.append(("v", "replicas", "show('fleet')"))
+        hints += [
+            ("D", "diff", "show('diff')"),
+            *[("space", "pause", "pause")] * (not (state.time.past or self.lesson)),
+        ]
+        hints += [("z", "full screen", "full_screen")] * (not state.full_screen)
+        hints += [("/", "search", "search"), ("t", "tree", "show('tree')"), ("m", "misses", "misses_only")]
         if state.sender:
             hints += [("i", "type", "type"), ("e", "edit", "edit"), ("c", "clear", "clear")]
         return list(dict.fromkeys([*hints, ("s", "sort", "sort"), (":", "commands", "app.command_palette")]))

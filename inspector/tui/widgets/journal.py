@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import ClassVar
 
 from rich.style import Style
@@ -16,9 +17,16 @@ from inspector.tui.widgets.panel import ListPanel
 from inspector.view.cache import Entry
 from inspector.wording import block_ranges, count, visible
 
-_ENDINGS = {"stop": "done", "length": "done (length)", "error": "failed"}
+_ENDINGS = {"stop": "done", "length": "done, at max tokens", "error": "failed"}
 # More blocks than a line can name.
 _MOST_NAMED = 200
+_WITH_STEPS = 70
+
+
+class _Detail(IntEnum):
+    COUNTS = 0
+    BLOCKS = 1
+    ALL = 2
 
 
 class Journal(ListPanel):
@@ -35,11 +43,13 @@ class Journal(ListPanel):
     def measure(self) -> int:
         timeline = self.state.session.timeline
         first = self.numbers[self.top] if self.top < len(self.numbers) else 0
-        self.numbers, self.top = timeline.listed[:], timeline.shown(first)
+        self.numbers = self.state.scope.events(timeline) if self.state.scope else timeline.listed[:]
+        self.top = bisect_left(self.numbers, first)
         if (self.state.selection.follows, self.state.time.event) != self.follows_and_event:
             self.held, self.follows_and_event = False, (self.state.selection.follows, self.state.time.event)
         below = len(self.numbers) - self.top - self.page
-        self.label("Events", f"{below:,} newer" if self.held and below > 0 else "")
+        title = f"Events of {self.state.scope.title}" if self.state.scope else "Events (oldest first)"
+        self.label(title, f"{below:,} newer" if self.held and below > 0 else "#prompt, and bN for block N")
         return len(self.numbers)
 
     def scroll_by_reader(self, row: int) -> None:
@@ -58,7 +68,7 @@ class Journal(ListPanel):
 
     def cursor(self) -> int | None:
         event = self.state.time.event
-        return None if event is None else bisect_left(self.numbers, event.number)
+        return None if event is None else min(bisect_left(self.numbers, event.number), len(self.numbers) - 1)
 
     def choose(self, row: int) -> None:
         timeline = self.state.session.timeline
@@ -78,7 +88,9 @@ class Journal(ListPanel):
         """An event may be longer than its line."""
         if self.state.time.event:
             self.notify(
-                _describe(self.state.time.event, self.state.view.spec, self.palette)[0], markup=False, timeout=8
+                _describe(self.state.time.event, self.state.view.spec, self.palette, _Detail.ALL)[0],
+                markup=False,
+                timeout=8,
             )
 
     def on_click(self, event: events.Click) -> None:
@@ -98,17 +110,24 @@ class Journal(ListPanel):
         own, current = request is not None and request == state.selection.prompt_id, entry is state.time.event
         text = Text.assemble(
             ("▸" if current else " ", palette.cached),
-            (f"{entry.step:>{len(str(timeline.live.step))}} ", palette.faint),
+            (f"step {entry.step:<{len(str(timeline.live.step))}} " * (self.line_width >= _WITH_STEPS), palette.faint),
             ("" if request is None else f"#{request} ", palette.accent + Style(bold=True) if own else palette.muted),
-            _describe(entry, state.view.spec, palette),
             style=palette.cursor if current else "",
         )
+        # The fullest wording that fits.
+        forms = [_describe(entry, state.view.spec, palette, detail) for detail in reversed(_Detail)]
+        text.append(*next((form for form in forms if len(form[0]) <= self.line_width - len(text)), forms[-1]))
         return Text(text.plain, palette.faint) if entry.number >= state.view.position else text
 
 
-def _describe(entry: Entry, spec: CacheSpec, palette: Palette) -> tuple[str, Style]:
-    event = entry.event
-    named = block_ranges(ev.blocks_of(event)[:_MOST_NAMED])
+def _describe(entry: Entry, spec: CacheSpec, palette: Palette, detail: _Detail) -> tuple[str, Style]:
+    event, is_whole = entry.event, detail is _Detail.ALL
+
+    def names(blocks: Sequence[int]) -> str:
+        is_listed = detail > _Detail.COUNTS and len(blocks) <= _MOST_NAMED
+        return block_ranges(blocks) if is_listed or not blocks else count(len(blocks), "block")
+
+    named = names(ev.blocks_of(event))
     of_group = event.blocks[0] if isinstance(event, ev.BlocksStored) and event.blocks else event
     if spec.is_hybrid and (group := getattr(of_group, "group", -1)) in range(len(spec.groups)):
         named = f"{spec.groups[group].keeps.value} {named}"
@@ -116,23 +135,29 @@ def _describe(entry: Entry, spec: CacheSpec, palette: Palette) -> tuple[str, Sty
         case ev.Ready():
             return "ready", palette.muted
         case ev.Snapshot():
-            return "caught up from a snapshot; earlier events are missing", palette.computed
+            return "caught up; events are missing" if is_whole else "events are missing", palette.computed
         case ev.RequestQueued() as queued:
             return f"queued, {count(queued.num_tokens, 'token')}", Style()
         case ev.BlocksHit():
             return f"hit {named}", palette.hit
         case ev.BlocksEvicted(unseen=unseen):
-            named = " and ".join(filter(None, (named, f"{unseen:,} that we never saw stored" if unseen else "")))
+            named = " and ".join(
+                filter(
+                    None, (named, f"{unseen:,} {'that we never saw stored' if is_whole else 'unseen'}" * bool(unseen))
+                )
+            )
             holders = ", ".join(f"#{holder}" for holder in entry.last_holders)
-            return f"evicted {named}" + (f", last used by {holders}" if holders else ""), palette.miss
+            return f"evicted {named}" + (f", last used by {holders}" if holders and is_whole else ""), palette.miss
         case ev.BlocksAllocated():
-            return f"took {named}", palette.muted
+            return f"allocated {named}", palette.muted
         case ev.BlocksStored():
             return f"stored {named}", palette.computed
         case ev.ChainStored(_, known):
             if not named:
-                return f"hit {block_ranges(known[:_MOST_NAMED])}", palette.hit
-            return f"stored {named}" + (f", after {len(known):,} cached" if known else ""), palette.computed
+                return f"hit {names(known)}", palette.hit
+            return f"stored {named}" + (
+                f", after {len(known):,} cached" if known and is_whole else ""
+            ), palette.computed
         case ev.Incomplete(reason):
             return visible(reason), palette.miss
         case ev.BlocksDiscarded():
@@ -140,14 +165,14 @@ def _describe(entry: Entry, spec: CacheSpec, palette: Palette) -> tuple[str, Sty
         case ev.BlocksReleased():
             return f"released {named}", palette.cached
         case ev.BlocksDemoted():
-            return f"demoted {named}: a state two turns old", palette.muted
+            return f"demoted {named}" + ": an old state, evicted first" * is_whole, palette.muted
         case ev.RequestAdmitted(_, cached, _, choice) if choice:
-            return f"took slot {choice.slot}, reusing {count(cached, 'token')}", palette.hit
+            return f"slot {choice.slot}, hit {count(cached, 'token')}", palette.hit
         case ev.RequestPreempted():
-            return "preempted: the pool is short", palette.miss
+            return "preempted" + ": no block was free" * is_whole, palette.miss
         case ev.RequestFinished(_, reason, message):
             style = palette.miss if reason in ("refused", "error") else palette.muted
-            return _ENDINGS.get(reason, reason) + (f": {visible(message)}" if message else ""), style
+            return _ENDINGS.get(reason, reason) + (f": {visible(message)}" if message and is_whole else ""), style
         case ev.CacheCleared():
             return "cache cleared", palette.accent
         case ev.Failed(message):

@@ -57,6 +57,7 @@ class Panel(Widget, can_focus=True):
         # Of each drawn line, where the panel is wide enough for its frame.
         self._width: int | None = None
         self._strips: dict[int, Strip] = {}
+        self._height = ""
 
     def measure(self) -> int:
         """Read the state, set the titles, and return the number of rows."""
@@ -76,10 +77,15 @@ class Panel(Widget, can_focus=True):
     def label(self, title: str, subtitle: str = "") -> None:
         self.title, self.subtitle = title, subtitle
 
+    @property
+    def is_full_screen(self) -> bool:
+        return self.state.full_screen == self.id
+
     def fit(self, rows: int) -> None:
         """Take the height for this many rows."""
-        if rows != self.page:
-            self.styles.height = rows + self.PINNED + 2
+        height = "1fr" if self.is_full_screen else str(rows + self.PINNED + 2)
+        if height != self._height:
+            self.styles.height = self._height = height
 
     def sync(self) -> None:
         width, height = self.size

@@ -1,6 +1,7 @@
-"""Hit rate, occupancy and first-token time, with a column for each of the latest prompts."""
+"""Hit rate, pool use and first-token time, with a column for each of the latest prompts."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from rich.style import Style
 from rich.text import Text
@@ -8,38 +9,46 @@ from rich.text import Text
 from inspector.tui.bars import columns
 from inspector.tui.widgets.panel import Panel
 from inspector.view.series import Series
-from inspector.wording import milliseconds
+from inspector.wording import count, milliseconds
 
 
-class Plots(Panel, can_focus=False):
+class _Plot(NamedTuple):
+    caption: str
+    # What its full height stands for.
+    top: str
+    shares: Sequence[float]
+    styles: Sequence[Style]
+
+
+class Plots(Panel):
     lines: Sequence[Text] = ()
 
     def measure(self) -> int:
-        palette, width = self.palette, max(self.line_width // 3 - 2, 4)
-        height = min(max((self.screen.size.height - 14) // 4, 2), 8)
+        height = self.page - 1 if self.is_full_screen else min(max((self.screen.size.height - 18) // 4, 2), 6)
         self.fit(height + 1)
-        series = Series.of(self.state.view, width)
-        times = [ms for ms, _ in series.first_tokens]
-        slowest = max(times, default=0) or 1
-        kinds = [palette.hit if hit else palette.computed for _, hit in series.first_tokens]
-        plots: list[tuple[str, Sequence[float], Sequence[Style]]] = [
-            (
-                "≈ " * (not self.state.source.requests) + "hit rate, to 100%",
-                series.rates,
-                [palette.hit] * width,
-            ),
-            ("occupancy, to 100%" if series.occupancy else "", series.occupancy, [palette.cached] * width),
-            (f"first token, to {milliseconds(slowest)}" if times else "", [ms / slowest for ms in times], kinds),
-        ]
-        self.lines = [Text() for _ in range(height + 1)] if series.rates else []
-        for title, shares, styles in plots if series.rates else ():
-            self.lines[0].append(f" {title[:width]:<{width}} ", palette.muted)
-            for line, glyphs in zip(self.lines[1:], columns(shares, height), strict=True):
-                line.append(" ").append_tokens(zip(glyphs, styles, strict=False)).append(
-                    " " * (width + 1 - len(glyphs))
-                )
-        self.label("The latest prompts, a column each")
+        plots = self._plots(Series.of(self.state.prompts_in_scope, self.line_width))
+        width = max(self.line_width // max(len(plots), 1) - 10, 4)
+        plots = self._plots(series := Series.of(self.state.prompts_in_scope, width))
+        self.lines = [Text() for _ in range(height + 1)] if plots else []
+        for plot in plots:
+            self.lines[0].append(f"{'':9}{plot.caption[: width + 1]:<{width + 1}}", "bold")
+            for row, glyphs in enumerate(columns(plot.shares, height)):
+                scale = plot.top if not row else "0" if row == height - 1 else ""
+                line = self.lines[row + 1].append(f"{scale:>8}│", self.palette.muted)
+                line.append_tokens(zip(glyphs, plot.styles, strict=False)).append(" " * (width + 1 - len(glyphs)))
+        self.label(f"The last {count(len(series.rates), 'prompt')}", "a column for each prompt, oldest first")
         return len(self.lines)
+
+    def _plots(self, series: Series) -> list[_Plot]:
+        palette, times = self.palette, [ms for ms, _ in series.first_tokens]
+        slowest, estimate = max(times, default=0) or 1, "≈ " * (not self.state.source.requests)
+        kinds = [palette.hit if hit else palette.computed for _, hit in series.first_tokens]
+        plots = (
+            _Plot(f"{estimate}hit rate", "100%", series.rates, [palette.hit] * len(series.rates)),
+            _Plot("pool filled", "100%", series.occupancy, [palette.cached] * len(series.occupancy)),
+            _Plot("TTFT", milliseconds(slowest), [ms / slowest for ms in times], kinds),
+        )
+        return [plot for plot in plots if plot.shares]
 
     def placeholder(self) -> Text:
         return Text("The plots begin with the first prompt.", self.palette.muted)

@@ -39,7 +39,11 @@ class PrefixTree(ListPanel):
             self._name_partitions()
         forks = f"{count(self._tree.forks, 'fork')} · " if self._rows else ""
         stale = state.tasks.tree.key != state.view.changed_at and state.time.past
-        legend = "■ the selected prompt's" if state.source.requests else "≈ an estimate: chains stored after it"
+        legend = (
+            "┬ forks into so many  ■ the selected prompt's"
+            if state.source.requests
+            else "≈ an estimate: chains stored after it"
+        )
         self.label("Prefix tree", "updating…" if stale else forks + legend)
         return len(self._rows)
 
@@ -92,7 +96,7 @@ class PrefixTree(ListPanel):
     def row(self, index: int) -> Text:
         state, palette = self.state, self.palette
         if index < 0:
-            return Text(f"  blocks  ref {'hits' if state.source.requests else '≈hits':>6}  text", palette.muted)
+            return Text(f"  blocks refs {'hits' if state.source.requests else '≈hits':>6}  text", palette.muted)
         node, guides = self._rows[index]
         selected, folded = node.key == state.selection.run_key, node.key in self._folded
         first = node.blocks[0] if node.blocks else None
@@ -125,6 +129,8 @@ class PrefixTree(ListPanel):
             found = state.prompts.search and not set(state.prompts.search.blocks).isdisjoint(node.numbers)
             text.append("?" if found else " ", palette.accent).append_text(self._words(node, room))
             text.append(fork, palette.accent)
+        if state.scope and first and not (selected or state.scope.has_block(first)):
+            return Text(text.plain, palette.edge)
         return Text.assemble(text, style=palette.cursor if selected else palette.lit if lit else "")
 
     def _words(self, node: Node, room: int) -> Text:

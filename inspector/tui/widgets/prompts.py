@@ -4,27 +4,26 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from engine import events as ev
-from engine.text.chat import Chat
-from inspector.diagnosis.document import split_cue
-from inspector.logs.request import Request, Tokens
-from inspector.logs.request import Text as RawText
 from inspector.tui.bars import blocks_text
+from inspector.tui.legend import fitted
 from inspector.tui.widgets.panel import ListPanel
+from inspector.view.new_text import new_text
 from inspector.view.prompts import PromptView, server_blocks
 from inspector.view.search import STATES, Order
 from inspector.wording import block_ranges, loading_text, milliseconds, tenant_name, visible
 
 _ROOMY = 58
-_WITH_TEXT = 76
+_LEAST_TEXT = 14
 _LISTED_BLOCKS = 64
 _LOADING_BAR = 30
-_STATUSES = {"queued": "queued", "preempted": "preempt", "cancelled": "cancel", "lost": "lost"}
+_STATUSES = {"queued": "queued", "preempted": "preempted", "cancelled": "cancelled", "lost": "end not seen"}
 
 
 class Prompts(ListPanel):
     PINNED = 1
     has_tenants = has_server_blocks = False
     digits = count_digits = 1
+    cause_width = 10
 
     def measure(self) -> int:
         state, view = self.state, self.state.view
@@ -32,22 +31,28 @@ class Prompts(ListPanel):
             visible(state.prompts.query.source)
         ] * bool(state.prompts.query.source)
         title += [f"by {state.prompts.order.value}"] * (state.prompts.order is not Order.ARRIVAL)
-        if state.prompts.filtered:
+        title = [*([state.scope.title] if state.scope else []), *title]
+        if state.prompts.filtered or state.scope:
             counts = [f"{len(state.prompts.listed):,} of {len(view.prompts):,}" + "…" * state.prompts.searching.busy]
         else:
-            counts = [f"! leading miss: {view.leading_misses:,} of {view.num_prompts:,}"] if view.num_prompts else []
+            counts = (
+                [f"! leading block missed: {view.leading_misses:,} of {view.num_prompts:,}"] if view.num_prompts else []
+            )
         if len(view.prompts) < view.num_prompts:
             counts.append(f"last {len(view.prompts):,} kept")
         if not state.selection.following and not state.lesson.locked:
-            counts.append("f follows")
+            counts.append("f follows the newest")
+        if any(prompt.early_break for prompt in state.prompts.listed[self.top : self.top + self.page]):
+            counts.insert(1, "» early break")
         self.label(
             ("Prompts" if state.source.requests else "Stored chains") + (": " if title else "") + ", ".join(title),
-            " · ".join(counts),
+            fitted(self.line_width, *counts),
         )
         # These only grow, so that the columns hold still.
         latest = [*state.prompts.listed[self.top : self.top + self.page], *state.prompts.listed[-self.page :]]
         self.has_tenants |= any(prompt.salt for prompt in latest)
         self.has_server_blocks |= any(prompt.reported and prompt.reported.server_blocks for prompt in latest)
+        self.cause_width = max(self.cause_width, *map(len, map(state.session.cause_name, latest)), 0)
         most = max((prompt.num_tokens // state.block_size for prompt in latest), default=0)
         self.count_digits = max(self.count_digits, len(str(most)))
         self.digits = max(self.digits, 2, *(len(str(prompt.id)) for prompt in latest))
@@ -89,7 +94,7 @@ class Prompts(ListPanel):
                 if self.state.prompts.searching.busy
                 else "No prompt matches. Press esc to see every prompt."
             )
-            causes = ", ".join(sorted(set(map(self.state.session.cause_label, view.prompts.values())) - {""})) or "none"
+            causes = ", ".join(sorted(set(map(self.state.session.cause_name, view.prompts.values())) - {""})) or "none"
             known = {"cause": f"The causes so far: {causes}.", "state": f"The states: {', '.join(STATES)}."}
             hints = (known[name] for name, _ in self.state.prompts.query.filters if name in known)
             return Text("\n" + " ".join([words, *hints]), palette.muted)
@@ -102,21 +107,27 @@ class Prompts(ListPanel):
         width, palette = self.line_width, self.palette
         digits = self.digits
         roomy = width >= _ROOMY
-        # Where room is short, the blocks get what a column of one tenant would take.
-        tenant_width = 8 if roomy else 6 if self.has_tenants else 0
-        count_width, time_width = max(2 * self.count_digits + 1, 8 if roomy else 5), 12 if roomy else 8
+        tenant_width = (8 if roomy else 6) * self.has_tenants
+        count_width, time_width = max(2 * self.count_digits + 1, 7), 8 if self.state.source.first_token_times else 6
         time_width = 6 if self.state.source.predicts else time_width
-        # The cursor, flag, note and the gaps between them.
-        fixed = digits + tenant_width + count_width + time_width + 15
-        bar_width = max(min(width - fixed, 8 if self.has_server_blocks else 16), 3)
+        # The cursor, the flag, and the gaps between the columns.
+        fixed = digits + tenant_width + count_width + time_width + self.cause_width + 8
+        # The tenant and then the time give way before the cause is cut.
+        if width - fixed < 3:
+            fixed, tenant_width = fixed - tenant_width, 0
+        has_time = width - fixed >= 3 or self.state.source.predicts
+        fixed -= (time_width + 1) * (not has_time)
+        spare = width - fixed
+        bar_width = max(min(spare, 8 if self.has_server_blocks else 12 if spare < 40 else 16), 3)
+        has_text = spare - bar_width >= _LEAST_TEXT
         if index < 0:
-            unit = "blocks" if self.state.source.blocks else "tokens"
+            unit = ("blocks" if self.state.source.blocks else "tokens") * (bar_width + count_width > 12)
+            more = "server's blocks" * roomy if self.has_server_blocks else "what is new in it" * has_text
             return Text(
                 f" {'#':>{digits}} {'tenant'[:tenant_width]:<{tenant_width}}   "
-                f"{unit if bar_width + count_width > 12 else '':<{bar_width + count_width - 6}}{self._matched} "
-                f"{self._figure_title(roomy):>{time_width}} cause"
-                + "   server's blocks"
-                * (roomy and self.has_server_blocks),
+                f"{unit:<{bar_width + count_width - 6}}{self._matched} "
+                + f"{self._figure_title():>{time_width}} " * has_time
+                + f"{'cause of miss' if self.cause_width > 12 else 'cause':<{self.cause_width}} {more}".rstrip(),
                 palette.muted,
             )
         prompt = self.state.prompts.listed[index]
@@ -124,20 +135,21 @@ class Prompts(ListPanel):
         bar, matched = self._blocks(prompt, bar_width)
         text = Text.assemble(
             ("▸" if selected else " ", palette.cached),
-            f"{prompt.id:>{digits}} ",
+            f"{prompt.id:>{digits}}",
+            ("*" if prompt.id == self.state.selection.pinned else " ", palette.accent),
             (
                 _fitted(tenant_name(prompt.salt), tenant_width),
                 palette.accent if prompt.salt else palette.muted,
             ),
             (" ! " if prompt.leading_miss else " » " if prompt.early_break else "   ", palette.miss),
             bar,
-            f" {matched:>{count_width}} {self._figure(prompt):>{time_width}} ",
+            f" {matched:>{count_width}} " + f"{self._figure(prompt):>{time_width}} " * has_time,
             self._note(prompt),
             self._on_server(prompt.reported) if prompt.reported and width >= _ROOMY else "",
             style=palette.cursor if selected else "",
         )
-        if width >= _WITH_TEXT and prompt.request:
-            text.append(" " + visible(_last_words(prompt.request, width)), palette.muted)
+        if has_text and prompt.request:
+            text.append(" " + visible(new_text(prompt.request)[:width]), palette.muted)
         return text
 
     def _on_server(self, reported: ev.RequestReported) -> Text:
@@ -153,10 +165,10 @@ class Prompts(ListPanel):
     def _matched(self) -> str:
         return "predict" if self.state.source.predicts else "matched" if self.state.source.requests else " cached"
 
-    def _figure_title(self, roomy: bool) -> str:
+    def _figure_title(self) -> str:
         if self.state.source.predicts:
             return "server"
-        return "tokens" if not self.state.source.first_token_times else "first token" if roomy else "TTFT"
+        return "tokens" if not self.state.source.first_token_times else "TTFT"
 
     def _figure(self, prompt: PromptView) -> str:
         """Its first-token time; or the blocks that its server reported; or, with neither, its length."""
@@ -180,31 +192,15 @@ class Prompts(ListPanel):
         palette = self.palette
         if prompt.status in ("refused", "error"):
             note, style = str(prompt.status), palette.miss
-        elif self.state.lesson.explains and (label := self.state.session.cause_label(prompt)):
+        elif self.state.lesson.explains and (label := self.state.session.cause_name(prompt)):
             note, style = label, palette.miss if self.state.session.losses(prompt) else palette.muted
         elif prompt.reported and prompt.reported.evicted_block is not None:
             # Traffic or a reset that did not pass the proxy took its blocks.
-            note, style = "cleared" if prompt.reported.cleared else "evicted", palette.miss
+            note, style = "cleared" if prompt.reported.cleared else "eviction", palette.miss
         else:
             note, style = _STATUSES.get(prompt.status, ""), palette.muted
-        return Text(f"{note:<7}", style)
+        return Text(f"{note:<{self.cause_width}}", style)
 
 
 def _fitted(name: str, width: int) -> str:
     return set_cell_size(name, width) if cell_len(name) <= width or not width else set_cell_size(name, width - 1) + "…"
-
-
-def _last_words(request: Request, length: int) -> str:
-    """The end of a prompt is what tells it from its neighbours."""
-    if request.fix_of is not None:
-        return f"#{request.fix_of}, fixed"
-    match request.prompt:
-        case Chat(messages) if messages:
-            text = messages[-1].get("content")
-        case RawText(raw) | Tokens(text=str(raw)):
-            text = split_cue(raw)[0]
-        case _:
-            return ""
-    if isinstance(text, list) and text and isinstance(text[-1], dict):
-        text = text[-1].get("text")
-    return text.rstrip().rpartition("\n")[2][:length] if isinstance(text, str) else ""

@@ -24,12 +24,12 @@ class Scrubber(Lines):
         at = round(shown / total * (self._length - 1)) if total and state.time.past else self._length - 1
         if not state.time.past:
             span = timeline.live.time - timeline.entry(timeline.start).time if total else 0
-            note, style = f"{count(total, 'event')} in {duration(span)}", palette.faint
+            note, style = f"history: {count(total, 'event')}, {duration(span)}", palette.faint
         elif state.time.past.position < timeline.start:
             note, style = "older than the history", palette.computed
         else:
             back = timeline.live.time - (state.time.past.time or timeline.live.began or 0)
-            note, style = f"{total - shown:,} newer · {duration(back)} back", palette.computed
+            note, style = f"{count(total - shown, 'event')}, {duration(back)} ago", palette.computed
         bar = Text.assemble(
             ("━" * at if state.time.past else "─" * at, style),
             ("●", style),

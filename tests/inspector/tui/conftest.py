@@ -85,6 +85,10 @@ class Screen:
         """A panel's text without its frame and line breaks."""
         return " ".join(word for line in self.text(selector).splitlines() for word in line[1:-1].split())
 
+    def cells(self):
+        """The block map without its frame, which has the legend."""
+        return "\n".join(self.text("#blocks").splitlines()[1:-1])
+
     def row(self, number):
         return next(line for line in self.text("#prompts").splitlines() if line[2:].split()[0] == str(number))
 

@@ -36,10 +36,17 @@ async def test_the_first_prompts_show_hits_sharing_a_miss_and_an_eviction(dashbo
         await d.play_all()
         await d.press("home")
         assert re.search(r"█+▒░? +10/11 +[\d.,]+ ms", d.row(1))
-        assert re.search(r"! ▒+░ +0/12 +[\d.,]+ ms clock", d.row(3))
-        assert re.search(r"evicted [1-9]", d.text("#header"))
-        assert re.search(r"first token: hit [\d.,]+ ms, miss [\d.,]+ ms", d.text("#header"))
-        for words in ("Prompts", "Blocks (refcount)", "Eviction order (next first)", "Events", "? help", "q quit"):
+        assert re.search(r"! ▒+░ +0/12 +[\d.,]+ ms volatile value", d.row(3))
+        assert re.search(r"[1-9]\d* evicted", d.text("#header"))
+        assert re.search(r"TTFT: hit [\d.,]+ ms, miss [\d.,]+ ms", d.text("#header"))
+        for words in (
+            "Prompts",
+            "Blocks (digit = refcount)",
+            "Eviction order (1 is next)",
+            "Events",
+            "? help",
+            "q quit",
+        ):
             assert words in d.text()
 
 
@@ -47,10 +54,10 @@ async def test_one_key_shows_only_leading_block_misses(dashboard):
     async with dashboard(first(6)) as d:
         await d.play_all()
         await d.press("m")
-        assert re.findall(r"(\d+) public", d.text("#prompts")) == ["0", "3", "4"]
+        assert d.listed() == [0, 3, 4]
         assert "Prompt #4: leading block missed" in d.text("#detail")
         await d.press("m")
-        assert len(re.findall(r"(\d+) public", d.text("#prompts"))) == 6
+        assert len(d.listed()) == 6
 
 
 async def test_a_selected_prompt_lights_its_blocks_and_shows_its_text_and_reply(dashboard):
@@ -61,7 +68,7 @@ async def test_a_selected_prompt_lights_its_blocks_and_shows_its_text_and_reply(
         assert "Prompt #1" in detail
         assert re.search(r"b0 █ <\|im_start\|>system⏎You are the support", detail)
         assert f"Reply {d.view.prompts[1].reply[:12]}" in detail
-        assert d.text("#blocks").count("■") == 12
+        assert d.cells().count("■") == 12
         assert re.search(r"■ *\d+ b9 ", d.text("#lru"))
 
 
@@ -69,7 +76,7 @@ async def test_a_prompts_evicted_blocks_are_no_longer_lit(dashboard):
     async with dashboard(first(5), num_blocks=16) as d:
         await d.play_all()
         await d.press("home")
-        assert d.text("#blocks").count("■") < 4
+        assert d.cells().count("■") < 4
         assert re.search(r" - ▒ ", d.text("#detail"))
 
 
@@ -105,7 +112,7 @@ async def test_the_keyboard_walks_the_map_and_shows_holders(dashboard):
         await d.step(6, seconds=0.25)
         await d.press("tab", "tab", "right", "right")
         assert "Block b1" in d.text("#detail")
-        assert "refcount 2, held by #0, #1" in d.text("#detail")
+        assert "refcount 2, used by #0, #1" in d.text("#detail")
         await d.press("escape")
         assert "Prompt #1" in d.text("#detail")
 
@@ -120,11 +127,11 @@ async def test_typing_for_a_tenant_resending_and_clearing(dashboard):
         await d.press("r")
         await d.play_all()
         await d.press("c")
-        assert "cached 0" in d.text("#header")
+        assert " 0 cached" in d.text("#header")
         await d.press("r")
         await d.play_all()
-        assert re.search(r"public +! .* cold", d.row(0))
-        assert re.search(r"acme +! .* tenant", d.row(1))
+        assert re.search(r"public +! .* first seen", d.row(0))
+        assert re.search(r"acme +! .* isolation", d.row(1))
         assert re.search(r"acme +███", d.row(2))
         assert re.search(r"acme +! .* cleared", d.row(3))
 
@@ -151,7 +158,9 @@ async def test_editing_the_front_of_a_prompt_loses_its_hit(dashboard):
         assert "You are the support assistant" in d.text()
         await d.press("X", "ctrl+s")
         await d.play_all()
+        await d.press("tab", "z")
         assert "#1 «XYou» are the" in d.text("#detail")
+        await d.press("escape", "escape")
         assert " 0/11" in d.row(1)
         await d.press("home", "e", "tab", "X", "ctrl+s")
         await d.play_all()
@@ -164,10 +173,10 @@ async def test_p_holds_the_log_and_cancel_frees_blocks(dashboard):
     async with dashboard(first(3)) as d:
         await d.press("p")
         await d.step(3, seconds=5)
-        assert "log held, 2 to go" in d.text("#header")
+        assert "log held, 2 to send" in d.text("#header")
         await d.press("x")
         assert "Cancelled." in d.text("#detail")
-        assert "in use 0" in d.text("#header")
+        assert " 0 in use" in d.text("#header")
 
 
 async def test_bad_requests_are_explained_and_the_rest_play(dashboard, tmp_path):
@@ -188,12 +197,12 @@ async def test_the_pool_grows_to_fit_a_log(dashboard):
 async def test_a_dead_engine_is_explained_and_the_picture_stays(dashboard):
     async with dashboard(first(2)) as d:
         await d.step(6, seconds=0.25)
-        blocks = d.text("#blocks")
+        blocks = d.cells()
         d.source.batches.append(ev.Batch(0.0, 0, (ev.Failed("The engine was killed [red]."),)))
         await d.press("r")
         assert "The engine was killed [red]." in d.text("#banner")
         assert "stopped" in d.text("#header")
-        assert d.text("#blocks") == blocks
+        assert d.cells() == blocks
         assert "10/11" in d.row(1)
 
 
@@ -224,7 +233,7 @@ async def test_help_fits_a_small_screen_and_closes(dashboard):
         assert "clear the cache" in d.text()
         await d.press("end")
         await d.pilot.wait_for_scheduled_animations()
-        assert "half cached or more" in d.text()
+        assert "through time" in d.text()
         await d.press("escape")
         assert "Eviction order" in d.text()
 
@@ -267,19 +276,19 @@ async def test_the_tenant_named_public_is_the_public_one(dashboard):
 async def test_the_map_zooms_out_to_show_a_large_pool_and_in_on_the_selected_block(dashboard):
     async with dashboard(first(1), (80, 24), no_model=True, num_blocks=100_000) as d:
         await d.play_all()
-        assert re.search(r"Blocks \(\d+ a cell\).*\n│■·+ *│", d.text("#blocks"))
-        assert "cached 11 · free 99,989" in d.text("#header")
+        assert re.search(r"Blocks \(\d+ to a cell\).*\n│■·+ *│", d.text("#blocks"))
+        assert "11 cached, 99,989 free" in d.text("#header")
         await d.press(*"+" * 5)
-        assert ("Blocks (refcount)" in d.text("#blocks"), d.text("#blocks").count("■")) == (True, 11)
+        assert ("Blocks (digit = refcount)" in d.text("#blocks"), d.cells().count("■")) == (True, 11)
         await d.press("tab", "tab", "end")
-        assert ("Block b99999" in d.text("#detail"), "■" in d.text("#blocks")) == (True, False)
+        assert ("Block b99999" in d.text("#detail"), "■" in d.cells()) == (True, False)
 
 
 async def test_an_estimate_stays_marked(dashboard, tmp_path):
     log = write_lines(tmp_path / "a.jsonl", [{"input": LONG, "previous_response_id": "r1"}])
     async with dashboard(read_logs([str(log)]), (80, 24)) as d:
         await d.play_all()
-        assert "0% estimate" in d.text("#header")
+        assert "0% (an estimate)" in d.text("#header")
 
 
 async def test_a_hash_trace_plays_with_the_sharing_it_records(dashboard, tmp_path):

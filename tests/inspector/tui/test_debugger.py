@@ -36,17 +36,17 @@ async def test_a_miss_shows_its_cause_and_one_key_fixes_it(dashboard):
         detail = d.words("#detail")
         assert "A clock changes before stable text Differs from #0 at token" in detail
         assert re.search(r"#0 Time: «[\d:]+»⏎You are.* #1 Time: «[\d:]+»⏎You are", detail)
-        promised = re.search(r"R resends it fixed: (\d+) of.* Move the varying text", detail)[1]
+        promised = re.search(r"Press R to resend it fixed: (\d+) of.* Move the varying text", detail)[1]
         await d.press("R")
-        assert "#0 goes as #2 to fill the cache, then #1 as #3" in d.text("#hints")
+        assert re.search("#1 is sent again, fixed, as #3.* #0 goes first, fixed too, as #2", d.text("#hints"))
         await d.play_all()
         assert f"{promised} of " in d.words("#detail")
         assert (d.view.prompts[3].cached_tokens, d.view.prompts[1].cached_tokens) == (int(promised), 0)
-        assert ("clock" in d.row(2) + d.row(3), "#1, fixed" in d.row(3)) == (False, True)
+        assert ("volatile" in d.row(2) + d.row(3), "#1, fixed" in d.row(3)) == (False, True)
         await d.press("home", "down", "R")
-        assert "#1 goes again, fixed, as #4" in d.text("#hints")
+        assert "#1 is sent again, fixed, as #4" in d.text("#hints")
         await d.press("home", "R")
-        assert "no mechanical fix" in d.text("#hints")
+        assert "no automatic fix" in d.text("#hints")
 
 
 async def test_findings_rank_the_causes_as_analyze_does_and_list_their_prompts(dashboard):
@@ -54,9 +54,12 @@ async def test_findings_rank_the_causes_as_analyze_does_and_list_their_prompts(d
         await d.play_all()
         await d.press("d")
         [finding] = report(sample_path("clock_first"))["findings"]
-        assert re.search(rf"{finding['lost_tokens']:,} +\d+% +11 +clock", d.text("#findings"))
+        assert re.search(
+            rf"volatile value +{finding['lost_tokens']:,} +\d+% +11 +{finding['saved_tokens']:,} tokens",
+            d.text("#findings"),
+        )
         assert f"0.0% → {finding['hit_rate_after_fix']:.1%}" in d.words("#detail")
-        assert "occupancy" in d.text("#plots")
+        assert "pool filled" in d.text("#plots")
         await d.press("enter")
         assert d.listed() == list(range(1, 12))
 
@@ -64,7 +67,7 @@ async def test_findings_rank_the_causes_as_analyze_does_and_list_their_prompts(d
 async def test_a_healthy_log_has_no_findings_and_no_causes(dashboard):
     async with dashboard(sample("support_bot"), no_model=True) as d:
         await d.play_all()
-        assert re.search(r"It parts from #\d+ at token \d+, where its own text begins", d.words("#detail"))
+        assert re.search(r"It is the same as #\d+ up to token \d+, where its new text begins", d.words("#detail"))
         await d.press("d")
         assert "Nothing to fix so far" in d.text("#findings")
 
@@ -77,7 +80,7 @@ async def test_typing_and_editing_preview_the_blocks_that_would_match(dashboard)
         await d.press("enter")
         await d.paste(LONG[:200])
         matched = int(re.search(r"█+[▒░]* (\d+)/\d+ would match", d.text("Composer"))[1])
-        assert d.text("#blocks").count("■") == matched
+        assert d.cells().count("■") == matched
         await d.press("tab", "x")
         assert " 0/" in d.text("Composer")
         await d.press("backspace", "enter", "escape")
@@ -98,7 +101,7 @@ async def test_a_paused_picture_holds_while_events_arrive_and_steps_both_ways(da
         await d.step(40, seconds=0.25)
         assert panels() == paused
         assert "paused" in d.text("#header")
-        assert re.search(r"[1-9]\d* newer", d.text("#timeline"))
+        assert re.search(r"[1-9]\d* events, .* ago", d.text("#timeline"))
         await d.press("left")
         before = panels()
         await d.press("right", "right", "right", "comma", "comma", "comma")
@@ -127,12 +130,14 @@ async def test_the_mouse_scrubs_the_timeline_and_scrolls_a_panel(dashboard):
 async def test_from_a_miss_to_its_eviction_and_the_life_of_a_block(dashboard, evicting):
     async with dashboard(evicting, no_model=True, num_blocks=12) as d:
         await d.play_all()
-        assert "evicted" in d.row(3)
+        assert "eviction" in d.row(3)
         assert "were evicted by #2" in d.words("#detail")
         await d.press("b")
-        assert "Here #2 evicts what #3 needed" in d.text("#hints")
-        assert re.search(r"▸\d+ #2 evicted b3–b2", d.text("#events"))
+        assert "Here #2 evicts b2, which #3 needed later" in d.text("#hints")
+        assert re.search(r"▸#2 evicted b2–b3", d.text("#events"))
         assert (d.listed(), "×" in d.text("#blocks")) == ([0, 1, 2], True)
+        victim = r"Block b2, just evicted .* to make room for #2.* it held .* next #2 stores: .* block 2 of #0"
+        assert re.search(victim, d.words("#detail"))
         await d.press("left")
         await d.pilot.click("#blocks", offset=(8, 1))
         assert re.search(r"Block b2 .* computed by #0 hit never age .* evicted \d+ s later, by #2", d.words("#detail"))
@@ -153,11 +158,11 @@ async def test_the_tree_shows_shared_runs_their_hits_and_their_forks(dashboard, 
         shared = d.view.prompts[1].cached_tokens // 16
         assert re.search(rf"tenant public.*\n│▸ +{shared} +· +2 +└─ {LONG[:20]}.* ┬3", d.text("#tree"))
         assert len(re.findall(r"· +0 +[├└]─", d.text("#tree"))) == 3
-        assert "2 hits; held by none forks to" in d.words("#detail")
+        assert "2 hits; idle forks to" in d.words("#detail")
         await d.press("enter")
         assert "├─" not in d.text("#tree")
         await d.press("enter", "left_square_bracket", "left_square_bracket")
-        assert "┬" not in d.text("#tree")
+        assert not re.search(r"┬\d", d.text("#tree"))
 
 
 async def test_search_filters_and_sorting(dashboard):
@@ -240,7 +245,20 @@ async def test_hostile_text_keeps_every_frame_straight_in_every_view(dashboard, 
     log = read_logs([str(write_lines(tmp_path / "log.jsonl", records))])
     async with dashboard(log, size, no_model=True, num_blocks=99) as d:
         await d.play_all()
-        for keys in (["up"], ["t", "down", "down"], ["d"], ["escape", "slash", "[", "enter"], ["n"], ["left"]):
+        for keys in (
+            ["up"],
+            ["t", "down", "down"],
+            ["d"],
+            ["o"],
+            ["a"],
+            ["escape"],
+            ["D"],
+            ["z"],
+            ["escape"],
+            ["escape", "slash", "[", "enter"],
+            ["n"],
+            ["left"],
+        ):
             await d.press(*keys)
             strips = d.app.screen._compositor.render_strips()
             assert {sum(segment.cell_length for segment in strip) for strip in strips} == {size[0]}
@@ -256,7 +274,7 @@ async def test_a_row_has_the_number_that_explain_takes_and_a_typed_prompt_the_ne
         await d.play_all()
         await d.press("i", "a", "enter", "escape", "home", "down")
         assert d.listed() == [1, 0, 2]
-        assert "It parts from #1" in d.words("#detail")
+        assert "It is the same as #1" in d.words("#detail")
         assert "It parts from #1" in cli("explain", path, 0).stdout
 
 
@@ -265,12 +283,12 @@ async def test_an_early_break_is_flagged(dashboard, tmp_path):
     log = log_of(tmp_path, *(f"{opening}\nTime: 10:0{at}\n{rest}" for at in range(3)))
     async with dashboard(log, no_model=True) as d:
         await d.play_all()
-        assert (" » " in d.row(2), "clock" in d.row(2), "early break" in d.text("#detail")) == (True, True, True)
+        assert (" » " in d.row(2), "volatile" in d.row(2), "early break" in d.text("#detail")) == (True, True, True)
 
 
 async def test_a_radix_cache_shows_its_blocks_and_evictions(dashboard, evicting):
     async with dashboard(evicting, no_model=True, cache="radix", num_blocks=12) as d:
         await d.play_all()
-        assert ("radix" in d.text("#header"), "evicted" in d.row(3), "(estimate)" in d.text("#lru")) == (True,) * 3
+        assert ("radix" in d.text("#header"), "eviction" in d.row(3), "(estimate)" in d.text("#lru")) == (True,) * 3
         await d.press("b")
-        assert re.search(r"#2 evicted b3–b0", d.text("#events"))
+        assert re.search(r"#2 evicted b0–b3", d.text("#events"))

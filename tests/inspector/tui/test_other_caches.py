@@ -17,7 +17,7 @@ async def test_each_group_has_its_glyph_and_a_prefix_that_was_not_kept_is_named(
         await d.play_all()
         assert all(glyph * 2 in d.text("#blocks").replace(" ", "") for glyph in "▪▫")
         assert "◆" in d.text("#blocks")
-        assert ["unkept" in d.row(number) for number in range(3)] == [False, True, False]
+        assert ["not kept" in d.row(number) for number in range(3)] == [False, True, False]
 
 
 async def test_slots_take_the_place_of_the_block_map(dashboard, tmp_path):

@@ -16,7 +16,14 @@ CHAT = capture("vllm_0.32.0_server_chat")
 async def test_what_a_stream_does_not_carry_shows_as_unknown_or_estimated(rig):
     rig.publish(rig.attach(), CHAT[2:17])
     async with Screen(InspectorApp(rig.fleet)).open((100, 30)) as d:
-        for words in ("hit rate unknown", "in use ?", "refcount unknown", "(estimate)", "Stored chains", "churn"):
+        for words in (
+            "hit rate unknown",
+            "? in use",
+            "refcounts unknown",
+            "(estimate)",
+            "Stored chains",
+            "evictions/s",
+        ):
             assert words in d.text()
         assert "Partial picture. We joined after 2 batches." in d.text("#banner")
         await d.press("i")
@@ -37,7 +44,7 @@ async def test_the_fleet_shows_occupancy_and_duplicates_and_opens_a_replica(rig)
         assert re.search(r"97% +31 .*\n.*62% +20 ", d.text("#fleet"))
         assert "3 blocks on all" in d.text("#detail")
         await d.press("down", "enter")
-        assert ("cached 20" in d.text("#header"), "Stored chains" in d.text()) == (True, True)
+        assert ("20 cached" in d.text("#header"), "Stored chains" in d.text()) == (True, True)
 
 
 async def test_a_recording_opens_at_its_end_rewinds_and_plays(rig):

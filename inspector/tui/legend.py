@@ -1,0 +1,53 @@
+"""Every glyph that the dashboard draws, with its meaning. The help lists them all, and a panel those that it shows."""
+
+from typing import NamedTuple
+
+
+class Glyph(NamedTuple):
+    shown: str
+    # A style of the palette.
+    style: str
+    meaning: str
+
+
+LEGEND = {
+    "A prompt's blocks": (
+        Glyph("█", "hit", "matched: found in the cache, so not computed"),
+        Glyph("▒", "computed", "computed"),
+        Glyph("░", "faint", "partial: its last tokens, too few to fill a block and be cached"),
+        Glyph("!", "miss", "its leading (first) block missed, so all of it was computed"),
+        Glyph("»", "miss", "early break: its match ends near the front, though the rest was sent before"),
+        Glyph("≠", "base", "the server reported another number than we predicted"),
+        Glyph("▸", "cached", "selected; in the tree also a folded branch"),
+        Glyph("*", "accent", "pinned: the diff compares other prompts with this one"),
+    ),
+    "The block map": (
+        Glyph("1 2 +", "computed", "refcount: how many running prompts use the block (+ is over 9)"),
+        Glyph("▪", "cached", "cached and idle, so it can be hit, or evicted"),
+        Glyph("▫ ◆", "cached", "the same, for a sliding window and for a Mamba state"),
+        Glyph("■", "cached", "a block of the selected prompt"),
+        Glyph("×", "miss", "evicted or emptied by the event on show"),
+        Glyph("?", "accent", "has the text that you searched for"),
+        Glyph("·", "faint", "free"),
+        Glyph("# ░ ▒▓█", "hit", "zoomed out: in use; cached but never hit; hit more and more"),
+    ),
+    "Elsewhere": (
+        Glyph("«»", "miss", "the text that differs between two prompts"),
+        Glyph("┊ ▶", "accent", "in a diff: the edge of a block, and the first difference"),
+        Glyph("⏎ ⇥ ⋯", "muted", "a line break, a tab, and text that is left out or cut by a block's edge"),
+        Glyph("▁▂▃▄▅▆▇", "hit", "a plot's columns. Its caption gives the scale"),
+        Glyph("▲", "miss", "on the whole run: where the finding with that number began"),
+        Glyph("┬", "accent", "in the tree: so many prompts part ways here"),
+        Glyph("≈", "muted", "an estimate"),
+        Glyph("━●╌", "computed", "the history bar: the past, the moment on show, and what came later"),
+        Glyph("● ○ ‖ ◌ ✕", "muted", "in the header: live, idle, paused, waiting, stopped"),
+    ),
+}
+
+
+def fitted(width: int, *entries: str) -> str:
+    """As many of a panel's entries as fit in its frame, the first being the most needed."""
+    shown = list(filter(None, entries))
+    while len("  ".join(shown)) > width - 4 and len(shown) > 1:
+        shown.pop()
+    return "  ".join(shown)

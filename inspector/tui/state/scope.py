@@ -1,0 +1,53 @@
+"""The part of the traffic that every panel is narrowed to: a group of the overview, or a finding's prompts."""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+
+from inspector.view.blocks import Block
+from inspector.view.cache import CacheView
+from inspector.view.findings import Ranking
+from inspector.view.groups import Group
+from inspector.view.prompts import PromptView
+from inspector.view.timeline import Timeline
+
+
+class Scope:
+    def __init__(self, title: str, admits: Callable[[PromptView], bool]) -> None:
+        self.title, self._admits = title, admits
+        # Of the view on show, in order.
+        self.prompts: dict[int, PromptView] = {}
+        # The events that were found to be its own, and the first that has not been looked at.
+        self._events, self._looked_to = array("q"), 0
+        self._ranking = (Ranking(), Ranking())
+
+    @staticmethod
+    def of_group(group: Group) -> "Scope":
+        by, key = group.by, group.key
+        return Scope(f"{by} {group.name}", lambda prompt: prompt.report is not None and by.key(prompt.report) == key)
+
+    def update(self, view: CacheView) -> None:
+        self.prompts = {prompt.id: prompt for prompt in view.prompts.values() if self._admits(prompt)}
+
+    def has_block(self, block: Block) -> bool:
+        users = (block.computed_by, block.last_holder, *block.holders, *block.hit_by)
+        return bool(block.content or block.holders) and any(map(self.prompts.__contains__, users))
+
+    def ranking(self, whole: Ranking) -> Ranking:
+        if self._ranking[0] is not whole:
+            self._ranking = whole, whole.within(self.prompts)
+        return self._ranking[1]
+
+    def events(self, timeline: Timeline) -> Sequence[int]:
+        """Of those that the timeline lists, the ones of its requests."""
+        listed, live = timeline.listed, timeline.live
+        for number in listed[bisect_left(listed, self._looked_to) :]:
+            prompt = live.prompts.get(getattr(timeline.entry(number).event, "request", -1))
+            if prompt and prompt.status == "queued":
+                # Whose it is shows only once it is admitted.
+                break
+            if prompt and self._admits(prompt):
+                self._events.append(number)
+            self._looked_to = number + 1
+        del self._events[: bisect_left(self._events, timeline.start)]
+        return self._events[:]

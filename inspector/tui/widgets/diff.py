@@ -1,0 +1,140 @@
+"""Two prompts side by side, by message, with their block edges and their first difference."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby, pairwise, zip_longest
+from typing import ClassVar
+
+from rich.style import Style
+from rich.text import Text
+from textual.binding import Binding, BindingType
+
+from inspector.tui.cells import wrap
+from inspector.tui.legend import fitted
+from inspector.tui.widgets.panel import Panel
+from inspector.view.prompt_diff import Line, PromptDiff, Section, Span
+from inspector.wording import count, visible
+
+# Of rows in a row that are the same on both sides, so many stay at each end when they are folded.
+_CONTEXT = 2
+_FIRST = "▶"
+# A row of each side, and whether anything differs in it.
+_Pair = tuple[Text | None, Text | None, bool]
+
+
+class Diff(Panel):
+    PINNED = 2
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "unfold"),
+        Binding("n", "turn(1)"),
+        Binding("N", "turn(-1)"),
+    ]
+
+    rows: Sequence[Text] = ()
+    diff: PromptDiff | None = None
+    is_folded = True
+    _laid_out_for: Hashable = None
+
+    def measure(self) -> int:
+        state, task = self.state, self.state.tasks.diff
+        pair = (state.compared.id, state.prompt.id) if state.compared and state.prompt else None
+        self.diff = task.result if task.key == pair else None
+        legend = (f"{_FIRST} first difference", "«» differs", "┊ block edge" * state.source.blocks, "⏎ line break")
+        self.label(f"Diff of #{pair[0]} and #{pair[1]}" if pair else "Diff", fitted(self.line_width, *legend))
+        if self.diff is None:
+            return 0
+        if self._laid_out_for != (layout := (id(self.diff), self.line_width, self.is_folded, self.palette)):
+            self._laid_out_for, pairs = layout, [self._pairs(self.diff, section) for section in self.diff.sections]
+            folds = self.is_folded and sum(len(own) + 1 for own in pairs) > self.page
+            self.rows = [
+                row for both in zip(self.diff.sections, pairs, strict=True) for row in self._rows(*both, folds)
+            ]
+            first = next((at for at, row in enumerate(self.rows) if _FIRST in row.plain), len(self.rows))
+            self.top = max(first - self.page // 3, 0)
+        return len(self.rows)
+
+    def action_unfold(self) -> None:
+        self.is_folded ^= True
+        self.sync()
+
+    def action_turn(self, by: int) -> None:
+        listed = [prompt.id for prompt in self.state.prompts.listed]
+        if (selected := self.state.selection.prompt_id) in listed:
+            self.state.select_prompt(listed[min(max(listed.index(selected) + by, 0), len(listed) - 1)])
+
+    def placeholder(self) -> Text:
+        state = self.state
+        if state.compared and state.prompt:
+            words = "Comparing…"
+        elif state.prompt:
+            words = (
+                f"No earlier prompt in the list is like #{state.prompt.id}. To choose one, press esc, select it and "
+                "press * to pin it. Then select the other, and press D."
+            )
+        else:
+            words = "Select a prompt first. Press esc to go back."
+        return Text(f"\n{words}", self.palette.muted)
+
+    def row(self, index: int) -> Text:
+        if index >= 0:
+            return self.rows[index]
+        assert self.diff is not None
+        (old, new), palette, shared = self.diff.sides, self.palette, self.diff.shared_tokens
+        if index == -1:
+            return self._beside(*(Text(f"#{side.request}", Style(bold=True)) for side in (old, new)))
+        blocks = f" ({count(shared // self.state.block_size, 'full block')})" * self.state.source.blocks
+        hit = (
+            f" #{new.request} hit {prompt.cached_tokens or 0:,} of {prompt.num_tokens:,}."
+            if (prompt := self.state.prompt)
+            else ""
+        )
+        return Text(f" Both begin with {count(shared, 'token')}{blocks}.{hit}", palette.muted)
+
+    @property
+    def _column(self) -> int:
+        return max((self.line_width - 4) // 2, 8)
+
+    def _beside(self, left: Text | None, right: Text | None) -> Text:
+        left = (left or Text()).copy()
+        left.truncate(self._column, pad=True)
+        return Text.assemble(" ", left, (" │ ", self.palette.edge), right or "")
+
+    def _pairs(self, diff: PromptDiff, section: Section) -> list[_Pair]:
+        return [pair for line in section.lines for pair in self._wrapped(diff, line)]
+
+    def _rows(self, section: Section, pairs: list[_Pair], folds: bool) -> Iterator[Text]:
+        palette = self.palette
+        yield self._beside(*(Text(f"── {visible(title)} " * bool(title), palette.accent) for title in section.titles))
+        for differs, run in groupby(pairs, key=lambda pair: pair[2]):
+            rows = list(run)
+            if folds and not differs and (hidden := len(rows) - 2 * _CONTEXT) > 1:
+                note = Text(f"⋯ {hidden:,} more rows the same", palette.faint)
+                rows[_CONTEXT:-_CONTEXT] = [(note, note, False)]
+            yield from (self._beside(left, right) for left, right, _ in rows)
+
+    def _wrapped(self, diff: PromptDiff, line: Line) -> Iterator[_Pair]:
+        sides = (
+            wrap(self._marked(diff, number, span, line.changes[number]), self._column, self.app.console) if span else []
+            for number, span in enumerate(line.spans)
+        )
+        for pair in zip_longest(*sides):
+            styles = (span.style for row in pair if row for span in row.spans)
+            yield pair[0], pair[1], any(isinstance(style, Style) and style.bold for style in styles)
+
+    def _marked(self, diff: PromptDiff, number: int, span: Span, changes: Sequence[Span]) -> Text:
+        side, palette = diff.sides[number], self.palette
+        changed = palette.miss if not number else palette.hit + Style(bold=True)
+        opens, closes, edges = {start for start, _ in changes}, {end for _, end in changes}, set(side.edges_in(span))
+        first = {diff.parts_at} if diff.parts_at is not None and span[0] <= diff.parts_at < span[1] else set()
+        text, inside = Text(), False
+        for start, end in pairwise([*sorted({*span, *opens, *closes, *edges, *first}), span[1]]):
+            if inside and start in closes:
+                text, inside = text.append("»", changed), False
+            if start in edges:
+                text.append("┊", palette.cached)
+            if start in opens:
+                is_empty = (start, start) in changes
+                text, inside = text.append("«»" if is_empty else "«", changed), not is_empty
+            if start in first:
+                text.append(_FIRST, palette.accent + Style(bold=True))
+            text.append(visible(side.text[start:end]), changed if inside else None)
+        return text

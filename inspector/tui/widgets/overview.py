@@ -1,0 +1,111 @@
+"""The traffic by application, session, model or tenant: where the tokens are computed, and why."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from rich.cells import set_cell_size
+from rich.style import Style
+from rich.text import Text
+from textual import events
+from textual.binding import Binding, BindingType
+from textual.geometry import clamp
+
+from inspector.tui.bars import share_bar
+from inspector.tui.legend import fitted
+from inspector.tui.state.scope import Scope
+from inspector.tui.widgets.panel import ListPanel
+from inspector.view.findings import subject
+from inspector.view.groups import Group, GroupBy
+from inspector.wording import dollars
+
+_LEAD = " group by "
+_FINDING_WIDTH = 20
+
+
+class Overview(ListPanel):
+    PINNED = 2
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "narrow"),
+        Binding("left,h", "turn(-1)"),
+        Binding("right,l", "turn(1)"),
+        *(Binding(str(number), f"group_by({number - 1})") for number in range(1, len(GroupBy) + 1)),
+    ]
+
+    groups: Sequence[Group] = ()
+    has_costs = False
+
+    def measure(self) -> int:
+        state, selection = self.state, self.state.selection
+        self.groups = [group for group in state.tasks.groups.result if group.by is selection.group_by]
+        same = (group for group in self.groups if selection.group and group.key == selection.group.key)
+        selection.group = next(same, None) or next(iter(self.groups), None)
+        self.has_costs = any(group.cost is not None for group in self.groups)
+        kept = f", of the last {len(state.view.prompts):,} prompts" * (len(state.view.prompts) < state.view.num_prompts)
+        legend = fitted(self.line_width, "█ cached ▒ computed", "--prices adds the cost" * (not self.has_costs))
+        self.label(f"Overview: most tokens computed first{kept}", legend)
+        return len(self.groups)
+
+    def cursor(self) -> int | None:
+        return next((row for row, group in enumerate(self.groups) if group is self.state.selection.group), None)
+
+    def choose(self, row: int) -> None:
+        self.state.selection.group = self.groups[row]
+        self.state.changed()
+
+    def action_group_by(self, place: int) -> None:
+        self.state.selection.group_by, self.state.selection.group = list(GroupBy)[place % len(GroupBy)], None
+        self.state.changed()
+
+    def action_turn(self, by: int) -> None:
+        self.action_group_by(list(GroupBy).index(self.state.selection.group_by) + by)
+
+    async def action_narrow(self) -> None:
+        if group := self.state.selection.group:
+            self.state.narrow(Scope.of_group(group))
+            await self.run_action("screen.show('cache')")
+
+    def on_click(self, event: events.Click) -> None:
+        edge = 1 + len(_LEAD)
+        for place, by in enumerate(GroupBy) if event.y == 1 else ():
+            if edge <= event.x < (edge := edge + len(by) + 3):
+                self.action_group_by(place)
+
+    def placeholder(self) -> Text:
+        busy = self.state.tasks.groups.busy
+        return Text("\nCounting…" if busy else "\nNo prompts yet. Press esc to go back.", self.palette.muted)
+
+    def row(self, index: int) -> Text:
+        palette, by, bar = self.palette, self.state.selection.group_by, 10 if self.line_width >= 96 else 4
+        if index == -2:
+            chosen = palette.cursor + Style(bold=True)
+            tabs = ((f"[{own}] ", chosen) if own is by else (f" {own}  ", palette.muted) for own in GroupBy)
+            return Text.assemble((_LEAD, palette.muted), *tabs)
+        width = clamp(self.line_width - bar - _FINDING_WIDTH - 28 - 9 * self.has_costs, len(by), 60)
+        if index < 0:
+            cost = f"{'cost':>9}" * self.has_costs
+            return Text(f" {by:<{width}} prompts {'hit rate':>{bar + 5}}  computed{cost}  top finding", palette.muted)
+        group = self.groups[index]
+        selected, share = group is self.state.selection.group, group.cached_tokens / group.prompt_tokens
+        name = f"{group.name} {group.text}".strip()
+        return Text.assemble(
+            ("▸" if selected else " ", palette.cached),
+            set_cell_size(name, width) if len(name) <= width else set_cell_size(name, width - 1) + "…",
+            f"{group.prompts:>8,} ",
+            share_bar(share, bar, palette),
+            f"{share:>5.0%}{group.computed_tokens:>10,}",
+            f"{'-' if group.cost is None else dollars(group.cost):>9}" * self.has_costs,
+            "  ",
+            self._finding(group),
+            style=palette.cursor if selected else "",
+        )
+
+    def _finding(self, group: Group) -> Text:
+        state, palette = self.state, self.palette
+        if group.finding is None:
+            return Text(
+                "checking…" if state.tasks.ranking.busy and not state.ranking.prompts else "none", palette.muted
+            )
+        known = [subject(finding) for finding in state.ranking.findings]
+        if (own := subject(group.finding)) not in known:
+            return Text(f"{group.finding.cause.name} (minor)", palette.muted)
+        return Text(f"▲{known.index(own) + 1} {group.finding.cause.name}", palette.miss)

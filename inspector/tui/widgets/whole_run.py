@@ -1,0 +1,65 @@
+"""The hit rate over the whole run, with the place where each finding began. A click goes there."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+from textual import events
+
+from inspector.tui.bars import columns
+from inspector.tui.widgets.panel import Panel
+from inspector.view.run_history import RunHistory
+
+_AXIS = 6
+_MOST_MARKS = 9
+
+
+class WholeRun(Panel):
+    lines: Sequence[Text] = ()
+    history = RunHistory()
+    # By column, the request at which the finding marked there began.
+    marks: dict[int, int]
+
+    def measure(self) -> int:
+        state, palette, width = self.state, self.palette, max(self.line_width - _AXIS - 1, 1)
+        height = self.page - 2 if self.is_full_screen else min(max((self.screen.size.height - 18) // 4, 2), 5)
+        self.fit(height + 2)
+        # A lesson must not show what comes after its step.
+        is_whole = not state.scope and state.time.horizon is None
+        self.history = state.session.run if is_whole else RunHistory.of(state.prompts_in_scope.values())
+        self.label("Hit rate over the whole run", "▲ a finding begins; click to go there")
+        self.lines, self.marks, requests = [], {}, self.history.requests
+        if not requests:
+            return 0
+        for row, glyphs in enumerate(columns(self.history.rates(width), height)):
+            scale = "100%" if not row else "0" if row == height - 1 else ""
+            self.lines.append(Text.assemble((f"{scale:>{_AXIS - 1}}│", palette.muted), (glyphs, palette.hit)))
+        first, last = f"prompt #{requests[0]}", f"#{requests[-1]}"
+        self.lines += [self._marks(width), Text(" " * _AXIS + first + last.rjust(width - len(first)), palette.muted)]
+        return len(self.lines)
+
+    def _marks(self, width: int) -> Text:
+        began: dict[int, list[tuple[int, int]]] = {}
+        for number, finding in enumerate(self.state.ranking.findings[:_MOST_MARKS], 1):
+            if finding.onset and (column := self.history.column_of(finding.onset.request.index, width)) is not None:
+                began.setdefault(column, []).append((number, finding.onset.request.index))
+        line = ""
+        for column, found in sorted(began.items()):
+            for number, request in found:
+                # Marks that would meet stand side by side.
+                at = max(min(column, width - 2), len(line))
+                line = f"{line:<{at}}▲{number}"
+                self.marks |= dict.fromkeys((at, at + 1), request)
+        return Text(" " * _AXIS + line, self.palette.miss)
+
+    def placeholder(self) -> Text:
+        return Text("The plot begins with the first prompt.", self.palette.muted)
+
+    def row(self, index: int) -> Text:
+        return self.lines[index]
+
+    async def on_click(self, event: events.Click) -> None:
+        width = self.line_width - _AXIS - 1
+        if (at := self.row_at(event)) and 0 <= (column := at[1] - _AXIS) < width:
+            on_mark = self.marks.get(column) if at[0] == len(self.lines) - 2 else None
+            request = self.history.request_at(column, width) if on_mark is None else on_mark
+            await self.run_action(f"screen.go_to({request}, True)")

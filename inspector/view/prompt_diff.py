@@ -1,0 +1,145 @@
+"""Two prompts as the model sees them, lined up by message, then by line, then by word."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from difflib import SequenceMatcher
+from itertools import accumulate, pairwise, zip_longest
+
+from msgspec import Struct
+
+from engine.text.chat import Chat
+from inspector.diagnosis.document import texts_in
+from inspector.diagnosis.excerpt import shared_start
+from inspector.prompts.prefix_index import shared_ids
+from inspector.view.prompts import PromptView
+
+_WORD = re.compile(r"\w+|\s+|.", re.DOTALL)
+# Lining up is quadratic. Beyond so many words or lines, all between the common start and end counts as changed.
+_MOST_ALIGNED = 2000
+# A message is found in the prompt by so many characters at each of its ends.
+_PROBE = 40
+
+# The characters `start:end` of one side's text.
+Span = tuple[int, int]
+
+
+class Side(Struct, frozen=True):
+    request: int
+    text: str
+    # Where each block but the first begins.
+    edges: list[int]
+
+    def edges_in(self, span: Span) -> list[int]:
+        return self.edges[bisect_left(self.edges, span[0]) : bisect_left(self.edges, span[1])]
+
+
+class Line(Struct, frozen=True):
+    """A line of each side, or of one."""
+
+    spans: tuple[Span | None, Span | None]
+    # What differs within each.
+    changes: tuple[Sequence[Span], Sequence[Span]] = ((), ())
+
+    @property
+    def is_same(self) -> bool:
+        return not any(self.changes)
+
+
+class Section(Struct, frozen=True):
+    """A message of each side, or of one."""
+
+    titles: tuple[str, str]
+    lines: list[Line]
+
+
+class PromptDiff(Struct, frozen=True):
+    sides: tuple[Side, Side]
+    sections: list[Section]
+    shared_tokens: int
+    # The first character that differs. None if one prompt only goes on from the other.
+    parts_at: int | None
+
+
+def prompt_diff(old: PromptView, new: PromptView, blocks_of: Callable[[PromptView], list[str]]) -> PromptDiff:
+    """`blocks_of` gives the text of each block. It can run on a thread."""
+    a, b = (_side(prompt.id, blocks_of(prompt)) for prompt in (old, new))
+    own, theirs = _messages(a.text, old), _messages(b.text, new)
+    sections = []
+    for left, right in _aligned(a.text, [span for _, span in own], b.text, [span for _, span in theirs]):
+        spans = [
+            _lines(side.text, None if at is None else found[at][1])
+            for side, found, at in ((a, own, left), (b, theirs, right))
+        ]
+        lines = _aligned(a.text, spans[0], b.text, spans[1])
+        pairs = ((None if x is None else spans[0][x], None if y is None else spans[1][y]) for x, y in lines)
+        titles = "" if left is None else own[left][0], "" if right is None else theirs[right][0]
+        sections.append(Section(titles, [_line(a.text, x, b.text, y) for x, y in pairs]))
+    at = shared_start(a.text, b.text)
+    shared = shared_ids(old.token_ids, new.token_ids) * (new.tokenized.tokens_per_id if new.tokenized else 1)
+    return PromptDiff((a, b), sections, shared, at if at < min(len(a.text), len(b.text)) else None)
+
+
+def _side(request: int, blocks: list[str]) -> Side:
+    return Side(request, "".join(blocks), list(accumulate(map(len, blocks[:-1]))))
+
+
+def _messages(text: str, prompt: PromptView) -> list[tuple[str, Span]]:
+    """Each with the template's text around it. A message that the template changed stays with the one before it."""
+    chat = prompt.request.prompt if prompt.request else None
+    starts, done = list[tuple[str, int]](), 0
+    for number, message in enumerate(chat.messages if isinstance(chat, Chat) else ()):
+        own = "\n".join(texts_in([message])[:1]).strip()
+        if own and (found := text.find(own[:_PROBE], done)) >= 0:
+            # What closes the message before it ends with a line.
+            start = text.find("\n", done, found - 1) + 1 or done
+            starts.append((f"message {number}: {message.get('role')}", start if starts else 0))
+            last = text.find(own[-_PROBE:], max(found + len(own) - 2 * _PROBE, found))
+            done = found + 1 if last < 0 else last + len(own[-_PROBE:])
+    if starts and (closed := text.find("\n", done, len(text) - 1) + 1):
+        starts.append(("the start of the reply", closed))
+    starts = starts or [("the prompt", 0)]
+    return [(title, (start, end)) for (title, start), (_, end) in pairwise([*starts, ("", len(text))])]
+
+
+def _lines(text: str, span: Span | None) -> list[Span]:
+    lengths = map(len, re.findall(r"[^\n]*\n|[^\n]+", text[slice(*span)])) if span else ()
+    return list(pairwise(accumulate(lengths, initial=span[0] if span else 0)))
+
+
+def _aligned(a: str, own: Sequence[Span], b: str, theirs: Sequence[Span]) -> Iterator[tuple[int | None, int | None]]:
+    """Places in the two lists. Those that differ are paired in their order."""
+    for _, *ends in _opcodes([a[slice(*span)] for span in own], [b[slice(*span)] for span in theirs]):
+        yield from zip_longest(range(*ends[:2]), range(*ends[2:]))
+
+
+def _opcodes(a: list[str], b: list[str]) -> list[tuple[bool, int, int, int, int]]:
+    """Stretches of the two, each with whether they are equal."""
+    most = min(len(a), len(b))
+    head = next((at for at in range(most) if a[at] != b[at]), most)
+    tail = next((at for at in range(most - head) if a[-1 - at] != b[-1 - at]), most - head)
+    x, y = a[head : len(a) - tail], b[head : len(b) - tail]
+    found = SequenceMatcher(None, x, y, autojunk=False).get_opcodes() if len(x) + len(y) <= _MOST_ALIGNED else None
+    middle = [
+        (tag == "equal", head + i, head + j, head + k, head + m)
+        for tag, i, j, k, m in found or [("replace", 0, len(x), 0, len(y))]
+    ]
+    return [(True, 0, head, 0, head), *middle, (True, len(a) - tail, len(a), len(b) - tail, len(b))]
+
+
+def _line(a: str, own: Span | None, b: str, theirs: Span | None) -> Line:
+    if own is None or theirs is None:
+        return Line((own, theirs), ([own] if own else [], [theirs] if theirs else []))
+    words = _WORD.findall(a, *own), _WORD.findall(b, *theirs)
+    left, right = (
+        list(accumulate(map(len, some), initial=span[0])) for some, span in zip(words, (own, theirs), strict=True)
+    )
+    changes: list[tuple[Span, Span]] = []
+    for is_equal, i, j, k, m in _opcodes(*words):
+        if not is_equal and (i < j or k < m):
+            # A space or a short word in common would only cut one change into many.
+            joins = changes and left[i] - changes[-1][0][1] <= 4
+            starts = (span[0] for span in changes.pop()) if joins else (left[i], right[k])
+            first, second = starts
+            changes.append(((first, left[j]), (second, right[m])))
+    return Line((own, theirs), ([x for x, _ in changes], [y for _, y in changes]))

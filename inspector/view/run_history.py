@@ -1,0 +1,43 @@
+"""The hit rate over a whole run, which outlasts the prompts and events that are kept."""
+
+from array import array
+from collections.abc import Iterable
+from itertools import pairwise
+
+from inspector.view.prompts import PromptView
+
+
+class RunHistory:
+    """It has running sums in order of admission, so a plot costs the same however long the run."""
+
+    def __init__(self) -> None:
+        self.requests = array("q")
+        self._tokens, self._cached = array("q", [0]), array("q", [0])
+
+    @staticmethod
+    def of(prompts: Iterable[PromptView]) -> "RunHistory":
+        history = RunHistory()
+        for prompt in prompts:
+            if prompt.cached_tokens is not None:
+                history.add(prompt.id, prompt.num_tokens, prompt.cached_tokens)
+        return history
+
+    def add(self, request: int, tokens: int, cached: int) -> None:
+        self.requests.append(request)
+        self._tokens.append(self._tokens[-1] + tokens)
+        self._cached.append(self._cached[-1] + cached)
+
+    def rates(self, columns: int) -> list[float]:
+        """Of so many equal stretches. With fewer requests than columns, a request has several."""
+        edges = [len(self.requests) * column // columns for column in range(columns + 1)] if self.requests else []
+        spans = ((start, max(end, start + 1)) for start, end in pairwise(edges))
+        return [(self._cached[b] - self._cached[a]) / max(self._tokens[b] - self._tokens[a], 1) for a, b in spans]
+
+    def request_at(self, column: int, columns: int) -> int:
+        return self.requests[len(self.requests) * column // columns]
+
+    def column_of(self, request: int, columns: int) -> int | None:
+        """The first in which `request_at` has come as far as this request."""
+        if request not in self.requests:
+            return None
+        return min(-(-self.requests.index(request) * columns // len(self.requests)), columns - 1)

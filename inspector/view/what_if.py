@@ -1,0 +1,81 @@
+"""The same traffic, replayed as it is and with some changes to its prompts or its cache."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from engine.cache.groups import FULL
+from engine.cache.keys import blocks_for
+from engine.cache.kinds import CacheKind
+from engine.cache.spec import CacheSpec
+from engine.events import SlotRules
+from inspector.analysis.finding import Finding
+from inspector.analysis.fixes import FixEvaluator
+from inspector.diagnosis.miss_report import MissReport
+from inspector.prices import Counts, Pricing
+from inspector.prompts.encoder import Encoder
+from inspector.simulation.deployment import Deployment
+from inspector.simulation.jobs import Job
+from inspector.simulation.replay import Admitted, Finished, Totals, replay
+
+_DEFAULT_BLOCK = 16
+
+
+class Side(Struct, frozen=True):
+    totals: Totals
+    # By request. One that the cache would refuse is left out, and counts in the totals as computed.
+    counts: dict[int, Counts]
+
+
+class WhatIf(Struct, frozen=True):
+    before: Side
+    after: Side
+
+
+def with_kind(deployment: Deployment, kind: CacheKind) -> Deployment:
+    """With room for as many tokens. llama-server gets its default slots, and no RAM cache, whose size is in bytes."""
+    cache = deployment.cache
+    if kind == cache.kind:
+        return deployment
+    size = 1 if kind.has_slots else _DEFAULT_BLOCK if cache.slots else cache.block_size
+    tokens = cache.num_blocks and cache.num_blocks * cache.block_size // len(cache.groups)
+    slots = replace(SlotRules(), ram_mib=0) if kind.has_slots else None
+    spec = CacheSpec(size, tokens and blocks_for(tokens, size), kind, (FULL,), slots=slots)
+    return replace(deployment, cache=spec)
+
+
+def what_if(
+    reports: Sequence[MissReport],
+    encoder: Encoder,
+    now: Deployment,
+    other: Deployment,
+    findings: Iterable[Finding],
+    pricing: Pricing,
+) -> WhatIf | str:
+    """Or why it cannot be told. `findings` are those whose prompts are fixed. It can run on a thread."""
+    if any(not report.prompt.ids_in(other.cache.block_size) for report in reports):
+        return "A hash trace cannot be cut finer than its own blocks, so this cache cannot be tried on it."
+    fixes = tuple(fix for finding in findings for fix in finding.fixes)
+    before = FixEvaluator(reports, encoder, now.with_blocks(None)).jobs
+    after = FixEvaluator(reports, encoder, other.with_blocks(None)).fixed_jobs(fixes)
+    if after is None:
+        return "The chat template refuses the fixed prompts."
+    return WhatIf(_side(before, now, pricing), _side(after, other, pricing))
+
+
+def _side(jobs: Sequence[Job], deployment: Deployment, pricing: Pricing) -> Side:
+    fitting, counts, again = deployment.cache.fitting, dict[int, Counts](), 0
+    taken = (
+        replace(j, total_tokens=fitting(j.total_tokens))
+        for j in jobs
+        if fitting(j.prompt.num_tokens) == j.prompt.num_tokens
+    )
+    for outcome in replay(taken, deployment, explained=False):
+        if isinstance(outcome, Admitted):
+            counts[outcome.job.prompt.index] = Counts(outcome.job.prompt.num_tokens, outcome.cached_tokens)
+        elif isinstance(outcome, Finished):
+            again += outcome.recomputed_tokens
+    every = [(job.prompt.request, counts.get(job.prompt.index, Counts(job.prompt.num_tokens))) for job in jobs]
+    tokens, cached = sum(own.prompt for _, own in every), sum(own.read for _, own in every)
+    return Side(Totals(tokens, cached, again, cost=sum(pricing.cost(*pair) for pair in every)), counts)
