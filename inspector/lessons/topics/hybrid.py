@@ -19,8 +19,8 @@ from inspector.wording import count
 lesson = Lesson(
     "hybrid",
     "Why a hybrid model hits from the third use",
-    "In another terminal, run `prefix-inspect analyze sample:support_bot --kv-groups mamba,full`, and then the same "
-    "without --kv-groups. Compare the hit rates.",
+    "In another terminal, run `prefix-inspect analyze sample:support_bot`. Then add `--kv-groups mamba,full "
+    "--block-size 16`, for a hybrid model, and compare the hit rates.",
     Subject.PICTURE,
     # So that every token fits in the picture. A real hybrid model's blocks have hundreds.
     block_size=4,

@@ -49,6 +49,9 @@ class Menu(Screen[None]):
 
     def _listen(self) -> None:
         """Nobody else reads the engine's events now. Left to pile up, some would be dropped."""
+        # While it closes, they are the chosen lesson's.
+        if self not in self.app.screen_stack:
+            return
         self._course.receive()
         if failure := self._course.failure:
             self.query_one(Static).update(visible(failure))

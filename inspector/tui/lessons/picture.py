@@ -12,6 +12,7 @@ from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.panel import Panel
 from inspector.view.attribution import keys_of
 from inspector.view.prompts import PromptView
+from inspector.wording import visible
 
 _BOLD = Style(bold=True)
 # Wider than this, the blocks of a prompt are too far apart to be read as one text.
@@ -21,9 +22,9 @@ _WIDEST = 132
 class PicturePanel(Panel, can_focus=False):
     lines: Sequence[Text] = ()
 
-    def __init__(self, state: DashboardState, picture: Callable[[], Picture | None], replays: str | None) -> None:
+    def __init__(self, state: DashboardState, picture: Callable[[], Picture | None], *, is_replay: bool) -> None:
         super().__init__(state, "picture")
-        self._picture, self._replays = picture, replays
+        self._picture, self._is_replay = picture, is_replay
 
     def measure(self) -> int:
         if (picture := self._picture()) is None:
@@ -35,7 +36,7 @@ class PicturePanel(Panel, can_focus=False):
         self.lines = [Text()] * ((self.page - len(lines)) // 2)
         self.lines += [Text.assemble(margin, *((text, styles[ink]) for text, ink in line)) for line in lines]
         has_differing = any(box.differing for chain in picture.chains for box in chain.boxes)
-        title = picture.title + (f" (a replay of {self._replays}, not the loaded model)" if self._replays else "")
+        title = picture.title + " (a replay, not the loaded model)" * self._is_replay
         self.label(title, picture.caption + " · underlined: differs" * has_differing)
         return len(self.lines)
 
@@ -43,6 +44,8 @@ class PicturePanel(Panel, can_focus=False):
         return self.lines[index]
 
     def placeholder(self) -> Text:
+        if (prompt := self.state.prompt) and prompt.message:
+            return Text(f"\n{visible(prompt.message)}", self.palette.miss)
         return Text("\nThe picture is drawn from a real run, and shows here once there is one.", self.palette.muted)
 
 

@@ -163,7 +163,7 @@ class Editor(ModalScreen[Request | None]):
                 (" would be computed ", _shade(theme, matches=False, block=1)),
             )
             if size > 1:
-                legend.append(f" {_BAR} or ").append("a", _UNDERLINE).append(f" begins a block of {size} tokens")
+                legend.append(f" {_BAR} or ").append("underline", _UNDERLINE).append(f": a new {size}-token block")
             self._legend.update(legend)
         self._legend.display = edges is not None
         for field in self._fields:

@@ -42,7 +42,7 @@ class LessonScreen(Dashboard):
         super().__init__(progress.sender.fleet, progress.sender)
         self._progress, self._lesson = progress, progress.lesson
         self.card = Card(self.state, progress)
-        self._picture_panel = PicturePanel(self.state, self._picture, self._lesson.replays)
+        self._picture_panel = PicturePanel(self.state, self._picture, is_replay=bool(self._lesson.replays))
         self._wants_picture = False
         self._layout = LessonLayout(self.state, self._lesson.subject)
         self.hints = LessonHints(self.state, self._hints)

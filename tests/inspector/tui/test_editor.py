@@ -33,7 +33,7 @@ async def test_the_editor_shades_each_block_and_follows_the_typing(dashboard, tm
         assert all(is_green for _, is_green in stretches)
         assert (stretches[0][0], stretches[-1][0]) == (blocks[0].partition("\n")[2], blocks[edges].partition("<")[0])
         assert "".join(text for text, _ in shaded(d, 1)[0]) == question
-        assert "begins a block of 8 tokens" in d.text("#legend")
+        assert "a new 8-token block" in d.text("#legend")
 
         await d.press("shift+tab", "shift+tab", "down", "X", "tab", "tab")
         await d.pilot.pause(0.15)
