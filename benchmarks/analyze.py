@@ -89,9 +89,7 @@ def main(peers: Path | None, rounds: int) -> None:
         }
         for name, chats in logs.items():
             path = write(folder / f"{name}.jsonl", chats)
-            compare(
-                f"{name}, against the tokenizer alone", "cpu", rounds, analyze(path), tokenizer_alone(path)
-            )
+            compare(f"{name}, against the tokenizer alone", "cpu", rounds, analyze(path), tokenizer_alone(path))
         agent, pool = folder / "agent.jsonl", ("--num-blocks", BUSY_BLOCKS)
         busy = write(folder / "busy.jsonl", with_arrivals(agent_log(prose, 200)))
         title = "a busy server, against one request at a time"

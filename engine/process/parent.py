@@ -23,7 +23,7 @@ _LONGEST_TEMP_FOLDER = 60
 class EngineProcess:
     """Starts the child at once; send `Start` first. Its end, however it comes, arrives as a `Failed` event."""
 
-    def __init__(self, module: str = "engine.process.child", *arguments: str) -> None:
+    def __init__(self, module: str = "engine.process.child") -> None:
         too_long = len(tempfile.gettempdir().encode()) > _LONGEST_TEMP_FOLDER
         # Readable by its owner only, as events carry prompts and salts.
         self._folder = Path(tempfile.mkdtemp(prefix="prefix-inspect-", dir="/tmp" if too_long else None))
@@ -33,7 +33,7 @@ class EngineProcess:
         with self._log.open("wb") as log:
             # -P keeps an engine.py in the working folder from shadowing ours. Its own session keeps Ctrl-C ours.
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(socket), *arguments],
+                [sys.executable, "-P", "-m", module, str(socket)],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

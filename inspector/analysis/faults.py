@@ -130,7 +130,7 @@ class Fault:
             removed = sum(seen.report.diagnosis.removed_tokens for seen in self.breaks)
             detail = f"These edits took out {removed:,} tokens, and had {self.lost_tokens:,} computed again."
         else:
-            detail = f"Each time, about {self.lost_tokens // len(losses):,} tokens behind it are computed again."
+            detail = f"Each time, about {self.lost_tokens // len(losses):,} tokens after it are computed again."
         if 2 * places[cause.where] < len(alike):
             detail = f"It is at another message from turn to turn. {detail}"
         application = min(self.applications) if len(self.applications) == 1 else None

@@ -32,7 +32,7 @@ LEGEND = {
         Glyph("# ░ ▒▓█", "hit", "zoomed out: in use; cached but never hit; hit more and more"),
     ),
     "Elsewhere": (
-        Glyph("«»", "miss", "the text that differs between two prompts"),
+        Glyph("«»", "computed", "the text that differs between two prompts; empty if one has none there"),
         Glyph("┊ ▶", "accent", "in a diff: the edge of a block, and the first difference"),
         Glyph("⏎ ⇥ ⋯", "muted", "a line break, a tab, and text that is left out or cut by a block's edge"),
         Glyph("▁▂▃▄▅▆▇", "hit", "a plot's columns. Its caption gives the scale"),
@@ -43,6 +43,9 @@ LEGEND = {
         Glyph("● ○ ‖ ◌ ✕", "muted", "in the header: live, idle, paused, waiting, stopped"),
     ),
 }
+
+# A frame's legend draws these in the colours that they have in the panel.
+GLYPH_STYLES = {one.shown: one.style for glyphs in LEGEND.values() for one in glyphs if one.shown in "█▒░▪■×▲"}
 
 
 def fitted(width: int, *entries: str) -> str:

@@ -97,7 +97,7 @@ def _messages(text: str, prompt: PromptView) -> list[tuple[str, Span]]:
             last = text.find(own[-_PROBE:], max(found + len(own) - 2 * _PROBE, found))
             done = found + 1 if last < 0 else last + len(own[-_PROBE:])
     if starts and (closed := text.find("\n", done, len(text) - 1) + 1):
-        starts.append(("the start of the reply", closed))
+        starts.append(("the generation prompt", closed))
     starts = starts or [("the prompt", 0)]
     return [(title, (start, end)) for (title, start), (_, end) in pairwise([*starts, ("", len(text))])]
 

@@ -59,7 +59,7 @@ def kv(lab: Lab) -> Result:
 
 @lesson.step(
     "A token's KV depends on that token and on all those before it, but on none after it. Prompt A is "
-    f'"{_FIRST}", and each word is one token. Prompt B has "tried" for "went". We compute both in full, with no '
+    f'"{_FIRST}", and each word is one token. Prompt B has "tried" instead of "went". We compute both in full, with no '
     "cache, and compare their KV token by token.",
     "For which tokens is the KV the same in both prompts?",
 )

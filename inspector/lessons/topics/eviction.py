@@ -36,7 +36,8 @@ def fill(lab: Lab) -> Result:
 
 
 @lesson.step(
-    "A short prompt on comets comes. It needs three blocks, and one is free.", "What is left of the prompt on tides?"
+    "A short prompt about comets arrives. It needs three blocks in all, and one is free.",
+    "What is left of #1, the prompt about tides?",
 )
 def pressure(lab: Lab) -> Result:
     lab.run(lab.text(COMETS, 2.1))

@@ -51,11 +51,10 @@ def _victim(state: DashboardState, victim: Evicted, palette: Palette) -> Iterato
     if taken := state.session.timeline.next_store(victim.content.block, state.view.position):
         request, content = taken
         what = visible(text(content.token_ids)) if content else "its last tokens, too few to fill a block"
-        yield labelled("next", f"#{request} stores: {what}", palette, palette.computed)
-    whose = "" if victim.computed_by is None else f" of #{victim.computed_by}"
-    yield labelled(
-        "it was", f"block {victim.content.position}{whose}, and was hit {count(victim.hits, 'time')}", palette
-    )
+        yield labelled("then", f"#{request} stores in it: {what}", palette, palette.computed)
+    whose = "" if victim.computed_by is None else f" of prompt #{victim.computed_by}"
+    place = f"at position {victim.content.position}{whose}"
+    yield labelled("it was", f"{place}, and was hit {count(victim.hits, 'time')}", palette)
 
 
 def _status(state: DashboardState, block: Block) -> str:

@@ -30,6 +30,9 @@ def key_hint(key: str, words: str, palette: Palette) -> Fact:
 def difference(ids: Iterable[int], evidence: Iterable[Excerpt], palette: Palette) -> Iterator[Fact]:
     """The marks stay where there is no colour."""
     names = [f"#{number} " for number in ids]
-    for name, excerpt, style in zip(names, evidence, (palette.miss, palette.hit + Style(bold=True)), strict=False):
-        text = Text.assemble(excerpt.before, (f"«{excerpt.changed}»", style), excerpt.after)
+    for name, excerpt in zip(names, evidence, strict=False):
+        # One colour for both sides, as green would read as the right one.
+        text = Text.assemble(
+            excerpt.before, (f"«{excerpt.changed}»", palette.computed + Style(bold=True)), excerpt.after
+        )
         yield Fact(text, Text(name.rjust(max(map(len, names)) + 1), palette.muted))

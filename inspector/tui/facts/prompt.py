@@ -44,7 +44,7 @@ def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) ->
     if message := prompt.message or _STATUS.get(prompt.status):
         failed = prompt.status in ("refused", "error", "lost")
         yield Fact(Text(visible(message), palette.miss if failed else palette.computed))
-    if prompt.cached_tokens is not None and state.lesson.explains and prompt.id not in state.session.intended:
+    if prompt.cached_tokens is not None and prompt.id not in state.session.intended:
         yield from _why(state, prompt, palette)
     # A reply of one token was only asked for to time it.
     if len(prompt.output_ids) > bool(state.lesson.locked) or (

@@ -87,16 +87,16 @@ class LessonScreen(Dashboard):
 
     def _hints(self) -> list[Hint]:
         """The first are the last to be left out."""
-        hints = [("→", "next lesson" if self.card.is_last else "next", "forward"), ("←", "back", "backward")]
+        hints = [("→", "next lesson" if self.card.is_last else "go on", "forward"), ("←", "back", "backward")]
         menu = ("L", "lessons", "menu")
         if self._lesson.replays:
             return [*hints, menu]
-        switch = ("P", "panels" if self._shows_picture else "picture", "picture")
+        switch = ("P", "show the dashboard" if self._shows_picture else "show the picture", "picture")
         selecting = [("↑↓", "select", "")] * (not self._shows_picture)
         if self.card.is_last:
             sending = [("e", "edit", "edit"), ("r", "resend", "resend"), ("i", "type", "type")]
             return [hints[0], *sending, switch, menu, hints[1], *selecting]
-        return [*hints, switch, menu, *selecting, *[(", .", "step an event", "")] * (not self._shows_picture)]
+        return [*hints, switch, menu, *selecting, *[(", and .", "step events", "")] * (not self._shows_picture)]
 
     def action_forward(self) -> None:
         card = self.card

@@ -30,8 +30,6 @@ Mode = Literal["cache", "tree", "findings", "fleet", "overview", "diff", "what_i
 
 @dataclass(slots=True)
 class LessonRules:
-    # Whether causes are shown.
-    explains: bool = True
     # Why nothing may be sent just now.
     locked: str | None = None
 

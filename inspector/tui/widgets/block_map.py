@@ -93,7 +93,7 @@ class BlockMap(Panel):
             f"? {len(found):,} found" + "…" * state.prompts.searching.busy if state.prompts.search else "",
             ("× evicted" if isinstance(event, ev.BlocksEvicted) else "× emptied") * emptied,
             *kinds,
-            f"■ #{state.selection.prompt_id}'s" * bool(lit and not state.selection.preview),
+            f"■ in #{state.selection.prompt_id}" * bool(lit and not state.selection.preview),
             "· free" * state.source.refcounts,
             f"dim: not {state.scope.title}" if state.scope else "",
         )

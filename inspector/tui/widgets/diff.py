@@ -83,11 +83,11 @@ class Diff(Panel):
             return self._beside(*(Text(f"#{side.request}", Style(bold=True)) for side in (old, new)))
         blocks = f" ({count(shared // self.state.block_size, 'full block')})" * self.state.source.blocks
         hit = (
-            f" #{new.request} hit {prompt.cached_tokens or 0:,} of {prompt.num_tokens:,}."
+            f" #{new.request} hit {prompt.cached_tokens or 0:,} of {prompt.num_tokens:,} tokens."
             if (prompt := self.state.prompt)
             else ""
         )
-        return Text(f" Both begin with {count(shared, 'token')}{blocks}.{hit}", palette.muted)
+        return Text(f" They share their first {count(shared, 'token')}{blocks}.{hit}", palette.muted)
 
     @property
     def _column(self) -> int:
@@ -122,7 +122,7 @@ class Diff(Panel):
 
     def _marked(self, diff: PromptDiff, number: int, span: Span, changes: Sequence[Span]) -> Text:
         side, palette = diff.sides[number], self.palette
-        changed = palette.miss if not number else palette.hit + Style(bold=True)
+        changed = palette.computed + Style(bold=True)
         opens, closes, edges = {start for start, _ in changes}, {end for _, end in changes}, set(side.edges_in(span))
         first = {diff.parts_at} if diff.parts_at is not None and span[0] <= diff.parts_at < span[1] else set()
         text, inside = Text(), False

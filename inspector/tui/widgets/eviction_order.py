@@ -6,7 +6,7 @@ from rich.text import Text
 
 from inspector.tui.widgets.block_map import GLYPHS
 from inspector.tui.widgets.panel import ListPanel
-from inspector.wording import count, duration, visible
+from inspector.wording import duration, visible
 
 _ROOMY = 30
 
@@ -23,7 +23,10 @@ class EvictionOrder(ListPanel):
                 "Eviction order (estimate)", "by when last " + ("used" if self.state.source.requests else "stored")
             )
         else:
-            self.label("Eviction order (1 is next)", f"{count(free, 'free block')} used first" if free and idle else "")
+            self.label(
+                "Eviction order (1 is next)",
+                f"once {free:,} free {'is' if free == 1 else 'are'} used up" if free and idle else "",
+            )
         return idle
 
     def settle(self) -> None:
@@ -57,7 +60,7 @@ class EvictionOrder(ListPanel):
             (f"{index + 1:>{len(str(self.top + self.page))}} ", palette.muted),
             (f"b{number:<{digits}} ", palette.cached),
             (f"{GLYPHS[spec.groups[block.content.group].keeps]} " * spec.is_hybrid, palette.cached),
-            ("idle " * roomy, palette.faint),
+            ("idle " * roomy, palette.muted),
             (f"{idle:>4} ", palette.muted),
             visible(state.session.text(block.content.token_ids[: self.line_width])),
             style=palette.cursor if selected else palette.lit if lit else "",

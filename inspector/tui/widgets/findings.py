@@ -27,7 +27,7 @@ class Findings(ListPanel):
         self.fit(min(max(len(self.listed), 3), max(self.screen.size.height // 5, 3)))
         scope = f"in {count(ranking.prompts, 'prompt')}" if ranking.prompts else ""
         if scattered := ranking.scattered_tokens:
-            scope += f"; {scattered:,} more tokens repeat by chance"
+            scope += f". Another {scattered:,} tokens repeat with no pattern to fix"
         title = f"Findings in {state.scope.title}" if state.scope else "Findings"
         self.label(f"{title}: largest loss first", scope + "…" * state.tasks.ranking.busy)
         return len(self.listed)
@@ -60,21 +60,21 @@ class Findings(ListPanel):
         palette, ranking = self.palette, self.state.ranking
         if index < 0:
             titled = "  what happens" * (self.line_width >= 96)
-            return Text(f"    {'cause':<17}   tokens lost prompts  {'its fix saves':<26}{titled}", palette.muted)
+            return Text(f"    {'cause':<17}   tokens lost  prompts  {'its fix saves':<28}{titled}", palette.muted)
         finding, is_minor = self.listed[index], index >= len(ranking.findings)
         share, selected = finding.lost_tokens / ranking.prompt_tokens, finding is self.state.selection.finding
         if finding.saved_tokens is None or finding.hit_rate_after_fix is None:
-            worth = ("minor: none is advised" if is_minor else "not replayed", palette.muted)
+            worth = ("too small to need a fix" if is_minor else "not replayed", palette.muted)
         else:
-            worth = (f"{finding.saved_tokens:,} tokens → {finding.hit_rate_after_fix:.1%} hit", palette.hit)
+            worth = (f"{finding.saved_tokens:,} tokens, for {finding.hit_rate_after_fix:.1%} hit", palette.hit)
         return Text.assemble(
             ("▸" if selected else " ", palette.cached),
             (f"{index + 1:>2} ", palette.muted),
             (f"{finding.cause.name:<17}", palette.muted if is_minor else palette.miss),
             f"{finding.lost_tokens:>9,} ",
             (f"{share:>4.0%}", palette.muted),
-            f"{len(finding.losses):>8,}  ",
-            (f"{worth[0]:<26}", worth[1]),
+            f"{len(finding.losses):>9,}  ",
+            (f"{worth[0]:<28}", worth[1]),
             f"  {finding.cause.title}" * (self.line_width >= 96),
             style=palette.cursor if selected else "",
         )

@@ -1,10 +1,13 @@
 """A panel's frame: its title, its subtitle, and a scroll thumb in its right edge."""
 
+from itertools import groupby
+
 from msgspec import Struct
 from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
 from rich.style import Style
 
+from inspector.tui.legend import GLYPH_STYLES
 from inspector.tui.palette import Palette
 
 # Corners, margins and one cell of a title.
@@ -30,8 +33,11 @@ class Frame(Struct, frozen=True):
     def bottom(self, subtitle: str) -> list[Segment]:
         words = f" {self._fitted(subtitle)} " if subtitle else ""
         rest = "─" * max(self.width - 3 - cell_len(words), 0)
-        style = self.palette.base + self.palette.muted
-        return [Segment(f"╰{rest}", self.style), Segment(words, style), Segment("─╯", self.style)]
+        legend = (
+            Segment("".join(run), self.palette.base + getattr(self.palette, style))
+            for style, run in groupby(words, lambda glyph: GLYPH_STYLES.get(glyph, "muted"))
+        )
+        return [Segment(f"╰{rest}", self.style), *legend, Segment("─╯", self.style)]
 
     def around(self, content: list[Segment], *, thumb: bool) -> list[Segment]:
         edge = Segment("│", self.style)

@@ -35,10 +35,10 @@ class Header(Lines):
     def _top_finding(self) -> Text:
         state, palette = self.state, self.palette
         ranking = state.scope.ranking(state.session.latest) if state.scope else state.session.latest
-        if state.time.past or not (ranking.findings and state.lesson.explains):
+        if state.time.past or not ranking.findings:
             return Text()
         finding = ranking.findings[0]
-        share = f", {finding.lost_tokens / ranking.prompt_tokens:.0%} of tokens"
+        share = f", {finding.lost_tokens / ranking.prompt_tokens:.0%} of tokens lost"
         return Text.assemble(
             ("top finding ", palette.muted), (finding.cause.name, palette.miss), (share, palette.muted)
         )
@@ -69,11 +69,7 @@ class Header(Lines):
             if info.cache != VLLM.name:
                 facts.append(Text(visible(info.cache), palette.muted))
             blocks = f"{info.num_blocks:,} blocks" if info.num_blocks else "blocks"
-            size = (
-                count(info.slots.count, "slot")
-                if info.slots
-                else f"{blocks} of {info.block_size}" + " tokens" * (roomy or len(facts) < 2)
-            )
+            size = count(info.slots.count, "slot") if info.slots else f"{blocks} of {info.block_size} tokens"
             facts.append(Text(size, palette.muted))
             if (spec := session.timeline.live.spec).is_hybrid:
                 facts.append(Text(groups_text(spec.groups), palette.accent))
@@ -161,7 +157,10 @@ class Header(Lines):
             counts |= {"in use": None, "free": None}
         parts = [
             Text.assemble(("?" if number is None else f"{number:,}", "bold"), (f" {name}", palette.muted))
-            for name, number in {**counts, "evicted": pool.evictions}.items()
+            for name, number in {
+                **counts,
+                "evicted so far" if self.size.width >= 96 else "evictions": pool.evictions,
+            }.items()
         ]
         return Text.assemble((", ", palette.muted)).join(parts)
 

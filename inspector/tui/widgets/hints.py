@@ -17,7 +17,7 @@ _OF_A_VIEW: dict[Mode, list[Hint]] = {
     "tree": [("enter", "fold", "")],
     "findings": [
         ("enter", "list its prompts", ""),
-        ("a", "try its fix", "what_if"),
+        ("a", "simulate its fix", "what_if"),
         ("b", "where it began", "to_cause"),
     ],
     "fleet": [("enter", "open", "")],
@@ -76,8 +76,6 @@ class Hints(Lines):
     def _hints(self) -> list[Hint]:
         """The first are the last to be left out."""
         state, report = self.state, self.state.prompt.report if self.state.prompt else None
-        if state.lesson.locked:
-            return [*self.lesson, ("↑↓", "select", ""), ("tab", "next panel", ""), (", .", "step an event", "")]
         hints: list[Hint] = []
         if state.full_screen:
             hints.append(("z", "leave full screen", "full_screen"))
@@ -112,7 +110,11 @@ class Hints(Lines):
             *[("space", "pause", "pause")] * (not (state.time.past or self.lesson)),
         ]
         hints += [("z", "full screen", "full_screen")] * (not state.full_screen)
-        hints += [("/", "search", "search"), ("t", "tree", "show('tree')"), ("m", "misses", "misses_only")]
+        hints += [
+            ("/", "search", "search"),
+            *[("t", "tree", "show('tree')")] * (state.mode != "tree"),
+            ("m", "misses only", "misses_only"),
+        ]
         if state.sender:
-            hints += [("i", "type", "type"), ("e", "edit", "edit"), ("c", "clear", "clear")]
+            hints += [("i", "type", "type"), ("e", "edit", "edit"), ("c", "clear the cache", "clear")]
         return list(dict.fromkeys([*hints, ("s", "sort", "sort"), (":", "commands", "app.command_palette")]))

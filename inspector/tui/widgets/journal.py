@@ -44,12 +44,15 @@ class Journal(ListPanel):
         timeline = self.state.session.timeline
         first = self.numbers[self.top] if self.top < len(self.numbers) else 0
         self.numbers = self.state.scope.events(timeline) if self.state.scope else timeline.listed[:]
+        if self.state.time.horizon is not None:
+            # In a lesson, the next step's events would give its answer away.
+            self.numbers = self.numbers[: bisect_left(self.numbers, self.state.time.horizon)]
         self.top = bisect_left(self.numbers, first)
         if (self.state.selection.follows, self.state.time.event) != self.follows_and_event:
             self.held, self.follows_and_event = False, (self.state.selection.follows, self.state.time.event)
         below = len(self.numbers) - self.top - self.page
         title = f"Events of {self.state.scope.title}" if self.state.scope else "Events (oldest first)"
-        self.label(title, f"{below:,} newer" if self.held and below > 0 else "#prompt, and bN for block N")
+        self.label(title, f"{below:,} newer" if self.held and below > 0 else "#3 is a prompt, b7 a block")
         return len(self.numbers)
 
     def scroll_by_reader(self, row: int) -> None:

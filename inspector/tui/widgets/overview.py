@@ -41,8 +41,13 @@ class Overview(ListPanel):
         selection.group = next(same, None) or next(iter(self.groups), None)
         self.has_costs = any(group.cost is not None for group in self.groups)
         kept = f", of the last {len(state.view.prompts):,} prompts" * (len(state.view.prompts) < state.view.num_prompts)
-        legend = fitted(self.line_width, "█ cached ▒ computed", "--prices adds the cost" * (not self.has_costs))
-        self.label(f"Overview: most tokens computed first{kept}", legend)
+        legend = fitted(
+            self.line_width,
+            "█ cached ▒ computed",
+            "an application is one system prompt" * (selection.group_by is GroupBy.APPLICATION),
+            "--prices adds the cost" * (not self.has_costs),
+        )
+        self.label(f"Overview: most computed tokens first{kept}", legend)
         return len(self.groups)
 
     def cursor(self) -> int | None:

@@ -7,6 +7,7 @@ from rich.style import Style
 from rich.text import Text
 
 from inspector.tui.bars import columns
+from inspector.tui.legend import fitted
 from inspector.tui.widgets.panel import Panel
 from inspector.view.series import Series
 from inspector.wording import count, milliseconds
@@ -36,7 +37,12 @@ class Plots(Panel):
                 scale = plot.top if not row else "0" if row == height - 1 else ""
                 line = self.lines[row + 1].append(f"{scale:>8}│", self.palette.muted)
                 line.append_tokens(zip(glyphs, plot.styles, strict=False)).append(" " * (width + 1 - len(glyphs)))
-        self.label(f"The last {count(len(series.rates), 'prompt')}", "a column for each prompt, oldest first")
+        legend = fitted(
+            self.line_width,
+            "a column for each prompt, oldest first.",
+            "TTFT is amber for a miss" * bool(series.first_tokens),
+        )
+        self.label(f"The last {count(len(series.rates), 'prompt')}", legend)
         return len(self.lines)
 
     def _plots(self, series: Series) -> list[_Plot]:

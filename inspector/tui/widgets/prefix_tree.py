@@ -40,7 +40,7 @@ class PrefixTree(ListPanel):
         forks = f"{count(self._tree.forks, 'fork')} · " if self._rows else ""
         stale = state.tasks.tree.key != state.view.changed_at and state.time.past
         legend = (
-            "┬ forks into so many  ■ the selected prompt's"
+            "┬3 has 3 branches  ■ in the selected prompt"
             if state.source.requests
             else "≈ an estimate: chains stored after it"
         )

@@ -42,14 +42,14 @@ class Prompts(ListPanel):
             counts.append(f"last {len(view.prompts):,} kept")
         if not state.selection.following and not state.lesson.locked:
             counts.append("f follows the newest")
-        if any(prompt.early_break for prompt in state.prompts.listed[self.top : self.top + self.page]):
+        latest = [*state.prompts.listed[self.top : self.top + self.page], *state.prompts.listed[-self.page :]]
+        if any(prompt.early_break for prompt in latest):
             counts.insert(1, "» early break")
         self.label(
             ("Prompts" if state.source.requests else "Stored chains") + (": " if title else "") + ", ".join(title),
             fitted(self.line_width, *counts),
         )
         # These only grow, so that the columns hold still.
-        latest = [*state.prompts.listed[self.top : self.top + self.page], *state.prompts.listed[-self.page :]]
         self.has_tenants |= any(prompt.salt for prompt in latest)
         self.has_server_blocks |= any(prompt.reported and prompt.reported.server_blocks for prompt in latest)
         self.cause_width = max(self.cause_width, *map(len, map(state.session.cause_name, latest)), 0)
@@ -141,7 +141,10 @@ class Prompts(ListPanel):
                 _fitted(tenant_name(prompt.salt), tenant_width),
                 palette.accent if prompt.salt else palette.muted,
             ),
-            (" ! " if prompt.leading_miss else " » " if prompt.early_break else "   ", palette.miss),
+            (
+                " ! " if prompt.leading_miss else " » " if prompt.early_break else "   ",
+                palette.miss if self.state.session.losses(prompt) else palette.muted,
+            ),
             bar,
             f" {matched:>{count_width}} " + f"{self._figure(prompt):>{time_width}} " * has_time,
             self._note(prompt),
@@ -192,7 +195,7 @@ class Prompts(ListPanel):
         palette = self.palette
         if prompt.status in ("refused", "error"):
             note, style = str(prompt.status), palette.miss
-        elif self.state.lesson.explains and (label := self.state.session.cause_name(prompt)):
+        elif label := self.state.session.cause_name(prompt):
             note, style = label, palette.miss if self.state.session.losses(prompt) else palette.muted
         elif prompt.reported and prompt.reported.evicted_block is not None:
             # Traffic or a reset that did not pass the proxy took its blocks.

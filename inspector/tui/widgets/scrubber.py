@@ -29,7 +29,7 @@ class Scrubber(Lines):
             note, style = "older than the history", palette.computed
         else:
             back = timeline.live.time - (state.time.past.time or timeline.live.began or 0)
-            note, style = f"{count(total - shown, 'event')}, {duration(back)} ago", palette.computed
+            note, style = f"{count(total - shown, 'event')} back, {duration(back)} ago", palette.computed
         bar = Text.assemble(
             ("━" * at if state.time.past else "─" * at, style),
             ("●", style),

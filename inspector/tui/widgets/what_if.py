@@ -36,7 +36,7 @@ class Changes(ListPanel):
         rows = _SETTINGS + len(self.fixes) if ranking.reports else 0
         self.at = min(self.at, max(rows - 1, 0))
         self.fit(min(max(rows, 2), max(self.screen.size.height // 4, 4)))
-        self.label("What if", "a replay: the real cache is not changed")
+        self.label("What if", "a simulation: the real cache is not changed")
         return rows
 
     def cursor(self) -> int | None:
@@ -107,12 +107,14 @@ class BeforeAfter(Panel):
     def measure(self) -> int:
         state, task = self.state, self.state.tasks.what_if
         self.result = task.result if isinstance(task.result, WhatIf) else None
-        self.label("The same prompts, before and after" + "…" * task.busy, "█ cached ▒ computed")
+        self.label("Before and after: the prompts that change come first" + "…" * task.busy, "█ cached ▒ computed")
         if self.result is None:
             return 0
-        self.requests = [
-            request for request in self.result.before.counts if not state.scope or request in state.scope.prompts
-        ]
+        before, after = self.result.before.counts, self.result.after.counts
+        self.requests = sorted(
+            (request for request in before if not state.scope or request in state.scope.prompts),
+            key=lambda request: request in after and after[request].read == before[request].read,
+        )
         self.heading = self._totals(self.result)
         return len(self.heading) + len(self.requests)
 

@@ -26,7 +26,7 @@ class WholeRun(Panel):
         # A lesson must not show what comes after its step.
         is_whole = not state.scope and state.time.horizon is None
         self.history = state.session.run if is_whole else RunHistory.of(state.prompts_in_scope.values())
-        self.label("Hit rate over the whole run", "▲ a finding begins; click to go there")
+        self.label("Hit rate over the whole run", "▲1: finding 1 begins here. Click to go there")
         self.lines, self.marks, requests = [], {}, self.history.requests
         if not requests:
             return 0

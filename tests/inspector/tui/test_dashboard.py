@@ -37,7 +37,7 @@ async def test_the_first_prompts_show_hits_sharing_a_miss_and_an_eviction(dashbo
         await d.press("home")
         assert re.search(r"█+▒░? +10/11 +[\d.,]+ ms", d.row(1))
         assert re.search(r"! ▒+░ +0/12 +[\d.,]+ ms volatile value", d.row(3))
-        assert re.search(r"[1-9]\d* evicted", d.text("#header"))
+        assert re.search(r"[1-9]\d* evict", d.text("#header"))
         assert re.search(r"TTFT: hit [\d.,]+ ms, miss [\d.,]+ ms", d.text("#header"))
         for words in (
             "Prompts",

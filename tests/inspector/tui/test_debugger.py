@@ -101,7 +101,7 @@ async def test_a_paused_picture_holds_while_events_arrive_and_steps_both_ways(da
         await d.step(40, seconds=0.25)
         assert panels() == paused
         assert "paused" in d.text("#header")
-        assert re.search(r"[1-9]\d* events, .* ago", d.text("#timeline"))
+        assert re.search(r"[1-9]\d* events back, .* ago", d.text("#timeline"))
         await d.press("left")
         before = panels()
         await d.press("right", "right", "right", "comma", "comma", "comma")
@@ -136,7 +136,7 @@ async def test_from_a_miss_to_its_eviction_and_the_life_of_a_block(dashboard, ev
         assert "Here #2 evicts b2, which #3 needed later" in d.text("#hints")
         assert re.search(r"▸#2 evicted b2–b3", d.text("#events"))
         assert (d.listed(), "×" in d.text("#blocks")) == ([0, 1, 2], True)
-        victim = r"Block b2, just evicted .* to make room for #2.* it held .* next #2 stores: .* block 2 of #0"
+        victim = r"Block b2, just evicted .* to make room for #2.* it held .* then #2 stores in it: .* position 2 of prompt #0"
         assert re.search(victim, d.words("#detail"))
         await d.press("left")
         await d.pilot.click("#blocks", offset=(8, 1))
@@ -162,7 +162,7 @@ async def test_the_tree_shows_shared_runs_their_hits_and_their_forks(dashboard, 
         await d.press("enter")
         assert "├─" not in d.text("#tree")
         await d.press("enter", "left_square_bracket", "left_square_bracket")
-        assert not re.search(r"┬\d", d.text("#tree"))
+        assert "0 forks" in d.text("#tree")
 
 
 async def test_search_filters_and_sorting(dashboard):

@@ -101,7 +101,7 @@ async def test_the_diff_has_messages_block_edges_and_the_break_in_view(dashboard
         assert all(words in d.text("#diff") for words in ("Diff of #0 and #1", "more rows the same", "message 1: user"))
         await d.press("enter")
         assert (
-            "pear" in d.text("#diff"),
+            "«▶pe" in d.text("#diff"),
             "rows the same" in d.text("#diff"),
             "┊" in "".join(d.text("#diff").splitlines()[:-1]),
         ) == (True, False, True)
