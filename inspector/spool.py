@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -94,6 +94,13 @@ class Spool(Sequence[T]):
         items = [item for pack in self.packs(first, last) for item in pack.open()]
         items = items[start - self._ends[first] : stop - self._ends[first]]
         return items if isinstance(at, slice) else items[0]
+
+    def at(self, places: Iterable[int]) -> Iterator[T]:
+        """`places` rise. Only the packs that have them are opened."""
+        self._flush()
+        for number, own in groupby(places, lambda place: bisect_right(self._ends, place) - 1):
+            items = next(self.packs(number, number + 1)).open()
+            yield from (items[place - self._ends[number]] for place in own)
 
     def sorted_by(self, keys: Sequence[float]) -> Iterator[T]:
         """`keys` has one for each item. Stable. Items are dealt into piles on disk, and each pile is sorted alone."""

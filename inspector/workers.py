@@ -35,6 +35,7 @@ class Workers:
         # One for each task that can run at once. The last is left idle while this process has work of its own.
         self._lanes: list[Executor] = []
         self._failures: tuple[type[BaseException], ...] = ()
+        self._await_worker: Callable[[], None] | None = None
         self._stack = ExitStack()
         # Tells its tasks from those of other runs on the same workers.
         self.run = os.urandom(16)
@@ -74,16 +75,25 @@ class Workers:
             for number, item in enumerate(items):
                 pending.append(lanes[number % len(lanes)].submit(task, item))
                 if len(pending) > 2 * self._count + 2:
-                    asked, result, given = monotonic(), pending.popleft().result(), monotonic()
+                    asked, result, given = monotonic(), self._result(pending.popleft()), monotonic()
                     yield result
                     waits.append((given - asked) - 2 * (monotonic() - given))
                     lanes = self._lanes if len(waits) == _WAITS and min(waits) > 0 else lanes
             while pending:
-                yield pending.popleft().result()
+                yield self._result(pending.popleft())
         except self._failures as error:
             if self._cluster:
-                raise WorkError(f"The cluster at {self._cluster} lost a task: {first_line(error)}") from error
+                why = f"Its scheduler or its workers went away ({first_line(error)})."
+                raise WorkError(f"The cluster at {self._cluster} did not finish the work. {why}") from error
             raise WorkError("A worker process was ended, perhaps for want of memory. Pass fewer --jobs.") from error
+
+    def _result(self, future: "Future[R]") -> R:
+        """Dask waits for ever for a worker to come back. One that its nanny restarts is back in seconds."""
+        from concurrent.futures import wait
+
+        while self._await_worker and wait([future], _CONNECT_SECONDS).not_done:
+            self._await_worker()
+        return future.result()
 
     def warm_up(self, task: Callable[[], None]) -> None:
         """For those that `keeps_a_core` leaves. Nobody waits for it, and its error is met again by a real task."""
@@ -118,8 +128,13 @@ class Workers:
             import distributed
         except ImportError:
             raise UserError("--cluster needs Dask: pip install 'prefix-inspect[cluster]'") from None
+        import logging
         from concurrent.futures import CancelledError
 
+        # Its client logs tracebacks for the failures that we report in a line.
+        logger = logging.getLogger("distributed")
+        self._stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
         try:
             client = self._stack.enter_context(
                 distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
@@ -137,7 +152,9 @@ class Workers:
             raise UserError(f"The workers at {address} need this same version of prefix-inspect. Install it there.")
         self._count = sum(client.nthreads().values())
         self._lanes = [client.get_executor(pure=False)]
-        self._failures = (distributed.KilledWorker, distributed.comm.core.CommClosedError, CancelledError)
+        self._await_worker = lambda: client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
+        gone = distributed.exceptions.WorkerStartTimeoutError, distributed.comm.core.CommClosedError
+        self._failures = (distributed.KilledWorker, CancelledError, *gone)
 
 
 def source_digest() -> int:

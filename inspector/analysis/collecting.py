@@ -102,8 +102,8 @@ class OnDisk:
         if request.user and len(self.with_users) < MOST_WITH_USERS:
             self.with_users.append((job, replace(report, diagnosis=replace(told, nearest=None, relative=None))))
         losses: tuple[Loss, ...] = ()
+        self.text_losses.add(report)
         if told.losses:
-            self.text_losses.add(len(self._reports), report)
             losses = tuple(Loss(self._bare(cause), tokens) for cause, tokens in told.losses)
         self.jobs.append(job := job.without_text())
         diagnosis = Diagnosis(told.application, told.shared_tokens, None, None, losses)

@@ -1,7 +1,10 @@
 """The findings in a long log's prompts.
 
 Their losses are counted over the whole log. Naming a fault and replaying its fix need the text, so for that a few
-thousand requests in a row are read again, from where the fault cost most. What the fix saves there is scaled up.
+thousand requests are read again. What the fix saves there is scaled up.
+
+Requests in a row come first, as they crowd the cache as the whole log does. They do not show a fault whose requests lie
+far apart, so such faults are then studied on their own conversations.
 """
 
 import heapq
@@ -14,41 +17,61 @@ from inspector.analysis.finding import Finding, with_figures, worth_telling
 from inspector.analysis.fixes import FixEvaluator, Replayed
 from inspector.analysis.losses import Losses
 from inspector.analysis.prompt_findings import PromptFindings, prompt_findings
+from inspector.analysis.sampling import in_a_row, related
 from inspector.analysis.tally import Tally
-from inspector.analysis.text_losses import Pattern, pattern_of
+from inspector.analysis.text_losses import Pattern, TextLosses, pattern_of
 from inspector.diagnosis.miss_report import MissReport
 from inspector.simulation.replay import Totals
 
 # Each takes as long as a short log does.
 _MOST_EXCERPTS = 6
 
+# Requests in a row show a pattern fairly if this share of what it cost there is found again among them alone.
+_FOUND_AGAIN = 0.9
+_ALONE = " These were replayed without the other traffic, so the saving holds only if the cache keeps them meanwhile."
+
 # Gives the whole reports of the requests that arrived at these places, and an evaluator for them.
-Reread = Callable[[range], tuple[Sequence[MissReport], FixEvaluator]]
+Reread = Callable[[Sequence[int]], tuple[Sequence[MissReport], FixEvaluator]]
 
 
-def from_excerpts(patterns: dict[Hashable, Pattern], tally: Tally, length: int, reread: Reread) -> PromptFindings:
+def from_excerpts(losses: TextLosses, tally: Tally, length: int, reread: Reread, *, evicts: bool) -> PromptFindings:
     """`length` is an excerpt's, in requests."""
+    patterns, total = losses.patterns(tally.applications), len(tally.indexes)
     compactions = _losses([pattern for pattern in patterns.values() if pattern.is_compaction], tally)
     faults = {name: pattern for name, pattern in patterns.items() if not pattern.is_compaction}
     unjudged = [name for name in faults if _is_worth_telling([faults[name]], tally)]
     unjudged.sort(key=lambda name: -sum(faults[name].tokens))
     findings, after, other, taken = list[Finding](), tally.totals, None, set[Hashable]()
+
+    def take(excerpt: _Excerpt, unfair: set[Hashable], note: str = "") -> None:
+        nonlocal after, other
+        new = [(one, excerpt.patterns_of(one)) for one in excerpt.found.findings]
+        new = [
+            (one, names)
+            for one, names in new
+            if names.isdisjoint(taken) and not names <= unfair and _is_worth_telling([faults[n] for n in names], tally)
+        ]
+        taken.update(name for _, names in new for name in names)
+        whole = [(one, excerpt.for_whole_log(one, names, note)) for one, names in new]
+        findings.extend(scaled for _, scaled in whole)
+        after, other = excerpt.with_fixes(after, whole), other or excerpt.found.largest_other
+
+    far_apart: list[Hashable] = []
     for _ in range(_MOST_EXCERPTS):
         if not unjudged:
             break
-        places = _where_most(faults[unjudged[0]], length, len(tally.indexes))
-        excerpt = _Excerpt(*reread(places), faults, tally)
+        places = in_a_row(faults[unjudged[0]], length, total)
+        excerpt, there = _Excerpt(*reread(places), faults, tally), {n: _cost_in(places, faults[n]) for n in unjudged}
+        unfair = {name for name in unjudged if excerpt.tokens[name] < _FOUND_AGAIN * there[name]}
+        # Where blocks are evicted, a view in part with the crowding is better than a whole one without.
+        take(excerpt, set() if evicts else unfair.union(far_apart))
         # The excerpt speaks for a pattern that is at least half as common there as in the whole log.
-        unjudged = [
-            name for name in unjudged[1:] if 2 * _share_in(places, faults[name]) * len(tally.indexes) < len(places)
-        ]
-        new = [(one, names) for one in excerpt.found.findings if (names := excerpt.patterns_of(one)).isdisjoint(taken)]
-        new = [(one, names) for one, names in new if _is_worth_telling([faults[name] for name in names], tally)]
-        taken.update(name for _, names in new for name in names)
-        unjudged = [name for name in unjudged if name not in taken]
-        whole = [(one, excerpt.for_whole_log(one, names)) for one, names in new]
-        findings += [scaled for _, scaled in whole]
-        after, other = excerpt.with_fixes(after, whole), other or excerpt.found.largest_other
+        common = {name for name in unjudged if 2 * there[name] * total >= len(places) * sum(faults[name].tokens)}
+        common.add(unjudged[0])
+        far_apart += [name for name in unjudged if name in common and name in unfair]
+        unjudged = [name for name in unjudged if name not in common and name not in taken]
+    if left := [faults[name] for name in far_apart + unjudged if name not in taken]:
+        take(_Excerpt(*reread(related(left, length, losses.previous, tally)), faults, tally), set(), _ALONE * evicts)
     now = tally.totals
     if after is now:
         return PromptFindings(findings, compactions=compactions, largest_other=other)
@@ -70,27 +93,32 @@ class _Excerpt:
             for cause, tokens in report.diagnosis.losses
             if (name := pattern_of(report, cause)) in faults
         ]
+        self.tokens = Counter[Hashable]()
+        for _, _, name, tokens in self._losses:
+            self.tokens[name] += tokens
 
     def patterns_of(self, finding: Finding) -> set[Hashable]:
         """One that only showed once another was fixed has a share of that one's losses."""
         own = {name for _, site, name, _ in self._losses if site in finding.sites}
-        return own or {name for index, _, name, _ in self._losses if index in finding.losses}
+        if sum(map(self.tokens.__getitem__, own)) >= finding.lost_tokens:
+            return own
+        return own | {name for index, _, name, _ in self._losses if index in finding.losses}
 
-    def for_whole_log(self, finding: Finding, names: set[Hashable]) -> Finding:
+    def for_whole_log(self, finding: Finding, names: set[Hashable], note: str) -> Finding:
         patterns = [self._faults[name] for name in names]
         losses = _losses(patterns, self._tally)
-        share = finding.lost_tokens / max(sum(tokens for _, _, name, tokens in self._losses if name in names), 1)
+        share = finding.lost_tokens / max(sum(map(self.tokens.__getitem__, names)), 1)
         if share < 1:
             losses = Losses((index, max(round(tokens * share), 1)) for index, tokens in losses.items())
         mechanisms = {mechanism for _, mechanism in finding.sites}
         sites = finding.sites.union(site for one in patterns for site in one.sites if site[1] in mechanisms)
-        first, last = self._reports[0].index, self._reports[-1].index
+        studied = f"In the {len(self._reports):,} requests that were studied"
         whole = replace(
             finding,
             losses=losses,
             sites=sites,
             application=finding.application if len({application for application, _ in sites}) == 1 else None,
-            detail=f"From #{first} to #{last}, where it was studied: {finding.detail[:1].lower()}{finding.detail[1:]}",
+            detail=f"{studied}: {finding.detail[:1].lower()}{finding.detail[1:]}{note * bool(finding.after_fix)}",
             scaled_from=len(self._reports),
         )
         if finding.after_fix is None:
@@ -135,15 +163,5 @@ def _is_worth_telling(patterns: Sequence[Pattern], tally: Tally) -> bool:
     return worth_telling(_losses(patterns, tally), size, tally.totals.prompt_tokens)
 
 
-def _where_most(pattern: Pattern, length: int, total: int) -> range:
-    """It begins a quarter early, as a loss shows only against what was sent before it."""
-    step, by_part = max(3 * length // 4, 1), Counter[int]()
-    for arrival, tokens in zip(pattern.arrivals, pattern.tokens, strict=True):
-        by_part[arrival // step] += tokens
-    end = min(max((by_part.most_common(1)[0][0] + 1) * step, length), total)
-    return range(max(end - length, 0), end)
-
-
-def _share_in(places: range, pattern: Pattern) -> float:
-    there = sum(tokens for arrival, tokens in zip(pattern.arrivals, pattern.tokens, strict=True) if arrival in places)
-    return there / sum(pattern.tokens)
+def _cost_in(places: range, pattern: Pattern) -> int:
+    return sum(tokens for arrival, tokens in zip(pattern.arrivals, pattern.tokens, strict=True) if arrival in places)

@@ -162,7 +162,7 @@ def analyse(
         warnings += [_OTHER_SLOTS.format(options) for options in [matching_options(kept.jobs, deployment)] if options]
     resources.progress("Trying fixes")
     if isinstance(kept, OnDisk):
-        of_prompts = _long_findings(log, encoder, replays, kept.text_losses, resources)
+        of_prompts = _long_findings(log, encoder, replays, kept.text_losses, resources, evicts=evictions > 0)
     else:
         of_prompts = prompt_findings(
             reports.arrived, FixEvaluator(reports.arrived, encoder, deployment, resources.workers)
@@ -200,21 +200,21 @@ def _keeper(log: Log, encoder: Encoder, deployment: Deployment, resources: Resou
 
 
 def _long_findings(
-    log: Log, encoder: Encoder, replays: Replays, losses: TextLosses, resources: Resources
+    log: Log, encoder: Encoder, replays: Replays, losses: TextLosses, resources: Resources, *, evicts: bool
 ) -> PromptFindings:
     tally, encoder, stored = replays.tally, encoder.for_fixes(), log.requests
     assert isinstance(stored, StoredRequests)
 
-    def reread(arrivals: range) -> tuple[list[MissReport], FixEvaluator]:
-        bare = {report.index: report for report in replays.reports[arrivals.start : arrivals.stop]}
-        first, last = (stored.indexes.index(tally.indexes[at]) for at in (arrivals[0], arrivals[-1]))
-        requests = Sharing().of_all(request for request in stored[first : last + 1] if request.index in bare)
+    def reread(arrivals: Sequence[int]) -> tuple[list[MissReport], FixEvaluator]:
+        assert isinstance(replays.reports, Spool)
+        bare = {report.index: report for report in replays.reports.at(arrivals)}
+        requests = Sharing().of_all(stored.at(at for at, index in enumerate(stored.indexes) if index in bare))
         prompts = (p for p in tokenized(requests, encoder, resources.workers) if isinstance(p, TokenizedRequest))
         reports = diagnosed(((prompt, bare[prompt.index]) for prompt in prompts), encoder)
         return reports, FixEvaluator(reports, encoder, replays.deployment, resources.workers)
 
     length = min(_EXCERPT_REQUESTS, _EXCERPT_TOKENS * len(tally.indexes) // tally.totals.prompt_tokens + 1)
-    return from_excerpts(losses.patterns(tally.applications), tally, length, reread)
+    return from_excerpts(losses, tally, length, reread, evicts=evicts)
 
 
 def nothing_usable(skipped: Sequence[Skipped]) -> QuotingError:

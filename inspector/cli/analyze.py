@@ -63,6 +63,7 @@ def analyze(
       prefix-inspect analyze prompts.jsonl --write-fixed fixed.jsonl --html report.html
       prefix-inspect analyze prompts.jsonl --fail-under 80%
     """
+    from inspector.analysis.usage import UsageAnalysis
     from inspector.logs.errors import redacting
     from inspector.logs.files.paths import expand
     from inspector.prompts.encoder import Encoder
@@ -111,6 +112,8 @@ def analyze(
         else:
             analysis = report_on(settings, log, encoder, replicas, router, resources)
 
+    if write_fixed and isinstance(analysis, UsageAnalysis):
+        raise UserError(f"{analysis.why}, so no fix is replayed. Leave out --write-fixed.")
     shown = either.disclosure(analysis, encoder, redact)
     gated = gates != gating.Gates()
     summary = either.summary(analysis, shown) if as_json or gated else {}
@@ -150,8 +153,7 @@ def _write_fixed(name: str, analysis: "AnyAnalysis") -> None:
     from inspector.logs.writer import record
     from inspector.wording import count
 
-    if not isinstance(analysis, Analysis):
-        raise UserError(f"{analysis.why}, so no fix is replayed. Leave out --write-fixed.")
+    assert isinstance(analysis, Analysis)
     requests = [analysis.prompts.fixed.get(one.index, one.prompt.request) for one in analysis.reports.values()]
     calls = analysis.hosted.calls if analysis.hosted else {}
     records = (hosted_record(r, calls[r.index].rules.provider) if calls else record(r) for r in requests)

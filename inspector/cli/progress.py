@@ -1,5 +1,6 @@
 """One line of progress on standard error, for a terminal only."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +19,9 @@ def progress_line() -> Iterator[Callable[[str], None]]:
         nonlocal drawn
         if text != drawn:
             drawn = text
-            print(f"{_ERASE}{text}{'…' if text else ''}", end="", file=sys.stderr, flush=True)
+            # A line that wraps cannot be erased.
+            fitted = text[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 2]
+            print(f"{_ERASE}{fitted}{'…' if text else ''}", end="", file=sys.stderr, flush=True)
 
     try:
         yield show

@@ -11,9 +11,11 @@ import time
 import psutil
 import pytest
 
+from engine.errors import WorkError
 from inspector.analysis.losses import Losses
 from inspector.progress import Meter
 from inspector.spool import spooled
+from inspector.workers import Workers
 from tests.harness import cli, per_request, report, write_lines
 from tests.traffic import Writer, assistant, chat, system, user
 
@@ -109,6 +111,38 @@ def test_a_fault_that_begins_late_in_a_long_log_is_counted_whole_and_its_fix_is_
     assert f"{number // 60:02}:{number % 60:02}" in cli("explain", log, number).stdout
 
 
+def slow_chats(write):
+    """Each keeps its last turns, and they lie further apart than an excerpt is long."""
+    opening, talks = write.text(3), [[] for _ in range(40)]
+    for number in range(360):
+        (talk := talks[number % 40]).append(user(f"{number}: {write.text(2)}"))
+        yield chat(system(opening), *talk[-5:])
+        talk.append(assistant(write.text(3)))
+
+
+def rare_job(write):
+    usual, job = write.text(2), write.text(150)
+    for number in range(300):
+        yield chat(system(usual if number % 60 else f"Time: 09:{number // 60:02}:07\n{job}"), user(write.question()))
+
+
+def hidden_order(write):
+    opening, rng, fields = write.text(3), random.Random(0), [(name, write.text(1)) for name in "abcdefgh"]
+    for number in range(300):
+        # A few have no clock, so that the order costs a little on its own account too.
+        clock = f"Time: 09:{number // 60:02}:{number % 60:02}\n" * (number % 25 > 1)
+        yield chat(system(f"{clock}{opening}\n{json.dumps(dict(rng.sample(fields, 8)))}"), user(write.question()))
+
+
+@pytest.mark.parametrize("traffic", [slow_chats, rare_job, hidden_order])
+def test_a_fault_that_requests_in_a_row_do_not_show_is_found_too(traffic, long_from_100, monkeypatch, tmp_path):
+    monkeypatch.setattr("inspector.analysis.run._EXCERPT_REQUESTS", 50)
+    log = write_lines(tmp_path / "log.jsonl", traffic(Writer()))
+    long, whole = report(log, "--jobs", 1), report(log, "--in-memory")
+    assert {f["kind"] for f in long["findings"]} == {f["kind"] for f in whole["findings"]} != set()
+    assert long["hit_rate_after_all_fixes"] == pytest.approx(whole["hit_rate_after_all_fixes"], abs=0.04)
+
+
 def everything(tmp_path, *arguments):
     return report(*arguments, "--per-request", tmp_path / "out") | {"lines": (tmp_path / "out").read_text()}
 
@@ -130,7 +164,7 @@ def test_the_report_is_the_same_from_any_number_of_processes(length, untidy, tmp
     assert everything(tmp_path, *untidy, "--jobs", 3) == alone
 
 
-def test_a_cluster_gives_the_same_report_even_if_a_worker_dies(untidy, long_from_100, tmp_path):
+def test_a_cluster_gives_the_same_report_even_if_a_worker_dies(untidy, long_from_100, tmp_path, monkeypatch):
     import distributed
 
     class DiesOnce(distributed.WorkerPlugin):
@@ -147,11 +181,15 @@ def test_a_cluster_gives_the_same_report_even_if_a_worker_dies(untidy, long_from
     ):
         client.register_plugin(DiesOnce())
         assert everything(tmp_path, *untidy, "--cluster", cluster.scheduler_address) == alone
-    assert (tmp_path / "died").exists()
+        assert (tmp_path / "died").exists()
+        with Workers(cluster=cluster.scheduler_address) as workers:
+            client.retire_workers(list(client.nthreads()))
+            monkeypatch.setattr("inspector.workers._CONNECT_SECONDS", 0.2)
+            with pytest.raises(WorkError, match="its workers went away"):
+                list(workers.map(abs, [1]))
 
 
 def test_a_piece_of_a_file_that_has_changed_is_refused(tmp_path):
-    from engine.errors import WorkError
     from inspector.logs.files.pieces import Location
 
     (log := tmp_path / "log.jsonl").write_text("{}\n")
