@@ -123,7 +123,7 @@ def opening_lines(prompt: Prompt) -> list[str]:
 def telling_line(first: Prompt, last: Prompt, others: Iterable[Prompt]) -> str | None:
     """A line by which to know an application: its first and last prompt have it, and if possible the others lack it."""
     common, theirs = set(opening_lines(last)), {line for other in others for line in opening_lines(other)}
-    lines = [line for line in opening_lines(first) if len(line) > 12 and line in common]
+    lines = [line for line in opening_lines(first) if len(line.encode(errors="replace")) > 12 and line in common]
     return min(lines, key=theirs.__contains__, default=None)
 
 

@@ -17,6 +17,8 @@ class PromptActions:
     @property
     def sender(self) -> Sender:
         state = self._state
+        if state.fleet.is_recording:
+            raise UserError("This is a recording, so nothing can be sent.")
         if state.sender is None:
             raise UserError("This dashboard only listens. Send prompts to the server itself.")
         if state.lesson.locked:

@@ -52,7 +52,14 @@ class Ranking(Struct, frozen=True):
         """With the losses of these requests alone. A fix's figures stay those of all traffic."""
 
         def own(findings: Sequence[Finding]) -> list[Finding]:
-            parts = (replace(f, losses={at: n for at, n in f.losses.items() if at in requests}) for f in findings)
+            parts = (
+                replace(
+                    one,
+                    losses={at: tokens for at, tokens in one.losses.items() if at in requests},
+                    onset=one.onset if one.onset and one.onset.request.index in requests else None,
+                )
+                for one in findings
+            )
             return sorted((part for part in parts if part.losses), key=lambda part: -part.lost_tokens)
 
         sizes = [report.prompt_tokens for report in self.reports if report.index in requests]

@@ -53,10 +53,16 @@ class Group(Struct, frozen=True):
     # The one that cost it most, and how many tokens.
     finding: Finding | None
     lost_tokens: int
+    # A tenant that is known by its `user` field has no salt, and so shares the cache.
+    is_user: bool
 
     @property
     def name(self) -> str:
         return self.by.name_of(self.key)
+
+    @property
+    def title(self) -> str:
+        return f"{'user' if self.is_user else self.by} {self.name}"
 
     @property
     def computed_tokens(self) -> int:
@@ -77,8 +83,13 @@ def groups_of(reports: Sequence[MissReport], by: GroupBy, pricing: Pricing, find
         text = None
         if by is GroupBy.APPLICATION and place < _NAMED:
             others = (theirs[0].prompt.request.prompt for other, theirs in ranked[:_COMPARED] if other != key)
-            text = telling_line(own[0].prompt.request.prompt, own[-1].prompt.request.prompt, others)
+            text = (
+                telling_line(own[0].prompt.request.prompt, own[-1].prompt.request.prompt, others)
+                or "(no steady system prompt)"
+            )
         sizes = len(own), sum(one.prompt_tokens for one in own), sum(one.cached_tokens for one in own)
         cost = sum(priced) if priced else None
-        groups.append(Group(by, key, visible(text or ""), *sizes, cost, findings[worst] if tokens else None, tokens))
+        is_user = by is GroupBy.TENANT and bool(key) and not own[0].prompt.request.salt
+        finding = findings[worst] if tokens else None
+        groups.append(Group(by, key, visible(text or ""), *sizes, cost, finding, tokens, is_user))
     return groups

@@ -14,7 +14,8 @@ from inspector.diagnosis.excerpt import shared_start
 from inspector.prompts.prefix_index import shared_ids
 from inspector.view.prompts import PromptView
 
-_WORD = re.compile(r"\w+|\s+|.", re.DOTALL)
+# Chinese, Japanese and Thai have no spaces, so there each character is a word.
+_WORD = re.compile(r"[^\W\u0e00-\u0e7f\u2e80-\u9fff]+|\s+|.", re.DOTALL)
 # Lining up is quadratic. Beyond so many words or lines, all between the common start and end counts as changed.
 _MOST_ALIGNED = 2000
 # A message is found in the prompt by so many characters at each of its ends.
@@ -91,8 +92,9 @@ def _messages(text: str, prompt: PromptView) -> list[tuple[str, Span]]:
     for number, message in enumerate(chat.messages if isinstance(chat, Chat) else ()):
         own = "\n".join(texts_in([message])[:1]).strip()
         if own and (found := text.find(own[:_PROBE], done)) >= 0:
-            # What closes the message before it ends with a line.
-            start = text.find("\n", done, found - 1) + 1 or done
+            # It begins with the line that names its role. Failing that, what closes the one before ends with a line.
+            named = text.rfind(str(message.get("role")), done, found)
+            start = (text.rfind("\n", done, named) if named >= 0 else text.find("\n", done, found - 1)) + 1 or done
             starts.append((f"message {number}: {message.get('role')}", start if starts else 0))
             last = text.find(own[-_PROBE:], max(found + len(own) - 2 * _PROBE, found))
             done = found + 1 if last < 0 else last + len(own[-_PROBE:])

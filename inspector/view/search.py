@@ -74,7 +74,8 @@ class Query(Struct, frozen=True):
     def admits(self, session: Session, prompt: PromptView) -> bool:
         for name, start in self.filters:
             if name == "tenant":
-                values: Sequence[str] | set[str] = (tenant_name(prompt.salt).casefold(),)
+                user = prompt.request and prompt.request.user
+                values: Sequence[str] | set[str] = (tenant_name(prompt.salt).casefold(), (user or "").casefold())
             else:
                 values = (causes_of if name == "cause" else states_of)(session, prompt)
             if not any(value and value.startswith(start) for value in values):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from engine.cache.groups import FULL
 from engine.cache.keys import blocks_for
@@ -23,9 +23,14 @@ _DEFAULT_BLOCK = 16
 
 
 class Side(Struct, frozen=True):
-    totals: Totals
     # By request. One that the cache would refuse is left out, and counts in the totals as computed.
     counts: dict[int, Counts]
+    # Of every request.
+    shares: dict[int, Totals]
+
+    def totals(self, requests: Iterable[int]) -> Totals:
+        own = [self.shares[request] for request in requests]
+        return Totals(*map(sum, zip(*map(astuple, own), strict=True))) if own else Totals(0, 0)
 
 
 class WhatIf(Struct, frozen=True):
@@ -65,7 +70,7 @@ def what_if(
 
 
 def _side(jobs: Sequence[Job], deployment: Deployment, pricing: Pricing) -> Side:
-    fitting, counts, again = deployment.cache.fitting, dict[int, Counts](), 0
+    fitting, counts, again = deployment.cache.fitting, dict[int, Counts](), dict[int, int]()
     taken = (
         replace(j, total_tokens=fitting(j.total_tokens))
         for j in jobs
@@ -75,7 +80,10 @@ def _side(jobs: Sequence[Job], deployment: Deployment, pricing: Pricing) -> Side
         if isinstance(outcome, Admitted):
             counts[outcome.job.prompt.index] = Counts(outcome.job.prompt.num_tokens, outcome.cached_tokens)
         elif isinstance(outcome, Finished):
-            again += outcome.recomputed_tokens
-    every = [(job.prompt.request, counts.get(job.prompt.index, Counts(job.prompt.num_tokens))) for job in jobs]
-    tokens, cached = sum(own.prompt for _, own in every), sum(own.read for _, own in every)
-    return Side(Totals(tokens, cached, again, cost=sum(pricing.cost(*pair) for pair in every)), counts)
+            again[outcome.job.prompt.index] = outcome.recomputed_tokens
+    shares = {}
+    for prompt in (job.prompt for job in jobs):
+        own = counts.get(prompt.index, Counts(prompt.num_tokens))
+        cost = pricing.cost(prompt.request, own)
+        shares[prompt.index] = Totals(own.prompt, own.read, again.get(prompt.index, 0), cost=cost)
+    return Side(counts, shares)

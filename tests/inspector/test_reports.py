@@ -25,7 +25,7 @@ def hostile(tmp_path):
 def test_the_report_leads_with_the_answer_and_fits_two_screens():
     lines = cli("analyze", DATA / "cases" / "five_apps.jsonl.gz").stdout.splitlines()
     assert lines[0].startswith("Hit rate")
-    assert lines[1].startswith("Misses are caused by: volatile value")
+    assert lines[1].startswith("Misses are caused by: unstable order (23% of all tokens), content moved")
     assert len(lines) <= 100
 
 

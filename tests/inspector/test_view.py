@@ -70,7 +70,7 @@ def test_a_value_at_the_front_is_found_from_ids_alone(h):
 def test_one_matched_block_of_many_does_not_make_a_hits_first_token_time(h):
     for tokens in (range(100, 140), [*range(100, 108), *range(200, 240)], range(100, 141)):
         h.run(tokens)
-    assert [hit for _, hit in Series.of(h.view, 10).first_tokens] == [False, False, True]
+    assert [hit for _, hit in Series.of(h.view.prompts, 10).first_tokens] == [False, False, True]
 
 
 def test_prompts_are_bounded_and_totals_are_not(tokenizer, monkeypatch):

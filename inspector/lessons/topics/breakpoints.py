@@ -135,7 +135,7 @@ def on_the_system_prompt(lab: Lab) -> Result:
 @lesson.step(
     f"What is written expires after {span(_RULES.lifetime)} without a read. A breakpoint can ask for "
     f"{span(_RULES.long_lifetime)}, and its write then costs {_RULES.long_write_price:g}×. Now the requests come "
-    f"{span(_SELDOM)} apart. The picture has the longer lifetime.",
+    f"{span(_SELDOM)} apart.",
     "Which is cheapest: no breakpoint, the short lifetime, or the long one?",
 )
 def lifetime(lab: Lab) -> Result:

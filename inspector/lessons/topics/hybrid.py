@@ -18,7 +18,7 @@ from inspector.wording import count
 
 lesson = Lesson(
     "hybrid",
-    "Why a hybrid model hits from the third use",
+    "When a hybrid model first hits, and why",
     "In another terminal, run `prefix-inspect analyze sample:support_bot`. Then add `--kv-groups mamba,full "
     "--block-size 16`, for a hybrid model, and compare the hit rates.",
     Subject.PICTURE,

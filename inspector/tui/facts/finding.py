@@ -20,7 +20,9 @@ def finding_facts(finding: Finding, ranking: Ranking, palette: Palette) -> Itera
     yield from difference(finding.quoted, finding.cause.evidence, palette)
     if ranking.replayed_rate is not None and (gain := replay_text(finding, ranking.replayed_rate)):
         yield Fact(Text(finding.cause.advice), Text("Fix: ", "bold"))
-        yield Fact(Text.assemble("Replayed on this cache with the fix: ", (f"{gain} hit rate", palette.hit)))
+        yield Fact(
+            Text.assemble("All prompts, replayed on this cache with the fix: ", (f"{gain} hit rate", palette.hit))
+        )
     else:
         is_minor = any(finding is one for one in ranking.minor)
         yield Fact(Text(finding.cause.advice), Text("If it grows: " if is_minor else "Fix: ", "bold"))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import ClassVar
 
 from textual.app import ComposeResult
-from textual.binding import BindingType
+from textual.binding import Binding, BindingType
 from textual.screen import Screen
 from textual.widgets import Input
 
@@ -52,7 +52,7 @@ class Dashboard(Screen[None]):
     ALLOW_SELECT = False
     # The help and the command palette list these.
     KEYS: ClassVar[tuple[Key, ...]] = KEYS
-    BINDINGS: ClassVar[list[BindingType]] = bindings(KEYS)
+    BINDINGS: ClassVar[list[BindingType]] = [*bindings(KEYS), Binding("tab", "tab(1)"), Binding("shift+tab", "tab(-1)")]
 
     def __init__(self, fleet: Fleet, sender: Sender | None) -> None:
         super().__init__()
@@ -257,6 +257,11 @@ class Dashboard(Screen[None]):
                 finding.onset.request.index if finding.onset else next(iter(finding.losses)), travels=True
             )
             return
+        report = state.prompt and state.prompt.report
+        if report and report.evicted_by is not None and not state.source.blocks:
+            # A slot is overwritten by a request as a whole.
+            self.action_go_to(report.evicted_by, travels=True)
+            return
         with self._telling():
             state.full_screen = None
             self.hints.say(state.to_eviction())
@@ -288,10 +293,19 @@ class Dashboard(Screen[None]):
         state.full_screen = None if state.full_screen else panel.id
         self.sync()
 
+    def action_tab(self, by: int) -> None:
+        """On the full screen there is no other panel to go to, and keys would land in the line that sends prompts."""
+        if self.state.full_screen and isinstance(self.focused, Panel):
+            self.state.full_screen = self._layout.beside(self.focused, by).id
+            self.sync()
+        else:
+            (self.focus_next if by > 0 else self.focus_previous)()
+
     def action_follow(self) -> None:
         self.state.follow()
 
     def action_show(self, mode: Mode) -> None:
+        self.app.clear_notifications()
         if mode == "diff" and self.state.prompt:
             # It would otherwise move on to each new prompt while it is being read.
             self.state.selection.following = False

@@ -87,7 +87,8 @@ class LessonScreen(Dashboard):
 
     def _hints(self) -> list[Hint]:
         """The first are the last to be left out."""
-        hints = [("→", "next lesson" if self.card.is_last else "go on", "forward"), ("←", "back", "backward")]
+        onward = "next lesson" if self.card.is_last and lesson_after(self._lesson) else "go on"
+        hints = [("→", onward, "forward"), ("←", "back", "backward")]
         menu = ("L", "lessons", "menu")
         if self._lesson.replays:
             return [*hints, menu]

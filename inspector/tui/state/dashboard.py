@@ -83,6 +83,11 @@ class DashboardState:
         return self.scope.ranking(self.tasks.ranking.result) if self.scope else self.tasks.ranking.result
 
     @property
+    def num_refused(self) -> int:
+        """They were never compared, so no finding or replay has them."""
+        return sum(prompt.status == "refused" for prompt in self.prompts_in_scope.values())
+
+    @property
     def compared(self) -> PromptView | None:
         """What the selected prompt is set against: the pinned one, or else the earlier one that it is most like."""
         prompt, pinned = self.prompt, self.selection.pinned

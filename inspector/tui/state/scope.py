@@ -24,7 +24,7 @@ class Scope:
     @staticmethod
     def of_group(group: Group) -> "Scope":
         by, key = group.by, group.key
-        return Scope(f"{by} {group.name}", lambda prompt: prompt.report is not None and by.key(prompt.report) == key)
+        return Scope(group.title, lambda prompt: prompt.report is not None and by.key(prompt.report) == key)
 
     def update(self, view: CacheView) -> None:
         self.prompts = {prompt.id: prompt for prompt in view.prompts.values() if self._admits(prompt)}

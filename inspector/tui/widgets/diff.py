@@ -48,7 +48,9 @@ class Diff(Panel):
             self.rows = [
                 row for both in zip(self.diff.sections, pairs, strict=True) for row in self._rows(*both, folds)
             ]
-            first = next((at for at, row in enumerate(self.rows) if _FIRST in row.plain), len(self.rows))
+            # Where one prompt only goes on from the other, they do not part, and the view opens at what is added.
+            sign = "«" if self.diff.parts_at is None else _FIRST
+            first = next((at for at, row in enumerate(self.rows) if sign in row.plain), len(self.rows))
             self.top = max(first - self.page // 3, 0)
         return len(self.rows)
 
@@ -87,7 +89,7 @@ class Diff(Panel):
             if (prompt := self.state.prompt)
             else ""
         )
-        return Text(f" They share their first {count(shared, 'token')}{blocks}.{hit}", palette.muted)
+        return Text(f" Shared start: {count(shared, 'token')}{blocks}.{hit}", palette.muted)
 
     @property
     def _column(self) -> int:
@@ -123,6 +125,7 @@ class Diff(Panel):
     def _marked(self, diff: PromptDiff, number: int, span: Span, changes: Sequence[Span]) -> Text:
         side, palette = diff.sides[number], self.palette
         changed = palette.computed + Style(bold=True)
+        changes = [(start, end) for start, end in changes if start < end]
         opens, closes, edges = {start for start, _ in changes}, {end for _, end in changes}, set(side.edges_in(span))
         first = {diff.parts_at} if diff.parts_at is not None and span[0] <= diff.parts_at < span[1] else set()
         text, inside = Text(), False
@@ -132,8 +135,7 @@ class Diff(Panel):
             if start in edges:
                 text.append("┊", palette.cached)
             if start in opens:
-                is_empty = (start, start) in changes
-                text, inside = text.append("«»" if is_empty else "«", changed), not is_empty
+                text, inside = text.append("«", changed), True
             if start in first:
                 text.append(_FIRST, palette.accent + Style(bold=True))
             text.append(visible(side.text[start:end]), changed if inside else None)

@@ -26,6 +26,8 @@ class Findings(ListPanel):
         state.selection.finding = next(same, None) or next(iter(self.listed), None)
         self.fit(min(max(len(self.listed), 3), max(self.screen.size.height // 5, 3)))
         scope = f"in {count(ranking.prompts, 'prompt')}" if ranking.prompts else ""
+        if (refused := state.num_refused) and scope:
+            scope += f", without the {refused:,} refused"
         if scattered := ranking.scattered_tokens:
             scope += f". Another {scattered:,} tokens repeat with no pattern to fix"
         title = f"Findings in {state.scope.title}" if state.scope else "Findings"
@@ -60,11 +62,14 @@ class Findings(ListPanel):
         palette, ranking = self.palette, self.state.ranking
         if index < 0:
             titled = "  what happens" * (self.line_width >= 96)
-            return Text(f"    {'cause':<17}   tokens lost  prompts  {'its fix saves':<28}{titled}", palette.muted)
+            saves = "its fix saves" + " in all traffic" * bool(self.state.scope)
+            return Text(f"    {'cause':<17}   tokens lost  prompts  {saves:<28}{titled}", palette.muted)
         finding, is_minor = self.listed[index], index >= len(ranking.findings)
         share, selected = finding.lost_tokens / ranking.prompt_tokens, finding is self.state.selection.finding
         if finding.saved_tokens is None or finding.hit_rate_after_fix is None:
             worth = ("too small to need a fix" if is_minor else "not replayed", palette.muted)
+        elif finding.saved_tokens <= 0:
+            worth = ("nothing by itself", palette.muted)
         else:
             worth = (f"{finding.saved_tokens:,} tokens, for {finding.hit_rate_after_fix:.1%} hit", palette.hit)
         return Text.assemble(

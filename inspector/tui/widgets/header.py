@@ -38,14 +38,14 @@ class Header(Lines):
         if state.time.past or not ranking.findings:
             return Text()
         finding = ranking.findings[0]
-        share = f", {finding.lost_tokens / ranking.prompt_tokens:.0%} of tokens lost"
+        share = f", costs {finding.lost_tokens / ranking.prompt_tokens:.0%} of all tokens"
         return Text.assemble(
             ("top finding ", palette.muted), (finding.cause.name, palette.miss), (share, palette.muted)
         )
 
     def _plot(self, series: Series) -> Text:
         rates, palette = series.rates[-_PLOTTED:], self.palette
-        if not (rates and self.state.source.requests):
+        if not (len(rates) > 1 and self.state.source.requests):
             return Text()
         caption = f"hit rate of the last {count(len(rates), 'prompt')}, 0–100%: "
         return Text.assemble((caption, palette.muted), (columns(rates)[0], palette.hit))

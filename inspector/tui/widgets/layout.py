@@ -62,10 +62,17 @@ class Layout(Horizontal):
         if isinstance(focused := self.screen.focused, Panel) and focused not in shown:
             self.screen.set_focus(next((one for one in self.main.values() if one in shown), None) or next(iter(shown)))
 
+    def beside(self, panel: Panel, by: int) -> Panel:
+        """The next of this view, or the previous."""
+        own = [one for panels in self._columns.values() for one in panels if one is panel or one in self._of_view()]
+        return own[(own.index(panel) + by) % len(own)]
+
     def _shown(self) -> set[Panel]:
+        whole = {one for panels in self._columns.values() for one in panels if one.id == self._state.full_screen}
+        return whole or self._of_view()
+
+    def _of_view(self) -> set[Panel]:
         state, (width, height) = self._state, self.screen.size
-        if whole := {one for panels in self._columns.values() for one in panels if one.id == state.full_screen}:
-            return whole
         cache = (self.map, self.lru) if state.session.timeline.live.source.blocks else (self._slots,)
         beside: dict[Mode, tuple[Panel, ...]] = {
             "cache": (self.detail, *cache, self._events),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from rich.cells import set_cell_size
+from rich.cells import cell_len, set_cell_size
 from rich.style import Style
 from rich.text import Text
 from textual import events
@@ -85,20 +85,20 @@ class Overview(ListPanel):
             chosen = palette.cursor + Style(bold=True)
             tabs = ((f"[{own}] ", chosen) if own is by else (f" {own}  ", palette.muted) for own in GroupBy)
             return Text.assemble((_LEAD, palette.muted), *tabs)
-        width = clamp(self.line_width - bar - _FINDING_WIDTH - 28 - 9 * self.has_costs, len(by), 60)
+        width = clamp(self.line_width - bar - _FINDING_WIDTH - 28 - 10 * self.has_costs, len(by), 60)
         if index < 0:
-            cost = f"{'cost':>9}" * self.has_costs
+            cost = f"{'cost':>10}" * self.has_costs
             return Text(f" {by:<{width}} prompts {'hit rate':>{bar + 5}}  computed{cost}  top finding", palette.muted)
         group = self.groups[index]
         selected, share = group is self.state.selection.group, group.cached_tokens / group.prompt_tokens
-        name = f"{group.name} {group.text}".strip()
+        name = group.title if group.is_user else f"{group.name} {group.text}".strip()
         return Text.assemble(
             ("▸" if selected else " ", palette.cached),
-            set_cell_size(name, width) if len(name) <= width else set_cell_size(name, width - 1) + "…",
+            set_cell_size(name, width) if cell_len(name) <= width else set_cell_size(name, width - 1) + "…",
             f"{group.prompts:>8,} ",
             share_bar(share, bar, palette),
             f"{share:>5.0%}{group.computed_tokens:>10,}",
-            f"{'-' if group.cost is None else dollars(group.cost):>9}" * self.has_costs,
+            f" {'-' if group.cost is None else dollars(group.cost):>9}" * self.has_costs,
             "  ",
             self._finding(group),
             style=palette.cursor if selected else "",

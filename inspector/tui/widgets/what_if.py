@@ -31,7 +31,7 @@ class Changes(ListPanel):
     at = 0
 
     def measure(self) -> int:
-        ranking = self.state.tasks.ranking.result
+        ranking = self.state.ranking
         self.fixes = [finding for finding in ranking.findings if finding.fixes or finding.deployment]
         rows = _SETTINGS + len(self.fixes) if ranking.reports else 0
         self.at = min(self.at, max(rows - 1, 0))
@@ -76,7 +76,7 @@ class Changes(ListPanel):
         )
         if index >= _SETTINGS:
             finding = self.fixes[index - _SETTINGS]
-            number = next(at for at, one in enumerate(self.state.tasks.ranking.result.findings, 1) if one is finding)
+            number = next(at for at, one in enumerate(self.state.ranking.findings, 1) if one is finding)
             text.append("[x] " if trial.has(finding) else "[ ] ", palette.accent).append(
                 f"fix finding {number}, {finding.cause.name}"
             )
@@ -107,7 +107,10 @@ class BeforeAfter(Panel):
     def measure(self) -> int:
         state, task = self.state, self.state.tasks.what_if
         self.result = task.result if isinstance(task.result, WhatIf) else None
-        self.label("Before and after: the prompts that change come first" + "…" * task.busy, "█ cached ▒ computed")
+        whose = f" in {state.scope.title}" if state.scope else ""
+        self.label(
+            f"Before and after{whose}: the prompts that change come first" + "…" * task.busy, "█ cached ▒ computed"
+        )
         if self.result is None:
             return 0
         before, after = self.result.before.counts, self.result.after.counts
@@ -115,11 +118,14 @@ class BeforeAfter(Panel):
             (request for request in before if not state.scope or request in state.scope.prompts),
             key=lambda request: request in after and after[request].read == before[request].read,
         )
+        if not self.requests:
+            return 0
         self.heading = self._totals(self.result)
         return len(self.heading) + len(self.requests)
 
     def _totals(self, result: WhatIf) -> list[Text]:
-        palette, view, before, after = self.palette, self.state.view, result.before.totals, result.after.totals
+        palette, view, scope = self.palette, self.state.view, self.state.scope
+        before, after = result.before.totals(self.requests), result.after.totals(self.requests)
         saved = before.computed - after.computed
         change = f"{abs(saved):,} {'fewer' if saved > 0 else 'more'}" if saved else "no change"
         rows = [
@@ -131,11 +137,13 @@ class BeforeAfter(Panel):
         lines = [
             Text.assemble(f" {name:<16}{old:>11} → ", (f"{new:<10} {note}", style)) for name, old, new, note in rows
         ]
-        if refused := len(result.before.counts) - len(result.after.counts):
+        if left_out := self.state.num_refused:
+            lines.append(Text(f" Both leave out {count(left_out, 'prompt')} that the real pool refused.", palette.miss))
+        if refused := sum(request not in result.after.counts for request in self.requests):
             lines.append(
                 Text(f" {count(refused, 'prompt')} would not fit in this pool, and count as computed.", palette.miss)
             )
-        if view.prompt_tokens and abs(view.cached_tokens / view.prompt_tokens - before.hit_rate) >= 0.005:
+        if not scope and view.prompt_tokens and abs(view.cached_tokens / view.prompt_tokens - before.hit_rate) >= 0.005:
             lines.append(
                 Text(
                     f" Both are replays. The real run hit {view.cached_tokens / view.prompt_tokens:.1%}.", palette.muted

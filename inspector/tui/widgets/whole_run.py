@@ -26,7 +26,9 @@ class WholeRun(Panel):
         # A lesson must not show what comes after its step.
         is_whole = not state.scope and state.time.horizon is None
         self.history = state.session.run if is_whole else RunHistory.of(state.prompts_in_scope.values())
-        self.label("Hit rate over the whole run", "▲1: finding 1 begins here. Click to go there")
+        self.label(
+            "Hit rate over the whole run", "▲1: finding 1 begins here. Click to go there" * bool(state.ranking.findings)
+        )
         self.lines, self.marks, requests = [], {}, self.history.requests
         if not requests:
             return 0
@@ -42,11 +44,11 @@ class WholeRun(Panel):
         for number, finding in enumerate(self.state.ranking.findings[:_MOST_MARKS], 1):
             if finding.onset and (column := self.history.column_of(finding.onset.request.index, width)) is not None:
                 began.setdefault(column, []).append((number, finding.onset.request.index))
-        line = ""
+        line, left = "", sum(map(len, began.values()))
         for column, found in sorted(began.items()):
             for number, request in found:
                 # Marks that would meet stand side by side.
-                at = max(min(column, width - 2), len(line))
+                at, left = max(min(column, width - 2 * left), len(line)), left - 1
                 line = f"{line:<{at}}▲{number}"
                 self.marks |= dict.fromkeys((at, at + 1), request)
         return Text(" " * _AXIS + line, self.palette.miss)

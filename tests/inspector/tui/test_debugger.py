@@ -136,7 +136,7 @@ async def test_from_a_miss_to_its_eviction_and_the_life_of_a_block(dashboard, ev
         assert "Here #2 evicts b2, which #3 needed later" in d.text("#hints")
         assert re.search(r"▸#2 evicted b2–b3", d.text("#events"))
         assert (d.listed(), "×" in d.text("#blocks")) == ([0, 1, 2], True)
-        victim = r"Block b2, just evicted .* to make room for #2.* it held .* then #2 stores in it: .* position 2 of prompt #0"
+        victim = r"Block b2, just evicted .* to make room for #2.* held .* #2 stores in it: .* 2 of prompt #0"
         assert re.search(victim, d.words("#detail"))
         await d.press("left")
         await d.pilot.click("#blocks", offset=(8, 1))

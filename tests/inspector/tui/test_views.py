@@ -40,13 +40,18 @@ async def test_the_overview_has_analyzes_figures_and_narrows_every_panel(dashboa
         figures = (
             rf"{faulty['hit_rate']:.0%} +{faulty['prompt_tokens'] - faulty['cached_tokens']:,} +\${faulty['cost']:.2f}"
         )
-        assert re.search(rf"▸team1 +12 [█▒]+ +{figures} +▲1 volatile value.*\n│ team0 .* none", d.text("#overview"))
+        assert re.search(
+            rf"▸user team1 +12 [█▒]+ +{figures} +▲1 volatile value.*\n│ user team0 .* none", d.text("#overview")
+        )
         await d.press("enter")
         assert d.listed() == list(range(1, 24, 2))
-        assert f"hit rate {faulty['hit_rate']:.0%} in tenant team1" in d.text("#header")
+        assert f"hit rate {faulty['hit_rate']:.0%} in user team1" in d.text("#header")
         assert set(re.findall(r"^│.#(\d+)", d.text("#events"), re.MULTILINE)) <= set(map(str, d.listed()))
+        await d.press("a")
+        computed = f"{faulty['prompt_tokens'] - faulty['cached_tokens']:,}"
+        assert f"tokens computed {computed} → {computed}" in d.words("#replay")
         await d.press("o", "down", "enter", "d")
-        assert re.search("Findings in tenant team0.* Nothing to fix", d.words("#findings"))
+        assert re.search("Findings in user team0.* Nothing to fix", d.words("#findings"))
         await d.press("escape", "escape", "o")
         line = next(line for line in d.text("#run").splitlines() if "▲1" in line)
         await d.pilot.click("#run", offset=(line.index("▲1"), d.text("#run").splitlines().index(line)))
@@ -118,13 +123,25 @@ async def test_any_panel_takes_the_whole_screen_and_every_glyph_is_in_the_legend
     async with dashboard(demo_traffic(), (100, 30), no_model=True) as d:
         await d.play_all()
         for name in ("prompts", "detail", "blocks", "lru", "events"):
-            await d.press("z")
+            await d.press("z" if name == "prompts" else "tab")
             assert d.app.screen.query_one(f"#{name}").region.size == d.app.screen.query_one("#panels").region.size
-            await d.press("z", "tab")
         for keys in (["escape"], ["o"], ["d"], ["a"], ["t"], ["D"], ["number_sign", *"27", "enter"], ["escape", "b"]):
             await d.press(*keys)
             assert {glyph for glyph in d.text() if not glyph.isascii()} <= known, keys
         assert "…" not in d.text("#events")
+
+
+async def test_the_diff_of_a_next_turn_opens_at_what_it_adds_and_refused_prompts_are_told_of(dashboard, tmp_path):
+    write = Writer()
+    first = [system(write.text(5)), user(write.text(2))]
+    talks = [chat(*first), chat(*first, assistant("Added " + write.text(12)), user("And?")), chat(user(write.text(99)))]
+    log = read_logs([str(write_lines(tmp_path / "log.jsonl", talks))])
+    async with dashboard(log, (80, 24), no_model=True, num_blocks=50) as d:
+        await d.play_all()
+        await d.press("number_sign", "1", "enter", "D")
+        assert "message 2: assistant" in d.text("#diff")
+        await d.press("a")
+        assert "leave out 1 prompt that the real pool refused" in d.words("#replay")
 
 
 def test_an_agents_row_says_what_its_turn_did():
