@@ -130,7 +130,10 @@ def keys() -> Iterator[tuple[str, bytes, bytes]]:
         yield "step back", b",", "▸".encode()
         yield "live", b"f", rb" live"
         yield "filter", b"m", rb"misses only"
-        yield "filter", b"m", rb"leading miss: "
+        yield "filter", b"m", rb"block missed: "
+        for key, title in ((b"o", rb"Overview"), (b"D", rb"Diff"), (b"a", rb"What if")):
+            yield "open a view", key, title
+            yield "close it", key, rb"Eviction order"
 
 
 @click.command()
