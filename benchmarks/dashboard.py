@@ -122,7 +122,7 @@ class Terminal:
         return (time.monotonic() - started) * 1000
 
 
-def keys() -> Iterator[tuple[str, bytes, bytes]]:
+def keys(views: bool) -> Iterator[tuple[str, bytes, bytes]]:
     """What a person does, in rounds: each key with a text that only it can bring up."""
     while True:
         yield "select", b"\x1b[A", rb"f follows"
@@ -131,7 +131,7 @@ def keys() -> Iterator[tuple[str, bytes, bytes]]:
         yield "live", b"f", rb" live"
         yield "filter", b"m", rb"misses only"
         yield "filter", b"m", rb"block missed: "
-        for key, title in ((b"o", rb"Overview"), (b"D", rb"Diff"), (b"a", rb"What if")):
+        for key, title in ((b"o", rb"Overview"), (b"D", rb"Diff"), (b"a", rb"What if")) * views:
             yield "open a view", key, title
             yield "close it", key, rb"Eviction order"
 
@@ -139,7 +139,8 @@ def keys() -> Iterator[tuple[str, bytes, bytes]]:
 @click.command()
 @click.option("--seconds", default=40.0, help="How long the load lasts, once the pool is full.")
 @click.option("--size", default="140x40", help="The terminal's.")
-def main(seconds: float, size: str) -> None:
+@click.option("--views", is_flag=True, help="Also open the overview, the diff and what if in each round.")
+def main(seconds: float, size: str, views: bool) -> None:
     rng, times = random.Random(0), {}
     with tempfile.TemporaryDirectory() as folder:
         endpoint, result = f"ipc://{folder}/events", f"{folder}/result"
@@ -152,7 +153,7 @@ def main(seconds: float, size: str) -> None:
                 pool.stdout.readline()
                 started, memory = time.monotonic(), []
                 terminal.process.cpu_percent()
-                for name, key, effect in keys():
+                for name, key, effect in keys(views):
                     if name == "select" and time.monotonic() - started > seconds - 2:
                         break
                     terminal.read(0.1 + 0.2 * rng.random())

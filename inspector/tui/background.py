@@ -47,7 +47,10 @@ class Sliced(Generic[T]):
 
 
 class Threaded(Generic[T]):
-    """A function, run on a thread, one at a time. After each run it rests `rest` times as long."""
+    """A function, run on a thread, one at a time. After each run it rests `rest` times as long.
+
+    Once the same thing has been wanted for a tenth of that rest, the traffic has paused, and it need not wait on.
+    """
 
     def __init__(self, initial: T, rest: int = 1) -> None:
         self.result = initial
@@ -56,7 +59,7 @@ class Threaded(Generic[T]):
         self._running: Hashable = None
         self._wanted: tuple[Hashable, Callable[[], Callable[[], T]]] | None = None
         self._done: tuple[T] | Exception | None = None
-        self._rested_at = 0.0
+        self._rested_at = self._rest_seconds = self._wanted_since = 0.0
 
     @property
     def busy(self) -> bool:
@@ -64,6 +67,8 @@ class Threaded(Generic[T]):
 
     def want(self, key: Hashable, prepare: Callable[[], Callable[[], T]]) -> None:
         """`prepare` is called on this thread when its turn comes, to copy what the work needs."""
+        if not self._wanted or self._wanted[0] != key:
+            self._wanted_since = time.monotonic()
         self._wanted = None if key == (self.key if self._running is None else self._running) else (key, prepare)
 
     def stop(self) -> None:
@@ -75,7 +80,8 @@ class Threaded(Generic[T]):
                 raise done
             self.key, self.result, self._running, self._done = self._running, done[0], None, None
             return True
-        if self._wanted and self._running is None and time.monotonic() >= self._rested_at:
+        due = min(self._rested_at, self._wanted_since + self._rest_seconds / 10)
+        if self._wanted and self._running is None and time.monotonic() >= due:
             (self._running, prepare), self._wanted = self._wanted, None
             threading.Thread(target=self._run, args=(prepare(),), daemon=True).start()
         return False
@@ -86,5 +92,6 @@ class Threaded(Generic[T]):
             done: tuple[T] | Exception = (work(),)
         except Exception as error:
             done = error
-        self._rested_at = time.monotonic() + self._rest * (time.monotonic() - started)
+        self._rest_seconds = self._rest * (time.monotonic() - started)
+        self._rested_at = time.monotonic() + self._rest_seconds
         self._done = done
