@@ -39,7 +39,9 @@ _BAR, _UNDERLINE = "┊", Style(underline=True, bold=True)
 def _shade(theme: Theme, *, matches: bool, block: int) -> Style:
     colour = (theme.success or "green") if matches else (theme.warning or "orange")
     surface = Color.parse(theme.surface or ("black" if theme.dark else "white"))
-    return Style(bgcolor=surface.blend(Color.parse(colour), _SHADES[block % 2]).rich_color)
+    # With 256 colours both shades come out grey, so the text has the colour too.
+    ink = Color.parse(colour)
+    return Style(color=ink.rich_color, bgcolor=surface.blend(ink, _SHADES[block % 2]).rich_color)
 
 
 class _Field(TextArea):

@@ -37,8 +37,8 @@ class Header(Lines):
         ranking = state.scope.ranking(state.session.latest) if state.scope else state.session.latest
         if state.time.past or not ranking.findings:
             return Text()
-        finding = ranking.findings[0]
-        share = f", costs {finding.lost_tokens / ranking.prompt_tokens:.0%} of all tokens"
+        finding, whose = ranking.findings[0], "its" if state.scope else "all"
+        share = f", costs {finding.lost_tokens / ranking.prompt_tokens:.0%} of {whose} tokens"
         return Text.assemble(
             ("top finding ", palette.muted), (finding.cause.name, palette.miss), (share, palette.muted)
         )
