@@ -38,7 +38,7 @@ class Header(Lines):
         if state.time.past or not ranking.findings:
             return Text()
         finding, whose = ranking.findings[0], "its" if state.scope else "all"
-        share = f", costs {finding.lost_tokens / ranking.prompt_tokens:.0%} of {whose} tokens"
+        share = f", {finding.lost_tokens / ranking.prompt_tokens:.0%} of {whose} tokens"
         return Text.assemble(
             ("top finding ", palette.muted), (finding.cause.name, palette.miss), (share, palette.muted)
         )
