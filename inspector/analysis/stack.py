@@ -43,6 +43,8 @@ def depths(jobs: Iterable[Job], deployment: Deployment) -> Depths:
     size, empty_first = deployment.cache.block_size, deployment.cache.kind.reuses_empty_first
     stacks, edges, longest = defaultdict[int, _Stack](_Stack), Counter[int](), 0
     for job, replica in routed(jobs, deployment):
+        if job.prompt.request.after_clear:
+            stacks.clear()
         stacks[replica].serve(job, size, empty_first, edges)
         longest = max(longest, job.total_tokens)
     return Depths(edges, longest)

@@ -196,3 +196,13 @@ def test_options_that_do_not_fit_are_refused(options, words, tmp_path):
     result = cli("analyze", log_of(tmp_path, [PREFIX]), *options)
     assert result.exit_code == 2
     assert words in result.stderr
+
+
+@pytest.mark.parametrize("cache", ["vllm", "radix"])
+def test_no_cache_size_wins_back_what_a_reset_lost(cache, tmp_path):
+    records = [
+        {"prompt_token_ids": PREFIX + [9000 + n] * 50, "proxy_log": 1, "cache_cleared": n == 2} for n in range(4)
+    ]
+    summary = report(write_lines(tmp_path / "log.jsonl", records), "--cache", cache)
+    assert summary["uncached_tokens"]["cleared"] == len(PREFIX)
+    assert summary["hit_rate_ceiling"] == summary["capacity_curve"][-1]["hit_rate"] == summary["hit_rate"]
