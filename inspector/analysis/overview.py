@@ -39,14 +39,12 @@ class Row(Struct, frozen=True):
 
     @property
     def true_counts(self) -> Counts:
-        """The server's own, where the log has them."""
+        """The server's own, where the log has its cached count. If it lacks the prompt's length, ours stands in."""
         request = self.request
-        if request.reported_cached_tokens is None or not request.reported_prompt_tokens:
+        prompt, read = request.reported_prompt_tokens or self.counts.prompt, request.reported_cached_tokens
+        if read is None or not prompt:
             return self.counts
-        prompt, read = (
-            max(request.reported_prompt_tokens, request.reported_cached_tokens),
-            request.reported_cached_tokens,
-        )
+        prompt = max(prompt, read)
         written = self.counts.written if request.reported_written_tokens is None else request.reported_written_tokens
         long = self.counts.written_long if request.reported_long_tokens is None else request.reported_long_tokens
         written = min(written, prompt - read)
@@ -123,7 +121,8 @@ def overview(
     buckets, groups = defaultdict[float, _Sums](_Sums), defaultdict[str | None, _Sums](_Sums)
     for row in rows:
         request, counts = row.request, row.true_counts
-        rates = pricing.rates(request, counts.prompt, row.factors) if pricing else None
+        # A call with no counts has no known cost. Pricing it at 0 would lower the mean.
+        rates = pricing.rates(request, counts.prompt, row.factors) if pricing and counts.prompt else None
         if rates:
             whole.add(row, counts, rates)
         elif pricing and counts.prompt:
@@ -183,6 +182,7 @@ class _Sums:
     reported_cached_tokens: int = 0
 
     def add(self, row: Row, true_counts: Counts, rates: Rates | None) -> None:
+        is_reported = true_counts is not row.counts
         self.requests += 1
         self.prompt_tokens += row.counts.prompt
         self.cached_tokens += row.counts.read
@@ -190,10 +190,10 @@ class _Sums:
         self.lost_cost += row.lost_cost
         if rates:
             self.priced += 1
-            self.priced_as_reported += true_counts is not row.counts
+            self.priced_as_reported += is_reported
             self.cost += rates.of(true_counts)
             self.plain_cost += rates.of(Counts(true_counts.prompt))
-        if row.request.reported_cached_tokens is not None:
+        if is_reported:
             self.reported += 1
             self.reported_prompt_tokens += true_counts.prompt
             self.reported_cached_tokens += true_counts.read

@@ -134,3 +134,17 @@ def test_two_logs_compare_by_the_request(tmp_path):
         [],
     )
     assert "+150%" in cli("compare", before, after).stdout
+
+
+def test_a_cached_count_is_the_servers_even_without_its_count_of_the_prompt(tmp_path):
+    log = log_of(tmp_path, [{"prompt_token_ids": ids(n), "timestamp": START, "cached_tokens": 0} for n in range(4)])
+    summary = report(log, "--prices", "1,0")
+    assert [(bucket["hit_rate"], bucket["reported_hit_rate"]) for bucket in summary["timeline"]] == [(0.6, 0)]
+    assert (summary["cost"]["total"], summary["cost"]["reported_requests"]) == (0.008, 4)
+
+
+def test_a_call_whose_cost_is_unknown_does_not_count_as_free(tmp_path):
+    rows = [{"model": "m", "usage": {"prompt_tokens": 1000, **cached}} for cached in ({"cached_tokens": 0}, {})]
+    cost = report(log := log_of(tmp_path, rows), "--prices", "1,0")["cost"]
+    assert (cost["requests"], cost["per_1000_requests"]) == (1, 1)
+    assert cli("analyze", log, "--prices", "1,0", "--fail-over-cost", 0.75).exit_code == 1
