@@ -1,5 +1,6 @@
-"""Everything that a report takes from the prompts passes through here, so that `--redact` has one door to shut."""
+"""Everything that a report takes from the prompts passes through here, so that `--redact` is applied in one place."""
 
+import re
 from itertools import islice
 
 from msgspec import Struct, field
@@ -40,8 +41,10 @@ class Disclosure(Struct, frozen=True):
 
     def group(self, group_by: str, key: object) -> str | None:
         """A session, a tenant or any field of the user's may name a person, or be prompt text."""
-        if key is None or not self.redact or group_by in ("model", "release") or str(key).startswith("application "):
-            return None if key is None else str(key)
+        if key is None:
+            return None
+        if not self.redact or group_by in ("model", "release") or re.fullmatch(r"application \d+", str(key)):
+            return str(key)
         return f"group {self._groups.setdefault(key, len(self._groups) + 1)}"
 
     def reason(self, skip: Skipped) -> str:

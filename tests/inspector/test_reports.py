@@ -126,3 +126,9 @@ def test_a_baseline_gate_says_what_regressed(tmp_path):
 def test_a_gate_implies_strict(tmp_path):
     log = write_lines(tmp_path / "log.jsonl", [*read_lines(GOOD), "oops"])
     assert cli("analyze", log, "--fail-under", "0").exit_code == 2
+
+
+def test_redact_numbers_a_group_that_only_begins_like_one_of_ours(tmp_path):
+    log = write_lines(tmp_path / "log.jsonl", [{"prompt": "Hello", "session_id": "application for Zanzibar"}])
+    assert "Zanzibar" not in cli("analyze", log, "--redact", "--group-by", "session").stdout
+    assert "application 1" in cli("analyze", log, "--redact", "--group-by", "app").stdout
