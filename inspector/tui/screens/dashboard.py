@@ -1,7 +1,5 @@
-"""The panels, the loop that feeds them, and the keys that act on them."""
+"""The dashboard's screen: its widgets, and what each key does. `update_loop.py` feeds it."""
 
-import asyncio
-import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,15 +14,14 @@ from engine.errors import UserError
 from inspector.logs.request import Request
 from inspector.sources.fleet import Fleet
 from inspector.sources.sender import Sender
-from inspector.tui.background import Sliced
 from inspector.tui.keys import KEYS, Key, bindings
-from inspector.tui.pacing import Collector
 from inspector.tui.prompt_actions import PromptActions
 from inspector.tui.screens.editor import Editor
 from inspector.tui.screens.export import Export
 from inspector.tui.screens.help import Help
 from inspector.tui.state.dashboard import DashboardState, Mode
 from inspector.tui.state.trial import Trial
+from inspector.tui.update_loop import UpdateLoop
 from inspector.tui.widgets.banner import Banner
 from inspector.tui.widgets.composer import Composer
 from inspector.tui.widgets.header import Header
@@ -36,14 +33,7 @@ from inspector.tui.widgets.search_line import SearchLine
 from inspector.view.search import Order
 from inspector.wording import visible
 
-# Work is done in slices this long, so that a key never waits for more than one.
-_SLICE_SECONDS = 0.001
-_IDLE_SECONDS = 0.05
-_KEY_SECONDS = 0.04
-# Events are drawn this often, so a burst costs one repaint; and less often while they come faster than a person reads.
-_DRAW_SECONDS = 0.1
-_FLOODED_DRAW_SECONDS = 0.4
-_FLOOD = 100
+# So many presses of { or } cross the whole history.
 _SCRUB_STEPS = 40
 
 
@@ -64,9 +54,7 @@ class Dashboard(Screen[None]):
         self._composer, self._search = Composer(state, self._actions), SearchLine(state)
         self._layout = Layout(state)
         self._panels: list[Panel] = []
-        # The position and the time of the last redraw, and whether a task has ended since.
-        self._drawn, self._drawn_at, self._stale = 0, 0.0, False
-        self._yield_until = 0.0
+        self.update_loop = UpdateLoop(state, self)
 
     def compose(self) -> ComposeResult:
         header, banner, scrubber, hints = self._lines
@@ -78,7 +66,7 @@ class Dashboard(Screen[None]):
         self._panels = list(self.query(Panel))
         self.set_class(self.state.sender is None or bool(self.state.lesson.locked), "-listening")
         self._open(self.state.mode)
-        self.run_worker(self._run())
+        self.run_worker(self.update_loop.run())
         self.set_interval(1, self._age)
         self.app.theme_changed_signal.subscribe(self, lambda _: self.sync())
 
@@ -93,49 +81,23 @@ class Dashboard(Screen[None]):
         self.hints.sync()
 
     def key_arrived(self) -> None:
-        """A key passes through many turns of the event loop before its repaint. Events wait, so as not to take them."""
         self.hints.say()
-        # Keys that never stop, as when one is held down, must not starve the events.
-        if (now := time.monotonic()) > self._yield_until + _KEY_SECONDS / 2:
-            self._yield_until = now + _KEY_SECONDS
+        self.update_loop.wait_for_key()
 
-    async def _run(self) -> None:
-        collector = Collector()
-        while True:
-            if time.monotonic() < self._yield_until:
-                await asyncio.sleep(0.005)
-                continue
-            collector.after_slice(busy=(busy := self.work()))
-            flooded = self._events() - self._drawn > _FLOOD
-            if time.monotonic() - self._drawn_at >= (_FLOODED_DRAW_SECONDS if flooded else _DRAW_SECONDS):
-                self.draw()
-            await asyncio.sleep(0 if busy else _IDLE_SECONDS)
+    @property
+    def is_open(self) -> bool:
+        return self in self.app.screen_stack
 
-    def work(self) -> bool:
-        """One slice of folding, sending and background tasks. Returns whether more is waiting."""
-        state, busy, deadline = self.state, True, time.monotonic() + _SLICE_SECONDS
-        while busy and time.monotonic() < deadline:
-            busy = state.fleet.pump()
-        for task in state.background:
-            self._stale |= task.advance(max(deadline, time.monotonic() + _SLICE_SECONDS / 2))
-        return busy or any(task.busy for task in state.background if isinstance(task, Sliced))
-
-    def draw(self) -> None:
-        state = self.state
-        for warning in state.fleet.take_warnings():
+    def before_draw(self) -> None:
+        for warning in self.state.fleet.take_warnings():
             self.notify(visible(warning), severity="warning", timeout=8, markup=False)
-        if state.time.past and state.time.playing:
-            state.time.play_on(min(time.monotonic() - self._drawn_at, _DRAW_SECONDS * 2))
-            self._stale = True
-        if self._stale or self._events() != self._drawn:
-            self._composer.look_ahead()
-            self.sync(panels=self._stale or not state.time.past or state.mode == "fleet")
 
-    def _events(self) -> int:
-        return sum(session.timeline.end for session in self.state.fleet.sessions)
+    def show_changes(self, *, panels: bool) -> None:
+        self._composer.look_ahead()
+        self.sync(panels=panels)
 
     def sync(self, *, panels: bool = True) -> None:
-        self._drawn, self._drawn_at, self._stale = self._events(), time.monotonic(), False
+        self.update_loop.mark_drawn()
         if panels:
             self.state.update()
             self._layout.sync()
@@ -149,7 +111,7 @@ class Dashboard(Screen[None]):
         """Idle times grow, and connections come and go, without any event."""
         for line in self._lines[:2]:
             line.sync()
-        if not self.state.time.past and self.state.mode == "cache" and time.monotonic() - self._drawn_at > 0.5:
+        if not self.state.time.past and self.state.mode == "cache" and self.update_loop.seconds_since_draw > 0.5:
             self._layout.lru.sync()
             if self.state.selection.block is not None:
                 self._layout.detail.sync()

@@ -59,13 +59,9 @@ class LessonScreen(Dashboard):
     def on_resize(self) -> None:
         self.set_class(self.size.height < _TALL, "-short")
 
-    def work(self) -> bool:
-        """A lesson that has been left must not take the next one's events while its screen closes."""
-        return self in self.app.screen_stack and super().work()
-
-    def draw(self) -> None:
+    def before_draw(self) -> None:
         self._advance()
-        super().draw()
+        super().before_draw()
 
     def sync(self, *, panels: bool = True) -> None:
         self.set_class(self._shows_picture, "-picture")

@@ -56,14 +56,14 @@ class Screen:
         screen = self.app.screen_stack[0]
         while True:
             self._fold()
-            screen.draw()
+            screen.update_loop.draw()
             if not any(task.busy for task in screen.state.background):
                 break
             await asyncio.sleep(0.002)
         await self.pilot.pause()
 
     def _fold(self):
-        while self.app.screen_stack[0].work():
+        while self.app.screen_stack[0].update_loop.work():
             pass
 
     async def press(self, *keys):

@@ -1,0 +1,89 @@
+"""The loop behind a dashboard screen. It folds events, advances background tasks, and decides when to redraw."""
+
+import asyncio
+import time
+from typing import Protocol
+
+from inspector.tui.background import Sliced
+from inspector.tui.pacing import Collector
+from inspector.tui.state.dashboard import DashboardState
+
+# Work is done in slices this long, so that a key never waits for more than one.
+_SLICE_SECONDS = 0.001
+_IDLE_SECONDS = 0.05
+# After a key, work stops for this long, so that the key's repaint comes first.
+_KEY_SECONDS = 0.04
+# Events are drawn this often, so a burst costs one repaint; and less often while they come faster than a person reads.
+_DRAW_SECONDS = 0.1
+_FLOODED_DRAW_SECONDS = 0.4
+_FLOOD_EVENTS = 100
+
+
+class UpdatedScreen(Protocol):
+    @property
+    def is_open(self) -> bool:
+        """False once it has been left. It must not take the next screen's events while it closes."""
+
+    def before_draw(self) -> None:
+        """Called whenever a redraw is due, even if nothing has changed."""
+
+    def show_changes(self, *, panels: bool) -> None:
+        """Redraw the bars, and the panels too if asked."""
+
+
+class UpdateLoop:
+    def __init__(self, state: DashboardState, screen: UpdatedScreen) -> None:
+        self._state, self._screen = state, screen
+        self._drawn_events, self._drawn_at = 0, 0.0
+        # Whether the panels have changed since the last redraw for another reason than a new event.
+        self._stale = False
+        self._waits_until = 0.0
+
+    @property
+    def seconds_since_draw(self) -> float:
+        return time.monotonic() - self._drawn_at
+
+    def mark_drawn(self) -> None:
+        """The screen calls this on every redraw, as keys cause them too."""
+        self._drawn_events, self._drawn_at, self._stale = self._num_events(), time.monotonic(), False
+
+    def wait_for_key(self) -> None:
+        """A key passes through many turns of the event loop before its repaint, and a slice would delay each."""
+        # Keys that never stop, as when one is held down, must not starve the events.
+        if (now := time.monotonic()) > self._waits_until + _KEY_SECONDS / 2:
+            self._waits_until = now + _KEY_SECONDS
+
+    async def run(self) -> None:
+        collector = Collector()
+        while True:
+            if time.monotonic() < self._waits_until:
+                await asyncio.sleep(0.005)
+                continue
+            busy = self._screen.is_open and self.work()
+            collector.after_slice(busy=busy)
+            flooded = self._num_events() - self._drawn_events > _FLOOD_EVENTS
+            if self.seconds_since_draw >= (_FLOODED_DRAW_SECONDS if flooded else _DRAW_SECONDS):
+                self.draw()
+            await asyncio.sleep(0 if busy else _IDLE_SECONDS)
+
+    def work(self) -> bool:
+        """One slice of folding, sending and background tasks. Returns whether more is waiting."""
+        state, busy, deadline = self._state, True, time.monotonic() + _SLICE_SECONDS
+        while busy and time.monotonic() < deadline:
+            busy = state.fleet.pump()
+        for task in state.background:
+            self._stale |= task.advance(max(deadline, time.monotonic() + _SLICE_SECONDS / 2))
+        return busy or any(task.busy for task in state.background if isinstance(task, Sliced))
+
+    def draw(self) -> None:
+        state = self._state
+        self._screen.before_draw()
+        if state.time.past and state.time.playing:
+            state.time.play_on(min(self.seconds_since_draw, _DRAW_SECONDS * 2))
+            self._stale = True
+        if self._stale or self._num_events() != self._drawn_events:
+            # New events leave a paused picture as it is, but the fleet's table is always live.
+            self._screen.show_changes(panels=self._stale or not state.time.past or state.mode == "fleet")
+
+    def _num_events(self) -> int:
+        return sum(session.timeline.end for session in self._state.fleet.sessions)
