@@ -35,7 +35,7 @@ def _openai(plain: Fields, blocks: list[Block], ttls: dict[int, Any]) -> Fields:
     for at, ttl in ttls.items():
         if (block := blocks[at]).message is not None and block.kind is not Kind.CALL:
             content = messages[block.message]["content"]
-            parts = [text_part(content)] if isinstance(content, str) else list(content)
+            parts = list(content) if content and not isinstance(content, str) else [text_part(content or "")]
             part = -1 if block.part is None else block.part
             parts[part] = {**parts[part], "prompt_cache_breakpoint": {"mode": "explicit", **ttl}}
             messages[block.message] = {**messages[block.message], "content": parts}
@@ -65,12 +65,11 @@ def _anthropic(chat: Chat, blocks: list[Block], ttls: dict[int, Any]) -> Fields:
 def _tool(tool: Fields) -> Fields:
     function = dict(tool["function"])
     # A provider's own tool was kept as its JSON.
-    own = mapping(function.get("description"))
-    return (
-        own
-        if "type" in own
-        else {**{k: v for k, v in function.items() if k != "parameters"}, "input_schema": function["parameters"]}
-    )
+    if "type" in (own := mapping(function.get("description"))):
+        return own
+    # OpenAI's dialect lets a tool go without parameters, and Anthropic's does not.
+    schema = function.pop("parameters", None)
+    return {**function, "input_schema": {"type": "object"} if schema is None else schema}
 
 
 def _block(block: Block, message: Message) -> Fields:

@@ -396,3 +396,17 @@ def test_logs_with_and_without_usage_compare_in_like_tokens(tmp_path):
     logs = write_lines(tmp_path / "a.jsonl", told), write_lines(tmp_path / "b.jsonl", bodies)
     assert set(json.loads(cli("compare", *logs, "--cache", "anthropic", "--json").stdout)["change"].values()) == {0}
     assert "no bill" in " ".join(cli("analyze", logs[1]).stdout.split())
+
+
+def test_a_tool_with_no_parameters_is_written_with_the_schema_that_anthropic_requires(tmp_path):
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    log = write_lines(tmp_path / "log", [gpt(one, "anthropic/claude-sonnet-4.6", tools=tools) for one in questions(8)])
+    report(log, "--cache", "anthropic", "--write-fixed", tmp_path / "fixed")
+    assert read_lines(tmp_path / "fixed")[0]["tools"] == [{"name": "now", "input_schema": {"type": "object"}}]
+
+
+def test_a_mark_is_written_on_a_tool_result_that_has_no_parts(finding):
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "c", "content": []}
+    history = [system(RULES), user("Go."), {"role": "assistant", "tool_calls": [call]}, result]
+    finding([{"model": "gpt-5.6", "messages": [*history, user(one)]} for one in questions(8)], "breakpoint", "openai")
