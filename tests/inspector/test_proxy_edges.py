@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from inspector.sources.proxy.credentials import without_credentials
-from tests.harness import read_lines, report
+from tests.harness import cli, read_lines, report
 from tests.inspector.test_proxy import WHOLE, fetch
 from tests.servers import http_server, proxy, wait_for
 from tests.traffic import chat, user
@@ -108,3 +108,14 @@ def test_at_the_limit_of_open_files_the_upstream_is_not_blamed():
         forwarder.rlimit(resource.RLIMIT_NOFILE, (forwarder.num_fds() + 1, limits[1]))
         reply, body = fetch(front)
     assert (reply.status, b"ulimit -n" in body) == (503, True)
+
+
+@pytest.mark.parametrize("credentials", ["me:SECRET", ":SECRET"])
+def test_an_address_with_a_password_is_refused_and_not_repeated(credentials):
+    with http_server(lambda request: request.reply({})) as url:
+        result = cli("attach", url.replace("//", f"//{credentials}@"), "--json")
+    assert (result.exit_code, "no user name or password" in result.stderr, "SECRET" in result.output) == (
+        2,
+        True,
+        False,
+    )

@@ -40,7 +40,7 @@ def server_root(url: str) -> str:
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         usable = False
-    if not usable or parts.username:
+    if not usable or "@" in parts.netloc:
         raise UserError("A server's address looks like http://HOST:PORT, with no user name or password in it.")
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
 
