@@ -1,7 +1,6 @@
 """Saves prompts as a log that `analyze` reads."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -17,8 +16,8 @@ def export(prompts: Sequence[PromptView], name: str) -> int:
     requests = [
         _request(prompt) for prompt in sorted(prompts, key=lambda p: p.number) if prompt.request or prompt.num_tokens
     ]
-    times = [request.time for request in requests]
-    if None in times or any(a > b for a, b in pairwise(filter(None, times))):
+    times = [request.time for request in requests if request.time is not None]
+    if len(times) < len(requests) or times != sorted(times):
         # `analyze` would replay them by their logged times, and not as they ran here.
         requests = [replace(request, time=None) for request in requests]
     try:

@@ -8,10 +8,15 @@ from msgspec.structs import replace
 from engine import events as ev
 from engine.config import EngineConfig
 from inspector.diagnosis.memory import FOR_A_STREAM
+from inspector.logs.reader import read_logs
+from inspector.logs.request import Request, Text
 from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.prompts.tokenized import TokenizedRequest
 from inspector.view import timeline as history
 from inspector.view.attribution import TimeBudget
+from inspector.view.export import export
 from inspector.view.prefix_tree import build
+from inspector.view.prompts import PromptView
 from inspector.view.series import Series
 from inspector.view.session import Pool, Session, StreamStats
 from inspector.view.timeline import Timeline
@@ -80,6 +85,16 @@ def test_prompts_are_bounded_and_totals_are_not(tokenizer, monkeypatch):
         h.run([5, at])
     assert (list(h.view.prompts), h.view.num_prompts, h.view.prompt_tokens) == ([8, 9, 10], 10, 20)
     assert h.run([5, 0]).report.diagnosis.earlier.index > 6
+
+
+def test_an_export_keeps_its_order_when_the_request_at_time_zero_is_sent_again(tmp_path):
+    requests = [Request(Text(text), time=time) for text, time in (("a", 0.0), ("b", 5.0), ("a", 0.0))]
+    prompts = [
+        PromptView(ev.RequestQueued(at, b""), at, TokenizedRequest.empty(request))
+        for at, request in enumerate(requests)
+    ]
+    export(prompts, name := str(tmp_path / "out.jsonl"))
+    assert [request.prompt.text for request in read_logs([name]).requests] == ["a", "b", "a"]
 
 
 def random_events(tokenizer, seed):
