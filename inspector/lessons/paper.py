@@ -35,8 +35,9 @@ def handout(lesson: Lesson, results: Sequence[Result]) -> Iterator[str]:
 
 
 def _answer(result: Result) -> Iterator[str]:
-    picture = plain_lines(result.picture, _WIDTH - len(_INDENT)) if result.picture else []
-    for lines in filter(None, (picture, table_lines(result.table))):
+    width = _WIDTH - len(_INDENT)
+    picture = plain_lines(result.picture, width) if result.picture else []
+    for lines in filter(None, (picture, table_lines(result.table, width))):
         yield textwrap.indent("\n".join(lines), _INDENT)
     yield _paragraph(result.text)
 

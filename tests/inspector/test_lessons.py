@@ -10,6 +10,7 @@ from inspector.lessons import paper
 from inspector.lessons.course import Course, course_config, course_process
 from inspector.lessons.drawing import Ink, draw
 from inspector.lessons.lab import Lab
+from inspector.lessons.layout import table_lines
 from inspector.lessons.lesson import Subject
 from inspector.lessons.measures import ROUNDING
 from inspector.lessons.table import LESSONS
@@ -29,6 +30,7 @@ def teach(own_cache):
         for result in run.results:
             assert (result.picture is not None) == (LESSONS[name].subject is Subject.PICTURE)
             # The room under a card at 80x24.
+            assert all(len(line) <= 74 for line in table_lines(result.table, 74))
             lines = draw(result.picture, 76, 12) if result.picture else []
             assert len(lines) <= 12
             assert all(len("".join(text for text, _ in line).rstrip()) <= 76 for line in lines)
@@ -132,6 +134,11 @@ def test_the_worksheet_has_every_question_and_only_the_key_has_the_answers(teach
     for step, result in zip(LESSONS["basics"].steps, teach.results, strict=True):
         assert (result.text in worksheet, result.text in key, step.question in key) == (False, True, True)
     assert "only one of" in cli("demo", "--worksheet", "--key").stderr
+
+
+def test_a_wide_table_wraps_its_last_column():
+    table = [["", "reply"], ["hit", "You may borrow eight books."]]
+    assert table_lines(table, 20) == ["     reply", "hit  You may borrow", "     eight books."]
 
 
 def test_the_list_and_a_handout():

@@ -36,7 +36,7 @@ class Card(Panel, can_focus=False):
         lesson, width = self._progress.lesson, max(self.line_width - 2, 8)
         self.lines = [
             Text.assemble(" ", line)
-            for text, wraps in self._texts()
+            for text, wraps in self._texts(width)
             for line in (wrap(text, width, self.app.console) if wraps else [text])
         ]
         self.fit(max(len(self.lines), _LINES if self.screen.size.height >= _TALL and not self.is_last else 1))
@@ -44,7 +44,7 @@ class Card(Panel, can_focus=False):
         self.label(f"{heading(lesson)} · {place}", self._next())
         return len(self.lines)
 
-    def _texts(self) -> Iterator[tuple[Text, bool]]:
+    def _texts(self, width: int) -> Iterator[tuple[Text, bool]]:
         """Each with whether it may be wrapped."""
         lesson, palette = self._progress.lesson, self.palette
         if self.is_last:
@@ -62,7 +62,7 @@ class Card(Panel, can_focus=False):
             return
         result = self._progress.results[self.step]
         yield Text(step.question, palette.muted), True
-        for number, line in enumerate(table_lines(result.table)):
+        for number, line in enumerate(table_lines(result.table, width - 2)):
             yield Text.assemble(("  " + line, palette.cached if number else palette.muted)), False
         yield Text(result.text, Style(bold=True)), True
 
