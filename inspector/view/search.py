@@ -41,6 +41,7 @@ def causes_of(session: Session, prompt: PromptView) -> set[str]:
     return {
         session.cause_label(prompt),
         session.cause_name(prompt),
+        session.why_computed(prompt),
         *(name for cause in causes for name in (cause.label, cause.kind, cause.name)),
     }
 

@@ -150,6 +150,19 @@ class Session:
         is_compared = report and report.diagnosis is not NOT_COMPARED
         return "" if not prompt.leading_miss else FIRST_SEEN if is_compared else NOT_CHECKED
 
+    def why_computed(self, prompt: PromptView) -> str:
+        """For a partial hit that has no cause: why some of its full blocks were computed. Otherwise empty."""
+        report, size = prompt.report, self.timeline.live.spec.block_size
+        if report is None or prompt.id in self.intended or self.cause_name(prompt):
+            return ""
+        if report.cached_tokens // size == report.prompt_tokens // size:
+            return ""
+        if report.diagnosis is NOT_COMPARED:
+            return NOT_CHECKED
+        if report.ledger.prompt_changed > report.ledger.first_seen:
+            return "changed"
+        return "last token" if report.diagnosis.shared_tokens == report.prompt_tokens else "new text"
+
     def cause_label(self, prompt: PromptView) -> str:
         """The same in one word."""
         losses = self.losses(prompt)

@@ -67,7 +67,7 @@ def _status(state: DashboardState, block: Block) -> str:
         unknown = "" if state.source.refcounts else "its refcount is unknown, and "
         return f"cached; {unknown}by our estimate it is {state.selection.place_in_line + 1:,} in line"
     idle = "" if block.idle_since is None else f", idle {duration(state.now - block.idle_since)}"
-    free = f", once the {count(pool.num_free, 'free block')} are used" if pool.num_free else ""
+    free = f", after {count(pool.num_free, 'free block')}" if pool.num_free else ""
     return f"cached{idle}; {state.selection.place_in_line + 1:,} of {pool.num_idle:,} in line for eviction{free}"
 
 

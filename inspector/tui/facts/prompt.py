@@ -137,6 +137,7 @@ def _why(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterato
 
 def _evidence(report: MissReport, loss: Loss, palette: Palette) -> Iterator[Fact]:
     cause, tokens, diagnosis = loss.cause, count(loss.tokens, "token"), report.diagnosis
+    needed = f"{tokens} that it needed {'was' if loss.tokens == 1 else 'were'}"
     if cause in (EVICTION, CLEARED):
         evictions = [pair for pair in report.evictions if pair[0].cleared == (cause is CLEARED)]
         shares = [
@@ -144,13 +145,16 @@ def _evidence(report: MissReport, loss: Loss, palette: Palette) -> Iterator[Fact
             for eviction, lost in sorted(evictions, key=lambda pair: -pair[1])[:3]
         ]
         more = " and more" * (len(evictions) > 3)
-        yield Fact(Text(f"{tokens} that it needed were evicted{':' * (len(shares) > 1)} {', '.join(shares)}{more}."))
+        yield Fact(Text(f"{needed} evicted{':' * (len(shares) > 1)} {', '.join(shares)}{more}."))
         if any(eviction.event >= 0 for eviction, _ in evictions):
             yield key_hint(
                 "b", f"rewind to {'that eviction' if len(shares) == 1 else 'the eviction that took most'}.", palette
             )
+    elif cause is OVERWRITTEN and report.evicted_by is None:
+        yield Fact(Text(f"{needed} overwritten."))
     elif cause is OVERWRITTEN:
-        yield Fact(Text(f"{tokens} that it needed were overwritten by {evictor(report.evicted_by)}."))
+        yield Fact(Text(f"{needed} overwritten by #{report.evicted_by}."))
+        yield key_hint("b", "rewind to that request.", palette)
     elif cause.evidence and (relative := diagnosis.relative):
         at = report.prompt.shared_tokens(relative)
         yield Fact(Text(f"Differs from #{relative.index} at token {at:,}, in {visible(cause.where)}:"))

@@ -20,6 +20,7 @@ from inspector.tui.screens.editor import Editor
 from inspector.tui.screens.export import Export
 from inspector.tui.screens.help import Help
 from inspector.tui.state.dashboard import DashboardState, Mode
+from inspector.tui.state.rewind import rewind_to_cause
 from inspector.tui.state.trial import Trial
 from inspector.tui.update_loop import UpdateLoop
 from inspector.tui.widgets.banner import Banner
@@ -31,7 +32,6 @@ from inspector.tui.widgets.panel import Panel
 from inspector.tui.widgets.scrubber import Scrubber
 from inspector.tui.widgets.search_line import SearchLine
 from inspector.view.search import Order
-from inspector.wording import visible
 
 # So many presses of { or } cross the whole history.
 _SCRUB_STEPS = 40
@@ -89,8 +89,8 @@ class Dashboard(Screen[None]):
         return self in self.app.screen_stack
 
     def before_draw(self) -> None:
-        for warning in self.state.fleet.take_warnings():
-            self.notify(visible(warning), severity="warning", timeout=8, markup=False)
+        if warnings := self.state.fleet.take_warnings():
+            self._banner.warn(warnings)
 
     def show_changes(self, *, panels: bool) -> None:
         self._composer.look_ahead()
@@ -211,22 +211,14 @@ class Dashboard(Screen[None]):
         self.state.travel(position)
 
     def action_to_cause(self) -> None:
-        state = self.state
-        group = state.selection.group
-        finding = {"findings": state.selection.finding, "overview": group and group.finding}.get(state.mode)
-        if finding:
-            self.action_go_to(
-                finding.onset.request.index if finding.onset else next(iter(finding.losses)), travels=True
-            )
-            return
-        report = state.prompt and state.prompt.report
-        if report and report.evicted_by is not None and not state.source.blocks:
-            # A slot is overwritten by a request as a whole.
-            self.action_go_to(report.evicted_by, travels=True)
-            return
         with self._telling():
-            state.full_screen = None
-            self.hints.say(state.to_eviction())
+            told = rewind_to_cause(self.state)
+            # Opening a view drops the selected block, which is the evicted one here.
+            block = self.state.selection.block
+            self._open("diff" if self.state.mode == "diff" else "cache")
+            if block is not None:
+                self.state.select_block(block)
+            self.hints.say(told)
 
     def action_go_to(self, request: int, travels: bool = False) -> None:
         with self._telling():
@@ -317,6 +309,7 @@ class Dashboard(Screen[None]):
     def action_back(self) -> None:
         """One thing at a time: the line being typed in, the full screen, the selected block, the view, the filters."""
         state, mode = self.state, self.state.mode
+        self._banner.next_warning()
         if self._search.has_focus_within:
             state.find("")
         elif state.full_screen:

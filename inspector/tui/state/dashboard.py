@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from engine import events as ev
 from engine.errors import UserError
 from inspector.sources.fleet import Fleet
 from inspector.sources.sender import Sender
@@ -16,14 +15,12 @@ from inspector.tui.state.selection import Selection
 from inspector.tui.state.tasks import Tasks
 from inspector.tui.state.time_travel import TimeTravel
 from inspector.tui.state.trial import Trial
-from inspector.view.attribution import keys_of
 from inspector.view.cache import CacheView
 from inspector.view.findings import Ranking
 from inspector.view.prefix_tree import Node
 from inspector.view.prompts import PromptView
 from inspector.view.session import Session
 from inspector.view.source import Source
-from inspector.wording import evictor
 
 Mode = Literal["cache", "tree", "findings", "fleet", "overview", "diff", "what_if"]
 
@@ -179,45 +176,6 @@ class DashboardState:
         self.prompts.show_all()
         self.select_prompt(request)
         return f"This is the cache as #{request} left it. Press f for live." if travels and position is not None else ""
-
-    def to_eviction(self) -> str:
-        """Of the selected block, or else of the selected prompt's prefix. Returns what is now on show."""
-        timeline, prompt, at = self.session.timeline, self.prompt, self.selection.block
-        if at is not None:
-            block, later = self.view.pool.blocks[at], self.time.later_eviction(at)
-            number = later.number if later else block.replaced.number if block.replaced else None
-            reason = "This block has not been evicted."
-        elif prompt is None:
-            raise UserError("Select a prompt or a block first.")
-        else:
-            evictions = prompt.report.evictions if prompt.report and self.source.blocks else ()
-            number = max(evictions, key=lambda pair: pair[1])[0].event if evictions else None
-            reason = "This prompt missed nothing that was evicted."
-        if number is None:
-            raise UserError(reason)
-        if number < timeline.start:
-            raise UserError("That eviction is older than the history that is kept.")
-        self.selection.following, self.mode, self.scope = True, "cache", None
-        self.prompts.show_all()
-        self.time.go_to(number + 1)
-        event, needed = (
-            timeline.entry(number).event,
-            f", which #{prompt.id} needed later" if prompt and at is None else "",
-        )
-        if isinstance(event, ev.BlocksEvicted):
-            self.selection.block = at = self._victim(event, prompt) if at is None else at
-            did = f"{evictor(self.view.evictor(event))} evicts b{at}{needed}"
-        else:
-            did = "the cache is cleared"
-        self.changed()
-        return f"Here {did}. Press f for live."
-
-    def _victim(self, event: ev.BlocksEvicted, prompt: PromptView | None) -> int | None:
-        """Of the blocks that it has just evicted, the one that comes first in the prompt."""
-        needed = set(keys_of(prompt.queued, self.view.info)) if prompt and self.view.info else set()
-        gone = (old.content for at in event.blocks if (old := self.view.pool.blocks[at].replaced))
-        first = min(gone, key=lambda content: (content.key not in needed, content.position), default=None)
-        return None if first is None else first.block
 
     def narrow(self, scope: Scope | None) -> None:
         self.scope, self.selection.following = scope, True

@@ -1,8 +1,9 @@
-"""What is wrong with the picture or its source, and what to do next."""
+"""The lines under the header: what is wrong with the picture or its source, and what to do next."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.text import Text
+from textual.timer import Timer
 
 from inspector.tui.cells import wrap
 from inspector.tui.state.dashboard import DashboardState
@@ -10,12 +11,29 @@ from inspector.tui.widgets.lines import Lines
 from inspector.wording import visible
 
 _MOST_LINES = 11
+_WARNING_SECONDS = 8
 
 
 class Banner(Lines):
     def __init__(self, state: DashboardState) -> None:
         super().__init__(state, "banner")
         self.styles.height = 0
+        # An ordered set. Only the first is shown, so that many leave room for the panels.
+        self._warnings: dict[str, None] = {}
+        self._expiry: Timer | None = None
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        self._warnings |= dict.fromkeys(warnings)
+        if self._warnings and not self._expiry:
+            self._expiry = self.set_timer(_WARNING_SECONDS, self.next_warning)
+        self.sync()
+
+    def next_warning(self) -> None:
+        if self._expiry:
+            self._expiry.stop()
+            self._expiry = None
+            del self._warnings[next(iter(self._warnings))]
+            self.warn(())
 
     def lines(self, width: int) -> list[Text]:
         return [line for text in self._texts() for line in wrap(text, width, self.app.console)][:_MOST_LINES]
@@ -37,3 +55,7 @@ class Banner(Lines):
                 not state.source.requests and not state.fleet.is_recording
             )
             yield Text(f"Partial picture. {visible(state.view.incomplete)}{way_out}", palette.computed)
+        if warning := next(iter(self._warnings), None):
+            more = len(self._warnings) - 1
+            key = f" (esc: {more} more)" if more else " (esc closes)"
+            yield Text.assemble((visible(warning), palette.computed), (key, palette.muted))

@@ -1,6 +1,6 @@
 """Two prompts side by side, by message, with their block edges and their first difference."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise, zip_longest
 from typing import ClassVar
 
@@ -32,7 +32,7 @@ class Diff(Panel):
     rows: Sequence[Text] = ()
     diff: PromptDiff | None = None
     is_folded = True
-    _laid_out_for: Hashable = None
+    _laid_out_for: object = None
 
     def measure(self) -> int:
         state, task = self.state, self.state.tasks.diff
@@ -42,7 +42,7 @@ class Diff(Panel):
         self.label(f"Diff of #{pair[0]} and #{pair[1]}" if pair else "Diff", fitted(self.line_width, *legend))
         if self.diff is None:
             return 0
-        if self._laid_out_for != (layout := (id(self.diff), self.line_width, self.is_folded, self.palette)):
+        if self._laid_out_for != (layout := (self.diff, self.line_width, self.is_folded, self.palette)):
             self._laid_out_for, pairs = layout, [self._pairs(self.diff, section) for section in self.diff.sections]
             folds = self.is_folded and sum(len(own) + 1 for own in pairs) > self.page
             self.rows = [

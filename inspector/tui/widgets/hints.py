@@ -98,7 +98,7 @@ class Hints(Lines):
         if state.prompts.search:
             hints.append(("n", "next block", "next_block(1)"))
         if state.mode == "cache" and report and report.evictions:
-            hints.append(("b", "its eviction", "to_cause"))
+            hints.append(("b", "its eviction" if state.source.blocks else "what overwrote it", "to_cause"))
         if state.mode == "cache" and state.sender and has_fix(report):
             hints.append(("R", "resend fixed", "fix"))
         if state.fleet.is_recording:

@@ -52,7 +52,8 @@ class Journal(ListPanel):
             self.held, self.follows_and_event = False, (self.state.selection.follows, self.state.time.event)
         below = len(self.numbers) - self.top - self.page
         title = f"Events of {self.state.scope.title}" if self.state.scope else "Events (oldest first)"
-        self.label(title, f"{below:,} newer" if self.held and below > 0 else "#3 is a prompt, b7 a block")
+        legend = "#3 is a prompt" + ", b7 a block" * self.state.source.blocks
+        self.label(title, f"{below:,} newer" if self.held and below > 0 else legend)
         return len(self.numbers)
 
     def scroll_by_reader(self, row: int) -> None:

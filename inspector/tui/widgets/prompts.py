@@ -52,7 +52,7 @@ class Prompts(ListPanel):
         # These only grow, so that the columns hold still.
         self.has_tenants |= any(prompt.salt for prompt in latest)
         self.has_server_blocks |= any(prompt.reported and prompt.reported.server_blocks for prompt in latest)
-        self.cause_width = max(self.cause_width, *map(len, map(state.session.cause_name, latest)), 0)
+        self.cause_width = max([self.cause_width, *(self._note(prompt).cell_len for prompt in latest)])
         most = max((prompt.num_tokens // state.block_size for prompt in latest), default=0)
         self.count_digits = max(self.count_digits, len(str(most)))
         self.digits = max(self.digits, 2, *(len(str(prompt.id)) for prompt in latest))
@@ -201,7 +201,7 @@ class Prompts(ListPanel):
             # Traffic or a reset that did not pass the proxy took its blocks.
             note, style = "cleared" if prompt.reported.cleared else "eviction", palette.miss
         else:
-            note, style = _STATUSES.get(prompt.status, ""), palette.muted
+            note, style = _STATUSES.get(prompt.status) or self.state.session.why_computed(prompt), palette.muted
         return Text(f"{note:<{self.cause_width}}", style)
 
 

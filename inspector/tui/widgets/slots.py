@@ -25,7 +25,7 @@ class Slots(Panel):
         )
         self.longest = max((tokens.tokens for _, tokens in self.held if tokens), default=1) or 1
         if rules is None or rules.ram_mib == 0:
-            self.label("Slots (no RAM cache)", "█ running ▒ idle")
+            self.label("Slots (no RAM cache)", "▒ running ■ idle")
         else:
             size = f", {memory_text(now.saved_bytes)}" if view.spec.block_bytes and now.saved else ""
             self.label("Slots, then RAM (oldest first)", f"{count(now.num_saved, 'sequence')} saved{size}")
@@ -39,7 +39,7 @@ class Slots(Panel):
         if held is None:
             return Text.assemble((f" {name:<8}", palette.muted), ("empty", palette.faint))
         selected, width = held.request == self.state.selection.prompt_id, max(min(self.line_width - 25, _BAR), 1)
-        bar = ("█" if held.running else "▒") * max(round(held.tokens / self.longest * width), 1)
+        bar = ("▒" if held.running else "■") * max(round(held.tokens / self.longest * width), 1)
         return Text.assemble(
             ("▸" if selected else " ", palette.cached),
             (f"{name:<8}", palette.muted),

@@ -141,7 +141,7 @@ class BeforeAfter(Panel):
             lines.append(Text(f" Both leave out {count(left_out, 'prompt')} that the real pool refused.", palette.miss))
         if refused := sum(request not in result.after.counts for request in self.requests):
             lines.append(
-                Text(f" {count(refused, 'prompt')} would not fit in this pool, and count as computed.", palette.miss)
+                Text(f" {count(refused, 'prompt')} would not fit in this pool, and so would hit nothing.", palette.miss)
             )
         if not scope and view.prompt_tokens and abs(view.cached_tokens / view.prompt_tokens - before.hit_rate) >= 0.005:
             lines.append(

@@ -95,9 +95,6 @@ class Screen:
     def listed(self):
         return [int(found) for found in re.findall(r"^│[▸ ] *(\d+) ", self.text("#prompts"), re.MULTILINE)]
 
-    def toasts(self):
-        return " ".join(notification.message for notification in self.app._notifications)
-
 
 class Driver(Screen):
     def __init__(self, model, log, no_model, cache="vllm", server=None, **config):

@@ -183,7 +183,7 @@ async def test_bad_requests_are_explained_and_the_rest_play(dashboard, tmp_path)
     records = [{"prompt": " word" * 300}, "{broken", {"prompt": LONG, "temperature": "hot"}, {"prompt": LONG}]
     async with dashboard(read_logs([str(write_lines(tmp_path / "a.jsonl", records))]), num_blocks=8) as d:
         await d.play_all()
-        assert "a.jsonl:2" in d.toasts()
+        assert "a.jsonl:2" in d.text("#banner")
         assert ("refused" in d.row(0), "refused" in d.row(1), " ms" in d.row(2)) == (True, True, True)
         await d.press("home")
         assert "--num-blocks 19" in d.text("#detail")
@@ -297,3 +297,16 @@ async def test_a_hash_trace_plays_with_the_sharing_it_records(dashboard, tmp_pat
     async with dashboard(log) as d:
         await d.play_all()
         assert " 2/5" in d.row(1)
+
+
+async def test_warnings_cover_no_panel_and_come_one_at_a_time(dashboard):
+    async with dashboard(size=(80, 24), no_model=True) as d:
+        for warning in ("First.", "Second.", "First."):
+            d.sender.fleet.warn(warning)
+        await d.settle()
+        assert d.text("#banner").strip() == "First. (esc: 1 more)"
+        assert "First." not in d.text("#panels")
+        await d.press("escape")
+        assert d.text("#banner").strip() == "Second. (esc closes)"
+        await d.press("escape")
+        assert "Second." not in d.text()

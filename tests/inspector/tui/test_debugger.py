@@ -292,3 +292,12 @@ async def test_a_radix_cache_shows_its_blocks_and_evictions(dashboard, evicting)
         assert ("radix" in d.text("#header"), "eviction" in d.row(3), "(estimate)" in d.text("#lru")) == (True,) * 3
         await d.press("b")
         assert re.search(r"#2 evicted b0–b3", d.text("#events"))
+
+
+async def test_a_partial_hit_with_no_finding_says_why_the_rest_was_computed(dashboard, tmp_path):
+    prompts = [[*range(64)], [*range(64)], [*range(70)], [*range(64), *range(500, 540)]]
+    path = write_lines(tmp_path / "log.jsonl", [{"prompt_token_ids": ids} for ids in prompts])
+    async with dashboard(read_logs([str(path)]), (80, 24), no_model=True) as d:
+        await d.play_all()
+        notes = [re.search(r"\d/\d +\d+ ([a-z ]*)", d.row(number))[1].strip() for number in range(4)]
+        assert notes == ["first seen", "last token", "", "new text"]

@@ -25,11 +25,17 @@ async def test_slots_take_the_place_of_the_block_map(dashboard, tmp_path):
     log = log_of(tmp_path, [first, second, [*first, 5]])
     async with dashboard(log, no_model=True, server={"slots": 1, "cache_ram": 0}) as d:
         await d.play_all()
-        assert re.search(r"slot 0 +▒+ +201 #2", d.text())
+        assert re.search(r"slot 0 +■+ +201 #2", d.text())
         assert "Eviction order" not in d.text()
         assert ("slot" in d.row(2), "#1" in d.words("#detail")) == (True, True)
+        assert "Press b to rewind to that request" in d.words("#detail")
+        await d.press("b")
+        assert "Here #1 has overwritten what #2 needed later" in d.text("#hints")
+        assert re.search(r"▸slot 0 +■+ +100 #1", d.text())
+        await d.press("b")
+        assert "missed nothing that was overwritten" in d.text("#hints")
 
 
 async def test_the_engine_says_that_it_keeps_whole_windows(dashboard, window_model):
     async with dashboard(model=window_model) as d:
-        assert "keeps all their blocks" in d.toasts()
+        assert "keeps all their blocks" in d.words("#banner")
