@@ -1,1 +1,1 @@
-"""Replays a log on the block pool and says what happened."""
+"""Replays a log, and works out its findings, fixes, cache sizes and cost. `run.py` is the way in."""

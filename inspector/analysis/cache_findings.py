@@ -22,8 +22,9 @@ from inspector.wording import count
 
 # A router has to gain this much to be worth a change.
 _BETTER_ROUTER = 0.01
+# With this many salts, and nearly one for each request, they are probably not tenants.
 _MANY_TENANTS = 20
-_CHECK = "Check the model's answers after a change."
+_CHECK_ANSWERS = "Check the model's answers after a change."
 
 
 class RouterResult(Struct, frozen=True):
@@ -54,7 +55,7 @@ def cache_findings(replays: Replays, capacity: Capacity, routers: Sequence[Route
         yield _with_small_blocks(Finding(causes.LARGE_BLOCK, lost, None, detail=matched), replays)
 
 
-def _give(capacity: Capacity, size: int, gain: str) -> str:
+def _size_advice(capacity: Capacity, size: int, gain: str) -> str:
     sizes = capacity.sizes
     each = " for each replica" if sizes.deployment.replicas > 1 else ""
     flag = f" On the server, that is {flag}." if (flag := sizes.flag(size)) else ""
@@ -79,7 +80,7 @@ def _eviction(lost: Losses, replays: Replays, capacity: Capacity) -> Finding:
         return Finding(cause, lost, None, detail=detail)
     enough = capacity.enough > sizes.now
     size, share = (capacity.enough, f"{ENOUGH:.0%} of ") if enough else (capacity.all, "")
-    advice = _give(capacity, size, f"which reaches {share}an unlimited cache's rate")
+    advice = _size_advice(capacity, size, f"which reaches {share}an unlimited cache's rate")
     if elsewhere := _send_elsewhere(lost, replays):
         cause = replace(cause, title="Another application's requests push these prompts out of the cache")
         advice = f"{elsewhere} Or g{advice[1:]}"
@@ -105,7 +106,9 @@ def _preemption(replays: Replays, capacity: Capacity) -> Iterator[Finding]:
         return
     while replays.on(sizes.at(size)).preemptions:
         size = min([2 * size, *(point for point, _ in capacity.curve if point > size)])
-    yield replays.with_fix(finding, _give(capacity, size, "with which none is preempted"), replays.on(sizes.at(size)))
+    yield replays.with_fix(
+        finding, _size_advice(capacity, size, "with which none is preempted"), replays.on(sizes.at(size))
+    )
 
 
 def _send_elsewhere(lost: Losses, replays: Replays) -> str | None:
@@ -164,12 +167,12 @@ def _with_small_blocks(finding: Finding, replays: Replays) -> Finding:
     size, advice = DEFAULT_BLOCK_SIZE, finding.cause.advice
     if smallest := deployment.smallest_block:
         size = smallest.size if smallest.changes else cache.block_size
-        advice = f"A block must hold a Mamba state. On the server, {' and '.join(smallest.changes)}. {_CHECK}"
+        advice = f"A block must hold a Mamba state. On the server, {' and '.join(smallest.changes)}. {_CHECK_ANSWERS}"
     elif cache.has_states:
         size = cache.block_size // 2
         advice = (
             "A block must hold a Mamba state. If the model's has 32 bits, --mamba-ssm-cache-dtype float16 about halves "
-            f"it; pass your --model to know. {_CHECK}"
+            f"it; pass your --model to know. {_CHECK_ANSWERS}"
         )
     step = replays.tally.most_tokens_per_id
     size = blocks_for(size, step) * step
@@ -185,4 +188,4 @@ def _with_small_blocks(finding: Finding, replays: Replays) -> Finding:
         return replays.with_fix(finding, advice, after)
     if cache.has_states:
         advice = "No setting gives this model smaller blocks. Text that is shared pays only up to a block's edge."
-    return replace(finding, cause=replace(finding.cause, advice=advice), detail=detail)
+    return replace(finding.with_advice(advice), detail=detail)

@@ -10,12 +10,13 @@ from math import sqrt
 
 from msgspec import Struct
 
-from inspector.analysis.leaves import radix_hits
+from inspector.analysis.lru_depths import Depths, depths
+from inspector.analysis.radix_hits import radix_hits
 from inspector.analysis.replays import Replays
 from inspector.analysis.sizes import Blocks, sizes_of
-from inspector.analysis.stack import Depths, depths
 from inspector.logs.request import overlap
 
+# The size that is advised reaches this share of an unlimited cache's hits.
 ENOUGH = 0.95
 _POINTS = 10
 # For a radix cache, the size that reaches ENOUGH is found to within this share.
@@ -25,7 +26,7 @@ _REPLAYED_POINTS, _HALVINGS = 4, 3
 
 
 class Capacity(Struct, frozen=True):
-    # What its sizes count.
+    # The unit of its sizes.
     sizes: Blocks
     # Each size, and the rate there. From the smallest cache that takes every request.
     curve: list[tuple[int, float]]
@@ -37,7 +38,7 @@ class Capacity(Struct, frozen=True):
 
 
 def capacity(replays: Replays, found: Depths | None = None, *, overlaps: bool | None = None) -> Capacity:
-    """What is not given of its jobs is worked out here."""
+    """`found` and `overlaps` are worked out from the jobs, unless the caller has them already."""
     deployment, cache = replays.deployment, replays.deployment.cache
     if cache.slots:
         sizes = sizes_of(deployment, max(job.total_tokens for job in replays.jobs))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from msgspec.structs import astuple, replace
 
-from inspector.analysis.finding import Finding, with_figures, worth_telling
+from inspector.analysis.finding import Finding, cost_saved, with_figures, worth_telling
 from inspector.analysis.fixes import FixEvaluator, Replayed
 from inspector.analysis.losses import Losses
 from inspector.analysis.prompt_findings import PromptFindings, prompt_findings
@@ -23,7 +23,7 @@ from inspector.analysis.text_losses import Pattern, TextLosses, pattern_of
 from inspector.diagnosis.miss_report import MissReport
 from inspector.simulation.replay import Totals
 
-# Each takes as long as a short log does.
+# Each excerpt takes as long as a short log does.
 _MOST_EXCERPTS = 6
 
 # Requests in a row show a pattern fairly if this share of what it cost there is found again among them alone.
@@ -39,17 +39,19 @@ def from_excerpts(losses: TextLosses, tally: Tally, length: int, reread: Reread,
     patterns, total = losses.patterns(tally.applications), len(tally.indexes)
     compactions = _losses([pattern for pattern in patterns.values() if pattern.is_compaction], tally)
     faults = {name: pattern for name, pattern in patterns.items() if not pattern.is_compaction}
-    unjudged = [name for name in faults if _is_worth_telling([faults[name]], tally)]
-    unjudged.sort(key=lambda name: -sum(faults[name].tokens))
+    unstudied = [name for name in faults if _is_worth_telling([faults[name]], tally)]
+    unstudied.sort(key=lambda name: -sum(faults[name].tokens))
     findings, after, other, taken = list[Finding](), tally.totals, None, set[Hashable]()
 
-    def take(excerpt: _Excerpt, unfair: set[Hashable], note: str = "") -> None:
+    def take(excerpt: _Excerpt, underrepresented: set[Hashable], note: str = "") -> None:
         nonlocal after, other
         new = [(one, excerpt.patterns_of(one)) for one in excerpt.found.findings]
         new = [
             (one, names)
             for one, names in new
-            if names.isdisjoint(taken) and not names <= unfair and _is_worth_telling([faults[n] for n in names], tally)
+            if names.isdisjoint(taken)
+            and not names <= underrepresented
+            and _is_worth_telling([faults[n] for n in names], tally)
         ]
         taken.update(name for _, names in new for name in names)
         whole = [(one, excerpt.for_whole_log(one, names, note)) for one, names in new]
@@ -58,27 +60,25 @@ def from_excerpts(losses: TextLosses, tally: Tally, length: int, reread: Reread,
 
     far_apart: list[Hashable] = []
     for _ in range(_MOST_EXCERPTS):
-        if not unjudged:
+        if not unstudied:
             break
-        places = in_a_row(faults[unjudged[0]], length, total)
-        excerpt, there = _Excerpt(*reread(places), faults, tally), {n: _cost_in(places, faults[n]) for n in unjudged}
-        unfair = {name for name in unjudged if excerpt.tokens[name] < _FOUND_AGAIN * there[name]}
-        # Where blocks are evicted, a view in part with the crowding is better than a whole one without.
-        take(excerpt, set() if evicts else unfair.union(far_apart))
-        # The excerpt speaks for a pattern that is at least half as common there as in the whole log.
-        common = {name for name in unjudged if 2 * there[name] * total >= len(places) * sum(faults[name].tokens)}
-        common.add(unjudged[0])
-        far_apart += [name for name in unjudged if name in common and name in unfair]
-        unjudged = [name for name in unjudged if name not in common and name not in taken]
-    if left := [faults[name] for name in far_apart + unjudged if name not in taken]:
+        places = in_a_row(faults[unstudied[0]], length, total)
+        excerpt, there = _Excerpt(*reread(places), faults, tally), {n: _cost_in(places, faults[n]) for n in unstudied}
+        underrepresented = {name for name in unstudied if excerpt.tokens[name] < _FOUND_AGAIN * there[name]}
+        # Where blocks are evicted, seeing part of a fault among the other traffic beats seeing all of it alone.
+        take(excerpt, set() if evicts else underrepresented.union(far_apart))
+        # The excerpt is a fair sample of a pattern that is at least half as common there as in the whole log.
+        common = {name for name in unstudied if 2 * there[name] * total >= len(places) * sum(faults[name].tokens)}
+        common.add(unstudied[0])
+        far_apart += [name for name in unstudied if name in common and name in underrepresented]
+        unstudied = [name for name in unstudied if name not in common and name not in taken]
+    if left := [faults[name] for name in far_apart + unstudied if name not in taken]:
         take(_Excerpt(*reread(related(left, length, losses.previous, tally)), faults, tally), set(), _ALONE * evicts)
     now = tally.totals
     if after is now:
         return PromptFindings(findings, compactions=compactions, largest_other=other)
-    money = now.cost - after.cost if now.cost else None
-    return PromptFindings(
-        findings, Replayed(*astuple(after)), now.computed - after.computed, {}, compactions, other, money
-    )
+    saved, money = now.computed - after.computed, cost_saved(now, after)
+    return PromptFindings(findings, Replayed(*astuple(after)), saved, {}, compactions, other, money)
 
 
 class _Excerpt:

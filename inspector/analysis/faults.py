@@ -95,8 +95,8 @@ class Fault:
     def _mostly(self, holds: Callable[[Break], bool]) -> bool:
         return 2 * sum(seen.tokens for seen in self.breaks if holds(seen)) >= self.lost_tokens
 
-    def takes_in(self, other: "Fault") -> bool:
-        """A much smaller fault at the same place, which the same fix mends, is this one in a form that we misnamed."""
+    def includes(self, other: "Fault") -> bool:
+        """Whether the other is this fault under a wrong name: much smaller, at the same place, with the same fix."""
         own, theirs = self.fix().steps.keys(), other.fix().steps.keys()
         places = {seen.cause.where for seen in self.breaks}
         return (
@@ -164,7 +164,7 @@ def faults(reports: Sequence[MissReport]) -> list[Fault]:
     found: dict[frozenset[int], list[Fault]] = {}
     for fault in sorted(merged.values(), key=lambda fault: -fault.lost_tokens):
         neighbours = found.setdefault(fault.applications, [])
-        if larger := next((other for other in neighbours if other.takes_in(fault)), None):
+        if larger := next((other for other in neighbours if other.includes(fault)), None):
             larger.breaks += fault.breaks
         else:
             neighbours.append(fault)

@@ -29,7 +29,7 @@ class Onset(Struct, frozen=True):
     """The request from which on a fault is there."""
 
     request: Request
-    # The last like request before that, if the log shows a time without the fault.
+    # The last request to the same models before that, if the log shows a time without the fault.
     before: Request | None
 
 
@@ -78,14 +78,26 @@ class Finding(Struct, frozen=True):
     def examples(self) -> list[int]:
         return sorted(index for index, _ in heapq.nlargest(3, self.losses.items(), key=itemgetter(1)))
 
+    def with_advice(self, advice: str) -> "Finding":
+        return replace(self, cause=replace(self.cause, advice=advice))
+
+    def with_note(self, note: str) -> "Finding":
+        """With a further sentence at the end of its detail."""
+        return replace(self, detail=f"{self.detail} {note}".strip())
+
+
+def cost_saved(before: Totals, after: Totals) -> float | None:
+    """None where no price is known."""
+    return before.cost - after.cost if before.cost else None
+
 
 def with_figures(finding: Finding, before: Totals, after: Totals) -> Finding:
-    saved_cost = before.cost - after.cost if before.cost else None
+    """With what its fix saves, from the replays without and with that fix."""
     return replace(
         finding,
         hit_rate_after_fix=after.hit_rate,
         saved_tokens=before.computed - after.computed,
-        saved_cost=saved_cost,
+        saved_cost=cost_saved(before, after),
         after_fix=after,
     )
 

@@ -17,6 +17,7 @@ from inspector.wording import span
 
 # A prefix is padded to this much more than the minimum, as its size is an estimate.
 _MARGIN = 1.05
+# A change of the marks that leaves more than this share of the cost is not worth making.
 _WORTH_A_CHANGE = 0.99
 
 
@@ -47,7 +48,7 @@ def _losses(replays: HostedReplays) -> Iterator[Finding]:
             losses.setdefault((cause.kind, cause.where), Counter())[report.index] += tokens
             forms.setdefault((cause.kind, cause.where), Counter())[cause] += tokens
     for key, lost in losses.items():
-        like = {index for group in replays.like(lost) for index in group}
+        like = {index for group in replays.groups_with(lost) for index in group}
         reports = [report for report in replays.reports if report.index in like]
         if worth_telling(lost, sum(report.prompt_tokens for report in reports), replays.now.totals.prompt_tokens):
             applications = {report.diagnosis.application for report in reports}
@@ -57,7 +58,7 @@ def _losses(replays: HostedReplays) -> Iterator[Finding]:
 
 
 def _with_trial(finding: Finding, replays: HostedReplays, trial: Trial, advice: str = "", detail: str = "") -> Finding:
-    finding = replace(finding, cause=replace(finding.cause, advice=advice or finding.cause.advice), detail=detail)
+    finding = replace(finding.with_advice(advice or finding.cause.advice), detail=detail)
     return with_figures(finding, replays.now.totals, trial.totals)
 
 
@@ -105,7 +106,7 @@ def _breakpoint(finding: Finding, replays: HostedReplays) -> Iterator[Finding]:
         yield _with_trial(finding, replays, trial, advice, detail)
     else:
         advice = "None is advised: in a replay with marks placed, no entry was read in its lifetime."
-        yield replace(finding, cause=replace(finding.cause, advice=advice), detail=detail)
+        yield replace(finding.with_advice(advice), detail=detail)
 
 
 def _other_limit(replays: HostedReplays, placed: Changes, trial: Trial, finding: Finding) -> tuple[Trial, str] | None:
@@ -115,14 +116,14 @@ def _other_limit(replays: HostedReplays, placed: Changes, trial: Trial, finding:
     calls = [call for call in replays.calls if call.prompt.index in finding.losses]
     names = dict.fromkeys(name for call in calls for name in call.settings)
     varying = " and ".join(name for name in names if len({call.settings.get(name) for call in calls}) > 1)
-    remedies = {
+    further_fixes = {
         Limit.NOT_READY: "sends one request first, and the rest when its first token has come",
         Limit.SETTINGS: f"keeps {varying or 'the thinking blocks'} the same from request to request",
     }
-    for limit, remedy in remedies.items():
+    for limit, fix in further_fixes.items():
         lifted = replays.run(placed, ALL_LIMITS & ~limit)
         if _pays(replays, lifted) and 2 * (trial.totals.computed - lifted.totals.computed) >= finding.lost_tokens:
-            return lifted, f"Marks alone save little here, so the replay also {remedy}."
+            return lifted, f"Marks alone save little here, so the replay also {fix}."
     return None
 
 
@@ -138,7 +139,7 @@ def _expiry(finding: Finding, replays: HostedReplays, gap: float) -> Finding:
         )
         if rules.takes_marks and not any(replays.now.counts[index].read for index in finding.losses):
             advice += " As it is, the marks only make the input dearer."
-        return replace(finding, cause=replace(finding.cause, advice=advice), detail=detail)
+        return replace(finding.with_advice(advice), detail=detail)
     option = {Writes.AT_MARKS: "ttl in each cache_control", Writes.AT_MARKS_OR_END: "prompt_cache_options.ttl"}
     if _pays(replays, trial):
         how = f'Set {option.get(rules.writes, "prompt_cache_retention")} to "{rules.long_ttl}".'
@@ -152,7 +153,7 @@ def _expiry(finding: Finding, replays: HostedReplays, gap: float) -> Finding:
 def _minimum(finding: Finding, replays: HostedReplays) -> Finding:
     minimum, padding = _example(finding, replays).rules.minimum, dict[int, int]()
     rules_of = {call.prompt.index: call.rules for call in replays.calls}
-    for group in replays.like(finding.losses):
+    for group in replays.groups_with(finding.losses):
         shared = median(finding.losses[index] for index in group if index in finding.losses)
         padding |= dict.fromkeys(group, max(round(_MARGIN * rules_of[group[0]].minimum - shared), 0))
     trial = replays.run(
@@ -174,7 +175,7 @@ def _minimum(finding: Finding, replays: HostedReplays) -> Finding:
 
 
 def _setting(finding: Finding, replays: HostedReplays) -> Finding:
-    name, like = finding.cause.where, {index for group in replays.like(finding.losses) for index in group}
+    name, like = finding.cause.where, {index for group in replays.groups_with(finding.losses) for index in group}
     if name == "images":
         return _with_trial(finding, replays, replays.run(replays.with_marks(finding.losses, {})))
     values = Counter(
@@ -205,6 +206,5 @@ def with_all_fixes(replays: HostedReplays, fixed: Changes, findings: list[Findin
     if idle := expired | unmarked | (moved if replays.has_long_gaps else set()):
         options += [replays.with_long_lifetime(idle, changes) for changes in options]
     trials = [replays.run(changes) for changes in options[1:]]
-    # A change of the marks that saves next to nothing is not worth the user's while.
     worth = (trial for trial in trials if trial.weight < _WORTH_A_CHANGE * best.weight)
     return replays.cheapest(best, *worth)

@@ -27,7 +27,7 @@ Changes = Mapping[int, Request]
 
 class Trial(Struct, frozen=True):
     totals: Totals
-    # Its cost with an input token at 1, which ranks two trials even where no price is known.
+    # Its cost at an input price of 1, which ranks two trials even where no price is known.
     weight: float
     changes: Changes
     counts: Mapping[int, Counts]
@@ -84,7 +84,11 @@ class HostedReplays:
     @property
     def has_long_gaps(self) -> bool:
         """Whether some application pauses for longer than an entry lives."""
-        pairs = (map(self._call_of.__getitem__, pair) for group in self.like(self._call_of) for pair in pairwise(group))
+        pairs = (
+            map(self._call_of.__getitem__, pair)
+            for group in self.groups_with(self._call_of)
+            for pair in pairwise(group)
+        )
         return any(
             (call.prompt.request.time or 0) - (before.prompt.request.time or 0) > call.rules.lifetime
             for before, call in pairs
@@ -97,8 +101,8 @@ class HostedReplays:
     def rules_of(self, request: Request) -> Rules:
         return self._call_of[request.index].rules
 
-    def like(self, indexes: Collection[int]) -> list[list[int]]:
-        """All requests of the same application and model as any of these, for each such pair."""
+    def groups_with(self, indexes: Collection[int]) -> list[list[int]]:
+        """Groups all requests by application and model, and gives the groups that have any of these indexes."""
         groups: dict[tuple[int, str], list[int]] = {}
         for report in self.reports:
             groups.setdefault((report.diagnosis.application, report.prompt.model), []).append(report.index)
@@ -109,7 +113,7 @@ class HostedReplays:
 
     def with_marks(self, indexes: Collection[int], changes: Changes) -> Changes:
         placed = dict(changes)
-        for group in self.like(indexes):
+        for group in self.groups_with(indexes):
             if self._call_of[group[0]].rules.takes_marks:
                 long = any(any(self._call_of[index].marks.values()) for index in group)
                 requests = with_marks_placed(
@@ -119,7 +123,7 @@ class HostedReplays:
         return placed
 
     def with_long_lifetime(self, indexes: Collection[int], changes: Changes) -> Changes:
-        calls = (self._call_of[index] for group in self.like(indexes) for index in group)
+        calls = (self._call_of[index] for group in self.groups_with(indexes) for index in group)
         longer = {
             call.prompt.index: with_long_lifetime(self.request(call.prompt.index, changes), call.rules)
             for call in calls

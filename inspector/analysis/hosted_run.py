@@ -8,6 +8,7 @@ from engine.cache.kinds import CacheKind
 from engine.cache.spec import CacheSpec
 from engine.defaults import DEFAULT_BLOCK_SIZE
 from inspector.analysis.capacity import Capacity
+from inspector.analysis.finding import cost_saved
 from inspector.analysis.fixes import Replayed
 from inspector.analysis.hosted_attribution import attributed
 from inspector.analysis.hosted_findings import hosted_findings, with_all_fixes
@@ -67,12 +68,11 @@ def predict_hosted(
     best, on_writes = cheaper_writes(replays, best, findings, has_times=log.by_time) or (best, None)
     if best.changes:
         now, after = replays.now.totals, Replayed(**asdict(best.totals))
-        money = now.cost - after.cost if now.cost else None
         of_prompts = replace(
             of_prompts,
             after_fixes=after,
             saved_tokens=now.computed - after.computed,
-            saved_cost=money,
+            saved_cost=cost_saved(now, after),
             fixed=dict(best.changes),
         )
     notes = _notes(calls, served)
@@ -84,7 +84,6 @@ def predict_hosted(
         tokenizer=encoder.tokenizer.name,
         deployment=deployment,
         log=log,
-        overlaps=log.overlaps,
         reports=Reports.of(reports),
         evictions=0,
         shared_prefixes=[],

@@ -68,5 +68,5 @@ def cheaper_writes(
 def _healthy_groups(replays: HostedReplays, findings: Sequence[Finding]) -> list[list[int]]:
     """Where a finding tells why writes are not read, that comes first. Prompts that share nothing are one group."""
     faulty = {index for finding in findings for index in finding.losses}
-    groups = [group for group in replays.like(replays.now.counts) if faulty.isdisjoint(group)]
+    groups = [group for group in replays.groups_with(replays.now.counts) if faulty.isdisjoint(group)]
     return [*(group for group in groups if len(group) > 1), [group[0] for group in groups if len(group) == 1]]

@@ -38,7 +38,7 @@ def not_kept_findings(replays: Replays) -> Iterator[Finding]:
             yield replays.with_fix(finding, *min(gains, key=lambda fix: fix[1].computed))
         else:
             why = "no fix that we replayed gains in a cache of this size" if fixes else "the prompts are not at fault"
-            yield replace(finding, cause=replace(finding.cause, advice=f"None is advised: {why}."))
+            yield finding.with_advice(f"None is advised: {why}.")
 
 
 def _keep_every_token(replays: Replays) -> Iterator[tuple[str, Totals]]:

@@ -14,7 +14,7 @@ from engine.errors import RequestError, UserError
 from engine.process.parent import EngineProcess
 from inspector.analysis.resources import Resources
 from inspector.analysis.result import Analysis
-from inspector.analysis.run import analyse, jobs_of
+from inspector.analysis.run import analyze_outcomes, jobs_of
 from inspector.logs.log import Log
 from inspector.logs.request import Caveat, Skipped
 from inspector.prices import Pricing
@@ -44,10 +44,8 @@ def measure(
             usable = [p for p in prompts if isinstance(p, TokenizedRequest) and p.num_tokens <= context]
             config = replace(config, num_blocks=blocks_to_keep_all(usable, config.block_size, max_tokens))
         run = MeasuredRun(process, config, max_tokens, lambda event: progress(loading_text(event)))
-        deployment, outcomes = (
-            Deployment(CacheSpec(config.block_size, run.info.num_blocks), pricing=pricing),
-            list[Outcome](),
-        )
+        deployment = Deployment(CacheSpec(config.block_size, run.info.num_blocks), pricing=pricing)
+        outcomes: list[Outcome] = []
         skipped: list[Skipped] = []
         # The engine refuses what does not fit, and says whether its pool or its context is too small.
         for done, job in enumerate(jobs_of(prompts, deployment.with_blocks(None), skipped), 1):
@@ -57,7 +55,7 @@ def measure(
             except RequestError as error:
                 skipped.append(Skipped(job.prompt.request.place, str(error), job.prompt.index))
     caveats = [Caveat(WHOLE_WINDOWS, estimate=False)] * run.info.has_windows
-    analysis = analyse(log, encoder, deployment, outcomes, skipped, Resources(progress=progress), caveats)
+    analysis = analyze_outcomes(log, encoder, deployment, outcomes, skipped, Resources(progress=progress), caveats)
     if config.fit_memory and analysis.evictions:
         analysis.warnings.append(
             f"Memory allowed a pool of {run.info.num_blocks:,} blocks, and this log needs {config.num_blocks:,} to "

@@ -9,7 +9,7 @@ _EVIDENCE = 5
 
 
 def onset(lost: Sequence[int]) -> tuple[int, bool]:
-    """Its place, and whether a time without it came before. Stray losses in that time do not count.
+    """Where in `lost` it begins, and whether a time without it came before. Stray losses then do not count.
 
     `lost` has 1 or 0 for each request that the fault could have met, in order of time.
     """

@@ -8,7 +8,15 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from inspector.analysis.faults import Fault, faults
-from inspector.analysis.finding import NOTABLE, Finding, application_sizes, least_worth, with_figures, worth_telling
+from inspector.analysis.finding import (
+    NOTABLE,
+    Finding,
+    application_sizes,
+    cost_saved,
+    least_worth,
+    with_figures,
+    worth_telling,
+)
 from inspector.analysis.fixes import Fixes, FixEvaluator, Replayed
 from inspector.diagnosis.cause import Effect
 from inspector.diagnosis.miss_report import MissReport
@@ -17,7 +25,9 @@ from inspector.wording import count
 
 # Where repeats may be chance, a fix has to win back this share of the loss to show that they are not.
 _RECOVERED = 0.25
-# Each costs a replay of the whole log.
+# Where they cannot be chance, this share is enough to advise the fix.
+_RECOVERED_OF_SYSTEMATIC = 0.05
+# Each measured fix costs a replay of the whole log.
 _MOST_MEASURED = 12
 # How often the fixed log is diagnosed again, for what the first faults hid.
 _MORE_ROUNDS = 2
@@ -47,7 +57,7 @@ class _Candidate:
 
 
 def prompt_findings(reports: Sequence[MissReport], evaluator: FixEvaluator) -> PromptFindings:
-    judge = _Judge(application_sizes(reports), evaluator)
+    selector = _FaultSelector(application_sizes(reports), evaluator)
     compactions: Counter[int] = Counter()
     every = []
     for fault in faults(reports):
@@ -55,22 +65,24 @@ def prompt_findings(reports: Sequence[MissReport], evaluator: FixEvaluator) -> P
             compactions.update(fault.losses())
         else:
             every.append(fault)
-    judge.add(every)
+    selector.add(every)
     for number in range(1, _MORE_ROUNDS + 1):
-        if not judge.look_again(number):
+        if not selector.find_hidden_faults(number):
             break
-    findings = judge.findings()
+    findings = selector.findings()
     told = {site for finding in findings for site in finding.sites}
     other = next((finding for finding in map(Fault.finding, every) if not finding.sites & told), None)
-    fixes = tuple(fix for candidate in judge.advised for fix in candidate.fixes)
+    fixes = tuple(fix for candidate in selector.advised for fix in candidate.fixes)
     before, after = (evaluator.replay(()), evaluator.replay(fixes)) if fixes else (None, None)
     if not (before and after):
         return PromptFindings(findings, compactions=compactions, largest_other=other)
-    saved, money = before.computed - after.computed, before.cost - after.cost if before.cost else None
+    saved, money = before.computed - after.computed, cost_saved(before, after)
     return PromptFindings(findings, after, saved, evaluator.apply(fixes), compactions, other, money)
 
 
-class _Judge:
+class _FaultSelector:
+    """Replays the fix of each fault that is large enough, and keeps the faults that deserve a finding."""
+
     def __init__(self, sizes: Counter[int], evaluator: FixEvaluator) -> None:
         self._sizes, self._evaluator = sizes, evaluator
         # Those whose fix may be advised, and the findings that have none.
@@ -86,9 +98,9 @@ class _Judge:
             elif fault.is_systematic():
                 needs_model = fix.steps and self._evaluator.has_text(fix) and not self._evaluator.can_fix(fix)
                 why = "To replay the fix, pass the --model that made this log's token ids." if needs_model else ""
-                self._unmeasured.append(_noted(finding, why))
+                self._unmeasured.append(finding.with_note(why))
 
-    def look_again(self, number: int) -> bool:
+    def find_hidden_faults(self, number: int) -> bool:
         """Diagnoses the fixed log, if the fixes won back notably less than was lost. Returns whether it found more."""
         kept = [c for c in self._measured if c.fault.is_systematic() or self._pays(c)]
         fixes = tuple(fix for candidate in kept for fix in candidate.fixes)
@@ -123,7 +135,7 @@ class _Judge:
         if hidden.fixes[0].steps:
             self._measured.append(hidden)
         else:
-            self._unmeasured.append(_noted(hidden.finding, "It shows once the other faults are fixed."))
+            self._unmeasured.append(hidden.finding.with_note("It shows once the other faults are fixed."))
 
     def findings(self) -> list[Finding]:
         findings = list(self._unmeasured)
@@ -143,26 +155,26 @@ class _Judge:
             effects = effects - {Effect.MOVES} | {Effect.OUT_OF_SYSTEM}
         finding = replace(candidate.finding, effects=effects, fixes=candidate.fixes)
         if copies := after.side_effects.copies:
-            finding = _noted(finding, _COPIES.format(count(copies, "request")))
+            finding = finding.with_note(_COPIES.format(count(copies, "request")))
         if self._saving(candidate.fixes, ()) < self._least(candidate):
-            finding = _noted(finding, "It pays off once the other faults are fixed.")
+            finding = finding.with_note("It pays off once the other faults are fixed.")
         elif after.computed >= before.computed:
             saving = self._saving(candidate.fixes, ())
-            finding = _noted(
-                finding, f"It pays off once the cache keeps these prompts, and then saves {saving:,} tokens."
+            finding = finding.with_note(
+                f"It pays off once the cache keeps these prompts, and then saves {saving:,} tokens."
             )
         if after.also:
-            finding = _noted(
-                finding, f"The replay also {' and '.join(after.also)}. Without that, the fix saves little."
+            finding = finding.with_note(
+                f"The replay also {' and '.join(after.also)}. Without that, the fix saves little."
             )
         return with_figures(finding, before, after)
 
     def _without_fix(self, candidate: _Candidate) -> Finding:
         finding = candidate.finding
         if self._evaluator.replay(candidate.fixes) is None:
-            return _noted(finding, "We could not replay this: the template or the cache refuses our fixed prompts.")
-        cause = replace(finding.cause, advice="None is advised: in a replay, the usual one saved next to no tokens.")
-        return _noted(replace(finding, cause=cause), f'The usual fix is: "{finding.cause.advice}"')
+            return finding.with_note("We could not replay this: the template or the cache refuses our fixed prompts.")
+        finding = finding.with_note(f'The usual fix is: "{finding.cause.advice}"')
+        return finding.with_advice("None is advised: in a replay, the usual one saved next to no tokens.")
 
     def _pays(self, candidate: _Candidate) -> bool:
         least, own = self._least(candidate), candidate.fixes
@@ -174,9 +186,10 @@ class _Judge:
         return self._saving(own, ()) >= least or (bool(others) and self._saving((*others, *own), others) >= least)
 
     def _least(self, candidate: _Candidate) -> float:
+        """The tokens that its fix must save."""
         fault = candidate.fault
         if fault.is_systematic():
-            return _RECOVERED / 5 * fault.lost_tokens
+            return _RECOVERED_OF_SYSTEMATIC * fault.lost_tokens
         return max(_RECOVERED * fault.lost_tokens, least_worth(self._size_of(fault), self._sizes.total()))
 
     def _saving(self, fixes: Fixes, base: Fixes) -> int:
@@ -188,7 +201,3 @@ class _Judge:
 
     def _size_of(self, fault: Fault) -> int:
         return sum(self._sizes[application] for application in fault.applications)
-
-
-def _noted(finding: Finding, note: str) -> Finding:
-    return replace(finding, detail=f"{finding.detail} {note}".strip())

@@ -52,8 +52,8 @@ class Replays:
     def is_long(self) -> bool:
         return isinstance(self.jobs, Spool)
 
-    def know_now(self) -> None:
-        """The reports came from a replay, so it need not be made again."""
+    def reuse_own_totals(self) -> None:
+        """For reports that came from a replay on this deployment, which then need not be made again."""
         self._totals[self.deployment] = self.now
 
     def on(self, deployment: Deployment) -> Totals:
@@ -104,9 +104,7 @@ class Replays:
 
     def with_fix(self, finding: Finding, advice: str, after: Totals) -> Finding:
         other = next((deployment for deployment, known in self._totals.items() if known is after), None)
-        return with_figures(
-            replace(finding, cause=replace(finding.cause, advice=advice), deployment=other), self.now, after
-        )
+        return with_figures(replace(finding.with_advice(advice), deployment=other), self.now, after)
 
     @cached_property
     def _portable(self) -> Portable:

@@ -23,7 +23,7 @@ class Reports(Mapping[int, MissReport]):
         recall: Callable[[int], TokenizedRequest] | None = None,
         kept_whole: Mapping[int, MissReport] | None = None,
     ) -> None:
-        """Both sequences are in order of arrival. `recall` reads a prompt from the log again, by its index."""
+        """`arrived` is in order of arrival. `recall` reads a prompt from the log again, by its index."""
         self.arrived, self.tally, self.leading_misses = arrived, tally, leading_misses
         self._recall, self._kept_whole = recall, kept_whole or {}
 
@@ -49,7 +49,7 @@ class Reports(Mapping[int, MissReport]):
         return self._kept_whole.get(index) or replace(self.arrived[at], prompt=self._recall(index))
 
     def values(self) -> Any:
-        """As they are kept."""
+        """By index. Those of a long log come without their prompts."""
         if isinstance(self.tally.by_index, range):
             return self.arrived
         if isinstance(self.arrived, Spool):

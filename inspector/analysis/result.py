@@ -42,14 +42,12 @@ class Analysis(Struct, frozen=True, dict=True):
     tokenizer: str | None
     deployment: Deployment
     log: Log
-    # Whether the log's durations have any request running when the next one comes.
-    overlaps: bool
     reports: Reports
     evictions: int
     shared_prefixes: list[SharedPrefix]
     capacity: Capacity
     routers: list[RouterResult]
-    # Largest loss first.
+    # Largest loss first, in money where prices are known.
     findings: list[Finding]
     prompts: PromptFindings
     # Pairs of requests: one that hit, and the one of another user whose text it hit.

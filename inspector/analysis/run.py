@@ -16,6 +16,7 @@ from inspector.analysis.collecting import MOST_WITH_USERS, Attributed, InMemory,
 from inspector.analysis.excerpts import from_excerpts
 from inspector.analysis.exposure import exposures
 from inspector.analysis.fixes import FixEvaluator, diagnosed
+from inspector.analysis.lru_depths import depths
 from inspector.analysis.prompt_findings import PromptFindings, prompt_findings
 from inspector.analysis.replays import Replays
 from inspector.analysis.reported import OTHER_LENGTH
@@ -23,7 +24,6 @@ from inspector.analysis.resources import Resources
 from inspector.analysis.result import Analysis
 from inspector.analysis.shared_prefixes import most_shared
 from inspector.analysis.slot_findings import matching_options, with_reuse
-from inspector.analysis.stack import depths
 from inspector.analysis.text_losses import TextLosses
 from inspector.diagnosis.attributor import MissAttributor
 from inspector.diagnosis.memory import FOR_A_LOG, FOR_A_LONG_LOG, FOR_A_LONG_TRACE
@@ -65,7 +65,9 @@ _FORGOTTEN = (
 _ASSUMED = " Where break after break had one cause at one place, a sample of the rest was checked."
 _FEW_USERS = f" A timing side channel was looked for in the first {MOST_WITH_USERS:,} requests with a user."
 _ALL_OF_IT = " --in-memory compares all, and replays each fix on the whole log."
-_LEAVES = "For a log this long, the sizes are worked out as if single blocks were evicted, so they are estimates."
+_RADIX_ESTIMATE = (
+    "For a log this long, the sizes are worked out as if single blocks were evicted, so they are estimates."
+)
 
 
 def predict(
@@ -86,7 +88,9 @@ def predict(
     skipped: list[Skipped] = []
     span = 2 * FOR_A_LONG_LOG.requests if resources.streams(log) else None
     jobs = _read_ahead(jobs_of(tokenized(log.requests, encoder, resources.workers, span), deployment, skipped))
-    return analyse(log, encoder, deployment, _read_ahead(replay(jobs, deployment)), skipped, resources, caveats)
+    return analyze_outcomes(
+        log, encoder, deployment, _read_ahead(replay(jobs, deployment)), skipped, resources, caveats
+    )
 
 
 def _read_ahead(stage: Iterator[T]) -> Iterator[T]:
@@ -116,7 +120,7 @@ def jobs_of(
         )
 
 
-def analyse(
+def analyze_outcomes(
     log: Log,
     encoder: Encoder,
     deployment: Deployment,
@@ -125,8 +129,8 @@ def analyse(
     resources: Resources,
     caveats: Sequence[Caveat] = (),
 ) -> Analysis:
-    """`skipped` fills as the outcomes are read."""
-    size, requests, kept = deployment.cache.block_size, log.requests, _keeper(log, encoder, deployment, resources)
+    """The analysis of what a replay or the engine did. `skipped` fills as the outcomes are read."""
+    size, requests, kept = deployment.cache.block_size, log.requests, _collector(log, encoder, deployment, resources)
     is_long = isinstance(kept, OnDisk)
     memory = (FOR_A_LONG_TRACE if log.trace_block_size else FOR_A_LONG_LOG) if is_long else FOR_A_LOG
     steady = SteadyCauses(resources.wanted) if is_long else None
@@ -149,15 +153,15 @@ def analyse(
     )
     warnings = [_LONG + shortcuts + _ALL_OF_IT * is_long] * bool(shortcuts)
     evictions, reports = attributed.evictions, kept.reports()
-    # Their indexes are the largest things in memory, and replaying the fixes needs the room.
+    # Their lookup tables are the largest things in memory, and replaying the fixes needs the room.
     del attributor, attributed, one_model
     _check_totals(log, reports.arrived, encoder)
     resources.progress("Trying other caches")
     replays = Replays(reports, kept.jobs, deployment, resources.workers, resources.progress)
-    replays.know_now()
+    replays.reuse_own_totals()
     prefixes, found = replays.run([partial(most_shared, block_size=size), partial(depths, deployment=deployment)])
     curve, routers = capacity(replays, found, overlaps=log.overlaps), _routers(replays)
-    warnings += [_LEAVES] * curve.is_estimate
+    warnings += [_RADIX_ESTIMATE] * curve.is_estimate
     if deployment.cache.slots and (against := reports.tally.comparer.result()) and not against.agrees:
         warnings += [_OTHER_SLOTS.format(options) for options in [matching_options(kept.jobs, deployment)] if options]
     resources.progress("Trying fixes")
@@ -175,7 +179,6 @@ def analyse(
         tokenizer=encoder.tokenizer.name if any(map(encoder.tokenizes, log.kinds)) else None,
         deployment=deployment,
         log=log,
-        overlaps=log.overlaps,
         reports=reports,
         evictions=evictions,
         shared_prefixes=prefixes,
@@ -193,7 +196,7 @@ def analyse(
     )
 
 
-def _keeper(log: Log, encoder: Encoder, deployment: Deployment, resources: Resources) -> InMemory | OnDisk:
+def _collector(log: Log, encoder: Encoder, deployment: Deployment, resources: Resources) -> InMemory | OnDisk:
     if isinstance(log.requests, StoredRequests) and resources.streams(log):
         return OnDisk(deployment, log.requests, encoder, resources.wanted)
     return InMemory(deployment)

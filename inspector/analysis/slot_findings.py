@@ -34,9 +34,9 @@ _NO_BETTER = (
 class _Trial(Struct, frozen=True):
     # llama-server's flags that change.
     flags: tuple[str, ...]
-    drops_options: bool
+    drops_id_slot: bool
     totals: Totals
-    is_one_size_alone: bool = False
+    changes_only_a_size: bool = False
     has_fewer_slots: bool = False
 
 
@@ -57,23 +57,23 @@ def slot_findings(replays: Replays, capacity: Capacity) -> Iterator[Finding]:
     trials, now = list(_trials(replays, capacity)), replays.now.computed
     worth = [trial for trial in trials if now - trial.totals.computed >= _WORTH_A_RESTART * finding.lost_tokens]
     if not worth:
-        yield replace(finding, cause=replace(cause, advice=_NO_BETTER))
+        yield finding.with_advice(_NO_BETTER)
         return
     # Fewer slots have a price that a replay does not show, so they come last.
     worth = [trial for trial in worth if not trial.has_fewer_slots] or worth
     best = max(now - trial.totals.computed for trial in worth)
     good = (trial for trial in worth if now - trial.totals.computed >= ENOUGH * best)
-    chosen = min(good, key=lambda trial: len(trial.flags) + trial.drops_options)
+    chosen = min(good, key=lambda trial: len(trial.flags) + trial.drops_id_slot)
     advice = [f"Start llama-server with {' '.join(chosen.flags)}."] * bool(chosen.flags)
-    advice += ["Leave id_slot out of the requests."] * chosen.drops_options
+    advice += ["Leave id_slot out of the requests."] * chosen.drops_id_slot
     advice += ["Fewer slots serve fewer requests at once."] * chosen.has_fewer_slots
     others = [
         f"{trial.flags[0]} gives {trial.totals.hit_rate:.1%}"
         for trial in trials
-        if trial is not chosen and trial.is_one_size_alone and trial.totals.computed < now
+        if trial is not chosen and trial.changes_only_a_size and trial.totals.computed < now
     ]
     if others:
-        finding = replace(finding, detail=f"{finding.detail} By itself, {'; '.join(others)}.".strip())
+        finding = finding.with_note(f"By itself, {'; '.join(others)}.")
     yield replays.with_fix(finding, " ".join(advice), chosen.totals)
 
 
@@ -81,28 +81,29 @@ def _trials(replays: Replays, capacity: Capacity) -> Iterator[_Trial]:
     """Of two that change as many settings, the cheaper comes first."""
     deployment, rules = replays.deployment, replays.deployment.cache.slots
     assert rules is not None
-    rooms: list[tuple[tuple[str, ...], Deployment]] = [((), deployment)]
+    resized: list[tuple[tuple[str, ...], Deployment]] = [((), deployment)]
     if rules.ram_mib is not None:
         enough = {capacity.enough} if isinstance(capacity.sizes, Ram) else set()
         larger = sorted(mib for mib in {_DEFAULT.ram_mib or 0, *enough} if mib > rules.ram_mib)
-        rooms += [((f"--cache-ram {mib}",), deployment.with_slots(ram_mib=mib)) for mib in larger]
+        resized += [((f"--cache-ram {mib}",), deployment.with_slots(ram_mib=mib)) for mib in larger]
     slots = Slots(deployment, capacity.sizes.longest)
     # With fewer slots, a prefix that the requests share is computed fewer times.
     counts = {1, rules.count // 2, 2 * rules.count, *[capacity.enough] * isinstance(capacity.sizes, Slots)}
-    rooms += [((slots.flag(n),), slots.at(n)) for n in sorted(counts - {0, rules.count}) if n <= MOST_SLOTS]
+    resized += [((slots.flag(n),), slots.at(n)) for n in sorted(counts - {0, rules.count}) if n <= MOST_SLOTS]
     options = (job.prompt.request.slot_options for job in replays.jobs)
     names_slots = any(one and one.id_slot is not None for one in options)
     plain = [_with_options(job, id_slot=None) for job in replays.jobs] if names_slots else []
     replays.prepare(
-        room.with_slots(similarity=one) for (_, room), one in product(rooms, (rules.similarity, *_SIMILARITIES))
+        server.with_slots(similarity=one) for (_, server), one in product(resized, (rules.similarity, *_SIMILARITIES))
     )
-    for (flags, room), similarity in product(rooms, (None, *_SIMILARITIES)):
-        fewer = room.cache.slots is not None and room.cache.slots.count < rules.count
+    for (flags, server), similarity in product(resized, (None, *_SIMILARITIES)):
+        fewer = server.cache.slots is not None and server.cache.slots.count < rules.count
         if similarity is not None:
-            flags, room = (*flags, f"--slot-prompt-similarity {similarity:g}"), room.with_slots(similarity=similarity)
-        yield _Trial(flags, False, replays.on(room), similarity is None and bool(flags), fewer)
+            flags = (*flags, f"--slot-prompt-similarity {similarity:g}")
+            server = server.with_slots(similarity=similarity)
+        yield _Trial(flags, False, replays.on(server), similarity is None and bool(flags), fewer)
         if names_slots:
-            yield _Trial(flags, True, totals(plain, room), has_fewer_slots=fewer)
+            yield _Trial(flags, True, totals(plain, server), has_fewer_slots=fewer)
 
 
 def _with_options(job: Job, **changes: object) -> Job:
@@ -123,7 +124,7 @@ def with_reuse(finding: Finding, replays: Replays) -> Finding:
         f"With the prompts as they are, llama-server's --cache-reuse {_REUSE} gives {after.hit_rate:.1%}. It shifts KV "
         "that was computed behind the dropped turns, so answers can differ."
     )
-    return replace(finding, detail=f"{finding.detail} {detail}".strip())
+    return finding.with_note(detail)
 
 
 def matching_options(jobs: Sequence[Job], deployment: Deployment) -> str | None:

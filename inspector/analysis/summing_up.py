@@ -39,7 +39,9 @@ def summed_up(analysis: Analysis, group_by: str | None, progress: Progress = qui
 
     made = overview(rows(), log, pricing, group_by, own_server=not hosted)
     findings = [
-        _placed(replace(one, lost_cost=costs[number]) if number in costs else replace(one, saved_cost=None), analysis)
+        _with_time_and_models(
+            replace(one, lost_cost=costs[number]) if number in costs else replace(one, saved_cost=None), analysis
+        )
         for number, one in enumerate(analysis.findings)
     ]
     if costs:
@@ -68,7 +70,8 @@ def _lost_cost(row: Row, tokens: int, pricing: Pricing | None) -> float | None:
     return (rates.of(unread) - rates.of(Counts(unread.prompt, unread.prompt))) * min(tokens / max(unread.prompt, 1), 1)
 
 
-def _placed(finding: Finding, analysis: Analysis) -> Finding:
+def _with_time_and_models(finding: Finding, analysis: Analysis) -> Finding:
+    """With when it began, when it ended, and the models that it concerns."""
     tally, names = analysis.tally, list(analysis.tally.model_names)
     is_lost, by_model = bytearray(len(tally.indexes)), Counter[int]()
     for index, tokens in finding.losses.items():
@@ -79,7 +82,7 @@ def _placed(finding: Finding, analysis: Analysis) -> Finding:
         return finding
     named = (model for model, tokens in by_model.most_common() if tokens >= _WORTH_NAMING * by_model.total())
     models = tuple(filter(None, map(names.__getitem__, named)))
-    # A fault can make its requests look like another application, so it is looked for in all of its models'.
+    # A fault can make its requests look like another application, so all requests to its models count.
     like = array("q", compress(count(), map(by_model.__contains__, tally.models)))
     lost = bytes(map(is_lost.__getitem__, like))
 

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from msgspec.structs import astuple
+
 from inspector.analysis.losses import Losses
 from inspector.analysis.reported import Comparer
 from inspector.diagnosis.cause import Cause
@@ -55,8 +57,8 @@ class Tally:
         return tally
 
     def add(self, reports: Sequence[MissReport]) -> None:
-        """The next ones to have arrived."""
-        (tokens, cached, recomputed, preemptions, cost), names = self._so_far(), self.model_names
+        """Reports must be added in order of arrival."""
+        (tokens, cached, recomputed, preemptions, cost), names = astuple(self.totals), self.model_names
         for report in reports:
             prompt, size, application = report.prompt, report.prompt_tokens, report.diagnosis.application
             request = prompt.request
@@ -95,7 +97,7 @@ class Tally:
         return heapq.nlargest(MOST_WORST, self._worst, key=_uncached)
 
     def arrival_of(self, index: int) -> int | None:
-        """Once all are added."""
+        """A request's place in the order of arrival. Only call it once all reports are added."""
         order, indexes = self.by_index, self.indexes
         if isinstance(order, range):
             at = bisect_left(indexes, index)
@@ -113,10 +115,6 @@ class Tally:
         places = range(len(indexes := self.indexes))
         is_same = all(map(operator.lt, indexes, indexes[1:]))
         return places if is_same else array("q", sorted(places, key=indexes.__getitem__))
-
-    def _so_far(self) -> tuple[int, int, int, int, float]:
-        totals = self.totals
-        return totals.prompt_tokens, totals.cached_tokens, totals.recomputed_tokens, totals.preemptions, totals.cost
 
     def _keep_worst(self, reports: Iterable[MissReport]) -> None:
         self._worst += [one for one in reports if one.prompt_tokens - one.cached_tokens >= self._least_of_worst]

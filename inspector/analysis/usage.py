@@ -15,7 +15,7 @@ from inspector.logs.request import Event, Request
 from inspector.logs.times import in_time_order
 
 # The shortest time for which Anthropic and OpenAI keep an unused prefix.
-IDLE_SECONDS = 300
+_IDLE_SECONDS = 300
 # They cache nothing shorter, so a call may lack this much of the one before it with no fault.
 _LEAST_CACHED = 1024
 
@@ -70,7 +70,7 @@ class UsageAnalysis(Struct, frozen=True, dict=True):
     drops: list[Drop]
     warnings: list[str]
     # Why nothing is predicted, as the start of a sentence.
-    why: str = LACKS_PROMPTS
+    why: str
     overview: Overview = Overview()
 
     @cached_property
@@ -85,7 +85,7 @@ def needs_usage(log: Log) -> bool:
     kinds = (*log.kinds, *log.promptless)
     if reported(call for call in kinds if call.is_partial).cached_tokens is None:
         return False
-    # Each sum counts a partial call for, and any other against.
+    # A partial call adds to both sums, and a whole one subtracts from them.
     calls = tokens = 0
     for call in chain(log.requests, log.promptless):
         sign = 1 if call.is_partial else -1
@@ -98,7 +98,7 @@ def _size(call: Request) -> int:
     return call.reported_prompt_tokens or getattr(call.prompt, "num_tokens", 0) or len(repr(call.prompt)) // 4
 
 
-def from_usage(log: Log, unused_options: Sequence[str] = (), why: str = LACKS_PROMPTS) -> UsageAnalysis:
+def from_usage(log: Log, unused_options: Sequence[str], why: str) -> UsageAnalysis:
     calls = in_time_order(sorted([*log.requests, *log.promptless], key=lambda call: call.index))
     notes = Notes()
     for call in calls:
@@ -138,7 +138,7 @@ def _drop(previous: Request, call: Request, is_linked: bool) -> Drop | None:
     signs: list[Sign] = [*call.events]
     if call.model != previous.model:
         signs.append("other_model")
-    if gap is not None and gap >= IDLE_SECONDS:
+    if gap is not None and gap >= _IDLE_SECONDS:
         signs.append("idle")
     if now < before and not {Event.COMPACTION, Event.REWIND} & set(call.events):
         signs.append("shorter_prompt")

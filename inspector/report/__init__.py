@@ -1,1 +1,1 @@
-"""An analysis as terminal text or JSON."""
+"""An analysis as terminal text, JSON or HTML."""

@@ -75,7 +75,12 @@ def _template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": "{:,}".format, "percent": "{:.1%}".format, "visible": visible, "dollars": dollars}
-    environment.globals |= {"money": overview_prose, "time_plot": _time_plot, "plot": _PLOT, "most_rows": MOST_WORST}
+    environment.globals |= {
+        "overview_prose": overview_prose,
+        "time_plot": _time_plot,
+        "plot": _PLOT,
+        "most_rows": MOST_WORST,
+    }
     return environment.get_template(name)
 
 

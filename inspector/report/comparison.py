@@ -1,4 +1,4 @@
-"""Two logs side by side, for each request, so that their lengths do not matter. It reads their JSON reports."""
+"""Two logs side by side, from their JSON reports. Figures are for a mean request, so the logs may differ in length."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -34,7 +34,7 @@ def skipped(analysis: AnyAnalysis) -> list[Skipped]:
 
 
 def page(analysis: AnyAnalysis, shown: Disclosure) -> str:
-    # Here and below, as the JSON report needs neither library.
+    # Imported late, here and below, as the JSON report needs neither Jinja nor Rich.
     from inspector.report import as_html
 
     return as_html.page(analysis, shown) if isinstance(analysis, Analysis) else as_html.usage_page(analysis, shown)

@@ -63,7 +63,7 @@ def _figures(part: Part) -> dict[str, Any]:
 def of_finding(finding: Finding, overview: Overview) -> dict[str, Any]:
     onset, prefill = finding.onset, overview.prefill
     date = date_of(onset.request) if onset else None
-    is_timed = prefill and finding.saved_tokens is not None
+    saved = finding.saved_tokens
     return {
         "since": date.isoformat() if date else None,
         "since_index": onset.request.index if onset else None,
@@ -73,7 +73,5 @@ def of_finding(finding: Finding, overview: Overview) -> dict[str, Any]:
         "models": finding.models,
         "lost_cost": money(finding.lost_cost),
         "saved_cost": money(finding.saved_cost),
-        "saved_seconds": round((finding.saved_tokens or 0) * prefill.seconds_per_token, 3)
-        if prefill and is_timed
-        else None,
+        "saved_seconds": round(saved * prefill.seconds_per_token, 3) if prefill and saved is not None else None,
     }

@@ -40,7 +40,7 @@ _HOSTED_LEDGER = {
     "block_rounding": ("rounding", "matched, but behind the last place that is cached"),
     "not_kept": ("not kept", "sent once before, and stored only now"),
 }
-HOSTED_LIMITS = (
+_HOSTED_LIMITS = (
     "A log cannot tell what was cached before it began or by other traffic, how the provider routes, or what server "
     "tools read."
 )
@@ -53,8 +53,8 @@ class LedgerRow(Struct, frozen=True):
     tokens: int
 
 
-def ledger_rows(ledger: Ledger, analysis: Analysis | None = None) -> list[LedgerRow]:
-    tokens, lines = asdict(ledger), _LEDGER | (_HOSTED_LEDGER if analysis and analysis.hosted else {})
+def ledger_rows(ledger: Ledger, analysis: Analysis) -> list[LedgerRow]:
+    tokens, lines = asdict(ledger), _LEDGER | (_HOSTED_LEDGER if analysis.hosted else {})
     return [LedgerRow(key, *words, tokens[key]) for key, words in lines.items() if tokens[key]]
 
 
@@ -87,11 +87,11 @@ def _schedule_facts(analysis: Analysis) -> Iterator[str]:
     cache, step_ms = analysis.cache, analysis.deployment.step_ms
     if step_ms:
         yield f"Requests arrive at their times, and a step takes {step_ms:g} ms"
-    elif analysis.overlaps:
+    elif analysis.log.overlaps:
         yield "Requests overlap as their logged times say"
     else:
         yield f"One request at a time, in {'time' if analysis.log.by_time else 'file'} order"
-    if cache.max_num_seqs and (step_ms or analysis.overlaps):
+    if cache.max_num_seqs and (step_ms or analysis.log.overlaps):
         yield f"at most {cache.max_num_seqs:,} at once"
     if cache.max_num_batched_tokens:
         yield f"{cache.max_num_batched_tokens:,} tokens a step"
@@ -123,7 +123,7 @@ def _hosted_facts(hosted: Hosted, release: str) -> Iterator[str]:
         lifetime = span(rules.long_lifetime if rules.long_by_default else rules.lifetime)
         facts = f"caches from {rules.minimum:,} tokens, for {lifetime} by default"
         yield f"{rules.provider} cache, by {release} · {visible(model[:60]) or 'it'} {facts}"
-    yield HOSTED_LIMITS
+    yield _HOSTED_LIMITS
 
 
 def onsets(analysis: Analysis) -> list[tuple[int, float]]:

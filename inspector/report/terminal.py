@@ -20,7 +20,7 @@ _CURVE_HEIGHT = 4
 _LEDGER_STYLES = {"first_seen": "blue", "block_rounding": "dim"}
 
 
-def print_report(console: Console, analysis: Analysis, shown: Disclosure, *, everything: bool = False) -> None:
+def print_report(console: Console, analysis: Analysis, shown: Disclosure, *, everything: bool) -> None:
     sections = (
         _headline(analysis),
         _findings(analysis, shown, everything),

@@ -9,7 +9,7 @@ from inspector.report.verdict import NO_CACHED_COUNT
 from inspector.wording import count, span, visible
 
 DEFINITION = "cached prompt tokens over all prompt tokens, as the server reported them"
-NO_SIGN = "no cause"
+_NO_SIGN = "no cause"
 UNSEEN = (
     "Where it shows no cause, the part of the prompt that it lacks may have changed, or the provider may have "
     "evicted the prefix or chosen another machine. Whole requests would tell: `prefix-inspect proxy` logs them."
@@ -30,7 +30,7 @@ def shown_at(drop: Drop) -> str:
         "idle": f" of {span(drop.gap_seconds or 0)}",
         "other_model": f" ({visible(drop.request.model or 'unnamed')[:60]})",
     }
-    return ", ".join(_name(sign) + details.get(sign, "") for sign in drop.signs) or NO_SIGN
+    return ", ".join(_name(sign) + details.get(sign, "") for sign in drop.signs) or _NO_SIGN
 
 
 def headline(analysis: UsageAnalysis) -> tuple[str, str]:
@@ -56,7 +56,7 @@ def verdict(analysis: UsageAnalysis) -> str:
         return f"{text} {'No fall of the cached count stands out.' if total.cached_tokens else never}"
     lost = Counter[str]()
     for drop in drops:
-        lost[_name(drop.signs[0]) if drop.signs else NO_SIGN] += drop.lost_tokens
+        lost[_name(drop.signs[0]) if drop.signs else _NO_SIGN] += drop.lost_tokens
     shares = ", ".join(f"{name} ({tokens / total.prompt_tokens:.1%})" for name, tokens in lost.most_common())
     verb = "fell" if all(drop.fell for drop in drops) else "fell or stalled"
     cost = f"up to {lost.total() / total.prompt_tokens:.1%} of the tokens"

@@ -9,7 +9,7 @@ from inspector.analysis.usage import UsageAnalysis
 from inspector.logs.request import Request
 from inspector.report import listings, overview_terminal, prose, usage_prose
 from inspector.report.disclosure import Disclosure
-from inspector.report.layout import Section, indented, note, print_sections, table, title
+from inspector.report.layout import Section, note, print_sections, table, title
 from inspector.report.overview_prose import cost_method
 from inspector.report.usage_prose import figure
 from inspector.wording import count, visible
@@ -109,6 +109,4 @@ def _call(call: Request, analysis: UsageAnalysis | None) -> Section:
             yield Text(
                 f"#{before.index}, the call before it, {had}. Between them the log shows {usage_prose.shown_at(drop)}."
             )
-    yield from (
-        indented(Text(caveat.text, "dim"), 0) for caveat in call.caveats if caveat.partial or not caveat.estimate
-    )
+    yield from (note(caveat.text, 0) for caveat in call.caveats if caveat.partial or not caveat.estimate)

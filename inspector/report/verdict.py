@@ -70,7 +70,7 @@ def _disagreement(against: Comparison, analysis: Analysis) -> str:
     if (times := against.reported_prompt_tokens / against.predicted_prompt_tokens) > OTHER_LENGTH:
         why = f"it counted {times:.1f} times as many tokens, so the log may lack part of each prompt"
     elif abs(against.reported_rate - against.predicted_rate) < NOTABLE:
-        why = f"the totals are near, but {count(against.num_differing, 'request')} differ"
+        why = f"the totals are near, but {count(against.num_differing, 'request differs', 'requests differ')}"
     elif analysis.hosted and against.reported_rate < against.predicted_rate:
         why = "the provider may have routed or evicted, or a gateway changed the requests after they were logged"
     elif analysis.hosted:

@@ -17,7 +17,7 @@ from engine.text.chat import Chat
 from engine.text.segments import safe_cuts
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
-from inspector.analysis.leaves import radix_hits
+from inspector.analysis.radix_hits import radix_hits
 from inspector.analysis.shared_prefixes import SharedPrefix, most_shared
 from inspector.diagnosis import windows
 from inspector.diagnosis.document import keys_and_sizes, pieces
