@@ -69,7 +69,7 @@ def _lost_its_marks(request: Request) -> bool:
 
 
 def in_like_tokens(logs: list[Log], asked: Provider | None) -> list[Log]:
-    """A hosted log with usage is counted in its provider's tokens, and one without in ours. Those do not compare."""
+    """For `compare`. If only one hosted log has usage, that is dropped, so that both are counted in our tokens."""
     has_usage = {any(request.reported_prompt_tokens for request in log.kinds) for log in logs}
     if len(has_usage) == 1 or not any(choose_hosted(log, asked) for log in logs) or any(map(needs_usage, logs)):
         return logs

@@ -1,4 +1,4 @@
-"""A port to serve HTTP on."""
+"""Opens the port that `serve` or `proxy` listens on."""
 
 import contextlib
 import resource

@@ -19,17 +19,17 @@ _SLOT_SECONDS = 1800
 
 
 class Counts(Struct, frozen=True):
-    """One call's input tokens. Each count is part of the one before it, but that none is both read and written."""
+    """One call's input tokens. `read` and `written` are separate parts of `prompt`."""
 
     prompt: int
     read: int = 0
     written: int = 0
-    # Written for the longer lifetime.
+    # The part of `written` that is for the longer lifetime.
     written_long: int = 0
 
 
 class Rates(NamedTuple):
-    """Of a million tokens."""
+    """The price of a million tokens of each sort."""
 
     input: float
     read: float

@@ -1,4 +1,4 @@
-"""What a long task tells of how far it has come."""
+"""Progress messages for a long task."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator

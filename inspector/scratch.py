@@ -5,7 +5,7 @@ import weakref
 
 from engine.errors import WorkError
 
-# So much stays in memory, so that a short log touches no disk.
+# This many bytes stay in memory, so that a short log touches no disk.
 _IN_MEMORY = 1 << 20
 
 

@@ -10,7 +10,7 @@ from inspector.settings import SLOT_OPTIONS, Settings
 
 
 def with_facts(settings: Settings, facts: ServerFacts | None) -> tuple[Settings, list[str]]:
-    """With warnings. Options for another sort of cache ask what that would do, so they get no sizes."""
+    """The settings, and any warnings. If the user asks for another sort of cache, the server's sizes are not used."""
     if facts is None or settings.provider or facts.cache not in CACHE_KINDS:
         return settings, []
     warnings = []
@@ -42,7 +42,7 @@ def with_facts(settings: Settings, facts: ServerFacts | None) -> tuple[Settings,
 
 
 def for_log(settings: Settings, log: Log) -> Settings:
-    """The warnings join the log's."""
+    """With the facts of the server that the log names. Any warnings are added to the log's."""
     settings, warnings = with_facts(settings, log.server)
     log.warnings.extend(warnings)
     return settings

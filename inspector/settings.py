@@ -77,7 +77,7 @@ class Settings(Struct, frozen=True):
     cache_rules: str | None = None
     prices: str | tuple[float, ...] | None = None
     group_by: str | None = None
-    # No option: the chat template that a server gave.
+    # The chat template that a server gave. No option sets it.
     template_text: str | None = None
 
     @property
@@ -92,7 +92,7 @@ class Settings(Struct, frozen=True):
                 yield from (_flag(setting.name), f"{value}B" if setting.name == "cache_memory" else str(value))
 
     def given(self, *names: str) -> list[str]:
-        """The flags of those of these settings that the user gave."""
+        """Of these settings, the flags of those that the user gave."""
         return [_flag(name) for name in names if getattr(self, name) is not None]
 
     def __post_init__(self) -> None:

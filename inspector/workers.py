@@ -37,7 +37,7 @@ class Workers:
         self._failures: tuple[type[BaseException], ...] = ()
         self._await_worker: Callable[[], None] | None = None
         self._stack = ExitStack()
-        # Tells its tasks from those of other runs on the same workers.
+        # An id that tells its tasks from those of other runs on the same workers.
         self.run = os.urandom(16)
 
     def __enter__(self) -> Self:
@@ -96,7 +96,7 @@ class Workers:
         return future.result()
 
     def warm_up(self, task: Callable[[], None]) -> None:
-        """For those that `keeps_a_core` leaves. Nobody waits for it, and its error is met again by a real task."""
+        """Runs it on each worker that `keeps_a_core` uses. Nobody waits: a real task will meet any error again."""
         for lane in self._lanes[:-1]:
             lane.submit(task)
 

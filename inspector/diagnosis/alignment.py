@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.text.chat import Chat
+from inspector.diagnosis.document import SYSTEM_ROLES
 from inspector.diagnosis.messages import ParsedMessage, are_alike, is_same_message, parse, parse_reply
 from inspector.logs.request import Reply, Request
 
@@ -110,7 +111,7 @@ def align(earlier: Request, later: Request) -> Alignment | None:
 
 
 def has_history(chat: Chat) -> bool:
-    return sum(message.get("role") not in ("system", "developer") for message in chat.messages) > 1
+    return sum(message.get("role") not in SYSTEM_ROLES for message in chat.messages) > 1
 
 
 def _system_length(own: Sequence[ParsedMessage], other: Sequence[ParsedMessage]) -> int:

@@ -35,7 +35,7 @@ Kind = Literal[
     "parallel_writes",
     "setting_changed",
 ]
-# Short forms, which the proxy's plain lines print and `cause:` takes.
+# Short forms, which the proxy prints without its dashboard, and which the dashboard's `cause:` search takes.
 _LABELS: dict[Kind, str] = {
     "volatile_value": "value",
     "unstable_order": "order",

@@ -1,4 +1,4 @@
-"""What one version of a text has that another lacks, by lines. Detectors name it, and the general fix appends it."""
+"""What one version of a text has that another lacks, by lines. Detectors name it, and fixes append it."""
 
 import re
 from collections import Counter
@@ -35,7 +35,7 @@ class Changes(Struct, frozen=True):
 
     def additions(self) -> Iterator[tuple[str, str]]:
         """Each added run's heading and text. JSON that was there before gives only the members that changed."""
-        before = [unit.json for run in self.removed for unit in run if unit.json is not NOTHING]
+        before = [unit.json for run in self.removed for unit in run if _is_json(unit)]
         for run in self.added:
             texts = (_changed_members(unit, before.pop(0)) if before and _is_json(unit) else unit.text for unit in run)
             yield run[0].heading, "".join(_under_parents(run, texts)).strip()

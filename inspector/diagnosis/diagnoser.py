@@ -25,7 +25,7 @@ from inspector.prompts.tokenized import TokenizedRequest
 
 # A request is diagnosed if it repeats this many tokens: two blocks of the usual size.
 LEAST_REPEATED = 32
-# Forgetting walks all that is known, so it waits until there is this much too much.
+# Forgetting walks all that is known, so it waits until the limits are passed by this factor.
 _SLACK = 1.25
 # A request that branches off, as a regenerated reply does, is looked for this many turns back.
 _BRANCH_DEPTH = 3
@@ -142,7 +142,7 @@ class Diagnoser:
 
     def _note_marks(self, prompt: TokenizedRequest, number: int, continued: _Seen | None) -> None:
         new, partition = prompt.request, (prompt.id_space, prompt.request.salt)
-        if continued and not self._relatives.has_heir(continued.number):
+        if continued and not self._relatives.has_successor(continued.number):
             old = continued.prompt.request
             if (
                 isinstance(chat := new.prompt, Chat)
@@ -241,8 +241,8 @@ class Diagnoser:
     def _against(self, relative: _Relative, new: TokenizedRequest, diagnosis: Diagnosis) -> Diagnosis:
         """With its losses, if it repeats enough of the relative."""
         old, ours = relative.seen.prompt, new.ids
-        parting = TokenBreak(self._encoder, old, new)
-        theirs, at = parting.theirs, parting.at
+        token_break = TokenBreak(self._encoder, old, new)
+        theirs, at = token_break.theirs, token_break.at
         repeated = repeated_tokens(ours[diagnosis.shared_tokens :], theirs[at:])
         if relative.alignment:
             missed = new.num_tokens - diagnosis.shared_tokens
@@ -251,7 +251,7 @@ class Diagnoser:
             return diagnosis
         weighted: list[Weighted]
         if has_text(old.request.prompt) and has_text(new.request.prompt):
-            weighted = self._named(parting, relative)
+            weighted = self._named(token_break, relative)
         else:
             weighted = [(cause, 1)] if (cause := token_ids.detect(theirs, ours, at)) else []
         if not weighted:
@@ -264,12 +264,12 @@ class Diagnoser:
         losses = tuple(Loss(cause, share) for (cause, _), share in zip(weighted, shares, strict=True))
         return replace(diagnosis, relative=old, losses=losses, removed_tokens=removed)
 
-    def _named(self, parting: TokenBreak, relative: _Relative) -> list[Weighted]:
+    def _named(self, token_break: TokenBreak, relative: _Relative) -> list[Weighted]:
         alignment = relative.alignment
         if self._steady is None:
-            return compare(parting, alignment)
-        place = relative.seen.application, parting.at, alignment and len(alignment.edits)
-        return self._steady.at(place, parting.new.index, partial(compare, parting, alignment))
+            return compare(token_break, alignment)
+        place = relative.seen.application, token_break.at, alignment and len(alignment.edits)
+        return self._steady.at(place, token_break.new.index, partial(compare, token_break, alignment))
 
 
 def _spans_the_break(other: TokenizedRequest, prompt: TokenizedRequest, matched: int) -> bool:

@@ -1,6 +1,7 @@
 """Finds a request's relatives and its application by the text they share, wherever in the prompt that is.
 
-Each piece of text remembers the latest request that had it, so no request is compared with more than a few others.
+A mark is a short key for a piece of text. Each mark remembers the latest request that had it, so no request is compared
+with more than a few others.
 """
 
 import json
@@ -98,14 +99,14 @@ class Relatives:
     def __init__(self) -> None:
         self._latest: dict[Hashable, dict[str, int]] = {}
         # By request, a later one that has all its text. So a turn need not add its history's marks again.
-        self._heirs: dict[int, int] = {}
+        self._successors: dict[int, int] = {}
         self._waiting = deque[tuple[Hashable, int, Callable[[], Iterable[str]]]]()
 
     def candidates(self, partition: Hashable, text: dict[str, int]) -> list[int]:
         latest = self._latest.get(partition, {})
         votes: Counter[int] = Counter()
         for key in filter(latest.__contains__, text):
-            votes[self._last_heir(latest[key])] += text[key]
+            votes[self._last_successor(latest[key])] += text[key]
         return [request for request, _ in votes.most_common(_CANDIDATES)]
 
     def add(self, partition: Hashable, request: int, keys: Iterable[str]) -> None:
@@ -114,13 +115,13 @@ class Relatives:
     def add_later(
         self, partition: Hashable, request: int, keys: Callable[[], Iterable[str]], inherits: int | None = None
     ) -> None:
-        """By `catch_up`. With `inherits`, it also has every mark of that request.
+        """The marks are added at the next `catch_up`. With `inherits`, it also has every mark of that request.
 
         In a healthy log every turn goes on from the one before it, and their marks are never asked for.
         """
         self._waiting.append((partition, request, keys))
         if inherits is not None:
-            self._heirs[inherits] = request
+            self._successors[inherits] = request
 
     def catch_up(self) -> None:
         while self._waiting:
@@ -128,27 +129,29 @@ class Relatives:
             latest = self._latest.setdefault(partition, {})
             latest.update({key: request for key in keys() if latest.get(key, 0) <= request})
 
-    def has_heir(self, request: int) -> bool:
-        return request in self._heirs
+    def has_successor(self, request: int) -> bool:
+        return request in self._successors
 
     def forget(self, before: int) -> None:
-        waiting = ((name, own if own >= before else self._last_heir(own), keys) for name, own, keys in self._waiting)
+        waiting = (
+            (name, own if own >= before else self._last_successor(own), keys) for name, own, keys in self._waiting
+        )
         self._waiting = deque(one for one in waiting if one[1] >= before)
         for latest in self._latest.values():
             for key in list(compress(latest, map(before.__gt__, latest.values()))):
-                if (heir := self._last_heir(latest[key])) < before:
+                if (successor := self._last_successor(latest[key])) < before:
                     del latest[key]
                 else:
-                    latest[key] = heir
+                    latest[key] = successor
         self._latest = {name: latest for name, latest in self._latest.items() if latest}
-        self._heirs = {request: heir for request, heir in self._heirs.items() if request >= before}
+        self._successors = {request: successor for request, successor in self._successors.items() if request >= before}
 
-    def _last_heir(self, request: int) -> int:
+    def _last_successor(self, request: int) -> int:
         last = request
-        while last in self._heirs:
-            last = self._heirs[last]
+        while last in self._successors:
+            last = self._successors[last]
         while request != last:
-            self._heirs[request], request = last, self._heirs[request]
+            self._successors[request], request = last, self._successors[request]
         return last
 
 

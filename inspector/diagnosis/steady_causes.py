@@ -1,4 +1,4 @@
-"""Spares a long log the naming of one fault a million times. The diagnoser still counts each request's loss."""
+"""In a long log, reuses the cause of a break that keeps recurring. The diagnoser still counts each request's loss."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass

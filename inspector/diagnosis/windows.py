@@ -1,4 +1,4 @@
-"""What is found by hashing every run of a few values at once.
+"""Repeated runs of tokens, and cuts that depend only on content. Both come from hashing every window of 8 values.
 
 numpy is imported where it is used, as it takes a tenth of a second that the dashboard's first frame can do without.
 """

@@ -17,7 +17,7 @@ _TRIM_RARELY = "Let the conversation grow, and trim it in rare, large steps: eac
 def cause(
     kind: Kind, mechanism: str, where: str, title: str, advice: str, old: str, new: str, *, trims: bool = False
 ) -> Cause:
-    """One that the general fix mends. `old` and `new` are the texts to quote."""
+    """A cause that `KEEP_HISTORY` mends. `old` and `new` are the texts to quote."""
     return Cause(kind, where, title, advice, excerpts(old, new), (KEEP_HISTORY,), mechanism=mechanism, trims=trims)
 
 
@@ -54,7 +54,7 @@ def moved(alignment: Alignment, edit: Pair) -> Cause | None:
     return cause("content_moved", "moving message", where, title, advice, *texts)
 
 
-def masked(alignment: Alignment, edit: Pair) -> Cause | None:
+def masked(_: Alignment, edit: Pair) -> Cause | None:
     old, new = edit
     if not (old and new and is_masked(old, new)):
         return None

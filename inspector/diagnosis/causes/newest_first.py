@@ -33,7 +33,7 @@ def _marker(entry: re.Match[str]) -> str:
 
 
 def _key(entry: re.Match[str]) -> str:
-    # The space tells it from the keys of pieces, which are noted beside it.
+    # A fix's notes also hold the keys of pieces. Those have no spaces, so the two cannot be confused.
     return f"entry {squeeze(entry['text'])}"
 
 

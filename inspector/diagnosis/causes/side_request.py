@@ -21,9 +21,7 @@ _SAMPLE = 40
 
 def detect(alignment: Alignment) -> Cause | None:
     old, new = system_text(alignment.old_system), system_text(alignment.new_system)
-    if old == new or (old and new and (looks_like_value(old, new) or _are_related(old, new))):
-        return None
-    if not old:
+    if not old or old == new or (new and (looks_like_value(old, new) or _are_related(old, new))):
         return None
     if new:
         where, title = alignment.new_system[0].where, "The same conversation is sent under another system prompt"

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from engine.text.chat import Chat
 from inspector.diagnosis.cause import Cause, Effect, Fix, Stage, Traffic
 from inspector.diagnosis.causes.changed_text import value_name_of
+from inspector.diagnosis.causes.value_names import title_of
 from inspector.diagnosis.document import pieces, squeeze
 from inspector.diagnosis.excerpt import excerpts
 from inspector.diagnosis.fixes.moving import append_taken
@@ -50,7 +51,7 @@ def detect(old: Sequence[Tool], new: Sequence[Tool]) -> Cause | None:
         return _order("A tool's definition, in another order", advice, evidence)
     evidence = evidence if before == after else excerpts(before, after)
     name = value_name_of(evidence)
-    title = f"{'An' if name[0] in 'aeiou' else 'A'} {name} changes in a tool's definition"
+    title = title_of(name, "in a tool's definition")
     advice = "Keep the definitions fixed, and give what varies in a message."
     return Cause("volatile_value", where, title, advice, evidence, (_MOVE,), mechanism=_VARYING, value_name=name)
 

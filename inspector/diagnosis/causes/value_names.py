@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from inspector.diagnosis.excerpt import differing
 
-# In the order they are tried. A name has at most 7 letters, for a column of the dashboard.
+# In the order they are tried.
 _NAMES = (
     (re.compile(r"\d ?\w{0,7} ago\b"), "age"),
     (re.compile(r"\d:\d\d|\b1[5-9]\d{8}"), "clock"),
@@ -15,6 +15,7 @@ _NAMES = (
     (re.compile(r"\b(?=[0-9a-f-]*\d)[0-9a-f-]{5,}\b", re.IGNORECASE), "id"),
     (re.compile(r"^\W*\d[\d.,]*\W*$"), "number"),
 )
+# A difference of up to this many characters is a value, whatever it looks like.
 _SHORT_VALUE = 32
 # Longer than this, varying text is content in its own right, such as retrieved passages.
 LONG_TEXT = 400
