@@ -1,7 +1,6 @@
 """An HTTP exchange from an archive or a cassette, as a call. Its headers hold keys, so none is passed on."""
 
 import base64
-import json
 import struct
 import zlib
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from typing import Any
 
 from inspector.logs.envelopes.call import Call, Entry, PassedOver
 from inspector.logs.fields import Fields, mapping, whole_number
+from inspector.logs.files.json_records import parse
 from inspector.logs.files.stream import MAX_RECORD_CHARS
 from inspector.logs.formats import replies
 from inspector.logs.formats.table import PROMPT_KEYS, dialect_by_url, generates_text
@@ -52,7 +52,7 @@ def _decoded(body: Any) -> Any:
         if data.startswith((b"\x1f\x8b", b"\x78")):
             data = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(data, MAX_RECORD_CHARS)
         return list(_aws_events(data)) if data.startswith(b"\0") else data.decode()
-    except (ValueError, zlib.error, struct.error, RecursionError):
+    except (ValueError, zlib.error, struct.error):
         return None
 
 
@@ -60,5 +60,7 @@ def _aws_events(data: bytes) -> Iterator[Any]:
     at = 0
     while at < len(data):
         size, headers, _ = _PRELUDE.unpack_from(data, at)
-        yield json.loads(data[at + _PRELUDE.size + headers : at + size - 4])
+        if size <= _PRELUDE.size:
+            raise ValueError("An event is shorter than its own prelude.")
+        yield parse(data[at + _PRELUDE.size + headers : at + size - 4].decode())
         at += size

@@ -1,16 +1,16 @@
 """The requests in SGLang's request log, as JSON or in Python's notation. A request's lines pair by its `rid`."""
 
-import ast
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from typing import Any
 
 from msgspec.structs import replace
 
+from engine.errors import RequestError
 from inspector.logs.envelopes.call import Call, Entry, PassedOver
 from inspector.logs.fields import Fields, mapping
+from inspector.logs.files.python_notation import literal
 from inspector.logs.files.stream import TOO_LARGE, Record, TextStream, encoding_problem
 from inspector.logs.request import Caveat
 from inspector.logs.truncation import is_halved
@@ -53,16 +53,24 @@ def read(stream: TextStream) -> Iterator[Record | Entry]:
         if line is None:
             entries.append(Record(number, problem=TOO_LARGE))
         elif mark := MARK.search(line, 0, _PREFIX):
-            event = _from_text(line, mark) if mark["text"] else mapping(line[mark.start() :])
-            request = mapping(event.get("obj"))
-            if problem := encoding_problem(line) or (None if event else "The line is cut short."):
-                entries.append(Record(number, problem=problem))
-            elif event.get("event") == _EVENTS["Receive OpenAI"]:
-                # Nothing ties this line to the others. One server has one model.
-                model = model or request.get("model")
-            else:
-                _add(entries, running, number, event, request)
+            try:
+                event = _event(line, mark)
+                request = mapping(event.get("obj"))
+                if event.get("event") == _EVENTS["Receive OpenAI"]:
+                    # Nothing ties this line to the others. One server has one model.
+                    model = model or request.get("model")
+                else:
+                    _add(entries, running, number, event, request)
+            except RequestError as error:
+                entries.append(Record(number, problem=str(error)))
     return (replace(one, facts={**one.facts, "model": model}) if isinstance(one, Call) else one for one in entries)
+
+
+def _event(line: str, mark: re.Match[str]) -> Fields:
+    event = _from_text(line, mark) if mark["text"] else mapping(line[mark.start() :])
+    if problem := encoding_problem(line) or (None if event else "The line is cut short."):
+        raise RequestError(problem)
+    return event
 
 
 def _add(entries: list[Record | Entry], running: dict[str, int], line: int, event: Fields, request: Fields) -> None:
@@ -153,7 +161,6 @@ def _from_text(line: str, mark: re.Match[str]) -> Fields:
 def _literal(source: str) -> Any:
     """None for a value that was cut."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(source)
-    except (ValueError, SyntaxError):
+        return literal(source)
+    except ValueError:
         return None

@@ -1,6 +1,6 @@
 """Calls as tracers record them: nested in each other, in a framework's shape, and often with parts left out."""
 
-import ast
+import contextlib
 import json
 import string
 from collections import Counter
@@ -14,7 +14,7 @@ from engine.text.chat import Chat
 from inspector.logs import times
 from inspector.logs.envelopes.call import Call, Entry, PassedOver, requests_of
 from inspector.logs.fields import Fields, mapping, unquoted
-from inspector.logs.files.json_records import parse
+from inspector.logs.files.python_notation import literal_as_json
 from inspector.logs.formats.content import MEDIA, PROVIDER_ONLY
 from inspector.logs.formats.frameworks import is_framework_message
 from inspector.logs.formats.usage import Usage
@@ -153,8 +153,6 @@ def _structured(logged: Any) -> Any:
         logged = unquoted(f"[{logged}]")[0] if isinstance(unquoted(f"[{logged}]"), list) else logged
     value = unquoted(logged)
     if isinstance(value, str) and value.startswith(("[{'", "{'")):
-        try:
-            return parse(json.dumps(ast.literal_eval(value)))
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            pass
+        with contextlib.suppress(ValueError):
+            return literal_as_json(value)
     return value

@@ -1,17 +1,17 @@
 """The requests in a vLLM server's own log, as text or from its JSON formatter."""
 
-import ast
-import json
 import re
-import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from engine.errors import RequestError
 from inspector.logs import times
 from inspector.logs.envelopes.call import Call, Entry, PassedOver
-from inspector.logs.fields import Fields, at_path, mapping
+from inspector.logs.fields import Fields, at_path, mapping, unquoted
+from inspector.logs.files.json_records import parse
+from inspector.logs.files.python_notation import literal
 from inspector.logs.files.stream import TOO_LARGE, Record, TextStream, encoding_problem
 from inspector.logs.request import Caveat
 from inspector.logs.truncation import CUT
@@ -34,7 +34,9 @@ _OUTPUT_IDS = re.compile(r"output_token_ids: \[([\d, ]*)\]")
 _ADAPTER = re.compile(r"lora_name='([^']*)'")
 _NO_PROMPT = "The line has no prompt. Run vLLM with --enable-log-requests and VLLM_LOGGING_LEVEL=DEBUG."
 _CUT_BODY = "Its JSON body is cut short. Run vLLM without --max-log-len."
-_SALT_UNKNOWN = Caveat("The JSON body is cut short, so a cache_salt may be lost. Run vLLM without --max-log-len.")
+_SALT_UNKNOWN = Caveat(
+    "The JSON body cannot be read, so a cache_salt may be lost. If it is cut short, run vLLM without --max-log-len."
+)
 _PAIRED_BY_ORDER = Caveat("An X-Request-Id hides which of several waiting bodies is whose. The latest was taken.")
 # The marks come early in a line. Later on they would be a prompt's own text.
 _PREFIX = 300
@@ -46,8 +48,9 @@ _NEAR = 64
 class _Body:
     line: int
     time: float | None
-    # Empty if it is cut short.
+    # Empty if it cannot be read, and `problem` then says why.
     fields: Fields
+    problem: str = _CUT_BODY
     is_served: bool = False
 
 
@@ -58,8 +61,8 @@ class _Served:
     prompt: Record
     # How many bodies came before it.
     bodies_before: int
-    facts: Fields = field(default_factory=dict)
-    body: _Body | None = None
+    facts: Fields
+    body: _Body | None
     caveats: tuple[Caveat, ...] = ()
 
 
@@ -71,8 +74,8 @@ def is_one(head: str, lines: list[str]) -> bool:
 
 
 def is_formatted(line: str) -> bool:
-    record = mapping(line) if '"levelname"' in line[:_PREFIX] else {}
-    return "message" in record and str(record.get("name")).startswith("vllm")
+    record = unquoted(line) if '"levelname"' in line[:_PREFIX] else None
+    return isinstance(record, dict) and "message" in record and str(record.get("name")).startswith("vllm")
 
 
 def read(stream: TextStream) -> Iterator[Record | Entry]:
@@ -89,7 +92,7 @@ def read(stream: TextStream) -> Iterator[Record | Entry]:
             continue
         rest, time = line[found.end() :], time or clock.read(line[: found.start()])
         if found.re is _BODY:
-            bodies.append(_Body(number, time, mapping(rest)))
+            bodies.append(_body(number, time, rest))
             body_by_id[found[1]] = bodies[-1]
         elif found.re is _RESPONSE:
             if one := by_id.get(found[1]):
@@ -109,6 +112,13 @@ def read(stream: TextStream) -> Iterator[Record | Entry]:
     yield from _calls(served, bodies)
 
 
+def _body(line: int, time: float | None, text: str) -> _Body:
+    try:
+        return _Body(line, time, mapping(text))
+    except RequestError as error:
+        return _Body(line, time, {}, str(error))
+
+
 def _is_marked(text: str) -> bool:
     return any(mark.search(text) for mark in _MARKS)
 
@@ -118,8 +128,8 @@ def _unformatted(line: str) -> tuple[str, float | None]:
     try:
         # Docker and kubectl put a name or a time in front.
         start = _FORMATTED.search(line, 0, _PREFIX)
-        record = json.loads(line[start.start() :]) if start and not _is_marked(line[: start.start()]) else {}
-    except (ValueError, RecursionError):
+        record = parse(line[start.start() :]) if start and not _is_marked(line[: start.start()]) else {}
+    except ValueError:
         # Cut short, so what it holds will be found to be too.
         return line, None
     return str(record.get("message", line)), times.seconds(str(record.get("asctime")).replace(",", "."))
@@ -138,7 +148,8 @@ def _calls(served: list[_Served], bodies: list[_Body]) -> Iterator[Record | Entr
         request = one.prompt.value
         if request is None and not body:
             yield Record(
-                one.line, problem=_CUT_BODY if one.body and one.prompt.problem == _NO_PROMPT else one.prompt.problem
+                one.line,
+                problem=one.body.problem if one.body and one.prompt.problem == _NO_PROMPT else one.prompt.problem,
             )
         elif request is not None or id(body) not in read:
             # A body with several prompts has lines for each.
@@ -186,12 +197,6 @@ def _last_text(body: Fields) -> str:
     return text.strip() if isinstance(text, str) else ""
 
 
-def _literal(source: str) -> str | None:
-    with warnings.catch_warnings(action="ignore"):
-        text: str | None = ast.literal_eval(source)
-    return text
-
-
 def _ids(listed: str) -> list[int]:
     return [int(token[:20]) for token in re.findall(r"\d+", listed)]
 
@@ -211,8 +216,8 @@ def _record(number: int, rest: str) -> Record:
     if not prompt or (not ids and "prompt_token_ids" in after):
         return Record(number, problem="The line is cut short.")
     try:
-        text = _literal(prompt[1])
-    except (ValueError, SyntaxError):
+        text = literal(prompt[1])
+    except ValueError:
         return Record(number, problem=encoding_problem(rest) or "The prompt is not a Python string.")
     record = {
         "prompt": text,
@@ -226,8 +231,8 @@ def _record(number: int, rest: str) -> Record:
 def _add_output(record: dict[str, Any], rest: str, *, is_delta: bool) -> None:
     if (text := _OUTPUT.match(rest)) and not is_delta:
         try:
-            record["output"] = _literal(text[1])
-        except (ValueError, SyntaxError):
+            record["output"] = literal(text[1])
+        except ValueError:
             return
         record["finish_reason"] = "length" if "finish_reason: length" in rest[text.end() :] else "stop"
     if ids := _OUTPUT_IDS.search(rest, text.end() if text else 0):

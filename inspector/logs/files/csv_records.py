@@ -1,8 +1,6 @@
 """The rows of a table that has a prompt column."""
 
-import ast
 import csv
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +9,7 @@ from msgspec import Struct
 
 from inspector.logs.fields import canonical
 from inspector.logs.files.json_records import parse
+from inspector.logs.files.python_notation import literal_as_json
 from inspector.logs.files.stream import MAX_RECORD_CHARS, TOO_LARGE, Record, TextStream, encoding_problem
 
 PROMPT_COLUMNS = ("prompt", "text", "messages", "prompt_token_ids", "input", "hash_ids")
@@ -97,8 +96,8 @@ def _structured(cell: str) -> Any:
         return parse(cell)
     except ValueError as error:
         try:
-            return parse(json.dumps(ast.literal_eval(cell)))
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return literal_as_json(cell)
+        except ValueError:
             raise error from None
 
 

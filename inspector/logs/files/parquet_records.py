@@ -21,15 +21,15 @@ def parquet_records(source: io.BufferedReader, name: str) -> Iterator[Record]:
     try:
         # Its index is at its end.
         table = parquet.ParquetFile(source if source.seekable() else io.BytesIO(source.read()))
-        # Python's dates cannot hold nanoseconds.
+        # Python's dates and times hold neither nanoseconds nor years past 9999.
         schema = pyarrow.schema(
-            column.with_type(pyarrow.string()) if pyarrow.types.is_timestamp(column.type) else column
+            column.with_type(pyarrow.string()) if pyarrow.types.is_temporal(column.type) else column
             for column in table.schema_arrow
         )
         for batch in table.iter_batches(_BATCH):
             for row in batch.cast(schema).to_pylist(maps_as_pydicts="strict"):
                 yield Record(next(numbers), _as_json(row))
-    except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
         raise UserError(f"{name} is a Parquet file that is damaged or cut short: {first_line(error)}") from error
 
 

@@ -38,7 +38,8 @@ def yaml_records(stream: TextStream) -> Iterator[Record]:
             return
         for document in yaml.load_all(text, _Loader):
             yield Record(1, json.loads(json.dumps(document, default=str)))
-    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+    # PyYAML lets Python's own errors through for a value that does not fit its tag, such as `!!bool maybe`.
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         # Not the library's message, which quotes the line. That may be a header with a key in it.
         mark = getattr(error, "problem_mark", None)
         yield Record(mark.line + 1 if mark else 1, problem="Not valid YAML.")

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from engine.text.chat import TOOL_REFERENCE, Message, content_text
 from inspector.logs.fields import Fields, at_path, fields, first, mapping, objects
-from inspector.logs.formats.content import Caveats, content, part_text, text_part, tool_call
+from inspector.logs.formats.content import Caveats, content, part_text, text_part, tool_call, tool_calls_in
 from inspector.logs.formats.marks import JOINED, mark_of
 from inspector.logs.formats.openai_chat import BILLING_HEADER, chat
 from inspector.logs.request import LOGGED_AT, MessagesApi, Request
@@ -77,7 +77,10 @@ def convert(given: Fields, where: str, caveats: Caveats) -> list[Message]:
     if given.get("role") == "system":
         return _system(given.get("content"), where, caveats)
     results: list[Message] = []
-    message: Message = {key: value for key, value in given.items() if key in ("role", "tool_calls", "tool_call_id")}
+    message: Message = {key: value for key, value in given.items() if key in ("role", "tool_call_id")}
+    # A gateway may mix OpenAI's calls into such a body.
+    if calls := tool_calls_in(given, where.removesuffix(".content")):
+        message["tool_calls"] = calls
     parts = []
     blocks = _blocks(given.get("content"), where)
     changes_tools_only = bool(given.get("content")) and not blocks
@@ -85,7 +88,7 @@ def convert(given: Fields, where: str, caveats: Caveats) -> list[Message]:
         match block.get("type"):
             case "tool_use":
                 call = tool_call(block.get("id"), block.get("name"), block.get("input")) | mark_of(block)
-                message["tool_calls"] = [*objects(message.get("tool_calls", []), "tool_calls"), call]
+                message["tool_calls"] = [*message.get("tool_calls", ()), call]
             case "tool_result":
                 results += _results(block, where, content(block.get("content"), f"{where}[{at}].content", caveats))
             case "thinking":

@@ -112,16 +112,21 @@ def chat_message(given: Fields, where: str, caveats: Caveats) -> Message:
         "content": content(text, f"{where}.content", caveats),
         LOGGED_AT: sys.intern(f"{where}.content"),
     }
+    if calls := tool_calls_in(given, where):
+        message["tool_calls"] = calls
+    return message
+
+
+def tool_calls_in(given: Fields, where: str) -> list[Fields]:
+    """A message's calls, from OpenAI's current field or its older `function_call`."""
     calls = objects(given.get("tool_calls") or [], f"{where}.tool_calls")
     if "function_call" in given:
         calls.append({"function": given["function_call"]})
     functions = [fields(call.get("function", call), f"{where}.tool_calls") for call in calls]
-    if calls:
-        message["tool_calls"] = [
-            tool_call(call.get("id"), function.get("name"), function.get("arguments")) | mark_of(call)
-            for call, function in zip(calls, functions, strict=True)
-        ]
-    return message
+    return [
+        tool_call(call.get("id"), function.get("name"), function.get("arguments")) | mark_of(call)
+        for call, function in zip(calls, functions, strict=True)
+    ]
 
 
 def tools(value: object, caveats: Caveats) -> tuple[dict[str, Any], ...]:

@@ -2,9 +2,10 @@
 
 import base64
 import contextlib
-import json
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+from inspector.logs.files.json_records import parse
 
 Json = dict[str, Any]
 
@@ -23,8 +24,8 @@ def events_in(stream: str) -> Iterator[Json]:
     for line in stream.split("\n"):
         if line.startswith(("data:", "{")):
             try:
-                yield json.loads(line.removeprefix("data:"))
-            except (ValueError, RecursionError):
+                yield parse(line.removeprefix("data:"))
+            except ValueError:
                 continue
 
 
@@ -38,7 +39,7 @@ def assemble(chunks: Iterable[object]) -> Json:
             if arguments := block.pop("partial_json", None):
                 # A reply that was cut inside a call's arguments still has its usage.
                 with contextlib.suppress(ValueError):
-                    block["input"] = json.loads(arguments)
+                    block["input"] = parse(arguments)
     except (TypeError, KeyError, IndexError, AttributeError, RecursionError) as error:
         raise ValueError("It is in no known shape.") from error
     return whole
@@ -50,7 +51,7 @@ def _add(whole: Json, chunk: Any) -> None:
         _add(whole, *chunk.values())
     elif "bytes" in chunk:
         # Bedrock passes on the vendor's own chunk.
-        _add(whole, json.loads(base64.b64decode(chunk["bytes"])))
+        _add(whole, parse(base64.b64decode(chunk["bytes"]).decode()))
     elif "contentBlockIndex" in chunk:
         _add_converse(whole, chunk)
     elif kind in ("response.completed", "response.incomplete", "response.failed"):

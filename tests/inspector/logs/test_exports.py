@@ -91,12 +91,28 @@ def test_an_archives_other_traffic_is_counted_and_its_keys_reach_no_report(tmp_p
             "limit of 64 MiB",
         ),
         ("interactions:\n- " + "[" * 500, "deeper than the limit"),
+        ("interactions:\n- !!bool maybe\n", "Not valid YAML.$"),
+        ("interactions:\n- 1" + ":1" * 400 + ".5\n", "Not valid YAML.$"),
     ],
-    ids=["broken", "aliases", "deep"],
+    ids=["broken", "aliases", "deep", "wrong tag", "huge number"],
 )
 def test_a_bad_cassette_is_refused_without_quoting_it(text, words, tmp_path):
     with pytest.raises(UserError, match=words):
         read(tmp_path, text)
+
+
+@pytest.mark.timeout(10)
+def test_an_aws_event_of_no_length_ends_its_stream(tmp_path):
+    [request] = read(tmp_path, exports.cassette(CHAT_URL, OPENAI, bytes(12) + b"{}" + bytes(4))).requests
+    assert "encoding that is not read" in request.caveats[0].text
+
+
+def test_a_streams_chunks_have_the_same_limit_of_depth_as_records(tmp_path):
+    deep = '{"a":' * 600 + "1" + "}" * 600
+    start = {"type": "content_block_start", "content_block": {"type": "tool_use", "name": "f"}}
+    delta = {"type": "content_block_delta", "index": 0, "delta": {"partial_json": deep}}
+    replies = [{"type": "message_start", "message": {}}, start, delta], f'data: {{"message": {deep}}}\n'
+    assert len(read(tmp_path, *({**OPENAI, "response": reply} for reply in replies)).requests) == 2
 
 
 def test_a_call_that_a_tool_makes_is_not_the_call_around_that_tool(tmp_path):

@@ -114,6 +114,11 @@ def test_a_csv_from_pandas_has_python_cells(tmp_path):
     assert request.prompt.messages[0]["content"] == "Hi"
 
 
+def test_a_python_cell_that_cannot_be_evaluated_costs_only_its_row(tmp_path):
+    log = read(tmp_path, f"prompt_token_ids\n[1]\n{10**400}+1j\n")
+    assert (len(log.requests), [skip.place.line for skip in log.skipped]) == (1, [3])
+
+
 GOOD = '{"prompt": "good"}\n'
 
 
@@ -285,6 +290,12 @@ def test_parquet_reads_as_the_same_records_in_json(tmp_path):
     parquet.write_table(table.set_column(2, "timestamp", table["timestamp"].cast("timestamp[ns]")), tmp_path / "log")
     logs = read_logs([str(tmp_path / "log")]), read_logs([str(write_lines(tmp_path / "log.jsonl", records))])
     assert [(r.prompt, r.time) for r in logs[0].requests] == [(r.prompt, r.time) for r in logs[1].requests]
+
+
+def test_parquet_times_that_python_cannot_hold_do_not_cost_the_file(tmp_path):
+    times = {"date": pyarrow.array([2**30], pyarrow.date32()), "took": pyarrow.array([1001], pyarrow.duration("ns"))}
+    parquet.write_table(pyarrow.table({"prompt": ["a"], **times}), tmp_path / "log")
+    assert texts(read_logs([str(tmp_path / "log")])) == ["a"]
 
 
 def test_a_folders_logs_are_read_and_its_other_files_counted(tmp_path):

@@ -318,6 +318,7 @@ def test_a_vllm_logs_replies_are_cached(log, tmp_path):
     ("record", "words"),
     [
         ({"messages": [{"role": "user", "body": "Hello"}]}, "has no content"),
+        ({"system": "a", "messages": [{"role": "assistant", "tool_calls": [7]}]}, "tool_calls[0] must be an object"),
         ({"text": "a", "input": "b"}, "Name one with --field"),
         ({"prompt": "a", "cache_hit": True}, "reached no server"),
         ({"custom_id": "1", "response": {"body": {}}}, "batch's output"),

@@ -58,6 +58,16 @@ def test_a_body_that_the_logger_cut(tmp_path):
     )
 
 
+def test_a_line_with_a_key_in_two_spellings_costs_only_itself(tmp_path):
+    twice = {"top_p": 1, "topP": 2}
+    of_vllm = body("a", "bad", **twice), received("cmpl-a-0"), body("b", "good"), received("cmpl-b-0")
+    of_sglang = (sglang_json("request.received", one) for one in ({"text": "bad", **twice}, {"text": "good"}))
+    for lines in (of_vllm, of_sglang):
+        log = read(tmp_path, *lines)
+        [skip] = log.skipped
+        assert ([r.prompt.text for r in log.requests], "'top_p' twice" in skip.reason) == (["good"], True)
+
+
 META = {"prompt_tokens": 3000, "cached_tokens": 1500}
 
 
