@@ -4,7 +4,7 @@ import math
 
 from msgspec import Struct
 
-from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL
+from engine.defaults import ATTENTIONS, DEFAULT_BLOCK_SIZE, DEFAULT_MODEL
 from engine.errors import RequestError
 
 
@@ -29,6 +29,8 @@ class EngineConfig(Struct, frozen=True):
     spare_a_core: bool = False
     # A ZeroMQ endpoint on which others can subscribe too.
     events: str | None = None
+    # How a batch of decoding sequences reads its blocks: one of `ATTENTIONS`.
+    attention: str = ATTENTIONS[0]
 
 
 class SamplingParams(Struct, frozen=True):

@@ -11,7 +11,7 @@ from engine.cache.pool import BlockPool
 from engine.cache.spec import CacheSpec
 from engine.commands import Submit
 from engine.config import EngineConfig
-from engine.errors import RequestError, first_line
+from engine.errors import RequestError, WorkError, first_line, is_out_of_memory
 from engine.generation import Generation
 from engine.scheduler import Chunk, Limits, Scheduler
 from engine.text.reply import ReplyStream
@@ -51,6 +51,8 @@ class Engine:
         self._pending: list[ev.Event] = [self.info]
         self._emit = self._pending.append
         self._steps = 0
+        # Why the model cannot be used any more.
+        self._failure: str | None = None
         self._sequences: dict[int, Generation] = {}
         self.pool = BlockPool(CacheSpec(self.info.block_size, self.info.num_blocks), self._emit)
         limits = Limits(config.max_running, config.max_batch_tokens, min(config.max_batch_tokens, _BUSY_BUDGET))
@@ -101,6 +103,9 @@ class Engine:
             self._finish(sequence, "cancelled")
 
     def step(self) -> None:
+        """Raises WorkError once the model has failed for good."""
+        if self._failure:
+            raise WorkError(self._failure)
         chunks = self._scheduler.schedule()
         if chunks:
             self._steps += 1
@@ -150,16 +155,35 @@ class Engine:
     def _compute(self, chunks: list[Chunk[Generation]]) -> None:
         try:
             tokens = self._runner.run(chunks)
-        except (RuntimeError, MemoryError) as error:  # torch reports running out of memory as either
-            # All keys go before any block is released: a chunk may have hit what another was to compute.
-            for chunk in chunks:
-                self.pool.discard(chunk.table, chunk.start)
-            for chunk in chunks:
-                self._finish(chunk.sequence, "error", f"The model's step failed: {first_line(error)}")
+        except RequestError as error:
+            self._fail_step(chunks, str(error))
+            return
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise self._stop(error) from error
+            self._fail_step(chunks, f"The model's step failed: {first_line(error)}")
             return
         sampled = [chunk.sequence for chunk in chunks if chunk.samples]
         for sequence, token in zip(sampled, tokens, strict=True):
             self._append(sequence, token)
+
+    def _fail_step(self, chunks: list[Chunk[Generation]], message: str) -> None:
+        # All keys go before any block is released: a chunk may have hit what another was to compute.
+        for chunk in chunks:
+            self.pool.discard(chunk.table, chunk.start)
+        for chunk in chunks:
+            self._finish(chunk.sequence, "error", message)
+
+    def _stop(self, error: Exception) -> WorkError:
+        """After most CUDA errors, each later call in the process fails too, and the pool's contents are unknown."""
+        self._failure = (
+            f"The model failed on {self.info.device}, and the engine has stopped: {first_line(error).rstrip('.')}. "
+            "Start the program again. If it fails again, try another --device or --dtype."
+        )
+        for sequence in list(self._sequences.values()):
+            self._finish(sequence, "error", self._failure)
+        self.flush()
+        return WorkError(self._failure)
 
     def _append(self, sequence: Generation, token: int) -> None:
         sampling, info = sequence.sampling, self.info

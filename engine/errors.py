@@ -27,6 +27,12 @@ def check_choice(name: str, value: str | None, choices: Sequence[str | None]) ->
         raise UserError(f"{name} is {value!r}; it must be one of {', '.join(filter(None, choices))}.")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it on CUDA only, and even there not for cuBLAS, so this goes by each allocator's words."""
+    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return isinstance(error, MemoryError) or any(word in str(error) for word in words)
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut to fit in one of our messages."""
     lines = str(error).strip().splitlines()

@@ -23,6 +23,8 @@ SUPPORTED = (
     "qwen2",
     "qwen3",
 )
+# Their activations pass the largest float16, so vLLM refuses that type for them.
+OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3_text")
 # These rotate a position the same way however long the sequence is, so a cached key stays valid.
 FIXED_ROPE = ("default", "linear", "llama3", "yarn")
 

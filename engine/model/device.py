@@ -5,12 +5,18 @@ from pathlib import Path
 import psutil
 import torch
 
-from engine.errors import UserError
+from engine.errors import UserError, first_line
+from engine.model.architectures import OVERFLOW_IN_FLOAT16
+
+# Ampere. A T4 is 7.5, and a V100 7.0.
+_FIRST_WITH_BFLOAT16 = (8, 0)
 
 
 def _available() -> dict[str, int]:
     """Devices by type, in order of preference."""
-    return {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    # A card can be counted and still be unusable, as with a driver that is too old for this torch.
+    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return {"cuda": cards, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
 
 
 def pick_device(name: str) -> torch.device:
@@ -28,15 +34,24 @@ def pick_device(name: str) -> torch.device:
     return torch.device(kind, int(index)) if index else torch.device(kind)
 
 
-def pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        return torch.bfloat16 if device.type == "cuda" else torch.float32
-    return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+def pick_dtype(name: str, device: torch.device, model_type: str = "") -> torch.dtype:
+    if name != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+    if device.type != "cuda":
+        return torch.float32
+    # Not `is_bf16_supported`, which counts slow emulation, and asks the current device rather than this one.
+    if torch.cuda.get_device_capability(device) >= _FIRST_WITH_BFLOAT16:
+        return torch.bfloat16
+    return torch.float32 if model_type in OVERFLOW_IN_FLOAT16 else torch.float16
 
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        try:
+            return torch.cuda.mem_get_info(device)[0]
+        except RuntimeError as error:
+            # The first use of a card: it may be too full to take a process, or its driver may be too old.
+            raise UserError(f"Cannot use {device}: {first_line(error)}. Pass another --device.") from error
     available = psutil.virtual_memory().available
     # In a container the host's figure says nothing of the limit that gets this process killed.
     try:

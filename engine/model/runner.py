@@ -1,20 +1,26 @@
 """Runs a stock transformers model over one preallocated, paged KV tensor."""
 
+from functools import partial
+
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from engine import events as ev
-from engine.cache.keys import blocks_for
 from engine.config import EngineConfig
-from engine.errors import UserError
+from engine.errors import UserError, first_line, is_out_of_memory
 from engine.generation import Generation
 from engine.kv_config import shape_of
 from engine.kv_shape import Attention, Precision
+from engine.model.decode import plan_decodes
 from engine.model.device import free_memory
 from engine.model.few_rows import swap_linears
-from engine.model.plan import Span, StepPlan, plan_step
-from engine.model.sampler import sample
+from engine.model.flex import plan_flex
+from engine.model.kernels import Span, chosen_backends
+from engine.model.plan import DecodePlanner, StepPlan
+from engine.model.sampler import Draw, choose, sample
+from engine.model.warm_up import warm_up_steps
 from engine.scheduler import Chunk
 
 # The share of free memory that a pool may take: when we chose its size, and when the user did.
@@ -23,8 +29,17 @@ _GREATEST_SHARE = 0.9
 
 
 class ModelRunner:
+    """Call `start` before the first step."""
+
+    kv: Tensor
+
     def __init__(self, model: PreTrainedModel, config: EngineConfig) -> None:
-        self._model = model
+        self._model, self._config = model, config
+        # A packed step has no padding, and GPT-2 would wait for the device to look for some.
+        model.config.pad_token_id = None
+        self._plan_batch: DecodePlanner = plan_decodes
+        if config.attention == "flex":
+            self._plan_batch = partial(plan_flex, batch_size=config.max_running)
         if model.device.type == "cpu" and model.dtype == torch.float32:
             swap_linears(model)
         # Every layer has a place in every block, also one that reads only a window.
@@ -33,11 +48,7 @@ class ModelRunner:
         assert isinstance(shape, Attention)
         block_bytes = len(layers) * config.block_size * shape.token_bytes(Precision(kv_bytes=model.dtype.itemsize))
         num_blocks = _pool_size(config, block_bytes, free_memory(model.device))
-        self.kv = torch.zeros(
-            (len(layers), 2, num_blocks, config.block_size, shape.kv_heads, shape.head_size),
-            dtype=model.dtype,
-            device=model.device,
-        )
+        self._num_layers, self._block_shape = len(layers), (config.block_size, shape.kv_heads, shape.head_size)
         self.vocab_size: int = model.config.vocab_size
         eos = model.generation_config.eos_token_id
         self.eos_token_ids = frozenset([eos] if isinstance(eos, int) else eos or ())
@@ -50,6 +61,21 @@ class ModelRunner:
             context_length=model.config.max_position_embeddings,
             has_windows=any(isinstance(layer, Attention) and layer.group.window for layer in layers),
         )
+
+    def start(self) -> None:
+        """Allocate the pool and warm up. Free memory is an estimate, so this finds out by trying what really fits."""
+        wanted = self.info.num_blocks
+        while not self._try_pool():
+            if self.info.num_blocks == 1:
+                raise UserError(
+                    f"The weights fit on {self.info.device}, but leave no memory for a step. Pass a smaller --model."
+                )
+            self.info = replace(self.info, num_blocks=self.info.num_blocks * 3 // 4)
+        if self.info.num_blocks < wanted and not self._config.fit_memory:
+            raise UserError(
+                f"With a pool of {wanted:,} blocks, {self.info.device} runs out of memory. "
+                f"Pass --num-blocks {self.info.num_blocks} or less."
+            )
 
     @torch.inference_mode()
     def run(self, chunks: list[Chunk[Generation]]) -> list[int]:
@@ -69,24 +95,20 @@ class ModelRunner:
             spans.append(Span(first_row, chunk.table.blocks, chunk.start, chunk.end))
             if chunk.samples:
                 last_rows.append(len(tokens) - 1)
-        return self.call(tokens, positions, last_rows, plan_step(self.kv, spans))
+        return self.call(tokens, positions, last_rows, spans)
 
-    @torch.inference_mode()
-    def warm_up(self) -> None:
-        """Pay torch's one-time costs now, so that they are not measured as the first prompt's miss."""
-        # No block has a key yet, so what this writes is never read.
-        count = min(32, self.info.context_length, self.info.num_blocks * self.info.block_size)
-        plan = plan_step(self.kv, [Span(0, range(blocks_for(count, self.info.block_size)), 0, count)])
-        self.call([0] * count, list(range(count)), [count - 1], plan)
-
-    def call(self, tokens: list[int], positions: list[int], last_rows: list[int], plan: StepPlan) -> Tensor:
-        output = self._model(
-            input_ids=self._tensor(tokens)[None],
-            position_ids=self._tensor(positions)[None],
-            logits_to_keep=self._tensor(last_rows),
-            use_cache=False,
-            step_plan=plan,
-        )
+    def call(self, tokens: list[int], positions: list[int], last_rows: list[int], spans: list[Span]) -> Tensor:
+        plan = StepPlan(self.kv, spans, self._plan_batch)
+        plan.clear_new_blocks()
+        # torch chooses among its kernels by the current device, which need not be the model's.
+        with torch.accelerator.device_index(self.kv.device.index), chosen_backends():
+            output = self._model(
+                input_ids=self._tensor(tokens)[None],
+                position_ids=self._tensor(positions)[None],
+                logits_to_keep=self._tensor(last_rows),
+                use_cache=False,
+                step_plan=plan,
+            )
         if plan.layers_run != len(self.kv):
             raise UserError(
                 f"Only {plan.layers_run} of the model's {len(self.kv)} layers used the paged cache, so its "
@@ -94,6 +116,30 @@ class ModelRunner:
             )
         logits: Tensor = output.logits[0]
         return logits
+
+    def _try_pool(self) -> bool:
+        """Whether there was memory for the pool, and for the warm-up beside it."""
+        # An earlier try's pool goes first.
+        self.kv = torch.empty(0, dtype=self._model.dtype, device=self._model.device)
+        try:
+            self.kv = self.kv.new_zeros(self._num_layers, 2, self.info.num_blocks, *self._block_shape)
+            self._warm_up()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise UserError(
+                    f"The model cannot run on {self.info.device} in {self.info.dtype}, with --attention "
+                    f"{self._config.attention}: {first_line(error)}"
+                ) from error
+            return False
+        return True
+
+    @torch.inference_mode()
+    def _warm_up(self) -> None:
+        for spans in warm_up_steps(self.info, self._config.max_batch_tokens, self._config.max_running):
+            positions = [position for span in spans for position in range(span.start, span.end)]
+            last_rows = [span.row + span.end - span.start - 1 for span in spans]
+            logits = self.call([0] * len(positions), positions, last_rows, spans)
+            choose(logits, [Draw(row, 1.0, 0.9, 0.5) for row in range(len(spans))]).tolist()
 
     def _tensor(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.kv.device)

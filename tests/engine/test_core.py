@@ -5,6 +5,7 @@ import pytest
 
 from engine import events as ev
 from engine.config import EngineConfig
+from engine.errors import WorkError
 from tests.harness import DATA, AuditRunner, Harness
 
 PREFIX = list(range(100, 112))
@@ -119,6 +120,22 @@ def test_a_failed_step_takes_its_keys_back(make):
     failed = h.run([*PREFIX, 1])
     assert (failed.status, failed.message) == ("error", "The model's step failed: out of memory")
     assert h.run([*PREFIX, 1]).cached_tokens == 4
+
+
+def test_a_device_error_stops_the_engine_and_ends_every_request(make):
+    def dead(_chunks):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\nCompile with TORCH_USE_CUDA_DSA")
+
+    h = make(max_running=1)
+    running, waiting = h.submit([*PREFIX, 1], max_tokens=9), h.submit([5, 6])
+    h.engine.step()
+    working, h.runner.run = h.runner.run, dead
+    with pytest.raises(WorkError, match=r"has stopped: CUDA error: an illegal memory access was encountered\. Start"):
+        h.engine.step()
+    assert (running.status, waiting.status, h.engine.busy) == ("error", "error", False)
+    h.runner.run = working
+    with pytest.raises(WorkError, match="has stopped"):
+        h.run([1, 2])
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 
 from engine.config import EngineConfig
 from engine.model.loader import load_runner
-from engine.model.sampler import draw
+from engine.model.sampler import Draw, choose
 from tests.harness import Harness
 
 LOGITS = torch.tensor([0.1, 0.5, 0.15, 0.25]).log()
@@ -21,7 +22,8 @@ LOGITS = torch.tensor([0.1, 0.5, 0.15, 0.25]).log()
     ],
 )
 def test_draws_follow_the_distribution(temperature, top_p, shares):
-    counts = Counter(int(draw(LOGITS, temperature, top_p, (step + 0.5) / 500)) for step in range(500))
+    draws = [Draw(row, temperature, top_p, (row + 0.5) / 500) for row in range(500)]
+    counts = Counter(choose(LOGITS.expand(500, -1), draws).tolist())
     assert [counts[token] / 500 for token in range(4)] == pytest.approx(shares, abs=0.004)
 
 
@@ -33,3 +35,31 @@ def test_a_seed_gives_the_same_reply_alone_or_in_a_batch(tiny_model, tokenizer):
     other, again = h.submit(range(20), seed=8, **sampling), h.submit(range(20), seed=7, **sampling)
     h.drain()
     assert again.output_ids == alone.output_ids != other.output_ids
+
+
+def test_each_row_of_a_mixed_batch_gets_the_token_that_it_gets_alone():
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    logits = torch.randn(40, 5003).bfloat16() * 3
+    settings = {row: (rng.uniform(0.1, 2), rng.choice([1.0, 0.9, 0.3]), rng.random()) for row in range(0, 40, 2)}
+    together = choose(logits, [Draw(row, *own) for row, own in settings.items()]).tolist()
+    alone = [int(choose(logits[[row]], [Draw(0, *settings[row])] if row in settings else [])) for row in range(40)]
+    assert together == alone != logits.argmax(-1).tolist()
+    assert together[1::2] == logits.argmax(-1).tolist()[1::2]
+
+
+@pytest.mark.parametrize("uniform", [0.0, 1 - 2**-53])
+@pytest.mark.parametrize("temperature", [1e-5, 1.0, 1e300])
+def test_the_ends_of_the_range_never_give_an_impossible_token(temperature, uniform):
+    logits = torch.tensor([[-torch.inf, 2.0, 1.0, -torch.inf]])
+    assert int(choose(logits, [Draw(0, temperature, 1.0, uniform)])) in (1, 2)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_logits_that_overflow_fail_the_request_and_name_the_way_out(temperature, tiny_model, tokenizer):
+    config = EngineConfig(model=tiny_model, device="cpu", dtype="float16")
+    runner = load_runner(config)
+    runner._model.model.norm.weight.data.fill_(60_000)
+    prompt = Harness(config, runner, tokenizer).run(range(20), temperature=temperature)
+    assert (prompt.status, prompt.output_ids) == ("error", ())
+    assert prompt.message == "The model's logits are not finite in float16. Pass --dtype float32."
