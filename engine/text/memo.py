@@ -1,7 +1,7 @@
 """Memos that are bounded by the text they hold. `lru_cache` counts entries, and a prompt can be of any size."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from cachebox import LRUCache
 
@@ -21,7 +21,7 @@ class Recent(Generic[K, T]):
         self._old: dict[K, T] = {}
 
     def count_uses(self, count: int) -> None:
-        """Its owner says how time passes, as in requests."""
+        """Advances its clock. The unit is that of `span`, such as requests."""
         self._counted += count
         if self._span is not None and 2 * self._counted > self._span:
             self._old, self._young, self._counted = self._young, {}, count
@@ -37,14 +37,11 @@ class Recent(Generic[K, T]):
         return known
 
 
-def text_cache(chars: int) -> "LRUCache[str, Any]":
-    """A text longer than the bound is kept alone."""
-    return LRUCache(chars, getsizeof=lambda text, _: min(len(text) + _ENTRY, chars))
-
-
 def by_text(chars: int) -> Callable[[Callable[[str], T]], Callable[[str], T]]:
+    """Remembers a function's results for up to `chars` characters of text. A longer text is kept alone."""
+
     def decorate(compute: Callable[[str], T]) -> Callable[[str], T]:
-        known = text_cache(chars)
+        known: LRUCache[str, T] = LRUCache(chars, getsizeof=lambda text, _: min(len(text) + _ENTRY, chars))
 
         # cachebox's own decorator takes five times as long, and this is called for every line of every prompt.
         def remembered(text: str) -> T:

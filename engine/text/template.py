@@ -27,7 +27,7 @@ _TWO_SYSTEM_TURNS = (
     {"role": "system", "content": _END_MARK},
     _QUESTION,
 )
-_OF_A_DICT, _OF_A_LOOP = frozenset(dir(dict)), frozenset({"first", "last", "index", "index0"})
+_DICT_ATTRIBUTES, _LOOP_ATTRIBUTES = frozenset(dir(dict)), frozenset({"first", "last", "index", "index0"})
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
@@ -61,9 +61,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
-        if kind is dict and attribute not in _OF_A_DICT:
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind is LoopContext and attribute in _OF_A_LOOP:
+        if kind is LoopContext and attribute in _LOOP_ATTRIBUTES:
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 

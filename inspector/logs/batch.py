@@ -1,4 +1,4 @@
-"""Reads a stretch of a file's records. It needs nothing of what came before, so a worker can do it."""
+"""Turns a run of records into a batch of requests, for `reader`. It needs no earlier record, so a worker can do it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -24,14 +24,14 @@ from inspector.logs.truncation import CUT, is_cut
 from inspector.spool import packed
 
 # So many records of an unknown shape are kept, to try a `--field` on.
-TRIED = 20
+MOST_UNKNOWN = 20
 
 
 class Read(Struct, frozen=True, gc=False):
     """What became of one request of a record."""
 
     line: int
-    # Its format's name; or why it is skipped.
+    # One is set: its format's name, or why it is skipped.
     format: str | None
     problem: str | None
     # The number that the proxy gave it, and whether the proxy saw the cache cleared before it.
@@ -44,9 +44,11 @@ class Read(Struct, frozen=True, gc=False):
 @dataclass(slots=True)
 class Batch:
     reads: list[Read] = field(default_factory=list)
+    # The requests that have a prompt, packed.
     data: bytes = b""
     survey: Survey = field(default_factory=Survey)
     servers: dict[ServerFacts, None] = field(default_factory=dict)
+    # Records in which no prompt was found.
     unknown: list[Any] = field(default_factory=list)
     # Whether anything in it was a request, if only a bad one.
     is_log: bool = False
@@ -71,7 +73,7 @@ class BatchMaker:
         return len(self._batch.reads)
 
     def take(self) -> Batch:
-        # Texts are interned, so the pack has each once anyway. What is nested has to be shared first.
+        # Strings are interned, so the pack holds each only once. Equal tools and parts must first become one object.
         batch, requests = self._batch, self._requests
         requests = Sharing().of_all(requests) if any(map(_has_nested_parts, requests)) else requests
         self._batch, self._requests = Batch(), []
@@ -82,7 +84,7 @@ class BatchMaker:
         return batch
 
     def add(self, entry: Record | Call, name: str | None) -> None:
-        """`name` is of its envelope or its kind of file, where that counts as its format."""
+        """`name` is that of its envelope or kind of file, if the report should give that as its format."""
         results: Iterable[tuple[str, Request] | RequestError]
         batch, logged, cleared = self._batch, None, False
         if isinstance(entry, Call):
@@ -117,12 +119,12 @@ class BatchMaker:
         lacks_prompt = (
             isinstance(result[1].prompt, Missing) if isinstance(result, tuple) else isinstance(result, UnknownShape)
         )
-        if lacks_prompt and len(self._batch.unknown) < TRIED:
+        if lacks_prompt and len(self._batch.unknown) < MOST_UNKNOWN:
             self._batch.unknown.append(value)
 
 
 def _has_nested_parts(request: Request) -> bool:
-    """Tools, or by its last message, content in parts."""
+    """Whether it has tools, or content in parts. Only the last message is looked at, for speed."""
     chat = request.prompt
     return isinstance(chat, Chat) and (
         bool(chat.tools) or not all(type(m.get("content")) is str for m in chat.messages[-1:])

@@ -8,9 +8,9 @@ from inspector.logs.fields import canonical, unquoted
 from inspector.logs.formats.table import PROMPT_KEYS
 
 _DEPTH = 5
-_OF_A_REQUEST = frozenset({*PROMPT_KEYS, "contents", "hash_ids", "conversations", "request"})
-_OF_A_PROMPT = re.compile("prompt|question|query|message|instruction|content|text|input|utterance")
-# Others need quotes in a shell, or are prompt text themselves.
+_REQUEST_KEYS = frozenset({*PROMPT_KEYS, "contents", "hash_ids", "conversations", "request"})
+_PROMPT_KEY = re.compile("prompt|question|query|message|instruction|content|text|input|utterance")
+# Any other key would need quotes in a shell, or is prompt text itself.
 _PLAIN_KEY = re.compile(r"[\w@.-]{1,60}")
 
 
@@ -28,11 +28,11 @@ def _candidates(record: Any, depth: int) -> Iterator[tuple[float, str]]:
         inner = value[0] if isinstance(value, list) and value else value
         if isinstance(inner, dict):
             names = set(map(canonical, inner))
-            if names & _OF_A_REQUEST or ("role" in names and inner is not value):
+            if names & _REQUEST_KEYS or ("role" in names and inner is not value):
                 yield 0, key
             # A path into a list would read its first item alone, and lose the rest.
             if inner is value or len(value) == 1:
                 step = key if inner is value else f"{key}.0"
                 yield from ((rank, f"{step}.{path}") for rank, path in _candidates(inner, depth - 1))
-        elif isinstance(inner, str) and " " in inner and _OF_A_PROMPT.search(canonical(key)):
+        elif isinstance(inner, str) and " " in inner and _PROMPT_KEY.search(canonical(key)):
             yield 1 + 1 / len(inner), key

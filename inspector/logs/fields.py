@@ -13,7 +13,7 @@ from inspector.logs.request import Tokens
 Fields = dict[str, Any]
 
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[\s-]+")
-# An object with only such keys and values is as `fields` would make it. Most of a log's objects are.
+# An object with only these keys and types of value needs no change, which is true of most objects in a log.
 _USUAL_KEYS = frozenset(
     {"role", "content", "tool_calls", "tool_call_id", "id", "type", "function", "name", "arguments", "text"}
     | {"description", "parameters", "messages", "model", "tools", "max_tokens"}

@@ -1,4 +1,4 @@
-"""The names that `--format` takes, and what a report calls each. Apart from the readers, for a quick `--help`."""
+"""The names that `--format` takes, and what a report calls each. It imports no reader, so `--help` is quick."""
 
 # Kinds of file.
 FILE_FORMATS = {

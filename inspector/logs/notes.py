@@ -33,7 +33,7 @@ class Notes:
 
     @property
     def num_partial(self) -> int:
-        """Too many if some have several such caveats."""
+        """An upper bound: a request with several such caveats is counted for each."""
         return sum(requests for caveat, requests in self.counts.items() if caveat.partial)
 
     def take_new(self) -> list[str]:

@@ -17,9 +17,9 @@ from msgspec.structs import replace
 
 from engine.errors import UserError, WorkError
 from inspector.logs import times
-from inspector.logs.batch import TRIED, Batch, BatchMaker, read_piece
+from inspector.logs.batch import MOST_UNKNOWN, Batch, BatchMaker, read_piece
 from inspector.logs.envelopes.call import Call, Entry, FileTotal, PassedOver
-from inspector.logs.envelopes.table import opened
+from inspector.logs.envelopes.table import open_envelopes
 from inspector.logs.errors import NotALog, QuotingError, without_quotes
 from inspector.logs.field_hint import working_path
 from inspector.logs.files import containers
@@ -42,8 +42,8 @@ from inspector.wording import count
 from inspector.workers import Workers
 
 # Bad records beyond so many are only counted.
-MOST_LISTED = 100
-# Records that are read one after another are packed so many at a time.
+_MOST_LISTED = 100
+# The requests in one pack, where a file is read in this process and not in pieces.
 _BATCH = 256
 # Hidden files; and the large bodies that Bedrock keeps beside its log, whose calls that log has already.
 _NEVER_A_LOG = re.compile(r"(^|/)(\.git/|\.[^/]*$|data/[^/]+_(in|out)put\.json(\.gz)?$)")
@@ -54,14 +54,14 @@ _NO_REQUEST = {
 
 
 def read_logs(files: Iterable[str | BytesIO], options: ReadOptions | None = None) -> Log:
-    """With all its requests in memory."""
+    """The log, with all its requests in memory."""
     return store_logs(files, options or ReadOptions(), Workers()).in_memory()
 
 
 def store_logs(
     files: Iterable[str | BytesIO], options: ReadOptions, workers: Workers, progress: Progress = quiet
 ) -> Log:
-    """Its requests are on disk. All are read before any is replayed, as their order and template depend on all."""
+    """The log, with its requests on disk. It is read whole first, as the order and the template depend on all of it."""
     listed = list(expand(files))
     reader = _LogReader(options, workers, Meter(progress, "Reading the log"), sum(_size(one.file) for one in listed))
     for one in listed:
@@ -127,7 +127,7 @@ class _LogReader:
         self.inputs, self.other_files, self.skipped, self.unlisted = list[Input](), list[str](), list[Skipped](), 0
         self._scratch = Scratch()
         self.requests, self.promptless = StoredRequests(self._scratch), list[Request]()
-        # That of a hash trace which states its own.
+        # Set if a hash trace states its block size.
         self.block_size: int | None = None
         self.servers: dict[ServerFacts, None] = {}
         # Whether the cache was cleared since the last request that reached it.
@@ -184,7 +184,7 @@ class _LogReader:
         self.promptless += promptless
 
     def _open(self, stack: ExitStack, listed: Listed, name: str) -> tuple[Container, Iterator[Any]]:
-        """Its records; or where a stretch of them has been read already, a batch."""
+        """The file's kind, and its records. JSON Lines come as batches, which workers may have read."""
         options = self._options
         if not listed.is_named and _NEVER_A_LOG.search(Path(name).as_posix()):
             raise NotALog(name)
@@ -204,9 +204,10 @@ class _LogReader:
         rest = containers.records(stream, container, name, options.field)
         if container is not Container.JSON or options.format in ENVELOPES:
             return container, rest
-        return container, chain(self._read_apart(pieces(stream, listed.file), name), rest)
+        return container, chain(self._read_pieces(pieces(stream, listed.file), name), rest)
 
-    def _read_apart(self, cut: Iterator[Piece], file: str) -> Iterator[Batch | Record]:
+    def _read_pieces(self, cut: Iterator[Piece], file: str) -> Iterator[Batch | Record]:
+        """Enough pieces are cut first to tell whether workers are worth starting."""
         ahead, chars = deque[Piece](), 0
         for piece in cut:
             ahead.append(piece)
@@ -223,7 +224,7 @@ class _LogReader:
         options, formats, passed_over, total = self._options, Counter[str | None](), Counter[str](), 0
         only = options.format if options.format in ENVELOPES else None
         entries: Iterator[tuple[str | None, Record | Entry | Batch]] = (
-            opened(records, file, only) if options.has_envelopes else ((None, record) for record in records)
+            open_envelopes(records, file, only) if options.has_envelopes else ((None, record) for record in records)
         )
         own_name, is_empty = container.value if container in FILE_FORMATS else None, True
         maker = BatchMaker(file, options)
@@ -236,7 +237,7 @@ class _LogReader:
             name, is_empty = envelope or own_name, False
             self._is_log |= envelope is not None or container in _NO_REQUEST
             if isinstance(entry, Call) and entry.id is not None:
-                entry = self._once(entry, name)
+                entry = self._unless_repeated(entry, name)
             if len(maker) >= (1 if isinstance(entry, Batch) else _BATCH):
                 yield counted(maker.take())
             if isinstance(entry, Batch):
@@ -255,8 +256,8 @@ class _LogReader:
         named = {name: number for name, number in formats.most_common() if name}
         self.inputs.append(Input(file, named, dict(passed_over.most_common()), total))
 
-    def _once(self, call: Call, name: str | None) -> Call | PassedOver:
-        """A session that begins with another's calls is that one, resumed."""
+    def _unless_repeated(self, call: Call, name: str | None) -> Call | PassedOver:
+        """A call with an id is read once. A session that repeats another's calls is that session, resumed."""
         session = call.facts.get("session_id")
         if (name, call.id) in self._session_of:
             self._resumes.update({str(session): self._session_of[name, call.id]} if session else {})
@@ -267,7 +268,7 @@ class _LogReader:
     def _number_all(self, batch: Batch, file: str, requests: StoredRequests, promptless: list[Request]) -> None:
         self._is_log |= batch.is_log
         self.servers |= batch.servers
-        self._unknown += batch.unknown[: TRIED - len(self._unknown)]
+        self._unknown += batch.unknown[: MOST_UNKNOWN - len(self._unknown)]
         indexes, after_clear = array("q"), set[int]()
         for read in batch.reads:
             self._cleared |= read.cleared
@@ -285,7 +286,7 @@ class _LogReader:
 
     def _skip(self, skipped: Skipped) -> None:
         # One with a number can be asked for by it.
-        if len(self.skipped) < MOST_LISTED or skipped.index is not None:
+        if len(self.skipped) < _MOST_LISTED or skipped.index is not None:
             self.skipped.append(skipped)
         else:
             self.unlisted += 1

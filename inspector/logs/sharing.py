@@ -18,11 +18,11 @@ _TEXT = frozenset({str})
 
 class Sharing:
     def __init__(self, most_requests: int | None = None) -> None:
-        """With `most_requests`, it forgets what about so many in a row have not had."""
+        """With `most_requests`, a message is forgotten once about so many requests in a row have come without it."""
         self._first = Recent[Hashable, Any](most_requests)
 
     def of_all(self, requests: Iterable[Request]) -> list[Request]:
-        """Equal requests, whose parts others may have too. Nobody may change them."""
+        """The same requests, with equal messages and tools as one object. Nobody may change those."""
         # By identity, as these requests often share their parts with each other already. The list keeps them alive.
         given, known, first = list(requests), dict[int, Any](), self._first.setdefault
         self._first.count_uses(len(given))

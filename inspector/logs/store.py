@@ -15,7 +15,7 @@ from inspector.spool import Pack, Spool, packed
 
 
 class RequestPack(Pack, frozen=True):
-    """It was packed before its requests had their numbers, which depend on all that the log has before them."""
+    """Its requests get their numbers when it is opened, as a worker that packs them cannot know those."""
 
     indexes: "array[int]"
     # The numbers of those before which the cache was cleared.
@@ -56,7 +56,7 @@ class StoredRequests(Spool[Request]):
         return other
 
     def changed(self, change: Callable[[Request], Request]) -> "StoredRequests":
-        """The change must depend on a request's kind alone, so that most logs are seen not to need it."""
+        """`change` must depend only on `survey.kind_of`, so that the survey shows whether any request needs it."""
         return self if all(change(one) is one for one in self.survey) else self.replaced_by(map(change, self))
 
     def opened(self, sharing: Sharing) -> Iterator[tuple[Pack, list[Request]]]:

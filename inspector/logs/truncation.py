@@ -15,7 +15,7 @@ _MASKS = ("redacted-by-litellm", "__REDACTED__", "<truncated due to size exceedi
 _EXCEL_CELL = 32_767
 
 
-def is_cut(request: Request, whole: set[int] | None = None) -> bool:
+def is_cut(request: Request, whole: set[int]) -> bool:
     """`whole` has the identities of messages that were found uncut before, and gains this one's."""
     prompt = request.prompt
     if isinstance(prompt, Text):
@@ -26,7 +26,6 @@ def is_cut(request: Request, whole: set[int] | None = None) -> bool:
         return _is_cut(prompt.text) or bool(_MARKED_END.search(prompt.text[-60:]))
     if not isinstance(prompt, Chat) or request.server_ids:
         return False
-    whole = set() if whole is None else whole
     for message in prompt.messages:
         if id(message) not in whole:
             content = message.get("content", "")

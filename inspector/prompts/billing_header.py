@@ -18,7 +18,7 @@ _WITHIN_HEADER = 64
 
 
 def is_kept(requests: Iterable[Request], length: Callable[[Request, Chat], int | None]) -> bool:
-    """`length` gives a request's tokens with that prompt."""
+    """`length` counts the tokens that a request would have with the given prompt."""
     sample = list(islice((r for r in requests if r.with_header and r.reported_prompt_tokens), _SAMPLE))
     kept = dropped = 0
     for request in sample:

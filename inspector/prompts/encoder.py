@@ -54,8 +54,8 @@ class TextOptions(Struct, frozen=True):
         return bool(self.model or self.tokenizer)
 
 
-class Recipe(Struct, frozen=True):
-    """An encoder for another process, with what this one has settled from its whole log."""
+class EncoderState(Struct, frozen=True):
+    """What an encoder has decided from its whole log. A worker, which sees only part of the log, is sent this."""
 
     options: TextOptions
     use_server_ids: bool
@@ -80,24 +80,24 @@ class Encoder:
         self.notes = Notes()
         # Text that was seen before is quicker to encode, which would tell one tenant of a server what another sent.
         self.remembers = True
-        # Text is what a miss is diagnosed from. A server diagnoses nothing.
+        # A miss is diagnosed from text, so prompts of token ids are decoded. `serve` has no need of that.
         self.decodes_ids = True
         self._log = log or Log([], [])
-        # A template of the user's is a request to render anew.
+        # A user who names a template wants it used, even where the log has the server's ids.
         self._use_server_ids = use_server_ids and not options.chat_template
         self._trace_ids: dict[int | str, int] = {}
 
-    def recipe(self) -> Recipe:
+    def state(self) -> EncoderState:
         settled = self.templates.stands_in, self._keeps_header, self._other_model
-        return Recipe(self.options, self._use_server_ids, *settled)
+        return EncoderState(self.options, self._use_server_ids, *settled)
 
-    def follow(self, recipe: Recipe) -> None:
-        self._use_server_ids, self.templates.stands_in = recipe.use_server_ids, recipe.stands_in
-        self._keeps_header, self._other_model = recipe.keeps_header, recipe.other_model
+    def restore(self, state: EncoderState) -> None:
+        self._use_server_ids, self.templates.stands_in = state.use_server_ids, state.stands_in
+        self._keeps_header, self._other_model = state.keeps_header, state.other_model
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
-        # Here and below, as a log of ids and the dashboard's first frame can do without these libraries.
+        # Imported late, here and below: a log of ids and the dashboard's first frame do without these libraries.
         from engine.text.store import load_tokenizer
 
         return load_tokenizer(self.options.tokenizer or self.options.model_name)
@@ -290,7 +290,7 @@ class Encoder:
         if isinstance(given, Hashes):
             full = given.ids[: given.num_tokens // (self._log.trace_block_size or 1)]
             try:
-                # Each array checks its own bound, so together they take only what `_trace_id` leaves as it is.
+                # The quick way. The two arrays accept only 0 to 2**31 - 1, the ids that `_trace_id` would not change.
                 return _Draft(array("I", array("i", cast("tuple[int, ...]", full))), (), False)
             except (TypeError, OverflowError):
                 return _Draft(list(map(self._trace_id, full)), (), False)

@@ -38,7 +38,9 @@ _WITH_CALL = Chat(
 )
 
 
-class Choice(Struct, frozen=True):
+class ProbedTemplate(Struct, frozen=True):
+    """A template, and what a trial showed that it leaves out."""
+
     template: ChatTemplate
     drops_tools: bool
     drops_calls: bool
@@ -58,15 +60,15 @@ class Templates:
         file: str | None,
         chats: Iterable[Chat],
         may_stand_in: bool,
-        of_server: str | None = None,
+        server_template: str | None,
     ) -> None:
-        """With `may_stand_in`, ours replaces a template that ignores tools: for all of `chats`, if for one."""
+        """With `may_stand_in`, the built-in template renders all `chats` if the model's ignores the tools of one."""
         self._name = tokenizer.name
         self._tokens = tokenizer.spec.special_tokens
         if file:
             sources, name = {"default": _read(file)}, f"The chat template {file}"
-        elif of_server:
-            sources, name = {"default": of_server}, "The server's chat template"
+        elif server_template:
+            sources, name = {"default": server_template}, "The server's chat template"
         else:
             sources, name = tokenizer.spec.chat_templates, f"The chat template of {tokenizer.name}"
         self._own = {key: self._load(name, sources[key]) for key in ("default", "tool_use") if key in sources}
@@ -77,7 +79,7 @@ class Templates:
         self._may_stand_in = may_stand_in
         self.stands_in = may_stand_in and any((own := self.own(chat)) and own.dropped(chat) for chat in chats)
 
-    def own(self, chat: Chat) -> Choice | None:
+    def own(self, chat: Chat) -> ProbedTemplate | None:
         """The model's or the user's template, if there is one."""
         return (self._own.get("tool_use") if chat.tools else None) or self._own.get("default")
 
@@ -126,18 +128,18 @@ class Templates:
                         f"{template.name} leaves out the text of '{role[:20]}' messages, so it is not in these prompts."
                     )
 
-    def _load(self, name: str, source: str) -> Choice:
+    def _load(self, name: str, source: str) -> ProbedTemplate:
         if "messages" not in source or ("{%" not in source and "{{" not in source):
             raise UserError(f"{name} is no chat template: it has no Jinja that reads `messages`.")
         template = ChatTemplate(name, source, self._tokens)
-        return Choice(template, _drops_probe(template, _WITH_TOOLS), _drops_probe(template, _WITH_CALL))
+        return ProbedTemplate(template, _drops_probe(template, _WITH_TOOLS), _drops_probe(template, _WITH_CALL))
 
 
 def _drops_probe(template: ChatTemplate, chat: Chat) -> bool:
     try:
         return _PROBE not in template.render(chat)
     except RequestError:
-        # It refuses aloud, so nothing is dropped in silence.
+        # Such a request is skipped with this error, so nothing is dropped unnoticed.
         return False
 
 

@@ -50,7 +50,7 @@ class TokenizedRequest(Struct, frozen=True):
         return TokenizedRequest(request, (ids,), queued.num_tokens, array("I"), info.model, step)
 
     def without_text(self) -> "TokenizedRequest":
-        """Or ids. It is small enough to be kept on disk for each request of a long log."""
+        """Without its ids either. It is then small enough to be kept on disk for each request of a long log."""
         request = replace(self.request, prompt=_NO_PROMPT, output=None, server_ids=None, hosted=None)
         return TokenizedRequest(request, (), self.num_tokens, _NO_IDS, self.model, self.tokens_per_id)
 

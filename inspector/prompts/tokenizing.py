@@ -13,7 +13,7 @@ from inspector.logs.notes import Notes
 from inspector.logs.request import Hashes, Request, Skipped
 from inspector.logs.sharing import Sharing
 from inspector.logs.store import StoredRequests
-from inspector.prompts.encoder import Encoder, Recipe, TextOptions
+from inspector.prompts.encoder import Encoder, EncoderState, TextOptions
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.spool import Pack, packed
 from inspector.workers import Workers
@@ -29,7 +29,7 @@ class _Ids(Struct, frozen=True, gc=False):
     num_tokens: int
     output: bytes
     model: str
-    # Only if the server would have changed it.
+    # Set only if encoding changed the request, as a server's route does to some.
     request: Request | None
 
 
@@ -67,7 +67,7 @@ def tokenized(
             yield pack or Pack(packed(some), len(some))
 
     for done in workers.map(
-        partial(_tokenize, workers.run, encoder.recipe()), packs(), keeps_a_core=isinstance(requests, StoredRequests)
+        partial(_tokenize, workers.run, encoder.state()), packs(), keeps_a_core=isinstance(requests, StoredRequests)
     ):
         encoder.notes.absorb(done.notes)
         known.count_uses(len(done.results))
@@ -93,9 +93,9 @@ def _load(run: bytes, options: TextOptions) -> None:
     _encoder_for(run, options)
 
 
-def _tokenize(run: bytes, recipe: Recipe, pack: Pack) -> _Tokenized:
-    encoder = _encoder_for(run, recipe.options)
-    encoder.follow(recipe)
+def _tokenize(run: bytes, state: EncoderState, pack: Pack) -> _Tokenized:
+    encoder = _encoder_for(run, state.options)
+    encoder.restore(state)
     encoder.notes, requests = Notes(), pack.open()
     prompts = encoder.encode_pack(requests)
     distinct = {id(part): part for one in prompts if isinstance(one, TokenizedRequest) for part in one.parts}

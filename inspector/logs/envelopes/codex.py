@@ -41,7 +41,7 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
         elif payload.get("type") == "thread_rolled_back":
             events.append(Event.REWIND)
         elif kind == "response_item" and payload.get("type") != "ghost_snapshot":
-            was_in_reply, in_reply = in_reply, _is_models(payload)
+            was_in_reply, in_reply = in_reply, _is_from_model(payload)
             written = str(payload) if in_reply else written
             if in_reply and not was_in_reply:
                 uncounted.append(Call(place.line, facts=facts, caveats=(_LACKS,), source=meta))
@@ -65,6 +65,6 @@ def _counts(usage: object) -> tuple[int, int, int]:
     return prompt, cached, output
 
 
-def _is_models(item: Fields) -> bool:
+def _is_from_model(item: Fields) -> bool:
     kind = str(item.get("type"))
     return item.get("role") == "assistant" or kind == "reasoning" or kind.endswith("_call")

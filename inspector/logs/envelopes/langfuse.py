@@ -11,9 +11,11 @@ from inspector.logs.formats.usage import Usage, count_in
 
 _BOUNDARIES = ("TOOL", "AGENT")
 _TYPES = ("GENERATION", "SPAN", "EVENT", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL", *_BOUNDARIES)
-# By integration.
-_CACHED = ("input_cache_read", "input_cached_tokens", "cache_read_input_tokens", "prompt_details.cache_read")
-_ALSO_CACHED = ("input_cached", "cached_tokens", "cached_content_token_count", "input_priority_cache_read")
+# Each integration has its own names for these counts.
+_CACHED = (
+    *("input_cache_read", "input_cached_tokens", "cache_read_input_tokens", "prompt_details.cache_read"),
+    *("input_cached", "cached_tokens", "cached_content_token_count", "input_priority_cache_read"),
+)
 _WRITTEN = ("input_cache_creation", "cache_creation_input_tokens", "prompt_details.cache_write")
 _BESIDE_MESSAGES = ("tools", "system", "system_instruction", "instructions", "extra_body", "reasoning_effort")
 
@@ -23,12 +25,14 @@ def matches(record: Fields) -> bool:
         return any(matches(mapping(one)) for one in page[:1])
     if isinstance(record.get("observations"), list):
         return (
-            "trace" in record or "project_id" in record or any(map(_is_one, map(mapping, record["observations"][:1])))
+            "trace" in record
+            or "project_id" in record
+            or any(map(_is_observation, map(mapping, record["observations"][:1])))
         )
-    return _is_one(record) or {"bookmarked", "input"} <= record.keys()
+    return _is_observation(record) or {"bookmarked", "input"} <= record.keys()
 
 
-def _is_one(record: Fields) -> bool:
+def _is_observation(record: Fields) -> bool:
     return record.get("type") in _TYPES and "start_time" in record
 
 
@@ -82,7 +86,7 @@ def _call(line: int, trace: Fields, one: Fields) -> Entry | None:
 def _usage(one: Fields) -> Usage:
     details = mapping(one.get("usage_details")) or mapping(one.get("usage"))
     rest = count_in(details, "input", "input_tokens", "prompt_tokens") or count_in(one, "input_usage", "prompt_tokens")
-    output, cached = count_in(details, "output", "output_tokens"), count_in(details, *_CACHED, *_ALSO_CACHED)
+    output, cached = count_in(details, "output", "output_tokens"), count_in(details, *_CACHED)
     counts = {key: whole_number(value) or 0 for key, value in details.items() if key not in ("input", "input_tokens")}
     # Langfuse sums every kind of input for its total. Where the total does not, `input` has them all already.
     others = sum(count for key, count in counts.items() if "input" in key)

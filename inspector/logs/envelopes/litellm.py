@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from inspector.logs import times
 from inspector.logs.envelopes.call import Call, Entry, Logged, PassedOver
-from inspector.logs.envelopes.traced import body_of, checked
+from inspector.logs.envelopes.traced import body_of, with_caveats
 from inspector.logs.fields import Fields, at_path, first, label, mapping, objects, unquoted
 from inspector.logs.formats.table import PROMPT_KEYS
 from inspector.logs.formats.usage import count_in, usage_of
@@ -25,7 +25,7 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
     for place, record in records:
         rows = objects(record["data"], "data") if isinstance(record.get("data"), list) else [record]
         entries = (_call(place.line, row) for row in rows)
-        yield from (checked(entry) if isinstance(entry, Call) else entry for entry in entries)
+        yield from (with_caveats(entry) if isinstance(entry, Call) else entry for entry in entries)
 
 
 def _call(line: int, record: Fields) -> Entry:

@@ -29,19 +29,19 @@ _STRING = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
 _LIST = rf"""\[(?:[\d, ]++|None|{_STRING}|\[[\d, ]*+\])*+\]"""
 _VALUE = rf"""(?:{_STRING}|{_LIST}|[\d.]++)"""
 _FIELD = re.compile(rf"""(?:\b(\w++)=|'(\w++)': )({_VALUE}(?: \.\.\. {_VALUE})?)?|{_STRING}""")
-_OF_A_REQUEST = ("rid", "text", "input_ids", "extra_key", "cache_salt", "lora_path", "received_time", "model")
-_OF_A_REPLY = ("text", "output_ids")
+_REQUEST_KEYS = ("rid", "text", "input_ids", "extra_key", "cache_salt", "lora_path", "received_time", "model")
+_REPLY_KEYS = ("text", "output_ids")
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 # What stands in the middle of a list that the JSON format has cut.
 _DOTS = "..."
 
-_NOT_WHOLE = Caveat("SGLang cut these prompts or left them out. Run it with --log-requests-level 3.", partial=True)
+_CUT_OR_MISSING = Caveat("SGLang cut these prompts or left them out. Run it with --log-requests-level 3.", partial=True)
 _OWN_CACHE = Caveat(
     "These are from SGLang's log. Its cache is --cache radix, with its --page-size as --block-size.", False
 )
 
 
-def is_one(lines: Iterable[str]) -> bool:
+def is_log(lines: Iterable[str]) -> bool:
     """In a log of JSON records, a prompt may quote such a line."""
     marks = ((line, MARK.search(line, 0, _PREFIX)) for line in lines)
     return any(mark and '"' not in line[: mark.start()] for line, mark in marks)
@@ -95,7 +95,7 @@ def _unbatched(request: Fields) -> list[Fields]:
     )
     if batch is None:
         return [request]
-    columns = {key: request.get(key) for key in _OF_A_REQUEST}
+    columns = {key: request.get(key) for key in _REQUEST_KEYS}
     return [
         {key: value[at] if isinstance(value, list) and at < len(value) else value for key, value in columns.items()}
         for at in range(len(batch))
@@ -107,10 +107,10 @@ def _call(line: int, event: Fields, request: Fields, reply: Fields, name: str) -
         return PassedOver.OTHER_TRAFFIC
     if event.get("embeds") or "is_cross_encoder_request" in mapping(event.get("obj")):
         return PassedOver.NO_GENERATION
-    text, ids = _whole(request.get("text")), _whole(request.get("input_ids"))
+    text, ids = _unless_cut(request.get("text")), _unless_cut(request.get("input_ids"))
     # Beside ids, the text is what they decode to.
     body = {"prompt": text, "prompt_token_ids": ids, "add_special_tokens": False} if ids else {"prompt": text}
-    response = {"meta_info": reply.get("meta_info"), **{key: _whole(reply.get(key)) for key in _OF_A_REPLY}}
+    response = {"meta_info": reply.get("meta_info"), **{key: _unless_cut(reply.get(key)) for key in _REPLY_KEYS}}
     facts = {
         "timestamp": event.get("timestamp"),
         **{key: request.get(key) for key in ("extra_key", "cache_salt", "lora_path")},
@@ -121,14 +121,14 @@ def _call(line: int, event: Fields, request: Fields, reply: Fields, name: str) -
         response if reply else None,
         "plain",
         facts,
-        caveats=(_OWN_CACHE,) if text or ids else (_NOT_WHOLE,),
+        caveats=(_OWN_CACHE,) if text or ids else (_CUT_OR_MISSING,),
         # A request can begin in one hour's file and end in the next.
         id=(name, str(request["received_time"])) if request.get("received_time") else None,
         source=request,
     )
 
 
-def _whole(value: Any) -> Any:
+def _unless_cut(value: Any) -> Any:
     is_cut = is_halved(value) if isinstance(value, str) else isinstance(value, list) and _DOTS in value
     return None if is_cut else value
 
@@ -142,10 +142,10 @@ def _from_text(line: str, mark: re.Match[str]) -> Fields:
     for found in _FIELD.finditer(line, mark.end()):
         key, source = found[1] or found[2], found[3]
         if found[1] == "out":
-            replies = {name: [] for name in (*_OF_A_REPLY, *_COUNTS)}
+            replies = {name: [] for name in (*_REPLY_KEYS, *_COUNTS)}
         elif source and replies is not None and key in replies:
             replies[key].append(_literal(source))
-        elif source and replies is None and key in _OF_A_REQUEST:
+        elif source and replies is None and key in _REQUEST_KEYS:
             request.setdefault(key, _literal(source))
     rows = (dict(zip(replies or (), row, strict=True)) for row in zip_longest(*(replies or {}).values()))
     time = _TIME.search(line, 0, mark.start())

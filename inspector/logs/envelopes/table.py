@@ -64,10 +64,10 @@ ENVELOPES = {
 _KEYS = frozenset(key for envelope in ENVELOPES.values() for key in envelope.keys)
 
 
-def opened(
+def open_envelopes(
     records: Iterable[Record | Entry], file: str, only: str | None
 ) -> Iterator[tuple[str | None, Record | Entry]]:
-    """Each with its envelope's name. A record that is in none comes as it is. `only` takes all for that envelope."""
+    """Each with its envelope's name. A record that is in none comes as it is. `only` forces one envelope."""
     gathered: dict[str, list[Logged]] = {}
     for record in records:
         if not (isinstance(record, Record) and isinstance(record.value, dict)) or record.problem:
@@ -85,7 +85,7 @@ def opened(
 
 
 def may_be_in_envelope(value: object) -> bool:
-    """Whatever else its file holds."""
+    """Whether it could belong to an export, depending on the other records of its file."""
     return isinstance(value, dict) and _recognised(value, ENVELOPES, None)[0] is not None
 
 

@@ -28,7 +28,7 @@ _SHORT = Caveat(
 _FLAT = Caveat("These prompts are logged as plain text, so no chat template is applied.")
 # The usual limits on an attribute's length. A text that is cut there has no mark.
 _ATTRIBUTE_LIMITS = (4095, 4096, 8192, 16_384, 32_768, 65_536)
-# A tokenizer needs no more than a token for so many letters, nor for any other byte.
+# An upper bound on tokens: one for each so many letters, and one for each other byte.
 _LETTERS_IN_TOKEN = 2.5
 _LETTERS = (string.ascii_letters + " ").encode()
 # What a provider may add unseen: its template, and Anthropic's instructions for tools.
@@ -39,7 +39,7 @@ class Span(NamedTuple):
     parent: Hashable
     # None for one that is no call to a model.
     call: Entry | None
-    # Whether it is a tool or an agent. Calls inside it are others than the call around it.
+    # Whether it is a tool or an agent. A call inside one is not the same call as the one around it.
     is_boundary: bool = False
 
 
@@ -55,7 +55,7 @@ def innermost(spans: Mapping[Hashable, Span]) -> Iterator[Entry]:
             while inside[wrapper] == 1 and wrapper is not None:
                 entry, inside[wrapper], wrapper = _filled(entry, spans[wrapper].call), 2, wrappers[wrapper]
             entries.append(entry)
-    calls = [checked(entry) for entry in entries if isinstance(entry, Call)]
+    calls = [with_caveats(entry) for entry in entries if isinstance(entry, Call)]
     yield from sorted(calls, key=lambda call: (call.line, times.seconds(call.facts.get("timestamp")) or 0))
     yield from (entry for entry in entries if isinstance(entry, PassedOver))
 
@@ -78,8 +78,8 @@ def _filled(inner: Entry | None, outer: Entry | None) -> Entry | None:
     return replace(inner, request=request, response=response, facts=facts, usage=usage)
 
 
-def checked(call: Call) -> Call:
-    """A call whose prompt cannot be read still has its usage."""
+def with_caveats(call: Call) -> Call:
+    """Notes what a tracer cut or left out of the prompt. A call whose prompt cannot be read keeps its usage."""
     if call.request is None:
         return call
     try:
@@ -95,6 +95,7 @@ def checked(call: Call) -> Call:
 
 
 def _is_short(request: Request) -> bool:
+    """Whether it begins with a tool's result, or has too little text for the tokens that the server counted."""
     prompt, unseen = request.prompt, _TEMPLATE_TOKENS
     if isinstance(prompt, Chat):
         if next((one["role"] for one in prompt.messages if one.get("role") != "system"), None) == "tool":

@@ -23,9 +23,9 @@ LOG_LINE = re.compile(r"\b(?:INFO|DEBUG|WARNING|ERROR) (\d\d)-(\d\d) (\d\d):(\d\
 _REQUEST = re.compile(r"(?:Received\srequest\s(\S+):\s|Request\s(\S+)\sdetails:\s)")
 _BODY = re.compile(r"Request (\S+) JSON body: ")
 _RESPONSE = re.compile(r"Generated response (\S+?)( \(streaming \w+\))?(?: details)?: ")
-_FORMATTED = re.compile(r'\{(?=[^{]*"levelname")')
+_JSON_LINE = re.compile(r'\{(?=[^{]*"levelname")')
 _MARKS = (_REQUEST, _BODY, _RESPONSE)
-# The other lines have the body's id between a route's prefix and a prompt's number.
+# On every line but the body's, the id stands between a route's prefix and a prompt's number.
 _ID = re.compile(r"(?:chatcmpl-|cmpl-)?(.*?)(?:-\d{1,4})?")
 _STRING = r"""('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|None)(?=,|\.?\s*$)"""
 _PROMPT, _OUTPUT = re.compile(f"prompt: {_STRING}"), re.compile(f"output: {_STRING}")
@@ -66,14 +66,14 @@ class _Served:
     caveats: tuple[Caveat, ...] = ()
 
 
-def is_one(head: str, lines: list[str]) -> bool:
+def is_log(head: str, lines: list[str]) -> bool:
     return (
         bool(_REQUEST.search(head) or _BODY.search(head))
         or sum(bool(LOG_LINE.search(line, 0, 200)) for line in lines) >= 3
     )
 
 
-def is_formatted(line: str) -> bool:
+def is_json_line(line: str) -> bool:
     record = unquoted(line) if '"levelname"' in line[:_PREFIX] else None
     return isinstance(record, dict) and "message" in record and str(record.get("name")).startswith("vllm")
 
@@ -86,7 +86,7 @@ def read(stream: TextStream) -> Iterator[Record | Entry]:
         if line is None:
             problems.append(Record(number, problem=TOO_LARGE))
             continue
-        line, time = _unformatted(line)
+        line, time = _message_and_time(line)
         found = min(filter(None, (mark.search(line, 0, _PREFIX) for mark in _MARKS)), key=re.Match.start, default=None)
         if found is None:
             continue
@@ -123,14 +123,14 @@ def _is_marked(text: str) -> bool:
     return any(mark.search(text) for mark in _MARKS)
 
 
-def _unformatted(line: str) -> tuple[str, float | None]:
+def _message_and_time(line: str) -> tuple[str, float | None]:
     """A line of the JSON formatter as its message and time. Any other stays as it is."""
     try:
         # Docker and kubectl put a name or a time in front.
-        start = _FORMATTED.search(line, 0, _PREFIX)
+        start = _JSON_LINE.search(line, 0, _PREFIX)
         record = parse(line[start.start() :]) if start and not _is_marked(line[: start.start()]) else {}
     except ValueError:
-        # Cut short, so what it holds will be found to be too.
+        # It is cut short. Read as plain text, its request is then reported as cut short.
         return line, None
     return str(record.get("message", line)), times.seconds(str(record.get("asctime")).replace(",", "."))
 

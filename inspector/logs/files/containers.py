@@ -30,7 +30,7 @@ _JSON_START = re.compile(r'\s*(?:\{\s*["}]|\[\s*(?:[\[\]{"]|\d+\s*,))')
 _JSON_STRING = re.compile(r'\s*"(?:[^"\\]++|\\.)*+"\s*')
 _CASSETTE = re.compile(r"^(?:http_)?interactions: *(?:\[\])?$", re.MULTILINE)
 # A file with any other ending is some other program's, until the user says otherwise.
-_OF_PROMPTS = ("", "txt", "text", "prompts")
+_PROMPT_FILE_ENDINGS = ("", "txt", "text", "prompts")
 
 
 def detect(first: bytes, head: str, name: str, field: str | None) -> Container:
@@ -45,16 +45,16 @@ def detect(first: bytes, head: str, name: str, field: str | None) -> Container:
             raise UserError(
                 f"{name} is a server's log inside Docker's. Unwrap it: jq -j .log FILE | prefix-inspect analyze -"
             )
-        if not field and any(map(vllm_log.is_formatted, lines)):
+        if not field and any(map(vllm_log.is_json_line, lines)):
             return Container.VLLM_LOG
-        return Container.SGLANG_LOG if not field and sglang_log.is_one(lines) else Container.JSON
+        return Container.SGLANG_LOG if not field and sglang_log.is_log(lines) else Container.JSON
     if ending in ("csv", "tsv"):
         return Container.CSV
-    if sglang_log.is_one(head.split("\n")):
+    if sglang_log.is_log(head.split("\n")):
         return Container.SGLANG_LOG
     if _CASSETTE.search(head):
         return Container.YAML
-    if vllm_log.is_one(head, lines):
+    if vllm_log.is_log(head, lines):
         return Container.VLLM_LOG
     if ending in ("json", "jsonl", "ndjson") or not lines:
         return Container.JSON
@@ -64,7 +64,7 @@ def detect(first: bytes, head: str, name: str, field: str | None) -> Container:
         return Container.CSV
     if all(_JSON_STRING.fullmatch(line) for line in lines[:-1] or lines):
         return Container.JSON
-    if (kind := other_kinds.text_kind(head, lines)) or ending not in _OF_PROMPTS:
+    if (kind := other_kinds.text_kind(head, lines)) or ending not in _PROMPT_FILE_ENDINGS:
         raise NotALog(f"{name} looks like {kind or other_kinds.kind_by_ending(ending)}")
     return Container.TEXT
 

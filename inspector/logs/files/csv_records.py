@@ -15,7 +15,7 @@ from inspector.logs.files.stream import MAX_RECORD_CHARS, TOO_LARGE, Record, Tex
 PROMPT_COLUMNS = ("prompt", "text", "messages", "prompt_token_ids", "input", "hash_ids")
 
 # A table of calls without their prompts has one of these.
-_OF_USAGE = ("cached_tokens", "cache_read_input_tokens", "cached_input_tokens", "call_type", "usage_details")
+_USAGE_COLUMNS = ("cached_tokens", "cache_read_input_tokens", "cached_input_tokens", "call_type", "usage_details")
 _JSON_COLUMNS = frozenset(
     {"messages", "tools", "prompt_token_ids", "output_token_ids", "chat_template_kwargs", "hash_ids"}
 )
@@ -35,7 +35,7 @@ class Header(Struct, frozen=True):
 
 def find_header(head: str, field: str | None) -> Header | None:
     """The row that names a prompt column. Rows above it are titles, which may hold such a word too."""
-    wanted = {canonical(field), canonical(field.partition(".")[0])} if field else {*PROMPT_COLUMNS, *_OF_USAGE}
+    wanted = {canonical(field), canonical(field.partition(".")[0])} if field else {*PROMPT_COLUMNS, *_USAGE_COLUMNS}
     found = []
     for number, line in enumerate(head.split("\n", _MOST_TITLE_ROWS)[:_MOST_TITLE_ROWS], 1):
         for delimiter in [found for found in _DELIMITERS if found in line] or _NO_DELIMITER:
@@ -79,11 +79,11 @@ def csv_records(stream: TextStream, header: Header) -> Iterator[Record]:
         if too_large:
             too_large = False
             yield Record(first, problem=TOO_LARGE)
-        elif any(cell.strip() for cell in cells) and not _repeats(cells, header):
+        elif any(cell.strip() for cell in cells) and not _is_header(cells, header):
             yield _record(first, cells, header)
 
 
-def _repeats(cells: list[str], header: Header) -> bool:
+def _is_header(cells: list[str], header: Header) -> bool:
     """Joined files repeat their header."""
     return len(cells) == len(header.columns) and all(
         len(cell) < 100 and canonical(cell) == column for cell, column in zip(cells, header.columns, strict=True)

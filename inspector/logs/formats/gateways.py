@@ -1,4 +1,4 @@
-"""How gateways, SDKs and tracers rearrange a request, undone before its format is told."""
+"""How gateways, SDKs and tracers rearrange a request, undone before its format is detected."""
 
 from inspector.logs.fields import Fields, fields, unquoted
 from inspector.logs.formats import frameworks

@@ -1,4 +1,4 @@
-"""Cache breakpoints and settings. Readers leave each mark on its block, and `lifted` then takes them all off."""
+"""Cache breakpoints and settings. Readers leave each mark on its block, and `extract` then takes them all off."""
 
 import re
 import sys
@@ -14,7 +14,7 @@ from inspector.logs.request import HostedFields, Mark, Request
 MARK = "cache_control"
 # On a system message whose blocks were joined into one text: those blocks.
 JOINED = "joined_from"
-PARAMETERS = frozenset(
+_PARAMETERS = frozenset(
     {MARK, "tool_choice", "thinking", "output_config", "speed", "parallel_tool_calls", "response_format", "text"}
     | {
         "reasoning",
@@ -43,11 +43,12 @@ def address(chat: Chat, message: int) -> int:
     return message if message < len(list(takewhile(is_system, chat.messages))) else message - len(chat.messages)
 
 
-def lifted(request: Request, record: Fields) -> Request:
+def extract(request: Request, record: Fields) -> Request:
+    """Moves the marks from its prompt to `hosted`, with the record's settings for a hosted cache."""
     if not isinstance(chat := request.prompt, Chat):
         return request
     marks = [Mark(None, _unless_last(at, chat.tools), ttl=_ttl(t)) for at, t in enumerate(chat.tools) if MARK in t]
-    marked = [at for at, message in enumerate(chat.messages) if _holds_any(message)]
+    marked = [at for at, message in enumerate(chat.messages) if _has_marks(message)]
     marks += [mark for at in marked for mark in _marks_in(chat.messages[at], address(chat, at))]
     parameters = _parameters(record)
     kinds = (str(mapping(tool).get("type")) for tool in _listed(unquoted(record.get("tools"))))
@@ -70,14 +71,14 @@ def _parameters(record: Fields) -> Fields:
             **mapping(record.get("additional_model_request_fields")),
             **({"tool_choice": choice} if choice else {}),
         }
-    return {key: record[key] for key in sorted(PARAMETERS.intersection(record))}
+    return {key: record[key] for key in sorted(_PARAMETERS.intersection(record))}
 
 
 def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _holds_any(message: Message) -> bool:
+def _has_marks(message: Message) -> bool:
     if MARK in message or JOINED in message:
         return True
     if type(message.get("content")) is str and "tool_calls" not in message:
@@ -111,5 +112,5 @@ def _unmarked(chat: Chat) -> Chat:
         inner = {key: list(map(bare, given[key])) for key in ("content", "tool_calls") if _listed(given.get(key))}
         return bare(given) | inner
 
-    messages = tuple(message(one) if _holds_any(one) else one for one in chat.messages)
+    messages = tuple(message(one) if _has_marks(one) else one for one in chat.messages)
     return replace(chat, messages=messages, tools=tuple(map(bare, chat.tools)))

@@ -24,7 +24,8 @@ _RELEASES = (
 )
 _SAMPLING = ("max_tokens", "temperature", "top_p", "seed", "stop", "stop_token_ids", "ignore_eos")
 _SAMPLING_KEYS = frozenset({*_SAMPLING, "max_completion_tokens", "max_output_tokens", "stop_sequences"})
-_OF_A_SENDER = _SAMPLING_KEYS | {
+# A record with none of these says nothing of its model, partition, sender or sampling.
+_SENDER_KEYS = _SAMPLING_KEYS | {
     "model",
     "url",
     "cache_salt",
@@ -34,7 +35,7 @@ _OF_A_SENDER = _SAMPLING_KEYS | {
     *(path.partition(".")[0] for path in _ADAPTERS + _USERS + _SESSIONS + _RELEASES),
 }
 # A record with none of these has no reply to read.
-_OF_A_REPLY = USAGE_KEYS | {
+_REPLY_KEYS = USAGE_KEYS | {
     *("response", "choices", "candidates", "status", "output", "completion"),
     *("output_token_ids", "output_ids", "prompt_token_ids"),
 }
@@ -53,7 +54,7 @@ def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
     if "duration_ms" in record or "ttft_ms" in record:
         found |= {"duration": times.span(record.get("duration_ms")), "ttft": times.span(record.get("ttft_ms"))}
         found["proxied"] = PROXY_LOG in record and found["duration"] is not None
-    if not _OF_A_SENDER.isdisjoint(record):
+    if not _SENDER_KEYS.isdisjoint(record):
         found |= {
             "model": _model(record),
             "adapter": _name(record, _ADAPTERS),
@@ -65,7 +66,7 @@ def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
         }
     caveats = [times.UNREADABLE] if logged_time not in (None, "") and found["time"] is None else []
     # A reply and its usage belong to one request, and not to each turn of a transcript.
-    if len(requests) == 1 and not _OF_A_REPLY.isdisjoint(record):
+    if len(requests) == 1 and not _REPLY_KEYS.isdisjoint(record):
         _read_response(record, requests[0], found, caveats)
     if PROXY_LOG in record and logged_time:
         # The proxy saw when it came. A time in its body is whatever the client put there.

@@ -1,7 +1,7 @@
 """A shortcut for the commonest record: a chat whose messages each have a role and a string, and nothing else.
 
-Such messages cannot change which format a record is in. So it is told and read with only its first and last message,
-and those between are put back here. With none but the usual fields beside them, there is nothing to tell at all.
+Such messages cannot change which format a record is in. So `table` detects and reads it with only its first and last
+message, and the others are put back here. If it has only the usual fields, detection is skipped altogether.
 """
 
 from functools import cache
@@ -16,7 +16,7 @@ from inspector.logs.request import LOGGED_AT, Request
 
 _ROLES = {"user": "user", "assistant": "assistant"}
 _FIRST_ROLES = _ROLES | {"system": "system"}
-# No format is told by these, and none of them reaches the prompt.
+# No format is detected by these, and none of them reaches the prompt.
 _USUAL = frozenset(
     {"messages", "model", "timestamp", "user", "session_id", "cache_salt", "duration_ms", "ttft_ms", "output_length"}
     | {"max_tokens", "temperature", "top_p", "seed", "stream"}
@@ -25,7 +25,7 @@ _NEVER_NULL = frozenset({str, list, int, float, bool})
 
 
 def messages_of(record: Any) -> list[Message] | None:
-    """As they are read. None unless all are plain, and a user's is last."""
+    """Its messages, as `openai_chat` would read them. None unless all are plain and a user's is last."""
     if type(record) is not dict or type(given := record.get("messages")) is not list:
         return None
     try:
@@ -55,12 +55,12 @@ def is_usual(record: dict[str, Any]) -> bool:
     )
 
 
-def with_ends_alone(record: dict[str, Any]) -> dict[str, Any]:
+def first_and_last(record: dict[str, Any]) -> dict[str, Any]:
     return {**record, "messages": [record["messages"][0], record["messages"][-1]]}
 
 
-def with_all(request: Request, messages: list[Message]) -> Request:
-    """`request` was read from the two ends."""
+def with_middle(request: Request, messages: list[Message]) -> Request:
+    """Puts the other messages back into a request that was read from the first and last."""
     chat = request.prompt
     assert isinstance(chat, Chat)
     return replace(request, prompt=replace(chat, messages=(*chat.messages[:-1], *messages[1:])))

@@ -1,4 +1,4 @@
-"""Tells a hosted API's own reply from that of a server which is only called by its models' names."""
+"""Tells which hosted API wrote a reply. A model's name is not enough, as people send such names to vLLM too."""
 
 import re
 
@@ -12,9 +12,10 @@ _NAMES = {
     Provider.GEMINI: re.compile("gemini-"),
 }
 # Only vLLM, SGLang and llama-server write these, mostly as null.
-_OF_OWN_SERVERS = ("prompt_token_ids", "prompt_logprobs", "kv_transfer_params", "timings", "meta_info")
-_OF_CLAUDE = ("cache_creation_input_tokens", "cache_write_input_tokens")
-_OF_OPENAI = re.compile(r"fp_|resp_|.*-20\d\d-\d\d-\d\d$")
+_SELF_HOSTED_KEYS = ("prompt_token_ids", "prompt_logprobs", "kv_transfer_params", "timings", "meta_info")
+_CLAUDE_USAGE_KEYS = ("cache_creation_input_tokens", "cache_write_input_tokens")
+# How OpenAI writes a fingerprint, a reply's id, or a dated model name.
+_OPENAI_ID = re.compile(r"fp_|resp_|.*-20\d\d-\d\d-\d\d$")
 
 
 def by_name(model: str | None) -> Provider | None:
@@ -26,7 +27,7 @@ def of_reply(model: str | None, reply: Fields, logged: object) -> Provider | Non
     usage, provider = mapping(reply.get("usage")), by_name(model) or by_name(str(reply.get("model")))
     if "prompt_token_count" in mapping(reply.get("usage_metadata")):
         return Provider.GEMINI
-    if not usage or (isinstance(logged, dict) and any(key in logged for key in _OF_OWN_SERVERS)):
+    if not usage or (isinstance(logged, dict) and any(key in logged for key in _SELF_HOSTED_KEYS)):
         return None
     if "prompt_cache_hit_tokens" in usage:
         return Provider.DEEPSEEK
@@ -36,9 +37,9 @@ def of_reply(model: str | None, reply: Fields, logged: object) -> Provider | Non
     if provider is Provider.ANTHROPIC:
         # vLLM's Anthropic route keeps the id of the chat reply that it converts.
         is_converted = reply.get("type") == "message" and str(reply.get("id")).startswith("chatcmpl")
-        return provider if any(key in usage for key in _OF_CLAUDE) and not is_converted else None
+        return provider if any(key in usage for key in _CLAUDE_USAGE_KEYS) and not is_converted else None
     has_trait = "service_tier" in reply or any(
         at_path(usage, f"prompt_tokens_details.{key}") is not None for key in ("audio_tokens", "cache_write_tokens")
     )
-    has_trait |= any(_OF_OPENAI.match(str(reply.get(key))) for key in ("system_fingerprint", "id", "model"))
+    has_trait |= any(_OPENAI_ID.match(str(reply.get(key))) for key in ("system_fingerprint", "id", "model"))
     return provider if provider is Provider.OPENAI and has_trait else None

@@ -126,9 +126,9 @@ def read_record(value: Any, name: str | None, *, is_request: bool = False) -> tu
             return "openai", with_metadata([Request(Chat(tuple(messages)))], value)
         # An error is raised again below, with the right message's number.
         with suppress(RequestError):
-            found, requests = _read_whole(plain_chat.with_ends_alone(value), name, is_request)
+            found, requests = _read_whole(plain_chat.first_and_last(value), name, is_request)
             if found == "openai" and len(messages) > 1:
-                return found, [plain_chat.with_all(requests[0], messages)]
+                return found, [plain_chat.with_middle(requests[0], messages)]
     return _read_whole(value, name, is_request)
 
 
@@ -148,14 +148,14 @@ def _read_whole(value: object, name: str | None, is_request: bool) -> tuple[str,
     elif record.get("messages") == [] and not record.get("prompt"):
         requests = plain.read({"prompt": ""})
     else:
-        requests = [marks.lifted(request, record) for request in FORMATS[name].read(record)]
-    requests = list(map(_judged_by_usage, with_metadata(requests, record)))
+        requests = [marks.extract(request, record) for request in FORMATS[name].read(record)]
+    requests = list(map(_with_missing_prompt_noted, with_metadata(requests, record)))
     if name not in OWN_APIS and (caveats := gateways.unread(record)):
         requests = [replace(request, caveats=(*request.caveats, *caveats)) for request in requests]
     return name, requests
 
 
-def _judged_by_usage(request: Request) -> Request:
+def _with_missing_prompt_noted(request: Request) -> Request:
     """A prompt that looks empty, and that the server counted tokens of, was left out of the log."""
     if isinstance(request.prompt, Missing) and request.reported_prompt_tokens and plain.EMPTY in request.caveats:
         return replace(request, caveats=tuple(usage.NO_PROMPT if c == plain.EMPTY else c for c in request.caveats))

@@ -10,13 +10,13 @@ from inspector.logs.fields import Fields, mapping, whole_number
 from inspector.logs.request import Caveat, Missing, Request
 
 NO_PROMPT = Caveat("The log has no prompt for these.", partial=True)
-_APART = Caveat(
+_COUNTED_APART = Caveat(
     "More tokens are cached than the prompt has, so the two are added up, as in Anthropic's counts.",
     estimate=False,
 )
 _WRITTEN = ("cache_creation_input_tokens", "cache_write_input_tokens")
 # A row of counts has one of these.
-FLAT_CACHED = ("cached_tokens", "cache_read_input_tokens", "cached_input_tokens")
+_FLAT_CACHED = ("cached_tokens", "cache_read_input_tokens", "cached_input_tokens")
 # A record with none of these has no usage.
 USAGE_KEYS = frozenset(
     {"usage", "usage_metadata", "meta_info", "timings", "cached_tokens", "prompt_eval_count", "output_length"}
@@ -102,17 +102,19 @@ def matches(record: Fields) -> bool:
     if "uncached_tokens" in record:
         return False
     replies = (record, response := mapping(record.get("response")), mapping(response.get("body")))
-    return any(usage_of(reply).prompt for reply in replies) or not record.keys().isdisjoint(FLAT_CACHED)
+    return any(usage_of(reply).prompt for reply in replies) or not record.keys().isdisjoint(_FLAT_CACHED)
 
 
 def read(record: Fields) -> list[Request]:
-    if record.keys().isdisjoint(FLAT_CACHED) or usage_of(record).prompt:
+    if record.keys().isdisjoint(_FLAT_CACHED) or usage_of(record).prompt:
         return [Request(Missing(), caveats=(NO_PROMPT,))]
     if any(isinstance(cell, str) and cell.strip().lower() in ("total", "sum") for cell in record.values()):
         raise RequestError("The row is a total, and no call.")
     flat = usage_of({"usage": record})
     if flat.prompt is None or flat.cached is None:
         raise RequestError("Its counts of prompt and cached tokens must be whole numbers, in digits alone.")
-    prompt, caveats = (flat.prompt, ()) if flat.cached <= flat.prompt else (flat.prompt + flat.cached, (_APART,))
+    prompt, caveats = (
+        (flat.prompt, ()) if flat.cached <= flat.prompt else (flat.prompt + flat.cached, (_COUNTED_APART,))
+    )
     counts = {"reported_cached_tokens": flat.cached, "reported_written_tokens": flat.written}
     return [replace(Request(Missing(), reported_prompt_tokens=prompt, caveats=(NO_PROMPT, *caveats)), **counts)]
