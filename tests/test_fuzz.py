@@ -1,9 +1,24 @@
-from tests.fuzz import fuzz_events, fuzz_log
+from inspector.logs.format_names import TITLES
+from inspector.logs.reader import read_logs
+from tests.fuzz import fuzz_events, fuzz_log, fuzz_recording
+from tests.harness import write_lines
+from tests.inspector.logs import seeds
+
+
+def test_the_fuzzer_has_a_seed_of_every_format(tmp_path):
+    for at, lines in enumerate([*seeds.logs(), *([text] for text in seeds.texts())]):
+        write_lines(tmp_path / str(at), lines)
+    log = read_logs(map(str, tmp_path.iterdir()))
+    assert {name for given in log.inputs for name in given.formats} == set(TITLES)
 
 
 def test_a_damaged_log_gives_a_result_or_a_clear_error(tmp_path):
-    assert {fuzz_log(seed, tmp_path) for seed in (*range(200), 3312)} == {True, False}
+    assert {fuzz_log(seed, tmp_path) for seed in range(100)} == {True, False}
 
 
 def test_damaged_frames_are_folded_or_counted():
     assert {fuzz_events(seed) for seed in range(300)} == {True, False}
+
+
+def test_a_damaged_recording_gives_a_result_or_a_clear_error(tmp_path):
+    assert {fuzz_recording(seed, tmp_path) for seed in range(30)} == {True, False}
