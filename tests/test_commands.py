@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import click
@@ -9,6 +11,7 @@ import pytest
 from click.shell_completion import ShellComplete
 
 from inspector.cli.main import main
+from inspector.logs.samples import samples
 from tests.harness import cli
 
 ROOT = Path(__file__).parents[1]
@@ -58,6 +61,26 @@ def test_a_shell_is_offered_commands_lessons_and_files():
     assert offered("demo", "ev") == [("plain", "eviction")]
     assert offered("analyze", "pro") == offered("serve", "--chat-template", "pro") == [("file", "pro")]
     assert "_PREFIX_INSPECT_COMPLETE" in cli("completion", "zsh").stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "offered"),
+    [
+        ("analyze sample : clock_f", "clock_first"),
+        ("compare sample : week sample : we", "week"),
+        ("attach tcp : //127.0.0.1 : 5557 --the", "--theme"),
+        ("analyze sample : week --fail-under-r", "--fail-under-reported"),
+        ("watch sam", " ".join(f"sample:{name}" for name in samples())),
+        ("watch sample :", " ".join(samples())),
+    ],
+    ids=range(6),
+)
+def test_bash_completes_words_that_it_splits_at_colons(words, offered, tmp_path):
+    script = f"""{cli("completion", "bash").stdout}
+        COMP_WORDS=(prefix-inspect {words}); COMP_CWORD={len(words.split())}
+        _prefix_inspect_completion {Path(sys.executable).with_name("prefix-inspect")}; echo "${{COMPREPLY[*]}}"
+    """
+    assert subprocess.check_output(["bash", "-c", script], text=True, cwd=tmp_path).strip() == offered
 
 
 def test_the_worked_example_prints_what_its_page_says(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from engine.errors import UserError
+from engine.torch_check import require_torch
 from inspector.cli import completion, gating, options, outputs, replaying
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.files)
+@click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.logs)
 @replaying.replay_options
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option(
@@ -78,6 +79,7 @@ def analyze(
         raise click.UsageError("--max-tokens needs --engine: a replay runs no model.")
     if use_engine:
         settings.check_for_engine("Leave out --engine to replay others.")
+        require_torch("Or leave out --engine: a replay needs no model.")
     if use_engine and (replicas, router) != (1, None):
         raise click.UsageError("The engine is one replica. Leave out --engine to replay several.")
     if redact and write_fixed:

@@ -9,8 +9,8 @@ from inspector.cli import completion, replaying
 
 
 @click.command()
-@click.argument("before", shell_complete=completion.files)
-@click.argument("after", shell_complete=completion.files)
+@click.argument("before", shell_complete=completion.logs)
+@click.argument("after", shell_complete=completion.logs)
 @replaying.replay_options
 @click.option("--json", "as_json", is_flag=True, help="Print the comparison as JSON.")
 def compare(

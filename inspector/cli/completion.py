@@ -1,9 +1,32 @@
 """`prefix-inspect completion`, and what a shell is offered for arguments."""
 
+from pathlib import Path
+
 import click
-from click.shell_completion import CompletionItem, get_completion_class
+from click.shell_completion import BashComplete, CompletionItem, add_completion_class, get_completion_class
 
 _SHELLS = ("bash", "zsh", "fish")
+
+
+@add_completion_class
+class _Bash(BashComplete):
+    """bash splits `sample:week` and `http://host:8000` at their colons, and replaces only what follows the last one."""
+
+    _kept = ""
+
+    def get_completion_args(self) -> tuple[list[str], str]:
+        args, incomplete = super().get_completion_args()
+        words: list[str] = []
+        for word in (*args, incomplete):
+            if words and word and (word == ":" or words[-1].endswith(":")):
+                words[-1] += word
+            else:
+                words.append(word)
+        self._kept = words[-1][: words[-1].rfind(":") + 1]
+        return words[:-1], words[-1]
+
+    def format_completion(self, item: CompletionItem) -> str:
+        return super().format_completion(CompletionItem(item.value.removeprefix(self._kept), item.type))
 
 
 @click.command()
@@ -24,6 +47,16 @@ def completion(ctx: click.Context, shell: str) -> None:
 
 def files(_: click.Context, __: click.Parameter, typed: str) -> list[CompletionItem]:
     return [CompletionItem(typed, type="file")]
+
+
+def logs(ctx: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    """A shell cannot be offered both, so the bundled samples come only where no file begins like this."""
+    from inspector.logs.samples import SAMPLE, samples
+
+    names = [SAMPLE + name for name in samples() if typed and (SAMPLE + name).startswith(typed)]
+    if names and not any(Path().glob(f"{typed}*")):
+        return list(map(CompletionItem, names))
+    return files(ctx, parameter, typed)
 
 
 def lessons(_: click.Context, __: click.Parameter, typed: str) -> list[CompletionItem]:

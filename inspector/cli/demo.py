@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from engine.errors import UserError
+from engine.torch_check import require_torch
 from inspector.cli import completion, screen
 
 if TYPE_CHECKING:
@@ -48,7 +49,9 @@ def demo(name: str | None, listing: bool, plain: bool, worksheet: bool, key: boo
     lessons = [LESSONS[name]] if name else list(LESSONS.values())
     if worksheet:
         click.echo("\n\n\n".join("\n\n".join(paper.worksheet(lesson)) for lesson in lessons))
-    elif plain or key:
+        return
+    require_torch("Without it, only --list and --worksheet work.")
+    if plain or key:
         _print(lessons, paper.answer_key if key else paper.handout, device)
     else:
         screen.need_terminal(instead="pass --list, --plain or --worksheet")

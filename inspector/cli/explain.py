@@ -10,7 +10,7 @@ from inspector.cli import completion, replaying
 
 
 @click.command()
-@click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.files)
+@click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.logs)
 @click.argument("index", metavar="NUMBER")
 @replaying.replay_options
 def explain(

@@ -12,7 +12,7 @@ from inspector.cli import completion, options, replaying
 
 
 @click.command()
-@click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.files)
+@click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.logs)
 @click.option("--upstream", required=True, metavar="URL", help="The server to send the requests to.")
 @click.option("--api-key", metavar="KEY", envvar="PREFIX_INSPECT_UPSTREAM_KEY", show_envvar=True, help="Its key.")
 @options.count_option("--limit", "Send only the log's first so many requests.")

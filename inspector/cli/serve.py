@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from engine.torch_check import require_torch
 from inspector.cli import completion, options, replaying
 
 _DEFAULT_TOKENS = 16_384
@@ -59,6 +60,7 @@ def serve(
     from inspector.sources.attach.address import is_loopback, zmq_endpoint
     from inspector.wording import WHOLE_WINDOWS, loading_text, visible
 
+    require_torch()
     settings, tenants = Settings(**given), read_keys(keys, api_key_file)
     config = settings.engine_config(
         None, spare_a_core=True, events=events and zmq_endpoint(events).replace("//localhost:", "//127.0.0.1:")

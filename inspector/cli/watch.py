@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from engine.torch_check import require_torch
 from inspector.cli import completion, options, replaying, screen
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def dashboard_options(command: options.F) -> options.F:
 
 
 @click.command()
-@click.argument("files", nargs=-1, metavar="[FILE...]", shell_complete=completion.files)
+@click.argument("files", nargs=-1, metavar="[FILE...]", shell_complete=completion.logs)
 @dashboard_options
 def watch(
     files: tuple[str, ...],
@@ -75,6 +76,7 @@ def watch(
     private_file.check_new(record)
     if not no_model:
         settings.check_for_engine("Pass --no-model to watch another cache.")
+        require_torch("Or pass --no-model, which shows the cache without one.")
     if not files and (settings.format or settings.field or settings.tenant_field):
         raise click.UsageError("--format, --field and --tenant-field need a log: prefix-inspect watch FILE.")
     with progress_line() as progress:
