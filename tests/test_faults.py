@@ -158,6 +158,18 @@ def test_ctrl_c_ends_a_long_run_quietly():
         assert analysis.wait(60) == 128 + signal.SIGINT
 
 
+@pytest.mark.parametrize("module", ["click", "inspector.cli.watch", "msgspec", "tokenizers"])
+def test_ctrl_c_during_an_import_ends_quietly(module):
+    script = f"""
+import runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda event, args: event == "import" and args[0] == {module!r} and signal.raise_signal(signal.SIGINT))
+runpy.run_module("inspector", run_name="__main__")
+"""
+    result = subprocess.run([sys.executable, "-c", script, "analyze", "sample:tenants"], capture_output=True)
+    assert (result.returncode in (-signal.SIGINT, 128 + signal.SIGINT), result.stderr) == (True, b"")
+
+
 def test_a_models_own_code_is_never_run(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
