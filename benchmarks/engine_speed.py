@@ -2,10 +2,11 @@
 
 With --shape, the weights are random and no network is needed. On a GPU:
 
-    python benchmarks/engine_speed.py --device cuda --shape 8b --dtype float32 --dtype bfloat16
+    python benchmarks/engine_speed.py --device cuda --shape 8b --dtype float32 --dtype bfloat16 --cached 8192 --batch 64
 """
 
 import copy
+import gc
 import itertools
 import random
 import sys
@@ -15,7 +16,9 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from statistics import median
+from typing import Any
 
 import click
 import tokenizers
@@ -23,13 +26,18 @@ import torch
 import transformers
 
 from engine import events as ev
+from engine.cache.keys import blocks_for
 from engine.commands import Submit
 from engine.config import EngineConfig, SamplingParams
 from engine.core import Engine
-from engine.defaults import DEFAULT_MODEL
+from engine.defaults import ATTENTIONS, DEFAULT_MODEL
 from engine.hub import fetch_weights
 from engine.model.attention import ATTENTION_NAME
+from engine.model.decode import plan_decodes
 from engine.model.few_rows import FewRowsLinear, swap_linears
+from engine.model.flex import plan_flex
+from engine.model.kernels import LayerKind, Span
+from engine.model.plan import StepPlan
 from engine.model.runner import ModelRunner
 from engine.process.stream import Publisher, Subscriber
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
@@ -40,9 +48,9 @@ SHAPES = {
     "1b": (2048, 8192, 16, 32, 8, 128_256),
     "8b": (4096, 14_336, 32, 32, 8, 128_256),
 }
-PREFIX, NEW, STEPS, BATCH = 1024, 32, 12, 8
+PREFIX, NEW, STEPS = 1024, 32, 12
 # Of the logits' spread. In 16 bits the order of sums alone moves them this much.
-TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25}
+TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25, "float16": 0.05}
 
 
 def load(shape: str | None, device: str, dtype: str) -> transformers.PreTrainedModel:
@@ -57,24 +65,28 @@ def load(shape: str | None, device: str, dtype: str) -> transformers.PreTrainedM
         "num_key_value_heads",
         "vocab_size",
     )
-    config = transformers.LlamaConfig(**dict(zip(names, SHAPES[shape], strict=True)), max_position_embeddings=8192)
+    config = transformers.LlamaConfig(**dict(zip(names, SHAPES[shape], strict=True)), max_position_embeddings=131_072)
     torch.manual_seed(0)
     with torch.device(device):
         return auto.from_config(config, dtype=kind).eval()
 
 
 class Bench:
-    def __init__(self, model: transformers.PreTrainedModel, rounds: int) -> None:
+    def __init__(
+        self, model: transformers.PreTrainedModel, rounds: int, cached: int, batch: int, attention: str
+    ) -> None:
         self.model, self.rounds, self.rng, self.ids = model, rounds, random.Random(0), itertools.count(1)
-        self.config = EngineConfig(num_blocks=400)
+        self.cached, self.batch = cached, batch
+        self.config = EngineConfig(num_blocks=cached // 16 + 2 * batch + 300, max_running=batch, attention=attention)
+        model.set_attn_implementation(ATTENTION_NAME)
         self.runner = ModelRunner(model, self.config)
+        self.runner.start()
         backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
         self.tokenizer = Tokenizer("none", TokenizerSpec(backend.to_str(), {}, {}, None))
         self.publish: Callable[[ev.Batch], None] | None = None
         self.engine = Engine(
             self.config, self.runner, self.tokenizer, lambda batch: self.publish and self.publish(batch)
         )
-        model.set_attn_implementation(ATTENTION_NAME)
         self.prefix = self.tokens(PREFIX)
 
     def tokens(self, count: int) -> list[int]:
@@ -128,6 +140,8 @@ class Bench:
             return self.timed(lambda: self.forward([self.tokens(PREFIX + NEW)]).logits.argmax(-1).tolist())
 
     def decode(self, prompts: list[list[int]]) -> float:
+        # Cached first, so that all are admitted in one step and decode side by side.
+        self.first_token(prompts[0])
         self.start(prompts, STEPS + 1)
         while not self.engine.only_decoding:
             self.engine.step()
@@ -149,7 +163,7 @@ class Bench:
     def continuous_decode(self) -> float:
         """From the moment that every sequence has its first token."""
         generation = transformers.GenerationConfig(max_new_tokens=STEPS + 1, do_sample=False, eos_token_id=-1)
-        paging = transformers.ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=2048)
+        paging = transformers.ContinuousBatchingConfig(num_blocks=56 + self.batch, max_batch_tokens=2048)
         with (
             self.stock(),
             self.model.continuous_batching_context_manager(generation, continuous_batching_config=paging) as manager,
@@ -157,12 +171,28 @@ class Bench:
             manager.get_result(manager.add_request([*self.prefix, 5], max_new_tokens=2), 600)
 
             def measure() -> float:
-                manager.add_requests([self.prefix + self.tokens(4) for _ in range(BATCH)], record_timestamps=True)
-                stamps = [manager.get_result(timeout=600).timestamps for _ in range(BATCH)]
+                manager.add_requests([self.prefix + self.tokens(4) for _ in range(self.batch)], record_timestamps=True)
+                stamps = [manager.get_result(timeout=600).timestamps for _ in range(self.batch)]
                 return max(own[-1] for own in stamps) - max(own[0] for own in stamps)
 
             [seconds] = self.in_turns(measure)
         return seconds
+
+    def planning(self, shared: int, own: int) -> float:
+        """Of a decoding step, with its indexes and masks on the device. It reads no KV, so the pool is tiny."""
+        free = self.rng.sample(range(10_000), 10_000)
+        kv, prefix = self.runner.kv.new_zeros(1, 2, len(free), 16, 1, 1), [free.pop() for _ in range(shared // 16)]
+        ends = [shared + own - self.rng.randrange(32) for _ in range(64)]
+        tables = [prefix + [free.pop() for _ in range(blocks_for(end - shared, 16))] for end in ends]
+        spans = [Span(row, tables[row], end - 1, end) for row, end in enumerate(ends)]
+        planner = partial(plan_flex, batch_size=64) if self.config.attention == "flex" else plan_decodes
+
+        def plan() -> None:
+            step = StepPlan(kv, spans, planner)
+            step.clear_new_blocks()
+            step.attentions(LayerKind(groups=4))
+
+        return self.timed(plan)
 
     def logits_error(self) -> float:
         """Cold, warm, packed and decoding, as a share of the logits' spread."""
@@ -207,7 +237,7 @@ class Bench:
 
 def report(bench: Bench, continuous: bool) -> None:
     def sharing() -> list[list[int]]:
-        return [bench.prefix + bench.tokens(4) for _ in range(BATCH)]
+        return [bench.prefix + bench.tokens(4) for _ in range(bench.batch)]
 
     def cold() -> float:
         bench.engine.pool.clear()
@@ -219,18 +249,22 @@ def report(bench: Bench, continuous: bool) -> None:
     ours, stock = bench.in_turns(cold, bench.stock_first_token)
     show(f"cold prefill of {PREFIX + NEW}, speed", stock / ours, ours=ours, stock=stock)
     warm, floor = bench.in_turns(
-        *(lambda p=p: bench.first_token(p + bench.tokens(NEW)) for p in (bench.prefix, [])), more=5
+        *(lambda p=p: bench.first_token(p + bench.tokens(NEW)) for p in (bench.tokens(bench.cached), [])), more=5
     )
-    show(f"first token with {PREFIX} cached and {NEW} new, time", warm / floor, ours=warm, floor=floor)
+    show(f"first token with {bench.cached} cached and {NEW} new, time", warm / floor, ours=warm, floor=floor)
     with bench.stock():
         short, long = (bench.forward([tokens]).past_key_values for tokens in (bench.tokens(NEW), bench.prefix))
     ours, stock = bench.in_turns(
         lambda: bench.decode([bench.tokens(NEW)]), lambda: bench.stock_decode(short, 1), more=4
     )
     show(f"decoding one for {STEPS} steps, speed", stock / ours, ours=ours, stock=stock)
-    ours, stock = bench.in_turns(lambda: bench.decode(sharing()), lambda: bench.stock_decode(long, BATCH))
+    ours, stock = bench.in_turns(lambda: bench.decode(sharing()), lambda: bench.stock_decode(long, bench.batch))
     peers = {"stock": stock, **({"continuous": bench.continuous_decode()} if continuous else {})}
-    show(f"decoding {BATCH} that share {PREFIX}, speed", min(peers.values()) / ours, ours=ours, **peers)
+    show(f"decoding {bench.batch} that share {PREFIX}, speed", min(peers.values()) / ours, ours=ours, **peers)
+
+    for shared, own in ((8192, 40), (0, 2048)):
+        seconds = median(bench.planning(shared, own) for _ in range(10 * bench.rounds))
+        print(f"  planning a step of 64 with {shared} shared tokens and {own} of their own: {seconds * 1000:.2f} ms")
 
     def with_events() -> float:
         with bench.events_on():
@@ -244,9 +278,12 @@ def report(bench: Bench, continuous: bool) -> None:
 @click.option("--device", default="cpu")
 @click.option("--shape", type=click.Choice(list(SHAPES)), help="Random weights.  [default: the default model's own]")
 @click.option("--dtype", "dtypes", type=click.Choice(list(TOLERANCE)), multiple=True, default=["float32"])
+@click.option("--cached", default=PREFIX, help="Tokens that the warm first token finds in the cache.")
+@click.option("--batch", type=click.IntRange(4), default=8, help="Sequences that decode on one prefix.")
+@click.option("--attention", type=click.Choice(ATTENTIONS), default=ATTENTIONS[0])
 @click.option("--rounds", default=7)
 @click.option("--continuous/--no-continuous", default=True, help="Also time transformers' continuous batching.")
-def main(device: str, shape: str | None, dtypes: tuple[str, ...], rounds: int, continuous: bool) -> None:
+def main(device: str, shape: str | None, dtypes: tuple[str, ...], continuous: bool, **options: Any) -> None:
     warnings.simplefilter("ignore", FutureWarning)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -257,12 +294,14 @@ def main(device: str, shape: str | None, dtypes: tuple[str, ...], rounds: int, c
     )
     wrong = False
     for dtype in dtypes:
-        bench = Bench(load(shape, device, dtype), rounds)
+        bench = Bench(load(shape, device, dtype), **options)
         error = bench.logits_error()
         wrong |= not error < TOLERANCE[dtype]
         print(f"{shape or DEFAULT_MODEL} in {dtype} on {name}: logits are off by {error:.1e} of their spread")
         report(bench, continuous)
+        # Its parts refer to each other, and the next weights need the room.
         del bench
+        gc.collect()
     sys.exit("The logits differ from stock transformers'." if wrong else 0)
 
 
