@@ -13,7 +13,7 @@ from engine import events as ev
 from engine.commands import Submit
 from engine.config import EngineConfig, SamplingParams
 from engine.core import Engine
-from engine.defaults import ATTENTIONS, DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, DTYPES
+from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, DTYPES
 from engine.errors import RequestError, check_choice, checked_count
 from engine.prefix_cache import checked_ids, checked_salt
 from engine.text.chat import Chat, checked_text
@@ -46,15 +46,13 @@ class LLM:
         num_blocks: int = 256,
         device: str = "auto",
         dtype: str = "auto",
-        attention: str = ATTENTIONS[0],
     ) -> None:
         block_size, num_blocks = checked_count("block_size", block_size), checked_count("num_blocks", num_blocks)
         check_choice("dtype", dtype, DTYPES)
-        check_choice("attention", attention, ATTENTIONS)
         require_torch()
         from engine.model.loader import load_runner
 
-        config = EngineConfig(os.fspath(model), None, device, dtype, block_size, num_blocks, attention=attention)
+        config = EngineConfig(os.fspath(model), None, device, dtype, block_size, num_blocks)
         runner = load_runner(config)
         self._tokenizer = load_tokenizer(config.model)
         self._template: ChatTemplate | None = None

@@ -94,7 +94,11 @@ def measure(
     if not yes:
         if not sys.stdin.isatty():
             raise UserError("Nothing was sent, as there is no terminal to ask on. Pass --yes.")
-        click.confirm("Send them?", abort=True, err=True)
+        # Click's own way to abort exits with 1, which is a failed gate's code.
+        try:
+            click.confirm("Send them?", abort=True, err=True)
+        except click.Abort:
+            raise UserError("Nothing was sent.") from None
 
     result: dict[str, Any] = {
         "schema": 1,

@@ -8,6 +8,7 @@ import click
 
 from engine.cache.kinds import CACHE_KINDS, VLLM
 from engine.defaults import (
+    ATTENTIONS,
     DEFAULT_BLOCK_SIZE,
     DEFAULT_MODEL,
     DTYPES,
@@ -79,6 +80,12 @@ def shared(default_pool: str, *, reads_logs: bool = True, runs_model: bool = Tru
     return combined(*of_text, *of_logs * reads_logs, *of_pool, *of_model * runs_model)
 
 
+attention = click.option(
+    "--attention",
+    type=click.Choice(ATTENTIONS),
+    default=ATTENTIONS[0],
+    help="How a decoding batch reads its blocks: from a copy, or in place with a compiled kernel.",
+)
 per_request = click.option(
     "--per-request", metavar="OUT.jsonl", shell_complete=completion.files, help="Write one line for each request."
 )

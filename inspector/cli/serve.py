@@ -23,6 +23,7 @@ _DEFAULT_TOKENS = 16_384
 @click.option("--alias", "aliases", multiple=True, metavar="NAME", help="Another model name to answer to; * for any.")
 @options.count_option("--max-queue", "The most requests at a time; more get 429.  [default: 256]", 256)
 @options.shared(default_pool=f"{_DEFAULT_TOKENS:,} tokens, if memory allows", reads_logs=False)
+@options.attention
 def serve(
     host: str,
     port: int,
@@ -31,6 +32,7 @@ def serve(
     api_key_file: str | None,
     aliases: tuple[str, ...],
     max_queue: int,
+    attention: str,
     **given: Any,
 ) -> None:
     """Serve the embedded engine as an OpenAI-compatible API, to watch with `attach`.
@@ -63,7 +65,10 @@ def serve(
     require_torch()
     settings, tenants = Settings(**given), read_keys(keys, api_key_file)
     config = settings.engine_config(
-        None, spare_a_core=True, events=events and zmq_endpoint(events).replace("//localhost:", "//127.0.0.1:")
+        None,
+        attention=attention,
+        spare_a_core=True,
+        events=events and zmq_endpoint(events).replace("//localhost:", "//127.0.0.1:"),
     )
     if config.fit_memory:
         config = replace(config, num_blocks=blocks_for(_DEFAULT_TOKENS, config.block_size))

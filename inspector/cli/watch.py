@@ -32,7 +32,7 @@ def dashboard_options(command: options.F) -> options.F:
         help=f"The least time between prompts; 0 plays at full speed.  [default: {_INTERVAL}]",
     )(command)
     command = options.count_option("--max-tokens", "The longest reply.  [default: 32]", 32)(command)
-    return options.shared(default_pool="fits the log")(command)
+    return options.shared(default_pool="fits the log")(options.attention(command))
 
 
 @click.command()
@@ -45,6 +45,7 @@ def watch(
     no_model: bool,
     theme: str,
     record: str | None,
+    attention: str,
     **given: Any,
 ) -> None:
     """Open the dashboard on a real model, and play your log through it.
@@ -87,7 +88,9 @@ def watch(
     screen.need_terminal(input_was_piped="-" in files)
     if interval is None:
         interval = min(_INTERVAL, _PLAY_SECONDS / len(log.requests)) if no_model else _INTERVAL
-    config = settings.engine_config(log, min_decode_seconds=_DECODE_SECONDS if interval else 0.0, spare_a_core=True)
+    config = settings.engine_config(
+        log, attention=attention, min_decode_seconds=_DECODE_SECONDS if interval else 0.0, spare_a_core=True
+    )
     choice = choose_server(settings, log) if no_model else None
     if choice:
         config = replace(config, block_size=choice.deployment.cache.block_size)
