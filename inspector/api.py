@@ -162,10 +162,13 @@ def analyze(
         settings = for_log(settings, read)
         encoder = Encoder(settings.text(), read)
         analysis = report_on(settings, read, encoder, checked_count("replicas", replicas), router, resources)
-    summary = json.loads(json.dumps(either.summary(analysis, either.disclosure(analysis, encoder, redact))))
+    shown = either.disclosure(analysis, encoder, redact)
+    summary = json.loads(json.dumps(either.summary(analysis, shown)))
     if summary["hit_rate"] is None:
         raise UserError(summary["verdict"])
-    report = msgspec.convert({**summary, "per_request": list(either.per_request(analysis)), "json": summary}, Report)
+    report = msgspec.convert(
+        {**summary, "per_request": list(either.per_request(analysis, shown)), "json": summary}, Report
+    )
     if strict and report.skipped:
         first = report.skipped[0]
         raise UserError(f"{first.file}:{first.line}: {first.reason} Pass strict=False to skip bad records.")

@@ -121,7 +121,7 @@ def analyze(
     summary = either.summary(analysis, shown) if as_json or gated else {}
     writes: tuple[tuple[str | None, Callable[[str], None]], ...] = (
         (write_fixed, lambda name: _write_fixed(name, analysis)),
-        (per_request, lambda name: outputs.write_json_lines(name, either.per_request(analysis))),
+        (per_request, lambda name: outputs.write_json_lines(name, either.per_request(analysis, shown))),
         (html, lambda name: outputs.write(name, [either.page(analysis, shown)])),
     )
     # The work may have taken long, so a file that cannot be written costs neither the report nor the other files.

@@ -2,6 +2,7 @@
 
 import re
 from itertools import islice
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -46,6 +47,10 @@ class Disclosure(Struct, frozen=True):
         if not self.redact or group_by in ("model", "release") or re.fullmatch(r"application \d+", str(key)):
             return str(key)
         return f"group {self._groups.setdefault(key, len(self._groups) + 1)}"
+
+    def with_session(self, line: dict[str, Any]) -> dict[str, Any]:
+        """A request's JSON, with its session named as its group would be. With `--tenant-field` it can be the salt."""
+        return line | {"session": self.group("session", line["session"])} if self.redact else line
 
     def reason(self, skip: Skipped) -> str:
         return without_quotes(skip.reason) if self.redact else skip.reason

@@ -25,8 +25,9 @@ def summary(analysis: AnyAnalysis, shown: Disclosure) -> dict[str, Any]:
     return as_json.summary(analysis, shown) if isinstance(analysis, Analysis) else usage_json.summary(analysis, shown)
 
 
-def per_request(analysis: AnyAnalysis) -> Iterator[dict[str, Any]]:
-    return as_json.all_requests(analysis) if isinstance(analysis, Analysis) else usage_json.per_request(analysis)
+def per_request(analysis: AnyAnalysis, shown: Disclosure) -> Iterator[dict[str, Any]]:
+    lines = as_json.all_requests(analysis) if isinstance(analysis, Analysis) else usage_json.per_request(analysis)
+    return map(shown.with_session, lines)
 
 
 def skipped(analysis: AnyAnalysis) -> list[Skipped]:

@@ -29,7 +29,7 @@ def summary(analysis: UsageAnalysis, shown: Disclosure) -> dict[str, Any]:
         "hit_rate_definition": usage_prose.DEFINITION,
         "estimated": True,
         "verdict": usage_prose.verdict(analysis),
-        "cache_drops": list(map(_drop, analysis.drops)),
+        "cache_drops": [shown.with_session(_drop(drop)) for drop in analysis.drops],
         "uncached_tokens": Ledger().lines() | {"unknown": total.prompt_tokens - (total.cached_tokens or 0)},
         **{key: [] for key in _EMPTY},
         **dict.fromkeys(_ZERO, 0),

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import inspector
-from tests.harness import cli, report, write_lines
+from tests.harness import cli, read_lines, report, write_lines
 from tests.traffic import Writer, system, user
 
 PREFIX, START = list(range(1600)), 1_780_000_000
@@ -117,6 +117,20 @@ def test_groups_share_one_cache_and_the_worst_comes_first(name, key, tmp_path):
         False,
         False,
     )
+
+
+@pytest.mark.parametrize("has_prompts", [True, False])
+def test_redacting_numbers_sessions_too(has_prompts, tmp_path):
+    records = [
+        {"session_id": "ann", "usage": {"prompt_tokens": 2000, "prompt_tokens_details": {"cached_tokens": cached}}}
+        | ({"prompt_token_ids": ids(number)} if has_prompts else {})
+        for number, cached in enumerate([0, 1600, 0])
+    ]
+    arguments = [log_of(tmp_path, records), "--per-request", tmp_path / "out"]
+    for option, name in (([], "ann"), (["--redact"], "group 1")):
+        drops = report(*arguments, *option).get("cache_drops", [])
+        assert {line["session"] for line in [*read_lines(tmp_path / "out"), *drops]} == {name}
+        assert has_prompts or drops
 
 
 def test_a_field_that_no_record_has_is_refused():
