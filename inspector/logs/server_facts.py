@@ -9,13 +9,15 @@ from msgspec import Meta, Struct
 SERVER = "server"
 
 _Count = Annotated[int, Meta(ge=1, le=2**31)]
+# It becomes a path and a helper process's argument, which take neither a NUL nor half a character.
+_ModelName = Annotated[str, Meta(pattern=r"^[^\x00\ud800-\udfff]*$")]
 
 
 class ServerFacts(Struct, frozen=True, omit_defaults=True):
     """None is unknown. All but the template are named as the options are."""
 
     cache: str | None = None
-    model: str | None = None
+    model: _ModelName | None = None
     block_size: _Count | None = None
     num_blocks: _Count | None = None
     slots: _Count | None = None
@@ -24,7 +26,8 @@ class ServerFacts(Struct, frozen=True, omit_defaults=True):
 
 
 def facts_in(logged: object) -> ServerFacts | None:
+    """None if there are none, or they are damaged."""
     try:
         return msgspec.convert(logged, ServerFacts | None, strict=False)
-    except msgspec.ValidationError:
+    except (msgspec.ValidationError, UnicodeEncodeError):
         return None

@@ -114,6 +114,14 @@ def test_a_salt_and_an_extra_key_are_two_fields(tmp_path):
     assert (len(set(salts)), salts[3:]) == (4, [None, None])
 
 
+@pytest.mark.parametrize(
+    "facts", [{"slots": "\ud800"}, {"\ud800": 1}, {"model": "a\0"}, {"model": "\ud800"}], ids=ascii
+)
+def test_damaged_facts_of_a_proxys_server_are_ignored(facts, tmp_path):
+    log = read(tmp_path, {"proxy_log": 1, "prompt": "Hi", "server": {"cache": "vllm", **facts}})
+    assert (len(log.requests), log.server) == (1, None)
+
+
 def rendered(folder, record, template, server=Server.VLLM):
     (folder / "template").write_text(template)
     encoder = Encoder(TextOptions(chat_template=str(folder / "template"), server=server))
