@@ -31,7 +31,7 @@ def course_config(device: str, pace: float) -> EngineConfig:
 
 
 class Course:
-    """It is the open lesson's channel to the engine."""
+    """Starts lessons on the engine, and passes on only the open lesson's events."""
 
     def __init__(self, process: Channel, device: str, pace: float) -> None:
         self.send = process.send
@@ -60,7 +60,7 @@ class Course:
             self._started = True
 
     def open(self, lesson: Lesson) -> LessonProgress:
-        """It begins on an empty cache. The lesson that was open must no longer be pumped."""
+        """The lesson begins on an empty cache. The lesson that was open must no longer be pumped."""
         self._unsent = Teach(lesson.name)
         self._missed = [ev.Failed(self.failure)] if self.failure else [self.loading] if self.loading else []
         return LessonProgress(lesson, self, lesson.configured(self._config), self.encoder)

@@ -31,7 +31,7 @@ def runs_table(heading: str, runs: dict[str, "Run"]) -> list[list[str]]:
 
 
 def outputs_table(lab: "Lab", runs: dict[str, "Run"]) -> list[list[str]]:
-    """Against the first, which is the correct control."""
+    """Each run's logits and reply, compared with the first run, which is the correct control."""
     control, rows = next(iter(runs.values())), []
     for name, run in runs.items():
         top = run.logits.softmax(-1).topk(3)

@@ -14,7 +14,7 @@ _ANSWER_LINE = "   " + "_" * (_WIDTH - 3)
 
 
 def worksheet(lesson: Lesson) -> Iterator[str]:
-    """This and the others give paragraphs."""
+    """Like `answer_key` and `handout`, it yields paragraphs."""
     yield _underlined(heading(lesson))
     for number, step in enumerate(lesson.steps, 1):
         yield from (_paragraph(step.text, f"{number}. "), _paragraph(f"Predict: {step.question}"), _ANSWER_LINE)

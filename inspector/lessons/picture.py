@@ -101,7 +101,7 @@ def chain_of(
 def picture_of(
     title: str, *chains: Chain, caption: str = CHAINED, asks_about: int = 1, labels: Sequence[tuple[str, str]] = ()
 ) -> Picture:
-    """Of one prompt; or of two, with the tokens marked in which they differ."""
+    """A picture of one prompt; or of two, with the tokens marked in which they differ."""
     if len(chains) == 2:
         old, new = ([token for box in chain.boxes for token in box.tokens] for chain in chains)
         runs = SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()

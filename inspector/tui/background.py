@@ -13,7 +13,7 @@ class Sliced(Generic[T]):
 
     def __init__(self, initial: T) -> None:
         self.result = initial
-        # What the result is for.
+        # Names the inputs that the result was made from.
         self.key: Hashable = None
         self._running: tuple[Hashable, Generator[None, None, T]] | None = None
         self._wanted: tuple[Hashable, Callable[[], Generator[None, None, T]]] | None = None
@@ -23,7 +23,7 @@ class Sliced(Generic[T]):
         return bool(self._running or self._wanted)
 
     def want(self, key: Hashable, start: Callable[[], Generator[None, None, T]]) -> None:
-        """What is running ends first, or a view that never stands still would never get a result."""
+        """Asks for the result for `key`. A run in progress ends first, or a busy view would never get a result."""
         self._wanted = None if key == (self._running[0] if self._running else self.key) else (key, start)
 
     def stop(self) -> None:
@@ -49,7 +49,7 @@ class Sliced(Generic[T]):
 class Threaded(Generic[T]):
     """A function, run on a thread, one at a time. After each run it rests `rest` times as long.
 
-    Once the same thing has been wanted for a tenth of that rest, the traffic has paused, and it need not wait on.
+    The rest ends early once the same key has been wanted for a tenth of it, as the traffic has then paused.
     """
 
     def __init__(self, initial: T, rest: int = 1) -> None:
@@ -66,7 +66,7 @@ class Threaded(Generic[T]):
         return self._running is not None or self._wanted is not None
 
     def want(self, key: Hashable, prepare: Callable[[], Callable[[], T]]) -> None:
-        """`prepare` is called on this thread when its turn comes, to copy what the work needs."""
+        """When its turn comes, `prepare` copies the inputs on the caller's thread, and returns the work to run."""
         if not self._wanted or self._wanted[0] != key:
             self._wanted_since = time.monotonic()
         self._wanted = None if key == (self.key if self._running is None else self._running) else (key, prepare)

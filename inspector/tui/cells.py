@@ -1,4 +1,4 @@
-"""Rich's own rendering and wrapping, with a short way for the plain text that nearly every line is."""
+"""Rich's own rendering and wrapping, with a fast path for the plain text that nearly every line is."""
 
 import re
 
@@ -19,7 +19,7 @@ def _steady(text: Text) -> Text:
 
 
 def segments(text: Text, base: Style, width: int, console: Console) -> list[Segment]:
-    """Exactly `width` cells of it."""
+    """The text, cut or padded to exactly `width` cells."""
     text = _steady(text)
     if isinstance(text.style, Style):
         base += text.style

@@ -21,7 +21,7 @@ class CourseApp(InspectorApp):
         self._course, self._lesson = course, first
 
     def get_default_screen(self) -> Screen[None]:  # type: ignore[override]
-        """It is never seen. Textual can switch only a screen that lies on top of it."""
+        """An empty screen that is never seen, as Textual can only switch screens that lie above the default one."""
         return Screen()
 
     def on_mount(self) -> None:

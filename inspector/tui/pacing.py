@@ -9,8 +9,8 @@ _FULL_SECONDS = 120.0
 
 
 def tune_interpreter() -> None:
-    """Once the modules are loaded."""
-    # A full collection would walk them all.
+    """Call this once the modules are loaded."""
+    # A full collection would otherwise walk every object that they have made.
     gc.freeze()
     gc.set_threshold(20_000, 10, 1_000_000)
     # The threads that read keys and write frames get the interpreter only if it is held this long without a break,
@@ -19,7 +19,11 @@ def tune_interpreter() -> None:
 
 
 class Collector:
-    """Folding frees as much as it makes, so Python would let the young pile up for one long collection."""
+    """Collects garbage a little at a time.
+
+    Folding events frees as many objects as it makes, so Python's own trigger would let young objects pile up for one
+    long collection.
+    """
 
     def __init__(self) -> None:
         self._full_at = time.monotonic()

@@ -11,32 +11,39 @@ from inspector.view.prompt_fix import fix_prompt
 class PromptActions:
     def __init__(self, state: DashboardState) -> None:
         self._state = state
-        # The latest that we sent, with its id: it is selected before its events have come back.
+        # The latest request that we sent, with its id: it is selected before its events have come back.
         self._sent: tuple[int, Request] | None = None
 
-    @property
-    def sender(self) -> Sender:
+    def check_may_type(self) -> None:
+        """Typing is allowed while the model loads, though sending is not."""
         state = self._state
         if state.fleet.is_recording:
             raise UserError("This is a recording, so nothing can be sent.")
         if state.sender is None:
             raise UserError("This dashboard only listens. Send prompts to the server itself.")
-        if state.lesson.locked:
-            raise UserError(state.lesson.locked)
+        if state.lesson_lock:
+            raise UserError(state.lesson_lock)
+
+    def ready_sender(self) -> Sender:
+        """Raises UserError if nothing can be sent now."""
+        self.check_may_type()
+        state = self._state
         if state.session.timeline.live.failure:
             raise UserError("The engine has stopped. Press q to quit.")
         if not state.session.ready:
             raise UserError("The model is still loading.")
+        assert state.sender is not None
         return state.sender
 
     def typed(self, text: str, salt: str | None) -> Request:
-        sender = self.sender
+        sender = self.ready_sender()
         if not self._state.session.decodes:
             raise UserError("This log has ids of a tokenizer that we do not know. To type prompts, pass its --model.")
         return sender.typed(text, salt)
 
     def selected(self, *, to_edit: bool = False) -> Request:
-        _, prompt = self.sender, self._state.prompt
+        self.ready_sender()
+        prompt = self._state.prompt
         if prompt is None and self._sent and self._sent[0] == self._state.selection.prompt_id:
             return self._sent[1]
         if prompt is None or prompt.request is None:
@@ -46,14 +53,14 @@ class PromptActions:
         return prompt.request
 
     def preview(self, request: Request) -> Preview | str:
-        """Or why there is none."""
+        """What the request would match, or the reason why that cannot be told."""
         try:
-            return self.sender.preview(request)
+            return self.ready_sender().preview(request)
         except UserError as error:
             return str(error)
 
     def send(self, request: Request) -> None:
-        self._sent = (self.sender.send(request), request)
+        self._sent = (self.ready_sender().send(request), request)
         self._watch(self._sent[0])
 
     def resend(self) -> str:
@@ -64,7 +71,9 @@ class PromptActions:
 
     def fix(self) -> str:
         """Returns what was done."""
-        state, sender, _ = self._state, self.sender, self.selected()
+        state, sender = self._state, self.ready_sender()
+        # Raises if there is no selection.
+        self.selected()
         report = state.prompt.report if state.prompt else None
         found = report and fix_prompt(report, state.session.encoder, state.block_size)
         if not (found and report):
@@ -86,7 +95,7 @@ class PromptActions:
         state = self._state
         if state.selection.prompt_id is None or state.selection.prompt_id not in state.session.timeline.live.active:
             raise UserError("The selected prompt is not running.")
-        self.sender.backend.cancel(state.selection.prompt_id)
+        self.ready_sender().backend.cancel(state.selection.prompt_id)
 
     def _watch(self, number: int) -> None:
         """Stay on the user's own prompt, where following would move on to the log's next."""

@@ -28,7 +28,7 @@ class BlockEdges:
         self._ends: list[int] = []
 
     def stretches(self, text: int, start: int, end: int) -> Iterator[Stretch]:
-        """Of these characters of a text. There are none for one that the prompt has in another form, as its tools."""
+        """Cuts `start:end` of a text at block edges. Gives nothing for a text that the template rewrote, as tools."""
         if (place := self._places[text]) is None:
             return
         first, last, origin = max(place.start, place.origin + start), min(place.end, place.origin + end), place.origin
@@ -51,7 +51,7 @@ class _Place(NamedTuple):
 
 
 def _places(texts: Sequence[str], prompt: str) -> list[_Place | None]:
-    """From the last back, as a template adds little after the messages, and may add much before them."""
+    """Finds each text in the prompt, last first: a template adds little after the messages, and much before."""
     places: list[_Place | None] = []
     end = len(prompt)
     for text in reversed(texts):

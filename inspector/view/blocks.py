@@ -28,7 +28,7 @@ class Evicted(Struct, frozen=True, gc=False):
 
 
 class Block(Struct, frozen=True, gc=False):
-    """Never changed, so that going back in time is putting earlier ones back."""
+    """Immutable, so that rewinding only has to put earlier objects back."""
 
     content: ev.CachedBlock | None = None
     holders: tuple[int, ...] = ()
@@ -64,7 +64,7 @@ class BlockView:
         return other
 
     def mark(self) -> tuple[int, int, int]:
-        """With the `undo` of what follows, enough to come back here."""
+        """What `rewind` needs, besides the `undo` of later events, to come back to this moment."""
         return len(self.blocks), self.evictions, self._last_turn
 
     def rewind(self, mark: tuple[int, int, int], undo: dict[int, Block]) -> None:
@@ -88,7 +88,7 @@ class BlockView:
         return len(self.states) - self.in_use - self.num_free
 
     def eviction_order(self, start: int = 0, end: int | None = None) -> list[int]:
-        """That part of the idle blocks, next to be evicted first."""
+        """The idle blocks from place `start` to `end` in the eviction order. Place 0 is evicted next."""
         # Here, as the import takes a tenth of a second that the first frame can do without.
         import numpy as np
 
@@ -171,7 +171,7 @@ class BlockView:
         self._put((at, self._released(blocks[at], request, time)) for at in reversed(chain))
 
     def _empty(self, numbers: Iterable[int]) -> None:
-        """Each goes to the front of the free queue."""
+        """Frees these blocks. Each goes to the front of the free queue."""
         for at in numbers:
             self._last_turn += 1
             self._put(((at, Block(turn=-self._last_turn)),))

@@ -23,6 +23,7 @@ from inspector.view.source import KV_EVENTS, source_of, spec_of
 # Older prompts are forgotten; the totals still count them.
 KEPT_PROMPTS = FOR_A_STREAM.requests
 KEPT_TOKENS = FOR_A_STREAM.ids
+# The median lifetime comes from one in every `_SAMPLED` evicted blocks, and from the last `_LIFETIMES` of those.
 _SAMPLED = 16
 _LIFETIMES = 32
 # Churn is a mean in which an eviction counts less the older it is, by 1/e in this time.
@@ -57,7 +58,7 @@ class Reported(Struct, frozen=True):
 
 
 class Checkpoint(Struct, frozen=True):
-    # All but its pool and prompts, which would be too large to copy often.
+    # The view without its pool and prompts, which would be too large to copy often.
     view: "CacheView"
     pool_mark: tuple[int, int, int]
     # The blocks and prompts that changed before the next checkpoint, as they were at this one.
@@ -75,6 +76,7 @@ class CacheView:
         # Until the first event says otherwise, nothing is taken as known.
         self.source = KV_EVENTS
         self.spec = CacheSpec(1)
+        # Whether old prompts are kept too, as for a recording.
         self.keeps_all = False
         self.failure: str | None = None
         self.pool = BlockView()
@@ -84,7 +86,7 @@ class CacheView:
         self.num_prompts = self.leading_misses = self.prompt_tokens = self.cached_tokens = 0
         # The latest snapshot that it caught up from.
         self.restored_at = -1
-        # The latest event that was more than a token.
+        # The number of the latest event other than a generated token.
         self.changed_at = -1
         # Why the picture is partial, if it is.
         self.incomplete: str | None = None
@@ -107,7 +109,7 @@ class CacheView:
         return Checkpoint(self._with(BlockView(), {}), self.pool.mark(), self.pool.undo, self._undo)
 
     def rewound(self, checkpoints: Sequence[Checkpoint]) -> "CacheView":
-        """At the first of these, which are all from there to this moment. This view is used up."""
+        """The view at the first checkpoint, given every one from there to now. This view cannot be used again."""
         prompts: dict[int, PromptView | None] = dict(self.prompts)
         for checkpoint in reversed(checkpoints):
             self.pool.rewind(checkpoint.pool_mark, checkpoint.blocks)
@@ -122,18 +124,18 @@ class CacheView:
 
     @property
     def lifetime(self) -> float | None:
-        """Of evicted blocks, in seconds. A partial picture knows only the short lives."""
+        """The median age of evicted blocks, in seconds. None for a partial picture, which sees only short lives."""
         return median(self.lifetimes) if self.lifetimes and not self.incomplete else None
 
     @property
     def server_hit_rate(self) -> float | None:
-        """By its metrics, or by its replies."""
+        """From the server's metrics, or else from the usage in its replies."""
         if self.counted:
             return self.counted.hit_tokens / self.counted.queried_tokens if self.counted.queried_tokens else None
         return self.reported.cached_tokens / self.reported.tokens if self.reported.tokens else None
 
     def churn(self, now: float) -> float:
-        """Evictions a second, of late."""
+        """Recent evictions a second."""
         watched = max(now - (self.began or now), 1)
         return self._weighted_evictions(now) / (_CHURN_SECONDS * -math.expm1(-watched / _CHURN_SECONDS))
 
@@ -146,7 +148,7 @@ class CacheView:
         return event.request if event.request or self.source.requests else None
 
     def reports(self) -> list[MissReport]:
-        """In the order their requests came."""
+        """The kept prompts' reports, in the order their requests came."""
         return [prompt.report for prompt in self.prompts.values() if prompt.report]
 
     def resident(self, prompt: PromptView) -> dict[int, int]:

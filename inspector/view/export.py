@@ -12,7 +12,7 @@ from inspector.view.prompts import PromptView
 
 
 def export(prompts: Sequence[PromptView], name: str) -> int:
-    """In the order they were sent, to a new file that only its owner can read. Returns how many."""
+    """Writes them in the order they were sent, to a new file that only its owner can read. Returns how many."""
     requests = [
         _request(prompt) for prompt in sorted(prompts, key=lambda p: p.number) if prompt.request or prompt.num_tokens
     ]

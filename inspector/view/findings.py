@@ -20,7 +20,7 @@ from inspector.diagnosis.miss_report import Confirmed, MissReport
 from inspector.prompts.encoder import Encoder
 from inspector.simulation.deployment import Deployment
 
-# What a finding is about. It stays the same from one ranking to the next, as the objects do not.
+# What a finding is about. Each ranking makes new findings, and this matches them to the earlier ones.
 Subject = tuple[str, int | None]
 
 
@@ -40,7 +40,7 @@ class Ranking(Struct, frozen=True):
     comparison: Comparison | None = None
     # Every other cause that a row shows. Each cost too little for a fix to be advised.
     minor: Sequence[Finding] = ()
-    # Of what the replay had, and with what.
+    # The requests that were replayed, and the cache that they were replayed on.
     reports: Sequence[MissReport] = ()
     deployment: Deployment | None = None
 

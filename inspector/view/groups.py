@@ -12,7 +12,7 @@ from inspector.diagnosis.miss_report import MissReport
 from inspector.prices import Pricing
 from inspector.wording import tenant_name, visible
 
-# Applications are named against so many others, and only so many of the largest get a line of their text.
+# The `_NAMED` largest applications get a line of their text, chosen to tell them from the `_COMPARED` largest.
 _COMPARED, _NAMED = 10, 100
 
 
@@ -50,9 +50,8 @@ class Group(Struct, frozen=True):
     prompt_tokens: int
     cached_tokens: int
     cost: float | None
-    # The one that cost it most, and how many tokens.
+    # The finding that cost it the most tokens.
     finding: Finding | None
-    lost_tokens: int
     # A tenant that is known by its `user` field has no salt, and so shares the cache.
     is_user: bool
 
@@ -91,5 +90,5 @@ def groups_of(reports: Sequence[MissReport], by: GroupBy, pricing: Pricing, find
         cost = sum(priced) if priced else None
         is_user = by is GroupBy.TENANT and bool(key) and not own[0].prompt.request.salt
         finding = findings[worst] if tokens else None
-        groups.append(Group(by, key, visible(text or ""), *sizes, cost, finding, tokens, is_user))
+        groups.append(Group(by, key, visible(text or ""), *sizes, cost, finding, is_user))
     return groups

@@ -39,7 +39,7 @@ class Tree(Struct, frozen=True):
 
 
 def build(pool: Sequence[Block], group: int = 0) -> Generator[None, None, Tree]:
-    """Of one group's blocks. It yields now and then, as a large pool takes longer than a frame."""
+    """The tree of one group's blocks. It yields now and then, as a large pool takes longer than a frame."""
     below: dict[bytes, list[Block]] = {}
     # Of two copies of a key, the one that is hit.
     chosen: dict[bytes, Block] = {}

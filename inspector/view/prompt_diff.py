@@ -42,10 +42,6 @@ class Line(Struct, frozen=True):
     # What differs within each.
     changes: tuple[Sequence[Span], Sequence[Span]] = ((), ())
 
-    @property
-    def is_same(self) -> bool:
-        return not any(self.changes)
-
 
 class Section(Struct, frozen=True):
     """A message of each side, or of one."""

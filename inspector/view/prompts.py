@@ -36,7 +36,7 @@ class PromptView(Struct, frozen=True, gc=False):
     reported: ev.RequestReported | None = None
     output_ids: tuple[int, ...] = ()
     reply: str = ""
-    # Of full attention, the block at each position, which outlives the request, and the event that last added to them.
+    # Its full-attention block at each position, kept after it ends; and the event that last added to that table.
     table: tuple[int, ...] = ()
     held_at: int = -1
 

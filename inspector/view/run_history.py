@@ -28,7 +28,7 @@ class RunHistory:
         self._cached.append(self._cached[-1] + cached)
 
     def rates(self, columns: int) -> list[float]:
-        """Of so many equal stretches. With fewer requests than columns, a request has several."""
+        """The hit rate of each of `columns` equal stretches. With few requests, each takes several columns."""
         edges = [len(self.requests) * column // columns for column in range(columns + 1)] if self.requests else []
         spans = ((start, max(end, start + 1)) for start, end in pairwise(edges))
         return [(self._cached[b] - self._cached[a]) / max(self._tokens[b] - self._tokens[a], 1) for a, b in spans]
@@ -37,7 +37,7 @@ class RunHistory:
         return self.requests[len(self.requests) * column // columns]
 
     def column_of(self, request: int, columns: int) -> int | None:
-        """The first in which `request_at` has come as far as this request."""
+        """The first column that begins at or after this request."""
         if request not in self.requests:
             return None
         return min(-(-self.requests.index(request) * columns // len(self.requests)), columns - 1)

@@ -123,7 +123,7 @@ class TextSearch:
         return "\n".join(texts) or self._session.text(prompt.token_ids)
 
     def _ends_in(self, content: ev.CachedBlock, contents: dict[bytes, ev.CachedBlock]) -> bool:
-        """With enough of its parents before it, so that a block edge hides no match."""
+        """Whether a match ends in this block. It may begin in the block's parents."""
         own, before = content.token_ids, content.token_ids[:0]
         while len(before) < len(self._text) and (parent := contents.get(content.parent)):
             content, before = parent, parent.token_ids + before

@@ -71,9 +71,9 @@ class Session:
         self.timeline, self.run = Timeline(self._annotate), RunHistory()
         # Requests that a lesson made to miss. They show no cause, and are part of no finding.
         self.intended: Collection[int] = ()
-        # Of the live view, from the last time that it was worked out.
+        # The live view's findings, as last worked out.
         self.latest = Ranking()
-        # From the latest findings, and the requests with a change in their text that those took in.
+        # The causes that those findings confirm, and the requests with changed text that they covered.
         self.confirmed: Confirmed = {}
         self._judged: Collection[int] = ()
 
@@ -86,7 +86,7 @@ class Session:
         return self.timeline.live.info is not None and self.timeline.live.failure is None
 
     def text(self, token_ids: Sequence[int]) -> str:
-        """Of a block on its own. A character that its edge cuts shows as `⋯`."""
+        """The text of a block on its own. A character that its edge cuts shows as `⋯`."""
         if not self.decodes:
             return self._id_text(token_ids)
         text = self.encoder.tokenizer.decode(token_ids)
@@ -94,7 +94,7 @@ class Session:
         return "⋯" * text.startswith("\ufffd") + whole + "⋯" * (text.endswith("\ufffd") and bool(whole))
 
     def block_text(self, token_ids: Sequence[int], position: int) -> str:
-        """Of one block of a prompt. A character that an edge cuts goes to the block where it ends."""
+        """The text of one block of a prompt. A character that an edge cuts goes to the block where it ends."""
         info = self.timeline.live.info
         step = info.ids_per_block if info else 1
         return self.span_text(token_ids, position * step, (position + 1) * step)
@@ -129,7 +129,7 @@ class Session:
         return prompt.report.losses(self.confirmed) if prompt.report and prompt.id not in self.intended else []
 
     def blocks_text(self, prompt: PromptView) -> list[str]:
-        """Of each of its blocks. A slot has none, so there it is one text."""
+        """The text of each of its blocks. A cache of slots has none, so there it is one text."""
         ids, live = prompt.token_ids, self.timeline.live
         if not live.source.blocks:
             return [self.span_text(ids, 0, len(ids))]
@@ -164,7 +164,7 @@ class Session:
         return "last token" if report.diagnosis.shared_tokens == report.prompt_tokens else "new text"
 
     def cause_label(self, prompt: PromptView) -> str:
-        """The same in one word."""
+        """`cause_name` in one word."""
         losses = self.losses(prompt)
         return losses[0].cause.label if losses else _LABELS.get(self.cause_name(prompt), "")
 

@@ -16,7 +16,7 @@ from inspector.view.cache import Annotation, CacheView, Checkpoint, Entry
 HISTORY_WEIGHT = 1_000_000
 # The weight between two checkpoints, which is the most that a step back has to fold again.
 _STRIDE = 3000
-# In events.
+# How many events ahead `next_store` looks.
 _SOON = 60
 
 Annotate = Callable[[ev.Event, int, CacheView], Annotation]
@@ -42,7 +42,7 @@ class Timeline:
         self._annotate = annotate
         self.bound = bound
         self._entries: list[Entry] = []
-        # Each with the weight of all that came before it.
+        # Each checkpoint with the weight of all that came before it.
         self._checkpoints: list[tuple[Checkpoint, int]] = [(self.live.checkpoint(), 0)]
         self._weight = 0
 
@@ -72,7 +72,7 @@ class Timeline:
         self._add(text, self.live.step, self.live.time or time.time())
 
     def at(self, position: int, near: CacheView | None = None) -> CacheView:
-        """A view of its own. `near` is one from an earlier call, which is used up if starting there is quicker."""
+        """The view at a position, apart from the live one. `near`, from an earlier call, may be changed into it."""
         position = min(max(position, self.start), self.end)
         # Folding an event costs about three times as much as undoing it.
         if near is None or near.position < self.start or 3 * (position - near.position) > self.end - position + 100:
@@ -98,7 +98,7 @@ class Timeline:
         return self.listed[shown] if shown < len(self.listed) else self.end
 
     def step_request(self, position: int, by: int) -> int:
-        """Likewise by requests: each is shown as it was just before the next one came."""
+        """The position `by` requests on. Each request is shown as it was just before the next one came."""
         shown = bisect_left(self.requests, position)
         # From the middle of a request, the first step forward goes to its end.
         midway = shown > 0 and position < (self.requests[shown] if shown < len(self.requests) else self.end)
@@ -126,7 +126,7 @@ class Timeline:
         return None if taker is None else (taker, None)
 
     def played_on(self, position: int, seconds: float) -> int:
-        """The position that much later than this one."""
+        """The position `seconds` after the next event."""
         until = self.entry(position).time + seconds if self.start <= position < self.end else 0
         while self.start <= position < self.end and self.entry(position).time <= until:
             position += 1

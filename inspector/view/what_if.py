@@ -25,7 +25,7 @@ _DEFAULT_BLOCK = 16
 class Side(Struct, frozen=True):
     # By request. One that the cache would refuse is left out, and counts in the totals as computed.
     counts: dict[int, Counts]
-    # Of every request.
+    # Every request's part of the totals.
     shares: dict[int, Totals]
 
     def totals(self, requests: Iterable[int]) -> Totals:
@@ -39,7 +39,10 @@ class WhatIf(Struct, frozen=True):
 
 
 def with_kind(deployment: Deployment, kind: CacheKind) -> Deployment:
-    """With room for as many tokens. llama-server gets its default slots, and no RAM cache, whose size is in bytes."""
+    """The deployment with another kind of cache, which has room for as many tokens.
+
+    llama-server gets its default slots and no RAM cache, as that is sized in bytes.
+    """
     cache = deployment.cache
     if kind == cache.kind:
         return deployment
@@ -58,7 +61,7 @@ def what_if(
     findings: Iterable[Finding],
     pricing: Pricing,
 ) -> WhatIf | str:
-    """Or why it cannot be told. `findings` are those whose prompts are fixed. It can run on a thread."""
+    """Returns both replays, or why there can be none. The fixes of `findings` are applied. Safe on a thread."""
     if any(not report.prompt.ids_in(other.cache.block_size) for report in reports):
         return "A hash trace cannot be cut finer than its own blocks, so this cache cannot be tried on it."
     fixes = tuple(fix for finding in findings for fix in finding.fixes)

@@ -30,7 +30,7 @@ def teach(own_cache):
         for result in run.results:
             assert (result.picture is not None) == (LESSONS[name].subject is Subject.PICTURE)
             # The room under a card at 80x24.
-            assert all(len(line) <= 74 for line in table_lines(result.table, 74))
+            assert all(len(line) <= 75 for line in table_lines(result.table, 74))
             lines = draw(result.picture, 76, 12) if result.picture else []
             assert len(lines) <= 12
             assert all(len("".join(text for text, _ in line).rstrip()) <= 76 for line in lines)

@@ -47,7 +47,7 @@ def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) ->
     if prompt.cached_tokens is not None and prompt.id not in state.session.intended:
         yield from _why(state, prompt, palette)
     # A reply of one token was only asked for to time it.
-    if len(prompt.output_ids) > bool(state.lesson.locked) or (
+    if len(prompt.output_ids) > bool(state.lesson_lock) or (
         prompt.status == "prefill" and state.sender and state.sender.backend.has_model
     ):
         yield Fact(Text.assemble(("Reply ", palette.accent), visible(prompt.reply), "▏" if prompt.active else ""))

@@ -3,15 +3,20 @@
 from collections.abc import Callable
 
 from inspector.tui.state.dashboard import DashboardState
-from inspector.tui.widgets.hints import Hint, Hints
+from inspector.tui.widgets.hints import PAUSE, Hint, Hints
 
 
 class LessonHints(Hints):
     def __init__(self, state: DashboardState, own: Callable[[], list[Hint]]) -> None:
         super().__init__(state)
         self._own = own
-        self.lesson = [("→", "next", "forward"), ("←", "back", "backward")]
+
+    def _stepping_hints(self) -> list[Hint]:
+        """A lesson's arrow keys move between cards, not through time."""
+        return [("←", "back", "backward"), ("i", "type", "type"), ("r", "resend", "resend"), ("e", "edit", "edit")]
 
     def _hints(self) -> list[Hint]:
-        """Another view of the dashboard keeps its own keys."""
-        return self._own() if self.state.mode == "cache" or self.state.lesson.locked else super()._hints()
+        if self.state.mode == "cache" or self.state.lesson_lock:
+            return self._own()
+        # Another view of the dashboard keeps its own keys, except space, which goes on with the lesson.
+        return [hint for hint in super()._hints() if hint != PAUSE]

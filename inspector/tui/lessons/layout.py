@@ -20,8 +20,8 @@ class LessonLayout(Layout):
             return shown
         main, has_room = self.main[state.mode], height >= _ROOM_FOR_TWO
         if state.mode == "tree":
-            return {main} if state.lesson.locked else shown & {main, self.detail}
-        if not state.lesson.locked or self._subject is Subject.PICTURE:
+            return {main} if state.lesson_lock else shown & {main, self.detail}
+        if not state.lesson_lock or self._subject is Subject.PICTURE:
             return {main, self.detail, self.map, self.lru}
         if self._subject is Subject.BLOCK_MAP:
             return {main, self.map, self.lru, *(self.detail,) * has_room}

@@ -1,1 +1,1 @@
-"""Screens that open over the dashboard."""
+"""The dashboard's screen, a lesson's, and the dialogs that open over them."""

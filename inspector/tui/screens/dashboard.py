@@ -64,10 +64,10 @@ class Dashboard(Screen[None]):
 
     def on_mount(self) -> None:
         self._panels = list(self.query(Panel))
-        self.set_class(self.state.sender is None or bool(self.state.lesson.locked), "-listening")
+        self.set_class(self.state.sender is None or bool(self.state.lesson_lock), "-listening")
         self._open(self.state.mode)
         self.run_worker(self.update_loop.run())
-        self.set_interval(1, self._age)
+        self.set_interval(1, self._each_second)
         self.app.theme_changed_signal.subscribe(self, lambda _: self.sync())
 
     def on_resize(self) -> None:
@@ -107,7 +107,7 @@ class Dashboard(Screen[None]):
         for line in self._lines:
             line.sync()
 
-    def _age(self) -> None:
+    def _each_second(self) -> None:
         """Idle times grow, and connections come and go, without any event."""
         for line in self._lines[:2]:
             line.sync()
@@ -117,14 +117,14 @@ class Dashboard(Screen[None]):
                 self._layout.detail.sync()
 
     @contextmanager
-    def _telling(self) -> Iterator[None]:
+    def _showing_refusals(self) -> Iterator[None]:
         try:
             yield
         except UserError as error:
             self.hints.say(str(error), refusal=True)
 
     def _send(self, request: Request | None) -> None:
-        with self._telling():
+        with self._showing_refusals():
             if request:
                 self._actions.send(request)
                 self._open("cache")
@@ -135,7 +135,7 @@ class Dashboard(Screen[None]):
         self.set_focus(self._layout.main[mode])
 
     def on_composer_sent(self, message: Composer.Sent) -> None:
-        with self._telling():
+        with self._showing_refusals():
             request = self._actions.typed(message.text, message.salt)
             self._composer.field.clear()
             if message.needs_editor:
@@ -146,36 +146,35 @@ class Dashboard(Screen[None]):
                 self.state.show("cache")
 
     def action_type(self) -> None:
-        with self._telling():
-            # One can type while the model loads.
-            if (self.state.sender and not self.state.lesson.locked) or self._actions.sender:
-                self._search.close()
-                self.set_focus(self._composer.field)
+        with self._showing_refusals():
+            self._actions.check_may_type()
+            self._search.close()
+            self.set_focus(self._composer.field)
 
     def action_edit(self) -> None:
-        with self._telling():
+        with self._showing_refusals():
             editor = Editor(
                 f"Edit #{self.state.selection.prompt_id}", self._actions.selected(to_edit=True), self._actions
             )
             self.app.push_screen(editor, self._send)
 
     def action_resend(self) -> None:
-        with self._telling():
+        with self._showing_refusals():
             self.hints.say(self._actions.resend())
             self._open("cache")
 
     def action_fix(self) -> None:
-        with self._telling():
+        with self._showing_refusals():
             self.hints.say(self._actions.fix())
             self._open("cache")
 
     def action_cancel(self) -> None:
-        with self._telling():
+        with self._showing_refusals():
             self._actions.cancel()
 
     def action_clear(self) -> None:
-        with self._telling():
-            self._actions.sender.backend.clear()
+        with self._showing_refusals():
+            self._actions.ready_sender().backend.clear()
 
     def action_hold(self) -> None:
         """With no log to hold, it plays the history."""
@@ -211,7 +210,7 @@ class Dashboard(Screen[None]):
         self.state.travel(position)
 
     def action_to_cause(self) -> None:
-        with self._telling():
+        with self._showing_refusals():
             told = rewind_to_cause(self.state)
             # Opening a view drops the selected block, which is the evicted one here.
             block = self.state.selection.block
@@ -221,13 +220,13 @@ class Dashboard(Screen[None]):
             self.hints.say(told)
 
     def action_go_to(self, request: int, travels: bool = False) -> None:
-        with self._telling():
+        with self._showing_refusals():
             told = self.state.go_to_request(request, travels=travels)
             self._open("diff" if self.state.mode == "diff" else "cache")
             self.hints.say(told)
 
     def action_what_if(self) -> None:
-        """From a finding, with that finding's fix."""
+        """Opened from a finding, it begins with that finding's fix ticked."""
         state = self.state
         if state.mode == "findings" and (finding := state.selection.finding):
             state.trial = Trial()
@@ -274,11 +273,12 @@ class Dashboard(Screen[None]):
         self._open("cache")
 
     def action_search(self, text: str = "") -> None:
+        # The diff stays open to go to a prompt by its number, and the tree stays open for a search.
         self._open(self.state.mode if self.state.mode == ("diff" if text else "tree") else "cache")
         self._search.open(text)
 
     def action_filter(self, word: str) -> None:
-        """In place of the query's filter of that name."""
+        """Adds a filter such as `tenant:acme` to the search, replacing any of the same name."""
         self.state.find(self.state.prompts.query.with_filter(word))
         self._open("cache")
 

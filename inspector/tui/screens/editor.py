@@ -116,7 +116,7 @@ class Editor(ModalScreen[Request | None]):
         self._tenant = tenant_name(request.salt) if request.salt else ""
         self._fields = [_Field(number, *labelled) for number, labelled in enumerate(texts_of(request.prompt))]
         self._legend = Static(id="legend", markup=False)
-        # What the fields are marked for.
+        # The preview that the fields' shading shows.
         self._marked: Preview | str | None = None
 
     def compose(self) -> ComposeResult:
@@ -156,7 +156,7 @@ class Editor(ModalScreen[Request | None]):
 
     def _mark(self, preview: Preview | str) -> None:
         edges = None
-        if isinstance(preview, Preview) and (session := self._actions.sender.session).decodes:
+        if isinstance(preview, Preview) and (session := self._actions.ready_sender().session).decodes:
             edges = BlockEdges(preview, session, [field.value for field in self._fields])
             theme, size = self.app.current_theme, preview.block_size
             legend = Text.assemble(

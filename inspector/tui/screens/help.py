@@ -21,6 +21,7 @@ _NOTES = """\
 [b]Hit rate[/] is cached prompt tokens over all prompt tokens so far.
 [b]TTFT[/] is the time to the first token. The header has medians; there, a hit has half or more cached.
 [b]first seen[/] in place of a cause means that no earlier prompt began this way, so the miss could not be avoided.
+[b]new text[/], [b]changed[/] and [b]last token[/] say why a partial hit ended where it did. They are not findings.
 Tab moves between panels, and ↑ ↓ or a click selects. A panel may use ← → itself; , and . always step through time."""
 
 
@@ -29,7 +30,7 @@ class Help(ModalScreen[None]):
 
     def __init__(self, keys: Iterable[Key], *, sends: bool) -> None:
         super().__init__()
-        self._keys = [key for key in keys if key.help and (sends or not key.sends)]
+        self._keys = [key for key in keys if sends or not key.sends]
 
     def compose(self) -> ComposeResult:
         with VerticalScroll(classes="dialog") as dialog:
@@ -45,11 +46,11 @@ class Help(ModalScreen[None]):
     def _column(self, groups: list[str]) -> Text:
         text, style = Text(), palette_of(self.app.current_theme).cached
         for group in groups:
-            if keys := [key for key in self._keys if key.group == group]:
-                text.append(f"{group}\n", "bold")
-                for key in keys:
+            text.append(f"{group}\n", "bold")
+            for key in self._keys:
+                if key.group == group:
                     text.append(f"{key.shown:<6}", style).append(f"{key.help}\n")
-                text.append("\n")
+            text.append("\n")
         text.rstrip()
         return text
 

@@ -82,7 +82,7 @@ class LessonScreen(Dashboard):
         return picture.unanswered() if picture and not card.answered else picture
 
     def _hints(self) -> list[Hint]:
-        """The first are the last to be left out."""
+        """Most important first, as a narrow screen drops the last."""
         onward = "next lesson" if self.card.is_last and lesson_after(self._lesson) else "go on"
         hints = [("→", onward, "forward"), ("←", "back", "backward")]
         menu = ("L", "lessons", "menu")
@@ -110,7 +110,10 @@ class LessonScreen(Dashboard):
 
     def action_backward(self) -> None:
         card = self.card
-        self._go(card.step, asked=False) if card.asked else self._go(max(card.step - 1, 0), asked=card.step > 0)
+        if card.asked:
+            self._go(card.step, asked=False)
+        else:
+            self._go(max(card.step - 1, 0), asked=card.step > 0)
 
     def action_menu(self) -> None:
         self.post_message(GoTo(self, None))
@@ -128,18 +131,19 @@ class LessonScreen(Dashboard):
             super().action_full_screen()
 
     def _go(self, step: int, *, asked: bool) -> None:
+        """Shows a step's card: its question, or if `asked` its answer, as soon as there is one."""
         state, card, lesson, positions = self.state, self.card, self._lesson, self._progress.positions
         if step != card.step or not positions:
             card.step = step
             self._wants_picture = lesson.ends_on_picture if card.is_last else lesson.subject is Subject.PICTURE
         card.asked, card.answered = asked, False
         if lesson.replays:
-            state.lesson.locked = "This lesson is a replay, so there is no engine to send a prompt to."
+            state.lesson_lock = "This lesson is a replay, so there is no engine to send a prompt to."
         else:
-            state.lesson.locked = None if card.is_last else "You can send prompts once the lesson's steps are done."
+            state.lesson_lock = None if card.is_last else "You can send prompts once the lesson's steps are done."
         end = state.session.timeline.end
         state.time.horizon = None if card.is_last else positions[step] if step < len(positions) else end
-        self.set_class(bool(state.lesson.locked), "-listening")
+        self.set_class(bool(state.lesson_lock), "-listening")
         self._open("tree" if lesson.subject is Subject.TREE and not card.is_last else "cache")
         if asked and step < len(self._progress.results):
             self._answer()
@@ -147,6 +151,7 @@ class LessonScreen(Dashboard):
             state.follow()
 
     def _advance(self) -> None:
+        """Plays the step that was asked for as its events come, and shows its answer at their end."""
         state, card, progress = self.state, self.card, self._progress
         if card.answered or card.is_last:
             return

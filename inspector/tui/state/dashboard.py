@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from engine.errors import UserError
@@ -25,18 +24,13 @@ from inspector.view.source import Source
 Mode = Literal["cache", "tree", "findings", "fleet", "overview", "diff", "what_if"]
 
 
-@dataclass(slots=True)
-class LessonRules:
-    # Why nothing may be sent just now.
-    locked: str | None = None
-
-
 class DashboardState:
     def __init__(self, fleet: Fleet, sender: Sender | None, changed: Callable[[], None]) -> None:
         """`sender` is None where we only listen. `changed` redraws the panels."""
         self.fleet, self.sender, self.changed = fleet, sender, changed
         self.mode: Mode = "fleet" if len(fleet.streams) > 1 else "cache"
-        self.lesson = LessonRules()
+        # While a lesson forbids sending, the reason to give.
+        self.lesson_lock: str | None = None
         # The id of the panel that has the whole screen.
         self.full_screen: str | None = None
         self._open(fleet.sessions[0])
@@ -76,12 +70,12 @@ class DashboardState:
 
     @property
     def ranking(self) -> Ranking:
-        """Of the moment on show, while a view of the findings is open."""
+        """The findings at the moment on show. They are kept up only while a view that shows them is open."""
         return self.scope.ranking(self.tasks.ranking.result) if self.scope else self.tasks.ranking.result
 
     @property
     def num_refused(self) -> int:
-        """They were never compared, so no finding or replay has them."""
+        """Refused prompts were never compared, so no finding or replay has them."""
         return sum(prompt.status == "refused" for prompt in self.prompts_in_scope.values())
 
     @property
@@ -103,7 +97,7 @@ class DashboardState:
         return (*self.tasks.all, self.prompts.searching)
 
     def update(self) -> None:
-        """Before each redraw."""
+        """Before each redraw: brings the list and the selection up to date, and asks for the tasks that it needs."""
         view = self.view
         self.time.update()
         if self.scope:
@@ -188,7 +182,7 @@ class DashboardState:
 
     def switch_to(self, session: Session) -> None:
         if session is not self.session:
-            # This one is of the whole fleet.
+            # The duplicates belong to the whole fleet, not to one cache.
             duplicates = self.tasks.duplicates
             self._open(session)
             self.tasks.duplicates = duplicates

@@ -15,7 +15,7 @@ from inspector.view.timeline import Timeline
 class Scope:
     def __init__(self, title: str, admits: Callable[[PromptView], bool]) -> None:
         self.title, self._admits = title, admits
-        # Of the view on show, in order.
+        # Its prompts at the moment on show, in order.
         self.prompts: dict[int, PromptView] = {}
         # The events that were found to be its own, and the first that has not been looked at.
         self._events, self._looked_to = array("q"), 0
@@ -39,12 +39,12 @@ class Scope:
         return self._ranking[1]
 
     def events(self, timeline: Timeline) -> Sequence[int]:
-        """Of those that the timeline lists, the ones of its requests."""
+        """The numbers of the listed events that belong to its requests."""
         listed, live = timeline.listed, timeline.live
         for number in listed[bisect_left(listed, self._looked_to) :]:
             prompt = live.prompts.get(getattr(timeline.entry(number).event, "request", -1))
             if prompt and prompt.status == "queued":
-                # Whose it is shows only once it is admitted.
+                # A request's group is known only once it is admitted.
                 break
             if prompt and self._admits(prompt):
                 self._events.append(number)

@@ -23,7 +23,7 @@ class Selection:
     preview: Preview | None = None
     # Whether it moves to each new prompt.
     following: bool = True
-    # How often the user has asked to follow, which also sends the events to their end.
+    # How often the user has asked to follow. Each time, the events panel scrolls to its end.
     follows: int = 0
     # Worked out before each redraw: the prompt's blocks by position, the blocks to light, and the block's place in
     # the eviction order.

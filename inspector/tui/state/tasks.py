@@ -22,14 +22,14 @@ _AT_ONCE_SECONDS = 0.003
 
 
 class Tasks:
-    """Each copies what it needs when it starts, as the view moves on while it runs."""
+    """Each task copies what it needs when it starts, as the view moves on while it runs."""
 
     def __init__(self, session: Session) -> None:
         self.tree: Sliced[prefix_tree.Tree] = Sliced(prefix_tree.Tree())
         self.duplicates: Sliced[duplicates.Duplicates] = Sliced(duplicates.Duplicates())
         self.ranking: Threaded[Ranking] = Threaded(Ranking())
         self.fixed_pair: Threaded[FixedPair | None] = Threaded(None)
-        # Nobody asked for this one, and keys are slower while it runs, so it gets a fiftieth of the time.
+        # Confirms the rows' causes in every view. Keys are slower while it runs, so it gets a fiftieth of the time.
         self.confirming: Threaded[Ranking] = Threaded(Ranking(), rest=49)
         self.groups: Threaded[list[Group]] = Threaded([])
         self.diff: Threaded[PromptDiff | None] = Threaded(None)
@@ -51,7 +51,7 @@ class Tasks:
 
     def want_tree(self, view: CacheView) -> None:
         self.tree.want(view.changed_at, lambda: prefix_tree.build(list(view.pool.blocks), view.spec.full_group or 0))
-        # A small one is done at once, and so shows the same moment as the other panels.
+        # A small tree is built at once, and so shows the same moment as the other panels.
         self.tree.advance(time.monotonic() + _AT_ONCE_SECONDS)
 
     def want_duplicates(self, views: Sequence[CacheView]) -> None:
@@ -90,7 +90,7 @@ class Tasks:
             )
 
     def stop(self) -> None:
-        """Those of a view that is being left."""
+        """Drops the tasks of a view that is being left."""
         for task in (self.tree, self.duplicates, self.ranking, self.groups, self.diff, self.what_if):
             task.stop()
 

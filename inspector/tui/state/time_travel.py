@@ -37,7 +37,7 @@ class TimeTravel:
             self.go_to(self.horizon)
 
     def play_on(self, seconds: float) -> None:
-        """Waits between events are cut to the time between two calls."""
+        """Moves the paused moment on by `seconds`, and by at least one event, so that long waits are skipped."""
         timeline = self.timeline
         if self.past and self.playing:
             position = timeline.played_on(max(self.past.position, timeline.start), seconds)
@@ -47,7 +47,7 @@ class TimeTravel:
                 self.past = timeline.at(position, self.past) if position < timeline.end else None
 
     def later_eviction(self, block: int) -> Entry | None:
-        """What ends the present life of a block, if that is on record."""
+        """The later eviction or clear that removes what this block holds now, if that is on record."""
         known = self.past and self.past.position >= self.timeline.start and self.past.pool.blocks[block].content
         entry = self.timeline.next_eviction(block, self.view.position) if known else None
         return None if entry is None or isinstance(entry.event, ev.Snapshot) else entry

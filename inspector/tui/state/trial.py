@@ -36,7 +36,7 @@ class Trial:
     def next_kind(self, now: Deployment, by: int) -> None:
         own, kinds = self.deployment or now, list(CACHE_KINDS.values())
         kind = kinds[(kinds.index(own.cache.kind) + by) % len(kinds)]
-        # From the real one, so that going round loses none of its settings.
+        # Unless it was resized, start from the real cache, so that cycling through the kinds loses no setting.
         sized = with_kind(own, now.cache.kind).cache
         is_resized = sized.num_blocks != with_kind(with_kind(now, own.cache.kind), now.cache.kind).cache.num_blocks
         self.deployment = with_kind(own if is_resized else now, kind)

@@ -45,7 +45,7 @@ class Card(Panel, can_focus=False):
         return len(self.lines)
 
     def _texts(self, width: int) -> Iterator[tuple[Text, bool]]:
-        """Each with whether it may be wrapped."""
+        """The card's paragraphs, each with whether it may be wrapped."""
         lesson, palette = self._progress.lesson, self.palette
         if self.is_last:
             yield Text(lesson.exercise), True

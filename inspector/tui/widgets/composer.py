@@ -49,7 +49,7 @@ class Composer(Horizontal):
         """Show the blocks that the prompt being typed would match."""
         state, text = self._state, self.field.value if self.has_focus_within else ""
         preview: Preview | str = ""
-        if text.strip() and state.session.ready and state.session.decodes and not state.lesson.locked:
+        if text.strip() and state.session.ready and state.session.decodes and not state.lesson_lock:
             preview = self._actions.preview(self._actions.typed(text, self._salt))
         if preview or self._preview.display:
             state.selection.preview = preview if isinstance(preview, Preview) else None

@@ -14,7 +14,7 @@ from inspector.tui.widgets.panel import Panel
 from inspector.view.prompt_diff import Line, PromptDiff, Section, Span
 from inspector.wording import count, visible
 
-# Of rows in a row that are the same on both sides, so many stay at each end when they are folded.
+# A folded run of equal rows keeps this many at each end.
 _CONTEXT = 2
 _FIRST = "▶"
 # A row of each side, and whether anything differs in it.

@@ -49,7 +49,7 @@ class Frame(Struct, frozen=True):
 
 
 def thumb(top: int, page: int, rows: int, height: int) -> range:
-    """The lines of an edge that stand for the rows on show. None, if all are."""
+    """The lines of the right edge that the scroll thumb covers. Empty if every row is on show."""
     if rows <= page:
         return range(0)
     length = max(height * page // rows, 1)

@@ -52,13 +52,14 @@ class Header(Lines):
 
     def _identity(self) -> Text:
         palette, roomy = self.palette, self.size.width >= 110
-        facts = [Text(visible(self.state.session.title.rstrip("/").rpartition("/")[2]), palette.muted)]
         session = self.state.session
-        if self.state.sender is None:
-            kind = session.stats.kind or "KV events"
-            facts = [Text(visible(text), palette.muted) for text in (session.title, kind)][
-                : 1 + (roomy or not self.state.source.requests)
-            ]
+        if self.state.sender:
+            names = [session.title.rstrip("/").rpartition("/")[2]]
+        elif roomy or not self.state.source.requests:
+            names = [session.title, session.stats.kind or "KV events"]
+        else:
+            names = [session.title]
+        facts = [Text(visible(name), palette.muted) for name in names]
         if info := session.timeline.live.info:
             if self.state.source.requests and not self.state.source.first_token_times:
                 facts = [Text("no model: the cache alone" if roomy else "no model", palette.computed)]
@@ -79,7 +80,7 @@ class Header(Lines):
         state, palette, live = self.state, self.palette, self.state.session.timeline.live
         player = state.sender.player if state.sender else None
         played = f", {len(player.requests) - player.played:,} to send" if player and not player.finished else ""
-        if state.lesson.locked and not live.failure:
+        if state.lesson_lock and not live.failure:
             status = ("lesson", palette.accent)
         elif state.time.past:
             status = ("▶ playing" if state.time.playing else f"‖ paused{played}", palette.computed)
@@ -132,7 +133,7 @@ class Header(Lines):
             reported = view.reported
             some = f" for {reported.prompts:,} of {view.num_prompts:,}" * (0 < reported.prompts < view.num_prompts)
             if reported.our_tokens:
-                # Of the same prompts, or the two would differ where the prediction is right.
+                # Both rates must cover the same prompts, or they would differ where the prediction is right.
                 rate = f"{reported.our_cached_tokens / reported.our_tokens:.0%}"
             else:
                 server = "none"

@@ -28,13 +28,12 @@ _OF_A_VIEW: dict[Mode, list[Hint]] = {
 _MESSAGE_SECONDS = 6
 _ALWAYS: list[Hint] = [("?", "help", "help"), ("q", "quit", "app.quit")]
 _BACK: Hint = ("esc", "back", "back")
+PAUSE: Hint = ("space", "pause", "pause")
 
 
 class Hints(Lines):
     def __init__(self, state: DashboardState) -> None:
         super().__init__(state, "hints")
-        # In a lesson, its keys take the place of those that step through time.
-        self.lesson: list[Hint] = []
         self._message: Text | None = None
         self._expiry: Timer | None = None
 
@@ -73,8 +72,13 @@ class Hints(Lines):
             ]
         return [("enter", "send", ""), ("tab", "tenant", ""), _BACK]
 
+    def _stepping_hints(self) -> list[Hint]:
+        if not self.state.time.past:
+            return []
+        return [("f", "live", "follow"), ("←→", "step an event", "step(-1)"), ("[]", "a prompt", "step_request(-1)")]
+
     def _hints(self) -> list[Hint]:
-        """The first are the last to be left out."""
+        """Most important first, as a narrow screen drops the last."""
         state, report = self.state, self.state.prompt.report if self.state.prompt else None
         hints: list[Hint] = []
         if state.full_screen:
@@ -85,15 +89,8 @@ class Hints(Lines):
             hints.append(("esc", "show all", "back"))
         if state.mode in ("overview", "diff", "what_if"):
             return hints
-        if self.lesson:
-            hints += [self.lesson[1], ("i", "type", "type"), ("r", "resend", "resend"), ("e", "edit", "edit")]
-        elif state.time.past:
-            hints += [
-                ("f", "live", "follow"),
-                ("←→", "step an event", "step(-1)"),
-                ("[]", "a prompt", "step_request(-1)"),
-            ]
-        if state.mode == "cache" and not self.lesson:
+        hints += self._stepping_hints()
+        if state.mode == "cache":
             hints += [("o", "overview", "show('overview')"), ("d", "findings", "show('findings')")]
         if state.prompts.search:
             hints.append(("n", "next block", "next_block(1)"))
@@ -105,10 +102,7 @@ class Hints(Lines):
             hints.append(("p", "play", "hold"))
         if len(state.fleet.sessions) > 1 and state.mode != "fleet":
             hints.append(("v", "replicas", "show('fleet')"))
-        hints += [
-            ("D", "diff", "show('diff')"),
-            *[("space", "pause", "pause")] * (not (state.time.past or self.lesson)),
-        ]
+        hints += [("D", "diff", "show('diff')"), *[PAUSE] * (not state.time.past)]
         hints += [("z", "full screen", "full_screen")] * (not state.full_screen)
         hints += [
             ("/", "search", "search"),

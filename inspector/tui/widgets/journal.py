@@ -56,9 +56,9 @@ class Journal(ListPanel):
         self.label(title, f"{below:,} newer" if self.held and below > 0 else legend)
         return len(self.numbers)
 
-    def scroll_by_reader(self, row: int) -> None:
+    def scroll_by_user(self, row: int) -> None:
         self.held = row < self.num_rows - self.page or self.state.time.past is not None
-        super().scroll_by_reader(row)
+        super().scroll_by_user(row)
 
     def settle(self) -> None:
         if self.held:

@@ -63,7 +63,7 @@ class Layout(Horizontal):
             self.screen.set_focus(next((one for one in self.main.values() if one in shown), None) or next(iter(shown)))
 
     def beside(self, panel: Panel, by: int) -> Panel:
-        """The next of this view, or the previous."""
+        """The panel of this view that comes after this one, or before it."""
         own = [one for panels in self._columns.values() for one in panels if one is panel or one in self._of_view()]
         return own[(own.index(panel) + by) % len(own)]
 

@@ -54,7 +54,7 @@ class Panel(Widget, can_focus=True):
         self.title = self.subtitle = ""
         self.palette: Palette
         self._drawn: list[list[Segment]] = []
-        # Of each drawn line, where the panel is wide enough for its frame.
+        # The width of every drawn line. None where the panel is too narrow for its frame.
         self._width: int | None = None
         self._strips: dict[int, Strip] = {}
         self._height = ""
@@ -64,7 +64,7 @@ class Panel(Widget, can_focus=True):
         raise NotImplementedError
 
     def row(self, index: int) -> Text | list[Segment]:
-        """Row -1 is the pinned line."""
+        """Negative indexes are the pinned lines."""
         raise NotImplementedError
 
     def placeholder(self) -> Text:
@@ -142,7 +142,7 @@ class Panel(Widget, can_focus=True):
     def reveal(self, row: int) -> None:
         self.scroll_top(min(max(self.top, row - self.page + 1), row))
 
-    def scroll_by_reader(self, row: int) -> None:
+    def scroll_by_user(self, row: int) -> None:
         self.scroll_top(row)
         self.sync()
 
@@ -153,16 +153,16 @@ class Panel(Widget, can_focus=True):
         return (self.top + y, x) if inside else None
 
     def action_move(self, rows: int) -> None:
-        self.scroll_by_reader(self.top + rows)
+        self.scroll_by_user(self.top + rows)
 
     def action_page(self, pages: int) -> None:
         self.action_move(pages * self.page)
 
     def action_first(self) -> None:
-        self.scroll_by_reader(0)
+        self.scroll_by_user(0)
 
     def action_last(self) -> None:
-        self.scroll_by_reader(self.num_rows)
+        self.scroll_by_user(self.num_rows)
 
     def on_resize(self) -> None:
         self.sync()
@@ -172,10 +172,10 @@ class Panel(Widget, can_focus=True):
             self.sync()
 
     def on_mouse_scroll_down(self) -> None:
-        self.scroll_by_reader(self.top + _WHEEL_ROWS)
+        self.scroll_by_user(self.top + _WHEEL_ROWS)
 
     def on_mouse_scroll_up(self) -> None:
-        self.scroll_by_reader(self.top - _WHEEL_ROWS)
+        self.scroll_by_user(self.top - _WHEEL_ROWS)
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
         if event.x > self.line_width:
@@ -185,14 +185,14 @@ class Panel(Widget, can_focus=True):
     def on_mouse_move(self, event: events.MouseEvent) -> None:
         if self.app.mouse_captured is self:
             share = (event.y - 1) / max(self.page + self.PINNED - 1, 1)
-            self.scroll_by_reader(round(share * (self.num_rows - self.page)))
+            self.scroll_by_user(round(share * (self.num_rows - self.page)))
 
     def on_mouse_up(self) -> None:
         self.release_mouse()
 
 
 class ListPanel(Panel):
-    """A panel with a cursor. What the cursor is on is the state's to say, so that it follows the thing."""
+    """A panel with a cursor. The state holds what is selected, so the cursor stays on it when rows move."""
 
     _revealed: tuple[int | None, int] = (None, 0)
 

@@ -27,11 +27,13 @@ class Prompts(ListPanel):
 
     def measure(self) -> int:
         state, view = self.state, self.state.view
-        title = ["leading-block misses only"] * state.prompts.misses_only + [
-            visible(state.prompts.query.source)
-        ] * bool(state.prompts.query.source)
-        title += [f"by {state.prompts.order.value}"] * (state.prompts.order is not Order.ARRIVAL)
-        title = [*([state.scope.title] if state.scope else []), *title]
+        parts = (
+            state.scope.title if state.scope else "",
+            "leading-block misses only" * state.prompts.misses_only,
+            visible(state.prompts.query.source),
+            f"by {state.prompts.order.value}" * (state.prompts.order is not Order.ARRIVAL),
+        )
+        title = list(filter(None, parts))
         if state.prompts.filtered or state.scope:
             counts = [f"{len(state.prompts.listed):,} of {len(view.prompts):,}" + "…" * state.prompts.searching.busy]
         else:
@@ -40,7 +42,7 @@ class Prompts(ListPanel):
             )
         if len(view.prompts) < view.num_prompts:
             counts.append(f"last {len(view.prompts):,} kept")
-        if not state.selection.following and not state.lesson.locked:
+        if not state.selection.following and not state.lesson_lock:
             counts.append("f follows the newest")
         latest = [*state.prompts.listed[self.top : self.top + self.page], *state.prompts.listed[-self.page :]]
         if any(prompt.early_break for prompt in latest):
@@ -73,9 +75,9 @@ class Prompts(ListPanel):
 
     def placeholder(self) -> Text:
         view, palette = self.state.view, self.palette
-        if self.state.lesson.locked and view.info and not view.prompts:
+        if self.state.lesson_lock and view.info and not view.prompts:
             return Text("\nThe lesson's prompts show here. Make your prediction, then press →.", palette.muted)
-        if self.state.time.past and not view.prompts and not self.state.lesson.locked:
+        if self.state.time.past and not view.prompts and not self.state.lesson_lock:
             return Text("\nNo prompt had come by this moment. Press → to step on, or f for live.", palette.muted)
         if view.failure:
             return Text("\nNo prompts: the engine has stopped. Press q to quit.", palette.muted)

@@ -12,7 +12,7 @@ _BAR = 24
 
 
 class Slots(Panel):
-    # Each with its name, in the order of the rows.
+    # For each row, its name and what it holds.
     held: tuple[tuple[str, ev.HeldTokens | None], ...] = ()
     longest = 1
 

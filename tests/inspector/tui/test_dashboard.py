@@ -250,7 +250,7 @@ async def test_events_keep_up_after_a_resize_and_hold_still_when_scrolled(dashbo
         await d.pilot.resize_terminal(80, 24)
         await d.press("c")
         assert "cache cleared" in d.text("#events")
-        d.app.screen.query_one("#events").scroll_by_reader(0)
+        d.app.screen.query_one("#events").scroll_by_user(0)
         await d.press("c")
         assert " ready" in d.text("#events")
         await d.press("f")
