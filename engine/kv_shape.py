@@ -10,12 +10,12 @@ from engine.cache.keys import blocks_for
 from engine.saved import Saved, saved_answer
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
-# vLLM pads the smaller kinds of layers, rather than splitting the largest, while it has under this many times as many.
+# While the largest kind of layer outnumbers the smallest by less than this factor, vLLM pads, and does not split.
 _PAD_BELOW = 1.5
 # The smallest blocks that vLLM's attention kernels take.
 _LEAST_BLOCK, _LEAST_LATENT_BLOCK = 16, 128
-# Values in 8 bits have a 4-byte scale for each so many.
-_SCALED = 128
+# In 8 bits, this many values share one 4-byte scale.
+_VALUES_PER_SCALE = 128
 
 
 class Precision(Struct, frozen=True):
@@ -48,14 +48,14 @@ class LatentAttention(Struct, frozen=True, tag=True):
     index_size: int = 0
 
     def token_bytes(self, precision: Precision) -> int:
-        index = self.index_size + 4 * self.index_size // _SCALED
+        index = self.index_size + 4 * self.index_size // _VALUES_PER_SCALE
         if precision.kv_bytes == 1 and (precision.scaled_latent or self.index_size):
-            return self.rank + 4 * self.rank // _SCALED + 2 * self.rope_size + index
+            return self.rank + 4 * self.rank // _VALUES_PER_SCALE + 2 * self.rope_size + index
         return (self.rank + self.rope_size) * precision.kv_bytes + index
 
 
 class State(Struct, frozen=True, tag=True):
-    """A recurrent layer keeps so many values, however long the sequence."""
+    """A recurrent layer. It keeps a fixed number of values of each of two kinds, however long the sequence."""
 
     convolution: int
     recurrent: int

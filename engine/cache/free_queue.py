@@ -28,10 +28,10 @@ class FreeQueue:
     def __iter__(self) -> Iterator[int]:
         yield from reversed(self._empty)
         yield from self._never_used()
-        yield from self.waiting()
+        yield from self.evictable()
 
-    def waiting(self) -> Iterator[int]:
-        """Those that joined at the back."""
+    def evictable(self) -> Iterator[int]:
+        """The blocks that came by `push_back`, next to be evicted first."""
         return chain(self._demoted, self._lru)
 
     def _never_used(self) -> range:
@@ -55,18 +55,18 @@ class FreeQueue:
             lru[block] = None
 
     def remove(self, blocks: Iterable[int]) -> None:
-        """Take out blocks that joined at the back."""
+        """Take out evictable blocks, as a request has hit them."""
         lru = self._lru
         for block in blocks:
             del (lru if block in lru else self._demoted)[block]
 
     def demote(self, block: int) -> None:
-        """Put a block that joined at the back ahead of all others that did, behind those demoted before it."""
+        """Move an evictable block ahead of the other cached blocks, but behind those demoted before it."""
         self.remove([block])
         self._demoted[block] = None
 
-    def forget_order(self) -> None:
-        """The cache was cleared: what waited at the back is empty now, and is reused first, in order."""
-        self._empty.extend(reversed(list(self.waiting())))
+    def mark_all_empty(self) -> None:
+        """The cache was cleared, so the evictable blocks are empty now. They are reused first, in the same order."""
+        self._empty.extend(reversed(list(self.evictable())))
         self._demoted.clear()
         self._lru.clear()

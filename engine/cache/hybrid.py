@@ -20,11 +20,11 @@ from engine.sequence import BlockTable, Sequence
 
 @dataclass(slots=True, eq=False)
 class GroupTables(BlockTable):
-    """`num_keyed` stays the blocks that it hit, and `blocks` is not used."""
+    """A request's blocks in each group. Here `num_keyed` is always the length of its hit, and `blocks` is empty."""
 
     # For each group, its blocks by position, in rising order. Positions may be missing.
     groups: list[dict[int, int]] = field(default_factory=list)
-    # In blocks; 0 for none.
+    # How many blocks full attention matched, if that was more than the hit. Otherwise 0.
     junction: int = 0
     # After a preemption the reply so far is computed again as part of the prefill, but for its newest token.
     prefill_end: int = 0
@@ -112,7 +112,7 @@ class HybridPool(BlockPool):
         if blocks_for(start, self._size) < blocks_for(num_tokens, self._size):
             for number, group in self._groups:
                 positions = self._new_positions(table, group, start, num_tokens)
-                blocks = self._take(table.sequence.id, len(positions), number)
+                blocks = self._allocate(table.sequence.id, len(positions), number)
                 table.groups[number].update(zip(positions, blocks, strict=True))
         if start // self._size < num_tokens // self._size:
             for number, group in self._groups:
@@ -133,7 +133,7 @@ class HybridPool(BlockPool):
                 continue
             blocks = table.groups[number]
             if passed := list(takewhile(first_read.__gt__, blocks)):
-                self._let_go(table.sequence.id, list(map(blocks.pop, passed)))
+                self._release_blocks(table.sequence.id, list(map(blocks.pop, passed)))
 
     def idle_steps(self, table: BlockTable) -> int:
         size, steps = self._size, super().idle_steps(table)
@@ -154,13 +154,13 @@ class HybridPool(BlockPool):
                     self._store(table, number, [last])
                 if finished:
                     self._demote_old_state(table, number)
-            self._let_go(table.sequence.id, list(blocks.values()))
+            self._release_blocks(table.sequence.id, list(blocks.values()))
         table.groups, table.held = [], False
 
     def discard(self, table: BlockTable, num_computed: int) -> None:
         first, groups = num_computed // self._size, _tables(table).groups
         self._discard(table.sequence.id, [block for blocks in groups for at, block in blocks.items() if at >= first])
-        # Nor is its reply's state to be stored when it leaves.
+        # No epoch matches this one, so `release` will not store the state of its reply.
         table.epoch = -1
 
     def _saves_inside(self, table: GroupTables, start: int, end: int) -> bool:
@@ -195,13 +195,13 @@ class HybridPool(BlockPool):
             return []
         keys, blocks = table.sequence.chain.keys, [table.groups[number][at] for at in positions]
         names: list[Name] = [(number, keys[at]) for at in positions]
-        self._name(blocks, names)
+        self._index(blocks, names)
         table.tips[number] = max(positions[-1], table.tips.get(number, 0))
         if self._listener:
             self._listener.stored(names)
         if self._emit:
             contents = (table.content(block, at, number) for block, at in zip(blocks, positions, strict=True))
-            self._announce(ev.BlocksStored(table.sequence.id, tuple(contents)))
+            self._emit_stored(ev.BlocksStored(table.sequence.id, tuple(contents)))
         return names
 
     def _reply_state(self, table: GroupTables) -> int | None:

@@ -9,7 +9,7 @@ import msgpack
 
 KEY_BYTES = 16
 MAX_TOKEN_ID = 2**32 - 1
-# A copy takes a third less time than a new one.
+# Copying a hasher takes a third less time than making one.
 _new_hasher = blake2b(digest_size=KEY_BYTES).copy
 
 
@@ -68,7 +68,7 @@ class KeyChain:
         key = keys[-1] if keys else self.root
         packed, step = pack(tokens[len(keys) * size :]), 4 * size
         for start in range(0, len(packed) - step + 1, step):
-            # `block_key`, written out: this is the hottest loop of a replay.
+            # `block_key`, written out: this loop runs for every block of every prompt.
             hasher = _new_hasher()
             hasher.update(key + packed[start : start + step])
             keys.append(key := hasher.digest())

@@ -22,7 +22,7 @@ class BlockPool(Cache):
         # A recomputed block is a second copy of its key. A lookup takes the oldest; the others wait in order.
         self._oldest: dict[Name, int] = {}
         self._copies: dict[Name, dict[int, None]] = {}
-        # Kept only when someone listens, for snapshots.
+        # For snapshots, so it is filled only where events are emitted.
         self._contents: dict[int, ev.CachedBlock] = {}
 
     def lookup(self, sequence: Sequence) -> BlockTable:
@@ -36,7 +36,7 @@ class BlockPool(Cache):
         needed = blocks_for(num_tokens, self.spec.block_size)
         if table.held:
             return needed == len(table.blocks) or needed - len(table.blocks) <= len(self._free)
-        # Hit blocks that nobody holds yet still count as free, so they are no gain.
+        # A hit block saves room only if another request holds it. Otherwise it comes out of the free queue too.
         return needed <= len(self._free) or needed - self._num_held(table.blocks) <= len(self._free)
 
     def admit(self, table: BlockTable) -> None:
@@ -46,14 +46,14 @@ class BlockPool(Cache):
     def grow(self, table: BlockTable, num_tokens: int) -> None:
         needed = blocks_for(num_tokens, self.spec.block_size) - len(table.blocks)
         if needed > 0:
-            table.blocks += self._take(table.sequence.id, needed)
+            table.blocks += self._allocate(table.sequence.id, needed)
         start, full = table.num_keyed, num_tokens // self.spec.block_size
         # After a clear its leading blocks have no keys, so nothing could reach the later ones.
         if full > start and table.epoch == self._epoch:
             table.num_keyed = full
-            self._name(table.blocks[start:full], table.sequence.chain.keys[start:full])
+            self._index(table.blocks[start:full], table.sequence.chain.keys[start:full])
             if self._emit:
-                self._announce(table.stored(start, full))
+                self._emit_stored(table.stored(start, full))
 
     def idle_steps(self, table: BlockTable) -> int:
         # A block is taken for its first token and gets its key with its last. The steps between ask for nothing.
@@ -61,7 +61,7 @@ class BlockPool(Cache):
         return self.spec.block_size - 1 - filled if filled else 0
 
     def release(self, table: BlockTable, *, finished: bool) -> None:
-        self._let_go(table.sequence.id, table.blocks)
+        self._release_blocks(table.sequence.id, table.blocks)
         table.blocks, table.num_keyed, table.held = [], 0, False
 
     def discard(self, table: BlockTable, num_computed: int) -> None:
@@ -73,7 +73,7 @@ class BlockPool(Cache):
         self._epoch += 1
         for index in (self._name_of, self._oldest, self._copies, self._contents):
             index.clear()
-        self._free.forget_order()
+        self._free.mark_all_empty()
         if self._emit:
             self._emit(ev.CacheCleared())
 
@@ -90,7 +90,7 @@ class BlockPool(Cache):
         return list(self._free)
 
     def eviction_order(self) -> list[int]:
-        return [block for block in self._free.waiting() if block in self._name_of]
+        return [block for block in self._free.evictable() if block in self._name_of]
 
     def contents(self) -> tuple[ev.CachedBlock, ...]:
         return tuple(self._contents.values())
@@ -108,11 +108,11 @@ class BlockPool(Cache):
         if self._emit and blocks:
             self._emit(ev.BlocksHit(request, tuple(blocks), group))
 
-    def _take(self, request: int, count: int, group: int = 0) -> list[int]:
+    def _allocate(self, request: int, count: int, group: int = 0) -> list[int]:
         blocks = self._free.pop(count)
         self._refcounts.update(zip(blocks, repeat(1)))
         evicted = list(filter(self._name_of.__contains__, blocks))
-        names = list(map(self._forget, evicted))
+        names = list(map(self._unindex, evicted))
         self.evictions += len(evicted)
         if self._listener and evicted:
             self._listener.evicted(request, names)
@@ -122,18 +122,19 @@ class BlockPool(Cache):
             self._emit(ev.BlocksAllocated(request, tuple(blocks), group))
         return blocks
 
-    def _name(self, blocks: list[int], names: Collection[Name]) -> None:
+    def _index(self, blocks: list[int], names: Collection[Name]) -> None:
+        """From now on a lookup can find them."""
         for block, name in zip(blocks, names, strict=True):
             self._name_of[block] = name
             if self._oldest.setdefault(name, block) != block:
                 self._copies.setdefault(name, {})[block] = None
 
-    def _announce(self, stored: ev.BlocksStored) -> None:
+    def _emit_stored(self, stored: ev.BlocksStored) -> None:
         assert self._emit is not None
         self._contents.update((content.block, content) for content in stored.blocks)
         self._emit(stored)
 
-    def _let_go(self, request: int, blocks: list[int]) -> None:
+    def _release_blocks(self, request: int, blocks: list[int]) -> None:
         """Last block first, so that a prompt's tail is evicted before the head that others may share."""
         refcounts, free = self._refcounts, []
         for block in reversed(blocks):
@@ -152,11 +153,11 @@ class BlockPool(Cache):
     def _discard(self, request: int, blocks: list[int]) -> None:
         named = [block for block in blocks if block in self._name_of]
         for block in named:
-            self._forget(block)
+            self._unindex(block)
         if self._emit and named:
             self._emit(ev.BlocksDiscarded(request, tuple(named)))
 
-    def _forget(self, block: int) -> Name:
+    def _unindex(self, block: int) -> Name:
         name = self._name_of.pop(block)
         if copies := self._copies.get(name):
             if block not in copies:

@@ -25,7 +25,7 @@ class Listener(Protocol):
 
 
 class Cache(ABC):
-    """A kind writes the abstract methods. The others have what suits a cache that keeps every token."""
+    """Each kind implements the abstract methods. The others default to what suits a cache that keeps every token."""
 
     def __init__(self, spec: CacheSpec, emit: Emit | None = None, listener: Listener | None = None) -> None:
         self.spec = spec
@@ -66,7 +66,7 @@ class Cache(ABC):
         """Forget every key. Running requests keep their blocks, but no later request can hit them."""
 
     def names(self) -> Collection[Name]:
-        """Of all blocks that can be hit now. A cache of slots has none."""
+        """The names of all blocks that can be hit now. A cache of slots has none."""
         return ()
 
     def begin_step(self) -> None:
@@ -93,7 +93,7 @@ class Cache(ABC):
 def make_cache(
     spec: CacheSpec, emit: Emit | None = None, listener: Listener | None = None, *, in_runs: bool = False
 ) -> Cache:
-    """`in_runs` promises that every sequence has its keys in runs, and that nobody watches the blocks."""
+    """`in_runs` promises that every sequence's keys are `KeyRuns`, and that no events are wanted."""
     implementation = spec.kind.implementation
     if spec.is_hybrid:
         implementation = "engine.cache.hybrid:HybridPool"

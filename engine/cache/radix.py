@@ -64,7 +64,7 @@ class RadixCache(Cache):
     def admit(self, table: BlockTable) -> None:
         table.held = True
         self._lock(table, self._match(table.sequence.chain.keys, table.num_keyed)[0], table.num_keyed)
-        self._tell(ev.BlocksHit, table, table.blocks)
+        self._emit_blocks(ev.BlocksHit, table, table.blocks)
 
     def grow(self, table: BlockTable, num_tokens: int) -> None:
         keys, total = table.sequence.chain.keys, blocks_for(num_tokens, self.spec.block_size)
@@ -77,10 +77,10 @@ class RadixCache(Cache):
         node, known = self._match(keys, full)
         if known > table.num_keyed:
             # The tree has some of what it computes. SGLang frees the new copy, and shares the tree's.
-            self._give_back(own := table.blocks[table.num_keyed :])
-            self._tell(ev.BlocksReleased, table, own)
+            self._free_blocks(own := table.blocks[table.num_keyed :])
+            self._emit_blocks(ev.BlocksReleased, table, own)
             table.blocks = [block for part, _ in self._walk(keys, known) for block in part.blocks]
-            self._tell(ev.BlocksHit, table, table.blocks[table.num_keyed :])
+            self._emit_blocks(ev.BlocksHit, table, table.blocks[table.num_keyed :])
         self._allocate(table, total)
         if full > known:
             leaf = node.children[keys[known]] = Node(
@@ -97,14 +97,14 @@ class RadixCache(Cache):
         if table.epoch == self._epoch and first < table.num_keyed:
             parent, known = self._match(table.sequence.chain.keys, first)
             if known == first and (child := parent.children.pop(table.sequence.chain.keys[first], None)):
-                self._tell(ev.BlocksDiscarded, table, self._uncache(child))
-                self._offer(parent)
+                self._emit_blocks(ev.BlocksDiscarded, table, self._uncache(child))
+                self._queue_if_evictable(parent)
 
     def release(self, table: BlockTable, *, finished: bool) -> None:
         blocks, (node, on_path) = table.blocks[::-1], self._paths.pop(table)
         self._unlock(node)
-        self._give_back(table.blocks[on_path:])
-        self._tell(ev.BlocksReleased, table, blocks)
+        self._free_blocks(table.blocks[on_path:])
+        self._emit_blocks(ev.BlocksReleased, table, blocks)
         table.blocks, table.num_keyed, table.held = [], 0, False
 
     def clear(self) -> None:
@@ -137,7 +137,7 @@ class RadixCache(Cache):
         node, length, now = self.root, 0, next(self._clock)
         for child, shared in list(self._walk(keys, end)):
             child.accessed = now
-            self._offer(child)
+            self._queue_if_evictable(child)
             node, length = self._split(child, shared) if shared < len(child.keys) else child, length + shared
         return node, length
 
@@ -163,35 +163,35 @@ class RadixCache(Cache):
             node.locks -= 1
             if not node.locks and node.cached:
                 self._num_evictable += len(node.blocks)
-                self._offer(node)
+                self._queue_if_evictable(node)
             elif not node.locks:
-                self._give_back(node.blocks)
+                self._free_blocks(node.blocks)
 
-    def _offer(self, node: Node) -> None:
+    def _queue_if_evictable(self, node: Node) -> None:
         if self.spec.num_blocks is not None and _is_evictable(node):
             heapq.heappush(self._leaves, (node.accessed, next(self._clock), node))
 
     def _evict(self, table: BlockTable, needed: int) -> None:
-        """Until that many blocks are free."""
+        """Evict leaves until `needed` blocks are free."""
         while self.spec.num_blocks is not None and self.spec.num_blocks - self._num_used < needed:
             accessed, _, leaf = heapq.heappop(self._leaves)
             if leaf.parent and leaf.accessed == accessed and _is_evictable(leaf):
                 del leaf.parent.children[leaf.keys[0]]
                 self.evictions += len(leaf.blocks)
-                self._tell(ev.BlocksEvicted, table, self._uncache(leaf)[::-1])
-                self._offer(leaf.parent)
+                self._emit_blocks(ev.BlocksEvicted, table, self._uncache(leaf)[::-1])
+                self._queue_if_evictable(leaf.parent)
                 if self._listener:
                     self._listener.evicted(table.sequence.id, leaf.keys)
 
     def _uncache(self, top: Node) -> list[int]:
-        """Of a node that has been cut off the tree, and all below it. Returns their blocks."""
+        """Uncache a node that has been cut off the tree, and all below it. Returns their blocks."""
         blocks = []
         for node in _subtree(top):
             blocks += node.blocks
             node.cached = False
             if not node.locks:
                 self._num_evictable -= len(node.blocks)
-                self._give_back(node.blocks)
+                self._free_blocks(node.blocks)
         return blocks
 
     def _allocate(self, table: BlockTable, total: int) -> None:
@@ -201,13 +201,13 @@ class RadixCache(Cache):
             blocks += islice(self._never_used, needed - len(blocks))
             self._num_used += needed
             table.blocks += blocks
-            self._tell(ev.BlocksAllocated, table, blocks)
+            self._emit_blocks(ev.BlocksAllocated, table, blocks)
 
-    def _give_back(self, blocks: list[int]) -> None:
+    def _free_blocks(self, blocks: list[int]) -> None:
         self._free += reversed(blocks)
         self._num_used -= len(blocks)
 
-    def _tell(
+    def _emit_blocks(
         self,
         kind: type[ev.BlocksHit | ev.BlocksAllocated | ev.BlocksEvicted | ev.BlocksDiscarded | ev.BlocksReleased],
         table: BlockTable,

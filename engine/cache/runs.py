@@ -22,7 +22,7 @@ class KeyRuns(Sequence[int]):
     __slots__ = ("_length", "runs")
 
     def __init__(self, runs: list[Run]) -> None:
-        """To be indexed, they must begin at position 0 and have no gaps."""
+        """Indexing and `len` need runs that begin at position 0 and have no gaps. Iteration takes any."""
         self.runs = runs
         self._length = runs[-1][2] if runs else 0
 
@@ -73,7 +73,7 @@ def keys_in(run: Run) -> range:
 
 
 def runs_among(keys: Collection[int]) -> Iterator[Run]:
-    """For keys in any order."""
+    """These keys, which may be in any order, as runs."""
     if isinstance(keys, KeyRuns):
         yield from keys.runs
         return
@@ -92,7 +92,7 @@ def runs_among(keys: Collection[int]) -> Iterator[Run]:
 
 
 class Reach:
-    """A set of keys that holds all keys before each of its own. So it needs only how far it goes on each branch."""
+    """A set of keys that has every prefix of its members, so it stores only how far it reaches on each branch."""
 
     __slots__ = ("ends",)
 
@@ -107,7 +107,7 @@ class Reach:
         return len(keys)
 
     def add(self, keys: KeyRuns, count: int) -> None:
-        """The first so many."""
+        """Add the first `count` keys."""
         ends = self.ends
         for branch, start, end in keys.runs:
             if start >= count:

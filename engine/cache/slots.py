@@ -22,7 +22,7 @@ from engine.sequence import BlockTable, Sequence, SlotOptions
 _SAVE_BELOW = 0.5
 # A saved sequence is restored only if this share of it is of use.
 _RESTORE_FROM = 0.25
-# What a saved sequence takes beside its KV: for each token, and once and again for each layer.
+# What a saved sequence takes beside its KV: bytes for each token, and a header for itself and for each layer.
 _TOKEN_BYTES, _HEADER_BYTES = 12, 24
 # How many lost sequences are remembered, to say who destroyed a prefix; and how many saved ones an event lists.
 _REMEMBERED, _LISTED = 512, 200
@@ -59,7 +59,7 @@ class _Slot:
 
 
 @dataclass(slots=True, eq=False)
-class _Plan(BlockTable):
+class _SlotPlan(BlockTable):
     """What admitting a request will do. A request with no slot has to wait."""
 
     slot: _Slot | None = None
@@ -69,8 +69,8 @@ class _Plan(BlockTable):
     source: _Tokens | None = None
 
 
-def _plan(table: BlockTable) -> _Plan:
-    assert isinstance(table, _Plan)
+def _plan(table: BlockTable) -> _SlotPlan:
+    assert isinstance(table, _SlotPlan)
     return table
 
 
@@ -89,8 +89,8 @@ class SlotCache(Cache):
         options = sequence.slot_options or SlotOptions()
         slot, swaps = self._choose(sequence, options.id_slot)
         if slot is None:
-            return _Plan(sequence)
-        plan = _Plan(sequence, slot=slot, source=slot.tokens)
+            return _SlotPlan(sequence)
+        plan = _SlotPlan(sequence, slot=slot, source=slot.tokens)
         if swaps and self._rules.ram_mib != 0:
             plan.saved = _with_saved(self._saved, slot.tokens)
             if better := _best_saved(plan.saved, slot.tokens, sequence):
@@ -119,11 +119,11 @@ class SlotCache(Cache):
             self._lost.append(_Lost(plan.source, request, from_ram=False))
         plan.slot.tokens = None
         if plan.saved is not None:
-            self._keep(plan.saved, request)
+            self._trim_ram(plan.saved, request)
         if self._rules.unified and self._rules.ram_mib != 0:
             for slot in self._slots:
                 if slot.tokens and not slot.busy:
-                    self._keep(_with_saved(self._saved, slot.tokens), request)
+                    self._trim_ram(_with_saved(self._saved, slot.tokens), request)
                     slot.tokens = None
 
     def grow(self, table: BlockTable, num_tokens: int) -> None:
@@ -136,7 +136,7 @@ class SlotCache(Cache):
                 if excess > 0 and slot.tokens and not slot.busy:
                     self._lost.append(_Lost(slot.tokens, sequence.id, from_ram=False))
                     excess, slot.tokens = excess - slot.tokens.length, None
-        self._tell()
+        self._emit_slots()
 
     def discard(self, table: BlockTable, num_computed: int) -> None:
         if slot := _plan(table).slot:
@@ -146,7 +146,7 @@ class SlotCache(Cache):
         slot = _plan(table).slot
         assert slot is not None
         table.held, slot.busy, slot.last_used = False, False, next(self._clock)
-        self._tell()
+        self._emit_slots()
 
     def clear(self) -> None:
         self._saved = []
@@ -155,7 +155,7 @@ class SlotCache(Cache):
             slot.tokens = slot.tokens if slot.busy else None
         if self._emit:
             self._emit(ev.CacheCleared())
-        self._tell()
+        self._emit_slots()
 
     def _choose(self, sequence: Sequence, pinned: int | None) -> tuple[_Slot | None, bool]:
         """The slot, and whether its sequence is exchanged with the RAM cache first."""
@@ -169,8 +169,8 @@ class SlotCache(Cache):
             return self._slots[-best], common / length < _SAVE_BELOW
         return min(idle, key=lambda slot: (slot.last_used, -slot.id), default=None), True
 
-    def _keep(self, saved: list[_Tokens], request: int) -> None:
-        """The oldest go while the RAM cache is over its limit, but never the last one."""
+    def _trim_ram(self, saved: list[_Tokens], request: int) -> None:
+        """Make `saved` the RAM cache. Its oldest entries go while it is over the limit, but never the last one."""
         excess = 0 if self._rules.ram_mib is None else sum(map(self._bytes, saved)) - self._rules.ram_mib * 2**20
         while excess > 0 and len(saved) > 1:
             oldest, saved = saved[0], saved[1:]
@@ -193,7 +193,7 @@ class SlotCache(Cache):
                 choice = ev.SlotChoice(slot.id, held, min(lost.tokens.common(sequence), most), lost.by, lost.from_ram)
         return choice
 
-    def _tell(self) -> None:
+    def _emit_slots(self) -> None:
         if self._emit:
             slots = tuple(
                 ev.HeldTokens(slot.tokens.request, slot.tokens.length, slot.busy) if slot.tokens else None

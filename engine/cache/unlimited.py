@@ -1,4 +1,4 @@
-"""A cache that never evicts and that nobody watches. It keeps only runs of keys, which makes a replay quick."""
+"""A cache that never evicts and emits no events. It keeps only runs of keys, which makes a replay quick."""
 
 from typing import cast
 
@@ -49,7 +49,7 @@ class KeySet(Cache):
         """Its keys stay."""
 
     def names(self) -> KeyRuns:
-        """With more keys before each branch's start, which no prompt has."""
+        """Each branch is listed from position 0. That adds keys before its start, which no prompt has."""
         return KeyRuns([(branch, 0, end) for branch, end in self._reach.ends.items()])
 
     def clear(self) -> None:

@@ -66,13 +66,13 @@ def blocks_of(chat: Chat) -> list[Block]:
         section = section if is_system(message) else Section.MESSAGES
         if own := [
             Block(text, kind, section, str(message.get("role")), at, part, call)
-            for text, kind, part, call in _of(message)
+            for text, kind, part, call in _pieces(message)
         ]:
             blocks += [*own[:-1], own[-1]._replace(is_last=True)]
     return blocks
 
 
-def _of(message: Message) -> Iterator[tuple[str, Kind, int | None, int | None]]:
+def _pieces(message: Message) -> Iterator[tuple[str, Kind, int | None, int | None]]:
     content = message.get("content") or ""
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         yield str(reasoning), Kind.THINKING, None, None
@@ -86,7 +86,7 @@ def _of(message: Message) -> Iterator[tuple[str, Kind, int | None, int | None]]:
 
 
 def block_at(mark: Mark, chat: Chat, blocks: Sequence[Block]) -> int | None:
-    """A fix may have taken its part away. It then falls on the last block of its message, or of one before that."""
+    """The block that a mark is on. If a fix removed its part, the last block of its message, or of one before."""
     if mark.message is None:
         own = [at for at, block in enumerate(blocks) if block.message is None]
     else:

@@ -58,12 +58,12 @@ def replay(calls: Iterable[HostedCall], maker: PrefixMaker, limits: Limit = ALL_
 
 
 def replays_with_limits_lifted(calls: Sequence[HostedCall], maker: PrefixMaker) -> list[list[Served]]:
-    """The first has all limits. Each further one lacks one more, in their order. One that never mattered needs none."""
+    """The first replay has all limits, and each later one lifts one more. If it never applied, the run is reused."""
     cache, limits = _Cache(maker, ALL_LIMITS), ALL_LIMITS
     runs = [list(map(cache.serve, calls))]
     for limit in Limit:
         limits &= ~limit
-        if limit in cache.met:
+        if limit in cache.applied:
             cache = _Cache(maker, limits)
             runs.append(list(map(cache.serve, calls)))
         else:
@@ -76,7 +76,7 @@ class _Cache:
         self._maker, self._limits = maker, limits
         self._waits, self._expires = Limit.NOT_READY in limits, Limit.LIFETIME in limits
         # The limits that may have cost a call something.
-        self.met = Limit(0)
+        self.applied = Limit(0)
         self._entries: dict[int, _Entry] = {}
         self._seen: set[int] = set()
         # By model: the provider's tokens and ours, over the calls so far that have usage.
@@ -86,42 +86,41 @@ class _Cache:
         rules, now = call.rules, call.prompt.request.time
         prefixes = self._maker.of(call, with_settings=Limit.SETTINGS in self._limits)
         if call.settings or len(prefixes.place_of) < len(call.blocks):
-            self.met |= Limit.SETTINGS
+            self.applied |= Limit.SETTINGS
         place, entry = self._longest(call, prefixes)
         read = entry.size // rules.step * rules.step if entry else 0
         is_exact = not entry or entry.is_exact or not rules.takes_marks
         idle = now - entry.used if entry and now is not None and entry.used is not None else None
         # The read is settled. From here on this call's usage may be used, for the sake of later ones.
         if entry:
-            _learn(entry, call)
+            _correct_size(entry, call)
             entry.used = now
         prompt, size_at = self._sizes(call, prefixes, [(prefixes.ends[place], entry.size)] if entry else [])
         written = self._write(call, prefixes, size_at)
-        ends = [
-            max((size for size, is_long in written if is_long >= only_long), default=0) for only_long in (False, True)
-        ]
-        paid = [max(end - read, 0) * rules.takes_marks for end in ends]
+        # Only what lies beyond the read is paid for as a write.
+        paid = max([read, *(size for size, _ in written)]) - read
+        paid_long = max([read, *(size for size, is_long in written if is_long)]) - read
         last_read = max((block for block, at in prefixes.place_of.items() if at <= place), default=-1)
-        return Served(Counts(max(prompt, read + paid[0]), read, *paid), is_exact, last_read, idle)
+        return Served(Counts(max(prompt, read + paid), read, paid, paid_long), is_exact, last_read, idle)
 
     def _longest(self, call: HostedCall, prefixes: Prefixes) -> tuple[int, _Entry | None]:
         places: Iterable[int] = range(len(prefixes.keys) - 1, -1, -1)
         if call.rules.takes_marks:
             blocks = looked_up(call, has_lookback=Limit.LOOKBACK in self._limits)
-            self.met |= Limit.LOOKBACK if len(blocks) <= max(call.marks, default=-1) else Limit(0)
+            self.applied |= Limit.LOOKBACK if len(blocks) <= max(call.marks, default=-1) else Limit(0)
             places = sorted((prefixes.place_of[block] for block in blocks if block in prefixes.place_of), reverse=True)
         now = call.prompt.request.time
         for place in places:
             if entry := self._live(prefixes.keys[place], now):
                 if not self._waits or now is None or now >= entry.ready or entry.written_by in prefixes.answered:
                     return place, entry
-                self.met |= Limit.NOT_READY
+                self.applied |= Limit.NOT_READY
         return -1, None
 
     def _live(self, key: int, now: float | None) -> _Entry | None:
         entry = self._entries.get(key)
         if entry and self._expires and now is not None and entry.used is not None and now - entry.used > entry.lifetime:
-            self.met |= Limit.LIFETIME
+            self.applied |= Limit.LIFETIME
             return None
         return entry
 
@@ -158,17 +157,14 @@ class _Cache:
     def _write(
         self, call: HostedCall, prefixes: Prefixes, size_at: Callable[[int], tuple[int, bool]]
     ) -> list[tuple[int, bool]]:
-        """Gives the size at each place that it caches, with whether for the longer lifetime."""
+        """Writes or renews its entries. Returns each cached mark's size, and whether it has the longer lifetime."""
         rules, request, now = call.rules, call.prompt.request, call.prompt.request.time
         wait = request.ttft if request.ttft is not None else min(rules.first_token, request.duration or math.inf)
         ready = -math.inf if now is None else now + wait
         minimum = rules.minimum if Limit.MINIMUM in self._limits else 1
-        # Near the minimum our estimate cannot tell, and the provider's count can.
-        if (
-            (request.reported_cached_tokens, request.reported_written_tokens) == (0, 0)
-            and rules.takes_marks
-            and minimum > 1
-        ):
+        # If the provider cached nothing, an estimate just above the minimum was really below it.
+        cached_nothing = (request.reported_cached_tokens, request.reported_written_tokens) == (0, 0)
+        if cached_nothing and rules.takes_marks and minimum > 1:
             minimum = round(minimum * (1 + _NEAR))
         cached, takes_marks, places = [], rules.takes_marks, self._written_places(call, prefixes)
         if not takes_marks:
@@ -185,16 +181,15 @@ class _Cache:
                     entry = _Entry(size, is_exact, ready, prefixes.keys[-1], lifetime, now)
                     self._entries[prefixes.keys[place]] = entry
                 elif not entry:
-                    self.met |= Limit.MINIMUM
+                    self.applied |= Limit.MINIMUM
             cached += [(entry.size, is_long)] if entry and takes_marks else []
         return cached
 
     def _written_places(self, call: HostedCall, prefixes: Prefixes) -> Sequence[tuple[int, bool]]:
         keys = prefixes.keys
         if call.rules.takes_marks:
-            return [(prefixes.place_of[block], is_long) for block, is_long in call.marks.items()][
-                -call.rules.most_marks :
-            ]
+            marked = [(prefixes.place_of[block], is_long) for block, is_long in call.marks.items()]
+            return marked[-call.rules.most_marks :]
         if call.rules.writes is Writes.EVERYWHERE:
             return [(place, call.asks_for_long) for place in range(len(keys))]
         shared = bisect_left(keys, True, key=lambda key: key not in self._seen)
@@ -220,7 +215,7 @@ def _reported(call: HostedCall, prefixes: Prefixes) -> list[tuple[int, int]]:
     return [(prefixes.ends[prefixes.place_of[block]], size) for block, size in sorted(sizes.items(), reverse=True)]
 
 
-def _learn(entry: _Entry, call: HostedCall) -> None:
+def _correct_size(entry: _Entry, call: HostedCall) -> None:
     """An entry's size is also reported when a call reads it."""
     read = (call.prompt.request.reported_cached_tokens or 0) * (not call.fields.has_passes and not call.padding)
     is_news = call.rules.takes_marks or not read <= entry.size < read + call.rules.step

@@ -39,9 +39,9 @@ def with_marks_placed(
         shared = [at for at, key in enumerate(path) if times[key] > 1]
         # After a fork, fewer prompts go on together, and not only because one of them ended there.
         forks = [at for at in shared if path[at] not in ends and times[path[at]] > times[path[at + 1]]]
-        wanted = [len(path) - 1] * marks_last + [at for at in shared[::-1] if path[at] in ends and at < len(path) - 1][
-            :1
-        ]
+        earlier_ends = [at for at in shared if path[at] in ends and at < len(path) - 1]
+        # Most useful first: this turn's end, the last turn's, the best fork and the last, and the fixed opening's end.
+        wanted = [len(path) - 1] * marks_last + earlier_ends[-1:]
         wanted += [max(forks, key=lambda at: times[path[at]] * sizes[at]), forks[-1]] if forks else []
         wanted += [at for at in shared if blocks[at].section is not Section.MESSAGES][-1:]
         chosen = list(dict.fromkeys(at for one in wanted if (at := _markable(blocks, one, rules)) is not None))
@@ -91,7 +91,7 @@ def _chat(request: Request) -> Chat:
 
 
 def _keys(request: Request, blocks: Sequence[Block]) -> list[int]:
-    """Of all up to each block's end."""
+    """For each block, a hash of the prompt up to its end."""
     texts = ((block.role, block.text) for block in blocks)
     return list(accumulate(map(hash, texts), lambda key, text: hash((key, text)), initial=hash(request.model)))[1:]
 

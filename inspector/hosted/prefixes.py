@@ -7,7 +7,7 @@ from inspector.hosted.blocks import Kind, Section
 from inspector.hosted.call import HostedCall
 from inspector.hosted.rules import Writes
 
-# Where a cache needs no marks, prompts are compared in runs of this many of our tokens. Its own steps are longer.
+# Where a cache needs no marks, prompts are compared in runs of this many of our tokens. Providers use 128 or more.
 _RUN = 32
 # OpenAI looks at this many of a request's first and last explicit breakpoints.
 _FIRST_MARKS, _LAST_MARKS = 2, 50

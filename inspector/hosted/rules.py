@@ -101,7 +101,9 @@ class RuleBook:
             name, rows, is_known = (model or "").lower().replace(".", "-"), list[dict[str, Any]](), False
             for table in (table.get(provider, {}) for table in self._tables):
                 own = [row for row in table.get("models", ()) if re.search(row["match"], name)]
-                is_known |= any("minimum" in row for row in (*own, *[table] * bool(rows)))
+                # The built-in default for a provider is a guess, but one that the user gives counts.
+                is_users = bool(rows)
+                is_known |= any("minimum" in row for row in own) or (is_users and "minimum" in table)
                 rows += [table, *own]
             self._rules[provider, model] = _convert(provider, rows, is_known)
         return self._rules[provider, model]

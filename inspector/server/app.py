@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes of `serve`."""
 
 import asyncio
 import json
@@ -14,8 +14,8 @@ from inspector.logs.request import Request
 from inspector.prompts.encoder import Encoder
 from inspector.server import metrics, tenants
 from inspector.server.bodies import MOST_CHOICES, Body, ChatBody, CompletionBody, parse
+from inspector.server.engine_client import EngineClient, Submission
 from inspector.server.errors import ApiError
-from inspector.server.link import Link, Order
 from inspector.server.replies import Reply
 from inspector.view.prompts import PromptView
 
@@ -26,15 +26,19 @@ _INLINE_BYTES = 16_000
 
 
 class Offer(Struct, frozen=True):
-    # The first is the model's own.
+    """What the command line chose for this server."""
+
+    # The model names that it answers to. The first is the model's own.
     names: Sequence[str]
+    # Tenants by API key.
     keys: Mapping[str, str]
+    # The endpoint that the engine publishes on.
     events: str
 
 
 class Api:
-    def __init__(self, link: Link, encoder: Encoder, offer: Offer, warn: Callable[[str], None]) -> None:
-        self._link, self._encoder, self._offer, self._warn = link, encoder, offer, warn
+    def __init__(self, engine: EngineClient, encoder: Encoder, offer: Offer, warn: Callable[[str], None]) -> None:
+        self._engine, self._encoder, self._offer, self._warn = engine, encoder, offer, warn
         self._warned: set[str] = set()
         self._started = int(time.time())
 
@@ -56,8 +60,8 @@ class Api:
     async def _models(self, request: web.Request) -> web.Response:
         self._tenant(request)
         # Clients wait on this route, and then send.
-        self._link.check_room(0)
-        info = self._link.view.info
+        self._engine.check_ready()
+        info = self._engine.view.info
         card: dict[str, object] = {"object": "model", "created": self._started, "owned_by": "prefix-inspect"}
         card["max_model_len"] = info and info.context_length
         if name := request.match_info.get("name"):
@@ -73,18 +77,18 @@ class Api:
         return model or names[0]
 
     async def _health(self, _: web.Request) -> web.Response:
-        self._link.check_room(0)
+        self._engine.check_ready()
         return web.json_response({"status": "ok"})
 
     async def _reset(self, request: web.Request) -> web.Response:
         self._tenant(request)
-        self._link.check_room(0)
-        self._link.clear()
+        self._engine.check_ready()
+        self._engine.clear()
         return web.json_response({"success": True})
 
     async def _metrics(self, _: web.Request) -> web.Response:
         kind = "text/plain; version=0.0.4; charset=utf-8"
-        return web.Response(body=metrics.exposition(self._link.view), headers={"Content-Type": kind})
+        return web.Response(body=metrics.exposition(self._engine.view), headers={"Content-Type": kind})
 
     async def _event_sources(self, _: web.Request) -> web.Response:
         source = {"enable_kv_cache_events": True, "publisher": "prefix-inspect", "endpoint": self._offer.events}
@@ -92,7 +96,7 @@ class Api:
 
     async def _generate(self, kind: type[Body], request: web.Request) -> web.StreamResponse:
         tenant = self._tenant(request)
-        self._link.check_room(1)
+        self._engine.check_room(1)
         if (request.content_length or 0) > LARGEST_BODY:
             raise web.HTTPRequestEntityTooLarge(LARGEST_BODY, request.content_length or 0)
         raw = await request.read()
@@ -108,43 +112,43 @@ class Api:
                 self._warned.add(text)
                 self._warn(text)
         salt = tenants.partition(tenant, body.cache_salt)
-        order = self._link.submit([(tokens, sampling) for tokens in prompts for sampling in samplings], salt)
+        submission = self._engine.submit([(tokens, sampling) for tokens in prompts for sampling in samplings], salt)
         try:
             reply = Reply(body, model)
             if body.stream:
-                return await self._stream(request, order, reply)
-            return web.json_response(reply.whole(await self._until(order, lambda prompt: not prompt.active)))
+                return await self._stream(request, submission, reply)
+            return web.json_response(reply.whole(await self._until(submission, lambda prompt: not prompt.active)))
         finally:
             # Also when the client hangs up, which cancels this handler.
-            self._link.release(order)
+            self._engine.release(submission)
 
     def _tokens(self, body: Body) -> list[Sequence[int]]:
         prompts = body.prompts()
         if len(prompts) * (body.n or 1) > MOST_CHOICES:
             raise ApiError(400, f"One request can ask for at most {MOST_CHOICES} replies.")
         encoded = [self._encoder.encode(Request(prompt)) for prompt in prompts]
-        context = self._link.view.info.context_length if self._link.view.info else 0
+        context = self._engine.view.info.context_length if self._engine.view.info else 0
         if (longest := max(prompt.num_tokens for prompt in encoded)) > context:
             message = f"The prompt has {longest:,} tokens, past the model's context of {context:,}. Shorten it."
             raise ApiError(400, message, "context_length_exceeded")
         return [prompt.ids for prompt in encoded]
 
-    async def _until(self, order: Order, reached: Callable[[PromptView], bool]) -> list[PromptView]:
+    async def _until(self, submission: Submission, reached: Callable[[PromptView], bool]) -> list[PromptView]:
         """Waits for a change, and then until each of its prompts has reached something."""
         while True:
-            await order.changed.wait()
-            order.changed.clear()
-            prompts = list(filter(None, order.prompts.values()))
+            await submission.changed.wait()
+            submission.changed.clear()
+            prompts = list(filter(None, submission.prompts.values()))
             for prompt in prompts:
                 if prompt.status in ("refused", "error", "lost", "cancelled"):
-                    message = prompt.message or self._link.view.failure or "The engine lost this request."
+                    message = prompt.message or self._engine.view.failure or "The engine lost this request."
                     raise ApiError(400 if prompt.status == "refused" else 500, message)
-            if len(prompts) == len(order.prompts) and all(map(reached, prompts)):
+            if len(prompts) == len(submission.prompts) and all(map(reached, prompts)):
                 return prompts
 
-    async def _stream(self, request: web.Request, order: Order, reply: Reply) -> web.StreamResponse:
+    async def _stream(self, request: web.Request, submission: Submission, reply: Reply) -> web.StreamResponse:
         # A refusal comes with the queueing, while the status can still say so.
-        prompts = await self._until(order, lambda _: True)
+        prompts = await self._until(submission, lambda _: True)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
         await response.prepare(request)
         try:
@@ -153,7 +157,7 @@ class Api:
                     await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
                 if not any(prompt.active for prompt in prompts):
                     break
-                prompts = await self._until(order, lambda _: True)
+                prompts = await self._until(submission, lambda _: True)
         except ApiError as error:
             await response.write(f"data: {json.dumps(error.body())}\n\n".encode())
         await response.write_eof(b"data: [DONE]\n\n")

@@ -12,7 +12,7 @@ from engine.errors import UserError
 from engine.process.parent import EngineProcess
 from inspector.prompts.encoder import Encoder
 from inspector.server.app import Api, Offer
-from inspector.server.link import Link
+from inspector.server.engine_client import EngineClient
 
 _GRACE_SECONDS = 1.0
 
@@ -36,8 +36,8 @@ async def run(
         else:
             stopped.set()
 
-    link = Link(process, max_queue, on_event)
-    app = Api(link, encoder, offer, tell).application()
+    engine = EngineClient(process, max_queue, on_event)
+    app = Api(engine, encoder, offer, tell).application()
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_GRACE_SECONDS)
     await runner.setup()
     try:
@@ -45,6 +45,6 @@ async def run(
         await stopped.wait()
     finally:
         await runner.cleanup()
-        link.close()
-    if link.view.failure:
-        raise UserError(link.view.failure)
+        engine.close()
+    if engine.view.failure:
+        raise UserError(engine.view.failure)

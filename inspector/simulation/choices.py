@@ -1,4 +1,4 @@
-"""What a replay can be asked for. Apart from the replay, for a quick `--help`."""
+"""The choices and limits of a replay's options. This module imports nothing, so that `--help` stays quick."""
 
 ROUTERS = ("round-robin", "sticky", "prefix")
 MOST_REPLICAS = 4096

@@ -13,7 +13,7 @@ from engine.sequence import Sequence
 from inspector.logs.request import Request
 from inspector.simulation.server import SimulatedServer
 
-# Of two things at one time, the end comes first.
+# A request that ends at some time leaves before one that begins at that time.
 _END, _BEGIN = range(2)
 
 

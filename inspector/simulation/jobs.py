@@ -74,7 +74,10 @@ class JobMaker:
         self._latest: dict[int, list[tuple[int, int, int]]] = {}
 
     def of(self, prompt: TokenizedRequest, changed_from: Job | None = None) -> Job:
-        """Raises RequestError for a prompt larger than the cache, which a server would refuse."""
+        """Raises RequestError for a prompt larger than the cache, which a server would refuse.
+
+        A fixed prompt stays in the conversation of the job that it was `changed_from`.
+        """
         self._spec.check_fits(prompt.num_tokens)
         request, (output, total) = prompt.request, reply_of(prompt, self._deployment)
         model, salt = ("", None) if self._spec.slots else (prompt.model, request.salt or None)
@@ -88,7 +91,7 @@ class JobMaker:
         return Job(prompt, path, total, known, session)
 
     def _conversation(self, prompt: TokenizedRequest, path: Path, known: int) -> int:
-        """The first request of it. A prompt that goes on from an earlier one is of the same conversation."""
+        """The index of its conversation's first request. A prompt that continues an earlier one is in the same."""
         matched = next(branch for branch, end in path if end >= known)
         nearest = (turn for turn in self._latest.get(matched, ()) if turn[0] >= known)
         _, first, needed = next(nearest, (0, prompt.index, 0))

@@ -97,16 +97,8 @@ def replay(jobs: Iterable[Job], deployment: Deployment, *, explained: bool = Tru
 
     def admitted(sequence: _Replayed) -> None:
         if sequence.table and not sequence.preemptions:
-            outcomes.append(
-                Admitted(
-                    sequence.job,
-                    sequence.arrival,
-                    sequence.replica,
-                    sequence.cached_tokens,
-                    None,
-                    sequence.table.choice,
-                )
-            )
+            hit, choice = sequence.cached_tokens, sequence.table.choice
+            outcomes.append(Admitted(sequence.job, sequence.arrival, sequence.replica, hit, choice=choice))
 
     def finished(sequence: _Replayed) -> None:
         outcomes.append(Finished(sequence.job, sequence.arrival, sequence.preemptions, sequence.recomputed_tokens))

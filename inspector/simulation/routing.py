@@ -8,7 +8,7 @@ from engine.cache.runs import Reach
 from inspector.simulation.deployment import Deployment
 from inspector.simulation.jobs import Job
 
-# A prefix-aware router passes over a replica that has had this much more than its share of requests.
+# A prefix-aware router passes over a replica that has had more than its share of requests times this, plus the grace.
 _IMBALANCE = 1.25
 _GRACE = 4
 

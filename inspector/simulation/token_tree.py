@@ -29,7 +29,7 @@ class TokenTree:
         self._starts, self._sizes, self._disk = array("q"), array("q"), Scratch()
 
     def add(self, partition: Hashable, ids: bytes) -> tuple[Path, int]:
-        """Their path, and how many of them were there before."""
+        """Returns the path of these ids, and how many of the leading ones the tree had already."""
         if self._recent_bytes > _RECENT_BYTES:
             self._write_out()
         if (branch := self._roots.get(partition)) is None:
@@ -66,7 +66,7 @@ class TokenTree:
         return tokens
 
     def _write_out(self) -> None:
-        """The branches that nothing has used since the last time."""
+        """Move to disk the branches that nothing has used since the last call."""
         grown = {branch: tokens for branch, tokens in self._earlier.items() if len(tokens) > self._sizes[branch]}
         start = self._disk.append(b"".join(grown.values()))
         for branch, tokens in grown.items():

@@ -35,7 +35,7 @@ class Fleet:
         self.streams: list[StreamStats] = []
         self.sessions: list[Session] = []
         self.recorder: Recorder | None = None
-        # A recording is kept whole, and each of its prompts is compared however long that takes.
+        # Whether it plays a recording, which is kept whole; and whether prompts are compared with no time budget.
         self.is_recording = self.compares_all = False
         self._warnings: list[str] = []
 
@@ -104,9 +104,9 @@ class Fleet:
         return warnings
 
     def close(self) -> None:
-        if self.recorder:
-            for session in self.sessions:
-                self._record(session, None)
+        # A last record for each cache, with its stream's final counts.
+        for session in self.sessions:
+            self._record(session, None)
         if self.recorder:
             self.recorder.close()
 

@@ -120,10 +120,8 @@ class Playback:
     def _read(self) -> Iterator[Any]:
         try:
             with Path(self._name).open("rb") as file:
-                unpacker, whole = (
-                    msgpack.Unpacker(file, max_buffer_size=_LARGEST_RECORD, max_array_len=64, max_map_len=64),
-                    0,
-                )
+                unpacker = msgpack.Unpacker(file, max_buffer_size=_LARGEST_RECORD, max_array_len=64, max_map_len=64)
+                whole = 0
                 for found in unpacker:
                     whole = unpacker.tell()
                     yield found

@@ -18,7 +18,7 @@ from inspector.sources.attach.wire import Hash, Removed, Stored
 # One block more on the end of a chain, this soon, is that request decoding and not another request.
 _DECODING_SECONDS = 10
 _OPEN_CHAINS = 2048
-UNSEEN_START = "after a block that we did not see stored"
+_UNSEEN_START = "after a block that we did not see stored"
 
 
 @dataclass(slots=True)
@@ -43,7 +43,7 @@ class Chains:
         self.block_size = block_size
         self._groups, self._full_group = groups or {}, full_group
         # The copies of each block of the other groups. Those have gaps, so they make no chains.
-        self._beside: dict[tuple[int, Hash], list[int]] = {}
+        self._other_groups: dict[tuple[int, Hash], list[int]] = {}
         self._resident: dict[Hash, _Resident] = {}
         self._free: list[int] = []
         self._used = self._requests = 0
@@ -53,18 +53,22 @@ class Chains:
 
     def clear(self) -> None:
         self._resident, self._free, self._used, self._tips = {}, [], 0, OrderedDict()
-        self._beside = {}
+        self._other_groups = {}
 
     def translate(self, events: Iterable[Stored | Removed], time: float) -> Iterator[ev.Event]:
         removed: list[int] = []
         told = self.unknown_removals
         # Evictions come just before the stores that needed the room, and only full attention's store names a request.
         held: list[ev.Event] = []
-        for event, after_hit in self._without_hits_that_go_on(self._joined(events)):
+        for event, after_hit in self._without_continued_hits(self._joined(events)):
             if isinstance(event, Removed):
                 removed += self._remove(event)
             elif event.hashes:
-                chain = self._store(event, time, after_hit) if self._leads(event) else self._store_beside(event)
+                chain = (
+                    self._store(event, time, after_hit)
+                    if self._is_full_attention(event)
+                    else self._store_in_other_group(event)
+                )
                 if removed or self.unknown_removals > told:
                     held.append(ev.BlocksEvicted(0, tuple(removed), self.unknown_removals - told))
                     removed, told = [], self.unknown_removals
@@ -76,13 +80,13 @@ class Chains:
         if removed or self.unknown_removals > told:
             yield ev.BlocksEvicted(0, tuple(removed), self.unknown_removals - told)
 
-    def _leads(self, event: Stored | Removed) -> bool:
+    def _is_full_attention(self, event: Stored | Removed) -> bool:
         return not self._groups or self._groups.get(event.pool[2]) == self._full_group
 
-    def _without_hits_that_go_on(self, events: Iterable[Stored | Removed]) -> Iterator[tuple[Stored | Removed, bool]]:
+    def _without_continued_hits(self, events: Iterable[Stored | Removed]) -> Iterator[tuple[Stored | Removed, bool]]:
         """An announced hit and the store behind it are one request. Only that store is given, with True."""
         listed = list(events)
-        ahead = (at for at, event in enumerate(listed) if isinstance(event, Stored) and self._leads(event))
+        ahead = (at for at, event in enumerate(listed) if isinstance(event, Stored) and self._is_full_attention(event))
         following, after_hit = dict(pairwise(ahead)), set()
         for at, event in enumerate(listed):
             then = listed[following[at]] if at in following else None
@@ -92,11 +96,11 @@ class Chains:
             else:
                 yield event, at in after_hit
 
-    def _store_beside(self, event: Stored) -> ev.ChainStored:
+    def _store_in_other_group(self, event: Stored) -> ev.ChainStored:
         theirs, blocks = event.pool[2], []
         group = self._groups.get(theirs, next(iter({*self._groups.values()} - {self._full_group})))
         for value in event.hashes:
-            copies = self._beside.setdefault((theirs, value), [])
+            copies = self._other_groups.setdefault((theirs, value), [])
             if not (copies and self._announces_hits):
                 copies.append(self._take_block())
                 blocks.append(
@@ -114,7 +118,7 @@ class Chains:
         """Some releases send one event for each block of a request."""
         held: Stored | None = None
         for event in events:
-            if held and held.tokens and isinstance(event, Stored) and event.tokens and self._goes_on(held, event):
+            if held and held.tokens and isinstance(event, Stored) and event.tokens and self._continues(held, event):
                 held.hashes += event.hashes
                 held.tokens += event.tokens
                 held.extras += event.extras
@@ -128,14 +132,14 @@ class Chains:
         if held:
             yield held
 
-    def _goes_on(self, held: Stored, event: Stored) -> bool:
+    def _continues(self, held: Stored, event: Stored) -> bool:
         follows = event.parent == held.hashes[-1] and (event.pool, event.block_size) == (held.pool, held.block_size)
         return follows and not self._is_announced_hit(held)
 
     def _is_announced_hit(self, event: Stored) -> bool:
         """vLLM can announce a hit as a store of cached blocks from the first on. One block alone may be a new copy."""
         if (
-            not self._leads(event)
+            not self._is_full_attention(event)
             or event.parent is not None
             or event.pieces > 1
             or not all(map(self._resident.__contains__, event.hashes))
@@ -145,16 +149,18 @@ class Chains:
         return self._announces_hits
 
     def _remove(self, event: Removed) -> Iterator[int]:
-        leads = self._leads(event)
+        is_full = self._is_full_attention(event)
         for value in event.hashes:
             name = (event.pool[2], value)
-            copies = (value in self._resident and self._resident[value].copies) if leads else self._beside.get(name)
+            copies = (
+                (value in self._resident and self._resident[value].copies) if is_full else self._other_groups.get(name)
+            )
             if not copies:
                 self.unknown_removals += 1
                 continue
             self._free.append(copies.pop(0))
             if not copies:
-                self._resident.pop(value) if leads else self._beside.pop(name)
+                self._resident.pop(value) if is_full else self._other_groups.pop(name)
             yield self._free[-1]
 
     def _store(self, event: Stored, time: float, after_hit: bool) -> ev.ChainStored:
@@ -195,7 +201,7 @@ class Chains:
             key, position, partition, fragment = before.key, before.position + 1, before.partition, before.fragment
         else:
             fragment = parent is not None
-            partition = (event.salt, UNSEEN_START if fragment else event.adapter)
+            partition = (event.salt, _UNSEEN_START if fragment else event.adapter)
             key, position = root_key(repr(parent) if fragment else "", partition[1], partition[0]), 0
         for at, value in enumerate(event.hashes):
             tokens = event.tokens[at] if event.tokens else b""

@@ -82,6 +82,7 @@ class Endpoint:
         return None
 
     def lose_patience(self) -> None:
+        """From now on `trouble` reports a silent endpoint, with no wait."""
         self._opened_at -= _PATIENCE_SECONDS
 
     def pump(self) -> bool:

@@ -16,7 +16,7 @@ from inspector.view.validation import MOST_BLOCKS
 
 _TIMEOUT_SECONDS = 5
 _LARGEST_REPLY = 32 << 20
-# The first of each that a server has.
+# Each figure has several names, and the first that a server has is used.
 _QUERIED = ("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total", "sglang:prompt_tokens_total")
 _HIT = ("vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total", "sglang:cached_tokens_total")
 _RUNNING = ("vllm:num_requests_running", "sglang:num_running_reqs")

@@ -200,6 +200,7 @@ class Stream:
         self._fleet.add(session, ev.Batch(at, 0, tuple(events)))
 
     def lose(self, reason: str) -> None:
+        """Events were lost, so each of its caches is marked incomplete until it is next cleared."""
         self._incomplete = reason
         for session, _ in self._pools.values():
             self._fleet.tell(session, ev.Incomplete(reason))

@@ -63,7 +63,7 @@ _HOP_BY_HOP = frozenset(
 class _Reporter:
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        # Each is only raised, and by one thread.
+        # Each only grows, and is written by one thread, so they need no lock.
         self._put_bytes = self._sent_bytes = 0
         self._thread = threading.Thread(target=self._write)
         self._thread.start()

@@ -22,8 +22,8 @@ from inspector.simulation.clock import LoggedClock, begin_time
 from inspector.simulation.deployment import Deployment
 from inspector.sources.fleet import Fleet
 from inspector.sources.proxy.exchange import Exchange, Record
-from inspector.sources.proxy.following import Following
 from inspector.sources.proxy.relay import Relay
+from inspector.sources.proxy.upstream_events import UpstreamEvents
 from inspector.sources.simulated import Simulated, SimulatedCache
 from inspector.view.source import PROXY, PROXY_DEVICE
 
@@ -53,7 +53,7 @@ class Inspection:
         # Prompts larger than our cache, by index. Their rows end when the server has answered, which may say why.
         self._too_large: dict[Exchange, dict[int, str]] = {}
         self._unloadable: str | None = None
-        self._following: Following | None = None
+        self._upstream_events: UpstreamEvents | None = None
         self._loading = threading.Thread(target=self._load, daemon=True)
         self._loading.start()
         fleet.feeds.append(self)
@@ -62,17 +62,17 @@ class Inspection:
     def loading(self) -> bool:
         return self._loading.is_alive()
 
-    def follow(self, upstream: str) -> Following:
+    def follow(self, upstream: str) -> UpstreamEvents:
         """Join the server's own events and metrics to the requests."""
 
         def on_load(load: ev.ServerLoad) -> None:
             if load != self.session.timeline.live.load:
                 self._cache.events.append(load)
 
-        self._following = Following(upstream, self._fleet.encoder, on_load)
-        if self._following.why_not:
-            self._fleet.notice(self.session, f"no real blocks: {self._following.why_not}")
-        return self._following
+        self._upstream_events = UpstreamEvents(upstream, self._fleet.encoder, on_load)
+        if self._upstream_events.why_not:
+            self._fleet.notice(self.session, f"no real blocks: {self._upstream_events.why_not}")
+        return self._upstream_events
 
     def trouble(self) -> str | None:
         if not self._relay.running:
@@ -96,11 +96,11 @@ class Inspection:
         # The server's events come first, as a reply is joined to those that have arrived.
         has_events = False
         for _ in range(_BATCHES_AT_ONCE):
-            if not (self._following and self._following.pump()):
+            if not (self._upstream_events and self._upstream_events.pump()):
                 break
             has_events = True
-        if self._following and not self._relay.steps:
-            self._following.advance(time.time() - _PATIENCE_SECONDS)
+        if self._upstream_events and not self._relay.steps:
+            self._upstream_events.advance(time.time() - _PATIENCE_SECONDS)
         busy = self._clock.tick(self._known_until()) or self._take_step() or has_events
         for batch in self._cache.receive():
             self.session.stats.batches += 1
@@ -136,7 +136,12 @@ class Inspection:
         if not self._relay.steps:
             return False
         exchange, ends = self._relay.steps[0]
-        if ends and self._following and self._following.endpoints and exchange.since_answer < _EVENT_LAG_SECONDS:
+        if (
+            ends
+            and self._upstream_events
+            and self._upstream_events.endpoints
+            and exchange.since_answer < _EVENT_LAG_SECONDS
+        ):
             return False
         self._relay.steps.popleft()
         if ends:
@@ -197,7 +202,7 @@ class Inspection:
             request = (prompt := self._with_reply(prompt, exchange, record)).request
             counts = (request.reported_cached_tokens, request.reported_prompt_tokens)
             reported = ev.RequestReported(prompt.index, *counts, record.get("ttft_ms"))
-            reported = self._following.joined(prompt, reported) if self._following else reported
+            reported = self._upstream_events.joined(prompt, reported) if self._upstream_events else reported
             self._fleet.answer(self.session, prompt)
             ending = ev.RequestFinished(prompt.index, reason, record.get("broke_off", ""))
             self._cache.answer(sequence, prompt, reported, ending)

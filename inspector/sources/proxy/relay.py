@@ -46,7 +46,7 @@ class Relay:
         )
         listener.close()
         assert self._child.stdin is not None
-        # Not an argument, where `ps` would show a password in it.
+        # Not an argument, where `ps` would show a secret in its path.
         self._child.stdin.write(f"{upstream}\n".encode())
         self._child.stdin.flush()
         self._reader = threading.Thread(target=self._read, args=(self._child.stdout,), daemon=True)

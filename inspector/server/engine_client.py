@@ -1,4 +1,4 @@
-"""The HTTP side's hold on the engine: submits requests, and follows each through the same view as the dashboard."""
+"""Submits the routes' requests to the engine's process, and follows each through the same view as the dashboard."""
 
 import asyncio
 import threading
@@ -15,47 +15,50 @@ from inspector.view.timeline import Timeline
 
 
 @dataclass(slots=True, eq=False)
-class Order:
+class Submission:
     """The engine's requests for one HTTP request."""
 
-    # Each as it last was. None until the engine has queued it.
+    # By request, its latest state. None until the engine has queued it.
     prompts: dict[int, PromptView | None]
     changed: asyncio.Event
 
 
-class Link:
+class EngineClient:
     def __init__(self, process: EngineProcess, max_queue: int, on_event: Callable[[ev.Event], None]) -> None:
         """`on_event` hears of loading, readiness and failure."""
         self._process, self._max_queue, self._on_event = process, max_queue, on_event
         self._timeline = Timeline(bound=1)
         self.view = self._timeline.live
-        self._orders: dict[int, Order] = {}
+        self._submissions: dict[int, Submission] = {}
         self._last_id = 0
         self._stop = threading.Event()
         self._reader = threading.Thread(target=self._read, args=(asyncio.get_running_loop(),), daemon=True)
         self._reader.start()
 
-    def check_room(self, count: int) -> None:
+    def check_ready(self) -> None:
         if self.view.failure or not self.view.info:
             raise ApiError(503, self.view.failure or "The model is still loading. Try again shortly.", "unavailable")
+
+    def check_room(self, count: int) -> None:
+        self.check_ready()
         if count > self._max_queue:
             raise ApiError(400, f"It asks for {count} replies, and this server takes {self._max_queue} at a time.")
-        if len(self._orders) + count > self._max_queue:
+        if len(self._submissions) + count > self._max_queue:
             raise ApiError(429, f"The queue is full, at {self._max_queue} requests. Try again shortly.", "queue_full")
 
-    def submit(self, requests: Sequence[tuple[Sequence[int], SamplingParams]], salt: str | None) -> Order:
+    def submit(self, requests: Sequence[tuple[Sequence[int], SamplingParams]], salt: str | None) -> Submission:
         self.check_room(len(requests))
-        order = Order({}, asyncio.Event())
+        submission = Submission({}, asyncio.Event())
         for tokens, sampling in requests:
             self._last_id += 1
-            order.prompts[self._last_id], self._orders[self._last_id] = None, order
+            submission.prompts[self._last_id], self._submissions[self._last_id] = None, submission
             self._process.send(Submit(self._last_id, tuple(tokens), salt, sampling))
-        return order
+        return submission
 
-    def release(self, order: Order) -> None:
-        """However its HTTP request ended. What is still running frees its blocks."""
-        for request, prompt in order.prompts.items():
-            del self._orders[request]
+    def release(self, submission: Submission) -> None:
+        """Call this however its HTTP request ended. What is still running is cancelled, and so frees its blocks."""
+        for request, prompt in submission.prompts.items():
+            del self._submissions[request]
             if prompt is None or prompt.active:
                 self._process.send(Cancel(request))
 
@@ -77,9 +80,9 @@ class Link:
             if isinstance(event, ev.Loading | ev.Ready | ev.Failed):
                 self._on_event(event)
             everyone = isinstance(event, ev.Failed | ev.Snapshot)
-            for request in self._orders if everyone else (getattr(event, "request", 0),):
-                if order := self._orders.get(request):
+            for request in self._submissions if everyone else (getattr(event, "request", 0),):
+                if submission := self._submissions.get(request):
                     # One that a snapshot lacks may have come and gone while we were behind.
                     lost = PromptView(ev.RequestQueued(request, b""), 0, status="lost") if everyone else None
-                    order.prompts[request] = self.view.prompts.get(request, lost)
-                    order.changed.set()
+                    submission.prompts[request] = self.view.prompts.get(request, lost)
+                    submission.changed.set()

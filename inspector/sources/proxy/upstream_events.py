@@ -27,7 +27,7 @@ from inspector.view.attribution import keys_of
 from inspector.view.session import Session
 
 _REMEMBERED = 500_000
-# It stands where an eviction has the chain that needed the room.
+# In place of the chain that evicted a block, where the whole cache was cleared.
 _BY_A_RESET = -1
 
 
@@ -42,7 +42,7 @@ class _Store(Struct, frozen=True, gc=False):
 
 
 class _Blocks:
-    """One rank's. A chain is the stream's stand-in for a request."""
+    """The blocks of one of the server's ranks. Its events name no requests, so chains of stores stand for them."""
 
     def __init__(self, info: ev.Ready) -> None:
         self.info = info
@@ -70,8 +70,8 @@ class _Blocks:
         return [self.stores[key] for key in takewhile(self.stores.__contains__, keys_of(queued, self.info))]
 
 
-class Following(Fleet):
-    """A fleet that nobody sees. It keeps of each batch only what a join needs."""
+class UpstreamEvents(Fleet):
+    """Takes events as `attach` does, but shows none. It keeps of each batch only what a join needs."""
 
     def __init__(self, upstream: str, encoder: Encoder, on_load: Callable[[ev.ServerLoad], None]) -> None:
         super().__init__(encoder, decodes=False)
