@@ -130,7 +130,7 @@ def test_a_history_behind_the_only_mark(finding):
 
 @pytest.mark.parametrize(("model", "is_read"), [("claude-sonnet-4-6", True), ("us.anthropic.claude-sonnet-4-6", False)])
 def test_a_run_of_tool_calls_is_one_position_on_claudes_own_api(model, is_read, reads):
-    calls = [{"type": "tool_use", "id": f"c{at}", "name": "f", "input": {}} for at in range(15)]
+    calls = [{"type": "tool_use", "id": f"c{at}", "name": "f", "input": {}} for at in range(25)]
     results = [{"type": "tool_result", "tool_use_id": call["id"], "content": "Done."} for call in calls]
     turns = [user("Go."), assistant(calls), user(results)]
     assert hit(reads([claude(turns[:end], (), **MARK, model=model) for end in (1, 3)])) == [False, is_read]
@@ -141,6 +141,17 @@ def test_a_run_of_tool_calls_is_one_position_on_claudes_own_api(model, is_read, 
 )
 def test_an_entry_lives_from_its_last_use(mark, gap, is_read, reads):
     assert hit(reads(every(gap, [claude(asked, mark) for asked in questions(4)]))) == [False, *[is_read] * 3]
+
+
+def test_a_read_renews_an_entry_that_the_call_does_not_mark(reads):
+    first, *later = questions(3)
+    bodies = [claude(first), *(claude([user([text(asked, MARK)])], ()) for asked in later)]
+    assert hit(reads(every(290, bodies))) == [False, True, True]
+
+
+@pytest.mark.parametrize(("mark", "is_read"), [(MARK, False), (HOUR, True)])
+def test_a_top_level_mark_has_its_own_lifetime(mark, is_read, reads):
+    assert hit(reads(every(3500, [claude("Go.", (), **mark)] * 2))) == [False, is_read]
 
 
 def test_the_longer_lifetime_is_advised_only_where_it_pays_for_its_writes(finding):
@@ -276,6 +287,28 @@ def test_from_gpt_5_6_only_breakpoints_are_written(reads, finding):
     ]
     assert hit(reads(marked, "openai")) == [False, True, False]
     assert hit(reads([{**implicit[0], "prompt_cache_options": {"mode": "explicit"}}] * 2, "openai")) == [False, False]
+
+
+@pytest.mark.parametrize(("added", "is_read"), [(20, True), (21, False)])
+def test_the_implicit_breakpoint_tries_20_earlier_message_ends(added, is_read, reads):
+    first = gpt("Go.", "gpt-5.6")
+    second = {**first, "messages": [*first["messages"], *map(user, questions(added))]}
+    assert hit(reads([first, second], "openai")) == [False, is_read]
+
+
+def test_the_implicit_breakpoint_is_on_the_last_input_and_not_on_a_begun_reply(reads):
+    bodies = [{"model": "gpt-5.6", "messages": [system(RULES), user("Go."), assistant(one)]} for one in questions(2)]
+    # In a bare body, a last assistant message would be read as the logged reply.
+    assert hit(reads([{"request": body, "response": None} for body in bodies], "openai")) == [False, True]
+
+
+@pytest.mark.parametrize(("asked", "is_read"), [({}, True), ({"prompt_cache_retention": "in_memory"}, False)])
+def test_openai_keeps_an_entry_longer_by_default_where_it_offers_that(asked, is_read, reads):
+    assert hit(reads(every(1200, [gpt("Go.", "gpt-4.1", **asked)] * 2), "openai")) == [False, is_read]
+
+
+def test_deepseek_keeps_an_entry_for_hours(reads):
+    assert hit(reads(every(7200, [gpt("Go.", "deepseek-v4-flash")] * 2), "deepseek")) == [False, True]
 
 
 def test_deepseek_reads_a_document_from_the_third_question(reads):
