@@ -20,6 +20,8 @@ from engine.saved import stamps
 _FULL = ("full_attention", "attention", "indexed_attention", "deepseek_sparse_attention")
 _RECURRENT = ("linear_attention", "mamba", "conv")
 _WITHOUT_CACHE = ("mlp", "moe")
+# Real models have under 200.
+_MOST_LAYERS = 10_000
 # A gated delta-net's kernel works through a prompt in pieces of this many tokens.
 _DELTA_NET_STEP = 64
 
@@ -118,6 +120,9 @@ def _resolve(model: str) -> bytes:
     transformers.logging.set_verbosity_error()
     try:
         raw = json.loads(path.read_bytes())
+        # transformers makes a list with an entry for each.
+        if any((part.get("num_hidden_layers") or 0) > _MOST_LAYERS for part in (raw, raw.get("text_config") or {})):
+            raise ValueError(f"it gives more than {_MOST_LAYERS:,} layers")
         if known := raw.get("model_type") in transformers.CONFIG_MAPPING:
             config = transformers.AutoConfig.from_pretrained(path.parent, trust_remote_code=False).get_text_config()
         else:

@@ -21,4 +21,4 @@ def test_damaged_frames_are_folded_or_counted():
 
 
 def test_a_damaged_recording_gives_a_result_or_a_clear_error(tmp_path):
-    assert {fuzz_recording(seed, tmp_path) for seed in range(30)} == {True, False}
+    assert {fuzz_recording(seed, tmp_path) for seed in (*range(30), 2066, 2274)} == {True, False}

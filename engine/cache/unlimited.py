@@ -15,10 +15,12 @@ class KeySet(Cache):
     def __init__(self, spec: CacheSpec, emit: Emit | None = None, listener: Listener | None = None) -> None:
         super().__init__(spec, emit, listener)
         self._reach = Reach()
+        self._epoch = 0
 
     def lookup(self, sequence: Sequence) -> BlockTable:
         most = matchable_blocks(sequence.num_tokens, self.spec.block_size)
-        return BlockTable(sequence, min(self._reach.shared(cast(KeyRuns, sequence.chain.keys)), most))
+        hit = min(self._reach.shared(cast(KeyRuns, sequence.chain.keys)), most)
+        return BlockTable(sequence, hit, epoch=self._epoch)
 
     def serve_alone(self, keys: KeyRuns, prompt_tokens: int, total_tokens: int) -> int:
         """All that a scheduler would do for a request while no other runs. Returns the tokens that it hit."""
@@ -34,8 +36,10 @@ class KeySet(Cache):
         """Nothing is evicted, so nothing needs holding."""
 
     def grow(self, table: BlockTable, num_tokens: int) -> None:
-        table.num_keyed = num_tokens // self.spec.block_size
-        self._reach.add(cast(KeyRuns, table.sequence.chain.keys), table.num_keyed)
+        # After a clear its leading blocks have no keys, so nothing could reach the later ones.
+        if table.epoch == self._epoch:
+            table.num_keyed = num_tokens // self.spec.block_size
+            self._reach.add(cast(KeyRuns, table.sequence.chain.keys), table.num_keyed)
 
     def idle_steps(self, table: BlockTable) -> int:
         return -(table.sequence.num_computed + 1) % self.spec.block_size
@@ -53,4 +57,5 @@ class KeySet(Cache):
         return KeyRuns([(branch, 0, end) for branch, end in self._reach.ends.items()])
 
     def clear(self) -> None:
+        self._epoch += 1
         self._reach = Reach()

@@ -25,11 +25,11 @@ class Losses(Mapping[int, int]):
 
     def add(self, index: int, tokens: int) -> None:
         """A request's losses must be added one after another."""
-        last = self._indexes[-1] if self._indexes else -1
+        last = self._indexes[-1] if self._indexes else None
         if index == last:
             self._tokens[-1] += tokens
             return
-        self._is_sorted &= index > last
+        self._is_sorted &= last is None or index > last
         self._indexes.append(index)
         self._tokens.append(tokens)
 

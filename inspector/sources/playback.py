@@ -190,4 +190,6 @@ def _tokenized(record: _Prompt) -> TokenizedRequest:
     request = replace(request, index=record.request, place=Place(*record.place), fix_of=record.fix_of)
     request = replace(request, reported_cached_tokens=record.reported_cached_tokens)
     step = max(record.tokens_per_id, 1)
-    return TokenizedRequest(request, (unpack(record.tokens),), record.length, unpack(record.output), record.model, step)
+    if record.length // step != len(ids := unpack(record.tokens)):
+        raise ValueError("A prompt's length disagrees with its tokens.")
+    return TokenizedRequest(request, (ids,), record.length, unpack(record.output), record.model, step)

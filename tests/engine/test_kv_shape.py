@@ -4,7 +4,8 @@ import pytest
 from transformers import AutoConfig
 
 from engine.cache.groups import groups_text
-from engine.kv_config import shape_of
+from engine.errors import UserError
+from engine.kv_config import _resolve, shape_of
 from engine.kv_shape import Precision
 from tests.harness import cli, report, write_lines
 
@@ -117,3 +118,9 @@ def test_cache_memory_sizes_the_pool_from_a_config_alone(tmp_path, tiny_model):
         report(log, "--model", tmp_path, "--tokenizer", tiny_model, "--cache-memory", "20GiB")["num_blocks"] == 10_239
     )
     assert "with a unit" in cli("analyze", log, "--cache-memory", "20").stderr
+
+
+def test_an_absurd_number_of_layers_is_refused_at_once(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3", "num_hidden_layers": 2**31}))
+    with pytest.raises(UserError, match="more than 10,000 layers"):
+        _resolve(str(tmp_path))

@@ -206,3 +206,14 @@ def test_no_cache_size_wins_back_what_a_reset_lost(cache, tmp_path):
     summary = report(write_lines(tmp_path / "log.jsonl", records), "--cache", cache)
     assert summary["uncached_tokens"]["cleared"] == len(PREFIX)
     assert summary["hit_rate_ceiling"] == summary["capacity_curve"][-1]["hit_rate"] == summary["hit_rate"]
+
+
+def test_a_request_that_runs_through_a_reset_does_not_bring_its_blocks_back(tmp_path):
+    records = [
+        {"prompt_token_ids": PREFIX, "output_token_ids": [7] * 40, "timestamp": 0, "cache_cleared": False},
+        {"prompt_token_ids": [1] * 50, "timestamp": 0.05, "cache_cleared": True},
+        {"prompt_token_ids": [*PREFIX, 5], "timestamp": 5, "cache_cleared": False},
+    ]
+    log = write_lines(tmp_path / "log.jsonl", [record | {"proxy_log": 1} for record in records])
+    for size in ([], ["--num-blocks", 1000]):
+        assert report(log, "--step-ms", 20, *size)["cached_tokens"] == 0
