@@ -1,24 +1,27 @@
 """Linear layers for a CPU's decoding batch.
 
-With a few rows, the BLAS library takes up to twice as long over `x @ W.T` as over the same product written `W @ x.T`.
-With one row it may use one thread, unless the product is a batch with a part of `W` for each.
+With a few rows, the BLAS library takes up to twice as long over `x @ W.T` as it needs to, and with one row it uses one
+thread. The same product is quicker when it is written `W @ x.T`, or as a batch of thin strips of `W`.
 """
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-_FEW = range(2, 17)
+# The row counts at which each form was the quickest, and the best width of a strip, on an AMD EPYC with MKL.
+_TRANSPOSED, _IN_STRIPS = range(2, 6), range(1, 17)
+_STRIP = 16
 
 
 class FewRowsLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        rows, threads = input.numel() // self.in_features, torch.get_num_threads()
-        if rows in _FEW:
+        rows = input.numel() // self.in_features
+        if rows in _TRANSPOSED:
             product = (self.weight @ input.reshape(rows, -1).T).T.contiguous()
-        elif rows == 1 and threads > 1 and not self.out_features % threads:
-            parts = self.weight.view(threads, -1, self.in_features).transpose(1, 2)
-            product = torch.bmm(input.reshape(1, 1, -1).expand(threads, 1, -1), parts)
+        elif rows in _IN_STRIPS and not self.out_features % _STRIP:
+            strips = self.weight.view(-1, _STRIP, self.in_features).mT
+            product = torch.bmm(input.reshape(1, rows, -1).expand(len(strips), -1, -1), strips)
+            product = product.transpose(0, 1).contiguous()
         else:
             return linear(input, self.weight, self.bias)
         product = product.view(*input.shape[:-1], -1)

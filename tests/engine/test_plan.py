@@ -91,9 +91,9 @@ def test_sequences_that_share_a_prefix_gather_it_once(monkeypatch):
     assert [len(blocks) for blocks in gathered] == [50 + 8] * 2
 
 
-@pytest.mark.parametrize(("rows", "threads"), [(1, 1), (1, 2), (1, 5), (3, 2), (40, 2)])
-def test_the_cpus_linear_layer_equals_the_plain_one(rows, threads, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+@pytest.mark.parametrize("outputs", [48, 50])
+@pytest.mark.parametrize("rows", [0, 1, 3, 8, 40])
+def test_the_cpus_linear_layer_equals_the_plain_one(rows, outputs):
     torch.manual_seed(0)
-    layer, given = FewRowsLinear(6, 8), torch.randn(1, rows, 6)
+    layer, given = FewRowsLinear(6, outputs), torch.randn(1, rows, 6)
     torch.testing.assert_close(layer(given), torch.nn.Linear.forward(layer, given))
