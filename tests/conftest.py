@@ -3,6 +3,7 @@ import os
 # Before torch loads, here and in child processes: more threads are no faster on tiny models.
 os.environ["OMP_NUM_THREADS"] = "1"
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,14 @@ settings.load_profile("seeded")
 def own_cache(tmp_path_factory):
     """Saved tokenizers go to a fresh folder, never the user's."""
     os.environ["PREFIX_INSPECT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def usual_garbage_collection():
+    """A command all but turns the collector off for its own short life. Here it shares a process with other tests."""
+    threshold = gc.get_threshold()
+    yield
+    gc.set_threshold(*threshold)
 
 
 @pytest.fixture(scope="session")

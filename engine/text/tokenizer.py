@@ -1,7 +1,7 @@
 """A model's tokenizer as transformers resolved it, running on `tokenizers` alone."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 import tokenizers
 from more_itertools import constrained_batches
@@ -28,14 +28,21 @@ class TokenizerSpec(Struct, frozen=True):
     context_length: int | None
 
 
+@lru_cache(maxsize=2)
+def _backend(serialized: str) -> tokenizers.Tokenizer:
+    """Shared, as making one takes 0.15 s and tens of MB, and a program may analyze many logs."""
+    backend = tokenizers.Tokenizer.from_str(serialized)
+    # A tokenizer.json may carry these from training; a server applies neither.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
 class Tokenizer:
     def __init__(self, name: str, spec: TokenizerSpec) -> None:
         self.name = name
         self.spec = spec
-        self._backend = tokenizers.Tokenizer.from_str(spec.backend)
-        # A tokenizer.json may carry these from training; a server applies neither.
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self._backend = _backend(spec.backend)
         self._vocab_size = self._backend.get_vocab_size(with_added_tokens=False)
         self.adds_special_tokens = self._backend.num_special_tokens_to_add(False) > 0
         eos = self._backend.token_to_id(spec.special_tokens.get("eos_token", ""))
