@@ -170,6 +170,10 @@ class RadixCache(Cache):
     def _queue_if_evictable(self, node: Node) -> None:
         if self.spec.num_blocks is not None and _is_evictable(node):
             heapq.heappush(self._leaves, (node.accessed, next(self._clock), node))
+            # Only evicting pops entries, so a cache that never fills has to drop the stale ones here.
+            if len(self._leaves) > 2 * self._num_used:
+                leaves = dict.fromkeys(leaf for _, _, leaf in self._leaves if _is_evictable(leaf))
+                self._leaves = sorted((leaf.accessed, next(self._clock), leaf) for leaf in leaves)
 
     def _evict(self, table: BlockTable, needed: int) -> None:
         """Evict leaves until `needed` blocks are free."""

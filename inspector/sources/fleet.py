@@ -37,6 +37,8 @@ class Fleet:
         self.recorder: Recorder | None = None
         # Whether it plays a recording, which is kept whole; and whether prompts are compared with no time budget.
         self.is_recording = self.compares_all = False
+        # Whether part of that recording is still unread.
+        self.is_loading = False
         self._warnings: list[str] = []
 
     def open(self, name: str, kind: str = "") -> Session:

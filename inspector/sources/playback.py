@@ -85,7 +85,7 @@ class Playback:
         self._damage: str | None = None
         self._objects = self._read()
         first = next(self._objects, None)
-        fleet.is_recording, fleet.memory = True, FOR_A_FILE
+        fleet.is_recording, fleet.is_loading, fleet.memory = True, True, FOR_A_FILE
         # Without this mark, its requests are numbered from 1, and not as their log numbers them.
         self._indexed = isinstance(first, dict) and first.get("indexed") is True
         self._main = fleet.open(name)
@@ -105,6 +105,7 @@ class Playback:
     def pump(self) -> bool:
         found: Any = next(self._objects, _END)
         if found is _END:
+            self._fleet.is_loading = False
             return False
         try:
             if self._capture:

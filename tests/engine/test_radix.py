@@ -43,3 +43,12 @@ def test_a_running_requests_leaf_stays_though_it_is_the_oldest():
         serve(server, prompt)
     server.end(running, 4)
     assert (serve(server, [1, 2, 3, 4, 0]), serve(server, [5, 5, 0])) == (4, 0)
+
+
+def test_a_cache_that_never_fills_keeps_few_eviction_entries_and_still_evicts_the_oldest():
+    server = radix(12)
+    for turn in range(300):
+        serve(server, [turn % 3] * 4)
+    assert len(server.cache._leaves) <= 24
+    serve(server, [7] * 4)
+    assert [serve(server, [first] * 4) for first in (2, 1, 0)] == [3, 3, 0]

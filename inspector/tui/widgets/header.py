@@ -84,6 +84,8 @@ class Header(Lines):
             status = ("lesson", palette.accent)
         elif state.time.past:
             status = ("▶ playing" if state.time.playing else f"‖ paused{played}", palette.computed)
+        elif state.fleet.is_loading:
+            status = ("◌ loading", palette.computed)
         elif state.fleet.is_recording:
             status = ("■ recording's end", palette.muted)
         elif live.failure:
