@@ -30,6 +30,13 @@ def usual_garbage_collection():
     gc.set_threshold(*threshold)
 
 
+@pytest.fixture(scope="module")
+def frees_models():
+    """The default model takes 700 MB, and is garbage that the collector is in no hurry to find."""
+    yield
+    gc.collect()
+
+
 @pytest.fixture(scope="session")
 def tokenizer(own_cache):
     return load_tokenizer(DEFAULT_MODEL)

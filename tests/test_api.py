@@ -25,7 +25,7 @@ def test_every_exported_name_is_there():
         assert not hasattr(package, "absent")
 
 
-def test_the_example_runs(capsys):
+def test_the_example_runs(capsys, frees_models):
     runpy.run_path(str(Path(__file__).parents[1] / "docs" / "example.py"))
     lines = capsys.readouterr().out.splitlines()
     assert lines[:4] == [

@@ -38,7 +38,8 @@ def imports(path):
 
 # Each may import only from itself and from those before it.
 LAYERS = """
-engine.errors engine.torch_check engine.defaults engine.config engine.helper engine.hub engine.saved engine.cache.keys engine.events
+engine.errors engine.torch_check engine.defaults engine.config engine.helper engine.hub engine.saved
+engine.cache.keys engine.events
 engine.commands engine.codec engine.sequence engine.cache engine.kv_shape engine.kv_config engine.text engine.scheduler
 engine.generation engine.core engine.model engine.process engine.prefix_cache engine.llm engine
 inspector.wording inspector.private_file inspector.listening inspector.progress inspector.scratch inspector.spool

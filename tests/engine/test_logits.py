@@ -80,7 +80,7 @@ def test_each_kind_of_rope_matches_stock(kind, tmp_path, tokenizer):
     go_through_every_case(save_tiny("llama", tmp_path, rope_parameters=rope), tmp_path, tokenizer)
 
 
-def test_the_default_model_matches_stock(tokenizer):
+def test_the_default_model_matches_stock(tokenizer, frees_models):
     go_through_every_case(DEFAULT_MODEL, fetch_weights(DEFAULT_MODEL), tokenizer)
 
 

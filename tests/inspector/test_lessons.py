@@ -20,7 +20,7 @@ from tests.inspector.tui.conftest import Screen
 
 
 @pytest.fixture(scope="module")
-def teach(own_cache):
+def teach(own_cache, frees_models):
     config = course_config("cpu", pace=0)
     runner = load_runner(config)
 

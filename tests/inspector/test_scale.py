@@ -204,7 +204,7 @@ def test_a_piece_of_a_file_that_has_changed_is_refused(tmp_path):
 def test_no_process_and_no_file_outlives_a_run_that_is_ended(number, target, code, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     command = [sys.executable, "-m", "inspector", "analyze", "-", "--jobs", "2", "--per-request", scratch / "out"]
-    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "start_new_session": True}
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0, "start_new_session": True}
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(scratch)}, **pipes) as process:
         line = json.dumps({"prompt": "word " * 20_000}).encode() + b"\n"
         while (
