@@ -60,9 +60,13 @@ class FlexDecode:
             position = place_of[sequence, slot // size] * size + slot % size
             return (low[sequence] <= position) & (position <= high[sequence])
 
+        def listed(count: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+            return count[:, None, None], pad(blocks, (0, num_blocks - blocks.shape[1]))[:, None, None]
+
+        # A sequence's first and last blocks need `visible`. It sees the whole of those between them.
         self._mask = BlockMask.from_kv_blocks(
-            count[:, None, None],
-            pad(table, (0, num_blocks - table.shape[1]))[:, None, None],
+            *listed(count.clamp(max=2), torch.stack([table[:, 0], table[:, -1]], dim=1)),
+            *listed((count - 2).clamp(min=0), table[:, 1:]),
             BLOCK_SIZE=(_QUERY_TILE, size),
             mask_mod=visible,
             seq_lengths=(1, num_blocks * size),

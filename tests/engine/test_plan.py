@@ -74,7 +74,10 @@ def test_flex_sees_the_right_slots_when_the_compiler_is_off(window, softcap):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch compiles a CPU's kernel with g++")
-def test_one_compiled_flex_kernel_reads_the_right_blocks_in_every_step():
+def test_one_compiled_flex_kernel_reads_the_right_blocks_in_every_step(request):
+    # torch writes another kernel for one thread, which few users have.
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
     check_random_steps(3, 16, None, None, partial(plan_flex, batch_size=12))
     with torch.compiler.set_stance("fail_on_recompile"):
         for window in (None, 7, 21):
