@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import click
@@ -48,6 +49,11 @@ def test_each_link_in_the_docs_leads_somewhere():
 def test_the_version_is_the_packages():
     [version] = re.findall(r'(?m)^version = "(.*)"', (ROOT / "pyproject.toml").read_text())
     assert cli("--version").stdout.split()[-1] == version
+
+
+def test_the_installed_entry_point_is_the_click_command():
+    [script] = entry_points(group="console_scripts", name="prefix-inspect")
+    assert script.load() is main
 
 
 def test_a_shell_is_offered_commands_lessons_and_files():
