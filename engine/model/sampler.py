@@ -1,4 +1,9 @@
-"""Choosing the next token of every sequence at once, with one wait for the device."""
+"""Choosing the next token of every sequence at once, with one wait for the device.
+
+Each token gets its own Gumbel noise, and the highest score wins. Logits differ by rounding from one batch to another,
+and that changes the winner only if two scores nearly tie. A draw from the cumulative distribution would change far
+more often, as every earlier token's rounding moves its boundaries.
+"""
 
 from collections.abc import Sequence
 
@@ -11,8 +16,13 @@ from engine.generation import Generation
 
 # Below this the division overflows, and the choice is the greedy one anyway.
 _GREEDY_BELOW = 1e-5
+# Above this a temperature is infinite in float32, and the choice is uniform anyway.
+_HOTTEST = 1e30
 # The likeliest token's weight. The weights of 2**22 tokens still fit in 64 bits.
 _FULL_WEIGHT = 2.0**40
+# The constants of the SplitMix64 generator, as signed integers.
+_STRIDE = 0x9E3779B97F4A7C15 - 2**64
+_MIXING = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
 class Draw(Struct, frozen=True):
@@ -22,13 +32,13 @@ class Draw(Struct, frozen=True):
     temperature: float
     top_p: float
     # From the sequence's own generator on the host, so that a seed means the same on every device and in any batch.
-    uniform: float
+    key: int
 
 
 def sample(logits: Tensor, sequences: Sequence[Generation]) -> list[int]:
     """One token for each row of logits."""
     draws = [
-        Draw(row, sequence.sampling.temperature, sequence.sampling.top_p, sequence.rng.random())
+        Draw(row, sequence.sampling.temperature, sequence.sampling.top_p, sequence.rng.getrandbits(63))
         for row, sequence in enumerate(sequences)
         if sequence.sampling.temperature >= _GREEDY_BELOW
     ]
@@ -44,22 +54,31 @@ def choose(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """Rows without a draw get their likeliest token. A row whose logits overflowed gets -1."""
     highest, tokens = logits.max(-1)
     if draws:
-        rows = torch.tensor([draw.row for draw in draws], device=logits.device)
-        settings = torch.tensor([(draw.temperature, draw.top_p, draw.uniform) for draw in draws], device=logits.device)
-        tokens.index_copy_(0, rows, _drawn(logits.index_select(0, rows), *settings.split(1, dim=1)))
+        rows, keys = torch.tensor([(draw.row, draw.key) for draw in draws], device=logits.device).unbind(1)
+        settings = [(min(draw.temperature, _HOTTEST), draw.top_p) for draw in draws]
+        temperature, top_p = torch.tensor(settings, device=logits.device).split(1, dim=1)
+        scores = (logits.index_select(0, rows).float() - highest[rows, None].float()) / temperature
+        if any(draw.top_p < 1 for draw in draws):
+            scores.masked_fill_((scores < _least_in_nucleus(scores, top_p)) & (top_p < 1), -torch.inf)
+        tokens.index_copy_(0, rows, (scores + _gumbel_noise(keys, logits.shape[1])).argmax(1))
     return tokens.masked_fill_(~highest.isfinite(), -1)
 
 
-def _drawn(logits: Tensor, temperature: Tensor, top_p: Tensor, uniform: Tensor) -> Tensor:
-    """In each row, the token at `uniform` in the cumulative distribution."""
-    ordered, tokens = logits.float().sort(descending=True, stable=True)
+def _least_in_nucleus(scores: Tensor, top_p: Tensor) -> Tensor:
+    """In each row, the score of the first token at which the likeliest ones reach `top_p` together."""
+    ordered = scores.sort(descending=True).values
     # Whole numbers, as the order in which a device adds floats depends on the batch, and so would their sum.
-    weights = ((ordered - ordered[:, :1]) / temperature).exp_().nan_to_num_(0).mul_(_FULL_WEIGHT).long()
-    cumulative = weights.cumsum(1)
+    cumulative = ordered.exp().nan_to_num_(0).mul_(_FULL_WEIGHT).long().cumsum(1)
+    total = cumulative[:, -1:]
+    return ordered.gather(1, torch.searchsorted(cumulative, torch.minimum((top_p * total).long(), total)))
 
-    def reaching(share: Tensor, total: Tensor) -> Tensor:
-        return torch.searchsorted(cumulative, torch.minimum((share * total).long(), total))
 
-    # The nucleus ends with the first token at which the total reaches top_p.
-    nucleus = cumulative.gather(1, reaching(top_p, cumulative[:, -1:]))
-    return tokens.gather(1, reaching(uniform, nucleus))[:, 0]
+def _gumbel_noise(keys: Tensor, vocab_size: int) -> Tensor:
+    """A hash of each key and token. torch's generators would need a call for each row, and differ between devices."""
+    bits = keys[:, None] + torch.arange(vocab_size, device=keys.device) * _STRIDE
+    for shift, factor in _MIXING:
+        # The mask undoes the sign that a shift carries in.
+        bits = (bits ^ (bits >> shift) & (2 ** (64 - shift) - 1)) * factor
+    # The top 62 bits, kept strictly between 0 and 1. Small values decide the winner, and floats are finest there.
+    uniform = (((bits >> 2) & (2**62 - 1)) + 1).float().mul_(2.0**-62).clamp_(max=1 - 2.0**-24)
+    return -torch.log(-torch.log1p(-uniform))

@@ -72,7 +72,7 @@ def test_a_step_and_its_sampling_stay_on_the_models_device_and_never_wait_for_it
     runner = on_meta(family)
     with Operations() as operations:
         logits = step(runner, MIXED)
-        tokens = choose(logits, [Draw(1, 0.7, 0.9, 0.3), Draw(4, 1.0, 1.0, 0.6)])
+        tokens = choose(logits, [Draw(1, 0.7, 0.9, 3), Draw(4, 1.0, 1.0, 6)])
     assert (logits.shape, tokens.shape, tokens.device.type) == ((5, VOCAB), (5,), "meta")
     # The meta device itself lets an index on the CPU pass, which CUDA refuses.
     mixed = [name for name, given, _ in operations.seen if len({t.device for t in given if t.dim()}) > 1]
@@ -116,6 +116,6 @@ def test_the_warm_up_has_run_every_operation_of_a_miss_a_hit_and_a_reply(tokeniz
     with Operations() as requests:
         h.run(range(3, 30), max_tokens=2)
         for start in (3, 3, 50):
-            h.submit(range(start, start + 30), max_tokens=3, temperature=0.8)
+            h.submit(range(start, start + 30), max_tokens=3, temperature=0.8, top_p=0.9)
         h.drain()
     assert {"index_select", "sort"} <= requests.names <= warm_up.names
