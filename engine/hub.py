@@ -49,8 +49,8 @@ def fetch_weights(model: str, progress: Progress | None = None) -> Path:
     folder = _fetch(model, _TEXT_FILES + _WEIGHT_FILES, _has_weights, progress)
     if not _has_weights(folder):
         raise UserError(
-            f"{model} has no complete safetensors weights. Pickled weights (.bin, .pt) are never loaded, "
-            "as they can run code: convert them, or pass another --model."
+            f"{model} has no complete safetensors weights. Pass another --model. If it has pickled weights "
+            "(.bin, .pt), convert them: they can run code, so they are never loaded."
         )
     return folder
 

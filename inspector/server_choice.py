@@ -51,8 +51,10 @@ def predict(
         raise UserError(f"--replicas can be at most {MOST_REPLICAS:,}.")
     if router and replicas == 1:
         raise UserError("--router needs --replicas 2 or more.")
-    if settings.device != "auto" or (settings.dtype != "auto" and not settings.given("cache_memory", "model")):
-        raise UserError("--device and --dtype need --engine, or --dtype a --model to size: a replay runs no model.")
+    if settings.device != "auto":
+        raise UserError("--device needs --engine: a replay runs no model.")
+    if settings.dtype != "auto" and not settings.given("cache_memory", "model"):
+        raise UserError("--dtype needs --engine, or a --model whose cache it gives the size of.")
     # Before the model's layers, so that a wrong name gets the plainer message.
     if settings.text().names_any:
         encoder.load()

@@ -64,6 +64,7 @@ def test_a_shell_is_offered_commands_lessons_and_files():
         ]
 
     assert offered("ana") == [("plain", "analyze")]
+    assert offered("serve", "--device", "cu") + offered("serve", "--model", "m") == [("plain", "cuda"), ("dir", "m")]
     assert offered("demo", "ev") == [("plain", "eviction")]
     assert offered("analyze", "pro") == offered("serve", "--chat-template", "pro") == [("file", "pro")]
     assert "_PREFIX_INSPECT_COMPLETE" in cli("completion", "zsh").stdout

@@ -170,6 +170,17 @@ runpy.run_module("inspector", run_name="__main__")
     assert (result.returncode in (-signal.SIGINT, 128 + signal.SIGINT), result.stderr) == (True, b"")
 
 
+def test_a_helper_process_ends_with_its_parent(tmp_path):
+    script = "import time, engine.helper as h; h.run_helper(lambda name: open(name, 'w') and time.sleep(600))"
+    (tmp_path / "slow.py").write_text(script)
+    ask = f"from engine.helper import ask_helper; ask_helper('slow', {str(tmp_path / 'began')!r})"
+    with psutil.Popen([sys.executable, "-c", ask], env={**os.environ, "PYTHONPATH": str(tmp_path)}) as parent:
+        wait_for((tmp_path / "began").exists)
+        helpers = parent.children()
+        parent.kill()
+    assert len(helpers) == 1 and have_ended(helpers)
+
+
 def test_a_models_own_code_is_never_run(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")

@@ -48,6 +48,7 @@ class ModelRunner:
         assert isinstance(shape, Attention)
         block_bytes = len(layers) * config.block_size * shape.token_bytes(Precision(kv_bytes=model.dtype.itemsize))
         num_blocks = _pool_size(config, block_bytes, free_memory(model.device))
+        self._block_bytes = block_bytes
         self._num_layers, self._block_shape = len(layers), (config.block_size, shape.kv_heads, shape.head_size)
         self.vocab_size: int = model.config.vocab_size
         eos = model.generation_config.eos_token_id
@@ -72,10 +73,8 @@ class ModelRunner:
                 )
             self.info = replace(self.info, num_blocks=self.info.num_blocks * 3 // 4)
         if self.info.num_blocks < wanted and not self._config.fit_memory:
-            raise UserError(
-                f"With a pool of {wanted:,} blocks, {self.info.device} runs out of memory. "
-                f"Pass --num-blocks {self.info.num_blocks} or less."
-            )
+            way_out = _smaller_pool(self._config, self.info.num_blocks, self._block_bytes)
+            raise UserError(f"With a pool of {wanted:,} blocks, {self.info.device} runs out of memory. {way_out}")
 
     @torch.inference_mode()
     def run(self, chunks: list[Chunk[Generation]]) -> list[int]:
@@ -126,9 +125,12 @@ class ModelRunner:
             self._warm_up()
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
+                way_out = "Try another --device or --dtype."
+                if self._config.attention == "flex":
+                    way_out = "Leave out --attention flex, which needs a working C++ compiler."
+                cause = first_line(error).rstrip(".")
                 raise UserError(
-                    f"The model cannot run on {self.info.device} in {self.info.dtype}, with --attention "
-                    f"{self._config.attention}: {first_line(error)}"
+                    f"The model cannot run on {self.info.device} in {self.info.dtype}: {cause}. {way_out}"
                 ) from error
             return False
         return True
@@ -139,7 +141,7 @@ class ModelRunner:
             positions = [position for span in spans for position in range(span.start, span.end)]
             last_rows = [span.row + span.end - span.start - 1 for span in spans]
             logits = self.call([0] * len(positions), positions, last_rows, spans)
-            choose(logits, [Draw(row, 1.0, 0.9, 0.5) for row in range(len(spans))]).tolist()
+            choose(logits, [Draw(row, 1.0, 0.9, key=row) for row in range(len(spans))]).tolist()
 
     def _tensor(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.kv.device)
@@ -152,8 +154,17 @@ def _pool_size(config: EngineConfig, block_bytes: int, free_bytes: int) -> int:
         raise UserError(f"--cache-memory is too small: one block takes {block_bytes / 2**10:,.0f} KiB.")
     if wanted <= fitting or (config.fit_memory and fitting):
         return min(wanted, fitting)
-    way_out = f"Pass --num-blocks {fitting} or less." if fitting else "Pass a smaller --block-size or --model."
+    # Free memory changes from moment to moment, so the advice leaves some.
+    way_out = _smaller_pool(config, fitting - fitting // 20, block_bytes)
     raise UserError(
-        f"A pool of {wanted:,} blocks needs {wanted * block_bytes / 2**30:,.1f} GiB, and "
-        f"{free_bytes / 2**30:,.1f} GiB is free. {way_out}"
+        f"The pool needs {wanted * block_bytes / 2**30:,.1f} GiB, and {free_bytes / 2**30:,.1f} GiB is free. {way_out}"
     )
+
+
+def _smaller_pool(config: EngineConfig, num_blocks: int, block_bytes: int) -> str:
+    """Advice, in the option that the user sized the pool with."""
+    if not num_blocks:
+        return "Pass a smaller --block-size or --model."
+    if config.cache_memory is None:
+        return f"Pass --num-blocks {num_blocks} or less."
+    return f"Pass --cache-memory {num_blocks * block_bytes / 2**20:.0f}MiB or less."

@@ -54,9 +54,10 @@ class EngineProcess:
         assert self._child.stdin is not None
         if isinstance(command, Start):
             self._public = command.config.events
-        # A dead engine is reported by `receive`.
-        with contextlib.suppress(BrokenPipeError):
-            self._child.stdin.write(encode_command(command))
+        encoded = encode_command(command)
+        # A dead engine is reported by `receive`. A thread that was starting it may find the pipe closed by `close`.
+        with contextlib.suppress(BrokenPipeError, ValueError):
+            self._child.stdin.write(encoded)
             self._child.stdin.flush()
 
     def receive(self, timeout: float = 0) -> list[ev.Batch]:

@@ -49,6 +49,14 @@ def files(_: click.Context, __: click.Parameter, typed: str) -> list[CompletionI
     return [CompletionItem(typed, type="file")]
 
 
+def folders(_: click.Context, __: click.Parameter, typed: str) -> list[CompletionItem]:
+    return [CompletionItem(typed, type="dir")]
+
+
+def devices(_: click.Context, __: click.Parameter, typed: str) -> list[str]:
+    return [name for name in ("auto", "cpu", "cuda", "mps") if name.startswith(typed)]
+
+
 def logs(ctx: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
     """A shell cannot be offered both, so the bundled samples come only where no file begins like this."""
     from inspector.logs.samples import SAMPLE, samples

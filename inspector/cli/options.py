@@ -48,8 +48,18 @@ def count_option(name: str, help: str, default: int | None = None) -> Callable[[
 def shared(default_pool: str, *, reads_logs: bool = True, runs_model: bool = True) -> Callable[[F], F]:
     """Adds the options that `Settings` holds."""
     of_text = (
-        click.option("--model", metavar="NAME", help=f"A hub name or a folder.  [default: {DEFAULT_MODEL}]"),
-        click.option("--tokenizer", metavar="NAME", help="A hub name, folder or file, in place of the model's."),
+        click.option(
+            "--model",
+            metavar="NAME",
+            shell_complete=completion.folders,
+            help=f"A hub name or a folder.  [default: {DEFAULT_MODEL}]",
+        ),
+        click.option(
+            "--tokenizer",
+            metavar="NAME",
+            shell_complete=completion.files,
+            help="A hub name, folder or file, in place of the model's.",
+        ),
         click.option(
             "--chat-template",
             metavar="FILE",
@@ -73,13 +83,20 @@ def shared(default_pool: str, *, reads_logs: bool = True, runs_model: bool = Tru
         ),
     )
     of_model = (
-        click.option("--device", default="auto", metavar="NAME", help="auto, cuda, cuda:N, mps or cpu."),
+        device,
         click.option("--dtype", type=click.Choice(DTYPES), default="auto", help="The type of the weights and the KV."),
     )
 
     return combined(*of_text, *of_logs * reads_logs, *of_pool, *of_model * runs_model)
 
 
+device = click.option(
+    "--device",
+    default="auto",
+    metavar="NAME",
+    shell_complete=completion.devices,
+    help="auto, cuda, cuda:N, mps or cpu.",
+)
 attention = click.option(
     "--attention",
     type=click.Choice(ATTENTIONS),

@@ -60,7 +60,7 @@ def serve(
     from inspector.server.tenants import read_keys
     from inspector.settings import Settings
     from inspector.sources.attach.address import is_loopback, zmq_endpoint
-    from inspector.wording import WHOLE_WINDOWS, loading_text, visible
+    from inspector.wording import WHOLE_WINDOWS, count, loading_text, visible
 
     require_torch()
     settings, tenants = Settings(**given), read_keys(keys, api_key_file)
@@ -92,9 +92,8 @@ def serve(
                 progress("")
                 replaying.warn([WHOLE_WINDOWS] * news.has_windows)
                 where = endpoint.replace("//*:", "//127.0.0.1:")
-                click.echo(
-                    f"Serving {visible(news.model)} at {url}/v1, on {news.device}, with {news.num_blocks:,} blocks."
-                )
+                pool = count(news.num_blocks, "block")
+                click.echo(f"Serving {visible(news.model)} at {url}/v1, on {news.device}, with {pool}.")
                 click.echo(
                     f"Watch it: {shlex.join(['prefix-inspect', 'attach', where, '--model', encoder.tokenizer.name])}"
                 )

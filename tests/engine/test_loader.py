@@ -63,9 +63,12 @@ def test_missing_or_damaged_weights_are_an_error(tmp_path):
 def test_a_pool_larger_than_memory_is_refused_or_fitted(tiny_model, monkeypatch):
     # A block of the tiny model is 4 KiB.
     monkeypatch.setattr("engine.model.runner.free_memory", lambda _: 400 * 1024)
-    with pytest.raises(UserError, match="--num-blocks 90 or less"):
+    with pytest.raises(UserError, match="--num-blocks 86 or less"):
         load(tiny_model, num_blocks=1000)
     assert load(tiny_model, num_blocks=1000, fit_memory=True).info.num_blocks == 50
+    monkeypatch.setattr("engine.model.runner.free_memory", lambda _: 2**30)
+    with pytest.raises(UserError, match="--cache-memory 876MiB or less"):
+        load(tiny_model, cache_memory=2**31)
 
 
 def test_weights_larger_than_memory_are_refused_before_they_are_read_with_what_would_fit(tmp_path, monkeypatch):

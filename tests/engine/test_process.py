@@ -57,6 +57,8 @@ def test_an_engine_process_from_start_to_death(tiny_model, tmp_path, monkeypatch
         assert "killed" in view.failure
         process.send(Clear())
     assert not Path(process.endpoint.removeprefix("ipc://")).parent.exists()
+    # As a thread does that was still starting it when the user quit.
+    process.send(Clear())
 
 
 PARENT = """

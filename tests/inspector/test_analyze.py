@@ -115,7 +115,7 @@ def test_a_replay_counts_a_prompt_past_the_context_and_warns(tmp_path):
         (["log.jsonl", "--chat-template", "absent.jinja"], "Cannot read the chat template"),
         (["log.jsonl", "--per-request", "log.jsonl"], "would overwrite"),
         (["log.jsonl", "--num-blocks", "1"], "--num-blocks 2"),
-        (["log.jsonl", "--device", "cuda"], "need --engine"),
+        (["log.jsonl", "--device", "cuda"], "needs --engine"),
         (["log.jsonl", "--engine", "--device", "cuda:99"], "not available"),
     ],
 )

@@ -43,7 +43,8 @@ class Banner(Lines):
         if self.screen.size.width < 80 or self.screen.size.height < 24:
             yield Text("Make the terminal 80x24 or larger to see everything.", palette.computed)
         if failure := state.session.timeline.live.failure:
-            yield Text(f"{visible(failure)} You can still step back with ←; q quits.", palette.miss)
+            back = "You can still step back with ←; " if state.session.timeline.live.num_prompts else ""
+            yield Text(f"{visible(failure)} {back}q quits.", palette.miss)
         troubles = list(filter(None, (feed.trouble() for feed in state.fleet.feeds)))
         # The advice that follows is the same for each.
         firsts = [trouble.partition("\n")[0] for trouble in troubles]
