@@ -1,4 +1,4 @@
-"""Asks a short-lived child process what only transformers knows, so that the caller never imports torch."""
+"""Asks a short-lived child process what only transformers knows, so that the caller never pays for importing it."""
 
 import os
 import subprocess
@@ -25,6 +25,8 @@ def ask_helper(module: str, model: str) -> bytes:
 
 def run_helper(answer: Callable[[str], bytes]) -> int:
     """The child's side. Returns its exit status."""
+    # transformers imports torch if it can, which triples its time. Configs and tokenizers are the same without it.
+    sys.modules["torch"] = None  # type: ignore[assignment]
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         sys.stdout.buffer.write(answer(sys.argv[1]))

@@ -1,6 +1,6 @@
 """Reads a `KvShape` from a model's config.
 
-A config.json leaves out what equals its class's defaults, so only transformers can read one. That imports torch, so
+A config.json leaves out what equals its class's defaults, so only transformers can read one. Importing it is slow, so
 `load_shape` runs this as a child process.
 """
 

@@ -1,4 +1,4 @@
-"""Asks transformers what a model's tokenizer is. Slow, and imports torch, so it runs as a child process.
+"""Asks transformers what a model's tokenizer is. Importing it is slow, so this runs as a child process.
 
 AutoTokenizer is what vLLM uses, and for some models it builds another tokenizer than tokenizer.json
 declares. So its result is saved, rather than that file read.

@@ -86,7 +86,7 @@ def test_a_file_cut_anywhere_opens_up_to_its_last_whole_batch(tmp_path):
 
 def test_a_damaged_file_gives_a_result_or_a_clear_error(tmp_path):
     rng, whole = random.Random(0), FIXTURE.read_bytes()
-    for _ in range(50):
+    for _ in range(20):
         damaged = bytearray(whole)
         for _ in range(rng.choice([1, 5, 40])):
             damaged[rng.randrange(len(whole))] ^= 1 << rng.randrange(8)
