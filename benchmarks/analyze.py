@@ -21,13 +21,13 @@ from dashboard import Terminal
 from traffic import Prose, agent_log, clock_first, no_reuse, with_arrivals, write
 
 from engine.defaults import DEFAULT_MODEL
-from inspector.analysis.run import jobs_of
+from inspector.analysis.run import with_keys
+from inspector.config.server_choice import choose_server
+from inspector.config.settings import Settings
 from inspector.logs.reader import read_logs
 from inspector.logs.samples import sample_path
+from inspector.predict.blocks.replay import replay
 from inspector.prompts.encoder import Encoder, TextOptions
-from inspector.server_choice import choose_server
-from inspector.settings import Settings
-from inspector.simulation.replay import replay
 
 # About half of what the agent log fills, so that blocks are evicted.
 BUSY_BLOCKS = 20_000
@@ -62,7 +62,7 @@ def replay_alone(path: Path, step_ms: float | None) -> Callable[[], Cost]:
     settings = Settings(num_blocks=BUSY_BLOCKS, step_ms=step_ms)
     log = settings.read([str(path)])
     deployment = choose_server(settings, log).deployment
-    jobs = list(jobs_of(Encoder(TextOptions(), log).encode_all(log.requests), deployment, []))
+    jobs = list(with_keys(Encoder(TextOptions(), log).encode_all(log.requests), deployment, []))
 
     def measure() -> Cost:
         wall, cpu = time.perf_counter(), time.process_time()

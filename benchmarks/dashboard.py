@@ -86,13 +86,13 @@ def dashboard(endpoint: str, result: str) -> None:
     from inspector.prompts.encoder import Encoder, TextOptions
     from inspector.sources.attach.address import Address
     from inspector.sources.attach.endpoint import Endpoint
-    from inspector.sources.fleet import Fleet
+    from inspector.sources.monitor import Monitor
     from inspector.tui.app import InspectorApp
 
-    fleet = Fleet(Encoder(TextOptions()), decodes=False)
-    Endpoint(fleet, zmq.Context(), Address(endpoint))
-    InspectorApp(fleet).run()
-    Path(result).write_text(str(fleet.sessions[0].timeline.end))
+    monitor = Monitor(Encoder(TextOptions()), decodes=False)
+    Endpoint(monitor, zmq.Context(), Address(endpoint))
+    InspectorApp(monitor).run()
+    Path(result).write_text(str(monitor.caches[0].timeline.end))
     os._exit(0)
 
 

@@ -12,8 +12,8 @@ from statistics import median, quantiles
 
 from aiohttp import web
 
-from inspector.listening import listen
 from inspector.logs.samples import sample_path
+from inspector.runtime.listening import listen
 
 REQUESTS = 600
 # As a steady client would; the inspection has that long for each.

@@ -10,10 +10,10 @@ from costs import analyze, compare, cost
 from traffic import Prose, agent_log, chat_log, clock_first, transcript, write
 
 from inspector.analysis.resources import Resources
+from inspector.config.choose_pipeline import report_on
+from inspector.config.settings import Settings
 from inspector.prompts.encoder import Encoder
-from inspector.reporting import report_on
-from inspector.settings import Settings
-from inspector.workers import Workers
+from inspector.runtime.workers import Workers
 
 
 def stages(path: Path, requests: int) -> None:

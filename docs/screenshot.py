@@ -31,8 +31,8 @@ async def main() -> None:
     config = EngineConfig(num_blocks=DEMO_POOL_TOKENS // DEFAULT_BLOCK_SIZE, min_decode_seconds=0.08, spare_a_core=True)
     with EngineProcess() as process:
         sender = Sender(Embedded(process, config), Encoder(TextOptions()), demo_traffic(), max_tokens=32, interval=1.2)
-        live = sender.session.timeline.live
-        async with InspectorApp(sender.fleet, sender).run_test(size=(130, 36)) as pilot:
+        live = sender.watched.timeline.live
+        async with InspectorApp(sender.monitor, sender).run_test(size=(130, 36)) as pilot:
 
             async def until(done: Callable[[], object]) -> None:
                 while not done():
@@ -54,7 +54,7 @@ async def main() -> None:
                 await pilot.pause(2)
                 await save(pilot, name)
             evicted = next(
-                prompt.id for prompt in live.prompts.values() if sender.session.cause_label(prompt) == "evicted"
+                prompt.id for prompt in live.prompts.values() if sender.watched.cause_label(prompt) == "evicted"
             )
             await pilot.press("escape", "home", *["down"] * evicted, "b")
             await save(pilot, "rewound")

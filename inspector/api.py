@@ -11,15 +11,15 @@ import msgspec
 
 from engine.errors import UserError, check_choice, checked_count
 from inspector.analysis.resources import Resources
+from inspector.config.choose_pipeline import report_on
+from inspector.config.server_settings import for_log
+from inspector.config.settings import Settings
 from inspector.logs.errors import redacting
 from inspector.logs.format_names import TITLES
-from inspector.prices import parse_prices
 from inspector.prompts.encoder import Encoder
+from inspector.prompts.prices import parse_prices
 from inspector.report import either
-from inspector.reporting import report_on
-from inspector.server_settings import for_log
-from inspector.settings import Settings
-from inspector.workers import Workers
+from inspector.runtime.workers import Workers
 
 File = str | os.PathLike[str]
 Source = File | IO[str] | IO[bytes] | Iterable[File] | Iterable[Mapping[str, Any]] | list[File]

@@ -41,16 +41,16 @@ from engine.helper import ask_helper
 from engine.kv_shape import Attention, KvShape, SavedShape
 from engine.process.stream import TOPIC
 from engine.text.store import load_tokenizer
+from inspector.config.server_choice import choose_server
+from inspector.config.settings import Settings
 from inspector.logs.files.json_records import parse
 from inspector.logs.format_names import TITLES
 from inspector.logs.reader import read_logs
 from inspector.prompts.encoder import Encoder, TextOptions
-from inspector.report.fleet_json import summary
-from inspector.server_choice import choose_server
-from inspector.settings import Settings
+from inspector.report.monitor_json import summary
 from inspector.sources.attach.stream import Stream
 from inspector.sources.backends import CacheOnly
-from inspector.sources.fleet import Fleet
+from inspector.sources.monitor import Monitor
 from inspector.sources.recorder import Recorder
 from inspector.sources.sender import Sender
 from inspector.view import prefix_tree
@@ -178,8 +178,8 @@ AS_A_LONG_LOG = {
     "inspector.analysis.resources.MOST_REQUESTS": 1,
     "inspector.analysis.resources._MOST_OF_A_TRACE": 1,
     "inspector.logs.files.pieces.PIECE_CHARS": 100,
-    "inspector.spool._PACK_ITEMS": 2,
-    "inspector.scratch._IN_MEMORY": 100,
+    "inspector.runtime.spool._PACK_ITEMS": 2,
+    "inspector.runtime.scratch._IN_MEMORY": 100,
 }
 
 
@@ -260,11 +260,11 @@ def recordings():
                 EngineConfig(), choose_server(Settings(**options), log).deployment, log.trace_block_size
             )
             sender = Sender(backend, Encoder(TextOptions(), log), log, max_tokens=1, interval=0)
-            sender.fleet.recorder = Recorder(str(Path(folder, "rec")))
+            sender.monitor.recorder = Recorder(str(Path(folder, "rec")))
             sender.start()
-            while sender.fleet.pump():
+            while sender.monitor.pump():
                 pass
-            sender.fleet.close()
+            sender.monitor.close()
             made.append(Path(folder, "rec").read_bytes())
     first, *others = (list(msgpack.Unpacker(io.BytesIO(data)))[:40] for data in made)
     # The first one's tokenizer is small, and so quick to load.
@@ -315,17 +315,17 @@ def streams():
 
 def fuzz_events(seed, _folder=None):
     """Returns whether every frame was taken as well-formed."""
-    rng, fleet = random.Random(seed), Fleet(Encoder(TextOptions()), decodes=False)
-    stream = Stream(fleet, fleet.open("fuzz"))
+    rng, monitor = random.Random(seed), Monitor(Encoder(TextOptions()), decodes=False)
+    stream = Stream(monitor, monitor.open("fuzz"))
     for topic, number, payload in rng.choice(streams()):
         if (roll := rng.random()) < 0.12:
             payload = msgpack.packb(mutated(msgpack.unpackb(payload), rng, ODD_IN_MSGPACK))
         stream.take([topic, number, scrambled(payload, rng) if roll > 0.98 else payload])
-    for session in fleet.sessions:
-        past = session.timeline.at(rng.randint(0, session.timeline.end))
+    for watched in monitor.caches:
+        past = watched.timeline.at(rng.randint(0, watched.timeline.end))
         list(prefix_tree.build(past.pool.blocks))
         past.pool.eviction_order()
-    return not json.loads(json.dumps(summary(fleet), allow_nan=False))["malformed"]
+    return not json.loads(json.dumps(summary(monitor), allow_nan=False))["malformed"]
 
 
 TARGETS = {"logs": fuzz_log, "events": fuzz_events, "recordings": fuzz_recording, "configs": fuzz_config}

@@ -17,7 +17,7 @@ import zmq
 from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.sources.attach.address import Address
 from inspector.sources.attach.endpoint import Endpoint
-from inspector.sources.fleet import Fleet
+from inspector.sources.monitor import Monitor
 from tests.harness import DATA
 
 STREAMS = DATA / "streams"
@@ -115,7 +115,7 @@ class Rig:
 
     def __init__(self, model=None):
         self.context = zmq.Context()
-        self.fleet = Fleet(Encoder(TextOptions(model)), decodes=model is not None)
+        self.monitor = Monitor(Encoder(TextOptions(model)), decodes=model is not None)
 
     def socket(self, kind=zmq.XPUB, endpoint="tcp://127.0.0.1:*"):
         socket = self.context.socket(kind)
@@ -125,7 +125,7 @@ class Rig:
     def attach(self, **address):
         """A publisher that has seen our subscription."""
         socket, endpoint = self.socket()
-        self.feed = Endpoint(self.fleet, self.context, Address(endpoint, **address))
+        self.feed = Endpoint(self.monitor, self.context, Address(endpoint, **address))
         socket.recv()
         return socket
 
@@ -137,4 +137,4 @@ class Rig:
         self.until(lambda: stats.batches + stats.malformed >= expected)
 
     def until(self, done):
-        return wait_for(done, self.fleet.pump)
+        return wait_for(done, self.monitor.pump)

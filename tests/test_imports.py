@@ -42,11 +42,8 @@ engine.errors engine.torch_check engine.defaults engine.config engine.helper eng
 engine.cache.keys engine.events
 engine.commands engine.codec engine.sequence engine.cache engine.kv_shape engine.kv_config engine.text engine.scheduler
 engine.generation engine.core engine.model engine.process engine.prefix_cache engine.llm engine
-inspector.wording inspector.private_file inspector.listening inspector.progress inspector.scratch inspector.spool
-inspector.worker_process inspector.workers inspector.logs inspector.prompts
-inspector.prices inspector.diagnosis inspector.hosted inspector.simulation
- inspector.analysis inspector.view inspector.sources inspector.report
-inspector.settings inspector.server_settings inspector.server_choice inspector.hosted_choice inspector.reporting
+inspector.runtime inspector.logs inspector.prompts inspector.diagnosis inspector.predict
+inspector.analysis inspector.view inspector.sources inspector.report inspector.config
 inspector.server inspector.lessons inspector.tui inspector.cli inspector.api inspector
 """.split()  # noqa: SIM905
 
@@ -101,7 +98,7 @@ def test_only_the_model_package_imports_torch_and_nothing_from_outside_is_unpick
         packages = {name.partition(".")[0] for name in imports(path)}
         assert module.startswith("engine.model") or "torch" not in packages, module
         # These two open only what this program has just made, itself or on its workers.
-        is_own_data = module in ("inspector.spool", "inspector.worker_process")
+        is_own_data = module in ("inspector.runtime.spool", "inspector.runtime.worker_process")
         assert is_own_data or not packages & {"pickle", "shelve", "multiprocessing"}, module
 
 

@@ -17,8 +17,8 @@ from inspector.analysis.losses import Losses
 from inspector.analysis.replays import Replays
 from inspector.analysis.slot_findings import slot_findings
 from inspector.diagnosis.causes import cache as causes
-from inspector.simulation.replay import totals
-from inspector.wording import count
+from inspector.predict.blocks.replay import totals
+from inspector.runtime.wording import count
 
 # A router has to gain this much to be worth a change.
 _BETTER_ROUTER = 0.01
@@ -123,7 +123,7 @@ def _send_elsewhere(lost: Losses, replays: Replays) -> str | None:
     if 2 * tokens <= sum(lost.values()):
         return None
     total, cached = replays.now.prompt_tokens - tally.application_tokens[culprit], hits.total() - hits[culprit]
-    others = compress(replays.metered(replays.jobs), map(culprit.__ne__, tally.applications))
+    others = compress(replays.metered(replays.keyed_requests), map(culprit.__ne__, tally.applications))
     rate = totals(others, replays.deployment).hit_rate
     if 2 * (rate * total - cached) <= sum(lost.values()):
         return None

@@ -41,12 +41,12 @@ def capacity(replays: Replays, found: Depths | None = None, *, overlaps: bool | 
     """`found` and `overlaps` are worked out from the jobs, unless the caller has them already."""
     deployment, cache = replays.deployment, replays.deployment.cache
     if cache.slots:
-        sizes = sizes_of(deployment, max(job.total_tokens for job in replays.jobs))
+        sizes = sizes_of(deployment, max(keyed.total_tokens for keyed in replays.keyed_requests))
         return _replayed(replays, sizes, sizes.least)
-    found = found or depths(replays.jobs, deployment)
+    found = found or depths(replays.keyed_requests, deployment)
     sizes = sizes_of(deployment, found.longest)
     least, most = sizes.least, max(sizes.least, found.deepest)
-    overlaps = overlap(job.prompt.request for job in replays.jobs) if overlaps is None else overlaps
+    overlaps = overlap(keyed.prompt.request for keyed in replays.keyed_requests) if overlaps is None else overlaps
     if cache.is_hybrid or deployment.step_ms or overlaps:
         return _replayed(replays, sizes, most)
     per_block, ceiling = cache.block_size / replays.now.prompt_tokens, found.hits(most)

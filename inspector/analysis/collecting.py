@@ -12,11 +12,11 @@ from inspector.diagnosis.cause import Cause, Loss
 from inspector.diagnosis.diagnoser import Diagnosis
 from inspector.diagnosis.miss_report import Eviction, MissReport
 from inspector.logs.store import StoredRequests
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.replay import Admitted, Cleared, Finished, Outcome, Stored
+from inspector.predict.keys import KeyedRequest
 from inspector.prompts.encoder import Encoder
-from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import Job
-from inspector.simulation.replay import Admitted, Cleared, Finished, Outcome, Stored
-from inspector.spool import Spool
+from inspector.runtime.spool import Spool
 
 _TALLIED_AT_ONCE = 128
 # A timing side channel is looked for among so many requests of a long log.
@@ -30,25 +30,25 @@ class Attributed:
         self._outcomes, self._attributor, self._block_size = outcomes, attributor, block_size
         self.evictions = 0
 
-    def __iter__(self) -> Iterator[tuple[Job, MissReport]]:
-        attributor, running, ended, due = self._attributor, dict[int, MissReport](), dict[int, Job](), 0
+    def __iter__(self) -> Iterator[tuple[KeyedRequest, MissReport]]:
+        attributor, running, ended, due = self._attributor, dict[int, MissReport](), dict[int, KeyedRequest](), 0
         for outcome in self._outcomes:
             if isinstance(outcome, Admitted):
-                job = outcome.job
+                keyed = outcome.keyed
                 report = attributor.admitted(
-                    job.prompt,
-                    job.keys(self._block_size),
+                    keyed.prompt,
+                    keyed.keys(self._block_size),
                     outcome.cached_tokens,
                     outcome.replica,
                     choice=outcome.choice,
-                    known_ids=job.known_ids,
+                    known_ids=keyed.known_ids,
                 )
                 running[outcome.arrival] = (
                     report if outcome.ttft_ms is None else replace(report, ttft_ms=outcome.ttft_ms)
                 )
             elif isinstance(outcome, Finished):
-                attributor.finished(outcome.job.prompt)
-                ended[at := outcome.arrival] = outcome.job
+                attributor.finished(outcome.keyed.prompt)
+                ended[at := outcome.arrival] = outcome.keyed
                 if outcome.preemptions:
                     again = outcome.recomputed_tokens
                     running[at] = replace(running[at], preemptions=outcome.preemptions, recomputed_tokens=again)
@@ -66,20 +66,20 @@ class Attributed:
 
 class InMemory:
     def __init__(self, deployment: Deployment) -> None:
-        self.jobs: list[Job] = []
+        self.keyed_requests: list[KeyedRequest] = []
         self._reports: list[MissReport] = []
         self._pricing = deployment.pricing
 
-    def add(self, job: Job, report: MissReport) -> None:
-        self.jobs.append(job)
+    def add(self, keyed: KeyedRequest, report: MissReport) -> None:
+        self.keyed_requests.append(keyed)
         self._reports.append(report)
 
     def reports(self) -> Reports:
         return Reports.of(self._reports, self._pricing)
 
     @property
-    def with_users(self) -> list[tuple[Job, MissReport]]:
-        return list(zip(self.jobs, self._reports, strict=True))
+    def with_users(self) -> list[tuple[KeyedRequest, MissReport]]:
+        return list(zip(self.keyed_requests, self._reports, strict=True))
 
 
 class OnDisk:
@@ -87,27 +87,27 @@ class OnDisk:
 
     def __init__(self, deployment: Deployment, requests: StoredRequests, encoder: Encoder, wanted: int | None) -> None:
         """The report of the index `wanted` is kept whole."""
-        self.jobs, self.text_losses = Spool[Job](), TextLosses()
-        self.with_users: list[tuple[Job, MissReport]] = []
+        self.keyed_requests, self.text_losses = Spool[KeyedRequest](), TextLosses()
+        self.with_users: list[tuple[KeyedRequest, MissReport]] = []
         self._reports, self._misses = Spool[MissReport](), Spool[MissReport]()
         self._tally, self._untallied = Tally(deployment.pricing), list[MissReport]()
         self._requests, self._encoder, self._wanted = requests, encoder, wanted
         self._whole: dict[int, MissReport] = {}
         self._bare_causes: dict[tuple[str, str], Cause] = {}
 
-    def add(self, job: Job, report: MissReport) -> None:
-        request, told = job.prompt.request, report.diagnosis
+    def add(self, keyed: KeyedRequest, report: MissReport) -> None:
+        request, told = keyed.prompt.request, report.diagnosis
         if request.index == self._wanted:
             self._whole[request.index] = report
         if request.user and len(self.with_users) < MOST_WITH_USERS:
-            self.with_users.append((job, replace(report, diagnosis=replace(told, nearest=None, relative=None))))
+            self.with_users.append((keyed, replace(report, diagnosis=replace(told, nearest=None, relative=None))))
         losses: tuple[Loss, ...] = ()
         self.text_losses.add(report)
         if told.losses:
             losses = tuple(Loss(self._bare(cause), tokens) for cause, tokens in told.losses)
-        self.jobs.append(job := job.without_text())
+        self.keyed_requests.append(keyed := keyed.without_text())
         diagnosis = Diagnosis(told.application, told.shared_tokens, None, None, losses)
-        self._reports.append(report := replace(report, prompt=job.prompt, diagnosis=diagnosis))
+        self._reports.append(report := replace(report, prompt=keyed.prompt, diagnosis=diagnosis))
         if report.leading_miss:
             self._misses.append(report)
         self._untallied.append(report)

@@ -21,7 +21,7 @@ from inspector.analysis.sampling import in_a_row, related
 from inspector.analysis.tally import Tally
 from inspector.analysis.text_losses import Pattern, TextLosses, pattern_of
 from inspector.diagnosis.miss_report import MissReport
-from inspector.simulation.replay import Totals
+from inspector.predict.blocks.replay import Totals
 
 # Each excerpt takes as long as a short log does.
 _MOST_EXCERPTS = 6
@@ -88,7 +88,7 @@ class _Excerpt:
         self.found = prompt_findings(reports, evaluator)
         self._reports, self._evaluator, self._faults, self._tally = reports, evaluator, faults, tally
         self._losses = [
-            (report.index, cause.site(report.diagnosis.application), name, tokens)
+            (report.index, cause.finding_key(report.diagnosis.application), name, tokens)
             for report in reports
             for cause, tokens in report.diagnosis.losses
             if (name := pattern_of(report, cause)) in faults
@@ -99,7 +99,7 @@ class _Excerpt:
 
     def patterns_of(self, finding: Finding) -> set[Hashable]:
         """One that only showed once another was fixed has a share of that one's losses."""
-        own = {name for _, site, name, _ in self._losses if site in finding.sites}
+        own = {name for _, finding_key, name, _ in self._losses if finding_key in finding.keys}
         if sum(map(self.tokens.__getitem__, own)) >= finding.lost_tokens:
             return own
         return own | {name for index, _, name, _ in self._losses if index in finding.losses}
@@ -110,14 +110,16 @@ class _Excerpt:
         share = finding.lost_tokens / max(sum(map(self.tokens.__getitem__, names)), 1)
         if share < 1:
             losses = Losses((index, max(round(tokens * share), 1)) for index, tokens in losses.items())
-        mechanisms = {mechanism for _, mechanism in finding.sites}
-        sites = finding.sites.union(site for one in patterns for site in one.sites if site[1] in mechanisms)
+        mechanisms = {mechanism for _, mechanism in finding.keys}
+        keys = finding.keys.union(
+            finding_key for one in patterns for finding_key in one.keys if finding_key[1] in mechanisms
+        )
         studied = f"In the {len(self._reports):,} requests that were studied"
         whole = replace(
             finding,
             losses=losses,
-            sites=sites,
-            application=finding.application if len({application for application, _ in sites}) == 1 else None,
+            keys=keys,
+            application=finding.application if len({application for application, _ in keys}) == 1 else None,
             detail=f"{studied}: {finding.detail[:1].lower()}{finding.detail[1:]}{note * bool(finding.after_fix)}",
             scaled_from=len(self._reports),
         )
@@ -158,7 +160,7 @@ def _in_order(pattern: Pattern) -> Iterable[tuple[int, int]]:
 
 
 def _is_worth_telling(patterns: Sequence[Pattern], tally: Tally) -> bool:
-    applications = {application for pattern in patterns for application, _ in pattern.sites}
+    applications = {application for pattern in patterns for application, _ in pattern.keys}
     size = sum(map(tally.application_tokens.__getitem__, applications))
     return worth_telling(_losses(patterns, tally), size, tally.totals.prompt_tokens)
 

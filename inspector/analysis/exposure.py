@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from engine.cache.keys import blocks_for
 from engine.defaults import DEFAULT_BLOCK_SIZE
 from engine.text.chat import Chat
-from inspector.diagnosis.document import SYSTEM_ROLES, Piece, pieces, slots, squeeze
+from inspector.diagnosis.document import SYSTEM_ROLES, Piece, pieces, squeeze, text_fields
 from inspector.diagnosis.miss_report import MissReport
+from inspector.predict.keys import KeyedRequest
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.simulation.jobs import Job
 
 # Characters of a user's own text that must be in the hit, so that a common greeting is not reported.
 _LEAST_CHARS = 40
@@ -19,7 +19,9 @@ _PRIVATE = 100
 Quote = Callable[[TokenizedRequest, int, int], str]
 
 
-def exposures(served: Sequence[tuple[Job, MissReport]], block_size: int, quote: Quote) -> list[tuple[int, int]]:
+def exposures(
+    served: Sequence[tuple[KeyedRequest, MissReport]], block_size: int, quote: Quote
+) -> list[tuple[int, int]]:
     """Each request that hit on more than the common system prompt of another user's, with that user's request."""
     reports = [report for _, report in served]
     if len({report.prompt.request.user for report in reports} - {None}) < 2:
@@ -27,19 +29,19 @@ def exposures(served: Sequence[tuple[Job, MissReport]], block_size: int, quote: 
     # Smaller blocks would only take memory, as a few tokens expose nothing.
     block_size *= blocks_for(DEFAULT_BLOCK_SIZE, block_size)
     users: dict[int, dict[str, int]] = {}
-    for job, _ in served:
-        if user := job.prompt.request.user:
-            for key in job.keys(block_size):
-                users.setdefault(key, {}).setdefault(user, job.prompt.index)
+    for keyed, _ in served:
+        if user := keyed.prompt.request.user:
+            for key in keyed.keys(block_size):
+                users.setdefault(key, {}).setdefault(user, keyed.prompt.index)
     everyone = Counter(a for a, _ in {(o.diagnosis.application, o.prompt.request.user) for o in reports})
     senders_of: dict[str, set[str | None]] = {}
     for report in reports:
         for piece in _system_pieces(report):
             senders_of.setdefault(piece.key, set()).add(report.prompt.request.user)
     found = []
-    for job, report in served:
+    for keyed, report in served:
         request = report.prompt.request
-        hit = job.keys(block_size)[: report.cached_tokens // block_size] if request.user and not request.salt else []
+        hit = keyed.keys(block_size)[: report.cached_tokens // block_size] if request.user and not request.salt else []
         theirs = [key for key in hit if next(iter(users[key])) != request.user]
         if not theirs:
             continue
@@ -61,9 +63,14 @@ def exposures(served: Sequence[tuple[Job, MissReport]], block_size: int, quote: 
 
 
 def _system_pieces(report: MissReport) -> Iterator[Piece]:
-    return (p for slot in slots(report.prompt.request.prompt) if slot.role in SYSTEM_ROLES for p in pieces(slot.text))
+    return (
+        p
+        for text_field in text_fields(report.prompt.request.prompt)
+        if text_field.role in SYSTEM_ROLES
+        for p in pieces(text_field.text)
+    )
 
 
 def _has_own_text(shared: str, chat: Chat) -> bool:
-    own = (squeeze(slot.text) for slot in slots(chat) if slot.role not in SYSTEM_ROLES)
+    own = (squeeze(text_field.text) for text_field in text_fields(chat) if text_field.role not in SYSTEM_ROLES)
     return any(len(text) >= _LEAST_CHARS and text[:_LEAST_CHARS] in shared for text in own)

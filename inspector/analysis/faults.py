@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from engine.text.chat import Chat
 from inspector.analysis.finding import Finding
 from inspector.analysis.fixes import FaultFix
-from inspector.diagnosis.cause import Cause, Fix, Site
+from inspector.diagnosis.cause import Cause, FindingKey, Fix
 from inspector.diagnosis.miss_report import MissReport
 
 # Varying text is a field of a prompt template if the same stable text follows it in this share of the breaks, and
@@ -124,7 +124,7 @@ class Fault:
             advice = "Send the text unchanged, and describe each edit after it. Refresh it only now and then."
             cause = replace(cause, kind="content_moved", title=title, advice=advice, value_name="")
         assert report.diagnosis.relative is not None
-        sites = frozenset(seen.cause.site(seen.report.diagnosis.application) for seen in self.breaks)
+        keys = frozenset(seen.cause.finding_key(seen.report.diagnosis.application) for seen in self.breaks)
         quoted, losses = (report.diagnosis.relative.index, report.index), self.losses()
         if cause.trims:
             removed = sum(seen.report.diagnosis.removed_tokens for seen in self.breaks)
@@ -134,7 +134,7 @@ class Fault:
         if 2 * places[cause.where] < len(alike):
             detail = f"It is at another message from turn to turn. {detail}"
         application = min(self.applications) if len(self.applications) == 1 else None
-        return Finding(cause, losses, application, quoted, detail, sites=sites)
+        return Finding(cause, losses, application, quoted, detail, keys=keys)
 
     def fix(self) -> FaultFix:
         # Varying text is taken for a value in some requests and for content in others. One fix has to serve all.
@@ -150,17 +150,17 @@ class Fault:
 
 def faults(reports: Sequence[MissReport]) -> list[Fault]:
     """Largest loss first."""
-    by_site: dict[Site, Fault] = {}
+    by_key: dict[FindingKey, Fault] = {}
     for report in reports:
         for cause, tokens in report.diagnosis.losses:
             if tokens:
-                by_site.setdefault(cause.site(report.diagnosis.application), Fault()).breaks.append(
+                by_key.setdefault(cause.finding_key(report.diagnosis.application), Fault()).breaks.append(
                     Break(report, cause, tokens)
                 )
     merged: dict[Hashable, Fault] = {}
-    for site, fault in by_site.items():
+    for finding_key, fault in by_key.items():
         report, cause, _ = max(fault.breaks, key=lambda seen: seen.tokens)
-        merged.setdefault(shared_form(report, cause) or site, Fault()).breaks.extend(fault.breaks)
+        merged.setdefault(shared_form(report, cause) or finding_key, Fault()).breaks.extend(fault.breaks)
     found: dict[frozenset[int], list[Fault]] = {}
     for fault in sorted(merged.values(), key=lambda fault: -fault.lost_tokens):
         neighbours = found.setdefault(fault.applications, [])

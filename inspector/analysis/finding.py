@@ -9,12 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from inspector.analysis.fixes import Fixes
-from inspector.diagnosis.cause import Cause, Effect, Site
+from inspector.diagnosis.cause import Cause, Effect, FindingKey
 from inspector.diagnosis.miss_report import Confirmed, MissReport
 from inspector.logs.request import Request
-from inspector.simulation.deployment import Deployment
-from inspector.simulation.replay import Totals
-from inspector.wording import dollars
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.replay import Totals
+from inspector.runtime.wording import dollars
 
 # A loss is worth a finding from this share of the whole log's tokens, or this share of its application's.
 NOTABLE = 0.02
@@ -48,7 +48,7 @@ class Finding(Struct, frozen=True):
     saved_tokens: int | None = None
     effects: frozenset[Effect] = frozenset()
     # For a fault in the prompts, where it was seen.
-    sites: frozenset[Site] = frozenset()
+    keys: frozenset[FindingKey] = frozenset()
     # Where prices are known: what its lost tokens cost beyond a hit's price, and what its fix saved in the replay.
     lost_cost: float | None = None
     saved_cost: float | None = None
@@ -103,7 +103,7 @@ def with_figures(finding: Finding, before: Totals, after: Totals) -> Finding:
 
 
 def confirmed_by(findings: Iterable[Finding]) -> Confirmed:
-    return {site: finding.cause for finding in findings for site in finding.sites}
+    return {finding_key: finding.cause for finding in findings for finding_key in finding.keys}
 
 
 def worth_telling(losses: Mapping[int, int], application_tokens: int, log_tokens: int) -> bool:

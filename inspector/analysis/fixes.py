@@ -13,13 +13,13 @@ from inspector.diagnosis.diagnoser import Diagnoser
 from inspector.diagnosis.memory import FOR_A_FILE
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.request import Request, has_text
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.replay import Totals, totals
+from inspector.predict.keys import KeyedRequest, KeyMaker
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.prompts.tokenizing import tokenized
-from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import Job, JobMaker
-from inspector.simulation.replay import Totals, totals
-from inspector.workers import Workers
+from inspector.runtime.workers import Workers
 
 
 class FaultFix(Struct, frozen=True, eq=False):
@@ -47,7 +47,7 @@ class _Applied(Struct, frozen=True):
     fixes: Fixes
     # Of the requests that change, by index. There are no jobs if one of them could not be served.
     requests: dict[int, Request]
-    jobs: dict[int, Job] | None
+    keyed_requests: dict[int, KeyedRequest] | None
     side_effects: SideEffects
 
 
@@ -58,14 +58,14 @@ class FixEvaluator:
         self._reports, self._workers = reports, workers or Workers()
         self._encoder = encoder.for_fixes()
         self._deployment = deployment
-        self._maker = JobMaker(deployment)
+        self._maker = KeyMaker(deployment)
         # For each set of applications, only the latest is kept.
         self._applied: dict[frozenset[int], _Applied] = {}
         self._replayed: dict[Fixes, Replayed | None] = {}
         self._previous = {r.index: r.diagnosis.previous for r in reports if r.diagnosis.previous is not None}
 
     @cached_property
-    def jobs(self) -> list[Job]:
+    def keyed_requests(self) -> list[KeyedRequest]:
         """Of the prompts as they are. Keys compare only within one maker, so these are made here too."""
         return [self._maker.of(report.prompt) for report in self._reports]
 
@@ -83,21 +83,21 @@ class FixEvaluator:
     def replay(self, fixes: Fixes) -> Replayed | None:
         """The whole log. None if a fixed request could not be served, as the figures would not compare."""
         if fixes not in self._replayed:
-            jobs = self.fixed_jobs(fixes)
-            self._replayed[fixes] = None if jobs is None else self._totals(jobs, fixes)
+            keyed_requests = self.fixed_requests(fixes)
+            self._replayed[fixes] = None if keyed_requests is None else self._totals(keyed_requests, fixes)
         return self._replayed[fixes]
 
     def diagnose(self, fixes: Fixes) -> list[MissReport]:
         """The reports, with what the fixed prompts' text would still cost. Each keeps its application."""
-        prompts = (job.prompt for job in self.fixed_jobs(fixes) or ())
+        prompts = (keyed.prompt for keyed in self.fixed_requests(fixes) or ())
         return diagnosed(zip(prompts, self._reports, strict=False), self._encoder)
 
     def _requests(self, fix: FaultFix) -> list[Request]:
         return [report.prompt.request for report in self._reports if report.diagnosis.application in fix.applications]
 
-    def _totals(self, jobs: Sequence[Job], fixes: Fixes) -> Replayed:
+    def _totals(self, keyed_requests: Sequence[KeyedRequest], fixes: Fixes) -> Replayed:
         ideal = self._deployment.ideal()
-        on = {one: totals(jobs, one) for one in {self._deployment, ideal}}
+        on = {one: totals(keyed_requests, one) for one in {self._deployment, ideal}}
         effects = sum((part.side_effects for part in self._parts(fixes)), SideEffects())
         return Replayed(**asdict(on[self._deployment]), least_computed=on[ideal].computed, side_effects=effects)
 
@@ -122,9 +122,9 @@ class FixEvaluator:
                 # By repr too, as equal dicts may have their keys in another order.
                 if prompt is not old and (prompt != old or repr(prompt) != repr(old)):
                     changed[request.index] = replace(request, prompt=prompt, server_ids=None)
-        return _Applied(fixes, changed, self._jobs_of(changed), effects)
+        return _Applied(fixes, changed, self._with_keys(changed), effects)
 
-    def _jobs_of(self, changed: Mapping[int, Request]) -> dict[int, Job] | None:
+    def _with_keys(self, changed: Mapping[int, Request]) -> dict[int, KeyedRequest] | None:
         made = tokenized(list(changed.values()), self._encoder, self._workers)
         prompts = {p.index: p for p in made if isinstance(p, TokenizedRequest)}
         if len(prompts) < len(changed):
@@ -132,21 +132,21 @@ class FixEvaluator:
         try:
             # A recording's encoder does not know the name that the model ran under.
             return {
-                job.prompt.index: self._maker.of(replace(prompt, model=job.prompt.model), job)
-                for job in self.jobs
-                if (prompt := prompts.get(job.prompt.index))
+                keyed.prompt.index: self._maker.of(replace(prompt, model=keyed.prompt.model), keyed)
+                for keyed in self.keyed_requests
+                if (prompt := prompts.get(keyed.prompt.index))
             }
         except RequestError:
             return None
 
-    def fixed_jobs(self, fixes: Fixes) -> list[Job] | None:
+    def fixed_requests(self, fixes: Fixes) -> list[KeyedRequest] | None:
         """None if a fixed request could not be served."""
-        fixed: dict[int, Job] = {}
+        fixed: dict[int, KeyedRequest] = {}
         for part in self._parts(fixes):
-            if part.jobs is None:
+            if part.keyed_requests is None:
                 return None
-            fixed |= part.jobs
-        return [fixed.get(job.prompt.index, job) for job in self.jobs]
+            fixed |= part.keyed_requests
+        return [fixed.get(keyed.prompt.index, keyed) for keyed in self.keyed_requests]
 
 
 def diagnosed(pairs: Iterable[tuple[TokenizedRequest, MissReport]], encoder: Encoder) -> list[MissReport]:

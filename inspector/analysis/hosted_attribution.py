@@ -9,10 +9,10 @@ from inspector.diagnosis.cause import Cause, Loss
 from inspector.diagnosis.causes import hosted as causes
 from inspector.diagnosis.diagnoser import Diagnoser, Diagnosis
 from inspector.diagnosis.miss_report import Ledger, MissReport
-from inspector.hosted.cache import Served, replays_with_limits_lifted
-from inspector.hosted.call import HostedCall
-from inspector.hosted.prefixes import PrefixMaker
-from inspector.hosted.rules import Writes
+from inspector.predict.hosted.cache import Served, replays_with_limits_lifted
+from inspector.predict.hosted.call import HostedCall
+from inspector.predict.hosted.prefixes import PrefixMaker
+from inspector.predict.hosted.rules import Writes
 
 # So few matching tokens behind the last entry are the start of a block that differs, and no loss to mend.
 _ROUNDING = 128

@@ -10,10 +10,10 @@ from inspector.analysis.finding import Finding, with_figures, worth_telling
 from inspector.analysis.hosted_replays import Changes, HostedReplays, Trial
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.causes import hosted as causes
-from inspector.hosted.cache import ALL_LIMITS, Limit
-from inspector.hosted.call import HostedCall
-from inspector.hosted.rules import Writes
-from inspector.wording import span
+from inspector.predict.hosted.cache import ALL_LIMITS, Limit
+from inspector.predict.hosted.call import HostedCall
+from inspector.predict.hosted.rules import Writes
+from inspector.runtime.wording import span
 
 # A prefix is padded to this much more than the minimum, as its size is an estimate.
 _MARGIN = 1.05
@@ -200,7 +200,7 @@ def with_all_fixes(replays: HostedReplays, fixed: Changes, findings: list[Findin
     """The fixed prompts, with marks placed and the longer lifetime wherever that makes them cheaper."""
     unmarked = {index for finding in findings if finding.cause.kind == "breakpoint" for index in finding.losses}
     expired = {index for finding in findings if finding.cause.kind == "expiry" for index in finding.losses}
-    moved = {index for finding in findings if finding.sites for index in finding.losses}
+    moved = {index for finding in findings if finding.keys for index in finding.losses}
     best = replays.run(fixed) if fixed else replays.now
     options = [fixed, *[replays.with_marks(unmarked | moved, fixed)] * bool(unmarked or moved)]
     if idle := expired | unmarked | (moved if replays.has_long_gaps else set()):

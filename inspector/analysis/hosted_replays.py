@@ -8,18 +8,18 @@ from msgspec.structs import asdict, replace
 
 from inspector.analysis.fixes import Fixes, FixEvaluator, Replayed
 from inspector.diagnosis.miss_report import MissReport
-from inspector.hosted.cache import ALL_LIMITS, Limit, replay
-from inspector.hosted.call import HostedCall, call_of
-from inspector.hosted.encoder import HostedEncoder
-from inspector.hosted.placement import with_long_lifetime, with_marks_placed
-from inspector.hosted.prefixes import PrefixMaker
-from inspector.hosted.rules import Rules
 from inspector.logs.request import Request
-from inspector.prices import Counts, Pricing
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.replay import Totals
+from inspector.predict.hosted.cache import ALL_LIMITS, Limit, replay
+from inspector.predict.hosted.call import HostedCall, call_of
+from inspector.predict.hosted.encoder import HostedEncoder
+from inspector.predict.hosted.placement import with_long_lifetime, with_marks_placed
+from inspector.predict.hosted.prefixes import PrefixMaker
+from inspector.predict.hosted.rules import Rules
+from inspector.predict.keys import KeyedRequest
+from inspector.prompts.prices import Counts, Pricing
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import Job
-from inspector.simulation.replay import Totals
 
 # The requests that a fix changes, by index.
 Changes = Mapping[int, Request]
@@ -140,8 +140,8 @@ class HostedFixEvaluator(FixEvaluator):
         self._replays = replays
         self._scale = replays.now.totals.prompt_tokens / sum(report.prompt.num_tokens for report in replays.reports)
 
-    def _totals(self, jobs: Sequence[Job], fixes: Fixes) -> Replayed:
-        ideal, replays = super()._totals(jobs, fixes), self._replays
+    def _totals(self, keyed_requests: Sequence[KeyedRequest], fixes: Fixes) -> Replayed:
+        ideal, replays = super()._totals(keyed_requests, fixes), self._replays
         least = round(ideal.least_computed * self._scale)
         best, also = replays.run(self.apply(fixes)) if fixes else replays.now, list[str]()
         changed, unfixed = best.changes, self.replay(()) if fixes else None

@@ -21,18 +21,18 @@ from inspector.analysis.run import in_order, nothing_usable
 from inspector.analysis.sizes import Blocks
 from inspector.diagnosis.diagnoser import Diagnoser
 from inspector.diagnosis.memory import FOR_A_FILE
-from inspector.hosted.cache import Served
-from inspector.hosted.call import HostedCall, call_of
-from inspector.hosted.encoder import HostedEncoder, as_hosted
-from inspector.hosted.prefixes import PrefixMaker
-from inspector.hosted.rules import Rules
 from inspector.logs.log import Log
 from inspector.logs.notes import Notes
 from inspector.logs.request import Caveat, Request, Skipped
-from inspector.prices import Pricing
-from inspector.progress import Progress
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.hosted.cache import Served
+from inspector.predict.hosted.call import HostedCall, call_of
+from inspector.predict.hosted.encoder import HostedEncoder, as_hosted
+from inspector.predict.hosted.prefixes import PrefixMaker
+from inspector.predict.hosted.rules import Rules
+from inspector.prompts.prices import Pricing
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.simulation.deployment import Deployment
+from inspector.runtime.progress import Progress
 
 _NO_USAGE = Caveat("The log has no usage for these, so their sizes are estimated with another tokenizer.")
 _INNER_MARK = Caveat("These read up to a breakpoint whose size no earlier call reported, so it is estimated.")
@@ -121,7 +121,7 @@ def _caveats(call: HostedCall, served: Served) -> Iterator[Caveat]:
         yield _NO_USAGE
     elif not served.is_exact and served.counts.read != request.reported_cached_tokens:
         yield _INNER_MARK
-    if call.fields.has_passes:
+    if call.fields.ran_server_tools:
         yield _SERVER_TOOLS
     elif request.reported_cached_tokens and not served.counts.read:
         yield _WARM

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from inspector.analysis.finding import Finding
 from inspector.analysis.hosted_replays import HostedReplays, Trial
-from inspector.hosted.placement import with_marks_placed, with_short_lifetime, without_marks
 from inspector.logs.request import Request
-from inspector.prices import Counts
+from inspector.predict.hosted.placement import with_marks_placed, with_short_lifetime, without_marks
+from inspector.prompts.prices import Counts
 
 # The last writes of any log are never read. Among fewer calls, or for a smaller saving, that may be all there is.
 _LEAST_CALLS = 10

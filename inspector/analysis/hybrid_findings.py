@@ -10,10 +10,10 @@ from inspector.analysis.finding import Finding
 from inspector.analysis.losses import Losses
 from inspector.analysis.replays import Replays
 from inspector.diagnosis.causes.cache import EDIT_NOT_KEPT, PREFIX_NOT_KEPT, REPLY_NOT_KEPT
-from inspector.simulation.jobs import Job
-from inspector.simulation.replay import Totals, totals
-from inspector.simulation.routing import routed
-from inspector.wording import count
+from inspector.predict.blocks.replay import Totals, totals
+from inspector.predict.blocks.routing import routed
+from inspector.predict.keys import KeyedRequest
+from inspector.runtime.wording import count
 
 _RETENTION = "The server's --prefix-cache-retention-interval keeps more; we do not replay it."
 
@@ -58,23 +58,25 @@ def _warm_up(replays: Replays, lost: Losses, *, is_edit: bool) -> tuple[str, Tot
     """Each prefix that was lost is first sent as a prompt of its own, as a prompt's end is always kept."""
     size = replays.deployment.cache.block_size
     wanted: dict[int, set[tuple[int, int]]] = {}
-    for job, report in zip(replays.jobs, replays.reports, strict=True):
+    for keyed, report in zip(replays.keyed_requests, replays.reports, strict=True):
         prefixes = wanted.setdefault(report.replica, set())
         if report.index in lost:
             blocks = (report.cached_tokens + report.ledger.evicted + report.ledger.not_kept) // size
-            prefixes.add((blocks, job.keys(size)[blocks - 1]))
+            prefixes.add((blocks, keyed.keys(size)[blocks - 1]))
     sent, alone = sum(map(len, wanted.values())), replace(replays.deployment, replicas=1)
 
-    def warmed(replica: int) -> Iterator[Job]:
+    def warmed(replica: int) -> Iterator[KeyedRequest]:
         prefixes = wanted[replica]
         lengths = sorted({blocks for blocks, _ in prefixes})
-        for job in (job for job, to in routed(replays.metered(replays.jobs), replays.deployment) if to == replica):
-            keys = list(job.keys(size)) if prefixes else []
-            for blocks in lengths[: bisect_left(lengths, job.prompt.num_tokens / size)] if prefixes else ():
+        for keyed in (
+            keyed for keyed, to in routed(replays.metered(replays.keyed_requests), replays.deployment) if to == replica
+        ):
+            keys = list(keyed.keys(size)) if prefixes else []
+            for blocks in lengths[: bisect_left(lengths, keyed.prompt.num_tokens / size)] if prefixes else ():
                 if (one := (blocks, keys[blocks - 1])) in prefixes:
                     prefixes.remove(one)
-                    yield _prefix_of(job, blocks * size + 1)
-            yield job
+                    yield _prefix_of(keyed, blocks * size + 1)
+            yield keyed
 
     after = Totals(*map(sum, zip(*(astuple(totals(warmed(replica), alone)) for replica in wanted), strict=True)))
     what = "the part of each prompt that will not change" if is_edit else "each shared prefix"
@@ -85,6 +87,6 @@ def _warm_up(replays: Replays, lost: Losses, *, is_edit: bool) -> tuple[str, Tot
     return (f"Only append to a conversation. Or s{advice[1:]}" if is_edit else advice), after
 
 
-def _prefix_of(job: Job, num_tokens: int) -> Job:
-    request = replace(job.prompt.request, duration=None, ttft=None)
-    return replace(job, prompt=replace(job.prompt, request=request, num_tokens=num_tokens), total_tokens=num_tokens)
+def _prefix_of(keyed: KeyedRequest, num_tokens: int) -> KeyedRequest:
+    request = replace(keyed.prompt.request, duration=None, ttft=None)
+    return replace(keyed, prompt=replace(keyed.prompt, request=request, num_tokens=num_tokens), total_tokens=num_tokens)

@@ -12,9 +12,9 @@ from itertools import accumulate
 from operator import mul
 
 from engine.cache.keys import matchable_blocks
-from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import Job
-from inspector.simulation.routing import routed
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.routing import routed
+from inspector.predict.keys import KeyedRequest
 
 # Sizes are summed by groups of layers too. Two sums in C are quicker than a walk up a tree, even for millions.
 _GROUP = 256
@@ -39,14 +39,14 @@ class Depths:
         return self._counts[at] * size - self._sums[at]
 
 
-def depths(jobs: Iterable[Job], deployment: Deployment) -> Depths:
+def depths(keyed_requests: Iterable[KeyedRequest], deployment: Deployment) -> Depths:
     size, empty_first = deployment.cache.block_size, deployment.cache.kind.reuses_empty_first
     stacks, edges, longest = defaultdict[int, _Stack](_Stack), Counter[int](), 0
-    for job, replica in routed(jobs, deployment):
-        if job.prompt.request.after_clear:
+    for keyed, replica in routed(keyed_requests, deployment):
+        if keyed.prompt.request.after_clear:
             stacks.clear()
-        stacks[replica].serve(job, size, empty_first, edges)
-        longest = max(longest, job.total_tokens)
+        stacks[replica].serve(keyed, size, empty_first, edges)
+        longest = max(longest, keyed.total_tokens)
     return Depths(edges, longest)
 
 
@@ -64,9 +64,9 @@ class _Stack:
         # The empty block that the last request's partial one left behind.
         self._spare = 0
 
-    def serve(self, job: Job, block_size: int, empty_first: bool, edges: Counter[int]) -> None:
-        sizes, groups, taken, keys = self._sizes, self._group_sizes, self._taken, job.keys(block_size)
-        most, newest = matchable_blocks(job.prompt.num_tokens, block_size), len(sizes)
+    def serve(self, keyed: KeyedRequest, block_size: int, empty_first: bool, edges: Counter[int]) -> None:
+        sizes, groups, taken, keys = self._sizes, self._group_sizes, self._taken, keyed.keys(block_size)
+        most, newest = matchable_blocks(keyed.prompt.num_tokens, block_size), len(sizes)
         position, deepest, moves = 0, 0, []
         for branch, start, end in keys.runs:
             stretches = self._layers.get(branch, 0)
@@ -90,7 +90,7 @@ class _Stack:
             sizes[layer] -= count
             groups[layer // _GROUP] -= count
             taken[layer] = end
-        partial = int(job.total_tokens % block_size > 0)
+        partial = int(keyed.total_tokens % block_size > 0)
         self._spare = partial if empty_first else 0
         if not newest % _GROUP:
             groups.append(0)

@@ -1,145 +1,92 @@
-"""Runs prompts through the real model, one at a time, and measures their first-token times."""
+"""Sends requests to a real server, one at a time and from a cold cache, and keeps what it answers."""
 
-import math
+import json
+import secrets
+import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import urllib3
 from msgspec.structs import replace
 
-from engine import events as ev
-from engine.cache.keys import blocks_for
-from engine.cache.spec import CacheSpec
-from engine.commands import Start
-from engine.config import EngineConfig, SamplingParams
-from engine.errors import RequestError, UserError
-from engine.process.parent import EngineProcess
-from inspector.analysis.resources import Resources
-from inspector.analysis.result import Analysis
-from inspector.analysis.run import analyze_outcomes, jobs_of
-from inspector.logs.log import Log
-from inspector.logs.request import Caveat, Skipped
-from inspector.prices import Pricing
-from inspector.progress import Progress
-from inspector.prompts.encoder import Encoder
-from inspector.prompts.tokenized import TokenizedRequest
-from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import Job
-from inspector.simulation.replay import Admitted, Evicted, Finished, Outcome
-from inspector.wording import WHOLE_WINDOWS, loading_text
+from engine.errors import UserError
+from engine.text.chat import Chat
+from inspector.logs import writer
+from inspector.logs.fields import at_path
+from inspector.logs.formats.content import text_part
+from inspector.logs.request import Request, Text, Tokens
 
-_OWN_REPLIES = Caveat("--engine generates its own replies, so the logged ones are not cached.", estimate=False)
+Json = dict[str, Any]
+
+_OF_A_PROMPT = (
+    *("messages", "prompt", "tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
+    *("add_special_tokens", "cache_salt", "id_slot", "cache_prompt"),
+)
+_REPLY_SECONDS = 600
+# Room in the context for the reply, the fresh prefix, and the few tokens that a fix may add.
+SPARE_TOKENS = 24
+# So many fresh ids stand before a prompt of ids. They are below every vocabulary's size, and above its special tokens.
+_FRESH_IDS, _ID_RANGE = 4, range(300, 1000)
 
 
-def measure(
-    log: Log, encoder: Encoder, config: EngineConfig, max_tokens: int, pricing: Pricing | None, progress: Progress
-) -> Analysis:
-    """With `config.fit_memory`, the pool is sized from the log."""
-    for request in log.requests:
-        if request.output:
-            encoder.notes.add(_OWN_REPLIES, request.place)
-    with EngineProcess() as process:
-        encoder.load()
-        prompts = list(encoder.encode_all(replace(request, output=None, duration=None) for request in log.requests))
-        if config.fit_memory:
-            context = encoder.tokenizer.spec.context_length or math.inf
-            usable = [p for p in prompts if isinstance(p, TokenizedRequest) and p.num_tokens <= context]
-            config = replace(config, num_blocks=blocks_to_keep_all(usable, config.block_size, max_tokens))
-        run = MeasuredRun(process, config, max_tokens, lambda event: progress(loading_text(event)))
-        deployment = Deployment(CacheSpec(config.block_size, run.info.num_blocks), pricing=pricing)
-        outcomes: list[Outcome] = []
-        skipped: list[Skipped] = []
-        # The engine refuses what does not fit, and says whether its pool or its context is too small.
-        for done, job in enumerate(jobs_of(prompts, deployment.with_blocks(None), skipped), 1):
-            progress(f"Running {done:,} of {len(prompts):,}")
+@dataclass(frozen=True)
+class Target:
+    root: str
+    # The model names that it answers to.
+    names: Sequence[str]
+    takes_salts: bool
+    api_key: str | None = None
+
+
+def cold_bodies(requests: Sequence[Request], target: Target) -> list[Json]:
+    """They share with each other what they did, and with no earlier request. Each asks for one token."""
+    fresh, ids = secrets.token_hex(6), tuple(secrets.choice(_ID_RANGE) for _ in range(_FRESH_IDS))
+    bodies = []
+    for request in requests:
+        salted = replace(request, salt=f"{fresh}{request.salt or ''}")
+        record = writer.record(salted if target.takes_salts else _prefixed(request, f"{fresh}\n", ids))
+        own = request.adapter or request.model
+        body = {"model": own if own in target.names else next(iter(target.names), own), "max_tokens": 1}
+        given = {"prompt": list(record["prompt_token_ids"])} if isinstance(request.prompt, Tokens) else {}
+        bodies.append(body | given | {key: record[key] for key in _OF_A_PROMPT if key in record})
+    return bodies
+
+
+def _prefixed(request: Request, text: str, ids: tuple[int, ...]) -> Request:
+    match prompt := request.prompt:
+        case Tokens():
+            return replace(request, prompt=Tokens([*ids, *prompt.ids]))
+        case Text():
+            return replace(request, prompt=replace(prompt, text=text + prompt.text))
+        case Chat():
+            first, content = prompt.messages[0], prompt.messages[0].get("content") or ""
+            content = text + content if isinstance(content, str) else [text_part(text), *content]
+            return replace(
+                request, prompt=replace(prompt, messages=({**first, "content": content}, *prompt.messages[1:]))
+            )
+    raise UserError("A hash trace has no text or ids to send. Pass a log of prompts.")
+
+
+def exchanges(bodies: Sequence[Json], target: Target, progress: Callable[[str], None]) -> Iterator[Json]:
+    """Records of a log. A request that fails is an error, as two runs with different gaps would not compare."""
+    headers = {"Content-Type": "application/json"} | (
+        {"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}
+    )
+    with urllib3.PoolManager(retries=False, timeout=urllib3.Timeout(connect=10, read=_REPLY_SECONDS)) as pool:
+        for number, body in enumerate(bodies, 1):
+            progress(f"Sending request {number:,} of {len(bodies):,}")
+            url, payload = f"{target.root}/v1/{'chat/' * ('messages' in body)}completions", json.dumps(body).encode()
+            started = time.perf_counter()
             try:
-                outcomes += run.serve(job)
-            except RequestError as error:
-                skipped.append(Skipped(job.prompt.request.place, str(error), job.prompt.index))
-    caveats = [Caveat(WHOLE_WINDOWS, estimate=False)] * run.info.has_windows
-    analysis = analyze_outcomes(log, encoder, deployment, outcomes, skipped, Resources(progress=progress), caveats)
-    if config.fit_memory and analysis.evictions:
-        analysis.warnings.append(
-            f"Memory allowed a pool of {run.info.num_blocks:,} blocks, and this log needs {config.num_blocks:,} to "
-            "keep everything, so the rate may be below an unlimited cache's."
-        )
-    return replace(analysis, engine=run.info, failure=run.failure)
-
-
-def blocks_to_keep_all(prompts: Sequence[TokenizedRequest], block_size: int, max_tokens: int) -> int:
-    """A pool this large never evicts while it serves these prompts."""
-    keys: set[bytes] = set()
-    # The block that is being filled.
-    extra = 1
-    for prompt in prompts:
-        chain = prompt.chain(block_size)
-        # A prompt that ends on a block edge computes its last block again, as a second copy.
-        extra += prompt.num_tokens % block_size == 0 and chain.keys[-1] in keys
-        extra += blocks_for(max_tokens - 1, block_size)
-        keys.update(chain.keys)
-    return len(keys) + extra
-
-
-class MeasuredRun:
-    def __init__(
-        self,
-        process: EngineProcess,
-        config: EngineConfig,
-        max_tokens: int,
-        on_loading: Callable[[ev.Loading], None],
-    ) -> None:
-        self.failure: str | None = None
-        self._process = process
-        self._sampling = SamplingParams(max_tokens=max_tokens)
-        self._events = self._receive()
-        # By block, the key that its job has for it. The engine's own differ for a trace, or for a log's other models.
-        self._key_of: dict[int, int] = {}
-        self._served = 0
-        process.send(Start(config))
-        while not isinstance(event := next(self._events), ev.Ready):
-            if isinstance(event, ev.Loading):
-                on_loading(event)
-        self.info = event
-
-    def serve(self, job: Job) -> list[Outcome]:
-        """Once the engine has ended, each request is refused, so that what was measured is still reported."""
-        if self.failure:
-            raise RequestError("Not run, as the engine had ended.")
-        try:
-            return self._serve(job)
-        except RequestError:
-            raise
-        except UserError as error:
-            self.failure = f"At {job.prompt.request.place}: {error}"
-            raise RequestError(str(error)) from error
-
-    def _serve(self, job: Job) -> list[Outcome]:
-        self._process.send(job.prompt.submit(self._sampling, self.info.model))
-        cached_tokens, ttft_ms, evicted, keys = 0, None, list[int](), job.keys(self.info.block_size)
-        while not isinstance(event := next(self._events), ev.RequestFinished):
-            match event:
-                case ev.RequestAdmitted():
-                    cached_tokens = event.cached_tokens
-                case ev.TokenGenerated() if ttft_ms is None:
-                    ttft_ms = event.elapsed_ms
-                case ev.BlocksStored():
-                    # The blocks of the engine's own reply get keys that no prompt has.
-                    self._key_of |= {
-                        c.block: keys[c.position] if c.position < len(keys) else -1 - c.block for c in event.blocks
-                    }
-                case ev.BlocksEvicted():
-                    evicted += map(self._key_of.pop, event.blocks)
-        if ttft_ms is None:
-            raise RequestError(event.message)
-        arrival, self._served = self._served, self._served + 1
-        return [
-            Admitted(job, arrival, 0, cached_tokens, ttft_ms),
-            Evicted(0, job.prompt.index, evicted),
-            Finished(job, arrival),
-        ]
-
-    def _receive(self) -> Iterator[ev.Event]:
-        while True:
-            for batch in self._process.receive(timeout=0.2):
-                for event in batch.events:
-                    if isinstance(event, ev.Failed):
-                        raise UserError(event.message)
-                    yield event
+                answer = pool.request("POST", url, body=payload, headers=headers)
+                elapsed, reply = time.perf_counter() - started, answer.json() if answer.data[:1] == b"{" else {}
+            except (urllib3.exceptions.HTTPError, ValueError) as error:
+                raise UserError(f"Request {number:,} of {len(bodies):,} got no answer: {error}") from error
+            if answer.status != 200:
+                said = str(at_path(reply, "error.message") or reply.get("message") or "")[:300]
+                why = "Pass a valid --api-key." if answer.status in (401, 403) else said
+                raise UserError(f"The server answered {answer.status} to request {number:,} of {len(bodies):,}. {why}")
+            # Its one token is left out, as it never gets KV.
+            counts = {key: reply[key] for key in ("usage", "timings") if key in reply}
+            yield {"request": body, "response": counts, "ttft_ms": round(1000 * elapsed, 3)}

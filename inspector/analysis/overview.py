@@ -13,9 +13,9 @@ from msgspec import Struct, field
 
 from engine.errors import UserError
 from inspector.logs.log import Log
+from inspector.logs.profile import LogProfile
 from inspector.logs.request import Request
-from inspector.logs.survey import Survey
-from inspector.prices import USUAL_FACTORS, Counts, Pricing, Rates
+from inspector.prompts.prices import USUAL_FACTORS, Counts, Pricing, Rates
 
 # The widths of a timeline's buckets, in seconds. The smallest is taken that gives no more than fit a narrow terminal.
 _WIDTHS = (1, 5, 15, 60, 300, 900, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86_400)
@@ -114,9 +114,9 @@ def overview(
     rows: Iterable[Row], log: Log, pricing: Pricing | None, group_by: str | None, *, own_server: bool
 ) -> Overview:
     """`rows` are the log's, and are read once."""
-    times = array("d", filterfalse(math.isnan, chain(log.kinds.times, Survey.of(log.promptless).times)))
+    times = array("d", filterfalse(math.isnan, chain(log.representatives.times, LogProfile.of(log.promptless).times)))
     width = _bucket_seconds(min(times), max(times), min(max(len(times) // 2, 4), _MOST_BUCKETS)) if times else 0
-    group_of = _grouping([*log.kinds, *log.promptless], group_by) if group_by else None
+    group_of = _grouping([*log.representatives, *log.promptless], group_by) if group_by else None
     whole, first_tokens, unpriced = _Sums(), _FirstTokens(), dict[str, None]()
     buckets, groups = defaultdict[float, _Sums](_Sums), defaultdict[str | None, _Sums](_Sums)
     for row in rows:

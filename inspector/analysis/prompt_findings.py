@@ -21,7 +21,7 @@ from inspector.analysis.fixes import Fixes, FixEvaluator, Replayed
 from inspector.diagnosis.cause import Effect
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.request import Request
-from inspector.wording import count
+from inspector.runtime.wording import count
 
 # Where repeats may be chance, a fix has to win back this share of the loss to show that they are not.
 _RECOVERED = 0.25
@@ -70,8 +70,8 @@ def prompt_findings(reports: Sequence[MissReport], evaluator: FixEvaluator) -> P
         if not selector.find_hidden_faults(number):
             break
     findings = selector.findings()
-    told = {site for finding in findings for site in finding.sites}
-    other = next((finding for finding in map(Fault.finding, every) if not finding.sites & told), None)
+    told = {finding_key for finding in findings for finding_key in finding.keys}
+    other = next((finding for finding in map(Fault.finding, every) if not finding.keys & told), None)
     fixes = tuple(fix for candidate in selector.advised for fix in candidate.fixes)
     before, after = (evaluator.replay(()), evaluator.replay(fixes)) if fixes else (None, None)
     if not (before and after):
@@ -111,8 +111,8 @@ class _FaultSelector:
         for fault in filter(self._is_worth_telling, faults(self._evaluator.diagnose(fixes))):
             finding, fix = fault.finding(), replace(fault.fix(), round=number)
             owners = [c for c in kept if c.fault.applications & fault.applications]
-            owner = next((c for c in owners if c.finding.sites & finding.sites), None)
-            if fault.is_compaction() or not owners or any(f.sites & finding.sites for f in self._unmeasured):
+            owner = next((c for c in owners if c.finding.keys & finding.keys), None)
+            if fault.is_compaction() or not owners or any(f.keys & finding.keys for f in self._unmeasured):
                 continue
             helps = bool(fix.steps) and self._saving((*fixes, fix), fixes) > 0
             if not owner and finding.cause.kind in _NEVER_OF_OUR_MAKING and (helps or fault.is_systematic()):

@@ -11,19 +11,19 @@ from dataclasses import dataclass, field
 
 from engine.cache.keys import blocks_for, matchable_blocks
 from engine.cache.runs import KeyRuns
-from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import Job
-from inspector.simulation.routing import routed
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.routing import routed
+from inspector.predict.keys import KeyedRequest
 
 
-def radix_hits(jobs: Iterable[Job], deployment: Deployment, num_blocks: int) -> int:
+def radix_hits(keyed_requests: Iterable[KeyedRequest], deployment: Deployment, num_blocks: int) -> int:
     """In blocks."""
     size, hits = deployment.cache.block_size, 0
     trees = defaultdict[int, _Tree](lambda: _Tree(num_blocks))
-    for job, replica in routed(jobs, deployment):
-        if job.prompt.request.after_clear:
+    for keyed, replica in routed(keyed_requests, deployment):
+        if keyed.prompt.request.after_clear:
             trees.clear()
-        hits += trees[replica].serve(job.keys(size), job.prompt.num_tokens, job.total_tokens, size)
+        hits += trees[replica].serve(keyed.keys(size), keyed.prompt.num_tokens, keyed.total_tokens, size)
     return hits
 
 

@@ -11,46 +11,46 @@ from inspector.analysis.finding import Finding, with_figures, worth_telling
 from inspector.analysis.losses import Losses
 from inspector.analysis.reports import Reports
 from inspector.diagnosis.cause import Cause
-from inspector.progress import Meter, Progress, quiet
-from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import Job
-from inspector.simulation.replay import Totals, totals
-from inspector.spool import Portable, Spool, spooled
-from inspector.workers import Workers
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.replay import Totals, totals
+from inspector.predict.keys import KeyedRequest
+from inspector.runtime.progress import Meter, Progress, quiet
+from inspector.runtime.spool import Portable, Spool, spooled
+from inspector.runtime.workers import Workers
 
 # A pass over all jobs. It may run in another process.
-Pass = Callable[[Iterable[Job]], Any]
+Pass = Callable[[Iterable[KeyedRequest]], Any]
 
 
 class _Metered(Struct, frozen=True):
     """Unlike a generator, it can be read as often as its jobs can."""
 
-    jobs: Iterable[Job]
+    keyed_requests: Iterable[KeyedRequest]
     count: int
     progress: Progress
 
-    def __iter__(self) -> Iterator[Job]:
-        return Meter(self.progress, "Trying another cache").over(self.jobs, self.count)
+    def __iter__(self) -> Iterator[KeyedRequest]:
+        return Meter(self.progress, "Trying another cache").over(self.keyed_requests, self.count)
 
 
 class Replays:
     def __init__(
         self,
         reports: Reports,
-        jobs: Sequence[Job],
+        keyed_requests: Sequence[KeyedRequest],
         deployment: Deployment,
         workers: Workers | None = None,
         progress: Progress = quiet,
     ) -> None:
-        """`jobs` and `reports.arrived` have one entry for each request, in order of arrival."""
+        """`keyed_requests` and `reports.arrived` have one entry for each request, in order of arrival."""
         self.reports, self.tally, self.now = reports.arrived, reports.tally, reports.tally.totals
-        self.jobs, self.deployment = jobs, deployment
+        self.keyed_requests, self.deployment = keyed_requests, deployment
         self._workers, self._progress = workers or Workers(), progress
         self._totals: dict[Deployment, Totals] = {}
 
     @property
     def is_long(self) -> bool:
-        return isinstance(self.jobs, Spool)
+        return isinstance(self.keyed_requests, Spool)
 
     def reuse_own_totals(self) -> None:
         """For reports that came from a replay on this deployment, which then need not be made again."""
@@ -72,10 +72,10 @@ class Replays:
         if len(passes) > 1 and self._workers.running and not (rules and rules.reuse):
             meter = Meter(self._progress, "Trying other caches", "replays")
             return meter.over(self._workers.map(partial(_run, self._portable), passes), len(passes))
-        return (one(self.metered(self.jobs)) for one in passes)
+        return (one(self.metered(self.keyed_requests)) for one in passes)
 
-    def metered(self, jobs: Iterable[Job]) -> Iterable[Job]:
-        return _Metered(jobs, len(self.jobs), self._progress) if self.is_long else jobs
+    def metered(self, keyed_requests: Iterable[KeyedRequest]) -> Iterable[KeyedRequest]:
+        return _Metered(keyed_requests, len(self.keyed_requests), self._progress) if self.is_long else keyed_requests
 
     def on_any(self, deployment: Deployment) -> Totals | None:
         """None if a prompt would be refused there."""
@@ -83,8 +83,8 @@ class Replays:
         if fitting(longest) < longest:
             return None
         if deployment not in self._totals:
-            jobs = (replace(job, total_tokens=fitting(job.total_tokens)) for job in self.jobs)
-            self._totals[deployment] = totals(self.metered(jobs), deployment)
+            keyed_requests = (replace(keyed, total_tokens=fitting(keyed.total_tokens)) for keyed in self.keyed_requests)
+            self._totals[deployment] = totals(self.metered(keyed_requests), deployment)
         return self._totals[deployment]
 
     def losses(self, *causes: Cause) -> Losses:
@@ -108,8 +108,12 @@ class Replays:
 
     @cached_property
     def _portable(self) -> Portable:
-        return (self.jobs if isinstance(self.jobs, Spool) else spooled(map(Job.without_text, self.jobs))).portable
+        return (
+            self.keyed_requests
+            if isinstance(self.keyed_requests, Spool)
+            else spooled(map(KeyedRequest.without_text, self.keyed_requests))
+        ).portable
 
 
-def _run(jobs: Portable, one: Pass) -> Any:
-    return one(jobs)
+def _run(keyed_requests: Portable, one: Pass) -> Any:
+    return one(keyed_requests)

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from inspector.analysis.tally import Tally
 from inspector.diagnosis.miss_report import MissReport
-from inspector.prices import Pricing
+from inspector.prompts.prices import Pricing
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.spool import Spool
+from inspector.runtime.spool import Spool
 
 
 class Reports(Mapping[int, MissReport]):

@@ -4,8 +4,8 @@ from msgspec import Struct, field
 
 from inspector.logs.log import Log
 from inspector.logs.store import StoredRequests
-from inspector.progress import Progress, quiet
-from inspector.workers import Workers
+from inspector.runtime.progress import Progress, quiet
+from inspector.runtime.workers import Workers
 
 # Up to here a log takes a few hundred MB in memory, where all of it explains misses and every fix replays all of it.
 MOST_REQUESTS = 20_000

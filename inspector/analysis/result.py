@@ -18,12 +18,12 @@ from inspector.analysis.reports import Reports
 from inspector.analysis.shared_prefixes import SharedPrefix
 from inspector.analysis.tally import Tally, Tenant
 from inspector.diagnosis.miss_report import Confirmed, Ledger, MissReport
-from inspector.hosted.cache import Served
-from inspector.hosted.call import HostedCall
 from inspector.logs.log import Log
 from inspector.logs.request import Skipped
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.hosted.cache import Served
+from inspector.predict.hosted.call import HostedCall
 from inspector.prompts.encoder import Encoder
-from inspector.simulation.deployment import Deployment
 
 
 class Hosted(Struct, frozen=True):

@@ -34,15 +34,15 @@ from inspector.logs.log import Log
 from inspector.logs.request import Caveat, Skipped
 from inspector.logs.sharing import Sharing
 from inspector.logs.store import StoredRequests
-from inspector.progress import Meter
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.replay import Outcome, replay, totals
+from inspector.predict.blocks.routing import ROUTERS, busiest_share
+from inspector.predict.keys import KeyedRequest, KeyMaker
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.prompts.tokenizing import tokenized
-from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import Job, JobMaker
-from inspector.simulation.replay import Outcome, replay, totals
-from inspector.simulation.routing import ROUTERS, busiest_share
-from inspector.spool import Spool
+from inspector.runtime.progress import Meter
+from inspector.runtime.spool import Spool
 
 _READ_AHEAD = 64
 # An excerpt of a long log has so many requests, or as many as have about so many tokens.
@@ -87,9 +87,11 @@ def predict(
         resources = replace(resources, in_memory=True)
     skipped: list[Skipped] = []
     span = 2 * FOR_A_LONG_LOG.requests if resources.streams(log) else None
-    jobs = _read_ahead(jobs_of(tokenized(log.requests, encoder, resources.workers, span), deployment, skipped))
+    keyed_requests = _read_ahead(
+        with_keys(tokenized(log.requests, encoder, resources.workers, span), deployment, skipped)
+    )
     return analyze_outcomes(
-        log, encoder, deployment, _read_ahead(replay(jobs, deployment)), skipped, resources, caveats
+        log, encoder, deployment, _read_ahead(replay(keyed_requests, deployment)), skipped, resources, caveats
     )
 
 
@@ -99,11 +101,11 @@ def _read_ahead(stage: Iterator[T]) -> Iterator[T]:
         yield from batch
 
 
-def jobs_of(
+def with_keys(
     prompts: Iterable[TokenizedRequest | Skipped], deployment: Deployment, skipped: list[Skipped]
-) -> Iterator[Job]:
+) -> Iterator[KeyedRequest]:
     """Those that a server would refuse are added to `skipped`."""
-    maker, refused = JobMaker(deployment), list[TokenizedRequest]()
+    maker, refused = KeyMaker(deployment), list[TokenizedRequest]()
     for prompt in prompts:
         if isinstance(prompt, Skipped):
             skipped.append(prompt)
@@ -135,15 +137,15 @@ def analyze_outcomes(
     memory = (FOR_A_LONG_TRACE if log.trace_block_size else FOR_A_LONG_LOG) if is_long else FOR_A_LOG
     steady = SteadyCauses(resources.wanted) if is_long else None
     attributor = MissAttributor(encoder, deployment.cache, memory, deployment.replicas, steady)
-    attributed, as_one_model = Attributed(outcomes, attributor, size), Spool[Job]()
-    names = {(request.model or encoder.options.model_name, request.adapter) for request in log.kinds}
-    one_model = JobMaker(deployment, as_one_model=True) if len(names) > 1 else None
-    for job, report in Meter(resources.progress, "Replaying").over(attributed, len(requests)):
-        _check_length(job.prompt, encoder)
-        kept.add(job, report)
+    attributed, as_one_model = Attributed(outcomes, attributor, size), Spool[KeyedRequest]()
+    names = {(request.model or encoder.options.model_name, request.adapter) for request in log.representatives}
+    one_model = KeyMaker(deployment, as_one_model=True) if len(names) > 1 else None
+    for keyed, report in Meter(resources.progress, "Replaying").over(attributed, len(requests)):
+        _check_length(keyed.prompt, encoder)
+        kept.add(keyed, report)
         if one_model:
-            as_one_model.append(one_model.of(job.prompt, job).without_text())
-    if not kept.jobs:
+            as_one_model.append(one_model.of(keyed.prompt, keyed).without_text())
+    if not kept.keyed_requests:
         raise nothing_usable(skipped)
     encoder.notes.add_all(log.promptless)
     shortcuts = (
@@ -157,13 +159,15 @@ def analyze_outcomes(
     del attributor, attributed, one_model
     _check_totals(log, reports.arrived, encoder)
     resources.progress("Trying other caches")
-    replays = Replays(reports, kept.jobs, deployment, resources.workers, resources.progress)
+    replays = Replays(reports, kept.keyed_requests, deployment, resources.workers, resources.progress)
     replays.reuse_own_totals()
     prefixes, found = replays.run([partial(most_shared, block_size=size), partial(depths, deployment=deployment)])
     curve, routers = capacity(replays, found, overlaps=log.overlaps), _routers(replays)
     warnings += [_RADIX_ESTIMATE] * curve.is_estimate
     if deployment.cache.slots and (against := reports.tally.comparer.result()) and not against.agrees:
-        warnings += [_OTHER_SLOTS.format(options) for options in [matching_options(kept.jobs, deployment)] if options]
+        warnings += [
+            _OTHER_SLOTS.format(options) for options in [matching_options(kept.keyed_requests, deployment)] if options
+        ]
     resources.progress("Trying fixes")
     if isinstance(kept, OnDisk):
         of_prompts = _long_findings(log, encoder, replays, kept.text_losses, resources, evicts=evictions > 0)
@@ -176,7 +180,7 @@ def analyze_outcomes(
     together = totals(replays.metered(as_one_model), deployment) if as_one_model else replays.now
     return Analysis(
         model=encoder.options.model_name,
-        tokenizer=encoder.tokenizer.name if any(map(encoder.tokenizes, log.kinds)) else None,
+        tokenizer=encoder.tokenizer.name if any(map(encoder.tokenizes, log.representatives)) else None,
         deployment=deployment,
         log=log,
         reports=reports,

@@ -10,7 +10,7 @@ from operator import itemgetter
 from msgspec import Struct
 
 from engine.cache.runs import key_at, place_of
-from inspector.simulation.jobs import Job
+from inspector.predict.keys import KeyedRequest
 
 _LISTED = 5
 _NONE_YET, _COUNTED = -1, -2
@@ -27,14 +27,14 @@ class SharedPrefix(Struct, frozen=True):
     example: int
 
 
-def most_shared(jobs: Iterable[Job], block_size: int) -> list[SharedPrefix]:
-    """Ranked by the blocks that each saves beyond the prefix it extends. `jobs` is read twice."""
+def most_shared(keyed_requests: Iterable[KeyedRequest], block_size: int) -> list[SharedPrefix]:
+    """Ranked by the blocks that each saves beyond the prefix it extends. `keyed_requests` is read twice."""
     # By key, the prompts that leave its branch there. Most branches may have one prompt, and share nothing. So the
     # first to leave a branch is only noted, with the key before that branch, and counted once a second one comes.
     leaving, entries, firsts = Counter[int](), array("q"), array("q")
-    for job in jobs:
+    for keyed in keyed_requests:
         before = -1
-        for branch, _, end in job.keys(block_size).within(0, job.prompt.num_tokens // block_size):
+        for branch, _, end in keyed.keys(block_size).within(0, keyed.prompt.num_tokens // block_size):
             if branch >= len(firsts):
                 for known in (entries, firsts):
                     known.extend(repeat(_NONE_YET, branch + 1024 - len(known)))
@@ -47,11 +47,11 @@ def most_shared(jobs: Iterable[Job], block_size: int) -> list[SharedPrefix]:
     unfound, found = dict[int, list[_Stretch]](), list[SharedPrefix]()
     for stretch in sorted(best, key=itemgetter(1), reverse=True):
         unfound.setdefault(place_of(stretch[3])[0], []).append(stretch)
-    for job in takewhile(lambda _: len(found) < len(best), jobs):
-        for branch, _, end in job.keys(block_size).within(0, job.prompt.num_tokens // block_size):
+    for keyed in takewhile(lambda _: len(found) < len(best), keyed_requests):
+        for branch, _, end in keyed.keys(block_size).within(0, keyed.prompt.num_tokens // block_size):
             while unfound.get(branch) and unfound[branch][-1][2] <= end:
                 requests, start, stop, _ = unfound[branch].pop()
-                found.append(SharedPrefix(requests, stop, start, job.prompt.index))
+                found.append(SharedPrefix(requests, stop, start, keyed.prompt.index))
     return heapq.nlargest(_LISTED, found, key=lambda one: (one.blocks - one.inherited_blocks) * (one.requests - 1))
 
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from engine.text.chat import Chat, content_text
 from inspector.diagnosis.cause import Effect
-from inspector.diagnosis.document import SYSTEM_ROLES, slots, squeeze
+from inspector.diagnosis.document import SYSTEM_ROLES, squeeze, text_fields
 from inspector.logs.request import Prompt
 
 
@@ -28,7 +28,7 @@ def side_effects(effect: Effect, before: Sequence[Prompt], after: Sequence[Promp
 
 def _distinct(prompts: Sequence[Prompt]) -> int:
     """By their messages alone: nobody shuffles tools on purpose."""
-    return len({tuple(slot.text for slot in slots(prompt)) for prompt in prompts})
+    return len({tuple(text_field.text for text_field in text_fields(prompt)) for prompt in prompts})
 
 
 def _system_text(prompt: Prompt) -> str:

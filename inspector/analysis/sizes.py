@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from engine.cache.kinds import MOST_SLOTS
-from inspector.simulation.deployment import Deployment
-from inspector.wording import count
+from inspector.predict.blocks.deployment import Deployment
+from inspector.runtime.wording import count
 
 _MIB, _GIB = 2**20, 2**30
 

@@ -13,9 +13,9 @@ from inspector.analysis.finding import NOTABLE, Finding
 from inspector.analysis.replays import Replays
 from inspector.analysis.sizes import Ram, Slots
 from inspector.diagnosis.causes.cache import CACHE_OFF, NOT_RESTORED, OVERWRITTEN
-from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import Job
-from inspector.simulation.replay import Totals, admissions, totals
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.replay import Totals, admissions, totals
+from inspector.predict.keys import KeyedRequest
 
 _DEFAULT = SlotRules()
 # At 0 every request swaps with the RAM cache. The others keep a chat out of a slot that has only its system prompt.
@@ -42,7 +42,9 @@ class _Trial(Struct, frozen=True):
 
 def slot_findings(replays: Replays, capacity: Capacity) -> Iterator[Finding]:
     if lost := replays.losses(CACHE_OFF):
-        after = totals([_with_options(job, cache_prompt=True) for job in replays.jobs], replays.deployment)
+        after = totals(
+            [_with_options(keyed, cache_prompt=True) for keyed in replays.keyed_requests], replays.deployment
+        )
         yield replays.with_fix(Finding(CACHE_OFF, lost, None), CACHE_OFF.advice, after)
     lost = replays.losses(OVERWRITTEN, NOT_RESTORED)
     if not lost:
@@ -90,9 +92,9 @@ def _trials(replays: Replays, capacity: Capacity) -> Iterator[_Trial]:
     # With fewer slots, a prefix that the requests share is computed fewer times.
     counts = {1, rules.count // 2, 2 * rules.count, *[capacity.enough] * isinstance(capacity.sizes, Slots)}
     resized += [((slots.flag(n),), slots.at(n)) for n in sorted(counts - {0, rules.count}) if n <= MOST_SLOTS]
-    options = (job.prompt.request.slot_options for job in replays.jobs)
+    options = (keyed.prompt.request.slot_options for keyed in replays.keyed_requests)
     names_slots = any(one and one.id_slot is not None for one in options)
-    plain = [_with_options(job, id_slot=None) for job in replays.jobs] if names_slots else []
+    plain = [_with_options(keyed, id_slot=None) for keyed in replays.keyed_requests] if names_slots else []
     replays.prepare(
         server.with_slots(similarity=one) for (_, server), one in product(resized, (rules.similarity, *_SIMILARITIES))
     )
@@ -106,10 +108,10 @@ def _trials(replays: Replays, capacity: Capacity) -> Iterator[_Trial]:
             yield _Trial(flags, True, totals(plain, server), has_fewer_slots=fewer)
 
 
-def _with_options(job: Job, **changes: object) -> Job:
-    request = job.prompt.request
+def _with_options(keyed: KeyedRequest, **changes: object) -> KeyedRequest:
+    request = keyed.prompt.request
     options = request.slot_options and replace(request.slot_options, **changes)
-    return replace(job, prompt=replace(job.prompt, request=replace(request, slot_options=options)))
+    return replace(keyed, prompt=replace(keyed.prompt, request=replace(request, slot_options=options)))
 
 
 def with_reuse(finding: Finding, replays: Replays) -> Finding:
@@ -127,14 +129,16 @@ def with_reuse(finding: Finding, replays: Replays) -> Finding:
     return finding.with_note(detail)
 
 
-def matching_options(jobs: Sequence[Job], deployment: Deployment) -> str | None:
+def matching_options(keyed_requests: Sequence[KeyedRequest], deployment: Deployment) -> str | None:
     """A log does not say how its server was started. These options give the counts that it reported, if any do."""
-    tokens = sum(job.prompt.num_tokens for job in jobs if job.prompt.request.reported_cached_tokens is not None)
+    tokens = sum(
+        keyed.prompt.num_tokens for keyed in keyed_requests if keyed.prompt.request.reported_cached_tokens is not None
+    )
     errors = {}
     for count, ram_off in product((None, *_SLOTS_TRIED), (False, True)):
         other = deployment.with_slots(count=count, unified=False).with_blocks(None) if count else deployment
-        run = admissions(jobs, other.with_slots(ram_mib=0) if ram_off else other)
-        counts = ((one.cached_tokens, one.job.prompt.request.reported_cached_tokens) for one in run)
+        run = admissions(keyed_requests, other.with_slots(ram_mib=0) if ram_off else other)
+        counts = ((one.cached_tokens, one.keyed.prompt.request.reported_cached_tokens) for one in run)
         options = [f"--slots {count}"] * bool(count) + ["--cache-ram 0"] * ram_off
         errors[" ".join(options)] = sum(abs(ours - theirs) for ours, theirs in counts if theirs is not None)
     best = min(errors, key=errors.__getitem__)

@@ -13,8 +13,8 @@ from inspector.analysis.overview import Row, overview
 from inspector.analysis.result import Analysis
 from inspector.analysis.usage import UsageAnalysis
 from inspector.logs.request import Request
-from inspector.prices import USUAL_FACTORS, Counts, Pricing
-from inspector.progress import Meter, Progress, quiet
+from inspector.prompts.prices import USUAL_FACTORS, Counts, Pricing
+from inspector.runtime.progress import Meter, Progress, quiet
 
 # A model with less of a finding's loss is not named for it.
 _WORTH_NAMING = 0.05

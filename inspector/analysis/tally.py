@@ -15,8 +15,8 @@ from inspector.analysis.losses import Losses
 from inspector.analysis.reported import Comparer
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.miss_report import Ledger, MissReport
-from inspector.prices import Pricing
-from inspector.simulation.replay import Totals
+from inspector.predict.blocks.replay import Totals
+from inspector.prompts.prices import Pricing
 
 # The HTML report of a longer log lists those with the most uncached tokens.
 MOST_WORST = 2000

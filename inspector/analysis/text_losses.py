@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inspector.analysis.faults import TRIMS_OFTEN, shared_form
-from inspector.diagnosis.cause import Cause, Site
+from inspector.diagnosis.cause import Cause, FindingKey
 from inspector.diagnosis.miss_report import MissReport
 
 
@@ -22,7 +22,7 @@ class _Kind(NamedTuple):
 class Pattern:
     """The losses at one site, or in one form that several applications share."""
 
-    sites: set[Site] = field(default_factory=set)
+    keys: set[FindingKey] = field(default_factory=set)
     # For each loss: its request's place of arrival, its tokens, and the index of the request that it repeats.
     arrivals: "array[int]" = field(default_factory=lambda: array("q"))
     tokens: "array[int]" = field(default_factory=lambda: array("q"))
@@ -37,7 +37,7 @@ class Pattern:
 
 
 def pattern_of(report: MissReport, cause: Cause) -> Hashable:
-    return shared_form(report, cause) or cause.site(report.diagnosis.application)
+    return shared_form(report, cause) or cause.finding_key(report.diagnosis.application)
 
 
 class TextLosses:
@@ -62,9 +62,9 @@ class TextLosses:
         found = defaultdict[Hashable, Pattern](Pattern)
         for kind, losses in self._by_kind.items():
             for arrival, tokens, relative in zip(losses[::3], losses[1::3], losses[2::3], strict=True):
-                site = applications[arrival], kind.mechanism
-                pattern = found[kind.form or site]
-                pattern.sites.add(site)
+                finding_key = applications[arrival], kind.mechanism
+                pattern = found[kind.form or finding_key]
+                pattern.keys.add(finding_key)
                 pattern.arrivals.append(arrival)
                 pattern.tokens.append(tokens)
                 pattern.relatives.append(relative)

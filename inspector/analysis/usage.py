@@ -82,7 +82,7 @@ def needs_usage(log: Log) -> bool:
     """Whether most of the log lacks its prompts, and has the server's counts to stand in. A replay would mislead."""
     if not log.requests:
         return True
-    kinds = (*log.kinds, *log.promptless)
+    kinds = (*log.representatives, *log.promptless)
     if reported(call for call in kinds if call.is_partial).cached_tokens is None:
         return False
     # A partial call adds to both sums, and a whole one subtracts from them.

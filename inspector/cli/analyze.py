@@ -65,13 +65,13 @@ def analyze(
       prefix-inspect analyze prompts.jsonl --fail-under 80%
     """
     from inspector.analysis.usage import UsageAnalysis
+    from inspector.config.choose_pipeline import pricing_for, report_on
+    from inspector.config.server_settings import for_log
+    from inspector.config.settings import Settings
     from inspector.logs.errors import redacting
     from inspector.logs.files.paths import expand
     from inspector.prompts.encoder import Encoder
     from inspector.report import either
-    from inspector.reporting import pricing_for, report_on
-    from inspector.server_settings import for_log
-    from inspector.settings import Settings
 
     gates, work = gating.Gates.take(given), replaying.Work.take(given)
     settings = Settings(**given)
@@ -98,7 +98,7 @@ def analyze(
         settings = settings if use_engine else for_log(settings, log)
         encoder = Encoder(settings.text(), log, use_server_ids=not use_engine)
         if use_engine:
-            from inspector.analysis.measure import measure
+            from inspector.analysis.engine_run import measure
             from inspector.analysis.summing_up import summed_up
 
             log.check_has_prompts("Leave out --engine for a report from its usage.")
@@ -149,11 +149,11 @@ def _write_fixed(name: str, analysis: "AnyAnalysis") -> None:
     from msgspec import to_builtins
 
     from inspector.analysis.result import Analysis
-    from inspector.hosted.writer import record as hosted_record
     from inspector.logs.formats.content import MEDIA
     from inspector.logs.server_facts import SERVER
     from inspector.logs.writer import record
-    from inspector.wording import count
+    from inspector.predict.hosted.writer import record as hosted_record
+    from inspector.runtime.wording import count
 
     assert isinstance(analysis, Analysis)
     requests = [analysis.prompts.fixed.get(one.index, one.prompt.request) for one in analysis.reports.values()]

@@ -57,7 +57,7 @@ def attach(
     from inspector.prompts.encoder import Encoder, TextOptions
     from inspector.sources.attach.endpoint import Endpoint
     from inspector.sources.attach.polling import Polling
-    from inspector.sources.fleet import Fleet
+    from inspector.sources.monitor import Monitor
 
     if duration is not None and not as_json:
         raise click.UsageError("--duration needs --json.")
@@ -65,32 +65,32 @@ def attach(
         screen.need_terminal(instead="pass --json --duration SECONDS")
     addresses = _addresses(endpoints, bind, replay, server, num_blocks or 0)
     model = model or next(filter(None, map(_model_of, addresses)), None)
-    fleet = Fleet(Encoder(TextOptions(model)), decodes=model is not None)
+    monitor = Monitor(Encoder(TextOptions(model)), decodes=model is not None)
     # With no screen to keep quick, each chain is compared however long that takes.
-    fleet.compares_all = as_json
+    monitor.compares_all = as_json
     context = zmq.Context()
     try:
-        feeds = [Endpoint(fleet, context, address) for address in addresses]
+        feeds = [Endpoint(monitor, context, address) for address in addresses]
         for url in dict.fromkeys(filter(None, (address.server for address in addresses))):
-            Polling(fleet, url, [feed for feed in feeds if feed.address.server == url])
+            Polling(monitor, url, [feed for feed in feeds if feed.address.server == url])
         if model:
             with progress_line() as progress:
                 progress("Fetching the tokenizer")
-                fleet.encoder.load()
-        with screen.recording(fleet, record):
+                monitor.encoder.load()
+        with screen.recording(monitor, record):
             if not as_json:
-                screen.run(fleet, theme)
+                screen.run(monitor, theme)
                 return
             end = time.monotonic() + (_DURATION if duration is None else duration)
             screen.run_without(
-                fleet, lambda: (late := time.monotonic() - end) > 0 and (late > _DRAIN_SECONDS or not fleet.pump())
+                monitor, lambda: (late := time.monotonic() - end) > 0 and (late > _DRAIN_SECONDS or not monitor.pump())
             )
             for feed in feeds:
                 feed.lose_patience()
                 if time.monotonic() - end > _DRAIN_SECONDS:
                     feed.stream.lose("Events came faster than we could take them in.")
-            screen.print_troubles(fleet)
-            screen.print_summary(fleet)
+            screen.print_troubles(monitor)
+            screen.print_summary(monitor)
     finally:
         context.destroy(linger=0)
         for address in addresses:

@@ -31,20 +31,20 @@ def compare(
     Example:
       prefix-inspect compare before.jsonl after.jsonl
     """
-    from inspector.hosted_choice import in_like_tokens
+    from inspector.config.choose_pipeline import report_on
+    from inspector.config.hosted_choice import drop_one_sided_usage
+    from inspector.config.server_settings import for_log
+    from inspector.config.settings import Settings
     from inspector.logs.errors import redacting
     from inspector.prompts.encoder import Encoder
     from inspector.report import comparison, either
-    from inspector.reporting import report_on
-    from inspector.server_settings import for_log
-    from inspector.settings import Settings
-    from inspector.wording import count
+    from inspector.runtime.wording import count
 
     work = replaying.Work.take(given)
     settings, reports = Settings(**given), []
     with work.resources() as resources, redacting(redact):
         logs = [settings.store([file], resources.workers, resources.progress) for file in (before, after)]
-        for log in in_like_tokens(logs, settings.provider):
+        for log in drop_one_sided_usage(logs, settings.provider):
             own = for_log(settings, log)
             encoder = Encoder(own.text(), log)
             analysis = report_on(own, log, encoder, replicas, router, resources)

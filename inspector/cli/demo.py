@@ -76,7 +76,7 @@ def _print(
 
     from inspector.cli.progress import progress_line
     from inspector.lessons.course import Course, course_process
-    from inspector.wording import loading_text
+    from inspector.runtime.wording import loading_text
 
     parts = []
     with course_process() as process, progress_line() as tell:
@@ -84,13 +84,13 @@ def _print(
         course.start()
         for lesson in lessons:
             progress = course.open(lesson)
-            live = progress.sender.session.timeline.live
+            live = progress.sender.watched.timeline.live
             while not progress.complete:
                 if course.failure:
                     raise UserError(course.failure)
                 step = len(progress.results) + 1
                 tell(f"Running {lesson.name}, step {step}" if live.info else loading_text(live.loading))
-                if not progress.sender.fleet.pump():
+                if not progress.sender.monitor.pump():
                     time.sleep(0.05)
             assert live.info is not None
             how = f"Measured in this run, with {live.info.model} on {live.info.device} in {live.info.dtype}."

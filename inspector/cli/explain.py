@@ -33,14 +33,14 @@ def explain(
     from msgspec.structs import replace
 
     from inspector.analysis.usage import UsageAnalysis
+    from inspector.config.choose_pipeline import report_on
+    from inspector.config.server_settings import for_log
+    from inspector.config.settings import Settings
     from inspector.logs.errors import redacting
     from inspector.prompts.encoder import Encoder
     from inspector.report import either
     from inspector.report.explanation import print_explanation
     from inspector.report.usage_terminal import print_call
-    from inspector.reporting import report_on
-    from inspector.server_settings import for_log
-    from inspector.settings import Settings
 
     work, number = replaying.Work.take(given), index.removeprefix("#")
     settings = Settings(**given)

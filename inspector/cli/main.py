@@ -56,7 +56,7 @@ def _exit_codes() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        from inspector.wording import visible
+        from inspector.runtime.wording import visible
 
         raise _Unusable(visible(str(error))) from error
     # Click would exit with 1 for these, which is a failed gate's code.

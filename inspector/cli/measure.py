@@ -42,19 +42,19 @@ def measure(
     from msgspec.structs import replace
 
     from engine.cache.kinds import LLAMA_CPP
-    from inspector.analysis import on_server
+    from inspector.analysis import measure as on_server
     from inspector.analysis.resources import Resources
     from inspector.cli.progress import progress_line
+    from inspector.config.server_choice import predict
+    from inspector.config.server_settings import with_facts
+    from inspector.config.settings import Settings
     from inspector.logs.formats.content import MEDIA
     from inspector.logs.writer import line
     from inspector.prompts.encoder import Encoder
     from inspector.report import measurement
-    from inspector.server_choice import predict
-    from inspector.server_settings import with_facts
-    from inspector.settings import Settings
+    from inspector.runtime.wording import count
     from inspector.sources.asking import ask
     from inspector.sources.attach.discovery import server_root
-    from inspector.wording import count
 
     answers, root = ask(upstream), server_root(upstream)
     settings, warnings = with_facts(Settings(**given), answers.facts)

@@ -48,18 +48,18 @@ def proxy(
     from contextlib import ExitStack, suppress
 
     from engine.cache.kinds import LLAMA_CPP
-    from inspector import private_file
-    from inspector.listening import listen
+    from inspector.config.server_choice import choose_server
+    from inspector.config.server_settings import with_facts
+    from inspector.config.settings import Settings
     from inspector.prompts.encoder import Encoder
-    from inspector.server_choice import choose_server
-    from inspector.server_settings import with_facts
-    from inspector.settings import Settings
+    from inspector.runtime import private_file
+    from inspector.runtime.listening import listen
+    from inspector.runtime.wording import count
     from inspector.sources.asking import Answers, ask
-    from inspector.sources.fleet import Fleet
+    from inspector.sources.monitor import Monitor
     from inspector.sources.proxy.inspection import Inspection
     from inspector.sources.proxy.relay import Relay
     from inspector.view.attribution import TimeBudget
-    from inspector.wording import count
 
     typed = Settings(**given)
     _check(upstream, port)
@@ -79,17 +79,17 @@ def proxy(
         deployment = choice.deployment
         if not (deployment.cache.num_blocks or deployment.cache.slots):
             deployment = deployment.with_blocks(_DEFAULT_BLOCKS)
-        fleet = Fleet(Encoder(settings.text()), decodes=True)
-        stack.enter_context(screen.recording(fleet, record))
+        monitor = Monitor(Encoder(settings.text()), decodes=True)
+        stack.enter_context(screen.recording(monitor, record))
         file = private_file.create(log) if log else None
         if file:
             stack.callback(private_file.close, file)
         relay = stack.enter_context(Relay(upstream, listener, file, answers.facts))
-        feed = Inspection(fleet, relay, upstream, url, deployment)
+        feed = Inspection(monitor, relay, upstream, url, deployment)
         if answers.facts and answers.facts.cache != LLAMA_CPP.name:
             stack.callback(feed.follow(upstream).close)
         for text in (*answers.doubts_for(typed.given), *doubts, *(caveat.text for caveat in choice.caveats)):
-            fleet.warn(text)
+            monitor.warn(text)
 
         # A cause is named once a finding bears it out. Replaying the fixes for that gets a tenth of the time.
         budget = TimeBudget(0.1, 2)
@@ -98,25 +98,25 @@ def proxy(
             if headless and feed.ended:
                 with budget.spending() as allowed:
                     if allowed:
-                        feed.session.confirm_causes()
+                        feed.watched.confirm_causes()
             while headless and feed.ended:
-                if prompt := feed.session.timeline.live.prompts.get(feed.ended.popleft()):
+                if prompt := feed.watched.timeline.live.prompts.get(feed.ended.popleft()):
                     # A reader that has gone is no reason to stop passing requests.
                     with suppress(BrokenPipeError):
-                        click.echo(_line(prompt, feed.session.cause_label(prompt)))
+                        click.echo(_line(prompt, feed.watched.cause_label(prompt)))
 
         if headless:
             click.echo(f"Passing {url} to {upstream}. Ctrl-C stops.")
-            screen.run_without(fleet, lambda: not relay.running, print_ended)
+            screen.run_without(monitor, lambda: not relay.running, print_ended)
         else:
-            screen.run(fleet, theme)
+            screen.run(monitor, theme)
         failed = not relay.running
         with screen.uninterrupted():
             relay.stop()
         deadline = time.monotonic() + _LAST_SECONDS
-        while (fleet.pump() or relay.steps) and time.monotonic() < deadline:
+        while (monitor.pump() or relay.steps) and time.monotonic() < deadline:
             print_ended()
-    replaying.warn([*fleet.take_warnings(), *feed.shortfalls()])
+    replaying.warn([*monitor.take_warnings(), *feed.shortfalls()])
     if log:
         command = shlex.join(["prefix-inspect", "analyze", log, *typed.as_options()])
         click.echo(f"Logged {count(relay.logged, 'request')}. Next: {command}", err=True)
@@ -139,8 +139,8 @@ def _check(upstream: str, own_port: int) -> None:
 
 
 def _line(prompt: "PromptView", cause: str) -> str:
+    from inspector.runtime.wording import visible
     from inspector.view.prompts import eviction_text
-    from inspector.wording import visible
 
     if prompt.cached_tokens is None:
         return f"#{prompt.id}  {visible(prompt.message)}"

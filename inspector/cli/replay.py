@@ -22,26 +22,26 @@ def replay(file: str, model: str | None, as_json: bool, per_request: str | None,
       prefix-inspect replay incident.rec --per-request requests.jsonl
     """
     from inspector.prompts.encoder import Encoder, TextOptions
-    from inspector.report import fleet_json
-    from inspector.sources.fleet import Fleet
+    from inspector.report import monitor_json as monitor_json
+    from inspector.sources.monitor import Monitor
     from inspector.sources.playback import Playback
 
     outputs.check_outputs({"--per-request": per_request}, [file])
-    fleet = Fleet(Encoder(TextOptions(model)), decodes=model is not None)
-    Playback(fleet, file)
+    monitor = Monitor(Encoder(TextOptions(model)), decodes=model is not None)
+    Playback(monitor, file)
     if model:
-        fleet.encoder.load()
+        monitor.encoder.load()
     if not (as_json or per_request):
         screen.need_terminal(instead="pass --json or --per-request")
-        screen.run(fleet, theme)
+        screen.run(monitor, theme)
         return
-    while fleet.pump():
+    while monitor.pump():
         pass
     if per_request:
-        outputs.write_json_lines(per_request, fleet_json.per_request(fleet))
-        views = [session.timeline.live for session in fleet.replicas]
+        outputs.write_json_lines(per_request, monitor_json.per_request(monitor))
+        views = [watched.timeline.live for watched in monitor.replicas]
         if any(view.prompts and not view.source.requests for view in views):
             replaying.warn(["A server's events have no requests, so each line is a chain of blocks that it stored."])
-    screen.print_troubles(fleet)
+    screen.print_troubles(monitor)
     if as_json:
-        screen.print_summary(fleet)
+        screen.print_summary(monitor)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from inspector.cli import completion, options
-from inspector.simulation.choices import HOSTED_CACHES, MOST_JOBS, MOST_REPLICAS, ROUTERS
+from inspector.predict.choices import HOSTED_CACHES, MOST_JOBS, MOST_REPLICAS, ROUTERS
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -78,7 +78,7 @@ class Work(NamedTuple):
         """With `needs_text`, the command will go through every request's text at the end."""
         from inspector.analysis.resources import Resources
         from inspector.cli.progress import progress_line
-        from inspector.workers import Workers
+        from inspector.runtime.workers import Workers
 
         if self.jobs == 1:
             # One job is one core, and the tokenizer would use them all.
@@ -100,7 +100,7 @@ def console() -> "Console":
 
 
 def warn(warnings: Iterable[str]) -> None:
-    from inspector.wording import visible
+    from inspector.runtime.wording import visible
 
     for warning in warnings:
         click.echo(f"{click.style('Warning:', fg='yellow')} {visible(warning)}", err=True)

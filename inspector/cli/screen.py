@@ -18,7 +18,7 @@ from inspector.cli import completion
 from inspector.cli.replaying import warn
 
 if TYPE_CHECKING:
-    from inspector.sources.fleet import Fleet
+    from inspector.sources.monitor import Monitor
     from inspector.sources.sender import Sender
     from inspector.tui.app import InspectorApp
 
@@ -32,7 +32,7 @@ theme_option = click.option("--theme", type=click.Choice(["dark", "light"]), def
 
 def _keep_prices(ctx: click.Context, _: click.Parameter, given: str | None) -> None:
     if given is not None:
-        from inspector.prices import parse_prices
+        from inspector.prompts.prices import parse_prices
 
         ctx.meta["prices"] = parse_prices(given)
 
@@ -56,18 +56,18 @@ def need_terminal(*, input_was_piped: bool = False, instead: str = "use `prefix-
         raise UserError(f"The dashboard needs a terminal. For a pipe or a script, {instead}.")
 
 
-def run(fleet: "Fleet", theme: str, sender: "Sender | None" = None) -> None:
-    from inspector.prices import Pricing
+def run(monitor: "Monitor", theme: str, sender: "Sender | None" = None) -> None:
+    from inspector.prompts.prices import Pricing
     from inspector.tui.app import InspectorApp
 
-    fleet.pricing = Pricing(click.get_current_context().meta.get("prices"))
-    run_app(InspectorApp(fleet, sender, theme))
+    monitor.pricing = Pricing(click.get_current_context().meta.get("prices"))
+    run_app(InspectorApp(monitor, sender, theme))
 
 
 def run_app(app: "InspectorApp") -> None:
     with guarded():
         app.run()
-    if app.sender and (failure := app.sender.session.timeline.live.failure):
+    if app.sender and (failure := app.sender.watched.timeline.live.failure):
         raise UserError(failure)
     if app.return_code:
         sys.exit(app.return_code)
@@ -89,23 +89,23 @@ def guarded() -> Iterator[None]:
 
 
 @contextmanager
-def recording(fleet: "Fleet", name: str | None) -> Iterator[None]:
+def recording(monitor: "Monitor", name: str | None) -> Iterator[None]:
     from inspector.sources.recorder import Recorder
 
-    fleet.recorder = Recorder(name) if name else None
+    monitor.recorder = Recorder(name) if name else None
     try:
         yield
     finally:
-        fleet.close()
+        monitor.close()
 
 
-def run_without(fleet: "Fleet", until: Callable[[], bool], each_turn: Callable[[], None] = lambda: None) -> None:
+def run_without(monitor: "Monitor", until: Callable[[], bool], each_turn: Callable[[], None] = lambda: None) -> None:
     """In place of the dashboard. Ctrl-C and SIGTERM end it early, and in good order."""
     with uninterrupted() as stopped:
         while not stopped.is_set() and not until():
-            if not fleet.pump():
+            if not monitor.pump():
                 time.sleep(_IDLE_SECONDS)
-            warn(fleet.take_warnings())
+            warn(monitor.take_warnings())
             each_turn()
 
 
@@ -121,15 +121,15 @@ def uninterrupted() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def print_troubles(fleet: "Fleet") -> None:
-    from inspector.wording import visible
+def print_troubles(monitor: "Monitor") -> None:
+    from inspector.runtime.wording import visible
 
-    warn(fleet.take_warnings())
-    for trouble in filter(None, (feed.trouble() for feed in fleet.feeds)):
+    warn(monitor.take_warnings())
+    for trouble in filter(None, (feed.trouble() for feed in monitor.feeds)):
         click.echo("\n".join(map(visible, trouble.splitlines())), err=True)
 
 
-def print_summary(fleet: "Fleet") -> None:
-    from inspector.report.fleet_json import summary
+def print_summary(monitor: "Monitor") -> None:
+    from inspector.report.monitor_json import summary
 
-    click.echo(json.dumps(summary(fleet), indent=2))
+    click.echo(json.dumps(summary(monitor), indent=2))

@@ -53,14 +53,14 @@ def serve(
     from engine.process import ipc
     from engine.process.parent import EngineProcess
     from inspector.cli.progress import progress_line
-    from inspector.listening import listen
+    from inspector.config.settings import Settings
     from inspector.prompts.encoder import Encoder
+    from inspector.runtime.listening import listen
+    from inspector.runtime.wording import WHOLE_WINDOWS, count, loading_text, visible
     from inspector.server import running
     from inspector.server.app import Offer
     from inspector.server.tenants import read_keys
-    from inspector.settings import Settings
     from inspector.sources.attach.address import is_loopback, zmq_endpoint
-    from inspector.wording import WHOLE_WINDOWS, count, loading_text, visible
 
     require_torch()
     settings, tenants = Settings(**given), read_keys(keys, api_key_file)

@@ -62,14 +62,14 @@ def watch(
 
     from engine.cache.keys import blocks_for
     from engine.process.parent import EngineProcess
-    from inspector import private_file
     from inspector.cli.progress import progress_line
+    from inspector.config.server_choice import choose_server
+    from inspector.config.server_settings import for_log
+    from inspector.config.settings import Settings
     from inspector.logs.demo_traffic import DEMO_POOL_TOKENS, demo_traffic
     from inspector.logs.notes import skipped_text
     from inspector.prompts.encoder import Encoder
-    from inspector.server_choice import choose_server
-    from inspector.server_settings import for_log
-    from inspector.settings import Settings
+    from inspector.runtime import private_file
     from inspector.sources.backends import Backend, CacheOnly, Embedded
     from inspector.sources.sender import Sender
 
@@ -112,8 +112,8 @@ def watch(
         sender = Sender(backend, encoder, log, max_tokens=max_tokens, interval=interval)
         sender.assume(choice.caveats if choice else ())
         stack.callback(replaying.warn, [skipped_text(log.skipped, log.num_skipped)] if log.skipped else [])
-        stack.enter_context(screen.recording(sender.fleet, record))
-        screen.run(sender.fleet, theme, sender)
+        stack.enter_context(screen.recording(sender.monitor, record))
+        screen.run(sender.monitor, theme, sender)
 
 
 def _rough_tokens(log: "Log") -> int:

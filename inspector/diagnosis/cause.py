@@ -55,7 +55,7 @@ _LABELS: dict[Kind, str] = {
     "cache_off": "off",
 }
 # An application and a mechanism. The losses at one site are one fault.
-Site = tuple[int, str]
+FindingKey = tuple[int, str]
 
 
 def name_of(kind: Kind) -> str:
@@ -132,7 +132,7 @@ class Cause(Struct, frozen=True):
     def label(self) -> str:
         return self.value_name or _LABELS.get(self.kind, self.kind)
 
-    def site(self, application: int) -> Site:
+    def finding_key(self, application: int) -> FindingKey:
         return application, self.mechanism or self.kind
 
 

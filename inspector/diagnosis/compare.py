@@ -22,7 +22,7 @@ from inspector.diagnosis.causes import (
 )
 from inspector.diagnosis.causes.table import name_edit, name_texts, name_turns
 from inspector.diagnosis.difference import LEAST_RUN, Difference, difference
-from inspector.diagnosis.document import SYSTEM_ROLES, Slot, pieces, size_of, slots, squeeze
+from inspector.diagnosis.document import SYSTEM_ROLES, TextField, pieces, size_of, squeeze, text_fields
 from inspector.diagnosis.edits import carried_text, system_text
 from inspector.diagnosis.excerpt import excerpts
 from inspector.diagnosis.fixes.keeping import KEEP_SYSTEM
@@ -36,7 +36,7 @@ Weighted = tuple[Cause, int]
 # Two system prompts longer than this, with nothing in common, belong to two applications.
 _SHORT_SYSTEM = 300
 # It ends a side, so that text added to the end of a system prompt is a difference too.
-_END = Slot("", "end", "\0", editable=False)
+_END = TextField("", "end", "\0", editable=False)
 _SYSTEM = "varying system prompt"
 
 
@@ -80,12 +80,14 @@ def _between_turns(at: TokenBreak, alignment: Alignment) -> Iterator[Weighted]:
 
 def _changed_system(alignment: Alignment, old: str, new: str) -> Cause:
     tops = [
-        [*slots(Chat(tuple(message.raw for message in side))), _END]
+        [*text_fields(Chat(tuple(message.raw for message in side))), _END]
         for side in (alignment.old_system, alignment.new_system)
     ]
     found = difference(*tops)
     where = next(
-        slot.where for slot in (*((found.new.slot, found.old.slot) if found else ()), *tops[1], *tops[0]) if slot.where
+        text_field.where
+        for text_field in (*((found.new.text_field, found.old.text_field) if found else ()), *tops[1], *tops[0])
+        if text_field.where
     )
     named = billing_header.detect(old, new, where) or (name_texts(found) if found else None)
     if named:
@@ -116,8 +118,8 @@ def _first_printed_edit(at: TokenBreak, alignment: Alignment, *, parts_earlier: 
 
 def _between_conversations(at: TokenBreak) -> list[Weighted]:
     old, new = at.old.request, at.new.request
-    old_system, old_rest = _zones(slots(old.prompt, old.output))
-    new_system, new_rest = _zones(slots(new.prompt))
+    old_system, old_rest = _zones(text_fields(old.prompt, old.output))
+    new_system, new_rest = _zones(text_fields(new.prompt))
     messages = difference(old_rest, new_rest)
     behind = _size(new_rest) - sum(piece.size for _, piece in messages.new.rest) if messages else _size(old_rest)
     causes = list(_settings(at, behind))
@@ -127,28 +129,31 @@ def _between_conversations(at: TokenBreak) -> list[Weighted]:
         cause = name_texts(messages) or (varying.detect(messages) if varying.hides_fixed_text(messages) else None)
         causes += [(cause, messages.repeated)] if cause else []
     if not causes and isinstance(old.prompt, Chat) and isinstance(new.prompt, Chat):
-        equal = [*new_system, *new_rest[: new_rest.index(messages.new.slot)]] if messages else []
+        equal = [*new_system, *new_rest[: new_rest.index(messages.new.text_field)]] if messages else []
         # Blame the template only when the messages are equal, call ids and all.
         before = zip(
-            parse(old.prompt), parse(new.prompt)[: messages.new.slot.message if messages else None], strict=False
+            parse(old.prompt), parse(new.prompt)[: messages.new.text_field.message if messages else None], strict=False
         )
         if all(a.says_the_same(b) for a, b in before) and (not messages or _lacks(at.texts(-at.at, 0)[1], equal)):
             causes.append((template.rendering(new.prompt, at), 1))
     return causes
 
 
-def _zones(every: list[Slot]) -> tuple[list[Slot], list[Slot]]:
-    end = next((at for at, slot in enumerate(every) if slot.role not in SYSTEM_ROLES), len(every))
+def _zones(every: list[TextField]) -> tuple[list[TextField], list[TextField]]:
+    end = next((at for at, text_field in enumerate(every) if text_field.role not in SYSTEM_ROLES), len(every))
     return every[:end], every[end:]
 
 
-def _size(among: Sequence[Slot]) -> int:
-    return sum(size_of(slot.text) for slot in among)
+def _size(among: Sequence[TextField]) -> int:
+    return sum(size_of(text_field.text) for text_field in among)
 
 
-def _lacks(matched: str, equal: Sequence[Slot]) -> bool:
+def _lacks(matched: str, equal: Sequence[TextField]) -> bool:
     """Whether the tokens part before the end of the messages that are the same in both."""
-    last = next((slot for slot in reversed(equal) if slot.editable and len(slot.text) >= LEAST_RUN), None)
+    last = next(
+        (text_field for text_field in reversed(equal) if text_field.editable and len(text_field.text) >= LEAST_RUN),
+        None,
+    )
     # Words alone, as a template may escape the rest.
     return last is not None and _words(last.text)[-LEAST_RUN // 2 : -1] not in _words(matched)
 
@@ -157,20 +162,22 @@ def _words(text: str) -> str:
     return "".join(filter(str.isalnum, squeeze(text.replace("\\n", ""))))
 
 
-def _system_cause(found: Difference, old: Sequence[Slot], new: Sequence[Slot]) -> Cause:
-    if cause := billing_header.detect(found.old.slot.text, found.new.slot.text, found.new.slot.where):
+def _system_cause(found: Difference, old: Sequence[TextField], new: Sequence[TextField]) -> Cause:
+    if cause := billing_header.detect(found.old.text_field.text, found.new.text_field.text, found.new.text_field.where):
         return cause
-    if _END in (found.old.slot, found.new.slot):
+    if _END in (found.old.text_field, found.new.text_field):
         # One has a line at its end that the other lacks. Seen from the one that has it, that line varies.
-        longer = found.old if found.new.slot is _END else found.new
-        ended = replace(longer, rest=[(longer.slot, pieces("\0")[0])], kept=[False])
-        evidence = excerpts(*("".join(slot.text for slot in side) for side in (old, new)))
+        longer = found.old if found.new.text_field is _END else found.new
+        ended = replace(longer, rest=[(longer.text_field, pieces("\0")[0])], kept=[False])
+        evidence = excerpts(*("".join(text_field.text for text_field in side) for side in (old, new)))
         return replace(varying.detect(Difference(longer, ended, found.before)), evidence=evidence, mechanism=_SYSTEM)
     if cause := name_texts(found):
         return cause
     cause = varying.detect(found)
-    old_keys = {piece.key for slot in old for piece in pieces(slot.text)}
-    shared = found.tail + sum(piece.size for slot in new for piece in pieces(slot.text) if piece.key in old_keys)
+    old_keys = {piece.key for text_field in old for piece in pieces(text_field.text)}
+    shared = found.tail + sum(
+        piece.size for text_field in new for piece in pieces(text_field.text) if piece.key in old_keys
+    )
     if shared < LEAST_RUN and min(_size(old), _size(new)) > _SHORT_SYSTEM:
         advice = "These requests repeat text behind different system prompts; put what they share first."
         title = "Shared text behind different openings"

@@ -6,7 +6,7 @@ from itertools import groupby, takewhile
 
 from msgspec import Struct
 
-from inspector.diagnosis.document import Piece, Slot, pieces, size_of
+from inspector.diagnosis.document import Piece, TextField, pieces, size_of
 from inspector.diagnosis.excerpt import differing
 
 # Bytes in a row that are text sent again, and not a phrase that happens to recur.
@@ -16,19 +16,21 @@ LEAST_RUN = 60
 class Side(Struct, frozen=True, dict=True):
     """One request, from its first differing piece on."""
 
-    slots: Sequence[Slot]
-    rest: Sequence[tuple[Slot, Piece]]
+    text_fields: Sequence[TextField]
+    rest: Sequence[tuple[TextField, Piece]]
     # For each of those, whether the other side has it too, in a long enough run.
     kept: Sequence[bool]
 
     @property
-    def slot(self) -> Slot:
+    def text_field(self) -> TextField:
         return self.rest[0][0]
 
     @cached_property
     def changed(self) -> list[Piece]:
         """Its own pieces up to where the two meet again, within the first differing slot."""
-        own = takewhile(lambda pair: not pair[1] and pair[0][0] is self.slot, zip(self.rest, self.kept, strict=True))
+        own = takewhile(
+            lambda pair: not pair[1] and pair[0][0] is self.text_field, zip(self.rest, self.kept, strict=True)
+        )
         return [piece for (_, piece), _ in own]
 
     @cached_property
@@ -65,13 +67,13 @@ class Difference(Struct, frozen=True, dict=True):
         return sum(repeated for _, repeated in self.runs)
 
 
-def difference(old: Sequence[Slot], new: Sequence[Slot]) -> Difference | None:
+def difference(old: Sequence[TextField], new: Sequence[TextField]) -> Difference | None:
     """None if one only continues the other. Linear: pieces are looked up, not aligned."""
     equal = 0
     while equal < min(len(old), len(new)) and (old[equal].role, old[equal].text) == (new[equal].role, new[equal].text):
         equal += 1
     old_rest, new_rest = (
-        [(slot, piece) for slot in side[equal:] for piece in pieces(slot.text)] for side in (old, new)
+        [(text_field, piece) for text_field in side[equal:] for piece in pieces(text_field.text)] for side in (old, new)
     )
     same = 0
     for (old_slot, a), (new_slot, b) in zip(old_rest, new_rest, strict=False):
@@ -87,14 +89,14 @@ def difference(old: Sequence[Slot], new: Sequence[Slot]) -> Difference | None:
     return Difference(*sides, before)
 
 
-def _is_joint(old: Sequence[tuple[Slot, Piece]], new: Sequence[tuple[Slot, Piece]]) -> bool:
+def _is_joint(old: Sequence[tuple[TextField, Piece]], new: Sequence[tuple[TextField, Piece]]) -> bool:
     """Whether the first pieces differ only in the space that leads to different second ones, as when a list grows."""
     if len(old) < 2 or len(new) < 2 or old[0][0].role != new[0][0].role:
         return False
     return old[0][1].text.rstrip() == new[0][1].text.rstrip() and old[1][1].key != new[1][1].key
 
 
-def _kept(own: Sequence[tuple[Slot, Piece]], other: Sequence[tuple[Slot, Piece]]) -> list[bool]:
+def _kept(own: Sequence[tuple[TextField, Piece]], other: Sequence[tuple[TextField, Piece]]) -> list[bool]:
     theirs = {piece.key for _, piece in other}
     kept: list[bool] = []
     for shared, group in groupby((piece for _, piece in own), key=lambda piece: piece.key in theirs):

@@ -29,7 +29,7 @@ _LONGEST_CUE = 200
 _BESIDE_CONTENT = frozenset({"reasoning", "reasoning_content", "tool_calls"})
 
 
-class Slot(Struct, frozen=True):
+class TextField(Struct, frozen=True):
     """One text of a request."""
 
     where: str
@@ -101,23 +101,27 @@ def keys_and_sizes(text: str) -> list[tuple[str, int]]:
     return [(piece.key, piece.size) for piece in pieces(text)]
 
 
-def slots(prompt: Prompt, reply: Reply | Tokens | None = None) -> list[Slot]:
+def text_fields(prompt: Prompt, reply: Reply | Tokens | None = None) -> list[TextField]:
     """With `reply`, a chat as the next turn should repeat it."""
     match prompt:
         case Text(text) | Tokens(text=str(text)):
-            return [Slot("prompt", RAW, text)]
+            return [TextField("prompt", RAW, text)]
         case Chat(messages):
             if isinstance(reply, Reply):
                 messages = (*messages, {**reply.message, "role": "assistant", LOGGED_AT: "the reply"})
-            return [slot for at, message in enumerate(messages) for slot in _message_slots(message, at)]
+            return [text_field for at, message in enumerate(messages) for text_field in _message_slots(message, at)]
         case _:
             return []
 
 
 def opening_lines(prompt: Prompt) -> list[str]:
     """The sentences of its system prompt, or of a raw prompt."""
-    opening = (slot for slot in slots(prompt) if slot.role in (*SYSTEM_ROLES, RAW) and slot.editable)
-    return [piece.text.strip() for slot in opening for piece in pieces(slot.text)]
+    opening = (
+        text_field
+        for text_field in text_fields(prompt)
+        if text_field.role in (*SYSTEM_ROLES, RAW) and text_field.editable
+    )
+    return [piece.text.strip() for text_field in opening for piece in pieces(text_field.text)]
 
 
 def telling_line(first: Prompt, last: Prompt, others: Iterable[Prompt]) -> str | None:
@@ -134,23 +138,23 @@ def texts_in(messages: Iterable[Message]) -> list[str]:
         if isinstance(content := message.get("content"), str) and _BESIDE_CONTENT.isdisjoint(message):
             texts += [content] if content else []
         else:
-            texts += [slot.text for slot in _message_slots(message, 0)]
+            texts += [text_field.text for text_field in _message_slots(message, 0)]
     return texts
 
 
-def _message_slots(message: Message, at: int) -> Iterator[Slot]:
+def _message_slots(message: Message, at: int) -> Iterator[TextField]:
     where, role = message.get(LOGGED_AT) or f"messages[{at}].content", str(message.get("role"))
     owner = where.rpartition(".")[0] or where
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
-        yield Slot(f"{owner}.reasoning", role, str(reasoning), at, editable=False)
+        yield TextField(f"{owner}.reasoning", role, str(reasoning), at, editable=False)
     content = message.get("content") or ""
     if isinstance(content, list):
-        yield from (Slot(where, role, part["text"], at, number) for number, part in enumerate(content))
+        yield from (TextField(where, role, part["text"], at, number) for number, part in enumerate(content))
     elif content:
-        yield Slot(where, role, content, at)
+        yield TextField(where, role, content, at)
     for call in message.get("tool_calls") or ():
         function = call["function"]
-        yield Slot(f"{owner}.tool_calls", role, f"{function['name']} {arguments_of(function)}", at, editable=False)
+        yield TextField(f"{owner}.tool_calls", role, f"{function['name']} {arguments_of(function)}", at, editable=False)
 
 
 def arguments_of(function: Message) -> str:
@@ -167,17 +171,17 @@ def _respaced(arguments: str) -> str:
     return json.dumps(json.loads(arguments), ensure_ascii=False)
 
 
-def rewrite(prompt: Prompt, texts: Mapping[Slot, str]) -> Prompt:
+def rewrite(prompt: Prompt, texts: Mapping[TextField, str]) -> Prompt:
     """The prompt with these slots' texts replaced. A part or a message left empty is removed."""
-    texts = {slot: text for slot, text in texts.items() if slot.editable and text != slot.text}
+    texts = {text_field: text for text_field, text in texts.items() if text_field.editable and text != text_field.text}
     if not texts:
         return prompt
     if not isinstance(prompt, Chat):
         # Text that was decoded from ids has its special tokens already.
         return Text(next(iter(texts.values())), isinstance(prompt, Text) and prompt.add_special_tokens)
     messages: list[Message | None] = list(prompt.messages)
-    for at in {slot.message for slot in texts}:
-        new = {slot.part: text for slot, text in texts.items() if slot.message == at}
+    for at in {text_field.message for text_field in texts}:
+        new = {text_field.part: text for text_field, text in texts.items() if text_field.message == at}
         message = prompt.messages[at]
         content: object = new.get(None)
         if content is None:
@@ -214,8 +218,8 @@ def append(prompt: Prompt, text: str, place: int) -> Prompt:
     It goes before whatever the model is to continue: a closing cue, or the start of its reply.
     """
     if not isinstance(prompt, Chat):
-        [slot] = slots(prompt)
-        return rewrite(prompt, {slot: _ended_with(slot.text, text)})
+        [text_field] = text_fields(prompt)
+        return rewrite(prompt, {text_field: _ended_with(text_field.text, text)})
     messages, at = list(prompt.messages), _system_length(prompt) + place
     if at >= len(messages) or messages[at].get("role") == "assistant":
         messages.insert(at, {"role": "user", "content": text})

@@ -5,7 +5,7 @@ from bisect import bisect_left
 
 from msgspec import Struct
 
-from inspector.wording import visible
+from inspector.runtime.wording import visible
 
 _CONTEXT = 28
 _LONGEST = 72

@@ -6,13 +6,13 @@ from operator import attrgetter
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
 
-from inspector.diagnosis.cause import Cause, Kind, Loss, Site
+from inspector.diagnosis.cause import Cause, FindingKey, Kind, Loss
 from inspector.diagnosis.diagnoser import Diagnosis
-from inspector.prices import Counts
+from inspector.prompts.prices import Counts
 from inspector.prompts.tokenized import TokenizedRequest
 
 # The sites that are part of a finding, each with that finding's cause.
-Confirmed = Mapping[Site, Cause]
+Confirmed = Mapping[FindingKey, Cause]
 # These lines of the ledger are listed only where they have tokens.
 _OF_SOME_SERVERS = frozenset(
     {
@@ -122,7 +122,7 @@ class MissReport(Struct, frozen=True):
         """
         of_text: dict[Kind, Loss] = {}
         for cause, tokens in self.diagnosis.losses:
-            if tokens and (main := confirmed.get(cause.site(self.diagnosis.application))):
+            if tokens and (main := confirmed.get(cause.finding_key(self.diagnosis.application))):
                 own = cause if cause.kind == main.kind else replace(main, evidence=cause.evidence, where=cause.where)
                 first = of_text.get(main.kind, Loss(own, 0))
                 of_text[main.kind] = Loss(first.cause, first.tokens + tokens)

@@ -12,7 +12,7 @@ from itertools import compress, takewhile
 
 from engine.text.chat import Chat, Message
 from engine.text.memo import by_text
-from inspector.diagnosis.document import SYSTEM_ROLES, keys_and_sizes, pieces, slots, texts_in
+from inspector.diagnosis.document import SYSTEM_ROLES, keys_and_sizes, pieces, text_fields, texts_in
 from inspector.diagnosis.excerpt import shared_start
 from inspector.diagnosis.json_values import canonical
 from inspector.diagnosis.windows import token_marks
@@ -40,7 +40,7 @@ class Fingerprints:
         if isinstance(prompt, Tokens) and prompt.text is None:
             return dict.fromkeys(token_marks(prompt.ids), _MARK_CHARS)
         if not isinstance(prompt, Chat):
-            return self._of_texts(slot.text for slot in slots(prompt))
+            return self._of_texts(text_field.text for text_field in text_fields(prompt))
         marks = self._of_texts(
             texts_in([*prompt.messages, reply.message] if isinstance(reply, Reply) else prompt.messages)
         )
@@ -200,5 +200,7 @@ def _opening(prompt: Prompt, system_texts: Sequence[str]) -> dict[str, int]:
         return _NO_OPENING
     if isinstance(prompt, Tokens) and prompt.text is None:
         return dict.fromkeys(token_marks(prompt.ids[: _OPENING // 4]), _MARK_CHARS) or _NO_OPENING
-    texts = system_texts if isinstance(prompt, Chat) else [slot.text[:_OPENING] for slot in slots(prompt)]
+    texts = (
+        system_texts if isinstance(prompt, Chat) else [text_field.text[:_OPENING] for text_field in text_fields(prompt)]
+    )
     return {piece.key: len(piece.key) for text in texts for piece in pieces(text) if piece.key} or _NO_OPENING

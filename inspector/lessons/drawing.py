@@ -7,7 +7,7 @@ from itertools import zip_longest
 from rich.cells import cell_len, set_cell_size
 
 from inspector.lessons.picture import Box, Chain, Look, Picture
-from inspector.wording import visible
+from inspector.runtime.wording import visible
 
 _LABEL_WIDTH = 7
 # For its name, its outcome and its key, with the arrow to the next.

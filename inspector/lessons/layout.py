@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from inspector.wording import visible
+from inspector.runtime.wording import visible
 
 # A last column is not wrapped to less than this.
 _LEAST_WRAPPED = 12

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from inspector.wording import milliseconds
+from inspector.runtime.wording import milliseconds
 
 if TYPE_CHECKING:
     from inspector.lessons.lab import Lab, Run

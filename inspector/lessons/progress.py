@@ -19,14 +19,14 @@ class LessonProgress:
     def __init__(self, lesson: Lesson, channel: Channel, config: EngineConfig, encoder: Encoder) -> None:
         self.lesson = lesson
         self.sender = Sender(Embedded(channel, config), encoder, Log([], []), max_tokens=_REPLY_TOKENS, interval=0)
-        self.sender.session.attribution.budget = None
-        self.sender.fleet.feeds.append(self)
+        self.sender.watched.attribution.budget = None
+        self.sender.monitor.feeds.append(self)
         self.results: list[Result] = []
         # The position at which each step begins, and then the one at which the last ends.
         self.positions: list[int] = []
         # A lesson's prompts miss because it means them to, unless a result flags them.
         self._intended: set[int] = set()
-        self.sender.session.intended = self._intended
+        self.sender.watched.intended = self._intended
         self._read = 0
 
     @property
@@ -37,7 +37,7 @@ class LessonProgress:
         """The engine's own failure is an event."""
 
     def pump(self) -> bool:
-        timeline = self.sender.session.timeline
+        timeline = self.sender.watched.timeline
         while not self.complete and self._read < timeline.end:
             event, self._read = timeline.entry(self._read).event, self._read + 1
             if isinstance(event, ev.RequestQueued):

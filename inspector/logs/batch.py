@@ -15,13 +15,13 @@ from inspector.logs.errors import UnknownShape
 from inspector.logs.fields import whole_number
 from inspector.logs.files.pieces import Piece
 from inspector.logs.files.stream import TOO_LARGE, Record
+from inspector.logs.profile import LogProfile
 from inspector.logs.records import ReadOptions, read_call, read_plain
 from inspector.logs.request import CACHE_CLEARED, PROXY_LOG, Missing, Place, Request
 from inspector.logs.server_facts import SERVER, ServerFacts, facts_in
 from inspector.logs.sharing import Sharing
-from inspector.logs.survey import Survey
 from inspector.logs.truncation import CUT, is_cut
-from inspector.spool import packed
+from inspector.runtime.spool import packed
 
 # So many records of an unknown shape are kept, to try a `--field` on.
 MOST_UNKNOWN = 20
@@ -46,7 +46,7 @@ class Batch:
     reads: list[Read] = field(default_factory=list)
     # The requests that have a prompt, packed.
     data: bytes = b""
-    survey: Survey = field(default_factory=Survey)
+    profile: LogProfile = field(default_factory=LogProfile)
     servers: dict[ServerFacts, None] = field(default_factory=dict)
     # Records in which no prompt was found.
     unknown: list[Any] = field(default_factory=list)
@@ -80,7 +80,7 @@ class BatchMaker:
         # A message that several turns share is looked at once.
         whole = set[int]()
         requests = [replace(one, caveats=(*one.caveats, CUT)) if is_cut(one, whole) else one for one in requests]
-        batch.data, batch.survey = packed(requests), Survey.of(requests)
+        batch.data, batch.profile = packed(requests), LogProfile.of(requests)
         return batch
 
     def add(self, entry: Record | Call, name: str | None) -> None:

@@ -1,17 +1,18 @@
 """A log as it was read: its requests, and what became of the rest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from engine.errors import UserError
-from inspector.logs.request import Request, Skipped, overlap
+from inspector.logs.profile import LogProfile
+from inspector.logs.request import Missing, Request, Skipped, overlap
 from inspector.logs.server_facts import ServerFacts
 from inspector.logs.sharing import Sharing
 from inspector.logs.store import StoredRequests
-from inspector.logs.survey import Survey
+from inspector.logs.times import in_time_order
 
 
 class Input(Struct, frozen=True):
@@ -35,7 +36,7 @@ class Log(Struct, frozen=True, dict=True):
     # The tokens that one id of a hash trace stands for.
     trace_block_size: int | None = None
     # Those whose prompt is `Missing`.
-    promptless: list[Request] = field(default_factory=list)
+    promptless: Sequence[Request] = field(default_factory=list)
     # Bad records beyond those in `skipped`.
     unlisted: int = 0
     # The files of a folder or pattern that are no logs.
@@ -51,13 +52,36 @@ class Log(Struct, frozen=True, dict=True):
         return len(self.skipped) + self.unlisted
 
     @cached_property
-    def kinds(self) -> Survey:
+    def representatives(self) -> LogProfile:
         """One request of each kind, which answers most questions about all of them."""
-        return self.requests.survey if isinstance(self.requests, StoredRequests) else Survey.of(self.requests)
+        return self.requests.profile if isinstance(self.requests, StoredRequests) else LogProfile.of(self.requests)
+
+    @cached_property
+    def promptless_representatives(self) -> LogProfile:
+        return LogProfile.of(self.promptless)
+
+    def all_requests(self) -> Iterator[Request]:
+        """With a prompt or without, in order of time."""
+        return iter(in_time_order(sorted([*self.requests, *self.promptless], key=lambda request: request.index)))
+
+    def changed(self, change: Callable[[Request], Request]) -> "Log":
+        """With `change` made to each request that has a prompt. One that loses its prompt moves to `promptless`.
+
+        `change` must depend only on `profile_key`, and return the request itself if it has nothing to change.
+        """
+        if all(change(request) is request for request in self.representatives):
+            return self
+        changed = list(map(change, self.in_memory().requests))
+        moved = [request for request in changed if isinstance(request.prompt, Missing)]
+        return replace(
+            self,
+            requests=[request for request in changed if not isinstance(request.prompt, Missing)],
+            promptless=sorted([*self.promptless, *moved], key=lambda request: request.index),
+        )
 
     @cached_property
     def overlaps(self) -> bool:
-        return any(request.duration is not None for request in self.kinds) and overlap(self.requests)
+        return any(request.duration is not None for request in self.representatives) and overlap(self.requests)
 
     def in_memory(self) -> "Log":
         if not isinstance(self.requests, StoredRequests):

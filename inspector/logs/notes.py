@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from inspector.logs.request import Caveat, Place, Request, Skipped
-from inspector.wording import count
+from inspector.runtime.wording import count
 
 
 def skipped_text(skipped: Sequence[Skipped], number: int) -> str:

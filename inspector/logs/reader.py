@@ -36,10 +36,10 @@ from inspector.logs.records import ReadOptions, no_tenant, read_plain
 from inspector.logs.request import Hashes, Missing, Place, Request, Skipped
 from inspector.logs.server_facts import ServerFacts
 from inspector.logs.store import RequestPack, StoredRequests
-from inspector.progress import Meter, Progress, quiet
-from inspector.scratch import Scratch
-from inspector.wording import count
-from inspector.workers import Workers
+from inspector.runtime.progress import Meter, Progress, quiet
+from inspector.runtime.scratch import Scratch
+from inspector.runtime.wording import count
+from inspector.runtime.workers import Workers
 
 # Bad records beyond so many are only counted.
 _MOST_LISTED = 100
@@ -66,22 +66,22 @@ def store_logs(
     reader = _LogReader(options, workers, Meter(progress, "Reading the log"), sum(_size(one.file) for one in listed))
     for one in listed:
         reader.read(one)
-    filled = usage.with_zeros([*reader.requests.survey, *reader.promptless])
+    filled = usage.with_zeros([*reader.requests.profile, *reader.promptless])
     requests, promptless = reader.requests.changed(filled), list(map(filled, reader.promptless))
-    shapes, trace_block_size = requests.survey.shapes, None
+    shapes, trace_block_size = requests.profile.shapes, None
     if shapes:
         trace_block_size = hash_trace.block_size_of(shapes, reader.block_size or options.block_size)
         if not all(hash_trace.fits(*shape, trace_block_size) for shape in shapes):
             requests = requests.replaced_by(_fitting(requests, trace_block_size, reader.skipped))
     if not (requests or any(request.is_partial for request in promptless)):
         raise reader.refusal(len(promptless))
-    if options.tenant_field and all(no_tenant(options) in one.caveats for one in (*requests.survey, *promptless)):
+    if options.tenant_field and all(no_tenant(options) in one.caveats for one in (*requests.profile, *promptless)):
         raise UserError(f"No record has the field '{options.tenant_field}'. Check --tenant-field.")
     return Log(
         _in_time_order(requests, progress),
         reader.skipped,
         reader.inputs,
-        any(request.time is not None for request in (requests.survey if requests else promptless)),
+        any(request.time is not None for request in (requests.profile if requests else promptless)),
         trace_block_size,
         promptless,
         reader.unlisted,
@@ -101,9 +101,9 @@ def _size(file: str | BytesIO) -> int:
 
 
 def _in_time_order(requests: StoredRequests, progress: Progress) -> StoredRequests:
-    if all(request.time is None for request in requests.survey):
+    if all(request.time is None for request in requests.profile):
         return requests
-    requests, keys = requests.changed(times.noted_if_untimed), times.order_keys(requests.survey.times)
+    requests, keys = requests.changed(times.noted_if_untimed), times.order_keys(requests.profile.times)
     if all(map(operator.le, keys, keys[1:])):
         return requests
     return requests.replaced_by(Meter(progress, "Sorting by time").over(requests.sorted_by(keys), len(requests)))
@@ -178,7 +178,7 @@ class _LogReader:
         finally:
             self._read_bytes = self._earlier_bytes = self._earlier_bytes + _size(file)
         of_promptless = (math.nan if request.time is None else request.time for request in promptless)
-        if container is Container.CSV and times.are_days(chain(requests.survey.times, of_promptless)):
+        if container is Container.CSV and times.are_days(chain(requests.profile.times, of_promptless)):
             requests, promptless = requests.changed(times.from_days), list(map(times.from_days, promptless))
         self.requests.join(requests)
         self.promptless += promptless
@@ -282,7 +282,7 @@ class _LogReader:
                 if self._cleared:
                     after_clear.add(indexes[-1])
                     self._cleared = False
-        requests.add_surveyed(RequestPack(batch.data, len(indexes), indexes, frozenset(after_clear)), batch.survey)
+        requests.add_profiled(RequestPack(batch.data, len(indexes), indexes, frozenset(after_clear)), batch.profile)
 
     def _skip(self, skipped: Skipped) -> None:
         # One with a number can be asked for by it.

@@ -100,7 +100,7 @@ class Provider(StrEnum):
     GEMINI = "gemini"
 
 
-class Mark(Struct, frozen=True):
+class Breakpoint(Struct, frozen=True):
     """A cache breakpoint. It is kept apart from the prompt, as it is no text and may move."""
 
     # None for a tool. The opening system messages count from 0, and all others back from -1, so that a mark keeps
@@ -115,7 +115,7 @@ class Mark(Struct, frozen=True):
 class HostedFields(Struct, frozen=True):
     """What a request says that matters only to a hosted cache."""
 
-    marks: tuple[Mark, ...] = ()
+    breakpoints: tuple[Breakpoint, ...] = ()
     # The system prompt's blocks, which a server of one's own joins into one text.
     system_parts: tuple[str, ...] = ()
     # As they were sent: the settings that are part of a prefix, and the cache's own options.
@@ -123,7 +123,12 @@ class HostedFields(Struct, frozen=True):
     # The types of the tools that the provider runs itself.
     server_tools: tuple[str, ...] = ()
     # Whether one of them ran, or may have.
-    has_passes: bool = False
+    ran_server_tools: bool = False
+
+    @property
+    def asks_for_caching(self) -> bool:
+        """By a breakpoint or a top-level `cache_control`; or by a server tool, whose results the provider caches."""
+        return bool(self.breakpoints or "cache_control" in self.parameters or self.server_tools)
 
 
 class Request(Struct, frozen=True):

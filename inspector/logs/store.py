@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import force_setattr
 
+from inspector.logs.profile import LogProfile
 from inspector.logs.request import Request
 from inspector.logs.sharing import Sharing
-from inspector.logs.survey import Survey
-from inspector.scratch import Scratch
-from inspector.spool import Pack, Spool, packed
+from inspector.runtime.scratch import Scratch
+from inspector.runtime.spool import Pack, Spool, packed
 
 
 class RequestPack(Pack, frozen=True):
@@ -33,18 +33,18 @@ class RequestPack(Pack, frozen=True):
 class StoredRequests(Spool[Request]):
     def __init__(self, scratch: Scratch | None = None) -> None:
         super().__init__(scratch)
-        self.survey = Survey()
+        self.profile = LogProfile()
         self.indexes = array("q")
 
-    def add_surveyed(self, pack: RequestPack, survey: Survey) -> None:
+    def add_profiled(self, pack: RequestPack, profile: LogProfile) -> None:
         if pack.count:
             self.add(pack)
-            self.survey.absorb(survey)
+            self.profile.absorb(profile)
             self.indexes += pack.indexes
 
     def join(self, later: "StoredRequests") -> None:
         self.absorb(later)
-        self.survey.absorb(later.survey)
+        self.profile.absorb(later.profile)
         self.indexes += later.indexes
 
     def replaced_by(self, requests: Iterable[Request]) -> "StoredRequests":
@@ -52,12 +52,12 @@ class StoredRequests(Spool[Request]):
         other, requests, size = StoredRequests(self._scratch), iter(requests), self.items_per_pack
         while some := Sharing().of_all(islice(requests, size)):
             pack = RequestPack(packed(some), len(some), array("q", (request.index for request in some)))
-            other.add_surveyed(pack, Survey.of(some))
+            other.add_profiled(pack, LogProfile.of(some))
         return other
 
     def changed(self, change: Callable[[Request], Request]) -> "StoredRequests":
-        """`change` must depend only on `survey.kind_of`, so that the survey shows whether any request needs it."""
-        return self if all(change(one) is one for one in self.survey) else self.replaced_by(map(change, self))
+        """`change` must depend only on `profile.profile_key`, so that the survey shows whether any request needs it."""
+        return self if all(change(one) is one for one in self.profile) else self.replaced_by(map(change, self))
 
     def opened(self, sharing: Sharing) -> Iterator[tuple[Pack, list[Request]]]:
         return ((pack, sharing.of_all(pack.open())) for pack in self.packs())

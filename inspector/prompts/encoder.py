@@ -59,7 +59,7 @@ class EncoderState(Struct, frozen=True):
 
     options: TextOptions
     use_server_ids: bool
-    stands_in: bool
+    uses_fallback_template: bool
     keeps_header: bool
     other_model: Caveat | None
 
@@ -88,11 +88,11 @@ class Encoder:
         self._trace_ids: dict[int | str, int] = {}
 
     def state(self) -> EncoderState:
-        settled = self.templates.stands_in, self._keeps_header, self._other_model
+        settled = self.templates.uses_fallback_template, self._keeps_header, self._other_model
         return EncoderState(self.options, self._use_server_ids, *settled)
 
     def restore(self, state: EncoderState) -> None:
-        self._use_server_ids, self.templates.stands_in = state.use_server_ids, state.stands_in
+        self._use_server_ids, self.templates.uses_fallback_template = state.use_server_ids, state.uses_fallback_template
         self._keeps_header, self._other_model = state.keeps_header, state.other_model
 
     @cached_property
@@ -107,9 +107,9 @@ class Encoder:
         from inspector.prompts.templates import Templates
 
         # The proxy had to choose a template as each request came, so its log is read in the same way.
-        chats = (r.prompt for r in self._log.kinds if isinstance(r.prompt, Chat) and not r.proxied)
-        may_stand_in = not self.options.names_any
-        return Templates(self.tokenizer, self.options.chat_template, chats, may_stand_in, self.options.template_text)
+        chats = (r.prompt for r in self._log.representatives if isinstance(r.prompt, Chat) and not r.proxied)
+        may_fall_back = not self.options.names_any
+        return Templates(self.tokenizer, self.options.chat_template, chats, may_fall_back, self.options.template_text)
 
     def load(self) -> None:
         """Load the tokenizer and template now, rather than with the first request that needs them."""
@@ -232,7 +232,7 @@ class Encoder:
             made = next(self.for_fixes().encode_all([replace(request, prompt=chat, with_header=None, output=None)]))
             return made.num_tokens if isinstance(made, TokenizedRequest) else None
 
-        has_any = any(request.with_header and request.reported_prompt_tokens for request in self._log.kinds)
+        has_any = any(request.with_header and request.reported_prompt_tokens for request in self._log.representatives)
         return has_any and billing_header.is_kept(self._log.requests, length)
 
     def _tokenized(self, texts: list[str]) -> "list[tuple[array[int], ...]]":
@@ -267,7 +267,7 @@ class Encoder:
     def _other_model(self) -> Caveat | None:
         if not self._log.requests:
             return None
-        logged = (request.model for request in self._log.kinds)
+        logged = (request.model for request in self._log.representatives)
         return self._unknown_model(list(dict.fromkeys(name for name in logged if name and not self._is_in_use(name))))
 
     def _unknown_model(self, names: list[str]) -> Caveat:

@@ -59,10 +59,10 @@ class Templates:
         tokenizer: Tokenizer,
         file: str | None,
         chats: Iterable[Chat],
-        may_stand_in: bool,
+        may_fall_back: bool,
         server_template: str | None,
     ) -> None:
-        """With `may_stand_in`, the built-in template renders all `chats` if the model's ignores the tools of one."""
+        """With `may_fall_back`, the built-in template renders all `chats` if the model's ignores the tools of one."""
         self._name = tokenizer.name
         self._tokens = tokenizer.spec.special_tokens
         if file:
@@ -76,8 +76,10 @@ class Templates:
         self._built_in = ChatTemplate("The built-in template", source, {})
         self._kept_roles: dict[ChatTemplate, set[str]] = {}
         self._has_opener: LRUCache[tuple[ChatTemplate, str], bool] = LRUCache(_SETTINGS_KEPT)
-        self._may_stand_in = may_stand_in
-        self.stands_in = may_stand_in and any((own := self.own(chat)) and own.dropped(chat) for chat in chats)
+        self._may_stand_in = may_fall_back
+        self.uses_fallback_template = may_fall_back and any(
+            (own := self.own(chat)) and own.dropped(chat) for chat in chats
+        )
 
     def own(self, chat: Chat) -> ProbedTemplate | None:
         """The model's or the user's template, if there is one."""
@@ -91,7 +93,7 @@ class Templates:
                 "Pass --chat-template FILE for exact counts."
             )
         dropped = own.dropped(chat)
-        if self.stands_in or (dropped and self._may_stand_in):
+        if self.uses_fallback_template or (dropped and self._may_stand_in):
             return self._built_in, _STANDS_IN
         if not dropped:
             return own.template, None

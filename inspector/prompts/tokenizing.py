@@ -15,8 +15,8 @@ from inspector.logs.sharing import Sharing
 from inspector.logs.store import StoredRequests
 from inspector.prompts.encoder import Encoder, EncoderState, TextOptions
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.spool import Pack, packed
-from inspector.workers import Workers
+from inspector.runtime.spool import Pack, packed
+from inspector.runtime.workers import Workers
 
 _PACK = 256
 # A Dask worker runs tasks on several threads, and an encoder is for one.
@@ -45,8 +45,8 @@ def tokenized(
     """Requests that are within `most_requests` of each other share their equal messages and ids."""
     opened: Iterable[tuple[Pack | None, list[Request]]]
     if isinstance(requests, StoredRequests):
-        kinds, opened = list(requests.survey), requests.opened(Sharing(most_requests))
-        gains = any(map(encoder.tokenizes, kinds)) and not requests.survey.shapes
+        kinds, opened = list(requests.profile), requests.opened(Sharing(most_requests))
+        gains = any(map(encoder.tokenizes, kinds)) and not requests.profile.shapes
         is_parallel = (
             gains and workers.start_for(requests.num_packs, len(requests), requests.num_bytes) and workers.running
         )

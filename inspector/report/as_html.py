@@ -16,7 +16,7 @@ from inspector.logs.request import Request
 from inspector.report import overview_prose, prose, usage_prose
 from inspector.report.disclosure import Disclosure
 from inspector.report.verdict import verdict
-from inspector.wording import dollars, visible
+from inspector.runtime.wording import dollars, visible
 
 _PLOT = {"left": 48, "top": 12, "width": 800, "height": 200}
 

@@ -135,7 +135,7 @@ def _beyond_the_replay(analysis: Analysis, compared: dict[str, Any]) -> dict[str
     log = analysis.log
     if compared and all(call.reported_cached_tokens is None for call in log.promptless):
         return {}
-    has_counts = any(request.reported_prompt_tokens for request in log.kinds)
+    has_counts = any(request.reported_prompt_tokens for request in log.representatives)
     total = reported(chain(log.requests if has_counts else (), log.promptless))
     if compared:
         return {"reported": compared | {key: uncompared(total)[key] for key in _TOTALS}}

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from engine.errors import UserError
 from inspector.report.layout import Section, indented, note, print_sections, table, title
-from inspector.wording import dollars, visible
+from inspector.runtime.wording import dollars, visible
 
 Json = dict[str, Any]
 

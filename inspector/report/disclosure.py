@@ -14,7 +14,7 @@ from inspector.logs.errors import without_quotes
 from inspector.logs.request import Prompt, Skipped
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.wording import tenant_name, visible
+from inspector.runtime.wording import tenant_name, visible
 
 _NAME_CHARS = 48
 _COMPARED = 20

@@ -11,7 +11,7 @@ from inspector.diagnosis.parting import Parting
 from inspector.report import hosted_listings, prose
 from inspector.report.disclosure import Disclosure
 from inspector.report.layout import Section, evidence_table, indented, note, print_sections, table, title
-from inspector.wording import count, visible
+from inspector.runtime.wording import count, visible
 
 # Blocks shown at each end of the prompt, and on each side of the break.
 _AROUND = 4
@@ -63,7 +63,7 @@ def _causes(analysis: Analysis, report: MissReport, shown: Disclosure) -> Sectio
         again = f"{count(report.recomputed_tokens, 'token')} were computed a second time"
         yield title(f"Preempted {count(report.preemptions, 'time')}", again)
     for cause, _ in diagnosis.losses:
-        if cause.site(diagnosis.application) in analysis.confirmed:
+        if cause.finding_key(diagnosis.application) in analysis.confirmed:
             yield Text.assemble((f"Cause: {cause.title}", "bold"), (f"  {cause.where}", "cyan"))
         else:
             yield title(f"A scattered repeat: {cause.title}", "not a finding, as little would be won back")

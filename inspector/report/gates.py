@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from engine.errors import UserError
-from inspector.wording import dollars
+from inspector.runtime.wording import dollars
 
 _SETTINGS = (
     "model",

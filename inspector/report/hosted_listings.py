@@ -9,7 +9,7 @@ from inspector.diagnosis.miss_report import MissReport
 from inspector.report import prose
 from inspector.report.disclosure import Disclosure
 from inspector.report.layout import Section, note, table, title
-from inspector.wording import count, visible
+from inspector.runtime.wording import count, visible
 
 _WHOLE_LOG, _ROWS = 24, 5
 _BAR_WIDTH = 20

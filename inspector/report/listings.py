@@ -11,7 +11,7 @@ from inspector.logs.request import Skipped
 from inspector.report import prose
 from inspector.report.disclosure import Disclosure
 from inspector.report.layout import Section, indented, note, share_bar, table, title
-from inspector.wording import block_bar, count, milliseconds, visible
+from inspector.runtime.wording import block_bar, count, milliseconds, visible
 
 # A log of up to this many prompts is listed whole.
 _WHOLE_LOG = 24

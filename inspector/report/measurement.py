@@ -7,7 +7,7 @@ from rich.console import Console
 
 from inspector.analysis.result import Analysis
 from inspector.report.layout import Section, note, print_sections, table, title
-from inspector.wording import milliseconds, visible
+from inspector.runtime.wording import milliseconds, visible
 
 Json = dict[str, Any]
 

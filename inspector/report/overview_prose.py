@@ -6,7 +6,7 @@ from inspector.analysis.finding import Finding
 from inspector.analysis.overview import Overview, Part
 from inspector.logs.request import Request
 from inspector.logs.times import is_relative
-from inspector.wording import count, dollars, span, visible
+from inspector.runtime.wording import count, dollars, span, visible
 
 
 def cost_sentence(overview: Overview, saved: float | None = None) -> str | None:

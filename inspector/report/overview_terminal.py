@@ -9,7 +9,7 @@ from inspector.report import listings
 from inspector.report import overview_prose as words
 from inspector.report.disclosure import Disclosure
 from inspector.report.layout import Section, share_bar, table, title
-from inspector.wording import dollars, visible
+from inspector.runtime.wording import dollars, visible
 
 _HEIGHT = 3
 _ROWS = 10

@@ -15,7 +15,7 @@ from inspector.diagnosis.miss_report import Ledger, MissReport
 from inspector.logs.format_names import TITLES
 from inspector.logs.log import Log
 from inspector.report.overview_prose import cost_method, saved_time
-from inspector.wording import count, span, visible
+from inspector.runtime.wording import count, span, visible
 
 HIT_RATE_DEFINITION = "cached prompt tokens over all prompt tokens, for the whole log, from a cold cache"
 

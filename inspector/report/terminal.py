@@ -13,7 +13,7 @@ from inspector.report.disclosure import Disclosure
 from inspector.report.layout import Section, evidence_table, indented, note, print_sections, share_bar, table, title
 from inspector.report.overview_prose import onset_sentence
 from inspector.report.verdict import is_healthy, verdict
-from inspector.wording import count, milliseconds, short_number
+from inspector.runtime.wording import count, milliseconds, short_number
 
 _FINDINGS = 5
 _CURVE_HEIGHT = 4

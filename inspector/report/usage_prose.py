@@ -6,7 +6,7 @@ from inspector.analysis.usage import Drop, Sign, UsageAnalysis
 from inspector.logs.request import Event, Request
 from inspector.logs.times import date_of
 from inspector.report.verdict import NO_CACHED_COUNT
-from inspector.wording import count, span, visible
+from inspector.runtime.wording import count, span, visible
 
 DEFINITION = "cached prompt tokens over all prompt tokens, as the server reported them"
 _NO_SIGN = "no cause"

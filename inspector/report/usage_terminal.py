@@ -12,7 +12,7 @@ from inspector.report.disclosure import Disclosure
 from inspector.report.layout import Section, note, print_sections, table, title
 from inspector.report.overview_prose import cost_method
 from inspector.report.usage_prose import figure
-from inspector.wording import count, visible
+from inspector.runtime.wording import count, visible
 
 _ROWS = 24
 _BAR_WIDTH = 20

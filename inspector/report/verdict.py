@@ -7,7 +7,7 @@ from inspector.analysis.finding import NOTABLE
 from inspector.analysis.reported import OTHER_LENGTH, Comparison
 from inspector.analysis.result import Analysis
 from inspector.logs.request import Hashes
-from inspector.wording import count
+from inspector.runtime.wording import count
 
 NO_CACHED_COUNT = "No call has a cached count. Most tracers leave out a 0, so perhaps nothing really hit."
 # A smaller share of the tokens is not mentioned.
@@ -57,7 +57,7 @@ def verdict(analysis: Analysis) -> str:
 
 
 def _may_be_zero(analysis: Analysis) -> bool:
-    return analysis.cached_tokens > 0 and any(request.omits_zero for request in analysis.log.kinds)
+    return analysis.cached_tokens > 0 and any(request.omits_zero for request in analysis.log.representatives)
 
 
 def _reported(against: Comparison, analysis: Analysis) -> str:
@@ -110,7 +110,7 @@ def _no_findings(analysis: Analysis) -> Iterator[str]:
         yield "Nothing to fix." if is_healthy(analysis) else "We found no fault in the prompts that we read."
     if len(analysis.reports) == 1:
         yield "One request has nothing earlier to hit."
-    elif all(isinstance(request.prompt, Hashes) for request in analysis.log.kinds):
+    elif all(isinstance(request.prompt, Hashes) for request in analysis.log.representatives):
         yield f"{ledger.first_seen / tokens:.0%} of the tokens follow a prefix that is new."
         yield "A hash trace has no text, so whether its prompts could share more is unknown."
     elif ledger.block_rounding > ledger.first_seen and not analysis.hosted:

@@ -10,9 +10,9 @@ from engine.commands import Cancel, Clear, Command, Start
 from engine.config import EngineConfig, SamplingParams
 from engine.errors import RequestError, UserError
 from inspector.logs.request import TYPED
+from inspector.predict.blocks.clock import make_clock
+from inspector.predict.blocks.deployment import Deployment
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.simulation.clock import make_clock
-from inspector.simulation.deployment import Deployment
 from inspector.sources.simulated import Simulated, SimulatedCache
 from inspector.view.source import SIMULATED_DEVICE
 

@@ -25,9 +25,9 @@ from inspector.logs.request import Place
 from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.sources.attach.stream import Stream
-from inspector.sources.fleet import Fleet
+from inspector.sources.monitor import Monitor
 from inspector.sources.recorder import FORMAT, VERSION
-from inspector.view.session import Pool, Session, StreamStats
+from inspector.view.watched_cache import CacheId, StreamStats, WatchedCache
 
 _LARGEST_RECORD = 1 << 30
 _END = object()
@@ -78,26 +78,26 @@ _TAGS = ("tokenizer", "batch", "notice", "prompt", "reply")
 
 
 class Playback:
-    def __init__(self, fleet: Fleet, name: str) -> None:
-        self._fleet, self._name = fleet, name
+    def __init__(self, monitor: Monitor, name: str) -> None:
+        self._monitor, self._name = monitor, name
         self._streams: dict[int, StreamStats] = {}
         self._capture: Stream | None = None
         self._damage: str | None = None
         self._objects = self._read()
         first = next(self._objects, None)
-        fleet.is_recording, fleet.is_loading, fleet.memory = True, True, FOR_A_FILE
+        monitor.is_recording, monitor.is_loading, monitor.memory = True, True, FOR_A_FILE
         # Without this mark, its requests are numbered from 1, and not as their log numbers them.
         self._indexed = isinstance(first, dict) and first.get("indexed") is True
-        self._main = fleet.open(name)
+        self._main = monitor.open(name)
         if isinstance(first, list) and len(first) == 3 and all(isinstance(frame, bytes) for frame in first):
-            self._capture = Stream(fleet, self._main)
+            self._capture = Stream(monitor, self._main)
             self._capture.take(first)
         elif not isinstance(first, dict) or first.get("format") != FORMAT:
             raise UserError(f"{name} is not a recording. Make one with --record; for a log of prompts, use `watch`.")
         elif first.get("version") != VERSION:
             version = str(first.get("version"))[:20]
             raise UserError(f"{name} has format version {version}, and this release reads {VERSION}. Upgrade it.")
-        fleet.feeds.append(self)
+        monitor.feeds.append(self)
 
     def trouble(self) -> str | None:
         return self._damage
@@ -105,7 +105,7 @@ class Playback:
     def pump(self) -> bool:
         found: Any = next(self._objects, _END)
         if found is _END:
-            self._fleet.is_loading = False
+            self._monitor.is_loading = False
             return False
         try:
             if self._capture:
@@ -135,36 +135,36 @@ class Playback:
 
     def _apply(self, record: _Record) -> None:
         if isinstance(record, _Tokenizer):
-            if not self._fleet.decodes:
-                self._fleet.read_with(_encoder(record))
+            if not self._monitor.decodes:
+                self._monitor.read_with(_encoder(record))
             return
-        session = self._session(record)
+        watched = self._cache(record)
         if isinstance(record, _Notice):
-            self._fleet.notice(session, record.text)
+            self._monitor.notice(watched, record.text)
         elif isinstance(record, _Prompt):
             prompt = _tokenized(record if self._indexed else _indexed(record))
-            self._fleet.expect(session, self._fleet.encoder.decoded(prompt) if session.decodes else prompt)
+            self._monitor.expect(watched, self._monitor.encoder.decoded(prompt) if watched.decodes else prompt)
         elif isinstance(record, _Reply):
-            if asked := session.attribution.expected(record.request):
+            if asked := watched.attribution.expected(record.request):
                 [request] = with_metadata([asked.request], fields(json.loads(record.record), "The reply"))
-                self._fleet.answer(session, replace(asked, request=request, output_ids=unpack(record.output)))
+                self._monitor.answer(watched, replace(asked, request=request, output_ids=unpack(record.output)))
         else:
-            malformed = session.stats.malformed
+            malformed = watched.stats.malformed
             for name, value in asdict(record.tally).items():
-                setattr(session.stats, name, value)
-            session.stats.malformed = max(malformed, session.stats.malformed)
+                setattr(watched.stats, name, value)
+            watched.stats.malformed = max(malformed, watched.stats.malformed)
             if record.batch:
-                batch, live = decode_batch(record.batch), session.timeline.live
+                batch, live = decode_batch(record.batch), watched.timeline.live
                 if not self._indexed and (live.info is None or live.source.requests):
                     batch = replace(batch, events=tuple(ev.renumbered(event, -1) for event in batch.events))
-                self._fleet.add(session, batch)
+                self._monitor.add(watched, batch)
 
-    def _session(self, record: _OfACache) -> Session:
+    def _cache(self, record: _OfACache) -> WatchedCache:
         if record.stream not in self._streams:
-            self._streams[record.stream] = (self._fleet.open("") if self._streams else self._main).stats
+            self._streams[record.stream] = (self._monitor.open("") if self._streams else self._main).stats
         # The format has only a pool's name, and in it a replica is named by its rank alone.
-        pool = Pool(record.pool, re.fullmatch(r"(rank \d+)?", record.pool) is not None)
-        return self._fleet.session(self._streams[record.stream], pool)
+        pool = CacheId(record.pool, re.fullmatch(r"(rank \d+)?", record.pool) is not None)
+        return self._monitor.cache(self._streams[record.stream], pool)
 
 
 def _encoder(record: _Tokenizer) -> Encoder:
@@ -174,7 +174,7 @@ def _encoder(record: _Tokenizer) -> Encoder:
         encoder.tokenizer = Tokenizer(record.name, spec)
     except Exception as error:  # `tokenizers` raises no narrower kind
         raise ValueError("Its tokenizer is damaged.") from error
-    encoder.templates.stands_in = record.stands_in
+    encoder.templates.uses_fallback_template = record.stands_in
     return encoder
 
 

@@ -12,11 +12,11 @@ from engine import events as ev
 from engine.cache.keys import pack
 from engine.codec import encode_batch
 from engine.errors import UserError
-from inspector import private_file
 from inspector.logs.writer import line, record, reply
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.view.session import Session
+from inspector.runtime import private_file
+from inspector.view.watched_cache import WatchedCache
 
 FORMAT = "prefix-inspect recording"
 VERSION = 1
@@ -39,11 +39,13 @@ class Recorder:
             self.close()
             raise UserError(f"Cannot write {name}: {error.strerror}.") from error
 
-    def write(self, session: Session, stream: int, what: ev.Batch | TokenizedRequest | Answer | str | None) -> None:
-        if session.decodes and session.encoder.loaded and not self._has_tokenizer:
+    def write(
+        self, watched: WatchedCache, stream: int, what: ev.Batch | TokenizedRequest | Answer | str | None
+    ) -> None:
+        if watched.decodes and watched.encoder.loaded and not self._has_tokenizer:
             self._has_tokenizer = True
-            self._put(_tokenizer(session.encoder))
-        fields: dict[str, Any] = {"stream": stream, "pool": session.pool.name}
+            self._put(_tokenizer(watched.encoder))
+        fields: dict[str, Any] = {"stream": stream, "pool": watched.id.name}
         if isinstance(what, TokenizedRequest):
             self._put({"type": "prompt", **fields, **_prompt(what)})
         elif isinstance(what, Answer):
@@ -53,7 +55,7 @@ class Recorder:
         elif isinstance(what, str):
             self._put({"type": "notice", **fields, "text": what.encode(errors="backslashreplace").decode()})
         else:
-            self._put({"type": "batch", **fields, "tally": asdict(session.stats), "batch": what and encode_batch(what)})
+            self._put({"type": "batch", **fields, "tally": asdict(watched.stats), "batch": what and encode_batch(what)})
 
     def close(self) -> None:
         private_file.close(self._file)
@@ -73,7 +75,7 @@ def _tokenizer(encoder: Encoder) -> dict[str, Any]:
         "type": "tokenizer",
         "name": encoder.tokenizer.name,
         "named": bool(options.names_tokenizer or options.chat_template),
-        "stands_in": encoder.templates.stands_in,
+        "stands_in": encoder.templates.uses_fallback_template,
         "spec": zlib.compress(msgspec.msgpack.encode(spec), 1),
     }
 

@@ -22,13 +22,13 @@ from inspector.logs.notes import skipped_text
 from inspector.logs.request import Caveat, Hashes, Request, Text
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
+from inspector.runtime.wording import WHOLE_WINDOWS, count
 from inspector.sources.backends import Backend, CacheOnly
-from inspector.sources.fleet import Fleet
+from inspector.sources.monitor import Monitor
 from inspector.sources.player import Player
 from inspector.view.attribution import keys_of
 from inspector.view.preview import Preview
 from inspector.view.source import ENGINE, SIMULATION
-from inspector.wording import WHOLE_WINDOWS, count
 
 IN_FLIGHT = 3
 
@@ -45,10 +45,10 @@ class Sender:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         decodes = backend.has_model or (not log.trace_block_size and all(map(encoder.can_tokenize, log.requests)))
-        self.fleet = Fleet(encoder, decodes=decodes, memory=FOR_A_FILE)
-        self.session = self.fleet.open(backend.config.model, "prefix-inspect")
-        self.session.timeline.live.source = ENGINE if backend.has_model else SIMULATION
-        self.fleet.feeds.append(self)
+        self.monitor = Monitor(encoder, decodes=decodes, memory=FOR_A_FILE)
+        self.watched = self.monitor.open(backend.config.model, "prefix-inspect")
+        self.watched.timeline.live.source = ENGINE if backend.has_model else SIMULATION
+        self.monitor.feeds.append(self)
         self._arrived: deque[ev.Batch] = deque()
         self.backend = backend
         self.player = Player(log.requests, interval)
@@ -74,13 +74,13 @@ class Sender:
     def assume(self, caveats: Iterable[Caveat]) -> None:
         """Tell the user what is uncertain about the simulated server."""
         for caveat in caveats:
-            self.fleet.warn(caveat.text)
+            self.monitor.warn(caveat.text)
             self._assumes |= caveat.estimate
 
     def start(self) -> None:
         """Load the tokenizer, then the model. The first takes seconds once, so call this on a thread."""
         try:
-            if self.session.decodes or any(map(self._encoder.tokenizes, self.player.requests)):
+            if self.watched.decodes or any(map(self._encoder.tokenizes, self.player.requests)):
                 self._encoder.load()
             if self.backend.config.fit_memory:
                 self.backend.config = self._sized(self.backend.config)
@@ -100,18 +100,18 @@ class Sender:
             self._arrived.extend(batch for batch in self.backend.receive() if batch.events)
         if not self._arrived:
             return self._play()
-        self.session.stats.batches += 1
-        self.fleet.add(self.session, batch := self._arrived.popleft(), trusted=True)
+        self.watched.stats.batches += 1
+        self.monitor.add(self.watched, batch := self._arrived.popleft(), trusted=True)
         if any(isinstance(event, ev.Ready) and event.has_windows for event in batch.events):
-            self.fleet.warn(WHOLE_WINDOWS)
+            self.monitor.warn(WHOLE_WINDOWS)
         return True
 
     def _play(self) -> bool:
         """Send the next prompt if it is due. Returns whether one was."""
-        session, live = self.session, self.session.timeline.live
+        watched, live = self.watched, self.watched.timeline.live
         if self._start_error and not live.failure:
-            self.fleet.tell(self.session, ev.Failed(self._start_error))
-        if not session.ready or self._awaits_first_token():
+            self.monitor.tell(self.watched, ev.Failed(self._start_error))
+        if not watched.ready or self._awaits_first_token():
             return False
         if self._waiting:
             self._submit(self._waiting.popleft())
@@ -125,7 +125,7 @@ class Sender:
 
     def _awaits_first_token(self) -> bool:
         """One prefill runs at a time, so that a hit's first-token time does not include another prompt's miss."""
-        live = self.session.timeline.live
+        live = self.watched.timeline.live
         if not (self.backend.has_model and self._last_sent):
             return False
         index, position = self._last_sent
@@ -134,7 +134,7 @@ class Sender:
         return unanswered or any(live.prompts[at].ttft_ms is None for at in live.active)
 
     def _has_free_slot(self) -> bool:
-        return not self.backend.has_model or len(self.session.timeline.live.active) < IN_FLIGHT
+        return not self.backend.has_model or len(self.watched.timeline.live.active) < IN_FLIGHT
 
     def typed(self, text: str, salt: str | None) -> Request:
         """A user's message for a chat model, and raw text for any other."""
@@ -150,24 +150,24 @@ class Sender:
 
     def _submit(self, request: Request) -> None:
         """One that cannot be sent still gets a row, with the reason."""
-        self._last_sent, request = (request.index, self.session.timeline.end), self._as_sent(request)
+        self._last_sent, request = (request.index, self.watched.timeline.end), self._as_sent(request)
         try:
             prompt, sampling = self._encoder.encode(request), self._sampling(request)
         except RequestError as error:
-            self.fleet.expect(self.session, TokenizedRequest.empty(request))
+            self.monitor.expect(self.watched, TokenizedRequest.empty(request))
             queued = ev.RequestQueued(request.index, b"", request.salt)
-            self.fleet.tell(self.session, queued, ev.RequestFinished(request.index, "refused", str(error)))
+            self.monitor.tell(self.watched, queued, ev.RequestFinished(request.index, "refused", str(error)))
         else:
-            self.fleet.expect(self.session, prompt)
+            self.monitor.expect(self.watched, prompt)
             self.backend.submit(prompt, sampling)
         for text in self._encoder.notes.take_new():
-            self.fleet.notice(self.session, text)
+            self.monitor.notice(self.watched, text)
             if self._own_log:
-                self.fleet.warn(text)
+                self.monitor.warn(text)
 
     def preview(self, request: Request) -> Preview:
         """What it would match if it were sent now. Raises RequestError for one that could not be."""
-        live = self.session.timeline.live
+        live = self.watched.timeline.live
         assert live.info is not None
         prompt, size = self._encoder.for_fixes().encode(self._as_sent(request)), live.info.block_size
         queued = self.backend.queued(prompt)
@@ -184,15 +184,15 @@ class Sender:
     def _announce(self, log: Log) -> None:
         for given in log.inputs:
             formats = " and ".join(TITLES[name] for name in given.formats)
-            self.fleet.notice(self.session, f"read {given.file} as {formats or 'empty'}")
+            self.monitor.notice(self.watched, f"read {given.file} as {formats or 'empty'}")
         if self.backend.has_model and any(isinstance(request.prompt, Hashes) for request in log.requests):
-            self.fleet.warn("A hash trace has no text, so the model runs made-up tokens that share what it shares.")
+            self.monitor.warn("A hash trace has no text, so the model runs made-up tokens that share what it shares.")
         for skip in log.skipped:
-            self.fleet.notice(self.session, f"skipped {skip.place}: {skip.reason}")
+            self.monitor.notice(self.watched, f"skipped {skip.place}: {skip.reason}")
         if log.skipped:
-            self.fleet.warn(skipped_text(log.skipped, log.num_skipped))
+            self.monitor.warn(skipped_text(log.skipped, log.num_skipped))
         if log.promptless:
-            self.fleet.warn(f"The log has no prompt for {count(len(log.promptless), 'request')}, so none is sent.")
+            self.monitor.warn(f"The log has no prompt for {count(len(log.promptless), 'request')}, so none is sent.")
 
     def _sampling(self, request: Request) -> SamplingParams:
         given = {"max_tokens": self._max_tokens, **(request.sampling if self.backend.has_model else {})}

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from engine import events as ev
 from engine.cache.keys import KeyChain, root_key
+from inspector.predict.blocks.clock import LoggedSequence
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.server import SimulatedServer
+from inspector.predict.keys import reply_of
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.simulation.clock import LoggedSequence
-from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import reply_of
-from inspector.simulation.server import SimulatedServer
 from inspector.view.source import ready_for
 
 

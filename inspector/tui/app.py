@@ -12,7 +12,7 @@ from textual.await_complete import AwaitComplete
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from inspector.sources.fleet import Fleet
+from inspector.sources.monitor import Monitor
 from inspector.sources.sender import Sender
 from inspector.tui.commands import commands
 from inspector.tui.pacing import tune_interpreter
@@ -25,15 +25,15 @@ class InspectorApp(App[None]):
     CSS_PATH = "dashboard.tcss"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "quit", show=False)]
 
-    def __init__(self, fleet: Fleet, sender: Sender | None = None, theme: str = "dark") -> None:
+    def __init__(self, monitor: Monitor, sender: Sender | None = None, theme: str = "dark") -> None:
         super().__init__()
-        self.fleet, self.sender = fleet, sender
+        self.monitor, self.sender = monitor, sender
         for own in THEMES.values():
             self.register_theme(own)
         self.theme = THEMES[theme].name
 
     def get_default_screen(self) -> Dashboard:
-        return Dashboard(self.fleet, self.sender)
+        return Dashboard(self.monitor, self.sender)
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         return commands(screen) if isinstance(screen, Dashboard) else ()

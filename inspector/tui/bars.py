@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from inspector.runtime.wording import block_bar, visible
 from inspector.tui.palette import Palette
 from inspector.view.preview import Preview
-from inspector.wording import block_bar, visible
 
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 

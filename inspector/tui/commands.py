@@ -6,9 +6,9 @@ from functools import partial
 
 from textual.app import SystemCommand
 
+from inspector.runtime.wording import count, tenant_name
 from inspector.tui.screens.dashboard import Dashboard
 from inspector.view.search import STATES, Order
-from inspector.wording import count, tenant_name
 
 _MOST_TENANTS = 30
 
@@ -21,7 +21,7 @@ def commands(screen: Dashboard) -> Iterator[SystemCommand]:
         yield SystemCommand(f"Sort by {order.value}", "key: s", partial(screen.action_sort, order))
     prompts = screen.state.view.prompts.values()
     filters = {
-        "cause": Counter(filter(None, map(screen.state.session.cause_name, prompts))).most_common(),
+        "cause": Counter(filter(None, map(screen.state.watched.cause_name, prompts))).most_common(),
         "tenant": Counter(tenant_name(prompt.salt) for prompt in prompts).most_common(_MOST_TENANTS),
     }
     for name, values in filters.items():

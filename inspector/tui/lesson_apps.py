@@ -7,7 +7,7 @@ from textual.screen import ModalScreen, Screen
 
 from inspector.lessons.course import Course
 from inspector.lessons.lesson import Lesson
-from inspector.sources.fleet import Fleet
+from inspector.sources.monitor import Monitor
 from inspector.tui.app import InspectorApp
 from inspector.tui.lessons.menu import GoTo, Menu
 from inspector.tui.screens.lesson import LessonScreen
@@ -17,7 +17,7 @@ class CourseApp(InspectorApp):
     def __init__(self, course: Course, first: Lesson | None, theme: str = "dark") -> None:
         """With no `first` lesson, it opens on the menu."""
         # Each lesson's screen has a fleet of its own.
-        super().__init__(Fleet(course.encoder, decodes=True), None, theme)
+        super().__init__(Monitor(course.encoder, decodes=True), None, theme)
         self._course, self._lesson = course, first
 
     def get_default_screen(self) -> Screen[None]:  # type: ignore[override]

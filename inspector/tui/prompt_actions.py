@@ -17,7 +17,7 @@ class PromptActions:
     def check_may_type(self) -> None:
         """Typing is allowed while the model loads, though sending is not."""
         state = self._state
-        if state.fleet.is_recording:
+        if state.monitor.is_recording:
             raise UserError("This is a recording, so nothing can be sent.")
         if state.sender is None:
             raise UserError("This dashboard only listens. Send prompts to the server itself.")
@@ -28,16 +28,16 @@ class PromptActions:
         """Raises UserError if nothing can be sent now."""
         self.check_may_type()
         state = self._state
-        if state.session.timeline.live.failure:
+        if state.watched.timeline.live.failure:
             raise UserError("The engine has stopped. Press q to quit.")
-        if not state.session.ready:
+        if not state.watched.ready:
             raise UserError("The model is still loading.")
         assert state.sender is not None
         return state.sender
 
     def typed(self, text: str, salt: str | None) -> Request:
         sender = self.ready_sender()
-        if not self._state.session.decodes:
+        if not self._state.watched.decodes:
             raise UserError("This log has ids of a tokenizer that we do not know. To type prompts, pass its --model.")
         return sender.typed(text, salt)
 
@@ -75,7 +75,7 @@ class PromptActions:
         # Raises if there is no selection.
         self.selected()
         report = state.prompt.report if state.prompt else None
-        found = report and fix_prompt(report, state.session.encoder, state.block_size)
+        found = report and fix_prompt(report, state.watched.encoder, state.block_size)
         if not (found and report):
             raise UserError("This prompt has no automatic fix. Press e to edit it, or r to resend it.")
         if found.shared_tokens <= report.cached_tokens:
@@ -93,7 +93,7 @@ class PromptActions:
 
     def cancel(self) -> None:
         state = self._state
-        if state.selection.prompt_id is None or state.selection.prompt_id not in state.session.timeline.live.active:
+        if state.selection.prompt_id is None or state.selection.prompt_id not in state.watched.timeline.live.active:
             raise UserError("The selected prompt is not running.")
         self.ready_sender().backend.cancel(state.selection.prompt_id)
 

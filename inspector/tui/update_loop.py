@@ -69,10 +69,10 @@ class UpdateLoop:
     def work(self) -> bool:
         """One slice of folding, sending and background tasks. Returns whether more is waiting."""
         state, busy, deadline = self._state, True, time.monotonic() + _SLICE_SECONDS
-        was_loading = state.fleet.is_loading
+        was_loading = state.monitor.is_loading
         while busy and time.monotonic() < deadline:
-            busy = state.fleet.pump()
-        self._stale |= was_loading != state.fleet.is_loading
+            busy = state.monitor.pump()
+        self._stale |= was_loading != state.monitor.is_loading
         for task in state.background:
             self._stale |= task.advance(max(deadline, time.monotonic() + _SLICE_SECONDS / 2))
         return busy or any(task.busy for task in state.background if isinstance(task, Sliced))
@@ -88,4 +88,4 @@ class UpdateLoop:
             self._screen.show_changes(panels=self._stale or not state.time.past or state.mode == "fleet")
 
     def _num_events(self) -> int:
-        return sum(session.timeline.end for session in self._state.fleet.sessions)
+        return sum(watched.timeline.end for watched in self._state.monitor.caches)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from engine.cache.keys import blocks_for
 from inspector.view.preview import Preview
-from inspector.view.session import Session
+from inspector.view.watched_cache import WatchedCache
 
 
 class Stretch(NamedTuple):
@@ -20,10 +20,10 @@ class Stretch(NamedTuple):
 
 
 class BlockEdges:
-    def __init__(self, preview: Preview, session: Session, texts: Sequence[str]) -> None:
+    def __init__(self, preview: Preview, watched: WatchedCache, texts: Sequence[str]) -> None:
         self.preview = preview
-        self._session, self._ids = session, preview.token_ids
-        self._places = _places(texts, session.span_text(self._ids, 0, len(self._ids)))
+        self._watched, self._ids = watched, preview.token_ids
+        self._places = _places(texts, watched.span_text(self._ids, 0, len(self._ids)))
         # Where each block ends in the whole prompt. A long one is cut only as far as it is looked at.
         self._ends: list[int] = []
 
@@ -34,7 +34,7 @@ class BlockEdges:
         first, last, origin = max(place.start, place.origin + start), min(place.end, place.origin + end), place.origin
         ends, num_blocks = self._ends, blocks_for(len(self._ids), self.preview.block_size)
         while len(ends) < num_blocks and (not ends or ends[-1] < last):
-            ends.append((ends[-1] if ends else 0) + len(self._session.block_text(self._ids, len(ends))))
+            ends.append((ends[-1] if ends else 0) + len(self._watched.block_text(self._ids, len(ends))))
         for block in range(bisect_right(ends, first), len(ends)):
             begins = ends[block - 1] if block else 0
             if max(begins, first) >= last:

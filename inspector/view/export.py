@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from engine.errors import UserError
-from inspector import private_file
 from inspector.logs.request import Request, Tokens
 from inspector.logs.writer import line, record
+from inspector.runtime import private_file
 from inspector.view.prompts import PromptView
 
 

@@ -17,8 +17,8 @@ from inspector.analysis.reported import Comparison, compare_with_server
 from inspector.analysis.reports import Reports
 from inspector.diagnosis.cause import Kind
 from inspector.diagnosis.miss_report import Confirmed, MissReport
+from inspector.predict.blocks.deployment import Deployment
 from inspector.prompts.encoder import Encoder
-from inspector.simulation.deployment import Deployment
 
 # What a finding is about. Each ranking makes new findings, and this matches them to the earlier ones.
 Subject = tuple[str, int | None]
@@ -97,13 +97,13 @@ def rank(
     explained = sum(finding.lost_tokens for finding in findings) + sum(of_prompts.compactions.values())
     scattered = sum(report.diagnosis.changed_tokens for report in reports) - explained
     if any(report.cache_losses or report.preemptions for report in reports):
-        replays = Replays(Reports.of(reports, deployment.pricing), evaluator.jobs, deployment)
+        replays = Replays(Reports.of(reports, deployment.pricing), evaluator.keyed_requests, deployment)
         findings += cache_findings(replays, capacity(replays))
     findings.sort(key=lambda finding: -finding.lost_tokens)
     replayed = evaluator.replay(()) if any(finding.hit_rate_after_fix is not None for finding in findings) else None
     rate = replayed.hit_rate if replayed else None
     minor = _minor(reports, findings, shown or {})
-    scattered -= sum(one.lost_tokens for one in minor if one.sites)
+    scattered -= sum(one.lost_tokens for one in minor if one.keys)
     findings = [_with_onset(finding, reports) for finding in findings]
     return Ranking(
         findings, len(reports), tokens, rate, scattered, compare_with_server(reports), minor, reports, deployment
@@ -116,8 +116,8 @@ def _minor(reports: Sequence[MissReport], findings: Sequence[Finding], shown: Co
         for cause, tokens in report.losses(confirmed) if report.cache_losses or report.diagnosis.losses else ():
             if not any(one.cause.kind == cause.kind and report.index in one.losses for one in findings):
                 is_of_text = all(cause is not own for own, _ in report.cache_losses)
-                sites = frozenset([cause.site(report.diagnosis.application)] * is_of_text)
-                known = found.setdefault(cause.kind, Finding(replace(cause, evidence=()), Losses(), None, sites=sites))
+                keys = frozenset([cause.finding_key(report.diagnosis.application)] * is_of_text)
+                known = found.setdefault(cause.kind, Finding(replace(cause, evidence=()), Losses(), None, keys=keys))
                 assert isinstance(known.losses, Losses)
                 known.losses.add(report.index, tokens)
     return sorted(found.values(), key=lambda one: -one.lost_tokens)

@@ -9,8 +9,8 @@ from msgspec import Struct
 from inspector.analysis.finding import Finding
 from inspector.diagnosis.document import telling_line
 from inspector.diagnosis.miss_report import MissReport
-from inspector.prices import Pricing
-from inspector.wording import tenant_name, visible
+from inspector.prompts.prices import Pricing
+from inspector.runtime.wording import tenant_name, visible
 
 # The `_NAMED` largest applications get a line of their text, chosen to tell them from the `_COMPARED` largest.
 _COMPARED, _NAMED = 10, 100

@@ -8,11 +8,11 @@ from msgspec import Struct
 
 from engine import events as ev
 from engine.text.chat import Chat
-from inspector.diagnosis.document import slots
+from inspector.diagnosis.document import text_fields
+from inspector.runtime.wording import tenant_name
 from inspector.view.blocks import Block
 from inspector.view.prompts import PromptView
-from inspector.view.session import Session
-from inspector.wording import tenant_name
+from inspector.view.watched_cache import WatchedCache
 
 STATES = ("running", "queued", "done", "failed", "cancelled", "hit", "miss")
 _FILTER = re.compile(r'(?:^|\s)(tenant|cause|state):(?:"([^"]*)"|(\S*))')
@@ -28,29 +28,29 @@ class Order(Enum):
 
 
 # The most notable come first.
-SORT_KEYS: dict[Order, Callable[[Session, PromptView], float]] = {
-    Order.LOST_TOKENS: lambda session, p: -sum(loss.tokens for loss in session.losses(p)),
+SORT_KEYS: dict[Order, Callable[[WatchedCache, PromptView], float]] = {
+    Order.LOST_TOKENS: lambda watched, p: -sum(loss.tokens for loss in watched.losses(p)),
     Order.HIT_RATE: lambda _, p: 2 if p.cached_tokens is None else p.cached_tokens / p.num_tokens,
     Order.FIRST_TOKEN: lambda _, p: -(p.ttft_ms or 0),
     Order.LENGTH: lambda _, p: -p.num_tokens,
 }
 
 
-def causes_of(session: Session, prompt: PromptView) -> set[str]:
-    causes = [loss.cause for loss in session.losses(prompt)]
+def causes_of(watched: WatchedCache, prompt: PromptView) -> set[str]:
+    causes = [loss.cause for loss in watched.losses(prompt)]
     return {
-        session.cause_label(prompt),
-        session.cause_name(prompt),
-        session.why_computed(prompt),
+        watched.cause_label(prompt),
+        watched.cause_name(prompt),
+        watched.why_computed(prompt),
         *(name for cause in causes for name in (cause.label, cause.kind, cause.name)),
     }
 
 
-def states_of(session: Session, prompt: PromptView) -> tuple[str, ...]:
+def states_of(watched: WatchedCache, prompt: PromptView) -> tuple[str, ...]:
     status = {"prefill": "running", "decoding": "running", "preempted": "queued", "stop": "done", "length": "done"}
     status |= dict.fromkeys(("refused", "error", "lost"), "failed")
     matched = (
-        () if prompt.cached_tokens is None else ("miss" if prompt.leading_miss or session.losses(prompt) else "hit",)
+        () if prompt.cached_tokens is None else ("miss" if prompt.leading_miss or watched.losses(prompt) else "hit",)
     )
     return (prompt.status, status.get(prompt.status, ""), *matched)
 
@@ -72,13 +72,13 @@ class Query(Struct, frozen=True):
         others = _FILTER.sub(lambda found: "" if word.startswith(f"{found[1]}:") else found[0], self.source)
         return f"{others} {word}".strip()
 
-    def admits(self, session: Session, prompt: PromptView) -> bool:
+    def admits(self, watched: WatchedCache, prompt: PromptView) -> bool:
         for name, start in self.filters:
             if name == "tenant":
                 user = prompt.request and prompt.request.user
                 values: Sequence[str] | set[str] = (tenant_name(prompt.salt).casefold(), (user or "").casefold())
             else:
-                values = (causes_of if name == "cause" else states_of)(session, prompt)
+                values = (causes_of if name == "cause" else states_of)(watched, prompt)
             if not any(value and value.startswith(start) for value in values):
                 return False
         return True
@@ -87,8 +87,8 @@ class Query(Struct, frozen=True):
 class TextSearch:
     """Reads each prompt and each block once for one query, a slice at a time."""
 
-    def __init__(self, session: Session, text: str) -> None:
-        self._session = session
+    def __init__(self, watched: WatchedCache, text: str) -> None:
+        self._watched = watched
         self._text = text
         self.prompts: dict[int, bool] = {}
         # The blocks in which a match ends, in block order.
@@ -119,8 +119,12 @@ class TextSearch:
         request = prompt.request
         # Tools and ids are only text once they are rendered.
         plain = request and not (isinstance(request.prompt, Chat) and request.prompt.tools)
-        texts = [slot.text for slot in slots(request.prompt) if slot.editable] if request and plain else []
-        return "\n".join(texts) or self._session.text(prompt.token_ids)
+        texts = (
+            [text_field.text for text_field in text_fields(request.prompt) if text_field.editable]
+            if request and plain
+            else []
+        )
+        return "\n".join(texts) or self._watched.text(prompt.token_ids)
 
     def _ends_in(self, content: ev.CachedBlock, contents: dict[bytes, ev.CachedBlock]) -> bool:
         """Whether a match ends in this block. It may begin in the block's parents."""
@@ -128,8 +132,8 @@ class TextSearch:
         while len(before) < len(self._text) and (parent := contents.get(content.parent)):
             content, before = parent, parent.token_ids + before
         before = before[-len(self._text) :]
-        at = _fold(self._session.text(before + own)).rfind(self._text)
-        return at >= 0 and (not before or at + len(self._text) > len(_fold(self._session.text(before)).rstrip("⋯")))
+        at = _fold(self._watched.text(before + own)).rfind(self._text)
+        return at >= 0 and (not before or at + len(self._text) > len(_fold(self._watched.text(before)).rstrip("⋯")))
 
 
 def _fold(text: str) -> str:

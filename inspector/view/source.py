@@ -9,7 +9,7 @@ from engine import events as ev
 from engine.cache.groups import FULL, parse_groups
 from engine.cache.kinds import CACHE_KINDS, VLLM
 from engine.cache.spec import CacheSpec
-from inspector.simulation.deployment import Deployment
+from inspector.predict.blocks.deployment import Deployment
 
 # What `Ready.device` holds where no model runs. They are part of the recording format.
 SIMULATED_DEVICE = "no model"

@@ -13,11 +13,11 @@ from engine.events import SlotRules
 from inspector.analysis.finding import Finding
 from inspector.analysis.fixes import FixEvaluator
 from inspector.diagnosis.miss_report import MissReport
-from inspector.prices import Counts, Pricing
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.replay import Admitted, Finished, Totals, replay
+from inspector.predict.keys import KeyedRequest
 from inspector.prompts.encoder import Encoder
-from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import Job
-from inspector.simulation.replay import Admitted, Finished, Totals, replay
+from inspector.prompts.prices import Counts, Pricing
 
 _DEFAULT_BLOCK = 16
 
@@ -65,27 +65,27 @@ def what_if(
     if any(not report.prompt.ids_in(other.cache.block_size) for report in reports):
         return "A hash trace cannot be cut finer than its own blocks, so this cache cannot be tried on it."
     fixes = tuple(fix for finding in findings for fix in finding.fixes)
-    before = FixEvaluator(reports, encoder, now.with_blocks(None)).jobs
-    after = FixEvaluator(reports, encoder, other.with_blocks(None)).fixed_jobs(fixes)
+    before = FixEvaluator(reports, encoder, now.with_blocks(None)).keyed_requests
+    after = FixEvaluator(reports, encoder, other.with_blocks(None)).fixed_requests(fixes)
     if after is None:
         return "The chat template refuses the fixed prompts."
     return WhatIf(_side(before, now, pricing), _side(after, other, pricing))
 
 
-def _side(jobs: Sequence[Job], deployment: Deployment, pricing: Pricing) -> Side:
+def _side(keyed_requests: Sequence[KeyedRequest], deployment: Deployment, pricing: Pricing) -> Side:
     fitting, counts, again = deployment.cache.fitting, dict[int, Counts](), dict[int, int]()
     taken = (
         replace(j, total_tokens=fitting(j.total_tokens))
-        for j in jobs
+        for j in keyed_requests
         if fitting(j.prompt.num_tokens) == j.prompt.num_tokens
     )
     for outcome in replay(taken, deployment, explained=False):
         if isinstance(outcome, Admitted):
-            counts[outcome.job.prompt.index] = Counts(outcome.job.prompt.num_tokens, outcome.cached_tokens)
+            counts[outcome.keyed.prompt.index] = Counts(outcome.keyed.prompt.num_tokens, outcome.cached_tokens)
         elif isinstance(outcome, Finished):
-            again[outcome.job.prompt.index] = outcome.recomputed_tokens
+            again[outcome.keyed.prompt.index] = outcome.recomputed_tokens
     shares = {}
-    for prompt in (job.prompt for job in jobs):
+    for prompt in (keyed.prompt for keyed in keyed_requests):
         own = counts.get(prompt.index, Counts(prompt.num_tokens))
         cost = pricing.cost(prompt.request, own)
         shares[prompt.index] = Totals(own.prompt, own.read, again.get(prompt.index, 0), cost=cost)

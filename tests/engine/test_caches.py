@@ -9,7 +9,7 @@ from engine import events as ev
 from engine.cache.keys import KeyChain, matchable_blocks, pack, root_key
 from engine.cache.spec import CacheSpec
 from engine.sequence import Sequence
-from inspector.simulation.server import SimulatedServer
+from inspector.predict.blocks.server import SimulatedServer
 from inspector.view.timeline import Timeline
 from inspector.view.validation import is_valid_event
 from tests.harness import BLOCK_KINDS

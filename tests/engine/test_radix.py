@@ -2,7 +2,7 @@ from engine.cache.keys import KeyChain, root_key
 from engine.cache.kinds import CACHE_KINDS
 from engine.cache.spec import CacheSpec
 from engine.sequence import Sequence
-from inspector.simulation.server import SimulatedServer
+from inspector.predict.blocks.server import SimulatedServer
 
 
 def radix(num_blocks):

@@ -12,8 +12,8 @@ from engine.cache.old_states import OldStates
 from engine.cache.spec import CacheSpec
 from engine.sequence import Sequence, SlotOptions
 from inspector.logs.request import Request, Tokens
-from inspector.simulation.clock import LoggedClock, LoggedSequence
-from inspector.simulation.server import SimulatedServer
+from inspector.predict.blocks.clock import LoggedClock, LoggedSequence
+from inspector.predict.blocks.server import SimulatedServer
 
 TEXT = list(range(100))
 

@@ -8,7 +8,7 @@ import msgpack
 import pytest
 import zmq
 
-from inspector.report.fleet_json import summary
+from inspector.report.monitor_json import summary
 from inspector.sources.attach.address import Address
 from inspector.sources.attach.endpoint import Endpoint
 from inspector.sources.attach.stream import Stream
@@ -31,7 +31,7 @@ def counts(state):
 @pytest.mark.parametrize("name", CAPTURES)
 def test_each_capture_ends_in_the_engines_own_state(rig, name):
     rig.publish(rig.attach(), capture(name))
-    state, truth = summary(rig.fleet), expected(name)
+    state, truth = summary(rig.monitor), expected(name)
     assert counts(state) == (truth["batches"], 0, truth["resident_blocks"], False)
     [source] = state["sources"]
     [cache] = source["caches"]
@@ -42,7 +42,7 @@ def test_each_capture_ends_in_the_engines_own_state(rig, name):
 
 def test_salts_and_adapters_are_told_apart(rig):
     rig.publish(rig.attach(), capture("vllm_0.35.0_lib"))
-    prompts = rig.fleet.sessions[0].timeline.live.prompts.values()
+    prompts = rig.monitor.caches[0].timeline.live.prompts.values()
     assert {(p.salt, p.queued.namespace) for p in prompts} == {
         (None, None),
         ("tenant-a", None),
@@ -50,30 +50,30 @@ def test_salts_and_adapters_are_told_apart(rig):
         (None, "sql-adapter"),
         ("tenant-a", "sql-adapter"),
     }
-    assert {"tenant", "evicted"} <= set(map(rig.fleet.sessions[0].cause_label, prompts))
+    assert {"tenant", "evicted"} <= set(map(rig.monitor.caches[0].cause_label, prompts))
 
 
 def test_we_can_bind_for_a_server_that_connects(rig, tmp_path):
-    rig.feed = Endpoint(rig.fleet, rig.context, Address("ipc://" + str(tmp_path / "k"), bind=True))
+    rig.feed = Endpoint(rig.monitor, rig.context, Address("ipc://" + str(tmp_path / "k"), bind=True))
     socket = rig.context.socket(zmq.XPUB)
     socket.connect(rig.feed.address.endpoint)
     rig.until(lambda: socket.poll(0))
     rig.publish(socket, capture(CHAT))
-    assert counts(summary(rig.fleet)) == (19, 0, 3, False)
+    assert counts(summary(rig.monitor)) == (19, 0, 3, False)
 
 
 def test_a_late_join_and_a_gap_make_the_picture_partial_until_a_clear(rig):
     socket, messages = rig.attach(), capture("vllm_0.35.0_lib")
     rig.publish(socket, messages[2:5])
-    assert (summary(rig.fleet)["missed_batches"], rig.fleet.sessions[0].timeline.live.incomplete) == (
+    assert (summary(rig.monitor)["missed_batches"], rig.monitor.caches[0].timeline.live.incomplete) == (
         0,
         "We joined after 2 batches.",
     )
     rig.publish(socket, messages[8:17])
-    state = summary(rig.fleet)
+    state = summary(rig.monitor)
     assert (state["missed_batches"], state["partial"], state["sources"][0]["unknown_removals"] > 0) == (3, True, True)
     rig.publish(socket, messages[17:])
-    assert counts(summary(rig.fleet)) == (20, 3, 23, False)
+    assert counts(summary(rig.monitor)) == (20, 3, 23, False)
 
 
 @pytest.mark.parametrize("with_topic", [False, True])
@@ -94,25 +94,25 @@ def test_the_replay_socket_fills_a_late_join_a_gap_and_a_restart(rig, with_topic
     kept += messages[5:]
     socket.send_multipart(messages[-1])
     rig.until(lambda: caught_up(24))
-    assert counts(summary(rig.fleet)) == (24, 0, 22, False)
+    assert counts(summary(rig.monitor)) == (24, 0, 22, False)
     # A new server's batches have new times.
     kept[:] = [frames(at, *msgpack.unpackb(message[2])[1]) for at, message in enumerate(messages[:3])]
     socket.send_multipart(kept[2])
     rig.until(lambda: caught_up(27))
-    assert counts(summary(rig.fleet)) == (27, 0, 9, False)
+    assert counts(summary(rig.monitor)) == (27, 0, 9, False)
 
 
 def test_a_replay_socket_that_does_not_answer_is_given_up_on(rig, monkeypatch):
     monkeypatch.setattr("inspector.sources.attach.endpoint._REPLAY_SILENCE_SECONDS", 0.05)
     _router, endpoint = rig.socket(zmq.ROUTER)
     rig.publish(rig.attach(replay=endpoint), capture(CHAT)[1:3])
-    assert summary(rig.fleet)["partial"]
+    assert summary(rig.monitor)["partial"]
 
 
 def test_a_restart_empties_the_picture_and_a_lost_connection_is_said(rig):
     socket = rig.attach()
     rig.publish(socket, [*capture("sglang_1.0.1_lib"), frames(0, stored([1, 2], range(32)))])
-    assert counts(summary(rig.fleet)) == (22, 0, 2, False)
+    assert counts(summary(rig.monitor)) == (22, 0, 2, False)
     socket.close()
     assert "Disconnected" in rig.until(rig.feed.trouble)
 
@@ -121,7 +121,7 @@ def test_a_restart_empties_the_picture_and_a_lost_connection_is_said(rig):
 def test_a_restart_behind_a_lost_connection_never_joins_two_caches_in_silence(rig, tmp_path, replay, restarted):
     endpoint, (router, replay_at) = f"ipc://{tmp_path}/k", rig.socket(zmq.ROUTER)
     kept = [frames(at, stored([at], [at] * 4)) for at in range(3)]
-    rig.feed = Endpoint(rig.fleet, rig.context, Address(endpoint, replay=replay_at if replay else None))
+    rig.feed = Endpoint(rig.monitor, rig.context, Address(endpoint, replay=replay_at if replay else None))
 
     def answering(done):
         if router.poll(0):
@@ -143,13 +143,13 @@ def test_a_restart_behind_a_lost_connection_never_joins_two_caches_in_silence(ri
             if restarted
             else [*kept, *(frames(at, stored([at], [at] * 4)) for at in range(3, 6))]
         )
-    state = summary(rig.fleet)
+    state = summary(rig.monitor)
     assert (state["resident_blocks"], state["partial"]) == ((4, True) if not replay else (1 if restarted else 6, False))
 
 
 def test_removals_of_blocks_from_before_we_joined_count_as_evictions(rig):
     rig.publish(rig.attach(), capture(CHAT)[10:16])
-    [cache] = summary(rig.fleet)["sources"][0]["caches"]
+    [cache] = summary(rig.monitor)["sources"][0]["caches"]
     assert (cache["evictions"], cache["median_lifetime_seconds"]) == (25, None)
 
 
@@ -179,7 +179,7 @@ def test_tiers_groups_byte_hashes_and_what_a_later_release_adds(rig):
         removed([two], medium="GPU"),
     ]
     rig.publish(rig.attach(), [frames(0, *events)])
-    [source] = summary(rig.fleet)["sources"]
+    [source] = summary(rig.monitor)["sources"]
     assert {cache["name"]: cache["resident_blocks"] for cache in source["caches"]} == {
         "main": 1,
         "CPU": 2,
@@ -200,21 +200,21 @@ def test_malformed_and_oversized_frames_are_counted_and_skipped(rig, monkeypatch
         [b"prefix-inspect", (77).to_bytes(8, "big"), msgpack.packb({"version": 9})],
     ]
     rig.publish(rig.attach(), [frames(0, stored([1], range(4))), *bad, frames(5, stored([2], range(4), 1))])
-    state = summary(rig.fleet)
+    state = summary(rig.monitor)
     assert (state["malformed"], *counts(state)) == (7, 2, 0, 2, True)
 
 
 def test_damaged_captures_never_raise_and_can_be_rewound(rig):
     rng = random.Random(0)
     for round_ in range(150):
-        session = rig.fleet.open(str(round_))
-        stream = Stream(rig.fleet, session)
+        watched = rig.monitor.open(str(round_))
+        stream = Stream(rig.monitor, watched)
         for topic, sequence, payload in capture(rng.choice(CAPTURES)):
             damaged = bytearray(payload)
             damaged[rng.randrange(len(damaged))] ^= 1 << rng.randrange(8) if rng.random() < 0.3 else 0
             stream.take([topic, sequence, bytes(damaged)])
-        assert session.timeline.at(session.timeline.end // 2).position == session.timeline.end // 2
-    assert summary(rig.fleet)["malformed"] > 20
+        assert watched.timeline.at(watched.timeline.end // 2).position == watched.timeline.end // 2
+    assert summary(rig.monitor)["malformed"] > 20
 
 
 def test_a_clock_at_the_front_is_found_from_events_alone(tokenizer):
@@ -227,7 +227,7 @@ def test_a_clock_at_the_front_is_found_from_events_alone(tokenizer):
         messages.append(frames(at, *events))
     rig.publish(rig.attach(), messages)
     rig.context.destroy(linger=0)
-    [finding] = summary(rig.fleet)["sources"][0]["caches"][0]["findings"]
+    [finding] = summary(rig.monitor)["sources"][0]["caches"][0]["findings"]
     assert (finding["kind"], finding["requests"]) == ("volatile_value", 11)
     assert "«09:00:00»" in finding["evidence"][0]
 
@@ -235,7 +235,7 @@ def test_a_clock_at_the_front_is_found_from_events_alone(tokenizer):
 def test_a_prefix_on_two_replicas_is_known_by_its_content_and_not_its_hash(rig):
     rig.publish(rig.attach(), [frames(0, stored([1, 2, 3], range(12)))])
     rig.publish(rig.attach(), [frames(0, stored([7, 8, 9], [*range(8), 0, 0, 0, 0]))])
-    assert (summary(rig.fleet)["resident_blocks"], summary(rig.fleet)["duplicated_blocks"]) == (6, 2)
+    assert (summary(rig.monitor)["resident_blocks"], summary(rig.monitor)["duplicated_blocks"]) == (6, 2)
 
 
 def attach_while_publishing(socket, messages, *arguments):

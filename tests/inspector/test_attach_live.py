@@ -3,7 +3,7 @@
 import msgpack
 import pytest
 
-from inspector.report.fleet_json import summary
+from inspector.report.monitor_json import summary
 from inspector.sources.attach import polling
 from inspector.sources.attach.address import Address
 from inspector.sources.attach.endpoint import Endpoint
@@ -16,14 +16,14 @@ from tests.servers import Rig, frames, http_server, removed, stored
 @pytest.fixture
 def followed(tokenizer):
     rig = Rig(tokenizer.name)
-    rig.fleet.compares_all = True
+    rig.monitor.compares_all = True
 
     def follow(name, **address):
         with (DATA / "live" / f"vllm_{name}.msgpack").open("rb") as file:
             batches = [[b"", at.to_bytes(8, "big"), one[-1]] for at, one in enumerate(msgpack.Unpacker(file))]
         rig.publish(rig.attach(**address), batches)
-        [found] = summary(rig.fleet)["sources"][-1]["caches"]
-        return found, rig.fleet.sessions[-1].timeline.live, " ".join(rig.fleet.take_warnings())
+        [found] = summary(rig.monitor)["sources"][-1]["caches"]
+        return found, rig.monitor.caches[-1].timeline.live, " ".join(rig.monitor.take_warnings())
 
     yield follow
     rig.context.destroy(linger=0)
@@ -59,7 +59,7 @@ def test_an_old_batch_that_comes_again_is_dropped(rig, replay, monkeypatch):
     rig.publish(socket, batches[:3])
     socket.send_multipart(batches[1])
     rig.publish(socket, batches[3:])
-    assert (summary(rig.fleet)["resident_blocks"], summary(rig.fleet)["partial"]) == (4, False)
+    assert (summary(rig.monitor)["resident_blocks"], summary(rig.monitor)["partial"]) == (4, False)
 
 
 def test_a_restart_with_another_size(rig, monkeypatch):
@@ -67,13 +67,13 @@ def test_a_restart_with_another_size(rig, monkeypatch):
     sizes, asked = [9], []
     with http_server(lambda request: (asked.append(1), request.reply(config(sizes[-1])))) as url:
         socket = rig.attach(num_blocks=8)
-        polling.Polling(rig.fleet, url, [rig.feed])
+        polling.Polling(rig.monitor, url, [rig.feed])
         rig.publish(socket, [frames(0, stored([1], range(4)))])
         rig.until(lambda: len(asked) > 2)
         sizes.append(21)
-        rig.until(lambda: rig.feed.stream.session.timeline.live.info.num_blocks == 20)
+        rig.until(lambda: rig.feed.stream.watched.timeline.live.info.num_blocks == 20)
         rig.publish(socket, [frames(0, stored(list(range(1, 13)), range(48)))])
-    [found] = summary(rig.fleet)["sources"][0]["caches"]
+    [found] = summary(rig.monitor)["sources"][0]["caches"]
     assert (found["resident_blocks"], found["num_blocks"]) == (12, 20)
 
 
@@ -83,9 +83,9 @@ def test_each_data_parallel_rank_has_its_share_of_the_blocks():
 
 
 def test_hints_name_the_true_cause(rig):
-    first = Endpoint(rig.fleet, rig.context, Address("tcp://127.0.0.1:*", bind=True))
+    first = Endpoint(rig.monitor, rig.context, Address("tcp://127.0.0.1:*", bind=True))
     taken = first._socket.last_endpoint.decode()
-    second = Endpoint(rig.fleet, rig.context, Address(taken, bind=None))
+    second = Endpoint(rig.monitor, rig.context, Address(taken, bind=None))
     second.lose_patience()
     assert "another attach" in second.trouble()
     assert "another attach" in cli("attach", taken, "--bind", "--json").stderr
@@ -96,6 +96,6 @@ def test_hints_name_the_true_cause(rig):
 def test_findings_that_lack_old_prompts_are_partial_and_churn_is_recent(rig, monkeypatch):
     monkeypatch.setattr(cache, "KEPT_PROMPTS", 3)
     rig.publish(rig.attach(), [frames(at, stored([at + 1], [at] * 4), removed([at + 1])) for at in range(5)])
-    view = rig.fleet.sessions[0].timeline.live
-    assert summary(rig.fleet)["sources"][0]["caches"][0]["partial"] == "Findings are of the last 3 of 5 prompts."
+    view = rig.monitor.caches[0].timeline.live
+    assert summary(rig.monitor)["sources"][0]["caches"][0]["partial"] == "Findings are of the last 3 of 5 prompts."
     assert view.churn(view.began + 10) > 0.4 > 1e-6 > view.churn(view.began + 600)

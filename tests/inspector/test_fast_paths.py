@@ -26,11 +26,11 @@ from inspector.logs.formats import plain_chat
 from inspector.logs.reader import read_logs
 from inspector.logs.records import ReadOptions, read_plain
 from inspector.logs.request import Request, Tokens
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.replay import admissions, totals
+from inspector.predict.keys import KeyMaker
 from inspector.prompts.prefix_index import shared_ids
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import JobMaker
-from inspector.simulation.replay import admissions, totals
 from tests.harness import BLOCK_KINDS, write_lines
 from tests.traffic import Writer, chat, system, user
 
@@ -140,7 +140,7 @@ def test_no_cut_is_made_at_a_token_that_depends_on_what_is_before_it():
 
 @pytest.mark.parametrize("size", [1, 3, 16])
 def test_keys_in_runs_and_the_unlimited_cache_equal_the_plain_ones(size, monkeypatch):
-    monkeypatch.setattr("inspector.simulation.token_tree._RECENT_BYTES", 300)
+    monkeypatch.setattr("inspector.predict.blocks.token_tree._RECENT_BYTES", 300)
     rng = random.Random(size)
     parts = [array("I", rng.choices([1, 2], k=rng.randint(1, 20))) for _ in range(5)]
     prompts = []
@@ -151,7 +151,7 @@ def test_keys_in_runs_and_the_unlimited_cache_equal_the_plain_ones(size, monkeyp
         )
         prompts.append(TokenizedRequest(request, own, sum(map(len, own)), rng.choice([array("I"), parts[0]]), "m"))
     unlimited = CacheSpec(size)
-    jobs = list(map(JobMaker(Deployment(unlimited)).of, prompts))
+    jobs = list(map(KeyMaker(Deployment(unlimited)).of, prompts))
     pairs = set()
     for job in jobs:
         plain = job.prompt.chain(size)
@@ -166,7 +166,7 @@ def test_keys_in_runs_and_the_unlimited_cache_equal_the_plain_ones(size, monkeyp
 
 @pytest.mark.parametrize("chained", [True, False])
 def test_a_traces_own_ids_tell_the_same_blocks_apart_as_hashes_do(chained):
-    rng, names, maker, pairs = random.Random(0), {}, JobMaker(Deployment(CacheSpec(8))), set()
+    rng, names, maker, pairs = random.Random(0), {}, KeyMaker(Deployment(CacheSpec(8))), set()
     for index in range(400):
         ids = rng.choices(range(4), k=rng.randint(0, 6))
         if chained:
@@ -270,7 +270,7 @@ def test_a_radix_caches_hits_are_counted_as_the_cache_itself_has_them():
     for _ in range(300):
         size, replicas = rng.choice([1, 2, 3]), rng.choice([1, 1, 2])
         deployment = Deployment(CacheSpec(size, 20 // size + rng.randint(1, 30), BLOCK_KINDS["radix"]), replicas)
-        maker, jobs = JobMaker(deployment), []
+        maker, jobs = KeyMaker(deployment), []
         for index in range(40):
             ids, reply = (array("I", rng.choices([1, 1, 1, 2], k=rng.randint(*span))) for span in ((1, 14), (0, 5)))
             request = Request(Tokens(()), index=index, salt=rng.choice([None, "a"]), after_clear=rng.random() < 0.02)
@@ -290,7 +290,7 @@ def test_a_template_is_still_kept_from_pythons_insides():
 def test_the_most_shared_prefixes_are_those_found_block_by_block():
     rng = random.Random(0)
     for _ in range(100):
-        maker, jobs = JobMaker(Deployment(CacheSpec(2))), []
+        maker, jobs = KeyMaker(Deployment(CacheSpec(2))), []
         for index in range(25):
             ids, reply = (array("I", rng.choices([1, 1, 1, 1, 2], k=rng.randint(1, most))) for most in (14, 5))
             jobs.append(maker.of(TokenizedRequest(Request(Tokens(()), index=index), (ids,), len(ids), reply, "m")))

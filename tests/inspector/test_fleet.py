@@ -10,16 +10,16 @@ from msgspec.structs import astuple, replace
 from engine.cache.spec import CacheSpec
 from inspector.analysis.run import predict
 from inspector.cli import replaying
+from inspector.config.server_choice import choose_server
+from inspector.config.settings import Settings
 from inspector.logs.log import Input, Log
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Request, Tokens
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.replay import totals
+from inspector.predict.blocks.routing import ROUTERS
+from inspector.predict.keys import KeyMaker
 from inspector.prompts.encoder import Encoder, TextOptions
-from inspector.server_choice import choose_server
-from inspector.settings import Settings
-from inspector.simulation.deployment import Deployment
-from inspector.simulation.jobs import JobMaker
-from inspector.simulation.replay import totals
-from inspector.simulation.routing import ROUTERS
 from tests.harness import BLOCK_KINDS, DATA, cli, per_request, report, write_lines
 from tests.traffic import Writer, chat, system, user
 
@@ -51,11 +51,11 @@ def test_every_uncached_token_is_in_exactly_one_line(records, rules, size, spare
 
     # Each of the cache's lines is what another replay wins back.
     def cached(requests, **changes):
-        jobs = list(map(JobMaker(options).of, Encoder(TextOptions()).encode_all(requests)))
+        jobs = list(map(KeyMaker(options).of, Encoder(TextOptions()).encode_all(requests)))
         return totals(jobs, replace(options, **changes)).cached_tokens
 
     ledger = analysis.ledger
-    unlimited = list(map(JobMaker(options).of, Encoder(TextOptions()).encode_all(requests)))
+    unlimited = list(map(KeyMaker(options).of, Encoder(TextOptions()).encode_all(requests)))
     assert ledger.absent == 0
     if router != "sticky":
         kept = totals(unlimited, options.with_blocks(None)).cached_tokens
@@ -104,7 +104,7 @@ def test_the_curve_is_within_a_point_of_exact_replays(name, rules, replicas):
     log = read_logs([str(DATA / f"{name}.jsonl.gz")])
     encoder, options = Encoder(TextOptions(), log), Deployment(CacheSpec(16, None, BLOCK_KINDS[rules]), replicas)
     analysis = predict(log, encoder, options)
-    jobs = list(map(JobMaker(options).of, (outcome.prompt for outcome in analysis.reports.values())))
+    jobs = list(map(KeyMaker(options).of, (outcome.prompt for outcome in analysis.reports.values())))
     capacity = analysis.capacity
     assert capacity.ceiling == pytest.approx(analysis.hit_rate)
     for blocks, rate in capacity.curve:

@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from engine.config import EngineConfig
+from inspector.config.server_choice import choose_server
+from inspector.config.settings import Settings
 from inspector.logs.reader import read_logs
 from inspector.logs.samples import sample_path
 from inspector.prompts.encoder import Encoder, TextOptions
-from inspector.server_choice import choose_server
-from inspector.settings import Settings
 from inspector.sources.backends import CacheOnly
 from inspector.sources.recorder import Recorder
 from inspector.sources.sender import Sender
@@ -43,11 +43,11 @@ def watched(folder, path, num_blocks, cache="vllm", template=None, **more):
     settings = Settings(num_blocks=num_blocks, cache=cache, chat_template=template, **more)
     backend = CacheOnly(EngineConfig(), choose_server(settings, log).deployment, log.trace_block_size)
     sender = Sender(backend, Encoder(TextOptions(chat_template=template), log), log, max_tokens=1, interval=0)
-    sender.fleet.recorder = Recorder(str(folder / "watch.rec"))
+    sender.monitor.recorder = Recorder(str(folder / "watch.rec"))
     sender.start()
-    while sender.fleet.pump():
+    while sender.monitor.pump():
         pass
-    sender.fleet.close()
+    sender.monitor.close()
     return agreed(folder, folder / "watch.rec", path, *settings.as_options())
 
 

@@ -10,9 +10,9 @@ import pytest
 from engine.config import EngineConfig
 from inspector.logs.demo_traffic import demo_traffic
 from inspector.prompts.encoder import Encoder, TextOptions
-from inspector.report.fleet_json import summary
+from inspector.report.monitor_json import summary
 from inspector.sources.backends import CacheOnly
-from inspector.sources.fleet import Fleet
+from inspector.sources.monitor import Monitor
 from inspector.sources.playback import Playback
 from inspector.sources.recorder import Recorder
 from inspector.sources.sender import Sender
@@ -23,40 +23,40 @@ FIXTURE = DATA / "recording_v1.rec"
 
 
 def played(path):
-    fleet = Fleet(Encoder(TextOptions()), decodes=False)
-    Playback(fleet, str(path))
-    while fleet.pump():
+    monitor = Monitor(Encoder(TextOptions()), decodes=False)
+    Playback(monitor, str(path))
+    while monitor.pump():
         pass
-    return fleet
+    return monitor
 
 
 def recording_tour(path):
     sender = Sender(
         CacheOnly(EngineConfig(num_blocks=48)), Encoder(TextOptions()), demo_traffic(), max_tokens=1, interval=0
     )
-    sender.fleet.recorder = Recorder(str(path))
+    sender.monitor.recorder = Recorder(str(path))
     sender.start()
     return sender
 
 
 def test_a_replay_has_the_same_moments_causes_and_text_and_needs_no_model(tmp_path, monkeypatch):
     sender = recording_tour(tmp_path / "r")
-    while sender.fleet.pump():
+    while sender.monitor.pump():
         pass
-    sender.fleet.close()
+    sender.monitor.close()
     monkeypatch.delattr("engine.text.store.load_tokenizer")
-    live, again = sender.session, played(tmp_path / "r").sessions[0]
+    live, again = sender.watched, played(tmp_path / "r").caches[0]
     assert again.timeline.end == live.timeline.end
-    for session in (live, again):
-        session.confirm_causes()
+    for watched in (live, again):
+        watched.confirm_causes()
     for position in (30, 111, live.timeline.end):
-        before, after = (session.timeline.at(position) for session in (live, again))
+        before, after = (watched.timeline.at(position) for watched in (live, again))
         assert before.pool.blocks == after.pool.blocks
         assert list(map(live.cause_label, before.prompts.values())) == list(
             map(again.cause_label, after.prompts.values())
         )
     assert "support assistant" in again.text(after.prompts[1].token_ids)
-    assert summary(played(tmp_path / "r")) == summary(sender.fleet)
+    assert summary(played(tmp_path / "r")) == summary(sender.monitor)
 
 
 def test_the_version_1_fixture_opens_whole():
@@ -75,9 +75,9 @@ def test_a_file_cut_anywhere_opens_up_to_its_last_whole_batch(tmp_path):
     whole, cut, batches = FIXTURE.read_bytes(), tmp_path / "cut", []
     for length in range(100, len(whole), len(whole) // 25):
         cut.write_bytes(whole[:length])
-        fleet = played(cut)
-        batches.append(sum(stats.batches for stats in fleet.streams))
-        assert not any(stats.malformed for stats in fleet.streams)
+        monitor = played(cut)
+        batches.append(sum(stats.batches for stats in monitor.streams))
+        assert not any(stats.malformed for stats in monitor.streams)
     assert batches == sorted(batches)
     assert (batches[0], batches[-1] > 20) == (0, True)
     result = cli("replay", cut, "--json")
@@ -120,9 +120,9 @@ def test_a_full_disk_stops_the_recording_aloud_and_nothing_else(tmp_path):
         close = write
 
     sender = recording_tour(tmp_path / "r")
-    sender.fleet.recorder._file.close()
-    sender.fleet.recorder._file = Full()
-    while sender.fleet.pump():
+    sender.monitor.recorder._file.close()
+    sender.monitor.recorder._file = Full()
+    while sender.monitor.pump():
         pass
-    [warning] = sender.fleet.take_warnings()
-    assert ("No space left" in warning, sender.session.timeline.live.num_prompts) == (True, 31)
+    [warning] = sender.monitor.take_warnings()
+    assert ("No space left" in warning, sender.watched.timeline.live.num_prompts) == (True, 31)

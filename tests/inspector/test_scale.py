@@ -13,9 +13,9 @@ import pytest
 
 from engine.errors import WorkError
 from inspector.analysis.losses import Losses
-from inspector.progress import Meter
-from inspector.spool import spooled
-from inspector.workers import Workers
+from inspector.runtime.progress import Meter
+from inspector.runtime.spool import spooled
+from inspector.runtime.workers import Workers
 from tests.harness import cli, per_request, report, write_lines
 from tests.traffic import Writer, assistant, chat, system, user
 
@@ -40,9 +40,9 @@ def chats(requests, clock_from=None, **extra):
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr("inspector.logs.files.pieces.PIECE_CHARS", 50_000)
-    monkeypatch.setattr("inspector.spool._PACK_ITEMS", 70)
-    monkeypatch.setattr("inspector.spool._APPENDED", 50)
-    monkeypatch.setattr("inspector.scratch._IN_MEMORY", 1000)
+    monkeypatch.setattr("inspector.runtime.spool._PACK_ITEMS", 70)
+    monkeypatch.setattr("inspector.runtime.spool._APPENDED", 50)
+    monkeypatch.setattr("inspector.runtime.scratch._IN_MEMORY", 1000)
 
 
 @pytest.fixture
@@ -184,7 +184,7 @@ def test_a_cluster_gives_the_same_report_even_if_a_worker_dies(untidy, long_from
         assert (tmp_path / "died").exists()
         with Workers(cluster=cluster.scheduler_address) as workers:
             client.retire_workers(list(client.nthreads()))
-            monkeypatch.setattr("inspector.workers._CONNECT_SECONDS", 0.2)
+            monkeypatch.setattr("inspector.runtime.workers._CONNECT_SECONDS", 0.2)
             with pytest.raises(WorkError, match="its workers went away"):
                 list(workers.map(abs, [1]))
 
@@ -225,7 +225,7 @@ def test_no_process_and_no_file_outlives_a_run_that_is_ended(number, target, cod
 
 def test_progress_has_the_stage_the_rate_and_the_time_left(monkeypatch):
     shown, times = [], iter([0, 10])
-    monkeypatch.setattr("inspector.progress.time.monotonic", lambda: next(times))
+    monkeypatch.setattr("inspector.runtime.progress.time.monotonic", lambda: next(times))
     Meter(shown.append, "Replaying").at(2500, 0.25)
     assert shown == ["Replaying", "Replaying: 2,500 requests, 250 a second, 25% done, 30 s left"]
 

@@ -14,7 +14,7 @@ import openai
 import psutil
 import pytest
 
-from inspector.report.fleet_json import summary
+from inspector.report.monitor_json import summary
 from inspector.sources.attach.address import Address
 from inspector.sources.attach.discovery import discover
 from inspector.sources.attach.endpoint import Endpoint
@@ -162,8 +162,8 @@ def test_a_full_queue_gives_429_and_a_hang_up_frees_its_blocks(server):
 
 
 def test_32_clients_with_hang_ups_through_a_proxy_leave_every_refcount_at_zero(server, rig, tiny_model, tmp_path):
-    feed = Endpoint(rig.fleet, rig.context, Address(server.events))
-    live = feed.stream.session.timeline.live
+    feed = Endpoint(rig.monitor, rig.context, Address(server.events))
+    live = feed.stream.watched.timeline.live
     rig.until(lambda: live.info)
 
     def converse(number):
@@ -182,13 +182,13 @@ def test_32_clients_with_hang_ups_through_a_proxy_leave_every_refcount_at_zero(s
     assert (live.pool.in_use, metric(server, "vllm:kv_cache_usage_perc")) == (0, 0)
     assert {"cancelled", "length"} <= {prompt.status for prompt in live.prompts.values()}
     assert (
-        summary(rig.fleet)["malformed"],
+        summary(rig.monitor)["malformed"],
         report(tmp_path / "log", "--model", tiny_model, "--strict")["requests"],
     ) == (0, 96)
     # One that joins now, by the HTTP address, gets the same picture from a snapshot.
     late = json.loads(cli("attach", server.url, "--json", "--duration", 1.5).stdout)
     assert (late["resident_blocks"], late["partial"]) == (metric(server, "prefix_inspect:cached_blocks"), False)
-    assert late["resident_blocks"] == summary(rig.fleet)["resident_blocks"]
+    assert late["resident_blocks"] == summary(rig.monitor)["resident_blocks"]
 
 
 def test_attach_follows_a_restart_and_a_dead_engine_ends_the_server(tiny_model, rig, tmp_path):
@@ -198,16 +198,16 @@ def test_attach_follows_a_restart_and_a_dead_engine_ends_the_server(tiny_model, 
         with serve("--model", tiny_model, "--alias", "*", "--port", port) as process:
             port = process.url.rpartition(":")[2]
             if live is None:
-                feed = Endpoint(rig.fleet, rig.context, *discover(process.url, may_bind=False))
-                Polling(rig.fleet, process.url, [feed])
-                live = feed.stream.session.timeline.live
+                feed = Endpoint(rig.monitor, rig.context, *discover(process.url, may_bind=False))
+                Polling(rig.monitor, process.url, [feed])
+                live = feed.stream.watched.timeline.live
             rig.until(lambda live=live: live.info and not live.pool.num_idle)
             ask(client(process))
             rig.until(lambda run=run, live=live: live.num_prompts == run and not live.active)
             [engine] = psutil.Process(process.pid).children()
             os.kill(engine.pid, signal.SIGKILL)
             assert (process.wait(), "The engine was killed" in process.errors()) == (2, True)
-    assert (list(live.prompts), summary(rig.fleet)["malformed"]) == ([1, 2], 0)
+    assert (list(live.prompts), summary(rig.monitor)["malformed"]) == ([1, 2], 0)
 
 
 def test_a_port_in_use_and_a_bad_key_are_explained():

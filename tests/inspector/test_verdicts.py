@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from inspector.config.server_choice import predict
+from inspector.config.settings import Settings
 from inspector.prompts.encoder import Encoder
-from inspector.server_choice import predict
-from inspector.settings import Settings
 from inspector.view.findings import rank
 from tests.harness import DATA, cli, read_lines, report, write_lines
 from tests.traffic import Writer, chat, system, user

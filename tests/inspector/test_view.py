@@ -18,17 +18,17 @@ from inspector.view.export import export
 from inspector.view.prefix_tree import build
 from inspector.view.prompts import PromptView
 from inspector.view.series import Series
-from inspector.view.session import Pool, Session, StreamStats
 from inspector.view.timeline import Timeline
+from inspector.view.watched_cache import CacheId, StreamStats, WatchedCache
 from tests.harness import AuditRunner, Harness
 
 
 def listening(tokenizer, memory=FOR_A_STREAM, **config):
     config = EngineConfig(**{"block_size": 8, "num_blocks": 32, "max_batch_tokens": 4, **config})
     runner = AuditRunner(config)
-    session = Session(StreamStats(""), Pool(), Encoder(TextOptions()), memory, decodes=False)
-    harness = Harness(config, runner, tokenizer, session.timeline)
-    harness.runner, harness.session = runner, session
+    watched = WatchedCache(StreamStats(""), CacheId(), Encoder(TextOptions()), memory, decodes=False)
+    harness = Harness(config, runner, tokenizer, watched.timeline)
+    harness.runner, harness.watched = runner, watched
     return harness
 
 
@@ -41,7 +41,7 @@ def test_a_block_that_was_never_stored_is_not_called_evicted(h):
     cancelled = h.submit(range(100, 120))
     h.engine.step()
     h.engine.cancel(cancelled.id)
-    assert h.session.cause_label(h.run(range(100, 120))) == "absent"
+    assert h.watched.cause_label(h.run(range(100, 120))) == "absent"
 
 
 def test_a_block_that_a_failed_step_took_back_is_not_called_evicted(h):
@@ -49,13 +49,13 @@ def test_a_block_that_a_failed_step_took_back_is_not_called_evicted(h):
     h.engine.step()
     h.runner.fail_next = True
     h.drain()
-    assert h.session.cause_label(h.run(range(100, 120))) == "absent"
+    assert h.watched.cause_label(h.run(range(100, 120))) == "absent"
 
 
 @pytest.mark.parametrize("rush", [False, True])
 def test_an_eviction_behind_a_hit_is_a_cause_too_even_in_a_rush(h, rush):
     if rush:
-        h.session.attribution.budget = TimeBudget(0, 0)
+        h.watched.attribution.budget = TimeBudget(0, 0)
     h.run(range(1000, 1161))
     h.run(range(2000, 2161))
     report = h.run(range(1000, 1161)).report
@@ -67,9 +67,9 @@ def test_an_eviction_behind_a_hit_is_a_cause_too_even_in_a_rush(h, rush):
 
 def test_a_value_at_the_front_is_found_from_ids_alone(h):
     prompts = [h.run([at, *range(100, 200)]) for at in (1, 2)]
-    assert list(map(h.session.cause_label, prompts)) == ["cold", "…"]
-    h.session.confirm_causes()
-    assert list(map(h.session.cause_label, prompts)) == ["cold", "value"]
+    assert list(map(h.watched.cause_label, prompts)) == ["cold", "…"]
+    h.watched.confirm_causes()
+    assert list(map(h.watched.cause_label, prompts)) == ["cold", "value"]
 
 
 def test_one_matched_block_of_many_does_not_make_a_hits_first_token_time(h):

@@ -3,7 +3,7 @@
 import re
 
 from inspector.diagnosis.cause import Cause, Effect, Fix, Stage, Traffic
-from inspector.diagnosis.document import SYSTEM_ROLES, rewrite, slots
+from inspector.diagnosis.document import SYSTEM_ROLES, rewrite, text_fields
 from inspector.diagnosis.excerpt import excerpts
 from inspector.logs.formats.openai_chat import BILLING_HEADER
 from inspector.logs.request import Prompt
@@ -31,7 +31,7 @@ def detect(old: str, new: str, where: str) -> Cause | None:
 
 def _strip(traffic: Traffic) -> list[Prompt]:
     return [
-        rewrite(r.prompt, {s: _HEADER.sub("", s.text) for s in slots(r.prompt) if s.role in SYSTEM_ROLES})
+        rewrite(r.prompt, {s: _HEADER.sub("", s.text) for s in text_fields(r.prompt) if s.role in SYSTEM_ROLES})
         for r in traffic.requests
     ]
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from engine.text.memo import by_text
 from inspector.diagnosis.cause import Cause, Effect, Fix, Stage, Traffic
 from inspector.diagnosis.difference import Difference
-from inspector.diagnosis.document import Slot, rewrite, slots, squeeze
+from inspector.diagnosis.document import TextField, rewrite, squeeze, text_fields
 from inspector.diagnosis.excerpt import excerpts
 from inspector.logs.request import Prompt
 
@@ -34,7 +34,7 @@ _ALIKE = 6
 
 
 class _Item(Struct, frozen=True):
-    slot: Slot
+    text_field: TextField
     start: int
     end: int
     key: str
@@ -42,23 +42,32 @@ class _Item(Struct, frozen=True):
 
 def detect(difference: Difference) -> Cause | None:
     old, new = difference.old, difference.new
-    if new.slot.role in ("assistant", "tool") or old.slot.role != new.slot.role:
+    if new.text_field.role in ("assistant", "tool") or old.text_field.role != new.text_field.role:
         return None
-    nears = [_near(side.slots, side.slot) for side in (old, new)]
+    nears = [_near(side.text_fields, side.text_field) for side in (old, new)]
     for level in range(len(_SEPARATORS)):
         # A message's own text can be a list; several messages can only be one as wholes.
-        before, after = ([key for slot in near for key in _KEYS[level](slot.text)] for near in nears)
+        before, after = ([key for text_field in near for key in _KEYS[level](text_field.text)] for near in nears)
         if moved := moved_items(before, after):
-            lettered = any((label := _LABEL.match(line)) and label["letter"] for line in new.slot.text.splitlines())
+            lettered = any(
+                (label := _LABEL.match(line)) and label["letter"] for line in new.text_field.text.splitlines()
+            )
             title, advice = "The same items, in another order", _ADVICE + _CHOICES * lettered
-            evidence = excerpts(old.slot.text, new.slot.text)
+            evidence = excerpts(old.text_field.text, new.text_field.text)
             return Cause(
-                "unstable_order", new.slot.where, title, advice, evidence, (_FIXES[level],), moved, may_be_chance=True
+                "unstable_order",
+                new.text_field.where,
+                title,
+                advice,
+                evidence,
+                (_FIXES[level],),
+                moved,
+                may_be_chance=True,
             )
     return None
 
 
-def _near(every: Sequence[Slot], first: Slot) -> list[Slot]:
+def _near(every: Sequence[TextField], first: TextField) -> list[TextField]:
     """The run of slots of one role that `first` is in."""
     start = end = every.index(first)
     while start and every[start - 1].role == first.role:
@@ -89,16 +98,16 @@ def _out_of_order(before: list[str], after: list[str], among: set[str]) -> froze
     return frozenset(key for a, b in pairs if a != b for key in (a, b))
 
 
-def _items(among: Sequence[Slot], level: int) -> list[_Item]:
+def _items(among: Sequence[TextField], level: int) -> list[_Item]:
     items = []
-    for slot in among:
+    for text_field in among:
         start = 0
-        gaps = [gap.span() for gap in _SEPARATORS[level].finditer(slot.text)] if level else []
-        for end, following in [*gaps, (len(slot.text), 0)]:
-            label = _LABEL.match(slot.text, start, end)
+        gaps = [gap.span() for gap in _SEPARATORS[level].finditer(text_field.text)] if level else []
+        for end, following in [*gaps, (len(text_field.text), 0)]:
+            label = _LABEL.match(text_field.text, start, end)
             start = label.end() if label else start
-            if text := slot.text[start:end].rstrip():
-                items.append(_Item(slot, start, start + len(text), _squeezed(text)))
+            if text := text_field.text[start:end].rstrip():
+                items.append(_Item(text_field, start, start + len(text), _squeezed(text)))
             start = following
     return items
 
@@ -113,7 +122,7 @@ def _keys(level: int, text: str) -> list[str]:
     # From single lines on, a line's items are its own, and the lines that did not change are known already.
     if level >= _BY_LINE and "\n" in text:
         return [key for line in text.split("\n") for key in _KEYS[level](line)]
-    return [item.key for item in _items([Slot("", "", text)], level)]
+    return [item.key for item in _items([TextField("", "", text)], level)]
 
 
 def _fix(level: int, traffic: Traffic) -> list[Prompt]:
@@ -125,7 +134,7 @@ def _fix(level: int, traffic: Traffic) -> list[Prompt]:
     first_orders: dict[frozenset[str], list[str]] = {}
     fixed = []
     for request, found in zip(traffic.requests, lists, strict=True):
-        texts: dict[Slot, str] = {}
+        texts: dict[TextField, str] = {}
         for places in found:
             items = {item.key: item for item in places}
             # Sorting would part such labels from their items. The same items can only be put back as they first were.
@@ -134,15 +143,20 @@ def _fix(level: int, traffic: Traffic) -> list[Prompt]:
             ordered = [items[key] for key in first_orders.setdefault(frozenset(items), order)]
             # From the end, so that the offsets before stay true.
             for place, item in zip(places[::-1], ordered[::-1], strict=True):
-                text = texts.get(place.slot, place.slot.text)
-                texts[place.slot] = text[: place.start] + item.slot.text[item.start : item.end] + text[place.end :]
+                text = texts.get(place.text_field, place.text_field.text)
+                texts[place.text_field] = (
+                    text[: place.start] + item.text_field.text[item.start : item.end] + text[place.end :]
+                )
         fixed.append(rewrite(request.prompt, texts))
     return fixed
 
 
 def _lists(prompt: Prompt, level: int, moved: frozenset[str]) -> Iterator[list[_Item]]:
     """In each run of one role's slots, the items from the first that was seen to move to the last."""
-    for role, run in groupby((slot for slot in slots(prompt) if slot.editable), key=lambda slot: slot.role):
+    for role, run in groupby(
+        (text_field for text_field in text_fields(prompt) if text_field.editable),
+        key=lambda text_field: text_field.role,
+    ):
         items = [] if role in ("assistant", "tool") else _items(list(run), level)
         times = Counter(item.key for item in items)
         marked = [at for at, item in enumerate(items) if item.key in moved and times[item.key] == 1]

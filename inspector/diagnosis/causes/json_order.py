@@ -2,16 +2,16 @@
 
 from inspector.diagnosis.cause import Cause, Effect, Fix, Stage, Traffic
 from inspector.diagnosis.difference import Difference
-from inspector.diagnosis.document import rewrite, slots
+from inspector.diagnosis.document import rewrite, text_fields
 from inspector.diagnosis.excerpt import excerpts, shared_start
 from inspector.diagnosis.json_values import canonical, json_at, json_spans
 from inspector.logs.request import Prompt
 
 
 def detect(difference: Difference) -> Cause | None:
-    old, new = difference.old.slot, difference.new.slot
+    old, new = difference.old.text_field, difference.new.text_field
     at = shared_start(old.text, new.text)
-    before, after = (json_at(slot.text, at) for slot in (old, new))
+    before, after = (json_at(text_field.text, at) for text_field in (old, new))
     if not (before and after and canonical(before.value) == canonical(after.value)):
         return None
     evidence = excerpts(old.text, new.text)
@@ -35,7 +35,14 @@ def _as_first_written(traffic: Traffic) -> list[Prompt]:
         return "".join([*parts, text[done:]])
 
     return [
-        rewrite(r.prompt, {slot: fixed(slot.text) for slot in slots(r.prompt) if slot.role != "assistant"})
+        rewrite(
+            r.prompt,
+            {
+                text_field: fixed(text_field.text)
+                for text_field in text_fields(r.prompt)
+                if text_field.role != "assistant"
+            },
+        )
         for r in traffic.requests
     ]
 

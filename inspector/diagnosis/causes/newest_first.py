@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from inspector.diagnosis.cause import Effect, Fix, Stage, Traffic
 from inspector.diagnosis.difference import Difference
-from inspector.diagnosis.document import list_marker, rewrite, slots, squeeze
+from inspector.diagnosis.document import list_marker, rewrite, squeeze, text_fields
 from inspector.logs.request import Prompt
 
 # A line with those that are indented under it. Its number belongs to its place, and stays there.
@@ -14,7 +14,7 @@ _ENTRY = re.compile(r"^(?:\d{1,3}[.)] )?(?P<text>\S.*(?:\n[ \t]+\S.*)*)", re.MUL
 
 def entries(difference: Difference) -> frozenset[str]:
     """The list's entries, as notes for the fix. Empty unless new ones stand above all that it had."""
-    old, new = (list(_ENTRY.finditer(side.slot.text)) for side in (difference.old, difference.new))
+    old, new = (list(_ENTRY.finditer(side.text_field.text)) for side in (difference.old, difference.new))
     old_keys, new_keys = (list(map(_key, side)) for side in (old, new))
     top = sum(takewhile(bool, map(str.__eq__, old_keys, new_keys)))
     if top == len(old) or old_keys[top] not in new_keys[top:] or not (marker := _marker(old[top])):
@@ -46,7 +46,10 @@ def _reverse(text: str, noted: frozenset[str]) -> str:
 
 def _oldest_first(traffic: Traffic) -> list[Prompt]:
     prompts = (request.prompt for request in traffic.requests)
-    return [rewrite(p, {slot: _reverse(slot.text, traffic.notes) for slot in slots(p)}) for p in prompts]
+    return [
+        rewrite(p, {text_field: _reverse(text_field.text, traffic.notes) for text_field in text_fields(p)})
+        for p in prompts
+    ]
 
 
 OLDEST_FIRST = Fix(_oldest_first, Stage.NORMALISE, Effect.REORDERS)

@@ -10,12 +10,16 @@ def detect(difference: Difference) -> Cause | None:
     old, new = difference.old, difference.new
     # What was sent goes on where the new prompt does: the text before it is simply gone.
     dropped = new.kept[0] and not old.kept[0] and len(old.first_change) >= LEAST_RUN
-    if new.slot.role in SYSTEM_ROLES or new.slot is not new.slots[-1] or not (dropped and _grew(difference)):
+    if (
+        new.text_field.role in SYSTEM_ROLES
+        or new.text_field is not new.text_fields[-1]
+        or not (dropped and _grew(difference))
+    ):
         return None
     title = "Earlier text is dropped from the prompt"
     advice = "Only append to a prompt; when it must shrink, trim it in rare, large steps."
-    evidence = excerpts(old.slot.text, new.slot.text)
-    return Cause("history_rewritten", new.slot.where, title, advice, evidence, may_be_chance=True, trims=True)
+    evidence = excerpts(old.text_field.text, new.text_field.text)
+    return Cause("history_rewritten", new.text_field.where, title, advice, evidence, may_be_chance=True, trims=True)
 
 
 def _grew(difference: Difference) -> bool:

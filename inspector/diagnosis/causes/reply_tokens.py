@@ -5,7 +5,7 @@ from inspector.diagnosis.causes.resent import AS_GENERATED
 from inspector.diagnosis.document import squeeze
 from inspector.diagnosis.excerpt import Excerpt, excerpts, shared_start
 from inspector.diagnosis.token_break import TokenBreak
-from inspector.wording import visible
+from inspector.runtime.wording import visible
 
 # The tokens after the break whose text is compared, and those of them that are quoted.
 _COMPARED = 12

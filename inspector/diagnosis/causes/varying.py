@@ -31,9 +31,9 @@ def detect(difference: Difference) -> Cause:
     old, new = difference.old, difference.new
     changes = [side.rest[0][1].text if difference.tail else side.first_change for side in (old, new)]
     size = max(map(len, changes))
-    following = [(slot, piece) for (slot, piece), kept in zip(new.rest, new.kept, strict=True) if kept]
-    if new.slot.role in SYSTEM_ROLES:
-        is_value = size <= LONG_TEXT or not any(slot is new.slot for slot, _ in following)
+    following = [(text_field, piece) for (text_field, piece), kept in zip(new.rest, new.kept, strict=True) if kept]
+    if new.text_field.role in SYSTEM_ROLES:
+        is_value = size <= LONG_TEXT or not any(text_field is new.text_field for text_field, _ in following)
     else:
         # With a question of its own at the end, what varies at the front is not the question.
         asks_later = not new.kept[-1] and not old.kept[-1] and size <= _ONE_LINE
@@ -45,7 +45,7 @@ def detect(difference: Difference) -> Cause:
     advice = "Put the fixed text first and the changing text after it: KV is valid only where it was computed."
     found = Cause(
         "content_moved",
-        new.slot.where,
+        new.text_field.where,
         title,
         advice,
         evidence,
@@ -64,7 +64,7 @@ def detect(difference: Difference) -> Cause:
     if not is_value:
         return found
     name = value_name_of(evidence)
-    advice = value_advice(name, "the prompt" if new.slot.role == RAW else "the last message")
+    advice = value_advice(name, "the prompt" if new.text_field.role == RAW else "the last message")
     return replace(
         found, kind="volatile_value", title=title_of(name), advice=advice, fixes=(MOVE_VALUE,), value_name=name
     )
@@ -72,7 +72,7 @@ def detect(difference: Difference) -> Cause:
 
 def _is_an_entry(difference: Difference) -> bool:
     """Whether the prompt only gained lines that begin like the one before them, as a list of steps does."""
-    added, text = difference.new.first_change, difference.new.slot.text
+    added, text = difference.new.first_change, difference.new.text_field.text
     if difference.old.changed or not list_marker(added):
         return False
     return list_marker(text[: text.find(added)].rstrip().rpartition("\n")[2]) == list_marker(added)
@@ -81,7 +81,9 @@ def _is_an_entry(difference: Difference) -> bool:
 def _quoted(side: Side) -> str:
     """What differs, with some of the stable text after it. Where several lines differ, the first is evidence enough."""
     first = side.changed[:1] if side.changed and side.changed[0].text.endswith("\n") else side.changed
-    following = [piece.text for slot, piece in side.rest[len(first) : len(first) + 3] if slot is side.slot]
+    following = [
+        piece.text for text_field, piece in side.rest[len(first) : len(first) + 3] if text_field is side.text_field
+    ]
     if len(first) < len(side.changed):
         return first[0].text + "…"
     return "".join([*(piece.text for piece in first), *following])
@@ -90,10 +92,11 @@ def _quoted(side: Side) -> str:
 def _varying(own: Side, other: Side, tail: int) -> frozenset[str]:
     """Its own pieces, in the message where it parts, that have stable text somewhere after them."""
     theirs = {piece.key for _, piece in other.rest}
-    system = own.slot.role in SYSTEM_ROLES
+    system = own.text_field.role in SYSTEM_ROLES
     end = max((at for at, kept in enumerate(own.kept) if kept), default=1 if tail else 0)
     return frozenset(
         piece.key
-        for slot, piece in own.rest[: None if system else end]
-        if piece.key not in theirs and (slot.role in SYSTEM_ROLES if system else slot.message == own.slot.message)
+        for text_field, piece in own.rest[: None if system else end]
+        if piece.key not in theirs
+        and (text_field.role in SYSTEM_ROLES if system else text_field.message == own.text_field.message)
     )

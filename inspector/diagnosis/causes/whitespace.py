@@ -5,7 +5,7 @@ import unicodedata
 
 from inspector.diagnosis.cause import Cause, Effect, Fix, Stage, Traffic
 from inspector.diagnosis.difference import Difference
-from inspector.diagnosis.document import rewrite, slots, squeeze
+from inspector.diagnosis.document import rewrite, squeeze, text_fields
 from inspector.diagnosis.excerpt import excerpts, shared_start
 from inspector.logs.request import Prompt
 
@@ -14,7 +14,7 @@ _AGREEMENT = 40
 
 
 def detect(difference: Difference) -> Cause | None:
-    old, new = difference.old.slot, difference.new.slot
+    old, new = difference.old.text_field, difference.new.text_field
     if old.role != new.role or old.text == new.text:
         return None
     start = shared_start(old.text, new.text)
@@ -37,12 +37,14 @@ def _as_first_spaced(traffic: Traffic) -> list[Prompt]:
     fixed = []
     for request in traffic.requests:
         texts = {
-            slot: _normal(slot.text) if slot.where in traffic.notes else first.setdefault(squeeze(slot.text), slot.text)
-            for slot in slots(request.prompt)
+            text_field: _normal(text_field.text)
+            if text_field.where in traffic.notes
+            else first.setdefault(squeeze(text_field.text), text_field.text)
+            for text_field in text_fields(request.prompt)
         }
         fixed.append(rewrite(request.prompt, texts))
-        for slot in slots(request.prompt, request.output)[len(texts) :]:
-            first.setdefault(squeeze(slot.text), slot.text)
+        for text_field in text_fields(request.prompt, request.output)[len(texts) :]:
+            first.setdefault(squeeze(text_field.text), text_field.text)
     return fixed
 
 

@@ -9,14 +9,14 @@ from itertools import takewhile
 from inspector.diagnosis.cause import Effect, Fix, Stage, Traffic
 from inspector.diagnosis.document import (
     SYSTEM_ROLES,
-    Slot,
+    TextField,
     lines,
     list_marker,
     pieces,
     rewrite,
     size_of,
-    slots,
     split_cue,
+    text_fields,
 )
 from inspector.diagnosis.fixes.appending import Appender, only_grows, turns
 from inspector.diagnosis.fixes.stretches import Extractor
@@ -38,17 +38,19 @@ def _move(traffic: Traffic, *, is_content: bool) -> list[Prompt]:
     openings = [_opening(request.prompt) for request in traffic.requests]
     # A conversation counts once, however many turns repeat its opening.
     firsts = [o for o, request in zip(openings, traffic.requests, strict=True) if request.index not in traffic.previous]
-    times = Counter(key for opening in firsts for key in {p.key for slot in opening for p in pieces(slot.text)})
-    texts = {slot.text for opening in firsts for slot in opening}
+    times = Counter(
+        key for opening in firsts for key in {p.key for text_field in opening for p in pieces(text_field.text)}
+    )
+    texts = {text_field.text for opening in firsts for text_field in opening}
     varying = traffic.notes.union(_never_compared(firsts, times, traffic.notes))
     if is_content:
         varying = varying.union(*(_rare(text, times, varying) for text in texts))
     varying = varying.union(_rest_of_lists(texts, varying))
-    extractor = Extractor((slot.text for opening in openings for slot in opening), varying)
+    extractor = Extractor((text_field.text for opening in openings for text_field in opening), varying)
     pulled = []
     for request, opening in zip(traffic.requests, openings, strict=True):
         taken: list[str] = []
-        prompt = rewrite(request.prompt, {slot: extractor.pull(slot.text, taken) for slot in opening})
+        prompt = rewrite(request.prompt, {text_field: extractor.pull(text_field.text, taken) for text_field in opening})
         if is_content:
             # What recurs most goes first.
             taken.sort(key=lambda text: -sum(times[p.key] * p.size for p in pieces(text)) / max(size_of(text), 1))
@@ -56,9 +58,12 @@ def _move(traffic: Traffic, *, is_content: bool) -> list[Prompt]:
     return append_taken(traffic, pulled)
 
 
-def _never_compared(firsts: Sequence[list[Slot]], times: Counter[str], noted: frozenset[str]) -> Iterator[str]:
+def _never_compared(firsts: Sequence[list[TextField]], times: Counter[str], noted: frozenset[str]) -> Iterator[str]:
     """The text of its own in a system prompt that no detector saw, such as the very first clock."""
-    tops = [[p.key for slot in first if slot.role in SYSTEM_ROLES for p in pieces(slot.text)] for first in firsts]
+    tops = [
+        [p.key for text_field in first if text_field.role in SYSTEM_ROLES for p in pieces(text_field.text)]
+        for first in firsts
+    ]
     if any(not noted.isdisjoint(top) for top in tops):
         yield from (key for top in tops if noted.isdisjoint(top) for key in top if times[key] == 1)
 
@@ -97,10 +102,10 @@ def _rest_of_lists(texts: Iterable[str], varying: frozenset[str]) -> set[str]:
     return {key for key, lead in balance.items() if lead > 0}
 
 
-def _opening(prompt: Prompt) -> list[Slot]:
+def _opening(prompt: Prompt) -> list[TextField]:
     """The system messages and the first user turn: later turns are history, and stay as they are."""
-    every = [slot for slot in slots(prompt) if slot.editable]
-    reply = next((at for at, slot in enumerate(every) if slot.role == "assistant"), len(every))
+    every = [text_field for text_field in text_fields(prompt) if text_field.editable]
+    reply = next((at for at, text_field in enumerate(every) if text_field.role == "assistant"), len(every))
     return every[:reply]
 
 

@@ -6,7 +6,7 @@ from inspector.lessons.lab import Lab
 from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.measures import ROUNDING, gap
 from inspector.lessons.picture import Box, Chain, Look, picture_of, token_texts
-from inspector.wording import count
+from inspector.runtime.wording import count
 
 lesson = Lesson(
     "basics",

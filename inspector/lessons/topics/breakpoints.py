@@ -6,19 +6,19 @@ from itertools import accumulate
 from msgspec import Struct
 
 from engine.text.chat import Chat
-from inspector.hosted.cache import replay
-from inspector.hosted.call import HostedCall, call_of
-from inspector.hosted.encoder import HostedEncoder
-from inspector.hosted.prefixes import PrefixMaker
-from inspector.hosted.rules import RuleBook
 from inspector.lessons.lab import Lab
 from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.picture import Box, Chain, Look, Picture
 from inspector.lessons.texts import BEES, BREAD, COMETS, LIBRARY, QUESTIONS, TIDES
-from inspector.logs.request import HostedFields, Mark, Provider, Request
-from inspector.prices import Counts, Pricing
+from inspector.logs.request import Breakpoint, HostedFields, Provider, Request
+from inspector.predict.hosted.cache import replay
+from inspector.predict.hosted.call import HostedCall, call_of
+from inspector.predict.hosted.encoder import HostedEncoder
+from inspector.predict.hosted.prefixes import PrefixMaker
+from inspector.predict.hosted.rules import RuleBook
 from inspector.prompts.encoder import TextOptions
-from inspector.wording import dollars, span
+from inspector.prompts.prices import Counts, Pricing
+from inspector.runtime.wording import dollars, span
 
 lesson = Lesson(
     "breakpoints",
@@ -48,7 +48,7 @@ class _Bill(Struct, frozen=True):
         return sum(self.costs)
 
 
-def _bill(seconds_apart: float, *marks: Mark) -> _Bill:
+def _bill(seconds_apart: float, *marks: Breakpoint) -> _Bill:
     """Of one request for each question."""
     encoder, pricing, calls = HostedEncoder(TextOptions()), Pricing(is_hosted=True), []
     for number, question in enumerate(QUESTIONS):
@@ -106,7 +106,7 @@ def _picture(bill: _Bill) -> Picture:
     "Is the bill lower than with no breakpoint?",
 )
 def on_the_question(lab: Lab) -> Result:
-    plain, late = _bill(_OFTEN), _bill(_OFTEN, Mark(_QUESTION))
+    plain, late = _bill(_OFTEN), _bill(_OFTEN, Breakpoint(_QUESTION))
     text = (
         f"It is {late.total / plain.total - 1:.0%} higher. Each request pays to write a prefix that ends in its own "
         "question, and no other request has that prefix."
@@ -121,7 +121,7 @@ def on_the_question(lab: Lab) -> Result:
     "How many requests does it take for the write to pay for itself?",
 )
 def on_the_system_prompt(lab: Lab) -> Result:
-    plain, early = _bill(_OFTEN), _bill(_OFTEN, Mark(_SYSTEM))
+    plain, early = _bill(_OFTEN), _bill(_OFTEN, Breakpoint(_SYSTEM))
     sums = zip(accumulate(early.costs), accumulate(plain.costs), strict=True)
     pays_at = next(number for number, (marked, unmarked) in enumerate(sums, 1) if marked < unmarked)
     text = (
@@ -139,8 +139,8 @@ def on_the_system_prompt(lab: Lab) -> Result:
     "Which is cheapest: no breakpoint, the short lifetime, or the long one?",
 )
 def lifetime(lab: Lab) -> Result:
-    plain, short = _bill(_SELDOM), _bill(_SELDOM, Mark(_SYSTEM))
-    long = _bill(_SELDOM, Mark(_SYSTEM, ttl=_RULES.long_ttl))
+    plain, short = _bill(_SELDOM), _bill(_SELDOM, Breakpoint(_SYSTEM))
+    long = _bill(_SELDOM, Breakpoint(_SYSTEM, ttl=_RULES.long_ttl))
     bills = {"none": plain, f"lifetime {span(_RULES.lifetime)}": short, f"lifetime {span(_RULES.long_lifetime)}": long}
     cheapest = min(bills, key=lambda name: bills[name].total)
     text = f'The cheapest is "{cheapest}". A breakpoint that expires before the next request is worse than none.'

@@ -4,7 +4,7 @@ from inspector.lessons.lab import Lab
 from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.picture import picture_of
 from inspector.lessons.texts import TIDES
-from inspector.wording import count
+from inspector.runtime.wording import count
 
 lesson = Lesson(
     "chained-hash",

@@ -13,8 +13,8 @@ from engine.sequence import Sequence
 from inspector.lessons.lab import Lab
 from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.picture import Chain, Picture, chain_of, picture_of
-from inspector.simulation.server import SimulatedServer
-from inspector.wording import count
+from inspector.predict.blocks.server import SimulatedServer
+from inspector.runtime.wording import count
 
 lesson = Lesson(
     "hybrid",

@@ -10,8 +10,8 @@ from engine.sequence import Sequence
 from inspector.lessons.lab import Lab
 from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.texts import BEES, BREAD, COMETS, LIBRARY, QUESTIONS
+from inspector.predict.blocks.server import SimulatedServer
 from inspector.prompts.prefix_index import PrefixIndex
-from inspector.simulation.server import SimulatedServer
 
 lesson = Lesson(
     "radix",

@@ -3,7 +3,7 @@
 from inspector.lessons.lab import Lab
 from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.texts import BEES, BREAD, LIBRARY, QUESTIONS, TIDES
-from inspector.wording import count
+from inspector.runtime.wording import count
 
 lesson = Lesson(
     "refcounts",

@@ -4,7 +4,7 @@ from inspector.lessons.lab import Lab, Run
 from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.measures import gap, hit_rate, number
 from inspector.lessons.texts import LIBRARY, QUESTIONS
-from inspector.wording import milliseconds
+from inspector.runtime.wording import milliseconds
 
 lesson = Lesson(
     "sampling",

@@ -8,7 +8,7 @@ from inspector.lessons.lab import Lab
 from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.picture import CHAINED, picture_of
 from inspector.lessons.texts import TIDES
-from inspector.wording import milliseconds
+from inspector.runtime.wording import milliseconds
 
 lesson = Lesson(
     "tenants",

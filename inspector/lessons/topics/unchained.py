@@ -6,7 +6,7 @@ from inspector.lessons.lab import Lab, Run
 from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.measures import gap, outputs_table
 from inspector.lessons.picture import Chain, picture_of
-from inspector.wording import count
+from inspector.runtime.wording import count
 
 lesson = Lesson(
     "unchained",

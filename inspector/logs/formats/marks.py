@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from engine.text.chat import Chat, Message
 from inspector.logs.fields import Fields, at_path, first, mapping, unquoted
-from inspector.logs.request import HostedFields, Mark, Request
+from inspector.logs.request import Breakpoint, HostedFields, Request
 
 MARK = "cache_control"
 # On a system message whose blocks were joined into one text: those blocks.
@@ -39,7 +39,7 @@ def is_system(message: Message) -> bool:
 
 
 def address(chat: Chat, message: int) -> int:
-    """A message's number, as a `Mark` has it."""
+    """A message's number, as a `Breakpoint` has it."""
     return message if message < len(list(takewhile(is_system, chat.messages))) else message - len(chat.messages)
 
 
@@ -47,7 +47,9 @@ def extract(request: Request, record: Fields) -> Request:
     """Moves the marks from its prompt to `hosted`, with the record's settings for a hosted cache."""
     if not isinstance(chat := request.prompt, Chat):
         return request
-    marks = [Mark(None, _unless_last(at, chat.tools), ttl=_ttl(t)) for at, t in enumerate(chat.tools) if MARK in t]
+    marks = [
+        Breakpoint(None, _unless_last(at, chat.tools), ttl=_ttl(t)) for at, t in enumerate(chat.tools) if MARK in t
+    ]
     marked = [at for at, message in enumerate(chat.messages) if _has_marks(message)]
     marks += [mark for at in marked for mark in _marks_in(chat.messages[at], address(chat, at))]
     parameters = _parameters(record)
@@ -86,13 +88,17 @@ def _has_marks(message: Message) -> bool:
     return any(MARK in block for key in ("content", "tool_calls") for block in _listed(message.get(key)))
 
 
-def _marks_in(message: Message, number: int) -> list[Mark]:
+def _marks_in(message: Message, number: int) -> list[Breakpoint]:
     parts, calls = message.get(JOINED) or _listed(message.get("content")), _listed(message.get("tool_calls"))
     marks = [
-        Mark(number, at if calls else _unless_last(at, parts), ttl=_ttl(p)) for at, p in enumerate(parts) if MARK in p
+        Breakpoint(number, at if calls else _unless_last(at, parts), ttl=_ttl(p))
+        for at, p in enumerate(parts)
+        if MARK in p
     ]
-    marks += [Mark(number, None, _unless_last(at, calls), _ttl(call)) for at, call in enumerate(calls) if MARK in call]
-    return marks + [Mark(number, ttl=_ttl(message))] * (MARK in message)
+    marks += [
+        Breakpoint(number, None, _unless_last(at, calls), _ttl(call)) for at, call in enumerate(calls) if MARK in call
+    ]
+    return marks + [Breakpoint(number, ttl=_ttl(message))] * (MARK in message)
 
 
 def _unless_last(at: int, among: Any) -> int | None:

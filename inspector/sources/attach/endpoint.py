@@ -12,7 +12,7 @@ from engine.process.stream import TOPIC
 from inspector.sources.attach.address import Address, Server
 from inspector.sources.attach.advice import TAKEN, silence
 from inspector.sources.attach.stream import Stream, sequence_of
-from inspector.sources.fleet import Fleet
+from inspector.sources.monitor import Monitor
 
 _BACKLOG = 100_000
 # ZeroMQ drops the connection past this. Between the stream's own limit and this, a frame is counted and skipped.
@@ -24,16 +24,16 @@ _MAY_HAVE_RESTARTED = "The connection was lost, and the server may have restarte
 
 
 class Endpoint:
-    def __init__(self, fleet: Fleet, context: "zmq.Context[zmq.Socket[bytes]]", address: Address) -> None:
+    def __init__(self, monitor: Monitor, context: "zmq.Context[zmq.Socket[bytes]]", address: Address) -> None:
         self.address = address
-        self._fleet, self._context = fleet, context
+        self._monitor, self._context = monitor, context
         self._socket = self._new_socket(zmq.SUB, address.endpoint)
-        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        self._connections = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
         self._port_is_taken = False
         self.bound = self._open(address)
         self._socket.subscribe(b"")
         self.stream = Stream(
-            fleet, fleet.open(address.endpoint, address.kind or ""), lambda: self._socket.subscribe(TOPIC)
+            monitor, monitor.open(address.endpoint, address.kind or ""), lambda: self._socket.subscribe(TOPIC)
         )
         self.stream.block_size, self.stream.num_blocks = address.block_size, address.num_blocks
         self.stream.server = address.kind
@@ -48,7 +48,7 @@ class Endpoint:
         self._replay: zmq.Socket[bytes] | None = None
         self._replay_heard_at = 0.0
         self._ask_replay()
-        fleet.feeds.append(self)
+        monitor.feeds.append(self)
 
     @property
     def disconnected(self) -> bool:
@@ -130,8 +130,8 @@ class Endpoint:
         return False
 
     def _watch_peers(self) -> None:
-        while _readable(self._monitor):
-            joined = parse_monitor_message(self._monitor.recv_multipart())["event"] != zmq.EVENT_DISCONNECTED
+        while _readable(self._connections):
+            joined = parse_monitor_message(self._connections.recv_multipart())["event"] != zmq.EVENT_DISCONNECTED
             if joined and self.disconnected and self.stream.expected and self.stream.server is not Server.OURS:
                 self._reconnected()
             self._peers, self._had_peer = max(self._peers + (1 if joined else -1), 0), self._had_peer or joined
@@ -201,7 +201,7 @@ class Endpoint:
         elif time.monotonic() - self._replay_heard_at < _REPLAY_SILENCE_SECONDS:
             return False
         else:
-            self._fleet.notice(self.stream.session, f"no answer from the replay socket {self.address.replay}")
+            self._monitor.notice(self.stream.watched, f"no answer from the replay socket {self.address.replay}")
             if self._checking:
                 self.stream.lose(_MAY_HAVE_RESTARTED)
         socket.close()

@@ -10,7 +10,7 @@ from inspector.sources.attach.address import Address
 from inspector.sources.attach.discovery import discover
 from inspector.sources.attach.endpoint import Endpoint
 from inspector.sources.attach.metrics import Metrics
-from inspector.sources.fleet import Fleet
+from inspector.sources.monitor import Monitor
 
 _EVERY_SECONDS = 2
 
@@ -20,19 +20,19 @@ class Polling:
 
     def __init__(
         self,
-        fleet: Fleet,
+        monitor: Monitor,
         server: str,
         endpoints: Sequence[Endpoint],
         on_metrics: Callable[[Metrics], None] = lambda _: None,
     ) -> None:
         self._on_metrics = on_metrics
-        self._fleet, self._server, self._endpoints = fleet, server, endpoints
+        self._monitor, self._server, self._endpoints = monitor, server, endpoints
         self._latest: tuple[Metrics, list[Address]] | None = None
         self._due = 0.0
         # By endpoint, the size that the metrics last gave. The user may have given another.
         self._sizes: dict[Endpoint, tuple[int, int]] = {}
         self._asking: threading.Thread | None = None
-        fleet.feeds.append(self)
+        monitor.feeds.append(self)
 
     def trouble(self) -> None:
         """A server that has gone shows on its event socket."""
@@ -46,12 +46,12 @@ class Polling:
         (metrics, addresses), self._latest = self._latest, None
         self._on_metrics(metrics)
         for endpoint in self._endpoints:
-            session, rank = endpoint.stream.session, endpoint.address.rank
+            watched, rank = endpoint.stream.watched, endpoint.address.rank
             if all(size := metrics.size(rank)) and self._sizes.setdefault(endpoint, size) != size:
                 self._sizes[endpoint] = size
                 endpoint.resized(*size)
-            if (counted := metrics.counted(rank)) and counted != session.timeline.live.counted:
-                self._fleet.tell(session, counted)
+            if (counted := metrics.counted(rank)) and counted != watched.timeline.live.counted:
+                self._monitor.tell(watched, counted)
             for address in addresses:
                 if address.rank == rank and endpoint.disconnected:
                     endpoint.move(address)

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from engine import events as ev
 from engine.codec import decode_batch
 from engine.process.stream import TOPIC, Follower
+from inspector.runtime.wording import count
 from inspector.sources.attach import wire
 from inspector.sources.attach.address import Server
 from inspector.sources.attach.chains import Chains
-from inspector.sources.fleet import Fleet
-from inspector.view.session import Pool, Session
-from inspector.wording import count
+from inspector.sources.monitor import Monitor
+from inspector.view.watched_cache import CacheId, WatchedCache
 
 LARGEST_FRAME = 64 << 20
 _MOST_POOLS = 64
@@ -32,9 +32,11 @@ def sequence_of(frames: list[bytes]) -> int | None:
 
 
 class Stream:
-    def __init__(self, fleet: Fleet, session: Session, ask_for_snapshot: Callable[[], None] = lambda: None) -> None:
-        self.session = session
-        self.stats = session.stats
+    def __init__(
+        self, monitor: Monitor, watched: WatchedCache, ask_for_snapshot: Callable[[], None] = lambda: None
+    ) -> None:
+        self.watched = watched
+        self.stats = watched.stats
         # What is at the other end, once that is known.
         self.server: Server | None = None
         # The main cache's, where the server or the user has told us.
@@ -47,8 +49,8 @@ class Stream:
         self._is_hybrid: dict[int, bool] = {}
         self._has_said_guess = False
         self.follower = Follower(ask_for_snapshot)
-        self._fleet = fleet
-        self._pools: dict[wire.Pool, tuple[Session, Chains]] = {}
+        self._monitor = monitor
+        self._pools: dict[wire.CacheId, tuple[WatchedCache, Chains]] = {}
         self._incomplete: str | None = None
         # Our own engine numbers its requests from 1 again after a restart.
         self._id_offset = self._last_id = 0
@@ -82,17 +84,17 @@ class Stream:
         self.block_size, self.num_blocks = block_size, num_blocks
         self._taken.clear()
         self.restarted()
-        for session, chains in self._pools.values():
-            if session.pool.is_replica and (info := session.timeline.live.info):
+        for watched, chains in self._pools.values():
+            if watched.id.is_replica and (info := watched.timeline.live.info):
                 chains.block_size = block_size
-                self._fleet.tell(session, replace(info, block_size=block_size, num_blocks=num_blocks))
+                self._monitor.tell(watched, replace(info, block_size=block_size, num_blocks=num_blocks))
 
     def restarted(self) -> None:
         """A server's cache does not outlive it."""
-        self._fleet.notice(self.session, "the server restarted")
+        self._monitor.notice(self.watched, "the server restarted")
         self.expected, self._id_offset = 0, self._last_id
         if self.server is not Server.OURS:
-            self._clear(None, time.time() + self.session.clock_offset)
+            self._clear(None, time.time() + self.watched.clock_offset)
 
     def _skip(self, sequence: int) -> None:
         self.stats.malformed += 1
@@ -119,7 +121,7 @@ class Stream:
         if (accepted := self.follower.accept(sequence, batch)) and accepted.events:
             self.stats.batches += 1
             events = tuple(self._renumbered(event) for event in accepted.events)
-            self._fleet.add(self.session, replace(accepted, events=events))
+            self._monitor.add(self.watched, replace(accepted, events=events))
 
     def _renumbered(self, event: ev.Event) -> ev.Event:
         if isinstance(event, ev.Failed):
@@ -142,7 +144,7 @@ class Stream:
             self.lose(f"We joined after {batches}." if joining else f"{batches} did not reach us.")
         # A clear is for every tier and group of its rank, so it cannot be put off behind another pool's events.
         for is_clear, run in groupby(frame.events, key=lambda event: isinstance(event, wire.Cleared)):
-            by_pool: dict[wire.Pool, list[wire.Stored | wire.Removed]] = {}
+            by_pool: dict[wire.CacheId, list[wire.Stored | wire.Removed]] = {}
             for event in run:
                 if isinstance(event, wire.Cleared):
                     self._clear(event.rank, frame.time)
@@ -151,7 +153,7 @@ class Stream:
             for pool, events in () if is_clear else by_pool.items():
                 self._translate(pool, events, frame.time, sequence)
 
-    def _pool_of(self, event: wire.Stored | wire.Removed, frame: wire.Frame) -> wire.Pool:
+    def _pool_of(self, event: wire.Stored | wire.Removed, frame: wire.Frame) -> wire.CacheId:
         rank, tier, _ = event.pool
         if tier == wire.MAIN_TIER and rank not in self._is_hybrid and isinstance(event, wire.Stored):
             stores = (one for one in frame.events if isinstance(one, wire.Stored) and one.pool[:2] == (rank, tier))
@@ -159,7 +161,7 @@ class Stream:
             self._is_hybrid[rank] = "full" in kinds and len(kinds) > 1 and None not in kinds
         return (rank, tier, 0) if tier == wire.MAIN_TIER and self._is_hybrid.get(rank) else event.pool
 
-    def _translate(self, pool: wire.Pool, events: list[wire.Stored | wire.Removed], at: float, step: int) -> None:
+    def _translate(self, pool: wire.CacheId, events: list[wire.Stored | wire.Removed], at: float, step: int) -> None:
         if pool not in self._pools:
             stores = {event.pool[2]: event for event in reversed(events) if isinstance(event, wire.Stored)}
             if not stores or len(self._pools) >= _MOST_POOLS:
@@ -167,20 +169,20 @@ class Stream:
                 self.stats.malformed += bool(stores)
                 return
             self._open(pool, dict(sorted(stores.items())), at)
-        session, chains = self._pools[pool]
+        watched, chains = self._pools[pool]
         before = chains.unknown_removals
         translated = tuple(chains.translate(events, at))
         self.stats.unknown_removals += chains.unknown_removals - before
-        self._fleet.add(session, ev.Batch(at, step, translated))
+        self._monitor.add(watched, ev.Batch(at, step, translated))
         if chains.has_guessed and not self._has_said_guess:
             self._has_said_guess = True
-            self._fleet.notice(session, _TURN_OR_REPLY)
-            self._fleet.warn(_TURN_OR_REPLY)
-        if session is self.session and 0 < self.num_blocks < len(session.timeline.live.pool.blocks):
-            self._fleet.warn(f"{session.title} holds more than {self.num_blocks:,} blocks, so that is not its size.")
+            self._monitor.notice(watched, _TURN_OR_REPLY)
+            self._monitor.warn(_TURN_OR_REPLY)
+        if watched is self.watched and 0 < self.num_blocks < len(watched.timeline.live.pool.blocks):
+            self._monitor.warn(f"{watched.title} holds more than {self.num_blocks:,} blocks, so that is not its size.")
             self.num_blocks = 0
 
-    def _open(self, pool: wire.Pool, stores: dict[int, wire.Stored], at: float) -> None:
+    def _open(self, pool: wire.CacheId, stores: dict[int, wire.Stored], at: float) -> None:
         """`stores` has the first of each of its groups."""
         rank, tier, group = pool
         kinds = [str(store.keeps) for store in stores.values()] if len(stores) > 1 else ["full"]
@@ -190,24 +192,24 @@ class Stream:
         first_rank = next(iter(self._pools), pool)[0]
         parts = [tier[:20]] * (tier != wire.MAIN_TIER) + [f"group {group}"] * bool(group)
         name = " ".join([f"rank {rank}"] * (rank != first_rank) + parts)
-        session = self._fleet.session(self.stats, Pool(name, is_replica=not parts))
-        self._pools[pool] = (session, Chains(block_size, groups, full_group))
-        num_blocks = self.num_blocks if session is self.session else 0
+        watched = self._monitor.cache(self.stats, CacheId(name, is_replica=not parts))
+        self._pools[pool] = (watched, Chains(block_size, groups, full_group))
+        num_blocks = self.num_blocks if watched is self.watched else 0
         events: list[ev.Event] = [
             ev.Ready("", "", "", block_size, num_blocks, 0, inferred=True, groups=",".join(kinds))
         ]
         events += [ev.Incomplete(self._incomplete)] if self._incomplete else []
-        self._fleet.add(session, ev.Batch(at, 0, tuple(events)))
+        self._monitor.add(watched, ev.Batch(at, 0, tuple(events)))
 
     def lose(self, reason: str) -> None:
         """Events were lost, so each of its caches is marked incomplete until it is next cleared."""
         self._incomplete = reason
-        for session, _ in self._pools.values():
-            self._fleet.tell(session, ev.Incomplete(reason))
+        for watched, _ in self._pools.values():
+            self._monitor.tell(watched, ev.Incomplete(reason))
 
     def _clear(self, rank: int | None, at: float) -> None:
         self._incomplete = None
-        for pool, (session, chains) in self._pools.items():
+        for pool, (watched, chains) in self._pools.items():
             if rank in (None, pool[0]):
                 chains.clear()
-                self._fleet.add(session, ev.Batch(at, 0, (ev.CacheCleared(),)))
+                self._monitor.add(watched, ev.Batch(at, 0, (ev.CacheCleared(),)))

@@ -12,7 +12,7 @@ from inspector.sources.attach.address import Server
 
 Hash = int | bytes | str
 # The rank, tier and group of one cache.
-Pool = tuple[int, str, int]
+CacheId = tuple[int, str, int]
 
 MAIN_TIER = "GPU"
 # The fields of an array, in order. Later releases only add to its end.
@@ -43,7 +43,7 @@ class _Fields(msgspec.Struct):
 
 @dataclass(slots=True)
 class Stored:
-    pool: Pool
+    pool: CacheId
     hashes: list[Hash]
     parent: Hash | None
     block_size: int
@@ -60,7 +60,7 @@ class Stored:
 
 
 class Removed(Struct, frozen=True):
-    pool: Pool
+    pool: CacheId
     hashes: list[Hash]
 
 

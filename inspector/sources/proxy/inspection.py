@@ -17,10 +17,10 @@ from engine.errors import RequestError, UserError
 from inspector.logs.formats.table import read_record
 from inspector.logs.request import Request
 from inspector.logs.times import span
+from inspector.predict.blocks.clock import LoggedClock, begin_time
+from inspector.predict.blocks.deployment import Deployment
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.simulation.clock import LoggedClock, begin_time
-from inspector.simulation.deployment import Deployment
-from inspector.sources.fleet import Fleet
+from inspector.sources.monitor import Monitor
 from inspector.sources.proxy.exchange import Exchange, Record
 from inspector.sources.proxy.relay import Relay
 from inspector.sources.proxy.upstream_events import UpstreamEvents
@@ -37,13 +37,13 @@ _LLAMA_SERVER = "The replies are llama-server's, and its cache follows other rul
 
 
 class Inspection:
-    def __init__(self, fleet: Fleet, relay: Relay, upstream: str, url: str, deployment: Deployment) -> None:
-        self.session = fleet.open(upstream, "proxy")
-        self.session.timeline.live.source = PROXY
+    def __init__(self, monitor: Monitor, relay: Relay, upstream: str, url: str, deployment: Deployment) -> None:
+        self.watched = monitor.open(upstream, "proxy")
+        self.watched.timeline.live.source = PROXY
         # The prompts that have ended, for whoever prints them.
         self.ended: deque[int] = deque(maxlen=10_000)
-        self._fleet, self._relay, self._url = fleet, relay, url
-        self._cache = SimulatedCache(fleet.encoder.options.model_name, PROXY_DEVICE, deployment)
+        self._monitor, self._relay, self._url = monitor, relay, url
+        self._cache = SimulatedCache(monitor.encoder.options.model_name, PROXY_DEVICE, deployment)
         self._clock = LoggedClock(self._finished)
         self._expects_llama_server = deployment.cache.slots is not None
         # The exchanges whose answer has not been taken in, oldest first; and those of them that the clock has.
@@ -56,7 +56,7 @@ class Inspection:
         self._upstream_events: UpstreamEvents | None = None
         self._loading = threading.Thread(target=self._load, daemon=True)
         self._loading.start()
-        fleet.feeds.append(self)
+        monitor.feeds.append(self)
 
     @property
     def loading(self) -> bool:
@@ -66,12 +66,12 @@ class Inspection:
         """Join the server's own events and metrics to the requests."""
 
         def on_load(load: ev.ServerLoad) -> None:
-            if load != self.session.timeline.live.load:
+            if load != self.watched.timeline.live.load:
                 self._cache.events.append(load)
 
-        self._upstream_events = UpstreamEvents(upstream, self._fleet.encoder, on_load)
+        self._upstream_events = UpstreamEvents(upstream, self._monitor.encoder, on_load)
         if self._upstream_events.why_not:
-            self._fleet.notice(self.session, f"no real blocks: {self._upstream_events.why_not}")
+            self._monitor.notice(self.watched, f"no real blocks: {self._upstream_events.why_not}")
         return self._upstream_events
 
     def trouble(self) -> str | None:
@@ -88,7 +88,7 @@ class Inspection:
 
     def pump(self) -> bool:
         while self._relay.warnings:
-            self._fleet.warn(self._relay.warnings.popleft())
+            self._monitor.warn(self._relay.warnings.popleft())
         if self.loading:
             return False
         if self._unloadable:
@@ -103,16 +103,16 @@ class Inspection:
             self._upstream_events.advance(time.time() - _PATIENCE_SECONDS)
         busy = self._clock.tick(self._known_until()) or self._take_step() or has_events
         for batch in self._cache.receive():
-            self.session.stats.batches += 1
-            self._fleet.add(self.session, batch, trusted=True)
+            self.watched.stats.batches += 1
+            self._monitor.add(self.watched, batch, trusted=True)
         return busy
 
     def _load(self) -> None:
         try:
-            self._fleet.encoder.load()
+            self._monitor.encoder.load()
         except UserError as error:
             self._unloadable = str(error)
-            self._fleet.warn(next(self.shortfalls()))
+            self._monitor.warn(next(self.shortfalls()))
 
     def _known_until(self) -> float:
         """The time up to which no open exchange can change what happened. It gives the clock those that have begun."""
@@ -166,10 +166,10 @@ class Inspection:
             try:
                 prompt = self._encode(request := replace(request, index=index))
             except RequestError as error:
-                self._fleet.expect(self.session, TokenizedRequest.empty(request))
+                self._monitor.expect(self.watched, TokenizedRequest.empty(request))
                 self._cannot_inspect(index, error)
                 continue
-            self._fleet.expect(self.session, prompt)
+            self._monitor.expect(self.watched, prompt)
             try:
                 prompts.append((prompt, self._cache.queue(prompt)))
             except RequestError as error:
@@ -203,13 +203,13 @@ class Inspection:
             counts = (request.reported_cached_tokens, request.reported_prompt_tokens)
             reported = ev.RequestReported(prompt.index, *counts, record.get("ttft_ms"))
             reported = self._upstream_events.joined(prompt, reported) if self._upstream_events else reported
-            self._fleet.answer(self.session, prompt)
+            self._monitor.answer(self.watched, prompt)
             ending = ev.RequestFinished(prompt.index, reason, record.get("broke_off", ""))
             self._cache.answer(sequence, prompt, reported, ending)
             (self._clock.expect_end if exchange in self._expected else self._clock.expect)(sequence)
             if request.from_llama_server and not self._expects_llama_server:
                 self._expects_llama_server = True
-                self._fleet.warn(_LLAMA_SERVER)
+                self._monitor.warn(_LLAMA_SERVER)
         del self._open[exchange]
         self._expected.discard(exchange)
 
@@ -222,7 +222,7 @@ class Inspection:
             logged = read_record(record, None)[1][prompt.index - exchange.index]
             answered = self._encode(replace(logged, index=prompt.index, server_ids=prompt.request.server_ids))
         except RequestError as error:
-            self._fleet.notice(self.session, f"the reply to #{prompt.index} cannot be read: {error}")
+            self._monitor.notice(self.watched, f"the reply to #{prompt.index} cannot be read: {error}")
             times = {"ttft": span(record.get("ttft_ms")), "duration": span(record["duration_ms"])}
             return replace(prompt, request=replace(prompt.request, **times))
         return replace(
@@ -230,13 +230,13 @@ class Inspection:
         )
 
     def _encode(self, request: Request) -> TokenizedRequest:
-        encoder = self._fleet.encoder
+        encoder = self._monitor.encoder
         try:
             return encoder.encode(request)
         finally:
             for text in encoder.notes.take_new():
-                self._fleet.notice(self.session, text)
-                self._fleet.warn(text)
+                self._monitor.notice(self.watched, text)
+                self._monitor.warn(text)
 
     def _cannot_inspect(self, index: int, error: RequestError) -> None:
         message = f"It was passed on, but cannot be inspected: {error}"

@@ -14,17 +14,17 @@ from msgspec.structs import replace
 
 from engine import events as ev
 from engine.errors import UserError
+from inspector.predict.blocks.clock import end_time
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.simulation.clock import end_time
 from inspector.sources.attach.address import Server, is_loopback
 from inspector.sources.attach.discovery import discover, server_root
 from inspector.sources.attach.endpoint import Endpoint
 from inspector.sources.attach.metrics import Metrics
 from inspector.sources.attach.polling import Polling
-from inspector.sources.fleet import Fleet
+from inspector.sources.monitor import Monitor
 from inspector.view.attribution import keys_of
-from inspector.view.session import Session
+from inspector.view.watched_cache import WatchedCache
 
 _REMEMBERED = 500_000
 # In place of the chain that evicted a block, where the whole cache was cleared.
@@ -70,14 +70,14 @@ class _Blocks:
         return [self.stores[key] for key in takewhile(self.stores.__contains__, keys_of(queued, self.info))]
 
 
-class UpstreamEvents(Fleet):
+class UpstreamEvents(Monitor):
     """Takes events as `attach` does, but shows none. It keeps of each batch only what a join needs."""
 
     def __init__(self, upstream: str, encoder: Encoder, on_load: Callable[[ev.ServerLoad], None]) -> None:
         super().__init__(encoder, decodes=False)
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._ranks: dict[Session, _Blocks] = {}
-        self._pending: deque[tuple[Session, ev.Batch]] = deque()
+        self._ranks: dict[WatchedCache, _Blocks] = {}
+        self._pending: deque[tuple[WatchedCache, ev.Batch]] = deque()
         # How far our clock is ahead of the server's: the least time that any batch seemed to take.
         self._is_local = is_loopback(urlsplit(upstream).hostname or "")
         self._offset = 0.0 if self._is_local else math.inf
@@ -96,23 +96,23 @@ class UpstreamEvents(Fleet):
 
         Polling(self, server_root(upstream), self.endpoints, on_metrics)
 
-    def tell(self, session: Session, *events: ev.Event) -> None:
+    def tell(self, watched: WatchedCache, *events: ev.Event) -> None:
         """Hit counts and gaps are of no use to a join."""
 
-    def add(self, session: Session, batch: ev.Batch, *, trusted: bool = False) -> None:
-        if session.pool.is_replica:
-            self._pending.append((session, batch))
+    def add(self, watched: WatchedCache, batch: ev.Batch, *, trusted: bool = False) -> None:
+        if watched.id.is_replica:
+            self._pending.append((watched, batch))
             self._offset = 0.0 if self._is_local else min(self._offset, time.time() - batch.time)
 
     def advance(self, until: float) -> None:
         """The inspection runs behind the server, and each reply must meet the cache as it was at that time."""
         while self._pending and self._pending[0][1].time + self._offset <= until:
-            session, batch = self._pending.popleft()
+            watched, batch = self._pending.popleft()
             for event in batch.events:
                 if isinstance(event, ev.Ready):
-                    self._ranks[session] = _Blocks(event)
-                elif session in self._ranks:
-                    self._ranks[session].take(event, batch.time + self._offset)
+                    self._ranks[watched] = _Blocks(event)
+                elif watched in self._ranks:
+                    self._ranks[watched].take(event, batch.time + self._offset)
 
     def close(self) -> None:
         self._context.destroy(linger=0)

@@ -4,12 +4,12 @@ from array import array
 from collections.abc import Iterator
 
 from engine import events as ev
+from inspector.runtime.wording import block_ranges, count, duration, evictor, visible
 from inspector.tui.facts.layout import Fact, key_hint, labelled
 from inspector.tui.palette import Palette
 from inspector.tui.state.dashboard import DashboardState
 from inspector.view.blocks import Block, Evicted
 from inspector.view.prefix_tree import Node
-from inspector.wording import block_ranges, count, duration, evictor, visible
 
 _SHOWN_IDS = 1024
 _SHOWN_FORKS = 5
@@ -23,7 +23,7 @@ def block_facts(state: DashboardState, number: int, palette: Palette) -> Iterato
         return
     yield labelled("state", _status(state, block), palette)
     if content := block.content:
-        yield labelled("text", visible(state.session.text(content.token_ids)), palette, palette.computed)
+        yield labelled("text", visible(state.watched.text(content.token_ids)), palette, palette.computed)
     yield from _life(state, number, palette)
     if content and (spec := state.view.spec).is_hybrid:
         yield labelled("group", f"{spec.groups[content.group]}, {content.group + 1} of {len(spec.groups)}", palette)
@@ -43,12 +43,12 @@ def just_evicted(state: DashboardState, number: int) -> Evicted | None:
 
 
 def _victim(state: DashboardState, victim: Evicted, palette: Palette) -> Iterator[Fact]:
-    text, by = state.session.text, evictor(state.view.evictor(victim.event))
+    text, by = state.watched.text, evictor(state.view.evictor(victim.event))
     others = len(victim.event.blocks) - 1
     also = f", with {count(others, 'other block')}" * bool(others)
     yield labelled("evicted", f"to make room for {by}{also}", palette)
     yield labelled("it held", visible(text(victim.content.token_ids)), palette, palette.miss)
-    if taken := state.session.timeline.next_store(victim.content.block, state.view.position):
+    if taken := state.watched.timeline.next_store(victim.content.block, state.view.position):
         request, content = taken
         what = visible(text(content.token_ids)) if content else "its last tokens, too few to fill a block"
         yield labelled("then", f"#{request} stores in it: {what}", palette, palette.computed)
@@ -95,7 +95,7 @@ def _life(state: DashboardState, number: int, palette: Palette) -> Iterator[Fact
         yield labelled("evicted", f"{duration(later.time - state.now)} later, {by}", palette, palette.miss)
     if old := block.replaced:
         whose = "a block" if old.computed_by is None else f"#{old.computed_by}'s block"
-        words = visible(state.session.text(old.content.token_ids[:8]))
+        words = visible(state.watched.text(old.content.token_ids[:8]))
         yield labelled(
             "before",
             f'{whose} "{words}…", {count(old.hits, "hit")}, evicted by {evictor(state.view.evictor(old.event))}',
@@ -120,7 +120,7 @@ def run_facts(state: DashboardState, node: Node, palette: Palette) -> Iterator[F
     else:
         yield labelled("blocks", f"{node.size:,} in this partition, which shares with no other", palette)
     for number, child in enumerate(node.children[:_SHOWN_FORKS]):
-        words = visible(state.session.text(child.contents[0].token_ids[:16]))
+        words = visible(state.watched.text(child.contents[0].token_ids[:16]))
         yield labelled("" if number else "forks to" if contents else "begins", words, palette)
     if len(node.children) > _SHOWN_FORKS:
         yield labelled("", f"and {len(node.children) - _SHOWN_FORKS:,} more", palette, palette.muted)
@@ -128,7 +128,7 @@ def run_facts(state: DashboardState, node: Node, palette: Palette) -> Iterator[F
     for content in contents[:_SHOWN_IDS]:
         ids += content.token_ids
     if ids:
-        text = visible(state.session.text(ids[:_SHOWN_IDS])) + "…" * (len(ids) > _SHOWN_IDS)
+        text = visible(state.watched.text(ids[:_SHOWN_IDS])) + "…" * (len(ids) > _SHOWN_IDS)
         yield labelled("text", text, palette, palette.computed)
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from inspector.analysis.finding import Finding, effect_text, replay_text
+from inspector.runtime.wording import count, visible
 from inspector.tui.facts.layout import Fact, difference
 from inspector.tui.palette import Palette
 from inspector.view.findings import Ranking
-from inspector.wording import count, visible
 
 
 def finding_facts(finding: Finding, ranking: Ranking, palette: Palette) -> Iterator[Fact]:

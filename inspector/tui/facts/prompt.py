@@ -12,11 +12,11 @@ from inspector.diagnosis.diagnoser import NOT_COMPARED
 from inspector.diagnosis.miss_report import MissReport
 from inspector.diagnosis.parting import Parting
 from inspector.logs.request import TYPED
+from inspector.runtime.wording import count, evictor, milliseconds, tenant_name, visible
 from inspector.tui.facts.layout import Fact, difference, key_hint
 from inspector.tui.palette import Palette
 from inspector.tui.state.dashboard import DashboardState
 from inspector.view.prompts import PromptView, eviction_text, server_blocks
-from inspector.wording import count, evictor, milliseconds, tenant_name, visible
 
 _AROUND_PARTING = 12
 _LISTED_BLOCKS = 8
@@ -34,7 +34,7 @@ def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) ->
     if not state.source.requests:
         size = state.block_size
         known, stored = (prompt.cached_tokens or 0) // size, len(prompt.table) - (prompt.cached_tokens or 0) // size
-        hint = "" if state.session.decodes else " Pass --model to see their text."
+        hint = "" if state.watched.decodes else " Pass --model to see their text."
         yield Fact(Text(f"{count(stored, 'block')} stored after {known:,} that were cached.{hint}", palette.muted))
     else:
         yield Fact(Text(" · ".join(_figures(prompt)), palette.muted))
@@ -44,7 +44,7 @@ def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) ->
     if message := prompt.message or _STATUS.get(prompt.status):
         failed = prompt.status in ("refused", "error", "lost")
         yield Fact(Text(visible(message), palette.miss if failed else palette.computed))
-    if prompt.cached_tokens is not None and prompt.id not in state.session.intended:
+    if prompt.cached_tokens is not None and prompt.id not in state.watched.intended:
         yield from _why(state, prompt, palette)
     # A reply of one token was only asked for to time it.
     if len(prompt.output_ids) > bool(state.lesson_lock) or (
@@ -104,20 +104,20 @@ def _on_server(reported: ev.RequestReported, block_size: int, palette: Palette) 
 
 
 def _why(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
-    report, session = prompt.report, state.session
-    losses = session.losses(prompt)
+    report, watched = prompt.report, state.watched
+    losses = watched.losses(prompt)
     if report:
         diagnosis = report.diagnosis
         unconfirmed = [
             loss
             for loss in diagnosis.losses
-            if loss.cause.site(diagnosis.application) not in session.confirmed
+            if loss.cause.finding_key(diagnosis.application) not in watched.confirmed
             and loss.tokens >= _NOTABLE_SHARE * prompt.num_tokens
         ]
         shown = [*losses, *unconfirmed]
         first_fix = next((loss for loss in shown if loss.cause.fixes), None)
         for loss in shown:
-            if loss in losses or not session.is_judged(report):
+            if loss in losses or not watched.is_judged(report):
                 yield Fact(Text(loss.cause.title, Style(bold=True)), Text(f"{loss.cause.name}: ", palette.miss))
             else:
                 aside = " This is no finding, as a fix would save little over all prompts."
@@ -187,5 +187,5 @@ def _no_cause(state: DashboardState, report: MissReport, palette: Palette) -> It
     elif earlier:
         words = f"It is the same as #{earlier.index} up to token {parting.at:,}, where its new text begins:"
         yield Fact(Text(words, palette.muted))
-        evidence = parting.evidence(state.session.encoder, _AROUND_PARTING)
+        evidence = parting.evidence(state.watched.encoder, _AROUND_PARTING)
         yield from difference((earlier.index, report.index), evidence, palette)

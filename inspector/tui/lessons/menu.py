@@ -14,7 +14,7 @@ from textual.widgets.option_list import Option
 from inspector.lessons.course import Course
 from inspector.lessons.lesson import Lesson
 from inspector.lessons.table import LESSONS
-from inspector.wording import visible
+from inspector.runtime.wording import visible
 
 
 @dataclass

@@ -7,12 +7,12 @@ from rich.text import Text
 
 from inspector.lessons.drawing import Ink, draw
 from inspector.lessons.picture import Chain, Look, Picture, chain_of, picture_of
+from inspector.runtime.wording import visible
 from inspector.tui.palette import Palette
 from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.panel import Panel
 from inspector.view.attribution import keys_of
 from inspector.view.prompts import PromptView
-from inspector.wording import visible
 
 _BOLD = Style(bold=True)
 # Wider than this, the blocks of a prompt are too far apart to be read as one text.
@@ -56,7 +56,7 @@ def picture_of_selection(state: DashboardState) -> Picture | None:
         return None
 
     def chain(one: PromptView) -> Chain:
-        keys, tokenizer = list(keys_of(one.queued, info)), state.session.encoder.tokenizer
+        keys, tokenizer = list(keys_of(one.queued, info)), state.watched.encoder.tokenizer
         name = f"Prompt {one.id}"
         return chain_of(name, tokenizer, info.block_size, one.token_ids, keys, one.cached_tokens or 0, one.salt)
 

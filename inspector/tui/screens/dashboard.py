@@ -12,7 +12,7 @@ from textual.widgets import Input
 
 from engine.errors import UserError
 from inspector.logs.request import Request
-from inspector.sources.fleet import Fleet
+from inspector.sources.monitor import Monitor
 from inspector.sources.sender import Sender
 from inspector.tui.keys import KEYS, Key, bindings
 from inspector.tui.prompt_actions import PromptActions
@@ -44,9 +44,9 @@ class Dashboard(Screen[None]):
     KEYS: ClassVar[tuple[Key, ...]] = KEYS
     BINDINGS: ClassVar[list[BindingType]] = [*bindings(KEYS), Binding("tab", "tab(1)"), Binding("shift+tab", "tab(-1)")]
 
-    def __init__(self, fleet: Fleet, sender: Sender | None) -> None:
+    def __init__(self, monitor: Monitor, sender: Sender | None) -> None:
         super().__init__()
-        self.state = state = DashboardState(fleet, sender, self.sync)
+        self.state = state = DashboardState(monitor, sender, self.sync)
         self._actions = PromptActions(state)
         self.hints = Hints(state)
         self._banner = Banner(state)
@@ -89,7 +89,7 @@ class Dashboard(Screen[None]):
         return self in self.app.screen_stack
 
     def before_draw(self) -> None:
-        if warnings := self.state.fleet.take_warnings():
+        if warnings := self.state.monitor.take_warnings():
             self._banner.warn(warnings)
 
     def show_changes(self, *, panels: bool) -> None:
@@ -192,16 +192,16 @@ class Dashboard(Screen[None]):
             self.state.time.past = None
             self.sync()
         else:
-            self.state.travel(self.state.session.timeline.end)
+            self.state.travel(self.state.watched.timeline.end)
 
     def action_step(self, by: int) -> None:
-        self._step_to(self.state.session.timeline.step(self.state.view.position, by))
+        self._step_to(self.state.watched.timeline.step(self.state.view.position, by))
 
     def action_step_request(self, by: int) -> None:
-        self._step_to(self.state.session.timeline.step_request(self.state.view.position, by))
+        self._step_to(self.state.watched.timeline.step_request(self.state.view.position, by))
 
     def action_scrub(self, by: int) -> None:
-        timeline = self.state.session.timeline
+        timeline = self.state.watched.timeline
         self.action_step(by * max(len(timeline.listed) // _SCRUB_STEPS, 1))
 
     def _step_to(self, position: int) -> None:

@@ -18,13 +18,13 @@ from textual.widgets import Button, Input, Label, Static, TextArea
 
 from engine.errors import RequestError
 from inspector.logs.request import TYPED, Request
+from inspector.runtime.wording import PUBLIC, salt_of, tenant_name, visible
 from inspector.tui.bars import preview_text
 from inspector.tui.palette import palette_of
 from inspector.tui.prompt_actions import PromptActions
 from inspector.view.block_edges import BlockEdges
 from inspector.view.editing import texts_of, with_texts
 from inspector.view.preview import Preview
-from inspector.wording import PUBLIC, salt_of, tenant_name, visible
 
 _TYPING_SECONDS = 0.08
 # Terminals disagree on the width of joined emoji and of variants, so characters that do nothing stand in.
@@ -156,8 +156,8 @@ class Editor(ModalScreen[Request | None]):
 
     def _mark(self, preview: Preview | str) -> None:
         edges = None
-        if isinstance(preview, Preview) and (session := self._actions.ready_sender().session).decodes:
-            edges = BlockEdges(preview, session, [field.value for field in self._fields])
+        if isinstance(preview, Preview) and (watched := self._actions.ready_sender().watched).decodes:
+            edges = BlockEdges(preview, watched, [field.value for field in self._fields])
             theme, size = self.app.current_theme, preview.block_size
             legend = Text.assemble(
                 (" would match ", _shade(theme, matches=True, block=1)),

@@ -12,9 +12,9 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
 from engine.errors import UserError
+from inspector.runtime.wording import count, visible
 from inspector.view.export import export
 from inspector.view.prompts import PromptView
-from inspector.wording import count, visible
 
 
 class Export(ModalScreen[str]):

@@ -39,7 +39,7 @@ class LessonScreen(Dashboard):
     ]
 
     def __init__(self, progress: LessonProgress) -> None:
-        super().__init__(progress.sender.fleet, progress.sender)
+        super().__init__(progress.sender.monitor, progress.sender)
         self._progress, self._lesson = progress, progress.lesson
         self.card = Card(self.state, progress)
         self._picture_panel = PicturePanel(self.state, self._picture, is_replay=bool(self._lesson.replays))
@@ -141,7 +141,7 @@ class LessonScreen(Dashboard):
             state.lesson_lock = "This lesson is a replay, so there is no engine to send a prompt to."
         else:
             state.lesson_lock = None if card.is_last else "You can send prompts once the lesson's steps are done."
-        end = state.session.timeline.end
+        end = state.watched.timeline.end
         state.time.horizon = None if card.is_last else positions[step] if step < len(positions) else end
         self.set_class(bool(state.lesson_lock), "-listening")
         self._open("tree" if lesson.subject is Subject.TREE and not card.is_last else "cache")
@@ -158,7 +158,7 @@ class LessonScreen(Dashboard):
         if not card.asked:
             # The model has loaded behind the first card.
             if state.view.info is None:
-                state.time.horizon = progress.positions[0] if progress.positions else state.session.timeline.end
+                state.time.horizon = progress.positions[0] if progress.positions else state.watched.timeline.end
                 state.follow()
             # The picture to predict from comes with the step's result.
             self._picture_panel.sync()
@@ -167,7 +167,7 @@ class LessonScreen(Dashboard):
         if end is not None and (state.view.position >= end or self._shows_picture):
             self._answer()
         elif progress.positions:
-            state.time.playing, state.time.horizon = True, end or state.session.timeline.end
+            state.time.playing, state.time.horizon = True, end or state.watched.timeline.end
 
     def _answer(self) -> None:
         state, result = self.state, self._progress.results[self.card.step]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from engine.errors import UserError
-from inspector.sources.fleet import Fleet
+from inspector.sources.monitor import Monitor
 from inspector.sources.sender import Sender
 from inspector.tui.background import Sliced, Threaded
 from inspector.tui.state.prompt_list import PromptList
@@ -18,29 +18,29 @@ from inspector.view.cache import CacheView
 from inspector.view.findings import Ranking
 from inspector.view.prefix_tree import Node
 from inspector.view.prompts import PromptView
-from inspector.view.session import Session
 from inspector.view.source import Source
+from inspector.view.watched_cache import WatchedCache
 
 Mode = Literal["cache", "tree", "findings", "fleet", "overview", "diff", "what_if"]
 
 
 class DashboardState:
-    def __init__(self, fleet: Fleet, sender: Sender | None, changed: Callable[[], None]) -> None:
+    def __init__(self, monitor: Monitor, sender: Sender | None, changed: Callable[[], None]) -> None:
         """`sender` is None where we only listen. `changed` redraws the panels."""
-        self.fleet, self.sender, self.changed = fleet, sender, changed
-        self.mode: Mode = "fleet" if len(fleet.streams) > 1 else "cache"
+        self.monitor, self.sender, self.changed = monitor, sender, changed
+        self.mode: Mode = "fleet" if len(monitor.streams) > 1 else "cache"
         # While a lesson forbids sending, the reason to give.
         self.lesson_lock: str | None = None
         # The id of the panel that has the whole screen.
         self.full_screen: str | None = None
-        self._open(fleet.sessions[0])
+        self._open(monitor.caches[0])
 
-    def _open(self, session: Session) -> None:
-        self.session = session
-        self.time = TimeTravel(session.timeline)
+    def _open(self, watched: WatchedCache) -> None:
+        self.watched = watched
+        self.time = TimeTravel(watched.timeline)
         self.selection = Selection()
-        self.prompts = PromptList(session)
-        self.tasks = Tasks(session)
+        self.prompts = PromptList(watched)
+        self.tasks = Tasks(watched)
         self.scope: Scope | None = None
         self.trial = Trial()
 
@@ -50,11 +50,13 @@ class DashboardState:
 
     @property
     def source(self) -> Source:
-        return self.session.timeline.live.source
+        return self.watched.timeline.live.source
 
     @property
     def now(self) -> float:
-        return self.view.time if self.time.past or self.fleet.is_recording else time.time() + self.session.clock_offset
+        return (
+            self.view.time if self.time.past or self.monitor.is_recording else time.time() + self.watched.clock_offset
+        )
 
     @property
     def block_size(self) -> int:
@@ -114,11 +116,11 @@ class DashboardState:
         elif self.mode in ("findings", "overview", "what_if"):
             self.tasks.want_ranking(view)
             if self.mode == "overview":
-                self.tasks.want_groups(view, self.selection.group_by, self.fleet.pricing)
+                self.tasks.want_groups(view, self.selection.group_by, self.monitor.pricing)
             elif self.mode == "what_if":
-                self.tasks.want_what_if(self.trial, self.fleet.pricing)
+                self.tasks.want_what_if(self.trial, self.monitor.pricing)
         elif self.mode == "fleet":
-            self.tasks.want_duplicates([replica.timeline.live for replica in self.fleet.replicas])
+            self.tasks.want_duplicates([replica.timeline.live for replica in self.monitor.replicas])
 
     def _update_selection(self, view: CacheView) -> None:
         selection, event = self.selection, self.time.event
@@ -154,7 +156,7 @@ class DashboardState:
 
     def go_to_request(self, request: int, *, travels: bool = False) -> str:
         """Selects it, whatever was filtered. If it `travels`, the cache is shown as that request left it."""
-        timeline = self.session.timeline
+        timeline = self.watched.timeline
         if (prompt := timeline.live.prompts.get(request)) is None:
             known = f" The list has #{min(kept)} to #{max(kept)}." if (kept := timeline.live.prompts) else ""
             raise UserError(f"#{request} has not come yet, or is no longer kept.{known}")
@@ -180,11 +182,11 @@ class DashboardState:
         self.tasks.stop()
         self.changed()
 
-    def switch_to(self, session: Session) -> None:
-        if session is not self.session:
+    def switch_to(self, watched: WatchedCache) -> None:
+        if watched is not self.watched:
             # The duplicates belong to the whole fleet, not to one cache.
             duplicates = self.tasks.duplicates
-            self._open(session)
+            self._open(watched)
             self.tasks.duplicates = duplicates
         self.changed()
 

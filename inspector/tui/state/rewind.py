@@ -2,10 +2,10 @@
 
 from engine import events as ev
 from engine.errors import UserError
+from inspector.runtime.wording import evictor
 from inspector.tui.state.dashboard import DashboardState
 from inspector.view.attribution import keys_of
 from inspector.view.prompts import PromptView
-from inspector.wording import evictor
 
 _TOO_OLD = "That happened before the history that is kept."
 
@@ -56,7 +56,7 @@ def _to_loss_of_slot(state: DashboardState, prompt: PromptView) -> str:
         raise UserError("This prompt missed nothing that was overwritten.")
     if report.evicted_by is None:
         raise UserError("It is not known which request overwrote its tokens.")
-    timeline = state.session.timeline
+    timeline = state.watched.timeline
     if (by := timeline.live.prompts.get(report.evicted_by)) is None or timeline.after_request(by.queued) is None:
         raise UserError(_TOO_OLD)
     state.go_to_request(by.id, travels=True)
@@ -66,7 +66,7 @@ def _to_loss_of_slot(state: DashboardState, prompt: PromptView) -> str:
 
 def _go_to_eviction(state: DashboardState, number: int) -> ev.BlocksEvicted | None:
     """Shows the moment after the event with this number. Returns that event, or None if it was a clear."""
-    timeline = state.session.timeline
+    timeline = state.watched.timeline
     if number < timeline.start:
         raise UserError(_TOO_OLD)
     state.mode = "cache"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from inspector.prices import Pricing
+from inspector.prompts.prices import Pricing
 from inspector.tui.background import Sliced, Threaded
 from inspector.tui.state.trial import Trial
 from inspector.view import duplicates, prefix_tree
@@ -15,7 +15,7 @@ from inspector.view.groups import Group, GroupBy, groups_of
 from inspector.view.prompt_diff import PromptDiff, prompt_diff
 from inspector.view.prompt_fix import FixedPair, fix_prompt, has_fix
 from inspector.view.prompts import PromptView
-from inspector.view.session import Session
+from inspector.view.watched_cache import WatchedCache
 from inspector.view.what_if import WhatIf, what_if
 
 _AT_ONCE_SECONDS = 0.003
@@ -24,7 +24,7 @@ _AT_ONCE_SECONDS = 0.003
 class Tasks:
     """Each task copies what it needs when it starts, as the view moves on while it runs."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, watched: WatchedCache) -> None:
         self.tree: Sliced[prefix_tree.Tree] = Sliced(prefix_tree.Tree())
         self.duplicates: Sliced[duplicates.Duplicates] = Sliced(duplicates.Duplicates())
         self.ranking: Threaded[Ranking] = Threaded(Ranking())
@@ -34,7 +34,7 @@ class Tasks:
         self.groups: Threaded[list[Group]] = Threaded([])
         self.diff: Threaded[PromptDiff | None] = Threaded(None)
         self.what_if: Threaded[WhatIf | str | None] = Threaded(None)
-        self._session = session
+        self._watched = watched
 
     @property
     def all(self) -> Sequence[Sliced[Any] | Threaded[Any]]:
@@ -59,7 +59,7 @@ class Tasks:
         self.duplicates.want(changes, lambda: duplicates.find([list(view.pool.blocks) for view in views]))
 
     def want_ranking(self, view: CacheView) -> None:
-        self.ranking.want((_traffic(view), len(self._session.intended)), lambda: self._session.ranking(view))
+        self.ranking.want((_traffic(view), len(self._watched.intended)), lambda: self._watched.ranking(view))
 
     def want_groups(self, view: CacheView, by: GroupBy, pricing: Pricing) -> None:
         """Their figures come at once, and their findings once those are known."""
@@ -67,26 +67,26 @@ class Tasks:
         self.groups.want(key, lambda: partial(groups_of, view.reports(), by, pricing, findings))
 
     def want_diff(self, old: PromptView, new: PromptView) -> None:
-        self.diff.want((old.id, new.id), lambda: partial(prompt_diff, old, new, self._session.blocks_text))
+        self.diff.want((old.id, new.id), lambda: partial(prompt_diff, old, new, self._watched.blocks_text))
 
     def want_what_if(self, trial: Trial, pricing: Pricing) -> None:
         ranking = self.ranking.result
         if ranking.reports and (now := ranking.deployment):
             fixed = [finding for finding in ranking.findings if finding.fixes and trial.has(finding)]
             work = partial(
-                what_if, ranking.reports, self._session.encoder, now, trial.deployment or now, fixed, pricing
+                what_if, ranking.reports, self._watched.encoder, now, trial.deployment or now, fixed, pricing
             )
             self.what_if.want((self.ranking.key, frozenset(trial.fixed), trial.deployment), lambda: work)
 
     def want_fix(self, prompt: PromptView, block_size: int) -> None:
         if (report := prompt.report) and has_fix(report):
-            self.fixed_pair.want(prompt.id, lambda: partial(fix_prompt, report, self._session.encoder, block_size))
+            self.fixed_pair.want(prompt.id, lambda: partial(fix_prompt, report, self._watched.encoder, block_size))
 
     def want_causes(self) -> None:
-        session = self._session
-        if (attribution := session.attribution).blames_text or attribution.blames_cache:
+        watched = self._watched
+        if (attribution := watched.attribution).blames_text or attribution.blames_cache:
             self.confirming.want(
-                (attribution.changes, len(session.intended)), lambda: session.ranking(session.timeline.live)
+                (attribution.changes, len(watched.intended)), lambda: watched.ranking(watched.timeline.live)
             )
 
     def stop(self) -> None:

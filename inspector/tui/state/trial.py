@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from engine.cache.kinds import CACHE_KINDS
 from inspector.analysis.finding import Finding
-from inspector.simulation.deployment import Deployment
+from inspector.predict.blocks.deployment import Deployment
 from inspector.view.findings import Subject, subject
 from inspector.view.what_if import with_kind
 

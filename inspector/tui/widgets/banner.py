@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from rich.text import Text
 from textual.timer import Timer
 
+from inspector.runtime.wording import visible
 from inspector.tui.cells import wrap
 from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.lines import Lines
-from inspector.wording import visible
 
 _MOST_LINES = 11
 _WARNING_SECONDS = 8
@@ -42,10 +42,10 @@ class Banner(Lines):
         state, palette = self.state, self.palette
         if self.screen.size.width < 80 or self.screen.size.height < 24:
             yield Text("Make the terminal 80x24 or larger to see everything.", palette.computed)
-        if failure := state.session.timeline.live.failure:
-            back = "You can still step back with ←; " if state.session.timeline.live.num_prompts else ""
+        if failure := state.watched.timeline.live.failure:
+            back = "You can still step back with ←; " if state.watched.timeline.live.num_prompts else ""
             yield Text(f"{visible(failure)} {back}q quits.", palette.miss)
-        troubles = list(filter(None, (feed.trouble() for feed in state.fleet.feeds)))
+        troubles = list(filter(None, (feed.trouble() for feed in state.monitor.feeds)))
         # The advice that follows is the same for each.
         firsts = [trouble.partition("\n")[0] for trouble in troubles]
         firsts[2:] = [f"And {len(firsts) - 2} more sources."] if len(firsts) > 3 else firsts[2:]
@@ -53,7 +53,7 @@ class Banner(Lines):
             yield Text(visible(line), palette.computed)
         if state.view.incomplete and state.mode != "fleet":
             way_out = " A server's replay socket fills such gaps: pass --replay." * (
-                not state.source.requests and not state.fleet.is_recording
+                not state.source.requests and not state.monitor.is_recording
             )
             yield Text(f"Partial picture. {visible(state.view.incomplete)}{way_out}", palette.computed)
         if warning := next(iter(self._warnings), None):

@@ -8,10 +8,10 @@ from rich.text import Text
 from inspector.lessons.layout import table_lines
 from inspector.lessons.progress import LessonProgress
 from inspector.lessons.table import heading, lesson_after
+from inspector.runtime.wording import loading_text
 from inspector.tui.cells import wrap
 from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.panel import Panel
-from inspector.wording import loading_text
 
 # On a screen of this height it keeps so many lines, so that the panels below hold still from step to step.
 _TALL, _LINES = 30, 7
@@ -67,7 +67,7 @@ class Card(Panel, can_focus=False):
         yield Text(result.text, Style(bold=True)), True
 
     def _next(self) -> str:
-        live = self.state.session.timeline.live
+        live = self.state.watched.timeline.live
         if live.failure:
             return ""
         if self.is_last:

@@ -8,12 +8,12 @@ from textual.containers import Horizontal
 from textual.message import Message
 from textual.widgets import Input, Label, Static
 
+from inspector.runtime.wording import PUBLIC, salt_of
 from inspector.tui.bars import preview_text
 from inspector.tui.palette import palette_of
 from inspector.tui.prompt_actions import PromptActions
 from inspector.tui.state.dashboard import DashboardState
 from inspector.view.preview import Preview
-from inspector.wording import PUBLIC, salt_of
 
 
 class _Line(Input):
@@ -49,7 +49,7 @@ class Composer(Horizontal):
         """Show the blocks that the prompt being typed would match."""
         state, text = self._state, self.field.value if self.has_focus_within else ""
         preview: Preview | str = ""
-        if text.strip() and state.session.ready and state.session.decodes and not state.lesson_lock:
+        if text.strip() and state.watched.ready and state.watched.decodes and not state.lesson_lock:
             preview = self._actions.preview(self._actions.typed(text, self._salt))
         if preview or self._preview.display:
             state.selection.preview = preview if isinstance(preview, Preview) else None

@@ -9,6 +9,7 @@ from rich.style import Style
 from rich.text import Text
 from textual import events
 
+from inspector.runtime.wording import visible
 from inspector.tui.cells import wrap, wrap_plain
 from inspector.tui.facts.blocks import block_facts, just_evicted, run_facts
 from inspector.tui.facts.finding import finding_facts
@@ -18,7 +19,6 @@ from inspector.tui.facts.prompt import prompt_facts
 from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.panel import Panel
 from inspector.view.prompts import PromptView
-from inspector.wording import visible
 
 # A slot has no blocks, so a prompt is cut where its hit ends, and into stretches of this many tokens.
 _SLOT_TOKENS = 32
@@ -94,7 +94,7 @@ class Detail(Panel):
         """Cut the blocks that are on screen into lines. Returns the rows of all of them."""
         state, width = self.state, max(self.line_width - self._gutter, 8)
         has_blocks, hit = state.source.blocks, prompt.cached_tokens or 0
-        if self._cut_for != (subject := (state.session, prompt.id, width, has_blocks or hit)):
+        if self._cut_for != (subject := (state.watched, prompt.id, width, has_blocks or hit)):
             self._cut_for, self._ids, self._lines = subject, prompt.token_ids, {}
             self._starts = range(0, prompt.num_tokens, state.block_size)
             if not has_blocks:
@@ -106,11 +106,11 @@ class Detail(Panel):
         for at in range(first, len(self._heights)):
             if at not in self._lines:
                 end = self._starts[at + 1] if at + 1 < len(self._starts) else prompt.num_tokens
-                session = state.session
+                watched = state.watched
                 text = (
-                    session.block_text(self._ids, at)
+                    watched.block_text(self._ids, at)
                     if has_blocks
-                    else session.span_text(self._ids, self._starts[at], end)
+                    else watched.span_text(self._ids, self._starts[at], end)
                 )
                 self._lines[at] = wrap_plain(visible(text), width, self.app.console)
                 self._heights[at] = len(self._lines[at])

@@ -8,11 +8,11 @@ from rich.style import Style
 from rich.text import Text
 from textual.binding import Binding, BindingType
 
+from inspector.runtime.wording import count, visible
 from inspector.tui.cells import wrap
 from inspector.tui.legend import fitted
 from inspector.tui.widgets.panel import Panel
 from inspector.view.prompt_diff import Line, PromptDiff, Section, Span
-from inspector.wording import count, visible
 
 # A folded run of equal rows keeps this many at each end.
 _CONTEXT = 2

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from inspector.runtime.wording import duration, visible
 from inspector.tui.widgets.block_map import GLYPHS
 from inspector.tui.widgets.panel import ListPanel
-from inspector.wording import duration, visible
 
 _ROOMY = 30
 
@@ -62,7 +62,7 @@ class EvictionOrder(ListPanel):
             (f"{GLYPHS[spec.groups[block.content.group].keeps]} " * spec.is_hybrid, palette.cached),
             ("idle " * roomy, palette.muted),
             (f"{idle:>4} ", palette.muted),
-            visible(state.session.text(block.content.token_ids[: self.line_width])),
+            visible(state.watched.text(block.content.token_ids[: self.line_width])),
             style=palette.cursor if selected else palette.lit if lit else "",
         )
         return (

@@ -7,10 +7,10 @@ from rich.text import Text
 from textual.binding import Binding, BindingType
 
 from inspector.analysis.finding import Finding
+from inspector.runtime.wording import count
 from inspector.tui.state.scope import Scope
 from inspector.tui.widgets.panel import ListPanel
 from inspector.view.findings import subject
-from inspector.wording import count
 
 
 class Findings(ListPanel):

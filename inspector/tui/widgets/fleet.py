@@ -6,8 +6,8 @@ from rich.cells import set_cell_size
 from rich.text import Text
 from textual.binding import Binding, BindingType
 
+from inspector.runtime.wording import count, duration, visible
 from inspector.tui.widgets.panel import ListPanel
-from inspector.wording import count, duration, visible
 
 _BAR = 10
 _FIGURES_WIDTH = 58
@@ -18,34 +18,34 @@ class FleetTable(ListPanel):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "screen.show('cache')")]
 
     def measure(self) -> int:
-        sessions = self.state.fleet.sessions
-        self.fit(min(len(sessions), max(self.screen.size.height // 3, 3)))
+        caches = self.state.monitor.caches
+        self.fit(min(len(caches), max(self.screen.size.height // 3, 3)))
         self.label(
-            "Fleet (at the end)" if self.state.fleet.is_recording else "Fleet (live)", count(len(sessions), "cache")
+            "Fleet (at the end)" if self.state.monitor.is_recording else "Fleet (live)", count(len(caches), "cache")
         )
-        return len(sessions)
+        return len(caches)
 
     def cursor(self) -> int | None:
-        return self.state.fleet.sessions.index(self.state.session)
+        return self.state.monitor.caches.index(self.state.watched)
 
     def choose(self, row: int) -> None:
-        self.state.switch_to(self.state.fleet.sessions[row])
+        self.state.switch_to(self.state.monitor.caches[row])
 
     def row(self, index: int) -> Text:
-        palette, sessions = self.palette, self.state.fleet.sessions
-        width = max(min(self.line_width - _FIGURES_WIDTH - 5, max(len(session.title) for session in sessions)), 5)
+        palette, caches = self.palette, self.state.monitor.caches
+        width = max(min(self.line_width - _FIGURES_WIDTH - 5, max(len(watched.title) for watched in caches)), 5)
         if index < 0:
             return Text(
                 f"{'':4}{'cache':<{width}} {'occupancy':<{_BAR + 5}}  blocks  evicted  hits  life", palette.muted
             )
-        session = sessions[index]
-        view, stats, selected = session.timeline.live, session.stats, session is self.state.session
+        watched = caches[index]
+        view, stats, selected = watched.timeline.live, watched.stats, watched is self.state.watched
         resident = len(view.pool.blocks) - view.pool.num_free
         share = min(resident / view.info.num_blocks, 1) if view.info and view.info.num_blocks else None
         bar = "unknown" if share is None else f"{'█' * round(share * _BAR):·<{_BAR}}{share:>5.0%}"
         own = view.cached_tokens / view.prompt_tokens if view.prompt_tokens and view.source.requests else None
         rate = own if view.server_hit_rate is None else view.server_hit_rate
-        name = visible(session.title)
+        name = visible(watched.title)
         # Endpoints differ at their ends.
         name = name if len(name) <= width else "…" + name[1 - width :]
         status = "partial" if view.incomplete else "no blocks" if view.info is None else visible(stats.kind)

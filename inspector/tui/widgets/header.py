@@ -6,11 +6,11 @@ from rich.text import Text
 
 from engine.cache.groups import groups_text
 from engine.cache.kinds import VLLM
+from inspector.runtime.wording import count, duration, milliseconds, visible
 from inspector.tui.bars import columns
 from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.lines import Lines
 from inspector.view.series import Series
-from inspector.wording import count, duration, milliseconds, visible
 
 _RECENT = 100
 _PLOTTED = 16
@@ -34,7 +34,7 @@ class Header(Lines):
 
     def _top_finding(self) -> Text:
         state, palette = self.state, self.palette
-        ranking = state.scope.ranking(state.session.latest) if state.scope else state.session.latest
+        ranking = state.scope.ranking(state.watched.latest) if state.scope else state.watched.latest
         if state.time.past or not ranking.findings:
             return Text()
         finding, whose = ranking.findings[0], "its" if state.scope else "all"
@@ -52,15 +52,15 @@ class Header(Lines):
 
     def _identity(self) -> Text:
         palette, roomy = self.palette, self.size.width >= 110
-        session = self.state.session
+        watched = self.state.watched
         if self.state.sender:
-            names = [session.title.rstrip("/").rpartition("/")[2]]
+            names = [watched.title.rstrip("/").rpartition("/")[2]]
         elif roomy or not self.state.source.requests:
-            names = [session.title, session.stats.kind or "KV events"]
+            names = [watched.title, watched.stats.kind or "KV events"]
         else:
-            names = [session.title]
+            names = [watched.title]
         facts = [Text(visible(name), palette.muted) for name in names]
-        if info := session.timeline.live.info:
+        if info := watched.timeline.live.info:
             if self.state.source.requests and not self.state.source.first_token_times:
                 facts = [Text("no model: the cache alone" if roomy else "no model", palette.computed)]
             elif info.device:
@@ -72,27 +72,27 @@ class Header(Lines):
             blocks = f"{info.num_blocks:,} blocks" if info.num_blocks else "blocks"
             size = count(info.slots.count, "slot") if info.slots else f"{blocks} of {info.block_size} tokens"
             facts.append(Text(size, palette.muted))
-            if (spec := session.timeline.live.spec).is_hybrid:
+            if (spec := watched.timeline.live.spec).is_hybrid:
                 facts.append(Text(groups_text(spec.groups), palette.accent))
         return Text.assemble(("prefix-inspect  ", palette.cached), Text(" · ", palette.muted).join(facts))
 
     def _status(self) -> Text:
-        state, palette, live = self.state, self.palette, self.state.session.timeline.live
+        state, palette, live = self.state, self.palette, self.state.watched.timeline.live
         player = state.sender.player if state.sender else None
         played = f", {len(player.requests) - player.played:,} to send" if player and not player.finished else ""
         if state.lesson_lock and not live.failure:
             status = ("lesson", palette.accent)
         elif state.time.past:
             status = ("▶ playing" if state.time.playing else f"‖ paused{played}", palette.computed)
-        elif state.fleet.is_loading:
+        elif state.monitor.is_loading:
             status = ("◌ loading", palette.computed)
-        elif state.fleet.is_recording:
+        elif state.monitor.is_recording:
             status = ("■ recording's end", palette.muted)
         elif live.failure:
             status = ("✕ stopped", palette.miss)
         elif live.info is None:
             status = ("◌ loading" if player else "◌ waiting", palette.computed)
-        elif not player and any(stream.connected is False and stream.batches for stream in state.fleet.streams):
+        elif not player and any(stream.connected is False and stream.batches for stream in state.monitor.streams):
             status = ("✕ disconnected", palette.miss)
         elif player and player.held and played:
             status = (f"○ log held{played}", palette.computed)
@@ -102,7 +102,7 @@ class Header(Lines):
                 if player and not played and not live.active
                 else (f"● live{played}", palette.hit)
             )
-        saving = ("● saving  " if state.fleet.recorder else "", palette.miss)
+        saving = ("● saving  " if state.monitor.recorder else "", palette.miss)
         load = state.view.load
         preempted = f", {load.preemptions:,} preempted" if load and load.preemptions is not None else ""
         return Text.assemble(
@@ -118,7 +118,7 @@ class Header(Lines):
             whose = (
                 " (the server's, since it began)"
                 if view.counted
-                else " (pass --server for its own)" * (not self.state.fleet.is_recording)
+                else " (pass --server for its own)" * (not self.state.monitor.is_recording)
             )
             return Text.assemble(("hit rate ", palette.muted), (server, "bold"), (whose, palette.muted))
         if scope := self.state.scope:

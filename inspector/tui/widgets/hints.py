@@ -5,10 +5,10 @@ from rich.text import Text
 from textual.timer import Timer
 from textual.widgets import Input
 
+from inspector.runtime.wording import visible
 from inspector.tui.state.dashboard import DashboardState, Mode
 from inspector.tui.widgets.lines import Lines
 from inspector.view.prompt_fix import has_fix
-from inspector.wording import visible
 
 # A key, what it does, and the action for a click.
 Hint = tuple[str, str, str]
@@ -98,9 +98,9 @@ class Hints(Lines):
             hints.append(("b", "its eviction" if state.source.blocks else "what overwrote it", "to_cause"))
         if state.mode == "cache" and state.sender and has_fix(report):
             hints.append(("R", "resend fixed", "fix"))
-        if state.fleet.is_recording:
+        if state.monitor.is_recording:
             hints.append(("p", "play", "hold"))
-        if len(state.fleet.sessions) > 1 and state.mode != "fleet":
+        if len(state.monitor.caches) > 1 and state.mode != "fleet":
             hints.append(("v", "replicas", "show('fleet')"))
         hints += [("D", "diff", "show('diff')"), *[PAUSE] * (not state.time.past)]
         hints += [("z", "full screen", "full_screen")] * (not state.full_screen)

@@ -12,10 +12,10 @@ from textual.binding import Binding, BindingType
 
 from engine import events as ev
 from engine.cache.spec import CacheSpec
+from inspector.runtime.wording import block_ranges, count, visible
 from inspector.tui.palette import Palette
 from inspector.tui.widgets.panel import ListPanel
 from inspector.view.cache import Entry
-from inspector.wording import block_ranges, count, visible
 
 _ENDINGS = {"stop": "done", "length": "done, at max tokens", "error": "failed"}
 # More blocks than a line can name.
@@ -41,7 +41,7 @@ class Journal(ListPanel):
     follows_and_event: tuple[int, Entry | None] = (0, None)
 
     def measure(self) -> int:
-        timeline = self.state.session.timeline
+        timeline = self.state.watched.timeline
         first = self.numbers[self.top] if self.top < len(self.numbers) else 0
         self.numbers = self.state.scope.events(timeline) if self.state.scope else timeline.listed[:]
         if self.state.time.horizon is not None:
@@ -75,7 +75,7 @@ class Journal(ListPanel):
         return None if event is None else min(bisect_left(self.numbers, event.number), len(self.numbers) - 1)
 
     def choose(self, row: int) -> None:
-        timeline = self.state.session.timeline
+        timeline = self.state.watched.timeline
         self.state.selection.following, self.state.selection.block = True, None
         self.state.travel(timeline.step(self.numbers[row], 1))
 
@@ -105,7 +105,7 @@ class Journal(ListPanel):
         return Text("What the cache does shows here, step by step.", self.palette.muted)
 
     def row(self, index: int) -> Text:
-        state, palette, timeline = self.state, self.palette, self.state.session.timeline
+        state, palette, timeline = self.state, self.palette, self.state.watched.timeline
         if self.numbers[index] < timeline.start:
             return Text(" no longer kept", palette.faint)
         entry = timeline.entry(self.numbers[index])

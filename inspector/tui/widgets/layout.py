@@ -73,7 +73,7 @@ class Layout(Horizontal):
 
     def _of_view(self) -> set[Panel]:
         state, (width, height) = self._state, self.screen.size
-        cache = (self.map, self.lru) if state.session.timeline.live.source.blocks else (self._slots,)
+        cache = (self.map, self.lru) if state.watched.timeline.live.source.blocks else (self._slots,)
         beside: dict[Mode, tuple[Panel, ...]] = {
             "cache": (self.detail, *cache, self._events),
             "tree": (self.detail, *(*cache, self._events) * (width >= _TREE_BESIDE_BLOCKS)),

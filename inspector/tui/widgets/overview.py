@@ -10,13 +10,13 @@ from textual import events
 from textual.binding import Binding, BindingType
 from textual.geometry import clamp
 
+from inspector.runtime.wording import dollars
 from inspector.tui.bars import share_bar
 from inspector.tui.legend import fitted
 from inspector.tui.state.scope import Scope
 from inspector.tui.widgets.panel import ListPanel
 from inspector.view.findings import subject
 from inspector.view.groups import Group, GroupBy
-from inspector.wording import dollars
 
 _LEAD = " group by "
 _FINDING_WIDTH = 20

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from rich.style import Style
 from rich.text import Text
 
+from inspector.runtime.wording import count, milliseconds
 from inspector.tui.bars import columns
 from inspector.tui.legend import fitted
 from inspector.tui.widgets.panel import Panel
 from inspector.view.series import Series
-from inspector.wording import count, milliseconds
 
 
 class _Plot(NamedTuple):

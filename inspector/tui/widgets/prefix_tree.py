@@ -8,10 +8,10 @@ from textual import events
 from textual.binding import Binding, BindingType
 
 from engine.cache.keys import root_key
+from inspector.runtime.wording import count, tenant_name, visible
 from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.panel import ListPanel
 from inspector.view.prefix_tree import Node, Tree
-from inspector.wording import count, tenant_name, visible
 
 _NUMBERS_WIDTH = 20
 # Past this many characters, the lines would leave no room for the text.
@@ -148,4 +148,4 @@ class PrefixTree(ListPanel):
         for block in node.blocks[part][:: 1 if part.start is None else -1]:
             if block.content and len(ids) < self.line_width:
                 ids = ids + block.content.token_ids if part.start is None else block.content.token_ids + ids
-        return self.state.session.text(ids[part])
+        return self.state.watched.text(ids[part])

@@ -4,13 +4,13 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from engine import events as ev
+from inspector.runtime.wording import block_ranges, loading_text, milliseconds, tenant_name, visible
 from inspector.tui.bars import blocks_text
 from inspector.tui.legend import fitted
 from inspector.tui.widgets.panel import ListPanel
 from inspector.view.new_text import new_text
 from inspector.view.prompts import PromptView, server_blocks
 from inspector.view.search import STATES, Order
-from inspector.wording import block_ranges, loading_text, milliseconds, tenant_name, visible
 
 _ROOMY = 58
 _LEAST_TEXT = 14
@@ -84,7 +84,7 @@ class Prompts(ListPanel):
         if view.info is None and self.state.sender is None:
             return Text("\nWaiting for the first events.", palette.muted)
         if view.info is None:
-            text = Text.assemble("\n", (visible(self.state.session.title), "bold"), "\n")
+            text = Text.assemble("\n", (visible(self.state.watched.title), "bold"), "\n")
             text.append(loading_text(view.loading) + "…\n", palette.muted)
             if view.loading.total_bytes:
                 done = min(_LOADING_BAR * view.loading.done_bytes // view.loading.total_bytes, _LOADING_BAR)
@@ -96,7 +96,7 @@ class Prompts(ListPanel):
                 if self.state.prompts.searching.busy
                 else "No prompt matches. Press esc to see every prompt."
             )
-            causes = ", ".join(sorted(set(map(self.state.session.cause_name, view.prompts.values())) - {""})) or "none"
+            causes = ", ".join(sorted(set(map(self.state.watched.cause_name, view.prompts.values())) - {""})) or "none"
             known = {"cause": f"The causes so far: {causes}.", "state": f"The states: {', '.join(STATES)}."}
             hints = (known[name] for name, _ in self.state.prompts.query.filters if name in known)
             return Text("\n" + " ".join([words, *hints]), palette.muted)
@@ -145,7 +145,7 @@ class Prompts(ListPanel):
             ),
             (
                 " ! " if prompt.leading_miss else " » " if prompt.early_break else "   ",
-                palette.miss if self.state.session.losses(prompt) else palette.muted,
+                palette.miss if self.state.watched.losses(prompt) else palette.muted,
             ),
             bar,
             f" {matched:>{count_width}} " + f"{self._figure(prompt):>{time_width}} " * has_time,
@@ -197,13 +197,13 @@ class Prompts(ListPanel):
         palette = self.palette
         if prompt.status in ("refused", "error"):
             note, style = str(prompt.status), palette.miss
-        elif label := self.state.session.cause_name(prompt):
-            note, style = label, palette.miss if self.state.session.losses(prompt) else palette.muted
+        elif label := self.state.watched.cause_name(prompt):
+            note, style = label, palette.miss if self.state.watched.losses(prompt) else palette.muted
         elif prompt.reported and prompt.reported.evicted_block is not None:
             # Traffic or a reset that did not pass the proxy took its blocks.
             note, style = "cleared" if prompt.reported.cleared else "eviction", palette.miss
         else:
-            note, style = _STATUSES.get(prompt.status) or self.state.session.why_computed(prompt), palette.muted
+            note, style = _STATUSES.get(prompt.status) or self.state.watched.why_computed(prompt), palette.muted
         return Text(f"{note:<{self.cause_width}}", style)
 
 

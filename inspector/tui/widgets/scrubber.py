@@ -3,9 +3,9 @@
 from rich.text import Text
 from textual import events
 
+from inspector.runtime.wording import count, duration
 from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.lines import Lines
-from inspector.wording import count, duration
 
 _NOTE_WIDTH = 30
 
@@ -19,7 +19,7 @@ class Scrubber(Lines):
         return max(self.size.width - _NOTE_WIDTH, 10)
 
     def lines(self, width: int) -> list[Text]:
-        state, palette, timeline = self.state, self.palette, self.state.session.timeline
+        state, palette, timeline = self.state, self.palette, self.state.watched.timeline
         total, shown = len(timeline.listed), timeline.shown(state.view.position)
         at = round(shown / total * (self._length - 1)) if total and state.time.past else self._length - 1
         if not state.time.past:
@@ -50,6 +50,6 @@ class Scrubber(Lines):
         self.release_mouse()
 
     def _go(self, x: int) -> None:
-        timeline = self.state.session.timeline
+        timeline = self.state.watched.timeline
         self.state.selection.following = True
         self.state.travel(timeline.step(0, round(max(x, 0) / (self._length - 1) * len(timeline.listed))))

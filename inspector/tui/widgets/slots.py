@@ -5,8 +5,8 @@ from textual import events
 
 from engine import events as ev
 from inspector.analysis.sizes import memory_text
+from inspector.runtime.wording import count
 from inspector.tui.widgets.panel import Panel
-from inspector.wording import count
 
 _BAR = 24
 

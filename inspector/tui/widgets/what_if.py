@@ -10,12 +10,12 @@ from textual.binding import Binding, BindingType
 from textual.geometry import clamp
 
 from inspector.analysis.finding import Finding
-from inspector.prices import Counts
-from inspector.simulation.deployment import Deployment
+from inspector.predict.blocks.deployment import Deployment
+from inspector.prompts.prices import Counts
+from inspector.runtime.wording import count, dollars
 from inspector.tui.bars import share_bar
 from inspector.tui.widgets.panel import ListPanel, Panel
 from inspector.view.what_if import WhatIf
-from inspector.wording import count, dollars
 
 # The rows for the pool's size and the cache's kind come before those of the fixes.
 _SIZE, _KIND, _SETTINGS = 0, 1, 2

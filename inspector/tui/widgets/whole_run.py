@@ -25,7 +25,7 @@ class WholeRun(Panel):
         self.fit(height + 2)
         # A lesson must not show what comes after its step.
         is_whole = not state.scope and state.time.horizon is None
-        self.history = state.session.run if is_whole else RunHistory.of(state.prompts_in_scope.values())
+        self.history = state.watched.run if is_whole else RunHistory.of(state.prompts_in_scope.values())
         self.label(
             "Hit rate over the whole run", "▲1: finding 1 begins here. Click to go there" * bool(state.ranking.findings)
         )

@@ -10,10 +10,10 @@ from engine.commands import Cancel, Clear, Start, Submit
 from engine.config import EngineConfig
 from engine.core import Engine
 from engine.model.loader import load_runner
+from inspector.config.server_choice import choose_server
+from inspector.config.settings import Settings
 from inspector.logs.log import Log
 from inspector.prompts.encoder import Encoder, TextOptions
-from inspector.server_choice import choose_server
-from inspector.settings import Settings
 from inspector.sources.backends import CacheOnly, Embedded
 from inspector.sources.sender import Sender
 from inspector.tui.app import InspectorApp
@@ -107,14 +107,14 @@ class Driver(Screen):
             backend = CacheOnly(config, choose_server(settings, log).deployment, log.trace_block_size)
         encoder = Encoder(TextOptions(model), log)
         self.sender = Sender(backend, encoder, log, max_tokens=8, interval=1.0, clock=lambda: self.now)
-        super().__init__(InspectorApp(self.sender.fleet, self.sender))
-        self.view = self.sender.session.timeline.live
+        super().__init__(InspectorApp(self.sender.monitor, self.sender))
+        self.view = self.sender.watched.timeline.live
 
     async def load(self):
         while not (self.source.config or self.view.info):
             await self.pilot.pause(0.02)
         if config := self.source.config:
-            tokenizer = self.sender.session.encoder.tokenizer
+            tokenizer = self.sender.watched.encoder.tokenizer
             self.source.engine = Engine(config, load_runner(config), tokenizer, self.source.batches.append)
         await self.settle()
 

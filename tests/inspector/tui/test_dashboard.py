@@ -302,7 +302,7 @@ async def test_a_hash_trace_plays_with_the_sharing_it_records(dashboard, tmp_pat
 async def test_warnings_cover_no_panel_and_come_one_at_a_time(dashboard):
     async with dashboard(size=(80, 24), no_model=True) as d:
         for warning in ("First.", "Second.", "First."):
-            d.sender.fleet.warn(warning)
+            d.sender.monitor.warn(warning)
         await d.settle()
         assert d.text("#banner").strip() == "First. (esc: 1 more)"
         assert "First." not in d.text("#panels")

@@ -27,7 +27,7 @@ async def test_the_editor_shades_each_block_and_follows_the_typing(dashboard, tm
     log = read_logs([str(write_lines(tmp_path / "log.jsonl", [{"messages": messages}]))])
     async with dashboard(log, no_model=True, block_size=8) as d:
         await d.play_all()
-        blocks = d.sender.session.blocks_text(d.view.prompts[0])
+        blocks = d.sender.watched.blocks_text(d.view.prompts[0])
         await d.press("e", "tab", "tab")
         stretches, edges = shaded(d, 0)
         assert all(is_green for _, is_green in stretches)

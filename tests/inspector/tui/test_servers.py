@@ -15,7 +15,7 @@ CHAT = capture("vllm_0.32.0_server_chat")
 
 async def test_what_a_stream_does_not_carry_shows_as_unknown_or_estimated(rig):
     rig.publish(rig.attach(), CHAT[2:17])
-    async with Screen(InspectorApp(rig.fleet)).open((100, 30)) as d:
+    async with Screen(InspectorApp(rig.monitor)).open((100, 30)) as d:
         for words in (
             "hit rate unknown",
             "? in use",
@@ -31,8 +31,8 @@ async def test_what_a_stream_does_not_carry_shows_as_unknown_or_estimated(rig):
 
 
 async def test_silence_says_how_to_turn_events_on(rig, tmp_path):
-    Endpoint(rig.fleet, rig.context, Address(f"ipc://{tmp_path}/k")).lose_patience()
-    async with Screen(InspectorApp(rig.fleet)).open((80, 24)) as d:
+    Endpoint(rig.monitor, rig.context, Address(f"ipc://{tmp_path}/k")).lose_patience()
+    async with Screen(InspectorApp(rig.monitor)).open((80, 24)) as d:
         await d.press("left", "left_square_bracket", "left_curly_bracket", "b", "t", "d", "v", "p", "escape", "f")
         assert all(words in d.text() for words in ("waiting", "enable_kv_cache_events", "--bind", "q quit"))
 
@@ -40,7 +40,7 @@ async def test_silence_says_how_to_turn_events_on(rig, tmp_path):
 async def test_the_fleet_shows_occupancy_and_duplicates_and_opens_a_replica(rig):
     for messages in (CHAT[:17], CHAT[:9]):
         rig.publish(rig.attach(num_blocks=32), messages)
-    async with Screen(InspectorApp(rig.fleet)).open((100, 30)) as d:
+    async with Screen(InspectorApp(rig.monitor)).open((100, 30)) as d:
         assert re.search(r"97% +31 .*\n.*62% +20 ", d.text("#fleet"))
         assert "3 blocks on all" in d.text("#detail")
         await d.press("down", "enter")
@@ -48,8 +48,8 @@ async def test_the_fleet_shows_occupancy_and_duplicates_and_opens_a_replica(rig)
 
 
 async def test_a_recording_opens_at_its_end_rewinds_and_plays(rig):
-    Playback(rig.fleet, str(DATA / "recording_v1.rec"))
-    async with Screen(InspectorApp(rig.fleet)).open((100, 30)) as d:
+    Playback(rig.monitor, str(DATA / "recording_v1.rec"))
+    async with Screen(InspectorApp(rig.monitor)).open((100, 30)) as d:
         assert "A clock changes before stable text" in d.words("#detail")
         assert "the server reported 16" in d.words("#detail")
         await d.press("left_square_bracket", "left_square_bracket")

@@ -7,7 +7,7 @@ from inspector.logs.demo_traffic import demo_traffic
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Request
 from inspector.logs.samples import sample_path
-from inspector.prices import Pricing
+from inspector.prompts.prices import Pricing
 from inspector.tui.keys import KEYS, Key, overriding
 from inspector.tui.legend import LEGEND
 from inspector.view.new_text import new_text
@@ -34,7 +34,7 @@ async def test_the_overview_has_analyzes_figures_and_narrows_every_panel(dashboa
     path = two_teams(tmp_path)
     faulty = report(path, "--group-by", "tenant", "--num-blocks", 200, "--prices", "3000,300")["groups"][0]
     async with dashboard(read_logs([str(path)]), no_model=True, num_blocks=200) as d:
-        d.sender.fleet.pricing = Pricing((3000, 300))
+        d.sender.monitor.pricing = Pricing((3000, 300))
         await d.play_all()
         await d.press("o", "left")
         figures = (
@@ -80,9 +80,9 @@ async def test_what_if_gives_what_analyze_does_on_the_pool_on_screen(dashboard, 
 async def test_every_cause_on_a_row_is_among_the_findings_with_the_same_prompts(dashboard):
     async with dashboard(demo_traffic(), no_model=True) as d:
         await d.play_all()
-        session, on_rows = d.sender.session, {}
+        watched, on_rows = d.sender.watched, {}
         for prompt in d.view.prompts.values():
-            for loss in session.losses(prompt):
+            for loss in watched.losses(prompt):
                 on_rows.setdefault(loss.cause.name, []).append(prompt.id)
         assert len(on_rows) > 2
         for place in range(len(on_rows)):

@@ -1,0 +1,257 @@
+"""Which server a replay assumes: from the options, the model's config and the log's replies."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from engine.cache.groups import FULL, MAMBA, Groups, groups_text, parse_groups
+from engine.cache.keys import blocks_for
+from engine.cache.kinds import CACHE_KINDS, LLAMA_CPP, VLLM, CacheKind
+from engine.cache.spec import CacheSpec
+from engine.defaults import DEFAULT_MODEL, HYBRID_BLOCK_SIZE, MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
+from engine.errors import UserError, check_choice
+from engine.events import SlotRules
+from engine.kv_shape import DTYPE_BYTES, Attention, KvShape, LatentAttention, Precision, State, load_shape
+from inspector.analysis import run
+from inspector.analysis.resources import Resources
+from inspector.analysis.result import Analysis
+from inspector.config.settings import SLOT_OPTIONS, Settings
+from inspector.logs.log import Log
+from inspector.logs.request import Caveat
+from inspector.predict.blocks.deployment import Deployment, SmallestBlock
+from inspector.predict.choices import MOST_REPLICAS, ROUTERS
+from inspector.prompts.encoder import Encoder
+from inspector.prompts.prices import Pricing
+
+_BLOCK_OPTIONS = ("cache_memory", "kv_groups", "max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size")
+SETS_A_CACHE = ("cache", "block_size", "num_blocks", "step_ms", *_BLOCK_OPTIONS)
+_OVERLAP = "We know how vLLM schedules requests that overlap, and not how {} does, so the figures are estimates."
+
+
+class Choice(Struct, frozen=True):
+    deployment: Deployment
+    # What the user should know of it.
+    caveats: list[Caveat]
+
+
+def predict(
+    settings: Settings,
+    log: Log,
+    encoder: Encoder,
+    replicas: int,
+    router: str | None,
+    pricing: Pricing | None = None,
+    resources: Resources | None = None,
+    notices: Sequence[Caveat] = (),
+) -> Analysis:
+    """The analysis of a log on the chosen server."""
+    check_choice("router", router, (None, *ROUTERS))
+    if replicas > MOST_REPLICAS:
+        raise UserError(f"--replicas can be at most {MOST_REPLICAS:,}.")
+    if router and replicas == 1:
+        raise UserError("--router needs --replicas 2 or more.")
+    if settings.device != "auto":
+        raise UserError("--device needs --engine: a replay runs no model.")
+    if settings.dtype != "auto" and not settings.given("cache_memory", "model"):
+        raise UserError("--dtype needs --engine, or a --model whose cache it gives the size of.")
+    # Before the model's layers, so that a wrong name gets the plainer message.
+    if settings.text().names_any:
+        encoder.load()
+    choice = choose_server(settings, log)
+    deployment = replace(choice.deployment, replicas=replicas, router=router or ROUTERS[0], pricing=pricing)
+    return run.predict(
+        log, encoder, deployment, resources, [*notices, *(Caveat(text) for text in log.warnings), *choice.caveats]
+    )
+
+
+def choose_server(settings: Settings, log: Log | None) -> Choice:
+    caveats: list[Caveat] = []
+    kind = _kind(settings, log, caveats)
+    if unfit := settings.given(*(_BLOCK_OPTIONS if kind.has_slots else SLOT_OPTIONS)):
+        raise UserError(
+            f"{unfit[0]} is no setting of llama-server. Its cache has --slots, --ctx-size and --cache-ram."
+            if kind.has_slots
+            else f"{unfit[0]} is a setting of llama-server. Pass --cache {LLAMA_CPP.name} with it."
+        )
+    shape = _shape(settings, kind, caveats)
+    deployment = (_with_slots if kind.has_slots else _with_blocks)(settings, log, kind, shape, caveats)
+    if settings.step_ms is not None:
+        _check_steps(log, kind, caveats)
+    return Choice(replace(deployment, step_ms=settings.step_ms), caveats)
+
+
+def _kind(settings: Settings, log: Log | None, caveats: list[Caveat]) -> CacheKind:
+    from_llama = log is not None and any(request.from_llama_server for request in log.representatives)
+    if settings.cache is None and settings.given(*SLOT_OPTIONS):
+        return LLAMA_CPP
+    if from_llama and not settings.given(*SETS_A_CACHE):
+        text = f"The log has llama-server's replies, so its cache is assumed. --cache {VLLM.name} replays it on vLLM's."
+        caveats.append(Caveat(text, estimate=False))
+        return LLAMA_CPP
+    kind = CACHE_KINDS[settings.cache or VLLM.name]
+    if from_llama and not kind.has_slots:
+        text = f"The log has llama-server's replies, and its cache follows other rules. Pass --cache {LLAMA_CPP.name}."
+        caveats.append(Caveat(text, estimate=False))
+    return kind
+
+
+def _shape(settings: Settings, kind: CacheKind, caveats: list[Caveat]) -> KvShape | None:
+    """None where no model is named and no size depends on one, or where its config cannot be read."""
+    sized_by = "--cache-memory" if settings.cache_memory is not None else None
+    sized_by = "--cache-ram" if kind.has_slots and settings.cache_ram != 0 else sized_by
+    if not (settings.model or sized_by):
+        if unused := settings.given("kv_cache_dtype", "tensor_parallel_size"):
+            raise UserError(f"{unused[0]} sizes a model's cache. Pass that --model with it.")
+        return None
+    model = settings.model or settings.tokenizer or DEFAULT_MODEL
+    if not (settings.model or settings.tokenizer):
+        caveats.append(Caveat(f"{sized_by} is counted in the KV of {model}, which is small. Pass your --model.", False))
+    try:
+        shape = load_shape(model)
+    except UserError as error:
+        if settings.cache_memory is not None:
+            raise UserError(f"{error} Pass --num-blocks in place of --cache-memory.") from error
+        if kind.has_slots:
+            caveats.append(Caveat(f"{error} We assume full attention, and that the RAM cache never fills."))
+        elif not settings.kv_groups:
+            caveats.append(Caveat(f"{error} We assume full attention. Pass --kv-groups to say what it has."))
+        return None
+    if not (settings.kv_groups and settings.block_size and settings.cache_memory is None):
+        caveats += (Caveat(f"{model} {doubt}. The figures are estimates.") for doubt in shape.doubts)
+    if shape.groups != (FULL,) and not kind.scheduler_known:
+        text = (
+            f"{model} has the groups {groups_text(shape.groups)}. We do not know what {kind.release} keeps of such a "
+            "model, and take every layer for full attention. The server probably hits less."
+        )
+        caveats.append(Caveat(text))
+    return shape
+
+
+def _precision(settings: Settings, shape: KvShape) -> Precision:
+    # Servers run in 16 bits, even a float32 checkpoint.
+    model_bytes, asked = DTYPE_BYTES.get(settings.dtype, 2), settings.kv_cache_dtype or "auto"
+    kv_bytes = (1 if shape.fp8 else model_bytes) if asked == "auto" else DTYPE_BYTES.get(asked, 1)
+    gpus, scaled_latent = settings.tensor_parallel_size or 1, asked == "fp8_ds_mla"
+    if scaled_latent and not any(isinstance(layer, LatentAttention) for layer in shape.layers):
+        raise UserError("--kv-cache-dtype fp8_ds_mla is for latent attention, which this model lacks. Pass fp8.")
+    for heads in {layer.kv_heads for layer in shape.layers if isinstance(layer, Attention)}:
+        if heads % gpus and gpus % heads:
+            raise UserError(f"--tensor-parallel-size {gpus} cannot share out this model's {heads} KV heads evenly.")
+    return Precision(model_bytes, kv_bytes, scaled_latent, gpus)
+
+
+def _with_blocks(
+    settings: Settings, log: Log | None, kind: CacheKind, shape: KvShape | None, caveats: list[Caveat]
+) -> Deployment:
+    groups = shape.groups if shape and kind.scheduler_known else (FULL,)
+    groups = parse_groups(settings.kv_groups) if settings.kv_groups is not None else groups
+    if groups != (FULL,) and not kind.scheduler_known:
+        raise UserError(f"--kv-groups follows the rules of {VLLM.release}. Leave out --cache {kind.name}.")
+    # The limits shape a hybrid's blocks and a busy server's steps. Otherwise they would change nothing.
+    limited = kind.scheduler_known and (groups != (FULL,) or settings.step_ms is not None)
+    spec = CacheSpec(
+        _block_size(settings, log, groups, shape, caveats),
+        settings.num_blocks,
+        kind,
+        groups,
+        settings.max_num_seqs or (MAX_NUM_SEQS if limited else None),
+        settings.max_num_batched_tokens or (MAX_NUM_BATCHED_TOKENS if limited else None),
+    )
+    if shape is None:
+        return Deployment(spec)
+    precision = _precision(settings, shape)
+    block_bytes = shape.block_bytes(spec.block_size, precision, groups)
+    spec = replace(spec, block_bytes=block_bytes)
+    if settings.cache_memory is not None:
+        spec = replace(spec, num_blocks=settings.cache_memory // block_bytes - kind.reserved_blocks)
+        if settings.cache_memory // block_bytes <= kind.reserved_blocks:
+            raise UserError(f"--cache-memory is too small: one block takes {block_bytes / 2**10:,.0f} KiB.")
+    smallest = _smallest_block(spec, shape, precision) if spec.has_states else None
+    return Deployment(spec, precision=precision, smallest_block=smallest)
+
+
+def _smallest_block(spec: CacheSpec, shape: KvShape, precision: Precision) -> SmallestBlock:
+    layers = tuple(replace(one, recurrent_bytes=2) if isinstance(one, State) else one for one in shape.layers)
+    halved, wide = KvShape(layers), replace(precision, kv_bytes=max(precision.kv_bytes, 2))
+    changes = {
+        "pass --mamba-ssm-cache-dtype float16": halved.state_bytes(precision) < shape.state_bytes(precision),
+        "keep the KV cache in 16 bits (which halves the tokens that fit)": wide != precision,
+        "leave out --block-size": spec.block_size > shape.block_size(HYBRID_BLOCK_SIZE, precision),
+    }
+    size = halved.block_size(1, wide)
+    helping = tuple(change for change, helps in changes.items() if helps)
+    return SmallestBlock(size, halved.block_bytes(size, wide, spec.groups), helping)
+
+
+def _block_size(
+    settings: Settings, log: Log | None, groups: Groups, shape: KvShape | None, caveats: list[Caveat]
+) -> int:
+    asked, trace = settings.block_size_for(log), log.trace_block_size if log else None
+    if groups == (FULL,) or (settings.block_size and settings.kv_groups):
+        return asked
+    size = settings.block_size or HYBRID_BLOCK_SIZE
+    if MAMBA in groups and shape and MAMBA in shape.groups:
+        # A size that holds a state is taken for the one in the server's start-up log.
+        if size < shape.state_tokens(precision := _precision(settings, shape)):
+            size = shape.block_size(size, precision)
+        if settings.block_size not in (None, size):
+            text = (
+                f"vLLM raises --block-size {settings.block_size} to {size:,}, so that a block can hold a Mamba state."
+            )
+            caveats.append(Caveat(text, estimate=False))
+    elif MAMBA in groups:
+        raise UserError("A Mamba state sets the block size. Pass the --block-size of vLLM's start-up log, or --model.")
+    if trace and size % trace:
+        caveats.append(
+            Caveat(f"vLLM would use blocks of {size:,}, but the trace can only tell multiples of {trace:,}.")
+        )
+        return blocks_for(size, trace) * trace
+    return size
+
+
+def _with_slots(
+    settings: Settings, log: Log | None, kind: CacheKind, shape: KvShape | None, caveats: list[Caveat]
+) -> Deployment:
+    if log and log.trace_block_size:
+        raise UserError("llama-server reuses single tokens, which a hash trace cannot tell. Pass another --cache.")
+    if settings.block_size not in (None, 1):
+        raise UserError("llama-server has no blocks: it reuses single tokens. Leave out --block-size.")
+    if settings.num_blocks and settings.ctx_size:
+        raise UserError("--num-blocks and --ctx-size both set the slots' tokens. Pass one.")
+    given = {
+        "count": settings.slots,
+        "unified": settings.slots is None,
+        "ram_mib": settings.cache_ram,
+        "similarity": settings.slot_prompt_similarity,
+        "reuse": settings.cache_reuse,
+        "layers": len(shape.layers) if shape else None,
+    }
+    rules = replace(SlotRules(), **{name: value for name, value in given.items() if value is not None})
+    if settings.cache_ram == -1:
+        rules = replace(rules, ram_mib=None)
+    if log and any(request.salt for request in log.representatives):
+        text = "llama-server ignores cache_salt: requests with different salts reuse each other's tokens."
+        caveats.append(Caveat(text, estimate=False))
+    if log and log.overlaps:
+        caveats.append(Caveat(_OVERLAP.format(kind.release)))
+    precision = _precision(settings, shape) if shape else None
+    token_bytes = shape.block_bytes(1, precision, (FULL,)) if shape and precision else None
+    spec = CacheSpec(1, settings.ctx_size or settings.num_blocks, kind, block_bytes=token_bytes, slots=rules)
+    return Deployment(spec, precision=precision)
+
+
+def _check_steps(log: Log | None, kind: CacheKind, caveats: list[Caveat]) -> None:
+    if log is None or not log.by_time:
+        raise UserError("--step-ms needs a log with timestamps, to tell when each request arrives.")
+    if not kind.scheduler_known:
+        caveats.append(Caveat(_OVERLAP.format(kind.release)))
+    unknown = sum(
+        number for one, number in log.representatives.counted() if one.output is None and one.output_length is None
+    )
+    if 2 * unknown > len(log.requests):
+        text = (
+            f"{unknown:,} of {len(log.requests):,} requests have no logged reply or count of its tokens, so they end "
+            "with their first token here. On the server they held their blocks for longer."
+        )
+        caveats.append(Caveat(text))

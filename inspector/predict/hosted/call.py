@@ -1,0 +1,88 @@
+"""A request with all that a hosted cache goes by: its blocks, its breakpoints and its settings."""
+
+import json
+from collections.abc import Callable, Mapping
+
+from msgspec import Struct
+
+from engine.text.chat import Chat
+from inspector.logs.fields import at_path
+from inspector.logs.formats.marks import MARK
+from inspector.logs.request import HostedFields
+from inspector.predict.hosted.blocks import Block, Kind, block_at, blocks_of
+from inspector.predict.hosted.rules import Rules, Setting, Writes
+from inspector.prompts.tokenized import TokenizedRequest
+
+NO_FIELDS = HostedFields()
+
+
+class HostedCall(Struct, frozen=True):
+    # Its parts are the ids of these blocks.
+    prompt: TokenizedRequest
+    blocks: list[Block]
+    rules: Rules
+    # The blocks that it writes at, each with whether for the longer lifetime.
+    marks: dict[int, bool]
+    # Those that differ from the provider's default.
+    settings: Mapping[Setting, str]
+    # For a cache that takes no marks.
+    asks_for_long: bool = False
+    # Whether the provider chose its last breakpoint.
+    is_implicit: bool = False
+    # Tokens that a fix adds to its fixed opening.
+    padding: int = 0
+
+    @property
+    def fields(self) -> HostedFields:
+        return self.prompt.request.hosted or NO_FIELDS
+
+
+def call_of(prompt: TokenizedRequest, rules: Rules) -> HostedCall:
+    chat, fields = prompt.request.prompt, prompt.request.hosted or NO_FIELDS
+    assert isinstance(chat, Chat)
+    blocks, given = blocks_of(chat), fields.parameters
+    asked = at_path(given, "prompt_cache_options.ttl") or given.get("prompt_cache_retention") if given else None
+    is_long = asked == rules.long_ttl if asked else rules.long_by_default
+    places = [
+        (block_at(mark, chat, blocks), mark.ttl == rules.long_ttl if mark.ttl else is_long)
+        for mark in fields.breakpoints
+    ]
+    is_implicit = rules.writes is Writes.AT_MARKS_OR_END and at_path(given, "prompt_cache_options.mode") != "explicit"
+    if is_implicit:
+        places.append((_last(blocks, lambda block: block.role != "assistant"), is_long))
+    elif rules.writes is Writes.AT_MARKS and MARK in given:
+        is_long = at_path(given[MARK], "ttl") == rules.long_ttl
+        places.append((_last(blocks, lambda block: block.kind is not Kind.THINKING), is_long))
+    marks = dict(sorted((at, long) for at, long in places if at is not None)) if rules.takes_marks else {}
+    return HostedCall(prompt, blocks, rules, marks, _settings(fields, blocks, rules), is_long, is_implicit)
+
+
+def _last(blocks: list[Block], fits: Callable[[Block], bool]) -> int | None:
+    return next((at for at in reversed(range(len(blocks))) if fits(blocks[at])), None)
+
+
+def _settings(fields: HostedFields, blocks: list[Block], rules: Rules) -> dict[Setting, str]:
+    given = fields.parameters
+    values: dict[Setting, object] = {
+        "images": any(block.text.startswith("<image ") for block in blocks),
+        "web search": any(kind.startswith("web_search") for kind in fields.server_tools),
+    }
+    if given:
+        effort = (
+            given.get("reasoning_effort")
+            or at_path(given, "reasoning.effort")
+            or at_path(given, "output_config.effort")
+        )
+        choice, schema = given.get("tool_choice"), given.get("response_format") or at_path(given, "text.format")
+        values |= {
+            "speed": given.get("speed") != "standard" and given.get("speed"),
+            "tool_choice": choice not in ("auto", {"type": "auto"}, {"auto": {}}) and choice,
+            "thinking": at_path(given, "thinking.type") != "disabled" and given.get("thinking"),
+            "effort": effort != rules.default_effort and effort,
+            "parallel_tool_calls": given.get("parallel_tool_calls") is False and "false",
+            "output schema": schema != {"type": "text"} and schema,
+            "verbosity": (one := given.get("verbosity") or at_path(given, "text.verbosity")) != "medium" and one,
+            "prompt_cache_key": given.get("prompt_cache_key"),
+        }
+    names = (*rules.before_tools, *rules.before_system, *rules.before_messages)
+    return {name: json.dumps(values[name], sort_keys=name != "output schema") for name in names if values.get(name)}

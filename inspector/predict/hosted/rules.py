@@ -1,0 +1,114 @@
+"""A model's caching rules, from the dated table beside this file and the user's changes to it."""
+
+import re
+import tomllib
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from engine.errors import UserError
+from inspector.logs.request import Provider
+from inspector.prompts.prices import Rates
+
+TABLE = Path(__file__).with_name("rules.toml")
+
+Setting = Literal[
+    "speed", "web search", "tool_choice", "images", "thinking", "effort",
+    "parallel_tool_calls", "output schema", "verbosity", "prompt_cache_key",
+]  # fmt: skip
+_Count = Annotated[int, msgspec.Meta(ge=1, le=10**9)]
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=10**9)]
+_Factor = Annotated[float, msgspec.Meta(gt=0, le=1000)]
+
+
+class Writes(Enum):
+    """Where a call leaves entries."""
+
+    AT_MARKS = "at_marks"
+    # And at the last input, unless the request turns that off.
+    AT_MARKS_OR_END = "at_marks_or_end"
+    EVERYWHERE = "everywhere"
+    # At its end, and where it parts from an earlier prompt.
+    AT_ENDS_AND_FORKS = "at_ends_and_forks"
+
+
+class Rules(Struct, frozen=True, forbid_unknown_fields=True):
+    provider: Provider
+    writes: Writes
+    minimum: _Count
+    lifetime: _Amount
+    long_lifetime: _Amount
+    first_token: _Amount
+    read_price: _Amount
+    # Whether the table gives this model a minimum of its own.
+    is_known: bool
+    # A read is rounded down to a multiple of this.
+    step: _Count = 1
+    most_marks: _Count = 4
+    lookback: _Count = 1
+    runs_are_one: bool = False
+    # The name that asks for the longer lifetime, where there is one.
+    long_ttl: str | None = None
+    long_by_default: bool = False
+    write_price: _Factor = 1
+    long_write_price: _Factor = 1
+    before_tools: tuple[Setting, ...] = ()
+    before_system: tuple[Setting, ...] = ()
+    before_messages: tuple[Setting, ...] = ()
+    default_effort: str | None = None
+    # Whether a new user turn drops the thinking of earlier ones.
+    drops_thinking: bool = False
+
+    @property
+    def takes_marks(self) -> bool:
+        return self.writes in (Writes.AT_MARKS, Writes.AT_MARKS_OR_END)
+
+    @property
+    def factors(self) -> Rates:
+        return Rates(1, self.read_price, self.write_price, self.long_write_price)
+
+
+class RuleBook:
+    def __init__(self, file: str | None = None) -> None:
+        self._tables = [tomllib.loads(TABLE.read_text(encoding="utf-8"))]
+        self.dated = str(self._tables[0]["dated"])
+        self._rules: dict[tuple[Provider, str | None], Rules] = {}
+        if file:
+            self._add(file)
+            self.dated += f", with {file}"
+
+    def _add(self, file: str) -> None:
+        try:
+            self._tables.append(own := tomllib.loads(Path(file).read_text(encoding="utf-8-sig")))
+            if unknown := own.keys() - self._tables[0].keys():
+                raise ValueError(f"it has no place for `{min(unknown)}`")
+            # So that a mistake shows even in a row that this log does not use.
+            for provider in map(Provider, own.keys() - {"dated"}):
+                for row in (own[provider], *own[provider].get("models", ())):
+                    re.compile(row["match"] if row is not own[provider] else "")
+                    _convert(provider, [self._tables[0][provider], row], False)
+        except OSError as error:
+            raise UserError(f"Cannot read the rules {file}: {error.strerror}. Check the path.") from error
+        except (ValueError, TypeError, LookupError, AttributeError, re.error, msgspec.ValidationError) as error:
+            what = f"a table of `models` lacks {error}" if isinstance(error, KeyError) else error
+            raise UserError(f"{file} is no table of rules: {what}. It has the shape of {TABLE}.") from error
+
+    def of(self, provider: Provider, model: str | None) -> Rules:
+        if (provider, model) not in self._rules:
+            name, rows, is_known = (model or "").lower().replace(".", "-"), list[dict[str, Any]](), False
+            for table in (table.get(provider, {}) for table in self._tables):
+                own = [row for row in table.get("models", ()) if re.search(row["match"], name)]
+                # The built-in default for a provider is a guess, but one that the user gives counts.
+                is_users = bool(rows)
+                is_known |= any("minimum" in row for row in own) or (is_users and "minimum" in table)
+                rows += [table, *own]
+            self._rules[provider, model] = _convert(provider, rows, is_known)
+        return self._rules[provider, model]
+
+
+def _convert(provider: Provider, rows: list[dict[str, Any]], is_known: bool) -> Rules:
+    merged = {key: value for row in rows for key, value in row.items() if key not in ("match", "models")}
+    return msgspec.convert(merged | {"provider": provider, "is_known": is_known}, Rules)

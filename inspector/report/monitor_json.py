@@ -1,0 +1,81 @@
+"""A fleet's state as JSON, for `attach --json` and `replay --json`, and its requests for `replay --per-request`."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from msgspec.structs import replace
+
+from inspector.report import as_json
+from inspector.sources.monitor import Monitor
+from inspector.view import duplicates
+from inspector.view.watched_cache import WatchedCache
+
+SCHEMA = 1
+
+
+def summary(monitor: Monitor) -> dict[str, Any]:
+    sources = []
+    for stats in monitor.streams:
+        caches = [_cache(watched) for watched in monitor.caches if watched.stats is stats]
+        totals = {"resident_blocks": sum(cache["resident_blocks"] for cache in caches)}
+        sources.append(
+            {**asdict(stats), **totals, "partial": any(cache["partial"] for cache in caches), "caches": caches}
+        )
+    shared = duplicates.at_once([watched.timeline.live.pool.blocks for watched in monitor.replicas])
+    counts = ("batches", "missed_batches", "malformed", "resident_blocks")
+    return {
+        "schema": SCHEMA,
+        **{name: sum(source[name] for source in sources) for name in counts},
+        "partial": any(source["partial"] for source in sources),
+        "duplicated_blocks": shared.extra_copies,
+        "sources": sources,
+    }
+
+
+def per_request(monitor: Monitor) -> Iterator[dict[str, Any]]:
+    """Replica by replica, the same lines as those of `analyze`."""
+    for replica, watched in enumerate(monitor.replicas):
+        view, reports = watched.timeline.live, []
+        for prompt in sorted(view.prompts.values(), key=lambda prompt: prompt.id):
+            if report := prompt.report:
+                if prompt.reported:
+                    request = replace(report.prompt.request, reported_cached_tokens=prompt.reported.cached_tokens)
+                    report = replace(report, prompt=replace(report.prompt, request=request))
+                reports.append(
+                    replace(report, replica=replica, ttft_ms=None if view.source.predicts else prompt.ttft_ms)
+                )
+        watched.confirm_causes()
+        yield from as_json.per_request(reports, watched.confirmed, view.info.block_size if view.info else 1)
+
+
+def _cache(watched: WatchedCache) -> dict[str, Any]:
+    """None is unknown."""
+    view = watched.timeline.live
+    info, source = view.info, view.source
+    forgotten = f"Findings are of the last {len(view.prompts):,} of {view.num_prompts:,} prompts."
+    lacking = forgotten if len(view.prompts) < view.num_prompts else None
+    return {
+        "name": watched.id.name or "main",
+        "block_size": info.block_size if info else None,
+        "num_blocks": (info.num_blocks or None) if info else None,
+        "resident_blocks": sum(block.content is not None for block in view.pool.blocks),
+        "blocks_in_use": view.pool.in_use if source.refcounts else None,
+        "evictions": view.pool.evictions,
+        "median_lifetime_seconds": view.lifetime,
+        "requests": view.num_prompts if source.requests else None,
+        "hit_rate": view.cached_tokens / view.prompt_tokens if source.requests and view.prompt_tokens else None,
+        "server_hit_rate": view.server_hit_rate,
+        "partial": view.incomplete or ("Nothing has arrived." if not watched.stats.batches else lacking),
+        "findings": [
+            {
+                "kind": finding.cause.kind,
+                "where": finding.cause.where,
+                "requests": len(finding.losses),
+                "lost_tokens": finding.lost_tokens,
+                "evidence": list(map(str, finding.cause.evidence)),
+                "advice": finding.cause.advice,
+            }
+            for finding in watched.ranking(view)().findings
+        ],
+    }

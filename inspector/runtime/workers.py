@@ -1,0 +1,170 @@
+"""Runs independent tasks in this process, on other cores, or on a Dask cluster. Results come in order either way."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from engine.errors import UserError, WorkError, first_line
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Unasked, processes are started for a log of so many requests, or of so many bytes. That is where they begin to gain.
+_WORTH_REQUESTS, _WORTH_BYTES = 4000, 32 << 20
+# Each process takes about 100 MB, and with more than this the ordered replay is what everything waits for.
+_MOST_UNASKED = 8
+_CONNECT_SECONDS = 10
+# The first few results are late anyway, as memos are empty. So many in a row show that the tasks are the slow part.
+_WAITS = 6
+
+
+class Workers:
+    def __init__(self, jobs: int | None = 1, cluster: str | None = None) -> None:
+        """With `jobs` None, all cores are used once there is enough work."""
+        self._count, self._cluster = jobs or min(_cores(), _MOST_UNASKED), cluster
+        self._is_asked = jobs is not None
+        # One for each task that can run at once. The last is left idle while this process has work of its own.
+        self._lanes: list[Executor] = []
+        self._failures: tuple[type[BaseException], ...] = ()
+        self._await_worker: Callable[[], None] | None = None
+        self._stack = ExitStack()
+        # An id that tells its tasks from those of other runs on the same workers.
+        self.run = os.urandom(16)
+
+    def __enter__(self) -> Self:
+        if self._cluster:
+            self._connect(self._cluster)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+        self._lanes = []
+
+    @property
+    def running(self) -> bool:
+        return bool(self._lanes)
+
+    def start_for(self, tasks: int, requests: int, num_bytes: int) -> bool:
+        """Starts processes if that much work gains from them. Returns whether it is settled where work runs."""
+        gains = tasks > 1 and (self._is_asked or requests >= _WORTH_REQUESTS or num_bytes >= _WORTH_BYTES)
+        if gains and not self.running and self._count > 1:
+            self._start_processes()
+        return self.running or self._count == 1
+
+    def map(self, task: Callable[[T], R], items: Iterable[T], *, keeps_a_core: bool = False) -> Iterator[R]:
+        """Only a few items are taken ahead of the result that is being used, so memory does not grow with them.
+
+        A caller that is busy with the results `keeps_a_core`, until it waits twice as long as it works. Fewer processes
+        then fill their memos with the same text.
+        """
+        if not self._lanes:
+            yield from map(task, items)
+            return
+        pending: deque[Future[R]] = deque()
+        lanes, waits = self._lanes[: -1 if keeps_a_core else None] or self._lanes, deque[float](maxlen=_WAITS)
+        try:
+            for number, item in enumerate(items):
+                pending.append(lanes[number % len(lanes)].submit(task, item))
+                if len(pending) > 2 * self._count + 2:
+                    asked, result, given = monotonic(), self._result(pending.popleft()), monotonic()
+                    yield result
+                    waits.append((given - asked) - 2 * (monotonic() - given))
+                    lanes = self._lanes if len(waits) == _WAITS and min(waits) > 0 else lanes
+            while pending:
+                yield self._result(pending.popleft())
+        except self._failures as error:
+            if self._cluster:
+                why = f"Its scheduler or its workers went away ({first_line(error)})."
+                raise WorkError(f"The cluster at {self._cluster} did not finish the work. {why}") from error
+            raise WorkError("A worker process was ended, perhaps for want of memory. Pass fewer --jobs.") from error
+
+    def _result(self, future: "Future[R]") -> R:
+        """Dask waits for ever for a worker to come back. One that its nanny restarts is back in seconds."""
+        from concurrent.futures import wait
+
+        while self._await_worker and wait([future], _CONNECT_SECONDS).not_done:
+            self._await_worker()
+        return future.result()
+
+    def warm_up(self, task: Callable[[], None]) -> None:
+        """Runs it on each worker that `keeps_a_core` uses. Nobody waits: a real task will meet any error again."""
+        for lane in self._lanes[:-1]:
+            lane.submit(task)
+
+    def paired(self, task: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple[T, R]]:
+        """Each item with its result. `itertools.tee` would hold on to dozens of items."""
+        taken = deque[T]()
+
+        def noted() -> Iterator[T]:
+            for item in items:
+                taken.append(item)
+                yield item
+
+        return ((taken.popleft(), result) for result in self.map(task, noted()))
+
+    def _start_processes(self) -> None:
+        from concurrent.futures import BrokenExecutor
+
+        from inspector.runtime.worker_process import SWITCH_SECONDS, WorkerProcess
+
+        # A fork has our modules loaded already, but is only safe on Linux, and with no other thread.
+        forks = sys.platform == "linux" and len(list(Path("/proc/self/task").iterdir())) == 1
+        self._lanes = [self._stack.enter_context(WorkerProcess(forks=forks)) for _ in range(self._count)]
+        self._failures = (BrokenExecutor,)
+        self._stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(SWITCH_SECONDS)
+
+    def _connect(self, address: str) -> None:
+        try:
+            import distributed
+        except ImportError:
+            raise UserError("--cluster needs Dask: pip install 'prefix-inspect[cluster]'") from None
+        import logging
+        from concurrent.futures import CancelledError
+
+        # Its client logs tracebacks for the failures that we report in a line.
+        logger = logging.getLogger("distributed")
+        self._stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
+        try:
+            client = self._stack.enter_context(
+                distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+            )
+            client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
+        except distributed.exceptions.WorkerStartTimeoutError:
+            raise UserError(f"The cluster at {address} has no worker. Start one with `dask worker`.") from None
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot reach a Dask scheduler at {address}: {first_line(error)}") from error
+        try:
+            theirs = set(client.run(source_digest).values())
+        except ImportError:
+            theirs = {""}
+        if theirs != {source_digest()}:
+            raise UserError(f"The workers at {address} need this same version of prefix-inspect. Install it there.")
+        self._count = sum(client.nthreads().values())
+        self._lanes = [client.get_executor(pure=False)]
+        self._await_worker = lambda: client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
+        gone = distributed.exceptions.WorkerStartTimeoutError, distributed.comm.core.CommClosedError
+        self._failures = (distributed.KilledWorker, CancelledError, *gone)
+
+
+def source_digest() -> int:
+    """Other code on a worker would give other tokens without any error."""
+    import zlib
+
+    root = Path(__file__).parent.parent
+    files = sorted(chain(root.glob("engine/**/*.py"), root.glob("inspector/**/*.py")))
+    return zlib.crc32(b"".join(file.read_bytes() for file in files))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
