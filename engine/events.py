@@ -41,6 +41,19 @@ class SlotRules(_Data, frozen=True):
     layers: int = 0
 
 
+class HostedCaches(_Data, frozen=True):
+    """Whose rules the calls of a predicted hosted cache follow."""
+
+    # In the order of their first calls. If the user asked for one, it takes every call.
+    providers: tuple[str, ...]
+    is_asked: bool = False
+    # The provider of each model that has calls whose own reply does not tell.
+    by_model: tuple[tuple[str | None, str], ...] = ()
+    # The user's changes to the table of rules.
+    rules_file: str | None = None
+    rules_text: str | None = None
+
+
 class Ready(_Event, frozen=True, tag="Ready"):
     model: str
     device: str
@@ -63,6 +76,10 @@ class Ready(_Event, frozen=True, tag="Ready"):
     step_ms: float | None = None
     block_bytes: int | None = None
     slots: SlotRules | None = None
+    hosted: HostedCaches | None = None
+    # Set if nothing is predicted, and each request only has its server's counts: why.
+    reported_only: str | None = None
+    origin: Literal["engine", "simulation", "proxy"] = "engine"
 
     @property
     def ids_per_block(self) -> int:
@@ -166,6 +183,31 @@ class SlotChoice(_Data, frozen=True):
     from_ram: bool = False
 
 
+class CallServed(_Data, frozen=True):
+    """What a hosted cache did with a call beyond its read, in the provider's tokens."""
+
+    prompt_tokens: int
+    written: int = 0
+    # The part of `written` that is for the longer lifetime.
+    written_long: int = 0
+    # Its read with one more limit lifted each time: readiness, lifetime, settings, lookback, minimum.
+    lifted_reads: tuple[int, ...] = ()
+    # The last content block that it read whole, and the last that it would have with no limit.
+    last_read: int = -1
+    last_matched: int = -1
+    # The blocks that it writes at, each with the name of the longer lifetime if it asks for that.
+    breakpoints: tuple[tuple[int, str | None], ...] = ()
+    # For how long the entry that it would have read, had none expired, had lain unused.
+    idle_seconds: float | None = None
+    # Whether an earlier call's usage gave the size of its read.
+    is_exact: bool = True
+
+    def state_of(self, block: int) -> Literal["read", "written", "plain"]:
+        if block <= self.last_read:
+            return "read"
+        return "written" if self.written and any(block <= at for at, _ in self.breakpoints) else "plain"
+
+
 class CacheCleared(_Event, frozen=True, tag="CacheCleared"):
     pass
 
@@ -194,6 +236,7 @@ class RequestAdmitted(_Event, frozen=True, tag="RequestAdmitted"):
     cached_tokens: int
     waited_ms: float
     choice: SlotChoice | None = None
+    call: CallServed | None = None
 
 
 class RequestPreempted(_Event, frozen=True, tag="RequestPreempted"):

@@ -2,6 +2,8 @@
 
 import io
 import json
+import numbers
+import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,41 +11,19 @@ from typing import IO, Any
 
 import msgspec
 
-from engine.errors import UserError, check_choice, checked_count
-from inspector.analysis.resources import Resources
-from inspector.config.choose_pipeline import report_on
-from inspector.config.server_settings import for_log
-from inspector.config.settings import Settings
+from engine.errors import UserError, checked_count
+from inspector.analysis.budget import Budget
+from inspector.analysis.run import analyze_log
+from inspector.config.settings import OPTIONS, Settings
 from inspector.logs.errors import redacting
-from inspector.logs.format_names import TITLES
-from inspector.prompts.encoder import Encoder
-from inspector.prompts.prices import parse_prices
-from inspector.report import either
+from inspector.report.redactor import Redactor
+from inspector.report.schema import Finding as Finding
+from inspector.report.schema import SkippedRecord as SkippedRecord
+from inspector.report.summary import per_request, summarize
 from inspector.runtime.workers import Workers
 
 File = str | os.PathLike[str]
 Source = File | IO[str] | IO[bytes] | Iterable[File] | Iterable[Mapping[str, Any]] | list[File]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Finding:
-    kind: str
-    where: str
-    title: str
-    requests: int
-    lost_tokens: int
-    evidence: tuple[str, ...]
-    advice: str
-    detail: str
-    # The whole log's rate with this one fix. None where none was replayed.
-    hit_rate_after_fix: float | None
-    # How many fewer tokens that replay computed, and how the fix changes what the model sees, if it does.
-    saved_tokens: int | None = None
-    model_sees: str | None = None
-    # An ISO time, where the log has dates; and dollars, where prices are known.
-    since: str | None = None
-    lost_cost: float | None = None
-    saved_cost: float | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,13 +36,6 @@ class RequestResult:
     leading_miss: bool
     early_break: bool
     cause: str | None
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class SkippedRecord:
-    file: str
-    line: int
-    reason: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -127,52 +100,25 @@ def analyze(
 
     Raises UserError for unusable input, and unless `strict` is false, for any record that has to be skipped.
     """
-    block_size = None if block_size is None else checked_count("block_size", block_size)
-    num_blocks = None if num_blocks is None else checked_count("num_blocks", num_blocks)
-    check_choice("format", format, (None, *TITLES))
-    names = [os.fspath(name) if name else None for name in (model, tokenizer, chat_template)]
-    settings = Settings(
-        names[0],
-        names[1],
-        names[2],
-        format,
-        field,
-        tenant_field,
-        block_size,
-        num_blocks,
-        cache,
-        cache_memory,
-        kv_groups=kv_groups,
-        max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=max_num_batched_tokens,
-        step_ms=step_ms,
-        kv_cache_dtype=kv_cache_dtype,
-        tensor_parallel_size=tensor_parallel_size,
-        slots=slots,
-        ctx_size=ctx_size,
-        cache_ram=cache_ram,
-        cache_reuse=cache_reuse,
-        slot_prompt_similarity=slot_prompt_similarity,
-        cache_rules=os.fspath(cache_rules) if cache_rules else None,
-        prices=None if prices is None else parse_prices(prices),
-        group_by=group_by,
-    )
+    given = {name: _plain(value) for name, value in locals().items() if name in OPTIONS}
     with redacting(redact), Workers(checked_count("jobs", jobs), cluster) as workers:
-        read, resources = settings.store(_files(log), workers), Resources(workers, in_memory=in_memory)
-        settings = for_log(settings, read)
-        encoder = Encoder(settings.text(), read)
-        analysis = report_on(settings, read, encoder, checked_count("replicas", replicas), router, resources)
-    shown = either.disclosure(analysis, encoder, redact)
-    summary = json.loads(json.dumps(either.summary(analysis, shown)))
-    if summary["hit_rate"] is None:
-        raise UserError(summary["verdict"])
-    report = msgspec.convert(
-        {**summary, "per_request": list(either.per_request(analysis, shown)), "json": summary}, Report
-    )
+        analysis = analyze_log(_files(log), Settings(**given), Budget(workers, in_memory=in_memory))
+    summary = summarize(analysis, redactor := Redactor(analysis.encoder, redact))
+    if summary.hit_rate is None:
+        raise UserError(summary.verdict)
+    printed = json.loads(json.dumps(msgspec.to_builtins(summary)))
+    report = msgspec.convert({**printed, "per_request": list(per_request(analysis, redactor)), "json": printed}, Report)
     if strict and report.skipped:
         first = report.skipped[0]
         raise UserError(f"{first.file}:{first.line}: {first.reason} Pass strict=False to skip bad records.")
     return report
+
+
+def _plain(value: Any) -> Any:
+    """Paths, and whole numbers such as numpy's, as the command line would give them."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return operator.index(value) if isinstance(value, numbers.Integral) else value
 
 
 def _files(log: Source) -> list[str | io.BytesIO]:

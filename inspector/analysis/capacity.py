@@ -10,11 +10,12 @@ from math import sqrt
 
 from msgspec import Struct
 
-from inspector.analysis.lru_depths import Depths, depths
+from inspector.analysis.lru_depths import Depths
 from inspector.analysis.radix_hits import radix_hits
-from inspector.analysis.replays import Replays
+from inspector.analysis.replayer import Replayer
 from inspector.analysis.sizes import Blocks, sizes_of
 from inspector.logs.request import overlap
+from inspector.predict.blocks.deployment import Deployment
 
 # The size that is advised reaches this share of an unlimited cache's hits.
 ENOUGH = 0.95
@@ -37,30 +38,28 @@ class Capacity(Struct, frozen=True):
     is_estimate: bool = False
 
 
-def capacity(replays: Replays, found: Depths | None = None, *, overlaps: bool | None = None) -> Capacity:
-    """`found` and `overlaps` are worked out from the jobs, unless the caller has them already."""
-    deployment, cache = replays.deployment, replays.deployment.cache
-    if cache.slots:
-        sizes = sizes_of(deployment, max(keyed.total_tokens for keyed in replays.keyed_requests))
-        return _replayed(replays, sizes, sizes.least)
-    found = found or depths(replays.keyed_requests, deployment)
+def capacity(replayer: Replayer, deployment: Deployment, found: Depths, overlaps: bool | None) -> Capacity:
+    """`overlaps` is worked out from the requests, unless the caller knows it already."""
+    cache, is_long = deployment.cache, not replayer.history.is_whole
     sizes = sizes_of(deployment, found.longest)
+    if cache.slots:
+        return _replayed(replayer, sizes, sizes.least)
     least, most = sizes.least, max(sizes.least, found.deepest)
-    overlaps = overlap(keyed.prompt.request for keyed in replays.keyed_requests) if overlaps is None else overlaps
+    overlaps = overlap(keyed.prompt.request for keyed in replayer.keyed) if overlaps is None else overlaps
     if cache.is_hybrid or deployment.step_ms or overlaps:
-        return _replayed(replays, sizes, most)
-    per_block, ceiling = cache.block_size / replays.now.prompt_tokens, found.hits(most)
+        return _replayed(replayer, sizes, most)
+    per_block, ceiling = cache.block_size / replayer.history.sums.prompt_tokens, found.hits(most)
     enough = least + bisect_left(range(least, most), ENOUGH * ceiling, key=found.hits)
     points = {round(least * (most / least) ** (step / (_POINTS - 1))) for step in range(_POINTS)} | {sizes.now or most}
     hits = {blocks: found.hits(blocks) for blocks in (*points, enough)}
-    if not (cache.kind.block_lru or replays.is_long):
-        hits, enough, most = _of_radix(replays, points, ceiling, enough, most)
+    if not (cache.kind.block_lru or is_long):
+        hits, enough, most = _of_radix(replayer, deployment, points, ceiling, enough, most)
     curve = [(blocks, hits[blocks] * per_block) for blocks in sorted({*points, enough, most})]
-    return Capacity(sizes, curve, ceiling * per_block, enough, most, replays.is_long and not cache.kind.block_lru)
+    return Capacity(sizes, curve, ceiling * per_block, enough, most, is_long and not cache.kind.block_lru)
 
 
 def _of_radix(
-    replays: Replays, points: set[int], ceiling: int, guess: int, most: int
+    replayer: Replayer, deployment: Deployment, points: set[int], ceiling: int, guess: int, most: int
 ) -> tuple[dict[int, int], int, int]:
     """The blocks that hit at each size that was tried, and the sizes that reach ENOUGH of the ceiling and all of it.
 
@@ -70,8 +69,8 @@ def _of_radix(
 
     def try_sizes(*sizes: int) -> None:
         new = sorted({size for size in sizes if size >= min(points)} - hits.keys())
-        passes = [partial(radix_hits, deployment=replays.deployment, num_blocks=size) for size in new]
-        hits.update(zip(new, replays.run(passes), strict=True))
+        passes = [partial(radix_hits, deployment=deployment, num_blocks=size) for size in new]
+        hits.update(zip(new, replayer.run(passes), strict=True))
 
     try_sizes(*points, guess, round(guess * (1 + _NEAR)))
     while hits[most] < ceiling:
@@ -85,13 +84,13 @@ def _of_radix(
         try_sizes(enough - max(round(_NEAR * enough) - 1, 1) if enough == guess else (below + enough) // 2)
 
 
-def _replayed(replays: Replays, sizes: Blocks, guess: int) -> Capacity:
+def _replayed(replayer: Replayer, sizes: Blocks, guess: int) -> Capacity:
     """`guess` is about the size that keeps every hit."""
-    ceiling = replays.on(sizes.at(None)).hit_rate
+    ceiling = replayer.on(sizes.at(None)).hit_rate
     rates: dict[int, float] = {}
 
     def reaches(size: int, share: float) -> bool:
-        rates[size] = replays.on(sizes.at(size)).hit_rate
+        rates[size] = replayer.on(sizes.at(size)).hit_rate
         return rates[size] >= share * ceiling
 
     def first(share: float) -> int:

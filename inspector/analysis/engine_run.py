@@ -12,27 +12,31 @@ from engine.commands import Start
 from engine.config import EngineConfig, SamplingParams
 from engine.errors import RequestError, UserError
 from engine.process.parent import EngineProcess
-from inspector.analysis.resources import Resources
+from inspector.analysis.budget import Budget
 from inspector.analysis.result import Analysis
 from inspector.analysis.run import analyze_outcomes, with_keys
+from inspector.config.choice import Choice, pricing_for
+from inspector.config.inputs import engine_config, text_options
+from inspector.config.settings import Settings
+from inspector.diagnosis.miss_report import Eviction
 from inspector.logs.log import Log
 from inspector.logs.request import Caveat, Skipped
 from inspector.predict.blocks.deployment import Deployment
-from inspector.predict.blocks.replay import Admitted, Evicted, Finished, Outcome
 from inspector.predict.keys import KeyedRequest
+from inspector.predict.protocol import Admitted, BlocksChanged, Finished, Outcome
 from inspector.prompts.encoder import Encoder
-from inspector.prompts.prices import Pricing
+from inspector.prompts.prices import Counts
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.runtime.progress import Progress
 from inspector.runtime.wording import WHOLE_WINDOWS, loading_text
 
 _OWN_REPLIES = Caveat("--engine generates its own replies, so the logged ones are not cached.", estimate=False)
 
 
-def measure(
-    log: Log, encoder: Encoder, config: EngineConfig, max_tokens: int, pricing: Pricing | None, progress: Progress
-) -> Analysis:
-    """With `config.fit_memory`, the pool is sized from the log."""
+def analyze_on_engine(log: Log, settings: Settings, max_tokens: int, budget: Budget) -> Analysis:
+    """Unless the user sized the pool, it is sized from the log."""
+    log.check_has_prompts("Leave out --engine for a report from its usage.")
+    log, config, progress = log.in_memory(), engine_config(settings, log), budget.progress
+    encoder = Encoder(text_options(settings), log, use_server_ids=False)
     for request in log.requests:
         if request.output:
             encoder.notes.add(_OWN_REPLIES, request.place)
@@ -44,7 +48,7 @@ def measure(
             usable = [p for p in prompts if isinstance(p, TokenizedRequest) and p.num_tokens <= context]
             config = replace(config, num_blocks=blocks_to_keep_all(usable, config.block_size, max_tokens))
         run = MeasuredRun(process, config, max_tokens, lambda event: progress(loading_text(event)))
-        deployment = Deployment(CacheSpec(config.block_size, run.info.num_blocks), pricing=pricing)
+        deployment = Deployment(CacheSpec(config.block_size, run.info.num_blocks))
         outcomes: list[Outcome] = []
         skipped: list[Skipped] = []
         # The engine refuses what does not fit, and says whether its pool or its context is too small.
@@ -54,14 +58,17 @@ def measure(
                 outcomes += run.serve(keyed)
             except RequestError as error:
                 skipped.append(Skipped(keyed.prompt.request.place, str(error), keyed.prompt.index))
-    caveats = [Caveat(WHOLE_WINDOWS, estimate=False)] * run.info.has_windows
-    analysis = analyze_outcomes(log, encoder, deployment, outcomes, skipped, Resources(progress=progress), caveats)
-    if config.fit_memory and analysis.evictions:
-        analysis.warnings.append(
+    caveats = [Caveat(WHOLE_WINDOWS, estimate=False)] if run.info.has_windows else []
+    pricing = pricing_for(settings, deployment, list(log.representatives))
+    choice = Choice(log, deployment, encoder, pricing, caveats, settings.group_by)
+    analysis = analyze_outcomes(choice, outcomes, skipped, budget, is_replayed=False)
+    warnings = list(analysis.warnings)
+    if config.fit_memory and analysis.evicted_blocks:
+        warnings.append(
             f"Memory allowed a pool of {run.info.num_blocks:,} blocks, and this log needs {config.num_blocks:,} to "
             "keep everything, so the rate may be below an unlimited cache's."
         )
-    return replace(analysis, engine=run.info, failure=run.failure)
+    return replace(analysis, warnings=warnings, engine=run.info, failure=run.failure)
 
 
 def blocks_to_keep_all(prompts: Sequence[TokenizedRequest], block_size: int, max_tokens: int) -> int:
@@ -72,7 +79,8 @@ def blocks_to_keep_all(prompts: Sequence[TokenizedRequest], block_size: int, max
     for prompt in prompts:
         chain = prompt.chain(block_size)
         # A prompt that ends on a block edge computes its last block again, as a second copy.
-        extra += prompt.num_tokens % block_size == 0 and chain.keys[-1] in keys
+        if prompt.num_tokens % block_size == 0 and chain.keys[-1] in keys:
+            extra += 1
         extra += blocks_for(max_tokens - 1, block_size)
         keys.update(chain.keys)
     return len(keys) + extra
@@ -90,7 +98,7 @@ class MeasuredRun:
         self._process = process
         self._sampling = SamplingParams(max_tokens=max_tokens)
         self._events = self._receive()
-        # By block, the key that its job has for it. The engine's own differ for a trace, or for a log's other models.
+        # By block, the key that its request has for it. The engine's own differ for a trace, or for a log's other models.
         self._key_of: dict[int, int] = {}
         self._served = 0
         process.send(Start(config))
@@ -131,8 +139,8 @@ class MeasuredRun:
             raise RequestError(event.message)
         arrival, self._served = self._served, self._served + 1
         return [
-            Admitted(keyed, arrival, 0, cached_tokens, ttft_ms),
-            Evicted(0, keyed.prompt.index, evicted),
+            Admitted(keyed, Counts(keyed.prompt.num_tokens, cached_tokens), arrival, keys=keys, ttft_ms=ttft_ms),
+            BlocksChanged(evicted, Eviction(keyed.prompt.index)),
             Finished(keyed, arrival),
         ]
 

@@ -33,7 +33,8 @@ def exposures(
         if user := keyed.prompt.request.user:
             for key in keyed.keys(block_size):
                 users.setdefault(key, {}).setdefault(user, keyed.prompt.index)
-    everyone = Counter(a for a, _ in {(o.diagnosis.application, o.prompt.request.user) for o in reports})
+    pairs = {(report.diagnosis.application, report.request.user) for report in reports}
+    everyone = Counter(application for application, _ in pairs)
     senders_of: dict[str, set[str | None]] = {}
     for report in reports:
         for piece in _system_pieces(report):
@@ -72,5 +73,5 @@ def _system_pieces(report: MissReport) -> Iterator[Piece]:
 
 
 def _has_own_text(shared: str, chat: Chat) -> bool:
-    own = (squeeze(text_field.text) for text_field in text_fields(chat) if text_field.role not in SYSTEM_ROLES)
-    return any(len(text) >= _LEAST_CHARS and text[:_LEAST_CHARS] in shared for text in own)
+    texts = (squeeze(text_field.text) for text_field in text_fields(chat) if text_field.role not in SYSTEM_ROLES)
+    return any(len(text) >= _LEAST_CHARS and text[:_LEAST_CHARS] in shared for text in texts)

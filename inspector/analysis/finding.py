@@ -1,23 +1,23 @@
-"""A finding: one fault, with all the requests that it cost."""
+"""A finding is one fault, with all the requests that it cost. A conclusion is all the findings of a history."""
 
 import heapq
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from operator import itemgetter
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from inspector.analysis.fixes import Fixes
+from inspector.analysis.replayer import Change
+from inspector.analysis.sums import NOTABLE, Sums
 from inspector.diagnosis.cause import Cause, Effect, FindingKey
-from inspector.diagnosis.miss_report import Confirmed, MissReport
-from inspector.logs.request import Request
-from inspector.predict.blocks.deployment import Deployment
-from inspector.predict.blocks.replay import Totals
+from inspector.diagnosis.miss_report import Confirmed
+from inspector.logs.request import Event, Request
+from inspector.predict.replay import Totals
 from inspector.runtime.wording import dollars
 
-# A loss is worth a finding from this share of the whole log's tokens, or this share of its application's.
-NOTABLE = 0.02
+# A loss is worth a finding from NOTABLE of the whole log's tokens, or from this share of its application's.
 _OF_APPLICATION = 0.05
 # Below this share of the log it is not, however small the application.
 _NEGLIGIBLE = 0.003
@@ -43,11 +43,10 @@ class Finding(Struct, frozen=True):
     quoted: tuple[int, ...] = ()
     # Figures that the advice rests on, as a sentence.
     detail: str = ""
-    hit_rate_after_fix: float | None = None
     # How many fewer tokens the replay with its fix computed, and how that fix changes what the model sees.
     saved_tokens: int | None = None
     effects: frozenset[Effect] = frozenset()
-    # For a fault in the prompts, where it was seen.
+    # For a fault in the prompts, the keys of its losses.
     keys: frozenset[FindingKey] = frozenset()
     # Where prices are known: what its lost tokens cost beyond a hit's price, and what its fix saved in the replay.
     lost_cost: float | None = None
@@ -57,9 +56,8 @@ class Finding(Struct, frozen=True):
     until: Request | None = None
     # The models that it concerns, if the log has others too.
     models: tuple[str, ...] = ()
-    # What its fix changes: the prompts, or the server. Neither, where that is more than a setting.
-    fixes: Fixes = ()
-    deployment: Deployment | None = None
+    # Its fix. Empty where none was replayed, or where that took more than a change to the same requests.
+    change: Change = Change()
     # The replay with its fix.
     after_fix: Totals | None = None
     # In a long log, how many requests that replay had. Its figures are then scaled to the whole log.
@@ -68,6 +66,10 @@ class Finding(Struct, frozen=True):
     @property
     def lost_tokens(self) -> int:
         return sum(self.losses.values())
+
+    @property
+    def hit_rate_after_fix(self) -> float | None:
+        return self.after_fix.hit_rate if self.after_fix else None
 
     @property
     def model_sees(self) -> str | None:
@@ -86,24 +88,82 @@ class Finding(Struct, frozen=True):
         return replace(self, detail=f"{self.detail} {note}".strip())
 
 
-def cost_saved(before: Totals, after: Totals) -> float | None:
+Sign = Event | Literal["idle", "other_model", "shorter_prompt"]
+
+
+class Drop(Struct, frozen=True):
+    """A call that hit less than the one before it in its conversation, or far less than that one had sent."""
+
+    request: Request
+    previous: Request
+    fell: bool
+    # At most this many more would have hit, had it begun with all of the previous prompt.
+    lost_tokens: int
+    gap_seconds: float | None
+    # What the log shows between the two. It may be no cause.
+    signs: tuple[Sign, ...]
+
+    @property
+    def sign_keys(self) -> list[str]:
+        return [sign.name.lower() if isinstance(sign, Event) else sign for sign in self.signs]
+
+
+class Conclusion(Struct, frozen=True, dict=True):
+    # Largest loss first, in money where prices are known.
+    findings: Sequence[Finding] = ()
+    # Every advised fix, and the replays without and with them.
+    all_fixes: Change = Change()
+    before_fixes: Totals | None = None
+    after_fixes: Totals | None = None
+    # By request, what rare trims of a conversation cost.
+    compactions: Mapping[int, int] = {}
+    # Text that was sent before and missed, and is part of no finding and no compaction; and its largest part.
+    unexplained_tokens: int = 0
+    largest_other: Finding | None = None
+    # Advice, where a hosted cache's writes cost more than they save.
+    on_writes: str | None = None
+    # Only where nothing is predicted.
+    drops: Sequence[Drop] | None = None
+
+    @cached_property
+    def confirmed(self) -> Confirmed:
+        return {key: finding.cause for finding in self.findings for key in finding.keys}
+
+    @property
+    def saved_tokens(self) -> int | None:
+        return (
+            self.before_fixes.computed - self.after_fixes.computed if self.before_fixes and self.after_fixes else None
+        )
+
+    @property
+    def saved_cost(self) -> float | None:
+        return _cost_saved(self.before_fixes, self.after_fixes) if self.before_fixes and self.after_fixes else None
+
+    def why_not_healthy(self, sums: Sums) -> str | None:
+        """Why there may be something to fix, though there is no finding."""
+        if sums.disagrees:
+            return f"the server reports {sums.reported_rate:.1%}, which our prediction does not explain"
+        if self.unexplained_tokens and self.unexplained_tokens >= NOTABLE * sums.prompt_tokens:
+            return f"{self.unexplained_tokens / sums.prompt_tokens:.0%} of the tokens were sent before and missed"
+        if self.on_writes:
+            return "some cache writes cost more than their reads save"
+        return None if self.drops is None else "nothing is predicted, so a fault may not show"
+
+
+def _cost_saved(before: Totals, after: Totals) -> float | None:
     """None where no price is known."""
     return before.cost - after.cost if before.cost else None
 
 
-def with_figures(finding: Finding, before: Totals, after: Totals) -> Finding:
+def with_figures(finding: Finding, before: Totals, after: Totals, change: Change | None = None) -> Finding:
     """With what its fix saves, from the replays without and with that fix."""
     return replace(
         finding,
-        hit_rate_after_fix=after.hit_rate,
         saved_tokens=before.computed - after.computed,
-        saved_cost=cost_saved(before, after),
+        saved_cost=_cost_saved(before, after),
         after_fix=after,
+        change=change or Change(),
     )
-
-
-def confirmed_by(findings: Iterable[Finding]) -> Confirmed:
-    return {finding_key: finding.cause for finding in findings for finding_key in finding.keys}
 
 
 def worth_telling(losses: Mapping[int, int], application_tokens: int, log_tokens: int) -> bool:
@@ -113,13 +173,6 @@ def worth_telling(losses: Mapping[int, int], application_tokens: int, log_tokens
 
 def least_worth(application_tokens: int, log_tokens: int) -> float:
     return min(NOTABLE * log_tokens, _OF_APPLICATION * application_tokens)
-
-
-def application_sizes(reports: Sequence[MissReport]) -> Counter[int]:
-    sizes: Counter[int] = Counter()
-    for report in reports:
-        sizes[report.diagnosis.application] += report.prompt_tokens
-    return sizes
 
 
 def replay_text(finding: Finding, rate_before: float) -> str | None:
@@ -134,6 +187,7 @@ def replay_text(finding: Finding, rate_before: float) -> str | None:
 
 
 def effect_text(finding: Finding) -> str | None:
-    authority = " A later message has less authority: keep rules and permissions in a system message."
-    warning = authority * (Effect.OUT_OF_SYSTEM in finding.effects)
+    warning = ""
+    if Effect.OUT_OF_SYSTEM in finding.effects:
+        warning = " A later message has less authority: keep rules and permissions in a system message."
     return finding.model_sees and f"The model then sees {finding.model_sees}, so check its answers.{warning}"

@@ -39,10 +39,10 @@ class Depths:
         return self._counts[at] * size - self._sums[at]
 
 
-def depths(keyed_requests: Iterable[KeyedRequest], deployment: Deployment) -> Depths:
+def depths(requests: Iterable[KeyedRequest], deployment: Deployment) -> Depths:
     size, empty_first = deployment.cache.block_size, deployment.cache.kind.reuses_empty_first
     stacks, edges, longest = defaultdict[int, _Stack](_Stack), Counter[int](), 0
-    for keyed, replica in routed(keyed_requests, deployment):
+    for keyed, replica in routed(requests, deployment):
         if keyed.prompt.request.after_clear:
             stacks.clear()
         stacks[replica].serve(keyed, size, empty_first, edges)

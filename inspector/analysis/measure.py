@@ -26,7 +26,7 @@ _OF_A_PROMPT = (
 _REPLY_SECONDS = 600
 # Room in the context for the reply, the fresh prefix, and the few tokens that a fix may add.
 SPARE_TOKENS = 24
-# So many fresh ids stand before a prompt of ids. They are below every vocabulary's size, and above its special tokens.
+# This many fresh ids stand before a prompt of ids. They are below every vocabulary's size, and above its special tokens.
 _FRESH_IDS, _ID_RANGE = 4, range(300, 1000)
 
 
@@ -46,8 +46,8 @@ def cold_bodies(requests: Sequence[Request], target: Target) -> list[Json]:
     for request in requests:
         salted = replace(request, salt=f"{fresh}{request.salt or ''}")
         record = writer.record(salted if target.takes_salts else _prefixed(request, f"{fresh}\n", ids))
-        own = request.adapter or request.model
-        body = {"model": own if own in target.names else next(iter(target.names), own), "max_tokens": 1}
+        named = request.adapter or request.model
+        body = {"model": named if named in target.names else next(iter(target.names), named), "max_tokens": 1}
         given = {"prompt": list(record["prompt_token_ids"])} if isinstance(request.prompt, Tokens) else {}
         bodies.append(body | given | {key: record[key] for key in _OF_A_PROMPT if key in record})
     return bodies
@@ -76,7 +76,10 @@ def exchanges(bodies: Sequence[Json], target: Target, progress: Callable[[str], 
     with urllib3.PoolManager(retries=False, timeout=urllib3.Timeout(connect=10, read=_REPLY_SECONDS)) as pool:
         for number, body in enumerate(bodies, 1):
             progress(f"Sending request {number:,} of {len(bodies):,}")
-            url, payload = f"{target.root}/v1/{'chat/' * ('messages' in body)}completions", json.dumps(body).encode()
+            url, payload = (
+                f"{target.root}/v1/{'chat/' if 'messages' in body else ''}completions",
+                json.dumps(body).encode(),
+            )
             started = time.perf_counter()
             try:
                 answer = pool.request("POST", url, body=payload, headers=headers)

@@ -16,11 +16,11 @@ from inspector.predict.blocks.routing import routed
 from inspector.predict.keys import KeyedRequest
 
 
-def radix_hits(keyed_requests: Iterable[KeyedRequest], deployment: Deployment, num_blocks: int) -> int:
+def radix_hits(requests: Iterable[KeyedRequest], deployment: Deployment, num_blocks: int) -> int:
     """In blocks."""
     size, hits = deployment.cache.block_size, 0
     trees = defaultdict[int, _Tree](lambda: _Tree(num_blocks))
-    for keyed, replica in routed(keyed_requests, deployment):
+    for keyed, replica in routed(requests, deployment):
         if keyed.prompt.request.after_clear:
             trees.clear()
         hits += trees[replica].serve(keyed.keys(size), keyed.prompt.num_tokens, keyed.total_tokens, size)

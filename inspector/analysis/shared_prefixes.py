@@ -27,12 +27,12 @@ class SharedPrefix(Struct, frozen=True):
     example: int
 
 
-def most_shared(keyed_requests: Iterable[KeyedRequest], block_size: int) -> list[SharedPrefix]:
-    """Ranked by the blocks that each saves beyond the prefix it extends. `keyed_requests` is read twice."""
+def most_shared(prompts: Iterable[KeyedRequest], block_size: int) -> list[SharedPrefix]:
+    """Ranked by the blocks that each saves beyond the prefix it extends. `prompts` is read twice."""
     # By key, the prompts that leave its branch there. Most branches may have one prompt, and share nothing. So the
     # first to leave a branch is only noted, with the key before that branch, and counted once a second one comes.
     leaving, entries, firsts = Counter[int](), array("q"), array("q")
-    for keyed in keyed_requests:
+    for keyed in prompts:
         before = -1
         for branch, _, end in keyed.keys(block_size).within(0, keyed.prompt.num_tokens // block_size):
             if branch >= len(firsts):
@@ -47,7 +47,7 @@ def most_shared(keyed_requests: Iterable[KeyedRequest], block_size: int) -> list
     unfound, found = dict[int, list[_Stretch]](), list[SharedPrefix]()
     for stretch in sorted(best, key=itemgetter(1), reverse=True):
         unfound.setdefault(place_of(stretch[3])[0], []).append(stretch)
-    for keyed in takewhile(lambda _: len(found) < len(best), keyed_requests):
+    for keyed in takewhile(lambda _: len(found) < len(best), prompts):
         for branch, _, end in keyed.keys(block_size).within(0, keyed.prompt.num_tokens // block_size):
             while unfound.get(branch) and unfound[branch][-1][2] <= end:
                 requests, start, stop, _ = unfound[branch].pop()
@@ -56,7 +56,7 @@ def most_shared(keyed_requests: Iterable[KeyedRequest], block_size: int) -> list
 
 
 def _stretches(leaving: Counter[int], entries: Sequence[int]) -> Iterator[_Stretch]:
-    """Keys are taken from the highest down, so a branch comes from its end, and before the one that it parts from."""
+    """Visits children before parents, so that each count includes its subtree."""
     keys, requests = sorted(leaving, reverse=True), 0
     # By the key before it, a stretch that all who left there went on with.
     onward: dict[int, _Stretch] = {}
@@ -74,4 +74,5 @@ def _stretches(leaving: Counter[int], entries: Sequence[int]) -> Iterator[_Stret
             onward[before] = requests, start, end, last
         elif requests > 1:
             yield requests, start, end, last
-        requests *= not is_first
+        if is_first:
+            requests = 0

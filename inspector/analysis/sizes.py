@@ -19,6 +19,11 @@ class Blocks(Struct, frozen=True):
     unit = "blocks"
 
     @property
+    def proviso(self) -> str:
+        """llama-server's settings work together, so a finding's fix can pass the ceiling of one of them."""
+        return ", with the other settings as they are" if self.deployment.cache.slots else ""
+
+    @property
     def now(self) -> int | None:
         return self.deployment.cache.num_blocks
 
@@ -82,7 +87,7 @@ class Slots(Blocks, frozen=True):
     def flag(self, size: int) -> str:
         # The slots share out the context, so it has to grow with them.
         context = self.at(size).cache.num_blocks
-        each = " (and a --ctx-size that gives each slot what one has now)" * (size > 1)
+        each = " (and a --ctx-size that gives each slot what one has now)" if size > 1 else ""
         return f"--parallel {size}" + (f" --ctx-size {context}" if context else each)
 
     def as_json(self, size: int) -> dict[str, float]:

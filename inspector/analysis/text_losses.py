@@ -2,13 +2,32 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from inspector.analysis.faults import TRIMS_OFTEN, shared_form
+from engine.text.chat import Chat
 from inspector.diagnosis.cause import Cause, FindingKey
 from inspector.diagnosis.miss_report import MissReport
+
+# A conversation's first trim is never one that comes often, so three trims in a row already reach this share.
+_TRIMS_OFTEN = 1 / 3
+
+
+def trims_rarely(tokens_of_frequent_trims: int, tokens: int) -> bool:
+    return tokens_of_frequent_trims < _TRIMS_OFTEN * tokens
+
+
+def shared_form(report: MissReport, cause: Cause) -> Hashable:
+    """What faults of several applications have in common if they are one, or None.
+
+    Applications are told apart by their opening text. Where that is a document after a question, or a raw prompt,
+    one piece of code may well have built them all.
+    """
+    is_raw = not isinstance(report.prompt.request.prompt, Chat)
+    if is_raw or (cause.anchors and cause.kind == "content_moved"):
+        return cause.mechanism or cause.kind, cause.where, cause.value_name, cause.anchors and cause.anchors[0]
+    return None
 
 
 class _Kind(NamedTuple):
@@ -19,8 +38,8 @@ class _Kind(NamedTuple):
 
 
 @dataclass(slots=True)
-class Pattern:
-    """The losses at one site, or in one form that several applications share."""
+class LossSeries:
+    """The losses with one key, or in one form that several applications share."""
 
     keys: set[FindingKey] = field(default_factory=set)
     # For each loss: its request's place of arrival, its tokens, and the index of the request that it repeats.
@@ -30,13 +49,15 @@ class Pattern:
     only_trims: bool = True
     often_tokens: int = 0
 
+    def pairs(self) -> Iterator[tuple[int, int]]:
+        return zip(self.arrivals, self.tokens, strict=True)
+
     @property
     def is_compaction(self) -> bool:
-        """As `Fault.is_compaction` decides it."""
-        return self.only_trims and self.often_tokens < TRIMS_OFTEN * sum(self.tokens)
+        return self.only_trims and trims_rarely(self.often_tokens, sum(self.tokens))
 
 
-def pattern_of(report: MissReport, cause: Cause) -> Hashable:
+def series_of(report: MissReport, cause: Cause) -> Hashable:
     return shared_form(report, cause) or cause.finding_key(report.diagnosis.application)
 
 
@@ -44,7 +65,7 @@ class TextLosses:
     def __init__(self) -> None:
         # In order of arrival, the index of each request's previous turn, or -1.
         self.previous = array("q")
-        # Each loss as three numbers, which are those of a pattern.
+        # Each loss as three numbers, which are those of a series.
         self._by_kind = defaultdict[_Kind, "array[int]"](lambda: array("q"))
 
     def add(self, report: MissReport) -> None:
@@ -57,17 +78,18 @@ class TextLosses:
                 kind = _Kind(cause.mechanism or cause.kind, shared_form(report, cause), trims, often)
                 self._by_kind[kind].extend((arrival, tokens, relative.index if relative else report.index))
 
-    def patterns(self, applications: Sequence[int]) -> dict[Hashable, Pattern]:
-        """By `pattern_of`. `applications` has each request's, in order of arrival."""
-        found = defaultdict[Hashable, Pattern](Pattern)
+    def series(self, applications: Sequence[int]) -> dict[Hashable, LossSeries]:
+        """By `series_of`. `applications` has each request's, in order of arrival."""
+        found = defaultdict[Hashable, LossSeries](LossSeries)
         for kind, losses in self._by_kind.items():
             for arrival, tokens, relative in zip(losses[::3], losses[1::3], losses[2::3], strict=True):
                 finding_key = applications[arrival], kind.mechanism
-                pattern = found[kind.form or finding_key]
-                pattern.keys.add(finding_key)
-                pattern.arrivals.append(arrival)
-                pattern.tokens.append(tokens)
-                pattern.relatives.append(relative)
-                pattern.only_trims &= kind.trims
-                pattern.often_tokens += tokens * kind.trims_often
+                series = found[kind.form or finding_key]
+                series.keys.add(finding_key)
+                series.arrivals.append(arrival)
+                series.tokens.append(tokens)
+                series.relatives.append(relative)
+                series.only_trims &= kind.trims
+                if kind.trims_often:
+                    series.often_tokens += tokens
         return dict(found)

@@ -1,52 +1,90 @@
 """`prefix-inspect analyze`."""
 
 import json
+import math
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from engine.errors import UserError
 from engine.torch_check import require_torch
-from inspector.cli import completion, gating, options, outputs, replaying
+from inspector.cli import completion, options, outputs, reporting
+from inspector.cli.options import ENGINE, GATES, F
+from inspector.config.settings import OPTIONS, OUTPUT, Settings, flag
 
 if TYPE_CHECKING:
-    from inspector.report.disclosure import Disclosure
-    from inspector.report.either import AnyAnalysis
+    from inspector.analysis.result import Analysis
+    from inspector.report.gates import Gates
+    from inspector.report.redactor import Redactor
+    from inspector.report.schema import Summary
+
+_GATE_FAILED = 1
 
 
-@click.command()
+def _rate_option(name: str, help: str, most: float = 1) -> Callable[[F], F]:
+    def parse(_: click.Context, parameter: click.Parameter, given: str | None) -> float | None:
+        if given is None:
+            return None
+        found = re.fullmatch(r"([0-9]*\.?[0-9]+) ?(%?)", given.strip())
+        # Without its sign, 25 may be meant as a percentage.
+        if not found or (rate := float(found[1]) / (100 if found[2] else 1)) > (most if found[2] else 1):
+            raise click.BadParameter(f"'{given}' is not a rate. Write it as 0.8 or 80%.", param=parameter)
+        return rate
+
+    return options.option(GATES, name, metavar="RATE", callback=parse, help=help)
+
+
+@click.command(cls=options.Command)
 @click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.logs)
-@replaying.replay_options
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-@click.option(
-    "--group-by", metavar="FIELD", help="List the rate by model, session, tenant, app, release or any field's path."
-)
+@reporting.settings_options
+@options.as_json("Print the report as JSON.")
+@options.settings("group_by")
 @options.per_request
-@click.option(
-    "--html", metavar="OUT.html", shell_complete=completion.files, help="Write the report as one self-contained page."
+@options.file_option(OUTPUT, "--html", "OUT.html", "Write the report as one self-contained page.")
+@options.file_option(OUTPUT, "--write-fixed", "OUT.jsonl", "Write the log with its fixes made.")
+@reporting.output_options
+@_rate_option("--fail-under", "Exit with 1 below this predicted hit rate: 0.8 or 80%.")
+@_rate_option("--fail-under-reported", "Exit with 1 if the server's own counts in the log are below this rate.")
+@options.option(
+    GATES,
+    "--fail-over-cost",
+    type=click.FloatRange(0),
+    metavar="DOLLARS",
+    help="Exit with 1 if the input of 1,000 requests costs more than this.",
 )
-@click.option(
-    "--write-fixed", metavar="OUT.jsonl", shell_complete=completion.files, help="Write the log with its fixes made."
+@options.file_option(
+    GATES,
+    "--baseline",
+    "REPORT.json",
+    "Exit with 1 if the hit rate is below this report's, or a request has more uncached tokens.",
 )
-@click.option("--strict", is_flag=True, help="Exit with 2 if any record is skipped. A gate implies it.")
-@gating.gate_options
-@click.option("--engine", "use_engine", is_flag=True, help="Run the real model, and measure first-token times.")
-@options.count_option("--max-tokens", "Tokens that --engine generates.  [default: 1]", 1)
+@_rate_option("--tolerance", "How far below the baseline's the rate may be.  [default: 1%]")
+@_rate_option("--uncached-tolerance", "How many more uncached tokens are allowed.  [default: 25%]", math.inf)
+@options.option(GATES, "--strict", is_flag=True, help="Exit with 2 if any record is skipped. A gate implies it.")
+@options.option(
+    ENGINE, "--engine", "use_engine", is_flag=True, help="Run the real model, and measure first-token times."
+)
+@options.count_option("--max-tokens", "Tokens that --engine generates.  [default: 1]", 1, ENGINE)
+@reporting.work_options
 def analyze(
     files: tuple[str, ...],
-    replicas: int,
-    router: str | None,
     redact: bool,
     everything: bool,
     as_json: bool,
     per_request: str | None,
     html: str | None,
     write_fixed: str | None,
+    baseline: str | None,
     strict: bool,
     use_engine: bool,
     max_tokens: int,
+    jobs: int | None,
+    cluster: str | None,
+    in_memory: bool,
     **given: Any,
 ) -> None:
     """Replay a request log on the cache, and say why it misses and what would fix it.
@@ -64,65 +102,49 @@ def analyze(
       prefix-inspect analyze prompts.jsonl --write-fixed fixed.jsonl --html report.html
       prefix-inspect analyze prompts.jsonl --fail-under 80%
     """
-    from inspector.analysis.usage import UsageAnalysis
-    from inspector.config.choose_pipeline import pricing_for, report_on
-    from inspector.config.server_settings import for_log
-    from inspector.config.settings import Settings
-    from inspector.logs.errors import redacting
-    from inspector.logs.files.paths import expand
-    from inspector.prompts.encoder import Encoder
-    from inspector.report import either
+    from msgspec.structs import replace
 
-    gates, work = gating.Gates.take(given), replaying.Work.take(given)
-    settings = Settings(**given)
+    from inspector.analysis.run import analyze_log
+    from inspector.config.inputs import read_log
+    from inspector.logs.files.paths import expand
+    from inspector.logs.notes import skipped_text
+    from inspector.report import summary
+    from inspector.report.gates import Gates, load_baseline
+    from inspector.report.redactor import Redactor
+
+    settings = Settings(**{name: given.pop(name) for name in OPTIONS})
+    for name in ("tolerance", "uncached_tolerance"):
+        if given[name] is not None and not baseline:
+            raise click.UsageError(f"{flag(name)} needs --baseline.")
     if max_tokens != 1 and not use_engine:
         raise click.UsageError("--max-tokens needs --engine: a replay runs no model.")
     if use_engine:
         settings.check_for_engine("Leave out --engine to replay others.")
         require_torch("Or leave out --engine: a replay needs no model.")
-    if use_engine and (replicas, router) != (1, None):
-        raise click.UsageError("The engine is one replica. Leave out --engine to replay several.")
     if redact and write_fixed:
         raise click.UsageError("--write-fixed writes prompts, which --redact leaves out. Pass one.")
     written = {"--per-request": per_request, "--html": html, "--write-fixed": write_fixed}
     read = [str(listed.file) for listed in expand(files)] if any(written.values()) else []
-    outputs.check_outputs(written, (*read, gates.baseline, settings.chat_template, settings.cache_rules))
-    earlier = gates.load_baseline()
+    outputs.check_outputs(written, (*read, baseline, settings.chat_template, settings.cache_rules))
+    gates = Gates(baseline=load_baseline(baseline) if baseline else None, **given)
 
-    analysis: AnyAnalysis
-    with work.resources(needs_text=everything or bool(write_fixed)) as resources, redacting(redact):
-        progress = resources.progress
-        log = settings.store(files, resources.workers, progress)
-        log = log.in_memory() if use_engine else log
-        progress("Loading the tokenizer")
-        settings = settings if use_engine else for_log(settings, log)
-        encoder = Encoder(settings.text(), log, use_server_ids=not use_engine)
+    # With --all or --write-fixed, every request's text is needed at the end.
+    with reporting.working(jobs, cluster, in_memory or everything or bool(write_fixed), redact) as budget:
         if use_engine:
-            from inspector.analysis.engine_run import measure
-            from inspector.analysis.summing_up import summed_up
+            from inspector.analysis.engine_run import analyze_on_engine
 
-            log.check_has_prompts("Leave out --engine for a report from its usage.")
-            measured = measure(
-                log,
-                encoder,
-                settings.engine_config(log),
-                max_tokens,
-                pricing_for(settings, log, is_hosted=False),
-                progress,
-            )
-            analysis = summed_up(measured, settings.group_by)
+            log = read_log(files, settings, budget.workers, budget.progress)
+            analysis = analyze_on_engine(log, settings, max_tokens, budget)
         else:
-            analysis = report_on(settings, log, encoder, replicas, router, resources)
-
-    if write_fixed and isinstance(analysis, UsageAnalysis):
-        raise UserError(f"{analysis.why}, so no fix is replayed. Leave out --write-fixed.")
-    shown = either.disclosure(analysis, encoder, redact)
-    gated = gates != gating.Gates()
-    summary = either.summary(analysis, shown) if as_json or gated else {}
+            analysis = analyze_log(files, settings, budget)
+    if write_fixed and analysis.facts.why_unpredicted:
+        raise UserError(f"{analysis.facts.why_unpredicted}, so no fix is replayed. Leave out --write-fixed.")
+    redactor, is_gated = Redactor(analysis.encoder, redact), gates != Gates()
+    figures = summary.summarize(analysis, redactor) if as_json or is_gated else None
     writes: tuple[tuple[str | None, Callable[[str], None]], ...] = (
         (write_fixed, lambda name: _write_fixed(name, analysis)),
-        (per_request, lambda name: outputs.write_json_lines(name, either.per_request(analysis, shown))),
-        (html, lambda name: outputs.write(name, [either.page(analysis, shown)])),
+        (per_request, lambda name: outputs.write_json_lines(name, summary.per_request(analysis, redactor))),
+        (html, lambda name: _write_page(name, analysis, redactor, everything)),
     )
     # The work may have taken long, so a file that cannot be written costs neither the report nor the other files.
     failures = []
@@ -133,60 +155,60 @@ def analyze(
         except UserError as error:
             failures.append(str(error))
     if as_json:
-        click.echo(json.dumps(summary, indent=2))
+        reporting.print_json(figures)
     else:
-        either.print_report(replaying.console(), analysis, shown, everything=everything)
+        from inspector.report.sections import sections
+        from inspector.report.view import View
 
-    replaying.warn(analysis.warnings)
-    if failures:
-        raise UserError(" ".join(failures))
-    _finish(analysis, shown, strict or gated, listed=not as_json and sys.stdout.isatty())
-    if gated:
-        gates.check(summary, earlier)
+        reporting.print_report(sections(View(analysis, redactor, everything, reporting.terminal_width())))
+    reporting.warn(analysis.warnings)
+    if failures or analysis.failure:
+        raise UserError(" ".join(failures) or analysis.failure)
+    if skipped := analysis.skipped:
+        text = skipped_text([replace(skipped[0], reason=redactor.reason(skipped[0]))], analysis.num_skipped)
+        if strict or is_gated:
+            raise UserError(f"--strict, or a gate, allows no bad record. {text}")
+        # In a terminal, the report has just listed them.
+        if as_json or not sys.stdout.isatty():
+            reporting.warn([text])
+    if figures and is_gated:
+        _check(gates, figures)
 
 
-def _write_fixed(name: str, analysis: "AnyAnalysis") -> None:
+def _check(gates: "Gates", summary: "Summary") -> None:
+    """Says how each gate went, and exits if one failed."""
+    results = list(gates.results(summary))
+    reporting.warn(gates.warnings(summary))
+    for passed, lines in results:
+        label = click.style("Gate passed: ", fg="green") if passed else click.style("Gate failed: ", fg="red")
+        click.echo(label + "\n".join(lines), err=True)
+    if not all(result.passed for result in results):
+        sys.exit(_GATE_FAILED)
+
+
+def _write_page(name: str, analysis: "Analysis", redactor: "Redactor", everything: bool) -> None:
+    from inspector.report.page import page
+    from inspector.report.prose import headline
+    from inspector.report.sections import sections
+    from inspector.report.view import View
+
+    outputs.write(name, [page(headline(analysis)[0].lower(), sections(View(analysis, redactor, everything)))])
+
+
+def _write_fixed(name: str, analysis: "Analysis") -> None:
     from msgspec import to_builtins
 
-    from inspector.analysis.result import Analysis
     from inspector.logs.formats.content import MEDIA
     from inspector.logs.server_facts import SERVER
-    from inspector.logs.writer import record
-    from inspector.predict.hosted.writer import record as hosted_record
     from inspector.runtime.wording import count
 
-    assert isinstance(analysis, Analysis)
-    requests = [analysis.prompts.fixed.get(one.index, one.prompt.request) for one in analysis.reports.values()]
-    calls = analysis.hosted.calls if analysis.hosted else {}
-    records = (hosted_record(r, calls[r.index].rules.provider) if calls else record(r) for r in requests)
+    requests = [analysis.fixed.get(report.index, report.request) for report in analysis.history.values()]
+    records: Iterator[Any] = map(analysis.setup.record, requests)
     if analysis.log.server:
-        records = (
-            one | {SERVER: to_builtins(analysis.log.server)} if not at else one for at, one in enumerate(records)
-        )
-    outputs.write(name, (json.dumps(one, ensure_ascii=False) + "\n" for one in records), private=True)
-    unused = analysis.num_skipped + len(analysis.log.promptless)
+        records = chain([next(records) | {SERVER: to_builtins(analysis.log.server)}], records)
+    outputs.write(name, (json.dumps(record, ensure_ascii=False) + "\n" for record in records), private=True)
+    unused = analysis.num_skipped + len(analysis.unreplayed)
     left_out = f" It lacks {count(unused, 'record')} that could not be replayed." if unused else ""
     if any(MEDIA in request.caveats for request in requests):
         left_out += " Its images, audio and files are stand-ins: put your own back before you send it."
-    click.echo(
-        f"Wrote {count(len(requests), 'request')}, {len(analysis.prompts.fixed):,} of them fixed.{left_out}", err=True
-    )
-
-
-def _finish(analysis: "AnyAnalysis", shown: "Disclosure", strict: bool, listed: bool) -> None:
-    """`listed` is whether the user has just seen the skipped records."""
-    from msgspec.structs import replace
-
-    from inspector.analysis.result import Analysis
-    from inspector.logs.notes import skipped_text
-    from inspector.report import either
-
-    if isinstance(analysis, Analysis) and analysis.failure:
-        raise UserError(analysis.failure)
-    if skipped := either.skipped(analysis):
-        text = skipped_text(
-            [replace(skipped[0], reason=shown.reason(skipped[0]))], len(skipped) + analysis.log.unlisted
-        )
-        if strict:
-            raise UserError(f"--strict, or a gate, allows no bad record. {text}")
-        replaying.warn([] if listed else [text])
+    click.echo(f"Wrote {count(len(requests), 'request')}, {len(analysis.fixed):,} of them fixed.{left_out}", err=True)

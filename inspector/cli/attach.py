@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 import click
+from inspector.config.settings import Settings
 
 from inspector.cli import options, screen
 
@@ -14,18 +15,18 @@ _DURATION = 5.0
 _DRAIN_SECONDS = 10.0
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("endpoints", nargs=-1, required=True, metavar="ENDPOINT...")
 @click.option("--bind", is_flag=True, help="Listen there, for a server that connects to us.")
 @click.option("--replay", multiple=True, metavar="ENDPOINT", help="Its replay socket. One for each endpoint.")
 @click.option("--server", multiple=True, metavar="URL", help="Its HTTP address, for metrics. One for each endpoint.")
 @click.option("--model", "--tokenizer", metavar="NAME", help="To show the blocks' text.  [default: the server's]")
 @options.count_option("--num-blocks", "Its cache's usable blocks.  [default: from its metrics, or unknown]")
-@click.option("--json", "as_json", is_flag=True, help="Listen without a screen, and print the state.")
+@options.as_json("Listen without a screen, and print the state.")
 @click.option("--duration", type=click.FloatRange(0), metavar="SECONDS", help=f"For --json.  [default: {_DURATION:g}]")
 @screen.record_option
 @screen.theme_option
-@screen.prices_option
+@options.settings("prices")
 def attach(
     endpoints: tuple[str, ...],
     bind: bool,
@@ -36,7 +37,7 @@ def attach(
     as_json: bool,
     duration: float | None,
     record: str | None,
-    theme: str,
+    theme: str, prices: str | None,
 ) -> None:
     """Open the dashboard on running servers: vLLM, SGLang or `serve`.
 
@@ -65,7 +66,7 @@ def attach(
         screen.need_terminal(instead="pass --json --duration SECONDS")
     addresses = _addresses(endpoints, bind, replay, server, num_blocks or 0)
     model = model or next(filter(None, map(_model_of, addresses)), None)
-    monitor = Monitor(Encoder(TextOptions(model)), decodes=model is not None)
+    monitor = Monitor(Encoder(TextOptions(model)), decodes=model is not None, settings=Settings(prices=prices))
     # With no screen to keep quick, each chain is compared however long that takes.
     monitor.compares_all = as_json
     context = zmq.Context()

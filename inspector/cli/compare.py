@@ -1,26 +1,29 @@
 """`prefix-inspect compare`."""
 
-import json
 from typing import Any
 
 import click
 
-from inspector.cli import completion, replaying
+from inspector.cli import completion, options, reporting
+from inspector.config.settings import Settings
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("before", shell_complete=completion.logs)
 @click.argument("after", shell_complete=completion.logs)
-@replaying.replay_options
-@click.option("--json", "as_json", is_flag=True, help="Print the comparison as JSON.")
+@reporting.settings_options
+@options.as_json("Print the comparison as JSON.")
+@reporting.output_options
+@reporting.work_options
 def compare(
     before: str,
     after: str,
-    replicas: int,
-    router: str | None,
     redact: bool,
     everything: bool,
     as_json: bool,
+    jobs: int | None,
+    cluster: str | None,
+    in_memory: bool,
     **given: Any,
 ) -> None:
     """Set two logs side by side: the tokens computed and the cost for each request, and the findings that came or went.
@@ -31,31 +34,25 @@ def compare(
     Example:
       prefix-inspect compare before.jsonl after.jsonl
     """
-    from inspector.config.choose_pipeline import report_on
-    from inspector.config.hosted_choice import drop_one_sided_usage
-    from inspector.config.server_settings import for_log
-    from inspector.config.settings import Settings
-    from inspector.logs.errors import redacting
-    from inspector.prompts.encoder import Encoder
-    from inspector.report import comparison, either
+    from inspector.analysis.run import analyze, check_for_replay
+    from inspector.config.choice import choose_cache, drop_one_sided_usage
+    from inspector.config.inputs import read_log
+    from inspector.report.comparison import compared, comparison_sections
+    from inspector.report.redactor import Redactor
+    from inspector.report.summary import summarize
     from inspector.runtime.wording import count
 
-    work = replaying.Work.take(given)
-    settings, reports = Settings(**given), []
-    with work.resources() as resources, redacting(redact):
-        logs = [settings.store([file], resources.workers, resources.progress) for file in (before, after)]
-        for log in drop_one_sided_usage(logs, settings.provider):
-            own = for_log(settings, log)
-            encoder = Encoder(own.text(), log)
-            analysis = report_on(own, log, encoder, replicas, router, resources)
-            reports.append(either.summary(analysis, either.disclosure(analysis, encoder, redact)))
-    for file, report in zip((before, after), reports, strict=True):
-        skipped = [f"Skipped {count(report['skipped_records'], 'record')}. `analyze` lists them."] * bool(
-            report["skipped"]
-        )
-        replaying.warn(f"{file}: {warning}" for warning in (*report["warnings"], *skipped))
-    result = comparison.compared((before, after), reports[0], reports[1])
+    check_for_replay(settings := Settings(**given))
+    with reporting.working(jobs, cluster, in_memory, redact) as budget:
+        logs = [read_log([file], settings, budget.workers, budget.progress) for file in (before, after)]
+        analyses = (analyze(choose_cache(settings, log), budget) for log in drop_one_sided_usage(logs, settings))
+        old, new = (summarize(analysis, Redactor(analysis.encoder, redact)) for analysis in analyses)
+    for file, summary in ((before, old), (after, new)):
+        reporting.warn(f"{file}: {warning}" for warning in summary.warnings)
+        if summary.skipped:
+            reporting.warn([f"{file}: Skipped {count(summary.skipped_records, 'record')}. `analyze` lists them."])
+    result = compared((before, after), old, new)
     if as_json:
-        click.echo(json.dumps(result, indent=2))
+        reporting.print_json(result)
     else:
-        comparison.print_comparison(replaying.console(), result)
+        reporting.print_report(comparison_sections(result))

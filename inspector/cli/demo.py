@@ -21,7 +21,7 @@ _DECODE_SECONDS = 0.06
 @click.option("--plain", is_flag=True, help="Print the text and the results, for a pipe or a handout.")
 @click.option("--worksheet", is_flag=True, help="Print the questions without their answers. Needs no model.")
 @click.option("--key", is_flag=True, help="Print the worksheet's answers, as measured now.")
-@options.device
+@options.settings("device")
 @screen.theme_option
 def demo(name: str | None, listing: bool, plain: bool, worksheet: bool, key: bool, device: str, theme: str) -> None:
     """Learn or teach how a prefix cache works, on a real model.

@@ -1,25 +1,29 @@
 """`prefix-inspect explain`."""
 
-from itertools import chain
+import re
 from typing import Any
 
 import click
 
 from engine.errors import UserError
-from inspector.cli import completion, replaying
+from inspector.cli import completion, options, reporting
+from inspector.config.settings import Settings
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.logs)
-@click.argument("index", metavar="NUMBER")
-@replaying.replay_options
+@click.argument("number", metavar="NUMBER")
+@reporting.settings_options
+@reporting.output_options
+@reporting.work_options
 def explain(
     files: tuple[str, ...],
-    index: str,
-    replicas: int,
-    router: str | None,
+    number: str,
     redact: bool,
     everything: bool,
+    jobs: int | None,
+    cluster: str | None,
+    in_memory: bool,
     **given: Any,
 ) -> None:
     """Show one request block by block, against its nearest earlier one.
@@ -32,32 +36,22 @@ def explain(
     """
     from msgspec.structs import replace
 
-    from inspector.analysis.usage import UsageAnalysis
-    from inspector.config.choose_pipeline import report_on
-    from inspector.config.server_settings import for_log
-    from inspector.config.settings import Settings
-    from inspector.logs.errors import redacting
-    from inspector.prompts.encoder import Encoder
-    from inspector.report import either
-    from inspector.report.explanation import print_explanation
-    from inspector.report.usage_terminal import print_call
+    from inspector.analysis.run import analyze_log
+    from inspector.diagnosis.miss_report import MissReport
+    from inspector.report.explanation import explanation
+    from inspector.report.redactor import Redactor
+    from inspector.report.view import View
 
-    work, number = replaying.Work.take(given), index.removeprefix("#")
-    settings = Settings(**given)
-    with work.resources() as resources, redacting(redact):
-        log = settings.store(files, resources.workers, resources.progress)
-        settings = for_log(settings, log)
-        encoder, known = Encoder(settings.text(), log), log.indexes()
-        if (wanted := next((own for own in known if str(own) == number), None)) is None:
-            raise UserError(f"There is no request {index}. The numbers go from {min(known)} to {max(known)}.")
-        analysis = report_on(settings, log, encoder, replicas, router, replace(resources, wanted=wanted))
-    shown = either.disclosure(analysis, encoder, redact)
-    for skip in either.skipped(analysis):
-        if skip.index == wanted:
-            raise UserError(f"Request {number} was skipped. {skip.place}: {shown.reason(skip)}")
-    if isinstance(analysis, UsageAnalysis) or wanted not in analysis.reports:
-        call = next(call for call in chain(log.promptless, log.requests) if call.index == wanted)
-        print_call(replaying.console(), call, analysis if isinstance(analysis, UsageAnalysis) else None)
-        return
-    print_explanation(replaying.console(), analysis, analysis.reports[wanted], shown, everything)
-    replaying.warn(analysis.warnings)
+    if not re.fullmatch("#?-?[0-9]{1,18}", number):
+        raise UserError(f"There is no request {number}. Give its number last, after the log.")
+    index = int(number.removeprefix("#"))
+    with reporting.working(jobs, cluster, in_memory, redact) as budget:
+        analysis = analyze_log(files, Settings(**given), replace(budget, explain_index=index))
+    view = View(analysis, Redactor(analysis.encoder, redact), everything, reporting.terminal_width())
+    for skip in analysis.skipped:
+        if skip.index == index:
+            raise UserError(f"Request {index} was skipped. {skip.place}: {view.redactor.reason(skip)}")
+    unreplayed = (MissReport.unreplayed(request) for request in analysis.unreplayed if request.index == index)
+    report = analysis.history.get(index) or next(unreplayed)
+    reporting.print_report(explanation(view, report))
+    reporting.warn(analysis.warnings if report.prompt.num_tokens else ())

@@ -32,6 +32,13 @@ class _Unusable(click.ClickException):
 
 
 class _Group(click.Group):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """The options for running with no command are those of `watch`, whose own help lists them."""
+        self.format_commands(ctx, formatter)
+        rows = (one.get_help_record(ctx) for one in self.get_params(ctx) if one.name in ("version", "help"))
+        with formatter.section("Options"):
+            formatter.write_dl(list(filter(None, rows)))
+
     def main(self, *args: Any, **kwargs: Any) -> Any:
         streams.make_safe()
         return super().main(*args, **kwargs)
@@ -87,7 +94,8 @@ def _exit_codes() -> Iterator[None]:
 def main(ctx: click.Context, /, **options: Any) -> None:
     """See what an LLM prefix cache keeps, what it hits, and what it misses.
 
-    With no command, opens the dashboard on a real model and plays bundled prompts.
+    With no command, opens the dashboard on a real model and plays bundled prompts. It then takes the options of
+    `watch`.
 
     \b
     Examples:

@@ -3,54 +3,49 @@
 from typing import TYPE_CHECKING, Any
 
 import click
+from inspector.config.settings import CACHE, MODEL, OF_LLAMA, OF_VLLM, OUTPUT, Settings, under
 
 from engine.errors import UserError
-from inspector.cli import completion, options, replaying, screen
+from inspector.cli import completion, options, reporting, screen
 
 if TYPE_CHECKING:
     from inspector.view.prompts import PromptView
+    from inspector.view.watched_cache import WatchedCache
 
-_DEFAULT_BLOCKS = 100_000
 # How long to go on inspecting what was logged, once told to stop.
 _LAST_SECONDS = 5
 _UNASKED = "The upstream does not answer yet, so its model and cache are unknown. Start it first, or pass its options."
 
 
-@click.command()
-@click.option("--upstream", required=True, metavar="URL", help="The server to pass requests to.")
-@click.option(
-    "--log",
-    metavar="FILE",
-    shell_complete=completion.files,
-    help="Write each request and reply to this new file, for `analyze`.",
-)
-@click.option("--headless", is_flag=True, help="Print a line for each prompt, in place of the dashboard.")
+@click.command(cls=options.Command)
+@click.option("--upstream", required=True, metavar="URL", help="The server or API to pass requests to.")
 @options.address(8080)
-@options.shared(default_pool=f"the server's, or {_DEFAULT_BLOCKS:,}", reads_logs=False, runs_model=False)
-@options.server(steps=False)
+@options.file_option(OUTPUT, "--log", "FILE", "Write each request and reply to this new file, for `analyze`.")
+@options.option(OUTPUT, "--headless", is_flag=True, help="Print a line for each prompt, in place of the dashboard.")
 @screen.record_option
 @screen.theme_option
-@screen.prices_option
+@options.settings(*under(MODEL, CACHE, OF_VLLM, OF_LLAMA, but=("device", "dtype", "step_ms")), default_pool="the server's, or 100,000")
 def proxy(
     upstream: str, log: str | None, headless: bool, host: str, port: int, record: str | None, theme: str, **given: Any
 ) -> None:
-    """Pass requests to any OpenAI-compatible server, show what each should hit, and log them.
+    """Pass requests to a server or a hosted API, show what each should hit, and log them.
 
-    It asks the server for its model and cache, and keeps them in the log. Options go before what it says.
+    It asks the server for its model and cache, and keeps them in the log. Replies tell a hosted API. Options go
+    before both.
 
     \b
     Examples:
       prefix-inspect proxy --upstream http://127.0.0.1:8000 --log prompts.jsonl
-      prefix-inspect proxy --upstream http://127.0.0.1:8000 --log prompts.jsonl --headless
+      prefix-inspect proxy --upstream https://api.anthropic.com --log prompts.jsonl --headless
     """
     import shlex
     import time
     from contextlib import ExitStack, suppress
 
     from engine.cache.kinds import LLAMA_CPP
-    from inspector.config.server_choice import choose_server
-    from inspector.config.server_settings import with_facts
-    from inspector.config.settings import Settings
+    from inspector.config.choice import choose_setup
+    from inspector.config.inputs import text_options, with_facts
+    from inspector.logs.log import Log
     from inspector.prompts.encoder import Encoder
     from inspector.runtime import private_file
     from inspector.runtime.listening import listen
@@ -75,20 +70,18 @@ def proxy(
         except UserError:
             answers = Answers(None, [], {_UNASKED: ("model", "cache", "block_size", "num_blocks")})
         settings, doubts = with_facts(typed, answers.facts)
-        choice = choose_server(settings, None)
-        deployment = choice.deployment
-        if not (deployment.cache.num_blocks or deployment.cache.slots):
-            deployment = deployment.with_blocks(_DEFAULT_BLOCKS)
-        monitor = Monitor(Encoder(settings.text()), decodes=True)
+        # A mistake in the options shows before any file is made.
+        choose_setup(settings, Log([], []))
+        monitor = Monitor(Encoder(text_options(settings)), decodes=True, settings=settings)
         stack.enter_context(screen.recording(monitor, record))
         file = private_file.create(log) if log else None
         if file:
             stack.callback(private_file.close, file)
         relay = stack.enter_context(Relay(upstream, listener, file, answers.facts))
-        feed = Inspection(monitor, relay, upstream, url, deployment)
+        feed = Inspection(monitor, relay, upstream, url)
         if answers.facts and answers.facts.cache != LLAMA_CPP.name:
             stack.callback(feed.follow(upstream).close)
-        for text in (*answers.doubts_for(typed.given), *doubts, *(caveat.text for caveat in choice.caveats)):
+        for text in (*answers.doubts_for(typed.given), *doubts):
             monitor.warn(text)
 
         # A cause is named once a finding bears it out. Replaying the fixes for that gets a tenth of the time.
@@ -103,7 +96,7 @@ def proxy(
                 if prompt := feed.watched.timeline.live.prompts.get(feed.ended.popleft()):
                     # A reader that has gone is no reason to stop passing requests.
                     with suppress(BrokenPipeError):
-                        click.echo(_line(prompt, feed.watched.cause_label(prompt)))
+                        click.echo(_line(prompt, feed.watched))
 
         if headless:
             click.echo(f"Passing {url} to {upstream}. Ctrl-C stops.")
@@ -116,7 +109,7 @@ def proxy(
         deadline = time.monotonic() + _LAST_SECONDS
         while (monitor.pump() or relay.steps) and time.monotonic() < deadline:
             print_ended()
-    replaying.warn([*monitor.take_warnings(), *feed.shortfalls()])
+    reporting.warn([*monitor.take_warnings(), *feed.shortfalls()])
     if log:
         command = shlex.join(["prefix-inspect", "analyze", log, *typed.as_options()])
         click.echo(f"Logged {count(relay.logged, 'request')}. Next: {command}", err=True)
@@ -138,13 +131,17 @@ def _check(upstream: str, own_port: int) -> None:
         raise UserError("--upstream is this proxy's own address. Pass another --port.")
 
 
-def _line(prompt: "PromptView", cause: str) -> str:
+def _line(prompt: "PromptView", watched: "WatchedCache") -> str:
     from inspector.runtime.wording import visible
     from inspector.view.prompts import eviction_text
 
     if prompt.cached_tokens is None:
         return f"#{prompt.id}  {visible(prompt.message)}"
     reported = prompt.reported.cached_tokens if prompt.reported else None
-    counts = f"predicted {prompt.cached_tokens:,}, reported {'unknown' if reported is None else f'{reported:,}'}"
+    counts, cause = f"reported {'unknown' if reported is None else f'{reported:,}'}", watched.cause_label(prompt)
+    if watched.setup.facts.unit:
+        counts = f"predicted {prompt.cached_tokens:,}, {counts}"
+    if prompt.call and prompt.call.written:
+        counts += f", written {prompt.call.written:,}"
     notes = filter(None, (cause, eviction_text(prompt.reported) if prompt.reported else "", visible(prompt.message)))
     return "  ".join([f"#{prompt.id}", f"{prompt.num_tokens:,} tokens", counts, *notes])

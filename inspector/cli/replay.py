@@ -1,18 +1,19 @@
 """`prefix-inspect replay`."""
 
 import click
+from inspector.config.settings import Settings
 
-from inspector.cli import completion, options, outputs, replaying, screen
+from inspector.cli import completion, options, outputs, reporting, screen
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("file", shell_complete=completion.files)
 @click.option("--model", "--tokenizer", metavar="NAME", help="To show text, if it was recorded without.")
-@click.option("--json", "as_json", is_flag=True, help="Print its final state.")
+@options.as_json("Print its final state.")
 @options.per_request
 @screen.theme_option
-@screen.prices_option
-def replay(file: str, model: str | None, as_json: bool, per_request: str | None, theme: str) -> None:
+@options.settings("prices")
+def replay(file: str, model: str | None, as_json: bool, per_request: str | None, theme: str, prices: str | None) -> None:
     """Open the dashboard on a recording, made with --record. It needs no model.
 
     \b
@@ -27,7 +28,7 @@ def replay(file: str, model: str | None, as_json: bool, per_request: str | None,
     from inspector.sources.playback import Playback
 
     outputs.check_outputs({"--per-request": per_request}, [file])
-    monitor = Monitor(Encoder(TextOptions(model)), decodes=model is not None)
+    monitor = Monitor(Encoder(TextOptions(model)), decodes=model is not None, settings=Settings(prices=prices))
     Playback(monitor, file)
     if model:
         monitor.encoder.load()
@@ -41,7 +42,7 @@ def replay(file: str, model: str | None, as_json: bool, per_request: str | None,
         outputs.write_json_lines(per_request, monitor_json.per_request(monitor))
         views = [watched.timeline.live for watched in monitor.replicas]
         if any(view.prompts and not view.source.requests for view in views):
-            replaying.warn(["A server's events have no requests, so each line is a chain of blocks that it stored."])
+            reporting.warn(["A server's events have no requests, so each line is a chain of blocks that it stored."])
     screen.print_troubles(monitor)
     if as_json:
         screen.print_summary(monitor)

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 import click
 
 from engine.errors import UserError
-from inspector.cli import completion
-from inspector.cli.replaying import warn
+from inspector.cli import options
+from inspector.config.settings import OUTPUT
+from inspector.cli.reporting import print_json, warn
 
 if TYPE_CHECKING:
     from inspector.sources.monitor import Monitor
@@ -24,26 +25,8 @@ if TYPE_CHECKING:
 
 _IDLE_SECONDS = 0.005
 
-record_option = click.option(
-    "--record", metavar="FILE", shell_complete=completion.files, help="Save what is shown to a new file, for `replay`."
-)
-theme_option = click.option("--theme", type=click.Choice(["dark", "light"]), default="dark", help="The colours.")
-
-
-def _keep_prices(ctx: click.Context, _: click.Parameter, given: str | None) -> None:
-    if given is not None:
-        from inspector.prompts.prices import parse_prices
-
-        ctx.meta["prices"] = parse_prices(given)
-
-
-prices_option = click.option(
-    "--prices",
-    metavar="INPUT,CACHED",
-    expose_value=False,
-    callback=_keep_prices,
-    help="Of a million tokens, for the overview.  [default: the model's listed ones]",
-)
+record_option = options.file_option(OUTPUT, "--record", "FILE", "Save what is shown to a new file, for `replay`.")
+theme_option = options.option(OUTPUT, "--theme", type=click.Choice(["dark", "light"]), default="dark", help="The colours.")
 
 
 def need_terminal(*, input_was_piped: bool = False, instead: str = "use `prefix-inspect analyze FILE`") -> None:
@@ -57,10 +40,8 @@ def need_terminal(*, input_was_piped: bool = False, instead: str = "use `prefix-
 
 
 def run(monitor: "Monitor", theme: str, sender: "Sender | None" = None) -> None:
-    from inspector.prompts.prices import Pricing
     from inspector.tui.app import InspectorApp
 
-    monitor.pricing = Pricing(click.get_current_context().meta.get("prices"))
     run_app(InspectorApp(monitor, sender, theme))
 
 
@@ -132,4 +113,4 @@ def print_troubles(monitor: "Monitor") -> None:
 def print_summary(monitor: "Monitor") -> None:
     from inspector.report.monitor_json import summary
 
-    click.echo(json.dumps(summary(monitor), indent=2))
+    print_json(summary(monitor))

@@ -5,12 +5,13 @@ from typing import Any
 import click
 
 from engine.torch_check import require_torch
-from inspector.cli import completion, options, replaying
+from inspector.cli import completion, options, reporting
+from inspector.config.settings import CACHE, MODEL, Settings, under
 
 _DEFAULT_TOKENS = 16_384
 
 
-@click.command()
+@click.command(cls=options.Command)
 @options.address(8000)
 @click.option("--events", metavar="ENDPOINT", help="Where to publish block events.  [default: a private ipc socket]")
 @click.option("--api-key", "keys", multiple=True, metavar="TENANT=KEY", help="A key, and the tenant that it decides.")
@@ -22,7 +23,10 @@ _DEFAULT_TOKENS = 16_384
 )
 @click.option("--alias", "aliases", multiple=True, metavar="NAME", help="Another model name to answer to; * for any.")
 @options.count_option("--max-queue", "The most requests at a time; more get 429.  [default: 256]", 256)
-@options.shared(default_pool=f"{_DEFAULT_TOKENS:,} tokens, if memory allows", reads_logs=False)
+@options.settings(
+    *under(MODEL, CACHE, but=("cache", "cache_rules", "prices")),
+    default_pool=f"{_DEFAULT_TOKENS:,} tokens, if memory allows",
+)
 @options.attention
 def serve(
     host: str,
@@ -53,7 +57,7 @@ def serve(
     from engine.process import ipc
     from engine.process.parent import EngineProcess
     from inspector.cli.progress import progress_line
-    from inspector.config.settings import Settings
+    from inspector.config.inputs import engine_config, text_options
     from inspector.prompts.encoder import Encoder
     from inspector.runtime.listening import listen
     from inspector.runtime.wording import WHOLE_WINDOWS, count, loading_text, visible
@@ -64,7 +68,8 @@ def serve(
 
     require_torch()
     settings, tenants = Settings(**given), read_keys(keys, api_key_file)
-    config = settings.engine_config(
+    config = engine_config(
+        settings,
         None,
         attention=attention,
         spare_a_core=True,
@@ -75,22 +80,22 @@ def serve(
     ipc.check_unused(config.events or "")
     listener, url = listen(host, port)
     if not is_loopback(host) and not tenants:
-        replaying.warn([f"Anyone who can reach {url} can use it. Pass --api-key, or leave out --host."])
+        reporting.warn([f"Anyone who can reach {url} can use it. Pass --api-key, or leave out --host."])
     if config.events and config.events.startswith("tcp://") and not is_loopback(config.events[6:].rpartition(":")[0]):
-        replaying.warn([f"Anyone who can reach {config.events} can read every prompt. Prefer ipc:// or 127.0.0.1."])
+        reporting.warn([f"Anyone who can reach {config.events} can read every prompt. Prefer ipc:// or 127.0.0.1."])
     with listener, EngineProcess() as process, progress_line() as progress:
-        encoder = Encoder(replace(settings.text(), model=config.model))
+        encoder = Encoder(replace(text_options(settings), model=config.model))
         encoder.remembers = encoder.decodes_ids = False
         endpoint = config.events or process.endpoint
 
-        def tell(news: ev.Loading | ev.Ready | str) -> None:
+        def announce(news: ev.Loading | ev.Ready | str) -> None:
             if isinstance(news, ev.Loading):
                 progress(loading_text(news))
             elif isinstance(news, str):
-                replaying.warn([news])
+                reporting.warn([news])
             else:
                 progress("")
-                replaying.warn([WHOLE_WINDOWS] * news.has_windows)
+                reporting.warn([WHOLE_WINDOWS] if news.has_windows else [])
                 where = endpoint.replace("//*:", "//127.0.0.1:")
                 pool = count(news.num_blocks, "block")
                 click.echo(f"Serving {visible(news.model)} at {url}/v1, on {news.device}, with {pool}.")
@@ -102,4 +107,4 @@ def serve(
         encoder.load()
         process.send(Start(config))
         offer = Offer([config.model, *aliases], tenants, endpoint)
-        asyncio.run(running.run(process, encoder, offer, listener, max_queue, tell))
+        asyncio.run(running.run(process, encoder, offer, listener, max_queue, announce))

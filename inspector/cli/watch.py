@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 import click
+from inspector.config.settings import CACHE, LOG, MODEL, OF_LLAMA, OF_VLLM, Settings, under
 
 from engine.torch_check import require_torch
-from inspector.cli import completion, options, replaying, screen
+from inspector.cli import completion, options, reporting, screen
 
 if TYPE_CHECKING:
     from inspector.logs.log import Log
@@ -20,22 +21,25 @@ _PLAY_SECONDS = 120
 _DECODE_SECONDS = 0.08
 
 
-def dashboard_options(command: options.F) -> options.F:
-    command = screen.record_option(screen.theme_option(screen.prices_option(options.server()(command))))
-    command = click.option("--no-model", is_flag=True, help="Replay the cache alone: no weights, replies or times.")(
-        command
+dashboard_options = options.combined(
+    (
+        click.option("--no-model", is_flag=True, help="Replay the cache alone: no weights, replies or times."),
+        click.option(
+            "--interval",
+            type=click.FloatRange(0, 1e6),
+            metavar="SECONDS",
+            help=f"The least time between prompts; 0 plays at full speed.  [default: {_INTERVAL}]",
+        ),
+        options.settings(*under(LOG, MODEL, CACHE, OF_VLLM, OF_LLAMA), default_pool="fits the log"),
+        options.count_option("--max-tokens", "The longest reply.  [default: 32]", 32, options.ENGINE),
+        options.attention,
+        screen.record_option,
+        screen.theme_option,
     )
-    command = click.option(
-        "--interval",
-        type=click.FloatRange(0, 1e6),
-        metavar="SECONDS",
-        help=f"The least time between prompts; 0 plays at full speed.  [default: {_INTERVAL}]",
-    )(command)
-    command = options.count_option("--max-tokens", "The longest reply.  [default: 32]", 32)(command)
-    return options.shared(default_pool="fits the log")(options.attention(command))
+)
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("files", nargs=-1, metavar="[FILE...]", shell_complete=completion.logs)
 @dashboard_options
 def watch(
@@ -50,6 +54,8 @@ def watch(
 ) -> None:
     """Open the dashboard on a real model, and play your log through it.
 
+    A log of a hosted API plays on that provider's cache, with no model.
+
     \b
     Examples:
       prefix-inspect watch prompts.jsonl
@@ -63,10 +69,11 @@ def watch(
     from engine.cache.keys import blocks_for
     from engine.process.parent import EngineProcess
     from inspector.cli.progress import progress_line
-    from inspector.config.server_choice import choose_server
-    from inspector.config.server_settings import for_log
-    from inspector.config.settings import Settings
+    from inspector.config.choice import choose_setup
+    from inspector.config.inputs import engine_config, read_log, text_options, with_facts
+    from inspector.predict.blocks.deployment import Deployment
     from inspector.logs.demo_traffic import DEMO_POOL_TOKENS, demo_traffic
+    from inspector.logs.request import Caveat
     from inspector.logs.notes import skipped_text
     from inspector.prompts.encoder import Encoder
     from inspector.runtime import private_file
@@ -75,43 +82,47 @@ def watch(
 
     settings = Settings(**given)
     private_file.check_new(record)
-    if not no_model:
-        settings.check_for_engine("Pass --no-model to watch another cache.")
-        require_torch("Or pass --no-model, which shows the cache without one.")
     if not files and (settings.format or settings.field or settings.tenant_field):
         raise click.UsageError("--format, --field and --tenant-field need a log: prefix-inspect watch FILE.")
     with progress_line() as progress:
         progress("Reading the log")
-        log = settings.read(files) if files else demo_traffic()
-        settings = for_log(settings, log) if no_model else settings
-    log.check_has_prompts("There is nothing to play; `analyze` reports its usage.")
+        log = read_log(files, settings).in_memory() if files else demo_traffic()
+    as_logged, doubts = with_facts(settings, log.server)
+    setup, log, caveats = choose_setup(as_logged, log)
+    if no_model := no_model or not setup.facts.is_own_server:
+        # No model of ours can stand in for a provider's cache.
+        settings, caveats = as_logged, [*map(Caveat, doubts), *caveats]
+    else:
+        settings.check_for_engine("Pass --no-model to watch another cache.")
+        require_torch("Or pass --no-model, which shows the cache without one.")
+    if not setup.facts.unit:
+        log = replace(log, requests=list(log.all_requests()), promptless=[])
     screen.need_terminal(input_was_piped="-" in files)
     if interval is None:
         interval = min(_INTERVAL, _PLAY_SECONDS / len(log.requests)) if no_model else _INTERVAL
-    config = settings.engine_config(
-        log, attention=attention, min_decode_seconds=_DECODE_SECONDS if interval else 0.0, spare_a_core=True
-    )
-    choice = choose_server(settings, log) if no_model else None
-    if choice:
-        config = replace(config, block_size=choice.deployment.cache.block_size)
+    decode_seconds = _DECODE_SECONDS if interval else 0.0
+    config = engine_config(settings, log, attention=attention, min_decode_seconds=decode_seconds, spare_a_core=True)
+    if no_model:
+        config = replace(config, block_size=setup.facts.block_size)
     if config.fit_memory:
         num_blocks = blocks_for(_LEAST_TOKENS if files else DEMO_POOL_TOKENS, config.block_size)
-        if choice:
-            rough = _rough_tokens(log) // config.block_size if files else 0
-            groups = len(choice.deployment.cache.groups)
-            num_blocks = min((max(num_blocks, rough) + len(log.requests) * (groups > 1)) * groups, _PRODUCTION_BLOCKS)
-        config = replace(config, num_blocks=num_blocks, fit_memory=bool(files))
+        if no_model and isinstance(setup, Deployment):
+            num_blocks = max(num_blocks, _rough_tokens(log) // config.block_size if files else 0)
+            if (groups := len(setup.cache.groups)) > 1:
+                num_blocks = (num_blocks + len(log.requests)) * groups
+            num_blocks = min(num_blocks, _PRODUCTION_BLOCKS)
+        config = replace(config, num_blocks=num_blocks, fit_memory=bool(files) and setup.facts.is_own_server)
     # The tour mixes applications, so each of its prompts gets the template that suits it.
-    encoder = Encoder(settings.text(), log if files else None, use_server_ids=no_model)
+    encoder = Encoder(text_options(settings), log if files else None, use_server_ids=no_model)
     with ExitStack() as stack:
         backend: Backend
-        if choice:
-            backend = CacheOnly(config, choice.deployment, log.trace_block_size)
+        if no_model:
+            backend = CacheOnly(config, setup, log.trace_block_size)
         else:
             backend = Embedded(stack.enter_context(EngineProcess()), config)
-        sender = Sender(backend, encoder, log, max_tokens=max_tokens, interval=interval)
-        sender.assume(choice.caveats if choice else ())
-        stack.callback(replaying.warn, [skipped_text(log.skipped, log.num_skipped)] if log.skipped else [])
+        sender = Sender(backend, encoder, log, max_tokens=max_tokens, interval=interval, settings=settings)
+        sender.assume(caveats if no_model else ())
+        stack.callback(reporting.warn, [skipped_text(log.skipped, log.num_skipped)] if log.skipped else [])
         stack.enter_context(screen.recording(sender.monitor, record))
         screen.run(sender.monitor, theme, sender)
 

@@ -1,8 +1,5 @@
 """Which server a replay assumes: from the options, the model's config and the log's replies."""
 
-from collections.abc import Sequence
-
-from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.cache.groups import FULL, MAMBA, Groups, groups_text, parse_groups
@@ -10,65 +7,26 @@ from engine.cache.keys import blocks_for
 from engine.cache.kinds import CACHE_KINDS, LLAMA_CPP, VLLM, CacheKind
 from engine.cache.spec import CacheSpec
 from engine.defaults import DEFAULT_MODEL, HYBRID_BLOCK_SIZE, MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
-from engine.errors import UserError, check_choice
+from engine.errors import UserError
 from engine.events import SlotRules
 from engine.kv_shape import DTYPE_BYTES, Attention, KvShape, LatentAttention, Precision, State, load_shape
-from inspector.analysis import run
-from inspector.analysis.resources import Resources
-from inspector.analysis.result import Analysis
-from inspector.config.settings import SLOT_OPTIONS, Settings
+from inspector.config.inputs import block_size_for
+from inspector.config.settings import OF_LLAMA, ROUTERS, Settings, under
 from inspector.logs.log import Log
 from inspector.logs.request import Caveat
 from inspector.predict.blocks.deployment import Deployment, SmallestBlock
-from inspector.predict.choices import MOST_REPLICAS, ROUTERS
-from inspector.prompts.encoder import Encoder
-from inspector.prompts.prices import Pricing
 
+_SLOT_OPTIONS = under(OF_LLAMA)
 _BLOCK_OPTIONS = ("cache_memory", "kv_groups", "max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size")
-SETS_A_CACHE = ("cache", "block_size", "num_blocks", "step_ms", *_BLOCK_OPTIONS)
+_SETS_A_CACHE = ("cache", "block_size", "num_blocks", "step_ms", *_BLOCK_OPTIONS)
 _OVERLAP = "We know how vLLM schedules requests that overlap, and not how {} does, so the figures are estimates."
 
 
-class Choice(Struct, frozen=True):
-    deployment: Deployment
-    # What the user should know of it.
-    caveats: list[Caveat]
-
-
-def predict(
-    settings: Settings,
-    log: Log,
-    encoder: Encoder,
-    replicas: int,
-    router: str | None,
-    pricing: Pricing | None = None,
-    resources: Resources | None = None,
-    notices: Sequence[Caveat] = (),
-) -> Analysis:
-    """The analysis of a log on the chosen server."""
-    check_choice("router", router, (None, *ROUTERS))
-    if replicas > MOST_REPLICAS:
-        raise UserError(f"--replicas can be at most {MOST_REPLICAS:,}.")
-    if router and replicas == 1:
-        raise UserError("--router needs --replicas 2 or more.")
-    if settings.device != "auto":
-        raise UserError("--device needs --engine: a replay runs no model.")
-    if settings.dtype != "auto" and not settings.given("cache_memory", "model"):
-        raise UserError("--dtype needs --engine, or a --model whose cache it gives the size of.")
-    # Before the model's layers, so that a wrong name gets the plainer message.
-    if settings.text().names_any:
-        encoder.load()
-    choice = choose_server(settings, log)
-    deployment = replace(choice.deployment, replicas=replicas, router=router or ROUTERS[0], pricing=pricing)
-    return run.predict(
-        log, encoder, deployment, resources, [*notices, *(Caveat(text) for text in log.warnings), *choice.caveats]
-    )
-
-
-def choose_server(settings: Settings, log: Log | None) -> Choice:
+def choose_server(settings: Settings, log: Log | None) -> tuple[Deployment, list[Caveat]]:
+    """With what the user should know of it."""
     caveats: list[Caveat] = []
     kind = _kind(settings, log, caveats)
-    if unfit := settings.given(*(_BLOCK_OPTIONS if kind.has_slots else SLOT_OPTIONS)):
+    if unfit := settings.given(*(_BLOCK_OPTIONS if kind.has_slots else _SLOT_OPTIONS)):
         raise UserError(
             f"{unfit[0]} is no setting of llama-server. Its cache has --slots, --ctx-size and --cache-ram."
             if kind.has_slots
@@ -78,14 +36,16 @@ def choose_server(settings: Settings, log: Log | None) -> Choice:
     deployment = (_with_slots if kind.has_slots else _with_blocks)(settings, log, kind, shape, caveats)
     if settings.step_ms is not None:
         _check_steps(log, kind, caveats)
-    return Choice(replace(deployment, step_ms=settings.step_ms), caveats)
+    return replace(
+        deployment, step_ms=settings.step_ms, replicas=settings.replicas, router=settings.router or ROUTERS[0]
+    ), caveats
 
 
 def _kind(settings: Settings, log: Log | None, caveats: list[Caveat]) -> CacheKind:
     from_llama = log is not None and any(request.from_llama_server for request in log.representatives)
-    if settings.cache is None and settings.given(*SLOT_OPTIONS):
+    if settings.cache is None and settings.given(*_SLOT_OPTIONS):
         return LLAMA_CPP
-    if from_llama and not settings.given(*SETS_A_CACHE):
+    if from_llama and not settings.given(*_SETS_A_CACHE):
         text = f"The log has llama-server's replies, so its cache is assumed. --cache {VLLM.name} replays it on vLLM's."
         caveats.append(Caveat(text, estimate=False))
         return LLAMA_CPP
@@ -187,7 +147,7 @@ def _smallest_block(spec: CacheSpec, shape: KvShape, precision: Precision) -> Sm
 def _block_size(
     settings: Settings, log: Log | None, groups: Groups, shape: KvShape | None, caveats: list[Caveat]
 ) -> int:
-    asked, trace = settings.block_size_for(log), log.trace_block_size if log else None
+    asked, trace = block_size_for(settings, log), log.trace_block_size if log else None
     if groups == (FULL,) or (settings.block_size and settings.kv_groups):
         return asked
     size = settings.block_size or HYBRID_BLOCK_SIZE

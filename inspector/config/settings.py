@@ -1,153 +1,169 @@
-"""What a user chose of the model, the log's format and the pool, and what those choices turn into."""
+"""The table of options that describe a log and its cache. The commands and the Python API both take them from here.
 
-from collections.abc import Iterable, Iterator
-from io import BytesIO
-from typing import Any
+`--help` reads it, so it imports nothing heavy.
+"""
 
-from msgspec import Struct, structs
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
 from engine.cache.kinds import CACHE_KINDS, MOST_SLOTS, VLLM
-from engine.config import EngineConfig
-from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, KV_CACHE_DTYPES
-from engine.errors import UserError, check_choice
-from inspector.logs.log import Log
-from inspector.logs.reader import store_logs
-from inspector.logs.records import ReadOptions
-from inspector.logs.request import Provider
-from inspector.predict.choices import HOSTED_CACHES
-from inspector.prompts.encoder import TextOptions
-from inspector.prompts.prices import parse_prices
-from inspector.runtime.progress import Progress, quiet
-from inspector.runtime.workers import Workers
-
-_MOST = 2**31
-# Of each number: its type, and its least and greatest value.
-_RANGES: dict[str, tuple[Any, float, float]] = {
-    "cache_memory": (int, 0, 2**100),
-    "max_num_seqs": (int, 1, _MOST),
-    "max_num_batched_tokens": (int, 1, _MOST),
-    "step_ms": (int | float, 0.01, 1_000_000),
-    "tensor_parallel_size": (int, 1, 1024),
-    "slots": (int, 1, MOST_SLOTS),
-    "cache_ram": (int, -1, _MOST),
-    "cache_reuse": (int, 0, _MOST),
-    "slot_prompt_similarity": (int | float, 0, 1),
-    "ctx_size": (int, 1, _MOST),
-}
-SLOT_OPTIONS = ("slots", "cache_ram", "cache_reuse", "slot_prompt_similarity", "ctx_size")
-_OF_A_SIMULATION = (
-    "kv_groups",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "step_ms",
-    "kv_cache_dtype",
-    "tensor_parallel_size",
-    *SLOT_OPTIONS,
+from engine.defaults import (
+    DEFAULT_BLOCK_SIZE,
+    DEFAULT_MODEL,
+    DTYPES,
+    KV_CACHE_DTYPES,
+    MAX_NUM_BATCHED_TOKENS,
+    MAX_NUM_SEQS,
 )
+from engine.errors import UserError, check_choice
+from inspector.logs.format_names import TITLES
+
+HOSTED_CACHES = ("anthropic", "openai", "deepseek")
+ROUTERS = ("round-robin", "sticky", "prefix")
+# The headings of `--help`.
+LOG, MODEL, CACHE, OF_VLLM, OF_LLAMA, OF_REPLICAS, OUTPUT = (
+    "Log",
+    "Model",
+    "Cache",
+    "vLLM",
+    "llama.cpp",
+    "Replicas",
+    "Output",
+)
+_CACHES = (*CACHE_KINDS, *HOSTED_CACHES)
+_MOST = 2**31
 
 
-def _flag(setting: str) -> str:
-    return f"--{setting.replace('_', '-')}"
+class Option(NamedTuple):
+    heading: str
+    metavar: str
+    help: str
+    choices: Sequence[str] = ()
+    # For a number: its least and greatest value. It is whole if the greatest is an int.
+    range: tuple[float, float] | None = None
+    # Whether giving it says that the log is of a server of the user's own.
+    is_of_a_server: bool = False
 
 
-class Settings(Struct, frozen=True):
-    model: str | None = None
-    tokenizer: str | None = None
-    chat_template: str | None = None
-    format: str | None = None
-    field: str | None = None
-    tenant_field: str | None = None
-    block_size: int | None = None
-    num_blocks: int | None = None
-    cache: str | None = None
-    cache_memory: int | None = None
-    device: str = "auto"
-    dtype: str = "auto"
-    kv_groups: str | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    step_ms: float | None = None
-    kv_cache_dtype: str | None = None
-    tensor_parallel_size: int | None = None
-    slots: int | None = None
-    cache_ram: int | None = None
-    cache_reuse: int | None = None
-    slot_prompt_similarity: float | None = None
-    ctx_size: int | None = None
-    cache_rules: str | None = None
-    prices: str | tuple[float, ...] | None = None
-    group_by: str | None = None
+def _option(heading: str, metavar: str, help: str, default: Any = None, **more: Any) -> Any:
+    return field(default=default, metadata={"option": Option(heading, metavar, help, **more)})
+
+
+def _number(
+    heading: str, help: str, least: float = 1, most: float = _MOST, metavar: str = "N", default: Any = None
+) -> Any:
+    return _option(heading, metavar, help, default, range=(least, most), is_of_a_server=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    format: str | None = _option(LOG, "NAME", f"{', '.join(TITLES)}.  [default: detected]", choices=tuple(TITLES))
+    field: str | None = _option(LOG, "PATH", "Where the request is in each record, as in event.payload.")
+    tenant_field: str | None = _option(LOG, "PATH", "Partition the cache by this field, as in user.")
+
+    model: str | None = _option(
+        MODEL, "NAME", f"A hub name or a folder.  [default: {DEFAULT_MODEL}]", is_of_a_server=True
+    )
+    tokenizer: str | None = _option(MODEL, "NAME", "A hub name, folder or file, in place of the model's.")
+    chat_template: str | None = _option(
+        MODEL, "FILE", "A Jinja template, in place of the model's.", is_of_a_server=True
+    )
+    device: str = _option(MODEL, "NAME", "auto, cuda, cuda:N, mps or cpu.", "auto")
+    dtype: str = _option(MODEL, "TYPE", f"Of the weights and the KV: {', '.join(DTYPES)}.", "auto", choices=DTYPES)
+
+    cache: str | None = _option(
+        CACHE,
+        "NAME",
+        f"Whose rules to follow: {', '.join(_CACHES)}.  [default: by the log's replies, or {VLLM.name}]",
+        choices=_CACHES,
+    )
+    block_size: int | None = _number(
+        CACHE, f"Tokens in a block.  [default: {DEFAULT_BLOCK_SIZE}, or a hybrid model's or a trace's own]"
+    )
+    num_blocks: int | None = _number(CACHE, "Usable blocks in the cache.")
+    cache_memory: int | None = _number(CACHE, "The cache's size in memory, as in 20GiB.", 0, 2**100, "SIZE")
+    cache_rules: str | None = _option(CACHE, "FILE.toml", "Changes to the hosted caches' numbers.")
+    prices: str | tuple[float, ...] | None = _option(
+        CACHE,
+        "INPUT,CACHED[,WRITE]",
+        "Of a million tokens. WRITE is for the shorter lifetime.  [default: the model's listed ones]",
+    )
+
+    kv_groups: str | None = _option(
+        OF_VLLM, "LIST", "vLLM's groups, as in window:128,full.  [default: the model's]", is_of_a_server=True
+    )
+    max_num_seqs: int | None = _number(OF_VLLM, f"As in vLLM.  [default: {MAX_NUM_SEQS}]")
+    max_num_batched_tokens: int | None = _number(OF_VLLM, f"As in vLLM.  [default: {MAX_NUM_BATCHED_TOKENS}]")
+    step_ms: float | None = _number(
+        OF_VLLM, "Requests arrive at their timestamps, and each step takes this long.", 0.01, 1e6, "MS"
+    )
+    kv_cache_dtype: str | None = _option(
+        OF_VLLM, "TYPE", "As in vLLM, such as fp8.", choices=KV_CACHE_DTYPES, is_of_a_server=True
+    )
+    tensor_parallel_size: int | None = _number(OF_VLLM, "As in vLLM. Memory is then counted for one GPU.", most=1024)
+
+    slots: int | None = _number(OF_LLAMA, "llama-server's -np.  [default: 4 that share one buffer]", most=MOST_SLOTS)
+    cache_ram: int | None = _number(OF_LLAMA, "0 is off, and -1 has no limit.  [default: 8192]", -1, metavar="MIB")
+    cache_reuse: int | None = _number(OF_LLAMA, "As in llama-server.  [default: 0]", 0)
+    slot_prompt_similarity: float | None = _number(OF_LLAMA, "As in llama-server.  [default: 0.1]", 0, 1.0, "X")
+    ctx_size: int | None = _number(OF_LLAMA, "llama-server's -c.  [default: no limit]")
+
+    replicas: int = _number(OF_REPLICAS, "Replicas, each with a cache of --num-blocks.", most=4096, default=1)
+    router: str | None = _option(
+        OF_REPLICAS, "NAME", f"{', '.join(ROUTERS)}.  [default: {ROUTERS[0]}]", choices=ROUTERS, is_of_a_server=True
+    )
+
+    group_by: str | None = _option(
+        OUTPUT, "FIELD", "List the rate by model, session, tenant, app, release or any field's path."
+    )
     # The chat template that a server gave. No option sets it.
     template_text: str | None = None
 
-    @property
-    def provider(self) -> Provider | None:
-        """Whose hosted cache the user asked for."""
-        return Provider(self.cache) if self.cache in HOSTED_CACHES else None
+    def __post_init__(self) -> None:
+        for name, option in OPTIONS.items():
+            if (value := getattr(self, name)) is not None and option.choices:
+                check_choice(name, value, option.choices)
+            elif value is not None and option.range:
+                least, most = option.range
+                kind, what = (int, "a whole number") if isinstance(most, int) else (int | float, "a number")
+                if not (isinstance(value, kind) and least <= value <= most):
+                    raise UserError(f"{flag(name)} takes {what} from {least:,} to {most:,.0f}, not {value!r}.")
+        if self.num_blocks and self.cache_memory is not None:
+            raise UserError("--num-blocks and --cache-memory both set the cache's size. Pass one.")
+        if self.router and self.replicas == 1:
+            raise UserError("--router needs --replicas 2 or more.")
 
-    def as_options(self) -> Iterator[str]:
-        """As they are typed, less those that have their default."""
-        for setting in structs.fields(self):
-            if (value := getattr(self, setting.name)) != setting.default:
-                yield from (_flag(setting.name), f"{value}B" if setting.name == "cache_memory" else str(value))
+    @property
+    def provider(self) -> str | None:
+        """Whose hosted cache the user asked for."""
+        return self.cache if self.cache in HOSTED_CACHES else None
 
     def given(self, *names: str) -> list[str]:
         """Of these settings, the flags of those that the user gave."""
-        return [_flag(name) for name in names if getattr(self, name) is not None]
+        return [flag(name) for name in names if getattr(self, name) != DEFAULTS[name]]
 
-    def __post_init__(self) -> None:
-        check_choice("cache", self.cache, (None, *CACHE_KINDS, *HOSTED_CACHES))
-        if self.prices is not None:
-            parse_prices(self.prices)
-        check_choice("kv_cache_dtype", self.kv_cache_dtype, (None, *KV_CACHE_DTYPES))
-        for name, (kind, least, most) in _RANGES.items():
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, kind) and least <= value <= most):
-                what = "a whole number" if kind is int else "a number"
-                raise UserError(f"{_flag(name)} takes {what} from {least:,} to {most:,}, not {value!r}.")
-        if self.num_blocks and self.cache_memory is not None:
-            raise UserError("--num-blocks and --cache-memory both set the cache's size. Pass one.")
+    def as_options(self) -> Iterator[str]:
+        """As they are typed, less those that have their default."""
+        for name in filter(self.given, OPTIONS):
+            yield from (flag(name), f"{self.cache_memory}B" if name == "cache_memory" else str(getattr(self, name)))
 
     def check_for_engine(self, way_out: str) -> None:
         """The embedded engine has one cache, with a place for every layer in every block."""
-        others = ["--cache"] * (self.cache not in (None, VLLM.name)) + self.given(*_OF_A_SIMULATION)
+        others = self.given(*under(OF_VLLM, OF_LLAMA, OF_REPLICAS), "cache_rules")
+        if self.cache not in (None, VLLM.name):
+            others.insert(0, "--cache")
         if others:
             raise UserError(f"{others[0]} needs a replay: the engine follows vLLM's current rules. {way_out}")
 
-    def text(self) -> TextOptions:
-        server = CACHE_KINDS.get(self.cache or "", VLLM).server
-        return TextOptions(self.model, self.chat_template, self.tokenizer, server, self.template_text)
 
-    def read(self, files: Iterable[str | BytesIO]) -> Log:
-        """With all its requests in memory."""
-        return self.store(files, Workers()).in_memory()
+OPTIONS: dict[str, Option] = {one.name: one.metadata["option"] for one in fields(Settings) if one.metadata}
+DEFAULTS = {one.name: one.default for one in fields(Settings)}
 
-    def store(self, files: Iterable[str | BytesIO], workers: Workers, progress: Progress = quiet) -> Log:
-        options = ReadOptions(self.format, self.field, self.tenant_field, self.block_size, self.group_by)
-        return store_logs(files, options, workers, progress)
 
-    def block_size_for(self, log: Log | None) -> int:
-        trace = log.trace_block_size if log else None
-        if trace and self.block_size and self.block_size % trace:
-            raise UserError(
-                f"The trace has one id for each {trace} tokens, so it cannot tell what blocks of {self.block_size} "
-                f"would share. Leave out --block-size, or pass a multiple of {trace}."
-            )
-        return self.block_size or trace or DEFAULT_BLOCK_SIZE
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
-    def engine_config(self, log: Log | None, **more: Any) -> EngineConfig:
-        """Unless the user sized the pool, it is left for the caller to fit to the log."""
-        settings = {
-            "num_blocks": self.num_blocks or 1,
-            "fit_memory": self.num_blocks is None and self.cache_memory is None,
-            **more,
-        }
-        return EngineConfig(
-            model=self.model or DEFAULT_MODEL,
-            tokenizer=self.tokenizer,
-            device=self.device,
-            dtype=self.dtype,
-            block_size=self.block_size_for(log),
-            cache_memory=self.cache_memory,
-            **settings,
-        )
+
+def under(*headings: str, but: Collection[str] = ()) -> list[str]:
+    return [name for name, option in OPTIONS.items() if option.heading in headings and name not in but]

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from inspector.diagnosis.excerpt import Excerpt
+from inspector.diagnosis.ledger import PROMPT_CHANGED, Reason
 from inspector.logs.request import Prompt, Request
 
 Kind = Literal[
@@ -54,7 +55,7 @@ _LABELS: dict[Kind, str] = {
     "slot_not_restored": "slot",
     "cache_off": "off",
 }
-# An application and a mechanism. The losses at one site are one fault.
+# An application and a mechanism. The losses with one key make one finding.
 FindingKey = tuple[int, str]
 
 
@@ -123,6 +124,8 @@ class Cause(Struct, frozen=True):
     may_be_chance: bool = False
     # Whether the conversation was made shorter. That is a fault only if it is done often.
     trims: bool = False
+    # The line of the ledger that its tokens go to.
+    reason: Reason = PROMPT_CHANGED
 
     @property
     def name(self) -> str:

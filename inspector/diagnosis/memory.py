@@ -13,8 +13,13 @@ class Memory(Struct, frozen=True):
     # Characters of text whose fingerprints are at hand. Others are computed again.
     text: int
     # Set for a log's replay, whose keys come in runs and whose chats share their messages. So evictions are kept by
-    # branch, for so many, and only the ids that a chat adds count.
+    # branch, for this many, and only the ids that a chat adds count.
     branches: int | None = None
+
+    @property
+    def entries(self) -> int:
+        """For each of the caches that explain a hosted one. Without breakpoints, an entry stands for 32 tokens."""
+        return self.keys // 4
 
 
 # A live source never ends, and gets about 200 MB.

@@ -4,56 +4,18 @@ from collections.abc import Iterable, Mapping
 from operator import attrgetter
 
 from msgspec import Struct
-from msgspec.structs import asdict, astuple, replace
+from msgspec.structs import replace
 
+from engine.events import CallServed
 from inspector.diagnosis.cause import Cause, FindingKey, Kind, Loss
-from inspector.diagnosis.diagnoser import Diagnosis
+from inspector.diagnosis.diagnoser import NOT_COMPARED, Diagnosis
+from inspector.diagnosis.ledger import FIRST_SEEN, PROMPT_CHANGED, Ledger, Reason
+from inspector.logs.request import Request
 from inspector.prompts.prices import Counts
 from inspector.prompts.tokenized import TokenizedRequest
 
-# The sites that are part of a finding, each with that finding's cause.
+# The keys that are part of a finding, each with that finding's cause.
 Confirmed = Mapping[FindingKey, Cause]
-# These lines of the ledger are listed only where they have tokens.
-_OF_SOME_SERVERS = frozenset(
-    {
-        "absent",
-        "cleared",
-        "not_kept",
-        "overwritten",
-        "not_restored",
-        "expired",
-        "setting_changed",
-        "under_minimum",
-        "no_breakpoint",
-    }
-)
-
-
-class Ledger(Struct, frozen=True, gc=False):
-    """Where the uncached tokens went. The lines sum to them exactly; docs/findings.md has the method."""
-
-    first_seen: int = 0
-    block_rounding: int = 0
-    prompt_changed: int = 0
-    evicted: int = 0
-    other_replica: int = 0
-    isolated: int = 0
-    absent: int = 0
-    not_kept: int = 0
-    overwritten: int = 0
-    not_restored: int = 0
-    expired: int = 0
-    setting_changed: int = 0
-    under_minimum: int = 0
-    no_breakpoint: int = 0
-    cleared: int = 0
-
-    @staticmethod
-    def total(ledgers: Iterable["Ledger"]) -> "Ledger":
-        return Ledger(*map(sum, zip(*map(astuple, ledgers), strict=True)))
-
-    def lines(self) -> dict[str, int]:
-        return {name: tokens for name, tokens in asdict(self).items() if tokens or name not in _OF_SOME_SERVERS}
 
 
 class Eviction(Struct, frozen=True, gc=False):
@@ -71,21 +33,35 @@ class Eviction(Struct, frozen=True, gc=False):
 class MissReport(Struct, frozen=True):
     prompt: TokenizedRequest
     diagnosis: Diagnosis
-    replica: int
-    cached_tokens: int
-    # Long enough to hit, and its first block did not.
-    leading_miss: bool
+    # On a hosted cache, these and all other figures here are in the provider's tokens. The prompt's ids are ours.
+    counts: Counts
     ledger: Ledger
+    # Long enough to hit, and its first block did not.
+    leading_miss: bool = False
     # What the cache cost it, which is certain. What its text cost it is in the diagnosis.
-    cache_losses: tuple[Loss, ...]
+    cache_losses: tuple[Loss, ...] = ()
     # Each with the tokens that it took, in the order of the prompt.
-    evictions: tuple[tuple[Eviction, int], ...]
+    evictions: tuple[tuple[Eviction, int], ...] = ()
+    replica: int = 0
+    call: CallServed | None = None
     ttft_ms: float | None = None
     # Known once it has ended. What it computed a second time is in no line of the ledger.
     preemptions: int = 0
     recomputed_tokens: int = 0
-    # For a hosted cache: in its provider's tokens, as are all figures here. The prompt's ids are ours.
-    hosted_counts: Counts | None = None
+
+    @staticmethod
+    def unreplayed(request: Request) -> "MissReport":
+        """For a request that is only counted, as it has no prompt for this cache."""
+        return MissReport(TokenizedRequest.empty(request), NOT_COMPARED, Counts(0), Ledger())
+
+    @property
+    def request(self) -> Request:
+        return self.prompt.request
+
+    @property
+    def application(self) -> int | None:
+        """As users see it: from 1, and None without a prompt."""
+        return self.diagnosis.application + 1 if self.prompt.num_tokens else None
 
     @property
     def index(self) -> int:
@@ -93,17 +69,17 @@ class MissReport(Struct, frozen=True):
 
     @property
     def prompt_tokens(self) -> int:
-        return self.hosted_counts.prompt if self.hosted_counts else self.prompt.num_tokens
+        return self.counts.prompt
 
     @property
-    def counts(self) -> Counts:
-        return self.hosted_counts or Counts(self.prompt_tokens, self.cached_tokens)
+    def cached_tokens(self) -> int:
+        return self.counts.read
 
     @property
     def early_break(self) -> bool:
         """Its match ends near the front, although most of what follows has been sent before."""
         rest = self.prompt_tokens - self.cached_tokens
-        return 0 < self.cached_tokens <= self.prompt_tokens / 4 and self.ledger.prompt_changed >= rest / 2
+        return 0 < self.cached_tokens <= self.prompt_tokens / 4 and self.ledger[PROMPT_CHANGED] >= rest / 2
 
     @property
     def evicted_by(self) -> int | None:
@@ -123,8 +99,8 @@ class MissReport(Struct, frozen=True):
         of_text: dict[Kind, Loss] = {}
         for cause, tokens in self.diagnosis.losses:
             if tokens and (main := confirmed.get(cause.finding_key(self.diagnosis.application))):
-                own = cause if cause.kind == main.kind else replace(main, evidence=cause.evidence, where=cause.where)
-                first = of_text.get(main.kind, Loss(own, 0))
+                named = cause if cause.kind == main.kind else replace(main, evidence=cause.evidence, where=cause.where)
+                first = of_text.get(main.kind, Loss(named, 0))
                 of_text[main.kind] = Loss(first.cause, first.tokens + tokens)
         return sorted((*self.cache_losses, *of_text.values()), key=attrgetter("tokens"), reverse=True)
 
@@ -132,3 +108,24 @@ class MissReport(Struct, frozen=True):
         """What cost it most."""
         losses = self.losses(confirmed) if self.cache_losses or self.diagnosis.losses else None
         return losses[0].cause if losses else None
+
+
+def ledger_of(counts: Counts, matched: int, diagnosis: Diagnosis, losses: Iterable[Loss], rounding: Reason) -> Ledger:
+    """`matched` tokens had been sent before, as a prefix. Those that are in no read and no loss go to `rounding`."""
+    changed = min(diagnosis.changed_tokens, counts.prompt - matched)
+    ledger = Ledger({FIRST_SEEN: counts.prompt - matched - changed, PROMPT_CHANGED: changed})
+    ledger[rounding] = matched - counts.read
+    for cause, tokens in losses:
+        ledger[rounding] -= tokens
+        ledger[cause.reason] += tokens
+    return ledger
+
+
+def scaled(diagnosis: Diagnosis, scale: float) -> Diagnosis:
+    """From our tokens to a provider's, of which there are `scale` for each of ours."""
+    return replace(
+        diagnosis,
+        shared_tokens=round(diagnosis.shared_tokens * scale),
+        removed_tokens=round(diagnosis.removed_tokens * scale),
+        losses=tuple(Loss(cause, round(tokens * scale)) for cause, tokens in diagnosis.losses),
+    )

@@ -122,8 +122,8 @@ class HostedFields(Struct, frozen=True):
     parameters: Mapping[str, Any] = field(default_factory=dict)
     # The types of the tools that the provider runs itself.
     server_tools: tuple[str, ...] = ()
-    # Whether one of them ran, or may have.
-    ran_server_tools: bool = False
+    # Whether one of them ran, or may have. None until the reply has been looked at.
+    ran_server_tools: bool | None = None
 
     @property
     def asks_for_caching(self) -> bool:

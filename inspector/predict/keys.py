@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Hashable
 from hashlib import blake2b
-from typing import cast
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -11,21 +11,23 @@ from engine.cache.keys import MAX_TOKEN_ID, KeyChain
 from engine.cache.runs import KeyRuns
 from engine.cache.spec import CacheSpec
 from engine.text.chat import Chat, content_text
-from inspector.predict.blocks.deployment import Deployment
 from inspector.predict.blocks.token_tree import Path, TokenTree
 from inspector.prompts.tokenized import TokenizedRequest
+
+if TYPE_CHECKING:
+    from inspector.predict.blocks.deployment import Deployment
 
 # Longer than any model's reply. A logged count above it is a mistake, and would only fill the memory.
 _LONGEST_REPLY = 1 << 20
 
 
 class KeyedRequest(Struct, frozen=True, gc=False):
-    """A request that can be replayed many times. It compares only with jobs of the same maker."""
+    """A request that can be replayed many times. Its keys compare only with those of the same maker."""
 
     prompt: TokenizedRequest
     # Of its prompt and reply.
-    path: Path
-    total_tokens: int
+    path: Path = ()
+    total_tokens: int = 0
     # How many of its leading ids an earlier request of its tenant had.
     known_ids: int = 0
     # What a sticky router goes by. None where there is one replica.
@@ -47,25 +49,24 @@ class KeyedRequest(Struct, frozen=True, gc=False):
         """A cache that works block by block is quicker on a plain list."""
         chain, keys = KeyChain(b"", spec.block_size), self.keys(spec.block_size)
         # A cache only compares and slices its keys, so these serve as well as hashes.
-        chain.keys = cast(list[bytes], keys if in_runs else list(keys))
+        chain.keys = keys if in_runs else list(keys)  # type: ignore[assignment, arg-type]
         if spec.slots and spec.slots.reuse:
             chain.token_ids = self.prompt.ids + self.prompt.output_ids
         return chain
 
 
-def reply_of(prompt: TokenizedRequest, deployment: Deployment) -> "tuple[array[int], int]":
-    """The ids of its reply that get KV, and its length in tokens with them. A reply stops where the cache does."""
+def reply_of(prompt: TokenizedRequest, *, is_stepped: bool) -> "tuple[array[int], int]":
+    """The ids of its reply that get KV, and its length in tokens with them."""
     length, logged = prompt.num_tokens, prompt.request.output_length
-    if deployment.step_ms is None or prompt.output_ids or not logged:
-        total = deployment.cache.fitting(length + len(prompt.output_ids))
-        return prompt.output_ids[: total - length], total
+    if not is_stepped or prompt.output_ids or not logged:
+        return prompt.output_ids, length + len(prompt.output_ids)
     # How long a request runs decides how busy the server is. Ids that no prompt has stand in for its reply.
-    total = deployment.cache.fitting(length + min(logged, _LONGEST_REPLY) - 1)
+    total = length + min(logged, _LONGEST_REPLY) - 1
     return array("I", [MAX_TOKEN_ID - prompt.index]) * (prompt.ids_in(total) - prompt.ids_in(length)), total
 
 
 class KeyMaker:
-    def __init__(self, deployment: Deployment, *, as_one_model: bool = False) -> None:
+    def __init__(self, deployment: "Deployment", *, as_one_model: bool = False) -> None:
         """With `as_one_model`, requests share blocks whatever model or adapter they name."""
         self._deployment, self._spec, self._as_one_model = deployment, deployment.cache, as_one_model
         self._tree = TokenTree()
@@ -74,12 +75,8 @@ class KeyMaker:
         self._latest: dict[int, list[tuple[int, int, int]]] = {}
 
     def of(self, prompt: TokenizedRequest, changed_from: KeyedRequest | None = None) -> KeyedRequest:
-        """Raises RequestError for a prompt larger than the cache, which a server would refuse.
-
-        A fixed prompt stays in the conversation of the job that it was `changed_from`.
-        """
-        self._spec.check_fits(prompt.num_tokens)
-        request, (output, total) = prompt.request, reply_of(prompt, self._deployment)
+        """A fixed prompt stays in the conversation of the request that it was `changed_from`."""
+        request, (output, total) = prompt.request, reply_of(prompt, is_stepped=self._deployment.step_ms is not None)
         model, salt = ("", None) if self._spec.slots else (prompt.model, request.salt or None)
         named = None if self._as_one_model else (model, request.adapter or None)
         path, known = self._tree.add((named, salt, prompt.tokens_per_id), b"".join((*prompt.parts, output)))

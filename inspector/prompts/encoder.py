@@ -74,6 +74,9 @@ class _Draft(Struct, frozen=True):
 
 
 class Encoder:
+    # Whether a worker can make the same encoder from its options.
+    runs_on_workers = True
+
     def __init__(self, options: TextOptions, log: Log | None = None, *, use_server_ids: bool = True) -> None:
         """Without `use_server_ids`, text is tokenized even where the log has its ids, as a model of ours needs."""
         self.options = options

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ _MILLION = 1e6
 _SLOT_SECONDS = 1800
 
 
-class Counts(Struct, frozen=True):
+class Counts(Struct, frozen=True, gc=False):
     """One call's input tokens. `read` and `written` are separate parts of `prompt`."""
 
     prompt: int
@@ -64,14 +64,29 @@ def parse_prices(given: str | Sequence[float]) -> tuple[float, ...]:
     return prices
 
 
+def reported_counts(request: Request, predicted: Counts) -> Counts | None:
+    """The server's own counts, where the log has its cached count. Those that the log lacks stay as predicted."""
+    prompt, read = request.reported_prompt_tokens or predicted.prompt, request.reported_cached_tokens
+    if read is None or not prompt:
+        return None
+    prompt = max(prompt, read)
+    written = predicted.written if request.reported_written_tokens is None else request.reported_written_tokens
+    long = predicted.written_long if request.reported_long_tokens is None else request.reported_long_tokens
+    written = min(written, prompt - read)
+    return Counts(prompt, read, written, min(long, written))
+
+
 class Pricing:
-    def __init__(self, given: tuple[float, ...] | None = None, *, is_hosted: bool = False) -> None:
+    def __init__(
+        self, given: tuple[float, ...] | None, factors_of: Callable[[Request], Rates], is_hosted: bool
+    ) -> None:
         """Unless `is_hosted`, only a model that nobody can run on a server of their own gets a listed price."""
-        self.given, self._is_hosted = given, is_hosted
+        self.given, self._factors_of, self._is_hosted = given, factors_of, is_hosted
         self._listed: dict[tuple[str | None, int | None], Any] = {}
 
-    def rates(self, request: Request, prompt_tokens: int, factors: Rates = USUAL_FACTORS) -> Rates | None:
+    def rates(self, request: Request, prompt_tokens: int) -> Rates | None:
         """None for a model with no known price."""
+        factors = self._factors_of(request)
         if self.given:
             given = (*self.given, self.given[0] * factors.write)[:3]
             return Rates._make((*given, given[2] * factors.long_write / factors.write))
@@ -91,9 +106,21 @@ class Pricing:
             long_write or plain * factors.long_write,
         )
 
-    def cost(self, request: Request, counts: Counts, factors: Rates = USUAL_FACTORS) -> float:
+    def billed(self, request: Request, counts: Counts) -> Rates | None:
+        """A call with no counts has no known cost. Pricing it at 0 would lower the mean."""
+        return self.rates(request, counts.prompt) if counts.prompt else None
+
+    def lost_cost(self, request: Request, counts: Counts, lost_tokens: int) -> float | None:
+        """At what this call paid for a token that it did not read, less a read's price."""
+        if not (rates := self.rates(request, counts.prompt)):
+            return None
+        unread = Counts(counts.prompt - counts.read, 0, counts.written, counts.written_long)
+        extra = rates.of(unread) - rates.of(Counts(unread.prompt, unread.prompt))
+        return extra * min(lost_tokens / max(unread.prompt, 1), 1)
+
+    def cost(self, request: Request, counts: Counts) -> float:
         """0 for a model with no known price."""
-        rates = self.rates(request, counts.prompt, factors)
+        rates = self.rates(request, counts.prompt)
         return rates.of(counts) if rates else 0.0
 
 

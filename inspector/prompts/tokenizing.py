@@ -54,7 +54,7 @@ def tokenized(
         opened = ((None, list(requests[at : at + _PACK])) for at in range(0, len(requests), _PACK))
         is_trace = any(isinstance(request.prompt, Hashes) for request in requests)
         is_parallel = workers.running and len(requests) > _PACK and not is_trace
-    if not is_parallel:
+    if not (is_parallel and encoder.runs_on_workers):
         for _, some in opened:
             yield from encoder.encode_pack(some)
         return

@@ -1,16 +1,14 @@
-"""Two logs side by side, from their JSON reports. Figures are for a mean request, so the logs may differ in length."""
+"""Two logs side by side, from their summaries. Figures are for a mean request, so the logs may differ in length."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
-from rich.console import Console
+from msgspec import to_builtins
 from rich.text import Text
 
 from engine.errors import UserError
-from inspector.report.layout import Section, indented, note, print_sections, table, title
+from inspector.report.parts import Section, Title, indented, note, table
+from inspector.report.schema import Json, Summary
 from inspector.runtime.wording import dollars, visible
-
-Json = dict[str, Any]
 
 # Each figure's name, how it is written, and whether more of it is good, bad or neither.
 _FIGURES: dict[str, tuple[str, Callable[[float], str], int]] = {
@@ -23,97 +21,68 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str], int]] = {
 }
 
 
-def compared(files: tuple[str, str], before: Json, after: Json) -> Json:
+def compared(files: tuple[str, str], before: Summary, after: Summary) -> Json:
     for file, report in zip(files, (before, after), strict=True):
-        if report["hit_rate"] is None:
+        if report.hit_rate is None:
             raise UserError(f"{file} has neither prompts nor counts of cached tokens, so it has no rate to compare.")
     # The server's counts are the truth, but only compare with the server's.
-    is_reported = all(_is_reported(report) for report in (before, after))
-    if not is_reported and before["basis"] != after["basis"]:
+    is_reported = _is_reported(before) and _is_reported(after)
+    if not is_reported and before.basis != after.basis:
         raise UserError("One log has only the server's counts, and the other lacks them, so they do not compare.")
-    sides = [{"file": file, **_side(report, is_reported)} for file, report in zip(files, (before, after), strict=True)]
+    old, new = _side(files[0], before, is_reported), _side(files[1], after, is_reported)
     return {
         "schema": 1,
         "basis": "reported" if is_reported else "predicted",
-        "before": sides[0],
-        "after": sides[1],
-        "change": {
-            key: round(sides[1][key] - sides[0][key], 9)
-            for key in _FIGURES
-            if None not in (sides[0][key], sides[1][key])
-        },
-        "new_findings": list(_only_in(after, before)),
-        "gone_findings": list(_only_in(before, after)),
+        "before": old,
+        "after": new,
+        "change": {key: round(new[key] - old[key], 9) for key in _FIGURES if None not in (old[key], new[key])},
+        "new_findings": to_builtins(after.findings_not_in(before)),
+        "gone_findings": to_builtins(before.findings_not_in(after)),
     }
 
 
-def _is_reported(report: Json) -> bool:
-    told = report.get("reported") or {}
-    return told.get("hit_rate") is not None and (report["basis"] == "usage" or told["requests"] == report["requests"])
+def _is_reported(report: Summary) -> bool:
+    if not report.reported or report.reported.hit_rate is None:
+        return False
+    return report.basis == "usage" or report.reported.requests == report.requests
 
 
-def _side(report: Json, is_reported: bool) -> Json:
-    counts, cost, prefill = report["reported"] if is_reported else report, report.get("cost"), report.get("prefill")
-    requests = counts["requests"]
+def _side(file: str, report: Summary, is_reported: bool) -> Json:
+    counts, cost, prefill = report.reported if is_reported and report.reported else report, report.cost, report.prefill
     return {
-        "requests": report["requests"],
-        "hit_rate": counts["hit_rate"],
-        "prompt_tokens_per_request": round(counts["prompt_tokens"] / requests, 3),
-        "computed_tokens_per_request": round((counts["prompt_tokens"] - counts["cached_tokens"]) / requests, 3),
-        "cost_per_request": round(cost["per_1000_requests"] / 1000, 9)
-        if cost and not cost["unpriced_models"]
-        else None,
-        "prefill_ms_per_request": round(1000 * prefill["seconds"] / requests, 3) if prefill else None,
-        "cache": report["cache"],
-        "estimated": report["estimated"] and not is_reported,
+        "file": file,
+        "requests": report.requests,
+        "hit_rate": counts.hit_rate,
+        "prompt_tokens_per_request": round(counts.prompt_tokens / counts.requests, 3),
+        "computed_tokens_per_request": round((counts.prompt_tokens - (counts.cached_tokens or 0)) / counts.requests, 3),
+        "cost_per_request": round(cost.per_1000_requests / 1000, 9) if cost and not cost.unpriced_models else None,
+        "prefill_ms_per_request": round(1000 * prefill.seconds / counts.requests, 3) if prefill else None,
+        "cache": report.cache,
+        "estimated": report.estimated and not is_reported,
     }
 
 
-def _only_in(report: Json, other: Json) -> Iterator[Json]:
-    known = {(finding["kind"], finding["where"]) for finding in other["findings"]}
-    return (finding for finding in report["findings"] if (finding["kind"], finding["where"]) not in known)
-
-
-def print_comparison(console: Console, result: Json) -> None:
-    print_sections(
-        console,
-        (
-            _figures(result),
-            _findings("New", result["new_findings"], "red"),
-            _findings("Gone", result["gone_findings"], "green"),
-        ),
-    )
+def comparison_sections(result: Json) -> list[Section]:
+    new, gone = _findings("New", result["new_findings"], "red"), _findings("Gone", result["gone_findings"], "green")
+    return [_figures(result), new, gone]
 
 
 def _figures(result: Json) -> Section:
     before, after = result["before"], result["after"]
-    source = (
-        "as the server reported"
-        if result["basis"] == "reported"
-        else "an estimate"
-        if before["estimated"] or after["estimated"]
-        else "as predicted"
-    )
-    yield title(f"{visible(before['file'])} → {visible(after['file'])}", source)
+    source = "an estimate" if before["estimated"] or after["estimated"] else "as predicted"
+    if result["basis"] == "reported":
+        source = "as the server reported"
+    yield Title(f"{visible(before['file'])} → {visible(after['file'])}", source)
     made = table()
     made.add_column()
     for name in ("before", "after", "change"):
         made.add_column(name, justify="right")
     for key, change in result["change"].items():
         name, written, sign = _FIGURES[key]
-        text = (
-            f"{100 * change:+.1f} points"
-            if key == "hit_rate"
-            else f"{change / before[key]:+.0%}"
-            if before[key]
-            else ""
-        )
-        made.add_row(
-            name,
-            written(before[key]),
-            written(after[key]),
-            Text(text, "green" if change * sign > 0 else "red" if change * sign else "dim"),
-        )
+        relative = f"{change / before[key]:+.0%}" if before[key] else ""
+        style = "green" if change * sign > 0 else "red" if change * sign else "dim"
+        text = Text(f"{100 * change:+.1f} points" if key == "hit_rate" else relative, style)
+        made.add_row(name, written(before[key]), written(after[key]), text)
     yield made
     if before["cache"] != after["cache"] and result["basis"] == "predicted":
         yield note(f"The two are replayed on different caches, {before['cache']} and {after['cache']}. Pass --cache.")
@@ -121,7 +90,7 @@ def _figures(result: Json) -> Section:
 
 def _findings(name: str, findings: list[Json], style: str) -> Section:
     if findings:
-        yield title(f"{name} findings")
+        yield Title(f"{name} findings")
     for finding in findings:
         yield indented(
             Text.assemble(

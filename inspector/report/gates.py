@@ -1,130 +1,106 @@
-"""Checks for CI, on the JSON report."""
+"""Checks for CI, on a report's summary."""
 
 import json
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 
 from engine.errors import UserError
+from inspector.report.schema import Json, Summary
 from inspector.runtime.wording import dollars
 
-_SETTINGS = (
-    "model",
-    "cache",
-    "block_size",
-    "num_blocks",
-    "replicas",
-    "kv_groups",
-    "step_ms",
-    "slots",
-    "cache_ram",
-)
+_SETTINGS = ("model", "cache", "block_size", "num_blocks", "replicas", "kv_groups", "step_ms", "slots", "cache_ram")
+_FIGURES = ("basis", "requests", "prompt_tokens", "hit_rate", "uncached_tokens", "findings")
 _LARGEST = 3
+_TOLERANCE = 0.01
+# Two samples of one application's traffic differ in the length of their new text, so this is wider than the rate's.
+_UNCACHED_TOLERANCE = 0.25
 
 
-class _Finding(msgspec.Struct):
-    kind: str
-    where: str = ""
-    lost_tokens: int = 0
-
-
-class _Reported(msgspec.Struct):
-    requests: int = 0
-    # Reports of the first release have no rate.
-    hit_rate: float | None = None
-    # None where nothing was predicted.
-    agrees: bool | None = True
-
-
-class _Cost(msgspec.Struct):
-    per_1000_requests: float
-    unpriced_models: list[str]
-
-
-class Outcome(msgspec.Struct, frozen=True):
+class Result(NamedTuple):
     passed: bool
     # What was compared; and for a failure, what lies behind it.
     lines: list[str]
 
 
-class Report(msgspec.Struct):
-    """What the gates read of a report."""
-
-    hit_rate: float
-    requests: int = 0
-    prompt_tokens: int = 0
-    reported: _Reported | None = None
-    cost: _Cost | None = None
-    uncached_tokens: dict[str, int] = {}
-    findings: list[_Finding] = []
-    basis: str = "replay"
-    model: Any = msgspec.UNSET
-    cache: Any = msgspec.UNSET
-    block_size: Any = msgspec.UNSET
-    num_blocks: Any = msgspec.UNSET
-    replicas: Any = msgspec.UNSET
-    kv_groups: Any = msgspec.UNSET
-    step_ms: Any = msgspec.UNSET
-    slots: Any = msgspec.UNSET
-    cache_ram: Any = msgspec.UNSET
-
-    def share(self, tokens: int) -> float:
-        return tokens / max(self.prompt_tokens, 1)
-
-    @property
-    def tokens_each(self) -> float:
-        return self.prompt_tokens / max(self.requests, 1)
-
-    @property
-    def uncached_each(self) -> float:
-        return (1 - self.hit_rate) * self.tokens_each
+class Baseline(NamedTuple):
+    summary: Summary
+    # Only those that it states.
+    settings: Json
 
 
-def load_baseline(file: str) -> Report:
+def upgraded_baseline(stored: Json) -> Baseline:
+    """An earlier release's report lacks some keys, and a baseline that was typed may have only a rate."""
+    figures = {name: stored[name] for name in _FIGURES if name in stored}
+    return Baseline(msgspec.convert(figures, Summary), {name: stored[name] for name in _SETTINGS if name in stored})
+
+
+def load_baseline(file: str) -> Baseline:
     way_out = "Make one with `analyze FILE --json > REPORT.json`."
     try:
         # From bytes, as PowerShell's `>` writes UTF-16.
-        report = msgspec.convert(json.loads(Path(file).read_bytes()), Report)
+        baseline = upgraded_baseline(msgspec.convert(json.loads(Path(file).read_bytes()), Json))
     except OSError as error:
         raise UserError(f"Cannot read the baseline {file}: {error.strerror}. {way_out}") from error
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise UserError(f"The baseline {file} is not a report: {error}. {way_out}") from error
-    if not 0 <= report.hit_rate <= 1:
+    if baseline.summary.hit_rate is None:
+        raise UserError(f"The baseline {file} is not a report: it has no hit_rate. {way_out}")
+    if not 0 <= baseline.summary.hit_rate <= 1:
         raise UserError(f"The baseline {file} has a hit_rate outside 0 to 1. {way_out}")
-    return report
+    return baseline
 
 
-def other_settings(now: Report, baseline: Report) -> Iterator[str]:
-    if now.basis != baseline.basis:
-        raise UserError(
-            "One of the two rates is predicted and the other reported, so they do not compare. Make a new baseline."
-        )
-    for name in _SETTINGS:
-        was, new = getattr(baseline, name), getattr(now, name)
-        if msgspec.UNSET not in (was, new) and was != new:
-            yield f"The baseline was made with {name} {was}, and this run has {new}."
+class Gates(NamedTuple):
+    fail_under: float | None = None
+    fail_under_reported: float | None = None
+    fail_over_cost: float | None = None
+    baseline: Baseline | None = None
+    tolerance: float | None = None
+    uncached_tolerance: float | None = None
+
+    def warnings(self, now: Summary) -> Iterator[str]:
+        checks_prediction = (self.baseline or self.fail_under is not None) and self.fail_under_reported is None
+        if checks_prediction and now.reported and now.reported.agrees is False:
+            yield (
+                f"{'--baseline' if self.fail_under is None else '--fail-under'} checks the predicted rate, "
+                f"{now.hit_rate:.2%}, and the server reported {now.reported.hit_rate:.2%}. --fail-under-reported "
+                "checks that one."
+            )
+        for name, was in self.baseline.settings.items() if self.baseline else ():
+            if (new := getattr(now, name)) not in (was, msgspec.UNSET):
+                yield f"The baseline was made with {name} {was}, and this run has {new}."
+
+    def results(self, now: Summary) -> Iterator[Result]:
+        if now.hit_rate is None:
+            raise UserError("A gate needs a hit rate, and this log has neither prompts nor counts of cached tokens.")
+        if self.fail_under is not None:
+            yield _at_least(now, now.hit_rate, self.fail_under)
+        if self.fail_under_reported is not None:
+            yield _reported_at_least(now, self.fail_under_reported)
+        if self.fail_over_cost is not None:
+            yield _costs_at_most(now, self.fail_over_cost)
+        if self.baseline:
+            tolerance = _TOLERANCE if self.tolerance is None else self.tolerance
+            growth = _UNCACHED_TOLERANCE if self.uncached_tolerance is None else self.uncached_tolerance
+            yield from _against_baseline(now, self.baseline.summary, tolerance, growth)
 
 
-def disagreement(now: Report, option: str) -> Iterator[str]:
-    if now.reported and now.reported.agrees is False:
-        yield (
-            f"{option} checks the predicted rate, {now.hit_rate:.2%}, and the server reported "
-            f"{now.reported.hit_rate:.2%}. --fail-under-reported checks that one."
-        )
+def _share(report: Summary, tokens: int) -> float:
+    return tokens / max(report.prompt_tokens, 1)
 
 
-def at_least(now: Report, least: float) -> Outcome:
-    if now.hit_rate >= least:
-        return Outcome(True, [f"The hit rate, {now.hit_rate:.2%}, reaches {least:.2%}."])
-    costs = (f"  {f.kind} at {f.where} costs {now.share(f.lost_tokens):.1%} of the tokens." for f in now.findings)
-    return Outcome(False, [f"The hit rate, {now.hit_rate:.2%}, is under {least:.2%}.", *islice(costs, _LARGEST)])
+def _at_least(now: Summary, rate: float, least: float) -> Result:
+    if rate >= least:
+        return Result(True, [f"The hit rate, {rate:.2%}, reaches {least:.2%}."])
+    costs = [f"  {f.kind} at {f.where} costs {_share(now, f.lost_tokens):.1%} of the tokens." for f in now.findings]
+    return Result(False, [f"The hit rate, {rate:.2%}, is under {least:.2%}.", *costs[:_LARGEST]])
 
 
-def reported_at_least(now: Report, least: float) -> Outcome:
-    if now.reported is None or now.reported.hit_rate is None:
+def _reported_at_least(now: Summary, least: float) -> Result:
+    if not now.reported or now.reported.hit_rate is None:
         raise UserError(
             "--fail-under-reported needs the server's counts of cached tokens, and this log has none. "
             "Log each response's usage, or use --fail-under."
@@ -132,46 +108,45 @@ def reported_at_least(now: Report, least: float) -> Outcome:
     rate, counted = now.reported.hit_rate, now.reported.requests
     among = f" in {counted:,} of {now.requests:,} requests" if counted < now.requests else ""
     verb = "reaches" if rate >= least else "is under"
-    return Outcome(rate >= least, [f"The rate that the server reported{among}, {rate:.2%}, {verb} {least:.2%}."])
+    return Result(rate >= least, [f"The rate that the server reported{among}, {rate:.2%}, {verb} {least:.2%}."])
 
 
-def costs_at_most(now: Report, most: float) -> Outcome:
-    if now.cost is None or now.cost.unpriced_models:
+def _costs_at_most(now: Summary, most: float) -> Result:
+    if not now.cost or now.cost.unpriced_models:
         lacking = f"{now.cost.unpriced_models[0][:80]} has" if now.cost else "this log's models have"
         raise UserError(f"--fail-over-cost needs a price for every request, and {lacking} none. Pass --prices.")
     cost = now.cost.per_1000_requests
     verb = "is within" if cost <= most else "is over"
-    return Outcome(cost <= most, [f"The input of 1,000 requests costs {dollars(cost)}, which {verb} {dollars(most)}."])
+    return Result(cost <= most, [f"The input of 1,000 requests costs {dollars(cost)}, which {verb} {dollars(most)}."])
 
 
-def rate_holds(now: Report, baseline: Report, tolerance: float) -> Outcome:
-    was = baseline.hit_rate
-    if round(was - now.hit_rate, 6) <= tolerance:
-        return Outcome(True, [f"The hit rate is {now.hit_rate:.2%}, and the baseline's was {was:.2%}."])
-    fell = f"The hit rate fell from {was:.2%} to {now.hit_rate:.2%}; the tolerance is {tolerance:.2%}."
-    return Outcome(False, [fell, *_what_changed(now, baseline)])
-
-
-def uncached_holds(now: Report, baseline: Report, growth: float, tolerance: float) -> Iterator[Outcome]:
-    """Longer prompts can keep the rate and cost more. Nothing for a baseline that has only a rate."""
-    if not (baseline.requests and baseline.prompt_tokens):
-        return
-    was, new = baseline.uncached_each, now.uncached_each
-    # A rate that falls within its own tolerance must not fail here instead.
-    most = was * (1 + growth) + tolerance * baseline.tokens_each
-    figures = f"A request has {new:,.0f} uncached tokens, and had {was:,.0f} in the baseline"
-    if new <= most:
-        yield Outcome(True, [f"{figures}."])
+def _against_baseline(now: Summary, baseline: Summary, tolerance: float, growth: float) -> Iterator[Result]:
+    if now.basis != baseline.basis:
+        raise UserError(
+            "One of the two rates is predicted and the other reported, so they do not compare. Make a new baseline."
+        )
+    old_rate, new_rate = baseline.hit_rate or 0, now.hit_rate or 0
+    if round(old_rate - new_rate, 6) <= tolerance:
+        yield Result(True, [f"The hit rate is {new_rate:.2%}, and the baseline's was {old_rate:.2%}."])
     else:
-        yield Outcome(False, [f"{figures}; up to {most:,.0f} would pass. --uncached-tolerance allows more."])
+        fell = f"The hit rate fell from {old_rate:.2%} to {new_rate:.2%}; the tolerance is {tolerance:.2%}."
+        yield Result(False, [fell, *_what_changed(now, baseline)])
+    # Longer prompts can keep the rate and cost more.
+    if baseline.requests and baseline.prompt_tokens:
+        tokens_each = baseline.prompt_tokens / baseline.requests
+        was, new = (1 - old_rate) * tokens_each, (1 - new_rate) * now.prompt_tokens / now.requests
+        # A rate that falls within its own tolerance must not fail here instead.
+        most = was * (1 + growth) + tolerance * tokens_each
+        end = "" if new <= most else f"; up to {most:,.0f} would pass. --uncached-tolerance allows more"
+        yield Result(
+            new <= most, [f"A request has {new:,.0f} uncached tokens, and had {was:,.0f} in the baseline{end}."]
+        )
 
 
-def _what_changed(now: Report, baseline: Report) -> Iterator[str]:
+def _what_changed(now: Summary, baseline: Summary) -> Iterator[str]:
     for line, tokens in now.uncached_tokens.items():
-        was, new = baseline.share(baseline.uncached_tokens.get(line, 0)), now.share(tokens)
+        was, new = _share(baseline, baseline.uncached_tokens.get(line, 0)), _share(now, tokens)
         if baseline.uncached_tokens and new - was >= 0.005:
             yield f"  {line} rose from {was:.1%} to {new:.1%} of the tokens."
-    known = {(finding.kind, finding.where) for finding in baseline.findings}
-    for finding in now.findings:
-        if (finding.kind, finding.where) not in known:
-            yield f"  New: {finding.kind} at {finding.where}, {now.share(finding.lost_tokens):.1%} of the tokens."
+    for finding in now.findings_not_in(baseline):
+        yield f"  New: {finding.kind} at {finding.where}, {_share(now, finding.lost_tokens):.1%} of the tokens."

@@ -1,168 +1,234 @@
-"""The terminal report's tables of requests, prefixes and tenants."""
+"""The report's tables of requests, prefixes, groups and tenants."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 from rich.text import Text
 
-from inspector.analysis.result import Analysis
-from inspector.logs.request import Skipped
+from inspector.analysis.sums import Sums
+from inspector.diagnosis.miss_report import MissReport
+from inspector.logs.times import date_of
 from inspector.report import prose
-from inspector.report.disclosure import Disclosure
-from inspector.report.layout import Section, indented, note, share_bar, table, title
-from inspector.runtime.wording import block_bar, count, milliseconds, visible
+from inspector.report.parts import Bar, Number, Section, Title, indented, note, share_bar, table
+from inspector.report.view import View
+from inspector.runtime.wording import block_bar, count, dollars, milliseconds, visible
 
 # A log of up to this many prompts is listed whole.
 _WHOLE_LOG = 24
 _ROWS = 5
 _PREFIXES = 3
-_METHOD_LINES = 9
-_BAR_WIDTH = 24
+# A long log's prompts are read again one by one, so even a page quotes only this many.
+_MOST_QUOTED = 50
+_BLOCK_BAR, _TOKEN_BAR = 24, 20
 _QUOTED_IDS = 60
+_UNSEEN = (
+    "Where it shows no cause, the part of the prompt that it lacks may have changed, or the provider may have "
+    "evicted the prefix or chosen another machine. Whole requests would tell: `prefix-inspect proxy` logs them."
+)
 
 
-def more(shown: Sequence[object], total: int) -> Section:
-    if len(shown) < total:
-        yield note(f"… and {total - len(shown):,} more. --all lists them.")
-
-
-def against_server(analysis: Analysis) -> Section:
-    comparison = analysis.comparison
-    if comparison is None:
+def drops(view: View) -> Section:
+    if not (every := view.analysis.conclusion.drops):
         return
-    equal = comparison.requests - comparison.num_differing
-    yield title("Against the server's own counts", f"{equal:,} of {count(comparison.requests, 'request')} equal")
+    yield Title("Where the cached count fell or stalled")
+    listed = sorted(every, key=lambda drop: -drop.lost_tokens)[: view.limit(_WHOLE_LOG)]
+    made = table("#", "tokens", "cached", "was", "lost, at most")
+    made.add_column("the log shows", overflow="fold")
+    for drop in sorted(listed, key=lambda drop: drop.request.index):
+        call, was = drop.request, drop.previous.reported_cached_tokens
+        numbers = map(prose.figure, (call.reported_prompt_tokens, call.reported_cached_tokens, was, drop.lost_tokens))
+        made.add_row(str(call.index), *numbers, Text(prose.signs_text(drop), "cyan" if drop.signs else "dim"))
+    yield made
+    yield from view.more(listed, len(every))
+    if not all(drop.signs for drop in every):
+        yield note(_UNSEEN)
+
+
+def against_server(view: View) -> Section:
+    sums, options = view.analysis.sums, view.analysis.facts.options
+    if not view.analysis.is_compared:
+        return
+    equal = f"{sums.reported - sums.differing:,} of {count(sums.reported, 'request')} equal"
+    yield Title("Against the server's own counts", equal)
+    predicted = f"{sums.predicted_cached_tokens:,} predicted ({sums.predicted_rate:.1%})"
     yield indented(
-        Text(
-            f"Cached tokens: {comparison.predicted_tokens:,} predicted ({comparison.predicted_rate:.1%}), "
-            f"{comparison.reported_tokens:,} reported ({comparison.reported_rate:.1%})."
-        )
+        Text(f"Cached tokens: {predicted}, {sums.reported_cached_tokens:,} reported ({sums.reported_rate:.1%}).")
     )
-    if not comparison.differing:
+    if not sums.differing:
         return
     made = table("#", "tokens", "predicted", "reported", "difference")
-    for report in comparison.differing[:_ROWS]:
+    for report in view.analysis.history.differing[:_ROWS]:
         reported = report.reported or 0
         numbers = (f"{number:,}" for number in (report.prompt_tokens, report.cached_tokens, reported))
         made.add_row(str(report.index), *numbers, f"{reported - report.cached_tokens:+,}")
     yield made
-    if analysis.hosted:
-        return
-    options = "--slots and --cache-ram" if analysis.cache.slots else "--model, --block-size and --num-blocks"
-    yield note(
-        f"Check the warnings, {options} first. Beyond those, a server hits more when its cache "
-        "was warm, and less with several replicas, other traffic, or a gateway that rewrites prompts."
-    )
+    if options:
+        yield note(
+            f"Check the warnings, {options} first. Beyond those, a server hits more when its cache "
+            "was warm, and less with several replicas, other traffic, or a gateway that rewrites prompts."
+        )
 
 
-def tenants(analysis: Analysis, shown: Disclosure, everything: bool) -> Section:
-    every = analysis.tenants()
-    if not every:
-        return
-    yield title("Tenants")
-    made = table("requests", "tokens", "hit rate")
+def groups(view: View) -> Section:
+    if found := view.analysis.overview.groups:
+        yield Title(f"By {visible(found.by)}", f"{count(len(found.sums), 'group')}, those that lose most first")
+        names = map(view.redactor.group, found.sums) if found.is_private else found.sums
+        rows = [(visible(name or "(none)"), sums) for name, sums in zip(names, found.sums.values(), strict=True)]
+        yield from _sums_table(view, rows, 2 * _ROWS, "", has_money=True)
+
+
+def tenants(view: View) -> Section:
+    if every := view.analysis.overview.tenants:
+        yield Title("Tenants")
+        rows = [(view.redactor.tenant(salt), sums) for salt, sums in every.items()]
+        yield from _sums_table(view, rows, _ROWS, "tenant", has_money=False)
+
+
+def _sums_table(view: View, rows: Sequence[tuple[str, Sums]], most: int, heading: str, *, has_money: bool) -> Section:
+    columns = {"requests": [f"{sums.requests:,}" for _, sums in rows]}
+    columns["tokens"] = [f"{sums.prompt_tokens:,}" for _, sums in rows]
+    if has_money and any(sums.lost_tokens for _, sums in rows):
+        columns["lost"] = [f"{sums.lost_tokens:,}" for _, sums in rows]
+    if has_money and any(sums.priced for _, sums in rows):
+        columns["cost"] = [dollars(sums.cost) if sums.priced else "?" for _, sums in rows]
+    made, listed = table(*columns, "hit rate"), rows[: view.limit(most)]
     made.add_column(width=8)
-    made.add_column("tenant", no_wrap=True, max_width=40)
-    listed = every if everything else every[:_ROWS]
-    for tenant in listed:
-        rate = tenant.cached_tokens / tenant.prompt_tokens
-        numbers = (f"{tenant.requests:,}", f"{tenant.prompt_tokens:,}", f"{rate:.1%}")
-        made.add_row(*numbers, share_bar(rate, 8, "green"), Text(shown.tenant(tenant.salt)))
+    made.add_column(heading, no_wrap=True, max_width=40)
+    for (name, sums), *cells in zip(listed, *columns.values(), strict=False):
+        made.add_row(*cells, f"{sums.hit_rate:.1%}", share_bar(sums.hit_rate), Text(name))
     yield made
-    yield from more(listed, len(every))
+    yield from view.more(listed, len(rows))
 
 
-def shared_prefixes(analysis: Analysis, shown: Disclosure, everything: bool) -> Section:
-    prefixes = analysis.shared_prefixes[: None if everything else _PREFIXES]
-    yield title("Most shared prefixes", "" if prefixes else "no two prompts of one tenant begin with the same block")
-    if not prefixes:
+def shared_prefixes(view: View) -> Section:
+    analysis, redactor = view.analysis, view.redactor
+    if analysis.shared_prefixes is None:
         return
+    prefixes, size = analysis.shared_prefixes[: view.limit(_PREFIXES)], analysis.facts.block_size
+    yield Title("Most shared prefixes", "" if prefixes else "no two prompts of one tenant begin with the same block")
     made = table("requests", "tokens", "first", expand=True)
-    made.add_column("" if shown.redact else "text (… continues a shorter one)", ratio=1, no_wrap=True)
-    size = analysis.cache.block_size
+    made.add_column("" if redactor.redact else "text (… continues a shorter one)", ratio=1, no_wrap=True)
     for prefix in prefixes:
-        example = analysis.reports[prefix.example].prompt
+        example = analysis.history[prefix.example].prompt
         start, end = prefix.inherited_blocks * size, prefix.blocks * size
-        quoted = shown.text(example, start, min(end, start + example.tokens_in(_QUOTED_IDS)))
-        tenant = f"{shown.tenant(example.request.salt)}: " if example.request.salt else ""
-        text = Text.assemble((tenant, "magenta"), ("…" * bool(start and quoted) + quoted, "cyan"))
+        quoted = redactor.text(example, start, min(end, start + example.tokens_in(_QUOTED_IDS)))
+        tenant = f"{redactor.tenant(example.request.salt)}: " if example.request.salt else ""
+        text = Text.assemble((tenant, "magenta"), (f"…{quoted}" if start and quoted else quoted, "cyan"))
         made.add_row(f"{prefix.requests:,}", f"{end:,}", f"#{prefix.example}", text)
-    yield made
-
-
-def matched_blocks(analysis: Analysis, everything: bool, width: int) -> Section:
-    listed, size = analysis.tally.worst[:_ROWS], analysis.cache.block_size
-    if (total := len(analysis.reports)) > _WHOLE_LOG and not everything:
-        yield title("Matched blocks", f"the {_ROWS} of {total:,} prompts with the most uncached tokens")
-    else:
-        listed = analysis.reports.values()
-        yield title("Matched blocks")
-    made = table("#", "tokens", "matched", *(["first token"] if analysis.engine else []))
-    made.add_column("  blocks", no_wrap=True)
-    made.add_column("cause", no_wrap=True)
-    bar_width = max(8, min(_BAR_WIDTH, width - 50 - 13 * bool(analysis.engine)))
-    for report in listed:
-        matched = report.cached_tokens // size
-        full, rest = divmod(report.prompt_tokens, size)
-        hit, computed, partial = block_bar(matched, full, bool(rest), bar_width)
-        cells: list[RenderableType] = [str(report.index)]
-        cells += [f"{report.prompt_tokens:,}", f"{matched}/{full}"]
-        if report.ttft_ms is not None:
-            cells.append(milliseconds(report.ttft_ms))
-        flag = ("! " if report.leading_miss else "» " if report.early_break else "  ", "bold red")
-        bar = Text.assemble(flag, (hit, "green"), (computed, "yellow"), (partial, "dim"))
-        made.add_row(*cells, bar, prose.why(report, analysis))
-    yield made
-    yield note("█ matched  ▒ computed  ░ partial  ! leading block missed  » early break")
-
-
-def leading_misses(analysis: Analysis, shown: Disclosure, everything: bool) -> Section:
-    misses, size = analysis.leading_misses, analysis.cache.block_size
-    yield title("Leading-block misses", prose.miss_counts(analysis))
-    if misses:
-        # The avoidable ones are what a short list is for.
-        listed = (
-            misses
-            if everything or len(misses) <= 2 * _ROWS
-            else heapq.nsmallest(_ROWS, misses, key=lambda o: not o.cause(analysis.confirmed))
-        )
-        made = table("#", expand=True)
-        made.add_column("why", no_wrap=True)
-        made.add_column(
-            "" if shown.redact else "first block",
-            ratio=1,
-            no_wrap=not everything,
-            overflow="fold" if everything else "ellipsis",
-        )
-        for report in (analysis.reports[miss.index] for miss in listed):
-            quoted = shown.text(report.prompt, 0, min(size, report.prompt.tokens_in(_QUOTED_IDS)))
-            made.add_row(str(report.index), prose.why(report, analysis), Text(quoted, "cyan"))
+    if prefixes:
         yield made
-        yield from more(listed, len(misses))
-    if breaks := analysis.early_breaks:
-        examples = ", ".join(f"#{index}" for index in breaks[:3])
-        yield title(
+
+
+def requests(view: View) -> Section:
+    history, facts = view.analysis.history, view.analysis.facts
+    if not (history.sums.prompt_tokens or view.analysis.overview.lengths_only.requests):
+        return
+    title, noun = ("Matched blocks", " prompts") if facts.is_own_server else ("Calls", "")
+    if len(history) <= (view.limit(_WHOLE_LOG) or len(history)):
+        listed = list(history.values())
+        yield Title(title)
+    else:
+        listed = history.worst[: view.limit(_ROWS)]
+        yield Title(title, f"the {len(listed):,} of {len(history):,}{noun} with the most uncached tokens")
+    longest = max(report.prompt_tokens for report in listed) or 1
+    rows = [dict(_cells(report, view, report.prompt_tokens / longest)) for report in listed]
+    made = table()
+    for name, cell in rows[0].items():
+        made.add_column(name, justify="right" if isinstance(cell, str | Number) else "left", no_wrap=True)
+    for row in rows:
+        made.add_row(*row.values())
+    yield made
+    if facts.is_own_server:
+        marks = "! leading block missed  » early break"
+        yield note(f"█ matched  ▒ computed  ░ partial  {marks}" if view.terminal_width else marks)
+    elif view.terminal_width:
+        yield note("█ read  ▒ written  ░ computed at the plain price" if facts.bills_writes else "█ cached  ▒ computed")
+
+
+def _cells(report: MissReport, view: View, share: float) -> Iterator[tuple[str, RenderableType]]:
+    """Each with its column's name. `share` is its length against the longest."""
+    facts, counts, request = view.analysis.facts, report.counts, report.request
+    stretches = [
+        (counts.read, "green", "cached"),
+        *((n, why.colour, f"{why.name}: {n:,}") for why, n in report.ledger.rows()),
+    ]
+    yield "#", Number(report.index, visible(str(request.place)))
+    yield "tokens", prose.figure(counts.prompt or request.reported_prompt_tokens)
+    if facts.is_own_server:
+        matched, (full, rest) = counts.read // facts.block_size, divmod(counts.prompt, facts.block_size)
+        yield "matched", f"{matched}/{full}"
+        room = (view.terminal_width or 0) - 50
+        if report.ttft_ms is not None:
+            room -= 13
+            yield "first token", milliseconds(report.ttft_ms)
+        hit, computed, partial = block_bar(matched, full, bool(rest), max(8, min(_BLOCK_BAR, room)))
+        flag = Text("! " if report.leading_miss else "» " if report.early_break else "  ", "bold red")
+        if not view.terminal_width:
+            yield "", flag
+        yield (
+            "  blocks",
+            Bar(Text.assemble(flag, (hit, "green"), (computed, "yellow"), (partial, "dim")), stretches, share),
+        )
+    elif facts.bills_writes:
+        yield from (("read", f"{counts.read:,}"), ("written", f"{counts.written:,}"))
+        read, paid = (round(_TOKEN_BAR * n / counts.prompt) for n in (counts.read, counts.read + counts.written))
+        glyphs = Text.assemble(
+            ("█" * read, "green"), ("▒" * (paid - read), "yellow"), ("░" * (_TOKEN_BAR - paid), "dim")
+        )
+        yield "", Bar(glyphs, stretches, share)
+    else:
+        yield "cached", prose.figure(report.reported)
+        whole, read = round(_TOKEN_BAR * share), round(_TOKEN_BAR * share * counts.read / max(counts.prompt, 1))
+        yield "", Bar(Text.assemble(("█" * read, "green"), ("▒" * (whole - read), "yellow")), stretches, share)
+    if facts.unit:
+        yield "cause", Text(prose.why(report, view.analysis))
+    else:
+        yield "time (UTC)", Text(f"{date:%m-%d %H:%M:%S}" if (date := date_of(request)) else "", "dim")
+        yield "model", Text(visible(request.model or "")[:28], "dim")
+
+
+def leading_misses(view: View) -> Section:
+    analysis, history = view.analysis, view.analysis.history
+    if not analysis.facts.is_own_server:
+        return
+    misses, avoidable = history.leading_misses, analysis.avoidable_leading_misses
+    split = f": {len(misses) - avoidable:,} first seen, {avoidable:,} avoidable" if misses else ""
+    yield Title("Leading-block misses", f"{len(misses):,} of {count(len(history), 'prompt')}{split}")
+    if len(misses) <= (view.limit(2 * _ROWS, _MOST_QUOTED) or len(misses)):
+        listed = sorted(misses, key=lambda miss: miss.index)
+    else:
+        # The avoidable ones are what a short list is for.
+        most, confirmed = view.limit(_ROWS, _MOST_QUOTED) or 0, analysis.conclusion.confirmed
+        listed = heapq.nsmallest(most, misses, key=lambda miss: (not miss.cause(confirmed), miss.index))
+    made = table("#", expand=True)
+    made.add_column("why", no_wrap=True)
+    heading = "" if view.redactor.redact else "first block"
+    made.add_column(heading, ratio=1, no_wrap=not view.everything, overflow="fold" if view.everything else "ellipsis")
+    for report in (history[miss.index] for miss in listed):
+        quoted = view.redactor.text(
+            report.prompt, 0, min(analysis.facts.block_size, report.prompt.tokens_in(_QUOTED_IDS))
+        )
+        made.add_row(str(report.index), prose.why(report, analysis), Text(quoted, "cyan"))
+    if listed:
+        yield made
+    yield from view.more(listed, len(misses))
+    if breaks := history.early_breaks:
+        examples = ", ".join(f"#{index}" for index in heapq.nsmallest(3, breaks))
+        yield Title(
             "Early breaks", f"{len(breaks):,}, such as {examples}: the match ends near the front of repeated text"
         )
 
 
-def skipped(records: Sequence[Skipped], number: int, shown: Disclosure, everything: bool) -> Section:
-    """`number` counts those that were not kept too."""
+def skipped(view: View) -> Section:
+    records, number = view.analysis.skipped, view.analysis.num_skipped
     if not records:
         return
-    yield title("Skipped", f"{count(number, 'record')}, not in the figures above")
-    listed = records if everything else records[: 2 * _ROWS]
+    yield Title("Skipped", f"{count(number, 'record')}, not in the figures above")
+    listed = records[: view.limit(2 * _ROWS)]
     for skip in listed:
-        yield indented(Text.assemble((visible(str(skip.place)), "yellow"), "  ", visible(shown.reason(skip))))
+        yield indented(Text.assemble((visible(str(skip.place)), "yellow"), "  ", visible(view.redactor.reason(skip))))
     if number > len(records):
         yield note(f"… and {number - len(listed):,} more. Only the first {len(records):,} are kept for --all.")
     else:
-        yield from more(listed, number)
-
-
-def method(definition: str, lines: Sequence[str], everything: bool) -> Section:
-    yield Text(f"The rate is {definition}.", "dim")
-    yield from (Text(line, "dim") for line in (lines if everything else lines[:_METHOD_LINES]))
-    if len(lines) > _METHOD_LINES and not everything:
-        yield Text(f"… and {count(len(lines) - _METHOD_LINES, 'more file')}.", "dim")
+        yield from view.more(listed, number)

@@ -1,15 +1,13 @@
 """A log and its fixed copy on a real server, side by side."""
 
 from statistics import mean, median
-from typing import Any
-
-from rich.console import Console
 
 from inspector.analysis.result import Analysis
-from inspector.report.layout import Section, note, print_sections, table, title
+from inspector.analysis.sums import Sums
+from inspector.prompts.prices import Counts
+from inspector.report.parts import Section, Title, note, table
+from inspector.report.schema import Json
 from inspector.runtime.wording import milliseconds, visible
-
-Json = dict[str, Any]
 
 _ROWS = {
     "prompt_tokens": ("prompt tokens", "{:,}".format),
@@ -29,31 +27,29 @@ _NO_COUNTS = (
 
 def side(run: Analysis) -> Json:
     """`run` is the analysis of what was sent and answered."""
-    reports = list(run.reports.values())
-    requests = [report.prompt.request for report in reports]
-    times = [1000 * (request.ttft or 0) for request in requests]
-    # vLLM leaves the count out where it is 0.
-    is_told = any(request.reported_cached_tokens is not None for request in requests)
-    told = [request.reported_cached_tokens or 0 for request in requests]
-    tokens = sum(
-        request.reported_prompt_tokens or own.prompt_tokens for request, own in zip(requests, reports, strict=True)
-    )
-    equal = sum(own.cached_tokens == theirs for own, theirs in zip(reports, told, strict=True))
+    sums, times = Sums(), [1000 * (report.request.ttft or 0) for report in run.history.reports]
+    for report in run.history.reports:
+        # vLLM leaves the count out where it is 0.
+        sums.add(
+            report.counts, Counts(report.request.reported_prompt_tokens or report.prompt_tokens, report.reported or 0)
+        )
+    has_counts = run.sums.reported > 0
     return {
-        "requests": len(reports),
-        "prompt_tokens": tokens,
-        "predicted_cached_tokens": run.cached_tokens,
-        "reported_cached_tokens": sum(told) if is_told else None,
-        "predicted_hit_rate": round(run.cached_tokens / run.prompt_tokens, 6),
-        "reported_hit_rate": round(sum(told) / tokens, 6) if is_told else None,
-        "equal_requests": equal if is_told else None,
+        "requests": sums.requests,
+        "prompt_tokens": sums.reported_prompt_tokens,
+        "predicted_cached_tokens": sums.cached_tokens,
+        "reported_cached_tokens": sums.reported_cached_tokens if has_counts else None,
+        "predicted_hit_rate": round(sums.hit_rate, 6),
+        "reported_hit_rate": round(sums.reported_rate, 6) if has_counts else None,
+        "equal_requests": sums.requests - sums.differing if has_counts else None,
         "median_ttft_ms": round(median(times), 3),
         "mean_ttft_ms": round(mean(times), 3),
+        "estimated": run.estimated,
     }
 
 
-def print_measurement(console: Console, result: Json) -> None:
-    print_sections(console, (_figures(result), _remarks(result)))
+def measurement_sections(result: Json) -> list[Section]:
+    return [_figures(result), _remarks(result)]
 
 
 def _sides(result: Json) -> dict[str, Json]:
@@ -62,7 +58,7 @@ def _sides(result: Json) -> dict[str, Json]:
 
 def _figures(result: Json) -> Section:
     sides = _sides(result)
-    yield title(
+    yield Title(
         f"Measured on {visible(result['upstream'])}", f"{result['before']['requests']:,} requests, one at a time"
     )
     made = table()
@@ -70,7 +66,7 @@ def _figures(result: Json) -> Section:
     for name in sides:
         made.add_column(name, justify="right")
     for key, (name, written) in _ROWS.items():
-        made.add_row(name, *("unknown" if own[key] is None else written(own[key]) for own in sides.values()))
+        made.add_row(name, *("unknown" if run[key] is None else written(run[key]) for run in sides.values()))
     yield made
 
 
@@ -84,9 +80,9 @@ def _remarks(result: Json) -> Section:
         )
     if is_prefixed := result["cold_by"] == "prefix":
         yield note("Each run has a fresh line in front. Its first request may still hit the template's own opening.")
-    if all(own["reported_cached_tokens"] is None for own in sides):
+    if all(run["reported_cached_tokens"] is None for run in sides):
         yield note(_NO_COUNTS)
     elif any(
-        own["requests"] - own["equal_requests"] > is_prefixed for own in sides if own["equal_requests"] is not None
+        run["requests"] - run["equal_requests"] > int(is_prefixed) for run in sides if run["equal_requests"] is not None
     ):
         yield note("Some requests differ from the prediction: other traffic, routing, or another model or setting.")

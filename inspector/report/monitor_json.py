@@ -1,12 +1,16 @@
-"""A fleet's state as JSON, for `attach --json` and `replay --json`, and its requests for `replay --per-request`."""
+"""A monitor's state as JSON, for `attach --json` and `replay --json`, and its requests for `replay --per-request`."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
-from inspector.report import as_json
+from inspector.report.summary import finding_summary, request_lines
+from inspector.report.redactor import Redactor
+from inspector.diagnosis.miss_report import MissReport
+from inspector.logs.request import Missing
 from inspector.sources.monitor import Monitor
 from inspector.view import duplicates
 from inspector.view.watched_cache import WatchedCache
@@ -36,23 +40,22 @@ def summary(monitor: Monitor) -> dict[str, Any]:
 def per_request(monitor: Monitor) -> Iterator[dict[str, Any]]:
     """Replica by replica, the same lines as those of `analyze`."""
     for replica, watched in enumerate(monitor.replicas):
-        view, reports = watched.timeline.live, []
+        view = watched.timeline.live
+        reports = []
         for prompt in sorted(view.prompts.values(), key=lambda prompt: prompt.id):
-            if report := prompt.report:
-                if prompt.reported:
-                    request = replace(report.prompt.request, reported_cached_tokens=prompt.reported.cached_tokens)
-                    report = replace(report, prompt=replace(report.prompt, request=request))
-                reports.append(
-                    replace(report, replica=replica, ttft_ms=None if view.source.predicts else prompt.ttft_ms)
-                )
-        watched.confirm_causes()
-        yield from as_json.per_request(reports, watched.confirmed, view.info.block_size if view.info else 1)
+            if prompt.report:
+                ttft_ms = prompt.ttft_ms if view.info and view.info.origin == "engine" else None
+                reports.append(replace(prompt.report, replica=replica, ttft_ms=ttft_ms))
+            elif prompt.request and isinstance(prompt.request.prompt, Missing) and prompt.status != "refused":
+                reports.append(MissReport.unreplayed(prompt.request))
+        found = watched.ranking(view)().conclusion
+        yield from request_lines(reports, found, watched.setup.facts, Redactor(watched.encoder))
 
 
 def _cache(watched: WatchedCache) -> dict[str, Any]:
     """None is unknown."""
     view = watched.timeline.live
-    info, source = view.info, view.source
+    info, source, redactor = view.info, view.source, Redactor(watched.encoder)
     forgotten = f"Findings are of the last {len(view.prompts):,} of {view.num_prompts:,} prompts."
     lacking = forgotten if len(view.prompts) < view.num_prompts else None
     return {
@@ -67,15 +70,6 @@ def _cache(watched: WatchedCache) -> dict[str, Any]:
         "hit_rate": view.cached_tokens / view.prompt_tokens if source.requests and view.prompt_tokens else None,
         "server_hit_rate": view.server_hit_rate,
         "partial": view.incomplete or ("Nothing has arrived." if not watched.stats.batches else lacking),
-        "findings": [
-            {
-                "kind": finding.cause.kind,
-                "where": finding.cause.where,
-                "requests": len(finding.losses),
-                "lost_tokens": finding.lost_tokens,
-                "evidence": list(map(str, finding.cause.evidence)),
-                "advice": finding.cause.advice,
-            }
-            for finding in watched.ranking(view)().findings
-        ],
+        "cache": watched.setup.facts.name,
+        "findings": to_builtins([finding_summary(finding, redactor) for finding in watched.ranking(view)().findings]),
     }

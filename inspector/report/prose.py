@@ -1,218 +1,159 @@
-"""What the reports say, whether in a terminal or on a page."""
+"""Sentences that more than one part of a report says."""
 
 from collections.abc import Iterator
-from itertools import islice
+from datetime import UTC, datetime
 
-from msgspec import Struct
-from msgspec.structs import asdict
-
-from engine.cache.groups import groups_text
-from inspector.analysis.capacity import ENOUGH
-from inspector.analysis.finding import Finding, replay_text
-from inspector.analysis.result import Analysis, Hosted
-from inspector.analysis.sizes import memory_text
-from inspector.diagnosis.miss_report import Ledger, MissReport
+from inspector.analysis.finding import Drop, Finding, Sign, replay_text
+from inspector.analysis.result import Analysis
+from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.format_names import TITLES
-from inspector.logs.log import Log
-from inspector.report.overview_prose import cost_method, saved_time
-from inspector.runtime.wording import count, span, visible
+from inspector.logs.request import Event, Request
+from inspector.logs.times import is_relative
+from inspector.runtime.wording import count, dollars, span, visible
 
-HIT_RATE_DEFINITION = "cached prompt tokens over all prompt tokens, for the whole log, from a cold cache"
-
-_LEDGER = {
-    "first_seen": ("first seen", "text that no related prompt had sent"),
-    "prompt_changed": ("prompt changed", "sent before, but after text that changed"),
-    "block_rounding": ("block rounding", "matched, but short of a full block"),
-    "evicted": ("eviction", "was cached, and had been evicted"),
-    "cleared": ("cleared", "was cached before the cache was reset"),
-    "other_replica": ("routing", "was cached on another replica"),
-    "isolated": ("isolation", "was cached for another tenant"),
-    "not_kept": ("not kept", "computed, but no window or state was kept"),
-    "overwritten": ("slot overwritten", "was in a slot that another request took"),
-    "not_restored": ("slot not restored", "the server had it, and did not use it"),
-    "absent": ("absent", "was sent before, but was not cached yet"),
-    "expired": ("expiry", "was cached, and had lain unused too long"),
-    "setting_changed": ("setting changed", "was cached under other settings"),
-    "under_minimum": ("under minimum", "sent before, but too short to be cached"),
-    "no_breakpoint": ("breakpoint", "sent before, but no mark in reach ended it"),
+RATE_DEFINITIONS = {
+    "replay": "cached prompt tokens over all prompt tokens, for the whole log, from a cold cache",
+    "usage": "cached prompt tokens over all prompt tokens, as the server reported them",
 }
-_HOSTED_LEDGER = {
-    "block_rounding": ("rounding", "matched, but behind the last place that is cached"),
-    "not_kept": ("not kept", "sent once before, and stored only now"),
-}
-_HOSTED_LIMITS = (
-    "A log cannot tell what was cached before it began or by other traffic, how the provider routes, or what server "
-    "tools read."
-)
+NO_SIGN = "no cause"
+_SIGNS: dict[Sign, str] = {"idle": "an idle gap", "other_model": "another model", "shorter_prompt": "a shorter prompt"}
 
 
-class LedgerRow(Struct, frozen=True):
-    key: str
-    name: str
-    meaning: str
-    tokens: int
+def figure(tokens: int | None) -> str:
+    return "?" if tokens is None else f"{tokens:,}"
 
 
-def ledger_rows(ledger: Ledger, analysis: Analysis) -> list[LedgerRow]:
-    tokens, lines = asdict(ledger), _LEDGER | (_HOSTED_LEDGER if analysis.hosted else {})
-    return [LedgerRow(key, *words, tokens[key]) for key, words in lines.items() if tokens[key]]
-
-
-def _cache_facts(analysis: Analysis) -> Iterator[str]:
-    cache = analysis.cache
-    yield f"{cache.kind.name} cache, by the rules of {cache.kind.release}"
-    if rules := cache.slots:
-        each = f" of {cache.fitting(cache.num_blocks):,} tokens" if cache.num_blocks else ""
-        yield count(rules.count, "slot") + each + " in one buffer" * rules.unified
-        ram = "an unlimited" if rules.ram_mib is None else f"{rules.ram_mib:,} MiB of" if rules.ram_mib else "no"
-        yield f"{ram} RAM cache"
-        yield f"similarity {rules.similarity:g}" + (f", --cache-reuse {rules.reuse}" if rules.reuse else "")
-    else:
-        pool = "unlimited blocks" if cache.num_blocks is None else count(cache.num_blocks, "block")
-        memory = cache.num_blocks and analysis.capacity.sizes.bytes(cache.num_blocks)
-        yield f"{pool} of {count(cache.block_size, 'token')}" + (f", {memory_text(memory)} per GPU" if memory else "")
-    if (precision := analysis.deployment.precision) and cache.block_bytes:
-        yield f"KV in {8 * precision.kv_bytes} bits"
-        if precision.tensor_parallel_size > 1:
-            yield f"over {precision.tensor_parallel_size} GPUs"
-    if cache.is_hybrid:
-        yield f"groups {groups_text(cache.groups)}"
-    if analysis.deployment.replicas > 1:
-        yield f"each of {analysis.deployment.replicas} replicas, {analysis.deployment.router} router"
-    if cache.num_blocks is not None and not rules:
-        yield f"{analysis.evictions:,} evicted"
-
-
-def _schedule_facts(analysis: Analysis) -> Iterator[str]:
-    cache, step_ms = analysis.cache, analysis.deployment.step_ms
-    if step_ms:
-        yield f"Requests arrive at their times, and a step takes {step_ms:g} ms"
-    elif analysis.log.overlaps:
-        yield "Requests overlap as their logged times say"
-    else:
-        yield f"One request at a time, in {'time' if analysis.log.by_time else 'file'} order"
-    if cache.max_num_seqs and (step_ms or analysis.log.overlaps):
-        yield f"at most {cache.max_num_seqs:,} at once"
-    if cache.max_num_batched_tokens:
-        yield f"{cache.max_num_batched_tokens:,} tokens a step"
-
-
-def step_sentence(analysis: Analysis) -> str | None:
-    if not (analysis.step_range and (step := analysis.deployment.step_ms)):
-        return None
-    half, twice = analysis.step_range
-    return f"--step-ms is a guess: the rate is {half:.1%} at {step / 2:g} ms, and {twice:.1%} at {step * 2:g} ms."
-
-
-def preemption_sentence(analysis: Analysis) -> str | None:
-    if not analysis.preemptions:
-        return None
-    share = analysis.recomputed_tokens / analysis.prompt_tokens
-    sentence = (
-        f"Beyond these, {count(analysis.preemptions, 'preemption')} had {count(analysis.recomputed_tokens, 'token')} "
-        f"({share:.1%}) computed a second time."
-    )
-    if analysis.deployment.step_ms is None:
-        return f"{sentence} That is an estimate from the logged times. The server's own count is in its metrics."
-    return sentence
-
-
-def _hosted_facts(hosted: Hosted, release: str) -> Iterator[str]:
-    every = {call.prompt.model: call.rules for call in hosted.calls.values()}
-    for model, rules in islice(every.items(), 3):
-        lifetime = span(rules.long_lifetime if rules.long_by_default else rules.lifetime)
-        facts = f"caches from {rules.minimum:,} tokens, for {lifetime} by default"
-        yield f"{rules.provider} cache, by {release} · {visible(model[:60]) or 'it'} {facts}"
-    yield _HOSTED_LIMITS
-
-
-def onsets(analysis: Analysis) -> list[tuple[int, float]]:
-    """The number of each finding that began within the log, and the time."""
-    began = (
-        (number, one.onset.request.time)
-        for number, one in enumerate(analysis.findings, 1)
-        if one.onset and one.onset.before
-    )
-    return [(number, time) for number, time in began if time is not None]
-
-
-def settings(analysis: Analysis) -> list[str]:
-    if analysis.hosted:
-        return [
-            *_hosted_facts(analysis.hosted, analysis.cache.kind.release),
-            *cost_method(analysis.overview),
-            *inputs(analysis.log),
-        ]
-    lines = [" · ".join(_cache_facts(analysis)), " · ".join(_schedule_facts(analysis))]
-    if engine := analysis.engine:
-        lines.append(f"Measured with {visible(engine.model)} on {engine.device} in {engine.dtype}.")
-    elif analysis.tokenizer:
-        lines.append(f"Tokenized with {visible(analysis.tokenizer)}.")
-    return lines + cost_method(analysis.overview) + inputs(analysis.log)
-
-
-def inputs(log: Log) -> list[str]:
-    lines = []
-    if others := log.other_files:
-        names = ", ".join(map(visible, others[:3])) + ", …" * (len(others) > 3)
-        lines.append(f"Passed over {count(len(others), 'other file')}: {names}")
-    for given in log.inputs:
-        taken = [TITLES[name] + (f" ({n:,})" if len(given.formats) > 1 else "") for name, n in given.formats.items()]
-        passed = " and ".join(count(number, noun) for noun, number in given.passed_over.items())
-        what = (" and ".join(taken) or "holding no request") + f", passing over {passed}" * bool(passed)
-        lines.append(f"Read {visible(given.file)} as {what}.")
-    return lines
-
-
-def finding_facts(finding: Finding, analysis: Analysis) -> str:
-    examples = ", ".join(f"#{index}" for index in finding.examples)
-    share = finding.lost_tokens / analysis.prompt_tokens
+def headline(analysis: Analysis) -> tuple[str, str, str]:
+    """The rate, how far to trust it, and what it is of."""
+    sums, lengths, requests = analysis.sums, analysis.overview.lengths_only, count(analysis.num_requests, "request")
+    if not sums.prompt_tokens:
+        return (
+            "Hit rate unknown",
+            "",
+            f"{lengths.prompt_tokens:,} prompt tokens, in {requests}" if lengths.requests else requests,
+        )
+    basis = " (an estimate)" if analysis.estimated else ""
+    if analysis.facts.basis == "usage":
+        basis, requests = (
+            " (as reported)",
+            f"{sums.reported:,} of {requests}" if sums.reported < sums.requests else requests,
+        )
     return (
-        f"{finding.lost_tokens:,} tokens ({share:.1%}) in {count(len(finding.losses), 'request')}, such as {examples}"
+        f"Hit rate {sums.hit_rate:.1%}",
+        basis,
+        f"{sums.cached_tokens:,} of {sums.prompt_tokens:,} prompt tokens, in {requests}",
     )
+
+
+def cost_sentence(analysis: Analysis) -> str | None:
+    whole, pricing, saved = analysis.overview.whole, analysis.history.pricing, analysis.conclusion.saved_cost
+    if not (pricing and whole.priced):
+        return None
+    text = f"{dollars(whole.cost)}, and {dollars(whole.cost_without_cache)} with no cache."
+    if saved and saved > 0:
+        text += f" The fixes would have saved {dollars(saved)}."
+    if analysis.facts.is_own_server and not pricing.given and whole.priced_as_reported < whole.priced:
+        text += " That is no bill: the prices are the provider's, and the hits are by another cache's rules."
+    if models := analysis.overview.unpriced_models:
+        more = f" and {len(models) - 1} more" if len(models) > 1 else ""
+        text += f" That leaves out {visible(models[0][:60])}{more}, with no known price."
+    return text
+
+
+def prefill_sentence(analysis: Analysis) -> str | None:
+    if not (each := analysis.overview.prefill_seconds_per_token):
+        return None
+    counts, saved = analysis.overview.whole.billed, analysis.conclusion.saved_tokens
+    now, uncached = span(each * (counts.prompt - counts.read)), span(each * counts.prompt)
+    text = f"about {now}, and {uncached} with no cache, at {1 / each:,.0f} tokens a second."
+    return f"{text} The fixes would save {span(each * saved)}." if saved and saved > 0 else text
+
+
+def moment(time: float, width: float = 60) -> str:
+    """As exact as steps of `width` seconds need."""
+    if is_relative(time) or time >= 1e11:
+        return f"{time:,.0f} s"
+    form = "%a %Y-%m-%d" + (" %H:%M" if width < 86_400 else "") + (":%S" if width < 60 else "")
+    return datetime.fromtimestamp(time, UTC).strftime(form)
+
+
+def onset_sentence(finding: Finding) -> str:
+    """Where, since when, and at what cost so far."""
+    # Each fact has its first word apart, as the sentence begins with a capital.
+    facts: list[tuple[str, str]] = []
+    if finding.models:
+        facts.append(("on", " and ".join(visible(model[:60]) for model in finding.models[:3])))
+    if onset := finding.onset:
+        release, before = onset.request.release, onset.before
+        if before:
+            facts.append(("since", _when(onset.request)))
+        elif onset.request.time is not None:
+            facts.append(("from", f"the start, at {_when(onset.request)}"))
+        if release:
+            was = f", after {visible(before.release[:40])}" if before and before.release not in (None, release) else ""
+            facts.append(("with", f"release {visible(release[:40])}{was}"))
+    if finding.until:
+        facts.append(("last", f"seen at {_when(finding.until)}"))
+    clauses = (f"{word if at else word.title()} {rest}" for at, (word, rest) in enumerate(facts))
+    sentences = [f"{', '.join(clauses)}."] if facts else []
+    if finding.lost_cost is not None:
+        sentences.append(f"It has cost {dollars(finding.lost_cost)}{'' if finding.until else ' so far'}.")
+    return " ".join(sentences)
+
+
+def _when(request: Request) -> str:
+    if request.time is None:
+        return f"#{request.index}"
+    return f"{moment(request.time)}{'' if is_relative(request.time) else ' UTC'} (#{request.index})"
 
 
 def after_fix(finding: Finding, analysis: Analysis) -> str | None:
-    text = replay_text(finding, analysis.hit_rate)
-    return text and text + saved_time(finding, analysis.overview)
-
-
-def has_applications(analysis: Analysis) -> bool:
-    return any(analysis.tally.application_tokens)
-
-
-def capacity_sentence(analysis: Analysis) -> str:
-    capacity = analysis.capacity
-    each = " on each replica" if analysis.deployment.replicas > 1 else ""
-    flag = f": {flag}" if (flag := capacity.sizes.flag(capacity.enough)) else ""
-    text = f"{capacity.sizes.text(capacity.enough)}{each} reach {ENOUGH:.0%} of the ceiling of {capacity.ceiling:.1%}"
-    # Its settings work together, so a finding's fix can pass this ceiling.
-    text += ", with the other settings as they are" * bool(analysis.cache.slots)
-    return f"{text}{flag}." + " Pass --model to see GiB." * (not analysis.cache.block_bytes)
-
-
-def exposure_sentence(analysis: Analysis) -> str | None:
-    if not analysis.exposures:
-        return None
-    hit, source = analysis.exposures[0]
-    return (
-        f"{count(len(analysis.exposures), 'request')} hit on another user's text beyond the common system prompt, "
-        f"as #{hit} did on #{source}. In one unsalted cache, first-token time tells a user what another has sent. "
-        "If they must not learn that, give each a cache_salt; --tenant-field user shows what it costs."
+    text, seconds = (
+        replay_text(finding, analysis.sums.hit_rate),
+        analysis.overview.prefill_seconds(finding.saved_tokens),
     )
-
-
-def miss_counts(analysis: Analysis) -> str:
-    misses = analysis.leading_misses
-    cold = len(misses) - analysis.avoidable_leading_misses
-    text = f"{len(misses):,} of {count(len(analysis.reports), 'prompt')}"
-    return f"{text}: {cold:,} first seen, {len(misses) - cold:,} avoidable" if misses else text
+    return f"{text}; about {span(seconds)} less prefill" if seconds and seconds > 0 else text
 
 
 def why(report: MissReport, analysis: Analysis) -> str:
-    cause = report.cause(analysis.confirmed)
-    if cause and cause.kind == "eviction" and report.evicted_by is not None:
-        return f"evicted by #{report.evicted_by}"
-    if cause and cause.kind == "slot_overwritten" and report.evicted_by is not None:
-        return f"overwritten by #{report.evicted_by}"
+    cause = report.cause(analysis.conclusion.confirmed)
+    verb = cause and {"eviction": "evicted", "slot_overwritten": "overwritten"}.get(cause.kind)
+    if verb and report.evicted_by is not None:
+        return f"{verb} by #{report.evicted_by}"
     return cause.name if cause else "first seen" if report.leading_miss else ""
+
+
+def sign_name(sign: Sign) -> str:
+    return sign.value if isinstance(sign, Event) else _SIGNS[sign]
+
+
+def signs_text(drop: Drop) -> str:
+    details: dict[Sign, str] = {
+        "idle": f" of {span(drop.gap_seconds or 0)}",
+        "other_model": f" ({visible(drop.request.model or 'unnamed')[:60]})",
+    }
+    return ", ".join(sign_name(sign) + details.get(sign, "") for sign in drop.signs) or NO_SIGN
+
+
+def method(analysis: Analysis) -> Iterator[str]:
+    whole, pricing, log = analysis.overview.whole, analysis.history.pricing, analysis.log
+    yield f"The rate is {RATE_DEFINITIONS[analysis.facts.basis]}."
+    yield from analysis.method
+    if engine := analysis.engine:
+        yield f"Measured with {visible(engine.model)} on {engine.device} in {engine.dtype}."
+    elif analysis.facts.is_own_server and (tokenizer := analysis.settings["tokenizer"]):
+        yield f"Tokenized with {visible(tokenizer)}."
+    if pricing and whole.priced:
+        counts = {0: "predicted", whole.priced: "the server's"}.get(
+            whole.priced_as_reported, "the server's or else predicted"
+        )
+        prices = "your prices" if pricing.given else "the prices that genai-prices lists"
+        yield f"Costs are of input alone, from {counts} counts, at {prices}."
+    if others := log.other_files:
+        names = [*map(visible, others[:3]), "…"][: len(others)]
+        yield f"Passed over {count(len(others), 'other file')}: {', '.join(names)}"
+    for given in log.inputs:
+        taken = [TITLES[name] + (f" ({n:,})" if len(given.formats) > 1 else "") for name, n in given.formats.items()]
+        passed = " and ".join(count(number, noun) for noun, number in given.passed_over.items())
+        what = (" and ".join(taken) or "holding no request") + (f", passing over {passed}" if passed else "")
+        yield f"Read {visible(given.file)} as {what}."

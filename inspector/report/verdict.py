@@ -1,15 +1,17 @@
 """The report's answer in a few sentences. It says "Nothing to fix" only when nothing speaks against that."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from inspector.analysis.finding import NOTABLE
-from inspector.analysis.reported import OTHER_LENGTH, Comparison
+from inspector.analysis.finding import Drop
 from inspector.analysis.result import Analysis
+from inspector.analysis.sums import NOTABLE, OTHER_LENGTH
+from inspector.diagnosis.ledger import BLOCK_ROUNDING, FIRST_SEEN
 from inspector.logs.request import Hashes
+from inspector.report import prose
 from inspector.runtime.wording import count
 
-NO_CACHED_COUNT = "No call has a cached count. Most tracers leave out a 0, so perhaps nothing really hit."
+_NO_CACHED_COUNT = "No call has a cached count. Most tracers leave out a 0, so perhaps nothing really hit."
 # A smaller share of the tokens is not mentioned.
 _WORTH_A_WORD = 0.005
 # Each model has to compute a common prefix once. Even in a short log, that is less than this share.
@@ -17,123 +19,136 @@ _SPLIT = 0.1
 
 
 def is_healthy(analysis: Analysis) -> bool:
-    agrees = analysis.comparison.agrees if analysis.comparison else not _may_be_zero(analysis)
-    return agrees and not (
+    return not (
         analysis.findings
-        or (analysis.hosted and analysis.hosted.on_writes)
+        or analysis.conclusion.why_not_healthy(analysis.sums)
         or analysis.skipped
-        or analysis.num_partial
-        or _is_unexplained(analysis)
+        or analysis.encoder.notes.num_partial
+        or _may_be_zero(analysis)
         or _is_split(analysis)
     )
 
 
 def verdict(analysis: Analysis) -> str:
-    against = analysis.comparison
-    sentences = list(_blame(analysis) if analysis.findings else _no_findings(analysis))
-    if analysis.hosted and analysis.hosted.on_writes:
-        sentences.append(analysis.hosted.on_writes)
+    drops = analysis.conclusion.drops
+    return " ".join(_of_prediction(analysis) if drops is None else _of_usage(analysis, drops))
+
+
+def _of_prediction(analysis: Analysis) -> Iterator[str]:
+    sums, requests = analysis.sums, analysis.num_requests
+    among = f" in the {count(sums.reported, 'request')} with its counts" if sums.reported < requests else ""
+    reported = f"The server reported {sums.reported_rate:.1%}{among}"
+    if sums.disagrees:
+        yield f"{reported}, and our prediction of {sums.predicted_rate:.1%} does not explain it: {_why_other(analysis)}."
+    elif _may_be_zero(analysis):
+        yield _NO_CACHED_COUNT
+    if partial := analysis.encoder.notes.num_partial:
+        lacking = f"{min(partial, requests):,} of {count(requests, 'request')}"
+        yield f"The log lacks some or all of the prompt of {lacking}, so the true rate may be far from this."
+    yield from _blame(analysis) if analysis.findings else _no_findings(analysis)
+    if analysis.conclusion.on_writes:
+        yield analysis.conclusion.on_writes
     if _is_split(analysis):
-        names = len(analysis.tally.partitions)
-        sentences.append(
-            f"The log names {names:,} models or adapters, which share no cache: under one name, "
-            f"{analysis.lost_between_models / analysis.prompt_tokens:.0%} more of the tokens would hit."
+        yield (
+            f"The log names {analysis.partitions:,} models or adapters, which share no cache: under one name, "
+            f"{analysis.lost_between_models / sums.prompt_tokens:.0%} more of the tokens would hit."
         )
     if analysis.skipped:
         were = "was" if analysis.num_skipped == 1 else "were"
-        sentences.append(f"{count(analysis.num_skipped, 'record')} {were} skipped, so this is not the whole log.")
-    if analysis.num_partial:
-        lacking = f"{min(analysis.num_partial, analysis.num_requests):,} of {count(analysis.num_requests, 'request')}"
-        sentences.insert(
-            0, f"The log lacks some or all of the prompt of {lacking}, so the true rate may be far from this."
-        )
-    if against and against.agrees:
-        sentences.append(f"{_reported(against, analysis)}, as predicted.")
-    elif against:
-        sentences.insert(0, _disagreement(against, analysis))
-    elif _may_be_zero(analysis):
-        sentences.insert(0, NO_CACHED_COUNT)
-    return " ".join(sentences)
+        yield f"{count(analysis.num_skipped, 'record')} {were} skipped, so this is not the whole log."
+    if sums.reported and not sums.disagrees:
+        yield f"{reported}, as predicted."
+
+
+def _of_usage(analysis: Analysis, drops: Sequence[Drop]) -> Iterator[str]:
+    sums, log = analysis.sums, analysis.log
+    if not sums.prompt_tokens:
+        yield "The log has neither whole prompts to replay nor the server's counts of cached tokens."
+        omits_zero = any(call.omits_zero for call in (*log.representatives, *log.promptless_representatives))
+        yield _NO_CACHED_COUNT if omits_zero else "Log one of them."
+        return
+    yield f"The server reported {sums.hit_rate:.1%}. {analysis.facts.why_unpredicted}, so nothing is predicted."
+    if not drops:
+        never = "Nothing ever hit: the prompts may change at their start or be too short, or the cache may be off."
+        yield "No fall of the cached count stands out." if sums.cached_tokens else never
+        return
+    lost = Counter[str]()
+    for drop in drops:
+        lost[prose.sign_name(drop.signs[0]) if drop.signs else prose.NO_SIGN] += drop.lost_tokens
+    shares = ", ".join(f"{name} ({tokens / sums.prompt_tokens:.1%})" for name, tokens in lost.most_common())
+    verb = "fell" if all(drop.fell for drop in drops) else "fell or stalled"
+    cost = f"up to {lost.total() / sums.prompt_tokens:.1%} of the tokens"
+    yield f"The cached count {verb} at {count(len(drops), 'call')}, which cost {cost}."
+    yield f"There the log shows {shares if len(lost) > 1 else next(iter(lost))}."
 
 
 def _may_be_zero(analysis: Analysis) -> bool:
-    return analysis.cached_tokens > 0 and any(request.omits_zero for request in analysis.log.representatives)
+    omits_zero = any(request.omits_zero for request in analysis.log.representatives)
+    return omits_zero and analysis.sums.cached_tokens > 0 and not analysis.sums.reported
 
 
-def _reported(against: Comparison, analysis: Analysis) -> str:
-    some = against.requests < analysis.num_requests
-    among = f" in the {count(against.requests, 'request')} with its counts" if some else ""
-    return f"The server reported {against.reported_rate:.1%}{among}"
-
-
-def _disagreement(against: Comparison, analysis: Analysis) -> str:
-    if (times := against.reported_prompt_tokens / against.predicted_prompt_tokens) > OTHER_LENGTH:
-        why = f"it counted {times:.1f} times as many tokens, so the log may lack part of each prompt"
-    elif abs(against.reported_rate - against.predicted_rate) < NOTABLE:
-        why = f"the totals are near, but {count(against.num_differing, 'request differs', 'requests differ')}"
-    elif analysis.hosted and against.reported_rate < against.predicted_rate:
-        why = "the provider may have routed or evicted, or a gateway changed the requests after they were logged"
-    elif analysis.hosted:
-        why = "its cache may have been warm, be shared with other traffic, or hold earlier replies"
-    elif not against.reported_tokens:
-        why = "its prefix cache, or its count of cached tokens, may be off"
-    elif against.reported_rate < against.predicted_rate:
-        why = "its cache may be smaller, of another kind, spread over replicas or shared with other traffic"
-    else:
-        why = "its cache may have been warm, or hold replies that the log lacks"
-    predicted = f"our prediction of {against.predicted_rate:.1%}"
-    return f"{_reported(against, analysis)}, and {predicted} does not explain it: {why}."
+def _why_other(analysis: Analysis) -> str:
+    sums, facts = analysis.sums, analysis.facts
+    if (times := sums.reported_prompt_tokens / sums.predicted_prompt_tokens) > OTHER_LENGTH:
+        return f"it counted {times:.1f} times as many tokens, so the log may lack part of each prompt"
+    if abs(sums.reported_rate - sums.predicted_rate) < NOTABLE:
+        return f"the totals are near, but {count(sums.differing, 'request differs', 'requests differ')}"
+    if facts.is_own_server and not sums.reported_cached_tokens:
+        return "its prefix cache, or its count of cached tokens, may be off"
+    return facts.why_less if sums.reported_rate < sums.predicted_rate else facts.why_more
 
 
 def _blame(analysis: Analysis) -> Iterator[str]:
-    losses: Counter[str] = Counter()
-    for finding in analysis.findings:
+    losses, found = Counter[str](), analysis.conclusion
+    for finding in found.findings:
         losses[finding.cause.name] += finding.lost_tokens
-    shares = [f"{name} ({tokens / analysis.prompt_tokens:.0%})" for name, tokens in losses.most_common()]
-    lead = "Misses" if analysis.comparison is None or analysis.comparison.agrees else "In the prediction, misses"
-    yield f"{lead} are caused by: {', '.join(shares).replace('%)', '% of all tokens)', 1)}."
-    after, saved = analysis.prompts.after_fixes, analysis.prompts.saved_tokens
-    if after and saved and saved > 0:
+    shares = [
+        f"{name} ({tokens / analysis.sums.prompt_tokens:.0%}{'' if at else ' of all tokens'})"
+        for at, (name, tokens) in enumerate(losses.most_common())
+    ]
+    yield f"{'In the prediction, misses' if analysis.sums.disagrees else 'Misses'} are caused by: {', '.join(shares)}."
+    if (after := found.after_fixes) and (saved := found.saved_tokens) and saved > 0:
         fewer = saved / (after.computed + saved)
-        fixed = "these fixes" if analysis.hosted else "the prompts fixed"
-        about = "about " * any(finding.scaled_from for finding in analysis.findings)
+        fixed = "these fixes" if analysis.facts.bills_writes else "the prompts fixed"
+        about = "about " if any(finding.scaled_from for finding in found.findings) else ""
         yield f"With {fixed}, a replay computes {about}{fewer:.0%} fewer tokens and hits {about}{after.hit_rate:.1%}."
     if _is_unexplained(analysis):
-        yield _unexplained(analysis, "Another ")
+        yield f"Another {_unexplained(analysis)}."
 
 
 def _no_findings(analysis: Analysis) -> Iterator[str]:
-    ledger, tokens = analysis.ledger, analysis.prompt_tokens
+    ledger, tokens, found = analysis.history.ledger, analysis.sums.prompt_tokens, analysis.conclusion
     if _is_unexplained(analysis):
-        yield _unexplained(analysis, "We found no fault with a fix, but ")
+        yield f"We found no fault with a fix, but {_unexplained(analysis)}."
     else:
         yield "Nothing to fix." if is_healthy(analysis) else "We found no fault in the prompts that we read."
-    if len(analysis.reports) == 1:
+    if len(analysis.history) == 1:
         yield "One request has nothing earlier to hit."
     elif all(isinstance(request.prompt, Hashes) for request in analysis.log.representatives):
-        yield f"{ledger.first_seen / tokens:.0%} of the tokens follow a prefix that is new."
+        yield f"{ledger[FIRST_SEEN] / tokens:.0%} of the tokens follow a prefix that is new."
         yield "A hash trace has no text, so whether its prompts could share more is unknown."
-    elif ledger.block_rounding > ledger.first_seen and not analysis.hosted:
-        yield f"{ledger.block_rounding / tokens:.0%} of the tokens match, but only full blocks are cached."
+    elif ledger[BLOCK_ROUNDING] > ledger[FIRST_SEEN]:
+        yield f"{ledger[BLOCK_ROUNDING] / tokens:.0%} of the tokens match, but only full blocks are cached."
     elif not _is_split(analysis):
-        yield f"{ledger.first_seen / tokens:.0%} of the tokens are new text, which no cache can serve."
-    if (compacted := sum(analysis.prompts.compactions.values())) >= _WORTH_A_WORD * tokens:
-        times = count(len(analysis.prompts.compactions), "compaction")
+        yield f"{ledger[FIRST_SEEN] / tokens:.0%} of the tokens are new text, which no cache can serve."
+    if (compacted := sum(found.compactions.values())) >= _WORTH_A_WORD * tokens:
+        times = count(len(found.compactions), "compaction")
         yield f"{times} had {compacted / tokens:.1%} computed again, which is a cost and not a fault."
-    if _WORTH_A_WORD * tokens <= analysis.unexplained_tokens and not _is_unexplained(analysis):
-        yield f"Another {analysis.unexplained_tokens / tokens:.1%} are scattered repeats, too few to matter."
+    if _WORTH_A_WORD * tokens <= found.unexplained_tokens and not _is_unexplained(analysis):
+        yield f"Another {found.unexplained_tokens / tokens:.1%} are scattered repeats, too few to matter."
 
 
 def _is_split(analysis: Analysis) -> bool:
-    return analysis.lost_between_models >= _SPLIT * analysis.prompt_tokens
+    return analysis.lost_between_models >= _SPLIT * analysis.sums.prompt_tokens
 
 
 def _is_unexplained(analysis: Analysis) -> bool:
-    return analysis.unexplained_tokens >= NOTABLE * analysis.prompt_tokens
+    return analysis.conclusion.unexplained_tokens >= NOTABLE * analysis.sums.prompt_tokens
 
 
-def _unexplained(analysis: Analysis, lead: str) -> str:
-    text = f"{lead}{analysis.unexplained_tokens / analysis.prompt_tokens:.1%} of the tokens were sent before and missed"
-    if other := analysis.prompts.largest_other:
-        return f"{text}, most of all at {other.cause.where}, as in #{other.examples[0]}; `explain` shows it."
-    return f"{text}."
+def _unexplained(analysis: Analysis) -> str:
+    found = analysis.conclusion
+    text = f"{found.unexplained_tokens / analysis.sums.prompt_tokens:.1%} of the tokens were sent before and missed"
+    if other := found.largest_other:
+        return f"{text}, most of all at {other.cause.where}, as in #{other.examples[0]}; `explain` shows it"
+    return text

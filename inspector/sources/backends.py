@@ -1,4 +1,4 @@
-"""What a session can send prompts to: the embedded engine, or its cache alone."""
+"""What a dashboard can send prompts to: the embedded engine, or its cache alone."""
 
 import math
 from typing import Protocol
@@ -10,11 +10,12 @@ from engine.commands import Cancel, Clear, Command, Start
 from engine.config import EngineConfig, SamplingParams
 from engine.errors import RequestError, UserError
 from inspector.logs.request import TYPED
-from inspector.predict.blocks.clock import make_clock
 from inspector.predict.blocks.deployment import Deployment
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.sources.simulated import Simulated, SimulatedCache
-from inspector.view.source import SIMULATED_DEVICE
+from inspector.sources.prediction import Prediction
+from inspector.predict.protocol import CacheSetup
+from inspector.predict.replay import send
+from inspector.view.source import with_a_size
 
 
 class Channel(Protocol):
@@ -62,61 +63,52 @@ class CacheOnly:
 
     has_model = False
 
-    def __init__(
-        self, config: EngineConfig, deployment: Deployment | None = None, trace_block_size: int | None = None
-    ) -> None:
-        """A pool with no size gets the config's, as a dashboard can show only so many blocks."""
+    def __init__(self, config: EngineConfig, setup: CacheSetup | None = None, trace_block_size: int | None = None) -> None:
+        """A pool with no size gets the config's."""
         self.config = config
-        self._deployment = deployment or Deployment(CacheSpec(config.block_size))
+        self._setup = setup or Deployment(CacheSpec(config.block_size))
         self._tokens_per_id = trace_block_size or 1
-        self._clock = make_clock(self._finished, self._deployment.step_ms)
-        self._cache: SimulatedCache | None = None
+        self._prediction: Prediction | None = None
 
     @property
-    def cache(self) -> SimulatedCache:
-        assert self._cache is not None
-        return self._cache
+    def prediction(self) -> Prediction:
+        assert self._prediction is not None
+        return self._prediction
 
     def start(self) -> None:
-        deployment = self._deployment
-        if not (deployment.cache.num_blocks or deployment.cache.slots):
-            deployment = deployment.with_blocks(self.config.num_blocks)
-        self._cache = SimulatedCache(self.config.model, SIMULATED_DEVICE, deployment, self._tokens_per_id)
+        setup = with_a_size(self._setup, self.config.num_blocks)
+        self._prediction = Prediction(setup, self.config.model, "simulation", self._tokens_per_id)
 
     def receive(self) -> list[ev.Batch]:
-        return self._cache.receive() if self._cache else []
+        return self._prediction.receive() if self._prediction else []
 
     def queued(self, prompt: TokenizedRequest) -> ev.RequestQueued:
         return prompt.queued(self.config.model)
 
     def submit(self, prompt: TokenizedRequest, sampling: SamplingParams) -> None:
-        if (time := prompt.request.time) is not None:
-            self.end_by(time)
-        try:
-            sequence = self.cache.queue(prompt)
-        except RequestError as error:
-            self.cache.events.append(ev.RequestFinished(prompt.index, "refused", str(error)))
+        prediction, request = self.prediction, prompt.request
+        # What ended before it came is shown before its row.
+        self.end_by(request.time)
+        if refusal := prediction.queue(prompt):
+            prediction.events.append(ev.RequestFinished(prompt.index, "refused", refusal))
         else:
-            self.cache.answer(sequence, prompt, ev.RequestFinished(prompt.index, "stop"))
-            self._clock.send(sequence)
-        if prompt.request.place == TYPED and self._deployment.step_ms:
-            # A typed prompt has no next arrival to move the clock on.
-            self.end_by(math.inf)
+            send(prediction.predictor, prediction.keyed(prompt, ev.RequestFinished(prompt.index, "stop")))
+        # A typed prompt has no next arrival to move a step clock on.
+        is_stepped = isinstance(self._setup, Deployment) and self._setup.step_ms
+        self.end_by(math.inf if request.place == TYPED and is_stepped else request.time)
 
-    def end_by(self, logged_time: float) -> None:
-        self._clock.run_until(logged_time)
+    def end_by(self, logged_time: float | None) -> None:
+        if logged_time is not None:
+            self.prediction.predictor.run_until(logged_time)
 
     def blocks_needed(self, num_tokens: int) -> int:
-        return self._deployment.cache.blocks_needed(num_tokens)
-
-    def _finished(self, sequence: Simulated) -> None:
-        self.cache.finished(sequence)
+        return self._setup.cache.blocks_needed(num_tokens) if isinstance(self._setup, Deployment) else 0
 
     def cancel(self, request: int) -> None:
         raise UserError("With no model, a request ends when its log says so.")
 
     def clear(self) -> None:
-        self.cache.clear()
+        self.prediction.predictor.clear()
 
 
 Backend = Embedded | CacheOnly

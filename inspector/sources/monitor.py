@@ -6,9 +6,10 @@ from typing import Protocol
 from engine import events as ev
 from inspector.diagnosis.memory import FOR_A_STREAM, Memory
 from inspector.prompts.encoder import Encoder
-from inspector.prompts.prices import Pricing
+from inspector.prompts.prices import parse_prices
+from inspector.config.settings import Settings
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.sources.recorder import Answer, Recorder
+from inspector.sources.recorder import Answer, Recordable, Recorder, StartOver
 from inspector.view.timeline import HISTORY_WEIGHT
 from inspector.view.validation import is_valid_event
 from inspector.view.watched_cache import CacheId, StreamStats, WatchedCache
@@ -26,11 +27,14 @@ class Feed(Protocol):
 
 
 class Monitor:
-    def __init__(self, encoder: Encoder, *, decodes: bool, memory: Memory = FOR_A_STREAM) -> None:
+    def __init__(self, encoder: Encoder, *, decodes: bool, memory: Memory = FOR_A_STREAM, settings: Settings | None = None) -> None:
+        """Of `settings`, it takes what decides the prices."""
         self.encoder = encoder
         self.decodes = decodes
         self.memory = memory
-        self.pricing = Pricing()
+        self.settings = settings or Settings()
+        if self.settings.prices is not None:
+            parse_prices(self.settings.prices)
         self.feeds: list[Feed] = []
         self.streams: list[StreamStats] = []
         self.caches: list[WatchedCache] = []
@@ -46,10 +50,10 @@ class Monitor:
         self.streams.append(StreamStats(name, kind))
         return self.cache(self.streams[-1], CacheId())
 
-    def cache(self, stats: StreamStats, pool: CacheId) -> WatchedCache:
-        found = next((known for known in self.caches if known.stats is stats and known.id == pool), None)
+    def cache(self, stats: StreamStats, cache_id: CacheId) -> WatchedCache:
+        found = next((known for known in self.caches if known.stats is stats and known.id == cache_id), None)
         if found is None:
-            self.caches.append(found := WatchedCache(stats, pool, self.encoder, self.memory, decodes=self.decodes))
+            self.caches.append(found := WatchedCache(stats, cache_id, self.encoder, self.memory, self.settings, decodes=self.decodes))
             if self.is_recording or self.compares_all:
                 found.attribution.budget, found.timeline.live.keeps_all = None, self.is_recording
             bound = None if self.is_recording else max(HISTORY_WEIGHT // len(self.caches), _LEAST_HISTORY)
@@ -65,7 +69,7 @@ class Monitor:
     def read_with(self, encoder: Encoder) -> None:
         self.encoder, self.decodes = encoder, True
         for watched in self.caches:
-            watched.encoder, watched.decodes = encoder, True
+            watched.plain_encoder, watched.decodes = encoder, True
 
     def pump(self) -> bool:
         return any([feed.pump() for feed in self.feeds])  # noqa: C419 (each gets its turn)
@@ -75,7 +79,8 @@ class Monitor:
             return
         whole = watched.timeline.add(batch, None if trusted else is_valid_event)
         watched.clock_offset = batch.time - time.time()
-        watched.stats.malformed += not whole
+        if not whole:
+            watched.stats.malformed += 1
         self._record(watched, batch)
         if not whole:
             self.tell(watched, ev.Incomplete("Some events did not fit what had come before, and were skipped."))
@@ -93,6 +98,13 @@ class Monitor:
         """An expected prompt again, now with its reply."""
         watched.attribution.expect(prompt)
         self._record(watched, Answer(prompt))
+
+    def start_over(self, watched: WatchedCache) -> None:
+        """Its requests will come again, on another cache."""
+        bound, budget, keeps_all = watched.timeline.bound, watched.attribution.budget, watched.timeline.live.keeps_all
+        watched.start_over()
+        watched.timeline.bound, watched.attribution.budget, watched.timeline.live.keeps_all = bound, budget, keeps_all
+        self._record(watched, StartOver())
 
     def notice(self, watched: WatchedCache, text: str) -> None:
         watched.timeline.notice(text)
@@ -112,7 +124,7 @@ class Monitor:
         if self.recorder:
             self.recorder.close()
 
-    def _record(self, watched: WatchedCache, what: ev.Batch | TokenizedRequest | Answer | str | None) -> None:
+    def _record(self, watched: WatchedCache, what: Recordable) -> None:
         if self.recorder is None:
             return
         try:

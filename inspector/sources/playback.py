@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgpack
 import msgspec
@@ -14,19 +14,21 @@ from msgspec.structs import replace
 
 from engine import events as ev
 from engine.cache.keys import unpack
-from engine.codec import decode_batch
+from engine.codec import decode_batch, encode_batch
 from engine.errors import UserError
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
 from inspector.diagnosis.memory import FOR_A_FILE
 from inspector.logs.fields import fields
 from inspector.logs.formats.metadata import with_metadata
 from inspector.logs.formats.table import read_record
-from inspector.logs.request import Place
+from inspector.logs.request import LOGGED_AT, Missing, Place, Request
 from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.sources.attach.stream import Stream
 from inspector.sources.monitor import Monitor
-from inspector.sources.recorder import FORMAT, VERSION
+from inspector.sources.recorder import EXTRA_FIELDS, FORMAT, VERSION
+from inspector.view.source import DEVICES
+from engine.text.chat import Chat
 from inspector.view.watched_cache import CacheId, StreamStats, WatchedCache
 
 _LARGEST_RECORD = 1 << 30
@@ -40,9 +42,15 @@ class _Tokenizer(msgspec.Struct, tag="tokenizer"):
     stands_in: bool = False
 
 
-class _OfACache(msgspec.Struct):
+class _OfACache(msgspec.Struct, kw_only=True):
     stream: int
     pool: str
+    # None in a recording from before it was written.
+    is_replica: bool | None = None
+
+
+class _StartOver(_OfACache, tag="start_over"):
+    pass
 
 
 class _Batch(_OfACache, tag="batch"):
@@ -65,28 +73,31 @@ class _Prompt(_OfACache, tag="prompt"):
     tokens_per_id: int
     fix_of: int | None = None
     reported_cached_tokens: int | None = None
+    extra: bytes = b"{}"
 
 
 class _Reply(_OfACache, tag="reply"):
     request: int
     record: bytes
     output: bytes
+    extra: bytes = b"{}"
 
 
-_Record = _Tokenizer | _Batch | _Notice | _Prompt | _Reply
-_TAGS = ("tokenizer", "batch", "notice", "prompt", "reply")
+_Record = _Tokenizer | _Batch | _Notice | _Prompt | _Reply | _StartOver
+_TAGS = [kind.__struct_config__.tag for kind in get_args(_Record)]
+_FIELD_TYPES = {field.name: field.type for field in msgspec.structs.fields(Request) if field.name in EXTRA_FIELDS}
 
 
 class Playback:
     def __init__(self, monitor: Monitor, name: str) -> None:
         self._monitor, self._name = monitor, name
         self._streams: dict[int, StreamStats] = {}
+        self._first_events: dict[tuple[int, str], ev.Ready] = {}
         self._capture: Stream | None = None
         self._damage: str | None = None
         self._objects = self._read()
         first = next(self._objects, None)
         monitor.is_recording, monitor.is_loading, monitor.memory = True, True, FOR_A_FILE
-        # Without this mark, its requests are numbered from 1, and not as their log numbers them.
         self._indexed = isinstance(first, dict) and first.get("indexed") is True
         self._main = monitor.open(name)
         if isinstance(first, list) and len(first) == 3 and all(isinstance(frame, bytes) for frame in first):
@@ -133,38 +144,56 @@ class Playback:
         except (ValueError, msgpack.UnpackException):
             self._damage = f"{self._name} is damaged. It is shown up to its last whole batch."
 
-    def _apply(self, record: _Record) -> None:
+    def _apply(self, record: _Tokenizer | _OfACache) -> None:
         if isinstance(record, _Tokenizer):
             if not self._monitor.decodes:
                 self._monitor.read_with(_encoder(record))
             return
-        watched = self._cache(record)
+        if record.is_replica is None:
+            record = _upgraded(record, self._indexed, self._first_events)
+        if record.stream not in self._streams:
+            self._streams[record.stream] = (self._monitor.open("") if self._streams else self._main).stats
+        watched = self._monitor.cache(self._streams[record.stream], CacheId(record.pool, bool(record.is_replica)))
         if isinstance(record, _Notice):
             self._monitor.notice(watched, record.text)
+        elif isinstance(record, _StartOver):
+            self._monitor.start_over(watched)
         elif isinstance(record, _Prompt):
-            prompt = _tokenized(record if self._indexed else _indexed(record))
-            self._monitor.expect(watched, self._monitor.encoder.decoded(prompt) if watched.decodes else prompt)
-        elif isinstance(record, _Reply):
-            if asked := watched.attribution.expected(record.request):
-                [request] = with_metadata([asked.request], fields(json.loads(record.record), "The reply"))
-                self._monitor.answer(watched, replace(asked, request=request, output_ids=unpack(record.output)))
-        else:
+            self._monitor.expect(watched, _tokenized(record, watched))
+        elif isinstance(record, _Reply) and (asked := watched.attribution.expected(record.request)):
+            [request] = with_metadata([asked.request], fields(json.loads(record.record), "The reply"))
+            answered = replace(asked, request=_with_extra(request, record.extra), output_ids=unpack(record.output))
+            self._monitor.answer(watched, answered)
+        elif isinstance(record, _Batch):
             malformed = watched.stats.malformed
             for name, value in asdict(record.tally).items():
                 setattr(watched.stats, name, value)
             watched.stats.malformed = max(malformed, watched.stats.malformed)
             if record.batch:
-                batch, live = decode_batch(record.batch), watched.timeline.live
-                if not self._indexed and (live.info is None or live.source.requests):
-                    batch = replace(batch, events=tuple(ev.renumbered(event, -1) for event in batch.events))
-                self._monitor.add(watched, batch)
+                self._monitor.add(watched, decode_batch(record.batch))
 
-    def _cache(self, record: _OfACache) -> WatchedCache:
-        if record.stream not in self._streams:
-            self._streams[record.stream] = (self._monitor.open("") if self._streams else self._main).stats
-        # The format has only a pool's name, and in it a replica is named by its rank alone.
-        pool = CacheId(record.pool, re.fullmatch(r"(rank \d+)?", record.pool) is not None)
-        return self._monitor.cache(self._streams[record.stream], pool)
+
+def _upgraded(record: _OfACache, is_indexed: bool, first_events: dict[tuple[int, str], ev.Ready]) -> _OfACache:
+    """A record of an earlier release, as it would be written today. Only here is anything told by its name.
+
+    Unless `is_indexed`, requests are numbered from 1. `first_events` gathers each cache's `Ready`.
+    """
+    record = replace(record, is_replica=re.fullmatch(r"(rank \d+)?", record.pool) is not None)
+    if isinstance(record, _Prompt) and not is_indexed:
+        # A fixed copy had this word for its file, and the number of its original for its line.
+        file, line = record.place
+        fix_of = line - 1 if file == "repaired" and line < record.request else None
+        return replace(record, request=record.request - 1, fix_of=fix_of)
+    if not (isinstance(record, _Batch) and record.batch):
+        return record
+    batch, events, origins = decode_batch(record.batch), [], {device: name for name, device in DEVICES.items()}
+    for event in batch.events:
+        if isinstance(event, ev.Ready):
+            event = first_events[record.stream, record.pool] = replace(event, origin=origins.get(event.device, "engine"))
+        # Another server's chains keep their numbers, as 0 is an unknown one there.
+        is_inferred = (ready := first_events.get((record.stream, record.pool))) and ready.inferred
+        events.append(event if is_indexed or is_inferred else ev.renumbered(event, -1))
+    return replace(record, batch=encode_batch(replace(batch, events=tuple(events))))
 
 
 def _encoder(record: _Tokenizer) -> Encoder:
@@ -178,19 +207,24 @@ def _encoder(record: _Tokenizer) -> Encoder:
     return encoder
 
 
-def _indexed(record: _Prompt) -> _Prompt:
-    """Brings up to date a record from before requests had their log's numbers."""
-    file, line = record.place
-    # A fixed copy had this word for its file, and the number of its original for its line.
-    fix_of = line - 1 if file == "repaired" and line < record.request else None
-    return replace(record, request=record.request - 1, fix_of=fix_of)
-
-
-def _tokenized(record: _Prompt) -> TokenizedRequest:
+def _tokenized(record: _Prompt, watched: WatchedCache) -> TokenizedRequest:
     [request] = read_record(json.loads(record.record), None, is_request=True)[1]
-    request = replace(request, index=record.request, place=Place(*record.place), fix_of=record.fix_of)
-    request = replace(request, reported_cached_tokens=record.reported_cached_tokens)
+    known = {"fix_of": record.fix_of, "reported_cached_tokens": record.reported_cached_tokens}
+    request = _with_extra(replace(request, index=record.request, place=Place(*record.place), **known), record.extra)
+    if record.length and not watched.setup.facts.is_own_server:
+        # A hosted cache needs the ids block by block, and the recording has its tokenizer.
+        return watched.encoder.encode(request)
     step = max(record.tokens_per_id, 1)
     if record.length // step != len(ids := unpack(record.tokens)):
         raise ValueError("A prompt's length disagrees with its tokens.")
-    return TokenizedRequest(request, (ids,), record.length, unpack(record.output), record.model, step)
+    prompt = TokenizedRequest(request, (ids,), record.length, unpack(record.output), record.model, step)
+    return watched.encoder.decoded(prompt) if watched.decodes else prompt
+
+
+def _with_extra(request: Request, extra: bytes) -> Request:
+    known, prompt = msgspec.convert(json.loads(extra), dict[str, Any]), request.prompt
+    if isinstance(prompt, Chat) and any(paths := msgspec.convert(known.get(LOGGED_AT, []), list[str | None])):
+        pairs = zip(prompt.messages, paths, strict=True)
+        prompt = replace(prompt, messages=tuple({**one, LOGGED_AT: path} if path else one for one, path in pairs))
+    typed = {name: msgspec.convert(known[name], kind) for name, kind in _FIELD_TYPES.items() if name in known}
+    return replace(request, prompt=prompt, **typed)

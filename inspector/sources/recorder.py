@@ -12,6 +12,8 @@ from engine import events as ev
 from engine.cache.keys import pack
 from engine.codec import encode_batch
 from engine.errors import UserError
+from engine.text.chat import Chat
+from inspector.logs.request import LOGGED_AT, Request
 from inspector.logs.writer import line, record, reply
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
@@ -28,6 +30,18 @@ class Answer(msgspec.Struct, frozen=True):
     prompt: TokenizedRequest
 
 
+class StartOver(msgspec.Struct, frozen=True):
+    """All before it is void, as the requests come again on another cache."""
+
+
+Recordable = ev.Batch | TokenizedRequest | Answer | StartOver | str | None
+# What a request knows that a line of a log does not keep.
+EXTRA_FIELDS = (
+    *("hosted", "provider", "release", "thread", "events", "caveats"),
+    *("reported_prompt_tokens", "reported_cached_tokens", "reported_written_tokens", "reported_long_tokens"),
+)
+
+
 class Recorder:
     def __init__(self, name: str) -> None:
         self.name = name
@@ -40,18 +54,20 @@ class Recorder:
             raise UserError(f"Cannot write {name}: {error.strerror}.") from error
 
     def write(
-        self, watched: WatchedCache, stream: int, what: ev.Batch | TokenizedRequest | Answer | str | None
+        self, watched: WatchedCache, stream: int, what: Recordable
     ) -> None:
-        if watched.decodes and watched.encoder.loaded and not self._has_tokenizer:
+        if watched.decodes and watched.plain_encoder.loaded and not self._has_tokenizer:
             self._has_tokenizer = True
-            self._put(_tokenizer(watched.encoder))
-        fields: dict[str, Any] = {"stream": stream, "pool": watched.id.name}
+            self._put(_tokenizer(watched.plain_encoder))
+        fields: dict[str, Any] = {"stream": stream, "pool": watched.id.name, "is_replica": watched.id.is_replica}
         if isinstance(what, TokenizedRequest):
             self._put({"type": "prompt", **fields, **_prompt(what)})
         elif isinstance(what, Answer):
             prompt = what.prompt
             answer = {"request": prompt.index, "record": line(reply(prompt.request)), "output": pack(prompt.output_ids)}
-            self._put({"type": "reply", **fields, **answer})
+            self._put({"type": "reply", **fields, **answer, "extra": _extra(prompt.request)})
+        elif isinstance(what, StartOver):
+            self._put({"type": "start_over", **fields})
         elif isinstance(what, str):
             self._put({"type": "notice", **fields, "text": what.encode(errors="backslashreplace").decode()})
         else:
@@ -92,4 +108,11 @@ def _prompt(prompt: TokenizedRequest) -> dict[str, Any]:
         "tokens_per_id": prompt.tokens_per_id,
         "fix_of": prompt.request.fix_of,
         "reported_cached_tokens": prompt.request.reported_cached_tokens,
+        "extra": _extra(prompt.request),
     }
+
+
+def _extra(request: Request) -> bytes:
+    messages = request.prompt.messages if isinstance(request.prompt, Chat) else ()
+    known = {name: value for name in EXTRA_FIELDS if (value := getattr(request, name)) not in (None, ())}
+    return line(msgspec.to_builtins(known) | {LOGGED_AT: [message.get(LOGGED_AT) for message in messages]})

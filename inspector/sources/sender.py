@@ -1,4 +1,4 @@
-"""Sends prompts to a session's backend: the log's at its pace, and the user's own."""
+"""Sends prompts to a backend: the log's at its pace, and the user's own."""
 
 import heapq
 import math
@@ -15,6 +15,7 @@ from engine.cache.keys import matchable_blocks
 from engine.config import EngineConfig, SamplingParams
 from engine.errors import RequestError, UserError
 from engine.text.chat import Chat
+from inspector.config.settings import Settings
 from inspector.diagnosis.memory import FOR_A_FILE
 from inspector.logs.format_names import TITLES
 from inspector.logs.log import Log
@@ -42,10 +43,11 @@ class Sender:
         *,
         max_tokens: int,
         interval: float,
+        settings: Settings | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         decodes = backend.has_model or (not log.trace_block_size and all(map(encoder.can_tokenize, log.requests)))
-        self.monitor = Monitor(encoder, decodes=decodes, memory=FOR_A_FILE)
+        self.monitor = Monitor(encoder, decodes=decodes, memory=FOR_A_FILE, settings=settings)
         self.watched = self.monitor.open(backend.config.model, "prefix-inspect")
         self.watched.timeline.live.source = ENGINE if backend.has_model else SIMULATION
         self.monitor.feeds.append(self)
@@ -69,7 +71,7 @@ class Sender:
     @property
     def estimated(self) -> bool:
         """Whether the prompts or the cache may differ from the log's server's."""
-        return self._assumes or (self._own_log and self._encoder.notes.estimated)
+        return self._assumes or (self._own_log and self.watched.encoder.notes.estimated)
 
     def assume(self, caveats: Iterable[Caveat]) -> None:
         """Tell the user what is uncertain about the simulated server."""
@@ -92,7 +94,7 @@ class Sender:
         """The engine's own failure is an event."""
 
     def pump(self) -> bool:
-        # Not sooner, so that a recorder hears it too.
+        # Announce the log here, not in `__init__`, as the recorder is attached later.
         if self._log:
             self._announce(self._log)
             self._log = None
@@ -102,6 +104,10 @@ class Sender:
             return self._play()
         self.watched.stats.batches += 1
         self.monitor.add(self.watched, batch := self._arrived.popleft(), trusted=True)
+        for text in self.watched.encoder.notes.take_new():
+            self.monitor.notice(self.watched, text)
+            if self._own_log:
+                self.monitor.warn(text)
         if any(isinstance(event, ev.Ready) and event.has_windows for event in batch.events):
             self.monitor.warn(WHOLE_WINDOWS)
         return True
@@ -143,7 +149,7 @@ class Sender:
 
     def send(self, request: Request, *, wait: bool = False) -> int:
         """One of the user's own. Returns its number. With `wait`, it goes once what is running has its first token."""
-        request = replace(request, index=self.next_index, duration=None)
+        request = replace(self._as_users(request), index=self.next_index, duration=None)
         self.next_index += 1
         self._waiting.append(request) if wait else self._submit(request)
         return request.index
@@ -152,7 +158,7 @@ class Sender:
         """One that cannot be sent still gets a row, with the reason."""
         self._last_sent, request = (request.index, self.watched.timeline.end), self._as_sent(request)
         try:
-            prompt, sampling = self._encoder.encode(request), self._sampling(request)
+            prompt, sampling = self.watched.encoder.encode(request), self._sampling(request)
         except RequestError as error:
             self.monitor.expect(self.watched, TokenizedRequest.empty(request))
             queued = ev.RequestQueued(request.index, b"", request.salt)
@@ -160,23 +166,31 @@ class Sender:
         else:
             self.monitor.expect(self.watched, prompt)
             self.backend.submit(prompt, sampling)
-        for text in self._encoder.notes.take_new():
-            self.monitor.notice(self.watched, text)
-            if self._own_log:
-                self.monitor.warn(text)
 
     def preview(self, request: Request) -> Preview:
         """What it would match if it were sent now. Raises RequestError for one that could not be."""
         live = self.watched.timeline.live
         assert live.info is not None
-        prompt, size = self._encoder.for_fixes().encode(self._as_sent(request)), live.info.block_size
+        prompt, size = self.watched.encoder.for_fixes().encode(self._as_sent(self._as_users(request))), live.info.block_size
         queued = self.backend.queued(prompt)
         # A simulated cache can be asked. The engine's has only full attention, so its blocks tell.
-        hit = self.backend.cache.would_hit(prompt) if isinstance(self.backend, CacheOnly) else None
+        prediction = self.backend.prediction if isinstance(self.backend, CacheOnly) else None
+        hit = prediction.predictor.would_hit(prediction.keyed(prompt)) if prediction else None
         most = matchable_blocks(queued.num_tokens, size) if hit is None else hit // size
         keys = list(islice(keys_of(queued, live.info), most))
         preview = Preview.of(queued.num_tokens, size, keys, live.pool, live.spec.full_group)
-        return replace(preview, cached_tokens=preview.cached_tokens if hit is None else hit, token_ids=queued.token_ids)
+        # A hosted cache's hit is in its provider's tokens, which may be more than ours.
+        cached = preview.cached_tokens if hit is None else min(hit, queued.num_tokens)
+        return replace(preview, cached_tokens=cached, token_ids=queued.token_ids)
+
+    def _as_users(self, request: Request) -> Request:
+        """A logged request that the user sends again is a new call, with no usage yet."""
+        facts = self.watched.setup.facts
+        if facts.why_unpredicted:
+            raise RequestError(f"{facts.why_unpredicted}, so no prompt can be tried here.")
+        unknown = dict.fromkeys(f"reported_{name}_tokens" for name in ("prompt", "cached", "written", "long"))
+        # On a hosted cache, its logged time would make it parallel to itself.
+        return replace(request, time=request.time if facts.is_own_server else None, **unknown)
 
     def _as_sent(self, request: Request) -> Request:
         return replace(request, output=None, duration=None) if self.backend.has_model else request

@@ -1,4 +1,4 @@
-"""Feeds the miss attributor from a cache's events."""
+"""Feeds the observer from a cache's events."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +10,10 @@ from engine import events as ev
 from engine.cache.groups import Name
 from engine.cache.keys import block_key, root_key
 from engine.cache.spec import CacheSpec
-from inspector.diagnosis.attributor import MissAttributor
+from inspector.analysis.observer import Observer
+from inspector.predict.keys import KeyedRequest
+from inspector.predict.protocol import Admitted, BlocksChanged
+from inspector.prompts.prices import Counts
 from inspector.diagnosis.miss_report import Eviction, MissReport
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.view.cache import Annotation, CacheView
@@ -31,13 +34,14 @@ class TimeBudget:
         now = time.monotonic()
         self._seconds, self._counted_at = min(self._seconds + (now - self._counted_at) * self._share, self._burst), now
         yield (allowed := self._seconds > 0)
-        self._seconds -= (time.monotonic() - now) * allowed
+        if allowed:
+            self._seconds -= time.monotonic() - now
 
 
 class EventAttribution:
     def __init__(
         self,
-        make_attributor: Callable[[CacheSpec], MissAttributor],
+        make_observer: Callable[[ev.Ready | None], Observer],
         with_text: Callable[[TokenizedRequest], TokenizedRequest],
     ) -> None:
         """`with_text` decodes, if it can, a prompt that we did not send."""
@@ -45,8 +49,8 @@ class EventAttribution:
         self.budget: TimeBudget | None = TimeBudget(0.05, 0.5)
         # How often a report was made or gained its reply, and whether any has blamed a prompt's text or the cache.
         self.changes, self.blames_text, self.blames_cache = 0, False, False
-        self._make_attributor, self._with_text = make_attributor, with_text
-        self._attributor = make_attributor(CacheSpec(1))
+        self._make_observer, self._with_text = make_observer, with_text
+        self._observer = make_observer(None)
         # By request, the tokens that it had when it was preempted.
         self._preempted: dict[int, int] = {}
         self._expected: dict[int, TokenizedRequest] = {}
@@ -64,15 +68,16 @@ class EventAttribution:
         match event:
             case ev.BlocksEvicted():
                 names = _names((blocks[at].content for at in event.blocks), view)
-                self._attributor.evicted(names, Eviction(view.evictor(event), number))
+                self._observer.changed(BlocksChanged(names, Eviction(view.evictor(event), number)))
             case ev.BlocksStored() if view.spec.is_hybrid:
-                self._attributor.stored(_names(event.blocks, view))
+                self._observer.changed(BlocksChanged(_names(event.blocks, view), None))
             case ev.RequestQueued():
                 return self._expected.get(event.request)
             case ev.RequestAdmitted() if view.info and view.prompts[event.request].cached_tokens is None:
-                return self._admitted(
-                    view.prompts[event.request].queued, event.cached_tokens, view.info, choice=event.choice
-                )
+                return self._admitted(view.prompts[event.request].queued, event, view.info)
+            case ev.RequestReported() if prompt := self._expected.get(event.request):
+                counts = {"reported_cached_tokens": event.cached_tokens, "reported_prompt_tokens": event.prompt_tokens}
+                self.expect(replace(prompt, request=replace(prompt.request, **counts)))
             case ev.RequestPreempted():
                 self._preempted[event.request] = event.computed_tokens
             case ev.RequestAdmitted() if (
@@ -88,56 +93,58 @@ class EventAttribution:
                 # A chain has only its prompt's whole blocks, so all of them could have hit. But one new block alone
                 # may be the last of a repeated prompt, which is always computed again.
                 known = len(event.known)
-                matchable = known + len(event.blocks) * (len(event.blocks) > 1)
-                return self._admitted(event.queued, known * view.info.block_size, view.info, matchable)
+                matchable = known + len(event.blocks) if len(event.blocks) > 1 else known
+                admitted = ev.RequestAdmitted(event.request, known * view.info.block_size, 0)
+                return self._admitted(event.queued, admitted, view.info, matchable)
             case ev.CacheCleared():
                 names = _names((block.content for block in blocks), view)
-                self._attributor.evicted(names, Eviction(None, number, cleared=True))
+                self._observer.changed(BlocksChanged(names, Eviction(None, number, cleared=True)))
             case ev.Ready():
-                self._attributor = self._make_attributor(deployment_of(event).cache)
+                self._observer = self._make_observer(event)
             case ev.Snapshot() if event.ready != view.info:
-                self._attributor = self._make_attributor(deployment_of(event.ready).cache)
+                self._observer = self._make_observer(event.ready)
             case ev.Snapshot():
-                self._attributor.forget_evictions()
+                self._observer.forget_evictions()
         return None
 
     def _admitted(
-        self,
-        queued: ev.RequestQueued,
-        cached: int,
-        info: ev.Ready,
-        most: int | None = None,
-        choice: ev.SlotChoice | None = None,
-    ) -> MissReport:
+        self, queued: ev.RequestQueued, event: ev.RequestAdmitted, info: ev.Ready, most: int | None = None
+    ) -> MissReport | None:
         def attribute(prompt: TokenizedRequest, compare: bool = True) -> MissReport:
-            report = self._attributor.admitted(
-                prompt, keys_of(queued, info), cached, choice=choice, matchable=most, compare=compare
-            )
+            counts, call = Counts(prompt.num_tokens, event.cached_tokens), event.call
+            if call:
+                counts = Counts(call.prompt_tokens, event.cached_tokens, call.written, call.written_long)
+            keys = keys_of(queued, info)
+            admitted = Admitted(KeyedRequest(prompt), counts, keys=keys, matchable=most, choice=event.choice, call=call)
+            report = self._observer.admitted(admitted, compare=compare)
             self.changes, self.blames_text = self.changes + 1, self.blames_text or bool(report.diagnosis.losses)
             self.blames_cache |= bool(report.cache_losses)
             return report
 
         if prompt := self._expected.get(queued.request):
             return attribute(prompt)
+        if event.call:
+            # A damaged recording has lost the request, and a call's events do not have its blocks.
+            return None
         prompt = TokenizedRequest.of_event(queued, info)
         if self.budget is None:
             return attribute(self._with_text(prompt))
         with self.budget.spending() as allowed:
             return attribute(self._with_text(prompt) if allowed else prompt, allowed)
 
-    def _finished(self, ended: PromptView) -> MissReport | None:
+    def _finished(self, ended: PromptView) -> Annotation:
         prompt = self._expected.pop(ended.id, None)
         if prompt is None or ended.report is None:
-            return None
-        self._attributor.finished(prompt)
+            return prompt
+        self._observer.finished(prompt)
         self.changes += 1
         return replace(ended.report, prompt=prompt)
 
 
-def _names(contents: Iterable[ev.CachedBlock | None], view: CacheView) -> Iterator[Name]:
+def _names(contents: Iterable[ev.CachedBlock | None], view: CacheView) -> list[Name]:
     if view.spec.is_hybrid and view.source.requests:
-        return ((content.group, content.key) for content in contents if content)
-    return (content.key for content in contents if content)
+        return [(content.group, content.key) for content in contents if content]
+    return [content.key for content in contents if content]
 
 
 def keys_of(queued: ev.RequestQueued, info: ev.Ready) -> Iterator[bytes]:

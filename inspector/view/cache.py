@@ -13,6 +13,8 @@ from msgspec.structs import astuple, replace
 from engine import events as ev
 from engine.cache.keys import matchable_blocks
 from engine.cache.spec import CacheSpec
+from inspector.analysis.sums import Sums
+from inspector.prompts.prices import Counts
 from inspector.diagnosis.memory import FOR_A_STREAM
 from inspector.diagnosis.miss_report import MissReport
 from inspector.prompts.tokenized import TokenizedRequest
@@ -44,17 +46,6 @@ class Entry(Struct, frozen=True, gc=False):
     annotation: Annotation = None
     # For an eviction, the requests that last held those blocks.
     last_holders: tuple[int, ...] = ()
-
-
-class Reported(Struct, frozen=True):
-    """Totals of the prompts whose server reported its cached tokens."""
-
-    prompts: int = 0
-    tokens: int = 0
-    cached_tokens: int = 0
-    # Our own counts of the same prompts.
-    our_tokens: int = 0
-    our_cached_tokens: int = 0
 
 
 class Checkpoint(Struct, frozen=True):
@@ -92,7 +83,8 @@ class CacheView:
         self.incomplete: str | None = None
         self.counted: ev.ServerCounted | None = None
         self.load: ev.ServerLoad | None = None
-        self.reported = Reported()
+        # Of the prompts whose server reported its cached tokens. It is copied to be changed, as checkpoints share it.
+        self.reported = Sums()
         # The time of its first event, and the age of some of the latest blocks to be evicted.
         self.began: float | None = None
         self.lifetimes: tuple[float, ...] = ()
@@ -132,7 +124,7 @@ class CacheView:
         """From the server's metrics, or else from the usage in its replies."""
         if self.counted:
             return self.counted.hit_tokens / self.counted.queried_tokens if self.counted.queried_tokens else None
-        return self.reported.cached_tokens / self.reported.tokens if self.reported.tokens else None
+        return self.reported.reported_rate if self.reported.requests else None
 
     def churn(self, now: float) -> float:
         """Recent evictions a second."""
@@ -250,13 +242,13 @@ class CacheView:
             self._kept_bytes -= len(self.prompts.pop(oldest).queued.tokens)
 
     def _admit(self, event: ev.RequestAdmitted, *, from_its_start: bool = True) -> None:
+        self._change(event.request, status="prefill", table=(), call=event.call)
         prompt = self.prompts[event.request]
-        self._change(prompt.id, status="prefill", table=())
         if prompt.cached_tokens is not None:
             return
         assert self.info is not None
         could_hit = not self.source.requests or matchable_blocks(prompt.num_tokens, self.info.block_size) > 0
-        missed = from_its_start and could_hit and not event.cached_tokens
+        missed = from_its_start and could_hit and not event.cached_tokens and not self.source.only_reports
         self._change(
             prompt.id,
             cached_tokens=event.cached_tokens,
@@ -292,8 +284,8 @@ class CacheView:
         if event.cached_tokens is not None:
             prompt = self.prompts[event.request]
             tokens = max(event.prompt_tokens or prompt.num_tokens, event.cached_tokens)
-            more = (1, tokens, event.cached_tokens, prompt.num_tokens, prompt.cached_tokens or 0)
-            self.reported = Reported(*map(add, astuple(self.reported), more))
+            self.reported = copy.copy(self.reported)
+            self.reported.add(Counts(prompt.num_tokens, prompt.cached_tokens or 0), Counts(tokens, event.cached_tokens))
 
     def _generate(self, token: ev.TokenGenerated) -> None:
         prompt = self.prompts[token.request]

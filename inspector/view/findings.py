@@ -1,23 +1,22 @@
-"""The findings of the requests so far, made by the same code as those of `analyze`."""
+"""The findings of the requests so far. They come from the same `conclude` as those of `analyze`."""
 
 from collections.abc import Collection, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from inspector.analysis.cache_findings import cache_findings
-from inspector.analysis.capacity import capacity
-from inspector.analysis.finding import NOTABLE, Finding, Onset, confirmed_by
-from inspector.analysis.fixes import FixEvaluator
+from inspector.analysis.budget import Budget
+from inspector.analysis.conclude import advisor_for, conclude
+from inspector.analysis.finding import Conclusion, Finding
+from inspector.analysis.history import History
 from inspector.analysis.losses import Losses
-from inspector.analysis.onset import onset
-from inspector.analysis.prompt_findings import prompt_findings
-from inspector.analysis.replays import Replays
-from inspector.analysis.reported import Comparison, compare_with_server
-from inspector.analysis.reports import Reports
+from inspector.analysis.replayer import Replayer
+from inspector.analysis.sums import Sums, sums_by
+from inspector.config.choice import pricing_for
+from inspector.config.settings import Settings
 from inspector.diagnosis.cause import Kind
 from inspector.diagnosis.miss_report import Confirmed, MissReport
-from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.protocol import CacheSetup
 from inspector.prompts.encoder import Encoder
 
 # What a finding is about. Each ranking makes new findings, and this matches them to the earlier ones.
@@ -29,102 +28,72 @@ def subject(finding: Finding) -> Subject:
 
 
 class Ranking(Struct, frozen=True):
-    # Largest loss first.
-    findings: Sequence[Finding] = ()
-    prompts: int = 0
-    prompt_tokens: int = 0
-    # What a replay of these requests hits, to set each fix against.
-    replayed_rate: float | None = None
-    # Repeats that are too few, or that no fix wins back, to be a finding.
-    scattered_tokens: int = 0
-    comparison: Comparison | None = None
+    conclusion: Conclusion = field(default_factory=Conclusion)
+    sums: Sums = field(default_factory=Sums)
     # Every other cause that a row shows. Each cost too little for a fix to be advised.
     minor: Sequence[Finding] = ()
-    # The requests that were replayed, and the cache that they were replayed on.
-    reports: Sequence[MissReport] = ()
-    deployment: Deployment | None = None
+    # Of the requests that it is about. None before there are any.
+    replayer: Replayer | None = None
+
+    @property
+    def findings(self) -> Sequence[Finding]:
+        return self.conclusion.findings
 
     @property
     def all(self) -> list[Finding]:
         return [*self.findings, *self.minor]
 
+    @property
+    def scattered_tokens(self) -> int:
+        """Repeats that are too few, or that no fix wins back, to be listed."""
+        return max(self.conclusion.unexplained_tokens - sum(one.lost_tokens for one in self.minor if one.keys), 0)
+
     def within(self, requests: Collection[int]) -> "Ranking":
         """With the losses of these requests alone. A fix's figures stay those of all traffic."""
 
-        def own(findings: Sequence[Finding]) -> list[Finding]:
+        def narrowed(findings: Sequence[Finding]) -> list[Finding]:
             parts = (
                 replace(
-                    one,
-                    losses={at: tokens for at, tokens in one.losses.items() if at in requests},
-                    onset=one.onset if one.onset and one.onset.request.index in requests else None,
+                    finding,
+                    losses={at: tokens for at, tokens in finding.losses.items() if at in requests},
+                    onset=finding.onset if finding.onset and finding.onset.request.index in requests else None,
                 )
-                for one in findings
+                for finding in findings
             )
             return sorted((part for part in parts if part.losses), key=lambda part: -part.lost_tokens)
 
-        sizes = [report.prompt_tokens for report in self.reports if report.index in requests]
-        figures = {"prompts": len(sizes), "prompt_tokens": sum(sizes), "scattered_tokens": 0, "comparison": None}
-        return replace(self, findings=own(self.findings), minor=own(self.minor), **figures)
-
-    @property
-    def doubt(self) -> str | None:
-        """Why an empty list of findings does not mean that there is nothing to fix."""
-        if self.comparison and not self.comparison.agrees:
-            return f"the server reports {self.comparison.reported_rate:.1%}, which our prediction does not explain"
-        if self.scattered_tokens and self.scattered_tokens >= NOTABLE * self.prompt_tokens:
-            return f"{self.scattered_tokens / self.prompt_tokens:.0%} of the tokens were sent before and missed"
-        return None
+        sums = sums_by(self.replayer.history.reports if self.replayer else (), lambda report: report.index in requests)
+        return Ranking(Conclusion(narrowed(self.findings)), sums.get(True, Sums()), narrowed(self.minor), self.replayer)
 
 
 def rank(
-    reports: Sequence[MissReport], encoder: Encoder, deployment: Deployment, shown: Confirmed | None = None
+    reports: Sequence[MissReport], setup: CacheSetup, encoder: Encoder, settings: Settings, confirmed: Confirmed
 ) -> Ranking:
-    """It may take seconds, and touches nothing that a session changes, so it can run on a thread.
+    """It may take seconds, and touches nothing that events change, so it can run on a thread.
 
-    `shown` are the causes that the rows show now, which later prompts may have confirmed.
+    `confirmed` has the causes that the rows show now, which later prompts may have confirmed.
     """
-    spec = deployment.cache
     # Events from a socket or a file may claim a request that this cache could not have taken.
+    size, has_tokens = setup.facts.block_size, setup.facts.unit is not None
     reports = [
         report
         for report in reports
-        if 0 < spec.fitting(report.prompt_tokens) == report.prompt_tokens and report.prompt.ids_in(spec.block_size)
+        if not has_tokens or (report.prompt_tokens and not setup.refusal(report.prompt_tokens) and report.prompt.ids_in(size))
     ]
-    tokens = sum(report.prompt_tokens for report in reports)
-    evaluator = FixEvaluator(reports, encoder, deployment)
-    of_prompts = prompt_findings(reports, evaluator)
-    findings = of_prompts.findings
-    explained = sum(finding.lost_tokens for finding in findings) + sum(of_prompts.compactions.values())
-    scattered = sum(report.diagnosis.changed_tokens for report in reports) - explained
-    if any(report.cache_losses or report.preemptions for report in reports):
-        replays = Replays(Reports.of(reports, deployment.pricing), evaluator.keyed_requests, deployment)
-        findings += cache_findings(replays, capacity(replays))
-    findings.sort(key=lambda finding: -finding.lost_tokens)
-    replayed = evaluator.replay(()) if any(finding.hit_rate_after_fix is not None for finding in findings) else None
-    rate = replayed.hit_rate if replayed else None
-    minor = _minor(reports, findings, shown or {})
-    scattered -= sum(one.lost_tokens for one in minor if one.keys)
-    findings = [_with_onset(finding, reports) for finding in findings]
-    return Ranking(
-        findings, len(reports), tokens, rate, scattered, compare_with_server(reports), minor, reports, deployment
-    )
+    if not reports:
+        return Ranking()
+    history = History.of(reports, setup, pricing_for(settings, setup, [report.request for report in reports]))
+    found = conclude(advisor_for(replayer := Replayer(history, encoder, Budget())))
+    return Ranking(found, history.sums, _minor(reports, found.findings, {**confirmed, **found.confirmed}), replayer)
 
 
-def _minor(reports: Sequence[MissReport], findings: Sequence[Finding], shown: Confirmed) -> list[Finding]:
-    confirmed, found = {**shown, **confirmed_by(findings)}, dict[Kind, Finding]()
+def _minor(reports: Sequence[MissReport], findings: Sequence[Finding], confirmed: Confirmed) -> list[Finding]:
+    found, losses = dict[Kind, Finding](), dict[Kind, Losses]()
     for report in reports:
         for cause, tokens in report.losses(confirmed) if report.cache_losses or report.diagnosis.losses else ():
             if not any(one.cause.kind == cause.kind and report.index in one.losses for one in findings):
-                is_of_text = all(cause is not own for own, _ in report.cache_losses)
-                keys = frozenset([cause.finding_key(report.diagnosis.application)] * is_of_text)
-                known = found.setdefault(cause.kind, Finding(replace(cause, evidence=()), Losses(), None, keys=keys))
-                assert isinstance(known.losses, Losses)
-                known.losses.add(report.index, tokens)
-    return sorted(found.values(), key=lambda one: -one.lost_tokens)
-
-
-def _with_onset(finding: Finding, reports: Sequence[MissReport]) -> Finding:
-    if not any(lost := [report.index in finding.losses for report in reports]):
-        return finding
-    at, began = onset(lost)
-    return replace(finding, onset=Onset(reports[at].prompt.request, reports[at - 1].prompt.request if began else None))
+                is_of_cache = any(cause is other for other, _ in report.cache_losses)
+                keys = frozenset(() if is_of_cache else [cause.finding_key(report.diagnosis.application)])
+                losses.setdefault(cause.kind, Losses()).add(report.index, tokens)
+                found.setdefault(cause.kind, Finding(replace(cause, evidence=()), losses[cause.kind], None, keys=keys))
+    return sorted(found.values(), key=lambda finding: -finding.lost_tokens)

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError
-from inspector.diagnosis.cause import Traffic
+from inspector.analysis.fixes import FaultFix, apply_fixes
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.request import Request, has_text
 from inspector.prompts.encoder import Encoder
@@ -29,11 +29,13 @@ def fix_prompt(report: MissReport, encoder: Encoder, block_size: int) -> FixedPa
     sides = (report.diagnosis.relative, report.prompt)
     if not all(has_text(side.request.prompt) and encoder.can_tokenize(side.request) for side in sides):
         return None
-    pair = [replace(side.request, fix_of=side.index, server_ids=None) for side in sides]
-    previous = {report.index: pair[0].index} if report.diagnosis.previous == pair[0].index else {}
-    steps = [(fix, cause.notes) for cause, _ in report.diagnosis.losses for fix in cause.fixes]
-    for fix, notes in sorted(steps, key=lambda step: step[0].stage):
-        pair = [replace(r, prompt=p) for r, p in zip(pair, fix.apply(Traffic(pair, previous, notes)), strict=True)]
+    steps = {fix: cause.notes for cause, _ in report.diagnosis.losses for fix in cause.fixes}
+    # The earlier prompt is taken for the first of its conversation.
+    before = replace(report, prompt=sides[0], diagnosis=replace(report.diagnosis, previous=None))
+    previous = before.index if report.diagnosis.previous == before.index else None
+    reports = [before, replace(report, diagnosis=replace(report.diagnosis, previous=previous))]
+    fixed = apply_fixes((FaultFix(frozenset([report.diagnosis.application]), steps),), reports).requests
+    pair = [replace(fixed.get(side.index, side.request), fix_of=side.index, server_ids=None) for side in sides]
     try:
         earlier, prompt = map(encoder.for_fixes().encode, pair)
     except RequestError:

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from msgspec import ValidationError
+from inspector.predict.hosted.cache import Limit
+from inspector.predict.hosted.setup import HostedSetup
 from engine import events as ev
 from engine.cache.groups import parse_groups
 from engine.cache.kinds import CACHE_KINDS, MOST_SLOTS, VLLM
@@ -41,12 +44,21 @@ def is_valid_event(view: CacheView, event: ev.Event) -> bool:
         case ev.RequestAdmitted():
             # After a preemption it may hit its own reply too.
             prompt = view.prompts[event.request]
+            if event.call or view.source.contents == "calls":
+                return _is_served(view, event)
             return prompt.cached_tokens is not None or 0 <= event.cached_tokens < prompt.num_tokens
         case ev.BlocksStored():
             in_groups = all(0 <= content.group < len(view.spec.groups) for content in event.blocks)
             return in_groups and _are_contents(event.blocks, len(view.pool.blocks))
         case _:
             return _within(ev.blocks_of(event), len(view.pool.blocks))
+
+
+def _is_served(view: CacheView, event: ev.RequestAdmitted) -> bool:
+    call = event.call
+    if not call or view.source.contents != "calls" or not 0 <= event.cached_tokens <= call.prompt_tokens:
+        return False
+    return view.source.only_reports or (call.prompt_tokens > 0 and len(call.lifted_reads) == len(Limit))
 
 
 def _within(blocks: Sequence[int], size: int) -> bool:
@@ -71,8 +83,14 @@ def _is_sane(ready: ev.Ready) -> bool:
     sized = 0 < ready.tokens_per_id <= ready.block_size <= _LARGEST_BLOCK
     try:
         parse_groups(ready.groups)
-    except UserError:
+        if hosted := ready.hosted:
+            # Raises unless the rules have each of its providers.
+            book = HostedSetup(hosted).book
+            return sized and bool([book.of(provider, None) for provider in hosted.providers])
+    except (UserError, ValidationError):
         return False
+    if ready.reported_only:
+        return sized
     limits = (ready.max_num_seqs, ready.max_num_batched_tokens, ready.step_ms, ready.block_bytes)
     if not all(limit is None or 0 < limit < math.inf for limit in limits):
         return False

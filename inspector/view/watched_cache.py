@@ -9,10 +9,12 @@ from msgspec.structs import replace
 from engine import events as ev
 from engine.cache.keys import blocks_for
 from engine.cache.spec import CacheSpec
-from inspector.analysis.finding import confirmed_by
+from inspector.analysis.observer import Observer
+from inspector.config.settings import Settings
 from inspector.diagnosis.attributor import MissAttributor
 from inspector.diagnosis.cause import Loss
 from inspector.diagnosis.diagnoser import NOT_COMPARED
+from inspector.diagnosis import ledger
 from inspector.diagnosis.memory import Memory
 from inspector.diagnosis.miss_report import Confirmed, MissReport
 from inspector.predict.blocks.deployment import Deployment
@@ -22,7 +24,7 @@ from inspector.view.cache import Annotation, CacheView
 from inspector.view.findings import Ranking, rank
 from inspector.view.prompts import PromptView
 from inspector.view.run_history import RunHistory
-from inspector.view.source import deployment_of
+from inspector.view.source import setup_of
 from inspector.view.timeline import Timeline
 
 # In place of a cause.
@@ -57,18 +59,19 @@ class CacheId(Struct, frozen=True):
 
 class WatchedCache:
     def __init__(
-        self, stats: StreamStats, cache_id: CacheId, encoder: Encoder, memory: Memory, *, decodes: bool
+        self, stats: StreamStats, cache_id: CacheId, encoder: Encoder, memory: Memory, settings: Settings, *, decodes: bool
     ) -> None:
         """`decodes` is whether the encoder's tokenizer is the one that the events' ids came from."""
-        self.stats = stats
-        self.id = cache_id
-        self.encoder = encoder
-        self.decodes = decodes
+        self.stats, self.id, self.plain_encoder, self.decodes = stats, cache_id, encoder, decodes
+        self._memory, self._settings = memory, settings
         # How far the clock of its events is ahead of ours.
         self.clock_offset = 0.0
+        self.start_over()
+
+    def start_over(self) -> None:
+        """Forgets all events."""
         self.attribution = EventAttribution(
-            lambda spec: MissAttributor(self.encoder, spec, memory),
-            lambda prompt: self.encoder.with_text(prompt) if self.decodes else prompt,
+            self._observer_for, lambda prompt: self.encoder.with_text(prompt) if self.decodes else prompt
         )
         self.timeline, self.run = Timeline(self._annotate), RunHistory()
         # Requests that a lesson made to miss. They show no cause, and are part of no finding.
@@ -78,6 +81,18 @@ class WatchedCache:
         # The causes that those findings confirm, and the requests with changed text that they covered.
         self.confirmed: Confirmed = {}
         self._judged: Collection[int] = ()
+
+    def _observer_for(self, info: ev.Ready | None) -> Observer:
+        self.setup = setup_of(info)
+        self._encoders: dict[Encoder, Encoder] = {}
+        return Observer(self.setup, self.encoder, self._memory)
+
+    @property
+    def encoder(self) -> Encoder:
+        """For its kind of cache. A recording brings its tokenizer, and so a new plain encoder, as it plays."""
+        if self.plain_encoder not in self._encoders:
+            self._encoders[self.plain_encoder] = self.setup.encoder(self.plain_encoder)
+        return self._encoders[self.plain_encoder]
 
     @property
     def title(self) -> str:
@@ -93,7 +108,8 @@ class WatchedCache:
             return self._id_text(token_ids)
         text = self.encoder.tokenizer.decode(token_ids)
         whole = text.strip("\ufffd")
-        return "⋯" * text.startswith("\ufffd") + whole + "⋯" * (text.endswith("\ufffd") and bool(whole))
+        start, end = "⋯" if text.startswith("\ufffd") else "", "⋯" if whole and text.endswith("\ufffd") else ""
+        return start + whole + end
 
     def block_text(self, token_ids: Sequence[int], position: int) -> str:
         """The text of one block of a prompt. A character that an edge cuts goes to the block where it ends."""
@@ -108,15 +124,15 @@ class WatchedCache:
 
     def ranking(self, view: CacheView) -> Callable[[], Ranking]:
         """Takes that moment's reports now, and returns the slow work on them, which can run on a thread."""
-        deployment = deployment_of(view.info) if view.info else Deployment(CacheSpec(1))
+        setup, encoder = setup_of(view.info), self.encoder
         reports = [_without_losses(one) if one.index in self.intended else one for one in view.reports()]
         is_live = view is self.timeline.live
 
         def work() -> Ranking:
-            ranking = rank(reports, self.encoder, deployment, None if is_live else self.confirmed)
-            if is_live:
+            ranking = rank(reports, setup, encoder, self._settings, {} if is_live else self.confirmed)
+            if view is self.timeline.live:
                 # The rows, the header and the findings then all tell of the same ones.
-                self.confirmed, self.latest = confirmed_by(ranking.findings), ranking
+                self.confirmed, self.latest = ranking.conclusion.confirmed, ranking
                 self._judged = {report.index for report in reports if report.diagnosis.losses}
             return ranking
 
@@ -131,7 +147,7 @@ class WatchedCache:
         return prompt.report.losses(self.confirmed) if prompt.report and prompt.id not in self.intended else []
 
     def blocks_text(self, prompt: PromptView) -> list[str]:
-        """The text of each of its blocks. A cache of slots has none, so there it is one text."""
+        """The text of each of its blocks. Where the cache has none, it is one text."""
         ids, live = prompt.token_ids, self.timeline.live
         if not live.source.blocks:
             return [self.span_text(ids, 0, len(ids))]
@@ -157,11 +173,11 @@ class WatchedCache:
         report, size = prompt.report, self.timeline.live.spec.block_size
         if report is None or prompt.id in self.intended or self.cause_name(prompt):
             return ""
-        if report.cached_tokens // size == report.prompt_tokens // size:
+        if report.cached_tokens // size == report.prompt_tokens // size or not self.setup.facts.unit:
             return ""
         if report.diagnosis is NOT_COMPARED:
             return NOT_CHECKED
-        if report.ledger.prompt_changed > report.ledger.first_seen:
+        if report.ledger[ledger.PROMPT_CHANGED] > report.ledger[ledger.FIRST_SEEN]:
             return "changed"
         return "last token" if report.diagnosis.shared_tokens == report.prompt_tokens else "new text"
 

@@ -1,92 +1,101 @@
 """The same traffic, replayed as it is and with some changes to its prompts or its cache."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from engine.cache.groups import FULL
 from engine.cache.keys import blocks_for
-from engine.cache.kinds import CacheKind
+from engine.cache.kinds import CACHE_KINDS, CacheKind
 from engine.cache.spec import CacheSpec
+from engine.defaults import DEFAULT_BLOCK_SIZE
 from engine.events import SlotRules
-from inspector.analysis.finding import Finding
-from inspector.analysis.fixes import FixEvaluator
-from inspector.diagnosis.miss_report import MissReport
+from inspector.analysis.replayer import Change, Replayer
 from inspector.predict.blocks.deployment import Deployment
-from inspector.predict.blocks.replay import Admitted, Finished, Totals, replay
-from inspector.predict.keys import KeyedRequest
-from inspector.prompts.encoder import Encoder
-from inspector.prompts.prices import Counts, Pricing
+from inspector.predict.protocol import CacheSetup
+from inspector.predict.replay import Totals
+from inspector.prompts.prices import Counts
+from inspector.runtime.wording import count
 
-_DEFAULT_BLOCK = 16
-
-
-class Side(Struct, frozen=True):
-    # By request. One that the cache would refuse is left out, and counts in the totals as computed.
-    counts: dict[int, Counts]
-    # Every request's part of the totals.
-    shares: dict[int, Totals]
-
-    def totals(self, requests: Iterable[int]) -> Totals:
-        own = [self.shares[request] for request in requests]
-        return Totals(*map(sum, zip(*map(astuple, own), strict=True))) if own else Totals(0, 0)
+_MOST_BLOCKS = 1 << 30
 
 
 class WhatIf(Struct, frozen=True):
-    before: Side
-    after: Side
+    # By request, its share of the totals. `after` lacks those that the cache would refuse.
+    before: dict[int, Totals]
+    after: dict[int, Totals]
+    # What each of those would then compute, and pay.
+    refused: dict[int, Totals]
+
+    def totals(self, requests: Iterable[int]) -> tuple[Totals, Totals]:
+        pairs = [(self.before[at], self.after.get(at) or self.refused[at]) for at in requests]
+        return Totals.sum(old for old, _ in pairs), Totals.sum(new for _, new in pairs)
 
 
-def with_kind(deployment: Deployment, kind: CacheKind) -> Deployment:
-    """The deployment with another kind of cache, which has room for as many tokens.
+def what_if(replayer: Replayer, change: Change) -> WhatIf | str:
+    """Returns both replays, or why there can be none."""
+    reports, size = replayer.history.reports, (change.setup or replayer.setup).facts.block_size
+    if any(not report.prompt.ids_in(size) for report in reports):
+        return "A hash trace cannot be cut finer than its own blocks, so this cache cannot be tried on it."
+    before, after = replayer.shares(Change()), replayer.shares(change)
+    if before is None or after is None:
+        return "The chat template refuses the fixed prompts."
+    refused = {
+        report.index: Totals(report.prompt_tokens, cost=replayer.pricing.cost(report.request, Counts(report.prompt_tokens)) if replayer.pricing else 0)
+        for report in reports
+        if report.index not in after
+    }
+    return WhatIf(before, after, refused)
 
-    llama-server gets its default slots and no RAM cache, as that is sized in bytes.
-    """
+
+class Setting(NamedTuple):
+    """One of a server's that can be tried."""
+
+    name: str
+    text: Callable[[Deployment], str]
+    # Takes the real server, the one on trial, and a direction.
+    step: Callable[[Deployment, Deployment, int], Deployment]
+
+
+def settings_of(setup: CacheSetup) -> list[Setting]:
+    """A provider's cache has none."""
+    size, kind = Setting("pool size", _size_text, _resized), Setting("cache kind", _kind_text, _next_kind)
+    return [size, kind] if isinstance(setup, Deployment) else []
+
+
+def _size_text(deployment: Deployment) -> str:
+    blocks = deployment.cache.num_blocks
+    return "unlimited" if blocks is None else count(blocks, deployment.facts.unit or "")
+
+
+def _kind_text(deployment: Deployment) -> str:
+    cache = deployment.cache
+    return f"{cache.kind.name} ({count(cache.slots.count, 'slot') if cache.slots else cache.kind.release})"
+
+
+def _resized(now: Deployment, tried: Deployment, by: int) -> Deployment:
+    """Twice as large, or half."""
+    blocks = tried.cache.num_blocks
+    return tried.with_blocks(blocks and (min(2 * blocks, _MOST_BLOCKS) if by > 0 else max(blocks // 2, 1)))
+
+
+def _next_kind(now: Deployment, tried: Deployment, by: int) -> Deployment:
+    kinds = list(CACHE_KINDS.values())
+    kind = kinds[(kinds.index(tried.cache.kind) + by) % len(kinds)]
+    # Unless it was resized, start from the real cache, so that cycling through the kinds loses no setting.
+    round_trip = _with_kind(_with_kind(now, tried.cache.kind), now.cache.kind)
+    is_resized = _with_kind(tried, now.cache.kind).cache.num_blocks != round_trip.cache.num_blocks
+    return _with_kind(tried if is_resized else now, kind)
+
+
+def _with_kind(deployment: Deployment, kind: CacheKind) -> Deployment:
+    """With room for as many tokens. llama-server gets its default slots and no RAM cache, as that is sized in bytes."""
     cache = deployment.cache
     if kind == cache.kind:
         return deployment
-    size = 1 if kind.has_slots else _DEFAULT_BLOCK if cache.slots else cache.block_size
+    size = 1 if kind.has_slots else DEFAULT_BLOCK_SIZE if cache.slots else cache.block_size
     tokens = cache.num_blocks and cache.num_blocks * cache.block_size // len(cache.groups)
     slots = replace(SlotRules(), ram_mib=0) if kind.has_slots else None
-    spec = CacheSpec(size, tokens and blocks_for(tokens, size), kind, (FULL,), slots=slots)
-    return replace(deployment, cache=spec)
-
-
-def what_if(
-    reports: Sequence[MissReport],
-    encoder: Encoder,
-    now: Deployment,
-    other: Deployment,
-    findings: Iterable[Finding],
-    pricing: Pricing,
-) -> WhatIf | str:
-    """Returns both replays, or why there can be none. The fixes of `findings` are applied. Safe on a thread."""
-    if any(not report.prompt.ids_in(other.cache.block_size) for report in reports):
-        return "A hash trace cannot be cut finer than its own blocks, so this cache cannot be tried on it."
-    fixes = tuple(fix for finding in findings for fix in finding.fixes)
-    before = FixEvaluator(reports, encoder, now.with_blocks(None)).keyed_requests
-    after = FixEvaluator(reports, encoder, other.with_blocks(None)).fixed_requests(fixes)
-    if after is None:
-        return "The chat template refuses the fixed prompts."
-    return WhatIf(_side(before, now, pricing), _side(after, other, pricing))
-
-
-def _side(keyed_requests: Sequence[KeyedRequest], deployment: Deployment, pricing: Pricing) -> Side:
-    fitting, counts, again = deployment.cache.fitting, dict[int, Counts](), dict[int, int]()
-    taken = (
-        replace(j, total_tokens=fitting(j.total_tokens))
-        for j in keyed_requests
-        if fitting(j.prompt.num_tokens) == j.prompt.num_tokens
-    )
-    for outcome in replay(taken, deployment, explained=False):
-        if isinstance(outcome, Admitted):
-            counts[outcome.keyed.prompt.index] = Counts(outcome.keyed.prompt.num_tokens, outcome.cached_tokens)
-        elif isinstance(outcome, Finished):
-            again[outcome.keyed.prompt.index] = outcome.recomputed_tokens
-    shares = {}
-    for prompt in (keyed.prompt for keyed in keyed_requests):
-        own = counts.get(prompt.index, Counts(prompt.num_tokens))
-        cost = pricing.cost(prompt.request, own)
-        shares[prompt.index] = Totals(own.prompt, own.read, again.get(prompt.index, 0), cost=cost)
-    return Side(counts, shares)
+    return replace(deployment, cache=CacheSpec(size, tokens and blocks_for(tokens, size), kind, (FULL,), slots=slots))

@@ -5,18 +5,17 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from inspector.predict.blocks.replay import totals
 from msgspec.structs import astuple, replace
 
 from engine.cache.spec import CacheSpec
 from inspector.analysis.run import predict
-from inspector.cli import replaying
 from inspector.config.server_choice import choose_server
 from inspector.config.settings import Settings
 from inspector.logs.log import Input, Log
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Request, Tokens
 from inspector.predict.blocks.deployment import Deployment
-from inspector.predict.blocks.replay import totals
 from inspector.predict.blocks.routing import ROUTERS
 from inspector.predict.keys import KeyMaker
 from inspector.prompts.encoder import Encoder, TextOptions

@@ -5,18 +5,18 @@ from itertools import accumulate
 
 from msgspec import Struct
 
+from engine.events import HostedCaches
 from engine.text.chat import Chat
 from inspector.lessons.lab import Lab
 from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.picture import Box, Chain, Look, Picture
 from inspector.lessons.texts import BEES, BREAD, COMETS, LIBRARY, QUESTIONS, TIDES
 from inspector.logs.request import Breakpoint, HostedFields, Provider, Request
-from inspector.predict.hosted.cache import replay
 from inspector.predict.hosted.call import HostedCall, call_of
-from inspector.predict.hosted.encoder import HostedEncoder
-from inspector.predict.hosted.prefixes import PrefixMaker
-from inspector.predict.hosted.rules import RuleBook
-from inspector.prompts.encoder import TextOptions
+from inspector.predict.hosted.setup import HostedSetup
+from inspector.predict.protocol import Admitted
+from inspector.predict.replay import replay
+from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.prompts.prices import Counts, Pricing
 from inspector.runtime.wording import dollars, span
 
@@ -30,7 +30,8 @@ lesson = Lesson(
     replays="Anthropic's caching rules",
 )
 _MODEL = "claude-sonnet-4-5"
-_RULES = RuleBook().of(Provider.ANTHROPIC, _MODEL)
+_SETUP = HostedSetup(HostedCaches((Provider.ANTHROPIC,), is_asked=True))
+_RULES = _SETUP.book.of(Provider.ANTHROPIC, _MODEL)
 # Longer than the least that this model caches.
 _HANDBOOK = " ".join([LIBRARY, TIDES, BREAD, BEES, COMETS] * 6)
 _OFTEN, _SELDOM = _RULES.lifetime / 5, _RULES.lifetime * 2
@@ -48,16 +49,19 @@ class _Bill(Struct, frozen=True):
         return sum(self.costs)
 
 
-def _bill(seconds_apart: float, *marks: Breakpoint) -> _Bill:
+def _bill(seconds_apart: float, *breakpoints: Breakpoint) -> _Bill:
     """Of one request for each question."""
-    encoder, pricing, calls = HostedEncoder(TextOptions()), Pricing(is_hosted=True), []
+    encoder, calls = _SETUP.encoder(Encoder(TextOptions())), []
     for number, question in enumerate(QUESTIONS):
         chat = Chat(({"role": "system", "content": _HANDBOOK}, {"role": "user", "content": question}))
-        request = Request(chat, index=number, model=_MODEL, time=number * seconds_apart, hosted=HostedFields(marks))
+        request = Request(
+            chat, index=number, model=_MODEL, time=number * seconds_apart, hosted=HostedFields(breakpoints)
+        )
         calls.append(call_of(encoder.encode(request), _RULES))
-    counts = [served.counts for served in replay(calls, PrefixMaker())]
-    costs = [pricing.cost(call.prompt.request, own, _RULES.factors) for call, own in zip(calls, counts, strict=True)]
-    return _Bill(calls, counts, costs)
+    pricing = Pricing(None, _SETUP.price_factors, is_hosted=True)
+    admitted = [outcome for outcome in replay(calls, _SETUP) if isinstance(outcome, Admitted)]
+    costs = [pricing.cost(one.keyed.prompt.request, one.counts) for one in admitted]
+    return _Bill(calls, [one.counts for one in admitted], costs)
 
 
 def _table(bills: dict[str, _Bill]) -> list[list[str]]:
@@ -88,7 +92,7 @@ def _chain(bill: _Bill, number: int) -> Chain:
             look, outcome = Look.UNCACHED, "at the plain price"
         words = call.blocks[at].text.split()
         shown = words[:_EXCERPT_WORDS] + ["⋯"] * (len(words) > _EXCERPT_WORDS)
-        boxes.append(Box(f"{name}, {size:,} tokens", shown, look, outcome, has_breakpoint=at in call.marks))
+        boxes.append(Box(f"{name}, {size:,} tokens", shown, look, outcome, has_breakpoint=at in call.breakpoints))
     when = f", {span(call.prompt.request.time or 0)} later" * bool(number)
     return Chain(f"Request {number + 1}{when}", dollars(bill.costs[number]), boxes)
 

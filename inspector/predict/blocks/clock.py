@@ -52,8 +52,6 @@ class LoggedClock(Generic[L]):
     def send(self, sequence: L) -> None:
         """In order of arrival."""
         request = sequence.request
-        if request.time is not None and self._due:
-            self.run_until(request.time)
         if request.time is None or request.duration is None:
             sequence.server.begin(sequence)
             self._finish(sequence)
@@ -61,8 +59,8 @@ class LoggedClock(Generic[L]):
             self.expect(sequence)
 
     def run_until(self, time: float) -> None:
-        while self.tick(time):
-            pass
+        while self._due and self._due[0][0] <= time:
+            self._tick()
 
     def expect(self, sequence: L) -> None:
         """The proxy calls this before it knows the end, and `expect_end` once it does."""
@@ -77,10 +75,8 @@ class LoggedClock(Generic[L]):
         self._begun.get(sequence.server, {}).pop(sequence, None)
         sequence.server.abort(sequence)
 
-    def tick(self, time: float) -> bool:
-        """Do the next thing, if it is due by that time. Returns whether it was."""
-        if not self._due or self._due[0][0] > time:
-            return False
+    def _tick(self) -> None:
+        """Begins or ends the request that is due first."""
         now, what, _, sequence = heapq.heappop(self._due)
         begun = self._begun.setdefault(sequence.server, {})
         for other in list(begun):
@@ -95,7 +91,7 @@ class LoggedClock(Generic[L]):
             # Whatever the times say, a request that quotes a reply was sent after that reply had ended.
             ended = [other for other in begun if _repeats_reply(sequence, other)]
         else:
-            ended = [sequence] * (sequence in begun)
+            ended = [sequence] if sequence in begun else []
         for other in ended:
             del begun[other]
             self._finish(other)
@@ -103,7 +99,6 @@ class LoggedClock(Generic[L]):
             begun[sequence] = None
             sequence.server.begin(sequence)
             self.expect_end(sequence)
-        return True
 
     def _finish(self, sequence: L) -> None:
         sequence.server.end(sequence, sequence.total_tokens)
@@ -132,7 +127,6 @@ class StepClock(Generic[L]):
     def send(self, sequence: L) -> None:
         """In order of arrival. One with no time arrives with the one before it."""
         if (time := sequence.request.time) is not None:
-            self.run_until(time)
             self._arrived = round(time * 1e6)
         scheduler = sequence.server.scheduler
         self._now[scheduler] = max(self._now.get(scheduler, self._arrived), self._arrived)
@@ -166,7 +160,3 @@ class StepClock(Generic[L]):
             if not scheduler.waiting or (not chunks and len(scheduler.waiting) == queued):
                 steps += scheduler.skip_idle_steps(most - steps)
         return steps
-
-
-def make_clock(on_finish: Callable[[L], None], step_ms: float | None) -> LoggedClock[L] | StepClock[L]:
-    return LoggedClock(on_finish) if step_ms is None else StepClock(on_finish, step_ms)

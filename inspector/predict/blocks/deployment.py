@@ -1,11 +1,22 @@
 """The servers that a log is replayed on."""
 
+from typing import Any
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.cache.spec import CacheSpec
 from engine.kv_shape import Precision
-from inspector.prompts.prices import Pricing
+from inspector.diagnosis.memory import Memory
+from inspector.logs import writer
+from inspector.logs.notes import Notes
+from inspector.logs.request import Request
+from inspector.predict.blocks.attributor import BlockAttributor
+from inspector.predict.blocks.predictor import BlockPredictor
+from inspector.predict.keys import KeyedRequest, KeyMaker
+from inspector.predict.protocol import CacheFacts, Dashboard, Emit, MakeKeys
+from inspector.prompts.encoder import Encoder
+from inspector.prompts.prices import USUAL_FACTORS, Rates
 
 
 class SmallestBlock(Struct, frozen=True):
@@ -27,8 +38,52 @@ class Deployment(Struct, frozen=True):
     # These two are known from a model's config.
     precision: Precision | None = None
     smallest_block: SmallestBlock | None = None
-    # Set where some of the log's models have a price.
-    pricing: Pricing | None = None
+
+    @property
+    def facts(self) -> CacheFacts:
+        cache = self.cache
+        return CacheFacts(
+            cache.kind.name,
+            "token" if cache.slots else "block",
+            cache.block_size,
+            self.replicas,
+            is_own_server=True,
+            # llama-server's settings are found by dozens of replays.
+            needs_all_text=cache.slots is not None,
+            compares_tokens=bool(cache.slots and cache.slots.reuse),
+            why_less="its cache may be smaller, of another kind, spread over replicas or shared with other traffic",
+            why_more="its cache may have been warm, or hold replies that the log lacks",
+            options="--slots and --cache-ram" if cache.slots else "--model, --block-size and --num-blocks",
+        )
+
+    def screened(self, request: Request) -> Request:
+        return request
+
+    def encoder(self, plain: Encoder) -> Encoder:
+        return plain
+
+    def key_maker(self) -> MakeKeys:
+        return KeyMaker(self).of
+
+    def refusal(self, num_tokens: int, longest: int = 0) -> str:
+        fits = self.cache.num_blocks is None or self.cache.fitting(num_tokens) == num_tokens
+        return "" if fits else self.cache.refusal(num_tokens, longest or num_tokens)
+
+    def fitted(self, keyed: KeyedRequest) -> KeyedRequest:
+        total = self.cache.fitting(keyed.total_tokens)
+        return keyed if total == keyed.total_tokens else replace(keyed, total_tokens=total)
+
+    def predictor(self, emit: Emit, memory: Memory | None = None, dashboard: Dashboard | None = None) -> BlockPredictor:
+        return BlockPredictor(self, emit, memory is not None, dashboard)
+
+    def attributor(self, memory: Memory, notes: Notes) -> BlockAttributor:
+        return BlockAttributor(self.cache, self.replicas, memory)
+
+    def record(self, request: Request) -> dict[str, Any]:
+        return writer.record(request)
+
+    def price_factors(self, request: Request) -> Rates:
+        return USUAL_FACTORS
 
     def with_cache(self, **changes: object) -> "Deployment":
         return replace(self, cache=replace(self.cache, **changes))
@@ -49,7 +104,6 @@ class Deployment(Struct, frozen=True):
         return self.with_slots(count=count, unified=False).with_blocks(context)
 
     def ideal(self) -> "Deployment":
-        """One cache that keeps every block, where only the prompts decide what hits."""
         cache = self.cache
         has_limit = cache.num_blocks or cache.is_hybrid or cache.slots or self.replicas > 1 or self.step_ms
         return Deployment(CacheSpec(cache.block_size)) if has_limit else self

@@ -11,13 +11,13 @@ from inspector.logs.formats.marks import address, is_system
 from inspector.logs.request import Breakpoint
 
 
-class Section(IntEnum):
+class PromptPart(IntEnum):
     TOOLS = 0
     SYSTEM = 1
     MESSAGES = 2
 
 
-class Kind(Enum):
+class BlockKind(Enum):
     TOOL = auto()
     TEXT = auto()
     THINKING = auto()
@@ -25,10 +25,10 @@ class Kind(Enum):
     RESULT = auto()
 
 
-class Block(NamedTuple):
+class ContentBlock(NamedTuple):
     text: str
-    kind: Kind
-    section: Section
+    kind: BlockKind
+    section: PromptPart
     role: str = ""
     # Its message, from 0. A tool has none, and its number stands in `part`.
     message: int | None = None
@@ -39,21 +39,21 @@ class Block(NamedTuple):
     @property
     def opening(self) -> str:
         """What tells it from a block of another sort with the same text."""
-        return f"\n[{self.role if self.kind is Kind.TEXT else self.kind.name.lower()}] "
+        return f"\n[{self.role if self.kind is BlockKind.TEXT else self.kind.name.lower()}] "
 
     @property
     def where(self) -> str:
         if self.message is None:
             return f"tools[{self.part}]"
-        return "system" if self.section is Section.SYSTEM else f"{self.role} {self.kind.name.lower()}"
+        return "system" if self.section is PromptPart.SYSTEM else f"{self.role} {self.kind.name.lower()}"
 
 
-def blocks_of(chat: Chat) -> list[Block]:
+def blocks_of(chat: Chat) -> list[ContentBlock]:
     blocks = [
-        Block(
+        ContentBlock(
             json.dumps(tool["function"], ensure_ascii=False),
-            Kind.TOOL,
-            Section.TOOLS,
+            BlockKind.TOOL,
+            PromptPart.TOOLS,
             part=at,
             is_last=at == len(chat.tools) - 1,
         )
@@ -61,47 +61,52 @@ def blocks_of(chat: Chat) -> list[Block]:
         # Until a search finds it, a deferred tool is no part of the prompt.
         if not tool["function"].get("defer_loading")
     ]
-    section = Section.SYSTEM
+    section = PromptPart.SYSTEM
     for at, message in enumerate(chat.messages):
-        section = section if is_system(message) else Section.MESSAGES
-        if own := [
-            Block(text, kind, section, str(message.get("role")), at, part, call)
+        section = section if is_system(message) else PromptPart.MESSAGES
+        if pieces := [
+            ContentBlock(text, kind, section, str(message.get("role")), at, part, call)
             for text, kind, part, call in _pieces(message)
         ]:
-            blocks += [*own[:-1], own[-1]._replace(is_last=True)]
+            blocks += [*pieces[:-1], pieces[-1]._replace(is_last=True)]
     return blocks
 
 
-def _pieces(message: Message) -> Iterator[tuple[str, Kind, int | None, int | None]]:
+def _pieces(message: Message) -> Iterator[tuple[str, BlockKind, int | None, int | None]]:
     content = message.get("content") or ""
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
-        yield str(reasoning), Kind.THINKING, None, None
+        yield str(reasoning), BlockKind.THINKING, None, None
     if message.get("role") == "tool":
-        yield f"{message.get('tool_call_id', '')} {content_text(content)}", Kind.RESULT, None, None
+        yield f"{message.get('tool_call_id', '')} {content_text(content)}", BlockKind.RESULT, None, None
         return
     texts = [content] if isinstance(content, str) else (part["text"] for part in content)
-    yield from ((text, Kind.TEXT, at, None) for at, text in enumerate(texts) if text)
+    yield from ((text, BlockKind.TEXT, at, None) for at, text in enumerate(texts) if text)
     for at, call in enumerate(message.get("tool_calls") or ()):
-        yield f"{call.get('id', '')} {call['function']['name']} {arguments_of(call['function'])}", Kind.CALL, None, at
+        yield (
+            f"{call.get('id', '')} {call['function']['name']} {arguments_of(call['function'])}",
+            BlockKind.CALL,
+            None,
+            at,
+        )
 
 
-def block_at(mark: Breakpoint, chat: Chat, blocks: Sequence[Block]) -> int | None:
-    """The block that a mark is on. If a fix removed its part, the last block of its message, or of one before."""
-    if mark.message is None:
-        own = [at for at, block in enumerate(blocks) if block.message is None]
+def block_at(point: Breakpoint, chat: Chat, blocks: Sequence[ContentBlock]) -> int | None:
+    """The block that a breakpoint is on. If a fix removed its part, the last block of its message, or of one before."""
+    if point.message is None:
+        candidates = [at for at, block in enumerate(blocks) if block.message is None]
     else:
-        number = mark.message + len(chat.messages) * (mark.message < 0)
-        section = Section.SYSTEM if mark.message >= 0 else Section.MESSAGES
+        number = point.message if point.message >= 0 else point.message + len(chat.messages)
+        section = PromptPart.SYSTEM if point.message >= 0 else PromptPart.MESSAGES
         before = [
             at for at, b in enumerate(blocks) if b.message is not None and b.message <= number and b.section <= section
         ]
-        own = [at for at in before if blocks[at].message == blocks[before[-1]].message]
-    own = [at for at in own if blocks[at].kind is not Kind.THINKING]
-    is_inner = mark.part is not None or mark.call is not None
-    exact = (at for at in own if is_inner and (blocks[at].part, blocks[at].call) == (mark.part, mark.call))
-    return next(exact, own[-1] if own else None)
+        candidates = [at for at in before if blocks[at].message == blocks[before[-1]].message]
+    candidates = [at for at in candidates if blocks[at].kind is not BlockKind.THINKING]
+    is_inner = point.part is not None or point.call is not None
+    exact = (at for at in candidates if is_inner and (blocks[at].part, blocks[at].call) == (point.part, point.call))
+    return next(exact, candidates[-1] if candidates else None)
 
 
-def mark_on(block: Block, chat: Chat, ttl: str | None) -> Breakpoint:
+def breakpoint_on(block: ContentBlock, chat: Chat, ttl: str | None) -> Breakpoint:
     message = None if block.message is None else address(chat, block.message)
     return Breakpoint(message, ttl=ttl) if block.is_last else Breakpoint(message, block.part, block.call, ttl)

@@ -8,12 +8,20 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
+from functools import cache
+from itertools import accumulate
 
-from msgspec import Struct
+from cachebox import LRUCache
+from msgspec.structs import replace
 
+from engine import events as ev
+from inspector.diagnosis.memory import Memory
 from inspector.predict.hosted.call import HostedCall
-from inspector.predict.hosted.prefixes import Prefixes, PrefixMaker, looked_up
+from inspector.predict.hosted.prefixes import Prefixes, looked_up, prefixes_of
 from inspector.predict.hosted.rules import Writes
+from inspector.predict.in_order import InOrderPredictor
+from inspector.predict.keys import KeyedRequest
+from inspector.predict.protocol import Emit
 from inspector.prompts.prices import Counts
 
 # Our estimate of a size is within this share of the provider's count. A count that is further off is of something else.
@@ -33,15 +41,6 @@ class Limit(Flag):
 ALL_LIMITS = ~Limit(0)
 
 
-class Served(Struct, frozen=True):
-    counts: Counts
-    # Whether an earlier call's usage gave the size of its read.
-    is_exact: bool
-    # The last block that it read whole, and for how long that entry had lain unused.
-    last_read: int = -1
-    idle: float | None = None
-
-
 @dataclass(slots=True)
 class _Entry:
     size: int
@@ -53,43 +52,53 @@ class _Entry:
     used: float | None
 
 
-def replay(calls: Iterable[HostedCall], maker: PrefixMaker, limits: Limit = ALL_LIMITS) -> list[Served]:
-    return list(map(_Cache(maker, limits).serve, calls))
+class HostedPredictor(InOrderPredictor):
+    def __init__(
+        self, emit: Emit, prepare: Callable[[KeyedRequest], HostedCall], limits: Limit, memory: Memory | None
+    ) -> None:
+        """With an attributor's `memory`, more caches run in step with the real one, each with one more limit lifted."""
+        super().__init__(emit)
+        self._prepare = prepare
+        steps = accumulate(Limit if memory else (), lambda left, limit: left & ~limit, initial=limits)
+        self._caches = [_Cache(left, memory.entries if memory else 0) for left in steps]
 
+    def serve(self, keyed: KeyedRequest) -> tuple[Counts, ev.CallServed]:
+        call = self._prepare(keyed)
+        prefixes = cache(lambda with_settings: prefixes_of(call, with_settings=with_settings))
+        served = [one.serve(call, prefixes(Limit.SETTINGS in one.limits)) for one in self._caches]
+        (counts, result), *lifted = served
+        if not lifted:
+            return counts, result
+        return counts, replace(
+            result,
+            lifted_reads=tuple(other.read for other, _ in lifted),
+            last_matched=lifted[-1][1].last_read,
+            breakpoints=tuple((at, call.rules.long_ttl if long else None) for at, long in call.breakpoints.items()),
+            # The second of them is the first in which nothing expires.
+            idle_seconds=lifted[1][1].idle_seconds,
+        )
 
-def replays_with_limits_lifted(calls: Sequence[HostedCall], maker: PrefixMaker) -> list[list[Served]]:
-    """The first replay has all limits, and each later one lifts one more. If it never applied, the run is reused."""
-    cache, limits = _Cache(maker, ALL_LIMITS), ALL_LIMITS
-    runs = [list(map(cache.serve, calls))]
-    for limit in Limit:
-        limits &= ~limit
-        if limit in cache.applied:
-            cache = _Cache(maker, limits)
-            runs.append(list(map(cache.serve, calls)))
-        else:
-            runs.append(runs[-1])
-    return runs
+    def would_hit(self, keyed: KeyedRequest) -> int:
+        call = self._prepare(keyed)
+        _, entry = self._caches[0].longest(call, prefixes_of(call, with_settings=True))
+        return entry.size // call.rules.step * call.rules.step if entry else 0
 
 
 class _Cache:
-    def __init__(self, maker: PrefixMaker, limits: Limit) -> None:
-        self._maker, self._limits = maker, limits
+    def __init__(self, limits: Limit, most_entries: int) -> None:
+        """Beyond `most_entries`, those used longest ago are dropped. 0 is no limit."""
+        self.limits = limits
         self._waits, self._expires = Limit.NOT_READY in limits, Limit.LIFETIME in limits
-        # The limits that may have cost a call something.
-        self.applied = Limit(0)
-        self._entries: dict[int, _Entry] = {}
-        self._seen: set[int] = set()
+        self._entries: LRUCache[int, _Entry] = LRUCache(most_entries)
+        self._seen: LRUCache[int, None] = LRUCache(most_entries)
         # By model: the provider's tokens and ours, over the calls so far that have usage.
         self._counted: dict[str, tuple[int, int]] = {}
 
-    def serve(self, call: HostedCall) -> Served:
+    def serve(self, call: HostedCall, prefixes: Prefixes) -> tuple[Counts, ev.CallServed]:
         rules, now = call.rules, call.prompt.request.time
-        prefixes = self._maker.of(call, with_settings=Limit.SETTINGS in self._limits)
-        if call.settings or len(prefixes.place_of) < len(call.blocks):
-            self.applied |= Limit.SETTINGS
-        place, entry = self._longest(call, prefixes)
+        place, entry = self.longest(call, prefixes)
         read = entry.size // rules.step * rules.step if entry else 0
-        is_exact = not entry or entry.is_exact or not rules.takes_marks
+        is_exact = not entry or entry.is_exact or not rules.takes_breakpoints
         idle = now - entry.used if entry and now is not None and entry.used is not None else None
         # The read is settled. From here on this call's usage may be used, for the sake of later ones.
         if entry:
@@ -101,26 +110,28 @@ class _Cache:
         paid = max([read, *(size for size, _ in written)]) - read
         paid_long = max([read, *(size for size, is_long in written if is_long)]) - read
         last_read = max((block for block, at in prefixes.place_of.items() if at <= place), default=-1)
-        return Served(Counts(max(prompt, read + paid), read, paid, paid_long), is_exact, last_read, idle)
+        counts = Counts(max(prompt, read + paid), read, paid, paid_long)
+        return counts, ev.CallServed(
+            counts.prompt, paid, paid_long, last_read=last_read, idle_seconds=idle, is_exact=is_exact
+        )
 
-    def _longest(self, call: HostedCall, prefixes: Prefixes) -> tuple[int, _Entry | None]:
+    def longest(self, call: HostedCall, prefixes: Prefixes) -> tuple[int, _Entry | None]:
         places: Iterable[int] = range(len(prefixes.keys) - 1, -1, -1)
-        if call.rules.takes_marks:
-            blocks = looked_up(call, has_lookback=Limit.LOOKBACK in self._limits)
-            self.applied |= Limit.LOOKBACK if len(blocks) <= max(call.marks, default=-1) else Limit(0)
+        if call.rules.takes_breakpoints:
+            blocks = looked_up(call, has_lookback=Limit.LOOKBACK in self.limits)
             places = sorted((prefixes.place_of[block] for block in blocks if block in prefixes.place_of), reverse=True)
         now = call.prompt.request.time
         for place in places:
-            if entry := self._live(prefixes.keys[place], now):
-                if not self._waits or now is None or now >= entry.ready or entry.written_by in prefixes.answered:
-                    return place, entry
-                self.applied |= Limit.NOT_READY
+            entry = self._live(prefixes.keys[place], now)
+            if entry and (
+                not self._waits or now is None or now >= entry.ready or entry.written_by in prefixes.answered
+            ):
+                return place, entry
         return -1, None
 
     def _live(self, key: int, now: float | None) -> _Entry | None:
         entry = self._entries.get(key)
         if entry and self._expires and now is not None and entry.used is not None and now - entry.used > entry.lifetime:
-            self.applied |= Limit.LIFETIME
             return None
         return entry
 
@@ -131,7 +142,7 @@ class _Cache:
         request, ours = call.prompt.request, prefixes.ends[-1]
         theirs_so_far, ours_so_far = self._counted.get(call.prompt.model, (0, 0))
         # The usage of a call in which a server tool ran adds up several passes.
-        if prompt := (request.reported_prompt_tokens or 0) * (not call.fields.ran_server_tools):
+        if (prompt := request.reported_prompt_tokens) and not call.fields.ran_server_tools:
             self._counted[call.prompt.model] = theirs_so_far + prompt, ours_so_far + ours - call.padding
             reported = [(end, size + call.padding) for end, size in _reported(call, prefixes)]
             prompt += call.padding
@@ -157,67 +168,68 @@ class _Cache:
     def _write(
         self, call: HostedCall, prefixes: Prefixes, size_at: Callable[[int], tuple[int, bool]]
     ) -> list[tuple[int, bool]]:
-        """Writes or renews its entries. Returns each cached mark's size, and whether it has the longer lifetime."""
+        """Writes or renews its entries. Returns each cached breakpoint's size, and whether it lives long."""
         rules, request, now = call.rules, call.prompt.request, call.prompt.request.time
         wait = request.ttft if request.ttft is not None else min(rules.first_token, request.duration or math.inf)
         ready = -math.inf if now is None else now + wait
-        minimum = rules.minimum if Limit.MINIMUM in self._limits else 1
+        minimum = rules.minimum if Limit.MINIMUM in self.limits else 1
         # If the provider cached nothing, an estimate just above the minimum was really below it.
         cached_nothing = (request.reported_cached_tokens, request.reported_written_tokens) == (0, 0)
-        if cached_nothing and rules.takes_marks and minimum > 1:
+        if cached_nothing and rules.takes_breakpoints and minimum > 1:
             minimum = round(minimum * (1 + _NEAR))
-        cached, takes_marks, places = [], rules.takes_marks, self._written_places(call, prefixes)
-        if not takes_marks:
+        cached, takes_breakpoints, places = [], rules.takes_breakpoints, self._written_places(call, prefixes)
+        if not takes_breakpoints:
             places = places[bisect_left(places, rules.minimum, key=lambda place: size_at(place[0])[0]) :]
         for place, is_long in places:
             lifetime = rules.long_lifetime if is_long else rules.lifetime
             if entry := self._live(prefixes.keys[place], now):
                 entry.used, entry.ready, entry.lifetime = now, min(entry.ready, ready), max(entry.lifetime, lifetime)
-            if not entry or (not entry.is_exact and (takes_marks or place == len(prefixes.keys) - 1)):
+            if not entry or (not entry.is_exact and (takes_breakpoints or place == len(prefixes.keys) - 1)):
                 size, is_exact = size_at(place)
                 if entry and is_exact:
                     entry.size, entry.is_exact = size, True
-                elif not entry and (size >= minimum or (is_exact and takes_marks)):
+                elif not entry and (size >= minimum or (is_exact and takes_breakpoints)):
                     entry = _Entry(size, is_exact, ready, prefixes.keys[-1], lifetime, now)
                     self._entries[prefixes.keys[place]] = entry
-                elif not entry:
-                    self.applied |= Limit.MINIMUM
-            cached += [(entry.size, is_long)] if entry and takes_marks else []
+            if entry and takes_breakpoints:
+                cached.append((entry.size, is_long))
         return cached
 
     def _written_places(self, call: HostedCall, prefixes: Prefixes) -> Sequence[tuple[int, bool]]:
         keys = prefixes.keys
-        if call.rules.takes_marks:
-            marked = [(prefixes.place_of[block], is_long) for block, is_long in call.marks.items()]
+        if call.rules.takes_breakpoints:
+            marked = [(prefixes.place_of[block], is_long) for block, is_long in call.breakpoints.items()]
             return marked[-call.rules.most_marks :]
         if call.rules.writes is Writes.EVERYWHERE:
             return [(place, call.asks_for_long) for place in range(len(keys))]
         shared = bisect_left(keys, True, key=lambda key: key not in self._seen)
-        self._seen.update(keys[shared:])
+        self._seen.update(dict.fromkeys(keys))
         return [(place, False) for place in (shared - 1, len(keys) - 1) if place >= 0]
 
 
 def _reported(call: HostedCall, prefixes: Prefixes) -> list[tuple[int, int]]:
     """The sizes that its usage gives, each with its end in our tokens."""
     request = call.prompt.request
-    if not call.rules.takes_marks:
+    if not call.rules.takes_breakpoints:
         return [(prefixes.ends[-1], request.reported_prompt_tokens or 0)]
     read, written, long = (
         request.reported_cached_tokens or 0,
         request.reported_written_tokens,
         request.reported_long_tokens,
     )
-    if written is None or not (call.marks and read + written):
+    if written is None or not (call.breakpoints and read + written):
         return []
-    long_marks = [block for block, is_long in call.marks.items() if is_long]
-    sizes = {max(long_marks): read + long} if long and long_marks else {}
-    sizes[max(call.marks)] = read + written
+    long_points = [block for block, is_long in call.breakpoints.items() if is_long]
+    sizes = {max(long_points): read + long} if long and long_points else {}
+    sizes[max(call.breakpoints)] = read + written
     return [(prefixes.ends[prefixes.place_of[block]], size) for block, size in sorted(sizes.items(), reverse=True)]
 
 
 def _correct_size(entry: _Entry, call: HostedCall) -> None:
     """An entry's size is also reported when a call reads it."""
-    read = (call.prompt.request.reported_cached_tokens or 0) * (not call.fields.ran_server_tools and not call.padding)
-    is_news = call.rules.takes_marks or not read <= entry.size < read + call.rules.step
+    read = call.prompt.request.reported_cached_tokens
+    if not read or call.fields.ran_server_tools or call.padding:
+        return
+    is_news = call.rules.takes_breakpoints or not read <= entry.size < read + call.rules.step
     if is_news and not entry.is_exact and abs(read - entry.size) <= _NEAR * read:
-        entry.size, entry.is_exact = read, call.rules.takes_marks
+        entry.size, entry.is_exact = read, call.rules.takes_breakpoints

@@ -3,29 +3,27 @@
 import json
 from collections.abc import Callable, Mapping
 
-from msgspec import Struct
-
 from engine.text.chat import Chat
 from inspector.logs.fields import at_path
 from inspector.logs.formats.marks import MARK
 from inspector.logs.request import HostedFields
-from inspector.predict.hosted.blocks import Block, Kind, block_at, blocks_of
+from inspector.predict.hosted.blocks import BlockKind, ContentBlock, block_at, blocks_of
 from inspector.predict.hosted.rules import Rules, Setting, Writes
+from inspector.predict.keys import KeyedRequest
 from inspector.prompts.tokenized import TokenizedRequest
 
 NO_FIELDS = HostedFields()
 
 
-class HostedCall(Struct, frozen=True):
-    # Its parts are the ids of these blocks.
-    prompt: TokenizedRequest
-    blocks: list[Block]
+class HostedCall(KeyedRequest, frozen=True, kw_only=True):
+    # The prompt's parts are the ids of these blocks.
+    blocks: list[ContentBlock]
     rules: Rules
     # The blocks that it writes at, each with whether for the longer lifetime.
-    marks: dict[int, bool]
+    breakpoints: dict[int, bool]
     # Those that differ from the provider's default.
     settings: Mapping[Setting, str]
-    # For a cache that takes no marks.
+    # For a cache that takes no breakpoints.
     asks_for_long: bool = False
     # Whether the provider chose its last breakpoint.
     is_implicit: bool = False
@@ -44,24 +42,32 @@ def call_of(prompt: TokenizedRequest, rules: Rules) -> HostedCall:
     asked = at_path(given, "prompt_cache_options.ttl") or given.get("prompt_cache_retention") if given else None
     is_long = asked == rules.long_ttl if asked else rules.long_by_default
     places = [
-        (block_at(mark, chat, blocks), mark.ttl == rules.long_ttl if mark.ttl else is_long)
-        for mark in fields.breakpoints
+        (block_at(point, chat, blocks), point.ttl == rules.long_ttl if point.ttl else is_long)
+        for point in fields.breakpoints
     ]
     is_implicit = rules.writes is Writes.AT_MARKS_OR_END and at_path(given, "prompt_cache_options.mode") != "explicit"
     if is_implicit:
         places.append((_last(blocks, lambda block: block.role != "assistant"), is_long))
     elif rules.writes is Writes.AT_MARKS and MARK in given:
         is_long = at_path(given[MARK], "ttl") == rules.long_ttl
-        places.append((_last(blocks, lambda block: block.kind is not Kind.THINKING), is_long))
-    marks = dict(sorted((at, long) for at, long in places if at is not None)) if rules.takes_marks else {}
-    return HostedCall(prompt, blocks, rules, marks, _settings(fields, blocks, rules), is_long, is_implicit)
+        places.append((_last(blocks, lambda block: block.kind is not BlockKind.THINKING), is_long))
+    breakpoints = dict(sorted((at, long) for at, long in places if at is not None)) if rules.takes_breakpoints else {}
+    return HostedCall(
+        prompt,
+        blocks=blocks,
+        rules=rules,
+        breakpoints=breakpoints,
+        settings=_settings(fields, blocks, rules),
+        asks_for_long=is_long,
+        is_implicit=is_implicit,
+    )
 
 
-def _last(blocks: list[Block], fits: Callable[[Block], bool]) -> int | None:
+def _last(blocks: list[ContentBlock], fits: Callable[[ContentBlock], bool]) -> int | None:
     return next((at for at in reversed(range(len(blocks))) if fits(blocks[at])), None)
 
 
-def _settings(fields: HostedFields, blocks: list[Block], rules: Rules) -> dict[Setting, str]:
+def _settings(fields: HostedFields, blocks: list[ContentBlock], rules: Rules) -> dict[Setting, str]:
     given = fields.parameters
     values: dict[Setting, object] = {
         "images": any(block.text.startswith("<image ") for block in blocks),

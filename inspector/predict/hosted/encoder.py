@@ -6,56 +6,74 @@ The providers' tokenizers are not public. Ours tells where prompts part and how 
 import re
 from array import array
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from functools import cached_property
+from typing import TYPE_CHECKING
 
+from cachebox import LRUCache
+from more_itertools import chunked
 from msgspec.structs import replace
 
 from engine.errors import RequestError
 from engine.text.chat import Chat, checked_text
 from inspector.logs.formats.content import text_part
 from inspector.logs.request import Reply, Request, Skipped, Text
-from inspector.predict.hosted.blocks import Block, blocks_of
-from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.predict.hosted.blocks import ContentBlock, blocks_of
+from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 
+if TYPE_CHECKING:
+    from engine.text.tokenizer import Tokenizer
+
 _BATCH = 64
+# The ids of this many characters of the latest blocks are kept, so that a history is not tokenized again each turn.
+_KNOWN_CHARS = 64 << 20
 _SERVER_CALL = re.compile(r'"type": "\w+_(tool_use|call)"')
 
 
-def as_hosted(request: Request) -> Request:
+def _as_hosted(request: Request) -> Request:
     """With its system prompt in the blocks that it was sent in. Replies are left out, as they are not cached."""
-    prompt = request.prompt
+    prompt, fields = request.prompt, request.hosted
     if isinstance(prompt, Text):
         prompt = Chat(({"role": "user", "content": prompt.text},))
-    elif isinstance(prompt, Chat) and request.hosted and len(parts := request.hosted.system_parts) > 1:
-        system = {**prompt.messages[0], "content": list(map(text_part, parts))}
-        prompt = replace(prompt, messages=(system, *prompt.messages[1:]))
-    if request.hosted and request.hosted.server_tools:
+    elif isinstance(prompt, Chat) and fields and len(fields.system_parts) > 1:
+        system = {**prompt.messages[0], "content": list(map(text_part, fields.system_parts))}
+        prompt, fields = replace(prompt, messages=(system, *prompt.messages[1:])), replace(fields, system_parts=())
+    if fields and fields.server_tools and fields.ran_server_tools is None:
         # A reply keeps the provider's own blocks as their JSON.
         ran = not isinstance(request.output, Reply) or _SERVER_CALL.search(repr(request.output.message))
-        request = replace(request, hosted=replace(request.hosted, ran_server_tools=bool(ran)))
-    return replace(request, prompt=prompt, output=None, server_ids=None, with_header=None, messages_api=None)
+        fields = replace(fields, ran_server_tools=bool(ran))
+    unused = dict.fromkeys(("output", "server_ids", "with_header", "messages_api"))
+    return replace(request, prompt=prompt, hosted=fields, **unused)
 
 
 class HostedEncoder(Encoder):
     """A prompt's `parts` are its blocks."""
 
-    def __init__(self, options: TextOptions) -> None:
-        super().__init__(options)
-        self._ids: dict[tuple[str, str], array[int]] = {}
+    runs_on_workers = False
+
+    def __init__(self, plain: Encoder) -> None:
+        super().__init__(plain.options)
+        self._plain = plain
+        self._ids: LRUCache[tuple[str, str], array[int]] = LRUCache(
+            _KNOWN_CHARS, getsizeof=lambda key, _: min(len(key[1]) + 200, _KNOWN_CHARS)
+        )
+
+    @cached_property
+    def tokenizer(self) -> "Tokenizer":
+        return self._plain.tokenizer
 
     def encode_all(self, requests: Iterable[Request]) -> Iterator[TokenizedRequest | Skipped]:
-        pending = iter(requests)
-        while batch := list(islice(pending, _BATCH)):
+        for batch in chunked(map(_as_hosted, requests), _BATCH):
             every = list(map(self._keys, batch))
-            new = list({key: None for keys in every if isinstance(keys, list) for key in keys if key not in self._ids})
-            for key, parts in zip(new, self._tokenized(list(map("".join, new))), strict=True):
-                self._ids[key] = array("I", b"".join(parts))
+            ids = {key: self._ids.get(key) for keys in every if isinstance(keys, list) for key in keys}
+            new = [key for key, known in ids.items() if known is None]
+            for key, pieces in zip(new, self._tokenized(list(map("".join, new))), strict=True):
+                ids[key] = self._ids[key] = array("I", b"".join(pieces))
             for request, keys in zip(batch, every, strict=True):
                 if isinstance(keys, Skipped):
                     yield keys
                     continue
-                parts = tuple(map(self._ids.__getitem__, keys))
+                parts = tuple(filter(None, map(ids.__getitem__, keys)))
                 yield TokenizedRequest(request, parts, sum(map(len, parts)), array("I"), request.model or "")
 
     @staticmethod
@@ -63,7 +81,7 @@ class HostedEncoder(Encoder):
         try:
             if not isinstance(request.prompt, Chat):
                 raise RequestError("A hosted API takes text, and this prompt is token ids or hashes.")
-            blocks: list[Block] = blocks_of(request.prompt)
+            blocks: list[ContentBlock] = blocks_of(request.prompt)
             if not blocks:
                 raise RequestError("The prompt has no text.")
             return [(checked_text(block.opening), checked_text(block.text)) for block in blocks]

@@ -12,7 +12,7 @@ from inspector.logs.fields import mapping
 from inspector.logs.formats.content import text_part
 from inspector.logs.formats.marks import MARK
 from inspector.logs.request import Request
-from inspector.predict.hosted.blocks import Block, Kind, Section, blocks_of, mark_on
+from inspector.predict.hosted.blocks import BlockKind, ContentBlock, PromptPart, blocks_of, breakpoint_on
 from inspector.predict.hosted.call import NO_FIELDS
 from inspector.predict.hosted.rules import Rules, Writes
 
@@ -23,7 +23,7 @@ _CONTINUED = 0.2
 _WITH_TTL = (MARK, "prompt_cache_options")
 
 
-def with_marks_placed(
+def with_breakpoints_placed(
     requests: Sequence[Request], rules_of: Callable[[Request], Rules], *, long: bool
 ) -> list[Request]:
     """These are the requests of one application."""
@@ -32,7 +32,7 @@ def with_marks_placed(
     paths = [_keys(request, blocks) for request, blocks in zip(requests, every, strict=True)]
     times = Counter(key for path in paths for key in path)
     ends = {path[-1] for path in paths}
-    marks_last = sum(times[path[-1]] > 1 for path in paths) >= _CONTINUED * len(paths)
+    marks_the_end = sum(times[path[-1]] > 1 for path in paths) >= _CONTINUED * len(paths)
     placed = []
     for request, chat, blocks, path in zip(requests, chats, every, paths, strict=True):
         rules, sizes = rules_of(request), list(accumulate(len(block.text) for block in blocks))
@@ -41,15 +41,16 @@ def with_marks_placed(
         forks = [at for at in shared if path[at] not in ends and times[path[at]] > times[path[at + 1]]]
         earlier_ends = [at for at in shared if path[at] in ends and at < len(path) - 1]
         # Most useful first: this turn's end, the last turn's, the best fork and the last, and the fixed opening's end.
-        wanted = [len(path) - 1] * marks_last + earlier_ends[-1:]
+        wanted = [len(path) - 1, *earlier_ends[-1:]] if marks_the_end else earlier_ends[-1:]
         wanted += [max(forks, key=lambda at: times[path[at]] * sizes[at]), forks[-1]] if forks else []
-        wanted += [at for at in shared if blocks[at].section is not Section.MESSAGES][-1:]
+        wanted += [at for at in shared if blocks[at].section is not PromptPart.MESSAGES][-1:]
         chosen = list(dict.fromkeys(at for one in wanted if (at := _markable(blocks, one, rules)) is not None))
-        marks = tuple(
-            mark_on(blocks[at], chat, rules.long_ttl if long else None) for at in sorted(chosen[: rules.most_marks])
+        breakpoints = tuple(
+            breakpoint_on(blocks[at], chat, rules.long_ttl if long else None)
+            for at in sorted(chosen[: rules.most_marks])
         )
-        fields = without_marks(request, rules).hosted or NO_FIELDS
-        placed.append(replace(request, prompt=chat, hosted=replace(fields, breakpoints=marks)))
+        fields = without_breakpoints(request, rules).hosted or NO_FIELDS
+        placed.append(replace(request, prompt=chat, hosted=replace(fields, breakpoints=breakpoints)))
     return placed
 
 
@@ -58,12 +59,12 @@ def with_long_lifetime(request: Request, rules: Rules) -> Request:
     given = dict(fields.parameters)
     if rules.writes is Writes.AT_MARKS_OR_END:
         given["prompt_cache_options"] = {**mapping(given.get("prompt_cache_options")), "ttl": rules.long_ttl}
-    elif not rules.takes_marks:
+    elif not rules.takes_breakpoints:
         given["prompt_cache_retention"] = rules.long_ttl
     elif MARK in given:
         given[MARK] = {"type": "ephemeral", "ttl": rules.long_ttl}
-    marks = tuple(replace(mark, ttl=rules.long_ttl) for mark in fields.breakpoints)
-    return replace(request, hosted=replace(fields, breakpoints=marks, parameters=given))
+    breakpoints = tuple(replace(point, ttl=rules.long_ttl) for point in fields.breakpoints)
+    return replace(request, hosted=replace(fields, breakpoints=breakpoints, parameters=given))
 
 
 def with_short_lifetime(request: Request) -> Request:
@@ -72,11 +73,11 @@ def with_short_lifetime(request: Request) -> Request:
         key: {name: inner for name, inner in mapping(value).items() if name != "ttl"} if key in _WITH_TTL else value
         for key, value in fields.parameters.items()
     }
-    marks = tuple(replace(mark, ttl=None) for mark in fields.breakpoints)
-    return replace(request, hosted=replace(fields, breakpoints=marks, parameters=given))
+    breakpoints = tuple(replace(point, ttl=None) for point in fields.breakpoints)
+    return replace(request, hosted=replace(fields, breakpoints=breakpoints, parameters=given))
 
 
-def without_marks(request: Request, rules: Rules) -> Request:
+def without_breakpoints(request: Request, rules: Rules) -> Request:
     fields = request.hosted or NO_FIELDS
     parameters = {key: value for key, value in fields.parameters.items() if key != MARK}
     if rules.writes is Writes.AT_MARKS_OR_END:
@@ -90,18 +91,18 @@ def _chat(request: Request) -> Chat:
     return request.prompt
 
 
-def _keys(request: Request, blocks: Sequence[Block]) -> list[int]:
+def _keys(request: Request, blocks: Sequence[ContentBlock]) -> list[int]:
     """For each block, a hash of the prompt up to its end."""
     texts = ((block.role, block.text) for block in blocks)
     return list(accumulate(map(hash, texts), lambda key, text: hash((key, text)), initial=hash(request.model)))[1:]
 
 
-def _markable(blocks: Sequence[Block], at: int, rules: Rules) -> int | None:
+def _markable(blocks: Sequence[ContentBlock], at: int, rules: Rules) -> int | None:
     """That block, or the nearest before it that can take a mark. At OpenAI only an input's text can."""
 
-    def can(block: Block) -> bool:
-        is_input = block.kind in (Kind.TEXT, Kind.RESULT) and block.role != "assistant"
-        return is_input if rules.writes is Writes.AT_MARKS_OR_END else block.kind is not Kind.THINKING
+    def can(block: ContentBlock) -> bool:
+        is_input = block.kind in (BlockKind.TEXT, BlockKind.RESULT) and block.role != "assistant"
+        return is_input if rules.writes is Writes.AT_MARKS_OR_END else block.kind is not BlockKind.THINKING
 
     return next((before for before in range(at, -1, -1) if can(blocks[before])), None)
 
@@ -114,14 +115,18 @@ def _split(chats: list[Chat], requests: Sequence[Request]) -> list[Chat]:
         blocks = blocks_of(chat)
         before = [hash(request.model), *_keys(request, blocks)]
         keyed.append(
-            [((key, b.text[:_SAME_START]), b) for key, b in zip(before, blocks, strict=False) if b.kind is Kind.TEXT]
+            [
+                ((key, b.text[:_SAME_START]), b)
+                for key, b in zip(before, blocks, strict=False)
+                if b.kind is BlockKind.TEXT
+            ]
         )
         for key, block in keyed[-1]:
             texts.setdefault(key, set()).add(block.text)
-    cuts = {key: _cut(os.path.commonprefix(list(own))) for key, own in texts.items() if len(own) > 1}  # noqa: RUF071
+    cuts = {key: _cut(os.path.commonprefix(list(same))) for key, same in texts.items() if len(same) > 1}  # noqa: RUF071
     return [
-        _with_cuts(chat, [(block, cuts[key]) for key, block in own if key in cuts])
-        for chat, own in zip(chats, keyed, strict=True)
+        _with_cuts(chat, [(block, cuts[key]) for key, block in texts_of_chat if key in cuts])
+        for chat, texts_of_chat in zip(chats, keyed, strict=True)
     ]
 
 
@@ -130,7 +135,7 @@ def _cut(common: str) -> int:
     return next((end for end in ends if end >= max(_SAME_START, 0.9 * len(common))), len(common))
 
 
-def _with_cuts(chat: Chat, cuts: Sequence[tuple[Block, int]]) -> Chat:
+def _with_cuts(chat: Chat, cuts: Sequence[tuple[ContentBlock, int]]) -> Chat:
     messages = list(chat.messages)
     for block, cut in reversed(cuts):
         if block.message is not None and block.text[cut:].strip():

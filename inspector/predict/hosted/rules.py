@@ -3,6 +3,7 @@
 import re
 import tomllib
 from enum import Enum
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -63,7 +64,7 @@ class Rules(Struct, frozen=True, forbid_unknown_fields=True):
     drops_thinking: bool = False
 
     @property
-    def takes_marks(self) -> bool:
+    def takes_breakpoints(self) -> bool:
         return self.writes in (Writes.AT_MARKS, Writes.AT_MARKS_OR_END)
 
     @property
@@ -71,44 +72,54 @@ class Rules(Struct, frozen=True, forbid_unknown_fields=True):
         return Rates(1, self.read_price, self.write_price, self.long_write_price)
 
 
+def read_rules(file: str) -> str:
+    try:
+        return Path(file).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", None) or "it is not UTF-8 text"
+        raise UserError(f"Cannot read the rules {file}: {why}. Check the path.") from error
+
+
 class RuleBook:
-    def __init__(self, file: str | None = None) -> None:
+    def __init__(self, file: str | None = None, text: str | None = None) -> None:
+        """`text` has the user's changes, which came from `file`."""
         self._tables = [tomllib.loads(TABLE.read_text(encoding="utf-8"))]
         self.dated = str(self._tables[0]["dated"])
-        self._rules: dict[tuple[Provider, str | None], Rules] = {}
+        self._rules: dict[tuple[str, str | None], Rules] = {}
         if file:
-            self._add(file)
+            self._add(file, text or "")
             self.dated += f", with {file}"
 
-    def _add(self, file: str) -> None:
+    def _add(self, file: str, text: str) -> None:
         try:
-            self._tables.append(own := tomllib.loads(Path(file).read_text(encoding="utf-8-sig")))
-            if unknown := own.keys() - self._tables[0].keys():
+            self._tables.append(changes := tomllib.loads(text))
+            if unknown := changes.keys() - self._tables[0].keys():
                 raise ValueError(f"it has no place for `{min(unknown)}`")
             # So that a mistake shows even in a row that this log does not use.
-            for provider in map(Provider, own.keys() - {"dated"}):
-                for row in (own[provider], *own[provider].get("models", ())):
-                    re.compile(row["match"] if row is not own[provider] else "")
+            for provider in map(Provider, changes.keys() - {"dated"}):
+                for row in (changes[provider], *changes[provider].get("models", ())):
+                    re.compile(row["match"] if row is not changes[provider] else "")
                     _convert(provider, [self._tables[0][provider], row], False)
-        except OSError as error:
-            raise UserError(f"Cannot read the rules {file}: {error.strerror}. Check the path.") from error
         except (ValueError, TypeError, LookupError, AttributeError, re.error, msgspec.ValidationError) as error:
             what = f"a table of `models` lacks {error}" if isinstance(error, KeyError) else error
             raise UserError(f"{file} is no table of rules: {what}. It has the shape of {TABLE}.") from error
 
-    def of(self, provider: Provider, model: str | None) -> Rules:
+    def of(self, provider: str, model: str | None) -> Rules:
         if (provider, model) not in self._rules:
             name, rows, is_known = (model or "").lower().replace(".", "-"), list[dict[str, Any]](), False
             for table in (table.get(provider, {}) for table in self._tables):
-                own = [row for row in table.get("models", ()) if re.search(row["match"], name)]
+                matching = [row for row in table.get("models", ()) if re.search(row["match"], name)]
                 # The built-in default for a provider is a guess, but one that the user gives counts.
                 is_users = bool(rows)
-                is_known |= any("minimum" in row for row in own) or (is_users and "minimum" in table)
-                rows += [table, *own]
+                is_known |= any("minimum" in row for row in matching) or (is_users and "minimum" in table)
+                rows += [table, *matching]
             self._rules[provider, model] = _convert(provider, rows, is_known)
         return self._rules[provider, model]
 
 
-def _convert(provider: Provider, rows: list[dict[str, Any]], is_known: bool) -> Rules:
+rule_book = lru_cache(RuleBook)
+
+
+def _convert(provider: str, rows: list[dict[str, Any]], is_known: bool) -> Rules:
     merged = {key: value for row in rows for key, value in row.items() if key not in ("match", "models")}
     return msgspec.convert(merged | {"provider": provider, "is_known": is_known}, Rules)

@@ -10,7 +10,7 @@ from inspector.logs.fields import Fields, mapping
 from inspector.logs.formats.content import text_part
 from inspector.logs.formats.marks import MARK
 from inspector.logs.request import Provider, Request
-from inspector.predict.hosted.blocks import Block, Kind, Section, block_at, blocks_of
+from inspector.predict.hosted.blocks import BlockKind, ContentBlock, PromptPart, block_at, blocks_of
 from inspector.predict.hosted.call import NO_FIELDS
 
 _OF_A_TEMPLATE = ("chat_template_kwargs", "continue_final_message", "tools", "messages")
@@ -21,19 +21,19 @@ def record(request: Request, provider: Provider) -> Fields:
     assert isinstance(chat, Chat)
     blocks = blocks_of(chat)
     ttls = {
-        at: {"ttl": mark.ttl} if mark.ttl else {}
-        for mark in fields.breakpoints
-        if (at := block_at(mark, chat, blocks)) is not None
+        at: {"ttl": point.ttl} if point.ttl else {}
+        for point in fields.breakpoints
+        if (at := block_at(point, chat, blocks)) is not None
     }
     plain = writer.record(request)
     body = _anthropic(chat, blocks, ttls) if provider is Provider.ANTHROPIC else _openai(plain, blocks, ttls)
     return {key: value for key, value in plain.items() if key not in _OF_A_TEMPLATE} | dict(fields.parameters) | body
 
 
-def _openai(plain: Fields, blocks: list[Block], ttls: dict[int, Any]) -> Fields:
+def _openai(plain: Fields, blocks: list[ContentBlock], ttls: dict[int, Any]) -> Fields:
     messages = list(plain["messages"])
     for at, ttl in ttls.items():
-        if (block := blocks[at]).message is not None and block.kind is not Kind.CALL:
+        if (block := blocks[at]).message is not None and block.kind is not BlockKind.CALL:
             content = messages[block.message]["content"]
             parts = list(content) if content and not isinstance(content, str) else [text_part(content or "")]
             part = -1 if block.part is None else block.part
@@ -42,22 +42,22 @@ def _openai(plain: Fields, blocks: list[Block], ttls: dict[int, Any]) -> Fields:
     return {"messages": messages} | ({"tools": plain["tools"]} if "tools" in plain else {})
 
 
-def _anthropic(chat: Chat, blocks: list[Block], ttls: dict[int, Any]) -> Fields:
+def _anthropic(chat: Chat, blocks: list[ContentBlock], ttls: dict[int, Any]) -> Fields:
     tools, system, messages = list(map(_tool, chat.tools)), list[Fields](), list[Message]()
     for at, block in enumerate(blocks):
-        mark = {MARK: {"type": "ephemeral", **ttls[at]}} if at in ttls else {}
+        point = {MARK: {"type": "ephemeral", **ttls[at]}} if at in ttls else {}
         if block.message is None:
-            tools[block.part or 0] |= mark
-        elif block.section is Section.SYSTEM:
-            system.append(text_part(block.text) | mark)
+            tools[block.part or 0] |= point
+        elif block.section is PromptPart.SYSTEM:
+            system.append(text_part(block.text) | point)
         else:
-            role = "user" if block.kind is Kind.RESULT else block.role
+            role = "user" if block.kind is BlockKind.RESULT else block.role
             goes_on = at and (
-                blocks[at - 1].message == block.message or (blocks[at - 1].kind is Kind.RESULT and role == "user")
+                blocks[at - 1].message == block.message or (blocks[at - 1].kind is BlockKind.RESULT and role == "user")
             )
             if not goes_on:
                 messages.append({"role": role, "content": []})
-            messages[-1]["content"].append(_block(block, chat.messages[block.message]) | mark)
+            messages[-1]["content"].append(_block(block, chat.messages[block.message]) | point)
     # An empty `system` tells this dialect from OpenAI's when the file is read again.
     return {"system": system, "messages": messages} | ({"tools": tools} if tools else {})
 
@@ -65,24 +65,24 @@ def _anthropic(chat: Chat, blocks: list[Block], ttls: dict[int, Any]) -> Fields:
 def _tool(tool: Fields) -> Fields:
     function = dict(tool["function"])
     # A provider's own tool was kept as its JSON.
-    if "type" in (own := mapping(function.get("description"))):
-        return own
+    if "type" in (given := mapping(function.get("description"))):
+        return given
     # OpenAI's dialect lets a tool go without parameters, and Anthropic's does not.
     schema = function.pop("parameters", None)
     return {**function, "input_schema": {"type": "object"} if schema is None else schema}
 
 
-def _block(block: Block, message: Message) -> Fields:
+def _block(block: ContentBlock, message: Message) -> Fields:
     match block.kind:
-        case Kind.THINKING:
+        case BlockKind.THINKING:
             return {"type": "thinking", "thinking": block.text}
-        case Kind.RESULT:
+        case BlockKind.RESULT:
             return {
                 "type": "tool_result",
                 "tool_use_id": message.get("tool_call_id"),
                 "content": content_text(message.get("content") or ""),
             }
-        case Kind.CALL:
+        case BlockKind.CALL:
             call = message["tool_calls"][block.call]
             arguments = json.loads(arguments_of(call["function"]))
             return {"type": "tool_use", "id": call.get("id"), "name": call["function"]["name"], "input": arguments}

@@ -2,6 +2,9 @@
 
 Requests run on the clock that `analyze` replays the log with, so both get the same results. That clock needs to know
 how long each running reply is, so a prediction waits a moment for the requests that it overlaps.
+
+The cache is chosen as `analyze` chooses it, from the replies so far. If a reply changes that choice, the inspection
+starts over.
 """
 
 import math
@@ -13,19 +16,31 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from engine import events as ev
-from engine.errors import RequestError, UserError
+from engine.errors import Missing, Request
+from inspector.logs.log import Log
+from inspector.logs.notes import Notes
+from inspector.config.choice import choose_setup
+from inspector.predict.protocol import CacheSetup
+from itertools import chain
+from more_itertools import partitionError, UserError
 from inspector.logs.formats.table import read_record
-from inspector.logs.request import Request
+from inspector.logs.request import Missing, Request
+from inspector.logs.log import Log
+from inspector.logs.notes import Notes
+from inspector.config.choice import choose_setup
+from inspector.predict.protocol import CacheSetup
+from itertools import chain
+from more_itertools import partition
 from inspector.logs.times import span
 from inspector.predict.blocks.clock import LoggedClock, begin_time
 from inspector.predict.blocks.deployment import Deployment
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.sources.monitor import Monitor
 from inspector.sources.proxy.exchange import Exchange, Record
-from inspector.sources.proxy.relay import Relay
+from inspector.sources.proxy.relay import Relay, Step
 from inspector.sources.proxy.upstream_events import UpstreamEvents
-from inspector.sources.simulated import Simulated, SimulatedCache
-from inspector.view.source import PROXY, PROXY_DEVICE
+from inspector.sources.prediction import Prediction
+from inspector.view.source import PROXY, with_a_size
 
 # How long a prediction waits for the answer to an earlier request. After that, the earlier one is taken as accepted,
 # and its reply takes no blocks until it ends.
@@ -33,30 +48,46 @@ _PATIENCE_SECONDS = 2.0
 # A server sends its events from another thread, so a request's last ones can come just after its reply.
 _EVENT_LAG_SECONDS = 0.1
 _BATCHES_AT_ONCE = 100
-_LLAMA_SERVER = "The replies are llama-server's, and its cache follows other rules. Pass --cache llama.cpp."
+# The cache is chosen anew after each of this many replies. Their exchanges are kept until then.
+_DECIDING_REPLIES = 200
+_DEFAULT_BLOCKS = 100_000
 
 
 class Inspection:
-    def __init__(self, monitor: Monitor, relay: Relay, upstream: str, url: str, deployment: Deployment) -> None:
+    def __init__(self, monitor: Monitor, relay: Relay, upstream: str, url: str) -> None:
         self.watched = monitor.open(upstream, "proxy")
-        self.watched.timeline.live.source = PROXY
         # The prompts that have ended, for whoever prints them.
         self.ended: deque[int] = deque(maxlen=10_000)
         self._monitor, self._relay, self._url = monitor, relay, url
-        self._cache = SimulatedCache(monitor.encoder.options.model_name, PROXY_DEVICE, deployment)
-        self._clock = LoggedClock(self._finished)
-        self._expects_llama_server = deployment.cache.slots is not None
-        # The exchanges whose answer has not been taken in, oldest first; and those of them that the clock has.
-        self._open: dict[Exchange, None] = {}
-        self._expected: set[Exchange] = set()
-        self._prompts: dict[Exchange, list[tuple[TokenizedRequest, Simulated]]] = {}
-        # Prompts larger than our cache, by index. Their rows end when the server has answered, which may say why.
-        self._too_large: dict[Exchange, dict[int, str]] = {}
+        # While the cache can still change: the steps so far, and the requests of each exchange that was served.
+        self._steps_taken: list[Step] | None = []
+        self._served: dict[Exchange, list[Request]] = {}
+        self._warned: set[str] = set()
         self._unloadable: str | None = None
         self._upstream_events: UpstreamEvents | None = None
+        self._begin_on(self._choose())
         self._loading = threading.Thread(target=self._load, daemon=True)
         self._loading.start()
         monitor.feeds.append(self)
+
+    def _choose(self) -> CacheSetup:
+        requests = sorted(chain(*self._served.values()), key=lambda request: request.index)
+        whole, promptless = partition(lambda request: isinstance(request.prompt, Missing), requests)
+        setup, _, caveats = choose_setup(self._monitor.settings, Log(list(whole), [], promptless=list(promptless)))
+        for text in {caveat.text for caveat in caveats} - self._warned:
+            self._monitor.warn(text)
+            self._warned.add(text)
+        return with_a_size(setup, _DEFAULT_BLOCKS)
+
+    def _begin_on(self, setup: CacheSetup) -> None:
+        self.watched.timeline.live.source = PROXY
+        self._cache = Prediction(setup, self._monitor.encoder.options.model_name, "proxy")
+        # The exchanges whose answer has not been taken in, oldest first; and those of them that have begun.
+        self._open: dict[Exchange, None] = {}
+        self._begun: set[Exchange] = set()
+        self._prompts: dict[Exchange, list[TokenizedRequest]] = {}
+        # Prompts larger than our cache, by index. Their rows end when the server has answered, which may say why.
+        self._too_large: dict[Exchange, dict[int, str]] = {}
 
     @property
     def loading(self) -> bool:
@@ -101,11 +132,21 @@ class Inspection:
             has_events = True
         if self._upstream_events and not self._relay.steps:
             self._upstream_events.advance(time.time() - _PATIENCE_SECONDS)
-        busy = self._clock.tick(self._known_until()) or self._take_step() or has_events
-        for batch in self._cache.receive():
+        self._cache.predictor.run_until(self._known_until())
+        # Folding comes before the next step, as a request is encoded for the cache that is on show.
+        return self._fold() or self._take_step() or has_events
+
+    def _fold(self) -> bool:
+        batches = self._cache.receive()
+        for batch in batches:
             self.watched.stats.batches += 1
             self._monitor.add(self.watched, batch, trusted=True)
-        return busy
+            self.ended.extend(event.request for event in batch.events if isinstance(event, ev.RequestFinished))
+        # Until a reply has shown which cache it is, the notes may be of another.
+        for text in self.watched.encoder.notes.take_new() if self._served or self._steps_taken is None else ():
+            self._monitor.notice(self.watched, text)
+            self._monitor.warn(text)
+        return bool(batches)
 
     def _load(self) -> None:
         try:
@@ -115,7 +156,7 @@ class Inspection:
             self._monitor.warn(next(self.shortfalls()))
 
     def _known_until(self) -> float:
-        """The time up to which no open exchange can change what happened. It gives the clock those that have begun."""
+        """The time up to which no open exchange can change what happened. It begins those that are under way."""
         # What the relay has yet to hand over happened no earlier than this.
         known = self._relay.steps[0][0].time if self._relay.steps else math.inf
         for exchange in self._open:
@@ -125,102 +166,123 @@ class Inspection:
             # A request that the server refuses must not touch the cache, so it waits for a sign of the answer.
             streams = exchange.ttft_ms is not None and not exchange.asks_for_ids
             holds_up_others = overdue and exchange.index + exchange.num_prompts < self._relay.num_requests
-            if exchange not in self._expected and (streams or holds_up_others):
-                self._expect(exchange)
-            if not overdue or exchange not in self._expected:
-                begun = (sequence.request for _, sequence in self._prompts.get(exchange, ()))
-                known = min(known, max(map(begin_time, begun), default=exchange.time) if streams else exchange.time)
+            if exchange not in self._begun and (streams or holds_up_others):
+                self._begin(exchange)
+            if not overdue or exchange not in self._begun:
+                begun = (begin_time(prompt.request) for prompt in self._prompts.get(exchange, ()))
+                known = min(known, max(begun, default=exchange.time) if streams else exchange.time)
         return known
 
     def _take_step(self) -> bool:
         if not self._relay.steps:
             return False
-        exchange, ends = self._relay.steps[0]
-        if (
-            ends
-            and self._upstream_events
-            and self._upstream_events.endpoints
-            and exchange.since_answer < _EVENT_LAG_SECONDS
-        ):
+        exchange, ends = step = self._relay.steps[0]
+        follows_events = self._upstream_events and self._upstream_events.endpoints
+        if ends and follows_events and exchange.since_answer < _EVENT_LAG_SECONDS:
             return False
+        if ends and self._starts_over_for(exchange):
+            return True
         self._relay.steps.popleft()
+        if self._steps_taken is not None:
+            self._steps_taken.append(step)
         if ends:
             self._answer(exchange)
-        else:
-            self._open[exchange] = None
-            if exchange.after_clear:
-                self._cache.clear()
-            # Its row shows at once, unless the reply is to bring the server's own token ids.
-            if not exchange.asks_for_ids:
-                self._queue(exchange, exchange.request)
+            return True
+        self._open[exchange] = None
+        if exchange.after_clear:
+            self._cache.predictor.clear()
+        # Its row shows at once, unless the reply is to bring the server's own token ids.
+        if not exchange.asks_for_ids:
+            self._queue(exchange, exchange.request)
+        return True
+
+    def _starts_over_for(self, exchange: Exchange) -> bool:
+        """If this reply changes the choice of cache, all steps so far are taken again on the new one."""
+        if self._steps_taken is not None and len(self._steps_taken) >= 2 * _DECIDING_REPLIES:
+            self._steps_taken, self._served = None, {}
+        if self._steps_taken is None or exchange in self._served or exchange.refusal:
+            return False
+        try:
+            self._served[exchange] = _requests(exchange, exchange.answered or {})
+            setup = self._choose()
+        except UserError:
+            return False
+        if setup == self._cache.setup:
+            return False
+        if len(self._served) > 1:
+            cache = f"the {setup.facts.name} cache" if setup.facts.name else "their usage alone"
+            self._monitor.warn(f"By the replies so far, requests are judged by {cache}. All are shown again.")
+        self._relay.steps.extendleft(reversed(self._steps_taken))
+        self._steps_taken.clear()
+        self.ended.clear()
+        self._monitor.encoder.notes = Notes()
+        self._monitor.start_over(self.watched)
+        self._begin_on(setup)
         return True
 
     def _queue(self, exchange: Exchange, record: Record) -> None:
         prompts = self._prompts[exchange] = []
         try:
-            requests = read_record(record, None)[1]
+            requests = _requests(exchange, record)
         except RequestError as error:
             self._cannot_inspect(exchange.index, error)
             return
-        for index, request in enumerate(requests, exchange.index):
+        for request in requests:
             try:
-                prompt = self._encode(request := replace(request, index=index))
+                prompt = self.watched.encoder.encode(request)
             except RequestError as error:
                 self._monitor.expect(self.watched, TokenizedRequest.empty(request))
-                self._cannot_inspect(index, error)
+                self._cannot_inspect(request.index, error)
                 continue
             self._monitor.expect(self.watched, prompt)
-            try:
-                prompts.append((prompt, self._cache.queue(prompt)))
-            except RequestError as error:
-                self._too_large.setdefault(exchange, {})[index] = str(error)
+            if refusal := self._cache.queue(prompt):
+                self._too_large.setdefault(exchange, {})[request.index] = refusal
+            else:
+                prompts.append(prompt)
 
-    def _expect(self, exchange: Exchange) -> None:
+    def _begin(self, exchange: Exchange) -> None:
         if exchange not in self._prompts:
             self._queue(exchange, exchange.request)
-        self._expected.add(exchange)
-        for _, sequence in self._prompts[exchange]:
-            sequence.request = replace(sequence.request, ttft=span(exchange.ttft_ms), duration=None)
-            self._clock.expect(sequence)
+        self._begun.add(exchange)
+        times, prompts = {"ttft": span(exchange.ttft_ms), "duration": None}, self._prompts[exchange]
+        prompts[:] = (replace(prompt, request=replace(prompt.request, **times)) for prompt in prompts)
+        for prompt in prompts:
+            self._cache.predictor.begin(self._cache.keyed(prompt))
 
     def _answer(self, exchange: Exchange) -> None:
-        record = exchange.answered or {}
+        record, cache = exchange.answered or {}, self._cache
         if exchange not in self._prompts:
             self._queue(exchange, exchange.request if exchange.refusal else record)
         reason: ev.FinishReason = (
             "stop" if "broke_off" not in record else "cancelled" if exchange.cancelled else "error"
         )
         for index, ours in self._too_large.pop(exchange, {}).items():
-            self._cache.events.append(ev.RequestFinished(index, "refused", exchange.refusal or ours))
-            self.ended.append(index)
-        for prompt, sequence in self._prompts.pop(exchange):
+            cache.events.append(ev.RequestFinished(index, "refused", exchange.refusal or ours))
+        for asked in self._prompts.pop(exchange):
             if exchange.refusal:
-                self._clock.abort(sequence)
-                self._cache.events.append(ev.RequestFinished(prompt.index, "refused", exchange.refusal))
-                self.ended.append(prompt.index)
+                cache.predictor.abort(asked.index)
+                cache.events.append(ev.RequestFinished(asked.index, "refused", exchange.refusal))
                 continue
-            request = (prompt := self._with_reply(prompt, exchange, record)).request
+            prompt = self._with_reply(asked, exchange, record)
+            request = cache.setup.screened(prompt.request)
+            if request.prompt is not prompt.request.prompt:
+                cache.predictor.abort(prompt.index)
+                self._monitor.expect(self.watched, TokenizedRequest.empty(request))
+                cache.events.append(ev.RequestFinished(prompt.index, reason, request.caveats[0].text))
+                continue
             counts = (request.reported_cached_tokens, request.reported_prompt_tokens)
             reported = ev.RequestReported(prompt.index, *counts, record.get("ttft_ms"))
             reported = self._upstream_events.joined(prompt, reported) if self._upstream_events else reported
-            self._monitor.answer(self.watched, prompt)
+            self._monitor.answer(self.watched, prompt := replace(prompt, request=request))
             ending = ev.RequestFinished(prompt.index, reason, record.get("broke_off", ""))
-            self._cache.answer(sequence, prompt, reported, ending)
-            (self._clock.expect_end if exchange in self._expected else self._clock.expect)(sequence)
-            if request.from_llama_server and not self._expects_llama_server:
-                self._expects_llama_server = True
-                self._monitor.warn(_LLAMA_SERVER)
+            cache.predictor.end(cache.keyed(prompt, reported, ending))
         del self._open[exchange]
-        self._expected.discard(exchange)
-
-    def _finished(self, sequence: Simulated) -> None:
-        self._cache.finished(sequence)
-        self.ended.append(sequence.id)
+        self._begun.discard(exchange)
 
     def _with_reply(self, prompt: TokenizedRequest, exchange: Exchange, record: Record) -> TokenizedRequest:
         try:
-            logged = read_record(record, None)[1][prompt.index - exchange.index]
-            answered = self._encode(replace(logged, index=prompt.index, server_ids=prompt.request.server_ids))
+            logged = _requests(exchange, record)[prompt.index - exchange.index]
+            answered = self.watched.encoder.encode(replace(logged, server_ids=prompt.request.server_ids))
         except RequestError as error:
             self._monitor.notice(self.watched, f"the reply to #{prompt.index} cannot be read: {error}")
             times = {"ttft": span(record.get("ttft_ms")), "duration": span(record["duration_ms"])}
@@ -229,16 +291,10 @@ class Inspection:
             prompt, request=replace(answered.request, prompt=prompt.request.prompt), output_ids=answered.output_ids
         )
 
-    def _encode(self, request: Request) -> TokenizedRequest:
-        encoder = self._monitor.encoder
-        try:
-            return encoder.encode(request)
-        finally:
-            for text in encoder.notes.take_new():
-                self._monitor.notice(self.watched, text)
-                self._monitor.warn(text)
-
     def _cannot_inspect(self, index: int, error: RequestError) -> None:
         message = f"It was passed on, but cannot be inspected: {error}"
         self._cache.events += [ev.RequestQueued(index, b""), ev.RequestFinished(index, "error", message)]
-        self.ended.append(index)
+
+
+def _requests(exchange: Exchange, record: Record) -> list[Request]:
+    return [replace(request, index=at) for at, request in enumerate(read_record(record, None)[1], exchange.index)]

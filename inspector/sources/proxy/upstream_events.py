@@ -124,14 +124,14 @@ class UpstreamEvents(Monitor):
             return reported
         rank, stores = max(found, key=lambda pair: len(pair[1]))
         reported = replace(reported, server_blocks=tuple(store.block for store in stores))
-        if reported.cached_tokens is None or not (own := stores[reported.cached_tokens // rank.info.block_size :]):
+        if reported.cached_tokens is None or not (missed := stores[reported.cached_tokens // rank.info.block_size :]):
             return reported
         # An older store is another request's, and tells nothing of this miss.
-        if own[0].time < (prompt.request.time or 0):
+        if missed[0].time < (prompt.request.time or 0):
             return reported
-        for store in own:
+        for store in missed:
             rank.request_of.setdefault(store.chain, prompt.index)
-        if (chain := own[0].evicted_by) is None:
+        if (chain := missed[0].evicted_by) is None:
             return reported
         by, cleared = rank.request_of.get(chain), chain == _BY_A_RESET
-        return replace(reported, evicted_block=len(stores) - len(own), evicted_by=by, cleared=cleared)
+        return replace(reported, evicted_block=len(stores) - len(missed), evicted_by=by, cleared=cleared)

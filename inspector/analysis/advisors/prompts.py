@@ -1,0 +1,192 @@
+"""Decides which faults in the prompts are findings, and measures their fixes."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from inspector.analysis.advisors.base import Advisor
+from inspector.analysis.advisors.faults import Fault, faults
+from inspector.analysis.finding import Conclusion, Finding, least_worth, worth_telling
+from inspector.analysis.fixes import Fixes
+from inspector.analysis.replayer import Change
+from inspector.analysis.sums import NOTABLE
+from inspector.diagnosis.cause import Effect
+from inspector.logs.request import has_text
+from inspector.runtime.wording import count
+
+# Where repeats may be chance, a fix has to win back this share of the loss to show that they are not.
+_RECOVERED = 0.25
+# Where they cannot be chance, this share is enough to advise the fix.
+_RECOVERED_OF_SYSTEMATIC = 0.05
+# Each measured fix costs a replay of the whole log.
+_MOST_MEASURED = 12
+# How often the fixed log is diagnosed again, for what the first faults hid.
+_MORE_ROUNDS = 2
+# Moving or keeping text cannot bring these about, so in a fixed log they are the user's own faults.
+_NEVER_OF_OUR_MAKING = ("unstable_order", "whitespace", "template", "tool_set_changed")
+_COPIES = "In one order, {} would only repeat another. If the order is varied to test for position bias, leave it."
+
+
+@dataclass(slots=True, eq=False)
+class _Candidate:
+    fault: Fault
+    finding: Finding
+    fixes: Fixes
+
+
+def prompt_findings(advisor: Advisor) -> Conclusion:
+    selector, reports = _FaultSelector(advisor), advisor.history.reports
+    compactions: Counter[int] = Counter()
+    every = []
+    for fault in faults(reports):
+        if fault.is_compaction():
+            compactions.update(fault.losses())
+        else:
+            every.append(fault)
+    selector.add(every)
+    for number in range(1, _MORE_ROUNDS + 1):
+        if not selector.find_hidden_faults(number):
+            break
+    findings = selector.findings()
+    covered = {key for finding in findings for key in finding.keys}
+    other = next((finding for finding in map(Fault.finding, every) if not finding.keys & covered), None)
+    found = Conclusion(findings, compactions=compactions, largest_other=other)
+    fixes = tuple(fix for candidate in selector.advised for fix in candidate.fixes)
+    if not (fixes and (after := advisor.replayer.totals(Change(fixes)))):
+        return found
+    return replace(found, all_fixes=Change(fixes), before_fixes=advisor.replayer.now, after_fixes=after)
+
+
+class _FaultSelector:
+    """Replays the fix of each fault that is large enough, and keeps the faults that deserve a finding."""
+
+    def __init__(self, advisor: Advisor) -> None:
+        self._advisor, self._replayer, self._sizes = advisor, advisor.replayer, advisor.history.application_tokens
+        # Those whose fix may be advised, and the findings that have none.
+        self._measured: list[_Candidate] = []
+        self._unmeasured: list[Finding] = []
+        self.advised: list[_Candidate] = []
+
+    def add(self, found: Sequence[Fault]) -> None:
+        for fault in filter(self._is_worth_telling, found):
+            finding, fix = fault.finding(), fault.fix()
+            requests = fix.requests(self._advisor.history.reports) if fix.steps else []
+            is_text = bool(requests) and all(has_text(request.prompt) for request in requests)
+            # Changed text has to be tokenized, and by the tokenizer that the rest of the log went through.
+            can_fix = is_text and all(map(self._replayer.encoder.can_tokenize, requests))
+            if can_fix and len(self._measured) < _MOST_MEASURED:
+                self._measured.append(_Candidate(fault, finding, (fix,)))
+            elif fault.is_systematic():
+                why = "To replay the fix, pass the --model that made this log's token ids."
+                self._unmeasured.append(finding.with_note(why) if is_text and not can_fix else finding)
+
+    def find_hidden_faults(self, number: int) -> bool:
+        """Diagnoses the fixed log, if the fixes won back notably less than was lost. Returns whether it found more."""
+        kept = [c for c in self._measured if c.fault.is_systematic() or self._pays(c)]
+        fixes = tuple(fix for candidate in kept for fix in candidate.fixes)
+        left = sum(candidate.fault.lost_tokens for candidate in kept) - (self._saving(fixes, ()) if kept else 0)
+        if left < NOTABLE / 2 * self._sizes.total():
+            return False
+        found = False
+        for fault in filter(self._is_worth_telling, faults(self._replayer.diagnosed(Change(fixes)))):
+            finding, fix = fault.finding(), replace(fault.fix(), round=number)
+            owners = [c for c in kept if c.fault.applications & fault.applications]
+            owner = next((c for c in owners if c.finding.keys & finding.keys), None)
+            if fault.is_compaction() or not owners or any(f.keys & finding.keys for f in self._unmeasured):
+                continue
+            helps = bool(fix.steps) and self._saving((*fixes, fix), fixes) > 0
+            if not owner and finding.cause.kind in _NEVER_OF_OUR_MAKING and (helps or fault.is_systematic()):
+                self._split_off(_Candidate(fault, finding, (fix,)), owners[0])
+            elif helps:
+                (owner or owners[0]).fixes += (fix,)
+            if helps:
+                fixes, found = (*fixes, fix), True
+        return found
+
+    def _split_off(self, hidden: _Candidate, owner: _Candidate) -> None:
+        """Its tokens were counted for the fault that stood before it."""
+        losses = owner.finding.losses
+        shares = {index: min(tokens, losses.get(index, 0)) // 2 for index, tokens in hidden.finding.losses.items()}
+        if not any(shares.values()):
+            # It met other requests than that fault did, so it has no loss of its own to show. Its fix still helps.
+            owner.fixes += hidden.fixes if hidden.fixes[0].steps else ()
+            return
+        owner.finding = replace(owner.finding, losses={index: losses[index] - shares.get(index, 0) for index in losses})
+        hidden.finding = replace(hidden.finding, losses={index: share for index, share in shares.items() if share})
+        if hidden.fixes[0].steps:
+            self._measured.append(hidden)
+        else:
+            self._unmeasured.append(hidden.finding.with_note("It shows once the other faults are fixed."))
+
+    def findings(self) -> list[Finding]:
+        findings = list(self._unmeasured)
+        for candidate in self._measured:
+            if self._pays(candidate):
+                findings.append(self._with_figures(candidate))
+                self.advised.append(candidate)
+            elif candidate.fault.is_systematic():
+                findings.append(self._without_fix(candidate))
+        return findings
+
+    def _with_figures(self, candidate: _Candidate) -> Finding:
+        saving, applied = self._saving(candidate.fixes, ()), [one for one, _ in self._replayer.applied(candidate.fixes)]
+        change, added = self._advisor.support(Change(candidate.fixes), saving)
+        effects = frozenset(step.effect for fix in candidate.fixes for step in fix.steps)
+        if any(part.leaves_system_prompt for part in applied):
+            effects = effects - {Effect.MOVES} | {Effect.OUT_OF_SYSTEM}
+        finding = self._advisor.with_fix(replace(candidate.finding, effects=effects), change)
+        if copies := sum(part.copies for part in applied):
+            finding = finding.with_note(_COPIES.format(count(copies, "request")))
+        if saving < self._least(candidate):
+            finding = finding.with_note("It pays off once the other faults are fixed.")
+        elif (finding.saved_tokens or 0) <= 0:
+            finding = finding.with_note(
+                f"It pays off once the cache keeps these prompts, and then saves {saving:,} tokens."
+            )
+        if added:
+            finding = finding.with_note(f"The replay also {' and '.join(added)}. Without that, the fix saves little.")
+        return finding
+
+    def _without_fix(self, candidate: _Candidate) -> Finding:
+        finding = candidate.finding
+        if self._replayer.totals(Change(candidate.fixes)) is None:
+            return finding.with_note("We could not replay this: the template or the cache refuses our fixed prompts.")
+        finding = finding.with_note(f'The usual fix is: "{finding.cause.advice}"')
+        return finding.with_advice("None is advised: in a replay, the usual one saved next to no tokens.")
+
+    def _pays(self, candidate: _Candidate) -> bool:
+        least, fixes = self._least(candidate), candidate.fixes
+        if self._replayer.totals(Change(fixes)) is None:
+            return False
+        # One fault can hide the gain from fixing another, so it is also tried with the others fixed.
+        neighbours = (c for c in self._measured if c is not candidate and c.fault.applications & fixes[0].applications)
+        others = tuple(fix for neighbour in neighbours for fix in neighbour.fixes)
+        return self._saving(fixes, ()) >= least or (bool(others) and self._saving((*others, *fixes), others) >= least)
+
+    def _least(self, candidate: _Candidate) -> float:
+        """The tokens that its fix must save."""
+        fault = candidate.fault
+        if fault.is_systematic():
+            return _RECOVERED_OF_SYSTEMATIC * fault.lost_tokens
+        return max(_RECOVERED * fault.lost_tokens, least_worth(self._size_of(fault), self._sizes.total()))
+
+    def _saving(self, fixes: Fixes, base: Fixes) -> int:
+        """On a cache that keeps everything, where the server cannot hide what a fix is worth."""
+        ideal = self._replayer.setup.ideal()
+        before, after = (
+            self._replayer.totals(Change(base, setup=ideal)),
+            self._replayer.totals(Change(fixes, setup=ideal)),
+        )
+        if not (before and after):
+            return 0
+        # That cache counts in our tokens, and a hosted one in its provider's.
+        scale = self._sizes.total() / self._replayer.on(ideal).prompt_tokens
+        return round(before.computed * scale) - round(after.computed * scale)
+
+    def _is_worth_telling(self, fault: Fault) -> bool:
+        return worth_telling(fault.losses(), self._size_of(fault), self._sizes.total())
+
+    def _size_of(self, fault: Fault) -> int:
+        return sum(self._sizes[application] for application in fault.applications)

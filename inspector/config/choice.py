@@ -1,0 +1,137 @@
+"""Which cache a log is judged by: a server's, hosted ones, or only its own usage. Every command asks this."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from engine import events as ev
+from engine.errors import UserError
+from inspector.config.inputs import text_options, with_facts
+from inspector.config.server_choice import choose_server
+from inspector.config.settings import OPTIONS, Settings
+from inspector.logs.formats import providers
+from inspector.logs.log import Log
+from inspector.logs.request import Caveat, Hashes, Provider, Request, Tokens
+from inspector.predict.hosted.rules import read_rules
+from inspector.predict.hosted.setup import HostedSetup
+from inspector.predict.protocol import CacheSetup
+from inspector.predict.reported import ReportedOnly
+from inspector.prompts.encoder import Encoder
+from inspector.prompts.prices import Pricing, parse_prices
+
+_OF_A_SERVER = [name for name, option in OPTIONS.items() if option.is_of_a_server]
+_LACKS_PROMPTS = "The log lacks whole prompts"
+_NO_RULE = "Gemini's reads follow no rule that a log shows (--cache vllm finds faults in the prompts)"
+
+
+class Choice(Struct, frozen=True):
+    # Requests that cannot be replayed on this cache have moved to its `promptless`.
+    log: Log
+    setup: CacheSetup
+    encoder: Encoder
+    # None if no request has a price.
+    pricing: Pricing | None = None
+    # What the user should know of this choice.
+    caveats: Sequence[Caveat] = ()
+    group_by: str | None = None
+
+
+def choose_cache(settings: Settings, log: Log) -> Choice:
+    settings, warnings = with_facts(settings, log.server)
+    plain = Encoder(text_options(settings), log)
+    if plain.options.names_any and log.requests:
+        # A wrong name is an error even where the log holds only token ids. This has the plainest message for it.
+        plain.load()
+    setup, log, caveats = choose_setup(settings, log)
+    caveats += map(Caveat, (*log.warnings, *warnings) if setup.facts.unit else ())
+    pricing = pricing_for(settings, setup, (*log.representatives, *log.promptless_representatives))
+    return Choice(log, setup, setup.encoder(plain), pricing, caveats, settings.group_by)
+
+
+def choose_setup(settings: Settings, log: Log) -> tuple[CacheSetup, Log, list[Caveat]]:
+    """The proxy asks this again as replies come, with the log so far."""
+    asked, of_a_server = settings.provider, settings.given(*_OF_A_SERVER)
+    if asked and of_a_server:
+        raise UserError(f"{of_a_server[0]} describes a server of your own, and --cache {asked} a hosted one. Pass one.")
+    is_open = not (of_a_server or settings.cache)
+    hosted, main = _hosted(settings, log) if asked or is_open else (None, None)
+    if settings.cache_rules and not hosted and (log.inputs or not is_open):
+        raise UserError("--cache-rules is for a hosted cache. Pass --cache anthropic, openai or deepseek with it.")
+    if hosted and main != Provider.GEMINI:
+        log = log.changed(hosted.screened)
+    if (lacks_prompts := needs_usage(log)) or main == Provider.GEMINI:
+        unused = " and ".join(of_a_server + settings.given("cache", "tokenizer"))
+        caveats = [Caveat(f"Nothing is replayed, so {unused} had no effect.")] if unused else []
+        return ReportedOnly(_LACKS_PROMPTS if lacks_prompts else _NO_RULE), log, caveats
+    if hosted:
+        return hosted, log, []
+    deployment, caveats = choose_server(settings, log)
+    named = Counter(filter(None, map(providers.by_name, {request.model for request in log.representatives})))
+    if is_open and named and (provider := named.most_common(1)[0][0]) is not Provider.GEMINI:
+        # People give those names to servers of their own too.
+        text = f"These are vLLM's rules. If the requests went to their model's own API, pass --cache {provider}."
+        caveats.insert(0, Caveat(text, estimate=False))
+    return deployment, log, caveats
+
+
+def _hosted(settings: Settings, log: Log) -> tuple[HostedSetup | None, str | None]:
+    """With the provider that most of the log went to.
+
+    Unasked, only if most requests are for models of which the log has a provider's own replies.
+    """
+    file = settings.cache_rules
+    rules = {"rules_file": file, "rules_text": read_rules(file)} if file else {}
+    if settings.provider:
+        return HostedSetup(ev.HostedCaches((settings.provider,), is_asked=True, **rules)), settings.provider
+    every = [*log.representatives.counted(), *log.promptless_representatives.counted()]
+    # Token ids and hashes go to no hosted API as they are.
+    by_model = {r.model: r.provider for r, _ in every if r.provider and not isinstance(r.prompt, Tokens | Hashes)}
+    votes = Counter[str]()
+    for request, number in every:
+        if provider := by_model.get(request.model):
+            votes[provider.value] += number
+    if not votes or 2 * votes.total() < len(log.requests) + len(log.promptless):
+        return None, None
+    replayed = tuple(provider for provider in votes if provider != Provider.GEMINI)
+    unanswered = dict.fromkeys(request.model for request, _ in every if not request.provider)
+    inferred = tuple((model, by_model[model].value) for model in unanswered if model in by_model)
+    return HostedSetup(ev.HostedCaches(replayed, by_model=inferred, **rules)), votes.most_common(1)[0][0]
+
+
+def needs_usage(log: Log) -> bool:
+    """Whether most of the log lacks its prompts, and has the server's counts to stand in. A replay would mislead."""
+    if not log.requests:
+        return bool(log.promptless)
+    partial = (call for call in chain(log.representatives, log.promptless_representatives) if call.is_partial)
+    if not any(call.reported_prompt_tokens and call.reported_cached_tokens is not None for call in partial):
+        return False
+    # A partial call adds to both sums, and a whole one subtracts from them.
+    calls = tokens = 0
+    for call in chain(log.requests, log.promptless):
+        # Where the log does not give its tokens, a rough count will do.
+        size = call.reported_prompt_tokens or getattr(call.prompt, "num_tokens", 0) or len(repr(call.prompt)) // 4
+        calls, tokens = (calls + 1, tokens + size) if call.is_partial else (calls - 1, tokens - size)
+    return calls >= 0 or tokens >= 0
+
+
+def pricing_for(settings: Settings, setup: CacheSetup, requests: Sequence[Request]) -> Pricing | None:
+    """None if none of these requests has a price."""
+    given = parse_prices(settings.prices) if settings.prices is not None else None
+    # With --model, the user has said what really runs under the log's names.
+    if settings.model and not given:
+        return None
+    pricing = Pricing(given, setup.price_factors, setup.facts.bills_writes)
+    one_of_each = {request.model: request for request in requests}
+    return pricing if any(pricing.rates(request, 0) for request in one_of_each.values()) else None
+
+
+def drop_one_sided_usage(logs: list[Log], settings: Settings) -> list[Log]:
+    """For `compare`. If only one hosted log has usage, that is dropped, so that both are counted in our tokens."""
+    has_usage = {any(request.reported_prompt_tokens for request in log.representatives) for log in logs}
+    if len(has_usage) == 1 or not any(_hosted(settings, log)[0] for log in logs) or any(map(needs_usage, logs)):
+        return logs
+    unknown = dict.fromkeys(f"reported_{name}_tokens" for name in ("prompt", "cached", "written", "long"))
+    return [log.changed(lambda request: replace(request, **unknown)) for log in logs]

@@ -1,0 +1,142 @@
+"""Predicts hits on simulated replicas. A log's replay, `watch --no-model` and the proxy all run on it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import count
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from engine import events as ev
+from engine.cache.groups import Name
+from engine.cache.keys import KeyChain, root_key
+from engine.cache.unlimited import KeySet
+from inspector.diagnosis.miss_report import Eviction
+from inspector.predict.blocks.clock import LoggedClock, LoggedSequence, StepClock
+from inspector.predict.blocks.routing import router
+from inspector.predict.blocks.server import SimulatedServer
+from inspector.predict.keys import KeyedRequest, reply_of
+from inspector.predict.protocol import Admitted, BlocksChanged, Dashboard, Emit, Finished
+from inspector.prompts.prices import Counts
+
+if TYPE_CHECKING:
+    from inspector.predict.blocks.deployment import Deployment
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Sequence(LoggedSequence):
+    keyed: KeyedRequest
+    arrival: int
+    replica: int
+
+
+class _Listener(Struct, frozen=True):
+    replica: int
+    emit: Emit
+
+    def evicted(self, by: int, names: Collection[Name]) -> None:
+        self.emit(BlocksChanged(names, Eviction(by), self.replica))
+
+    def stored(self, names: Collection[Name]) -> None:
+        self.emit(BlocksChanged(names, None, self.replica))
+
+
+class BlockPredictor:
+    """A log's keys come in runs, which are quick to compare. A dashboard is shown real hashes instead."""
+
+    def __init__(self, deployment: "Deployment", emit: Emit, explains: bool, dashboard: Dashboard | None) -> None:
+        self._deployment, self._spec, self._emit = deployment, deployment.cache, emit
+        self._explains, self._dashboard = explains and not dashboard, dashboard
+        self._route, self._arrivals = router(deployment), count()
+        self._servers: dict[int, SimulatedServer[_Sequence]] = {}
+        self._logged_clock = LoggedClock(self._finished)
+        self._clock = StepClock(self._finished, deployment.step_ms) if deployment.step_ms else self._logged_clock
+        self._is_one_at_a_time = deployment.step_ms is None
+        # By index, the requests that have begun and whose reply is not known yet.
+        self._open: dict[int, _Sequence] = {}
+
+    def begin(self, keyed: KeyedRequest) -> None:
+        self._open[keyed.prompt.index] = sequence = self._sequence(keyed, self._route(keyed), next(self._arrivals))
+        self._logged_clock.expect(sequence)
+
+    def end(self, keyed: KeyedRequest) -> None:
+        if self._open and (sequence := self._open.pop(keyed.prompt.index, None)):
+            self._add_reply(sequence, keyed)
+            self._logged_clock.expect_end(sequence)
+            return
+        if self._spec.num_blocks and (keyed := self._deployment.fitted(keyed)).total_tokens < keyed.prompt.num_tokens:
+            return
+        prompt, replica, arrival = keyed.prompt, self._route(keyed), next(self._arrivals)
+        self._is_one_at_a_time &= prompt.request.duration is None
+        if self._is_one_at_a_time and isinstance(cache := self._server(replica).cache, KeySet):
+            keys = keyed.keys(self._spec.block_size)
+            hit = cache.serve_alone(keys, prompt.num_tokens, keyed.total_tokens)
+            self._emit(Admitted(keyed, Counts(prompt.num_tokens, hit), arrival, replica, keys))
+            self._emit(Finished(keyed, arrival))
+            return
+        sequence = self._sequence(keyed, replica, arrival)
+        if self._dashboard:
+            self._add_reply(sequence, keyed)
+        self._clock.send(sequence)
+
+    def abort(self, index: int) -> None:
+        if sequence := self._open.pop(index, None):
+            self._logged_clock.abort(sequence)
+
+    def run_until(self, time: float) -> None:
+        self._clock.run_until(time)
+
+    def clear(self) -> None:
+        for replica in range(self._deployment.replicas):
+            cache = self._server(replica).cache
+            if self._explains:
+                self._emit(BlocksChanged(cache.names(), Eviction(None, cleared=True), replica))
+            cache.clear()
+
+    def would_hit(self, keyed: KeyedRequest) -> int:
+        return self._server(0).cache.lookup(self._sequence(keyed, 0, -1)).num_keyed * self._spec.block_size
+
+    def _server(self, replica: int) -> SimulatedServer[_Sequence]:
+        if replica not in self._servers:
+            events = self._dashboard.emit if self._dashboard else None
+            listener = _Listener(replica, self._emit) if self._explains else None
+            self._servers[replica] = SimulatedServer(self._spec, self._admitted, events, listener, in_runs=not events)
+        return self._servers[replica]
+
+    def _sequence(self, keyed: KeyedRequest, replica: int, arrival: int) -> _Sequence:
+        prompt, request, server = keyed.prompt, keyed.prompt.request, self._server(replica)
+        if self._dashboard is None:
+            chain = keyed.chain(self._spec, in_runs=isinstance(server.cache, KeySet))
+        else:
+            model = self._dashboard.model
+            partition = ("", request.adapter) if self._spec.slots else (model, prompt.namespace(model), request.salt)
+            chain = KeyChain(root_key(*partition), prompt.ids_in(self._spec.block_size), prompt.ids)
+        return _Sequence(
+            request.index,
+            chain,
+            prompt.num_tokens,
+            request.slot_options,
+            request=request,
+            server=server,
+            total_tokens=keyed.total_tokens,
+            keyed=keyed,
+            arrival=arrival,
+            replica=replica,
+        )
+
+    def _add_reply(self, sequence: _Sequence, keyed: KeyedRequest) -> None:
+        ids, total = reply_of(keyed.prompt, is_stepped=self._deployment.step_ms is not None)
+        sequence.total_tokens, sequence.request = self._spec.fitting(total), keyed.prompt.request
+        sequence.chain.extend(ids)
+
+    def _admitted(self, sequence: _Sequence) -> None:
+        choice = sequence.table.choice if sequence.table else None
+        if not sequence.preemptions:
+            keyed, counts = sequence.keyed, Counts(sequence.keyed.prompt.num_tokens, sequence.cached_tokens)
+            keys = keyed.keys(self._spec.block_size) if self._explains else ()
+            self._emit(Admitted(keyed, counts, sequence.arrival, sequence.replica, keys, choice=choice))
+        elif self._dashboard:
+            self._dashboard.emit(ev.RequestAdmitted(sequence.id, sequence.num_computed, 0.0, choice))
+
+    def _finished(self, sequence: _Sequence) -> None:
+        self._emit(Finished(sequence.keyed, sequence.arrival, sequence.preemptions, sequence.recomputed_tokens))

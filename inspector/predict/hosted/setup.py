@@ -1,0 +1,127 @@
+"""Hosted caches as one setup. Each request follows the rules of the provider that it went to."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from engine import events as ev
+from engine.cache.spec import CacheSpec
+from engine.defaults import DEFAULT_BLOCK_SIZE
+from inspector.diagnosis.memory import Memory
+from inspector.logs.formats.metadata import FAILED
+from inspector.logs.notes import Notes
+from inspector.logs.request import Caveat, Missing, Provider, Request
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.hosted import writer
+from inspector.predict.hosted.attributor import HostedAttributor
+from inspector.predict.hosted.cache import ALL_LIMITS, HostedPredictor, Limit
+from inspector.predict.hosted.call import HostedCall, call_of
+from inspector.predict.hosted.encoder import HostedEncoder
+from inspector.predict.hosted.rules import RuleBook, Rules, rule_book
+from inspector.predict.keys import KeyedRequest
+from inspector.predict.protocol import CacheFacts, Dashboard, Emit, MakeKeys
+from inspector.prompts.encoder import Encoder
+from inspector.prompts.prices import Rates
+from inspector.prompts.tokenized import TokenizedRequest
+
+_ELSEWHERE = Caveat(
+    "These went to a cache that is not replayed with the others. They are counted from their usage.", False
+)
+_NOT_SERVED = Caveat("The provider answered these with an error, so they are neither cached nor billed.", False)
+_BREAKPOINTS_UNLOGGED = Caveat(
+    "The provider cached these, and the log has lost their cache_control marks.", partial=True
+)
+_WHY_LESS = "the provider may have routed or evicted, or a gateway changed the requests after they were logged"
+
+
+class HostedSetup(Struct, frozen=True):
+    caches: ev.HostedCaches
+    # The replay of a fix may lift a limit, or change each call in a way that no request can express.
+    limits: Limit = ALL_LIMITS
+    edit: Callable[[HostedCall], HostedCall] | None = None
+
+    @property
+    def facts(self) -> CacheFacts:
+        return CacheFacts(
+            "+".join(self.caches.providers),
+            "entry",
+            bills_writes=True,
+            why_less=_WHY_LESS,
+            why_more="its cache may have been warm, be shared with other traffic, or hold earlier replies",
+        )
+
+    @property
+    def book(self) -> RuleBook:
+        return rule_book(self.caches.rules_file, self.caches.rules_text)
+
+    def provider_of(self, request: Request) -> str | None:
+        if self.caches.is_asked:
+            return self.caches.providers[0]
+        return request.provider or dict(self.caches.by_model).get(request.model)
+
+    def rules_of(self, request: Request) -> Rules:
+        return self.book.of(self.provider_of(request) or self.caches.providers[0], request.model)
+
+    def screened(self, request: Request) -> Request:
+        provider = self.provider_of(request)
+        if provider in (None, Provider.GEMINI):
+            return replace(request, prompt=Missing(), caveats=(_ELSEWHERE,))
+        if FAILED in request.caveats and not request.reported_prompt_tokens:
+            return replace(request, prompt=Missing(), caveats=(_NOT_SERVED,))
+        # Tracers and gateways often log a request without its breakpoints.
+        was_cached = request.reported_cached_tokens or request.reported_written_tokens
+        is_claude = provider == Provider.ANTHROPIC and request.provider is Provider.ANTHROPIC
+        if is_claude and was_cached and not (request.hosted and request.hosted.asks_for_caching):
+            return replace(request, caveats=(*request.caveats, _BREAKPOINTS_UNLOGGED))
+        return request
+
+    def encoder(self, plain: Encoder) -> Encoder:
+        return HostedEncoder(plain)
+
+    def key_maker(self) -> MakeKeys:
+        return lambda prompt, original: self.call(
+            KeyedRequest(_resized(prompt, original.prompt) if original else prompt)
+        )
+
+    def call(self, keyed: KeyedRequest) -> HostedCall:
+        return keyed if isinstance(keyed, HostedCall) else call_of(keyed.prompt, self.rules_of(keyed.prompt.request))
+
+    def refusal(self, num_tokens: int, longest: int = 0) -> str:
+        return ""
+
+    def fitted(self, keyed: KeyedRequest) -> KeyedRequest:
+        return keyed
+
+    def predictor(
+        self, emit: Emit, memory: Memory | None = None, dashboard: Dashboard | None = None
+    ) -> HostedPredictor:
+        def prepare(keyed: KeyedRequest) -> HostedCall:
+            return self.edit(self.call(keyed)) if self.edit else self.call(keyed)
+
+        return HostedPredictor(emit, prepare, self.limits, memory)
+
+    def attributor(self, memory: Memory, notes: Notes) -> HostedAttributor:
+        return HostedAttributor(self.call, memory, notes)
+
+    def ideal(self) -> Deployment:
+        return Deployment(CacheSpec(DEFAULT_BLOCK_SIZE))
+
+    def record(self, request: Request) -> dict[str, Any]:
+        return writer.record(request, self.rules_of(request).provider)
+
+    def price_factors(self, request: Request) -> Rates:
+        return self.rules_of(request).factors
+
+
+def _resized(fixed: TokenizedRequest, original: TokenizedRequest) -> TokenizedRequest:
+    """The usage is of the original. Only its size still tells something: how the two tokenizers compare."""
+    size = original.request.reported_prompt_tokens
+    request = replace(
+        fixed.request,
+        reported_prompt_tokens=size and round(size * fixed.num_tokens / original.num_tokens),
+        reported_cached_tokens=None,
+        reported_written_tokens=None,
+    )
+    return replace(fixed, request=request)

@@ -1,0 +1,80 @@
+"""Sends logged requests to a predictor, and totals what it says."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from more_itertools import chunked
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from inspector.diagnosis.memory import Memory
+from inspector.predict.keys import KeyedRequest
+from inspector.predict.protocol import Admitted, CacheSetup, Finished, Outcome, Predictor
+from inspector.prompts.prices import Pricing
+
+
+class Totals(Struct, frozen=True):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    recomputed_tokens: int = 0
+    preemptions: int = 0
+    # Of the requests that have a price.
+    cost: float = 0.0
+    # The cost at an input price of 1, which ranks two replays even where no price is known.
+    weight: float = 0.0
+    requests: int = 0
+
+    @staticmethod
+    def sum(parts: Iterable["Totals"]) -> "Totals":
+        return Totals(*map(sum, zip(*map(astuple, parts), strict=True)))
+
+    @property
+    def hit_rate(self) -> float:
+        return self.cached_tokens / self.prompt_tokens
+
+    @property
+    def computed(self) -> int:
+        return self.prompt_tokens - self.cached_tokens + self.recomputed_tokens
+
+
+def send(predictor: Predictor, keyed: KeyedRequest) -> None:
+    """Requests must be sent in order of arrival."""
+    request = keyed.prompt.request
+    if request.time is not None:
+        predictor.run_until(request.time)
+    if request.after_clear:
+        predictor.clear()
+    predictor.end(keyed)
+
+
+def replay(requests: Iterable[KeyedRequest], setup: CacheSetup, memory: Memory | None = None) -> Iterator[Outcome]:
+    """A request that is too large for the cache has no outcome."""
+    outcomes: list[Outcome] = []
+    predictor = setup.predictor(outcomes.append, memory)
+    for keyed in requests:
+        send(predictor, keyed)
+        yield from outcomes
+        outcomes.clear()
+    predictor.run_until(math.inf)
+    yield from outcomes
+
+
+def shares(
+    requests: Iterable[KeyedRequest], setup: CacheSetup, pricing: Pricing | None
+) -> Iterator[tuple[int, Totals]]:
+    """Each request's index, and its share of a replay's totals."""
+    running, bills_writes = dict[int, Admitted](), setup.facts.bills_writes
+    for outcome in replay(requests, setup):
+        if isinstance(outcome, Admitted):
+            running[outcome.arrival] = outcome
+        elif isinstance(outcome, Finished):
+            counts, request = running.pop(outcome.arrival).counts, outcome.keyed.prompt.request
+            cost = pricing.cost(request, counts) if pricing else 0.0
+            weight = setup.price_factors(request).of(counts) if bills_writes else 0.0
+            preempted = outcome.recomputed_tokens, outcome.preemptions
+            yield request.index, Totals(counts.prompt, counts.read, *preempted, cost, weight, 1)
+
+
+def totals(requests: Iterable[KeyedRequest], setup: CacheSetup, pricing: Pricing | None = None) -> Totals:
+    batches = chunked((share for _, share in shares(requests, setup, pricing)), 1024)
+    return Totals.sum(map(Totals.sum, batches))

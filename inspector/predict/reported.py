@@ -1,0 +1,100 @@
+"""The cache of a log that cannot be replayed. It predicts nothing: each call gets the counts that its server gave."""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from engine import events as ev
+from inspector.diagnosis.diagnoser import Diagnosis
+from inspector.diagnosis.ledger import UNKNOWN, Ledger
+from inspector.diagnosis.memory import Memory
+from inspector.diagnosis.miss_report import MissReport
+from inspector.logs import writer
+from inspector.logs.notes import Notes
+from inspector.logs.request import Request, Skipped
+from inspector.predict.in_order import InOrderPredictor
+from inspector.predict.keys import KeyedRequest
+from inspector.predict.protocol import Admitted, BlocksChanged, CacheFacts, Dashboard, Emit, MakeKeys
+from inspector.prompts.encoder import Encoder
+from inspector.prompts.prices import USUAL_FACTORS, Counts, Rates, reported_counts
+from inspector.prompts.tokenized import TokenizedRequest
+
+
+class ReportedOnly(Struct, frozen=True):
+    # As the start of a sentence.
+    why: str
+
+    @property
+    def facts(self) -> CacheFacts:
+        return CacheFacts(None, None, why_unpredicted=self.why)
+
+    def screened(self, request: Request) -> Request:
+        return request
+
+    def encoder(self, plain: Encoder) -> Encoder:
+        return _NoTokens(plain.options)
+
+    def key_maker(self) -> MakeKeys:
+        return lambda prompt, _: KeyedRequest(prompt)
+
+    def refusal(self, num_tokens: int, longest: int = 0) -> str:
+        return ""
+
+    def fitted(self, keyed: KeyedRequest) -> KeyedRequest:
+        return keyed
+
+    def predictor(
+        self, emit: Emit, memory: Memory | None = None, dashboard: Dashboard | None = None
+    ) -> InOrderPredictor:
+        return _Predictor(emit)
+
+    def attributor(self, memory: Memory, notes: Notes) -> "_Attributor":
+        return _Attributor(notes)
+
+    def ideal(self) -> "ReportedOnly":
+        return self
+
+    def record(self, request: Request) -> dict[str, Any]:
+        return writer.record(request)
+
+    def price_factors(self, request: Request) -> Rates:
+        return USUAL_FACTORS
+
+
+class _NoTokens(Encoder):
+    runs_on_workers = False
+
+    def load(self) -> None:
+        """It needs no tokenizer."""
+
+    def tokenizes(self, request: Request) -> bool:
+        return False
+
+    def encode_all(self, requests: Iterable[Request]) -> Iterator[TokenizedRequest | Skipped]:
+        return (TokenizedRequest(request, (), 0, array("I"), request.model or "") for request in requests)
+
+
+class _Predictor(InOrderPredictor):
+    def serve(self, keyed: KeyedRequest) -> tuple[Counts, ev.CallServed]:
+        """A call with no cached count has no tokens here, as a count of 0 would lower the rate."""
+        counts = reported_counts(keyed.prompt.request, Counts(0)) or Counts(0)
+        return counts, ev.CallServed(counts.prompt, counts.written, counts.written_long)
+
+
+class _Attributor(Struct):
+    notes: Notes
+    has_forgotten: bool = False
+
+    def note(self, change: BlocksChanged) -> None:
+        """It has no blocks."""
+
+    def report(self, admitted: Admitted, diagnosis: Diagnosis) -> MissReport:
+        prompt, counts = admitted.keyed.prompt, admitted.counts
+        for caveat in prompt.request.caveats:
+            # The other estimates concern tokens of ours, and there are none.
+            if caveat.partial or not caveat.estimate:
+                self.notes.add(caveat, prompt.request.place)
+        uncached = (counts.prompt or prompt.request.reported_prompt_tokens or 0) - counts.read
+        return MissReport(prompt, diagnosis, counts, Ledger({UNKNOWN: uncached}))

@@ -1,0 +1,160 @@
+"""The report for a person: the answer first, then what it rests on. Each section is empty where its part is missing."""
+
+from collections.abc import Callable, Iterator
+from statistics import median
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from inspector.analysis.finding import Finding, effect_text
+from inspector.analysis.first_token import HIT_DEFINITION
+from inspector.diagnosis import ledger
+from inspector.report import charts, listings, prose
+from inspector.report.parts import Card, Section, Title, evidence_table, indented, note, share_bar, table
+from inspector.report.verdict import is_healthy, verdict
+from inspector.report.view import View
+from inspector.runtime.wording import count, milliseconds, visible
+
+_FINDINGS = 5
+_METHOD_LINES = 9
+_LEDGER_STYLES = {ledger.FIRST_SEEN: "blue", ledger.BLOCK_ROUNDING: "dim", ledger.ENTRY_ROUNDING: "dim"}
+
+
+def _headline(view: View) -> Section:
+    analysis = view.analysis
+    rate, basis, counts = prose.headline(analysis)
+    skipped = f", {analysis.num_skipped:,} skipped" if analysis.skipped else ""
+    yield Text.assemble((rate, "bold"), (basis, "yellow"), f"  {counts}", (skipped, "yellow"))
+    yield Text(verdict(analysis), "green" if is_healthy(analysis) else "yellow")
+    if sentence := prose.cost_sentence(analysis):
+        yield Text.assemble(("Input cost ", "bold"), sentence)
+    if sentence := prose.prefill_sentence(analysis):
+        yield Text.assemble(("Prefill time ", "bold"), sentence)
+    if analysis.step_range:
+        step, half, twice = analysis.step_range
+        yield Text(
+            f"--step-ms is a guess: the rate is {half:.1%} at {step / 2:g} ms, and {twice:.1%} at {step * 2:g} ms."
+        )
+    if analysis.engine:
+        times = {"hit": analysis.first_token_times(hit=True), "miss": analysis.first_token_times(hit=False)}
+        medians = [f"{kind} {milliseconds(median(ms))} (of {len(ms):,})" for kind, ms in times.items() if ms]
+        yield Text.assemble(("First token", "bold"), f"  median {', '.join(medians)}", (f"; {HIT_DEFINITION}", "dim"))
+    # A terminal gets them on standard error.
+    for warning in () if view.terminal_width else analysis.warnings:
+        yield Text.assemble(("Warning: ", "yellow"), (visible(warning), "dim"))
+
+
+def _findings(view: View) -> Section:
+    every = view.analysis.findings
+    listed = every[: view.limit(_FINDINGS)]
+    for number, finding in enumerate(listed, 1):
+        if number > 1:
+            yield Text()
+        yield Card(list(_finding(number, finding, view)))
+    if len(listed) < len(every):
+        yield note(f"… and {len(every) - len(listed):,} smaller. --all shows them.", 3)
+    if view.analysis.conclusion.after_fixes:
+        yield Text()
+        yield note("--write-fixed OUT saves the fixed log.", 3)
+
+
+def _finding(number: int, finding: Finding, view: View) -> Iterator[RenderableType]:
+    analysis, cause = view.analysis, finding.cause
+    yield Text.assemble((f"{number}. {cause.title}", "bold"), (f"  {cause.where}", "cyan"), (f"  {cause.name}", "dim"))
+    share = finding.lost_tokens / analysis.sums.prompt_tokens
+    requests = f"{count(len(finding.losses), 'request')}, such as {', '.join(f'#{at}' for at in finding.examples)}"
+    yield indented(Text(f"{finding.lost_tokens:,} tokens ({share:.1%}) in {requests}"), 3)
+    if began := prose.onset_sentence(finding):
+        yield indented(Text(began), 3)
+    if any(analysis.history.application_tokens) and finding.application is not None:
+        yield note(f"in {view.redactor.application(analysis.history, finding.application)}", 3)
+    if evidence := view.redactor.evidence(finding):
+        yield indented(evidence_table(finding.quoted, evidence), 1)
+    if finding.detail:
+        yield note(finding.detail, 3)
+    yield indented(Text.assemble(("Fix: ", "bold"), cause.advice), 3)
+    if gain := prose.after_fix(finding, analysis):
+        yield indented(Text.assemble("Replayed with this fix: ", (gain, "bold green")), 3)
+    if effect := effect_text(finding):
+        yield note(effect, 3)
+
+
+def _ledger(view: View) -> Section:
+    history, sums = view.analysis.history, view.analysis.sums
+    if not view.analysis.facts.unit:
+        return
+    yield Title("Where the tokens went")
+    made = table(header=False)
+    for justify in ("left", "right", "right", "left", "left"):
+        made.add_column(justify=justify, no_wrap=True)
+    made.add_row("cached", f"{sums.cached_tokens:,}", f"{sums.hit_rate:.1%}", share_bar(sums.hit_rate), "")
+    for reason, tokens in history.ledger.rows():
+        bar = share_bar(share := tokens / sums.prompt_tokens, _LEDGER_STYLES.get(reason, "red"), reason.colour)
+        made.add_row(reason.name, f"{tokens:,}", f"{share:.1%}", bar, Text(reason.meaning, "dim"))
+    yield made
+    if history.preemptions:
+        again = history.totals.recomputed_tokens
+        sentence = (
+            f"Beyond these, {count(history.preemptions, 'preemption')} had {count(again, 'token')} "
+            f"({again / sums.prompt_tokens:.1%}) computed a second time."
+        )
+        if not view.analysis.step_range:
+            sentence += " That is an estimate from the logged times. The server's own count is in its metrics."
+        yield indented(Text(sentence))
+
+
+def _exposure(view: View) -> Section:
+    if exposures := view.analysis.exposures:
+        hit, source = exposures[0]
+        yield Title("Timing side channel")
+        sentence = (
+            f"{count(len(exposures), 'request')} hit on another user's text beyond the common system prompt, "
+            f"as #{hit} did on #{source}. In one unsalted cache, first-token time tells a user what another has sent. "
+            "If they must not learn that, give each a cache_salt; --tenant-field user shows what it costs."
+        )
+        yield indented(Text(sentence))
+
+
+def _routers(view: View) -> Section:
+    if not (routers := view.analysis.routers):
+        return
+    yield Title("Routers", f"over {view.analysis.facts.replicas} replicas")
+    made = table()
+    for name, justify in (("router", "left"), ("hit rate", "right"), ("busiest replica", "right"), ("", "left")):
+        made.add_column(name, justify=justify)
+    for router in routers:
+        now = Text("← now" if router.is_in_use else "", "yellow")
+        made.add_row(router.name, f"{router.hit_rate:.1%}", f"{router.busiest:.0%} of requests", now)
+    yield made
+
+
+def _method(view: View) -> Section:
+    lines = list(prose.method(view.analysis))
+    listed = lines[: view.limit(_METHOD_LINES + 1)]
+    yield from (Text(line, "dim") for line in listed)
+    if len(listed) < len(lines):
+        yield Text(f"… and {count(len(lines) - len(listed), 'more file')}.", "dim")
+
+
+SECTIONS: tuple[Callable[[View], Section], ...] = (
+    _headline,
+    _findings,
+    listings.drops,
+    charts.timeline,
+    listings.groups,
+    _ledger,
+    _exposure,
+    listings.against_server,
+    charts.capacity,
+    _routers,
+    listings.tenants,
+    listings.shared_prefixes,
+    listings.requests,
+    listings.leading_misses,
+    listings.skipped,
+    _method,
+)
+
+
+def sections(view: View) -> Iterator[Section]:
+    return (section(view) for section in SECTIONS)
