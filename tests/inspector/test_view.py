@@ -17,7 +17,7 @@ from inspector.view.attribution import TimeBudget
 from inspector.view.export import export
 from inspector.view.prefix_tree import build
 from inspector.view.prompts import PromptView
-from inspector.view.series import Series
+from inspector.view.run_history import Series
 from inspector.view.timeline import Timeline
 from inspector.view.watched_cache import CacheId, StreamStats, WatchedCache
 from tests.harness import AuditRunner, Harness

@@ -16,21 +16,18 @@ from inspector.sources.monitor import Monitor
 from inspector.sources.sender import Sender
 from inspector.tui.keys import KEYS, Key, bindings
 from inspector.tui.prompt_actions import PromptActions
+from inspector.tui.screens.dialogs import Export, Help
 from inspector.tui.screens.editor import Editor
-from inspector.tui.screens.export import Export
-from inspector.tui.screens.help import Help
 from inspector.tui.state.dashboard import DashboardState, Mode
 from inspector.tui.state.rewind import rewind_to_cause
 from inspector.tui.state.trial import Trial
 from inspector.tui.update_loop import UpdateLoop
-from inspector.tui.widgets.banner import Banner
-from inspector.tui.widgets.composer import Composer
 from inspector.tui.widgets.header import Header
 from inspector.tui.widgets.hints import Hints
+from inspector.tui.widgets.inputs import Composer, SearchLine
 from inspector.tui.widgets.layout import Layout
+from inspector.tui.widgets.lines import Banner, Scrubber
 from inspector.tui.widgets.panel import Panel
-from inspector.tui.widgets.scrubber import Scrubber
-from inspector.tui.widgets.search_line import SearchLine
 from inspector.view.search import Order
 
 # So many presses of { or } cross the whole history.

@@ -22,8 +22,7 @@ from inspector.runtime.wording import PUBLIC, salt_of, tenant_name, visible
 from inspector.tui.bars import preview_text
 from inspector.tui.palette import palette_of
 from inspector.tui.prompt_actions import PromptActions
-from inspector.view.block_edges import BlockEdges
-from inspector.view.editing import texts_of, with_texts
+from inspector.view.editing import BlockEdges, texts_of, with_texts
 from inspector.view.preview import Preview
 
 _TYPING_SECONDS = 0.08

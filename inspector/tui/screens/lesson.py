@@ -1,23 +1,28 @@
-"""A lesson's card, over its picture or the dashboard's panels."""
+"""A lesson's screen: its card, over its picture or the dashboard's panels."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
+from textual.message import Message
+from textual.screen import Screen
 
-from inspector.lessons.lesson import Subject
+from inspector.lessons.lesson import Lesson, Subject
 from inspector.lessons.picture import Picture
 from inspector.lessons.progress import LessonProgress
 from inspector.lessons.table import lesson_after
 from inspector.tui.keys import KEYS, Key, bindings, overriding
-from inspector.tui.lessons.hints import LessonHints
-from inspector.tui.lessons.layout import LessonLayout
-from inspector.tui.lessons.menu import GoTo
-from inspector.tui.lessons.picture import PicturePanel, picture_of_selection
 from inspector.tui.screens.dashboard import Dashboard
-from inspector.tui.widgets.card import Card
-from inspector.tui.widgets.hints import Hint
+from inspector.tui.state.dashboard import DashboardState
+from inspector.tui.widgets.hints import PAUSE, Hint, Hints
+from inspector.tui.widgets.layout import Layout
+from inspector.tui.widgets.lesson import Card, PicturePanel, picture_of_selection
+from inspector.tui.widgets.panel import Panel
 
+# The heights of screen from which two panels fit above each other under a card, and from which all of them do.
+_ROOM_FOR_TWO, _ROOM_FOR_ALL = 28, 40
 # On a lower screen, the history bar makes way for the panels.
 _TALL = 40
 _OWN_KEYS = (
@@ -28,6 +33,51 @@ _OWN_KEYS = (
     Key("P", "picture", "Lesson", "the picture, or the panels", "Switch between the picture and the panels"),
     Key("L", "menu", "Lesson", "the list of lessons", "List the lessons"),
 )
+
+
+class LessonHints(Hints):
+    def __init__(self, state: DashboardState, own: Callable[[], list[Hint]]) -> None:
+        super().__init__(state)
+        self._own = own
+
+    def _stepping_hints(self) -> list[Hint]:
+        """A lesson's arrow keys move between cards, not through time."""
+        return [("←", "back", "backward"), ("i", "type", "type"), ("r", "resend", "resend"), ("e", "edit", "edit")]
+
+    def _hints(self) -> list[Hint]:
+        if self.state.mode == "cache" or self.state.lesson_lock:
+            return self._own()
+        # Another view of the dashboard keeps its own keys, except space, which goes on with the lesson.
+        return [hint for hint in super()._hints() if hint != PAUSE]
+
+
+class LessonLayout(Layout):
+    def __init__(self, state: DashboardState, subject: Subject) -> None:
+        super().__init__(state)
+        self._subject = subject
+
+    def _shown(self) -> set[Panel]:
+        shown, state, height = super()._shown(), self._state, self.screen.size.height
+        if state.full_screen or state.mode not in ("cache", "tree") or height >= _ROOM_FOR_ALL:
+            return shown
+        main, has_room = self.main[state.mode], height >= _ROOM_FOR_TWO
+        if state.mode == "tree":
+            return {main} if state.lesson_lock else shown & {main, self.detail}
+        if not state.lesson_lock or self._subject is Subject.PICTURE:
+            return {main, self.detail, self.map, self.lru}
+        if self._subject is Subject.BLOCK_MAP:
+            return {main, self.map, self.lru, *(self.detail,) * has_room}
+        if self._subject is Subject.EVICTION_ORDER:
+            return {main, self.lru, *(self.map,) * has_room}
+        return {main, self.map, self.lru}
+
+
+@dataclass
+class GoTo(Message):
+    """Asks the application for a lesson, or with None for the menu."""
+
+    origin: Screen[None]
+    lesson: Lesson | None
 
 
 class LessonScreen(Dashboard):

@@ -8,9 +8,8 @@ from engine.errors import UserError
 from inspector.sources.monitor import Monitor
 from inspector.sources.sender import Sender
 from inspector.tui.background import Sliced, Threaded
-from inspector.tui.state.prompt_list import PromptList
 from inspector.tui.state.scope import Scope
-from inspector.tui.state.selection import Selection
+from inspector.tui.state.selection import PromptList, Selection
 from inspector.tui.state.tasks import Tasks
 from inspector.tui.state.time_travel import TimeTravel
 from inspector.tui.state.trial import Trial

@@ -13,10 +13,10 @@ from inspector.runtime.wording import visible
 from inspector.tui.cells import wrap, wrap_plain
 from inspector.tui.facts.blocks import block_facts, just_evicted, run_facts
 from inspector.tui.facts.finding import finding_facts
-from inspector.tui.facts.fleet import fleet_facts
 from inspector.tui.facts.layout import Fact
 from inspector.tui.facts.prompt import prompt_facts
 from inspector.tui.state.dashboard import DashboardState
+from inspector.tui.widgets.fleet import fleet_facts
 from inspector.tui.widgets.panel import Panel
 from inspector.view.prompts import PromptView
 

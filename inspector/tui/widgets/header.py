@@ -10,7 +10,7 @@ from inspector.runtime.wording import count, duration, milliseconds, visible
 from inspector.tui.bars import columns
 from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.lines import Lines
-from inspector.view.series import Series
+from inspector.view.run_history import Series
 
 _RECENT = 100
 _PLOTTED = 16

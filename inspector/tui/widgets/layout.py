@@ -3,21 +3,18 @@
 from textual.containers import Horizontal, Vertical
 
 from inspector.tui.state.dashboard import DashboardState, Mode
-from inspector.tui.widgets.block_map import BlockMap
 from inspector.tui.widgets.detail import Detail
 from inspector.tui.widgets.diff import Diff
-from inspector.tui.widgets.eviction_order import EvictionOrder
 from inspector.tui.widgets.findings import Findings
 from inspector.tui.widgets.fleet import FleetTable
 from inspector.tui.widgets.journal import Journal
 from inspector.tui.widgets.overview import Overview
 from inspector.tui.widgets.panel import Panel
-from inspector.tui.widgets.plots import Plots
+from inspector.tui.widgets.plots import Plots, WholeRun
+from inspector.tui.widgets.pool import BlockMap, EvictionOrder, Slots
 from inspector.tui.widgets.prefix_tree import PrefixTree
 from inspector.tui.widgets.prompts import Prompts
-from inspector.tui.widgets.slots import Slots
 from inspector.tui.widgets.what_if import BeforeAfter, Changes
-from inspector.tui.widgets.whole_run import WholeRun
 
 _TREE_BESIDE_BLOCKS = 120
 # On a lower screen, the plots and an overview's finding would leave no room for what the view is for.

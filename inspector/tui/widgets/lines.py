@@ -1,12 +1,21 @@
-"""The base of the bars above and below the panels."""
+"""The lines above and below the panels: their base class, the banner of warnings, and the history bar."""
+
+from collections.abc import Iterable, Iterator
 
 from rich.text import Text
+from textual import events
 from textual.strip import Strip
+from textual.timer import Timer
 from textual.widget import Widget
 
-from inspector.tui.cells import segments
+from inspector.runtime.wording import count, duration, visible
+from inspector.tui.cells import segments, wrap
 from inspector.tui.palette import Palette, palette_of
 from inspector.tui.state.dashboard import DashboardState
+
+_MOST_LINES = 11
+_WARNING_SECONDS = 8
+_NOTE_WIDTH = 30
 
 
 class Lines(Widget):
@@ -38,3 +47,96 @@ class Lines(Widget):
     def render_line(self, y: int) -> Strip:
         text = self._lines[y] if y < len(self._lines) else Text()
         return Strip(segments(text, self.palette.base, self.size.width, self.app.console), self.size.width)
+
+
+class Banner(Lines):
+    def __init__(self, state: DashboardState) -> None:
+        super().__init__(state, "banner")
+        self.styles.height = 0
+        # An ordered set. Only the first is shown, so that many leave room for the panels.
+        self._warnings: dict[str, None] = {}
+        self._expiry: Timer | None = None
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        self._warnings |= dict.fromkeys(warnings)
+        if self._warnings and not self._expiry:
+            self._expiry = self.set_timer(_WARNING_SECONDS, self.next_warning)
+        self.sync()
+
+    def next_warning(self) -> None:
+        if self._expiry:
+            self._expiry.stop()
+            self._expiry = None
+            del self._warnings[next(iter(self._warnings))]
+            self.warn(())
+
+    def lines(self, width: int) -> list[Text]:
+        return [line for text in self._texts() for line in wrap(text, width, self.app.console)][:_MOST_LINES]
+
+    def _texts(self) -> Iterator[Text]:
+        state, palette = self.state, self.palette
+        if self.screen.size.width < 80 or self.screen.size.height < 24:
+            yield Text("Make the terminal 80x24 or larger to see everything.", palette.computed)
+        if failure := state.watched.timeline.live.failure:
+            back = "You can still step back with ←; " if state.watched.timeline.live.num_prompts else ""
+            yield Text(f"{visible(failure)} {back}q quits.", palette.miss)
+        troubles = list(filter(None, (feed.trouble() for feed in state.monitor.feeds)))
+        # The advice that follows is the same for each.
+        firsts = [trouble.partition("\n")[0] for trouble in troubles]
+        firsts[2:] = [f"And {len(firsts) - 2} more sources."] if len(firsts) > 3 else firsts[2:]
+        for line in [*firsts, *dict.fromkeys(line for trouble in troubles for line in trouble.splitlines()[1:])]:
+            yield Text(visible(line), palette.computed)
+        if state.view.incomplete and state.mode != "fleet":
+            way_out = " A server's replay socket fills such gaps: pass --replay." * (
+                not state.source.requests and not state.monitor.is_recording
+            )
+            yield Text(f"Partial picture. {visible(state.view.incomplete)}{way_out}", palette.computed)
+        if warning := next(iter(self._warnings), None):
+            more = len(self._warnings) - 1
+            key = f" (esc: {more} more)" if more else " (esc closes)"
+            yield Text.assemble((visible(warning), palette.computed), (key, palette.muted))
+
+
+class Scrubber(Lines):
+    def __init__(self, state: DashboardState) -> None:
+        super().__init__(state, "timeline")
+
+    @property
+    def _length(self) -> int:
+        return max(self.size.width - _NOTE_WIDTH, 10)
+
+    def lines(self, width: int) -> list[Text]:
+        state, palette, timeline = self.state, self.palette, self.state.watched.timeline
+        total, shown = len(timeline.listed), timeline.shown(state.view.position)
+        at = round(shown / total * (self._length - 1)) if total and state.time.past else self._length - 1
+        if not state.time.past:
+            span = timeline.live.time - timeline.entry(timeline.start).time if total else 0
+            note, style = f"history: {count(total, 'event')}, {duration(span)}", palette.faint
+        elif state.time.past.position < timeline.start:
+            note, style = "older than the history", palette.computed
+        else:
+            back = timeline.live.time - (state.time.past.time or timeline.live.began or 0)
+            note, style = f"{count(total - shown, 'event')} back, {duration(back)} ago", palette.computed
+        bar = Text.assemble(
+            ("━" * at if state.time.past else "─" * at, style),
+            ("●", style),
+            ("╌" * (self._length - 1 - at), palette.faint),
+        )
+        return [Text.assemble(bar, (note.rjust(width - self._length), style if state.time.past else palette.muted))]
+
+    def on_mouse_down(self, event: events.MouseDown) -> None:
+        if event.x <= self._length:
+            self.capture_mouse()
+            self._go(event.x - self.gutter.left)
+
+    def on_mouse_move(self, event: events.MouseMove) -> None:
+        if self.app.mouse_captured is self:
+            self._go(event.x - self.gutter.left)
+
+    def on_mouse_up(self) -> None:
+        self.release_mouse()
+
+    def _go(self, x: int) -> None:
+        timeline = self.state.watched.timeline
+        self.state.selection.following = True
+        self.state.travel(timeline.step(0, round(max(x, 0) / (self._length - 1) * len(timeline.listed))))

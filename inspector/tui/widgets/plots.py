@@ -1,16 +1,20 @@
-"""Hit rate, pool use and first-token time, with a column for each of the latest prompts."""
+"""The plots: of the latest prompts, and of the whole run."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from rich.style import Style
 from rich.text import Text
+from textual import events
 
 from inspector.runtime.wording import count, milliseconds
 from inspector.tui.bars import columns
 from inspector.tui.legend import fitted
 from inspector.tui.widgets.panel import Panel
-from inspector.view.series import Series
+from inspector.view.run_history import RunHistory, Series
+
+_AXIS = 6
+_MOST_MARKS = 9
 
 
 class _Plot(NamedTuple):
@@ -61,3 +65,57 @@ class Plots(Panel):
 
     def row(self, index: int) -> Text:
         return self.lines[index]
+
+
+class WholeRun(Panel):
+    lines: Sequence[Text] = ()
+    history = RunHistory()
+    # By column, the request at which the finding marked there began.
+    marks: dict[int, int]
+
+    def measure(self) -> int:
+        state, palette, width = self.state, self.palette, max(self.line_width - _AXIS - 1, 1)
+        height = self.page - 2 if self.is_full_screen else min(max((self.screen.size.height - 18) // 4, 2), 5)
+        self.fit(height + 2)
+        # A lesson must not show what comes after its step.
+        is_whole = not state.scope and state.time.horizon is None
+        self.history = state.watched.run if is_whole else RunHistory.of(state.prompts_in_scope.values())
+        self.label(
+            "Hit rate over the whole run", "▲1: finding 1 begins here. Click to go there" * bool(state.ranking.findings)
+        )
+        self.lines, self.marks, requests = [], {}, self.history.requests
+        if not requests:
+            return 0
+        for row, glyphs in enumerate(columns(self.history.rates(width), height)):
+            scale = "100%" if not row else "0" if row == height - 1 else ""
+            self.lines.append(Text.assemble((f"{scale:>{_AXIS - 1}}│", palette.muted), (glyphs, palette.hit)))
+        first, last = f"prompt #{requests[0]}", f"#{requests[-1]}"
+        self.lines += [self._marks(width), Text(" " * _AXIS + first + last.rjust(width - len(first)), palette.muted)]
+        return len(self.lines)
+
+    def _marks(self, width: int) -> Text:
+        began: dict[int, list[tuple[int, int]]] = {}
+        for number, finding in enumerate(self.state.ranking.findings[:_MOST_MARKS], 1):
+            if finding.onset and (column := self.history.column_of(finding.onset.request.index, width)) is not None:
+                began.setdefault(column, []).append((number, finding.onset.request.index))
+        line, left = "", sum(map(len, began.values()))
+        for column, found in sorted(began.items()):
+            for number, request in found:
+                # Marks that would meet stand side by side.
+                at, left = max(min(column, width - 2 * left), len(line)), left - 1
+                line = f"{line:<{at}}▲{number}"
+                self.marks |= dict.fromkeys((at, at + 1), request)
+        return Text(" " * _AXIS + line, self.palette.miss)
+
+    def placeholder(self) -> Text:
+        return Text("The plot begins with the first prompt.", self.palette.muted)
+
+    def row(self, index: int) -> Text:
+        return self.lines[index]
+
+    async def on_click(self, event: events.Click) -> None:
+        width = self.line_width - _AXIS - 1
+        if (at := self.row_at(event)) and 0 <= (column := at[1] - _AXIS) < width:
+            on_mark = self.marks.get(column) if at[0] == len(self.lines) - 2 else None
+            request = self.history.request_at(column, width) if on_mark is None else on_mark
+            await self.run_action(f"screen.go_to({request}, True)")

@@ -1,6 +1,6 @@
-"""Every block of the pool, in block order, with its refcount; or zoomed out, several blocks to a cell."""
+"""What the cache holds: the map of its blocks and their eviction order, or llama-server's slots."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import ClassVar
@@ -13,9 +13,11 @@ from textual.binding import Binding, BindingType
 
 from engine import events as ev
 from engine.cache.groups import Keeps
+from inspector.analysis.sizes import memory_text
+from inspector.runtime.wording import count, duration, visible
 from inspector.tui.legend import fitted
 from inspector.tui.palette import Palette
-from inspector.tui.widgets.panel import Panel
+from inspector.tui.widgets.panel import ListPanel, Panel
 from inspector.view.blocks import FREE, HELD, REUSED
 
 _BOLD, _REVERSE, _UNDERLINE = Style(bold=True), Style(reverse=True), Style(underline=True)
@@ -23,6 +25,8 @@ _ZOOM = 4
 # For a cached block, by what its group keeps.
 GLYPHS = {Keeps.ALL: "▪", Keeps.WINDOW: "▫", Keeps.STATE: "◆"}
 _WORDS = {Keeps.ALL: "full", Keeps.WINDOW: "window", Keeps.STATE: "state"}
+_ROOMY = 30
+_BAR = 24
 
 
 class BlockMap(Panel):
@@ -181,3 +185,105 @@ class BlockMap(Panel):
     def _select(self, block: int) -> None:
         if 0 <= block < len(self.state.view.pool.blocks):
             self.state.select_block(block)
+
+
+class EvictionOrder(ListPanel):
+    # The blocks on show.
+    window: Sequence[int] = ()
+    shown_top = 0
+
+    def measure(self) -> int:
+        idle, free = self.state.view.pool.num_idle, self.state.view.pool.num_free
+        if not self.state.source.eviction_order:
+            self.label(
+                "Eviction order (estimate)", "by when last " + ("used" if self.state.source.requests else "stored")
+            )
+        else:
+            self.label(
+                "Eviction order (1 is next)",
+                f"once {free:,} free {'is' if free == 1 else 'are'} used up" if free and idle else "",
+            )
+        return idle
+
+    def settle(self) -> None:
+        super().settle()
+        self.scroll_top(self.top)
+        self.shown_top = self.top
+        self.window = self.state.view.pool.eviction_order(self.top, self.top + self.page) if self.num_rows else ()
+
+    def cursor(self) -> int | None:
+        return None if self.state.selection.block is None else self.state.selection.place_in_line
+
+    def choose(self, row: int) -> None:
+        # What the reader sees, even if the live order has moved on since.
+        shown = self.window[row - self.shown_top :][:1] if row >= self.shown_top else ()
+        for block in shown or self.state.view.pool.eviction_order(row, row + 1):
+            self.state.select_block(block)
+
+    def placeholder(self) -> Text:
+        return Text("A cached block waits here once no running prompt uses it.", self.palette.muted)
+
+    def row(self, index: int) -> Text:
+        state, palette, number = self.state, self.palette, self.window[index - self.top]
+        block = state.view.pool.blocks[number]
+        assert block.content is not None
+        digits = len(str(len(state.view.pool.blocks) - 1))
+        idle = "?" if block.idle_since is None else duration(state.now - block.idle_since)
+        roomy, spec = self.line_width >= _ROOMY, state.view.spec
+        selected, lit = number == state.selection.block, number in state.selection.lit
+        text = Text.assemble(
+            ("▸" if selected else "■" if lit else " ", palette.cached),
+            (f"{index + 1:>{len(str(self.top + self.page))}} ", palette.muted),
+            (f"b{number:<{digits}} ", palette.cached),
+            (f"{GLYPHS[spec.groups[block.content.group].keeps]} " * spec.is_hybrid, palette.cached),
+            ("idle " * roomy, palette.muted),
+            (f"{idle:>4} ", palette.muted),
+            visible(state.watched.text(block.content.token_ids[: self.line_width])),
+            style=palette.cursor if selected else palette.lit if lit else "",
+        )
+        return (
+            Text(text.plain, palette.edge) if state.scope and not (selected or state.scope.has_block(block)) else text
+        )
+
+
+class Slots(Panel):
+    # For each row, its name and what it holds.
+    held: tuple[tuple[str, ev.HeldTokens | None], ...] = ()
+    longest = 1
+
+    def measure(self) -> int:
+        view = self.state.view
+        rules, now = view.spec.slots, view.slots
+        self.held = (
+            *((f"slot {number}", tokens) for number, tokens in enumerate(now.slots)),
+            *(("RAM", tokens) for tokens in now.saved),
+        )
+        self.longest = max((tokens.tokens for _, tokens in self.held if tokens), default=1) or 1
+        if rules is None or rules.ram_mib == 0:
+            self.label("Slots (no RAM cache)", "▒ running ■ idle")
+        else:
+            size = f", {memory_text(now.saved_bytes)}" if view.spec.block_bytes and now.saved else ""
+            self.label("Slots, then RAM (oldest first)", f"{count(now.num_saved, 'sequence')} saved{size}")
+        return len(self.held)
+
+    def placeholder(self) -> Text:
+        return Text("The slots show here once there are any.", self.palette.muted)
+
+    def row(self, index: int) -> Text:
+        (name, held), palette = self.held[index], self.palette
+        if held is None:
+            return Text.assemble((f" {name:<8}", palette.muted), ("empty", palette.faint))
+        selected, width = held.request == self.state.selection.prompt_id, max(min(self.line_width - 25, _BAR), 1)
+        bar = ("▒" if held.running else "■") * max(round(held.tokens / self.longest * width), 1)
+        return Text.assemble(
+            ("▸" if selected else " ", palette.cached),
+            (f"{name:<8}", palette.muted),
+            (f"{bar:<{width}}", palette.computed if held.running else palette.cached),
+            f" {held.tokens:>7,} ",
+            (f"#{held.request}", palette.accent),
+            style=palette.lit if selected else "",
+        )
+
+    def on_click(self, event: events.Click) -> None:
+        if (at := self.row_at(event)) and (held := self.held[at[0]][1]) and held.request in self.state.view.prompts:
+            self.state.select_prompt(held.request)

@@ -1,9 +1,12 @@
-"""The line where a prompt is typed."""
+"""The two lines to type in: one for a prompt, and one for a search, which takes its place while it is open."""
 
+import re
 from dataclasses import dataclass
+from typing import ClassVar
 
 from textual import events, on
 from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.message import Message
 from textual.widgets import Input, Label, Static
@@ -14,6 +17,8 @@ from inspector.tui.palette import palette_of
 from inspector.tui.prompt_actions import PromptActions
 from inspector.tui.state.dashboard import DashboardState
 from inspector.view.preview import Preview
+
+_NUMBER = re.compile(r"\s*#\s*([0-9]{0,18})\s*")
 
 
 class _Line(Input):
@@ -81,3 +86,42 @@ class Composer(Horizontal):
         self.field.focus()
         if self.field.value.strip():
             self.submit(self.field.value)
+
+
+class SearchLine(Horizontal):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("down,up,tab", "screen.leave_search")]
+
+    def __init__(self, state: DashboardState) -> None:
+        super().__init__()
+        self._state = state
+        self._field = Input(
+            placeholder="words in a prompt or a block, and filters", id="query", compact=True, select_on_focus=False
+        )
+
+    def compose(self) -> ComposeResult:
+        yield Label("/", classes="chevron")
+        yield self._field
+
+    def open(self, text: str = "") -> None:
+        with self._field.prevent(Input.Changed):
+            self._field.value = text or self._state.prompts.query.source
+            self._field.cursor_position = len(self._field.value)
+        self.screen.add_class("-searching")
+        self.screen.set_focus(self._field)
+
+    def close(self) -> None:
+        if self.screen.has_class("-searching"):
+            self.screen.remove_class("-searching")
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        if self.screen.has_class("-searching") and not _NUMBER.fullmatch(event.value):
+            self._state.find(event.value)
+
+    async def on_input_submitted(self, event: Input.Submitted) -> None:
+        await self.run_action("screen.leave_search")
+        if (typed := _NUMBER.fullmatch(event.value)) and typed[1]:
+            await self.run_action(f"screen.go_to({int(typed[1])})")
+
+    def on_input_blurred(self) -> None:
+        if self.app.app_focus:
+            self.close()

@@ -1,6 +1,8 @@
-"""The keys, and how to read the panels."""
+"""The small dialogs: the help, and the file name for an export."""
 
-from collections.abc import Iterable
+import shlex
+import time
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from rich.style import Style
@@ -8,13 +10,17 @@ from rich.table import Table
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Horizontal, VerticalScroll
+from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.screen import ModalScreen
-from textual.widgets import Static
+from textual.widgets import Input, Static
 
+from engine.errors import UserError
+from inspector.runtime.wording import count, visible
 from inspector.tui.keys import Key
 from inspector.tui.legend import LEGEND
 from inspector.tui.palette import palette_of
+from inspector.view.export import export
+from inspector.view.prompts import PromptView
 
 _NOTES = """\
 [b]Search[/] takes words and filters: [$primary]refund tenant:acme cause:eviction state:running[/]
@@ -65,3 +71,28 @@ class Help(ModalScreen[None]):
 
     def on_click(self) -> None:
         self.dismiss()
+
+
+class Export(ModalScreen[str]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss")]
+
+    def __init__(self, prompts: Sequence[PromptView]) -> None:
+        super().__init__()
+        self._prompts = prompts
+        self._note = Static("A log for `prefix-inspect analyze`, readable by you only.", markup=False)
+
+    def compose(self) -> ComposeResult:
+        with Vertical(classes="dialog") as dialog:
+            dialog.border_title = f"Export {count(len(self._prompts), 'prompt')}"
+            dialog.border_subtitle = "enter saves · esc cancels"
+            yield self._note
+            yield Input(time.strftime("prompts-%Y%m%d-%H%M%S.jsonl"), compact=True)
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        try:
+            saved = export(self._prompts, event.value)
+        except UserError as error:
+            self._note.update(visible(str(error)))
+            self._note.add_class("error")
+            return
+        self.dismiss(f"Saved {count(saved, 'prompt')}. Run: prefix-inspect analyze {shlex.quote(event.value)}")
