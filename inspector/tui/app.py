@@ -12,7 +12,7 @@ from textual import events
 from textual.app import App, SystemCommand
 from textual.await_complete import AwaitComplete
 from textual.binding import Binding, BindingType
-from textual.screen import Screen
+from textual.screen import ModalScreen, Screen
 
 from inspector.runtime.wording import count, tenant_name
 from inspector.sources.monitor import Monitor
@@ -33,15 +33,15 @@ class InspectorApp(App[None]):
     def __init__(self, monitor: Monitor, sender: Sender | None = None, theme: str = "dark") -> None:
         super().__init__()
         self.monitor, self.sender = monitor, sender
-        for own in THEMES.values():
-            self.register_theme(own)
+        for available in THEMES.values():
+            self.register_theme(available)
         self.theme = THEMES[theme].name
 
     def get_default_screen(self) -> Dashboard:
         return Dashboard(self.monitor, self.sender)
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
-        return commands(screen) if isinstance(screen, Dashboard) else ()
+        return _commands(screen) if isinstance(screen, Dashboard) else ()
 
     async def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Key) and not event.is_forwarded and isinstance(self.screen, Dashboard):
@@ -63,16 +63,16 @@ class InspectorApp(App[None]):
 
     def pop_screen(self) -> AwaitComplete:
         # Two keys that arrive together can both close one dialog.
-        return super().pop_screen() if len(self.screen_stack) > 1 else AwaitComplete()
+        return super().pop_screen() if isinstance(self.screen, ModalScreen) else AwaitComplete()
 
     def action_switch_theme(self) -> None:
         self.theme = THEMES["light" if self.current_theme.dark else "dark"].name
 
 
-def commands(screen: Dashboard) -> Iterator[SystemCommand]:
+def _commands(screen: Dashboard) -> Iterator[SystemCommand]:
     for key in screen.KEYS:
         if key.command and (screen.state.sender or not key.sends):
-            yield SystemCommand(key.command, f"key: {key.shown}", partial(screen.run_action, key.action))
+            yield SystemCommand(key.command, f"key: {key.label}", partial(screen.run_action, key.action))
     for order in Order:
         yield SystemCommand(f"Sort by {order.value}", "key: s", partial(screen.action_sort, order))
     prompts = screen.state.view.prompts.values()
@@ -87,6 +87,5 @@ def commands(screen: Dashboard) -> Iterator[SystemCommand]:
             title = f"Filter by {name}: {value}".replace("[", "(").replace("]", ")")
             yield SystemCommand(title, count(times, "prompt"), partial(screen.action_filter, word))
     for state in STATES:
-        yield SystemCommand(
-            f"Filter by state: {state}", f"/state:{state}", partial(screen.action_filter, f"state:{state}")
-        )
+        word = f"state:{state}"
+        yield SystemCommand(f"Filter by state: {state}", f"/{word}", partial(screen.action_filter, word))

@@ -47,7 +47,7 @@ class Sliced(Generic[T]):
 
 
 class Threaded(Generic[T]):
-    """A function, run on a thread, one at a time. After each run it rests `rest` times as long.
+    """A function, run on a thread, one at a time. After each run it rests for `rest` times the run's duration.
 
     The rest ends early once the same key has been wanted for a tenth of it, as the traffic has then paused.
     """

@@ -2,7 +2,7 @@
 
 import re
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.segment import Segment
 from rich.style import Style
@@ -31,10 +31,8 @@ def segments(text: Text, base: Style, width: int, console: Console) -> list[Segm
     for start, end, style in text.spans:
         if start < done or not isinstance(style, Style):
             # Styles that overlap, or that go by name.
-            made, done = (
-                [Segment(part.text, base + part.style) for part in text.render(console) if part.text],
-                len(plain),
-            )
+            made = [Segment(part.text, base + part.style) for part in text.render(console) if part.text]
+            done = len(plain)
             break
         if start > done:
             made.append(Segment(plain[done:start], base))
@@ -56,6 +54,11 @@ def wrap_plain(text: str, width: int, console: Console) -> list[str]:
         return [line.plain for line in _steady(Text(text)).wrap(console, width)]
     ends = _breaks(text, width)
     return [text[start:end] for start, end in zip([0, *ends], [*ends, len(text)], strict=True)]
+
+
+def shortened(text: str, width: int) -> str:
+    """The text, cut with an ellipsis if it is wider than `width` cells."""
+    return text if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
 
 
 def _breaks(text: str, width: int) -> list[int]:

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from textual.binding import Binding, BindingType
 from textual.keys import format_key
 
-_SHOWN = {"escape": "esc", "pagedown": "PgDn", "pageup": "PgUp", "enter": "enter", "space": "space"}
+_LABELS = {"escape": "esc", "pagedown": "PgDn", "pageup": "PgUp", "enter": "enter", "space": "space"}
 
 
 class Key(Struct, frozen=True):
-    # The first is the one that the help shows.
+    # Separated by commas. The help shows the first.
     keys: str
     action: str
     group: str
@@ -22,9 +22,9 @@ class Key(Struct, frozen=True):
     sends: bool = False
 
     @property
-    def shown(self) -> str:
+    def label(self) -> str:
         first = self.keys.partition(",")[0]
-        return _SHOWN.get(first) or format_key(first)
+        return _LABELS.get(first) or format_key(first)
 
 
 def bindings(keys: Iterable[Key]) -> list[BindingType]:
@@ -32,11 +32,13 @@ def bindings(keys: Iterable[Key]) -> list[BindingType]:
     return [Binding(key.keys, key.action, show=False, priority=key.action.startswith("search")) for key in keys]
 
 
-def overriding(own: Sequence[Key], others: Iterable[Key]) -> tuple[Key, ...]:
+def overriding(preferred: Sequence[Key], others: Iterable[Key]) -> tuple[Key, ...]:
     """For a screen that gives some keys another meaning. An action keeps those of its keys that are left."""
-    taken = {name for key in own for name in key.keys.split(",")}
-    left = (replace(key, keys=",".join(name for name in key.keys.split(",") if name not in taken)) for key in others)
-    return (*own, *(key for key in left if key.keys))
+    taken = {name for key in preferred for name in key.keys.split(",")}
+    remaining = (
+        replace(key, keys=",".join(name for name in key.keys.split(",") if name not in taken)) for key in others
+    )
+    return (*preferred, *(key for key in remaining if key.keys))
 
 
 KEYS = (

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Glyph(NamedTuple):
-    shown: str
+    symbols: str
     # A style of the palette.
     style: str
     meaning: str
@@ -45,12 +45,12 @@ LEGEND = {
 }
 
 # A frame's legend draws these in the colours that they have in the panel.
-GLYPH_STYLES = {one.shown: one.style for glyphs in LEGEND.values() for one in glyphs if one.shown in "█▒░▪■×▲"}
+GLYPH_STYLES = {symbols: style for glyphs in LEGEND.values() for symbols, style, _ in glyphs if symbols in "█▒░▪■×▲"}
 
 
 def fitted(width: int, *entries: str) -> str:
     """As many of a panel's entries as fit in its frame, the first being the most needed."""
-    shown = list(filter(None, entries))
-    while len("  ".join(shown)) > width - 4 and len(shown) > 1:
-        shown.pop()
-    return "  ".join(shown)
+    kept = list(filter(None, entries))
+    while len("  ".join(kept)) > width - 4 and len(kept) > 1:
+        kept.pop()
+    return "  ".join(kept)

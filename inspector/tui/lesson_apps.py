@@ -5,9 +5,8 @@ from typing import ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.await_complete import AwaitComplete
 from textual.binding import Binding, BindingType
-from textual.screen import ModalScreen, Screen
+from textual.screen import Screen
 from textual.widgets import OptionList, Static
 from textual.widgets.option_list import Option
 
@@ -21,6 +20,8 @@ from inspector.tui.screens.lesson import GoTo, LessonScreen
 
 
 class Menu(Screen[None]):
+    """The list of lessons. The model loads while it is open."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("q", "app.quit"), Binding("T", "app.switch_theme")]
 
     def __init__(self, course: Course, selected: Lesson | None) -> None:
@@ -44,7 +45,7 @@ class Menu(Screen[None]):
 
     def _listen(self) -> None:
         """Nobody else reads the engine's events now. Left to pile up, some would be dropped."""
-        # While it closes, they are the chosen lesson's.
+        # While the menu closes, the events belong to the chosen lesson.
         if self not in self.app.screen_stack:
             return
         self._course.receive()
@@ -58,7 +59,7 @@ class Menu(Screen[None]):
 class CourseApp(InspectorApp):
     def __init__(self, course: Course, first: Lesson | None, theme: str = "dark") -> None:
         """With no `first` lesson, it opens on the menu."""
-        # Each lesson's screen has a fleet of its own.
+        # Each lesson's screen has its own Monitor, so this one stays empty.
         super().__init__(Monitor(course.encoder, decodes=True), None, theme)
         self._course, self._lesson = course, first
 
@@ -77,10 +78,6 @@ class CourseApp(InspectorApp):
         # Of two keys that arrive together, the second may be for a screen that has gone.
         if message.origin is self.screen:
             await self.switch_screen(self._screen_for(message.lesson))
-
-    def pop_screen(self) -> AwaitComplete:
-        # Two keys that arrive together can both close one dialog.
-        return super().pop_screen() if isinstance(self.screen, ModalScreen) else AwaitComplete()
 
     def _screen_for(self, lesson: Lesson | None) -> Screen[None]:
         self._lesson = lesson or self._lesson

@@ -38,6 +38,9 @@ THEMES = {
 }
 
 
+BOLD = Style(bold=True)
+
+
 class Palette(Struct, frozen=True):
     base: Style
     edge: Style
@@ -54,21 +57,13 @@ class Palette(Struct, frozen=True):
 
 
 def palette_of(theme: Theme) -> Palette:
-    foreground, background = ("#e0e0e0", "#121212") if theme.dark else ("#202020", "#efefef")
-    return _palette(
-        theme.dark,
-        theme.foreground or foreground,
-        theme.background or background,
-        theme.primary,
-        theme.accent or theme.primary,
-        theme.success or "green",
-        theme.warning or "orange",
-        theme.error or "red",
-    )
+    return _palette("dark" if theme.dark else "light")
 
 
 @cache
-def _palette(dark: bool, *colours: str) -> Palette:
+def _palette(name: str) -> Palette:
+    theme, dark = THEMES[name], name == "dark"
+    colours = theme.foreground, theme.background, theme.primary, theme.accent, theme.success, theme.warning, theme.error
     foreground, background, primary, accent, success, warning, error = map(Color.parse, colours)
     return Palette(
         base=Style(color=foreground.rich_color, bgcolor=background.rich_color),

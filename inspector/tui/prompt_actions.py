@@ -1,4 +1,4 @@
-"""The user's own sending: typed, edited, resent and fixed prompts. Each refusal is a UserError to show."""
+"""Sends the prompts that the user types, edits, resends or fixes. Each refusal is a UserError to show."""
 
 from engine.errors import UserError
 from inspector.logs.request import Hashes, Request
@@ -28,7 +28,7 @@ class PromptActions:
         """Raises UserError if nothing can be sent now."""
         self.check_may_type()
         state = self._state
-        if state.watched.timeline.live.failure:
+        if state.timeline.live.failure:
             raise UserError("The engine has stopped. Press q to quit.")
         if not state.watched.ready:
             raise UserError("The model is still loading.")
@@ -61,7 +61,7 @@ class PromptActions:
 
     def send(self, request: Request) -> None:
         self._sent = (self.ready_sender().send(request), request)
-        self._watch(self._sent[0])
+        self._select_sent(self._sent[0])
 
     def resend(self) -> str:
         """Returns what was done, as the selection may have moved on to a new prompt just before the key."""
@@ -81,11 +81,11 @@ class PromptActions:
         if found.shared_tokens <= report.cached_tokens:
             raise UserError("The automatic fix gains nothing for this prompt. Press e to edit it.")
         if sender.preview(found.request).cached_tokens >= found.shared_tokens:
-            self._watch(number := sender.send(found.request, wait=True))
+            self._select_sent(number := sender.send(found.request, wait=True))
             return f"#{report.index} is sent again, fixed, as #{number}."
         # No prompt has had the fixed prefix yet, so this one alone would miss again.
         first, number = sender.send(found.earlier, wait=True), sender.send(found.request, wait=True)
-        self._watch(number)
+        self._select_sent(number)
         return (
             f"#{report.index} is sent again, fixed, as #{number}. So that it has something to hit, the earlier "
             f"#{found.earlier.index} goes first, fixed too, as #{first}."
@@ -93,12 +93,12 @@ class PromptActions:
 
     def cancel(self) -> None:
         state = self._state
-        if state.selection.prompt_id is None or state.selection.prompt_id not in state.watched.timeline.live.active:
+        if state.selection.prompt_id is None or state.selection.prompt_id not in state.timeline.live.active:
             raise UserError("The selected prompt is not running.")
         self.ready_sender().backend.cancel(state.selection.prompt_id)
 
-    def _watch(self, number: int) -> None:
-        """Stay on the user's own prompt, where following would move on to the log's next."""
+    def _select_sent(self, number: int) -> None:
+        """Selects the prompt that the user sent, and stops following, which would move on to the log's next prompt."""
         state = self._state
         state.time.past = state.selection.preview = None
         state.narrow(None)

@@ -4,13 +4,16 @@ import asyncio
 import gc
 import sys
 import time
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from inspector.tui.background import Sliced
 from inspector.tui.state.dashboard import DashboardState
 
+if TYPE_CHECKING:
+    from inspector.tui.screens.dashboard import Dashboard
+
 # Some of Textual's garbage has cycles. With a full history, finding it takes a quarter of a second.
-_FULL_SECONDS = 120.0
+_FULL_GC_SECONDS = 120.0
 # Work is done in slices this long, so that a key never waits for more than one.
 _SLICE_SECONDS = 0.001
 _IDLE_SECONDS = 0.05
@@ -23,7 +26,7 @@ _FLOOD_EVENTS = 100
 
 
 def tune_interpreter() -> None:
-    """Call this once the modules are loaded."""
+    """Keeps the interpreter's pauses from delaying a key's repaint. Call this once the modules are loaded."""
     # A full collection would otherwise walk every object that they have made.
     gc.freeze()
     gc.set_threshold(20_000, 10, 1_000_000)
@@ -32,38 +35,8 @@ def tune_interpreter() -> None:
     sys.setswitchinterval(0.0002)
 
 
-class Collector:
-    """Collects garbage a little at a time.
-
-    Folding events frees as many objects as it makes, so Python's own trigger would let young objects pile up for one
-    long collection.
-    """
-
-    def __init__(self) -> None:
-        self._full_at = time.monotonic()
-
-    def after_slice(self, *, busy: bool) -> None:
-        if time.monotonic() - self._full_at > _FULL_SECONDS:
-            gc.collect()
-            self._full_at = time.monotonic()
-        elif busy:
-            gc.collect(1)
-
-
-class UpdatedScreen(Protocol):
-    @property
-    def is_open(self) -> bool:
-        """False once it has been left. It must not take the next screen's events while it closes."""
-
-    def before_draw(self) -> None:
-        """Called whenever a redraw is due, even if nothing has changed."""
-
-    def show_changes(self, *, panels: bool) -> None:
-        """Redraw the bars, and the panels too if asked."""
-
-
 class UpdateLoop:
-    def __init__(self, state: DashboardState, screen: UpdatedScreen) -> None:
+    def __init__(self, state: DashboardState, screen: "Dashboard") -> None:
         self._state, self._screen = state, screen
         self._drawn_events, self._drawn_at = 0, 0.0
         # Whether the panels have changed since the last redraw for another reason than a new event.
@@ -85,13 +58,19 @@ class UpdateLoop:
             self._waits_until = now + _KEY_SECONDS
 
     async def run(self) -> None:
-        collector = Collector()
+        collected_at = time.monotonic()
         while True:
             if time.monotonic() < self._waits_until:
                 await asyncio.sleep(0.005)
                 continue
-            busy = self._screen.is_open and self.work()
-            collector.after_slice(busy=busy)
+            # A screen that is closing must not take the next screen's events.
+            busy = self._screen in self._screen.app.screen_stack and self.work()
+            if time.monotonic() - collected_at > _FULL_GC_SECONDS:
+                gc.collect()
+                collected_at = time.monotonic()
+            elif busy:
+                # Folding frees as many objects as it makes, so Python's trigger would let young objects pile up.
+                gc.collect(1)
             flooded = self._num_events() - self._drawn_events > _FLOOD_EVENTS
             if self.seconds_since_draw >= (_FLOODED_DRAW_SECONDS if flooded else _DRAW_SECONDS):
                 self.draw()
@@ -115,7 +94,7 @@ class UpdateLoop:
             state.time.play_on(min(self.seconds_since_draw, _DRAW_SECONDS * 2))
             self._stale = True
         if self._stale or self._num_events() != self._drawn_events:
-            # New events leave a paused picture as it is, but the fleet's table is always live.
+            # New events leave a paused picture as it is, but the fleet view is always live.
             self._screen.show_changes(panels=self._stale or not state.time.past or state.mode == "fleet")
 
     def _num_events(self) -> int:

@@ -16,7 +16,7 @@ _RECENT_HITS = 8
 _CACHED_TURNS = 1 << 50
 
 
-class Evicted(Struct, frozen=True, gc=False):
+class EvictedBlock(Struct, frozen=True, gc=False):
     """What a block held before its present life."""
 
     content: ev.CachedBlock
@@ -43,7 +43,7 @@ class Block(Struct, frozen=True, gc=False):
     hit_by: tuple[int, ...] = ()
     last_holder: int | None = None
     idle_since: float | None = None
-    replaced: Evicted | None = None
+    replaced: EvictedBlock | None = None
 
 
 class BlockView:
@@ -102,8 +102,8 @@ class BlockView:
     def place_in_line(self, block: int) -> int | None:
         import numpy as np
 
-        turns, own = np.array(self._turns), self._turns[block]
-        return int(np.count_nonzero((turns > 0) & (turns < own))) if own > 0 else None
+        turns, turn = np.array(self._turns), self._turns[block]
+        return int(np.count_nonzero((turns > 0) & (turns < turn))) if turn > 0 else None
 
     def free_order(self) -> list[int]:
         return sorted((at for at, state in enumerate(self.states) if state != HELD), key=self._turns.__getitem__)
@@ -209,4 +209,4 @@ def _hit(block: Block, request: int) -> Block:
 
 def _evicted(block: Block, number: int, event: ev.BlocksEvicted) -> Block:
     assert block.content is not None
-    return Block(replaced=Evicted(block.content, block.computed_by, block.hits, event, number))
+    return Block(replaced=EvictedBlock(block.content, block.computed_by, block.hits, event, number))

@@ -13,9 +13,8 @@ from inspector.view.prompts import PromptView
 
 def export(prompts: Sequence[PromptView], name: str) -> int:
     """Writes them in the order they were sent, to a new file that only its owner can read. Returns how many."""
-    requests = [
-        _request(prompt) for prompt in sorted(prompts, key=lambda p: p.number) if prompt.request or prompt.num_tokens
-    ]
+    in_order = sorted(prompts, key=lambda prompt: prompt.number)
+    requests = [_request(prompt) for prompt in in_order if prompt.request or prompt.num_tokens]
     times = [request.time for request in requests if request.time is not None]
     if len(times) < len(requests) or times != sorted(times):
         # `analyze` would replay them by their logged times, and not as they ran here.

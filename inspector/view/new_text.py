@@ -10,7 +10,7 @@ from inspector.logs.request import Request, Text, Tokens
 
 _TAG = re.compile(r"</?[\w:-]{1,40}(?: [^<>]{0,80})?>|```\w*")
 _WORD = re.compile(r"[^\W\d]{2}")
-# So much of a text's start or end is looked at.
+# Only this many characters at a text's start or end are read.
 _LOOKED_AT = 2000
 
 
@@ -22,9 +22,8 @@ def new_text(request: Request) -> str:
         case Chat(messages) as chat if has_history(chat):
             answer = next((message for message in reversed(messages[:-1]) if message.get("role") == "assistant"), {})
             result = _first_words(_text(messages[-1])[:_LOOKED_AT].splitlines())
-            action = _action(
-                answer, is_answered=messages[-1].get("role") == "tool" or _text(messages[-1]).startswith("<")
-            )
+            is_answered = messages[-1].get("role") == "tool" or _text(messages[-1]).startswith("<")
+            action = _action(answer) if is_answered else ""
             return f"{action} → {result}" if action else result
         case Chat(messages) if messages:
             return _first_words(reversed(_text(messages[-1])[-_LOOKED_AT:].splitlines()))
@@ -34,10 +33,8 @@ def new_text(request: Request) -> str:
             return ""
 
 
-def _action(answer: Message, *, is_answered: bool) -> str:
-    """What an agent did last: its call, or the command that ends its message. Empty in a chat with a person."""
-    if not is_answered:
-        return ""
+def _action(answer: Message) -> str:
+    """What an agent did last: its call, or the command that ends its message."""
     if calls := answer.get("tool_calls"):
         return f"{calls[-1]['function']['name']} {arguments_of(calls[-1]['function'])[:40]}"
     return _first_words(reversed(_text(answer)[-_LOOKED_AT:].splitlines()))[:60]

@@ -8,17 +8,17 @@ from msgspec import Struct
 from engine import events as ev
 from inspector.view.blocks import Block
 
-# Blocks between two chances for the screen to go on.
+# Yield after this many blocks, so that the screen can redraw.
 _SLICE = 2000
 
 
 @dataclass(slots=True, eq=False)
-class Node:
-    # Its own blocks, in order. A root has none: it stands for a tenant's partition.
+class TreeNode:
+    # The run's blocks, in order. A root has none: it stands for a tenant's partition.
     blocks: list[Block]
     # Its first block's key, or the root's.
     key: bytes
-    children: list["Node"] = field(default_factory=list)
+    children: list["TreeNode"] = field(default_factory=list)
     # The distinct blocks in it and below it.
     size: int = 0
 
@@ -33,8 +33,8 @@ class Node:
 
 class Tree(Struct, frozen=True):
     # Largest first.
-    roots: Sequence[Node] = ()
-    by_key: Mapping[bytes, Node] = {}
+    roots: Sequence[TreeNode] = ()
+    by_key: Mapping[bytes, TreeNode] = {}
     forks: int = 0
 
 
@@ -53,14 +53,14 @@ def build(pool: Sequence[Block], group: int = 0) -> Generator[None, None, Tree]:
                     siblings = below[block.content.parent]
                     siblings[siblings.index(other)] = chosen[block.content.key] = block
         yield
-    roots = [Node([], parent) for parent in below if parent not in chosen]
+    roots = [TreeNode([], parent) for parent in below if parent not in chosen]
     nodes, done = list(roots), 0
     for node in nodes:
         for block in below.get(_key(node.blocks[-1]) if node.blocks else node.key, ()):
             run = [block]
             while len(following := below.get(_key(run[-1]), [])) == 1:
                 run.append(following[0])
-            node.children.append(Node(run, _key(block)))
+            node.children.append(TreeNode(run, _key(block)))
             done += len(run) + 4
             if done > _SLICE:
                 done = 0
@@ -80,6 +80,6 @@ def _key(block: Block) -> bytes:
     return block.content.key
 
 
-def _weight(node: Node) -> tuple[int, int]:
+def _weight(node: TreeNode) -> tuple[int, int]:
     """Most hit first, then oldest, so that rows do not trade places as prompts grow."""
     return (-node.blocks[0].hits, node.blocks[0].born) if node.blocks else (-node.size, 0)

@@ -16,16 +16,16 @@ from inspector.view.prompts import PromptView
 
 # Chinese, Japanese and Thai have no spaces, so there each character is a word.
 _WORD = re.compile(r"[^\W\u0e00-\u0e7f\u2e80-\u9fff]+|\s+|.", re.DOTALL)
-# Lining up is quadratic. Beyond so many words or lines, all between the common start and end counts as changed.
+# Lining up is quadratic. Beyond this many words or lines, all between the common start and end counts as changed.
 _MOST_ALIGNED = 2000
-# A message is found in the prompt by so many characters at each of its ends.
+# A message is found in the prompt by this many characters at each of its ends.
 _PROBE = 40
 
 # The characters `start:end` of one side's text.
 Span = tuple[int, int]
 
 
-class Side(Struct, frozen=True):
+class DiffSide(Struct, frozen=True):
     request: int
     text: str
     # Where each block but the first begins.
@@ -35,7 +35,7 @@ class Side(Struct, frozen=True):
         return self.edges[bisect_left(self.edges, span[0]) : bisect_left(self.edges, span[1])]
 
 
-class Line(Struct, frozen=True):
+class LinePair(Struct, frozen=True):
     """A line of each side, or of one."""
 
     spans: tuple[Span | None, Span | None]
@@ -43,16 +43,16 @@ class Line(Struct, frozen=True):
     changes: tuple[Sequence[Span], Sequence[Span]] = ((), ())
 
 
-class Section(Struct, frozen=True):
+class MessagePair(Struct, frozen=True):
     """A message of each side, or of one."""
 
     titles: tuple[str, str]
-    lines: list[Line]
+    lines: list[LinePair]
 
 
 class PromptDiff(Struct, frozen=True):
-    sides: tuple[Side, Side]
-    sections: list[Section]
+    sides: tuple[DiffSide, DiffSide]
+    sections: list[MessagePair]
     shared_tokens: int
     # The first character that differs. None if one prompt only goes on from the other.
     parts_at: int | None
@@ -61,24 +61,23 @@ class PromptDiff(Struct, frozen=True):
 def prompt_diff(old: PromptView, new: PromptView, blocks_of: Callable[[PromptView], list[str]]) -> PromptDiff:
     """`blocks_of` gives the text of each block. It can run on a thread."""
     a, b = (_side(prompt.id, blocks_of(prompt)) for prompt in (old, new))
-    own, theirs = _messages(a.text, old), _messages(b.text, new)
+    old_messages, new_messages = _messages(a.text, old), _messages(b.text, new)
     sections = []
-    for left, right in _aligned(a.text, [span for _, span in own], b.text, [span for _, span in theirs]):
-        spans = [
-            _lines(side.text, None if at is None else found[at][1])
-            for side, found, at in ((a, own, left), (b, theirs, right))
-        ]
-        lines = _aligned(a.text, spans[0], b.text, spans[1])
-        pairs = ((None if x is None else spans[0][x], None if y is None else spans[1][y]) for x, y in lines)
-        titles = "" if left is None else own[left][0], "" if right is None else theirs[right][0]
-        sections.append(Section(titles, [_line(a.text, x, b.text, y) for x, y in pairs]))
+    old_spans, new_spans = [span for _, span in old_messages], [span for _, span in new_messages]
+    for left, right in _aligned(a.text, old_spans, b.text, new_spans):
+        old_title, old_span = ("", None) if left is None else old_messages[left]
+        new_title, new_span = ("", None) if right is None else new_messages[right]
+        old_lines, new_lines = _lines(a.text, old_span), _lines(b.text, new_span)
+        lines = _aligned(a.text, old_lines, b.text, new_lines)
+        pairs = ((None if x is None else old_lines[x], None if y is None else new_lines[y]) for x, y in lines)
+        sections.append(MessagePair((old_title, new_title), [_line(a.text, x, b.text, y) for x, y in pairs]))
     at = shared_start(a.text, b.text)
     shared = shared_ids(old.token_ids, new.token_ids) * (new.tokenized.tokens_per_id if new.tokenized else 1)
     return PromptDiff((a, b), sections, shared, at if at < min(len(a.text), len(b.text)) else None)
 
 
-def _side(request: int, blocks: list[str]) -> Side:
-    return Side(request, "".join(blocks), list(accumulate(map(len, blocks[:-1]))))
+def _side(request: int, blocks: list[str]) -> DiffSide:
+    return DiffSide(request, "".join(blocks), list(accumulate(map(len, blocks[:-1]))))
 
 
 def _messages(text: str, prompt: PromptView) -> list[tuple[str, Span]]:
@@ -86,14 +85,14 @@ def _messages(text: str, prompt: PromptView) -> list[tuple[str, Span]]:
     chat = prompt.request.prompt if prompt.request else None
     starts, done = list[tuple[str, int]](), 0
     for number, message in enumerate(chat.messages if isinstance(chat, Chat) else ()):
-        own = "\n".join(texts_in([message])[:1]).strip()
-        if own and (found := text.find(own[:_PROBE], done)) >= 0:
+        content = "\n".join(texts_in([message])[:1]).strip()
+        if content and (found := text.find(content[:_PROBE], done)) >= 0:
             # It begins with the line that names its role. Failing that, what closes the one before ends with a line.
             named = text.rfind(str(message.get("role")), done, found)
             start = (text.rfind("\n", done, named) if named >= 0 else text.find("\n", done, found - 1)) + 1 or done
             starts.append((f"message {number}: {message.get('role')}", start if starts else 0))
-            last = text.find(own[-_PROBE:], max(found + len(own) - 2 * _PROBE, found))
-            done = found + 1 if last < 0 else last + len(own[-_PROBE:])
+            last = text.find(content[-_PROBE:], max(found + len(content) - 2 * _PROBE, found))
+            done = found + 1 if last < 0 else last + len(content[-_PROBE:])
     if starts and (closed := text.find("\n", done, len(text) - 1) + 1):
         starts.append(("the generation prompt", closed))
     starts = starts or [("the prompt", 0)]
@@ -105,9 +104,11 @@ def _lines(text: str, span: Span | None) -> list[Span]:
     return list(pairwise(accumulate(lengths, initial=span[0] if span else 0)))
 
 
-def _aligned(a: str, own: Sequence[Span], b: str, theirs: Sequence[Span]) -> Iterator[tuple[int | None, int | None]]:
+def _aligned(
+    a: str, a_spans: Sequence[Span], b: str, b_spans: Sequence[Span]
+) -> Iterator[tuple[int | None, int | None]]:
     """Places in the two lists. Those that differ are paired in their order."""
-    for _, *ends in _opcodes([a[slice(*span)] for span in own], [b[slice(*span)] for span in theirs]):
+    for _, *ends in _opcodes([a[slice(*span)] for span in a_spans], [b[slice(*span)] for span in b_spans]):
         yield from zip_longest(range(*ends[:2]), range(*ends[2:]))
 
 
@@ -125,19 +126,17 @@ def _opcodes(a: list[str], b: list[str]) -> list[tuple[bool, int, int, int, int]
     return [(True, 0, head, 0, head), *middle, (True, len(a) - tail, len(a), len(b) - tail, len(b))]
 
 
-def _line(a: str, own: Span | None, b: str, theirs: Span | None) -> Line:
-    if own is None or theirs is None:
-        return Line((own, theirs), ([own] if own else [], [theirs] if theirs else []))
-    words = _WORD.findall(a, *own), _WORD.findall(b, *theirs)
-    left, right = (
-        list(accumulate(map(len, some), initial=span[0])) for some, span in zip(words, (own, theirs), strict=True)
-    )
+def _line(a: str, a_span: Span | None, b: str, b_span: Span | None) -> LinePair:
+    if a_span is None or b_span is None:
+        return LinePair((a_span, b_span), ([a_span] if a_span else [], [b_span] if b_span else []))
+    words = _WORD.findall(a, *a_span), _WORD.findall(b, *b_span)
+    left = list(accumulate(map(len, words[0]), initial=a_span[0]))
+    right = list(accumulate(map(len, words[1]), initial=b_span[0]))
     changes: list[tuple[Span, Span]] = []
     for is_equal, i, j, k, m in _opcodes(*words):
         if not is_equal and (i < j or k < m):
             # A space or a short word in common would only cut one change into many.
             joins = changes and left[i] - changes[-1][0][1] <= 4
-            starts = (span[0] for span in changes.pop()) if joins else (left[i], right[k])
-            first, second = starts
+            first, second = (span[0] for span in changes.pop()) if joins else (left[i], right[k])
             changes.append(((first, left[j]), (second, right[m])))
-    return Line((own, theirs), ([x for x, _ in changes], [y for _, y in changes]))
+    return LinePair((a_span, b_span), ([x for x, _ in changes], [y for _, y in changes]))

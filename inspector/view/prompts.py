@@ -76,7 +76,7 @@ def server_blocks(reported: ev.RequestReported, block_size: int) -> tuple[tuple[
 
 
 def eviction_text(reported: ev.RequestReported) -> str:
-    """The eviction behind a miss, as the server's own events show it. Empty if there was none."""
+    """The eviction that caused a miss, as the server's own events show it. Empty if there was none."""
     if reported.cleared:
         return "the server's cache had been reset"
     by = "" if reported.evicted_by is None else f" for #{reported.evicted_by}"

@@ -19,8 +19,8 @@ class Series(Struct, frozen=True):
     first_tokens: list[tuple[float, bool]]
 
     @staticmethod
-    def of(every: Mapping[int, PromptView], count: int) -> "Series":
-        prompts = list(every.values())[-count:]
+    def of(by_id: Mapping[int, PromptView], count: int) -> "Series":
+        prompts = list(by_id.values())[-count:]
         admitted = [(p, p.cached_tokens) for p in prompts if p.cached_tokens is not None]
         return Series(
             [cached / p.num_tokens for p, cached in admitted],
@@ -33,7 +33,7 @@ class Series(Struct, frozen=True):
 
 
 class RunHistory:
-    """It has running sums in order of admission, so a plot costs the same however long the run."""
+    """The hit rate over a whole run, which outlasts the kept prompts. Running sums make a plot's cost constant."""
 
     def __init__(self) -> None:
         self.requests = array("q")

@@ -49,10 +49,10 @@ def causes_of(watched: WatchedCache, prompt: PromptView) -> set[str]:
 def states_of(watched: WatchedCache, prompt: PromptView) -> tuple[str, ...]:
     status = {"prefill": "running", "decoding": "running", "preempted": "queued", "stop": "done", "length": "done"}
     status |= dict.fromkeys(("refused", "error", "lost"), "failed")
-    matched = (
-        () if prompt.cached_tokens is None else ("miss" if prompt.leading_miss or watched.losses(prompt) else "hit",)
-    )
-    return (prompt.status, status.get(prompt.status, ""), *matched)
+    states = (prompt.status, status.get(prompt.status, ""))
+    if prompt.cached_tokens is None:
+        return states
+    return (*states, "miss" if prompt.leading_miss or watched.losses(prompt) else "hit")
 
 
 class Query(Struct, frozen=True):
@@ -117,22 +117,19 @@ class TextSearch:
 
     def _prompt_text(self, prompt: PromptView) -> str:
         request = prompt.request
+        texts = []
         # Tools and ids are only text once they are rendered.
-        plain = request and not (isinstance(request.prompt, Chat) and request.prompt.tools)
-        texts = (
-            [text_field.text for text_field in text_fields(request.prompt) if text_field.editable]
-            if request and plain
-            else []
-        )
+        if request and not (isinstance(request.prompt, Chat) and request.prompt.tools):
+            texts = [text_field.text for text_field in text_fields(request.prompt) if text_field.editable]
         return "\n".join(texts) or self._watched.text(prompt.token_ids)
 
     def _ends_in(self, content: ev.CachedBlock, contents: dict[bytes, ev.CachedBlock]) -> bool:
         """Whether a match ends in this block. It may begin in the block's parents."""
-        own, before = content.token_ids, content.token_ids[:0]
+        ids, before = content.token_ids, content.token_ids[:0]
         while len(before) < len(self._text) and (parent := contents.get(content.parent)):
             content, before = parent, parent.token_ids + before
         before = before[-len(self._text) :]
-        at = _fold(self._watched.text(before + own)).rfind(self._text)
+        at = _fold(self._watched.text(before + ids)).rfind(self._text)
         return at >= 0 and (not before or at + len(self._text) > len(_fold(self._watched.text(before)).rstrip("⋯")))
 
 

@@ -84,32 +84,31 @@ class Timeline:
             near.apply(entry)
         return near
 
-    def shown(self, position: int) -> int:
-        """How many of the listed events come before a position."""
+    def num_listed_before(self, position: int) -> int:
         return bisect_left(self.listed, position)
 
     def last_listed(self, position: int) -> Entry | None:
-        shown = self.shown(position)
-        return self.entry(self.listed[shown - 1]) if shown else None
+        index = self.num_listed_before(position)
+        return self.entry(self.listed[index - 1]) if index else None
 
     def step(self, position: int, by: int) -> int:
         """The position `by` listed events on, with the unlisted ones that follow the last of them."""
-        shown = max(self.shown(position) + by, 0)
-        return self.listed[shown] if shown < len(self.listed) else self.end
+        index = max(self.num_listed_before(position) + by, 0)
+        return self.listed[index] if index < len(self.listed) else self.end
 
     def step_request(self, position: int, by: int) -> int:
         """The position `by` requests on. Each request is shown as it was just before the next one came."""
-        shown = bisect_left(self.requests, position)
+        index = bisect_left(self.requests, position)
         # From the middle of a request, the first step forward goes to its end.
-        midway = shown > 0 and position < (self.requests[shown] if shown < len(self.requests) else self.end)
-        shown = max(shown + by - (by > 0 and midway), 0)
-        return self.requests[shown] if shown < len(self.requests) else self.end
+        midway = index > 0 and position < (self.requests[index] if index < len(self.requests) else self.end)
+        index = max(index + (by - 1 if by > 0 and midway else by), 0)
+        return self.requests[index] if index < len(self.requests) else self.end
 
     def after_request(self, queued: ev.RequestQueued) -> int | None:
         """The position just before the next request came. None if that is no longer on record."""
-        for shown in reversed(range(len(self.requests))):
-            if getattr(self.entry(self.requests[shown]).event, "request", None) == queued.request:
-                return self.requests[shown + 1] if shown + 1 < len(self.requests) else self.end
+        for index in reversed(range(len(self.requests))):
+            if getattr(self.entry(self.requests[index]).event, "request", None) == queued.request:
+                return self.requests[index + 1] if index + 1 < len(self.requests) else self.end
         return None
 
     def next_store(self, block: int, position: int) -> tuple[int, ev.CachedBlock | None] | None:

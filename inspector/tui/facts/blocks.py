@@ -8,8 +8,8 @@ from inspector.runtime.wording import block_ranges, count, duration, evictor, vi
 from inspector.tui.facts.layout import Fact, key_hint, labelled
 from inspector.tui.palette import Palette
 from inspector.tui.state.dashboard import DashboardState
-from inspector.view.blocks import Block, Evicted
-from inspector.view.prefix_tree import Node
+from inspector.view.blocks import Block, EvictedBlock
+from inspector.view.prefix_tree import TreeNode
 
 _SHOWN_IDS = 1024
 _SHOWN_FORKS = 5
@@ -36,19 +36,19 @@ def block_facts(state: DashboardState, number: int, palette: Palette) -> Iterato
         yield labelled("key", "none yet: only a full block gets one", palette)
 
 
-def just_evicted(state: DashboardState, number: int) -> Evicted | None:
+def just_evicted(state: DashboardState, number: int) -> EvictedBlock | None:
     """What the block held, if the event on show evicted it."""
     old = state.view.pool.blocks[number].replaced
     return old if old and state.time.event and old.number == state.time.event.number else None
 
 
-def _victim(state: DashboardState, victim: Evicted, palette: Palette) -> Iterator[Fact]:
+def _victim(state: DashboardState, victim: EvictedBlock, palette: Palette) -> Iterator[Fact]:
     text, by = state.watched.text, evictor(state.view.evictor(victim.event))
     others = len(victim.event.blocks) - 1
-    also = f", with {count(others, 'other block')}" * bool(others)
+    also = f", with {count(others, 'other block')}" if others else ""
     yield labelled("evicted", f"to make room for {by}{also}", palette)
     yield labelled("it held", visible(text(victim.content.token_ids)), palette, palette.miss)
-    if taken := state.watched.timeline.next_store(victim.content.block, state.view.position):
+    if taken := state.timeline.next_store(victim.content.block, state.view.position):
         request, content = taken
         what = visible(text(content.token_ids)) if content else "its last tokens, too few to fill a block"
         yield labelled("then", f"#{request} stores in it: {what}", palette, palette.computed)
@@ -79,44 +79,34 @@ def _life(state: DashboardState, number: int, palette: Palette) -> Iterator[Fact
         latest = ", most recently" if block.hits > len(block.hit_by) else ""
         hit = f"{count(block.hits, 'time')}{latest} by {_requests(block.hit_by)}" if block.hits else "never"
         if not state.source.requests:
-            yield labelled(
-                "hits", f"unknown; chains were stored after it {hit if block.hits else 'at no time'}", palette
-            )
+            when = hit if block.hits else "at no time"
+            yield labelled("hits", f"unknown; chains were stored after it {when}", palette)
         else:
             yield labelled("hit", hit + (" since we listened" if block.computed_by is None else ""), palette)
         if block.born_at is not None:
             yield labelled("age", duration(state.now - block.born_at), palette)
     if later := state.time.later_eviction(number):
-        by = (
-            f"by {evictor(state.view.evictor(later.event))}"
-            if isinstance(later.event, ev.BlocksEvicted)
-            else "by a clear"
-        )
-        yield labelled("evicted", f"{duration(later.time - state.now)} later, {by}", palette, palette.miss)
+        by = evictor(state.view.evictor(later.event)) if isinstance(later.event, ev.BlocksEvicted) else "a clear"
+        yield labelled("evicted", f"{duration(later.time - state.now)} later, by {by}", palette, palette.miss)
     if old := block.replaced:
         whose = "a block" if old.computed_by is None else f"#{old.computed_by}'s block"
         words = visible(state.watched.text(old.content.token_ids[:8]))
-        yield labelled(
-            "before",
-            f'{whose} "{words}…", {count(old.hits, "hit")}, evicted by {evictor(state.view.evictor(old.event))}',
-            palette,
-        )
+        by = evictor(state.view.evictor(old.event))
+        yield labelled("before", f'{whose} "{words}…", {count(old.hits, "hit")}, evicted by {by}', palette)
     if later or block.replaced:
         yield key_hint("b", "go to its eviction." if later else "rewind to that eviction.", palette)
 
 
-def run_facts(state: DashboardState, node: Node, palette: Palette) -> Iterator[Fact]:
+def run_facts(state: DashboardState, node: TreeNode, palette: Palette) -> Iterator[Fact]:
     if contents := node.contents:
         first = node.blocks[0]
         yield labelled("blocks", f"{len(contents):,}: {block_ranges(node.numbers[:64])}", palette)
         yield labelled("position", _position(contents[0], contents[-1], state.block_size), palette)
         held = f"refcount {len(first.holders)}, used by {_requests(first.holders)}" if first.holders else "idle"
-        use = (
-            f"{count(first.hits, 'chain')} stored after it"
-            if not state.source.requests
-            else f"{count(first.hits, 'hit')}; {held}"
-        )
-        yield labelled("use", use, palette)
+        if state.source.requests:
+            yield labelled("use", f"{count(first.hits, 'hit')}; {held}", palette)
+        else:
+            yield labelled("use", f"{count(first.hits, 'chain')} stored after it", palette)
     else:
         yield labelled("blocks", f"{node.size:,} in this partition, which shares with no other", palette)
     for number, child in enumerate(node.children[:_SHOWN_FORKS]):
@@ -128,7 +118,7 @@ def run_facts(state: DashboardState, node: Node, palette: Palette) -> Iterator[F
     for content in contents[:_SHOWN_IDS]:
         ids += content.token_ids
     if ids:
-        text = visible(state.watched.text(ids[:_SHOWN_IDS])) + "…" * (len(ids) > _SHOWN_IDS)
+        text = visible(state.watched.text(ids[:_SHOWN_IDS])) + ("…" if len(ids) > _SHOWN_IDS else "")
         yield labelled("text", text, palette, palette.computed)
 
 

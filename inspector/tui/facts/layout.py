@@ -7,7 +7,7 @@ from rich.style import Style
 from rich.text import Text
 
 from inspector.diagnosis.excerpt import Excerpt
-from inspector.tui.palette import Palette
+from inspector.tui.palette import BOLD, Palette
 
 
 class Fact(Struct, frozen=True):
@@ -23,16 +23,14 @@ def labelled(label: str, value: str, palette: Palette, style: Style | str = "") 
 
 def key_hint(key: str, words: str, palette: Palette) -> Fact:
     """`words` follow "Press KEY to"."""
-    key_style = palette.accent + Style(bold=True)
+    key_style = palette.accent + BOLD
     return Fact(Text.assemble(("Press ", palette.muted), (key, key_style), (f" to {words}", palette.muted)))
 
 
 def difference(ids: Iterable[int], evidence: Iterable[Excerpt], palette: Palette) -> Iterator[Fact]:
-    """The marks stay where there is no colour."""
+    """Each prompt's excerpt, with the changed text in « », so that it shows without colour too."""
     names = [f"#{number} " for number in ids]
     for name, excerpt in zip(names, evidence, strict=False):
         # One colour for both sides, as green would read as the right one.
-        text = Text.assemble(
-            excerpt.before, (f"«{excerpt.changed}»", palette.computed + Style(bold=True)), excerpt.after
-        )
+        text = Text.assemble(excerpt.before, (f"«{excerpt.changed}»", palette.computed + BOLD), excerpt.after)
         yield Fact(text, Text(name.rjust(max(map(len, names)) + 1), palette.muted))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from rich.style import Style
 from rich.text import Text
 
 from engine import events as ev
@@ -14,7 +13,7 @@ from inspector.diagnosis.parting import Parting
 from inspector.logs.request import TYPED
 from inspector.runtime.wording import count, evictor, milliseconds, tenant_name, visible
 from inspector.tui.facts.layout import Fact, difference, key_hint
-from inspector.tui.palette import Palette
+from inspector.tui.palette import BOLD, Palette
 from inspector.tui.state.dashboard import DashboardState
 from inspector.view.prompts import PromptView, eviction_text, server_blocks
 
@@ -46,10 +45,9 @@ def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) ->
         yield Fact(Text(visible(message), palette.miss if failed else palette.computed))
     if prompt.cached_tokens is not None and prompt.id not in state.watched.intended:
         yield from _why(state, prompt, palette)
-    # A reply of one token was only asked for to time it.
-    if len(prompt.output_ids) > bool(state.lesson_lock) or (
-        prompt.status == "prefill" and state.sender and state.sender.backend.has_model
-    ):
+    # In a lesson's steps, a reply of one token was only asked for to time it.
+    has_reply = len(prompt.output_ids) > (1 if state.lesson_lock else 0)
+    if has_reply or (prompt.status == "prefill" and state.sender and state.sender.backend.has_model):
         yield Fact(Text.assemble(("Reply ", palette.accent), visible(prompt.reply), "▏" if prompt.active else ""))
 
 
@@ -86,18 +84,18 @@ def _against_server(prompt: PromptView, reported: ev.RequestReported, palette: P
             why = "What took its blocks did not pass the proxy, or its cache is smaller."
         if reported.prompt_tokens not in (None, prompt.num_tokens):
             why = f"It counted {reported.prompt_tokens:,} prompt tokens: pass its --model or --chat-template."
-        yield Fact(
-            Text(f"That is our prediction; the server reported {reported.cached_tokens:,}. {why}", palette.computed)
-        )
+        words = f"That is our prediction; the server reported {reported.cached_tokens:,}. {why}"
+        yield Fact(Text(words, palette.computed))
 
 
 def _on_server(reported: ev.RequestReported, block_size: int, palette: Palette) -> Iterator[Fact]:
     if reported.server_blocks:
         hit, stored = server_blocks(reported, block_size)
         line = Text.assemble(("Server's blocks ", palette.accent))
-        for name, own, style in (("hit", hit, palette.hit), ("stored", stored, palette.computed)):
-            numbers = " ".join(map(str, own[:_LISTED_BLOCKS])) + " …" * (len(own) > _LISTED_BLOCKS)
-            line.append(f"{len(own):,} {name} ({numbers})  " * bool(own), style)
+        for name, blocks, style in (("hit", hit, palette.hit), ("stored", stored, palette.computed)):
+            if blocks:
+                numbers = " ".join(map(str, blocks[:_LISTED_BLOCKS])) + (" …" if len(blocks) > _LISTED_BLOCKS else "")
+                line.append(f"{len(blocks):,} {name} ({numbers})  ", style)
         yield Fact(line)
     if eviction := eviction_text(reported):
         yield Fact(Text(f"{eviction.capitalize()}.", palette.miss))
@@ -114,11 +112,11 @@ def _why(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterato
             if loss.cause.finding_key(diagnosis.application) not in watched.confirmed
             and loss.tokens >= _NOTABLE_SHARE * prompt.num_tokens
         ]
-        shown = [*losses, *unconfirmed]
-        first_fix = next((loss for loss in shown if loss.cause.fixes), None)
-        for loss in shown:
+        listed = [*losses, *unconfirmed]
+        first_fix = next((loss for loss in listed if loss.cause.fixes), None)
+        for loss in listed:
             if loss in losses or not watched.is_judged(report):
-                yield Fact(Text(loss.cause.title, Style(bold=True)), Text(f"{loss.cause.name}: ", palette.miss))
+                yield Fact(Text(loss.cause.title, BOLD), Text(f"{loss.cause.name}: ", palette.miss))
             else:
                 aside = " This is no finding, as a fix would save little over all prompts."
                 yield Fact(Text.assemble(f"{loss.cause.title}.", (aside, palette.muted)))
@@ -128,7 +126,7 @@ def _why(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterato
                 yield from _fix(state, prompt, palette)
             later = f"The {loss.tokens:,} tokens after it were sent before. " if loss.cause.evidence else ""
             yield Fact(Text.assemble((later, palette.muted), loss.cause.advice))
-        if diagnosis is not NOT_COMPARED and not shown:
+        if diagnosis is not NOT_COMPARED and not listed:
             yield from _no_cause(state, report, palette)
     if report is None or report.diagnosis is NOT_COMPARED:
         why = "prompts came too fast" if report else "we did not see its start"
@@ -140,16 +138,17 @@ def _evidence(report: MissReport, loss: Loss, palette: Palette) -> Iterator[Fact
     needed = f"{tokens} that it needed {'was' if loss.tokens == 1 else 'were'}"
     if cause in (EVICTION, CLEARED):
         evictions = [pair for pair in report.evictions if pair[0].cleared == (cause is CLEARED)]
-        shares = [
-            f"{lost:,} " * (len(evictions) > 1) + f"by {'a clear' if eviction.cleared else evictor(eviction.by)}"
-            for eviction, lost in sorted(evictions, key=lambda pair: -pair[1])[:3]
-        ]
-        more = " and more" * (len(evictions) > 3)
-        yield Fact(Text(f"{needed} evicted{':' * (len(shares) > 1)} {', '.join(shares)}{more}."))
+        largest = sorted(evictions, key=lambda pair: -pair[1])[:3]
+        names = ["a clear" if eviction.cleared else evictor(eviction.by) for eviction, _ in largest]
+        if len(largest) == 1:
+            yield Fact(Text(f"{needed} evicted by {names[0]}."))
+        else:
+            shares = ", ".join(f"{lost:,} by {name}" for (_, lost), name in zip(largest, names, strict=True))
+            more = " and more" if len(evictions) > len(largest) else ""
+            yield Fact(Text(f"{needed} evicted{':' if shares else ''} {shares}{more}."))
         if any(eviction.event >= 0 for eviction, _ in evictions):
-            yield key_hint(
-                "b", f"rewind to {'that eviction' if len(shares) == 1 else 'the eviction that took most'}.", palette
-            )
+            which = "that eviction" if len(largest) == 1 else "the eviction that took most"
+            yield key_hint("b", f"rewind to {which}.", palette)
     elif cause is OVERWRITTEN and report.evicted_by is None:
         yield Fact(Text(f"{needed} overwritten."))
     elif cause is OVERWRITTEN:
@@ -160,7 +159,7 @@ def _evidence(report: MissReport, loss: Loss, palette: Palette) -> Iterator[Fact
         yield Fact(Text(f"Differs from #{relative.index} at token {at:,}, in {visible(cause.where)}:"))
         yield from difference((relative.index, report.index), cause.evidence, palette)
     elif diagnosis.nearest:
-        whose = ", but for another tenant" * (cause is ISOLATION)
+        whose = ", but for another tenant" if cause is ISOLATION else ""
         yield Fact(Text(f"#{diagnosis.nearest.index} had these {tokens}{whose}."))
 
 
@@ -179,9 +178,8 @@ def _fix(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterato
 def _no_cause(state: DashboardState, report: MissReport, palette: Palette) -> Iterator[Fact]:
     earlier = report.diagnosis.earlier
     if report.leading_miss:
-        yield Fact(
-            Text("No earlier prompt began this way, so there was nothing to hit."), Text("first seen: ", palette.muted)
-        )
+        words = "No earlier prompt began this way, so there was nothing to hit."
+        yield Fact(Text(words), Text("first seen: ", palette.muted))
     elif earlier and (parting := Parting.of(earlier, report.prompt)).relation:
         yield Fact(Text(f"It {parting.relation} #{earlier.index}.", palette.muted))
     elif earlier:

@@ -22,7 +22,7 @@ from inspector.tui.state.dashboard import DashboardState, Mode
 from inspector.tui.state.rewind import rewind_to_cause
 from inspector.tui.state.trial import Trial
 from inspector.tui.update_loop import UpdateLoop
-from inspector.tui.widgets.header import Header
+from inspector.tui.widgets.header import StatusHeader
 from inspector.tui.widgets.hints import Hints
 from inspector.tui.widgets.inputs import Composer, SearchLine
 from inspector.tui.widgets.layout import Layout
@@ -30,7 +30,7 @@ from inspector.tui.widgets.lines import Banner, Scrubber
 from inspector.tui.widgets.panel import Panel
 from inspector.view.search import Order
 
-# So many presses of { or } cross the whole history.
+# This many presses of { or } cross the whole history.
 _SCRUB_STEPS = 40
 
 
@@ -45,19 +45,15 @@ class Dashboard(Screen[None]):
         super().__init__()
         self.state = state = DashboardState(monitor, sender, self.sync)
         self._actions = PromptActions(state)
-        self.hints = Hints(state)
-        self._banner = Banner(state)
-        self._lines = (Header(state), self._banner, Scrubber(state), self.hints)
+        self._header, self._banner = StatusHeader(state, "header"), Banner(state)
+        self._scrubber, self.hints = Scrubber(state, "timeline"), Hints(state)
         self._composer, self._search = Composer(state, self._actions), SearchLine(state)
         self._layout = Layout(state)
         self._panels: list[Panel] = []
         self.update_loop = UpdateLoop(state, self)
 
     def compose(self) -> ComposeResult:
-        header, banner, scrubber, hints = self._lines
-        yield from (header, banner)
-        yield self._layout
-        yield from (scrubber, self._composer, self._search, hints)
+        yield from (self._header, self._banner, self._layout, self._scrubber, self._composer, self._search, self.hints)
 
     def on_mount(self) -> None:
         self._panels = list(self.query(Panel))
@@ -81,11 +77,8 @@ class Dashboard(Screen[None]):
         self.hints.say()
         self.update_loop.wait_for_key()
 
-    @property
-    def is_open(self) -> bool:
-        return self in self.app.screen_stack
-
     def before_draw(self) -> None:
+        """Called whenever a redraw is due, even if nothing has changed."""
         if warnings := self.state.monitor.take_warnings():
             self._banner.warn(warnings)
 
@@ -101,13 +94,13 @@ class Dashboard(Screen[None]):
             for panel in self._panels:
                 if panel.display and panel.parent and panel.parent.display:
                     panel.sync()
-        for line in self._lines:
+        for line in (self._header, self._banner, self._scrubber, self.hints):
             line.sync()
 
     def _each_second(self) -> None:
         """Idle times grow, and connections come and go, without any event."""
-        for line in self._lines[:2]:
-            line.sync()
+        self._header.sync()
+        self._banner.sync()
         if not self.state.time.past and self.state.mode == "cache" and self.update_loop.seconds_since_draw > 0.5:
             self._layout.lru.sync()
             if self.state.selection.block is not None:
@@ -150,10 +143,8 @@ class Dashboard(Screen[None]):
 
     def action_edit(self) -> None:
         with self._showing_refusals():
-            editor = Editor(
-                f"Edit #{self.state.selection.prompt_id}", self._actions.selected(to_edit=True), self._actions
-            )
-            self.app.push_screen(editor, self._send)
+            request = self._actions.selected(to_edit=True)
+            self.app.push_screen(Editor(f"Edit #{self.state.selection.prompt_id}", request, self._actions), self._send)
 
     def action_resend(self) -> None:
         with self._showing_refusals():
@@ -174,13 +165,13 @@ class Dashboard(Screen[None]):
             self._actions.ready_sender().backend.clear()
 
     def action_hold(self) -> None:
-        """With no log to hold, it plays the history."""
+        """Holds or releases the log. Where there is no log, plays or stops the history."""
         state = self.state
         if state.sender:
             state.sender.player.held ^= True
         else:
             playing = bool(state.time.past and state.time.playing)
-            self._step_to(state.time.past.position if state.time.past else 0)
+            self.state.step_to(state.time.past.position if state.time.past else 0)
             state.time.playing = not playing
         self.sync()
 
@@ -189,38 +180,33 @@ class Dashboard(Screen[None]):
             self.state.time.past = None
             self.sync()
         else:
-            self.state.travel(self.state.watched.timeline.end)
+            self.state.travel(self.state.timeline.end)
 
     def action_step(self, by: int) -> None:
-        self._step_to(self.state.watched.timeline.step(self.state.view.position, by))
+        self.state.step_to(self.state.timeline.step(self.state.view.position, by))
 
     def action_step_request(self, by: int) -> None:
-        self._step_to(self.state.watched.timeline.step_request(self.state.view.position, by))
+        self.state.step_to(self.state.timeline.step_request(self.state.view.position, by))
 
     def action_scrub(self, by: int) -> None:
-        timeline = self.state.watched.timeline
+        timeline = self.state.timeline
         self.action_step(by * max(len(timeline.listed) // _SCRUB_STEPS, 1))
-
-    def _step_to(self, position: int) -> None:
-        # The selection goes with the events, unless it is a block whose life is being followed.
-        self.state.selection.following = True
-        self.state.travel(position)
 
     def action_to_cause(self) -> None:
         with self._showing_refusals():
-            told = rewind_to_cause(self.state)
+            message = rewind_to_cause(self.state)
             # Opening a view drops the selected block, which is the evicted one here.
             block = self.state.selection.block
             self._open("diff" if self.state.mode == "diff" else "cache")
             if block is not None:
                 self.state.select_block(block)
-            self.hints.say(told)
+            self.hints.say(message)
 
     def action_go_to(self, request: int, travels: bool = False) -> None:
         with self._showing_refusals():
-            told = self.state.go_to_request(request, travels=travels)
+            message = self.state.go_to_request(request, travels=travels)
             self._open("diff" if self.state.mode == "diff" else "cache")
-            self.hints.say(told)
+            self.hints.say(message)
 
     def action_what_if(self) -> None:
         """Opened from a finding, it begins with that finding's fix ticked."""

@@ -55,7 +55,7 @@ class Help(ModalScreen[None]):
             text.append(f"{group}\n", "bold")
             for key in self._keys:
                 if key.group == group:
-                    text.append(f"{key.shown:<6}", style).append(f"{key.help}\n")
+                    text.append(f"{key.label:<6}", style).append(f"{key.help}\n")
             text.append("\n")
         text.rstrip()
         return text
@@ -65,7 +65,7 @@ class Help(ModalScreen[None]):
         for title, glyphs in LEGEND.items():
             table.add_row("", Text(title, "bold"))
             for glyph in glyphs:
-                table.add_row(Text(glyph.shown, Style(color=getattr(palette, glyph.style).color)), glyph.meaning)
+                table.add_row(Text(glyph.symbols, Style(color=getattr(palette, glyph.style).color)), glyph.meaning)
             table.add_row()
         return table
 

@@ -36,10 +36,9 @@ _BAR, _UNDERLINE = "┊", Style(underline=True, bold=True)
 
 
 def _shade(theme: Theme, *, matches: bool, block: int) -> Style:
-    colour = (theme.success or "green") if matches else (theme.warning or "orange")
-    surface = Color.parse(theme.surface or ("black" if theme.dark else "white"))
+    surface = Color.parse(theme.surface)
     # With 256 colours both shades come out grey, so the text has the colour too.
-    ink = Color.parse(colour)
+    ink = Color.parse(theme.success if matches else theme.warning)
     return Style(color=ink.rich_color, bgcolor=surface.blend(ink, _SHADES[block % 2]).rich_color)
 
 
@@ -52,21 +51,17 @@ class _Field(TextArea):
         # Where each line began in the text that the edges were found for.
         self._line_starts: list[int] = []
         self._pictures = _STEADY | {c: visible(c) for c in set(original) - {"\n", "\t"} if visible(c) != c}
-        self._shown = original.translate(str.maketrans(self._pictures))
-        super().__init__(self._shown, highlight_cursor_line=False)
-        self._label = label
-
-    def on_mount(self) -> None:
-        self.border_title = self._label
+        self._pictured = original.translate(str.maketrans(self._pictures))
+        super().__init__(self._pictured, highlight_cursor_line=False)
+        self.border_title = label
 
     @property
     def value(self) -> str:
-        return self._original if self.text == self._shown else self._unpictured(self.text)
+        return self._original if self.text == self._pictured else self._unpictured(self.text)
 
     def mark(self, edges: BlockEdges | None) -> None:
-        lengths = (
-            len(self._unpictured(line) + self.document.newline) for line in self.text.split(self.document.newline)
-        )
+        newline = self.document.newline
+        lengths = (len(self._unpictured(line) + newline) for line in self.text.split(newline))
         self._edges, self._line_starts = edges, [0, *accumulate(lengths)]
         # This is what makes a TextArea drop the lines that it has drawn.
         self.notify_style_update()
@@ -84,7 +79,7 @@ class _Field(TextArea):
             end = column + len(plain[stretch.start - start : stretch.end - start].translate(pictures))
             matches = stretch.block * edges.preview.block_size < edges.preview.cached_tokens
             has_edges = edges.preview.block_size > 1
-            line.stylize(_shade(theme, matches=matches, block=stretch.block * has_edges), column, end)
+            line.stylize(_shade(theme, matches=matches, block=stretch.block if has_edges else 0), column, end)
             if stretch.opens_block and has_edges and line.plain[column : column + 1] in ("", " "):
                 line.plain = line.plain[:column] + _BAR + line.plain[column + 1 :]
             elif stretch.opens_block and has_edges:
@@ -107,11 +102,9 @@ class Editor(ModalScreen[Request | None]):
 
     def __init__(self, title: str, request: Request, actions: PromptActions) -> None:
         super().__init__()
-        self._actions = actions
+        self._title, self._request, self._actions = title, request, actions
         self._preview = Static(id="preview", markup=False)
         self._due: Timer | None = None
-        self._title = title
-        self._request = request
         self._tenant = tenant_name(request.salt) if request.salt else ""
         self._fields = [_Field(number, *labelled) for number, labelled in enumerate(texts_of(request.prompt))]
         self._legend = Static(id="legend", markup=False)
@@ -133,7 +126,7 @@ class Editor(ModalScreen[Request | None]):
 
     def on_mount(self) -> None:
         self._look_ahead()
-        # The cache goes on changing behind the dialog.
+        # The cache goes on changing while the dialog is open.
         self.set_interval(1, self._look_ahead)
 
     @on(TextArea.Changed)

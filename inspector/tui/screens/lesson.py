@@ -25,7 +25,7 @@ from inspector.tui.widgets.panel import Panel
 _ROOM_FOR_TWO, _ROOM_FOR_ALL = 28, 40
 # On a lower screen, the history bar makes way for the panels.
 _TALL = 40
-_OWN_KEYS = (
+_LESSON_KEYS = (
     Key("right,space,enter", "forward", "Lesson", "run the step, or go on", "Run the step, or go on"),
     Key("left,backspace", "backward", "Lesson", "back one card", "Go back one card"),
     Key("pagedown", "forward", "Lesson", "go on, from a clicker"),
@@ -36,9 +36,9 @@ _OWN_KEYS = (
 
 
 class LessonHints(Hints):
-    def __init__(self, state: DashboardState, own: Callable[[], list[Hint]]) -> None:
+    def __init__(self, state: DashboardState, lesson_hints: Callable[[], list[Hint]]) -> None:
         super().__init__(state)
-        self._own = own
+        self._lesson_hints = lesson_hints
 
     def _stepping_hints(self) -> list[Hint]:
         """A lesson's arrow keys move between cards, not through time."""
@@ -46,29 +46,31 @@ class LessonHints(Hints):
 
     def _hints(self) -> list[Hint]:
         if self.state.mode == "cache" or self.state.lesson_lock:
-            return self._own()
+            return self._lesson_hints()
         # Another view of the dashboard keeps its own keys, except space, which goes on with the lesson.
         return [hint for hint in super()._hints() if hint != PAUSE]
 
 
 class LessonLayout(Layout):
+    """Shows the panels that the lesson teaches from, and the others only where there is room."""
+
     def __init__(self, state: DashboardState, subject: Subject) -> None:
         super().__init__(state)
         self._subject = subject
 
-    def _shown(self) -> set[Panel]:
-        shown, state, height = super()._shown(), self._state, self.screen.size.height
+    def _visible(self) -> set[Panel]:
+        panels, state, height = super()._visible(), self._state, self.screen.size.height
         if state.full_screen or state.mode not in ("cache", "tree") or height >= _ROOM_FOR_ALL:
-            return shown
+            return panels
         main, has_room = self.main[state.mode], height >= _ROOM_FOR_TWO
         if state.mode == "tree":
-            return {main} if state.lesson_lock else shown & {main, self.detail}
+            return {main} if state.lesson_lock else panels & {main, self.detail}
         if not state.lesson_lock or self._subject is Subject.PICTURE:
             return {main, self.detail, self.map, self.lru}
-        if self._subject is Subject.BLOCK_MAP:
-            return {main, self.map, self.lru, *(self.detail,) * has_room}
-        if self._subject is Subject.EVICTION_ORDER:
-            return {main, self.lru, *(self.map,) * has_room}
+        if self._subject is Subject.BLOCK_MAP and has_room:
+            return {main, self.detail, self.map, self.lru}
+        if self._subject is Subject.EVICTION_ORDER and not has_room:
+            return {main, self.lru}
         return {main, self.map, self.lru}
 
 
@@ -81,7 +83,7 @@ class GoTo(Message):
 
 
 class LessonScreen(Dashboard):
-    KEYS: ClassVar[tuple[Key, ...]] = overriding(_OWN_KEYS, KEYS)
+    KEYS: ClassVar[tuple[Key, ...]] = overriding(_LESSON_KEYS, KEYS)
     BINDINGS: ClassVar[list[BindingType]] = [
         *bindings(key for key in KEYS if not key.keys.startswith("page")),
         # The panel that has the focus would take a clicker's keys to scroll.
@@ -96,7 +98,6 @@ class LessonScreen(Dashboard):
         self._wants_picture = False
         self._layout = LessonLayout(self.state, self._lesson.subject)
         self.hints = LessonHints(self.state, self._hints)
-        self._lines = (*self._lines[:-1], self.hints)
 
     def compose(self) -> ComposeResult:
         header, *rest = super().compose()
@@ -139,11 +140,12 @@ class LessonScreen(Dashboard):
         if self._lesson.replays:
             return [*hints, menu]
         switch = ("P", "show the dashboard" if self._shows_picture else "show the picture", "picture")
-        selecting = [("↑↓", "select", "")] * (not self._shows_picture)
+        selecting = [] if self._shows_picture else [("↑↓", "select", "")]
         if self.card.is_last:
             sending = [("e", "edit", "edit"), ("r", "resend", "resend"), ("i", "type", "type")]
             return [hints[0], *sending, switch, menu, hints[1], *selecting]
-        return [*hints, switch, menu, *selecting, *[(", and .", "step events", "")] * (not self._shows_picture)]
+        stepping = [] if self._shows_picture else [(", and .", "step events", "")]
+        return [*hints, switch, menu, *selecting, *stepping]
 
     def action_forward(self) -> None:
         card = self.card
@@ -191,7 +193,7 @@ class LessonScreen(Dashboard):
             state.lesson_lock = "This lesson is a replay, so there is no engine to send a prompt to."
         else:
             state.lesson_lock = None if card.is_last else "You can send prompts once the lesson's steps are done."
-        end = state.watched.timeline.end
+        end = state.timeline.end
         state.time.horizon = None if card.is_last else positions[step] if step < len(positions) else end
         self.set_class(bool(state.lesson_lock), "-listening")
         self._open("tree" if lesson.subject is Subject.TREE and not card.is_last else "cache")
@@ -206,9 +208,9 @@ class LessonScreen(Dashboard):
         if card.answered or card.is_last:
             return
         if not card.asked:
-            # The model has loaded behind the first card.
+            # The model loads while the first card is shown.
             if state.view.info is None:
-                state.time.horizon = progress.positions[0] if progress.positions else state.watched.timeline.end
+                state.time.horizon = progress.positions[0] if progress.positions else state.timeline.end
                 state.follow()
             # The picture to predict from comes with the step's result.
             self._picture_panel.sync()
@@ -217,7 +219,7 @@ class LessonScreen(Dashboard):
         if end is not None and (state.view.position >= end or self._shows_picture):
             self._answer()
         elif progress.positions:
-            state.time.playing, state.time.horizon = True, end or state.watched.timeline.end
+            state.time.playing, state.time.horizon = True, end or state.timeline.end
 
     def _answer(self) -> None:
         state, result = self.state, self._progress.results[self.card.step]

@@ -15,7 +15,7 @@ from inspector.tui.state.time_travel import TimeTravel
 from inspector.tui.state.trial import Trial
 from inspector.view.cache import CacheView
 from inspector.view.findings import Ranking
-from inspector.view.prefix_tree import Node
+from inspector.view.prefix_tree import TreeNode
 from inspector.view.prompts import PromptView
 from inspector.view.source import Source
 from inspector.view.watched_cache import WatchedCache
@@ -35,7 +35,7 @@ class DashboardState:
         self._open(monitor.caches[0])
 
     def _open(self, watched: WatchedCache) -> None:
-        self.watched = watched
+        self.watched, self.timeline = watched, watched.timeline
         self.time = TimeTravel(watched.timeline)
         self.selection = Selection()
         self.prompts = PromptList(watched)
@@ -49,13 +49,13 @@ class DashboardState:
 
     @property
     def source(self) -> Source:
-        return self.watched.timeline.live.source
+        return self.timeline.live.source
 
     @property
     def now(self) -> float:
-        return (
-            self.view.time if self.time.past or self.monitor.is_recording else time.time() + self.watched.clock_offset
-        )
+        if self.time.past or self.monitor.is_recording:
+            return self.view.time
+        return time.time() + self.watched.clock_offset
 
     @property
     def block_size(self) -> int:
@@ -71,7 +71,7 @@ class DashboardState:
 
     @property
     def ranking(self) -> Ranking:
-        """The findings at the moment on show. They are kept up only while a view that shows them is open."""
+        """The findings at the moment on show. They are updated only while a view that shows them is open."""
         return self.scope.ranking(self.tasks.ranking.result) if self.scope else self.tasks.ranking.result
 
     @property
@@ -81,7 +81,7 @@ class DashboardState:
 
     @property
     def compared(self) -> PromptView | None:
-        """What the selected prompt is set against: the pinned one, or else the earlier one that it is most like."""
+        """What the selection is compared with: the pinned prompt, or else the most similar earlier prompt."""
         prompt, pinned = self.prompt, self.selection.pinned
         if prompt is None or (pinned is not None and pinned != prompt.id):
             return None if pinned is None else self.view.prompts.get(pinned)
@@ -89,7 +89,7 @@ class DashboardState:
         return self.view.prompts.get(earlier.index) if earlier else None
 
     @property
-    def node(self) -> Node | None:
+    def node(self) -> TreeNode | None:
         key = self.selection.run_key
         return self.tasks.tree.result.by_key.get(key) if self.mode == "tree" and key else None
 
@@ -153,9 +153,14 @@ class DashboardState:
         self.time.go_to(position)
         self.changed()
 
+    def step_to(self, position: int) -> None:
+        """Like `travel`, but the selected prompt follows the events. A selected block stays, to show its life."""
+        self.selection.following = True
+        self.travel(position)
+
     def go_to_request(self, request: int, *, travels: bool = False) -> str:
-        """Selects it, whatever was filtered. If it `travels`, the cache is shown as that request left it."""
-        timeline = self.watched.timeline
+        """Selects a request and clears the filters. With `travels`, shows the cache as that request left it."""
+        timeline = self.timeline
         if (prompt := timeline.live.prompts.get(request)) is None:
             known = f" The list has #{min(kept)} to #{max(kept)}." if (kept := timeline.live.prompts) else ""
             raise UserError(f"#{request} has not come yet, or is no longer kept.{known}")
@@ -183,7 +188,7 @@ class DashboardState:
 
     def switch_to(self, watched: WatchedCache) -> None:
         if watched is not self.watched:
-            # The duplicates belong to the whole fleet, not to one cache.
+            # The duplicates are found across all caches, so they outlast a switch.
             duplicates = self.tasks.duplicates
             self._open(watched)
             self.tasks.duplicates = duplicates

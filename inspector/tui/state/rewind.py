@@ -17,14 +17,14 @@ def rewind_to_cause(state: DashboardState) -> str:
         began = finding.onset.request.index if finding.onset else next(iter(finding.losses))
         return state.go_to_request(began, travels=True)
     if state.selection.block is not None:
-        did = _to_eviction_of_block(state, state.selection.block)
+        happened = _to_eviction_of_block(state, state.selection.block)
     elif prompt is None:
         raise UserError("Select a prompt or a block first.")
     elif state.source.blocks:
-        did = _to_eviction_of_prefix(state, prompt)
+        happened = _to_eviction_of_prefix(state, prompt)
     else:
-        did = _to_loss_of_slot(state, prompt)
-    return f"Here {did}. Press f for live."
+        happened = _to_loss_of_slot(state, prompt)
+    return f"Here {happened}. Press f for live."
 
 
 def _to_eviction_of_block(state: DashboardState, block: int) -> str:
@@ -56,17 +56,17 @@ def _to_loss_of_slot(state: DashboardState, prompt: PromptView) -> str:
         raise UserError("This prompt missed nothing that was overwritten.")
     if report.evicted_by is None:
         raise UserError("It is not known which request overwrote its tokens.")
-    timeline = state.watched.timeline
-    if (by := timeline.live.prompts.get(report.evicted_by)) is None or timeline.after_request(by.queued) is None:
+    timeline = state.timeline
+    if (taker := timeline.live.prompts.get(report.evicted_by)) is None or timeline.after_request(taker.queued) is None:
         raise UserError(_TOO_OLD)
-    state.go_to_request(by.id, travels=True)
-    did = "overwritten" if report.evictions[0][0].overwritten else "pushed out of RAM"
-    return f"#{by.id} has {did} what #{prompt.id} needed later"
+    state.go_to_request(taker.id, travels=True)
+    fate = "overwritten" if report.evictions[0][0].overwritten else "pushed out of RAM"
+    return f"#{taker.id} has {fate} what #{prompt.id} needed later"
 
 
 def _go_to_eviction(state: DashboardState, number: int) -> ev.BlocksEvicted | None:
     """Shows the moment after the event with this number. Returns that event, or None if it was a clear."""
-    timeline = state.watched.timeline
+    timeline = state.timeline
     if number < timeline.start:
         raise UserError(_TOO_OLD)
     state.mode = "cache"

@@ -17,7 +17,7 @@ class Scope:
         self.title, self._admits = title, admits
         # Its prompts at the moment on show, in order.
         self.prompts: dict[int, PromptView] = {}
-        # The events that were found to be its own, and the first that has not been looked at.
+        # The numbers of its requests' events, and the first event that has not been checked yet.
         self._events, self._looked_to = array("q"), 0
         self._ranking = (Ranking(), Ranking())
 

@@ -42,7 +42,7 @@ class Detail(Panel):
         self._ids = array("I")
         # The token at which each block begins.
         self._starts: Sequence[int] = ()
-        self._lines: dict[int, list[str]] = {}
+        self._block_lines: dict[int, list[str]] = {}
         self._heights: list[int] = []
         self._ends: list[int] = []
 
@@ -50,7 +50,7 @@ class Detail(Panel):
         state, palette, self._prompt = self.state, self.palette, None
         facts: Iterable[Fact] = ()
         if state.selection.block is not None:
-            gone = ", just evicted" * (just_evicted(state, state.selection.block) is not None)
+            gone = ", just evicted" if just_evicted(state, state.selection.block) else ""
             self._show(state.selection.block, f"Block b{state.selection.block}{gone}", "esc shows the prompt again")
             facts = block_facts(state, state.selection.block, palette)
         elif state.mode == "tree":
@@ -66,9 +66,8 @@ class Detail(Panel):
             self._show(title, title)
             facts = finding_facts(finding, state.ranking, palette) if finding else ()
         elif prompt := state.prompt:
-            title = f"{'Prompt' if state.source.requests else 'Chain'} #{prompt.id}" + (
-                ": leading block missed" if prompt.leading_miss else ": an early break" if prompt.early_break else ""
-            )
+            flag = ": leading block missed" if prompt.leading_miss else ": an early break" if prompt.early_break else ""
+            title = f"{'Prompt' if state.source.requests else 'Chain'} #{prompt.id}{flag}"
             legend = "█ matched ▒ computed ░ partial" if state.source.requests else "█ was cached ▒ stored"
             self._show(("prompt", prompt.id), title, legend)
             facts, self._prompt = prompt_facts(state, prompt, palette), prompt
@@ -95,45 +94,36 @@ class Detail(Panel):
         state, width = self.state, max(self.line_width - self._gutter, 8)
         has_blocks, hit = state.source.blocks, prompt.cached_tokens or 0
         if self._cut_for != (subject := (state.watched, prompt.id, width, has_blocks or hit)):
-            self._cut_for, self._ids, self._lines = subject, prompt.token_ids, {}
+            self._cut_for, self._ids, self._block_lines = subject, prompt.token_ids, {}
             self._starts = range(0, prompt.num_tokens, state.block_size)
             if not has_blocks:
                 self._starts = [*range(0, hit, _SLOT_TOKENS), *range(hit, prompt.num_tokens, _SLOT_TOKENS)]
             self._heights = [1] * len(self._starts)
             self._ends = list(range(1, len(self._heights) + 1))
         first = bisect_right(self._ends, self.top - len(self._heading))
-        rows, known = 0, len(self._lines)
+        rows, known = 0, len(self._block_lines)
         for at in range(first, len(self._heights)):
-            if at not in self._lines:
+            if at not in self._block_lines:
                 end = self._starts[at + 1] if at + 1 < len(self._starts) else prompt.num_tokens
-                watched = state.watched
-                text = (
-                    watched.block_text(self._ids, at)
-                    if has_blocks
-                    else watched.span_text(self._ids, self._starts[at], end)
-                )
-                self._lines[at] = wrap_plain(visible(text), width, self.app.console)
-                self._heights[at] = len(self._lines[at])
+                if has_blocks:
+                    text = state.watched.block_text(self._ids, at)
+                else:
+                    text = state.watched.span_text(self._ids, self._starts[at], end)
+                self._block_lines[at] = wrap_plain(visible(text), width, self.app.console)
+                self._heights[at] = len(self._block_lines[at])
             # The first may be partly above the top.
             rows += self._heights[at] if at > first else 0
             if rows >= self.page:
                 break
-        if len(self._lines) > known:
+        if len(self._block_lines) > known:
             self._ends = list(accumulate(self._heights))
         return self._ends[-1] if self._ends else 0
 
-    def placeholder(self) -> Text:
-        waiting = (
-            self.state.mode == "cache"
-            and self.state.selection.prompt_id is not None
-            and not self.state.selection.following
-        )
-        words = (
-            f"#{self.state.selection.prompt_id} is not there at this moment."
-            if waiting
-            else _PLACEHOLDERS.get(self.state.mode, "")
-        )
-        return Text(f"\n{words}", self.palette.muted)
+    def placeholder(self) -> str:
+        mode, selection = self.state.mode, self.state.selection
+        if mode == "cache" and selection.prompt_id is not None and not selection.following:
+            return f"\n#{selection.prompt_id} is not there at this moment."
+        return "\n" + _PLACEHOLDERS.get(mode, "")
 
     def row(self, index: int) -> Text:
         if index < len(self._heading):
@@ -150,12 +140,11 @@ class Detail(Panel):
         else:
             glyph, style = "░", palette.muted
         where = f"b{state.selection.resident[position]}" if position in state.selection.resident else "-"
-        where *= state.source.blocks
         text = Text.assemble(
-            (f"{'' if line else where:>{self._gutter - 3}} ", palette.cached),
+            (f"{where if state.source.blocks and not line else '':>{self._gutter - 3}} ", palette.cached),
             (glyph + " ", style),
             # Alternate brightness, so that the edges show where blocks take several lines.
-            (self._lines.get(position, [""])[line], palette.muted if position % 2 else Style()),
+            (self._block_lines.get(position, [""])[line], palette.muted if position % 2 else Style()),
         )
         if state.prompts.query.text:
             text.highlight_words([state.prompts.query.text], Style(reverse=True), case_sensitive=False)

@@ -11,8 +11,9 @@ from textual.binding import Binding, BindingType
 from inspector.runtime.wording import count, visible
 from inspector.tui.cells import wrap
 from inspector.tui.legend import fitted
+from inspector.tui.palette import BOLD
 from inspector.tui.widgets.panel import Panel
-from inspector.view.prompt_diff import Line, PromptDiff, Section, Span
+from inspector.view.prompt_diff import LinePair, MessagePair, PromptDiff, Span
 
 # A folded run of equal rows keeps this many at each end.
 _CONTEXT = 2
@@ -29,7 +30,6 @@ class Diff(Panel):
         Binding("N", "turn(-1)"),
     ]
 
-    rows: Sequence[Text] = ()
     diff: PromptDiff | None = None
     is_folded = True
     _laid_out_for: object = None
@@ -38,21 +38,22 @@ class Diff(Panel):
         state, task = self.state, self.state.tasks.diff
         pair = (state.compared.id, state.prompt.id) if state.compared and state.prompt else None
         self.diff = task.result if task.key == pair else None
-        legend = (f"{_FIRST} first difference", "«» differs", "┊ block edge" * state.source.blocks, "⏎ line break")
+        edges = "┊ block edge" if state.source.blocks else ""
+        legend = (f"{_FIRST} first difference", "«» differs", edges, "⏎ line break")
         self.label(f"Diff of #{pair[0]} and #{pair[1]}" if pair else "Diff", fitted(self.line_width, *legend))
         if self.diff is None:
             return 0
         if self._laid_out_for != (layout := (self.diff, self.line_width, self.is_folded, self.palette)):
             self._laid_out_for, pairs = layout, [self._pairs(self.diff, section) for section in self.diff.sections]
-            folds = self.is_folded and sum(len(own) + 1 for own in pairs) > self.page
-            self.rows = [
+            folds = self.is_folded and sum(len(rows) + 1 for rows in pairs) > self.page
+            self.lines = [
                 row for both in zip(self.diff.sections, pairs, strict=True) for row in self._rows(*both, folds)
             ]
             # Where one prompt only goes on from the other, they do not part, and the view opens at what is added.
             sign = "«" if self.diff.parts_at is None else _FIRST
-            first = next((at for at, row in enumerate(self.rows) if sign in row.plain), len(self.rows))
+            first = next((at for at, row in enumerate(self.lines) if sign in row.plain), len(self.lines))
             self.top = max(first - self.page // 3, 0)
-        return len(self.rows)
+        return len(self.lines)
 
     def action_unfold(self) -> None:
         self.is_folded ^= True
@@ -63,32 +64,26 @@ class Diff(Panel):
         if (selected := self.state.selection.prompt_id) in listed:
             self.state.select_prompt(listed[min(max(listed.index(selected) + by, 0), len(listed) - 1)])
 
-    def placeholder(self) -> Text:
-        state = self.state
-        if state.compared and state.prompt:
-            words = "Comparing…"
-        elif state.prompt:
-            words = (
-                f"No earlier prompt in the list is like #{state.prompt.id}. To choose one, press esc, select it and "
-                "press * to pin it. Then select the other, and press D."
-            )
-        else:
-            words = "Select a prompt first. Press esc to go back."
-        return Text(f"\n{words}", self.palette.muted)
+    def placeholder(self) -> str:
+        if not (prompt := self.state.prompt):
+            return "\nSelect a prompt first. Press esc to go back."
+        if self.state.compared:
+            return "\nComparing…"
+        return (
+            f"\nNo earlier prompt in the list is like #{prompt.id}. To choose one, press esc, select it and "
+            "press * to pin it. Then select the other, and press D."
+        )
 
     def row(self, index: int) -> Text:
         if index >= 0:
-            return self.rows[index]
+            return self.lines[index]
         assert self.diff is not None
         (old, new), palette, shared = self.diff.sides, self.palette, self.diff.shared_tokens
         if index == -1:
-            return self._beside(*(Text(f"#{side.request}", Style(bold=True)) for side in (old, new)))
-        blocks = f" ({count(shared // self.state.block_size, 'full block')})" * self.state.source.blocks
-        hit = (
-            f" #{new.request} hit {prompt.cached_tokens or 0:,} of {prompt.num_tokens:,} tokens."
-            if (prompt := self.state.prompt)
-            else ""
-        )
+            return self._beside(*(Text(f"#{side.request}", BOLD) for side in (old, new)))
+        blocks = f" ({count(shared // self.state.block_size, 'full block')})" if self.state.source.blocks else ""
+        prompt = self.state.prompt
+        hit = f" #{new.request} hit {prompt.cached_tokens or 0:,} of {prompt.num_tokens:,} tokens." if prompt else ""
         return Text(f" Shared start: {count(shared, 'token')}{blocks}.{hit}", palette.muted)
 
     @property
@@ -100,12 +95,13 @@ class Diff(Panel):
         left.truncate(self._column, pad=True)
         return Text.assemble(" ", left, (" │ ", self.palette.edge), right or "")
 
-    def _pairs(self, diff: PromptDiff, section: Section) -> list[_Pair]:
+    def _pairs(self, diff: PromptDiff, section: MessagePair) -> list[_Pair]:
         return [pair for line in section.lines for pair in self._wrapped(diff, line)]
 
-    def _rows(self, section: Section, pairs: list[_Pair], folds: bool) -> Iterator[Text]:
+    def _rows(self, section: MessagePair, pairs: list[_Pair], folds: bool) -> Iterator[Text]:
         palette = self.palette
-        yield self._beside(*(Text(f"── {visible(title)} " * bool(title), palette.accent) for title in section.titles))
+        titles = (Text(f"── {visible(title)} " if title else "", palette.accent) for title in section.titles)
+        yield self._beside(*titles)
         for differs, run in groupby(pairs, key=lambda pair: pair[2]):
             rows = list(run)
             if folds and not differs and (hidden := len(rows) - 2 * _CONTEXT) > 1:
@@ -113,7 +109,7 @@ class Diff(Panel):
                 rows[_CONTEXT:-_CONTEXT] = [(note, note, False)]
             yield from (self._beside(left, right) for left, right, _ in rows)
 
-    def _wrapped(self, diff: PromptDiff, line: Line) -> Iterator[_Pair]:
+    def _wrapped(self, diff: PromptDiff, line: LinePair) -> Iterator[_Pair]:
         sides = (
             wrap(self._marked(diff, number, span, line.changes[number]), self._column, self.app.console) if span else []
             for number, span in enumerate(line.spans)
@@ -124,7 +120,7 @@ class Diff(Panel):
 
     def _marked(self, diff: PromptDiff, number: int, span: Span, changes: Sequence[Span]) -> Text:
         side, palette = diff.sides[number], self.palette
-        changed = palette.computed + Style(bold=True)
+        changed = palette.computed + BOLD
         changes = [(start, end) for start, end in changes if start < end]
         opens, closes, edges = {start for start, _ in changes}, {end for _, end in changes}, set(side.edges_in(span))
         first = {diff.parts_at} if diff.parts_at is not None and span[0] <= diff.parts_at < span[1] else set()
@@ -137,6 +133,6 @@ class Diff(Panel):
             if start in opens:
                 text, inside = text.append("«", changed), True
             if start in first:
-                text.append(_FIRST, palette.accent + Style(bold=True))
+                text.append(_FIRST, palette.accent + BOLD)
             text.append(visible(side.text[start:end]), changed if inside else None)
         return text

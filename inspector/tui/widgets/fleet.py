@@ -24,9 +24,8 @@ class FleetTable(ListPanel):
     def measure(self) -> int:
         caches = self.state.monitor.caches
         self.fit(min(len(caches), max(self.screen.size.height // 3, 3)))
-        self.label(
-            "Fleet (at the end)" if self.state.monitor.is_recording else "Fleet (live)", count(len(caches), "cache")
-        )
+        title = "Fleet (at the end)" if self.state.monitor.is_recording else "Fleet (live)"
+        self.label(title, count(len(caches), "cache"))
         return len(caches)
 
     def cursor(self) -> int | None:
@@ -39,49 +38,43 @@ class FleetTable(ListPanel):
         palette, caches = self.palette, self.state.monitor.caches
         width = max(min(self.line_width - _FIGURES_WIDTH - 5, max(len(watched.title) for watched in caches)), 5)
         if index < 0:
-            return Text(
-                f"{'':4}{'cache':<{width}} {'occupancy':<{_BAR + 5}}  blocks  evicted  hits  life", palette.muted
-            )
+            titles = f"{'':4}{'cache':<{width}} {'occupancy':<{_BAR + 5}}  blocks  evicted  hits  life"
+            return Text(titles, palette.muted)
         watched = caches[index]
         view, stats, selected = watched.timeline.live, watched.stats, watched is self.state.watched
         resident = len(view.pool.blocks) - view.pool.num_free
         share = min(resident / view.info.num_blocks, 1) if view.info and view.info.num_blocks else None
         bar = "unknown" if share is None else f"{'█' * round(share * _BAR):·<{_BAR}}{share:>5.0%}"
-        own = view.cached_tokens / view.prompt_tokens if view.prompt_tokens and view.source.requests else None
-        rate = own if view.server_hit_rate is None else view.server_hit_rate
+        counted = view.cached_tokens / view.prompt_tokens if view.prompt_tokens and view.source.requests else None
+        rate = counted if view.server_hit_rate is None else view.server_hit_rate
         name = visible(watched.title)
         # Endpoints differ at their ends.
         name = name if len(name) <= width else "…" + name[1 - width :]
         status = "partial" if view.incomplete else "no blocks" if view.info is None else visible(stats.kind)
-        return Text.assemble(
-            ("▸" if selected else " ", palette.cached),
+        return self.marked_row(
             (f"{index + 1:>2} ", palette.muted),
             set_cell_size(name, width),
             (f" {bar:<{_BAR + 5}}", palette.faint if share is None else palette.cached),
             f"{resident:>8,}{view.pool.evictions:>9,}{'?' if rate is None else f'{rate:.0%}':>6}",
             f"{'-' if view.lifetime is None else duration(view.lifetime):>6}  ",
             (status, palette.computed if view.incomplete or view.info is None else palette.muted),
-            style=palette.cursor if selected else "",
+            selected=selected,
         )
 
 
 def fleet_facts(state: DashboardState, palette: Palette) -> Iterator[Fact]:
     found, replicas = state.tasks.duplicates.result, state.monitor.replicas
     if len(replicas) < 2:
-        yield Fact(
-            Text("There is one replica. Attach several endpoints to see which prefixes they duplicate.", palette.muted)
-        )
+        words = "There is one replica. Attach several endpoints to see which prefixes they duplicate."
+        yield Fact(Text(words, palette.muted))
     elif not found.runs:
-        yield Fact(
-            Text(
-                "Comparing…" if state.tasks.duplicates.busy else "No prefix is on more than one replica.", palette.muted
-            )
-        )
+        words = "Comparing…" if state.tasks.duplicates.busy else "No prefix is on more than one replica."
+        yield Fact(Text(words, palette.muted))
     else:
         share = found.extra_copies / (found.extra_copies + found.distinct_blocks)
         yield Fact(Text(f"{count(found.extra_copies, 'block')} ({share:.0%} of all) repeat what another replica has."))
     for run in found.runs:
         holders = " ".join(str(state.monitor.caches.index(replicas[number]) + 1) for number in run.caches)
         label = f"{count(run.blocks, 'block'):>10} on {'all' if len(run.caches) == len(replicas) else holders:<7} "
-        text = "…" * bool(run.first.position) + visible(state.watched.text(run.first.token_ids[:32]))
-        yield Fact(Text(text), Text(label, palette.cached))
+        text = visible(state.watched.text(run.first.token_ids[:32]))
+        yield Fact(Text(f"…{text}" if run.first.position else text), Text(label, palette.cached))

@@ -3,10 +3,11 @@
 from itertools import groupby
 
 from msgspec import Struct
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 from rich.segment import Segment
 from rich.style import Style
 
+from inspector.tui.cells import shortened
 from inspector.tui.legend import GLYPH_STYLES
 from inspector.tui.palette import Palette
 
@@ -14,7 +15,7 @@ from inspector.tui.palette import Palette
 LEAST_WIDTH = 7
 
 
-class Frame(Struct, frozen=True):
+class PanelFrame(Struct, frozen=True):
     width: int
     palette: Palette
     focused: bool
@@ -44,8 +45,7 @@ class Frame(Struct, frozen=True):
         return [edge, *content, Segment("┃", self.palette.base + self.palette.muted) if thumb else edge]
 
     def _fitted(self, words: str) -> str:
-        room = max(self.width - 6, 1)
-        return words if cell_len(words) <= room else set_cell_size(words, room - 1) + "…"
+        return shortened(words, max(self.width - 6, 1))
 
 
 def thumb(top: int, page: int, rows: int, height: int) -> range:

@@ -1,5 +1,6 @@
 """The engine's identity and state, and the running totals."""
 
+from collections.abc import Mapping
 from statistics import median
 
 from rich.text import Text
@@ -8,7 +9,6 @@ from engine.cache.groups import groups_text
 from engine.cache.kinds import VLLM
 from inspector.runtime.wording import count, duration, milliseconds, visible
 from inspector.tui.bars import columns
-from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.lines import Lines
 from inspector.view.run_history import Series
 
@@ -16,10 +16,7 @@ _RECENT = 100
 _PLOTTED = 16
 
 
-class Header(Lines):
-    def __init__(self, state: DashboardState) -> None:
-        super().__init__(state, "header")
-
+class StatusHeader(Lines):
     def lines(self, width: int) -> list[Text]:
         identity, status = self._identity(), self._status()
         identity.truncate(max(width - status.cell_len - 1, 1), overflow="ellipsis", pad=True)
@@ -29,7 +26,8 @@ class Header(Lines):
         plot, gap = self._plot(series), Text("   ")
         if self.state.source.blocks and (width >= 96 or not second[1]):
             second[0] = Text.assemble(("blocks: ", self.palette.muted), second[0])
-        first += [plot] * (gap.join([*first, plot]).cell_len <= width)
+        if gap.join([*first, plot]).cell_len <= width:
+            first.append(plot)
         return [identity + " " + status, *(gap.join(filter(None, line)) for line in (first, second))]
 
     def _top_finding(self) -> Text:
@@ -64,9 +62,8 @@ class Header(Lines):
             if self.state.source.requests and not self.state.source.first_token_times:
                 facts = [Text("no model: the cache alone" if roomy else "no model", palette.computed)]
             elif info.device:
-                facts.append(
-                    Text(visible(f"{info.device} {info.dtype}".strip() if roomy else info.device), palette.muted)
-                )
+                device = f"{info.device} {info.dtype}".strip() if roomy else info.device
+                facts.append(Text(visible(device), palette.muted))
             if info.cache != VLLM.name:
                 facts.append(Text(visible(info.cache), palette.muted))
             blocks = f"{info.num_blocks:,} blocks" if info.num_blocks else "blocks"
@@ -77,7 +74,7 @@ class Header(Lines):
         return Text.assemble(("prefix-inspect  ", palette.cached), Text(" · ", palette.muted).join(facts))
 
     def _status(self) -> Text:
-        state, palette, live = self.state, self.palette, self.state.watched.timeline.live
+        state, palette, live = self.state, self.palette, self.state.timeline.live
         player = state.sender.player if state.sender else None
         played = f", {len(player.requests) - player.played:,} to send" if player and not player.finished else ""
         if state.lesson_lock and not live.failure:
@@ -96,60 +93,51 @@ class Header(Lines):
             status = ("✕ disconnected", palette.miss)
         elif player and player.held and played:
             status = (f"○ log held{played}", palette.computed)
+        elif player and not played and not live.active:
+            status = ("○ idle", palette.muted)
         else:
-            status = (
-                ("○ idle", palette.muted)
-                if player and not played and not live.active
-                else (f"● live{played}", palette.hit)
-            )
+            status = (f"● live{played}", palette.hit)
         saving = ("● saving  " if state.monitor.recorder else "", palette.miss)
         load = state.view.load
         preempted = f", {load.preemptions:,} preempted" if load and load.preemptions is not None else ""
-        return Text.assemble(
-            (f"{load.running:,} running, {load.waiting:,} waiting{preempted}  " if load else "", palette.muted),
-            saving,
-            status,
-        )
+        queue = f"{load.running:,} running, {load.waiting:,} waiting{preempted}  " if load else ""
+        return Text.assemble((queue, palette.muted), saving, status)
 
     def _rate(self) -> Text:
-        view, palette = self.state.view, self.palette
+        """The hit rate, and a note on whose figure it is."""
+        state, view, palette = self.state, self.state.view, self.palette
         server = "unknown" if view.server_hit_rate is None else f"{view.server_hit_rate:.0%}"
-        if not self.state.source.requests:
-            whose = (
-                " (the server's, since it began)"
-                if view.counted
-                else " (pass --server for its own)" * (not self.state.monitor.is_recording)
-            )
-            return Text.assemble(("hit rate ", palette.muted), (server, "bold"), (whose, palette.muted))
-        if scope := self.state.scope:
-            admitted = [prompt for prompt in scope.prompts.values() if prompt.cached_tokens is not None]
-            share = sum(one.cached_tokens or 0 for one in admitted) / max(sum(one.num_tokens for one in admitted), 1)
-            return Text.assemble(
-                ("hit rate ", palette.muted), (f"{share:.0%}", "bold"), (f" in {scope.title}", palette.accent)
-            )
         rate = f"{view.cached_tokens / view.prompt_tokens:.0%}" if view.prompt_tokens else "-"
-        estimate = " (an estimate)" if self.state.sender and self.state.sender.estimated else ""
-        if view.restored_at >= 0 and not self.state.sender:
-            estimate = " since we joined"
-        if self.state.source.predicts:
+        note = Text()
+        if not state.source.requests:
+            rate = server
+            if view.counted:
+                note.append(" (the server's, since it began)", palette.muted)
+            elif not state.monitor.is_recording:
+                note.append(" (pass --server for its own)", palette.muted)
+        elif state.scope:
+            admitted = [prompt for prompt in state.scope.prompts.values() if prompt.cached_tokens is not None]
+            cached = sum(prompt.cached_tokens or 0 for prompt in admitted)
+            rate = f"{cached / max(sum(prompt.num_tokens for prompt in admitted), 1):.0%}"
+            note.append(f" in {state.scope.title}", palette.accent)
+        elif state.source.predicts:
             reported = view.reported
-            some = f" for {reported.prompts:,} of {view.num_prompts:,}" * (0 < reported.prompts < view.num_prompts)
             if reported.our_tokens:
                 # Both rates must cover the same prompts, or they would differ where the prediction is right.
                 rate = f"{reported.our_cached_tokens / reported.our_tokens:.0%}"
             else:
                 server = "none"
-            return Text.assemble(
-                ("hit rate ", palette.muted),
-                (rate, "bold"),
-                (" predicted, ", palette.muted),
-                (server, "bold"),
-                (" reported" + some, palette.muted),
-            )
-        return Text.assemble(("hit rate ", palette.muted), (rate, "bold"), (estimate, palette.computed))
+            note.append(" predicted, ", palette.muted).append(server, "bold").append(" reported", palette.muted)
+            if 0 < reported.prompts < view.num_prompts:
+                note.append(f" for {reported.prompts:,} of {view.num_prompts:,}", palette.muted)
+        elif state.sender and state.sender.estimated:
+            note.append(" (an estimate)", palette.computed)
+        elif not state.sender and view.restored_at >= 0:
+            note.append(" since we joined", palette.computed)
+        return Text.assemble(("hit rate ", palette.muted), (rate, "bold"), note)
 
     def _blocks(self) -> Text:
-        pool, palette = self.state.view.pool, self.palette
+        pool = self.state.view.pool
         if not self.state.source.blocks:
             return self._slots()
         counts: dict[str, int | None] = {"in use": pool.in_use, "cached": pool.num_idle, "free": pool.num_free}
@@ -158,21 +146,20 @@ class Header(Lines):
         elif not self.state.source.refcounts:
             # Running requests may hold any of them, and partial blocks that the stream never mentions.
             counts |= {"in use": None, "free": None}
-        parts = [
-            Text.assemble(("?" if number is None else f"{number:,}", "bold"), (f" {name}", palette.muted))
-            for name, number in {
-                **counts,
-                "evicted so far" if self.size.width >= 96 else "evictions": pool.evictions,
-            }.items()
-        ]
-        return Text.assemble((", ", palette.muted)).join(parts)
+        counts["evicted so far" if self.size.width >= 96 else "evictions"] = pool.evictions
+        return self._counts(counts)
 
     def _slots(self) -> Text:
         now, palette = self.state.view.slots, self.palette
         running, empty = sum(bool(held and held.running) for held in now.slots), now.slots.count(None)
         counts = {"running": running, "idle": len(now.slots) - running - empty, "empty": empty, "in RAM": now.num_saved}
-        parts = (Text.assemble((f"{n:,}", "bold"), (f" {name}", palette.muted)) for name, n in counts.items())
-        return Text.assemble(("slots: ", palette.muted), Text.assemble((", ", palette.muted)).join(parts))
+        return Text.assemble(("slots: ", palette.muted), self._counts(counts))
+
+    def _counts(self, counts: Mapping[str, int | None]) -> Text:
+        muted = self.palette.muted
+        figures = {name: "?" if number is None else f"{number:,}" for name, number in counts.items()}
+        parts = (Text.assemble((figure, "bold"), (f" {name}", muted)) for name, figure in figures.items())
+        return Text.assemble((", ", muted)).join(parts)
 
     def _times(self, series: Series) -> Text:
         palette = self.palette
@@ -184,9 +171,5 @@ class Header(Lines):
         if not self.state.source.first_token_times:
             return Text()
         hit, miss = (milliseconds(median(ms)) if (ms := series.times(hit=kind)) else "-" for kind in (True, False))
-        return Text.assemble(
-            ("median TTFT: hit " if self.size.width >= 96 else "TTFT: hit ", palette.muted),
-            (hit, palette.hit),
-            (", miss ", palette.muted),
-            (miss, palette.computed),
-        )
+        caption = ("median TTFT: hit " if self.size.width >= 96 else "TTFT: hit ", palette.muted)
+        return Text.assemble(caption, (hit, palette.hit), (", miss ", palette.muted), (miss, palette.computed))

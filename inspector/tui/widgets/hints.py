@@ -1,11 +1,11 @@
 """The keys that matter most right now; or, until the next key, what the last one did."""
 
-from rich.style import Style
 from rich.text import Text
 from textual.timer import Timer
 from textual.widgets import Input
 
 from inspector.runtime.wording import visible
+from inspector.tui.palette import BOLD
 from inspector.tui.state.dashboard import DashboardState, Mode
 from inspector.tui.widgets.lines import Lines
 from inspector.view.prompt_fix import has_fix
@@ -54,7 +54,7 @@ class Hints(Lines):
         hints, last = (self._while_typing(), []) if typing else (self._hints(), _ALWAYS)
         while sum(len(key) + len(words) + 3 for key, words, _ in hints + last) - 2 > width and hints:
             hints.pop()
-        key_style, words_style = self.palette.accent + Style(bold=True), self.palette.muted
+        key_style, words_style = self.palette.accent + BOLD, self.palette.muted
         parts = []
         for key, words, action in hints + last:
             parts.append(Text.assemble((key, key_style), (f" {words}", words_style)))
@@ -64,12 +64,8 @@ class Hints(Lines):
 
     def _while_typing(self) -> list[Hint]:
         if self.screen.focused and self.screen.focused.id == "query":
-            return [
-                ("enter", "keep", ""),
-                ("esc", "clear", "back"),
-                ("#12", "go to it", ""),
-                ("tenant: cause: state:", "filter", ""),
-            ]
+            syntax = [("#12", "go to it", ""), ("tenant: cause: state:", "filter", "")]
+            return [("enter", "keep", ""), ("esc", "clear", "back"), *syntax]
         return [("enter", "send", ""), ("tab", "tenant", ""), _BACK]
 
     def _stepping_hints(self) -> list[Hint]:
@@ -102,13 +98,15 @@ class Hints(Lines):
             hints.append(("p", "play", "hold"))
         if len(state.monitor.caches) > 1 and state.mode != "fleet":
             hints.append(("v", "replicas", "show('fleet')"))
-        hints += [("D", "diff", "show('diff')"), *[PAUSE] * (not state.time.past)]
-        hints += [("z", "full screen", "full_screen")] * (not state.full_screen)
-        hints += [
-            ("/", "search", "search"),
-            *[("t", "tree", "show('tree')")] * (state.mode != "tree"),
-            ("m", "misses only", "misses_only"),
-        ]
+        hints.append(("D", "diff", "show('diff')"))
+        if not state.time.past:
+            hints.append(PAUSE)
+        if not state.full_screen:
+            hints.append(("z", "full screen", "full_screen"))
+        hints.append(("/", "search", "search"))
+        if state.mode != "tree":
+            hints.append(("t", "tree", "show('tree')"))
+        hints.append(("m", "misses only", "misses_only"))
         if state.sender:
             hints += [("i", "type", "type"), ("e", "edit", "edit"), ("c", "clear the cache", "clear")]
         return list(dict.fromkeys([*hints, ("s", "sort", "sort"), (":", "commands", "app.command_palette")]))

@@ -21,7 +21,7 @@ from inspector.view.preview import Preview
 _NUMBER = re.compile(r"\s*#\s*([0-9]{0,18})\s*")
 
 
-class _Line(Input):
+class _PromptInput(Input):
     def _on_paste(self, event: events.Paste) -> None:
         # An Input would keep the first line and drop the rest.
         lines = event.text.replace("\r\n", "\n").replace("\r", "\n")
@@ -45,7 +45,7 @@ class Composer(Horizontal):
 
     def compose(self) -> ComposeResult:
         yield Label(">", classes="chevron")
-        yield _Line(placeholder="type a prompt (press i)", id="text", compact=True, select_on_focus=False)
+        yield _PromptInput(placeholder="type a prompt (press i)", id="text", compact=True, select_on_focus=False)
         yield self._preview
         yield Label("tenant")
         yield Input(placeholder=PUBLIC, id="tenant", compact=True)

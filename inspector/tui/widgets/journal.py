@@ -13,7 +13,7 @@ from textual.binding import Binding, BindingType
 from engine import events as ev
 from engine.cache.spec import CacheSpec
 from inspector.runtime.wording import block_ranges, count, visible
-from inspector.tui.palette import Palette
+from inspector.tui.palette import BOLD, Palette
 from inspector.tui.widgets.panel import ListPanel
 from inspector.view.cache import Entry
 
@@ -32,6 +32,7 @@ class _Detail(IntEnum):
 class Journal(ListPanel):
     """Its cursor is the moment on show, so moving it travels in time."""
 
+    PLACEHOLDER = "What the cache does shows here, step by step."
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "read")]
 
     # The entries listed when it was last measured: the timeline drops its oldest between two redraws.
@@ -41,7 +42,7 @@ class Journal(ListPanel):
     follows_and_event: tuple[int, Entry | None] = (0, None)
 
     def measure(self) -> int:
-        timeline = self.state.watched.timeline
+        timeline = self.state.timeline
         first = self.numbers[self.top] if self.top < len(self.numbers) else 0
         self.numbers = self.state.scope.events(timeline) if self.state.scope else timeline.listed[:]
         if self.state.time.horizon is not None:
@@ -52,7 +53,7 @@ class Journal(ListPanel):
             self.held, self.follows_and_event = False, (self.state.selection.follows, self.state.time.event)
         below = len(self.numbers) - self.top - self.page
         title = f"Events of {self.state.scope.title}" if self.state.scope else "Events (oldest first)"
-        legend = "#3 is a prompt" + ", b7 a block" * self.state.source.blocks
+        legend = "#3 is a prompt, b7 a block" if self.state.source.blocks else "#3 is a prompt"
         self.label(title, f"{below:,} newer" if self.held and below > 0 else legend)
         return len(self.numbers)
 
@@ -75,9 +76,8 @@ class Journal(ListPanel):
         return None if event is None else min(bisect_left(self.numbers, event.number), len(self.numbers) - 1)
 
     def choose(self, row: int) -> None:
-        timeline = self.state.watched.timeline
-        self.state.selection.following, self.state.selection.block = True, None
-        self.state.travel(timeline.step(self.numbers[row], 1))
+        self.state.selection.block = None
+        self.state.step_to(self.state.timeline.step(self.numbers[row], 1))
 
     def action_move(self, rows: int) -> None:
         if self.cursor() is None and not self.state.time.past:
@@ -91,33 +91,26 @@ class Journal(ListPanel):
     def action_read(self) -> None:
         """An event may be longer than its line."""
         if self.state.time.event:
-            self.notify(
-                _describe(self.state.time.event, self.state.view.spec, self.palette, _Detail.ALL)[0],
-                markup=False,
-                timeout=8,
-            )
+            words, _ = _describe(self.state.time.event, self.state.view.spec, self.palette, _Detail.ALL)
+            self.notify(words, markup=False, timeout=8)
 
     def on_click(self, event: events.Click) -> None:
         if event.chain > 1:
             self.action_read()
 
-    def placeholder(self) -> Text:
-        return Text("What the cache does shows here, step by step.", self.palette.muted)
-
     def row(self, index: int) -> Text:
-        state, palette, timeline = self.state, self.palette, self.state.watched.timeline
+        state, palette, timeline = self.state, self.palette, self.state.timeline
         if self.numbers[index] < timeline.start:
             return Text(" no longer kept", palette.faint)
         entry = timeline.entry(self.numbers[index])
         event = entry.event
         request = state.view.evictor(event) if isinstance(event, ev.BlocksEvicted) else getattr(event, "request", None)
-        own, current = request is not None and request == state.selection.prompt_id, entry is state.time.event
-        text = Text.assemble(
-            ("▸" if current else " ", palette.cached),
-            (f"step {entry.step:<{len(str(timeline.live.step))}} " * (self.line_width >= _WITH_STEPS), palette.faint),
-            ("" if request is None else f"#{request} ", palette.accent + Style(bold=True) if own else palette.muted),
-            style=palette.cursor if current else "",
-        )
+        is_selected, current = request is not None and request == state.selection.prompt_id, entry is state.time.event
+        text = self.marked_row(selected=current)
+        if self.line_width >= _WITH_STEPS:
+            text.append(f"step {entry.step:<{len(str(timeline.live.step))}} ", palette.faint)
+        if request is not None:
+            text.append(f"#{request} ", palette.accent + BOLD if is_selected else palette.muted)
         # The fullest wording that fits.
         forms = [_describe(entry, state.view.spec, palette, detail) for detail in reversed(_Detail)]
         text.append(*next((form for form in forms if len(form[0]) <= self.line_width - len(text)), forms[-1]))
@@ -145,11 +138,9 @@ def _describe(entry: Entry, spec: CacheSpec, palette: Palette, detail: _Detail) 
         case ev.BlocksHit():
             return f"hit {named}", palette.hit
         case ev.BlocksEvicted(unseen=unseen):
-            named = " and ".join(
-                filter(
-                    None, (named, f"{unseen:,} {'that we never saw stored' if is_whole else 'unseen'}" * bool(unseen))
-                )
-            )
+            if unseen:
+                others = f"{unseen:,} that we never saw stored" if is_whole else f"{unseen:,} unseen"
+                named = f"{named} and {others}" if named else others
             holders = ", ".join(f"#{holder}" for holder in entry.last_holders)
             return f"evicted {named}" + (f", last used by {holders}" if holders and is_whole else ""), palette.miss
         case ev.BlocksAllocated():
@@ -159,27 +150,24 @@ def _describe(entry: Entry, spec: CacheSpec, palette: Palette, detail: _Detail) 
         case ev.ChainStored(_, known):
             if not named:
                 return f"hit {names(known)}", palette.hit
-            return f"stored {named}" + (
-                f", after {len(known):,} cached" if known and is_whole else ""
-            ), palette.computed
-        case ev.Incomplete(reason):
+            after = f", after {len(known):,} cached" if known and is_whole else ""
+            return f"stored {named}{after}", palette.computed
+        case ev.Incomplete(reason) | ev.Failed(reason):
             return visible(reason), palette.miss
         case ev.BlocksDiscarded():
             return f"discarded {named}", palette.miss
         case ev.BlocksReleased():
             return f"released {named}", palette.cached
         case ev.BlocksDemoted():
-            return f"demoted {named}" + ": an old state, evicted first" * is_whole, palette.muted
+            return f"demoted {named}: an old state, evicted first" if is_whole else f"demoted {named}", palette.muted
         case ev.RequestAdmitted(_, cached, _, choice) if choice:
             return f"slot {choice.slot}, hit {count(cached, 'token')}", palette.hit
         case ev.RequestPreempted():
-            return "preempted" + ": no block was free" * is_whole, palette.miss
+            return "preempted: no block was free" if is_whole else "preempted", palette.miss
         case ev.RequestFinished(_, reason, message):
             style = palette.miss if reason in ("refused", "error") else palette.muted
             return _ENDINGS.get(reason, reason) + (f": {visible(message)}" if message and is_whole else ""), style
         case ev.CacheCleared():
             return "cache cleared", palette.accent
-        case ev.Failed(message):
-            return visible(message), palette.miss
         case notice:
             return visible(str(notice)), palette.computed

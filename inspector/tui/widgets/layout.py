@@ -1,6 +1,7 @@
 """The panels, and which of them each view shows."""
 
 from textual.containers import Horizontal, Vertical
+from textual.widget import Widget
 
 from inspector.tui.state.dashboard import DashboardState, Mode
 from inspector.tui.widgets.detail import Detail
@@ -11,7 +12,7 @@ from inspector.tui.widgets.journal import Journal
 from inspector.tui.widgets.overview import Overview
 from inspector.tui.widgets.panel import Panel
 from inspector.tui.widgets.plots import Plots, WholeRun
-from inspector.tui.widgets.pool import BlockMap, EvictionOrder, Slots
+from inspector.tui.widgets.pool import BlockMap, EvictionOrder, SlotsPanel
 from inspector.tui.widgets.prefix_tree import PrefixTree
 from inspector.tui.widgets.prompts import Prompts
 from inspector.tui.widgets.what_if import BeforeAfter, Changes
@@ -34,50 +35,49 @@ class Layout(Horizontal):
             "diff": Diff(state, "diff"),
             "what_if": Changes(state, "changes"),
         }
-        self.detail, self.map, self.lru = (
-            Detail(state, "detail"),
-            BlockMap(state, "blocks"),
-            EvictionOrder(state, "lru"),
-        )
+        self.detail, self._replay = Detail(state, "detail"), BeforeAfter(state, "replay")
         self._run, self._plots = WholeRun(state, "run"), Plots(state, "plots")
-        self._replay, self._slots, self._events = (
-            BeforeAfter(state, "replay"),
-            Slots(state, "slots"),
-            Journal(state, "events"),
-        )
+        self.map, self.lru = BlockMap(state, "blocks"), EvictionOrder(state, "lru")
+        self._slots, self._events = SlotsPanel(state, "slots"), Journal(state, "events")
         left = (self._run, self._plots, *self.main.values(), self.detail, self._replay)
         right = (self.map, self.lru, self._slots, self._events)
+        self._panels = (*left, *right)
         self._columns = {Vertical(*left, id="left"): left, Vertical(*right, id="right"): right}
         super().__init__(*self._columns, id="panels")
 
     def sync(self) -> None:
-        shown = self._shown()
+        visible = self._visible()
         for column, panels in self._columns.items():
-            for widget, display in ((column, not shown.isdisjoint(panels)), *((one, one in shown) for one in panels)):
-                if widget.display != display:
-                    widget.display = display
-        if isinstance(focused := self.screen.focused, Panel) and focused not in shown:
-            self.screen.set_focus(next((one for one in self.main.values() if one in shown), None) or next(iter(shown)))
+            _display(column, not visible.isdisjoint(panels))
+            for panel in panels:
+                _display(panel, panel in visible)
+        if isinstance(focused := self.screen.focused, Panel) and focused not in visible:
+            self.screen.set_focus(next(panel for panel in (*self.main.values(), *visible) if panel in visible))
 
     def beside(self, panel: Panel, by: int) -> Panel:
         """The panel of this view that comes after this one, or before it."""
-        own = [one for panels in self._columns.values() for one in panels if one is panel or one in self._of_view()]
-        return own[(own.index(panel) + by) % len(own)]
+        in_order = [other for other in self._panels if other is panel or other in self._of_view()]
+        return in_order[(in_order.index(panel) + by) % len(in_order)]
 
-    def _shown(self) -> set[Panel]:
-        whole = {one for panels in self._columns.values() for one in panels if one.id == self._state.full_screen}
-        return whole or self._of_view()
+    def _visible(self) -> set[Panel]:
+        return {panel for panel in self._panels if panel.id == self._state.full_screen} or self._of_view()
 
     def _of_view(self) -> set[Panel]:
         state, (width, height) = self._state, self.screen.size
-        cache = (self.map, self.lru) if state.watched.timeline.live.source.blocks else (self._slots,)
+        cache = (self.map, self.lru) if state.source.blocks else (self._slots,)
         beside: dict[Mode, tuple[Panel, ...]] = {
             "cache": (self.detail, *cache, self._events),
-            "tree": (self.detail, *(*cache, self._events) * (width >= _TREE_BESIDE_BLOCKS)),
-            "findings": (self.detail, *(self._plots,) * (height >= _TALL)),
+            "tree": (self.detail, *cache, self._events) if width >= _TREE_BESIDE_BLOCKS else (self.detail,),
+            "findings": (self.detail, self._plots) if height >= _TALL else (self.detail,),
             "fleet": (self.detail,),
-            "overview": (self._run, *(self.detail,) * (height >= _TALL)),
+            "overview": (self._run, self.detail) if height >= _TALL else (self._run,),
             "diff": (),
             "what_if": (self._replay,),
         }
         return {self.main[state.mode], *beside[state.mode]}
+
+
+def _display(widget: Widget, display: bool) -> None:
+    # Left alone if unchanged, as this runs on every redraw.
+    if widget.display != display:
+        widget.display = display

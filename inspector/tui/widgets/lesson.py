@@ -1,6 +1,6 @@
 """The panels that only lessons have: the card with the words, and the picture of tokens, blocks and keys."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from rich.style import Style
 from rich.text import Text
@@ -12,22 +12,19 @@ from inspector.lessons.progress import LessonProgress
 from inspector.lessons.table import heading, lesson_after
 from inspector.runtime.wording import loading_text, visible
 from inspector.tui.cells import wrap
-from inspector.tui.palette import Palette
+from inspector.tui.palette import BOLD, Palette
 from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.panel import Panel
 from inspector.view.attribution import keys_of
 from inspector.view.prompts import PromptView
 
-# On a screen of this height it keeps so many lines, so that the panels below hold still from step to step.
+# On a screen of this height the card keeps this many lines, so that the panels below hold still from step to step.
 _TALL, _LINES = 30, 7
-_BOLD = Style(bold=True)
 # Wider than this, the blocks of a prompt are too far apart to be read as one text.
 _WIDEST = 132
 
 
 class Card(Panel, can_focus=False):
-    lines: Sequence[Text] = ()
-
     def __init__(self, state: DashboardState, progress: LessonProgress) -> None:
         super().__init__(state, "card")
         self._progress = progress
@@ -42,40 +39,32 @@ class Card(Panel, can_focus=False):
 
     def measure(self) -> int:
         lesson, width = self._progress.lesson, max(self.line_width - 2, 8)
-        self.lines = [
-            Text.assemble(" ", line)
-            for text, wraps in self._texts(width)
-            for line in (wrap(text, width, self.app.console) if wraps else [text])
-        ]
+        self.lines = [Text.assemble(" ", line) for line in self._lines(width)]
         self.fit(max(len(self.lines), _LINES if self.screen.size.height >= _TALL and not self.is_last else 1))
         place = "your turn" if self.is_last else f"step {self.step + 1} of {len(lesson.steps)}"
         self.label(f"{heading(lesson)} · {place}", self._next())
         return len(self.lines)
 
-    def _texts(self, width: int) -> Iterator[tuple[Text, bool]]:
-        """The card's paragraphs, each with whether it may be wrapped."""
-        lesson, palette = self._progress.lesson, self.palette
+    def _lines(self, width: int) -> Iterator[Text]:
+        lesson, palette, console = self._progress.lesson, self.palette, self.app.console
         if self.is_last:
-            yield Text(lesson.exercise), True
+            yield from wrap(Text(lesson.exercise), width, console)
             return
         step = lesson.steps[self.step]
-        if not self.answered:
-            yield Text(step.text), True
+        if self.answered:
+            result = self._progress.results[self.step]
+            yield from wrap(Text(step.question, palette.muted), width, console)
+            for number, line in enumerate(table_lines(result.table, width - 2)):
+                yield Text.assemble(("  " + line, palette.cached if number else palette.muted))
+            yield from wrap(Text(result.text, BOLD), width, console)
+        else:
+            yield from wrap(Text(step.text), width, console)
             if self.screen.size.height >= _TALL:
-                yield Text(), True
-            yield (
-                Text.assemble(("Predict: ", palette.accent + Style(bold=True)), (step.question, Style(bold=True))),
-                True,
-            )
-            return
-        result = self._progress.results[self.step]
-        yield Text(step.question, palette.muted), True
-        for number, line in enumerate(table_lines(result.table, width - 2)):
-            yield Text.assemble(("  " + line, palette.cached if number else palette.muted)), False
-        yield Text(result.text, Style(bold=True)), True
+                yield Text()
+            yield from wrap(Text.assemble(("Predict: ", palette.accent + BOLD), (step.question, BOLD)), width, console)
 
     def _next(self) -> str:
-        live = self.state.watched.timeline.live
+        live = self.state.timeline.live
         if live.failure:
             return ""
         if self.is_last:
@@ -85,13 +74,8 @@ class Card(Panel, can_focus=False):
             return loading_text(live.loading) + "…"
         return "→ next" if self.answered else "running…" if self.asked else "→ run it"
 
-    def row(self, index: int) -> Text:
-        return self.lines[index]
-
 
 class PicturePanel(Panel, can_focus=False):
-    lines: Sequence[Text] = ()
-
     def __init__(self, state: DashboardState, picture: Callable[[], Picture | None], *, is_replay: bool) -> None:
         super().__init__(state, "picture")
         self._picture, self._is_replay = picture, is_replay
@@ -106,17 +90,14 @@ class PicturePanel(Panel, can_focus=False):
         self.lines = [Text()] * ((self.page - len(lines)) // 2)
         self.lines += [Text.assemble(margin, *((text, styles[ink]) for text, ink in line)) for line in lines]
         has_differing = any(box.differing for chain in picture.chains for box in chain.boxes)
-        title = picture.title + " (a replay, not the loaded model)" * self._is_replay
-        self.label(title, picture.caption + " · underlined: differs" * has_differing)
+        title = f"{picture.title} (a replay, not the loaded model)" if self._is_replay else picture.title
+        self.label(title, f"{picture.caption} · underlined: differs" if has_differing else picture.caption)
         return len(self.lines)
 
-    def row(self, index: int) -> Text:
-        return self.lines[index]
-
-    def placeholder(self) -> Text:
+    def placeholder(self) -> Text | str:
         if (prompt := self.state.prompt) and prompt.message:
             return Text(f"\n{visible(prompt.message)}", self.palette.miss)
-        return Text("\nThe picture is drawn from a real run, and shows here once there is one.", self.palette.muted)
+        return "\nThe picture is drawn from a real run, and shows here once there is one."
 
 
 def picture_of_selection(state: DashboardState) -> Picture | None:
@@ -125,10 +106,10 @@ def picture_of_selection(state: DashboardState) -> Picture | None:
     if prompt is None or info is None or prompt.cached_tokens is None:
         return None
 
-    def chain(one: PromptView) -> Chain:
-        keys, tokenizer = list(keys_of(one.queued, info)), state.watched.encoder.tokenizer
-        name = f"Prompt {one.id}"
-        return chain_of(name, tokenizer, info.block_size, one.token_ids, keys, one.cached_tokens or 0, one.salt)
+    def chain(drawn: PromptView) -> Chain:
+        keys, tokenizer = list(keys_of(drawn.queued, info)), state.watched.encoder.tokenizer
+        name = f"Prompt {drawn.id}"
+        return chain_of(name, tokenizer, info.block_size, drawn.token_ids, keys, drawn.cached_tokens or 0, drawn.salt)
 
     if earlier := state.compared:
         return picture_of("The selected prompt, below the earlier one most like it", chain(earlier), chain(prompt))
@@ -138,13 +119,13 @@ def picture_of_selection(state: DashboardState) -> Picture | None:
 def _styles(palette: Palette) -> dict[Ink | Look, Style]:
     return {
         Ink.PLAIN: Style(),
-        Ink.TITLE: _BOLD,
+        Ink.TITLE: BOLD,
         Ink.LABEL: palette.muted,
         Ink.TOKEN: palette.cursor,
         Ink.DIFFERING: palette.accent + Style(reverse=True, bold=True, underline=True),
-        Ink.KEY: palette.cached + _BOLD,
-        Ink.MARK: palette.accent + _BOLD,
-        Look.HIT: palette.hit + _BOLD,
+        Ink.KEY: palette.cached + BOLD,
+        Ink.MARK: palette.accent + BOLD,
+        Look.HIT: palette.hit + BOLD,
         Look.COMPUTED: palette.computed,
         Look.UNCACHED: palette.muted,
         Look.UNKNOWN: palette.muted,

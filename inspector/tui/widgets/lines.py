@@ -50,6 +50,8 @@ class Lines(Widget):
 
 
 class Banner(Lines):
+    """What is wrong with the picture or its source, and what to do next."""
+
     def __init__(self, state: DashboardState) -> None:
         super().__init__(state, "banner")
         self.styles.height = 0
@@ -77,19 +79,19 @@ class Banner(Lines):
         state, palette = self.state, self.palette
         if self.screen.size.width < 80 or self.screen.size.height < 24:
             yield Text("Make the terminal 80x24 or larger to see everything.", palette.computed)
-        if failure := state.watched.timeline.live.failure:
-            back = "You can still step back with ←; " if state.watched.timeline.live.num_prompts else ""
+        if failure := state.timeline.live.failure:
+            back = "You can still step back with ←; " if state.timeline.live.num_prompts else ""
             yield Text(f"{visible(failure)} {back}q quits.", palette.miss)
         troubles = list(filter(None, (feed.trouble() for feed in state.monitor.feeds)))
         # The advice that follows is the same for each.
         firsts = [trouble.partition("\n")[0] for trouble in troubles]
-        firsts[2:] = [f"And {len(firsts) - 2} more sources."] if len(firsts) > 3 else firsts[2:]
+        if len(firsts) > 3:
+            firsts[2:] = [f"And {len(firsts) - 2} more sources."]
         for line in [*firsts, *dict.fromkeys(line for trouble in troubles for line in trouble.splitlines()[1:])]:
             yield Text(visible(line), palette.computed)
         if state.view.incomplete and state.mode != "fleet":
-            way_out = " A server's replay socket fills such gaps: pass --replay." * (
-                not state.source.requests and not state.monitor.is_recording
-            )
+            can_replay = not state.source.requests and not state.monitor.is_recording
+            way_out = " A server's replay socket fills such gaps: pass --replay." if can_replay else ""
             yield Text(f"Partial picture. {visible(state.view.incomplete)}{way_out}", palette.computed)
         if warning := next(iter(self._warnings), None):
             more = len(self._warnings) - 1
@@ -98,17 +100,16 @@ class Banner(Lines):
 
 
 class Scrubber(Lines):
-    def __init__(self, state: DashboardState) -> None:
-        super().__init__(state, "timeline")
+    """The history as a bar, with the moment on show."""
 
     @property
     def _length(self) -> int:
         return max(self.size.width - _NOTE_WIDTH, 10)
 
     def lines(self, width: int) -> list[Text]:
-        state, palette, timeline = self.state, self.palette, self.state.watched.timeline
-        total, shown = len(timeline.listed), timeline.shown(state.view.position)
-        at = round(shown / total * (self._length - 1)) if total and state.time.past else self._length - 1
+        state, palette, timeline = self.state, self.palette, self.state.timeline
+        total, passed = len(timeline.listed), timeline.num_listed_before(state.view.position)
+        at = round(passed / total * (self._length - 1)) if total and state.time.past else self._length - 1
         if not state.time.past:
             span = timeline.live.time - timeline.entry(timeline.start).time if total else 0
             note, style = f"history: {count(total, 'event')}, {duration(span)}", palette.faint
@@ -116,27 +117,23 @@ class Scrubber(Lines):
             note, style = "older than the history", palette.computed
         else:
             back = timeline.live.time - (state.time.past.time or timeline.live.began or 0)
-            note, style = f"{count(total - shown, 'event')} back, {duration(back)} ago", palette.computed
-        bar = Text.assemble(
-            ("━" * at if state.time.past else "─" * at, style),
-            ("●", style),
-            ("╌" * (self._length - 1 - at), palette.faint),
-        )
+            note, style = f"{count(total - passed, 'event')} back, {duration(back)} ago", palette.computed
+        past = "━" if state.time.past else "─"
+        bar = Text.assemble((past * at + "●", style), ("╌" * (self._length - 1 - at), palette.faint))
         return [Text.assemble(bar, (note.rjust(width - self._length), style if state.time.past else palette.muted))]
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
         if event.x <= self._length:
             self.capture_mouse()
-            self._go(event.x - self.gutter.left)
+            self._go(event)
 
     def on_mouse_move(self, event: events.MouseMove) -> None:
         if self.app.mouse_captured is self:
-            self._go(event.x - self.gutter.left)
+            self._go(event)
 
     def on_mouse_up(self) -> None:
         self.release_mouse()
 
-    def _go(self, x: int) -> None:
-        timeline = self.state.watched.timeline
-        self.state.selection.following = True
-        self.state.travel(timeline.step(0, round(max(x, 0) / (self._length - 1) * len(timeline.listed))))
+    def _go(self, event: events.MouseEvent) -> None:
+        timeline, share = self.state.timeline, max(event.x - self.gutter.left, 0) / (self._length - 1)
+        self.state.step_to(timeline.step(0, round(share * len(timeline.listed))))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from rich.segment import Segment
+from rich.style import Style
 from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
@@ -18,12 +19,12 @@ from textual.widget import Widget
 from inspector.tui.cells import segments
 from inspector.tui.palette import Palette, palette_of
 from inspector.tui.state.dashboard import DashboardState
-from inspector.tui.widgets.frame import LEAST_WIDTH, Frame, thumb
+from inspector.tui.widgets.frame import LEAST_WIDTH, PanelFrame, thumb
 
 _WHEEL_ROWS = 2
 
 
-class _Line(Strip):
+class _UncachedStrip(Strip):
     __slots__ = ()
 
     def divide(self, cuts: Iterable[int]) -> Sequence[Strip]:
@@ -35,6 +36,7 @@ class _Line(Strip):
 class Panel(Widget, can_focus=True):
     # Lines at the top that do not scroll.
     PINNED: ClassVar[int] = 0
+    PLACEHOLDER: ClassVar[str] = ""
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "move(-1)"),
         Binding("down,j", "move(1)"),
@@ -48,6 +50,8 @@ class Panel(Widget, can_focus=True):
         super().__init__(id=id)
         self.state = state
         self.num_rows = 0
+        # For a panel that makes all its rows in `measure`. The others override `row`.
+        self.lines: Sequence[Text] = ()
         # The first row on show, and the room inside the frame.
         self.top = 0
         self.line_width = self.page = 1
@@ -65,11 +69,18 @@ class Panel(Widget, can_focus=True):
 
     def row(self, index: int) -> Text | list[Segment]:
         """Negative indexes are the pinned lines."""
-        raise NotImplementedError
+        return self.lines[index]
 
-    def placeholder(self) -> Text:
-        """Shown when there are no rows."""
-        raise NotImplementedError
+    def placeholder(self) -> Text | str:
+        """Shown when there are no rows. A plain string is drawn muted."""
+        return self.PLACEHOLDER
+
+    def marked_row(self, *parts: Text | str | tuple[str, Style], selected: bool, lit: bool = False) -> Text:
+        """A row whose first cell and background show if it is selected, or belongs to the selected prompt."""
+        palette = self.palette
+        if selected:
+            return Text.assemble(("▸", palette.cached), *parts, style=palette.cursor)
+        return Text.assemble(("■" if lit else " ", palette.cached), *parts, style=palette.lit if lit else "")
 
     def settle(self) -> None:
         """Scroll to where the reader should be, now that the rows are counted."""
@@ -95,7 +106,7 @@ class Panel(Widget, can_focus=True):
         self.settle()
         self.scroll_top(self.top)
         self._width = width if width >= LEAST_WIDTH else None
-        frame = Frame(width, self.palette, self.has_focus)
+        frame = PanelFrame(width, self.palette, self.has_focus)
         lit = thumb(self.top, self.page, self.num_rows, height - 2)
         rows = (
             frame.around(self._segments(row), thumb=y in lit) for y, row in enumerate(self._visible_rows(height - 2))
@@ -111,7 +122,7 @@ class Panel(Widget, can_focus=True):
         filters = self.get_line_filters() if self.app.no_color else ()
         for y in crop.line_range:
             if y not in self._strips:
-                strip: Strip = _Line(self._drawn[y], self._width) if y < len(self._drawn) else Strip(())
+                strip: Strip = _UncachedStrip(self._drawn[y], self._width) if y < len(self._drawn) else Strip(())
                 for line_filter in filters:
                     strip = strip.apply_filter(line_filter, self.styles.background)
                 self._strips[y] = strip
@@ -122,10 +133,12 @@ class Panel(Widget, can_focus=True):
 
     def _visible_rows(self, count: int) -> list[Text | list[Segment]]:
         if self.num_rows:
-            shown = [*range(-self.PINNED, 0), *range(self.top, min(self.top + self.page, self.num_rows))]
-            rows = [self.row(index) for index in shown]
+            indexes = [*range(-self.PINNED, 0), *range(self.top, min(self.top + self.page, self.num_rows))]
+            rows = [self.row(index) for index in indexes]
         else:
-            rows = [Text(" ") + line for line in self.placeholder().wrap(self.app.console, max(self.line_width - 2, 1))]
+            words = self.placeholder()
+            text = Text(words, self.palette.muted) if isinstance(words, str) else words
+            rows = [Text(" ") + line for line in text.wrap(self.app.console, max(self.line_width - 2, 1))]
         return (rows + [[]] * count)[: max(count, 0)]
 
     def _segments(self, row: Text | list[Segment]) -> list[Segment]:

@@ -26,7 +26,9 @@ class _Plot(NamedTuple):
 
 
 class Plots(Panel):
-    lines: Sequence[Text] = ()
+    """Hit rate, pool use and first-token time, with a column for each of the latest prompts."""
+
+    PLACEHOLDER = "The plots begin with the first prompt."
 
     def measure(self) -> int:
         height = self.page - 1 if self.is_full_screen else min(max((self.screen.size.height - 18) // 4, 2), 6)
@@ -41,17 +43,14 @@ class Plots(Panel):
                 scale = plot.top if not row else "0" if row == height - 1 else ""
                 line = self.lines[row + 1].append(f"{scale:>8}│", self.palette.muted)
                 line.append_tokens(zip(glyphs, plot.styles, strict=False)).append(" " * (width + 1 - len(glyphs)))
-        legend = fitted(
-            self.line_width,
-            "a column for each prompt, oldest first.",
-            "TTFT is amber for a miss" * bool(series.first_tokens),
-        )
+        colours = "TTFT is amber for a miss" if series.first_tokens else ""
+        legend = fitted(self.line_width, "a column for each prompt, oldest first.", colours)
         self.label(f"The last {count(len(series.rates), 'prompt')}", legend)
         return len(self.lines)
 
     def _plots(self, series: Series) -> list[_Plot]:
         palette, times = self.palette, [ms for ms, _ in series.first_tokens]
-        slowest, estimate = max(times, default=0) or 1, "≈ " * (not self.state.source.requests)
+        slowest, estimate = max(times, default=0) or 1, "" if self.state.source.requests else "≈ "
         kinds = [palette.hit if hit else palette.computed for _, hit in series.first_tokens]
         plots = (
             _Plot(f"{estimate}hit rate", "100%", series.rates, [palette.hit] * len(series.rates)),
@@ -60,15 +59,11 @@ class Plots(Panel):
         )
         return [plot for plot in plots if plot.shares]
 
-    def placeholder(self) -> Text:
-        return Text("The plots begin with the first prompt.", self.palette.muted)
-
-    def row(self, index: int) -> Text:
-        return self.lines[index]
-
 
 class WholeRun(Panel):
-    lines: Sequence[Text] = ()
+    """The hit rate over the whole run, with the place where each finding began. A click goes there."""
+
+    PLACEHOLDER = "The plot begins with the first prompt."
     history = RunHistory()
     # By column, the request at which the finding marked there began.
     marks: dict[int, int]
@@ -80,9 +75,8 @@ class WholeRun(Panel):
         # A lesson must not show what comes after its step.
         is_whole = not state.scope and state.time.horizon is None
         self.history = state.watched.run if is_whole else RunHistory.of(state.prompts_in_scope.values())
-        self.label(
-            "Hit rate over the whole run", "▲1: finding 1 begins here. Click to go there" * bool(state.ranking.findings)
-        )
+        legend = "▲1: finding 1 begins here. Click to go there" if state.ranking.findings else ""
+        self.label("Hit rate over the whole run", legend)
         self.lines, self.marks, requests = [], {}, self.history.requests
         if not requests:
             return 0
@@ -106,12 +100,6 @@ class WholeRun(Panel):
                 line = f"{line:<{at}}▲{number}"
                 self.marks |= dict.fromkeys((at, at + 1), request)
         return Text(" " * _AXIS + line, self.palette.miss)
-
-    def placeholder(self) -> Text:
-        return Text("The plot begins with the first prompt.", self.palette.muted)
-
-    def row(self, index: int) -> Text:
-        return self.lines[index]
 
     async def on_click(self, event: events.Click) -> None:
         width = self.line_width - _AXIS - 1

@@ -1,7 +1,6 @@
 """What the cache holds: the map of its blocks and their eviction order, or llama-server's slots."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import ClassVar
 
@@ -16,20 +15,24 @@ from engine.cache.groups import Keeps
 from inspector.analysis.sizes import memory_text
 from inspector.runtime.wording import count, duration, visible
 from inspector.tui.legend import fitted
-from inspector.tui.palette import Palette
+from inspector.tui.palette import BOLD, Palette
+from inspector.tui.state.scope import Scope
 from inspector.tui.widgets.panel import ListPanel, Panel
 from inspector.view.blocks import FREE, HELD, REUSED
 
-_BOLD, _REVERSE, _UNDERLINE = Style(bold=True), Style(reverse=True), Style(underline=True)
+_REVERSE, _UNDERLINE = Style(reverse=True), Style(underline=True)
 _ZOOM = 4
 # For a cached block, by what its group keeps.
-GLYPHS = {Keeps.ALL: "▪", Keeps.WINDOW: "▫", Keeps.STATE: "◆"}
+_GLYPHS = {Keeps.ALL: "▪", Keeps.WINDOW: "▫", Keeps.STATE: "◆"}
 _WORDS = {Keeps.ALL: "full", Keeps.WINDOW: "window", Keeps.STATE: "state"}
 _ROOMY = 30
 _BAR = 24
 
 
 class BlockMap(Panel):
+    """Every block, in block order, with its refcount; or zoomed out, several blocks to a cell."""
+
+    PLACEHOLDER = "The pool shows here once there is one."
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("left,h", "walk(-1, 0)"),
         Binding("right,l", "walk(1, 0)"),
@@ -46,8 +49,6 @@ class BlockMap(Panel):
     # How many steps closer than the scale at which the whole pool fits.
     closer = 0
     revealed: tuple[int | None, int] = (None, 1)
-    # The cells that are lit, that a search found, and that the event on show names.
-    marks: tuple[set[int], set[int], set[int]] = (set(), set(), set())
 
     def zoom(self, by: int) -> None:
         if by > 0 or self.scale > 1:
@@ -55,111 +56,98 @@ class BlockMap(Panel):
             self.sync()
 
     def measure(self) -> int:
-        state, count = self.state, len(self.state.view.pool.blocks)
+        state, num_blocks = self.state, len(self.state.view.pool.blocks)
         tallest = self.page if self.is_full_screen else max((self.screen.size.height - 13) * 2 // 5, 3)
         width = self.line_width
         # The widest cells with which the whole pool fits in the map's share of the screen.
-        self.cell = next((cell for cell in (3, 2) if -(-count // max(width // cell, 1)) <= tallest), 1)
+        self.cell = next((cell for cell in (3, 2) if -(-num_blocks // max(width // cell, 1)) <= tallest), 1)
         self.columns = max(width // self.cell, 1)
         # A round number of columns makes a block's number easy to read off.
-        if self.columns > 8 and count <= self.columns // 8 * 8 * tallest:
+        if self.columns > 8 and num_blocks <= self.columns // 8 * 8 * tallest:
             self.columns = self.columns // 8 * 8
-        self.scale = max(-(-count // (self.columns * tallest)) // _ZOOM**self.closer, 1)
-        rows = -(-count // (self.columns * self.scale))
+        self.scale = max(-(-num_blocks // (self.columns * tallest)) // _ZOOM**self.closer, 1)
+        rows = -(-num_blocks // (self.columns * self.scale))
         self.fit(min(max(rows, 3), tallest))
         found = state.prompts.search.blocks if state.prompts.search else []
-        lit, matching, touched = (
-            {block // self.scale for block in blocks} for blocks in (state.selection.lit, found, state.time.touched)
-        )
-        self.marks = (lit, matching, touched)
-        self.marked = (
-            lit
-            | matching
-            | touched
-            | ({state.selection.block // self.scale} if state.selection.block is not None else set())
-        )
-        self.pool, self.glyphs = state.view.pool, [GLYPHS[group.keeps] for group in state.view.spec.groups]
-        if self.scale > 1:
-            kinds = [
-                "# in use" * state.source.refcounts,
-                "░ cached",
-                "█ hit" if state.source.requests else "█ built on",
-            ]
-        elif state.view.spec.is_hybrid:
-            kinds = [
-                f"{GLYPHS[keeps]} {_WORDS[keeps]}" for keeps in dict.fromkeys(g.keeps for g in state.view.spec.groups)
-            ]
-        else:
-            kinds = ["▪ cached"]
-        event = state.time.event.event if state.time.event else None
-        emptied = any(state.view.pool.states[block] == FREE for block in state.time.touched)
-        legend = (
-            f"? {len(found):,} found" + "…" * state.prompts.searching.busy if state.prompts.search else "",
-            ("× evicted" if isinstance(event, ev.BlocksEvicted) else "× emptied") * emptied,
-            *kinds,
-            f"■ in #{state.selection.prompt_id}" * bool(lit and not state.selection.preview),
-            "· free" * state.source.refcounts,
-            f"dim: not {state.scope.title}" if state.scope else "",
-        )
-        kind = "digit = refcount" if state.source.refcounts else "refcounts unknown"
-        self.label(
-            f"Blocks ({f'{self.scale:,} to a cell' if self.scale > 1 else kind})", fitted(width, *legend) * bool(count)
-        )
+        selected = [] if state.selection.block is None else [state.selection.block]
+        # The cells of the selected prompt, of a search's matches, and of the event on show.
+        self.lit, self.found, self.touched = map(self._cells, (state.selection.lit, found, state.time.touched))
+        self.marked = self.lit | self.found | self.touched | self._cells(selected)
+        self.pool, self.glyphs = state.view.pool, [_GLYPHS[group.keeps] for group in state.view.spec.groups]
+        key = "digit = refcount" if state.source.refcounts else "refcounts unknown"
+        title = f"Blocks ({self.scale:,} to a cell)" if self.scale > 1 else f"Blocks ({key})"
+        self.label(title, fitted(width, *self._legend()) if num_blocks else "")
         return rows
+
+    def _cells(self, blocks: Iterable[int]) -> set[int]:
+        return {block // self.scale for block in blocks}
+
+    def _legend(self) -> Iterator[str]:
+        """The most needed entry comes first."""
+        state, spec = self.state, self.state.view.spec
+        if search := state.prompts.search:
+            yield f"? {len(search.blocks):,} found{'…' if state.prompts.searching.busy else ''}"
+        if state.time.event and any(self.pool.states[block] == FREE for block in state.time.touched):
+            yield "× evicted" if isinstance(state.time.event.event, ev.BlocksEvicted) else "× emptied"
+        if self.scale > 1:
+            if state.source.refcounts:
+                yield "# in use"
+            yield from ("░ cached", "█ hit" if state.source.requests else "█ built on")
+        elif spec.is_hybrid:
+            yield from dict.fromkeys(f"{_GLYPHS[group.keeps]} {_WORDS[group.keeps]}" for group in spec.groups)
+        else:
+            yield "▪ cached"
+        if self.lit and not state.selection.preview:
+            yield f"■ in #{state.selection.prompt_id}"
+        if state.source.refcounts:
+            yield "· free"
+        if state.scope:
+            yield f"dim: not {state.scope.title}"
 
     def settle(self) -> None:
         # Scroll to the selected block, or else to the selected prompt's last one, when that changes.
-        state = self.state
-        target = (
-            next(reversed(state.selection.resident.values()), None)
-            if state.selection.block is None
-            else state.selection.block
-        )
+        target = self.state.selection.block
+        if target is None:
+            target = next(reversed(self.state.selection.resident.values()), None)
         if target is not None and (target, self.scale) != self.revealed:
             self.reveal(target // (self.columns * self.scale))
         self.revealed = (target, self.scale)
 
-    def placeholder(self) -> Text:
-        return Text("The pool shows here once there is one.", self.palette.muted)
-
     def row(self, index: int) -> list[Segment]:
         first, cells, palette = index * self.columns, -(-len(self.state.view.pool.blocks) // self.scale), self.palette
         look, shape = self._block if self.scale == 1 else self._stretch, ("{}", " {}", " {} ")[self.cell - 1].format
-        if self.state.scope:
-            look = partial(self._in_scope, look)
-        looks = [
-            self._marked(cell, *look(cell, palette)) if cell in self.marked else look(cell, palette)
-            for cell in range(first, min(first + self.columns, cells))
-        ]
+        looks, scope = [], self.state.scope
+        for cell in range(first, min(first + self.columns, cells)):
+            glyph, style = look(cell, palette)
+            if scope and not self._is_in_scope(cell, scope):
+                style = palette.edge
+            looks.append(self._marked(cell, glyph, style) if cell in self.marked else (glyph, style))
         runs = (list(run) for _, run in groupby(looks, key=lambda look: id(look[1])))
         return [Segment("".join([shape(glyph) for glyph, _ in run]), run[0][1]) for run in runs]
 
-    def _in_scope(
-        self, look: Callable[[int, Palette], tuple[str, Style]], cell: int, palette: Palette
-    ) -> tuple[str, Style]:
-        """A few of a cell's blocks stand for it, as a prompt takes its blocks in a row."""
-        (glyph, style), scope = look(cell, palette), self.state.scope
-        some = self.pool.blocks[cell * self.scale : (cell + 1) * self.scale : self.scale // 3 + 1]
-        return glyph, style if scope and any(map(scope.has_block, some)) else palette.edge
+    def _is_in_scope(self, cell: int, scope: Scope) -> bool:
+        """Checks only a few of the cell's blocks, as a prompt takes neighbouring blocks."""
+        sample = self.pool.blocks[cell * self.scale : (cell + 1) * self.scale : self.scale // 3 + 1]
+        return any(map(scope.has_block, sample))
 
     def _marked(self, cell: int, glyph: str, style: Style) -> tuple[str, Style]:
-        (lit, found, touched), state, palette = self.marks, self.state, self.palette
-        if cell in touched and glyph == "·":
+        state, palette = self.state, self.palette
+        if cell in self.touched and glyph == "·":
             glyph, style = "×", palette.miss
-        elif cell in found:
-            glyph, style = "?", palette.accent + _BOLD
-        elif cell in lit and not glyph.isdigit():
+        elif cell in self.found:
+            glyph, style = "?", palette.accent + BOLD
+        elif cell in self.lit and not glyph.isdigit():
             glyph = "■"
         if state.selection.block is not None and cell == state.selection.block // self.scale:
             return glyph, style + _REVERSE
-        if cell in lit:
+        if cell in self.lit:
             style += palette.lit + _UNDERLINE if glyph.isdigit() else palette.lit
         return glyph, style
 
     def _block(self, number: int, palette: Palette) -> tuple[str, Style]:
         block = self.pool.blocks[number]
         if refcount := len(block.holders):
-            return str(refcount) if refcount < 10 else "+", palette.hit + _BOLD if refcount > 1 else palette.computed
+            return str(refcount) if refcount < 10 else "+", palette.hit + BOLD if refcount > 1 else palette.computed
         return (self.glyphs[block.content.group], palette.cached) if block.content else ("·", palette.faint)
 
     def _stretch(self, cell: int, palette: Palette) -> tuple[str, Style]:
@@ -188,27 +176,27 @@ class BlockMap(Panel):
 
 
 class EvictionOrder(ListPanel):
+    """The cached blocks that nobody holds, least recently used first."""
+
+    PLACEHOLDER = "A cached block waits here once no running prompt uses it."
     # The blocks on show.
     window: Sequence[int] = ()
-    shown_top = 0
+    window_top = 0
 
     def measure(self) -> int:
         idle, free = self.state.view.pool.num_idle, self.state.view.pool.num_free
-        if not self.state.source.eviction_order:
-            self.label(
-                "Eviction order (estimate)", "by when last " + ("used" if self.state.source.requests else "stored")
-            )
+        source = self.state.source
+        if source.eviction_order:
+            when = f"once {free:,} free {'is' if free == 1 else 'are'} used up" if free and idle else ""
+            self.label("Eviction order (1 is next)", when)
         else:
-            self.label(
-                "Eviction order (1 is next)",
-                f"once {free:,} free {'is' if free == 1 else 'are'} used up" if free and idle else "",
-            )
+            self.label("Eviction order (estimate)", "by when last used" if source.requests else "by when last stored")
         return idle
 
     def settle(self) -> None:
         super().settle()
         self.scroll_top(self.top)
-        self.shown_top = self.top
+        self.window_top = self.top
         self.window = self.state.view.pool.eviction_order(self.top, self.top + self.page) if self.num_rows else ()
 
     def cursor(self) -> int | None:
@@ -216,12 +204,9 @@ class EvictionOrder(ListPanel):
 
     def choose(self, row: int) -> None:
         # What the reader sees, even if the live order has moved on since.
-        shown = self.window[row - self.shown_top :][:1] if row >= self.shown_top else ()
-        for block in shown or self.state.view.pool.eviction_order(row, row + 1):
+        drawn = self.window[row - self.window_top :][:1] if row >= self.window_top else ()
+        for block in drawn or self.state.view.pool.eviction_order(row, row + 1):
             self.state.select_block(block)
-
-    def placeholder(self) -> Text:
-        return Text("A cached block waits here once no running prompt uses it.", self.palette.muted)
 
     def row(self, index: int) -> Text:
         state, palette, number = self.state, self.palette, self.window[index - self.top]
@@ -231,22 +216,23 @@ class EvictionOrder(ListPanel):
         idle = "?" if block.idle_since is None else duration(state.now - block.idle_since)
         roomy, spec = self.line_width >= _ROOMY, state.view.spec
         selected, lit = number == state.selection.block, number in state.selection.lit
-        text = Text.assemble(
-            ("▸" if selected else "■" if lit else " ", palette.cached),
+        text = self.marked_row(
             (f"{index + 1:>{len(str(self.top + self.page))}} ", palette.muted),
             (f"b{number:<{digits}} ", palette.cached),
-            (f"{GLYPHS[spec.groups[block.content.group].keeps]} " * spec.is_hybrid, palette.cached),
-            ("idle " * roomy, palette.muted),
-            (f"{idle:>4} ", palette.muted),
+            (f"{_GLYPHS[spec.groups[block.content.group].keeps]} " if spec.is_hybrid else "", palette.cached),
+            (f"idle {idle:>4} " if roomy else f"{idle:>4} ", palette.muted),
             visible(state.watched.text(block.content.token_ids[: self.line_width])),
-            style=palette.cursor if selected else palette.lit if lit else "",
+            selected=selected,
+            lit=lit,
         )
-        return (
-            Text(text.plain, palette.edge) if state.scope and not (selected or state.scope.has_block(block)) else text
-        )
+        is_dimmed = state.scope and not (selected or state.scope.has_block(block))
+        return Text(text.plain, palette.edge) if is_dimmed else text
 
 
-class Slots(Panel):
+class SlotsPanel(Panel):
+    """llama-server's slots, and the sequences in its RAM cache. It takes the place of the block map."""
+
+    PLACEHOLDER = "The slots show here once there are any."
     # For each row, its name and what it holds.
     held: tuple[tuple[str, ev.HeldTokens | None], ...] = ()
     longest = 1
@@ -260,14 +246,11 @@ class Slots(Panel):
         )
         self.longest = max((tokens.tokens for _, tokens in self.held if tokens), default=1) or 1
         if rules is None or rules.ram_mib == 0:
-            self.label("Slots (no RAM cache)", "▒ running ■ idle")
+            self.label("SlotsPanel (no RAM cache)", "▒ running ■ idle")
         else:
             size = f", {memory_text(now.saved_bytes)}" if view.spec.block_bytes and now.saved else ""
-            self.label("Slots, then RAM (oldest first)", f"{count(now.num_saved, 'sequence')} saved{size}")
+            self.label("SlotsPanel, then RAM (oldest first)", f"{count(now.num_saved, 'sequence')} saved{size}")
         return len(self.held)
-
-    def placeholder(self) -> Text:
-        return Text("The slots show here once there are any.", self.palette.muted)
 
     def row(self, index: int) -> Text:
         (name, held), palette = self.held[index], self.palette

@@ -11,7 +11,7 @@ from engine.cache.keys import root_key
 from inspector.runtime.wording import count, tenant_name, visible
 from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.panel import ListPanel
-from inspector.view.prefix_tree import Node, Tree
+from inspector.view.prefix_tree import Tree, TreeNode
 
 _NUMBERS_WIDTH = 20
 # Past this many characters, the lines would leave no room for the text.
@@ -27,7 +27,7 @@ class PrefixTree(ListPanel):
         self._tree = Tree()
         self._folded: set[bytes] = set()
         # Each node on show, with the lines that lead to it.
-        self._rows: list[tuple[Node, str]] = []
+        self._rows: list[tuple[TreeNode, str]] = []
         self._row_of: dict[bytes, int] = {}
         self._partitions: dict[bytes, str] = {}
 
@@ -39,11 +39,9 @@ class PrefixTree(ListPanel):
             self._name_partitions()
         forks = f"{count(self._tree.forks, 'fork')} · " if self._rows else ""
         stale = state.tasks.tree.key != state.view.changed_at and state.time.past
-        legend = (
-            "┬3 has 3 branches  ■ in the selected prompt"
-            if state.source.requests
-            else "≈ an estimate: chains stored after it"
-        )
+        legend = "┬3 has 3 branches  ■ in the selected prompt"
+        if not state.source.requests:
+            legend = "≈ an estimate: chains stored after it"
         self.label("Prefix tree", "updating…" if stale else forks + legend)
         return len(self._rows)
 
@@ -85,13 +83,10 @@ class PrefixTree(ListPanel):
         if event.chain > 1:
             self.action_fold()
 
-    def placeholder(self) -> Text:
-        words = (
-            "Building the tree…"
-            if self.state.tasks.tree.busy
-            else "No block is cached at this moment. Press t to go back."
-        )
-        return Text(f"\n{words}", self.palette.muted)
+    def placeholder(self) -> str:
+        if self.state.tasks.tree.busy:
+            return "\nBuilding the tree…"
+        return "\nNo block is cached at this moment. Press t to go back."
 
     def row(self, index: int) -> Text:
         state, palette = self.state, self.palette
@@ -100,41 +95,32 @@ class PrefixTree(ListPanel):
         node, guides = self._rows[index]
         selected, folded = node.key == state.selection.run_key, node.key in self._folded
         first = node.blocks[0] if node.blocks else None
-        lit = (
-            first is not None
-            and first.content is not None
-            and state.selection.resident.get(first.content.position) == first.content.block
-        )
-        text = Text.assemble(("▸" if selected else "■" if lit else " ", palette.cached))
+        content = first.content if first else None
+        lit = content is not None and state.selection.resident.get(content.position) == content.block
+        text = self.marked_row(selected=selected, lit=lit)
         if first is None:
             text.append(f"{node.size:>7,}{'':14}", palette.muted)
             name = self._partitions.get(node.key, "after a block that we did not see stored")
-            text.append(name + " ▸" * folded, palette.accent)
+            text.append(f"{name} ▸" if folded else name, palette.accent)
         else:
             text.append(f"{len(node.blocks):>7,}")
-            text.append(
-                f"{(len(first.holders) or '·') if state.source.refcounts else '?':>5}",
-                palette.computed if first.holders else palette.faint,
-            )
+            refcount = (len(first.holders) or "·") if state.source.refcounts else "?"
+            text.append(f"{refcount:>5}", palette.computed if first.holders else palette.faint)
             text.append(f"{first.hits:>7,}  ", palette.hit if first.hits else palette.faint)
             text.append(guides, palette.faint)
-            fork = (
-                f" ▸ {node.size - len(node.blocks):,} more"
-                if folded
-                else f" ┬{len(node.children)}"
-                if node.children
-                else ""
-            )
+            fork = f" ┬{len(node.children)}" if node.children else ""
+            if folded:
+                fork = f" ▸ {node.size - len(node.blocks):,} more"
             room = max(self.line_width - _NUMBERS_WIDTH - len(guides) - len(fork) - 3, 8)
             found = state.prompts.search and not set(state.prompts.search.blocks).isdisjoint(node.numbers)
             text.append("?" if found else " ", palette.accent).append_text(self._words(node, room))
             text.append(fork, palette.accent)
         if state.scope and first and not (selected or state.scope.has_block(first)):
             return Text(text.plain, palette.edge)
-        return Text.assemble(text, style=palette.cursor if selected else palette.lit if lit else "")
+        return text
 
-    def _words(self, node: Node, room: int) -> Text:
-        """A run that others fork from ends in what they all follow, so its end is kept too."""
+    def _words(self, node: TreeNode, room: int) -> Text:
+        """The run's text, cut to fit. Where the run forks, its last words are kept too, as each branch follows them."""
         head = Text(visible(self._text(node, slice(room))))
         if head.cell_len > room and node.children:
             tail = visible(self._text(node, slice(-room, None)))[-room // 4 :]
@@ -143,7 +129,7 @@ class PrefixTree(ListPanel):
         head.truncate(room, overflow="ellipsis")
         return head
 
-    def _text(self, node: Node, part: slice) -> str:
+    def _text(self, node: TreeNode, part: slice) -> str:
         ids = array("I")
         for block in node.blocks[part][:: 1 if part.start is None else -1]:
             if block.content and len(ids) < self.line_width:

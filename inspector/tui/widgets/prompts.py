@@ -1,11 +1,14 @@
 """Every prompt, with its matched blocks and first-token time."""
 
-from rich.cells import cell_len, set_cell_size
+from collections.abc import Sequence
+
+from rich.cells import set_cell_size
 from rich.text import Text
 
 from engine import events as ev
 from inspector.runtime.wording import block_ranges, loading_text, milliseconds, tenant_name, visible
 from inspector.tui.bars import blocks_text
+from inspector.tui.cells import shortened
 from inspector.tui.legend import fitted
 from inspector.tui.widgets.panel import ListPanel
 from inspector.view.new_text import new_text
@@ -26,31 +29,9 @@ class Prompts(ListPanel):
     cause_width = 10
 
     def measure(self) -> int:
-        state, view = self.state, self.state.view
-        parts = (
-            state.scope.title if state.scope else "",
-            "leading-block misses only" * state.prompts.misses_only,
-            visible(state.prompts.query.source),
-            f"by {state.prompts.order.value}" * (state.prompts.order is not Order.ARRIVAL),
-        )
-        title = list(filter(None, parts))
-        if state.prompts.filtered or state.scope:
-            counts = [f"{len(state.prompts.listed):,} of {len(view.prompts):,}" + "…" * state.prompts.searching.busy]
-        else:
-            counts = (
-                [f"! leading block missed: {view.leading_misses:,} of {view.num_prompts:,}"] if view.num_prompts else []
-            )
-        if len(view.prompts) < view.num_prompts:
-            counts.append(f"last {len(view.prompts):,} kept")
-        if not state.selection.following and not state.lesson_lock:
-            counts.append("f follows the newest")
-        latest = [*state.prompts.listed[self.top : self.top + self.page], *state.prompts.listed[-self.page :]]
-        if any(prompt.early_break for prompt in latest):
-            counts.insert(1, "» early break")
-        self.label(
-            ("Prompts" if state.source.requests else "Stored chains") + (": " if title else "") + ", ".join(title),
-            fitted(self.line_width, *counts),
-        )
+        state, listed = self.state, self.state.prompts.listed
+        latest = [*listed[self.top : self.top + self.page], *listed[-self.page :]]
+        self.label(self._title(), fitted(self.line_width, *self._counts(latest)))
         # These only grow, so that the columns hold still.
         self.has_tenants |= any(prompt.salt for prompt in latest)
         self.has_server_blocks |= any(prompt.reported and prompt.reported.server_blocks for prompt in latest)
@@ -58,7 +39,33 @@ class Prompts(ListPanel):
         most = max((prompt.num_tokens // state.block_size for prompt in latest), default=0)
         self.count_digits = max(self.count_digits, len(str(most)))
         self.digits = max(self.digits, 2, *(len(str(prompt.id)) for prompt in latest))
-        return len(state.prompts.listed)
+        return len(listed)
+
+    def _title(self) -> str:
+        state, prompts = self.state, self.state.prompts
+        parts = (
+            state.scope.title if state.scope else "",
+            "leading-block misses only" if prompts.misses_only else "",
+            visible(prompts.query.source),
+            "" if prompts.order is Order.ARRIVAL else f"by {prompts.order.value}",
+        )
+        noun, filters = "Prompts" if state.source.requests else "Stored chains", ", ".join(filter(None, parts))
+        return f"{noun}: {filters}" if filters else noun
+
+    def _counts(self, latest: Sequence[PromptView]) -> list[str]:
+        state, view, prompts = self.state, self.state.view, self.state.prompts
+        counts = []
+        if prompts.filtered or state.scope:
+            counts.append(f"{len(prompts.listed):,} of {len(view.prompts):,}{'…' if prompts.searching.busy else ''}")
+        elif view.num_prompts:
+            counts.append(f"! leading block missed: {view.leading_misses:,} of {view.num_prompts:,}")
+        if len(view.prompts) < view.num_prompts:
+            counts.append(f"last {len(view.prompts):,} kept")
+        if not state.selection.following and not state.lesson_lock:
+            counts.append("f follows the newest")
+        if any(prompt.early_break for prompt in latest):
+            counts.insert(1, "» early break")
+        return counts
 
     def cursor(self) -> int | None:
         listed, prompt = self.state.prompts.listed, self.state.prompt
@@ -73,16 +80,16 @@ class Prompts(ListPanel):
         else:
             self.state.follow()
 
-    def placeholder(self) -> Text:
+    def placeholder(self) -> Text | str:
         view, palette = self.state.view, self.palette
         if self.state.lesson_lock and view.info and not view.prompts:
-            return Text("\nThe lesson's prompts show here. Make your prediction, then press →.", palette.muted)
+            return "\nThe lesson's prompts show here. Make your prediction, then press →."
         if self.state.time.past and not view.prompts and not self.state.lesson_lock:
-            return Text("\nNo prompt had come by this moment. Press → to step on, or f for live.", palette.muted)
+            return "\nNo prompt had come by this moment. Press → to step on, or f for live."
         if view.failure:
-            return Text("\nNo prompts: the engine has stopped. Press q to quit.", palette.muted)
+            return "\nNo prompts: the engine has stopped. Press q to quit."
         if view.info is None and self.state.sender is None:
-            return Text("\nWaiting for the first events.", palette.muted)
+            return "\nWaiting for the first events."
         if view.info is None:
             text = Text.assemble("\n", (visible(self.state.watched.title), "bold"), "\n")
             text.append(loading_text(view.loading) + "…\n", palette.muted)
@@ -91,25 +98,22 @@ class Prompts(ListPanel):
                 text.append("━" * done, palette.cached).append("─" * (_LOADING_BAR - done), palette.faint)
             return text
         if self.state.prompts.query.source:
-            words = (
-                "Searching…"
-                if self.state.prompts.searching.busy
-                else "No prompt matches. Press esc to see every prompt."
-            )
+            is_searching = self.state.prompts.searching.busy
+            words = "Searching…" if is_searching else "No prompt matches. Press esc to see every prompt."
             causes = ", ".join(sorted(set(map(self.state.watched.cause_name, view.prompts.values())) - {""})) or "none"
             known = {"cause": f"The causes so far: {causes}.", "state": f"The states: {', '.join(STATES)}."}
             hints = (known[name] for name, _ in self.state.prompts.query.filters if name in known)
-            return Text("\n" + " ".join([words, *hints]), palette.muted)
+            return "\n" + " ".join([words, *hints])
         if self.state.prompts.misses_only:
-            return Text("\nNo leading block has missed. Press m to see every prompt.", palette.muted)
+            return "\nNo leading block has missed. Press m to see every prompt."
         next_step = "Press i to type one." if self.state.sender else "They show here as the server gets them."
-        return Text(f"\nNo prompts yet. {next_step}", palette.muted)
+        return f"\nNo prompts yet. {next_step}"
 
     def row(self, index: int) -> Text:
         width, palette = self.line_width, self.palette
         digits = self.digits
         roomy = width >= _ROOMY
-        tenant_width = (8 if roomy else 6) * self.has_tenants
+        tenant_width = (8 if roomy else 6) if self.has_tenants else 0
         count_width, time_width = max(2 * self.count_digits + 1, 7), 8 if self.state.source.first_token_times else 6
         time_width = 6 if self.state.source.predicts else time_width
         # The cursor, the flag, and the gaps between the columns.
@@ -118,52 +122,50 @@ class Prompts(ListPanel):
         if width - fixed < 3:
             fixed, tenant_width = fixed - tenant_width, 0
         has_time = width - fixed >= 3 or self.state.source.predicts
-        fixed -= (time_width + 1) * (not has_time)
-        spare = width - fixed
+        spare = width - fixed if has_time else width - fixed + time_width + 1
         bar_width = max(min(spare, 8 if self.has_server_blocks else 12 if spare < 40 else 16), 3)
         has_text = spare - bar_width >= _LEAST_TEXT
         if index < 0:
-            unit = ("blocks" if self.state.source.blocks else "tokens") * (bar_width + count_width > 12)
-            more = "server's blocks" * roomy if self.has_server_blocks else "what is new in it" * has_text
-            return Text(
-                f" {'#':>{digits}} {'tenant'[:tenant_width]:<{tenant_width}}   "
-                f"{unit:<{bar_width + count_width - 6}}{self._matched} "
-                + f"{self._figure_title():>{time_width}} " * has_time
-                + f"{'cause of miss' if self.cause_width > 12 else 'cause':<{self.cause_width}} {more}".rstrip(),
-                palette.muted,
-            )
+            unit = ("blocks" if self.state.source.blocks else "tokens") if bar_width + count_width > 12 else ""
+            titles = f" {'#':>{digits}} {'tenant'[:tenant_width]:<{tenant_width}}   "
+            titles += f"{unit:<{bar_width + count_width - 6}}{self._matched} "
+            if has_time:
+                titles += f"{self._figure_title():>{time_width}} "
+            titles += f"{'cause of miss' if self.cause_width > 12 else 'cause':<{self.cause_width}} "
+            if self.has_server_blocks:
+                titles += "server's blocks" if roomy else ""
+            elif has_text:
+                titles += "what is new in it"
+            return Text(titles.rstrip(), palette.muted)
         prompt = self.state.prompts.listed[index]
         selected = prompt.id == self.state.selection.prompt_id
         bar, matched = self._blocks(prompt, bar_width)
-        text = Text.assemble(
-            ("▸" if selected else " ", palette.cached),
+        tenant = set_cell_size(shortened(tenant_name(prompt.salt), tenant_width), tenant_width) if tenant_width else ""
+        flag = " ! " if prompt.leading_miss else " » " if prompt.early_break else "   "
+        text = self.marked_row(
             f"{prompt.id:>{digits}}",
             ("*" if prompt.id == self.state.selection.pinned else " ", palette.accent),
-            (
-                _fitted(tenant_name(prompt.salt), tenant_width),
-                palette.accent if prompt.salt else palette.muted,
-            ),
-            (
-                " ! " if prompt.leading_miss else " » " if prompt.early_break else "   ",
-                palette.miss if self.state.watched.losses(prompt) else palette.muted,
-            ),
+            (tenant, palette.accent if prompt.salt else palette.muted),
+            (flag, palette.miss if self.state.watched.losses(prompt) else palette.muted),
             bar,
-            f" {matched:>{count_width}} " + f"{self._figure(prompt):>{time_width}} " * has_time,
+            f" {matched:>{count_width}} ",
+            f"{self._figure(prompt):>{time_width}} " if has_time else "",
             self._note(prompt),
-            self._on_server(prompt.reported) if prompt.reported and width >= _ROOMY else "",
-            style=palette.cursor if selected else "",
+            self._on_server(prompt.reported) if prompt.reported and roomy else "",
+            selected=selected,
         )
         if has_text and prompt.request:
             text.append(" " + visible(new_text(prompt.request)[:width]), palette.muted)
         return text
 
     def _on_server(self, reported: ev.RequestReported) -> Text:
-        """Who evicted the block that it missed, and the server's own blocks. They lack the `b` of the predicted map."""
+        """Who evicted the missed block, and the server's block numbers, without the `b` that marks predicted blocks."""
         palette, (hit, stored) = self.palette, server_blocks(reported, self.state.block_size)
         text = Text() if reported.evicted_by is None else Text(f" lost to #{reported.evicted_by},", palette.miss)
         for name, blocks, style in (("hit", hit, palette.hit), ("stored", stored, palette.computed)):
-            text.append(f" {name} {block_ranges(blocks[:_LISTED_BLOCKS], prefix='')}" * bool(blocks), style)
-            text.append("…" * (len(blocks) > _LISTED_BLOCKS), style)
+            if blocks:
+                more = "…" if len(blocks) > _LISTED_BLOCKS else ""
+                text.append(f" {name} {block_ranges(blocks[:_LISTED_BLOCKS], prefix='')}{more}", style)
         return text
 
     @property
@@ -181,7 +183,7 @@ class Prompts(ListPanel):
             return f"{prompt.num_tokens:,}"
         if prompt.reported:
             cached = prompt.reported.cached_tokens
-            differs = "≠ " * (cached != prompt.cached_tokens)
+            differs = "" if cached == prompt.cached_tokens else "≠ "
             return "?" if cached is None else f"{differs}{cached // self.state.block_size}"
         return milliseconds(prompt.ttft_ms) if prompt.ttft_ms is not None else "…" if prompt.active else "-"
 
@@ -205,7 +207,3 @@ class Prompts(ListPanel):
         else:
             note, style = _STATUSES.get(prompt.status) or self.state.watched.why_computed(prompt), palette.muted
         return Text(f"{note:<{self.cause_width}}", style)
-
-
-def _fitted(name: str, width: int) -> str:
-    return set_cell_size(name, width) if cell_len(name) <= width or not width else set_cell_size(name, width - 1) + "…"

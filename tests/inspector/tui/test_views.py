@@ -117,7 +117,7 @@ async def test_the_diff_has_messages_block_edges_and_the_break_in_view(dashboard
 
 
 async def test_any_panel_takes_the_whole_screen_and_every_glyph_is_in_the_legend(dashboard):
-    known = {glyph for glyphs in LEGEND.values() for one in glyphs for glyph in one.shown}
+    known = {glyph for glyphs in LEGEND.values() for one in glyphs for glyph in one.symbols}
     # Frames, arrows that name keys or a change, and punctuation.
     known |= set("╭╮╰╯│┃─├└←→↑↓…–")
     async with dashboard(demo_traffic(), (100, 30), no_model=True) as d:
@@ -157,5 +157,5 @@ def test_an_agents_row_says_what_its_turn_did():
 
 
 def test_a_key_that_is_given_another_meaning_leaves_its_action_the_other_keys():
-    keys = {key.action: key.shown for key in overriding([Key("left,space", "back", "Lesson", "back")], KEYS)}
+    keys = {key.action: key.label for key in overriding([Key("left,space", "back", "Lesson", "back")], KEYS)}
     assert (keys["step(-1)"], keys["step(1)"], "pause" in keys) == (",", "→", False)
