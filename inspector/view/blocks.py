@@ -2,7 +2,7 @@
 
 import copy
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -128,10 +128,7 @@ class BlockView:
             case ev.BlocksReleased():
                 self._put((at, self._released(blocks[at], event.request, time)) for at in event.blocks)
             case ev.BlocksDemoted():
-                self._put(
-                    (at, replace(blocks[at], turn=turn)) for turn, at in enumerate(event.blocks, self._last_turn + 1)
-                )
-                self._last_turn += len(event.blocks)
+                self._requeue(event.blocks, base=0)
             case ev.CacheCleared():
                 self._empty(reversed(self.eviction_order()))
                 self._put((at, replace(block, content=None)) for at, block in enumerate(blocks) if block.content)
@@ -195,11 +192,13 @@ class BlockView:
                 (at, Block(blocks[at].content, (*blocks[at].holders, holder), born=number)) for at in request.blocks
             )
         self._empty([at for at in reversed(snapshot.free_order) if blocks[at].content is None])
-        idle = [at for at in snapshot.free_order if blocks[at].content]
-        self._put(
-            (at, replace(blocks[at], turn=turn)) for turn, at in enumerate(idle, _CACHED_TURNS + self._last_turn + 1)
-        )
-        self._last_turn += len(idle)
+        self._requeue([at for at in snapshot.free_order if blocks[at].content], base=_CACHED_TURNS)
+
+    def _requeue(self, numbers: Sequence[int], base: int) -> None:
+        """Gives these blocks the next turns above `base`, in order."""
+        turns = enumerate(numbers, base + self._last_turn + 1)
+        self._put((at, replace(self.blocks[at], turn=turn)) for turn, at in turns)
+        self._last_turn += len(numbers)
 
 
 def _hit(block: Block, request: int) -> Block:

@@ -29,6 +29,7 @@ class Duplicates(Struct, frozen=True):
 
 
 def find(pools: Sequence[Sequence[Block]]) -> Generator[None, None, Duplicates]:
+    # For each key, a bit for each pool that has it.
     holders: dict[bytes, int] = {}
     shared: dict[bytes, ev.CachedBlock] = {}
     for number, pool in enumerate(pools):

@@ -103,7 +103,7 @@ class BlockEdges:
         self._ends: list[int] = []
 
     def stretches(self, text: int, start: int, end: int) -> Iterator[Stretch]:
-        """Cuts `start:end` of a text at block edges. Gives nothing for a text that the template rewrote, as tools."""
+        """Cuts `start:end` of a text at block edges. Empty if the template rewrote the text, such as tools."""
         if (place := self._places[text]) is None:
             return
         first, last, origin = max(place.start, place.origin + start), min(place.end, place.origin + end), place.origin

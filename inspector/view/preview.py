@@ -12,9 +12,9 @@ class Preview(Struct, frozen=True):
     num_tokens: int
     block_size: int
     cached_tokens: int
-    # Those of full attention, where the cache has blocks.
+    # The matched full-attention blocks. Empty for a cache of slots.
     blocks: tuple[int, ...]
-    # The prompt's, for the editor to find its block edges.
+    # The editor finds the prompt's block edges from these.
     token_ids: Sequence[int] = ()
 
     @staticmethod

@@ -52,7 +52,7 @@ class MessagePair(Struct, frozen=True):
 
 class PromptDiff(Struct, frozen=True):
     sides: tuple[DiffSide, DiffSide]
-    sections: list[MessagePair]
+    messages: list[MessagePair]
     shared_tokens: int
     # The first character that differs. None if one prompt only goes on from the other.
     parts_at: int | None
@@ -62,7 +62,7 @@ def prompt_diff(old: PromptView, new: PromptView, blocks_of: Callable[[PromptVie
     """`blocks_of` gives the text of each block. It can run on a thread."""
     a, b = (_side(prompt.id, blocks_of(prompt)) for prompt in (old, new))
     old_messages, new_messages = _messages(a.text, old), _messages(b.text, new)
-    sections = []
+    messages = []
     old_spans, new_spans = [span for _, span in old_messages], [span for _, span in new_messages]
     for left, right in _aligned(a.text, old_spans, b.text, new_spans):
         old_title, old_span = ("", None) if left is None else old_messages[left]
@@ -70,10 +70,10 @@ def prompt_diff(old: PromptView, new: PromptView, blocks_of: Callable[[PromptVie
         old_lines, new_lines = _lines(a.text, old_span), _lines(b.text, new_span)
         lines = _aligned(a.text, old_lines, b.text, new_lines)
         pairs = ((None if x is None else old_lines[x], None if y is None else new_lines[y]) for x, y in lines)
-        sections.append(MessagePair((old_title, new_title), [_line(a.text, x, b.text, y) for x, y in pairs]))
+        messages.append(MessagePair((old_title, new_title), [_line(a.text, x, b.text, y) for x, y in pairs]))
     at = shared_start(a.text, b.text)
     shared = shared_ids(old.token_ids, new.token_ids) * (new.tokenized.tokens_per_id if new.tokenized else 1)
-    return PromptDiff((a, b), sections, shared, at if at < min(len(a.text), len(b.text)) else None)
+    return PromptDiff((a, b), messages, shared, at if at < min(len(a.text), len(b.text)) else None)
 
 
 def _side(request: int, blocks: list[str]) -> DiffSide:
@@ -81,13 +81,13 @@ def _side(request: int, blocks: list[str]) -> DiffSide:
 
 
 def _messages(text: str, prompt: PromptView) -> list[tuple[str, Span]]:
-    """Each with the template's text around it. A message that the template changed stays with the one before it."""
+    """Each message's title and span, with its template text. A message that the template rewrote joins the last."""
     chat = prompt.request.prompt if prompt.request else None
     starts, done = list[tuple[str, int]](), 0
     for number, message in enumerate(chat.messages if isinstance(chat, Chat) else ()):
         content = "\n".join(texts_in([message])[:1]).strip()
         if content and (found := text.find(content[:_PROBE], done)) >= 0:
-            # It begins with the line that names its role. Failing that, what closes the one before ends with a line.
+            # Begin at the line that names its role, or else after the line that closes the previous message.
             named = text.rfind(str(message.get("role")), done, found)
             start = (text.rfind("\n", done, named) if named >= 0 else text.find("\n", done, found - 1)) + 1 or done
             starts.append((f"message {number}: {message.get('role')}", start if starts else 0))
@@ -104,11 +104,9 @@ def _lines(text: str, span: Span | None) -> list[Span]:
     return list(pairwise(accumulate(lengths, initial=span[0] if span else 0)))
 
 
-def _aligned(
-    a: str, a_spans: Sequence[Span], b: str, b_spans: Sequence[Span]
-) -> Iterator[tuple[int | None, int | None]]:
-    """Places in the two lists. Those that differ are paired in their order."""
-    for _, *ends in _opcodes([a[slice(*span)] for span in a_spans], [b[slice(*span)] for span in b_spans]):
+def _aligned(a: str, in_a: list[Span], b: str, in_b: list[Span]) -> Iterator[tuple[int | None, int | None]]:
+    """Pairs of indexes into the two lists of spans. Spans that differ are paired in their order."""
+    for _, *ends in _opcodes([a[slice(*span)] for span in in_a], [b[slice(*span)] for span in in_b]):
         yield from zip_longest(range(*ends[:2]), range(*ends[2:]))
 
 

@@ -28,9 +28,6 @@ class Series(Struct, frozen=True):
             [(p.ttft_ms, is_hit(cached, p.num_tokens)) for p, cached in admitted if p.ttft_ms is not None],
         )
 
-    def times(self, *, hit: bool) -> list[float]:
-        return [ms for ms, was_hit in self.first_tokens if was_hit == hit]
-
 
 class RunHistory:
     """The hit rate over a whole run, which outlasts the kept prompts. Running sums make a plot's cost constant."""

@@ -1,7 +1,7 @@
 """A bounded history of events, and the view at any moment in it.
 
-A view goes back to a checkpoint by putting earlier blocks and prompts back, and on from there by the code that folded
-the events live.
+To show an earlier moment, a view restores the blocks and prompts of the checkpoint before it, and then applies the
+events from there, with the same code that applied them live.
 """
 
 import time
@@ -21,7 +21,7 @@ _SOON = 60
 
 Annotate = Callable[[ev.Event, int, CacheView], Annotation]
 
-# They change what a prompt shows, but are no step of the cache.
+# The journal leaves these out: they change what a prompt shows, but not the cache.
 _UNLISTED = (
     ev.Loading,
     ev.TokenGenerated,

@@ -19,7 +19,7 @@ from inspector.view.prompts import PromptView, eviction_text, server_blocks
 
 _AROUND_PARTING = 12
 _LISTED_BLOCKS = 8
-# A change that is no finding is still shown if it cost this share of the prompt, as after an edit made to see it miss.
+# Show a change that is not a finding if it cost this share of the prompt, such as a deliberate edit by the user.
 _NOTABLE_SHARE = 0.1
 _STATUS = {
     "queued": "Waiting for blocks, or for its turn.",

@@ -290,7 +290,7 @@ class Dashboard(Screen[None]):
             self.hints.say("No prompt is listed, so there is nothing to export.", refusal=True)
 
     def action_back(self) -> None:
-        """One thing at a time: the line being typed in, the full screen, the selected block, the view, the filters."""
+        """Leaves the first of these: the input line, the full screen, the selected block, the view, the filters."""
         state, mode = self.state, self.state.mode
         self._banner.next_warning()
         if self._search.has_focus_within:

@@ -8,7 +8,7 @@ from inspector.view.timeline import Timeline
 class TimeTravel:
     def __init__(self, timeline: Timeline) -> None:
         self.timeline = timeline
-        # The moment on show while paused. The timeline's live view goes on without it.
+        # The moment on show while paused. The timeline's live view keeps moving.
         self.past: CacheView | None = None
         # Whether that moment moves on by itself, at the pace that the events came.
         self.playing = False

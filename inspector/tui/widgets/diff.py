@@ -13,7 +13,7 @@ from inspector.tui.cells import wrap
 from inspector.tui.legend import fitted
 from inspector.tui.palette import BOLD
 from inspector.tui.widgets.panel import Panel
-from inspector.view.prompt_diff import LinePair, MessagePair, PromptDiff, Span
+from inspector.view.prompt_diff import LinePair, PromptDiff, Span
 
 # A folded run of equal rows keeps this many at each end.
 _CONTEXT = 2
@@ -44,12 +44,8 @@ class Diff(Panel):
         if self.diff is None:
             return 0
         if self._laid_out_for != (layout := (self.diff, self.line_width, self.is_folded, self.palette)):
-            self._laid_out_for, pairs = layout, [self._pairs(self.diff, section) for section in self.diff.sections]
-            folds = self.is_folded and sum(len(rows) + 1 for rows in pairs) > self.page
-            self.lines = [
-                row for both in zip(self.diff.sections, pairs, strict=True) for row in self._rows(*both, folds)
-            ]
-            # Where one prompt only goes on from the other, they do not part, and the view opens at what is added.
+            self._laid_out_for, self.lines = layout, list(self._lay_out(self.diff))
+            # If one prompt only extends the other, there is no first difference, so open at the added text.
             sign = "«" if self.diff.parts_at is None else _FIRST
             first = next((at for at, row in enumerate(self.lines) if sign in row.plain), len(self.lines))
             self.top = max(first - self.page // 3, 0)
@@ -95,19 +91,18 @@ class Diff(Panel):
         left.truncate(self._column, pad=True)
         return Text.assemble(" ", left, (" │ ", self.palette.edge), right or "")
 
-    def _pairs(self, diff: PromptDiff, section: MessagePair) -> list[_Pair]:
-        return [pair for line in section.lines for pair in self._wrapped(diff, line)]
-
-    def _rows(self, section: MessagePair, pairs: list[_Pair], folds: bool) -> Iterator[Text]:
-        palette = self.palette
-        titles = (Text(f"── {visible(title)} " if title else "", palette.accent) for title in section.titles)
-        yield self._beside(*titles)
-        for differs, run in groupby(pairs, key=lambda pair: pair[2]):
-            rows = list(run)
-            if folds and not differs and (hidden := len(rows) - 2 * _CONTEXT) > 1:
-                note = Text(f"⋯ {hidden:,} more rows the same", palette.faint)
-                rows[_CONTEXT:-_CONTEXT] = [(note, note, False)]
-            yield from (self._beside(left, right) for left, right, _ in rows)
+    def _lay_out(self, diff: PromptDiff) -> Iterator[Text]:
+        messages = [[pair for line in both.lines for pair in self._wrapped(diff, line)] for both in diff.messages]
+        folds = self.is_folded and sum(len(pairs) + 1 for pairs in messages) > self.page
+        for both, pairs in zip(diff.messages, messages, strict=True):
+            titles = (Text(f"── {visible(title)} " if title else "", self.palette.accent) for title in both.titles)
+            yield self._beside(*titles)
+            for differs, run in groupby(pairs, key=lambda pair: pair[2]):
+                rows = list(run)
+                if folds and not differs and (hidden := len(rows) - 2 * _CONTEXT) > 1:
+                    note = Text(f"⋯ {hidden:,} more rows the same", self.palette.faint)
+                    rows[_CONTEXT:-_CONTEXT] = [(note, note, False)]
+                yield from (self._beside(left, right) for left, right, _ in rows)
 
     def _wrapped(self, diff: PromptDiff, line: LinePair) -> Iterator[_Pair]:
         sides = (

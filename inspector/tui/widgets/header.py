@@ -37,9 +37,8 @@ class StatusHeader(Lines):
             return Text()
         finding, whose = ranking.findings[0], "its" if state.scope else "all"
         share = f", {finding.lost_tokens / ranking.prompt_tokens:.0%} of {whose} tokens"
-        return Text.assemble(
-            ("top finding ", palette.muted), (finding.cause.name, palette.miss), (share, palette.muted)
-        )
+        name = (finding.cause.name, palette.miss)
+        return Text.assemble(("top finding ", palette.muted), name, (share, palette.muted))
 
     def _plot(self, series: Series) -> Text:
         rates, palette = series.rates[-_PLOTTED:], self.palette
@@ -170,6 +169,7 @@ class StatusHeader(Lines):
             return Text.assemble((f"{churn:,.{0 if churn >= 10 else 1}f} evictions/s{life}", palette.muted))
         if not self.state.source.first_token_times:
             return Text()
-        hit, miss = (milliseconds(median(ms)) if (ms := series.times(hit=kind)) else "-" for kind in (True, False))
+        times = ([ms for ms, was_hit in series.first_tokens if was_hit == wanted] for wanted in (True, False))
+        hit, miss = (milliseconds(median(values)) if values else "-" for values in times)
         caption = ("median TTFT: hit " if self.size.width >= 96 else "TTFT: hit ", palette.muted)
         return Text.assemble(caption, (hit, palette.hit), (", miss ", palette.muted), (miss, palette.computed))

@@ -55,7 +55,7 @@ class Banner(Lines):
     def __init__(self, state: DashboardState) -> None:
         super().__init__(state, "banner")
         self.styles.height = 0
-        # An ordered set. Only the first is shown, so that many leave room for the panels.
+        # An ordered set. Only the first is shown, so that a flood of warnings leaves room for the panels.
         self._warnings: dict[str, None] = {}
         self._expiry: Timer | None = None
 

@@ -5,8 +5,11 @@ border costs more than its text; with rows arriving all the time, a key then wai
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import ClassVar
 
+from msgspec import Struct
+from rich.cells import cell_len
 from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
@@ -16,12 +19,58 @@ from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
-from inspector.tui.cells import segments
+from inspector.tui.cells import segments, shortened
+from inspector.tui.legend import GLYPH_STYLES
 from inspector.tui.palette import Palette, palette_of
 from inspector.tui.state.dashboard import DashboardState
-from inspector.tui.widgets.frame import LEAST_WIDTH, PanelFrame, thumb
 
+# Corners, margins and one cell of a title.
+_LEAST_WIDTH = 7
 _WHEEL_ROWS = 2
+
+
+class _Frame(Struct, frozen=True):
+    """A panel's border, with its title, its subtitle, and a scroll thumb in its right edge."""
+
+    width: int
+    palette: Palette
+    focused: bool
+
+    @property
+    def style(self) -> Style:
+        return self.palette.base + (self.palette.cached if self.focused else self.palette.edge)
+
+    def top(self, title: str) -> list[Segment]:
+        # Without colour, the focus still shows.
+        words = self._fitted(title)
+        style = (self.style if self.focused else self.palette.base) + Style(bold=True, underline=self.focused)
+        rest = "─" * max(self.width - 5 - cell_len(words), 0)
+        return [Segment("╭─ ", self.style), Segment(words, style), Segment(f" {rest}╮", self.style)]
+
+    def bottom(self, subtitle: str) -> list[Segment]:
+        words = f" {self._fitted(subtitle)} " if subtitle else ""
+        rest = "─" * max(self.width - 3 - cell_len(words), 0)
+        legend = (
+            Segment("".join(run), self.palette.base + getattr(self.palette, style))
+            for style, run in groupby(words, lambda glyph: GLYPH_STYLES.get(glyph, "muted"))
+        )
+        return [Segment(f"╰{rest}", self.style), *legend, Segment("─╯", self.style)]
+
+    def around(self, content: list[Segment], *, thumb: bool) -> list[Segment]:
+        edge = Segment("│", self.style)
+        return [edge, *content, Segment("┃", self.palette.base + self.palette.muted) if thumb else edge]
+
+    def _fitted(self, words: str) -> str:
+        return shortened(words, max(self.width - 6, 1))
+
+
+def _thumb(top: int, page: int, rows: int, height: int) -> range:
+    """The lines of the right edge that the scroll thumb covers. Empty if every row is on show."""
+    if rows <= page:
+        return range(0)
+    length = max(height * page // rows, 1)
+    start = round(top / (rows - page) * (height - length))
+    return range(start, start + length)
 
 
 class _UncachedStrip(Strip):
@@ -105,12 +154,11 @@ class Panel(Widget, can_focus=True):
         self.num_rows = self.measure()
         self.settle()
         self.scroll_top(self.top)
-        self._width = width if width >= LEAST_WIDTH else None
-        frame = PanelFrame(width, self.palette, self.has_focus)
-        lit = thumb(self.top, self.page, self.num_rows, height - 2)
-        rows = (
-            frame.around(self._segments(row), thumb=y in lit) for y, row in enumerate(self._visible_rows(height - 2))
-        )
+        self._width = width if width >= _LEAST_WIDTH else None
+        frame = _Frame(width, self.palette, self.has_focus)
+        thumb = _thumb(self.top, self.page, self.num_rows, height - 2)
+        contents = map(self._segments, self._visible_rows(height - 2))
+        rows = (frame.around(content, thumb=y in thumb) for y, content in enumerate(contents))
         before, self._drawn = self._drawn, [frame.top(self.title), *rows, frame.bottom(self.subtitle)]
         changed = [y for y, line in enumerate(self._drawn) if y >= len(before) or line != before[y]]
         self._strips = {y: strip for y, strip in self._strips.items() if y not in changed and y < height}

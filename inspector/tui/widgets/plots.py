@@ -13,7 +13,7 @@ from inspector.tui.legend import fitted
 from inspector.tui.widgets.panel import Panel
 from inspector.view.run_history import RunHistory, Series
 
-_AXIS = 6
+_AXIS_WIDTH = 6
 _MOST_MARKS = 9
 
 
@@ -69,7 +69,7 @@ class WholeRun(Panel):
     marks: dict[int, int]
 
     def measure(self) -> int:
-        state, palette, width = self.state, self.palette, max(self.line_width - _AXIS - 1, 1)
+        state, palette, width = self.state, self.palette, max(self.line_width - _AXIS_WIDTH - 1, 1)
         height = self.page - 2 if self.is_full_screen else min(max((self.screen.size.height - 18) // 4, 2), 5)
         self.fit(height + 2)
         # A lesson must not show what comes after its step.
@@ -82,9 +82,12 @@ class WholeRun(Panel):
             return 0
         for row, glyphs in enumerate(columns(self.history.rates(width), height)):
             scale = "100%" if not row else "0" if row == height - 1 else ""
-            self.lines.append(Text.assemble((f"{scale:>{_AXIS - 1}}│", palette.muted), (glyphs, palette.hit)))
+            self.lines.append(Text.assemble((f"{scale:>{_AXIS_WIDTH - 1}}│", palette.muted), (glyphs, palette.hit)))
         first, last = f"prompt #{requests[0]}", f"#{requests[-1]}"
-        self.lines += [self._marks(width), Text(" " * _AXIS + first + last.rjust(width - len(first)), palette.muted)]
+        self.lines += [
+            self._marks(width),
+            Text(" " * _AXIS_WIDTH + first + last.rjust(width - len(first)), palette.muted),
+        ]
         return len(self.lines)
 
     def _marks(self, width: int) -> Text:
@@ -99,11 +102,11 @@ class WholeRun(Panel):
                 at, left = max(min(column, width - 2 * left), len(line)), left - 1
                 line = f"{line:<{at}}▲{number}"
                 self.marks |= dict.fromkeys((at, at + 1), request)
-        return Text(" " * _AXIS + line, self.palette.miss)
+        return Text(" " * _AXIS_WIDTH + line, self.palette.miss)
 
     async def on_click(self, event: events.Click) -> None:
-        width = self.line_width - _AXIS - 1
-        if (at := self.row_at(event)) and 0 <= (column := at[1] - _AXIS) < width:
+        width = self.line_width - _AXIS_WIDTH - 1
+        if (at := self.row_at(event)) and 0 <= (column := at[1] - _AXIS_WIDTH) < width:
             on_mark = self.marks.get(column) if at[0] == len(self.lines) - 2 else None
             request = self.history.request_at(column, width) if on_mark is None else on_mark
             await self.run_action(f"screen.go_to({request}, True)")

@@ -25,8 +25,8 @@ _ZOOM = 4
 # For a cached block, by what its group keeps.
 _GLYPHS = {Keeps.ALL: "▪", Keeps.WINDOW: "▫", Keeps.STATE: "◆"}
 _WORDS = {Keeps.ALL: "full", Keeps.WINDOW: "window", Keeps.STATE: "state"}
-_ROOMY = 30
-_BAR = 24
+_ROOMY_WIDTH = 30
+_SLOT_BAR_WIDTH = 24
 
 
 class BlockMap(Panel):
@@ -214,7 +214,7 @@ class EvictionOrder(ListPanel):
         assert block.content is not None
         digits = len(str(len(state.view.pool.blocks) - 1))
         idle = "?" if block.idle_since is None else duration(state.now - block.idle_since)
-        roomy, spec = self.line_width >= _ROOMY, state.view.spec
+        roomy, spec = self.line_width >= _ROOMY_WIDTH, state.view.spec
         selected, lit = number == state.selection.block, number in state.selection.lit
         text = self.marked_row(
             (f"{index + 1:>{len(str(self.top + self.page))}} ", palette.muted),
@@ -256,7 +256,10 @@ class SlotsPanel(Panel):
         (name, held), palette = self.held[index], self.palette
         if held is None:
             return Text.assemble((f" {name:<8}", palette.muted), ("empty", palette.faint))
-        selected, width = held.request == self.state.selection.prompt_id, max(min(self.line_width - 25, _BAR), 1)
+        selected, width = (
+            held.request == self.state.selection.prompt_id,
+            max(min(self.line_width - 25, _SLOT_BAR_WIDTH), 1),
+        )
         bar = ("▒" if held.running else "■") * max(round(held.tokens / self.longest * width), 1)
         return Text.assemble(
             ("▸" if selected else " ", palette.cached),

@@ -130,6 +130,7 @@ class PrefixTree(ListPanel):
         return head
 
     def _text(self, node: TreeNode, part: slice) -> str:
+        """The text of the run's first or last tokens. It reads only the blocks that one line needs."""
         ids = array("I")
         for block in node.blocks[part][:: 1 if part.start is None else -1]:
             if block.content and len(ids) < self.line_width:
