@@ -246,10 +246,10 @@ class SlotsPanel(Panel):
         )
         self.longest = max((tokens.tokens for _, tokens in self.held if tokens), default=1) or 1
         if rules is None or rules.ram_mib == 0:
-            self.label("SlotsPanel (no RAM cache)", "▒ running ■ idle")
+            self.label("Slots (no RAM cache)", "▒ running ■ idle")
         else:
             size = f", {memory_text(now.saved_bytes)}" if view.spec.block_bytes and now.saved else ""
-            self.label("SlotsPanel, then RAM (oldest first)", f"{count(now.num_saved, 'sequence')} saved{size}")
+            self.label("Slots, then RAM (oldest first)", f"{count(now.num_saved, 'sequence')} saved{size}")
         return len(self.held)
 
     def row(self, index: int) -> Text:

@@ -26,6 +26,7 @@ async def test_slots_take_the_place_of_the_block_map(dashboard, tmp_path):
     async with dashboard(log, no_model=True, server={"slots": 1, "cache_ram": 0}) as d:
         await d.play_all()
         assert re.search(r"slot 0 +■+ +201 #2", d.text())
+        assert "─ Slots (no RAM cache) ─" in d.text()
         assert "Eviction order" not in d.text()
         assert ("slot" in d.row(2), "#1" in d.words("#detail")) == (True, True)
         assert "Press b to rewind to that request" in d.words("#detail")
