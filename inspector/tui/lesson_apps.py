@@ -1,22 +1,65 @@
 """The application of `demo`: the menu and the lessons, on one engine process."""
 
 import threading
+from typing import ClassVar
 
-from textual.await_complete import AwaitComplete
-from textual.screen import ModalScreen, Screen
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+from textual.widgets import OptionList, Static
+from textual.widgets.option_list import Option
 
 from inspector.lessons.course import Course
 from inspector.lessons.lesson import Lesson
+from inspector.lessons.table import LESSONS
+from inspector.runtime.wording import visible
 from inspector.sources.monitor import Monitor
 from inspector.tui.app import InspectorApp
-from inspector.tui.lessons.menu import GoTo, Menu
-from inspector.tui.screens.lesson import LessonScreen
+from inspector.tui.screens.lesson import GoTo, LessonScreen
+
+
+class Menu(Screen[None]):
+    """The list of lessons. The model loads while it is open."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("q", "app.quit"), Binding("T", "app.switch_theme")]
+
+    def __init__(self, course: Course, selected: Lesson | None) -> None:
+        super().__init__()
+        self._course, self._selected = course, list(LESSONS).index(selected.name) if selected else 0
+
+    def compose(self) -> ComposeResult:
+        rows = (
+            Text.assemble((f"{n:>2}  {lesson.name:<16}", "bold"), lesson.title)
+            for n, lesson in enumerate(LESSONS.values())
+        )
+        options = OptionList(*map(Option, rows, LESSONS))
+        options.border_title = "How a prefix cache works"
+        options.border_subtitle = "↑ ↓ choose · enter begins · q quits"
+        options.highlighted = self._selected
+        yield options
+        yield Static("Each lesson leads on to the next. In a lesson, L comes back to this list.", markup=False)
+
+    def on_mount(self) -> None:
+        self.set_interval(0.2, self._listen)
+
+    def _listen(self) -> None:
+        """Nobody else reads the engine's events now. Left to pile up, some would be dropped."""
+        # While the menu closes, the events belong to the chosen lesson.
+        if self not in self.app.screen_stack:
+            return
+        self._course.receive()
+        if failure := self._course.failure:
+            self.query_one(Static).update(visible(failure))
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.post_message(GoTo(self, LESSONS[str(event.option.id)]))
 
 
 class CourseApp(InspectorApp):
     def __init__(self, course: Course, first: Lesson | None, theme: str = "dark") -> None:
         """With no `first` lesson, it opens on the menu."""
-        # Each lesson's screen has a fleet of its own.
+        # Each lesson's screen has its own Monitor, so this one stays empty.
         super().__init__(Monitor(course.encoder, decodes=True), None, theme)
         self._course, self._lesson = course, first
 
@@ -35,10 +78,6 @@ class CourseApp(InspectorApp):
         # Of two keys that arrive together, the second may be for a screen that has gone.
         if message.origin is self.screen:
             await self.switch_screen(self._screen_for(message.lesson))
-
-    def pop_screen(self) -> AwaitComplete:
-        # Two keys that arrive together can both close one dialog.
-        return super().pop_screen() if isinstance(self.screen, ModalScreen) else AwaitComplete()
 
     def _screen_for(self, lesson: Lesson | None) -> Screen[None]:
         self._lesson = lesson or self._lesson

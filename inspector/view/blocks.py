@@ -2,7 +2,7 @@
 
 import copy
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ _RECENT_HITS = 8
 _CACHED_TURNS = 1 << 50
 
 
-class Evicted(Struct, frozen=True, gc=False):
+class EvictedBlock(Struct, frozen=True, gc=False):
     """What a block held before its present life."""
 
     content: ev.CachedBlock
@@ -43,7 +43,7 @@ class Block(Struct, frozen=True, gc=False):
     hit_by: tuple[int, ...] = ()
     last_holder: int | None = None
     idle_since: float | None = None
-    replaced: Evicted | None = None
+    replaced: EvictedBlock | None = None
 
 
 class BlockView:
@@ -102,8 +102,8 @@ class BlockView:
     def place_in_line(self, block: int) -> int | None:
         import numpy as np
 
-        turns, own = np.array(self._turns), self._turns[block]
-        return int(np.count_nonzero((turns > 0) & (turns < own))) if own > 0 else None
+        turns, turn = np.array(self._turns), self._turns[block]
+        return int(np.count_nonzero((turns > 0) & (turns < turn))) if turn > 0 else None
 
     def free_order(self) -> list[int]:
         return sorted((at for at, state in enumerate(self.states) if state != HELD), key=self._turns.__getitem__)
@@ -128,10 +128,7 @@ class BlockView:
             case ev.BlocksReleased():
                 self._put((at, self._released(blocks[at], event.request, time)) for at in event.blocks)
             case ev.BlocksDemoted():
-                self._put(
-                    (at, replace(blocks[at], turn=turn)) for turn, at in enumerate(event.blocks, self._last_turn + 1)
-                )
-                self._last_turn += len(event.blocks)
+                self._requeue(event.blocks, base=0)
             case ev.CacheCleared():
                 self._empty(reversed(self.eviction_order()))
                 self._put((at, replace(block, content=None)) for at, block in enumerate(blocks) if block.content)
@@ -195,11 +192,13 @@ class BlockView:
                 (at, Block(blocks[at].content, (*blocks[at].holders, holder), born=number)) for at in request.blocks
             )
         self._empty([at for at in reversed(snapshot.free_order) if blocks[at].content is None])
-        idle = [at for at in snapshot.free_order if blocks[at].content]
-        self._put(
-            (at, replace(blocks[at], turn=turn)) for turn, at in enumerate(idle, _CACHED_TURNS + self._last_turn + 1)
-        )
-        self._last_turn += len(idle)
+        self._requeue([at for at in snapshot.free_order if blocks[at].content], base=_CACHED_TURNS)
+
+    def _requeue(self, numbers: Sequence[int], base: int) -> None:
+        """Gives these blocks the next turns above `base`, in order."""
+        turns = enumerate(numbers, base + self._last_turn + 1)
+        self._put((at, replace(self.blocks[at], turn=turn)) for turn, at in turns)
+        self._last_turn += len(numbers)
 
 
 def _hit(block: Block, request: int) -> Block:
@@ -209,4 +208,4 @@ def _hit(block: Block, request: int) -> Block:
 
 def _evicted(block: Block, number: int, event: ev.BlocksEvicted) -> Block:
     assert block.content is not None
-    return Block(replaced=Evicted(block.content, block.computed_by, block.hits, event, number))
+    return Block(replaced=EvictedBlock(block.content, block.computed_by, block.hits, event, number))

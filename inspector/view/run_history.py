@@ -1,14 +1,36 @@
-"""The hit rate over a whole run, which outlasts the prompts and events that are kept."""
+"""Figures for the plots: of the latest prompts, and of the whole run."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 
+from msgspec import Struct
+
+from inspector.analysis.first_token import is_hit
 from inspector.view.prompts import PromptView
 
 
+class Series(Struct, frozen=True):
+    """Oldest first."""
+
+    rates: list[float]
+    occupancy: list[float]
+    # In milliseconds, with whether it was a hit's.
+    first_tokens: list[tuple[float, bool]]
+
+    @staticmethod
+    def of(by_id: Mapping[int, PromptView], count: int) -> "Series":
+        prompts = list(by_id.values())[-count:]
+        admitted = [(p, p.cached_tokens) for p in prompts if p.cached_tokens is not None]
+        return Series(
+            [cached / p.num_tokens for p, cached in admitted],
+            [p.occupancy for p, _ in admitted if p.occupancy is not None],
+            [(p.ttft_ms, is_hit(cached, p.num_tokens)) for p, cached in admitted if p.ttft_ms is not None],
+        )
+
+
 class RunHistory:
-    """It has running sums in order of admission, so a plot costs the same however long the run."""
+    """The hit rate over a whole run, which outlasts the kept prompts. Running sums make a plot's cost constant."""
 
     def __init__(self) -> None:
         self.requests = array("q")

@@ -1,26 +1,31 @@
-"""A lesson's card, over its picture or the dashboard's panels."""
+"""A lesson's screen: its card, over its picture or the dashboard's panels."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
+from textual.message import Message
+from textual.screen import Screen
 
-from inspector.lessons.lesson import Subject
+from inspector.lessons.lesson import Lesson, Subject
 from inspector.lessons.picture import Picture
 from inspector.lessons.progress import LessonProgress
 from inspector.lessons.table import lesson_after
 from inspector.tui.keys import KEYS, Key, bindings, overriding
-from inspector.tui.lessons.hints import LessonHints
-from inspector.tui.lessons.layout import LessonLayout
-from inspector.tui.lessons.menu import GoTo
-from inspector.tui.lessons.picture import PicturePanel, picture_of_selection
 from inspector.tui.screens.dashboard import Dashboard
-from inspector.tui.widgets.card import Card
-from inspector.tui.widgets.hints import Hint
+from inspector.tui.state.dashboard import DashboardState
+from inspector.tui.widgets.hints import PAUSE, Hint, Hints
+from inspector.tui.widgets.layout import Layout
+from inspector.tui.widgets.lesson import Card, PicturePanel, picture_of_selection
+from inspector.tui.widgets.panel import Panel
 
+# The heights of screen from which two panels fit above each other under a card, and from which all of them do.
+_ROOM_FOR_TWO, _ROOM_FOR_ALL = 28, 40
 # On a lower screen, the history bar makes way for the panels.
 _TALL = 40
-_OWN_KEYS = (
+_LESSON_KEYS = (
     Key("right,space,enter", "forward", "Lesson", "run the step, or go on", "Run the step, or go on"),
     Key("left,backspace", "backward", "Lesson", "back one card", "Go back one card"),
     Key("pagedown", "forward", "Lesson", "go on, from a clicker"),
@@ -30,8 +35,55 @@ _OWN_KEYS = (
 )
 
 
+class LessonHints(Hints):
+    def __init__(self, state: DashboardState, lesson_hints: Callable[[], list[Hint]]) -> None:
+        super().__init__(state)
+        self._lesson_hints = lesson_hints
+
+    def _stepping_hints(self) -> list[Hint]:
+        """A lesson's arrow keys move between cards, not through time."""
+        return [("←", "back", "backward"), ("i", "type", "type"), ("r", "resend", "resend"), ("e", "edit", "edit")]
+
+    def _hints(self) -> list[Hint]:
+        if self.state.mode == "cache" or self.state.lesson_lock:
+            return self._lesson_hints()
+        # Another view of the dashboard keeps its own keys, except space, which goes on with the lesson.
+        return [hint for hint in super()._hints() if hint != PAUSE]
+
+
+class LessonLayout(Layout):
+    """Shows the panels that the lesson teaches from, and the others only where there is room."""
+
+    def __init__(self, state: DashboardState, subject: Subject) -> None:
+        super().__init__(state)
+        self._subject = subject
+
+    def _visible(self) -> set[Panel]:
+        panels, state, height = super()._visible(), self._state, self.screen.size.height
+        if state.full_screen or state.mode not in ("cache", "tree") or height >= _ROOM_FOR_ALL:
+            return panels
+        main, has_room = self.main[state.mode], height >= _ROOM_FOR_TWO
+        if state.mode == "tree":
+            return {main} if state.lesson_lock else panels & {main, self.detail}
+        if not state.lesson_lock or self._subject is Subject.PICTURE:
+            return {main, self.detail, self.map, self.lru}
+        if self._subject is Subject.BLOCK_MAP and has_room:
+            return {main, self.detail, self.map, self.lru}
+        if self._subject is Subject.EVICTION_ORDER and not has_room:
+            return {main, self.lru}
+        return {main, self.map, self.lru}
+
+
+@dataclass
+class GoTo(Message):
+    """Asks the application for a lesson, or with None for the menu."""
+
+    origin: Screen[None]
+    lesson: Lesson | None
+
+
 class LessonScreen(Dashboard):
-    KEYS: ClassVar[tuple[Key, ...]] = overriding(_OWN_KEYS, KEYS)
+    KEYS: ClassVar[tuple[Key, ...]] = overriding(_LESSON_KEYS, KEYS)
     BINDINGS: ClassVar[list[BindingType]] = [
         *bindings(key for key in KEYS if not key.keys.startswith("page")),
         # The panel that has the focus would take a clicker's keys to scroll.
@@ -46,7 +98,6 @@ class LessonScreen(Dashboard):
         self._wants_picture = False
         self._layout = LessonLayout(self.state, self._lesson.subject)
         self.hints = LessonHints(self.state, self._hints)
-        self._lines = (*self._lines[:-1], self.hints)
 
     def compose(self) -> ComposeResult:
         header, *rest = super().compose()
@@ -89,11 +140,12 @@ class LessonScreen(Dashboard):
         if self._lesson.replays:
             return [*hints, menu]
         switch = ("P", "show the dashboard" if self._shows_picture else "show the picture", "picture")
-        selecting = [("↑↓", "select", "")] * (not self._shows_picture)
+        selecting = [] if self._shows_picture else [("↑↓", "select", "")]
         if self.card.is_last:
             sending = [("e", "edit", "edit"), ("r", "resend", "resend"), ("i", "type", "type")]
             return [hints[0], *sending, switch, menu, hints[1], *selecting]
-        return [*hints, switch, menu, *selecting, *[(", and .", "step events", "")] * (not self._shows_picture)]
+        stepping = [] if self._shows_picture else [(", and .", "step events", "")]
+        return [*hints, switch, menu, *selecting, *stepping]
 
     def action_forward(self) -> None:
         card = self.card
@@ -141,7 +193,7 @@ class LessonScreen(Dashboard):
             state.lesson_lock = "This lesson is a replay, so there is no engine to send a prompt to."
         else:
             state.lesson_lock = None if card.is_last else "You can send prompts once the lesson's steps are done."
-        end = state.watched.timeline.end
+        end = state.timeline.end
         state.time.horizon = None if card.is_last else positions[step] if step < len(positions) else end
         self.set_class(bool(state.lesson_lock), "-listening")
         self._open("tree" if lesson.subject is Subject.TREE and not card.is_last else "cache")
@@ -156,9 +208,9 @@ class LessonScreen(Dashboard):
         if card.answered or card.is_last:
             return
         if not card.asked:
-            # The model has loaded behind the first card.
+            # The model loads while the first card is shown.
             if state.view.info is None:
-                state.time.horizon = progress.positions[0] if progress.positions else state.watched.timeline.end
+                state.time.horizon = progress.positions[0] if progress.positions else state.timeline.end
                 state.follow()
             # The picture to predict from comes with the step's result.
             self._picture_panel.sync()
@@ -167,7 +219,7 @@ class LessonScreen(Dashboard):
         if end is not None and (state.view.position >= end or self._shows_picture):
             self._answer()
         elif progress.positions:
-            state.time.playing, state.time.horizon = True, end or state.watched.timeline.end
+            state.time.playing, state.time.horizon = True, end or state.timeline.end
 
     def _answer(self) -> None:
         state, result = self.state, self._progress.results[self.card.step]

@@ -5,9 +5,13 @@ border costs more than its text; with rows arriving all the time, a key then wai
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import ClassVar
 
+from msgspec import Struct
+from rich.cells import cell_len
 from rich.segment import Segment
+from rich.style import Style
 from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
@@ -15,15 +19,61 @@ from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
-from inspector.tui.cells import segments
+from inspector.tui.cells import segments, shortened
+from inspector.tui.legend import GLYPH_STYLES
 from inspector.tui.palette import Palette, palette_of
 from inspector.tui.state.dashboard import DashboardState
-from inspector.tui.widgets.frame import LEAST_WIDTH, Frame, thumb
 
+# Corners, margins and one cell of a title.
+_LEAST_WIDTH = 7
 _WHEEL_ROWS = 2
 
 
-class _Line(Strip):
+class _Frame(Struct, frozen=True):
+    """A panel's border, with its title, its subtitle, and a scroll thumb in its right edge."""
+
+    width: int
+    palette: Palette
+    focused: bool
+
+    @property
+    def style(self) -> Style:
+        return self.palette.base + (self.palette.cached if self.focused else self.palette.edge)
+
+    def top(self, title: str) -> list[Segment]:
+        # Without colour, the focus still shows.
+        words = self._fitted(title)
+        style = (self.style if self.focused else self.palette.base) + Style(bold=True, underline=self.focused)
+        rest = "─" * max(self.width - 5 - cell_len(words), 0)
+        return [Segment("╭─ ", self.style), Segment(words, style), Segment(f" {rest}╮", self.style)]
+
+    def bottom(self, subtitle: str) -> list[Segment]:
+        words = f" {self._fitted(subtitle)} " if subtitle else ""
+        rest = "─" * max(self.width - 3 - cell_len(words), 0)
+        legend = (
+            Segment("".join(run), self.palette.base + getattr(self.palette, style))
+            for style, run in groupby(words, lambda glyph: GLYPH_STYLES.get(glyph, "muted"))
+        )
+        return [Segment(f"╰{rest}", self.style), *legend, Segment("─╯", self.style)]
+
+    def around(self, content: list[Segment], *, thumb: bool) -> list[Segment]:
+        edge = Segment("│", self.style)
+        return [edge, *content, Segment("┃", self.palette.base + self.palette.muted) if thumb else edge]
+
+    def _fitted(self, words: str) -> str:
+        return shortened(words, max(self.width - 6, 1))
+
+
+def _thumb(top: int, page: int, rows: int, height: int) -> range:
+    """The lines of the right edge that the scroll thumb covers. Empty if every row is on show."""
+    if rows <= page:
+        return range(0)
+    length = max(height * page // rows, 1)
+    start = round(top / (rows - page) * (height - length))
+    return range(start, start + length)
+
+
+class _UncachedStrip(Strip):
     __slots__ = ()
 
     def divide(self, cuts: Iterable[int]) -> Sequence[Strip]:
@@ -35,6 +85,7 @@ class _Line(Strip):
 class Panel(Widget, can_focus=True):
     # Lines at the top that do not scroll.
     PINNED: ClassVar[int] = 0
+    PLACEHOLDER: ClassVar[str] = ""
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "move(-1)"),
         Binding("down,j", "move(1)"),
@@ -48,6 +99,8 @@ class Panel(Widget, can_focus=True):
         super().__init__(id=id)
         self.state = state
         self.num_rows = 0
+        # For a panel that makes all its rows in `measure`. The others override `row`.
+        self.lines: Sequence[Text] = ()
         # The first row on show, and the room inside the frame.
         self.top = 0
         self.line_width = self.page = 1
@@ -65,11 +118,18 @@ class Panel(Widget, can_focus=True):
 
     def row(self, index: int) -> Text | list[Segment]:
         """Negative indexes are the pinned lines."""
-        raise NotImplementedError
+        return self.lines[index]
 
-    def placeholder(self) -> Text:
-        """Shown when there are no rows."""
-        raise NotImplementedError
+    def placeholder(self) -> Text | str:
+        """Shown when there are no rows. A plain string is drawn muted."""
+        return self.PLACEHOLDER
+
+    def marked_row(self, *parts: Text | str | tuple[str, Style], selected: bool, lit: bool = False) -> Text:
+        """A row whose first cell and background show if it is selected, or belongs to the selected prompt."""
+        palette = self.palette
+        if selected:
+            return Text.assemble(("▸", palette.cached), *parts, style=palette.cursor)
+        return Text.assemble(("■" if lit else " ", palette.cached), *parts, style=palette.lit if lit else "")
 
     def settle(self) -> None:
         """Scroll to where the reader should be, now that the rows are counted."""
@@ -94,12 +154,11 @@ class Panel(Widget, can_focus=True):
         self.num_rows = self.measure()
         self.settle()
         self.scroll_top(self.top)
-        self._width = width if width >= LEAST_WIDTH else None
-        frame = Frame(width, self.palette, self.has_focus)
-        lit = thumb(self.top, self.page, self.num_rows, height - 2)
-        rows = (
-            frame.around(self._segments(row), thumb=y in lit) for y, row in enumerate(self._visible_rows(height - 2))
-        )
+        self._width = width if width >= _LEAST_WIDTH else None
+        frame = _Frame(width, self.palette, self.has_focus)
+        thumb = _thumb(self.top, self.page, self.num_rows, height - 2)
+        contents = map(self._segments, self._visible_rows(height - 2))
+        rows = (frame.around(content, thumb=y in thumb) for y, content in enumerate(contents))
         before, self._drawn = self._drawn, [frame.top(self.title), *rows, frame.bottom(self.subtitle)]
         changed = [y for y, line in enumerate(self._drawn) if y >= len(before) or line != before[y]]
         self._strips = {y: strip for y, strip in self._strips.items() if y not in changed and y < height}
@@ -111,7 +170,7 @@ class Panel(Widget, can_focus=True):
         filters = self.get_line_filters() if self.app.no_color else ()
         for y in crop.line_range:
             if y not in self._strips:
-                strip: Strip = _Line(self._drawn[y], self._width) if y < len(self._drawn) else Strip(())
+                strip: Strip = _UncachedStrip(self._drawn[y], self._width) if y < len(self._drawn) else Strip(())
                 for line_filter in filters:
                     strip = strip.apply_filter(line_filter, self.styles.background)
                 self._strips[y] = strip
@@ -122,10 +181,12 @@ class Panel(Widget, can_focus=True):
 
     def _visible_rows(self, count: int) -> list[Text | list[Segment]]:
         if self.num_rows:
-            shown = [*range(-self.PINNED, 0), *range(self.top, min(self.top + self.page, self.num_rows))]
-            rows = [self.row(index) for index in shown]
+            indexes = [*range(-self.PINNED, 0), *range(self.top, min(self.top + self.page, self.num_rows))]
+            rows = [self.row(index) for index in indexes]
         else:
-            rows = [Text(" ") + line for line in self.placeholder().wrap(self.app.console, max(self.line_width - 2, 1))]
+            words = self.placeholder()
+            text = Text(words, self.palette.muted) if isinstance(words, str) else words
+            rows = [Text(" ") + line for line in text.wrap(self.app.console, max(self.line_width - 2, 1))]
         return (rows + [[]] * count)[: max(count, 0)]
 
     def _segments(self, row: Text | list[Segment]) -> list[Segment]:
