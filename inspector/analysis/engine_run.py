@@ -98,7 +98,7 @@ class MeasuredRun:
         self._process = process
         self._sampling = SamplingParams(max_tokens=max_tokens)
         self._events = self._receive()
-        # By block, the key that its request has for it. The engine's own differ for a trace, or for a log's other models.
+        # By block, its request's key for it. The engine's own keys differ for a trace, or for a log's other models.
         self._key_of: dict[int, int] = {}
         self._served = 0
         process.send(Start(config))

@@ -26,7 +26,7 @@ _OF_A_PROMPT = (
 _REPLY_SECONDS = 600
 # Room in the context for the reply, the fresh prefix, and the few tokens that a fix may add.
 SPARE_TOKENS = 24
-# This many fresh ids stand before a prompt of ids. They are below every vocabulary's size, and above its special tokens.
+# This many fresh ids stand before a prompt of ids. Every vocabulary has them, and none as special tokens.
 _FRESH_IDS, _ID_RANGE = 4, range(300, 1000)
 
 

@@ -1,6 +1,7 @@
 """Takes what a cache did, in order, and says why each uncached token missed. Logs and dashboards both feed it."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -18,7 +19,7 @@ class Observer:
     def __init__(self, setup: CacheSetup, encoder: Encoder, memory: Memory, steady: SteadyCauses | None = None) -> None:
         self.evicted_blocks = 0
         self._diagnoser = Diagnoser(encoder, memory, steady)
-        self._new_attributor = lambda: setup.attributor(memory, encoder.notes)
+        self._new_attributor = partial(setup.attributor, memory, encoder.notes)
         self._attributor = self._new_attributor()
 
     @property
@@ -26,7 +27,7 @@ class Observer:
         return self._diagnoser.has_forgotten or self._attributor.has_forgotten
 
     def admitted(self, admitted: Admitted, *, compare: bool = True) -> MissReport:
-        """Without `compare`, its text is passed over, which saves nearly all of the time. Evictions are still traced."""
+        """Without `compare`, its text is passed over, which saves nearly all the time. Evictions are still traced."""
         keyed = admitted.keyed
         has_tokens = compare and keyed.prompt.num_tokens
         diagnosis = self._diagnoser.observe(keyed.prompt, keyed.known_ids) if has_tokens else NOT_COMPARED

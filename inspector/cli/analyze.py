@@ -113,9 +113,9 @@ def analyze(
     from inspector.report.redactor import Redactor
 
     settings = Settings(**{name: given.pop(name) for name in OPTIONS})
-    for name in ("tolerance", "uncached_tolerance"):
-        if given[name] is not None and not baseline:
-            raise click.UsageError(f"{flag(name)} needs --baseline.")
+    for tolerance in ("tolerance", "uncached_tolerance"):
+        if given[tolerance] is not None and not baseline:
+            raise click.UsageError(f"{flag(tolerance)} needs --baseline.")
     if max_tokens != 1 and not use_engine:
         raise click.UsageError("--max-tokens needs --engine: a replay runs no model.")
     if use_engine:

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 import click
-from inspector.config.settings import Settings
 
 from inspector.cli import options, screen
+from inspector.config.settings import Settings
 
 if TYPE_CHECKING:
     from inspector.sources.attach.address import Address
@@ -37,7 +37,8 @@ def attach(
     as_json: bool,
     duration: float | None,
     record: str | None,
-    theme: str, prices: str | None,
+    theme: str,
+    prices: str | None,
 ) -> None:
     """Open the dashboard on running servers: vLLM, SGLang or `serve`.
 

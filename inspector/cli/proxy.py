@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 import click
-from inspector.config.settings import CACHE, MODEL, OF_LLAMA, OF_VLLM, OUTPUT, Settings, under
 
 from engine.errors import UserError
-from inspector.cli import completion, options, reporting, screen
+from inspector.cli import options, reporting, screen
+from inspector.config.settings import CACHE, MODEL, OF_LLAMA, OF_VLLM, OUTPUT, Settings, under
 
 if TYPE_CHECKING:
     from inspector.view.prompts import PromptView
@@ -24,7 +24,9 @@ _UNASKED = "The upstream does not answer yet, so its model and cache are unknown
 @options.option(OUTPUT, "--headless", is_flag=True, help="Print a line for each prompt, in place of the dashboard.")
 @screen.record_option
 @screen.theme_option
-@options.settings(*under(MODEL, CACHE, OF_VLLM, OF_LLAMA, but=("device", "dtype", "step_ms")), default_pool="the server's, or 100,000")
+@options.settings(
+    *under(MODEL, CACHE, OF_VLLM, OF_LLAMA, but=("device", "dtype", "step_ms")), default_pool="the server's, or 100,000"
+)
 def proxy(
     upstream: str, log: str | None, headless: bool, host: str, port: int, record: str | None, theme: str, **given: Any
 ) -> None:

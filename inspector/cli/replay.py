@@ -1,9 +1,9 @@
 """`prefix-inspect replay`."""
 
 import click
-from inspector.config.settings import Settings
 
 from inspector.cli import completion, options, outputs, reporting, screen
+from inspector.config.settings import Settings
 
 
 @click.command(cls=options.Command)
@@ -13,7 +13,9 @@ from inspector.cli import completion, options, outputs, reporting, screen
 @options.per_request
 @screen.theme_option
 @options.settings("prices")
-def replay(file: str, model: str | None, as_json: bool, per_request: str | None, theme: str, prices: str | None) -> None:
+def replay(
+    file: str, model: str | None, as_json: bool, per_request: str | None, theme: str, prices: str | None
+) -> None:
     """Open the dashboard on a recording, made with --record. It needs no model.
 
     \b

@@ -1,6 +1,5 @@
 """What the commands that open the dashboard share."""
 
-import json
 import os
 import signal
 import sys
@@ -15,8 +14,8 @@ import click
 
 from engine.errors import UserError
 from inspector.cli import options
-from inspector.config.settings import OUTPUT
 from inspector.cli.reporting import print_json, warn
+from inspector.config.settings import OUTPUT
 
 if TYPE_CHECKING:
     from inspector.sources.monitor import Monitor
@@ -26,7 +25,9 @@ if TYPE_CHECKING:
 _IDLE_SECONDS = 0.005
 
 record_option = options.file_option(OUTPUT, "--record", "FILE", "Save what is shown to a new file, for `replay`.")
-theme_option = options.option(OUTPUT, "--theme", type=click.Choice(["dark", "light"]), default="dark", help="The colours.")
+theme_option = options.option(
+    OUTPUT, "--theme", type=click.Choice(["dark", "light"]), default="dark", help="The colours."
+)
 
 
 def need_terminal(*, input_was_piped: bool = False, instead: str = "use `prefix-inspect analyze FILE`") -> None:

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 import click
-from inspector.config.settings import CACHE, LOG, MODEL, OF_LLAMA, OF_VLLM, Settings, under
 
 from engine.torch_check import require_torch
 from inspector.cli import completion, options, reporting, screen
+from inspector.config.settings import CACHE, LOG, MODEL, OF_LLAMA, OF_VLLM, Settings, under
 
 if TYPE_CHECKING:
     from inspector.logs.log import Log
@@ -71,10 +71,10 @@ def watch(
     from inspector.cli.progress import progress_line
     from inspector.config.choice import choose_setup
     from inspector.config.inputs import engine_config, read_log, text_options, with_facts
-    from inspector.predict.blocks.deployment import Deployment
     from inspector.logs.demo_traffic import DEMO_POOL_TOKENS, demo_traffic
-    from inspector.logs.request import Caveat
     from inspector.logs.notes import skipped_text
+    from inspector.logs.request import Caveat
+    from inspector.predict.blocks.deployment import Deployment
     from inspector.prompts.encoder import Encoder
     from inspector.runtime import private_file
     from inspector.sources.backends import Backend, CacheOnly, Embedded

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -83,7 +84,7 @@ def _hosted(settings: Settings, log: Log) -> tuple[HostedSetup | None, str | Non
     Unasked, only if most requests are for models of which the log has a provider's own replies.
     """
     file = settings.cache_rules
-    rules = {"rules_file": file, "rules_text": read_rules(file)} if file else {}
+    rules: dict[str, Any] = {"rules_file": file, "rules_text": read_rules(file)} if file else {}
     if settings.provider:
         return HostedSetup(ev.HostedCaches((settings.provider,), is_asked=True, **rules)), settings.provider
     every = [*log.representatives.counted(), *log.promptless_representatives.counted()]

@@ -1,4 +1,4 @@
-"""What the options turn into: a log, a tokenizer's options, an engine's config. A server's own facts fill their gaps."""
+"""What the options turn into: a log, a tokenizer's options, an engine's config. A server's facts fill their gaps."""
 
 from collections.abc import Iterable
 from dataclasses import replace

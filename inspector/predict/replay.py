@@ -30,7 +30,7 @@ class Totals(Struct, frozen=True):
 
     @property
     def hit_rate(self) -> float:
-        return self.cached_tokens / self.prompt_tokens
+        return self.cached_tokens / max(self.prompt_tokens, 1)
 
     @property
     def computed(self) -> int:

@@ -7,10 +7,10 @@ from typing import Any
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from inspector.report.summary import finding_summary, request_lines
-from inspector.report.redactor import Redactor
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.request import Missing
+from inspector.report.redactor import Redactor
+from inspector.report.summary import finding_summary, request_lines
 from inspector.sources.monitor import Monitor
 from inspector.view import duplicates
 from inspector.view.watched_cache import WatchedCache

@@ -120,8 +120,10 @@ def _routers(view: View) -> Section:
         return
     yield Title("Routers", f"over {view.analysis.facts.replicas} replicas")
     made = table()
-    for name, justify in (("router", "left"), ("hit rate", "right"), ("busiest replica", "right"), ("", "left")):
-        made.add_column(name, justify=justify)
+    made.add_column("router")
+    for name in ("hit rate", "busiest replica"):
+        made.add_column(name, justify="right")
+    made.add_column()
     for router in routers:
         now = Text("← now" if router.is_in_use else "", "yellow")
         made.add_row(router.name, f"{router.hit_rate:.1%}", f"{router.busiest:.0%} of requests", now)

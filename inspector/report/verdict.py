@@ -39,7 +39,8 @@ def _of_prediction(analysis: Analysis) -> Iterator[str]:
     among = f" in the {count(sums.reported, 'request')} with its counts" if sums.reported < requests else ""
     reported = f"The server reported {sums.reported_rate:.1%}{among}"
     if sums.disagrees:
-        yield f"{reported}, and our prediction of {sums.predicted_rate:.1%} does not explain it: {_why_other(analysis)}."
+        predicted = f"our prediction of {sums.predicted_rate:.1%}"
+        yield f"{reported}, and {predicted} does not explain it: {_why_other(analysis)}."
     elif _may_be_zero(analysis):
         yield _NO_CACHED_COUNT
     if partial := analysis.encoder.notes.num_partial:

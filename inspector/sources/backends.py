@@ -8,13 +8,13 @@ from engine.cache.keys import blocks_for, pack
 from engine.cache.spec import CacheSpec
 from engine.commands import Cancel, Clear, Command, Start
 from engine.config import EngineConfig, SamplingParams
-from engine.errors import RequestError, UserError
+from engine.errors import UserError
 from inspector.logs.request import TYPED
 from inspector.predict.blocks.deployment import Deployment
-from inspector.prompts.tokenized import TokenizedRequest
-from inspector.sources.prediction import Prediction
 from inspector.predict.protocol import CacheSetup
 from inspector.predict.replay import send
+from inspector.prompts.tokenized import TokenizedRequest
+from inspector.sources.prediction import Prediction
 from inspector.view.source import with_a_size
 
 
@@ -63,7 +63,9 @@ class CacheOnly:
 
     has_model = False
 
-    def __init__(self, config: EngineConfig, setup: CacheSetup | None = None, trace_block_size: int | None = None) -> None:
+    def __init__(
+        self, config: EngineConfig, setup: CacheSetup | None = None, trace_block_size: int | None = None
+    ) -> None:
         """A pool with no size gets the config's."""
         self.config = config
         self._setup = setup or Deployment(CacheSpec(config.block_size))

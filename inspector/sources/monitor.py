@@ -4,10 +4,10 @@ import time
 from typing import Protocol
 
 from engine import events as ev
+from inspector.config.settings import Settings
 from inspector.diagnosis.memory import FOR_A_STREAM, Memory
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.prices import parse_prices
-from inspector.config.settings import Settings
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.sources.recorder import Answer, Recordable, Recorder, StartOver
 from inspector.view.timeline import HISTORY_WEIGHT
@@ -27,7 +27,9 @@ class Feed(Protocol):
 
 
 class Monitor:
-    def __init__(self, encoder: Encoder, *, decodes: bool, memory: Memory = FOR_A_STREAM, settings: Settings | None = None) -> None:
+    def __init__(
+        self, encoder: Encoder, *, decodes: bool, memory: Memory = FOR_A_STREAM, settings: Settings | None = None
+    ) -> None:
         """Of `settings`, it takes what decides the prices."""
         self.encoder = encoder
         self.decodes = decodes
@@ -53,7 +55,9 @@ class Monitor:
     def cache(self, stats: StreamStats, cache_id: CacheId) -> WatchedCache:
         found = next((known for known in self.caches if known.stats is stats and known.id == cache_id), None)
         if found is None:
-            self.caches.append(found := WatchedCache(stats, cache_id, self.encoder, self.memory, self.settings, decodes=self.decodes))
+            self.caches.append(
+                found := WatchedCache(stats, cache_id, self.encoder, self.memory, self.settings, decodes=self.decodes)
+            )
             if self.is_recording or self.compares_all:
                 found.attribution.budget, found.timeline.live.keeps_all = None, self.is_recording
             bound = None if self.is_recording else max(HISTORY_WEIGHT // len(self.caches), _LEAST_HISTORY)

@@ -16,19 +16,19 @@ from engine import events as ev
 from engine.cache.keys import unpack
 from engine.codec import decode_batch, encode_batch
 from engine.errors import UserError
+from engine.text.chat import Chat
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
 from inspector.diagnosis.memory import FOR_A_FILE
 from inspector.logs.fields import fields
 from inspector.logs.formats.metadata import with_metadata
 from inspector.logs.formats.table import read_record
-from inspector.logs.request import LOGGED_AT, Missing, Place, Request
+from inspector.logs.request import LOGGED_AT, Place, Request
 from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.sources.attach.stream import Stream
 from inspector.sources.monitor import Monitor
 from inspector.sources.recorder import EXTRA_FIELDS, FORMAT, VERSION
 from inspector.view.source import DEVICES
-from engine.text.chat import Chat
 from inspector.view.watched_cache import CacheId, StreamStats, WatchedCache
 
 _LARGEST_RECORD = 1 << 30
@@ -189,7 +189,9 @@ def _upgraded(record: _OfACache, is_indexed: bool, first_events: dict[tuple[int,
     batch, events, origins = decode_batch(record.batch), [], {device: name for name, device in DEVICES.items()}
     for event in batch.events:
         if isinstance(event, ev.Ready):
-            event = first_events[record.stream, record.pool] = replace(event, origin=origins.get(event.device, "engine"))
+            event = first_events[record.stream, record.pool] = replace(
+                event, origin=origins.get(event.device, "engine")
+            )
         # Another server's chains keep their numbers, as 0 is an unknown one there.
         is_inferred = (ready := first_events.get((record.stream, record.pool))) and ready.inferred
         events.append(event if is_indexed or is_inferred else ev.renumbered(event, -1))

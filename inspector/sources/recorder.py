@@ -53,9 +53,7 @@ class Recorder:
             self.close()
             raise UserError(f"Cannot write {name}: {error.strerror}.") from error
 
-    def write(
-        self, watched: WatchedCache, stream: int, what: Recordable
-    ) -> None:
+    def write(self, watched: WatchedCache, stream: int, what: Recordable) -> None:
         if watched.decodes and watched.plain_encoder.loaded and not self._has_tokenizer:
             self._has_tokenizer = True
             self._put(_tokenizer(watched.plain_encoder))

@@ -171,7 +171,10 @@ class Sender:
         """What it would match if it were sent now. Raises RequestError for one that could not be."""
         live = self.watched.timeline.live
         assert live.info is not None
-        prompt, size = self.watched.encoder.for_fixes().encode(self._as_sent(self._as_users(request))), live.info.block_size
+        prompt, size = (
+            self.watched.encoder.for_fixes().encode(self._as_sent(self._as_users(request))),
+            live.info.block_size,
+        )
         queued = self.backend.queued(prompt)
         # A simulated cache can be asked. The engine's has only full attention, so its blocks tell.
         prediction = self.backend.prediction if isinstance(self.backend, CacheOnly) else None

@@ -9,16 +9,14 @@ from msgspec.structs import replace
 from engine import events as ev
 from engine.cache.groups import Name
 from engine.cache.keys import block_key, root_key
-from engine.cache.spec import CacheSpec
 from inspector.analysis.observer import Observer
+from inspector.diagnosis.miss_report import Eviction, MissReport
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import Admitted, BlocksChanged
 from inspector.prompts.prices import Counts
-from inspector.diagnosis.miss_report import Eviction, MissReport
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.view.cache import Annotation, CacheView
 from inspector.view.prompts import PromptView
-from inspector.view.source import deployment_of
 
 
 class TimeBudget:

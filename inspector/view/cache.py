@@ -3,20 +3,20 @@
 import copy
 import math
 from collections.abc import Sequence
-from operator import add, attrgetter
+from operator import attrgetter
 from statistics import median
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from engine import events as ev
 from engine.cache.keys import matchable_blocks
 from engine.cache.spec import CacheSpec
 from inspector.analysis.sums import Sums
-from inspector.prompts.prices import Counts
 from inspector.diagnosis.memory import FOR_A_STREAM
 from inspector.diagnosis.miss_report import MissReport
+from inspector.prompts.prices import Counts
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.view.blocks import Block, BlockView
 from inspector.view.prompts import PromptView

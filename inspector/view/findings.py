@@ -78,7 +78,8 @@ def rank(
     reports = [
         report
         for report in reports
-        if not has_tokens or (report.prompt_tokens and not setup.refusal(report.prompt_tokens) and report.prompt.ids_in(size))
+        if not has_tokens
+        or (report.prompt_tokens and not setup.refusal(report.prompt_tokens) and report.prompt.ids_in(size))
     ]
     if not reports:
         return Ranking()

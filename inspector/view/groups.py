@@ -1,6 +1,5 @@
 """The prompts by application, session, model or tenant, for the dashboard's overview."""
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from enum import StrEnum
 
@@ -57,7 +56,9 @@ class Group(Struct, frozen=True):
         return f"{'user' if self.is_user else self.by} {self.name}"
 
 
-def groups_of(reports: Sequence[MissReport], by: GroupBy, pricing: Pricing | None, findings: Sequence[Finding]) -> list[Group]:
+def groups_of(
+    reports: Sequence[MissReport], by: GroupBy, pricing: Pricing | None, findings: Sequence[Finding]
+) -> list[Group]:
     """Most tokens computed first."""
     members, sums = map_reduce(reports, by.key), sums_by(reports, by.key, pricing)
     ranked, groups = sorted(sums, key=lambda key: -sums[key].uncached_tokens), []
@@ -68,5 +69,7 @@ def groups_of(reports: Sequence[MissReport], by: GroupBy, pricing: Pricing | Non
             others = (members[other][0].request.prompt for other in ranked[:_COMPARED] if other != key)
             text = telling_line(first.prompt, last.prompt, others) or "(no steady system prompt)"
         worst = findings[lost.index(max(lost))] if any(lost) else None
-        groups.append(Group(by, key, visible(text), sums[key], worst, by is GroupBy.TENANT and bool(key) and not first.salt))
+        groups.append(
+            Group(by, key, visible(text), sums[key], worst, by is GroupBy.TENANT and bool(key) and not first.salt)
+        )
     return groups

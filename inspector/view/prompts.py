@@ -32,6 +32,8 @@ class PromptView(Struct, frozen=True, gc=False):
     leading_miss: bool = False
     # The share of the pool that was not free.
     occupancy: float | None = None
+    # What a hosted cache did with it.
+    call: ev.CallServed | None = None
     ttft_ms: float | None = None
     reported: ev.RequestReported | None = None
     output_ids: tuple[int, ...] = ()
@@ -62,7 +64,8 @@ class PromptView(Struct, frozen=True, gc=False):
 
     @property
     def num_tokens(self) -> int:
-        return self.queued.num_tokens
+        """On a hosted cache, in its provider's tokens once those are known."""
+        return self.call.prompt_tokens if self.call else self.queued.num_tokens
 
     @property
     def active(self) -> bool:

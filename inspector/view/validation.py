@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 
 from msgspec import ValidationError
-from inspector.predict.hosted.cache import Limit
-from inspector.predict.hosted.setup import HostedSetup
+
 from engine import events as ev
 from engine.cache.groups import parse_groups
 from engine.cache.kinds import CACHE_KINDS, MOST_SLOTS, VLLM
 from engine.errors import UserError
+from inspector.predict.hosted.cache import Limit
+from inspector.predict.hosted.setup import HostedSetup
 from inspector.view.cache import CacheView
 
 # Several times the largest cache in use.

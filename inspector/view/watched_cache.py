@@ -8,16 +8,13 @@ from msgspec.structs import replace
 
 from engine import events as ev
 from engine.cache.keys import blocks_for
-from engine.cache.spec import CacheSpec
 from inspector.analysis.observer import Observer
 from inspector.config.settings import Settings
-from inspector.diagnosis.attributor import MissAttributor
+from inspector.diagnosis import ledger
 from inspector.diagnosis.cause import Loss
 from inspector.diagnosis.diagnoser import NOT_COMPARED
-from inspector.diagnosis import ledger
 from inspector.diagnosis.memory import Memory
 from inspector.diagnosis.miss_report import Confirmed, MissReport
-from inspector.predict.blocks.deployment import Deployment
 from inspector.prompts.encoder import Encoder
 from inspector.view.attribution import EventAttribution
 from inspector.view.cache import Annotation, CacheView
@@ -59,7 +56,14 @@ class CacheId(Struct, frozen=True):
 
 class WatchedCache:
     def __init__(
-        self, stats: StreamStats, cache_id: CacheId, encoder: Encoder, memory: Memory, settings: Settings, *, decodes: bool
+        self,
+        stats: StreamStats,
+        cache_id: CacheId,
+        encoder: Encoder,
+        memory: Memory,
+        settings: Settings,
+        *,
+        decodes: bool,
     ) -> None:
         """`decodes` is whether the encoder's tokenizer is the one that the events' ids came from."""
         self.stats, self.id, self.plain_encoder, self.decodes = stats, cache_id, encoder, decodes

@@ -43,7 +43,10 @@ def what_if(replayer: Replayer, change: Change) -> WhatIf | str:
     if before is None or after is None:
         return "The chat template refuses the fixed prompts."
     refused = {
-        report.index: Totals(report.prompt_tokens, cost=replayer.pricing.cost(report.request, Counts(report.prompt_tokens)) if replayer.pricing else 0)
+        report.index: Totals(
+            report.prompt_tokens,
+            cost=replayer.pricing.cost(report.request, Counts(report.prompt_tokens)) if replayer.pricing else 0,
+        )
         for report in reports
         if report.index not in after
     }

@@ -86,7 +86,7 @@ class BreakpointAdvisor(Advisor):
         return f"{abs(ratio - 1):.0%} {'less' if ratio < 1 else 'more'}"
 
     def support(self, change: Change, ideal_saving: int) -> tuple[Change, list[str]]:
-        changed, added = self.replayer.prompts(change) or {}, []
+        changed, added = self.replayer.prompts(change) or {}, list[str]()
         for words, more in (
             ("places the cache marks", self.placing),
             ("asks for the longer lifetime", self.lengthening),

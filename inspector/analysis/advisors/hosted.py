@@ -169,7 +169,10 @@ class HostedAdvisor(BreakpointAdvisor):
         gap = median((report.call and report.call.idle_seconds) or 0 for report in reports)
         finding = finding.with_note(f"An entry lives {lifetime}, and the usual gap here is {span(gap)}.")
         if self.totals(longer).computed >= self.replayer.now.computed:
-            advice = "None is advised: no lifetime on offer outlasts these gaps. Sending the work closer together would help."
+            advice = (
+                "None is advised: no lifetime on offer outlasts these gaps. "
+                "Sending the work closer together would help."
+            )
             if rules.takes_breakpoints and not any(report.cached_tokens for report in reports):
                 advice += " As it is, the marks only make the input dearer."
             return finding.with_advice(advice)

@@ -6,7 +6,7 @@ from inspector.predict.hosted.blocks import BlockKind, PromptPart
 from inspector.predict.hosted.call import HostedCall
 from inspector.predict.hosted.rules import Writes
 
-# Where a cache needs no breakpoints, prompts are compared in runs of this many of our tokens. Providers use 128 or more.
+# Without breakpoints, prompts are compared in runs of this many of our tokens. Providers use 128 or more.
 _RUN = 32
 # OpenAI looks at this many of a request's first and last explicit breakpoints.
 _FIRST_BREAKPOINTS, _LAST_BREAKPOINTS = 2, 50

@@ -12,34 +12,27 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from itertools import chain
 
+from more_itertools import partition
 from msgspec.structs import replace
 
 from engine import events as ev
-from engine.errors import Missing, Request
-from inspector.logs.log import Log
-from inspector.logs.notes import Notes
+from engine.errors import RequestError, UserError
 from inspector.config.choice import choose_setup
-from inspector.predict.protocol import CacheSetup
-from itertools import chain
-from more_itertools import partitionError, UserError
 from inspector.logs.formats.table import read_record
-from inspector.logs.request import Missing, Request
 from inspector.logs.log import Log
 from inspector.logs.notes import Notes
-from inspector.config.choice import choose_setup
-from inspector.predict.protocol import CacheSetup
-from itertools import chain
-from more_itertools import partition
+from inspector.logs.request import Missing, Request
 from inspector.logs.times import span
-from inspector.predict.blocks.clock import LoggedClock, begin_time
-from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.clock import begin_time
+from inspector.predict.protocol import CacheSetup
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.sources.monitor import Monitor
+from inspector.sources.prediction import Prediction
 from inspector.sources.proxy.exchange import Exchange, Record
 from inspector.sources.proxy.relay import Relay, Step
 from inspector.sources.proxy.upstream_events import UpstreamEvents
-from inspector.sources.prediction import Prediction
 from inspector.view.source import PROXY, with_a_size
 
 # How long a prediction waits for the answer to an earlier request. After that, the earlier one is taken as accepted,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from inspector.analysis.finding import Finding, effect_text, replay_text
-from inspector.runtime.wording import count, visible
+from inspector.runtime.wording import count, dollars, visible
 from inspector.tui.facts.layout import Fact, difference
 from inspector.tui.palette import Palette
 from inspector.view.findings import Ranking
@@ -16,9 +16,11 @@ def finding_facts(finding: Finding, ranking: Ranking, palette: Palette) -> Itera
     where = f"In {visible(finding.cause.where)}: " if finding.cause.evidence else ""
     lost = f"{finding.lost_tokens:,} tokens in {count(len(finding.losses), 'prompt')}, such as {examples}"
     began = f" It began at #{finding.onset.request.index}." if finding.onset else ""
+    if finding.lost_cost is not None:
+        began += f" It has cost {dollars(finding.lost_cost)}."
     yield Fact(Text(f"{where}{lost}.{began} {finding.detail}".strip(), palette.muted))
     yield from difference(finding.quoted, finding.cause.evidence, palette)
-    if ranking.replayed_rate is not None and (gain := replay_text(finding, ranking.replayed_rate)):
+    if finding.after_fix and ranking.replayer and (gain := replay_text(finding, ranking.replayer.now.hit_rate)):
         yield Fact(Text(finding.cause.advice), Text("Fix: ", "bold"))
         yield Fact(
             Text.assemble("All prompts, replayed on this cache with the fix: ", (f"{gain} hit rate", palette.hit))

@@ -99,6 +99,9 @@ class DashboardState:
 
     def update(self) -> None:
         """Before each redraw: brings the list and the selection up to date, and asks for the tasks that it needs."""
+        if self.time.timeline is not self.watched.timeline:
+            # The proxy has started over on another cache.
+            self._open(self.watched)
         view = self.view
         self.time.update()
         if self.scope:
@@ -115,9 +118,9 @@ class DashboardState:
         elif self.mode in ("findings", "overview", "what_if"):
             self.tasks.want_ranking(view)
             if self.mode == "overview":
-                self.tasks.want_groups(view, self.selection.group_by, self.monitor.pricing)
+                self.tasks.want_groups(view, self.selection.group_by)
             elif self.mode == "what_if":
-                self.tasks.want_what_if(self.trial, self.monitor.pricing)
+                self.tasks.want_what_if(self.trial)
         elif self.mode == "fleet":
             self.tasks.want_duplicates([replica.timeline.live for replica in self.monitor.replicas])
 

@@ -2,6 +2,7 @@
 
 from engine import events as ev
 from engine.errors import UserError
+from inspector.diagnosis import ledger
 from inspector.runtime.wording import evictor
 from inspector.tui.state.dashboard import DashboardState
 from inspector.view.attribution import keys_of
@@ -52,7 +53,7 @@ def _to_eviction_of_prefix(state: DashboardState, prompt: PromptView) -> str:
 def _to_loss_of_slot(state: DashboardState, prompt: PromptView) -> str:
     """llama-server has no eviction events, so this goes to the request that took the slot or the RAM."""
     report = prompt.report
-    if not (report and (report.evictions or report.ledger.overwritten)):
+    if not (report and (report.evictions or report.ledger[ledger.OVERWRITTEN])):
         raise UserError("This prompt missed nothing that was overwritten.")
     if report.evicted_by is None:
         raise UserError("It is not known which request overwrote its tokens.")

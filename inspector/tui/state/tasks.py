@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from inspector.prompts.prices import Pricing
 from inspector.tui.background import Sliced, Threaded
 from inspector.tui.state.trial import Trial
 from inspector.view import duplicates, prefix_tree
@@ -61,22 +60,19 @@ class Tasks:
     def want_ranking(self, view: CacheView) -> None:
         self.ranking.want((_traffic(view), len(self._watched.intended)), lambda: self._watched.ranking(view))
 
-    def want_groups(self, view: CacheView, by: GroupBy, pricing: Pricing) -> None:
-        """Their figures come at once, and their findings once those are known."""
-        key, findings = (_traffic(view), by, self.ranking.key), self.ranking.result.all
-        self.groups.want(key, lambda: partial(groups_of, view.reports(), by, pricing, findings))
+    def want_groups(self, view: CacheView, by: GroupBy) -> None:
+        """Their figures come at once, and their costs and findings once those are known."""
+        key, ranking = (_traffic(view), by, self.ranking.key), self.ranking.result
+        pricing = ranking.replayer.pricing if ranking.replayer else None
+        self.groups.want(key, lambda: partial(groups_of, view.reports(), by, pricing, ranking.all))
 
     def want_diff(self, old: PromptView, new: PromptView) -> None:
         self.diff.want((old.id, new.id), lambda: partial(prompt_diff, old, new, self._watched.blocks_text))
 
-    def want_what_if(self, trial: Trial, pricing: Pricing) -> None:
-        ranking = self.ranking.result
-        if ranking.reports and (now := ranking.deployment):
-            fixed = [finding for finding in ranking.findings if finding.fixes and trial.has(finding)]
-            work = partial(
-                what_if, ranking.reports, self._watched.encoder, now, trial.deployment or now, fixed, pricing
-            )
-            self.what_if.want((self.ranking.key, frozenset(trial.fixed), trial.deployment), lambda: work)
+    def want_what_if(self, trial: Trial) -> None:
+        if replayer := self.ranking.result.replayer:
+            change = trial.change(self.ranking.result.findings)
+            self.what_if.want((self.ranking.key, change), lambda: partial(what_if, replayer, change))
 
     def want_fix(self, prompt: PromptView, block_size: int) -> None:
         if (report := prompt.report) and has_fix(report):

@@ -7,7 +7,7 @@ from rich.text import Text
 from textual.binding import Binding, BindingType
 
 from inspector.analysis.finding import Finding
-from inspector.runtime.wording import count
+from inspector.runtime.wording import count, dollars
 from inspector.tui.state.scope import Scope
 from inspector.tui.widgets.panel import ListPanel
 from inspector.view.findings import subject
@@ -25,13 +25,13 @@ class Findings(ListPanel):
         same = (one for one in self.listed if chosen and subject(one) == subject(chosen))
         state.selection.finding = next(same, None) or next(iter(self.listed), None)
         self.fit(min(max(len(self.listed), 3), max(self.screen.size.height // 5, 3)))
-        scope = f"in {count(ranking.prompts, 'prompt')}" if ranking.prompts else ""
+        scope = f"in {count(ranking.sums.requests, 'prompt')}" if ranking.sums.requests else ""
         if (refused := state.num_refused) and scope:
             scope += f", without the {refused:,} refused"
         if scattered := ranking.scattered_tokens:
             scope += f". Another {scattered:,} tokens repeat with no pattern to fix"
         title = f"Findings in {state.scope.title}" if state.scope else "Findings"
-        self.label(f"{title}: largest loss first", scope + "…" * state.tasks.ranking.busy)
+        self.label(f"{title}: largest loss first", f"{scope}…" if state.tasks.ranking.busy else scope)
         return len(self.listed)
 
     def cursor(self) -> int | None:
@@ -46,40 +46,37 @@ class Findings(ListPanel):
             self.state.narrow(Scope(f"finding {(self.cursor() or 0) + 1}", lambda prompt: prompt.id in finding.losses))
             await self.run_action("screen.show('cache')")
 
-    def placeholder(self) -> Text:
+    def placeholder(self) -> str:
         ranking = self.state.ranking
-        if self.state.tasks.ranking.busy and not ranking.prompts:
-            words = "Comparing the prompts…"
-        elif ranking.doubt:
-            words = f"No fault found so far, but {ranking.doubt}."
-        elif ranking.prompts:
-            words = "Nothing to fix so far. Press d to go back."
-        else:
-            words = "No prompts yet, so no findings. Press d to go back."
-        return Text(f"\n{words}", self.palette.muted)
+        if not ranking.sums.requests:
+            busy = self.state.tasks.ranking.busy
+            return "\nComparing the prompts…" if busy else "\nNo prompts yet, so no findings. Press d to go back."
+        if why := ranking.conclusion.why_not_healthy(ranking.sums):
+            return f"\nNo fault found so far, but {why}."
+        return "\nNothing to fix so far. Press d to go back."
 
     def row(self, index: int) -> Text:
-        palette, ranking = self.palette, self.state.ranking
+        palette, ranking, is_wide = self.palette, self.state.ranking, self.line_width >= 96
         if index < 0:
-            titled = "  what happens" * (self.line_width >= 96)
-            saves = "its fix saves" + " in all traffic" * bool(self.state.scope)
-            return Text(f"    {'cause':<17}   tokens lost  prompts  {saves:<28}{titled}", palette.muted)
+            saves = "its fix saves in all traffic" if self.state.scope else "its fix saves"
+            titles = f"    {'cause':<17}   tokens lost  prompts  {saves:<28}"
+            return Text(f"{titles}  what happens" if is_wide else titles, palette.muted)
         finding, is_minor = self.listed[index], index >= len(ranking.findings)
-        share, selected = finding.lost_tokens / ranking.prompt_tokens, finding is self.state.selection.finding
-        if finding.saved_tokens is None or finding.hit_rate_after_fix is None:
+        saved = finding.saved_tokens if finding.saved_cost is None else finding.saved_cost
+        if saved is None:
             worth = ("too small to need a fix" if is_minor else "not replayed", palette.muted)
-        elif finding.saved_tokens <= 0:
+        elif saved <= 0:
             worth = ("nothing by itself", palette.muted)
         else:
-            worth = (f"{finding.saved_tokens:,} tokens, for {finding.hit_rate_after_fix:.1%} hit", palette.hit)
-        return Text.assemble(
-            ("▸" if selected else " ", palette.cached),
+            amount = f"{saved:,} tokens" if finding.saved_cost is None else dollars(saved)
+            worth = (f"{amount}, for {finding.hit_rate_after_fix:.1%} hit", palette.hit)
+        return self.marked_row(
             (f"{index + 1:>2} ", palette.muted),
             (f"{finding.cause.name:<17}", palette.muted if is_minor else palette.miss),
             f"{finding.lost_tokens:>9,} ",
-            (f"{share:>4.0%}", palette.muted),
+            (f"{finding.lost_tokens / ranking.sums.prompt_tokens:>4.0%}", palette.muted),
             f"{len(finding.losses):>9,}  ",
             (f"{worth[0]:<28}", worth[1]),
-            f"  {finding.cause.title}" * (self.line_width >= 96),
-            style=palette.cursor if selected else "",
+            f"  {finding.cause.title}" if is_wide else "",
+            selected=finding is self.state.selection.finding,
         )

@@ -36,7 +36,7 @@ class StatusHeader(Lines):
         if state.time.past or not ranking.findings:
             return Text()
         finding, whose = ranking.findings[0], "its" if state.scope else "all"
-        share = f", {finding.lost_tokens / ranking.prompt_tokens:.0%} of {whose} tokens"
+        share = f", {finding.lost_tokens / ranking.sums.prompt_tokens:.0%} of {whose} tokens"
         name = (finding.cause.name, palette.miss)
         return Text.assemble(("top finding ", palette.muted), name, (share, palette.muted))
 
@@ -63,11 +63,12 @@ class StatusHeader(Lines):
             elif info.device:
                 device = f"{info.device} {info.dtype}".strip() if roomy else info.device
                 facts.append(Text(visible(device), palette.muted))
-            if info.cache != VLLM.name:
+            if info.cache not in (VLLM.name, ""):
                 facts.append(Text(visible(info.cache), palette.muted))
             blocks = f"{info.num_blocks:,} blocks" if info.num_blocks else "blocks"
             size = count(info.slots.count, "slot") if info.slots else f"{blocks} of {info.block_size} tokens"
-            facts.append(Text(size, palette.muted))
+            if self.state.source.contents != "calls":
+                facts.append(Text(size, palette.muted))
             if (spec := watched.timeline.live.spec).is_hybrid:
                 facts.append(Text(groups_text(spec.groups), palette.accent))
         return Text.assemble(("prefix-inspect  ", palette.cached), Text(" · ", palette.muted).join(facts))
@@ -121,14 +122,16 @@ class StatusHeader(Lines):
             note.append(f" in {state.scope.title}", palette.accent)
         elif state.source.predicts:
             reported = view.reported
-            if reported.our_tokens:
+            if reported.requests:
                 # Both rates must cover the same prompts, or they would differ where the prediction is right.
-                rate = f"{reported.our_cached_tokens / reported.our_tokens:.0%}"
+                rate = f"{reported.predicted_rate:.0%}"
             else:
                 server = "none"
             note.append(" predicted, ", palette.muted).append(server, "bold").append(" reported", palette.muted)
-            if 0 < reported.prompts < view.num_prompts:
-                note.append(f" for {reported.prompts:,} of {view.num_prompts:,}", palette.muted)
+            if 0 < reported.requests < view.num_prompts:
+                note.append(f" for {reported.requests:,} of {view.num_prompts:,}", palette.muted)
+        elif state.source.only_reports:
+            note.append(" as reported", palette.muted)
         elif state.sender and state.sender.estimated:
             note.append(" (an estimate)", palette.computed)
         elif not state.sender and view.restored_at >= 0:
@@ -137,8 +140,11 @@ class StatusHeader(Lines):
 
     def _blocks(self) -> Text:
         pool = self.state.view.pool
-        if not self.state.source.blocks:
+        if self.state.source.contents == "slots":
             return self._slots()
+        if self.state.source.contents == "calls":
+            view = self.state.view
+            return self._counts({"prompt tokens": view.prompt_tokens, "read": view.cached_tokens})
         counts: dict[str, int | None] = {"in use": pool.in_use, "cached": pool.num_idle, "free": pool.num_free}
         if self.state.view.info is None:
             counts = dict.fromkeys(counts)

@@ -4,6 +4,7 @@ from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
 
 from inspector.tui.state.dashboard import DashboardState, Mode
+from inspector.tui.widgets.call import CallPanel
 from inspector.tui.widgets.detail import Detail
 from inspector.tui.widgets.diff import Diff
 from inspector.tui.widgets.findings import Findings
@@ -39,8 +40,9 @@ class Layout(Horizontal):
         self._run, self._plots = WholeRun(state, "run"), Plots(state, "plots")
         self.map, self.lru = BlockMap(state, "blocks"), EvictionOrder(state, "lru")
         self._slots, self._events = SlotsPanel(state, "slots"), Journal(state, "events")
+        self._call = CallPanel(state, "call")
         left = (self._run, self._plots, *self.main.values(), self.detail, self._replay)
-        right = (self.map, self.lru, self._slots, self._events)
+        right = (self.map, self.lru, self._slots, self._call, self._events)
         self._panels = (*left, *right)
         self._columns = {Vertical(*left, id="left"): left, Vertical(*right, id="right"): right}
         super().__init__(*self._columns, id="panels")
@@ -64,7 +66,7 @@ class Layout(Horizontal):
 
     def _of_view(self) -> set[Panel]:
         state, (width, height) = self._state, self.screen.size
-        cache = (self.map, self.lru) if state.source.blocks else (self._slots,)
+        cache = {"blocks": (self.map, self.lru), "slots": (self._slots,), "calls": (self._call,)}[state.source.contents]
         beside: dict[Mode, tuple[Panel, ...]] = {
             "cache": (self.detail, *cache, self._events),
             "tree": (self.detail, *cache, self._events) if width >= _TREE_BESIDE_BLOCKS else (self.detail,),

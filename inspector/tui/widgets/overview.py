@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import set_cell_size
 from rich.style import Style
 from rich.text import Text
 from textual import events
@@ -12,6 +12,7 @@ from textual.geometry import clamp
 
 from inspector.runtime.wording import dollars
 from inspector.tui.bars import share_bar
+from inspector.tui.cells import shortened
 from inspector.tui.legend import fitted
 from inspector.tui.state.scope import Scope
 from inspector.tui.widgets.panel import ListPanel
@@ -39,13 +40,13 @@ class Overview(ListPanel):
         self.groups = [group for group in state.tasks.groups.result if group.by is selection.group_by]
         same = (group for group in self.groups if selection.group and group.key == selection.group.key)
         selection.group = next(same, None) or next(iter(self.groups), None)
-        self.has_costs = any(group.cost is not None for group in self.groups)
-        kept = f", of the last {len(state.view.prompts):,} prompts" * (len(state.view.prompts) < state.view.num_prompts)
+        self.has_costs = any(group.sums.priced for group in self.groups)
+        kept = f", of the last {n:,} prompts" if (n := len(state.view.prompts)) < state.view.num_prompts else ""
         legend = fitted(
             self.line_width,
             "█ cached ▒ computed",
-            "an application is one system prompt" * (selection.group_by is GroupBy.APPLICATION),
-            "--prices adds the cost" * (not self.has_costs),
+            "an application is one system prompt" if selection.group_by is GroupBy.APPLICATION else "",
+            "" if self.has_costs else "--prices adds the cost",
         )
         self.label(f"Overview: most computed tokens first{kept}", legend)
         return len(self.groups)
@@ -83,34 +84,32 @@ class Overview(ListPanel):
         palette, by, bar = self.palette, self.state.selection.group_by, 10 if self.line_width >= 96 else 4
         if index == -2:
             chosen = palette.cursor + Style(bold=True)
-            tabs = ((f"[{own}] ", chosen) if own is by else (f" {own}  ", palette.muted) for own in GroupBy)
+            tabs = ((f"[{tab}] ", chosen) if tab is by else (f" {tab}  ", palette.muted) for tab in GroupBy)
             return Text.assemble((_LEAD, palette.muted), *tabs)
-        width = clamp(self.line_width - bar - _FINDING_WIDTH - 28 - 10 * self.has_costs, len(by), 60)
+        cost_width = 10 if self.has_costs else 0
+        width = clamp(self.line_width - bar - _FINDING_WIDTH - 28 - cost_width, len(by), 60)
         if index < 0:
-            cost = f"{'cost':>10}" * self.has_costs
+            cost = f"{'cost' if self.has_costs else '':>{cost_width}}"
             return Text(f" {by:<{width}} prompts {'hit rate':>{bar + 5}}  computed{cost}  top finding", palette.muted)
-        group = self.groups[index]
-        selected, share = group is self.state.selection.group, group.cached_tokens / group.prompt_tokens
+        group, sums = self.groups[index], self.groups[index].sums
         name = group.title if group.is_user else f"{group.name} {group.text}".strip()
-        return Text.assemble(
-            ("▸" if selected else " ", palette.cached),
-            set_cell_size(name, width) if cell_len(name) <= width else set_cell_size(name, width - 1) + "…",
-            f"{group.prompts:>8,} ",
-            share_bar(share, bar, palette),
-            f"{share:>5.0%}{group.computed_tokens:>10,}",
-            f" {'-' if group.cost is None else dollars(group.cost):>9}" * self.has_costs,
-            "  ",
+        return self.marked_row(
+            set_cell_size(shortened(name, width), width),
+            f"{sums.requests:>8,} ",
+            share_bar(sums.hit_rate, bar, palette),
+            f"{sums.hit_rate:>5.0%}{sums.uncached_tokens:>10,}",
+            f" {dollars(sums.cost) if sums.priced else '-':>9}  " if self.has_costs else "  ",
             self._finding(group),
-            style=palette.cursor if selected else "",
+            selected=group is self.state.selection.group,
         )
 
     def _finding(self, group: Group) -> Text:
         state, palette = self.state, self.palette
         if group.finding is None:
             return Text(
-                "checking…" if state.tasks.ranking.busy and not state.ranking.prompts else "none", palette.muted
+                "checking…" if state.tasks.ranking.busy and not state.ranking.sums.requests else "none", palette.muted
             )
         known = [subject(finding) for finding in state.ranking.findings]
-        if (own := subject(group.finding)) not in known:
+        if (about := subject(group.finding)) not in known:
             return Text(f"{group.finding.cause.name} (minor)", palette.muted)
-        return Text(f"▲{known.index(own) + 1} {group.finding.cause.name}", palette.miss)
+        return Text(f"▲{known.index(about) + 1} {group.finding.cause.name}", palette.miss)
