@@ -12,7 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.text.chat import Chat
-from inspector.diagnosis.document import SYSTEM_ROLES
+from inspector.diagnosis.document import SYSTEM_ROLES, system_length
+from inspector.diagnosis.excerpt import shared_items
 from inspector.diagnosis.messages import ParsedMessage, are_alike, is_same_message, parse, parse_reply
 from inspector.logs.request import Reply, Request
 
@@ -73,7 +74,7 @@ class Alignment(Struct, frozen=True, dict=True):
         return max((m.at + 1 for m in old if m.role == "assistant" and m.at < asked), default=0)
 
     def undone(self, pairs: int) -> Chat:
-        """The later request with the earlier one's settings, system prompt, and side of this many pairs."""
+        """The later request with the earlier one's settings and system prompt, and its first `pairs` pairs unedited."""
         kept = (old if at < pairs else new for at, (old, new) in enumerate(self.pairs))
         messages = tuple(message.raw for message in (*self.old_system, *kept, *self.fresh) if message)
         old = self.old_chat
@@ -89,7 +90,7 @@ def align(earlier: Request, later: Request) -> Alignment | None:
         # That is the start of its reply, and not a message of its own.
         old = old[:-1]
     old_top, new_top = _system_length(old, new), _system_length(new, old)
-    # The later request's own last turn is new, whatever it repeats.
+    # The later request's last turn is new, whatever it repeats.
     answers = [m.at for m in new[: len(new) - later.prompt.continue_final_message] if m.role == "assistant"]
     end = answers[-1] + 1 if answers else len(new) - 1
     pairs = list(_pairs(old[old_top:], new[new_top:end]))
@@ -114,18 +115,17 @@ def has_history(chat: Chat) -> bool:
     return sum(message.get("role") not in SYSTEM_ROLES for message in chat.messages) > 1
 
 
-def _system_length(own: Sequence[ParsedMessage], other: Sequence[ParsedMessage]) -> int:
+def _system_length(messages: Sequence[ParsedMessage], other: Sequence[ParsedMessage]) -> int:
     """A system message that the other request has further down is a note that moves, and belongs to the history."""
-    top, theirs = (next((m.at for m in side if not m.is_system), len(side)) for side in (own, other))
-    lower = {message.text for message in other[theirs:] if message.is_system}
-    return next((message.at for message in own[1:top] if message.text in lower), top)
+    top, other_top = (system_length(message.role for message in side) for side in (messages, other))
+    lower = {message.text for message in other[other_top:] if message.is_system}
+    return next((message.at for message in messages[1:top] if message.text in lower), top)
 
 
 def _pairs(old: Sequence[ParsedMessage], new: Sequence[ParsedMessage]) -> Iterator[Pair]:
     old_keys, new_keys = [message.content for message in old], [message.content for message in new]
     # Most often all of them are equal, which needs no search.
-    same = next((at for at, keys in enumerate(zip(old_keys, new_keys, strict=False)) if keys[0] != keys[1]), None)
-    same = min(len(old), len(new)) if same is None else same
+    same = shared_items(old_keys, new_keys)
     yield from map(Pair, old[:same], new[:same])
     old, new, old_keys, new_keys = old[same:], new[same:], old_keys[same:], new_keys[same:]
     on_both_sides = set(old_keys) & set(new_keys)
@@ -168,10 +168,10 @@ def _anchor(pairs: Sequence[Pair], *, has_answers: bool) -> int | None:
 
 def _asks_something_else(alignment: Alignment, old: Sequence[ParsedMessage]) -> bool:
     """Two conversations can begin with one document, in a message of its own before their questions."""
-    last, theirs = next((pair for pair in reversed(alignment.pairs) if pair.old is old[-1]), (None, None))
-    if last is None or last.role != "user" or any(m and are_alike(last, m) for m in (theirs, *alignment.fresh)):
+    last, resent = next((pair for pair in reversed(alignment.pairs) if pair.old is old[-1]), (None, None))
+    if last is None or last.role != "user" or any(m and are_alike(last, m) for m in (resent, *alignment.fresh)):
         return False
-    if theirs:
+    if resent:
         return True
     final = next(pair.new for pair in reversed(alignment.pairs) if pair.new and pair.new.role != "assistant")
     return last in alignment.removed and final in alignment.inserted

@@ -3,16 +3,19 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, takewhile
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
 
 from inspector.diagnosis.document import lines, pieces, size_of, squeeze
+from inspector.diagnosis.excerpt import shared_items
 from inspector.diagnosis.json_values import NOTHING, beyond, common_part, dumps, json_spans
 
 # A longer line is a paragraph, and is compared sentence by sentence.
 _LONG_LINE = 600
+_TEXT_AND_PARENT = attrgetter("text", "parent")
 _HEADING = re.compile(r"#+ (.{1,60})|(.{1,60})[:：]|<(\w[^<>]{0,60})>|\[(.{1,60})\]|(\S{1,60}\.\w{1,4})")
 
 
@@ -28,7 +31,7 @@ class Unit(Struct, frozen=True, gc=False):
     parent: str = ""
 
 
-class Changes(Struct, frozen=True):
+class TextChanges(Struct, frozen=True):
     # Each is a run of neighbouring units.
     removed: Sequence[Sequence[Unit]]
     added: Sequence[Sequence[Unit]]
@@ -41,17 +44,13 @@ class Changes(Struct, frozen=True):
             yield run[0].heading, "".join(_under_parents(run, texts)).strip()
 
 
-def changes(old: str, new: str) -> Changes:
+def changes(old: str, new: str) -> TextChanges:
     old_units, new_units = list(_units(old)), list(_units(new))
-    # What both begin and end with is no change. Most often that is nearly all.
+    # What both begin and end with is no change. Most often that is nearly all. Each pass trims one end, and reverses.
     for _ in range(2):
-        same = sum(
-            takewhile(
-                bool, (a.text == b.text and a.parent == b.parent for a, b in zip(old_units, new_units, strict=False))
-            )
-        )
+        same = shared_items(map(_TEXT_AND_PARENT, old_units), map(_TEXT_AND_PARENT, new_units))
         old_units, new_units = old_units[same:][::-1], new_units[same:][::-1]
-    return Changes(_own_runs(old_units, new_units), _own_runs(new_units, old_units))
+    return TextChanges(_missing_runs(old_units, new_units), _missing_runs(new_units, old_units))
 
 
 def text_of(runs: Sequence[Sequence[Unit]]) -> str:
@@ -62,8 +61,8 @@ def share_found(text: str, within: str) -> float:
     """The share of a text's bytes that another has too, wherever."""
     whole = {piece.key for piece in pieces(within)}
     others = [piece for piece in pieces(text) if piece.key not in whole]
-    theirs = squeeze(within) if others else ""
-    return (size_of(text) - sum(piece.size for piece in others if piece.key not in theirs)) / max(size_of(text), 1)
+    squeezed = squeeze(within) if others else ""
+    return (size_of(text) - sum(piece.size for piece in others if piece.key not in squeezed)) / max(size_of(text), 1)
 
 
 def _under_parents(run: Sequence[Unit], texts: Iterable[str]) -> Iterator[str]:
@@ -80,21 +79,22 @@ def _is_json(unit: Unit) -> bool:
 
 
 def _changed_members(unit: Unit, before: Any) -> str:
-    own = beyond(unit.json, common_part([before, unit.json]))
-    if isinstance(before, dict) and isinstance(own, dict):
+    changed = beyond(unit.json, common_part([before, unit.json]))
+    if isinstance(before, dict) and isinstance(changed, dict):
         # As in a JSON merge patch, null stands for a member that is gone.
-        own |= dict.fromkeys(key for key in before if key not in unit.json)
-    return "" if own is NOTHING else dumps(own) + "\n"
+        changed |= dict.fromkeys(key for key in before if key not in unit.json)
+    return "" if changed is NOTHING else dumps(changed) + "\n"
 
 
-def _own_runs(own: Sequence[Unit], other: Sequence[Unit]) -> list[list[Unit]]:
-    theirs = Counter((unit.key, unit.parent.strip()) for unit in other)
+def _missing_runs(units: Sequence[Unit], other: Sequence[Unit]) -> list[list[Unit]]:
+    """The runs of `units` that `other` lacks."""
+    unmatched = Counter((unit.key, unit.parent.strip()) for unit in other)
 
     def lacks(unit: Unit) -> bool:
-        theirs[key := (unit.key, unit.parent.strip())] -= 1
-        return theirs[key] < 0
+        unmatched[key := (unit.key, unit.parent.strip())] -= 1
+        return unmatched[key] < 0
 
-    return [list(run) for lacking, run in groupby((unit for unit in own if unit.key), key=lacks) if lacking]
+    return [list(run) for lacking, run in groupby((unit for unit in units if unit.key), key=lacks) if lacking]
 
 
 def _line_units(line: str, heading: str, parent: str) -> list[Unit]:

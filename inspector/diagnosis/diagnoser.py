@@ -11,12 +11,12 @@ from engine.text.chat import Chat
 from inspector.diagnosis.alignment import Alignment, align, has_history
 from inspector.diagnosis.cause import Loss
 from inspector.diagnosis.causes import side_request, token_ids
-from inspector.diagnosis.compare import Weighted, compare
+from inspector.diagnosis.compare import WeightedCause, compare
 from inspector.diagnosis.edits import OFTEN, share_sent_again
 from inspector.diagnosis.memory import Memory
+from inspector.diagnosis.parting import TokenBreak
 from inspector.diagnosis.relatives import Applications, Fingerprints, Relatives
 from inspector.diagnosis.steady_causes import SteadyCauses
-from inspector.diagnosis.token_break import TokenBreak
 from inspector.diagnosis.windows import repeated_tokens
 from inspector.logs.request import Hashes, has_text
 from inspector.prompts.encoder import Encoder
@@ -65,13 +65,13 @@ NOT_COMPARED = Diagnosis(0, 0, None)
 class _Seen(Struct, frozen=True, eq=False):
     prompt: TokenizedRequest
     application: int
-    # These are the diagnoser's own numbers: of this request, of the turn before it, and of its conversation's first.
+    # In the diagnoser's numbering: this request, the turn before it, and the first turn of its conversation.
     number: int
     previous: int | None
     first: int
     # None if its conversation was never trimmed.
     turns_since_trim: int | None
-    # The ids that keeping it costs.
+    # How many ids it adds to what is kept in memory.
     size: int
 
 
@@ -86,7 +86,7 @@ class Diagnoser:
         self.has_forgotten = False
         self._encoder, self._steady = encoder, steady
         self._most_requests, self._most_ids = memory.requests, memory.ids
-        self._chats_share = memory.branches is not None
+        self._chats_share_ids = memory.branches is not None
         self._fingerprints = Fingerprints(memory.text)
         self._prefixes = PrefixIndex()
         self._relatives = Relatives()
@@ -99,16 +99,18 @@ class Diagnoser:
         self._num_seen = self._num_ids = 0
 
     def observe(self, prompt: TokenizedRequest, known_ids: int = 0) -> Diagnosis:
-        """Its own reply is not looked at: a live source does not have that yet.
+        """The request's reply is not looked at, as a live source does not have it yet.
 
-        `known_ids` stands in for the prefix that it shares with requests which are forgotten here.
+        `known_ids` is the length of the prefix that it shares with any earlier request, even one forgotten here.
         """
         request, ids, number = prompt.request, b"".join(prompt.parts), self._num_seen
         matched, found = self._prefixes.add(prompt.id_space, number, ids)
         nearest = None if found is None else self._seen[found]
         shared = prompt.tokens_in(max(matched, min(known_ids, len(ids) // ID_BYTES)) if self.has_forgotten else matched)
         continued = nearest if nearest and nearest.prompt.is_continued_by(matched) else None
-        diagnosis, before = Diagnosis(0, shared, nearest.prompt if nearest else None), continued
+        diagnosis = Diagnosis(0, shared, nearest.prompt if nearest else None)
+        # The request whose application it joins, and whether that is the turn before it.
+        before, is_turn = continued, False
         if not isinstance(request.prompt, Hashes):
             relative = self._later_turn(prompt, continued) if continued else self._relative(prompt, nearest, shared)
             # A prompt that was sent again with its fix differs from the earlier ones on purpose.
@@ -116,19 +118,21 @@ class Diagnoser:
                 diagnosis = self._against(relative, prompt, diagnosis)
             if relative and (relative.alignment or _are_one_application(diagnosis)):
                 before = relative.seen
-            self._note_marks(prompt, number, continued)
+            self._index_fingerprints(prompt, number, continued)
             is_turn = bool(relative and relative.alignment) or (before is continued and _adds_a_turn(prompt, before))
-        else:
-            is_turn = False
         application = self._applications.assign(request.prompt, number, before.application if before else None)
         since = before.turns_since_trim if before else None
-        if trims := bool(diagnosis.losses) and any(cause.trims for cause, _ in diagnosis.losses):
+        if diagnosis.losses and any(cause.trims for cause, _ in diagnosis.losses):
             small_step = 2 * diagnosis.removed_tokens < diagnosis.changed_tokens
             diagnosis = replace(diagnosis, trims_often=since is not None and (since < OFTEN or small_step))
+            since = 0
+        elif since is not None:
+            since += 1
         turn = before if is_turn else None
-        since = 0 if trims else None if since is None else since + 1
         previous, first = (turn.number, turn.first) if turn else (None, number)
-        size = len(ids) // ID_BYTES - matched * (self._chats_share and isinstance(request.prompt, Chat))
+        size = len(ids) // ID_BYTES
+        if self._chats_share_ids and isinstance(request.prompt, Chat):
+            size -= matched
         self._remember(_Seen(prompt, application, number, previous, first, since, size))
         return replace(diagnosis, application=application, previous=turn.prompt.index if turn else None)
 
@@ -137,22 +141,19 @@ class Diagnoser:
         if request.output is not None and (number := self._number_of.get(request.index)) is not None:
             self._seen[number] = replace(self._seen[number], prompt=prompt)
             self._prefixes.add(prompt.id_space, number, b"".join((*prompt.parts, prompt.output_ids)))
-            marks = partial(self._fingerprints.of_reply, request.prompt, request.output)
-            self._relatives.add_later((prompt.id_space, request.salt), number, marks)
+            fingerprints = partial(self._fingerprints.of_reply, request.prompt, request.output)
+            self._relatives.add_later((prompt.id_space, request.salt), number, fingerprints)
 
-    def _note_marks(self, prompt: TokenizedRequest, number: int, continued: _Seen | None) -> None:
+    def _index_fingerprints(self, prompt: TokenizedRequest, number: int, continued: _Seen | None) -> None:
         new, partition = prompt.request, (prompt.id_space, prompt.request.salt)
         if continued and not self._relatives.has_successor(continued.number):
             old = continued.prompt.request
-            if (
-                isinstance(chat := new.prompt, Chat)
-                and isinstance(earlier := old.prompt, Chat)
-                and old.salt == new.salt
-            ):
+            chat, earlier = new.prompt, old.prompt
+            if isinstance(chat, Chat) and isinstance(earlier, Chat) and old.salt == new.salt:
                 known = len(earlier.messages)
                 if chat.messages[:known] == earlier.messages and chat.tools == earlier.tools:
-                    marks = partial(self._fingerprints.of_added, chat, known)
-                    self._relatives.add_later(partition, number, marks, continued.number)
+                    fingerprints = partial(self._fingerprints.of_added, chat, known)
+                    self._relatives.add_later(partition, number, fingerprints, continued.number)
                     return
         self._relatives.add(partition, number, self._fingerprints.of(new.prompt))
 
@@ -194,14 +195,14 @@ class Diagnoser:
     def _candidates(self, prompt: TokenizedRequest, nearest: _Seen | None) -> list[_Seen]:
         """Earlier requests of its tenant. The first has most of the text that missed."""
         request = prompt.request
-        marks = self._fingerprints.of_missed(request.prompt, nearest.prompt.request.prompt if nearest else None)
+        fingerprints = self._fingerprints.of_missed(request.prompt, nearest.prompt.request.prompt if nearest else None)
 
         def overlap(candidate: _Seen) -> tuple[int, int]:
-            theirs = self._fingerprints.of(candidate.prompt.request.prompt, candidate.prompt.request.output)
-            return sum(length for mark, length in theirs.items() if mark in marks), candidate.number
+            offered = self._fingerprints.of(candidate.prompt.request.prompt, candidate.prompt.request.output)
+            return sum(length for key, length in offered.items() if key in fingerprints), candidate.number
 
-        numbers = self._relatives.candidates((prompt.id_space, request.salt), marks)
-        # It may have all the text that missed, if only the template or the call ids part the two.
+        numbers = self._relatives.candidates((prompt.id_space, request.salt), fingerprints)
+        # The nearest request may have all the text that missed, if only the template or the call ids part the two.
         same_tenant = [nearest.number] if nearest and nearest.prompt.request.salt == request.salt else []
         found = list(map(self._seen.__getitem__, {*numbers, *same_tenant}))
         return sorted(found, key=overlap, reverse=True) if len(found) > 1 else found
@@ -228,7 +229,7 @@ class Diagnoser:
             and not _spans_the_break(closest.prompt, prompt, shared)
             and not side_request.transcript(closest.prompt.request, request)
         ):
-            # What parts it from that one is not what ended its match: another request took it further.
+            # The difference from `closest` did not end the match, as `nearest` matched further.
             return _Relative(nearest)
         return _Relative(closest)
 
@@ -239,36 +240,36 @@ class Diagnoser:
             yield (turn := self._seen[turn.previous])
 
     def _against(self, relative: _Relative, new: TokenizedRequest, diagnosis: Diagnosis) -> Diagnosis:
-        """With its losses, if it repeats enough of the relative."""
-        old, ours = relative.seen.prompt, new.ids
+        """The diagnosis with its losses added, if the prompt repeats enough of the relative."""
+        old, new_ids = relative.seen.prompt, new.ids
         token_break = TokenBreak(self._encoder, old, new)
-        theirs, at = token_break.theirs, token_break.at
-        repeated = repeated_tokens(ours[diagnosis.shared_tokens :], theirs[at:])
+        old_ids, at = token_break.old_ids, token_break.position
+        repeated = repeated_tokens(new_ids[diagnosis.shared_tokens :], old_ids[at:])
         if relative.alignment:
             missed = new.num_tokens - diagnosis.shared_tokens
             repeated = max(repeated, round(missed * share_sent_again(relative.alignment)))
         if repeated < LEAST_REPEATED:
             return diagnosis
-        weighted: list[Weighted]
+        weighted: list[WeightedCause]
         if has_text(old.request.prompt) and has_text(new.request.prompt):
             weighted = self._named(token_break, relative)
         else:
-            weighted = [(cause, 1)] if (cause := token_ids.detect(theirs, ours, at)) else []
+            weighted = [(cause, 1)] if (cause := token_ids.detect(old_ids, new_ids, at)) else []
         if not weighted:
             return diagnosis
         total = sum(weight for _, weight in weighted)
         shares = [repeated * weight // total for _, weight in weighted]
         shares[0] += repeated - sum(shares)
         trims = any(cause.trims for cause, _ in weighted)
-        removed = len(theirs) - at - repeated_tokens(theirs[at:], ours[at:]) if trims else 0
+        removed = len(old_ids) - at - repeated_tokens(old_ids[at:], new_ids[at:]) if trims else 0
         losses = tuple(Loss(cause, share) for (cause, _), share in zip(weighted, shares, strict=True))
         return replace(diagnosis, relative=old, losses=losses, removed_tokens=removed)
 
-    def _named(self, token_break: TokenBreak, relative: _Relative) -> list[Weighted]:
+    def _named(self, token_break: TokenBreak, relative: _Relative) -> list[WeightedCause]:
         alignment = relative.alignment
         if self._steady is None:
             return compare(token_break, alignment)
-        place = relative.seen.application, token_break.at, alignment and len(alignment.edits)
+        place = relative.seen.application, token_break.position, alignment and len(alignment.edits)
         return self._steady.at(place, token_break.new.index, partial(compare, token_break, alignment))
 
 
@@ -279,7 +280,7 @@ def _spans_the_break(other: TokenizedRequest, prompt: TokenizedRequest, matched:
 
 
 def _are_one_application(diagnosis: Diagnosis) -> bool:
-    """Text that two requests share behind different openings does not make them one."""
+    """Text that two requests share after different openings does not make them one."""
     return any(not (cause.kind == "diverged" and cause.may_be_chance) for cause, _ in diagnosis.losses[:1])
 
 

@@ -3,8 +3,8 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, pairwise
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, pairwise, takewhile
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from engine.text.chat import Chat, Message
 from engine.text.memo import by_text
 from inspector.diagnosis.windows import word_cuts
-from inspector.logs.request import LOGGED_AT, Prompt, Reply, Text, Tokens
+from inspector.logs.request import LOGGED_AT, Prompt, Reply, Request, Text, Tokens
 
 SYSTEM_ROLES = ("system", "developer")
-# The role of a raw prompt's one slot.
+# The role of a raw prompt's only text field.
 RAW = "prompt"
 
 _SENTENCE_END = re.compile(r"[.!?。！？\n](?:(?<=[。！？\n])\s*|\s+)")
@@ -30,7 +30,7 @@ _BESIDE_CONTENT = frozenset({"reasoning", "reasoning_content", "tool_calls"})
 
 
 class TextField(Struct, frozen=True):
-    """One text of a request."""
+    """One text of a request: a message's content or a part of it, its reasoning, a tool call, or a raw prompt."""
 
     where: str
     role: str
@@ -93,7 +93,7 @@ def pieces(text: str) -> tuple[Piece, ...]:
 
 
 def keys_and_sizes(text: str) -> list[tuple[str, int]]:
-    """Of its pieces. One line of plain sentences, as most messages are, is cut with no pattern and no memo."""
+    """The key and size of each piece. One line of plain sentences, as most messages are, is cut without a regex."""
     if text.isascii() and text.isprintable() and "  " not in text:
         sentences = text.replace(". ", ". \n").replace("? ", "? \n").replace("! ", "! \n").splitlines()
         if max(map(len, sentences), default=0) <= _LONG_PIECE:
@@ -102,47 +102,44 @@ def keys_and_sizes(text: str) -> list[tuple[str, int]]:
 
 
 def text_fields(prompt: Prompt, reply: Reply | Tokens | None = None) -> list[TextField]:
-    """With `reply`, a chat as the next turn should repeat it."""
+    """A `reply` is added as a chat's last message, which gives the chat as the next turn should repeat it."""
     match prompt:
         case Text(text) | Tokens(text=str(text)):
             return [TextField("prompt", RAW, text)]
         case Chat(messages):
             if isinstance(reply, Reply):
                 messages = (*messages, {**reply.message, "role": "assistant", LOGGED_AT: "the reply"})
-            return [text_field for at, message in enumerate(messages) for text_field in _message_slots(message, at)]
+            return [field for at, message in enumerate(messages) for field in _message_fields(message, at)]
         case _:
             return []
 
 
 def opening_lines(prompt: Prompt) -> list[str]:
     """The sentences of its system prompt, or of a raw prompt."""
-    opening = (
-        text_field
-        for text_field in text_fields(prompt)
-        if text_field.role in (*SYSTEM_ROLES, RAW) and text_field.editable
-    )
-    return [piece.text.strip() for text_field in opening for piece in pieces(text_field.text)]
+    opening = (field for field in text_fields(prompt) if field.role in (*SYSTEM_ROLES, RAW) and field.editable)
+    return [piece.text.strip() for field in opening for piece in pieces(field.text)]
 
 
 def telling_line(first: Prompt, last: Prompt, others: Iterable[Prompt]) -> str | None:
     """A line by which to know an application: its first and last prompt have it, and if possible the others lack it."""
-    common, theirs = set(opening_lines(last)), {line for other in others for line in opening_lines(other)}
+    common, in_others = set(opening_lines(last)), {line for other in others for line in opening_lines(other)}
     lines = [line for line in opening_lines(first) if len(line.encode(errors="replace")) > 12 and line in common]
-    return min(lines, key=theirs.__contains__, default=None)
+    return min(lines, key=in_others.__contains__, default=None)
 
 
 def texts_in(messages: Iterable[Message]) -> list[str]:
-    """The texts of their slots, which is quicker than making those."""
+    """The texts of their fields. This is quicker than `text_fields`."""
     texts = []
     for message in messages:
         if isinstance(content := message.get("content"), str) and _BESIDE_CONTENT.isdisjoint(message):
-            texts += [content] if content else []
+            if content:
+                texts.append(content)
         else:
-            texts += [text_field.text for text_field in _message_slots(message, 0)]
+            texts += [field.text for field in _message_fields(message, 0)]
     return texts
 
 
-def _message_slots(message: Message, at: int) -> Iterator[TextField]:
+def _message_fields(message: Message, at: int) -> Iterator[TextField]:
     where, role = message.get(LOGGED_AT) or f"messages[{at}].content", str(message.get("role"))
     owner = where.rpartition(".")[0] or where
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
@@ -172,16 +169,16 @@ def _respaced(arguments: str) -> str:
 
 
 def rewrite(prompt: Prompt, texts: Mapping[TextField, str]) -> Prompt:
-    """The prompt with these slots' texts replaced. A part or a message left empty is removed."""
-    texts = {text_field: text for text_field, text in texts.items() if text_field.editable and text != text_field.text}
+    """The prompt with these fields' texts replaced. A part or a message left empty is removed."""
+    texts = {field: text for field, text in texts.items() if field.editable and text != field.text}
     if not texts:
         return prompt
     if not isinstance(prompt, Chat):
         # Text that was decoded from ids has its special tokens already.
         return Text(next(iter(texts.values())), isinstance(prompt, Text) and prompt.add_special_tokens)
     messages: list[Message | None] = list(prompt.messages)
-    for at in {text_field.message for text_field in texts}:
-        new = {text_field.part: text for text_field, text in texts.items() if text_field.message == at}
+    for at in {field.message for field in texts}:
+        new = {field.part: text for field, text in texts.items() if field.message == at}
         message = prompt.messages[at]
         content: object = new.get(None)
         if content is None:
@@ -192,8 +189,18 @@ def rewrite(prompt: Prompt, texts: Mapping[TextField, str]) -> Prompt:
     return replace(prompt, messages=tuple(message for message in messages if message))
 
 
+def rewrite_fields(requests: Iterable[Request], new_text: Callable[[TextField], str]) -> list[Prompt]:
+    """Their prompts, with the text of each field replaced."""
+    return [rewrite(r.prompt, {field: new_text(field) for field in text_fields(r.prompt)}) for r in requests]
+
+
+def rewrite_chats(requests: Iterable[Request], new_chat: Callable[[Chat], Chat]) -> list[Prompt]:
+    """Their prompts, with each chat replaced. Raw prompts stay as they are."""
+    return [new_chat(r.prompt) if isinstance(r.prompt, Chat) else r.prompt for r in requests]
+
+
 def split_cue(text: str) -> tuple[str, str]:
-    """A prompt's own text, and what asks for the answer after it."""
+    """Splits off what asks for the answer at the end of a prompt, such as `Answer:`."""
     cue = _CUE.search(text, max(len(text) - _LONGEST_CUE, 0))
     return (text[: cue.start()], cue[0]) if cue else (text, "")
 
@@ -202,14 +209,15 @@ def last_input(prompt: Prompt) -> int:
     """The place of the last message that is not the model's, counted from the end of the system prompt."""
     if not isinstance(prompt, Chat):
         return 0
-    roles = [message.get("role") for message in prompt.messages[_system_length(prompt) :]]
+    roles = [message.get("role") for message in prompt.messages]
+    roles = roles[system_length(roles) :]
     inputs = (at for at in reversed(range(len(roles))) if roles[at] not in ("assistant", *SYSTEM_ROLES))
     return next(inputs, 0)
 
 
-def _system_length(chat: Chat) -> int:
-    roles = (message.get("role") for message in chat.messages)
-    return next((at for at, role in enumerate(roles) if role not in SYSTEM_ROLES), len(chat.messages))
+def system_length(roles: Iterable[object]) -> int:
+    """How many of the leading roles are those of a system prompt."""
+    return len(list(takewhile(SYSTEM_ROLES.__contains__, roles)))
 
 
 def append(prompt: Prompt, text: str, place: int) -> Prompt:
@@ -218,9 +226,9 @@ def append(prompt: Prompt, text: str, place: int) -> Prompt:
     It goes before whatever the model is to continue: a closing cue, or the start of its reply.
     """
     if not isinstance(prompt, Chat):
-        [text_field] = text_fields(prompt)
-        return rewrite(prompt, {text_field: _ended_with(text_field.text, text)})
-    messages, at = list(prompt.messages), _system_length(prompt) + place
+        [field] = text_fields(prompt)
+        return rewrite(prompt, {field: _ended_with(field.text, text)})
+    messages, at = list(prompt.messages), system_length(message.get("role") for message in prompt.messages) + place
     if at >= len(messages) or messages[at].get("role") == "assistant":
         messages.insert(at, {"role": "user", "content": text})
     elif isinstance(content := messages[at].get("content") or "", list):

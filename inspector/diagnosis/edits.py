@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from inspector.diagnosis.alignment import Alignment, Pair
 from inspector.diagnosis.changes import share_found
 from inspector.diagnosis.document import squeeze
-from inspector.diagnosis.excerpt import differing, shared_start
+from inspector.diagnosis.excerpt import shared_ends, shared_start
 from inspector.diagnosis.messages import ParsedMessage
 
-# A conversation that is trimmed again within this many turns is trimmed often. Its kept turns are then computed again
-# before the last time has paid off.
+# A conversation that is trimmed again within this many turns is trimmed often: the turns that it keeps are computed
+# again before the previous trim has paid off.
 OFTEN = 3
 # A stamp, or a marker that stands for removed text, is at most this long.
 _LABEL = 80
@@ -28,15 +28,14 @@ def cores(old: str, new: str) -> tuple[str, str]:
     # One inside the other is found as a whole, as the added text may begin or end like its neighbour.
     if old in new or new in old:
         return (old.replace(new, "", 1), "") if new in old else ("", new.replace(old, "", 1))
-    start, tail = differing(old, new)
+    start, tail = shared_ends(old, new)
     return old[start : len(old) - tail], new[start : len(new) - tail]
 
 
 def is_reordered(old: ParsedMessage, new: ParsedMessage) -> bool:
     """The same words, in any order and spacing."""
-    return sorted(re.findall(r"\w+", old.body)) == sorted(re.findall(r"\w+", new.body)) and sorted(
-        squeeze(old.body)
-    ) == sorted(squeeze(new.body))
+    same_words = sorted(re.findall(r"\w+", old.body)) == sorted(re.findall(r"\w+", new.body))
+    return same_words and sorted(squeeze(old.body)) == sorted(squeeze(new.body))
 
 
 def share_sent_again(alignment: Alignment) -> float:
@@ -82,12 +81,12 @@ def rewrites_many(alignment: Alignment) -> bool:
 
 
 def carried_text(alignment: Alignment) -> str:
-    """Text that the client took off the last turn and put on the new one, if little else was lost behind it."""
+    """Text that the client took off the last turn and put on the new one, if little else was lost after it."""
     for at, (old, new) in enumerate(alignment.pairs):
         if old and old.role != "assistant" and (text := taken_off(alignment, old, new)):
-            behind = sum(len(later.body) for kept, later in alignment.pairs[at + 1 :] if kept and later)
+            lost_after = sum(len(later.body) for kept, later in alignment.pairs[at + 1 :] if kept and later)
             fresh = "\n".join(message.text for message in alignment.fresh if message.role != "assistant")
-            return text if len(text) > behind and share_found(text, fresh) >= 0.5 else ""
+            return text if len(text) > lost_after and share_found(text, fresh) >= 0.5 else ""
     return ""
 
 

@@ -1,7 +1,10 @@
 """Two texts, quoted where they first differ."""
 
+import operator
 import re
 from bisect import bisect_left
+from collections.abc import Iterable
+from itertools import takewhile
 
 from msgspec import Struct
 
@@ -14,7 +17,7 @@ _WORD_END = re.compile(r"(?:[^\s,\"\u0e00-\U0010ffff]|[\u0e31\u0e34-\u0e3a\u0e47
 
 
 class Excerpt(Struct, frozen=True):
-    """Ready to show: control characters are pictures, and so are the spaces that matter."""
+    """Ready to show: control characters, and the spaces that matter, have been replaced by visible signs."""
 
     before: str
     changed: str
@@ -29,7 +32,12 @@ def shared_start(a: str, b: str) -> int:
     return bisect_left(range(min(len(a), len(b))), True, key=lambda at: not b.startswith(a[: at + 1]))
 
 
-def differing(a: str, b: str) -> tuple[int, int]:
+def shared_items(a: Iterable[object], b: Iterable[object]) -> int:
+    """How many leading items the two have in common."""
+    return len(list(takewhile(bool, map(operator.eq, a, b))))
+
+
+def shared_ends(a: str, b: str) -> tuple[int, int]:
     """How many characters the two share at the start, and then at the end."""
     start = shared_start(a, b)
     return start, shared_start(a[start:][::-1], b[start:][::-1])
@@ -37,7 +45,7 @@ def differing(a: str, b: str) -> tuple[int, int]:
 
 def excerpts(old: str, new: str, *, spacing: bool = False) -> tuple[Excerpt, Excerpt]:
     """With `spacing`, the texts look alike, and only the first place where they differ is marked."""
-    start, tail = differing(old, new)
+    start, tail = shared_ends(old, new)
     if spacing and (old[start : start + 1].isspace() or new[start : start + 1].isspace()):
         start = len(old[:start].rstrip())
         ends = [len(text) - len(text[start:].lstrip()) for text in (old, new)]
@@ -48,8 +56,9 @@ def excerpts(old: str, new: str, *, spacing: bool = False) -> tuple[Excerpt, Exc
         cores = [text[start : len(text) - tail] for text in (old, new)]
         if any(_word_length(core) for core in cores):
             start -= _word_length(old[max(start - 40, 0) : start][::-1])
-        cut = any(_word_length(core[-1:]) for core in cores)
-        ends = [len(text) - tail + cut * _word_length(text[len(text) - tail :]) for text in (old, new)]
+        ends = [len(text) - tail for text in (old, new)]
+        if any(_word_length(core[-1:]) for core in cores):
+            ends = [end + _word_length(old[len(old) - tail :]) for end in ends]
     return _excerpt(old, start, ends[0], spacing), _excerpt(new, start, ends[1], spacing)
 
 
@@ -59,8 +68,10 @@ def _word_length(text: str) -> int:
 
 
 def _excerpt(text: str, start: int, end: int, spacing: bool) -> Excerpt:
-    before = "…" * (start > _CONTEXT) + text[max(start - _CONTEXT, 0) : start]
-    changed, after = text[start:end], text[end : end + _CONTEXT] + "…" * (len(text) > end + _CONTEXT)
+    before = "…" + text[start - _CONTEXT : start] if start > _CONTEXT else text[:start]
+    changed, after = text[start:end], text[end : end + _CONTEXT]
+    if len(text) > end + _CONTEXT:
+        after += "…"
     if after.endswith("…") and " " in after[_CONTEXT // 2 :]:
         after = after.rpartition(" ")[0] + "…"
     if len(changed) > _LONGEST:

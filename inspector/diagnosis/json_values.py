@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 _OPENING = re.compile(r'\{\s*"|\[\s*[{"]')
 _DECODER = json.JSONDecoder()
-# A failed parse can read far, so only so many are tried in one text.
+# A failed parse can read far, so only this many are tried in one text.
 _MOST_FAILURES = 20
 # Stands for a value of which nothing is left, since None is a JSON value.
 NOTHING: Any = object()
@@ -59,15 +59,15 @@ def common_part(values: Sequence[Any]) -> Any:
 
 
 def beyond(value: Any, common: Any) -> Any:
-    """What `value` has beside a common part of it."""
+    """The members of `value` that are not in `common`, which is a result of `common_part`."""
     if value == common:
         return NOTHING
     if isinstance(common, dict):
-        own = {key: beyond(item, common.get(key, NOTHING)) for key, item in value.items()}
-        return {key: item for key, item in own.items() if item is not NOTHING}
+        rest = {key: beyond(item, common.get(key, NOTHING)) for key, item in value.items()}
+        return {key: item for key, item in rest.items() if item is not NOTHING}
     if isinstance(common, list):
         # Each record keeps its place, which is what tells whose members these are.
-        return [{} if (own := beyond(*pair)) is NOTHING else own for pair in zip(value, common, strict=True)]
+        return [{} if (rest := beyond(*pair)) is NOTHING else rest for pair in zip(value, common, strict=True)]
     return value
 
 

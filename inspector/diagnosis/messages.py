@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from engine.text.chat import Chat, Message, content_text
 from inspector.diagnosis.document import SYSTEM_ROLES, arguments_of, pieces, size_of, squeeze
-from inspector.diagnosis.excerpt import differing
+from inspector.diagnosis.excerpt import shared_ends
 from inspector.logs.request import LOGGED_AT, Reply
 
 # A clock, a counter or a marker such as "[truncated]" fits in this many characters.
@@ -16,7 +16,7 @@ _SHORT_VALUE = 32
 _SEARCHED = 1500
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: str
 
@@ -28,7 +28,7 @@ class ParsedMessage(Struct, frozen=True, eq=False):
     where: str
     role: str
     text: str
-    calls: tuple[Call, ...]
+    calls: tuple[ToolCall, ...]
     reasoning: str
     # Of its calls, or of the call that it answers.
     ids: tuple[str, ...]
@@ -54,12 +54,8 @@ class ParsedMessage(Struct, frozen=True, eq=False):
         return f"{self.where.rpartition('.')[0] or self.where}.{name}"
 
     def says_the_same(self, other: "ParsedMessage") -> bool:
-        same_extras = (self.reasoning, self.ids, self.raw.get("name")) == (
-            other.reasoning,
-            other.ids,
-            other.raw.get("name"),
-        )
-        return same_extras and self.content == other.content
+        same_extras = self.reasoning == other.reasoning and self.ids == other.ids
+        return same_extras and self.raw.get("name") == other.raw.get("name") and self.content == other.content
 
 
 def parse(chat: Chat) -> list[ParsedMessage]:
@@ -78,7 +74,9 @@ def _parse(message: Message, at: int) -> ParsedMessage:
         message.get(LOGGED_AT) or f"messages[{at}].content",
         str(message.get("role")),
         content_text(message.get("content") or ""),
-        tuple(Call(str(call["function"]["name"]), arguments_of(call["function"])) for call in calls) if calls else (),
+        tuple(ToolCall(str(call["function"]["name"]), arguments_of(call["function"])) for call in calls)
+        if calls
+        else (),
         str(message.get("reasoning") or message.get("reasoning_content") or message.get("thinking") or ""),
         tuple(str(call.get("id", "")) for call in calls) if calls else (str(answers),) if answers else (),
     )
@@ -88,26 +86,26 @@ def are_alike(a: ParsedMessage, b: ParsedMessage) -> bool:
     """Half of the shorter one is in the other."""
     if a.role != b.role:
         return False
-    own, shared = _own_and_shared(a.body, b.body)
-    return own <= shared
+    unshared, shared = _unshared_and_shared(a.body, b.body)
+    return unshared <= shared
 
 
 def is_same_message(a: ParsedMessage, b: ParsedMessage) -> bool:
-    """All of the shorter one is in the other, but for a value. Two questions in one long form are only alike."""
-    own, shared = _own_and_shared(a.body, b.body)
-    return a.role == b.role and own <= min(_SHORT_VALUE, shared)
+    """The other has all of the shorter one, but for a value. Two questions in one long template are not the same."""
+    unshared, shared = _unshared_and_shared(a.body, b.body)
+    return a.role == b.role and unshared <= min(_SHORT_VALUE, shared)
 
 
-def _own_and_shared(a: str, b: str) -> tuple[int, int]:
+def _unshared_and_shared(a: str, b: str) -> tuple[int, int]:
     """How much of the shorter text the other lacks, and how much it has."""
     short, long = sorted((a, b), key=len)
     if short in long:
         return (0, len(short)) if short or not long else (1, 0)
     if squeeze(short) == squeeze(long) or (len(short) == len(long) and sorted(short) == sorted(long)):
         return 0, len(short)
-    theirs = {piece.key for piece in pieces(long)}
-    in_pieces = sum(piece.size for piece in pieces(short) if piece.key in theirs) * len(short) // size_of(short)
-    shared = max(in_pieces, sum(differing(short, long)))
+    long_keys = {piece.key for piece in pieces(long)}
+    in_pieces = sum(piece.size for piece in pieces(short) if piece.key in long_keys) * len(short) // size_of(short)
+    shared = max(in_pieces, sum(shared_ends(short, long)))
     if len(short) - shared > _SHORT_VALUE and len(long) <= _SEARCHED:
         words = short.split()
         start, _, length = SequenceMatcher(None, words, long.split(), autojunk=False).find_longest_match()

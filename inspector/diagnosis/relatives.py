@@ -1,21 +1,20 @@
 """Finds a request's relatives and its application by the text they share, wherever in the prompt that is.
 
-A mark is a short key for a piece of text. Each mark remembers the latest request that had it, so no request is compared
-with more than a few others.
+A fingerprint is a short key for a piece of text. For each one we remember only the latest request that had it, so no
+request is compared with more than a few others.
 """
 
 import json
-import operator
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import compress, takewhile
+from itertools import compress
 
 from engine.text.chat import Chat, Message
 from engine.text.memo import by_text
 from inspector.diagnosis.document import SYSTEM_ROLES, keys_and_sizes, pieces, text_fields, texts_in
-from inspector.diagnosis.excerpt import shared_start
+from inspector.diagnosis.excerpt import shared_items, shared_start
 from inspector.diagnosis.json_values import canonical
-from inspector.diagnosis.windows import token_marks
+from inspector.diagnosis.windows import token_fingerprints
 from inspector.logs.request import Hashes, Prompt, Reply, Text, Tokens
 
 _CANDIDATES = 4
@@ -26,79 +25,78 @@ _LONG_SENTENCE = 120
 _OPENING = 600
 _ENOUGH_SHARED = 200
 _NO_OPENING = {"no system prompt": 1}
-# A mark of token ids stands for about eight of them, at four characters each.
-_MARK_CHARS = 32
+# A fingerprint of token ids stands for about eight of them, at four characters each.
+_WINDOW_CHARS = 32
 
 
 class Fingerprints:
     def __init__(self, memo_chars: int) -> None:
-        self._marks_in = by_text(memo_chars)(_marks_of)
-        self._tool_marks = by_text(memo_chars // 8)(_marks_of_tools)
+        self._of_text = by_text(memo_chars)(_text_fingerprints)
+        self._of_tools = by_text(memo_chars // 8)(_tool_fingerprints)
 
     def of(self, prompt: Prompt, reply: Reply | Tokens | None = None) -> dict[str, int]:
-        """Marks of its text, or of its ids if it has none, each with the length that it stands for."""
+        """Fingerprints of its text, or of its ids if it has none, each with the length that it stands for."""
         if isinstance(prompt, Tokens) and prompt.text is None:
-            return dict.fromkeys(token_marks(prompt.ids), _MARK_CHARS)
+            return dict.fromkeys(token_fingerprints(prompt.ids), _WINDOW_CHARS)
         if not isinstance(prompt, Chat):
-            return self._of_texts(text_field.text for text_field in text_fields(prompt))
-        marks = self._of_texts(
-            texts_in([*prompt.messages, reply.message] if isinstance(reply, Reply) else prompt.messages)
-        )
+            return self._of_texts(field.text for field in text_fields(prompt))
+        messages = [*prompt.messages, reply.message] if isinstance(reply, Reply) else prompt.messages
+        fingerprints = self._of_texts(texts_in(messages))
         if prompt.tools:
-            marks |= self._tool_marks(json.dumps(prompt.tools))
-        return marks
+            fingerprints |= self._of_tools(json.dumps(prompt.tools))
+        return fingerprints
 
     def of_added(self, chat: Chat, known: int) -> dict[str, int]:
-        """Of its first message, and of those after the first so many."""
+        """Of its first message, and of those after the first `known`."""
         return self._of_texts(texts_in((chat.messages[0], *chat.messages[known:])))
 
     def of_missed(self, prompt: Prompt, nearest: Prompt | None) -> dict[str, int]:
-        """Without the start that it shares with the request that matched furthest, which says nothing of the rest."""
+        """Of the text after the start that it shares with `nearest`. That start says nothing about the rest."""
         if isinstance(prompt, Text) and isinstance(nearest, Text):
             last_line = prompt.text.rfind("\n", 0, shared_start(prompt.text, nearest.text)) + 1
-            return self._marks_in(prompt.text[last_line:]) or self.of(prompt)
+            return self._of_text(prompt.text[last_line:]) or self.of(prompt)
         if not (isinstance(prompt, Chat) and isinstance(nearest, Chat) and prompt.tools == nearest.tools):
             return self.of(prompt)
-        own = texts_in(prompt.messages)
-        same = sum(takewhile(bool, map(operator.eq, own, texts_in(nearest.messages))))
-        return self._of_texts(own[same:]) or self.of(prompt)
+        texts = texts_in(prompt.messages)
+        same = shared_items(texts, texts_in(nearest.messages))
+        return self._of_texts(texts[same:]) or self.of(prompt)
 
     def of_reply(self, prompt: Prompt, reply: Reply | Tokens) -> dict[str, int]:
-        return (
-            self._of_texts(texts_in([reply.message])) if isinstance(prompt, Chat) and isinstance(reply, Reply) else {}
-        )
+        if isinstance(prompt, Chat) and isinstance(reply, Reply):
+            return self._of_texts(texts_in([reply.message]))
+        return {}
 
     def _of_texts(self, texts: Iterable[str]) -> dict[str, int]:
-        marks: dict[str, int] = {}
+        fingerprints: dict[str, int] = {}
         for text in texts:
-            marks |= self._marks_in(text)
-        return marks
+            fingerprints |= self._of_text(text)
+        return fingerprints
 
 
-def _marks_of_tools(listed: str) -> dict[str, int]:
+def _tool_fingerprints(listed: str) -> dict[str, int]:
     return {key: len(key) for key in map(canonical, json.loads(listed))}
 
 
-def _marks_of(text: str) -> dict[str, int]:
-    marks: dict[str, int] = {}
+def _text_fingerprints(text: str) -> dict[str, int]:
+    fingerprints: dict[str, int] = {}
     previous = ""
     for key, size in keys_and_sizes(text):
         if len(key) < _LEAST_PIECE:
             # With the pieces before it, a short one is as telling as any.
             key = (previous + key)[-2 * _LEAST_PIECE :]
         if len(key) >= _LEAST_PIECE:
-            marks[key] = size
+            fingerprints[key] = size
         if size >= _LONG_SENTENCE:
             # Its end stays when a value changes earlier in it.
-            marks[key[-2 * _LEAST_PIECE :]] = _LEAST_PIECE
+            fingerprints[key[-2 * _LEAST_PIECE :]] = _LEAST_PIECE
         previous = key
-    return marks
+    return fingerprints
 
 
 class Relatives:
     def __init__(self) -> None:
         self._latest: dict[Hashable, dict[str, int]] = {}
-        # By request, a later one that has all its text. So a turn need not add its history's marks again.
+        # By request, a later one that has all its text. So a turn need not fingerprint its history again.
         self._successors: dict[int, int] = {}
         self._waiting = deque[tuple[Hashable, int, Callable[[], Iterable[str]]]]()
 
@@ -115,9 +113,9 @@ class Relatives:
     def add_later(
         self, partition: Hashable, request: int, keys: Callable[[], Iterable[str]], inherits: int | None = None
     ) -> None:
-        """The marks are added at the next `catch_up`. With `inherits`, it also has every mark of that request.
+        """The keys are added at the next `catch_up`. The request also takes over every key of the request `inherits`.
 
-        In a healthy log every turn goes on from the one before it, and their marks are never asked for.
+        In a healthy log every turn continues the one before it, so the keys are never needed.
         """
         self._waiting.append((partition, request, keys))
         if inherits is not None:
@@ -133,10 +131,10 @@ class Relatives:
         return request in self._successors
 
     def forget(self, before: int) -> None:
-        waiting = (
-            (name, own if own >= before else self._last_successor(own), keys) for name, own, keys in self._waiting
-        )
-        self._waiting = deque(one for one in waiting if one[1] >= before)
+        waiting, self._waiting = self._waiting, deque()
+        for partition, request, keys in waiting:
+            if (heir := request if request >= before else self._last_successor(request)) >= before:
+                self._waiting.append((partition, heir, keys))
         for latest in self._latest.values():
             for key in list(compress(latest, map(before.__gt__, latest.values()))):
                 if (successor := self._last_successor(latest[key])) < before:
@@ -161,7 +159,7 @@ class Applications:
     def __init__(self) -> None:
         self._owner: dict[str, int] = {}
         self._latest: dict[str, int] = {}
-        # By identity, the system messages noted since anything was last forgotten, and need not be again.
+        # The system messages seen since the last `forget`, by their `id`. They need not be fingerprinted again.
         self._fresh: dict[tuple[int, ...], list[Message]] = {}
         self.count = 0
 
@@ -195,12 +193,10 @@ class Applications:
 
 
 def _opening(prompt: Prompt, system_texts: Sequence[str]) -> dict[str, int]:
-    """Its marks, each with the length that it stands for."""
+    """Its fingerprints, each with the length that it stands for."""
     if isinstance(prompt, Hashes):
         return _NO_OPENING
     if isinstance(prompt, Tokens) and prompt.text is None:
-        return dict.fromkeys(token_marks(prompt.ids[: _OPENING // 4]), _MARK_CHARS) or _NO_OPENING
-    texts = (
-        system_texts if isinstance(prompt, Chat) else [text_field.text[:_OPENING] for text_field in text_fields(prompt)]
-    )
+        return dict.fromkeys(token_fingerprints(prompt.ids[: _OPENING // 4]), _WINDOW_CHARS) or _NO_OPENING
+    texts = system_texts if isinstance(prompt, Chat) else [field.text[:_OPENING] for field in text_fields(prompt)]
     return {piece.key: len(piece.key) for text in texts for piece in pieces(text) if piece.key} or _NO_OPENING

@@ -20,7 +20,7 @@ _ODD = 0x9E3779B97F4A7C15
 # From Thai on, most scripts have no spaces, so each character counts as a word.
 _NO_SPACES = 0x0E00
 _WINDOW = 8
-# Beyond so many searches, hashing is quicker. The first is made this far in, which is past a value that changed.
+# Beyond this many searches, hashing is quicker. The first search starts this many tokens in, past a changed value.
 _FEW_WINDOWS, _ANCHOR = 40, 40
 
 
@@ -35,8 +35,8 @@ def word_cuts(sentence: str) -> list[int]:
     return list(map(int, np.flatnonzero(starts & chosen) + _WINDOW))
 
 
-def token_marks(ids: Sequence[int]) -> list[str]:
-    """Names for the first window of ids and for about one in eight of the rest, chosen by their content."""
+def token_fingerprints(ids: Sequence[int]) -> list[str]:
+    """Hashes of the first window of ids and of about one in eight of the rest, chosen by their content."""
     import numpy as np
 
     hashes = _hashes(np.asarray(ids, np.uint32)) if len(ids) >= _WINDOW else np.zeros(0, np.uint64)
@@ -44,28 +44,28 @@ def token_marks(ids: Sequence[int]) -> list[str]:
     return [f"{value:016x}" for value in (*hashes[:1].tolist(), *chosen.tolist())]
 
 
-def repeated_runs(own: "array[int]", other: "array[int]") -> list[tuple[int, int]]:
-    """The start and end of each long run of `own` that stands in `other` too."""
-    if min(len(own), len(other)) < LEAST_RUN_TOKENS:
+def repeated_runs(tokens: "array[int]", other: "array[int]") -> list[tuple[int, int]]:
+    """The start and end of each long run of `tokens` that stands in `other` too."""
+    if min(len(tokens), len(other)) < LEAST_RUN_TOKENS:
         return []
-    found = _searched_runs(own.tobytes(), other.tobytes())
-    return _hashed_runs(own, other) if found is None else found
+    found = _searched_runs(tokens.tobytes(), other.tobytes())
+    return _hashed_runs(tokens, other) if found is None else found
 
 
-def _hashed_runs(own: "array[int]", other: "array[int]") -> list[tuple[int, int]]:
+def _hashed_runs(tokens: "array[int]", other: "array[int]") -> list[tuple[int, int]]:
     import numpy as np
 
     # Plus one, as windows with zeros in them can hash alike.
-    ours, theirs = (_hashes(np.frombuffer(ids, np.uint32) + np.uint32(1)) for ids in (own, other))
-    theirs.sort()
+    hashes, other_hashes = (_hashes(np.frombuffer(ids, np.uint32) + np.uint32(1)) for ids in (tokens, other))
+    other_hashes.sort()
 
-    def among_theirs(hashes: "NDArray[np.uint64]") -> "NDArray[np.bool_]":
-        return np.equal(theirs.take(theirs.searchsorted(hashes), mode="clip"), hashes)
+    def in_other(some: "NDArray[np.uint64]") -> "NDArray[np.bool_]":
+        return np.equal(other_hashes.take(other_hashes.searchsorted(some), mode="clip"), some)
 
     # Any long run holds one of these windows, and most pairs of requests have none.
-    if not among_theirs(ours[::_WINDOW]).any():
+    if not in_other(hashes[::_WINDOW]).any():
         return []
-    found = among_theirs(ours)
+    found = in_other(hashes)
     edges = np.flatnonzero(np.diff(found, prepend=False, append=False))
     starts, ends = edges[::2], edges[1::2] + _WINDOW - 1
     long = ends - starts >= LEAST_RUN_TOKENS
@@ -75,28 +75,29 @@ def _hashed_runs(own: "array[int]", other: "array[int]") -> list[tuple[int, int]
     return list(zip(starts.tolist(), ends.tolist(), strict=True))
 
 
-def _searched_runs(own: bytes, other: bytes) -> list[tuple[int, int]] | None:
+def _searched_runs(tokens: bytes, other: bytes) -> list[tuple[int, int]] | None:
     """Most often there is one run near the start or none, and little else. A few plain searches show that.
 
     None where they do not.
     """
     size = _WINDOW * ID_BYTES
-    start = end = min(_ANCHOR * ID_BYTES, len(own) - size)
-    if (found := other.find(own[start : start + size])) >= 0 and not found % ID_BYTES:
-        end += shared_from(own[start:], other, found) * ID_BYTES
-        start -= shared_from(own[:start][::-1], other[:found][::-1], 0) * ID_BYTES
+    start = end = min(_ANCHOR * ID_BYTES, len(tokens) - size)
+    if (found := other.find(tokens[start : start + size])) >= 0 and not found % ID_BYTES:
+        end += shared_from(tokens[start:], other, found) * ID_BYTES
+        start -= shared_from(tokens[:start][::-1], other[:found][::-1], 0) * ID_BYTES
     if end - start < LEAST_RUN_TOKENS * ID_BYTES:
         start = end = 0
     # The windows that would lengthen the run, and enough of the others that any further run holds one.
     edges = (start - ID_BYTES, end + ID_BYTES - size) if end else ()
-    places = [*edges, *range(0, start, size), *range(end, len(own), size)]
-    if len(places) > _FEW_WINDOWS or any(own[at : at + size] in other for at in places if 0 <= at <= len(own) - size):
+    places = [*edges, *range(0, start, size), *range(end, len(tokens), size)]
+    windows = (tokens[at : at + size] for at in places if 0 <= at <= len(tokens) - size)
+    if len(places) > _FEW_WINDOWS or any(map(other.__contains__, windows)):
         return None
     return [(start // ID_BYTES, end // ID_BYTES)] if end else []
 
 
-def repeated_tokens(own: "array[int]", other: "array[int]") -> int:
-    return sum(end - start for start, end in repeated_runs(own, other))
+def repeated_tokens(tokens: "array[int]", other: "array[int]") -> int:
+    return sum(end - start for start, end in repeated_runs(tokens, other))
 
 
 def _hashes(values: "NDArray[numpy.uint32]") -> "NDArray[numpy.uint64]":

@@ -3,7 +3,7 @@
 import re
 
 from inspector.diagnosis.cause import Cause, Effect, Fix, Stage, Traffic
-from inspector.diagnosis.document import SYSTEM_ROLES, rewrite, text_fields
+from inspector.diagnosis.document import SYSTEM_ROLES, TextField, rewrite_fields
 from inspector.diagnosis.excerpt import excerpts
 from inspector.logs.formats.openai_chat import BILLING_HEADER
 from inspector.logs.request import Prompt
@@ -17,23 +17,15 @@ def detect(old: str, new: str, where: str) -> Cause | None:
         return None
     title = "A billing header with a new hash opens every system prompt"
     advice = "This server keeps the header. Turn it off in the client, or strip it at a gateway."
-    return Cause(
-        "volatile_value",
-        where,
-        title,
-        advice,
-        excerpts(*headers),
-        (_STRIP,),
-        mechanism="billing header",
-        value_name="header",
-    )
+    evidence, mechanism = excerpts(*headers), "billing header"
+    return Cause("volatile_value", where, title, advice, evidence, (_STRIP,), mechanism=mechanism, value_name="header")
 
 
 def _strip(traffic: Traffic) -> list[Prompt]:
-    return [
-        rewrite(r.prompt, {s: _HEADER.sub("", s.text) for s in text_fields(r.prompt) if s.role in SYSTEM_ROLES})
-        for r in traffic.requests
-    ]
+    def stripped(field: TextField) -> str:
+        return _HEADER.sub("", field.text) if field.role in SYSTEM_ROLES else field.text
+
+    return rewrite_fields(traffic.requests, stripped)
 
 
 _STRIP = Fix(_strip, Stage.NORMALISE, Effect.NONE)

@@ -3,9 +3,9 @@
 import re
 
 from inspector.diagnosis.cause import Cause
-from inspector.diagnosis.causes.value_names import looks_like_value, name_of, title_of
-from inspector.diagnosis.changes import Changes, changes, text_of
-from inspector.diagnosis.excerpt import Excerpt, excerpts, shared_start
+from inspector.diagnosis.causes.value_names import looks_like_value, title_of, value_advice, value_name_of
+from inspector.diagnosis.changes import TextChanges, changes, text_of
+from inspector.diagnosis.excerpt import excerpts, shared_start
 from inspector.diagnosis.json_values import json_at
 
 _CHECKBOX = re.compile(r"\[[ xX~>-]\]|[☐☑✅✓✔]|\b(?:todo|pending|done|in.progress|completed)\b", re.IGNORECASE)
@@ -39,26 +39,14 @@ def name(old: str, new: str, where: str, place: str) -> Cause:
     return Cause("volatile_value", where, title, advice, evidence, value_name=value_name)
 
 
-def value_name_of(evidence: tuple[Excerpt, ...]) -> str:
-    # What makes a number an age is the word after it.
-    ages = [excerpt.changed + excerpt.after[:12] for excerpt in evidence]
-    return "age" if name_of(ages) == "age" else name_of([excerpt.changed for excerpt in evidence])
-
-
-def value_advice(value_name: str, end: str = "the last message") -> str:
-    if value_name == "age":
-        return "Give fixed times, which stay true, in place of ages."
-    return f"Move the varying text to the end of {end}, or leave it out if the model does not need it."
-
-
 def _from_its_line(old: str, new: str, at: int) -> list[str]:
     """Where several lines differ, the first is evidence enough."""
-    ends = [text.find("\n", at) % (len(text) + 1) for text in (old, new)]
+    ends = [at + len(text[at:].partition("\n")[0]) for text in (old, new)]
     rest = old[ends[0] :][: shared_start(old[ends[0] :], new[ends[1] :])]
     return [text[:end] + rest for text, end in zip((old, new), ends, strict=True)]
 
 
-def _comes_or_goes(found: Changes, place: str) -> tuple[str, str]:
+def _comes_or_goes(found: TextChanges, place: str) -> tuple[str, str]:
     runs = found.added or found.removed
     if found.added and not any(len(run) > 1 and len(text_of([run])) >= _SECTION for run in runs):
         advice = "Leave it as it first was, and send each addition at the end of the conversation, where it then stays."

@@ -6,11 +6,14 @@ from inspector.diagnosis.alignment import Alignment, Pair
 from inspector.diagnosis.cause import Cause, Kind
 from inspector.diagnosis.causes import changed_text
 from inspector.diagnosis.causes.value_names import name_of
+from inspector.diagnosis.difference import LEAST_RUN, Difference, Remainder
+from inspector.diagnosis.document import SYSTEM_ROLES
 from inspector.diagnosis.edits import carried_text, cores, is_masked, is_shortened, is_stamped, rewrites_many, taken_off
 from inspector.diagnosis.excerpt import excerpts
 from inspector.diagnosis.fixes.keeping import KEEP_HISTORY, MASK_AT_ONCE, STAMP_AT_ONCE
 from inspector.diagnosis.messages import ParsedMessage
 
+ONLY_APPEND = "Only append to a prompt; when it must shrink, trim it in rare, large steps."
 _TRIM_RARELY = "Let the conversation grow, and trim it in rare, large steps: each trim computes what follows it again."
 
 
@@ -21,7 +24,7 @@ def cause(
     return Cause(kind, where, title, advice, excerpts(old, new), (KEEP_HISTORY,), mechanism=mechanism, trims=trims)
 
 
-def at_the_break(alignment: Alignment, edit: Pair) -> tuple[str, str, str]:
+def _at_the_break(alignment: Alignment, edit: Pair) -> tuple[str, str, str]:
     """The place of an edit in the later request, and the message that each request has there."""
     following = alignment.pairs[alignment.pairs.index(edit) :]
     old = next((pair.old for pair in following if pair.old), None)
@@ -36,7 +39,7 @@ def trimmed(alignment: Alignment, edit: Pair) -> Cause | None:
     old, new = edit
     summarised = alignment.inserted or (old and new and not is_stamped(old, new))
     title = "Old turns are replaced by a summary" if summarised else "Old messages are dropped from the conversation"
-    where, *texts = at_the_break(alignment, edit)
+    where, *texts = _at_the_break(alignment, edit)
     return cause("history_rewritten", "trimmed", where, title, _TRIM_RARELY, *texts, trims=True)
 
 
@@ -44,7 +47,7 @@ def moved(alignment: Alignment, edit: Pair) -> Cause | None:
     message = edit.old or edit.new
     if not message or message.content not in alignment.moved:
         return None
-    where, *texts = at_the_break(alignment, edit)
+    where, *texts = _at_the_break(alignment, edit)
     if message.role == "tool":
         title = "Tool results come back in another order"
         advice = "Send the results of parallel calls in the order of the calls, from the first time on."
@@ -68,7 +71,7 @@ def taken_off_later(alignment: Alignment, edit: Pair) -> Cause | None:
     old, new = edit
     if not (old and old.role not in ("assistant", "tool") and taken_off(alignment, old, new)):
         return None
-    where, texts = new.where if new else old.where, (old.text, new.text if new else at_the_break(alignment, edit)[2])
+    where, texts = new.where if new else old.where, (old.text, new.text if new else _at_the_break(alignment, edit)[2])
     if carried_text(alignment):
         title = "The same text moves to each new question"
         advice = "Attach it once, to the first question or the system prompt, and leave it there."
@@ -81,7 +84,7 @@ def taken_off_later(alignment: Alignment, edit: Pair) -> Cause | None:
 def inserted_or_removed(alignment: Alignment, edit: Pair) -> Cause | None:
     if edit.old and edit.new:
         return None
-    where, *texts = at_the_break(alignment, edit)
+    where, *texts = _at_the_break(alignment, edit)
     if edit.new:
         title = "A message is inserted above earlier ones"
         advice = "Add new material at the end, with the message that needs it."
@@ -127,3 +130,20 @@ def _stamped(old: ParsedMessage, new: ParsedMessage) -> Cause:
     advice = "Add it when the message is first sent, and leave the model's replies as they were written."
     found = cause("history_rewritten", "stamped", new.where, title, advice, old.text, new.text)
     return replace(found, fixes=(STAMP_AT_ONCE, KEEP_HISTORY))
+
+
+def trimmed_text(difference: Difference) -> Cause | None:
+    """A prompt that holds its history as one text drops the start of it."""
+    old, new = difference.old, difference.new
+    # What was sent goes on where the new prompt does: the text before it is simply gone.
+    dropped = new.is_repeated[0] and not old.is_repeated[0] and len(old.first_change) >= LEAST_RUN
+    if new.field.role in SYSTEM_ROLES or new.field is not new.fields[-1] or not (dropped and _grew(old, new)):
+        return None
+    title = "Earlier text is dropped from the prompt"
+    evidence = difference.evidence
+    return Cause("history_rewritten", new.field.where, title, ONLY_APPEND, evidence, may_be_chance=True, trims=True)
+
+
+def _grew(old: Remainder, new: Remainder) -> bool:
+    """A sliding window keeps the old end, and adds to it. An optional paragraph would not."""
+    return any(old.is_repeated[-3:]) and not new.is_repeated[-1] and all(old.is_repeated[-3:-1])

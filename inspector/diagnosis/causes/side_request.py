@@ -1,4 +1,4 @@
-"""A conversation is sent again for another purpose, such as a summary or a sub-agent, behind another opening."""
+"""A conversation is sent again for another purpose, such as a summary or a sub-agent, after another opening."""
 
 from engine.text.chat import Chat
 from inspector.diagnosis.alignment import Alignment
@@ -29,7 +29,7 @@ def detect(alignment: Alignment) -> Cause | None:
         first = next(pair.new for pair in alignment.pairs if pair.new)
         where, title, new = first.where, "The same conversation is sent without its system prompt", first.text
     advice = "Keep the conversation's system prompt and tools, and give the new role or task in a last message."
-    fixes = (KEEP_SYSTEM, *[PIN_TOOLS] * (alignment.old_chat.tools != alignment.new_chat.tools))
+    fixes = (KEEP_SYSTEM,) if alignment.old_chat.tools == alignment.new_chat.tools else (KEEP_SYSTEM, PIN_TOOLS)
     return Cause("diverged", where, title, advice, excerpts(old, new), fixes, mechanism="side request")
 
 

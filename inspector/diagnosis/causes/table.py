@@ -2,17 +2,7 @@
 
 from inspector.diagnosis.alignment import Alignment, Pair
 from inspector.diagnosis.cause import Cause
-from inspector.diagnosis.causes import (
-    example_order,
-    history,
-    item_order,
-    json_order,
-    raw_window,
-    resent,
-    side_request,
-    summary,
-    whitespace,
-)
+from inspector.diagnosis.causes import history, order, resent, side_request, summary, whitespace
 from inspector.diagnosis.difference import Difference
 
 # For two turns of a conversation as wholes.
@@ -31,7 +21,7 @@ _OF_EDITS = (
     history.inserted_or_removed,
 )
 # For two texts: system prompts, raw prompts, or the messages of two conversations.
-_OF_TEXTS = (whitespace.detect, json_order.detect, example_order.detect, item_order.detect, raw_window.detect)
+_OF_TEXTS = (whitespace.detect, order.of_json, order.of_examples, order.of_items, history.trimmed_text)
 
 
 def name_turns(alignment: Alignment) -> Cause | None:

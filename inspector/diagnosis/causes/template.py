@@ -9,18 +9,19 @@ from msgspec.structs import replace
 
 from engine.text.chat import Chat
 from inspector.diagnosis.cause import Cause, Effect, Fix, Stage, Traffic
+from inspector.diagnosis.document import rewrite_chats
 from inspector.diagnosis.excerpt import excerpts
-from inspector.diagnosis.token_break import TokenBreak
+from inspector.diagnosis.parting import TokenBreak
 from inspector.logs.request import Prompt
 
 
-def arguments(old: Chat, new: Chat, at: TokenBreak) -> Cause | None:
+def arguments(old: Chat, new: Chat, token_break: TokenBreak) -> Cause | None:
     """None if they are equal, or if the template prints nothing else for them before the prompts part anyway."""
     was, now = old.template_kwargs, new.template_kwargs
     if was == now:
         return None
-    shared = at.shared_if(replace(new, template_kwargs=was))
-    if shared is not None and shared <= at.at:
+    shared = token_break.shared_if(replace(new, template_kwargs=was))
+    if shared is not None and shared <= token_break.position:
         return None
     names = [name for name in {**was, **now} if was.get(name) != now.get(name)]
     evidence = excerpts(*(json.dumps({name: side.get(name) for name in names})[1:-1] for side in (was, now)))
@@ -33,31 +34,33 @@ def arguments(old: Chat, new: Chat, at: TokenBreak) -> Cause | None:
     return Cause("template", where, title, advice, evidence, fixes, notes, mechanism="template arguments")
 
 
-def rendering(new: Chat, at: TokenBreak) -> Cause:
+def rendering(new: Chat, token_break: TokenBreak) -> Cause:
     """`new` is the later request with the same messages as the earlier one."""
     found = Cause(
         "template",
         "chat template",
         "The template renders the same messages differently",
         "Your messages are not at fault: use a chat template that renders earlier text the same way each time.",
-        at.evidence,
+        token_break.evidence,
     )
     if "think" in found.evidence[0].before[-8:] + found.evidence[0].changed:
         found = replace(found, title="The template drops the think block from earlier turns")
-    if setting := _steadying_switch(new, at):
+    if setting := _steadying_switch(new, token_break):
         advice = f"Your messages are not at fault: send {setting} in chat_template_kwargs, which keeps earlier turns."
         return replace(found, advice=advice, fixes=(_SET_ARGUMENTS,), notes=frozenset({setting}))
     return found
 
 
-def _steadying_switch(new: Chat, at: TokenBreak) -> str | None:
-    """A variable of the template, as JSON, that changes only how the history is rendered, and so that it matches."""
-    old = at.old.request.prompt
-    if not isinstance(old, Chat) or not at.encoder.tokenizes(at.old.request):
+def _steadying_switch(new: Chat, token_break: TokenBreak) -> str | None:
+    """A template argument, as JSON, that changes only how the history is rendered, and makes the two turns match."""
+    old = token_break.old.request.prompt
+    if not isinstance(old, Chat) or not token_break.encoder.tokenizes(token_break.old.request):
         return None
-    template = at.encoder.templates.choose(new)[0]
-    steady = (one for one in template.history_switches if at.would_continue(_with(old, one), _with(new, one)))
-    return next(map(json.dumps, steady), None)
+    template = token_break.encoder.templates.choose(new)[0]
+    for switch in template.history_switches:
+        if token_break.would_continue(_with(old, switch), _with(new, switch)):
+            return json.dumps(switch)
+    return None
 
 
 def _with(chat: Chat, arguments: Mapping[str, Any]) -> Chat:
@@ -66,22 +69,19 @@ def _with(chat: Chat, arguments: Mapping[str, Any]) -> Chat:
 
 def _set_arguments(traffic: Traffic) -> list[Prompt]:
     setting = json.loads(min(traffic.notes))
-    return [_with(r.prompt, setting) if isinstance(r.prompt, Chat) else r.prompt for r in traffic.requests]
+    return rewrite_chats(traffic.requests, lambda chat: _with(chat, setting))
 
 
 def _pin_arguments(traffic: Traffic) -> list[Prompt]:
     """The arguments that vary get the values that most requests have."""
-    prompts = [request.prompt for request in traffic.requests]
+    chats = [request.prompt for request in traffic.requests if isinstance(request.prompt, Chat)]
 
     def arguments_of(chat: Chat, *, varying: bool) -> dict[str, Any]:
         return {name: value for name, value in chat.template_kwargs.items() if (name in traffic.notes) == varying}
 
-    used = Counter(json.dumps(arguments_of(p, varying=True)) for p in prompts if isinstance(p, Chat))
+    used = Counter(json.dumps(arguments_of(chat, varying=True)) for chat in chats)
     usual = json.loads(used.most_common(1)[0][0])
-    return [
-        replace(p, template_kwargs=arguments_of(p, varying=False) | usual) if isinstance(p, Chat) else p
-        for p in prompts
-    ]
+    return rewrite_chats(traffic.requests, lambda c: replace(c, template_kwargs=arguments_of(c, varying=False) | usual))
 
 
 _SET_ARGUMENTS = Fix(_set_arguments, Stage.NORMALISE, Effect.SETTINGS)

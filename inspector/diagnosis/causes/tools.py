@@ -9,9 +9,8 @@ from msgspec.structs import replace
 
 from engine.text.chat import Chat
 from inspector.diagnosis.cause import Cause, Effect, Fix, Stage, Traffic
-from inspector.diagnosis.causes.changed_text import value_name_of
-from inspector.diagnosis.causes.value_names import title_of
-from inspector.diagnosis.document import pieces, squeeze
+from inspector.diagnosis.causes.value_names import title_of, value_name_of
+from inspector.diagnosis.document import pieces, rewrite_chats, squeeze
 from inspector.diagnosis.excerpt import excerpts
 from inspector.diagnosis.fixes.moving import append_taken
 from inspector.diagnosis.fixes.stretches import Extractor
@@ -68,32 +67,34 @@ def _form(tool: Tool) -> str:
 def _sort(traffic: Traffic) -> list[Prompt]:
     """By name, and each written as it first was, so that no schema is changed in a way that it never had."""
     first: dict[str, Tool] = {}
-    return [
-        replace(p, tools=tuple(first.setdefault(_form(tool), tool) for tool in sorted(p.tools, key=_name)))
-        if isinstance(p := request.prompt, Chat)
-        else p
-        for request in traffic.requests
-    ]
+
+    def in_order(chat: Chat) -> Chat:
+        return replace(chat, tools=tuple(first.setdefault(_form(tool), tool) for tool in sorted(chat.tools, key=_name)))
+
+    return rewrite_chats(traffic.requests, in_order)
+
+
+def _listed_tools(traffic: Traffic) -> list[Tool]:
+    return [tool for request in traffic.requests if isinstance(request.prompt, Chat) for tool in request.prompt.tools]
 
 
 def _pin(traffic: Traffic) -> list[Prompt]:
-    """Every request lists every tool, in the order they first came. One that it had keeps its own definition."""
-    prompts = [request.prompt for request in traffic.requests]
-    every: dict[str, Tool] = {}
-    for tool in (tool for prompt in prompts if isinstance(prompt, Chat) for tool in prompt.tools):
-        every.setdefault(_name(tool), tool)
+    """Every request lists every tool, in the order they first came. A tool that it had keeps its definition."""
+    all_tools: dict[str, Tool] = {}
+    for tool in _listed_tools(traffic):
+        all_tools.setdefault(_name(tool), tool)
     pinned: list[tuple[Prompt, list[str]]] = []
     restricted: set[int] = set()
-    for request, prompt in zip(traffic.requests, prompts, strict=True):
-        if not isinstance(prompt, Chat):
-            pinned.append((prompt, []))
-            continue
-        own = {_name(tool): tool for tool in prompt.tools}
-        withheld = [name for name in every if name not in own]
-        restricted.update([request.index] if withheld else [])
-        is_told = withheld or traffic.previous.get(request.index) in restricted
-        told = [_restriction(list(own), withheld)] if is_told else []
-        pinned.append((replace(prompt, tools=tuple((every | own).values())), told))
+    for request in traffic.requests:
+        prompt, instructions = request.prompt, []
+        if isinstance(prompt, Chat):
+            allowed = {_name(tool): tool for tool in prompt.tools}
+            if withheld := [name for name in all_tools if name not in allowed]:
+                restricted.add(request.index)
+            if withheld or traffic.previous.get(request.index) in restricted:
+                instructions.append(_restriction(list(allowed), withheld))
+            prompt = replace(prompt, tools=tuple((all_tools | allowed).values()))
+        pinned.append((prompt, instructions))
     return append_taken(traffic, pinned)
 
 
@@ -105,7 +106,7 @@ def _restriction(allowed: Sequence[str], withheld: Sequence[str]) -> str:
 
 
 class _Versions:
-    """All definitions of one tool, split into what they share and what each has of its own."""
+    """All definitions of one tool, split into what they share and what varies."""
 
     def __init__(self, tools: Sequence[Tool]) -> None:
         keys = [{piece.key for piece in pieces(text)} for text in set(map(_description, tools))]
@@ -113,25 +114,23 @@ class _Versions:
         self._schema = common_part([tool["function"].get("parameters") or {} for tool in tools])
 
     def pull(self, tool: Tool, taken: list[str]) -> Tool:
-        function, own = dict(tool["function"]), list[str]()
-        description = self._descriptions.pull(_description(tool), own)
-        if own:
+        function, varying = dict(tool["function"]), list[str]()
+        description = self._descriptions.pull(_description(tool), varying)
+        if varying:
             function["description"] = description
-        if (
-            self._schema is not NOTHING
-            and (rest := beyond(function.get("parameters") or {}, self._schema)) is not NOTHING
-        ):
+        rest = NOTHING if self._schema is NOTHING else beyond(function.get("parameters") or {}, self._schema)
+        if rest is not NOTHING:
             function["parameters"] = self._schema
-            own += [dumps(rest)] if rest else []
-        taken += (f"For {_name(tool)}: {text}" for text in own)
+            if rest:
+                varying.append(dumps(rest))
+        taken += (f"For {_name(tool)}: {text}" for text in varying)
         return {**tool, "function": function}
 
 
 def _move(traffic: Traffic) -> list[Prompt]:
     by_name: dict[str, dict[str, Tool]] = {}
-    for request in traffic.requests:
-        for tool in request.prompt.tools if isinstance(request.prompt, Chat) else ():
-            by_name.setdefault(_name(tool), {}).setdefault(tool_text(tool), tool)
+    for tool in _listed_tools(traffic):
+        by_name.setdefault(_name(tool), {}).setdefault(tool_text(tool), tool)
     versions = {name: _Versions(list(tools.values())) for name, tools in by_name.items() if len(tools) > 1}
 
     def pulled(prompt: Prompt) -> tuple[Prompt, list[str]]:

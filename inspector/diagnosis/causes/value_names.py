@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from inspector.diagnosis.excerpt import differing
+from inspector.diagnosis.excerpt import Excerpt, shared_ends
 
 # In the order they are tried.
 _NAMES = (
@@ -17,7 +17,7 @@ _NAMES = (
 )
 # A difference of up to this many characters is a value, whatever it looks like.
 _SHORT_VALUE = 32
-# Longer than this, varying text is content in its own right, such as retrieved passages.
+# Longer than this, varying text is content and not a value, such as retrieved passages.
 LONG_TEXT = 400
 
 
@@ -29,13 +29,25 @@ def name_of(values: Sequence[str]) -> str:
     return named or ("number" if only_digits_differ else "value")
 
 
+def value_name_of(evidence: tuple[Excerpt, ...]) -> str:
+    # What makes a number an age is the word after it.
+    ages = [excerpt.changed + excerpt.after[:12] for excerpt in evidence]
+    return "age" if name_of(ages) == "age" else name_of([excerpt.changed for excerpt in evidence])
+
+
+def value_advice(name: str, end: str = "the last message") -> str:
+    if name == "age":
+        return "Give fixed times, which stay true, in place of ages."
+    return f"Move the varying text to the end of {end}, or leave it out if the model does not need it."
+
+
 def title_of(name: str, place: str = "before stable text") -> str:
     what = 'An age, such as "3 min ago",' if name == "age" else f"{'An' if name[0] in 'aeiou' else 'A'} {name}"
     return f"{what} changes {place}"
 
 
 def looks_like_value(old: str, new: str) -> bool:
-    start, tail = differing(old, new)
+    start, tail = shared_ends(old, new)
     core = max(old[start : len(old) - tail], new[start : len(new) - tail], key=len)
     words = core.split()
     if max(len(old), len(new)) > LONG_TEXT or new.rstrip().endswith(("?", "？")):

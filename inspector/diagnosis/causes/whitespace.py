@@ -14,7 +14,7 @@ _AGREEMENT = 40
 
 
 def detect(difference: Difference) -> Cause | None:
-    old, new = difference.old.text_field, difference.new.text_field
+    old, new = difference.old.field, difference.new.field
     if old.role != new.role or old.text == new.text:
         return None
     start = shared_start(old.text, new.text)
@@ -37,14 +37,14 @@ def _as_first_spaced(traffic: Traffic) -> list[Prompt]:
     fixed = []
     for request in traffic.requests:
         texts = {
-            text_field: _normal(text_field.text)
-            if text_field.where in traffic.notes
-            else first.setdefault(squeeze(text_field.text), text_field.text)
-            for text_field in text_fields(request.prompt)
+            field: _normal(field.text)
+            if field.where in traffic.notes
+            else first.setdefault(squeeze(field.text), field.text)
+            for field in text_fields(request.prompt)
         }
         fixed.append(rewrite(request.prompt, texts))
-        for text_field in text_fields(request.prompt, request.output)[len(texts) :]:
-            first.setdefault(squeeze(text_field.text), text_field.text)
+        for field in text_fields(request.prompt, request.output)[len(texts) :]:
+            first.setdefault(squeeze(field.text), field.text)
     return fixed
 
 

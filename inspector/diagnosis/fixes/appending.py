@@ -25,7 +25,7 @@ class Appender:
         self._added: list[dict[int, str]] = []
 
     def add(self, prompt: Prompt, texts: Sequence[str], before: int | None = None) -> Prompt:
-        """`before` is its predecessor's place. What that one was given stays on the same messages.
+        """`before` is its predecessor's place. What was added to the predecessor stays on the same messages.
 
         Messages are counted from the end of the system prompt, which a fix may have made shorter or longer.
         """

@@ -61,7 +61,7 @@ def _continued(earlier: Chat, alignment: Alignment) -> Chat:
 
 
 def _paired(message: Message, alignment: Alignment) -> Message:
-    """A kept reply has its calls' first ids, so their results need those too."""
+    """A kept reply has the call ids that it was first sent with, so the calls' results need those too."""
     old, new = alignment.pairs[-1]
     first_ids = dict(zip(new.ids, old.ids, strict=False)) if old and new and old is alignment.reply else {}
     answered = first_ids.get(str(message.get("tool_call_id")))
@@ -74,16 +74,14 @@ def _without_repeats(alignment: Alignment) -> Iterator[Message]:
     for message in alignment.fresh:
         if not carried or message.role == "assistant" or share_found(carried, message.text) < 0.5:
             yield message.raw
-        elif own := (message.text.replace(carried, "") if carried in message.text else _own(message, carried)).strip():
-            yield {**message.raw, "content": own}
-        elif message.role == "tool" or not any(
-            other.role == "user" for other in alignment.fresh if other is not message
-        ):
+        elif rest := _without(carried, message.text).strip():
+            yield {**message.raw, "content": rest}
+        elif message.role == "tool" or all(m is message or m.role != "user" for m in alignment.fresh):
             yield message.raw
 
 
-def _own(message: ParsedMessage, carried: str) -> str:
-    return text_of(changes(carried, message.text).added)
+def _without(carried: str, text: str) -> str:
+    return text.replace(carried, "") if carried in text else text_of(changes(carried, text).added)
 
 
 def _news(alignment: Alignment) -> Iterator[str]:
@@ -93,13 +91,14 @@ def _news(alignment: Alignment) -> Iterator[str]:
     for old, new in alignment.edits:
         if new and not old and new in alignment.inserted and not new.calls and new.role != "tool":
             # The answer that some clients put after an inserted file only keeps the roles alternating.
-            yield from [new.text] if new.role != "assistant" else []
+            if new.role != "assistant":
+                yield new.text
         elif old and new and old is not alignment.reply and not any(tells(old, new) for tells in _NO_NEWS):
             yield from _updates(old.text, new.text, None, "an earlier message")
 
 
 def _updates(old: str, new: str, sent: Prompt | None, place: str = "") -> Iterator[str]:
-    """`sent` is the conversation so far. `place` stands in for a heading, where the text has none."""
+    """`sent` is the conversation so far. `place` is used as the heading where the text has none."""
     found, last_heading = changes(old, new), ""
     for heading, text in found.additions():
         heading = heading or place
@@ -112,8 +111,8 @@ def _updates(old: str, new: str, sent: Prompt | None, place: str = "") -> Iterat
 
 
 def _start(text: str) -> str:
-    line = text.partition("\n")[0]
-    return line[:_REFERENCE] + "…" * (len(text) > len(line[:_REFERENCE]))
+    start = text.partition("\n")[0][:_REFERENCE]
+    return text if start == text else start + "…"
 
 
 def _trims(alignment: Alignment) -> bool:

@@ -1,4 +1,4 @@
-"""Fixes that move varying text behind the stable text, for prompts of different conversations."""
+"""Fixes that move varying text after the stable text, for prompts of different conversations."""
 
 import re
 from collections import Counter
@@ -38,19 +38,17 @@ def _move(traffic: Traffic, *, is_content: bool) -> list[Prompt]:
     openings = [_opening(request.prompt) for request in traffic.requests]
     # A conversation counts once, however many turns repeat its opening.
     firsts = [o for o, request in zip(openings, traffic.requests, strict=True) if request.index not in traffic.previous]
-    times = Counter(
-        key for opening in firsts for key in {p.key for text_field in opening for p in pieces(text_field.text)}
-    )
-    texts = {text_field.text for opening in firsts for text_field in opening}
+    times = Counter(key for opening in firsts for key in {p.key for field in opening for p in pieces(field.text)})
+    texts = {field.text for opening in firsts for field in opening}
     varying = traffic.notes.union(_never_compared(firsts, times, traffic.notes))
     if is_content:
         varying = varying.union(*(_rare(text, times, varying) for text in texts))
     varying = varying.union(_rest_of_lists(texts, varying))
-    extractor = Extractor((text_field.text for opening in openings for text_field in opening), varying)
+    extractor = Extractor((field.text for opening in openings for field in opening), varying)
     pulled = []
     for request, opening in zip(traffic.requests, openings, strict=True):
         taken: list[str] = []
-        prompt = rewrite(request.prompt, {text_field: extractor.pull(text_field.text, taken) for text_field in opening})
+        prompt = rewrite(request.prompt, {field: extractor.pull(field.text, taken) for field in opening})
         if is_content:
             # What recurs most goes first.
             taken.sort(key=lambda text: -sum(times[p.key] * p.size for p in pieces(text)) / max(size_of(text), 1))
@@ -59,11 +57,8 @@ def _move(traffic: Traffic, *, is_content: bool) -> list[Prompt]:
 
 
 def _never_compared(firsts: Sequence[list[TextField]], times: Counter[str], noted: frozenset[str]) -> Iterator[str]:
-    """The text of its own in a system prompt that no detector saw, such as the very first clock."""
-    tops = [
-        [p.key for text_field in first if text_field.role in SYSTEM_ROLES for p in pieces(text_field.text)]
-        for first in firsts
-    ]
+    """The pieces unique to a system prompt that no detector compared, such as the very first clock."""
+    tops = [[p.key for field in first if field.role in SYSTEM_ROLES for p in pieces(field.text)] for first in firsts]
     if any(not noted.isdisjoint(top) for top in tops):
         yield from (key for top in tops if noted.isdisjoint(top) for key in top if times[key] == 1)
 
@@ -71,18 +66,18 @@ def _never_compared(firsts: Sequence[list[TextField]], times: Counter[str], note
 def _rare(text: str, times: Counter[str], varying: frozenset[str]) -> set[str]:
     """What few prompts have, before text that more have. A pair that shares it by chance would not show it.
 
-    An ending that never recurs is taken too, so that it stays behind what is moved.
+    An ending that never recurs is taken too, so that it stays after what is moved.
     """
-    every = pieces(split_cue(text)[0])
-    if not any(piece.key in varying for piece in every):
+    body = pieces(split_cue(text)[0])
+    if not any(piece.key in varying for piece in body):
         return set()
     gains: Counter[int] = Counter()
-    for piece in every:
+    for piece in body:
         gains[times[piece.key]] += piece.size * (times[piece.key] - 1)
     fixed = gains.most_common(1)[0][0]
-    end = max(at for at, piece in enumerate(every) if times[piece.key] == fixed)
-    ending = takewhile(lambda piece: times[piece.key] == 1, reversed(every[end + 1 :]))
-    return {piece.key for piece in every[:end] if 2 * times[piece.key] < fixed} | {piece.key for piece in ending}
+    end = max(at for at, piece in enumerate(body) if times[piece.key] == fixed)
+    ending = takewhile(lambda piece: times[piece.key] == 1, reversed(body[end + 1 :]))
+    return {piece.key for piece in body[:end] if 2 * times[piece.key] < fixed} | {piece.key for piece in ending}
 
 
 def _rest_of_lists(texts: Iterable[str], varying: frozenset[str]) -> set[str]:
@@ -104,9 +99,9 @@ def _rest_of_lists(texts: Iterable[str], varying: frozenset[str]) -> set[str]:
 
 def _opening(prompt: Prompt) -> list[TextField]:
     """The system messages and the first user turn: later turns are history, and stay as they are."""
-    every = [text_field for text_field in text_fields(prompt) if text_field.editable]
-    reply = next((at for at, text_field in enumerate(every) if text_field.role == "assistant"), len(every))
-    return every[:reply]
+    fields = [field for field in text_fields(prompt) if field.editable]
+    reply = next((at for at, field in enumerate(fields) if field.role == "assistant"), len(fields))
+    return fields[:reply]
 
 
 MOVE_VALUE = Fix(partial(_move, is_content=False), Stage.MOVE, Effect.MOVES)

@@ -5,12 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from inspector.diagnosis.document import pieces, size_of
-from inspector.diagnosis.fixes.json_members import JsonSplitter, Split
-from inspector.diagnosis.json_values import json_spans
+from inspector.diagnosis.json_values import NOTHING, JsonSpan, beyond, common_part, dumps, json_spans
 
 # Up to this many stable bytes move with a value, so that it keeps its label.
 _LABEL = 64
@@ -19,14 +19,49 @@ _HEADING_BEFORE = re.compile(rf"^(?:{_HEADING}|<(?P<tag>\w+)>\n)\s*\Z", re.MULTI
 _HEADING_AFTER = re.compile(rf"{_HEADING}|\Z")
 _FENCE_BEFORE = re.compile(r"^```\w*\n\Z", re.MULTILINE)
 _WORD_PART = re.compile(r"[A-Za-z0-9\u00c0-\u0dff:/+-]*(?:\.\d+)?")
+# Stable members of fewer bytes are not worth parting from the rest, so the value moves whole.
+_WORTH_KEEPING = 128
+# A value's place in other texts is known by this many characters before it.
+_LEAD = 20
 
 
 class _Stretch(Struct, frozen=True):
     start: int
     end: int
-    # The text after it and the text before it, by which its like is known in other requests.
+    # The text after it and the text before it, by which the same stretch is recognised in other requests.
     places: tuple[str, str]
     whole_sentences: bool
+
+
+class _Split(NamedTuple):
+    start: int
+    end: int
+    # Empty if the whole value moves.
+    stays: str
+    moves: str
+
+
+class _JsonSplitter:
+    """Takes the varying members out of JSON in a text, so that both what stays and what moves are valid JSON."""
+
+    def __init__(self, texts: Iterable[str], varying: frozenset[str]) -> None:
+        self._spans = {text: list(_placed(text)) for text in texts if any(p.key in varying for p in pieces(text))}
+        versions: dict[tuple[str, int], list[Any]] = {}
+        for place, span in (pair for spans in self._spans.values() for pair in spans):
+            versions.setdefault(place, []).append(span.value)
+        self._common = {place: common_part(values) for place, values in versions.items() if len(values) > 1}
+
+    def spans(self, text: str) -> list[JsonSpan]:
+        return [span for _, span in self._spans.get(text, ())]
+
+    def splits(self, text: str, varies: list[tuple[int, int]]) -> Iterator[_Split]:
+        """Of the values that one of these spans of varying text reaches into."""
+        for place, (start, end, value) in self._spans.get(text, ()):
+            common, written = self._common.get(place, NOTHING), text[start:end]
+            if any(a < end and start < b for a, b in varies) and (rest := beyond(value, common)) is not NOTHING:
+                stays = "" if common is NOTHING else dumps(common, written)
+                whole = len(stays) < _WORTH_KEEPING
+                yield _Split(start, end, "" if whole else stays, written if whole else dumps(rest))
 
 
 class Extractor:
@@ -34,7 +69,7 @@ class Extractor:
 
     def __init__(self, texts: Iterable[str], varying: frozenset[str]) -> None:
         distinct = list(dict.fromkeys(texts))
-        splitter = JsonSplitter(distinct, varying)
+        splitter = _JsonSplitter(distinct, varying)
         # JSON goes first. For each text: what is left of it then, and what was taken out.
         self._after_json = {text: _pull_json(text, splitter, varying) for text in distinct}
         left = dict.fromkeys(text for text, _ in self._after_json.values())
@@ -51,7 +86,7 @@ class Extractor:
         """The text without what varies, which is added to `taken`.
 
         Whole sentences move. A value inside a long sentence or a code block, or under one of several like labels,
-        would lose its meaning so, and leaves a reference in its place.
+        would lose its meaning if moved alone, so it leaves a reference in its place.
         """
         text, members = self._after_json[text]
         taken += members
@@ -88,7 +123,7 @@ class Extractor:
         return "".join([*kept, text[done:]]).strip() if stretches else text
 
 
-def _pull_json(text: str, splitter: JsonSplitter, varying: frozenset[str]) -> tuple[str, list[str]]:
+def _pull_json(text: str, splitter: _JsonSplitter, varying: frozenset[str]) -> tuple[str, list[str]]:
     if not splitter.spans(text):
         return text, []
     kept, taken, done = [], [], 0
@@ -100,7 +135,7 @@ def _pull_json(text: str, splitter: JsonSplitter, varying: frozenset[str]) -> tu
     return "".join([*kept, text[done:]]), taken
 
 
-def _with_title(text: str, split: Split, least: int) -> tuple[int, int]:
+def _with_title(text: str, split: _Split, least: int) -> tuple[int, int]:
     """A value that moves whole takes its label, its code fence and its heading along."""
     start, end = _with_label(text, _Stretch(split.start, split.end, ("", ""), True), least, len(text))
     if (opening := _FENCE_BEFORE.search(text, max(least, start - _LABEL), start)) and text.startswith("```", end):
@@ -118,27 +153,28 @@ def _outside_json(text: str, varying: frozenset[str]) -> Iterator[_Stretch]:
 
 
 def _stretches(text: str, varying: frozenset[str]) -> Iterator[_Stretch]:
-    every = pieces(text)
+    all_pieces = pieces(text)
     at = number = 0
-    for varies, group in groupby(every, key=lambda piece: piece.key in varying):
+    for varies, group in groupby(all_pieces, key=lambda piece: piece.key in varying):
         run = list(group)
         end, after = at + sum(len(piece.text) for piece in run), number + len(run)
         if varies:
-            whole = run[-1].ends_sentence and (number == 0 or every[number - 1].ends_sentence)
-            following, preceding = (every[n].key if 0 <= n < len(every) else "" for n in (after, number - 1))
+            whole = run[-1].ends_sentence and (number == 0 or all_pieces[number - 1].ends_sentence)
+            following = all_pieces[after].key if after < len(all_pieces) else ""
+            preceding = all_pieces[number - 1].key if number else ""
             yield _Stretch(at, end, (f"before {following}", f"after {preceding}"), whole)
         at, number = end, after
 
 
 def _margins(texts: list[str]) -> tuple[str, str]:
-    """What they all begin with and end with, short of the value's own first and last word."""
+    """What they all begin with and end with, leaving the value's first and last word whole."""
     head = os.path.commonprefix(texts)  # noqa: RUF071
     tail = os.path.commonprefix([text[len(head) :][::-1] for text in texts])[::-1]  # noqa: RUF071
     return head[: len(head) - _word_part(head[::-1])], tail[_word_part(tail) :]
 
 
 def _bare_form(texts: set[str]) -> str | None:
-    """The text that some have alone, and the others behind a value. Only that value has to move."""
+    """The text that some have alone, and the others after a value. Only that value has to move."""
     bare = min(texts, key=len)
     prefixed = all(text.endswith(bare) and text[-len(bare) - 1].isspace() for text in texts - {bare})
     return bare if len(texts) > 1 and prefixed else None
@@ -173,3 +209,11 @@ def _with_heading(text: str, start: int, end: int, least: int) -> tuple[int, int
         return (heading.start(), closing.end()) if closing else (start, end)
     ends_section = text.endswith("\n\n", 0, end) or _HEADING_AFTER.match(text, end)
     return (heading.start() if ends_section else start), end
+
+
+def _placed(text: str) -> Iterator[tuple[tuple[str, int], JsonSpan]]:
+    seen: Counter[str] = Counter()
+    for span in json_spans(text):
+        lead = text[max(span.start - _LEAD, 0) : span.start]
+        seen[lead] += 1
+        yield (lead, seen[lead]), span
