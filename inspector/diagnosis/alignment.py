@@ -91,7 +91,8 @@ def align(earlier: Request, later: Request) -> Alignment | None:
         old = old[:-1]
     old_top, new_top = _system_length(old, new), _system_length(new, old)
     # The later request's last turn is new, whatever it repeats.
-    answers = [m.at for m in new[: len(new) - later.prompt.continue_final_message] if m.role == "assistant"]
+    complete = new[:-1] if later.prompt.continue_final_message else new
+    answers = [message.at for message in complete if message.role == "assistant"]
     end = answers[-1] + 1 if answers else len(new) - 1
     pairs = list(_pairs(old[old_top:], new[new_top:end]))
     anchor = _anchor(pairs, has_answers=bool(answers))

@@ -6,15 +6,28 @@ from inspector.diagnosis.alignment import Alignment, Pair
 from inspector.diagnosis.cause import Cause, Kind
 from inspector.diagnosis.causes import changed_text
 from inspector.diagnosis.causes.value_names import name_of
+from inspector.diagnosis.changes import changes, share_found, text_of
 from inspector.diagnosis.difference import LEAST_RUN, Difference, Remainder
 from inspector.diagnosis.document import SYSTEM_ROLES
-from inspector.diagnosis.edits import carried_text, cores, is_masked, is_shortened, is_stamped, rewrites_many, taken_off
+from inspector.diagnosis.edits import (
+    carried_text,
+    cores,
+    is_masked,
+    is_shortened,
+    is_stamped,
+    rewrites_many,
+    system_text,
+    taken_off,
+)
 from inspector.diagnosis.excerpt import excerpts
 from inspector.diagnosis.fixes.keeping import KEEP_HISTORY, MASK_AT_ONCE, STAMP_AT_ONCE
 from inspector.diagnosis.messages import ParsedMessage
 
 ONLY_APPEND = "Only append to a prompt; when it must shrink, trim it in rare, large steps."
 _TRIM_RARELY = "Let the conversation grow, and trim it in rare, large steps: each trim computes what follows it again."
+# Shorter text, such as "Understood.", recurs by chance.
+_LEAST_SUMMARY = 100
+_QUOTED = 100
 
 
 def cause(
@@ -147,3 +160,33 @@ def trimmed_text(difference: Difference) -> Cause | None:
 def _grew(old: Remainder, new: Remainder) -> bool:
     """A sliding window keeps the old end, and adds to it. An optional paragraph would not."""
     return any(old.is_repeated[-3:]) and not new.is_repeated[-1] and all(old.is_repeated[-3:-1])
+
+
+def summary_in_another_form(alignment: Alignment) -> Cause | None:
+    """Text left the history for the system prompt or for a message of another role, or the other way round."""
+    if not (alignment.removed or alignment.inserted):
+        return None
+    found = changes(system_text(alignment.old_system), system_text(alignment.new_system))
+    top = alignment.new_system[-1].where if alignment.new_system else "messages[0].content"
+    gone = [text_of(found.removed), *(message.text for message in alignment.removed[:2])]
+    came = [(text_of(found.added), top), *((message.text, message.where) for message in alignment.inserted[:2])]
+    # A summary may quote the turns that it replaces, but then most of what was removed is not in it.
+    removed = sum(len(message.body) for message in alignment.removed) + len(gone[0])
+    for old in (text for text in gone if len(text) >= max(_LEAST_SUMMARY, removed / 2)):
+        for new, where in came:
+            if min(share_found(old, new), share_found(new, old)) >= 0.5:
+                title = "Earlier text, such as a summary, is sent again in another form"
+                advice = "Send it in one form, with one role and in one place, from the first time on."
+                evidence = excerpts(old[:_QUOTED], new[:_QUOTED])
+                return Cause("content_moved", where, title, advice, evidence, mechanism="form")
+    return None
+
+
+def summary_in_system_prompt(alignment: Alignment) -> Cause | None:
+    """Turns are dropped, and the system prompt gains their summary."""
+    old, new = system_text(alignment.old_system), system_text(alignment.new_system)
+    if not alignment.drops_turns or len(text_of(changes(old, new).added)) < _LEAST_SUMMARY:
+        return None
+    found = trimmed(alignment, alignment.edits[0])
+    title, where = "Old turns are replaced by a summary", alignment.new_system[0].where
+    return found and replace(found, title=title, where=where, evidence=excerpts(old, new), fixes=())

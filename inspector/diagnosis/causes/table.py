@@ -2,11 +2,11 @@
 
 from inspector.diagnosis.alignment import Alignment, Pair
 from inspector.diagnosis.cause import Cause
-from inspector.diagnosis.causes import history, order, resent, side_request, summary, whitespace
+from inspector.diagnosis.causes import history, order, resent, side_request, whitespace
 from inspector.diagnosis.difference import Difference
 
 # For two turns of a conversation as wholes.
-_OF_TURNS = (summary.in_another_form, summary.in_system_prompt, side_request.detect)
+_OF_TURNS = (history.summary_in_another_form, history.summary_in_system_prompt, side_request.detect)
 # For one edit to a conversation's history.
 _OF_EDITS = (
     history.trimmed,

@@ -49,7 +49,7 @@ def _keep_history(traffic: Traffic) -> list[Prompt]:
 
 
 def _continued(earlier: Chat, alignment: Alignment) -> Chat:
-    history = earlier.messages[len(alignment.old_system) : len(earlier.messages) - earlier.continue_final_message]
+    history = earlier.messages[len(alignment.old_system) : -1 if earlier.continue_final_message else None]
     reply = [alignment.reply.raw] if alignment.reply else []
     kept = [*(message.raw for message in alignment.new_system), *history, *reply]
     chat = replace(alignment.new_chat, messages=(*kept, *(_paired(m, alignment) for m in _without_repeats(alignment))))
