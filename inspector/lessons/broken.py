@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class _UnchainedKeys(KeyChain):
-    """A key names its own tokens, and nothing before them."""
+    """A key is made from its block's tokens, and from nothing before them."""
 
     def extend(self, token_ids: Iterable[int]) -> None:
         self.token_ids.extend(token_ids)

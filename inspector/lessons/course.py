@@ -43,13 +43,13 @@ class Course:
         self._started = False
         # A lesson is asked for only after the engine's `Start`.
         self._unsent: Command | None = None
-        # Each lesson's events begin with its `Ready`. Until the last of these has come, they are an earlier lesson's.
+        # Each lesson's events begin with its `Ready`. While one is still due, events belong to an earlier lesson.
         self._readies_due = 0
         # What a lesson that opens late has missed, and must hear first.
         self._missed: list[ev.Event] = []
 
     def start(self) -> None:
-        """Load the tokenizer, then the model. The first takes seconds once, so call this on a thread."""
+        """Load the tokenizer, then the model. The tokenizer can take seconds, so call this on a thread."""
         try:
             self.encoder.load()
         except UserError as error:

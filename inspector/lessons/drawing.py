@@ -39,7 +39,8 @@ def draw(picture: Picture, width: int, height: int) -> list[Line]:
     for token_rows, has_gaps, has_outcomes in (*sizes, (min(most, 2), False, False), (1, False, False)):
         lines: list[Line] = []
         for chain in picture.chains:
-            lines += [[]] * (has_gaps and bool(lines))
+            if has_gaps and lines:
+                lines.append([])
             lines += _chain(chain, picture.rows, widths, token_rows, has_gaps, has_outcomes)
         if len(lines) <= height:
             break
@@ -55,10 +56,10 @@ def plain_lines(picture: Picture, width: int) -> list[str]:
 def _widths(chains: Sequence[Chain], room: int) -> list[int]:
     """The prompts share their columns. Each has the least width, and those whose text needs more share the rest."""
     columns = zip_longest(*(chain.boxes for chain in chains))
-    needs = [max(sum(cell_len(_shown(t)) + 1 for t in box.tokens) for box in column if box) for column in columns]
+    needs = [max(sum(cell_len(_token_text(t)) + 1 for t in box.tokens) for box in column if box) for column in columns]
     grows = [need > _LEAST_BOX_WIDTH - 1 for need in needs]
     spare = max(room - len(needs) * (_LEAST_BOX_WIDTH + 1) + 1, 0)
-    return [_LEAST_BOX_WIDTH + (spare // sum(grows) if one else 0) for one in grows]
+    return [_LEAST_BOX_WIDTH + (spare // sum(grows) if does_grow else 0) for does_grow in grows]
 
 
 def _chain(
@@ -79,7 +80,7 @@ def _chain(
             *((f"{t} ", box.look) for t, box in zip(texts, chain.boxes, strict=True)),
         ]
 
-    yield [(visible(chain.name), Ink.TITLE), (f": {chain.summary}" * bool(chain.summary), Ink.PLAIN)]
+    yield [(visible(chain.name), Ink.TITLE), (f": {chain.summary}" if chain.summary else "", Ink.PLAIN)]
     yield edge([f"╭{set_cell_size(f' {box.name} ' + '─' * width, width - 2)}╮" for box, width in boxes])
     tokens = [_excerpt(box, width - 2, token_rows) for box, width in boxes]
     for at in range(token_rows):
@@ -88,16 +89,22 @@ def _chain(
         yield row(rows[1], [[(_outcome(box, width - 2), box.look)] for box, width in boxes])
     if any(box.state for box in chain.boxes):
         yield row("state", [[(box.state, Ink.MARK)] for box in chain.boxes])
-    bottoms = (("┬" * bool(box.key) if has_outcomes else _outcome(box, width - 2), width) for box, width in boxes)
-    yield edge([f"╰{text.center(width - 2, '─')}╯" for text, width in bottoms])
+    yield edge([f"╰{_bottom(box, width - 2, has_outcomes).center(width - 2, '─')}╯" for box, width in boxes])
     if any(box.key for box in chain.boxes):
         if has_gaps:
-            stems = (f" {('▼' * bool(box.key)).center(width - 2)}  " for box, width in boxes)
+            stems = (f" {('▼' if box.key else '').center(width - 2)}  " for box, width in boxes)
             yield [(" " * _LABEL_WIDTH + "".join(stems), Ink.LABEL)]
         yield _keys(chain, widths)
     if any(box.has_breakpoint for box in chain.boxes):
-        marks = (("breakpoint ▲" * box.has_breakpoint).rjust(width) for box, width in boxes)
-        yield [(" " * _LABEL_WIDTH + " ".join(marks), Ink.MARK)]
+        labels = (("breakpoint ▲" if box.has_breakpoint else "").rjust(width) for box, width in boxes)
+        yield [(" " * _LABEL_WIDTH + " ".join(labels), Ink.MARK)]
+
+
+def _bottom(box: Box, room: int, has_outcomes: bool) -> str:
+    """What stands in the lower edge of a box: its outcome if that has no row, or else the stem of its key."""
+    if not has_outcomes:
+        return _outcome(box, room)
+    return "┬" if box.key else ""
 
 
 def _outcome(box: Box, room: int) -> str:
@@ -106,7 +113,7 @@ def _outcome(box: Box, room: int) -> str:
 
 
 def _keys(chain: Chain, widths: Sequence[int]) -> Line:
-    """Each under the middle of its block, with an arrow from what it is made of."""
+    """Each key under the middle of its block, with an arrow from the key before it."""
     line: Line = [("key".ljust(_LABEL_WIDTH), Ink.LABEL)]
     used = start = _LABEL_WIDTH
     for number, (box, width) in enumerate(zip(chain.boxes, widths, strict=False)):
@@ -126,14 +133,14 @@ def _keys(chain: Chain, widths: Sequence[int]) -> Line:
     return line
 
 
-def _shown(token: str) -> str:
+def _token_text(token: str) -> str:
     return visible(token.strip(" ")) or ("␣" if token else "⋯")
 
 
 def _wrapped(box: Box, room: int) -> list[Line]:
     lines: list[Line] = []
     for at, token in enumerate(box.tokens):
-        text = _shown(token)
+        text = _token_text(token)
         text = text if cell_len(text) <= room else set_cell_size(text, room - 1) + "…"
         span: Span = (text, Ink.DIFFERING if at in box.differing else Ink.TOKEN)
         if lines and _length(lines[-1]) + 1 + cell_len(text) <= room:
@@ -151,12 +158,12 @@ def _excerpt(box: Box, room: int, rows: int) -> list[Line]:
     lines = _wrapped(box, room - 1)
     differs = next((at for at, line in enumerate(lines) if any(ink is Ink.DIFFERING for _, ink in line)), 0)
     first = max(differs - rows + 1, 0)
-    shown = lines[first : first + rows]
+    excerpt = lines[first : first + rows]
     if first + rows < len(lines):
-        shown[-1].append(("⋯", Ink.LABEL))
-    if first and _length(shown[0]) < room:
-        shown[0].insert(0, ("⋯", Ink.LABEL))
-    return shown
+        excerpt[-1].append(("⋯", Ink.LABEL))
+    if first and _length(excerpt[0]) < room:
+        excerpt[0].insert(0, ("⋯", Ink.LABEL))
+    return excerpt
 
 
 def _padded(line: Line, width: int) -> Line:

@@ -38,7 +38,7 @@ class Run(Struct, frozen=True):
     blocks: Sequence[int]
     keys: Sequence[bytes]
     kv: Any
-    # Of its first token.
+    # The logits of its reply's first token.
     logits: Any
 
     @property
@@ -50,7 +50,7 @@ class Run(Struct, frozen=True):
         return self.num_tokens - self.cached_tokens
 
 
-class _Watched:
+class _LogitKeeper:
     """A runner that keeps each request's first logits."""
 
     def __init__(self, runner: "ModelRunner", config: EngineConfig) -> None:
@@ -75,11 +75,11 @@ class Lab:
     def __init__(self, config: EngineConfig, runner: "ModelRunner", publish: Callable[[ev.Batch], None]) -> None:
         self._encoder = Encoder(TextOptions(config.model))
         self._timeline, self._publish, self._pace = Timeline(), publish, config.min_decode_seconds
-        self._runner, self._watched = runner, _Watched(runner, config)
+        self._runner, self._keeper = runner, _LogitKeeper(runner, config)
         self.view = self._timeline.live
         self.tokenizer = self._encoder.tokenizer
         self.block_size = config.block_size
-        self.engine = BreakableEngine(config, self._watched, self.tokenizer, self._fold)
+        self.engine = BreakableEngine(config, self._keeper, self.tokenizer, self._fold)
         # What one step leaves for the next.
         self.kept: dict[str, Any] = {}
         self._was_broken = False
@@ -89,7 +89,7 @@ class Lab:
         return list(self._encoder.encode(Request(Chat(messages))).ids)
 
     def text(self, text: str, blocks: float | None = None) -> list[int]:
-        """With `blocks`, cut to exactly that many."""
+        """Its tokens. With `blocks`, they are cut to exactly that many blocks."""
         tokens = self.tokenizer.encode(text, add_special_tokens=False)
         length = len(tokens) if blocks is None else round(blocks * self.block_size)
         if length > len(tokens):
@@ -114,11 +114,11 @@ class Lab:
         while self.prompt(request).active:
             self.step()
         prompt = self.prompt(request)
-        if prompt.cached_tokens is None or prompt.ttft_ms is None or self._watched.logits is None:
+        if prompt.cached_tokens is None or prompt.ttft_ms is None or self._keeper.logits is None:
             raise RuntimeError(prompt.message)
         blocks = list(prompt.table[: len(tokens) // self.block_size])
         keys = [content.key for at in blocks if (content := self.view.pool.blocks[at].content)]
-        kv, logits = self._runner.kv[:, :, blocks], self._watched.logits.pop(request)
+        kv, logits = self._runner.kv[:, :, blocks], self._keeper.logits.pop(request)
         return Run(request, tokens, salt, prompt.cached_tokens, prompt.ttft_ms, prompt.reply, blocks, keys, kv, logits)
 
     def chain(self, name: str, run: Run) -> Chain:
@@ -149,12 +149,12 @@ class Lab:
 
     def hand_over(self) -> BreakableEngine:
         """For the learner's own prompts, which must not hit what a lesson broke."""
-        self._watched.logits = None
+        self._keeper.logits = None
         if self._was_broken:
             self.clear()
         return self.engine
 
     def _fold(self, batch: ev.Batch) -> None:
-        if self._watched.logits is not None:
+        if self._keeper.logits is not None:
             self._timeline.add(batch)
         self._publish(batch)

@@ -17,7 +17,7 @@ def table_lines(table: Sequence[Sequence[str]], width: int) -> list[str]:
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for *cells, last in rows:
-        start = "".join(set_cell_size(cell, own) + "  " for cell, own in zip(cells, widths, strict=False))
+        start = "".join(padded + "  " for padded in map(set_cell_size, cells, widths))
         first, *rest = textwrap.wrap(last, max(width - cell_len(start), _LEAST_WRAPPED)) or [""]
         lines += [(start + first).rstrip(), *(" " * cell_len(start) + line for line in rest)]
     return lines

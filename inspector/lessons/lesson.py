@@ -40,7 +40,7 @@ class Result(Struct, frozen=True):
     flagged: Sequence[int] = ()
 
 
-class Step(Struct, frozen=True):
+class LessonStep(Struct, frozen=True):
     text: str
     question: str
     run: Callable[["Lab"], Result]
@@ -60,10 +60,10 @@ class Lesson:
     ends_on_picture: bool = False
     # For a lesson that does not run the loaded model: whose rules it replays.
     replays: str | None = None
-    steps: list[Step] = field(default_factory=list)
+    steps: list[LessonStep] = field(default_factory=list)
 
     def step(self, text: str, question: str) -> Callable[[Callable[["Lab"], Result]], None]:
-        return lambda run: self.steps.append(Step(text, question, run))
+        return lambda run: self.steps.append(LessonStep(text, question, run))
 
     def configured(self, config: EngineConfig) -> EngineConfig:
         return replace(config, num_blocks=self.num_blocks, block_size=self.block_size)

@@ -1,12 +1,10 @@
 """Comparisons of runs, and how lessons write them."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from inspector.lessons.lab import Lab, Run
 from inspector.runtime.wording import milliseconds
-
-if TYPE_CHECKING:
-    from inspector.lessons.lab import Lab, Run
 
 # Two computations of the same float32 tensor differ by less than this. A real difference is a thousand times more.
 ROUNDING = 1e-3
@@ -21,16 +19,16 @@ def number(value: float) -> str:
     return "0" if not value else f"{value:.1f}" if value >= 0.1 else f"{value:.7f}".rstrip("0").rstrip(".")
 
 
-def hit_rate(runs: Sequence["Run"]) -> float:
+def hit_rate(runs: Sequence[Run]) -> float:
     return sum(run.cached_tokens for run in runs) / sum(run.num_tokens for run in runs)
 
 
-def runs_table(heading: str, runs: dict[str, "Run"]) -> list[list[str]]:
+def runs_table(heading: str, runs: dict[str, Run]) -> list[list[str]]:
     rows = [[name, f"{run.cached_tokens} of {run.num_tokens}", milliseconds(run.ttft_ms)] for name, run in runs.items()]
     return [[heading, "tokens hit", "time to first token"], *rows]
 
 
-def outputs_table(lab: "Lab", runs: dict[str, "Run"]) -> list[list[str]]:
+def outputs_table(lab: Lab, runs: dict[str, Run]) -> list[list[str]]:
     """Each run's logits and reply, compared with the first run, which is the correct control."""
     control, rows = next(iter(runs.values())), []
     for name, run in runs.items():

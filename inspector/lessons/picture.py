@@ -1,6 +1,6 @@
 """What the lessons' picture shows: prompts as rows of blocks, with their tokens and keys. `drawing` lays it out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 from enum import Enum, auto
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 if TYPE_CHECKING:
     from engine.text.tokenizer import Tokenizer
 
-# Five boxes fit in 80 columns. A longer prompt shows this many at each end, and one for all between.
+# Five boxes fit in 80 columns. A longer prompt shows this many at each end, and one box for all between.
 _AT_EACH_END = 2
 _KEY_DIGITS = 6
 CHAINED = "key = hash(the key before it, the block's tokens)"
@@ -70,7 +70,8 @@ class Picture(Struct, frozen=True):
 
 
 def _unanswered(chain: Chain) -> Chain:
-    key, state = "?" * any(box.key for box in chain.boxes), "?" * any(box.state for box in chain.boxes)
+    key = "?" if any(box.key for box in chain.boxes) else ""
+    state = "?" if any(box.state for box in chain.boxes) else ""
     boxes = [replace(box, look=Look.UNKNOWN, outcome="?", key=key, state=state) for box in chain.boxes]
     return replace(chain, summary="", boxes=boxes)
 
@@ -105,25 +106,20 @@ def picture_of(
     if len(chains) == 2:
         old, new = ([token for box in chain.boxes for token in box.tokens] for chain in chains)
         runs = SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
-        same = (
-            {run.a + at for run in runs for at in range(run.size)},
-            {run.b + at for run in runs for at in range(run.size)},
-        )
-        chains = tuple(replace(chain, boxes=list(_marked(chain, own))) for chain, own in zip(chains, same, strict=True))
-    return Picture(
-        title,
-        [replace(chain, boxes=_shortened(chain.boxes)) for chain in chains],
-        caption,
-        asks_about=asks_about,
-        labels=labels,
-    )
+        old_same = {run.a + at for run in runs for at in range(run.size)}
+        new_same = {run.b + at for run in runs for at in range(run.size)}
+        chains = (_marked(chains[0], old_same), _marked(chains[1], new_same))
+    shortened = [replace(chain, boxes=_shortened(chain.boxes)) for chain in chains]
+    return Picture(title, shortened, caption, asks_about=asks_about, labels=labels)
 
 
-def _marked(chain: Chain, same: set[int]) -> Iterator[Box]:
-    start = 0
+def _marked(chain: Chain, same: set[int]) -> Chain:
+    """With each token marked as differing whose position is not in `same`."""
+    boxes, start = [], 0
     for box in chain.boxes:
-        yield replace(box, differing=[at for at in range(len(box.tokens)) if start + at not in same])
+        boxes.append(replace(box, differing=[at for at in range(len(box.tokens)) if start + at not in same]))
         start += len(box.tokens)
+    return replace(chain, boxes=boxes)
 
 
 def _shortened(boxes: Sequence[Box]) -> Sequence[Box]:

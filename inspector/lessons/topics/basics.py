@@ -45,16 +45,11 @@ def kv(lab: Lab) -> Result:
         f"{size / 1000:.0f} kB: {layers} layers, each with 2 vectors of {token[0, 0].numel()} numbers. A prefix cache "
         "keeps KV after a request has ended, so that a later one need not compute it again."
     )
-    box = Box(
-        "the prompt", token_texts(lab.tokenizer, run.tokens), Look.COMPUTED, f"computed: {size / 1000:.0f} kB a token"
-    )
+    outcome = f"computed: {size / 1000:.0f} kB a token"
+    box = Box("the prompt", token_texts(lab.tokenizer, run.tokens), Look.COMPUTED, outcome)
     chain = Chain("Prompt A", count(run.num_tokens, "token"), [box])
-    return Result(
-        text,
-        {"token_bytes": size},
-        prompt=run.id,
-        picture=picture_of("Tokens and KV", chain, caption=_TOKENS, labels=_KV),
-    )
+    picture = picture_of("Tokens and KV", chain, caption=_TOKENS, labels=_KV)
+    return Result(text, {"token_bytes": size}, prompt=run.id, picture=picture)
 
 
 @lesson.step(

@@ -69,7 +69,10 @@ def _picture(lab: Lab, uses: list[_Use]) -> Picture:
 def _table(lab: Lab, uses: list[_Use]) -> list[list[str]]:
     rows = {"attention only": list(_replay(lab, (FULL,), len(uses))), "hybrid": uses}
     heading = ["tokens hit", *(f"request {use.sequence.id + 1}" for use in uses)]
-    return [heading, *([name, *(str(use.sequence.cached_tokens) for use in own)] for name, own in rows.items())]
+    return [
+        heading,
+        *([name, *(str(use.sequence.cached_tokens) for use in replayed)] for name, replayed in rows.items()),
+    ]
 
 
 @lesson.step(

@@ -19,6 +19,7 @@ lesson = Lesson(
     "Press e, change the end of the prompt, and send it with ctrl+s. Then press t, and see the tree fork.",
     Subject.TREE,
 )
+_HEADING = ["tokens hit", "#1", "#2", "#3"]
 _ROOT = root_key("lesson")
 # Blocks enough that nothing is evicted.
 _ROOM = 10_000
@@ -47,11 +48,7 @@ def _tree_hits(lab: Lab, page: int) -> list[int]:
 def same_hits(lab: Lab) -> Result:
     table_hits = lab.kept["hits"] = [lab.run(ids).cached_tokens for ids in _prompts(lab)]
     tree_hits = _tree_hits(lab, lab.block_size)
-    table = [
-        ["tokens hit", "#1", "#2", "#3"],
-        ["block table", *map(str, table_hits)],
-        ["radix tree", *map(str, tree_hits)],
-    ]
+    table = [_HEADING, ["block table", *map(str, table_hits)], ["radix tree", *map(str, tree_hits)]]
     text = "They hit the same. Each key names its parent, so the table is a tree too."
     return Result(text, {"equal": table_hits == tree_hits, "hits": sum(table_hits)}, table)
 
@@ -69,15 +66,12 @@ def cost(lab: Lab) -> Result:
     blocks, nodes = (lookup() for lookup in lookups.values())
     micros = [min(timeit.repeat(lookup, number=100)) * 1e4 for lookup in lookups.values()]
     steps = (f"{blocks} hashes, one for each block", f"{nodes} nodes, comparing their tokens")
-    table = [
-        ["", "steps", "time"],
-        *([name, did, f"{time:.0f} µs"] for name, did, time in zip(lookups, steps, micros, strict=True)),
-    ]
+    rows = [[name, did, f"{time:.0f} µs"] for name, did, time in zip(lookups, steps, micros, strict=True)]
     text = (
         "The table's steps follow the prompt's length, and the tree's the places where an earlier prompt forked or "
         "ended. Both are tiny beside computing the prompt."
     )
-    return Result(text, {"blocks": blocks, "nodes": nodes}, table)
+    return Result(text, {"blocks": blocks, "nodes": nodes}, [["", "steps", "time"], *rows])
 
 
 @lesson.step(
@@ -86,7 +80,7 @@ def cost(lab: Lab) -> Result:
 )
 def to_the_token(lab: Lab) -> Result:
     coarse, fine = lab.kept["hits"], _tree_hits(lab, 1)
-    table = [["tokens hit", "#1", "#2", "#3"], ["blocks of 16", *map(str, coarse)], ["pages of 1", *map(str, fine)]]
+    table = [_HEADING, ["blocks of 16", *map(str, coarse)], ["pages of 1", *map(str, fine)]]
     gains = [b - a for a, b in zip(coarse, fine, strict=True)]
     text = (
         f"{sum(gains)} tokens in all: always less than one block for each prompt. What you put first matters far more."

@@ -1,5 +1,6 @@
 """Two prompts with one prefix have the same keys and values there."""
 
+from inspector.diagnosis.excerpt import shared_items
 from inspector.lessons.lab import Lab
 from inspector.lessons.lesson import Lesson, Result, Subject
 from inspector.lessons.measures import gap, number, outputs_table, runs_table
@@ -21,19 +22,15 @@ lesson = Lesson(
     "How much does their KV differ over the system prompt?",
 )
 def compute_both(lab: Lab) -> Result:
-    prompts = [
-        lab.chat(LIBRARY, f"{question} I am new in this town, and have not been in before.")
-        for question in QUESTIONS[:2]
-    ]
+    remark = "I am new in this town, and have not been in before."
+    prompts = [lab.chat(LIBRARY, f"{question} {remark}") for question in QUESTIONS[:2]]
     # The second prompt goes first, so that the cache is left with the first one's blocks alone.
     second = lab.run(prompts[1], max_tokens=8)
     lab.clear()
     first = lab.run(prompts[0])
-    shared = next(at for at, (a, b) in enumerate(zip(*prompts, strict=False)) if a != b) // lab.block_size
-    same, after = (
-        gap(first.kv[:, :, :shared], second.kv[:, :, :shared]),
-        gap(first.kv[:, :, shared], second.kv[:, :, shared]),
-    )
+    shared = shared_items(*prompts) // lab.block_size
+    same = gap(first.kv[:, :, :shared], second.kv[:, :, :shared])
+    after = gap(first.kv[:, :, shared], second.kv[:, :, shared])
     lab.kept |= {"prompt": prompts[1], "cold": second, "first": first}
     table = [
         ["blocks", "largest difference"],
@@ -41,9 +38,8 @@ def compute_both(lab: Lab) -> Result:
         [f"{shared}: the questions begin", number(after)],
     ]
     text = "What comes later cannot change what came before. So computing that prefix twice was wasted work."
-    picture = picture_of(
-        "One system prompt, two questions", lab.chain("Prompt A", first), lab.chain("Prompt B", second)
-    )
+    chains = lab.chain("Prompt A", first), lab.chain("Prompt B", second)
+    picture = picture_of("One system prompt, two questions", *chains)
     return Result(text, {"shared_gap": same, "later_gap": after}, table, second.id, picture=picture)
 
 
@@ -60,9 +56,8 @@ def hit(lab: Lab) -> Result:
     )
     figures = {"cold_tokens": cold.computed_tokens, "warm_tokens": warm.computed_tokens}
     picture = picture_of("A hit", lab.chain("Prompt A", lab.kept["first"]), lab.chain("Prompt B", warm))
-    return Result(
-        text, figures, runs_table("prompt B", {"empty cache": cold, "after A": warm}), warm.id, picture=picture
-    )
+    table = runs_table("prompt B", {"empty cache": cold, "after A": warm})
+    return Result(text, figures, table, warm.id, picture=picture)
 
 
 @lesson.step("The model gives each possible next token a score, its logit.", "Did the hit change any of those scores?")

@@ -29,11 +29,8 @@ def _good_review(lab: Lab) -> tuple[Run, int, list[Chain]]:
     first = lab.run(bad + lab.text(_REST), max_tokens=2)
     lab.run(good + lab.text(" ways."))
     second = lab.run(good + lab.text(_REST), max_tokens=2)
-    return (
-        second,
-        len(set(first.blocks) & set(second.blocks)),
-        [lab.chain("Bad review", first), lab.chain("Good review", second)],
-    )
+    chains = [lab.chain("Bad review", first), lab.chain("Good review", second)]
+    return second, len(set(first.blocks) & set(second.blocks)), chains
 
 
 @lesson.step(

@@ -60,14 +60,12 @@ def user_id(lab: Lab) -> Result:
 )
 def moved(lab: Lab) -> Result:
     # Not the values from before, which would make the first look like those prompts in another order.
-    runs = _three(
-        lab, [""] * 3, [f"\nTime: 1{time[1:]}\nUser: {user[::-1]}" for time, user in zip(_TIMES, _USERS, strict=True)]
-    )
+    endings = [f"\nTime: 1{time[1:]}\nUser: {user[::-1]}" for time, user in zip(_TIMES, _USERS, strict=True)]
+    runs = _three(lab, [""] * 3, endings)
     text = (
         f"After the first, which fills the cache, {hit_rate(runs[1:]):.0%}. Put what is fixed first, and what varies "
         "last."
     )
     table = runs_table("", {f"prompt {run.id}": run for run in runs})
-    return Result(
-        text, {"hit_rate": hit_rate(runs[1:])}, table, runs[1].id, picture=_picture(lab, "Both come last", runs)
-    )
+    picture = _picture(lab, "Both come last", runs)
+    return Result(text, {"hit_rate": hit_rate(runs[1:])}, table, runs[1].id, picture=picture)
