@@ -13,10 +13,9 @@ from engine.errors import RequestError
 from inspector.logs.request import Request
 from inspector.prompts.encoder import Encoder
 from inspector.server import metrics, tenants
-from inspector.server.bodies import MOST_CHOICES, Body, ChatBody, CompletionBody, parse
+from inspector.server.bodies import MOST_CHOICES, ApiError, Body, ChatBody, CompletionBody, parse
 from inspector.server.engine_client import EngineClient, Submission
-from inspector.server.errors import ApiError
-from inspector.server.replies import Reply
+from inspector.server.replies import ReplyWriter
 from inspector.view.prompts import PromptView
 
 LARGEST_BODY = 8 << 20
@@ -104,20 +103,18 @@ class Api:
         model = self._known(body.model)
         samplings = list(body.samplings())
         prompts = self._tokens(body) if len(raw) < _INLINE_BYTES else await asyncio.to_thread(self._tokens, body)
-        for text in (
-            *(f"{name} is not supported, and is ignored." for name in body.ignored()),
-            *self._encoder.notes.take_new(),
-        ):
+        ignored = [f"{name} is not supported, and is ignored." for name in body.ignored()]
+        for text in (*ignored, *self._encoder.notes.take_new()):
             if text not in self._warned:
                 self._warned.add(text)
                 self._warn(text)
         salt = tenants.partition(tenant, body.cache_salt)
         submission = self._engine.submit([(tokens, sampling) for tokens in prompts for sampling in samplings], salt)
         try:
-            reply = Reply(body, model)
+            writer = ReplyWriter(body, model)
             if body.stream:
-                return await self._stream(request, submission, reply)
-            return web.json_response(reply.whole(await self._until(submission, lambda prompt: not prompt.active)))
+                return await self._stream(request, submission, writer)
+            return web.json_response(writer.whole(await self._until(submission, lambda prompt: not prompt.active)))
         finally:
             # Also when the client hangs up, which cancels this handler.
             self._engine.release(submission)
@@ -134,7 +131,7 @@ class Api:
         return [prompt.ids for prompt in encoded]
 
     async def _until(self, submission: Submission, reached: Callable[[PromptView], bool]) -> list[PromptView]:
-        """Waits for a change, and then until each of its prompts has reached something."""
+        """Waits for a change, and then until `reached` is true of each of its prompts."""
         while True:
             await submission.changed.wait()
             submission.changed.clear()
@@ -146,14 +143,14 @@ class Api:
             if len(prompts) == len(submission.prompts) and all(map(reached, prompts)):
                 return prompts
 
-    async def _stream(self, request: web.Request, submission: Submission, reply: Reply) -> web.StreamResponse:
-        # A refusal comes with the queueing, while the status can still say so.
+    async def _stream(self, request: web.Request, submission: Submission, writer: ReplyWriter) -> web.StreamResponse:
+        # Wait until they are queued: a refusal comes then, and must be sent as the HTTP status.
         prompts = await self._until(submission, lambda _: True)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
         await response.prepare(request)
         try:
             while True:
-                for chunk in reply.chunks(prompts):
+                for chunk in writer.chunks(prompts):
                     await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
                 if not any(prompt.active for prompt in prompts):
                     break
@@ -180,6 +177,5 @@ async def _errors(
         error = ApiError(raised.status, f"{raised.reason}: {request.method} {request.path[:100]}")
     except (ConnectionError, web.RequestPayloadError):
         error = ApiError(400, "The request broke off.")
-    return web.json_response(
-        error.body(), status=error.status, headers={"Retry-After": "1"} if error.status in (429, 503) else {}
-    )
+    headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
+    return web.json_response(error.body(), status=error.status, headers=headers)

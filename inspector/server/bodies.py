@@ -1,4 +1,4 @@
-"""The request bodies of the chat and completions routes, checked and turned into prompts."""
+"""The request bodies of the chat and completions routes, checked and turned into prompts; and the API's errors."""
 
 import re
 from collections.abc import Iterator
@@ -12,19 +12,35 @@ from engine.cache.keys import MAX_TOKEN_ID
 from engine.config import SamplingParams
 from engine.text.chat import Chat
 from inspector.logs.request import Prompt, Text, Tokens
-from inspector.server.errors import ApiError
 
 MOST_CHOICES = 128
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+# With one of these values, a steering field asks for nothing.
+_NEUTRAL: tuple[object, ...] = (None, 0, -1, {}, "auto", {"type": "text"})
 _TokenId = Annotated[int, Meta(ge=0, le=MAX_TOKEN_ID)]
 _Limit = Annotated[int, Meta(ge=1, le=2**31)]
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 class _StreamOptions(Struct):
     include_usage: bool | None = False
 
 
-class Body(Struct):
+class _Steering(Struct):
+    """These would only steer the reply, so it comes without them."""
+
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    logit_bias: Any = None
+    top_k: Any = None
+    min_p: Any = None
+    min_tokens: Any = None
+    chat_template: Any = None
+    response_format: Any = None
+    tool_choice: Any = None
+
+
+class Body(_Steering):
     model: str | None = None
     max_tokens: _Limit | None = None
     temperature: float | None = None
@@ -43,16 +59,6 @@ class Body(Struct):
     prompt_logprobs: Any = None
     echo: Any = None
     suffix: Any = None
-    # These would only steer the reply, so it comes without them.
-    presence_penalty: Any = None
-    frequency_penalty: Any = None
-    logit_bias: Any = None
-    top_k: Any = None
-    min_p: Any = None
-    min_tokens: Any = None
-    chat_template: Any = None
-    response_format: Any = None
-    tool_choice: Any = None
 
     def prompts(self) -> list[Prompt]:
         raise NotImplementedError
@@ -61,18 +67,8 @@ class Body(Struct):
         raise NotImplementedError
 
     def ignored(self) -> list[str]:
-        steering = (
-            "presence_penalty",
-            "frequency_penalty",
-            "logit_bias",
-            "top_k",
-            "min_p",
-            "min_tokens",
-            "chat_template",
-            "response_format",
-            "tool_choice",
-        )
-        return [name for name in steering if getattr(self, name) not in (None, 0, -1, {}, "auto", {"type": "text"})]
+        """The fields that were given a value, and have no effect here."""
+        return [name for name in _Steering.__struct_fields__ if getattr(self, name) not in _NEUTRAL]
 
     def samplings(self) -> Iterator[SamplingParams]:
         """One for each of `n`."""
@@ -101,7 +97,7 @@ class ChatBody(Body, kw_only=True):
         return [Chat(tuple(self.messages), tools, kwargs, self.add_generation_prompt, self.continue_final_message)]
 
     def limit(self) -> int:
-        # Without one, the context or the pool ends the reply.
+        # Without a limit, the context or the pool ends the reply.
         return self.max_completion_tokens or self.max_tokens or 2**31
 
 
@@ -136,3 +132,15 @@ def parse(raw: bytes, kind: type[B]) -> B:
         if (value := getattr(body, name)) is not None and value is not False and value != "":
             raise ApiError(400, f"{name} is not supported by this server. Leave it out.", "unsupported_parameter", name)
     return body
+
+
+class ApiError(Exception):
+    """An error in OpenAI's shape."""
+
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    def body(self) -> dict[str, Any]:
+        kind = _ERROR_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}

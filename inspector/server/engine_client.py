@@ -9,7 +9,7 @@ from engine import events as ev
 from engine.commands import Cancel, Clear, Submit
 from engine.config import SamplingParams
 from engine.process.parent import EngineProcess
-from inspector.server.errors import ApiError
+from inspector.server.bodies import ApiError
 from inspector.view.prompts import PromptView
 from inspector.view.timeline import Timeline
 
@@ -82,7 +82,7 @@ class EngineClient:
             everyone = isinstance(event, ev.Failed | ev.Snapshot)
             for request in self._submissions if everyone else (getattr(event, "request", 0),):
                 if submission := self._submissions.get(request):
-                    # One that a snapshot lacks may have come and gone while we were behind.
+                    # A request that a snapshot lacks may have come and gone in the events that we missed.
                     lost = PromptView(ev.RequestQueued(request, b""), 0, status="lost") if everyone else None
                     submission.prompts[request] = self.view.prompts.get(request, lost)
                     submission.changed.set()

@@ -34,9 +34,8 @@ class _Figures(Collector):
                 family = kind(name, meaning, labels=list(labels))
                 family.add_metric(list(labels.values()), value)
                 yield family
-        size = GaugeMetricFamily(
-            "vllm:cache_config_info", "The pool's size.", labels=["engine", "block_size", "num_gpu_blocks"]
-        )
+        size_labels = ["engine", "block_size", "num_gpu_blocks"]
+        size = GaugeMetricFamily("vllm:cache_config_info", "The pool's size.", labels=size_labels)
         # vLLM's count includes a block that it reserves.
         size.add_metric(["0", str(info.block_size), str(info.num_blocks + 1)], 1)
         yield size

@@ -11,7 +11,7 @@ from inspector.view.prompts import PromptView
 Json = dict[str, Any]
 
 
-class Reply:
+class ReplyWriter:
     def __init__(self, body: Body, model: str) -> None:
         self._body, self._is_chat = body, isinstance(body, ChatBody)
         self._head = {
@@ -25,9 +25,8 @@ class Reply:
     def whole(self, prompts: Sequence[PromptView]) -> Json:
         choices = []
         for index, prompt in enumerate(prompts):
-            text = (
-                {"message": {"role": "assistant", "content": prompt.reply}} if self._is_chat else {"text": prompt.reply}
-            )
+            message = {"role": "assistant", "content": prompt.reply}
+            text: Json = {"message": message} if self._is_chat else {"text": prompt.reply}
             choices.append(self._choice(index, prompt, text, 0, opening=True))
         return {**self._envelope(choices, prompts[0], chunk=False), "usage": self._usage(prompts)}
 

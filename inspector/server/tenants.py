@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from engine.errors import UserError
-from inspector.server.errors import ApiError
+from inspector.server.bodies import ApiError
 
 
 def read_keys(given: Sequence[str], file: str | None) -> dict[str, str]:
@@ -36,9 +36,8 @@ def tenant_of(keys: Mapping[str, str], authorization: str) -> str | None:
     sent = offered.strip().encode(errors="replace")
     matches = [tenant for key, tenant in keys.items() if hmac.compare_digest(key.encode(errors="replace"), sent)]
     if keys and not (matches and scheme.lower() == "bearer"):
-        raise ApiError(
-            401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.", "invalid_api_key"
-        )
+        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        raise ApiError(401, message, "invalid_api_key")
     return matches[0] if keys else None
 
 
