@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from engine import events as ev
 from engine.cache.keys import block_key, root_key
-from inspector.sources.attach.wire import Hash, Removed, Stored
+from inspector.sources.attach.wire import BlockEvent, Hash, RemoveEvent, StoreEvent
 
 # One block more on the end of a chain, this soon, is that request decoding and not another request.
 _DECODING_SECONDS = 10
@@ -55,57 +55,52 @@ class Chains:
         self._resident, self._free, self._used, self._tips = {}, [], 0, OrderedDict()
         self._other_groups = {}
 
-    def translate(self, events: Iterable[Stored | Removed], time: float) -> Iterator[ev.Event]:
+    def translate(self, events: Iterable[BlockEvent], time: float) -> Iterator[ev.Event]:
         removed: list[int] = []
-        told = self.unknown_removals
+        reported = self.unknown_removals
         # Evictions come just before the stores that needed the room, and only full attention's store names a request.
         held: list[ev.Event] = []
         for event, after_hit in self._without_continued_hits(self._joined(events)):
-            if isinstance(event, Removed):
+            if isinstance(event, RemoveEvent):
                 removed += self._remove(event)
             elif event.hashes:
-                chain = (
-                    self._store(event, time, after_hit)
-                    if self._is_full_attention(event)
-                    else self._store_in_other_group(event)
-                )
-                if removed or self.unknown_removals > told:
-                    held.append(ev.BlocksEvicted(0, tuple(removed), self.unknown_removals - told))
-                    removed, told = [], self.unknown_removals
+                if removed or self.unknown_removals > reported:
+                    held.append(ev.BlocksEvicted(0, tuple(removed), self.unknown_removals - reported))
+                    removed, reported = [], self.unknown_removals
+                is_full = self._is_full_attention(event)
+                chain = self._store(event, time, after_hit) if is_full else self._store_in_other_group(event)
                 held.append(chain)
                 if chain.request:
                     yield from (replace(e, request=chain.request) if type(e) is ev.BlocksEvicted else e for e in held)
                     held = []
         yield from held
-        if removed or self.unknown_removals > told:
-            yield ev.BlocksEvicted(0, tuple(removed), self.unknown_removals - told)
+        if removed or self.unknown_removals > reported:
+            yield ev.BlocksEvicted(0, tuple(removed), self.unknown_removals - reported)
 
-    def _is_full_attention(self, event: Stored | Removed) -> bool:
+    def _is_full_attention(self, event: BlockEvent) -> bool:
         return not self._groups or self._groups.get(event.pool[2]) == self._full_group
 
-    def _without_continued_hits(self, events: Iterable[Stored | Removed]) -> Iterator[tuple[Stored | Removed, bool]]:
-        """An announced hit and the store behind it are one request. Only that store is given, with True."""
+    def _without_continued_hits(self, events: Iterable[BlockEvent]) -> Iterator[tuple[BlockEvent, bool]]:
+        """An announced hit and the store after it are one request. Only that store is yielded, with True."""
         listed = list(events)
-        ahead = (at for at, event in enumerate(listed) if isinstance(event, Stored) and self._is_full_attention(event))
-        following, after_hit = dict(pairwise(ahead)), set()
+        stores = {at: e for at, e in enumerate(listed) if isinstance(e, StoreEvent) and self._is_full_attention(e)}
+        following, after_hit = dict(pairwise(stores)), set()
         for at, event in enumerate(listed):
-            then = listed[following[at]] if at in following else None
-            is_pair = isinstance(event, Stored) and isinstance(then, Stored) and event.hashes[-1:] == [then.parent]
-            if is_pair and isinstance(event, Stored) and self._is_announced_hit(event):
+            is_continued = at in following and event.hashes[-1:] == [stores[following[at]].parent]
+            if is_continued and self._is_announced_hit(stores[at]):
                 after_hit.add(following[at])
             else:
                 yield event, at in after_hit
 
-    def _store_in_other_group(self, event: Stored) -> ev.ChainStored:
-        theirs, blocks = event.pool[2], []
-        group = self._groups.get(theirs, next(iter({*self._groups.values()} - {self._full_group})))
+    def _store_in_other_group(self, event: StoreEvent) -> ev.ChainStored:
+        server_group, blocks = event.pool[2], []
+        group = self._groups.get(server_group, next(iter({*self._groups.values()} - {self._full_group})))
         for value in event.hashes:
-            copies = self._other_groups.setdefault((theirs, value), [])
+            copies = self._other_groups.setdefault((server_group, value), [])
             if not (copies and self._announces_hits):
                 copies.append(self._take_block())
-                blocks.append(
-                    ev.CachedBlock(copies[-1], block_key(b"", repr((theirs, value)).encode()), b"", 0, b"", group)
-                )
+                key = block_key(b"", repr((server_group, value)).encode())
+                blocks.append(ev.CachedBlock(copies[-1], key, b"", 0, b"", group))
         return ev.ChainStored(0, (), tuple(blocks))
 
     def _take_block(self) -> int:
@@ -114,11 +109,11 @@ class Chains:
         self._used += 1
         return self._used - 1
 
-    def _joined(self, events: Iterable[Stored | Removed]) -> Iterator[Stored | Removed]:
+    def _joined(self, events: Iterable[BlockEvent]) -> Iterator[BlockEvent]:
         """Some releases send one event for each block of a request."""
-        held: Stored | None = None
+        held: StoreEvent | None = None
         for event in events:
-            if held and held.tokens and isinstance(event, Stored) and event.tokens and self._continues(held, event):
+            if held and held.tokens and isinstance(event, StoreEvent) and event.tokens and self._continues(held, event):
                 held.hashes += event.hashes
                 held.tokens += event.tokens
                 held.extras += event.extras
@@ -126,44 +121,41 @@ class Chains:
                 continue
             if held:
                 yield held
-            held = event if isinstance(event, Stored) else None
+            held = event if isinstance(event, StoreEvent) else None
             if held is None:
                 yield event
         if held:
             yield held
 
-    def _continues(self, held: Stored, event: Stored) -> bool:
+    def _continues(self, held: StoreEvent, event: StoreEvent) -> bool:
         follows = event.parent == held.hashes[-1] and (event.pool, event.block_size) == (held.pool, held.block_size)
         return follows and not self._is_announced_hit(held)
 
-    def _is_announced_hit(self, event: Stored) -> bool:
+    def _is_announced_hit(self, event: StoreEvent) -> bool:
         """vLLM can announce a hit as a store of cached blocks from the first on. One block alone may be a new copy."""
-        if (
-            not self._is_full_attention(event)
-            or event.parent is not None
-            or event.pieces > 1
-            or not all(map(self._resident.__contains__, event.hashes))
-        ):
+        from_the_start = self._is_full_attention(event) and event.parent is None and event.pieces == 1
+        if not (from_the_start and all(map(self._resident.__contains__, event.hashes))):
             return False
         self._announces_hits |= len(event.hashes) > 1
         return self._announces_hits
 
-    def _remove(self, event: Removed) -> Iterator[int]:
+    def _remove(self, event: RemoveEvent) -> Iterator[int]:
         is_full = self._is_full_attention(event)
         for value in event.hashes:
             name = (event.pool[2], value)
-            copies = (
-                (value in self._resident and self._resident[value].copies) if is_full else self._other_groups.get(name)
-            )
+            resident = self._resident.get(value) if is_full else None
+            copies = resident.copies if resident else self._other_groups.get(name)
             if not copies:
                 self.unknown_removals += 1
                 continue
             self._free.append(copies.pop(0))
-            if not copies:
-                self._resident.pop(value) if is_full else self._other_groups.pop(name)
+            if not copies and resident:
+                del self._resident[value]
+            elif not copies:
+                del self._other_groups[name]
             yield self._free[-1]
 
-    def _store(self, event: Stored, time: float, after_hit: bool) -> ev.ChainStored:
+    def _store(self, event: StoreEvent, time: float, after_hit: bool) -> ev.ChainStored:
         is_hit = self._is_announced_hit(event)
         growing = None if event.parent is None else self._tips.pop(event.parent, None)
         decoding = growing and len(event.hashes) == 1 and time - growing[1] < _DECODING_SECONDS
@@ -195,7 +187,7 @@ class Chains:
             value = block.parent
         return found[::-1]
 
-    def _add(self, event: Stored) -> Iterator[ev.CachedBlock]:
+    def _add(self, event: StoreEvent) -> Iterator[ev.CachedBlock]:
         parent = event.parent
         if parent is not None and (before := self._resident.get(parent)):
             key, position, partition, fragment = before.key, before.position + 1, before.partition, before.fragment
@@ -205,8 +197,8 @@ class Chains:
             key, position = root_key(repr(parent) if fragment else "", partition[1], partition[0]), 0
         for at, value in enumerate(event.hashes):
             tokens = event.tokens[at] if event.tokens else b""
-            own = block_key(key, (tokens or repr(value).encode()) + event.extras[at])
-            fresh = _Resident([], own, parent, position + at, tokens, partition, fragment)
+            new_key = block_key(key, (tokens or repr(value).encode()) + event.extras[at])
+            fresh = _Resident([], new_key, parent, position + at, tokens, partition, fragment)
             self._resident.setdefault(value, fresh).copies.append(number := self._take_block())
-            yield ev.CachedBlock(number, own, key, position + at, tokens, self._full_group)
-            key, parent = own, value
+            yield ev.CachedBlock(number, new_key, key, position + at, tokens, self._full_group)
+            key, parent = new_key, value

@@ -61,9 +61,8 @@ def discover(url: str, *, may_bind: bool) -> list[Address]:
 
 def with_metrics(address: Address, server: str, metrics: Metrics) -> Address:
     size, blocks = metrics.size(address.rank)
-    return replace(
-        address, server=server, block_size=size or address.block_size, num_blocks=address.num_blocks or blocks
-    )
+    size, blocks = size or address.block_size, address.num_blocks or blocks
+    return replace(address, server=server, block_size=size, num_blocks=blocks)
 
 
 def _of_vllm(server: str) -> Iterator[Address]:
@@ -84,13 +83,13 @@ def _of_sglang(server: str) -> Iterator[Address]:
         events = msgspec.json.decode(fetch(f"{server}/server_info") or b"{}", type=_SglangInfo).kv_events
     except msgspec.MsgspecError:
         return
-    for rank in range(min(events.dp_size, _MOST_RANKS) if events else 0):
-        assert events is not None
-        live, replay = (
-            None if base is None else f"tcp://{events.endpoint_host}:{base + rank}"
-            for base in (events.endpoint_port_base, events.replay_endpoint_port_base)
-        )
-        yield Address(str(live), replay=replay, kind=Server.SGLANG, block_size=events.block_size, rank=rank)
+    if events is None:
+        return
+    for rank in range(min(events.dp_size, _MOST_RANKS)):
+        host, replay_base = events.endpoint_host, events.replay_endpoint_port_base
+        live = f"tcp://{host}:{events.endpoint_port_base + rank}"
+        replay = None if replay_base is None else f"tcp://{host}:{replay_base + rank}"
+        yield Address(live, replay=replay, kind=Server.SGLANG, block_size=events.block_size, rank=rank)
 
 
 def _reachable(address: Address, server_host: str, may_bind: bool) -> Address:
@@ -104,6 +103,5 @@ def _reachable(address: Address, server_host: str, may_bind: bool) -> Address:
     # A server usually connects to an endpoint that names a host. We open a port to the network only when told to.
     named = address.endpoint.startswith("tcp://") and host not in _ANY_HOST and address.kind != Server.OURS
     bind = None if named and (may_bind or is_loopback(host)) else False
-    return replace(
-        address, endpoint=from_here(address.endpoint), bind=bind, replay=address.replay and from_here(address.replay)
-    )
+    endpoint = from_here(address.endpoint)
+    return replace(address, endpoint=endpoint, bind=bind, replay=address.replay and from_here(address.replay))

@@ -10,17 +10,29 @@ from engine.errors import UserError
 from engine.process import ipc
 from engine.process.stream import TOPIC
 from inspector.sources.attach.address import Address, Server
-from inspector.sources.attach.advice import TAKEN, silence
 from inspector.sources.attach.stream import Stream, sequence_of
 from inspector.sources.monitor import Monitor
 
 _BACKLOG = 100_000
-# ZeroMQ drops the connection past this. Between the stream's own limit and this, a frame is counted and skipped.
+# ZeroMQ drops the connection past this. Between `stream.LARGEST_FRAME` and this, a frame is counted and skipped.
 _LARGEST_MESSAGE = 1 << 30
 _END_OF_REPLAY = b"\xff" * 8
 _REPLAY_SILENCE_SECONDS = 2.0
 _PATIENCE_SECONDS = 3.0
 _MAY_HAVE_RESTARTED = "The connection was lost, and the server may have restarted since."
+_VLLM = """--kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"ipc:///tmp/kv"}'"""
+_SGLANG = """--kv-events-config '{"publisher":"zmq","endpoint":"ipc:///tmp/kv"}'"""
+_FLAGS = f"""\
+Events are off unless the server is started with:
+vLLM:   {_VLLM}
+SGLang: {_SGLANG}
+A server binds an endpoint with * or ipc://, and we connect. To one that names a host, such as \
+tcp://127.0.0.1:5557, the server connects, and we need --bind."""
+
+_PORT_TAKEN = (
+    "Another process has that port, such as another attach. A server that connects has one observer; for more, have it "
+    "bind an ipc:// endpoint."
+)
 
 
 class Endpoint:
@@ -32,9 +44,8 @@ class Endpoint:
         self._port_is_taken = False
         self.bound = self._open(address)
         self._socket.subscribe(b"")
-        self.stream = Stream(
-            monitor, monitor.open(address.endpoint, address.kind or ""), lambda: self._socket.subscribe(TOPIC)
-        )
+        watched = monitor.open(address.endpoint, address.kind or "")
+        self.stream = Stream(monitor, watched, lambda: self._socket.subscribe(TOPIC))
         self.stream.block_size, self.stream.num_blocks = address.block_size, address.num_blocks
         self.stream.server = address.kind
         self._opened_at = time.monotonic()
@@ -73,13 +84,19 @@ class Endpoint:
             self.stream.lose("The server restarted with another size, and its first batches may be missing.")
 
     def trouble(self) -> str | None:
+        endpoint = self.address.endpoint
         if self.disconnected:
-            return f"Disconnected from {self.address.endpoint}. This picture is its last; we go on when it is back."
-        if self.stream.stats.first_sequence is None and time.monotonic() - self._opened_at > _PATIENCE_SECONDS:
-            if self._port_is_taken and not self._peers:
-                return f"No events from {self.address.endpoint}. {TAKEN}"
-            return silence(self.address.endpoint, self.bound, self._peers > 0, self.stream.stats.malformed)
-        return None
+            return f"Disconnected from {endpoint}. This picture is its last; we go on when it is back."
+        if self.stream.stats.first_sequence is not None or time.monotonic() - self._opened_at <= _PATIENCE_SECONDS:
+            return None
+        if self._port_is_taken and not self._peers:
+            return f"No events from {endpoint}. {_PORT_TAKEN}"
+        if self.stream.stats.malformed:
+            return f"What comes from {endpoint} is not KV events of vLLM, SGLang or prefix-inspect. Check the address."
+        if self._peers:
+            return f"Connected to {endpoint}, but no events yet: one comes when a request fills a new block.\n{_FLAGS}"
+        nothing = "nothing has connected to it" if self.bound else "nothing has answered there"
+        return f"No events from {endpoint}: {nothing}.\n{_FLAGS}"
 
     def lose_patience(self) -> None:
         """From now on `trouble` reports a silent endpoint, with no wait."""
@@ -124,7 +141,7 @@ class Endpoint:
             self._socket.connect(address.endpoint)
         except zmq.ZMQError as error:
             other = "If the server binds it, leave out --bind." if address.bind else "Name a host, or pass --bind."
-            other = f"{TAKEN} {other}" if self._port_is_taken else other
+            other = f"{_PORT_TAKEN} {other}" if self._port_is_taken else other
             verb = "bind" if address.bind else "connect to"
             raise UserError(f"Cannot {verb} {address.endpoint}: {zmq.strerror(error.errno or 0)}. {other}") from error
         return False
@@ -145,7 +162,7 @@ class Endpoint:
             self.stream.lose(_MAY_HAVE_RESTARTED)
 
     def _check(self, frames: list[bytes]) -> bool:
-        """On the first answer to asking for our last batch again. Returns whether the rest of that answer is of use."""
+        """We asked for our last batch again, and this is the first frame back. Returns whether the rest is of use."""
         stream, self._checking = self.stream, False
         if frames[1] != _END_OF_REPLAY and sequence_of(frames) != stream.expected - 1:
             stream.lose(_MAY_HAVE_RESTARTED)
@@ -171,7 +188,7 @@ class Endpoint:
         self._held.append(frames)
 
     def _take(self, frames: list[bytes]) -> None:
-        """Unless it has come both live and in a replay."""
+        """Skips a batch that has already come, as one can come both live and in a replay."""
         if (sequence_of(frames) or 0) >= self.stream.expected:
             self.stream.take(frames)
 
@@ -187,7 +204,8 @@ class Endpoint:
             self._replay.connect(self.address.replay)
         except zmq.ZMQError as error:
             raise UserError(f"Cannot connect to the replay socket {self.address.replay}: {error.strerror}.") from error
-        self._replay.send_multipart([b"", (self.stream.expected - checking).to_bytes(8, "big")], zmq.NOBLOCK)
+        first = self.stream.expected - 1 if checking else self.stream.expected
+        self._replay.send_multipart([b"", first.to_bytes(8, "big")], zmq.NOBLOCK)
 
     def _read_replay(self, socket: "zmq.Socket[bytes]") -> bool:
         if _readable(socket):
@@ -215,5 +233,5 @@ def _readable(socket: "zmq.Socket[bytes]") -> bool:
 
 
 def _looks_like_batch(frames: list[bytes]) -> bool:
-    """A short array. The number on anything else is no sign of a gap or a restart."""
+    """A batch is a short msgpack array. The sequence number of anything else is no sign of a gap or a restart."""
     return frames[2][:1] in (b"\x92", b"\x93", b"\x94", b"\x95")

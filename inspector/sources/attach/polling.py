@@ -58,7 +58,7 @@ class Polling:
         return True
 
     def _ask(self) -> None:
-        # Only a discovered endpoint has a kind from the start. One that the user named stays as it is.
+        # Only a discovered endpoint, which has a `kind`, is looked for again. One that the user named stays as it is.
         lost = any(endpoint.disconnected and endpoint.address.kind for endpoint in self._endpoints)
         with contextlib.suppress(UserError):
             self._latest = (Metrics.of(self._server), discover(self._server, may_bind=False) if lost else [])

@@ -19,7 +19,7 @@ from inspector.view.watched_cache import CacheId, WatchedCache
 
 LARGEST_FRAME = 64 << 20
 _MOST_POOLS = 64
-# A batch that comes again is known as such for this many more.
+# A batch that is sent twice is recognised if no more than this many came in between.
 _REMEMBERED_BATCHES = 10_000
 _TURN_OR_REPLY = (
     "Events cannot tell a reply that fills a block from a short next turn, so one chain here may be several turns of a "
@@ -47,10 +47,10 @@ class Stream:
         self._taken: FIFOCache[int, None] = FIFOCache(_REMEMBERED_BATCHES)
         # By rank, whether a hybrid model's groups share its main pool.
         self._is_hybrid: dict[int, bool] = {}
-        self._has_said_guess = False
+        self._has_warned_of_guess = False
         self.follower = Follower(ask_for_snapshot)
         self._monitor = monitor
-        self._pools: dict[wire.CacheId, tuple[WatchedCache, Chains]] = {}
+        self._pools: dict[wire.PoolId, tuple[WatchedCache, Chains]] = {}
         self._incomplete: str | None = None
         # Our own engine numbers its requests from 1 again after a restart.
         self._id_offset = self._last_id = 0
@@ -62,11 +62,11 @@ class Stream:
             return
         if self.has_taken(frames):
             return
-        ours = frames[0] == TOPIC and self.server in (None, Server.OURS)
+        is_ours = frames[0] == TOPIC and self.server in (None, Server.OURS)
         try:
-            if len(frames[2]) > LARGEST_FRAME and not ours:
+            if len(frames[2]) > LARGEST_FRAME and not is_ours:
                 raise ValueError("It is too large.")
-            decoded = decode_batch(frames[2]) if ours else wire.decode(frames[2])
+            decoded = decode_batch(frames[2]) if is_ours else wire.decode(frames[2])
         except ValueError:
             self._skip(sequence)
             return
@@ -134,7 +134,7 @@ class Stream:
             self._last_id = max(self._last_id, event.request)
         return event
 
-    def _take_theirs(self, sequence: int, frame: wire.Frame) -> None:
+    def _take_theirs(self, sequence: int, frame: wire.EventBatch) -> None:
         stats, joining = self.stats, self.stats.first_sequence is None
         if frame.server:
             self.server = stats.kind = frame.server
@@ -142,31 +142,32 @@ class Stream:
         if missed := self._count(sequence):
             batches = count(missed, "batch", "batches")
             self.lose(f"We joined after {batches}." if joining else f"{batches} did not reach us.")
-        # A clear is for every tier and group of its rank, so it cannot be put off behind another pool's events.
-        for is_clear, run in groupby(frame.events, key=lambda event: isinstance(event, wire.Cleared)):
-            by_pool: dict[wire.CacheId, list[wire.Stored | wire.Removed]] = {}
+        # A clear is for every tier and group of its rank, so it cannot wait until after another pool's events.
+        for _, run in groupby(frame.events, key=lambda event: isinstance(event, wire.ClearEvent)):
+            by_pool: dict[wire.PoolId, list[wire.BlockEvent]] = {}
             for event in run:
-                if isinstance(event, wire.Cleared):
+                if isinstance(event, wire.ClearEvent):
                     self._clear(event.rank, frame.time)
                 else:
                     by_pool.setdefault(self._pool_of(event, frame), []).append(event)
-            for pool, events in () if is_clear else by_pool.items():
+            for pool, events in by_pool.items():
                 self._translate(pool, events, frame.time, sequence)
 
-    def _pool_of(self, event: wire.Stored | wire.Removed, frame: wire.Frame) -> wire.CacheId:
+    def _pool_of(self, event: wire.BlockEvent, frame: wire.EventBatch) -> wire.PoolId:
         rank, tier, _ = event.pool
-        if tier == wire.MAIN_TIER and rank not in self._is_hybrid and isinstance(event, wire.Stored):
-            stores = (one for one in frame.events if isinstance(one, wire.Stored) and one.pool[:2] == (rank, tier))
-            kinds = {one.keeps for one in stores}
+        if tier == wire.MAIN_TIER and rank not in self._is_hybrid and isinstance(event, wire.StoreEvent):
+            stores = (other for other in frame.events if isinstance(other, wire.StoreEvent))
+            kinds = {store.keeps for store in stores if store.pool[:2] == (rank, tier)}
             self._is_hybrid[rank] = "full" in kinds and len(kinds) > 1 and None not in kinds
         return (rank, tier, 0) if tier == wire.MAIN_TIER and self._is_hybrid.get(rank) else event.pool
 
-    def _translate(self, pool: wire.CacheId, events: list[wire.Stored | wire.Removed], at: float, step: int) -> None:
+    def _translate(self, pool: wire.PoolId, events: list[wire.BlockEvent], at: float, step: int) -> None:
         if pool not in self._pools:
-            stores = {event.pool[2]: event for event in reversed(events) if isinstance(event, wire.Stored)}
+            stores = {event.pool[2]: event for event in reversed(events) if isinstance(event, wire.StoreEvent)}
             if not stores or len(self._pools) >= _MOST_POOLS:
-                self.stats.unknown_removals += sum(len(e.hashes) for e in events if isinstance(e, wire.Removed))
-                self.stats.malformed += bool(stores)
+                self.stats.unknown_removals += sum(len(e.hashes) for e in events if isinstance(e, wire.RemoveEvent))
+                if stores:
+                    self.stats.malformed += 1
                 return
             self._open(pool, dict(sorted(stores.items())), at)
         watched, chains = self._pools[pool]
@@ -174,32 +175,34 @@ class Stream:
         translated = tuple(chains.translate(events, at))
         self.stats.unknown_removals += chains.unknown_removals - before
         self._monitor.add(watched, ev.Batch(at, step, translated))
-        if chains.has_guessed and not self._has_said_guess:
-            self._has_said_guess = True
+        if chains.has_guessed and not self._has_warned_of_guess:
+            self._has_warned_of_guess = True
             self._monitor.notice(watched, _TURN_OR_REPLY)
             self._monitor.warn(_TURN_OR_REPLY)
         if watched is self.watched and 0 < self.num_blocks < len(watched.timeline.live.pool.blocks):
             self._monitor.warn(f"{watched.title} holds more than {self.num_blocks:,} blocks, so that is not its size.")
             self.num_blocks = 0
 
-    def _open(self, pool: wire.CacheId, stores: dict[int, wire.Stored], at: float) -> None:
-        """`stores` has the first of each of its groups."""
+    def _open(self, pool: wire.PoolId, stores: dict[int, wire.StoreEvent], at: float) -> None:
+        """`stores` has the first store of each of the pool's groups."""
         rank, tier, group = pool
         kinds = [str(store.keeps) for store in stores.values()] if len(stores) > 1 else ["full"]
         full_group = kinds.index("full")
         block_size = [*stores.values()][full_group].block_size or self.block_size or 1
-        groups = {theirs: ours for ours, theirs in enumerate(stores)} if len(stores) > 1 else None
+        groups = {server_group: number for number, server_group in enumerate(stores)} if len(stores) > 1 else None
         first_rank = next(iter(self._pools), pool)[0]
-        parts = [tier[:20]] * (tier != wire.MAIN_TIER) + [f"group {group}"] * bool(group)
-        name = " ".join([f"rank {rank}"] * (rank != first_rank) + parts)
-        watched = self._monitor.cache(self.stats, CacheId(name, is_replica=not parts))
+        name = [f"rank {rank}"] if rank != first_rank else []
+        if tier != wire.MAIN_TIER:
+            name.append(tier[:20])
+        if group:
+            name.append(f"group {group}")
+        is_replica = tier == wire.MAIN_TIER and not group
+        watched = self._monitor.cache(self.stats, CacheId(" ".join(name), is_replica=is_replica))
         self._pools[pool] = (watched, Chains(block_size, groups, full_group))
         num_blocks = self.num_blocks if watched is self.watched else 0
-        events: list[ev.Event] = [
-            ev.Ready("", "", "", block_size, num_blocks, 0, inferred=True, groups=",".join(kinds))
-        ]
-        events += [ev.Incomplete(self._incomplete)] if self._incomplete else []
-        self._monitor.add(watched, ev.Batch(at, 0, tuple(events)))
+        ready = ev.Ready("", "", "", block_size, num_blocks, 0, inferred=True, groups=",".join(kinds))
+        events = (ready, ev.Incomplete(self._incomplete)) if self._incomplete else (ready,)
+        self._monitor.add(watched, ev.Batch(at, 0, events))
 
     def lose(self, reason: str) -> None:
         """Events were lost, so each of its caches is marked incomplete until it is next cleared."""

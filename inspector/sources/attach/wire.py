@@ -12,7 +12,7 @@ from inspector.sources.attach.address import Server
 
 Hash = int | bytes | str
 # The rank, tier and group of one cache.
-CacheId = tuple[int, str, int]
+PoolId = tuple[int, str, int]
 
 MAIN_TIER = "GPU"
 # The fields of an array, in order. Later releases only add to its end.
@@ -42,8 +42,8 @@ class _Fields(msgspec.Struct):
 
 
 @dataclass(slots=True)
-class Stored:
-    pool: CacheId
+class StoreEvent:
+    pool: PoolId
     hashes: list[Hash]
     parent: Hash | None
     block_size: int
@@ -59,23 +59,26 @@ class Stored:
     pieces: int = 1
 
 
-class Removed(Struct, frozen=True):
-    pool: CacheId
+class RemoveEvent(Struct, frozen=True):
+    pool: PoolId
     hashes: list[Hash]
 
 
-class Cleared(Struct, frozen=True):
+class ClearEvent(Struct, frozen=True):
     rank: int
 
 
-class Frame(Struct, frozen=True):
+BlockEvent = StoreEvent | RemoveEvent
+
+
+class EventBatch(Struct, frozen=True):
     time: float
-    events: list[Stored | Removed | Cleared]
-    # Where something in it could only have come from one kind.
+    events: list[BlockEvent | ClearEvent]
+    # None unless something in it could only have come from one kind of server.
     server: Server | None
 
 
-def decode(payload: bytes) -> Frame:
+def decode(payload: bytes) -> EventBatch:
     """Raises ValueError. Unknown tags and fields are passed over."""
     try:
         time, listed, *more = msgpack.unpackb(payload, strict_map_key=False)
@@ -83,9 +86,8 @@ def decode(payload: bytes) -> Frame:
         known = [fields for fields in map(_named, msgspec.convert(listed, list[Any])) if fields]
         if not 0 <= time < 1e11:
             raise ValueError("Its time is not a Unix time.")
-        return Frame(
-            float(time), [_event(fields, rank) for fields in known], next(filter(None, map(_server, known)), None)
-        )
+        events = [_event(fields, rank) for fields in known]
+        return EventBatch(float(time), events, next(filter(None, map(_server, known)), None))
     except (TypeError, KeyError, IndexError, OverflowError, msgpack.UnpackException, msgspec.ValidationError) as error:
         raise ValueError(f"Not a batch of KV events: {error}") from error
 
@@ -98,42 +100,42 @@ def _named(event: Any) -> dict[str, Any] | None:
     return {"type": event[0], **dict(zip(_ARRAYS[event[0]], event[1:], strict=False))} if event[0] in _ARRAYS else None
 
 
-def _event(given: dict[str, Any], rank: int) -> Stored | Removed | Cleared:
+def _event(given: dict[str, Any], rank: int) -> BlockEvent | ClearEvent:
     if given["type"] == "AllBlocksCleared":
-        return Cleared(rank)
+        return ClearEvent(rank)
     fields = msgspec.convert({key: value for key, value in given.items() if isinstance(key, str)}, _Fields)
     hashes, size = fields.block_hashes, fields.block_size
     if not set(map(type, hashes)) <= {int, bytes, str} or not isinstance(fields.parent_block_hash, Hash | None):
         raise TypeError("a hash is neither a number nor bytes")
     pool = (rank, fields.medium or MAIN_TIER, fields.group_idx or 0)
     if given["type"] == "BlockRemoved":
-        return Removed(pool, hashes)
-    # Under EAGLE, SGLang sends each token with the next.
-    ids = (
-        [pair[0] for pair in fields.token_ids]
-        if fields.token_ids and isinstance(fields.token_ids[0], list)
-        else fields.token_ids
-    )
+        return RemoveEvent(pool, hashes)
+    ids = fields.token_ids
+    if ids and isinstance(ids[0], list):
+        # Under EAGLE, SGLang sends each token with the next.
+        ids = [pair[0] for pair in ids]
     packed, step = pack(ids), 4 * size
     whole = size > 0 and len(ids) == len(hashes) * size
     tokens = [packed[at : at + step] for at in range(0, len(packed), step)] if whole else None
     adapter = fields.lora_name or (None if fields.lora_id is None else f"LoRA {fields.lora_id}")
     keys = [_without_adapter(keys or [], fields.lora_name) for keys in fields.extra_keys or ()]
-    # Unlabelled: in a first block's keys, the text that is not the adapter's name is the salt.
+    # The keys have no labels. In a first block's keys, the text that is not the adapter's name is the salt.
     texts = [key for key in keys[0] if isinstance(key, str)] if keys and fields.parent_block_hash is None else []
     salt = fields.cache_salt or next(reversed(texts), None)
-    extras = [repr(rest).encode() if (rest := [key for key in own if key != salt]) else b"" for own in keys]
+    extras = [
+        repr(rest).encode() if (rest := [key for key in block_keys if key != salt]) else b"" for block_keys in keys
+    ]
     extras = (extras + [b""] * len(hashes))[: len(hashes)]
-    return Stored(pool, hashes, fields.parent_block_hash, size, tokens, extras, adapter, salt, _keeps(fields))
+    return StoreEvent(pool, hashes, fields.parent_block_hash, size, tokens, extras, adapter, salt, _keeps(fields))
 
 
 def _keeps(fields: _Fields) -> str | None:
     kind, window = fields.kv_cache_spec_kind, fields.kv_cache_spec_sliding_window
     if kind in ("full_attention", "mla_attention"):
         return "full"
-    return (
-        "mamba" if kind == "mamba" else f"window:{window}" if isinstance(window, int) and 1 < window < 2**31 else None
-    )
+    if kind == "mamba":
+        return "mamba"
+    return f"window:{window}" if isinstance(window, int) and 1 < window < 2**31 else None
 
 
 def _without_adapter(keys: list[Any], name: str | None) -> list[Any]:
