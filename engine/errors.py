@@ -36,4 +36,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 def first_line(error: BaseException) -> str:
     """A library's error, cut to fit in one of our messages."""
     lines = str(error).strip().splitlines()
-    return (" ".join(lines) if lines[0].rstrip().endswith(":") else lines[0])[:300] if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return (" ".join(lines) if lines[0].rstrip().endswith(":") else lines[0])[:300]

@@ -15,8 +15,8 @@ def ask_helper(module: str, model: str) -> bytes:
     command = [sys.executable, "-P", "-m", module, model]
     # Nothing is sent on this pipe. The system closes it however we end, which tells the child to end too.
     reader, writer = os.pipe()
-    with os.fdopen(reader, "rb") as theirs, os.fdopen(writer, "wb"):
-        child = subprocess.run(command, stdin=theirs, capture_output=True, check=False)
+    with os.fdopen(reader, "rb") as child_end, os.fdopen(writer, "wb"):
+        child = subprocess.run(command, stdin=child_end, capture_output=True, check=False)
     if child.returncode == 0:
         return child.stdout
     lines = child.stderr.decode(errors="replace").strip().splitlines() or [f"exit status {child.returncode}"]

@@ -28,16 +28,15 @@ _DELTA_NET_STEP = 64
 
 def shape_of(config: Any) -> KvShape:
     kinds, doubts = _layer_kinds(config), dict[str, None]()
-    own = kinds[: len(kinds) - (_first(config, "num_kv_shared_layers") or 0)]
+    with_cache = kinds[: len(kinds) - (_first(config, "num_kv_shared_layers") or 0)]
     # Only some configs differ by layer, and only those can be asked for one.
-    by_layer = config.per_layer_config if _first(config, "is_heterogeneous") else [config] * len(own)
-    layers = tuple(layer for at, kind in enumerate(own) for layer in _layers(kind, by_layer[at], doubts))
+    by_layer = config.per_layer_config if _first(config, "is_heterogeneous") else [config] * len(with_cache)
+    layers = tuple(layer for at, kind in enumerate(with_cache) for layer in _layers(kind, by_layer[at], doubts))
     if not layers:
         raise ValueError("it has no layer with a cache")
     if len({layer.token_bytes(Precision()) for layer in layers if not isinstance(layer, State)}) > 1:
-        doubts["has layers of unequal KV sizes. vLLM gives their groups unequal block sizes, and we give them one"] = (
-            None
-        )
+        doubt = "has layers of unequal KV sizes. vLLM gives their groups unequal block sizes, and we give them one"
+        doubts[doubt] = None
     return KvShape(layers, doubts=tuple(doubts))
 
 
@@ -86,14 +85,12 @@ def _attention(group: Group, config: Any) -> Layer:
 
 
 def _state(config: Any) -> State | None:
-    own_bytes = DTYPE_BYTES.get(_first(config, "mamba_ssm_dtype", "mamba_ssm_cache_dtype"))
+    recurrent_bytes = DTYPE_BYTES.get(_first(config, "mamba_ssm_dtype", "mamba_ssm_cache_dtype"))
     if value_heads := _first(config, "linear_num_value_heads"):
-        keys, values = (
-            config.linear_num_key_heads * config.linear_key_head_dim,
-            value_heads * config.linear_value_head_dim,
-        )
+        keys = config.linear_num_key_heads * config.linear_key_head_dim
+        values = value_heads * config.linear_value_head_dim
         convolution = (2 * keys + values) * (config.linear_conv_kernel_dim - 1)
-        return State(convolution, values * config.linear_key_head_dim, own_bytes, _DELTA_NET_STEP)
+        return State(convolution, values * config.linear_key_head_dim, recurrent_bytes, _DELTA_NET_STEP)
     heads = _first(config, "mamba_n_heads", "mamba_num_heads", "n_mamba_heads", "num_heads")
     head_size = _first(config, "mamba_d_head", "mamba_head_dim", "mamba_headdim", "head_dim")
     groups = _first(config, "mamba_n_groups", "mamba_ngroups", "n_groups")
@@ -101,7 +98,7 @@ def _state(config: Any) -> State | None:
     width = _first(config, "mamba_d_conv", "conv_kernel")
     if not (heads and head_size and groups and size and width):
         return None
-    return State((heads * head_size + 2 * groups * size) * (width - 1), heads * head_size * size, own_bytes)
+    return State((heads * head_size + 2 * groups * size) * (width - 1), heads * head_size * size, recurrent_bytes)
 
 
 def _asks_for_fp8(quantization: dict[str, Any]) -> bool:

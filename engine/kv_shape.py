@@ -66,8 +66,8 @@ class State(Struct, frozen=True, tag=True):
     group: Group = MAMBA
 
     def bytes(self, precision: Precision) -> int:
-        own = self.recurrent_bytes or precision.model_bytes
-        return (self.convolution * precision.model_bytes + self.recurrent * own) // precision.tensor_parallel_size
+        size = self.recurrent_bytes or precision.model_bytes
+        return (self.convolution * precision.model_bytes + self.recurrent * size) // precision.tensor_parallel_size
 
 
 Layer = Attention | LatentAttention | State
@@ -94,13 +94,13 @@ class KvShape(Struct, frozen=True):
 
     def token_bytes(self, precision: Precision) -> int:
         """For one attention layer. Where they differ, vLLM's pages have the size of the largest."""
-        return max((one.token_bytes(precision) for one in self.layers if not isinstance(one, State)), default=0)
+        return max((layer.token_bytes(precision) for layer in self.layers if not isinstance(layer, State)), default=0)
 
     def state_bytes(self, precision: Precision) -> int:
         return max((layer.bytes(precision) for layer in self.layers if isinstance(layer, State)), default=0)
 
     def state_tokens(self, precision: Precision) -> int:
-        """How many tokens of attention take the room of one state. A block has at least so many."""
+        """How many tokens of attention take the room of one state. A block has at least this many."""
         return blocks_for(self.state_bytes(precision), self.token_bytes(precision) or 2**62)
 
     def block_size(self, asked: int, precision: Precision) -> int:

@@ -73,15 +73,11 @@ class LLM:
         salt: str | None = None,
     ) -> Completion:
         """`prompt` is raw text, token ids, or chat messages. Raises RequestError for one that cannot be served."""
-        given = {
-            "temperature": temperature,
-            "top_p": top_p,
-            "seed": seed,
-            "stop": [stop] if isinstance(stop, str) else stop or (),
-        }
+        stops = [stop] if isinstance(stop, str) else stop or ()
         limit = 2**31 if max_tokens is None else checked_count("max_tokens", max_tokens)
+        given = {"temperature": temperature, "top_p": top_p, "seed": seed, "stop": stops, "max_tokens": limit}
         try:
-            sampling = msgspec.convert({**given, "max_tokens": limit}, SamplingParams)
+            sampling = msgspec.convert(given, SamplingParams)
         except msgspec.ValidationError as error:
             raise RequestError(f"The sampling parameters are unusable: {error}.") from error
         with self._lock:
@@ -134,7 +130,6 @@ class LLM:
         if "default" not in spec.chat_templates:
             raise RequestError(f"{name} has no chat template. Pass text or token ids.")
         if self._template is None:
-            self._template = ChatTemplate(
-                f"The template of {name}", spec.chat_templates["default"], spec.special_tokens
-            )
+            source = spec.chat_templates["default"]
+            self._template = ChatTemplate(f"The template of {name}", source, spec.special_tokens)
         return self._template.render(chat)

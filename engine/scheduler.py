@@ -1,7 +1,7 @@
 """The scheduler: it admits, grows, preempts and releases requests, on any kind of cache.
 
 Whoever drives it says when a step happens and which tokens follow: the model in `engine.core`, a logged reply in
-`inspector.simulation`, or a program through `PrefixCache`.
+`inspector.predict`, or a program through `PrefixCache`.
 """
 
 import sys
@@ -95,8 +95,9 @@ class Scheduler(Generic[S]):
         if not 0 < len(self.running) <= self._limits.busy_budget:
             return 0
         steps = min(most, *map(_IDLE_STEPS, self.running))
-        for sequence in self.running if steps else ():
-            sequence.idle_steps -= steps
+        if steps:
+            for sequence in self.running:
+                sequence.idle_steps -= steps
         return steps
 
     def admit(self, sequence: S, budget: int = sys.maxsize) -> Chunk[S] | None:

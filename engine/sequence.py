@@ -50,7 +50,7 @@ class BlockTable:
     """One request's place in a cache."""
 
     sequence: Sequence
-    # How many of its leading blocks can be hit. After a lookup, that is its own hit.
+    # How many of its leading blocks can be hit. After a lookup, that is the length of its hit.
     num_keyed: int = 0
     # In position order.
     blocks: list[int] = field(default_factory=list)

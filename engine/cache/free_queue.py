@@ -61,7 +61,7 @@ class FreeQueue:
             del (lru if block in lru else self._demoted)[block]
 
     def demote(self, block: int) -> None:
-        """Move an evictable block ahead of the other cached blocks, but behind those demoted before it."""
+        """Move an evictable block ahead of the other cached blocks, but after those demoted before it."""
         self.remove([block])
         self._demoted[block] = None
 

@@ -138,7 +138,7 @@ class HybridPool(BlockPool):
     def idle_steps(self, table: BlockTable) -> int:
         size, steps = self._size, super().idle_steps(table)
         computed = table.sequence.num_computed
-        # The first step after a prefill, and a block's second, may leave a state or the prefill's blocks behind.
+        # The first step after a prefill, and a block's second, may release a state or the prefill's blocks.
         if computed <= _tables(table).prefill_end + 1 or (self._old_states and computed % size == 1):
             return 0
         for window in self._windows:
@@ -180,10 +180,10 @@ class HybridPool(BlockPool):
         if group.keeps is Keeps.ALL:
             return list(completed)
         last_matchable = matchable_blocks(prompt, size)
-        marks = {last_matchable, prompt // size, table.junction}
-        if completed.start >= max(marks):
+        resume_points = {last_matchable, prompt // size, table.junction}
+        if completed.start >= max(resume_points):
             return []
-        wanted = {at for mark in marks for at in group.needed(mark, size)}
+        wanted = {at for point in resume_points for at in group.needed(point, size)}
         if group.keeps is Keeps.STATE and self._saves_inside(table, start, end):
             checkpoint = blocks_for(end, size) - 2
             if checkpoint + 1 not in (last_matchable, table.junction):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 
 
-class _Mark(Enum):
+class _Status(Enum):
     # The first state of a conversation, which may be a prefix that others share.
     START = auto()
     # A finished request has resumed from it already.
@@ -13,8 +13,8 @@ class _Mark(Enum):
 
 class OldStates:
     def __init__(self) -> None:
-        # By a state's key: a mark, or the key of the state that its request resumed from.
-        self._before: dict[bytes, bytes | _Mark] = {}
+        # By a state's key: a status, or the key of the state that its request resumed from.
+        self._before: dict[bytes, bytes | _Status] = {}
 
     def __len__(self) -> int:
         return len(self._before)
@@ -27,16 +27,16 @@ class OldStates:
         if tip is None or tip in (hit, junction):
             return None
         if hit is None or hit not in before:
-            before[tip] = _Mark.START
+            before[tip] = _Status.START
             return None
         older = before[hit]
-        if older is _Mark.CONTINUED:
+        if older is _Status.CONTINUED:
             # A second request goes on from the same state, so it is shared and no longer one conversation's.
             del before[hit]
-            before[tip] = _Mark.START
+            before[tip] = _Status.START
             return None
-        before[hit], before[tip] = _Mark.CONTINUED, hit
-        return None if isinstance(older, _Mark) or before.pop(older, _Mark.START) is _Mark.START else older
+        before[hit], before[tip] = _Status.CONTINUED, hit
+        return None if isinstance(older, _Status) or before.pop(older, _Status.START) is _Status.START else older
 
     def keep_only(self, is_cached: Callable[[bytes], bool]) -> None:
         self._before = {key: older for key, older in self._before.items() if is_cached(key)}

@@ -15,7 +15,6 @@ from engine.sequence import BlockTable, Sequence
 class BlockPool(Cache):
     def __init__(self, spec: CacheSpec, emit: Emit | None = None, listener: Listener | None = None) -> None:
         super().__init__(spec, emit, listener)
-        self._epoch = 0
         self._free = FreeQueue(spec.num_blocks)
         self._refcounts: dict[int, int] = {}
         self._name_of: dict[int, Name] = {}
@@ -101,8 +100,9 @@ class BlockPool(Cache):
     def _hold(self, request: int, blocks: Collection[int], group: int = 0) -> None:
         refcounts = self._refcounts
         free = list(filterfalse(refcounts.__contains__, blocks)) if refcounts else blocks
-        for block in filter(refcounts.__contains__, blocks) if len(free) < len(blocks) else ():
-            refcounts[block] += 1
+        if len(free) < len(blocks):
+            for block in filter(refcounts.__contains__, blocks):
+                refcounts[block] += 1
         self._free.remove(free)
         refcounts.update(zip(free, repeat(1)))
         if self._emit and blocks:

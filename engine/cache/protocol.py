@@ -21,7 +21,7 @@ class Listener(Protocol):
         """`by` is the request that needed the room."""
 
     def stored(self, names: Collection[Name]) -> None:
-        """Only a hybrid model's cache tells this. Any other stores every full block."""
+        """Only a hybrid model's cache calls this. Any other cache stores every full block."""
 
 
 class Cache(ABC):
@@ -31,6 +31,8 @@ class Cache(ABC):
         self.spec = spec
         # Blocks evicted so far.
         self.evictions = 0
+        # How often it has been cleared.
+        self._epoch = 0
         self._emit = emit
         self._listener = listener
 

@@ -17,48 +17,45 @@ from engine.sequence import BlockTable, Sequence
 
 
 @dataclass(slots=True, eq=False)
-class Node:
+class RadixNode:
     # The root has neither. Keys differ between tenants, so one root serves them all.
     keys: list[bytes]
     blocks: list[int]
-    parent: "Node | None"
+    parent: "RadixNode | None"
     accessed: int = 0
     # The running requests that have it on their path.
     locks: int = 0
     # False once its blocks can no longer be hit. They are freed with its last lock.
     cached: bool = True
     # By their first key.
-    children: dict[bytes, "Node"] = field(default_factory=dict)
+    children: dict[bytes, "RadixNode"] = field(default_factory=dict)
 
 
 class RadixCache(Cache):
     def __init__(self, spec: CacheSpec, emit: Emit | None = None, listener: Listener | None = None) -> None:
         super().__init__(spec, emit, listener)
-        self.root = Node([], [], None)
-        self._epoch = 0
+        self.root = RadixNode([], [], None)
         self._clock, self._never_used = count(1), count()
         self._free: list[int] = []
         # Blocks that hold anything, and those of them that could be evicted.
         self._num_used = self._num_evictable = 0
         # For each running request, the end of its locked path, and how many of its blocks are on that path.
-        self._paths: dict[BlockTable, tuple[Node, int]] = {}
+        self._paths: dict[BlockTable, tuple[RadixNode, int]] = {}
         # Leaves by access time. An entry goes stale when its node is accessed again, is locked or gains a child.
-        self._leaves: list[tuple[int, int, Node]] = []
+        self._leaves: list[tuple[int, int, RadixNode]] = []
 
     def lookup(self, sequence: Sequence) -> BlockTable:
         blocks: list[int] = []
-        for node, shared in self._walk(
-            sequence.chain.keys, matchable_blocks(sequence.num_tokens, self.spec.block_size)
-        ):
+        matchable = matchable_blocks(sequence.num_tokens, self.spec.block_size)
+        for node, shared in self._walk(sequence.chain.keys, matchable):
             blocks += node.blocks[:shared]
         return BlockTable(sequence, len(blocks), blocks, epoch=self._epoch)
 
     def has_room(self, table: BlockTable, num_tokens: int) -> bool:
         needed = blocks_for(num_tokens, self.spec.block_size) - len(table.blocks)
         if not table.held:
-            needed += sum(
-                shared for node, shared in self._walk(table.sequence.chain.keys, table.num_keyed) if not node.locks
-            )
+            path = self._walk(table.sequence.chain.keys, table.num_keyed)
+            needed += sum(shared for node, shared in path if not node.locks)
         return self.spec.num_blocks is None or needed <= self.spec.num_blocks - self._num_used + self._num_evictable
 
     def admit(self, table: BlockTable) -> None:
@@ -77,15 +74,15 @@ class RadixCache(Cache):
         node, known = self._match(keys, full)
         if known > table.num_keyed:
             # The tree has some of what it computes. SGLang frees the new copy, and shares the tree's.
-            self._free_blocks(own := table.blocks[table.num_keyed :])
-            self._emit_blocks(ev.BlocksReleased, table, own)
+            copies = table.blocks[table.num_keyed :]
+            self._free_blocks(copies)
+            self._emit_blocks(ev.BlocksReleased, table, copies)
             table.blocks = [block for part, _ in self._walk(keys, known) for block in part.blocks]
             self._emit_blocks(ev.BlocksHit, table, table.blocks[table.num_keyed :])
         self._allocate(table, total)
         if full > known:
-            leaf = node.children[keys[known]] = Node(
-                keys[known:full], table.blocks[known:full], node, next(self._clock)
-            )
+            leaf = RadixNode(keys[known:full], table.blocks[known:full], node, next(self._clock))
+            node.children[keys[known]] = leaf
             node, self._num_evictable = leaf, self._num_evictable + full - known
             if self._emit:
                 self._emit(table.stored(known, full))
@@ -110,14 +107,14 @@ class RadixCache(Cache):
     def clear(self) -> None:
         self._epoch += 1
         self._uncache(self.root)
-        self.root = Node([], [], None)
+        self.root = RadixNode([], [], None)
         if self._emit:
             self._emit(ev.CacheCleared())
 
     def names(self) -> list[bytes]:
         return [key for node in _subtree(self.root) for key in node.keys]
 
-    def _walk(self, keys: list[bytes], end: int) -> Iterator[tuple[Node, int]]:
+    def _walk(self, keys: list[bytes], end: int) -> Iterator[tuple[RadixNode, int]]:
         """The nodes that the first `end` keys pass through, each with how many of its blocks they share."""
         node, start = self.root, 0
         while start < end and (child := node.children.get(keys[start])):
@@ -132,7 +129,7 @@ class RadixCache(Cache):
                 return
             node, start = child, start + shared
 
-    def _match(self, keys: list[bytes], end: int) -> tuple[Node, int]:
+    def _match(self, keys: list[bytes], end: int) -> tuple[RadixNode, int]:
         """The last node of the cached prefix, and its length. It counts as an access, and splits a node it ends in."""
         node, length, now = self.root, 0, next(self._clock)
         for child, shared in list(self._walk(keys, end)):
@@ -141,15 +138,15 @@ class RadixCache(Cache):
             node, length = self._split(child, shared) if shared < len(child.keys) else child, length + shared
         return node, length
 
-    def _split(self, node: Node, at: int) -> Node:
+    def _split(self, node: RadixNode, at: int) -> RadixNode:
         assert node.parent is not None
-        head = Node(node.keys[:at], node.blocks[:at], node.parent, next(self._clock), node.locks)
+        head = RadixNode(node.keys[:at], node.blocks[:at], node.parent, next(self._clock), node.locks)
         node.parent.children[head.keys[0]] = head
         node.keys, node.blocks, node.parent = node.keys[at:], node.blocks[at:], head
         head.children[node.keys[0]] = node
         return head
 
-    def _lock(self, table: BlockTable, end: Node, length: int) -> None:
+    def _lock(self, table: BlockTable, end: RadixNode, length: int) -> None:
         """Move a request's lock to the path that ends at this node."""
         for node in _path(end):
             self._num_evictable -= 0 if node.locks else len(node.blocks)
@@ -158,7 +155,7 @@ class RadixCache(Cache):
             self._unlock(self._paths[table][0])
         self._paths[table] = (end, length)
 
-    def _unlock(self, end: Node) -> None:
+    def _unlock(self, end: RadixNode) -> None:
         for node in _path(end):
             node.locks -= 1
             if not node.locks and node.cached:
@@ -167,7 +164,7 @@ class RadixCache(Cache):
             elif not node.locks:
                 self._free_blocks(node.blocks)
 
-    def _queue_if_evictable(self, node: Node) -> None:
+    def _queue_if_evictable(self, node: RadixNode) -> None:
         if self.spec.num_blocks is not None and _is_evictable(node):
             heapq.heappush(self._leaves, (node.accessed, next(self._clock), node))
             # Only evicting pops entries, so a cache that never fills has to drop the stale ones here.
@@ -187,7 +184,7 @@ class RadixCache(Cache):
                 if self._listener:
                     self._listener.evicted(table.sequence.id, leaf.keys)
 
-    def _uncache(self, top: Node) -> list[int]:
+    def _uncache(self, top: RadixNode) -> list[int]:
         """Uncache a node that has been cut off the tree, and all below it. Returns their blocks."""
         blocks = []
         for node in _subtree(top):
@@ -221,19 +218,19 @@ class RadixCache(Cache):
             self._emit(kind(table.sequence.id, tuple(blocks)))
 
 
-def _path(node: Node) -> Iterator[Node]:
+def _path(node: RadixNode) -> Iterator[RadixNode]:
     """From this node up to the root, which is left out."""
     while node.parent:
         yield node
         node = node.parent
 
 
-def _subtree(top: Node) -> list[Node]:
+def _subtree(top: RadixNode) -> list[RadixNode]:
     nodes = [top]
     for node in nodes:
         nodes += node.children.values()
     return nodes
 
 
-def _is_evictable(node: Node) -> bool:
+def _is_evictable(node: RadixNode) -> bool:
     return node.parent is not None and node.cached and not node.locks and not node.children

@@ -42,11 +42,11 @@ class KeyRuns(Sequence[int]):
     def shared_with(self, other: "KeyRuns") -> int:
         """The length of their common prefix."""
         end = 0
-        for (branch, start, end), (theirs, _, their_end) in zip(self.runs, other.runs, strict=False):
-            if branch != theirs:
+        for (branch, start, end), (other_branch, _, other_end) in zip(self.runs, other.runs, strict=False):
+            if branch != other_branch:
                 return start
-            if end != their_end:
-                return min(end, their_end)
+            if end != other_end:
+                return min(end, other_end)
         return end
 
     def within(self, first: int, last: int) -> list[Run]:

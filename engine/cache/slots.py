@@ -40,8 +40,8 @@ class _Tokens(Struct, frozen=True):
         return length <= min(self.length, len(chain.keys)) and self.chain.keys[length - 1] == chain.keys[length - 1]
 
     def common(self, sequence: Sequence) -> int:
-        own, other = self.chain.keys, sequence.chain.keys
-        return bisect_left(range(min(self.length, sequence.num_tokens)), True, key=lambda at: own[at] != other[at])
+        keys, other = self.chain.keys, sequence.chain.keys
+        return bisect_left(range(min(self.length, sequence.num_tokens)), True, key=lambda at: keys[at] != other[at])
 
 
 class _Lost(Struct, frozen=True):
@@ -105,10 +105,10 @@ class SlotCache(Cache):
         return plan
 
     def has_room(self, table: BlockTable, num_tokens: int) -> bool:
-        own = _plan(table).slot
-        if own is None or self.spec.num_blocks is None or not self._rules.unified:
-            return own is not None
-        others = (slot.tokens.length for slot in self._slots if slot.busy and slot.tokens and slot is not own)
+        its_slot = _plan(table).slot
+        if its_slot is None or self.spec.num_blocks is None or not self._rules.unified:
+            return its_slot is not None
+        others = (slot.tokens.length for slot in self._slots if slot.busy and slot.tokens and slot is not its_slot)
         return sum(others) + num_tokens <= self.spec.num_blocks
 
     def admit(self, table: BlockTable) -> None:
@@ -127,9 +127,9 @@ class SlotCache(Cache):
                     slot.tokens = None
 
     def grow(self, table: BlockTable, num_tokens: int) -> None:
-        own, sequence = _plan(table).slot, table.sequence
-        assert own is not None
-        own.tokens = _Tokens(sequence.id, sequence.chain, num_tokens)
+        its_slot, sequence = _plan(table).slot, table.sequence
+        assert its_slot is not None
+        its_slot.tokens = _Tokens(sequence.id, sequence.chain, num_tokens)
         if self._rules.unified and self.spec.num_blocks:
             excess = sum(slot.tokens.length for slot in self._slots if slot.tokens) - self.spec.num_blocks
             for slot in self._slots:
@@ -211,7 +211,7 @@ def _with_saved(saved: list[_Tokens], new: _Tokens | None) -> list[_Tokens]:
 
 
 def _best_saved(saved: list[_Tokens], in_slot: _Tokens | None, sequence: Sequence) -> _Tokens | None:
-    """To win, one must match more tokens and also a larger share of itself. So the longest match may lose."""
+    """A winner must match more tokens and also a larger share of itself, so the longest match may lose."""
     best, most = None, in_slot.common(sequence) if in_slot else 0
     best_share = most / in_slot.length if in_slot else -1.0
     for tokens in saved:

@@ -67,13 +67,13 @@ class CacheSpec(Struct, frozen=True):
     def refusal(self, num_tokens: int, longest: int) -> str:
         """Why a prompt does not fit, and which size would take the longest of its log."""
         enough = self.blocks_needed(longest)
-        others = f", for the longest prompt's {longest:,}" * (longest > num_tokens)
+        others = f", for the longest prompt's {longest:,}" if longest > num_tokens else ""
         if self.slots:
             holds = f"a slot holds {self.fitting(num_tokens):,}"
             return f"The prompt has {num_tokens:,} tokens, and {holds}. Pass --ctx-size {enough} or more{others}."
         mib = blocks_for((enough + self.kind.reserved_blocks) * (self.block_bytes or 0), 2**20)
+        memory = f" (--cache-memory {mib}MiB)" if mib else ""
         return (
             f"The prompt has {num_tokens:,} tokens and needs {self.blocks_needed(num_tokens):,} blocks, but the pool "
-            f"has {self.num_blocks:,}. Pass --num-blocks {enough} or more{f' (--cache-memory {mib}MiB)' * bool(mib)}"
-            f"{others}."
+            f"has {self.num_blocks:,}. Pass --num-blocks {enough} or more{memory}{others}."
         )

@@ -1,12 +1,16 @@
 """A cache that never evicts and emits no events. It keeps only runs of keys, which makes a replay quick."""
 
-from typing import cast
-
 from engine.cache.keys import matchable_blocks
 from engine.cache.protocol import Cache, Emit, Listener
 from engine.cache.runs import KeyRuns, Reach
 from engine.cache.spec import CacheSpec
 from engine.sequence import BlockTable, Sequence
+
+
+def _runs_of(sequence: Sequence) -> KeyRuns:
+    keys: object = sequence.chain.keys
+    assert isinstance(keys, KeyRuns)
+    return keys
 
 
 class KeySet(Cache):
@@ -15,11 +19,10 @@ class KeySet(Cache):
     def __init__(self, spec: CacheSpec, emit: Emit | None = None, listener: Listener | None = None) -> None:
         super().__init__(spec, emit, listener)
         self._reach = Reach()
-        self._epoch = 0
 
     def lookup(self, sequence: Sequence) -> BlockTable:
         most = matchable_blocks(sequence.num_tokens, self.spec.block_size)
-        hit = min(self._reach.shared(cast(KeyRuns, sequence.chain.keys)), most)
+        hit = min(self._reach.shared(_runs_of(sequence)), most)
         return BlockTable(sequence, hit, epoch=self._epoch)
 
     def serve_alone(self, keys: KeyRuns, prompt_tokens: int, total_tokens: int) -> int:
@@ -39,13 +42,13 @@ class KeySet(Cache):
         # After a clear its leading blocks have no keys, so nothing could reach the later ones.
         if table.epoch == self._epoch:
             table.num_keyed = num_tokens // self.spec.block_size
-            self._reach.add(cast(KeyRuns, table.sequence.chain.keys), table.num_keyed)
+            self._reach.add(_runs_of(table.sequence), table.num_keyed)
 
     def idle_steps(self, table: BlockTable) -> int:
         return -(table.sequence.num_computed + 1) % self.spec.block_size
 
     def discard(self, table: BlockTable, num_computed: int) -> None:
-        keys, ends = cast(KeyRuns, table.sequence.chain.keys), self._reach.ends
+        keys, ends = _runs_of(table.sequence), self._reach.ends
         for branch, start, _ in keys.within(num_computed // self.spec.block_size, table.num_keyed):
             ends[branch] = min(ends.get(branch, start), start)
 

@@ -20,24 +20,24 @@ _SHARED_SHARE = 0.75
 _MOST_SHARING = 32
 
 
-class _Group(Struct, frozen=True):
+class _SharingGroup(Struct, frozen=True):
     rows: list[int]
-    # The blocks that all have, and then each one's own.
+    # The blocks that all have, and then the private blocks of each sequence.
     blocks: list[int]
     # Of the slots in those blocks: how many leading ones every query sees, and which others each one does.
     shared: int
-    own: list[slice]
+    private: list[slice]
 
 
 class Decode:
-    def __init__(self, groups: Sequence[_Group], kind: LayerKind, kv: Tensor) -> None:
+    def __init__(self, groups: Sequence[_SharingGroup], kind: LayerKind, kv: Tensor) -> None:
         queries, blocks = max(len(group.rows) for group in groups), max(len(group.blocks) for group in groups)
         self.rows = to_index(_padded([group.rows for group in groups], queries), kv.device)
         self._blocks = to_index(_padded([group.blocks for group in groups], blocks), kv.device)
         self._size, self._kind = len(groups), kind
         # Any mask would rule out the flash kernel, so a sequence on its own is cut to what it sees.
         alone = len(groups) == queries == 1
-        self._seen = groups[0].own[0] if alone else slice(None)
+        self._seen = groups[0].private[0] if alone else slice(None)
         self._mask = None if alone else _mask(groups, queries, blocks * kv.shape[3], kind.groups, kv)
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
@@ -57,7 +57,7 @@ def plan_decodes(spans: Sequence[Span], kind: LayerKind, kv: Tensor) -> list[Dec
     groups = [_alone(span, kind, size) for span in spans if kind.first_seen(span.start)]
     for members, shared in _sharing([span for span in spans if not kind.first_seen(span.start)]):
         groups.append(_alone(members[0], kind, size) if len(members) == 1 else _together(members, shared, size))
-    by_shape: dict[tuple[int, int], list[_Group]] = {}
+    by_shape: dict[tuple[int, int], list[_SharingGroup]] = {}
     for group in sorted(groups, key=attrgetter("rows")):
         shape = (len(group.rows) - 1).bit_length(), (len(group.blocks) - 1).bit_length()
         by_shape.setdefault(shape, []).append(group)
@@ -90,28 +90,28 @@ def _common_length(prefix: list[int], blocks: list[int]) -> int:
     return next(compress(count(), map(ne, prefix, blocks)), len(blocks))
 
 
-def _alone(span: Span, kind: LayerKind, size: int) -> _Group:
+def _alone(span: Span, kind: LayerKind, size: int) -> _SharingGroup:
     skipped, offset = divmod(kind.first_seen(span.start), size)
-    return _Group([span.row], span.blocks[skipped:], 0, [slice(offset, span.end - skipped * size)])
+    return _SharingGroup([span.row], span.blocks[skipped:], 0, [slice(offset, span.end - skipped * size)])
 
 
-def _together(spans: list[Span], shared: int, size: int) -> _Group:
+def _together(spans: list[Span], shared: int, size: int) -> _SharingGroup:
     spans = sorted(spans, key=attrgetter("row"))
-    blocks, own = spans[0].blocks[:shared], []
+    blocks, private = spans[0].blocks[:shared], []
     for span in spans:
-        own.append(slice(len(blocks) * size, (len(blocks) - shared) * size + span.end))
+        private.append(slice(len(blocks) * size, (len(blocks) - shared) * size + span.end))
         blocks += span.blocks[shared:]
-    return _Group([span.row for span in spans], blocks, shared * size, own)
+    return _SharingGroup([span.row for span in spans], blocks, shared * size, private)
 
 
-def _mask(groups: Sequence[_Group], queries: int, slots: int, heads: int, kv: Tensor) -> Tensor:
+def _mask(groups: Sequence[_SharingGroup], queries: int, slots: int, heads: int, kv: Tensor) -> Tensor:
     """With a row for each query and each of the `heads` that share a KV head."""
     hidden = np.ones((len(groups), queries, slots), bool)
     for lines, group in zip(hidden, groups, strict=True):
         lines[:, : group.shared] = False
-        for line, own in zip(lines, group.own, strict=False):
-            line[own] = False
-        lines[len(group.own) :] = lines[len(group.own) - 1]
+        for line, private in zip(lines, group.private, strict=False):
+            line[private] = False
+        lines[len(group.private) :] = lines[len(group.private) - 1]
     # Only the slots that some query does not see need to reach the device. With a shared prefix, those are few.
     first = int(hidden.any((0, 1)).argmax())
     mask = kv.new_zeros(len(groups), 1, queries, heads, slots)

@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from engine.errors import UserError
-from engine.model.kernels import Attention, LayerKind, Span, to_index
+from engine.model.kernels import LayerKind, PlannedAttention, Span, to_index
 
 # Triton's tiles are powers of two from this size on, and must divide a block.
 _LEAST_BLOCK = 16
@@ -91,7 +91,7 @@ class FlexDecode:
         return attended[: len(query), :, 0]
 
 
-def plan_flex(spans: Sequence[Span], kind: LayerKind, kv: Tensor, batch_size: int) -> list[Attention]:
+def plan_flex(spans: Sequence[Span], kind: LayerKind, kv: Tensor, batch_size: int) -> list[PlannedAttention]:
     return [FlexDecode(spans, kind, kv, batch_size)]
 
 

@@ -41,7 +41,7 @@ class LayerKind(Struct, frozen=True):
         return max(position + 1 - self.window, 0) if self.window else 0
 
 
-class Attention(Protocol):
+class PlannedAttention(Protocol):
     """Planned once a step for some of its queries, and run by each layer of one kind."""
 
     @property

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from engine.model.decode import plan_decodes
-from engine.model.kernels import Attention, LayerKind, Span
+from engine.model.kernels import LayerKind, PlannedAttention, Span
 from engine.model.prefill import Prefill
 
-DecodePlanner = Callable[[Sequence[Span], LayerKind, Tensor], Sequence[Attention]]
+DecodePlanner = Callable[[Sequence[Span], LayerKind, Tensor], Sequence[PlannedAttention]]
 
 
 class StepPlan:
@@ -24,7 +24,7 @@ class StepPlan:
         # Where each packed token's key and value go.
         self.write_slots = torch.tensor(slots, device=kv.device)
         self.layers_run = 0
-        self._attentions: dict[LayerKind, list[Attention]] = {}
+        self._attentions: dict[LayerKind, list[PlannedAttention]] = {}
 
     def clear_new_blocks(self) -> None:
         """Decoding reads whole blocks. A mask hides their unused slots, but not a NaN that an earlier owner left."""
@@ -33,7 +33,7 @@ class StepPlan:
         if begun:
             self.kv.index_fill_(2, torch.tensor(begun, device=self.kv.device), 0)
 
-    def attentions(self, kind: LayerKind) -> list[Attention]:
+    def attentions(self, kind: LayerKind) -> list[PlannedAttention]:
         """Together they serve each of the step's tokens."""
         if kind not in self._attentions:
             decoding = [span for span in self._spans if span.end - span.start == 1]

@@ -63,5 +63,5 @@ def _causal(queries: int, keys: int) -> Tensor:
 
 def _band(queries: range, oldest: int, window: int, kv: Tensor) -> Tensor:
     positions = torch.arange(oldest, queries.stop, device=kv.device)
-    own = positions[queries.start - oldest :, None]
-    return additive((positions > own) | (positions <= own - window), kv.dtype)
+    query_positions = positions[queries.start - oldest :, None]
+    return additive((positions > query_positions) | (positions <= query_positions - window), kv.dtype)

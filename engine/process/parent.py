@@ -64,7 +64,7 @@ class EngineProcess:
         if self.ended:
             return []
         status = self._child.poll()
-        # Its last words may still be on their way.
+        # Its last events may still be on their way.
         batches = self._subscriber.receive(timeout if status is None else 0.1)
         if status is not None and not batches:
             batches = [ev.Batch(time.time(), 0, (ev.Failed(self._cause_of_death(status)),))]
@@ -89,7 +89,7 @@ class EngineProcess:
                 "pass a smaller --num-blocks or --model."
             )
         how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
-        last_words = ""
+        last_output = ""
         with contextlib.suppress(OSError, IndexError):
-            last_words = " Its last output: " + self._log.read_text(errors="replace").strip().splitlines()[-1]
-        return f"The engine ended with {how}.{last_words}"
+            last_output = " Its last output: " + self._log.read_text(errors="replace").strip().splitlines()[-1]
+        return f"The engine ended with {how}.{last_output}"
