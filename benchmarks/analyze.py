@@ -22,11 +22,12 @@ from traffic import Prose, agent_log, clock_first, no_reuse, with_arrivals, writ
 
 from engine.defaults import DEFAULT_MODEL
 from inspector.analysis.run import with_keys
+from inspector.config.inputs import read_log
 from inspector.config.server_choice import choose_server
 from inspector.config.settings import Settings
 from inspector.logs.reader import read_logs
 from inspector.logs.samples import sample_path
-from inspector.predict.blocks.replay import replay
+from inspector.predict.replay import replay
 from inspector.prompts.encoder import Encoder, TextOptions
 
 # About half of what the agent log fills, so that blocks are evicted.
@@ -60,8 +61,8 @@ def tokenizer_alone(path: Path) -> Callable[[], Cost]:
 def replay_alone(path: Path, step_ms: float | None) -> Callable[[], Cost]:
     """One replay, of requests that are already tokenized and hashed."""
     settings = Settings(num_blocks=BUSY_BLOCKS, step_ms=step_ms)
-    log = settings.read([str(path)])
-    deployment = choose_server(settings, log).deployment
+    log = read_log([str(path)], settings).in_memory()
+    deployment = choose_server(settings, log)[0]
     jobs = list(with_keys(Encoder(TextOptions(), log).encode_all(log.requests), deployment, []))
 
     def measure() -> Cost:

@@ -9,10 +9,9 @@ import click
 from costs import analyze, compare, cost
 from traffic import Prose, agent_log, chat_log, clock_first, transcript, write
 
-from inspector.analysis.resources import Resources
-from inspector.config.choose_pipeline import report_on
+from inspector.analysis.budget import Budget
+from inspector.analysis.run import analyze_log
 from inspector.config.settings import Settings
-from inspector.prompts.encoder import Encoder
 from inspector.runtime.workers import Workers
 
 
@@ -26,8 +25,7 @@ def stages(path: Path, requests: int) -> None:
         marks.setdefault(text.partition(":")[0], (time.perf_counter(), time.process_time()))
 
     with Workers(2) as workers:
-        log = settings.store([str(path)], workers, note)
-        report_on(settings, log, Encoder(settings.text(), log), resources=Resources(workers, note))
+        analyze_log([str(path)], settings, Budget(workers, note))
         note("")
     for (name, start), end in zip(marks.items(), list(marks.values())[1:], strict=False):
         wall, own = (1e6 * (after - before) / requests for before, after in zip(start, end, strict=True))

@@ -175,8 +175,8 @@ REPORTS = [
 ]
 # With these limits, a few records are read and replayed in the way of a million.
 AS_A_LONG_LOG = {
-    "inspector.analysis.resources.MOST_REQUESTS": 1,
-    "inspector.analysis.resources._MOST_OF_A_TRACE": 1,
+    "inspector.analysis.budget.MOST_REQUESTS": 1,
+    "inspector.analysis.budget._MOST_OF_A_TRACE": 1,
     "inspector.logs.files.pieces.PIECE_CHARS": 100,
     "inspector.runtime.spool._PACK_ITEMS": 2,
     "inspector.runtime.scratch._IN_MEMORY": 100,
@@ -256,9 +256,7 @@ def recordings():
     ]:
         with tempfile.TemporaryDirectory() as folder:
             log = read_logs([str(write_lines(Path(folder, "log"), records))])
-            backend = CacheOnly(
-                EngineConfig(), choose_server(Settings(**options), log).deployment, log.trace_block_size
-            )
+            backend = CacheOnly(EngineConfig(), choose_server(Settings(**options), log)[0], log.trace_block_size)
             sender = Sender(backend, Encoder(TextOptions(), log), log, max_tokens=1, interval=0)
             sender.monitor.recorder = Recorder(str(Path(folder, "rec")))
             sender.start()

@@ -44,7 +44,7 @@ def per_request(monitor: Monitor) -> Iterator[dict[str, Any]]:
         reports = []
         for prompt in sorted(view.prompts.values(), key=lambda prompt: prompt.id):
             if prompt.report:
-                ttft_ms = prompt.ttft_ms if view.info and view.info.origin == "engine" else None
+                ttft_ms = None if view.source.predicts or view.source.only_reports else prompt.ttft_ms
                 reports.append(replace(prompt.report, replica=replica, ttft_ms=ttft_ms))
             elif prompt.request and isinstance(prompt.request.prompt, Missing) and prompt.status != "refused":
                 reports.append(MissReport.unreplayed(prompt.request))

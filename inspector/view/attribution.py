@@ -73,9 +73,8 @@ class EventAttribution:
                 return self._expected.get(event.request)
             case ev.RequestAdmitted() if view.info and view.prompts[event.request].cached_tokens is None:
                 return self._admitted(view.prompts[event.request].queued, event, view.info)
-            case ev.RequestReported() if prompt := self._expected.get(event.request):
-                counts = {"reported_cached_tokens": event.cached_tokens, "reported_prompt_tokens": event.prompt_tokens}
-                self.expect(replace(prompt, request=replace(prompt.request, **counts)))
+            case ev.RequestReported():
+                return self._reported(event, view.prompts[event.request].report)
             case ev.RequestPreempted():
                 self._preempted[event.request] = event.computed_tokens
             case ev.RequestAdmitted() if (
@@ -129,6 +128,17 @@ class EventAttribution:
             return attribute(self._with_text(prompt))
         with self.budget.spending() as allowed:
             return attribute(self._with_text(prompt) if allowed else prompt, allowed)
+
+    def _reported(self, event: ev.RequestReported, report: MissReport | None) -> MissReport | None:
+        """The request gains the server's counts, whether or not we have its text."""
+        prompt = self._expected.get(event.request) or (report and report.prompt)
+        if not prompt:
+            return None
+        counts = {"reported_cached_tokens": event.cached_tokens, "reported_prompt_tokens": event.prompt_tokens}
+        prompt = replace(prompt, request=replace(prompt.request, **counts))
+        if event.request in self._expected:
+            self.expect(prompt)
+        return report and replace(report, prompt=prompt)
 
     def _finished(self, ended: PromptView) -> Annotation:
         prompt = self._expected.pop(ended.id, None)

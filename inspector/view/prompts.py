@@ -68,6 +68,11 @@ class PromptView(Struct, frozen=True, gc=False):
         return self.call.prompt_tokens if self.call else self.queued.num_tokens
 
     @property
+    def cached_ids(self) -> int:
+        """About how many of our own tokens its hit covers."""
+        return (self.cached_tokens or 0) * self.queued.num_tokens // max(self.num_tokens, 1)
+
+    @property
     def active(self) -> bool:
         return self.status in ("queued", "prefill", "decoding", "preempted")
 

@@ -23,7 +23,7 @@ class Series(Struct, frozen=True):
         prompts = list(by_id.values())[-count:]
         admitted = [(p, p.cached_tokens) for p in prompts if p.cached_tokens is not None]
         return Series(
-            [cached / p.num_tokens for p, cached in admitted],
+            [cached / max(p.num_tokens, 1) for p, cached in admitted],
             [p.occupancy for p, _ in admitted if p.occupancy is not None],
             [(p.ttft_ms, is_hit(cached, p.num_tokens)) for p, cached in admitted if p.ttft_ms is not None],
         )

@@ -30,7 +30,7 @@ class Order(Enum):
 # The most notable come first.
 SORT_KEYS: dict[Order, Callable[[WatchedCache, PromptView], float]] = {
     Order.LOST_TOKENS: lambda watched, p: -sum(loss.tokens for loss in watched.losses(p)),
-    Order.HIT_RATE: lambda _, p: 2 if p.cached_tokens is None else p.cached_tokens / p.num_tokens,
+    Order.HIT_RATE: lambda _, p: 2 if p.cached_tokens is None else p.cached_tokens / max(p.num_tokens, 1),
     Order.FIRST_TOKEN: lambda _, p: -(p.ttft_ms or 0),
     Order.LENGTH: lambda _, p: -p.num_tokens,
 }

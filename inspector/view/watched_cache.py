@@ -67,7 +67,7 @@ class WatchedCache:
     ) -> None:
         """`decodes` is whether the encoder's tokenizer is the one that the events' ids came from."""
         self.stats, self.id, self.plain_encoder, self.decodes = stats, cache_id, encoder, decodes
-        self._memory, self._settings = memory, settings
+        self._memory, self.settings = memory, settings
         # How far the clock of its events is ahead of ours.
         self.clock_offset = 0.0
         self.start_over()
@@ -133,7 +133,7 @@ class WatchedCache:
         is_live = view is self.timeline.live
 
         def work() -> Ranking:
-            ranking = rank(reports, setup, encoder, self._settings, {} if is_live else self.confirmed)
+            ranking = rank(reports, setup, encoder, self.settings, {} if is_live else self.confirmed)
             if view is self.timeline.live:
                 # The rows, the header and the findings then all tell of the same ones.
                 self.confirmed, self.latest = ranking.conclusion.confirmed, ranking

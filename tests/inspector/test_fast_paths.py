@@ -27,8 +27,8 @@ from inspector.logs.reader import read_logs
 from inspector.logs.records import ReadOptions, read_plain
 from inspector.logs.request import Request, Tokens
 from inspector.predict.blocks.deployment import Deployment
-from inspector.predict.blocks.replay import admissions, totals
 from inspector.predict.keys import KeyMaker
+from inspector.predict.replay import shares, totals
 from inspector.prompts.prefix_index import shared_ids
 from inspector.prompts.tokenized import TokenizedRequest
 from tests.harness import BLOCK_KINDS, write_lines
@@ -161,7 +161,9 @@ def test_keys_in_runs_and_the_unlimited_cache_equal_the_plain_ones(size, monkeyp
         assert [keys[at] for at in range(len(keys))][1:-1] == list(keys[1:-1])
     assert len(pairs) == len({quick for quick, _ in pairs}) == len({hashed for _, hashed in pairs})
     for kind in BLOCK_KINDS.values():
-        assert admissions(jobs, Deployment(CacheSpec(size, 10**6, kind))) == admissions(jobs, Deployment(unlimited))
+        assert list(shares(jobs, Deployment(CacheSpec(size, 10**6, kind)), None)) == list(
+            shares(jobs, Deployment(unlimited), None)
+        )
 
 
 @pytest.mark.parametrize("chained", [True, False])

@@ -5,19 +5,23 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from inspector.predict.blocks.replay import totals
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from engine.cache.spec import CacheSpec
-from inspector.analysis.run import predict
+from inspector.analysis.budget import Budget
+from inspector.analysis.run import analyze
+from inspector.config.choice import Choice
 from inspector.config.server_choice import choose_server
+from inspector.config.settings import ROUTERS as OFFERED_ROUTERS
 from inspector.config.settings import Settings
+from inspector.diagnosis.ledger import ABSENT, EVICTED, ISOLATED, NOT_KEPT, OTHER_REPLICA
 from inspector.logs.log import Input, Log
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Request, Tokens
 from inspector.predict.blocks.deployment import Deployment
 from inspector.predict.blocks.routing import ROUTERS
 from inspector.predict.keys import KeyMaker
+from inspector.predict.replay import totals
 from inspector.prompts.encoder import Encoder, TextOptions
 from tests.harness import BLOCK_KINDS, DATA, cli, per_request, report, write_lines
 from tests.traffic import Writer, chat, system, user
@@ -27,13 +31,17 @@ PROMPTS = st.lists(st.sampled_from(RUNS), min_size=1, max_size=4).map(lambda run
 REQUESTS = st.lists(st.tuples(PROMPTS, st.sampled_from([None, "a"]), st.sampled_from(RUNS)), min_size=1, max_size=14)
 
 
+def predict(log, encoder, deployment):
+    return analyze(Choice(log, deployment, encoder), Budget())
+
+
 @given(
     REQUESTS,
     st.sampled_from(list(BLOCK_KINDS)),
     st.sampled_from([1, 4, 16, 64]),
     st.none() | st.integers(0, 20),
     st.integers(1, 3),
-    st.sampled_from(replaying.ROUTERS),
+    st.sampled_from(OFFERED_ROUTERS),
 )
 def test_every_uncached_token_is_in_exactly_one_line(records, rules, size, spare, replicas, router):
     requests = [
@@ -44,8 +52,8 @@ def test_every_uncached_token_is_in_exactly_one_line(records, rules, size, spare
         CacheSpec(size, None if spare is None else 280 // size + 1 + spare, BLOCK_KINDS[rules]), replicas, router
     )
     analysis = predict(log, Encoder(TextOptions(), log), options)
-    for outcome in analysis.reports.values():
-        lines = astuple(outcome.ledger)
+    for outcome in analysis.history.values():
+        lines = outcome.ledger.values()
         assert (sum(lines), min(lines) >= 0) == (outcome.prompt_tokens - outcome.cached_tokens, True)
 
     # Each of the cache's lines is what another replay wins back.
@@ -53,18 +61,18 @@ def test_every_uncached_token_is_in_exactly_one_line(records, rules, size, spare
         jobs = list(map(KeyMaker(options).of, Encoder(TextOptions()).encode_all(requests)))
         return totals(jobs, replace(options, **changes)).cached_tokens
 
-    ledger = analysis.ledger
+    ledger = analysis.history.ledger
     unlimited = list(map(KeyMaker(options).of, Encoder(TextOptions()).encode_all(requests)))
-    assert ledger.absent == 0
+    assert ledger[ABSENT] == 0
     if router != "sticky":
         kept = totals(unlimited, options.with_blocks(None)).cached_tokens
-        assert kept == analysis.cached_tokens + ledger.evicted
+        assert kept == analysis.sums.cached_tokens + ledger[EVICTED]
     if spare is None:
-        assert ledger.evicted == 0
-        assert cached(requests, replicas=1) == analysis.cached_tokens + ledger.other_replica
+        assert ledger[EVICTED] == 0
+        assert cached(requests, replicas=1) == analysis.sums.cached_tokens + ledger[OTHER_REPLICA]
         unsalted = [replace(request, salt=None) for request in requests]
-        assert cached(unsalted, replicas=1) == analysis.cached_tokens + ledger.other_replica + ledger.isolated
-    assert sum(finding.lost_tokens for finding in analysis.findings) <= analysis.prompt_tokens - analysis.cached_tokens
+        assert cached(unsalted, replicas=1) == analysis.sums.cached_tokens + ledger[OTHER_REPLICA] + ledger[ISOLATED]
+    assert sum(finding.lost_tokens for finding in analysis.findings) <= analysis.sums.uncached_tokens
 
 
 SERVERS = [
@@ -85,12 +93,12 @@ def test_the_ledger_adds_up_on_hybrid_and_busy_servers_and_slots(records, server
         for at, (ids, salt, out) in enumerate(records)
     ]
     log = Log(requests, [], [Input("typed", {})], by_time=True)
-    deployment = replace(choose_server(Settings(**server), log).deployment, replicas=replicas)
-    for outcome in predict(log, Encoder(TextOptions(), log), deployment).reports.values():
-        lines = astuple(outcome.ledger)
+    deployment = replace(choose_server(Settings(**server), log)[0], replicas=replicas)
+    for outcome in predict(log, Encoder(TextOptions(), log), deployment).history.values():
+        lines = outcome.ledger.values()
         assert (sum(lines), min(lines) >= 0) == (outcome.prompt_tokens - outcome.cached_tokens, True)
-        assert server.get("num_blocks") or not outcome.ledger.evicted
-        assert server.get("kv_groups", "full") != "full" or not outcome.ledger.not_kept
+        assert server.get("num_blocks") or not outcome.ledger[EVICTED]
+        assert server.get("kv_groups", "full") != "full" or not outcome.ledger[NOT_KEPT]
 
 
 LOGS = [f"parity/{name}" for name in ("exact_repeats", "multi_turn", "salted_tenants", "shared_system")]
@@ -103,9 +111,9 @@ def test_the_curve_is_within_a_point_of_exact_replays(name, rules, replicas):
     log = read_logs([str(DATA / f"{name}.jsonl.gz")])
     encoder, options = Encoder(TextOptions(), log), Deployment(CacheSpec(16, None, BLOCK_KINDS[rules]), replicas)
     analysis = predict(log, encoder, options)
-    jobs = list(map(KeyMaker(options).of, (outcome.prompt for outcome in analysis.reports.values())))
+    jobs = list(map(KeyMaker(options).of, (outcome.prompt for outcome in analysis.history.values())))
     capacity = analysis.capacity
-    assert capacity.ceiling == pytest.approx(analysis.hit_rate)
+    assert capacity.ceiling == pytest.approx(analysis.sums.hit_rate)
     for blocks, rate in capacity.curve:
         assert rate == pytest.approx(totals(jobs, options.with_blocks(blocks)).hit_rate, abs=0.01), blocks
     assert dict(capacity.curve)[capacity.enough] >= 0.95 * capacity.ceiling
@@ -127,7 +135,7 @@ def test_routers_are_compared_side_by_side(tmp_path):
     assert [line["replica"] for line in per_request(tmp_path, log, "--replicas", 3)] == [0, 1, 2] * 14
     summary = report(log, "--replicas", 3)
     rates = {router["router"]: router["hit_rate"] for router in summary["routers"]}
-    assert tuple(rates) == tuple(ROUTERS) == replaying.ROUTERS
+    assert tuple(rates) == tuple(ROUTERS) == OFFERED_ROUTERS
     assert rates["round-robin"] == summary["hit_rate"] < rates["prefix"] - 0.1
     assert all(router["busiest_replica"] < 0.5 for router in summary["routers"])
     sticky = report(log, "--replicas", 3, "--router", "sticky")

@@ -41,7 +41,7 @@ def agreed(folder, recording, log, *options):
 def watched(folder, path, num_blocks, cache="vllm", template=None, **more):
     log = read_logs([str(path)])
     settings = Settings(num_blocks=num_blocks, cache=cache, chat_template=template, **more)
-    backend = CacheOnly(EngineConfig(), choose_server(settings, log).deployment, log.trace_block_size)
+    backend = CacheOnly(EngineConfig(), choose_server(settings, log)[0], log.trace_block_size)
     sender = Sender(backend, Encoder(TextOptions(chat_template=template), log), log, max_tokens=1, interval=0)
     sender.monitor.recorder = Recorder(str(folder / "watch.rec"))
     sender.start()

@@ -50,9 +50,9 @@ def long_from_100(small_pieces, monkeypatch):
     """So that a few hundred requests take the way of a million."""
     from inspector.diagnosis.memory import Memory
 
-    monkeypatch.setattr("inspector.analysis.resources.MOST_REQUESTS", 100)
-    monkeypatch.setattr("inspector.analysis.run._EXCERPT_REQUESTS", 200)
-    monkeypatch.setattr("inspector.analysis.run.FOR_A_LONG_LOG", Memory(80, 10**6, 3000, 10**5, branches=25))
+    monkeypatch.setattr("inspector.analysis.budget.MOST_REQUESTS", 100)
+    monkeypatch.setattr("inspector.analysis.advisors.excerpts._EXCERPT_REQUESTS", 200)
+    monkeypatch.setattr("inspector.analysis.budget.FOR_A_LONG_LOG", Memory(80, 10**6, 3000, 10**5, branches=25))
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def hidden_order(write):
 
 @pytest.mark.parametrize("traffic", [slow_chats, rare_job, hidden_order])
 def test_a_fault_that_requests_in_a_row_do_not_show_is_found_too(traffic, long_from_100, monkeypatch, tmp_path):
-    monkeypatch.setattr("inspector.analysis.run._EXCERPT_REQUESTS", 50)
+    monkeypatch.setattr("inspector.analysis.advisors.excerpts._EXCERPT_REQUESTS", 50)
     log = write_lines(tmp_path / "log.jsonl", traffic(Writer()))
     long, whole = report(log, "--jobs", 1), report(log, "--in-memory")
     assert {f["kind"] for f in long["findings"]} == {f["kind"] for f in whole["findings"]} != set()

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from inspector.config.server_choice import predict
+from inspector.analysis.budget import Budget
+from inspector.analysis.run import analyze_log
 from inspector.config.settings import Settings
-from inspector.prompts.encoder import Encoder
 from inspector.view.findings import rank
 from tests.harness import DATA, cli, read_lines, report, write_lines
 from tests.traffic import Writer, chat, system, user
@@ -41,8 +41,9 @@ def test_explain_and_the_dashboard_do_not_call_healthy_what_the_server_missed(tm
     log = write_lines(tmp_path / "log.jsonl", [{"request": b, "response": {"usage": usage}} for b in questions(9)])
     explained = cli("explain", log, 5).stdout
     assert ("The server differs" in explained, "Nothing to fix" in explained) == (True, False)
-    analysis = predict(Settings(), Settings().read([str(log)]), encoder := Encoder(Settings().text()), 1, None)
-    assert "the server reports 0.0%" in rank(list(analysis.reports.values()), encoder, analysis.deployment).doubt
+    analysis = analyze_log([str(log)], Settings(), Budget())
+    ranking = rank(analysis.history.reports, analysis.setup, analysis.encoder, Settings(), {})
+    assert "the server reports 0.0%" in ranking.conclusion.why_not_healthy(ranking.sums)
 
 
 def test_a_skipped_record_rules_out_nothing_to_fix(tmp_path):

@@ -23,7 +23,7 @@ from inspector.predict.hosted.rules import RuleBook, Rules, rule_book
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import CacheFacts, Dashboard, Emit, MakeKeys
 from inspector.prompts.encoder import Encoder
-from inspector.prompts.prices import Rates
+from inspector.prompts.prices import USUAL_FACTORS, Rates
 from inspector.prompts.tokenized import TokenizedRequest
 
 _ELSEWHERE = Caveat(
@@ -65,14 +65,13 @@ class HostedSetup(Struct, frozen=True):
         return self.book.of(self.provider_of(request) or self.caches.providers[0], request.model)
 
     def screened(self, request: Request) -> Request:
-        provider = self.provider_of(request)
-        if provider in (None, Provider.GEMINI):
+        if not self._has_rules_for(request):
             return replace(request, prompt=Missing(), caveats=(_ELSEWHERE,))
         if FAILED in request.caveats and not request.reported_prompt_tokens:
             return replace(request, prompt=Missing(), caveats=(_NOT_SERVED,))
         # Tracers and gateways often log a request without its breakpoints.
         was_cached = request.reported_cached_tokens or request.reported_written_tokens
-        is_claude = provider == Provider.ANTHROPIC and request.provider is Provider.ANTHROPIC
+        is_claude = self.provider_of(request) == Provider.ANTHROPIC and request.provider is Provider.ANTHROPIC
         if is_claude and was_cached and not (request.hosted and request.hosted.asks_for_caching):
             return replace(request, caveats=(*request.caveats, _BREAKPOINTS_UNLOGGED))
         return request
@@ -112,7 +111,10 @@ class HostedSetup(Struct, frozen=True):
         return writer.record(request, self.rules_of(request).provider)
 
     def price_factors(self, request: Request) -> Rates:
-        return self.rules_of(request).factors
+        return self.rules_of(request).factors if self._has_rules_for(request) else USUAL_FACTORS
+
+    def _has_rules_for(self, request: Request) -> bool:
+        return self.provider_of(request) not in (None, Provider.GEMINI)
 
 
 def _resized(fixed: TokenizedRequest, original: TokenizedRequest) -> TokenizedRequest:

@@ -38,12 +38,12 @@ def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) ->
     else:
         yield Fact(Text(" · ".join(_figures(prompt)), palette.muted))
     if reported := prompt.reported:
-        yield from _against_server(prompt, reported, palette)
+        yield from _against_server(prompt, reported, palette) if state.source.predicts else ()
         yield from _on_server(reported, state.view.spec.block_size, palette)
     if message := prompt.message or _STATUS.get(prompt.status):
         failed = prompt.status in ("refused", "error", "lost")
         yield Fact(Text(visible(message), palette.miss if failed else palette.computed))
-    if prompt.cached_tokens is not None and prompt.id not in state.watched.intended:
+    if prompt.cached_tokens is not None and prompt.id not in state.watched.intended and not state.source.only_reports:
         yield from _why(state, prompt, palette)
     # In a lesson's steps, a reply of one token was only asked for to time it.
     has_reply = len(prompt.output_ids) > (1 if state.lesson_lock else 0)
@@ -54,6 +54,8 @@ def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) ->
 def _figures(prompt: PromptView) -> Iterator[str]:
     tokens = count(prompt.num_tokens, "token")
     yield tokens if prompt.cached_tokens is None else f"{prompt.cached_tokens:,} of {tokens} hit"
+    if prompt.call and prompt.call.written:
+        yield f"{prompt.call.written:,} written"
     if prompt.slot is not None:
         yield f"slot {prompt.slot}"
     if prompt.report and prompt.report.preemptions:
@@ -80,9 +82,11 @@ def _against_server(prompt: PromptView, reported: ev.RequestReported, palette: P
         why = "Its block size, cache size or routing differs, or it was warm before we began."
         if reported.cached_tokens < (prompt.cached_tokens or 0):
             why = "Other traffic or a reset took its blocks, or its block size, cache size or routing differs."
+        if prompt.call:
+            why = "The provider may have routed or evicted, or its cache was warm before we began."
         if reported.evicted_block is not None:
             why = "What took its blocks did not pass the proxy, or its cache is smaller."
-        if reported.prompt_tokens not in (None, prompt.num_tokens):
+        if reported.prompt_tokens not in (None, prompt.num_tokens) and not prompt.call:
             why = f"It counted {reported.prompt_tokens:,} prompt tokens: pass its --model or --chat-template."
         words = f"That is our prediction; the server reported {reported.cached_tokens:,}. {why}"
         yield Fact(Text(words, palette.computed))

@@ -92,19 +92,19 @@ class Detail(Panel):
     def _cut(self, prompt: PromptView) -> int:
         """Cut the blocks that are on screen into lines. Returns the rows of all of them."""
         state, width = self.state, max(self.line_width - self._gutter, 8)
-        has_blocks, hit = state.source.blocks, prompt.cached_tokens or 0
+        has_blocks, hit = state.source.blocks, prompt.cached_ids
         if self._cut_for != (subject := (state.watched, prompt.id, width, has_blocks or hit)):
             self._cut_for, self._ids, self._block_lines = subject, prompt.token_ids, {}
-            self._starts = range(0, prompt.num_tokens, state.block_size)
+            self._starts = range(0, prompt.queued.num_tokens, state.block_size)
             if not has_blocks:
-                self._starts = [*range(0, hit, _SLOT_TOKENS), *range(hit, prompt.num_tokens, _SLOT_TOKENS)]
+                self._starts = [*range(0, hit, _SLOT_TOKENS), *range(hit, prompt.queued.num_tokens, _SLOT_TOKENS)]
             self._heights = [1] * len(self._starts)
             self._ends = list(range(1, len(self._heights) + 1))
         first = bisect_right(self._ends, self.top - len(self._heading))
         rows, known = 0, len(self._block_lines)
         for at in range(first, len(self._heights)):
             if at not in self._block_lines:
-                end = self._starts[at + 1] if at + 1 < len(self._starts) else prompt.num_tokens
+                end = self._starts[at + 1] if at + 1 < len(self._starts) else prompt.queued.num_tokens
                 if has_blocks:
                     text = state.watched.block_text(self._ids, at)
                 else:
@@ -133,9 +133,9 @@ class Detail(Panel):
         assert prompt is not None
         if prompt.cached_tokens is None:
             glyph, style = "│", palette.faint
-        elif self._starts[position] < prompt.cached_tokens:
+        elif self._starts[position] < prompt.cached_ids:
             glyph, style = "█", palette.hit
-        elif self._starts[position] + state.block_size <= prompt.num_tokens:
+        elif self._starts[position] + state.block_size <= prompt.queued.num_tokens:
             glyph, style = "▒", palette.computed
         else:
             glyph, style = "░", palette.muted

@@ -104,7 +104,7 @@ class Driver(Screen):
         backend = Embedded(self.source, config)
         if no_model:
             settings = Settings(**server or {"cache": cache, "block_size": config.block_size})
-            backend = CacheOnly(config, choose_server(settings, log).deployment, log.trace_block_size)
+            backend = CacheOnly(config, choose_server(settings, log)[0], log.trace_block_size)
         encoder = Encoder(TextOptions(model), log)
         self.sender = Sender(backend, encoder, log, max_tokens=8, interval=1.0, clock=lambda: self.now)
         super().__init__(InspectorApp(self.sender.monitor, self.sender))

@@ -3,11 +3,11 @@
 import re
 
 from engine.text.chat import Chat
+from inspector.config.settings import Settings
 from inspector.logs.demo_traffic import demo_traffic
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Request
 from inspector.logs.samples import sample_path
-from inspector.prompts.prices import Pricing
 from inspector.tui.keys import KEYS, Key, overriding
 from inspector.tui.legend import LEGEND
 from inspector.view.new_text import new_text
@@ -34,7 +34,7 @@ async def test_the_overview_has_analyzes_figures_and_narrows_every_panel(dashboa
     path = two_teams(tmp_path)
     faulty = report(path, "--group-by", "tenant", "--num-blocks", 200, "--prices", "3000,300")["groups"][0]
     async with dashboard(read_logs([str(path)]), no_model=True, num_blocks=200) as d:
-        d.sender.monitor.pricing = Pricing((3000, 300))
+        d.sender.watched.settings = Settings(prices="3000,300")
         await d.play_all()
         await d.press("o", "left")
         figures = (
