@@ -1,7 +1,10 @@
 """A log as it was read: its requests, and what became of the rest."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import heapq
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from operator import itemgetter
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -12,7 +15,8 @@ from inspector.logs.request import Missing, Request, Skipped, overlap
 from inspector.logs.server_facts import ServerFacts
 from inspector.logs.sharing import Sharing
 from inspector.logs.store import StoredRequests
-from inspector.logs.times import in_time_order
+from inspector.logs.times import noted_if_untimed, time_ranks
+from inspector.runtime.spool import Spool, is_sorted
 
 
 class Input(Struct, frozen=True):
@@ -35,7 +39,7 @@ class Log(Struct, frozen=True, dict=True):
     by_time: bool = False
     # The tokens that one id of a hash trace stands for.
     trace_block_size: int | None = None
-    # Those whose prompt is `Missing`.
+    # The requests whose prompt is `Missing`, in order of time. They may be on disk too.
     promptless: Sequence[Request] = field(default_factory=list)
     # Bad records beyond those in `skipped`.
     unlisted: int = 0
@@ -54,15 +58,17 @@ class Log(Struct, frozen=True, dict=True):
     @cached_property
     def representatives(self) -> LogProfile:
         """One request of each kind, which answers most questions about all of them."""
-        return self.requests.profile if isinstance(self.requests, StoredRequests) else LogProfile.of(self.requests)
+        return _profile(self.requests)
 
     @cached_property
     def promptless_representatives(self) -> LogProfile:
-        return LogProfile.of(self.promptless)
+        return _profile(self.promptless)
 
     def all_requests(self) -> Iterator[Request]:
         """With a prompt or without, in order of time."""
-        return iter(in_time_order(sorted([*self.requests, *self.promptless], key=lambda request: request.index)))
+        merged = _merged_by_time(self.requests, self.promptless)
+        has_times = any(r.time is not None for r in (*self.representatives, *self.promptless_representatives))
+        return map(noted_if_untimed, merged) if has_times else merged
 
     def changed(self, change: Callable[[Request], Request]) -> "Log":
         """With `change` made to each request that has a prompt. One that loses its prompt moves to `promptless`.
@@ -71,22 +77,32 @@ class Log(Struct, frozen=True, dict=True):
         """
         if all(change(request) is request for request in self.representatives):
             return self
-        changed = list(map(change, self.in_memory().requests))
-        moved = [request for request in changed if isinstance(request.prompt, Missing)]
-        return replace(
-            self,
-            requests=[request for request in changed if not isinstance(request.prompt, Missing)],
-            promptless=sorted([*self.promptless, *moved], key=lambda request: request.index),
-        )
+        collect: Callable[[Iterable[Request]], Sequence[Request]]
+        collect = self.requests.replaced_by if isinstance(self.requests, StoredRequests) else list
+        moved = Spool[Request]()
+
+        def kept() -> Iterator[Request]:
+            for request in map(change, self.requests):
+                if isinstance(request.prompt, Missing):
+                    moved.append(request)
+                else:
+                    yield request
+
+        requests = collect(kept())
+        promptless = collect(_merged_by_time(self.promptless, moved)) if moved else self.promptless
+        return replace(self, requests=requests, promptless=promptless)
 
     @cached_property
     def overlaps(self) -> bool:
         return any(request.duration is not None for request in self.representatives) and overlap(self.requests)
 
     def in_memory(self) -> "Log":
-        if not isinstance(self.requests, StoredRequests):
+        requests, promptless = self.requests, self.promptless
+        if isinstance(requests, StoredRequests):
+            requests = [request for _, some in requests.opened(Sharing()) for request in some]
+        elif not isinstance(promptless, StoredRequests):
             return self
-        return replace(self, requests=[one for _, some in self.requests.opened(Sharing()) for one in some])
+        return replace(self, requests=requests, promptless=list(promptless))
 
     def check_has_prompts(self, consequence: str) -> None:
         if not self.requests:
@@ -95,5 +111,27 @@ class Log(Struct, frozen=True, dict=True):
     def indexes(self) -> list[int]:
         """Also of the skipped requests that have one."""
         skipped = [skip.index for skip in self.skipped if skip.index is not None]
-        stored = self.requests.indexes if isinstance(self.requests, StoredRequests) else None
-        return [*(stored or (r.index for r in self.requests)), *(r.index for r in self.promptless), *skipped]
+        return [*_indexes(self.requests), *_indexes(self.promptless), *skipped]
+
+
+def _profile(requests: Sequence[Request]) -> LogProfile:
+    return requests.profile if isinstance(requests, StoredRequests) else LogProfile.of(requests)
+
+
+def _indexes(requests: Sequence[Request]) -> "array[int]":
+    return requests.indexes if isinstance(requests, StoredRequests) else array("q", (r.index for r in requests))
+
+
+def _merged_by_time(first: Sequence[Request], second: Sequence[Request]) -> Iterator[Request]:
+    ranks = time_ranks(_indexes(first) + _indexes(second), _profile(first).times + _profile(second).times)
+    streams = _ranked(first, ranks[: len(first)]), _ranked(second, ranks[len(first) :])
+    return map(itemgetter(1), heapq.merge(*streams, key=itemgetter(0)))
+
+
+def _ranked(requests: Sequence[Request], ranks: "array[int]") -> Iterable[tuple[int, Request]]:
+    """Each with its rank, lowest first. They are in that order already, unless times are equal or absent."""
+    if is_sorted(ranks):
+        return zip(ranks, requests, strict=True)
+    if isinstance(requests, Spool):
+        return zip(sorted(ranks), requests.sorted_by(ranks), strict=True)
+    return sorted(zip(ranks, requests, strict=True), key=itemgetter(0))

@@ -1,11 +1,9 @@
 """Reads log files into requests, in the order that they replay."""
 
-import math
-import operator
 import re
-from array import array
+import sys
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from io import BytesIO
@@ -17,7 +15,7 @@ from msgspec.structs import replace
 
 from engine.errors import UserError, WorkError
 from inspector.logs import times
-from inspector.logs.batch import MOST_UNKNOWN, Batch, BatchMaker, read_piece
+from inspector.logs.batch import MOST_UNKNOWN, BatchMaker, RequestBatch, read_piece
 from inspector.logs.envelopes.call import Call, Entry, FileTotal, PassedOver
 from inspector.logs.envelopes.table import open_envelopes
 from inspector.logs.errors import NotALog, QuotingError, without_quotes
@@ -35,18 +33,20 @@ from inspector.logs.log import Input, Log
 from inspector.logs.records import ReadOptions, no_tenant, read_plain
 from inspector.logs.request import Hashes, Missing, Place, Request, Skipped
 from inspector.logs.server_facts import ServerFacts
-from inspector.logs.store import RequestPack, StoredRequests
+from inspector.logs.store import StoredRequests
 from inspector.runtime.progress import Meter, Progress, quiet
 from inspector.runtime.scratch import Scratch
+from inspector.runtime.spool import is_sorted
 from inspector.runtime.wording import count
 from inspector.runtime.workers import Workers
 
-# Bad records beyond so many are only counted.
+# Bad records beyond this many are only counted.
 _MOST_LISTED = 100
 # The requests in one pack, where a file is read in this process and not in pieces.
 _BATCH = 256
 # Hidden files; and the large bodies that Bedrock keeps beside its log, whose calls that log has already.
 _NEVER_A_LOG = re.compile(r"(^|/)(\.git/|\.[^/]*$|data/[^/]+_(in|out)put\.json(\.gz)?$)")
+_SERVERS_DIFFER = "The logs are of servers that differ. The first one's settings are used for all."
 _NO_REQUEST = {
     Container.VLLM_LOG: "Run vLLM with --enable-log-requests.",
     Container.SGLANG_LOG: "Run SGLang with --log-requests --log-requests-level 3.",
@@ -63,32 +63,37 @@ def store_logs(
 ) -> Log:
     """The log, with its requests on disk. It is read whole first, as the order and the template depend on all of it."""
     listed = list(expand(files))
-    reader = _LogReader(options, workers, Meter(progress, "Reading the log"), sum(_size(one.file) for one in listed))
-    for one in listed:
-        reader.read(one)
-    filled = usage.with_zeros([*reader.requests.profile, *reader.promptless])
-    requests, promptless = reader.requests.changed(filled), list(map(filled, reader.promptless))
+    total_bytes = sum(_size(entry.file) for entry in listed)
+    reader = _LogReader(options, workers, Meter(progress, "Reading the log"), total_bytes)
+    for entry in listed:
+        reader.read(entry)
+    with_zeros = usage.with_zeros([*reader.requests.profile, *reader.promptless.profile])
+    requests, promptless = reader.requests.changed(with_zeros), reader.promptless.changed(with_zeros)
     shapes, trace_block_size = requests.profile.shapes, None
     if shapes:
         trace_block_size = hash_trace.block_size_of(shapes, reader.block_size or options.block_size)
         if not all(hash_trace.fits(*shape, trace_block_size) for shape in shapes):
             requests = requests.replaced_by(_fitting(requests, trace_block_size, reader.skipped))
-    if not (requests or any(request.is_partial for request in promptless)):
-        raise reader.refusal(len(promptless))
-    if options.tenant_field and all(no_tenant(options) in one.caveats for one in (*requests.profile, *promptless)):
+    if not (requests or any(request.is_partial for request in promptless.profile)):
+        raise reader.refusal()
+    representatives = (*requests.profile, *promptless.profile)
+    if options.tenant_field and all(no_tenant(options) in request.caveats for request in representatives):
         raise UserError(f"No record has the field '{options.tenant_field}'. Check --tenant-field.")
+    by_time = any(request.time is not None for request in (requests or promptless).profile)
+    if by_time:
+        requests = requests.changed(times.noted_if_untimed)
     return Log(
-        _in_time_order(requests, progress),
-        reader.skipped,
-        reader.inputs,
-        any(request.time is not None for request in (requests.profile if requests else promptless)),
-        trace_block_size,
-        promptless,
-        reader.unlisted,
-        reader.other_files,
-        None if requests else reader.field_hint(),
-        next(iter(reader.servers), None),
-        ["The logs are of servers that differ. The first one's settings are used for all."] * (len(reader.servers) > 1),
+        requests=_in_time_order(requests, progress),
+        skipped=reader.skipped,
+        inputs=reader.inputs,
+        by_time=by_time,
+        trace_block_size=trace_block_size,
+        promptless=_in_time_order(promptless, progress),
+        unlisted=reader.unlisted,
+        other_files=reader.other_files,
+        field_hint=None if requests else reader.field_hint(),
+        server=next(iter(reader.servers), None),
+        warnings=[_SERVERS_DIFFER] if len(reader.servers) > 1 else [],
     )
 
 
@@ -101,10 +106,7 @@ def _size(file: str | BytesIO) -> int:
 
 
 def _in_time_order(requests: StoredRequests, progress: Progress) -> StoredRequests:
-    if all(request.time is None for request in requests.profile):
-        return requests
-    requests, keys = requests.changed(times.noted_if_untimed), times.order_keys(requests.profile.times)
-    if all(map(operator.le, keys, keys[1:])):
+    if is_sorted(keys := times.order_keys(requests.profile.times)):
         return requests
     return requests.replaced_by(Meter(progress, "Sorting by time").over(requests.sorted_by(keys), len(requests)))
 
@@ -126,7 +128,7 @@ class _LogReader:
     def __init__(self, options: ReadOptions, workers: Workers, meter: Meter, total_bytes: int) -> None:
         self.inputs, self.other_files, self.skipped, self.unlisted = list[Input](), list[str](), list[Skipped](), 0
         self._scratch = Scratch()
-        self.requests, self.promptless = StoredRequests(self._scratch), list[Request]()
+        self.requests, self.promptless = StoredRequests(self._scratch), StoredRequests(self._scratch)
         # Set if a hash trace states its block size.
         self.block_size: int | None = None
         self.servers: dict[ServerFacts, None] = {}
@@ -136,23 +138,24 @@ class _LogReader:
         # Of all files: their size, that of those before this one, and the bytes read. 0 is unknown.
         self._total_bytes, self._earlier_bytes, self._read_bytes = total_bytes, 0, 0
         self._unknown: list[Any] = []
-        # The session of each call that has an id, and the sessions that go on from another.
-        self._session_of: dict[tuple[str | None, Hashable], object] = {}
+        # The session of each call that has an id. It is keyed by a hash of the id, which takes a third of the memory.
+        self._session_of: dict[int, object] = {}
+        # For each resumed session, the session that it goes on from.
         self._resumes: dict[str, object] = {}
         self._next_index = 0
         # What the proxy's numbers are counted from, and those of them that were given out in this file.
         self._base, self._taken = 0, set[int]()
-        # The latest number that we gave to a request with none of its own.
-        self._last_own = -1
+        # The latest number that we gave to a request that the proxy had not numbered.
+        self._last_assigned = -1
         # Whether anything in this file was a request or a call, if only a bad one.
         self._is_log = False
 
     def read(self, listed: Listed) -> None:
         file = listed.file
         name = "records" if isinstance(file, BytesIO) else "standard input" if file == STDIN else file
-        self._base, self._taken, self._last_own, self._is_log = self._next_index, set(), -1, False
+        self._base, self._taken, self._last_assigned, self._is_log = self._next_index, set(), -1, False
         num_inputs, num_skipped, unlisted = len(self.inputs), len(self.skipped), self.unlisted
-        requests, promptless = StoredRequests(self._scratch), list[Request]()
+        requests, promptless = StoredRequests(self._scratch), StoredRequests(self._scratch)
         try:
             with ExitStack() as stack:
                 container, records = self._open(stack, listed, name)
@@ -177,11 +180,10 @@ class _LogReader:
             return
         finally:
             self._read_bytes = self._earlier_bytes = self._earlier_bytes + _size(file)
-        of_promptless = (math.nan if request.time is None else request.time for request in promptless)
-        if container is Container.CSV and times.are_days(chain(requests.profile.times, of_promptless)):
-            requests, promptless = requests.changed(times.from_days), list(map(times.from_days, promptless))
+        if container is Container.CSV and times.are_days(requests.profile.times + promptless.profile.times):
+            requests, promptless = requests.changed(times.from_days), promptless.changed(times.from_days)
         self.requests.join(requests)
-        self.promptless += promptless
+        self.promptless.join(promptless)
 
     def _open(self, stack: ExitStack, listed: Listed, name: str) -> tuple[Container, Iterator[Any]]:
         """The file's kind, and its records. JSON Lines come as batches, which workers may have read."""
@@ -206,7 +208,7 @@ class _LogReader:
             return container, rest
         return container, chain(self._read_pieces(pieces(stream, listed.file), name), rest)
 
-    def _read_pieces(self, cut: Iterator[Piece], file: str) -> Iterator[Batch | Record]:
+    def _read_pieces(self, cut: Iterator[Piece], file: str) -> Iterator[RequestBatch | Record]:
         """Enough pieces are cut first to tell whether workers are worth starting."""
         ahead, chars = deque[Piece](), 0
         for piece in cut:
@@ -220,27 +222,27 @@ class _LogReader:
             self._read_bytes = self._earlier_bytes + (where.start + where.size if where else 0)
             yield from piece.records() if batch is None else [batch]
 
-    def _batches(self, container: Container, records: Iterator[Any], file: str) -> Iterator[Batch]:
+    def _batches(self, container: Container, records: Iterator[Any], file: str) -> Iterator[RequestBatch]:
         options, formats, passed_over, total = self._options, Counter[str | None](), Counter[str](), 0
         only = options.format if options.format in ENVELOPES else None
-        entries: Iterator[tuple[str | None, Record | Entry | Batch]] = (
+        entries: Iterator[tuple[str | None, Record | Entry | RequestBatch]] = (
             open_envelopes(records, file, only) if options.has_envelopes else ((None, record) for record in records)
         )
-        own_name, is_empty = container.value if container in FILE_FORMATS else None, True
+        file_format, is_empty = container.value if container in FILE_FORMATS else None, True
         maker = BatchMaker(file, options)
 
-        def counted(batch: Batch) -> Batch:
+        def counted(batch: RequestBatch) -> RequestBatch:
             formats.update(read.format for read in batch.reads)
             return batch
 
         for envelope, entry in entries:
-            name, is_empty = envelope or own_name, False
+            name, is_empty = envelope or file_format, False
             self._is_log |= envelope is not None or container in _NO_REQUEST
             if isinstance(entry, Call) and entry.id is not None:
                 entry = self._unless_repeated(entry, name)
-            if len(maker) >= (1 if isinstance(entry, Batch) else _BATCH):
+            if len(maker) >= (1 if isinstance(entry, RequestBatch) else _BATCH):
                 yield counted(maker.take())
-            if isinstance(entry, Batch):
+            if isinstance(entry, RequestBatch):
                 yield counted(entry)
             elif isinstance(entry, FileTotal):
                 total += entry.prompt_tokens
@@ -259,33 +261,36 @@ class _LogReader:
     def _unless_repeated(self, call: Call, name: str | None) -> Call | PassedOver:
         """A call with an id is read once. A session that repeats another's calls is that session, resumed."""
         session = call.facts.get("session_id")
-        if (name, call.id) in self._session_of:
-            self._resumes.update({str(session): self._session_of[name, call.id]} if session else {})
+        if (key := hash((name, call.id))) in self._session_of:
+            if session:
+                self._resumes[str(session)] = self._session_of[key]
             return PassedOver.REPEATED
-        session = self._session_of[name, call.id] = self._resumes.get(str(session), session)
+        session = self._resumes.get(str(session), session)
+        self._session_of[key] = sys.intern(session) if type(session) is str else session
         return replace(call, facts={**call.facts, "session_id": session})
 
-    def _number_all(self, batch: Batch, file: str, requests: StoredRequests, promptless: list[Request]) -> None:
+    def _number_all(self, batch: RequestBatch, file: str, requests: StoredRequests, promptless: StoredRequests) -> None:
         self._is_log |= batch.is_log
         self.servers |= batch.servers
         self._unknown += batch.unknown[: MOST_UNKNOWN - len(self._unknown)]
-        indexes, after_clear = array("q"), set[int]()
+        indexes, promptless_indexes, after_clear = list[int](), list[int](), list[int]()
         for read in batch.reads:
-            self._cleared |= read.cleared
+            self._cleared |= read.after_clear
             if read.problem is not None:
-                index = None if read.logged is None else self._number(read.logged)
+                index = None if read.proxy_index is None else self._number(read.proxy_index)
                 self._skip(Skipped(Place(file, read.line), read.problem, index))
-            elif read.promptless:
-                promptless.append(replace(read.promptless, index=self._number(read.logged)))
-            else:
-                indexes.append(self._number(read.logged))
+            elif read.has_prompt:
+                indexes.append(self._number(read.proxy_index))
                 if self._cleared:
-                    after_clear.add(indexes[-1])
+                    after_clear.append(indexes[-1])
                     self._cleared = False
-        requests.add_profiled(RequestPack(batch.data, len(indexes), indexes, frozenset(after_clear)), batch.profile)
+            else:
+                promptless_indexes.append(self._number(read.proxy_index))
+        requests.add_numbered(batch.with_prompt, indexes, after_clear)
+        promptless.add_numbered(batch.promptless, promptless_indexes)
 
     def _skip(self, skipped: Skipped) -> None:
-        # One with a number can be asked for by it.
+        # A numbered record is always listed, as `explain` can be asked for it.
         if len(self.skipped) < _MOST_LISTED or skipped.index is not None:
             self.skipped.append(skipped)
         else:
@@ -295,12 +300,12 @@ class _LogReader:
         """The proxy numbers requests as they arrive and logs them as they end, so its numbers are kept."""
         index = self._next_index
         if logged is not None:
-            if self._base + logged in self._taken or self._base + logged <= self._last_own:
+            if self._base + logged in self._taken or self._base + logged <= self._last_assigned:
                 # Logs were joined, and the next one begins here.
                 self._base = self._next_index
             self._taken.add(index := self._base + logged)
         else:
-            self._last_own = index
+            self._last_assigned = index
         self._next_index = max(self._next_index, index + 1)
         return index
 
@@ -311,19 +316,18 @@ class _LogReader:
 
         return working_path(self._unknown, reads)
 
-    def refusal(self, empty_prompts: int) -> UserError:
+    def refusal(self) -> UserError:
         hint = f" Pass --field {path}." if (path := self.field_hint()) else ""
         if self.skipped:
             skip = self.skipped[0]
             lead = f"No record could be used ({len(self.skipped) + self.unlisted:,} tried). {skip.place}: "
             return QuotingError(lead + skip.reason + hint, f"{lead}{without_quotes(skip.reason).rstrip('.')}.{hint}")
         if not self.inputs:
-            seen = f"among {count(len(self.other_files), 'file')}" + "".join(
-                f", such as {f}" for f in self.other_files[:1]
-            )
-            return UserError(f"Found no log {seen}.{hint or ' Pass a file by name to learn why.'}")
-        names = ", ".join(given.file for given in self.inputs[:3]) + ", …" * (len(self.inputs) > 3)
-        if empty_prompts:
+            files = count(len(self.other_files), "file")
+            example = f", such as {self.other_files[0]}" if self.other_files else ""
+            return UserError(f"Found no log among {files}{example}.{hint or ' Pass a file by name to learn why.'}")
+        names = ", ".join(given.file for given in self.inputs[:3]) + (", …" if len(self.inputs) > 3 else "")
+        if self.promptless:
             return UserError(f"{names}: every prompt is empty.")
         others = sum((Counter(given.passed_over) for given in self.inputs), Counter[str]())
         holds = " and ".join(count(number, noun) for noun, number in others.items())

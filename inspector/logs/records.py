@@ -18,6 +18,8 @@ from inspector.logs.request import Caveat, Request
 
 # Where a wrapper keeps the request, and so where a tenant's field may be.
 _BODIES = ("", "body.", "request.", "request.body.")
+# A request with its format's name, or why it is skipped.
+ReadResult = tuple[str, Request] | RequestError
 
 
 class ReadOptions(Struct, frozen=True):
@@ -33,7 +35,7 @@ class ReadOptions(Struct, frozen=True):
         return not self.field and self.format in (None, "csv", *ENVELOPES)
 
 
-def read_call(call: Call, name: str, options: ReadOptions) -> Iterator[tuple[str, Request] | RequestError]:
+def read_call(call: Call, name: str, options: ReadOptions) -> Iterator[ReadResult]:
     try:
         requests = requests_of(call)
         requests = _with_users_fields(requests, [call.source, call.request, call.facts], options)
@@ -43,8 +45,8 @@ def read_call(call: Call, name: str, options: ReadOptions) -> Iterator[tuple[str
         yield from ((name, request) for request in requests)
 
 
-def read_plain(record: Any, options: ReadOptions) -> Iterator[tuple[str, Request] | RequestError]:
-    """Each request with its format's name, for a record that is in no envelope."""
+def read_plain(record: Any, options: ReadOptions) -> Iterator[ReadResult]:
+    """For a record that is in no envelope."""
     record_format = None if options.format in (*FILE_FORMATS, *ENVELOPES) else options.format
     bodies = [record]
     if options.field:

@@ -1,11 +1,11 @@
 """A log's requests, kept on disk in packs."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import islice
-from typing import Any
+from typing import NamedTuple
 
-from msgspec.structs import force_setattr
+from msgspec.structs import replace
 
 from inspector.logs.profile import LogProfile
 from inspector.logs.request import Request
@@ -14,20 +14,27 @@ from inspector.runtime.scratch import Scratch
 from inspector.runtime.spool import Pack, Spool, packed
 
 
-class RequestPack(Pack, frozen=True):
-    """Its requests get their numbers when it is opened, as a worker that packs them cannot know those."""
+class PackedRequests(NamedTuple):
+    data: bytes
+    profile: LogProfile
+
+    @staticmethod
+    def of(requests: list[Request]) -> "PackedRequests":
+        return PackedRequests(packed(requests), LogProfile.of(requests))
+
+
+class _NumberedPack(Pack, frozen=True):
+    """Its requests get their numbers when it is opened, as the worker that packed them could not know those."""
 
     indexes: "array[int]"
-    # The numbers of those before which the cache was cleared.
-    after_clear: frozenset[int] = frozenset()
+    # The numbers of the requests before which the cache was cleared.
+    after_clear: Set[int]
 
-    def open(self) -> list[Any]:
-        requests = super().open()
-        for request, index in zip(requests, self.indexes, strict=True):
-            force_setattr(request, "index", index)
-            if index in self.after_clear:
-                force_setattr(request, "after_clear", True)
-        return requests
+    def open(self) -> list[Request]:
+        return [
+            replace(request, index=index, after_clear=request.after_clear or index in self.after_clear)
+            for request, index in zip(super().open(), self.indexes, strict=True)
+        ]
 
 
 class StoredRequests(Spool[Request]):
@@ -36,11 +43,11 @@ class StoredRequests(Spool[Request]):
         self.profile = LogProfile()
         self.indexes = array("q")
 
-    def add_profiled(self, pack: RequestPack, profile: LogProfile) -> None:
-        if pack.count:
-            self.add(pack)
-            self.profile.absorb(profile)
-            self.indexes += pack.indexes
+    def add_numbered(self, requests: PackedRequests, indexes: list[int], after_clear: Iterable[int] = ()) -> None:
+        if indexes:
+            self.add(_NumberedPack(requests.data, len(indexes), array("q", indexes), frozenset(after_clear)))
+            self.profile.absorb(requests.profile)
+            self.indexes.extend(indexes)
 
     def join(self, later: "StoredRequests") -> None:
         self.absorb(later)
@@ -48,16 +55,17 @@ class StoredRequests(Spool[Request]):
         self.indexes += later.indexes
 
     def replaced_by(self, requests: Iterable[Request]) -> "StoredRequests":
-        """`requests` are these, changed or in another order."""
-        other, requests, size = StoredRequests(self._scratch), iter(requests), self.items_per_pack
+        """A new store for `requests`, which are about as large as these: changed, or in another order."""
+        store, requests, size = StoredRequests(self._scratch), iter(requests), self.items_per_pack
         while some := Sharing().of_all(islice(requests, size)):
-            pack = RequestPack(packed(some), len(some), array("q", (request.index for request in some)))
-            other.add_profiled(pack, LogProfile.of(some))
-        return other
+            store.add_numbered(PackedRequests.of(some), [request.index for request in some])
+        return store
 
     def changed(self, change: Callable[[Request], Request]) -> "StoredRequests":
-        """`change` must depend only on `profile.profile_key`, so that the survey shows whether any request needs it."""
-        return self if all(change(one) is one for one in self.profile) else self.replaced_by(map(change, self))
+        """`change` must depend only on `profile_key`, so that the profile shows whether any request needs it."""
+        if all(change(request) is request for request in self.profile):
+            return self
+        return self.replaced_by(map(change, self))
 
     def opened(self, sharing: Sharing) -> Iterator[tuple[Pack, list[Request]]]:
         return ((pack, sharing.of_all(pack.open())) for pack in self.packs())

@@ -3,13 +3,14 @@
 import math
 import re
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from itertools import accumulate
 
 from msgspec.structs import replace
 
 from inspector.logs.request import Caveat, Request
+from inspector.runtime.spool import ranks_of
 
 UNREADABLE = Caveat(
     "The time is neither a number nor ISO 8601 (a date such as 01/02/2026 is ambiguous), so these keep their "
@@ -92,8 +93,15 @@ def date_of(request: Request) -> datetime | None:
 
 
 def order_keys(times: Iterable[float]) -> "array[float]":
-    """A request without a time, which is NaN here, stays behind the one before it."""
+    """A request without a time, which is NaN here, stays after the request before it."""
     return array("d", accumulate(times, lambda last, time: last if math.isnan(time) else time, initial=-math.inf))[1:]
+
+
+def time_ranks(indexes: Sequence[int], times: Sequence[float]) -> "array[int]":
+    """Each request's place in the order of time. Equal and absent times go by the requests' numbers."""
+    by_index = array("q", sorted(range(len(indexes)), key=indexes.__getitem__))
+    ranks = ranks_of(order_keys(times[at] for at in by_index))
+    return array("q", (ranks[place] for place in ranks_of(indexes)))
 
 
 def noted_if_untimed(request: Request) -> Request:

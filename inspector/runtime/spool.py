@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, groupby
-from operator import itemgetter
+from operator import itemgetter, le
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -18,14 +18,14 @@ from inspector.runtime.scratch import Scratch
 
 T = TypeVar("T")
 
-# A pack is opened whole, so it has at most so many items, and about so many bytes where their size is known.
+# A pack is opened whole, so it has at most this many items, and about this many bytes where their size is known.
 _PACK_ITEMS, _PACK_BYTES = 1024, 2 << 20
-# Items that are appended are packed so many at a time, while they are still in the CPU's cache.
+# Items that are appended are packed this many at a time, while they are still in the CPU's cache.
 _APPENDED = 128
 
 
 class Pack(Struct, frozen=True):
-    """Some items as bytes. Only this program's own are ever opened."""
+    """Some items as bytes. Only packs that this program made are ever opened."""
 
     data: bytes
     count: int
@@ -98,19 +98,18 @@ class Spool(Sequence[T]):
     def at(self, places: Iterable[int]) -> Iterator[T]:
         """`places` rise. Only the packs that have them are opened."""
         self._flush()
-        for number, own in groupby(places, lambda place: bisect_right(self._ends, place) - 1):
+        for number, in_pack in groupby(places, lambda place: bisect_right(self._ends, place) - 1):
             items = next(self.packs(number, number + 1)).open()
-            yield from (items[place - self._ends[number]] for place in own)
+            yield from (items[place - self._ends[number]] for place in in_pack)
 
     def sorted_by(self, keys: Sequence[float]) -> Iterator[T]:
         """`keys` has one for each item. Stable. Items are dealt into piles on disk, and each pile is sorted alone."""
-        ranks, pile_size = array("q", bytes(8 * len(keys))), self.items_per_pack
-        for rank, at in enumerate(sorted(range(len(keys)), key=keys.__getitem__)):
-            ranks[at] = rank
-        scratch, piles, unread = Scratch(), defaultdict[int, "array[int]"](lambda: array("q")), iter(ranks)
+        self._flush()
+        ranks, pile_size = iter(ranks_of(keys)), self.items_per_pack
+        scratch, piles = Scratch(), defaultdict[int, "array[int]"](lambda: array("q"))
         for pack in self.packs():
             dealt = defaultdict[int, list[tuple[T, int]]](list)
-            for ranked in zip(pack.open(), unread, strict=False):
+            for ranked in zip(pack.open(), ranks, strict=False):
                 dealt[ranked[1] // pile_size].append(ranked)
             for pile, items in dealt.items():
                 piles[pile].extend((scratch.append(data := packed(items)), len(data)))
@@ -135,6 +134,18 @@ class Portable(Struct, frozen=True):
 
     def __iter__(self) -> Iterator[Any]:
         return chain.from_iterable(pickle.loads(zlib.decompress(data)) for data in self.packs)
+
+
+def ranks_of(keys: Sequence[float]) -> "array[int]":
+    """Where a stable sort would put each."""
+    ranks = array("q", bytes(8 * len(keys)))
+    for rank, at in enumerate(sorted(range(len(keys)), key=keys.__getitem__)):
+        ranks[at] = rank
+    return ranks
+
+
+def is_sorted(keys: Sequence[float]) -> bool:
+    return all(map(le, keys, keys[1:]))
 
 
 def spooled(items: Iterable[T]) -> Spool[T]:

@@ -7,12 +7,18 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import accumulate
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from engine.errors import WorkError
 from inspector.analysis.losses import Losses
+from inspector.logs.reader import store_logs
+from inspector.logs.records import ReadOptions
+from inspector.logs.request import Missing
+from inspector.logs.store import StoredRequests
 from inspector.runtime.progress import Meter
 from inspector.runtime.spool import spooled
 from inspector.runtime.workers import Workers
@@ -187,6 +193,45 @@ def test_a_cluster_gives_the_same_report_even_if_a_worker_dies(untidy, long_from
             monkeypatch.setattr("inspector.runtime.workers._CONNECT_SECONDS", 0.2)
             with pytest.raises(WorkError, match="its workers went away"):
                 list(workers.map(abs, [1]))
+
+
+def calls_with_and_without_prompts(tmp_path):
+    """Out of order. Many have the same time, and some have none."""
+    rng, records = random.Random(0), []
+    for number in range(400):
+        record = {"model": f"m{number % 2}", "usage": {"prompt_tokens": 100 + number}}
+        if rng.random() < 0.5:
+            record["prompt"] = f"Question {number}"
+        if rng.random() < 0.9:
+            record["timestamp"] = rng.randrange(60)
+        records.append(record)
+    times = accumulate((record.get("timestamp") for record in records), lambda last, now: last if now is None else now)
+    order = [index for _, index in sorted((time, index) for index, time in enumerate(times))]
+    return store_logs([str(write_lines(tmp_path / "log.jsonl", records))], ReadOptions(), Workers()), order
+
+
+def test_calls_without_a_prompt_are_on_disk_and_merge_with_the_rest_by_time(small_pieces, tmp_path):
+    log, order = calls_with_and_without_prompts(tmp_path)
+    assert isinstance(log.promptless, StoredRequests)
+    times = [request.time for request in log.promptless if request.time is not None]
+    assert times == sorted(times)
+    assert all(log.promptless.find(at).reported_prompt_tokens == 100 + at for at in log.promptless.indexes[::50])
+    assert log.promptless_representatives.counts.total() == len(log.promptless) == 400 - len(log.requests)
+    assert [request.index for request in log.all_requests()] == order
+    assert list(log.in_memory().all_requests()) == list(log.all_requests())
+
+
+def test_a_request_that_loses_its_prompt_moves_to_the_promptless(small_pieces, tmp_path):
+    def without_prompt(request):
+        return replace(request, prompt=Missing()) if request.model == "m1" else request
+
+    log, order = calls_with_and_without_prompts(tmp_path)
+    changed = log.changed(without_prompt)
+    assert isinstance(changed.requests, StoredRequests) and isinstance(changed.promptless, StoredRequests)
+    assert list(changed.requests) == [request for request in log.requests if request.model == "m0"]
+    assert [request.index for request in changed.all_requests()] == order
+    assert log.in_memory().changed(without_prompt) == changed.in_memory()
+    assert log.changed(lambda request: request) is log
 
 
 def test_a_piece_of_a_file_that_has_changed_is_refused(tmp_path):

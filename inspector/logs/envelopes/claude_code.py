@@ -4,15 +4,16 @@ Prompts rebuilt from them would always look append-only, and hit far more than t
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from msgspec.structs import replace
 
 from inspector.logs.envelopes.call import Call, Entry, Logged
 from inspector.logs.fields import Fields, label, mapping
 from inspector.logs.formats.table import PROMPT_KEYS
-from inspector.logs.formats.usage import usage_of
+from inspector.logs.formats.usage import Usage, usage_of
 from inspector.logs.request import Caveat, Event
+from inspector.runtime.spool import Spool
 
 _LACKS = Caveat("Claude Code logs neither its system prompt nor its tools.", partial=True)
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -38,7 +39,8 @@ def _has_request(record: Fields) -> bool:
 
 
 def read(records: Iterable[Logged]) -> Iterator[Entry]:
-    calls: dict[str, Call] = {}
+    # The calls are on disk, as each has its record. Their counts come on later lines, and are added at the end.
+    calls, usage_by_id = Spool[Call](), dict[Hashable, Usage]()
     # By a line's uuid: the conversation that it is in, and the last call that it follows.
     chains: dict[str, tuple[str | None, str | None]] = {}
     # By conversation: its last call, that call's client version, and what has happened since.
@@ -59,21 +61,21 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
         chains[uuid] = thread, name if is_call else follows
         if not is_call:
             continue
-        if name not in calls:
+        if name not in usage_by_id:
             events = pending.pop(conversation, set())
             previous, version = last.get(conversation, (follows, record.get("version")))
-            events |= {Event.REWIND} if follows not in (None, previous) and not events else set()
-            events |= {Event.NEW_VERSION} if version != record.get("version") else set()
-            last[conversation] = name, record.get("version")
-            facts = {
-                "model": message.get("model"),
-                **{key: record.get(key) for key in ("timestamp", "session_id", "version")},
-            }
+            if follows not in (None, previous) and not events:
+                events.add(Event.REWIND)
+            if version != record.get("version"):
+                events.add(Event.NEW_VERSION)
+            last[conversation], usage_by_id[name] = (name, record.get("version")), Usage()
+            facts = {key: record.get(key) for key in ("timestamp", "session_id", "version")}
+            facts["model"] = message.get("model")
             ordered = tuple(event for event in Event if event in events)
-            calls[name] = Call(
-                place.line, facts=facts, caveats=(_LACKS,), thread=thread, events=ordered, id=name, source=record
+            calls.append(
+                Call(place.line, facts=facts, caveats=(_LACKS,), thread=thread, events=ordered, id=name, source=record)
             )
         # A reply takes a line for each of its blocks. The last has the final counts.
         if (usage := usage_of(message)).prompt:
-            calls[name] = replace(calls[name], usage=usage)
-    return iter(calls.values())
+            usage_by_id[name] = usage
+    return (replace(call, usage=usage_by_id[call.id]) for call in calls)

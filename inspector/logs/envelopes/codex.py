@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from inspector.logs.envelopes.call import Call, Entry, Logged
 from inspector.logs.fields import Fields, mapping
 from inspector.logs.formats.usage import Usage, count_in
@@ -24,27 +26,28 @@ def is_other_line(record: Fields) -> bool:
 
 def read(records: Iterable[Logged]) -> Iterator[Entry]:
     # Some rollouts have no usage. A call is then a run of items that the model wrote.
-    counted, uncounted = list[Call](), list[Call]()
-    meta, context, totals, events, in_reply = Fields(), Fields(), (0, 0, 0), list[Event](), False
-    written = ""
+    has_usage, uncounted = False, list[Call]()
+    meta, context, totals, events = Fields(), Fields(), (0, 0, 0), list[Event]()
+    in_reply, last_written = False, ""
     for place, record in records:
         payload, kind = mapping(record.get("payload")), record.get("type")
         facts = {"model": context.get("model"), "timestamp": record.get("timestamp"), "session_id": meta.get("id")}
-        facts["release"] = meta.get("cli_version")
+        call = Call(place.line, facts={**facts, "release": meta.get("cli_version")}, caveats=(_LACKS,), source=meta)
         if kind == "session_meta":
             meta, totals = payload, totals if payload.get("id") == meta.get("id") else (0, 0, 0)
         elif kind == "turn_context":
-            changed = context and any(context.get(key) != payload.get(key) for key in _SETTINGS)
-            context, events = payload, events + [Event.NEW_SETTINGS] * bool(changed)
+            if context and any(context.get(key) != payload.get(key) for key in _SETTINGS):
+                events.append(Event.NEW_SETTINGS)
+            context = payload
         elif kind == "compacted" or payload.get("type") == "context_compacted":
             events.append(Event.COMPACTION)
         elif payload.get("type") == "thread_rolled_back":
             events.append(Event.REWIND)
         elif kind == "response_item" and payload.get("type") != "ghost_snapshot":
             was_in_reply, in_reply = in_reply, _is_from_model(payload)
-            written = str(payload) if in_reply else written
-            if in_reply and not was_in_reply:
-                uncounted.append(Call(place.line, facts=facts, caveats=(_LACKS,), source=meta))
+            last_written = str(payload) if in_reply else last_written
+            if in_reply and not was_in_reply and not has_usage:
+                uncounted.append(call)
         elif payload.get("type") == "token_count" and (info := mapping(payload.get("info"))):
             # Older versions repeat each event, so a call shows as a change of the running totals.
             before, totals = totals, _counts(info.get("total_token_usage"))
@@ -52,12 +55,11 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
             usage = Usage(*(_counts(info["last_token_usage"]) if "last_token_usage" in info else since))
             if (totals != before or "total_token_usage" not in info) and (usage.prompt or 0) > 0:
                 # A fork copies its past under a new id and new times. What the model wrote stays the same.
-                key, shown = (hash(written or str(meta.get("id"))), totals), tuple(dict.fromkeys(events))
-                counted.append(
-                    Call(place.line, None, None, None, facts, usage, (_LACKS,), events=shown, id=key, source=meta)
-                )
-                events = []
-    return iter(counted or uncounted)
+                key = hash(last_written or str(meta.get("id"))), totals
+                yield replace(call, usage=usage, events=tuple(dict.fromkeys(events)), id=key)
+                has_usage, events = True, []
+    if not has_usage:
+        yield from uncounted
 
 
 def _counts(usage: object) -> tuple[int, int, int]:

@@ -10,7 +10,11 @@ from inspector.logs.envelopes.call import Entry, Logged
 from inspector.logs.envelopes.traced import Span, innermost
 from inspector.logs.fields import Fields, at_path, first, mapping, objects, whole_number
 
-_OTLP = ("resource_spans", "batches")
+_SIGNALS = ("resource_spans", "resource_metrics", "resource_logs")
+# Its records have one of these.
+KEYS = (*_SIGNALS, "batches", "trace", "data", "spans", "attributes", "tags")
+# Each holds a list of spans, or of the next level down.
+_LEVELS = ("resource_spans", "batches", "scope_spans", "instrumentation_library_spans", "data", "spans")
 _MESSAGE_EVENT = re.compile(r"gen_ai\.(system|user|assistant|tool)\.message")
 # These hold JSON of their own. Any other object among the attributes stands for dotted keys.
 _WHOLE = ("json_schema", "arguments", "parameters", "invocation_parameters", "value", "messages", "definitions")
@@ -22,10 +26,9 @@ def matches(record: Fields) -> bool:
     if isinstance(record.get("trace"), dict):
         return matches(mapping(record["trace"]))
     if isinstance(listed := first(record, "data", "spans"), list):
-        return any(matches(mapping(one)) for one in listed[:20])
+        return any(matches(mapping(item)) for item in listed[:20])
     # A collector writes its other signals to the same file.
-    is_otlp = not record.keys().isdisjoint(("resource_spans", "resource_metrics", "resource_logs"))
-    return is_otlp or "resource" in mapping(at_path(record.get("batches"), "[0]"))
+    return not record.keys().isdisjoint(_SIGNALS) or "resource" in mapping(at_path(record.get("batches"), "[0]"))
 
 
 def read(records: Iterable[Logged]) -> Iterator[Entry]:
@@ -44,8 +47,7 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
 def _spans(record: Fields, resource: Fields) -> Iterator[tuple[Fields, Fields]]:
     """Each with the attributes of its service."""
     resource = _attributes(mapping(record.get("resource"))) or resource
-    levels = (*_OTLP, "scope_spans", "instrumentation_library_spans", "data", "spans")
-    if key := next((key for key in levels if key in record), None):
+    if key := next((key for key in _LEVELS if key in record), None):
         for inner in objects(record[key], key):
             yield from _spans(inner, resource)
     elif isinstance(record.get("trace"), dict):
@@ -66,7 +68,8 @@ def _attributes(span: Fields) -> Fields:
             found = {**_attributes(event), **found}
         elif role := _MESSAGE_EVENT.fullmatch(str(event.get("name"))):
             content = first(_attributes(event), "content", "gen_ai.event.content")
-            found |= {f"gen_ai.prompt.{at}.role": role[1], f"gen_ai.prompt.{at}.content": content} if content else {}
+            if content:
+                found |= {f"gen_ai.prompt.{at}.role": role[1], f"gen_ai.prompt.{at}.content": content}
     return found
 
 

@@ -1,5 +1,6 @@
 """Every envelope, in the order they are tried, and the stage that opens those in a file's records."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
@@ -21,6 +22,7 @@ from inspector.logs.envelopes.call import Entry, Logged
 from inspector.logs.fields import Fields, canonical, fields
 from inspector.logs.files.stream import Record
 from inspector.logs.request import Place
+from inspector.runtime.spool import Spool, spooled
 
 
 class Envelope(Struct, frozen=True):
@@ -42,22 +44,7 @@ ENVELOPES = {
     "swe-agent": Envelope(("trajectory",), swe_agent.matches, swe_agent.read),
     "kv-cache-tester": Envelope(("requests",), kv_cache_tester.matches, kv_cache_tester.read),
     "langfuse": Envelope(("observations", "data", "type", "bookmarked"), langfuse.matches, langfuse.read, gathers=True),
-    "otel": Envelope(
-        (
-            "resource_spans",
-            "resource_metrics",
-            "resource_logs",
-            "batches",
-            "trace",
-            "data",
-            "spans",
-            "attributes",
-            "tags",
-        ),
-        otel.matches,
-        otel.read,
-        gathers=True,
-    ),
+    "otel": Envelope(otel.KEYS, otel.matches, otel.read, gathers=True),
     "codex": Envelope(("payload",), codex.matches, codex.read, True, codex.is_other_line),
     "claude-code": Envelope(("type",), claude_code.matches, claude_code.read, True, claude_code.is_other_line),
 }
@@ -68,7 +55,8 @@ def open_envelopes(
     records: Iterable[Record | Entry], file: str, only: str | None
 ) -> Iterator[tuple[str | None, Record | Entry]]:
     """Each with its envelope's name. A record that is in none comes as it is. `only` forces one envelope."""
-    gathered: dict[str, list[Logged]] = {}
+    # On disk, as most of an agent's session is text that no call needs.
+    gathered = defaultdict[str, Spool[Logged]](Spool)
     for record in records:
         if not (isinstance(record, Record) and isinstance(record.value, dict)) or record.problem:
             yield None, record
@@ -77,11 +65,11 @@ def open_envelopes(
         if name is None:
             yield None, record
         elif ENVELOPES[name].gathers:
-            gathered.setdefault(name, []).append(Logged(Place(file, record.line), folded))
+            gathered[name].append(Logged(Place(file, record.line), folded))
         else:
             yield from _read(name, [Logged(Place(file, record.line), folded)])
-    for name, logged in gathered.items():
-        yield from _read(name, logged)
+    for name, spool in gathered.items():
+        yield from _read(name, spool)
 
 
 def may_be_in_envelope(value: object) -> bool:
@@ -94,9 +82,8 @@ def _recognised(value: Fields, seen: Iterable[str], only: str | None) -> tuple[s
         return None, value
     try:
         record = fields(value, "The record")
-        names = (
-            name for name, one in ENVELOPES.items() if not record.keys().isdisjoint(one.keys) and one.matches(record)
-        )
+        candidates = (name for name, envelope in ENVELOPES.items() if not record.keys().isdisjoint(envelope.keys))
+        names = (name for name in candidates if ENVELOPES[name].matches(record))
         others = (name for name in seen if (belongs := ENVELOPES[name].is_other_line) and belongs(record))
         return only or next(names, None) or next(others, None), record
     except RequestError:
@@ -104,18 +91,19 @@ def _recognised(value: Fields, seen: Iterable[str], only: str | None) -> tuple[s
         return None, value
 
 
-def _read(name: str, logged: list[Logged]) -> Iterator[tuple[str, Record | Entry]]:
-    read, entries = ENVELOPES[name].read, list[Record | Entry]()
+def _read(name: str, records: Iterable[Logged]) -> Iterator[tuple[str, Record | Entry]]:
+    envelope = ENVELOPES[name]
     try:
-        entries += read(logged)
+        # All are read before the first is given out, as a later record may be bad.
+        entries = spooled(envelope.read(records)) if envelope.gathers else list(envelope.read(records))
     except RequestError:
         # Tried alone, a bad record costs only itself.
-        entries, good = [], []
-        for one in logged:
+        good = []
+        for logged in records:
             try:
-                list(read([one]))
-                good.append(one)
+                list(envelope.read([logged]))
+                good.append(logged)
             except RequestError as error:
-                entries.append(Record(one.place.line, problem=str(error)))
-        entries += read(good)
-    return ((name, entry) for entry in entries)
+                yield name, Record(logged.place.line, problem=str(error))
+        entries = list(envelope.read(good))
+    yield from ((name, entry) for entry in entries)
