@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Unasked, processes are started for a log of so many requests, or of so many bytes. That is where they begin to gain.
+# Without --jobs, processes are started for a log of this many requests or bytes, where they begin to save time.
 _WORTH_REQUESTS, _WORTH_BYTES = 4000, 32 << 20
 # Each process takes about 100 MB, and with more than this the ordered replay is what everything waits for.
 _MOST_UNASKED = 8
 _CONNECT_SECONDS = 10
-# The first few results are late anyway, as memos are empty. So many in a row show that the tasks are the slow part.
+# The first results are slow anyway, as memos are empty. This many long waits in a row show that workers are short.
 _WAITS = 6
 
 
@@ -88,7 +88,7 @@ class Workers:
             raise WorkError("A worker process was ended, perhaps for want of memory. Pass fewer --jobs.") from error
 
     def _result(self, future: "Future[R]") -> R:
-        """Dask waits for ever for a worker to come back. One that its nanny restarts is back in seconds."""
+        """Dask waits for ever for a worker to come back. One that Dask's nanny restarts is back in seconds."""
         from concurrent.futures import wait
 
         while self._await_worker and wait([future], _CONNECT_SECONDS).not_done:
@@ -161,7 +161,7 @@ def source_digest() -> int:
     """Other code on a worker would give other tokens without any error."""
     import zlib
 
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     files = sorted(chain(root.glob("engine/**/*.py"), root.glob("inspector/**/*.py")))
     return zlib.crc32(b"".join(file.read_bytes() for file in files))
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from itertools import accumulate
+from pathlib import Path
 
 import psutil
 import pytest
@@ -21,7 +22,7 @@ from inspector.logs.request import Missing
 from inspector.logs.store import StoredRequests
 from inspector.runtime.progress import Meter
 from inspector.runtime.spool import spooled
-from inspector.runtime.workers import Workers
+from inspector.runtime.workers import Workers, source_digest
 from tests.harness import cli, per_request, report, write_lines
 from tests.traffic import Writer, assistant, chat, system, user
 
@@ -170,7 +171,14 @@ def test_the_report_is_the_same_from_any_number_of_processes(length, untidy, tmp
     assert everything(tmp_path, *untidy, "--jobs", 3) == alone
 
 
-def test_a_cluster_gives_the_same_report_even_if_a_worker_dies(untidy, long_from_100, tmp_path, monkeypatch):
+def local_cluster(tmp_path, workers):
+    import distributed
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": tmp_path / "dask"}
+    return distributed.LocalCluster(n_workers=workers, threads_per_worker=1, **options)
+
+
+def test_a_cluster_gives_the_same_report_even_if_a_worker_dies(untidy, long_from_100, tmp_path):
     import distributed
 
     class DiesOnce(distributed.WorkerPlugin):
@@ -180,19 +188,27 @@ def test_a_cluster_gives_the_same_report_even_if_a_worker_dies(untidy, long_from
                 os.kill(os.getpid(), signal.SIGKILL)
 
     alone = everything(tmp_path, *untidy, "--jobs", 1)
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": tmp_path / "dask"}
-    with (
-        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
-        cluster.get_client() as client,
-    ):
+    with local_cluster(tmp_path, workers=2) as cluster, cluster.get_client() as client:
         client.register_plugin(DiesOnce())
         assert everything(tmp_path, *untidy, "--cluster", cluster.scheduler_address) == alone
         assert (tmp_path / "died").exists()
-        with Workers(cluster=cluster.scheduler_address) as workers:
+
+
+def test_a_cluster_whose_workers_all_go_away_is_reported(tmp_path, monkeypatch):
+    """On a cluster of its own, where no worker is being restarted and could still turn up."""
+    with local_cluster(tmp_path, workers=1) as cluster, Workers(cluster=cluster.scheduler_address) as workers:
+        with cluster.get_client() as client:
             client.retire_workers(list(client.nthreads()))
-            monkeypatch.setattr("inspector.runtime.workers._CONNECT_SECONDS", 0.2)
-            with pytest.raises(WorkError, match="its workers went away"):
-                list(workers.map(abs, [1]))
+        monkeypatch.setattr("inspector.runtime.workers._CONNECT_SECONDS", 0.2)
+        with pytest.raises(WorkError, match="its workers went away"):
+            list(workers.map(abs, [1]))
+
+
+def test_the_digest_that_a_clusters_workers_must_match_covers_both_packages(monkeypatch):
+    read = []
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.parts[-3:]) or b"")
+    source_digest()
+    assert {("engine", "text", "tokenizer.py"), ("inspector", "logs", "reader.py")} <= set(read)
 
 
 def calls_with_and_without_prompts(tmp_path):
