@@ -1,20 +1,17 @@
-"""Where the program starts, as `prefix-inspect` and as `python -m inspector`. `main` is the click command."""
+"""Where the program starts, as `prefix-inspect` and as `python -m inspector`."""
 
 import signal
-import threading
+import sys
 
-# Until the commands are loaded there is nothing to tidy up, so Ctrl-C may end the process without a traceback.
-_quiet = (
-    signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    and threading.current_thread() is threading.main_thread()
-)
-if _quiet:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-try:
-    from inspector.cli.main import main
-finally:
-    if _quiet:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+def main() -> None:
+    try:
+        # Imported here, so that Ctrl-C during start-up prints no traceback.
+        from inspector.cli.main import main as command
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    command(prog_name="prefix-inspect")
+
 
 if __name__ == "__main__":
-    main(prog_name="prefix-inspect")
+    main()

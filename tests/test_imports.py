@@ -66,11 +66,9 @@ def test_analyze_loads_neither_torch_nor_textual():
         "textual",
         "pyarrow",
         "yaml",
-        "puremagic",
         "genai_prices",
         "backports.zstd",
         "multiprocessing",
-        "fsspec",
         "distributed",
     }
 

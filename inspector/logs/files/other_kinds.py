@@ -17,7 +17,7 @@ _BY_START = {
 }
 _LOG_LINES = (
     r""".*?(?:[{,] ?["'](?:messages|prompt)["']: |\d:\d\d\S* \W*(?:INFO|DEBUG|WARN)|level=\w+ )""",
-    # JSON behind a time or a name; syslog; a web server's access log; server-sent events.
+    # JSON after a time or a name; syslog; a web server's access log; server-sent events.
     r'\S+ +\{"\w+": ?',
     r"\w{3} [ \d]\d \d\d:\d\d:\d\d \S+ \S+: ",
     r'.{0,120}\b(?:GET|POST) +"?/',
@@ -50,16 +50,12 @@ def binary_kind(first: bytes, head: str) -> str | None:
         return "a zip archive or a spreadsheet. Unpack it, or save it as CSV."
     if first[257:262] == b"ustar":
         return "a tar archive. Unpack it, and pass the folder."
-    # Compressed or random bytes have a tenth.
-    if not (first.startswith(b"%PDF-") or 50 * len(_CONTROL.findall(sample)) > len(sample)):
-        return None
-    import puremagic
-
-    try:
-        kind = f" ({puremagic.from_string(first)[1:].upper()})"
-    except (puremagic.PureError, ValueError):
-        kind = ""
-    return f"a binary file{kind.replace(' ()', '')}, and no log. {_EXPORT}"
+    if first.startswith(b"%PDF-"):
+        return f"a binary file (PDF), and no log. {_EXPORT}"
+    # In compressed or random bytes, a tenth are control characters.
+    if 50 * len(_CONTROL.findall(sample)) > len(sample):
+        return f"a binary file, and no log. {_EXPORT}"
+    return None
 
 
 def text_kind(head: str, lines: list[str]) -> str | None:

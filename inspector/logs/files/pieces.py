@@ -12,7 +12,7 @@ from inspector.logs.files.json_records import JsonRecords
 from inspector.logs.files.stream import Record, TextStream
 
 PIECE_CHARS = 2 << 20
-# A file with no place to cut within so much is no JSON Lines, and the rest of it is read in one go.
+# A file with no place to cut within this many characters is no JSON Lines, and the rest of it is read in one go.
 _MOST_CHARS = 8 * PIECE_CHARS
 
 
@@ -23,10 +23,10 @@ class Location(Struct, frozen=True):
     checksum: int
 
     def read(self) -> str:
-        import fsspec
-
         try:
-            data: bytes = fsspec.filesystem("file").cat_file(self.path, self.start, self.start + self.size)
+            with Path(self.path).open("rb") as file:
+                file.seek(self.start)
+                data = file.read(self.size)
         except OSError:
             data = b""
         if zlib.crc32(data) != self.checksum:

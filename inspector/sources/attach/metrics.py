@@ -1,11 +1,8 @@
 """A server's Prometheus metrics: its cache's size, and its own count of hits."""
 
-import http.client
-import urllib.error
-import urllib.request
 from collections.abc import Iterable, Sequence
-from typing import Any
 
+import urllib3
 from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
@@ -34,22 +31,16 @@ _WANTED = (
 )
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: Any) -> None:
-        """We ask only the server that the user named."""
-
-
 def fetch(url: str) -> bytes | None:
-    """None where the server has no such page, or will not show it."""
+    """None where the server has no such page, or will not show it. Only that server is asked: no proxy, no redirect."""
     try:
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects)
-        with opener.open(url, timeout=_TIMEOUT_SECONDS) as reply:
-            return bytes(reply.read(_LARGEST_REPLY))
-    except urllib.error.HTTPError as error:
-        error.close()
-        return None
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise UserError(f"Cannot reach {url}: {getattr(error, 'reason', error)}. Is the server running?") from error
+        with (
+            urllib3.PoolManager(retries=False, timeout=_TIMEOUT_SECONDS) as pool,
+            pool.request("GET", url, preload_content=False) as reply,
+        ):
+            return reply.read(_LARGEST_REPLY) if 200 <= reply.status < 300 else None
+    except (urllib3.exceptions.HTTPError, ValueError) as error:
+        raise UserError(f"Cannot reach {url}: {error.__cause__ or error}. Is the server running?") from error
 
 
 class Metrics(Struct, frozen=True):
@@ -86,12 +77,12 @@ class Metrics(Struct, frozen=True):
         return size, tokens // size if size else 0
 
     def _first(self, names: Iterable[str], rank: int | None) -> list[Sample]:
-        own = [
+        of_rank = [
             s
             for s in self.samples
             if rank is None or s.labels.get("engine", s.labels.get("dp_rank", str(rank))) == str(rank)
         ]
-        return next((found for name in names if (found := [sample for sample in own if sample.name == name])), [])
+        return next((found for name in names if (found := [sample for sample in of_rank if sample.name == name])), [])
 
 
 def _whole(value: str | float | None) -> int:

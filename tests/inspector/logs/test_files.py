@@ -192,7 +192,7 @@ def test_a_million_token_prompt_works(tmp_path):
         (pickle.dumps(RECORDS), "pickle"),
         (b"PK\x03\x04", "zip"),
         (b"\x7fELF\0\0", "binary"),
-        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)), "PNG"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)), "binary"),
         (b"%PDF-1.4\n1 0 obj\n<< /Type /Catalog >>\nendobj\n", "PDF"),
         (b"services:\n  web:\n    image: nginx\n", "YAML"),
         (b"<!DOCTYPE html>\n<p>Hello</p>\n", "web page"),
