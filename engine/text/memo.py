@@ -12,7 +12,10 @@ _ENTRY = 50
 
 
 class Recent(Generic[K, T]):
-    """A memo of what was used lately, so that its size follows the live conversations. No value may be None."""
+    """A memo of what was used lately. No value may be None.
+
+    An LRU cache grows to its limit. This one's size follows the live conversations, however long the log is.
+    """
 
     def __init__(self, span: int | None) -> None:
         """An entry stays for at least half of `span` after its last use, and at most all. With None, for ever."""

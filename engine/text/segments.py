@@ -15,7 +15,7 @@ from tokenizers import AddedToken
 from engine.text.memo import Recent
 from engine.text.words import Encode, Words
 
-# A message is remembered until up to so many more texts have come without it.
+# A message is remembered until up to this many more texts have come without it.
 _REMEMBERED_TEXTS = 8000
 # Long texts count for more, so that no more than 64 million characters are held.
 _CHARS_A_TEXT = 8000
@@ -79,8 +79,11 @@ class Segments:
         for part, ids in zip(new, self._encode(new), strict=True):
             found[part] = self._known.setdefault(part, array("I", ids))
         self._known.count_uses(max(len(split), sum(map(len, new)) // _CHARS_A_TEXT))
-        own: tuple[array[int], ...] = ()
-        return [own := (*own[:count], *map(found.__getitem__, parts)) for count, parts in zip(kept, split, strict=True)]
+        encoded: list[tuple[array[int], ...]] = []
+        for count, parts in zip(kept, split, strict=True):
+            reused = encoded[-1][:count] if count else ()
+            encoded.append((*reused, *map(found.__getitem__, parts)))
+        return encoded
 
     def _split(self, text: str, first: int) -> list[str]:
         starts = [first, *map(re.Match.start, self._cut.finditer(text, first))] if self._cut else [first]
@@ -89,7 +92,8 @@ class Segments:
             while (
                 self._word_cuts and end - start > _LONG and (found := self._word_cuts.search(text, start + _LONG, end))
             ):
-                parts.append(text[start : (start := found.start())])
+                parts.append(text[start : found.start()])
+                start = found.start()
             if start < end:
                 parts.append(text[start:end])
         return parts

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from engine.errors import RequestError
 from engine.text.chat import Chat
-from inspector.logs.envelopes.call import Call
+from inspector.logs.envelopes.call import ModelCall
 from inspector.logs.envelopes.table import may_be_in_envelope
 from inspector.logs.errors import UnknownShape
 from inspector.logs.fields import whole_number
-from inspector.logs.files.pieces import Piece
+from inspector.logs.files.pieces import FilePiece
 from inspector.logs.files.stream import TOO_LARGE, Record
 from inspector.logs.records import ReadOptions, ReadResult, read_call, read_plain
 from inspector.logs.request import CACHE_CLEARED, PROXY_LOG, Missing, Place, Request
@@ -51,7 +51,7 @@ class RequestBatch:
     is_log: bool = False
 
 
-def read_piece(file: str, options: ReadOptions, piece: Piece) -> RequestBatch | None:
+def read_piece(file: str, options: ReadOptions, piece: FilePiece) -> RequestBatch | None:
     """None if it has an export's records, which have to be read with the rest of their file."""
     maker = BatchMaker(file, options)
     for record in piece.records():
@@ -80,11 +80,11 @@ class BatchMaker:
         self._batch, self._with_prompt, self._promptless = RequestBatch(), [], []
         return batch
 
-    def add(self, entry: Record | Call, name: str | None) -> None:
+    def add(self, entry: Record | ModelCall, name: str | None) -> None:
         """`name` is that of its envelope or kind of file, if the report should give that as its format."""
         results: Iterable[ReadResult]
         batch, proxy_index, after_clear = self._batch, None, False
-        if isinstance(entry, Call):
+        if isinstance(entry, ModelCall):
             results = read_call(entry, str(name), self._options)
         elif entry.problem:
             # A broken file among others is reported. But settings in .json files often have comments.

@@ -12,7 +12,7 @@ class UnknownShape(RequestError):
 
 
 class NotALog(UserError):
-    """Among the files of a folder, such a one is passed over."""
+    """Among the files of a folder, such a file is passed over."""
 
 
 class QuotingError(UserError):

@@ -1,11 +1,15 @@
 """Finds the `--field` that reads a log of unknown JSON. A path is offered only after it has been tried."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from inspector.logs.fields import canonical, unquoted
 from inspector.logs.formats.table import PROMPT_KEYS
+from inspector.logs.records import ReadOptions, read_plain
+from inspector.logs.request import Missing
 
 _DEPTH = 5
 _REQUEST_KEYS = frozenset({*PROMPT_KEYS, "contents", "hash_ids", "conversations", "request"})
@@ -14,10 +18,18 @@ _PROMPT_KEY = re.compile("prompt|question|query|message|instruction|content|text
 _PLAIN_KEY = re.compile(r"[\w@.-]{1,60}")
 
 
-def working_path(records: Sequence[Any], reads: Callable[[Any, str], bool]) -> str | None:
-    """`reads` tells whether a record gives a prompt at a path. A whole request is preferred to a string."""
+def working_path(records: Sequence[Any], options: ReadOptions) -> str | None:
+    """A path that gives a prompt in all of `records`. A whole request is preferred to a string."""
     candidates = sorted(_candidates(records[0], _DEPTH), key=lambda found: found[0]) if records else []
-    return next((path for _, path in candidates[:20] if all(reads(record, path) for record in records)), None)
+    for _, path in candidates[:20]:
+        if all(_has_prompts(record, replace(options, field=path, tenant_field=None)) for record in records):
+            return path
+    return None
+
+
+def _has_prompts(record: Any, options: ReadOptions) -> bool:
+    results = list(read_plain(record, options))
+    return bool(results) and all(isinstance(r, tuple) and not isinstance(r[1].prompt, Missing) for r in results)
 
 
 def _candidates(record: Any, depth: int) -> Iterator[tuple[float, str]]:

@@ -1,6 +1,9 @@
 """Reading a record's fields, however their keys are spelled."""
 
+import ast
+import json
 import re
+import warnings
 from array import array
 from functools import lru_cache
 from typing import Any
@@ -37,12 +40,9 @@ def fields(value: object, what: str) -> Fields:
     folded: Fields = {}
     for key, item in value.items():
         # A data frame writes NaN for a null.
-        if (
-            item is not None
-            and item == item
-            and folded.setdefault(name := canonical(key), item) is not item
-            and folded[name] != item
-        ):
+        if item is None or item != item:
+            continue
+        if folded.setdefault(name := canonical(key), item) is not item and folded[name] != item:
             raise RequestError(f"{what} has '{name}' twice, spelled differently and with different values.")
     return folded
 
@@ -54,8 +54,13 @@ def objects(value: object, what: str) -> list[Fields]:
     return [fields(item, f"{what}[{at}]") for at, item in enumerate(value)]
 
 
+def rows(record: Fields) -> list[Fields]:
+    """The rows in a page of an API, or else the record itself."""
+    return objects(record["data"], "data") if isinstance(record.get("data"), list) else [record]
+
+
 def mapping(value: object) -> Fields:
-    """For a part that a log may lack, or keep in a string. Anything but an object counts as an empty one."""
+    """For a part that a log may lack, or keep in a string. Anything but an object counts as empty."""
     value = unquoted(value)
     return fields(value, "An object") if isinstance(value, dict) else {}
 
@@ -75,6 +80,24 @@ def unquoted(value: Any) -> Any:
         except ValueError:
             pass
     return value
+
+
+def literal(source: str) -> Any:
+    """A value that was logged with `repr`, as by pandas, vLLM and SGLang. No code is run. Raises ValueError."""
+    try:
+        # Python would warn of an unknown escape as if the log were our source.
+        with warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(source)
+    except (SyntaxError, TypeError, OverflowError, MemoryError, RecursionError) as error:
+        raise ValueError("It is no Python literal.") from error
+
+
+def literal_as_json(source: str) -> Any:
+    """With only JSON's types, and within its limit of depth. Raises ValueError."""
+    try:
+        return parse(json.dumps(literal(source)))
+    except TypeError as error:
+        raise ValueError("It holds a type that JSON lacks.") from error
 
 
 def at_path(value: Any, path: str) -> Any:

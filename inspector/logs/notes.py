@@ -37,7 +37,7 @@ class Notes:
         return sum(requests for caveat, requests in self.counts.items() if caveat.partial)
 
     def take_new(self) -> list[str]:
-        """Those that no earlier call has returned, for a log that is still coming."""
+        """The caveats that no earlier call has returned, for a log that is still coming."""
         new = [caveat.text for caveat in list(self.counts)[self._taken :]]
         self._taken += len(new)
         return new

@@ -40,12 +40,12 @@ def profile_key(request: Request) -> Hashable:
 
 @dataclass(slots=True)
 class LogProfile:
-    # By kind, its first request and how many there are.
+    # By `profile_key`, the first request and how many there are.
     firsts: dict[Hashable, Request] = field(default_factory=dict)
     counts: Counter[Hashable] = field(default_factory=Counter)
     # Of each request. NaN where it has none.
     times: "array[float]" = field(default_factory=lambda: array("d"))
-    # Of a hash trace: how many requests have so many ids and tokens.
+    # Of a hash trace: how many requests there are, by their number of ids and of tokens.
     shapes: Counter[tuple[int, int]] = field(default_factory=Counter)
 
     @staticmethod

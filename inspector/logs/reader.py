@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from engine.errors import UserError, WorkError
 from inspector.logs import times
 from inspector.logs.batch import MOST_UNKNOWN, BatchMaker, RequestBatch, read_piece
-from inspector.logs.envelopes.call import Call, Entry, FileTotal, PassedOver
+from inspector.logs.envelopes.call import Entry, FileTotal, ModelCall, PassedOver
 from inspector.logs.envelopes.table import open_envelopes
 from inspector.logs.errors import NotALog, QuotingError, without_quotes
 from inspector.logs.field_hint import working_path
@@ -25,13 +25,13 @@ from inspector.logs.files.compression import STDIN, open_bytes
 from inspector.logs.files.containers import Container
 from inspector.logs.files.parquet_records import PARQUET_MAGIC, parquet_records
 from inspector.logs.files.paths import Listed, expand
-from inspector.logs.files.pieces import Piece, pieces
+from inspector.logs.files.pieces import FilePiece, pieces
 from inspector.logs.files.stream import Record, as_text
 from inspector.logs.format_names import ENVELOPES, FILE_FORMATS, TITLES
 from inspector.logs.formats import hash_trace, usage
 from inspector.logs.log import Input, Log
-from inspector.logs.records import ReadOptions, no_tenant, read_plain
-from inspector.logs.request import Hashes, Missing, Place, Request, Skipped
+from inspector.logs.records import ReadOptions, no_tenant
+from inspector.logs.request import Hashes, Place, Request, Skipped
 from inspector.logs.server_facts import ServerFacts
 from inspector.logs.store import StoredRequests
 from inspector.runtime.progress import Meter, Progress, quiet
@@ -208,16 +208,17 @@ class _LogReader:
             return container, rest
         return container, chain(self._read_pieces(pieces(stream, listed.file), name), rest)
 
-    def _read_pieces(self, cut: Iterator[Piece], file: str) -> Iterator[RequestBatch | Record]:
+    def _read_pieces(self, cut: Iterator[FilePiece], file: str) -> Iterator[RequestBatch | Record]:
         """Enough pieces are cut first to tell whether workers are worth starting."""
-        ahead, chars = deque[Piece](), 0
+        ahead, chars = deque[FilePiece](), 0
         for piece in cut:
             ahead.append(piece)
             chars += len(piece.text or "")
             if self._workers.start_for(len(ahead), self._next_index + piece.first_line, self._earlier_bytes + chars):
                 break
         cut = chain((ahead.popleft() for _ in range(len(ahead))), cut)
-        for piece, batch in self._workers.paired(partial(read_piece, file, self._options), cut):
+        read = partial(read_piece, file, self._options)
+        for piece, batch in self._workers.paired(read, ((piece, piece) for piece in cut)):
             where = piece.location
             self._read_bytes = self._earlier_bytes + (where.start + where.size if where else 0)
             yield from piece.records() if batch is None else [batch]
@@ -238,7 +239,7 @@ class _LogReader:
         for envelope, entry in entries:
             name, is_empty = envelope or file_format, False
             self._is_log |= envelope is not None or container in _NO_REQUEST
-            if isinstance(entry, Call) and entry.id is not None:
+            if isinstance(entry, ModelCall) and entry.id is not None:
                 entry = self._unless_repeated(entry, name)
             if len(maker) >= (1 if isinstance(entry, RequestBatch) else _BATCH):
                 yield counted(maker.take())
@@ -249,7 +250,7 @@ class _LogReader:
             elif isinstance(entry, PassedOver):
                 passed_over[entry.value] += 1
             else:
-                self.block_size = self.block_size or (entry.block_size if isinstance(entry, Call) else None)
+                self.block_size = self.block_size or (entry.block_size if isinstance(entry, ModelCall) else None)
                 maker.add(entry, name)
         yield counted(maker.take())
         if is_empty and container in _NO_REQUEST:
@@ -258,7 +259,7 @@ class _LogReader:
         named = {name: number for name, number in formats.most_common() if name}
         self.inputs.append(Input(file, named, dict(passed_over.most_common()), total))
 
-    def _unless_repeated(self, call: Call, name: str | None) -> Call | PassedOver:
+    def _unless_repeated(self, call: ModelCall, name: str | None) -> ModelCall | PassedOver:
         """A call with an id is read once. A session that repeats another's calls is that session, resumed."""
         session = call.facts.get("session_id")
         if (key := hash((name, call.id))) in self._session_of:
@@ -296,25 +297,21 @@ class _LogReader:
         else:
             self.unlisted += 1
 
-    def _number(self, logged: int | None) -> int:
+    def _number(self, proxy_index: int | None) -> int:
         """The proxy numbers requests as they arrive and logs them as they end, so its numbers are kept."""
         index = self._next_index
-        if logged is not None:
-            if self._base + logged in self._taken or self._base + logged <= self._last_assigned:
+        if proxy_index is not None:
+            if self._base + proxy_index in self._taken or self._base + proxy_index <= self._last_assigned:
                 # Logs were joined, and the next one begins here.
                 self._base = self._next_index
-            self._taken.add(index := self._base + logged)
+            self._taken.add(index := self._base + proxy_index)
         else:
             self._last_assigned = index
         self._next_index = max(self._next_index, index + 1)
         return index
 
     def field_hint(self) -> str | None:
-        def reads(record: Any, path: str) -> bool:
-            results = list(read_plain(record, replace(self._options, field=path, tenant_field=None)))
-            return bool(results) and all(isinstance(r, tuple) and not isinstance(r[1].prompt, Missing) for r in results)
-
-        return working_path(self._unknown, reads)
+        return working_path(self._unknown, self._options)
 
     def refusal(self) -> UserError:
         hint = f" Pass --field {path}." if (path := self.field_hint()) else ""
@@ -331,6 +328,6 @@ class _LogReader:
             return UserError(f"{names}: every prompt is empty.")
         others = sum((Counter(given.passed_over) for given in self.inputs), Counter[str]())
         holds = " and ".join(count(number, noun) for noun, number in others.items())
-        return UserError(
-            f"{names}: the log holds only {holds}." if holds else f"{names}: the log is empty, or holds no request."
-        )
+        if holds:
+            return UserError(f"{names}: the log holds only {holds}.")
+        return UserError(f"{names}: the log is empty, or holds no request.")

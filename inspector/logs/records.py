@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError
-from inspector.logs.envelopes.call import Call, requests_of
+from inspector.logs.envelopes.call import ModelCall, requests_of
 from inspector.logs.errors import UnknownShape
 from inspector.logs.fields import at_path, canonical, fields, label, unquoted
 from inspector.logs.format_names import ENVELOPES, FILE_FORMATS
@@ -35,7 +35,7 @@ class ReadOptions(Struct, frozen=True):
         return not self.field and self.format in (None, "csv", *ENVELOPES)
 
 
-def read_call(call: Call, name: str, options: ReadOptions) -> Iterator[ReadResult]:
+def read_call(call: ModelCall, name: str, options: ReadOptions) -> Iterator[ReadResult]:
     try:
         requests = requests_of(call)
         requests = _with_users_fields(requests, [call.source, call.request, call.facts], options)

@@ -11,12 +11,13 @@ SAMPLE = "sample:"
 def samples() -> dict[str, Path]:
     package = Path(__file__).parent.parent
     # Inside the package in a wheel, beside it in a checkout.
-    folder = own if (own := package / "sample_prompts").is_dir() else package.parent / "sample_prompts"
+    in_wheel = package / "sample_prompts"
+    folder = in_wheel if in_wheel.is_dir() else package.parent / "sample_prompts"
     return {path.name.partition(".")[0]: path for path in sorted(folder.glob("*.jsonl*"))}
 
 
 def sample_path(name: str) -> Path:
     known = samples()
     if name not in known:
-        raise UserError(f"There is no sample '{name}'. Choose from {', '.join(SAMPLE + own for own in known)}.")
+        raise UserError(f"There is no sample '{name}'. Choose from {', '.join(SAMPLE + other for other in known)}.")
     return known[name]

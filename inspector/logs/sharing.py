@@ -18,7 +18,7 @@ _TEXT = frozenset({str})
 
 class Sharing:
     def __init__(self, most_requests: int | None = None) -> None:
-        """With `most_requests`, a message is forgotten once about so many requests in a row have come without it."""
+        """With `most_requests`, a message is forgotten once about that many requests in a row have come without it."""
         self._first = Recent[Hashable, Any](most_requests)
 
     def of_all(self, requests: Iterable[Request]) -> list[Request]:
@@ -33,8 +33,8 @@ class Sharing:
                 for at in compress(count(), map(not_, messages)):
                     message = chat.messages[at]
                     is_flat = _TEXT.issuperset(map(type, message.values()))
-                    one = first((*message, *message.values()), message) if is_flat else self._nested(message)
-                    messages[at] = known[id(message)] = one
+                    earliest = first((*message, *message.values()), message) if is_flat else self._nested(message)
+                    messages[at] = known[id(message)] = earliest
                 if tools := chat.tools:
                     tools = known.get(id(tools)) or known.setdefault(id(tools), self._nested(tools))
                 request = replace(request, prompt=replace(chat, messages=tuple(messages), tools=tools))

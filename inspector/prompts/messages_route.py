@@ -43,7 +43,7 @@ def _joined(messages: list[Message], separator: str) -> Message:
 
 
 def _wrapped(messages: tuple[Message, ...]) -> tuple[Message, ...]:
-    """SGLang adds a later one to the turn before it, so the prefix survives."""
+    """SGLang adds a later system message to the turn before it, so the prefix survives."""
     leading = list(takewhile(_is_system, messages))
     kept = [_joined(leading, "\n")] if leading else []
     for message in messages[len(leading) :]:

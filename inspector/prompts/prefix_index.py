@@ -5,25 +5,25 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 ID_BYTES = array("I").itemsize
-# So many bytes are compared as one number.
-_AT_ONCE = 128
+# Below this many bytes, stop bisecting and XOR the rest.
+_XOR_BYTES = 128
 
 
 @dataclass(slots=True)
-class _Node:
+class _PrefixNode:
     # Its ids, packed.
     run: bytes
     # The latest request to pass through it.
     request: int
     # By their first id.
-    children: dict[bytes, "_Node"] = field(default_factory=dict)
+    children: dict[bytes, "_PrefixNode"] = field(default_factory=dict)
 
 
 class PrefixIndex:
     """Requests are numbered in the order they come."""
 
     def __init__(self) -> None:
-        self._roots: dict[Hashable, dict[bytes, _Node]] = {}
+        self._roots: dict[Hashable, dict[bytes, _PrefixNode]] = {}
 
     def add(self, partition: Hashable, request: int, packed: bytes) -> tuple[int, int | None]:
         """Returns how many of its leading ids were there, and the latest request that had them all."""
@@ -31,7 +31,7 @@ class PrefixIndex:
         children = self._roots.setdefault(partition, {})
         for node, shared in self.walk(partition, packed):
             if shared < len(node.run):
-                tail = _Node(node.run[shared:], node.request, node.children)
+                tail = _PrefixNode(node.run[shared:], node.request, node.children)
                 node.run, node.children = node.run[:shared], {tail.run[:ID_BYTES]: tail}
             nearest, node.request = node.request, max(request, node.request)
             at, children = at + shared, node.children
@@ -40,10 +40,10 @@ class PrefixIndex:
                 node.run += packed[at:]
                 return at // ID_BYTES, nearest
         if at < len(packed):
-            children[packed[at : at + ID_BYTES]] = _Node(packed[at:], request)
+            children[packed[at : at + ID_BYTES]] = _PrefixNode(packed[at:], request)
         return at // ID_BYTES, nearest
 
-    def walk(self, partition: Hashable, packed: bytes) -> Iterator[tuple[_Node, int]]:
+    def walk(self, partition: Hashable, packed: bytes) -> Iterator[tuple[_PrefixNode, int]]:
         """The nodes that these ids pass through, each with the bytes of it that they share."""
         children, at = self._roots.get(partition, {}), 0
         while node := children.get(packed[at : at + ID_BYTES]):
@@ -52,7 +52,7 @@ class PrefixIndex:
             yield node, shared
 
     def forget(self, before: int) -> None:
-        """Drop what only requests before this one had."""
+        """Drops the nodes that no request has passed through since the one numbered `before`."""
         pending = list(self._roots.values())
         while pending:
             children = pending.pop()
@@ -74,9 +74,9 @@ def shared_from(run: bytes, packed: bytes, start: int) -> int:
     if packed.startswith(run, start):
         return len(run) // ID_BYTES
     low, high = 0, min(len(run), len(packed) - start)
-    while high - low > _AT_ONCE:
-        # Most often they part at once, so the first look is a short one.
-        middle = (low + high) // 2 if low else _AT_ONCE
+    while high - low > _XOR_BYTES:
+        # Most often they differ near the start, so the first comparison is short.
+        middle = (low + high) // 2 if low else _XOR_BYTES
         if packed.startswith(run[low:middle], start + low):
             low = middle
         else:

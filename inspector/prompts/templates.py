@@ -15,7 +15,7 @@ from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from inspector.logs.request import Caveat
 
-_STANDS_IN = Caveat(
+_FALLBACK_USED = Caveat(
     "The default model's chat template ignores tools, so a built-in one that keeps them stands in and the result "
     "is an estimate. Pass your server's --model or --chat-template for exact counts."
 )
@@ -62,7 +62,7 @@ class Templates:
         may_fall_back: bool,
         server_template: str | None,
     ) -> None:
-        """With `may_fall_back`, the built-in template renders all `chats` if the model's ignores the tools of one."""
+        """With `may_fall_back`, the built-in template renders all `chats` if the model's ignores the tools of any."""
         self._name = tokenizer.name
         self._tokens = tokenizer.spec.special_tokens
         if file:
@@ -71,45 +71,45 @@ class Templates:
             sources, name = {"default": server_template}, "The server's chat template"
         else:
             sources, name = tokenizer.spec.chat_templates, f"The chat template of {tokenizer.name}"
-        self._own = {key: self._load(name, sources[key]) for key in ("default", "tool_use") if key in sources}
+        self._probed = {key: self._load(name, sources[key]) for key in ("default", "tool_use") if key in sources}
         source = Path(__file__).with_name("fallback.jinja").read_text(encoding="utf-8")
         self._built_in = ChatTemplate("The built-in template", source, {})
         self._kept_roles: dict[ChatTemplate, set[str]] = {}
         self._has_opener: LRUCache[tuple[ChatTemplate, str], bool] = LRUCache(_SETTINGS_KEPT)
-        self._may_stand_in = may_fall_back
+        self._may_fall_back = may_fall_back
         self.uses_fallback_template = may_fall_back and any(
-            (own := self.own(chat)) and own.dropped(chat) for chat in chats
+            (probed := self.own(chat)) and probed.dropped(chat) for chat in chats
         )
 
     def own(self, chat: Chat) -> ProbedTemplate | None:
         """The model's or the user's template, if there is one."""
-        return (self._own.get("tool_use") if chat.tools else None) or self._own.get("default")
+        return (self._probed.get("tool_use") if chat.tools else None) or self._probed.get("default")
 
     def choose(self, chat: Chat) -> tuple[ChatTemplate, Caveat | None]:
-        own = self.own(chat)
-        if own is None:
+        probed = self.own(chat)
+        if probed is None:
             return self._built_in, Caveat(
                 f"{self._name} has no chat template, so a built-in one stands in and the result is an estimate. "
                 "Pass --chat-template FILE for exact counts."
             )
-        dropped = own.dropped(chat)
-        if self.uses_fallback_template or (dropped and self._may_stand_in):
-            return self._built_in, _STANDS_IN
+        dropped = probed.dropped(chat)
+        if self.uses_fallback_template or (dropped and self._may_fall_back):
+            return self._built_in, _FALLBACK_USED
         if not dropped:
-            return own.template, None
+            return probed.template, None
         text = (
-            f"{own.template.name} ignores {' and '.join(dropped)}, so they are not in these prompts. "
+            f"{probed.template.name} ignores {' and '.join(dropped)}, so they are not in these prompts. "
             "If your server uses another template, pass it with --chat-template."
         )
-        return own.template, Caveat(text, estimate=False)
+        return probed.template, Caveat(text, estimate=False)
 
     def reply_opener(self, template: ChatTemplate, chat: Chat, reply: str) -> str:
-        """Most templates have none, and one trial tells. A reply is rendered only for the others."""
+        """What the template puts before a reply's text. One trial shows whether it puts anything, and most do not."""
         key = (template, repr(chat.template_kwargs))
-        if (has_one := self._has_opener.get(key)) is None:
-            has_one = self._has_opener[key] = bool(template.reply_opener(_PROBE, chat.template_kwargs))
+        if (has_opener := self._has_opener.get(key)) is None:
+            has_opener = self._has_opener[key] = bool(template.reply_opener(_PROBE, chat.template_kwargs))
         begins_anew = chat.add_generation_prompt and not chat.continue_final_message
-        return template.reply_opener(reply, chat.template_kwargs) if has_one and begins_anew and reply else ""
+        return template.reply_opener(reply, chat.template_kwargs) if has_opener and begins_anew and reply else ""
 
     def watch_roles_anew(self) -> None:
         self._kept_roles.clear()
@@ -117,7 +117,7 @@ class Templates:
     def dropped_roles(self, template: ChatTemplate, chat: Chat, rendered: str) -> Iterator[Caveat]:
         """Many templates pass over a role that they do not know. Each role is watched until it is seen kept."""
         kept = self._kept_roles.setdefault(template, set())
-        # It has rendered them, so each has a role.
+        # The template has rendered these messages, so each has a role.
         if kept.issuperset(map(_ROLE, chat.messages)):
             return
         for role, message in {message["role"]: message for message in chat.messages}.items():

@@ -2,7 +2,6 @@
 
 import threading
 from array import array
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
@@ -19,8 +18,8 @@ from inspector.runtime.spool import Pack, packed
 from inspector.runtime.workers import Workers
 
 _PACK = 256
-# A Dask worker runs tasks on several threads, and an encoder is for one.
-_own = threading.local()
+# A Dask worker runs tasks on several threads, and each needs its own encoder.
+_per_thread = threading.local()
 
 
 class _Ids(Struct, frozen=True, gc=False):
@@ -45,11 +44,11 @@ def tokenized(
     """Requests that are within `most_requests` of each other share their equal messages and ids."""
     opened: Iterable[tuple[Pack | None, list[Request]]]
     if isinstance(requests, StoredRequests):
-        kinds, opened = list(requests.profile), requests.opened(Sharing(most_requests))
-        gains = any(map(encoder.tokenizes, kinds)) and not requests.profile.shapes
-        is_parallel = (
-            gains and workers.start_for(requests.num_packs, len(requests), requests.num_bytes) and workers.running
-        )
+        opened = requests.opened(Sharing(most_requests))
+        has_text = any(map(encoder.tokenizes, requests.profile)) and not requests.profile.shapes
+        if has_text:
+            workers.start_for(requests.num_packs, len(requests), requests.num_bytes)
+        is_parallel = has_text and workers.running
     else:
         opened = ((None, list(requests[at : at + _PACK])) for at in range(0, len(requests), _PACK))
         is_trace = any(isinstance(request.prompt, Hashes) for request in requests)
@@ -59,37 +58,31 @@ def tokenized(
             yield from encoder.encode_pack(some)
         return
     workers.warm_up(partial(_load, workers.run, encoder.options))
-    known, waiting = Recent[bytes, "array[int]"](most_requests), deque[list[Request]]()
-
-    def packs() -> Iterator[Pack]:
-        for pack, some in opened:
-            waiting.append(some)
-            yield pack or Pack(packed(some), len(some))
-
-    for done in workers.map(
-        partial(_tokenize, workers.run, encoder.state()), packs(), keeps_a_core=isinstance(requests, StoredRequests)
-    ):
+    known, task = Recent[bytes, "array[int]"](most_requests), partial(_tokenize, workers.run, encoder.state())
+    packs = ((some, pack or Pack(packed(some), len(some))) for pack, some in opened)
+    for some, done in workers.paired(task, packs, keeps_a_core=isinstance(requests, StoredRequests)):
         encoder.notes.absorb(done.notes)
         known.count_uses(len(done.results))
         parts = [known.get(part) or known.setdefault(part, array("I", part)) for part in done.parts]
-        for request, one in zip(waiting.popleft(), done.results, strict=True):
-            if isinstance(one, Skipped):
-                yield one
+        for request, ids in zip(some, done.results, strict=True):
+            if isinstance(ids, Skipped):
+                yield ids
             else:
-                own = tuple(map(parts.__getitem__, one.parts))
-                yield TokenizedRequest(one.request or request, own, one.num_tokens, array("I", one.output), one.model)
+                prompt, output = tuple(map(parts.__getitem__, ids.parts)), array("I", ids.output)
+                yield TokenizedRequest(ids.request or request, prompt, ids.num_tokens, output, ids.model)
 
 
 def _encoder_for(run: bytes, options: TextOptions) -> Encoder:
     """A cluster's worker outlives a run, and the template's file may have changed by the next one."""
-    if getattr(_own, "loaded_for", None) != (run, options):
+    if getattr(_per_thread, "loaded_for", None) != (run, options):
         (encoder := Encoder(options)).load()
-        _own.encoder, _own.loaded_for = encoder, (run, options)
-    loaded: Encoder = _own.encoder
+        _per_thread.encoder, _per_thread.loaded_for = encoder, (run, options)
+    loaded: Encoder = _per_thread.encoder
     return loaded
 
 
 def _load(run: bytes, options: TextOptions) -> None:
+    """Returns nothing, as a result would be sent back."""
     _encoder_for(run, options)
 
 
@@ -98,18 +91,14 @@ def _tokenize(run: bytes, state: EncoderState, pack: Pack) -> _Tokenized:
     encoder.restore(state)
     encoder.notes, requests = Notes(), pack.open()
     prompts = encoder.encode_pack(requests)
-    distinct = {id(part): part for one in prompts if isinstance(one, TokenizedRequest) for part in one.parts}
+    distinct = {id(part): part for prompt in prompts if isinstance(prompt, TokenizedRequest) for part in prompt.parts}
     place_of = dict(zip(distinct, range(len(distinct)), strict=True)).__getitem__
-    results = [
-        one
-        if isinstance(one, Skipped)
-        else _Ids(
-            list(map(place_of, map(id, one.parts))),
-            one.num_tokens,
-            one.output_ids.tobytes(),
-            one.model,
-            None if one.request is request else one.request,
-        )
-        for one, request in zip(prompts, requests, strict=True)
-    ]
+    results: list[_Ids | Skipped] = []
+    for prompt, request in zip(prompts, requests, strict=True):
+        if isinstance(prompt, Skipped):
+            results.append(prompt)
+        else:
+            places = list(map(place_of, map(id, prompt.parts)))
+            changed = None if prompt.request is request else prompt.request
+            results.append(_Ids(places, prompt.num_tokens, prompt.output_ids.tobytes(), prompt.model, changed))
     return _Tokenized([part.tobytes() for part in distinct.values()], results, encoder.notes)

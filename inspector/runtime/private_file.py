@@ -9,13 +9,13 @@ from engine.errors import UserError
 
 
 def check_new(*names: str | None) -> None:
-    """Before any is made, so that a refusal leaves no empty file behind."""
+    """Call it before any file is made, so that a refusal leaves no empty file behind."""
     paths = [Path(name).expanduser().absolute() for name in names if name]
     for path in paths:
-        if os.path.lexists(path) or paths.count(path) > 1:
-            raise UserError(
-                f"{path} {'exists already' if os.path.lexists(path) else 'is named twice'}. Choose another name."
-            )
+        if os.path.lexists(path):
+            raise UserError(f"{path} exists already. Choose another name.")
+        if paths.count(path) > 1:
+            raise UserError(f"{path} is named twice. Choose another name.")
 
 
 def close(file: BinaryIO) -> None:
@@ -25,7 +25,7 @@ def close(file: BinaryIO) -> None:
 
 
 def create(name: str) -> BinaryIO:
-    """A new file that only its owner can read. One that exists is never touched."""
+    """A new file that only its owner can read. An existing file is never touched."""
     try:
         return os.fdopen(os.open(Path(name).expanduser(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
     except FileExistsError:

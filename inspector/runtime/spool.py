@@ -59,7 +59,7 @@ class Spool(Sequence[T]):
         self._ends.append(self._ends[-1] + pack.count)
 
     def absorb(self, other: "Spool[T]") -> None:
-        """It must have the same scratch file."""
+        """`other` must have the same scratch file."""
         self._packs += other._packs
         self._ends += [self._ends[-1] + end for end in other._ends[1:]]
 
@@ -87,13 +87,8 @@ class Spool(Sequence[T]):
         return chain.from_iterable(pack.open() for pack in self.packs())
 
     def __getitem__(self, at: Any) -> Any:
-        self._flush()
-        wanted = range(len(self))[at]
-        start, stop = (wanted.start, wanted.stop) if isinstance(at, slice) else (wanted, wanted + 1)
-        first, last = bisect_right(self._ends, start) - 1, bisect_right(self._ends, stop - 1)
-        items = [item for pack in self.packs(first, last) for item in pack.open()]
-        items = items[start - self._ends[first] : stop - self._ends[first]]
-        return items if isinstance(at, slice) else items[0]
+        places = range(len(self))[at]
+        return list(self.at(places)) if isinstance(at, slice) else next(self.at([places]))
 
     def at(self, places: Iterable[int]) -> Iterator[T]:
         """`places` rise. Only the packs that have them are opened."""
@@ -103,7 +98,7 @@ class Spool(Sequence[T]):
             yield from (items[place - self._ends[number]] for place in in_pack)
 
     def sorted_by(self, keys: Sequence[float]) -> Iterator[T]:
-        """`keys` has one for each item. Stable. Items are dealt into piles on disk, and each pile is sorted alone."""
+        """A stable sort, with a key for each item. Items are dealt into piles on disk, which are sorted one by one."""
         self._flush()
         ranks, pile_size = iter(ranks_of(keys)), self.items_per_pack
         scratch, piles = Scratch(), defaultdict[int, "array[int]"](lambda: array("q"))

@@ -47,7 +47,8 @@ def short_number(number: int) -> str:
 def dollars(amount: float) -> str:
     """With cents, or with two digits of a smaller amount."""
     places = 2 if not 0 < abs(amount) < 0.0995 else min(1 - math.floor(math.log10(abs(amount))), 8)
-    return f"{'-' * (amount < 0)}${abs(amount):,.{places}f}"
+    sign = "-" if amount < 0 else ""
+    return f"{sign}${abs(amount):,.{places}f}"
 
 
 def milliseconds(value: float) -> str:
@@ -65,7 +66,7 @@ def span(seconds: float) -> str:
     units = (("day", 86_400, 2), ("hour", 3600, 1), ("minute", 60, 1.5), ("second", 1, 0))
     name, size = next((name, size) for name, size, least in units if seconds >= least * size or size == 1)
     amount = round(seconds / size, 1 if seconds < 10 * size else None)
-    return f"{amount:,g} {name}{'s' * (amount != 1)}"
+    return f"1 {name}" if amount == 1 else f"{amount:,g} {name}s"
 
 
 def block_ranges(blocks: Iterable[int], prefix: str = "b") -> str:
@@ -76,7 +77,7 @@ def block_ranges(blocks: Iterable[int], prefix: str = "b") -> str:
             runs[-1][1] = block
         else:
             runs.append([block, block])
-    return " ".join(f"{prefix}{first}" + f"–{prefix}{last}" * (first != last) for first, last in runs)
+    return " ".join(f"{prefix}{low}" if low == high else f"{prefix}{low}–{prefix}{high}" for low, high in runs)
 
 
 def evictor(request: int | None) -> str:
@@ -99,9 +100,11 @@ def loading_text(event: ev.Loading) -> str:
 
 def block_bar(matched: int, full: int, partial: bool, width: int) -> tuple[str, str, str]:
     """Glyphs for matched, computed and partial blocks. One for each block where they fit, else to scale."""
-    room = width - partial
+    tail = "░" if partial else ""
+    room = width - len(tail)
     if full > room:
         scaled = round(matched * room / full)
         # Never hide that something hit, or that something missed.
-        matched, full = min(max(scaled, matched > 0), room - (matched < full)), room
-    return "█" * matched, "▒" * (full - matched), "░" * partial
+        least, most = min(matched, 1), room - 1 if matched < full else room
+        matched, full = min(max(scaled, least), most), room
+    return "█" * matched, "▒" * (full - matched), tail

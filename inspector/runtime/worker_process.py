@@ -1,7 +1,7 @@
 """One worker process, as an executor.
 
-`ProcessPoolExecutor` has one pipe for all results, and waits for ever if a process is killed while it writes there.
-With a pipe to each, its end is simply the end of that pipe.
+`ProcessPoolExecutor` and loky have one pipe for all results, and wait for ever if a process is killed while it writes
+there. With a pipe to each process, a killed process shows as the end of its pipe.
 """
 
 import multiprocessing
@@ -18,7 +18,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-# A pipe gives its data in small reads, and its thread needs Python's lock anew for each.
+# How often Python switches threads. A pipe gives its data in small reads, and each has to wait for the GIL.
 SWITCH_SECONDS = 0.001
 
 

@@ -15,13 +15,14 @@ from engine.errors import UserError, WorkError, first_line
 if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
 
+K = TypeVar("K")
 T = TypeVar("T")
 R = TypeVar("R")
 
 # Without --jobs, processes are started for a log of this many requests or bytes, where they begin to save time.
 _WORTH_REQUESTS, _WORTH_BYTES = 4000, 32 << 20
 # Each process takes about 100 MB, and with more than this the ordered replay is what everything waits for.
-_MOST_UNASKED = 8
+_MOST_BY_DEFAULT = 8
 _CONNECT_SECONDS = 10
 # The first results are slow anyway, as memos are empty. This many long waits in a row show that workers are short.
 _WAITS = 6
@@ -30,9 +31,9 @@ _WAITS = 6
 class Workers:
     def __init__(self, jobs: int | None = 1, cluster: str | None = None) -> None:
         """With `jobs` None, all cores are used once there is enough work."""
-        self._count, self._cluster = jobs or min(_cores(), _MOST_UNASKED), cluster
-        self._is_asked = jobs is not None
-        # One for each task that can run at once. The last is left idle while this process has work of its own.
+        self._count, self._cluster = jobs or min(_cores(), _MOST_BY_DEFAULT), cluster
+        self._has_jobs_option = jobs is not None
+        # An executor for each task that can run at once. The last is left idle while this process has work of its own.
         self._lanes: list[Executor] = []
         self._failures: tuple[type[BaseException], ...] = ()
         self._await_worker: Callable[[], None] | None = None
@@ -55,7 +56,7 @@ class Workers:
 
     def start_for(self, tasks: int, requests: int, num_bytes: int) -> bool:
         """Starts processes if that much work gains from them. Returns whether it is settled where work runs."""
-        gains = tasks > 1 and (self._is_asked or requests >= _WORTH_REQUESTS or num_bytes >= _WORTH_BYTES)
+        gains = tasks > 1 and (self._has_jobs_option or requests >= _WORTH_REQUESTS or num_bytes >= _WORTH_BYTES)
         if gains and not self.running and self._count > 1:
             self._start_processes()
         return self.running or self._count == 1
@@ -63,22 +64,24 @@ class Workers:
     def map(self, task: Callable[[T], R], items: Iterable[T], *, keeps_a_core: bool = False) -> Iterator[R]:
         """Only a few items are taken ahead of the result that is being used, so memory does not grow with them.
 
-        A caller that is busy with the results `keeps_a_core`, until it waits twice as long as it works. Fewer processes
-        then fill their memos with the same text.
+        `keeps_a_core` is for a caller that is busy with the results. One worker is then left idle, so that fewer of
+        them fill their memos with the same text, until the caller waits twice as long as it works.
         """
         if not self._lanes:
             yield from map(task, items)
             return
         pending: deque[Future[R]] = deque()
-        lanes, waits = self._lanes[: -1 if keeps_a_core else None] or self._lanes, deque[float](maxlen=_WAITS)
+        lanes, long_waits = self._lanes[:-1] if keeps_a_core and len(self._lanes) > 1 else self._lanes, 0
         try:
             for number, item in enumerate(items):
                 pending.append(lanes[number % len(lanes)].submit(task, item))
                 if len(pending) > 2 * self._count + 2:
-                    asked, result, given = monotonic(), self._result(pending.popleft()), monotonic()
+                    asked_at, result, ready_at = monotonic(), self._result(pending.popleft()), monotonic()
                     yield result
-                    waits.append((given - asked) - 2 * (monotonic() - given))
-                    lanes = self._lanes if len(waits) == _WAITS and min(waits) > 0 else lanes
+                    waited, worked = ready_at - asked_at, monotonic() - ready_at
+                    long_waits = long_waits + 1 if waited > 2 * worked else 0
+                    if long_waits >= _WAITS:
+                        lanes = self._lanes
             while pending:
                 yield self._result(pending.popleft())
         except self._failures as error:
@@ -88,7 +91,7 @@ class Workers:
             raise WorkError("A worker process was ended, perhaps for want of memory. Pass fewer --jobs.") from error
 
     def _result(self, future: "Future[R]") -> R:
-        """Dask waits for ever for a worker to come back. One that Dask's nanny restarts is back in seconds."""
+        """Dask waits for ever for a worker to come back. A worker that Dask's nanny restarts is back in seconds."""
         from concurrent.futures import wait
 
         while self._await_worker and wait([future], _CONNECT_SECONDS).not_done:
@@ -100,16 +103,19 @@ class Workers:
         for lane in self._lanes[:-1]:
             lane.submit(task)
 
-    def paired(self, task: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple[T, R]]:
-        """Each item with its result. `itertools.tee` would hold on to dozens of items."""
-        taken = deque[T]()
+    def paired(
+        self, task: Callable[[T], R], pairs: Iterable[tuple[K, T]], *, keeps_a_core: bool = False
+    ) -> Iterator[tuple[K, R]]:
+        """Like `map` over the second of each pair. The first stays here, and comes back with the result."""
+        # `itertools.tee` would hold on to dozens of pairs.
+        waiting = deque[K]()
 
-        def noted() -> Iterator[T]:
-            for item in items:
-                taken.append(item)
+        def items() -> Iterator[T]:
+            for kept, item in pairs:
+                waiting.append(kept)
                 yield item
 
-        return ((taken.popleft(), result) for result in self.map(task, noted()))
+        return ((waiting.popleft(), result) for result in self.map(task, items(), keeps_a_core=keeps_a_core))
 
     def _start_processes(self) -> None:
         from concurrent.futures import BrokenExecutor

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from inspector.logs.envelopes.call import Call, Entry, Logged, PassedOver
+from inspector.logs.envelopes.call import Entry, Logged, ModelCall, PassedOver
 from inspector.logs.fields import Fields, at_path, label, mapping
 from inspector.logs.formats.usage import Usage, count_in
 from inspector.logs.request import Caveat
@@ -27,7 +27,7 @@ def _call(line: int, record: Fields) -> Entry:
     body = mapping(sent.get("input_body_json"))
     rest, read, written = (count_in(sent, f"{kind}input_token_count") for kind in ("", "cache_read_", "cache_write_"))
     prompt = None if rest is None else rest + (read or 0) + (written or 0)
-    return Call(
+    return ModelCall(
         line,
         # Amazon's own Titan models have that name for a prompt.
         {"prompt": body["input_text"]} if "input_text" in body else body or None,

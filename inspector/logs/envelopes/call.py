@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from inspector.logs.fields import Fields, fields
 from inspector.logs.formats import providers
 from inspector.logs.formats.metadata import with_metadata
-from inspector.logs.formats.plain import EMPTY
-from inspector.logs.formats.table import read_record
+from inspector.logs.formats.table import read_record, with_missing_prompt_noted
 from inspector.logs.formats.usage import NO_PROMPT, Usage
 from inspector.logs.request import Caveat, Event, Missing, Place, Request
 
@@ -34,7 +33,7 @@ class PassedOver(StrEnum):
     REPEATED = "repeated call"
 
 
-class Call(Struct, frozen=True):
+class ModelCall(Struct, frozen=True):
     line: int
     # The body, or None where the log lacks it.
     request: Any = None
@@ -48,7 +47,7 @@ class Call(Struct, frozen=True):
     caveats: tuple[Caveat, ...] = ()
     thread: str | None = None
     events: tuple[Event, ...] = ()
-    # Exports overlap, and resumed sessions copy their past. Calls with one id are read once.
+    # Exports overlap, and resumed sessions copy their past. Calls with the same id are read once.
     id: Hashable = None
     # Where `--tenant-field` looks.
     source: Any = None
@@ -62,27 +61,26 @@ class FileTotal(Struct, frozen=True):
     prompt_tokens: int
 
 
-Entry = Call | PassedOver | FileTotal
+Entry = ModelCall | PassedOver | FileTotal
 
 
-def requests_of(call: Call) -> list[Request]:
+def requests_of(call: ModelCall) -> list[Request]:
     """Raises RequestError."""
     if call.request is None:
         requests = [Request(Missing(), caveats=() if any(c.partial for c in call.caveats) else (NO_PROMPT,))]
     else:
         requests = read_record(call.request, call.dialect, is_request=True)[1]
     facts = fields({**call.facts, "response": call.response}, "The call")
-    # The envelope saw when a call came, and in which session. Such fields in a body are the client's own.
+    # The envelope saw when a call came, and in which session. Such fields in a body are whatever the client wrote.
     unset = {name: None for name, key in (("time", "timestamp"), ("session", "session_id")) if facts.get(key)}
     requests = with_metadata([replace(request, **unset) for request in requests], facts)
     return [_completed(request, call, call.usage if len(requests) == 1 else Usage()) for request in requests]
 
 
-def _completed(request: Request, call: Call, usage: Usage) -> Request:
+def _completed(request: Request, call: ModelCall, usage: Usage) -> Request:
     cached, written = request.reported_cached_tokens, request.reported_written_tokens
     prompt = request.reported_prompt_tokens or usage.prompt
-    caveats = (*(NO_PROMPT if one == EMPTY and prompt else one for one in request.caveats), *call.caveats)
-    return replace(
+    completed = replace(
         request,
         thread=call.thread,
         events=call.events,
@@ -94,5 +92,6 @@ def _completed(request: Request, call: Call, usage: Usage) -> Request:
         provider=request.provider or (providers.by_name(request.model) if usage.prompt else None),
         omits_zero=bool(prompt) and (request.omits_zero or usage.omits_zero),
         output_length=request.output_length or usage.output,
-        caveats=caveats,
+        caveats=(*request.caveats, *call.caveats),
     )
+    return with_missing_prompt_noted(completed)

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from inspector.logs.envelopes.call import Call, Entry, Logged
+from inspector.logs.envelopes.call import Entry, Logged, ModelCall
 from inspector.logs.fields import Fields, label, mapping
 from inspector.logs.formats.table import PROMPT_KEYS
 from inspector.logs.formats.usage import Usage, usage_of
@@ -40,7 +40,7 @@ def _has_request(record: Fields) -> bool:
 
 def read(records: Iterable[Logged]) -> Iterator[Entry]:
     # The calls are on disk, as each has its record. Their counts come on later lines, and are added at the end.
-    calls, usage_by_id = Spool[Call](), dict[Hashable, Usage]()
+    calls, usage_by_id = Spool[ModelCall](), dict[Hashable, Usage]()
     # By a line's uuid: the conversation that it is in, and the last call that it follows.
     chains: dict[str, tuple[str | None, str | None]] = {}
     # By conversation: its last call, that call's client version, and what has happened since.
@@ -71,10 +71,8 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
             last[conversation], usage_by_id[name] = (name, record.get("version")), Usage()
             facts = {key: record.get(key) for key in ("timestamp", "session_id", "version")}
             facts["model"] = message.get("model")
-            ordered = tuple(event for event in Event if event in events)
-            calls.append(
-                Call(place.line, facts=facts, caveats=(_LACKS,), thread=thread, events=ordered, id=name, source=record)
-            )
+            call = ModelCall(place.line, facts=facts, caveats=(_LACKS,), thread=thread, id=name, source=record)
+            calls.append(replace(call, events=tuple(event for event in Event if event in events)))
         # A reply takes a line for each of its blocks. The last has the final counts.
         if (usage := usage_of(message)).prompt:
             usage_by_id[name] = usage

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from inspector.logs.envelopes.call import Call, Entry, Logged
+from inspector.logs.envelopes.call import Entry, Logged, ModelCall
 from inspector.logs.fields import Fields, mapping
 from inspector.logs.formats.usage import Usage, count_in
 from inspector.logs.request import Caveat, Event
@@ -26,13 +26,14 @@ def is_other_line(record: Fields) -> bool:
 
 def read(records: Iterable[Logged]) -> Iterator[Entry]:
     # Some rollouts have no usage. A call is then a run of items that the model wrote.
-    has_usage, uncounted = False, list[Call]()
+    has_usage, uncounted = False, list[ModelCall]()
     meta, context, totals, events = Fields(), Fields(), (0, 0, 0), list[Event]()
     in_reply, last_written = False, ""
     for place, record in records:
         payload, kind = mapping(record.get("payload")), record.get("type")
         facts = {"model": context.get("model"), "timestamp": record.get("timestamp"), "session_id": meta.get("id")}
-        call = Call(place.line, facts={**facts, "release": meta.get("cli_version")}, caveats=(_LACKS,), source=meta)
+        facts["release"] = meta.get("cli_version")
+        call = ModelCall(place.line, facts=facts, caveats=(_LACKS,), source=meta)
         if kind == "session_meta":
             meta, totals = payload, totals if payload.get("id") == meta.get("id") else (0, 0, 0)
         elif kind == "turn_context":

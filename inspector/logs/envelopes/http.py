@@ -1,33 +1,77 @@
-"""An HTTP exchange from an archive or a cassette, as a call. Its headers hold keys, so none is passed on."""
+"""Recorded HTTP exchanges. Their headers hold keys, so none is passed on.
+
+Archives are saved by browsers, mitmproxy and Polly; cassettes, in YAML or JSON, by vcrpy, pytest-recording and VCR.
+"""
 
 import base64
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from inspector.logs.envelopes.call import Call, Entry, PassedOver
-from inspector.logs.fields import Fields, mapping, whole_number
+from inspector.logs.envelopes.call import Entry, Logged, ModelCall, PassedOver
+from inspector.logs.fields import Fields, at_path, first, mapping, objects, whole_number
 from inspector.logs.files.json_records import parse
 from inspector.logs.files.stream import MAX_RECORD_CHARS
 from inspector.logs.formats import replies
-from inspector.logs.formats.table import PROMPT_KEYS, dialect_by_url, generates_text
+from inspector.logs.formats.table import dialect_by_url, generates_text, holds_prompt
 from inspector.logs.formats.usage import usage_of
 from inspector.logs.request import Caveat
 
+CASSETTE_KEYS = ("interactions", "http_interactions")
 _UNDECODED = Caveat("The reply is in an encoding that is not read, so its usage is unknown.", estimate=False)
-# Of an AWS event: its two lengths and their checksum. Another checksum ends it.
+# An AWS event begins with its two lengths and their checksum. Another checksum ends it.
 _PRELUDE = struct.Struct(">III")
 
 
-def exchange(line: int, method: object, url: object, status: object, sent: Any, received: Any, facts: Fields) -> Entry:
+def is_archive(record: Fields) -> bool:
+    return isinstance(record.get("log"), dict) and "entries" in mapping(record["log"])
+
+
+def read_archives(records: Iterable[Logged]) -> Iterator[Entry]:
+    for place, record in records:
+        for entry in objects(mapping(record.get("log")).get("entries"), "log.entries"):
+            request, response = mapping(entry.get("request")), mapping(entry.get("response"))
+            sent, received = _archived_body(request.get("post_data")), _archived_body(response.get("content"))
+            url, status = request.get("url"), response.get("status")
+            facts = {"timestamp": entry.get("started_date_time"), "duration_ms": entry.get("time")}
+            yield _exchange(place.line, request.get("method"), url, status, sent, received, facts)
+
+
+def _archived_body(logged: object) -> object:
+    content = mapping(logged)
+    text = content.get("text")
+    return {"base64_string": text} if text and content.get("encoding") == "base64" else text
+
+
+def is_cassette(record: Fields) -> bool:
+    entries = first(record, *CASSETTE_KEYS)
+    return isinstance(entries, list) and all("request" in mapping(entry) for entry in entries[:1])
+
+
+def read_cassettes(records: Iterable[Logged]) -> Iterator[Entry]:
+    for place, record in records:
+        for entry in objects(first(record, *CASSETTE_KEYS), "interactions"):
+            request, response = mapping(entry.get("request")), mapping(entry.get("response"))
+            sent, received = _cassette_body(request), _cassette_body(response)
+            url, status = first(request, "uri", "url"), at_path(response, "status.code") or response.get("status_code")
+            date = at_path(response, "headers.date[0]") or at_path(response, "headers.date") or entry.get("recorded_at")
+            yield _exchange(place.line, request.get("method"), url, status, sent, received, {"timestamp": date})
+
+
+def _cassette_body(message: Fields) -> object:
+    body = first(message, "parsed_body", "body", "content")
+    return body["string"] if isinstance(body, dict) and "string" in body else body
+
+
+def _exchange(line: int, method: object, url: object, status: object, sent: Any, received: Any, facts: Fields) -> Entry:
     if str(method or "POST").upper() != "POST":
         return PassedOver.OTHER_TRAFFIC
     url, body, response = str(url or "").partition("?")[0], mapping(_decoded(sent)), _decoded(received)
     if "contents" in (inner := mapping(body.get("request"))):
         # Google's Code Assist, which Gemini CLI calls, wraps both bodies once more.
         body, response = {"model": body.get("model"), **inner}, mapping(replies.whole(response)).get("response", {})
-    dialect, has_prompt = dialect_by_url(url), not body.keys().isdisjoint((*PROMPT_KEYS, "contents"))
+    dialect, has_prompt = dialect_by_url(url), holds_prompt(body)
     if not generates_text(url):
         return PassedOver.NO_GENERATION
     # A web application has /messages too. A model's API names a model, in the body or in the URL.
@@ -38,9 +82,8 @@ def exchange(line: int, method: object, url: object, status: object, sent: Any, 
     if status == 0 or (whole_number(status) or 0) >= 400:
         return PassedOver.FAILED
     caveats = (_UNDECODED,) if received and response is None else ()
-    return Call(
-        line, body if has_prompt else None, response, dialect, {**facts, "url": url}, caveats=caveats, source=body
-    )
+    request = body if has_prompt else None
+    return ModelCall(line, request, response, dialect, {**facts, "url": url}, caveats=caveats, source=body)
 
 
 def _decoded(body: Any) -> Any:

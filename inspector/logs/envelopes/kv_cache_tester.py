@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from inspector.logs import times
-from inspector.logs.envelopes.call import Call, Entry, Logged
+from inspector.logs.envelopes.call import Entry, Logged, ModelCall
 from inspector.logs.fields import Fields, label, objects
 from inspector.logs.formats.usage import Usage, count_in
 
@@ -17,30 +17,30 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
         yield from _calls(logged, logged.record, 0.0)
 
 
-def _calls(logged: Logged, agent: Fields, start: float) -> Iterator[Call]:
+def _calls(logged: Logged, agent: Fields, start: float) -> Iterator[ModelCall]:
     place, trace = logged
-    for one in objects(agent.get("requests") or [], "requests"):
-        time = start + (times.seconds(one.get("t")) or 0)
-        if one.get("type") == "subagent":
-            yield from _calls(logged, one, time)
+    for request in objects(agent.get("requests") or [], "requests"):
+        time = start + (times.seconds(request.get("t")) or 0)
+        if request.get("type") == "subagent":
+            yield from _calls(logged, request, time)
             continue
-        ids = one.get("hash_ids", [])
+        ids = request.get("hash_ids", [])
         if trace.get("hash_id_scope") != "global" and isinstance(ids, list):
             # Each file counts from 1, and equal ids of two files are different text.
             ids = [f"{given} of {place}" for given in ids]
-        seconds = times.seconds(one.get("api_time"))
+        seconds = times.seconds(request.get("api_time"))
         facts = {
-            "model": one.get("model"),
+            "model": request.get("model"),
             "timestamp": time,
             "duration_ms": seconds and seconds * 1000,
             "session_id": f"{trace.get('id', place)}",
         }
-        yield Call(
+        yield ModelCall(
             place.line,
-            {"hash_ids": ids, "input_length": one.get("in")},
+            {"hash_ids": ids, "input_length": request.get("in")},
             facts=facts,
-            usage=Usage(count_in(one, "in"), None, count_in(one, "out")),
+            usage=Usage(count_in(request, "in"), None, count_in(request, "out")),
             thread=label(agent.get("agent_id"), "agent_id"),
-            source={**trace, **one},
+            source={**trace, **request},
             block_size=count_in(trace, "block_size"),
         )

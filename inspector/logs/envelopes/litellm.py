@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from inspector.logs import times
-from inspector.logs.envelopes.call import Call, Entry, Logged, PassedOver
+from inspector.logs.envelopes.call import Entry, Logged, ModelCall, PassedOver
 from inspector.logs.envelopes.traced import body_of, with_caveats
-from inspector.logs.fields import Fields, at_path, first, label, mapping, objects, unquoted
+from inspector.logs.fields import Fields, at_path, first, label, mapping, rows, unquoted
 from inspector.logs.formats.table import PROMPT_KEYS
 from inspector.logs.formats.usage import count_in, usage_of
 
@@ -23,9 +23,7 @@ def matches(record: Fields) -> bool:
 
 def read(records: Iterable[Logged]) -> Iterator[Entry]:
     for place, record in records:
-        rows = objects(record["data"], "data") if isinstance(record.get("data"), list) else [record]
-        entries = (_call(place.line, row) for row in rows)
-        yield from (with_caveats(entry) if isinstance(entry, Call) else entry for entry in entries)
+        yield from (_call(place.line, row) for row in rows(record))
 
 
 def _call(line: int, record: Fields) -> Entry:
@@ -37,10 +35,8 @@ def _call(line: int, record: Fields) -> Entry:
     # That is the gateway's cache of whole replies. A spend log writes the flag as text.
     if str(record.get("cache_hit")).lower() == "true":
         return PassedOver.GATEWAY_HIT
-    usage, start = (
-        usage_of({"usage": first(metadata, "usage_object", "additional_usage_values")}),
-        record.get("start_time"),
-    )
+    usage = usage_of({"usage": first(metadata, "usage_object", "additional_usage_values")})
+    start = record.get("start_time")
     facts = {
         "model": record.get("model"),
         "timestamp": start,
@@ -48,17 +44,18 @@ def _call(line: int, record: Fields) -> Entry:
         "session_id": record.get("session_id") or None,
         "user": record.get("end_user") or record.get("user") or None,
     }
-    return Call(
+    call = ModelCall(
         line,
         _request(record),
         unquoted(record.get("response")) or None,
         facts=facts,
         usage=replace(usage, prompt=usage.prompt or count_in(record, "prompt_tokens")),
         thread=label(record.get("trace_id"), "trace_id"),
-        # Its mock and its cache give several calls one id.
+        # Its mock and its cache give several calls the same id.
         id=(name, str(start)) if (name := label(first(record, "request_id", "id"), "id")) else None,
         source=record,
     )
+    return with_caveats(call)
 
 
 def _request(record: Fields) -> Fields | None:

@@ -7,7 +7,7 @@ from typing import Any
 from inspector.logs import times
 from inspector.logs.envelopes import otel_attributes
 from inspector.logs.envelopes.call import Entry, Logged
-from inspector.logs.envelopes.traced import Span, innermost
+from inspector.logs.envelopes.traced import TracedSpan, innermost
 from inspector.logs.fields import Fields, at_path, first, mapping, objects, whole_number
 
 _SIGNALS = ("resource_spans", "resource_metrics", "resource_logs")
@@ -32,7 +32,7 @@ def matches(record: Fields) -> bool:
 
 
 def read(records: Iterable[Logged]) -> Iterator[Entry]:
-    spans: dict[Hashable, Span] = {}
+    spans: dict[Hashable, TracedSpan] = {}
     for place, record in records:
         for resource, span in _spans(record, {}):
             ids = {**mapping(span.get("context")), **span}
@@ -40,7 +40,7 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
             key, parent = (trace, str(ids.get("span_id", len(spans)))), parent or at_path(span, "references[0].spanID")
             attributes = {**resource, **_attributes(span)}
             call = otel_attributes.call_of(place.line, key, attributes, _times(span), _has_failed(span, attributes))
-            spans[key] = Span((trace, str(parent)), call, otel_attributes.is_boundary(attributes))
+            spans[key] = TracedSpan((trace, str(parent)), call, otel_attributes.is_boundary(attributes))
     return innermost(spans)
 
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from inspector.logs.envelopes.call import Call, Entry, PassedOver
+from inspector.logs.envelopes.call import Entry, ModelCall, PassedOver
 from inspector.logs.envelopes.traced import body_of, response_of, usage_from
 from inspector.logs.fields import Fields, first, mapping, unquoted
 from inspector.logs.formats.content import tool_call
@@ -66,7 +66,7 @@ def call_of(line: int, key: tuple[str, str], attributes: Fields, times: Fields, 
     outputs = _messages(attributes, "gen_ai.completion.", "llm.output_messages.")
     response = response_of(attributes.get("gen_ai.output.messages") or outputs)
     thread = f"{'' if session else key[0]} {attributes.get('gen_ai.agent.name', '')}".strip() or None
-    return Call(line, body, response, None, facts, usage, thread=thread, id=key, source=attributes)
+    return ModelCall(line, body, response, None, facts, usage, thread=thread, id=key, source=attributes)
 
 
 def _body(attributes: Fields) -> Fields | None:
@@ -111,17 +111,14 @@ def _message(item: Fields) -> Fields:
     # Parts are logged as their JSON. A text that is JSON has no types in it.
     if isinstance(listed := unquoted(content), list) and listed and all(map(_is_part, listed)):
         content = listed
-    calls = [
-        tool_call(
-            *(
-                first(call, name, f"tool_call.{name}", f"tool_call.function.{name}")
-                for name in ("id", "name", "arguments")
-            )
-        )
-        for call in _indexed(item, "tool_calls.")
-    ]
+    calls = list(map(_tool_call, _indexed(item, "tool_calls.")))
     message = {"role": item.get("role", "user"), "content": content or parts or "", "tool_calls": calls or None}
     return {**message, "tool_call_id": item.get("tool_call_id")}
+
+
+def _tool_call(item: Fields) -> Fields:
+    names = ("id", "name", "arguments")
+    return tool_call(*(first(item, name, f"tool_call.{name}", f"tool_call.function.{name}") for name in names))
 
 
 def _is_part(value: Any) -> bool:
@@ -136,6 +133,6 @@ def _tools(attributes: Fields) -> list[Any]:
     schemas = [unquoted(tool.get("tool.json_schema")) for tool in _indexed(attributes, "llm.tools.")]
     functions = _indexed(attributes, "llm.request.functions.")
     return schemas or [
-        {**one, "parameters": unquoted(first(one, "parameters", "input_schema", "arguments")), "input_schema": None}
-        for one in functions
+        {**tool, "parameters": unquoted(first(tool, "parameters", "input_schema", "arguments")), "input_schema": None}
+        for tool in functions
     ]

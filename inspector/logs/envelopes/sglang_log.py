@@ -8,9 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine.errors import RequestError
-from inspector.logs.envelopes.call import Call, Entry, PassedOver
-from inspector.logs.fields import Fields, mapping
-from inspector.logs.files.python_notation import literal
+from inspector.logs.envelopes.call import Entry, ModelCall, PassedOver
+from inspector.logs.fields import Fields, literal, mapping
 from inspector.logs.files.stream import TOO_LARGE, Record, TextStream, encoding_problem
 from inspector.logs.request import Caveat
 from inspector.logs.truncation import is_halved
@@ -19,7 +18,7 @@ MARK = re.compile(
     r"(?P<text>Receive OpenAI|Receive|Finish): obj=(?=\{|\w+ReqInput\()"
     r'|\{(?="timestamp": ?"[^"]*", ?"event": ?"request\.(?:received|finished))'
 )
-# It comes early in a line. Later on it would be a prompt's own text.
+# It comes early in a line. Later on it would be part of a prompt.
 _PREFIX = 200
 _TIME = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)?)")
 _EVENTS = {"Receive OpenAI": "request.received.openai", "Receive": "request.received", "Finish": "request.finished"}
@@ -36,7 +35,7 @@ _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 _DOTS = "..."
 
 _CUT_OR_MISSING = Caveat("SGLang cut these prompts or left them out. Run it with --log-requests-level 3.", partial=True)
-_OWN_CACHE = Caveat(
+_RADIX_CACHE = Caveat(
     "These are from SGLang's log. Its cache is --cache radix, with its --page-size as --block-size.", False
 )
 
@@ -63,7 +62,7 @@ def read(stream: TextStream) -> Iterator[Record | Entry]:
                     _add(entries, running, number, event, request)
             except RequestError as error:
                 entries.append(Record(number, problem=str(error)))
-    return (replace(one, facts={**one.facts, "model": model}) if isinstance(one, Call) else one for one in entries)
+    return (replace(e, facts={**e.facts, "model": model}) if isinstance(e, ModelCall) else e for e in entries)
 
 
 def _event(line: str, mark: re.Match[str]) -> Fields:
@@ -75,24 +74,24 @@ def _event(line: str, mark: re.Match[str]) -> Fields:
 
 def _add(entries: list[Record | Entry], running: dict[str, int], line: int, event: Fields, request: Fields) -> None:
     has_finished, replies = event.get("event") == _EVENTS["Finish"], event.get("out")
-    for at, one in enumerate(_unbatched(request)):
-        name = f"{one.get('rid')} {at}"
+    for at, single in enumerate(_unbatched(request)):
+        name = f"{single.get('rid')} {at}"
         reply = replies[at] if isinstance(replies, list) and at < len(replies) else replies
-        entry = _call(line, event, one, mapping(reply), name)
+        entry = _call(line, event, single, mapping(reply), name)
         place = running.pop(name, None) if has_finished else None
         if place is None:
-            running.update({} if has_finished else {name: len(entries)})
+            if not has_finished:
+                running[name] = len(entries)
             entries.append(entry)
-        elif isinstance(entry, Call) and isinstance(received := entries[place], Call):
+        elif isinstance(entry, ModelCall) and isinstance(received := entries[place], ModelCall):
             sent = entry if entry.request and "prompt_token_ids" in entry.request else received
             entries[place] = replace(sent, line=received.line, response=entry.response, facts=received.facts)
 
 
 def _unbatched(request: Fields) -> list[Fields]:
     text, ids = request.get("text"), request.get("input_ids")
-    batch = (
-        text if isinstance(text, list) else ids if isinstance(ids, list) and ids and isinstance(ids[0], list) else None
-    )
+    has_id_lists = isinstance(ids, list) and ids and isinstance(ids[0], list)
+    batch = text if isinstance(text, list) else ids if has_id_lists else None
     if batch is None:
         return [request]
     columns = {key: request.get(key) for key in _REQUEST_KEYS}
@@ -111,17 +110,15 @@ def _call(line: int, event: Fields, request: Fields, reply: Fields, name: str) -
     # Beside ids, the text is what they decode to.
     body = {"prompt": text, "prompt_token_ids": ids, "add_special_tokens": False} if ids else {"prompt": text}
     response = {"meta_info": reply.get("meta_info"), **{key: _unless_cut(reply.get(key)) for key in _REPLY_KEYS}}
-    facts = {
-        "timestamp": event.get("timestamp"),
-        **{key: request.get(key) for key in ("extra_key", "cache_salt", "lora_path")},
-    }
-    return Call(
+    facts = {key: request.get(key) for key in ("extra_key", "cache_salt", "lora_path")}
+    facts["timestamp"] = event.get("timestamp")
+    return ModelCall(
         line,
         body if text or ids else None,
         response if reply else None,
         "plain",
         facts,
-        caveats=(_OWN_CACHE,) if text or ids else (_CUT_OR_MISSING,),
+        caveats=(_RADIX_CACHE,) if text or ids else (_CUT_OR_MISSING,),
         # A request can begin in one hour's file and end in the next.
         id=(name, str(request["received_time"])) if request.get("received_time") else None,
         source=request,

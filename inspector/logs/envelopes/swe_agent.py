@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from inspector.logs.envelopes.call import Call, Entry, FileTotal, Logged
+from inspector.logs.envelopes.call import Entry, FileTotal, Logged, ModelCall
 from inspector.logs.fields import Fields, at_path, mapping, objects
 from inspector.logs.formats.usage import count_in
 from inspector.logs.request import Caveat
@@ -22,31 +22,26 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
         history, steps = objects(record.get("history"), "history"), objects(record.get("trajectory"), "trajectory")
         stats, agent = mapping(at_path(record, "info.model_stats")), mapping(at_path(record, "replay_config.agent"))
         processors = objects(agent.get("history_processors") or [], "history_processors")
-        is_processed = any(one.get("type") not in _HARMLESS for one in processors)
-        turns = [at for at, one in enumerate(history) if one.get("role") == "assistant" and not one.get("is_demo")]
-        caveats = (_NO_TOOLS,) if any(one.get("tool_calls") for one in history) else ()
+        is_processed = any(processor.get("type") not in _HARMLESS for processor in processors)
+        turns = [at for at, turn in enumerate(history) if turn.get("role") == "assistant" and not turn.get("is_demo")]
+        caveats = (_NO_TOOLS,) if any(turn.get("tool_calls") for turn in history) else ()
         facts = {"model": at_path(agent, "model.name"), "session_id": f"{place}"}
         # At its cost limit the agent writes a last turn itself.
         for number, at in enumerate(turns[: count_in(stats, "api_calls") or None]):
             sent = _sent(steps, number)
             body = {"messages": list(map(_message, objects(sent, "messages") if sent else history[:at]))}
             lacks = (_PROCESSED,) if is_processed and number and not sent else ()
-            yield Call(
-                place.line,
-                body,
-                {"message": _message(history[at])},
-                "openai",
-                facts,
-                caveats=caveats + lacks,
-                source=record,
-            )
+            response = {"message": _message(history[at])}
+            yield ModelCall(place.line, body, response, "openai", facts, caveats=caveats + lacks, source=record)
         yield FileTotal(count_in(stats, "tokens_sent") or 0)
 
 
 def _sent(steps: list[Fields], number: int) -> object:
     """`history` is from before any processing. A step's `query` is what it sent; its `messages`, what the next did."""
-    own = steps[number].get("query") if number < len(steps) else None
-    return own if own and own != [{}] else steps[number - 1].get("messages") if 0 < number <= len(steps) else None
+    query = steps[number].get("query") if number < len(steps) else None
+    if query and query != [{}]:
+        return query
+    return steps[number - 1].get("messages") if 0 < number <= len(steps) else None
 
 
 def _message(given: Fields) -> Fields:

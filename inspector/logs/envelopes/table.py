@@ -10,13 +10,12 @@ from inspector.logs.envelopes import (
     bedrock_log,
     claude_code,
     codex,
-    har,
+    http,
     kv_cache_tester,
     langfuse,
     litellm,
     otel,
     swe_agent,
-    vcr,
 )
 from inspector.logs.envelopes.call import Entry, Logged
 from inspector.logs.fields import Fields, canonical, fields
@@ -26,7 +25,7 @@ from inspector.runtime.spool import Spool, spooled
 
 
 class Envelope(Struct, frozen=True):
-    # Its records have at least one of these, which spares most other records the test.
+    # Its records have at least one of these keys. Only such records are tried with `matches`.
     keys: tuple[str, ...]
     matches: Callable[[Fields], bool]
     read: Callable[[Iterable[Logged]], Iterator[Entry]]
@@ -37,8 +36,8 @@ class Envelope(Struct, frozen=True):
 
 
 ENVELOPES = {
-    "har": Envelope(("log",), har.matches, har.read),
-    "vcr": Envelope(("interactions", "http_interactions"), vcr.matches, vcr.read),
+    "har": Envelope(("log",), http.is_archive, http.read_archives),
+    "vcr": Envelope(http.CASSETTE_KEYS, http.is_cassette, http.read_cassettes),
     "bedrock-log": Envelope(("schema_type",), bedrock_log.matches, bedrock_log.read),
     "litellm": Envelope(("call_type", "data"), litellm.matches, litellm.read),
     "swe-agent": Envelope(("trajectory",), swe_agent.matches, swe_agent.read),

@@ -12,9 +12,8 @@ from msgspec.structs import replace
 from engine.errors import RequestError
 from engine.text.chat import Chat
 from inspector.logs import times
-from inspector.logs.envelopes.call import Call, Entry, PassedOver, requests_of
-from inspector.logs.fields import Fields, mapping, unquoted
-from inspector.logs.files.python_notation import literal_as_json
+from inspector.logs.envelopes.call import Entry, ModelCall, PassedOver, requests_of
+from inspector.logs.fields import Fields, literal_as_json, mapping, unquoted
 from inspector.logs.formats.content import MEDIA, PROVIDER_ONLY
 from inspector.logs.formats.frameworks import is_framework_message
 from inspector.logs.formats.usage import Usage
@@ -28,22 +27,22 @@ _SHORT = Caveat(
 _FLAT = Caveat("These prompts are logged as plain text, so no chat template is applied.")
 # The usual limits on an attribute's length. A text that is cut there has no mark.
 _ATTRIBUTE_LIMITS = (4095, 4096, 8192, 16_384, 32_768, 65_536)
-# An upper bound on tokens: one for each so many letters, and one for each other byte.
+# An upper bound on tokens: one for each run of this many letters, and one for each other byte.
 _LETTERS_IN_TOKEN = 2.5
 _LETTERS = (string.ascii_letters + " ").encode()
 # What a provider may add unseen: its template, and Anthropic's instructions for tools.
 _TEMPLATE_TOKENS, _TOOL_USE_TOKENS = 50, 700
 
 
-class Span(NamedTuple):
+class TracedSpan(NamedTuple):
     parent: Hashable
-    # None for one that is no call to a model.
+    # None for a span that is no call to a model.
     call: Entry | None
-    # Whether it is a tool or an agent. A call inside one is not the same call as the one around it.
+    # Whether it is a tool or an agent. A call inside such a span is separate from any call around it.
     is_boundary: bool = False
 
 
-def innermost(spans: Mapping[Hashable, Span]) -> Iterator[Entry]:
+def innermost(spans: Mapping[Hashable, TracedSpan]) -> Iterator[Entry]:
     """One call is often traced at two or three levels, and the innermost is nearest to what was sent."""
     wrappers = {key: _wrapper(key, spans) for key, span in spans.items() if span.call is not None}
     inside = Counter(wrappers.values())
@@ -55,12 +54,12 @@ def innermost(spans: Mapping[Hashable, Span]) -> Iterator[Entry]:
             while inside[wrapper] == 1 and wrapper is not None:
                 entry, inside[wrapper], wrapper = _filled(entry, spans[wrapper].call), 2, wrappers[wrapper]
             entries.append(entry)
-    calls = [with_caveats(entry) for entry in entries if isinstance(entry, Call)]
+    calls = [with_caveats(entry) for entry in entries if isinstance(entry, ModelCall)]
     yield from sorted(calls, key=lambda call: (call.line, times.seconds(call.facts.get("timestamp")) or 0))
     yield from (entry for entry in entries if isinstance(entry, PassedOver))
 
 
-def _wrapper(key: Hashable, spans: Mapping[Hashable, Span]) -> Hashable:
+def _wrapper(key: Hashable, spans: Mapping[Hashable, TracedSpan]) -> Hashable:
     seen = {key}
     while (key := spans[key].parent) in spans and key not in seen and not spans[key].is_boundary:
         if spans[key].call is not None:
@@ -70,7 +69,7 @@ def _wrapper(key: Hashable, spans: Mapping[Hashable, Span]) -> Hashable:
 
 
 def _filled(inner: Entry | None, outer: Entry | None) -> Entry | None:
-    if not (isinstance(inner, Call) and isinstance(outer, Call)):
+    if not (isinstance(inner, ModelCall) and isinstance(outer, ModelCall)):
         return inner
     facts = {**outer.facts, **{key: value for key, value in inner.facts.items() if value is not None}}
     usage = inner.usage if inner.usage.prompt else outer.usage
@@ -78,7 +77,7 @@ def _filled(inner: Entry | None, outer: Entry | None) -> Entry | None:
     return replace(inner, request=request, response=response, facts=facts, usage=usage)
 
 
-def with_caveats(call: Call) -> Call:
+def with_caveats(call: ModelCall) -> ModelCall:
     """Notes what a tracer cut or left out of the prompt. A call whose prompt cannot be read keeps its usage."""
     if call.request is None:
         return call
@@ -91,17 +90,19 @@ def with_caveats(call: Call) -> Call:
     is_flat = isinstance(request.prompt, Text)
     if any(len(text) in _ATTRIBUTE_LIMITS or (is_flat and text.startswith(("[{", '{"'))) for text in texts(request)):
         return replace(call, caveats=(*call.caveats, CUT))
-    return replace(call, caveats=(*call.caveats, *[_FLAT] * is_flat, *[_SHORT] * _is_short(request)))
+    caveats = (*call.caveats, _FLAT) if is_flat else call.caveats
+    return replace(call, caveats=(*caveats, _SHORT) if _is_short(request) else caveats)
 
 
 def _is_short(request: Request) -> bool:
     """Whether it begins with a tool's result, or has too little text for the tokens that the server counted."""
     prompt, unseen = request.prompt, _TEMPLATE_TOKENS
     if isinstance(prompt, Chat):
-        if next((one["role"] for one in prompt.messages if one.get("role") != "system"), None) == "tool":
+        if next((m["role"] for m in prompt.messages if m.get("role") != "system"), None) == "tool":
             return True
-        text = json.dumps([[(one.get("content"), one.get("tool_calls")) for one in prompt.messages], prompt.tools])
-        unseen += _TOOL_USE_TOKENS * bool(prompt.tools)
+        text = json.dumps([[(m.get("content"), m.get("tool_calls")) for m in prompt.messages], prompt.tools])
+        if prompt.tools:
+            unseen += _TOOL_USE_TOKENS
     else:
         text = json.dumps(getattr(prompt, "text", None))
     others = len(text.encode().translate(None, _LETTERS))
@@ -112,13 +113,9 @@ def _is_short(request: Request) -> bool:
 def usage_from(prompt: int | None, cached: int | None, written: int | None, output: int | None) -> Usage:
     """By convention the prompt's count includes the other two. Some tracers copy Anthropic's, which does not."""
     apart = (cached or 0) + (written or 0)
-    return Usage(
-        prompt + apart if prompt is not None and prompt < apart else prompt,
-        cached,
-        output,
-        omits_zero=True,
-        written=written,
-    )
+    if prompt is not None and prompt < apart:
+        prompt += apart
+    return Usage(prompt, cached, output, omits_zero=True, written=written)
 
 
 def body_of(logged: Any) -> Fields | None:
@@ -151,7 +148,8 @@ def response_of(logged: Any) -> Any:
 def _structured(logged: Any) -> Any:
     """JSON in a string, also twice over, or Python's notation for it."""
     if isinstance(logged, str) and logged.startswith(('"[', '"{')):
-        logged = unquoted(f"[{logged}]")[0] if isinstance(unquoted(f"[{logged}]"), list) else logged
+        parsed = unquoted(f"[{logged}]")
+        logged = parsed[0] if isinstance(parsed, list) else logged
     value = unquoted(logged)
     if isinstance(value, str) and value.startswith(("[{'", "{'")):
         with contextlib.suppress(ValueError):

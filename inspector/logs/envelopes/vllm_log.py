@@ -8,10 +8,9 @@ from typing import Any
 
 from engine.errors import RequestError
 from inspector.logs import times
-from inspector.logs.envelopes.call import Call, Entry, PassedOver
-from inspector.logs.fields import Fields, at_path, mapping, unquoted
+from inspector.logs.envelopes.call import Entry, ModelCall, PassedOver
+from inspector.logs.fields import Fields, at_path, literal, mapping, unquoted
 from inspector.logs.files.json_records import parse
-from inspector.logs.files.python_notation import literal
 from inspector.logs.files.stream import TOO_LARGE, Record, TextStream, encoding_problem
 from inspector.logs.request import Caveat
 from inspector.logs.truncation import CUT
@@ -38,7 +37,7 @@ _SALT_UNKNOWN = Caveat(
     "The JSON body cannot be read, so a cache_salt may be lost. If it is cut short, run vLLM without --max-log-len."
 )
 _PAIRED_BY_ORDER = Caveat("An X-Request-Id hides which of several waiting bodies is whose. The latest was taken.")
-# The marks come early in a line. Later on they would be a prompt's own text.
+# The marks come early in a line. Later on they would be part of a prompt.
 _PREFIX = 300
 # A request's lines follow its body within a moment, so no more bodies than this lie between.
 _NEAR = 64
@@ -57,7 +56,7 @@ class _Body:
 @dataclass(slots=True)
 class _Served:
     line: int
-    # The prompt, where its lines have one, or else why they have none.
+    # The prompt, or else why its lines have none.
     prompt: Record
     # How many bodies came before it.
     bodies_before: int
@@ -95,19 +94,20 @@ def read(stream: TextStream) -> Iterator[Record | Entry]:
             bodies.append(_body(number, time, rest))
             body_by_id[found[1]] = bodies[-1]
         elif found.re is _RESPONSE:
-            if one := by_id.get(found[1]):
-                _add_output(one.facts, rest, is_delta="delta" in (found[2] or ""))
+            if request := by_id.get(found[1]):
+                _add_output(request.facts, rest, is_delta="delta" in (found[2] or ""))
         elif found[1] in detailed:
             detailed.remove(found[1])
             by_id[found[1]].facts["adapter"] = _adapter(rest)
         else:
             name, prompt = found[1] or found[2], _record(number, rest)
             facts = {"timestamp": time, "adapter": None if prompt.value else _adapter(rest)}
-            own = _ID.fullmatch(name)
-            body = body_by_id.get(name) or (body_by_id.get(own[1]) if own else None)
+            bare_id = _ID.fullmatch(name)
+            body = body_by_id.get(name) or (body_by_id.get(bare_id[1]) if bare_id else None)
             by_id[name] = _Served(number, prompt, len(bodies), facts, body)
             served.append(by_id[name])
-            detailed.update([found[2]] if found[2] else ())
+            if found[2]:
+                detailed.add(found[2])
     yield from problems
     yield from _calls(served, bodies)
 
@@ -141,37 +141,29 @@ def _calls(served: list[_Served], bodies: list[_Body]) -> Iterator[Record | Entr
         served = [_Served(b.line, Record(b.line, problem=_NO_PROMPT), 0, {"timestamp": b.time}, b) for b in bodies]
     _pair(served, bodies)
     # One server has one cache, whichever of its names a client uses. An adapter has a name of its own.
-    model = next((one.body.fields.get("model") for one in served if one.body and not one.facts.get("adapter")), None)
-    read, cut_at = set[int](), _cut_length(served)
-    for one in served:
-        body = one.body.fields if one.body else {}
-        request = one.prompt.value
-        if request is None and not body:
-            yield Record(
-                one.line,
-                problem=one.body.problem if one.body and one.prompt.problem == _NO_PROMPT else one.prompt.problem,
-            )
-        elif request is not None or id(body) not in read:
+    model = next((s.body.fields.get("model") for s in served if s.body and not s.facts.get("adapter")), None)
+    bodies_read, cut_at = set[int](), _cut_length(served)
+    for request in served:
+        body, prompt = request.body.fields if request.body else {}, request.prompt.value
+        if prompt is None and not body:
+            unread_body = request.body if request.prompt.problem == _NO_PROMPT else None
+            yield Record(request.line, problem=(unread_body or request.prompt).problem)
+        elif prompt is not None or id(body) not in bodies_read:
             # A body with several prompts has lines for each.
-            read.add(id(body))
+            bodies_read.add(id(body))
             sender = {key: body[key] for key in ("cache_salt", "user") if key in body}
-            caveats = one.caveats + (_SALT_UNKNOWN,) * bool(one.body and not body)
-            caveats += (CUT,) * bool(request and len(request["prompt"] or "") == cut_at)
-            yield Call(
-                one.line,
-                {**(request or body), **sender, "model": model},
-                None,
-                None,
-                one.facts,
-                caveats=caveats,
-                source=body,
-            )
+            record, caveats = {**(prompt or body), **sender, "model": model}, request.caveats
+            if request.body and not body:
+                caveats += (_SALT_UNKNOWN,)
+            if prompt and len(prompt["prompt"] or "") == cut_at:
+                caveats += (CUT,)
+            yield ModelCall(request.line, record, facts=request.facts, caveats=caveats, source=body)
     yield from (PassedOver.UNSERVED for body in bodies if not body.is_served)
 
 
 def _cut_length(served: list[_Served]) -> int | None:
     """--max-log-len leaves no mark. Without ids it shows only in that several prompts end at one round length."""
-    prompts = (one.prompt.value for one in served if one.prompt.value)
+    prompts = (request.prompt.value for request in served if request.prompt.value)
     lengths = [len(prompt["prompt"] or "") for prompt in prompts if not prompt["prompt_token_ids"]]
     most = max(lengths, default=0)
     return most if most and lengths.count(most) > 1 and (most % 50 == 0 or most.bit_count() == 1) else None
@@ -179,17 +171,18 @@ def _cut_length(served: list[_Served]) -> int | None:
 
 def _pair(served: list[_Served], bodies: list[_Body]) -> None:
     """A client's X-Request-Id replaces the id on every line but the body's. Those are paired by their place."""
-    for one in served:
-        if one.body:
-            one.body.is_served = True
-    for one in served:
-        near = [] if one.body else bodies[max(one.bodies_before - _NEAR, 0) : one.bodies_before]
+    for request in served:
+        if request.body:
+            request.body.is_served = True
+    for request in served:
+        near = [] if request.body else bodies[max(request.bodies_before - _NEAR, 0) : request.bodies_before]
         waiting = [body for body in near if not body.is_served]
-        text = (one.prompt.value or {}).get("prompt") or ""
+        text = (request.prompt.value or {}).get("prompt") or ""
         fitting = [body for body in waiting if (last := _last_text(body.fields)) and last in text]
-        if waiting:
-            one.body = (fitting or waiting)[-1]
-            one.body.is_served, one.caveats = True, (_PAIRED_BY_ORDER,) * (len(fitting or waiting) > 1)
+        if candidates := fitting or waiting:
+            request.body = candidates[-1]
+            request.body.is_served = True
+            request.caveats = (_PAIRED_BY_ORDER,) if len(candidates) > 1 else ()
 
 
 def _last_text(body: Fields) -> str:
@@ -240,7 +233,7 @@ def _add_output(record: dict[str, Any], rest: str, *, is_delta: bool) -> None:
 
 
 class _Clock:
-    """The log has no year. A leap year takes every date, and a month that falls far back begins the next."""
+    """The log has no year. A leap year takes every date, and the next begins where the month falls far back."""
 
     def __init__(self) -> None:
         self._year, self._month = 1972, 1
@@ -250,7 +243,8 @@ class _Clock:
         if not found:
             return None
         month, day, hour, minute, second = map(int, found.groups())
-        self._year += 4 * (month < self._month - 6)
+        if month < self._month - 6:
+            self._year += 4
         self._month = month
         try:
             return datetime(self._year, month, day, hour, minute, second, tzinfo=UTC).timestamp()

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any
 
 from engine.errors import UserError
 from inspector.logs.samples import SAMPLE, sample_path
@@ -30,14 +30,14 @@ def _open(file: str | io.BytesIO) -> IO[bytes]:
 def open_bytes(file: str | io.BytesIO, name: str) -> Iterator[io.BufferedReader]:
     with ExitStack() as stack:
         try:
-            raw: IO[bytes] = sys.stdin.buffer if file == STDIN else stack.enter_context(_open(file))
+            raw = sys.stdin.buffer if file == STDIN else stack.enter_context(_open(file))
         except OSError as error:
             raise UserError(f"Cannot read {name}: {error.strerror}. Check the path.") from error
-        # These wrappers would close standard input, which the dashboard goes on to use.
-        buffered = io.BufferedReader(cast(io.RawIOBase, raw))
+        buffered: io.BufferedReader = io.BufferedReader(raw)  # type: ignore[arg-type]
+        # Closing it would close standard input, which the dashboard goes on to use.
         stack.callback(buffered.detach)
         try:
-            source = cast(io.BufferedReader, _decompressed(buffered))
+            source = _decompressed(buffered)
             padding = _skip_padding(source)
         except Exception as error:  # each library has errors of its own
             raise UserError(f"{name} is damaged or cut short: {error}.") from error
@@ -46,7 +46,8 @@ def open_bytes(file: str | io.BytesIO, name: str) -> Iterator[io.BufferedReader]
         yield source
 
 
-def _decompressed(source: "io.BufferedReader[io.RawIOBase]") -> io.BufferedIOBase:
+def _decompressed(source: io.BufferedReader) -> Any:
+    """Each library's class has `peek` and `read`, as `source` does. No type says so."""
     first = source.peek(16)
     if first.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=source)

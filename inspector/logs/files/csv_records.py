@@ -7,9 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from inspector.logs.fields import canonical
+from inspector.logs.fields import canonical, literal_as_json
 from inspector.logs.files.json_records import parse
-from inspector.logs.files.python_notation import literal_as_json
 from inspector.logs.files.stream import MAX_RECORD_CHARS, TOO_LARGE, Record, TextStream, encoding_problem
 
 PROMPT_COLUMNS = ("prompt", "text", "messages", "prompt_token_ids", "input", "hash_ids")
@@ -25,7 +24,7 @@ _NO_DELIMITER = "\x1f"
 _MOST_TITLE_ROWS = 20
 
 
-class Header(Struct, frozen=True):
+class CsvHeader(Struct, frozen=True):
     line: int
     delimiter: str
     columns: tuple[str, ...]
@@ -33,7 +32,7 @@ class Header(Struct, frozen=True):
     is_spaced: bool
 
 
-def find_header(head: str, field: str | None) -> Header | None:
+def find_header(head: str, field: str | None) -> CsvHeader | None:
     """The row that names a prompt column. Rows above it are titles, which may hold such a word too."""
     wanted = {canonical(field), canonical(field.partition(".")[0])} if field else {*PROMPT_COLUMNS, *_USAGE_COLUMNS}
     found = []
@@ -42,16 +41,17 @@ def find_header(head: str, field: str | None) -> Header | None:
             cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), ())
             columns = tuple(map(canonical, cells))
             if wanted.intersection(columns):
-                found.append(Header(number, delimiter, columns, f"{delimiter} " in line))
+                found.append(CsvHeader(number, delimiter, columns, f"{delimiter} " in line))
     return next((header for header in found if _all_names(header.columns)), found[0] if found else None)
 
 
 def _all_names(columns: tuple[str, ...]) -> bool:
     """A title has gaps or numbers. Only a data frame's index, in front, has no name."""
-    return all(re.match(r"[^\W\d]", column) for column in columns[columns[0] == "" :])
+    named = columns if columns[0] else columns[1:]
+    return all(re.match(r"[^\W\d]", column) for column in named)
 
 
-def csv_records(stream: TextStream, header: Header) -> Iterator[Record]:
+def csv_records(stream: TextStream, header: CsvHeader) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD_CHARS)
     # A line ending inside quotes is part of its prompt.
     lines = stream.lines(keep_endings=True)
@@ -83,7 +83,7 @@ def csv_records(stream: TextStream, header: Header) -> Iterator[Record]:
             yield _record(first, cells, header)
 
 
-def _is_header(cells: list[str], header: Header) -> bool:
+def _is_header(cells: list[str], header: CsvHeader) -> bool:
     """Joined files repeat their header."""
     return len(cells) == len(header.columns) and all(
         len(cell) < 100 and canonical(cell) == column for cell, column in zip(cells, header.columns, strict=True)
@@ -101,7 +101,7 @@ def _structured(cell: str) -> Any:
             raise error from None
 
 
-def _record(line: int, cells: list[str], header: Header) -> Record:
+def _record(line: int, cells: list[str], header: CsvHeader) -> Record:
     width = len(header.columns)
     if any(cell.strip() for cell in cells[width:]):
         problem = f"The row has {len(cells)} cells and the header {width}. Quote cells that hold {header.delimiter!r}."

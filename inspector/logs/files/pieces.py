@@ -37,7 +37,7 @@ class Location(Struct, frozen=True):
         return data.decode(errors="surrogateescape")
 
 
-class Piece(Struct, frozen=True):
+class FilePiece(Struct, frozen=True):
     first_line: int
     text: str | None
     # None where the file's bytes are not its text in UTF-8, as when it is compressed.
@@ -51,10 +51,10 @@ class Piece(Struct, frozen=True):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker reads its own part of the file, so only the location is sent."""
-        return Piece, (self.first_line, None if self.location else self.text, self.location)
+        return FilePiece, (self.first_line, None if self.location else self.text, self.location)
 
 
-def pieces(stream: TextStream, file: object) -> Iterator[Piece]:
+def pieces(stream: TextStream, file: object) -> Iterator[FilePiece]:
     """What it cannot cut is left in the stream."""
     path, start = Path(file).resolve() if isinstance(file, str) and Path(file).is_file() else None, 0
     while stream.head.lstrip().startswith("{"):
@@ -67,7 +67,7 @@ def pieces(stream: TextStream, file: object) -> Iterator[Piece]:
                 path = path if raw.read(len(data)) == data else None
             if path:
                 stream.read_ahead()
-        yield Piece(first_line, text, Location(str(path), start, len(data), zlib.crc32(data)) if path else None)
+        yield FilePiece(first_line, text, Location(str(path), start, len(data), zlib.crc32(data)) if path else None)
         start += len(data)
 
 

@@ -62,7 +62,7 @@ class TextStream:
         return "".join(lines)
 
     def lines(self, *, keep_endings: bool = False) -> Iterator[str | None]:
-        """Each line with its ending, or None for one past the size limit, which is never held whole."""
+        """Each line with its ending, or None for a line past the size limit, which is never held whole."""
         while line := self.raw_line():
             is_whole = len(line) <= MAX_RECORD_CHARS or line.endswith(_ENDINGS)
             yield (line if keep_endings else _with_newline(line)) if is_whole else None

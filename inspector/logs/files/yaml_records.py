@@ -17,11 +17,9 @@ def _as_written(loader: _Loader, node: yaml.Node) -> object:
     """For dates, and for Python's or Ruby's own tags, whose classes are never made."""
     if isinstance(node, yaml.ScalarNode):
         return node.value
-    return (
-        loader.construct_mapping(node, True)
-        if isinstance(node, yaml.MappingNode)
-        else loader.construct_sequence(node, True)
-    )
+    if isinstance(node, yaml.MappingNode):
+        return loader.construct_mapping(node, deep=True)
+    return loader.construct_sequence(node, deep=True)
 
 
 _Loader.add_constructor(None, _as_written)
@@ -33,7 +31,8 @@ for _tag in ("tag:yaml.org,2002:binary", "!binary"):
 def yaml_records(stream: TextStream) -> Iterator[Record]:
     text = stream.read(MAX_RECORD_CHARS + 1)
     try:
-        if problem := TOO_LARGE if len(text) > MAX_RECORD_CHARS else encoding_problem(text) or _past_a_limit(text):
+        problem = TOO_LARGE if len(text) > MAX_RECORD_CHARS else encoding_problem(text) or _past_a_limit(text)
+        if problem:
             yield Record(1, problem=problem)
             return
         for document in yaml.load_all(text, _Loader):

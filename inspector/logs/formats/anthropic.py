@@ -10,7 +10,7 @@ from inspector.logs.formats.openai_chat import BILLING_HEADER, chat
 from inspector.logs.request import LOGGED_AT, MessagesApi, Request
 
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
-_OWN_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", *_TOOL_CHANGES)
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", *_TOOL_CHANGES)
 _NO_THINKING = ("disabled", "between_tools")
 
 
@@ -24,13 +24,13 @@ def matches(record: Fields) -> bool:
     contents = [content for message in messages if not isinstance(content := message.get("content"), str)]
     blocks = (block for content in contents for block in _all_blocks(content, "content"))
     is_claude = str(record.get("model")).startswith("claude")
-    may_be_one = "max_tokens" in record and not _has_system(messages)
+    has_its_shape = "max_tokens" in record and not _has_system(messages)
     return (
         "system" in record
-        or any(block.get("type") in _OWN_BLOCKS for block in blocks)
+        or any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
         or any("input_schema" in tool for tool in objects(record.get("tools") or [], "tools"))
         or "anthropic_version" in record
-        or ((is_claude or "thinking" in record or "output_config" in record) and may_be_one)
+        or ((is_claude or "thinking" in record or "output_config" in record) and has_its_shape)
     )
 
 
@@ -97,10 +97,10 @@ def convert(given: Fields, where: str, caveats: Caveats) -> list[Message]:
                 parts.append(text_part(part_text(block, f"{where}[{at}]", caveats)) | mark_of(block))
     if (results or changes_tools_only) and not parts and "tool_calls" not in message:
         return results
-    # One part becomes a string, and its mark the message's.
-    is_one = len(parts) == 1
-    mark = mark_of(parts[0]) if is_one else {}
-    return [*results, {**message, **mark, LOGGED_AT: where, "content": parts[0]["text"] if is_one else parts}]
+    # A single part becomes a string, and its breakpoint moves to the message.
+    is_single = len(parts) == 1
+    mark = mark_of(parts[0]) if is_single else {}
+    return [*results, {**message, **mark, LOGGED_AT: where, "content": parts[0]["text"] if is_single else parts}]
 
 
 def _results(block: Fields, where: str, given: str | list[Fields]) -> list[Message]:
@@ -108,9 +108,10 @@ def _results(block: Fields, where: str, given: str | list[Fields]) -> list[Messa
     message = {"role": "tool", "tool_call_id": block.get("tool_use_id", ""), LOGGED_AT: where}
     references = [part for part in given if part["type"] == TOOL_REFERENCE] if isinstance(given, list) else []
     text = content_text(given if isinstance(given, str) else [part for part in given if part not in references])
-    *others, last = [{**message, "content": text}, *[{**message, "content": references}] * bool(references)]
-    inner = mark_of(given[-1]) if isinstance(given, list) and given else {}
-    return [*others, last | inner | mark_of(block)]
+    mark = (mark_of(given[-1]) if isinstance(given, list) and given else {}) | mark_of(block)
+    if references:
+        return [{**message, "content": text}, {**message, "content": references, **mark}]
+    return [{**message, "content": text, **mark}]
 
 
 def _has_system(messages: list[Fields]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from engine.errors import RequestError
 from engine.text.chat import TEXT_FIELDS, TOOL_REFERENCE, Message
 from inspector.logs.fields import Fields, fields, first, objects
-from inspector.logs.formats.marks import mark_of
+from inspector.logs.formats.marks import MARK, mark_of
 from inspector.logs.request import LOGGED_AT, Caveat
 
 # The true count depends on the model and the image's size.
@@ -20,7 +20,7 @@ PROVIDER_ONLY = Caveat(
 )
 
 _MEDIA_KINDS = ("image", "audio", "video", "file", "document")
-# What a media stand-in's own name takes, in most tokenizers.
+# The tokens that the name at the start of a stand-in for media takes, in most tokenizers.
 _NAME_TOKENS = 16
 _LETTERS = bytes(ord("a") + byte % 26 for byte in range(256))
 _ROLES = {
@@ -36,7 +36,11 @@ Caveats = set[Caveat]
 
 def as_json(item: Fields, caveats: Caveats) -> str:
     caveats.add(PROVIDER_ONLY)
-    return json.dumps({key: value for key, value in item.items() if key != "cache_control"}, ensure_ascii=False)
+    return json.dumps(_unmarked(item), ensure_ascii=False)
+
+
+def _unmarked(item: Fields) -> Fields:
+    return {key: value for key, value in item.items() if key != MARK}
 
 
 def text_part(text: str) -> dict[str, Any]:
@@ -84,9 +88,9 @@ def part_text(given: object, where: str, caveats: Caveats) -> str:
         return as_json(part, caveats)
     caveats.add(MEDIA)
     # Its identity comes first, so that another image changes every key from here on.
-    identity = json.dumps({key: value for key, value in part.items() if key != "cache_control"}, sort_keys=True)
+    identity = json.dumps(_unmarked(part), sort_keys=True)
     name = blake2b(identity.encode(), digest_size=8)
-    # A letter a token. They follow from its identity too, or two images would seem to share text.
+    # Each letter is a token. The letters follow from its identity too, or two images would seem to share text.
     filler = shake_128(name.digest()).digest(MEDIA_TOKENS - _NAME_TOKENS).translate(_LETTERS).decode()
     return f"<{medium} {name.hexdigest()}> {' '.join(filler)}"
 

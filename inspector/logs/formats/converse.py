@@ -11,8 +11,8 @@ from inspector.logs.formats.content import text_part
 from inspector.logs.formats.marks import MARK
 from inspector.logs.request import Request
 
-_OWN_KEYS = frozenset({"tool_config", "inference_config", "additional_model_request_fields"})
-_OWN_BLOCKS = frozenset({"tool_use", "tool_result", "cache_point", "reasoning_content"})
+_CONVERSE_KEYS = frozenset({"tool_config", "inference_config", "additional_model_request_fields"})
+_CONVERSE_BLOCKS = frozenset({"tool_use", "tool_result", "cache_point", "reasoning_content"})
 
 
 def matches(record: Fields) -> bool:
@@ -22,8 +22,8 @@ def matches(record: Fields) -> bool:
     given = [block for content in contents if isinstance(content, list) for block in content]
     if not given or not all(isinstance(block, dict) and "type" not in block for block in given):
         return False
-    has_own_block = any(canonical(key) in _OWN_BLOCKS for block in given for key in block)
-    return has_own_block or "model_id" in record or not _OWN_KEYS.isdisjoint(record)
+    has_converse_block = any(canonical(key) in _CONVERSE_BLOCKS for block in given for key in block)
+    return has_converse_block or "model_id" in record or not _CONVERSE_KEYS.isdisjoint(record)
 
 
 def read(record: Fields) -> list[Request]:
@@ -38,7 +38,7 @@ def read(record: Fields) -> list[Request]:
 
 
 def blocks(value: object, where: str) -> list[Fields]:
-    """As Anthropic's."""
+    """In Anthropic's shape."""
     given = [text_part(value)] if isinstance(value, str) else objects(value or [], where)
     return _marked(given, lambda block: _block(block, where))
 
@@ -71,11 +71,8 @@ def _block(block: Fields, where: str) -> Fields:
             arguments = first(inner, "input", "arguments")
             return {"type": kind, "id": inner.get("tool_use_id"), "name": inner.get("name"), "input": arguments}
         case "tool_result":
-            return {
-                "type": kind,
-                "tool_use_id": inner.get("tool_use_id"),
-                "content": blocks(inner.get("content"), where),
-            }
+            content = blocks(inner.get("content"), where)
+            return {"type": kind, "tool_use_id": inner.get("tool_use_id"), "content": content}
         case "reasoning_content":
             return {"type": "thinking", "thinking": at_path(inner, "reasoning_text.text") or inner.get("text", "")}
         case "guard_content" if "text" in inner:

@@ -40,8 +40,8 @@ def _tool_in(message: Any) -> Any:
     if not isinstance(message, dict) or message.get("role") != "tool" or message.get("tool_call_id"):
         return None
     tool = message.get("content")
-    is_one = isinstance(tool, dict) and not {"function", "input_schema", "parameters"}.isdisjoint(tool)
-    return tool if is_one else None
+    is_definition = isinstance(tool, dict) and not {"function", "input_schema", "parameters"}.isdisjoint(tool)
+    return tool if is_definition else None
 
 
 def plain_messages(messages: list[Any]) -> list[Fields]:
@@ -57,18 +57,19 @@ def _from_langchain(message: Fields) -> Fields:
     plain = {**extra, **message, "role": first(message, "role", "type")}
     # Those in `additional_kwargs` are as the provider wrote them.
     if calls := extra.get("tool_calls") or message.get("tool_calls"):
-        plain["tool_calls"] = [
-            call
-            if "function" in call
-            else tool_call(call.get("id"), call.get("name"), first(call, "args", "arguments"))
-            for call in objects(calls, "tool_calls")
-        ]
+        plain["tool_calls"] = list(map(_langchain_call, objects(calls, "tool_calls")))
     return plain
+
+
+def _langchain_call(call: Fields) -> Fields:
+    return call if "function" in call else tool_call(call.get("id"), call.get("name"), first(call, "args", "arguments"))
 
 
 def _from_parts(message: Fields) -> list[Fields]:
     given = message["content"] if message.get("content") else message.get("parts")
-    if not isinstance(given := [given] if "parts" in message and isinstance(given, dict) else given, list):
+    if "parts" in message and isinstance(given, dict):
+        given = [given]
+    if not isinstance(given, list):
         return [message]
     results, calls, reasoning, parts = list[Fields](), list[Fields](), "", list[Any]()
     for item in given:
@@ -92,16 +93,17 @@ def _from_parts(message: Fields) -> list[Fields]:
     if results and not (parts or calls):
         return results
     plain = {key: value for key, value in message.items() if key != "parts"}
-    plain |= {"role": message.get("role") or "user", "content": _one_text(parts)}
-    return [
-        *results,
-        plain | ({"tool_calls": calls} if calls else {}) | ({"reasoning": reasoning} if reasoning else {}),
-    ]
+    plain |= {"role": message.get("role") or "user", "content": _content(parts)}
+    if calls:
+        plain["tool_calls"] = calls
+    if reasoning:
+        plain["reasoning"] = reasoning
+    return [*results, plain]
 
 
-def _one_text(parts: list[Fields]) -> object:
-    is_one = len(parts) == 1 and parts[0].get("type", "text") == "text"
-    text = first(parts[0], "text", "content") if is_one else None
+def _content(parts: list[Fields]) -> object:
+    is_single = len(parts) == 1 and parts[0].get("type", "text") == "text"
+    text = first(parts[0], "text", "content") if is_single else None
     return text if isinstance(text, str) else parts or ""
 
 

@@ -23,7 +23,9 @@ def plain_record(record: Fields) -> Fields:
     messages = unquoted(record.get("messages"))
     if isinstance(messages, list) and any(map(frameworks.is_framework_message, messages)):
         messages, tools = frameworks.split_tools(messages)
-        record = {**({"tools": tools} if tools else {}), **record, "messages": frameworks.plain_messages(messages)}
+        record = {**record, "messages": frameworks.plain_messages(messages)}
+        if tools:
+            record.setdefault("tools", tools)
     return record
 
 

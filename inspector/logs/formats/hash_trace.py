@@ -22,11 +22,8 @@ def is_bare(record: object) -> bool:
     if type(record) is not dict or record.keys() != _BARE:
         return False
     time, reply = record["timestamp"], record["output_length"]
-    return (
-        type(record["hash_ids"]) is list
-        and type(time) is type(reply) is int
-        and 0 <= min(time, reply) <= max(time, reply) < 2**53
-    )
+    are_counts = type(time) is type(reply) is int and 0 <= time < 2**53 and 0 <= reply < 2**53
+    return are_counts and type(record["hash_ids"]) is list
 
 
 def read(record: Fields, output_length: int | None = None) -> list[Request]:
@@ -52,17 +49,16 @@ def fits(num_ids: int, num_tokens: int, block_size: int) -> bool:
 
 
 def block_size_of(shapes: Counter[tuple[int, int]], given: int | None) -> int:
-    """The size that explains the most id counts. `shapes` has how many requests have so many ids and tokens."""
+    """The size that explains the most id counts. `shapes` counts the requests by their ids and tokens."""
     sizes = sorted({*_SIZES, given or 1})
     votes = dict.fromkeys(sizes, 0)
     for (ids, tokens), number in shapes.items():
         # Only the sizes between these two can fit.
-        first, last = (
-            bisect_left(sizes, tokens / (ids + 1)),
-            bisect_left(sizes, tokens / (ids - 1)) if ids > 1 else None,
-        )
+        first = bisect_left(sizes, tokens / (ids + 1))
+        last = bisect_left(sizes, tokens / (ids - 1)) if ids > 1 else None
         for size in sizes[first:last]:
-            votes[size] += number * fits(ids, tokens, size)
+            if fits(ids, tokens, size):
+                votes[size] += number
     most = max(votes.values(), default=0)
     if 2 * most <= shapes.total():
         raise UserError("No block size explains the trace's hash_ids and input_length. Pass its --block-size.")

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -16,14 +17,8 @@ MARK = "cache_control"
 JOINED = "joined_from"
 _PARAMETERS = frozenset(
     {MARK, "tool_choice", "thinking", "output_config", "speed", "parallel_tool_calls", "response_format", "text"}
-    | {
-        "reasoning",
-        "reasoning_effort",
-        "verbosity",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-    }
+    | {"reasoning", "reasoning_effort", "verbosity"}
+    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 )
 _SERVER_TOOL = re.compile("web_search|web_fetch|code_execution|code_interpreter|file_search|tool_search|mcp")
 
@@ -47,9 +42,7 @@ def extract(request: Request, record: Fields) -> Request:
     """Moves the marks from its prompt to `hosted`, with the record's settings for a hosted cache."""
     if not isinstance(chat := request.prompt, Chat):
         return request
-    marks = [
-        Breakpoint(None, _unless_last(at, chat.tools), ttl=_ttl(t)) for at, t in enumerate(chat.tools) if MARK in t
-    ]
+    marks = [Breakpoint(None, _unless_last(at, chat.tools), ttl=ttl) for at, ttl in _marked(chat.tools)]
     marked = [at for at, message in enumerate(chat.messages) if _has_marks(message)]
     marks += [mark for at in marked for mark in _marks_in(chat.messages[at], address(chat, at))]
     parameters = _parameters(record)
@@ -69,10 +62,9 @@ def extract(request: Request, record: Fields) -> Request:
 def _parameters(record: Fields) -> Fields:
     if "tool_config" in record or "additional_model_request_fields" in record:
         choice = at_path(record, "tool_config.tool_choice")
-        record = {
-            **mapping(record.get("additional_model_request_fields")),
-            **({"tool_choice": choice} if choice else {}),
-        }
+        record = mapping(record.get("additional_model_request_fields"))
+        if choice:
+            record["tool_choice"] = choice
     return {key: record[key] for key in sorted(_PARAMETERS.intersection(record))}
 
 
@@ -90,33 +82,30 @@ def _has_marks(message: Message) -> bool:
 
 def _marks_in(message: Message, number: int) -> list[Breakpoint]:
     parts, calls = message.get(JOINED) or _listed(message.get("content")), _listed(message.get("tool_calls"))
-    marks = [
-        Breakpoint(number, at if calls else _unless_last(at, parts), ttl=_ttl(p))
-        for at, p in enumerate(parts)
-        if MARK in p
-    ]
-    marks += [
-        Breakpoint(number, None, _unless_last(at, calls), _ttl(call)) for at, call in enumerate(calls) if MARK in call
-    ]
-    return marks + [Breakpoint(number, ttl=_ttl(message))] * (MARK in message)
+    marks = [Breakpoint(number, at if calls else _unless_last(at, parts), ttl=ttl) for at, ttl in _marked(parts)]
+    marks += [Breakpoint(number, call=_unless_last(at, calls), ttl=ttl) for at, ttl in _marked(calls)]
+    return marks + [Breakpoint(number, ttl=ttl) for _, ttl in _marked([message])]
 
 
-def _unless_last(at: int, among: Any) -> int | None:
+def _marked(blocks: Sequence[Fields]) -> Iterator[tuple[int, str | None]]:
+    """The place and the lifetime of each that has a breakpoint."""
+    for at, block in enumerate(blocks):
+        if MARK in block:
+            ttl = mapping(block[MARK]).get("ttl")
+            yield at, ttl if isinstance(ttl, str) else None
+
+
+def _unless_last(at: int, among: Sequence[Fields]) -> int | None:
     return None if at == len(among) - 1 else at
-
-
-def _ttl(block: Fields) -> str | None:
-    ttl = mapping(block.get(MARK)).get("ttl")
-    return ttl if isinstance(ttl, str) else None
 
 
 def _unmarked(chat: Chat) -> Chat:
     def bare(block: Fields) -> Fields:
         return {key: value for key, value in block.items() if key not in (MARK, JOINED)}
 
-    def message(given: Message) -> Message:
+    def bare_message(given: Message) -> Message:
         inner = {key: list(map(bare, given[key])) for key in ("content", "tool_calls") if _listed(given.get(key))}
         return bare(given) | inner
 
-    messages = tuple(message(one) if _has_marks(one) else one for one in chat.messages)
+    messages = tuple(bare_message(message) if _has_marks(message) else message for message in chat.messages)
     return replace(chat, messages=messages, tools=tuple(map(bare, chat.tools)))

@@ -48,7 +48,7 @@ FAILED = Caveat("The server answered with an error. These are counted as if it h
 
 
 def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
-    """Fill what the requests lack. So an inner record wins over its wrapper."""
+    """Fills only what the requests lack, so that an inner record wins over its wrapper."""
     logged_time = first(record, *_TIMES)
     found: dict[str, Any] = {"time": times.seconds(logged_time)}
     if "duration_ms" in record or "ttft_ms" in record:
@@ -73,7 +73,7 @@ def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
         requests = [replace(request, time=None) for request in requests]
     if "cache_salt" in record or "extra_key" in record:
         salts = _salts(record, len(requests))
-        requests = [replace(one, salt=one.salt or salt) for one, salt in zip(requests, salts, strict=True)]
+        requests = [replace(r, salt=r.salt or salt) for r, salt in zip(requests, salts, strict=True)]
     return [_filled(request, found, caveats) for request in requests]
 
 
@@ -84,7 +84,7 @@ def _salts(record: Fields, num_prompts: int) -> list[str | None]:
         value = record.get(name)
         if isinstance(value, list) and len(value) != num_prompts:
             raise RequestError(f"{name} must be a string, or a list with one for each prompt.")
-        columns.append([label(one, name) for one in (value if isinstance(value, list) else [value] * num_prompts)])
+        columns.append([label(salt, name) for salt in (value if isinstance(value, list) else [value] * num_prompts)])
     return [f"{salt or ''} extra_key={key}".lstrip() if key else salt for salt, key in zip(*columns, strict=True)]
 
 
@@ -113,7 +113,7 @@ def _name(record: Fields, paths: tuple[str, ...]) -> str | None:
 
 
 def _slot_options(record: Fields) -> SlotOptions | None:
-    """llama-server takes an `id_slot` of -1 for none. Its reply has one too, which tells the slot that it chose."""
+    """llama-server takes an `id_slot` of -1 for none. In its reply, that field is the slot that it chose."""
     pinned = None if "timings" in record else whole_number(record.get("id_slot"))
     options = SlotOptions(pinned, str(record.get("cache_prompt")).lower() != "false")
     return None if options == SlotOptions() else options
@@ -122,11 +122,9 @@ def _slot_options(record: Fields) -> SlotOptions | None:
 def _sampling(record: Fields) -> dict[str, Any]:
     if _SAMPLING_KEYS.isdisjoint(record):
         return {}
-    aliases = {
-        "max_tokens": first(record, "max_completion_tokens", "max_output_tokens"),
-        "stop": record.get("stop_sequences"),
-    }
-    given = {**{key: record.get(key) for key in _SAMPLING}, **{key: v for key, v in aliases.items() if v}}
+    given = {key: record.get(key) for key in _SAMPLING}
+    given["max_tokens"] = first(record, "max_completion_tokens", "max_output_tokens") or given["max_tokens"]
+    given["stop"] = record.get("stop_sequences") or given["stop"]
     return {key: value for key, value in given.items() if value is not None}
 
 
@@ -141,7 +139,7 @@ def _read_response(record: Fields, request: Request, found: dict[str, Any], cave
     usage = usage_of(reply)
     found["reported_cached_tokens"], found["reported_prompt_tokens"] = usage.cached, usage.prompt
     found["reported_written_tokens"], found["reported_long_tokens"] = usage.written, usage.written_long
-    found["output_length"], found["omits_zero"] = usage.output, usage.omits_zero
+    found["output_length"] = usage.output
     if "cache_n" in mapping(reply.get("timings")):
         found["from_llama_server"] = True
         found["prefill_seconds"] = times.span(at_path(reply, "timings.prompt_ms"))

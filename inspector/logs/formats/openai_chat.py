@@ -32,11 +32,13 @@ def read_messages(value: object, where: str, caveats: Caveats) -> list[Message]:
 
 
 def with_system(record: Fields, messages: list[Message], caveats: Caveats) -> list[Message]:
-    """A system prompt may stand beside the messages."""
-    key = next((key for key in ("system", "system_prompt") if record.get(key)), None)
-    if key is None:
-        return messages
-    return [{"role": "system", "content": content(record[key], key, caveats), LOGGED_AT: key}, *messages]
+    return system_messages(record, ("system", "system_prompt"), caveats) + messages
+
+
+def system_messages(record: Fields, keys: tuple[str, ...], caveats: Caveats) -> list[Message]:
+    """The system prompt that stands beside the messages, under the first of `keys` that the record has."""
+    key = next((key for key in keys if record.get(key)), None)
+    return [{"role": "system", "content": content(record[key], key, caveats), LOGGED_AT: key}] if key else []
 
 
 def with_effort(arguments: Mapping[str, Any], effort: object) -> dict[str, Any]:
@@ -48,8 +50,7 @@ def chat(record: Fields, messages: list[Message], caveats: Caveats) -> Chat:
     """The messages, with everything else in the record that reaches the template."""
     if not messages:
         raise RequestError("The request has no messages.")
-    kwargs = unquoted(record.get("chat_template_kwargs", {}))
-    kwargs = fields(kwargs, "chat_template_kwargs")
+    kwargs = fields(unquoted(record.get("chat_template_kwargs", {})), "chat_template_kwargs")
     if "reasoning_effort" in record:
         kwargs = with_effort(kwargs, record["reasoning_effort"])
     if "documents" in record:

@@ -16,9 +16,8 @@ _LATER_TURNS = Caveat(
 
 def matches(record: Fields) -> bool:
     # In a reply of the Responses API, `text` holds settings.
-    return any(key in record for key in (*_IDS, "prompt", "instruction")) or not isinstance(
-        record.get("text", {}), dict
-    )
+    has_text = not isinstance(record.get("text", {}), dict)
+    return has_text or any(key in record for key in (*_IDS, "prompt", "instruction"))
 
 
 def matches_trace(record: Fields) -> bool:
@@ -47,7 +46,7 @@ def read(record: Fields) -> list[Request]:
     several = isinstance(prompt, list) and prompt and all(isinstance(item, str | list) for item in prompt)
     if several and len(prompt) > 1 and all(isinstance(item, str) and item.isdecimal() for item in prompt):
         raise RequestError("The prompt is a list of numbers in quotes. If they are token ids, write them as numbers.")
-    return [_one(item, record) for item in (prompt if several else [prompt])]
+    return [_request(item, record) for item in (prompt if several else [prompt])]
 
 
 def read_questions(record: Fields) -> list[Request]:
@@ -61,7 +60,7 @@ def _as_chat(record: Fields, question: str) -> list[Request]:
     return openai_chat.read({**record, "messages": [{"role": "user", "content": question}]})
 
 
-def _one(prompt: object, record: Fields) -> Request:
+def _request(prompt: object, record: Fields) -> Request:
     if prompt is None or prompt in ("", []):
         return Request(Missing(), caveats=(EMPTY,))
     if isinstance(prompt, list):

@@ -31,12 +31,12 @@ def messages_of(record: Any) -> list[Message] | None:
     try:
         messages = [
             {
-                "role": (_ROLES if at else _FIRST_ROLES)[one["role"]],
-                "content": intern(one["content"]),
+                "role": (_ROLES if at else _FIRST_ROLES)[message["role"]],
+                "content": intern(message["content"]),
                 LOGGED_AT: _place(at),
             }
-            for at, one in enumerate(given)
-            if len(one) == 2
+            for at, message in enumerate(given)
+            if len(message) == 2
         ]
     except (KeyError, TypeError):
         return None

@@ -3,7 +3,7 @@
 from engine.text.chat import Message
 from inspector.logs.fields import Fields, at_path, objects
 from inspector.logs.formats.content import Caveats, as_json, content, tool_call
-from inspector.logs.formats.openai_chat import chat
+from inspector.logs.formats.openai_chat import chat, system_messages
 from inspector.logs.request import LOGGED_AT, Caveat, Request
 
 NO_HISTORY = Caveat(
@@ -25,12 +25,9 @@ def matches(record: Fields) -> bool:
 
 def read(record: Fields) -> list[Request]:
     caveats: Caveats = {NO_HISTORY} if _continues(record) else set()
-    caveats |= {_STORED_PROMPT} if isinstance(record.get("prompt"), dict) else set()
-    messages: list[Message] = []
-    if instructions := record.get("instructions"):
-        messages.append(
-            {"role": "system", "content": content(instructions, "instructions", caveats), LOGGED_AT: "instructions"}
-        )
+    if isinstance(record.get("prompt"), dict):
+        caveats.add(_STORED_PROMPT)
+    messages = system_messages(record, ("instructions",), caveats)
     items = record.get("input", [])
     messages += convert([{"role": "user", "content": items}] if isinstance(items, str) else items, "input", caveats)
     if effort := at_path(record, "reasoning.effort"):

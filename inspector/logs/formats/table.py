@@ -44,18 +44,9 @@ _ENDPOINTS = {
     "api/generate": "ollama",
 }
 _NO_GENERATION = (
-    "embeddings",
-    "embed",
-    "embedcontent",
-    "embedcontents",
-    "score",
-    "rerank",
-    "moderations",
-    "count_tokens",
-    "count-tokens",
-    "counttokens",
-    "input_tokens",
-    "tokenize",
+    *("embeddings", "embed", "embedcontent", "embedcontents"),
+    *("score", "rerank", "moderations"),
+    *("count_tokens", "count-tokens", "counttokens", "input_tokens", "tokenize"),
 )
 
 
@@ -86,17 +77,16 @@ def _read_wrapped(record: Fields, wrapper: str) -> tuple[str, list[Request]]:
     is_exact = wrapper == "batch" or PROXY_LOG in record
     if not generates_text(url):
         raise RequestError(f"/{_path_of(url).rpartition('/')[2][:80]} does not generate text.")
-    body = record.get("request") if wrapper == "pair" else record.get("body", record.get("params"))
+    body = unquoted(record.get("request") if wrapper == "pair" else record.get("body", record.get("params")))
     name = dialect_by_url(url)
     # In other logs, a gateway's URL often says less than the body does.
-    name = name if is_exact or name in OWN_APIS else None
-    if not is_exact and name and not _holds_prompt(unquoted(body)):
+    if not (is_exact or (name in OWN_APIS and holds_prompt(body))):
         name = None
-    name, requests = read_record(unquoted(body), name, is_request=True)
+    name, requests = read_record(body, name, is_request=True)
     return name if name in OWN_APIS else wrapper, requests
 
 
-def _holds_prompt(body: object) -> bool:
+def holds_prompt(body: object) -> bool:
     return isinstance(body, dict) and not body.keys().isdisjoint((*PROMPT_KEYS, "contents"))
 
 
@@ -149,13 +139,13 @@ def _read_whole(value: object, name: str | None, is_request: bool) -> tuple[str,
         requests = plain.read({"prompt": ""})
     else:
         requests = [marks.extract(request, record) for request in FORMATS[name].read(record)]
-    requests = list(map(_with_missing_prompt_noted, with_metadata(requests, record)))
+    requests = list(map(with_missing_prompt_noted, with_metadata(requests, record)))
     if name not in OWN_APIS and (caveats := gateways.unread(record)):
         requests = [replace(request, caveats=(*request.caveats, *caveats)) for request in requests]
     return name, requests
 
 
-def _with_missing_prompt_noted(request: Request) -> Request:
+def with_missing_prompt_noted(request: Request) -> Request:
     """A prompt that looks empty, and that the server counted tokens of, was left out of the log."""
     if isinstance(request.prompt, Missing) and request.reported_prompt_tokens and plain.EMPTY in request.caveats:
         return replace(request, caveats=tuple(usage.NO_PROMPT if c == plain.EMPTY else c for c in request.caveats))

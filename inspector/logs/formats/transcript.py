@@ -9,13 +9,14 @@ from inspector.logs.formats.content import Caveats, chat_message, role_of
 from inspector.logs.formats.openai_chat import chat, read_messages, with_system
 from inspector.logs.request import LOGGED_AT, Reply, Request
 
+_TURN_KEYS = ("traj", "conversations", "conversation")
 # Only a request has these, so with one of them a last assistant message is part of the prompt.
 _REQUEST_KEYS = ("max_tokens", "max_completion_tokens", "stream", "add_generation_prompt", "response")
 
 
 def matches(record: Fields) -> bool:
     if "messages" not in record:
-        return any(isinstance(unquoted(record.get(key)), list) for key in ("traj", "conversations", "conversation"))
+        return any(isinstance(unquoted(record.get(key)), list) for key in _TURN_KEYS)
     if record.get("continue_final_message") is True or any(key in record for key in _REQUEST_KEYS):
         return False
     listed = record["messages"]
@@ -27,7 +28,7 @@ def matches(record: Fields) -> bool:
 def read(record: Fields) -> list[Request]:
     """One request for each assistant turn, with that turn as its output."""
     caveats: Caveats = set()
-    key = next((key for key in ("messages", "traj", "conversations", "conversation") if key in record), "messages")
+    key = next((key for key in ("messages", *_TURN_KEYS) if key in record), "messages")
     turns = objects(record.get(key), key)
     if any("from" in turn for turn in turns):
         messages = [
@@ -43,7 +44,7 @@ def read(record: Fields) -> list[Request]:
         for at, message in enumerate(messages)
         if at and message.get("role") == "assistant"
     ]
-    # With no reply yet, it is a request waiting for one.
+    # With no reply yet, it is a single request.
     return requests or [Request(whole, caveats=tuple(caveats))]
 
 
@@ -57,6 +58,5 @@ def _sharegpt(turn: Fields, where: str, caveats: Caveats) -> Message:
     if isinstance(calls, str):
         # Not JSON, so it stays what the model wrote.
         return {"role": "assistant", "content": calls}
-    return chat_message(
-        {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}, where, caveats
-    )
+    calls = calls if isinstance(calls, list) else [calls]
+    return chat_message({"role": "assistant", "tool_calls": calls}, where, caveats)

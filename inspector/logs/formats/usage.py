@@ -86,13 +86,13 @@ def _input_tokens(usage: Fields) -> int | None:
     return rest + (count_in(usage, "cache_read_input_tokens") or 0) + (written or 0)
 
 
-def with_zeros(kinds: Iterable[Request]) -> Callable[[Request], Request]:
-    """A cached count that is left out is 0 if another call to that model has one. If none has, it stays unknown."""
-    counted = {one.model for one in kinds if one.omits_zero and one.reported_cached_tokens is not None}
+def with_zeros(representatives: Iterable[Request]) -> Callable[[Request], Request]:
+    """A cached count that is left out is 0 if another call to that model has a count. Otherwise it stays unknown."""
+    counted_models = {r.model for r in representatives if r.omits_zero and r.reported_cached_tokens is not None}
 
-    def filled(one: Request) -> Request:
-        lacks = one.omits_zero and one.reported_cached_tokens is None and one.model in counted
-        return replace(one, reported_cached_tokens=0) if lacks else one
+    def filled(request: Request) -> Request:
+        lacks = request.omits_zero and request.reported_cached_tokens is None and request.model in counted_models
+        return replace(request, reported_cached_tokens=0) if lacks else request
 
     return filled
 
@@ -113,8 +113,7 @@ def read(record: Fields) -> list[Request]:
     flat = usage_of({"usage": record})
     if flat.prompt is None or flat.cached is None:
         raise RequestError("Its counts of prompt and cached tokens must be whole numbers, in digits alone.")
-    prompt, caveats = (
-        (flat.prompt, ()) if flat.cached <= flat.prompt else (flat.prompt + flat.cached, (_COUNTED_APART,))
-    )
-    counts = {"reported_cached_tokens": flat.cached, "reported_written_tokens": flat.written}
-    return [replace(Request(Missing(), reported_prompt_tokens=prompt, caveats=(NO_PROMPT, *caveats)), **counts)]
+    request = Request(Missing(), reported_cached_tokens=flat.cached, reported_written_tokens=flat.written)
+    if flat.cached > flat.prompt:
+        return [replace(request, reported_prompt_tokens=flat.prompt + flat.cached, caveats=(NO_PROMPT, _COUNTED_APART))]
+    return [replace(request, reported_prompt_tokens=flat.prompt, caveats=(NO_PROMPT,))]
