@@ -19,7 +19,6 @@ from inspector.logs.batch import MOST_UNKNOWN, BatchMaker, RequestBatch, read_pi
 from inspector.logs.envelopes.call import Entry, FileTotal, ModelCall, PassedOver
 from inspector.logs.envelopes.table import open_envelopes
 from inspector.logs.errors import NotALog, QuotingError, without_quotes
-from inspector.logs.field_hint import working_path
 from inspector.logs.files import containers
 from inspector.logs.files.compression import STDIN, open_bytes
 from inspector.logs.files.containers import Container
@@ -30,7 +29,7 @@ from inspector.logs.files.stream import Record, as_text
 from inspector.logs.format_names import ENVELOPES, FILE_FORMATS, TITLES
 from inspector.logs.formats import hash_trace, usage
 from inspector.logs.log import Input, Log
-from inspector.logs.records import ReadOptions, no_tenant
+from inspector.logs.records import ReadOptions, no_tenant, working_field
 from inspector.logs.request import Hashes, Place, Request, Skipped
 from inspector.logs.server_facts import ServerFacts
 from inspector.logs.store import StoredRequests
@@ -311,7 +310,7 @@ class _LogReader:
         return index
 
     def field_hint(self) -> str | None:
-        return working_path(self._unknown, self._options)
+        return working_field(self._unknown, self._options)
 
     def refusal(self) -> UserError:
         hint = f" Pass --field {path}." if (path := self.field_hint()) else ""

@@ -1,7 +1,8 @@
 """From one record or call to its requests, as `--format`, `--field` and `--tenant-field` have it read."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -13,13 +14,20 @@ from inspector.logs.errors import UnknownShape
 from inspector.logs.fields import at_path, canonical, fields, label, unquoted
 from inspector.logs.format_names import ENVELOPES, FILE_FORMATS
 from inspector.logs.formats.metadata import with_metadata
-from inspector.logs.formats.table import read_record
-from inspector.logs.request import Caveat, Request
+from inspector.logs.formats.table import PROMPT_KEYS, read_record
+from inspector.logs.request import Caveat, Missing, Request
 
 # Where a wrapper keeps the request, and so where a tenant's field may be.
 _BODIES = ("", "body.", "request.", "request.body.")
 # A request with its format's name, or why it is skipped.
 ReadResult = tuple[str, Request] | RequestError
+
+# For `working_field`.
+_DEPTH = 5
+_REQUEST_KEYS = frozenset({*PROMPT_KEYS, "contents", "hash_ids", "conversations", "request"})
+_PROMPT_KEY = re.compile("prompt|question|query|message|instruction|content|text|input|utterance")
+# Any other key would need quotes in a shell, or is prompt text itself.
+_PLAIN_KEY = re.compile(r"[\w@.-]{1,60}")
 
 
 class ReadOptions(Struct, frozen=True):
@@ -103,3 +111,35 @@ def _with_users_fields(requests: list[Request], places: list[Any], options: Read
         return [replace(request, caveats=(*request.caveats, no_tenant(options))) for request in requests]
     # A logged salt still holds: the field splits its partition further.
     return [replace(request, salt=f"{tenant} ({request.salt})" if request.salt else tenant) for request in requests]
+
+
+def working_field(records: Sequence[Any], options: ReadOptions) -> str | None:
+    """A `--field` that was tried on all of `records`, and reads them. A whole request is preferred to a string."""
+    candidates = sorted(_candidates(records[0], _DEPTH), key=lambda found: found[0]) if records else []
+    for _, path in candidates[:20]:
+        if all(_has_prompts(record, replace(options, field=path, tenant_field=None)) for record in records):
+            return path
+    return None
+
+
+def _has_prompts(record: Any, options: ReadOptions) -> bool:
+    results = list(read_plain(record, options))
+    return bool(results) and all(isinstance(r, tuple) and not isinstance(r[1].prompt, Missing) for r in results)
+
+
+def _candidates(record: Any, depth: int) -> Iterator[tuple[float, str]]:
+    for key, held in record.items() if isinstance(record, dict) and depth else ():
+        if not _PLAIN_KEY.fullmatch(key):
+            continue
+        value = unquoted(held)
+        inner = value[0] if isinstance(value, list) and value else value
+        if isinstance(inner, dict):
+            names = set(map(canonical, inner))
+            if names & _REQUEST_KEYS or ("role" in names and inner is not value):
+                yield 0, key
+            # A path into a list would read its first item alone, and lose the rest.
+            if inner is value or len(value) == 1:
+                step = key if inner is value else f"{key}.0"
+                yield from ((rank, f"{step}.{path}") for rank, path in _candidates(inner, depth - 1))
+        elif isinstance(inner, str) and " " in inner and _PROMPT_KEY.search(canonical(key)):
+            yield 1 + 1 / len(inner), key

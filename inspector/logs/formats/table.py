@@ -15,7 +15,7 @@ from inspector.logs.format_names import OWN_APIS
 from inspector.logs.formats import (
     anthropic,
     converse,
-    gateways,
+    frameworks,
     gemini,
     hash_trace,
     marks,
@@ -125,7 +125,7 @@ def read_record(value: Any, name: str | None, *, is_request: bool = False) -> tu
 def _read_whole(value: object, name: str | None, is_request: bool) -> tuple[str, list[Request]]:
     if isinstance(value, str | list):
         value = {"messages" if isinstance(value, list) and value and isinstance(value[0], dict) else "prompt": value}
-    record = gateways.plain_record(fields(value, "The record"))
+    record = frameworks.plain_record(fields(value, "The record"))
     _check_served(record)
     name = name or _detect(record, is_request)
     if name is None and isinstance(value, dict) and any(value.get(key, "") is None for key in PROMPT_KEYS):
@@ -140,7 +140,7 @@ def _read_whole(value: object, name: str | None, is_request: bool) -> tuple[str,
     else:
         requests = [marks.extract(request, record) for request in FORMATS[name].read(record)]
     requests = list(map(with_missing_prompt_noted, with_metadata(requests, record)))
-    if name not in OWN_APIS and (caveats := gateways.unread(record)):
+    if name not in OWN_APIS and (caveats := frameworks.unread(record)):
         requests = [replace(request, caveats=(*request.caveats, *caveats)) for request in requests]
     return name, requests
 
