@@ -51,9 +51,12 @@ def test_the_version_is_the_packages():
     assert cli("--version").stdout.split()[-1] == version
 
 
-def test_the_installed_entry_point_is_the_click_command():
+def test_the_installed_entry_point_runs_the_command(monkeypatch, capsys):
     [script] = entry_points(group="console_scripts", name="prefix-inspect")
-    assert script.load() is main
+    monkeypatch.setattr("sys.argv", ["prefix-inspect", "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        script.load()()
+    assert capsys.readouterr().out.startswith("Usage: prefix-inspect")
 
 
 def test_a_shell_is_offered_commands_lessons_and_files():
