@@ -12,7 +12,7 @@ from inspector.logs.files.json_records import JsonRecords
 from inspector.logs.files.stream import Record, TextStream
 
 PIECE_CHARS = 2 << 20
-# A file with no place to cut within so much is no JSON Lines, and the rest of it is read in one go.
+# A file with no place to cut within this many characters is no JSON Lines, and the rest of it is read in one go.
 _MOST_CHARS = 8 * PIECE_CHARS
 
 
@@ -23,10 +23,10 @@ class Location(Struct, frozen=True):
     checksum: int
 
     def read(self) -> str:
-        import fsspec
-
         try:
-            data: bytes = fsspec.filesystem("file").cat_file(self.path, self.start, self.start + self.size)
+            with Path(self.path).open("rb") as file:
+                file.seek(self.start)
+                data = file.read(self.size)
         except OSError:
             data = b""
         if zlib.crc32(data) != self.checksum:
@@ -37,7 +37,7 @@ class Location(Struct, frozen=True):
         return data.decode(errors="surrogateescape")
 
 
-class Piece(Struct, frozen=True):
+class FilePiece(Struct, frozen=True):
     first_line: int
     text: str | None
     # None where the file's bytes are not its text in UTF-8, as when it is compressed.
@@ -51,10 +51,10 @@ class Piece(Struct, frozen=True):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker reads its own part of the file, so only the location is sent."""
-        return Piece, (self.first_line, None if self.location else self.text, self.location)
+        return FilePiece, (self.first_line, None if self.location else self.text, self.location)
 
 
-def pieces(stream: TextStream, file: object) -> Iterator[Piece]:
+def pieces(stream: TextStream, file: object) -> Iterator[FilePiece]:
     """What it cannot cut is left in the stream."""
     path, start = Path(file).resolve() if isinstance(file, str) and Path(file).is_file() else None, 0
     while stream.head.lstrip().startswith("{"):
@@ -67,7 +67,7 @@ def pieces(stream: TextStream, file: object) -> Iterator[Piece]:
                 path = path if raw.read(len(data)) == data else None
             if path:
                 stream.read_ahead()
-        yield Piece(first_line, text, Location(str(path), start, len(data), zlib.crc32(data)) if path else None)
+        yield FilePiece(first_line, text, Location(str(path), start, len(data), zlib.crc32(data)) if path else None)
         start += len(data)
 
 
