@@ -66,7 +66,7 @@ def test_a_bad_record_is_an_error_unless_skipping_is_asked_for():
         (None, {}, "not NoneType"),
         (["a", {"prompt": "b"}], {}, "not both"),
         ([{"prompt": object()}], {}, "JSON"),
-        ("sample:tenants", {"block_size": 0}, "block_size is 0"),
+        ("sample:tenants", {"block_size": 0}, "--block-size takes a whole number from 1"),
         ("sample:tenants", {"cache": "lru"}, "one of vllm"),
         ("sample:tenants", {"format": "xml"}, "format is 'xml'"),
     ],

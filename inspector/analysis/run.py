@@ -53,9 +53,7 @@ def analyze_log(files: Iterable[str | BytesIO], settings: Settings, budget: Budg
     check_for_replay(settings)
     log = read_log(files, settings, budget.workers, budget.progress)
     if budget.explain_index is not None and budget.explain_index not in (known := log.indexes()):
-        raise UserError(
-            f"There is no request {budget.explain_index}. The numbers go from {min(known)} to {max(known)}."
-        )
+        raise UserError(f"There is no such request. The numbers go from {min(known)} to {max(known)}.")
     budget.progress("Loading the tokenizer")
     return analyze(choose_cache(settings, log), budget)
 

@@ -42,9 +42,7 @@ def explain(
     from inspector.report.redactor import Redactor
     from inspector.report.view import View
 
-    if not re.fullmatch("#?-?[0-9]{1,18}", number):
-        raise UserError(f"There is no request {number}. Give its number last, after the log.")
-    index = int(number.removeprefix("#"))
+    index = int(found[1]) if (found := re.fullmatch("#?([0-9]{1,18})", number)) else -1
     with reporting.working(jobs, cluster, in_memory, redact) as budget:
         analysis = analyze_log(files, Settings(**given), replace(budget, explain_index=index))
     view = View(analysis, Redactor(analysis.encoder, redact), everything, reporting.terminal_width())

@@ -108,10 +108,3 @@ def noted_if_untimed(request: Request) -> Request:
     """For a log in which others have a time."""
     is_noted = request.time is not None or UNREADABLE in request.caveats or _ABSENT in request.caveats
     return request if is_noted else replace(request, caveats=(*request.caveats, _ABSENT))
-
-
-def in_time_order(requests: list[Request]) -> list[Request]:
-    if all(request.time is None for request in requests):
-        return requests
-    keys = order_keys(math.nan if request.time is None else request.time for request in requests)
-    return [noted_if_untimed(requests[at]) for at in sorted(range(len(keys)), key=keys.__getitem__)]

@@ -46,7 +46,7 @@ def tokenized(
     if isinstance(requests, StoredRequests):
         opened = requests.opened(Sharing(most_requests))
         has_text = any(map(encoder.tokenizes, requests.profile)) and not requests.profile.shapes
-        if has_text:
+        if has_text and encoder.runs_on_workers:
             workers.start_for(requests.num_packs, len(requests), requests.num_bytes)
         is_parallel = has_text and workers.running
     else:

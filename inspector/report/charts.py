@@ -105,4 +105,4 @@ def capacity(view: View) -> Section:
         lines.append(Text(f"  {unit:<7}" + "".join(f"{label:>{width}}" for label in texts), "dim", no_wrap=True))
     marks = [(at, "now") for at, (size, _) in enumerate(points) if size == sizes.now]
     lines += (Text(f"{'↑ now':>{9 + width * (at + 1)}}", "yellow", no_wrap=True) for at, _ in marks)
-    yield Chart(columns, marks, f"The hit rate at each size, in {sizes.unit}.", lines)
+    yield Chart(columns, marks, f"The hit rate at each size, in {sizes.unit}.", lines, is_curve=True)

@@ -53,6 +53,17 @@ class Number(Struct, frozen=True):
         return Text(str(self.index)) if self.place else Text(f"#{self.index}", "dim")
 
 
+class Quote(Struct, frozen=True):
+    excerpt: Excerpt
+    colour: str
+
+    def __rich__(self) -> Text:
+        """The marks stay in a pipe, where the colour does not."""
+        return Text.assemble(
+            self.excerpt.before, (f"«{self.excerpt.changed}»", f"bold {self.colour}"), self.excerpt.after
+        )
+
+
 class Column(Struct, frozen=True):
     """One of a chart. Its height is a hit rate."""
 
@@ -73,6 +84,8 @@ class Chart(Struct, frozen=True):
     marks: Sequence[tuple[int, str]]
     caption: str
     lines: Sequence[Text]
+    # Whether a page joins the columns' tops with a line, in place of drawing them.
+    is_curve: bool = False
 
     def __rich__(self) -> Group:
         return Group(*self.lines)
@@ -115,11 +128,8 @@ def column_glyph(eighths: int, row: int) -> str:
 
 
 def evidence_table(indexes: Iterable[int], evidence: Iterable[Excerpt]) -> Table:
-    """The marks stay in a pipe, where the colour does not."""
     made = table("", expand=True, header=False)
     made.add_column(ratio=1, overflow="fold")
     for index, excerpt, colour in zip(indexes, evidence, ("red", "green"), strict=False):
-        made.add_row(
-            Number(index), Text.assemble(excerpt.before, (f"«{excerpt.changed}»", f"bold {colour}"), excerpt.after)
-        )
+        made.add_row(Number(index), Quote(excerpt, colour))
     return made

@@ -12,6 +12,7 @@ from inspector.analysis.sums import Sums
 from inspector.diagnosis.ledger import UNKNOWN, Ledger
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.request import TYPED, Request
+from inspector.logs.store import StoredRequests
 from inspector.logs.times import date_of, is_relative
 from inspector.predict.protocol import CacheFacts
 from inspector.report import prose, schema
@@ -264,6 +265,10 @@ def request_lines(
 
 
 def per_request(analysis: Analysis, redactor: Redactor) -> Iterator[Json]:
-    unreplayed = sorted(map(MissReport.unreplayed, analysis.unreplayed), key=lambda report: report.index)
+    requests = analysis.unreplayed
+    if isinstance(requests, StoredRequests):
+        unreplayed = map(MissReport.unreplayed, requests.sorted_by(requests.indexes))
+    else:
+        unreplayed = map(MissReport.unreplayed, sorted(requests, key=lambda request: request.index))
     reports = heapq.merge(analysis.history.values(), unreplayed, key=lambda report: report.index)
     return request_lines(reports, analysis.conclusion, analysis.facts, redactor)

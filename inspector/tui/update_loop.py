@@ -63,8 +63,11 @@ class UpdateLoop:
             if time.monotonic() < self._waits_until:
                 await asyncio.sleep(0.005)
                 continue
-            # A screen that is closing must not take the next screen's events.
-            busy = self._screen in self._screen.app.screen_stack and self.work()
+            if self._screen not in self._screen.app.screen_stack:
+                # A screen that is closing has no panels to draw, and must not take the next screen's events.
+                await asyncio.sleep(_IDLE_SECONDS)
+                continue
+            busy = self.work()
             if time.monotonic() - collected_at > _FULL_GC_SECONDS:
                 gc.collect()
                 collected_at = time.monotonic()

@@ -59,12 +59,12 @@ STEPS = [
 
 
 @pytest.fixture
-def watched(tmp_path):
+def session(tmp_path):
     return write_lines(tmp_path / "session.jsonl", claude_code(*STEPS))
 
 
-def test_a_claude_code_session_has_its_true_rate_and_no_prediction(watched):
-    summary, calls = report(watched), [step for step in STEPS[:-1] if isinstance(step, tuple)]
+def test_a_claude_code_session_has_its_true_rate_and_no_prediction(session):
+    summary, calls = report(session), [step for step in STEPS[:-1] if isinstance(step, tuple)]
     cached = sum(call[2] for call in calls)
     totals = len(calls), cached + sum(call[1] for call in calls), cached
     assert tuple(summary[key] for key in ("requests", "prompt_tokens", "cached_tokens")) == totals
@@ -74,9 +74,9 @@ def test_a_claude_code_session_has_its_true_rate_and_no_prediction(watched):
     assert "Nothing to fix" not in summary["verdict"]
 
 
-def test_each_drop_comes_with_what_the_log_shows_there(watched):
+def test_each_drop_comes_with_what_the_log_shows_there(session):
     drops = {
-        drop["index"]: (drop["signs"], drop["lost_tokens"], drop["fell"]) for drop in report(watched)["cache_drops"]
+        drop["index"]: (drop["signs"], drop["lost_tokens"], drop["fell"]) for drop in report(session)["cache_drops"]
     }
     assert drops == {
         3: (["idle"], 20_500, True),
@@ -88,19 +88,18 @@ def test_each_drop_comes_with_what_the_log_shows_there(watched):
     }
 
 
-def test_every_form_of_the_report_works(watched, tmp_path):
-    shown = cli("analyze", watched, "--html", tmp_path / "page.html").stdout
-    for text in (shown, (tmp_path / "page.html").read_text(), cli("explain", watched, 3).stdout):
+def test_every_form_of_the_report_works(session, tmp_path):
+    shown = cli("analyze", session, "--html", tmp_path / "page.html").stdout
+    for text in (shown, (tmp_path / "page.html").read_text(), cli("explain", session, 3).stdout):
         assert "an idle gap of 19 min" in text
-    assert per_request(tmp_path, watched)[3]["cache_drop"] == ["idle"]
-    assert inspector.analyze(watched).hit_rate == report(watched)["hit_rate"]
+    assert per_request(tmp_path, session)[3]["cache_drop"] == ["idle"]
+    assert inspector.analyze(session).hit_rate == report(session)["hit_rate"]
     for gate in ("--fail-under", "--fail-under-reported"):
-        assert [cli("analyze", watched, gate, rate).exit_code for rate in ("50%", "60%")] == [0, 1]
-    assert "--num-blocks had no effect" in cli("analyze", watched, "--num-blocks", 9).stderr
+        assert [cli("analyze", session, gate, rate).exit_code for rate in ("50%", "60%")] == [0, 1]
+    assert "--num-blocks had no effect" in cli("analyze", session, "--num-blocks", 9).stderr
     for refused in (
-        ["analyze", watched, "--write-fixed", tmp_path / "out"],
-        ["analyze", watched, "--engine"],
-        ["watch", watched],
+        ["analyze", session, "--write-fixed", tmp_path / "out"],
+        ["analyze", session, "--engine"],
     ):
         assert "prompts" in cli(*refused).stderr
 
@@ -209,6 +208,6 @@ def test_a_row_of_counts_that_cannot_be_a_call_is_skipped(tmp_path):
     assert (summary["hit_rate"], [skip["line"] for skip in summary["skipped"]]) == (0.75, [3, 4])
 
 
-def test_a_reported_rate_is_no_baseline_for_a_predicted_one(watched, tmp_path):
-    (tmp_path / "baseline").write_text(json.dumps(report(watched)))
+def test_a_reported_rate_is_no_baseline_for_a_predicted_one(session, tmp_path):
+    (tmp_path / "baseline").write_text(json.dumps(report(session)))
     assert "do not compare" in cli("analyze", "sample:support_bot", "--baseline", tmp_path / "baseline").stderr

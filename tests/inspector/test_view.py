@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from engine import events as ev
 from engine.config import EngineConfig
+from inspector.config.settings import Settings
 from inspector.diagnosis.memory import FOR_A_STREAM
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Request, Text
@@ -26,7 +27,7 @@ from tests.harness import AuditRunner, Harness
 def listening(tokenizer, memory=FOR_A_STREAM, **config):
     config = EngineConfig(**{"block_size": 8, "num_blocks": 32, "max_batch_tokens": 4, **config})
     runner = AuditRunner(config)
-    watched = WatchedCache(StreamStats(""), CacheId(), Encoder(TextOptions()), memory, decodes=False)
+    watched = WatchedCache(StreamStats(""), CacheId(), Encoder(TextOptions()), memory, Settings(), decodes=False)
     harness = Harness(config, runner, tokenizer, watched.timeline)
     harness.runner, harness.watched = runner, watched
     return harness

@@ -38,7 +38,7 @@ def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) ->
     else:
         yield Fact(Text(" · ".join(_figures(prompt)), palette.muted))
     if reported := prompt.reported:
-        yield from _against_server(prompt, reported, palette) if state.source.predicts else ()
+        yield from () if state.source.only_reports else _against_server(prompt, reported, palette)
         yield from _on_server(reported, state.view.spec.block_size, palette)
     if message := prompt.message or _STATUS.get(prompt.status):
         failed = prompt.status in ("refused", "error", "lost")
