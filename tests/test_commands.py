@@ -29,6 +29,14 @@ def test_each_help_has_an_example(name):
     assert f"prefix-inspect {name}" in cli(name, "--help").stdout.partition("Example")[2]
 
 
+def test_the_help_begins_with_the_commands_and_groups_the_options():
+    def headings(*name):
+        return re.findall(r"^(\S[\w. -]*):$", cli(*name, "--help").stdout, re.MULTILINE)
+
+    assert headings()[0] == "Commands"
+    assert {"Log", "Cache", "vLLM", "llama.cpp", "Output", "Gates"} <= set(headings("analyze"))
+
+
 def test_each_command_in_the_docs_and_the_help_parses():
     lines = [shlex.split(line) for line in shown_commands()]
     for name, *arguments in filter(None, lines):

@@ -112,6 +112,8 @@ def proxy(
         while (monitor.pump() or relay.steps) and time.monotonic() < deadline:
             print_ended()
     reporting.warn([*monitor.take_warnings(), *feed.shortfalls()])
+    if left := sum(ends for _, ends in relay.steps):
+        reporting.warn([f"Stopped before inspecting the last {count(left, 'request')}. Only --log has them."])
     if log:
         command = shlex.join(["prefix-inspect", "analyze", log, *typed.as_options()])
         click.echo(f"Logged {count(relay.logged, 'request')}. Next: {command}", err=True)

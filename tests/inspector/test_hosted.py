@@ -443,3 +443,29 @@ def test_a_mark_is_written_on_a_tool_result_that_has_no_parts(finding):
     result = {"role": "tool", "tool_call_id": "c", "content": []}
     history = [system(RULES), user("Go."), {"role": "assistant", "tool_calls": [call]}, result]
     finding([{"model": "gpt-5.6", "messages": [*history, user(one)]} for one in questions(8)], "breakpoint", "openai")
+
+
+def test_of_five_breakpoints_the_last_four_are_written(reads):
+    writer = Writer(3)
+    parts = [text(RULES, MARK), *(text(writer.text(20), MARK) for _ in range(4))]
+    other = text(writer.text(20), MARK)
+    first, whole, opening = (claude("Why?") | {"system": blocks} for blocks in (parts, parts, [parts[0], other]))
+    assert reads([answered(first, 5, 0, 2900), whole, opening]) == [0, 2900, 0]
+
+
+def test_a_loss_is_priced_at_what_was_paid_less_the_price_of_a_read(tmp_path):
+    records = [answered(claude("Why?", ()), 2000, 0, 0) for _ in range(11)]
+    [found] = report(write_lines(tmp_path / "log", records), "--prices", "3,0.3")["findings"]
+    # 20,000 tokens at $3 a million, where a read would have cost $0.30.
+    assert (found["lost_tokens"], found["lost_cost"]) == (20_000, 0.054)
+
+
+def test_changed_text_counts_for_no_more_than_the_provider_billed(tmp_path):
+    """The document is about 900 of our tokens, but the usage leaves only 100 after the read."""
+    document = Writer(3).text(60)
+    bodies = [claude([user([text(f"Order {n}. "), text(document)])]) for n in (1001, 2002)]
+    records = [answered(bodies[0], 900, 0, 1900), answered(bodies[1], 100, 1900, 0)]
+    line = per_request(tmp_path, write_lines(tmp_path / "log", records))[1]
+    left = line["uncached_tokens"]
+    assert (line["prompt_tokens"], line["cached_tokens"], left["first_seen"]) == (2000, 1900, 0)
+    assert (left["block_rounding"], left["prompt_changed"]) == (5, 95)

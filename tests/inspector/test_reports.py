@@ -123,6 +123,13 @@ def test_a_baseline_gate_says_what_regressed(tmp_path):
     assert "is not a report" in cli("analyze", GOOD, "--baseline", GOOD).stderr
 
 
+def test_a_baseline_from_the_first_release_still_gates():
+    baseline = DATA / "report_v1.json"
+    assert cli("analyze", GOOD, "--baseline", baseline, "--tolerance", "0").exit_code == 0
+    result = cli("analyze", BAD, "--baseline", baseline)
+    assert (result.exit_code, "New: volatile_value at messages[0].content" in result.stderr) == (1, True)
+
+
 def test_a_gate_implies_strict(tmp_path):
     log = write_lines(tmp_path / "log.jsonl", [*read_lines(GOOD), "oops"])
     assert cli("analyze", log, "--fail-under", "0").exit_code == 2

@@ -24,6 +24,7 @@ from inspector.runtime.progress import Meter
 from inspector.runtime.spool import spooled
 from inspector.runtime.workers import Workers, source_digest
 from tests.harness import cli, per_request, report, write_lines
+from tests.inspector.test_hosted import MARK, RULES, claude, text
 from tests.traffic import Writer, assistant, chat, system, user
 
 EXACT = ("requests", "prompt_tokens", "cached_tokens", "leading_block_misses", "evicted_blocks", "capacity_curve")
@@ -94,6 +95,40 @@ def test_a_long_log_has_the_figures_that_it_has_in_memory(options, long_from_100
     assert [line["index"] for line in lines] == list(range(400))
     assert [line["cached_tokens"] for line in lines] == [line["cached_tokens"] for line in own]
     assert all(a["evicted_by"] in (None, b["evicted_by"]) for a, b in zip(lines, own, strict=True))
+
+
+def hosted_calls(requests, clock_from):
+    """The chats as calls to Claude, with a breakpoint on the system prompt and on the last message."""
+    for call in chats(requests, clock_from):
+        opening, *history, last = call["messages"]
+        body = claude([*history, user([text(last["content"], MARK)])], rules=opening["content"] + RULES)
+        yield body | {"timestamp": call["timestamp"]}
+
+
+@pytest.mark.parametrize("clock_from", [None, 150])
+def test_a_long_hosted_log_has_the_figures_that_it_has_in_memory(clock_from, long_from_100, tmp_path):
+    log = write_lines(tmp_path / "log.jsonl", hosted_calls(400, clock_from))
+    long, whole = (report(log, "--cache", "anthropic", *more) for more in (("--jobs", 1), ("--in-memory",)))
+    assert any("This log is long" in warning for warning in long["warnings"])
+    for key in (*EXACT, "timeline", "written_tokens"):
+        assert long.get(key) == whole.get(key), key
+    assert long["cost"]["total"] == whole["cost"]["total"]
+    assert [one["kind"] for one in long["findings"]] == (["volatile_value"] if clock_from else [])
+    for key in ("requests", "lost_tokens", "lost_cost", "saved_tokens", "saved_cost"):
+        assert [one[key] for one in long["findings"]] == pytest.approx([one[key] for one in whole["findings"]], rel=0.1)
+
+
+def test_a_long_log_with_only_usage_has_the_report_that_it_has_in_memory(long_from_100, tmp_path):
+    def call(number):
+        session, turn = number % 8, number // 8
+        read = 0 if turn % 10 == 0 else 1900 + 100 * turn
+        usage = {"prompt_tokens": 2000 + 100 * turn, "prompt_tokens_details": {"cached_tokens": read}}
+        return {"model": "gpt-4o", "usage": usage, "session_id": f"s{session}", "timestamp": 1_790_000_000 + number}
+
+    log = write_lines(tmp_path / "log.jsonl", map(call, range(400)))
+    long, whole = report(log, "--jobs", 1), report(log, "--in-memory")
+    assert (long["basis"], long["requests"], len(long["cache_drops"])) == ("usage", 400, 32)
+    assert long | {"warnings": []} == whole | {"warnings": []}
 
 
 def test_what_was_evicted_before_the_oldest_memory_is_still_evicted(long_from_100, tmp_path):

@@ -95,3 +95,12 @@ def test_a_larger_cache_shows_the_tokens_that_it_saves():
     small = report(*options, "--num-blocks", 70)
     larger = report(*options, "--num-blocks", small["num_blocks_for_95_percent"])
     assert small["findings"][0]["saved_tokens"] == larger["cached_tokens"] - small["cached_tokens"]
+
+
+@pytest.mark.parametrize(("others", "strays", "findings"), [(20, 1, 0), (20, 2, 1), (4, 1, 1)])
+def test_one_stray_request_is_a_finding_only_as_a_tenth_of_the_log(others, strays, findings, tmp_path):
+    writer = Writer()
+    rules = writer.text(40)
+    clocks = ["09:00:00"] * others + [f"10:0{n}:17" for n in range(strays)]
+    records = [chat(system(f"Time: {clock}\n{rules}"), user(writer.question())) for clock in clocks]
+    assert len(report(write_lines(tmp_path / "log", records))["findings"]) == findings

@@ -23,10 +23,10 @@ from inspector.prompts.prices import Counts
 
 # Up to 128 matching tokens after the last entry count as rounding, not as a missing breakpoint.
 _ROUNDING = 128
-_NO_USAGE = Caveat("The log has no usage for these, so their sizes are estimated with another tokenizer.")
-_INNER_BREAKPOINT = Caveat("These read up to a breakpoint whose size no earlier call reported, so it is estimated.")
+_NO_USAGE = Caveat("Calls with no usage have their sizes estimated with another tokenizer.")
+_INNER_BREAKPOINT = Caveat("A read up to a breakpoint whose size no earlier call reported is estimated.")
 _SERVER_TOOLS = Caveat("Server tools add text and make several passes, whose reads a log cannot predict.", partial=True)
-_WARM = Caveat("These read more than any earlier call in the log had written: the cache was warm.", estimate=False)
+_WARM = Caveat("Calls read more than any earlier call had written: the cache was warm.", estimate=False)
 
 
 class HostedAttributor:
@@ -128,8 +128,6 @@ def _caveats(call: HostedCall, counts: Counts, served: ev.CallServed) -> Iterato
             f"The table of rules lacks {name}, so a minimum of {rules.minimum:,} is assumed. --cache-rules sets it."
         )
     if call.breakpoints and not call.is_implicit and not counts.read + counts.written:
-        yield Caveat(
-            f"These are marked, but under the minimum of {rules.minimum:,} tokens, so nothing is cached.", False
-        )
+        yield Caveat(f"Marked calls are under the minimum of {rules.minimum:,} tokens, so nothing is cached.", False)
     if len(call.breakpoints) > rules.most_marks:
         yield Caveat(f"More than {rules.most_marks} breakpoints, which may be refused. The last ones are used here.")

@@ -26,9 +26,7 @@ from inspector.prompts.encoder import Encoder
 from inspector.prompts.prices import USUAL_FACTORS, Rates
 from inspector.prompts.tokenized import TokenizedRequest
 
-_ELSEWHERE = Caveat(
-    "These went to a cache that is not replayed with the others. They are counted from their usage.", False
-)
+_ELSEWHERE = Caveat("Calls to a cache that is not replayed with the others are counted from their usage.", False)
 _NOT_SERVED = Caveat("The provider answered these with an error, so they are neither cached nor billed.", False)
 _BREAKPOINTS_UNLOGGED = Caveat(
     "The provider cached these, and the log has lost their cache_control marks.", partial=True

@@ -1,0 +1,162 @@
+"""On a hosted cache too, the proxy and `watch` give the figures and findings of `analyze`."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from inspector.logs.samples import sample_path
+from tests.harness import DATA, cli, per_request, read_lines, report, write_lines
+from tests.inspector.test_hosted import MARK, claude, every, questions, text
+from tests.inspector.test_proxy import begin_stream, event, fetch
+from tests.servers import http_server, proxy
+from tests.traffic import Writer, assistant, user
+
+AGENT = DATA / "sdk-agent"
+
+
+def agreed(folder, recording, log, *options):
+    """The report and lines of `analyze`, once the recording's are seen to equal them."""
+    result = cli("replay", recording, "--per-request", folder / "replayed.jsonl", "--json")
+    live, analyzed = read_lines(folder / "replayed.jsonl"), per_request(folder, log, *options)
+    for line in (*live, *analyzed):
+        del line["file"], line["line"]
+    assert live == analyzed
+    [cache], summary = json.loads(result.stdout)["sources"][0]["caches"], report(log, *options)
+    assert (cache["cache"], cache["findings"]) == (summary["cache"], summary["findings"])
+    return summary, analyzed
+
+
+def proxied(folder, upstream, client, *options):
+    """`client` returns how many calls it made. What the proxy printed of them is returned too."""
+
+    def handle(request):
+        return request.reply({}, 404) if request.command == "GET" else upstream(request)
+
+    with (
+        http_server(handle) as url,
+        proxy(url, "--log", folder / "log", "--record", folder / "rec", *options) as front,
+    ):
+        awaited, printed = {f"#{index}" for index in range(client(front))}, []
+        while awaited:
+            printed.append(front.stdout.readline().strip())
+            awaited.discard(printed[-1].split()[0])
+    return *agreed(folder, folder / "rec", folder / "log", *options), printed
+
+
+def played(folder, name, *options):
+    """Sends a log's calls again, to an upstream that gives the log's replies."""
+    records = read_lines(AGENT / f"{name}.jsonl.gz")
+    replies = iter(records)
+
+    def client(front):
+        for record in records:
+            fetch(front, record["url"], json.dumps(record["request"]).encode())
+        return len(records)
+
+    return proxied(folder, lambda request: request.reply(next(replies).get("response", {})), client, *options)
+
+
+def test_claude_traffic_with_no_breakpoint_reads_nothing_and_has_its_cause(tmp_path):
+    summary, lines, printed = played(tmp_path, "no_breakpoints")
+    assert (summary["cache"], summary["hit_rate"]) == ("anthropic", 0)
+    assert [(one["kind"], one["lost_tokens"]) for one in summary["findings"]] == [("breakpoint", 125_570)]
+    assert [line["cause"] for line in lines] == [None] + ["breakpoint"] * 19
+    assert printed[1] == "#1  4,768 tokens  predicted 0, reported 0  breakpoint"
+
+
+@pytest.mark.parametrize("options", [(), ("--cache", "openai"), ("--cache", "deepseek")], ids=str)
+def test_several_faults_have_the_order_and_prices_of_analyze(options, tmp_path):
+    summary, lines, _ = played(tmp_path, "four_faults", *options)
+    assert (len(lines), summary["cache"]) == (40, options[1] if options else "anthropic")
+    assert {"volatile_value", "unstable_order", "history_rewritten"} <= {one["kind"] for one in summary["findings"]}
+    assert all(one["lost_cost"] > 0 for one in summary["findings"])
+
+
+def test_calls_with_no_reply_follow_the_cache_that_is_named(tmp_path):
+    summary, lines, _ = played(tmp_path, "converse_stream", "--cache", "anthropic")
+    assert (len(lines), summary["hit_rate"], summary["findings"][0]["kind"]) == (12, 0, "breakpoint")
+
+
+@pytest.mark.parametrize(("name", "counts"), [("gemini", (39_477, 0)), ("previous_response_id", (108_877, 15_360))])
+def test_calls_that_cannot_be_replayed_are_counted_from_their_usage(name, counts, tmp_path):
+    summary, _, printed = played(tmp_path, name)
+    assert (summary["basis"], summary["prompt_tokens"], summary["cached_tokens"]) == ("usage", *counts)
+    assert "predicted" not in printed[-1]
+
+
+def test_clients_that_overlap_stream_and_are_refused(tmp_path):
+    def upstream(request):
+        body = json.loads(request.body)
+        script = body["metadata"]
+        usage = {"input_tokens": 3, "cache_creation_input_tokens": len(request.body) // 4, "cache_read_input_tokens": 0}
+        message = {"type": "message", "role": "assistant", "content": [], "usage": usage}
+        time.sleep(script["seconds"])
+        if script["refused"]:
+            request.reply({"error": {"message": "Slow down"}}, 429)
+        elif body["stream"]:
+            begin_stream(request, {"type": "message_start", "message": message})
+            time.sleep(script["seconds"])
+            block = {"type": "content_block_start", "index": 0, "content_block": text("Yes.")}
+            request.wfile.write(event(block) + event({"type": "message_stop"}) + b"0\r\n\r\n")
+        else:
+            request.reply(message | {"content": [text("Yes.")]})
+
+    def talk(front, seed):
+        writer, history = Writer(seed), []
+        for turn in range(5):
+            asked = writer.question()
+            for refused in (True, False) if turn == seed else (False,):
+                script = {"seconds": writer.rng.random() / 20, "refused": refused}
+                body = claude([*history, user([text(asked, MARK)])], stream=seed % 2 == 0, metadata=script)
+                fetch(front, "/v1/messages", json.dumps(body).encode())
+            history += [user([text(asked)]), assistant([text("Yes.")])]
+
+    def clients(front):
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda seed: talk(front, seed), range(1, 7)))
+        return 34
+
+    summary, lines, _ = proxied(tmp_path, upstream, clients)
+    assert (summary["cache"], len(lines), len(summary["skipped"])) == ("anthropic", 30, 4)
+    assert sum(line["cached_tokens"] > 0 for line in lines) >= 24
+
+
+@pytest.fixture
+def watched(tmp_path, monkeypatch):
+    """Runs the command, with a loop that plays the log in place of the screen."""
+
+    def play(monitor, theme, sender):
+        sender.start()
+        while monitor.pump():
+            pass
+
+    monkeypatch.setattr("inspector.cli.screen.need_terminal", lambda **_: None)
+    monkeypatch.setattr("inspector.cli.screen.run", play)
+
+    def run(log, *options):
+        result = cli("watch", log, "--interval", 0, "--record", tmp_path / "rec", *options)
+        assert result.exit_code == 0, result.output
+        return agreed(tmp_path, tmp_path / "rec", log, *options)[0]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("log", "cache", "kinds"),
+    [
+        (sample_path("misplaced_mark"), "anthropic", ["breakpoint"]),
+        (AGENT / "no_breakpoints.jsonl.gz", "anthropic", ["breakpoint"]),
+        (AGENT / "previous_response_id.jsonl.gz", None, []),
+    ],
+    ids=["misplaced_mark", "no_breakpoints", "usage"],
+)
+def test_watch_chooses_the_cache_as_analyze_does(log, cache, kinds, watched):
+    summary = watched(log)
+    assert (summary["cache"], [one["kind"] for one in summary["findings"]]) == (cache, kinds)
+
+
+def test_watch_goes_by_the_logs_clock_and_not_by_its_own(watched, tmp_path):
+    log = write_lines(tmp_path / "log", every(400, map(claude, questions(20))))
+    assert [one["kind"] for one in watched(log, "--cache", "anthropic")["findings"]] == ["expiry"]
