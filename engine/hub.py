@@ -121,7 +121,7 @@ def _explain(model: str, error: Exception) -> str:
 def _progress_bar(progress: Progress | None) -> Any:
     """The hub client reports progress only to a tqdm class. This one draws nothing."""
 
-    class Bar(tqdm):  # type: ignore[type-arg]
+    class _Bar(tqdm):  # type: ignore[type-arg]
         reported = 0.0
         most = 0
 
@@ -133,8 +133,8 @@ def _progress_bar(progress: Progress | None) -> Any:
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
             # There may be two byte bars, for bytes received and bytes written; follow the one ahead.
-            if progress and self.counts_bytes and self.n > Bar.most and time.monotonic() - Bar.reported > 0.1:
-                Bar.reported, Bar.most = time.monotonic(), int(self.n)
+            if progress and self.counts_bytes and self.n > _Bar.most and time.monotonic() - _Bar.reported > 0.1:
+                _Bar.reported, _Bar.most = time.monotonic(), int(self.n)
                 progress(int(self.n), int(self.total or 0))
 
-    return Bar
+    return _Bar

@@ -22,6 +22,7 @@ from inspector.logs.request import Request
 from inspector.predict.blocks.deployment import Deployment
 from inspector.predict.hosted.setup import HostedSetup
 from inspector.predict.reported import ReportedOnly
+from inspector.prompts.prices import Pricing
 
 ADVISORS: dict[type, type[Advisor]] = {
     Deployment: ServerAdvisor,
@@ -41,17 +42,7 @@ def advisor_for(replayer: Replayer) -> Advisor:
 def conclude(advisor: Advisor) -> Conclusion:
     history, pricing = advisor.history, advisor.replayer.pricing
     found = advisor.conclude(prompt_findings(advisor) if history.is_whole else from_excerpts(advisor))
-    costs: dict[int, float] = {}
-    for report in history.reports if pricing and found.findings else ():
-        for number, finding in enumerate(found.findings):
-            tokens = finding.losses.get(report.index)
-            cost = (
-                pricing.lost_cost(report.prompt.request, report.counts, tokens)
-                if pricing and tokens is not None
-                else None
-            )
-            if cost is not None:
-                costs[number] = costs.get(number, 0) + cost
+    costs = _lost_costs(found.findings, history, pricing) if pricing and found.findings else {}
     findings = [
         replace(finding, lost_cost=costs[number]) if number in costs else replace(finding, saved_cost=None)
         for number, finding in enumerate(found.findings)
@@ -64,6 +55,17 @@ def conclude(advisor: Advisor) -> Conclusion:
         findings=[_with_onset_and_models(finding, history) for finding in findings],
         unexplained_tokens=max(history.ledger[PROMPT_CHANGED] - explained, 0),
     )
+
+
+def _lost_costs(findings: Sequence[Finding], history: History, pricing: Pricing) -> dict[int, float]:
+    """By position. A finding whose requests have no price is left out."""
+    costs: dict[int, float] = {}
+    for report in history.reports:
+        for number, finding in enumerate(findings):
+            tokens = finding.losses.get(report.index)
+            if tokens is not None and (cost := pricing.lost_cost(report.request, report.counts, tokens)) is not None:
+                costs[number] = costs.get(number, 0) + cost
+    return costs
 
 
 def _with_onset_and_models(finding: Finding, history: History) -> Finding:

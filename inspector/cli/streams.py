@@ -23,5 +23,7 @@ def make_safe() -> None:
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
             os.set_inheritable(descriptor, True)
             setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", encoding="utf-8"))
-    if (own := sys.__stderr__) and own is sys.stderr and not own.isatty():
-        sys.stderr = io.TextIOWrapper(_BestEffort(2, "w", closefd=False), own.encoding, own.errors, write_through=True)
+    if (stream := sys.__stderr__) and stream is sys.stderr and not stream.isatty():
+        sys.stderr = io.TextIOWrapper(
+            _BestEffort(2, "w", closefd=False), stream.encoding, stream.errors, write_through=True
+        )

@@ -166,7 +166,7 @@ def _system_cause(found: Difference, old: Sequence[TextField], new: Sequence[Tex
     old_keys = {piece.key for field in old for piece in pieces(field.text)}
     shared = found.tail + sum(piece.size for field in new for piece in pieces(field.text) if piece.key in old_keys)
     if shared < LEAST_RUN and min(_size(old), _size(new)) > _SHORT_SYSTEM:
-        advice = "These requests repeat text behind different system prompts; put what they share first."
-        title = "Shared text behind different openings"
+        advice = "These requests repeat text after different system prompts; put what they share first."
+        title = "Shared text after different openings"
         return Cause("diverged", cause.where, title, advice, cause.evidence, may_be_chance=True)
     return replace(cause, mechanism=_VARYING_SYSTEM)

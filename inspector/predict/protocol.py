@@ -56,8 +56,8 @@ Outcome = Admitted | Finished | BlocksChanged
 Emit = Callable[[Outcome], None]
 
 
-class Dashboard(NamedTuple):
-    """Who hears a predicted cache's own events, and the model whose name the keys in them are hashed with."""
+class EventSink(NamedTuple):
+    """Takes a predicted cache's events, for a dashboard. Their keys are hashed with the name of `model`."""
 
     emit: Callable[[ev.Event], None]
     model: str
@@ -144,7 +144,7 @@ class CacheSetup(Protocol):
     def fitted(self, keyed: KeyedRequest) -> KeyedRequest:
         """With its reply cut to what the cache holds."""
 
-    def predictor(self, emit: Emit, memory: Memory | None = None, dashboard: Dashboard | None = None) -> Predictor:
+    def predictor(self, emit: Emit, memory: Memory | None = None, sink: EventSink | None = None) -> Predictor:
         """With an attributor's `memory`, its outcomes have all that the attributor needs, which takes longer."""
 
     def attributor(self, memory: Memory, notes: Notes) -> Attributor: ...

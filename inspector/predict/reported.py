@@ -16,7 +16,7 @@ from inspector.logs.notes import Notes
 from inspector.logs.request import Request, Skipped
 from inspector.predict.in_order import InOrderPredictor
 from inspector.predict.keys import KeyedRequest
-from inspector.predict.protocol import Admitted, BlocksChanged, CacheFacts, Dashboard, Emit, MakeKeys
+from inspector.predict.protocol import Admitted, BlocksChanged, CacheFacts, Emit, EventSink, MakeKeys
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.prices import USUAL_FACTORS, Counts, Rates, reported_counts
 from inspector.prompts.tokenized import TokenizedRequest
@@ -45,9 +45,7 @@ class ReportedOnly(Struct, frozen=True):
     def fitted(self, keyed: KeyedRequest) -> KeyedRequest:
         return keyed
 
-    def predictor(
-        self, emit: Emit, memory: Memory | None = None, dashboard: Dashboard | None = None
-    ) -> InOrderPredictor:
+    def predictor(self, emit: Emit, memory: Memory | None = None, sink: EventSink | None = None) -> InOrderPredictor:
         return _Predictor(emit)
 
     def attributor(self, memory: Memory, notes: Notes) -> "_Attributor":

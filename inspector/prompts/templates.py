@@ -78,15 +78,15 @@ class Templates:
         self._has_opener: LRUCache[tuple[ChatTemplate, str], bool] = LRUCache(_SETTINGS_KEPT)
         self._may_fall_back = may_fall_back
         self.uses_fallback_template = may_fall_back and any(
-            (probed := self.own(chat)) and probed.dropped(chat) for chat in chats
+            (probed := self.model_template(chat)) and probed.dropped(chat) for chat in chats
         )
 
-    def own(self, chat: Chat) -> ProbedTemplate | None:
+    def model_template(self, chat: Chat) -> ProbedTemplate | None:
         """The model's or the user's template, if there is one."""
         return (self._probed.get("tool_use") if chat.tools else None) or self._probed.get("default")
 
     def choose(self, chat: Chat) -> tuple[ChatTemplate, Caveat | None]:
-        probed = self.own(chat)
+        probed = self.model_template(chat)
         if probed is None:
             return self._built_in, Caveat(
                 f"{self._name} has no chat template, so a built-in one stands in and the result is an estimate. "

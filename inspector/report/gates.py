@@ -19,9 +19,9 @@ _TOLERANCE = 0.01
 _UNCACHED_TOLERANCE = 0.25
 
 
-class Result(NamedTuple):
+class GateResult(NamedTuple):
     passed: bool
-    # What was compared; and for a failure, what lies behind it.
+    # What was compared; and for a failure, its reasons.
     lines: list[str]
 
 
@@ -73,7 +73,7 @@ class Gates(NamedTuple):
             if (new := getattr(now, name)) not in (was, msgspec.UNSET):
                 yield f"The baseline was made with {name} {was}, and this run has {new}."
 
-    def results(self, now: Summary) -> Iterator[Result]:
+    def results(self, now: Summary) -> Iterator[GateResult]:
         if now.hit_rate is None:
             raise UserError("A gate needs a hit rate, and this log has neither prompts nor counts of cached tokens.")
         if self.fail_under is not None:
@@ -92,14 +92,14 @@ def _share(report: Summary, tokens: int) -> float:
     return tokens / max(report.prompt_tokens, 1)
 
 
-def _at_least(now: Summary, rate: float, least: float) -> Result:
+def _at_least(now: Summary, rate: float, least: float) -> GateResult:
     if rate >= least:
-        return Result(True, [f"The hit rate, {rate:.2%}, reaches {least:.2%}."])
+        return GateResult(True, [f"The hit rate, {rate:.2%}, reaches {least:.2%}."])
     costs = [f"  {f.kind} at {f.where} costs {_share(now, f.lost_tokens):.1%} of the tokens." for f in now.findings]
-    return Result(False, [f"The hit rate, {rate:.2%}, is under {least:.2%}.", *costs[:_LARGEST]])
+    return GateResult(False, [f"The hit rate, {rate:.2%}, is under {least:.2%}.", *costs[:_LARGEST]])
 
 
-def _reported_at_least(now: Summary, least: float) -> Result:
+def _reported_at_least(now: Summary, least: float) -> GateResult:
     if not now.reported or now.reported.hit_rate is None:
         raise UserError(
             "--fail-under-reported needs the server's counts of cached tokens, and this log has none. "
@@ -108,29 +108,31 @@ def _reported_at_least(now: Summary, least: float) -> Result:
     rate, counted = now.reported.hit_rate, now.reported.requests
     among = f" in {counted:,} of {now.requests:,} requests" if counted < now.requests else ""
     verb = "reaches" if rate >= least else "is under"
-    return Result(rate >= least, [f"The rate that the server reported{among}, {rate:.2%}, {verb} {least:.2%}."])
+    return GateResult(rate >= least, [f"The rate that the server reported{among}, {rate:.2%}, {verb} {least:.2%}."])
 
 
-def _costs_at_most(now: Summary, most: float) -> Result:
+def _costs_at_most(now: Summary, most: float) -> GateResult:
     if not now.cost or now.cost.unpriced_models:
         lacking = f"{now.cost.unpriced_models[0][:80]} has" if now.cost else "this log's models have"
         raise UserError(f"--fail-over-cost needs a price for every request, and {lacking} none. Pass --prices.")
     cost = now.cost.per_1000_requests
     verb = "is within" if cost <= most else "is over"
-    return Result(cost <= most, [f"The input of 1,000 requests costs {dollars(cost)}, which {verb} {dollars(most)}."])
+    return GateResult(
+        cost <= most, [f"The input of 1,000 requests costs {dollars(cost)}, which {verb} {dollars(most)}."]
+    )
 
 
-def _against_baseline(now: Summary, baseline: Summary, tolerance: float, growth: float) -> Iterator[Result]:
+def _against_baseline(now: Summary, baseline: Summary, tolerance: float, growth: float) -> Iterator[GateResult]:
     if now.basis != baseline.basis:
         raise UserError(
             "One of the two rates is predicted and the other reported, so they do not compare. Make a new baseline."
         )
     old_rate, new_rate = baseline.hit_rate or 0, now.hit_rate or 0
     if round(old_rate - new_rate, 6) <= tolerance:
-        yield Result(True, [f"The hit rate is {new_rate:.2%}, and the baseline's was {old_rate:.2%}."])
+        yield GateResult(True, [f"The hit rate is {new_rate:.2%}, and the baseline's was {old_rate:.2%}."])
     else:
         fell = f"The hit rate fell from {old_rate:.2%} to {new_rate:.2%}; the tolerance is {tolerance:.2%}."
-        yield Result(False, [fell, *_what_changed(now, baseline)])
+        yield GateResult(False, [fell, *_what_changed(now, baseline)])
     # Longer prompts can keep the rate and cost more.
     if baseline.requests and baseline.prompt_tokens:
         tokens_each = baseline.prompt_tokens / baseline.requests
@@ -138,7 +140,7 @@ def _against_baseline(now: Summary, baseline: Summary, tolerance: float, growth:
         # A rate that falls within its own tolerance must not fail here instead.
         most = was * (1 + growth) + tolerance * tokens_each
         end = "" if new <= most else f"; up to {most:,.0f} would pass. --uncached-tolerance allows more"
-        yield Result(
+        yield GateResult(
             new <= most, [f"A request has {new:,.0f} uncached tokens, and had {was:,.0f} in the baseline{end}."]
         )
 

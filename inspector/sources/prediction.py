@@ -5,7 +5,7 @@ import time
 from engine import events as ev
 from inspector.diagnosis.memory import FOR_A_STREAM
 from inspector.predict.keys import KeyedRequest
-from inspector.predict.protocol import Admitted, CacheSetup, Dashboard, Finished, Outcome
+from inspector.predict.protocol import Admitted, CacheSetup, EventSink, Finished, Outcome
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.view.source import Origin, ready_for
 
@@ -13,7 +13,7 @@ from inspector.view.source import Origin, ready_for
 class Prediction:
     def __init__(self, setup: CacheSetup, model: str, origin: Origin, tokens_per_id: int = 1) -> None:
         self.events: list[ev.Event] = [ready_for(setup, model, origin, tokens_per_id)]
-        self.predictor = setup.predictor(self._take, FOR_A_STREAM, Dashboard(self.events.append, model))
+        self.predictor = setup.predictor(self._take, FOR_A_STREAM, EventSink(self.events.append, model))
         self.setup, self._model, self._steps = setup, model, 0
         # By index, the events that will tell of a request's end.
         self._endings: dict[int, tuple[ev.Event, ...]] = {}

@@ -145,7 +145,7 @@ class Sender:
     def typed(self, text: str, salt: str | None) -> Request:
         """A user's message for a chat model, and raw text for any other."""
         chat = Chat(({"role": "user", "content": text},))
-        return Request(chat if self._encoder.templates.own(chat) else Text(text), salt=salt)
+        return Request(chat if self._encoder.templates.model_template(chat) else Text(text), salt=salt)
 
     def send(self, request: Request, *, wait: bool = False) -> int:
         """One of the user's own. Returns its number. With `wait`, it goes once what is running has its first token."""

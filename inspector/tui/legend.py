@@ -37,7 +37,7 @@ LEGEND = {
         Glyph("⏎ ⇥ ⋯", "muted", "a line break, a tab, and text that is left out or cut by a block's edge"),
         Glyph("▁▂▃▄▅▆▇", "hit", "a plot's columns. Its caption gives the scale"),
         Glyph("▲", "miss", "on the whole run: where the finding with that number began"),
-        Glyph("┬", "accent", "in the tree: so many prompts part ways here"),
+        Glyph("┬", "accent", "in the tree: this many prompts part ways here"),
         Glyph("≈", "muted", "an estimate"),
         Glyph("━●╌", "computed", "the history bar: the past, the moment on show, and what came later"),
         Glyph("● ○ ‖ ◌ ✕", "muted", "in the header: live, idle, paused, waiting, stopped"),

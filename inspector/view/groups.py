@@ -36,7 +36,7 @@ class GroupBy(StrEnum):
         return visible(str(key or "not named"))
 
 
-class Group(Struct, frozen=True):
+class RequestGroup(Struct, frozen=True):
     by: GroupBy
     key: Hashable
     # For an application, a line of its system prompt.
@@ -58,7 +58,7 @@ class Group(Struct, frozen=True):
 
 def groups_of(
     reports: Sequence[MissReport], by: GroupBy, pricing: Pricing | None, findings: Sequence[Finding]
-) -> list[Group]:
+) -> list[RequestGroup]:
     """Most tokens computed first."""
     members, sums = map_reduce(reports, by.key), sums_by(reports, by.key, pricing)
     ranked, groups = sorted(sums, key=lambda key: -sums[key].uncached_tokens), []
@@ -70,6 +70,8 @@ def groups_of(
             text = telling_line(first.prompt, last.prompt, others) or "(no steady system prompt)"
         worst = findings[lost.index(max(lost))] if any(lost) else None
         groups.append(
-            Group(by, key, visible(text), sums[key], worst, by is GroupBy.TENANT and bool(key) and not first.salt)
+            RequestGroup(
+                by, key, visible(text), sums[key], worst, by is GroupBy.TENANT and bool(key) and not first.salt
+            )
         )
     return groups

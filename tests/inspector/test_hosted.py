@@ -123,9 +123,9 @@ def test_an_entry_out_of_the_lookbacks_reach(finding):
     assert "further back" in finding(conversation(4, 25), "breakpoint")["title"]
 
 
-def test_a_history_behind_the_only_mark(finding):
+def test_a_history_after_the_only_mark(finding):
     bodies = [{**claude(body["messages"])} for body in conversation(8)]
-    assert "behind the last" in finding(bodies, "breakpoint")["title"]
+    assert "after the last" in finding(bodies, "breakpoint")["title"]
 
 
 @pytest.mark.parametrize(("model", "is_read"), [("claude-sonnet-4-6", True), ("us.anthropic.claude-sonnet-4-6", False)])

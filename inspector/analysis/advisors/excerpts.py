@@ -36,7 +36,7 @@ _FOUND_AGAIN = 0.9
 _ALONE = "These were replayed without the other traffic, so the saving holds only if the cache keeps them meanwhile."
 
 
-class Excerpt:
+class LogExcerpt:
     """Some requests of a long log, with their text."""
 
     def __init__(self, whole: Advisor, arrivals: Sequence[int]) -> None:
@@ -106,7 +106,7 @@ def from_excerpts(advisor: Advisor) -> Conclusion:
     return found if after is now else replace(found, before_fixes=now, after_fixes=after)
 
 
-class _TextExcerpt(Excerpt):
+class _TextExcerpt(LogExcerpt):
     def __init__(self, whole: Advisor, arrivals: Sequence[int], faults: dict[Hashable, LossSeries]) -> None:
         super().__init__(whole, arrivals)
         self.found, self._faults, self._whole = prompt_findings(self.advisor), faults, whole.history

@@ -12,7 +12,7 @@ from statistics import median
 from msgspec.structs import replace
 
 from inspector.analysis.advisors.breakpoints import BreakpointAdvisor
-from inspector.analysis.advisors.excerpts import Excerpt, in_a_row
+from inspector.analysis.advisors.excerpts import LogExcerpt, in_a_row
 from inspector.analysis.advisors.prompts import prompt_findings
 from inspector.analysis.finding import Conclusion, Finding, worth_telling
 from inspector.analysis.losses import Losses
@@ -72,11 +72,11 @@ class HostedAdvisor(BreakpointAdvisor):
         """Placing breakpoints needs the text. So each fault of a long log is studied where it cost most."""
 
         @cache
-        def studied(places: range) -> tuple[Excerpt, Conclusion]:
-            excerpt = Excerpt(self, places)
+        def studied(places: range) -> tuple[LogExcerpt, Conclusion]:
+            excerpt = LogExcerpt(self, places)
             return excerpt, excerpt.advisor.conclude(prompt_findings(excerpt.advisor))
 
-        def around(finding: Finding | None) -> tuple[Excerpt, Conclusion]:
+        def around(finding: Finding | None) -> tuple[LogExcerpt, Conclusion]:
             losses = finding.losses.items() if finding else ()
             return studied(in_a_row(((self.history.arrival_of(at) or 0, n) for at, n in losses), self.history))
 

@@ -129,7 +129,7 @@ def with_reuse(finding: Finding, advisor: BlockAdvisor) -> Finding:
         return finding
     return finding.with_note(
         f"With the prompts as they are, llama-server's --cache-reuse {_REUSE} gives {after.hit_rate:.1%}. It shifts KV "
-        "that was computed behind the dropped turns, so answers can differ."
+        "that was computed after the dropped turns, so answers can differ."
     )
 
 

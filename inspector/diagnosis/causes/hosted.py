@@ -13,7 +13,7 @@ _BREAKPOINT = partial(Cause, "breakpoint", "the cache marks", advice=_PLACE, rea
 
 NO_BREAKPOINT = _BREAKPOINT("The requests have no cache breakpoint, so nothing is cached")
 BREAKPOINT_CHANGES = _BREAKPOINT("The cache breakpoint is on a block that changes")
-BREAKPOINT_TOO_EARLY = _BREAKPOINT("Text that repeats stands behind the last cache breakpoint")
+BREAKPOINT_TOO_EARLY = _BREAKPOINT("Text that repeats comes after the last cache breakpoint")
 OUT_OF_REACH = _BREAKPOINT("The last entry lies further back than a breakpoint looks")
 EXPIRY = Cause(
     "expiry", "the lifetime", "Entries expire in idle gaps", "Ask for the longer lifetime.", reason=ledger.EXPIRED
@@ -35,7 +35,7 @@ PARALLEL = Cause(
 DROPPED_THINKING = Cause(
     "setting_changed",
     "thinking blocks",
-    "Each new user turn drops the earlier thinking, and all behind it misses",
+    "Each new user turn drops the earlier thinking, and all after it misses",
     "Use a model that keeps thinking blocks, as Opus 4.5 and Sonnet 4.6 do.",
     reason=ledger.SETTING_CHANGED,
 )

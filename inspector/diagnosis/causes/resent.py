@@ -30,7 +30,7 @@ def reasoning(alignment: Alignment, edit: Pair) -> Cause | None:
         title, advice = "The model's reasoning comes back changed", _AS_GENERATED
     elif old is alignment.reply:
         title = "The model's reasoning is not sent back"
-        advice = "Send it back with its reply, or the answer behind it is computed again."
+        advice = "Send it back with its reply, or the answer after it is computed again."
     else:
         title = "Reasoning is stripped from earlier turns"
         advice = "Keep sending it once a turn is over: removing it computes that whole turn again."

@@ -91,9 +91,10 @@ def _chain(bill: _Bill, number: int) -> Chain:
         else:
             look, outcome = Look.UNCACHED, "at the plain price"
         words = call.blocks[at].text.split()
-        shown = words[:_EXCERPT_WORDS] + ["⋯"] * (len(words) > _EXCERPT_WORDS)
-        boxes.append(Box(f"{name}, {size:,} tokens", shown, look, outcome, has_breakpoint=at in call.breakpoints))
-    when = f", {span(call.prompt.request.time or 0)} later" * bool(number)
+        if len(words) > _EXCERPT_WORDS:
+            words = [*words[:_EXCERPT_WORDS], "⋯"]
+        boxes.append(Box(f"{name}, {size:,} tokens", words, look, outcome, has_breakpoint=at in call.breakpoints))
+    when = f", {span(call.prompt.request.time or 0)} later" if number else ""
     return Chain(f"Request {number + 1}{when}", dollars(bill.costs[number]), boxes)
 
 

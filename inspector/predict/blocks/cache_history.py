@@ -56,7 +56,7 @@ class BlockHistory:
         return Lost(evictions=tuple((eviction, len(list(run)) * size) for eviction, run in groupby(evictions)))
 
 
-class RunHistory(BlockHistory):
+class KeyRunHistory(BlockHistory):
     """The same for a replay, whose keys come in runs. It takes one entry for each branch, whatever the block size."""
 
     def __init__(self, spec: CacheSpec, most_keys: int) -> None:
@@ -129,5 +129,5 @@ class SlotHistory(BlockHistory):
 def make_history(spec: CacheSpec, most_keys: int, most_branches: int | None) -> BlockHistory:
     """`most_branches` is given where the keys come in runs."""
     if most_branches and not (spec.slots or spec.is_hybrid):
-        return RunHistory(spec, most_branches)
+        return KeyRunHistory(spec, most_branches)
     return (SlotHistory if spec.slots else GroupHistory if spec.is_hybrid else BlockHistory)(spec, most_keys)

@@ -14,7 +14,7 @@ from inspector.logs.request import Request
 from inspector.predict.blocks.attributor import BlockAttributor
 from inspector.predict.blocks.predictor import BlockPredictor
 from inspector.predict.keys import KeyedRequest, KeyMaker
-from inspector.predict.protocol import CacheFacts, Dashboard, Emit, MakeKeys
+from inspector.predict.protocol import CacheFacts, Emit, EventSink, MakeKeys
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.prices import USUAL_FACTORS, Rates
 
@@ -73,8 +73,8 @@ class Deployment(Struct, frozen=True):
         total = self.cache.fitting(keyed.total_tokens)
         return keyed if total == keyed.total_tokens else replace(keyed, total_tokens=total)
 
-    def predictor(self, emit: Emit, memory: Memory | None = None, dashboard: Dashboard | None = None) -> BlockPredictor:
-        return BlockPredictor(self, emit, memory is not None, dashboard)
+    def predictor(self, emit: Emit, memory: Memory | None = None, sink: EventSink | None = None) -> BlockPredictor:
+        return BlockPredictor(self, emit, memory is not None, sink)
 
     def attributor(self, memory: Memory, notes: Notes) -> BlockAttributor:
         return BlockAttributor(self.cache, self.replicas, memory)

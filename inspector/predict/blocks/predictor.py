@@ -16,7 +16,7 @@ from inspector.predict.blocks.clock import LoggedClock, LoggedSequence, StepCloc
 from inspector.predict.blocks.routing import router
 from inspector.predict.blocks.server import SimulatedServer
 from inspector.predict.keys import KeyedRequest, reply_of
-from inspector.predict.protocol import Admitted, BlocksChanged, Dashboard, Emit, Finished
+from inspector.predict.protocol import Admitted, BlocksChanged, Emit, EventSink, Finished
 from inspector.prompts.prices import Counts
 
 if TYPE_CHECKING:
@@ -44,9 +44,9 @@ class _Listener(Struct, frozen=True):
 class BlockPredictor:
     """A log's keys come in runs, which are quick to compare. A dashboard is shown real hashes instead."""
 
-    def __init__(self, deployment: "Deployment", emit: Emit, explains: bool, dashboard: Dashboard | None) -> None:
+    def __init__(self, deployment: "Deployment", emit: Emit, explains: bool, sink: EventSink | None) -> None:
         self._deployment, self._spec, self._emit = deployment, deployment.cache, emit
-        self._explains, self._dashboard = explains and not dashboard, dashboard
+        self._explains, self._dashboard = explains and not sink, sink
         self._route, self._arrivals = router(deployment), count()
         self._servers: dict[int, SimulatedServer[_Sequence]] = {}
         self._logged_clock = LoggedClock(self._finished)

@@ -21,7 +21,7 @@ from inspector.predict.hosted.call import HostedCall, call_of
 from inspector.predict.hosted.encoder import HostedEncoder
 from inspector.predict.hosted.rules import RuleBook, Rules, rule_book
 from inspector.predict.keys import KeyedRequest
-from inspector.predict.protocol import CacheFacts, Dashboard, Emit, MakeKeys
+from inspector.predict.protocol import CacheFacts, Emit, EventSink, MakeKeys
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.prices import USUAL_FACTORS, Rates
 from inspector.prompts.tokenized import TokenizedRequest
@@ -91,9 +91,7 @@ class HostedSetup(Struct, frozen=True):
     def fitted(self, keyed: KeyedRequest) -> KeyedRequest:
         return keyed
 
-    def predictor(
-        self, emit: Emit, memory: Memory | None = None, dashboard: Dashboard | None = None
-    ) -> HostedPredictor:
+    def predictor(self, emit: Emit, memory: Memory | None = None, sink: EventSink | None = None) -> HostedPredictor:
         def prepare(keyed: KeyedRequest) -> HostedCall:
             return self.edit(self.call(keyed)) if self.edit else self.call(keyed)
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from engine.errors import UserError
 
 
-class Server(StrEnum):
+class PublishedBy(StrEnum):
     # Also the `publisher` that `serve` lists.
     OURS = "prefix-inspect"
     VLLM = "vLLM"
@@ -22,7 +22,7 @@ class Address(Struct, frozen=True):
     bind: bool | None = False
     replay: str | None = None
     # Known only for an endpoint that the server itself has listed.
-    kind: Server | None = None
+    kind: PublishedBy | None = None
     block_size: int = 0
     num_blocks: int = 0
     # The server whose metrics count this cache's hits, and its rank there.

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.errors import UserError
-from inspector.sources.attach.address import Address, Server, is_loopback, zmq_endpoint
+from inspector.sources.attach.address import Address, PublishedBy, is_loopback, zmq_endpoint
 from inspector.sources.attach.metrics import Metrics, fetch
 
 _ANY_HOST = ("*", "0.0.0.0", "[::]", "::")
@@ -71,10 +71,12 @@ def _of_vllm(server: str) -> Iterator[Address]:
     except msgspec.MsgspecError:
         return
     for rank, source in sorted(sources.items())[:_MOST_RANKS]:
-        if source.enable_kv_cache_events and source.publisher in ("zmq", Server.OURS):
-            kind = Server.OURS if source.publisher == Server.OURS else Server.VLLM
+        if source.enable_kv_cache_events and source.publisher in ("zmq", PublishedBy.OURS):
+            kind = PublishedBy.OURS if source.publisher == PublishedBy.OURS else PublishedBy.VLLM
             # A name from another machine is no reason to download anything.
-            model = source.tokenizer if kind == Server.OURS and is_loopback(urlsplit(server).hostname or "") else None
+            model = (
+                source.tokenizer if kind == PublishedBy.OURS and is_loopback(urlsplit(server).hostname or "") else None
+            )
             yield Address(source.endpoint, replay=source.replay_endpoint, kind=kind, rank=rank, model=model)
 
 
@@ -89,7 +91,7 @@ def _of_sglang(server: str) -> Iterator[Address]:
         host, replay_base = events.endpoint_host, events.replay_endpoint_port_base
         live = f"tcp://{host}:{events.endpoint_port_base + rank}"
         replay = None if replay_base is None else f"tcp://{host}:{replay_base + rank}"
-        yield Address(live, replay=replay, kind=Server.SGLANG, block_size=events.block_size, rank=rank)
+        yield Address(live, replay=replay, kind=PublishedBy.SGLANG, block_size=events.block_size, rank=rank)
 
 
 def _reachable(address: Address, server_host: str, may_bind: bool) -> Address:
@@ -101,7 +103,7 @@ def _reachable(address: Address, server_host: str, may_bind: bool) -> Address:
 
     host = address.endpoint.removeprefix("tcp://").rpartition(":")[0]
     # A server usually connects to an endpoint that names a host. We open a port to the network only when told to.
-    named = address.endpoint.startswith("tcp://") and host not in _ANY_HOST and address.kind != Server.OURS
+    named = address.endpoint.startswith("tcp://") and host not in _ANY_HOST and address.kind != PublishedBy.OURS
     bind = None if named and (may_bind or is_loopback(host)) else False
     endpoint = from_here(address.endpoint)
     return replace(address, endpoint=endpoint, bind=bind, replay=address.replay and from_here(address.replay))

@@ -9,7 +9,7 @@ from zmq.utils.monitor import parse_monitor_message
 from engine.errors import UserError
 from engine.process import ipc
 from engine.process.stream import TOPIC
-from inspector.sources.attach.address import Address, Server
+from inspector.sources.attach.address import Address, PublishedBy
 from inspector.sources.attach.stream import Stream, sequence_of
 from inspector.sources.monitor import Monitor
 
@@ -74,7 +74,7 @@ class Endpoint:
 
     def resized(self, block_size: int, num_blocks: int) -> None:
         """Its metrics show another size, so it has restarted."""
-        if self.stream.server is Server.OURS:
+        if self.stream.server is PublishedBy.OURS:
             return
         self.stream.resized(block_size, num_blocks)
         self._last_live = None
@@ -113,7 +113,7 @@ class Endpoint:
         elif waiting:
             self._arrive(self._socket.recv_multipart())
         else:
-            if self.stream.server is Server.OURS:
+            if self.stream.server is PublishedBy.OURS:
                 self.stream.follower.catch_up()
             return False
         return True
@@ -149,7 +149,7 @@ class Endpoint:
     def _watch_peers(self) -> None:
         while _readable(self._connections):
             joined = parse_monitor_message(self._connections.recv_multipart())["event"] != zmq.EVENT_DISCONNECTED
-            if joined and self.disconnected and self.stream.expected and self.stream.server is not Server.OURS:
+            if joined and self.disconnected and self.stream.expected and self.stream.server is not PublishedBy.OURS:
                 self._reconnected()
             self._peers, self._had_peer = max(self._peers + (1 if joined else -1), 0), self._had_peer or joined
         self.stream.stats.connected = self._peers > 0

@@ -12,7 +12,7 @@ from engine.codec import decode_batch
 from engine.process.stream import TOPIC, Follower
 from inspector.runtime.wording import count
 from inspector.sources.attach import wire
-from inspector.sources.attach.address import Server
+from inspector.sources.attach.address import PublishedBy
 from inspector.sources.attach.chains import Chains
 from inspector.sources.monitor import Monitor
 from inspector.view.watched_cache import CacheId, WatchedCache
@@ -38,7 +38,7 @@ class Stream:
         self.watched = watched
         self.stats = watched.stats
         # What is at the other end, once that is known.
-        self.server: Server | None = None
+        self.server: PublishedBy | None = None
         # The main cache's, where the server or the user has told us.
         self.block_size = self.num_blocks = 0
         # The sequence number that should come next.
@@ -62,7 +62,7 @@ class Stream:
             return
         if self.has_taken(frames):
             return
-        is_ours = frames[0] == TOPIC and self.server in (None, Server.OURS)
+        is_ours = frames[0] == TOPIC and self.server in (None, PublishedBy.OURS)
         try:
             if len(frames[2]) > LARGEST_FRAME and not is_ours:
                 raise ValueError("It is too large.")
@@ -93,7 +93,7 @@ class Stream:
         """A server's cache does not outlive it."""
         self._monitor.notice(self.watched, "the server restarted")
         self.expected, self._id_offset = 0, self._last_id
-        if self.server is not Server.OURS:
+        if self.server is not PublishedBy.OURS:
             self._clear(None, time.time() + self.watched.clock_offset)
 
     def _skip(self, sequence: int) -> None:
@@ -101,7 +101,7 @@ class Stream:
         # Its number is trusted only if it is the one that was due.
         if sequence == self.expected:
             self.expected += 1
-            if self.server is not Server.OURS:
+            if self.server is not PublishedBy.OURS:
                 self.lose("A batch was malformed or too large, and was skipped.")
 
     def _count(self, sequence: int) -> int:
@@ -116,7 +116,7 @@ class Stream:
         return missed
 
     def _take_ours(self, sequence: int, batch: ev.Batch) -> None:
-        self.server = self.stats.kind = Server.OURS
+        self.server = self.stats.kind = PublishedBy.OURS
         self._count(sequence)
         if (accepted := self.follower.accept(sequence, batch)) and accepted.events:
             self.stats.batches += 1

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from engine.cache.keys import pack
-from inspector.sources.attach.address import Server
+from inspector.sources.attach.address import PublishedBy
 
 Hash = int | bytes | str
 # The rank, tier and group of one cache.
@@ -75,7 +75,7 @@ class EventBatch(Struct, frozen=True):
     time: float
     events: list[BlockEvent | ClearEvent]
     # None unless something in it could only have come from one kind of server.
-    server: Server | None
+    server: PublishedBy | None
 
 
 def decode(payload: bytes) -> EventBatch:
@@ -143,11 +143,11 @@ def _without_adapter(keys: list[Any], name: str | None) -> list[Any]:
     return keys[1:] if name and (first == name or (isinstance(first, list) and name in first)) else keys
 
 
-def _server(fields: dict[str, Any]) -> Server | None:
+def _server(fields: dict[str, Any]) -> PublishedBy | None:
     """vLLM's hashes are unsigned or bytes, and SGLang's are signed."""
     hashes = fields.get("block_hashes") or ()
     if "cache_salt" in fields or any(isinstance(value, int) and value < 0 for value in hashes):
-        return Server.SGLANG
+        return PublishedBy.SGLANG
     if "group_idx" in fields or any(not isinstance(value, int) or value >= 2**63 for value in hashes):
-        return Server.VLLM
+        return PublishedBy.VLLM
     return None

@@ -17,7 +17,7 @@ from engine.errors import UserError
 from inspector.predict.blocks.clock import end_time
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.sources.attach.address import Server, is_loopback
+from inspector.sources.attach.address import PublishedBy, is_loopback
 from inspector.sources.attach.discovery import discover, server_root
 from inspector.sources.attach.endpoint import Endpoint
 from inspector.sources.attach.metrics import Metrics
@@ -85,7 +85,7 @@ class UpstreamEvents(Monitor):
         self.why_not: str | None = None
         try:
             # `serve` has events of another sort, and `attach` shows all of them.
-            found = [address for address in discover(upstream, may_bind=False) if address.kind is not Server.OURS]
+            found = [address for address in discover(upstream, may_bind=False) if address.kind is not PublishedBy.OURS]
             self.endpoints = [Endpoint(self, self._context, address) for address in found]
         except UserError as error:
             self.why_not = str(error)

@@ -18,7 +18,7 @@ from inspector.tui.screens.dashboard import Dashboard
 from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.hints import PAUSE, Hint, Hints
 from inspector.tui.widgets.layout import Layout
-from inspector.tui.widgets.lesson import Card, PicturePanel, picture_of_selection
+from inspector.tui.widgets.lesson import LessonCard, PicturePanel, picture_of_selection
 from inspector.tui.widgets.panel import Panel
 
 # The heights of screen from which two panels fit above each other under a card, and from which all of them do.
@@ -93,7 +93,7 @@ class LessonScreen(Dashboard):
     def __init__(self, progress: LessonProgress) -> None:
         super().__init__(progress.sender.monitor, progress.sender)
         self._progress, self._lesson = progress, progress.lesson
-        self.card = Card(self.state, progress)
+        self.card = LessonCard(self.state, progress)
         self._picture_panel = PicturePanel(self.state, self._picture, is_replay=bool(self._lesson.replays))
         self._wants_picture = False
         self._layout = LessonLayout(self.state, self._lesson.subject)

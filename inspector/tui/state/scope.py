@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from inspector.view.blocks import Block
 from inspector.view.cache import CacheView
 from inspector.view.findings import Ranking
-from inspector.view.groups import Group
+from inspector.view.groups import RequestGroup
 from inspector.view.prompts import PromptView
 from inspector.view.timeline import Timeline
 
@@ -22,7 +22,7 @@ class Scope:
         self._ranking = (Ranking(), Ranking())
 
     @staticmethod
-    def of_group(group: Group) -> "Scope":
+    def of_group(group: RequestGroup) -> "Scope":
         by, key = group.by, group.key
         return Scope(group.title, lambda prompt: prompt.report is not None and by.key(prompt.report) == key)
 

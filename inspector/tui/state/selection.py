@@ -7,7 +7,7 @@ from functools import partial
 from inspector.analysis.finding import Finding
 from inspector.tui.background import Sliced
 from inspector.view.cache import CacheView
-from inspector.view.groups import Group, GroupBy
+from inspector.view.groups import GroupBy, RequestGroup
 from inspector.view.preview import Preview
 from inspector.view.prompts import PromptView
 from inspector.view.search import SORT_KEYS, Order, Query, TextSearch
@@ -23,7 +23,7 @@ class Selection:
     finding: Finding | None = None
     # In the overview.
     group_by: GroupBy = GroupBy.APPLICATION
-    group: Group | None = None
+    group: RequestGroup | None = None
     # The prompt that others are compared with, in place of their nearest earlier one.
     pinned: int | None = None
     # What the prompt being typed would match.

@@ -10,7 +10,7 @@ from inspector.tui.state.trial import Trial
 from inspector.view import duplicates, prefix_tree
 from inspector.view.cache import CacheView
 from inspector.view.findings import Ranking
-from inspector.view.groups import Group, GroupBy, groups_of
+from inspector.view.groups import GroupBy, RequestGroup, groups_of
 from inspector.view.prompt_diff import PromptDiff, prompt_diff
 from inspector.view.prompt_fix import FixedPair, fix_prompt, has_fix
 from inspector.view.prompts import PromptView
@@ -30,7 +30,7 @@ class Tasks:
         self.fixed_pair: Threaded[FixedPair | None] = Threaded(None)
         # Confirms the rows' causes in every view. Keys are slower while it runs, so it gets a fiftieth of the time.
         self.confirming: Threaded[Ranking] = Threaded(Ranking(), rest=49)
-        self.groups: Threaded[list[Group]] = Threaded([])
+        self.groups: Threaded[list[RequestGroup]] = Threaded([])
         self.diff: Threaded[PromptDiff | None] = Threaded(None)
         self.what_if: Threaded[WhatIf | str | None] = Threaded(None)
         self._watched = watched

@@ -10,7 +10,7 @@ from inspector.tui.widgets.diff import Diff
 from inspector.tui.widgets.findings import Findings
 from inspector.tui.widgets.fleet import FleetTable
 from inspector.tui.widgets.journal import Journal
-from inspector.tui.widgets.overview import Overview
+from inspector.tui.widgets.overview import OverviewPanel
 from inspector.tui.widgets.panel import Panel
 from inspector.tui.widgets.plots import Plots, WholeRun
 from inspector.tui.widgets.pool import BlockMap, EvictionOrder, SlotsPanel
@@ -32,7 +32,7 @@ class Layout(Horizontal):
             "tree": PrefixTree(state, "tree"),
             "findings": Findings(state, "findings"),
             "fleet": FleetTable(state, "fleet"),
-            "overview": Overview(state, "overview"),
+            "overview": OverviewPanel(state, "overview"),
             "diff": Diff(state, "diff"),
             "what_if": Changes(state, "changes"),
         }

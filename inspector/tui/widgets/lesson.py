@@ -24,7 +24,7 @@ _TALL, _LINES = 30, 7
 _WIDEST = 132
 
 
-class Card(Panel, can_focus=False):
+class LessonCard(Panel, can_focus=False):
     def __init__(self, state: DashboardState, progress: LessonProgress) -> None:
         super().__init__(state, "card")
         self._progress = progress

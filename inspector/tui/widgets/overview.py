@@ -17,13 +17,13 @@ from inspector.tui.legend import fitted
 from inspector.tui.state.scope import Scope
 from inspector.tui.widgets.panel import ListPanel
 from inspector.view.findings import subject
-from inspector.view.groups import Group, GroupBy
+from inspector.view.groups import GroupBy, RequestGroup
 
 _LEAD = " group by "
 _FINDING_WIDTH = 20
 
 
-class Overview(ListPanel):
+class OverviewPanel(ListPanel):
     PINNED = 2
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "narrow"),
@@ -32,7 +32,7 @@ class Overview(ListPanel):
         *(Binding(str(number), f"group_by({number - 1})") for number in range(1, len(GroupBy) + 1)),
     ]
 
-    groups: Sequence[Group] = ()
+    groups: Sequence[RequestGroup] = ()
     has_costs = False
 
     def measure(self) -> int:
@@ -103,7 +103,7 @@ class Overview(ListPanel):
             selected=group is self.state.selection.group,
         )
 
-    def _finding(self, group: Group) -> Text:
+    def _finding(self, group: RequestGroup) -> Text:
         state, palette = self.state, self.palette
         if group.finding is None:
             return Text(
