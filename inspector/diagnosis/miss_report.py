@@ -71,6 +71,10 @@ class MissReport(Struct, frozen=True):
     def prompt_tokens(self) -> int:
         return self.counts.prompt
 
+    def as_billed(self, tokens: int) -> int:
+        """A count of our tokens in this prompt, as about how many of its provider's they are."""
+        return round(tokens * self.prompt_tokens / self.prompt.num_tokens) if self.call and tokens else tokens
+
     @property
     def cached_tokens(self) -> int:
         return self.counts.read

@@ -145,6 +145,9 @@ class Sender:
     def typed(self, text: str, salt: str | None) -> Request:
         """A user's message for a chat model, and raw text for any other."""
         chat = Chat(({"role": "user", "content": text},))
+        if not self.watched.setup.facts.is_own_server:
+            # A provider's rules and prices go by the model.
+            return Request(chat, salt=salt, model=self.player.requests[-1].model)
         return Request(chat if self._encoder.templates.model_template(chat) else Text(text), salt=salt)
 
     def send(self, request: Request, *, wait: bool = False) -> int:

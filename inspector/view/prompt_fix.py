@@ -41,4 +41,4 @@ def fix_prompt(report: MissReport, encoder: Encoder, block_size: int) -> FixedPa
     except RequestError:
         return None
     shared = min(prompt.shared_tokens(earlier), prompt.num_tokens - 1)
-    return FixedPair(pair[0], pair[1], prompt.num_tokens, shared // block_size * block_size)
+    return FixedPair(pair[0], pair[1], *map(report.as_billed, (prompt.num_tokens, shared // block_size * block_size)))

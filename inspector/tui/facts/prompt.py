@@ -159,8 +159,10 @@ def _evidence(report: MissReport, loss: Loss, palette: Palette) -> Iterator[Fact
         yield Fact(Text(f"{needed} overwritten by #{report.evicted_by}."))
         yield key_hint("b", "rewind to that request.", palette)
     elif cause.evidence and (relative := diagnosis.relative):
-        at = report.prompt.shared_tokens(relative)
-        yield Fact(Text(f"Differs from #{relative.index} at token {at:,}, in {visible(cause.where)}:"))
+        # Only the first change has a known position.
+        is_first = cause.evidence == diagnosis.losses[0].cause.evidence
+        at = f" at token {report.as_billed(report.prompt.shared_tokens(relative)):,}," if is_first else ""
+        yield Fact(Text(f"Differs from #{relative.index}{at} in {visible(cause.where)}:"))
         yield from difference((relative.index, report.index), cause.evidence, palette)
     elif diagnosis.nearest:
         whose = ", but for another tenant" if cause is ISOLATION else ""
@@ -187,7 +189,8 @@ def _no_cause(state: DashboardState, report: MissReport, palette: Palette) -> It
     elif earlier and (parting := Parting.of(earlier, report.prompt)).relation:
         yield Fact(Text(f"It {parting.relation} #{earlier.index}.", palette.muted))
     elif earlier:
-        words = f"It is the same as #{earlier.index} up to token {parting.at:,}, where its new text begins:"
+        at = report.as_billed(parting.at)
+        words = f"It is the same as #{earlier.index} up to token {at:,}, where its new text begins:"
         yield Fact(Text(words, palette.muted))
         evidence = parting.evidence(state.watched.encoder, _AROUND_PARTING)
         yield from difference((earlier.index, report.index), evidence, palette)

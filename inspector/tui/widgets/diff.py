@@ -78,7 +78,8 @@ class Diff(Panel):
         if index == -1:
             return self._beside(*(Text(f"#{side.request}", BOLD) for side in (old, new)))
         blocks = f" ({count(shared // self.state.block_size, 'full block')})" if self.state.source.blocks else ""
-        prompt = self.state.prompt
+        if (prompt := self.state.prompt) and prompt.report:
+            shared = prompt.report.as_billed(shared)
         hit = f" #{new.request} hit {prompt.cached_tokens or 0:,} of {prompt.num_tokens:,} tokens." if prompt else ""
         return Text(f" Shared start: {count(shared, 'token')}{blocks}.{hit}", palette.muted)
 

@@ -1,6 +1,8 @@
 """The causes so far, largest loss first, each with what its fix is worth."""
 
 from collections.abc import Sequence
+from heapq import nlargest
+from operator import attrgetter
 from typing import ClassVar
 
 from rich.text import Text
@@ -31,7 +33,8 @@ class Findings(ListPanel):
         if scattered := ranking.scattered_tokens:
             scope += f". Another {scattered:,} tokens repeat with no pattern to fix"
         title = f"Findings in {state.scope.title}" if state.scope else "Findings"
-        self.label(f"{title}: largest loss first", f"{scope}…" if state.tasks.ranking.busy else scope)
+        order = "saving" if any(finding.saved_cost for finding in ranking.findings) else "loss"
+        self.label(f"{title}: largest {order} first", f"{scope}…" if state.tasks.ranking.busy else scope)
         return len(self.listed)
 
     def cursor(self) -> int | None:
@@ -51,6 +54,9 @@ class Findings(ListPanel):
         if not ranking.sums.requests:
             busy = self.state.tasks.ranking.busy
             return "\nComparing the prompts…" if busy else "\nNo prompts yet, so no findings. Press d to go back."
+        if drops := ranking.conclusion.drops:
+            worst = ", ".join(f"#{drop.request.index}" for drop in nlargest(5, drops, key=attrgetter("lost_tokens")))
+            return f"\nThe cached count fell or stalled on {count(len(drops), 'call')}, such as {worst}."
         if why := ranking.conclusion.why_not_healthy(ranking.sums):
             return f"\nNo fault found so far, but {why}."
         return "\nNothing to fix so far. Press d to go back."

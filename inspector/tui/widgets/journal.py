@@ -11,11 +11,10 @@ from textual import events
 from textual.binding import Binding, BindingType
 
 from engine import events as ev
-from engine.cache.spec import CacheSpec
 from inspector.runtime.wording import block_ranges, count, visible
 from inspector.tui.palette import BOLD, Palette
 from inspector.tui.widgets.panel import ListPanel
-from inspector.view.cache import Entry
+from inspector.view.cache import CacheView, Entry
 
 _ENDINGS = {"stop": "done", "length": "done, at max tokens", "error": "failed"}
 # More blocks than a line can name.
@@ -91,7 +90,7 @@ class Journal(ListPanel):
     def action_read(self) -> None:
         """An event may be longer than its line."""
         if self.state.time.event:
-            words, _ = _describe(self.state.time.event, self.state.view.spec, self.palette, _Detail.ALL)
+            words, _ = _describe(self.state.time.event, self.state.view, self.palette, _Detail.ALL)
             self.notify(words, markup=False, timeout=8)
 
     def on_click(self, event: events.Click) -> None:
@@ -112,13 +111,13 @@ class Journal(ListPanel):
         if request is not None:
             text.append(f"#{request} ", palette.accent + BOLD if is_selected else palette.muted)
         # The fullest wording that fits.
-        forms = [_describe(entry, state.view.spec, palette, detail) for detail in reversed(_Detail)]
+        forms = [_describe(entry, state.view, palette, detail) for detail in reversed(_Detail)]
         text.append(*next((form for form in forms if len(form[0]) <= self.line_width - len(text)), forms[-1]))
         return Text(text.plain, palette.faint) if entry.number >= state.view.position else text
 
 
-def _describe(entry: Entry, spec: CacheSpec, palette: Palette, detail: _Detail) -> tuple[str, Style]:
-    event, is_whole = entry.event, detail is _Detail.ALL
+def _describe(entry: Entry, view: CacheView, palette: Palette, detail: _Detail) -> tuple[str, Style]:
+    event, spec, is_whole = entry.event, view.spec, detail is _Detail.ALL
 
     def names(blocks: Sequence[int]) -> str:
         is_listed = detail > _Detail.COUNTS and len(blocks) <= _MOST_NAMED
@@ -133,6 +132,9 @@ def _describe(entry: Entry, spec: CacheSpec, palette: Palette, detail: _Detail) 
             return "ready", palette.muted
         case ev.Snapshot():
             return "caught up; events are missing" if is_whole else "events are missing", palette.computed
+        case ev.RequestQueued() if view.source.contents == "calls":
+            # Its size in the provider's tokens comes with its usage.
+            return "sent", Style()
         case ev.RequestQueued() as queued:
             return f"queued, {count(queued.num_tokens, 'token')}", Style()
         case ev.BlocksHit():

@@ -86,6 +86,8 @@ class PrefixTree(ListPanel):
     def placeholder(self) -> str:
         if self.state.tasks.tree.busy:
             return "\nBuilding the tree…"
+        if not self.state.source.blocks:
+            return "\nThis cache has no blocks to draw. Press t to go back."
         return "\nNo block is cached at this moment. Press t to go back."
 
     def row(self, index: int) -> Text:

@@ -57,7 +57,7 @@ class Prompts(ListPanel):
         counts = []
         if prompts.filtered or state.scope:
             counts.append(f"{len(prompts.listed):,} of {len(view.prompts):,}{'…' if prompts.searching.busy else ''}")
-        elif view.num_prompts:
+        elif view.num_prompts and not state.source.only_reports:
             counts.append(f"! leading block missed: {view.leading_misses:,} of {view.num_prompts:,}")
         if len(view.prompts) < view.num_prompts:
             counts.append(f"last {len(view.prompts):,} kept")

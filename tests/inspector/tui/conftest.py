@@ -10,7 +10,7 @@ from engine.commands import Cancel, Clear, Start, Submit
 from engine.config import EngineConfig
 from engine.core import Engine
 from engine.model.loader import load_runner
-from inspector.config.server_choice import choose_server
+from inspector.config.choice import choose_setup
 from inspector.config.settings import Settings
 from inspector.logs.log import Log
 from inspector.prompts.encoder import Encoder, TextOptions
@@ -104,7 +104,7 @@ class Driver(Screen):
         backend = Embedded(self.source, config)
         if no_model:
             settings = Settings(**server or {"cache": cache, "block_size": config.block_size})
-            backend = CacheOnly(config, choose_server(settings, log)[0], log.trace_block_size)
+            backend = CacheOnly(config, choose_setup(settings, log)[0], log.trace_block_size)
         encoder = Encoder(TextOptions(model), log)
         self.sender = Sender(backend, encoder, log, max_tokens=8, interval=1.0, clock=lambda: self.now)
         super().__init__(InspectorApp(self.sender.monitor, self.sender))

@@ -1,9 +1,9 @@
-"""The dashboard on a hybrid model's groups, and on llama-server's slots."""
+"""The dashboard on a hybrid model's groups, on llama-server's slots, and on a hosted cache."""
 
 import re
 
 from inspector.logs.reader import read_logs
-from tests.harness import write_lines
+from tests.harness import DATA, write_lines
 
 
 def log_of(folder, prompts):
@@ -40,3 +40,17 @@ async def test_slots_take_the_place_of_the_block_map(dashboard, tmp_path):
 async def test_the_engine_says_that_it_keeps_whole_windows(dashboard, window_model):
     async with dashboard(model=window_model) as d:
         assert "keeps all their blocks" in d.words("#banner")
+
+
+async def test_a_hosted_cache_shows_the_providers_tokens_and_the_prices_of_analyze(dashboard):
+    log = read_logs([str(DATA / "sdk-agent/no_breakpoints.jsonl.gz")])
+    async with dashboard(log, no_model=True, server={"cache": "anthropic"}) as d:
+        await d.play_all()
+        assert ("breakpoint" in d.row(19), "Blocks of #19" in d.text(), "queued" in d.text()) == (True, True, False)
+        await d.press("D")
+        shared, whole = re.search(r"Shared start: ([\d,]+) tokens. #19 hit 0 of ([\d,]+)", d.text()).groups()
+        assert 0.85 < int(shared.replace(",", "")) / int(whole.replace(",", "")) <= 1
+        await d.press("escape", "d")
+        assert re.search(r"1 breakpoint +125,570 .* \$0.33, for 88.4% hit", d.text())
+        await d.press("a")
+        assert "0.0% → 88.4%" in d.text()
