@@ -1,5 +1,6 @@
 """Each shortcut of `analyze` against the plain way."""
 
+import gc
 import random
 from array import array
 from collections import Counter
@@ -18,7 +19,10 @@ from engine.text.segments import safe_cuts
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
 from inspector.analysis.radix_hits import radix_hits
+from inspector.analysis.run import with_keys
 from inspector.analysis.shared_prefixes import SharedPrefix, most_shared
+from inspector.config.choice import choose_cache
+from inspector.config.settings import Settings
 from inspector.diagnosis import windows
 from inspector.diagnosis.document import keys_and_sizes, pieces
 from inspector.diagnosis.windows import repeated_tokens
@@ -32,6 +36,7 @@ from inspector.predict.replay import shares, totals
 from inspector.prompts.prefix_index import shared_ids
 from inspector.prompts.tokenized import TokenizedRequest
 from tests.harness import BLOCK_KINDS, write_lines
+from tests.inspector.test_scale import chats
 from tests.traffic import Writer, chat, system, user
 
 ADDED = [
@@ -316,3 +321,18 @@ def test_repeats_found_by_hashes_are_those_found_by_comparing():
         runs = {tuple(other[at : at + 16]) for at in range(len(other) - 15)}
         covered = {n for at in range(len(own) - 15) if tuple(own[at : at + 16]) in runs for n in range(at, at + 16)}
         assert repeated_tokens(array("I", own), array("I", other)) == len(covered)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_blocks": 200}, {"step_ms": 20}, {"cache": "llama.cpp"}, {"cache": "openai"}], ids=str
+)
+def test_a_replay_frees_its_cache_without_the_garbage_collector(options, tmp_path):
+    """A command all but turns the collector off, and replays a log many times."""
+    choice = choose_cache(Settings(**options), read_logs([str(write_lines(tmp_path / "log", chats(30)))]))
+    keyed = list(with_keys(choice.encoder.encode_all(choice.log.requests), choice.setup, []))
+    # The first replay imports modules, which leaves garbage.
+    first = totals(keyed, choice.setup)
+    gc.collect()
+    gc.set_threshold(0)
+    assert totals(keyed, choice.setup) == first
+    assert gc.collect() == 0

@@ -41,16 +41,38 @@ class _Listener(Struct, frozen=True):
         self.emit(BlocksChanged(names, None, self.replica))
 
 
+class _Reporter(Struct, frozen=True):
+    """The servers' and clocks' callbacks. As the predictor's methods, a cycle would keep each replay alive."""
+
+    emit: Emit
+    block_size: int
+    explains: bool
+    sink: EventSink | None
+
+    def admitted(self, sequence: _Sequence) -> None:
+        choice = sequence.table.choice if sequence.table else None
+        if not sequence.preemptions:
+            keyed, counts = sequence.keyed, Counts(sequence.keyed.prompt.num_tokens, sequence.cached_tokens)
+            keys = keyed.keys(self.block_size) if self.explains else ()
+            self.emit(Admitted(keyed, counts, sequence.arrival, sequence.replica, keys, choice=choice))
+        elif self.sink:
+            self.sink.emit(ev.RequestAdmitted(sequence.id, sequence.num_computed, 0.0, choice))
+
+    def finished(self, sequence: _Sequence) -> None:
+        self.emit(Finished(sequence.keyed, sequence.arrival, sequence.preemptions, sequence.recomputed_tokens))
+
+
 class BlockPredictor:
     """A log's keys come in runs, which are quick to compare. A dashboard is shown real hashes instead."""
 
     def __init__(self, deployment: "Deployment", emit: Emit, explains: bool, sink: EventSink | None) -> None:
         self._deployment, self._spec, self._emit = deployment, deployment.cache, emit
-        self._explains, self._dashboard = explains and not sink, sink
+        self._explains, self._sink = explains and not sink, sink
         self._route, self._arrivals = router(deployment), count()
         self._servers: dict[int, SimulatedServer[_Sequence]] = {}
-        self._logged_clock = LoggedClock(self._finished)
-        self._clock = StepClock(self._finished, deployment.step_ms) if deployment.step_ms else self._logged_clock
+        self._reporter = reporter = _Reporter(emit, self._spec.block_size, self._explains, sink)
+        self._logged_clock = LoggedClock(reporter.finished)
+        self._clock = StepClock(reporter.finished, deployment.step_ms) if deployment.step_ms else self._logged_clock
         self._is_one_at_a_time = deployment.step_ms is None
         # By index, the requests that have begun and whose reply is not known yet.
         self._open: dict[int, _Sequence] = {}
@@ -75,7 +97,7 @@ class BlockPredictor:
             self._emit(Finished(keyed, arrival))
             return
         sequence = self._sequence(keyed, replica, arrival)
-        if self._dashboard:
+        if self._sink:
             self._add_reply(sequence, keyed)
         self._clock.send(sequence)
 
@@ -98,17 +120,19 @@ class BlockPredictor:
 
     def _server(self, replica: int) -> SimulatedServer[_Sequence]:
         if replica not in self._servers:
-            events = self._dashboard.emit if self._dashboard else None
+            events = self._sink.emit if self._sink else None
             listener = _Listener(replica, self._emit) if self._explains else None
-            self._servers[replica] = SimulatedServer(self._spec, self._admitted, events, listener, in_runs=not events)
+            self._servers[replica] = SimulatedServer(
+                self._spec, self._reporter.admitted, events, listener, in_runs=not events
+            )
         return self._servers[replica]
 
     def _sequence(self, keyed: KeyedRequest, replica: int, arrival: int) -> _Sequence:
         prompt, request, server = keyed.prompt, keyed.prompt.request, self._server(replica)
-        if self._dashboard is None:
+        if self._sink is None:
             chain = keyed.chain(self._spec, in_runs=isinstance(server.cache, KeySet))
         else:
-            model = self._dashboard.model
+            model = self._sink.model
             partition = ("", request.adapter) if self._spec.slots else (model, prompt.namespace(model), request.salt)
             chain = KeyChain(root_key(*partition), prompt.ids_in(self._spec.block_size), prompt.ids)
         return _Sequence(
@@ -128,15 +152,3 @@ class BlockPredictor:
         ids, total = reply_of(keyed.prompt, is_stepped=self._deployment.step_ms is not None)
         sequence.total_tokens, sequence.request = self._spec.fitting(total), keyed.prompt.request
         sequence.chain.extend(ids)
-
-    def _admitted(self, sequence: _Sequence) -> None:
-        choice = sequence.table.choice if sequence.table else None
-        if not sequence.preemptions:
-            keyed, counts = sequence.keyed, Counts(sequence.keyed.prompt.num_tokens, sequence.cached_tokens)
-            keys = keyed.keys(self._spec.block_size) if self._explains else ()
-            self._emit(Admitted(keyed, counts, sequence.arrival, sequence.replica, keys, choice=choice))
-        elif self._dashboard:
-            self._dashboard.emit(ev.RequestAdmitted(sequence.id, sequence.num_computed, 0.0, choice))
-
-    def _finished(self, sequence: _Sequence) -> None:
-        self._emit(Finished(sequence.keyed, sequence.arrival, sequence.preemptions, sequence.recomputed_tokens))
