@@ -34,6 +34,7 @@ def test_the_help_begins_with_the_commands_and_groups_the_options():
         return re.findall(r"^(\S[\w. -]*):$", cli(*name, "--help").stdout, re.MULTILINE)
 
     assert headings()[0] == "Commands"
+    assert "..." not in cli("--help").stdout.partition("Commands:")[2]
     assert {"Log", "Cache", "vLLM", "llama.cpp", "Output", "Gates"} <= set(headings("analyze"))
 
 

@@ -38,7 +38,7 @@ def _rate_option(name: str, help: str, most: float = 1) -> Callable[[F], F]:
     return options.option(GATES, name, metavar="RATE", callback=parse, help=help)
 
 
-@click.command(cls=options.Command)
+@click.command(cls=options.Command, short_help="Say why a log misses the cache, and what would fix it.")
 @click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.logs)
 @reporting.settings_options
 @options.as_json("Print the report as JSON.")

@@ -15,7 +15,7 @@ _DURATION = 5.0
 _DRAIN_SECONDS = 10.0
 
 
-@click.command(cls=options.Command)
+@click.command(cls=options.Command, short_help="Watch a running vLLM or SGLang through its KV events.")
 @click.argument("endpoints", nargs=-1, required=True, metavar="ENDPOINT...")
 @click.option("--bind", is_flag=True, help="Listen there, for a server that connects to us.")
 @click.option("--replay", multiple=True, metavar="ENDPOINT", help="Its replay socket. One for each endpoint.")

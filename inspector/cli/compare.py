@@ -8,7 +8,7 @@ from inspector.cli import completion, options, reporting
 from inspector.config.settings import Settings
 
 
-@click.command(cls=options.Command)
+@click.command(cls=options.Command, short_help="Set two logs side by side: tokens, cost and findings.")
 @click.argument("before", shell_complete=completion.logs)
 @click.argument("after", shell_complete=completion.logs)
 @reporting.settings_options

@@ -29,7 +29,7 @@ class _Bash(BashComplete):
         return super().format_completion(CompletionItem(item.value.removeprefix(self._kept), item.type))
 
 
-@click.command()
+@click.command(short_help="Print the script that completes commands in a shell.")
 @click.argument("shell", type=click.Choice(_SHELLS))
 @click.pass_context
 def completion(ctx: click.Context, shell: str) -> None:

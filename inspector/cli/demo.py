@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _DECODE_SECONDS = 0.06
 
 
-@click.command()
+@click.command(short_help="Learn or teach how a prefix cache works.")
 @click.argument("name", required=False, metavar="[LESSON]", shell_complete=completion.lessons)
 @click.option("--list", "listing", is_flag=True, help="Print the lessons, one a line.")
 @click.option("--plain", is_flag=True, help="Print the text and the results, for a pipe or a handout.")

@@ -10,7 +10,7 @@ from inspector.cli import completion, options, reporting
 from inspector.config.settings import Settings
 
 
-@click.command(cls=options.Command)
+@click.command(cls=options.Command, short_help="Show why one request of a log missed.")
 @click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.logs)
 @click.argument("number", metavar="NUMBER")
 @reporting.settings_options

@@ -13,7 +13,7 @@ from inspector.config.settings import CACHE, LOG, MODEL, OF_LLAMA, OF_VLLM, Sett
 _UNUSED = ("device", "dtype", "step_ms", "cache_rules", "prices")
 
 
-@click.command(cls=options.Command)
+@click.command(cls=options.Command, short_help="Try a log and its fixed copy on a real server.")
 @click.argument("files", nargs=-1, required=True, metavar="FILE...", shell_complete=completion.logs)
 @click.option("--upstream", required=True, metavar="URL", help="The server to send the requests to.")
 @click.option("--api-key", metavar="KEY", envvar="PREFIX_INSPECT_UPSTREAM_KEY", show_envvar=True, help="Its key.")

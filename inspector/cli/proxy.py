@@ -17,7 +17,7 @@ _LAST_SECONDS = 5
 _UNASKED = "The upstream does not answer yet, so its model and cache are unknown. Start it first, or pass its options."
 
 
-@click.command(cls=options.Command)
+@click.command(cls=options.Command, short_help="Watch and log the requests to a server or a hosted API.")
 @click.option("--upstream", required=True, metavar="URL", help="The server or API to pass requests to.")
 @options.address(8080)
 @options.file_option(OUTPUT, "--log", "FILE", "Write each request and reply to this new file, for `analyze`.")

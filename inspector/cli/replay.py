@@ -6,7 +6,7 @@ from inspector.cli import completion, options, outputs, reporting, screen
 from inspector.config.settings import Settings
 
 
-@click.command(cls=options.Command)
+@click.command(cls=options.Command, short_help="Open the dashboard on a recording.")
 @click.argument("file", shell_complete=completion.files)
 @click.option("--model", "--tokenizer", metavar="NAME", help="To show text, if it was recorded without.")
 @options.as_json("Print its final state.")

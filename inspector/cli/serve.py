@@ -11,7 +11,7 @@ from inspector.config.settings import CACHE, MODEL, Settings, under
 _DEFAULT_TOKENS = 16_384
 
 
-@click.command(cls=options.Command)
+@click.command(cls=options.Command, short_help="Serve the embedded engine as an OpenAI-compatible API.")
 @options.address(8000)
 @click.option("--events", metavar="ENDPOINT", help="Where to publish block events.  [default: a private ipc socket]")
 @click.option("--api-key", "keys", multiple=True, metavar="TENANT=KEY", help="A key, and the tenant that it decides.")

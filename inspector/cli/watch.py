@@ -39,7 +39,7 @@ dashboard_options = options.combined(
 )
 
 
-@click.command(cls=options.Command)
+@click.command(cls=options.Command, short_help="Play a log on the dashboard.")
 @click.argument("files", nargs=-1, metavar="[FILE...]", shell_complete=completion.logs)
 @dashboard_options
 def watch(
