@@ -16,6 +16,10 @@ class RequestError(UserError):
     """One request cannot be served. The others go on."""
 
 
+class TemplateLimitError(UserError):
+    """A chat template was stopped. It is no RequestError, as each further request could cost the limit again."""
+
+
 def checked_count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, SupportsIndex) or not 0 < value.__index__() <= 2**31:
         raise UserError(f"{name} is {value!r}; it must be a whole number from 1 to {2**31}.")

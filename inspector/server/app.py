@@ -9,7 +9,7 @@ from functools import partial
 from aiohttp import web
 from msgspec import Struct
 
-from engine.errors import RequestError
+from engine.errors import RequestError, TemplateLimitError
 from inspector.logs.request import Request
 from inspector.prompts.encoder import Encoder
 from inspector.server import metrics, tenants
@@ -38,7 +38,6 @@ class Offer(Struct, frozen=True):
 class Api:
     def __init__(self, engine: EngineClient, encoder: Encoder, offer: Offer, warn: Callable[[str], None]) -> None:
         self._engine, self._encoder, self._offer, self._warn = engine, encoder, offer, warn
-        self._warned: set[str] = set()
         self._started = int(time.time())
 
     def application(self) -> web.Application:
@@ -103,11 +102,8 @@ class Api:
         model = self._known(body.model)
         samplings = list(body.samplings())
         prompts = self._tokens(body) if len(raw) < _INLINE_BYTES else await asyncio.to_thread(self._tokens, body)
-        ignored = [f"{name} is not supported, and is ignored." for name in body.ignored()]
-        for text in (*ignored, *self._encoder.notes.take_new()):
-            if text not in self._warned:
-                self._warned.add(text)
-                self._warn(text)
+        for text in self._encoder.notes.take_new():
+            self._warn(text)
         salt = tenants.partition(tenant, body.cache_salt)
         submission = self._engine.submit([(tokens, sampling) for tokens in prompts for sampling in samplings], salt)
         try:
@@ -171,6 +167,9 @@ async def _errors(
         error = raised
     except RequestError as raised:
         error = ApiError(400, str(raised))
+    except TemplateLimitError as raised:
+        # The template passed its trials at the start, so this request is the cause, and must not stop the others.
+        error = ApiError(400, str(raised), "template_limit")
     except web.HTTPRequestEntityTooLarge:
         error = ApiError(413, f"The request body is larger than {LARGEST_BODY >> 20} MiB.", "request_too_large")
     except web.HTTPException as raised:

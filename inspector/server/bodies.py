@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from engine.cache.keys import MAX_TOKEN_ID
 from engine.config import SamplingParams
 from engine.text.chat import Chat
+from inspector.logs.formats.openai_chat import with_effort
 from inspector.logs.request import Prompt, Text, Tokens
+from inspector.server.unsupported import changes_reply
 
 MOST_CHOICES = 128
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
-# With one of these values, a steering field asks for nothing.
-_NEUTRAL: tuple[object, ...] = (None, 0, -1, {}, "auto", {"type": "text"})
 _TokenId = Annotated[int, Meta(ge=0, le=MAX_TOKEN_ID)]
 _Limit = Annotated[int, Meta(ge=1, le=2**31)]
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -24,25 +24,13 @@ _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_
 
 class _StreamOptions(Struct):
     include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
 
 
-class _Steering(Struct):
-    """These would only steer the reply, so it comes without them."""
-
-    presence_penalty: Any = None
-    frequency_penalty: Any = None
-    logit_bias: Any = None
-    top_k: Any = None
-    min_p: Any = None
-    min_tokens: Any = None
-    chat_template: Any = None
-    response_format: Any = None
-    tool_choice: Any = None
-
-
-class Body(_Steering):
+class Body(Struct):
     model: str | None = None
     max_tokens: _Limit | None = None
+    max_completion_tokens: _Limit | None = None
     temperature: float | None = None
     top_p: float | None = None
     seed: Annotated[int, Meta(ge=-(2**62), le=2**62)] | None = None
@@ -54,21 +42,12 @@ class Body(_Steering):
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     ignore_eos: bool | None = False
     return_token_ids: bool | None = False
-    # These would change the reply's shape, so they are refused.
-    logprobs: Any = None
-    prompt_logprobs: Any = None
-    echo: Any = None
-    suffix: Any = None
 
     def prompts(self) -> list[Prompt]:
         raise NotImplementedError
 
     def limit(self) -> int:
         raise NotImplementedError
-
-    def ignored(self) -> list[str]:
-        """The fields that were given a value, and have no effect here."""
-        return [name for name in _Steering.__struct_fields__ if getattr(self, name) not in _NEUTRAL]
 
     def samplings(self) -> Iterator[SamplingParams]:
         """One for each of `n`."""
@@ -87,13 +66,18 @@ class Body(_Steering):
 class ChatBody(Body, kw_only=True):
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
     tools: list[dict[str, Any]] | None = None
-    max_completion_tokens: _Limit | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
     def prompts(self) -> list[Prompt]:
         tools, kwargs = tuple(self.tools or ()), self.chat_template_kwargs or {}
+        if self.reasoning_effort is not None:
+            kwargs = with_effort(kwargs, self.reasoning_effort)
+        if self.documents is not None:
+            kwargs = {**kwargs, "documents": self.documents}
         return [Chat(tuple(self.messages), tools, kwargs, self.add_generation_prompt, self.continue_final_message)]
 
     def limit(self) -> int:
@@ -115,7 +99,7 @@ class CompletionBody(Body, kw_only=True):
         return [Tokens(ids)]
 
     def limit(self) -> int:
-        return self.max_tokens or 16
+        return self.max_completion_tokens or self.max_tokens or 16
 
 
 B = TypeVar("B", bound=Body)
@@ -123,14 +107,16 @@ B = TypeVar("B", bound=Body)
 
 def parse(raw: bytes, kind: type[B]) -> B:
     try:
-        body = msgspec.json.decode(raw, type=kind)
+        given = msgspec.json.decode(raw, type=dict[str, Any])
+        body = msgspec.convert(given, kind)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         half = not isinstance(error, msgspec.ValidationError) and _SURROGATE.search(raw)
         hint = " Its text may have half a character: a lone surrogate." if half else ""
         raise ApiError(400, f"The request body is unusable: {str(error)[:300]}.{hint}") from error
-    for name in ("logprobs", "prompt_logprobs", "echo", "suffix"):
-        if (value := getattr(body, name)) is not None and value is not False and value != "":
-            raise ApiError(400, f"{name} is not supported by this server. Leave it out.", "unsupported_parameter", name)
+    for name, value in given.items():
+        if name not in kind.__struct_fields__ and changes_reply(name, value, is_greedy=body.temperature == 0):
+            message = f"{name} is not supported by this server, and this value would change the reply. Leave it out."
+            raise ApiError(400, message, "unsupported_parameter", name)
     return body
 
 

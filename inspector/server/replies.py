@@ -32,6 +32,7 @@ class ReplyWriter:
 
     def chunks(self, prompts: Sequence[PromptView]) -> Iterator[Json]:
         """What is new since the last call."""
+        options = self._body.stream_options
         for index, prompt in enumerate(prompts):
             opening, sent = index not in self._sent, self._sent.get(index, (0, 0))
             if sent is None or (prompt.active and len(prompt.output_ids) == sent[1]):
@@ -41,8 +42,10 @@ class ReplyWriter:
             delta = {"role": "assistant", "content": new} if opening else {"content": new}
             text: Json = {"delta": delta} if self._is_chat else {"text": new}
             choice = self._choice(index, prompt, text, sent[1], opening=opening)
-            yield self._envelope([choice], prompt if opening else None, chunk=True)
-        options = self._body.stream_options
+            chunk = self._envelope([choice], prompt if opening else None, chunk=True)
+            if options and options.include_usage and options.continuous_usage_stats:
+                chunk["usage"] = self._usage([prompt])
+            yield chunk
         if options and options.include_usage and not any(prompt.active for prompt in prompts):
             yield {**self._envelope([], None, chunk=True), "usage": self._usage(prompts)}
 
