@@ -18,7 +18,7 @@ from collections.abc import AsyncIterator
 
 import aiohttp
 import msgspec
-from aiohttp import web
+from aiohttp import http_writer, web
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
@@ -54,6 +54,8 @@ _LARGEST_COPY = 64 << 20
 # What may wait for a parent that has fallen behind.
 _BACKLOG_BYTES = 512 << 20
 _GRACE_SECONDS = 1.0
+# Far above what servers take, so that the client and the upstream decide what is too large.
+_LONGEST_LINE, _MOST_HEADERS = 1 << 20, 4096
 # These are about one connection, and not about the request.
 _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
@@ -128,7 +130,7 @@ class Forwarder:
                 allow_redirects=False,
                 proxy=self._through,
             ) as answer:
-                status, encoding = answer.status, answer.headers.get("Content-Encoding", "")
+                status, encoding = answer.status, _as_utf8(answer.headers.get("Content-Encoding", ""))
                 # It is told before the client can send its next request. vLLM may decline with `success: false`.
                 if status == 200 and request.path.rstrip("/").endswith(_RESETS):
                     said = await answer.read()
@@ -188,8 +190,8 @@ class Forwarder:
                     exchange,
                     # Only now, so that the times are in the order of the messages.
                     time.time(),
-                    request.path.encode(errors="replace").decode(),
-                    request.headers.get("Content-Encoding", ""),
+                    _as_utf8(request.path),
+                    _as_utf8(request.headers.get("Content-Encoding", "")),
                     whole,
                 )
             )
@@ -221,6 +223,19 @@ def _passed(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
     return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in dropped)
 
 
+def _as_utf8(text: str) -> str:
+    """For a message to the parent, which cannot hold other bytes."""
+    return text.encode(errors="replace").decode()
+
+
+def _serialize_headers(status_line: str, headers: CIMultiDict[str]) -> bytes:
+    """aiohttp reads a byte that is no UTF-8 as a surrogate, which its own function drops. This one restores the byte."""
+    lines = [status_line, *(f"{name}: {value}" for name, value in headers.items())]
+    if any("\r" in line or "\n" in line for line in lines):
+        raise ValueError("A header holds a line break.")
+    return "\r\n".join([*lines, "", ""]).encode(errors="surrogateescape")
+
+
 def _cause(error: Exception) -> str:
     """Never the error's own text, which can quote the URL and so a key in its query."""
     if isinstance(error, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError):
@@ -237,14 +252,25 @@ def _client(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
         auto_decompress=False,
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+        max_line_size=_LONGEST_LINE,
+        max_field_size=_LONGEST_LINE,
+        max_headers=_MOST_HEADERS,
     )
 
 
 async def main(descriptor: int) -> None:
     upstream, reporter = sys.stdin.readline().strip(), _Reporter()
+    # aiohttp has no setting for this, and nothing else in this process uses it.
+    http_writer._serialize_headers = _serialize_headers
     forwarder = Forwarder(upstream, reporter)
     server = web.Server(
-        forwarder.handle, handler_cancellation=True, access_log=None, auto_decompress=False, max_field_size=65_536
+        forwarder.handle,
+        handler_cancellation=True,
+        access_log=None,
+        auto_decompress=False,
+        max_line_size=_LONGEST_LINE,
+        max_field_size=_LONGEST_LINE,
+        max_headers=_MOST_HEADERS,
     )
     runner = web.ServerRunner(server, shutdown_timeout=_GRACE_SECONDS)
     try:
