@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from operator import itemgetter
 from typing import Any
 
 from msgspec import Struct, field
@@ -36,14 +35,17 @@ class Chat(Struct, frozen=True):
 
 
 def server_messages(chat: Chat, *, keep_parts: bool, knows_developer: bool) -> list[Message]:
-    messages = [
-        {"role": role, "content": text}
-        if _OTHER_KEYS.isdisjoint(given)
-        and type(role := given.get("role")) is type(text := given.get("content")) is str
-        else _message(given, f"messages[{at}]", keep_parts)
-        for at, given in enumerate(chat.messages)
-    ]
-    if knows_developer or "developer" not in map(itemgetter("role"), messages):
+    messages: list[Message] = []
+    has_developer = False
+    for given in chat.messages:
+        role, text = given.get("role"), given.get("content")
+        if type(role) is type(text) is str and _OTHER_KEYS.isdisjoint(given):
+            messages.append({"role": role, "content": text})
+        else:
+            messages.append(_message(given, f"messages[{len(messages)}]", keep_parts))
+        if role == "developer":
+            has_developer = True
+    if knows_developer or not has_developer:
         return messages
     system = [message for message in messages if message["role"] in ("system", "developer")]
     others = [message for message in messages if message["role"] not in ("system", "developer")]

@@ -11,11 +11,10 @@ import jinja2
 from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from engine.errors import RequestError, UserError, first_line
+from engine.errors import RequestError, TemplateLimitError, UserError, first_line
 from engine.text.chat import Chat, Message, content_text, server_messages, server_tools
+from engine.text.sandbox import Sandbox
 
 # Marks where a message to be continued ends. Its last space shows whether the template trims.
 _END_MARK = "PREFIX_INSPECT_END_OF_MESSAGE "
@@ -27,7 +26,6 @@ _TWO_SYSTEM_TURNS = (
     {"role": "system", "content": _END_MARK},
     _QUESTION,
 )
-_DICT_ATTRIBUTES, _LOOP_ATTRIBUTES = frozenset(dir(dict)), frozenset({"first", "last", "index", "index0"})
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
@@ -56,20 +54,8 @@ def _tojson(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """A template is other people's code. Jinja's checks on each attribute would take most of a render's time."""
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind is LoopContext and attribute in _LOOP_ATTRIBUTES:
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
-
-
-def _environment() -> jinja2.Environment:
-    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+def _environment() -> Sandbox:
+    environment = Sandbox(extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _tojson
     environment.globals["raise_exception"] = _raise_exception
     return environment
@@ -78,14 +64,12 @@ def _environment() -> jinja2.Environment:
 class ChatTemplate:
     def __init__(self, name: str, source: str, special_tokens: Mapping[str, str]) -> None:
         self.name = name
-        self._special_tokens = special_tokens
-        environment = _environment()
+        self._sandbox = environment = _environment()
+        self._defaults = {**environment.globals, **special_tokens, "documents": None}
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"{name} is not valid Jinja, at line {error.lineno}: {error.message}") from error
-        # Each render copies them, which is slow from the chain of mappings that Jinja makes.
-        self._template.globals = dict(self._template.globals)
         self._source = source
         self._tree = environment.parse(source)
         self._loops_over_parts = _loops_over_parts(self._tree)
@@ -128,9 +112,12 @@ class ChatTemplate:
     @cached_property
     def passes_vllms_trial(self) -> bool:
         """vLLM tries a later system message without special tokens or functions, so any error counts as a refusal."""
-        bare = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+        bare = Sandbox(extensions=[loopcontrols])
+        variables = {**bare.globals, "messages": list(_TWO_SYSTEM_TURNS), "add_generation_prompt": False}
         try:
-            bare.from_string(self._source).render(messages=list(_TWO_SYSTEM_TURNS), add_generation_prompt=False)
+            bare.render(bare.from_string(self._source), self.name, variables)
+        except TemplateLimitError:
+            raise
         except Exception:  # a template can raise anything that Python can
             return False
         return True
@@ -167,8 +154,7 @@ class ChatTemplate:
 
     def _render(self, messages: list[Message], chat: Chat, now: datetime | None) -> str:
         variables: dict[str, Any] = {
-            **self._special_tokens,
-            "documents": None,
+            **self._defaults,
             **chat.template_kwargs,
             "messages": messages,
             "tools": server_tools(chat),
@@ -176,7 +162,9 @@ class ChatTemplate:
             "strftime_now": (now or datetime.now()).strftime,
         }
         try:
-            return self._template.render(variables)
+            return self._sandbox.render(self._template, self.name, variables)
+        except TemplateLimitError:
+            raise
         except Exception as error:  # a template can raise anything that Python can
             raise RequestError(f"The chat template refuses this request: {first_line(error)}") from error
 

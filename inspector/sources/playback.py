@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from engine import events as ev
 from engine.cache.keys import unpack
 from engine.codec import decode_batch, encode_batch
-from engine.errors import UserError
+from engine.errors import TemplateLimitError, UserError
 from engine.text.chat import Chat
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
 from inspector.diagnosis.memory import FOR_A_FILE
@@ -124,6 +124,8 @@ class Playback:
             # A later release may add kinds of record within this version.
             elif found["type"] in _TAGS:
                 self._apply(msgspec.convert(found, _Record, builtin_types=(bytes,)))
+        except TemplateLimitError:
+            raise
         except (ValueError, TypeError, KeyError, RecursionError, zlib.error, msgspec.MsgspecError, UserError):
             self._main.stats.malformed += 1
             self._damage = f"{self._name} has damaged records, which were skipped."

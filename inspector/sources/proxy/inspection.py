@@ -18,7 +18,7 @@ from more_itertools import partition
 from msgspec.structs import replace
 
 from engine import events as ev
-from engine.errors import RequestError, UserError
+from engine.errors import RequestError, TemplateLimitError, UserError
 from inspector.config.choice import choose_setup
 from inspector.logs.formats.table import read_record
 from inspector.logs.log import Log
@@ -117,6 +117,7 @@ class Inspection:
             return False
         if self._unloadable:
             self._relay.steps.clear()
+            self._open.clear()
         # The server's events come first, as a reply is joined to those that have arrived.
         has_events = False
         for _ in range(_BATCHES_AT_ONCE):
@@ -127,7 +128,11 @@ class Inspection:
             self._upstream_events.advance(time.time() - _PATIENCE_SECONDS)
         self._cache.predictor.run_until(self._known_until())
         # Folding comes before the next step, as a request is encoded for the cache that is on show.
-        return self._fold() or self._take_step() or has_events
+        try:
+            return self._fold() or self._take_step() or has_events
+        except TemplateLimitError as error:
+            self._stop_inspecting(error)
+            return False
 
     def _fold(self) -> bool:
         batches = self._cache.receive()
@@ -145,8 +150,11 @@ class Inspection:
         try:
             self._monitor.encoder.load()
         except UserError as error:
-            self._unloadable = str(error)
-            self._monitor.warn(next(self.shortfalls()))
+            self._stop_inspecting(error)
+
+    def _stop_inspecting(self, error: UserError) -> None:
+        self._unloadable = str(error)
+        self._monitor.warn(next(self.shortfalls()))
 
     def _known_until(self) -> float:
         """The time up to which no open exchange can change what happened. It begins those that are under way."""
