@@ -21,6 +21,13 @@ _UNASKED = "The upstream does not answer yet, so its model and cache are unknown
 @click.option("--upstream", required=True, metavar="URL", help="The server or API to pass requests to.")
 @options.address(8080)
 @options.file_option(OUTPUT, "--log", "FILE", "Write each request and reply to this new file, for `analyze`.")
+@options.option(
+    OUTPUT,
+    "--keep-field",
+    multiple=True,
+    metavar="PATH",
+    help="Log this field of yours as it is, and not as a digest: metadata.team. Can be repeated.",
+)
 @options.option(OUTPUT, "--headless", is_flag=True, help="Print a line for each prompt, in place of the dashboard.")
 @screen.record_option
 @screen.theme_option
@@ -28,7 +35,15 @@ _UNASKED = "The upstream does not answer yet, so its model and cache are unknown
     *under(MODEL, CACHE, OF_VLLM, OF_LLAMA, but=("device", "dtype", "step_ms")), default_pool="the server's, or 100,000"
 )
 def proxy(
-    upstream: str, log: str | None, headless: bool, host: str, port: int, record: str | None, theme: str, **given: Any
+    upstream: str,
+    log: str | None,
+    keep_field: tuple[str, ...],
+    headless: bool,
+    host: str,
+    port: int,
+    record: str | None,
+    theme: str,
+    **given: Any,
 ) -> None:
     """Pass requests to a server or a hosted API, show what each should hit, and log them.
 
@@ -54,6 +69,7 @@ def proxy(
     from inspector.runtime.wording import count
     from inspector.sources.asking import Answers, ask
     from inspector.sources.monitor import Monitor
+    from inspector.sources.proxy.credentials import CredentialFilter
     from inspector.sources.proxy.inspection import Inspection
     from inspector.sources.proxy.relay import Relay
     from inspector.view.attribution import TimeBudget
@@ -79,8 +95,10 @@ def proxy(
         file = private_file.create(log) if log else None
         if file:
             stack.callback(private_file.close, file)
-        relay = stack.enter_context(Relay(upstream, listener, file, answers.facts))
-        feed = Inspection(monitor, relay, upstream, url)
+        credentials = CredentialFilter(keep_field)
+        relay = stack.enter_context(Relay(upstream, listener, file, answers.facts, credentials))
+        upstream_name = credentials.server_url(upstream)
+        feed = Inspection(monitor, relay, upstream_name, url)
         if answers.facts and answers.facts.cache != LLAMA_CPP.name:
             stack.callback(feed.follow(upstream).close)
         for text in (*answers.doubts_for(typed.given), *doubts):
@@ -101,7 +119,7 @@ def proxy(
                         click.echo(_line(prompt, feed.watched))
 
         if headless:
-            click.echo(f"Passing {url} to {upstream}. Ctrl-C stops.")
+            click.echo(f"Passing {url} to {upstream_name}. Ctrl-C stops.")
             screen.run_without(monitor, lambda: not relay.running, print_ended)
         else:
             screen.run(monitor, theme)

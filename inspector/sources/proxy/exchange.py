@@ -13,7 +13,7 @@ from engine.errors import RequestError
 from inspector.logs.formats import streamed
 from inspector.logs.formats.table import read_record
 from inspector.logs.request import CACHE_CLEARED, PROXY_LOG
-from inspector.sources.proxy.credentials import without_credentials
+from inspector.sources.proxy.credentials import CredentialFilter
 from inspector.sources.proxy.messages import Ending, RequestSeen, ResponseSeen
 
 VERSION = 1
@@ -26,12 +26,12 @@ _CANCELLED = {Ending.CLIENT_HUNG_UP: "The client hung up.", Ending.PROXY_STOPPED
 class Exchange:
     """The relay's thread fills it in as the reply comes, and the inspection reads it."""
 
-    def __init__(self, seen: RequestSeen, index: int, *, after_clear: bool = False) -> None:
+    def __init__(self, seen: RequestSeen, index: int, credentials: CredentialFilter, *, after_clear: bool) -> None:
         """`index` is the number of its first prompt."""
-        self.index, self.after_clear = index, after_clear
+        self.index, self.after_clear, self._credentials = index, after_clear, credentials
         self.seen_at = self._answered_at = time.monotonic()
         self.time = seen.time
-        body = _body(seen)
+        body = _body(seen, credentials)
         # Its record before the reply, and with it.
         self.request: Record = {
             PROXY_LOG: VERSION,
@@ -69,19 +69,19 @@ class Exchange:
         self._answered_at = time.monotonic()
         self.cancelled = seen.ending in _CANCELLED
         ended = {"http_status": seen.status or None, "duration_ms": round((seen.time - self.time) * 1000, 3)}
-        self.answered = self.request | ended | _reply(seen)
+        self.answered = self.request | ended | _reply(seen, self._credentials)
         return self.answered
 
 
-def _body(seen: RequestSeen) -> Record | None:
+def _body(seen: RequestSeen, credentials: CredentialFilter) -> Record | None:
     try:
         body = json.loads(_decoded(seen.body, seen.encoding))
-        return without_credentials(body) if isinstance(body, dict) else None
+        return credentials.body(body) if isinstance(body, dict) else None
     except (ValueError, RecursionError):
         return None
 
 
-def _reply(seen: ResponseSeen) -> Record:
+def _reply(seen: ResponseSeen, credentials: CredentialFilter) -> Record:
     if seen.status >= 300:
         # Not its body: an error can quote the key that it refuses.
         return {"unserved": f"The server answered {seen.status}."}
@@ -95,7 +95,7 @@ def _reply(seen: ResponseSeen) -> Record:
         text = _decoded(seen.body, seen.encoding).decode(errors="replace")
         reply = json.loads(text) if seen.ttft_ms is None else streamed.assemble(streamed.events_in(text))
         # Gemini streams one array of chunks, unless it is asked for events.
-        reply = without_credentials(streamed.assemble(reply) if isinstance(reply, list) else reply)
+        reply = credentials.body(streamed.assemble(reply) if isinstance(reply, list) else reply)
     except (ValueError, RecursionError):
         return {**record, "unread_reply": "It was cut off, or is in no shape or encoding that we can read."}
     if isinstance(reply, dict) and reply.pop("error", None):

@@ -12,6 +12,7 @@ import msgspec
 
 from inspector.logs.server_facts import SERVER, ServerFacts
 from inspector.logs.writer import line
+from inspector.sources.proxy.credentials import CredentialFilter
 from inspector.sources.proxy.exchange import Exchange, Record
 from inspector.sources.proxy.messages import CacheReset, Ending, Message, RequestAccepted, RequestSeen, ResponseSeen
 
@@ -28,13 +29,18 @@ class Step(NamedTuple):
 
 class Relay:
     def __init__(
-        self, upstream: str, listener: socket.socket, log: BinaryIO | None, facts: ServerFacts | None = None
+        self,
+        upstream: str,
+        listener: socket.socket,
+        log: BinaryIO | None,
+        facts: ServerFacts | None,
+        credentials: CredentialFilter,
     ) -> None:
         # For the inspection, in the order they happened.
         self.steps: deque[Step] = deque()
         self.warnings: deque[str] = deque()
         self.num_requests = self.logged = self.uninspected = 0
-        self._log, self._facts = log, facts
+        self._log, self._facts, self._credentials = log, facts, credentials
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", "inspector.sources.proxy.forwarder", str(listener.fileno())],
             stdin=subprocess.PIPE,
@@ -89,7 +95,8 @@ class Relay:
             while (size := int.from_bytes(pipe.read(4), "big")) and len(payload := pipe.read(size)) == size:
                 match message := decoder.decode(payload):
                     case RequestSeen():
-                        exchange, cleared = Exchange(message, self.num_requests, after_clear=cleared), False
+                        exchange = Exchange(message, self.num_requests, self._credentials, after_clear=cleared)
+                        cleared = False
                         inspected = len(self.steps) < _BACKLOG
                         unanswered[message.exchange] = (exchange, inspected)
                         self.num_requests += exchange.num_prompts

@@ -23,6 +23,7 @@ from inspector.sources.attach.endpoint import Endpoint
 from inspector.sources.attach.metrics import Metrics
 from inspector.sources.attach.polling import Polling
 from inspector.sources.monitor import Monitor
+from inspector.sources.proxy.credentials import CredentialFilter
 from inspector.view.attribution import keys_of
 from inspector.view.watched_cache import WatchedCache
 
@@ -88,7 +89,8 @@ class UpstreamEvents(Monitor):
             found = [address for address in discover(upstream, may_bind=False) if address.kind is not PublishedBy.OURS]
             self.endpoints = [Endpoint(self, self._context, address) for address in found]
         except UserError as error:
-            self.why_not = str(error)
+            # This is recorded, and the path of an address can hold a key.
+            self.why_not = str(error).replace(server_root(upstream), CredentialFilter().server_url(upstream))
 
         def on_metrics(metrics: Metrics) -> None:
             if load := metrics.load():
