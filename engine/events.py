@@ -47,7 +47,7 @@ class HostedCaches(_Data, frozen=True):
     # In the order of their first calls. If the user asked for one, it takes every call.
     providers: tuple[str, ...]
     is_asked: bool = False
-    # The provider of each model that has calls whose own reply does not tell.
+    # The provider of each model whose name does not tell it.
     by_model: tuple[tuple[str | None, str], ...] = ()
     # The user's changes to the table of rules.
     rules_file: str | None = None

@@ -45,7 +45,7 @@ def test_analyze_gives_what_the_command_prints_for_files_and_for_records():
     assert analyze(iter(read_lines(path)), block_size=32, num_blocks=32).per_request == found.per_request
     with path.open() as file:
         assert analyze(file, block_size=np.int64(32), num_blocks=32).per_request == found.per_request
-    assert analyze([path, str(path)], replicas=2, router="sticky", cache="radix").requests == 2 * found.requests
+    assert analyze([path, str(path)], replicas=2, router="sticky", cache="radix").requests == found.requests
     assert dataclasses.asdict(analyze("sample:clock_first", redact=True).findings[0])["evidence"] == ()
 
 

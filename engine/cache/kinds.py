@@ -22,6 +22,8 @@ class CacheKind(NamedTuple):
     implementation: str
     # The server and release whose rules these are, for the report.
     release: str
+    # The server's own default.
+    block_size: int
     # The server's flag for a larger cache, with a place for `bytes` or `tokens`.
     size_flag: str = "--kv-cache-memory-bytes {bytes}"
     # Whether it evicts single blocks in the order they were released. The hit rate at every size then follows from
@@ -39,11 +41,12 @@ class CacheKind(NamedTuple):
     server: Server = Server.VLLM
 
 
-VLLM = CacheKind("vllm", "engine.cache.pool:BlockPool", "vLLM 0.35", scheduler_known=True)
+VLLM = CacheKind("vllm", "engine.cache.pool:BlockPool", "vLLM 0.35", 64, scheduler_known=True)
 LLAMA_CPP = CacheKind(
     "llama.cpp",
     "engine.cache.slots:SlotCache",
     "llama.cpp b9222",
+    1,
     "--ctx-size {tokens}",
     block_lru=False,
     reserved_blocks=0,
@@ -55,11 +58,12 @@ CACHE_KINDS = {
     kind.name: kind
     for kind in (
         VLLM,
-        CacheKind("vllm-0.23", "engine.cache.pool:BlockPool", "vLLM 0.23", reuses_empty_first=False),
+        CacheKind("vllm-0.23", "engine.cache.pool:BlockPool", "vLLM 0.23", 16, reuses_empty_first=False),
         CacheKind(
             "radix",
             "engine.cache.radix:RadixCache",
             "SGLang 1.0.1",
+            1,
             "--max-total-tokens {tokens}",
             block_lru=False,
             reuses_empty_first=False,

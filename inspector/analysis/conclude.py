@@ -21,8 +21,9 @@ from inspector.diagnosis.ledger import PROMPT_CHANGED
 from inspector.logs.request import Request
 from inspector.predict.blocks.deployment import Deployment
 from inspector.predict.hosted.setup import HostedSetup
+from inspector.predict.replay import Totals
 from inspector.predict.reported import ReportedOnly
-from inspector.prompts.prices import Pricing
+from inspector.prompts.prices import Pricing, reported_counts
 
 ADVISORS: dict[type, type[Advisor]] = {
     Deployment: ServerAdvisor,
@@ -50,9 +51,18 @@ def conclude(advisor: Advisor) -> Conclusion:
     findings.sort(key=lambda finding: -finding.lost_tokens)
     findings.sort(key=lambda finding: -((finding.lost_cost or 0) if finding.saved_cost is None else finding.saved_cost))
     explained = sum(finding.lost_tokens for finding in findings if finding.keys) + sum(found.compactions.values())
+
+    def of_whole_log(replayed: Totals | None) -> Totals | None:
+        """No fix changes the calls that are not replayed, but they count in every rate."""
+        rest = history.unreplayed
+        return replayed and Totals.sum([replayed, Totals(rest.prompt_tokens, rest.cached_tokens)])
+
+    findings = [replace(finding, after_fix=of_whole_log(finding.after_fix)) for finding in findings]
     return replace(
         found,
         findings=[_with_onset_and_models(finding, history) for finding in findings],
+        before_fixes=of_whole_log(found.before_fixes),
+        after_fixes=of_whole_log(found.after_fixes),
         unexplained_tokens=max(history.ledger[PROMPT_CHANGED] - explained, 0),
     )
 
@@ -61,9 +71,10 @@ def _lost_costs(findings: Sequence[Finding], history: History, pricing: Pricing)
     """By position. A finding whose requests have no price is left out."""
     costs: dict[int, float] = {}
     for report in history.reports:
+        billed = reported_counts(report.request, report.counts) or report.counts
         for number, finding in enumerate(findings):
             tokens = finding.losses.get(report.index)
-            if tokens is not None and (cost := pricing.lost_cost(report.request, report.counts, tokens)) is not None:
+            if tokens is not None and (cost := pricing.lost_cost(report.request, billed, tokens)) is not None:
                 costs[number] = costs.get(number, 0) + cost
     return costs
 

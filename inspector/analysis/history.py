@@ -18,6 +18,7 @@ from inspector.diagnosis.cause import Cause, Loss
 from inspector.diagnosis.diagnoser import Diagnosis
 from inspector.diagnosis.ledger import PROMPT_CHANGED, Ledger
 from inspector.diagnosis.miss_report import MissReport
+from inspector.logs.request import Request
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import CacheSetup
 from inspector.predict.replay import Totals
@@ -48,6 +49,8 @@ class History(Mapping[int, MissReport]):
         self.keyed: list[KeyedRequest] | Spool[KeyedRequest] = [] if self.is_whole else Spool()
         self.leading_misses: list[MissReport] | Spool[MissReport] = [] if self.is_whole else Spool()
         self.sums, self.ledger, self.text_losses = Sums(), Ledger(), TextLosses()
+        # Of the calls that have no prompt for this cache, and count as their server reported them.
+        self.unreplayed = Sums()
         self.cache_losses = defaultdict[Cause, Losses](Losses)
         # How often requests were preempted, and what each of them computed a second time.
         self.preemptions, self.recomputed = 0, Losses()
@@ -104,6 +107,12 @@ class History(Mapping[int, MissReport]):
             del self.differing[_MOST_DIFFERING:]
         if counts.prompt - counts.read >= self._least_of_worst:
             self._keep_among_worst(report)
+
+    def add_unreplayed(self, requests: Iterable[Request]) -> None:
+        for report in map(MissReport.unreplayed, requests):
+            self.unreplayed.add_report(report)
+            for reason, tokens in report.ledger.items():
+                self.ledger[reason] += tokens
 
     def _without_text(self, report: MissReport, keyed: KeyedRequest) -> MissReport:
         if report.index == self._explain_index:

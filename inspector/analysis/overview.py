@@ -15,6 +15,7 @@ from inspector.analysis.finding import Conclusion
 from inspector.analysis.history import History
 from inspector.analysis.sums import Sums
 from inspector.diagnosis.miss_report import MissReport
+from inspector.logs.formats.plain import EMPTY
 from inspector.logs.log import Log
 from inspector.logs.request import Request
 from inspector.prompts.prices import Counts, reported_counts
@@ -58,6 +59,8 @@ class Overview(Struct, frozen=True):
     whole: Sums
     # Of the calls whose server gave only the prompt's length.
     lengths_only: Sums
+    # How many calls are in no rate, as they are not replayed and have no cached count.
+    uncounted: int
     unpriced_models: list[str]
     # For a server of one's own, by a line through its logged times.
     prefill_seconds_per_token: float | None
@@ -90,6 +93,7 @@ def overview(
     groups, tenants = defaultdict[str | None, Sums](Sums), defaultdict[str | None, Sums](Sums)
     pricing, losses = history.pricing, [finding.losses for finding in found.findings]
     dropped = {drop.request.index: drop.lost_tokens for drop in found.drops or ()}
+    uncounted = 0
     replayed = Meter(progress, "Summing up").over(history.reports, len(history))
     for report in chain(replayed, map(MissReport.unreplayed, unreplayed)):
         request, counts, parts = report.prompt.request, report.counts, [whole]
@@ -99,6 +103,7 @@ def overview(
             unpriced[request.model or "an unnamed model"] = None
         if request.reported_prompt_tokens and not reported:
             lengths_only.add(Counts(request.reported_prompt_tokens))
+        uncounted += not (counts.prompt or request.is_partial or EMPTY in request.caveats)
         if request.time is not None:
             parts.append(buckets[request.time // width * width])
         if grouping:
@@ -110,7 +115,7 @@ def overview(
             sums.add(counts, reported, rates)
             if lost or dropped:
                 sums.lost_tokens += sum(lost) + dropped.get(request.index, 0)
-                sums.lost_cost += sum(pricing.lost_cost(request, counts, n) or 0 for n in lost) if pricing else 0
+                sums.lost_cost += sum(pricing.lost_cost(request, billed, n) or 0 for n in lost) if pricing else 0
         if is_own_server:
             first_tokens.add(billed, request.prefill_seconds or (report.ttft_ms or 0) / 1000 or request.ttft)
     worst_first = sorted(
@@ -120,6 +125,7 @@ def overview(
     return Overview(
         whole,
         lengths_only,
+        uncounted,
         list(unpriced),
         first_tokens.slope(),
         dict(sorted(buckets.items())) if has_tokens else {},

@@ -66,7 +66,8 @@ class Analysis(Struct, frozen=True, dict=True):
 
     @property
     def sums(self) -> Sums:
-        return self.history.sums
+        """Of all calls. Those that are not replayed have their server's counts."""
+        return self.overview.whole
 
     @property
     def findings(self) -> Sequence[Finding]:
@@ -83,7 +84,7 @@ class Analysis(Struct, frozen=True, dict=True):
     @property
     def is_compared(self) -> bool:
         """Whether it has a prediction, and the server's counts to set beside that."""
-        return self.facts.unit is not None and self.sums.reported > 0
+        return self.facts.unit is not None and self.history.sums.reported > 0
 
     @cached_property
     def avoidable_leading_misses(self) -> int:

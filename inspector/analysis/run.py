@@ -117,6 +117,7 @@ def analyze_outcomes(
         lead, reason = f"No request could be used. {skipped[0].place}: ", skipped[0].reason
         raise QuotingError(lead + reason, lead + without_quotes(reason))
     encoder.notes.add_all(unreplayed)
+    history.add_unreplayed(unreplayed)
     if observer.has_forgotten:
         advisor.shortcuts.insert(0, _FORGOTTEN.format(requests=memory.requests))
     if steady and steady.has_assumed:
@@ -150,7 +151,8 @@ def analyze_outcomes(
         way_out = " --in-memory compares all, and replays each fix on the whole log." if streams else ""
         warnings.append(f"This log is long. Its hits and totals are exact. {' '.join(advisor.shortcuts)}{way_out}")
     estimated = analysis.estimated or encoder.notes.estimated or any(caveat.estimate for caveat in choice.caveats)
-    return replace(analysis, estimated=estimated, warnings=[*warnings, *analysis.warnings])
+    warnings, method = [*warnings, *analysis.warnings], [*analysis.method, *choice.assumed]
+    return replace(analysis, estimated=estimated, warnings=warnings, method=method)
 
 
 def _reread(choice: Choice, budget: Budget, indexes: set[int]) -> Iterator[TokenizedRequest]:

@@ -47,7 +47,7 @@ def _rate_option(name: str, help: str, most: float = 1) -> Callable[[F], F]:
 @options.file_option(OUTPUT, "--html", "OUT.html", "Write the report as one self-contained page.")
 @options.file_option(OUTPUT, "--write-fixed", "OUT.jsonl", "Write the log with its fixes made.")
 @reporting.output_options
-@_rate_option("--fail-under", "Exit with 1 below this predicted hit rate: 0.8 or 80%.")
+@_rate_option("--fail-under", "Exit with 1 if the predicted or the reported hit rate is below this: 0.8 or 80%.")
 @_rate_option("--fail-under-reported", "Exit with 1 if the server's own counts in the log are below this rate.")
 @options.option(
     GATES,
@@ -105,6 +105,7 @@ def analyze(
     from msgspec.structs import replace
 
     from inspector.analysis.run import analyze_log
+    from inspector.config.baseline import with_baseline
     from inspector.config.inputs import read_log
     from inspector.logs.files.paths import expand
     from inspector.logs.notes import skipped_text
@@ -127,6 +128,8 @@ def analyze(
     read = [str(listed.file) for listed in expand(files)] if any(written.values()) else []
     outputs.check_outputs(written, (*read, baseline, settings.chat_template, settings.cache_rules))
     gates = Gates(baseline=load_baseline(baseline) if baseline else None, **given)
+    if gates.baseline:
+        settings = with_baseline(settings, gates.baseline.settings)
 
     # With --all or --write-fixed, every request's text is needed at the end.
     with reporting.working(jobs, cluster, in_memory or everything or bool(write_fixed), redact) as budget:
@@ -199,6 +202,7 @@ def _write_fixed(name: str, analysis: "Analysis") -> None:
     from msgspec import to_builtins
 
     from inspector.logs.formats.content import MEDIA
+    from inspector.logs.request import FIXED_COPY
     from inspector.logs.server_facts import SERVER
     from inspector.runtime.wording import count
 
@@ -206,7 +210,8 @@ def _write_fixed(name: str, analysis: "Analysis") -> None:
     records: Iterator[Any] = map(analysis.setup.record, requests)
     if analysis.log.server:
         records = chain([next(records) | {SERVER: to_builtins(analysis.log.server)}], records)
-    outputs.write(name, (json.dumps(record, ensure_ascii=False) + "\n" for record in records), private=True)
+    lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    outputs.write(name, chain([FIXED_COPY, next(lines).removeprefix("{")], lines), private=True)
     unused = analysis.num_skipped + len(analysis.unreplayed)
     left_out = f" It lacks {count(unused, 'record')} that could not be replayed." if unused else ""
     if any(MEDIA in request.caveats for request in requests):

@@ -28,12 +28,12 @@ class _Option(click.Option):
 
 class Command(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """Under their headings, in the order in which those first come."""
+        """Under their headings, in the order in which those first come. Options with no heading come last."""
         rows = defaultdict[str, list[tuple[str, str]]](list)
         for parameter in self.get_params(ctx):
             if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
                 rows[getattr(parameter, "heading", "Options")].append(row)
-        for heading, some in rows.items():
+        for heading, some in sorted(rows.items(), key=lambda row: row[0] == "Options"):
             with formatter.section(heading):
                 formatter.write_dl(some)
 

@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from engine import events as ev
 from engine.errors import UserError
 from inspector.config.inputs import text_options, with_facts
-from inspector.config.server_choice import choose_server
+from inspector.config.server_choice import assumed_block_size, choose_server
 from inspector.config.settings import OPTIONS, Settings
 from inspector.logs.formats import providers
 from inspector.logs.log import Log
 from inspector.logs.request import Caveat, Hashes, Provider, Request, Tokens
+from inspector.predict.blocks.deployment import Deployment
 from inspector.predict.hosted.rules import read_rules
 from inspector.predict.hosted.setup import HostedSetup
 from inspector.predict.protocol import CacheSetup
@@ -26,6 +27,7 @@ from inspector.prompts.prices import Pricing, parse_prices
 _OF_A_SERVER = [name for name, option in OPTIONS.items() if option.is_of_a_server]
 _LACKS_PROMPTS = "The log lacks whole prompts"
 _NO_RULE = "Gemini's reads follow no rule that a log shows (--cache vllm finds faults in the prompts)"
+_NO_GEMINI_RULES = "They find faults in the prompts, but only logged usage gives Gemini's own hit rate."
 
 
 class Choice(Struct, frozen=True):
@@ -38,6 +40,8 @@ class Choice(Struct, frozen=True):
     # What the user should know of this choice.
     caveats: Sequence[Caveat] = ()
     group_by: str | None = None
+    # What was assumed for want of an option, as lines under "Method".
+    assumed: Sequence[str] = ()
 
 
 def choose_cache(settings: Settings, log: Log) -> Choice:
@@ -49,7 +53,12 @@ def choose_cache(settings: Settings, log: Log) -> Choice:
     setup, log, caveats = choose_setup(settings, log)
     caveats += map(Caveat, (*log.warnings, *warnings) if setup.facts.unit else ())
     pricing = pricing_for(settings, setup, (*log.representatives, *log.promptless_representatives))
-    return Choice(log, setup, setup.encoder(plain), pricing, caveats, settings.group_by)
+    assumed = []
+    if isinstance(setup, Deployment) and not (settings.block_size or log.trace_block_size or setup.cache.slots):
+        size, why = assumed_block_size(settings, log, setup.cache.kind)
+        # A Mamba state may have set another.
+        assumed = [why] if size == setup.cache.block_size else []
+    return Choice(log, setup, setup.encoder(plain), pricing, caveats, settings.group_by, assumed)
 
 
 def choose_setup(settings: Settings, log: Log) -> tuple[CacheSetup, Log, list[Caveat]]:
@@ -70,18 +79,18 @@ def choose_setup(settings: Settings, log: Log) -> tuple[CacheSetup, Log, list[Ca
     if hosted:
         return hosted, log, []
     deployment, caveats = choose_server(settings, log)
-    named = Counter(filter(None, map(providers.by_name, {request.model for request in log.representatives})))
-    if is_open and named and (provider := named.most_common(1)[0][0]) is not Provider.GEMINI:
-        # People give those names to servers of their own too.
-        text = f"These are vLLM's rules. If the requests went to their model's own API, pass --cache {provider}."
-        caveats.insert(0, Caveat(text, estimate=False))
+    named = (providers.by_name(request.model) for request in log.representatives)
+    if is_open and not _shows_own_server(settings, log) and (provider := next(filter(None, named), None)):
+        way_out = _NO_GEMINI_RULES if provider is Provider.GEMINI else f"--cache {provider} follows that provider's."
+        caveats.insert(0, Caveat(f"Requests for {provider}'s models get vLLM's rules here. {way_out}"))
     return deployment, log, caveats
 
 
 def _hosted(settings: Settings, log: Log) -> tuple[HostedSetup | None, str | None]:
     """With the provider that most of the log went to.
 
-    Unasked, only if most requests are for models of which the log has a provider's own replies.
+    Unasked, only if most requests are for providers' models. Replies tell that best. Names tell it too, unless the log
+    shows a server of the user's own, which may run under any name.
     """
     file = settings.cache_rules
     rules: dict[str, Any] = {"rules_file": file, "rules_text": read_rules(file)} if file else {}
@@ -90,6 +99,11 @@ def _hosted(settings: Settings, log: Log) -> tuple[HostedSetup | None, str | Non
     every = [*log.representatives.counted(), *log.promptless_representatives.counted()]
     # Token ids and hashes go to no hosted API as they are.
     by_model = {r.model: r.provider for r, _ in every if r.provider and not isinstance(r.prompt, Tokens | Hashes)}
+    for request, _ in every if not _shows_own_server(settings, log) else ():
+        # Gemini's calls cannot be replayed, so without its usage there would be nothing to report.
+        named = providers.by_name(request.model)
+        if named and (named is not Provider.GEMINI or request.reported_cached_tokens is not None):
+            by_model.setdefault(request.model, named)
     votes = Counter[str]()
     for request, number in every:
         if provider := by_model.get(request.model):
@@ -97,9 +111,16 @@ def _hosted(settings: Settings, log: Log) -> tuple[HostedSetup | None, str | Non
     if not votes or 2 * votes.total() < len(log.requests) + len(log.promptless):
         return None, None
     replayed = tuple(provider for provider in votes if provider != Provider.GEMINI)
-    unanswered = dict.fromkeys(request.model for request, _ in every if not request.provider)
-    inferred = tuple((model, by_model[model].value) for model in unanswered if model in by_model)
+    inferred = tuple((model, one.value) for model, one in by_model.items() if one is not providers.by_name(model))
     return HostedSetup(ev.HostedCaches(replayed, by_model=inferred, **rules)), votes.most_common(1)[0][0]
+
+
+def _shows_own_server(settings: Settings, log: Log) -> bool:
+    """By its replies, or by a request that no hosted API takes."""
+    return log.own_server is not None or any(
+        isinstance(r.prompt, Tokens | Hashes) or r.server_ids or r.adapter or (r.salt and not settings.tenant_field)
+        for r in log.representatives
+    )
 
 
 def needs_usage(log: Log) -> bool:

@@ -37,14 +37,14 @@ def text_options(settings: Settings) -> TextOptions:
     return TextOptions(settings.model, settings.chat_template, settings.tokenizer, server, settings.template_text)
 
 
-def block_size_for(settings: Settings, log: Log | None) -> int:
+def block_size_for(settings: Settings, log: Log | None, assumed: int = DEFAULT_BLOCK_SIZE) -> int:
     asked, trace = settings.block_size, log.trace_block_size if log else None
     if trace and asked and asked % trace:
         raise UserError(
             f"The trace has one id for each {trace} tokens, so it cannot tell what blocks of {asked} would share. "
             f"Leave out --block-size, or pass a multiple of {trace}."
         )
-    return asked or trace or DEFAULT_BLOCK_SIZE
+    return asked or trace or assumed
 
 
 def engine_config(settings: Settings, log: Log | None, **more: Any) -> EngineConfig:

@@ -1,17 +1,19 @@
 """Which server a replay assumes: from the options, the model's config and the log's replies."""
 
+import math
+
 from msgspec.structs import replace
 
 from engine.cache.groups import FULL, MAMBA, Groups, groups_text, parse_groups
 from engine.cache.keys import blocks_for
 from engine.cache.kinds import CACHE_KINDS, LLAMA_CPP, VLLM, CacheKind
 from engine.cache.spec import CacheSpec
-from engine.defaults import DEFAULT_MODEL, HYBRID_BLOCK_SIZE, MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
+from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
 from engine.errors import UserError
 from engine.events import SlotRules
 from engine.kv_shape import DTYPE_BYTES, Attention, KvShape, LatentAttention, Precision, State, load_shape
 from inspector.config.inputs import block_size_for
-from inspector.config.settings import OF_LLAMA, ROUTERS, Settings, under
+from inspector.config.settings import OF_LLAMA, OF_VLLM, ROUTERS, Settings, under
 from inspector.logs.log import Log
 from inspector.logs.request import Caveat
 from inspector.predict.blocks.deployment import Deployment, SmallestBlock
@@ -20,6 +22,13 @@ _SLOT_OPTIONS = under(OF_LLAMA)
 _BLOCK_OPTIONS = ("cache_memory", "kv_groups", "max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size")
 _SETS_A_CACHE = ("cache", "block_size", "num_blocks", "step_ms", *_BLOCK_OPTIONS)
 _OVERLAP = "We know how vLLM schedules requests that overlap, and not how {} does, so the figures are estimates."
+_NO_SERVER = (
+    f"No server is named, so this is the embedded engine's cache, with blocks of {DEFAULT_BLOCK_SIZE}. "
+    "For your server's, pass --cache or --model."
+)
+_SMALLEST_VLLM_BLOCK = 8
+# Hits show a larger block than the default once the chance that they only happen to be its multiples is below this.
+_BY_CHANCE = 0.01
 
 
 def choose_server(settings: Settings, log: Log | None) -> tuple[Deployment, list[Caveat]]:
@@ -42,13 +51,16 @@ def choose_server(settings: Settings, log: Log | None) -> tuple[Deployment, list
 
 
 def _kind(settings: Settings, log: Log | None, caveats: list[Caveat]) -> CacheKind:
-    from_llama = log is not None and any(request.from_llama_server for request in log.representatives)
+    logged = CACHE_KINDS.get(log.own_server.cache or "") if log and log.own_server else None
+    from_llama = logged is LLAMA_CPP
     if settings.cache is None and settings.given(*_SLOT_OPTIONS):
         return LLAMA_CPP
     if from_llama and not settings.given(*_SETS_A_CACHE):
         text = f"The log has llama-server's replies, so its cache is assumed. --cache {VLLM.name} replays it on vLLM's."
         caveats.append(Caveat(text, estimate=False))
         return LLAMA_CPP
+    if logged and not (from_llama or settings.given("cache", *under(OF_VLLM))):
+        return logged
     kind = CACHE_KINDS[settings.cache or VLLM.name]
     if from_llama and not kind.has_slots:
         text = f"The log has llama-server's replies, and its cache follows other rules. Pass --cache {LLAMA_CPP.name}."
@@ -111,7 +123,7 @@ def _with_blocks(
     # The limits shape a hybrid's blocks and a busy server's steps. Otherwise they would change nothing.
     limited = kind.scheduler_known and (groups != (FULL,) or settings.step_ms is not None)
     spec = CacheSpec(
-        _block_size(settings, log, groups, shape, caveats),
+        _block_size(settings, log, kind, groups, shape, caveats),
         settings.num_blocks,
         kind,
         groups,
@@ -137,20 +149,41 @@ def _smallest_block(spec: CacheSpec, shape: KvShape, precision: Precision) -> Sm
     changes = {
         "pass --mamba-ssm-cache-dtype float16": halved.state_bytes(precision) < shape.state_bytes(precision),
         "keep the KV cache in 16 bits (which halves the tokens that fit)": wide != precision,
-        "leave out --block-size": spec.block_size > shape.block_size(HYBRID_BLOCK_SIZE, precision),
+        "leave out --block-size": spec.block_size > shape.block_size(VLLM.block_size, precision),
     }
     size = halved.block_size(1, wide)
     helping = tuple(change for change, helps in changes.items() if helps)
     return SmallestBlock(size, halved.block_bytes(size, wide, spec.groups), helping)
 
 
+def assumed_block_size(settings: Settings, log: Log | None, kind: CacheKind) -> tuple[int, str]:
+    """For when no option or trace gives it; and where it comes from, as a sentence for the report."""
+    logged = log.own_server if log else None
+    is_of_this_kind = logged is None or CACHE_KINDS.get(logged.cache or kind.name, kind).server is kind.server
+    if logged and logged.block_size and is_of_this_kind:
+        default, why = logged.block_size, "The block size is the default of the release that the replies name."
+    elif kind is not VLLM or settings.given("cache", "model", "kv_groups"):
+        default, why = kind.block_size, f"The block size is the default of {kind.release}. --block-size sets another."
+    else:
+        default, why = DEFAULT_BLOCK_SIZE, _NO_SERVER
+    hits = log.representatives.reported_hits if log and is_of_this_kind else ()
+    # The largest power of two that divides every hit. A smaller block than vLLM offers means another kind of cache.
+    divisor = (common := math.gcd(*hits)) & -common
+    if divisor < min(default, _SMALLEST_VLLM_BLOCK) or divisor == default:
+        return default, why
+    if divisor > default and (default / divisor) ** len(hits) > _BY_CHANCE:
+        return default, why
+    return divisor, "The block size is the one that the server's counts show."
+
+
 def _block_size(
-    settings: Settings, log: Log | None, groups: Groups, shape: KvShape | None, caveats: list[Caveat]
+    settings: Settings, log: Log | None, kind: CacheKind, groups: Groups, shape: KvShape | None, caveats: list[Caveat]
 ) -> int:
-    asked, trace = block_size_for(settings, log), log.trace_block_size if log else None
+    assumed, trace = assumed_block_size(settings, log, kind)[0], log.trace_block_size if log else None
+    asked = block_size_for(settings, log, assumed)
     if groups == (FULL,) or (settings.block_size and settings.kv_groups):
         return asked
-    size = settings.block_size or HYBRID_BLOCK_SIZE
+    size = settings.block_size or assumed
     if MAMBA in groups and shape and MAMBA in shape.groups:
         # A size that holds a state is taken for the one in the server's start-up log.
         if size < shape.state_tokens(precision := _precision(settings, shape)):

@@ -75,11 +75,11 @@ class Settings:
     cache: str | None = _option(
         CACHE,
         "NAME",
-        f"Whose rules to follow: {', '.join(_CACHES)}.  [default: by the log's replies, or {VLLM.name}]",
+        f"Whose rules to follow: {', '.join(_CACHES)}.  [default: by the log's models and replies, or {VLLM.name}]",
         choices=_CACHES,
     )
     block_size: int | None = _number(
-        CACHE, f"Tokens in a block.  [default: {DEFAULT_BLOCK_SIZE}, or a hybrid model's or a trace's own]"
+        CACHE, f"Tokens in a block.  [default: as the log shows, or the named server's, or {DEFAULT_BLOCK_SIZE}]"
     )
     num_blocks: int | None = _number(CACHE, "Usable blocks in the cache.")
     cache_memory: int | None = _number(CACHE, "The cache's size in memory, as in 20GiB.", 0, 2**100, "SIZE")

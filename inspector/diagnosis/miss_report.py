@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from engine.events import CallServed
 from inspector.diagnosis.cause import Cause, FindingKey, Kind, Loss
 from inspector.diagnosis.diagnoser import NOT_COMPARED, Diagnosis
-from inspector.diagnosis.ledger import FIRST_SEEN, PROMPT_CHANGED, Ledger, Reason
+from inspector.diagnosis.ledger import FIRST_SEEN, PROMPT_CHANGED, UNKNOWN, Ledger, Reason
 from inspector.logs.request import Request
-from inspector.prompts.prices import Counts
+from inspector.prompts.prices import Counts, reported_counts
 from inspector.prompts.tokenized import TokenizedRequest
 
 # The keys that are part of a finding, each with that finding's cause.
@@ -51,8 +51,10 @@ class MissReport(Struct, frozen=True):
 
     @staticmethod
     def unreplayed(request: Request) -> "MissReport":
-        """For a request that is only counted, as it has no prompt for this cache."""
-        return MissReport(TokenizedRequest.empty(request), NOT_COMPARED, Counts(0), Ledger())
+        """For a request that has no prompt for this cache. It has its server's counts, where the log has those."""
+        counts = reported_counts(request, Counts(0)) or Counts(0)
+        ledger = Ledger({UNKNOWN: counts.prompt - counts.read} if counts.prompt else {})
+        return MissReport(TokenizedRequest.empty(request), NOT_COMPARED, counts, ledger)
 
     @property
     def request(self) -> Request:

@@ -1,5 +1,6 @@
 """Turns a run of records into a batch of requests, for `reader`. It needs no earlier record, so a worker can do it."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,21 +10,25 @@ from msgspec.structs import replace
 
 from engine.errors import RequestError
 from engine.text.chat import Chat
-from inspector.logs.envelopes.call import ModelCall
+from inspector.logs.envelopes.call import ModelCall, PassedOver
 from inspector.logs.envelopes.table import may_be_in_envelope
-from inspector.logs.errors import UnknownShape
+from inspector.logs.errors import NotServed, UnknownShape
 from inspector.logs.fields import whole_number
 from inspector.logs.files.pieces import FilePiece
 from inspector.logs.files.stream import TOO_LARGE, Record
+from inspector.logs.formats.metadata import STUB_USAGE
 from inspector.logs.records import ReadOptions, ReadResult, read_call, read_plain
 from inspector.logs.request import CACHE_CLEARED, PROXY_LOG, Missing, Place, Request
 from inspector.logs.server_facts import SERVER, ServerFacts, facts_in
 from inspector.logs.sharing import Sharing
 from inspector.logs.store import PackedRequests
 from inspector.logs.truncation import CUT, is_cut
+from inspector.logs.unread_usage import unread_usage
 
 # This many records of an unknown shape are kept, to try a `--field` on.
 MOST_UNKNOWN = 20
+# This many records of a batch are searched for usage that was not read.
+_MOST_SEARCHED = 8
 
 
 class Read(Struct, frozen=True, gc=False):
@@ -49,6 +54,10 @@ class RequestBatch:
     unknown: list[Any] = field(default_factory=list)
     # Whether anything in it was a request, if only a bad one.
     is_log: bool = False
+    num_unknown: int = 0
+    passed_over: Counter[str] = field(default_factory=Counter)
+    # Where a record has counts that none of its requests got.
+    unread_usage: str | None = None
 
 
 def read_piece(file: str, options: ReadOptions, piece: FilePiece) -> RequestBatch | None:
@@ -101,7 +110,9 @@ class BatchMaker:
         for result in results:
             if isinstance(entry, Record) and not entry.problem:
                 self._note_shape(entry.value, result)
-            if isinstance(result, RequestError):
+            if isinstance(result, NotServed):
+                batch.passed_over[PassedOver.FAILED.value] += 1
+            elif isinstance(result, RequestError):
                 batch.reads.append(Read(entry.line, proxy_index, after_clear, problem=str(result)))
             else:
                 format_name, request = result
@@ -116,6 +127,9 @@ class BatchMaker:
         is_unknown = isinstance(result, UnknownShape)
         # A list of strings is prompts when the user names its file, and more likely something else in a folder.
         self._batch.is_log |= isinstance(value, dict) and not is_unknown
+        self._batch.num_unknown += is_unknown
+        if len(self) < _MOST_SEARCHED and isinstance(result, tuple) and STUB_USAGE not in result[1].caveats:
+            self._batch.unread_usage = self._batch.unread_usage or unread_usage(value)
         lacks_prompt = is_unknown or (isinstance(result, tuple) and isinstance(result[1].prompt, Missing))
         if lacks_prompt and len(self._batch.unknown) < MOST_UNKNOWN:
             self._batch.unknown.append(value)

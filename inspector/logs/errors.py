@@ -11,8 +11,16 @@ class UnknownShape(RequestError):
     """A record in which no prompt was found, as opposed to a request with a fault."""
 
 
+class NotServed(RequestError):
+    """A call that was answered with an error. It is neither cached nor billed, and is no bad record."""
+
+
 class NotALog(UserError):
     """Among the files of a folder, such a file is passed over."""
+
+
+class FixedCopy(NotALog):
+    """What `--write-fixed` made of a log is no more traffic, so beside another log it is passed over."""
 
 
 class QuotingError(UserError):

@@ -2,6 +2,7 @@
 
 import heapq
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from operator import itemgetter
@@ -10,6 +11,8 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from engine.errors import UserError
+from inspector.logs.envelopes.call import PassedOver
+from inspector.logs.formats import own_server
 from inspector.logs.profile import LogProfile
 from inspector.logs.request import Missing, Request, Skipped, overlap
 from inspector.logs.server_facts import ServerFacts
@@ -17,6 +20,8 @@ from inspector.logs.sharing import Sharing
 from inspector.logs.store import StoredRequests
 from inspector.logs.times import noted_if_untimed, time_ranks
 from inspector.runtime.spool import Spool, is_sorted
+
+_SERVER_OF_FORMAT = {"vllm-log": own_server.VLLM, "sglang-log": own_server.SGLANG, "ollama": own_server.OTHER}
 
 
 class Input(Struct, frozen=True):
@@ -29,6 +34,14 @@ class Input(Struct, frozen=True):
     passed_over: Mapping[str, int] = field(default_factory=dict)
     # The provider's count of all its prompt tokens, where it has none for each request.
     reported_prompt_tokens: int = 0
+
+    def with_repeats(self, number: int) -> "Input":
+        """This many of its requests turned out to be given twice."""
+        if not number:
+            return self
+        formats = Counter(self.formats) - Counter({next(iter(self.formats)): number})
+        passed_over = Counter(self.passed_over) + Counter({PassedOver.REPEATED.value: number})
+        return replace(self, formats=dict(formats), passed_over=dict(passed_over))
 
 
 class Log(Struct, frozen=True, dict=True):
@@ -54,6 +67,20 @@ class Log(Struct, frozen=True, dict=True):
     @property
     def num_skipped(self) -> int:
         return len(self.skipped) + self.unlisted
+
+    @property
+    def num_duplicates(self) -> int:
+        return sum(given.passed_over.get(PassedOver.REPEATED, 0) for given in self.inputs)
+
+    @cached_property
+    def own_server(self) -> ServerFacts | None:
+        """What most of its replies, or its format, show of a server of the user's own. None if they show none."""
+        votes = Counter[ServerFacts]()
+        for request, number in (*self.representatives.counted(), *self.promptless_representatives.counted()):
+            if request.served_by:
+                votes[request.served_by] += number
+        formats = (_SERVER_OF_FORMAT.get(name) for given in self.inputs for name in given.formats)
+        return votes.most_common(1)[0][0] if votes else next(filter(None, formats), None)
 
     @cached_property
     def representatives(self) -> LogProfile:

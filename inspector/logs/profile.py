@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from itertools import repeat
 
 from engine.text.chat import Chat
@@ -21,7 +22,7 @@ def profile_key(request: Request) -> Hashable:
         request.adapter,
         request.provider,
         request.caveats,
-        request.from_llama_server,
+        request.served_by,
         request.proxied,
         request.omits_zero,
         not request.salt,
@@ -38,6 +39,11 @@ def profile_key(request: Request) -> Hashable:
     )
 
 
+def id_hash(reply_id: str) -> int:
+    """Unlike `hash`, it is the same in every process."""
+    return int.from_bytes(blake2b(ascii(reply_id).encode(), digest_size=8).digest())
+
+
 @dataclass(slots=True)
 class LogProfile:
     # By `profile_key`, the first request and how many there are.
@@ -47,6 +53,10 @@ class LogProfile:
     times: "array[float]" = field(default_factory=lambda: array("d"))
     # Of a hash trace: how many requests there are, by their number of ids and of tokens.
     shapes: Counter[tuple[int, int]] = field(default_factory=Counter)
+    # The `id_hash` of each reply that has an id.
+    reply_ids: "array[int]" = field(default_factory=lambda: array("Q"))
+    # The distinct hits that a server of the user's own reported. They are multiples of its block size.
+    reported_hits: set[int] = field(default_factory=set)
 
     @staticmethod
     def of(requests: Iterable[Request]) -> "LogProfile":
@@ -55,6 +65,12 @@ class LogProfile:
             profile.firsts.setdefault(kind := profile_key(request), request)
             profile.counts[kind] += 1
             profile.times.append(math.nan if request.time is None else request.time)
+            if request.reply_id:
+                profile.reply_ids.append(id_hash(request.reply_id))
+            # A hit on all but the last token need not end at a block's edge.
+            hit = request.reported_cached_tokens
+            if hit and not request.provider and hit + 1 != request.reported_prompt_tokens:
+                profile.reported_hits.add(hit)
             if isinstance(request.prompt, Hashes):
                 profile.shapes[len(request.prompt.ids), request.prompt.num_tokens] += 1
         return profile
@@ -65,6 +81,8 @@ class LogProfile:
         self.counts.update(later.counts)
         self.shapes.update(later.shapes)
         self.times += later.times
+        self.reply_ids += later.reply_ids
+        self.reported_hits |= later.reported_hits
 
     def __iter__(self) -> Iterator[Request]:
         """One request of each kind."""

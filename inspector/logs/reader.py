@@ -1,8 +1,9 @@
 """Reads log files into requests, in the order that they replay."""
 
+import filecmp
 import re
 import sys
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -16,9 +17,10 @@ from msgspec.structs import replace
 from engine.errors import UserError, WorkError
 from inspector.logs import times
 from inspector.logs.batch import MOST_UNKNOWN, BatchMaker, RequestBatch, read_piece
+from inspector.logs.duplicates import duplicates
 from inspector.logs.envelopes.call import Entry, FileTotal, ModelCall, PassedOver
 from inspector.logs.envelopes.table import open_envelopes
-from inspector.logs.errors import NotALog, QuotingError, without_quotes
+from inspector.logs.errors import FixedCopy, NotALog, QuotingError, without_quotes
 from inspector.logs.files import containers
 from inspector.logs.files.compression import STDIN, open_bytes
 from inspector.logs.files.containers import Container
@@ -29,8 +31,10 @@ from inspector.logs.files.stream import Record, as_text
 from inspector.logs.format_names import ENVELOPES, FILE_FORMATS, TITLES
 from inspector.logs.formats import hash_trace, usage
 from inspector.logs.log import Input, Log
+from inspector.logs.profile import LogProfile
 from inspector.logs.records import ReadOptions, no_tenant, working_field
-from inspector.logs.request import Hashes, Place, Request, Skipped
+from inspector.logs.request import FIXED_COPY, Hashes, Place, Request, Skipped
+from inspector.logs.samples import path_of
 from inspector.logs.server_facts import ServerFacts
 from inspector.logs.store import StoredRequests
 from inspector.runtime.progress import Meter, Progress, quiet
@@ -65,7 +69,11 @@ def store_logs(
     total_bytes = sum(_size(entry.file) for entry in listed)
     reader = _LogReader(options, workers, Meter(progress, "Reading the log"), total_bytes)
     for entry in listed:
-        reader.read(entry)
+        reader.read(entry, takes_fixed_copy=len(listed) == 1)
+    for entry in reader.fixed_copies if not (reader.requests or reader.promptless) else ():
+        reader.other_files.remove(_name_of(entry.file))
+        reader.read(entry, takes_fixed_copy=True)
+    reader.drop_duplicates()
     with_zeros = usage.with_zeros([*reader.requests.profile, *reader.promptless.profile])
     requests, promptless = reader.requests.changed(with_zeros), reader.promptless.changed(with_zeros)
     shapes, trace_block_size = requests.profile.shapes, None
@@ -96,11 +104,15 @@ def store_logs(
     )
 
 
+def _name_of(file: str | BytesIO) -> str:
+    return "records" if isinstance(file, BytesIO) else "standard input" if file == STDIN else file
+
+
 def _size(file: str | BytesIO) -> int:
     """0 where it is unknown."""
     try:
-        return Path(file).stat().st_size if isinstance(file, str) else 0
-    except (OSError, ValueError):
+        return path_of(file).stat().st_size if isinstance(file, str) else 0
+    except (OSError, ValueError, UserError):
         return 0
 
 
@@ -137,6 +149,9 @@ class _LogReader:
         # Of all files: their size, that of those before this one, and the bytes read. 0 is unknown.
         self._total_bytes, self._earlier_bytes, self._read_bytes = total_bytes, 0, 0
         self._unknown: list[Any] = []
+        self.fixed_copies: list[Listed] = []
+        self._times_by_file: list[Iterable[float]] = []
+        self._inputs_by_size = defaultdict[int, list[Input]](list)
         # The session of each call that has an id. It is keyed by a hash of the id, which takes a third of the memory.
         self._session_of: dict[int, object] = {}
         # For each resumed session, the session that it goes on from.
@@ -149,23 +164,31 @@ class _LogReader:
         # Whether anything in this file was a request or a call, if only a bad one.
         self._is_log = False
 
-    def read(self, listed: Listed) -> None:
-        file = listed.file
-        name = "records" if isinstance(file, BytesIO) else "standard input" if file == STDIN else file
+    def read(self, listed: Listed, *, takes_fixed_copy: bool) -> None:
+        file, name = listed.file, _name_of(listed.file)
+        if original := self._original_of(name):
+            self.inputs.append(Input(name, {}, {PassedOver.REPEATED.value: sum(original.formats.values())}))
+            return
         self._base, self._taken, self._last_assigned, self._is_log = self._next_index, set(), -1, False
         num_inputs, num_skipped, unlisted = len(self.inputs), len(self.skipped), self.unlisted
         requests, promptless = StoredRequests(self._scratch), StoredRequests(self._scratch)
+        num_unknown, unread = 0, None
         try:
             with ExitStack() as stack:
-                container, records = self._open(stack, listed, name)
+                container, records = self._open(stack, listed, name, takes_fixed_copy)
                 for batch in self._batches(container, records, name):
+                    num_unknown, unread = num_unknown + batch.num_unknown, unread or batch.unread_usage
                     self._number_all(batch, name, requests, promptless)
                     share = min(self._read_bytes / max(self._total_bytes, 1), 1)
                     self._meter.at(self._next_index, share if self._total_bytes else None)
             if not (listed.is_named or self._is_log):
                 raise NotALog(name)
-        except NotALog:
-            if listed.is_named:
+            if not (self._options.format or self._options.field):
+                self._check_is_known(name, [requests.profile, promptless.profile], num_unknown, unread)
+        except NotALog as error:
+            if isinstance(error, FixedCopy):
+                self.fixed_copies.append(listed)
+            elif listed.is_named:
                 raise
             del self.inputs[num_inputs:], self.skipped[num_skipped:]
             self.unlisted, self._next_index = unlisted, self._base
@@ -174,6 +197,8 @@ class _LogReader:
         except UserError as error:
             if listed.is_named or isinstance(error, WorkError):
                 raise
+            del self.inputs[num_inputs:], self.skipped[num_skipped:]
+            self.unlisted = unlisted
             self._skip(Skipped(Place(name, 1), str(error)))
             self.inputs.append(Input(name, {}))
             return
@@ -183,8 +208,42 @@ class _LogReader:
             requests, promptless = requests.changed(times.from_days), promptless.changed(times.from_days)
         self.requests.join(requests)
         self.promptless.join(promptless)
+        self._times_by_file.append(requests.profile.times + promptless.profile.times)
+        if size := _size(file):
+            self._inputs_by_size[size].append(self.inputs[-1])
 
-    def _open(self, stack: ExitStack, listed: Listed, name: str) -> tuple[Container, Iterator[Any]]:
+    def _original_of(self, file: str) -> Input | None:
+        """The earlier file that this one is, or is a copy of. Files of one request each may be equal by right."""
+        for earlier in self._inputs_by_size.get(_size(file), ()):
+            paths, has_several = (path_of(earlier.file), path_of(file)), sum(earlier.formats.values()) > 1
+            if paths[0].samefile(paths[1]) or (has_several and filecmp.cmp(*paths, shallow=False)):
+                return earlier
+        return None
+
+    def _check_is_known(self, file: str, read: list[LogProfile], num_unknown: int, unread: str | None) -> None:
+        """A file that only partly fits a format is in another, and its figures would be wrong."""
+        num_read = sum(profile.counts.total() for profile in read)
+        way_out = "If its prompts are whole, name their --format or --field."
+        if 0 < num_read < num_unknown:
+            share = f"{num_unknown:,} of its {num_unknown + num_read:,} records"
+            raise UserError(f"{file} is in no format that we know: {share} have no prompt. {way_out}")
+        has_usage = any(r.reported_prompt_tokens or r.reported_cached_tokens is not None for r in chain(*read))
+        if unread and not has_usage:
+            raise UserError(f"{file} is in no format that we know: its usage at {unread[:80]} was not read. {way_out}")
+
+    def drop_duplicates(self) -> None:
+        if not (found := duplicates([self.requests, self.promptless], self._times_by_file)):
+            return
+        self.requests, self.promptless = (
+            store.replaced_by(request for request in store if request.index not in found)
+            for store in (self.requests, self.promptless)
+        )
+        by_file = Counter(found.values())
+        self.inputs = [given.with_repeats(by_file.pop(given.file, 0)) for given in self.inputs]
+
+    def _open(
+        self, stack: ExitStack, listed: Listed, name: str, takes_fixed_copy: bool
+    ) -> tuple[Container, Iterator[Any]]:
         """The file's kind, and its records. JSON Lines come as batches, which workers may have read."""
         options = self._options
         if not listed.is_named and _NEVER_A_LOG.search(Path(name).as_posix()):
@@ -192,6 +251,8 @@ class _LogReader:
         source = stack.enter_context(open_bytes(listed.file, name))
         if (first := source.peek(1024)).startswith(PARQUET_MAGIC):
             return Container.PARQUET, parquet_records(source, name)
+        if first.startswith(FIXED_COPY.encode()) and not takes_fixed_copy:
+            raise FixedCopy(name)
         stream = stack.enter_context(as_text(source, name))
         if options.format in FILE_FORMATS:
             container = Container(options.format)
@@ -233,6 +294,7 @@ class _LogReader:
 
         def counted(batch: RequestBatch) -> RequestBatch:
             formats.update(read.format for read in batch.reads)
+            passed_over.update(batch.passed_over)
             return batch
 
         for envelope, entry in entries:

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 
 from engine.sequence import SlotOptions
 from engine.text.chat import Chat, Message
+from inspector.logs.server_facts import ServerFacts
 
 
 class Place(Struct, frozen=True):
@@ -25,6 +26,8 @@ LOGGED_AT = "logged_at"
 # The key under which our proxy writes its log's version.
 PROXY_LOG = "proxy_log"
 CACHE_CLEARED = "cache_cleared"
+# How a file from `--write-fixed` begins. Blank space marks it, as an API would refuse a request with a key of ours.
+FIXED_COPY = "{ \t "
 
 # The place of a request that comes from no file.
 TYPED = Place("typed", 0)
@@ -158,7 +161,9 @@ class Request(Struct, frozen=True):
     # The reply's tokens as the log counts them. It stands in where the log lacks the reply itself.
     output_length: int | None = None
     slot_options: SlotOptions | None = None
-    from_llama_server: bool = False
+    # Set where its reply shows a server of the user's own.
+    served_by: ServerFacts | None = None
+    reply_id: str | None = None
     # The prompt as the server tokenized it, where the log has that beside the text.
     server_ids: Tokens | None = None
     # The prompt with a billing header that vLLM would drop. The encoder decides which of the two was served.

@@ -21,3 +21,9 @@ def sample_path(name: str) -> Path:
     if name not in known:
         raise UserError(f"There is no sample '{name}'. Choose from {', '.join(SAMPLE + other for other in known)}.")
     return known[name]
+
+
+def path_of(file: str) -> Path:
+    """Of a file or a sample, as the user names it."""
+    is_sample = file.startswith(SAMPLE) and not Path(file).exists()
+    return sample_path(file.removeprefix(SAMPLE)) if is_sample else Path(file)

@@ -8,11 +8,18 @@ from typing import NamedTuple
 import msgspec
 
 from engine.errors import UserError
+from engine.events import SlotRules
+from inspector.config.settings import HOSTED_CACHES
+from inspector.diagnosis.ledger import UNKNOWN
 from inspector.report.schema import Json, Summary
 from inspector.runtime.wording import dollars
 
-_SETTINGS = ("model", "cache", "block_size", "num_blocks", "replicas", "kv_groups", "step_ms", "slots", "cache_ram")
-_FIGURES = ("basis", "requests", "prompt_tokens", "hit_rate", "uncached_tokens", "findings")
+_SETTINGS = (
+    *("model", "tokenizer", "cache", "block_size", "num_blocks", "replicas", "router"),
+    *("kv_groups", "max_num_seqs", "max_num_batched_tokens", "step_ms"),
+    *("slots", "kv_unified", "cache_ram", "slot_prompt_similarity", "cache_reuse"),
+)
+_FIGURES = ("basis", "requests", "prompt_tokens", "hit_rate", "uncached_tokens", "findings", "reported")
 _LARGEST = 3
 _TOLERANCE = 0.01
 # Two samples of one application's traffic differ in the length of their new text, so this is wider than the rate's.
@@ -33,8 +40,14 @@ class Baseline(NamedTuple):
 
 def upgraded_baseline(stored: Json) -> Baseline:
     """An earlier release's report lacks some keys, and a baseline that was typed may have only a rate."""
-    figures = {name: stored[name] for name in _FIGURES if name in stored}
-    return Baseline(msgspec.convert(figures, Summary), {name: stored[name] for name in _SETTINGS if name in stored})
+    if "slots" in stored:
+        stored = {"kv_unified": stored["slots"] == SlotRules().count, **stored}
+    summary = msgspec.convert({name: stored[name] for name in (*_FIGURES, *_SETTINGS) if name in stored}, Summary)
+    settings = {name: getattr(summary, name) for name in _SETTINGS if name in stored}
+    if summary.cache in HOSTED_CACHES and summary.uncached_tokens.get(UNKNOWN.key):
+        # Some of its calls went to another cache, so no one cache is asked for.
+        settings.pop("cache", None)
+    return Baseline(summary, settings)
 
 
 def load_baseline(file: str) -> Baseline:
@@ -62,13 +75,6 @@ class Gates(NamedTuple):
     uncached_tolerance: float | None = None
 
     def warnings(self, now: Summary) -> Iterator[str]:
-        checks_prediction = (self.baseline or self.fail_under is not None) and self.fail_under_reported is None
-        if checks_prediction and now.reported and now.reported.agrees is False:
-            yield (
-                f"{'--baseline' if self.fail_under is None else '--fail-under'} checks the predicted rate, "
-                f"{now.hit_rate:.2%}, and the server reported {now.reported.hit_rate:.2%}. --fail-under-reported "
-                "checks that one."
-            )
         for name, was in self.baseline.settings.items() if self.baseline else ():
             if (new := getattr(now, name)) not in (was, msgspec.UNSET):
                 yield f"The baseline was made with {name} {was}, and this run has {new}."
@@ -78,6 +84,8 @@ class Gates(NamedTuple):
             raise UserError("A gate needs a hit rate, and this log has neither prompts nor counts of cached tokens.")
         if self.fail_under is not None:
             yield _at_least(now, now.hit_rate, self.fail_under)
+            if _reported_rate(now) is not None:
+                yield _reported_at_least(now, self.fail_under)
         if self.fail_under_reported is not None:
             yield _reported_at_least(now, self.fail_under_reported)
         if self.fail_over_cost is not None:
@@ -86,6 +94,11 @@ class Gates(NamedTuple):
             tolerance = _TOLERANCE if self.tolerance is None else self.tolerance
             growth = _UNCACHED_TOLERANCE if self.uncached_tolerance is None else self.uncached_tolerance
             yield from _against_baseline(now, self.baseline.summary, tolerance, growth)
+
+
+def _reported_rate(report: Summary) -> float | None:
+    """The server's, where the report has it beside a prediction."""
+    return report.reported.hit_rate if report.reported and report.basis == "replay" else None
 
 
 def _share(report: Summary, tokens: int) -> float:
@@ -133,6 +146,9 @@ def _against_baseline(now: Summary, baseline: Summary, tolerance: float, growth:
     else:
         fell = f"The hit rate fell from {old_rate:.2%} to {new_rate:.2%}; the tolerance is {tolerance:.2%}."
         yield GateResult(False, [fell, *_what_changed(now, baseline)])
+    if (was_reported := _reported_rate(baseline)) is not None and (reported := _reported_rate(now)) is not None:
+        line = f"The rate that the server reported is {reported:.2%}, and the baseline's was {was_reported:.2%}."
+        yield GateResult(round(was_reported - reported, 6) <= tolerance, [line])
     # Longer prompts can keep the rate and cost more.
     if baseline.requests and baseline.prompt_tokens:
         tokens_each = baseline.prompt_tokens / baseline.requests

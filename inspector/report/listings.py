@@ -46,7 +46,7 @@ def drops(view: View) -> Section:
 
 
 def against_server(view: View) -> Section:
-    sums, options = view.analysis.sums, view.analysis.facts.options
+    sums, options = view.analysis.history.sums, view.analysis.facts.options
     if not view.analysis.is_compared:
         return
     equal = f"{sums.reported - sums.differing:,} of {count(sums.reported, 'request')} equal"

@@ -8,7 +8,6 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from inspector.diagnosis.miss_report import MissReport
-from inspector.logs.request import Missing
 from inspector.report.redactor import Redactor
 from inspector.report.summary import finding_summary, request_lines
 from inspector.sources.monitor import Monitor
@@ -41,13 +40,12 @@ def per_request(monitor: Monitor) -> Iterator[dict[str, Any]]:
     """Replica by replica, the same lines as those of `analyze`."""
     for replica, watched in enumerate(monitor.replicas):
         view = watched.timeline.live
-        reports = []
-        for prompt in sorted(view.prompts.values(), key=lambda prompt: prompt.id):
+        reports = list(map(MissReport.unreplayed, view.unreplayed()))
+        for prompt in view.prompts.values():
             if prompt.report:
                 ttft_ms = None if view.source.predicts or view.source.only_reports else prompt.ttft_ms
                 reports.append(replace(prompt.report, replica=replica, ttft_ms=ttft_ms))
-            elif prompt.request and isinstance(prompt.request.prompt, Missing) and prompt.status != "refused":
-                reports.append(MissReport.unreplayed(prompt.request))
+        reports.sort(key=lambda report: report.index)
         found = watched.ranking(view)().conclusion
         yield from request_lines(reports, found, watched.setup.facts, Redactor(watched.encoder))
 

@@ -9,6 +9,7 @@ from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.format_names import TITLES
 from inspector.logs.request import Event, Request
 from inspector.logs.times import is_relative
+from inspector.prompts.prices import Counts
 from inspector.runtime.wording import count, dollars, span, visible
 
 RATE_DEFINITIONS = {
@@ -32,17 +33,24 @@ def headline(analysis: Analysis) -> tuple[str, str, str]:
             "",
             f"{lengths.prompt_tokens:,} prompt tokens, in {requests}" if lengths.requests else requests,
         )
-    basis = " (an estimate)" if analysis.estimated else ""
-    if analysis.facts.basis == "usage":
-        basis, requests = (
-            " (as reported)",
-            f"{sums.reported:,} of {requests}" if sums.reported < sums.requests else requests,
-        )
-    return (
-        f"Hit rate {sums.hit_rate:.1%}",
-        basis,
-        f"{sums.cached_tokens:,} of {sums.prompt_tokens:,} prompt tokens, in {requests}",
+    basis, counts, predicted = (
+        " (an estimate)" if analysis.estimated else "",
+        Counts(sums.prompt_tokens, sums.cached_tokens),
+        "",
     )
+    if analysis.facts.basis == "usage":
+        basis = " (as reported)"
+        requests = f"{sums.reported:,} of {requests}" if sums.reported < sums.requests else requests
+    elif analysis.is_compared and not analysis.engine:
+        # The server's counts are the truth. The prediction is there to explain them.
+        others = (
+            f" for {sums.reported:,} requests, and else predicted"
+            if sums.billed.prompt > sums.reported_prompt_tokens
+            else ""
+        )
+        basis, counts, predicted = f" (as reported{others})", sums.billed, f"; predicted {sums.hit_rate:.1%}"
+    tokens = f"{counts.read:,} of {counts.prompt:,} prompt tokens"
+    return f"Hit rate {counts.read / counts.prompt:.1%}", basis, f"{tokens}, in {requests}{predicted}"
 
 
 def cost_sentence(analysis: Analysis) -> str | None:

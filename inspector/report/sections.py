@@ -83,7 +83,7 @@ def _ledger(view: View) -> Section:
     history, sums = view.analysis.history, view.analysis.sums
     if not view.analysis.facts.unit:
         return
-    yield Title("Where the tokens went")
+    yield Title("Where the tokens went", "as predicted" if view.analysis.is_compared else "")
     made = table(header=False)
     for justify in ("left", "right", "right", "left", "left"):
         made.add_column(justify=justify, no_wrap=True)

@@ -70,6 +70,7 @@ def summarize(analysis: Analysis, redactor: Redactor) -> Summary:
             for given in log.inputs
         ],
         files_passed_over=len(log.other_files),
+        duplicate_records=log.num_duplicates,
         order="time" if log.by_time else "input",
         skipped=[
             schema.SkippedRecord(file=skip.place.file, line=skip.place.line, reason=redactor.reason(skip))
@@ -144,9 +145,9 @@ def _reported(analysis: Analysis) -> schema.Reported | None:
         hit_rate=rounded(whole.reported_rate),
     )
     if analysis.is_compared:
-        sums = analysis.sums
+        sums = analysis.history.sums
         reported.agrees, reported.differing_requests = not sums.disagrees, sums.differing
-        reported.predicted_cached_tokens = sums.predicted_cached_tokens
+        reported.predicted_cached_tokens = whole.predicted_cached_tokens
         reported.largest_differences = [
             {"index": report.index, "cached_tokens": report.cached_tokens, "reported_cached_tokens": report.reported}
             for report in analysis.history.differing

@@ -21,8 +21,10 @@ _SPLIT = 0.1
 def is_healthy(analysis: Analysis) -> bool:
     return not (
         analysis.findings
-        or analysis.conclusion.why_not_healthy(analysis.sums)
+        or analysis.conclusion.why_not_healthy(analysis.history.sums)
         or analysis.skipped
+        or analysis.overview.uncounted
+        or analysis.history.unreplayed.reported
         or analysis.encoder.notes.num_partial
         or _may_be_zero(analysis)
         or _is_split(analysis)
@@ -35,7 +37,7 @@ def verdict(analysis: Analysis) -> str:
 
 
 def _of_prediction(analysis: Analysis) -> Iterator[str]:
-    sums, requests = analysis.sums, analysis.num_requests
+    sums, requests = analysis.history.sums, analysis.num_requests
     among = f" in the {count(sums.reported, 'request')} with its counts" if sums.reported < requests else ""
     reported = f"The server reported {sums.reported_rate:.1%}{among}"
     if sums.disagrees:
@@ -57,7 +59,11 @@ def _of_prediction(analysis: Analysis) -> Iterator[str]:
     if analysis.skipped:
         were = "was" if analysis.num_skipped == 1 else "were"
         yield f"{count(analysis.num_skipped, 'record')} {were} skipped, so this is not the whole log."
-    if sums.reported and not sums.disagrees:
+    if uncounted := analysis.overview.uncounted:
+        yield f"The rate leaves out {count(uncounted, 'call')} to another cache, for which the log has no usage."
+    if counted := analysis.history.unreplayed.reported:
+        yield f"{count(counted, 'call is', 'calls are')} counted from usage alone, so a fault there may not show."
+    if analysis.is_compared and not sums.disagrees:
         yield f"{reported}, as predicted."
 
 
@@ -89,7 +95,7 @@ def _may_be_zero(analysis: Analysis) -> bool:
 
 
 def _why_other(analysis: Analysis) -> str:
-    sums, facts = analysis.sums, analysis.facts
+    sums, facts = analysis.history.sums, analysis.facts
     if (times := sums.reported_prompt_tokens / sums.predicted_prompt_tokens) > OTHER_LENGTH:
         return f"it counted {times:.1f} times as many tokens, so the log may lack part of each prompt"
     if abs(sums.reported_rate - sums.predicted_rate) < NOTABLE:
@@ -107,7 +113,8 @@ def _blame(analysis: Analysis) -> Iterator[str]:
         f"{name} ({tokens / analysis.sums.prompt_tokens:.0%}{'' if at else ' of all tokens'})"
         for at, (name, tokens) in enumerate(losses.most_common())
     ]
-    yield f"{'In the prediction, misses' if analysis.sums.disagrees else 'Misses'} are caused by: {', '.join(shares)}."
+    subject = "In the prediction, misses" if analysis.history.sums.disagrees else "Misses"
+    yield f"{subject} are caused by: {', '.join(shares)}."
     if (after := found.after_fixes) and (saved := found.saved_tokens) and saved > 0:
         fewer = saved / (after.computed + saved)
         fixed = "these fixes" if analysis.facts.bills_writes else "the prompts fixed"

@@ -110,6 +110,8 @@ class CacheOnly:
         raise UserError("With no model, a request ends when its log says so.")
 
     def clear(self) -> None:
+        if not self.prediction.setup.facts.is_own_server:
+            raise UserError("No provider lets a client clear its cache.")
         self.prediction.predictor.clear()
 
 

@@ -37,7 +37,7 @@ class PromptActions:
 
     def typed(self, text: str, salt: str | None) -> Request:
         sender = self.ready_sender()
-        if not self._state.watched.decodes:
+        if not (self._state.watched.decodes or self._state.source.only_reports):
             raise UserError("This log has ids of a tokenizer that we do not know. To type prompts, pass its --model.")
         return sender.typed(text, salt)
 

@@ -16,6 +16,7 @@ from engine.cache.spec import CacheSpec
 from inspector.analysis.sums import Sums
 from inspector.diagnosis.memory import FOR_A_STREAM
 from inspector.diagnosis.miss_report import MissReport
+from inspector.logs.request import Missing, Request
 from inspector.prompts.prices import Counts
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.view.blocks import Block, BlockView
@@ -138,6 +139,11 @@ class CacheView:
     def evictor(self, event: ev.BlocksEvicted) -> int | None:
         """The request that needed the room, if that is known."""
         return event.request if event.request or self.source.requests else None
+
+    def unreplayed(self) -> list[Request]:
+        """The calls that were served, and have no prompt for this cache."""
+        served = (one.request for one in self.prompts.values() if not one.report and one.status != "refused")
+        return [request for request in served if request and isinstance(request.prompt, Missing)]
 
     def reports(self) -> list[MissReport]:
         """The kept prompts' reports, in the order their requests came."""

@@ -6,12 +6,13 @@ from msgspec.structs import replace
 
 from engine.errors import UserError
 from inspector.logs.request import Request, Tokens
-from inspector.logs.writer import line, record
+from inspector.logs.writer import line
+from inspector.predict.protocol import CacheSetup
 from inspector.runtime import private_file
 from inspector.view.prompts import PromptView
 
 
-def export(prompts: Sequence[PromptView], name: str) -> int:
+def export(prompts: Sequence[PromptView], name: str, setup: CacheSetup) -> int:
     """Writes them in the order they were sent, to a new file that only its owner can read. Returns how many."""
     in_order = sorted(prompts, key=lambda prompt: prompt.number)
     requests = [_request(prompt) for prompt in in_order if prompt.request or prompt.num_tokens]
@@ -21,7 +22,7 @@ def export(prompts: Sequence[PromptView], name: str) -> int:
         requests = [replace(request, time=None) for request in requests]
     try:
         with private_file.create(name) as out:
-            out.writelines(map(line, map(record, requests)))
+            out.writelines(map(line, map(setup.record, requests)))
     except OSError as error:
         raise UserError(f"Cannot write {name}: {error.strerror}.") from error
     return len(requests)

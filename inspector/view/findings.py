@@ -1,6 +1,6 @@
 """The findings of the requests so far. They come from the same `conclude` as those of `analyze`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -16,6 +16,7 @@ from inspector.config.choice import pricing_for
 from inspector.config.settings import Settings
 from inspector.diagnosis.cause import Kind
 from inspector.diagnosis.miss_report import Confirmed, MissReport
+from inspector.logs.request import Request
 from inspector.predict.protocol import CacheSetup
 from inspector.prompts.encoder import Encoder
 
@@ -67,7 +68,12 @@ class Ranking(Struct, frozen=True):
 
 
 def rank(
-    reports: Sequence[MissReport], setup: CacheSetup, encoder: Encoder, settings: Settings, confirmed: Confirmed
+    reports: Sequence[MissReport],
+    setup: CacheSetup,
+    encoder: Encoder,
+    settings: Settings,
+    confirmed: Confirmed,
+    unreplayed: Iterable[Request] = (),
 ) -> Ranking:
     """It may take seconds, and touches nothing that events change, so it can run on a thread.
 
@@ -84,6 +90,7 @@ def rank(
     if not reports:
         return Ranking()
     history = History.of(reports, setup, pricing_for(settings, setup, [report.request for report in reports]))
+    history.add_unreplayed(unreplayed)
     found = conclude(advisor_for(replayer := Replayer(history, encoder, Budget())))
     return Ranking(found, history.sums, _minor(reports, found.findings, {**confirmed, **found.confirmed}), replayer)
 

@@ -130,10 +130,10 @@ class WatchedCache:
         """Takes that moment's reports now, and returns the slow work on them, which can run on a thread."""
         setup, encoder = setup_of(view.info), self.encoder
         reports = [_without_losses(one) if one.index in self.intended else one for one in view.reports()]
-        is_live = view is self.timeline.live
+        is_live, unreplayed = view is self.timeline.live, view.unreplayed()
 
         def work() -> Ranking:
-            ranking = rank(reports, setup, encoder, self.settings, {} if is_live else self.confirmed)
+            ranking = rank(reports, setup, encoder, self.settings, {} if is_live else self.confirmed, unreplayed)
             if view is self.timeline.live:
                 # The rows, the header and the findings then all tell of the same ones.
                 self.confirmed, self.latest = ranking.conclusion.confirmed, ranking
@@ -183,7 +183,9 @@ class WatchedCache:
             return NOT_CHECKED
         if report.ledger[ledger.PROMPT_CHANGED] > report.ledger[ledger.FIRST_SEEN]:
             return "changed"
-        return "last token" if report.diagnosis.shared_tokens == report.prompt_tokens else "new text"
+        if report.diagnosis.shared_tokens != report.prompt_tokens:
+            return "new text"
+        return "" if report.call else "last token"
 
     def cause_label(self, prompt: PromptView) -> str:
         """`cause_name` in one word."""

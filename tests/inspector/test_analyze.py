@@ -140,7 +140,7 @@ def test_no_network_is_named_and_a_downloaded_model_needs_none(tmp_path, monkeyp
 def test_the_engine_measures_what_the_replay_predicts(tiny_model, tmp_path):
     records = [*read_lines(sample_path("tenants")), ids(A), ids(A), ids(A), {"prompt": " word" * 600}, ids(A, [1])]
     log = write_lines(tmp_path / "log.jsonl", records)
-    predicted = per_request(tmp_path, log, "--model", tiny_model)
+    predicted = per_request(tmp_path, log, "--model", tiny_model, "--block-size", 16)
     summary = report(log, "--model", tiny_model, "--engine", "--per-request", tmp_path / "measured.jsonl")
     measured = read_lines(tmp_path / "measured.jsonl")
     assert all(line.pop("ttft_ms") > 0 for line in measured)

@@ -123,9 +123,9 @@ def test_the_curve_is_within_a_point_of_exact_replays(name, rules, replicas):
 def test_an_eviction_names_the_request_that_caused_it(cache, tmp_path):
     talk, small, title = list(range(100, 165)), list(range(300, 310)), list(range(400, 500))
     log = write_lines(tmp_path / "log.jsonl", [{"prompt_token_ids": ids} for ids in (talk, small, title, small, talk)])
-    last = per_request(tmp_path, log, "--num-blocks", 7, "--cache", cache)[-1]
+    last = per_request(tmp_path, log, "--num-blocks", 7, "--block-size", 16, "--cache", cache)[-1]
     assert (last["cause"], last["evicted_by"], last["uncached_tokens"]["evicted"]) == ("eviction", 2, 64)
-    [finding] = report(log, "--num-blocks", 7, "--cache", cache)["findings"]
+    [finding] = report(log, "--num-blocks", 7, "--block-size", 16, "--cache", cache)["findings"]
     assert "#2 evicted" in finding["detail"]
     assert finding["hit_rate_after_fix"] == report(log)["hit_rate"]
 

@@ -316,16 +316,16 @@ def test_deepseek_reads_a_document_from_the_third_question(reads):
     assert (hit(counts), counts[2] % 128) == ([False, False, True], 0)
 
 
-def test_a_hosted_cache_is_chosen_by_the_providers_replies_and_not_by_a_name(tmp_path):
+def test_a_hosted_cache_is_chosen_unless_a_server_of_the_users_own_shows(tmp_path):
     def summary(records, *options):
         return report(write_lines(tmp_path / "log.jsonl", records), *options)
 
     bodies = [claude(asked, ()) for asked in questions(2)]
     replies = [answered(body, 1800, 0, 0) for body in bodies]
     of_vllm = [{**pair, "response": {**pair["response"], "id": "chatcmpl-1"}} for pair in replies]
-    assert [summary(log)["cache"] for log in (replies, bodies, of_vllm)] == ["anthropic", "vllm", "vllm"]
+    assert [summary(log)["cache"] for log in (replies, bodies, of_vllm)] == ["anthropic", "anthropic", "vllm"]
     assert summary(replies, "--block-size", 16)["cache"] == "vllm"
-    assert "pass --cache anthropic" in summary(bodies)["warnings"][0]
+    assert summary([body | {"cache_salt": "a"} for body in bodies])["cache"] == "vllm"
     assert (
         "a server of your own" in cli("analyze", tmp_path / "log.jsonl", "--cache", "openai", "--num-blocks", 9).stderr
     )
@@ -337,7 +337,7 @@ def test_what_a_log_cannot_predict_is_said(tmp_path):
 
     assert "was warm" in warnings(answered(claude("Hi"), 3, 1800, 0))
     assert "Server tools" in warnings(claude("Hi", tools=[{"type": "web_search_20250305", "name": "web_search"}]))
-    assert "sizes are estimated" in warnings(claude("Hi"))
+    assert "sizes estimated" in warnings(claude("Hi"))
     assert "table of rules lacks" in warnings(claude("Hi", model="claude-next"))
     assert "how the provider routes" in " ".join(cli("analyze", "sample:misplaced_mark").stdout.split())
 
@@ -428,7 +428,7 @@ def test_logs_with_and_without_usage_compare_in_like_tokens(tmp_path):
     told = [answered(body, 30, 9000 * bool(at), 9000 * (not at)) for at, body in enumerate(bodies)]
     logs = write_lines(tmp_path / "a.jsonl", told), write_lines(tmp_path / "b.jsonl", bodies)
     assert set(json.loads(cli("compare", *logs, "--cache", "anthropic", "--json").stdout)["change"].values()) == {0}
-    assert "no bill" in " ".join(cli("analyze", logs[1]).stdout.split())
+    assert "no bill" in " ".join(cli("analyze", logs[1], "--cache", "vllm").stdout.split())
 
 
 def test_a_tool_with_no_parameters_is_written_with_the_schema_that_anthropic_requires(tmp_path):
@@ -446,11 +446,12 @@ def test_a_mark_is_written_on_a_tool_result_that_has_no_parts(finding):
 
 
 def test_of_five_breakpoints_the_last_four_are_written(reads):
+    """Their usage shows that they were served, so a gateway took a mark off."""
     writer = Writer(3)
     parts = [text(RULES, MARK), *(text(writer.text(20), MARK) for _ in range(4))]
     other = text(writer.text(20), MARK)
     first, whole, opening = (claude("Why?") | {"system": blocks} for blocks in (parts, parts, [parts[0], other]))
-    assert reads([answered(first, 5, 0, 2900), whole, opening]) == [0, 2900, 0]
+    assert reads([answered(first, 5, 0, 2900), answered(whole, 5, 2900, 0), opening]) == [0, 2900, 0]
 
 
 def test_a_loss_is_priced_at_what_was_paid_less_the_price_of_a_read(tmp_path):

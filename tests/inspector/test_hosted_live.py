@@ -74,8 +74,8 @@ def test_several_faults_have_the_order_and_prices_of_analyze(options, tmp_path):
     assert all(one["lost_cost"] > 0 for one in summary["findings"])
 
 
-def test_calls_with_no_reply_follow_the_cache_that_is_named(tmp_path):
-    summary, lines, _ = played(tmp_path, "converse_stream", "--cache", "anthropic")
+def test_calls_with_no_reply_follow_their_providers_rules(tmp_path):
+    summary, lines, _ = played(tmp_path, "converse_stream")
     assert (len(lines), summary["hit_rate"], summary["findings"][0]["kind"]) == (12, 0, "breakpoint")
 
 
@@ -121,6 +121,24 @@ def test_clients_that_overlap_stream_and_are_refused(tmp_path):
     summary, lines, _ = proxied(tmp_path, upstream, clients)
     assert (summary["cache"], len(lines), len(summary["skipped"])) == ("anthropic", 30, 4)
     assert sum(line["cached_tokens"] > 0 for line in lines) >= 24
+
+
+def test_a_long_run_of_errors_and_a_late_call_with_no_usage(tmp_path):
+    """Both come after the replies that choose the cache."""
+    served = {"type": "message", "content": [], "usage": {"input_tokens": 9, "cache_creation_input_tokens": 0}}
+    replies = [({"error": "Overloaded"}, 529)] * 205 + [(served, 200)] * 205 + [({}, 200)]
+    left = iter(replies)
+
+    def upstream(request):
+        request.reply({}, 404) if request.command == "GET" else request.reply(*next(left))
+
+    with http_server(upstream) as url, proxy(url, "--log", tmp_path / "log", "--record", tmp_path / "rec") as front:
+        for _ in replies:
+            fetch(front, "/v1/messages", json.dumps(claude("Hi", rules="Be brief.")).encode())
+        while not front.stdout.readline().startswith("#410 "):
+            assert front.poll() is None
+    summary, lines = agreed(tmp_path, tmp_path / "rec", tmp_path / "log")
+    assert (summary["cache"], len(lines), lines[-1]["prompt_tokens"] > 0) == ("anthropic", 206, True)
 
 
 @pytest.fixture

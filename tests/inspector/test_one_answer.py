@@ -40,6 +40,8 @@ def agreed(folder, recording, log, *options):
 
 def watched(folder, path, num_blocks, cache="vllm", template=None, **more):
     log = read_logs([str(path)])
+    if num_blocks and not log.trace_block_size:
+        more = {"block_size": 16} | more
     settings = Settings(num_blocks=num_blocks, cache=cache, chat_template=template, **more)
     backend = CacheOnly(EngineConfig(), choose_server(settings, log)[0], log.trace_block_size)
     sender = Sender(backend, Encoder(TextOptions(chat_template=template), log), log, max_tokens=1, interval=0)
@@ -180,7 +182,7 @@ def test_the_proxy_and_watch_agree_on_clients_that_overlap_in_a_tight_pool(cache
         with ThreadPoolExecutor(6) as pool:
             list(pool.map(lambda seed: talk(front, seed), range(1, 9)))
 
-    lines = proxied(tmp_path, clients, "--num-blocks", 50, "--cache", cache)
+    lines = proxied(tmp_path, clients, "--num-blocks", 50, "--block-size", 16, "--cache", cache)
     logged = [record["index"] for record in read_lines(tmp_path / "log")]
     assert (len(lines), logged != sorted(logged), any(line["evicted_by"] for line in lines)) == (40, True, True)
     watched(tmp_path, tmp_path / "log", 50, cache)
@@ -215,7 +217,8 @@ def test_a_running_request_keeps_its_blocks_and_a_slow_one_holds_up_no_predictio
 def test_joined_proxy_logs_keep_one_number_for_each_request(tmp_path):
     records = [{"proxy_log": 1, "index": index, "request": {"prompt": [1, index]}} for index in (1, 0, 3, 0, 1)]
     log = write_lines(tmp_path / "log", records)
-    assert [request.index for request in read_logs([str(log)] * 2).requests] == [1, 0, 3, 4, 5, 7, 6, 9, 10, 11]
+    later = write_lines(tmp_path / "later", [record | {"url": "/v1/completions"} for record in records])
+    assert [request.index for request in read_logs([str(log), str(later)]).requests] == [1, 0, 3, 4, 5, 7, 6, 9, 10, 11]
 
 
 def test_only_what_is_written_of_a_reply_can_be_hit(tmp_path):

@@ -70,7 +70,9 @@ def test_findings_rank_by_money_where_it_is_known(tmp_path):
         rules = Writer(sentences).text(sentences)
         return [{"model": model, "messages": [system(f"Time: 10:{n:02}:00\n{rules}"), user("Hi")]} for n in range(8)]
 
-    findings = report(log_of(tmp_path, clocked("gpt-4o-mini", 60) + clocked("gpt-4o", 30)))["findings"]
+    findings = report(log_of(tmp_path, clocked("gpt-4o-mini", 60) + clocked("gpt-4o", 30)), "--block-size", 16)[
+        "findings"
+    ]
     assert [finding["models"] for finding in findings] == [["gpt-4o"], ["gpt-4o-mini"]]
     assert findings[0]["lost_tokens"] < findings[1]["lost_tokens"]
 

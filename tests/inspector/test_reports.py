@@ -73,10 +73,15 @@ def test_the_page_is_self_contained_and_prompt_text_stays_text(hostile, tmp_path
     parser.feed((tmp_path / "r.html").read_text(encoding="utf-8"))
     names = {tag for tag, _ in tags}
     assert not names & {"script", "img", "link", "iframe"}
-    assert {"mark", "polyline"} <= names
+    assert "mark" in names
     assert all(attributes.get("href", "#").startswith("#") for _, attributes in tags)
     assert "<script>alert(1)</script>" in "".join(texts)
     assert sum(attributes.get("id", "").startswith("r") for _, attributes in tags) == 7
+
+
+def test_the_page_draws_the_capacity_curve(tmp_path):
+    cli("analyze", DATA / "cases/small_cache.jsonl.gz", "--num-blocks", 150, "--html", tmp_path / "r.html")
+    assert "<polyline" in (tmp_path / "r.html").read_text(encoding="utf-8")
 
 
 def test_redact_leaves_all_prompt_text_out(hostile, tmp_path):

@@ -204,7 +204,7 @@ def test_no_cache_size_wins_back_what_a_reset_lost(cache, tmp_path):
         {"prompt_token_ids": PREFIX + [9000 + n] * 50, "proxy_log": 1, "cache_cleared": n == 2} for n in range(4)
     ]
     summary = report(write_lines(tmp_path / "log.jsonl", records), "--cache", cache)
-    assert summary["uncached_tokens"]["cleared"] == len(PREFIX)
+    assert summary["uncached_tokens"]["cleared"] == len(PREFIX) - len(PREFIX) % summary["block_size"]
     assert summary["hit_rate_ceiling"] == summary["capacity_curve"][-1]["hit_rate"] == summary["hit_rate"]
 
 

@@ -174,7 +174,7 @@ def test_a_few_calls_without_a_prompt_are_counted_beside_a_replay(tmp_path):
     assert (summary["basis"], summary["requests"], summary["prompt_tokens"], summary["estimated"]) == (
         "replay",
         4,
-        120,
+        170,
         True,
     )
     assert (summary["reported"]["prompt_tokens"], summary["reported"]["cached_tokens"]) == (170, 80)

@@ -61,17 +61,18 @@ def test_a_model_name_for_each_request_rules_out_nothing_to_fix(tmp_path):
     assert verdict(2).startswith("Nothing to fix")
 
 
-def test_a_baseline_warns_that_the_server_reported_another_rate(tmp_path):
-    (tmp_path / "baseline.json").write_text(json.dumps(report(*EXCHANGES)))
-    assert "--baseline checks the predicted rate" in gate(*EXCHANGES, "--baseline", tmp_path / "baseline.json")
+def test_a_baseline_fails_if_only_the_servers_rate_fell(tmp_path):
+    stored = report(*EXCHANGES)
+    stored["reported"]["hit_rate"] += 0.05
+    (tmp_path / "baseline.json").write_text(json.dumps(stored))
+    failed = gate(*EXCHANGES, "--baseline", tmp_path / "baseline.json", code=1)
+    assert "Gate failed: The rate that the server reported is 37.37%, and the baseline's was 42.37%." in failed
 
 
 def test_the_gate_on_the_servers_counts_fails_where_the_prediction_passes():
     summary = report(*EXCHANGES)
     between = f"{(summary['hit_rate'] + summary['reported']['hit_rate']) / 2:.4f}"
-    passed = gate(*EXCHANGES, "--fail-under", between)
-    assert "Gate passed" in passed
-    assert "--fail-under-reported checks that one" in passed
+    assert "Gate failed: The rate that the server reported" in gate(*EXCHANGES, "--fail-under", between, code=1)
     assert "Gate failed" in gate(*EXCHANGES, "--fail-under-reported", between, code=1)
     assert "Gate passed" in gate(*EXCHANGES, "--fail-under-reported", "10%")
 

@@ -22,6 +22,7 @@ from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.causes import hosted as causes
 from inspector.predict.hosted.cache import ALL_LIMITS, Limit
 from inspector.predict.hosted.call import HostedCall
+from inspector.predict.hosted.refusals import REFUSED
 from inspector.predict.hosted.rules import Writes
 from inspector.runtime.wording import span, visible
 
@@ -63,9 +64,10 @@ class HostedAdvisor(BreakpointAdvisor):
             lost = Losses.total(history.cache_losses[cause] for cause in tokens_by_form)
             applications = {history.application_of(index) or 0 for index in lost}
             size = sum(history.application_tokens[application] for application in applications)
-            if worth_telling(lost, size, history.sums.prompt_tokens):
+            cause = tokens_by_form.most_common(1)[0][0]
+            if cause.where == REFUSED or worth_telling(lost, size, history.sums.prompt_tokens):
                 application = min(applications) if len(applications) == 1 else None
-                findings.append(Finding(tokens_by_form.most_common(1)[0][0], lost, application))
+                findings.append(Finding(cause, lost, application))
         return findings
 
     def _from_excerpts(self, of_prompts: Conclusion) -> Conclusion:
@@ -105,6 +107,10 @@ class HostedAdvisor(BreakpointAdvisor):
     def _explained(self, finding: Finding) -> Finding:
         call = self.calls[finding.examples[0]]
         match finding.cause.kind:
+            case "breakpoint" if finding.cause.where == REFUSED:
+                places = ", ".join(call.blocks[at].where for at in call.breakpoints)
+                finding = finding.with_note(f"In #{call.prompt.index} the marks are on: {places}.")
+                return self.with_fix(finding, self.placing(finding.losses))
             case "breakpoint":
                 return self._breakpoint(finding, call)
             case "expiry":

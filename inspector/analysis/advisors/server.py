@@ -132,6 +132,7 @@ class ServerAdvisor(BlockAdvisor):
         }
         if rules := cache.slots:
             settings["slots"], settings["cache_ram"] = rules.count, -1 if rules.ram_mib is None else rules.ram_mib
+            settings["kv_unified"] = rules.unified
             settings["slot_prompt_similarity"], settings["cache_reuse"] = rules.similarity, rules.reuse
         return settings
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from inspector.logs.fields import Fields, fields
 from inspector.logs.formats import providers
-from inspector.logs.formats.metadata import with_metadata
+from inspector.logs.formats.metadata import with_metadata, without_stub_usage
 from inspector.logs.formats.table import read_record, with_missing_prompt_noted
 from inspector.logs.formats.usage import NO_PROMPT, Usage
 from inspector.logs.request import Caveat, Event, Missing, Place, Request
@@ -82,6 +82,7 @@ def _completed(request: Request, call: ModelCall, usage: Usage) -> Request:
     prompt = request.reported_prompt_tokens or usage.prompt
     completed = replace(
         request,
+        reply_id=request.reply_id or (None if call.id is None else str(call.id)),
         thread=call.thread,
         events=call.events,
         reported_prompt_tokens=prompt,
@@ -94,4 +95,4 @@ def _completed(request: Request, call: ModelCall, usage: Usage) -> Request:
         output_length=request.output_length or usage.output,
         caveats=(*request.caveats, *call.caveats),
     )
-    return with_missing_prompt_noted(completed)
+    return without_stub_usage(with_missing_prompt_noted(completed))

@@ -35,9 +35,6 @@ _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 _DOTS = "..."
 
 _CUT_OR_MISSING = Caveat("SGLang cut these prompts or left them out. Run it with --log-requests-level 3.", partial=True)
-_RADIX_CACHE = Caveat(
-    "These are from SGLang's log. Its cache is --cache radix, with its --page-size as --block-size.", False
-)
 
 
 def is_log(lines: Iterable[str]) -> bool:
@@ -118,7 +115,7 @@ def _call(line: int, event: Fields, request: Fields, reply: Fields, name: str) -
         response if reply else None,
         "plain",
         facts,
-        caveats=(_RADIX_CACHE,) if text or ids else (_CUT_OR_MISSING,),
+        caveats=() if text or ids else (_CUT_OR_MISSING,),
         # A request can begin in one hour's file and end in the next.
         id=(name, str(request["received_time"])) if request.get("received_time") else None,
         source=request,

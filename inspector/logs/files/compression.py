@@ -6,11 +6,10 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import IO, Any
 
 from engine.errors import UserError
-from inspector.logs.samples import SAMPLE, sample_path
+from inspector.logs.samples import path_of
 
 STDIN = "-"
 _MOST_PADDING = 2**30
@@ -20,10 +19,7 @@ _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
 
 
 def _open(file: str | io.BytesIO) -> IO[bytes]:
-    if isinstance(file, io.BytesIO):
-        return file
-    is_sample = file.startswith(SAMPLE) and not Path(file).exists()
-    return (sample_path(file.removeprefix(SAMPLE)) if is_sample else Path(file)).open("rb")
+    return file if isinstance(file, io.BytesIO) else path_of(file).open("rb")
 
 
 @contextmanager

@@ -9,10 +9,12 @@ from msgspec.structs import replace
 from engine.errors import RequestError
 from engine.sequence import SlotOptions
 from inspector.logs import times
-from inspector.logs.fields import Fields, at_path, fields, first, label, mapping, tokens, unquoted, whole_number
-from inspector.logs.formats import providers, replies
+from inspector.logs.errors import NotServed
+from inspector.logs.fields import Fields, at_path, fields, first, label, tokens, unquoted, whole_number
+from inspector.logs.formats import own_server, providers, replies
 from inspector.logs.formats.usage import USAGE_KEYS, usage_of
 from inspector.logs.request import PROXY_LOG, Caveat, Hashes, Missing, Request, Tokens
+from inspector.logs.truncation import texts
 
 _TIMES = ("timestamp", "@timestamp", "start_time", "arrival_time", "created_at", "created", "ts", "time", "date")
 _ADAPTERS = ("lora_name", "lora_request.lora_name", "lora_path", "adapter")
@@ -36,7 +38,8 @@ _SENDER_KEYS = _SAMPLING_KEYS | {
 }
 # A record with none of these has no reply to read.
 _REPLY_KEYS = USAGE_KEYS | {
-    *("response", "choices", "candidates", "status", "output", "completion"),
+    *("response", "choices", "candidates", "output", "completion", "error"),
+    *("status_code", "http_status", "status"),
     *("output_token_ids", "output_ids", "prompt_token_ids"),
 }
 # Gemini, Bedrock and Azure name the model there, and not in the body.
@@ -44,7 +47,11 @@ _MODEL_IN_URL = re.compile(r"/models/([^/:]+):|/(?:model|deployments)/([^/]+)/")
 _UNSET: tuple[object, ...] = (None, {})
 
 _UNREAD_REPLY = Caveat("The reply is in no known shape, so its blocks are not cached here.", estimate=False)
-FAILED = Caveat("The server answered with an error. These are counted as if it had served them.", estimate=False)
+STUB_USAGE = Caveat("Usage that is far too small for its prompt, as a mock's is, was not used.", estimate=False)
+# Text has about 4 characters for a token, and even runs of spaces have fewer than this.
+_MOST_CHARS_A_TOKEN = 20
+_STATUS_KEYS = ("status_code", "http_status", "status")
+_ANSWER_KEYS = ("choices", "candidates", "content", "output", "completion", "output_token_ids", "output_ids")
 
 
 def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
@@ -128,20 +135,46 @@ def _sampling(record: Fields) -> dict[str, Any]:
     return {key: value for key, value in given.items() if value is not None}
 
 
+def without_stub_usage(request: Request) -> Request:
+    """A mock's usage is no size. A real one can be that small too, where a provider trimmed a prompt that it cached."""
+    size = request.reported_prompt_tokens
+    if not size or request.reported_cached_tokens or request.reported_written_tokens:
+        return request
+    if sum(map(len, texts(request))) <= _MOST_CHARS_A_TOKEN * size:
+        return request
+    unknown = dict.fromkeys(f"reported_{name}_tokens" for name in ("prompt", "cached", "written"))
+    return replace(request, **unknown, omits_zero=False, caveats=(*request.caveats, STUB_USAGE))
+
+
+def _is_failure(status: object) -> bool:
+    return 400 <= (whole_number(status) or 0) < 600 or status in ("failure", "failed", "error", "errored")
+
+
+def _flat_id(record: Fields) -> object:
+    """The id of a record that is itself a reply. Any other record's may be a conversation's, or a row's number."""
+    return record.get("id") if "choices" in record or record.get("type") == "message" else record.get("response_id")
+
+
 def _read_response(record: Fields, request: Request, found: dict[str, Any], caveats: list[Caveat]) -> None:
     logged = replies.whole(record.get("response"))
     response = fields(logged, "response") if isinstance(logged, dict) else {}
-    failed = (whole_number(response.get("status_code")) or 0) >= 400
+    statuses = [part.get(key) for part in (record, response) for key in _STATUS_KEYS]
     if isinstance(body := unquoted(response.get("body")), dict):
         response = fields(body, "response.body")
     # A flat record has these fields at its top.
     reply = {**record, **response}
     usage = usage_of(reply)
+    # A stream can end in an error after its prompt was computed. The proxy itself tells what was not served.
+    has_failed = reply.get("error") or any(map(_is_failure, statuses))
+    if has_failed and not (usage.prompt or PROXY_LOG in record or any(map(reply.get, _ANSWER_KEYS))):
+        raise NotServed("The server answered with an error.")
     found["reported_cached_tokens"], found["reported_prompt_tokens"] = usage.cached, usage.prompt
     found["reported_written_tokens"], found["reported_long_tokens"] = usage.written, usage.written_long
     found["output_length"] = usage.output
-    if "cache_n" in mapping(reply.get("timings")):
-        found["from_llama_server"] = True
+    found["served_by"] = own_server.server_of(reply, logged)
+    if isinstance(reply_id := first(response, "id", "response_id") if response else _flat_id(record), str):
+        found["reply_id"] = reply_id
+    if found["served_by"] == own_server.LLAMA_SERVER:
         found["prefill_seconds"] = times.span(at_path(reply, "timings.prompt_ms"))
     if found["time"] is None:
         # Recorders blank it with a 0.
@@ -154,9 +187,7 @@ def _read_response(record: Fields, request: Request, found: dict[str, Any], cave
     ids = reply.get("prompt_token_ids") or at_path(reply.get("choices"), "[0].prompt_token_ids")
     if ids and not isinstance(request.prompt, Tokens | Hashes):
         found["server_ids"] = tokens(ids, "prompt_token_ids")
-    if failed or record.get("status") == "failure" or response.get("error"):
-        caveats.append(FAILED)
-    elif not isinstance(request.prompt, Missing):
+    if not isinstance(request.prompt, Missing):
         try:
             found["output"] = replies.output_of(reply, response, logged if response else record.get("response"))
         except RequestError:

@@ -9,6 +9,8 @@ from inspector.logs.request import Caveat, Missing, Request, Text
 EMPTY = Caveat("The prompt is empty. These are counted, and change no figure.", estimate=False)
 _IDS = ("prompt_token_ids", "input_ids")
 _TEXT = ("prompt", "text", "input")
+# Beside one of these, `text` is one message or one event of an agent, and no whole prompt.
+_OF_AN_EVENT = ("type", "event", "kind", "role", "level", "sender", "speaker")
 _LATER_TURNS = Caveat(
     "Only the first question of each is used: later turns lack the replies between them.", estimate=False
 )
@@ -16,7 +18,7 @@ _LATER_TURNS = Caveat(
 
 def matches(record: Fields) -> bool:
     # In a reply of the Responses API, `text` holds settings.
-    has_text = not isinstance(record.get("text", {}), dict)
+    has_text = not isinstance(record.get("text", {}), dict) and record.keys().isdisjoint(_OF_AN_EVENT)
     return has_text or any(key in record for key in (*_IDS, "prompt", "instruction"))
 
 

@@ -27,7 +27,7 @@ from inspector.logs.formats import (
     transcript,
     usage,
 )
-from inspector.logs.formats.metadata import with_metadata
+from inspector.logs.formats.metadata import with_metadata, without_stub_usage
 from inspector.logs.request import PROXY_LOG, Missing, Request
 
 PROMPT_KEYS = ("messages", "prompt", "prompt_token_ids", "input")
@@ -118,8 +118,9 @@ def read_record(value: Any, name: str | None, *, is_request: bool = False) -> tu
         with suppress(RequestError):
             found, requests = _read_whole(plain_chat.first_and_last(value), name, is_request)
             if found == "openai" and len(messages) > 1:
-                return found, [plain_chat.with_middle(requests[0], messages)]
-    return _read_whole(value, name, is_request)
+                return found, [without_stub_usage(plain_chat.with_middle(requests[0], messages))]
+    found, requests = _read_whole(value, name, is_request)
+    return found, list(map(without_stub_usage, requests))
 
 
 def _read_whole(value: object, name: str | None, is_request: bool) -> tuple[str, list[Request]]:

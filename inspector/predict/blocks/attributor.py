@@ -5,9 +5,9 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from engine.cache.keys import matchable_blocks
+from engine.cache.kinds import VLLM
 from engine.cache.runs import KeyRuns, Reach
 from engine.cache.spec import CacheSpec
-from engine.defaults import HYBRID_BLOCK_SIZE
 from inspector.diagnosis.cause import Cause, Loss
 from inspector.diagnosis.causes import cache as causes
 from inspector.diagnosis.diagnoser import LEAST_REPEATED, Diagnosis
@@ -62,7 +62,7 @@ class BlockAttributor:
         rounding = matched - all_sent
         if LEAST_REPEATED <= rounding == diagnosis.shared_tokens < size:
             losses += (Loss(causes.SHORT_PREFIX, rounding),)
-        elif rounding > HYBRID_BLOCK_SIZE and size > prompt.tokens_in(1):
+        elif rounding > VLLM.block_size and size > prompt.tokens_in(1):
             # No default block size loses this much. A hash trace's own blocks are not the server's choice.
             losses += (Loss(causes.LARGE_BLOCK, rounding),)
         ledger, leading_miss = ledger_of(counts, matched, diagnosis, losses, BLOCK_ROUNDING), most > 0 and not cached

@@ -10,12 +10,13 @@ from engine import events as ev
 from inspector.diagnosis.cause import Cause, Loss
 from inspector.diagnosis.causes import hosted as causes
 from inspector.diagnosis.diagnoser import Diagnosis
-from inspector.diagnosis.ledger import ENTRY_ROUNDING
+from inspector.diagnosis.ledger import ENTRY_ROUNDING, UNKNOWN
 from inspector.diagnosis.memory import Memory
 from inspector.diagnosis.miss_report import MissReport, ledger_of, scaled
 from inspector.logs.notes import Notes
 from inspector.logs.request import Caveat
 from inspector.predict.hosted.call import HostedCall
+from inspector.predict.hosted.refusals import refusal
 from inspector.predict.hosted.rules import Setting, Writes
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import Admitted, BlocksChanged
@@ -49,6 +50,8 @@ class HostedAttributor:
         reads = list(accumulate((min(read, counts.prompt) for read in (counts.read, *lifted)), max))
         not_ready, expired, spoiled, out_of_reach, too_short = (more - less for less, more in pairwise(reads))
         matched = max(min(diagnosis.shared_tokens, counts.prompt), reads[-1])
+        if (forgotten := matched - diagnosis.shared_tokens) > _ROUNDING:
+            diagnosis = _without_first(diagnosis, forgotten)
         unwritten = matched - reads[-1]
         if matched < rules.minimum and not reads[-2]:
             too_short, unwritten = (matched if matched > _ROUNDING else 0), 0
@@ -66,7 +69,14 @@ class HostedAttributor:
         for caveat in _caveats(call, counts, served):
             self._notes.add(caveat, call.prompt.request.place)
         losses = tuple(loss for loss in every if loss.tokens)
-        ledger = ledger_of(counts, matched, diagnosis, losses, ENTRY_ROUNDING)
+        if refused := refusal(call):
+            # It is a fault even where no earlier call has its text.
+            losses = (Loss(refused, matched),)
+        rest = ENTRY_ROUNDING
+        if call.prompt.request.is_partial:
+            # Its sizes and breakpoints are those of a part, so what the cache cost it cannot be told.
+            losses, rest = (), UNKNOWN
+        ledger = ledger_of(counts, matched, diagnosis, losses, rest)
         return MissReport(call.prompt, diagnosis, counts, ledger, not counts.read, losses, call=served)
 
     def _in_provider_tokens(
@@ -95,6 +105,15 @@ class HostedAttributor:
                 if call.settings.get(name) != settings.get(name):
                     return causes.changed_setting(name)
         return causes.DROPPED_THINKING
+
+
+def _without_first(diagnosis: Diagnosis, tokens: int) -> Diagnosis:
+    """The cache remembers a longer prefix than the diagnoser does, so no change in the text cost these tokens."""
+    losses = []
+    for cause, lost in diagnosis.losses:
+        losses.append(Loss(cause, max(lost - tokens, 0)))
+        tokens = max(tokens - lost, 0)
+    return replace(diagnosis, losses=tuple(losses))
 
 
 def _why_unwritten(call: HostedCall, diagnosis: Diagnosis, nearest: HostedCall | None) -> Cause:
@@ -127,7 +146,9 @@ def _caveats(call: HostedCall, counts: Counts, served: ev.CallServed) -> Iterato
         yield Caveat(
             f"The table of rules lacks {name}, so a minimum of {rules.minimum:,} is assumed. --cache-rules sets it."
         )
+    if refusal(call):
+        return
     if call.breakpoints and not call.is_implicit and not counts.read + counts.written:
         yield Caveat(f"Marked calls are under the minimum of {rules.minimum:,} tokens, so nothing is cached.", False)
     if len(call.breakpoints) > rules.most_marks:
-        yield Caveat(f"More than {rules.most_marks} breakpoints, which may be refused. The last ones are used here.")
+        yield Caveat(f"Of more than {rules.most_marks} breakpoints in a call, the last ones are used.")

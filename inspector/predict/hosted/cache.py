@@ -18,6 +18,7 @@ from engine import events as ev
 from inspector.diagnosis.memory import Memory
 from inspector.predict.hosted.call import HostedCall
 from inspector.predict.hosted.prefixes import Prefixes, looked_up, prefixes_of
+from inspector.predict.hosted.refusals import refusal
 from inspector.predict.hosted.rules import Writes
 from inspector.predict.in_order import InOrderPredictor
 from inspector.predict.keys import KeyedRequest
@@ -95,6 +96,9 @@ class _Cache:
         self._counted: dict[str, tuple[int, int]] = {}
 
     def serve(self, call: HostedCall, prefixes: Prefixes) -> tuple[Counts, ev.CallServed]:
+        if refusal(call):
+            size, _ = self._sizes(call, prefixes, [])
+            return Counts(size), ev.CallServed(size)
         rules, now = call.rules, call.prompt.request.time
         place, entry = self.longest(call, prefixes)
         read = entry.size // rules.step * rules.step if entry else 0

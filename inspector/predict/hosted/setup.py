@@ -10,7 +10,7 @@ from engine import events as ev
 from engine.cache.spec import CacheSpec
 from engine.defaults import DEFAULT_BLOCK_SIZE
 from inspector.diagnosis.memory import Memory
-from inspector.logs.formats.metadata import FAILED
+from inspector.logs.formats import providers
 from inspector.logs.notes import Notes
 from inspector.logs.request import Caveat, Missing, Provider, Request
 from inspector.predict.blocks.deployment import Deployment
@@ -27,7 +27,6 @@ from inspector.prompts.prices import USUAL_FACTORS, Rates
 from inspector.prompts.tokenized import TokenizedRequest
 
 _ELSEWHERE = Caveat("Calls to a cache that is not replayed with the others are counted from their usage.", False)
-_NOT_SERVED = Caveat("The provider answered these with an error, so they are neither cached nor billed.", False)
 _BREAKPOINTS_UNLOGGED = Caveat(
     "The provider cached these, and the log has lost their cache_control marks.", partial=True
 )
@@ -57,7 +56,9 @@ class HostedSetup(Struct, frozen=True):
     def provider_of(self, request: Request) -> str | None:
         if self.caches.is_asked:
             return self.caches.providers[0]
-        return request.provider or dict(self.caches.by_model).get(request.model)
+        if request.provider or request.served_by:
+            return request.provider
+        return dict(self.caches.by_model).get(request.model) or providers.by_name(request.model)
 
     def rules_of(self, request: Request) -> Rules:
         return self.book.of(self.provider_of(request) or self.caches.providers[0], request.model)
@@ -65,8 +66,6 @@ class HostedSetup(Struct, frozen=True):
     def screened(self, request: Request) -> Request:
         if not self._has_rules_for(request):
             return replace(request, prompt=Missing(), caveats=(_ELSEWHERE,))
-        if FAILED in request.caveats and not request.reported_prompt_tokens:
-            return replace(request, prompt=Missing(), caveats=(_NOT_SERVED,))
         # Tracers and gateways often log a request without its breakpoints.
         was_cached = request.reported_cached_tokens or request.reported_written_tokens
         is_claude = self.provider_of(request) == Provider.ANTHROPIC and request.provider is Provider.ANTHROPIC

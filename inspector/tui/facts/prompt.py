@@ -21,6 +21,7 @@ _AROUND_PARTING = 12
 _LISTED_BLOCKS = 8
 # Show a change that is not a finding if it cost this share of the prompt, such as a deliberate edit by the user.
 _NOTABLE_SHARE = 0.1
+_AWAITS_REPLIES = "It is predicted once its reply, and those of all earlier calls, have given their sizes."
 _STATUS = {
     "queued": "Waiting for blocks, or for its turn.",
     "preempted": "Preempted: it gave up its blocks, and resumes when there is room.",
@@ -40,7 +41,8 @@ def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) ->
     if reported := prompt.reported:
         yield from () if state.source.only_reports else _against_server(prompt, reported, palette)
         yield from _on_server(reported, state.view.spec.block_size, palette)
-    if message := prompt.message or _STATUS.get(prompt.status):
+    is_waiting_call = prompt.status == "queued" and state.source.contents == "calls"
+    if message := prompt.message or (_AWAITS_REPLIES if is_waiting_call else _STATUS.get(prompt.status)):
         failed = prompt.status in ("refused", "error", "lost")
         yield Fact(Text(visible(message), palette.miss if failed else palette.computed))
     if prompt.cached_tokens is not None and prompt.id not in state.watched.intended and not state.source.only_reports:

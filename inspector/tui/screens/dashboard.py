@@ -284,8 +284,12 @@ class Dashboard(Screen[None]):
         self._layout.map.zoom(by)
 
     def action_export(self) -> None:
-        if self.state.prompts.listed:
-            self.app.push_screen(Export(list(self.state.prompts.listed)), lambda done: self.hints.say(done or ""))
+        prompts = list(self.state.prompts.listed)
+        if self.state.source.predicts:
+            # A request that the real server refused reached no cache.
+            prompts = [prompt for prompt in prompts if prompt.status != "refused"]
+        if prompts:
+            self.app.push_screen(Export(prompts, self.state.watched.setup), lambda done: self.hints.say(done or ""))
         else:
             self.hints.say("No prompt is listed, so there is nothing to export.", refusal=True)
 

@@ -15,6 +15,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
 from engine.errors import UserError
+from inspector.predict.protocol import CacheSetup
 from inspector.runtime.wording import count, visible
 from inspector.tui.keys import Key
 from inspector.tui.legend import LEGEND
@@ -76,9 +77,9 @@ class Help(ModalScreen[None]):
 class Export(ModalScreen[str]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss")]
 
-    def __init__(self, prompts: Sequence[PromptView]) -> None:
+    def __init__(self, prompts: Sequence[PromptView], setup: CacheSetup) -> None:
         super().__init__()
-        self._prompts = prompts
+        self._prompts, self._setup = prompts, setup
         self._note = Static("A log for `prefix-inspect analyze`, readable by you only.", markup=False)
 
     def compose(self) -> ComposeResult:
@@ -90,7 +91,7 @@ class Export(ModalScreen[str]):
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
         try:
-            saved = export(self._prompts, event.value)
+            saved = export(self._prompts, event.value, self._setup)
         except UserError as error:
             self._note.update(visible(str(error)))
             self._note.add_class("error")

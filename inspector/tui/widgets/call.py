@@ -40,4 +40,6 @@ class CallPanel(Panel):
     def placeholder(self) -> str:
         if why := self.state.watched.setup.facts.why_unpredicted:
             return f"{why}, so nothing is predicted. The counts are the server's."
+        if self.state.prompt and not self.state.prompt.active:
+            return "This call was not replayed."
         return "A call's blocks show here once it and all calls before it are answered."

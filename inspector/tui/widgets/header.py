@@ -124,10 +124,10 @@ class StatusHeader(Lines):
             reported = view.reported
             if reported.requests:
                 # Both rates must cover the same prompts, or they would differ where the prediction is right.
-                rate = f"{reported.predicted_rate:.0%}"
+                rate, predicted = server, f"{reported.predicted_rate:.0%}"
+                note.append(" reported, ", palette.muted).append(predicted, "bold").append(" predicted", palette.muted)
             else:
-                server = "none"
-            note.append(" predicted, ", palette.muted).append(server, "bold").append(" reported", palette.muted)
+                note.append(" predicted, none reported", palette.muted)
             if 0 < reported.requests < view.num_prompts:
                 note.append(f" for {reported.requests:,} of {view.num_prompts:,}", palette.muted)
         elif state.source.only_reports:

@@ -130,7 +130,7 @@ class BeforeAfter(Panel):
             Text.assemble(f" {name:<16}{old:>11} → ", (f"{new:<10} {note}", style)) for name, old, new, note in rows
         ]
         if left_out := self.state.num_refused:
-            lines.append(Text(f" Both leave out {count(left_out, 'prompt')} that the real pool refused.", palette.miss))
+            lines.append(Text(f" Both leave out {count(left_out, 'prompt')} that the server refused.", palette.miss))
         if refused := sum(request in result.refused for request in self.requests):
             lines.append(
                 Text(f" {count(refused, 'prompt')} would not fit in this pool, and so would hit nothing.", palette.miss)

@@ -206,7 +206,12 @@ def test_the_local_ids_of_two_traces_are_not_the_same_text(tmp_path):
 
     helper = {"t": 100, "type": "subagent", "agent_id": "a", "requests": [call(0, [9]), call(5, [9, 10])]}
     for name in "ab":
-        trace = {"block_size": 64, "hash_id_scope": "local", "requests": [call(0, [1, 2]), helper, call(50, [1, 2, 3])]}
+        trace = {
+            "id": name,
+            "block_size": 64,
+            "hash_id_scope": "local",
+            "requests": [call(0, [1, 2]), helper, call(50, [1, 2, 3])],
+        }
         write_lines(tmp_path / f"{name}.json", [trace])
     assert [r.time for r in read_logs([str(tmp_path / "a.json")]).requests] == [0, 50, 100, 105]
     assert report(tmp_path)["cached_tokens"] == 2 * (128 + 64)

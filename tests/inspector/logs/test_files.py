@@ -352,7 +352,7 @@ def test_any_record_gives_a_result_or_a_message(tmp_path_factory, records):
     try:
         read = read_logs([str(log)])
     except UserError as error:
-        assert "--block-size" in str(error)
+        assert "--block-size" in str(error) or "no format that we know" in str(error)
     else:
         assert {item.place.line for item in (*read.requests, *read.promptless, *read.skipped)} == set(
             range(1, len(records) + 2)

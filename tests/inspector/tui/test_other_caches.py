@@ -3,7 +3,7 @@
 import re
 
 from inspector.logs.reader import read_logs
-from tests.harness import DATA, write_lines
+from tests.harness import DATA, report, write_lines
 
 
 def log_of(folder, prompts):
@@ -40,6 +40,16 @@ async def test_slots_take_the_place_of_the_block_map(dashboard, tmp_path):
 async def test_the_engine_says_that_it_keeps_whole_windows(dashboard, window_model):
     async with dashboard(model=window_model) as d:
         assert "keeps all their blocks" in d.words("#banner")
+
+
+async def test_an_export_of_hosted_calls_keeps_their_breakpoints(dashboard, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    async with dashboard(read_logs(["sample:misplaced_mark"]), no_model=True, server={"cache": "anthropic"}) as d:
+        await d.play_all()
+        await d.press("c")
+        assert "No provider lets a client clear its cache" in d.text("#hints")
+        await d.press("w", "enter")
+    assert "on a block that changes" in report(tmp_path)["findings"][0]["title"]
 
 
 async def test_a_hosted_cache_shows_the_providers_tokens_and_the_prices_of_analyze(dashboard):

@@ -141,7 +141,7 @@ async def test_the_diff_of_a_next_turn_opens_at_what_it_adds_and_refused_prompts
         await d.press("number_sign", "1", "enter", "D")
         assert "message 2: assistant" in d.text("#diff")
         await d.press("a")
-        assert "leave out 1 prompt that the real pool refused" in d.words("#replay")
+        assert "leave out 1 prompt that the server refused" in d.words("#replay")
 
 
 def test_an_agents_row_says_what_its_turn_did():

@@ -1,0 +1,36 @@
+"""A run that is gated on a baseline takes that report's cache, or the two rates would not compare."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from engine.cache.kinds import CACHE_KINDS
+from engine.defaults import DEFAULT_MODEL
+from inspector.config.settings import HOSTED_CACHES, OF_LLAMA, OF_VLLM, OPTIONS, Settings, under
+
+# An option that sets the same thing in another way.
+_REPLACED_BY = {"num_blocks": ("cache_memory", "ctx_size"), "kv_groups": ("model",), "tokenizer": ("model",)}
+
+
+def with_baseline(settings: Settings, stored: Mapping[str, Any]) -> Settings:
+    """`stored` is by the report's keys. Options override it, and those of another kind of cache override all of it."""
+    cache = stored.get("cache")
+    if cache in HOSTED_CACHES:
+        of_a_server = settings.given(*(name for name, option in OPTIONS.items() if option.is_of_a_server))
+        return settings if of_a_server else replace(settings, cache=settings.cache or cache)
+    if cache not in CACHE_KINDS or settings.cache not in (None, cache):
+        return settings
+    if settings.given(*((*under(OF_VLLM), "cache_memory") if CACHE_KINDS[cache].has_slots else under(OF_LLAMA))):
+        return settings
+    taken = {name: value for name, value in stored.items() if value is not None}
+    # A report also states what nobody chose. Naming that would change the tokenizer's template, or the prices.
+    if taken.get("tokenizer") == taken.get("model", DEFAULT_MODEL):
+        del taken["tokenizer"]
+    if taken.get("model") == DEFAULT_MODEL:
+        del taken["model"]
+    if taken.get("kv_groups") == "full" and "model" not in taken:
+        del taken["kv_groups"]
+    if taken.pop("kv_unified", False):
+        taken.pop("slots", None)
+    kept = {name: value for name, value in taken.items() if not settings.given(name, *_REPLACED_BY.get(name, ()))}
+    return replace(settings, **kept)
