@@ -94,8 +94,8 @@ def overview(
     for report in chain(replayed, map(MissReport.unreplayed, unreplayed)):
         request, counts, parts = report.prompt.request, report.counts, [whole]
         billed = (reported := reported_counts(request, counts)) or counts
-        rates = pricing.billed(request, billed) if pricing else None
-        if pricing and billed.prompt and not rates:
+        bill = pricing.billed(request, billed) if pricing else None
+        if pricing and billed.prompt and not bill:
             unpriced[request.model or "an unnamed model"] = None
         if request.reported_prompt_tokens and not reported:
             lengths_only.add(Counts(request.reported_prompt_tokens))
@@ -107,7 +107,7 @@ def overview(
             parts.append(tenants[request.salt])
         lost = [tokens for by_index in losses if (tokens := by_index.get(request.index))] if losses else ()
         for sums in parts:
-            sums.add(counts, reported, rates)
+            sums.add(counts, reported, bill)
             if lost or dropped:
                 sums.lost_tokens += sum(lost) + dropped.get(request.index, 0)
                 sums.lost_cost += sum(pricing.lost_cost(request, counts, n) or 0 for n in lost) if pricing else 0

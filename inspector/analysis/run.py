@@ -146,6 +146,7 @@ def analyze_outcomes(
         )
     )
     warnings = [*(caveat.text for caveat in choice.caveats), *encoder.notes.warnings()]
+    warnings += sorted(analysis.overview.whole.price_guesses)
     if advisor.shortcuts:
         way_out = " --in-memory compares all, and replays each fix on the whole log." if streams else ""
         warnings.append(f"This log is long. Its hits and totals are exact. {' '.join(advisor.shortcuts)}{way_out}")

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from inspector.diagnosis.miss_report import MissReport
-from inspector.prompts.prices import Counts, Pricing, Rates, reported_counts
+from inspector.prompts.prices import Bill, Counts, Pricing, reported_counts
 
 K = TypeVar("K")
 # A share of the tokens below this is neither a finding nor a disagreement with the server.
@@ -30,6 +30,7 @@ class Sums:
     priced_as_reported: int = 0
     cost: float = 0.0
     cost_without_cache: float = 0.0
+    price_guesses: set[str] = field(default_factory=set)
     # Of those that have the server's cached count: its counts, then ours.
     reported: int = 0
     reported_prompt_tokens: int = 0
@@ -40,17 +41,17 @@ class Sums:
     # The server's tokens by which each prediction is off, in either direction.
     mispredicted_tokens: float = 0.0
 
-    def add(self, counts: Counts, reported: Counts | None = None, rates: Rates | None = None) -> None:
+    def add(self, counts: Counts, reported: Counts | None = None, bill: Bill | None = None) -> None:
         self.requests += 1
         self.prompt_tokens += counts.prompt
         self.cached_tokens += counts.read
         self.written_tokens += counts.written
-        if rates:
-            billed = reported or counts
+        if bill:
             self.priced += 1
             self.priced_as_reported += reported is not None
-            self.cost += rates.of(billed)
-            self.cost_without_cache += rates.of(Counts(billed.prompt))
+            self.cost += bill.cost
+            self.cost_without_cache += bill.without_cache
+            self.price_guesses.update(bill.guesses)
         if reported:
             self.reported += 1
             self.reported_prompt_tokens += reported.prompt

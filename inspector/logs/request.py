@@ -124,11 +124,30 @@ class HostedFields(Struct, frozen=True):
     server_tools: tuple[str, ...] = ()
     # Whether one of them ran, or may have. None until the reply has been looked at.
     ran_server_tools: bool | None = None
+    # The prompt with its tool changes in place, which vLLM folds into the tool list. The breakpoints are then on this.
+    unfolded: Chat | None = None
 
     @property
     def asks_for_caching(self) -> bool:
         """By a breakpoint or a top-level `cache_control`; or by a server tool, whose results the provider caches."""
         return bool(self.breakpoints or "cache_control" in self.parameters or self.server_tools)
+
+
+class Tier(Struct, frozen=True, omit_defaults=True):
+    """The options that change a call's price, under their names in the APIs. None is the standard."""
+
+    service_tier: str | None = None
+    speed: str | None = None
+    inference_geo: str | None = None
+
+
+class ExtraPass(Struct, frozen=True):
+    """Input that a call is billed for beside its prompt, such as a compaction's."""
+
+    # None for the call's model.
+    model: str | None
+    # The fields of `Counts`.
+    tokens: tuple[int, int, int, int]
 
 
 class Request(Struct, frozen=True):
@@ -167,6 +186,8 @@ class Request(Struct, frozen=True):
     hosted: HostedFields | None = None
     # Set where its reply is a hosted API's own.
     provider: Provider | None = None
+    # As its reply names it, or else as it asked.
+    tier: Tier | None = None
     # The release or client version that sent it, and its value for `--group-by`.
     release: str | None = None
     group: str | None = None
@@ -177,6 +198,7 @@ class Request(Struct, frozen=True):
     reported_written_tokens: int | None = None
     # Of those, the ones that it wrote for the longer lifetime.
     reported_long_tokens: int | None = None
+    extra_passes: tuple[ExtraPass, ...] | None = None
     # Whether it has usage from a source that leaves out a cached count of 0.
     omits_zero: bool = False
     # As logged, and unchecked: they matter only to an engine that generates.

@@ -17,7 +17,7 @@ from inspector.logs.notes import Notes
 from inspector.logs.request import Request
 from inspector.predict.keys import KeyedRequest
 from inspector.prompts.encoder import Encoder
-from inspector.prompts.prices import Counts, Rates
+from inspector.prompts.prices import Counts, Factors
 from inspector.prompts.tokenized import TokenizedRequest
 
 
@@ -155,5 +155,5 @@ class CacheSetup(Protocol):
     def record(self, request: Request) -> dict[str, Any]:
         """The request as a line of a log, in the dialect that this cache takes."""
 
-    def price_factors(self, request: Request) -> Rates:
+    def price_factors(self, request: Request) -> Factors:
         """What reads and writes cost, against an input price of 1."""

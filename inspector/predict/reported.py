@@ -14,11 +14,12 @@ from inspector.diagnosis.miss_report import MissReport
 from inspector.logs import writer
 from inspector.logs.notes import Notes
 from inspector.logs.request import Request, Skipped
+from inspector.predict.hosted.rules import factors_by_name
 from inspector.predict.in_order import InOrderPredictor
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import Admitted, BlocksChanged, CacheFacts, Emit, EventSink, MakeKeys
 from inspector.prompts.encoder import Encoder
-from inspector.prompts.prices import USUAL_FACTORS, Counts, Rates, reported_counts
+from inspector.prompts.prices import Counts, Factors, reported_counts
 from inspector.prompts.tokenized import TokenizedRequest
 
 
@@ -57,8 +58,8 @@ class ReportedOnly(Struct, frozen=True):
     def record(self, request: Request) -> dict[str, Any]:
         return writer.record(request)
 
-    def price_factors(self, request: Request) -> Rates:
-        return USUAL_FACTORS
+    def price_factors(self, request: Request) -> Factors:
+        return factors_by_name(request.model)
 
 
 class _NoTokens(Encoder):

@@ -1,21 +1,33 @@
 """What input tokens cost: as the user gave it, or from the tables that genai-prices ships. Nothing is fetched."""
 
-import math
 import re
-from collections.abc import Callable, Sequence
-from datetime import datetime
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.errors import UserError
 from inspector.logs.formats import providers
-from inspector.logs.request import Request
+from inspector.logs.request import Request, Tier
 from inspector.logs.times import date_of
+from inspector.runtime.wording import visible
 
 _MILLION = 1e6
 # Some prices change with the time of day, on the half hour.
 _SLOT_SECONDS = 1800
+_PRICE_KEYS = ("input_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
+# Some frameworks write `openai:gpt-5` where gateways write `openai/gpt-5`.
+_SELLER_AND_COLON = re.compile(r"^(?!ft:)([a-z_-]+):")
+# Bedrock puts a region and the maker before a name, and its own version after it.
+_BEDROCK_PARTS = re.compile(r"^([a-z-]+\.)?(anthropic|amazon|openai)\.|-v\d+:\d+$")
+# These parts of a name do not make it another model.
+_SNAPSHOT = re.compile(r"-(\d{4}-\d\d-\d\d|\d{3,8}|latest|v\d+)\b")
+# A gateway's alias often has words of its own in front, as in `prod-gpt-5`.
+_ALIAS_START = re.compile(r"^[\w-]+?-(?=claude-|gpt-\d|gemini-)")
 
 
 class Counts(Struct, frozen=True, gc=False):
@@ -28,7 +40,7 @@ class Counts(Struct, frozen=True, gc=False):
     written_long: int = 0
 
 
-class Rates(NamedTuple):
+class Rates(Struct, frozen=True):
     """The price of a million tokens of each sort."""
 
     input: float
@@ -38,14 +50,29 @@ class Rates(NamedTuple):
 
     def of(self, counts: Counts) -> float:
         plain, short = counts.prompt - counts.read - counts.written, counts.written - counts.written_long
-        return (
-            math.fsum(map(math.prod, zip(self, (plain, counts.read, short, counts.written_long), strict=True)))
-            / _MILLION
-        )
+        writes = self.write * short + self.long_write * counts.written_long
+        return (self.input * plain + self.read * counts.read + writes) / _MILLION
 
 
-# Anthropic's, against an input price of 1. They stand in where only writes lack a price.
-USUAL_FACTORS = Rates(1, 0.1, 1.25, 2)
+class Factors(Rates, frozen=True):
+    """Rates against an input price of 1, from the table of rules. They stand in for prices that are not listed."""
+
+    tiers: Mapping[str, float]
+
+
+class Bill(NamedTuple):
+    cost: float
+    without_cache: float
+    # A sentence for each price in it that is a guess.
+    guesses: list[str]
+
+
+class _Listing(NamedTuple):
+    # In the order of `Rates`. Each is a number, a table by prompt length, or None if it is not listed.
+    prices: tuple[Any, ...]
+    # For the tiers that have no listed price.
+    factor: float = 1
+    guesses: tuple[str, ...] = ()
 
 
 def parse_prices(given: str | Sequence[float]) -> tuple[float, ...]:
@@ -78,37 +105,50 @@ def reported_counts(request: Request, predicted: Counts) -> Counts | None:
 
 class Pricing:
     def __init__(
-        self, given: tuple[float, ...] | None, factors_of: Callable[[Request], Rates], is_hosted: bool
+        self, given: tuple[float, ...] | None, factors_of: Callable[[Request], Factors], is_hosted: bool
     ) -> None:
         """Unless `is_hosted`, only a model that nobody can run on a server of their own gets a listed price."""
         self.given, self._factors_of, self._is_hosted = given, factors_of, is_hosted
-        self._listed: dict[tuple[str | None, int | None], Any] = {}
+        self._given = _Listing((*given, None, None)[:4]) if given else None
+        self._listed: dict[tuple[str | None, Tier | None, int | None], _Listing | None] = {}
+
+    def _listing(self, request: Request) -> _Listing | None:
+        if self._given or not (request.model and (self._is_hosted or providers.by_name(request.model))):
+            return self._given
+        date = date_of(request)
+        key = request.model, request.tier, int(date.timestamp() // _SLOT_SECONDS) if date else None
+        if key not in self._listed:
+            self._listed[key] = _listed(request.model, request.tier or Tier(), date, self._factors_of(request))
+        return self._listed[key]
 
     def rates(self, request: Request, prompt_tokens: int) -> Rates | None:
         """None for a model with no known price."""
-        factors = self._factors_of(request)
-        if self.given:
-            given = (*self.given, self.given[0] * factors.write)[:3]
-            return Rates._make((*given, given[2] * factors.long_write / factors.write))
-        date = date_of(request)
-        key = request.model, int(date.timestamp() // _SLOT_SECONDS) if date else None
-        if key not in self._listed:
-            is_sold = request.model and (self._is_hosted or providers.by_name(request.model))
-            self._listed[key] = _listed(str(request.model), date) if is_sold else None
-        if (listed := self._listed[key]) is None:
-            return None
-        plain, read, write, long_write = (_in_tier(price, prompt_tokens) for price in listed)
-        assert plain is not None
-        return Rates(
-            plain,
-            plain if read is None else read,
-            write or plain * factors.write,
-            long_write or plain * factors.long_write,
-        )
+        listing = self._listing(request)
+        return listing and _rates(listing, self._factors_of(request), prompt_tokens)
 
-    def billed(self, request: Request, counts: Counts) -> Rates | None:
-        """A call with no counts has no known cost. Pricing it at 0 would lower the mean."""
-        return self.rates(request, counts.prompt) if counts.prompt else None
+    def billed(self, request: Request, counts: Counts) -> Bill | None:
+        """With its extra passes. A call with no counts has no known cost, and pricing it at 0 would lower the mean."""
+        if not (counts.prompt and (bill := self._bill(request, counts))):
+            return None
+        # Without the server's counts, as for a call that is sent again, the passes are another call's.
+        for extra in request.extra_passes or () if request.reported_prompt_tokens else ():
+            more = self._bill(replace(request, model=extra.model or request.model), Counts(*extra.tokens))
+            more = more or Bill(0, 0, [f"The passes on {_shown(extra.model)} are left out, as it has no known price."])
+            bill = Bill(bill.cost + more.cost, bill.without_cache + more.without_cache, bill.guesses + more.guesses)
+        return bill
+
+    def _bill(self, request: Request, counts: Counts) -> Bill | None:
+        if not (listing := self._listing(request)):
+            return None
+        rates, guesses = _rates(listing, self._factors_of(request), counts.prompt), list(listing.guesses)
+        for sort, listed, rate, tokens in (
+            ("cache reads", listing.prices[1], rates.read, counts.read),
+            ("cache writes", listing.prices[2], rates.write, counts.written - counts.written_long),
+            ("writes for the longer lifetime", listing.prices[3], rates.long_write, counts.written_long),
+        ):
+            if tokens and listed is None and rates.input:
+                guesses.append(_assumed(sort, request.model, rate / rates.input, "input"))
+        return Bill(rates.of(counts), rates.of(Counts(counts.prompt)), guesses)
 
     def lost_cost(self, request: Request, counts: Counts, lost_tokens: int) -> float | None:
         """At what this call paid for a token that it did not read, less a read's price."""
@@ -124,26 +164,81 @@ class Pricing:
         return rates.of(counts) if rates else 0.0
 
 
-def _listed(model: str, date: datetime | None) -> tuple[Any, ...] | None:
+def _rates(listing: _Listing, factors: Factors, prompt_tokens: int) -> Rates:
+    plain, read, write, long_write = (
+        None if price is None else listing.factor * _at_length(price, prompt_tokens) for price in listing.prices
+    )
+    assert plain is not None
+    write = plain * factors.write if write is None else write
+    long_write = write * factors.long_write / factors.write if long_write is None else long_write
+    return Rates(plain, plain if read is None else read, write, long_write)
+
+
+def _listed(model: str, tier: Tier, date: datetime | None, factors: Factors) -> _Listing | None:
+    if not (matches := list(_matches(model, date))):
+        return None
+    found, is_exact = next((match for match in matches if match[1]), matches[0])
+    guesses = [] if is_exact else [f"{_shown(model)} is priced as {found.provider.name}'s {found.model.id}."]
+    context, factor = dict[str, str](), 1.0
+    # genai-prices takes the present for a missing date, and so does this.
+    prices_in = partial(found.model.get_prices, date or datetime.now(UTC))
+    for key, name in msgspec.to_builtins(tier).items():
+        asked = {"processing" if name == "batch" else key: name}
+        if prices_in(asked) != found.model_price:
+            context |= asked
+        else:
+            factor *= factors.tiers.get(name, 1)
+            guesses.append(_assumed(f"{key} {name}", model, factors.tiers.get(name, 1), "standard"))
+    return _Listing(tuple(getattr(prices_in(context), key) for key in _PRICE_KEYS), factor, tuple(guesses))
+
+
+def _sellers(model: str) -> list[tuple[str | None, str]]:
+    """Who may list its price, likeliest first, each with the model's name there."""
+    *route, name = _SELLER_AND_COLON.sub(r"\1/", model.lower()).split("/")
+    # Vertex AI puts an @ before a version, and Claude Code marks the long context.
+    name, maker = name.partition("@")[0].removesuffix("[1m]"), providers.by_name(model)
+    bare, at_openrouter = _BEDROCK_PARTS.sub("", name), ("openrouter", "/".join([*route[-1:], name]))
+    if bare != name or "bedrock" in route:
+        return [("aws", name), (maker, bare)]
+    if "openrouter" in route or (route and not maker):
+        return [at_openrouter, (maker, name)]
+    # Azure, Vertex AI and gateways pass on the maker's prices.
+    return [(maker, name), at_openrouter, (maker, _ALIAS_START.sub("", name))]
+
+
+def _matches(model: str, date: datetime | None) -> Iterator[tuple[Any, bool]]:
+    """Its entries in genai-prices, likeliest first. With each, whether it is this very model at this very seller."""
     import genai_prices
 
-    # A name with its maker in front is OpenRouter's or a gateway's, and one with dots around its maker is Bedrock's.
-    sellers = ("aws",) if re.search(r"(anthropic|amazon)\.", model) else ("openrouter",) if "/" in model else ()
-    for name, seller in (*((model, seller) for seller in sellers), (model.rpartition("/")[2], None)):
+    for at, (seller, name) in enumerate(_sellers(model)):
         try:
             found = genai_prices.calc_price(
                 genai_prices.Usage(), name, provider_id=seller, genai_request_timestamp=date
             )
         except LookupError:
             continue
-        keys = ("input_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
-        prices = tuple(getattr(found.model_price, key, None) for key in keys)
-        return None if prices[0] is None else prices
-    return None
+        # Many entries take any name that begins with theirs, such as that of a later version.
+        is_loose = found.model.is_match(f"{name}?") and not _words(name) <= _words(found.model.id)
+        # `anthropic/claude-…` is as likely OpenRouter's name as a gateway's.
+        is_seller = at == 0 or seller == "openrouter"
+        if found.model_price.input_mtok is not None:
+            yield found, is_seller and not is_loose
 
 
-def _in_tier(price: Any, prompt_tokens: int) -> float | None:
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z]+|\d+", _SNAPSHOT.sub("", _BEDROCK_PARTS.sub("", name))))
+
+
+def _shown(model: str | None) -> str:
+    return visible((model or "an unnamed model")[:80])
+
+
+def _assumed(what: str, model: str | None, factor: float, base: str) -> str:
+    return f"No price is known for {what} on {_shown(model)}, so {factor:.3g} times the {base} price is assumed."
+
+
+def _at_length(price: Any, prompt_tokens: int) -> float:
     """A long prompt has a dearer price for all its tokens."""
     if not hasattr(price, "tiers"):
-        return None if price is None else float(price)
+        return float(price)
     return float(next((tier.price for tier in reversed(price.tiers) if prompt_tokens > tier.start), price.base))

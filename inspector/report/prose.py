@@ -50,6 +50,8 @@ def cost_sentence(analysis: Analysis) -> str | None:
     if not (pricing and whole.priced):
         return None
     text = f"{dollars(whole.cost)}, and {dollars(whole.cost_without_cache)} with no cache."
+    if whole.price_guesses:
+        text += " That is an estimate, as a price is assumed."
     if saved and saved > 0:
         text += f" The fixes would have saved {dollars(saved)}."
     if analysis.facts.is_own_server and not pricing.given and whole.priced_as_reported < whole.priced:

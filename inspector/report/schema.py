@@ -58,6 +58,7 @@ class Cost(Struct, kw_only=True):
     reported_requests: int = 0
     unpriced_models: list[str] = []
     prices: str = "genai-prices"
+    estimated: bool = False
 
 
 class Reported(Struct, kw_only=True):

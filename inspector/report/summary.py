@@ -95,6 +95,7 @@ def _add_overview(summary: Summary, analysis: Analysis, redactor: Redactor) -> N
             reported_requests=whole.priced_as_reported,
             unpriced_models=overview.unpriced_models,
             prices="given" if pricing.given else "genai-prices",
+            estimated=bool(whole.price_guesses),
         )
     if each := overview.prefill_seconds_per_token:
         computed, every = whole.billed.prompt - whole.billed.read, whole.billed.prompt

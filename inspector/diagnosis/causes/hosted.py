@@ -36,7 +36,8 @@ DROPPED_THINKING = Cause(
     "setting_changed",
     "thinking blocks",
     "Each new user turn drops the earlier thinking, and all after it misses",
-    "Use a model that keeps thinking blocks, as Opus 4.5 and Sonnet 4.6 do.",
+    "Use a model that keeps it, as Opus 4.5, Sonnet 4.6, Haiku 5.5 and GPT-5.6 do. On OpenAI's Responses API, "
+    "reasoning.context must then be all_turns or unset.",
     reason=ledger.SETTING_CHANGED,
 )
 NOT_STORED_YET = Cause(
@@ -45,6 +46,9 @@ NOT_STORED_YET = Cause(
     "A shared prefix pays only from its third use",
     "DeepSeek stores a prefix once two prompts have shared it. Send it by itself first, or accept this.",
     reason=ledger.NOT_STORED_YET,
+)
+NO_CACHE = Cause(
+    "not_kept", "the model", "This model has no prompt cache", "Use a newer model.", reason=ledger.NOT_STORED_YET
 )
 
 

@@ -11,7 +11,7 @@ from inspector.logs.fields import Fields, fields
 from inspector.logs.formats import providers
 from inspector.logs.formats.metadata import with_metadata
 from inspector.logs.formats.table import read_record, with_missing_prompt_noted
-from inspector.logs.formats.usage import NO_PROMPT, Usage
+from inspector.logs.formats.usage import NO_PROMPT, Usage, with_tier
 from inspector.logs.request import Caveat, Event, Missing, Place, Request
 
 
@@ -88,10 +88,11 @@ def _completed(request: Request, call: ModelCall, usage: Usage) -> Request:
         reported_cached_tokens=usage.cached if cached is None else cached,
         reported_written_tokens=usage.written if written is None else written,
         reported_long_tokens=request.reported_long_tokens or usage.written_long,
+        extra_passes=request.extra_passes or usage.extra_passes,
         # An export has the provider's counts, and often no more of its reply.
         provider=request.provider or (providers.by_name(request.model) if usage.prompt else None),
         omits_zero=bool(prompt) and (request.omits_zero or usage.omits_zero),
         output_length=request.output_length or usage.output,
         caveats=(*request.caveats, *call.caveats),
     )
-    return with_missing_prompt_noted(completed)
+    return with_missing_prompt_noted(with_tier(completed, usage.tier))

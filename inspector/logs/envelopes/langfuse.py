@@ -7,7 +7,7 @@ from inspector.logs import times
 from inspector.logs.envelopes.call import Entry, Logged, ModelCall, PassedOver
 from inspector.logs.envelopes.traced import TracedSpan, body_of, innermost, response_of, usage_from
 from inspector.logs.fields import Fields, at_path, first, label, mapping, objects, rows, unquoted, whole_number
-from inspector.logs.formats.usage import Usage, count_in
+from inspector.logs.formats.usage import Usage, count_in, tier_in
 
 _BOUNDARIES = ("TOOL", "AGENT")
 _TYPES = ("GENERATION", "SPAN", "EVENT", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL", *_BOUNDARIES)
@@ -74,6 +74,7 @@ def _call(line: int, trace: Fields, observation: Fields) -> Entry | None:
         "session_id": observation.get("session_id") or trace.get("session_id"),
         "release": trace.get("release") or trace.get("version") or observation.get("version"),
         "user": observation.get("user_id") or trace.get("user_id"),
+        **tier_in(mapping(observation.get("model_parameters"))),
     }
     thread = None if facts["session_id"] else label(observation.get("trace_id"), "traceId")
     key = (str(observation.get("trace_id")), str(observation["id"])) if "id" in observation else None

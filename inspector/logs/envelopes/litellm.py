@@ -9,7 +9,7 @@ from inspector.logs.envelopes.call import Entry, Logged, ModelCall, PassedOver
 from inspector.logs.envelopes.traced import body_of, with_caveats
 from inspector.logs.fields import Fields, at_path, first, label, mapping, rows, unquoted
 from inspector.logs.formats.table import PROMPT_KEYS
-from inspector.logs.formats.usage import count_in, usage_of
+from inspector.logs.formats.usage import count_in, tier_in, usage_of
 
 _OTHER_CALLS = ("embed", "moderation", "rerank", "image", "speech", "transcription", "mcp", "file", "batch")
 _REDACTED = "redacted-by-litellm"
@@ -43,6 +43,7 @@ def _call(line: int, record: Fields) -> Entry:
         "duration_ms": times.between(start, record.get("end_time")),
         "session_id": record.get("session_id") or None,
         "user": record.get("end_user") or record.get("user") or None,
+        **tier_in(mapping(record.get("model_parameters"))),
     }
     call = ModelCall(
         line,

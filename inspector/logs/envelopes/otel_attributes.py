@@ -7,7 +7,7 @@ from inspector.logs.envelopes.call import Entry, ModelCall, PassedOver
 from inspector.logs.envelopes.traced import body_of, response_of, usage_from
 from inspector.logs.fields import Fields, first, mapping, unquoted
 from inspector.logs.formats.content import tool_call
-from inspector.logs.formats.usage import count_in
+from inspector.logs.formats.usage import count_in, tier_in
 
 _KINDS = ("openinference.span.kind", "gen_ai.operation.name", "llm.request.type", "traceloop.span.kind")
 _CALLS = ("llm", "chat", "completion", "text_completion", "generate_content")
@@ -32,6 +32,7 @@ _WRITTEN = (
 # Each holds the whole input as JSON: by convention, then as Vercel's SDK and Google's ADK name it.
 _INPUTS = ("gen_ai.input.messages", "gen_ai.prompt", "ai.prompt.messages", "gcp.vertex.agent.llm_request")
 _PARAMETERS = ("cache_salt", "extra_body", "chat_template_kwargs", "reasoning_effort", "previous_response_id", "tools")
+_SERVICE_TIERS = [f"{old}openai.{side}.service_tier" for side in ("response", "request") for old in ("", "gen_ai.")]
 _INDEX = re.compile(r"(\d{1,9})\.(.+)")
 
 
@@ -62,7 +63,10 @@ def call_of(line: int, key: tuple[str, str], attributes: Fields, times: Fields, 
         "session_id": session,
         "release": attributes.get("service.version"),
         "user": attributes.get("user.id"),
+        **tier_in(mapping(attributes.get("llm.invocation_parameters"))),
     }
+    if tier := first(attributes, *_SERVICE_TIERS):
+        facts["service_tier"] = tier
     outputs = _messages(attributes, "gen_ai.completion.", "llm.output_messages.")
     response = response_of(attributes.get("gen_ai.output.messages") or outputs)
     thread = f"{'' if session else key[0]} {attributes.get('gen_ai.agent.name', '')}".strip() or None

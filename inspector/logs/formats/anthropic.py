@@ -1,16 +1,28 @@
 """Anthropic Messages bodies, converted as vLLM's endpoint converts them."""
 
+from itertools import chain, compress, count
+
 from msgspec.structs import replace
 
 from engine.text.chat import TOOL_REFERENCE, Message, content_text
 from inspector.logs.fields import Fields, at_path, fields, first, mapping, objects
-from inspector.logs.formats.content import Caveats, content, part_text, text_part, tool_call, tool_calls_in
+from inspector.logs.formats.content import (
+    Caveats,
+    as_json,
+    content,
+    part_text,
+    text_part,
+    tool_call,
+    tool_calls_in,
+    tools,
+)
 from inspector.logs.formats.marks import JOINED, mark_of
 from inspector.logs.formats.openai_chat import BILLING_HEADER, chat
-from inspector.logs.request import LOGGED_AT, MessagesApi, Request
+from inspector.logs.formats.responses import NO_HISTORY
+from inspector.logs.request import LOGGED_AT, HostedFields, MessagesApi, Request
 
-_TOOL_CHANGES = ("tool_addition", "tool_removal")
-_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", *_TOOL_CHANGES)
+TOOL_CHANGES = ("tool_addition", "tool_removal")
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", *TOOL_CHANGES)
 _NO_THINKING = ("disabled", "between_tools")
 
 
@@ -30,21 +42,22 @@ def matches(record: Fields) -> bool:
         or any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
         or any("input_schema" in tool for tool in objects(record.get("tools") or [], "tools"))
         or "anthropic_version" in record
+        or _continues_thread(record)
         or ((is_claude or "thinking" in record or "output_config" in record) and has_its_shape)
     )
 
 
 def read(record: Fields) -> list[Request]:
-    caveats: Caveats = set()
+    caveats: Caveats = {NO_HISTORY} if _continues_thread(record) else set()
     system = _system(record.get("system"), "system", caveats)
-    messages = list(system)
     given = objects(record.get("messages"), "messages")
-    for at, message in enumerate(given):
-        messages += convert(message, f"messages[{at}].content", caveats)
+    converted = [convert(message, f"messages[{at}].content", caveats) for at, message in enumerate(given)]
+    messages = [*system, *chain.from_iterable(converted)]
+    changes = list(map(_tool_changes, given))
     thinking_off = at_path(record.get("thinking"), "type") in _NO_THINKING
     if (effort := at_path(record.get("output_config"), "effort")) and not thinking_off:
         record = {**record, "reasoning_effort": effort}
-    prompt = chat({**record, "tools": _tools_in_force(record, given)}, messages, caveats)
+    prompt = chat({**record, "tools": _tools_in_force(record, [*chain.from_iterable(changes)])}, messages, caveats)
     has_inline_system = any(message.get("role") == "system" for message in messages[len(system) :])
     route = MessagesApi(has_inline_system, thinking_off) if has_inline_system or thinking_off else None
     # A last assistant message is a prefill.
@@ -52,24 +65,53 @@ def read(record: Fields) -> list[Request]:
         prompt = replace(prompt, continue_final_message=True)
     whole = _system(record.get("system"), "system", caveats, drops_header=False)
     with_header = replace(prompt, messages=(*whole, *messages[len(system) :])) if whole != system else None
-    return [Request(prompt, with_header=with_header, messages_api=route, caveats=tuple(caveats))]
+    hosted = None
+    if any(changes):
+        listed = tools(record.get("tools"), set())
+        for at in compress(count(), changes):
+            converted[at] = _with_changes_as_text(given[at], f"messages[{at}].content", listed)
+        in_place = (*system, *chain.from_iterable(converted))
+        hosted = HostedFields(unfolded=replace(prompt, messages=in_place, tools=listed))
+    return [Request(prompt, with_header=with_header, messages_api=route, hosted=hosted, caveats=tuple(caveats))]
 
 
-def _tools_in_force(record: Fields, messages: list[Fields]) -> object:
+def _continues_thread(record: Fields) -> bool:
+    return mapping(record.get("thread")).get("type") == "continue"
+
+
+def _tool_changes(message: Fields) -> list[Fields]:
+    blocks = message["content"] if isinstance(message.get("content"), list) else ()
+    return [block for block in blocks if isinstance(block, dict) and block.get("type") in TOOL_CHANGES]
+
+
+def _with_changes_as_text(message: Fields, where: str, listed: tuple[Fields, ...]) -> list[Message]:
+    """Claude reads a change where it stands. Its text is a line of its JSON, and then the tool that it loads."""
+    blocks = _all_blocks(message["content"], where)
+    for at, block in enumerate(blocks):
+        if block.get("type") in TOOL_CHANGES:
+            name = at_path(block, "tool.name") if block["type"] == "tool_addition" else None
+            loaded = [tool["function"] for tool in listed if name and tool["function"].get("name") == name]
+            blocks[at] = text_part("\n".join(as_json(item, set()) for item in (block, *loaded))) | mark_of(block)
+    if message.get("role") != "system":
+        return convert({**message, "content": blocks}, where, set())
+    # `convert` would join a system message's blocks into one text.
+    parts = [text_part(part_text(block, where, set())) | mark_of(block) for block in blocks]
+    return [{"role": "system", "content": parts, LOGGED_AT: where}]
+
+
+def _tools_in_force(record: Fields, changes: list[Fields]) -> object:
     """A template has one list of tools, so vLLM applies the conversation's additions and removals to it."""
-    contents = (message["content"] for message in messages if isinstance(message.get("content"), list))
-    changes = [b for content in contents for b in content if isinstance(b, dict) and b.get("type") in _TOOL_CHANGES]
     if not changes:
         return first(record, "tools", "functions")
-    tools = {str(tool.get("name")): tool for tool in objects(record.get("tools") or [], "tools")}
+    in_force = {str(tool.get("name")): tool for tool in objects(record.get("tools") or [], "tools")}
     for change in changes:
         named = mapping(change.get("tool"))
-        tool = mapping(named.get("definition")) or tools.get(str(named.get("name")), {})
+        tool = mapping(named.get("definition")) or in_force.get(str(named.get("name")), {})
         if change["type"] == "tool_removal":
-            tools.pop(str(tool.get("name")), None)
+            in_force.pop(str(tool.get("name")), None)
         elif tool:
-            tools[str(tool.get("name"))] = {key: value for key, value in tool.items() if key != "defer_loading"}
-    return list(tools.values())
+            in_force[str(tool.get("name"))] = {key: value for key, value in tool.items() if key != "defer_loading"}
+    return list(in_force.values())
 
 
 def convert(given: Fields, where: str, caveats: Caveats) -> list[Message]:
@@ -119,7 +161,7 @@ def _has_system(messages: list[Fields]) -> bool:
 
 
 def _blocks(value: object, where: str) -> list[Fields]:
-    return [block for block in _all_blocks(value, where) if block.get("type") not in _TOOL_CHANGES]
+    return [block for block in _all_blocks(value, where) if block.get("type") not in TOOL_CHANGES]
 
 
 def _all_blocks(value: object, where: str) -> list[Fields]:

@@ -16,8 +16,8 @@ MARK = "cache_control"
 # On a system message whose blocks were joined into one text: those blocks.
 JOINED = "joined_from"
 _PARAMETERS = frozenset(
-    {MARK, "tool_choice", "thinking", "output_config", "speed", "parallel_tool_calls", "response_format", "text"}
-    | {"reasoning", "reasoning_effort", "verbosity"}
+    {MARK, "tool_choice", "thinking", "output_config", "output_format", "parallel_tool_calls", "response_format"}
+    | {"text", "reasoning", "reasoning_effort", "verbosity"}
     | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 )
 _SERVER_TOOL = re.compile("web_search|web_fetch|code_execution|code_interpreter|file_search|tool_search|mcp")
@@ -40,31 +40,33 @@ def address(chat: Chat, message: int) -> int:
 
 def extract(request: Request, record: Fields) -> Request:
     """Moves the marks from its prompt to `hosted`, with the record's settings for a hosted cache."""
-    if not isinstance(chat := request.prompt, Chat):
+    if not isinstance(request.prompt, Chat):
         return request
+    unfolded = request.hosted.unfolded if request.hosted else None
+    chat = unfolded or request.prompt
     marks = [Breakpoint(None, _unless_last(at, chat.tools), ttl=ttl) for at, ttl in _marked(chat.tools)]
     marked = [at for at, message in enumerate(chat.messages) if _has_marks(message)]
     marks += [mark for at in marked for mark in _marks_in(chat.messages[at], address(chat, at))]
     parameters = _parameters(record)
     kinds = (str(mapping(tool).get("type")) for tool in _listed(unquoted(record.get("tools"))))
     server_tools = tuple(filter(_SERVER_TOOL.match, kinds)) if chat.tools else ()
-    if not (marks or marked or parameters or server_tools):
+    if not (marks or marked or parameters or server_tools or unfolded):
         return request
     parts = tuple(sys.intern(part["text"]) for part in chat.messages[0].get(JOINED, ()))
     return replace(
         request,
-        prompt=_unmarked(chat) if marks or marked else chat,
+        prompt=_unmarked(request.prompt) if marks or marked or unfolded else chat,
         with_header=request.with_header and _unmarked(request.with_header),
-        hosted=HostedFields(tuple(marks), parts, parameters, server_tools),
+        hosted=HostedFields(tuple(marks), parts, parameters, server_tools, unfolded=unfolded and _unmarked(unfolded)),
     )
 
 
 def _parameters(record: Fields) -> Fields:
     if "tool_config" in record or "additional_model_request_fields" in record:
-        choice = at_path(record, "tool_config.tool_choice")
-        record = mapping(record.get("additional_model_request_fields"))
-        if choice:
-            record["tool_choice"] = choice
+        inner = mapping(record.get("additional_model_request_fields"))
+        output = mapping(inner.get("output_config")) | mapping(record.get("output_config"))
+        outer = {"tool_choice": at_path(record, "tool_config.tool_choice"), "output_config": output}
+        record = inner | {key: value for key, value in outer.items() if value}
     return {key: record[key] for key in sorted(_PARAMETERS.intersection(record))}
 
 

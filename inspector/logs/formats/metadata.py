@@ -11,7 +11,7 @@ from engine.sequence import SlotOptions
 from inspector.logs import times
 from inspector.logs.fields import Fields, at_path, fields, first, label, mapping, tokens, unquoted, whole_number
 from inspector.logs.formats import providers, replies
-from inspector.logs.formats.usage import USAGE_KEYS, usage_of
+from inspector.logs.formats.usage import TIER_KEYS, USAGE_KEYS, tier_in, usage_of, with_tier
 from inspector.logs.request import PROXY_LOG, Caveat, Hashes, Missing, Request, Tokens
 
 _TIMES = ("timestamp", "@timestamp", "start_time", "arrival_time", "created_at", "created", "ts", "time", "date")
@@ -32,6 +32,7 @@ _SENDER_KEYS = _SAMPLING_KEYS | {
     "extra_key",
     "id_slot",
     "cache_prompt",
+    *TIER_KEYS,
     *(path.partition(".")[0] for path in _ADAPTERS + _USERS + _SESSIONS + _RELEASES),
 }
 # A record with none of these has no reply to read.
@@ -63,11 +64,15 @@ def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
             "release": _name(record, _RELEASES),
             "sampling": _sampling(record),
             "slot_options": _slot_options(record),
+            "tier": tier_in(record),
         }
     caveats = [times.UNREADABLE] if logged_time not in (None, "") and found["time"] is None else []
     # A reply and its usage belong to one request, and not to each turn of a transcript.
     if len(requests) == 1 and not _REPLY_KEYS.isdisjoint(record):
         _read_response(record, requests[0], found, caveats)
+    if tier := found.pop("tier", None):
+        # Here the wrapper wins. It has the reply, and a call is not always served in the tier that it asked for.
+        requests = [with_tier(request, tier) for request in requests]
     if PROXY_LOG in record and logged_time:
         # The proxy saw when it came. A time in its body is whatever the client put there.
         requests = [replace(request, time=None) for request in requests]
@@ -140,6 +145,7 @@ def _read_response(record: Fields, request: Request, found: dict[str, Any], cave
     found["reported_cached_tokens"], found["reported_prompt_tokens"] = usage.cached, usage.prompt
     found["reported_written_tokens"], found["reported_long_tokens"] = usage.written, usage.written_long
     found["output_length"] = usage.output
+    found["tier"], found["extra_passes"] = usage.tier, usage.extra_passes
     if "cache_n" in mapping(reply.get("timings")):
         found["from_llama_server"] = True
         found["prefill_seconds"] = times.span(at_path(reply, "timings.prompt_ms"))

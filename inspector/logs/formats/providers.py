@@ -1,16 +1,27 @@
-"""Tells which hosted API wrote a reply. A model's name is not enough, as people send such names to vLLM too."""
+"""Tells whose model a name is, and which hosted API wrote a reply. People send such names to vLLM too."""
 
 import re
+from functools import lru_cache
 
 from inspector.logs.fields import Fields, at_path, mapping
 from inspector.logs.request import Provider
 
+# A gateway or a cloud may put its route in front of a name.
 _NAMES = {
-    Provider.ANTHROPIC: re.compile(r"claude|amazon\.nova-"),
-    Provider.OPENAI: re.compile(r"^(openai/|azure/|ft:)?(gpt-\d|o\d(-|$)|chatgpt-|codex-)"),
-    Provider.DEEPSEEK: re.compile(r"^(deepseek/)?deepseek-(chat|reasoner|v\d+-(flash|pro))$"),
-    Provider.GEMINI: re.compile("gemini-"),
+    Provider.ANTHROPIC: re.compile(r"claude|amazon\.nova-", re.IGNORECASE),
+    Provider.OPENAI: re.compile(r"(?<![a-z])gpt-[3-9]|(^|[/:])(o\d(-|$)|chatgpt-|codex-)", re.IGNORECASE),
+    # DeepSeek's open weights have the same names, but in capitals or under a hub's account.
+    Provider.DEEPSEEK: re.compile(
+        r"(^|(deepseek|litellm_proxy|openai)[/:])deepseek-(chat|reasoner|(v[\d.]+-)?(flash|pro))(-\d{4}|-latest)?$"
+    ),
+    Provider.GEMINI: re.compile("gemini-", re.IGNORECASE),
 }
+# Open models are often named after the one that they were distilled from. A size, a family or a local route shows them.
+# Not so for an OpenAI fine-tune, whose owner chooses the end of its name, nor for Gemini 1.5 Flash-8B.
+_OPEN_WEIGHTS = re.compile(
+    r"(?!(.*/)?(ft:|gemini-1\.5)).*([-_:.]\d+b(?![a-z\d])|qwen|llama|gemma|mistral|distill|gguf|vllm|sglang|lm_studio)",
+    re.IGNORECASE,
+)
 # Only vLLM, SGLang and llama-server write these, mostly as null.
 _SELF_HOSTED_KEYS = ("prompt_token_ids", "prompt_logprobs", "kv_transfer_params", "timings", "meta_info")
 _CLAUDE_USAGE_KEYS = ("cache_creation_input_tokens", "cache_write_input_tokens")
@@ -18,8 +29,11 @@ _CLAUDE_USAGE_KEYS = ("cache_creation_input_tokens", "cache_write_input_tokens")
 _OPENAI_ID = re.compile(r"fp_|resp_|.*-20\d\d-\d\d-\d\d$")
 
 
+@lru_cache(maxsize=1024)
 def by_name(model: str | None) -> Provider | None:
-    return next((provider for provider, name in _NAMES.items() if name.search((model or "").lower())), None)
+    """None for a model that people can host themselves."""
+    provider = next((provider for provider, name in _NAMES.items() if name.search(model or "")), None)
+    return None if provider and _OPEN_WEIGHTS.match(model or "") else provider
 
 
 def of_reply(model: str | None, reply: Fields, logged: object) -> Provider | None:
@@ -42,4 +56,6 @@ def of_reply(model: str | None, reply: Fields, logged: object) -> Provider | Non
         at_path(usage, f"prompt_tokens_details.{key}") is not None for key in ("audio_tokens", "cache_write_tokens")
     )
     has_trait |= any(_OPENAI_ID.match(str(reply.get(key))) for key in ("system_fingerprint", "id", "model"))
+    # Only Bedrock's Converse has its message there.
+    has_trait |= isinstance(reply.get("output"), dict) and "message" in reply["output"]
     return provider if provider is Provider.OPENAI and has_trait else None

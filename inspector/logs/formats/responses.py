@@ -7,8 +7,8 @@ from inspector.logs.formats.openai_chat import chat, system_messages
 from inspector.logs.request import LOGGED_AT, Caveat, Request
 
 NO_HISTORY = Caveat(
-    "The history is on the server (previous_response_id or conversation) and not in the log, so these prompts are "
-    "shorter than they were, and hit less.",
+    "The history is on the server (previous_response_id, conversation or thread) and not in the log, so these "
+    "prompts are shorter than they were, and hit less.",
     partial=True,
 )
 _STORED_PROMPT = Caveat("`prompt` names a stored prompt, which the log lacks.", partial=True)

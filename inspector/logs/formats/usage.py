@@ -1,13 +1,14 @@
 """A provider's own counts for one call. Providers differ in whether "input" includes what was cached."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import filterfalse
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from engine.errors import RequestError
-from inspector.logs.fields import Fields, mapping, whole_number
-from inspector.logs.request import Caveat, Missing, Request
+from inspector.logs.fields import Fields, label, mapping, unquoted, whole_number
+from inspector.logs.request import Caveat, ExtraPass, Missing, Request, Tier
 
 NO_PROMPT = Caveat("The log has no prompt for these.", partial=True)
 _COUNTED_APART = Caveat(
@@ -22,6 +23,15 @@ USAGE_KEYS = frozenset(
     {"usage", "usage_metadata", "meta_info", "timings", "cached_tokens", "prompt_eval_count", "output_length"}
     | {"usage.prompt_tokens", "usage.input_tokens", "usage.prompt_tokens_details.cached_tokens"}
 )
+# The values that change a price. Any other, such as `auto` or `default`, is the standard.
+_TIERS = {
+    "service_tier": ("batch", "flex", "priority", "ultrafast", "scale", "reserved"),
+    "speed": ("fast",),
+    "inference_geo": ("us",),
+}
+TIER_KEYS = frozenset({*_TIERS, "custom_id", "additional_model_request_fields"})
+# Anthropic's counts for a call leave out these entries of its `iterations`.
+_EXTRA_PASSES = ("compaction", "advisor_message")
 
 
 class Usage(Struct, frozen=True):
@@ -34,6 +44,9 @@ class Usage(Struct, frozen=True):
     # What a hosted cache wrote, and how much of that for its longer lifetime.
     written: int | None = None
     written_long: int | None = None
+    # As `tier_in` gives it.
+    tier: Fields = field(default_factory=dict)
+    extra_passes: tuple[ExtraPass, ...] | None = None
 
 
 def count_in(record: Fields, *keys: str) -> int | None:
@@ -43,18 +56,18 @@ def count_in(record: Fields, *keys: str) -> int | None:
 def usage_of(reply: Fields) -> Usage:
     usage, meta, timings = (_under(reply, key) for key in ("usage", "meta_info", "timings"))
     gemini = _under(reply, "usage_metadata")
+    tier = tier_in(reply, mapping(reply.get("response_metadata")), usage or gemini)
     if (prompt := count_in(gemini, "prompt_token_count")) is not None:
         # Gemini leaves out a count of 0.
-        return Usage(
-            prompt, count_in(gemini, "cached_content_token_count") or 0, count_in(gemini, "candidates_token_count")
-        )
+        read = count_in(gemini, "cached_content_token_count") or 0
+        return Usage(prompt, read, count_in(gemini, "candidates_token_count"), tier=tier)
     # LangChain has that name too.
     usage = usage or gemini
     details = {**_under(usage, "input_token_details"), **_under(usage, "input_tokens_details")}
     details |= _under(usage, "prompt_tokens_details")
     reused, computed = count_in(timings, "cache_n"), count_in(timings, "prompt_n")
     cached_counts = (
-        count_in(details, "cached_tokens", "cache_read"),
+        count_in(details, "cached_tokens", "cache_read", "priority_cache_read", "flex_cache_read"),
         count_in(usage, "cache_read_input_tokens", "prompt_cache_hit_tokens", "cached_tokens", "cached_input_tokens"),
         count_in(meta, "cached_tokens"),
         reused,
@@ -66,9 +79,59 @@ def usage_of(reply: Fields) -> Usage:
     output = count_in(usage, "completion_tokens", "output_tokens") or count_in(meta, "completion_tokens")
     output = output or count_in(reply, "output_length", "eval_count")
     written = count_in({**details, **usage}, *_WRITTEN, "cache_write_tokens", "cache_creation")
-    written_long = count_in(_under(usage, "cache_creation"), "ephemeral_1h_input_tokens") if written else None
+    written_long = _written_long({**details, **usage}) if written else None
     cached = next((count for count in cached_counts if count is not None), None)
-    return Usage(prompt, cached, output, written=written, written_long=written_long)
+    passes = tuple(_extra_passes(usage)) if "iterations" in usage else ()
+    if passes and not prompt:
+        # A call that only compacts has no counts but those of that pass.
+        (prompt, cached, written, written_long), passes = passes[0].tokens, passes[1:]
+    return Usage(
+        prompt, cached, output, written=written, written_long=written_long, tier=tier, extra_passes=passes or None
+    )
+
+
+def _written_long(usage: Fields) -> int | None:
+    if by_lifetime := _listed(usage, "cache_details"):
+        return sum(count_in(part, "input_tokens") or 0 for part in by_lifetime if part.get("ttl") in ("1h", "12h"))
+    # As Anthropic, LiteLLM and OpenAI name it. LangChain has the count among the other details.
+    for key in ("cache_creation", "cache_creation_token_details", "cache_write_tokens_details"):
+        usage = usage | _under(usage, key)
+    return count_in(usage, "ephemeral_1h_input_tokens", "ttl_12h_tokens")
+
+
+def _extra_passes(usage: Fields) -> Iterator[ExtraPass]:
+    for entry in _listed(usage, "iterations"):
+        if entry.get("type") in _EXTRA_PASSES and (prompt := _input_tokens(entry)):
+            read, written = count_in(entry, "cache_read_input_tokens") or 0, count_in(entry, *_WRITTEN) or 0
+            long = min(_written_long(entry) or 0, written)
+            yield ExtraPass(label(entry.get("model"), "model"), (prompt, read, written, long))
+
+
+def _listed(usage: Fields, key: str) -> list[Fields]:
+    value = unquoted(usage.get(key))
+    return list(map(mapping, value)) if isinstance(value, list) else []
+
+
+def tier_in(*places: Fields) -> Fields:
+    """The fields of `Tier` that these parts of a record name. Later parts win."""
+    named: Fields = {}
+    for place in filterfalse(TIER_KEYS.isdisjoint, places):
+        given = mapping(place.get("additional_model_request_fields")) | place
+        for key in _TIERS.keys() & given.keys():
+            # Bedrock wraps the name in an object.
+            name = str(mapping(given[key]).get("type", given[key])).lower()
+            if (key, name) == ("service_tier", "fast"):
+                # OpenAI's replies call it by its older name.
+                name = "priority"
+            named[key] = name if name in _TIERS[key] else None
+        # Only a batch's lines have this id, and OpenAI's replies in them name the default tier.
+        if "custom_id" in place:
+            named["service_tier"] = "batch"
+    return named
+
+
+def with_tier(request: Request, named: Fields) -> Request:
+    return replace(request, tier=replace(request.tier or Tier(), **named)) if named else request
 
 
 def _under(record: Fields, key: str) -> Fields:
@@ -114,6 +177,7 @@ def read(record: Fields) -> list[Request]:
     if flat.prompt is None or flat.cached is None:
         raise RequestError("Its counts of prompt and cached tokens must be whole numbers, in digits alone.")
     request = Request(Missing(), reported_cached_tokens=flat.cached, reported_written_tokens=flat.written)
+    request = replace(request, reported_long_tokens=flat.written_long, extra_passes=flat.extra_passes)
     if flat.cached > flat.prompt:
         return [replace(request, reported_prompt_tokens=flat.prompt + flat.cached, caveats=(NO_PROMPT, _COUNTED_APART))]
     return [replace(request, reported_prompt_tokens=flat.prompt, caveats=(NO_PROMPT,))]

@@ -13,10 +13,11 @@ from inspector.logs.notes import Notes
 from inspector.logs.request import Request
 from inspector.predict.blocks.attributor import BlockAttributor
 from inspector.predict.blocks.predictor import BlockPredictor
+from inspector.predict.hosted.rules import factors_by_name
 from inspector.predict.keys import KeyedRequest, KeyMaker
 from inspector.predict.protocol import CacheFacts, Emit, EventSink, MakeKeys
 from inspector.prompts.encoder import Encoder
-from inspector.prompts.prices import USUAL_FACTORS, Rates
+from inspector.prompts.prices import Factors
 
 
 class SmallestBlock(Struct, frozen=True):
@@ -82,8 +83,8 @@ class Deployment(Struct, frozen=True):
     def record(self, request: Request) -> dict[str, Any]:
         return writer.record(request)
 
-    def price_factors(self, request: Request) -> Rates:
-        return USUAL_FACTORS
+    def price_factors(self, request: Request) -> Factors:
+        return factors_by_name(request.model)
 
     def with_cache(self, **changes: object) -> "Deployment":
         return replace(self, cache=replace(self.cache, **changes))

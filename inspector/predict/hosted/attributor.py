@@ -101,7 +101,7 @@ def _why_unwritten(call: HostedCall, diagnosis: Diagnosis, nearest: HostedCall |
     """Why no entry ends where the text that this call repeats does."""
     writer = nearest or call
     if not call.rules.takes_breakpoints:
-        return causes.NOT_STORED_YET
+        return causes.NO_CACHE if call.rules.writes is Writes.NOWHERE else causes.NOT_STORED_YET
     if not (call.breakpoints and writer.breakpoints):
         return causes.NO_BREAKPOINT
     end = sum(map(len, writer.prompt.parts[: max(writer.breakpoints) + 1]))

@@ -200,6 +200,8 @@ class _Cache:
         if call.rules.takes_breakpoints:
             marked = [(prefixes.place_of[block], is_long) for block, is_long in call.breakpoints.items()]
             return marked[-call.rules.most_marks :]
+        if call.rules.writes is Writes.NOWHERE:
+            return []
         if call.rules.writes is Writes.EVERYWHERE:
             return [(place, call.asks_for_long) for place in range(len(keys))]
         shared = bisect_left(keys, True, key=lambda key: key not in self._seen)

@@ -3,16 +3,21 @@
 import json
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
 from engine.text.chat import Chat
-from inspector.logs.fields import at_path
+from inspector.logs.fields import at_path, mapping
 from inspector.logs.formats.marks import MARK
-from inspector.logs.request import HostedFields
+from inspector.logs.request import HostedFields, Tier
 from inspector.predict.hosted.blocks import BlockKind, ContentBlock, block_at, blocks_of
 from inspector.predict.hosted.rules import Rules, Setting, Writes
 from inspector.predict.keys import KeyedRequest
 from inspector.prompts.tokenized import TokenizedRequest
 
 NO_FIELDS = HostedFields()
+# Where each API has the setting.
+_EFFORTS = ("reasoning_effort", "reasoning.effort", "output_config.effort")
+_SCHEMAS = ("response_format", "text.format", "output_config.format", "output_format", "output_config.text_format")
 
 
 class HostedCall(KeyedRequest, frozen=True, kw_only=True):
@@ -52,12 +57,16 @@ def call_of(prompt: TokenizedRequest, rules: Rules) -> HostedCall:
         is_long = at_path(given[MARK], "ttl") == rules.long_ttl
         places.append((_last(blocks, lambda block: block.kind is not BlockKind.THINKING), is_long))
     breakpoints = dict(sorted((at, long) for at, long in places if at is not None)) if rules.takes_breakpoints else {}
+    context = at_path(given.get("reasoning"), "context")
+    drops_thinking = context == "current_turn" or (rules.drops_thinking and context != "all_turns")
+    # A call with no thinking must not have a miss blamed on it.
+    has_thinking = any(block.kind is BlockKind.THINKING for block in blocks)
     return HostedCall(
         prompt,
         blocks=blocks,
-        rules=rules,
+        rules=replace(rules, drops_thinking=drops_thinking and has_thinking),
         breakpoints=breakpoints,
-        settings=_settings(fields, blocks, rules),
+        settings=_settings(fields, prompt.request.tier or Tier(), blocks, rules),
         asks_for_long=is_long,
         is_implicit=is_implicit,
     )
@@ -67,23 +76,25 @@ def _last(blocks: list[ContentBlock], fits: Callable[[ContentBlock], bool]) -> i
     return next((at for at in reversed(range(len(blocks))) if fits(blocks[at])), None)
 
 
-def _settings(fields: HostedFields, blocks: list[ContentBlock], rules: Rules) -> dict[Setting, str]:
+def _first_at(given: Mapping[str, object], paths: tuple[str, ...]) -> object:
+    return next(filter(None, (at_path(given, path) for path in paths)), None)
+
+
+def _settings(fields: HostedFields, tier: Tier, blocks: list[ContentBlock], rules: Rules) -> dict[Setting, str]:
     given = fields.parameters
     values: dict[Setting, object] = {
         "images": any(block.text.startswith("<image ") for block in blocks),
         "web search": any(kind.startswith("web_search") for kind in fields.server_tools),
+        "speed": tier.speed,
+        "service_tier": tier.service_tier,
     }
     if given:
-        effort = (
-            given.get("reasoning_effort")
-            or at_path(given, "reasoning.effort")
-            or at_path(given, "output_config.effort")
-        )
-        choice, schema = given.get("tool_choice"), given.get("response_format") or at_path(given, "text.format")
+        effort, schema, choice = _first_at(given, _EFFORTS), _first_at(given, _SCHEMAS), given.get("tool_choice")
+        # `display` only chooses what the reply shows.
+        thinking = {key: value for key, value in mapping(given.get("thinking")).items() if key != "display"}
         values |= {
-            "speed": given.get("speed") != "standard" and given.get("speed"),
             "tool_choice": choice not in ("auto", {"type": "auto"}, {"auto": {}}) and choice,
-            "thinking": at_path(given, "thinking.type") != "disabled" and given.get("thinking"),
+            "thinking": thinking.get("type") != rules.default_thinking and thinking,
             "effort": effort != rules.default_effort and effort,
             "parallel_tool_calls": given.get("parallel_tool_calls") is False and "false",
             "output schema": schema != {"type": "text"} and schema,

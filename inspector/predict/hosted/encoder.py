@@ -31,8 +31,10 @@ _SERVER_CALL = re.compile(r'"type": "\w+_(tool_use|call)"')
 
 
 def _as_hosted(request: Request) -> Request:
-    """With its system prompt in the blocks that it was sent in. Replies are left out, as they are not cached."""
+    """With its system prompt and tool changes as they were sent. Replies are left out, as they are not cached."""
     prompt, fields = request.prompt, request.hosted
+    if fields and fields.unfolded and isinstance(prompt, Chat):
+        prompt, fields = fields.unfolded, replace(fields, unfolded=None)
     if isinstance(prompt, Text):
         prompt = Chat(({"role": "user", "content": prompt.text},))
     elif isinstance(prompt, Chat) and fields and len(fields.system_parts) > 1:

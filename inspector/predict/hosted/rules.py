@@ -11,14 +11,15 @@ import msgspec
 from msgspec import Struct
 
 from engine.errors import UserError
+from inspector.logs.formats import providers
 from inspector.logs.request import Provider
-from inspector.prompts.prices import Rates
+from inspector.prompts.prices import Factors
 
 TABLE = Path(__file__).with_name("rules.toml")
 
 Setting = Literal[
     "speed", "web search", "tool_choice", "images", "thinking", "effort",
-    "parallel_tool_calls", "output schema", "verbosity", "prompt_cache_key",
+    "parallel_tool_calls", "output schema", "verbosity", "prompt_cache_key", "service_tier",
 ]  # fmt: skip
 _Count = Annotated[int, msgspec.Meta(ge=1, le=10**9)]
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=10**9)]
@@ -34,6 +35,7 @@ class Writes(Enum):
     EVERYWHERE = "everywhere"
     # At its end, and where it parts from an earlier prompt.
     AT_ENDS_AND_FORKS = "at_ends_and_forks"
+    NOWHERE = "nowhere"
 
 
 class Rules(Struct, frozen=True, forbid_unknown_fields=True):
@@ -44,8 +46,8 @@ class Rules(Struct, frozen=True, forbid_unknown_fields=True):
     long_lifetime: _Amount
     first_token: _Amount
     read_price: _Amount
-    # Whether the table gives this model a minimum of its own.
-    is_known: bool
+    # Whether the minimum is this model's own, and no guess from its relatives.
+    is_known: bool = True
     # A read is rounded down to a multiple of this.
     step: _Count = 1
     most_marks: _Count = 4
@@ -56,10 +58,12 @@ class Rules(Struct, frozen=True, forbid_unknown_fields=True):
     long_by_default: bool = False
     write_price: _Factor = 1
     long_write_price: _Factor = 1
+    tier_prices: dict[str, _Factor] = {}
     before_tools: tuple[Setting, ...] = ()
     before_system: tuple[Setting, ...] = ()
     before_messages: tuple[Setting, ...] = ()
     default_effort: str | None = None
+    default_thinking: str = "disabled"
     # Whether a new user turn drops the thinking of earlier ones.
     drops_thinking: bool = False
 
@@ -68,8 +72,8 @@ class Rules(Struct, frozen=True, forbid_unknown_fields=True):
         return self.writes in (Writes.AT_MARKS, Writes.AT_MARKS_OR_END)
 
     @property
-    def factors(self) -> Rates:
-        return Rates(1, self.read_price, self.write_price, self.long_write_price)
+    def factors(self) -> Factors:
+        return Factors(1, self.read_price, self.write_price, self.long_write_price, self.tier_prices)
 
 
 def read_rules(file: str) -> str:
@@ -99,27 +103,33 @@ class RuleBook:
             for provider in map(Provider, changes.keys() - {"dated"}):
                 for row in (changes[provider], *changes[provider].get("models", ())):
                     re.compile(row["match"] if row is not changes[provider] else "")
-                    _convert(provider, [self._tables[0][provider], row], False)
+                    _convert(provider, [self._tables[0][provider], row])
         except (ValueError, TypeError, LookupError, AttributeError, re.error, msgspec.ValidationError) as error:
             what = f"a table of `models` lacks {error}" if isinstance(error, KeyError) else error
             raise UserError(f"{file} is no table of rules: {what}. It has the shape of {TABLE}.") from error
 
     def of(self, provider: str, model: str | None) -> Rules:
         if (provider, model) not in self._rules:
-            name, rows, is_known = (model or "").lower().replace(".", "-"), list[dict[str, Any]](), False
+            name, rows = (model or "").lower().replace(".", "-"), list[dict[str, Any]]()
             for table in (table.get(provider, {}) for table in self._tables):
-                matching = [row for row in table.get("models", ()) if re.search(row["match"], name)]
-                # The built-in default for a provider is a guess, but one that the user gives counts.
-                is_users = bool(rows)
-                is_known |= any("minimum" in row for row in matching) or (is_users and "minimum" in table)
-                rows += [table, *matching]
-            self._rules[provider, model] = _convert(provider, rows, is_known)
+                rows += [table, *(row for row in table.get("models", ()) if re.search(row["match"], name))]
+            self._rules[provider, model] = _convert(provider, rows)
         return self._rules[provider, model]
 
 
 rule_book = lru_cache(RuleBook)
 
 
-def _convert(provider: str, rows: list[dict[str, Any]], is_known: bool) -> Rules:
+@lru_cache(maxsize=1024)
+def factors_by_name(model: str | None) -> Factors:
+    """For a call that no hosted cache replays. A model with no rules gets Anthropic's, the usual ones for writes."""
+    provider = providers.by_name(model)
+    if provider is None or provider is Provider.GEMINI:
+        provider = Provider.ANTHROPIC
+    return rule_book().of(provider, model).factors
+
+
+def _convert(provider: str, rows: list[dict[str, Any]]) -> Rules:
     merged = {key: value for row in rows for key, value in row.items() if key not in ("match", "models")}
+    is_known = next(row.get("is_known", True) for row in reversed(rows) if "minimum" in row)
     return msgspec.convert(merged | {"provider": provider, "is_known": is_known}, Rules)

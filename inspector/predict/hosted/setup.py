@@ -19,11 +19,11 @@ from inspector.predict.hosted.attributor import HostedAttributor
 from inspector.predict.hosted.cache import ALL_LIMITS, HostedPredictor, Limit
 from inspector.predict.hosted.call import HostedCall, call_of
 from inspector.predict.hosted.encoder import HostedEncoder
-from inspector.predict.hosted.rules import RuleBook, Rules, rule_book
+from inspector.predict.hosted.rules import RuleBook, Rules, factors_by_name, rule_book
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import CacheFacts, Emit, EventSink, MakeKeys
 from inspector.prompts.encoder import Encoder
-from inspector.prompts.prices import USUAL_FACTORS, Rates
+from inspector.prompts.prices import Factors
 from inspector.prompts.tokenized import TokenizedRequest
 
 _ELSEWHERE = Caveat("Calls to a cache that is not replayed with the others are counted from their usage.", False)
@@ -106,8 +106,8 @@ class HostedSetup(Struct, frozen=True):
     def record(self, request: Request) -> dict[str, Any]:
         return writer.record(request, self.rules_of(request).provider)
 
-    def price_factors(self, request: Request) -> Rates:
-        return self.rules_of(request).factors if self._has_rules_for(request) else USUAL_FACTORS
+    def price_factors(self, request: Request) -> Factors:
+        return self.rules_of(request).factors if self._has_rules_for(request) else factors_by_name(request.model)
 
     def _has_rules_for(self, request: Request) -> bool:
         return self.provider_of(request) not in (None, Provider.GEMINI)

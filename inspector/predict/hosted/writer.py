@@ -7,6 +7,7 @@ from engine.text.chat import Chat, Message, content_text
 from inspector.diagnosis.document import arguments_of
 from inspector.logs import writer
 from inspector.logs.fields import Fields, mapping
+from inspector.logs.formats.anthropic import TOOL_CHANGES
 from inspector.logs.formats.content import text_part
 from inspector.logs.formats.marks import MARK
 from inspector.logs.request import Provider, Request
@@ -86,4 +87,5 @@ def _block(block: ContentBlock, message: Message) -> Fields:
             call = message["tool_calls"][block.call]
             arguments = json.loads(arguments_of(call["function"]))
             return {"type": "tool_use", "id": call.get("id"), "name": call["function"]["name"], "input": arguments}
-    return text_part(block.text)
+    change = mapping(block.text.partition("\n")[0])
+    return change if change.get("type") in TOOL_CHANGES else text_part(block.text)
