@@ -197,6 +197,12 @@ def test_reasoning_context_decides_whether_earlier_reasoning_stays(analyzed):
     assert (causes("gpt-5.2", "all_turns"), causes("gpt-5.6-sol", "current_turn")) == ([], ["setting_changed"])
 
 
+def test_a_thread_with_no_replies_is_not_told_to_drop_its_marks(analyzed):
+    bodies = [record["request"] for record in read_lines(CASES / "thread.jsonl.gz")]
+    summary = analyzed(bodies, "--cache", "anthropic")
+    assert (summary["findings"], summary["cost"]["saved_by_all_fixes"]) == ([], None)
+
+
 def test_tool_changes_and_the_tier_survive_a_recording_and_a_fixed_copy(tmp_path):
     added = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "late"}, **MARK}
     turns = [user("Hi"), {"role": "system", "content": [text("Look it up."), added]}, assistant("Yes"), user("And?")]

@@ -130,6 +130,8 @@ class BreakpointAdvisor(Advisor):
         """
         # Where a finding tells why writes are not read, that comes first. Prompts that share nothing are one group.
         faulty = _requests_of(findings)
+        # A history that the log lacks may well read those writes.
+        faulty.update(index for index, call in self.calls.items() if call.prompt.request.is_partial)
         healthy = [group for group in self._groups if faulty.isdisjoint(group)]
         healthy = [*(g for g in healthy if len(g) > 1), tuple(g[0] for g in healthy if len(g) == 1)]
         healthy = [group for group in healthy if len(group) >= _LEAST_CALLS]

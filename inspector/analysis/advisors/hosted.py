@@ -47,6 +47,8 @@ class HostedAdvisor(BreakpointAdvisor):
         for model, rules in islice(by_model.items(), 3):
             lifetime = span(rules.long_lifetime if rules.long_by_default else rules.lifetime)
             facts = f"caches from {rules.minimum:,} tokens, for {lifetime} by default"
+            if rules.writes is Writes.NOWHERE:
+                facts = "caches nothing"
             method.append(f"{rules.provider} cache, by {release} · {visible(model[:60]) if model else 'it'} {facts}")
         encoder = analysis.encoder
         names = {"model": encoder.options.model_name, "tokenizer": encoder.tokenizer.name, "cache_rules": release}

@@ -1,21 +1,12 @@
 """Anthropic Messages bodies, converted as vLLM's endpoint converts them."""
 
-from itertools import chain, compress, count
+from itertools import chain
 
 from msgspec.structs import replace
 
 from engine.text.chat import TOOL_REFERENCE, Message, content_text
 from inspector.logs.fields import Fields, at_path, fields, first, mapping, objects
-from inspector.logs.formats.content import (
-    Caveats,
-    as_json,
-    content,
-    part_text,
-    text_part,
-    tool_call,
-    tool_calls_in,
-    tools,
-)
+from inspector.logs.formats.content import Caveats, as_json, content, part_text, text_part, tool_call, tool_calls_in
 from inspector.logs.formats.marks import JOINED, mark_of
 from inspector.logs.formats.openai_chat import BILLING_HEADER, chat
 from inspector.logs.formats.responses import NO_HISTORY
@@ -67,9 +58,10 @@ def read(record: Fields) -> list[Request]:
     with_header = replace(prompt, messages=(*whole, *messages[len(system) :])) if whole != system else None
     hosted = None
     if any(changes):
-        listed = tools(record.get("tools"), set())
-        for at in compress(count(), changes):
-            converted[at] = _with_changes_as_text(given[at], f"messages[{at}].content", listed)
+        listed = chat(record, messages, set()).tools
+        for at, message in enumerate(given):
+            if changes[at]:
+                converted[at] = _with_changes_as_text(message, f"messages[{at}].content", listed)
         in_place = (*system, *chain.from_iterable(converted))
         hosted = HostedFields(unfolded=replace(prompt, messages=in_place, tools=listed))
     return [Request(prompt, with_header=with_header, messages_api=route, hosted=hosted, caveats=tuple(caveats))]
