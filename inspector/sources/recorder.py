@@ -37,7 +37,7 @@ class StartOver(msgspec.Struct, frozen=True):
 Recordable = ev.Batch | TokenizedRequest | Answer | StartOver | str | None
 # What a request knows that a line of a log does not keep.
 EXTRA_FIELDS = (
-    *("hosted", "provider", "tier", "extra_passes", "release", "thread", "events", "caveats"),
+    *("hosted", "provider", "served_by", "tier", "extra_passes", "release", "thread", "events", "caveats"),
     *("reported_prompt_tokens", "reported_cached_tokens", "reported_written_tokens", "reported_long_tokens"),
 )
 

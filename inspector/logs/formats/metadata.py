@@ -189,7 +189,8 @@ def _read_response(record: Fields, request: Request, found: dict[str, Any], cave
         # Not for a prompt that is replayed: a reply may name its model otherwise than the next request does.
         names = ("model_version", "model") if isinstance(request.prompt, Missing) else ("model_version",)
         found["model"] = _name(reply, names)
-    found["provider"] = providers.of_reply(request.model or found["model"], reply, logged)
+    if not found["served_by"]:
+        found["provider"] = providers.of_reply(request.model or found["model"], reply)
     ids = reply.get("prompt_token_ids") or at_path(reply.get("choices"), "[0].prompt_token_ids")
     if ids and not isinstance(request.prompt, Tokens | Hashes):
         found["server_ids"] = tokens(ids, "prompt_token_ids")

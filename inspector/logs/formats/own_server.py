@@ -14,7 +14,7 @@ _VLLM_RELEASE = re.compile(r"vllm-(\d{1,4})\.(\d{1,4})")
 
 def server_of(reply: Fields, logged: object) -> ServerFacts | None:
     """`logged` is the reply as it stands in the log, with its nulls. A block size is that release's default."""
-    if "cache_n" in mapping(reply.get("timings")):
+    if not mapping(reply.get("timings")).keys().isdisjoint(("cache_n", "prompt_n")):
         return LLAMA_SERVER
     choice = at_path(reply.get("choices"), "[0]")
     if "meta_info" in reply or (isinstance(choice, dict) and "matched_stop" in choice):

@@ -22,8 +22,6 @@ _OPEN_WEIGHTS = re.compile(
     r"(?!(.*/)?(ft:|gemini-1\.5)).*([-_:.]\d+b(?![a-z\d])|qwen|llama|gemma|mistral|distill|gguf|vllm|sglang|lm_studio)",
     re.IGNORECASE,
 )
-# Only vLLM, SGLang and llama-server write these, mostly as null.
-_SELF_HOSTED_KEYS = ("prompt_token_ids", "prompt_logprobs", "kv_transfer_params", "timings", "meta_info")
 _CLAUDE_USAGE_KEYS = ("cache_creation_input_tokens", "cache_write_input_tokens")
 # How OpenAI writes a fingerprint, a reply's id, or a dated model name.
 _OPENAI_ID = re.compile(r"fp_|resp_|.*-20\d\d-\d\d-\d\d$")
@@ -36,12 +34,12 @@ def by_name(model: str | None) -> Provider | None:
     return None if provider and _OPEN_WEIGHTS.match(model or "") else provider
 
 
-def of_reply(model: str | None, reply: Fields, logged: object) -> Provider | None:
-    """`logged` is the reply as it stands in the log, with its nulls."""
+def of_reply(model: str | None, reply: Fields) -> Provider | None:
+    """For a reply that shows no server of the user's own."""
     usage, provider = mapping(reply.get("usage")), by_name(model) or by_name(str(reply.get("model")))
     if "prompt_token_count" in mapping(reply.get("usage_metadata")):
         return Provider.GEMINI
-    if not usage or (isinstance(logged, dict) and any(key in logged for key in _SELF_HOSTED_KEYS)):
+    if not usage:
         return None
     if "prompt_cache_hit_tokens" in usage:
         return Provider.DEEPSEEK
@@ -49,9 +47,7 @@ def of_reply(model: str | None, reply: Fields, logged: object) -> Provider | Non
     if "provider" in reply and "choices" in reply:
         return provider
     if provider is Provider.ANTHROPIC:
-        # vLLM's Anthropic route keeps the id of the chat reply that it converts.
-        is_converted = reply.get("type") == "message" and str(reply.get("id")).startswith("chatcmpl")
-        return provider if any(key in usage for key in _CLAUDE_USAGE_KEYS) and not is_converted else None
+        return provider if any(key in usage for key in _CLAUDE_USAGE_KEYS) else None
     has_trait = "service_tier" in reply or any(
         at_path(usage, f"prompt_tokens_details.{key}") is not None for key in ("audio_tokens", "cache_write_tokens")
     )

@@ -193,7 +193,8 @@ class Inspection:
         """If this reply changes the choice of cache, all steps so far are taken again on the new one."""
         if self._steps_taken is not None and len(self._steps_taken) >= 2 * _DECIDING_REPLIES:
             # A refused request says nothing of the cache, so it only loses its row if the inspection starts over.
-            self._steps_taken = [step for step in self._steps_taken if not step[0].refusal]
+            refused = {earlier for earlier, ends in self._steps_taken if ends and earlier.refusal}
+            self._steps_taken = [step for step in self._steps_taken if step[0] not in refused]
             if len(self._steps_taken) >= 2 * _DECIDING_REPLIES:
                 self._steps_taken, self._served = None, {}
         if self._steps_taken is None or exchange in self._served or exchange.refusal:
