@@ -141,9 +141,9 @@ def _sampling(record: Fields) -> dict[str, Any]:
 
 
 def without_stub_usage(request: Request) -> Request:
-    """A mock's usage is no size. A real one can be that small too, where a provider trimmed a prompt that it cached."""
+    """A mock's usage is no size. A real one can be that small too, where a provider trimmed or compacted a prompt."""
     size = request.reported_prompt_tokens
-    if not size or request.reported_cached_tokens or request.reported_written_tokens:
+    if not size or request.reported_cached_tokens or request.reported_written_tokens or request.extra_passes:
         return request
     if sum(map(len, texts(request))) <= _MOST_CHARS_A_TOKEN * size:
         return request
