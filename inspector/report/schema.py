@@ -58,6 +58,7 @@ class Cost(Struct, kw_only=True):
     reported_requests: int = 0
     unpriced_models: list[str] = []
     prices: str = "genai-prices"
+    estimated: bool = False
 
 
 class Reported(Struct, kw_only=True):
@@ -124,6 +125,7 @@ class Summary(Struct, kw_only=True):
     warnings: list[str] = []
     inputs: list[Json] = []
     files_passed_over: int = 0
+    duplicate_records: int = 0
     order: Literal["time", "input"] = "input"
     skipped: list[SkippedRecord] = []
     skipped_records: int = 0
@@ -134,6 +136,7 @@ class Summary(Struct, kw_only=True):
     groups: list[Json] | UnsetType = UNSET
     written_tokens: int | UnsetType = UNSET
     slots: int | UnsetType = UNSET
+    kv_unified: bool | UnsetType = UNSET
     cache_ram: int | UnsetType = UNSET
     slot_prompt_similarity: float | UnsetType = UNSET
     cache_reuse: int | UnsetType = UNSET

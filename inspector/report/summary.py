@@ -70,6 +70,7 @@ def summarize(analysis: Analysis, redactor: Redactor) -> Summary:
             for given in log.inputs
         ],
         files_passed_over=len(log.other_files),
+        duplicate_records=log.num_duplicates,
         order="time" if log.by_time else "input",
         skipped=[
             schema.SkippedRecord(file=skip.place.file, line=skip.place.line, reason=redactor.reason(skip))
@@ -95,6 +96,7 @@ def _add_overview(summary: Summary, analysis: Analysis, redactor: Redactor) -> N
             reported_requests=whole.priced_as_reported,
             unpriced_models=overview.unpriced_models,
             prices="given" if pricing.given else "genai-prices",
+            estimated=bool(whole.price_guesses),
         )
     if each := overview.prefill_seconds_per_token:
         computed, every = whole.billed.prompt - whole.billed.read, whole.billed.prompt
@@ -144,9 +146,9 @@ def _reported(analysis: Analysis) -> schema.Reported | None:
         hit_rate=rounded(whole.reported_rate),
     )
     if analysis.is_compared:
-        sums = analysis.sums
+        sums = analysis.history.sums
         reported.agrees, reported.differing_requests = not sums.disagrees, sums.differing
-        reported.predicted_cached_tokens = sums.predicted_cached_tokens
+        reported.predicted_cached_tokens = whole.predicted_cached_tokens
         reported.largest_differences = [
             {"index": report.index, "cached_tokens": report.cached_tokens, "reported_cached_tokens": report.reported}
             for report in analysis.history.differing
