@@ -101,8 +101,10 @@ def analyze(
     Raises UserError for unusable input, and unless `strict` is false, for any record that has to be skipped.
     """
     given = {name: _plain(value) for name, value in locals().items() if name in OPTIONS}
-    with redacting(redact), Workers(checked_count("jobs", jobs), cluster) as workers:
-        analysis = analyze_log(_files(log), Settings(**given), Budget(workers, in_memory=in_memory))
+    files, settings = _files(log), Settings(**given, redact=redact)
+    paths = [*(file for file in files if isinstance(file, str)), *settings.paths]
+    with redacting(redact, paths), Workers(checked_count("jobs", jobs), cluster) as workers:
+        analysis = analyze_log(files, settings, Budget(workers, in_memory=in_memory))
     summary = summarize(analysis, redactor := Redactor(analysis.encoder, redact))
     if summary.hit_rate is None:
         raise UserError(summary.verdict)

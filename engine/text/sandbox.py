@@ -224,7 +224,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Jinja passes these for functions that take its context, and a chat template is given none.
         kwargs.pop("_loop_vars", None)
         kwargs.pop("_block_vars", None)

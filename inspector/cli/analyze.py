@@ -113,7 +113,7 @@ def analyze(
     from inspector.report.gates import Gates, load_baseline
     from inspector.report.redactor import Redactor
 
-    settings = Settings(**{name: given.pop(name) for name in OPTIONS})
+    settings = Settings(**{name: given.pop(name) for name in OPTIONS}, redact=redact)
     for tolerance in ("tolerance", "uncached_tolerance"):
         if given[tolerance] is not None and not baseline:
             raise click.UsageError(f"{flag(tolerance)} needs --baseline.")
@@ -132,7 +132,7 @@ def analyze(
         settings = with_baseline(settings, gates.baseline.settings)
 
     # With --all or --write-fixed, every request's text is needed at the end.
-    with reporting.working(jobs, cluster, in_memory or everything or bool(write_fixed), redact) as budget:
+    with reporting.working(jobs, cluster, in_memory or everything or bool(write_fixed)) as budget:
         if use_engine:
             from inspector.analysis.engine_run import analyze_on_engine
 
@@ -164,7 +164,7 @@ def analyze(
         from inspector.report.view import View
 
         reporting.print_report(sections(View(analysis, redactor, everything, reporting.terminal_width())))
-    reporting.warn(analysis.warnings)
+    reporting.warn(map(redactor.message, analysis.warnings))
     if failures or analysis.failure:
         raise UserError(" ".join(failures) or analysis.failure)
     if skipped := analysis.skipped:
@@ -175,13 +175,13 @@ def analyze(
         if as_json or not sys.stdout.isatty():
             reporting.warn([text])
     if figures and is_gated:
-        _check(gates, figures)
+        _check(gates, figures, redactor)
 
 
-def _check(gates: "Gates", summary: "Summary") -> None:
+def _check(gates: "Gates", summary: "Summary", redactor: "Redactor") -> None:
     """Says how each gate went, and exits if one failed."""
     results = list(gates.results(summary))
-    reporting.warn(gates.warnings(summary))
+    reporting.warn(map(redactor.message, gates.warnings(summary)))
     for passed, lines in results:
         label = click.style("Gate passed: ", fg="green") if passed else click.style("Gate failed: ", fg="red")
         click.echo(label + "\n".join(lines), err=True)
@@ -195,7 +195,8 @@ def _write_page(name: str, analysis: "Analysis", redactor: "Redactor", everythin
     from inspector.report.sections import sections
     from inspector.report.view import View
 
-    outputs.write(name, [page(headline(analysis)[0].lower(), sections(View(analysis, redactor, everything)))])
+    text = page(headline(analysis)[0].lower(), sections(View(analysis, redactor, everything)))
+    outputs.write(name, [text], private=not redactor.redact)
 
 
 def _write_fixed(name: str, analysis: "Analysis") -> None:

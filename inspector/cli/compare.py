@@ -42,16 +42,17 @@ def compare(
     from inspector.report.summary import summarize
     from inspector.runtime.wording import count
 
-    check_for_replay(settings := Settings(**given))
-    with reporting.working(jobs, cluster, in_memory, redact) as budget:
+    check_for_replay(settings := Settings(**given, redact=redact))
+    with reporting.working(jobs, cluster, in_memory) as budget:
         logs = [read_log([file], settings, budget.workers, budget.progress) for file in (before, after)]
         analyses = (analyze(choose_cache(settings, log), budget) for log in drop_one_sided_usage(logs, settings))
         old, new = (summarize(analysis, Redactor(analysis.encoder, redact)) for analysis in analyses)
-    for file, summary in ((before, old), (after, new)):
+    names = ("before", "after") if redact else (before, after)
+    for file, summary in zip(names, (old, new), strict=True):
         reporting.warn(f"{file}: {warning}" for warning in summary.warnings)
         if summary.skipped:
             reporting.warn([f"{file}: Skipped {count(summary.skipped_records, 'record')}. `analyze` lists them."])
-    result = compared((before, after), old, new)
+    result = compared(names, old, new)
     if as_json:
         reporting.print_json(result)
     else:

@@ -43,8 +43,8 @@ def explain(
     from inspector.report.view import View
 
     index = int(found[1]) if (found := re.fullmatch("#?([0-9]{1,18})", number)) else -1
-    with reporting.working(jobs, cluster, in_memory, redact) as budget:
-        analysis = analyze_log(files, Settings(**given), replace(budget, explain_index=index))
+    with reporting.working(jobs, cluster, in_memory) as budget:
+        analysis = analyze_log(files, Settings(**given, redact=redact), replace(budget, explain_index=index))
     view = View(analysis, Redactor(analysis.encoder, redact), everything, reporting.terminal_width())
     for skip in analysis.skipped:
         if skip.index == index:
@@ -52,4 +52,4 @@ def explain(
     unreplayed = (MissReport.unreplayed(request) for request in analysis.unreplayed if request.index == index)
     report = analysis.history.get(index) or next(unreplayed)
     reporting.print_report(explanation(view, report))
-    reporting.warn(analysis.warnings if report.prompt.num_tokens else ())
+    reporting.warn(map(view.redactor.message, analysis.warnings) if report.prompt.num_tokens else ())

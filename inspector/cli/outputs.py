@@ -4,6 +4,8 @@ import contextlib
 import errno
 import json
 import os
+import signal
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -55,7 +57,7 @@ def _replacing(path: Path, private: bool) -> Iterator[int]:
         if path.exists() and not os.access(path, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         beside = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.part")
-        stack.callback(beside.unlink, missing_ok=True)
+        stack.enter_context(_removed_at_the_end(beside))
         descriptor = os.open(beside, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
         stack.callback(os.close, descriptor)
         if path.exists() and not private:
@@ -64,6 +66,23 @@ def _replacing(path: Path, private: bool) -> Iterator[int]:
         # Some file systems tell of a full disk only now.
         os.fsync(descriptor)
         beside.replace(path)
+
+
+@contextlib.contextmanager
+def _removed_at_the_end(path: Path) -> Iterator[None]:
+    """Also if a signal ends the process, which would run no `finally`. One that is ignored, as by nohup, stays so."""
+
+    def end(number: int, _: object) -> None:
+        path.unlink(missing_ok=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            if signal.getsignal(number) == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
+                stack.callback(signal.signal, number, signal.signal(number, end))
+        stack.callback(path.unlink, missing_ok=True)
+        yield
 
 
 def _is_a_stream(path: Path) -> bool:

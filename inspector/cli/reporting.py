@@ -5,14 +5,16 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from inspector.cli import options
 from inspector.config.settings import OPTIONS, OUTPUT
+from inspector.logs.errors import is_path, redacting
 
 if TYPE_CHECKING:
     from inspector.analysis.budget import Budget
@@ -20,12 +22,27 @@ if TYPE_CHECKING:
 
 _PIPED_WIDTH = 110
 _MOST_JOBS = 256
+_PATH_PARAMETERS = ("before", "after", "chat_template", "cache_rules", "baseline", "html", "per_request")
 
 settings_options = options.settings(*OPTIONS.keys() - {"group_by"}, default_pool="unlimited")
+
+
+def _with_redacted_errors(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def run(**given: Any) -> None:
+        paths = [*given.get("files", ()), *map(given.get, _PATH_PARAMETERS)]
+        paths += [name for name in (given["model"], given["tokenizer"]) if name and is_path(name)]
+        with redacting(given["redact"], paths):
+            command(**given)
+
+    return run
+
+
 output_options = options.combined(
     (
-        options.option(OUTPUT, "--redact", is_flag=True, help="Leave all prompt text out."),
+        options.option(OUTPUT, "--redact", is_flag=True, help="Leave all prompt text and file paths out."),
         options.option(OUTPUT, "--all", "everything", is_flag=True, help="Shorten no list."),
+        _with_redacted_errors,
     )
 )
 _JOBS_HELP = "Processes to work on.  [default: one for each core, if the log is long enough to gain]"
@@ -42,10 +59,9 @@ work_options = options.combined(
 
 
 @contextmanager
-def working(jobs: int | None, cluster: str | None, in_memory: bool, redact: bool) -> Iterator["Budget"]:
+def working(jobs: int | None, cluster: str | None, in_memory: bool) -> Iterator["Budget"]:
     from inspector.analysis.budget import Budget
     from inspector.cli.progress import progress_line
-    from inspector.logs.errors import redacting
     from inspector.runtime.workers import Workers
 
     if jobs and cluster:
@@ -53,7 +69,7 @@ def working(jobs: int | None, cluster: str | None, in_memory: bool, redact: bool
     if jobs == 1:
         # One job is one core, and the tokenizer would use them all.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    with progress_line() as progress, Workers(jobs, cluster) as workers, redacting(redact):
+    with progress_line() as progress, Workers(jobs, cluster) as workers:
         yield Budget(workers, progress, in_memory)
 
 

@@ -48,7 +48,9 @@ def run(monitor: "Monitor", theme: str, sender: "Sender | None" = None) -> None:
 
 def run_app(app: "InspectorApp") -> None:
     with guarded():
-        app.run()
+        error = app.run()
+    if error:
+        raise error
     if app.sender and (failure := app.sender.watched.timeline.live.failure):
         raise UserError(failure)
     if app.return_code:

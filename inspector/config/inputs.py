@@ -27,7 +27,7 @@ def read_log(
         # Before the work, which can be long.
         parse_prices(settings.prices)
     options = ReadOptions(
-        settings.format, settings.field, settings.tenant_field, settings.block_size, settings.group_by
+        settings.format, settings.field, settings.tenant_field, settings.block_size, settings.group_by, settings.redact
     )
     return store_logs(files, options, workers or Workers(), progress)
 

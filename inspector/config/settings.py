@@ -17,6 +17,7 @@ from engine.defaults import (
     MAX_NUM_SEQS,
 )
 from engine.errors import UserError, check_choice
+from inspector.logs.errors import is_path
 from inspector.logs.format_names import TITLES
 
 HOSTED_CACHES = ("anthropic", "openai", "deepseek")
@@ -119,6 +120,8 @@ class Settings:
     )
     # The chat template that a server gave. No option sets it.
     template_text: str | None = None
+    # Whether the log's files get numbers in place of their names.
+    redact: bool = False
 
     def __post_init__(self) -> None:
         for name, option in OPTIONS.items():
@@ -138,6 +141,12 @@ class Settings:
     def provider(self) -> str | None:
         """Whose hosted cache the user asked for."""
         return self.cache if self.cache in HOSTED_CACHES else None
+
+    @property
+    def paths(self) -> list[str | None]:
+        """The files and folders that the options name."""
+        models = [name for name in (self.model, self.tokenizer) if name and is_path(name)]
+        return [*models, self.chat_template, self.cache_rules]
 
     def given(self, *names: str) -> list[str]:
         """Of these settings, the flags of those that the user gave."""

@@ -1,10 +1,16 @@
 """The ways in which a whole log, or one file of it, is refused."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from engine.errors import RequestError, UserError
+
+# A route of an API, such as /v1/messages or /embeddings, is no file's path.
+_ROOTED_PATH = r"(?:~\w*|\.\.?|/(?!v\d+/|api/)[^\s/]+)(?=/)"
+# Up to the next space, less the punctuation of the sentence.
+_REST_OF_PATH = r"""(?:/\S*?)?(?=[.,:;)'"…]*(?:\s|$))"""
 
 
 class UnknownShape(RequestError):
@@ -40,11 +46,24 @@ def without_quotes(reason: str) -> str:
     return re.split(r"[:;'\"]", reason)[0].rstrip()
 
 
+def is_path(model: str) -> bool:
+    """As opposed to a name on the hub."""
+    return model.startswith(("/", "~", ".")) or os.path.lexists(model)
+
+
+def without_paths(message: str, given: Iterable[str | None] = ()) -> str:
+    """For our own messages and those of libraries. The paths that were `given` may be relative, or hold spaces."""
+    forms = {form for path in given if path for form in (path, os.path.normpath(path), os.path.realpath(path))}
+    known = [re.escape(form) for form in sorted(forms, key=len, reverse=True) if form.strip("./-")]
+    return re.sub(rf"(?<![\w/.:~-])(?:{'|'.join([*known, _ROOTED_PATH])}){_REST_OF_PATH}", "[path]", message)
+
+
 @contextmanager
-def redacting(redact: bool) -> Iterator[None]:
+def redacting(redact: bool, paths: Iterable[str | None]) -> Iterator[None]:
     try:
         yield
-    except QuotingError as error:
-        if redact:
-            raise UserError(error.redacted) from None
-        raise
+    except (UserError, OSError) as error:
+        if not redact or (isinstance(error, OSError) and not error.filename):
+            raise
+        message = error.redacted if isinstance(error, QuotingError) else str(error)
+        raise UserError(without_paths(message, paths)) from None

@@ -71,7 +71,7 @@ def store_logs(
     for entry in listed:
         reader.read(entry, takes_fixed_copy=len(listed) == 1)
     for entry in reader.fixed_copies if not (reader.requests or reader.promptless) else ():
-        reader.other_files.remove(_name_of(entry.file))
+        reader.other_files.remove(reader.name_of(entry.file))
         reader.read(entry, takes_fixed_copy=True)
     reader.drop_duplicates()
     with_zeros = usage.with_zeros([*reader.requests.profile, *reader.promptless.profile])
@@ -102,10 +102,6 @@ def store_logs(
         server=next(iter(reader.servers), None),
         warnings=[_SERVERS_DIFFER] if len(reader.servers) > 1 else [],
     )
-
-
-def _name_of(file: str | BytesIO) -> str:
-    return "records" if isinstance(file, BytesIO) else "standard input" if file == STDIN else file
 
 
 def _size(file: str | BytesIO) -> int:
@@ -151,7 +147,8 @@ class _LogReader:
         self._unknown: list[Any] = []
         self.fixed_copies: list[Listed] = []
         self._times_by_file: list[Iterable[float]] = []
-        self._inputs_by_size = defaultdict[int, list[Input]](list)
+        self._inputs_by_size = defaultdict[int, list[tuple[str, Input]]](list)
+        self._file_numbers: dict[str, int] = {}
         # The session of each call that has an id. It is keyed by a hash of the id, which takes a third of the memory.
         self._session_of: dict[int, object] = {}
         # For each resumed session, the session that it goes on from.
@@ -164,9 +161,19 @@ class _LogReader:
         # Whether anything in this file was a request or a call, if only a bad one.
         self._is_log = False
 
+    def name_of(self, file: str | BytesIO) -> str:
+        """A path can name a user, a project or a session, so a redacted report knows each file by a number."""
+        if isinstance(file, BytesIO):
+            return "records"
+        if file == STDIN:
+            return "standard input"
+        if self._options.numbers_files:
+            return f"file {self._file_numbers.setdefault(file, len(self._file_numbers) + 1)}"
+        return file
+
     def read(self, listed: Listed, *, takes_fixed_copy: bool) -> None:
-        file, name = listed.file, _name_of(listed.file)
-        if original := self._original_of(name):
+        file, name = listed.file, self.name_of(listed.file)
+        if isinstance(file, str) and (original := self._original_of(file)):
             self.inputs.append(Input(name, {}, {PassedOver.REPEATED.value: sum(original.formats.values())}))
             return
         self._base, self._taken, self._last_assigned, self._is_log = self._next_index, set(), -1, False
@@ -210,12 +217,12 @@ class _LogReader:
         self.promptless.join(promptless)
         self._times_by_file.append(requests.profile.times + promptless.profile.times)
         if size := _size(file):
-            self._inputs_by_size[size].append(self.inputs[-1])
+            self._inputs_by_size[size].append((str(file), self.inputs[-1]))
 
     def _original_of(self, file: str) -> Input | None:
         """The earlier file that this one is, or is a copy of. Files of one request each may be equal by right."""
-        for earlier in self._inputs_by_size.get(_size(file), ()):
-            paths, has_several = (path_of(earlier.file), path_of(file)), sum(earlier.formats.values()) > 1
+        for earlier_file, earlier in self._inputs_by_size.get(_size(file), ()):
+            paths, has_several = (path_of(earlier_file), path_of(file)), sum(earlier.formats.values()) > 1
             if paths[0].samefile(paths[1]) or (has_several and filecmp.cmp(*paths, shallow=False)):
                 return earlier
         return None
@@ -246,7 +253,7 @@ class _LogReader:
     ) -> tuple[Container, Iterator[Any]]:
         """The file's kind, and its records. JSON Lines come as batches, which workers may have read."""
         options = self._options
-        if not listed.is_named and _NEVER_A_LOG.search(Path(name).as_posix()):
+        if not listed.is_named and _NEVER_A_LOG.search(Path(str(listed.file)).as_posix()):
             raise NotALog(name)
         source = stack.enter_context(open_bytes(listed.file, name))
         if (first := source.peek(1024)).startswith(PARQUET_MAGIC):

@@ -37,6 +37,7 @@ class ReadOptions(Struct, frozen=True):
     # Settles a hash trace's block size where its counts leave that open.
     block_size: int | None = None
     group_field: str | None = None
+    numbers_files: bool = False
 
     @property
     def has_envelopes(self) -> bool:

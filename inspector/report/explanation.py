@@ -47,7 +47,7 @@ def _as_reported(view: View, report: MissReport) -> Section:
         if drop.request.index == call.index:
             before = drop.previous
             had = f"had {prose.figure(before.reported_cached_tokens)} of {prose.figure(before.reported_prompt_tokens)}"
-            between = f"Between them the log shows {prose.signs_text(drop)}."
+            between = f"Between them the log shows {view.redactor.message(prose.signs_text(drop))}."
             yield Text(f"#{before.index}, the call before it, {had} cached. {between}")
     yield from (note(caveat.text, 0) for caveat in call.caveats if caveat.partial or not caveat.estimate)
 

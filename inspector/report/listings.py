@@ -38,7 +38,11 @@ def drops(view: View) -> Section:
     for drop in sorted(listed, key=lambda drop: drop.request.index):
         call, was = drop.request, drop.previous.reported_cached_tokens
         numbers = map(prose.figure, (call.reported_prompt_tokens, call.reported_cached_tokens, was, drop.lost_tokens))
-        made.add_row(str(call.index), *numbers, Text(prose.signs_text(drop), "cyan" if drop.signs else "dim"))
+        made.add_row(
+            str(call.index),
+            *numbers,
+            Text(view.redactor.message(prose.signs_text(drop)), "cyan" if drop.signs else "dim"),
+        )
     yield made
     yield from view.more(listed, len(every))
     if not all(drop.signs for drop in every):
@@ -73,7 +77,7 @@ def against_server(view: View) -> Section:
 def groups(view: View) -> Section:
     if found := view.analysis.overview.groups:
         yield Title(f"By {visible(found.by)}", f"{count(len(found.sums), 'group')}, those that lose most first")
-        names = map(view.redactor.group, found.sums) if found.is_private else found.sums
+        names = map(view.redactor.group, found.sums) if found.is_private else map(view.redactor.model, found.sums)
         rows = [(visible(name or "(none)"), sums) for name, sums in zip(names, found.sums.values(), strict=True)]
         yield from _sums_table(view, rows, 2 * _ROWS, "", has_money=True)
 
@@ -185,7 +189,7 @@ def _cells(report: MissReport, view: View, share: float) -> Iterator[tuple[str, 
         yield "cause", Text(prose.why(report, view.analysis))
     else:
         yield "time (UTC)", Text(f"{date:%m-%d %H:%M:%S}" if (date := date_of(request)) else "", "dim")
-        yield "model", Text(visible(request.model or "")[:28], "dim")
+        yield "model", Text(visible(view.redactor.model(request.model) or "")[:28], "dim")
 
 
 def leading_misses(view: View) -> Section:

@@ -8,7 +8,7 @@ from inspector.analysis.finding import Finding
 from inspector.analysis.history import History
 from inspector.diagnosis.document import telling_line
 from inspector.diagnosis.excerpt import Excerpt
-from inspector.logs.errors import without_quotes
+from inspector.logs.errors import is_path, without_paths, without_quotes
 from inspector.logs.request import Prompt, Skipped
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
@@ -24,6 +24,7 @@ class Redactor(Struct, frozen=True):
     encoder: Encoder
     redact: bool = False
     _tenants: dict[str, int] = field(default_factory=dict)
+    _models: dict[str, int] = field(default_factory=dict)
     _groups: dict[object, int] = field(default_factory=dict)
 
     def text(self, prompt: TokenizedRequest, start: int, end: int) -> str:
@@ -44,8 +45,22 @@ class Redactor(Struct, frozen=True):
             f"group {self._groups.setdefault(key, len(self._groups) + 1)}" if self.redact and key is not None else key
         )
 
+    def model(self, name: str | None) -> str | None:
+        """A server names a local model or adapter by its folder."""
+        if self.redact and name and is_path(name):
+            return f"model {self._models.setdefault(name, len(self._models) + 1)}"
+        return name
+
+    def message(self, text: str) -> str:
+        """A warning or a sentence of ours, which may name a model's folder or a template's file."""
+        if not self.redact:
+            return text
+        options = self.encoder.options
+        models = [name for name in (options.model, options.tokenizer) if name and is_path(name)]
+        return without_paths(text, [*models, options.chat_template])
+
     def reason(self, skip: Skipped) -> str:
-        return without_quotes(skip.reason) if self.redact else skip.reason
+        return self.message(without_quotes(skip.reason)) if self.redact else skip.reason
 
     def application(self, history: History, number: int) -> str:
         """Known by the first line of its system prompt that its requests share, and that tells it from the others."""

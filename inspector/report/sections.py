@@ -27,7 +27,7 @@ def _headline(view: View) -> Section:
     yield Text.assemble((rate, "bold"), (basis, "yellow"), f"  {counts}", (skipped, "yellow"))
     yield Text(verdict(analysis), "green" if is_healthy(analysis) else "yellow")
     if sentence := prose.cost_sentence(analysis):
-        yield Text.assemble(("Input cost ", "bold"), sentence)
+        yield Text.assemble(("Input cost ", "bold"), view.redactor.message(sentence))
     if sentence := prose.prefill_sentence(analysis):
         yield Text.assemble(("Prefill time ", "bold"), sentence)
     if analysis.step_range:
@@ -41,7 +41,7 @@ def _headline(view: View) -> Section:
         yield Text.assemble(("First token", "bold"), f"  median {', '.join(medians)}", (f"; {HIT_DEFINITION}", "dim"))
     # A terminal gets them on standard error.
     for warning in () if view.terminal_width else analysis.warnings:
-        yield Text.assemble(("Warning: ", "yellow"), (visible(warning), "dim"))
+        yield Text.assemble(("Warning: ", "yellow"), (visible(view.redactor.message(warning)), "dim"))
 
 
 def _findings(view: View) -> Section:
@@ -64,7 +64,7 @@ def _finding(number: int, finding: Finding, view: View) -> Iterator[RenderableTy
     share = finding.lost_tokens / analysis.sums.prompt_tokens
     requests = f"{count(len(finding.losses), 'request')}, such as {', '.join(f'#{at}' for at in finding.examples)}"
     yield indented(Text(f"{finding.lost_tokens:,} tokens ({share:.1%}) in {requests}"), 3)
-    if began := prose.onset_sentence(finding):
+    if began := view.redactor.message(prose.onset_sentence(finding)):
         yield indented(Text(began), 3)
     if any(analysis.history.application_tokens) and finding.application is not None:
         yield note(f"in {view.redactor.application(analysis.history, finding.application)}", 3)
@@ -131,7 +131,7 @@ def _routers(view: View) -> Section:
 
 
 def _method(view: View) -> Section:
-    lines = list(prose.method(view.analysis))
+    lines = list(map(view.redactor.message, prose.method(view.analysis)))
     listed = lines[: view.limit(_METHOD_LINES + 1)]
     yield from (Text(line, "dim") for line in listed)
     if len(listed) < len(lines):

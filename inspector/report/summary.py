@@ -63,7 +63,7 @@ def summarize(analysis: Analysis, redactor: Redactor) -> Summary:
             {"requests": one.requests, "tokens": one.blocks * analysis.facts.block_size, "first_index": one.example}
             for one in analysis.shared_prefixes or ()
         ],
-        warnings=list(analysis.warnings),
+        warnings=list(map(redactor.message, analysis.warnings)),
         inputs=[
             {"file": given.file, "formats": given.formats}
             | ({"passed_over": given.passed_over} if given.passed_over else {})
@@ -79,6 +79,10 @@ def summarize(analysis: Analysis, redactor: Redactor) -> Summary:
         skipped_records=analysis.num_skipped,
         **analysis.settings,
     )
+    for key in ("model", "tokenizer"):
+        # Null, and not a number, as `--baseline` would take that for a model's name.
+        if redactor.model(getattr(summary, key)) != getattr(summary, key):
+            setattr(summary, key, None)
     _add_overview(summary, analysis, redactor)
     _add_optional_parts(summary, analysis, redactor)
     return summary
@@ -94,7 +98,7 @@ def _add_overview(summary: Summary, analysis: Analysis, redactor: Redactor) -> N
             per_1000_requests=round(1000 * whole.cost / whole.priced, 9),
             requests=whole.priced,
             reported_requests=whole.priced_as_reported,
-            unpriced_models=overview.unpriced_models,
+            unpriced_models=list(map(redactor.message, overview.unpriced_models)),
             prices="given" if pricing.given else "genai-prices",
             estimated=bool(whole.price_guesses),
         )
@@ -105,7 +109,10 @@ def _add_overview(summary: Summary, analysis: Analysis, redactor: Redactor) -> N
         summary.timeline = [{"start": _start(time), **_figures(sums)} for time, sums in overview.timeline.items()]
         summary.timeline_seconds = overview.bucket_seconds
     if groups := overview.groups:
-        named = ((redactor.group(key) if groups.is_private else key, sums) for key, sums in groups.sums.items())
+        named = (
+            (redactor.group(key) if groups.is_private else redactor.model(key), sums)
+            for key, sums in groups.sums.items()
+        )
         summary.groups = [{"key": key, **_figures(sums)} for key, sums in named]
 
 
@@ -180,7 +187,7 @@ def finding_summary(finding: Finding, redactor: Redactor, overview: Overview | N
         began_in_log=bool(onset and onset.before),
         until_index=finding.until.index if finding.until else None,
         release=onset.request.release if onset else None,
-        models=finding.models,
+        models=tuple(map(redactor.message, finding.models)),
         lost_cost=rounded(finding.lost_cost, 9),
         saved_cost=rounded(finding.saved_cost, 9),
         saved_seconds=rounded(overview.prefill_seconds(finding.saved_tokens), 3) if overview else None,
@@ -211,7 +218,7 @@ def _origin(request: Request, redactor: Redactor) -> Json:
         "file": place and place.file,
         "line": place and place.line,
         "time": date.isoformat() if date else request.time,
-        "model": request.model,
+        "model": redactor.model(request.model),
         # With `--tenant-field` it can be the salt.
         "session": redactor.group(request.session),
     }

@@ -14,6 +14,7 @@ from textual.await_complete import AwaitComplete
 from textual.binding import Binding, BindingType
 from textual.screen import ModalScreen, Screen
 
+from engine.errors import UserError
 from inspector.runtime.wording import count, tenant_name
 from inspector.sources.monitor import Monitor
 from inspector.sources.sender import Sender
@@ -25,7 +26,7 @@ from inspector.view.search import STATES, Order
 _MOST_TENANTS = 30
 
 
-class InspectorApp(App[None]):
+class InspectorApp(App[UserError]):
     TITLE = "prefix-inspect"
     CSS_PATH = "dashboard.tcss"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "quit", show=False)]

@@ -6,6 +6,7 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
+from engine.errors import TemplateLimitError
 from inspector.tui.background import Sliced
 from inspector.tui.state.dashboard import DashboardState
 
@@ -67,7 +68,11 @@ class UpdateLoop:
                 # A screen that is closing has no panels to draw, and must not take the next screen's events.
                 await asyncio.sleep(_IDLE_SECONDS)
                 continue
-            busy = self.work()
+            try:
+                busy = self.work()
+            except TemplateLimitError as error:
+                self._screen.app.exit(error)
+                return
             if time.monotonic() - collected_at > _FULL_GC_SECONDS:
                 gc.collect()
                 collected_at = time.monotonic()

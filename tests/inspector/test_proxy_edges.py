@@ -11,7 +11,6 @@ import brotli
 import psutil
 import pytest
 
-from inspector.sources.proxy.credentials import without_credentials
 from tests.harness import cli, read_lines, report
 from tests.inspector.test_proxy import WHOLE, fetch
 from tests.servers import http_server, proxy, wait_for
@@ -21,31 +20,6 @@ if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
-
-
-def test_credentials_go_from_any_depth_and_a_prompts_own_words_stay():
-    schema = {"type": "object", "properties": {"password": {"type": "string"}, "headers": {"type": "object"}}}
-    call = {"role": "assistant", "content": [{"type": "tool_use", "input": {"password": "typed by the model"}}]}
-    own = [{"type": "function", "function": {"name": "log_in", "parameters": schema}}, {"input_schema": schema}]
-    mcp = {"type": "mcp", "server_url": "https://me:SECRET@docs.example/mcp?key=SECRET"}
-    body = {
-        "messages": [call],
-        "max_tokens": 5,
-        "tools": [*own, {**mcp, "authorization": "SECRET", "headers": {"X-Key": "SECRET"}}],
-        "mcp_servers": [{"name": "docs", "authorization_token": "SECRET"}],
-        "extra_body": {"azure": {"API-Key": "SECRET", "hf_token": "SECRET", "private_key": "SECRET"}},
-        "data_sources": [{"parameters": {"authentication": {"key": "SECRET"}, "connection_string": "SECRET"}}],
-        "prompt_cache_key": "ours",
-    }
-    assert without_credentials(body) == {
-        "messages": [call],
-        "max_tokens": 5,
-        "tools": [*own, {"type": "mcp", "server_url": "https://docs.example/mcp"}],
-        "mcp_servers": [{"name": "docs"}],
-        "extra_body": {"azure": {}},
-        "data_sources": [{"parameters": {}}],
-        "prompt_cache_key": "ours",
-    }
 
 
 def test_every_encoding_and_vendors_route_is_logged_with_its_usage(tmp_path, monkeypatch):

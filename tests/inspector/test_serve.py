@@ -145,6 +145,40 @@ def test_errors_come_in_openais_shape(server, options, status, words):
     assert (raised.value.status_code, words in raised.value.body["message"]) == (status, True)
 
 
+@pytest.mark.parametrize(
+    ("name", "neutral", "changing"),
+    [
+        ("presence_penalty", 0.0, 0.5),
+        ("frequency_penalty", 0, -1),
+        ("repetition_penalty", 1.0, 1.1),
+        ("logit_bias", {}, {"5": 100}),
+        ("top_k", -1, 20),
+        ("min_p", 0, 0.1),
+        ("min_tokens", 0, 3),
+        ("tool_choice", "none", "required"),
+        ("tool_choice", "auto", {"type": "function", "function": {"name": "look"}}),
+        ("response_format", {"type": "text"}, {"type": "json_object"}),
+        ("structured_outputs", None, {"choice": ["yes"]}),
+        ("chat_template", None, "{{ messages }}"),
+        ("logprobs", False, 0),
+        ("skip_special_tokens", True, False),
+    ],
+)
+def test_a_value_that_would_change_the_reply_is_refused(server, name, neutral, changing):
+    def status_for(value):
+        body = {"messages": [user("Why?")], "max_tokens": 1, "user": "me", name: value}
+        return http(server, "/v1/chat/completions", json.dumps(body).encode())
+
+    status, message = status_for(changing)
+    assert (status_for(neutral)[0], status, message.split()[0]) == (200, 400, name)
+
+
+def test_a_greedy_request_may_have_cut_offs_and_a_stream_may_have_usage_throughout(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = list(ask(client(server), stream=True, stream_options=options, extra_body={"top_k": 20, "min_p": 0.1}))
+    assert all(chunk.usage.completion_tokens for chunk in chunks)
+
+
 def test_other_bad_requests(server):
     assert http(server, "/v1/completions", b"{broken")[0] == 400
     assert http(server, "/v1/completions", b'{"prompt": [99999]}')[0] == 400

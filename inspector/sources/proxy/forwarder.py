@@ -229,7 +229,7 @@ def _as_utf8(text: str) -> str:
 
 
 def _serialize_headers(status_line: str, headers: CIMultiDict[str]) -> bytes:
-    """aiohttp reads a byte that is no UTF-8 as a surrogate, which its own function drops. This one restores the byte."""
+    """aiohttp reads a byte that is no UTF-8 as a surrogate, which its own function drops. This restores the byte."""
     lines = [status_line, *(f"{name}: {value}" for name, value in headers.items())]
     if any("\r" in line or "\n" in line for line in lines):
         raise ValueError("A header holds a line break.")
