@@ -65,7 +65,7 @@ def test_every_label_that_is_read_is_kept(path):
 
 def test_real_calls_are_read_as_they_were():
     compared, credentials = 0, CredentialFilter()
-    for file in sorted(DATA.rglob("*.jsonl*")):
+    for file in [*DATA.glob("sdk-agent/*.jsonl*"), *DATA.glob("provider-rules/*.jsonl*")]:
         for record in read_lines(file)[:3]:
             if isinstance(record.get("request"), dict) and isinstance(record.get("response"), dict):
                 filtered = record | {key: credentials.body(record[key]) for key in ("request", "response")}

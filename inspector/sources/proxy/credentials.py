@@ -53,16 +53,16 @@ _API_FIELDS = {
         _Rule.FIELD,
         """model model_id model_version provider adapter lora_name lora_path lora_request cache_salt extra_key id_slot
         cache_prompt cache_control prompt_cache_breakpoint prompt_cache_options prompt_cache_retention ttl keep_alive
-        cached_content previous_response_id conversation thread container service_tier custom_id speed
-        inference_geo latency anthropic_version anthropic_beta betas""",
+        cached_content previous_response_id conversation thread container service_tier custom_id speed inference_geo
+        latency anthropic_version anthropic_beta betas""",
     ),
     # Settings.
     **_each(
         _Rule.FIELD,
         """type mode tool_choice function_call allowed_function_names tool stop stop_sequences bad_words thinking think
-        thinking_level reasoning reasoning_effort effort context summary display verbosity response_format response_mime_type
-        response_modalities modalities media_resolution include truncation edits trigger keep exclude_tools category
-        threshold samplers chat_template template suffix""",
+        thinking_level reasoning reasoning_effort effort context summary display verbosity response_format
+        response_mime_type response_modalities modalities media_resolution include truncation edits trigger keep
+        exclude_tools category threshold samplers chat_template template suffix""",
     ),
     # Messages and replies.
     **_each(
@@ -81,9 +81,9 @@ _API_FIELDS = {
     ),
     **_each(
         _Rule.VERBATIM,
-        """arguments args documents chat_template_kwargs prompt_variables prediction output_format text_format structured_outputs
-        guided_json guided_regex guided_choice guided_grammar structural_tag regex ebnf reasoning_details annotations
-        citations logprobs usage usage_metadata timings""",
+        """arguments args documents chat_template_kwargs prompt_variables prediction output_format text_format
+        structured_outputs guided_json guided_regex guided_choice guided_grammar structural_tag regex ebnf
+        reasoning_details annotations citations logprobs usage usage_metadata timings""",
     ),
     **_each(
         _Rule.CONTENT,
