@@ -30,7 +30,7 @@ def test_a_fixed_log_is_private_and_other_files_keep_their_mode_and_links(tmp_pa
         (tmp_path / name).touch()
         (tmp_path / name).chmod(0o664)
     (tmp_path / "link").symlink_to("page")
-    cli("analyze", "sample:clock_first", "--write-fixed", tmp_path / "fixed", "--html", tmp_path / "link")
+    cli("analyze", "sample:clock_first", "--write-fixed", tmp_path / "fixed", "--per-request", tmp_path / "link")
     assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("fixed", "page")] == [0o600, 0o664]
     assert "<html" in (tmp_path / "page").read_text()
 
