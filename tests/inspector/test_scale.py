@@ -24,7 +24,7 @@ from inspector.runtime.progress import Meter
 from inspector.runtime.spool import spooled
 from inspector.runtime.workers import Workers, source_digest
 from tests.harness import cli, per_request, report, write_lines
-from tests.inspector.test_hosted import MARK, RULES, claude, text
+from tests.inspector.test_hosted import MARK, RULES, claude, every, text
 from tests.traffic import Writer, assistant, chat, system, user
 
 EXACT = ("requests", "prompt_tokens", "cached_tokens", "leading_block_misses", "evicted_blocks", "capacity_curve")
@@ -116,6 +116,15 @@ def test_a_long_hosted_log_has_the_figures_that_it_has_in_memory(clock_from, lon
     assert [one["kind"] for one in long["findings"]] == (["volatile_value"] if clock_from else [])
     for key in ("requests", "lost_tokens", "lost_cost", "saved_tokens", "saved_cost"):
         assert [one[key] for one in long["findings"]] == pytest.approx([one[key] for one in whole["findings"]], rel=0.1)
+
+
+def test_text_that_only_the_hosted_cache_remembers_is_not_lost_twice(long_from_100, tmp_path):
+    """Each clock comes again after more requests than are compared, when its entry has expired."""
+    calls = [claude("Why?", rules=f"Time: 10:{n % 100 // 60:02}:{n % 100 % 60:02}\n{RULES}") for n in range(300)]
+    log = write_lines(tmp_path / "log.jsonl", every(10, calls))
+    summary = report(log, "--jobs", 1)
+    [clock] = (one for one in summary["findings"] if one["kind"] == "volatile_value")
+    assert clock["lost_tokens"] == pytest.approx(summary["uncached_tokens"]["prompt_changed"], rel=0.05)
 
 
 def test_a_long_log_with_only_usage_has_the_report_that_it_has_in_memory(long_from_100, tmp_path):
