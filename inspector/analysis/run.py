@@ -1,10 +1,10 @@
 """An analysis from start to end: tokenize the log, predict each hit, explain each miss, and try the fixes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from io import BytesIO
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from more_itertools import chunked
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from inspector.analysis.observer import Observer
 from inspector.analysis.overview import overview
 from inspector.analysis.replayer import Replayer
 from inspector.analysis.result import Analysis
+from inspector.config.baseline import with_baseline
 from inspector.config.choice import Choice, choose_cache
 from inspector.config.inputs import read_log
 from inspector.config.settings import Settings
@@ -49,13 +50,16 @@ def check_for_replay(settings: Settings) -> None:
         raise UserError("--dtype needs --engine, or a --model whose cache it gives the size of.")
 
 
-def analyze_log(files: Iterable[str | BytesIO], settings: Settings, budget: Budget) -> Analysis:
+def analyze_log(
+    files: Iterable[str | BytesIO], settings: Settings, budget: Budget, baseline: Mapping[str, Any] | None = None
+) -> Analysis:
+    """`baseline` has the cache settings of an earlier report."""
     check_for_replay(settings)
     log = read_log(files, settings, budget.workers, budget.progress)
     if budget.explain_index is not None and budget.explain_index not in (known := log.indexes()):
         raise UserError(f"There is no such request. The numbers go from {min(known)} to {max(known)}.")
     budget.progress("Loading the tokenizer")
-    return analyze(choose_cache(settings, log), budget)
+    return analyze(choose_cache(with_baseline(settings, baseline, log) if baseline else settings, log), budget)
 
 
 def analyze(choice: Choice, budget: Budget) -> Analysis:
@@ -153,7 +157,8 @@ def analyze_outcomes(
         warnings.append(f"This log is long. Its hits and totals are exact. {' '.join(advisor.shortcuts)}{way_out}")
     estimated = analysis.estimated or encoder.notes.estimated or any(caveat.estimate for caveat in choice.caveats)
     warnings, method = [*warnings, *analysis.warnings], [*analysis.method, *choice.assumed]
-    return replace(analysis, estimated=estimated, warnings=warnings, method=method)
+    settings = {**analysis.settings, "cache_was_given": choice.was_given}
+    return replace(analysis, estimated=estimated, warnings=warnings, method=method, settings=settings)
 
 
 def _reread(choice: Choice, budget: Budget, indexes: set[int]) -> Iterator[TokenizedRequest]:

@@ -128,8 +128,7 @@ def analyze(
     read = [str(listed.file) for listed in expand(files)] if any(written.values()) else []
     outputs.check_outputs(written, (*read, baseline, settings.chat_template, settings.cache_rules))
     gates = Gates(baseline=load_baseline(baseline) if baseline else None, **given)
-    if gates.baseline:
-        settings = with_baseline(settings, gates.baseline.settings)
+    stored = gates.baseline.settings if gates.baseline else {}
 
     # With --all or --write-fixed, every request's text is needed at the end.
     with reporting.working(jobs, cluster, in_memory or everything or bool(write_fixed), redact) as budget:
@@ -137,9 +136,9 @@ def analyze(
             from inspector.analysis.engine_run import analyze_on_engine
 
             log = read_log(files, settings, budget.workers, budget.progress)
-            analysis = analyze_on_engine(log, settings, max_tokens, budget)
+            analysis = analyze_on_engine(log, with_baseline(settings, stored, log), max_tokens, budget)
         else:
-            analysis = analyze_log(files, settings, budget)
+            analysis = analyze_log(files, settings, budget, stored)
     if write_fixed and analysis.facts.why_unpredicted:
         raise UserError(f"{analysis.facts.why_unpredicted}, so no fix is replayed. Leave out --write-fixed.")
     redactor, is_gated = Redactor(analysis.encoder, redact), gates != Gates()

@@ -12,7 +12,7 @@ from engine import events as ev
 from engine.errors import UserError
 from inspector.config.inputs import text_options, with_facts
 from inspector.config.server_choice import assumed_block_size, choose_server
-from inspector.config.settings import OPTIONS, Settings
+from inspector.config.settings import OF_A_SERVER, Settings
 from inspector.logs.formats import providers
 from inspector.logs.log import Log
 from inspector.logs.request import Caveat, Hashes, Provider, Request, Tokens
@@ -24,7 +24,6 @@ from inspector.predict.reported import ReportedOnly
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.prices import Pricing, parse_prices
 
-_OF_A_SERVER = [name for name, option in OPTIONS.items() if option.is_of_a_server]
 _LACKS_PROMPTS = "The log lacks whole prompts"
 _NO_RULE = "Gemini's reads follow no rule that a log shows (--cache vllm finds faults in the prompts)"
 _NO_GEMINI_RULES = "They find faults in the prompts, but only logged usage gives Gemini's own hit rate."
@@ -42,9 +41,12 @@ class Choice(Struct, frozen=True):
     group_by: str | None = None
     # What was assumed for want of an option, as lines under "Method".
     assumed: Sequence[str] = ()
+    # Whether options chose the cache, and not the log.
+    was_given: bool = False
 
 
 def choose_cache(settings: Settings, log: Log) -> Choice:
+    was_given = bool(settings.given("cache", *OF_A_SERVER))
     settings, warnings = with_facts(settings, log.server)
     plain = Encoder(text_options(settings), log)
     if plain.options.names_any and log.requests:
@@ -58,12 +60,12 @@ def choose_cache(settings: Settings, log: Log) -> Choice:
         size, why = assumed_block_size(settings, log, setup.cache.kind)
         # A Mamba state may have set another.
         assumed = [why] if size == setup.cache.block_size else []
-    return Choice(log, setup, setup.encoder(plain), pricing, caveats, settings.group_by, assumed)
+    return Choice(log, setup, setup.encoder(plain), pricing, caveats, settings.group_by, assumed, was_given)
 
 
 def choose_setup(settings: Settings, log: Log) -> tuple[CacheSetup, Log, list[Caveat]]:
     """The proxy asks this again as replies come, with the log so far."""
-    asked, of_a_server = settings.provider, settings.given(*_OF_A_SERVER)
+    asked, of_a_server = settings.provider, settings.given(*OF_A_SERVER)
     if asked and of_a_server:
         raise UserError(f"{of_a_server[0]} describes a server of your own, and --cache {asked} a hosted one. Pass one.")
     is_open = not (of_a_server or settings.cache)
@@ -113,6 +115,10 @@ def _hosted(settings: Settings, log: Log) -> tuple[HostedSetup | None, str | Non
     replayed = tuple(provider for provider in votes if provider != Provider.GEMINI)
     inferred = tuple((model, one.value) for model, one in by_model.items() if one is not providers.by_name(model))
     return HostedSetup(ev.HostedCaches(replayed, by_model=inferred, **rules)), votes.most_common(1)[0][0]
+
+
+def provider_of_most(settings: Settings, log: Log) -> str | None:
+    return _hosted(settings, log)[1]
 
 
 def _shows_own_server(settings: Settings, log: Log) -> bool:

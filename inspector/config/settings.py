@@ -158,6 +158,7 @@ class Settings:
 
 
 OPTIONS: dict[str, Option] = {one.name: one.metadata["option"] for one in fields(Settings) if one.metadata}
+OF_A_SERVER = [name for name, option in OPTIONS.items() if option.is_of_a_server]
 DEFAULTS = {one.name: one.default for one in fields(Settings)}
 
 

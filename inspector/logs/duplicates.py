@@ -2,46 +2,70 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from hashlib import blake2b
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from hashlib import blake2b, file_digest
 from itertools import chain, filterfalse, pairwise
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from engine.errors import UserError
+from inspector.logs.files.compression import open_bytes
 from inspector.logs.profile import id_hash
 from inspector.logs.request import Request
 from inspector.logs.store import StoredRequests
 
 N = TypeVar("N", int, float)
+_DAY = 86_400
+
+
+class _Record(NamedTuple):
+    number: int
+    file: str
+    time: float | None
+    call_id: tuple[str, str] | None
+    body: bytes
+    has_usage: bool
 
 
 def duplicates(stores: Sequence[StoredRequests], times_by_file: Sequence[Iterable[float]]) -> dict[int, str]:
     """By number, the file of each request that an earlier one stands for. Most logs need not be read again for this."""
-    ids = _repeated(chain.from_iterable(store.profile.reply_ids for store in stores))
+    ids = _repeated(chain.from_iterable(store.profile.call_ids for store in stores))
     distinct_times = (set(filterfalse(math.isnan, times)) for times in times_by_file)
     times = _repeated(chain.from_iterable(distinct_times)) if len(times_by_file) > 1 else set()
     found: dict[int, str] = {}
     for store in stores if ids or times else ():
-        suspects = [
-            (request.index, request.place.file, request.time, request.reply_id, _body_digest(request))
-            for request in store
-            if request.time in times or (request.reply_id and id_hash(request.reply_id) in ids)
-        ]
-        # A mock gives every reply the same id, which then tells nothing.
-        bodies_of_id = Counter(reply_id for reply_id, _ in {suspect[3:] for suspect in suspects})
-        # By key, how often each file has it. The file that has it most often says how many calls there were.
-        seen = defaultdict[Hashable, Counter[str]](Counter)
-        logged_once = set[Hashable]()
-        for index, file, time, reply_id, body in suspects:
-            has_own_id = reply_id is not None and bodies_of_id[reply_id] == 1
-            if has_own_id and (file, time, reply_id) in logged_once:
-                found[index] = file
-            elif has_own_id or time is not None:
-                logged_once.add((file, time, reply_id))
-                by_file = seen[reply_id if has_own_id else (time, body)]
-                if by_file[file] < max(by_file.values(), default=0):
-                    found[index] = file
-                by_file[file] += 1
+        suspects = (one for one in store if one.time in times or (one.call_id and id_hash(one.call_id) in ids))
+        found |= {record.number: record.file for record in _second_records(list(map(_record_of, suspects)))}
     return found
+
+
+def _second_records(records: list[_Record]) -> Iterator[_Record]:
+    # A mock gives every reply the same id, which then tells nothing.
+    bodies_of_id = Counter(call_id for call_id, _ in {(record.call_id, record.body) for record in records})
+    # The calls so far, under their id and under their time and body. Each is the list of its records.
+    calls = defaultdict[Hashable, list[list[_Record]]](list)
+    # Of two records of one call, the one with the server's counts is kept.
+    for record in sorted(records, key=lambda record: not record.has_usage):
+        if bodies_of_id[record.call_id] > 1:
+            record = record._replace(call_id=None)
+        keys: list[Hashable] = [record.call_id] if record.call_id else []
+        if record.time is not None:
+            keys.append((record.time, record.body))
+        if same := next((call for key in keys for call in calls[key] if _is_of(record, call)), None):
+            same.append(record)
+            yield record
+        else:
+            call = [record]
+            for key in keys:
+                calls[key].append(call)
+
+
+def _is_of(record: _Record, call: list[_Record]) -> bool:
+    """Whether a record with that call's id, or its time and body, is of that very call."""
+    first = call[0]
+    is_other_file = all(earlier.file != record.file for earlier in call)
+    if record.call_id and first.call_id and record.call_id[0] == first.call_id[0]:
+        return record.call_id == first.call_id and (is_other_file or record.time == first.time)
+    return is_other_file
 
 
 def _repeated(numbers: Iterable[N]) -> set[N]:
@@ -49,6 +73,20 @@ def _repeated(numbers: Iterable[N]) -> set[N]:
     return {number for number, following in pairwise(sorted(numbers)) if number == following}
 
 
-def _body_digest(request: Request) -> bytes:
-    body = request.prompt, request.model, request.adapter, request.salt, request.user, request.session
-    return blake2b(ascii(body).encode(), digest_size=16).digest()
+def _record_of(request: Request) -> _Record:
+    body = request.prompt, request.model, request.adapter, request.salt, request.user, request.sampling
+    digest = blake2b(ascii(body).encode(), digest_size=16).digest()
+    # A date alone does not tell two calls apart.
+    time = None if request.time and request.time % _DAY == 0 else request.time
+    return _Record(
+        request.index, request.place.file, time, request.call_id, digest, bool(request.reported_prompt_tokens)
+    )
+
+
+def content_digest(file: str) -> bytes | None:
+    """Of what it holds once it is decompressed. None if it cannot be read, which its reader will report."""
+    try:
+        with open_bytes(file, file) as source:
+            return file_digest(source, "blake2b").digest()
+    except UserError:
+        return None

@@ -68,9 +68,8 @@ class Log(Struct, frozen=True, dict=True):
     def num_skipped(self) -> int:
         return len(self.skipped) + self.unlisted
 
-    @property
-    def num_duplicates(self) -> int:
-        return sum(given.passed_over.get(PassedOver.REPEATED, 0) for given in self.inputs)
+    def passed_over(self, what: PassedOver) -> int:
+        return sum(given.passed_over.get(what, 0) for given in self.inputs)
 
     @cached_property
     def own_server(self) -> ServerFacts | None:

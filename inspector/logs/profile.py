@@ -39,9 +39,9 @@ def profile_key(request: Request) -> Hashable:
     )
 
 
-def id_hash(reply_id: str) -> int:
+def id_hash(call_id: tuple[str, str]) -> int:
     """Unlike `hash`, it is the same in every process."""
-    return int.from_bytes(blake2b(ascii(reply_id).encode(), digest_size=8).digest())
+    return int.from_bytes(blake2b(ascii(call_id).encode(), digest_size=8).digest())
 
 
 @dataclass(slots=True)
@@ -53,8 +53,8 @@ class LogProfile:
     times: "array[float]" = field(default_factory=lambda: array("d"))
     # Of a hash trace: how many requests there are, by their number of ids and of tokens.
     shapes: Counter[tuple[int, int]] = field(default_factory=Counter)
-    # The `id_hash` of each reply that has an id.
-    reply_ids: "array[int]" = field(default_factory=lambda: array("Q"))
+    # The `id_hash` of each call that has an id.
+    call_ids: "array[int]" = field(default_factory=lambda: array("Q"))
     # The distinct hits that a server of the user's own reported. They are multiples of its block size.
     reported_hits: set[int] = field(default_factory=set)
 
@@ -65,8 +65,8 @@ class LogProfile:
             profile.firsts.setdefault(kind := profile_key(request), request)
             profile.counts[kind] += 1
             profile.times.append(math.nan if request.time is None else request.time)
-            if request.reply_id:
-                profile.reply_ids.append(id_hash(request.reply_id))
+            if request.call_id:
+                profile.call_ids.append(id_hash(request.call_id))
             # A hit on all but the last token need not end at a block's edge.
             hit = request.reported_cached_tokens
             if hit and not request.provider and hit + 1 != request.reported_prompt_tokens:
@@ -81,7 +81,7 @@ class LogProfile:
         self.counts.update(later.counts)
         self.shapes.update(later.shapes)
         self.times += later.times
-        self.reply_ids += later.reply_ids
+        self.call_ids += later.call_ids
         self.reported_hits |= later.reported_hits
 
     def __iter__(self) -> Iterator[Request]:

@@ -1,9 +1,8 @@
 """Reads log files into requests, in the order that they replay."""
 
-import filecmp
 import re
 import sys
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -17,7 +16,7 @@ from msgspec.structs import replace
 from engine.errors import UserError, WorkError
 from inspector.logs import times
 from inspector.logs.batch import MOST_UNKNOWN, BatchMaker, RequestBatch, read_piece
-from inspector.logs.duplicates import duplicates
+from inspector.logs.duplicates import content_digest, duplicates
 from inspector.logs.envelopes.call import Entry, FileTotal, ModelCall, PassedOver
 from inspector.logs.envelopes.table import open_envelopes
 from inspector.logs.errors import FixedCopy, NotALog, QuotingError, without_quotes
@@ -37,6 +36,7 @@ from inspector.logs.request import FIXED_COPY, Hashes, Place, Request, Skipped
 from inspector.logs.samples import path_of
 from inspector.logs.server_facts import ServerFacts
 from inspector.logs.store import StoredRequests
+from inspector.logs.unread_usage import is_of_hits
 from inspector.runtime.progress import Meter, Progress, quiet
 from inspector.runtime.scratch import Scratch
 from inspector.runtime.spool import is_sorted
@@ -69,10 +69,10 @@ def store_logs(
     total_bytes = sum(_size(entry.file) for entry in listed)
     reader = _LogReader(options, workers, Meter(progress, "Reading the log"), total_bytes)
     for entry in listed:
-        reader.read(entry, takes_fixed_copy=len(listed) == 1)
+        reader.read(entry, has_others=len(listed) > 1)
     for entry in reader.fixed_copies if not (reader.requests or reader.promptless) else ():
         reader.other_files.remove(_name_of(entry.file))
-        reader.read(entry, takes_fixed_copy=True)
+        reader.read(entry, has_others=False)
     reader.drop_duplicates()
     with_zeros = usage.with_zeros([*reader.requests.profile, *reader.promptless.profile])
     requests, promptless = reader.requests.changed(with_zeros), reader.promptless.changed(with_zeros)
@@ -151,7 +151,7 @@ class _LogReader:
         self._unknown: list[Any] = []
         self.fixed_copies: list[Listed] = []
         self._times_by_file: list[Iterable[float]] = []
-        self._inputs_by_size = defaultdict[int, list[Input]](list)
+        self._inputs_by_digest: dict[bytes, Input] = {}
         # The session of each call that has an id. It is keyed by a hash of the id, which takes a third of the memory.
         self._session_of: dict[int, object] = {}
         # For each resumed session, the session that it goes on from.
@@ -164,9 +164,12 @@ class _LogReader:
         # Whether anything in this file was a request or a call, if only a bad one.
         self._is_log = False
 
-    def read(self, listed: Listed, *, takes_fixed_copy: bool) -> None:
+    def read(self, listed: Listed, *, has_others: bool) -> None:
         file, name = listed.file, _name_of(listed.file)
-        if original := self._original_of(name):
+        digest = content_digest(name) if has_others and _size(file) else None
+        original = self._inputs_by_digest.get(digest) if digest else None
+        # Two files of one request each may be equal by right.
+        if original and (sum(original.formats.values()) > 1 or path_of(original.file).samefile(path_of(name))):
             self.inputs.append(Input(name, {}, {PassedOver.REPEATED.value: sum(original.formats.values())}))
             return
         self._base, self._taken, self._last_assigned, self._is_log = self._next_index, set(), -1, False
@@ -175,7 +178,7 @@ class _LogReader:
         num_unknown, unread = 0, None
         try:
             with ExitStack() as stack:
-                container, records = self._open(stack, listed, name, takes_fixed_copy)
+                container, records = self._open(stack, listed, name, has_others)
                 for batch in self._batches(container, records, name):
                     num_unknown, unread = num_unknown + batch.num_unknown, unread or batch.unread_usage
                     self._number_all(batch, name, requests, promptless)
@@ -209,16 +212,8 @@ class _LogReader:
         self.requests.join(requests)
         self.promptless.join(promptless)
         self._times_by_file.append(requests.profile.times + promptless.profile.times)
-        if size := _size(file):
-            self._inputs_by_size[size].append(self.inputs[-1])
-
-    def _original_of(self, file: str) -> Input | None:
-        """The earlier file that this one is, or is a copy of. Files of one request each may be equal by right."""
-        for earlier in self._inputs_by_size.get(_size(file), ()):
-            paths, has_several = (path_of(earlier.file), path_of(file)), sum(earlier.formats.values()) > 1
-            if paths[0].samefile(paths[1]) or (has_several and filecmp.cmp(*paths, shallow=False)):
-                return earlier
-        return None
+        if digest:
+            self._inputs_by_digest[digest] = self.inputs[-1]
 
     def _check_is_known(self, file: str, read: list[LogProfile], num_unknown: int, unread: str | None) -> None:
         """A file that only partly fits a format is in another, and its figures would be wrong."""
@@ -227,8 +222,9 @@ class _LogReader:
         if 0 < num_read < num_unknown:
             share = f"{num_unknown:,} of its {num_unknown + num_read:,} records"
             raise UserError(f"{file} is in no format that we know: {share} have no prompt. {way_out}")
-        has_usage = any(r.reported_prompt_tokens or r.reported_cached_tokens is not None for r in chain(*read))
-        if unread and not has_usage:
+        has_hits = any(request.reported_cached_tokens is not None for request in chain(*read))
+        has_sizes = any(request.reported_prompt_tokens for request in chain(*read))
+        if unread and not has_hits and (is_of_hits(unread) or not has_sizes):
             raise UserError(f"{file} is in no format that we know: its usage at {unread[:80]} was not read. {way_out}")
 
     def drop_duplicates(self) -> None:
@@ -241,9 +237,7 @@ class _LogReader:
         by_file = Counter(found.values())
         self.inputs = [given.with_repeats(by_file.pop(given.file, 0)) for given in self.inputs]
 
-    def _open(
-        self, stack: ExitStack, listed: Listed, name: str, takes_fixed_copy: bool
-    ) -> tuple[Container, Iterator[Any]]:
+    def _open(self, stack: ExitStack, listed: Listed, name: str, has_others: bool) -> tuple[Container, Iterator[Any]]:
         """The file's kind, and its records. JSON Lines come as batches, which workers may have read."""
         options = self._options
         if not listed.is_named and _NEVER_A_LOG.search(Path(name).as_posix()):
@@ -251,7 +245,7 @@ class _LogReader:
         source = stack.enter_context(open_bytes(listed.file, name))
         if (first := source.peek(1024)).startswith(PARQUET_MAGIC):
             return Container.PARQUET, parquet_records(source, name)
-        if first.startswith(FIXED_COPY.encode()) and not takes_fixed_copy:
+        if first.startswith(FIXED_COPY.encode()) and has_others:
             raise FixedCopy(name)
         stream = stack.enter_context(as_text(source, name))
         if options.format in FILE_FORMATS:

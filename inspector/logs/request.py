@@ -182,14 +182,15 @@ class Request(Struct, frozen=True):
     slot_options: SlotOptions | None = None
     # Set where its reply shows a server of the user's own.
     served_by: ServerFacts | None = None
-    reply_id: str | None = None
+    # Whose id it is (its reply's, its client's or an export's), and the id.
+    call_id: tuple[str, str] | None = None
     # The prompt as the server tokenized it, where the log has that beside the text.
     server_ids: Tokens | None = None
     # The prompt with a billing header that vLLM would drop. The encoder decides which of the two was served.
     with_header: Chat | None = None
     messages_api: MessagesApi | None = None
     hosted: HostedFields | None = None
-    # Set where its reply is a hosted API's own.
+    # Set where its reply is a hosted API's own, or it was sent to one.
     provider: Provider | None = None
     # As its reply names it, or else as it asked.
     tier: Tier | None = None

@@ -10,21 +10,25 @@ _OF_THE_PROMPT = frozenset(
     {"prompt", "input", "system", "instructions", "content", "contents", "parts", "text", "output"}
     | {"tools", "tool_config", "tool_calls", "function_call", "functions", "arguments"}
 )
-# A count of cached tokens anywhere, or of a prompt's tokens within a conversation.
-_COUNT = re.compile(
-    r"cache[\w.]*(read|hit|tokens)\w*$|^(messages|conversations|traj)\..*(usage|tokens)\.(prompt|input)"
-)
+_HITS = re.compile(r"cached(?!_at)\w*$|cache[\w.]*(read|hit)\w*$")
+_SIZE_OF_A_TURN = re.compile(r"^(messages|conversations|traj)\..*(usage|tokens)\.(prompt|input)")
 _IN_A_RAW_REPLY = re.compile(r'"(cache_read_input_tokens|cached_tokens)": ?\d')
 _DEPTH = 8
 
 
 def unread_usage(record: object) -> str | None:
-    """The path of the first such count."""
+    """The path of its first count of cached tokens, or of a prompt's tokens within a conversation."""
     return next(_paths(record, "", _DEPTH), None)
 
 
+def is_of_hits(path: str) -> bool:
+    return _HITS.search(path) is not None
+
+
 def _paths(value: object, path: str, depth: int) -> Iterator[str]:
-    if (type(value) is int and _COUNT.search(path)) or (isinstance(value, str) and _IN_A_RAW_REPLY.search(value)):
+    if (type(value) is int and (is_of_hits(path) or _SIZE_OF_A_TURN.search(path))) or (
+        isinstance(value, str) and _IN_A_RAW_REPLY.search(value)
+    ):
         yield path
     elif isinstance(value, list) and depth:
         for item in value:

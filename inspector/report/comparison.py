@@ -57,6 +57,7 @@ def _side(file: str, report: Summary, is_reported: bool) -> Json:
         "computed_tokens_per_request": round((counts.prompt_tokens - (counts.cached_tokens or 0)) / counts.requests, 3),
         "cost_per_request": round(cost.per_1000_requests / 1000, 9) if cost and not cost.unpriced_models else None,
         "prefill_ms_per_request": round(1000 * prefill.seconds / counts.requests, 3) if prefill else None,
+        "reported_hit_rate": report.reported.hit_rate if report.reported else None,
         "cache": report.cache,
         "estimated": report.estimated and not is_reported,
     }
@@ -84,6 +85,9 @@ def _figures(result: Json) -> Section:
         text = Text(f"{100 * change:+.1f} points" if key == "hit_rate" else relative, style)
         made.add_row(name, written(before[key]), written(after[key]), text)
     yield made
+    for side in (before, after) if result["basis"] == "predicted" else ():
+        if side["reported_hit_rate"] is not None:
+            yield note(f"For {visible(side['file'])}, the server reported {side['reported_hit_rate']:.1%}.")
     if before["cache"] != after["cache"] and result["basis"] == "predicted":
         yield note(f"The two are replayed on different caches, {before['cache']} and {after['cache']}. Pass --cache.")
 

@@ -7,18 +7,19 @@ from typing import NamedTuple
 
 import msgspec
 
+from engine.defaults import DEFAULT_MODEL
 from engine.errors import UserError
 from engine.events import SlotRules
-from inspector.config.settings import HOSTED_CACHES
-from inspector.diagnosis.ledger import UNKNOWN
 from inspector.report.schema import Json, Summary
 from inspector.runtime.wording import dollars
 
 _SETTINGS = (
-    *("model", "tokenizer", "cache", "block_size", "num_blocks", "replicas", "router"),
+    *("model", "tokenizer", "cache", "cache_was_given", "block_size", "num_blocks", "replicas", "router"),
     *("kv_groups", "max_num_seqs", "max_num_batched_tokens", "step_ms"),
     *("slots", "kv_unified", "cache_ram", "slot_prompt_similarity", "cache_reuse"),
 )
+# What an earlier release reported where no option described a server.
+_NO_OPTIONS = {"model": DEFAULT_MODEL, "num_blocks": None, "replicas": 1, "step_ms": None}
 _FIGURES = ("basis", "requests", "prompt_tokens", "hit_rate", "uncached_tokens", "findings", "reported")
 _LARGEST = 3
 _TOLERANCE = 0.01
@@ -42,11 +43,15 @@ def upgraded_baseline(stored: Json) -> Baseline:
     """An earlier release's report lacks some keys, and a baseline that was typed may have only a rate."""
     if "slots" in stored:
         stored = {"kv_unified": stored["slots"] == SlotRules().count, **stored}
+    if "cache_was_given" not in stored:
+        stored = {
+            **stored,
+            "cache_was_given": any(stored.get(key, value) != value for key, value in _NO_OPTIONS.items()),
+        }
+    if isinstance(reported := stored.get("reported"), dict) and "predicted_cached_tokens" in reported:
+        stored = {**stored, "reported": {"headline_hit_rate": reported.get("hit_rate"), **reported}}
     summary = msgspec.convert({name: stored[name] for name in (*_FIGURES, *_SETTINGS) if name in stored}, Summary)
     settings = {name: getattr(summary, name) for name in _SETTINGS if name in stored}
-    if summary.cache in HOSTED_CACHES and summary.uncached_tokens.get(UNKNOWN.key):
-        # Some of its calls went to another cache, so no one cache is asked for.
-        settings.pop("cache", None)
     return Baseline(summary, settings)
 
 
@@ -76,7 +81,7 @@ class Gates(NamedTuple):
 
     def warnings(self, now: Summary) -> Iterator[str]:
         for name, was in self.baseline.settings.items() if self.baseline else ():
-            if (new := getattr(now, name)) not in (was, msgspec.UNSET):
+            if name != "cache_was_given" and (new := getattr(now, name)) not in (was, msgspec.UNSET):
                 yield f"The baseline was made with {name} {was}, and this run has {new}."
 
     def results(self, now: Summary) -> Iterator[GateResult]:
@@ -84,8 +89,8 @@ class Gates(NamedTuple):
             raise UserError("A gate needs a hit rate, and this log has neither prompts nor counts of cached tokens.")
         if self.fail_under is not None:
             yield _at_least(now, now.hit_rate, self.fail_under)
-            if _reported_rate(now) is not None:
-                yield _reported_at_least(now, self.fail_under)
+            if (reported := _reported_rate(now)) is not None:
+                yield _at_least(now, reported, self.fail_under, "rate that the server reported")
         if self.fail_under_reported is not None:
             yield _reported_at_least(now, self.fail_under_reported)
         if self.fail_over_cost is not None:
@@ -98,18 +103,18 @@ class Gates(NamedTuple):
 
 def _reported_rate(report: Summary) -> float | None:
     """The server's, where the report has it beside a prediction."""
-    return report.reported.hit_rate if report.reported and report.basis == "replay" else None
+    return report.reported.headline_hit_rate if report.reported else None
 
 
 def _share(report: Summary, tokens: int) -> float:
     return tokens / max(report.prompt_tokens, 1)
 
 
-def _at_least(now: Summary, rate: float, least: float) -> GateResult:
+def _at_least(now: Summary, rate: float, least: float, name: str = "hit rate") -> GateResult:
     if rate >= least:
-        return GateResult(True, [f"The hit rate, {rate:.2%}, reaches {least:.2%}."])
+        return GateResult(True, [f"The {name}, {rate:.2%}, reaches {least:.2%}."])
     costs = [f"  {f.kind} at {f.where} costs {_share(now, f.lost_tokens):.1%} of the tokens." for f in now.findings]
-    return GateResult(False, [f"The hit rate, {rate:.2%}, is under {least:.2%}.", *costs[:_LARGEST]])
+    return GateResult(False, [f"The {name}, {rate:.2%}, is under {least:.2%}.", *costs[:_LARGEST]])
 
 
 def _reported_at_least(now: Summary, least: float) -> GateResult:
@@ -146,9 +151,10 @@ def _against_baseline(now: Summary, baseline: Summary, tolerance: float, growth:
     else:
         fell = f"The hit rate fell from {old_rate:.2%} to {new_rate:.2%}; the tolerance is {tolerance:.2%}."
         yield GateResult(False, [fell, *_what_changed(now, baseline)])
-    if (was_reported := _reported_rate(baseline)) is not None and (reported := _reported_rate(now)) is not None:
-        line = f"The rate that the server reported is {reported:.2%}, and the baseline's was {was_reported:.2%}."
-        yield GateResult(round(was_reported - reported, 6) <= tolerance, [line])
+    if (reported := _reported_rate(now)) is not None:
+        was = old_rate if (stored := _reported_rate(baseline)) is None else stored
+        line = f"The rate that the server reported is {reported:.2%}, and the baseline's was {was:.2%}."
+        yield GateResult(round(was - reported, 6) <= tolerance, [line])
     # Longer prompts can keep the rate and cost more.
     if baseline.requests and baseline.prompt_tokens:
         tokens_each = baseline.prompt_tokens / baseline.requests

@@ -44,7 +44,7 @@ def headline(analysis: Analysis) -> tuple[str, str, str]:
     elif analysis.is_compared and not analysis.engine:
         # The server's counts are the truth. The prediction is there to explain them.
         others = (
-            f" for {sums.reported:,} requests, and else predicted"
+            f" for {count(sums.reported, 'request')}, and else predicted"
             if sums.billed.prompt > sums.reported_prompt_tokens
             else ""
         )

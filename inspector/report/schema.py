@@ -69,6 +69,8 @@ class Reported(Struct, kw_only=True):
     # None where nothing was predicted.
     agrees: bool | None = None
     predicted_cached_tokens: int | None = None
+    # Of the whole log: by the server's counts where it has them, and else as predicted.
+    headline_hit_rate: float | None = None
     differing_requests: int = 0
     largest_differences: list[Json] = []
 
@@ -110,6 +112,7 @@ class Summary(Struct, kw_only=True):
     model: str | None = None
     tokenizer: str | None = None
     cache: str | None = None
+    cache_was_given: bool = False
     cache_rules: str | None = None
     kv_groups: str | None = None
     block_bytes: int | None = None

@@ -9,6 +9,7 @@ from rich.text import Text
 from inspector.analysis.finding import Finding, effect_text
 from inspector.analysis.first_token import HIT_DEFINITION
 from inspector.diagnosis import ledger
+from inspector.logs.envelopes.call import PassedOver
 from inspector.report import charts, listings, prose
 from inspector.report.parts import Card, Section, Title, evidence_table, indented, note, share_bar, table
 from inspector.report.verdict import is_healthy, verdict
@@ -24,6 +25,8 @@ def _headline(view: View) -> Section:
     analysis = view.analysis
     rate, basis, counts = prose.headline(analysis)
     skipped = f", {analysis.num_skipped:,} skipped" if analysis.skipped else ""
+    if failed := analysis.log.passed_over(PassedOver.FAILED):
+        skipped += f", without {count(failed, PassedOver.FAILED)}"
     yield Text.assemble((rate, "bold"), (basis, "yellow"), f"  {counts}", (skipped, "yellow"))
     yield Text(verdict(analysis), "green" if is_healthy(analysis) else "yellow")
     if sentence := prose.cost_sentence(analysis):

@@ -11,6 +11,7 @@ from inspector.analysis.result import Analysis
 from inspector.analysis.sums import Sums
 from inspector.diagnosis.ledger import UNKNOWN, Ledger
 from inspector.diagnosis.miss_report import MissReport
+from inspector.logs.envelopes.call import PassedOver
 from inspector.logs.request import TYPED, Request
 from inspector.logs.store import StoredRequests
 from inspector.logs.times import date_of, is_relative
@@ -70,7 +71,7 @@ def summarize(analysis: Analysis, redactor: Redactor) -> Summary:
             for given in log.inputs
         ],
         files_passed_over=len(log.other_files),
-        duplicate_records=log.num_duplicates,
+        duplicate_records=log.passed_over(PassedOver.REPEATED),
         order="time" if log.by_time else "input",
         skipped=[
             schema.SkippedRecord(file=skip.place.file, line=skip.place.line, reason=redactor.reason(skip))
@@ -149,6 +150,7 @@ def _reported(analysis: Analysis) -> schema.Reported | None:
         sums = analysis.history.sums
         reported.agrees, reported.differing_requests = not sums.disagrees, sums.differing
         reported.predicted_cached_tokens = whole.predicted_cached_tokens
+        reported.headline_hit_rate = rounded(whole.billed.read / whole.billed.prompt)
         reported.largest_differences = [
             {"index": report.index, "cached_tokens": report.cached_tokens, "reported_cached_tokens": report.reported}
             for report in analysis.history.differing

@@ -38,7 +38,7 @@ def verdict(analysis: Analysis) -> str:
 
 def _of_prediction(analysis: Analysis) -> Iterator[str]:
     sums, requests = analysis.history.sums, analysis.num_requests
-    among = f" in the {count(sums.reported, 'request')} with its counts" if sums.reported < requests else ""
+    among = f" in the {count(sums.reported, 'replayed request')} with its counts" if sums.reported < requests else ""
     reported = f"The server reported {sums.reported_rate:.1%}{among}"
     if sums.disagrees:
         predicted = f"our prediction of {sums.predicted_rate:.1%}"

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import shutil
 
 import pytest
 
@@ -30,6 +29,12 @@ def test_bare_bodies_follow_their_providers_rules(log):
         assert (summary["cache"], summary["hit_rate"], summary["findings"][0]["kind"]) == ("anthropic", 0, "breakpoint")
         assert cli("analyze", path, "--fail-under", "1%").exit_code == 1
     assert report(log(map(gpt, questions(3))))["cache"] == "openai"
+    on_azure = {
+        "url": "https://acme.openai.azure.com/openai/deployments/prod/chat/completions",
+        "request": gpt("Hi", "prod"),
+    }
+    on_bedrock = {"anthropic_version": "bedrock-2023-05-31", "max_tokens": 9, "messages": [user("Hi")]}
+    assert [report(log([record]))["cache"] for record in (on_azure, on_bedrock)] == ["openai", "anthropic"]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +102,16 @@ def test_the_servers_counts_outrank_a_default_block_size(hits, options, size, lo
 def test_a_baseline_brings_its_cache(options, tmp_path):
     stored, baseline = report("sample:support_bot", *options), tmp_path / "baseline.json"
     baseline.write_text(json.dumps(stored))
-    assert report("sample:support_bot", "--baseline", baseline) == stored
+    assert report("sample:support_bot", "--baseline", baseline) == stored | {"cache_was_given": True}
+
+
+def test_a_cache_that_nobody_named_gives_way_to_the_new_logs(log, tmp_path):
+    unmarked, baseline = log([claude(asked, ()) for asked in questions(9)], "claude"), tmp_path / "baseline.json"
+    for earlier in (log(map(gpt, questions(9))), "sample:support_bot"):
+        baseline.write_text(json.dumps(report(earlier)))
+        assert "The hit rate fell from" in cli("analyze", unmarked, "--baseline", baseline).stderr
+    baseline.write_text(json.dumps(report(unmarked, "--cache", "vllm")))
+    assert report(unmarked, "--baseline", baseline)["cache"] == "vllm"
 
 
 def test_options_override_a_baselines_cache(tmp_path):
@@ -116,6 +130,15 @@ def test_the_servers_counts_are_the_headline_and_gate_too(log):
     path = log({"prompt_token_ids": list(range(161)), "cached_tokens": 0} for _ in range(5))
     assert words(path).startswith("Hit rate 0.0% (as reported) 0 of 805 prompt tokens, in 5 requests; predicted 79.5%")
     assert cli("analyze", path, "--fail-under", "50%").exit_code == 1
+    predicted = log([{"prompt_token_ids": list(range(161))}] * 5, "predicted")
+    (baseline := path.with_name("baseline")).write_text(json.dumps(report(predicted)))
+    assert cli("analyze", path, "--baseline", baseline).exit_code == 1
+    assert "the server reported 0.0%" in " ".join(cli("compare", predicted, path).stdout.split())
+
+
+def test_the_counts_of_one_cold_call_fail_no_gate(log):
+    prompt = {"prompt_token_ids": list(range(161))}
+    assert cli("analyze", log([prompt | {"cached_tokens": 0}, *[prompt] * 4]), "--fail-under", "50%").exit_code == 0
 
 
 def counted(*files):
@@ -124,7 +147,7 @@ def counted(*files):
 
 
 def test_a_file_that_is_given_twice_counts_once(log, tmp_path):
-    shutil.copy(log(CLOCKS), tmp_path / "copy.jsonl")
+    (tmp_path / "copy.gz").write_bytes(gzip.compress(log(CLOCKS).read_bytes()))
     assert counted("sample:clock_first", "sample:clock_first") == counted(tmp_path) == (12, 12)
     assert report(tmp_path)["hit_rate"] == 0
 
@@ -135,7 +158,22 @@ def test_rotated_logs_that_overlap_count_each_call_once(log, tmp_path):
     assert report(older, log(TIMED[4:]))["hit_rate"] == 0
 
 
+def test_of_two_loggers_the_one_with_usage_is_kept(log):
+    answers = [
+        {"request": one, "response": {"id": f"r{at}", "usage": {"prompt_tokens": 200}}} for at, one in enumerate(TIMED)
+    ]
+    summary = report(log(TIMED), log(answers, "gateway"))
+    assert (summary["requests"], summary["duplicate_records"], summary["reported"]["requests"]) == (12, 12, 12)
+
+
 def test_true_repeats_still_count(log):
+    for first, second in ({"request_id": "a"}, {"request_id": "b"}), ({"seed": 1}, {"seed": 2}):
+        assert counted(log([TIMED[0] | first]), log([TIMED[0] | second], "other")) == (2, 0)
+    assert counted(log([CLOCKS[0] | {"date": "2026-10-01"}]), log([CLOCKS[0] | {"date": "2026-10-01"}], "other")) == (
+        2,
+        0,
+    )
+
     def with_id(record, reply_id):
         return {"request": record, "response": {"id": reply_id}}
 
@@ -163,6 +201,8 @@ def test_a_fixed_copy_beside_its_log_is_no_traffic(log, tmp_path):
         lambda body: {"request": body, "response": {"status_code": 429, "body": {"error": {"message": "Slow down"}}}},
         lambda body: {"request": body, "response": {"type": "error", "error": {"type": "overloaded_error"}}},
         lambda body: {"request": body, "http_status": 503},
+        lambda body: {"request": body, "response": {"object": "error", "type": "BadRequestError", "code": 400}},
+        lambda body: {"request": body, "response": {"__type": "ThrottlingException"}},
         lambda body: body | {"status": "429"},
         lambda body: body | {"error": "Rate limited"},
     ],
@@ -183,6 +223,12 @@ def test_a_request_that_the_provider_would_refuse_is_a_finding(marks, title, log
         assert (summary["hit_rate"], [title in one["title"] for one in summary["findings"]]) == (0, [True])
 
 
+def test_a_logged_refusal_of_five_breakpoints_is_a_finding(log):
+    body = claude("Why?") | {"system": [text(f"{RULES} {at}", MARK) for at in range(5)]}
+    refused = {"request": body, "response": {"status_code": 400, "body": {"error": {"message": "Too many"}}}}
+    assert [one["where"] for one in report(log([refused]))["findings"]] == ["a refused request"]
+
+
 def test_calls_to_another_cache_count_as_their_server_reported(tmp_path):
     files = AGENT / "no_breakpoints.jsonl.gz", AGENT / "gemini.jsonl.gz"
     alone, both = report(files[0]), report(*files)
@@ -197,9 +243,10 @@ def test_calls_that_cannot_be_counted_are_named_in_the_verdict(log):
     assert "The rate leaves out 1 call" in summary["verdict"]
 
 
-def test_a_stubs_usage_is_no_size(log):
+@pytest.mark.parametrize("size", [0, 10])
+def test_a_stubs_usage_is_no_size(size, log):
     bodies = list(map(claude, questions(4)))
-    stubbed, bare = report(log(answered(body, 10, 0, 0) for body in bodies)), report(log(bodies))
+    stubbed, bare = report(log(answered(body, size, 0, 0) for body in bodies)), report(log(bodies))
     assert (stubbed["prompt_tokens"], stubbed["hit_rate"]) == (bare["prompt_tokens"], bare["hit_rate"])
     assert "reported" not in stubbed
 
@@ -211,6 +258,9 @@ _USAGE = {"usage": {"prompt_tokens": 2000, "prompt_tokens_details": {"cached_tok
     ("records", "why"),
     [
         ([{"ts": at, "type": "say", "text": f"Step {at} is done."} for at in range(9)], "its keys are ts, type, text"),
+        ([{"event_type": "note", "text": "Done."}], "its keys are event_type, text"),
+        ([chat(user("Hi"), usage={"prompt_tokens": 9, "cacheHit": 0})], "usage at usage.cache_hit"),
+        ([chat(user("Hi"), n_cached=0)], "usage at n_cached"),
         ([{"step": 1}, {"step": 2}, {"text": "Done."}], "2 of its 3 records have no prompt"),
         ([chat(user("Hi"), assistant("Yes.") | {"extra": _USAGE}, user("Why?"))], "messages.extra.usage.prompt_tokens"),
         ([chat(user("Hi"), stats={"tokens": {"cache": {"read": 5}}})], "usage at stats.tokens.cache.read"),

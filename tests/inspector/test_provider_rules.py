@@ -95,7 +95,7 @@ def test_the_tier_of_the_reply_outranks_that_of_the_request(price):
         {"type": "message_start", "message": {"usage": CLAUDE_USAGE | {"speed": "standard"}}},
         {"type": "message_delta", "delta": {}, "usage": {"output_tokens": 1}},
     ]
-    assert price({"request": claude("Hi", model=OPUS, speed="fast"), "response": events}) == (4, False)
+    assert price({"request": claude("Hi", (), model=OPUS, speed="fast"), "response": events}) == (4, False)
 
 
 def test_a_batchs_files_have_its_price(price, analyzed):

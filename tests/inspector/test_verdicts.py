@@ -63,7 +63,7 @@ def test_a_model_name_for_each_request_rules_out_nothing_to_fix(tmp_path):
 
 def test_a_baseline_fails_if_only_the_servers_rate_fell(tmp_path):
     stored = report(*EXCHANGES)
-    stored["reported"]["hit_rate"] += 0.05
+    stored["reported"]["headline_hit_rate"] += 0.05
     (tmp_path / "baseline.json").write_text(json.dumps(stored))
     failed = gate(*EXCHANGES, "--baseline", tmp_path / "baseline.json", code=1)
     assert "Gate failed: The rate that the server reported is 37.37%, and the baseline's was 42.37%." in failed

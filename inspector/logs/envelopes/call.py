@@ -82,7 +82,7 @@ def _completed(request: Request, call: ModelCall, usage: Usage) -> Request:
     prompt = request.reported_prompt_tokens or usage.prompt
     completed = replace(
         request,
-        reply_id=request.reply_id or (None if call.id is None else str(call.id)),
+        call_id=request.call_id or (None if call.id is None else ("export", str(call.id))),
         thread=call.thread,
         events=call.events,
         reported_prompt_tokens=prompt,

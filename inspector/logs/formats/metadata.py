@@ -10,9 +10,9 @@ from engine.errors import RequestError
 from engine.sequence import SlotOptions
 from inspector.logs import times
 from inspector.logs.errors import NotServed
-from inspector.logs.fields import Fields, at_path, fields, first, label, tokens, unquoted, whole_number
+from inspector.logs.fields import Fields, at_path, fields, first, label, mapping, tokens, unquoted, whole_number
 from inspector.logs.formats import own_server, providers, replies
-from inspector.logs.formats.usage import TIER_KEYS, USAGE_KEYS, tier_in, usage_of, with_tier
+from inspector.logs.formats.usage import TIER_KEYS, USAGE_KEYS, Usage, tier_in, usage_of, with_tier
 from inspector.logs.request import PROXY_LOG, Caveat, Hashes, Missing, Request, Tokens
 from inspector.logs.truncation import texts
 
@@ -30,6 +30,7 @@ _SAMPLING_KEYS = frozenset({*_SAMPLING, "max_completion_tokens", "max_output_tok
 _SENDER_KEYS = _SAMPLING_KEYS | {
     "model",
     "url",
+    "anthropic_version",
     "cache_salt",
     "extra_key",
     "id_slot",
@@ -52,6 +53,9 @@ STUB_USAGE = Caveat("Usage that is far too small for its prompt, as a mock's is,
 # Text has about 4 characters for a token, and even runs of spaces have fewer than this.
 _MOST_CHARS_A_TOKEN = 20
 _STATUS_KEYS = ("status_code", "http_status", "status")
+_ERROR_KEYS = ("code", "object", "type", "__type")
+_FAILURES = ("failure", "failed", "error", "errored", "Exception")
+_MOST_BREAKPOINTS = 4
 _ANSWER_KEYS = ("choices", "candidates", "content", "output", "completion", "output_token_ids", "output_ids")
 
 
@@ -65,6 +69,7 @@ def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
     if not _SENDER_KEYS.isdisjoint(record):
         found |= {
             "model": _model(record),
+            "provider": providers.of_request(record),
             "adapter": _name(record, _ADAPTERS),
             "user": _name(record, _USERS),
             "session": _name(record, _SESSIONS),
@@ -73,6 +78,8 @@ def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
             "slot_options": _slot_options(record),
             "tier": tier_in(record),
         }
+    if "request_id" in record and isinstance(request_id := record["request_id"], str | int):
+        found["call_id"] = "request", str(request_id)
     caveats = [times.UNREADABLE] if logged_time not in (None, "") and found["time"] is None else []
     # A reply and its usage belong to one request, and not to each turn of a transcript.
     if len(requests) == 1 and not _REPLY_KEYS.isdisjoint(record):
@@ -152,7 +159,7 @@ def without_stub_usage(request: Request) -> Request:
 
 
 def _is_failure(status: object) -> bool:
-    return 400 <= (whole_number(status) or 0) < 600 or status in ("failure", "failed", "error", "errored")
+    return 400 <= (whole_number(status) or 0) < 600 or str(status).endswith(_FAILURES)
 
 
 def _flat_id(record: Fields) -> object:
@@ -170,16 +177,22 @@ def _read_response(record: Fields, request: Request, found: dict[str, Any], cave
     reply = {**record, **response}
     usage = usage_of(reply)
     # A stream can end in an error after its prompt was computed. The proxy itself tells what was not served.
-    has_failed = reply.get("error") or any(map(_is_failure, statuses))
-    if has_failed and not (usage.prompt or PROXY_LOG in record or any(map(reply.get, _ANSWER_KEYS))):
+    has_failed = reply.get("error") or any(map(_is_failure, (*statuses, *map(response.get, _ERROR_KEYS))))
+    # A request that is refused for its breakpoints stays, as that is a finding.
+    is_overmarked = 400 in statuses and request.hosted and len(request.hosted.breakpoints) > _MOST_BREAKPOINTS
+    if has_failed and not (is_overmarked or usage.prompt or PROXY_LOG in record or any(map(reply.get, _ANSWER_KEYS))):
         raise NotServed("The server answered with an error.")
+    if not usage.prompt and 0 in map(mapping(reply.get("usage")).get, ("prompt_tokens", "input_tokens")):
+        # Only a mock counts no tokens at all, and its cached count says nothing either.
+        usage = Usage()
+        caveats.append(STUB_USAGE)
     found["reported_cached_tokens"], found["reported_prompt_tokens"] = usage.cached, usage.prompt
     found["reported_written_tokens"], found["reported_long_tokens"] = usage.written, usage.written_long
     found["output_length"] = usage.output
     found["tier"], found["extra_passes"] = usage.tier, usage.extra_passes
     found["served_by"] = own_server.server_of(reply, logged)
     if isinstance(reply_id := first(response, "id", "response_id") if response else _flat_id(record), str):
-        found["reply_id"] = reply_id
+        found["call_id"] = "reply", reply_id
     if found["served_by"] == own_server.LLAMA_SERVER:
         found["prefill_seconds"] = times.span(at_path(reply, "timings.prompt_ms"))
     if found["time"] is None:
@@ -190,7 +203,7 @@ def _read_response(record: Fields, request: Request, found: dict[str, Any], cave
         names = ("model_version", "model") if isinstance(request.prompt, Missing) else ("model_version",)
         found["model"] = _name(reply, names)
     if not found["served_by"]:
-        found["provider"] = providers.of_reply(request.model or found["model"], reply)
+        found["provider"] = providers.of_reply(request.model or found["model"], reply) or found.get("provider")
     ids = reply.get("prompt_token_ids") or at_path(reply.get("choices"), "[0].prompt_token_ids")
     if ids and not isinstance(request.prompt, Tokens | Hashes):
         found["server_ids"] = tokens(ids, "prompt_token_ids")

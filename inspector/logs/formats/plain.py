@@ -1,5 +1,7 @@
 """A prompt as text or token ids, which no template touches. Also flat agent traces, and question sets."""
 
+import re
+
 from engine.errors import RequestError
 from inspector.logs.errors import UnknownShape
 from inspector.logs.fields import Fields, first, tokens, unquoted
@@ -10,7 +12,7 @@ EMPTY = Caveat("The prompt is empty. These are counted, and change no figure.", 
 _IDS = ("prompt_token_ids", "input_ids")
 _TEXT = ("prompt", "text", "input")
 # Beside one of these, `text` is one message or one event of an agent, and no whole prompt.
-_OF_AN_EVENT = ("type", "event", "kind", "role", "level", "sender", "speaker")
+_OF_AN_EVENT = re.compile(r"^(type|kind|role|level|sender|speaker|author)$|^event|^(message|msg)_type$")
 _LATER_TURNS = Caveat(
     "Only the first question of each is used: later turns lack the replies between them.", estimate=False
 )
@@ -18,7 +20,7 @@ _LATER_TURNS = Caveat(
 
 def matches(record: Fields) -> bool:
     # In a reply of the Responses API, `text` holds settings.
-    has_text = not isinstance(record.get("text", {}), dict) and record.keys().isdisjoint(_OF_AN_EVENT)
+    has_text = not isinstance(record.get("text", {}), dict) and not any(map(_OF_AN_EVENT.search, record))
     return has_text or any(key in record for key in (*_IDS, "prompt", "instruction"))
 
 

@@ -16,6 +16,11 @@ _NAMES = {
     ),
     Provider.GEMINI: re.compile("gemini-", re.IGNORECASE),
 }
+_HOSTS = {
+    Provider.ANTHROPIC: re.compile(r"https://api\.anthropic\.com/"),
+    Provider.OPENAI: re.compile(r"https://(api\.openai\.com|[\w-]+\.openai\.azure\.com)/"),
+    Provider.DEEPSEEK: re.compile(r"https://api\.deepseek\.com/"),
+}
 # Open models are often named after the one that they were distilled from. A size, a family or a local route shows them.
 # Not so for an OpenAI fine-tune, whose owner chooses the end of its name, nor for Gemini 1.5 Flash-8B.
 _OPEN_WEIGHTS = re.compile(
@@ -32,6 +37,13 @@ def by_name(model: str | None) -> Provider | None:
     """None for a model that people can host themselves."""
     provider = next((provider for provider, name in _NAMES.items() if name.search(model or "")), None)
     return None if provider and _OPEN_WEIGHTS.match(model or "") else provider
+
+
+def of_request(record: Fields) -> Provider | None:
+    """By where it was sent. A cloud's body for Claude names no model, and has `anthropic_version`."""
+    url = str(record.get("url", ""))
+    by_host = next((provider for provider, host in _HOSTS.items() if host.match(url)), None)
+    return Provider.ANTHROPIC if "anthropic_version" in record else by_host
 
 
 def of_reply(model: str | None, reply: Fields) -> Provider | None:

@@ -26,7 +26,9 @@ from inspector.prompts.encoder import Encoder
 from inspector.prompts.prices import Factors
 from inspector.prompts.tokenized import TokenizedRequest
 
-_ELSEWHERE = Caveat("Calls to a cache that is not replayed with the others are counted from their usage.", False)
+_ELSEWHERE = Caveat(
+    "Calls to a cache that is not replayed with the others count by their usage, if they have any.", False
+)
 _BREAKPOINTS_UNLOGGED = Caveat(
     "The provider cached these, and the log has lost their cache_control marks.", partial=True
 )
