@@ -38,6 +38,7 @@ def names_in(text):
         ("analyze {} --all --group-by model --html page --per-request each --chat-template {}/acme.jinja", 0),
         ("analyze {} --json --group-by model --chat-template {}/acme.jinja", 0),
         ("analyze {} --strict", 2),
+        ("analyze {} {}/5e55-0001.jsonl", 0),
         ("explain {} 3", 0),
         ("compare {} {}/5e55-0001.jsonl", 0),
         ("compare {} {} --json", 0),
