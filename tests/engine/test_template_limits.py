@@ -1,15 +1,21 @@
 """Templates that would never end, or would fill the memory."""
 
+import io
 import json
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
+import msgpack
+import msgspec
 import pytest
+from msgspec.structs import replace
 
 from engine.errors import TemplateLimitError
 from engine.text import sandbox
 from engine.text.chat import Chat
 from engine.text.template import ChatTemplate
-from tests.harness import cli, write_lines
+from engine.text.tokenizer import TokenizerSpec
+from tests.harness import DATA, cli, write_lines
 from tests.traffic import chat, user
 
 ENDLESS = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
@@ -79,3 +85,13 @@ def test_a_template_in_a_proxys_log_is_named_as_the_servers(tmp_path):
     record = {"proxy_log": 1, "url": "/v1/chat/completions", "request": chat(user("Why?")), "server": server}
     result = cli("analyze", write_lines(tmp_path / "log", [json.dumps(record)]))
     assert (result.exit_code, "The server's chat template was stopped" in result.stderr) == (2, True)
+
+
+def test_a_template_in_a_recording_ends_its_replay(tmp_path):
+    records = list(msgpack.Unpacker(io.BytesIO((DATA / "recording_v1.rec").read_bytes())))
+    [saved] = [record for record in records if record.get("type") == "tokenizer"]
+    spec = msgspec.msgpack.decode(zlib.decompress(saved["spec"]), type=TokenizerSpec)
+    saved["spec"] = zlib.compress(msgspec.msgpack.encode(replace(spec, chat_templates={"default": ENDLESS + ECHO})))
+    (tmp_path / "rec").write_bytes(b"".join(map(msgpack.packb, records)))
+    result = cli("replay", tmp_path / "rec", "--json")
+    assert (result.exit_code, result.stderr.count("was stopped at its limit")) == (2, 1)

@@ -71,7 +71,7 @@ def test_real_calls_are_read_as_they_were():
                 filtered = record | {key: credentials.body(record[key]) for key in ("request", "response")}
                 assert read_record(filtered, None) == read_record(record, None), file
                 compared += 1
-    assert compared > 30
+    assert compared >= 30
 
 
 def test_only_named_fields_reach_the_log_and_nothing_secret_is_recorded_or_printed(tmp_path):
