@@ -68,6 +68,8 @@ def http_server(handle):
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
+        # Otherwise each reply's body waits 40 ms for its headers to be acknowledged.
+        disable_nagle_algorithm = True
 
         def do_GET(self):
             self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))

@@ -18,7 +18,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.harness import cli
+from inspector.logs.samples import sample_path
+from tests.harness import cli, read_lines, write_lines
 from tests.servers import serve, wait_for
 
 OURS = [sys.executable, "-m", "inspector"]
@@ -83,9 +84,9 @@ def test_a_full_disk_stops_a_recording_aloud_and_what_was_written_opens(tmp_path
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, 1_000_000))
 
-    logs = ["sample:support_bot"] * 60
+    log = write_lines(tmp_path / "log", read_lines(sample_path("support_bot")) * 60)
     with in_a_terminal(
-        "watch", *logs, "--no-model", "--interval", 0, "--record", tmp_path / "r", preexec_fn=small_disk
+        "watch", log, "--no-model", "--interval", 0, "--record", tmp_path / "r", preexec_fn=small_disk
     ) as ui:
         ui.shows(b"recording stopped")
         ui.type(b"q")
@@ -94,8 +95,9 @@ def test_a_full_disk_stops_a_recording_aloud_and_what_was_written_opens(tmp_path
     assert (result.exit_code, "cut short" in result.stderr, '"requests": 0' in result.stdout) == (0, True, False)
 
 
-def test_an_engine_killed_in_mid_run_leaves_a_report_of_what_was_measured(tiny_model):
-    arguments = ["analyze", *["sample:support_bot"] * 200, "--engine", "--model", tiny_model, "--num-blocks", 99]
+def test_an_engine_killed_in_mid_run_leaves_a_report_of_what_was_measured(tiny_model, tmp_path):
+    log = write_lines(tmp_path / "log", read_lines(sample_path("support_bot")) * 200)
+    arguments = ["analyze", log, "--engine", "--model", tiny_model, "--num-blocks", 99]
     with in_a_terminal(*arguments) as analysis:
         analysis.shows(b"0 of 2,400")
         [engine] = analysis.children()

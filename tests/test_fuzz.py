@@ -1,3 +1,6 @@
+from contextlib import suppress
+
+from engine.errors import UserError
 from inspector.logs.format_names import TITLES
 from inspector.logs.reader import read_logs
 from tests.fuzz import fuzz_events, fuzz_log, fuzz_recording
@@ -6,10 +9,11 @@ from tests.inspector.logs import seeds
 
 
 def test_the_fuzzer_has_a_seed_of_every_format(tmp_path):
-    for at, lines in enumerate([*seeds.logs(), *([text] for text in seeds.texts())]):
-        write_lines(tmp_path / str(at), lines)
-    log = read_logs(map(str, tmp_path.iterdir()))
-    assert {name for given in log.inputs for name in given.formats} == set(TITLES)
+    found = set()
+    for lines in (*seeds.logs(), *([text] for text in seeds.texts())):
+        with suppress(UserError):
+            found.update(read_logs([str(write_lines(tmp_path / "log", lines))]).inputs[0].formats)
+    assert found == set(TITLES)
 
 
 def test_a_damaged_log_gives_a_result_or_a_clear_error(tmp_path):

@@ -54,6 +54,7 @@ class RequestBatch:
     unknown: list[Any] = field(default_factory=list)
     # Whether anything in it was a request, if only a bad one.
     is_log: bool = False
+    is_broken: bool = False
     num_unknown: int = 0
     passed_over: Counter[str] = field(default_factory=Counter)
     # Where a record has counts that none of its requests got.
@@ -96,9 +97,9 @@ class BatchMaker:
         if isinstance(entry, ModelCall):
             results = read_call(entry, str(name), self._options)
         elif entry.problem:
-            # A broken file among others is reported. But settings in .json files often have comments.
             results = [RequestError(entry.problem)]
-            batch.is_log |= entry.problem == TOO_LARGE or not self._file.endswith(".json")
+            batch.is_log |= entry.problem == TOO_LARGE
+            batch.is_broken = True
         else:
             results = read_plain(entry.value, self._options)
             if isinstance(entry.value, dict) and PROXY_LOG in entry.value:

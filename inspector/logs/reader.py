@@ -104,6 +104,10 @@ def store_logs(
     )
 
 
+def _ending(listed: Listed) -> str:
+    return containers.ending_of(listed.file) if isinstance(listed.file, str) else ""
+
+
 def _size(file: str | BytesIO) -> int:
     """0 where it is unknown."""
     try:
@@ -188,6 +192,8 @@ class _LogReader:
                 container, records = self._open(stack, listed, name, has_others)
                 for batch in self._batches(container, records, name):
                     num_unknown, unread = num_unknown + batch.num_unknown, unread or batch.unread_usage
+                    # A broken file among others is reported. But settings in .json files often have comments.
+                    self._is_log |= batch.is_broken and _ending(listed) != "json"
                     self._number_all(batch, name, requests, promptless)
                     share = min(self._read_bytes / max(self._total_bytes, 1), 1)
                     self._meter.at(self._next_index, share if self._total_bytes else None)
@@ -258,7 +264,7 @@ class _LogReader:
         if options.format in FILE_FORMATS:
             container = Container(options.format)
         elif options.format is None or options.format in ENVELOPES:
-            container = containers.detect(first, stream.head, name, options.field)
+            container = containers.detect(first, stream.head, name, _ending(listed), options.field)
         else:
             container = Container.JSON
         # Among other files, a text is more likely a README than prompts.

@@ -97,8 +97,8 @@ def test_the_model_alone_gives_the_cache(tmp_path, tiny_model):
 
 def test_a_checkpoint_can_ask_for_fp8(tmp_path, tiny_model):
     config = {"model_type": "llama", **LLAMA_8B, "quantization_config": {"kv_cache_scheme": {"num_bits": 8}}}
-    assert analyzed(tmp_path, tiny_model, config)["block_bytes"] == 2**20
-    assert analyzed(tmp_path, tiny_model, config, "--tensor-parallel-size", 2)["block_bytes"] == 2**19
+    assert analyzed(tmp_path, tiny_model, config)["block_bytes"] == 2**22
+    assert analyzed(tmp_path, tiny_model, config, "--tensor-parallel-size", 2)["block_bytes"] == 2**21
 
 
 @pytest.mark.parametrize(
@@ -113,10 +113,8 @@ def test_a_model_that_we_cannot_describe_gives_an_estimate(family, words, tmp_pa
 def test_cache_memory_sizes_the_pool_from_a_config_alone(tmp_path, tiny_model):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **LLAMA_8B}))
     log = write_lines(tmp_path / "log.jsonl", [{"prompt": "hi"}])
-    # A block is 2 MiB, and vLLM reserves one.
-    assert (
-        report(log, "--model", tmp_path, "--tokenizer", tiny_model, "--cache-memory", "20GiB")["num_blocks"] == 10_239
-    )
+    # A block of 64 tokens is 8 MiB, and vLLM reserves one.
+    assert report(log, "--model", tmp_path, "--tokenizer", tiny_model, "--cache-memory", "20GiB")["num_blocks"] == 2559
     assert "with a unit" in cli("analyze", log, "--cache-memory", "20").stderr
 
 

@@ -66,12 +66,17 @@ def test_claude_traffic_with_no_breakpoint_reads_nothing_and_has_its_cause(tmp_p
     assert printed[1] == "#1  4,768 tokens  predicted 0, reported 0  breakpoint"
 
 
-@pytest.mark.parametrize("options", [(), ("--cache", "openai"), ("--cache", "deepseek")], ids=str)
-def test_several_faults_have_the_order_and_prices_of_analyze(options, tmp_path):
-    summary, lines, _ = played(tmp_path, "four_faults", *options)
-    assert (len(lines), summary["cache"]) == (40, options[1] if options else "anthropic")
+def test_several_faults_have_the_order_and_prices_of_analyze(tmp_path):
+    summary, lines, _ = played(tmp_path, "four_faults")
+    assert (len(lines), summary["cache"]) == (40, "anthropic")
     assert {"volatile_value", "unstable_order", "history_rewritten"} <= {one["kind"] for one in summary["findings"]}
     assert all(one["lost_cost"] > 0 for one in summary["findings"])
+
+
+@pytest.mark.parametrize(("cache", "hits"), [("openai", 11), ("deepseek", 10)])
+def test_the_proxy_follows_the_cache_that_is_named(cache, hits, tmp_path):
+    summary, lines, _ = played(tmp_path, "converse_stream", "--cache", cache)
+    assert (summary["cache"], sum(line["cached_tokens"] > 0 for line in lines)) == (cache, hits)
 
 
 def test_calls_with_no_reply_follow_their_providers_rules(tmp_path):

@@ -87,7 +87,7 @@ def test_public_logs_read_whole_and_give_their_known_figures(public_data, file, 
     assert {key: summary[key] for key in figures} == figures
     assert list(summary["inputs"][0]["formats"]) == [name]
     # The one fault in their prompts: each step of a pipeline has its own instruction before the same problem.
-    kinds = ["eviction"] if options else ["content_moved"] if name == "vllm-log" else []
+    kinds = ["eviction"] if "--num-blocks" in options else ["content_moved"] if name == "vllm-log" else []
     assert [finding["kind"] for finding in summary["findings"]] == kinds
 
 

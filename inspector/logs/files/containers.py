@@ -33,9 +33,13 @@ _CASSETTE = re.compile(r"^(?:http_)?interactions: *(?:\[\])?$", re.MULTILINE)
 _PROMPT_FILE_ENDINGS = ("", "txt", "text", "prompts")
 
 
-def detect(first: bytes, head: str, name: str, field: str | None) -> Container:
+def ending_of(path: str) -> str:
+    """Without the dot, and before that of a compression."""
+    return PurePath(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", path.lower())).suffix[1:]
+
+
+def detect(first: bytes, head: str, name: str, ending: str, field: str | None) -> Container:
     """By content, and by the file's ending where content leaves room for doubt."""
-    ending = PurePath(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", name.lower())).suffix[1:]
     lines = [line for line in head.split("\n", 200)[:200] if line.strip()]
     is_json = _JSON_START.match(head) or 2 * sum(line.startswith('{"') for line in lines) > len(lines)
     if not _JSON_START.match(head) and (kind := other_kinds.binary_kind(first, head)):

@@ -53,6 +53,6 @@ def test_new_questions_after_one_prefix_are_healthy(tmp_path):
 def test_with_their_tokenizer_the_text_is_named_and_the_fix_replayed(tmp_path):
     prompts = Encoder(TextOptions()).encode_all(read_logs([str(sample_path("clock_first"))]).requests)
     log, fixed = log_of(tmp_path, [prompt.ids for prompt in prompts]), tmp_path / "fixed.jsonl"
-    [finding] = report(log, "--model", DEFAULT_MODEL, "--write-fixed", fixed)["findings"]
+    [finding] = report(log, "--model", DEFAULT_MODEL, "--block-size", 16, "--write-fixed", fixed)["findings"]
     assert (finding["title"], "«09:41:07»" in finding["evidence"][0]) == ("A clock changes before stable text", True)
     assert report(fixed)["hit_rate"] == finding["hit_rate_after_fix"] > 0.7

@@ -69,7 +69,10 @@ async def test_what_if_gives_what_analyze_does_on_the_pool_on_screen(dashboard, 
         assert f"{now['hit_rate']:.1%} → {now['findings'][0]['hit_rate_after_fix']:.1%}" in d.words("#replay")
         ticked = next(at for at, line in enumerate(d.text("#changes").splitlines()) if "[x]" in line)
         await d.press(*["down"] * (ticked - 1), "enter", "home", "right", "down", "right", "right")
-        assert f"→ {report(path, '--num-blocks', 24, '--cache', 'radix')['hit_rate']:.1%}" in d.words("#replay")
+        assert (
+            f"→ {report(path, '--num-blocks', 24, '--block-size', 16, '--cache', 'radix')['hit_rate']:.1%}"
+            in d.words("#replay")
+        )
         await d.press("right")
         slots = report(path, "--cache", "llama.cpp", "--cache-ram", 0, "--ctx-size", 24 * 16)
         assert f"→ {slots['hit_rate']:.1%}" in d.words("#replay")
