@@ -20,7 +20,7 @@ _SETTINGS = (
 )
 # What an earlier release reported where no option described a server.
 _NO_OPTIONS = {"model": DEFAULT_MODEL, "num_blocks": None, "replicas": 1, "step_ms": None}
-_FIGURES = ("basis", "requests", "prompt_tokens", "hit_rate", "uncached_tokens", "findings", "reported")
+_FIGURES = ("basis", "requests", "prompt_tokens", "hit_rate", "uncached_tokens", "findings")
 _LARGEST = 3
 _TOLERANCE = 0.01
 # Two samples of one application's traffic differ in the length of their new text, so this is wider than the rate's.
@@ -41,17 +41,17 @@ class Baseline(NamedTuple):
 
 def upgraded_baseline(stored: Json) -> Baseline:
     """An earlier release's report lacks some keys, and a baseline that was typed may have only a rate."""
+    known = {name: stored[name] for name in (*_FIGURES, *_SETTINGS) if name in stored}
+    known.setdefault("cache_was_given", any(stored.get(key, value) != value for key, value in _NO_OPTIONS.items()))
     if "slots" in stored:
-        stored = {"kv_unified": stored["slots"] == SlotRules().count, **stored}
-    if "cache_was_given" not in stored:
-        stored = {
-            **stored,
-            "cache_was_given": any(stored.get(key, value) != value for key, value in _NO_OPTIONS.items()),
-        }
-    if isinstance(reported := stored.get("reported"), dict) and "predicted_cached_tokens" in reported:
-        stored = {**stored, "reported": {"headline_hit_rate": reported.get("hit_rate"), **reported}}
-    summary = msgspec.convert({name: stored[name] for name in (*_FIGURES, *_SETTINGS) if name in stored}, Summary)
-    settings = {name: getattr(summary, name) for name in _SETTINGS if name in stored}
+        known.setdefault("kv_unified", stored["slots"] == SlotRules().count)
+    if isinstance(reported := stored.get("reported"), dict):
+        of_all = reported.get("hit_rate") if reported.get("requests") == stored.get("requests") else None
+        # A gate reads only this rate of the server's.
+        rate = reported.get("headline_hit_rate", of_all)
+        known["reported"] = {"requests": 0, "prompt_tokens": 0, "headline_hit_rate": rate}
+    summary = msgspec.convert(known, Summary)
+    settings = {name: getattr(summary, name) for name in _SETTINGS if name in known}
     return Baseline(summary, settings)
 
 

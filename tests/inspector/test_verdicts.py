@@ -69,12 +69,24 @@ def test_a_baseline_fails_if_only_the_servers_rate_fell(tmp_path):
     assert "Gate failed: The rate that the server reported is 37.37%, and the baseline's was 42.37%." in failed
 
 
+def test_a_baseline_whose_reported_counts_are_of_the_first_release(tmp_path):
+    stored = report(*EXCHANGES) | {"reported": {"requests": 22, "cached_tokens": 1312, "predicted_cached_tokens": 1312}}
+    (tmp_path / "baseline.json").write_text(json.dumps(stored))
+    assert "Gate failed" not in gate(*EXCHANGES, "--baseline", tmp_path / "baseline.json", "--tolerance", "5%")
+
+
 def test_the_gate_on_the_servers_counts_fails_where_the_prediction_passes():
     summary = report(*EXCHANGES)
     between = f"{(summary['hit_rate'] + summary['reported']['hit_rate']) / 2:.4f}"
     assert "Gate failed: The rate that the server reported" in gate(*EXCHANGES, "--fail-under", between, code=1)
     assert "Gate failed" in gate(*EXCHANGES, "--fail-under-reported", between, code=1)
     assert "Gate passed" in gate(*EXCHANGES, "--fail-under-reported", "10%")
+
+
+def test_a_baseline_whose_reported_counts_are_of_the_first_release(tmp_path):
+    stored = report(*EXCHANGES) | {"reported": {"requests": 22, "cached_tokens": 1312, "predicted_cached_tokens": 1312}}
+    (tmp_path / "baseline.json").write_text(json.dumps(stored))
+    assert "Gate failed" not in gate(*EXCHANGES, "--baseline", tmp_path / "baseline.json", "--tolerance", "5%")
 
 
 def test_the_gate_on_the_servers_counts_refuses_a_log_without_them():
