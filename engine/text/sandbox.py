@@ -79,8 +79,8 @@ class _Limits:
 
     def stop(self, limit: str) -> NoReturn:
         raise TemplateLimitError(
-            f"{self._name} was stopped at its limit of {limit} for one request. Check its loops, or pass another "
-            "with --chat-template."
+            f"{self._name} was stopped at its limit of {limit} for one request. Mend it, or pass another with "
+            "--chat-template."
         )
 
 

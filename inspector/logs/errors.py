@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from engine.errors import RequestError, UserError
 
 # A route of an API, such as /v1/messages or /embeddings, is no file's path.
-_ROOTED_PATH = r"(?:~\w*|\.\.?|/(?!v\d+/|api/)[^\s/]+)(?=/)"
+_START_OF_PATH = r"(?:~\w*|\.\.?|/(?!v\d+/|api/)[^\s/]+|[\w.-]+(?=/[^\s/]+/))(?=/)"
 # Up to the next space, less the punctuation of the sentence.
 _REST_OF_PATH = r"""(?:/\S*?)?(?=[.,:;)'"…]*(?:\s|$))"""
 
@@ -47,15 +47,15 @@ def without_quotes(reason: str) -> str:
 
 
 def is_path(model: str) -> bool:
-    """As opposed to a name on the hub."""
-    return model.startswith(("/", "~", ".")) or os.path.lexists(model)
+    """As opposed to a name on the hub, which has one slash at most."""
+    return model.startswith(("/", "~", ".")) or model.count("/") > 1 or os.path.lexists(model)
 
 
 def without_paths(message: str, given: Iterable[str | None] = ()) -> str:
     """For our own messages and those of libraries. The paths that were `given` may be relative, or hold spaces."""
     forms = {form for path in given if path for form in (path, os.path.normpath(path), os.path.realpath(path))}
     known = [re.escape(form) for form in sorted(forms, key=len, reverse=True) if form.strip("./-")]
-    return re.sub(rf"(?<![\w/.:~-])(?:{'|'.join([*known, _ROOTED_PATH])}){_REST_OF_PATH}", "[path]", message)
+    return re.sub(rf"(?<![\w/.:~-])(?:{'|'.join([*known, _START_OF_PATH])}){_REST_OF_PATH}", "[path]", message)
 
 
 @contextmanager

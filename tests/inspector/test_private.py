@@ -96,3 +96,9 @@ outputs.write({str(out)!r}, lines(), private=True)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -number
     assert (list(tmp_path.iterdir()), out.read_text()) == ([out], "earlier")
+
+
+def test_a_relative_path_of_a_model_is_redacted_too(tmp_path):
+    log = write_lines(tmp_path / "log", [{"prompt": "Hi", "model": "home/alice/models/x"}])
+    for options in (("--group-by", "model"), ("--tokenizer", "home/alice/tokenizer.json"), ("--model", "a/alice/b")):
+        assert "alice" not in cli("analyze", log, "--redact", *options).output

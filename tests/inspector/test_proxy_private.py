@@ -30,6 +30,7 @@ SIGNED = "https://me:SECRET@files.example/a.png?signature=SECRET"
         {"mcp_servers": [{"url": "https://mcp.example/s/SECRET/mcp", "authorization_token": "SECRET"}]},
         {"input": [{"type": "tool_search_output", "tools": [{"type": "mcp", "authorization": "SECRET"}]}]},
         {"tools": [{"container": {"network_policy": {"domain_secrets": [{"value": "SECRET"}]}}}]},
+        {"extra_body": {"input": {"apiToken": "SECRET"}}, "prompt": {"id": "stored", "key": "SECRET"}},
         {"type": "error", "message": "The key SECRET is wrong."},
     ],
 )

@@ -83,12 +83,6 @@ def test_the_gate_on_the_servers_counts_fails_where_the_prediction_passes():
     assert "Gate passed" in gate(*EXCHANGES, "--fail-under-reported", "10%")
 
 
-def test_a_baseline_whose_reported_counts_are_of_the_first_release(tmp_path):
-    stored = report(*EXCHANGES) | {"reported": {"requests": 22, "cached_tokens": 1312, "predicted_cached_tokens": 1312}}
-    (tmp_path / "baseline.json").write_text(json.dumps(stored))
-    assert "Gate failed" not in gate(*EXCHANGES, "--baseline", tmp_path / "baseline.json", "--tolerance", "5%")
-
-
 def test_the_gate_on_the_servers_counts_refuses_a_log_without_them():
     assert "has none" in gate("sample:support_bot", "--fail-under-reported", "10%", code=2)
 

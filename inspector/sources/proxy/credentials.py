@@ -182,6 +182,9 @@ class CredentialFilter:
         for key, inner in value.items():
             name = canonical(key)
             inner_rule, inner_path = known.get(name, otherwise), f"{path}.{name}"
+            if name in ("prompt", "input") and isinstance(inner, dict) and rule is _Rule.OBJECT:
+                # No API takes its prompt as one object. This names a stored prompt, or is the user's own data.
+                inner_rule = _Rule.FIELD
             if inner_rule is not _Rule.LEFT_OUT or inner_path in self._kept:
                 filtered[key] = self._filtered(inner, inner_rule, inner_path)
         return filtered
