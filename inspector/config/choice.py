@@ -6,7 +6,6 @@ from itertools import chain
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from engine import events as ev
 from engine.errors import UserError
@@ -161,5 +160,4 @@ def drop_one_sided_usage(logs: list[Log], settings: Settings) -> list[Log]:
     has_usage = {any(request.reported_prompt_tokens for request in log.representatives) for log in logs}
     if len(has_usage) == 1 or not any(_hosted(settings, log)[0] for log in logs) or any(map(needs_usage, logs)):
         return logs
-    unknown = dict.fromkeys(f"reported_{name}_tokens" for name in ("prompt", "cached", "written", "long"))
-    return [log.changed(lambda request: replace(request, **unknown)) for log in logs]
+    return [log.changed(Request.without_usage) for log in logs]

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from engine.sequence import SlotOptions
 from engine.text.chat import Chat, Message
@@ -212,6 +213,15 @@ class Request(Struct, frozen=True):
     caveats: tuple[Caveat, ...] = ()
     # The request that this one is a fixed copy of, if the dashboard sent it as such.
     fix_of: int | None = None
+
+    def without_usage(self) -> "Request":
+        return replace(
+            self,
+            reported_prompt_tokens=None,
+            reported_cached_tokens=None,
+            reported_written_tokens=None,
+            reported_long_tokens=None,
+        )
 
     @property
     def is_partial(self) -> bool:

@@ -194,9 +194,8 @@ class Sender:
         facts = self.watched.setup.facts
         if facts.why_unpredicted:
             raise RequestError(f"{facts.why_unpredicted}, so no prompt can be tried here.")
-        unknown = dict.fromkeys(f"reported_{name}_tokens" for name in ("prompt", "cached", "written", "long"))
         # On a hosted cache, its logged time would make it parallel to itself.
-        return replace(request, time=request.time if facts.is_own_server else None, **unknown)
+        return replace(request.without_usage(), time=request.time if facts.is_own_server else None)
 
     def _as_sent(self, request: Request) -> Request:
         return replace(request, output=None, duration=None) if self.backend.has_model else request

@@ -154,8 +154,7 @@ def without_stub_usage(request: Request) -> Request:
         return request
     if sum(map(len, texts(request))) <= _MOST_CHARS_A_TOKEN * size:
         return request
-    unknown = dict.fromkeys(f"reported_{name}_tokens" for name in ("prompt", "cached", "written"))
-    return replace(request, **unknown, omits_zero=False, caveats=(*request.caveats, STUB_USAGE))
+    return replace(request.without_usage(), omits_zero=False, caveats=(*request.caveats, STUB_USAGE))
 
 
 def _is_failure(status: object) -> bool:
