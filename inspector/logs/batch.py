@@ -23,7 +23,7 @@ from inspector.logs.server_facts import SERVER, ServerFacts, facts_in
 from inspector.logs.sharing import Sharing
 from inspector.logs.store import PackedRequests
 from inspector.logs.truncation import CUT, is_cut
-from inspector.logs.unread_usage import unread_usage
+from inspector.logs.unknown_files import unread_usage
 
 # This many records of an unknown shape are kept, to try a `--field` on.
 MOST_UNKNOWN = 20

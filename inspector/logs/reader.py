@@ -30,13 +30,13 @@ from inspector.logs.files.stream import Record, as_text
 from inspector.logs.format_names import ENVELOPES, FILE_FORMATS, TITLES
 from inspector.logs.formats import hash_trace, usage
 from inspector.logs.log import Input, Log
-from inspector.logs.profile import LogProfile
+from inspector.logs.numbering import Numbering
 from inspector.logs.records import ReadOptions, no_tenant, working_field
 from inspector.logs.request import FIXED_COPY, Hashes, Place, Request, Skipped
 from inspector.logs.samples import path_of
 from inspector.logs.server_facts import ServerFacts
 from inspector.logs.store import StoredRequests
-from inspector.logs.unread_usage import is_of_hits
+from inspector.logs.unknown_files import check_is_known
 from inspector.runtime.progress import Meter, Progress, quiet
 from inspector.runtime.scratch import Scratch
 from inspector.runtime.spool import is_sorted
@@ -134,7 +134,7 @@ def _fitting(requests: Iterable[Request], size: int, skipped: list[Skipped]) -> 
 
 
 class _LogReader:
-    """Gathers the requests of one file after another, and numbers them."""
+    """Gathers the requests of one file after another."""
 
     def __init__(self, options: ReadOptions, workers: Workers, meter: Meter, total_bytes: int) -> None:
         self.inputs, self.other_files, self.skipped, self.unlisted = list[Input](), list[str](), list[Skipped](), 0
@@ -157,11 +157,7 @@ class _LogReader:
         self._session_of: dict[int, object] = {}
         # For each resumed session, the session that it goes on from.
         self._resumes: dict[str, object] = {}
-        self._next_index = 0
-        # What the proxy's numbers are counted from, and those of them that were given out in this file.
-        self._base, self._taken = 0, set[int]()
-        # The latest number that we gave to a request that the proxy had not numbered.
-        self._last_assigned = -1
+        self._numbering = Numbering()
         # Whether anything in this file was a request or a call, if only a bad one.
         self._is_log = False
 
@@ -183,7 +179,8 @@ class _LogReader:
         if original and (sum(original.formats.values()) > 1 or path_of(original_file).samefile(path_of(str(file)))):
             self.inputs.append(Input(name, {}, {PassedOver.REPEATED.value: sum(original.formats.values())}))
             return
-        self._base, self._taken, self._last_assigned, self._is_log = self._next_index, set(), -1, False
+        self._numbering.begin_file()
+        self._is_log = False
         num_inputs, num_skipped, unlisted = len(self.inputs), len(self.skipped), self.unlisted
         requests, promptless = StoredRequests(self._scratch), StoredRequests(self._scratch)
         num_unknown, unread = 0, None
@@ -196,18 +193,19 @@ class _LogReader:
                     self._is_log |= batch.is_broken and _ending(listed) != "json"
                     self._number_all(batch, name, requests, promptless)
                     share = min(self._read_bytes / max(self._total_bytes, 1), 1)
-                    self._meter.at(self._next_index, share if self._total_bytes else None)
+                    self._meter.at(self._numbering.next_index, share if self._total_bytes else None)
             if not (listed.is_named or self._is_log):
                 raise NotALog(name)
             if not (self._options.format or self._options.field):
-                self._check_is_known(name, [requests.profile, promptless.profile], num_unknown, unread)
+                check_is_known(name, [requests.profile, promptless.profile], num_unknown, unread)
         except NotALog as error:
             if isinstance(error, FixedCopy):
                 self.fixed_copies.append(listed)
             elif listed.is_named:
                 raise
             del self.inputs[num_inputs:], self.skipped[num_skipped:]
-            self.unlisted, self._next_index = unlisted, self._base
+            self.unlisted = unlisted
+            self._numbering.forget_file()
             self.other_files.append(name)
             return
         except UserError as error:
@@ -227,18 +225,6 @@ class _LogReader:
         self._times_by_file.append(requests.profile.times + promptless.profile.times)
         if digest:
             self._inputs_by_digest[digest] = str(file), self.inputs[-1]
-
-    def _check_is_known(self, file: str, read: list[LogProfile], num_unknown: int, unread: str | None) -> None:
-        """A file that only partly fits a format is in another, and its figures would be wrong."""
-        num_read = sum(profile.counts.total() for profile in read)
-        way_out = "If its prompts are whole, name their --format or --field."
-        if 0 < num_read < num_unknown:
-            share = f"{num_unknown:,} of its {num_unknown + num_read:,} records"
-            raise UserError(f"{file} is in no format that we know: {share} have no prompt. {way_out}")
-        has_hits = any(request.reported_cached_tokens is not None for request in chain(*read))
-        has_sizes = any(request.reported_prompt_tokens for request in chain(*read))
-        if unread and not has_hits and (is_of_hits(unread) or not has_sizes):
-            raise UserError(f"{file} is in no format that we know: its usage at {unread[:80]} was not read. {way_out}")
 
     def drop_duplicates(self) -> None:
         if not (found := duplicates([self.requests, self.promptless], self._times_by_file)):
@@ -281,7 +267,9 @@ class _LogReader:
         for piece in cut:
             ahead.append(piece)
             chars += len(piece.text or "")
-            if self._workers.start_for(len(ahead), self._next_index + piece.first_line, self._earlier_bytes + chars):
+            if self._workers.start_for(
+                len(ahead), self._numbering.next_index + piece.first_line, self._earlier_bytes + chars
+            ):
                 break
         cut = chain((ahead.popleft() for _ in range(len(ahead))), cut)
         read = partial(read_piece, file, self._options)
@@ -346,15 +334,15 @@ class _LogReader:
         for read in batch.reads:
             self._cleared |= read.after_clear
             if read.problem is not None:
-                index = None if read.proxy_index is None else self._number(read.proxy_index)
+                index = None if read.proxy_index is None else self._numbering.take(read.proxy_index)
                 self._skip(Skipped(Place(file, read.line), read.problem, index))
             elif read.has_prompt:
-                indexes.append(self._number(read.proxy_index))
+                indexes.append(self._numbering.take(read.proxy_index))
                 if self._cleared:
                     after_clear.append(indexes[-1])
                     self._cleared = False
             else:
-                promptless_indexes.append(self._number(read.proxy_index))
+                promptless_indexes.append(self._numbering.take(read.proxy_index))
         requests.add_numbered(batch.with_prompt, indexes, after_clear)
         promptless.add_numbered(batch.promptless, promptless_indexes)
 
@@ -364,19 +352,6 @@ class _LogReader:
             self.skipped.append(skipped)
         else:
             self.unlisted += 1
-
-    def _number(self, proxy_index: int | None) -> int:
-        """The proxy numbers requests as they arrive and logs them as they end, so its numbers are kept."""
-        index = self._next_index
-        if proxy_index is not None:
-            if self._base + proxy_index in self._taken or self._base + proxy_index <= self._last_assigned:
-                # Logs were joined, and the next one begins here.
-                self._base = self._next_index
-            self._taken.add(index := self._base + proxy_index)
-        else:
-            self._last_assigned = index
-        self._next_index = max(self._next_index, index + 1)
-        return index
 
     def field_hint(self) -> str | None:
         return working_field(self._unknown, self._options)
