@@ -42,7 +42,7 @@ engine.errors engine.torch_check engine.defaults engine.config engine.helper eng
 engine.cache.keys engine.events
 engine.commands engine.codec engine.sequence engine.cache engine.kv_shape engine.kv_config engine.text engine.scheduler
 engine.generation engine.core engine.model engine.process engine.prefix_cache engine.llm engine
-inspector.runtime inspector.logs inspector.prompts inspector.diagnosis inspector.predict
+inspector.runtime inspector.logs inspector.prompts inspector.diagnosis inspector.predict inspector.patching
 inspector.config inspector.analysis inspector.view inspector.sources inspector.report
 inspector.server inspector.lessons inspector.tui inspector.cli inspector.api inspector
 """.split()  # noqa: SIM905
