@@ -16,6 +16,8 @@ from msgspec.structs import replace
 from engine.errors import UserError, WorkError
 from inspector.logs import times
 from inspector.logs.batch import MOST_UNKNOWN, BatchMaker, RequestBatch, read_piece
+from inspector.logs.batch_replies import with_batch_replies
+from inspector.logs.chains import with_histories
 from inspector.logs.duplicates import content_digest, duplicates
 from inspector.logs.envelopes.call import Entry, FileTotal, ModelCall, PassedOver
 from inspector.logs.envelopes.table import open_envelopes
@@ -76,6 +78,7 @@ def store_logs(
     reader.drop_duplicates()
     with_zeros = usage.with_zeros([*reader.requests.profile, *reader.promptless.profile])
     requests, promptless = reader.requests.changed(with_zeros), reader.promptless.changed(with_zeros)
+    requests, promptless = with_batch_replies(requests, promptless)
     shapes, trace_block_size = requests.profile.shapes, None
     if shapes:
         trace_block_size = hash_trace.block_size_of(shapes, reader.block_size or options.block_size)
@@ -90,7 +93,7 @@ def store_logs(
     if by_time:
         requests = requests.changed(times.noted_if_untimed)
     return Log(
-        requests=_in_time_order(requests, progress),
+        requests=with_histories(_in_time_order(requests, progress)),
         skipped=reader.skipped,
         inputs=reader.inputs,
         by_time=by_time,

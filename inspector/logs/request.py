@@ -23,6 +23,8 @@ class Place(Struct, frozen=True):
 
 # The key under which a message keeps the path of its text in the record, as in `system` or `input[2].content`.
 LOGGED_AT = "logged_at"
+# How that path begins if the message is in another record, and the server added it to this prompt.
+INHERITED = "an earlier call's "
 
 # The key under which our proxy writes its log's version.
 PROXY_LOG = "proxy_log"
@@ -69,6 +71,24 @@ class Reply(Struct, frozen=True):
     message: Message
     # Ended by the token limit, and not by an end-of-turn token.
     cut_off: bool = False
+    # All of a Responses reply as it was logged, for the calls that continue it.
+    items: tuple[dict[str, Any], ...] = ()
+
+
+class Link(Struct, frozen=True):
+    """What ties a request to a history that its server keeps."""
+
+    # The id of the reply that it continues, or of its conversation.
+    parent: str | None = None
+    conversation: str | None = None
+    is_thread: bool = False
+    # Its input as it was logged, if that refers to earlier items by their ids.
+    items: tuple[dict[str, Any], ...] = ()
+
+
+def is_inherited(message: Message) -> bool:
+    """Whether a message of a rebuilt prompt is in an earlier call's record, and not in its request's."""
+    return str(message.get(LOGGED_AT)).startswith(INHERITED)
 
 
 class Caveat(Struct, frozen=True):
@@ -185,6 +205,9 @@ class Request(Struct, frozen=True):
     served_by: ServerFacts | None = None
     # Whose id it is (its reply's, its client's or an export's), and the id.
     call_id: tuple[str, str] | None = None
+    link: Link | None = None
+    # What joins a line of a batch's input to its line of the output.
+    custom_id: str | None = None
     # The prompt as the server tokenized it, where the log has that beside the text.
     server_ids: Tokens | None = None
     # The prompt with a billing header that vLLM would drop. The encoder decides which of the two was served.

@@ -1,9 +1,12 @@
 """Notices prompts that a logger shortened."""
 
+import json
 import re
+import string
 from collections.abc import Iterator
 
 from engine.text.chat import Chat
+from inspector.logs.formats.content import MEDIA, PROVIDER_ONLY
 from inspector.logs.request import Caveat, Request, Text
 
 CUT = Caveat("The logger cut or masked these prompts. Log them whole.", partial=True)
@@ -13,6 +16,11 @@ _MARKED_END = re.compile(r"(?:\.\.\.|…) ?[\[(<]?truncated[^\n]{0,30}$|\[trunca
 _SGLANG_HALF = 1024
 _MASKS = ("redacted-by-litellm", "__REDACTED__", "<truncated due to size exceeding limit>")
 _EXCEL_CELL = 32_767
+# An upper bound on tokens: one for each run of this many letters, and one for each other byte.
+_LETTERS_IN_TOKEN = 2.5
+_LETTERS = (string.ascii_letters + " ").encode()
+# What a provider may add unseen: its template, and Anthropic's instructions for tools.
+_TEMPLATE_TOKENS, _TOOL_USE_TOKENS = 50, 700
 
 
 def is_cut(request: Request, uncut: set[int]) -> bool:
@@ -42,6 +50,22 @@ def _is_cut(text: str) -> bool:
 
 def is_halved(text: str) -> bool:
     return len(text) <= 3 * _SGLANG_HALF and text[_SGLANG_HALF:-_SGLANG_HALF] in ("...", " ... ")
+
+
+def is_short(request: Request) -> bool:
+    """Whether it begins with a tool's result, or has too little text for the tokens that the server counted."""
+    prompt, unseen = request.prompt, _TEMPLATE_TOKENS
+    if isinstance(prompt, Chat):
+        if next((m["role"] for m in prompt.messages if m.get("role") != "system"), None) == "tool":
+            return True
+        text = json.dumps([[(m.get("content"), m.get("tool_calls")) for m in prompt.messages], prompt.tools])
+        if prompt.tools:
+            unseen += _TOOL_USE_TOKENS
+    else:
+        text = json.dumps(getattr(prompt, "text", None))
+    others = len(text.encode().translate(None, _LETTERS))
+    most = others + (len(text) - others) / _LETTERS_IN_TOKEN + unseen
+    return (request.reported_prompt_tokens or 0) > most and {MEDIA, PROVIDER_ONLY}.isdisjoint(request.caveats)
 
 
 def texts(request: Request) -> Iterator[str]:

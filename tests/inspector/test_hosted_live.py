@@ -3,6 +3,7 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import pytest
 
@@ -84,11 +85,48 @@ def test_calls_with_no_reply_follow_their_providers_rules(tmp_path):
     assert (len(lines), summary["hit_rate"], summary["findings"][0]["kind"]) == (12, 0, "breakpoint")
 
 
-@pytest.mark.parametrize(("name", "counts"), [("gemini", (39_477, 0)), ("previous_response_id", (108_877, 15_360))])
-def test_calls_that_cannot_be_replayed_are_counted_from_their_usage(name, counts, tmp_path):
-    summary, _, printed = played(tmp_path, name)
-    assert (summary["basis"], summary["prompt_tokens"], summary["cached_tokens"]) == ("usage", *counts)
+def test_calls_that_cannot_be_replayed_are_counted_from_their_usage(tmp_path):
+    summary, _, printed = played(tmp_path, "gemini")
+    assert (summary["basis"], summary["prompt_tokens"], summary["cached_tokens"]) == ("usage", 39_477, 0)
     assert "predicted" not in printed[-1]
+
+
+def test_chained_calls_are_rebuilt_and_logged_as_they_were_sent(tmp_path):
+    summary, _, _ = played(tmp_path, "previous_response_id")
+    assert (summary["cached_tokens"], summary["prompt_tokens"]) == (15_360, 108_877)
+    assert [(one["kind"], one["saved_tokens"]) for one in summary["findings"]] == [("volatile_value", 78_127)]
+    assert len(read_lines(tmp_path / "log")[-1]["request"]["input"]) == 1
+
+
+def test_a_thread_goes_on_before_its_parents_stream_is_closed(tmp_path):
+    def upstream(request):
+        name = json.loads(request.body)["messages"][0]["content"]
+        begin_stream(
+            request, {"type": "message_start", "message": {"id": name, "type": "message", "role": "assistant"}}
+        )
+        request.wfile.write(event({"type": "content_block_start", "content_block": {"type": "text", "text": "Yes"}}))
+        if name == "first":
+            answered.set()
+            continued.wait()
+        else:
+            continued.set()
+        time.sleep(0.05 if name == "first" else 0.4)
+        request.wfile.write(b"0\r\n\r\n")
+
+    def client(front):
+        def send(name, **thread):
+            body = claude(name) | {"messages": [user(name)], "stream": True, "thread": thread}
+            fetch(front, "/v1/messages", json.dumps(body).encode())
+
+        with ThreadPoolExecutor() as pool:
+            pool.submit(send, "first", type="create")
+            answered.wait()
+            send("second", type="continue", previous_message_id="first")
+        return 2
+
+    answered, continued = Event(), Event()
+    _, [first, second], _ = proxied(tmp_path, upstream, client)
+    assert second["prompt_tokens"] > first["prompt_tokens"]
 
 
 def test_clients_that_overlap_stream_and_are_refused(tmp_path):
@@ -171,7 +209,7 @@ def watched(tmp_path, monkeypatch):
     [
         (sample_path("misplaced_mark"), "anthropic", ["breakpoint"]),
         (AGENT / "no_breakpoints.jsonl.gz", "anthropic", ["breakpoint"]),
-        (AGENT / "previous_response_id.jsonl.gz", None, []),
+        (AGENT / "gemini.jsonl.gz", None, []),
     ],
     ids=["misplaced_mark", "no_breakpoints", "usage"],
 )

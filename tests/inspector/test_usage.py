@@ -203,7 +203,7 @@ def test_calls_that_each_have_a_trace_of_their_own_are_compared_by_model(tmp_pat
 
 
 def test_a_row_of_counts_that_cannot_be_a_call_is_skipped(tmp_path):
-    table = 'model,input_tokens,cache_read_input_tokens\nm,10,30\nm,"12,000",0\nTotal,12010,30'
+    table = "model,input_tokens,cache_read_input_tokens\nm,10,30\nm,12k,0\nTotal,12010,30"
     summary = report(write_lines(tmp_path / "log.csv", [table]))
     assert (summary["hit_rate"], [skip["line"] for skip in summary["skipped"]]) == (0.75, [3, 4])
 

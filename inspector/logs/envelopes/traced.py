@@ -1,8 +1,6 @@
 """Calls as tracers record them: nested in each other, in a framework's shape, and often with parts left out."""
 
 import contextlib
-import json
-import string
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,15 +8,14 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from engine.errors import RequestError
-from engine.text.chat import Chat
 from inspector.logs import times
 from inspector.logs.envelopes.call import Entry, ModelCall, PassedOver, requests_of
 from inspector.logs.fields import Fields, literal_as_json, mapping, unquoted
-from inspector.logs.formats.content import MEDIA, PROVIDER_ONLY
 from inspector.logs.formats.frameworks import is_framework_message
+from inspector.logs.formats.responses import NO_HISTORY
 from inspector.logs.formats.usage import Usage
-from inspector.logs.request import Caveat, Missing, Request, Text
-from inspector.logs.truncation import CUT, texts
+from inspector.logs.request import Caveat, Missing, Text
+from inspector.logs.truncation import CUT, is_short, texts
 
 _UNKNOWN = Caveat("These prompts are logged in a shape that is not read here.", partial=True)
 _SHORT = Caveat(
@@ -27,11 +24,6 @@ _SHORT = Caveat(
 _FLAT = Caveat("These prompts are logged as plain text, so no chat template is applied.")
 # The usual limits on an attribute's length. A text that is cut there has no mark.
 _ATTRIBUTE_LIMITS = (4095, 4096, 8192, 16_384, 32_768, 65_536)
-# An upper bound on tokens: one for each run of this many letters, and one for each other byte.
-_LETTERS_IN_TOKEN = 2.5
-_LETTERS = (string.ascii_letters + " ").encode()
-# What a provider may add unseen: its template, and Anthropic's instructions for tools.
-_TEMPLATE_TOKENS, _TOOL_USE_TOKENS = 50, 700
 
 
 class TracedSpan(NamedTuple):
@@ -91,23 +83,10 @@ def with_caveats(call: ModelCall) -> ModelCall:
     if any(len(text) in _ATTRIBUTE_LIMITS or (is_flat and text.startswith(("[{", '{"'))) for text in texts(request)):
         return replace(call, caveats=(*call.caveats, CUT))
     caveats = (*call.caveats, _FLAT) if is_flat else call.caveats
-    return replace(call, caveats=(*caveats, _SHORT) if _is_short(request) else caveats)
-
-
-def _is_short(request: Request) -> bool:
-    """Whether it begins with a tool's result, or has too little text for the tokens that the server counted."""
-    prompt, unseen = request.prompt, _TEMPLATE_TOKENS
-    if isinstance(prompt, Chat):
-        if next((m["role"] for m in prompt.messages if m.get("role") != "system"), None) == "tool":
-            return True
-        text = json.dumps([[(m.get("content"), m.get("tool_calls")) for m in prompt.messages], prompt.tools])
-        if prompt.tools:
-            unseen += _TOOL_USE_TOKENS
-    else:
-        text = json.dumps(getattr(prompt, "text", None))
-    others = len(text.encode().translate(None, _LETTERS))
-    most = others + (len(text) - others) / _LETTERS_IN_TOKEN + unseen
-    return (request.reported_prompt_tokens or 0) > most and {MEDIA, PROVIDER_ONLY}.isdisjoint(request.caveats)
+    # A chained call is short by right.
+    return replace(
+        call, caveats=(*caveats, _SHORT) if NO_HISTORY not in request.caveats and is_short(request) else caveats
+    )
 
 
 def usage_from(prompt: int | None, cached: int | None, written: int | None, output: int | None) -> Usage:

@@ -22,6 +22,8 @@ _DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, and its cells may hold any of them unquoted.
 _NO_DELIMITER = "\x1f"
 _MOST_TITLE_ROWS = 20
+_COUNT_COLUMNS = ("tokens", "_count", "_length")
+_GROUPED_DIGITS = re.compile(r"[1-9][0-9]{0,2}([,.'\u2019 \u00a0\u202f])[0-9]{3}(\1[0-9]{3})*")
 
 
 class CsvHeader(Struct, frozen=True):
@@ -101,6 +103,14 @@ def _structured(cell: str) -> Any:
             raise error from None
 
 
+def _without_separators(cell: str, delimiter: str) -> str:
+    """A count such as 12,345. A single decimal sign stays: a comma in a table with semicolons, and else a point."""
+    grouped = _GROUPED_DIGITS.fullmatch(cell.strip())
+    if not grouped or cell.count("," if delimiter == ";" else ".") == 1:
+        return cell
+    return grouped[0].replace(grouped[1], "")
+
+
 def _record(line: int, cells: list[str], header: CsvHeader) -> Record:
     width = len(header.columns)
     if any(cell.strip() for cell in cells[width:]):
@@ -112,6 +122,8 @@ def _record(line: int, cells: list[str], header: CsvHeader) -> Record:
     for column, cell in zip(header.columns, cells, strict=False):
         if not cell or not column:
             continue
+        if column.endswith(_COUNT_COLUMNS):
+            cell = _without_separators(cell, header.delimiter)
         try:
             value = _structured(cell) if column in _JSON_COLUMNS else cell
         except ValueError as error:

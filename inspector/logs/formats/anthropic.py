@@ -10,7 +10,7 @@ from inspector.logs.formats.content import Caveats, as_json, content, part_text,
 from inspector.logs.formats.marks import JOINED, mark_of
 from inspector.logs.formats.openai_chat import BILLING_HEADER, chat
 from inspector.logs.formats.responses import NO_HISTORY
-from inspector.logs.request import LOGGED_AT, HostedFields, MessagesApi, Request
+from inspector.logs.request import LOGGED_AT, HostedFields, Link, MessagesApi, Request
 
 TOOL_CHANGES = ("tool_addition", "tool_removal")
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", *TOOL_CHANGES)
@@ -64,7 +64,11 @@ def read(record: Fields) -> list[Request]:
                 converted[at] = _with_changes_as_text(message, f"messages[{at}].content", listed)
         in_place = (*system, *chain.from_iterable(converted))
         hosted = HostedFields(unfolded=replace(prompt, messages=in_place, tools=listed))
-    return [Request(prompt, with_header=with_header, messages_api=route, hosted=hosted, caveats=tuple(caveats))]
+    request = Request(prompt, with_header=with_header, messages_api=route, hosted=hosted, caveats=tuple(caveats))
+    if thread := mapping(record.get("thread")):
+        parent = thread.get("previous_message_id")
+        request = replace(request, link=Link(str(parent) if parent else None, is_thread=True))
+    return [request]
 
 
 def _continues_thread(record: Fields) -> bool:

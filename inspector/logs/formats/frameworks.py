@@ -30,6 +30,9 @@ _LANGCHAIN_ROLES = ("human", "ai", "system", "tool")
 
 
 def plain_record(record: Fields) -> Fields:
+    if "custom_id" in record and (result := mapping(record.get("result"))):
+        # A line of the results of an Anthropic batch.
+        record = {"response": result.get("message", result), **record}
     if not _REARRANGED.isdisjoint(record) or record.get("messages") == {}:
         record = _in_place(record)
     messages = unquoted(record.get("messages"))

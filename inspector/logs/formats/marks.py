@@ -55,9 +55,9 @@ def extract(request: Request, record: Fields) -> Request:
     parts = tuple(sys.intern(part["text"]) for part in chat.messages[0].get(JOINED, ()))
     return replace(
         request,
-        prompt=_unmarked(request.prompt) if marks or marked or unfolded else chat,
-        with_header=request.with_header and _unmarked(request.with_header),
-        hosted=HostedFields(tuple(marks), parts, parameters, server_tools, unfolded=unfolded and _unmarked(unfolded)),
+        prompt=unmarked(request.prompt) if marks or marked or unfolded else chat,
+        with_header=request.with_header and unmarked(request.with_header),
+        hosted=HostedFields(tuple(marks), parts, parameters, server_tools, unfolded=unfolded and unmarked(unfolded)),
     )
 
 
@@ -101,7 +101,7 @@ def _unless_last(at: int, among: Sequence[Fields]) -> int | None:
     return None if at == len(among) - 1 else at
 
 
-def _unmarked(chat: Chat) -> Chat:
+def unmarked(chat: Chat) -> Chat:
     def bare(block: Fields) -> Fields:
         return {key: value for key, value in block.items() if key not in (MARK, JOINED)}
 

@@ -80,6 +80,8 @@ def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
         }
     if "request_id" in record and isinstance(request_id := record["request_id"], str | int):
         found["call_id"] = "request", str(request_id)
+    if isinstance(custom_id := record.get("custom_id"), str | int):
+        found["custom_id"] = str(custom_id)
     caveats = [times.UNREADABLE] if logged_time not in (None, "") and found["time"] is None else []
     # A reply and its usage belong to one request, and not to each turn of a transcript.
     if len(requests) == 1 and not _REPLY_KEYS.isdisjoint(record):
@@ -206,7 +208,7 @@ def _read_response(record: Fields, request: Request, found: dict[str, Any], cave
     ids = reply.get("prompt_token_ids") or at_path(reply.get("choices"), "[0].prompt_token_ids")
     if ids and not isinstance(request.prompt, Tokens | Hashes):
         found["server_ids"] = tokens(ids, "prompt_token_ids")
-    if not isinstance(request.prompt, Missing):
+    if not isinstance(request.prompt, Missing) or "custom_id" in record:
         try:
             found["output"] = replies.output_of(reply, response, logged if response else record.get("response"))
         except RequestError:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from engine.errors import RequestError
-from inspector.logs.fields import Fields, at_path, fields, first, mapping, tokens, unquoted
+from inspector.logs.fields import Fields, at_path, fields, first, mapping, objects, tokens, unquoted
 from inspector.logs.formats import anthropic, converse, frameworks, responses, streamed
 from inspector.logs.formats.content import chat_message
 from inspector.logs.request import Reply, Tokens
@@ -35,8 +35,8 @@ def output_of(reply: Fields, response: Fields, logged: object) -> Reply | Tokens
     if message := next((message for message in messages if isinstance(message, dict)), None):
         turns = frameworks.plain_messages([{"role": "assistant", **message}])
         return Reply(chat_message(fields(turns[-1], "message"), "message", set()), cut_off)
-    if isinstance(reply.get("output"), list) and (turns := responses.convert(reply["output"], "output", set())):
-        return Reply(turns[0], reply.get("status") == "incomplete")
+    if isinstance(reply.get("output"), list) and (items := objects(reply["output"], "output")):
+        return Reply(responses.convert(items, "output", set())[0], reply.get("status") == "incomplete", tuple(items))
     if "stop_type" in response and isinstance(response.get("content"), str):
         # llama-server's own /completion route.
         return Reply({"role": "assistant", "content": response["content"]}, response["stop_type"] == "limit")

@@ -4,11 +4,11 @@ from engine.text.chat import Message
 from inspector.logs.fields import Fields, at_path, objects
 from inspector.logs.formats.content import Caveats, as_json, content, tool_call
 from inspector.logs.formats.openai_chat import chat, system_messages
-from inspector.logs.request import LOGGED_AT, Caveat, Request
+from inspector.logs.request import LOGGED_AT, Caveat, Link, Request
 
 NO_HISTORY = Caveat(
-    "The history is on the server (previous_response_id, conversation or thread) and not in the log, so these "
-    "prompts are shorter than they were, and hit less.",
+    "The history is on the server (previous_response_id, conversation, item_reference or thread) and not all in the "
+    "log, so these prompts are shorter than they were, and hit less.",
     partial=True,
 )
 _STORED_PROMPT = Caveat("`prompt` names a stored prompt, which the log lacks.", partial=True)
@@ -24,18 +24,40 @@ def matches(record: Fields) -> bool:
 
 
 def read(record: Fields) -> list[Request]:
-    caveats: Caveats = {NO_HISTORY} if _continues(record) else set()
+    caveats: Caveats = set()
     if isinstance(record.get("prompt"), dict):
         caveats.add(_STORED_PROMPT)
     messages = system_messages(record, ("instructions",), caveats)
-    items = record.get("input", [])
-    messages += convert([{"role": "user", "content": items}] if isinstance(items, str) else items, "input", caveats)
+    given = record.get("input", [])
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else objects(given, "input")
+    messages += convert(items, "input", caveats)
+    if link := _link(record, items):
+        caveats.add(NO_HISTORY)
     if effort := at_path(record, "reasoning.effort"):
         record = {**record, "reasoning_effort": effort}
-    return [Request(chat(record, messages, caveats), caveats=tuple(caveats))]
+    return [Request(chat(record, messages, caveats), link=link, caveats=tuple(caveats))]
 
 
-def convert(items: object, where: str, caveats: Caveats) -> list[Message]:
+def _link(record: Fields, items: list[Fields]) -> Link | None:
+    refers = any(map(is_reference, items))
+    if not (refers or _continues(record)):
+        return None
+    parent, conversation = (
+        record.get("previous_response_id"),
+        at_path(record, "conversation.id") or record.get("conversation"),
+    )
+    return Link(
+        str(parent) if parent else None,
+        str(conversation) if conversation else None,
+        items=tuple(items) if refers else (),
+    )
+
+
+def is_reference(item: Fields) -> bool:
+    return item.get("type") == "item_reference" or (len(item) == 1 and "id" in item)
+
+
+def convert(items: list[Fields], where: str, caveats: Caveats) -> list[Message]:
     """An assistant's reasoning, text and calls are separate items, and one message."""
     messages: list[Message] = []
 
@@ -44,9 +66,11 @@ def convert(items: object, where: str, caveats: Caveats) -> list[Message]:
             messages.append({"role": "assistant"})
         return messages[-1]
 
-    for at, item in enumerate(objects(items, where)):
+    for at, item in enumerate(items):
         here = f"{where}[{at}]"
-        match item.get("type", "message"):
+        match "item_reference" if is_reference(item) else item.get("type", "message"):
+            case "item_reference":
+                assistant(without="content")["content"] = as_json(item, set())
             case "message" if item.get("role") == "assistant":
                 assistant(without="content")["content"] = content(item.get("content"), f"{here}.content", caveats)
             case "message":

@@ -174,6 +174,6 @@ def _check_served(record: Fields) -> None:
         "custom_id" in record and "response" in record and record.keys().isdisjoint(("body", "request", *PROMPT_KEYS))
     )
     if is_output and not usage.matches(record):
-        raise RequestError("This is a batch's output, which holds no prompts. Pass the batch's input file.")
+        raise RequestError("This line of a batch's output has no usage, so its call may have failed.")
     if "input" in record and ("embed" in str(record.get("model")) or "encoding_format" in record):
         raise RequestError("An embedding request does not generate text.")

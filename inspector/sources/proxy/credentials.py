@@ -53,8 +53,8 @@ _API_FIELDS = {
         _Rule.FIELD,
         """model model_id model_version provider adapter lora_name lora_path lora_request cache_salt extra_key id_slot
         cache_prompt cache_control prompt_cache_breakpoint prompt_cache_options prompt_cache_retention ttl keep_alive
-        cached_content previous_response_id conversation thread container service_tier custom_id speed inference_geo
-        latency anthropic_version anthropic_beta betas""",
+        cached_content previous_response_id conversation thread previous_message_id container service_tier custom_id
+        speed inference_geo latency anthropic_version anthropic_beta betas""",
     ),
     # Settings.
     **_each(

@@ -50,6 +50,7 @@ class Exchange:
         # Known from the first bytes of a streamed reply.
         self.ttft_ms: float | None = None
         self.asks_for_ids = bool(body and body.get("return_token_ids"))
+        self.may_continue = bool(body and ("input" in body or "thread" in body))
         self.num_prompts = 1
         # The completions API takes a list of prompts.
         if body and isinstance(body.get("prompt"), list):

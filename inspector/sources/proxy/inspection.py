@@ -7,6 +7,7 @@ The cache is chosen as `analyze` chooses it, from the replies so far. If a reply
 starts over.
 """
 
+import contextlib
 import math
 import threading
 import time
@@ -20,6 +21,8 @@ from msgspec.structs import replace
 from engine import events as ev
 from engine.errors import RequestError, TemplateLimitError, UserError
 from inspector.config.choice import choose_setup
+from inspector.logs.chains import Chains
+from inspector.logs.formats.responses import NO_HISTORY
 from inspector.logs.formats.table import read_record
 from inspector.logs.log import Log
 from inspector.logs.notes import Notes
@@ -55,6 +58,7 @@ class Inspection:
         # While the cache can still change: the steps so far, and the requests of each exchange that was served.
         self._steps_taken: list[Step] | None = []
         self._served: dict[Exchange, list[Request]] = {}
+        self._chains = Chains()
         self._warned: set[str] = set()
         self._unloadable: str | None = None
         self._upstream_events: UpstreamEvents | None = None
@@ -165,7 +169,7 @@ class Inspection:
                 break
             overdue = exchange.answered is None and time.monotonic() - exchange.seen_at > _PATIENCE_SECONDS
             # A request that the server refuses must not touch the cache, so it waits for a sign of the answer.
-            streams = exchange.ttft_ms is not None and not exchange.asks_for_ids
+            streams = exchange.ttft_ms is not None and exchange in self._prompts and not exchange.asks_for_ids
             holds_up_others = overdue and exchange.index + exchange.num_prompts < self._relay.num_requests
             if exchange not in self._begun and (streams or holds_up_others):
                 self._begin(exchange)
@@ -192,8 +196,8 @@ class Inspection:
         self._open[exchange] = None
         if exchange.after_clear:
             self._cache.predictor.clear()
-        # Its row shows at once, unless the reply is to bring the server's own token ids.
-        if not exchange.asks_for_ids:
+        # Its row shows at once, unless the reply is to bring the server's own token ids, or its history is yet to come.
+        if not (exchange.asks_for_ids or self._awaits_parent(exchange)):
             self._queue(exchange, exchange.request)
         return True
 
@@ -208,7 +212,7 @@ class Inspection:
         if self._steps_taken is None or exchange in self._served or exchange.refusal:
             return False
         try:
-            self._served[exchange] = _requests(exchange, exchange.answered or {})
+            self._served[exchange] = self._requests(exchange, exchange.answered or {})
             setup = self._choose()
         except UserError:
             return False
@@ -228,7 +232,7 @@ class Inspection:
     def _queue(self, exchange: Exchange, record: Record) -> None:
         prompts = self._prompts[exchange] = []
         try:
-            requests = _requests(exchange, record)
+            requests = self._requests(exchange, record)
         except RequestError as error:
             self._cannot_inspect(exchange.index, error)
             return
@@ -286,7 +290,7 @@ class Inspection:
 
     def _with_reply(self, prompt: TokenizedRequest, exchange: Exchange, record: Record) -> TokenizedRequest:
         try:
-            logged = _requests(exchange, record)[prompt.index - exchange.index]
+            logged = self._requests(exchange, record)[prompt.index - exchange.index]
             answered = self.watched.encoder.encode(replace(logged, server_ids=prompt.request.server_ids))
         except RequestError as error:
             self._monitor.notice(self.watched, f"the reply to #{prompt.index} cannot be read: {error}")
@@ -300,6 +304,34 @@ class Inspection:
         message = f"It was passed on, but cannot be inspected: {error}"
         self._cache.events += [ev.RequestQueued(index, b""), ev.RequestFinished(index, "error", message)]
 
+    def _requests(self, exchange: Exchange, record: Record) -> list[Request]:
+        """With the history that the server keeps, as far as it passed through here."""
+        requests = _as_sent(exchange, record)
+        if record is exchange.answered:
+            self._keep(exchange, requests)
+        if any(NO_HISTORY in request.caveats for request in requests):
+            # A parent may have ended, and its step be yet to come.
+            for other in self._open:
+                if other.index < exchange.index and other.answered:
+                    with contextlib.suppress(RequestError):
+                        self._keep(other, _as_sent(other, other.answered))
+        return list(map(self._chains.whole, requests))
 
-def _requests(exchange: Exchange, record: Record) -> list[Request]:
+    def _keep(self, exchange: Exchange, requests: list[Request]) -> None:
+        for request in requests:
+            # Agents that resend their whole history ask the server to keep nothing, and would fill the disk.
+            if request.link or exchange.request["request"].get("store") is not False:
+                self._chains.add(request)
+
+    def _awaits_parent(self, exchange: Exchange) -> bool:
+        """A client may go on from a streamed reply before that stream is closed."""
+        if len(self._open) == 1 or not exchange.may_continue:
+            return False
+        try:
+            return any(NO_HISTORY in request.caveats for request in self._requests(exchange, exchange.request))
+        except RequestError:
+            return False
+
+
+def _as_sent(exchange: Exchange, record: Record) -> list[Request]:
     return [replace(request, index=at) for at, request in enumerate(read_record(record, None)[1], exchange.index)]
