@@ -3,26 +3,31 @@
 import json
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import urllib3
 from msgspec.structs import replace
 
 from engine.errors import UserError
 from engine.text.chat import Chat
-from inspector.logs import writer
-from inspector.logs.fields import at_path
+from inspector.logs.fields import at_path, canonical
 from inspector.logs.formats.content import text_part
-from inspector.logs.request import Request, Text, Tokens
+from inspector.logs.formats.metadata import REPLY_KEYS, TIMES
+from inspector.logs.request import CACHE_CLEARED, PROXY_LOG, Request, Text, Tokens
+from inspector.patching.dialects import CHAT
+from inspector.patching.fixed_log import Patcher
+from inspector.patching.paths import get, put
+from inspector.patching.records import Logged
 
 Json = dict[str, Any]
 
-_OF_A_PROMPT = (
-    *("messages", "prompt", "tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
-    *("add_special_tokens", "cache_salt", "id_slot", "cache_prompt"),
-)
+# What a flat record has beside its request, and the fields that would ask for more than one whole token.
+_NOT_SENT = {*TIMES, *REPLY_KEYS, "duration_ms", "ttft_ms", "session_id", "url", PROXY_LOG, CACHE_CLEARED, "lora_name"}
+_NOT_SENT |= {"max_tokens", "max_completion_tokens", "min_tokens", "n", "best_of", "stream", "stream_options"}
+_COMPLETIONS = "/v1/completions"
+_NO_SUCH_ROUTE = (404, 405, 501)
 _REPLY_SECONDS = 600
 # Room in the context for the reply, the fresh prefix, and the few tokens that a fix may add.
 SPARE_TOKENS = 24
@@ -39,18 +44,49 @@ class Target:
     api_key: str | None = None
 
 
-def cold_bodies(requests: Sequence[Request], target: Target) -> list[Json]:
-    """They share with each other what they did, and with no earlier request. Each asks for one token."""
+class Call(NamedTuple):
+    route: str
+    body: Json
+
+
+def cold_calls(
+    requests: Sequence[tuple[Request, Request]], records: Mapping[int, Logged], patcher: Patcher, target: Target
+) -> Iterator[list[Call]]:
+    """They share with each other what they did, and with no earlier request. Each asks for one token.
+
+    A request comes as logged and as it is to be sent. Its last call is a plain one, for a server that lacks its route.
+    """
     fresh, ids = secrets.token_hex(6), tuple(secrets.choice(_ID_RANGE) for _ in range(_FRESH_IDS))
-    bodies = []
-    for request in requests:
+    for logged, request in requests:
         salted = replace(request, salt=f"{fresh}{request.salt or ''}")
-        record = writer.record(salted if target.takes_salts else _prefixed(request, f"{fresh}\n", ids))
-        named = request.adapter or request.model
-        body = {"model": named if named in target.names else next(iter(target.names), named), "max_tokens": 1}
-        given = {"prompt": list(record["prompt_token_ids"])} if isinstance(request.prompt, Tokens) else {}
-        bodies.append(body | given | {key: record[key] for key in _OF_A_PROMPT if key in record})
-    return bodies
+        cold = salted if target.takes_salts else _prefixed(request, f"{fresh}\n", ids)
+        own = patcher.fixed(records.get(logged.index), logged, cold)
+        plain = patcher.plain(replace(cold, output=None, server_ids=None, hosted=None))
+        yield [_call(one, cold, target) for one in (own, plain) if one and one.dialect.route]
+
+
+def takes_salt(record: Logged) -> bool:
+    """A server may ignore `cache_salt` on a route that is not OpenAI's chat or completions."""
+    return record.dialect.route in (CHAT.route, None)
+
+
+def _call(record: Logged, request: Request, target: Target) -> Call:
+    named, dialect = request.adapter or request.model, record.dialect
+    body = {key: value for key, value in record.body.items() if canonical(key) not in _NOT_SENT}
+    body |= {"model": named if named in target.names else next(iter(target.names), named), "stream": False}
+    body = put(put(body, ["cache_salt"], request.salt), dialect.max_tokens[0], 1)
+    if isinstance(prompt := request.prompt, Chat):
+        return Call(str(dialect.route), body)
+    given = {key: value for key, value in body.items() if key not in ("input_ids", "text", "input")}
+    given["prompt"] = (
+        prompt.text if isinstance(prompt, Text) else list(prompt.ids) if isinstance(prompt, Tokens) else ""
+    )
+    return Call(_COMPLETIONS, given | {"max_tokens": 1})
+
+
+def has_api_shape(record: Logged) -> bool:
+    """A data set's row may read as a chat, and be no body that a server takes."""
+    return not isinstance(record.own.prompt, Chat) or get(record.body, record.dialect.messages[0]) is not None
 
 
 def _prefixed(request: Request, text: str, ids: tuple[int, ...]) -> Request:
@@ -68,28 +104,33 @@ def _prefixed(request: Request, text: str, ids: tuple[int, ...]) -> Request:
     raise UserError("A hash trace has no text or ids to send. Pass a log of prompts.")
 
 
-def exchanges(bodies: Sequence[Json], target: Target, progress: Callable[[str], None]) -> Iterator[Json]:
-    """Records of a log. A request that fails is an error, as two runs with different gaps would not compare."""
+def exchanges(
+    calls: Sequence[list[Call]], target: Target, missing: set[str], progress: Callable[[str], None]
+) -> Iterator[Json]:
+    """Records of a log. `missing` gathers the routes that the server lacks.
+
+    A request that fails is an error, as two runs with different gaps would not compare.
+    """
     headers = {"Content-Type": "application/json"} | (
         {"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}
     )
     with urllib3.PoolManager(retries=False, timeout=urllib3.Timeout(connect=10, read=_REPLY_SECONDS)) as pool:
-        for number, body in enumerate(bodies, 1):
-            progress(f"Sending request {number:,} of {len(bodies):,}")
-            url, payload = (
-                f"{target.root}/v1/{'chat/' if 'messages' in body else ''}completions",
-                json.dumps(body).encode(),
-            )
-            started = time.perf_counter()
-            try:
-                answer = pool.request("POST", url, body=payload, headers=headers)
-                elapsed, reply = time.perf_counter() - started, answer.json() if answer.data[:1] == b"{" else {}
-            except (urllib3.exceptions.HTTPError, ValueError) as error:
-                raise UserError(f"Request {number:,} of {len(bodies):,} got no answer: {error}") from error
+        for number, choices in enumerate(calls, 1):
+            progress(f"Sending request {number:,} of {len(calls):,}")
+            for route, body in (call for call in choices if call.route not in missing):
+                payload, started = json.dumps(body).encode(), time.perf_counter()
+                try:
+                    answer = pool.request("POST", target.root + route, body=payload, headers=headers)
+                    elapsed, reply = time.perf_counter() - started, answer.json() if answer.data[:1] == b"{" else {}
+                except (urllib3.exceptions.HTTPError, ValueError) as error:
+                    raise UserError(f"Request {number:,} of {len(calls):,} got no answer: {error}") from error
+                if answer.status not in _NO_SUCH_ROUTE or route == choices[-1].route:
+                    break
+                missing.add(route)
             if answer.status != 200:
                 said = str(at_path(reply, "error.message") or reply.get("message") or "")[:300]
                 why = "Pass a valid --api-key." if answer.status in (401, 403) else said
-                raise UserError(f"The server answered {answer.status} to request {number:,} of {len(bodies):,}. {why}")
+                raise UserError(f"The server answered {answer.status} to request {number:,} of {len(calls):,}. {why}")
             # Its one token is left out, as it never gets KV.
-            counts = {key: reply[key] for key in ("usage", "timings") if key in reply}
-            yield {"request": body, "response": counts, "ttft_ms": round(1000 * elapsed, 3)}
+            counts = {key: reply[key] for key in ("usage", "timings", "prompt_eval_count") if key in reply}
+            yield {"url": route, "request": body, "response": counts, "ttft_ms": round(1000 * elapsed, 3)}

@@ -1,11 +1,9 @@
 """`prefix-inspect analyze`."""
 
-import json
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator
-from itertools import chain
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -105,6 +103,7 @@ def analyze(
     from msgspec.structs import replace
 
     from inspector.analysis.run import analyze_log
+    from inspector.cli import fixed_copy
     from inspector.config.baseline import with_baseline
     from inspector.config.inputs import read_log
     from inspector.logs.files.paths import expand
@@ -144,7 +143,7 @@ def analyze(
     redactor, is_gated = Redactor(analysis.encoder, redact), gates != Gates()
     figures = summary.summarize(analysis, redactor) if as_json or is_gated else None
     writes: tuple[tuple[str | None, Callable[[str], None]], ...] = (
-        (write_fixed, lambda name: _write_fixed(name, analysis)),
+        (write_fixed, lambda name: fixed_copy.write(name, analysis)),
         (per_request, lambda name: outputs.write_json_lines(name, summary.per_request(analysis, redactor))),
         (html, lambda name: _write_page(name, analysis, redactor, everything)),
     )
@@ -196,24 +195,3 @@ def _write_page(name: str, analysis: "Analysis", redactor: "Redactor", everythin
 
     text = page(headline(analysis)[0].lower(), sections(View(analysis, redactor, everything)))
     outputs.write(name, [text], private=not redactor.redact)
-
-
-def _write_fixed(name: str, analysis: "Analysis") -> None:
-    from msgspec import to_builtins
-
-    from inspector.logs.formats.content import MEDIA
-    from inspector.logs.request import FIXED_COPY
-    from inspector.logs.server_facts import SERVER
-    from inspector.runtime.wording import count
-
-    requests = [analysis.fixed.get(report.index, report.request) for report in analysis.history.values()]
-    records: Iterator[Any] = map(analysis.setup.record, requests)
-    if analysis.log.server:
-        records = chain([next(records) | {SERVER: to_builtins(analysis.log.server)}], records)
-    lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-    outputs.write(name, chain([FIXED_COPY, next(lines).removeprefix("{")], lines), private=True)
-    unused = analysis.num_skipped + len(analysis.unreplayed)
-    left_out = f" It lacks {count(unused, 'record')} that could not be replayed." if unused else ""
-    if any(MEDIA in request.caveats for request in requests):
-        left_out += " Its images, audio and files are stand-ins: put your own back before you send it."
-    click.echo(f"Wrote {count(len(requests), 'request')}, {len(analysis.fixed):,} of them fixed.{left_out}", err=True)

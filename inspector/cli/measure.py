@@ -45,7 +45,7 @@ def measure(
 
     from engine.cache.kinds import LLAMA_CPP
     from inspector.analysis.budget import Budget
-    from inspector.analysis.measure import SPARE_TOKENS, Target, cold_bodies, exchanges
+    from inspector.analysis.measure import SPARE_TOKENS, Target, cold_calls, exchanges, has_api_shape, takes_salt
     from inspector.analysis.result import Analysis
     from inspector.analysis.run import analyze
     from inspector.cli.progress import progress_line
@@ -55,6 +55,7 @@ def measure(
     from inspector.logs.formats.content import MEDIA
     from inspector.logs.log import Log
     from inspector.logs.writer import line
+    from inspector.patching.fixed_log import Patcher
     from inspector.prompts.encoder import Encoder
     from inspector.report import measurement
     from inspector.runtime.wording import count
@@ -74,10 +75,11 @@ def measure(
             return analyze(choice, Budget(progress=progress))
 
     has_blocks = answers.facts is not None and answers.facts.cache != LLAMA_CPP.name
-    target, log = Target(root, answers.names, has_blocks, api_key), read_log(files, settings).in_memory()
+    log = read_log(files, settings).in_memory()
     log.check_has_prompts("There is nothing to send.")
     if log.trace_block_size:
         raise UserError("A hash trace has no text or ids to send. Pass a log of prompts.")
+    patcher = Patcher(log, lambda _: None)
     found = predict(log := replace(log, requests=log.requests[:limit]))
     longest = (answers.context or math.inf) - SPARE_TOKENS
     too_long = {index for index, report in found.history.items() if report.prompt_tokens > longest}
@@ -89,11 +91,16 @@ def measure(
         log = replace(log, requests=[request for request in log.requests if request.index not in too_long])
         found = predict(log)
     logged = [request for request in log.requests if request.index in found.history]
-    runs = {"before": logged}
+    runs = {"before": [(request, request) for request in logged]}
     if fixed := found.fixed:
-        runs["after"] = [fixed.get(request.index, request) for request in logged]
+        runs["after"] = [
+            (found.history[one.index].request, fixed[one.index]) if one.index in fixed else (one, one) for one in logged
+        ]
+    records = {index: record for index, record in patcher.logged() if index in found.history and has_api_shape(record)}
+    target = Target(root, answers.names, has_blocks and all(map(takes_salt, records.values())), api_key)
+    is_own = {index for index, record in records.items() if record.dialect.route}
     warnings += answers.doubts_for(typed.given)
-    if any(MEDIA in request.caveats for request in logged):
+    if any(MEDIA in request.caveats for request in logged if request.index not in is_own):
         warnings.append("Images, audio and files are sent as text that stands in for them.")
     if found.skipped:
         warnings.append(f"{count(found.num_skipped, 'record')} will not be sent. `analyze` says why.")
@@ -111,12 +118,17 @@ def measure(
         except click.Abort:
             raise UserError("Nothing was sent.") from None
 
-    result: dict[str, Any] = {"schema": 1, "upstream": root, "cold_by": "salt" if has_blocks else "prefix"}
+    result: dict[str, Any] = {"schema": 1, "upstream": root, "cold_by": "salt" if target.takes_salts else "prefix"}
     result["after"], as_sent = None, dataclasses.replace(settings, format=None, field=None, tenant_field=None)
+    missing = set[str]()
     for name, requests in runs.items():
+        calls = list(cold_calls(requests, records, patcher, target))
         with progress_line() as progress:
-            sent = BytesIO(b"".join(map(line, exchanges(cold_bodies(requests, target), target, progress))))
+            sent = BytesIO(b"".join(map(line, exchanges(calls, target, missing, progress))))
         result[name] = measurement.side(predict(read_log([sent], as_sent).in_memory()))
+    reporting.warn(
+        f"The server has no {route}, so those were sent as chats, with only their text." for route in missing
+    )
     result["fixes"] = [finding.cause.title for finding in found.findings if fixed and finding.cause.fixes]
     if as_json:
         reporting.print_json(result)

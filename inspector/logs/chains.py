@@ -76,18 +76,18 @@ class Chains:
             return request
         caveats: Caveats = {_FIRST_SEEN} if request.link.conversation else set()
         history, own = self._history(self._parent_of(request)), self._input(request, chat, caveats)
-        num_system = _num_system(chat)
+        own_system = num_system(chat)
         # Claude's documents do not say whether a thread keeps the system prompt or tools that a turn leaves out.
         if (
             not history
             or own is None
-            or (history.had_system and not num_system)
+            or (history.had_system and not own_system)
             or (history.had_tools and not chat.tools)
         ):
             return request
 
         def extended(logged: Chat) -> Chat:
-            at = _num_system(logged)
+            at = num_system(logged)
             rest = own if logged is chat else logged.messages[at:]
             return replace(logged, messages=(*logged.messages[:at], *history.messages, *rest))
 
@@ -96,11 +96,11 @@ class Chains:
             size = len((hosted.unfolded or chat).messages)
             marks = [
                 mark
-                if mark.message is None or mark.message < num_system
+                if mark.message is None or mark.message < own_system
                 else replace(mark, message=mark.message - size)
                 for mark in hosted.breakpoints
             ]
-            parts, unfolded = hosted.system_parts if num_system else (), hosted.unfolded and extended(hosted.unfolded)
+            parts, unfolded = hosted.system_parts if own_system else (), hosted.unfolded and extended(hosted.unfolded)
             hosted = replace(hosted, breakpoints=tuple(marks), system_parts=parts, unfolded=unfolded)
         gained = sorted((caveats | history.caveats).difference(request.caveats), key=lambda caveat: caveat.text)
         return replace(
@@ -151,14 +151,14 @@ class Chains:
         return _History(
             tuple(map(_inherited, (*sent, *answered))),
             frozenset(caveats - {NO_HISTORY}),
-            had_system=is_thread and _num_system(chat) > 0,
+            had_system=is_thread and num_system(chat) > 0,
             had_tools=is_thread and bool(chat.tools),
         )
 
     def _input(self, request: Request, chat: Chat, caveats: Caveats) -> list[Message] | None:
         """Its messages after the instructions, with the items that it refers to. None if one of those is unknown."""
         if not (request.link and request.link.items):
-            return list(chat.messages[_num_system(chat) :])
+            return list(chat.messages[num_system(chat) :])
         items, referred = list(request.link.items), set[str]()
         for at, item in enumerate(items):
             if responses.is_reference(item):
@@ -216,7 +216,7 @@ def _counts_no_history(request: Request) -> bool:
     return bool(can_tell) and not is_short(request)
 
 
-def _num_system(chat: Chat) -> int:
+def num_system(chat: Chat) -> int:
     """1 if it opens with `instructions` or `system`. Those belong to one call, and are no part of a history."""
     return int(chat.messages[0].get(LOGGED_AT) in ("instructions", "system"))
 

@@ -8,7 +8,7 @@ from itertools import chain, filterfalse, pairwise
 from typing import NamedTuple, TypeVar
 
 from engine.errors import UserError
-from inspector.logs.files.compression import open_bytes
+from inspector.logs.files.compression import decompressed, open_raw
 from inspector.logs.profile import id_hash
 from inspector.logs.request import Request
 from inspector.logs.store import StoredRequests
@@ -86,7 +86,7 @@ def _record_of(request: Request) -> _Record:
 def content_digest(file: str) -> bytes | None:
     """Of what it holds once it is decompressed. None if it cannot be read, which its reader will report."""
     try:
-        with open_bytes(file, file) as source:
+        with open_raw(file, file) as raw, decompressed(raw, file) as source:
             return file_digest(source, "blake2b").digest()
     except UserError:
         return None

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from engine.errors import UserError
 from inspector.logs.envelopes.call import PassedOver
 from inspector.logs.formats import own_server
+from inspector.logs.originals import LogFile
 from inspector.logs.profile import LogProfile
 from inspector.logs.request import Missing, Request, Skipped, overlap
 from inspector.logs.server_facts import ServerFacts
@@ -63,6 +64,8 @@ class Log(Struct, frozen=True, dict=True):
     # From a proxy log: what its server said of itself, and what of that cannot be used.
     server: ServerFacts | None = None
     warnings: list[str] = field(default_factory=list)
+    # To read its records again.
+    files: list[LogFile] = field(default_factory=list)
 
     @property
     def num_skipped(self) -> int:

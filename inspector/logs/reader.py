@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from io import BytesIO
+from io import BufferedReader, BytesIO
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -23,16 +23,18 @@ from inspector.logs.envelopes.call import Entry, FileTotal, ModelCall, PassedOve
 from inspector.logs.envelopes.table import open_envelopes
 from inspector.logs.errors import FixedCopy, NotALog, QuotingError, without_quotes
 from inspector.logs.files import containers
-from inspector.logs.files.compression import STDIN, open_bytes
+from inspector.logs.files.compression import STDIN
 from inspector.logs.files.containers import Container
 from inspector.logs.files.parquet_records import PARQUET_MAGIC, parquet_records
 from inspector.logs.files.paths import Listed, expand
 from inspector.logs.files.pieces import FilePiece, pieces
+from inspector.logs.files.sources import Source
 from inspector.logs.files.stream import Record, as_text
 from inspector.logs.format_names import ENVELOPES, FILE_FORMATS, TITLES
 from inspector.logs.formats import hash_trace, usage
 from inspector.logs.log import Input, Log
 from inspector.logs.numbering import Numbering
+from inspector.logs.originals import LogFile
 from inspector.logs.records import ReadOptions, no_tenant, working_field
 from inspector.logs.request import FIXED_COPY, Hashes, Place, Request, Skipped
 from inspector.logs.samples import path_of
@@ -102,6 +104,7 @@ def store_logs(
         unlisted=reader.unlisted,
         other_files=reader.other_files,
         field_hint=None if requests else reader.field_hint(),
+        files=reader.files,
         server=next(iter(reader.servers), None),
         warnings=[_SERVERS_DIFFER] if len(reader.servers) > 1 else [],
     )
@@ -141,6 +144,7 @@ class _LogReader:
 
     def __init__(self, options: ReadOptions, workers: Workers, meter: Meter, total_bytes: int) -> None:
         self.inputs, self.other_files, self.skipped, self.unlisted = list[Input](), list[str](), list[Skipped](), 0
+        self.files: list[LogFile] = []
         self._scratch = Scratch()
         self.requests, self.promptless = StoredRequests(self._scratch), StoredRequests(self._scratch)
         # Set if a hash trace states its block size.
@@ -186,10 +190,12 @@ class _LogReader:
         self._is_log = False
         num_inputs, num_skipped, unlisted = len(self.inputs), len(self.skipped), self.unlisted
         requests, promptless = StoredRequests(self._scratch), StoredRequests(self._scratch)
-        num_unknown, unread = 0, None
+        num_unknown, unread, source = 0, None, Source(file, name)
         try:
+            if not listed.is_named and _NEVER_A_LOG.search(Path(str(file)).as_posix()):
+                raise NotALog(name)
             with ExitStack() as stack:
-                container, records = self._open(stack, listed, name, has_others)
+                container, records = self._open(stack, stack.enter_context(source.open()), listed, name, has_others)
                 for batch in self._batches(container, records, name):
                     num_unknown, unread = num_unknown + batch.num_unknown, unread or batch.unread_usage
                     # A broken file among others is reported. But settings in .json files often have comments.
@@ -223,6 +229,7 @@ class _LogReader:
             self._read_bytes = self._earlier_bytes = self._earlier_bytes + _size(file)
         if container is Container.CSV and times.are_days(requests.profile.times + promptless.profile.times):
             requests, promptless = requests.changed(times.from_days), promptless.changed(times.from_days)
+        self.files.append(LogFile(source, container, self._options))
         self.requests.join(requests)
         self.promptless.join(promptless)
         self._times_by_file.append(requests.profile.times + promptless.profile.times)
@@ -239,12 +246,11 @@ class _LogReader:
         by_file = Counter(found.values())
         self.inputs = [given.with_repeats(by_file.pop(given.file, 0)) for given in self.inputs]
 
-    def _open(self, stack: ExitStack, listed: Listed, name: str, has_others: bool) -> tuple[Container, Iterator[Any]]:
+    def _open(
+        self, stack: ExitStack, source: BufferedReader, listed: Listed, name: str, has_others: bool
+    ) -> tuple[Container, Iterator[Any]]:
         """The file's kind, and its records. JSON Lines come as batches, which workers may have read."""
         options = self._options
-        if not listed.is_named and _NEVER_A_LOG.search(Path(str(listed.file)).as_posix()):
-            raise NotALog(name)
-        source = stack.enter_context(open_bytes(listed.file, name))
         if (first := source.peek(1024)).startswith(PARQUET_MAGIC):
             return Container.PARQUET, parquet_records(source, name)
         if first.startswith(FIXED_COPY.encode()) and has_others:

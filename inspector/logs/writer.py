@@ -73,7 +73,7 @@ def _prompt(request: Request) -> dict[str, Any]:
             explicit = not chat.add_generation_prompt or chat.messages[-1].get("role") == "assistant"
             return {
                 "messages": list(map(_message, chat.messages)),
-                "tools": chat.tools or None,
+                "tools": list(chat.tools) or None,
                 "chat_template_kwargs": chat.template_kwargs or None,
                 "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message
                 if explicit

@@ -1,6 +1,7 @@
 """How two request bodies differ, as a few lines that a person can apply."""
 
 import json
+import re
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import Any
@@ -9,10 +10,13 @@ from msgspec import Struct
 
 from inspector.diagnosis.excerpt import excerpts, shared_start
 from inspector.logs.fields import at_path, canonical
+from inspector.logs.formats.content import STAND_IN
 from inspector.patching.paths import unmarked
 from inspector.runtime.wording import count, visible
 
 _LONGEST = 100
+# An image that a fix takes from another request is known here only by its name, and is no text block.
+_MEDIA_BLOCK = re.compile(r'\{(?:"type": "\w+", )?"text": "(<[a-z]+ [0-9a-f]{16}>)"\}')
 # A path goes only through the APIs' own fields. The keys in a schema or in a call's arguments are prompt text.
 _LISTS = frozenset(
     {"messages", "input", "contents", "system", "content", "parts", "output", "tool_calls"}
@@ -35,7 +39,7 @@ class FieldEdit(Struct, frozen=True):
 def differences(old: dict[str, Any], new: dict[str, Any], path: str = "") -> Iterator[FieldEdit]:
     for key in {**old, **new}:
         was, now, here = old.get(key), new.get(key), f"{path}.{key}" if path else key
-        if isinstance(was, str) and isinstance(now, list) and now and "text" in now[0]:
+        if isinstance(was, str) and isinstance(now, list) and at_path(now, "[0].text") is not None:
             # A string has to become a block before it can take a mark.
             was = [{**unmarked(now[0]), "text": was}]
         if _json(was) == _json(now):
@@ -50,8 +54,9 @@ def differences(old: dict[str, Any], new: dict[str, Any], path: str = "") -> Ite
 
 def _of_lists(old: list[Any], new: list[Any], path: str) -> Iterator[FieldEdit]:
     was, now = ([_name(item) or _json(unmarked(item)) for item in items] for items in (old, new))
-    if was != now and all(map(_name, unmarked(old + new))):
-        yield _edit(path, *(", ".join(map(_name, unmarked(items))) for items in (old, new)))
+    names = [list(map(_name, unmarked(items))) for items in (old, new)]
+    if names[0] != names[1] and all(names[0] + names[1]):
+        yield _edit(path, *map(", ".join, names))
         for at, name in enumerate(now):
             if name in was:
                 yield from _of_items(unmarked(old[was.index(name)]), unmarked(new[at]), f"{path}[{at}]")
@@ -73,7 +78,7 @@ def _of_lists(old: list[Any], new: list[Any], path: str) -> Iterator[FieldEdit]:
 
 
 def _of_items(old: Any, new: Any, path: str) -> Iterator[FieldEdit]:
-    if isinstance(old, dict) and isinstance(new, dict):
+    if isinstance(old, dict) and isinstance(new, dict) and old.get("type") == new.get("type"):
         yield from differences(old, new, path)
     elif old != new:
         yield _edit(path, old, new)
@@ -96,7 +101,7 @@ def _items(items: list[Any], places: list[int]) -> str:
 
 
 def _edit(path: str, old: Any, new: Any) -> FieldEdit:
-    was, now = (value if isinstance(value, str) else _json(value) for value in (old, new))
+    was, now = (STAND_IN.sub(r"\1", value) if isinstance(value, str) else _json(value) for value in (old, new))
     if old is None or new is None or (max(len(was), len(now)) <= _LONGEST and was.split() != now.split()):
         return FieldEdit(path, None if old is None else _short(was), None if new is None else _short(now))
     return FieldEdit(path, *map(str, excerpts(was, now, spacing=was.split() == now.split())))
@@ -107,4 +112,4 @@ def _short(text: str) -> str:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return _MEDIA_BLOCK.sub(r"\1", STAND_IN.sub(r"\1", json.dumps(value, ensure_ascii=False)))

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from inspector.logs.fields import canonical, unquoted
 
+T = TypeVar("T")
 JsonPath = Sequence[str | int]
 
 _MARKS = ("cache_control", "prompt_cache_breakpoint")
@@ -28,8 +29,12 @@ def get(value: Any, path: JsonPath) -> Any:
     return value
 
 
-def put(value: Any, path: JsonPath, new: Any) -> Any:
+def put(value: T, path: JsonPath, new: Any) -> T:
     """A copy with `new` there, or without that key for None. JSON that was logged in a string stays in one."""
+    return cast(T, _put(value, path, new))
+
+
+def _put(value: Any, path: JsonPath, new: Any) -> Any:
     if not path:
         is_quoted = isinstance(value, str) and isinstance(new, dict)
         return json.dumps(new, ensure_ascii=False) if is_quoted else new

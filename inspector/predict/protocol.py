@@ -4,7 +4,7 @@ A `CacheSetup` describes one. Its `Predictor` says what each request hits, and i
 """
 
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -151,9 +151,6 @@ class CacheSetup(Protocol):
 
     def ideal(self) -> "CacheSetup":
         """A cache that keeps everything, where only the prompts decide what hits."""
-
-    def record(self, request: Request) -> dict[str, Any]:
-        """The request as a line of a log, in the dialect that this cache takes."""
 
     def price_factors(self, request: Request) -> Factors:
         """What reads and writes cost, against an input price of 1."""

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from msgspec import Struct
 
@@ -11,7 +10,6 @@ from inspector.diagnosis.diagnoser import Diagnosis
 from inspector.diagnosis.ledger import UNKNOWN, Ledger
 from inspector.diagnosis.memory import Memory
 from inspector.diagnosis.miss_report import MissReport
-from inspector.logs import writer
 from inspector.logs.notes import Notes
 from inspector.logs.request import Request, Skipped
 from inspector.predict.hosted.rules import factors_by_name
@@ -54,9 +52,6 @@ class ReportedOnly(Struct, frozen=True):
 
     def ideal(self) -> "ReportedOnly":
         return self
-
-    def record(self, request: Request) -> dict[str, Any]:
-        return writer.record(request)
 
     def price_factors(self, request: Request) -> Factors:
         return factors_by_name(request.model)

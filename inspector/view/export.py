@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from engine.errors import UserError
 from inspector.logs.request import Request, Tokens
 from inspector.logs.writer import line
+from inspector.patching.records import plain, provider_in
 from inspector.predict.protocol import CacheSetup
 from inspector.runtime import private_file
 from inspector.view.prompts import PromptView
@@ -22,7 +23,7 @@ def export(prompts: Sequence[PromptView], name: str, setup: CacheSetup) -> int:
         requests = [replace(request, time=None) for request in requests]
     try:
         with private_file.create(name) as out:
-            out.writelines(map(line, map(setup.record, requests)))
+            out.writelines(line(plain(request, provider_in(setup, request)).record) for request in requests)
     except OSError as error:
         raise UserError(f"Cannot write {name}: {error.strerror}.") from error
     return len(requests)

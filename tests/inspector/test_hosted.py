@@ -382,7 +382,8 @@ def test_other_images_share_no_text_whatever_their_true_size(tmp_path):
     records = [answered(body, 3000, 2000 * bool(at), 2000 * (not at)) for at, body in enumerate(bodies)]
     log = write_lines(tmp_path / "log.jsonl", every(10, records))
     assert report(log, "--cache", "anthropic")["findings"] == report(log, "--cache", "vllm")["findings"] == []
-    assert "stand-ins" in cli("analyze", log, "--write-fixed", tmp_path / "fixed").stderr
+    cli("analyze", log, "--write-fixed", tmp_path / "fixed")
+    assert read_lines(tmp_path / "fixed") == read_lines(log)
 
 
 @pytest.mark.parametrize(
@@ -429,13 +430,6 @@ def test_logs_with_and_without_usage_compare_in_like_tokens(tmp_path):
     logs = write_lines(tmp_path / "a.jsonl", told), write_lines(tmp_path / "b.jsonl", bodies)
     assert set(json.loads(cli("compare", *logs, "--cache", "anthropic", "--json").stdout)["change"].values()) == {0}
     assert "no bill" in " ".join(cli("analyze", logs[1], "--cache", "vllm").stdout.split())
-
-
-def test_a_tool_with_no_parameters_is_written_with_the_schema_that_anthropic_requires(tmp_path):
-    tools = [{"type": "function", "function": {"name": "now"}}]
-    log = write_lines(tmp_path / "log", [gpt(one, "anthropic/claude-sonnet-4.6", tools=tools) for one in questions(8)])
-    report(log, "--cache", "anthropic", "--write-fixed", tmp_path / "fixed")
-    assert read_lines(tmp_path / "fixed")[0]["tools"] == [{"name": "now", "input_schema": {"type": "object"}}]
 
 
 def test_a_mark_is_written_on_a_tool_result_that_has_no_parts(finding):

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.harness import cli, per_request, read_lines, report, write_lines
+from tests.inspector import test_write_fixed as write_fixed
 from tests.inspector.test_proxy import fetch
 from tests.llama import llama_server, write_model
 from tests.servers import frames, http_server, proxy, removed, stored, wait_for
@@ -161,3 +162,30 @@ def test_serve_lists_its_model_only_once_it_can_answer(tiny_model):
             assert fetch(front, "/v1/completions", b'{"prompt": [5, 6], "max_tokens": 1}')[0].status == 200
         finally:
             process.terminate()
+
+
+@pytest.mark.parametrize("has_route", [True, False])
+def test_measure_sends_the_logs_own_bodies_on_their_route(tmp_path, has_route):
+    sent = []
+
+    def answer(request):
+        if request.command != "POST":
+            return request.reply({"data": [{"id": "ours"}]})
+        if request.path == "/v1/messages" and not has_route:
+            return request.reply({}, status=404)
+        sent.append((request.path, json.loads(request.body)))
+        return request.reply({"usage": {}})
+
+    records = write_fixed.clocked(write_fixed.anthropic, 6)
+    with http_server(answer) as url:
+        result = cli("measure", write_lines(tmp_path / "log", records), "--upstream", url, "--yes")
+    assert result.exit_code == 0, result.output
+    sent = [(path, body) for path, body in sent if "messages" in body]
+    assert (len(sent), "has no /v1/messages" in result.stderr) == (12, not has_route)
+    path, body = sent[-1]
+    assert path == ("/v1/messages" if has_route else "/v1/chat/completions")
+    if has_route:
+        fresh = body["system"][0]["text"].partition("\n")[0]
+        system, result = f"{fresh}\n{write_fixed.RULES}", "None.\nTime: 09:45:05"
+        fixed = write_fixed.anthropic(system, write_fixed.NAMES, "Where is order 5?", result)["params"]
+        assert body == fixed | {"model": "ours", "max_tokens": 1, "stream": False}

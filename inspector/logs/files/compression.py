@@ -5,7 +5,7 @@ import io
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import IO, Any
 
 from engine.errors import UserError
@@ -18,17 +18,18 @@ _BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)")
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
 
 
-def _open(file: str | io.BytesIO) -> IO[bytes]:
-    return file if isinstance(file, io.BytesIO) else path_of(file).open("rb")
+def open_raw(file: str | io.BytesIO, name: str) -> AbstractContextManager[IO[bytes]]:
+    if isinstance(file, io.BytesIO):
+        return file
+    try:
+        return nullcontext(sys.stdin.buffer) if file == STDIN else path_of(file).open("rb")
+    except OSError as error:
+        raise UserError(f"Cannot read {name}: {error.strerror}. Check the path.") from error
 
 
 @contextmanager
-def open_bytes(file: str | io.BytesIO, name: str) -> Iterator[io.BufferedReader]:
+def decompressed(raw: IO[bytes] | io.RawIOBase, name: str) -> Iterator[io.BufferedReader]:
     with ExitStack() as stack:
-        try:
-            raw = sys.stdin.buffer if file == STDIN else stack.enter_context(_open(file))
-        except OSError as error:
-            raise UserError(f"Cannot read {name}: {error.strerror}. Check the path.") from error
         buffered: io.BufferedReader = io.BufferedReader(raw)  # type: ignore[arg-type]
         # Closing it would close standard input, which the dashboard goes on to use.
         stack.callback(buffered.detach)

@@ -1,6 +1,7 @@
 """Message content and tools in the OpenAI chat shape, which every chat format is brought into."""
 
 import json
+import re
 import sys
 from hashlib import blake2b, shake_128
 from typing import Any
@@ -22,6 +23,8 @@ PROVIDER_ONLY = Caveat(
 _MEDIA_KINDS = ("image", "audio", "video", "file", "document")
 # The tokens that the name at the start of a stand-in for media takes, in most tokenizers.
 _NAME_TOKENS = 16
+# A stand-in for media, with its name first. A fix that moves one may lose some of its letters.
+STAND_IN = re.compile(rf"(<[a-z]+ [0-9a-f]{{16}}>)(?:\s+[a-z]\b){{1,{MEDIA_TOKENS - _NAME_TOKENS}}}")
 _LETTERS = bytes(ord("a") + byte % 26 for byte in range(256))
 _ROLES = {
     "human": "user",

@@ -12,14 +12,14 @@ from inspector.logs.formats.content import text_part, tool_call
 from inspector.logs.request import Caveat
 
 # Where they keep the request's other parameters, tools and salts among them.
-_PARAMETERS = ("model_parameters", "optional_params", "invocation_params", "extra_body", "extra_json")
+PARAMETERS = ("model_parameters", "optional_params", "invocation_params", "extra_body", "extra_json")
 _ALIASES = {
     "system_message": "system_prompt",
     "request_body": "request",
     "response_body": "response",
     "proxy_server_request": "request",
 }
-_REARRANGED = frozenset({*_PARAMETERS, *_ALIASES, "input", "prompt"})
+_REARRANGED = frozenset({*PARAMETERS, *_ALIASES, "input", "prompt"})
 # These change the prompt on a server, and nothing here reads them.
 _UNREAD = ("history", "chat_history", "images", "tool_config", "chat_template", "truncate_prompt_tokens", "suffix")
 
@@ -46,7 +46,7 @@ def plain_record(record: Fields) -> Fields:
 
 def _in_place(record: Fields) -> Fields:
     record = {**{_ALIASES[key]: value for key, value in record.items() if key in _ALIASES}, **record}
-    for key in _PARAMETERS:
+    for key in PARAMETERS:
         if isinstance(inner := unquoted(record.get(key)), dict):
             record = {**fields(inner, key), **record}
     if record.get("messages") == {}:

@@ -16,7 +16,7 @@ from inspector.logs.formats.usage import TIER_KEYS, USAGE_KEYS, Usage, tier_in, 
 from inspector.logs.request import PROXY_LOG, Caveat, Hashes, Missing, Request, Tokens
 from inspector.logs.truncation import texts
 
-_TIMES = ("timestamp", "@timestamp", "start_time", "arrival_time", "created_at", "created", "ts", "time", "date")
+TIMES = ("timestamp", "@timestamp", "start_time", "arrival_time", "created_at", "created", "ts", "time", "date")
 _ADAPTERS = ("lora_name", "lora_request.lora_name", "lora_path", "adapter")
 _USERS = ("user", "user_id", "safety_identifier", "metadata.user_id", "tenant", "tenant_id")
 _SESSIONS = ("session_id", "conversation_id", "metadata.session_id", "prompt_cache_key")
@@ -39,13 +39,13 @@ _SENDER_KEYS = _SAMPLING_KEYS | {
     *(path.partition(".")[0] for path in _ADAPTERS + _USERS + _SESSIONS + _RELEASES),
 }
 # A record with none of these has no reply to read.
-_REPLY_KEYS = USAGE_KEYS | {
+REPLY_KEYS = USAGE_KEYS | {
     *("response", "choices", "candidates", "output", "completion", "error"),
     *("status_code", "http_status", "status"),
     *("output_token_ids", "output_ids", "prompt_token_ids"),
 }
 # Gemini, Bedrock and Azure name the model there, and not in the body.
-_MODEL_IN_URL = re.compile(r"/models/([^/:]+):|/(?:model|deployments)/([^/]+)/")
+MODEL_IN_URL = re.compile(r"/models/([^/:]+):|/(?:model|deployments)/([^/]+)/")
 _UNSET: tuple[object, ...] = (None, {})
 
 _UNREAD_REPLY = Caveat("The reply is in no known shape, so its blocks are not cached here.", estimate=False)
@@ -61,7 +61,7 @@ _ANSWER_KEYS = ("choices", "candidates", "content", "output", "completion", "out
 
 def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
     """Fills only what the requests lack, so that an inner record wins over its wrapper."""
-    logged_time = first(record, *_TIMES)
+    logged_time = first(record, *TIMES)
     found: dict[str, Any] = {"time": times.seconds(logged_time)}
     if "duration_ms" in record or "ttft_ms" in record:
         found |= {"duration": times.span(record.get("duration_ms")), "ttft": times.span(record.get("ttft_ms"))}
@@ -84,7 +84,7 @@ def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
         found["custom_id"] = str(custom_id)
     caveats = [times.UNREADABLE] if logged_time not in (None, "") and found["time"] is None else []
     # A reply and its usage belong to one request, and not to each turn of a transcript.
-    if len(requests) == 1 and not _REPLY_KEYS.isdisjoint(record):
+    if len(requests) == 1 and not REPLY_KEYS.isdisjoint(record):
         _read_response(record, requests[0], found, caveats)
     if tier := found.pop("tier", None):
         # Here the wrapper wins. It has the reply, and a call is not always served in the tier that it asked for.
@@ -112,7 +112,7 @@ def _salts(record: Fields, num_prompts: int) -> list[str | None]:
 def _model(record: Fields) -> str | None:
     if (named := record.get("model")) is not None:
         return None if isinstance(named, dict) else label(named, "model")
-    in_url = _MODEL_IN_URL.search(str(record.get("url", "")).partition("?")[0])
+    in_url = MODEL_IN_URL.search(str(record.get("url", "")).partition("?")[0])
     return label(unquote(in_url[1] or in_url[2]), "model") if in_url else None
 
 

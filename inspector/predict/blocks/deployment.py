@@ -1,14 +1,11 @@
 """The servers that a log is replayed on."""
 
-from typing import Any
-
 from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.cache.spec import CacheSpec
 from engine.kv_shape import Precision
 from inspector.diagnosis.memory import Memory
-from inspector.logs import writer
 from inspector.logs.notes import Notes
 from inspector.logs.request import Request
 from inspector.predict.blocks.attributor import BlockAttributor
@@ -79,9 +76,6 @@ class Deployment(Struct, frozen=True):
 
     def attributor(self, memory: Memory, notes: Notes) -> BlockAttributor:
         return BlockAttributor(self.cache, self.replicas, memory)
-
-    def record(self, request: Request) -> dict[str, Any]:
-        return writer.record(request)
 
     def price_factors(self, request: Request) -> Factors:
         return factors_by_name(request.model)

@@ -1,7 +1,6 @@
 """Hosted caches as one setup. Each request follows the rules of the provider that it went to."""
 
 from collections.abc import Callable
-from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,7 +13,6 @@ from inspector.logs.formats import providers
 from inspector.logs.notes import Notes
 from inspector.logs.request import Caveat, Missing, Provider, Request
 from inspector.predict.blocks.deployment import Deployment
-from inspector.predict.hosted import writer
 from inspector.predict.hosted.attributor import HostedAttributor
 from inspector.predict.hosted.cache import ALL_LIMITS, HostedPredictor, Limit
 from inspector.predict.hosted.call import HostedCall, call_of
@@ -103,9 +101,6 @@ class HostedSetup(Struct, frozen=True):
 
     def ideal(self) -> Deployment:
         return Deployment(CacheSpec(DEFAULT_BLOCK_SIZE))
-
-    def record(self, request: Request) -> dict[str, Any]:
-        return writer.record(request, self.rules_of(request).provider)
 
     def price_factors(self, request: Request) -> Factors:
         return self.rules_of(request).factors if self._has_rules_for(request) else factors_by_name(request.model)

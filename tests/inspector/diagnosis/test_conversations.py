@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from inspector.logs.reader import read_logs
 from tests.harness import read_lines, report, write_lines
 from tests.inspector.diagnosis.talks import APIS, RULES, TEMPLATE, TOOLS, last_question, openai, steps
 from tests.traffic import Writer, assistant, chat, system, user
@@ -227,7 +228,8 @@ def test_a_fault_gets_one_finding_and_a_fix_that_leaves_none(name, api, replies,
     again = analyse(tmp_path / "fixed.jsonl", tmp_path)
     assert (again["findings"], again["hit_rate"]) == ([], finding["hit_rate_after_fix"])
     assert finding["saved_tokens"] > 0.5 * finding["lost_tokens"]
-    for messages in (record["messages"] for record in read_lines(tmp_path / "fixed.jsonl")):
+    assert again["inputs"][0]["formats"] == summary["inputs"][0]["formats"]
+    for messages in (request.prompt.messages for request in read_logs([str(tmp_path / "fixed.jsonl")]).requests):
         calls = [call["id"] for message in messages for call in message.get("tool_calls", ())]
         assert sorted(calls) == sorted(m["tool_call_id"] for m in messages if m["role"] == "tool")
 
