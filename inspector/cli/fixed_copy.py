@@ -35,9 +35,7 @@ def write(name: str, analysis: Analysis) -> None:
     outputs.write(name, chain(first, lines), private=True)
     said = [f"Wrote {count(analysis.num_requests, 'request')}, {len(analysis.fixed):,} of them fixed."]
     if remade := len(copy.patcher.remade):
-        said.append(
-            f"{count(remade, 'record')} had a shape that no API takes, and became OpenAI's, without other fields."
-        )
+        said.append(f"{count(remade, 'record')} had no place for a fix, and became OpenAI's, without other fields.")
     if copy.left_out:
         said.append(f"It lacks {count(copy.left_out, 'record')} that could not be read.")
     if copy.has_stand_ins:

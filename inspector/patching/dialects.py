@@ -104,6 +104,9 @@ class Ollama(OpenAIChat):
     max_tokens = (["options", "num_predict"],)
     effort = ("think",)
 
+    def marked(self, blocks: Items, at: int, mark: Fields) -> Items:
+        raise ValueError("Ollama's API has no breakpoints.")
+
 
 class Responses(OpenAIChat):
     route = "/v1/responses"
@@ -338,8 +341,7 @@ class Gemini(Anthropic):
         return {"text": text}
 
     def marked(self, blocks: Items, at: int, mark: Fields) -> Items:
-        """Its API has no breakpoints."""
-        return blocks
+        raise ValueError("Gemini's API has no breakpoints.")
 
     def tool_list(self, tools: Items) -> Items:
         listed: Items = []
