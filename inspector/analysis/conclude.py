@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from inspector.analysis.advisors.base import Advisor
 from inspector.analysis.advisors.excerpts import from_excerpts
+from inspector.analysis.advisors.fields import field_findings
 from inspector.analysis.advisors.hosted import HostedAdvisor
 from inspector.analysis.advisors.prompts import prompt_findings
 from inspector.analysis.advisors.server import ServerAdvisor
@@ -43,6 +44,7 @@ def advisor_for(replayer: Replayer) -> Advisor:
 def conclude(advisor: Advisor) -> Conclusion:
     history, pricing = advisor.history, advisor.replayer.pricing
     found = advisor.conclude(prompt_findings(advisor) if history.is_whole else from_excerpts(advisor))
+    found = replace(found, findings=[*found.findings, *field_findings(history)])
     costs = _lost_costs(found.findings, history, pricing) if pricing and found.findings else {}
     findings = [
         replace(finding, lost_cost=costs[number]) if number in costs else replace(finding, saved_cost=None)

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from inspector.analysis.replayer import Change
 from inspector.analysis.sums import NOTABLE, Sums
-from inspector.diagnosis.cause import Cause, Effect, FindingKey
-from inspector.diagnosis.miss_report import Confirmed
+from inspector.diagnosis.cause import Cause, Effect, FindingKey, Loss
+from inspector.diagnosis.miss_report import Confirmed, MissReport
 from inspector.logs.request import Event, Request
 from inspector.predict.replay import Totals
 from inspector.runtime.wording import dollars
@@ -23,6 +23,8 @@ _OF_APPLICATION = 0.05
 _NEGLIGIBLE = 0.003
 # One request alone shows no pattern, unless it is this much of the log.
 _ONE_REQUEST = 0.1
+# This share of a gap to the server's counts is taken for chance, where findings explain the rest.
+_NOISE = 0.2
 
 
 class Onset(Struct, frozen=True):
@@ -62,6 +64,8 @@ class Finding(Struct, frozen=True):
     after_fix: Totals | None = None
     # In a long log, how many requests that replay had. Its figures are then scaled to the whole log.
     scaled_from: int | None = None
+    # Whether its losses are what the server's counts fell short of the prediction, and so are in no replay.
+    is_shortfall: bool = False
 
     @property
     def lost_tokens(self) -> int:
@@ -139,9 +143,22 @@ class Conclusion(Struct, frozen=True, dict=True):
     def saved_cost(self) -> float | None:
         return _cost_saved(self.before_fixes, self.after_fixes) if self.before_fixes and self.after_fixes else None
 
+    def cause_of(self, report: MissReport) -> Cause | None:
+        """What cost a request most, in the prediction or beyond it."""
+        losses = report.losses(self.confirmed) if report.cache_losses or report.diagnosis.losses else []
+        losses += (Loss(one.cause, one.losses.get(report.index, 0)) for one in self.findings if one.is_shortfall)
+        largest = max(losses, key=itemgetter(1), default=None)
+        return largest.cause if largest and largest.tokens else None
+
+    def leaves_gap(self, sums: Sums) -> bool:
+        """Whether the server's counts differ from the prediction by notably more than the findings explain."""
+        explained = sum(one.lost_tokens for one in self.findings if one.is_shortfall)
+        rest = sums.mispredicted_tokens - explained * sums.reported_prompt_tokens / max(sums.predicted_prompt_tokens, 1)
+        return sums.disagrees and rest >= max(NOTABLE * sums.reported_prompt_tokens, _NOISE * sums.mispredicted_tokens)
+
     def why_not_healthy(self, sums: Sums) -> str | None:
         """Why there may be something to fix, though there is no finding."""
-        if sums.disagrees:
+        if self.leaves_gap(sums):
             return f"the server reports {sums.reported_rate:.1%}, which our prediction does not explain"
         if self.unexplained_tokens and self.unexplained_tokens >= NOTABLE * sums.prompt_tokens:
             return f"{self.unexplained_tokens / sums.prompt_tokens:.0%} of the tokens were sent before and missed"

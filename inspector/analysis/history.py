@@ -12,6 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from inspector.analysis.losses import Losses
+from inspector.analysis.shortfalls import Shortfalls
 from inspector.analysis.sums import Sums
 from inspector.analysis.text_losses import TextLosses
 from inspector.diagnosis.cause import Cause, Loss
@@ -56,6 +57,7 @@ class History(Mapping[int, MissReport]):
         self.preemptions, self.recomputed = 0, Losses()
         # Those whose prediction differs most from the server's count, largest difference first.
         self.differing: list[MissReport] = []
+        self.shortfalls = Shortfalls(is_predicted=setup.facts.unit is not None)
         self.early_breaks = array("q")
         self.application_tokens = Counter[int]()
         # Each has an entry for each request, in order of arrival. A model is its place in `model_names`.
@@ -75,6 +77,8 @@ class History(Mapping[int, MissReport]):
 
     def add(self, report: MissReport, keyed: KeyedRequest | None = None) -> None:
         """In order of arrival."""
+        if reported := reported_counts(report.prompt.request, report.counts):
+            self.shortfalls.add(len(self), report, reported)
         if keyed and not self.is_whole:
             report = self._without_text(report, keyed := keyed.without_text())
         if keyed:
@@ -85,7 +89,7 @@ class History(Mapping[int, MissReport]):
         self.applications.append(application)
         self.models.append(self.model_names.setdefault(request.model or "", len(self.model_names)))
         self.application_tokens[application] += counts.prompt
-        self.sums.add(counts, reported := reported_counts(request, counts))
+        self.sums.add(counts, reported)
         if self.pricing:
             self._cost += self.pricing.cost(request, counts)
         if self._bills_writes:

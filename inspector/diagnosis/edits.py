@@ -8,6 +8,7 @@ from inspector.diagnosis.changes import share_found
 from inspector.diagnosis.document import squeeze
 from inspector.diagnosis.excerpt import shared_ends, shared_start
 from inspector.diagnosis.messages import ParsedMessage
+from inspector.logs.formats.content import unsigned
 
 # A conversation that is trimmed again within this many turns is trimmed often: the turns that it keeps are computed
 # again before the previous trim has paid off.
@@ -36,6 +37,10 @@ def is_reordered(old: ParsedMessage, new: ParsedMessage) -> bool:
     """The same words, in any order and spacing."""
     same_words = sorted(re.findall(r"\w+", old.body)) == sorted(re.findall(r"\w+", new.body))
     return same_words and sorted(squeeze(old.body)) == sorted(squeeze(new.body))
+
+
+def is_signed_anew(old: ParsedMessage, new: ParsedMessage) -> bool:
+    return old.body != new.body and unsigned(old.body) == unsigned(new.body)
 
 
 def share_sent_again(alignment: Alignment) -> float:

@@ -14,6 +14,7 @@ from inspector.logs.errors import UnknownShape
 from inspector.logs.fields import at_path, canonical, fields, label, unquoted
 from inspector.logs.format_names import ENVELOPES, FILE_FORMATS
 from inspector.logs.formats.metadata import with_metadata
+from inspector.logs.formats.other_fields import with_other_fields
 from inspector.logs.formats.table import PROMPT_KEYS, read_record
 from inspector.logs.request import Caveat, Missing, Request
 
@@ -46,7 +47,9 @@ class ReadOptions(Struct, frozen=True):
 
 def read_call(call: ModelCall, name: str, options: ReadOptions) -> Iterator[ReadResult]:
     try:
-        requests = requests_of(call)
+        beside = call.source if isinstance(call.source, dict) else {}
+        logged = {"request": call.request, **call.facts, **beside, **call.headers, "response": call.response}
+        requests = with_other_fields(requests_of(call), logged)
         requests = _with_users_fields(requests, [call.source, call.request, call.facts], options)
     except RequestError as error:
         yield error
@@ -73,7 +76,7 @@ def read_plain(record: Any, options: ReadOptions) -> Iterator[ReadResult]:
         try:
             name, requests = read_record(body, record_format)
             if options.field and isinstance(record, dict):
-                requests = with_metadata(requests, _wrapper(record))
+                requests = with_other_fields(with_metadata(requests, _wrapper(record)), record)
             requests = _with_users_fields(requests, [record, body], options)
         except RequestError as error:
             yield error

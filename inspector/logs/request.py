@@ -150,6 +150,8 @@ class HostedFields(Struct, frozen=True):
     ran_server_tools: bool | None = None
     # The prompt with its tool changes in place, which vLLM folds into the tool list. The breakpoints are then on this.
     unfolded: Chat | None = None
+    # Set by the encoder, from its provider's rules.
+    tools_after_system: bool = False
 
     @property
     def asks_for_caching(self) -> bool:
@@ -233,6 +235,8 @@ class Request(Struct, frozen=True):
     omits_zero: bool = False
     # As logged, and unchecked: they matter only to an engine that generates.
     sampling: Mapping[str, Any] = field(default_factory=dict)
+    # If it has a reported cached count: its record's other fields by JSON path, in short and without secrets.
+    other_fields: Mapping[str, str] = field(default_factory=dict)
     caveats: tuple[Caveat, ...] = ()
     # The request that this one is a fixed copy of, if the dashboard sent it as such.
     fix_of: int | None = None

@@ -4,14 +4,19 @@ from array import array
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine import events as ev
+from engine.text.chat import Chat
 from inspector.diagnosis.diagnoser import Diagnosis
 from inspector.diagnosis.ledger import UNKNOWN, Ledger
 from inspector.diagnosis.memory import Memory
 from inspector.diagnosis.miss_report import MissReport
+from inspector.diagnosis.miss_report import MissReport, scaled
+from inspector.logs.formats import providers
 from inspector.logs.notes import Notes
-from inspector.logs.request import Request, Skipped
+from inspector.logs.request import Provider, Request, Skipped
+from inspector.predict.hosted.encoder import HostedEncoder
 from inspector.predict.hosted.rules import factors_by_name
 from inspector.predict.in_order import InOrderPredictor
 from inspector.predict.keys import KeyedRequest
@@ -33,7 +38,7 @@ class ReportedOnly(Struct, frozen=True):
         return request
 
     def encoder(self, plain: Encoder) -> Encoder:
-        return _NoTokens(plain.options)
+        return _GeminiEncoder(plain)
 
     def key_maker(self) -> MakeKeys:
         return lambda prompt, _: KeyedRequest(prompt)
@@ -57,17 +62,22 @@ class ReportedOnly(Struct, frozen=True):
         return factors_by_name(request.model)
 
 
-class _NoTokens(Encoder):
-    runs_on_workers = False
+class _GeminiEncoder(HostedEncoder):
+    """Only Gemini's whole prompts get tokens, which show what could have hit. Other logs need no tokenizer."""
 
     def load(self) -> None:
-        """It needs no tokenizer."""
+        """The tokenizer is loaded when a prompt needs it."""
 
     def tokenizes(self, request: Request) -> bool:
-        return False
+        is_whole = isinstance(request.prompt, Chat) and not request.is_partial
+        return is_whole and (request.provider or providers.by_name(request.model)) is Provider.GEMINI
 
     def encode_all(self, requests: Iterable[Request]) -> Iterator[TokenizedRequest | Skipped]:
-        return (TokenizedRequest(request, (), 0, array("I"), request.model or "") for request in requests)
+        for request in requests:
+            prompt = next(super().encode_all([request])) if self.tokenizes(request) else None
+            if not isinstance(prompt, TokenizedRequest):
+                prompt = TokenizedRequest(request, (), 0, array("I"), request.model or "")
+            yield prompt
 
 
 class _Predictor(InOrderPredictor):
@@ -91,4 +101,6 @@ class _Attributor(Struct):
             if caveat.partial or not caveat.estimate:
                 self.notes.add(caveat, prompt.request.place)
         uncached = (counts.prompt or prompt.request.reported_prompt_tokens or 0) - counts.read
+        # With no rule to replay a fix by, a change in the text is not judged.
+        diagnosis = scaled(replace(diagnosis, losses=()), counts.prompt / max(prompt.num_tokens, 1))
         return MissReport(prompt, diagnosis, counts, Ledger({UNKNOWN: uncached}))

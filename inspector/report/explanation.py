@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator
 from rich.text import Text
 
 from engine.cache.keys import blocks_for, matchable_blocks
-from engine.text.chat import Chat
+from inspector.analysis.finding import Finding
 from inspector.analysis.sums import Sums
 from inspector.diagnosis.miss_report import MissReport
 from inspector.diagnosis.parting import Parting
-from inspector.predict.hosted.blocks import blocks_of
+from inspector.predict.hosted.blocks import blocks_as_sent
 from inspector.report import prose
 from inspector.report.parts import Section, Title, evidence_table, indented, note, table
 from inspector.report.view import View
@@ -22,7 +22,7 @@ _QUOTED_IDS, _QUOTED_CHARS = 200, 100
 
 
 def explanation(view: View, report: MissReport) -> list[Section]:
-    if not report.prompt.num_tokens:
+    if not (report.prompt.num_tokens and view.analysis.facts.unit):
         return [_as_reported(view, report)]
     blocks = _content_blocks if report.call else _blocks
     return [section(view, report) for section in (_headline, _causes, _parting, blocks)]
@@ -49,7 +49,15 @@ def _as_reported(view: View, report: MissReport) -> Section:
             had = f"had {prose.figure(before.reported_cached_tokens)} of {prose.figure(before.reported_prompt_tokens)}"
             between = f"Between them the log shows {view.redactor.message(prose.signs_text(drop))}."
             yield Text(f"#{before.index}, the call before it, {had} cached. {between}")
+    for finding in (finding for finding in view.analysis.findings if call.index in finding.losses):
+        yield _shortfall(finding, report)
+        yield indented(Text.assemble(("Fix: ", "bold"), finding.cause.advice))
     yield from (note(caveat.text, 0) for caveat in call.caveats if caveat.partial or not caveat.estimate)
+
+
+def _shortfall(finding: Finding, report: MissReport) -> Title:
+    cached, lost = count(report.reported or 0, "cached token"), finding.losses[report.index]
+    return Title(f"Cause: {finding.cause.title}", f"the server reported {cached}, {lost:,} fewer than it could have")
 
 
 def _headline(view: View, report: MissReport) -> Section:
@@ -87,9 +95,14 @@ def _causes(view: View, report: MissReport) -> Section:
             yield Title(f"A scattered repeat: {cause.title}", "not a finding, as little would be won back")
         if not view.redactor.redact and diagnosis.relative:
             yield evidence_table((diagnosis.relative.index, report.index), cause.evidence)
-    for finding in (finding for finding in analysis.findings if report.index in finding.losses):
+    findings = [finding for finding in analysis.findings if report.index in finding.losses]
+    for finding in findings:
+        if finding.is_shortfall:
+            yield _shortfall(finding, report)
         replayed = f" Replayed over the log: {gain}." if (gain := prose.after_fix(finding, analysis)) else ""
         yield indented(Text.assemble(("Fix: ", "bold"), finding.cause.advice, (replayed, "green")))
+    if any(finding.is_shortfall for finding in findings):
+        return
     (alone := Sums()).add_report(report)
     if alone.disagrees:
         reported = count(alone.reported_cached_tokens, "cached token")
@@ -149,9 +162,9 @@ def _blocks(view: View, report: MissReport) -> Section:
 
 
 def _content_blocks(view: View, report: MissReport) -> Section:
-    call, chat = report.call, report.request.prompt
-    assert call and isinstance(chat, Chat)
-    blocks, breakpoints = blocks_of(chat), dict(call.breakpoints)
+    call = report.call
+    assert call
+    blocks, breakpoints = blocks_as_sent(report.request), dict(call.breakpoints)
     yield Title("Blocks", "in the provider's order; sizes are estimates")
     made = table("block", "tokens", expand=True)
     for name in ("", "", "mark"):

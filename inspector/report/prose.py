@@ -126,7 +126,7 @@ def after_fix(finding: Finding, analysis: Analysis) -> str | None:
 
 
 def why(report: MissReport, analysis: Analysis) -> str:
-    cause = report.cause(analysis.conclusion.confirmed)
+    cause = analysis.conclusion.cause_of(report)
     verb = cause and {"eviction": "evicted", "slot_overwritten": "overwritten"}.get(cause.kind)
     if verb and report.evicted_by is not None:
         return f"{verb} by #{report.evicted_by}"

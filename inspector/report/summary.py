@@ -247,7 +247,7 @@ def request_lines(
     """For `analyze` and `replay` alike."""
     drops = {drop.request.index: drop for drop in found.drops or ()}
     for report in reports:
-        cause, is_replayed = report.cause(found.confirmed), report.application is not None
+        cause, is_replayed = found.cause_of(report), report.application is not None
         line: Json = {
             "index": report.index,
             "prompt_tokens": report.cached_tokens + sum(report.ledger.values()),

@@ -40,7 +40,11 @@ def _of_prediction(analysis: Analysis) -> Iterator[str]:
     sums, requests = analysis.history.sums, analysis.num_requests
     among = f" in the {count(sums.reported, 'replayed request')} with its counts" if sums.reported < requests else ""
     reported = f"The server reported {sums.reported_rate:.1%}{among}"
-    if sums.disagrees:
+    shortfalls = " and ".join(finding.cause.where for finding in analysis.findings if finding.is_shortfall)
+    if shortfalls:
+        gap = "Part of the gap" if analysis.conclusion.leaves_gap(sums) else "The gap"
+        yield f"{reported}, where the prompts allow {sums.predicted_rate:.1%}. {gap} goes with {shortfalls}."
+    elif sums.disagrees:
         predicted = f"our prediction of {sums.predicted_rate:.1%}"
         yield f"{reported}, and {predicted} does not explain it: {_why_other(analysis)}."
     elif _may_be_zero(analysis):
@@ -63,7 +67,7 @@ def _of_prediction(analysis: Analysis) -> Iterator[str]:
         yield f"The rate leaves out {count(uncounted, 'call')} to another cache, for which the log has no usage."
     if counted := analysis.history.unreplayed.reported:
         yield f"{count(counted, 'call is', 'calls are')} counted from usage alone, so a fault there may not show."
-    if analysis.is_compared and not sums.disagrees:
+    if analysis.is_compared and not (sums.disagrees or shortfalls):
         yield f"{reported}, as predicted."
 
 
@@ -75,6 +79,11 @@ def _of_usage(analysis: Analysis, drops: Sequence[Drop]) -> Iterator[str]:
         yield _NO_CACHED_COUNT if omits_zero else "Log one of them."
         return
     yield f"The server reported {sums.hit_rate:.1%}. {analysis.facts.why_unpredicted}, so nothing is predicted."
+    for finding in analysis.findings:
+        share = finding.lost_tokens / sums.prompt_tokens
+        yield f"Up to {share:.0%} of the tokens repeat a prefix, and their misses go with {finding.cause.where}."
+    if analysis.findings:
+        return
     if not drops:
         never = "Nothing ever hit: the prompts may change at their start or be too short, or the cache may be off."
         yield "No fall of the cached count stands out." if sums.cached_tokens else never
@@ -113,7 +122,8 @@ def _blame(analysis: Analysis) -> Iterator[str]:
         f"{name} ({tokens / analysis.sums.prompt_tokens:.0%}{'' if at else ' of all tokens'})"
         for at, (name, tokens) in enumerate(losses.most_common())
     ]
-    subject = "In the prediction, misses" if analysis.history.sums.disagrees else "Misses"
+    is_only_predicted = analysis.history.sums.disagrees and not any(one.is_shortfall for one in found.findings)
+    subject = "In the prediction, misses" if is_only_predicted else "Misses"
     yield f"{subject} are caused by: {', '.join(shares)}."
     if (after := found.after_fixes) and (saved := found.saved_tokens) and saved > 0:
         fewer = saved / (after.computed + saved)

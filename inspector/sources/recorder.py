@@ -39,6 +39,7 @@ Recordable = ev.Batch | TokenizedRequest | Answer | StartOver | str | None
 EXTRA_FIELDS = (
     *("hosted", "provider", "served_by", "tier", "extra_passes", "release", "thread", "events", "caveats"),
     *("reported_prompt_tokens", "reported_cached_tokens", "reported_written_tokens", "reported_long_tokens"),
+    "other_fields",
 )
 
 
@@ -112,5 +113,5 @@ def _prompt(prompt: TokenizedRequest) -> dict[str, Any]:
 
 def _extra(request: Request) -> bytes:
     messages = request.prompt.messages if isinstance(request.prompt, Chat) else ()
-    known = {name: value for name in EXTRA_FIELDS if (value := getattr(request, name)) not in (None, ())}
+    known = {name: value for name in EXTRA_FIELDS if (value := getattr(request, name)) not in (None, (), {})}
     return line(msgspec.to_builtins(known) | {LOGGED_AT: [message.get(LOGGED_AT) for message in messages]})

@@ -14,6 +14,7 @@ from inspector.diagnosis.edits import (
     cores,
     is_masked,
     is_shortened,
+    is_signed_anew,
     is_stamped,
     rewrites_many,
     system_text,
@@ -68,6 +69,15 @@ def moved(alignment: Alignment, edit: Pair) -> Cause | None:
     title = "A message moves within the conversation from turn to turn"
     advice = "Give it one place and leave it there. A fixed note belongs in the system prompt."
     return cause("content_moved", "moving message", where, title, advice, *texts)
+
+
+def signed_anew(_: Alignment, edit: Pair) -> Cause | None:
+    old, new = edit
+    if not (old and new and is_signed_anew(old, new)):
+        return None
+    title = "Links to earlier images or attachments are signed anew on each turn"
+    advice = "Sign each URL once, for as long as a conversation lasts, and send it again as it was. Or send a file id."
+    return cause("history_rewritten", "signed", new.where, title, advice, old.body, new.body)
 
 
 def masked(_: Alignment, edit: Pair) -> Cause | None:

@@ -11,6 +11,7 @@ _OF_TURNS = (history.summary_in_another_form, history.summary_in_system_prompt, 
 _OF_EDITS = (
     history.trimmed,
     history.moved,
+    history.signed_anew,
     history.masked,
     resent.reasoning,
     resent.call_ids,

@@ -35,10 +35,11 @@ def value_name_of(evidence: tuple[Excerpt, ...]) -> str:
     return "age" if name_of(ages) == "age" else name_of([excerpt.changed for excerpt in evidence])
 
 
-def value_advice(name: str, end: str = "the last message") -> str:
+def value_advice(name: str, end: str = "the last message", *, is_in_system: bool = False) -> str:
     if name == "age":
         return "Give fixed times, which stay true, in place of ages."
-    return f"Move the varying text to the end of {end}, or leave it out if the model does not need it."
+    source = " from the system prompt" if is_in_system else ""
+    return f"Move the varying text{source} to the end of {end}, or leave it out if the model does not need it."
 
 
 def title_of(name: str, place: str = "before stable text") -> str:

@@ -65,7 +65,8 @@ def detect(difference: Difference) -> Cause:
     if not is_value:
         return found
     name = value_name_of(evidence)
-    advice = value_advice(name, "the prompt" if new.field.role == RAW else "the last message")
+    end = "the prompt" if new.field.role == RAW else "the last message"
+    advice = value_advice(name, end, is_in_system=new.field.role in SYSTEM_ROLES)
     return replace(
         found, kind="volatile_value", title=title_of(name), advice=advice, fixes=(MOVE_VALUE,), value_name=name
     )

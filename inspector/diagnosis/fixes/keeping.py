@@ -16,6 +16,7 @@ from inspector.diagnosis.edits import (
     is_masked,
     is_reordered,
     is_shortened,
+    is_signed_anew,
     is_stamped,
     only_ages,
     rewrites_many,
@@ -30,7 +31,7 @@ _MOST_GROWTH = 2
 # Longer text that the conversation already has is referred to by its start, and not sent again.
 _REFERENCE = 80
 # Edits that tell the model nothing that it has not seen.
-_NO_NEWS = (is_shortened, is_reordered, is_masked, only_ages)
+_NO_NEWS = (is_shortened, is_reordered, is_masked, is_signed_anew, only_ages)
 
 
 def _keep_history(traffic: Traffic) -> list[Prompt]:

@@ -51,6 +51,8 @@ class ModelCall(Struct, frozen=True):
     id: Hashable = None
     # Where `--tenant-field` looks.
     source: Any = None
+    # Those of an HTTP exchange. They hold keys, so only `with_other_fields` reads them.
+    headers: Fields = field(default_factory=dict)
     # The tokens that one of its hash ids stands for.
     block_size: int | None = None
 

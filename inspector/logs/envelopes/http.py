@@ -1,4 +1,4 @@
-"""Recorded HTTP exchanges. Their headers hold keys, so none is passed on.
+"""Recorded HTTP exchanges. Their headers hold keys, so no option can name one.
 
 Archives are saved by browsers, mitmproxy and Polly; cassettes, in YAML or JSON, by vcrpy, pytest-recording and VCR.
 """
@@ -8,6 +8,8 @@ import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+from msgspec.structs import replace
 
 from inspector.logs.envelopes.call import Entry, Logged, ModelCall, PassedOver
 from inspector.logs.fields import Fields, at_path, first, mapping, objects, whole_number
@@ -35,7 +37,8 @@ def read_archives(records: Iterable[Logged]) -> Iterator[Entry]:
             sent, received = _archived_body(request.get("post_data")), _archived_body(response.get("content"))
             url, status = request.get("url"), response.get("status")
             facts = {"timestamp": entry.get("started_date_time"), "duration_ms": entry.get("time")}
-            yield _exchange(place.line, request.get("method"), url, status, sent, received, facts)
+            call = _exchange(place.line, request.get("method"), url, status, sent, received, facts)
+            yield _with_headers(call, request, response)
 
 
 def _archived_body(logged: object) -> object:
@@ -56,7 +59,13 @@ def read_cassettes(records: Iterable[Logged]) -> Iterator[Entry]:
             sent, received = _cassette_body(request), _cassette_body(response)
             url, status = first(request, "uri", "url"), at_path(response, "status.code") or response.get("status_code")
             date = at_path(response, "headers.date[0]") or at_path(response, "headers.date") or entry.get("recorded_at")
-            yield _exchange(place.line, request.get("method"), url, status, sent, received, {"timestamp": date})
+            call = _exchange(place.line, request.get("method"), url, status, sent, received, {"timestamp": date})
+            yield _with_headers(call, request, response)
+
+
+def _with_headers(call: Entry, request: Fields, response: Fields) -> Entry:
+    headers = {"headers": request.get("headers"), "response.headers": response.get("headers")}
+    return replace(call, headers=headers) if isinstance(call, ModelCall) else call
 
 
 def _cassette_body(message: Fields) -> object:

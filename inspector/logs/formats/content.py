@@ -26,6 +26,12 @@ _NAME_TOKENS = 16
 # A stand-in for media, with its name first. A fix that moves one may lose some of its letters.
 STAND_IN = re.compile(rf"(<[a-z]+ [0-9a-f]{{16}}>)(?:\s+[a-z]\b){{1,{MEDIA_TOKENS - _NAME_TOKENS}}}")
 _LETTERS = bytes(ord("a") + byte % 26 for byte in range(256))
+# The parameters with which S3, CloudFront, Google Cloud, Azure and most others sign a link.
+_SIGNATURE = re.compile(
+    r"(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|expires|exp|signature|sig|token|policy|hmac|s[te]|sk[te])=[^&\s\"\\]*",
+    re.IGNORECASE,
+)
+_SIGNED_MEDIUM = re.compile(rf" signed \w+>(?: [a-z]){{{MEDIA_TOKENS - _NAME_TOKENS}}}")
 _ROLES = {
     "human": "user",
     **dict.fromkeys(("ai", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
@@ -95,7 +101,15 @@ def part_text(given: object, where: str, caveats: Caveats) -> str:
     name = blake2b(identity.encode(), digest_size=8)
     # Each letter is a token. The letters follow from its identity too, or two images would seem to share text.
     filler = shake_128(name.digest()).digest(MEDIA_TOKENS - _NAME_TOKENS).translate(_LETTERS).decode()
-    return f"<{medium} {name.hexdigest()}> {' '.join(filler)}"
+    label = name.hexdigest()
+    if (link := _SIGNATURE.sub("", identity)) != identity:
+        label = f"{blake2b(link.encode(), digest_size=8).hexdigest()} signed {label[:8]}"
+    return f"<{medium} {label}> {' '.join(filler)}"
+
+
+def unsigned(text: str) -> str:
+    """Without the signatures of its links, which change while what they link to does not."""
+    return _SIGNED_MEDIUM.sub(">", _SIGNATURE.sub("", text))
 
 
 def tool_call(call_id: object, name: object, arguments: object) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from inspector.logs.formats import (
     usage,
 )
 from inspector.logs.formats.metadata import with_metadata, without_stub_usage
+from inspector.logs.formats.other_fields import with_other_fields
 from inspector.logs.request import PROXY_LOG, Missing, Request
 
 PROMPT_KEYS = ("messages", "prompt", "prompt_token_ids", "input")
@@ -143,7 +144,7 @@ def _read_whole(value: object, name: str | None, is_request: bool) -> tuple[str,
     requests = list(map(with_missing_prompt_noted, with_metadata(requests, record)))
     if name not in OWN_APIS and (caveats := frameworks.unread(record)):
         requests = [replace(request, caveats=(*request.caveats, *caveats)) for request in requests]
-    return name, requests
+    return name, requests if is_request else with_other_fields(requests, record)
 
 
 def with_missing_prompt_noted(request: Request) -> Request:

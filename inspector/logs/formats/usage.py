@@ -71,7 +71,7 @@ def usage_of(reply: Fields) -> Usage:
         count_in(usage, "cache_read_input_tokens", "prompt_cache_hit_tokens", "cached_tokens", "cached_input_tokens"),
         count_in(meta, "cached_tokens"),
         reused,
-        count_in(reply, "cached_tokens"),
+        count_in(reply, "cached_tokens", "prompt_eval_cached_count"),
     )
     prompt = count_in(usage, "prompt_tokens") or count_in(meta, "prompt_tokens") or _input_tokens(usage)
     # llama-server's streams and its own /completion route have no usage.

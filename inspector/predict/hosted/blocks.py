@@ -8,7 +8,7 @@ from typing import NamedTuple
 from engine.text.chat import Chat, Message, content_text
 from inspector.diagnosis.document import arguments_of
 from inspector.logs.formats.marks import address, is_system
-from inspector.logs.request import Breakpoint
+from inspector.logs.request import Breakpoint, Request
 
 
 class PromptPart(IntEnum):
@@ -69,6 +69,14 @@ def blocks_of(chat: Chat) -> list[ContentBlock]:
             for text, kind, part, call in _pieces(message)
         ]:
             blocks += [*pieces[:-1], pieces[-1]._replace(is_last=True)]
+    return blocks
+
+
+def blocks_as_sent(request: Request) -> list[ContentBlock]:
+    """In the order in which its provider gives them to the model."""
+    blocks = blocks_of(request.prompt) if isinstance(request.prompt, Chat) else []
+    if request.hosted and request.hosted.tools_after_system:
+        blocks.sort(key=lambda block: block.section is not PromptPart.SYSTEM)
     return blocks
 
 

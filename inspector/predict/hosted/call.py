@@ -9,7 +9,7 @@ from engine.text.chat import Chat
 from inspector.logs.fields import at_path, mapping
 from inspector.logs.formats.marks import MARK
 from inspector.logs.request import HostedFields, Tier
-from inspector.predict.hosted.blocks import BlockKind, ContentBlock, block_at, blocks_of
+from inspector.predict.hosted.blocks import BlockKind, ContentBlock, block_at, blocks_as_sent
 from inspector.predict.hosted.rules import Rules, Setting, Writes
 from inspector.predict.keys import KeyedRequest
 from inspector.prompts.tokenized import TokenizedRequest
@@ -43,7 +43,7 @@ class HostedCall(KeyedRequest, frozen=True, kw_only=True):
 def call_of(prompt: TokenizedRequest, rules: Rules) -> HostedCall:
     chat, fields = prompt.request.prompt, prompt.request.hosted or NO_FIELDS
     assert isinstance(chat, Chat)
-    blocks, given = blocks_of(chat), fields.parameters
+    blocks, given = blocks_as_sent(prompt.request), fields.parameters
     asked = at_path(given, "prompt_cache_options.ttl") or given.get("prompt_cache_retention") if given else None
     is_long = asked == rules.long_ttl if asked else rules.long_by_default
     places = [

@@ -5,7 +5,7 @@ The providers' tokenizers are not public. Ours tells where prompts part and how 
 
 import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -16,8 +16,9 @@ from msgspec.structs import replace
 from engine.errors import RequestError
 from engine.text.chat import Chat, checked_text
 from inspector.logs.formats.content import text_part
-from inspector.logs.request import Reply, Request, Skipped, Text
-from inspector.predict.hosted.blocks import ContentBlock, blocks_of
+from inspector.logs.request import HostedFields, Reply, Request, Skipped, Text
+from inspector.predict.hosted.blocks import blocks_as_sent
+from inspector.predict.hosted.rules import Rules
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 
@@ -53,9 +54,9 @@ class HostedEncoder(Encoder):
 
     runs_on_workers = False
 
-    def __init__(self, plain: Encoder) -> None:
+    def __init__(self, plain: Encoder, rules_of: Callable[[Request], Rules] | None = None) -> None:
         super().__init__(plain.options)
-        self._plain = plain
+        self._plain, self._rules_of = plain, rules_of
         self._ids: LRUCache[tuple[str, str], array[int]] = LRUCache(
             _KNOWN_CHARS, getsizeof=lambda key, _: min(len(key[1]) + 200, _KNOWN_CHARS)
         )
@@ -65,7 +66,7 @@ class HostedEncoder(Encoder):
         return self._plain.tokenizer
 
     def encode_all(self, requests: Iterable[Request]) -> Iterator[TokenizedRequest | Skipped]:
-        for batch in chunked(map(_as_hosted, requests), _BATCH):
+        for batch in chunked(map(_as_hosted, map(self._with_order, requests)), _BATCH):
             every = list(map(self._keys, batch))
             ids = {key: self._ids.get(key) for keys in every if isinstance(keys, list) for key in keys}
             new = [key for key, known in ids.items() if known is None]
@@ -78,13 +79,17 @@ class HostedEncoder(Encoder):
                 parts = tuple(filter(None, map(ids.__getitem__, keys)))
                 yield TokenizedRequest(request, parts, sum(map(len, parts)), array("I"), request.model or "")
 
+    def _with_order(self, request: Request) -> Request:
+        if not (self._rules_of and self._rules_of(request).tools_after_system):
+            return request
+        return replace(request, hosted=replace(request.hosted or HostedFields(), tools_after_system=True))
+
     @staticmethod
     def _keys(request: Request) -> list[tuple[str, str]] | Skipped:
         try:
             if not isinstance(request.prompt, Chat):
                 raise RequestError("A hosted API takes text, and this prompt is token ids or hashes.")
-            blocks: list[ContentBlock] = blocks_of(request.prompt)
-            if not blocks:
+            if not (blocks := blocks_as_sent(request)):
                 raise RequestError("The prompt has no text.")
             return [(checked_text(block.opening), checked_text(block.text)) for block in blocks]
         except RequestError as error:

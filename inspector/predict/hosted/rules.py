@@ -66,6 +66,7 @@ class Rules(Struct, frozen=True, forbid_unknown_fields=True):
     default_thinking: str = "disabled"
     # Whether a new user turn drops the thinking of earlier ones.
     drops_thinking: bool = False
+    tools_after_system: bool = False
 
     @property
     def takes_breakpoints(self) -> bool:

@@ -74,7 +74,7 @@ class HostedSetup(Struct, frozen=True):
         return request
 
     def encoder(self, plain: Encoder) -> Encoder:
-        return HostedEncoder(plain)
+        return HostedEncoder(plain, self.rules_of)
 
     def key_maker(self) -> MakeKeys:
         return lambda prompt, original: self.call(

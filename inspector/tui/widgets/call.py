@@ -2,8 +2,7 @@
 
 from rich.text import Text
 
-from engine.text.chat import Chat
-from inspector.predict.hosted.blocks import blocks_of
+from inspector.predict.hosted.blocks import blocks_as_sent
 from inspector.runtime.wording import visible
 from inspector.tui.widgets.panel import Panel
 
@@ -16,11 +15,10 @@ class CallPanel(Panel):
         self.label(f"Blocks of #{prompt.id}" if prompt else "Blocks", "█ read ▒ written ░ plain ◆ breakpoint")
         if not (prompt and (call := prompt.call) and prompt.tokenized and prompt.tokenized.num_tokens):
             return 0
-        chat, parts, scale = (
-            prompt.tokenized.request.prompt,
-            prompt.tokenized.parts,
-            call.prompt_tokens / prompt.tokenized.num_tokens,
-        )
+        if self.state.watched.setup.facts.why_unpredicted:
+            return 0
+        blocks, parts = blocks_as_sent(prompt.tokenized.request), prompt.tokenized.parts
+        scale = call.prompt_tokens / prompt.tokenized.num_tokens
         glyphs = {"read": ("█", palette.hit), "written": ("▒", palette.computed), "plain": ("░", palette.faint)}
         breakpoints = dict(call.breakpoints)
         self.lines = [
@@ -31,9 +29,7 @@ class CallPanel(Panel):
                 f"{round(len(ids) * scale):>7,} {visible(block.where)[:14]:<15}",
                 (visible(block.text[:_QUOTED_CHARS]), palette.muted),
             )
-            for at, (block, ids) in enumerate(
-                zip(blocks_of(chat) if isinstance(chat, Chat) else (), parts, strict=False)
-            )
+            for at, (block, ids) in enumerate(zip(blocks, parts, strict=False))
         ]
         return len(self.lines)
 
