@@ -143,12 +143,17 @@ class Conclusion(Struct, frozen=True, dict=True):
     def saved_cost(self) -> float | None:
         return _cost_saved(self.before_fixes, self.after_fixes) if self.before_fixes and self.after_fixes else None
 
-    def cause_of(self, report: MissReport) -> Cause | None:
-        """What cost a request most, in the prediction or beyond it."""
+    def losses_of(self, report: MissReport) -> list[Loss]:
+        """What cost a request, in the prediction and beyond it. Largest first."""
         losses = report.losses(self.confirmed) if report.cache_losses or report.diagnosis.losses else []
-        losses += (Loss(one.cause, one.losses.get(report.index, 0)) for one in self.findings if one.is_shortfall)
-        largest = max(losses, key=itemgetter(1), default=None)
-        return largest.cause if largest and largest.tokens else None
+        for finding in self.findings:
+            if finding.is_shortfall and (tokens := finding.losses.get(report.index)):
+                # Its evidence is of other requests.
+                losses.append(Loss(replace(finding.cause, evidence=()), tokens))
+        return sorted(losses, key=itemgetter(1), reverse=True)
+
+    def cause_of(self, report: MissReport) -> Cause | None:
+        return next((cause for cause, _ in self.losses_of(report)), None)
 
     def leaves_gap(self, sums: Sums) -> bool:
         """Whether the server's counts differ from the prediction by notably more than the findings explain."""

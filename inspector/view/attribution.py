@@ -47,6 +47,8 @@ class EventAttribution:
         self.budget: TimeBudget | None = TimeBudget(0.05, 0.5)
         # How often a report was made or gained its reply, and whether any has blamed a prompt's text or the cache.
         self.changes, self.blames_text, self.blames_cache = 0, False, False
+        # Whether any request has the server's counts and its other fields, which may explain a miss.
+        self.has_fields = False
         self._make_observer, self._with_text = make_observer, with_text
         self._observer = make_observer(None)
         # By request, the tokens that it had when it was preempted.
@@ -116,6 +118,7 @@ class EventAttribution:
             report = self._observer.admitted(admitted, compare=compare)
             self.changes, self.blames_text = self.changes + 1, self.blames_text or bool(report.diagnosis.losses)
             self.blames_cache |= bool(report.cache_losses)
+            self.has_fields |= bool(prompt.request.other_fields)
             return report
 
         if prompt := self._expected.get(queued.request):
@@ -138,6 +141,8 @@ class EventAttribution:
         prompt = replace(prompt, request=replace(prompt.request, **counts))
         if event.request in self._expected:
             self.expect(prompt)
+        if prompt.request.other_fields:
+            self.changes, self.has_fields = self.changes + 1, True
         return report and replace(report, prompt=prompt)
 
     def _finished(self, ended: PromptView) -> Annotation:

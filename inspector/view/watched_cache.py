@@ -144,11 +144,12 @@ class WatchedCache:
 
     def confirm_causes(self) -> None:
         """Decides which changes in the prompts so far are causes."""
-        if self.attribution.blames_text:
+        if self.attribution.blames_text or self.attribution.has_fields:
             self.ranking(self.timeline.live)()
 
     def losses(self, prompt: PromptView) -> list[Loss]:
-        return prompt.report.losses(self.confirmed) if prompt.report and prompt.id not in self.intended else []
+        report = prompt.report
+        return self.latest.conclusion.losses_of(report) if report and prompt.id not in self.intended else []
 
     def blocks_text(self, prompt: PromptView) -> list[str]:
         """The text of each of its blocks. Where the cache has none, it is one text."""

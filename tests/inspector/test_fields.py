@@ -6,6 +6,8 @@ import random
 import pytest
 
 from tests.harness import cli, per_request, report, write_lines
+from tests.inspector.test_hosted_live import proxied
+from tests.inspector.test_proxy import fetch
 from tests.traffic import assistant, user
 
 TURNS, CHATS = 6, 5
@@ -164,3 +166,16 @@ def test_a_link_that_is_signed_anew_is_fixed_by_sending_it_as_it_was(tmp_path):
     [finding] = report(write_lines(tmp_path / "log.jsonl", map(turn, range(6))))["findings"]
     assert "signed anew" in finding["title"]
     assert finding["saved_tokens"] >= finding["lost_tokens"]
+
+
+def test_the_proxy_and_its_recording_give_the_same_cause(tmp_path):
+    records = list(calls(**FORMS["response.provider"][1]))[:TURNS]
+    replies = (record["response"] for record in records)
+
+    def client(front):
+        for record in records:
+            fetch(front, "/v1/chat/completions", json.dumps(record["request"]).encode())
+        return len(records)
+
+    lines = proxied(tmp_path, lambda request: request.reply(next(replies)), client)[1]
+    assert lines[-1]["cause"] == "routing"

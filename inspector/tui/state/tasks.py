@@ -80,7 +80,7 @@ class Tasks:
 
     def want_causes(self) -> None:
         watched = self._watched
-        if (attribution := watched.attribution).blames_text or attribution.blames_cache:
+        if (attribution := watched.attribution).blames_text or attribution.blames_cache or attribution.has_fields:
             self.confirming.want(
                 (attribution.changes, len(watched.intended)), lambda: watched.ranking(watched.timeline.live)
             )
