@@ -11,7 +11,6 @@ from engine.text.chat import Chat
 from inspector.diagnosis.diagnoser import Diagnosis
 from inspector.diagnosis.ledger import UNKNOWN, Ledger
 from inspector.diagnosis.memory import Memory
-from inspector.diagnosis.miss_report import MissReport
 from inspector.diagnosis.miss_report import MissReport, scaled
 from inspector.logs.formats import providers
 from inspector.logs.notes import Notes

@@ -269,7 +269,7 @@ _WORDING = {
     _How.INTERRUPTED: ("has changed in between", "Keep {} the same for all requests to this model."),
     _How.SET: ("is set", "Leave out {} wherever it is not needed."),
     _How.UNSET: ("is not set", "Set {} on every request."),
-    _How.EQUALS: ("has one value", "Avoid that value of {}, and use one of those that hit."),
+    _How.EQUALS: ("has a certain value", "Avoid that value of {}, and use one of those that hit."),
 }
 
 
