@@ -47,7 +47,7 @@ class Report:
     verdict: str
     leading_block_misses: int
     uncached_tokens: dict[str, int]
-    # Largest loss first, in money where prices are known.
+    # In the order of the plan.
     findings: tuple[Finding, ...]
     hit_rate_after_all_fixes: float | None
     # Whether the tokens may differ from the server's. The warnings say why.

@@ -22,6 +22,8 @@ class Budget(Struct, frozen=True):
     in_memory: bool = False
     # The index of the request that `explain` shows, whose report is kept whole.
     explain_index: int | None = None
+    # How many of the findings the fixed requests have the fixes of. None for all.
+    steps: int | None = None
 
     def streams(self, log: Log) -> bool:
         stored = [requests for requests in (log.requests, log.promptless) if isinstance(requests, StoredRequests)]

@@ -4,11 +4,12 @@ import heapq
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from operator import itemgetter
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from inspector.analysis.history import History
 from inspector.analysis.replayer import Change
 from inspector.analysis.sums import NOTABLE, Sums
 from inspector.diagnosis.cause import Cause, Effect, FindingKey, Loss
@@ -25,6 +26,9 @@ _NEGLIGIBLE = 0.003
 _ONE_REQUEST = 0.1
 # This share of a gap to the server's counts is taken for chance, where findings explain the rest.
 _NOISE = 0.2
+# Where most tokens hit, a small share of them is a large share of the bill. Breaks that cost this share of the bill are
+# a finding however rare they are, if each loses about half a prompt.
+_OF_THE_BILL = 0.05
 
 
 class Onset(Struct, frozen=True):
@@ -33,9 +37,19 @@ class Onset(Struct, frozen=True):
     request: Request
     # The last request to the same models before that, if the log shows a time without the fault.
     before: Request | None
+    # The few earlier requests that had a loss of the same sort.
+    strays: frozenset[int] = frozenset()
 
 
-class Finding(Struct, frozen=True):
+class Example(NamedTuple):
+    """One request that a step changes: as logged, with the earlier steps made, and with this one too."""
+
+    logged: Request
+    before: Request
+    after: Request
+
+
+class Finding(Struct, frozen=True, eq=False):
     cause: Cause
     # The tokens that it cost each request, by index.
     losses: Mapping[int, int]
@@ -45,23 +59,30 @@ class Finding(Struct, frozen=True):
     quoted: tuple[int, ...] = ()
     # Figures that the advice rests on, as a sentence.
     detail: str = ""
-    # How many fewer tokens the replay with its fix computed, and how that fix changes what the model sees.
-    saved_tokens: int | None = None
+    # How its fix changes what the model sees.
     effects: frozenset[Effect] = frozenset()
     # For a fault in the prompts, the keys of its losses.
     keys: frozenset[FindingKey] = frozenset()
-    # Where prices are known: what its lost tokens cost beyond a hit's price, and what its fix saved in the replay.
+    # Faults in the prompts that are no findings, as its fix makes theirs needless.
+    also_mends: tuple["Finding", ...] = ()
+    # Whether it shows only once other faults are fixed.
+    is_hidden: bool = False
+    # Where prices are known, what its lost tokens cost beyond a hit's price.
     lost_cost: float | None = None
-    saved_cost: float | None = None
     onset: Onset | None = None
     # Its last request, if the log goes on without it.
     until: Request | None = None
     # The models that it concerns, if the log has others too.
     models: tuple[str, ...] = ()
-    # Its fix. Empty where none was replayed, or where that took more than a change to the same requests.
+    # Its fix. Empty where none can be replayed.
     change: Change = Change()
-    # The replay with its fix.
+    example: Example | None = None
+    # How its fix changes the log's totals: made alone, and as a step of the plan. It is no step without a `delta`.
+    delta_alone: Totals | None = None
+    delta: Totals | None = None
+    # The log's totals with its fix alone, and with the plan made up to and including it.
     after_fix: Totals | None = None
+    after_step: Totals | None = None
     # In a long log, how many requests that replay had. Its figures are then scaled to the whole log.
     scaled_from: int | None = None
     # Whether its losses are what the server's counts fell short of the prediction, and so are in no replay.
@@ -70,6 +91,14 @@ class Finding(Struct, frozen=True):
     @property
     def lost_tokens(self) -> int:
         return sum(self.losses.values())
+
+    @property
+    def saved_tokens(self) -> int | None:
+        return -self.delta.computed if self.delta else None
+
+    @property
+    def saved_cost(self) -> float | None:
+        return 0 - self.delta.cost if self.delta and self.lost_cost is not None else None
 
     @property
     def hit_rate_after_fix(self) -> float | None:
@@ -82,10 +111,16 @@ class Finding(Struct, frozen=True):
 
     @property
     def examples(self) -> list[int]:
-        return sorted(index for index, _ in heapq.nlargest(3, self.losses.items(), key=itemgetter(1)))
+        """Those that it cost most, without the strays before its onset."""
+        strays = self.onset.strays if self.onset else frozenset()
+        since = (pair for pair in self.losses.items() if pair[0] not in strays)
+        return sorted(index for index, _ in heapq.nlargest(3, since, key=itemgetter(1)))
 
     def with_advice(self, advice: str) -> "Finding":
         return replace(self, cause=replace(self.cause, advice=advice))
+
+    def with_fix(self, change: Change, advice: str = "") -> "Finding":
+        return replace(self.with_advice(advice or self.cause.advice), change=change)
 
     def with_note(self, note: str) -> "Finding":
         """With a further sentence at the end of its detail."""
@@ -113,25 +148,29 @@ class Drop(Struct, frozen=True):
 
 
 class Conclusion(Struct, frozen=True, dict=True):
-    # Largest loss first, in money where prices are known.
+    # The steps of the plan in their order. A finding that is no step stands before the first that saves less.
     findings: Sequence[Finding] = ()
-    # Every advised fix, and the replays without and with them.
-    all_fixes: Change = Change()
+    # The log's totals without the plan and with it. None if it has no step.
     before_fixes: Totals | None = None
     after_fixes: Totals | None = None
+    # With only the steps that change requests, as `--write-fixed` makes them. None if it has no such step.
+    after_rewriting: Totals | None = None
     # By request, what rare trims of a conversation cost.
     compactions: Mapping[int, int] = {}
     # Text that was sent before and missed, and is part of no finding and no compaction; and its largest part.
     unexplained_tokens: int = 0
     largest_other: Finding | None = None
-    # Advice, where a hosted cache's writes cost more than they save.
-    on_writes: str | None = None
     # Only where nothing is predicted.
     drops: Sequence[Drop] | None = None
 
     @cached_property
     def confirmed(self) -> Confirmed:
-        return {key: finding.cause for finding in self.findings for key in finding.keys}
+        every = (one for finding in self.findings for one in (*finding.also_mends, finding))
+        return {key: finding.cause for finding in every for key in finding.keys}
+
+    @property
+    def steps(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.delta]
 
     @property
     def saved_tokens(self) -> int | None:
@@ -141,7 +180,8 @@ class Conclusion(Struct, frozen=True, dict=True):
 
     @property
     def saved_cost(self) -> float | None:
-        return _cost_saved(self.before_fixes, self.after_fixes) if self.before_fixes and self.after_fixes else None
+        before, after = self.before_fixes, self.after_fixes
+        return before.cost - after.cost if before and after and before.cost else None
 
     def losses_of(self, report: MissReport) -> list[Loss]:
         """What cost a request, in the prediction and beyond it. Largest first."""
@@ -167,45 +207,32 @@ class Conclusion(Struct, frozen=True, dict=True):
             return f"the server reports {sums.reported_rate:.1%}, which our prediction does not explain"
         if self.unexplained_tokens and self.unexplained_tokens >= NOTABLE * sums.prompt_tokens:
             return f"{self.unexplained_tokens / sums.prompt_tokens:.0%} of the tokens were sent before and missed"
-        if self.on_writes:
-            return "some cache writes cost more than their reads save"
         return None if self.drops is None else "nothing is predicted, so a fault may not show"
 
 
-def _cost_saved(before: Totals, after: Totals) -> float | None:
-    """None where no price is known."""
-    return before.cost - after.cost if before.cost else None
-
-
-def with_figures(finding: Finding, before: Totals, after: Totals, change: Change | None = None) -> Finding:
-    """With what its fix saves, from the replays without and with that fix."""
-    return replace(
-        finding,
-        saved_tokens=before.computed - after.computed,
-        saved_cost=_cost_saved(before, after),
-        after_fix=after,
-        change=change or Change(),
-    )
-
-
-def worth_telling(losses: Mapping[int, int], application_tokens: int, log_tokens: int) -> bool:
+def worth_telling(losses: Mapping[int, int], application_tokens: int, history: History) -> bool:
+    lost, log_tokens = sum(losses.values()), history.sums.prompt_tokens
     pattern = (_NEGLIGIBLE if len(losses) > 1 else _ONE_REQUEST) * log_tokens
-    return sum(losses.values()) >= max(pattern, least_worth(application_tokens, log_tokens))
+    is_costly = lost >= max(_OF_THE_BILL * history.paid_tokens, len(losses) * log_tokens / len(history) / 2, 1)
+    return is_costly or lost >= max(pattern, least_worth(application_tokens, log_tokens))
 
 
 def least_worth(application_tokens: int, log_tokens: int) -> float:
     return min(NOTABLE * log_tokens, _OF_APPLICATION * application_tokens)
 
 
-def replay_text(finding: Finding, rate_before: float) -> str | None:
-    """What its fix gave in a replay. The tokens come first, as a longer prompt can raise the rate and save none."""
-    if finding.hit_rate_after_fix is None or finding.saved_tokens is None:
+def replay_text(finding: Finding) -> str | None:
+    """What its step gave in a replay. The tokens come first, as a longer prompt can raise the rate and save none."""
+    if not (finding.delta and finding.after_step) or finding.saved_tokens is None:
         return None
+    before, after = (finding.after_step - finding.delta).hit_rate, finding.after_step.hit_rate
     saved = f"{abs(finding.saved_tokens):,} {'fewer' if finding.saved_tokens >= 0 else 'more'} tokens computed"
     if (money := finding.saved_cost) is not None:
         saved = f"{dollars(abs(money))} {'saved' if money >= 0 else 'dearer'}, {saved}"
     scaled = f" (an estimate, scaled from {finding.scaled_from:,} requests)" if finding.scaled_from else ""
-    return f"{saved}, {rate_before:.1%} → {finding.hit_rate_after_fix:.1%}{scaled}"
+    if finding.is_shortfall:
+        scaled = " (an estimate from the server's counts)"
+    return f"{saved}, {before:.1%} → {after:.1%}{scaled}"
 
 
 def effect_text(finding: Finding) -> str | None:

@@ -20,6 +20,8 @@ class FaultFix(Struct, frozen=True, eq=False):
     steps: Mapping[Fix, frozenset[str]]
     # One that was found in a fixed log comes after the fixes that made that log.
     round: int = 0
+    # The requests that it cost. None if all are to be fixed.
+    faulty: frozenset[int] | None = None
 
     def requests(self, reports: Iterable[MissReport]) -> list[Request]:
         return [report.prompt.request for report in reports if report.diagnosis.application in self.applications]
@@ -42,7 +44,7 @@ def apply_fixes(fixes: Fixes, reports: Sequence[MissReport]) -> Applied:
     steps = [(fix, step) for fix in fixes for step in fix.steps]
     for fix, step in sorted(steps, key=lambda pair: (pair[0].round, pair[1].stage)):
         requests = [applied.requests.get(request.index, request) for request in fix.requests(reports)]
-        prompts = step.apply(Traffic(requests, previous, fix.steps[step]))
+        prompts = step.apply(Traffic(requests, previous, fix.steps[step], _spared(fix, step, reports)))
         if step.effect is Effect.REORDERS:
             applied.copies += max(_distinct(request.prompt for request in requests) - _distinct(prompts), 0)
         for request, new in zip(requests, prompts, strict=True):
@@ -53,6 +55,16 @@ def apply_fixes(fixes: Fixes, reports: Sequence[MissReport]) -> Applied:
                 if step.effect in (Effect.MOVES, Effect.KEEPS) and not applied.leaves_system_prompt:
                     applied.leaves_system_prompt = _system_text(old) != _system_text(new)
     return applied
+
+
+def _spared(fix: FaultFix, step: Fix, reports: Iterable[MissReport]) -> frozenset[int]:
+    """The requests where this step would mend another fault, whose saving would then pass for this one's."""
+    return frozenset(
+        report.index
+        for report in (reports if fix.faulty is not None else ())
+        if report.index not in (fix.faulty or ())
+        and any(other.apply is step.apply for loss in report.diagnosis.losses for other in loss.cause.fixes)
+    )
 
 
 def by_applications(fixes: Fixes) -> dict[frozenset[int], Fixes]:

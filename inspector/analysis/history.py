@@ -143,6 +143,11 @@ class History(Mapping[int, MissReport]):
         )
 
     @property
+    def paid_tokens(self) -> float:
+        """The bill, in tokens at the plain price. A server of one's own pays for those that it computes."""
+        return self._weight or self.sums.uncached_tokens
+
+    @property
     def worst(self) -> list[MissReport]:
         """Those with the most uncached tokens, most first."""
         return heapq.nlargest(MOST_WORST, self._worst, key=_uncached)

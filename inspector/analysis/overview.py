@@ -24,6 +24,7 @@ from inspector.runtime.progress import Meter, Progress
 # The widths of a timeline's buckets, in seconds. The smallest is taken that gives no more than fit a narrow terminal.
 _WIDTHS = (1, 5, 15, 60, 300, 900, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86_400)
 _MOST_BUCKETS = 64
+_DAY = 86_400
 # With fewer timed requests, no line through them means much.
 _LEAST_TIMED = 6
 # The slope is taken from this many requests at each end, between those that differ by at least this many tokens.
@@ -70,6 +71,12 @@ class Overview(Struct, frozen=True):
     groups: Groups | None
     # By salt, most tokens first. Empty for a log without salts.
     tenants: dict[str | None, Sums]
+    # From the first request to the last.
+    seconds: float
+
+    def per_month(self, amount: float) -> float | None:
+        """None for a log of less than a day, which lacks the quiet hours or the busy ones."""
+        return amount * 30 * _DAY / self.seconds if self.seconds >= _DAY else None
 
     def prefill_seconds(self, tokens: int | None) -> float | None:
         return self.prefill_seconds_per_token and tokens and self.prefill_seconds_per_token * tokens
@@ -132,6 +139,7 @@ def overview(
         width,
         Groups(group_by, grouping.is_private, dict(worst_first)) if group_by and grouping and has_tokens else None,
         dict(sorted(tenants.items(), key=lambda tenant: -tenant[1].prompt_tokens)),
+        max(times) - min(times) if times else 0,
     )
 
 

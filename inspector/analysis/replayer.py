@@ -1,8 +1,10 @@
 """The only what-if: the same requests again, with other prompts, other options or another cache."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from cachebox import LRUCache
 from msgspec import Struct
@@ -11,19 +13,22 @@ from msgspec.structs import replace
 from inspector.analysis.budget import Budget
 from inspector.analysis.fixes import Applied, Fixes, apply_fixes, by_applications
 from inspector.analysis.history import History
+from inspector.analysis.observer import Observer
 from inspector.diagnosis.diagnoser import Diagnoser
-from inspector.diagnosis.memory import FOR_A_FILE
+from inspector.diagnosis.memory import FOR_A_FILE, FOR_A_LOG
 from inspector.diagnosis.miss_report import MissReport, scaled
 from inspector.logs.request import Request
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import CacheSetup
-from inspector.predict.replay import Totals, shares, totals
+from inspector.predict.replay import Totals, replay, shares, totals
 from inspector.prompts.encoder import Encoder
+from inspector.prompts.prices import Pricing
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.prompts.tokenizing import tokenized
 from inspector.runtime.progress import Meter, Progress
 from inspector.runtime.spool import Portable, Spool, spooled
 
+T = TypeVar("T")
 # A pass over all requests. It may run in another process.
 Pass = Callable[[Iterable[KeyedRequest]], Any]
 # The prompts that change, by index. None if one of them cannot be tokenized.
@@ -35,6 +40,8 @@ class Edit(Struct, frozen=True):
 
     apply: Callable[[list[Request]], Iterable[Request]]
     groups: tuple[tuple[int, ...], ...]
+    # Lower stages are made first, as a lifetime is set on the breakpoints that another edit places.
+    stage: int = 0
 
 
 class Change(Struct, frozen=True):
@@ -43,12 +50,35 @@ class Change(Struct, frozen=True):
     edits: tuple[Edit, ...] = ()
     # None for the cache as it is.
     setup: CacheSetup | None = None
+    # Takes the place of the plain replay, for a fix that sends more requests.
+    sender: Callable[[Iterable[KeyedRequest], CacheSetup, Pricing | None], Totals] | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.fixes or self.edits or self.setup)
+        return bool(self.fixes or self.edits or self.setup or self.sender)
 
-    def __add__(self, later: "Change") -> "Change":
-        return Change(self.fixes + later.fixes, self.edits + later.edits, later.setup or self.setup)
+    @property
+    def applications(self) -> frozenset[int] | None:
+        """Those whose prompts it changes. None if it may concern any request."""
+        if self.edits or self.setup or self.sender:
+            return None
+        return frozenset().union(*(fix.applications for fix in self.fixes))
+
+
+def changed_fields(base: object, changed: object, path: str = "") -> set[str]:
+    if not (isinstance(base, Struct) and type(base) is type(changed)):
+        return {path} if base != changed else set()
+    names = base.__struct_fields__
+    return set().union(*(changed_fields(getattr(base, one), getattr(changed, one), f"{path}.{one}") for one in names))
+
+
+def rebased(base: T, changed: T, onto: T) -> T:
+    """`onto`, with each option that `changed` sets otherwise than `base`."""
+    if base == changed:
+        return onto
+    if not (isinstance(onto, Struct) and type(base) is type(changed) is type(onto)):
+        return changed
+    sides = base, changed, onto
+    return replace(onto, **{name: rebased(*(getattr(one, name) for one in sides)) for name in onto.__struct_fields__})
 
 
 class Replayer:
@@ -59,8 +89,8 @@ class Replayer:
         self._totals: dict[Change, Totals | None] = {}
         # By unit of cache.
         self._keys: dict[str | None, _Keys] = {}
-        # For each set of applications, only the latest fixes are kept.
-        self._applied: dict[frozenset[int], tuple[Fixes, Applied, _Prompts]] = {}
+        # For each set of applications, only the latest few sets of fixes are kept.
+        self._applied = defaultdict[frozenset[int], LRUCache[Fixes, tuple[Applied, _Prompts]]](lambda: LRUCache(3))
         self._edited: LRUCache[Change, _Prompts] = LRUCache(4)
 
     @property
@@ -72,14 +102,24 @@ class Replayer:
         """For a history that came from such a replay, which then need not be made again."""
         self._totals[Change()] = now
 
+    def combined(self, changes: Iterable[Change]) -> Change:
+        made = Change()
+        for change in changes:
+            setup = made.setup or change.setup
+            if made.setup and change.setup:
+                setup = rebased(self.setup, change.setup, made.setup)
+            edits = tuple(sorted(made.edits + change.edits, key=attrgetter("stage")))
+            made = Change(made.fixes + change.fixes, edits, setup, change.sender or made.sender)
+        return made
+
     def totals(self, change: Change) -> Totals | None:
         """None if a request would be refused, as the figures would not compare."""
         if change.setup == self.setup:
             change = replace(change, setup=None)
         if change not in self._totals:
-            requests = self._requests(change)
-            found = None if requests is None else totals(requests, change.setup or self.setup, self.pricing)
-            self._totals[change] = found if found and found.requests == len(self.history) else None
+            requests, send = self._requests(change), change.sender or totals
+            found = None if requests is None else send(requests, change.setup or self.setup, self.pricing)
+            self._totals[change] = found if found and found.requests >= len(self.history) else None
         return self._totals[change]
 
     def on(self, setup: CacheSetup) -> Totals:
@@ -121,16 +161,16 @@ class Replayer:
     def applied(self, fixes: Fixes) -> Iterator[tuple[Applied, _Prompts]]:
         """Fixes of different applications do not meet, so each set of them is applied once for all replays."""
         for applications, some in by_applications(fixes).items():
-            if applications not in self._applied or self._applied[applications][0] != some:
+            if some not in (known := self._applied[applications]):
                 applied = apply_fixes(some, self.history.reports)
-                self._applied[applications] = some, applied, self._tokenized(applied.requests.values(), {})
-            yield self._applied[applications][1:]
+                known[some] = applied, self._tokenized(applied.requests.values(), {})
+            yield known[some]
 
     def prompts(self, change: Change) -> _Prompts:
         if not change.edits:
             parts = [prompts for _, prompts in self.applied(change.fixes)]
             return None if None in parts else {at: one for part in parts if part for at, one in part.items()}
-        if (key := replace(change, setup=None)) not in self._edited:
+        if (key := Change(change.fixes, change.edits)) not in self._edited:
             if (before := self.prompts(Change(change.fixes, change.edits[:-1]))) is None:
                 return None
             edit, requests = change.edits[-1], list[Request]()
@@ -145,6 +185,24 @@ class Replayer:
         if (prompts := self.prompts(change)) is None:
             return []
         return self._diagnosed((prompts.get(report.index, report.prompt), report) for report in self.history.reports)
+
+    def after(self, change: Change) -> "Replayer | None":
+        """The log as it would be with this change, explained anew. Each request keeps its application."""
+        if self.totals(change) is None:
+            return None
+        setup, prompts = change.setup or self.setup, self.prompts(change) or {}
+        make_keys, history = setup.key_maker(), History(setup, self.pricing)
+        requests = (
+            make_keys(prompts[one.prompt.index], one) if one.prompt.index in prompts else make_keys(one.prompt, None)
+            for one in self._keyed_for(setup).originals
+        )
+        outcomes = replay(map(setup.fitted, requests), setup, FOR_A_LOG)
+        for keyed, report in Observer(setup, self.encoder, FOR_A_LOG).reports(outcomes):
+            application = self.history[report.index].diagnosis.application
+            history.add(replace(report, diagnosis=replace(report.diagnosis, application=application)), keyed)
+        fixed = Replayer(history, self.encoder, self.budget)
+        fixed.remember_now(history.totals)
+        return fixed
 
     def excerpt(self, arrivals: Sequence[int]) -> "Replayer":
         """For a history that is on disk: the requests at these places, with their text."""
@@ -169,8 +227,12 @@ class Replayer:
             request.index: (request, before.get(request.index) or self.history[request.index].prompt)
             for request in requests
         }
+        old = {at: (request, was) for at, (request, was) in old.items() if request is not was.request}
         new_texts = [request for request, was in old.values() if request.prompt is not was.request.prompt]
         prompts = {at: replace(was, request=request) for at, (request, was) in old.items()}
+        for at, (request, was) in old.items():
+            if request.model and request.model != was.request.model:
+                prompts[at] = replace(prompts[at], model=request.model)
         for prompt in tokenized(new_texts, self.encoder, self.budget.workers):
             if not isinstance(prompt, TokenizedRequest):
                 return None

@@ -74,6 +74,11 @@ class Analysis(Struct, frozen=True, dict=True):
         return self.conclusion.findings
 
     @property
+    def cost_after_plan(self) -> float | None:
+        saved = self.conclusion.saved_cost
+        return max(self.sums.cost - saved, 0) if saved and self.sums.priced else None
+
+    @property
     def num_requests(self) -> int:
         return len(self.history) + len(self.unreplayed)
 

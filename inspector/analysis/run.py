@@ -134,7 +134,7 @@ def analyze_outcomes(
 
     budget.progress("Trying fixes")
     found = conclude(advisor)
-    fixed = replayer.prompts(found.all_fixes) or {}
+    fixed = replayer.prompts(replayer.combined(one.change for one in found.findings[: budget.steps] if one.delta)) or {}
     files = {given.file: at for at, given in enumerate(log.inputs)}
     analysis = advisor.describe(
         Analysis(

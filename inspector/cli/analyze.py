@@ -44,6 +44,7 @@ def _rate_option(name: str, help: str, most: float = 1) -> Callable[[F], F]:
 @options.per_request
 @options.file_option(OUTPUT, "--html", "OUT.html", "Write the report as one self-contained page.")
 @options.file_option(OUTPUT, "--write-fixed", "OUT.jsonl", "Write the log with its fixes made.")
+@options.count_option("--steps", "With --write-fixed, make only the fixes of the first N findings.", None, OUTPUT)
 @reporting.output_options
 @_rate_option("--fail-under", "Exit with 1 if the predicted or the reported hit rate is below this: 0.8 or 80%.")
 @_rate_option("--fail-under-reported", "Exit with 1 if the server's own counts in the log are below this rate.")
@@ -76,6 +77,7 @@ def analyze(
     per_request: str | None,
     html: str | None,
     write_fixed: str | None,
+    steps: int | None,
     baseline: str | None,
     strict: bool,
     use_engine: bool,
@@ -121,6 +123,8 @@ def analyze(
     if use_engine:
         settings.check_for_engine("Leave out --engine to replay others.")
         require_torch("Or leave out --engine: a replay needs no model.")
+    if steps and not write_fixed:
+        raise click.UsageError("--steps needs --write-fixed.")
     if redact and write_fixed:
         raise click.UsageError("--write-fixed writes prompts, which --redact leaves out. Pass one.")
     written = {"--per-request": per_request, "--html": html, "--write-fixed": write_fixed}
@@ -131,6 +135,7 @@ def analyze(
 
     # With --all or --write-fixed, every request's text is needed at the end.
     with reporting.working(jobs, cluster, in_memory or everything or bool(write_fixed)) as budget:
+        budget = replace(budget, steps=steps)
         if use_engine:
             from inspector.analysis.engine_run import analyze_on_engine
 
@@ -143,7 +148,7 @@ def analyze(
     redactor, is_gated = Redactor(analysis.encoder, redact), gates != Gates()
     figures = summary.summarize(analysis, redactor) if as_json or is_gated else None
     writes: tuple[tuple[str | None, Callable[[str], None]], ...] = (
-        (write_fixed, lambda name: fixed_copy.write(name, analysis)),
+        (write_fixed, lambda name: fixed_copy.write(name, analysis, steps)),
         (per_request, lambda name: outputs.write_json_lines(name, summary.per_request(analysis, redactor))),
         (html, lambda name: _write_page(name, analysis, redactor, everything)),
     )

@@ -25,15 +25,17 @@ from inspector.patching.fixed_log import Chains, Patcher
 from inspector.patching.paths import put
 from inspector.patching.records import Logged, logged_in, provider_in, record_of
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.runtime.wording import count
+from inspector.runtime.wording import count, listed
 
 
-def write(name: str, analysis: Analysis) -> None:
+def write(name: str, analysis: Analysis, steps: int | None) -> None:
     copy = _FixedCopy(analysis)
     lines = copy.lines()
     first = (FIXED_COPY + line[1:] if line.startswith("{") else line for line in islice(lines, 1))
     outputs.write(name, chain(first, lines), private=True)
     said = [f"Wrote {count(analysis.num_requests, 'request')}, {len(analysis.fixed):,} of them fixed."]
+    if others := [str(at) for at, one in enumerate(analysis.findings[:steps], 1) if one.delta and not one.example]:
+        said.append(f"A log cannot hold the fix of finding {listed(others)}, so it lacks that saving.")
     if remade := len(copy.patcher.remade):
         said.append(f"{count(remade, 'record')} had no place for a fix, and became OpenAI's, without other fields.")
     if copy.left_out:

@@ -35,6 +35,7 @@ Kind = Literal[
     "under_minimum",
     "parallel_writes",
     "setting_changed",
+    "unread_writes",
 ]
 # Short forms, which the proxy prints without its dashboard, and which the dashboard's `cause:` search takes.
 _LABELS: dict[Kind, str] = {
@@ -73,6 +74,8 @@ class Traffic(Struct, frozen=True):
     previous: Mapping[int, int]
     # What the detectors noted, such as the keys of the pieces that vary.
     notes: frozenset[str] = frozenset()
+    # The requests whose history another fault changes.
+    spared: frozenset[int] = frozenset()
 
 
 class Stage(IntEnum):
@@ -95,6 +98,7 @@ class Effect(Enum):
     MASKS = "the mask from the first time on"
     MORE_TOOLS = "more tools, and a line that says which it may call"
     SETTINGS = "other template settings"
+    PARAMETERS = "other parameters"
 
 
 class Fix(Struct, frozen=True):

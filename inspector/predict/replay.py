@@ -12,6 +12,9 @@ from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import Admitted, CacheSetup, Finished, Outcome, Predictor
 from inspector.prompts.prices import Pricing
 
+# A smaller share of a sum of money is an error of floating point.
+_NO_MONEY = 1e-9
+
 
 class Totals(Struct, frozen=True):
     prompt_tokens: int = 0
@@ -27,6 +30,24 @@ class Totals(Struct, frozen=True):
     @staticmethod
     def sum(parts: Iterable["Totals"]) -> "Totals":
         return Totals(*map(sum, zip(*map(astuple, parts), strict=True)))
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals.sum([self, other])
+
+    def __sub__(self, other: "Totals") -> "Totals":
+        return self + other.scaled(-1)
+
+    def scaled(self, factor: float) -> "Totals":
+        tokens = (self.prompt_tokens, self.cached_tokens, self.recomputed_tokens, self.preemptions)
+        prompt, cached, again, preemptions = (round(factor * number) for number in tokens)
+        requests = round(factor * self.requests)
+        return Totals(prompt, cached, again, preemptions, factor * self.cost, factor * self.weight, requests)
+
+    def share_of(self, whole: "Totals") -> float:
+        """For a difference of two replays: in money where it has a price, and else in what stands in for that."""
+        if abs(self.cost) > _NO_MONEY * whole.cost > 0:
+            return self.cost / whole.cost
+        return self.weight / whole.weight if whole.weight and self.weight else self.computed / max(whole.computed, 1)
 
     @property
     def hit_rate(self) -> float:

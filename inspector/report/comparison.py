@@ -6,9 +6,9 @@ from msgspec import to_builtins
 from rich.text import Text
 
 from engine.errors import UserError
-from inspector.report.parts import Section, Title, indented, note, table
+from inspector.report.parts import Section, Title, indented, note, share_bar, table
 from inspector.report.schema import Json, Summary
-from inspector.runtime.wording import dollars, visible
+from inspector.runtime.wording import count, dollars, visible
 
 # Each figure's name, how it is written, and whether more of it is good, bad or neither.
 _FIGURES: dict[str, tuple[str, Callable[[float], str], int]] = {
@@ -36,9 +36,23 @@ def compared(files: tuple[str, str], before: Summary, after: Summary) -> Json:
         "before": old,
         "after": new,
         "change": {key: round(new[key] - old[key], 9) for key in _FIGURES if None not in (old[key], new[key])},
+        "promised": _promised(before, is_reported),
         "new_findings": to_builtins(after.findings_not_in(before)),
         "gone_findings": to_builtins(before.findings_not_in(after)),
+        "remaining_findings": to_builtins([one for one in after.findings if one not in after.findings_not_in(before)]),
     }
+
+
+def _promised(report: Summary, is_reported: bool) -> Json | None:
+    """The figures that the first log's plan gave in its replay."""
+    if report.saved_tokens_after_all_fixes is None:
+        return None
+    now, cost = _side("", report, is_reported), report.cost
+    computed = now["computed_tokens_per_request"] - report.saved_tokens_after_all_fixes / report.requests
+    promised = {"hit_rate": report.hit_rate_after_plan, "computed_tokens_per_request": round(max(computed, 0), 3)}
+    if cost and cost.saved_by_all_fixes is not None:
+        promised["cost_per_request"] = round(max(cost.total - cost.saved_by_all_fixes, 0) / cost.requests, 9)
+    return promised
 
 
 def _is_reported(report: Summary) -> bool:
@@ -65,7 +79,27 @@ def _side(file: str, report: Summary, is_reported: bool) -> Json:
 
 def comparison_sections(result: Json) -> list[Section]:
     new, gone = _findings("New", result["new_findings"], "red"), _findings("Gone", result["gone_findings"], "green")
-    return [_figures(result), new, gone]
+    return [_figures(result), new, gone, _findings("Remaining", result["remaining_findings"], "yellow")]
+
+
+def proof(result: Json) -> Section:
+    """For the top of a page: what a request cost before and after, beside what the plan promised."""
+    key = "cost_per_request" if "cost_per_request" in result["change"] else "computed_tokens_per_request"
+    factor, what = (
+        (1000, "The input of 1,000 requests") if key == "cost_per_request" else (1, "Tokens computed for each")
+    )
+    sides = {"before": result["before"], "promised by its plan": result["promised"] or {}, "after": result["after"]}
+    amounts = {name: factor * side[key] for name, side in sides.items() if key in side}
+    written, old, new = _FIGURES[key][1], amounts["before"], amounts["after"]
+    yield Text.assemble((f"{what}, before and after", "dim"), (f"{written(old)} → {written(new)}", "bold"))
+    if old:
+        change = f"{abs(new / old - 1):.0%} {'less' if new <= old else 'more'}"
+        gone, added = count(len(result["gone_findings"]), "finding is", "findings are"), len(result["new_findings"])
+        yield Text(f"That is {change}. {gone} gone, and {added or 'none'} new.", "green" if new <= old else "red")
+    made = table(header=False)
+    for (name, amount), style in zip(amounts.items(), ("yellow", "dim", "cyan")[:: 4 - len(amounts)], strict=True):
+        made.add_row(name, written(amount), share_bar(amount / (max(amounts.values()) or 1), style))
+    yield made
 
 
 def _figures(result: Json) -> Section:
@@ -96,8 +130,6 @@ def _findings(name: str, findings: list[Json], style: str) -> Section:
     if findings:
         yield Title(f"{name} findings")
     for finding in findings:
-        yield indented(
-            Text.assemble(
-                (finding["title"], style), (f"  {finding['where']}", "cyan"), f"  {finding['lost_tokens']:,} tokens"
-            )
-        )
+        cost = f", {dollars(finding['lost_cost'])}" if finding["lost_cost"] else ""
+        lost = f"  {finding['lost_tokens']:,} tokens{cost}"
+        yield indented(Text.assemble((finding["title"], style), (f"  {finding['where']}", "cyan"), lost))

@@ -16,6 +16,8 @@ RATE_DEFINITIONS = {
     "replay": "cached prompt tokens over all prompt tokens, for the whole log, from a cold cache",
     "usage": "cached prompt tokens over all prompt tokens, as the server reported them",
 }
+# A smaller excess would be printed as 0%.
+_DEARER = 0.005
 NO_SIGN = "no cause"
 _SIGNS: dict[Sign, str] = {"idle": "an idle gap", "other_model": "another model", "shorter_prompt": "a shorter prompt"}
 
@@ -54,14 +56,18 @@ def headline(analysis: Analysis) -> tuple[str, str, str]:
 
 
 def cost_sentence(analysis: Analysis) -> str | None:
-    whole, pricing, saved = analysis.overview.whole, analysis.history.pricing, analysis.conclusion.saved_cost
+    whole, pricing, after = analysis.overview.whole, analysis.history.pricing, analysis.cost_after_plan
     if not (pricing and whole.priced):
         return None
-    text = f"{dollars(whole.cost)}, and {dollars(whole.cost_without_cache)} with no cache."
+    text = f"{dollars(whole.cost)}, and {dollars(whole.cost_without_cache)} with no cache"
+    if whole.cost > (1 + _DEARER) * whole.cost_without_cache > 0:
+        text += f": caching costs {whole.cost / whole.cost_without_cache - 1:.0%} more than none"
+    text += "." if after is None else f". After the plan it is {dollars(after)}."
+    if month := analysis.overview.per_month(whole.cost):
+        then = "" if after is None else f", and {dollars(month * after / whole.cost)} after the plan"
+        text += f" At the pace of these {span(analysis.overview.seconds)}, a month costs {dollars(month)}{then}."
     if whole.price_guesses:
         text += " That is an estimate, as a price is assumed."
-    if saved and saved > 0:
-        text += f" The fixes would have saved {dollars(saved)}."
     if analysis.facts.is_own_server and not pricing.given and whole.priced_as_reported < whole.priced:
         text += " That is no bill: the prices are the provider's, and the hits are by another cache's rules."
     if models := analysis.overview.unpriced_models:
@@ -119,7 +125,7 @@ def _when(request: Request) -> str:
 
 def after_fix(finding: Finding, analysis: Analysis) -> str | None:
     text, seconds = (
-        replay_text(finding, analysis.sums.hit_rate),
+        replay_text(finding),
         analysis.overview.prefill_seconds(finding.saved_tokens),
     )
     return f"{text}; about {span(seconds)} less prefill" if seconds and seconds > 0 else text

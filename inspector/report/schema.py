@@ -12,6 +12,14 @@ from msgspec import UNSET, Struct, UnsetType
 Json = dict[str, Any]
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Edit:
+    path: str
+    # None where the field is absent.
+    before: str | None
+    after: str | None
+
+
 # The Python API exports these two.
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:
@@ -40,6 +48,10 @@ class Finding:
     lost_cost: float | None = None
     saved_cost: float | None = None
     saved_seconds: float | None = None
+    hit_rate_after_step: float | None = None
+    # What its step changes in one request, and that request's index.
+    edits: tuple[Edit, ...] = ()
+    edits_in: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,6 +65,7 @@ class Cost(Struct, kw_only=True):
     total: float = 0
     without_cache: float = 0
     saved_by_all_fixes: float | None = None
+    per_month: float | None = None
     per_1000_requests: float = 0
     requests: int = 0
     reported_requests: int = 0
@@ -97,6 +110,7 @@ class Summary(Struct, kw_only=True):
     uncached_tokens: dict[str, int] = {}
     findings: list[Finding] = []
     hit_rate_after_all_fixes: float | None = None
+    hit_rate_after_plan: float | None = None
     saved_tokens_after_all_fixes: int | None = None
     compactions: Json = {}
     unexplained_tokens: int = 0

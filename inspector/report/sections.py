@@ -10,7 +10,7 @@ from inspector.analysis.finding import Finding, effect_text
 from inspector.analysis.first_token import HIT_DEFINITION
 from inspector.diagnosis import ledger
 from inspector.logs.envelopes.call import PassedOver
-from inspector.report import charts, listings, prose
+from inspector.report import charts, listings, plan, prose
 from inspector.report.parts import Card, Section, Title, evidence_table, indented, note, share_bar, table
 from inspector.report.verdict import is_healthy, verdict
 from inspector.report.view import View
@@ -29,7 +29,7 @@ def _headline(view: View) -> Section:
         skipped += f", without {count(failed, PassedOver.FAILED)}"
     yield Text.assemble((rate, "bold"), (basis, "yellow"), f"  {counts}", (skipped, "yellow"))
     yield Text(verdict(analysis), "green" if is_healthy(analysis) else "yellow")
-    if sentence := prose.cost_sentence(analysis):
+    if view.terminal_width and (sentence := prose.cost_sentence(analysis)):
         yield Text.assemble(("Input cost ", "bold"), view.redactor.message(sentence))
     if sentence := prose.prefill_sentence(analysis):
         yield Text.assemble(("Prefill time ", "bold"), sentence)
@@ -56,9 +56,10 @@ def _findings(view: View) -> Section:
         yield Card(list(_finding(number, finding, view)))
     if len(listed) < len(every):
         yield note(f"… and {len(every) - len(listed):,} smaller. --all shows them.", 3)
-    if view.analysis.conclusion.after_fixes:
+    if view.analysis.conclusion.after_rewriting:
+        first = "; with --steps N, only the first N steps are made" if len(view.analysis.conclusion.steps) > 1 else ""
         yield Text()
-        yield note("--write-fixed OUT saves the fixed log.", 3)
+        yield note(f"--write-fixed OUT saves the fixed log{first}.", 3)
 
 
 def _finding(number: int, finding: Finding, view: View) -> Iterator[RenderableType]:
@@ -66,7 +67,9 @@ def _finding(number: int, finding: Finding, view: View) -> Iterator[RenderableTy
     yield Text.assemble((f"{number}. {cause.title}", "bold"), (f"  {cause.where}", "cyan"), (f"  {cause.name}", "dim"))
     share = finding.lost_tokens / analysis.sums.prompt_tokens
     requests = f"{count(len(finding.losses), 'request')}, such as {', '.join(f'#{at}' for at in finding.examples)}"
-    yield indented(Text(f"{finding.lost_tokens:,} tokens ({share:.1%}) in {requests}"), 3)
+    lost = f"{finding.lost_tokens:,} tokens ({share:.1%}) in" if finding.lost_tokens else "In"
+    hidden = ". It shows once other faults are fixed" if finding.is_hidden else ""
+    yield indented(Text(f"{lost} {requests}{hidden}"), 3)
     if began := view.redactor.message(prose.onset_sentence(finding)):
         yield indented(Text(began), 3)
     if any(analysis.history.application_tokens) and finding.application is not None:
@@ -76,8 +79,12 @@ def _finding(number: int, finding: Finding, view: View) -> Iterator[RenderableTy
     if finding.detail:
         yield note(finding.detail, 3)
     yield indented(Text.assemble(("Fix: ", "bold"), cause.advice), 3)
+    yield from plan.before_and_after(finding, view)
     if gain := prose.after_fix(finding, analysis):
-        yield indented(Text.assemble("Replayed with this fix: ", (gain, "bold green")), 3)
+        made = "With" if finding.is_shortfall else "Replayed with"
+        made += " this fix" if finding is analysis.conclusion.steps[0] else " this fix added"
+        style = "bold green" if (finding.saved_cost or finding.saved_tokens or 0) > 0 else "bold yellow"
+        yield indented(Text.assemble(f"{made}: ", (gain, style)), 3)
     if effect := effect_text(finding):
         yield note(effect, 3)
 
@@ -142,7 +149,9 @@ def _method(view: View) -> Section:
 
 
 SECTIONS: tuple[Callable[[View], Section], ...] = (
+    plan.bill,
     _headline,
+    plan.waterfall,
     _findings,
     listings.drops,
     charts.timeline,

@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 from statistics import median
 
 from inspector.analysis.finding import Conclusion, Drop, Finding
-from inspector.analysis.overview import Overview
 from inspector.analysis.result import Analysis
 from inspector.analysis.sums import Sums
 from inspector.diagnosis.ledger import UNKNOWN, Ledger
@@ -17,6 +16,7 @@ from inspector.logs.store import StoredRequests
 from inspector.logs.times import date_of, is_relative
 from inspector.predict.protocol import CacheFacts
 from inspector.report import prose, schema
+from inspector.report.plan import edits_of
 from inspector.report.redactor import Redactor
 from inspector.report.schema import Json, Summary
 from inspector.report.verdict import verdict
@@ -42,8 +42,9 @@ def summarize(analysis: Analysis, redactor: Redactor) -> Summary:
         early_breaks=len(history.early_breaks),
         verdict=verdict(analysis),
         uncached_tokens=(history.ledger or Ledger({UNKNOWN: lengths_only})).as_json(),
-        findings=[finding_summary(finding, redactor, analysis.overview) for finding in found.findings],
-        hit_rate_after_all_fixes=rounded(found.after_fixes.hit_rate) if found.after_fixes else None,
+        findings=[finding_summary(finding, redactor, analysis) for finding in found.findings],
+        hit_rate_after_all_fixes=rounded(found.after_rewriting.hit_rate) if found.after_rewriting else None,
+        hit_rate_after_plan=rounded(found.after_fixes.hit_rate) if found.after_fixes else None,
         saved_tokens_after_all_fixes=found.saved_tokens,
         compactions={"requests": len(found.compactions), "lost_tokens": sum(found.compactions.values())},
         unexplained_tokens=found.unexplained_tokens,
@@ -96,6 +97,7 @@ def _add_overview(summary: Summary, analysis: Analysis, redactor: Redactor) -> N
             total=round(whole.cost, 9),
             without_cache=round(whole.cost_without_cache, 9),
             saved_by_all_fixes=rounded(analysis.conclusion.saved_cost, 9),
+            per_month=rounded(overview.per_month(whole.cost), 9),
             per_1000_requests=round(1000 * whole.cost / whole.priced, 9),
             requests=whole.priced,
             reported_requests=whole.priced_as_reported,
@@ -165,7 +167,7 @@ def _reported(analysis: Analysis) -> schema.Reported | None:
     return reported
 
 
-def finding_summary(finding: Finding, redactor: Redactor, overview: Overview | None = None) -> schema.Finding:
+def finding_summary(finding: Finding, redactor: Redactor, analysis: Analysis | None = None) -> schema.Finding:
     cause, onset = finding.cause, finding.onset
     date = date_of(onset.request) if onset else None
     return schema.Finding(
@@ -192,7 +194,13 @@ def finding_summary(finding: Finding, redactor: Redactor, overview: Overview | N
         models=tuple(map(redactor.message, finding.models)),
         lost_cost=rounded(finding.lost_cost, 9),
         saved_cost=rounded(finding.saved_cost, 9),
-        saved_seconds=rounded(overview.prefill_seconds(finding.saved_tokens), 3) if overview else None,
+        saved_seconds=rounded(analysis.overview.prefill_seconds(finding.saved_tokens), 3) if analysis else None,
+        hit_rate_after_step=rounded(finding.after_step.hit_rate) if finding.after_step else None,
+        edits=tuple(
+            schema.Edit(path=one.path, before=one.old, after=one.new)
+            for one in edits_of(finding, analysis, redactor).edits
+        ),
+        edits_in=finding.example.logged.index if finding.example else None,
     )
 
 

@@ -53,8 +53,6 @@ def _of_prediction(analysis: Analysis) -> Iterator[str]:
         lacking = f"{min(partial, requests):,} of {count(requests, 'request')}"
         yield f"The log lacks some or all of the prompt of {lacking}, so the true rate may be far from this."
     yield from _blame(analysis) if analysis.findings else _no_findings(analysis)
-    if analysis.conclusion.on_writes:
-        yield analysis.conclusion.on_writes
     if _is_split(analysis):
         yield (
             f"The log names {analysis.partitions:,} models or adapters, which share no cache: under one name, "
@@ -120,14 +118,14 @@ def _blame(analysis: Analysis) -> Iterator[str]:
         losses[finding.cause.name] += finding.lost_tokens
     shares = [
         f"{name} ({tokens / analysis.sums.prompt_tokens:.0%}{'' if at else ' of all tokens'})"
-        for at, (name, tokens) in enumerate(losses.most_common())
+        for at, (name, tokens) in enumerate((+losses).most_common())
     ]
     is_only_predicted = analysis.history.sums.disagrees and not any(one.is_shortfall for one in found.findings)
     subject = "In the prediction, misses" if is_only_predicted else "Misses"
-    yield f"{subject} are caused by: {', '.join(shares)}."
+    yield f"{subject} are caused by: {', '.join(shares)}." if shares else f"{found.findings[0].cause.title}."
     if (after := found.after_fixes) and (saved := found.saved_tokens) and saved > 0:
         fewer = saved / (after.computed + saved)
-        fixed = "these fixes" if analysis.facts.bills_writes else "the prompts fixed"
+        fixed = "the prompts fixed" if all(step.keys for step in found.steps) else "these fixes"
         about = "about " if any(finding.scaled_from for finding in found.findings) else ""
         yield f"With {fixed}, a replay computes {about}{fewer:.0%} fewer tokens and hits {about}{after.hit_rate:.1%}."
     if _is_unexplained(analysis):

@@ -108,3 +108,9 @@ def block_bar(matched: int, full: int, partial: bool, width: int) -> tuple[str, 
         least, most = min(matched, 1), room - 1 if matched < full else room
         matched, full = min(max(scaled, least), most), room
     return "█" * matched, "▒" * (full - matched), tail
+
+
+def listed(items: Iterable[str]) -> str:
+    """As in "a, b and c"."""
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last

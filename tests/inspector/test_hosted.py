@@ -72,6 +72,15 @@ def finding(tmp_path):
     return run
 
 
+@pytest.fixture
+def by_kind(tmp_path):
+    def run(records):
+        summary = report(write_lines(tmp_path / "log.jsonl", records), "--cache", "anthropic")
+        return {one["kind"]: one for one in summary["findings"]}
+
+    return run
+
+
 def hit(reads):
     return [read > 0 for read in reads]
 
@@ -154,15 +163,18 @@ def test_a_top_level_mark_has_its_own_lifetime(mark, is_read, reads):
     assert hit(reads(every(3500, [claude("Go.", (), **mark)] * 2))) == [False, is_read]
 
 
-def test_the_longer_lifetime_is_advised_only_where_it_pays_for_its_writes(finding):
+def test_the_longer_lifetime_is_advised_only_where_it_pays_for_its_writes(finding, by_kind):
     bodies = list(map(claude, questions(12)))
     often = finding(every(600, bodies), "expiry")
-    assert ('"1h". It pays' in often["advice"], often["saved_cost"] > 0) == (True, True)
+    assert ('to "1h"' in often["advice"], often["saved_cost"] > 0) == (True, True)
     # Every pair but one comes after more than an hour.
     times = [0, 600, *range(10_000, 110_000, 10_000)]
-    seldom = finding([{**body, "timestamp": START + time} for body, time in zip(bodies, times, strict=True)], "expiry")
-    assert ("does not pay" in seldom["advice"], seldom["saved_cost"] < 0) == (True, True)
-    assert finding(every(10_000, bodies), "expiry")["saved_cost"] is None
+    for gaps, words in ((times, "does not pay"), (range(0, 120_000, 10_000), "no lifetime on offer")):
+        records = [{**body, "timestamp": START + time} for body, time in zip(bodies, gaps, strict=True)]
+        found = by_kind(records)
+        assert (words in found["expiry"]["advice"], found["expiry"]["saved_cost"]) == (True, None)
+        # Nothing is read, so the one step that pays is to write nothing.
+        assert found["unread_writes"]["saved_cost"] > 0
 
 
 def test_parallel_requests_all_write(finding, reads):
@@ -227,10 +239,11 @@ def test_older_models_drop_thinking_at_a_new_user_turn(model, is_kept, reads):
 
 
 @pytest.mark.parametrize("mark", [MARK, ()], ids=["marked", "unmarked"])
-def test_a_prompt_finding_has_the_marks_that_its_fix_needs(mark, finding):
-    bodies = [claude(asked, mark, f"Time: 10:{at:02}:00\n{RULES}") for at, asked in enumerate(questions(12))]
-    found = finding(bodies, "volatile_value")
-    assert (found["hit_rate_after_fix"] > 0.85, "places the cache marks" in found["detail"]) == (True, not mark)
+def test_the_marks_that_a_fix_of_the_prompts_needs_are_a_step_of_their_own(mark, by_kind):
+    found = by_kind([claude(asked, mark, f"Time: 10:{at:02}:00\n{RULES}") for at, asked in enumerate(questions(12))])
+    assert list(found) == (["volatile_value"] if mark else ["volatile_value", "breakpoint"])
+    assert (found["volatile_value"]["saved_tokens"] > 0) == bool(mark)
+    assert list(found.values())[-1]["hit_rate_after_step"] > 0.85
 
 
 def test_tools_come_first_so_their_order_spoils_everything(finding):
@@ -387,24 +400,29 @@ def test_other_images_share_no_text_whatever_their_true_size(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("mark", "own", "way"), [(HOUR, False, "the shorter lifetime"), (MARK, True, "no marks"), (MARK, False, None)]
+    ("mark", "own", "way"),
+    [(HOUR, False, "the shorter lifetime is enough"), (MARK, True, "no marks"), (MARK, False, None)],
 )
 def test_writes_that_do_not_pay_are_named(tmp_path, mark, own, way):
-    bodies = [claude(asked, mark, Writer(9 + at).text(130) if own else RULES) for at, asked in enumerate(questions(12))]
-    log, fixed = write_lines(tmp_path / "log.jsonl", every(20, bodies)), tmp_path / "fixed.jsonl"
+    bodies = [claude(asked, mark, Writer(9 + at).text(130) if own else RULES) for at, asked in enumerate(questions(15))]
+    log, fixed = write_lines(tmp_path / "log.jsonl", every(280, bodies)), tmp_path / "fixed.jsonl"
     summary = report(log, "--cache", "anthropic", "--write-fixed", fixed)
     again, cost = report(fixed, "--cache", "anthropic"), summary["cost"]
-    assert (f"With {way}," if way else "Nothing to fix") in summary["verdict"]
+    assert [way in one["advice"] for one in summary["findings"]] == ([True] if way else [])
     assert again["verdict"].startswith("Nothing to fix")
     assert again["cost"]["total"] == pytest.approx(cost["total"] - (cost["saved_by_all_fixes"] or 0), rel=0.01)
 
 
-def test_a_second_fault_that_shows_only_after_the_fix_is_replayed_with_it(tmp_path, finding):
+def test_a_second_fault_that_shows_only_after_the_fix_is_the_next_step(by_kind):
     clocked = [claude(asked, rules=f"Now: 09:{at:02}:00\n{RULES}") for at, asked in enumerate(questions(10))]
-    clock = finding(every(900, clocked), "volatile_value")
-    assert (clock["hit_rate_after_fix"] > 0.8, "longer lifetime" in clock["detail"]) == (True, True)
-    marks = finding(every(0.01, [claude(asked, ()) for asked in questions(10)]), "breakpoint")
-    assert (marks["hit_rate_after_fix"] > 0.8, "one request first" in marks["advice"]) == (True, True)
+    unmarked = [claude(asked, ()) for asked in questions(10)]
+    for records, kinds in (
+        (every(900, clocked), ["volatile_value", "expiry"]),
+        (every(0.01, unmarked), ["breakpoint", "parallel_writes"]),
+    ):
+        found = by_kind(records)
+        assert (list(found), found[kinds[1]]["hit_rate_after_step"] > 0.8) == (kinds, True)
+        assert "pays off with the steps after it" in found[kinds[0]]["detail"]
 
 
 def test_a_failed_call_is_neither_cached_nor_billed(tmp_path):

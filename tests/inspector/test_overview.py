@@ -66,13 +66,15 @@ def test_an_unknown_model_and_one_that_runs_on_ones_own_server_get_no_price(tmp_
 
 
 def test_findings_rank_by_money_where_it_is_known(tmp_path):
-    def clocked(model, sentences):
+    def clocked(model, sentences, value):
         rules = Writer(sentences).text(sentences)
-        return [{"model": model, "messages": [system(f"Time: 10:{n:02}:00\n{rules}"), user("Hi")]} for n in range(8)]
+        return [{"model": model, "messages": [system(f"{value.format(n)}\n{rules}"), user("Hi")]} for n in range(8)]
 
-    findings = report(log_of(tmp_path, clocked("gpt-4o-mini", 60) + clocked("gpt-4o", 30)), "--block-size", 16)[
-        "findings"
-    ]
+    findings = report(
+        log_of(tmp_path, clocked("gpt-4o-mini", 60, "Time: 10:{:02}:00") + clocked("gpt-4o", 30, "Visit {}")),
+        "--block-size",
+        16,
+    )["findings"]
     assert [finding["models"] for finding in findings] == [["gpt-4o"], ["gpt-4o-mini"]]
     assert findings[0]["lost_tokens"] < findings[1]["lost_tokens"]
 

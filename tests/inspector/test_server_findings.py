@@ -93,8 +93,10 @@ def test_preemption_is_a_finding_and_the_advised_pool_ends_it():
     assert finding["lost_tokens"] == summary["recomputed_tokens"] > 0
     fixed = report(*options, re.search(r"([\d,]+) blocks", finding["advice"])[1].replace(",", ""))
     assert (fixed["preemptions"], fixed["hit_rate"]) == (0, finding["hit_rate_after_fix"])
-    gain = fixed["cached_tokens"] - summary["cached_tokens"]
-    assert finding["saved_tokens"] == gain + summary["recomputed_tokens"]
+    # The eviction's fix sets the same option, so only one of the two is in the plan.
+    assert [one["saved_tokens"] for one in summary["findings"] if one["saved_tokens"]] == [
+        summary["saved_tokens_after_all_fixes"]
+    ]
 
 
 def test_the_range_is_that_of_half_and_twice_the_step():

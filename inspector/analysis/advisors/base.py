@@ -1,11 +1,13 @@
 """What a kind of cache adds to an analysis. By default that is nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from inspector.analysis.finding import Conclusion, Finding, with_figures, worth_telling
+from inspector.analysis.advisors.models import model_switches
+from inspector.analysis.finding import Conclusion, Finding, worth_telling
 from inspector.analysis.losses import Losses
-from inspector.analysis.replayer import Change, Replayer
+from inspector.analysis.replayer import Replayer
+from inspector.analysis.sums import NOTABLE
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.log import Log
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
 
 
 class Advisor:
+    # Whether its fixes change requests. That takes their text, and one such fix can bring out another fault.
+    edits_requests = False
+
     def __init__(self, replayer: Replayer) -> None:
         self.replayer, self.history = replayer, replayer.history
         # What was left undone because the log is long, as sentences.
@@ -28,13 +33,23 @@ class Advisor:
     def watch(self, keyed: KeyedRequest, report: MissReport) -> None:
         """Gets each request of a log as it is replayed, while it still has its text."""
 
-    def support(self, change: Change, ideal_saving: int) -> tuple[Change, list[str]]:
-        """A fix of the prompts, with whatever else this cache needs for it to pay; and those additions in words."""
-        return change, []
+    def findings(self) -> Iterable[Finding]:
+        """Those where the prompts' text is not at fault, each with its fix. The planner tells which fixes pay."""
+        return model_switches(self.replayer)
 
-    def conclude(self, of_prompts: Conclusion) -> Conclusion:
-        """Adds the findings where the cache is at fault."""
-        return of_prompts
+    def last_steps(self, made: Sequence[Finding]) -> list[Finding]:
+        """Changes that pay once all others are `made`, though no token is lost for want of them."""
+        return []
+
+    def declined(self, finding: Finding, dearer: float) -> Finding:
+        """For a finding whose fix does not pay. With it, the bill would rise by the share `dearer`."""
+        finding = finding.with_note(f'The usual fix is: "{finding.cause.advice}"')
+        result = f"cost {dearer:.0%} more" if dearer >= NOTABLE else "saved next to nothing"
+        return finding.with_advice(f"None is advised: in a replay, the usual one {result}.")
+
+    def conclude(self, found: Conclusion) -> Conclusion:
+        """Has the last word on the planned findings."""
+        return found
 
     def describe(self, analysis: "Analysis") -> "Analysis":
         """Adds the parts of a report that only this cache has."""
@@ -44,7 +59,7 @@ class Advisor:
         """The tokens that these causes cost each request. Empty if that is too little for a finding."""
         found, tokens = self.history.cache_losses, self.history.sums.prompt_tokens
         losses = Losses.total(found[cause] for cause in causes if cause in found)
-        return losses if worth_telling(losses, tokens, tokens) else Losses()
+        return losses if worth_telling(losses, tokens, self.history) else Losses()
 
     def losses_by_application(self, cause: Cause) -> Iterator[tuple[int, Losses]]:
         """Of the applications where it is enough for a finding."""
@@ -52,10 +67,5 @@ class Advisor:
         for index, tokens in history.cache_losses.get(cause, Losses()).items():
             found.setdefault(history.application_of(index) or 0, Losses()).add(index, tokens)
         for application, losses in found.items():
-            if worth_telling(losses, history.application_tokens[application], history.sums.prompt_tokens):
+            if worth_telling(losses, history.application_tokens[application], history):
                 yield application, losses
-
-    def with_fix(self, finding: Finding, change: Change, advice: str = "") -> Finding:
-        after = self.replayer.totals(change)
-        finding = finding.with_advice(advice or finding.cause.advice)
-        return with_figures(finding, self.replayer.now, after, change) if after else finding

@@ -70,7 +70,7 @@ class BlockAdvisor(Advisor):
             yield self._eviction(lost)
         # A preempted request may get all its blocks back, but it has still waited. So their number counts too.
         lost, tokens = self.history.recomputed, self.history.sums.prompt_tokens
-        if len(lost) >= max(2, NOTABLE * len(self.history)) or (lost and worth_telling(lost, tokens, tokens)):
+        if len(lost) >= max(2, NOTABLE * len(self.history)) or (lost and worth_telling(lost, tokens, self.history)):
             yield self._preemption(lost)
 
     def other_findings(self) -> Iterator[Finding]:
@@ -93,7 +93,7 @@ class BlockAdvisor(Advisor):
         each = " for each replica" if self.deployment.replicas > 1 else ""
         flag = f" On the server, that is {flag}." if (flag := sizes.flag(size)) else ""
         advice = f"{verb} the cache {sizes.text(size)}{each}, {gain}.{flag}"
-        return self.with_fix(finding, Change(setup=sizes.at(size)), advice)
+        return finding.with_fix(Change(setup=sizes.at(size)), advice)
 
     def _eviction(self, lost: Losses) -> Finding:
         curve, sizes = self.capacity, self.capacity.sizes
@@ -155,7 +155,7 @@ class BlockAdvisor(Advisor):
         if best.hit_rate - self.replayer.now.hit_rate >= _BETTER_ROUTER:
             how = "each conversation to one replica" if best.name == "sticky" else "each prompt to where its prefix is"
             change = Change(setup=replace(self.deployment, router=best.name))
-            yield self.with_fix(Finding(causes.ROUTING, lost, None), change, f"Use a {best.name} router: send {how}.")
+            yield Finding(causes.ROUTING, lost, None).with_fix(change, f"Use a {best.name} router: send {how}.")
 
     def _isolation(self, losses: dict[int, Losses]) -> Iterator[Finding]:
         salts = {application: Counter[str | None]() for application in losses}
@@ -190,9 +190,7 @@ class BlockAdvisor(Advisor):
             blocks = max(cache.num_blocks * cache.block_bytes * smallest.size // (smallest.bytes * size), 1)
         smaller = Change(setup=self.deployment.with_cache(block_size=size, num_blocks=blocks))
         if size < cache.block_size and self.replayer.totals(smaller):
-            return self.with_fix(
-                finding.with_note(f"The rate after the fix is for blocks of {size:,}."), smaller, advice
-            )
+            return finding.with_note(f"The rate after the fix is for blocks of {size:,}.").with_fix(smaller, advice)
         if cache.has_states:
             advice = "No setting gives this model smaller blocks. Text that is shared pays only up to a block's edge."
         return finding.with_advice(advice)

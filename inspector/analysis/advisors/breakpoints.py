@@ -1,17 +1,19 @@
-"""Tries other breakpoints and lifetimes on a hosted cache, and keeps those that make the input cheaper."""
+"""Other breakpoints and lifetimes for a hosted cache, as changes that can be replayed."""
 
-from collections.abc import Collection, Iterable, Sequence
-from functools import cached_property
-from itertools import pairwise
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property, partial
 
 from msgspec.structs import replace
 
 from inspector.analysis.advisors.base import Advisor
-from inspector.analysis.finding import Conclusion, Finding
+from inspector.analysis.finding import Finding
 from inspector.analysis.replayer import Change, Edit, Replayer
+from inspector.diagnosis.cause import Cause
 from inspector.logs.request import Request
 from inspector.predict.hosted.call import HostedCall
 from inspector.predict.hosted.placement import (
+    Placement,
+    placement_for,
     with_breakpoints_placed,
     with_long_lifetime,
     with_short_lifetime,
@@ -21,15 +23,18 @@ from inspector.predict.hosted.setup import HostedSetup
 from inspector.predict.replay import Totals
 from inspector.prompts.prices import Counts
 
-Groups = tuple[tuple[int, ...], ...]
-# A change of the breakpoints that leaves more than this share of the cost is not worth making.
-_WORTH_A_CHANGE = 0.99
+Group = tuple[int, ...]
+# The stages of the edits. Settings come first, at 0.
+_PLACE, _LIFETIME = 1, 2
 # The last writes of any log are never read. Among fewer calls, or for a smaller saving, that may be all there is.
 _LEAST_CALLS = 10
 _WORTH_FEWER_WRITES = 0.95
+_UNREAD = partial(Cause, "unread_writes", title="Cache writes cost more than their reads save")
 
 
 class BreakpointAdvisor(Advisor):
+    edits_requests = True
+
     def __init__(self, replayer: Replayer) -> None:
         super().__init__(replayer)
         assert isinstance(replayer.setup, HostedSetup)
@@ -40,138 +45,81 @@ class BreakpointAdvisor(Advisor):
         return {keyed.prompt.index: self.setup.call(keyed) for keyed in self.replayer.keyed}
 
     @cached_property
-    def _groups(self) -> Groups:
+    def _groups(self) -> tuple[Group, ...]:
         """The indexes of all requests, by application and model."""
         groups: dict[tuple[int, str], list[int]] = {}
         for report in self.history.reports:
             groups.setdefault((report.diagnosis.application, report.prompt.model), []).append(report.index)
         return tuple(map(tuple, groups.values()))
 
-    def groups_with(self, indexes: Collection[int]) -> Groups:
+    def groups_with(self, indexes: Collection[int]) -> tuple[Group, ...]:
         return tuple(group for group in self._groups if any(index in indexes for index in group))
 
-    def placing(self, indexes: Collection[int]) -> Change:
-        """Breakpoints where they pay, in the groups that have any of these requests."""
-        groups = tuple(group for group in self.groups_with(indexes) if self.calls[group[0]].rules.takes_breakpoints)
-        return Change(edits=(Edit(self._placed, groups),))
+    def placing(self, indexes: Collection[int]) -> tuple[Change, str]:
+        """Breakpoints by a rule, in the groups that have any of these requests; and the largest group's rule."""
+        groups = [group for group in self.groups_with(indexes) if self.calls[group[0]].rules.takes_breakpoints]
+        rules = {group: self._placement(group) for group in sorted(groups, key=len, reverse=True)}
+        edits = tuple(
+            Edit(partial(self._placed, rule, self._has_long_lifetime(group)), (group,), _PLACE)
+            for group, rule in rules.items()
+            if rule.words
+        )
+        return Change(edits=edits), next(filter(None, (rule.words for rule in rules.values())), "")
 
     def lengthening(self, indexes: Collection[int]) -> Change:
         groups = tuple(group for group in self.groups_with(indexes) if self.calls[group[0]].rules.long_ttl)
-        return Change(edits=(Edit(self._lengthened, groups),))
+        return Change(edits=(Edit(self._lengthened, groups, _LIFETIME),))
 
-    def _placed(self, requests: list[Request]) -> list[Request]:
-        is_long = any(any(self.calls[request.index].breakpoints.values()) for request in requests)
-        return with_breakpoints_placed(requests, self.setup.rules_of, long=is_long)
+    def _placement(self, group: Group) -> Placement:
+        return placement_for([self.calls[index].prompt.request for index in group])
 
-    def _lengthened(self, requests: list[Request]) -> list[Request]:
-        return [with_long_lifetime(request, self.setup.rules_of(request)) for request in requests]
+    def _has_long_lifetime(self, group: Group) -> bool:
+        return any(any(self.calls[index].breakpoints.values()) for index in group)
 
-    def totals(self, change: Change) -> Totals:
-        return self.replayer.totals(change) or self.replayer.now
+    def _placed(self, placement: Placement, is_long: bool, requests: list[Request]) -> Iterator[Request]:
+        ttl = self.setup.rules_of(requests[0]).long_ttl if is_long else None
+        return with_breakpoints_placed(requests, placement, self.setup.rules_of, ttl)
 
-    def cheapest(self, *changes: Change) -> Change:
-        """The first of those that cost least."""
-        return min(changes, key=lambda change: self.totals(change).cost or self.totals(change).weight)
+    def _lengthened(self, requests: list[Request]) -> Iterator[Request]:
+        return (with_long_lifetime(request, self.setup.rules_of(request)) for request in requests)
 
-    def pays(self, change: Change) -> bool:
-        return self.cheapest(Change(), change) is change
-
-    def _cost_ratio(self, change: Change, base: Change) -> float:
-        after, before = self.totals(change), self.totals(base)
-        return after.cost / before.cost if before.cost else after.weight / before.weight
-
-    def versus(self, change: Change) -> str:
-        """Its cost against the log's, as in "20% less"."""
-        ratio = self._cost_ratio(change, Change())
-        return f"{abs(ratio - 1):.0%} {'less' if ratio < 1 else 'more'}"
-
-    def support(self, change: Change, ideal_saving: int) -> tuple[Change, list[str]]:
-        changed, added = self.replayer.prompts(change) or {}, list[str]()
-        for words, more in (
-            ("places the cache marks", self.placing),
-            ("asks for the longer lifetime", self.lengthening),
-        ):
-            # Only while the fix wins less than half of what it would on a cache that keeps everything.
-            if 2 * (self.replayer.now.computed - self.totals(change).computed) < ideal_saving:
-                supported = change + more(changed)
-                if self.cheapest(change, supported) is supported:
-                    change, added = supported, [*added, words]
-        return change, added
-
-    def with_all_fixes(self, found: Conclusion) -> Conclusion:
-        """The fixed prompts, with breakpoints placed and the longer lifetime wherever that makes them cheaper."""
-        unmarked = _requests_of(finding for finding in found.findings if finding.cause.kind == "breakpoint")
-        expired = _requests_of(finding for finding in found.findings if finding.cause.kind == "expiry")
-        moved = _requests_of(finding for finding in found.findings if finding.keys)
-        fixed = Change(found.all_fixes.fixes)
-        options = [fixed, fixed + self.placing(unmarked | moved)] if unmarked or moved else [fixed]
-        if idle := expired | unmarked | (moved if self._has_long_gaps() else set()):
-            options += [change + self.lengthening(idle) for change in options]
-        most = _WORTH_A_CHANGE * self.totals(fixed).weight
-        best = self.cheapest(fixed, *(change for change in options if self.totals(change).weight < most))
-        best, on_writes = self._with_cheaper_writes(best, found.findings)
-        if not best:
-            return found
-        before, after = self.replayer.now, self.totals(best)
-        return replace(found, all_fixes=best, before_fixes=before, after_fixes=after, on_writes=on_writes)
-
-    def _has_long_gaps(self) -> bool:
-        """Whether some application pauses for longer than an entry lives."""
-        pairs = (pair for group in self._groups for pair in pairwise(map(self.calls.__getitem__, group)))
-        return any(
-            (call.prompt.request.time or 0) - (before.prompt.request.time or 0) > call.rules.lifetime
-            for before, call in pairs
-        )
-
-    def _with_cheaper_writes(self, best: Change, findings: Sequence[Finding]) -> tuple[Change, str | None]:
-        """Writes can cost more than their reads save. No token is lost to them, so they are advice, and no finding.
-
-        `best` has all other fixes. Each application gets the first change that is about the cheapest.
-        """
-        # Where a finding tells why writes are not read, that comes first. Prompts that share nothing are one group.
-        faulty = _requests_of(findings)
+    def last_steps(self, made: Sequence[Finding]) -> list[Finding]:
+        """Each application that no step is about gets the first way to write less that is about the cheapest."""
+        faulty = {index for step in made for index in step.losses}
         # A history that the log lacks may well read those writes.
         faulty.update(index for index, call in self.calls.items() if call.prompt.request.is_partial)
         healthy = [group for group in self._groups if faulty.isdisjoint(group)]
+        # Prompts that share nothing are one group.
         healthy = [*(g for g in healthy if len(g) > 1), tuple(g[0] for g in healthy if len(g) == 1)]
         healthy = [group for group in healthy if len(group) >= _LEAST_CALLS]
-        shares, weights = (self.replayer.shares(best) if healthy else None) or {}, dict[tuple[int, ...], float]()
+        base = self.replayer.combined(step.change for step in made)
+        shares, chosen = (self.replayer.shares(base) if healthy else None) or {}, dict[Cause, Finding]()
         for group in healthy if shares else ():
+            least, best = Totals.sum(shares[at] for at in group).weight, None
             counts = (
                 (self.calls[at].rules, Counts(shares[at].prompt_tokens, shares[at].cached_tokens)) for at in group
             )
-            weight = sum(shares[at].weight for at in group)
-            if sum(rules.factors.of(unwritten) for rules, unwritten in counts) < _WORTH_FEWER_WRITES * weight:
-                weights[group] = weight
-        chosen: dict[tuple[int, ...], tuple[str, Edit]] = {}
-        for words, edit in self._ways_to_write_less(tuple(weights)).items() if weights else ():
-            shares = self.replayer.shares(best + Change(edits=(edit,))) or shares
-            for group in weights:
-                if (weight := sum(shares[at].weight for at in group)) < _WORTH_FEWER_WRITES * weights[group]:
-                    weights[group], chosen[group] = weight, (words, replace(edit, groups=(group,)))
-        final = best + Change(edits=tuple(edit for _, edit in chosen.values()))
-        if self.totals(final).weight >= _WORTH_A_CHANGE * self.totals(best).weight:
-            return best, None
-        ways = "; or ".join(dict.fromkeys(words for words, _ in chosen.values()))
-        saving = f"{1 - self._cost_ratio(final, best):.0%} less{' again' if best else ''}"
-        return final, (
-            f"Some cache writes cost more than their reads save. With {ways}, this log's input costs {saving}; "
-            "--write-fixed shows where."
-        )
+            if sum(rules.factors.of(unwritten) for rules, unwritten in counts) >= _WORTH_FEWER_WRITES * least:
+                continue
+            for cause, edit in self._ways_to_write_less(group):
+                after = self.replayer.shares(self.replayer.combined([base, Change(edits=(edit,))])) or shares
+                if (weight := sum(after[at].weight for at in group)) < _WORTH_FEWER_WRITES * least:
+                    least, best = weight, (cause, edit)
+            if best:
+                known = chosen.get(best[0], Finding(best[0], {}, None))
+                losses = dict.fromkeys(sorted((*known.losses, *group)), 0)
+                chosen[best[0]] = replace(known, losses=losses, change=Change(edits=(*known.change.edits, best[1])))
+        return list(chosen.values())
 
-    def _ways_to_write_less(self, groups: Groups) -> dict[str, Edit]:
-        rules_of = self.setup.rules_of
-        unmarked = Edit(lambda requests: (without_breakpoints(one, rules_of(one)) for one in requests), groups)
-        if all(call.prompt.request.time is None for call in self.calls.values()):
-            return {"no marks": unmarked, "marks on repeated text alone": Edit(self._placed, groups)}
-        return {
-            "the shorter lifetime": Edit(lambda requests: map(with_short_lifetime, requests), groups),
-            "no marks": unmarked,
-            "marks on repeated text alone, for the shorter lifetime": Edit(
-                lambda requests: with_breakpoints_placed(requests, rules_of, long=False), groups
-            ),
-        }
-
-
-def _requests_of(findings: Iterable[Finding]) -> set[int]:
-    return {index for finding in findings for index in finding.losses}
+    def _ways_to_write_less(self, group: Group) -> Iterator[tuple[Cause, Edit]]:
+        rules_of, is_long = self.setup.rules_of, self._has_long_lifetime(group)
+        times = [time for at in group if (time := self.calls[at].prompt.request.time) is not None]
+        # A shorter log cannot show that the pauses never come.
+        if is_long and times and max(times) - min(times) > self.calls[group[0]].rules.long_lifetime:
+            cause = _UNREAD("the lifetime", advice="Leave ttl out of the marks: the shorter lifetime is enough here.")
+            yield cause, Edit(lambda requests: map(with_short_lifetime, requests), (group,), _LIFETIME)
+        cause = _UNREAD("the cache marks", advice="Send these requests with no marks: little of them is sent again.")
+        yield cause, Edit(lambda requests: (without_breakpoints(one, rules_of(one)) for one in requests), (group,))
+        if (placement := self._placement(group)).words:
+            edit = Edit(partial(self._placed, placement, is_long), (group,), _PLACE)
+            yield _UNREAD("the cache marks", advice=placement.words), edit

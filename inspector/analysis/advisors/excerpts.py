@@ -10,19 +10,21 @@ far apart, so such faults are then studied on their own conversations.
 import heapq
 from array import array
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from more_itertools import is_sorted
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from inspector.analysis.advisors.base import Advisor
+from inspector.analysis.advisors.models import model_switches
 from inspector.analysis.advisors.prompts import prompt_findings
-from inspector.analysis.finding import Conclusion, Finding, with_figures, worth_telling
+from inspector.analysis.finding import Conclusion, Finding, worth_telling
 from inspector.analysis.history import History
 from inspector.analysis.losses import Losses
+from inspector.analysis.plan import plan, subject
+from inspector.analysis.replayer import Change
 from inspector.analysis.text_losses import LossSeries, series_of
 from inspector.diagnosis.ledger import EVICTED
-from inspector.predict.replay import Totals
 
 # An excerpt has this many requests, or as many as have about this many tokens.
 _EXCERPT_REQUESTS, _EXCERPT_TOKENS = 4000, 20_000_000
@@ -36,59 +38,43 @@ _FOUND_AGAIN = 0.9
 _ALONE = "These were replayed without the other traffic, so the saving holds only if the cache keeps them meanwhile."
 
 
-class LogExcerpt:
-    """Some requests of a long log, with their text."""
-
-    def __init__(self, whole: Advisor, arrivals: Sequence[int]) -> None:
-        self.advisor, self._now = type(whole)(whole.replayer.excerpt(arrivals)), whole.replayer.now
-
-    def scaled(self, finding: Finding, losses: Mapping[int, int], note: str = "") -> Finding:
-        """A finding of this excerpt, as it is in the whole log, where it has these losses."""
-        studied = len(self.advisor.history)
-        whole = replace(finding, losses=losses, scaled_from=studied, detail="")
-        whole = whole.with_note(f"Of the whole log, {studied:,} requests were studied. {finding.detail}")
-        if finding.after_fix is None:
-            return whole
-        after = self.scaled_totals(self._now, finding.after_fix, whole.lost_tokens / finding.lost_tokens)
-        return with_figures(whole.with_note(note), self._now, after)
-
-    def scaled_totals(self, totals: Totals, after: Totals, scale: float) -> Totals:
-        """`totals`, changed as a fix changed this excerpt's, times `scale`."""
-        rows = zip(astuple(totals), astuple(after), astuple(self.advisor.replayer.now), strict=True)
-        tokens, cached, again, preemptions, *rest = (max(now + (new - old) * scale, 0) for now, new, old in rows)
-        return Totals(round(tokens), round(min(cached, tokens)), round(again), round(preemptions), *rest)
-
-
 def from_excerpts(advisor: Advisor) -> Conclusion:
-    history, now = advisor.history, advisor.replayer.now
+    """The steps of each excerpt's plan stay in their order."""
+    history, of_cache = advisor.history, list(advisor.findings())
     every, evicts = history.text_losses.series(history.applications), history.ledger[EVICTED] > 0
     compactions = _losses([series for series in every.values() if series.is_compaction], history)
     faults = {name: series for name, series in every.items() if not series.is_compaction}
     unstudied = [name for name in faults if _is_worth_telling([faults[name]], history)]
     unstudied.sort(key=lambda name: -sum(faults[name].tokens))
-    findings, after, other, taken = list[Finding](), now, None, set[Hashable]()
+    # The findings of the cache whose fix takes the requests' text.
+    unfixed = {subject(one): one for one in of_cache} if advisor.edits_requests else {}
+    findings, other, taken = list[Finding](), None, set[Hashable]()
 
-    def take(excerpt: _TextExcerpt, underrepresented: set[Hashable], note: str = "") -> None:
-        nonlocal after, other
-        named = [(finding, excerpt.names_of(finding)) for finding in excerpt.found.findings]
-        new = [
-            (finding, names)
-            for finding, names in named
-            if names.isdisjoint(taken)
-            and not names <= underrepresented
-            and _is_worth_telling([faults[name] for name in names], history)
-        ]
-        taken.update(name for _, names in new for name in names)
-        pairs = [(finding, excerpt.for_whole_log(finding, names, note)) for finding, names in new]
-        findings.extend(whole for _, whole in pairs)
-        after, other = excerpt.with_fixes(after, pairs), other or excerpt.found.largest_other
+    def take(excerpt: _Excerpt, underrepresented: set[Hashable], note: str = "") -> None:
+        nonlocal other
+        new: dict[Finding, Mapping[int, int] | None] = {}
+        for finding in excerpt.found.findings:
+            if finding.keys and not finding.is_hidden:
+                names = excerpt.names_of(finding)
+                is_new = names.isdisjoint(taken) and not names <= underrepresented
+                if is_new and _is_worth_telling([faults[name] for name in names], history):
+                    new[excerpt.with_all_keys(finding, names)] = excerpt.losses_of(finding, names)
+                    taken.update(names)
+            elif (name := finding.keys or subject(finding)) not in taken:
+                whole = unfixed.pop(name, None)
+                new[finding] = whole.losses if whole else None
+                taken.add(name)
+        findings.extend(excerpt.scaled(new, note))
+        for finding in excerpt.superseded:
+            unfixed.pop(subject(finding), None)
+        other = other or excerpt.found.largest_other
 
     far_apart: list[Hashable] = []
     for _ in range(_MOST_EXCERPTS):
         if not unstudied:
             break
-        places = in_a_row(faults[unstudied[0]].pairs(), history)
-        excerpt = _TextExcerpt(advisor, places, faults)
+        places = _in_a_row(faults[unstudied[0]].pairs(), history)
+        excerpt = _Excerpt(advisor, places, faults)
         there = {name: sum(n for arrival, n in faults[name].pairs() if arrival in places) for name in unstudied}
         underrepresented = {name for name in unstudied if excerpt.tokens[name] < _FOUND_AGAIN * there[name]}
         # Where blocks are evicted, seeing part of a fault among the other traffic beats seeing all of it alone.
@@ -101,18 +87,35 @@ def from_excerpts(advisor: Advisor) -> Conclusion:
         far_apart += [name for name in unstudied if name in common and name in underrepresented]
         unstudied = [name for name in unstudied if name not in common and name not in taken]
     if left := [faults[name] for name in far_apart + unstudied if name not in taken]:
-        take(_TextExcerpt(advisor, _related(left, history), faults), set(), _ALONE if evicts else "")
-    found = Conclusion(findings, compactions=compactions, largest_other=other)
-    return found if after is now else replace(found, before_fixes=now, after_fixes=after)
+        take(_Excerpt(advisor, _related(left, history), faults), set(), _ALONE if evicts else "")
+    for name, whole in list(unfixed.items()):
+        if name in unfixed:
+            losses = ((history.arrival_of(at) or 0, tokens) for at, tokens in whole.losses.items())
+            take(_Excerpt(advisor, _in_a_row(losses, history), faults), set(faults))
+    # Writes that are never read, and a change of model, leave no trace in the whole log's losses.
+    if not taken and (advisor.edits_requests or len(history.model_names) > 1):
+        take(_Excerpt(advisor, _in_a_row((), history), faults), set(faults))
+    rest = list(unfixed.values()) if advisor.edits_requests else plan(advisor, [], of_cache, finds_hidden=False)
+    return Conclusion([*findings, *rest], compactions=compactions, largest_other=other)
 
 
-class _TextExcerpt(LogExcerpt):
+class _Excerpt:
+    """Some requests of a long log, with their text, and their plan."""
+
     def __init__(self, whole: Advisor, arrivals: Sequence[int], faults: dict[Hashable, LossSeries]) -> None:
-        super().__init__(whole, arrivals)
-        self.found, self._faults, self._whole = prompt_findings(self.advisor), faults, whole.history
+        advisor = type(whole)(whole.replayer.excerpt(arrivals))
+        self._history, self._faults, self._whole = advisor.history, faults, whole.history
+        # A server's size and router are tried on the whole log.
+        of_cache = list(advisor.findings() if advisor.edits_requests else model_switches(advisor.replayer))
+        found = prompt_findings(advisor)
+        self.found = replace(
+            found, findings=plan(advisor, found.findings, of_cache, finds_hidden=advisor.edits_requests)
+        )
+        planned = set(map(subject, self.found.findings))
+        self.superseded = [one for one in of_cache if subject(one) not in planned]
         self._losses = [
             (report.index, cause.finding_key(report.diagnosis.application), name, tokens)
-            for report in self.advisor.history.reports
+            for report in self._history.reports
             for cause, tokens in report.diagnosis.losses
             if (name := series_of(report, cause)) in faults
         ]
@@ -121,34 +124,39 @@ class _TextExcerpt(LogExcerpt):
             self.tokens[name] += tokens
 
     def names_of(self, finding: Finding) -> set[Hashable]:
-        """A finding that only showed once another was fixed has a share of that one's losses."""
-        names = {name for _, key, name, _ in self._losses if key in finding.keys}
-        if sum(map(self.tokens.__getitem__, names)) >= finding.lost_tokens:
-            return names
-        return names | {name for index, _, name, _ in self._losses if index in finding.losses}
+        keys = finding.keys.union(*(one.keys for one in finding.also_mends))
+        return {name for _, key, name, _ in self._losses if key in keys}
 
-    def for_whole_log(self, finding: Finding, names: set[Hashable], note: str) -> Finding:
-        every = [self._faults[name] for name in names]
-        losses = _losses(every, self._whole)
+    def losses_of(self, finding: Finding, names: set[Hashable]) -> Losses:
+        """In the whole log."""
+        losses = _losses([self._faults[name] for name in names], self._whole)
         share = finding.lost_tokens / max(sum(map(self.tokens.__getitem__, names)), 1)
-        if share < 1:
-            losses = Losses((index, max(round(tokens * share), 1)) for index, tokens in losses.items())
-        mechanisms = {mechanism for _, mechanism in finding.keys}
-        keys = finding.keys.union(key for series in every for key in series.keys if key[1] in mechanisms)
-        application = finding.application if len({application for application, _ in keys}) == 1 else None
-        return self.scaled(replace(finding, keys=keys, application=application), losses, note)
+        return Losses((index, max(round(n * share), 1)) for index, n in losses.items()) if share < 1 else losses
 
-    def with_fixes(self, totals: Totals, findings: Sequence[tuple[Finding, Finding]]) -> Totals:
-        """Each finding is given as it is here, and as it is in the whole log."""
-        fixed = [(here, whole) for here, whole in findings if here.after_fix]
-        together = self.found.after_fixes
-        if together and len(fixed) == sum(finding.after_fix is not None for finding in self.found.findings):
-            scale = sum(whole.lost_tokens for _, whole in fixed) / sum(here.lost_tokens for here, _ in fixed)
-            return self.scaled_totals(totals, together, scale)
-        for here, whole in fixed:
-            assert here.after_fix
-            totals = self.scaled_totals(totals, here.after_fix, whole.lost_tokens / here.lost_tokens)
-        return totals
+    def with_all_keys(self, finding: Finding, names: set[Hashable]) -> Finding:
+        mechanisms = {mechanism for _, mechanism in finding.keys}
+        keys = finding.keys.union(key for name in names for key in self._faults[name].keys if key[1] in mechanisms)
+        application = finding.application if len({application for application, _ in keys}) == 1 else None
+        return replace(finding, keys=keys, application=application)
+
+    def scaled(self, findings: Mapping[Finding, Mapping[int, int] | None], note: str) -> Iterator[Finding]:
+        """Each is given with its losses in the whole log. One that shows only here is scaled as the others are."""
+        known = [(one.lost_tokens, sum(losses.values())) for one, losses in findings.items() if losses]
+        known = known or [(self._history.sums.prompt_tokens, self._whole.sums.prompt_tokens)]
+        here, there = map(sum, zip(*known, strict=True))
+        studied = len(self._history)
+        for finding, losses in findings.items():
+            scale = sum(losses.values()) / finding.lost_tokens if losses else there / here
+            whole = replace(
+                finding,
+                losses=losses or finding.losses,
+                scaled_from=studied,
+                detail=f"Of the whole log, {studied:,} requests were studied. {finding.detail}".strip(),
+                change=Change(),
+                delta=finding.delta and finding.delta.scaled(scale),
+                delta_alone=finding.delta_alone and finding.delta_alone.scaled(scale),
+            )
+            yield whole.with_note(note) if finding.delta else whole
 
 
 def _losses(every: Iterable[LossSeries], history: History) -> Losses:
@@ -159,14 +167,14 @@ def _losses(every: Iterable[LossSeries], history: History) -> Losses:
 def _is_worth_telling(every: Sequence[LossSeries], history: History) -> bool:
     applications = {application for series in every for application, _ in series.keys}
     size = sum(map(history.application_tokens.__getitem__, applications))
-    return worth_telling(_losses(every, history), size, history.sums.prompt_tokens)
+    return worth_telling(_losses(every, history), size, history)
 
 
 def _length(history: History) -> int:
     return min(_EXCERPT_REQUESTS, _EXCERPT_TOKENS * len(history) // history.sums.prompt_tokens + 1)
 
 
-def in_a_row(losses: Iterable[tuple[int, int]], history: History) -> range:
+def _in_a_row(losses: Iterable[tuple[int, int]], history: History) -> range:
     """From where these places of arrival lost most. It begins a quarter early, as a loss needs what came before it."""
     length = _length(history)
     step, by_part = max(3 * length // 4, 1), Counter({0: 0})

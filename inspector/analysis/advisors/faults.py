@@ -133,6 +133,8 @@ class Fault:
             detail = f"Each time, about {self.lost_tokens // len(losses):,} tokens after it are computed again."
         if 2 * places[cause.where] < len(alike):
             detail = f"It is at another message from turn to turn. {detail}"
+        if len(self.applications) > 1 and cause.value_name:
+            detail = f"It is in {len(self.applications):,} different prompts. {detail}"
         application = min(self.applications) if len(self.applications) == 1 else None
         return Finding(cause, losses, application, quoted, detail, keys=keys)
 
@@ -146,7 +148,8 @@ class Fault:
         for _, cause, _ in self.breaks if self.stays_in_place() else ():
             for step in moving.most_common(1)[0][0] if cause.anchors else cause.fixes:
                 steps.setdefault(step, set()).update(cause.notes)
-        return FaultFix(self.applications, {step: frozenset(notes) for step, notes in steps.items()})
+        noted = {step: frozenset(notes) for step, notes in steps.items()}
+        return FaultFix(self.applications, noted, faulty=frozenset(seen.report.index for seen in self.breaks))
 
 
 def faults(reports: Sequence[MissReport]) -> list[Fault]:

@@ -1,21 +1,24 @@
 """Findings on a hybrid model: the tokens were cached for full attention, but no window or state was kept there."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from engine.cache.groups import FULL
 from inspector.analysis.advisors.blocks import BlockAdvisor
-from inspector.analysis.finding import Finding, with_figures
+from inspector.analysis.finding import Finding
 from inspector.analysis.losses import Losses
 from inspector.analysis.replayer import Change
 from inspector.diagnosis.causes.cache import EDIT_NOT_KEPT, PREFIX_NOT_KEPT, REPLY_NOT_KEPT
 from inspector.diagnosis.ledger import EVICTED, NOT_KEPT
+from inspector.predict.blocks.deployment import Deployment
 from inspector.predict.blocks.routing import routed
 from inspector.predict.keys import KeyedRequest
+from inspector.predict.protocol import CacheSetup
 from inspector.predict.replay import Totals, totals
+from inspector.prompts.prices import Pricing
 from inspector.runtime.wording import count
 
 _RETENTION = "The server's --prefix-cache-retention-interval keeps more; we do not replay it."
@@ -23,8 +26,7 @@ _RETENTION = "The server's --prefix-cache-retention-interval keeps more; we do n
 
 class _Fix(NamedTuple):
     advice: str
-    after: Totals
-    change: Change | None = None
+    change: Change
 
 
 def not_kept_findings(advisor: BlockAdvisor) -> Iterator[Finding]:
@@ -42,10 +44,10 @@ def not_kept_findings(advisor: BlockAdvisor) -> Iterator[Finding]:
         fixes = list(_keep_every_token(advisor))
         if cause is not REPLY_NOT_KEPT:
             fixes.append(_warm_up(advisor, lost, is_edit=cause is EDIT_NOT_KEPT))
-        gains = [fix for fix in fixes if fix.after.computed < advisor.replayer.now.computed]
-        if gains:
-            advice, after, change = min(gains, key=lambda fix: fix.after.computed)
-            yield with_figures(finding.with_advice(advice), advisor.replayer.now, after, change)
+        replayed = {fix: after.computed for fix in fixes if (after := advisor.replayer.totals(fix.change))}
+        if replayed and min(replayed.values()) < advisor.replayer.now.computed:
+            advice, change = min(replayed, key=replayed.__getitem__)
+            yield finding.with_fix(change, advice)
         else:
             why = "no fix that we replayed gains in a cache of this size" if fixes else "the prompts are not at fault"
             yield finding.with_advice(f"None is advised: {why}.")
@@ -58,28 +60,30 @@ def _keep_every_token(advisor: BlockAdvisor) -> Iterator[_Fix]:
         return
     blocks = cache.num_blocks and max(cache.num_blocks // len(cache.groups), 1)
     change = Change(setup=advisor.deployment.with_cache(groups=(FULL,), num_blocks=blocks))
-    if after := advisor.replayer.totals(change):
+    if advisor.replayer.totals(change):
         room = "This replay has the same memory." if blocks else "Pass your --cache-memory to see if you have the room."
         cost = f"a long prompt takes up to {len(cache.groups) / cache.groups.count(FULL):.3g} times the memory"
         advice = f"Start vLLM with --disable-hybrid-kv-cache-manager. It then keeps every token, and {cost}. {room}"
-        yield _Fix(advice, after, change)
+        yield _Fix(advice, change)
 
 
 def _warm_up(advisor: BlockAdvisor, lost: Losses, *, is_edit: bool) -> _Fix:
     """Each prefix that was lost is first sent as a prompt of its own, as a prompt's end is always kept."""
     size = advisor.deployment.cache.block_size
-    wanted: dict[int, set[tuple[int, int]]] = {}
-    for keyed, report in zip(advisor.replayer.keyed, advisor.history.reports, strict=True):
-        prefixes = wanted.setdefault(report.replica, set())
-        if report.index in lost:
-            blocks = (report.cached_tokens + report.ledger[EVICTED] + report.ledger[NOT_KEPT]) // size
-            prefixes.add((blocks, keyed.keys(size)[blocks - 1]))
-    sent, alone = sum(map(len, wanted.values())), replace(advisor.deployment, replicas=1)
+    # By request, the blocks that it would have hit.
+    wanted = {
+        report.index: (report.cached_tokens + report.ledger[EVICTED] + report.ledger[NOT_KEPT]) // size
+        for report in advisor.history.reports
+        if report.index in lost
+    }
 
-    def warmed(replica: int) -> Iterator[KeyedRequest]:
-        prefixes = wanted[replica]
+    def warmed(requests: Iterable[KeyedRequest], deployment: Deployment, replica: int) -> Iterator[KeyedRequest]:
+        def there() -> Iterator[KeyedRequest]:
+            return (keyed for keyed, to in routed(requests, deployment) if to == replica)
+
+        prefixes = {(n, keyed.keys(size)[n - 1]) for keyed in there() if (n := blocks_wanted(keyed))}
         lengths = sorted({blocks for blocks, _ in prefixes})
-        for keyed in (keyed for keyed, to in routed(advisor.replayer.metered, advisor.deployment) if to == replica):
+        for keyed in there():
             keys = list(keyed.keys(size)) if prefixes else []
             for blocks in lengths[: bisect_left(lengths, keyed.prompt.num_tokens / size)] if prefixes else ():
                 if (one := (blocks, keys[blocks - 1])) in prefixes:
@@ -87,14 +91,24 @@ def _warm_up(advisor: BlockAdvisor, lost: Losses, *, is_edit: bool) -> _Fix:
                     yield _prefix_of(keyed, blocks * size + 1)
             yield keyed
 
-    after = Totals.sum(totals(warmed(replica), alone, advisor.replayer.pricing) for replica in wanted)
+    def blocks_wanted(keyed: KeyedRequest) -> int:
+        # Another step of the plan may have made its prompt shorter.
+        return min(wanted.get(keyed.prompt.index, 0), keyed.prompt.num_tokens // size)
+
+    def send(requests: Iterable[KeyedRequest], setup: CacheSetup, pricing: Pricing | None) -> Totals:
+        assert isinstance(setup, Deployment)
+        requests, alone = list(requests) if isinstance(requests, Iterator) else requests, replace(setup, replicas=1)
+        return Totals.sum(totals(warmed(requests, setup, at), alone, pricing) for at in range(setup.replicas))
+
+    after = advisor.replayer.totals(change := Change(sender=send))
+    sent = after.requests - len(advisor.history) if after else 0
     what = "the part of each prompt that will not change" if is_edit else "each shared prefix"
     verb = "Only append to a conversation. Or send" if is_edit else "Send"
     advice = (
         f"{verb} {what} by itself first, with max_tokens 1: vLLM keeps the end of every prompt. The replay counts "
         f"those {count(sent, 'request')} too."
     )
-    return _Fix(advice, after)
+    return _Fix(advice, change)
 
 
 def _prefix_of(keyed: KeyedRequest, num_tokens: int) -> KeyedRequest:

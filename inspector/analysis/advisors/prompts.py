@@ -1,4 +1,4 @@
-"""Decides which faults in the prompts are findings, and measures their fixes."""
+"""Decides which faults in the prompts are findings, and which of their fixes win tokens back."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -52,11 +52,7 @@ def prompt_findings(advisor: Advisor) -> Conclusion:
     findings = selector.findings()
     covered = {key for finding in findings for key in finding.keys}
     other = next((finding for finding in map(Fault.finding, every) if not finding.keys & covered), None)
-    found = Conclusion(findings, compactions=compactions, largest_other=other)
-    fixes = tuple(fix for candidate in selector.advised for fix in candidate.fixes)
-    if not (fixes and (after := advisor.replayer.totals(Change(fixes)))):
-        return found
-    return replace(found, all_fixes=Change(fixes), before_fixes=advisor.replayer.now, after_fixes=after)
+    return Conclusion(findings, compactions=compactions, largest_other=other)
 
 
 class _FaultSelector:
@@ -67,7 +63,6 @@ class _FaultSelector:
         # Those whose fix may be advised, and the findings that have none.
         self._measured: list[_Candidate] = []
         self._unmeasured: list[Finding] = []
-        self.advised: list[_Candidate] = []
 
     def add(self, found: Sequence[Fault]) -> None:
         for fault in filter(self._is_worth_telling, found):
@@ -98,63 +93,43 @@ class _FaultSelector:
                 continue
             helps = bool(fix.steps) and self._saving((*fixes, fix), fixes) > 0
             if not owner and finding.cause.kind in _NEVER_OF_OUR_MAKING and (helps or fault.is_systematic()):
-                self._split_off(_Candidate(fault, finding, (fix,)), owners[0])
+                self._add_hidden(_Candidate(fault, replace(finding, is_hidden=True), (fix,)))
             elif helps:
                 (owner or owners[0]).fixes += (fix,)
             if helps:
                 fixes, found = (*fixes, fix), True
         return found
 
-    def _split_off(self, hidden: _Candidate, owner: _Candidate) -> None:
-        """Its tokens were counted for the fault that stood before it."""
-        losses = owner.finding.losses
-        shares = {index: min(tokens, losses.get(index, 0)) // 2 for index, tokens in hidden.finding.losses.items()}
-        if not any(shares.values()):
-            # It met other requests than that fault did, so it has no loss of its own to show. Its fix still helps.
-            owner.fixes += hidden.fixes if hidden.fixes[0].steps else ()
-            return
-        owner.finding = replace(owner.finding, losses={index: losses[index] - shares.get(index, 0) for index in losses})
-        hidden.finding = replace(hidden.finding, losses={index: share for index, share in shares.items() if share})
+    def _add_hidden(self, hidden: _Candidate) -> None:
         if hidden.fixes[0].steps:
             self._measured.append(hidden)
         else:
-            self._unmeasured.append(hidden.finding.with_note("It shows once the other faults are fixed."))
+            self._unmeasured.append(hidden.finding)
 
     def findings(self) -> list[Finding]:
         findings = list(self._unmeasured)
         for candidate in self._measured:
             if self._pays(candidate):
-                findings.append(self._with_figures(candidate))
-                self.advised.append(candidate)
+                findings.append(self._with_fix(candidate))
             elif candidate.fault.is_systematic():
                 findings.append(self._without_fix(candidate))
         return findings
 
-    def _with_figures(self, candidate: _Candidate) -> Finding:
-        saving, applied = self._saving(candidate.fixes, ()), [one for one, _ in self._replayer.applied(candidate.fixes)]
-        change, added = self._advisor.support(Change(candidate.fixes), saving)
+    def _with_fix(self, candidate: _Candidate) -> Finding:
+        applied = [one for one, _ in self._replayer.applied(candidate.fixes)]
         effects = frozenset(step.effect for fix in candidate.fixes for step in fix.steps)
         if any(part.leaves_system_prompt for part in applied):
             effects = effects - {Effect.MOVES} | {Effect.OUT_OF_SYSTEM}
-        finding = self._advisor.with_fix(replace(candidate.finding, effects=effects), change)
+        finding = replace(candidate.finding, effects=effects, change=Change(candidate.fixes))
         if copies := sum(part.copies for part in applied):
             finding = finding.with_note(_COPIES.format(count(copies, "request")))
-        if saving < self._least(candidate):
-            finding = finding.with_note("It pays off once the other faults are fixed.")
-        elif (finding.saved_tokens or 0) <= 0:
-            finding = finding.with_note(
-                f"It pays off once the cache keeps these prompts, and then saves {saving:,} tokens."
-            )
-        if added:
-            finding = finding.with_note(f"The replay also {' and '.join(added)}. Without that, the fix saves little.")
         return finding
 
     def _without_fix(self, candidate: _Candidate) -> Finding:
         finding = candidate.finding
         if self._replayer.totals(Change(candidate.fixes)) is None:
             return finding.with_note("We could not replay this: the template or the cache refuses our fixed prompts.")
-        finding = finding.with_note(f'The usual fix is: "{finding.cause.advice}"')
-        return finding.with_advice("None is advised: in a replay, the usual one saved next to no tokens.")
+        return Advisor.declined(self._advisor, finding, 0)
 
     def _pays(self, candidate: _Candidate) -> bool:
         least, fixes = self._least(candidate), candidate.fixes
@@ -186,7 +161,7 @@ class _FaultSelector:
         return round(before.computed * scale) - round(after.computed * scale)
 
     def _is_worth_telling(self, fault: Fault) -> bool:
-        return worth_telling(fault.losses(), self._size_of(fault), self._sizes.total())
+        return worth_telling(fault.losses(), self._size_of(fault), self._advisor.history)
 
     def _size_of(self, fault: Fault) -> int:
         return sum(self._sizes[application] for application in fault.applications)

@@ -12,11 +12,11 @@ from inspector.analysis.advisors.blocks import BlockAdvisor
 from inspector.analysis.advisors.hybrid import not_kept_findings
 from inspector.analysis.advisors.slots import matching_options, slot_findings, with_reuse
 from inspector.analysis.exposure import exposures
-from inspector.analysis.finding import Conclusion
+from inspector.analysis.finding import Conclusion, Finding
 from inspector.analysis.replayer import Replayer
 from inspector.analysis.result import Analysis
 from inspector.analysis.sizes import memory_text
-from inspector.analysis.sums import OTHER_LENGTH
+from inspector.analysis.sums import NOTABLE, OTHER_LENGTH
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.log import Log
 from inspector.logs.request import Caveat
@@ -74,10 +74,18 @@ class ServerAdvisor(BlockAdvisor):
             if len(self._with_users) == _MOST_WITH_USERS:
                 self.shortcuts.append(_FEW_USERS)
 
-    def conclude(self, of_prompts: Conclusion) -> Conclusion:
-        findings = [with_reuse(finding, self) for finding in of_prompts.findings]
-        findings += (*self.size_findings(), *not_kept_findings(self), *slot_findings(self), *self.other_findings())
-        return replace(of_prompts, findings=findings)
+    def findings(self) -> list[Finding]:
+        of_cache = (*self.size_findings(), *not_kept_findings(self), *slot_findings(self), *self.other_findings())
+        return [*of_cache, *super().findings()]
+
+    def declined(self, finding: Finding, dearer: float) -> Finding:
+        if finding.keys and dearer < NOTABLE:
+            return finding.with_note("It pays off once the cache keeps these prompts.")
+        # A preempted request has waited, even if it computed nothing a second time.
+        return finding if finding.cause.kind == "preemption" else super().declined(finding, dearer)
+
+    def conclude(self, found: Conclusion) -> Conclusion:
+        return replace(found, findings=[with_reuse(finding, self) for finding in found.findings])
 
     def describe(self, analysis: Analysis) -> Analysis:
         replayer, deployment, encoder = self.replayer, self.deployment, self._encoder

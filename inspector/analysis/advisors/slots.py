@@ -45,7 +45,7 @@ class _Trial(Struct, frozen=True):
 
 def slot_findings(advisor: BlockAdvisor) -> Iterator[Finding]:
     if lost := advisor.losses(CACHE_OFF):
-        yield advisor.with_fix(Finding(CACHE_OFF, lost, None), _with_options(advisor, cache_prompt=True))
+        yield Finding(CACHE_OFF, lost, None).with_fix(_with_options(advisor, cache_prompt=True))
     if not (lost := advisor.losses(OVERWRITTEN, NOT_RESTORED)):
         return
     overwritten = {(r.evicted_by, r.index): n for r in advisor.history.reports if (n := r.ledger[ledger.OVERWRITTEN])}
@@ -78,7 +78,7 @@ def slot_findings(advisor: BlockAdvisor) -> Iterator[Finding]:
     ]
     if others:
         finding = finding.with_note(f"By itself, {'; '.join(others)}.")
-    yield advisor.with_fix(finding, chosen.change, " ".join(advice))
+    yield finding.with_fix(chosen.change, " ".join(advice))
 
 
 def _trials(advisor: BlockAdvisor) -> Iterator[_Trial]:
@@ -105,11 +105,9 @@ def _trials(advisor: BlockAdvisor) -> Iterator[_Trial]:
         if similarity is not None:
             flags = (*flags, f"--slot-prompt-similarity {similarity:g}")
             server = server.with_slots(similarity=similarity)
-        yield _Trial(
-            flags, change := Change(setup=server), replayer.on(server), similarity is None and bool(flags), fewer
-        )
-        if unpinned and (after := replayer.totals(unpinned + change)):
-            yield _Trial(flags, unpinned + change, after, has_fewer_slots=fewer)
+        yield _Trial(flags, Change(setup=server), replayer.on(server), similarity is None and bool(flags), fewer)
+        if unpinned and (after := replayer.totals(both := replace(unpinned, setup=server))):
+            yield _Trial(flags, both, after, has_fewer_slots=fewer)
 
 
 def _with_options(advisor: BlockAdvisor, **changes: object) -> Change:

@@ -17,7 +17,7 @@ _LEAST_CACHED = 1024
 
 
 class UsageAdvisor(Advisor):
-    def conclude(self, of_prompts: Conclusion) -> Conclusion:
+    def conclude(self, found: Conclusion) -> Conclusion:
         return Conclusion(drops=list(self._drops()))
 
     def describe(self, analysis: Analysis) -> Analysis:

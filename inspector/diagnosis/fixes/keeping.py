@@ -40,7 +40,8 @@ def _keep_history(traffic: Traffic) -> list[Prompt]:
     kept_for: list[int] = []
     for request, before, alignment in turns(traffic):
         prompt, age = request.prompt, 0
-        if alignment and before is not None and isinstance(earlier := fixed[before], Chat):
+        is_spared = alignment and alignment.edits and request.index in traffic.spared
+        if alignment and not is_spared and before is not None and isinstance(earlier := fixed[before], Chat):
             prompt, age = _continued(earlier, alignment), kept_for[before] + 1
             if age > OFTEN + 1 and _trims(alignment) and _size(prompt) > _MOST_GROWTH * _size(alignment.new_chat):
                 prompt, age = request.prompt, 0

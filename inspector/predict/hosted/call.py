@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from engine.text.chat import Chat
 from inspector.logs.fields import at_path, mapping
 from inspector.logs.formats.marks import MARK
-from inspector.logs.request import HostedFields, Tier
+from inspector.logs.request import HostedFields, Request, Tier
 from inspector.predict.hosted.blocks import BlockKind, ContentBlock, block_at, blocks_as_sent
 from inspector.predict.hosted.rules import Rules, Setting, Writes
 from inspector.predict.keys import KeyedRequest
@@ -18,6 +18,12 @@ NO_FIELDS = HostedFields()
 # Where each API has the setting.
 _EFFORTS = ("reasoning_effort", "reasoning.effort", "output_config.effort")
 _SCHEMAS = ("response_format", "text.format", "output_config.format", "output_format", "output_config.text_format")
+PATHS: dict[str, tuple[str, ...]] = {
+    "effort": _EFFORTS,
+    "output schema": _SCHEMAS,
+    "verbosity": ("verbosity", "text.verbosity"),
+    **{name: (name,) for name in ("tool_choice", "thinking", "parallel_tool_calls", "prompt_cache_key")},
+}
 
 
 class HostedCall(KeyedRequest, frozen=True, kw_only=True):
@@ -98,8 +104,25 @@ def _settings(fields: HostedFields, tier: Tier, blocks: list[ContentBlock], rule
             "effort": effort != rules.default_effort and effort,
             "parallel_tool_calls": given.get("parallel_tool_calls") is False and "false",
             "output schema": schema != {"type": "text"} and schema,
-            "verbosity": (one := given.get("verbosity") or at_path(given, "text.verbosity")) != "medium" and one,
+            "verbosity": (one := _first_at(given, PATHS["verbosity"])) != "medium" and one,
             "prompt_cache_key": given.get("prompt_cache_key"),
         }
     names = (*rules.before_tools, *rules.before_system, *rules.before_messages)
     return {name: json.dumps(values[name], sort_keys=name != "output schema") for name in names if values.get(name)}
+
+
+def with_setting_of(other: Request, name: str, request: Request) -> Request:
+    """`name` is in `PATHS`, or a field of `Tier`."""
+    if name not in PATHS:
+        return replace(request, tier=replace(request.tier or Tier(), **{name: getattr(other.tier, name, None)}))
+    fields, theirs = request.hosted or NO_FIELDS, (other.hosted or NO_FIELDS).parameters
+    given = dict(fields.parameters)
+    for path in PATHS[name]:
+        (outer, _, inner), value = path.partition("."), at_path(theirs, path)
+        if inner:
+            value = {key: one for key, one in (mapping(given.get(outer)) | {inner: value}).items() if one is not None}
+        if value is None or value == {}:
+            given.pop(outer, None)
+        else:
+            given[outer] = value
+    return replace(request, hosted=replace(fields, parameters=given))

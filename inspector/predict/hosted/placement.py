@@ -1,9 +1,10 @@
-"""The fix for breakpoints: marks where prompts stop being the same, and at the end of each turn of a conversation."""
+"""The fix for breakpoints: one rule for all requests of an application, which needs no knowledge of later requests."""
 
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -15,43 +16,84 @@ from inspector.logs.request import Request
 from inspector.predict.hosted.blocks import BlockKind, ContentBlock, PromptPart, blocks_of, breakpoint_on
 from inspector.predict.hosted.call import NO_FIELDS
 from inspector.predict.hosted.rules import Rules, Writes
+from inspector.runtime.wording import listed
 
 # Blocks that begin with this many equal characters are one text with a changing end.
 _SAME_START = 256
-# A last block is marked if this share of the prompts is sent again. Below it, its dearer writes do not pay.
-_CONTINUED = 0.2
+# A place is marked if this share of the prompts is sent again up to there. Below it, the dearer writes do not pay.
+_REPEATED = 0.2
 _WITH_TTL = (MARK, "prompt_cache_options")
+_FROM_END = {0: "the last block", 1: "the block before the last"}
+
+
+class Placement(NamedTuple):
+    # The blocks at which text that many requests begin with ends. They count from 0 after the tools.
+    openings: tuple[int, ...]
+    # How many blocks before its last one a request is marked, and then also where the turn before it was.
+    from_end: int | None
+    # The rule as advice.
+    words: str
+
+
+def placement_for(requests: Sequence[Request]) -> Placement:
+    """These are the requests of one application."""
+    every = [blocks_of(chat) for chat in _split(requests)]
+    paths = [_keys(request, blocks) for request, blocks in zip(requests, every, strict=True)]
+    times, ends = Counter(key for path in paths for key in path), {path[-1] for path in paths}
+    openings, distances, names = Counter[int](), Counter[int](), dict[int, str]()
+    for blocks, path in zip(every, paths, strict=True):
+        shared, tools = [at for at, key in enumerate(path) if times[key] > 1], _num_tools(blocks)
+        # After a fork, fewer prompts go on together, and not only because one of them ended there.
+        forks = [at for at in shared if path[at] not in ends and times[path[at]] > times[path[at + 1]]]
+        reply = next((at for at, block in enumerate(blocks) if block.role == "assistant"), len(blocks))
+        system = [at for at in shared if blocks[at].section is not PromptPart.MESSAGES][-1:]
+        fixed = {at for at in (*forks, *system) if tools - 1 <= at < reply}
+        openings.update(at - tools for at in fixed)
+        names |= {at - tools: _name(blocks[at], len(blocks) > at + 1 and blocks[at + 1]) for at in fixed}
+        distances.update(len(path) - 1 - at for at in shared[-1:] if at not in fixed and at >= tools)
+    least = _REPEATED * len(requests)
+    from_end = min((distance for distance, number in distances.items() if number >= least), default=None)
+    places = sorted(place for place, number in openings.items() if number >= least)
+    # The widest opening and the longest, which leaves two breakpoints for the conversation.
+    places = sorted({*places[:1], *places[-1:]})
+    words = [names[place] for place in places]
+    has_turns = any(block.role == "assistant" for blocks in every for block in blocks)
+    if from_end is not None:
+        end = _FROM_END.get(from_end, f"the block that stands {from_end} before the last")
+        words += [end, "the same place of the turn before"] if has_turns else [end]
+    advice = f"In each request, mark {listed(dict.fromkeys(words))}. Mark nothing else." if words else ""
+    return Placement(tuple(places), from_end, advice)
+
+
+def _num_tools(blocks: Sequence[ContentBlock]) -> int:
+    return sum(block.message is None for block in blocks)
+
+
+def _name(block: ContentBlock, following: ContentBlock | Literal[False]) -> str:
+    if block.message is None:
+        return "the last tool"
+    what = "the system prompt" if block.section is PromptPart.SYSTEM else f"the opening {block.role} message"
+    goes_on = following and following.message == block.message
+    return f"the end of the fixed part of {what}" if goes_on else f"the end of {what}"
 
 
 def with_breakpoints_placed(
-    requests: Sequence[Request], rules_of: Callable[[Request], Rules], *, long: bool
-) -> list[Request]:
-    """These are the requests of one application."""
-    chats = _split([_chat(request) for request in requests], requests)
-    every = [blocks_of(chat) for chat in chats]
-    paths = [_keys(request, blocks) for request, blocks in zip(requests, every, strict=True)]
-    times = Counter(key for path in paths for key in path)
-    ends = {path[-1] for path in paths}
-    marks_the_end = sum(times[path[-1]] > 1 for path in paths) >= _CONTINUED * len(paths)
-    placed = []
-    for request, chat, blocks, path in zip(requests, chats, every, paths, strict=True):
-        rules, sizes = rules_of(request), list(accumulate(len(block.text) for block in blocks))
-        shared = [at for at, key in enumerate(path) if times[key] > 1]
-        # After a fork, fewer prompts go on together, and not only because one of them ended there.
-        forks = [at for at in shared if path[at] not in ends and times[path[at]] > times[path[at + 1]]]
-        earlier_ends = [at for at in shared if path[at] in ends and at < len(path) - 1]
-        # Most useful first: this turn's end, the last turn's, the best fork and the last, and the fixed opening's end.
-        wanted = [len(path) - 1, *earlier_ends[-1:]] if marks_the_end else earlier_ends[-1:]
-        wanted += [max(forks, key=lambda at: times[path[at]] * sizes[at]), forks[-1]] if forks else []
-        wanted += [at for at in shared if blocks[at].section is not PromptPart.MESSAGES][-1:]
-        chosen = list(dict.fromkeys(at for one in wanted if (at := _markable(blocks, one, rules)) is not None))
-        breakpoints = tuple(
-            breakpoint_on(blocks[at], chat, rules.long_ttl if long else None)
-            for at in sorted(chosen[: rules.most_marks])
-        )
+    requests: Sequence[Request], placement: Placement, rules_of: Callable[[Request], Rules], ttl: str | None
+) -> Iterator[Request]:
+    # The keys at which earlier requests had their last breakpoint.
+    marked_last = set[int]()
+    for request, chat in zip(requests, _split(requests), strict=True):
+        rules, blocks = rules_of(request), blocks_of(chat)
+        path, wanted = _keys(request, blocks), [_num_tools(blocks) + place for place in placement.openings]
+        if placement.from_end is not None:
+            end = len(blocks) - 1 - placement.from_end
+            wanted = [end, *[at for at in range(end) if path[at] in marked_last][-1:], *wanted]
+            marked_last.add(path[max(end, 0)])
+        markable = (_markable(blocks, min(at, len(blocks) - 1), rules) for at in wanted)
+        chosen = list(dict.fromkeys(at for at in markable if at is not None))[: rules.most_marks]
+        breakpoints = tuple(breakpoint_on(blocks[at], chat, ttl) for at in sorted(chosen))
         fields = without_breakpoints(request, rules).hosted or NO_FIELDS
-        placed.append(replace(request, prompt=chat, hosted=replace(fields, breakpoints=breakpoints)))
-    return placed
+        yield replace(request, prompt=chat, hosted=replace(fields, breakpoints=breakpoints))
 
 
 def with_long_lifetime(request: Request, rules: Rules) -> Request:
@@ -107,10 +149,10 @@ def _markable(blocks: Sequence[ContentBlock], at: int, rules: Rules) -> int | No
     return next((before for before in range(at, -1, -1) if can(blocks[before])), None)
 
 
-def _split(chats: list[Chat], requests: Sequence[Request]) -> list[Chat]:
+def _split(requests: Sequence[Request]) -> list[Chat]:
     """A mark ends a block. So a text whose end varies is cut in two, after the last line that never does."""
     texts: dict[tuple[int, str], set[str]] = {}
-    keyed = []
+    chats, keyed = list(map(_chat, requests)), []
     for chat, request in zip(chats, requests, strict=True):
         blocks = blocks_of(chat)
         before = [hash(request.model), *_keys(request, blocks)]

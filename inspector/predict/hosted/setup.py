@@ -1,13 +1,12 @@
 """Hosted caches as one setup. Each request follows the rules of the provider that it went to."""
 
-from collections.abc import Callable
-
 from msgspec import Struct
 from msgspec.structs import replace
 
 from engine import events as ev
 from engine.cache.spec import CacheSpec
 from engine.defaults import DEFAULT_BLOCK_SIZE
+from inspector.diagnosis.causes.hosted import DROPPED_THINKING
 from inspector.diagnosis.memory import Memory
 from inspector.logs.formats import providers
 from inspector.logs.notes import Notes
@@ -35,9 +34,11 @@ _WHY_LESS = "the provider may have routed or evicted, or a gateway changed the r
 
 class HostedSetup(Struct, frozen=True):
     caches: ev.HostedCaches
-    # The replay of a fix may lift a limit, or change each call in a way that no request can express.
+    # These replay the fixes that no request can express: a lifted limit, tokens added to the opening of the requests
+    # with these indexes, and a setting or a rule on thinking that no longer spoils a prefix.
     limits: Limit = ALL_LIMITS
-    edit: Callable[[HostedCall], HostedCall] | None = None
+    padding: tuple[tuple[int, int], ...] = ()
+    ignored: str | None = None
 
     @property
     def facts(self) -> CacheFacts:
@@ -91,8 +92,17 @@ class HostedSetup(Struct, frozen=True):
         return keyed
 
     def predictor(self, emit: Emit, memory: Memory | None = None, sink: EventSink | None = None) -> HostedPredictor:
+        padding = dict(self.padding)
+
         def prepare(keyed: KeyedRequest) -> HostedCall:
-            return self.edit(self.call(keyed)) if self.edit else self.call(keyed)
+            call = self.call(keyed)
+            if self.ignored == DROPPED_THINKING.where:
+                call = replace(call, rules=replace(call.rules, drops_thinking=False))
+            elif self.ignored:
+                call = replace(
+                    call, settings={name: one for name, one in call.settings.items() if name != self.ignored}
+                )
+            return replace(call, padding=padding.get(call.prompt.index, 0)) if padding else call
 
         return HostedPredictor(emit, prepare, self.limits, memory)
 

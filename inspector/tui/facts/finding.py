@@ -20,10 +20,12 @@ def finding_facts(finding: Finding, ranking: Ranking, palette: Palette) -> Itera
         began += f" It has cost {dollars(finding.lost_cost)}."
     yield Fact(Text(f"{where}{lost}.{began} {finding.detail}".strip(), palette.muted))
     yield from difference(finding.quoted, finding.cause.evidence, palette)
-    if finding.after_fix and ranking.replayer and (gain := replay_text(finding, ranking.replayer.now.hit_rate)):
+    if gain := replay_text(finding):
         yield Fact(Text(finding.cause.advice), Text("Fix: ", "bold"))
         yield Fact(
-            Text.assemble("All prompts, replayed on this cache with the fix: ", (f"{gain} hit rate", palette.hit))
+            Text.assemble(
+                "All prompts, replayed with this fix and those before it: ", (f"{gain} hit rate", palette.hit)
+            )
         )
     else:
         is_minor = any(finding is one for one in ranking.minor)

@@ -71,7 +71,7 @@ class Tasks:
 
     def want_what_if(self, trial: Trial) -> None:
         if replayer := self.ranking.result.replayer:
-            change = trial.change(self.ranking.result.findings)
+            change = trial.change(self.ranking.result.findings, replayer)
             self.what_if.want((self.ranking.key, change), lambda: partial(what_if, replayer, change))
 
     def want_fix(self, prompt: PromptView, block_size: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from inspector.analysis.finding import Finding
-from inspector.analysis.replayer import Change
+from inspector.analysis.replayer import Change, Replayer
 from inspector.predict.blocks.deployment import Deployment
 from inspector.view.findings import Subject, subject
 
@@ -25,9 +25,9 @@ class Trial:
     def has(self, finding: Finding) -> bool:
         return self.deployment == server if (server := _server_of(finding)) else subject(finding) in self.fixed
 
-    def change(self, findings: Sequence[Finding]) -> Change:
+    def change(self, findings: Sequence[Finding], replayer: Replayer) -> Change:
         ticked = (finding.change for finding in findings if self.has(finding))
-        return sum(ticked, Change()) + Change(setup=self.deployment)
+        return replayer.combined([*ticked, Change(setup=self.deployment)])
 
 
 def _server_of(finding: Finding) -> Deployment | None:

@@ -69,13 +69,16 @@ class Findings(ListPanel):
             return Text(f"{titles}  what happens" if is_wide else titles, palette.muted)
         finding, is_minor = self.listed[index], index >= len(ranking.findings)
         saved = finding.saved_tokens if finding.saved_cost is None else finding.saved_cost
-        if saved is None:
-            worth = ("too small to need a fix" if is_minor else "not replayed", palette.muted)
+        if saved is None or not finding.after_step:
+            worth = (
+                "too small to need a fix" if is_minor else "nothing" if finding.change else "not replayed",
+                palette.muted,
+            )
         elif saved <= 0:
-            worth = ("nothing by itself", palette.muted)
+            worth = ("only with the next", palette.muted)
         else:
             amount = f"{saved:,} tokens" if finding.saved_cost is None else dollars(saved)
-            worth = (f"{amount}, for {finding.hit_rate_after_fix:.1%} hit", palette.hit)
+            worth = (f"{amount}, for {finding.after_step.hit_rate:.1%} hit", palette.hit)
         return self.marked_row(
             (f"{index + 1:>2} ", palette.muted),
             (f"{finding.cause.name:<17}", palette.muted if is_minor else palette.miss),

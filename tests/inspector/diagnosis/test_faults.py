@@ -467,12 +467,13 @@ def test_a_fixed_prompt_still_reads_as_it_was_meant(name, expected, tmp_path):
     assert re.fullmatch(expected, text)
 
 
-def test_a_fix_that_needs_another_says_so(tmp_path):
+def test_a_fix_that_needs_another_comes_after_it(tmp_path):
     w = Writer()
     records = [chat(system(f"{at}:00\n{RULES}"), user(f"{w.question()}\n\n{DOCUMENT}")) for at in N]
     findings = {finding["kind"]: finding for finding in analyse(records, tmp_path)["findings"]}
-    assert "once the other faults are fixed" in findings["content_moved"]["detail"]
-    assert "other faults" not in findings["volatile_value"]["detail"]
+    assert list(findings) == ["volatile_value", "content_moved"]
+    moved = findings["content_moved"]
+    assert moved["hit_rate_after_fix"] < 0.1 < 0.8 < moved["hit_rate_after_step"]
 
 
 def test_a_template_with_a_clock_of_its_own_is_blamed(tmp_path):
@@ -500,14 +501,12 @@ def test_a_value_that_differs_only_between_tenants_is_not_blamed(tmp_path):
     assert (summary["findings"], summary["uncached_tokens"]["prompt_changed"]) == ([], 0)
 
 
-def test_two_applications_with_one_kind_of_fault_are_two_findings(tmp_path):
+def test_one_sort_of_value_at_one_place_of_two_applications_is_one_finding(tmp_path):
     w = Writer()
     records = [chat(system(f"Visit {at}\n{text}"), user(w.question())) for at in N for text in (RULES, DOCUMENT)]
     findings = analyse(records, tmp_path)["findings"]
-    assert sorted((finding["kind"], finding["application"]) for finding in findings) == [
-        ("volatile_value", 1),
-        ("volatile_value", 2),
-    ]
+    assert [(finding["kind"], finding["application"]) for finding in findings] == [("volatile_value", None)]
+    assert "2 different prompts" in findings[0]["detail"]
 
 
 def test_a_template_that_drops_old_reasoning_is_blamed_and_not_the_application(tmp_path):
