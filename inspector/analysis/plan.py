@@ -18,6 +18,8 @@ from inspector.predict.replay import Totals
 _MOST_ROUNDS = 3
 # A step has to save this share of the bill. Less is within the error of our token counts.
 _LEAST_GAIN = 0.001
+# A step that wins back less than this share of its loss is waiting for another.
+_LITTLE = 0.1
 
 
 def plan(
@@ -33,7 +35,6 @@ def plan(
     candidates = [finding for finding in findings if finding.change and replayer.totals(finding.change)]
     rivals = planner.rivals(candidates)
     steps = planner.needed([finding for finding in candidates if finding not in rivals])
-    steps += advisor.last_steps(steps)
     rest = []
     for finding in (finding for finding in findings if finding not in steps):
         if finding not in candidates:
@@ -48,7 +49,7 @@ def plan(
             at = max(range(len(steps)), key=lambda at: len(steps[at].losses.keys() & finding.losses.keys()))
             step = steps[at].with_note(f'Its fix also ends this: "{finding.cause.title}".')
             steps[at] = replace(step, also_mends=(*step.also_mends, finding))
-    return [*planner.in_order(steps), *rest]
+    return [*planner.in_order([*steps, *advisor.last_steps(steps)]), *rest]
 
 
 def _with_hidden(
@@ -170,7 +171,7 @@ class _Planner:
                 planned.append(self.tried_alone(step).with_note("It cannot be replayed with the steps before it."))
                 continue
             step_made = replace(self.tried_alone(step), delta=new - old, example=self._example(step, before, after))
-            if self.gain(made, [step]) < _LEAST_GAIN:
+            if left and old.computed - new.computed < _LITTLE * step.lost_tokens:
                 step_made = step_made.with_note("It pays off with the steps after it.")
             made.append(step)
             planned.append(step_made)

@@ -242,7 +242,7 @@ def test_older_models_drop_thinking_at_a_new_user_turn(model, is_kept, reads):
 def test_the_marks_that_a_fix_of_the_prompts_needs_are_a_step_of_their_own(mark, by_kind):
     found = by_kind([claude(asked, mark, f"Time: 10:{at:02}:00\n{RULES}") for at, asked in enumerate(questions(12))])
     assert list(found) == (["volatile_value"] if mark else ["volatile_value", "breakpoint"])
-    assert (found["volatile_value"]["saved_tokens"] > 0) == bool(mark)
+    assert (found["volatile_value"]["saved_tokens"] > 1000) == bool(mark)
     assert list(found.values())[-1]["hit_rate_after_step"] > 0.85
 
 

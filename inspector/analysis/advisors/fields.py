@@ -137,7 +137,7 @@ def field_findings(history: History) -> list[Finding]:
     return [
         _finding(blamed[at], losses[at], case, len(applications[at]) == 1, history.setup.facts.unit is not None)
         for at, case in sorted(worst.items())
-        if worth_telling(losses[at], tokens, tokens)
+        if worth_telling(losses[at], tokens, history)
     ]
 
 
