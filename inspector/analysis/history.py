@@ -23,7 +23,7 @@ from inspector.logs.request import Request
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import CacheSetup
 from inspector.predict.replay import Totals
-from inspector.prompts.prices import Pricing, reported_counts
+from inspector.prompts.prices import MILLION, Pricing, reported_counts
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.runtime.spool import Spool
 
@@ -145,7 +145,7 @@ class History(Mapping[int, MissReport]):
     @property
     def paid_tokens(self) -> float:
         """The bill, in tokens at the plain price. A server of one's own pays for those that it computes."""
-        return self._weight or self.sums.uncached_tokens
+        return self._weight * MILLION or self.sums.uncached_tokens
 
     @property
     def worst(self) -> list[MissReport]:

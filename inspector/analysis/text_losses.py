@@ -22,13 +22,11 @@ def shared_form(report: MissReport, cause: Cause) -> Hashable:
     """What faults of several applications have in common if they are one, or None.
 
     Applications are told apart by their opening text. Where that is a document after a question, or a raw prompt,
-    one piece of code may well have built them all. So it may have put one sort of value at one place in each.
+    one piece of code may well have built them all.
     """
     is_raw = not isinstance(report.prompt.request.prompt, Chat)
     if is_raw or (cause.anchors and cause.kind == "content_moved"):
         return cause.mechanism or cause.kind, cause.where, cause.value_name, cause.anchors and cause.anchors[0]
-    if cause.kind == "volatile_value" and cause.value_name:
-        return cause.mechanism or cause.kind, cause.where, cause.value_name
     return None
 
 

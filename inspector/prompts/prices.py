@@ -16,7 +16,7 @@ from inspector.logs.request import Request, Tier
 from inspector.logs.times import date_of
 from inspector.runtime.wording import visible
 
-_MILLION = 1e6
+MILLION = 1e6
 # Some prices change with the time of day, on the half hour.
 _SLOT_SECONDS = 1800
 _PRICE_KEYS = ("input_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
@@ -51,7 +51,7 @@ class Rates(Struct, frozen=True):
     def of(self, counts: Counts) -> float:
         plain, short = counts.prompt - counts.read - counts.written, counts.written - counts.written_long
         writes = self.write * short + self.long_write * counts.written_long
-        return (self.input * plain + self.read * counts.read + writes) / _MILLION
+        return (self.input * plain + self.read * counts.read + writes) / MILLION
 
 
 class Factors(Rates, frozen=True):

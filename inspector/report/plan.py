@@ -51,7 +51,8 @@ def _waterfall(view: View) -> Section:
         if step.delta:
             saved = (step.saved_cost if is_money else step.saved_tokens) or 0
             figure, style = f"{'−' if saved > 0 else '+'}{written(abs(saved))}", "green" if saved > 0 else "red"
-            rows.append((f"{number}. {step.cause.title}", figure, *sorted((left, left := max(left - saved, 0))), style))
+            before, left = left, max(left - saved, 0)
+            rows.append((f"{number}. {step.cause.title}", figure, min(before, left), max(before, left), style))
     rows.append(("After the plan", written(left), 0, left, "cyan"))
     if is_money:
         rows.append(
@@ -67,7 +68,8 @@ def _waterfall(view: View) -> Section:
     for name, figure, start, end, style in rows:
         offset = min(round(_BAR * start / most), _BAR - 1)
         glyphs = Text(" " * offset + "█" * max(round(_BAR * end / most) - offset, 1), style)
-        bar = Bar(glyphs, [(start / most, "#0000", ""), (max((end - start) / most, 0.004), style, figure)], end / most)
+        stretches = [(start, "#0000", ""), (max(end - start, most / 250), style, figure), (most - end, "#0000", "")]
+        bar = Bar(glyphs, [(round(100 * size / most, 1), colour, label) for size, colour, label in stretches])
         made.add_row(Text(name, "" if name[0].isdigit() else "bold"), Text(figure, style), bar)
     yield made
 
@@ -96,6 +98,6 @@ def before_and_after(finding: Finding, view: View) -> Iterator[RenderableType]:
             if value is not None:
                 made.add_row(path, Text(f"{sign} {value}", style))
                 path = Text()
-    others = f", and {count(more, 'more place')}" if more else ""
-    yield note(f"In #{finding.example.logged.index}, that changes these{others}:", 3)
+    others = f", beside {count(more, 'other place')}" if more else ""
+    yield note(f"What that changes in #{finding.example.logged.index}{others}:", 3)
     yield indented(made, 3)

@@ -24,7 +24,7 @@ def test_one_command_names_the_model_the_hour_the_line_the_cost_and_the_saving(t
     first_screen = " ".join(" ".join(shown.splitlines()[:24]).split())
     facts = ("On claude-sonnet-4-6", "since Thu 2026-03-05 14:00 UTC", "release 2.14.0", "Current time: 2026-03-05")
     for text in (first_screen, (tmp_path / "page.html").read_text()):
-        assert [fact for fact in (*facts, "It has cost $2.", " saved, ", "Over time") if fact not in text] == []
+        assert [fact for fact in (*facts, "It has cost $2.", " saved, ", "a month costs") if fact not in text] == []
 
 
 def test_cost_at_given_prices_and_what_a_fix_saves(tmp_path):

@@ -64,7 +64,9 @@ def from_excerpts(advisor: Advisor) -> Conclusion:
                 whole = unfixed.pop(name, None)
                 new[finding] = whole.losses if whole else None
                 taken.add(name)
-        findings.extend(excerpt.scaled(new, note))
+        # A hidden fault is of no use without the one that hides it.
+        if not all(finding.is_hidden and not losses for finding, losses in new.items()):
+            findings.extend(excerpt.scaled(new, note))
         for finding in excerpt.superseded:
             unfixed.pop(subject(finding), None)
         other = other or excerpt.found.largest_other

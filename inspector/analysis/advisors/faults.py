@@ -164,7 +164,9 @@ def faults(reports: Sequence[MissReport]) -> list[Fault]:
     merged: dict[Hashable, Fault] = {}
     for finding_key, fault in by_key.items():
         report, cause, _ = max(fault.breaks, key=lambda seen: seen.tokens)
-        merged.setdefault(shared_form(report, cause) or finding_key, Fault()).breaks.extend(fault.breaks)
+        # One sort of value at one place is one fault, however many prompts it is put into.
+        value = cause.value_name and (finding_key[1], cause.where, cause.value_name)
+        merged.setdefault(shared_form(report, cause) or value or finding_key, Fault()).breaks.extend(fault.breaks)
     found: dict[frozenset[int], list[Fault]] = {}
     for fault in sorted(merged.values(), key=lambda fault: -fault.lost_tokens):
         neighbours = found.setdefault(fault.applications, [])
