@@ -95,15 +95,17 @@ class BreakpointAdvisor(Advisor):
         base = self.replayer.combined(step.change for step in made)
         shares, chosen = (self.replayer.shares(base) if healthy else None) or {}, dict[Cause, Finding]()
         for group in healthy if shares else ():
-            least, best = Totals.sum(shares[at] for at in group).weight, None
-            counts = (
-                (self.calls[at].rules, Counts(shares[at].prompt_tokens, shares[at].cached_tokens)) for at in group
-            )
-            if sum(rules.factors.of(unwritten) for rules, unwritten in counts) >= _WORTH_FEWER_WRITES * least:
+            before, factors, best = Totals.sum(shares[at] for at in group), self.calls[group[0]].rules.factors, None
+            least = before.weight
+            if factors.of(Counts(before.prompt_tokens, before.cached_tokens)) >= _WORTH_FEWER_WRITES * least:
                 continue
             for cause, edit in self._ways_to_write_less(group):
                 after = self.replayer.shares(self.replayer.combined([base, Change(edits=(edit,))])) or shares
-                if (weight := sum(after[at].weight for at in group)) < _WORTH_FEWER_WRITES * least:
+                tried = Totals.sum(after[at] for at in group)
+                # More reads are no saving on writes. They are a finding on the breakpoints, or too few for one.
+                gained = max(tried.cached_tokens - before.cached_tokens, 0)
+                weight = tried.weight + factors.of(Counts(gained, 0, gained)) - factors.of(Counts(gained, gained))
+                if weight < _WORTH_FEWER_WRITES * least:
                     least, best = weight, (cause, edit)
             if best:
                 known = chosen.get(best[0], Finding(best[0], {}, None))
