@@ -110,6 +110,25 @@ def test_a_resumed_session_does_not_count_its_past_again(tmp_path):
     assert report(tmp_path)["requests"] == 4
 
 
+def test_a_stop_hook_does_not_hide_the_break_after_it(tmp_path):
+    hook = {"type": "progress", "parentUuid": "b 1", "parentToolUseID": "hook", "data": {"type": "hook_progress"}}
+    log = write_lines(tmp_path / "log.jsonl", claude_code(*STEPS[:2], hook, STEPS[3]))
+    assert [drop["lost_tokens"] for drop in report(log)["cache_drops"]] == [20_500]
+
+
+@pytest.mark.parametrize("has_own_file", [False, True])
+def test_a_subagents_calls_in_progress_lines_are_counted_once(has_own_file, tmp_path):
+    inner = {"isSidechain": True, "agentId": "a1"}
+    own = json.loads(json.dumps(claude_code((2, 3000, 0, inner), (3, 100, 3000, inner))).replace("msg ", "sub "))
+    held = [{key: line[key] for key in ("type", "timestamp", "message")} for line in own[1:]]
+    progress = [{"type": "progress", "parentToolUseID": "t", "data": {"agentId": "a1", "message": m}} for m in held]
+    write_lines(tmp_path / "main.jsonl", claude_code(*STEPS[:2], *progress, (4, 500, 20_500)))
+    if has_own_file:
+        write_lines(tmp_path / "agent-a1.jsonl", own)
+    summary = report(tmp_path)
+    assert (summary["requests"], summary["cached_tokens"], summary["cache_drops"]) == (5, 43_500, [])
+
+
 def rollout(*counts):
     lines, total = [("session_meta", {"id": "s"}), ("turn_context", {"model": "gpt"})], {}
     for count in counts:

@@ -46,12 +46,14 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
     # By conversation: its last call, that call's client version, and what has happened since.
     last: dict[object, tuple[str, object]] = {}
     pending: dict[object, set[Event]] = {}
-    for place, record in records:
+    for place, record in _with_subagents(records):
         message, uuid = mapping(record.get("message")), str(record.get("uuid", place))
         thread, follows = chains.get(
             str(record.get("parent_uuid")), (uuid if record.get("is_sidechain") else None, None)
         )
-        thread = label(record.get("agent_id") or record.get("parent_tool_use_id"), "agentId") or thread
+        # A progress line names the tool or hook that it reports on, and is still a link in its own chain.
+        tool_use = None if record.get("type") == "progress" else record.get("parent_tool_use_id")
+        thread = label(record.get("agent_id") or tool_use, "agentId") or thread
         conversation = str(record.get("session_id")), thread
         if str(record.get("subtype")).endswith("compact_boundary") or record.get("is_compact_summary"):
             pending.setdefault(conversation, set()).add(Event.COMPACTION)
@@ -70,10 +72,21 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
                 events.add(Event.NEW_VERSION)
             last[conversation], usage_by_id[name] = (name, record.get("version")), Usage()
             facts = {key: record.get(key) for key in ("timestamp", "session_id", "version")}
-            facts["model"] = message.get("model")
+            facts |= {"model": message.get("model"), "project": record.get("cwd")}
             call = ModelCall(place.line, facts=facts, caveats=(_LACKS,), thread=thread, id=name, source=record)
             calls.append(replace(call, events=tuple(event for event in Event if event in events)))
         # A reply takes a line for each of its blocks. The last has the final counts.
         if (usage := usage_of(message)).prompt:
             usage_by_id[name] = usage
     return (replace(call, usage=usage_by_id[call.id]) for call in calls)
+
+
+def _with_subagents(records: Iterable[Logged]) -> Iterator[Logged]:
+    """A progress line may hold a line of a sub-agent. That follows it here, as the sub-agent's own file has it."""
+    for place, record in records:
+        yield Logged(place, record)
+        data = mapping(record.get("data")) if record.get("type") == "progress" else {}
+        if (inner := mapping(data.get("message"))).get("type") == "assistant":
+            shared = {key: record.get(key) for key in ("session_id", "version", "cwd", "timestamp")}
+            agent = data.get("agent_id") or record.get("parent_tool_use_id")
+            yield Logged(place, {**shared, "is_sidechain": True, "agent_id": agent, **inner})

@@ -32,7 +32,7 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
     for place, record in records:
         payload, kind = mapping(record.get("payload")), record.get("type")
         facts = {"model": context.get("model"), "timestamp": record.get("timestamp"), "session_id": meta.get("id")}
-        facts["release"] = meta.get("cli_version")
+        facts |= {"release": meta.get("cli_version"), "project": meta.get("cwd") or context.get("cwd")}
         call = ModelCall(place.line, facts=facts, caveats=(_LACKS,), source=meta)
         if kind == "session_meta":
             meta, totals = payload, totals if payload.get("id") == meta.get("id") else (0, 0, 0)
