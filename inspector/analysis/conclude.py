@@ -36,7 +36,9 @@ def advisor_for(replayer: Replayer) -> Advisor:
 
 def conclude(advisor: Advisor) -> Conclusion:
     history, pricing = advisor.history, advisor.replayer.pricing
-    if history.is_whole:
+    if not history.setup.facts.unit:
+        found = Conclusion(plan(advisor, [], list(advisor.findings())))
+    elif history.is_whole:
         found = prompt_findings(advisor)
         found = replace(found, findings=plan(advisor, found.findings, list(advisor.findings())))
     else:
@@ -44,7 +46,7 @@ def conclude(advisor: Advisor) -> Conclusion:
     found = advisor.conclude(found)
     of_text = (one for finding in found.findings for one in (finding, *finding.also_mends) if one.keys)
     explained = sum(one.lost_tokens for one in of_text if not one.is_hidden) + sum(found.compactions.values())
-    findings = [*with_shared_losses(found.findings), *field_findings(history)]
+    findings = _with_field_findings(with_shared_losses(found.findings), history)
     costs = _lost_costs(findings, history, pricing) if pricing and findings else {}
     findings = [priced(finding, costs.get(number)) for number, finding in enumerate(findings)]
     found = replace(
@@ -53,6 +55,12 @@ def conclude(advisor: Advisor) -> Conclusion:
         unexplained_tokens=max(history.ledger[PROMPT_CHANGED] - explained, 0),
     )
     return with_totals(found, advisor.replayer) if findings else found
+
+
+def _with_field_findings(findings: list[Finding], history: History) -> list[Finding]:
+    """A field that goes with the misses explains those for which the usage alone shows no cause."""
+    of_fields = field_findings(history)
+    return [*(one for one in findings if not (of_fields and one.cause.kind == "unknown")), *of_fields]
 
 
 def _lost_costs(findings: Sequence[Finding], history: History, pricing: Pricing) -> dict[int, float]:

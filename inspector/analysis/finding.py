@@ -39,6 +39,8 @@ class Onset(Struct, frozen=True):
     before: Request | None
     # The few earlier requests that had a loss of the same sort.
     strays: frozenset[int] = frozenset()
+    # False for a rare fault, whose first loss comes late though nothing shows that it began then.
+    is_at_start: bool = True
 
 
 class Example(NamedTuple):
@@ -141,6 +143,12 @@ class Drop(Struct, frozen=True):
     gap_seconds: float | None
     # What the log shows between the two. It may be no cause.
     signs: tuple[Sign, ...]
+    # None for a call that is not known to be of a conversation.
+    cause: Cause | None = None
+    # Whether the provider named that cause, and whether the entry before it was for the longer lifetime.
+    is_diagnosed: bool = False
+    was_long: bool = False
+    lost_cost: float | None = None
 
     @property
     def sign_keys(self) -> list[str]:
@@ -168,6 +176,10 @@ class Conclusion(Struct, frozen=True, dict=True):
         every = (one for finding in self.findings for one in (*finding.also_mends, finding))
         return {key: finding.cause for finding in every for key in finding.keys}
 
+    @cached_property
+    def drops_by_index(self) -> dict[int, Drop]:
+        return {drop.request.index: drop for drop in self.drops or ()}
+
     @property
     def steps(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.delta]
@@ -186,6 +198,8 @@ class Conclusion(Struct, frozen=True, dict=True):
     def losses_of(self, report: MissReport) -> list[Loss]:
         """What cost a request, in the prediction and beyond it. Largest first."""
         losses = report.losses(self.confirmed) if report.cache_losses or report.diagnosis.losses else []
+        if (drop := self.drops_by_index.get(report.index)) and drop.cause:
+            losses.append(Loss(drop.cause, drop.lost_tokens))
         for finding in self.findings:
             if finding.is_shortfall and (tokens := finding.losses.get(report.index)):
                 # Its evidence is of other requests.

@@ -42,7 +42,7 @@ class History(Mapping[int, MissReport]):
         self, setup: CacheSetup, pricing: Pricing | None, reread: Reread | None = None, explain_index: int | None = None
     ) -> None:
         """With `reread`, the reports go to disk without their text, except that of `explain_index`."""
-        self.setup, self.pricing, self._bills_writes = setup, pricing, setup.facts.bills_writes
+        self.setup, self.pricing, self._is_billed = setup, pricing, not setup.facts.is_own_server
         self._cost = self._weight = 0.0
         self.is_whole, self.reread = reread is None, reread
         # In order of arrival. `keyed` stays empty if only reports are added.
@@ -92,7 +92,7 @@ class History(Mapping[int, MissReport]):
         self.sums.add(counts, reported)
         if self.pricing:
             self._cost += self.pricing.cost(request, counts)
-        if self._bills_writes:
+        if self._is_billed:
             self._weight += self.setup.price_factors(request).of(counts)
         # A call that has only its length is not in the totals, so it is not in their ledger either.
         for reason, tokens in report.ledger.items() if counts.prompt else ():

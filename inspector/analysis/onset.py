@@ -42,7 +42,7 @@ def with_onset_and_models(finding: Finding, history: History) -> Finding:
     (first, began), (from_end, ended) = onset(lost), onset(lost[::-1])
     until = request(-1 - from_end) if ended and len(lost) - 1 - from_end == lost.rindex(1) else None
     strays = frozenset(request(at).index for at in compress(range(first), lost))
-    since = Onset(request(first), request(first - 1) if began else None, strays)
+    since = Onset(request(first), request(first - 1) if began else None, strays, first <= max(2, len(lost) / 10))
     if finding.quoted and finding.quoted[-1] in strays:
         finding = _quoting(finding, history[since.request.index])
     return replace(finding, onset=since, until=until, models=models if len(names) > len(models) else ())

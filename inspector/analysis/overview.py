@@ -99,7 +99,9 @@ def overview(
     buckets = defaultdict[float, Sums](Sums)
     groups, tenants = defaultdict[str | None, Sums](Sums), defaultdict[str | None, Sums](Sums)
     pricing, losses = history.pricing, [finding.losses for finding in found.findings]
-    dropped = {drop.request.index: drop.lost_tokens for drop in found.drops or ()}
+    # The breaks that are in no finding count too.
+    drops = (drop for drop in found.drops or () if not any(drop.request.index in by_index for by_index in losses))
+    losses.append({drop.request.index: drop.lost_tokens for drop in drops})
     uncounted = 0
     replayed = Meter(progress, "Summing up").over(history.reports, len(history))
     for report in chain(replayed, map(MissReport.unreplayed, unreplayed)):
@@ -117,11 +119,11 @@ def overview(
             parts.append(groups[grouping.key(report)])
         if has_salts and report.prompt.num_tokens:
             parts.append(tenants[request.salt])
-        lost = [tokens for by_index in losses if (tokens := by_index.get(request.index))] if losses else ()
+        lost = [tokens for by_index in losses if (tokens := by_index.get(request.index))]
         for sums in parts:
             sums.add(counts, reported, bill)
-            if lost or dropped:
-                sums.lost_tokens += sum(lost) + dropped.get(request.index, 0)
+            if lost:
+                sums.lost_tokens += sum(lost)
                 sums.lost_cost += sum(pricing.lost_cost(request, billed, n) or 0 for n in lost) if pricing else 0
         if is_own_server:
             first_tokens.add(billed, request.prefill_seconds or (report.ttft_ms or 0) / 1000 or request.ttft)

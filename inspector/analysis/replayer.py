@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from cachebox import LRUCache
 from msgspec import Struct
@@ -66,7 +66,8 @@ class Change(Struct, frozen=True):
 
 def changed_fields(base: object, changed: object, path: str = "") -> set[str]:
     if not (isinstance(base, Struct) and type(base) is type(changed)):
-        return {path} if base != changed else set()
+        # Two changes to one set do not clash, as `rebased` joins them.
+        return {path} if base != changed and not isinstance(base, frozenset) else set()
     names = base.__struct_fields__
     return set().union(*(changed_fields(getattr(base, one), getattr(changed, one), f"{path}.{one}") for one in names))
 
@@ -75,6 +76,8 @@ def rebased(base: T, changed: T, onto: T) -> T:
     """`onto`, with each option that `changed` sets otherwise than `base`."""
     if base == changed:
         return onto
+    if isinstance(onto, frozenset) and isinstance(changed, frozenset):
+        return cast(T, onto | changed)
     if not (isinstance(onto, Struct) and type(base) is type(changed) is type(onto)):
         return changed
     sides = base, changed, onto

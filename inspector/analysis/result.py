@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from engine import events as ev
+from inspector.analysis.advisors.second_opinion import Disagreement
 from inspector.analysis.capacity import Capacity
 from inspector.analysis.finding import Conclusion, Finding
 from inspector.analysis.first_token import is_hit
@@ -46,6 +47,10 @@ class Analysis(Struct, frozen=True, dict=True):
     # The cache's settings under their JSON keys, and its lines under "Method".
     settings: Mapping[str, Any] = {}
     method: Sequence[str] = ()
+    # Further sentences for the verdict.
+    remarks: Sequence[str] = ()
+    # Where the provider's own diagnosis of a miss is not ours.
+    disagreements: Sequence[Disagreement] = ()
     capacity: Capacity | None = None
     shared_prefixes: Sequence[SharedPrefix] | None = None
     routers: Sequence[RouterResult] = ()

@@ -22,6 +22,7 @@ class Sums:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     written_tokens: int = 0
+    long_tokens: int = 0
     # What findings cost them.
     lost_tokens: int = 0
     lost_cost: float = 0
@@ -46,6 +47,7 @@ class Sums:
         self.prompt_tokens += counts.prompt
         self.cached_tokens += counts.read
         self.written_tokens += counts.written
+        self.long_tokens += counts.written_long
         if bill:
             self.priced += 1
             self.priced_as_reported += reported is not None

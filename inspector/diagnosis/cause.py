@@ -36,6 +36,9 @@ Kind = Literal[
     "parallel_writes",
     "setting_changed",
     "unread_writes",
+    "system_changed",
+    "opening_held",
+    "unknown",
 ]
 # Short forms, which the proxy prints without its dashboard, and which the dashboard's `cause:` search takes.
 _LABELS: dict[Kind, str] = {

@@ -231,6 +231,8 @@ class Request(Struct, frozen=True):
     # Of those, the ones that it wrote for the longer lifetime.
     reported_long_tokens: int | None = None
     extra_passes: tuple[ExtraPass, ...] | None = None
+    # Why the provider says that it missed, in its own word for that.
+    miss_reason: str | None = None
     # Whether it has usage from a source that leaves out a cached count of 0.
     omits_zero: bool = False
     # As logged, and unchecked: they matter only to an engine that generates.
@@ -248,6 +250,7 @@ class Request(Struct, frozen=True):
             reported_cached_tokens=None,
             reported_written_tokens=None,
             reported_long_tokens=None,
+            miss_reason=None,
         )
 
     @property

@@ -84,14 +84,14 @@ def shares(
     requests: Iterable[KeyedRequest], setup: CacheSetup, pricing: Pricing | None
 ) -> Iterator[tuple[int, Totals]]:
     """Each request's index, and its share of a replay's totals."""
-    running, bills_writes = dict[int, Admitted](), setup.facts.bills_writes
+    running, is_billed = dict[int, Admitted](), not setup.facts.is_own_server
     for outcome in replay(requests, setup):
         if isinstance(outcome, Admitted):
             running[outcome.arrival] = outcome
         elif isinstance(outcome, Finished):
             counts, request = running.pop(outcome.arrival).counts, outcome.keyed.prompt.request
             cost = pricing.cost(request, counts) if pricing else 0.0
-            weight = setup.price_factors(request).of(counts) if bills_writes else 0.0
+            weight = setup.price_factors(request).of(counts) if is_billed else 0.0
             preempted = outcome.recomputed_tokens, outcome.preemptions
             yield request.index, Totals(counts.prompt, counts.read, *preempted, cost, weight, 1)
 

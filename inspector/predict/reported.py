@@ -28,6 +28,9 @@ from inspector.prompts.tokenized import TokenizedRequest
 class ReportedOnly(Struct, frozen=True):
     # As the start of a sentence.
     why: str
+    # These replay a fix: the tokens that the calls with these indexes read more, and the lifetime of all writes.
+    more_read: frozenset[tuple[int, int]] = frozenset()
+    writes_long: bool | None = None
 
     @property
     def facts(self) -> CacheFacts:
@@ -49,7 +52,7 @@ class ReportedOnly(Struct, frozen=True):
         return keyed
 
     def predictor(self, emit: Emit, memory: Memory | None = None, sink: EventSink | None = None) -> InOrderPredictor:
-        return _Predictor(emit)
+        return _Predictor(emit, dict(self.more_read), self.writes_long)
 
     def attributor(self, memory: Memory, notes: Notes) -> "_Attributor":
         return _Attributor(notes)
@@ -80,9 +83,22 @@ class _GeminiEncoder(HostedEncoder):
 
 
 class _Predictor(InOrderPredictor):
+    def __init__(self, emit: Emit, more_read: dict[int, int], writes_long: bool | None) -> None:
+        super().__init__(emit)
+        self._more_read, self._writes_long = more_read, writes_long
+
     def serve(self, keyed: KeyedRequest) -> tuple[Counts, ev.CallServed]:
         """A call with no cached count has no tokens here, as a count of 0 would lower the rate."""
-        counts = reported_counts(keyed.prompt.request, Counts(0)) or Counts(0)
+        request = keyed.prompt.request
+        counts = reported_counts(request, Counts(0)) or Counts(0)
+        if more := self._more_read.get(request.index):
+            read = counts.read + more
+            # What it does not read it writes, as far as it wrote before. If it wrote too little, then to its end.
+            end = counts.read + counts.written if counts.written >= more else counts.prompt
+            written = 0 if request.reported_written_tokens is None else end - read
+            counts = Counts(counts.prompt, read, written, written if counts.written_long else 0)
+        if self._writes_long is not None:
+            counts = replace(counts, written_long=counts.written if self._writes_long else 0)
         return counts, ev.CallServed(counts.prompt, counts.written, counts.written_long)
 
 

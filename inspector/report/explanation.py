@@ -13,7 +13,7 @@ from inspector.predict.hosted.blocks import blocks_as_sent
 from inspector.report import prose
 from inspector.report.parts import Section, Title, evidence_table, indented, note, table
 from inspector.report.view import View
-from inspector.runtime.wording import count, visible
+from inspector.runtime.wording import count, dollars, visible
 
 # Blocks shown at each end of the prompt, and on each side of the break; and the same for a hosted cache's larger ones.
 _AROUND, _AROUND_CONTENT = 4, 2
@@ -43,14 +43,18 @@ def _as_reported(view: View, report: MissReport) -> Section:
     yield _title(view, report)
     if tokens := call.reported_prompt_tokens:
         yield Text(f"The server reported {prose.figure(report.reported)} of {count(tokens, 'token')} cached.")
-    for drop in view.analysis.conclusion.drops or ():
-        if drop.request.index == call.index:
-            before = drop.previous
-            had = f"had {prose.figure(before.reported_cached_tokens)} of {prose.figure(before.reported_prompt_tokens)}"
-            between = f"Between them the log shows {view.redactor.message(prose.signs_text(drop))}."
-            yield Text(f"#{before.index}, the call before it, {had} cached. {between}")
+    if drop := view.analysis.conclusion.drops_by_index.get(call.index):
+        before = drop.previous
+        had = f"had {prose.figure(before.reported_cached_tokens)} of {prose.figure(before.reported_prompt_tokens)}"
+        between = f"Between them the log shows {view.redactor.message(prose.signs_text(drop))}." if drop.signs else ""
+        yield Text(f"#{before.index}, the call before it, {had} cached. {between}")
+        if drop.cause:
+            cost = "" if drop.lost_cost is None else f" and {dollars(drop.lost_cost)}"
+            source = ", by the provider's own diagnosis" if drop.is_diagnosed else ""
+            yield Title(f"Cause: {drop.cause.title}", f"it cost {count(drop.lost_tokens, 'token')}{cost}{source}")
     for finding in (finding for finding in view.analysis.findings if call.index in finding.losses):
-        yield _shortfall(finding, report)
+        if finding.is_shortfall:
+            yield _shortfall(finding, report)
         yield indented(Text.assemble(("Fix: ", "bold"), finding.cause.advice))
     yield from (note(caveat.text, 0) for caveat in call.caveats if caveat.partial or not caveat.estimate)
 

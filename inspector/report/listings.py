@@ -12,7 +12,7 @@ from inspector.logs.times import date_of
 from inspector.report import prose
 from inspector.report.parts import Bar, Number, Section, Title, indented, note, share_bar, table
 from inspector.report.view import View
-from inspector.runtime.wording import block_bar, count, dollars, milliseconds, visible
+from inspector.runtime.wording import block_bar, count, dollars, milliseconds, span, visible
 
 # A log of up to this many prompts is listed whole.
 _WHOLE_LOG = 24
@@ -31,21 +31,29 @@ _UNSEEN = (
 def drops(view: View) -> Section:
     if not (every := view.analysis.conclusion.drops):
         return
-    yield Title("Where the cached count fell or stalled")
-    listed = sorted(every, key=lambda drop: -drop.lost_tokens)[: view.limit(_WHOLE_LOG)]
-    made = table("#", "tokens", "cached", "was", "lost, at most")
-    made.add_column("the log shows", overflow="fold")
-    for drop in sorted(listed, key=lambda drop: drop.request.index):
-        call, was = drop.request, drop.previous.reported_cached_tokens
-        numbers = map(prose.figure, (call.reported_prompt_tokens, call.reported_cached_tokens, was, drop.lost_tokens))
+    listed = sorted(every, key=lambda drop: (drop.lost_cost or 0, drop.lost_tokens), reverse=True)
+    listed = listed[: view.limit(2 * _ROWS)]
+    yield Title("Breaks", "the calls that read less than their conversation had cached, dearest first")
+    made = table("#", "cached", "lost", "cost")
+    for name in ("time (UTC)", "session"):
+        made.add_column(name, no_wrap=True)
+    made.add_column("cause", overflow="fold")
+    for drop in listed:
+        call, cause = drop.request, prose.break_name(drop)
+        if drop.gap_seconds and "idle" in drop.signs:
+            cause += f", {span(drop.gap_seconds)}"
+        session = view.redactor.group(call.session) or ""
         made.add_row(
             str(call.index),
-            *numbers,
-            Text(view.redactor.message(prose.signs_text(drop)), "cyan" if drop.signs else "dim"),
+            *map(prose.figure, (call.reported_cached_tokens, drop.lost_tokens)),
+            "?" if drop.lost_cost is None else dollars(drop.lost_cost),
+            Text(f"{date:%m-%d %H:%M}" if (date := date_of(call)) else "", "dim"),
+            Text(visible(session if view.redactor.redact else session[:8]) + (" ↳" if call.thread else ""), "dim"),
+            Text(cause, "dim" if cause == prose.NO_SIGN else "cyan"),
         )
     yield made
     yield from view.more(listed, len(every))
-    if not all(drop.signs for drop in every):
+    if any(prose.break_name(drop) == prose.NO_SIGN for drop in listed):
         yield note(_UNSEEN)
 
 

@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 
 from inspector.analysis.finding import Drop, Finding, Sign, replay_text
 from inspector.analysis.result import Analysis
+from inspector.diagnosis.causes import usage
+from inspector.diagnosis.causes.hosted import EXPIRY
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.format_names import TITLES
 from inspector.logs.request import Event, Request
@@ -20,6 +22,16 @@ RATE_DEFINITIONS = {
 _DEARER = 0.005
 NO_SIGN = "no cause"
 _SIGNS: dict[Sign, str] = {"idle": "an idle gap", "other_model": "another model", "shorter_prompt": "a shorter prompt"}
+_BREAKS = {
+    EXPIRY: "a pause that outlasts the lifetime",
+    usage.SEVERAL_CACHES: "calls on several caches",
+    usage.SYSTEM: "a change of the system prompt",
+    usage.MESSAGES: "a change of earlier messages",
+    usage.OPENING_HELD: "a change after the fixed opening",
+    usage.UNMARKED: "a prompt's end with no mark",
+    usage.COMPACTION: "a compaction",
+    usage.REWIND: "a rewind to an earlier turn",
+}
 
 
 def figure(tokens: int | None) -> str:
@@ -103,6 +115,8 @@ def onset_sentence(finding: Finding) -> str:
         release, before = onset.request.release, onset.before
         if before:
             facts.append(("since", _when(onset.request)))
+        elif not onset.is_at_start:
+            facts.append(("first", f"seen at {_when(onset.request)}"))
         elif onset.request.time is not None:
             facts.append(("from", f"the start, at {_when(onset.request)}"))
         if release:
@@ -141,6 +155,13 @@ def why(report: MissReport, analysis: Analysis) -> str:
 
 def sign_name(sign: Sign) -> str:
     return sign.value if isinstance(sign, Event) else _SIGNS[sign]
+
+
+def break_name(drop: Drop) -> str:
+    """Its cause in a few words, or else what stands out in the log there."""
+    if not drop.cause or drop.cause.kind == "unknown":
+        return sign_name(drop.signs[0]) if drop.signs else NO_SIGN
+    return _BREAKS.get(drop.cause) or f"a change of {drop.cause.where}"
 
 
 def signs_text(drop: Drop) -> str:

@@ -122,6 +122,7 @@ class Summary(Struct, kw_only=True):
     recomputed_tokens: int = 0
     routers: list[Json] = []
     tenants: list[Json] = []
+    diagnosis_disagreements: list[Json] = []
     timing_side_channel: list[Json] = []
     model: str | None = None
     tokenizer: str | None = None

@@ -133,6 +133,9 @@ def _add_optional_parts(summary: Summary, analysis: Analysis, redactor: Redactor
         summary.step_ms_range = {"hit_rate_at_half": rounded(half), "hit_rate_at_twice": rounded(twice)}
     if (drops := analysis.conclusion.drops) is not None:
         summary.cache_drops = [_drop(drop, redactor) for drop in drops]
+    summary.diagnosis_disagreements = [
+        {"index": one.request, "provider": one.theirs, "ours": one.ours} for one in analysis.disagreements
+    ]
     if reported := _reported(analysis):
         summary.reported = reported
     if engine := analysis.engine:
@@ -245,6 +248,9 @@ def _drop(drop: Drop, redactor: Redactor) -> Json:
         "lost_tokens": drop.lost_tokens,
         "gap_seconds": rounded(drop.gap_seconds, 3),
         "signs": drop.sign_keys,
+        "cause": drop.cause and drop.cause.kind,
+        "title": drop.cause and drop.cause.title,
+        "lost_cost": rounded(drop.lost_cost, 9),
         **_origin(drop.request, redactor),
     }
 
@@ -253,7 +259,7 @@ def request_lines(
     reports: Iterable[MissReport], found: Conclusion, facts: CacheFacts, redactor: Redactor
 ) -> Iterator[Json]:
     """For `analyze` and `replay` alike."""
-    drops = {drop.request.index: drop for drop in found.drops or ()}
+    drops = found.drops_by_index
     for report in reports:
         cause, is_replayed = found.cause_of(report), report.application is not None
         line: Json = {
@@ -278,6 +284,8 @@ def request_lines(
             line["reported_cached_tokens"] = report.reported
         if report.ttft_ms is not None:
             line["ttft_ms"] = round(report.ttft_ms, 2)
+        if report.request.miss_reason:
+            line["provider_diagnosis"] = report.request.miss_reason
         if report.index in drops:
             line["cache_drop"] = drops[report.index].sign_keys
         yield line

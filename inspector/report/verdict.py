@@ -9,7 +9,7 @@ from inspector.analysis.sums import NOTABLE, OTHER_LENGTH
 from inspector.diagnosis.ledger import BLOCK_ROUNDING, FIRST_SEEN
 from inspector.logs.request import Hashes
 from inspector.report import prose
-from inspector.runtime.wording import count
+from inspector.runtime.wording import count, dollars
 
 _NO_CACHED_COUNT = "No call has a cached count. Most tracers leave out a 0, so perhaps nothing really hit."
 # A smaller share of the tokens is not mentioned.
@@ -23,6 +23,7 @@ def is_healthy(analysis: Analysis) -> bool:
         analysis.findings
         or analysis.conclusion.why_not_healthy(analysis.history.sums)
         or analysis.skipped
+        or analysis.disagreements
         or analysis.overview.uncounted
         or analysis.history.unreplayed.reported
         or analysis.encoder.notes.num_partial
@@ -33,7 +34,7 @@ def is_healthy(analysis: Analysis) -> bool:
 
 def verdict(analysis: Analysis) -> str:
     drops = analysis.conclusion.drops
-    return " ".join(_of_prediction(analysis) if drops is None else _of_usage(analysis, drops))
+    return " ".join([*(_of_prediction(analysis) if drops is None else _of_usage(analysis, drops)), *analysis.remarks])
 
 
 def _of_prediction(analysis: Analysis) -> Iterator[str]:
@@ -58,6 +59,12 @@ def _of_prediction(analysis: Analysis) -> Iterator[str]:
             f"The log names {analysis.partitions:,} models or adapters, which share no cache: under one name, "
             f"{analysis.lost_between_models / sums.prompt_tokens:.0%} more of the tokens would hit."
         )
+    if others := analysis.disagreements:
+        ours = f"we find a change in {others[0].ours}" if others[0].ours else "we find no change"
+        yield (
+            f"The provider's own diagnosis differs from ours on {count(len(others), 'call')}. For "
+            f"#{others[0].request} it says {others[0].theirs}, and {ours}: a gateway may change what was logged."
+        )
     if analysis.skipped:
         were = "was" if analysis.num_skipped == 1 else "were"
         yield f"{count(analysis.num_skipped, 'record')} {were} skipped, so this is not the whole log."
@@ -77,23 +84,24 @@ def _of_usage(analysis: Analysis, drops: Sequence[Drop]) -> Iterator[str]:
         yield _NO_CACHED_COUNT if omits_zero else "Log one of them."
         return
     yield f"The server reported {sums.hit_rate:.1%}. {analysis.facts.why_unpredicted}, so nothing is predicted."
-    for finding in analysis.findings:
+    shortfalls = [finding for finding in analysis.findings if finding.is_shortfall]
+    for finding in shortfalls:
         share = finding.lost_tokens / sums.prompt_tokens
         yield f"Up to {share:.0%} of the tokens repeat a prefix, and their misses go with {finding.cause.where}."
-    if analysis.findings:
+    if shortfalls:
         return
     if not drops:
         never = "Nothing ever hit: the prompts may change at their start or be too short, or the cache may be off."
-        yield "No fall of the cached count stands out." if sums.cached_tokens else never
+        yield "No call broke the cache." if sums.cached_tokens else never
         return
     lost = Counter[str]()
     for drop in drops:
-        lost[prose.sign_name(drop.signs[0]) if drop.signs else prose.NO_SIGN] += drop.lost_tokens
+        lost[prose.break_name(drop)] += drop.lost_tokens
     shares = ", ".join(f"{name} ({tokens / sums.prompt_tokens:.1%})" for name, tokens in lost.most_common())
-    verb = "fell" if all(drop.fell for drop in drops) else "fell or stalled"
-    cost = f"up to {lost.total() / sums.prompt_tokens:.1%} of the tokens"
-    yield f"The cached count {verb} at {count(len(drops), 'call')}, which cost {cost}."
-    yield f"There the log shows {shares if len(lost) > 1 else next(iter(lost))}."
+    cost = f" and {dollars(money)}" if (money := sum(drop.lost_cost or 0 for drop in drops)) else ""
+    breaks = f"The cache broke at {count(len(drops), 'call')}"
+    yield f"{breaks}, which cost up to {lost.total() / sums.prompt_tokens:.1%} of the tokens{cost}."
+    yield f"The log shows {shares if len(lost) > 1 else next(iter(lost))}."
 
 
 def _may_be_zero(analysis: Analysis) -> bool:

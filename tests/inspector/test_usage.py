@@ -68,7 +68,7 @@ def test_a_claude_code_session_has_its_true_rate_and_no_prediction(session):
     cached = sum(call[2] for call in calls)
     totals = len(calls), cached + sum(call[1] for call in calls), cached
     assert tuple(summary[key] for key in ("requests", "prompt_tokens", "cached_tokens")) == totals
-    assert (summary["basis"], summary["estimated"], summary["findings"], summary["skipped"]) == ("usage", True, [], [])
+    assert (summary["basis"], summary["estimated"], summary["skipped"]) == ("usage", True, [])
     assert summary["reported"]["hit_rate"] == summary["hit_rate"] == round(cached / totals[1], 6)
     assert sum(summary["uncached_tokens"].values()) == totals[1] - cached
     assert "Nothing to fix" not in summary["verdict"]
@@ -91,7 +91,7 @@ def test_each_drop_comes_with_what_the_log_shows_there(session):
 def test_every_form_of_the_report_works(session, tmp_path):
     shown = cli("analyze", session, "--html", tmp_path / "page.html").stdout
     for text in (shown, (tmp_path / "page.html").read_text(), cli("explain", session, 3).stdout):
-        assert "an idle gap of 19 min" in text
+        assert "19 minutes" in text
     assert per_request(tmp_path, session)[3]["cache_drop"] == ["idle"]
     assert inspector.analyze(session).hit_rate == report(session)["hit_rate"]
     for gate in ("--fail-under", "--fail-under-reported"):

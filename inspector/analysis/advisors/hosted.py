@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from engine.text.chat import Chat
 from inspector.analysis.advisors.breakpoints import BreakpointAdvisor
+from inspector.analysis.advisors.second_opinion import disagreements
 from inspector.analysis.finding import Finding, worth_telling
 from inspector.analysis.losses import Losses
 from inspector.analysis.replayer import Change, Edit
@@ -68,6 +69,7 @@ class HostedAdvisor(BreakpointAdvisor):
         encoder = analysis.encoder
         names = {"model": encoder.options.model_name, "tokenizer": encoder.tokenizer.name, "cache_rules": release}
         warnings = [] if analysis.log.by_time or len(self.history) == 1 else [_NO_TIMES]
+        analysis = replace(analysis, disagreements=list(disagreements(self.history, analysis.conclusion)))
         return replace(analysis, settings={**names, "replicas": 1}, method=[*method, _UNSEEN], warnings=warnings)
 
     def _grouped(self) -> Iterator[Finding]:

@@ -10,19 +10,12 @@ from msgspec.structs import replace
 from engine.text.chat import Chat, content_text
 from inspector.analysis.finding import Finding, worth_telling
 from inspector.analysis.replayer import Change, Edit, Replayer
-from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.causes.usage import MODEL
 from inspector.diagnosis.document import SYSTEM_ROLES
 from inspector.diagnosis.excerpt import Excerpt
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.request import Request
 from inspector.runtime.wording import count, visible
-
-SWITCH = Cause(
-    "setting_changed",
-    "model",
-    "The model changes within a conversation",
-    "Keep each conversation on one model: each model has a cache of its own. Give other work to a sub-agent.",
-)
 
 
 def model_switches(replayer: Replayer) -> Iterator[Finding]:
@@ -55,7 +48,7 @@ def model_switches(replayer: Replayer) -> Iterator[Finding]:
     quoted = switches[first].index, first
     evidence = tuple(Excerpt("model: ", visible((history[at].request.model or "")[:80]), "") for at in quoted)
     detail = f"That happens {count(len(losses), 'time')}, in {count(len(conversations), 'conversation')}."
-    finding = Finding(replace(SWITCH, evidence=evidence), losses, None, quoted, detail)
+    finding = Finding(replace(MODEL, evidence=evidence), losses, None, quoted, detail)
     for rule, choose in (("that it began on", _first), ("that it used most", _most_used)):
         change = Change(edits=(Edit(partial(_on_one_model, choose), tuple(map(tuple, conversations.values()))),))
         if (after := replayer.totals(change)) and (after - replayer.now).share_of(replayer.now) < 0:

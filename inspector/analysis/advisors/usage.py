@@ -1,58 +1,117 @@
-"""What a log's usage alone can tell: the calls at which the cached count fell or stalled."""
+"""Findings from a log's usage alone. Each is the breaks that have one cause, and its fix gives their reads back."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from statistics import median
 
 from msgspec.structs import replace
 
 from inspector.analysis.advisors.base import Advisor
-from inspector.analysis.finding import Conclusion, Drop, Sign
+from inspector.analysis.advisors.breaks import Breaks, lifetime_of
+from inspector.analysis.advisors.hosted import KEEP_LIFETIME
+from inspector.analysis.finding import Conclusion, Drop, Finding, worth_telling
+from inspector.analysis.losses import Losses
+from inspector.analysis.replayer import Change
 from inspector.analysis.result import Analysis
-from inspector.logs.request import Event, Request
+from inspector.analysis.sums import NOTABLE
+from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.causes import usage as causes
+from inspector.diagnosis.causes.hosted import EXPIRY
+from inspector.predict.hosted.rules import rules_by_name
+from inspector.predict.reported import ReportedOnly
+from inspector.runtime.wording import count, span
 
-# The shortest time for which Anthropic and OpenAI keep an unused prefix.
-_IDLE_SECONDS = 300
-# They cache nothing shorter, so a call may lack this much of the one before it with no fault.
-_LEAST_CACHED = 1024
+# Breaks with a known cause are a finding from this share of the bill.
+_WORTH_A_FINDING = 0.005
+_LONGER = 'Ask for the longer lifetime: "ttl": "{0}" in each cache mark. In Claude Code, set promptCacheTtl to "{0}".'
+_NO_LIFETIME = (
+    "None is advised: no lifetime on offer outlasts these pauses. Compact before a long one, or begin anew after it."
+)
 
 
 class UsageAdvisor(Advisor):
+    @cached_property
+    def _breaks(self) -> Breaks:
+        return Breaks(self.history.reports, self.replayer.pricing)
+
+    def findings(self) -> Iterator[Finding]:
+        by_cause: dict[Cause, list[Drop]] = {}
+        for drop in self._breaks.drops:
+            if drop.cause and drop.lost_tokens and not drop.cause.trims:
+                by_cause.setdefault(drop.cause, []).append(drop)
+        for cause, drops in by_cause.items():
+            losses = Losses((drop.request.index, drop.lost_tokens) for drop in drops)
+            finding = Finding(cause, losses, None, detail=" ".join(self._facts(cause, drops)))
+            if cause is causes.UNKNOWN:
+                # Some providers miss now and then by chance.
+                if worth_telling(losses, self.history.sums.prompt_tokens, self.history):
+                    yield finding
+            elif finding.lost_tokens >= _WORTH_A_FINDING * self.history.paid_tokens:
+                yield (
+                    self._expiry(finding) if cause is EXPIRY else finding.with_fix(self._reading(dict(losses.items())))
+                )
+
+    def _facts(self, cause: Cause, drops: Sequence[Drop]) -> Iterator[str]:
+        sessions = len({drop.request.session for drop in drops})
+        yield f"{count(len(drops), 'break')}, in {count(sessions, 'session')}."
+        if diagnosed := sum(drop.is_diagnosed for drop in drops):
+            yield f"The provider itself gave this cause{'' if diagnosed == len(drops) else f' for {diagnosed:,}'}."
+        if cause is EXPIRY:
+            lifetime = median(lifetime_of(drop.previous, drop.was_long) for drop in drops)
+            gap = median(drop.gap_seconds or 0 for drop in drops)
+            yield f"An entry lives {span(lifetime)}, and the usual pause here is {span(gap)}."
+        if cause is causes.SEVERAL_CACHES:
+            yield "A call reads an older entry than the last, and a later call reads the one that was passed over."
+            return
+        read, times = Counter(drop.request.reported_cached_tokens or 0 for drop in drops).most_common(1)[0]
+        if read and (times > 1 or self._breaks.openings[read]):
+            part = "the tools" if cause is causes.SYSTEM else "the tools, or the tools and the system prompt"
+            yield f"{times:,} of them still read {read:,} tokens, a size that other calls share: {part} held."
+
+    def _expiry(self, finding: Finding) -> Finding:
+        if not (outlasted := self._outlasted):
+            return finding.with_advice(_NO_LIFETIME)
+        if rest := len(finding.losses) - len(outlasted):
+            finding = finding.with_note(f"{count(rest, 'pause outlasts', 'pauses outlast')} any lifetime.")
+        ttl = rules_by_name(self.history[next(iter(outlasted))].request.model).long_ttl
+        return finding.with_fix(self.with_lifetime(long=True), _LONGER.format(ttl))
+
+    @cached_property
+    def _outlasted(self) -> dict[int, int]:
+        """By index, the tokens that the longer lifetime would have kept."""
+        return {
+            drop.request.index: drop.lost_tokens
+            for drop in self._breaks.drops
+            if drop.cause is EXPIRY
+            and drop.request.reported_written_tokens is not None
+            and (drop.gap_seconds or 0) <= lifetime_of(drop.previous, True)
+        }
+
+    def with_lifetime(self, long: bool) -> Change:
+        reads = self._outlasted if long else {index: -read for index, read in self._breaks.kept_by_long.items()}
+        return self._reading(reads, long)
+
+    def _reading(self, more: dict[int, int], writes_long: bool | None = None) -> Change:
+        setup = self.replayer.setup
+        assert isinstance(setup, ReportedOnly)
+        return Change(setup=replace(setup, more_read=frozenset(more.items()), writes_long=writes_long))
+
+    def declined(self, finding: Finding, dearer: float) -> Finding:
+        return finding.with_advice(KEEP_LIFETIME.format(max(dearer, 0))) if finding.cause.kind == "expiry" else finding
+
     def conclude(self, found: Conclusion) -> Conclusion:
-        return Conclusion(drops=list(self._drops()))
+        drops = self._breaks.drops
+        meant = {drop.request.index: drop.lost_tokens for drop in drops if drop.cause and drop.cause.trims}
+        return replace(found, drops=drops, compactions=meant)
 
     def describe(self, analysis: Analysis) -> Analysis:
-        hint = analysis.log.field_hint
+        hint, remarks = analysis.log.field_hint, []
         warnings = [f"To replay its prompts, pass --field {hint}."] if hint else []
-        return replace(analysis, estimated=True, warnings=warnings)
-
-    def _drops(self) -> Iterator[Drop]:
-        reports = self.history.reports
-        sizes = Counter((report.prompt.request.session, report.prompt.request.thread) for report in reports)
-        last: dict[object, Request] = {}
-        for call in (report.prompt.request for report in reports if report.prompt_tokens):
-            # Tracers give each call an id of its own where the application sets none. Those go by their model.
-            is_linked = bool(call.session or call.thread) and sizes[call.session, call.thread] > 1
-            key = (call.session, call.thread) if is_linked else call.model
-            previous, last[key] = last.get(key), call
-            if previous and (drop := _drop(previous, call, is_linked)):
-                yield drop
-
-
-def _drop(previous: Request, call: Request, is_linked: bool) -> Drop | None:
-    before, now = previous.reported_prompt_tokens or 0, call.reported_prompt_tokens or 0
-    cached, was = call.reported_cached_tokens or 0, previous.reported_cached_tokens or 0
-    fell, lost = cached < was, max(min(before, now) - cached, 0)
-    stalled = lost >= max(_LEAST_CACHED, min(before, now) / 2)
-    # Calls that are not known to be of one conversation need not share much, so only a deep fall tells.
-    if not ((fell or stalled) if is_linked else cached < min(was, now) / 2):
-        return None
-    lost = lost if is_linked else min(was, now) - cached
-    gap = None if call.time is None or previous.time is None else call.time - previous.time
-    signs: list[Sign] = [*call.events]
-    if call.model != previous.model:
-        signs.append("other_model")
-    if gap is not None and gap >= _IDLE_SECONDS:
-        signs.append("idle")
-    if now < before and not {Event.COMPACTION, Event.REWIND} & set(call.events):
-        signs.append("shorter_prompt")
-    return Drop(call, previous, fell, lost, gap, tuple(signs))
+        if self.history.sums.long_tokens and (shorter := self.replayer.totals(self.with_lifetime(long=False))):
+            share = (shorter - self.replayer.now).share_of(self.replayer.now)
+            result = (
+                f"{abs(share):.0%} {'less' if share < 0 else 'more'}" if abs(share) >= NOTABLE else "about the same"
+            )
+            remarks.append(f"It writes for the longer lifetime. With the shorter one, these calls would cost {result}.")
+        return replace(analysis, estimated=True, warnings=warnings, remarks=remarks)

@@ -91,6 +91,7 @@ def _completed(request: Request, call: ModelCall, usage: Usage) -> Request:
         reported_cached_tokens=usage.cached if cached is None else cached,
         reported_written_tokens=usage.written if written is None else written,
         reported_long_tokens=request.reported_long_tokens or usage.written_long,
+        miss_reason=request.miss_reason or usage.miss_reason,
         extra_passes=request.extra_passes or usage.extra_passes,
         # An export has the provider's counts, and often no more of its reply.
         provider=request.provider or (providers.by_name(request.model) if usage.prompt else None),

@@ -189,7 +189,7 @@ def _read_response(record: Fields, request: Request, found: dict[str, Any], cave
         caveats.append(STUB_USAGE)
     found["reported_cached_tokens"], found["reported_prompt_tokens"] = usage.cached, usage.prompt
     found["reported_written_tokens"], found["reported_long_tokens"] = usage.written, usage.written_long
-    found["output_length"] = usage.output
+    found["output_length"], found["miss_reason"] = usage.output, usage.miss_reason
     found["tier"], found["extra_passes"] = usage.tier, usage.extra_passes
     found["served_by"] = own_server.server_of(reply, logged)
     if isinstance(reply_id := first(response, "id", "response_id") if response else _flat_id(record), str):

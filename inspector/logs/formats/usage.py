@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from engine.errors import RequestError
-from inspector.logs.fields import Fields, label, mapping, unquoted, whole_number
+from inspector.logs.fields import Fields, at_path, label, mapping, unquoted, whole_number
 from inspector.logs.request import Caveat, ExtraPass, Missing, Request, Tier
 
 NO_PROMPT = Caveat("The log has no prompt for these.", partial=True)
@@ -47,6 +47,7 @@ class Usage(Struct, frozen=True):
     # As `tier_in` gives it.
     tier: Fields = field(default_factory=dict)
     extra_passes: tuple[ExtraPass, ...] | None = None
+    miss_reason: str | None = None
 
 
 def count_in(record: Fields, *keys: str) -> int | None:
@@ -85,9 +86,14 @@ def usage_of(reply: Fields) -> Usage:
     if passes and not prompt:
         # A call that only compacts has no counts but those of that pass.
         (prompt, cached, written, written_long), passes = passes[0].tokens, passes[1:]
-    return Usage(
-        prompt, cached, output, written=written, written_long=written_long, tier=tier, extra_passes=passes or None
-    )
+    return Usage(prompt, cached, output, False, written, written_long, tier, passes or None, _miss_reason(reply))
+
+
+def _miss_reason(reply: Fields) -> str | None:
+    if "diagnostics" not in reply and "prompt_cache_diagnostics" not in reply:
+        return None
+    reason = at_path(reply, "diagnostics.cache_miss_reason.type") or at_path(reply, "prompt_cache_diagnostics.reason")
+    return reason if isinstance(reason, str) else None
 
 
 def _written_long(usage: Fields) -> int | None:

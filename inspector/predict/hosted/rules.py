@@ -122,12 +122,17 @@ rule_book = lru_cache(RuleBook)
 
 
 @lru_cache(maxsize=1024)
-def factors_by_name(model: str | None) -> Factors:
+def rules_by_name(model: str | None) -> Rules:
     """For a call that no hosted cache replays. A model with no rules gets Anthropic's, the usual ones for writes."""
     provider = providers.by_name(model)
     if provider is None or provider is Provider.GEMINI:
         provider = Provider.ANTHROPIC
-    return rule_book().of(provider, model).factors
+    return rule_book().of(provider, model)
+
+
+@lru_cache(maxsize=1024)
+def factors_by_name(model: str | None) -> Factors:
+    return rules_by_name(model).factors
 
 
 def _convert(provider: str, rows: list[dict[str, Any]]) -> Rules:
