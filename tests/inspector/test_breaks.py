@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from inspector.sources.proxy.credentials import CredentialFilter
 from tests.harness import DATA, per_request, report, write_lines
 from tests.inspector.test_hosted import RULES, START, claude, questions
 from tests.traffic import assistant, user
@@ -93,3 +94,8 @@ def test_a_diagnosis_that_is_not_ours_is_reported(reason, differs, tmp_path):
     summary = report(log)
     assert (summary["diagnosis_disagreements"], "own diagnosis" in summary["verdict"]) == (differs, bool(differs))
     assert per_request(tmp_path, log)[1]["provider_diagnosis"] == reason
+
+
+def test_the_proxy_keeps_a_diagnosis_as_it_is():
+    reply = diagnosed("tools_changed") | {"prompt_cache_diagnostics": {"type": "cache_miss", "reason": "model_changed"}}
+    assert CredentialFilter().body(reply) == reply

@@ -77,7 +77,8 @@ _API_FIELDS = {
         """extra_body extra_json model_parameters optional_params invocation_params config options sampling_params
         generation_config thinking_config inference_config performance_config additional_model_request_fields
         output_config tool_config function_calling_config safety_settings context_management stream_options
-        response_metadata mcp_servers messages message choices candidates meta_info incomplete_details""",
+        response_metadata mcp_servers messages message choices candidates meta_info incomplete_details diagnostics
+        cache_miss_reason prompt_cache_diagnostics""",
     ),
     **_each(
         _Rule.VERBATIM,
