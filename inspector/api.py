@@ -7,6 +7,7 @@ import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from typing import IO, Any
 
 import msgspec
@@ -70,6 +71,7 @@ def analyze(
     format: str | None = None,
     field: str | None = None,
     tenant_field: str | None = None,
+    since: str | date | None = None,
     block_size: int | None = None,
     num_blocks: int | None = None,
     cache: str | None = None,

@@ -41,6 +41,7 @@ _BY_APPLICATION = Grouping(lambda report: f"application {report.application}" if
 GROUPINGS = {
     "model": Grouping(lambda report: report.request.adapter or report.request.model, is_private=False),
     "session": Grouping(lambda report: report.request.session or report.request.thread),
+    "project": Grouping(lambda report: report.request.project),
     "tenant": Grouping(lambda report: report.request.salt or report.request.user),
     "release": Grouping(lambda report: report.request.release, is_private=False),
     "app": _BY_APPLICATION,
@@ -51,7 +52,8 @@ GROUPINGS = {
 class Groups(Struct, frozen=True):
     by: str
     is_private: bool
-    # Those that lose most come first.
+    # Otherwise, those that lose most come first.
+    is_dearest_first: bool
     sums: dict[str | None, Sums]
 
 
@@ -68,7 +70,10 @@ class Overview(Struct, frozen=True):
     # By its start, each bucket of time that has requests.
     timeline: dict[float, Sums]
     bucket_seconds: int
-    groups: Groups | None
+    # By `--group-by`, or else for `agent:` by project and by session.
+    groups: list[Groups]
+    # By session, the project that it began in.
+    projects: dict[str | None, str]
     # By salt, most tokens first. Empty for a log without salts.
     tenants: dict[str | None, Sums]
     # From the first request to the last.
@@ -93,11 +98,14 @@ def overview(
     kinds = (log.representatives, log.promptless_representatives)
     times = array("d", filterfalse(math.isnan, chain(*(profile.times for profile in kinds))))
     width = _bucket_seconds(min(times), max(times), min(max(len(times) // 2, 4), _MOST_BUCKETS)) if times else 0
-    grouping = _grouping(chain(*kinds), group_by) if group_by else None
+    groupings = {by: GROUPINGS[by] for by in ("project", "session")} if log.is_of_agents else {}
+    if group_by:
+        groupings = {group_by: _grouping(chain(*kinds), group_by)}
     has_salts, is_own_server = any(request.salt for request in log.representatives), history.setup.facts.is_own_server
     whole, lengths_only, first_tokens, unpriced = Sums(), Sums(), _FirstTokens(), dict[str, None]()
     buckets = defaultdict[float, Sums](Sums)
-    groups, tenants = defaultdict[str | None, Sums](Sums), defaultdict[str | None, Sums](Sums)
+    groups = {by: defaultdict[str | None, Sums](Sums) for by in groupings}
+    tenants, projects = defaultdict[str | None, Sums](Sums), dict[str | None, str]()
     pricing, losses = history.pricing, [finding.losses for finding in found.findings]
     # The breaks that are in no finding count too.
     drops = (drop for drop in found.drops or () if not any(drop.request.index in by_index for by_index in losses))
@@ -115,8 +123,10 @@ def overview(
         uncounted += not (counts.prompt or request.is_partial or EMPTY in request.caveats)
         if request.time is not None:
             parts.append(buckets[request.time // width * width])
-        if grouping:
-            parts.append(groups[grouping.key(report)])
+        for by, grouping in groupings.items():
+            parts.append(groups[by][grouping.key(report)])
+        if request.project and request.session:
+            projects.setdefault(request.session, request.project)
         if has_salts and report.prompt.num_tokens:
             parts.append(tenants[request.salt])
         lost = [tokens for by_index in losses if (tokens := by_index.get(request.index))]
@@ -127,9 +137,6 @@ def overview(
                 sums.lost_cost += sum(pricing.lost_cost(request, billed, n) or 0 for n in lost) if pricing else 0
         if is_own_server:
             first_tokens.add(billed, request.prefill_seconds or (report.ttft_ms or 0) / 1000 or request.ttft)
-    worst_first = sorted(
-        groups.items(), key=lambda one: (-one[1].lost_cost, -one[1].lost_tokens, -one[1].uncached_tokens)
-    )
     has_tokens = whole.prompt_tokens > 0
     return Overview(
         whole,
@@ -139,10 +146,22 @@ def overview(
         first_tokens.slope(),
         dict(sorted(buckets.items())) if has_tokens else {},
         width,
-        Groups(group_by, grouping.is_private, dict(worst_first)) if group_by and grouping and has_tokens else None,
+        [_sorted(by, groupings[by], sums, log) for by, sums in groups.items() if has_tokens],
+        projects,
         dict(sorted(tenants.items(), key=lambda tenant: -tenant[1].prompt_tokens)),
         max(times) - min(times) if times else 0,
     )
+
+
+def _sorted(by: str, grouping: Grouping, groups: dict[str | None, Sums], log: Log) -> Groups:
+    is_dearest_first = log.is_of_agents or by == "project"
+
+    def rank(key: str | None) -> tuple[float, ...]:
+        sums = groups[key]
+        return sums.cost if is_dearest_first else 0, sums.lost_cost, sums.lost_tokens, sums.uncached_tokens
+
+    in_order = {key: groups[key] for key in sorted(groups, key=rank, reverse=True)}
+    return Groups(by, grouping.is_private, is_dearest_first, in_order)
 
 
 def _bucket_seconds(first: float, last: float, most: int) -> int:

@@ -90,11 +90,13 @@ def analyze(
     """Replay a request log on the cache, and say why it misses and what would fix it.
 
     The format is detected: requests, a server's log, or the export of a tracer, a gateway or a coding agent. FILE may
-    be compressed, a folder, a pattern, - for standard input, or a bundled log such as sample:clock_first.
+    be compressed, a folder, a pattern, - for standard input, or a bundled log such as sample:clock_first. agent:
+    stands for the sessions of all your coding agents, and agent:claude-code for those of one.
 
     \b
     Examples:
       prefix-inspect analyze prompts.jsonl
+      prefix-inspect analyze agent: --since 7d
       prefix-inspect analyze prompts.jsonl --num-blocks 2048 --replicas 4
       prefix-inspect analyze prompts.jsonl --model openai/gpt-oss-20b --cache-memory 40GiB --step-ms 20
       prefix-inspect analyze prompts.jsonl --cache llama.cpp --slots 2

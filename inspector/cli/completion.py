@@ -58,10 +58,12 @@ def devices(_: click.Context, __: click.Parameter, typed: str) -> list[str]:
 
 
 def logs(ctx: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
-    """A shell cannot be offered both, so the bundled samples come only where no file begins like this."""
+    """A shell cannot be offered both, so samples and agents come only where no file begins like this."""
+    from inspector.logs.agents import AGENT, AGENTS
     from inspector.logs.samples import SAMPLE, samples
 
-    names = [SAMPLE + name for name in samples() if typed and (SAMPLE + name).startswith(typed)]
+    known = [SAMPLE + name for name in samples()] + [AGENT + name for name in ("", *AGENTS)]
+    names = [name for name in known if typed and name.startswith(typed)]
     if names and not any(Path().glob(f"{typed}*")):
         return list(map(CompletionItem, names))
     return files(ctx, parameter, typed)

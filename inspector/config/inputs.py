@@ -14,6 +14,7 @@ from inspector.logs.log import Log
 from inspector.logs.reader import store_logs
 from inspector.logs.records import ReadOptions
 from inspector.logs.server_facts import ServerFacts
+from inspector.logs.since import Since, parse_since
 from inspector.prompts.encoder import TextOptions
 from inspector.prompts.prices import parse_prices
 from inspector.runtime.progress import Progress, quiet
@@ -29,7 +30,8 @@ def read_log(
     options = ReadOptions(
         settings.format, settings.field, settings.tenant_field, settings.block_size, settings.group_by, settings.redact
     )
-    return store_logs(files, options, workers or Workers(), progress)
+    since = None if settings.since is None else Since(parse_since(settings.since))
+    return store_logs(files, options, workers or Workers(), progress, since)
 
 
 def text_options(settings: Settings) -> TextOptions:

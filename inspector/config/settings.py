@@ -62,6 +62,7 @@ class Settings:
     format: str | None = _option(LOG, "NAME", f"{', '.join(TITLES)}.  [default: detected]", choices=tuple(TITLES))
     field: str | None = _option(LOG, "PATH", "Where the request is in each record, as in event.payload.")
     tenant_field: str | None = _option(LOG, "PATH", "Partition the cache by this field, as in user.")
+    since: str | None = _option(LOG, "WHEN", "Leave out calls before this date, time or age, as in 7d or 12h.")
 
     model: str | None = _option(
         MODEL, "NAME", f"A hub name or a folder.  [default: {DEFAULT_MODEL}]", is_of_a_server=True
@@ -116,7 +117,7 @@ class Settings:
     )
 
     group_by: str | None = _option(
-        OUTPUT, "FIELD", "List the rate by model, session, tenant, app, release or any field's path."
+        OUTPUT, "FIELD", "List the rate by model, project, session, tenant, app, release or any field's path."
     )
     # The chat template that a server gave. No option sets it.
     template_text: str | None = None

@@ -18,6 +18,7 @@ from inspector.logs.profile import LogProfile
 from inspector.logs.request import Missing, Request, Skipped, overlap
 from inspector.logs.server_facts import ServerFacts
 from inspector.logs.sharing import Sharing
+from inspector.logs.since import Since
 from inspector.logs.store import StoredRequests
 from inspector.logs.times import noted_if_untimed, time_ranks
 from inspector.runtime.spool import Spool, is_sorted
@@ -36,12 +37,12 @@ class Input(Struct, frozen=True):
     # The provider's count of all its prompt tokens, where it has none for each request.
     reported_prompt_tokens: int = 0
 
-    def with_repeats(self, number: int) -> "Input":
-        """This many of its requests turned out to be given twice."""
+    def without(self, number: int, why: PassedOver) -> "Input":
+        """This many of its requests were left out after it was read."""
         if not number:
             return self
         formats = Counter(self.formats) - Counter({next(iter(self.formats)): number})
-        passed_over = Counter(self.passed_over) + Counter({PassedOver.REPEATED.value: number})
+        passed_over = Counter(self.passed_over) + Counter({why.value: number})
         return replace(self, formats=dict(formats), passed_over=dict(passed_over))
 
 
@@ -66,6 +67,9 @@ class Log(Struct, frozen=True, dict=True):
     warnings: list[str] = field(default_factory=list)
     # To read its records again.
     files: list[LogFile] = field(default_factory=list)
+    since: Since | None = None
+    # Whether `agent:` stood for any of its files.
+    is_of_agents: bool = False
 
     @property
     def num_skipped(self) -> int:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from engine.errors import UserError, WorkError
 from inspector.logs import times
+from inspector.logs.agents import is_agent
 from inspector.logs.batch import MOST_UNKNOWN, BatchMaker, RequestBatch, read_piece
 from inspector.logs.batch_replies import with_batch_replies
 from inspector.logs.chains import with_histories
@@ -39,6 +40,7 @@ from inspector.logs.records import ReadOptions, no_tenant, working_field
 from inspector.logs.request import FIXED_COPY, Hashes, Place, Request, Skipped
 from inspector.logs.samples import path_of
 from inspector.logs.server_facts import ServerFacts
+from inspector.logs.since import Since
 from inspector.logs.store import StoredRequests
 from inspector.logs.unknown_files import check_is_known
 from inspector.runtime.progress import Meter, Progress, quiet
@@ -66,10 +68,17 @@ def read_logs(files: Iterable[str | BytesIO], options: ReadOptions | None = None
 
 
 def store_logs(
-    files: Iterable[str | BytesIO], options: ReadOptions, workers: Workers, progress: Progress = quiet
+    files: Iterable[str | BytesIO],
+    options: ReadOptions,
+    workers: Workers,
+    progress: Progress = quiet,
+    since: Since | None = None,
 ) -> Log:
     """The log, with its requests on disk. It is read whole first, as the order and the template depend on all of it."""
-    listed = list(expand(files))
+    files = list(files)
+    listed = [entry for entry in expand(files) if not since or since.keeps_file(entry.file)]
+    if since and not listed:
+        raise UserError(f"No file has changed since {since}, of {since.files:,}. Pass an earlier --since.")
     total_bytes = sum(_size(entry.file) for entry in listed)
     reader = _LogReader(options, workers, Meter(progress, "Reading the log"), total_bytes)
     for entry in listed:
@@ -94,7 +103,7 @@ def store_logs(
     by_time = any(request.time is not None for request in (requests or promptless).profile)
     if by_time:
         requests = requests.changed(times.noted_if_untimed)
-    return Log(
+    log = Log(
         requests=with_histories(_in_time_order(requests, progress)),
         skipped=reader.skipped,
         inputs=reader.inputs,
@@ -107,7 +116,20 @@ def store_logs(
         files=reader.files,
         server=next(iter(reader.servers), None),
         warnings=[_SERVERS_DIFFER] if len(reader.servers) > 1 else [],
+        is_of_agents=any(map(is_agent, files)),
     )
+    return _cut(log, since, requests, promptless) if since else log
+
+
+def _cut(log: Log, since: Since, requests: StoredRequests, promptless: StoredRequests) -> Log:
+    """This comes last, as a later call may take its history or its session from an earlier one."""
+    requests = requests.replaced_by(since.later(log.requests))
+    promptless = promptless.replaced_by(since.later(log.promptless))
+    earlier = since.calls_by_file.copy()
+    if not (requests or promptless):
+        raise UserError(f"No call was made since {since}, of {earlier.total():,}. Pass an earlier --since.")
+    inputs = [given.without(earlier.pop(given.file, 0), PassedOver.EARLIER) for given in log.inputs]
+    return replace(log, requests=requests, promptless=promptless, inputs=inputs, since=since)
 
 
 def _ending(listed: Listed) -> str:
@@ -244,7 +266,7 @@ class _LogReader:
             for store in (self.requests, self.promptless)
         )
         by_file = Counter(found.values())
-        self.inputs = [given.with_repeats(by_file.pop(given.file, 0)) for given in self.inputs]
+        self.inputs = [given.without(by_file.pop(given.file, 0), PassedOver.REPEATED) for given in self.inputs]
 
     def _open(
         self, stack: ExitStack, source: BufferedReader, listed: Listed, name: str, has_others: bool

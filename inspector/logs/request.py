@@ -189,6 +189,8 @@ class Request(Struct, frozen=True):
     session: str | None = None
     # Tells apart the conversations within a session, such as a sub-agent's, or stands in where there is no session.
     thread: str | None = None
+    # The folder that a coding agent's session works in.
+    project: str | None = None
     events: tuple[Event, ...] = ()
     # Unix seconds, or seconds from any start.
     time: float | None = None

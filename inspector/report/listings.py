@@ -2,10 +2,12 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
+from pathlib import PureWindowsPath
 
 from rich.console import RenderableType
 from rich.text import Text
 
+from inspector.analysis.overview import Groups
 from inspector.analysis.sums import Sums
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.times import date_of
@@ -83,11 +85,22 @@ def against_server(view: View) -> Section:
 
 
 def groups(view: View) -> Section:
-    if found := view.analysis.overview.groups:
-        yield Title(f"By {visible(found.by)}", f"{count(len(found.sums), 'group')}, those that lose most first")
-        names = map(view.redactor.group, found.sums) if found.is_private else map(view.redactor.model, found.sums)
-        rows = [(visible(name or "(none)"), sums) for name, sums in zip(names, found.sums.values(), strict=True)]
+    for found in view.analysis.overview.groups:
+        order = "the dearest first" if found.is_dearest_first else "those that lose most first"
+        yield Title(f"By {visible(found.by)}", f"{count(len(found.sums), 'group')}, {order}")
+        rows = [(visible(_group_name(view, found, key) or "(none)"), sums) for key, sums in found.sums.items()]
         yield from _sums_table(view, rows, 2 * _ROWS, "", has_money=True)
+
+
+def _group_name(view: View, found: Groups, key: str | None) -> str | None:
+    """A long name is cut at its end, so a folder's own name comes first."""
+    if key is None or view.redactor.redact:
+        return view.redactor.group(key) if found.is_private else view.redactor.model(key)
+    if found.by == "session" and (project := view.analysis.overview.projects.get(key)):
+        return f"{PureWindowsPath(project).name} {key}"
+    if found.by == "project" and (folder := PureWindowsPath(key).name) not in ("", key):
+        return f"{folder} {key}"
+    return key
 
 
 def tenants(view: View) -> Section:

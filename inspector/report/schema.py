@@ -88,6 +88,12 @@ class Reported(Struct, kw_only=True):
     largest_differences: list[Json] = []
 
 
+class Since(Struct):
+    start: str | float
+    earlier_calls: int
+    unopened_files: int
+
+
 class Prefill(Struct):
     seconds: float
     seconds_without_cache: float
@@ -151,7 +157,10 @@ class Summary(Struct, kw_only=True):
     prefill: Prefill | UnsetType = UNSET
     timeline: list[Json] | UnsetType = UNSET
     timeline_seconds: int | UnsetType = UNSET
+    # For `agent:` with no `--group-by`, `groups` has the projects.
     groups: list[Json] | UnsetType = UNSET
+    sessions: list[Json] | UnsetType = UNSET
+    since: Since | UnsetType = UNSET
     written_tokens: int | UnsetType = UNSET
     slots: int | UnsetType = UNSET
     kv_unified: bool | UnsetType = UNSET

@@ -28,6 +28,10 @@ def _headline(view: View) -> Section:
     if failed := analysis.log.passed_over(PassedOver.FAILED):
         skipped += f", without {count(failed, PassedOver.FAILED)}"
     yield Text.assemble((rate, "bold"), (basis, "yellow"), f"  {counts}", (skipped, "yellow"))
+    if since := analysis.log.since:
+        earlier = f"{count(since.calls_by_file.total(), PassedOver.EARLIER)} and {count(since.files, 'older file')}"
+        cold = "" if analysis.facts.why_unpredicted else " The replay starts with an empty cache."
+        yield Text(f"Since {since}, without {earlier}.{cold}", "dim")
     yield Text(verdict(analysis), "green" if is_healthy(analysis) else "yellow")
     if view.terminal_width and (sentence := prose.cost_sentence(analysis)):
         yield Text.assemble(("Input cost ", "bold"), view.redactor.message(sentence))

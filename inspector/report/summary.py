@@ -85,6 +85,8 @@ def summarize(analysis: Analysis, redactor: Redactor) -> Summary:
         # Null, and not a number, as `--baseline` would take that for a model's name.
         if redactor.model(getattr(summary, key)) != getattr(summary, key):
             setattr(summary, key, None)
+    if since := log.since:
+        summary.since = schema.Since(_start(since.seconds), since.calls_by_file.total(), since.files)
     _add_overview(summary, analysis, redactor)
     _add_optional_parts(summary, analysis, redactor)
     return summary
@@ -111,12 +113,16 @@ def _add_overview(summary: Summary, analysis: Analysis, redactor: Redactor) -> N
     if overview.timeline:
         summary.timeline = [{"start": _start(time), **_figures(sums)} for time, sums in overview.timeline.items()]
         summary.timeline_seconds = overview.bucket_seconds
-    if groups := overview.groups:
+    for groups in overview.groups:
         named = (
             (redactor.group(key) if groups.is_private else redactor.model(key), sums)
             for key, sums in groups.sums.items()
         )
-        summary.groups = [{"key": key, **_figures(sums)} for key, sums in named]
+        rows = [{"key": key, **_figures(sums)} for key, sums in named]
+        if groups is overview.groups[0]:
+            summary.groups = rows
+        else:
+            summary.sessions = rows
 
 
 def _add_optional_parts(summary: Summary, analysis: Analysis, redactor: Redactor) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from inspector.logs.fields import Fields, fields
+from inspector.logs.fields import Fields, fields, label
 from inspector.logs.formats import providers
 from inspector.logs.formats.metadata import with_metadata, without_stub_usage
 from inspector.logs.formats.table import read_record, with_missing_prompt_noted
@@ -31,6 +31,7 @@ class PassedOver(StrEnum):
     GATEWAY_HIT = "gateway cache hit"
     UNSERVED = "unserved request"
     REPEATED = "repeated call"
+    EARLIER = "earlier call"
 
 
 class ModelCall(Struct, frozen=True):
@@ -40,7 +41,7 @@ class ModelCall(Struct, frozen=True):
     response: Any = None
     # Where a URL tells it.
     dialect: str | None = None
-    # Fields as a plain record has them, such as `model`, `timestamp`, `duration_ms` and `session_id`.
+    # Fields as a plain record has them, such as `model`, `timestamp`, `duration_ms` and `session_id`; and `project`.
     facts: Fields = field(default_factory=dict)
     # For what the response does not say.
     usage: Usage = Usage()
@@ -86,6 +87,7 @@ def _completed(request: Request, call: ModelCall, usage: Usage) -> Request:
         request,
         call_id=request.call_id or (None if call.id is None else ("export", str(call.id))),
         thread=call.thread,
+        project=label(call.facts.get("project"), "The working folder"),
         events=call.events,
         reported_prompt_tokens=prompt,
         reported_cached_tokens=usage.cached if cached is None else cached,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.errors import UserError
+from inspector.logs.agents import is_agent, session_patterns
 
 
 class Listed(NamedTuple):
@@ -15,20 +16,28 @@ class Listed(NamedTuple):
     is_named: bool = True
 
 
-def expand(paths: Iterable[str | BytesIO]) -> Iterator[Listed]:
+def expand(paths: Iterable[str | BytesIO], *, may_be_empty: bool = False) -> Iterator[Listed]:
+    """It looks anew at each call. With `may_be_empty`, a folder, pattern or agent with no file yet is no error."""
     for path in paths:
-        if isinstance(path, BytesIO) or not _stands_for_others(path):
+        if isinstance(path, BytesIO) or not (is_agent(path) or _stands_for_others(path)):
             yield Listed(path)
             continue
-        if Path(path).is_dir():
-            found = [Path(path)]
+        if is_agent(path):
+            patterns = session_patterns(path)
+            found = [hit for pattern in patterns for hit in _matches(pattern) if not hit.is_dir()]
+            lack = f"{path} found no session in {', '.join(patterns)}. If they are elsewhere, pass their folder."
         else:
-            found = list(map(Path, glob.glob(str(Path(path).expanduser()), recursive=True)))  # noqa: PTH207
+            found = [Path(path)] if Path(path).is_dir() else _matches(str(Path(path).expanduser()))
+            lack = f"{path} holds no file." if found else f"No file matches {path}. Check the path."
         # A pipe or a device in a folder would never end.
         files = {file for hit in found for file in (hit.rglob("*") if hit.is_dir() else [hit]) if file.is_file()}
-        if not files:
-            raise UserError(f"{path} holds no file." if found else f"No file matches {path}. Check the path.")
+        if not (files or may_be_empty):
+            raise UserError(lack)
         yield from (Listed(str(file), is_named=False) for file in sorted(files))
+
+
+def _matches(pattern: str) -> list[Path]:
+    return list(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
 
 
 def _stands_for_others(path: str) -> bool:
