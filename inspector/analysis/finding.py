@@ -124,6 +124,11 @@ class Finding(Struct, frozen=True, eq=False):
     def with_fix(self, change: Change, advice: str = "") -> "Finding":
         return replace(self.with_advice(advice or self.cause.advice), change=change)
 
+    def declined(self, dearer: float = 0) -> "Finding":
+        result = f"cost {dearer:.0%} more" if dearer >= NOTABLE else "saved next to nothing"
+        noted = self.with_note(f'The usual fix is: "{self.cause.advice}"')
+        return noted.with_advice(f"None is advised: in a replay, the usual one {result}.")
+
     def with_note(self, note: str) -> "Finding":
         """With a further sentence at the end of its detail."""
         return replace(self, detail=f"{self.detail} {note}".strip())

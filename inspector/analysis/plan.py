@@ -43,7 +43,7 @@ def plan(
             note = "Its fix sets the same option as a step of the plan, so its saving is not added to theirs."
             rest.append(planner.tried_alone(finding).with_note(note))
         elif planner.gain([], [finding]) < _LEAST_GAIN:
-            rest.append(advisor.declined(planner.tried_alone(finding), -planner.gain(steps, [finding])))
+            rest += filter(None, [advisor.declined(planner.tried_alone(finding), -planner.gain(steps, [finding]))])
         elif finding.keys:
             # Another step mends it. That step takes over its keys, so that its requests still have their cause.
             at = max(range(len(steps)), key=lambda at: len(steps[at].losses.keys() & finding.losses.keys()))

@@ -36,6 +36,8 @@ def write(name: str, analysis: Analysis, steps: int | None) -> None:
     said = [f"Wrote {count(analysis.num_requests, 'request')}, {len(analysis.fixed):,} of them fixed."]
     if others := [str(at) for at, one in enumerate(analysis.findings[:steps], 1) if one.delta and not one.example]:
         said.append(f"A log cannot hold the fix of finding {listed(others)}, so it lacks that saving.")
+    if any(finding.is_shortfall for finding in analysis.findings):
+        said.append("It has no counts of the server's, so the findings that rest on those will not show in it.")
     if remade := len(copy.patcher.remade):
         said.append(f"{count(remade, 'record')} had no place for a fix, and became OpenAI's, without other fields.")
     if copy.left_out:

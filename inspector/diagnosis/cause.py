@@ -102,6 +102,7 @@ class Effect(Enum):
     MORE_TOOLS = "more tools, and a line that says which it may call"
     SETTINGS = "other template settings"
     PARAMETERS = "other parameters"
+    IN_WORDS = "a request in words where a parameter bound it"
 
 
 class Fix(Struct, frozen=True):

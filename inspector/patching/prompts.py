@@ -102,9 +102,10 @@ class PromptWriter:
             return body
         system_path, path = _system_path(self._body, dialect), first_path(self._body, *dialect.messages)
         if dialect.has_system_apart or get(self._body, system_path):
-            if is_system(messages[0][0]):
-                system, _ = written.pop(0)
-                body = put(body, system_path, get(system, dialect.content(system)))
+            content = get(written[0][0], dialect.content(written[0][0])) if is_system(messages[0][0]) else None
+            # `instructions` takes only a string. A system prompt with a breakpoint has to be the first input.
+            if content is not None and (isinstance(content, str) or list(system_path) != ["instructions"]):
+                body, written = put(body, system_path, content), written[1:]
             else:
                 body = put(body, [step for step in system_path if step != "parts"], None)
         turns = set(map(id, get(self._body, path) or ()))

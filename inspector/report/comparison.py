@@ -30,6 +30,8 @@ def compared(files: tuple[str, str], before: Summary, after: Summary) -> Json:
     if not is_reported and before.basis != after.basis:
         raise UserError("One log has only the server's counts, and the other lacks them, so they do not compare.")
     old, new = _side(files[0], before, is_reported), _side(files[1], after, is_reported)
+    gone = before.findings_not_in(after)
+    unchecked = [finding for finding in gone if finding.from_server_counts and not is_reported]
     return {
         "schema": 1,
         "basis": "reported" if is_reported else "predicted",
@@ -38,7 +40,8 @@ def compared(files: tuple[str, str], before: Summary, after: Summary) -> Json:
         "change": {key: round(new[key] - old[key], 9) for key in _FIGURES if None not in (old[key], new[key])},
         "promised": _promised(before, is_reported),
         "new_findings": to_builtins(after.findings_not_in(before)),
-        "gone_findings": to_builtins(before.findings_not_in(after)),
+        "gone_findings": to_builtins([one for one in gone if one not in unchecked]),
+        "unchecked_findings": to_builtins(unchecked),
         "remaining_findings": to_builtins([one for one in after.findings if one not in after.findings_not_in(before)]),
     }
 
@@ -79,7 +82,10 @@ def _side(file: str, report: Summary, is_reported: bool) -> Json:
 
 def comparison_sections(result: Json) -> list[Section]:
     new, gone = _findings("New", result["new_findings"], "red"), _findings("Gone", result["gone_findings"], "green")
-    return [_figures(result), new, gone, _findings("Remaining", result["remaining_findings"], "yellow")]
+    unchecked = _findings(
+        "Unchecked", result["unchecked_findings"], "yellow", "only the server's counts can show these"
+    )
+    return [_figures(result), new, gone, _findings("Remaining", result["remaining_findings"], "yellow"), unchecked]
 
 
 def proof(result: Json) -> Section:
@@ -96,6 +102,9 @@ def proof(result: Json) -> Section:
         change = f"{abs(new / old - 1):.0%} {'less' if new <= old else 'more'}"
         gone, added = count(len(result["gone_findings"]), "finding is", "findings are"), len(result["new_findings"])
         yield Text(f"That is {change}. {gone} gone, and {added or 'none'} new.", "green" if new <= old else "red")
+    if unchecked := len(result["unchecked_findings"]):
+        fixed = count(unchecked, "more finding is", "more findings are")
+        yield Text(f"The second log lacks the server's counts, so these figures assume that {fixed} fixed.", "yellow")
     made = table(header=False)
     for (name, amount), style in zip(amounts.items(), ("yellow", "dim", "cyan")[:: 4 - len(amounts)], strict=True):
         made.add_row(name, written(amount), share_bar(amount / (max(amounts.values()) or 1), style))
@@ -126,9 +135,9 @@ def _figures(result: Json) -> Section:
         yield note(f"The two are replayed on different caches, {before['cache']} and {after['cache']}. Pass --cache.")
 
 
-def _findings(name: str, findings: list[Json], style: str) -> Section:
+def _findings(name: str, findings: list[Json], style: str, aside: str = "") -> Section:
     if findings:
-        yield Title(f"{name} findings")
+        yield Title(f"{name} findings", aside)
     for finding in findings:
         cost = f", {dollars(finding['lost_cost'])}" if finding["lost_cost"] else ""
         lost = f"  {finding['lost_tokens']:,} tokens{cost}"

@@ -1,5 +1,6 @@
 """The bill, and the plan that lowers it as a waterfall. Without prices, the tokens computed stand in for money."""
 
+import re
 from collections.abc import Callable, Iterator
 
 from rich.console import RenderableType
@@ -7,16 +8,18 @@ from rich.text import Text
 
 from inspector.analysis.finding import Finding
 from inspector.analysis.result import Analysis
+from inspector.diagnosis.excerpt import Excerpt
 from inspector.patching.differences import FieldEdit
 from inspector.patching.records import provider_in
 from inspector.patching.shown import ShownEdits, edits_shown
 from inspector.report import prose
-from inspector.report.parts import Bar, Section, Title, indented, note, table
+from inspector.report.parts import Bar, Quote, Section, Title, indented, note, table
 from inspector.report.redactor import Redactor
 from inspector.report.view import View
 from inspector.runtime.wording import count, dollars
 
 _BAR = 24
+_MARKED = re.compile("(.*?)«(.*)»(.*)")
 
 
 def bill(view: View) -> Section:
@@ -91,12 +94,16 @@ def before_and_after(finding: Finding, view: View) -> Iterator[RenderableType]:
         return
     made = table(header=False, expand=True)
     made.add_column(no_wrap=True)
+    made.add_column(no_wrap=True)
     made.add_column(ratio=1, overflow="fold")
     for edit in edits:
         path = Text(edit.path, "cyan")
         for sign, value, style in (("−", edit.old, "red"), ("+", edit.new, "green")):
             if value is not None:
-                made.add_row(path, Text(f"{sign} {value}", style))
+                parts = _MARKED.fullmatch(value)
+                made.add_row(
+                    path, Text(sign, style), Quote(Excerpt(*parts.groups()), style) if parts else Text(value, style)
+                )
                 path = Text()
     others = f", beside {count(more, 'other place')}" if more else ""
     yield note(f"What that changes in #{finding.example.logged.index}{others}:", 3)

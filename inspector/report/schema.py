@@ -48,6 +48,8 @@ class Finding:
     lost_cost: float | None = None
     saved_cost: float | None = None
     saved_seconds: float | None = None
+    # Whether only the server's counts show it, so that a log without them cannot.
+    from_server_counts: bool = False
     hit_rate_after_step: float | None = None
     # What its step changes in one request, and that request's index.
     edits: tuple[Edit, ...] = ()

@@ -204,6 +204,7 @@ def finding_summary(finding: Finding, redactor: Redactor, analysis: Analysis | N
         lost_cost=rounded(finding.lost_cost, 9),
         saved_cost=rounded(finding.saved_cost, 9),
         saved_seconds=rounded(analysis.overview.prefill_seconds(finding.saved_tokens), 3) if analysis else None,
+        from_server_counts=finding.is_shortfall,
         hit_rate_after_step=rounded(finding.after_step.hit_rate) if finding.after_step else None,
         edits=tuple(
             schema.Edit(path=one.path, before=one.old, after=one.new)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from inspector.analysis.finding import Drop
 from inspector.analysis.result import Analysis
 from inspector.analysis.sums import NOTABLE, OTHER_LENGTH
-from inspector.diagnosis.ledger import BLOCK_ROUNDING, FIRST_SEEN
+from inspector.diagnosis.ledger import BLOCK_ROUNDING, FIRST_SEEN, NO_BREAKPOINT
 from inspector.logs.request import Hashes
 from inspector.report import prose
 from inspector.runtime.wording import count, dollars
@@ -135,7 +135,9 @@ def _blame(analysis: Analysis) -> Iterator[str]:
         fewer = saved / (after.computed + saved)
         fixed = "the prompts fixed" if all(step.keys for step in found.steps) else "these fixes"
         about = "about " if any(finding.scaled_from for finding in found.findings) else ""
-        yield f"With {fixed}, a replay computes {about}{fewer:.0%} fewer tokens and hits {about}{after.hit_rate:.1%}."
+        who = "the server" if any(step.is_shortfall for step in found.steps) else "a replay"
+        about = "about " if who == "the server" else about
+        yield f"With {fixed}, {who} computes {about}{fewer:.0%} fewer tokens and hits {about}{after.hit_rate:.1%}."
     if _is_unexplained(analysis):
         yield f"Another {_unexplained(analysis)}."
 
@@ -155,6 +157,8 @@ def _no_findings(analysis: Analysis) -> Iterator[str]:
         yield f"{ledger[BLOCK_ROUNDING] / tokens:.0%} of the tokens match, but only full blocks are cached."
     elif not _is_split(analysis):
         yield f"{ledger[FIRST_SEEN] / tokens:.0%} of the tokens are new text, which no cache can serve."
+    if ledger[NO_BREAKPOINT] >= _SPLIT * tokens:
+        yield f"{ledger[NO_BREAKPOINT] / tokens:.0%} repeat with no cache mark, but in a replay marks did not pay."
     if (compacted := sum(found.compactions.values())) >= _WORTH_A_WORD * tokens:
         times = count(len(found.compactions), "compaction")
         yield f"{times} had {compacted / tokens:.1%} computed again, which is a cost and not a fault."

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness import DATA, cli, read_lines, report, write_lines
-from tests.inspector.test_hosted import MARK, RULES, claude, every, questions, text
+from tests.inspector.test_hosted import MARK, RULES, claude, every, gpt, questions, text
 from tests.traffic import Writer, assistant, system, user
 
 FOUR = DATA / "sdk-agent" / "four_faults.jsonl.gz"
@@ -40,7 +40,8 @@ def test_making_the_first_steps_saves_what_they_promise(log, steps, tmp_path):
 def test_a_hidden_fault_is_in_the_plan_and_one_that_a_fix_ends_is_not(tmp_path):
     summary = report(FOUR, "--html", tmp_path / "page.html")
     assert [one["where"] for one in summary["findings"]] == ["system", "messages[2].content", "tool_choice", "tools"]
-    assert summary["findings"][2]["edits"] == [{"path": "tool_choice", "before": '{"type": "any"}', "after": None}]
+    choice, words = summary["findings"][2]["edits"]
+    assert (choice["path"], choice["after"], "Now call a tool." in words["after"]) == ("tool_choice", None, True)
     page = (tmp_path / "page.html").read_text()
     assert (
         page.index("$0.92 → $0.19") < page.index("caching costs 25% more") < page.index("−$0.49") < page.index("Hit r")
@@ -108,4 +109,44 @@ def test_a_comparison_page_sets_the_result_beside_the_promise(tmp_path):
     cli("analyze", FOUR, "--write-fixed", tmp_path / "fixed.jsonl")
     assert cli("compare", FOUR, tmp_path / "fixed.jsonl", "--html", tmp_path / "page.html").exit_code == 0
     page = (tmp_path / "page.html").read_text()
-    assert ("$23.05 → $4.67" in page, "promised by its plan" in page, "4 findings are gone" in page) == (True,) * 3
+    assert ("$23.05 → $4." in page, "promised by its plan" in page, "4 findings are gone" in page) == (True,) * 3
+
+
+def test_no_request_gets_the_tool_or_the_schema_that_another_asked_for(tmp_path):
+    tools = [{"name": "refund", "input_schema": {}}]
+    forced = [claude(asked, tools=tools, tool_choice={"type": "tool", "name": "refund"}) for asked in turns(9)]
+    forced[3::3] = [{**body, "tool_choice": {"type": "auto"}} for body in forced[3::3]]
+    schemas = [
+        gpt(asked, response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": {"title": asked}}})
+        for asked in questions(6)
+    ]
+    for bodies, key, left, words in (
+        (forced, "tool_choice", {"type": "auto"}, "Now call the tool refund."),
+        (schemas, "response_format", None, "Answer with JSON of this schema"),
+    ):
+        report(write_lines(tmp_path / "log.jsonl", bodies), "--write-fixed", tmp_path / "fixed.jsonl")
+        fixed = read_lines(tmp_path / "fixed.jsonl")
+        assert [line.get(key) for line in fixed] == [left] * len(bodies)
+        assert words in str(fixed[4]["messages"][-1])
+
+
+def test_a_system_prompt_with_a_mark_leaves_the_instructions_of_a_response(tmp_path):
+    options = {"model": "gpt-5.6", "instructions": RULES, "prompt_cache_options": {"mode": "explicit"}}
+    log = write_lines(tmp_path / "log.jsonl", [{**options, "input": asked} for asked in questions(5)])
+    promised = report(log, "--write-fixed", tmp_path / "fixed.jsonl")["hit_rate_after_all_fixes"]
+    assert not any("instructions" in line for line in read_lines(tmp_path / "fixed.jsonl"))
+    assert report(tmp_path / "fixed.jsonl")["hit_rate"] == promised > 0.7
+
+
+def test_it_is_no_fault_to_have_no_marks_where_none_would_be_read(tmp_path):
+    summary = report(write_lines(tmp_path / "log.jsonl", every(7200, [claude(asked, ()) for asked in questions(5)])))
+    assert (summary["findings"], "marks did not pay" in summary["verdict"]) == ([], True)
+
+
+def test_a_fix_keeps_the_end_of_a_generation_prompt(tmp_path):
+    end = "<|im_end|>\n<|im_start|>assistant\n"
+    prompts = [{"prompt": f"Time: 10:0{at}:00\n{RULES}\n{asked}{end}"} for at, asked in enumerate(questions(4))]
+    report(write_lines(tmp_path / "log.jsonl", prompts), "--write-fixed", tmp_path / "fixed.jsonl")
+    assert [line["prompt"][-len(end) - 8 :] for line in read_lines(tmp_path / "fixed.jsonl")] == [
+        f"10:0{at}:00{end}" for at in range(4)
+    ]

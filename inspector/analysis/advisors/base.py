@@ -7,7 +7,6 @@ from inspector.analysis.advisors.models import model_switches
 from inspector.analysis.finding import Conclusion, Finding, worth_telling
 from inspector.analysis.losses import Losses
 from inspector.analysis.replayer import Replayer
-from inspector.analysis.sums import NOTABLE
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.log import Log
@@ -41,11 +40,9 @@ class Advisor:
         """Changes that pay once all others are `made`, though no token is lost for want of them."""
         return []
 
-    def declined(self, finding: Finding, dearer: float) -> Finding:
-        """For a finding whose fix does not pay. With it, the bill would rise by the share `dearer`."""
-        finding = finding.with_note(f'The usual fix is: "{finding.cause.advice}"')
-        result = f"cost {dearer:.0%} more" if dearer >= NOTABLE else "saved next to nothing"
-        return finding.with_advice(f"None is advised: in a replay, the usual one {result}.")
+    def declined(self, finding: Finding, dearer: float) -> Finding | None:
+        """For a finding whose fix would raise the bill by the share `dearer`. None if it is then no fault."""
+        return finding.declined(dearer)
 
     def conclude(self, found: Conclusion) -> Conclusion:
         """Has the last word on the planned findings."""

@@ -120,7 +120,9 @@ class BreakpointAdvisor(Advisor):
         if is_long and times and max(times) - min(times) > self.calls[group[0]].rules.long_lifetime:
             cause = _UNREAD("the lifetime", advice="Leave ttl out of the marks: the shorter lifetime is enough here.")
             yield cause, Edit(lambda requests: map(with_short_lifetime, requests), (group,), _LIFETIME)
-        cause = _UNREAD("the cache marks", advice="Send these requests with no marks: little of them is sent again.")
+        cause = _UNREAD(
+            "the cache marks", advice="Send these requests with no marks: too little of them is read in its lifetime."
+        )
         yield cause, Edit(lambda requests: (without_breakpoints(one, rules_of(one)) for one in requests), (group,))
         if (placement := self._placement(group)).words:
             edit = Edit(partial(self._placed, placement, is_long), (group,), _PLACE)

@@ -280,6 +280,7 @@ def _finding(
     (suspect, known, contrast, is_proven), path = alike[0], alike[0].suspect.path
     when, advice = _WORDING[suspect.how]
     title = f"Requests miss when {{}} {when}"
+    is_unknown = not known
     if not known and suspect.is_of_reply:
         known = KnownField("", "routing", title, advice if suspect.how >= _How.SET else _PIN)
     known = known or KnownField("", "setting_changed", title, advice)
@@ -297,6 +298,8 @@ def _finding(
         detail += f"; elsewhere, {contrast.other_misses:,} of {contrast.others:,} did."
     else:
         detail += ". The log has too few others to compare with, so this is the likely cause, and not a proven one."
+    if is_unknown:
+        detail += " We do not know this field: if it is filled in after the call, it may be an effect of the misses."
     name = path.rpartition(".")[2]
     if rivals := sorted({one.suspect.path for one in alike if one.suspect.path.rpartition(".")[2] != name}):
         detail += f" The same holds for {', '.join(rivals[:3])}."

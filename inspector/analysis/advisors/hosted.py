@@ -2,37 +2,30 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
-from itertools import islice, pairwise
-from statistics import median, mode
+from itertools import islice
+from statistics import median
 
 from msgspec.structs import replace
 
 from engine.text.chat import Chat
 from inspector.analysis.advisors.breakpoints import BreakpointAdvisor
 from inspector.analysis.advisors.second_opinion import disagreements
+from inspector.analysis.advisors.settings import with_one_value
 from inspector.analysis.finding import Finding, worth_telling
 from inspector.analysis.losses import Losses
-from inspector.analysis.replayer import Change, Edit
+from inspector.analysis.replayer import Change
 from inspector.analysis.result import Analysis
-from inspector.diagnosis.cause import Cause, Effect
+from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.causes import hosted as causes
-from inspector.diagnosis.excerpt import excerpts
 from inspector.logs.request import LOGGED_AT, Tier
 from inspector.predict.hosted.cache import Limit
-from inspector.predict.hosted.call import PATHS, HostedCall, with_setting_of
+from inspector.predict.hosted.call import PATHS, HostedCall
 from inspector.predict.hosted.refusals import REFUSED
 from inspector.predict.hosted.rules import Writes
 from inspector.runtime.wording import span, visible
 
 NO_LIFETIME = "None is advised: no lifetime on offer outlasts these gaps. Sending the work closer together would help."
 KEEP_LIFETIME = "Keep this lifetime. The longer one does not pay for its dearer writes: it would cost {:.0%} more."
-# For the settings where "keep one value" does not say enough.
-_KEEP = {
-    "tool_choice": "Keep one tool_choice. To have a certain tool called, ask for it in the last message.",
-    "output schema": "Send one schema that covers all answers, and say in the last message which part to fill in.",
-    "prompt_cache_key": "Give one prompt_cache_key to all requests that begin alike.",
-}
 # A prefix is padded to this much more than the minimum, as its size is an estimate.
 _MARGIN = 1.05
 # Padding from less than this share of the minimum costs about as much to read as the shared text did to compute.
@@ -50,9 +43,12 @@ class HostedAdvisor(BreakpointAdvisor):
         found = [finding for finding in self._grouped() if not self._shares_little(finding)]
         return [*(map(self._with_fix, found) if self.history.is_whole else found), *super().findings()]
 
-    def declined(self, finding: Finding, dearer: float) -> Finding:
+    def declined(self, finding: Finding, dearer: float) -> Finding | None:
         if finding.cause.where == REFUSED:
             return finding
+        # Where marks would not pay, it is no fault to have none.
+        if finding.cause.title == causes.NO_BREAKPOINT.title and finding.change:
+            return None
         if finding.cause.kind == "expiry" and dearer > 0:
             return finding.with_advice(KEEP_LIFETIME.format(dearer))
         return super().declined(finding, dearer)
@@ -144,29 +140,12 @@ class HostedAdvisor(BreakpointAdvisor):
         return finding.with_note(note).with_fix(Change(setup=replace(self.setup, padding=tuple(padding.items()))))
 
     def _setting(self, finding: Finding) -> Finding:
-        name, groups = finding.cause.where, self.groups_with(finding.losses)
+        name = finding.cause.where
         if name == "images":
             return finding.with_fix(*self.placing(finding.losses))
         if name not in (*PATHS, *Tier.__struct_fields__):
             return finding.with_fix(Change(setup=replace(self.setup, ignored=name)))
-
-        def value(index: int) -> str:
-            return next((one for key, one in self.calls[index].settings.items() if key == name), "its default")
-
-        edits = []
-        for group in groups:
-            usual = mode(map(value, group))
-            model = next(self.calls[at].prompt.request for at in group if value(at) == usual)
-            others = tuple(at for at in group if value(at) != usual)
-            edits.append(Edit(partial(map, partial(with_setting_of, model, name)), (others,)))
-        every = [at for group in groups for at in group]
-        pairs = ((before, at) for before, at in pairwise(every) if at in finding.losses and value(before) != value(at))
-        if quoted := next(pairs, ()):
-            evidence = excerpts(*(f"{name}: {value(at)}" for at in quoted))
-            finding = replace(finding, cause=replace(finding.cause, evidence=evidence), quoted=quoted)
-        finding = finding.with_note(f"These requests have {len(set(map(value, every))):,} values for it.")
-        effects = frozenset([Effect.PARAMETERS] if name in PATHS and name != "prompt_cache_key" else [])
-        return replace(finding, effects=effects).with_fix(Change(edits=tuple(edits)), _KEEP.get(name, ""))
+        return with_one_value(finding, self)
 
 
 def _path(call: HostedCall, at: int) -> str:

@@ -82,7 +82,7 @@ class ServerAdvisor(BlockAdvisor):
         if finding.keys and dearer < NOTABLE:
             return finding.with_note("It pays off once the cache keeps these prompts.")
         # A preempted request has waited, even if it computed nothing a second time.
-        return finding if finding.cause.kind == "preemption" else super().declined(finding, dearer)
+        return finding if finding.cause.kind == "preemption" else finding.declined(dearer)
 
     def conclude(self, found: Conclusion) -> Conclusion:
         return replace(found, findings=[with_reuse(finding, self) for finding in found.findings])

@@ -33,7 +33,7 @@ def detect(old: Sequence[Tool], new: Sequence[Tool]) -> Cause | None:
     if sorted(old_names) != sorted(new_names):
         title = "The set of tools changes" if old and new else "Some requests are sent without the tools"
         advice = (
-            "List the same tools in every request, and restrict them with tool_choice or in the last message. "
+            "List the same tools in every request, and say in the last message which may be called. "
             "Your code must then refuse a call that is not allowed."
         )
         return Cause("tool_set_changed", "tools", title, advice, names, (PIN_TOOLS,))

@@ -39,7 +39,8 @@ def value_advice(name: str, end: str = "the last message", *, is_in_system: bool
     if name == "age":
         return "Give fixed times, which stay true, in place of ages."
     source = " from the system prompt" if is_in_system else ""
-    return f"Move the varying text{source} to the end of {end}, or leave it out if the model does not need it."
+    later = ", and keep it there in later turns" if end == "the last message" else ""
+    return f"Move the varying text{source} to the end of {end}{later}. Or leave it out, if the model can do without."
 
 
 def title_of(name: str, place: str = "before stable text") -> str:

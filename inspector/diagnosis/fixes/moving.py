@@ -48,12 +48,18 @@ def _move(traffic: Traffic, *, is_content: bool) -> list[Prompt]:
     pulled = []
     for request, opening in zip(traffic.requests, openings, strict=True):
         taken: list[str] = []
-        prompt = rewrite(request.prompt, {field: extractor.pull(field.text, taken) for field in opening})
+        prompt = rewrite(request.prompt, {field: _pulled(extractor, field.text, taken) for field in opening})
         if is_content:
             # What recurs most goes first.
             taken.sort(key=lambda text: -sum(times[p.key] * p.size for p in pieces(text)) / max(size_of(text), 1))
         pulled.append((prompt, taken))
     return append_taken(traffic, pulled)
+
+
+def _pulled(extractor: Extractor, text: str, taken: list[str]) -> str:
+    """A closing cue keeps the whitespace after it, which is part of a template's generation prompt."""
+    left = extractor.pull(text, taken)
+    return left.rstrip() + text[len(text.rstrip()) :] if split_cue(text)[1] and split_cue(left)[1] else left
 
 
 def _never_compared(firsts: Sequence[list[TextField]], times: Counter[str], noted: frozenset[str]) -> Iterator[str]:

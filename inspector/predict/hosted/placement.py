@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -29,7 +29,7 @@ _FROM_END = {0: "the last block", 1: "the block before the last"}
 class Placement(NamedTuple):
     # The blocks at which text that many requests begin with ends. They count from 0 after the tools.
     openings: tuple[int, ...]
-    # How many blocks before its last one a request is marked, and then also where the turn before it was.
+    # How many blocks before its last one a request is marked, and then also before its latest reply.
     from_end: int | None
     # The rule as advice.
     words: str
@@ -60,7 +60,7 @@ def placement_for(requests: Sequence[Request]) -> Placement:
     has_turns = any(block.role == "assistant" for blocks in every for block in blocks)
     if from_end is not None:
         end = _FROM_END.get(from_end, f"the block that stands {from_end} before the last")
-        words += [end, "the same place of the turn before"] if has_turns else [end]
+        words += [end, "the block before the latest reply"] if has_turns else [end]
     advice = f"In each request, mark {listed(dict.fromkeys(words))}. Mark nothing else." if words else ""
     return Placement(tuple(places), from_end, advice)
 
@@ -80,15 +80,13 @@ def _name(block: ContentBlock, following: ContentBlock | Literal[False]) -> str:
 def with_breakpoints_placed(
     requests: Sequence[Request], placement: Placement, rules_of: Callable[[Request], Rules], ttl: str | None
 ) -> Iterator[Request]:
-    # The keys at which earlier requests had their last breakpoint.
-    marked_last = set[int]()
     for request, chat in zip(requests, _split(requests), strict=True):
         rules, blocks = rules_of(request), blocks_of(chat)
-        path, wanted = _keys(request, blocks), [_num_tools(blocks) + place for place in placement.openings]
+        wanted = [_num_tools(blocks) + place for place in placement.openings]
         if placement.from_end is not None:
-            end = len(blocks) - 1 - placement.from_end
-            wanted = [end, *[at for at in range(end) if path[at] in marked_last][-1:], *wanted]
-            marked_last.add(path[max(end, 0)])
+            pairs = enumerate(pairwise(blocks))
+            before_replies = [at for at, (one, after) in pairs if one.role != "assistant" == after.role]
+            wanted = [len(blocks) - 1 - placement.from_end, *before_replies[-1:], *wanted]
         markable = (_markable(blocks, min(at, len(blocks) - 1), rules) for at in wanted)
         chosen = list(dict.fromkeys(at for at in markable if at is not None))[: rules.most_marks]
         breakpoints = tuple(breakpoint_on(blocks[at], chat, ttl) for at in sorted(chosen))
