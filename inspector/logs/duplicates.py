@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from engine.errors import UserError
 from inspector.logs.files.compression import decompressed, open_raw
+from inspector.logs.files.opencode_store import SQLITE_MAGIC
 from inspector.logs.profile import id_hash
 from inspector.logs.request import Request
 from inspector.logs.store import StoredRequests
@@ -87,6 +88,7 @@ def content_digest(file: str) -> bytes | None:
     """Of what it holds once it is decompressed. None if it cannot be read, which its reader will report."""
     try:
         with open_raw(file, file) as raw, decompressed(raw, file) as source:
-            return file_digest(source, "blake2b").digest()
+            # A database holds more than its log, and its last changes are in another file.
+            return None if source.peek(16).startswith(SQLITE_MAGIC) else file_digest(source, "blake2b").digest()
     except UserError:
         return None

@@ -11,6 +11,7 @@ from inspector.logs.envelopes.call import ModelCall
 from inspector.logs.envelopes.table import open_envelopes
 from inspector.logs.files import containers
 from inspector.logs.files.containers import Container
+from inspector.logs.files.opencode_store import opencode_records
 from inspector.logs.files.parquet_records import parquet_records
 from inspector.logs.files.sources import Source
 from inspector.logs.files.stream import Record, as_text
@@ -39,6 +40,8 @@ class LogFile(Struct, frozen=True):
             data = stack.enter_context(self.source.open())
             if self.container is Container.PARQUET:
                 records = parquet_records(data, name)
+            elif self.container is Container.SQLITE:
+                records = opencode_records(self.source.file, name)
             else:
                 stream = stack.enter_context(as_text(data, name))
                 if line and self.container is Container.JSON:

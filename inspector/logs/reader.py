@@ -21,11 +21,12 @@ from inspector.logs.batch_replies import with_batch_replies
 from inspector.logs.chains import with_histories
 from inspector.logs.duplicates import content_digest, duplicates
 from inspector.logs.envelopes.call import Entry, FileTotal, ModelCall, PassedOver
-from inspector.logs.envelopes.table import open_envelopes
+from inspector.logs.envelopes.table import open_envelopes, with_file_facts
 from inspector.logs.errors import FixedCopy, NotALog, QuotingError, without_quotes
 from inspector.logs.files import containers
 from inspector.logs.files.compression import STDIN
 from inspector.logs.files.containers import Container
+from inspector.logs.files.opencode_store import SQLITE_MAGIC, opencode_records
 from inspector.logs.files.parquet_records import PARQUET_MAGIC, parquet_records
 from inspector.logs.files.paths import Listed, expand
 from inspector.logs.files.pieces import FilePiece, pieces
@@ -218,7 +219,7 @@ class _LogReader:
                 raise NotALog(name)
             with ExitStack() as stack:
                 container, records = self._open(stack, stack.enter_context(source.open()), listed, name, has_others)
-                for batch in self._batches(container, records, name):
+                for batch in self._batches(container, records, name, Path(str(file))):
                     num_unknown, unread = num_unknown + batch.num_unknown, unread or batch.unread_usage
                     # A broken file among others is reported. But settings in .json files often have comments.
                     self._is_log |= batch.is_broken and _ending(listed) != "json"
@@ -275,6 +276,8 @@ class _LogReader:
         options = self._options
         if (first := source.peek(1024)).startswith(PARQUET_MAGIC):
             return Container.PARQUET, parquet_records(source, name)
+        if first.startswith(SQLITE_MAGIC):
+            return Container.SQLITE, opencode_records(listed.file, name)
         if first.startswith(FIXED_COPY.encode()) and has_others:
             raise FixedCopy(name)
         stream = stack.enter_context(as_text(source, name))
@@ -309,7 +312,7 @@ class _LogReader:
             self._read_bytes = self._earlier_bytes + (where.start + where.size if where else 0)
             yield from piece.records() if batch is None else [batch]
 
-    def _batches(self, container: Container, records: Iterator[Any], file: str) -> Iterator[RequestBatch]:
+    def _batches(self, container: Container, records: Iterator[Any], file: str, path: Path) -> Iterator[RequestBatch]:
         options, formats, passed_over, total = self._options, Counter[str | None](), Counter[str](), 0
         only = options.format if options.format in ENVELOPES else None
         entries: Iterator[tuple[str | None, Record | Entry | RequestBatch]] = (
@@ -326,6 +329,8 @@ class _LogReader:
         for envelope, entry in entries:
             name, is_empty = envelope or file_format, False
             self._is_log |= envelope is not None or container in _NO_REQUEST
+            if isinstance(entry, ModelCall) and envelope:
+                entry = with_file_facts(entry, envelope, path)
             if isinstance(entry, ModelCall) and entry.id is not None:
                 entry = self._unless_repeated(entry, name)
             if len(maker) >= (1 if isinstance(entry, RequestBatch) else _BATCH):

@@ -1,6 +1,6 @@
 """What an envelope finds, and how that becomes requests in whichever dialect it has."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -65,6 +65,10 @@ class FileTotal(Struct, frozen=True):
 
 
 Entry = ModelCall | PassedOver | FileTotal
+
+
+def in_order(events: Container[Event]) -> tuple[Event, ...]:
+    return tuple(event for event in Event if event in events)
 
 
 def requests_of(call: ModelCall) -> list[Request]:

@@ -37,8 +37,8 @@ def read_archives(records: Iterable[Logged]) -> Iterator[Entry]:
             sent, received = _archived_body(request.get("post_data")), _archived_body(response.get("content"))
             url, status = request.get("url"), response.get("status")
             facts = {"timestamp": entry.get("started_date_time"), "duration_ms": entry.get("time")}
-            call = _exchange(place.line, request.get("method"), url, status, sent, received, facts)
-            yield _with_headers(call, request, response)
+            call = exchange(place.line, request.get("method"), url, status, sent, received, facts)
+            yield with_headers(call, request, response)
 
 
 def _archived_body(logged: object) -> object:
@@ -59,11 +59,11 @@ def read_cassettes(records: Iterable[Logged]) -> Iterator[Entry]:
             sent, received = _cassette_body(request), _cassette_body(response)
             url, status = first(request, "uri", "url"), at_path(response, "status.code") or response.get("status_code")
             date = at_path(response, "headers.date[0]") or at_path(response, "headers.date") or entry.get("recorded_at")
-            call = _exchange(place.line, request.get("method"), url, status, sent, received, {"timestamp": date})
-            yield _with_headers(call, request, response)
+            call = exchange(place.line, request.get("method"), url, status, sent, received, {"timestamp": date})
+            yield with_headers(call, request, response)
 
 
-def _with_headers(call: Entry, request: Fields, response: Fields) -> Entry:
+def with_headers(call: Entry, request: Fields, response: Fields) -> Entry:
     headers = {"headers": request.get("headers"), "response.headers": response.get("headers")}
     return replace(call, headers=headers) if isinstance(call, ModelCall) else call
 
@@ -73,7 +73,7 @@ def _cassette_body(message: Fields) -> object:
     return body["string"] if isinstance(body, dict) and "string" in body else body
 
 
-def _exchange(line: int, method: object, url: object, status: object, sent: Any, received: Any, facts: Fields) -> Entry:
+def exchange(line: int, method: object, url: object, status: object, sent: Any, received: Any, facts: Fields) -> Entry:
     if str(method or "POST").upper() != "POST":
         return PassedOver.OTHER_TRAFFIC
     url, body, response = str(url or "").partition("?")[0], mapping(_decoded(sent)), _decoded(received)

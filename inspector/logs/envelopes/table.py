@@ -2,22 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.errors import RequestError
 from inspector.logs.envelopes import (
+    atif,
     bedrock_log,
     claude_code,
+    claude_trace,
+    cline,
     codex,
+    gemini_cli,
     http,
     kv_cache_tester,
     langfuse,
     litellm,
+    mini_swe_agent,
+    opencode,
     otel,
+    pi,
     swe_agent,
 )
-from inspector.logs.envelopes.call import Entry, Logged
+from inspector.logs.envelopes.call import Entry, Logged, ModelCall
 from inspector.logs.fields import Fields, canonical, fields
 from inspector.logs.files.stream import Record
 from inspector.logs.request import Place
@@ -33,6 +42,8 @@ class Envelope(Struct, frozen=True):
     gathers: bool = False
     # Once a file is known to be one of these, its lines of any further kind belong to it too.
     is_other_line: Callable[[Fields], bool] | None = None
+    # Facts that only a file's place tells. They replace those of its calls.
+    facts_of_file: Callable[[Path], Fields] | None = None
 
 
 ENVELOPES = {
@@ -41,10 +52,19 @@ ENVELOPES = {
     "bedrock-log": Envelope(("schema_type",), bedrock_log.matches, bedrock_log.read),
     "litellm": Envelope(("call_type", "data"), litellm.matches, litellm.read),
     "swe-agent": Envelope(("trajectory",), swe_agent.matches, swe_agent.read),
+    "mini-swe-agent": Envelope(("trajectory_format",), mini_swe_agent.matches, mini_swe_agent.read),
+    "atif": Envelope(("schema_version",), atif.matches, atif.read),
+    "claude-trace": Envelope(("logged_at",), claude_trace.matches, claude_trace.read),
+    "opencode": Envelope(("info",), opencode.matches, opencode.read),
     "kv-cache-tester": Envelope(("requests",), kv_cache_tester.matches, kv_cache_tester.read),
     "langfuse": Envelope(("observations", "data", "type", "bookmarked"), langfuse.matches, langfuse.read, gathers=True),
     "otel": Envelope(otel.KEYS, otel.matches, otel.read, gathers=True),
     "codex": Envelope(("payload",), codex.matches, codex.read, True, codex.is_other_line),
+    "pi": Envelope(("cwd", "message"), pi.matches, pi.read, True, pi.is_other_line),
+    "gemini-cli": Envelope(
+        gemini_cli.KEYS, gemini_cli.matches, gemini_cli.read, True, gemini_cli.is_other_line, gemini_cli.facts_of_file
+    ),
+    "cline": Envelope(("say", "ask"), cline.matches, cline.read, gathers=True, facts_of_file=cline.facts_of_file),
     "claude-code": Envelope(("type",), claude_code.matches, claude_code.read, True, claude_code.is_other_line),
 }
 _KEYS = frozenset(key for envelope in ENVELOPES.values() for key in envelope.keys)
@@ -57,10 +77,11 @@ def open_envelopes(
     # On disk, as most of an agent's session is text that no call needs.
     gathered = defaultdict[str, Spool[Logged]](Spool)
     for record in records:
-        if not (isinstance(record, Record) and isinstance(record.value, dict)) or record.problem:
+        value = mini_swe_agent.as_record(record.value) if isinstance(record, Record) else None
+        if not (isinstance(record, Record) and isinstance(value, dict)) or record.problem:
             yield None, record
             continue
-        name, folded = _recognised(record.value, gathered, only)
+        name, folded = _recognised(value, gathered, only)
         if name is None:
             yield None, record
         elif ENVELOPES[name].gathers:
@@ -69,6 +90,12 @@ def open_envelopes(
             yield from _read(name, [Logged(Place(file, record.line), folded)])
     for name, spool in gathered.items():
         yield from _read(name, spool)
+
+
+def with_file_facts(call: ModelCall, name: str, path: Path) -> ModelCall:
+    """`name` is its envelope's. A `Place` will not do for `path`, as a redacted log's files have numbers."""
+    of_file = ENVELOPES[name].facts_of_file
+    return replace(call, facts=call.facts | of_file(path.absolute())) if of_file else call
 
 
 def may_be_in_envelope(value: object) -> bool:

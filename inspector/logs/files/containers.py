@@ -19,6 +19,7 @@ class Container(StrEnum):
     JSON = "json"
     YAML = "yaml"
     PARQUET = "parquet"
+    SQLITE = "sqlite"
     # These are also names for `--format`.
     TEXT = "text"
     CSV = "csv"

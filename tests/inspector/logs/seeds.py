@@ -6,7 +6,7 @@ from functools import cache
 
 from inspector.logs.samples import samples
 from tests.harness import DATA, read_lines
-from tests.inspector.logs import exports
+from tests.inspector.logs import agents, exports
 from tests.inspector.logs.exports import CALL, CHAT_URL, EXPORTS, MESSAGES, OPENAI, REPLY, START, TOOL, USAGE
 from tests.inspector.test_usage import STEPS, claude_code, rollout
 from tests.traffic import Writer, assistant, chat, system, user
@@ -148,6 +148,7 @@ def logs():
     timed = [
         [{"timestamp": START + at**6, **one} for at in (1, 0, 3)] if isinstance(one, dict) else one for one in made
     ]
+    logged += [session() for session in agents.SESSIONS]
     return [*logged, *timed, claude_code(*STEPS[:4]), claude_code(*STEPS[5:]), rollout((50, 0), "compacted", (60, 32))]
 
 
