@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from inspector.logs.fields import Fields, fields, label
+from engine.errors import RequestError
+from inspector.logs.fields import Fields, fields, label, whole_number
 from inspector.logs.formats import providers
 from inspector.logs.formats.metadata import with_metadata, without_stub_usage
 from inspector.logs.formats.table import read_record, with_missing_prompt_noted
@@ -65,6 +66,14 @@ class FileTotal(Struct, frozen=True):
 
 
 Entry = ModelCall | PassedOver | FileTotal
+
+
+def counts_in(usage: Fields, *keys: str) -> list[int]:
+    """0 for one that is left out. Raises RequestError, as a bad count among those that add up would go unseen."""
+    counts = [whole_number(usage.get(key, 0)) for key in keys]
+    if None in counts:
+        raise RequestError(f"A call's count of tokens is no whole number: {keys[counts.index(None)]}.")
+    return [count or 0 for count in counts]
 
 
 def in_order(events: Container[Event]) -> tuple[Event, ...]:

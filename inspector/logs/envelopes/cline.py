@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from inspector.logs.envelopes.call import Entry, Logged, ModelCall, PassedOver, in_order
+from inspector.logs.envelopes.call import Entry, Logged, ModelCall, PassedOver, counts_in, in_order
 from inspector.logs.fields import Fields, mapping
 from inspector.logs.formats.usage import Usage, count_in
 from inspector.logs.request import Caveat, Event
@@ -53,7 +53,7 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
 
 
 def _usage(call: Fields) -> Usage:
-    given, read, written = (count_in(call, key) or 0 for key in ("tokens_in", "cache_reads", "cache_writes"))
+    given, read, written = counts_in(call, "tokens_in", "cache_reads", "cache_writes")
     # Roo Code, a fork with the same file, names the protocol and counts the whole prompt.
     is_whole = "api_protocol" in call and given >= read + written
     return Usage(given if is_whole else given + read + written, read, count_in(call, "tokens_out"), written=written)

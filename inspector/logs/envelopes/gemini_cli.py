@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from inspector.logs.envelopes.call import Entry, Logged, ModelCall, in_order
+from inspector.logs.envelopes.call import Entry, Logged, ModelCall, counts_in, in_order
 from inspector.logs.fields import Fields, label, mapping, objects
 from inspector.logs.formats.usage import Usage, count_in
 from inspector.logs.request import Caveat, Event
@@ -49,7 +49,8 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
             in_history &= kept
         for message in messages:
             tokens, name = mapping(message.get("tokens")), str(message.get("id") or message.get("timestamp"))
-            if message.get("type") != "gemini" or name in counted or not (prompt := count_in(tokens, "input")):
+            prompt, cached = counts_in(tokens, "input", "cached")
+            if name in counted or not prompt:
                 continue
             counted.add(name)
             in_history.add(name)
@@ -59,7 +60,7 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
             yield ModelCall(
                 place.line,
                 facts=facts,
-                usage=Usage(prompt, count_in(tokens, "cached") or 0, output),
+                usage=Usage(prompt, cached, output),
                 caveats=(_LACKS,),
                 thread=label(header.get("session_id"), "sessionId") if header.get("kind") == "subagent" else None,
                 events=in_order(events),

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from inspector.logs.envelopes.call import Entry, Logged, ModelCall
 from inspector.logs.fields import Fields, at_path, mapping, objects
+from inspector.logs.formats.content import role_of
 from inspector.logs.request import Caveat
 
 _NO_TOOLS = Caveat("A mini-swe-agent trajectory has no tool definitions, so they are not counted.")
@@ -35,7 +36,7 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
             if message.get("object") == "response":
                 # With the Responses API, the reply itself is the message. Only its usage is read.
                 body, reply = None, message
-            elif message.get("role") == "assistant":
+            elif role_of(message) == "assistant":
                 body, reply = {"messages": sent[:at]}, mapping(extra.get("response")) or {"message": sent[at]}
             else:
                 continue

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from inspector.logs.envelopes.call import Entry, Logged, ModelCall, PassedOver, in_order
+from inspector.logs.envelopes.call import Entry, Logged, ModelCall, PassedOver, counts_in, in_order
 from inspector.logs.fields import Fields, at_path, label, mapping, objects
+from inspector.logs.formats.content import role_of
 from inspector.logs.formats.usage import Usage, count_in
 from inspector.logs.request import Caveat, Event
 
@@ -25,11 +26,11 @@ def _calls(line: int, session: Fields, messages: list[Fields]) -> Iterator[Entry
     of_session = {"session_id": session.get("parent_id") or session.get("id"), "project": session.get("directory")}
     last_settings, was_summary = None, False
     for message in (mapping(listed.get("info")) for listed in messages):
-        if message.get("role") != "assistant":
+        if role_of(message) != "assistant":
             continue
         tokens, time = mapping(message.get("tokens")), at_path(message, "time.created")
-        read, written = (count_in(mapping(tokens.get("cache")), key) or 0 for key in ("read", "write"))
-        plain, output, reasoning = (count_in(tokens, key) or 0 for key in ("input", "output", "reasoning"))
+        read, written = counts_in(mapping(tokens.get("cache")), "read", "write")
+        [plain], output = counts_in(tokens, "input"), sum(count_in(tokens, key) or 0 for key in ("output", "reasoning"))
         if not (prompt := plain + read + written):
             # It has not ended yet, or is a shell command of the user's.
             yield PassedOver.FAILED if "error" in message else PassedOver.UNSERVED
@@ -46,7 +47,7 @@ def _calls(line: int, session: Fields, messages: list[Fields]) -> Iterator[Entry
         yield ModelCall(
             line,
             facts={**of_session, "model": message.get("model_id"), "timestamp": time},
-            usage=Usage(prompt, read, output + reasoning, written=written),
+            usage=Usage(prompt, read, output, written=written),
             caveats=(_LACKS,),
             thread=thread,
             events=in_order(events),

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from inspector.logs.envelopes.call import Entry, Logged, ModelCall, PassedOver, in_order
+from inspector.logs.envelopes.call import Entry, Logged, ModelCall, PassedOver, counts_in, in_order
 from inspector.logs.fields import Fields, mapping
+from inspector.logs.formats.content import role_of
 from inspector.logs.formats.usage import Usage, count_in
 from inspector.logs.request import Caveat, Event
 
@@ -35,7 +36,7 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
             events.add(Event.COMPACTION)
         elif kind == "thinking_level_change":
             level = record.get("thinking_level")
-        if kind != "message" or message.get("role") != "assistant":
+        if kind != "message" or role_of(message) != "assistant":
             continue
         usage = _usage(mapping(message.get("usage")))
         if not usage.prompt and message.get("stop_reason") in ("error", "aborted"):
@@ -63,7 +64,7 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
 
 
 def _usage(counts: Fields) -> Usage:
-    plain, read, written = (count_in(counts, key) or 0 for key in ("input", "cache_read", "cache_write"))
+    plain, read, written = counts_in(counts, "input", "cache_read", "cache_write")
     if not (prompt := plain + read + written):
         return Usage()
     long = count_in(counts, "cache_write1h", "cache_write_1h")

@@ -107,13 +107,28 @@ def test_projects_and_sessions_are_listed_dearest_first_and_redacted(home):
 def test_since_opens_no_older_file_and_cuts_a_conversation_without_a_break(home):
     old = put(home / ".claude/projects/p/old.jsonl", claude_session(1, "/a", 2000))
     os.utime(old, (NOW - 9 * DAY,) * 2)
-    put(home / ".claude/projects/p/new.jsonl", claude_session(2, "/a", 3000, NOW - 7 * DAY - 80))
+    start = time.time() - 7 * DAY
+    put(home / ".claude/projects/p/new.jsonl", claude_session(2, "/a", 3000, start - 65))
     found = report("agent:", "--since", "7d")
     assert (found["requests"], found["prompt_tokens"], found["findings"], found["cache_drops"]) == (2, 21_000, [], [])
     assert (found["since"]["earlier_calls"], found["since"]["unopened_files"]) == (2, 1)
     assert "without 2 earlier calls and 1 older file" in cli("analyze", "agent:", "--since", "168h").stdout
-    assert inspector.analyze("agent:", since=datetime.fromtimestamp(NOW - 7 * DAY, UTC)).requests == 2
+    assert inspector.analyze("agent:", since=datetime.fromtimestamp(start, UTC)).requests == 2
     assert "No call was made since" in cli("analyze", "agent:", "--since", "90m").stderr
+
+
+def test_sessions_that_are_cut_to_their_last_call_are_not_taken_for_one_conversation(home):
+    for number, size in enumerate((9000, 20_000, 3000)):
+        *earlier, last = claude_session(number, "/a", size, NOW - DAY - 150 + number)
+        if number == 2:
+            last["message"]["usage"] = {
+                "input_tokens": 0,
+                "cache_read_input_tokens": 0,
+                "cache_creation_input_tokens": 12_000,
+            }
+        put(home / f".claude/projects/p/{number}.jsonl", [*earlier, last])
+    found = report("agent:", "--since", datetime.fromtimestamp(NOW - DAY, UTC).isoformat())
+    assert (found["requests"], found["findings"], found["cache_drops"]) == (3, [], [])
 
 
 def test_since_keeps_calls_with_no_date_and_says_so():

@@ -47,6 +47,13 @@ def test_each_call_has_its_counts_and_what_came_before_it(tmp_path, session, pro
     assert all(START < call.time < START + 10 for call in calls)
 
 
+def test_a_count_that_is_no_number_is_reported(tmp_path):
+    lines = agents.pi()
+    lines[2]["message"]["usage"]["input"] = "n/a"
+    log = read_logs([str(write_lines(tmp_path / "log", lines))])
+    assert ([skip.place.line for skip in log.skipped], len(log.promptless)) == ([3], 4)
+
+
 def test_a_fork_of_a_pi_session_counts_its_past_once(tmp_path):
     header, *entries = agents.pi()
     write_lines(tmp_path / "a.jsonl", [header, *entries[:4]])
