@@ -80,7 +80,10 @@ class Breaks:
         for report in (report for report in reports if report.prompt_tokens):
             call = report.request
             # Tracers give each call an id of its own where the application sets none. Those go by their model.
-            is_linked = bool(call.session or call.thread) and sizes[call.session, call.thread] > 1
+            # An agent's session is a conversation even with one call, as when `--since` cuts it.
+            is_linked = bool(call.session or call.thread) and (
+                sizes[call.session, call.thread] > 1 or bool(call.project)
+            )
             key = (call.session, call.thread) if is_linked else call.model
             if (conversation := conversations.get(key)) is None:
                 conversation = conversations[key] = _Conversation(call, _entry(call))
