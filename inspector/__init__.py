@@ -9,6 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from engine.errors import UserError
     from inspector.api import Finding, Report, RequestResult, SkippedRecord, analyze
+    from inspector.capturing.capture import Capture, capture
 else:
 
     def __getattr__(name: str) -> object:
@@ -16,7 +17,8 @@ else:
 
         if name not in __all__:
             raise AttributeError(f"module 'inspector' has no attribute {name!r}")
-        return getattr(import_module("engine.errors" if name == "UserError" else "inspector.api"), name)
+        homes = {"usererror": "engine.errors", "capture": "inspector.capturing.capture"}
+        return getattr(import_module(homes.get(name.lower(), "inspector.api")), name)
 
 
-__all__ = ["Finding", "Report", "RequestResult", "SkippedRecord", "UserError", "analyze"]
+__all__ = ["Capture", "Finding", "Report", "RequestResult", "SkippedRecord", "UserError", "analyze", "capture"]

@@ -44,7 +44,8 @@ engine.commands engine.codec engine.sequence engine.cache engine.kv_shape engine
 engine.generation engine.core engine.model engine.process engine.prefix_cache engine.llm engine
 inspector.runtime inspector.logs inspector.prompts inspector.diagnosis inspector.predict inspector.patching
 inspector.config inspector.analysis inspector.view inspector.sources inspector.report
-inspector.server inspector.lessons inspector.tui inspector.cli inspector.api inspector
+inspector.server inspector.lessons inspector.tui inspector.cli inspector.api inspector.capturing
+inspector.pytest_plugin inspector
 """.split()  # noqa: SIM905
 
 
@@ -104,7 +105,7 @@ def test_the_dependencies_are_what_is_imported():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     listed = project["dependencies"] + project["optional-dependencies"]["cluster"]
     imported = {name.partition(".")[0] for path in sources().values() for name in imports(path)}
-    imported -= {*sys.stdlib_module_names, "engine", "inspector"}
+    imported -= {*sys.stdlib_module_names, "engine", "inspector", "pytest"}
     modules = {"pyzmq": "zmq", "pyyaml": "yaml", "backports-zstd": "backports"}
     names = (re.split(r"[<>=\[]", line)[0] for line in listed)
     assert {modules.get(name, name.replace("-", "_")) for name in names} == imported - {"compression"}

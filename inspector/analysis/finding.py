@@ -67,6 +67,8 @@ class Finding(Struct, frozen=True, eq=False):
     keys: frozenset[FindingKey] = frozenset()
     # Faults in the prompts that are no findings, as its fix makes theirs needless.
     also_mends: tuple["Finding", ...] = ()
+    # Whether it rests on times that the log lacks. No gate fails on such a finding.
+    is_guess: bool = False
     # Whether it shows only once other faults are fixed.
     is_hidden: bool = False
     # Where prices are known, what its lost tokens cost beyond a hit's price.
@@ -148,7 +150,7 @@ class Drop(Struct, frozen=True):
     gap_seconds: float | None
     # What the log shows between the two. It may be no cause.
     signs: tuple[Sign, ...]
-    # None for a call that is not known to be of a conversation.
+    # None for a call that is not known to be of a conversation, or for a fall that may be chance.
     cause: Cause | None = None
     # Whether the provider named that cause, and whether the entry before it was for the longer lifetime.
     is_diagnosed: bool = False

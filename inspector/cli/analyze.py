@@ -46,6 +46,14 @@ def _rate_option(name: str, help: str, most: float = 1) -> Callable[[F], F]:
 @options.file_option(OUTPUT, "--write-fixed", "OUT.jsonl", "Write the log with its fixes made.")
 @options.count_option("--steps", "With --write-fixed, make only the fixes of the first N findings.", None, OUTPUT)
 @reporting.output_options
+@options.option(GATES, "--fail-on-findings", is_flag=True, help="Exit with 1 if there is any finding.")
+@options.option(
+    GATES,
+    "--allow",
+    multiple=True,
+    metavar="KIND|PLACE",
+    help="A finding that is meant, as in compaction, tool_set_changed or system. Can be repeated.",
+)
 @_rate_option("--fail-under", "Exit with 1 if the predicted or the reported hit rate is below this: 0.8 or 80%.")
 @_rate_option("--fail-under-reported", "Exit with 1 if the server's own counts in the log are below this rate.")
 @options.option(
@@ -120,6 +128,8 @@ def analyze(
     for tolerance in ("tolerance", "uncached_tolerance"):
         if given[tolerance] is not None and not baseline:
             raise click.UsageError(f"{flag(tolerance)} needs --baseline.")
+    if given["allow"] and not given["fail_on_findings"]:
+        raise click.UsageError("--allow needs --fail-on-findings.")
     if max_tokens != 1 and not use_engine:
         raise click.UsageError("--max-tokens needs --engine: a replay runs no model.")
     if use_engine:

@@ -1,7 +1,8 @@
 """Checks for CI, on a report's summary."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ import msgspec
 from engine.defaults import DEFAULT_MODEL
 from engine.errors import UserError
 from engine.events import SlotRules
-from inspector.report.schema import Json, Summary
-from inspector.runtime.wording import dollars
+from inspector.report.schema import Finding, Json, Summary
+from inspector.runtime.wording import count, dollars
 
 _SETTINGS = (
     *("model", "tokenizer", "cache", "cache_was_given", "block_size", "num_blocks", "replicas", "router"),
@@ -78,6 +79,8 @@ class Gates(NamedTuple):
     baseline: Baseline | None = None
     tolerance: float | None = None
     uncached_tolerance: float | None = None
+    fail_on_findings: bool = False
+    allow: tuple[str, ...] = ()
 
     def warnings(self, now: Summary) -> Iterator[str]:
         for name, was in self.baseline.settings.items() if self.baseline else ():
@@ -87,6 +90,8 @@ class Gates(NamedTuple):
     def results(self, now: Summary) -> Iterator[GateResult]:
         if now.hit_rate is None:
             raise UserError("A gate needs a hit rate, and this log has neither prompts nor counts of cached tokens.")
+        if self.fail_on_findings:
+            yield no_findings(now, self.allow, "Pass --allow {!r}")
         if self.fail_under is not None:
             yield _at_least(now, now.hit_rate, self.fail_under)
             if (reported := _reported_rate(now)) is not None:
@@ -99,6 +104,44 @@ class Gates(NamedTuple):
             tolerance = _TOLERANCE if self.tolerance is None else self.tolerance
             growth = _UNCACHED_TOLERANCE if self.uncached_tolerance is None else self.uncached_tolerance
             yield from _against_baseline(now, self.baseline.summary, tolerance, growth)
+
+
+def no_findings(now: Summary, allow: Sequence[str], how_to_allow: str) -> GateResult:
+    """A failure explains itself, as it may be all that its reader sees of the report."""
+    failing = [one for one in now.findings if not (one.is_guess or any(_is_allowed(one, name) for name in allow))]
+    calls = count(now.requests, "request")
+    if not failing:
+        others = f", beside {len(now.findings):,} allowed or uncertain" if now.findings else ""
+        return GateResult(True, [f"There is no finding in {calls}{others}."])
+    lines = [f"The prefix cache has {count(len(failing), 'finding')} in {calls}, numbered from #0."]
+    for finding in failing:
+        lines += ["", *_explained(finding, now)]
+        lines.append(f"  Meant? {how_to_allow.format('compaction' if finding.shortens_history else finding.kind)}.")
+    return GateResult(False, lines)
+
+
+def _is_allowed(finding: Finding, name: str) -> bool:
+    """By its kind, or by a place, which covers all that is inside it."""
+    if name.replace(" ", "_") == finding.kind or (name == "compaction" and finding.shortens_history):
+        return True
+    place = re.escape(name).replace(r"\*", ".*")
+    # An edit that only adds text is where a fix moves it to, and not where the fault is.
+    paths = (edit.path for edit in finding.edits[:1] if edit.before is not None)
+    return any(re.fullmatch(rf"{place}([.\[].*)?", path) for path in (finding.where, *paths))
+
+
+def _explained(finding: Finding, now: Summary) -> Iterator[str]:
+    yield f"{finding.title} ({finding.kind}, at {finding.where})"
+    for index, text in zip(finding.evidence_from, finding.evidence, strict=False):
+        yield f"  #{index}  {text}"
+    cost = f"{finding.lost_tokens:,} tokens ({_share(now, finding.lost_tokens):.0%} of all)"
+    if finding.lost_cost and now.cost and now.cost.total:
+        cost += f" and {dollars(finding.lost_cost)} ({finding.lost_cost / now.cost.total:.0%} of the bill)"
+    which = ", ".join(f"#{index}" for index in finding.examples) + (", …" if finding.requests > 3 else "")
+    yield f"  It costs {cost}, in {which}."
+    yield f"  Fix: {finding.advice}"
+    for edit in finding.edits:
+        yield f"    #{finding.edits_in} {edit.path}: {edit.before or '(absent)'} → {edit.after or '(absent)'}"
 
 
 def _reported_rate(report: Summary) -> float | None:

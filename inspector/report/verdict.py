@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from inspector.analysis.finding import Drop
 from inspector.analysis.result import Analysis
 from inspector.analysis.sums import NOTABLE, OTHER_LENGTH
-from inspector.diagnosis.ledger import BLOCK_ROUNDING, FIRST_SEEN, NO_BREAKPOINT
+from inspector.diagnosis.ledger import BLOCK_ROUNDING, FIRST_SEEN, NO_BREAKPOINT, UNDER_MINIMUM
 from inspector.logs.request import Hashes
 from inspector.report import prose
 from inspector.runtime.wording import count, dollars
@@ -159,6 +159,8 @@ def _no_findings(analysis: Analysis) -> Iterator[str]:
         yield f"{ledger[FIRST_SEEN] / tokens:.0%} of the tokens are new text, which no cache can serve."
     if ledger[NO_BREAKPOINT] >= _SPLIT * tokens:
         yield f"{ledger[NO_BREAKPOINT] / tokens:.0%} repeat with no cache mark, but in a replay marks did not pay."
+    if ledger[UNDER_MINIMUM] >= _SPLIT * tokens:
+        yield f"{ledger[UNDER_MINIMUM] / tokens:.0%} repeat, but are shorter than this model's minimum for caching."
     if (compacted := sum(found.compactions.values())) >= _WORTH_A_WORD * tokens:
         times = count(len(found.compactions), "compaction")
         yield f"{times} had {compacted / tokens:.1%} computed again, which is a cost and not a fault."

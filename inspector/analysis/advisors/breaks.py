@@ -131,7 +131,9 @@ def _drop(conversation: _Conversation, call: Request, is_linked: bool) -> Drop |
     if now < before and not {Event.COMPACTION, Event.REWIND} & set(call.events):
         signs.append("shorter_prompt")
     gap = None if call.time is None or previous.time is None else _gap(previous, call)
-    cause = _cause(conversation, call, signs, diagnosed) if is_linked or diagnosed else None
+    # A cache that counts no writes also reads a little less now and then, with no cause at all.
+    is_chance = previous.reported_written_tokens is None and lost < _LEAST_CACHED and not call.events
+    cause = _cause(conversation, call, signs, diagnosed) if (is_linked and not is_chance) or diagnosed else None
     return Drop(call, previous, fell, lost, gap, tuple(signs), cause, bool(diagnosed), conversation.is_long)
 
 

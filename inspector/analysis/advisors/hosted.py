@@ -30,7 +30,10 @@ KEEP_LIFETIME = "Keep this lifetime. The longer one does not pay for its dearer 
 _MARGIN = 1.05
 # Padding from less than this share of the minimum costs about as much to read as the shared text did to compute.
 _WORTH_PADDING = 0.2
+# Any conversation begins too short, and DeepSeek computes any prefix twice. From this many losses, it is a pattern.
+_LEAST_REPEATS = 5
 _NO_TIMES = "The log has no times, so no entry expires here, and no two requests are parallel."
+_NO_DURATIONS = "The log does not say when replies began, so these may also have been sent in turn to a quick mock."
 _UNSEEN = (
     "A log cannot tell what was cached before it began or by other traffic, how the provider routes, or what server "
     "tools read."
@@ -46,8 +49,8 @@ class HostedAdvisor(BreakpointAdvisor):
     def declined(self, finding: Finding, dearer: float) -> Finding | None:
         if finding.cause.where == REFUSED:
             return finding
-        # Where marks would not pay, it is no fault to have none.
-        if finding.cause.title == causes.NO_BREAKPOINT.title and finding.change:
+        # Where marks or padding would not pay, it is no fault to have none.
+        if finding.cause.title in (causes.NO_BREAKPOINT.title, causes.UNDER_MINIMUM.title) and finding.change:
             return None
         if finding.cause.kind == "expiry" and dearer > 0:
             return finding.with_advice(KEEP_LIFETIME.format(dearer))
@@ -83,7 +86,9 @@ class HostedAdvisor(BreakpointAdvisor):
                 yield Finding(cause, lost, application)
 
     def _shares_little(self, finding: Finding) -> bool:
-        """A short opening before a long text of each request's own is no prefix that is worth caching."""
+        """Whether the prefix is too seldom or too small a part of the prompts to be worth caching."""
+        if finding.cause in (causes.UNDER_MINIMUM, causes.NOT_STORED_YET) and len(finding.losses) < _LEAST_REPEATS:
+            return True
         if finding.cause != causes.UNDER_MINIMUM:
             return False
         report = self.history[finding.examples[0]]
@@ -100,6 +105,9 @@ class HostedAdvisor(BreakpointAdvisor):
             case "under_minimum":
                 return self._minimum(finding, call)
             case "parallel_writes":
+                request = call.prompt.request
+                if (request.ttft, request.duration, request.reported_cached_tokens) == (None, None, None):
+                    finding = replace(finding, is_guess=True).with_note(_NO_DURATIONS)
                 return finding.with_fix(Change(setup=replace(self.setup, limits=self.setup.limits & ~Limit.NOT_READY)))
             case "setting_changed":
                 return self._setting(finding)

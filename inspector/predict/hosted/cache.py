@@ -174,7 +174,8 @@ class _Cache:
     ) -> list[tuple[int, bool]]:
         """Writes or renews its entries. Returns each cached breakpoint's size, and whether it lives long."""
         rules, request, now = call.rules, call.prompt.request, call.prompt.request.time
-        wait = request.ttft if request.ttft is not None else min(rules.first_token, request.duration or math.inf)
+        wait = rules.first_token if request.duration is None else min(rules.first_token, request.duration)
+        wait = wait if request.ttft is None else request.ttft
         ready = -math.inf if now is None else now + wait
         minimum = rules.minimum if Limit.MINIMUM in self.limits else 1
         # If the provider cached nothing, an estimate just above the minimum was really below it.

@@ -31,19 +31,9 @@ from inspector.sources.proxy.messages import (
     RequestNotSeen,
     RequestSeen,
     ResponseSeen,
+    is_model_call,
 )
 
-_INSPECTED = (
-    "/completions",
-    "/responses",
-    "/messages",
-    "/generate",
-    "/api/chat",
-    ":generateContent",
-    ":streamGenerateContent",
-    "/converse",
-    "/converse-stream",
-)
 _ASKS_FOR_STREAM = re.compile(rb'"stream"\s*:\s*true')
 _RESETS = ("/reset_prefix_cache", "/flush_cache")
 _STREAMS = ("text/event-stream", "application/x-ndjson")
@@ -180,7 +170,7 @@ class Forwarder:
         if not request.body_exists:
             return None, 0
         body = bytearray()
-        inspected = request.method == "POST" and request.path.rstrip("/").endswith(_INSPECTED)
+        inspected = request.method == "POST" and is_model_call(request.path)
         while inspected and len(body) <= _LARGEST_COPY and (chunk := await request.content.readany()):
             body += chunk
         if inspected and len(body) <= _LARGEST_COPY and self._reporter.has_room:

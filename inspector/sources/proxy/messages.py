@@ -4,6 +4,27 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
+_MODEL_CALLS = (
+    "/completions",
+    "/responses",
+    "/messages",
+    "/generate",
+    "/api/chat",
+    ":generateContent",
+    ":streamGenerateContent",
+    "/converse",
+    "/converse-stream",
+    "/invoke",
+    "/invoke-with-response-stream",
+    ":rawPredict",
+    ":streamRawPredict",
+)
+
+
+def is_model_call(path: str) -> bool:
+    """For a POST."""
+    return path.rstrip("/").endswith(_MODEL_CALLS)
+
 
 class Ending(Enum):
     WHOLE = auto()

@@ -1,0 +1,1 @@
+"""`inspector.capture()`: collects the model calls of this process, for a test."""
