@@ -10,9 +10,12 @@ from textual.pilot import Pilot
 from engine.config import EngineConfig
 from engine.defaults import DEFAULT_BLOCK_SIZE
 from engine.process.parent import EngineProcess
+from inspector.config.choice import choose_setup
+from inspector.config.settings import Settings
 from inspector.logs.demo_traffic import DEMO_POOL_TOKENS, demo_traffic
+from inspector.logs.reader import read_logs
 from inspector.prompts.encoder import Encoder, TextOptions
-from inspector.sources.backends import Embedded
+from inspector.sources.backends import CacheOnly, Embedded
 from inspector.sources.sender import Sender
 from inspector.tui.app import InspectorApp
 
@@ -25,6 +28,17 @@ async def save(pilot: Pilot[None], name: str) -> None:
     svg = svg.replace("Fira Code, monospace", "DejaVu Sans Mono, Menlo, Consolas, monospace")
     svg = svg.replace("<svg ", '<svg xml:space="preserve" ', 1).replace("&#160;", " ")
     Path(__file__).with_name(f"{name}.svg").write_text(svg, encoding="utf-8")
+
+
+async def hosted() -> None:
+    setup, log, _ = choose_setup(Settings(), read_logs(["sample:coding_agent"]))
+    sender = Sender(CacheOnly(EngineConfig(), setup), Encoder(TextOptions(), log), log, max_tokens=32, interval=0)
+    async with InspectorApp(sender.monitor, sender).run_test(size=(130, 36)) as pilot:
+        while not sender.player.finished:
+            await pilot.pause(0.1)
+        await pilot.press("end", *["up"] * 4)
+        await pilot.pause(4)
+        await save(pilot, "calls")
 
 
 async def main() -> None:
@@ -61,4 +75,5 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
+    asyncio.run(hosted())
     asyncio.run(main())

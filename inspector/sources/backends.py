@@ -15,7 +15,7 @@ from inspector.predict.protocol import CacheSetup
 from inspector.predict.replay import send
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.sources.prediction import Prediction
-from inspector.view.source import with_a_size
+from inspector.view.source import ready_for, source_of, with_a_size
 
 
 class Channel(Protocol):
@@ -69,6 +69,8 @@ class CacheOnly:
         """A pool with no size gets the config's."""
         self.config = config
         self._setup = setup or Deployment(CacheSpec(config.block_size))
+        # Known before it starts, so that the first frame is of the right screen.
+        self.source = source_of(ready_for(self._setup, config.model, "simulation", 1))
         self._tokens_per_id = trace_block_size or 1
         self._prediction: Prediction | None = None
 

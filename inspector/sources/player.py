@@ -1,5 +1,6 @@
 """Plays a log at a pace that a person can follow."""
 
+import time
 from collections.abc import Sequence
 
 from inspector.logs.request import Request
@@ -13,12 +14,24 @@ class Player:
         self.requests = requests
         self.played = 0
         self.held = False
+        # Whether the log is still being written, so that its clock is the wall's.
+        self.follows = False
         self._interval = interval
         self._due = float("-inf")
 
     @property
     def finished(self) -> bool:
         return self.played == len(self.requests)
+
+    def log_time(self, now: float) -> float | None:
+        """The log's clock, which runs from each request's time to the next one's while that is awaited."""
+        if self.follows and self.finished:
+            return time.time()
+        last = self.requests[self.played - 1].time if self.played else None
+        if last is None or self.held or self.finished or not self._interval:
+            return last
+        waited = min(max(1 - (self._due - now) / self._interval, 0), 1)
+        return last + waited * ((self.requests[self.played].time or last) - last)
 
     def next_due(self, now: float) -> Request | None:
         if self.held or self.finished or now < self._due:

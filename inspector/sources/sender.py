@@ -29,7 +29,7 @@ from inspector.sources.monitor import Monitor
 from inspector.sources.player import Player
 from inspector.view.attribution import keys_of
 from inspector.view.preview import Preview
-from inspector.view.source import ENGINE, SIMULATION
+from inspector.view.source import ENGINE
 
 IN_FLIGHT = 3
 
@@ -49,7 +49,7 @@ class Sender:
         decodes = backend.has_model or (not log.trace_block_size and all(map(encoder.can_tokenize, log.requests)))
         self.monitor = Monitor(encoder, decodes=decodes, memory=FOR_A_FILE, settings=settings)
         self.watched = self.monitor.open(backend.config.model, "prefix-inspect")
-        self.watched.timeline.live.source = ENGINE if backend.has_model else SIMULATION
+        self.watched.timeline.live.source = backend.source if isinstance(backend, CacheOnly) else ENGINE
         self.monitor.feeds.append(self)
         self._arrived: deque[ev.Batch] = deque()
         self.backend = backend
@@ -72,6 +72,10 @@ class Sender:
     def estimated(self) -> bool:
         """Whether the prompts or the cache may differ from the log's server's."""
         return self._assumes or (self._own_log and self.watched.encoder.notes.estimated)
+
+    @property
+    def log_time(self) -> float | None:
+        return self.player.log_time(self._clock())
 
     def assume(self, caveats: Iterable[Caveat]) -> None:
         """Tell the user what is uncertain about the simulated server."""

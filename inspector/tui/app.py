@@ -71,8 +71,8 @@ class InspectorApp(App[UserError]):
 
 
 def _commands(screen: Dashboard) -> Iterator[SystemCommand]:
-    for key in screen.KEYS:
-        if key.command and (screen.state.sender or not key.sends):
+    for key in screen.usable_keys:
+        if key.command:
             yield SystemCommand(key.command, f"key: {key.label}", partial(screen.run_action, key.action))
     for order in Order:
         yield SystemCommand(f"Sort by {order.value}", "key: s", partial(screen.action_sort, order))

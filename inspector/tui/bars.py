@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from inspector.prompts.prices import Counts
 from inspector.runtime.wording import block_bar, visible
 from inspector.tui.palette import Palette
 from inspector.view.preview import Preview
@@ -15,6 +16,19 @@ def blocks_text(cached_tokens: int, num_tokens: int, block_size: int, palette: P
     full, rest = divmod(num_tokens, block_size)
     hit, computed, partial = block_bar(cached_tokens // block_size, full, bool(rest), width)
     return Text.assemble((hit, palette.hit), (computed, palette.computed), (partial, palette.faint))
+
+
+def call_bar(counts: Counts, length: int, palette: Palette, width: int) -> Text:
+    """`length` cells for its read, written and plain tokens, in a column of this width."""
+    read, cached = (
+        round(length * part / max(counts.prompt, 1)) for part in (counts.read, counts.read + counts.written)
+    )
+    parts = (
+        ("█" * read, palette.hit),
+        ("▒" * (cached - read), palette.computed),
+        ("░" * (length - cached), palette.muted),
+    )
+    return Text.assemble(*parts, " " * (width - length))
 
 
 def preview_text(preview: Preview | str, palette: Palette, width: int, *, long: bool = False) -> Text:

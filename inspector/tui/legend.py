@@ -44,8 +44,26 @@ LEGEND = {
     ),
 }
 
+CALL_LEGEND = {
+    "A call's tokens": (
+        Glyph("█", "hit", "read from the cache, at a small part of the price"),
+        Glyph("▒", "computed", "written to the cache, which may cost more than plain"),
+        Glyph("░", "muted", "plain: neither read nor written"),
+        Glyph("✕", "miss", "a break: it paid again for what could have been read"),
+        Glyph("◆", "accent", "a breakpoint: the prompt up to here becomes an entry"),
+    ),
+    "Elsewhere": (
+        Glyph("A B", "cached", "sessions"),
+        Glyph("A.1", "accent", "another conversation of session A, such as a sub-agent's"),
+        Glyph("━╌", "hit", "the share of its lifetime that an entry has left"),
+        Glyph("«» ▶", "computed", "in a diff: the text that differs, and the first difference"),
+        Glyph("*", "accent", "pinned: the diff compares other calls with this one"),
+    ),
+}
+
 # A frame's legend draws these in the colours that they have in the panel.
 GLYPH_STYLES = {symbols: style for glyphs in LEGEND.values() for symbols, style, _ in glyphs if symbols in "█▒░▪■×▲"}
+GLYPH_STYLES |= {"✕": "miss"}
 
 
 def fitted(width: int, *entries: str) -> str:

@@ -38,6 +38,10 @@ THEMES = {
 }
 
 
+_LABELS = {
+    "dark": ("#7aa2f7", "#4fd6be", "#bb9af7", "#fca7ea", "#7dcfff"),
+    "light": ("#2c5cc5", "#0b7a6b", "#7443c2", "#a8338f", "#0f7390"),
+}
 BOLD = Style(bold=True)
 
 
@@ -54,6 +58,8 @@ class Palette(Struct, frozen=True):
     # Backgrounds: the row under the cursor, and what belongs to the selected prompt.
     cursor: Style
     lit: Style
+    # These tell conversations apart. None is the colour of a read, a write or a break.
+    labels: tuple[Style, ...]
 
 
 def palette_of(theme: Theme) -> Palette:
@@ -77,4 +83,5 @@ def _palette(name: str) -> Palette:
         faint=Style(color=background.blend(foreground, 0.36 if dark else 0.45).rich_color),
         cursor=Style(bgcolor=background.blend(primary, 0.24 if dark else 0.16).rich_color),
         lit=Style(bgcolor=background.blend(accent, 0.26 if dark else 0.16).rich_color),
+        labels=tuple(Style(color=colour, bold=True) for colour in _LABELS[name]),
     )

@@ -37,7 +37,8 @@ SORT_KEYS: dict[Order, Callable[[WatchedCache, PromptView], float]] = {
 
 
 def causes_of(watched: WatchedCache, prompt: PromptView) -> set[str]:
-    causes = [loss.cause for loss in watched.losses(prompt)]
+    call = watched.call(prompt)
+    causes = [loss.cause for loss in (call.broke.losses if call and call.broke else watched.losses(prompt))]
     return {
         watched.cause_label(prompt),
         watched.cause_name(prompt),

@@ -38,6 +38,10 @@ class Source(Struct, frozen=True):
     def blocks(self) -> bool:
         return self.contents == "blocks"
 
+    @property
+    def calls(self) -> bool:
+        return self.contents == "calls"
+
 
 ENGINE = Source(first_token_times=True)
 SIMULATION = Source()

@@ -16,8 +16,10 @@ from inspector.diagnosis.diagnoser import NOT_COMPARED
 from inspector.diagnosis.memory import Memory
 from inspector.diagnosis.miss_report import Confirmed, MissReport
 from inspector.prompts.encoder import Encoder
+from inspector.prompts.prices import Pricing, parse_prices
 from inspector.view.attribution import EventAttribution
 from inspector.view.cache import Annotation, CacheView
+from inspector.view.calls import Call, CallBook
 from inspector.view.findings import Ranking, rank
 from inspector.view.prompts import PromptView
 from inspector.view.run_history import RunHistory
@@ -88,6 +90,10 @@ class WatchedCache:
 
     def _observer_for(self, info: ev.Ready | None) -> Observer:
         self.setup = setup_of(info)
+        prices = None if self.settings.prices is None else parse_prices(self.settings.prices)
+        pricing = Pricing(prices, self.setup.price_factors, self.setup.facts.bills_writes)
+        # With --model, the user has said what really runs under the log's names.
+        self.calls = CallBook(self.setup, pricing if prices or not self.settings.model else None)
         self._encoders: dict[Encoder, Encoder] = {}
         return Observer(self.setup, self.encoder, self._memory)
 
@@ -138,6 +144,7 @@ class WatchedCache:
                 # The rows, the header and the findings then all tell of the same ones.
                 self.confirmed, self.latest = ranking.conclusion.confirmed, ranking
                 self._judged = {report.index for report in reports if report.diagnosis.losses}
+                self.calls.judge(reports, ranking.conclusion)
             return ranking
 
         return work
@@ -150,6 +157,14 @@ class WatchedCache:
     def losses(self, prompt: PromptView) -> list[Loss]:
         report = prompt.report
         return self.latest.conclusion.losses_of(report) if report and prompt.id not in self.intended else []
+
+    def call(self, prompt: PromptView) -> Call | None:
+        """None until a hosted cache has served it."""
+        return self.calls.by_id.get(prompt.id) if prompt.report or not prompt.active else None
+
+    def missed(self, prompt: PromptView) -> bool:
+        """Whether it broke a hosted cache, or missed the first block of any other."""
+        return call.broke is not None if (call := self.call(prompt)) else prompt.leading_miss
 
     def blocks_text(self, prompt: PromptView) -> list[str]:
         """The text of each of its blocks. Where the cache has none, it is one text."""
@@ -197,6 +212,10 @@ class WatchedCache:
         known = self.attribution.annotate(event, number, view)
         if isinstance(known, MissReport) and not ((seen := view.prompts.get(known.index)) and seen.report):
             self.run.add(known.index, known.prompt_tokens, known.cached_tokens)
+        if view.source.calls and isinstance(known, MissReport):
+            self.calls.add(known, number, self.latest.conclusion)
+        elif view.source.calls and known and isinstance(event, ev.RequestFinished) and event.reason != "refused":
+            self.calls.add(MissReport.unreplayed(known.request), number, self.latest.conclusion)
         return known
 
     def _id_text(self, token_ids: Sequence[int]) -> str:

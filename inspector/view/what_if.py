@@ -18,6 +18,7 @@ from inspector.predict.protocol import CacheSetup
 from inspector.predict.replay import Totals
 from inspector.prompts.prices import Counts
 from inspector.runtime.wording import count
+from inspector.view.hosted_options import options_of
 
 _MOST_BLOCKS = 1 << 30
 
@@ -28,16 +29,21 @@ class WhatIf(Struct, frozen=True):
     after: dict[int, Totals]
     # What each of those would then compute, and pay.
     refused: dict[int, Totals]
+    # How to make the chosen options real.
+    advice: str = ""
 
     def totals(self, requests: Iterable[int]) -> tuple[Totals, Totals]:
         pairs = [(self.before[at], self.after.get(at) or self.refused[at]) for at in requests]
         return Totals.sum(old for old, _ in pairs), Totals.sum(new for _, new in pairs)
 
 
-def what_if(replayer: Replayer, change: Change) -> WhatIf | str:
-    """Returns both replays, or why there can be none."""
+def what_if(replayer: Replayer, change: Change, chosen: Iterable[tuple[str, str]] = ()) -> WhatIf | str:
+    """Returns both replays, or why there can be none. `chosen` pairs a hosted cache's options with their choices."""
+    options = options_of(replayer)
+    made = [make() for option, choice in chosen if (make := options.get(option, {}).get(choice))]
+    change = replayer.combined([change, *(one for one, _ in made)])
     reports, size = replayer.history.reports, (change.setup or replayer.setup).facts.block_size
-    if any(not report.prompt.ids_in(size) for report in reports):
+    if replayer.setup.facts.unit and any(not report.prompt.ids_in(size) for report in reports):
         return "A hash trace cannot be cut finer than its own blocks, so this cache cannot be tried on it."
     before, after = replayer.shares(Change()), replayer.shares(change)
     if before is None or after is None:
@@ -50,7 +56,7 @@ def what_if(replayer: Replayer, change: Change) -> WhatIf | str:
         for report in reports
         if report.index not in after
     }
-    return WhatIf(before, after, refused)
+    return WhatIf(before, after, refused, " ".join(advice for _, advice in made).strip())
 
 
 class Setting(NamedTuple):

@@ -15,13 +15,11 @@ from inspector.runtime.wording import count, evictor, milliseconds, tenant_name,
 from inspector.tui.facts.layout import Fact, difference, key_hint
 from inspector.tui.palette import BOLD, Palette
 from inspector.tui.state.dashboard import DashboardState
+from inspector.view.calls import NOTABLE_SHARE
 from inspector.view.prompts import PromptView, eviction_text, server_blocks
 
 _AROUND_PARTING = 12
 _LISTED_BLOCKS = 8
-# Show a change that is not a finding if it cost this share of the prompt, such as a deliberate edit by the user.
-_NOTABLE_SHARE = 0.1
-_AWAITS_REPLIES = "It is predicted once its reply, and those of all earlier calls, have given their sizes."
 _STATUS = {
     "queued": "Waiting for blocks, or for its turn.",
     "preempted": "Preempted: it gave up its blocks, and resumes when there is room.",
@@ -39,13 +37,12 @@ def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) ->
     else:
         yield Fact(Text(" · ".join(_figures(prompt)), palette.muted))
     if reported := prompt.reported:
-        yield from () if state.source.only_reports else _against_server(prompt, reported, palette)
+        yield from _against_server(prompt, reported, palette)
         yield from _on_server(reported, state.view.spec.block_size, palette)
-    is_waiting_call = prompt.status == "queued" and state.source.contents == "calls"
-    if message := prompt.message or (_AWAITS_REPLIES if is_waiting_call else _STATUS.get(prompt.status)):
+    if message := prompt.message or _STATUS.get(prompt.status):
         failed = prompt.status in ("refused", "error", "lost")
         yield Fact(Text(visible(message), palette.miss if failed else palette.computed))
-    if prompt.cached_tokens is not None and prompt.id not in state.watched.intended and not state.source.only_reports:
+    if prompt.cached_tokens is not None and prompt.id not in state.watched.intended:
         yield from _why(state, prompt, palette)
     # In a lesson's steps, a reply of one token was only asked for to time it.
     has_reply = len(prompt.output_ids) > (1 if state.lesson_lock else 0)
@@ -56,8 +53,6 @@ def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) ->
 def _figures(prompt: PromptView) -> Iterator[str]:
     tokens = count(prompt.num_tokens, "token")
     yield tokens if prompt.cached_tokens is None else f"{prompt.cached_tokens:,} of {tokens} hit"
-    if prompt.call and prompt.call.written:
-        yield f"{prompt.call.written:,} written"
     if prompt.slot is not None:
         yield f"slot {prompt.slot}"
     if prompt.report and prompt.report.preemptions:
@@ -84,11 +79,9 @@ def _against_server(prompt: PromptView, reported: ev.RequestReported, palette: P
         why = "Its block size, cache size or routing differs, or it was warm before we began."
         if reported.cached_tokens < (prompt.cached_tokens or 0):
             why = "Other traffic or a reset took its blocks, or its block size, cache size or routing differs."
-        if prompt.call:
-            why = "The provider may have routed or evicted, or its cache was warm before we began."
         if reported.evicted_block is not None:
             why = "What took its blocks did not pass the proxy, or its cache is smaller."
-        if reported.prompt_tokens not in (None, prompt.num_tokens) and not prompt.call:
+        if reported.prompt_tokens not in (None, prompt.num_tokens):
             why = f"It counted {reported.prompt_tokens:,} prompt tokens: pass its --model or --chat-template."
         words = f"That is our prediction; the server reported {reported.cached_tokens:,}. {why}"
         yield Fact(Text(words, palette.computed))
@@ -116,7 +109,7 @@ def _why(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterato
             loss
             for loss in diagnosis.losses
             if loss.cause.finding_key(diagnosis.application) not in watched.confirmed
-            and loss.tokens >= _NOTABLE_SHARE * prompt.num_tokens
+            and loss.tokens >= NOTABLE_SHARE * prompt.num_tokens
         ]
         listed = [*losses, *unconfirmed]
         first_fix = next((loss for loss in listed if loss.cause.fixes), None)
@@ -126,10 +119,10 @@ def _why(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterato
             else:
                 aside = " This is no finding, as a fix would save little over all prompts."
                 yield Fact(Text.assemble(f"{loss.cause.title}.", (aside, palette.muted)))
-            yield from _evidence(report, loss, palette)
+            yield from evidence_facts(report, loss, palette)
             # Before the advice, which a small panel may have no room for.
             if loss is first_fix:
-                yield from _fix(state, prompt, palette)
+                yield from fix_facts(state, prompt, palette)
             later = f"The {loss.tokens:,} tokens after it were sent before. " if loss.cause.evidence else ""
             yield Fact(Text.assemble((later, palette.muted), loss.cause.advice))
         if diagnosis is not NOT_COMPARED and not listed:
@@ -139,7 +132,7 @@ def _why(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterato
         yield Fact(Text(f"Its text was not compared with earlier prompts: {why}.", palette.muted))
 
 
-def _evidence(report: MissReport, loss: Loss, palette: Palette) -> Iterator[Fact]:
+def evidence_facts(report: MissReport, loss: Loss, palette: Palette) -> Iterator[Fact]:
     cause, tokens, diagnosis = loss.cause, count(loss.tokens, "token"), report.diagnosis
     needed = f"{tokens} that it needed {'was' if loss.tokens == 1 else 'were'}"
     if cause in (EVICTION, CLEARED):
@@ -171,7 +164,7 @@ def _evidence(report: MissReport, loss: Loss, palette: Palette) -> Iterator[Fact
         yield Fact(Text(f"#{diagnosis.nearest.index} had these {tokens}{whose}."))
 
 
-def _fix(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
+def fix_facts(state: DashboardState, prompt: PromptView, palette: Palette) -> Iterator[Fact]:
     if state.tasks.fixed_pair.key != prompt.id:
         yield Fact(Text("Trying the fix…", palette.muted))
     elif (found := state.tasks.fixed_pair.result) is None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
+from textual.actions import parse
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
@@ -14,12 +15,13 @@ from engine.errors import UserError
 from inspector.logs.request import Request
 from inspector.sources.monitor import Monitor
 from inspector.sources.sender import Sender
-from inspector.tui.keys import KEYS, Key, bindings
+from inspector.tui.keys import CALL_KEYS, KEYS, Key, bindings, overriding
 from inspector.tui.prompt_actions import PromptActions
 from inspector.tui.screens.dialogs import Export, Help
 from inspector.tui.screens.editor import Editor
 from inspector.tui.state.dashboard import DashboardState, Mode
 from inspector.tui.state.rewind import rewind_to_cause
+from inspector.tui.state.scope import Scope
 from inspector.tui.state.trial import Trial
 from inspector.tui.update_loop import UpdateLoop
 from inspector.tui.widgets.header import StatusHeader
@@ -32,6 +34,8 @@ from inspector.view.search import Order
 
 # This many presses of { or } cross the whole history.
 _SCRUB_STEPS = 40
+# A log that plays passes a long pause in about a second, and its entries should be seen to run out.
+_COUNTDOWN_SECONDS = 0.2
 
 
 class Dashboard(Screen[None]):
@@ -39,7 +43,13 @@ class Dashboard(Screen[None]):
     ALLOW_SELECT = False
     # The help and the command palette list these.
     KEYS: ClassVar[tuple[Key, ...]] = KEYS
-    BINDINGS: ClassVar[list[BindingType]] = [*bindings(KEYS), Binding("tab", "tab(1)"), Binding("shift+tab", "tab(-1)")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *bindings(KEYS),
+        Binding("B", "to_break(1)"),
+        Binding("enter", "narrow"),
+        Binding("tab", "tab(1)"),
+        Binding("shift+tab", "tab(-1)"),
+    ]
 
     def __init__(self, monitor: Monitor, sender: Sender | None) -> None:
         super().__init__()
@@ -57,17 +67,29 @@ class Dashboard(Screen[None]):
 
     def on_mount(self) -> None:
         self._panels = list(self.query(Panel))
-        self.set_class(self.state.sender is None or bool(self.state.lesson_lock), "-listening")
         self._open(self.state.mode)
         self.run_worker(self.update_loop.run())
         self.set_interval(1, self._each_second)
+        self.set_interval(_COUNTDOWN_SECONDS, self._count_down)
         self.app.theme_changed_signal.subscribe(self, lambda _: self.sync())
 
     def on_resize(self) -> None:
         # The map takes its height from the screen's, even where its own size has not changed.
         self.call_after_refresh(self.sync)
 
+    @property
+    def usable_keys(self) -> list[Key]:
+        state = self.state
+        keys = (
+            overriding(CALL_KEYS, (key for key in self.KEYS if not key.own_cache)) if state.source.calls else self.KEYS
+        )
+        return [key for key in keys if not key.sends or (state.sender and not state.source.only_reports)]
+
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if self.state.source.calls and any(
+            key.own_cache and parse(key.action)[1:] == (action, parameters) for key in KEYS
+        ):
+            return False
         return action != "search" or not isinstance(self.focused, Input)
 
     def on_descendant_focus(self) -> None:
@@ -89,7 +111,10 @@ class Dashboard(Screen[None]):
     def sync(self, *, panels: bool = True) -> None:
         self.update_loop.mark_drawn()
         if panels:
-            self.state.update()
+            state = self.state
+            state.update()
+            self.set_class(state.source.calls, "-calls")
+            self.set_class(not state.sender or bool(state.lesson_lock) or state.source.only_reports, "-listening")
             self._layout.sync()
             for panel in self._panels:
                 if panel.display and panel.parent and panel.parent.display:
@@ -105,6 +130,10 @@ class Dashboard(Screen[None]):
             self._layout.lru.sync()
             if self.state.selection.block is not None:
                 self._layout.detail.sync()
+
+    def _count_down(self) -> None:
+        if self._layout.entries.display and not self.state.time.past:
+            self._layout.entries.sync()
 
     @contextmanager
     def _showing_refusals(self) -> Iterator[None]:
@@ -183,16 +212,45 @@ class Dashboard(Screen[None]):
             self.state.travel(self.state.timeline.end)
 
     def action_step(self, by: int) -> None:
-        self.state.step_to(self.state.timeline.step(self.state.view.position, by))
+        step = self.state.timeline.step_request if self.state.source.calls else self.state.timeline.step
+        self.state.step_to(step(self.state.view.position, by))
 
     def action_step_request(self, by: int) -> None:
         self.state.step_to(self.state.timeline.step_request(self.state.view.position, by))
 
     def action_scrub(self, by: int) -> None:
         timeline = self.state.timeline
-        self.action_step(by * max(len(timeline.listed) // _SCRUB_STEPS, 1))
+        self.state.step_to(timeline.step(self.state.view.position, by * max(len(timeline.listed) // _SCRUB_STEPS, 1)))
+
+    def action_to_break(self, by: int) -> None:
+        """Goes round at either end. From the newest call, which is followed, back is the latest break."""
+        state = self.state
+        if not state.source.calls:
+            return
+        if not (breaks := [prompt for prompt in state.prompts_in_scope.values() if state.watched.missed(prompt)]):
+            self.hints.say("No call in the list has broken the cache.", refusal=True)
+            return
+        numbers = [prompt.number for prompt in breaks]
+        now = state.prompt.number if state.prompt and not state.selection.following else state.view.num_prompts
+        at = (bisect_right(numbers, now) if by > 0 else bisect_left(numbers, now) - 1) % len(breaks)
+        if not any(prompt is breaks[at] for prompt in state.prompts.listed):
+            state.prompts.show_all()
+        state.select_prompt(breaks[at].id)
+        self.hints.say(f"Break {at + 1} of {len(breaks)}. b goes to the one before, B to the next, and D compares.")
+
+    def action_narrow(self) -> None:
+        """To the selected call's conversation, from there to its session, and from there to all calls."""
+        state = self.state
+        if state.mode == "cache" and (call := state.call):
+            scopes = [Scope.of_calls(state.watched, call.conversation, whole_session=one) for one in (False, True)]
+            wider = {scopes[0].title: scopes[1], scopes[1].title: None}
+            state.narrow(wider.get(state.scope.title, scopes[0]) if state.scope else scopes[0])
+            state.select_prompt(call.id)
 
     def action_to_cause(self) -> None:
+        if self.state.source.calls and self.state.mode in ("cache", "diff"):
+            self.action_to_break(-1)
+            return
         with self._showing_refusals():
             message = rewind_to_cause(self.state)
             # Opening a view drops the selected block, which is the evicted one here.
@@ -251,7 +309,7 @@ class Dashboard(Screen[None]):
 
     def action_misses_only(self) -> None:
         self.state.prompts.misses_only ^= True
-        if (prompt := self.state.prompt) and self.state.prompts.misses_only and not prompt.leading_miss:
+        if (prompt := self.state.prompt) and self.state.prompts.misses_only and not self.state.watched.missed(prompt):
             self.state.selection.following = True
         self._open("cache")
 
@@ -314,4 +372,4 @@ class Dashboard(Screen[None]):
         self.set_focus(self._layout.main[self.state.mode])
 
     def action_help(self) -> None:
-        self.app.push_screen(Help(self.KEYS, sends=self.state.sender is not None))
+        self.app.push_screen(Help(self.usable_keys, calls=self.state.source.calls))

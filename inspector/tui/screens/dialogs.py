@@ -18,7 +18,7 @@ from engine.errors import UserError
 from inspector.predict.protocol import CacheSetup
 from inspector.runtime.wording import count, visible
 from inspector.tui.keys import Key
-from inspector.tui.legend import LEGEND
+from inspector.tui.legend import CALL_LEGEND, LEGEND
 from inspector.tui.palette import palette_of
 from inspector.view.export import export
 from inspector.view.prompts import PromptView
@@ -30,23 +30,27 @@ _NOTES = """\
 [b]first seen[/] in place of a cause means that no earlier prompt began this way, so the miss could not be avoided.
 [b]new text[/], [b]changed[/] and [b]last token[/] say why a partial hit ended where it did. They are not findings.
 Tab moves between panels, and ↑ ↓ or a click selects. A panel may use ← → itself; , and . always step through time."""
+_CALL_NOTES = """\
+[b]The bill[/] is for input alone. [b]With no breaks[/], the tokens that breaks lost are priced as reads.
+[b]An entry[/] is what a conversation's latest call left in the cache. Each call renews it.
+Tab moves between panels, and ↑ ↓ or a click selects. Times are in UTC."""
 
 
 class Help(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q,enter", "dismiss")]
 
-    def __init__(self, keys: Iterable[Key], *, sends: bool) -> None:
+    def __init__(self, keys: Iterable[Key], *, calls: bool) -> None:
         super().__init__()
-        self._keys = [key for key in keys if sends or not key.sends]
+        self._keys, self._calls = list(keys), calls
 
     def compose(self) -> ComposeResult:
         with VerticalScroll(classes="dialog") as dialog:
             groups = list(dict.fromkeys(key.group for key in self._keys))
             # The second column begins with the group that reaches the middle.
-            middle = groups.index(self._keys[len(self._keys) // 2].group)
+            middle = sorted(groups.index(key.group) for key in self._keys)[len(self._keys) // 2]
             yield Horizontal(Static(self._column(groups[:middle])), Static(self._column(groups[middle:])))
             yield Static(self._legend())
-            yield Static(_NOTES)
+            yield Static(_CALL_NOTES if self._calls else _NOTES)
             dialog.border_title = "Help: keys, then the legend"
             dialog.border_subtitle = "↑ ↓ scroll · esc closes"
 
@@ -63,7 +67,7 @@ class Help(ModalScreen[None]):
 
     def _legend(self) -> Table:
         palette, table = palette_of(self.app.current_theme), Table.grid(padding=(0, 1))
-        for title, glyphs in LEGEND.items():
+        for title, glyphs in (CALL_LEGEND if self._calls else LEGEND).items():
             table.add_row("", Text(title, "bold"))
             for glyph in glyphs:
                 table.add_row(Text(glyph.symbols, Style(color=getattr(palette, glyph.style).color)), glyph.meaning)

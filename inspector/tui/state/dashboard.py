@@ -14,6 +14,7 @@ from inspector.tui.state.tasks import Tasks
 from inspector.tui.state.time_travel import TimeTravel
 from inspector.tui.state.trial import Trial
 from inspector.view.cache import CacheView
+from inspector.view.calls import Call, Tally
 from inspector.view.findings import Ranking
 from inspector.view.prefix_tree import TreeNode
 from inspector.view.prompts import PromptView
@@ -66,6 +67,24 @@ class DashboardState:
         return None if self.selection.prompt_id is None else self.view.prompts.get(self.selection.prompt_id)
 
     @property
+    def call(self) -> Call | None:
+        return self.watched.call(self.prompt) if self.prompt else None
+
+    @property
+    def tally(self) -> Tally:
+        """Of a hosted cache's calls in scope, up to the moment on show."""
+        among = self.scope.prompts if self.scope else None
+        return self.watched.calls.tally(self.view.position, among, (self.scope, len(among or ())))
+
+    @property
+    def log_time(self) -> float | None:
+        """What a hosted cache's entries age by: the wall clock while calls come as they are made, else the log's."""
+        if not (self.time.past or self.monitor.is_recording):
+            return self.sender.log_time if self.sender else time.time()
+        requests = (prompt.request for prompt in reversed(self.view.prompts.values()))
+        return next((request.time for request in requests if request and request.time is not None), None)
+
+    @property
     def prompts_in_scope(self) -> Mapping[int, PromptView]:
         return self.scope.prompts if self.scope else self.view.prompts
 
@@ -85,6 +104,8 @@ class DashboardState:
         prompt, pinned = self.prompt, self.selection.pinned
         if prompt is None or (pinned is not None and pinned != prompt.id):
             return None if pinned is None else self.view.prompts.get(pinned)
+        if (call := self.call) and call.previous is not None:
+            return self.view.prompts.get(call.previous)
         earlier = prompt.report.diagnosis.earlier if prompt.report else None
         return self.view.prompts.get(earlier.index) if earlier else None
 
@@ -113,7 +134,7 @@ class DashboardState:
             self.tasks.want_fix(self.prompt, self.block_size)
         if self.mode == "tree":
             self.tasks.want_tree(view)
-        elif self.mode == "diff" and self.prompt and self.compared:
+        elif self.mode == "diff" and self.prompt and self.compared and self.prompt.queued.tokens:
             self.tasks.want_diff(self.compared, self.prompt)
         elif self.mode in ("findings", "overview", "what_if"):
             self.tasks.want_ranking(view)

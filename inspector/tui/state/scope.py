@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 
 from inspector.view.blocks import Block
 from inspector.view.cache import CacheView
+from inspector.view.calls import Conversation
 from inspector.view.findings import Ranking
 from inspector.view.groups import RequestGroup
 from inspector.view.prompts import PromptView
 from inspector.view.timeline import Timeline
+from inspector.view.watched_cache import WatchedCache
 
 
 class Scope:
@@ -25,6 +27,21 @@ class Scope:
     def of_group(group: RequestGroup) -> "Scope":
         by, key = group.by, group.key
         return Scope(group.title, lambda prompt: prompt.report is not None and by.key(prompt.report) == key)
+
+    @staticmethod
+    def of_calls(watched: WatchedCache, conversation: Conversation, *, whole_session: bool) -> "Scope":
+        def admits(prompt: PromptView) -> bool:
+            if (call := watched.call(prompt)) is None:
+                return False
+            return (
+                call.conversation.session == conversation.session
+                if whole_session
+                else call.conversation == conversation
+            )
+
+        return Scope(
+            f"session {conversation.session_label}" if whole_session else f"conversation {conversation.label}", admits
+        )
 
     def update(self, view: CacheView) -> None:
         self.prompts = {prompt.id: prompt for prompt in view.prompts.values() if self._admits(prompt)}

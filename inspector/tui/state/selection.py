@@ -73,7 +73,7 @@ class PromptList:
         """`prompts` are those of the view that are in scope."""
         listed = list(prompts)
         if self.misses_only:
-            listed = [prompt for prompt in listed if prompt.leading_miss]
+            listed = [prompt for prompt in listed if self._watched.missed(prompt)]
         if self.query.filters:
             listed = [prompt for prompt in listed if self.query.admits(self._watched, prompt)]
         if search := self.search:

@@ -72,7 +72,8 @@ class Tasks:
     def want_what_if(self, trial: Trial) -> None:
         if replayer := self.ranking.result.replayer:
             change = trial.change(self.ranking.result.findings, replayer)
-            self.what_if.want((self.ranking.key, change), lambda: partial(what_if, replayer, change))
+            chosen = tuple(trial.chosen.items())
+            self.what_if.want((self.ranking.key, change, chosen), lambda: partial(what_if, replayer, change, chosen))
 
     def want_fix(self, prompt: PromptView, block_size: int) -> None:
         if (report := prompt.report) and has_fix(report):
@@ -80,7 +81,8 @@ class Tasks:
 
     def want_causes(self) -> None:
         watched = self._watched
-        if (attribution := watched.attribution).blames_text or attribution.blames_cache or attribution.has_fields:
+        attribution, source = watched.attribution, watched.timeline.live.source
+        if attribution.blames_text or attribution.blames_cache or attribution.has_fields or source.calls:
             self.confirming.want(
                 (attribution.changes, len(watched.intended)), lambda: watched.ranking(watched.timeline.live)
             )

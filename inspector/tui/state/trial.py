@@ -15,6 +15,8 @@ class Trial:
     fixed: set[Subject] = field(default_factory=set)
     # None for the server as it is.
     deployment: Deployment | None = None
+    # For a hosted cache: by option, its choice.
+    chosen: dict[str, str] = field(default_factory=dict)
 
     def toggle(self, finding: Finding) -> None:
         if server := _server_of(finding):

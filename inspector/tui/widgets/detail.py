@@ -12,6 +12,7 @@ from textual import events
 from inspector.runtime.wording import visible
 from inspector.tui.cells import wrap, wrap_plain
 from inspector.tui.facts.blocks import block_facts, just_evicted, run_facts
+from inspector.tui.facts.call import call_facts
 from inspector.tui.facts.finding import finding_facts
 from inspector.tui.facts.layout import Fact
 from inspector.tui.facts.prompt import prompt_facts
@@ -65,6 +66,13 @@ class Detail(Panel):
             title = f"{finding.cause.name}: {finding.cause.title}" if finding else "Finding"
             self._show(title, title)
             facts = finding_facts(finding, state.ranking, palette) if finding else ()
+        elif state.source.calls:
+            call = state.call
+            whose = f" of {call.conversation.label}{' broke the cache' if call.broke else ''}" if call else ""
+            self._show(
+                ("call", state.selection.prompt_id), f"Call #{state.prompt.id}{whose}" if state.prompt else "Call"
+            )
+            facts = call_facts(state, state.prompt, palette) if state.prompt else ()
         elif prompt := state.prompt:
             flag = ": leading block missed" if prompt.leading_miss else ": an early break" if prompt.early_break else ""
             title = f"{'Prompt' if state.source.requests else 'Chain'} #{prompt.id}{flag}"
@@ -123,6 +131,8 @@ class Detail(Panel):
         mode, selection = self.state.mode, self.state.selection
         if mode == "cache" and selection.prompt_id is not None and not selection.following:
             return f"\n#{selection.prompt_id} is not there at this moment."
+        if mode == "cache" and self.state.source.calls:
+            return "\nThe selected call shows here. If it broke the cache, so do the cause and the price."
         return "\n" + _PLACEHOLDERS.get(mode, "")
 
     def row(self, index: int) -> Text:

@@ -10,6 +10,7 @@ from textual.binding import Binding, BindingType
 
 from inspector.runtime.wording import count, visible
 from inspector.tui.cells import wrap
+from inspector.tui.facts.call import comparison
 from inspector.tui.legend import fitted
 from inspector.tui.palette import BOLD
 from inspector.tui.widgets.panel import Panel
@@ -18,6 +19,7 @@ from inspector.view.prompt_diff import LinePair, PromptDiff, Span
 # A folded run of equal rows keeps this many at each end.
 _CONTEXT = 2
 _FIRST = "▶"
+_NO_TEXT = " This log has no prompt text, so only counts and times can be compared."
 # A row of each side, and whether anything differs in it.
 _Pair = tuple[Text | None, Text | None, bool]
 
@@ -38,6 +40,11 @@ class Diff(Panel):
         state, task = self.state, self.state.tasks.diff
         pair = (state.compared.id, state.prompt.id) if state.compared and state.prompt else None
         self.diff = task.result if task.key == pair else None
+        earlier = state.compared and state.watched.call(state.compared)
+        if earlier and state.call and state.prompt and not state.prompt.queued.tokens:
+            self.label(f"#{earlier.id} and #{state.call.id}")
+            self.lines, self._laid_out_for = comparison(earlier, state.call, self.palette), None
+            return len(self.lines)
         edges = "┊ block edge" if state.source.blocks else ""
         legend = (f"{_FIRST} first difference", "«» differs", edges, "⏎ line break")
         self.label(f"Diff of #{pair[0]} and #{pair[1]}" if pair else "Diff", fitted(self.line_width, *legend))
@@ -73,7 +80,8 @@ class Diff(Panel):
     def row(self, index: int) -> Text:
         if index >= 0:
             return self.lines[index]
-        assert self.diff is not None
+        if self.diff is None:
+            return Text(_NO_TEXT if index == -2 else "", self.palette.computed)
         (old, new), palette, shared = self.diff.sides, self.palette, self.diff.shared_tokens
         if index == -1:
             return self._beside(*(Text(f"#{side.request}", BOLD) for side in (old, new)))

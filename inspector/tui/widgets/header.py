@@ -7,8 +7,9 @@ from rich.text import Text
 
 from engine.cache.groups import groups_text
 from engine.cache.kinds import VLLM
-from inspector.runtime.wording import count, duration, milliseconds, visible
+from inspector.runtime.wording import count, dollars, duration, milliseconds, short_number, visible
 from inspector.tui.bars import columns
+from inspector.tui.palette import BOLD
 from inspector.tui.widgets.lines import Lines
 from inspector.view.run_history import Series
 
@@ -20,6 +21,8 @@ class StatusHeader(Lines):
     def lines(self, width: int) -> list[Text]:
         identity, status = self._identity(), self._status()
         identity.truncate(max(width - status.cell_len - 1, 1), overflow="ellipsis", pad=True)
+        if self.state.source.calls:
+            return [identity + " " + status, self._bill(), self._tokens()]
         series = Series.of(self.state.prompts_in_scope, _RECENT)
         first = [self._rate(), self._top_finding()]
         second = [self._blocks(), self._times(series)]
@@ -29,6 +32,41 @@ class StatusHeader(Lines):
         if gap.join([*first, plot]).cell_len <= width:
             first.append(plot)
         return [identity + " " + status, *(gap.join(filter(None, line)) for line in (first, second))]
+
+    def _bill(self) -> Text:
+        tally, palette, text = self.state.tally, self.palette, Text()
+        if tally.priced:
+            text.append("input bill ", palette.muted).append(dollars(tally.cost), BOLD)
+            if tally.priced < tally.calls:
+                text.append(f" for {tally.priced:,} of {tally.calls:,}", palette.muted)
+            text.append("   with no breaks ", palette.muted)
+            # The three figures should add up as they are shown.
+            places = 2 if tally.lost_cost >= 0.1 else 8
+            unbroken = round(tally.cost, places) - round(tally.lost_cost, places)
+            text.append(f"{dollars(unbroken)}   ", palette.hit + BOLD)
+        elif tally.calls:
+            text.append("no known price: pass --prices   ", palette.muted)
+        if not tally.breaks:
+            return text.append("no break so far", palette.muted)
+        lost = (
+            f"cost {dollars(tally.lost_cost)}" if tally.lost_cost else f"lost {short_number(tally.lost_tokens)} tokens"
+        )
+        return text.append(f"✕ {count(tally.breaks, 'break')} {lost}", palette.miss)
+
+    def _tokens(self) -> Text:
+        state, tally, palette = self.state, self.state.tally, self.palette
+        rate = f"{tally.read / tally.prompt_tokens:.0%}" if tally.prompt_tokens else "-"
+        plain = tally.prompt_tokens - tally.read - tally.written
+        return Text.assemble(
+            ("hit rate ", palette.muted),
+            (rate, BOLD),
+            (f" in {state.scope.title}" if state.scope else "", palette.accent),
+            (f"   {count(tally.calls, 'call')}: ", palette.muted),
+            (f"{short_number(tally.read)} read", palette.hit),
+            (", ", palette.muted),
+            (f"{short_number(tally.written)} written", palette.computed),
+            (f", {short_number(plain)} plain", palette.muted),
+        )
 
     def _top_finding(self) -> Text:
         state, palette = self.state, self.palette
@@ -57,7 +95,12 @@ class StatusHeader(Lines):
         else:
             names = [watched.title]
         facts = [Text(visible(name), palette.muted) for name in names]
-        if info := watched.timeline.live.info:
+        info = watched.timeline.live.info
+        if self.state.source.calls:
+            cache = f"{info.cache if info else 'hosted'} cache"
+            cache = "usage alone, with no prompts" if self.state.source.only_reports else cache
+            facts = [*([] if self.state.sender else facts), Text(visible(cache), palette.muted)]
+        elif info:
             if self.state.source.requests and not self.state.source.first_token_times:
                 facts = [Text("no model: the cache alone" if roomy else "no model", palette.computed)]
             elif info.device:
@@ -67,8 +110,7 @@ class StatusHeader(Lines):
                 facts.append(Text(visible(info.cache), palette.muted))
             blocks = f"{info.num_blocks:,} blocks" if info.num_blocks else "blocks"
             size = count(info.slots.count, "slot") if info.slots else f"{blocks} of {info.block_size} tokens"
-            if self.state.source.contents != "calls":
-                facts.append(Text(size, palette.muted))
+            facts.append(Text(size, palette.muted))
             if (spec := watched.timeline.live.spec).is_hybrid:
                 facts.append(Text(groups_text(spec.groups), palette.accent))
         return Text.assemble(("prefix-inspect  ", palette.cached), Text(" · ", palette.muted).join(facts))
@@ -76,7 +118,11 @@ class StatusHeader(Lines):
     def _status(self) -> Text:
         state, palette, live = self.state, self.palette, self.state.timeline.live
         player = state.sender.player if state.sender else None
-        played = f", {len(player.requests) - player.played:,} to send" if player and not player.finished else ""
+        played = (
+            f", {len(player.requests) - player.played:,} to {'play' if state.source.calls else 'send'}"
+            if player and not player.finished
+            else ""
+        )
         if state.lesson_lock and not live.failure:
             status = ("lesson", palette.accent)
         elif state.time.past:
@@ -130,8 +176,6 @@ class StatusHeader(Lines):
                 note.append(" predicted, none reported", palette.muted)
             if 0 < reported.requests < view.num_prompts:
                 note.append(f" for {reported.requests:,} of {view.num_prompts:,}", palette.muted)
-        elif state.source.only_reports:
-            note.append(" as reported", palette.muted)
         elif state.sender and state.sender.estimated:
             note.append(" (an estimate)", palette.computed)
         elif not state.sender and view.restored_at >= 0:
@@ -142,9 +186,6 @@ class StatusHeader(Lines):
         pool = self.state.view.pool
         if self.state.source.contents == "slots":
             return self._slots()
-        if self.state.source.contents == "calls":
-            view = self.state.view
-            return self._counts({"prompt tokens": view.prompt_tokens, "read": view.cached_tokens})
         counts: dict[str, int | None] = {"in use": pool.in_use, "cached": pool.num_idle, "free": pool.num_free}
         if self.state.view.info is None:
             counts = dict.fromkeys(counts)

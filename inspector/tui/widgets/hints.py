@@ -25,6 +25,16 @@ _OF_A_VIEW: dict[Mode, list[Hint]] = {
     "diff": [("n N", "next, previous prompt", ""), ("enter", "fold or unfold", "")],
     "what_if": [("↑↓", "choose", ""), ("←→", "change", ""), ("enter", "tick a fix", "")],
 }
+_OF_CALLS: list[Hint] = [
+    ("b", "latest break", "to_cause"),
+    ("D", "diff", "show('diff')"),
+    ("a", "what if", "what_if"),
+    ("d", "findings", "show('findings')"),
+    ("enter", "narrow", "narrow"),
+    ("m", "breaks only", "misses_only"),
+    ("o", "overview", "show('overview')"),
+    ("/", "search", "search"),
+]
 _MESSAGE_SECONDS = 6
 _ALWAYS: list[Hint] = [("?", "help", "help"), ("q", "quit", "app.quit")]
 _BACK: Hint = ("esc", "back", "back")
@@ -80,11 +90,14 @@ class Hints(Lines):
         if state.full_screen:
             hints.append(("z", "leave full screen", "full_screen"))
         if state.mode != "cache":
-            hints += [_BACK, *_OF_A_VIEW[state.mode]]
+            has_no_text = state.mode == "diff" and state.source.only_reports
+            hints += [_BACK, *(_OF_A_VIEW["diff"][:1] if has_no_text else _OF_A_VIEW[state.mode])]
         elif state.prompts.filtered or state.scope:
             hints.append(("esc", "show all", "back"))
-        if state.mode in ("overview", "diff", "what_if"):
+        if state.mode in ("overview", "diff", "what_if") or (state.mode == "findings" and state.source.calls):
             return hints
+        if state.mode == "cache" and state.source.calls:
+            return [*hints, *self._stepping_hints()[:1], *_OF_CALLS, *([] if state.time.past else [PAUSE])]
         hints += self._stepping_hints()
         if state.mode == "cache":
             hints += [("o", "overview", "show('overview')"), ("d", "findings", "show('findings')")]

@@ -4,7 +4,7 @@ from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
 
 from inspector.tui.state.dashboard import DashboardState, Mode
-from inspector.tui.widgets.call import CallPanel
+from inspector.tui.widgets.calls import Calls, Entries
 from inspector.tui.widgets.detail import Detail
 from inspector.tui.widgets.diff import Diff
 from inspector.tui.widgets.findings import Findings
@@ -12,6 +12,7 @@ from inspector.tui.widgets.fleet import FleetTable
 from inspector.tui.widgets.journal import Journal
 from inspector.tui.widgets.overview import OverviewPanel
 from inspector.tui.widgets.panel import Panel
+from inspector.tui.widgets.parts import Parts
 from inspector.tui.widgets.plots import Plots, WholeRun
 from inspector.tui.widgets.pool import BlockMap, EvictionOrder, SlotsPanel
 from inspector.tui.widgets.prefix_tree import PrefixTree
@@ -26,9 +27,10 @@ _TALL = 28
 class Layout(Horizontal):
     def __init__(self, state: DashboardState) -> None:
         self._state = state
+        self._prompts, self._calls = Prompts(state, "prompts"), Calls(state, "calls")
         # The panel that has the focus when each view opens.
         self.main: dict[Mode, Panel] = {
-            "cache": Prompts(state, "prompts"),
+            "cache": self._prompts,
             "tree": PrefixTree(state, "tree"),
             "findings": Findings(state, "findings"),
             "fleet": FleetTable(state, "fleet"),
@@ -40,15 +42,17 @@ class Layout(Horizontal):
         self._run, self._plots = WholeRun(state, "run"), Plots(state, "plots")
         self.map, self.lru = BlockMap(state, "blocks"), EvictionOrder(state, "lru")
         self._slots, self._events = SlotsPanel(state, "slots"), Journal(state, "events")
-        self._call = CallPanel(state, "call")
+        self._parts, self.entries = Parts(state, "parts"), Entries(state, "entries")
         left = (self._run, self._plots, *self.main.values(), self.detail, self._replay)
-        right = (self.map, self.lru, self._slots, self._call, self._events)
-        self._panels = (*left, *right)
+        right = (self.map, self.lru, self._slots, self._parts, self.entries, self._events)
+        self._panels = (self._calls, *left, *right)
         self._columns = {Vertical(*left, id="left"): left, Vertical(*right, id="right"): right}
-        super().__init__(*self._columns, id="panels")
+        super().__init__(self._calls, *self._columns, id="panels")
 
     def sync(self) -> None:
+        self.main["cache"] = self._calls if self._state.source.calls else self._prompts
         visible = self._visible()
+        _display(self._calls, self._calls in visible)
         for column, panels in self._columns.items():
             _display(column, not visible.isdisjoint(panels))
             for panel in panels:
@@ -66,10 +70,14 @@ class Layout(Horizontal):
 
     def _of_view(self) -> set[Panel]:
         state, (width, height) = self._state, self.screen.size
-        cache = {"blocks": (self.map, self.lru), "slots": (self._slots,), "calls": (self._call,)}[state.source.contents]
+        cache = {
+            "blocks": (self.map, self.lru, self._events),
+            "slots": (self._slots, self._events),
+            "calls": (self._parts, self.entries),
+        }[state.source.contents]
         beside: dict[Mode, tuple[Panel, ...]] = {
-            "cache": (self.detail, *cache, self._events),
-            "tree": (self.detail, *cache, self._events) if width >= _TREE_BESIDE_BLOCKS else (self.detail,),
+            "cache": (self.detail, *cache),
+            "tree": (self.detail, *cache) if width >= _TREE_BESIDE_BLOCKS else (self.detail,),
             "findings": (self.detail, self._plots) if height >= _TALL else (self.detail,),
             "fleet": (self.detail,),
             "overview": (self._run, self.detail) if height >= _TALL else (self._run,),

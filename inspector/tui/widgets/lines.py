@@ -24,7 +24,7 @@ class Lines(Widget):
     def __init__(self, state: DashboardState, id: str) -> None:
         super().__init__(id=id)
         self.state = state
-        self._lines: list[Text] = []
+        self._lines = [Text()]
 
     @property
     def palette(self) -> Palette:
@@ -108,6 +108,8 @@ class Scrubber(Lines):
 
     def lines(self, width: int) -> list[Text]:
         state, palette, timeline = self.state, self.palette, self.state.timeline
+        if state.source.calls and not state.time.past:
+            return []
         total, passed = len(timeline.listed), timeline.num_listed_before(state.view.position)
         at = round(passed / total * (self._length - 1)) if total and state.time.past else self._length - 1
         if not state.time.past:

@@ -31,7 +31,8 @@ class Prompts(ListPanel):
     def measure(self) -> int:
         state, listed = self.state, self.state.prompts.listed
         latest = [*listed[self.top : self.top + self.page], *listed[-self.page :]]
-        self.label(self._title(), fitted(self.line_width, *self._counts(latest)))
+        title = self._title("Prompts" if state.source.requests else "Stored chains", "leading-block misses only")
+        self.label(title, fitted(self.line_width, *self._counts(latest)))
         # These only grow, so that the columns hold still.
         self.has_tenants |= any(prompt.salt for prompt in latest)
         self.has_server_blocks |= any(prompt.reported and prompt.reported.server_blocks for prompt in latest)
@@ -41,15 +42,15 @@ class Prompts(ListPanel):
         self.digits = max(self.digits, 2, *(len(str(prompt.id)) for prompt in latest))
         return len(listed)
 
-    def _title(self) -> str:
+    def _title(self, noun: str, misses: str) -> str:
         state, prompts = self.state, self.state.prompts
         parts = (
             state.scope.title if state.scope else "",
-            "leading-block misses only" if prompts.misses_only else "",
+            misses if prompts.misses_only else "",
             visible(prompts.query.source),
             "" if prompts.order is Order.ARRIVAL else f"by {prompts.order.value}",
         )
-        noun, filters = "Prompts" if state.source.requests else "Stored chains", ", ".join(filter(None, parts))
+        filters = ", ".join(filter(None, parts))
         return f"{noun}: {filters}" if filters else noun
 
     def _counts(self, latest: Sequence[PromptView]) -> list[str]:
@@ -57,7 +58,7 @@ class Prompts(ListPanel):
         counts = []
         if prompts.filtered or state.scope:
             counts.append(f"{len(prompts.listed):,} of {len(view.prompts):,}{'…' if prompts.searching.busy else ''}")
-        elif view.num_prompts and not state.source.only_reports:
+        elif view.num_prompts and not state.source.calls:
             counts.append(f"! leading block missed: {view.leading_misses:,} of {view.num_prompts:,}")
         if len(view.prompts) < view.num_prompts:
             counts.append(f"last {len(view.prompts):,} kept")

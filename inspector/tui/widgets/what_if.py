@@ -14,8 +14,13 @@ from inspector.predict.blocks.deployment import Deployment
 from inspector.predict.replay import Totals
 from inspector.runtime.wording import count, dollars
 from inspector.tui.bars import share_bar
+from inspector.tui.cells import wrap
+from inspector.tui.palette import BOLD
 from inspector.tui.widgets.panel import ListPanel, Panel
+from inspector.view.hosted_options import options_of
 from inspector.view.what_if import Setting, WhatIf, settings_of
+
+_AS_SENT = "as sent"
 
 
 class Changes(ListPanel):
@@ -25,19 +30,29 @@ class Changes(ListPanel):
     ]
 
     settings: Sequence[Setting] = ()
+    # A hosted cache's options, each with its choices.
+    options: Sequence[tuple[str, list[str]]] = ()
     fixes: Sequence[Finding] = ()
+    _options_for: object = None
     at = 0
 
     def measure(self) -> int:
         ranking = self.state.ranking
         # The rows for the server's settings come before those of the fixes.
         self.settings = settings_of(ranking.replayer.setup) if ranking.replayer else []
+        if ranking.replayer is not self._options_for:
+            options, self._options_for = options_of(ranking.replayer) if ranking.replayer else {}, ranking.replayer
+            self.options = [(name, [_AS_SENT, *choices]) for name, choices in options.items()]
         self.fixes = [finding for finding in ranking.findings if finding.change]
-        rows = len(self.settings) + len(self.fixes)
+        rows = self._first_fix + len(self.fixes)
         self.at = min(self.at, max(rows - 1, 0))
         self.fit(min(max(rows, 2), max(self.screen.size.height // 4, 4)))
         self.label("What if", "a simulation: the real cache is not changed")
         return rows
+
+    @property
+    def _first_fix(self) -> int:
+        return len(self.settings) + len(self.options)
 
     def cursor(self) -> int | None:
         return self.at
@@ -55,8 +70,12 @@ class Changes(ListPanel):
     def action_change(self, by: int) -> None:
         if self.at < len(self.settings):
             self.state.trial.deployment = self.settings[self.at].step(*self._servers(), by)
+        elif self.at < len(self.options):
+            (name, choices), chosen = self.options[self.at], self.state.trial.chosen
+            was = chosen.get(name, _AS_SENT)
+            chosen[name] = choices[((choices.index(was) if was in choices else 0) + by) % len(choices)]
         elif self.num_rows:
-            self.state.trial.toggle(self.fixes[self.at - len(self.settings)])
+            self.state.trial.toggle(self.fixes[self.at - self._first_fix])
         self.state.changed()
 
     def on_click(self, event: events.Click) -> None:
@@ -77,7 +96,15 @@ class Changes(ListPanel):
             value = (f"← {tried} →", palette.accent + Style(bold=tried != was))
             note = ("  as it is now" if tried == was else f"  now {was}", palette.muted)
             return self.marked_row(f"{setting.name:<11}", value, note, selected=index == self.at)
-        finding = self.fixes[index - len(self.settings)]
+        if index < len(self.options):
+            name, choices = self.options[index]
+            chosen = self.state.trial.chosen.get(name, _AS_SENT)
+            parts = (
+                (f"[{one}] ", palette.accent + BOLD) if one == chosen else (f" {one}  ", palette.muted)
+                for one in choices
+            )
+            return self.marked_row(f"{name:<12}", *parts, selected=index == self.at)
+        finding = self.fixes[index - self._first_fix]
         number = next(at for at, one in enumerate(self.state.ranking.findings, 1) if one is finding)
         return self.marked_row(
             ("[x] " if self.state.trial.has(finding) else "[ ] ", palette.accent),
@@ -99,7 +126,7 @@ class BeforeAfter(Panel):
         self.result = task.result if isinstance(task.result, WhatIf) else None
         whose = f" in {state.scope.title}" if state.scope else ""
         self.label(
-            f"Before and after{whose}: the prompts that change come first" + ("…" if task.busy else ""),
+            f"Before and after{whose}: the largest changes first" + ("…" if task.busy else ""),
             "█ cached ▒ computed",
         )
         if self.result is None:
@@ -107,7 +134,7 @@ class BeforeAfter(Panel):
         before, after = self.result.before, self.result.after
         self.requests = sorted(
             (request for request in before if not state.scope or request in state.scope.prompts),
-            key=lambda request: request in after and after[request].cached_tokens == before[request].cached_tokens,
+            key=lambda request: -abs(after.get(request, Totals()).cached_tokens - before[request].cached_tokens),
         )
         if not self.requests:
             return 0
@@ -124,11 +151,17 @@ class BeforeAfter(Panel):
             ("tokens computed", f"{before.computed:,}", f"{after.computed:,}", change),
         ]
         if before.cost:
-            rows.append(("cost", dollars(before.cost), dollars(after.cost), ""))
-        style = (palette.hit if saved > 0 else palette.miss if saved else palette.base) + Style(bold=True)
+            cheaper = round(before.cost - after.cost, 6)
+            verdict = f"{dollars(abs(cheaper))} {'saved' if cheaper > 0 else 'dearer'}" if cheaper else ""
+            rows.append(("cost", dollars(before.cost), dollars(after.cost), verdict))
+        # Where writes are billed, more hits can cost more.
+        gain = round(before.weight - after.weight, 9) or saved
+        style = (palette.hit if gain > 0 else palette.miss if gain else palette.base) + Style(bold=True)
         lines = [
             Text.assemble(f" {name:<16}{old:>11} → ", (f"{new:<10} {note}", style)) for name, old, new, note in rows
         ]
+        if result.advice:
+            lines += [Text(" ") + line for line in wrap(Text(result.advice), self.line_width - 2, self.app.console)]
         if left_out := self.state.num_refused:
             lines.append(Text(f" Both leave out {count(left_out, 'prompt')} that the server refused.", palette.miss))
         if refused := sum(request in result.refused for request in self.requests):

@@ -90,10 +90,13 @@ class Screen:
         return "\n".join(self.text("#blocks").splitlines()[1:-1])
 
     def row(self, number):
-        return next(line for line in self.text("#prompts").splitlines() if line[2:].split()[0] == str(number))
+        return next(line for line in self._list().splitlines() if line[2:].split()[:1] == [str(number)])
+
+    def _list(self):
+        return self.text("#calls" if self.app.screen.state.source.calls else "#prompts")
 
     def listed(self):
-        return [int(found) for found in re.findall(r"^│[▸ ] *(\d+) ", self.text("#prompts"), re.MULTILINE)]
+        return [int(found) for found in re.findall(r"^│[▸ ] *(\d+) ", self._list(), re.MULTILINE)]
 
 
 class Driver(Screen):

@@ -46,8 +46,6 @@ async def test_an_export_of_hosted_calls_keeps_their_breakpoints(dashboard, tmp_
     monkeypatch.chdir(tmp_path)
     async with dashboard(read_logs(["sample:misplaced_mark"]), no_model=True, server={"cache": "anthropic"}) as d:
         await d.play_all()
-        await d.press("c")
-        assert "No provider lets a client clear its cache" in d.text("#hints")
         await d.press("w", "enter")
     assert "on a block that changes" in report(tmp_path)["findings"][0]["title"]
 
@@ -56,7 +54,7 @@ async def test_a_hosted_cache_shows_the_providers_tokens_and_the_prices_of_analy
     log = read_logs([str(DATA / "sdk-agent/no_breakpoints.jsonl.gz")])
     async with dashboard(log, no_model=True, server={"cache": "anthropic"}) as d:
         await d.play_all()
-        assert ("breakpoint" in d.row(19), "Blocks of #19" in d.text(), "queued" in d.text()) == (True, True, False)
+        assert ("breakpoint" in d.row(19), "Parts of #19" in d.text(), "queued" in d.text()) == (True, True, False)
         await d.press("D")
         shared, whole = re.search(r"Shared start: ([\d,]+) tokens. #19 hit 0 of ([\d,]+)", d.text()).groups()
         assert 0.85 < int(shared.replace(",", "")) / int(whole.replace(",", "")) <= 1
