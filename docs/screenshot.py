@@ -27,6 +27,8 @@ async def save(pilot: Pilot[None], name: str) -> None:
     svg = re.sub(r"@font-face \{.*?\}", "", svg, flags=re.DOTALL)
     svg = svg.replace("Fira Code, monospace", "DejaVu Sans Mono, Menlo, Consolas, monospace")
     svg = svg.replace("<svg ", '<svg xml:space="preserve" ', 1).replace("&#160;", " ")
+    # Chromium does not pass xml:space down to the text.
+    svg = svg.replace("<style>", "<style>text { white-space: pre }", 1)
     Path(__file__).with_name(f"{name}.svg").write_text(svg, encoding="utf-8")
 
 
