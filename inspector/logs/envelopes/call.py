@@ -1,6 +1,7 @@
 """What an envelope finds, and how that becomes requests in whichever dialect it has."""
 
-from collections.abc import Container, Hashable
+from abc import ABC, abstractmethod
+from collections.abc import Container, Hashable, Iterable
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -66,6 +67,21 @@ class FileTotal(Struct, frozen=True):
 
 
 Entry = ModelCall | PassedOver | FileTotal
+
+
+class LineReader(ABC):
+    """Reads one file of a log that grows a line at a time, so that the file can also be followed."""
+
+    @abstractmethod
+    def take(self, line: int, record: Fields) -> Iterable[Entry]:
+        """The entries that are complete with this line. It may raise RequestError, which costs only this line."""
+
+    def pause(self) -> Iterable[Entry]:
+        """The file has no more lines for now. These entries are known well enough to be shown."""
+        return ()
+
+    def end(self) -> Iterable[Entry]:
+        return self.pause()
 
 
 def counts_in(usage: Fields, *keys: str) -> list[int]:

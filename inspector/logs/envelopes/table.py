@@ -26,7 +26,7 @@ from inspector.logs.envelopes import (
     pi,
     swe_agent,
 )
-from inspector.logs.envelopes.call import Entry, Logged, ModelCall
+from inspector.logs.envelopes.call import Entry, LineReader, Logged, ModelCall
 from inspector.logs.fields import Fields, canonical, fields
 from inspector.logs.files.stream import Record
 from inspector.logs.request import Place
@@ -37,7 +37,7 @@ class Envelope(Struct, frozen=True):
     # Its records have at least one of these keys. Only such records are tried with `matches`.
     keys: tuple[str, ...]
     matches: Callable[[Fields], bool]
-    read: Callable[[Iterable[Logged]], Iterator[Entry]]
+    read: Callable[[Iterable[Logged]], Iterator[Entry]] | type[LineReader]
     # Whether a call is spread over records, so that it reads all of a file's together.
     gathers: bool = False
     # Once a file is known to be one of these, its lines of any further kind belong to it too.
@@ -59,37 +59,65 @@ ENVELOPES = {
     "kv-cache-tester": Envelope(("requests",), kv_cache_tester.matches, kv_cache_tester.read),
     "langfuse": Envelope(("observations", "data", "type", "bookmarked"), langfuse.matches, langfuse.read, gathers=True),
     "otel": Envelope(otel.KEYS, otel.matches, otel.read, gathers=True),
-    "codex": Envelope(("payload",), codex.matches, codex.read, True, codex.is_other_line),
+    "codex": Envelope(("payload",), codex.matches, codex.Reader, is_other_line=codex.is_other_line),
     "pi": Envelope(("cwd", "message"), pi.matches, pi.read, True, pi.is_other_line),
     "gemini-cli": Envelope(
         gemini_cli.KEYS, gemini_cli.matches, gemini_cli.read, True, gemini_cli.is_other_line, gemini_cli.facts_of_file
     ),
     "cline": Envelope(("say", "ask"), cline.matches, cline.read, gathers=True, facts_of_file=cline.facts_of_file),
-    "claude-code": Envelope(("type",), claude_code.matches, claude_code.read, True, claude_code.is_other_line),
+    "claude-code": Envelope(
+        ("type",), claude_code.matches, claude_code.Reader, is_other_line=claude_code.is_other_line
+    ),
 }
 _KEYS = frozenset(key for envelope in ENVELOPES.values() for key in envelope.keys)
 
 
-def open_envelopes(
-    records: Iterable[Record | Entry], file: str, only: str | None
-) -> Iterator[tuple[str | None, Record | Entry]]:
-    """Each with its envelope's name. A record that is in none comes as it is. `only` forces one envelope."""
-    # On disk, as most of an agent's session is text that no call needs.
-    gathered = defaultdict[str, Spool[Logged]](Spool)
-    for record in records:
+Opened = tuple[str | None, Record | Entry]
+
+
+class EnvelopeOpener:
+    """Takes one file's records in order. Each comes out with its envelope's name, or as it is if it is in none."""
+
+    def __init__(self, file: str, only: str | None) -> None:
+        """`only` forces one envelope."""
+        self._file, self._only = file, only
+        self._readers: dict[str, LineReader] = {}
+        # What can be read only at the file's end. It is on disk, as most of it is text that no call needs.
+        self.gathered = defaultdict[str, Spool[Logged]](Spool)
+
+    def take(self, record: Record | Entry) -> Iterable[Opened]:
         value = mini_swe_agent.as_record(record.value) if isinstance(record, Record) else None
         if not (isinstance(record, Record) and isinstance(value, dict)) or record.problem:
-            yield None, record
-            continue
-        name, folded = _recognised(value, gathered, only)
+            return [(None, record)]
+        name, folded = _recognised(value, [*self._readers, *self.gathered], self._only)
         if name is None:
-            yield None, record
-        elif ENVELOPES[name].gathers:
-            gathered[name].append(Logged(Place(file, record.line), folded))
-        else:
-            yield from _read(name, [Logged(Place(file, record.line), folded)])
-    for name, spool in gathered.items():
-        yield from _read(name, spool)
+            return [(None, record)]
+        if isinstance(read := ENVELOPES[name].read, type):
+            if name not in self._readers:
+                self._readers[name] = read()
+            try:
+                return [(name, entry) for entry in self._readers[name].take(record.line, folded)]
+            except RequestError as error:
+                return [(name, Record(record.line, problem=str(error)))]
+        if not ENVELOPES[name].gathers:
+            return _read(name, [Logged(Place(self._file, record.line), folded)])
+        self.gathered[name].append(Logged(Place(self._file, record.line), folded))
+        return ()
+
+    def pause(self) -> Iterator[Opened]:
+        return ((name, entry) for name, reader in self._readers.items() for entry in reader.pause())
+
+    def end(self) -> Iterator[Opened]:
+        yield from ((name, entry) for name, reader in self._readers.items() for entry in reader.end())
+        for name, spool in self.gathered.items():
+            yield from _read(name, spool)
+
+
+def open_envelopes(records: Iterable[Record | Entry], file: str, only: str | None) -> Iterator[Opened]:
+    opener = EnvelopeOpener(file, only)
+    for record in records:
+        yield from opener.take(record)
+    yield from opener.end()
 
 
 def with_file_facts(call: ModelCall, name: str, path: Path) -> ModelCall:
@@ -119,6 +147,7 @@ def _recognised(value: Fields, seen: Iterable[str], only: str | None) -> tuple[s
 
 def _read(name: str, records: Iterable[Logged]) -> Iterator[tuple[str, Record | Entry]]:
     envelope = ENVELOPES[name]
+    assert not isinstance(envelope.read, type)
     try:
         # All are read before the first is given out, as a later record may be bad.
         entries = spooled(envelope.read(records)) if envelope.gathers else list(envelope.read(records))
