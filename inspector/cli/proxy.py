@@ -1,16 +1,12 @@
 """`prefix-inspect proxy`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from engine.errors import UserError
 from inspector.cli import options, reporting, screen
 from inspector.config.settings import CACHE, MODEL, OF_LLAMA, OF_VLLM, OUTPUT, Settings, under
-
-if TYPE_CHECKING:
-    from inspector.view.prompts import PromptView
-    from inspector.view.watched_cache import WatchedCache
 
 # How long to go on inspecting what was logged, once told to stop.
 _LAST_SECONDS = 5
@@ -28,7 +24,7 @@ _UNASKED = "The upstream does not answer yet, so its model and cache are unknown
     metavar="PATH",
     help="Log this field of yours as it is, and not as a digest: metadata.team. Can be repeated.",
 )
-@options.option(OUTPUT, "--headless", is_flag=True, help="Print a line for each prompt, in place of the dashboard.")
+@screen.headless_option
 @screen.record_option
 @screen.theme_option
 @options.settings(
@@ -60,6 +56,7 @@ def proxy(
     from contextlib import ExitStack, suppress
 
     from engine.cache.kinds import LLAMA_CPP
+    from inspector.cli.call_lines import CallLines
     from inspector.config.choice import choose_setup
     from inspector.config.inputs import text_options, with_facts
     from inspector.logs.log import Log
@@ -72,7 +69,6 @@ def proxy(
     from inspector.sources.proxy.credentials import CredentialFilter
     from inspector.sources.proxy.inspection import Inspection
     from inspector.sources.proxy.relay import Relay
-    from inspector.view.attribution import TimeBudget
 
     typed = Settings(**given)
     _check(upstream, port)
@@ -104,19 +100,13 @@ def proxy(
         for text in (*answers.doubts_for(typed.given), *doubts):
             monitor.warn(text)
 
-        # A cause is named once a finding bears it out. Replaying the fixes for that gets a tenth of the time.
-        budget = TimeBudget(0.1, 2)
+        lines = CallLines(feed.live)
 
         def print_ended() -> None:
-            if headless and feed.ended:
-                with budget.spending() as allowed:
-                    if allowed:
-                        feed.watched.confirm_causes()
-            while headless and feed.ended:
-                if prompt := feed.watched.timeline.live.prompts.get(feed.ended.popleft()):
-                    # A reader that has gone is no reason to stop passing requests.
-                    with suppress(BrokenPipeError):
-                        click.echo(_line(prompt, feed.watched))
+            for line in lines.take() if headless else ():
+                # A reader that has gone is no reason to stop passing requests.
+                with suppress(BrokenPipeError):
+                    click.echo(line)
 
         if headless:
             click.echo(f"Passing {url} to {upstream_name}. Ctrl-C stops.")
@@ -151,19 +141,3 @@ def _check(upstream: str, own_port: int) -> None:
         raise UserError("--upstream takes a plain address, such as http://HOST:PORT/v1. Clients add their own query.")
     if parts.port == own_port and is_loopback(parts.hostname or ""):
         raise UserError("--upstream is this proxy's own address. Pass another --port.")
-
-
-def _line(prompt: "PromptView", watched: "WatchedCache") -> str:
-    from inspector.runtime.wording import visible
-    from inspector.view.prompts import eviction_text
-
-    if prompt.cached_tokens is None:
-        return f"#{prompt.id}  {visible(prompt.message)}"
-    reported = prompt.reported.cached_tokens if prompt.reported else None
-    counts, cause = f"reported {'unknown' if reported is None else f'{reported:,}'}", watched.cause_label(prompt)
-    if watched.setup.facts.unit:
-        counts = f"predicted {prompt.cached_tokens:,}, {counts}"
-    if prompt.call and prompt.call.written:
-        counts += f", written {prompt.call.written:,}"
-    notes = filter(None, (cause, eviction_text(prompt.reported) if prompt.reported else "", visible(prompt.message)))
-    return "  ".join([f"#{prompt.id}", f"{prompt.num_tokens:,} tokens", counts, *notes])

@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 _IDLE_SECONDS = 0.005
 
 record_option = options.file_option(OUTPUT, "--record", "FILE", "Save what is shown to a new file, for `replay`.")
+headless_option = options.option(
+    OUTPUT, "--headless", is_flag=True, help="Print a line for each call, in place of the dashboard."
+)
 theme_option = options.option(
     OUTPUT, "--theme", type=click.Choice(["dark", "light"]), default="dark", help="The colours."
 )
@@ -83,12 +86,17 @@ def recording(monitor: "Monitor", name: str | None) -> Iterator[None]:
         monitor.close()
 
 
-def run_without(monitor: "Monitor", until: Callable[[], bool], each_turn: Callable[[], None] = lambda: None) -> None:
+def run_without(
+    monitor: "Monitor",
+    until: Callable[[], bool],
+    each_turn: Callable[[], None] = lambda: None,
+    idle_seconds: float = _IDLE_SECONDS,
+) -> None:
     """In place of the dashboard. Ctrl-C and SIGTERM end it early, and in good order."""
     with uninterrupted() as stopped:
         while not stopped.is_set() and not until():
             if not monitor.pump():
-                time.sleep(_IDLE_SECONDS)
+                time.sleep(idle_seconds)
             warn(monitor.take_warnings())
             each_turn()
 

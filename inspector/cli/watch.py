@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from engine.errors import UserError
 from engine.torch_check import require_torch
 from inspector.cli import completion, options, reporting, screen
 from inspector.config.settings import CACHE, LOG, MODEL, OF_LLAMA, OF_VLLM, Settings, under
@@ -19,6 +20,7 @@ _INTERVAL = 1.2
 _PLAY_SECONDS = 120
 # Without it a fast device ends each reply before the next prompt comes, and no block is ever seen shared.
 _DECODE_SECONDS = 0.08
+_IDLE_SECONDS = 0.05
 
 
 dashboard_options = options.combined(
@@ -39,11 +41,15 @@ dashboard_options = options.combined(
 )
 
 
-@click.command(cls=options.Command, short_help="Play a log on the dashboard.")
+@click.command(cls=options.Command, short_help="Play or follow a log on the dashboard.")
 @click.argument("files", nargs=-1, metavar="[FILE...]", shell_complete=completion.logs)
+@click.option("--follow", "-f", is_flag=True, help="Show each call as it is logged, with no model.")
+@screen.headless_option
 @dashboard_options
 def watch(
     files: tuple[str, ...],
+    follow: bool,
+    headless: bool,
     max_tokens: int,
     interval: float | None,
     no_model: bool,
@@ -54,13 +60,16 @@ def watch(
 ) -> None:
     """Open the dashboard on a real model, and play your log through it.
 
-    A log of a hosted API plays on that provider's cache, with no model.
+    A log of a hosted API plays on that provider's cache, with no model. --follow takes a file, a folder or a
+    pattern, and agent: follows the sessions of your coding agents.
 
     \b
     Examples:
       prefix-inspect watch prompts.jsonl
       prefix-inspect watch prompts.jsonl --num-blocks 128 --interval 0
       prefix-inspect watch trace.jsonl --no-model
+      prefix-inspect watch agent:
+      prefix-inspect watch logs/ --follow --headless
     """
     from contextlib import ExitStack
 
@@ -71,6 +80,7 @@ def watch(
     from inspector.cli.progress import progress_line
     from inspector.config.choice import choose_setup
     from inspector.config.inputs import engine_config, read_log, text_options, with_facts
+    from inspector.logs.agents import is_agent
     from inspector.logs.demo_traffic import DEMO_POOL_TOKENS, demo_traffic
     from inspector.logs.notes import skipped_text
     from inspector.logs.request import Caveat
@@ -82,6 +92,9 @@ def watch(
 
     settings = Settings(**given)
     private_file.check_new(record)
+    if (follow := follow or any(map(is_agent, files))) or headless:
+        _show_calls(files, settings, theme, record, follow=follow, headless=headless)
+        return
     if not files and (settings.format or settings.field or settings.tenant_field):
         raise click.UsageError("--format, --field and --tenant-field need a log: prefix-inspect watch FILE.")
     with progress_line() as progress:
@@ -125,6 +138,66 @@ def watch(
         stack.callback(reporting.warn, [skipped_text(log.skipped, log.num_skipped)] if log.skipped else [])
         stack.enter_context(screen.recording(sender.monitor, record))
         screen.run(sender.monitor, theme, sender)
+
+
+def _show_calls(
+    files: tuple[str, ...], settings: Settings, theme: str, record: str | None, *, follow: bool, headless: bool
+) -> None:
+    """At full speed, and with no model."""
+    from pathlib import Path
+
+    from inspector.cli.call_lines import CallLines
+    from inspector.config.choice import choose_setup
+    from inspector.config.inputs import read_log, read_options, since_of, text_options
+    from inspector.diagnosis.memory import FOR_A_FILE, FOR_A_STREAM
+    from inspector.logs.files.paths import expand
+    from inspector.logs.following import Follower
+    from inspector.logs.log import Log
+    from inspector.logs.notes import skipped_text
+    from inspector.logs.samples import SAMPLE, path_of
+    from inspector.prompts.encoder import Encoder
+    from inspector.sources.log_feed import LogFeed
+    from inspector.sources.monitor import Monitor
+
+    if not files:
+        raise click.UsageError("--follow and --headless need a log: prefix-inspect watch FILE, or watch agent:.")
+    if not headless:
+        screen.need_terminal(instead="pass --headless")
+    # A mistake in the options shows before any call has come.
+    choose_setup(settings, Log([], []))
+    memory = FOR_A_STREAM if follow else FOR_A_FILE
+    monitor = Monitor(Encoder(text_options(settings)), decodes=False, memory=memory, settings=settings)
+    feed = LogFeed(monitor, name := ", ".join(files))
+    if follow:
+        paths = [str(path_of(file)) if file.startswith(SAMPLE) else file for file in files]
+        for path in (Path(str(listed.file)) for listed in expand(paths, may_be_empty=True) if listed.is_named):
+            if str(path) == "-" or (path.exists() and not path.is_file()):
+                raise UserError("--follow takes files and folders. Send the pipe's output to a file, and follow that.")
+            if not path.exists():
+                monitor.warn(f"{path} does not exist yet. Waiting for it.")
+        feed.follow(Follower(paths, read_options(settings), since_of(settings)).poll)
+    else:
+        feed.add(log := read_log(files, settings).in_memory())
+        reporting.warn([skipped_text(log.skipped, log.num_skipped)] if log.skipped else [])
+    lines = CallLines(feed.live)
+
+    def print_ended() -> None:
+        # Calls that came together are judged together, so none is dropped before its line is printed.
+        feed.live.watched.timeline.live.keeps_all = feed.is_busy
+        for line in () if feed.is_busy else lines.take():
+            click.echo(line)
+
+    with screen.recording(monitor, record):
+        if headless:
+            if follow:
+                click.echo(f"Following {name}. Ctrl-C stops.", err=True)
+            screen.run_without(
+                monitor, lambda: bool(feed.failure) or not (follow or feed.is_busy), print_ended, _IDLE_SECONDS
+            )
+        else:
+            screen.run(monitor, theme)
+    if feed.failure:
+        raise feed.failure
 
 
 def _rough_tokens(log: "Log") -> int:

@@ -27,11 +27,17 @@ def read_log(
     if settings.prices is not None:
         # Before the work, which can be long.
         parse_prices(settings.prices)
-    options = ReadOptions(
+    return store_logs(files, read_options(settings), workers or Workers(), progress, since_of(settings))
+
+
+def read_options(settings: Settings) -> ReadOptions:
+    return ReadOptions(
         settings.format, settings.field, settings.tenant_field, settings.block_size, settings.group_by, settings.redact
     )
-    since = None if settings.since is None else Since(parse_since(settings.since))
-    return store_logs(files, options, workers or Workers(), progress, since)
+
+
+def since_of(settings: Settings) -> Since | None:
+    return None if settings.since is None else Since(parse_since(settings.since))
 
 
 def text_options(settings: Settings) -> TextOptions:

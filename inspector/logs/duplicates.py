@@ -1,13 +1,17 @@
 """Finds the calls that a log has twice, as when rotated files overlap. A call that was really sent twice is kept."""
 
 import math
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from hashlib import blake2b, file_digest
 from itertools import chain, filterfalse, pairwise
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from engine.errors import UserError
+from inspector.logs.envelopes.call import ModelCall, PassedOver
 from inspector.logs.files.compression import decompressed, open_raw
 from inspector.logs.files.opencode_store import SQLITE_MAGIC
 from inspector.logs.profile import id_hash
@@ -25,6 +29,40 @@ class _Record(NamedTuple):
     call_id: tuple[str, str] | None
     body: bytes
     has_usage: bool
+
+
+class Repeats:
+    """An export's call with an id is read once. A session that repeats another's calls is that session, resumed."""
+
+    def __init__(self) -> None:
+        # The session of each call. It is keyed by a hash of the id, which takes a third of the memory.
+        self._session_of: dict[int, object] = {}
+        # For each resumed session, the session that it goes on from.
+        self._resumes: dict[str, object] = {}
+
+    def unless_repeated(self, call: ModelCall, name: str | None) -> ModelCall | PassedOver:
+        session = call.facts.get("session_id")
+        if (key := hash((name, call.id))) in self._session_of:
+            if session:
+                self._resumes[str(session)] = self._session_of[key]
+            return PassedOver.REPEATED
+        session = self._resumes.get(str(session), session)
+        self._session_of[key] = sys.intern(session) if type(session) is str else session
+        return replace(call, facts={**call.facts, "session_id": session})
+
+
+class Identity(NamedTuple):
+    key: int
+    # Whether it has an export's id or a time, so that it is the same call in another file too.
+    is_unique: bool
+
+
+def identity_of(request: Request) -> Identity:
+    """What tells a call that is read again, for a log that is followed."""
+    if request.call_id and request.call_id[0] == "export":
+        return Identity(hash(request.call_id), True)
+    record = _record_of(request)
+    return Identity(hash((record.call_id, record.time, record.body)), record.time is not None)
 
 
 def duplicates(stores: Sequence[StoredRequests], times_by_file: Sequence[Iterable[float]]) -> dict[int, str]:

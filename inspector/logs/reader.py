@@ -1,7 +1,6 @@
 """Reads log files into requests, in the order that they replay."""
 
 import re
-import sys
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -19,7 +18,7 @@ from inspector.logs.agents import is_agent
 from inspector.logs.batch import MOST_UNKNOWN, BatchMaker, RequestBatch, read_piece
 from inspector.logs.batch_replies import with_batch_replies
 from inspector.logs.chains import with_histories
-from inspector.logs.duplicates import content_digest, duplicates
+from inspector.logs.duplicates import Repeats, content_digest, duplicates
 from inspector.logs.envelopes.call import Entry, FileTotal, ModelCall, PassedOver
 from inspector.logs.envelopes.table import open_envelopes, with_file_facts
 from inspector.logs.errors import FixedCopy, NotALog, QuotingError, without_quotes
@@ -55,7 +54,7 @@ _MOST_LISTED = 100
 # The requests in one pack, where a file is read in this process and not in pieces.
 _BATCH = 256
 # Hidden files; and the large bodies that Bedrock keeps beside its log, whose calls that log has already.
-_NEVER_A_LOG = re.compile(r"(^|/)(\.git/|\.[^/]*$|data/[^/]+_(in|out)put\.json(\.gz)?$)")
+NEVER_A_LOG = re.compile(r"(^|/)(\.git/|\.[^/]*$|data/[^/]+_(in|out)put\.json(\.gz)?$)")
 _SERVERS_DIFFER = "The logs are of servers that differ. The first one's settings are used for all."
 _NO_REQUEST = {
     Container.VLLM_LOG: "Run vLLM with --enable-log-requests.",
@@ -63,13 +62,13 @@ _NO_REQUEST = {
 }
 
 
-def read_logs(files: Iterable[str | BytesIO], options: ReadOptions | None = None) -> Log:
+def read_logs(files: Iterable[str | BytesIO | Listed], options: ReadOptions | None = None) -> Log:
     """The log, with all its requests in memory."""
     return store_logs(files, options or ReadOptions(), Workers()).in_memory()
 
 
 def store_logs(
-    files: Iterable[str | BytesIO],
+    files: Iterable[str | BytesIO | Listed],
     options: ReadOptions,
     workers: Workers,
     progress: Progress = quiet,
@@ -183,10 +182,7 @@ class _LogReader:
         self._times_by_file: list[Iterable[float]] = []
         self._inputs_by_digest: dict[bytes, tuple[str, Input]] = {}
         self._file_numbers: dict[str, int] = {}
-        # The session of each call that has an id. It is keyed by a hash of the id, which takes a third of the memory.
-        self._session_of: dict[int, object] = {}
-        # For each resumed session, the session that it goes on from.
-        self._resumes: dict[str, object] = {}
+        self._repeats = Repeats()
         self._numbering = Numbering()
         # Whether anything in this file was a request or a call, if only a bad one.
         self._is_log = False
@@ -215,7 +211,7 @@ class _LogReader:
         requests, promptless = StoredRequests(self._scratch), StoredRequests(self._scratch)
         num_unknown, unread, source = 0, None, Source(file, name)
         try:
-            if not listed.is_named and _NEVER_A_LOG.search(Path(str(file)).as_posix()):
+            if not listed.is_named and NEVER_A_LOG.search(Path(str(file)).as_posix()):
                 raise NotALog(name)
             with ExitStack() as stack:
                 container, records = self._open(stack, stack.enter_context(source.open()), listed, name, has_others)
@@ -332,7 +328,7 @@ class _LogReader:
             if isinstance(entry, ModelCall) and envelope:
                 entry = with_file_facts(entry, envelope, path)
             if isinstance(entry, ModelCall) and entry.id is not None:
-                entry = self._unless_repeated(entry, name)
+                entry = self._repeats.unless_repeated(entry, name)
             if len(maker) >= (1 if isinstance(entry, RequestBatch) else _BATCH):
                 yield counted(maker.take())
             if isinstance(entry, RequestBatch):
@@ -350,17 +346,6 @@ class _LogReader:
             self._skip(Skipped(Place(file, 1), reason))
         named = {name: number for name, number in formats.most_common() if name}
         self.inputs.append(Input(file, named, dict(passed_over.most_common()), total))
-
-    def _unless_repeated(self, call: ModelCall, name: str | None) -> ModelCall | PassedOver:
-        """A call with an id is read once. A session that repeats another's calls is that session, resumed."""
-        session = call.facts.get("session_id")
-        if (key := hash((name, call.id))) in self._session_of:
-            if session:
-                self._resumes[str(session)] = self._session_of[key]
-            return PassedOver.REPEATED
-        session = self._resumes.get(str(session), session)
-        self._session_of[key] = sys.intern(session) if type(session) is str else session
-        return replace(call, facts={**call.facts, "session_id": session})
 
     def _number_all(self, batch: RequestBatch, file: str, requests: StoredRequests, promptless: StoredRequests) -> None:
         self._is_log |= batch.is_log

@@ -64,7 +64,7 @@ def test_claude_traffic_with_no_breakpoint_reads_nothing_and_has_its_cause(tmp_p
     assert (summary["cache"], summary["hit_rate"]) == ("anthropic", 0)
     assert [(one["kind"], one["lost_tokens"]) for one in summary["findings"]] == [("breakpoint", 125_570)]
     assert [line["cause"] for line in lines] == [None] + ["breakpoint"] * 19
-    assert printed[1] == "#1  4,768 tokens  predicted 0, reported 0  breakpoint"
+    assert "  4,768 tokens  read 0, written 0, plain 4,768  $0.014  breakpoint: " in printed[1]
 
 
 def test_several_faults_have_the_order_and_prices_of_analyze(tmp_path):

@@ -1,6 +1,7 @@
 """The proxy and `measure` learn a server's cache from the server: a real llama-server, and a stand-in for vLLM."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -107,8 +108,8 @@ def test_the_servers_blocks_are_joined_and_its_log_needs_no_option(rig, tmp_path
         socket.recv()
         for ids in (first, second, first, first, None, first):
             fetch(front, "/v1/completions" if ids else "/reset_prefix_cache", json.dumps({"prompt": ids}).encode())
-        printed = [front.stdout.readline().strip().split("  ", 2)[2] for _ in range(5)]
-    assert printed[2:] == [
+        printed = [front.stdout.readline().strip().partition(" tokens  ")[2] for _ in range(5)]
+    assert [re.sub(r": .* \(12 tokens lost\)", "", line) for line in printed[2:]] == [
         "predicted 0, reported 0  evicted  the server had evicted its block 0 for #1",
         "predicted 12, reported 12",
         "predicted 0, reported 0  cleared  the server's cache had been reset",
@@ -144,7 +145,7 @@ def test_a_prompt_too_large_for_both_caches_shows_the_servers_answer():
         proxy(url, "--num-blocks", 2) as front,
     ):
         fetch(front, "/v1/completions", json.dumps({"prompt": [7] * 99}).encode())
-        assert front.stdout.readline().strip() == "#0  The server answered 400."
+        assert front.stdout.readline().strip().split("  ")[::2] == ["#0", "The server answered 400."]
 
 
 def test_serve_lists_its_model_only_once_it_can_answer(tiny_model):

@@ -136,7 +136,8 @@ def _recognised(value: Fields, seen: Iterable[str], only: str | None) -> tuple[s
         return None, value
     try:
         record = fields(value, "The record")
-        candidates = (name for name, envelope in ENVELOPES.items() if not record.keys().isdisjoint(envelope.keys))
+        # Those that its file already has come first, which is far quicker.
+        candidates = (name for name in (*seen, *ENVELOPES) if not record.keys().isdisjoint(ENVELOPES[name].keys))
         names = (name for name in candidates if ENVELOPES[name].matches(record))
         others = (name for name in seen if (belongs := ENVELOPES[name].is_other_line) and belongs(record))
         return only or next(names, None) or next(others, None), record

@@ -16,9 +16,12 @@ class Listed(NamedTuple):
     is_named: bool = True
 
 
-def expand(paths: Iterable[str | BytesIO], *, may_be_empty: bool = False) -> Iterator[Listed]:
+def expand(paths: Iterable[str | BytesIO | Listed], *, may_be_empty: bool = False) -> Iterator[Listed]:
     """It looks anew at each call. With `may_be_empty`, a folder, pattern or agent with no file yet is no error."""
     for path in paths:
+        if isinstance(path, Listed):
+            yield path
+            continue
         if isinstance(path, BytesIO) or not (is_agent(path) or _stands_for_others(path)):
             yield Listed(path)
             continue

@@ -11,32 +11,27 @@ import contextlib
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
 from itertools import chain
 
-from more_itertools import partition
 from msgspec.structs import replace
 
 from engine import events as ev
 from engine.errors import RequestError, TemplateLimitError, UserError
-from inspector.config.choice import choose_setup
 from inspector.logs.chains import Chains
 from inspector.logs.formats.responses import NO_HISTORY
 from inspector.logs.formats.table import read_record
-from inspector.logs.log import Log
-from inspector.logs.notes import Notes
-from inspector.logs.request import Missing, Request
+from inspector.logs.request import Request
 from inspector.logs.times import span
 from inspector.predict.blocks.clock import begin_time
 from inspector.predict.protocol import CacheSetup
 from inspector.prompts.tokenized import TokenizedRequest
+from inspector.sources.live import DECIDING_CALLS, LiveCache
 from inspector.sources.monitor import Monitor
-from inspector.sources.prediction import Prediction
 from inspector.sources.proxy.exchange import Exchange, Record
 from inspector.sources.proxy.relay import Relay, Step
 from inspector.sources.proxy.upstream_events import UpstreamEvents
-from inspector.view.source import PROXY, with_a_size
+from inspector.view.source import PROXY
 
 # How long a prediction waits for the answer to an earlier request. After that, the earlier one is taken as accepted,
 # and its reply takes no blocks until it ends.
@@ -44,22 +39,17 @@ _PATIENCE_SECONDS = 2.0
 # A server sends its events from another thread, so a request's last ones can come just after its reply.
 _EVENT_LAG_SECONDS = 0.1
 _BATCHES_AT_ONCE = 100
-# The cache is chosen anew after each of this many replies. Their exchanges are kept until then.
-_DECIDING_REPLIES = 200
-_DEFAULT_BLOCKS = 100_000
 
 
 class Inspection:
     def __init__(self, monitor: Monitor, relay: Relay, upstream: str, url: str) -> None:
         self.watched = monitor.open(upstream, "proxy")
-        # The prompts that have ended, for whoever prints them.
-        self.ended: deque[int] = deque(maxlen=10_000)
+        self.live = LiveCache(monitor, self.watched, "proxy")
         self._monitor, self._relay, self._url = monitor, relay, url
         # While the cache can still change: the steps so far, and the requests of each exchange that was served.
         self._steps_taken: list[Step] | None = []
         self._served: dict[Exchange, list[Request]] = {}
         self._chains = Chains()
-        self._warned: set[str] = set()
         self._unloadable: str | None = None
         self._upstream_events: UpstreamEvents | None = None
         self._begin_on(self._choose())
@@ -68,17 +58,12 @@ class Inspection:
         monitor.feeds.append(self)
 
     def _choose(self) -> CacheSetup:
-        requests = sorted(chain(*self._served.values()), key=lambda request: request.index)
-        whole, promptless = partition(lambda request: isinstance(request.prompt, Missing), requests)
-        setup, _, caveats = choose_setup(self._monitor.settings, Log(list(whole), [], promptless=list(promptless)))
-        for text in {caveat.text for caveat in caveats} - self._warned:
-            self._monitor.warn(text)
-            self._warned.add(text)
-        return with_a_size(setup, _DEFAULT_BLOCKS)
+        return self.live.choose(sorted(chain(*self._served.values()), key=lambda request: request.index))
 
     def _begin_on(self, setup: CacheSetup) -> None:
         self.watched.timeline.live.source = PROXY
-        self._cache = Prediction(setup, self._monitor.encoder.options.model_name, "proxy")
+        self.live.begin_on(setup)
+        self._cache = self.live.prediction
         # The exchanges whose answer has not been taken in, oldest first; and those of them that have begun.
         self._open: dict[Exchange, None] = {}
         self._begun: set[Exchange] = set()
@@ -139,16 +124,8 @@ class Inspection:
             return False
 
     def _fold(self) -> bool:
-        batches = self._cache.receive()
-        for batch in batches:
-            self.watched.stats.batches += 1
-            self._monitor.add(self.watched, batch, trusted=True)
-            self.ended.extend(event.request for event in batch.events if isinstance(event, ev.RequestFinished))
         # Until a reply has shown which cache it is, the notes may be of another.
-        for text in self.watched.encoder.notes.take_new() if self._served or self._steps_taken is None else ():
-            self._monitor.notice(self.watched, text)
-            self._monitor.warn(text)
-        return bool(batches)
+        return self.live.fold(tells_notes=bool(self._served) or self._steps_taken is None)
 
     def _load(self) -> None:
         try:
@@ -203,11 +180,11 @@ class Inspection:
 
     def _starts_over_for(self, exchange: Exchange) -> bool:
         """If this reply changes the choice of cache, all steps so far are taken again on the new one."""
-        if self._steps_taken is not None and len(self._steps_taken) >= 2 * _DECIDING_REPLIES:
+        if self._steps_taken is not None and len(self._steps_taken) >= 2 * DECIDING_CALLS:
             # A refused request says nothing of the cache, so it only loses its row if the inspection starts over.
             refused = {earlier for earlier, ends in self._steps_taken if ends and earlier.refusal}
             self._steps_taken = [step for step in self._steps_taken if step[0] not in refused]
-            if len(self._steps_taken) >= 2 * _DECIDING_REPLIES:
+            if len(self._steps_taken) >= 2 * DECIDING_CALLS:
                 self._steps_taken, self._served = None, {}
         if self._steps_taken is None or exchange in self._served or exchange.refusal:
             return False
@@ -218,14 +195,9 @@ class Inspection:
             return False
         if setup == self._cache.setup:
             return False
-        if len(self._served) > 1:
-            cache = f"the {setup.facts.name} cache" if setup.facts.name else "their usage alone"
-            self._monitor.warn(f"By the replies so far, requests are judged by {cache}. All are shown again.")
+        self.live.start_over(setup, has_shown=len(self._served) > 1)
         self._relay.steps.extendleft(reversed(self._steps_taken))
         self._steps_taken.clear()
-        self.ended.clear()
-        self._monitor.encoder.notes = Notes()
-        self._monitor.start_over(self.watched)
         self._begin_on(setup)
         return True
 
