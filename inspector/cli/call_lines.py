@@ -55,11 +55,16 @@ class CallLines:
                 yield f"(predicted {report.cached_tokens:,})"
         if bill := pricing and pricing.billed(request, counts):
             yield dollars(bill.cost)
-        if losses := self._watched.losses(prompt):
-            cause, lost = losses[0].cause, sum(loss.tokens for loss in losses)
+        losses = self._watched.losses(prompt)
+        lost = sum(loss.tokens for loss in losses)
+        if call := self._watched.call(prompt):
+            # As the screen for hosted caches tells it.
+            losses, lost = (call.broke.losses, call.broke.tokens) if call.broke else ([], 0)
+        if losses:
+            cause = losses[0].cause
             price = pricing.lost_cost(request, counts, lost) if pricing else None
             yield f"{cause.label}: {cause.title} ({lost:,} tokens lost{f', {dollars(price)}' if price else ''})"
-        elif facts.unit:
+        elif facts.is_own_server:
             yield self._watched.cause_label(prompt)
         if prompt.reported:
             yield eviction_text(prompt.reported)

@@ -1,6 +1,5 @@
 """Plays a log at a pace that a person can follow."""
 
-import time
 from collections.abc import Sequence
 
 from inspector.logs.request import Request
@@ -14,8 +13,6 @@ class Player:
         self.requests = requests
         self.played = 0
         self.held = False
-        # Whether the log is still being written, so that its clock is the wall's.
-        self.follows = False
         self._interval = interval
         self._due = float("-inf")
 
@@ -25,8 +22,6 @@ class Player:
 
     def log_time(self, now: float) -> float | None:
         """The log's clock, which runs from each request's time to the next one's while that is awaited."""
-        if self.follows and self.finished:
-            return time.time()
         last = self.requests[self.played - 1].time if self.played else None
         if last is None or self.held or self.finished or not self._interval:
             return last

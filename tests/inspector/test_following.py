@@ -197,6 +197,6 @@ def test_the_dashboard_waits_for_the_first_call_and_then_shows_it(tmp_path):
             feed.add(follower.poll())
             await screen.settle()
             assert "No call yet" not in screen.text()
-            assert len(feed.live.watched.timeline.live.prompts) == 2
+            assert "2 calls: 20k read, 20.5k written, 6 plain" in screen.text()
 
     asyncio.run(watch())
