@@ -32,7 +32,7 @@ from inspector.logs.files.pieces import FilePiece, pieces
 from inspector.logs.files.sources import Source
 from inspector.logs.files.stream import Record, as_text
 from inspector.logs.format_names import ENVELOPES, FILE_FORMATS, TITLES
-from inspector.logs.formats import hash_trace, usage
+from inspector.logs.formats import hash_trace, metadata, usage
 from inspector.logs.log import Input, Log
 from inspector.logs.numbering import Numbering
 from inspector.logs.originals import LogFile
@@ -90,6 +90,8 @@ def store_logs(
     with_zeros = usage.with_zeros([*reader.requests.profile, *reader.promptless.profile])
     requests, promptless = reader.requests.changed(with_zeros), reader.promptless.changed(with_zeros)
     requests, promptless = with_batch_replies(requests, promptless)
+    if metadata.has_one_usage(requests):
+        requests = requests.changed(metadata.as_stubbed)
     shapes, trace_block_size = requests.profile.shapes, None
     if shapes:
         trace_block_size = hash_trace.block_size_of(shapes, reader.block_size or options.block_size)

@@ -106,7 +106,7 @@ class HostedAdvisor(BreakpointAdvisor):
                 return self._minimum(finding, call)
             case "parallel_writes":
                 request = call.prompt.request
-                if (request.ttft, request.duration, request.reported_cached_tokens) == (None, None, None):
+                if request.ttft is None and request.duration is None and not request.reported_written_tokens:
                     finding = replace(finding, is_guess=True).with_note(_NO_DURATIONS)
                 return finding.with_fix(Change(setup=replace(self.setup, limits=self.setup.limits & ~Limit.NOT_READY)))
             case "setting_changed":

@@ -1,6 +1,7 @@
 """What a record of any format may carry beside its prompt: partition, time, sampling, reply and usage."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
 
@@ -49,7 +50,7 @@ MODEL_IN_URL = re.compile(r"/models/([^/:]+):|/(?:model|deployments)/([^/]+)/")
 _UNSET: tuple[object, ...] = (None, {})
 
 _UNREAD_REPLY = Caveat("The reply is in no known shape, so its blocks are not cached here.", estimate=False)
-STUB_USAGE = Caveat("Usage that is far too small for its prompt, as a mock's is, was not used.", estimate=False)
+STUB_USAGE = Caveat("Usage that does not fit its prompt, as a mock's is, was not used.", estimate=False)
 # Text has about 4 characters for a token, and even runs of spaces have fewer than this.
 _MOST_CHARS_A_TOKEN = 20
 _STATUS_KEYS = ("status_code", "http_status", "status")
@@ -156,7 +157,22 @@ def without_stub_usage(request: Request) -> Request:
         return request
     if sum(map(len, texts(request))) <= _MOST_CHARS_A_TOKEN * size:
         return request
+    return as_stubbed(request)
+
+
+def as_stubbed(request: Request) -> Request:
     return replace(request.without_usage(), omits_zero=False, caveats=(*request.caveats, STUB_USAGE))
+
+
+def has_one_usage(requests: Iterable[Request]) -> bool:
+    """Whether prompts of different lengths all have the very same counts, which only a mock gives."""
+    counts, lengths = set[tuple[int | None, ...]](), set[int]()
+    for request in requests:
+        counts.add((request.reported_prompt_tokens, request.reported_cached_tokens, request.reported_written_tokens))
+        if len(counts) > 1 or not request.reported_prompt_tokens or request.is_partial:
+            return False
+        lengths.add(sum(map(len, texts(request))))
+    return max(lengths, default=0) - min(lengths, default=0) > _MOST_CHARS_A_TOKEN
 
 
 def _is_failure(status: object) -> bool:
