@@ -15,7 +15,7 @@ from inspector.analysis.finding import Conclusion, Finding
 from inspector.analysis.history import History
 from inspector.analysis.onset import with_onset_and_models
 from inspector.analysis.plan import plan
-from inspector.analysis.replayer import Replayer
+from inspector.analysis.replayer import Change, Replayer
 from inspector.analysis.savings import in_order, priced, with_shared_losses, with_totals
 from inspector.diagnosis.ledger import PROMPT_CHANGED
 from inspector.predict.blocks.deployment import Deployment
@@ -37,7 +37,12 @@ def advisor_for(replayer: Replayer) -> Advisor:
 def conclude(advisor: Advisor) -> Conclusion:
     history, pricing = advisor.history, advisor.replayer.pricing
     if not history.setup.facts.unit:
-        found = Conclusion(plan(advisor, [], list(advisor.findings())))
+        # Gemini's prompts are compared, but no rule says what their fixes would save.
+        has_text = history.is_whole and all(report.prompt.num_tokens for report in history.reports)
+        of_text = prompt_findings(advisor).findings if has_text else ()
+        found = Conclusion(
+            [*(replace(one, change=Change()) for one in of_text), *plan(advisor, [], list(advisor.findings()))]
+        )
     elif history.is_whole:
         found = prompt_findings(advisor)
         found = replace(found, findings=plan(advisor, found.findings, list(advisor.findings())))
@@ -58,9 +63,10 @@ def conclude(advisor: Advisor) -> Conclusion:
 
 
 def _with_field_findings(findings: list[Finding], history: History) -> list[Finding]:
-    """A field that goes with the misses explains those for which the usage alone shows no cause."""
+    """A field that goes with the misses, or a fault in the text, explains breaks that have no other cause."""
     of_fields = field_findings(history)
-    return [*(one for one in findings if not (of_fields and one.cause.kind == "unknown")), *of_fields]
+    is_explained = of_fields or any(finding.keys for finding in findings)
+    return [*(one for one in findings if not (is_explained and one.cause.kind == "unknown")), *of_fields]
 
 
 def _lost_costs(findings: Sequence[Finding], history: History, pricing: Pricing) -> dict[int, float]:

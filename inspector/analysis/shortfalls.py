@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from inspector.diagnosis.miss_report import MissReport
+from inspector.logs.request import Provider
+from inspector.predict.hosted.rules import rule_book
 from inspector.prompts.prices import Counts
 
 # A smaller read says nothing: it is the opening of a template, or is lost in rounding.
 _LEAST_EXPECTED = 64
 # Providers round to 128 tokens, and our tokenizer is not theirs. Up to this much of a read is no miss.
 _ROUNDING, _ROUNDING_SHARE = 256, 0.05
-# Gemini caches from 2,048 tokens on 2.5, and from 4,096 on later models. It promises no lifetime.
-_GEMINI_2_MINIMUM, _GEMINI_MINIMUM, _GEMINI_SECONDS = 2048, 4096, 600
 
 
 class Shortfall(Struct, frozen=True, gc=False):
@@ -59,5 +59,5 @@ def _possible_read(report: MissReport) -> int:
     """What Gemini's implicit cache could have served."""
     request, nearest, shared = report.request, report.diagnosis.nearest, report.diagnosis.shared_tokens
     idle = (request.time or 0) - (nearest.request.time or 0) if nearest else 0
-    minimum = _GEMINI_2_MINIMUM if "gemini-2" in (request.model or "") else _GEMINI_MINIMUM
-    return min(shared, report.prompt_tokens) if shared >= minimum and idle <= _GEMINI_SECONDS else 0
+    rules = rule_book().of(Provider.GEMINI, request.model)
+    return min(shared, report.prompt_tokens) if shared >= rules.minimum and idle <= rules.lifetime else 0

@@ -24,7 +24,7 @@ from inspector.prompts.encoder import Encoder
 from inspector.prompts.prices import Pricing, parse_prices
 
 _LACKS_PROMPTS = "The log lacks whole prompts"
-_NO_RULE = "Gemini's reads follow no rule that a log shows (--cache vllm finds faults in the prompts)"
+_NO_RULE = "Gemini's reads follow no rule that a log shows"
 _NO_GEMINI_RULES = "They find faults in the prompts, but only logged usage gives Gemini's own hit rate."
 
 
@@ -71,9 +71,10 @@ def choose_setup(settings: Settings, log: Log) -> tuple[CacheSetup, Log, list[Ca
     hosted, main = _hosted(settings, log) if asked or is_open else (None, None)
     if settings.cache_rules and not hosted and (log.inputs or not is_open):
         raise UserError("--cache-rules is for a hosted cache. Pass --cache anthropic, openai or deepseek with it.")
-    if hosted and main != Provider.GEMINI:
+    is_counted = main == Provider.GEMINI and any(one.reported_cached_tokens is not None for one in log.representatives)
+    if hosted and not is_counted:
         log = log.changed(hosted.screened)
-    if (lacks_prompts := needs_usage(log)) or main == Provider.GEMINI:
+    if (lacks_prompts := needs_usage(log)) or is_counted:
         unused = " and ".join(of_a_server + settings.given("cache", "tokenizer"))
         caveats = [Caveat(f"Nothing is replayed, so {unused} had no effect.")] if unused else []
         return ReportedOnly(_LACKS_PROMPTS if lacks_prompts else _NO_RULE), log, caveats
@@ -101,9 +102,7 @@ def _hosted(settings: Settings, log: Log) -> tuple[HostedSetup | None, str | Non
     # Token ids and hashes go to no hosted API as they are.
     by_model = {r.model: r.provider for r, _ in every if r.provider and not isinstance(r.prompt, Tokens | Hashes)}
     for request, _ in every if not _shows_own_server(settings, log) else ():
-        # Gemini's calls cannot be replayed, so without its usage there would be nothing to report.
-        named = providers.by_name(request.model)
-        if named and (named is not Provider.GEMINI or request.reported_cached_tokens is not None):
+        if named := providers.by_name(request.model):
             by_model.setdefault(request.model, named)
     votes = Counter[str]()
     for request, number in every:
@@ -111,7 +110,8 @@ def _hosted(settings: Settings, log: Log) -> tuple[HostedSetup | None, str | Non
             votes[provider.value] += number
     if not votes or 2 * votes.total() < len(log.requests) + len(log.promptless):
         return None, None
-    replayed = tuple(provider for provider in votes if provider != Provider.GEMINI)
+    is_uncounted = any(r.reported_cached_tokens is None and by_model.get(r.model) is Provider.GEMINI for r, _ in every)
+    replayed = tuple(provider for provider in votes if provider != Provider.GEMINI or is_uncounted)
     inferred = tuple((model, one.value) for model, one in by_model.items() if one is not providers.by_name(model))
     return HostedSetup(ev.HostedCaches(replayed, by_model=inferred, **rules)), votes.most_common(1)[0][0]
 

@@ -25,13 +25,13 @@ class ShownEdits(NamedTuple):
 
 
 def edits_shown(
-    log: Log | None, logged: Request, before: Request, after: Request, provider: Provider | None = None
+    log: Log, logged: Request, before: Request, after: Request, provider: Provider | None = None
 ) -> ShownEdits:
     """`logged` is the request of its report, with no fix. `provider` is its cache's, where its model does not tell."""
     old, new = (plain(replace(one, output=None, server_ids=None), provider).record for one in (before, after))
     # The file may be gone by now.
     with unless_unwritable(), suppress(UserError, OSError):
-        if log and (found := _find(log, logged)):
+        if found := _find(log, logged):
             # A chained request is shown as it was sent, unless the step changes the length of its history.
             held = len(history(found.own, logged))
             if held and len({len(turns(one)) for one in (logged, before, after)}) > 1:

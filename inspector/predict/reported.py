@@ -7,6 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine import events as ev
+from engine.cache.spec import CacheSpec
+from engine.defaults import DEFAULT_BLOCK_SIZE
 from engine.text.chat import Chat
 from inspector.diagnosis.diagnoser import Diagnosis
 from inspector.diagnosis.ledger import UNKNOWN, Ledger
@@ -15,6 +17,7 @@ from inspector.diagnosis.miss_report import MissReport, scaled
 from inspector.logs.formats import providers
 from inspector.logs.notes import Notes
 from inspector.logs.request import Provider, Request, Skipped
+from inspector.predict.blocks.deployment import Deployment
 from inspector.predict.hosted.encoder import HostedEncoder
 from inspector.predict.hosted.rules import factors_by_name
 from inspector.predict.in_order import InOrderPredictor
@@ -57,8 +60,8 @@ class ReportedOnly(Struct, frozen=True):
     def attributor(self, memory: Memory, notes: Notes) -> "_Attributor":
         return _Attributor(notes)
 
-    def ideal(self) -> "ReportedOnly":
-        return self
+    def ideal(self) -> Deployment:
+        return Deployment(CacheSpec(DEFAULT_BLOCK_SIZE))
 
     def price_factors(self, request: Request) -> Factors:
         return factors_by_name(request.model)
@@ -116,6 +119,5 @@ class _Attributor(Struct):
             if caveat.partial or not caveat.estimate:
                 self.notes.add(caveat, prompt.request.place)
         uncached = (counts.prompt or prompt.request.reported_prompt_tokens or 0) - counts.read
-        # With no rule to replay a fix by, a change in the text is not judged.
-        diagnosis = scaled(replace(diagnosis, losses=()), counts.prompt / max(prompt.num_tokens, 1))
+        diagnosis = scaled(diagnosis, counts.prompt / max(prompt.num_tokens, 1))
         return MissReport(prompt, diagnosis, counts, Ledger({UNKNOWN: uncached}))

@@ -78,11 +78,10 @@ def _waterfall(view: View) -> Section:
 
 
 def edits_of(finding: Finding, analysis: Analysis | None, redactor: Redactor) -> ShownEdits:
-    """What its step changes in its example. A dashboard has no analysis, and so no files to quote from."""
-    if not finding.example:
+    """What its step changes in its example. A dashboard has no analysis, and so no record to take the paths from."""
+    if not (finding.example and analysis):
         return ShownEdits([], 0)
-    provider = provider_in(analysis.setup, finding.example.logged) if analysis else None
-    edits, more = edits_shown(analysis.log if analysis else None, *finding.example, provider)
+    edits, more = edits_shown(analysis.log, *finding.example, provider_in(analysis.setup, finding.example.logged))
     if redactor.redact:
         edits = [FieldEdit(edit.path, edit.old and "…", edit.new and "…") for edit in edits]
     return ShownEdits(edits, more)

@@ -88,7 +88,9 @@ def _of_usage(analysis: Analysis, drops: Sequence[Drop]) -> Iterator[str]:
     for finding in shortfalls:
         share = finding.lost_tokens / sums.prompt_tokens
         yield f"Up to {share:.0%} of the tokens repeat a prefix, and their misses go with {finding.cause.where}."
-    if shortfalls:
+    if of_text := sum(finding.lost_tokens for finding in analysis.findings if finding.keys):
+        yield f"{of_text / sums.prompt_tokens:.0%} of the tokens were sent before, but after text that changed."
+    if shortfalls or of_text:
         return
     if not drops:
         never = "Nothing ever hit: the prompts may change at their start or be too short, or the cache may be off."
@@ -99,7 +101,8 @@ def _of_usage(analysis: Analysis, drops: Sequence[Drop]) -> Iterator[str]:
         lost[prose.break_name(drop)] += drop.lost_tokens
     shares = ", ".join(f"{name} ({tokens / sums.prompt_tokens:.1%})" for name, tokens in lost.most_common())
     cost = f" and {dollars(money)}" if (money := sum(drop.lost_cost or 0 for drop in drops)) else ""
-    breaks = f"The cache broke at {count(len(drops), 'call')}"
+    what = "The cache broke" if any(drop.cause for drop in drops) else "The cached count fell"
+    breaks = f"{what} at {count(len(drops), 'call')}"
     yield f"{breaks}, which cost up to {lost.total() / sums.prompt_tokens:.1%} of the tokens{cost}."
     yield f"The log shows {shares if len(lost) > 1 else next(iter(lost))}."
 

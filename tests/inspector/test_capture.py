@@ -218,3 +218,18 @@ def test_three_requests_are_enough_to_fail_the_gate(tmp_path):
     assert [one["kind"] for one in report(log)["findings"]] == ["tool_set_changed"]
     codes = [cli("analyze", log, "--fail-on-findings", *more).exit_code for more in ((), ("--allow", "tools"))]
     assert codes == [1, 0]
+
+
+@pytest.mark.parametrize("usage", [10, 2000], ids=["stub", "real"])
+@pytest.mark.parametrize("has_clock", [False, True])
+def test_geminis_prompts_are_guarded_too(has_clock, usage, tmp_path):
+    records = [
+        {
+            "url": "/v1beta/models/gemini-2.5-flash:generateContent",
+            "request": {"systemInstruction": {"parts": [{"text": rules}]}, "contents": [{"parts": [{"text": asked}]}]},
+            "response": {"usageMetadata": {"promptTokenCount": usage + len(asked) // 9}},
+        }
+        for (rules, _), asked in zip(turns(has_clock), questions(3), strict=True)
+    ]
+    kinds = [one["kind"] for one in report(write_lines(tmp_path / "log.jsonl", records))["findings"]]
+    assert kinds == (["volatile_value"] if has_clock else [])

@@ -91,7 +91,7 @@ class Breaks:
             elif drop := _drop(conversation, call, is_linked):
                 cost = pricing.lost_cost(call, report.counts, drop.lost_tokens) if pricing else None
                 found.append((replace(drop, lost_cost=cost), conversation))
-            elif conversation.is_long and _gap(conversation.last, call) > lifetime_of(call, False):
+            if conversation.is_long and _gap(conversation.last, call) > lifetime_of(call, False):
                 self.kept_by_long[call.index] = report.cached_tokens
             conversation.add(call)
         for drop, conversation in found:

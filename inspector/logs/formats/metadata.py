@@ -165,11 +165,11 @@ def as_stubbed(request: Request) -> Request:
 
 
 def has_one_usage(requests: Iterable[Request]) -> bool:
-    """Whether prompts of different lengths all have the very same counts, which only a mock gives."""
+    """Whether our proxy saw prompts of different lengths all get the very same counts, which only a mock gives."""
     counts, lengths = set[tuple[int | None, ...]](), set[int]()
     for request in requests:
         counts.add((request.reported_prompt_tokens, request.reported_cached_tokens, request.reported_written_tokens))
-        if len(counts) > 1 or not request.reported_prompt_tokens or request.is_partial:
+        if len(counts) > 1 or not request.reported_prompt_tokens or request.is_partial or not request.proxied:
             return False
         lengths.add(sum(map(len, texts(request))))
     return max(lengths, default=0) - min(lengths, default=0) > _MOST_CHARS_A_TOKEN

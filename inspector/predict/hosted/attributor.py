@@ -14,7 +14,7 @@ from inspector.diagnosis.ledger import ENTRY_ROUNDING, UNKNOWN
 from inspector.diagnosis.memory import Memory
 from inspector.diagnosis.miss_report import MissReport, ledger_of, scaled
 from inspector.logs.notes import Notes
-from inspector.logs.request import Caveat
+from inspector.logs.request import Caveat, Provider
 from inspector.predict.hosted.call import HostedCall
 from inspector.predict.hosted.refusals import refusal
 from inspector.predict.hosted.rules import Setting, Writes
@@ -27,6 +27,7 @@ _ROUNDING = 128
 _NO_USAGE = Caveat("Calls with no usage have their sizes estimated with another tokenizer.")
 _INNER_BREAKPOINT = Caveat("A read up to a breakpoint whose size no earlier call reported is estimated.")
 _SERVER_TOOLS = Caveat("Server tools add text and make several passes, whose reads a log cannot predict.", partial=True)
+_BEST_CASE = Caveat("Gemini's implicit cache promises no hit, so this is the best case. Only its usage gives the rate.")
 _WARM = Caveat("Calls read more than any earlier call had written: the cache was warm.", estimate=False)
 
 
@@ -141,6 +142,8 @@ def _caveats(call: HostedCall, counts: Counts, served: ev.CallServed) -> Iterato
         yield _SERVER_TOOLS
     elif request.reported_cached_tokens and not counts.read:
         yield _WARM
+    if rules.provider is Provider.GEMINI:
+        yield _BEST_CASE
     if not rules.is_known:
         name = (request.model or "these requests' model")[:80]
         yield Caveat(

@@ -124,10 +124,7 @@ rule_book = lru_cache(RuleBook)
 @lru_cache(maxsize=1024)
 def rules_by_name(model: str | None) -> Rules:
     """For a call that no hosted cache replays. A model with no rules gets Anthropic's, the usual ones for writes."""
-    provider = providers.by_name(model)
-    if provider is None or provider is Provider.GEMINI:
-        provider = Provider.ANTHROPIC
-    return rule_book().of(provider, model)
+    return rule_book().of(providers.by_name(model) or Provider.ANTHROPIC, model)
 
 
 @lru_cache(maxsize=1024)

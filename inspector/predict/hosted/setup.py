@@ -116,7 +116,9 @@ class HostedSetup(Struct, frozen=True):
         return self.rules_of(request).factors if self._has_rules_for(request) else factors_by_name(request.model)
 
     def _has_rules_for(self, request: Request) -> bool:
-        return self.provider_of(request) not in (None, Provider.GEMINI)
+        """Gemini's own count is better than any rule."""
+        provider = self.provider_of(request)
+        return provider is not None and (provider != Provider.GEMINI or request.reported_cached_tokens is None)
 
 
 def _resized(fixed: TokenizedRequest, original: TokenizedRequest) -> TokenizedRequest:
