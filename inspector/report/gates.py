@@ -108,16 +108,21 @@ class Gates(NamedTuple):
 
 def no_findings(now: Summary, allow: Sequence[str], how_to_allow: str) -> GateResult:
     """A failure explains itself, as it may be all that its reader sees of the report."""
-    failing = [one for one in now.findings if not (one.is_guess or any(_is_allowed(one, name) for name in allow))]
+    failing = [one for one in now.findings if _is_a_fault(one) and not any(_is_allowed(one, name) for name in allow)]
     calls = count(now.requests, "request")
     if not failing:
-        others = f", beside {len(now.findings):,} allowed or uncertain" if now.findings else ""
+        others = f", beside {len(now.findings):,} allowed or harmless" if now.findings else ""
         return GateResult(True, [f"There is no finding in {calls}{others}."])
     lines = [f"The prefix cache has {count(len(failing), 'finding')} in {calls}, numbered from #0."]
     for finding in failing:
         lines += ["", *_explained(finding, now)]
         lines.append(f"  Meant? {how_to_allow.format('compaction' if finding.shortens_history else finding.kind)}.")
     return GateResult(False, lines)
+
+
+def _is_a_fault(finding: Finding) -> bool:
+    """Prompts that are too short to cache, and not worth padding, are healthy."""
+    return not (finding.is_guess or (finding.kind == "under_minimum" and finding.saved_tokens is None))
 
 
 def _is_allowed(finding: Finding, name: str) -> bool:

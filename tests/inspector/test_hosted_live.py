@@ -25,7 +25,11 @@ def agreed(folder, recording, log, *options):
         del line["file"], line["line"]
     assert live == analyzed
     [cache], summary = json.loads(result.stdout)["sources"][0]["caches"], report(log, *options)
-    assert (cache["cache"], cache["findings"]) == (summary["cache"], summary["findings"])
+    # A recording lacks the records that a step's edits are shown on.
+    assert (cache["cache"], cache["findings"]) == (
+        summary["cache"],
+        [one | {"edits": []} for one in summary["findings"]],
+    )
     return summary, analyzed
 
 
@@ -209,7 +213,7 @@ def watched(tmp_path, monkeypatch):
     [
         (sample_path("misplaced_mark"), "anthropic", ["breakpoint"]),
         (AGENT / "no_breakpoints.jsonl.gz", "anthropic", ["breakpoint"]),
-        (AGENT / "gemini.jsonl.gz", None, []),
+        (AGENT / "gemini.jsonl.gz", None, ["volatile_value"]),
     ],
     ids=["misplaced_mark", "no_breakpoints", "usage"],
 )

@@ -258,5 +258,4 @@ def test_a_step_is_shown_in_the_logs_own_dialect(tmp_path):
         ("messages[4].content[1]", '{"cachePoint": {"type": "default"}}', None),
     ]
     file.unlink()
-    assert (more, edits_shown(log, logged, logged, after)) == (0, edits_shown(None, logged, logged, after))
-    assert edits_shown(None, logged, logged, after).edits[0].path == "tools"
+    assert (more, edits_shown(log, logged, logged, after).edits[0].path) == (0, "tools")

@@ -49,8 +49,8 @@ class HostedAdvisor(BreakpointAdvisor):
     def declined(self, finding: Finding, dearer: float) -> Finding | None:
         if finding.cause.where == REFUSED:
             return finding
-        # Where marks or padding would not pay, it is no fault to have none.
-        if finding.cause.title in (causes.NO_BREAKPOINT.title, causes.UNDER_MINIMUM.title) and finding.change:
+        # Where marks would not pay, it is no fault to have none.
+        if finding.cause.title == causes.NO_BREAKPOINT.title and finding.change:
             return None
         if finding.cause.kind == "expiry" and dearer > 0:
             return finding.with_advice(KEEP_LIFETIME.format(dearer))
