@@ -105,7 +105,7 @@ def test_the_dependencies_are_what_is_imported():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     listed = project["dependencies"] + project["optional-dependencies"]["cluster"]
     imported = {name.partition(".")[0] for path in sources().values() for name in imports(path)}
-    imported -= {*sys.stdlib_module_names, "engine", "inspector", "pytest"}
+    imported -= {*sys.stdlib_module_names, "engine", "inspector", "pytest", "botocore"}
     modules = {"pyzmq": "zmq", "pyyaml": "yaml", "backports-zstd": "backports"}
     names = (re.split(r"[<>=\[]", line)[0] for line in listed)
     assert {modules.get(name, name.replace("-", "_")) for name in names} == imported - {"compression"}

@@ -1,27 +1,18 @@
 """One call that a client of this process makes. It becomes the record that the proxy would have logged."""
 
 import json
-import re
 import time
 from urllib.parse import urlsplit
 
-from inspector.logs.formats import providers
 from inspector.logs.formats.table import holds_prompt
 from inspector.sources.proxy.credentials import CredentialFilter
 from inspector.sources.proxy.exchange import Exchange, Record
-from inspector.sources.proxy.messages import Ending, RequestSeen, ResponseSeen, is_model_call
-
-# What a gateway puts before an API's own path may be a secret.
-_API_PATH = re.compile(r"/(v\d\w*|models?|deployments|api)/.*|(/chat)?/[^/]*$")
+from inspector.sources.proxy.messages import Ending, RequestSeen, ResponseSeen, is_model_call, logged_url
 
 
 class Call:
     def __init__(self, url: str, encoding: str, body: bytes, credentials: CredentialFilter) -> None:
-        parts = urlsplit(url)
-        host, path = f"{parts.scheme}://{parts.hostname}", _API_PATH.search(parts.path.rstrip("/"))
-        # A provider's host tells whose rules apply, even to a model with a made-up name.
-        host = host if providers.of_request({"url": f"{host}/"}) else ""
-        seen = RequestSeen(0, time.time(), host + (path[0] if path else ""), encoding, body)
+        seen = RequestSeen(0, time.time(), logged_url(url), encoding, body)
         self._exchange = Exchange(seen, 0, credentials, after_clear=False)
         self._status, self._is_stream, self._ended = 0, False, seen.time
         self._first_chunk: float | None = None

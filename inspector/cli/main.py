@@ -23,6 +23,7 @@ from inspector.cli.explain import explain
 from inspector.cli.measure import measure
 from inspector.cli.proxy import proxy
 from inspector.cli.replay import replay
+from inspector.cli.run import run
 from inspector.cli.serve import serve
 from inspector.cli.watch import dashboard_options, watch
 
@@ -117,5 +118,5 @@ def main(ctx: click.Context, /, **options: Any) -> None:
             raise click.UsageError(f"Put --{name.replace('_', '-')} after '{ctx.invoked_subcommand}'.")
 
 
-for command in (analyze, attach, compare, completion, demo, explain, measure, proxy, replay, serve, watch):
+for command in (analyze, attach, compare, completion, demo, explain, measure, proxy, replay, run, serve, watch):
     main.add_command(command)

@@ -103,6 +103,18 @@ attention = option(
     help="How a decoding batch reads its blocks: from a copy, or in place with a compiled kernel.",
 )
 per_request = file_option(OUTPUT, "--per-request", "OUT.jsonl", "Write one line for each request.")
+log_options = combined(
+    (
+        file_option(OUTPUT, "--log", "FILE", "Write each request and reply to this new file, for `analyze`."),
+        option(
+            OUTPUT,
+            "--keep-field",
+            multiple=True,
+            metavar="PATH",
+            help="Log this field of yours as it is, and not as a digest: metadata.team. Can be repeated.",
+        ),
+    )
+)
 
 
 def as_json(help: str) -> Callable[[F], F]:

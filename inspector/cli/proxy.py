@@ -6,7 +6,7 @@ import click
 
 from engine.errors import UserError
 from inspector.cli import options, reporting, screen
-from inspector.config.settings import CACHE, MODEL, OF_LLAMA, OF_VLLM, OUTPUT, Settings, under
+from inspector.config.settings import CACHE, MODEL, OF_LLAMA, OF_VLLM, Settings, under
 
 # How long to go on inspecting what was logged, once told to stop.
 _LAST_SECONDS = 5
@@ -16,14 +16,7 @@ _UNASKED = "The upstream does not answer yet, so its model and cache are unknown
 @click.command(cls=options.Command, short_help="Watch and log the requests to a server or a hosted API.")
 @click.option("--upstream", required=True, metavar="URL", help="The server or API to pass requests to.")
 @options.address(8080)
-@options.file_option(OUTPUT, "--log", "FILE", "Write each request and reply to this new file, for `analyze`.")
-@options.option(
-    OUTPUT,
-    "--keep-field",
-    multiple=True,
-    metavar="PATH",
-    help="Log this field of yours as it is, and not as a digest: metadata.team. Can be repeated.",
-)
+@options.log_options
 @screen.headless_option
 @screen.record_option
 @screen.theme_option
@@ -69,6 +62,7 @@ def proxy(
     from inspector.sources.proxy.credentials import CredentialFilter
     from inspector.sources.proxy.inspection import Inspection
     from inspector.sources.proxy.relay import Relay
+    from inspector.sources.proxy.routes import Route
 
     typed = Settings(**given)
     _check(upstream, port)
@@ -92,7 +86,7 @@ def proxy(
         if file:
             stack.callback(private_file.close, file)
         credentials = CredentialFilter(keep_field)
-        relay = stack.enter_context(Relay(upstream, listener, file, answers.facts, credentials))
+        relay = stack.enter_context(Relay([Route(listener.detach(), upstream)], file, answers.facts, credentials))
         upstream_name = credentials.server_url(upstream)
         feed = Inspection(monitor, relay, upstream_name, url)
         if answers.facts and answers.facts.cache != LLAMA_CPP.name:

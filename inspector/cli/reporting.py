@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _PIPED_WIDTH = 110
 _MOST_JOBS = 256
-_PATH_PARAMETERS = ("before", "after", "chat_template", "cache_rules", "baseline", "html", "per_request")
+_PATH_PARAMETERS = ("before", "after", "chat_template", "cache_rules", "baseline", "html", "per_request", "log")
 
 settings_options = options.settings(*OPTIONS.keys() - {"group_by"}, default_pool="unlimited")
 

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 from engine.errors import RequestError, UserError
 
+# How the reason begins for a call that the proxy saw refused. It is listed as skipped, but is no bad record.
+UNSERVED = "It reached no cache."
 # A route of an API, such as /v1/messages or /embeddings, is no file's path.
 _START_OF_PATH = r"(?:~\w*|\.\.?|/(?!v\d+/|api/)[^\s/]+|[\w.-]+(?=/[^\s/]+/))(?=/)"
 # Up to the next space, less the punctuation of the sentence.

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from engine.errors import RequestError
 from engine.text.chat import Chat
-from inspector.logs.errors import UnknownShape
+from inspector.logs.errors import UNSERVED, UnknownShape
 from inspector.logs.fields import Fields, fields, unquoted
 from inspector.logs.format_names import OWN_APIS
 from inspector.logs.formats import (
@@ -168,7 +168,7 @@ def _check_served(record: Fields) -> None:
     if PROXY_LOG in record and "unread_request" in record:
         raise RequestError(str(record["unread_request"])[:200])
     if PROXY_LOG in record and "unserved" in record:
-        raise RequestError(f"It reached no cache. {str(record['unserved'])[:200]}")
+        raise RequestError(f"{UNSERVED} {str(record['unserved'])[:200]}")
     if record.get("cache_hit") is True:
         raise RequestError("A gateway answered it from its own cache (cache_hit), so it reached no server.")
     is_output = (

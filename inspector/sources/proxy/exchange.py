@@ -11,8 +11,9 @@ import urllib3
 
 from engine.errors import RequestError
 from inspector.logs.formats import streamed
-from inspector.logs.formats.table import read_record
+from inspector.logs.formats.table import holds_prompt, read_record
 from inspector.logs.request import CACHE_CLEARED, PROXY_LOG
+from inspector.sources.proxy import aws_events
 from inspector.sources.proxy.credentials import CredentialFilter
 from inspector.sources.proxy.messages import Ending, RequestSeen, ResponseSeen
 
@@ -49,6 +50,7 @@ class Exchange:
         self.cancelled = False
         # Known from the first bytes of a streamed reply.
         self.ttft_ms: float | None = None
+        self.has_prompt = body is None or holds_prompt(body)
         self.asks_for_ids = bool(body and body.get("return_token_ids"))
         self.may_continue = bool(body and ("input" in body or "thread" in body))
         self.num_prompts = 1
@@ -93,8 +95,12 @@ def _reply(seen: ResponseSeen, credentials: CredentialFilter) -> Record:
     if seen.ttft_ms is not None:
         record["ttft_ms"] = round(seen.ttft_ms, 2)
     try:
-        text = _decoded(seen.body, seen.encoding).decode(errors="replace")
-        reply = json.loads(text) if seen.ttft_ms is None else streamed.assemble(streamed.events_in(text))
+        body = _decoded(seen.body, seen.encoding)
+        if aws_events.starts_frame(body):
+            reply: object = list(aws_events.events_in(body))
+        else:
+            text = body.decode(errors="replace")
+            reply = json.loads(text) if seen.ttft_ms is None else list(streamed.events_in(text))
         # Gemini streams one array of chunks, unless it is asked for events.
         reply = credentials.body(streamed.assemble(reply) if isinstance(reply, list) else reply)
     except (ValueError, RecursionError):

@@ -1,8 +1,12 @@
 """What the forwarding process tells its parent. No header is among it, so no credential is."""
 
+import re
 from enum import Enum, auto
+from urllib.parse import urlsplit
 
 from msgspec import Struct
+
+from inspector.logs.formats import providers
 
 _MODEL_CALLS = (
     "/completions",
@@ -19,6 +23,15 @@ _MODEL_CALLS = (
     ":rawPredict",
     ":streamRawPredict",
 )
+# What a gateway puts before an API's own path may be a secret.
+_API_PATH = re.compile(r"/(v\d\w*|models?|deployments|api)/.*|(/chat)?/[^/]*$")
+
+
+def logged_url(url: str) -> str:
+    parts = urlsplit(url)
+    host, path = f"{parts.scheme}://{parts.hostname}", _API_PATH.search(parts.path.rstrip("/"))
+    # A provider's host tells whose rules apply, even to a model with a made-up name.
+    return (host if providers.of_request({"url": f"{host}/"}) else "") + (path[0] if path else "")
 
 
 def is_model_call(path: str) -> bool:
@@ -69,8 +82,14 @@ class RequestNotSeen(Struct, array_like=True, tag=True):
     reason: str
 
 
+class Notice(Struct, array_like=True, tag=True):
+    """A warning for the user."""
+
+    text: str
+
+
 class CacheReset(Struct, array_like=True, tag=True):
     """The server has agreed to clear its cache."""
 
 
-Message = RequestSeen | RequestAccepted | ResponseSeen | RequestNotSeen | CacheReset
+Message = RequestSeen | RequestAccepted | ResponseSeen | RequestNotSeen | Notice | CacheReset

@@ -1,11 +1,12 @@
 """Runs the forwarder, and writes the log on a thread of its own, so that the log waits for no inspection."""
 
-import socket
+import os
 import subprocess
 import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import IO, BinaryIO, NamedTuple, Self
 
 import msgspec
@@ -14,7 +15,16 @@ from inspector.logs.server_facts import SERVER, ServerFacts
 from inspector.logs.writer import line
 from inspector.sources.proxy.credentials import CredentialFilter
 from inspector.sources.proxy.exchange import Exchange, Record
-from inspector.sources.proxy.messages import CacheReset, Ending, Message, RequestAccepted, RequestSeen, ResponseSeen
+from inspector.sources.proxy.messages import (
+    CacheReset,
+    Ending,
+    Message,
+    Notice,
+    RequestAccepted,
+    RequestSeen,
+    ResponseSeen,
+)
+from inspector.sources.proxy.routes import Route
 
 # Requests that may wait for inspection. Later ones are still logged.
 _BACKLOG = 2000
@@ -30,30 +40,33 @@ class Step(NamedTuple):
 class Relay:
     def __init__(
         self,
-        upstream: str,
-        listener: socket.socket,
+        routes: Sequence[Route],
         log: BinaryIO | None,
         facts: ServerFacts | None,
         credentials: CredentialFilter,
     ) -> None:
+        """It takes over the routes' sockets."""
         # For the inspection, in the order they happened.
         self.steps: deque[Step] = deque()
         self.warnings: deque[str] = deque()
         self.num_requests = self.logged = self.uninspected = 0
+        # Whether every model call has been logged.
+        self.is_complete = True
         self._log, self._facts, self._credentials = log, facts, credentials
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "inspector.sources.proxy.forwarder", str(listener.fileno())],
+            [sys.executable, "-P", "-m", "inspector.sources.proxy.forwarder"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            pass_fds=(listener.fileno(),),
+            pass_fds=[route.descriptor for route in routes],
             # Ctrl-C is ours, so that we can end it in good order.
             start_new_session=True,
         )
-        listener.close()
+        for route in routes:
+            os.close(route.descriptor)
         assert self._child.stdin is not None
         # Not an argument, where `ps` would show a secret in its path.
-        self._child.stdin.write(f"{upstream}\n".encode())
+        self._child.stdin.write(msgspec.json.encode(routes) + b"\n")
         self._child.stdin.flush()
         self._reader = threading.Thread(target=self._read, args=(self._child.stdout,), daemon=True)
         self._reader.start()
@@ -67,6 +80,11 @@ class Relay:
     @property
     def running(self) -> bool:
         return self._reader.is_alive()
+
+    def miss(self, warning: str) -> None:
+        """A call is missing from the log."""
+        self.is_complete = False
+        self.warnings.append(warning)
 
     def stop(self) -> None:
         """Replies under way get a moment to end. Every request is in the log when this returns."""
@@ -85,6 +103,8 @@ class Relay:
         unanswered: dict[int, tuple[Exchange, bool]] = {}
 
         def end(message: ResponseSeen) -> None:
+            if message.exchange not in unanswered:
+                return
             exchange, inspected = unanswered.pop(message.exchange)
             self._write(exchange.answer(message))
             if inspected:
@@ -96,6 +116,9 @@ class Relay:
                 match message := decoder.decode(payload):
                     case RequestSeen():
                         exchange = Exchange(message, self.num_requests, self._credentials, after_clear=cleared)
+                        if not exchange.has_prompt and message.path.endswith("/invoke"):
+                            # Bedrock's embeddings and images take the same route as its chats.
+                            continue
                         cleared = False
                         inspected = len(self.steps) < _BACKLOG
                         unanswered[message.exchange] = (exchange, inspected)
@@ -104,13 +127,16 @@ class Relay:
                         if inspected:
                             self.steps.append(Step(exchange, ends=False))
                     case RequestAccepted():
-                        unanswered[message.exchange][0].ttft_ms = round(message.ttft_ms, 2)
+                        if message.exchange in unanswered:
+                            unanswered[message.exchange][0].ttft_ms = round(message.ttft_ms, 2)
                     case ResponseSeen():
                         end(message)
                     case CacheReset():
                         cleared = True
+                    case Notice():
+                        self.warnings.append(message.text)
                     case _:
-                        self.warnings.append(f"A request was passed on but not logged, as {message.reason}.")
+                        self.miss(f"A request was passed on but not logged, as {message.reason}.")
         for number in list(unanswered):
             end(ResponseSeen(number, time.time(), 0, "", b"", None, Ending.PROXY_STOPPED))
 
@@ -123,9 +149,7 @@ class Relay:
             self._log.flush()
             self.logged += 1
         except RecursionError:
-            self.warnings.append("A request was passed on but not logged, as it is nested too deeply.")
+            self.miss("A request was passed on but not logged, as it is nested too deeply.")
         except OSError as error:
-            self.warnings.append(
-                f"The log stopped after {self.logged:,} requests: {error.strerror}. Requests still pass."
-            )
+            self.miss(f"The log stopped after {self.logged:,} requests: {error.strerror}. Requests still pass.")
             self._log = None
