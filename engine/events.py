@@ -41,6 +41,17 @@ class SlotRules(_Data, frozen=True):
     layers: int = 0
 
 
+class OffloadRules(_Data, frozen=True):
+    """A server's tier in CPU memory."""
+
+    # Its size in GPU blocks, and the tokens that it stores as one.
+    blocks: int
+    chunk: int
+    backend: Literal["native", "hicache", "lmcache"] = "native"
+    # Whether a disk with no limit stands behind it.
+    has_disk: bool = False
+
+
 class HostedCaches(_Data, frozen=True):
     """Whose rules the calls of a predicted hosted cache follow."""
 
@@ -76,6 +87,7 @@ class Ready(_Event, frozen=True, tag="Ready"):
     step_ms: float | None = None
     block_bytes: int | None = None
     slots: SlotRules | None = None
+    offload: OffloadRules | None = None
     hosted: HostedCaches | None = None
     # Set if nothing is predicted, and each request only has its server's counts: why.
     reported_only: str | None = None
@@ -237,6 +249,8 @@ class RequestAdmitted(_Event, frozen=True, tag="RequestAdmitted"):
     waited_ms: float
     choice: SlotChoice | None = None
     call: CallServed | None = None
+    # The part of `cached_tokens` that came from an offload tier.
+    offload_tokens: int = 0
 
 
 class RequestPreempted(_Event, frozen=True, tag="RequestPreempted"):

@@ -55,6 +55,7 @@ class History(Mapping[int, MissReport]):
         self.cache_losses = defaultdict[Cause, Losses](Losses)
         # How often requests were preempted, and what each of them computed a second time.
         self.preemptions, self.recomputed = 0, Losses()
+        self.offload_tokens = 0
         # Those whose prediction differs most from the server's count, largest difference first.
         self.differing: list[MissReport] = []
         self.shortfalls = Shortfalls(is_predicted=setup.facts.unit is not None)
@@ -99,6 +100,7 @@ class History(Mapping[int, MissReport]):
             self.ledger[reason] += tokens
         for cause, tokens in report.cache_losses:
             self.cache_losses[cause].add(request.index, tokens)
+        self.offload_tokens += report.offload_tokens
         if report.leading_miss:
             self.leading_misses.append(report)
         if report.preemptions:

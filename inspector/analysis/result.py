@@ -13,6 +13,7 @@ from inspector.analysis.finding import Conclusion, Finding
 from inspector.analysis.first_token import is_hit
 from inspector.analysis.history import History
 from inspector.analysis.overview import Overview
+from inspector.analysis.remedies import Remedy
 from inspector.analysis.shared_prefixes import SharedPrefix
 from inspector.analysis.sums import Sums
 from inspector.logs.log import Log
@@ -52,6 +53,9 @@ class Analysis(Struct, frozen=True, dict=True):
     # Where the provider's own diagnosis of a miss is not ours.
     disagreements: Sequence[Disagreement] = ()
     capacity: Capacity | None = None
+    remedies: Sequence[Remedy] = ()
+    # An offload tier that no option named, and that the server's counts show.
+    unnamed_tier: ev.OffloadRules | None = None
     shared_prefixes: Sequence[SharedPrefix] | None = None
     routers: Sequence[RouterResult] = ()
     # Pairs of requests: one that hit, and the one of another user whose text it hit.

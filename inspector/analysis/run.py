@@ -23,9 +23,10 @@ from inspector.config.inputs import read_log
 from inspector.config.settings import Settings
 from inspector.diagnosis.steady_causes import SteadyCauses
 from inspector.logs.errors import QuotingError, without_quotes
-from inspector.logs.request import Skipped
+from inspector.logs.request import Caveat, Skipped
 from inspector.logs.sharing import Sharing
 from inspector.logs.store import StoredRequests
+from inspector.predict.blocks.deployment import Deployment
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import CacheSetup, Outcome
 from inspector.predict.replay import replay
@@ -39,6 +40,10 @@ _READ_AHEAD = 64
 _FORGOTTEN = (
     "Each request is compared with at most the last {requests:,}: text that moved and was last sent before those "
     "counts as first seen, and an old eviction names no request."
+)
+_UNNAMED_TIER = (
+    "The server hit what its GPU must have evicted. Its counts fit a CPU tier of about {blocks:,} blocks, so that is "
+    "assumed. Pass its true --offload-blocks or --offload-memory."
 )
 _ASSUMED = "Where break after break had one cause at one place, a sample of the rest was checked."
 
@@ -73,7 +78,11 @@ def analyze(choice: Choice, budget: Budget) -> Analysis:
     else:
         prompts = encoder.encode_all(log.all_requests())
     outcomes = replay(_read_ahead(with_keys(prompts, setup, skipped)), setup, memory)
-    return analyze_outcomes(choice, _read_ahead(outcomes), skipped, budget, is_replayed=True)
+    analysis = analyze_outcomes(choice, _read_ahead(outcomes), skipped, budget, is_replayed=True)
+    if not ((tier := analysis.unnamed_tier) and isinstance(setup, Deployment)):
+        return analysis
+    caveats = [*choice.caveats, Caveat(_UNNAMED_TIER.format(blocks=tier.blocks))]
+    return analyze(replace(choice, setup=replace(setup, offload=tier), caveats=caveats), budget)
 
 
 def _read_ahead(stage: Iterator[T]) -> Iterator[T]:

@@ -46,14 +46,16 @@ class Blocks(Struct, frozen=True):
         cache, memory = self.deployment.cache, self.bytes(size)
         # A hybrid model's blocks are shared out among its groups, so they stand for no fixed number of tokens.
         facts = [] if cache.is_hybrid else [count(size * cache.block_size, "token")]
-        facts += [f"{memory_text(memory)} per GPU"] if memory else []
+        facts += (
+            [f"{memory_text(memory)} per GPU{'' if self.deployment.is_type_known else ' in 16 bits'}"] if memory else []
+        )
         return count(size, "block") + (f" ({', '.join(facts)})" if facts else "")
 
-    def flag(self, size: int) -> str | None:
-        """The server's own. None if it takes bytes, and we do not know them."""
+    def flag(self, size: int) -> str:
+        """The server's own. Where a block's bytes are not certain, vLLM is given the number of blocks."""
         cache, memory = self.deployment.cache, self.bytes(size)
-        if memory is None and "{bytes}" in cache.kind.size_flag:
-            return None
+        if "{bytes}" in cache.kind.size_flag and not (memory and self.deployment.is_type_known):
+            return f"--num-gpu-blocks-override {size + cache.kind.reserved_blocks}"
         return cache.kind.size_flag.format(bytes=memory, tokens=size * cache.block_size)
 
     def as_json(self, size: int) -> dict[str, float]:

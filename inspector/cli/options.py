@@ -64,7 +64,9 @@ def settings(*names: str, default_pool: str = "") -> Callable[[F], F]:
 
     def made(name: str) -> Callable[[F], F]:
         known, more = OPTIONS[name], dict[str, Any]()
-        if name == "cache_memory":
+        if not known.metavar:
+            more["is_flag"] = True
+        elif known.metavar == "SIZE":
             more["callback"] = _memory
         elif known.choices or known.range:
             more["type"] = click.Choice(known.choices) if known.range is None else type(known.range[1])

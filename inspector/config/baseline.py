@@ -11,7 +11,13 @@ from inspector.config.settings import HOSTED_CACHES, OF_A_SERVER, OF_LLAMA, OF_V
 from inspector.logs.log import Log
 
 # An option that sets the same thing in another way.
-_REPLACED_BY = {"num_blocks": ("cache_memory", "ctx_size"), "kv_groups": ("model",), "tokenizer": ("model",)}
+_REPLACED_BY = {
+    "offload_blocks": ("offload_memory",),
+    "replicas": ("replica_field",),
+    "num_blocks": ("cache_memory", "ctx_size"),
+    "kv_groups": ("model",),
+    "tokenizer": ("model",),
+}
 
 
 def with_baseline(settings: Settings, stored: Mapping[str, Any], log: Log) -> Settings:
@@ -36,6 +42,9 @@ def with_baseline(settings: Settings, stored: Mapping[str, Any], log: Log) -> Se
         del taken["model"]
     if taken.get("kv_groups") == "full" and "model" not in taken:
         del taken["kv_groups"]
+    # The replicas that one log shows say nothing of another's.
+    if taken.get("router") == "logged":
+        del taken["router"], taken["replicas"]
     if taken.pop("kv_unified", False):
         taken.pop("slots", None)
     kept = {name: value for name, value in taken.items() if not settings.given(name, *_REPLACED_BY.get(name, ()))}

@@ -31,9 +31,8 @@ def read_log(
 
 
 def read_options(settings: Settings) -> ReadOptions:
-    return ReadOptions(
-        settings.format, settings.field, settings.tenant_field, settings.block_size, settings.group_by, settings.redact
-    )
+    given = settings.format, settings.field, settings.tenant_field, settings.block_size, settings.group_by
+    return ReadOptions(*given, settings.redact, settings.replica_field)
 
 
 def since_of(settings: Settings) -> Since | None:
@@ -80,7 +79,7 @@ def with_facts(settings: Settings, facts: ServerFacts | None) -> tuple[Settings,
 
         try:
             load_tokenizer(facts.model)
-            settings = replace(settings, model=facts.model)
+            settings = replace(settings, model=facts.model, is_servers_model=True)
         except UserError as error:
             warnings.append(f"The server's model cannot be used, so the figures are estimates. {error}")
     settings = replace(settings, template_text=facts.template_text)
@@ -99,4 +98,11 @@ def with_facts(settings: Settings, facts: ServerFacts | None) -> tuple[Settings,
     if size and facts.block_size and facts.num_blocks and not settings.given("num_blocks", "cache_memory"):
         # Blocks of another size get the same memory.
         settings = replace(settings, num_blocks=max(facts.num_blocks * facts.block_size // size, 1))
+    if size and facts.block_size and facts.offload_blocks and not settings.given("offload_blocks", "offload_memory"):
+        settings = replace(
+            settings,
+            offload_blocks=max(facts.offload_blocks * facts.block_size // size, 1),
+            offload_chunk=settings.offload_chunk or (facts.offload_chunk if size == facts.block_size else None),
+            offload_disk=settings.offload_disk or facts.offload_disk,
+        )
     return replace(settings, block_size=size), warnings

@@ -1,19 +1,20 @@
 """Which server a replay assumes: from the options, the model's config and the log's replies."""
 
 import math
+from typing import Literal
 
 from msgspec.structs import replace
 
 from engine.cache.groups import FULL, MAMBA, Groups, groups_text, parse_groups
 from engine.cache.keys import blocks_for
-from engine.cache.kinds import CACHE_KINDS, LLAMA_CPP, VLLM, CacheKind
+from engine.cache.kinds import CACHE_KINDS, LLAMA_CPP, VLLM, CacheKind, Server
 from engine.cache.spec import CacheSpec
 from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
 from engine.errors import UserError
-from engine.events import SlotRules
+from engine.events import OffloadRules, SlotRules
 from engine.kv_shape import DTYPE_BYTES, Attention, KvShape, LatentAttention, Precision, State, load_shape
 from inspector.config.inputs import block_size_for
-from inspector.config.settings import OF_LLAMA, OF_VLLM, ROUTERS, Settings, under
+from inspector.config.settings import OF_LLAMA, OF_OFFLOAD, OF_VLLM, ROUTERS, Settings, under
 from inspector.logs.log import Log
 from inspector.logs.request import Caveat
 from inspector.predict.blocks.deployment import Deployment, SmallestBlock
@@ -27,6 +28,7 @@ _NO_SERVER = (
     "For your server's, pass --cache or --model."
 )
 _SMALLEST_VLLM_BLOCK = 8
+_LMCACHE_CHUNK = 256
 # Hits show a larger block than the default once the chance that they only happen to be its multiples is below this.
 _BY_CHANCE = 0.01
 
@@ -45,9 +47,47 @@ def choose_server(settings: Settings, log: Log | None) -> tuple[Deployment, list
     deployment = (_with_slots if kind.has_slots else _with_blocks)(settings, log, kind, shape, caveats)
     if settings.step_ms is not None:
         _check_steps(log, kind, caveats)
+    # Replicas that the user asks for are a what-if, and take the place of those that the log shows.
+    names = log.replica_names if log and settings.replicas == 1 else ()
     return replace(
-        deployment, step_ms=settings.step_ms, replicas=settings.replicas, router=settings.router or ROUTERS[0]
+        deployment,
+        step_ms=settings.step_ms,
+        offload=_offload(settings, log, deployment, caveats),
+        is_type_known=not settings.is_servers_model or settings.dtype != "auto",
+        replicas=len(names) or settings.replicas,
+        router=settings.router or ("logged" if names else ROUTERS[0]),
+        replica_names=names,
     ), caveats
+
+
+def _offload(settings: Settings, log: Log | None, deployment: Deployment, caveats: list[Caveat]) -> OffloadRules | None:
+    cache, given = deployment.cache, settings.given(*under(OF_OFFLOAD))
+    if not given:
+        return None
+    if cache.slots:
+        raise UserError(f"{given[0]} is no setting of llama-server. Its second tier is --cache-ram.")
+    blocks = settings.offload_blocks or (settings.offload_memory or 0) // ((cache.block_bytes or 1) * deployment.copies)
+    if not (settings.offload_blocks or settings.offload_memory):
+        raise UserError(f"{given[0]} needs the CPU tier's size. Pass --offload-memory or --offload-blocks.")
+    backend: Literal["native", "hicache", "lmcache"] = "hicache" if cache.kind.server is Server.SGLANG else "native"
+    if settings.offload_backend == "lmcache":
+        backend = "lmcache"
+    usual = (
+        blocks_for(_LMCACHE_CHUNK, cache.block_size) * cache.block_size if backend == "lmcache" else cache.block_size
+    )
+    if (chunk := settings.offload_chunk or usual) % cache.block_size:
+        raise UserError(f"--offload-chunk must be a multiple of the block size, {cache.block_size:,}.")
+    if blocks * cache.block_size < chunk:
+        raise UserError(f"The CPU tier is too small for one chunk of {chunk:,} tokens.")
+    if backend != "native":
+        name = "LMCache" if backend == "lmcache" else "HiCache"
+        caveats.append(Caveat(f"Our model of {name} follows its source and was not run, so its hits are estimates."))
+    elif cache.is_hybrid or settings.step_ms or (log and log.overlaps):
+        text = "The tier is exact for full attention and one request at a time, so its hits are estimates here."
+        caveats.append(Caveat(text))
+    if cache.num_blocks is None:
+        caveats.append(Caveat("With no limit on the GPU, a tier adds nothing. Pass its --num-blocks.", estimate=False))
+    return OffloadRules(blocks, chunk, backend, settings.offload_disk)
 
 
 def _kind(settings: Settings, log: Log | None, caveats: list[Caveat]) -> CacheKind:
@@ -70,7 +110,7 @@ def _kind(settings: Settings, log: Log | None, caveats: list[Caveat]) -> CacheKi
 
 def _shape(settings: Settings, kind: CacheKind, caveats: list[Caveat]) -> KvShape | None:
     """None where no model is named and no size depends on one, or where its config cannot be read."""
-    sized_by = "--cache-memory" if settings.cache_memory is not None else None
+    sized_by = next(iter(in_memory := settings.given("cache_memory", "offload_memory")), None)
     sized_by = "--cache-ram" if kind.has_slots and settings.cache_ram != 0 else sized_by
     if not (settings.model or sized_by):
         if unused := settings.given("kv_cache_dtype", "tensor_parallel_size"):
@@ -82,8 +122,9 @@ def _shape(settings: Settings, kind: CacheKind, caveats: list[Caveat]) -> KvShap
     try:
         shape = load_shape(model)
     except UserError as error:
-        if settings.cache_memory is not None:
-            raise UserError(f"{error} Pass --num-blocks in place of --cache-memory.") from error
+        if in_memory:
+            in_blocks = "--num-blocks" if settings.cache_memory is not None else "--offload-blocks"
+            raise UserError(f"{error} Pass {in_blocks} in place of {in_memory[0]}.") from error
         if kind.has_slots:
             caveats.append(Caveat(f"{error} We assume full attention, and that the RAM cache never fills."))
         elif not settings.kv_groups:
@@ -140,7 +181,9 @@ def _with_blocks(
         if settings.cache_memory // block_bytes <= kind.reserved_blocks:
             raise UserError(f"--cache-memory is too small: one block takes {block_bytes / 2**10:,.0f} KiB.")
     smallest = _smallest_block(spec, shape, precision) if spec.has_states else None
-    return Deployment(spec, precision=precision, smallest_block=smallest)
+    # With latent attention, all GPUs have the same KV.
+    copies = 1 if any(isinstance(layer, LatentAttention) for layer in shape.layers) else precision.tensor_parallel_size
+    return Deployment(spec, precision=precision, smallest_block=smallest, copies=copies)
 
 
 def _smallest_block(spec: CacheSpec, shape: KvShape, precision: Precision) -> SmallestBlock:

@@ -23,12 +23,13 @@ from inspector.logs.format_names import TITLES
 HOSTED_CACHES = ("anthropic", "openai", "deepseek")
 ROUTERS = ("round-robin", "sticky", "prefix")
 # The headings of `--help`.
-LOG, MODEL, CACHE, OF_VLLM, OF_LLAMA, OF_REPLICAS, OUTPUT = (
+LOG, MODEL, CACHE, OF_VLLM, OF_LLAMA, OF_OFFLOAD, OF_REPLICAS, OUTPUT = (
     "Log",
     "Model",
     "Cache",
     "vLLM",
     "llama.cpp",
+    "Offloading",
     "Replicas",
     "Output",
 )
@@ -111,6 +112,19 @@ class Settings:
     slot_prompt_similarity: float | None = _number(OF_LLAMA, "As in llama-server.  [default: 0.1]", 0, 1.0, "X")
     ctx_size: int | None = _number(OF_LLAMA, "llama-server's -c.  [default: no limit]")
 
+    offload_memory: int | None = _number(OF_OFFLOAD, "The CPU tier's size, for all GPUs together.", 1, 2**100, "SIZE")
+    offload_blocks: int | None = _number(OF_OFFLOAD, "The CPU tier's size, in GPU blocks.")
+    offload_chunk: int | None = _number(
+        OF_OFFLOAD, "What it stores as one.  [default: the backend's]", metavar="TOKENS"
+    )
+    offload_disk: bool = _option(OF_OFFLOAD, "", "A disk tier with no limit stands behind it.", False)
+    offload_backend: str | None = _option(
+        OF_OFFLOAD, "NAME", "native, which on SGLang is HiCache, or lmcache.", choices=("native", "lmcache")
+    )
+
+    replica_field: str | None = _option(
+        OF_REPLICAS, "PATH", "Which replica served each request. `file` means one for each file.", is_of_a_server=True
+    )
     replicas: int = _number(OF_REPLICAS, "Replicas, each with a cache of --num-blocks.", most=4096, default=1)
     router: str | None = _option(
         OF_REPLICAS, "NAME", f"{', '.join(ROUTERS)}.  [default: {ROUTERS[0]}]", choices=ROUTERS, is_of_a_server=True
@@ -121,6 +135,8 @@ class Settings:
     )
     # The chat template that a server gave. No option sets it.
     template_text: str | None = None
+    # Whether `model` is the one that a server named. That does not tell the type that it runs in.
+    is_servers_model: bool = False
     # Whether the log's files get numbers in place of their names.
     redact: bool = False
 
@@ -135,7 +151,11 @@ class Settings:
                     raise UserError(f"{flag(name)} takes {what} from {least:,} to {most:,.0f}, not {value!r}.")
         if self.num_blocks and self.cache_memory is not None:
             raise UserError("--num-blocks and --cache-memory both set the cache's size. Pass one.")
-        if self.router and self.replicas == 1:
+        if self.offload_memory and self.offload_blocks:
+            raise UserError("--offload-memory and --offload-blocks both set the tier's size. Pass one.")
+        if self.replica_field and self.replicas > 1:
+            raise UserError("--replica-field tells the replicas, so leave out --replicas.")
+        if self.router and self.replicas == 1 and not self.replica_field:
             raise UserError("--router needs --replicas 2 or more.")
 
     @property
@@ -156,11 +176,13 @@ class Settings:
     def as_options(self) -> Iterator[str]:
         """As they are typed, less those that have their default."""
         for name in filter(self.given, OPTIONS):
-            yield from (flag(name), f"{self.cache_memory}B" if name == "cache_memory" else str(getattr(self, name)))
+            yield flag(name)
+            if metavar := OPTIONS[name].metavar:
+                yield f"{getattr(self, name)}{'B' if metavar == 'SIZE' else ''}"
 
     def check_for_engine(self, way_out: str) -> None:
         """The embedded engine has one cache, with a place for every layer in every block."""
-        others = self.given(*under(OF_VLLM, OF_LLAMA, OF_REPLICAS), "cache_rules")
+        others = self.given(*under(OF_VLLM, OF_LLAMA, OF_OFFLOAD, OF_REPLICAS), "cache_rules")
         if self.cache not in (None, VLLM.name):
             others.insert(0, "--cache")
         if others:

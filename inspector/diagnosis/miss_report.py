@@ -45,6 +45,8 @@ class MissReport(Struct, frozen=True):
     replica: int = 0
     call: CallServed | None = None
     ttft_ms: float | None = None
+    # The part of its read that came from an offload tier.
+    offload_tokens: int = 0
     # Known once it has ended. What it computed a second time is in no line of the ledger.
     preemptions: int = 0
     recomputed_tokens: int = 0

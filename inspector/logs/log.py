@@ -89,6 +89,12 @@ class Log(Struct, frozen=True, dict=True):
         return votes.most_common(1)[0][0] if votes else next(filter(None, formats), None)
 
     @cached_property
+    def replica_names(self) -> tuple[str, ...]:
+        """In the order of their first requests. Empty unless it shows several."""
+        names = tuple(dict.fromkeys(request.replica or "" for request in self.representatives))
+        return names if len(names) > 1 else ()
+
+    @cached_property
     def representatives(self) -> LogProfile:
         """One request of each kind, which answers most questions about all of them."""
         return _profile(self.requests)

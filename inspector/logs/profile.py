@@ -35,6 +35,7 @@ def profile_key(request: Request) -> Hashable:
         request.time is None,
         request.duration is None,
         request.group is None,
+        request.replica,
         request.custom_id is None,
         request.output is None and request.output_length is None,
     )

@@ -37,6 +37,7 @@ from inspector.logs.log import Input, Log
 from inspector.logs.numbering import Numbering
 from inspector.logs.originals import LogFile
 from inspector.logs.records import ReadOptions, no_tenant, working_field
+from inspector.logs.replicas import with_replicas
 from inspector.logs.request import FIXED_COPY, Hashes, Place, Request, Skipped
 from inspector.logs.samples import path_of
 from inspector.logs.server_facts import ServerFacts
@@ -102,6 +103,7 @@ def store_logs(
     representatives = (*requests.profile, *promptless.profile)
     if options.tenant_field and all(no_tenant(options) in request.caveats for request in representatives):
         raise UserError(f"No record has the field '{options.tenant_field}'. Check --tenant-field.")
+    requests = with_replicas(requests, options.replica_field, reader.upstreams)
     by_time = any(request.time is not None for request in (requests or promptless).profile)
     if by_time:
         requests = requests.changed(times.noted_if_untimed)
@@ -174,6 +176,8 @@ class _LogReader:
         # Set if a hash trace states its block size.
         self.block_size: int | None = None
         self.servers: dict[ServerFacts, None] = {}
+        # By file, for the logs of our proxy in front of a server.
+        self.upstreams: dict[str, str | None] = {}
         # Whether the cache was cleared since the last request that reached it.
         self._cleared = False
         self._options, self._workers, self._meter = options, workers, meter
@@ -351,7 +355,8 @@ class _LogReader:
 
     def _number_all(self, batch: RequestBatch, file: str, requests: StoredRequests, promptless: StoredRequests) -> None:
         self._is_log |= batch.is_log
-        self.servers |= batch.servers
+        for facts in batch.servers:
+            self.servers[replace(facts, upstream=None)], self.upstreams[file] = None, facts.upstream
         self._unknown += batch.unknown[: MOST_UNKNOWN - len(self._unknown)]
         indexes, promptless_indexes, after_clear = list[int](), list[int](), list[int]()
         for read in batch.reads:

@@ -20,6 +20,8 @@ from inspector.logs.request import Caveat, Missing, Request
 
 # Where a wrapper keeps the request, and so where a tenant's field may be.
 _BODIES = ("", "body.", "request.", "request.body.")
+# As `--replica-field`, it gives each file a replica.
+BY_FILE = "file"
 # A request with its format's name, or why it is skipped.
 ReadResult = tuple[str, Request] | RequestError
 
@@ -39,6 +41,7 @@ class ReadOptions(Struct, frozen=True):
     block_size: int | None = None
     group_field: str | None = None
     numbers_files: bool = False
+    replica_field: str | None = None
 
     @property
     def has_envelopes(self) -> bool:
@@ -108,6 +111,9 @@ def _with_users_fields(requests: list[Request], places: list[Any], options: Read
     if options.group_field and (value := _value_at(options.group_field, places)) is not None:
         group = json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | bool) else value
         requests = [replace(request, group=label(group, options.group_field)) for request in requests]
+    if options.replica_field not in (None, BY_FILE) and options.replica_field:
+        name = label(_value_at(options.replica_field, places), options.replica_field)
+        requests = [replace(request, replica=name) for request in requests]
     if not options.tenant_field:
         return requests
     tenant = label(_value_at(options.tenant_field, places), options.tenant_field)

@@ -225,6 +225,8 @@ class Request(Struct, frozen=True):
     # The release or client version that sent it, and its value for `--group-by`.
     release: str | None = None
     group: str | None = None
+    # The replica that served it, where the log tells.
+    replica: str | None = None
     # How long the server took over the prompt, where it says.
     prefill_seconds: float | None = None
     reported_cached_tokens: int | None = None

@@ -14,15 +14,20 @@ _ModelName = Annotated[str, Meta(pattern=r"^[^\x00\ud800-\udfff]*$")]
 
 
 class ServerFacts(Struct, frozen=True, omit_defaults=True):
-    """None is unknown. All but the template are named as the options are."""
+    """None is unknown. All but the last two are named as the options are."""
 
     cache: str | None = None
     model: _ModelName | None = None
     block_size: _Count | None = None
     num_blocks: _Count | None = None
+    offload_blocks: _Count | None = None
+    offload_chunk: _Count | None = None
+    offload_disk: bool = False
     slots: _Count | None = None
     ctx_size: _Count | None = None
     template_text: str | None = None
+    # The address that the proxy passed to, with no secret in it. Logs of different upstreams are of different replicas.
+    upstream: str | None = None
 
 
 def facts_in(logged: object) -> ServerFacts | None:

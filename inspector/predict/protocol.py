@@ -33,6 +33,8 @@ class Admitted(Struct, frozen=True):
     matchable: int | None = None
     choice: ev.SlotChoice | None = None
     call: ev.CallServed | None = None
+    # The part of its read that came from an offload tier.
+    offload_tokens: int = 0
     # Only where a model ran.
     ttft_ms: float | None = None
 
@@ -104,6 +106,7 @@ class CacheFacts(Struct, frozen=True):
     # Whether its user runs it, and so pays in time. Otherwise a provider bills for it.
     is_own_server: bool = False
     bills_writes: bool = False
+    offloads: bool = False
     # Whether its advisor replays all prompts with their text, and whether every replay on it reads their tokens.
     needs_all_text: bool = False
     compares_tokens: bool = False

@@ -3,6 +3,7 @@
 from rich.text import Text
 
 from inspector.analysis.capacity import ENOUGH
+from inspector.analysis.remedies import most_on_a_gpu
 from inspector.analysis.sums import NOTABLE
 from inspector.logs.times import is_relative
 from inspector.report.parts import Chart, Column, Section, Title, column_glyph
@@ -77,7 +78,8 @@ def capacity(view: View) -> Section:
     sentence = (
         f"{sizes.text(found.enough)}{each} reach {ENOUGH:.0%} of the ceiling of {found.ceiling:.1%}{sizes.proviso}"
     )
-    sentence += f": {flag}." if (flag := sizes.flag(found.enough)) else "."
+    fits = facts.unit == "token" or found.enough <= most_on_a_gpu(sizes.deployment)
+    sentence += f": {sizes.flag(found.enough)}." if fits else ", which is more than one GPU is likely to hold."
     yield Title(
         "Cache size", sentence if sizes.deployment.cache.block_bytes else f"{sentence} Pass --model to see GiB."
     )

@@ -17,6 +17,7 @@ from inspector.runtime.wording import count, dollars
 _SETTINGS = (
     *("model", "tokenizer", "cache", "cache_was_given", "block_size", "num_blocks", "replicas", "router"),
     *("kv_groups", "max_num_seqs", "max_num_batched_tokens", "step_ms"),
+    *("offload_blocks", "offload_chunk", "offload_disk", "offload_backend"),
     *("slots", "kv_unified", "cache_ram", "slot_prompt_similarity", "cache_reuse"),
 )
 # What an earlier release reported where no option described a server.

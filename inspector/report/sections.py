@@ -102,6 +102,9 @@ def _ledger(view: View) -> Section:
     for justify in ("left", "right", "right", "left", "left"):
         made.add_column(justify=justify, no_wrap=True)
     made.add_row("cached", f"{sums.cached_tokens:,}", f"{sums.hit_rate:.1%}", share_bar(sums.hit_rate), "")
+    if loaded := history.offload_tokens:
+        share, meaning = loaded / sums.prompt_tokens, Text("the part of those that the GPU no longer had", "dim")
+        made.add_row("  offloaded", f"{loaded:,}", f"{share:.1%}", share_bar(share, "cyan"), meaning)
     for reason, tokens in history.ledger.rows():
         bar = share_bar(share := tokens / sums.prompt_tokens, _LEDGER_STYLES.get(reason, "red"), reason.colour)
         made.add_row(reason.name, f"{tokens:,}", f"{share:.1%}", bar, Text(reason.meaning, "dim"))
@@ -127,6 +130,18 @@ def _exposure(view: View) -> Section:
             "If they must not learn that, give each a cache_salt; --tenant-field user shows what it costs."
         )
         yield indented(Text(sentence))
+
+
+def _remedies(view: View) -> Section:
+    if not (ways := view.analysis.remedies):
+        return
+    yield Title("More room", "each way by itself, as replayed")
+    made = table("hit rate", expand=True)
+    made.add_column("with", ratio=1)
+    made.add_column("on the server", ratio=1, overflow="fold")
+    for way in ways:
+        made.add_row(f"{way.hit_rate:.1%}", Text(way.name), Text(way.flag, "cyan"))
+    yield made
 
 
 def _routers(view: View) -> Section:
@@ -164,6 +179,7 @@ SECTIONS: tuple[Callable[[View], Section], ...] = (
     _exposure,
     listings.against_server,
     charts.capacity,
+    _remedies,
     _routers,
     listings.tenants,
     listings.shared_prefixes,

@@ -132,6 +132,13 @@ def _add_optional_parts(summary: Summary, analysis: Analysis, redactor: Redactor
         summary.hit_rate_ceiling = rounded(capacity.ceiling)
         summary.num_blocks_for_95_percent = sizes.blocks(capacity.enough)
         summary.size_for_95_percent = {**sizes.as_json(capacity.enough), "flag": sizes.flag(capacity.enough)}
+    summary.capacity_options = [
+        {"option": way.key, "text": way.name, "hit_rate": rounded(way.hit_rate), "flag": way.flag or None}
+        | {"replay_with": way.options}
+        for way in analysis.remedies
+    ]
+    if analysis.facts.offloads:
+        summary.offload_tokens = analysis.history.offload_tokens
     if analysis.facts.bills_writes:
         summary.written_tokens = analysis.sums.written_tokens
     if analysis.step_range:
@@ -287,6 +294,8 @@ def request_lines(
         }
         if facts.bills_writes and is_replayed:
             line["written_tokens"] = report.counts.written
+        if facts.offloads:
+            line["offload_tokens"] = report.offload_tokens
         if report.preemptions:
             line["preemptions"], line["recomputed_tokens"] = report.preemptions, report.recomputed_tokens
         if report.reported is not None:

@@ -38,6 +38,7 @@ class Prediction:
         if isinstance(outcome, Admitted):
             self._steps += 1
             index = outcome.keyed.prompt.index
-            self.events.append(ev.RequestAdmitted(index, outcome.counts.read, 0.0, outcome.choice, outcome.call))
+            details = outcome.choice, outcome.call, outcome.offload_tokens
+            self.events.append(ev.RequestAdmitted(index, outcome.counts.read, 0.0, *details))
         elif isinstance(outcome, Finished):
             self.events += self._endings.pop(outcome.keyed.prompt.index)

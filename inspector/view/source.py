@@ -86,6 +86,7 @@ def ready_for(setup: CacheSetup, model: str, origin: Origin, tokens_per_id: int)
         step_ms=setup.step_ms,
         block_bytes=spec.block_bytes,
         slots=spec.slots,
+        offload=setup.offload,
     )
 
 
@@ -97,7 +98,8 @@ def setup_of(info: ev.Ready | None) -> CacheSetup:
     if info.hosted:
         return HostedSetup(info.hosted)
     # Chains that are inferred from stores are of the full-attention group alone.
-    return Deployment(replace(spec_of(info), groups=(FULL,)) if info.inferred else spec_of(info), step_ms=info.step_ms)
+    spec = replace(spec_of(info), groups=(FULL,)) if info.inferred else spec_of(info)
+    return Deployment(spec, step_ms=info.step_ms, offload=info.offload)
 
 
 @lru_cache

@@ -15,6 +15,7 @@ from inspector.analysis.capacity import ENOUGH, Capacity, capacity
 from inspector.analysis.finding import Finding, worth_telling
 from inspector.analysis.losses import Losses
 from inspector.analysis.lru_depths import Depths, depths
+from inspector.analysis.remedies import Remedy, best_of, most_on_a_gpu, remedies
 from inspector.analysis.replayer import Change, Replayer
 from inspector.analysis.result import RouterResult
 from inspector.analysis.shared_prefixes import SharedPrefix, most_shared
@@ -47,6 +48,10 @@ class BlockAdvisor(Advisor):
         return capacity(self.replayer, self.deployment, self.passes[0], self.overlaps)
 
     @cached_property
+    def remedies(self) -> list[Remedy]:
+        return remedies(self.replayer, self.capacity)
+
+    @cached_property
     def passes(self) -> tuple[Depths, list[SharedPrefix]]:
         """Two passes over all requests, which run side by side where there are workers."""
         size = self.deployment.cache.block_size
@@ -58,7 +63,8 @@ class BlockAdvisor(Advisor):
     @cached_property
     def routers(self) -> list[RouterResult]:
         now, replayer = self.deployment, self.replayer
-        replayer.prepare(others := [replace(now, router=name) for name in ROUTERS if now.replicas > 1])
+        names = (name for name in ROUTERS if now.replicas > 1 and (name != "logged" or now.replica_names))
+        replayer.prepare(others := [replace(now, router=name) for name in names])
         loads = replayer.run([partial(busiest_share, deployment=other) for other in others])
         return [
             RouterResult(other.router, replayer.on(other).hit_rate, load, other == now)
@@ -91,8 +97,7 @@ class BlockAdvisor(Advisor):
     def _resized(self, finding: Finding, size: int, gain: str, verb: str = "Give") -> Finding:
         sizes = self.capacity.sizes
         each = " for each replica" if self.deployment.replicas > 1 else ""
-        flag = f" On the server, that is {flag}." if (flag := sizes.flag(size)) else ""
-        advice = f"{verb} the cache {sizes.text(size)}{each}, {gain}.{flag}"
+        advice = f"{verb} the cache {sizes.text(size)}{each}, {gain}. On the server, that is {sizes.flag(size)}."
         return finding.with_fix(Change(setup=sizes.at(size)), advice)
 
     def _eviction(self, lost: Losses) -> Finding:
@@ -115,6 +120,11 @@ class BlockAdvisor(Advisor):
             title, verb = "Another application's requests push these prompts out of the cache", f"{elsewhere} Or give"
             finding = replace(finding, cause=replace(finding.cause, title=title))
         size, share = (curve.enough, f"{ENOUGH:.0%} of ") if curve.enough > sizes.now else (curve.all, "")
+        if not self.deployment.cache.slots and (self.deployment.offload or size > most_on_a_gpu(self.deployment)):
+            if not (way := best_of(self.remedies, self.replayer.now.hit_rate)):
+                return finding.with_advice("None is advised: no size that a server can have gained in a replay.")
+            flag = f" On the server, that is {way.flag}." if way.flag else ""
+            return finding.with_fix(Change(setup=way.deployment), f"{verb} the server {way.name}.{flag}")
         return self._resized(finding, size, f"which reaches {share}an unlimited cache's rate", verb)
 
     def _preemption(self, lost: Losses) -> Finding:
@@ -151,7 +161,7 @@ class BlockAdvisor(Advisor):
 
     def _routing(self, lost: Losses) -> Iterator[Finding]:
         """Each replica has to compute a common prefix once. That is a finding only if another router does better."""
-        best = max(self.routers, key=lambda router: router.hit_rate)
+        best = max((router for router in self.routers if router.name != "logged"), key=lambda router: router.hit_rate)
         if best.hit_rate - self.replayer.now.hit_rate >= _BETTER_ROUTER:
             how = "each conversation to one replica" if best.name == "sticky" else "each prompt to where its prefix is"
             change = Change(setup=replace(self.deployment, router=best.name))

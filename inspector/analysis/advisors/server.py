@@ -8,15 +8,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine.cache.groups import groups_text
+from engine.events import OffloadRules
 from inspector.analysis.advisors.blocks import BlockAdvisor
 from inspector.analysis.advisors.hybrid import not_kept_findings
 from inspector.analysis.advisors.slots import matching_options, slot_findings, with_reuse
 from inspector.analysis.exposure import exposures
 from inspector.analysis.finding import Conclusion, Finding
+from inspector.analysis.remedies import fitting_tier, most_on_a_gpu
 from inspector.analysis.replayer import Replayer
 from inspector.analysis.result import Analysis
 from inspector.analysis.sizes import memory_text
 from inspector.analysis.sums import NOTABLE, OTHER_LENGTH
+from inspector.diagnosis.ledger import EVICTED
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.log import Log
 from inspector.logs.request import Caveat
@@ -107,6 +110,8 @@ class ServerAdvisor(BlockAdvisor):
             settings={"model": encoder.options.model_name, "tokenizer": tokenizer, **self._settings()},
             method=[" · ".join(self._cache_facts(analysis)), " · ".join(self._schedule_facts(analysis.log))],
             capacity=self.capacity,
+            remedies=self.remedies if self._needs_more_room(analysis) else (),
+            unnamed_tier=self._unnamed_tier(analysis.log),
             shared_prefixes=self.passes[1],
             routers=self.routers,
             exposures=exposures(self._with_users, size, encoder.quote),
@@ -114,6 +119,23 @@ class ServerAdvisor(BlockAdvisor):
             partitions=self._partitions,
             lost_between_models=max(self.history.totals.computed - together.computed, 0),
         )
+
+    def _unnamed_tier(self, log: Log) -> OffloadRules | None:
+        """Only on the pool that the server said it has. Any other size is the user's what-if."""
+        cache, told = self.deployment.cache, log.server
+        is_as_told = told and (told.num_blocks, told.block_size) == (cache.num_blocks, cache.block_size)
+        if not (is_as_told and self.history.ledger[EVICTED]) or self.deployment.replicas > max(
+            len(log.replica_names), 1
+        ):
+            return None
+        return fitting_tier(self.replayer, self.deployment, self.capacity.all)
+
+    def _needs_more_room(self, analysis: Analysis) -> bool:
+        """With no limit given, that is where the size that is enough is known to fit on no GPU."""
+        cache = self.deployment.cache
+        if cache.num_blocks is None:
+            return bool(cache.block_bytes) and not cache.slots and self.capacity.enough > most_on_a_gpu(self.deployment)
+        return not cache.slots and any(finding.cause.kind == "eviction" for finding in analysis.findings)
 
     def _check_file_totals(self, log: Log) -> None:
         theirs = {given.file: given.reported_prompt_tokens for given in log.inputs if given.reported_prompt_tokens}
@@ -138,6 +160,10 @@ class ServerAdvisor(BlockAdvisor):
             "replicas": deployment.replicas,
             "router": deployment.router if deployment.replicas > 1 else None,
         }
+        if tier := deployment.offload:
+            backend = "lmcache" if tier.backend == "lmcache" else "native"
+            settings |= {"offload_blocks": tier.blocks, "offload_chunk": tier.chunk}
+            settings |= {"offload_disk": tier.has_disk, "offload_backend": backend}
         if rules := cache.slots:
             settings["slots"], settings["cache_ram"] = rules.count, -1 if rules.ram_mib is None else rules.ram_mib
             settings["kv_unified"] = rules.unified
@@ -162,6 +188,8 @@ class ServerAdvisor(BlockAdvisor):
             yield f"KV in {8 * precision.kv_bytes} bits"
             if precision.tensor_parallel_size > 1:
                 yield f"over {precision.tensor_parallel_size} GPUs"
+        if tier := deployment.offload:
+            yield f"a CPU tier of {count(tier.blocks, 'block')}{', and a disk' if tier.has_disk else ''}"
         if cache.is_hybrid:
             yield f"groups {groups_text(cache.groups)}"
         if deployment.replicas > 1:

@@ -66,7 +66,8 @@ class BlockAttributor:
             # No default block size loses this much. A hash trace's own blocks are not the server's choice.
             losses += (Loss(causes.LARGE_BLOCK, rounding),)
         ledger, leading_miss = ledger_of(counts, matched, diagnosis, losses, BLOCK_ROUNDING), most > 0 and not cached
-        return MissReport(prompt, diagnosis, counts, ledger, leading_miss, losses, lost.evictions, replica)
+        report = MissReport(prompt, diagnosis, counts, ledger, leading_miss, losses, lost.evictions, replica)
+        return replace(report, offload_tokens=admitted.offload_tokens) if admitted.offload_tokens else report
 
     def _losses(
         self, prompt: TokenizedRequest, diagnosis: Diagnosis, lost: Lost, elsewhere: int, untraced: int

@@ -4,6 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.cache.spec import CacheSpec
+from engine.events import OffloadRules
 from engine.kv_shape import Precision
 from inspector.diagnosis.memory import Memory
 from inspector.logs.notes import Notes
@@ -36,6 +37,14 @@ class Deployment(Struct, frozen=True):
     # These two are known from a model's config.
     precision: Precision | None = None
     smallest_block: SmallestBlock | None = None
+    # Of each replica, but for LMCache's, which they share.
+    offload: OffloadRules | None = None
+    # How many GPUs' parts of a block an offload tier holds.
+    copies: int = 1
+    # False for a model that the server named, as it does not name its type. `block_bytes` is then a guess.
+    is_type_known: bool = True
+    # What the log calls each replica, for the router "logged".
+    replica_names: tuple[str, ...] = ()
 
     @property
     def facts(self) -> CacheFacts:
@@ -46,11 +55,12 @@ class Deployment(Struct, frozen=True):
             cache.block_size,
             self.replicas,
             is_own_server=True,
+            offloads=self.offload is not None,
             # llama-server's settings are found by dozens of replays.
             needs_all_text=cache.slots is not None,
             compares_tokens=bool(cache.slots and cache.slots.reuse),
             why_less="its cache may be smaller, of another kind, spread over replicas or shared with other traffic",
-            why_more="its cache may have been warm, or hold replies that the log lacks",
+            why_more="its cache may have been warm, have an offload tier, or hold replies that the log lacks",
             options="--slots and --cache-ram" if cache.slots else "--model, --block-size and --num-blocks",
         )
 
@@ -100,5 +110,7 @@ class Deployment(Struct, frozen=True):
 
     def ideal(self) -> "Deployment":
         cache = self.cache
-        has_limit = cache.num_blocks or cache.is_hybrid or cache.slots or self.replicas > 1 or self.step_ms
+        has_limit = (
+            cache.num_blocks or cache.is_hybrid or cache.slots or self.replicas > 1 or self.step_ms or self.offload
+        )
         return Deployment(CacheSpec(cache.block_size)) if has_limit else self

@@ -13,6 +13,7 @@ from engine.cache.keys import KeyChain, root_key
 from engine.cache.unlimited import KeySet
 from inspector.diagnosis.miss_report import Eviction
 from inspector.predict.blocks.clock import LoggedClock, LoggedSequence, StepClock
+from inspector.predict.blocks.offload import OffloadTier
 from inspector.predict.blocks.routing import router
 from inspector.predict.blocks.server import SimulatedServer
 from inspector.predict.keys import KeyedRequest, reply_of
@@ -28,6 +29,8 @@ class _Sequence(LoggedSequence):
     keyed: KeyedRequest
     arrival: int
     replica: int
+    tier: OffloadTier | None
+    offload_tokens: int = 0
 
 
 class _Listener(Struct, frozen=True):
@@ -52,13 +55,21 @@ class _Reporter(Struct, frozen=True):
     def admitted(self, sequence: _Sequence) -> None:
         choice = sequence.table.choice if sequence.table else None
         if not sequence.preemptions:
-            keyed, counts = sequence.keyed, Counts(sequence.keyed.prompt.num_tokens, sequence.cached_tokens)
-            keys = keyed.keys(self.block_size) if self.explains else ()
-            self.emit(Admitted(keyed, counts, sequence.arrival, sequence.replica, keys, choice=choice))
+            keyed, tokens, on_gpu = sequence.keyed, sequence.prompt_tokens, sequence.cached_tokens
+            if sequence.tier:
+                sequence.offload_tokens = sequence.tier.load(sequence.chain.keys, tokens, on_gpu)
+            keys, loaded = keyed.keys(self.block_size) if self.explains else (), sequence.offload_tokens
+            place = sequence.arrival, sequence.replica
+            self.emit(
+                Admitted(keyed, Counts(tokens, on_gpu + loaded), *place, keys, choice=choice, offload_tokens=loaded)
+            )
         elif self.sink:
             self.sink.emit(ev.RequestAdmitted(sequence.id, sequence.num_computed, 0.0, choice))
 
     def finished(self, sequence: _Sequence) -> None:
+        if sequence.tier:
+            lengths = sequence.prompt_tokens, sequence.total_tokens
+            sequence.tier.finish(sequence.chain.keys, *lengths, sequence.cached_tokens, sequence.offload_tokens)
         self.emit(Finished(sequence.keyed, sequence.arrival, sequence.preemptions, sequence.recomputed_tokens))
 
 
@@ -73,7 +84,8 @@ class BlockPredictor:
         self._reporter = reporter = _Reporter(emit, self._spec.block_size, self._explains, sink)
         self._logged_clock = LoggedClock(reporter.finished)
         self._clock = StepClock(reporter.finished, deployment.step_ms) if deployment.step_ms else self._logged_clock
-        self._is_one_at_a_time = deployment.step_ms is None
+        self._is_one_at_a_time = deployment.step_ms is None and deployment.offload is None
+        self._tiers: dict[int, OffloadTier] = {}
         # By index, the requests that have begun and whose reply is not known yet.
         self._open: dict[int, _Sequence] = {}
 
@@ -127,6 +139,14 @@ class BlockPredictor:
             )
         return self._servers[replica]
 
+    def _tier(self, replica: int) -> OffloadTier | None:
+        """A reset of the GPU's cache leaves it as it is."""
+        if rules := self._deployment.offload:
+            replica = 0 if rules.backend == "lmcache" else replica
+            if replica not in self._tiers:
+                self._tiers[replica] = OffloadTier(rules, self._spec.block_size)
+        return self._tiers.get(replica)
+
     def _sequence(self, keyed: KeyedRequest, replica: int, arrival: int) -> _Sequence:
         prompt, request, server = keyed.prompt, keyed.prompt.request, self._server(replica)
         if self._sink is None:
@@ -146,6 +166,7 @@ class BlockPredictor:
             keyed=keyed,
             arrival=arrival,
             replica=replica,
+            tier=self._tier(replica),
         )
 
     def _add_reply(self, sequence: _Sequence, keyed: KeyedRequest) -> None:

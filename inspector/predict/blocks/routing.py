@@ -60,7 +60,13 @@ def _prefix(deployment: "Deployment") -> Router:
     return route
 
 
+def _logged(deployment: "Deployment") -> Router:
+    numbers = {name: number for number, name in enumerate(deployment.replica_names)}
+    return lambda keyed: numbers[keyed.prompt.request.replica or ""]
+
+
 ROUTERS: dict[str, Callable[["Deployment"], Router]] = {
+    "logged": _logged,
     "round-robin": _round_robin,
     "sticky": _sticky,
     "prefix": _prefix,
