@@ -49,8 +49,8 @@ def conclude(advisor: Advisor) -> Conclusion:
     else:
         found = from_excerpts(advisor)
     found = advisor.conclude(found)
-    of_text = (one for finding in found.findings for one in (finding, *finding.also_mends) if one.keys)
-    explained = sum(one.lost_tokens for one in of_text if not one.is_hidden) + sum(found.compactions.values())
+    every = (one for finding in found.findings for one in (finding, *finding.also_mends) if one.keys)
+    explained = sum(one.lost_tokens for one in every if not one.is_hidden) + sum(found.compactions.values())
     findings = _with_field_findings(with_shared_losses(found.findings), history)
     costs = _lost_costs(findings, history, pricing) if pricing and findings else {}
     findings = [priced(finding, costs.get(number)) for number, finding in enumerate(findings)]

@@ -80,8 +80,8 @@ def _ways(deployment: Deployment, capacity: Capacity, is_assumed: bool) -> Itera
         yield Remedy("fp8", name, flag, options, deployment.with_blocks(times * blocks))
     yield from () if deployment.offload else tiers
     more = replace(deployment, replicas=2 * deployment.replicas, router="prefix")
-    options = (*base, "--replicas", str(more.replicas), "--router", more.router)
-    yield Remedy("replicas", f"{more.replicas} replicas behind a prefix router", "", options, more)
+    routed = (*base, "--replicas", str(more.replicas), "--router", more.router)
+    yield Remedy("replicas", f"{more.replicas} replicas behind a prefix router", "", routed, more)
 
 
 def _tiers(deployment: Deployment, wanted: int, base: tuple[str, ...]) -> Iterator[Remedy]:
