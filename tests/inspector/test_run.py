@@ -116,6 +116,7 @@ def test_by_default_calls_go_to_each_providers_own_address(tmp_path):
     assert Route(0, ANTHROPIC).url("/messages") == Route(0, ANTHROPIC).url("/v1/messages") == f"{ANTHROPIC}/v1/messages"
     bedrock = Route(0, BEDROCK, "eu-west-1")
     assert bedrock.url("/m") == "https://bedrock-runtime.eu-west-1.amazonaws.com/m"
+    assert bedrock.url("/v1/agents") == "https://bedrock.eu-west-1.amazonaws.com/anthropic/v1/agents"
     assert bedrock.url("/m", "us-gov-west-1") == "https://bedrock-runtime.us-gov-west-1.amazonaws.com/m"
     assert {bedrock.url("/m", "s3-us-west-2"), bedrock.url("/m", "a.invalid#"), Route(0, BEDROCK).url("/m")} == {None}
 
@@ -129,6 +130,8 @@ def test_a_default_never_outranks_an_address_that_is_set_elsewhere(tmp_path):
     assert (len(warnings), "DEEPSEEK_API_BASE" in urls, base_urls.aws_region(given)) == (2, True, "eu-west-1")
     urls, _ = base_urls.destinations({**given, "AWS_ENDPOINT_URL": "http://b.invalid"}, tmp_path)
     assert urls["AWS_ENDPOINT_URL_BEDROCK_RUNTIME"] == "http://b.invalid"
+    urls, warnings = base_urls.destinations({"AWS_BEARER_TOKEN_BEDROCK": "k", "AWS_CONFIG_FILE": os.devnull}, tmp_path)
+    assert ("AWS_ENDPOINT_URL_BEDROCK_RUNTIME" in urls, "capture()" in warnings[-1]) == (False, True)
 
 
 @pytest.mark.parametrize(("hosts", "expected"), [("*", "*"), (".corp", ".corp,127.0.0.1")])

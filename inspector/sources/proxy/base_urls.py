@@ -24,6 +24,10 @@ class Variable(NamedTuple):
 
 _OF_AWS = "AWS_ENDPOINT_URL_BEDROCK_RUNTIME"
 _AWS_SETTINGS = ("endpoint_url", "use_fips_endpoint", "use_dualstack_endpoint")
+_NEEDS_TLS = (
+    "boto3 sends a Bedrock API key only over HTTPS, so the calls of AWS's SDKs go around the proxy and are not seen. "
+    "In Python, `inspector.capture()` sees them."
+)
 VARIABLES = {
     "OPENAI_BASE_URL": Variable("https://api.openai.com/v1", ("OPENAI_API_BASE",)),
     "ANTHROPIC_BASE_URL": Variable(ANTHROPIC, ("ANTHROPIC_PROFILE", "LANGSMITH_GATEWAY")),
@@ -36,7 +40,7 @@ VARIABLES = {
     **dict.fromkeys(("OPENAI_API_BASE", "ANTHROPIC_API_URL", "ANTHROPIC_API_BASE", "DEEPSEEK_BASE_URL"), Variable()),
     **dict.fromkeys(("AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE", "ANTHROPIC_FOUNDRY_BASE_URL"), Variable()),
     **dict.fromkeys(("GEMINI_API_BASE", "GOOGLE_VERTEX_BASE_URL", "ANTHROPIC_VERTEX_BASE_URL"), Variable()),
-    **dict.fromkeys(("AWS_BEDROCK_RUNTIME_ENDPOINT", "AWS_BEDROCK_BASE_URL"), Variable()),
+    "AWS_BEDROCK_RUNTIME_ENDPOINT": Variable(),
 }
 _ADDRESS = re.compile(
     r"(?P<scheme>https?://)(?P<user>[^/?#]*@)?(?P<host>([\w.-]+|\[[\w:.]+\])(:\d+)?)(?P<rest>[/?].*)?"
@@ -55,7 +59,9 @@ def destinations(environment: Environment, folder: Path) -> tuple[dict[str, str]
     found, warnings = {}, []
     for name, (default, unless) in VARIABLES.items():
         others = [other for other in (name, *unless) if other in elsewhere]
-        if name in given and not (_ADDRESS.fullmatch(given[name]) and given[name].isascii()):
+        if name == _OF_AWS and "AWS_BEARER_TOKEN_BEDROCK" in elsewhere and not given.get(name, "").startswith("http:"):
+            warnings.append(_NEEDS_TLS)
+        elif name in given and not (_ADDRESS.fullmatch(given[name]) and given[name].isascii()):
             warnings.append(f"{name} is no http or https address, so calls that use it are not seen.")
         elif name in given:
             found[name] = given[name]

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 ANTHROPIC = "https://api.anthropic.com"
 BEDROCK = "https://bedrock-runtime.REGION.amazonaws.com"
+_BEDROCK_AGENTS = "https://bedrock.REGION.amazonaws.com/anthropic"
 # No bucket's or customer's host under amazonaws.com has this form.
 _REGION = re.compile(r"[a-z]{2}(-[a-z]+){1,2}-\d{1,2}")
 # An address that ends in its API's version stands for the client's /v1.
@@ -31,7 +32,9 @@ class Route(Struct, frozen=True):
             region = signed_region or self.region or ""
             if not _REGION.fullmatch(region):
                 return None
-            upstream = upstream.replace("REGION", region) + (".cn" if region.startswith("cn-") else "")
+            # Given no base URL, Anthropic's SDK sends its APIs for managed agents there.
+            upstream = _BEDROCK_AGENTS if target.startswith("/v1/") else upstream
+            upstream = upstream.replace("REGION", region)
         if target.startswith("/v1/") and _VERSIONED.search(upstream):
             target = target.removeprefix("/v1")
         # Vercel's AI SDK adds the version only if it sees Anthropic's own address.
