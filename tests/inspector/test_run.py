@@ -22,10 +22,7 @@ import json, os, urllib.request
 def post(system):
     body = {"model": "gpt-5", "messages": [{"role": "system", "content": system + "Answer with care. " * 600}]}
     body["messages"].append({"role": "user", "content": "Why?"})
-    try:
-        urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/chat/completions", json.dumps(body).encode()).read()
-    except urllib.error.HTTPError:
-        post(system)
+    urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/chat/completions", json.dumps(body).encode()).read()
 """
 
 
@@ -53,13 +50,15 @@ asked = {"messages": [{"role": "user", "content": "Why?"}]}
 print(openai.OpenAI(api_key="SECRET").chat.completions.create(model="gpt-5", **asked).choices[0].message.content)
 list(anthropic.Anthropic(api_key="SECRET").messages.create(model="claude-opus-4-5", max_tokens=9, stream=True, **asked))
 """
-    with provider() as one, provider() as other, provider() as corporate:
+    # The SDK tries again after a rate limit, which must not fail a gate.
+    statuses, options = iter([429]), ("--log", "log", "--json", "--fail-on-findings", "--")
+    with provider(lambda _: next(statuses, None)) as one, provider() as other, provider() as corporate:
         urls = {"OPENAI_BASE_URL": f"{one.url}/SECRET/v1", "ANTHROPIC_BASE_URL": other.url, "http_proxy": corporate.url}
-        code, out, errors = ended(started("--log", "log", "--json", "--", sys.executable, "-c", script, **urls))
-    assert (code, "Done." in errors) == (0, True)
+        code, out, errors = ended(started(*options, sys.executable, "-c", script, **urls))
+    assert (code, "Done." in errors, "Gate passed" in errors) == (0, True, True)
     paths = [[request.path for request in server.requests] for server in (one, other, corporate)]
-    assert paths == [["/SECRET/v1/chat/completions"], ["/v1/messages"], []]
-    assert ["Done." in json.dumps(line["response"]) for line in read_lines(tmp_path / "log")] == [True, True]
+    assert paths == [["/SECRET/v1/chat/completions"] * 2, ["/v1/messages"], []]
+    assert ["Done." in json.dumps(line["response"]) for line in read_lines(tmp_path / "log")[1:]] == [True, True]
     assert "SECRET" not in (tmp_path / "log").read_text()
     assert json.loads(out) == report(tmp_path / "log")
 
@@ -67,15 +66,13 @@ list(anthropic.Anthropic(api_key="SECRET").messages.create(model="claude-opus-4-
 @pytest.mark.parametrize(
     ("ending", "code", "said"),
     [
-        ("for n in range(4): post('')", 0, "Gate passed"),
         ("for n in range(4): post(f'It is 2026-01-01 10:0{n}:00. ')", 1, "Gate failed: The prefix cache has 1 finding"),
         ("exit(7)", 7, "Gate failed: No model call was seen"),
         ("", 1, "Gate failed: No model call was seen"),
     ],
 )
 def test_a_gate_sets_the_exit_code_unless_the_command_fails_and_nothing_stays(started, tmp_path, ending, code, said):
-    statuses = iter([429])
-    with provider(lambda _: next(statuses, None)) as server:
+    with provider() as server:
         command = sys.executable, "-c", POST + ending
         result = ended(started("--fail-on-findings", *command, OPENAI_BASE_URL=server.url, TMPDIR=str(tmp_path)))
     assert (result[0], said in result[2]) == (code, True), result
