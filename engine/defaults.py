@@ -9,3 +9,6 @@ KV_CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2",
 # vLLM 0.35's own. It takes larger steps on a GPU of 70 GB or more.
 MAX_NUM_SEQS = 256
 MAX_NUM_BATCHED_TOKENS = 2048
+
+# Here, and not read from the metadata, as either of two projects may have installed these files.
+VERSION = "0.1.0"

@@ -1,12 +1,14 @@
 """Reads a `KvShape` from a model's config.
 
-A config.json leaves out what equals its class's defaults, so only transformers can read one. Importing it is slow, so
+A config.json leaves out what equals its class's defaults, so most need transformers. Importing it is slow, so
 `load_shape` runs this as a child process.
 """
 
 import json
 import sys
 from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -15,11 +17,14 @@ from engine.cache.groups import FULL, Group, Keeps
 from engine.errors import UserError, first_line
 from engine.helper import run_helper
 from engine.kv_shape import DTYPE_BYTES, Attention, KvShape, LatentAttention, Layer, Precision, SavedShape, State
+from engine.optional import is_installed, require
 from engine.saved import stamps
 
 _FULL = ("full_attention", "attention", "indexed_attention", "deepseek_sparse_attention")
 _RECURRENT = ("linear_attention", "mamba", "conv")
 _WITHOUT_CACHE = ("mlp", "moe")
+# Their configs state all that sizes the cache, so the light install reads them without transformers.
+_PLAIN_TYPES = ("llama", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 # Real models have under 200.
 _MOST_LAYERS = 10_000
 # A gated delta-net's kernel works through a prompt in pieces of this many tokens.
@@ -108,22 +113,30 @@ def _asks_for_fp8(quantization: dict[str, Any]) -> bool:
     return scheme.get("num_bits") == 8 if isinstance(scheme, dict) else str(scheme).lower() == "fp8"
 
 
+def _config(model: str, folder: Path, raw: dict[str, Any]) -> tuple[Any, bool]:
+    """With whether its kind is a known one."""
+    is_plain = raw.get("model_type") in _PLAIN_TYPES and not raw.get("use_sliding_window")
+    if is_plain and not is_installed("transformers"):
+        return SimpleNamespace(**raw | {"use_sliding_window": False}), True
+    require(f"The config of {model}", "transformers")
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    if raw.get("model_type") in transformers.CONFIG_MAPPING:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config(), True
+    return transformers.PreTrainedConfig(**raw.get("text_config", raw)), False
+
+
 def _resolve(model: str) -> bytes:
     from engine.hub import fetch_config
 
     path = fetch_config(model).absolute()
-    import transformers
-
-    transformers.logging.set_verbosity_error()
     try:
         raw = json.loads(path.read_bytes())
         # transformers makes a list with an entry for each.
         if any((part.get("num_hidden_layers") or 0) > _MOST_LAYERS for part in (raw, raw.get("text_config") or {})):
             raise ValueError(f"it gives more than {_MOST_LAYERS:,} layers")
-        if known := raw.get("model_type") in transformers.CONFIG_MAPPING:
-            config = transformers.AutoConfig.from_pretrained(path.parent, trust_remote_code=False).get_text_config()
-        else:
-            config = transformers.PreTrainedConfig(**raw.get("text_config", raw))
+        config, known = _config(model, path.parent, raw)
         shape = shape_of(config)
         doubts = () if known else ("is of a kind that transformers does not know, so we may have misread its layers",)
         shape = KvShape(shape.layers, _asks_for_fp8(raw.get("quantization_config") or {}), shape.doubts + doubts)
@@ -131,6 +144,8 @@ def _resolve(model: str) -> bytes:
         # A field of the wrong type shows here, and not in the parent.
         if msgspec.msgpack.decode(answer, type=SavedShape).shape.block_bytes(1, Precision()) <= 0:
             raise ValueError("it gives no size for its layers")
+    except UserError:
+        raise
     except Exception as error:  # any field may be absent, or of any type
         raise UserError(f"Cannot read the layers of {model} from its config ({first_line(error)[:120]}).") from error
     return answer

@@ -15,11 +15,11 @@ from engine.config import EngineConfig, SamplingParams
 from engine.core import Engine
 from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, DTYPES
 from engine.errors import RequestError, check_choice, checked_count
+from engine.optional import require_torch
 from engine.prefix_cache import checked_ids, checked_salt
 from engine.text.chat import Chat, checked_text
 from engine.text.store import load_tokenizer
 from engine.text.template import ChatTemplate
-from engine.torch_check import require_torch
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 

@@ -12,6 +12,7 @@ import platformdirs
 from msgspec import Struct
 
 from engine.helper import ask_helper
+from engine.optional import is_installed
 
 _FORMAT = 2
 _DIGEST_BYTES = 16
@@ -61,7 +62,8 @@ def _path(model: str, folder: str) -> Path:
     from importlib.metadata import version
 
     local = Path(model).expanduser()
-    identity = (_FORMAT, str(local.resolve()) if local.exists() else model, version("transformers"))
+    reader = version("transformers") if is_installed("transformers") else None
+    identity = (_FORMAT, str(local.resolve()) if local.exists() else model, reader)
     cache = os.environ.get("PREFIX_INSPECT_CACHE") or platformdirs.user_cache_dir("prefix-inspect")
     return Path(cache) / folder / _digest(repr(identity).encode()).hex()
 

@@ -38,7 +38,7 @@ def imports(path):
 
 # Each may import only from itself and from those before it.
 LAYERS = """
-engine.errors engine.torch_check engine.defaults engine.config engine.helper engine.hub engine.saved
+engine.errors engine.optional engine.defaults engine.config engine.helper engine.hub engine.saved
 engine.cache.keys engine.events
 engine.commands engine.codec engine.sequence engine.cache engine.kv_shape engine.kv_config engine.text engine.scheduler
 engine.generation engine.core engine.model engine.process engine.prefix_cache engine.llm engine
@@ -72,6 +72,12 @@ def test_analyze_loads_neither_torch_nor_textual():
         "multiprocessing",
         "distributed",
     }
+
+
+def test_a_hosted_log_needs_no_model_files():
+    records = [{"model": "gpt-4o", "messages": [{"role": "user", "content": "Hello"}]}]
+    loaded = loaded_by(f"import inspector; assert inspector.analyze({records}).json['tokenizer'] == 'built-in'")
+    assert not loaded & {"transformers", "huggingface_hub", "engine.text.store"}
 
 
 def test_the_dashboards_process_never_loads_torch():

@@ -19,10 +19,10 @@ Encode = Callable[[list[str]], Iterable[Sequence[int]]]
 # Words are remembered until they take about this many bytes.
 _MOST_HELD = 32_000_000
 _ENTRY = 150
-_WORD_END = re.compile(r" (?<=[!-~\w] )")
+WORD_END = re.compile(r" (?<=[!-~\w] )")
 _BLANKS_AS_SPACES = bytes(byte if ord("!") <= byte <= ord("~") else ord(" ") for byte in range(256))
 # Chinese and Japanese have no spaces, but no match runs from a letter into a stop or a comma either.
-_WORD_OR_CLAUSE_END = re.compile(rf"{_WORD_END.pattern}|[。，](?<=[ぁ-ゖァ-ヺ一-龥].)")
+_WORD_OR_CLAUSE_END = re.compile(rf"{WORD_END.pattern}|[。，](?<=[ぁ-ゖァ-ヺ一-龥].)")
 
 _SUFFIX = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -64,7 +64,7 @@ def safe_word_cuts(backend: Tokenizer) -> re.Pattern[str] | None:
             # It turns spaces into other characters, so what follows it could only cut further.
             if not (cuts or step["use_regex"]):
                 return None
-            return _WORD_END if step["add_prefix_space"] else _WORD_OR_CLAUSE_END
+            return WORD_END if step["add_prefix_space"] else _WORD_OR_CLAUSE_END
         if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
             pattern = step["pattern"].get("Regex", "").replace("\r", r"\r").replace("\n", r"\n")
             if not known.fullmatch(pattern + "|"):
@@ -115,4 +115,4 @@ class Words:
 def _words(text: str) -> list[str]:
     # Where every space ends a word, as in most prose, the plain split does the same in a third of the time.
     is_prose = text.isascii() and b"  " not in (b" " + text.encode()).translate(_BLANKS_AS_SPACES)
-    return text.split(" ") if is_prose else _WORD_END.split(text)
+    return text.split(" ") if is_prose else WORD_END.split(text)

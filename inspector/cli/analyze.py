@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from engine.errors import UserError
-from engine.torch_check import require_torch
+from engine.optional import require_torch
 from inspector.cli import completion, options, outputs, reporting, results
 from inspector.cli.options import ENGINE
 from inspector.config.settings import OPTIONS, OUTPUT, Settings

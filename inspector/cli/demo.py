@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from engine.errors import UserError
-from engine.torch_check import require_torch
+from engine.optional import require_torch
 from inspector.cli import completion, options, screen
 
 if TYPE_CHECKING:

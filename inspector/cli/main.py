@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 
+from engine.defaults import VERSION
 from engine.errors import UserError
 from inspector.cli import streams
 from inspector.cli.analyze import analyze
@@ -89,7 +90,7 @@ def _exit_codes() -> Iterator[None]:
 
 
 @click.group(cls=_Group, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="prefix-inspect")
+@click.version_option(VERSION)
 @dashboard_options
 @click.pass_context
 def main(ctx: click.Context, /, **options: Any) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from engine.torch_check import require_torch
+from engine.optional import require_torch
 from inspector.cli import completion, options, reporting
 from inspector.config.settings import CACHE, MODEL, Settings, under
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from engine.errors import UserError
-from engine.torch_check import require_torch
+from engine.optional import require_torch
 from inspector.cli import completion, options, reporting, screen
 from inspector.config.settings import CACHE, LOG, MODEL, OF_LLAMA, OF_VLLM, Settings, under
 

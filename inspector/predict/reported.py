@@ -70,9 +70,6 @@ class ReportedOnly(Struct, frozen=True):
 class _GeminiEncoder(HostedEncoder):
     """Only Gemini's whole prompts get tokens, which show what could have hit. Other logs need no tokenizer."""
 
-    def load(self) -> None:
-        """The tokenizer is loaded when a prompt needs it."""
-
     def tokenizes(self, request: Request) -> bool:
         is_whole = isinstance(request.prompt, Chat) and not request.is_partial
         return is_whole and (request.provider or providers.by_name(request.model)) is Provider.GEMINI

@@ -11,6 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from engine.errors import UserError, WorkError, first_line
+from engine.optional import require
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
@@ -130,12 +131,11 @@ class Workers:
         sys.setswitchinterval(SWITCH_SECONDS)
 
     def _connect(self, address: str) -> None:
-        try:
-            import distributed
-        except ImportError:
-            raise UserError("--cluster needs Dask: pip install 'prefix-inspect[cluster]'") from None
+        require("--cluster", "distributed")
         import logging
         from concurrent.futures import CancelledError
+
+        import distributed
 
         # Its client logs tracebacks for the failures that we report in a line.
         logger = logging.getLogger("distributed")

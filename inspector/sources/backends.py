@@ -68,9 +68,9 @@ class CacheOnly:
     ) -> None:
         """A pool with no size gets the config's."""
         self.config = config
-        self._setup = setup or Deployment(CacheSpec(config.block_size))
+        self.setup = setup or Deployment(CacheSpec(config.block_size))
         # Known before it starts, so that the first frame is of the right screen.
-        self.source = source_of(ready_for(self._setup, config.model, "simulation", 1))
+        self.source = source_of(ready_for(self.setup, config.model, "simulation", 1))
         self._tokens_per_id = trace_block_size or 1
         self._prediction: Prediction | None = None
 
@@ -80,7 +80,7 @@ class CacheOnly:
         return self._prediction
 
     def start(self) -> None:
-        setup = with_a_size(self._setup, self.config.num_blocks)
+        setup = with_a_size(self.setup, self.config.num_blocks)
         self._prediction = Prediction(setup, self.config.model, "simulation", self._tokens_per_id)
 
     def receive(self) -> list[ev.Batch]:
@@ -98,7 +98,7 @@ class CacheOnly:
         else:
             send(prediction.predictor, prediction.keyed(prompt, ev.RequestFinished(prompt.index, "stop")))
         # A typed prompt has no next arrival to move a step clock on.
-        is_stepped = isinstance(self._setup, Deployment) and self._setup.step_ms
+        is_stepped = isinstance(self.setup, Deployment) and self.setup.step_ms
         self.end_by(math.inf if request.place == TYPED and is_stepped else request.time)
 
     def end_by(self, logged_time: float | None) -> None:
@@ -106,7 +106,7 @@ class CacheOnly:
             self.prediction.predictor.run_until(logged_time)
 
     def blocks_needed(self, num_tokens: int) -> int:
-        return self._setup.cache.blocks_needed(num_tokens) if isinstance(self._setup, Deployment) else 0
+        return self.setup.cache.blocks_needed(num_tokens) if isinstance(self.setup, Deployment) else 0
 
     def cancel(self, request: int) -> None:
         raise UserError("With no model, a request ends when its log says so.")

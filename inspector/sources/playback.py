@@ -149,7 +149,7 @@ class Playback:
     def _apply(self, record: _Tokenizer | _OfACache) -> None:
         if isinstance(record, _Tokenizer):
             if not self._monitor.decodes:
-                self._monitor.read_with(_encoder(record))
+                self._monitor.read_with(_encoder(record, self._monitor.encoder))
             return
         if record.is_replica is None:
             record = _upgraded(record, self._indexed, self._first_events)
@@ -200,9 +200,10 @@ def _upgraded(record: _OfACache, is_indexed: bool, first_events: dict[tuple[int,
     return replace(record, batch=encode_batch(replace(batch, events=tuple(events))))
 
 
-def _encoder(record: _Tokenizer) -> Encoder:
+def _encoder(record: _Tokenizer, unnamed: Encoder) -> Encoder:
+    """The default tokenizer may be recorded after a cache has begun, so it goes to the encoder that is in use."""
     spec = msgspec.msgpack.decode(zlib.decompressobj().decompress(record.spec, _LARGEST_RECORD), type=TokenizerSpec)
-    encoder = Encoder(TextOptions(record.name if record.named else None))
+    encoder = Encoder(TextOptions(record.name)) if record.named else unnamed
     try:
         encoder.tokenizer = Tokenizer(record.name, spec)
     except Exception as error:  # `tokenizers` raises no narrower kind
@@ -216,7 +217,8 @@ def _tokenized(record: _Prompt, watched: WatchedCache) -> TokenizedRequest:
     known = {"fix_of": record.fix_of, "reported_cached_tokens": record.reported_cached_tokens}
     request = _with_extra(replace(request, index=record.request, place=Place(*record.place), **known), record.extra)
     if record.length and not watched.setup.facts.is_own_server:
-        # A hosted cache needs the ids block by block, and the recording has its tokenizer.
+        # A hosted cache needs the ids block by block. Its tokenizer is the built-in one, or in the recording.
+        watched.decodes = True
         return watched.encoder.encode(request)
     step = max(record.tokens_per_id, 1)
     if record.length // step != len(ids := unpack(record.tokens)):

@@ -87,7 +87,8 @@ class Sender:
         """Load the tokenizer, then the model. The first takes seconds once, so call this on a thread."""
         try:
             if self.watched.decodes or any(map(self._encoder.tokenizes, self.player.requests)):
-                self._encoder.load()
+                setup = self.backend.setup if isinstance(self.backend, CacheOnly) else self.watched.setup
+                setup.encoder(self._encoder).load()
             if self.backend.config.fit_memory:
                 self.backend.config = self._sized(self.backend.config)
             self.backend.start()

@@ -283,7 +283,7 @@ def test_openai_reads_in_steps_of_128_from_1024_tokens(reads, finding):
         reads([body] * 2, "openai")[1],
     ]
     assert (
-        finding([gpt(asked, rules=RULES[:3000]) for asked in questions(9)], "under_minimum", "openai")[
+        finding([gpt(asked, rules=RULES[:3300]) for asked in questions(9)], "under_minimum", "openai")[
             "hit_rate_after_fix"
         ]
         > 0.7
@@ -481,4 +481,4 @@ def test_changed_text_counts_for_no_more_than_the_provider_billed(tmp_path):
     line = per_request(tmp_path, write_lines(tmp_path / "log", records))[1]
     left = line["uncached_tokens"]
     assert (line["prompt_tokens"], line["cached_tokens"], left["first_seen"]) == (2000, 1900, 0)
-    assert (left["block_rounding"], left["prompt_changed"]) == (5, 95)
+    assert (left["block_rounding"], left["prompt_changed"]) == (4, 96)

@@ -17,6 +17,14 @@ from tests.traffic import Writer, assistant, user
 AGENT = DATA / "sdk-agent"
 
 
+@pytest.fixture(autouse=True)
+def offline(tmp_path, monkeypatch):
+    """No tokenizer is saved, and none can be downloaded."""
+    for name, value in {"HF_HOME": tmp_path, "PREFIX_INSPECT_CACHE": tmp_path, "HF_HUB_OFFLINE": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+
+
 def agreed(folder, recording, log, *options):
     """The report and lines of `analyze`, once the recording's are seen to equal them."""
     result = cli("replay", recording, "--per-request", folder / "replayed.jsonl", "--json")
@@ -66,7 +74,7 @@ def played(folder, name, *options):
 def test_claude_traffic_with_no_breakpoint_reads_nothing_and_has_its_cause(tmp_path):
     summary, lines, printed = played(tmp_path, "no_breakpoints")
     assert (summary["cache"], summary["hit_rate"]) == ("anthropic", 0)
-    assert [(one["kind"], one["lost_tokens"]) for one in summary["findings"]] == [("breakpoint", 125_570)]
+    assert [(one["kind"], one["lost_tokens"]) for one in summary["findings"]] == [("breakpoint", 125_569)]
     assert [line["cause"] for line in lines] == [None] + ["breakpoint"] * 19
     assert "  4,768 tokens  read 0, written 0, plain 4,768  $0.014  breakpoint: " in printed[1]
 
@@ -98,7 +106,7 @@ def test_calls_that_cannot_be_replayed_are_counted_from_their_usage(tmp_path):
 def test_chained_calls_are_rebuilt_and_logged_as_they_were_sent(tmp_path):
     summary, _, _ = played(tmp_path, "previous_response_id")
     assert (summary["cached_tokens"], summary["prompt_tokens"]) == (15_360, 108_877)
-    assert [(one["kind"], one["saved_tokens"]) for one in summary["findings"]] == [("volatile_value", 78_127)]
+    assert [(one["kind"], one["saved_tokens"]) for one in summary["findings"]] == [("volatile_value", 78_187)]
     assert len(read_lines(tmp_path / "log")[-1]["request"]["input"]) == 1
 
 
@@ -225,3 +233,16 @@ def test_watch_chooses_the_cache_as_analyze_does(log, cache, kinds, watched):
 def test_watch_goes_by_the_logs_clock_and_not_by_its_own(watched, tmp_path):
     log = write_lines(tmp_path / "log", every(400, map(claude, questions(20))))
     assert [one["kind"] for one in watched(log, "--cache", "anthropic")["findings"]] == ["expiry"]
+
+
+def test_a_model_that_only_its_reply_shows_to_be_hosted_is_inspected_offline(tmp_path):
+    def upstream(request):
+        time.sleep(0.3)
+        usage = {"input_tokens": 9, "cache_creation_input_tokens": 0}
+        request.reply({"type": "message", "model": "claude-sonnet-4-6", "usage": usage})
+
+    def client(front):
+        fetch(front, "/v1/messages", json.dumps(claude("Hi", model="our-deployment")).encode())
+        return 1
+
+    assert proxied(tmp_path, upstream, client)[0]["cache"] == "anthropic"

@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any
 
 from engine.errors import UserError, first_line
+from engine.optional import require
 from inspector.logs.files.stream import Record
 
 # With the byte that follows it in every such file, as a text may begin with those letters too.
@@ -14,6 +15,7 @@ _BATCH = 64
 
 
 def parquet_records(source: io.BufferedReader, name: str) -> Iterator[Record]:
+    require(f"The Parquet file {name}", "pyarrow")
     import pyarrow
     from pyarrow import parquet
 

@@ -1,6 +1,7 @@
 """Tokenizes a request block by block, in a hosted cache's order.
 
 The providers' tokenizers are not public. Ours tells where prompts part and how large each block is beside the others.
+Unless the user names another, it is the built-in one, so the answer is the same offline.
 """
 
 import re
@@ -63,7 +64,13 @@ class HostedEncoder(Encoder):
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
-        return self._plain.tokenizer
+        from engine.text.pieces import PieceTokenizer
+
+        return self._plain.tokenizer if self.options.names_tokenizer else PieceTokenizer()
+
+    def load(self) -> None:
+        if self.options.names_tokenizer:
+            self._plain.load()
 
     def encode_all(self, requests: Iterable[Request]) -> Iterator[TokenizedRequest | Skipped]:
         for batch in chunked(map(_as_hosted, map(self._with_order, requests)), _BATCH):

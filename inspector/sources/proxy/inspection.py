@@ -11,7 +11,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from msgspec.structs import replace
@@ -54,11 +54,14 @@ class Inspection:
         self._upstream_events: UpstreamEvents | None = None
         self._begin_on(self._choose())
         self._loading = threading.Thread(target=self._load, daemon=True)
-        self._loading.start()
+        self._load_error: UserError | None = None
+        # Hosted calls need no download, so the default tokenizer waits until a request needs it.
+        if monitor.encoder.options.names_any:
+            self._loading.start()
         monitor.feeds.append(self)
 
-    def _choose(self) -> CacheSetup:
-        return self.live.choose(sorted(chain(*self._served.values()), key=lambda request: request.index))
+    def _choose(self, asked: Iterable[Request] = ()) -> CacheSetup:
+        return self.live.choose(sorted(chain(asked, *self._served.values()), key=lambda request: request.index))
 
     def _begin_on(self, setup: CacheSetup) -> None:
         self.watched.timeline.live.source = PROXY
@@ -131,7 +134,19 @@ class Inspection:
         try:
             self._monitor.encoder.load()
         except UserError as error:
-            self._stop_inspecting(error)
+            self._load_error = error
+            if self._monitor.encoder.options.names_any:
+                self._stop_inspecting(error)
+
+    def _has_tokenizer(self, was_answered: bool) -> bool:
+        """Begins to load it. If that fails, the reply may yet show a hosted cache, which does without."""
+        if self._monitor.encoder.loaded or not self._cache.setup.facts.is_own_server:
+            return True
+        if self._load_error is None:
+            self._loading.start()
+        elif was_answered:
+            self._stop_inspecting(self._load_error)
+        return False
 
     def _stop_inspecting(self, error: UserError) -> None:
         self._unloadable = str(error)
@@ -162,8 +177,11 @@ class Inspection:
         follows_events = self._upstream_events and self._upstream_events.endpoints
         if ends and follows_events and exchange.since_answer < _EVENT_LAG_SECONDS:
             return False
-        if ends and self._starts_over_for(exchange):
+        was_answered = bool(exchange.answered)
+        if (ends or self._steps_taken == []) and self._starts_over_for(exchange):
             return True
+        if not self._has_tokenizer(was_answered):
+            return False
         self._relay.steps.popleft()
         if self._steps_taken is not None:
             self._steps_taken.append(step)
@@ -179,18 +197,28 @@ class Inspection:
         return True
 
     def _starts_over_for(self, exchange: Exchange) -> bool:
-        """If this reply changes the choice of cache, all steps so far are taken again on the new one."""
+        """If this reply changes the choice of cache, all steps so far are taken again on the new one.
+
+        Until there is a reply, the first request chooses, by its model's name.
+        """
         if self._steps_taken is not None and len(self._steps_taken) >= 2 * DECIDING_CALLS:
             # A refused request says nothing of the cache, so it only loses its row if the inspection starts over.
             refused = {earlier for earlier, ends in self._steps_taken if ends and earlier.refusal}
             self._steps_taken = [step for step in self._steps_taken if step[0] not in refused]
             if len(self._steps_taken) >= 2 * DECIDING_CALLS:
                 self._steps_taken, self._served = None, {}
-        if self._steps_taken is None or exchange in self._served or exchange.refusal:
+        is_served = exchange.answered and not exchange.refusal
+        is_first = not (self._served or self._steps_taken)
+        if self._steps_taken is None or exchange in self._served or not (is_served or is_first):
             return False
         try:
-            self._served[exchange] = self._requests(exchange, exchange.answered or {})
-            setup = self._choose()
+            if is_served:
+                self._served[exchange] = self._requests(exchange, exchange.answered or {})
+                setup = self._choose()
+            else:
+                # Gemini's name counts only with usage, which its reply will have.
+                asked = [replace(one, reported_cached_tokens=0) for one in _as_sent(exchange, exchange.request)]
+                setup = self._choose(asked)
         except UserError:
             return False
         if setup == self._cache.setup:
