@@ -1,7 +1,6 @@
 """Finds the calls that a log has twice, as when rotated files overlap. A call that was really sent twice is kept."""
 
 import math
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from hashlib import blake2b, file_digest
@@ -32,23 +31,22 @@ class _Record(NamedTuple):
 
 
 class Repeats:
-    """An export's call with an id is read once. A session that repeats another's calls is that session, resumed."""
+    """An export's call with an id is read once. A session that repeats another's calls goes on from the last of them."""
 
     def __init__(self) -> None:
-        # The session of each call. It is keyed by a hash of the id, which takes a third of the memory.
-        self._session_of: dict[int, object] = {}
-        # For each resumed session, the session that it goes on from.
-        self._resumes: dict[str, object] = {}
+        # A hash of an id takes a third of the id's memory.
+        self._seen: set[int] = set()
+        # By conversation, the id of the call that it repeated last, until a new call follows.
+        self._repeated: dict[tuple[str, str | None], Hashable] = {}
 
     def unless_repeated(self, call: ModelCall, name: str | None) -> ModelCall | PassedOver:
-        session = call.facts.get("session_id")
-        if (key := hash((name, call.id))) in self._session_of:
-            if session:
-                self._resumes[str(session)] = self._session_of[key]
+        conversation = str(call.facts.get("session_id")), call.thread
+        if (key := hash((name, call.id))) in self._seen:
+            self._repeated[conversation] = call.id
             return PassedOver.REPEATED
-        session = self._resumes.get(str(session), session)
-        self._session_of[key] = sys.intern(session) if type(session) is str else session
-        return replace(call, facts={**call.facts, "session_id": session})
+        self._seen.add(key)
+        repeated = self._repeated.pop(conversation, None)
+        return replace(call, follows=repeated) if repeated and not call.follows else call
 
 
 class Identity(NamedTuple):

@@ -191,6 +191,8 @@ class Request(Struct, frozen=True):
     thread: str | None = None
     # The folder that a coding agent's session works in.
     project: str | None = None
+    # The id of the call that it goes on from, where an agent's log tells.
+    follows: str | None = None
     events: tuple[Event, ...] = ()
     # Unix seconds, or seconds from any start.
     time: float | None = None

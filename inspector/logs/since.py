@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from engine.errors import UserError
-from inspector.logs.request import Caveat, Request
+from inspector.logs.request import Caveat, Missing, Request
 from inspector.logs.times import date_of
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
@@ -39,6 +39,8 @@ class Since:
     seconds: float
     files: int = 0
     calls_by_file: Counter[str] = field(default_factory=Counter)
+    # By conversation, its last call that is left out. The first that counts may have lost what that one cached.
+    last_calls: dict[tuple[str | None, str | None], Request] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"{datetime.fromtimestamp(self.seconds, UTC):%Y-%m-%d %H:%M} UTC"
@@ -65,3 +67,5 @@ class Since:
                 yield request
             else:
                 self.calls_by_file[request.place.file] += 1
+                if request.session and request.reported_cached_tokens is not None:
+                    self.last_calls[request.session, request.thread] = replace(request, prompt=Missing(), output=None)

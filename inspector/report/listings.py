@@ -43,14 +43,16 @@ def drops(view: View) -> Section:
     for drop in listed:
         call, cause = drop.request, prose.break_name(drop)
         if drop.gap_seconds and "idle" in drop.signs:
-            cause += f", {span(drop.gap_seconds)}"
-        session = view.redactor.group(call.session) or ""
+            cause += f" ({span(drop.gap_seconds)} idle)"
+        # Many ids begin with their time, so their ends tell them apart.
+        session = f"{PureWindowsPath(call.project or '').name[:16]} {(call.session or '')[-8:]}".strip()
+        session = view.redactor.group(call.session) or "" if view.redactor.redact else session
         made.add_row(
             str(call.index),
             *map(prose.figure, (call.reported_cached_tokens, drop.lost_tokens)),
             "?" if drop.lost_cost is None else dollars(drop.lost_cost),
             Text(f"{date:%m-%d %H:%M}" if (date := date_of(call)) else "", "dim"),
-            Text(visible(session if view.redactor.redact else session[:8]) + (" ↳" if call.thread else ""), "dim"),
+            Text(visible(session) + (" ↳" if call.thread else ""), "dim"),
             Text(cause, "dim" if cause == prose.NO_SIGN else "cyan"),
         )
     yield made

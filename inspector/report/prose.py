@@ -30,6 +30,8 @@ _BREAKS = {
     usage.OPENING_HELD: "a change after the fixed opening",
     usage.UNMARKED: "a prompt's end with no mark",
     usage.COMPACTION: "a compaction",
+    usage.SHORTENED: "a much shorter prompt",
+    usage.UNKNOWN: NO_SIGN,
     usage.REWIND: "a rewind to an earlier turn",
 }
 
@@ -159,7 +161,7 @@ def sign_name(sign: Sign) -> str:
 
 def break_name(drop: Drop) -> str:
     """Its cause in a few words, or else what stands out in the log there."""
-    if not drop.cause or drop.cause.kind == "unknown":
+    if not drop.cause:
         return sign_name(drop.signs[0]) if drop.signs else NO_SIGN
     return _BREAKS.get(drop.cause) or f"a change of {drop.cause.where}"
 

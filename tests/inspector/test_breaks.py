@@ -2,12 +2,14 @@
 
 import json
 import re
+from datetime import UTC, datetime
 
 import pytest
 
 from inspector.sources.proxy.credentials import CredentialFilter
 from tests.harness import DATA, per_request, report, write_lines
 from tests.inspector.test_hosted import RULES, START, claude, questions
+from tests.inspector.test_usage import SESSION, claude_code
 from tests.traffic import assistant, user
 
 EXPECTED = json.loads((DATA / "sessions" / "expected.json").read_text())
@@ -99,3 +101,28 @@ def test_a_diagnosis_that_is_not_ours_is_reported(reason, differs, tmp_path):
 def test_the_proxy_keeps_a_diagnosis_as_it_is():
     reply = diagnosed("tools_changed") | {"prompt_cache_diagnostics": {"type": "cache_miss", "reason": "model_changed"}}
     assert CredentialFilter().body(reply) == reply
+
+
+def test_no_fix_wins_back_an_entry_that_had_expired(tmp_path):
+    [found] = findings(tmp_path, [*calls((0, 0, 90_000)), *calls((20, 0, 91_000), model="claude-opus-4-6")])
+    assert (found["kind"], found["saved_tokens"]) == ("expiry", None)
+    [found] = findings(tmp_path, calls((0, 0, 90_000), (20, 0, 91_000, diagnosed("system_changed"))))
+    assert (found["kind"], found["saved_tokens"]) == ("system_changed", None)
+
+
+def test_the_first_call_since_a_time_is_set_against_the_last_before_it(tmp_path):
+    log = write_lines(tmp_path / "log.jsonl", list(calls((0, 0, 90_000), (1, 90_000, 1000), (90, 0, 92_000))))
+    summary = report(log, "--since", datetime.fromtimestamp(START + 3600, UTC).isoformat())
+    assert (summary["requests"], [drop["lost_tokens"] for drop in summary["cache_drops"]]) == (1, [91_003])
+
+
+def test_both_branches_of_a_fork_go_on_without_a_break_and_under_their_own_ids(tmp_path):
+    shared = (0, 20_000, 0), (1, 500, 19_997)
+    for name, first, step in (("a", 2, 900), ("b", 3, 1000)):
+        own = [(first + 2 * at, step + 3, 20_494 + step * at) for at in range(3)]
+        lines = claude_code(*shared, *own, *([(30, 25_000, 0)] if name == "b" else []))
+        for line in lines[1:]:
+            line["sessionId"] = SESSION[:-1] + name
+        text = "\n".join(map(json.dumps, lines))
+        (tmp_path / f"{name}.jsonl").write_text(re.sub(r"msg ([2-9])", rf"msg {name}\1", text))
+    assert [(drop["cause"], drop["session"][-1]) for drop in report(tmp_path)["cache_drops"]] == [("expiry", "b")]

@@ -82,7 +82,7 @@ def test_each_drop_comes_with_what_the_log_shows_there(session):
         3: (["idle"], 20_500, True),
         5: (["other_model"], 21_500, True),
         7: (["compaction"], 2000, True),
-        9: (["rewind"], 2500, True),
+        9: (["rewind"], 2000, False),
         10: ([], 17_500, True),
         11: (["new_version"], 18_000, False),
     }

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
+from cachebox import LRUCache
 from msgspec.structs import replace
 
 from inspector.analysis.finding import Drop, Sign
@@ -25,6 +26,8 @@ _IDLE_SECONDS = 300
 _LEAST_CACHED = 1024
 # A conversation remembers this many of its latest entries.
 _MOST_ENTRIES = 256
+# A branch is followed from any of this many of the latest calls.
+_MOST_CALLS = 20_000
 # A prompt that is shorter than this share of the one before it was compacted, even if the log does not say so.
 _COMPACTED = 0.7
 _OF_EVENTS = {Event.NEW_VERSION: causes.NEW_VERSION, Event.NEW_SETTINGS: causes.SETTINGS}
@@ -34,13 +37,14 @@ def lifetime_of(request: Request, was_long: bool) -> float:
     """The seconds for which the entry that this call left stays unused in the cache, at the least."""
     rules = rules_by_name(request.model)
     if rules.writes is Writes.EVERYWHERE:
-        return _IDLE_SECONDS
+        return rules.long_lifetime if rules.long_by_default else _IDLE_SECONDS
     return rules.long_lifetime if was_long else rules.lifetime
 
 
 @dataclass(slots=True)
 class _Conversation:
     last: Request
+    # 0 where its first call is not in the log.
     first_entry: int
     # Whether its latest write was for the longer lifetime.
     is_long: bool = False
@@ -67,26 +71,31 @@ class _Conversation:
 
 
 class Breaks:
-    def __init__(self, reports: Iterable[MissReport], pricing: Pricing | None) -> None:
-        """It reads `reports` twice."""
+    def __init__(self, reports: Iterable[MissReport], pricing: Pricing | None, earlier: Iterable[Request]) -> None:
+        """It reads `reports` twice. `earlier` has the last call of each conversation before those."""
         self.drops: list[Drop] = []
         # By index, the reads that only the longer lifetime made possible.
         self.kept_by_long: dict[int, int] = {}
         # How many conversations began with a read of each size. That is text which they all open with.
         self.openings = Counter[int]()
         sizes = Counter((report.request.session, report.request.thread) for report in reports)
-        conversations: dict[Hashable, _Conversation] = {}
-        found = []
+        conversations: dict[Hashable, _Conversation] = {
+            (call.session, call.thread): _Conversation(call, 0, bool(call.reported_long_tokens)) for call in earlier
+        }
+        # By id, the latest calls, each with whether its entry is for the longer lifetime.
+        by_id, found = LRUCache[str | None, tuple[Request, bool]](_MOST_CALLS), []
         for report in (report for report in reports if report.prompt_tokens):
-            call = report.request
+            call, key = report.request, (report.request.session, report.request.thread)
             # Tracers give each call an id of its own where the application sets none. Those go by their model.
-            # An agent's session is a conversation even with one call, as when `--since` cuts it.
-            is_linked = bool(call.session or call.thread) and (
-                sizes[call.session, call.thread] > 1 or bool(call.project)
-            )
-            key = (call.session, call.thread) if is_linked else call.model
-            if (conversation := conversations.get(key)) is None:
-                conversation = conversations[key] = _Conversation(call, _entry(call))
+            is_linked = any(key) and (sizes[key] > 1 or bool(call.project or call.follows) or key in conversations)
+            conversation = conversations.get(name := key if is_linked else call.model)
+            parent, is_long = by_id.get(call.follows) or (None, False)
+            if parent and not (conversation and conversation.last is parent):
+                # A fork, a rewind or a resumed session goes on from that call, and owes nothing to any later one.
+                first_entry = conversation.first_entry if conversation else 0
+                conversation = conversations[name] = _Conversation(parent, first_entry, is_long, [_entry(parent)])
+            if conversation is None:
+                conversation = conversations[name] = _Conversation(call, _entry(call))
                 self.openings[report.cached_tokens] += 1
             elif drop := _drop(conversation, call, is_linked):
                 cost = pricing.lost_cost(call, report.counts, drop.lost_tokens) if pricing else None
@@ -94,6 +103,8 @@ class Breaks:
             if conversation.is_long and _gap(conversation.last, call) > lifetime_of(call, False):
                 self.kept_by_long[call.index] = report.cached_tokens
             conversation.add(call)
+            if call.call_id:
+                by_id[call.call_id[1]] = call, conversation.is_long
         for drop, conversation in found:
             # Only a later call shows that an older entry was read from another cache, and not after a change.
             is_guess = drop.cause in (causes.UNKNOWN, causes.MESSAGES, causes.OPENING_HELD) and not drop.is_diagnosed
@@ -142,14 +153,16 @@ def _cause(conversation: _Conversation, call: Request, signs: list[Sign], diagno
     # The provider's word outranks any guess. That messages changed is only less exact than how.
     if diagnosed not in (None, causes.MESSAGES) and diagnosed:
         return diagnosed
-    is_cut = (call.reported_prompt_tokens or 0) < _COMPACTED * (previous.reported_prompt_tokens or 0)
-    if Event.COMPACTION in signs or (is_cut and Event.REWIND not in signs and "other_model" not in signs):
+    if Event.COMPACTION in signs:
         return causes.COMPACTION
-    if not diagnosed and "other_model" in signs:
-        return causes.MODEL
-    # A server of the user's own has no lifetime.
+    is_cut = (call.reported_prompt_tokens or 0) < _COMPACTED * (previous.reported_prompt_tokens or 0)
+    if is_cut and Event.REWIND not in signs and "other_model" not in signs:
+        return causes.SHORTENED
+    # An entry that has expired is lost whatever else changed. A server of the user's own has no lifetime.
     if not diagnosed and "idle" in signs and not call.served_by:
         return EXPIRY
+    if not diagnosed and "other_model" in signs:
+        return causes.MODEL
     if Event.REWIND in signs:
         return causes.REWIND
     if cause := diagnosed or next((_OF_EVENTS[event] for event in call.events if event in _OF_EVENTS), None):
@@ -160,4 +173,6 @@ def _cause(conversation: _Conversation, call: Request, signs: list[Sign], diagno
         return causes.UNMARKED
     if read in conversation.entries:
         return causes.MESSAGES
-    return causes.OPENING_HELD if 0 < read < conversation.first_entry else causes.MESSAGES if read else causes.UNKNOWN
+    if not read:
+        return causes.UNKNOWN
+    return causes.MESSAGES if 0 < conversation.first_entry <= read else causes.OPENING_HELD

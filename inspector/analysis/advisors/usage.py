@@ -1,7 +1,7 @@
 """Findings from a log's usage alone. Each is the breaks that have one cause, and its fix gives their reads back."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from statistics import median
 
@@ -18,22 +18,31 @@ from inspector.analysis.sums import NOTABLE
 from inspector.diagnosis.cause import Cause
 from inspector.diagnosis.causes import usage as causes
 from inspector.diagnosis.causes.hosted import EXPIRY
+from inspector.logs.envelopes import claude_code
+from inspector.logs.log import Log
+from inspector.logs.request import Request
 from inspector.predict.hosted.rules import rules_by_name
 from inspector.predict.reported import ReportedOnly
+from inspector.prompts.encoder import Encoder
 from inspector.runtime.wording import count, span
 
 # Breaks with a known cause are a finding from this share of the bill.
 _WORTH_A_FINDING = 0.005
-_LONGER = 'Ask for the longer lifetime: "ttl": "{0}" in each cache mark. In Claude Code, set promptCacheTtl to "{0}".'
+_LONGER = 'Ask for the longer lifetime: "ttl": "{0}" in each cache mark, or your agent\'s setting for that.'
 _NO_LIFETIME = (
-    "None is advised: no lifetime on offer outlasts these pauses. Compact before a long one, or begin anew after it."
+    "None is advised: no other lifetime would have kept these. Compact before a long pause, or begin anew after it."
 )
 
 
 class UsageAdvisor(Advisor):
+    _earlier: Collection[Request] = ()
+
+    def begin(self, log: Log, encoder: Encoder) -> None:
+        self._earlier = log.since.last_calls.values() if log.since else ()
+
     @cached_property
     def _breaks(self) -> Breaks:
-        return Breaks(self.history.reports, self.replayer.pricing)
+        return Breaks(self.history.reports, self.replayer.pricing, self._earlier)
 
     def findings(self) -> Iterator[Finding]:
         by_cause: dict[Cause, list[Drop]] = {}
@@ -48,9 +57,13 @@ class UsageAdvisor(Advisor):
                 if worth_telling(losses, self.history.sums.prompt_tokens, self.history):
                     yield finding
             elif finding.lost_tokens >= _WORTH_A_FINDING * self.history.paid_tokens:
-                yield (
-                    self._expiry(finding) if cause is EXPIRY else finding.with_fix(self._reading(dict(losses.items())))
-                )
+                yield self._expiry(finding) if cause is EXPIRY else self._mended(finding, drops)
+
+    def _mended(self, finding: Finding, drops: Sequence[Drop]) -> Finding:
+        reads = {drop.request.index: drop.lost_tokens for drop in drops if "idle" not in drop.signs}
+        if expired := len(drops) - len(reads):
+            finding = finding.with_note(f"At {expired:,} of them, the entry had expired as well.")
+        return finding.with_fix(self._reading(reads)) if reads else finding
 
     def _facts(self, cause: Cause, drops: Sequence[Drop]) -> Iterator[str]:
         sessions = len({drop.request.session for drop in drops})
@@ -60,7 +73,8 @@ class UsageAdvisor(Advisor):
         if cause is EXPIRY:
             lifetime = median(lifetime_of(drop.previous, drop.was_long) for drop in drops)
             gap = median(drop.gap_seconds or 0 for drop in drops)
-            yield f"An entry lives {span(lifetime)}, and the usual pause here is {span(gap)}."
+            lives = "may go after" if drops[0].request.reported_written_tokens is None else "lives"
+            yield f"An entry {lives} {span(lifetime)}, and the usual pause here is {span(gap)}."
         if cause is causes.SEVERAL_CACHES:
             yield "A call reads an older entry than the last, and a later call reads the one that was passed over."
             return
@@ -73,9 +87,12 @@ class UsageAdvisor(Advisor):
         if not (outlasted := self._outlasted):
             return finding.with_advice(_NO_LIFETIME)
         if rest := len(finding.losses) - len(outlasted):
-            finding = finding.with_note(f"{count(rest, 'pause outlasts', 'pauses outlast')} any lifetime.")
-        ttl = rules_by_name(self.history[next(iter(outlasted))].request.model).long_ttl
-        return finding.with_fix(self.with_lifetime(long=True), _LONGER.format(ttl))
+            finding = finding.with_note(f"No lifetime would help at {rest:,} of them.")
+        request = self.history[next(iter(outlasted))].request
+        advice = _LONGER.format(ttl := rules_by_name(request.model).long_ttl)
+        if claude_code.LACKS in request.caveats:
+            advice = f'In Claude Code\'s settings, set promptCacheTtl to "{ttl}".'
+        return finding.with_fix(self.with_lifetime(long=True), advice)
 
     @cached_property
     def _outlasted(self) -> dict[int, int]:
@@ -84,6 +101,7 @@ class UsageAdvisor(Advisor):
             drop.request.index: drop.lost_tokens
             for drop in self._breaks.drops
             if drop.cause is EXPIRY
+            and drop.signs == ("idle",)
             and drop.request.reported_written_tokens is not None
             and (drop.gap_seconds or 0) <= lifetime_of(drop.previous, True)
         }

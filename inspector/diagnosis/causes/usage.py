@@ -26,8 +26,8 @@ MESSAGES = Cause(
 OPENING_HELD = Cause(
     "opening_held",
     "after the opening",
-    "Only the fixed opening held: the system prompt or the first messages changed",
-    "Keep both as they first were, and send what is new in a later message. `prefix-inspect proxy` shows what changes.",
+    "Only the fixed opening held: the system prompt, the messages or a setting changed",
+    "Keep those, and the thinking level, as they first were. `prefix-inspect proxy` shows which of them changes.",
 )
 MODEL = Cause(
     "setting_changed",
@@ -70,6 +70,7 @@ UNKNOWN = Cause(
 # These are meant, so they have a price and are no finding.
 _MEANT = partial(Cause, "history_rewritten", "messages", advice="", trims=True)
 COMPACTION, REWIND = _MEANT("The conversation was compacted"), _MEANT("The conversation went back to an earlier turn")
+SHORTENED = _MEANT("The prompt got much shorter, as after a compaction")
 
 # By the names in Anthropic's `cache_miss_reason` and OpenAI's `prompt_cache_diagnostics`. Any other tells nothing.
 DIAGNOSED = {

@@ -52,6 +52,8 @@ class ModelCall(Struct, frozen=True):
     events: tuple[Event, ...] = ()
     # Exports overlap, and resumed sessions copy their past. Calls with the same id are read once.
     id: Hashable = None
+    # The id of the call that it goes on from, where the log tells. A conversation can branch.
+    follows: Hashable = None
     # Where `--tenant-field` looks.
     source: Any = None
     # Those of an HTTP exchange. They hold keys, so only `with_other_fields` reads them.
@@ -115,6 +117,7 @@ def _completed(request: Request, call: ModelCall, usage: Usage) -> Request:
     completed = replace(
         request,
         call_id=request.call_id or (None if call.id is None else ("export", str(call.id))),
+        follows=None if call.follows is None else str(call.follows),
         thread=call.thread,
         project=label(call.facts.get("project"), "The working folder"),
         events=call.events,

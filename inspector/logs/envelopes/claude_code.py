@@ -13,7 +13,7 @@ from inspector.logs.formats.table import PROMPT_KEYS
 from inspector.logs.formats.usage import usage_of
 from inspector.logs.request import Caveat, Event
 
-_LACKS = Caveat("Claude Code logs neither its system prompt nor its tools.", partial=True)
+LACKS = Caveat("Claude Code logs neither its system prompt nor its tools.", partial=True)
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # A reply takes a line for each of its blocks, and the last has the final counts. Sub-agents' lines may come between
 # them, so a call is held until this many others have begun.
@@ -88,8 +88,8 @@ class Reader(LineReader):
             facts = {key: record.get(key) for key in ("timestamp", "session_id", "version")}
             facts |= {"model": message.get("model"), "project": record.get("cwd")}
             events = self._events_before(name, (str(record.get("session_id")), thread), follows, record.get("version"))
-            call = ModelCall(line, facts=facts, caveats=(_LACKS,), thread=thread, events=events, id=name, source=record)
-            self._held[name] = call, {}
+            call = ModelCall(line, facts=facts, caveats=(LACKS,), thread=thread, events=events, id=name, source=record)
+            self._held[name] = replace(call, follows=follows), {}
         if name in self._held and _has_counts(message):
             call, earlier = self._held[name]
             self._held[name] = call, earlier | message

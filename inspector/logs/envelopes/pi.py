@@ -1,6 +1,6 @@
 """pi's sessions. Their entries form a tree, and have each reply's usage, but no system prompt or tools."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from inspector.logs.envelopes.call import Entry, Logged, ModelCall, PassedOver, counts_in, in_order
 from inspector.logs.fields import Fields, mapping
@@ -24,8 +24,9 @@ def is_other_line(record: Fields) -> bool:
 def read(records: Iterable[Logged]) -> Iterator[Entry]:
     header, events = Fields(), set[Event]()
     # By an entry's id, the last call on its branch.
-    follows: dict[str, str | None] = {}
-    last_call = level = last_level = None
+    follows: dict[str, Hashable] = {}
+    last_call: Hashable = None
+    level = last_level = None
     for place, record in records:
         kind, message, name = record.get("type"), mapping(record.get("message")), str(record.get("id"))
         # The first version's entries have no ids, and do not branch.
@@ -49,17 +50,19 @@ def read(records: Iterable[Logged]) -> Iterator[Entry]:
         # The message has the time at which the call began, and its entry that of the reply's end.
         facts = {"model": message.get("model"), "timestamp": message.get("timestamp") or record.get("timestamp")}
         facts |= {"session_id": header.get("id"), "project": header.get("cwd")}
+        # A fork copies its past. An entry's id is too short to tell it alone.
+        call_id = name, str(record.get("timestamp"))
         yield ModelCall(
             place.line,
             facts=facts,
             usage=usage,
             caveats=(_LACKS,),
             events=in_order(events),
-            # A fork copies its past. An entry's id is too short to tell it alone.
-            id=(name, str(record.get("timestamp"))),
+            id=call_id,
+            follows=follows[name],
             source=header,
         )
-        last_call = follows[name] = name
+        last_call = follows[name] = call_id
         last_level, events = level, set()
 
 
