@@ -31,7 +31,7 @@ class _Record(NamedTuple):
 
 
 class Repeats:
-    """An export's call with an id is read once. A session that repeats another's calls goes on from the last of them."""
+    """An export's call with an id is read once. A session that repeats calls goes on from the last of them."""
 
     def __init__(self) -> None:
         # A hash of an id takes a third of the id's memory.

@@ -25,7 +25,9 @@ from inspector.predict.hosted.rules import Writes
 from inspector.runtime.wording import span, visible
 
 NO_LIFETIME = "None is advised: no lifetime on offer outlasts these gaps. Sending the work closer together would help."
-KEEP_LIFETIME = "Keep this lifetime. The longer one does not pay for its writes: with any other fixes made, it adds {:.0%} of the bill."
+KEEP_LIFETIME = (
+    "Keep this lifetime. The longer one does not pay: with any other fixes made, it adds {:.0%} to the bill."
+)
 # A prefix is padded to this much more than the minimum, as its size is an estimate.
 _MARGIN = 1.05
 # Padding from less than this share of the minimum costs about as much to read as the shared text did to compute.

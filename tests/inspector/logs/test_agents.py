@@ -58,7 +58,9 @@ def test_a_fork_of_a_pi_session_counts_its_past_once(tmp_path):
     header, *entries = agents.pi()
     write_lines(tmp_path / "a.jsonl", [header, *entries[:4]])
     write_lines(tmp_path / "b.jsonl", [header | {"id": "fork"}, *entries])
-    assert [(call.session, call.reported_long_tokens) for call in calls_of(tmp_path)] == [("s", 500)] * 5
+    calls = calls_of(tmp_path)
+    assert [(call.session, call.reported_long_tokens) for call in calls] == [("s", 500)] * 2 + [("fork", 500)] * 3
+    assert calls[2].follows == calls[1].call_id[1]
 
 
 def test_gemini_clis_lines_and_its_older_object_give_each_call_once_with_its_project(tmp_path):
