@@ -59,6 +59,9 @@ class Scheduler(Generic[S]):
         self.waiting: deque[S] = deque()
         # In order of admission.
         self.running: dict[S, None] = {}
+        # Where the cache stores a prompt only after its forward pass: those that it has yet to store, oldest first.
+        self.unstored: dict[S, None] = {}
+        self._stores_after_pass = cache.spec.kind.stores_after_pass
         self._limits = limits
         self._emit = emit
         self._on_admit = on_admit
@@ -69,6 +72,7 @@ class Scheduler(Generic[S]):
     def schedule(self) -> list[Chunk[S]]:
         """One step, in vLLM's order: the running sequences, and then the waiting ones unless any was preempted."""
         self.cache.begin_step()
+        self.store_prompts()
         chunks: list[Chunk[S]] = []
         budget = self._limits.busy_budget if self.running else self._limits.idle_budget
         queued = len(self.waiting)
@@ -89,6 +93,13 @@ class Scheduler(Generic[S]):
             budget -= chunk.end - chunk.start
             chunks.append(chunk)
         return chunks
+
+    def store_prompts(self) -> None:
+        """Those whose forward pass is over can be hit from now on."""
+        for sequence in list(self.unstored) if self.unstored else ():
+            if sequence.table and not sequence.is_in_pass:
+                del self.unstored[sequence]
+                self.cache.store(sequence.table, min(sequence.num_computed, sequence.prompt_tokens))
 
     def skip_idle_steps(self, most: int) -> int:
         """Pass over the steps in which no running sequence asks anything of the cache. Returns how many."""
@@ -134,12 +145,17 @@ class Scheduler(Generic[S]):
         assert sequence.table is not None
         self.cache.grow(sequence.table, end)
         start, sequence.num_computed = sequence.num_computed, end
+        if self._stores_after_pass and start < sequence.prompt_tokens:
+            self.unstored[sequence] = None
         return Chunk(sequence, sequence.table, start, end)
 
     def remove(self, sequence: S, *, finished: bool = True) -> None:
         """Whether it is running, waiting, or gone already."""
         if sequence.table is not None:
             del self.running[sequence]
+            self.unstored.pop(sequence, None)
+            if finished and self._stores_after_pass:
+                self.cache.store(sequence.table, sequence.num_computed)
             self.cache.release(sequence.table, finished=finished)
             sequence.table = None
         elif sequence in self.waiting:

@@ -1,12 +1,13 @@
 """A request as the scheduler and the caches see it."""
 
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 
 from engine import events as ev
-from engine.cache.keys import KeyChain
+from engine.cache.keys import KeyChain, matchable_blocks
 
 
 class SlotOptions(Struct, frozen=True, omit_defaults=True):
@@ -24,6 +25,8 @@ class Sequence:
     # Its prompt, and the reply so far.
     num_tokens: int
     slot_options: SlotOptions | None = None
+    # The most tokens that it may hit, as when it asks for the logprobs of those after them.
+    max_hit: int = sys.maxsize
     prompt_tokens: int = field(init=False)
     # Leading tokens that hit, or that a step has been given to compute.
     num_computed: int = 0
@@ -34,11 +37,17 @@ class Sequence:
     recomputed_tokens: int = 0
     # Decoding steps to come that ask nothing of the cache. Its counts of tokens include them already.
     idle_steps: int = 0
+    # A clock sets this while the result of its prompt's forward pass is still to come.
+    is_in_pass: bool = False
     # None unless it is running.
     table: "BlockTable | None" = None
 
     def __post_init__(self) -> None:
         self.prompt_tokens = self.num_tokens
+
+    def matchable(self, block_size: int) -> int:
+        """The most blocks that it can hit."""
+        return min(matchable_blocks(self.num_tokens, block_size), self.max_hit // block_size)
 
     def extend(self, token_ids: Collection[int]) -> None:
         self.chain.extend(token_ids)

@@ -48,7 +48,7 @@ class HybridPool(BlockPool):
         self._unwritten: set[Name] = set()
 
     def lookup(self, sequence: Sequence) -> BlockTable:
-        keys = sequence.chain.keys[: matchable_blocks(sequence.num_tokens, self._size)]
+        keys = sequence.chain.keys[: sequence.matchable(self._size)]
         hit, in_full = longest_hit(self.spec.groups, self._size, keys, self._oldest.__contains__)
         return GroupTables(
             sequence,

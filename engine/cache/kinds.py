@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 # llama-server's own limit.
 MOST_SLOTS = 256
+# The tokens of one forward pass: SGLang's `--chunked-prefill-size` on a GPU of 80 GB.
+SGLANG_PASS_TOKENS = 8192
 
 
 class Server(Enum):
@@ -35,6 +37,9 @@ class CacheKind(NamedTuple):
     reserved_blocks: int = 1
     # Whether we know how this server schedules requests that overlap, and what it keeps of a hybrid model.
     scheduler_known: bool = False
+    # Whether a prompt can be hit only after its forward pass, and a reply only once it has ended. Otherwise a block
+    # can be hit as soon as it is allocated, so the requests of one batch share a new prefix.
+    stores_after_pass: bool = False
     # Whether it keeps whole sequences in slots, and no blocks. Such a cache ignores salts and model names.
     has_slots: bool = False
     # Whose way of turning a request into a prompt goes with it.
@@ -68,6 +73,7 @@ CACHE_KINDS = {
             block_lru=False,
             reuses_empty_first=False,
             reserved_blocks=0,
+            stores_after_pass=True,
             server=Server.SGLANG,
         ),
         LLAMA_CPP,

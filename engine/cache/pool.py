@@ -6,7 +6,7 @@ from itertools import filterfalse, repeat, takewhile
 from engine import events as ev
 from engine.cache.free_queue import FreeQueue
 from engine.cache.groups import Name
-from engine.cache.keys import blocks_for, matchable_blocks
+from engine.cache.keys import blocks_for
 from engine.cache.protocol import Cache, Emit, Listener
 from engine.cache.spec import CacheSpec
 from engine.sequence import BlockTable, Sequence
@@ -25,7 +25,7 @@ class BlockPool(Cache):
         self._contents: dict[int, ev.CachedBlock] = {}
 
     def lookup(self, sequence: Sequence) -> BlockTable:
-        keys = sequence.chain.keys[: matchable_blocks(sequence.num_tokens, self.spec.block_size)]
+        keys = sequence.chain.keys[: sequence.matchable(self.spec.block_size)]
         hit = list(map(self._oldest.__getitem__, takewhile(self._oldest.__contains__, keys)))
         return BlockTable(sequence, len(hit), hit, epoch=self._epoch)
 

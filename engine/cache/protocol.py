@@ -52,7 +52,7 @@ class Cache(ABC):
     def grow(self, table: BlockTable, num_tokens: int) -> None:
         """Hold blocks for this many tokens, evicting as needed. Ask `has_room` first.
 
-        Full blocks can be hit at once, before their KV is computed, so requests of one step share them.
+        Full blocks can be hit at once, before their KV is computed, unless its kind `stores_after_pass`.
         """
 
     @abstractmethod
@@ -70,6 +70,10 @@ class Cache(ABC):
     def names(self) -> Collection[Name]:
         """The names of all blocks that can be hit now. A cache of slots has none."""
         return ()
+
+    def store(self, table: BlockTable, num_tokens: int) -> None:
+        """Let others hit the full blocks of this many tokens. Only for a kind that `stores_after_pass`."""
+        return
 
     def begin_step(self) -> None:
         """The model has computed all that was scheduled before."""

@@ -1,5 +1,6 @@
 """SGLang's cache: a radix tree whose nodes are runs of blocks, which SGLang calls pages.
 
+A prompt enters it after its forward pass, and a reply when it ends.
 A running request locks the nodes on its path. Eviction takes whole leaves, the one accessed longest ago first.
 """
 
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 
 from engine import events as ev
-from engine.cache.keys import blocks_for, matchable_blocks
+from engine.cache.keys import blocks_for
 from engine.cache.protocol import Cache, Emit, Listener
 from engine.cache.spec import CacheSpec
 from engine.sequence import BlockTable, Sequence
@@ -46,8 +47,7 @@ class RadixCache(Cache):
 
     def lookup(self, sequence: Sequence) -> BlockTable:
         blocks: list[int] = []
-        matchable = matchable_blocks(sequence.num_tokens, self.spec.block_size)
-        for node, shared in self._walk(sequence.chain.keys, matchable):
+        for node, shared in self._walk(sequence.chain.keys, sequence.matchable(self.spec.block_size)):
             blocks += node.blocks[:shared]
         return BlockTable(sequence, len(blocks), blocks, epoch=self._epoch)
 
@@ -64,12 +64,16 @@ class RadixCache(Cache):
         self._emit_blocks(ev.BlocksHit, table, table.blocks)
 
     def grow(self, table: BlockTable, num_tokens: int) -> None:
-        keys, total = table.sequence.chain.keys, blocks_for(num_tokens, self.spec.block_size)
+        total = blocks_for(num_tokens, self.spec.block_size)
         self._evict(table, total - len(table.blocks))
-        full = num_tokens // self.spec.block_size
+        self._allocate(table, total)
+        if not self.spec.kind.stores_after_pass:
+            self.store(table, num_tokens)
+
+    def store(self, table: BlockTable, num_tokens: int) -> None:
+        keys, total, full = table.sequence.chain.keys, len(table.blocks), num_tokens // self.spec.block_size
         if table.epoch != self._epoch or not self._paths[table][0].cached:
             # Its leading blocks cannot be hit, so nothing could reach the later ones.
-            self._allocate(table, total)
             return
         node, known = self._match(keys, full)
         if known > table.num_keyed:
@@ -79,7 +83,7 @@ class RadixCache(Cache):
             self._emit_blocks(ev.BlocksReleased, table, copies)
             table.blocks = [block for part, _ in self._walk(keys, known) for block in part.blocks]
             self._emit_blocks(ev.BlocksHit, table, table.blocks[table.num_keyed :])
-        self._allocate(table, total)
+            self._allocate(table, total)
         if full > known:
             leaf = RadixNode(keys[known:full], table.blocks[known:full], node, next(self._clock))
             node.children[keys[known]] = leaf

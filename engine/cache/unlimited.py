@@ -21,8 +21,7 @@ class KeySet(Cache):
         self._reach = Reach()
 
     def lookup(self, sequence: Sequence) -> BlockTable:
-        most = matchable_blocks(sequence.num_tokens, self.spec.block_size)
-        hit = min(self._reach.shared(_runs_of(sequence)), most)
+        hit = min(self._reach.shared(_runs_of(sequence)), sequence.matchable(self.spec.block_size))
         return BlockTable(sequence, hit, epoch=self._epoch)
 
     def serve_alone(self, keys: KeyRuns, prompt_tokens: int, total_tokens: int) -> int:
@@ -39,12 +38,18 @@ class KeySet(Cache):
         """Nothing is evicted, so nothing needs holding."""
 
     def grow(self, table: BlockTable, num_tokens: int) -> None:
+        if not self.spec.kind.stores_after_pass:
+            self.store(table, num_tokens)
+
+    def store(self, table: BlockTable, num_tokens: int) -> None:
         # After a clear its leading blocks have no keys, so nothing could reach the later ones.
         if table.epoch == self._epoch:
             table.num_keyed = num_tokens // self.spec.block_size
             self._reach.add(_runs_of(table.sequence), table.num_keyed)
 
     def idle_steps(self, table: BlockTable) -> int:
+        if self.spec.kind.stores_after_pass:
+            return super().idle_steps(table)
         return -(table.sequence.num_computed + 1) % self.spec.block_size
 
     def discard(self, table: BlockTable, num_computed: int) -> None:

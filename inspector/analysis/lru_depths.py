@@ -23,7 +23,7 @@ _FIELD = (1 << _BITS) - 1
 
 
 class Depths:
-    def __init__(self, edges: Counter[int], longest: int) -> None:
+    def __init__(self, edges: Counter[int], longest: int, has_options: bool = False) -> None:
         """By depth, `edges` has how many runs of hits begin below it, less how many end at it."""
         self._depths = array("q", sorted(edges))
         signs = array("q", map(edges.__getitem__, self._depths))
@@ -32,6 +32,8 @@ class Depths:
         self.deepest = self._depths[-1] if edges else 0
         # The tokens of the longest request.
         self.longest = longest
+        # Whether any request has options that change its hit, which only a replay follows.
+        self.has_options = has_options
 
     def hits(self, size: int) -> int:
         """In blocks."""
@@ -42,12 +44,14 @@ class Depths:
 def depths(requests: Iterable[KeyedRequest], deployment: Deployment) -> Depths:
     size, empty_first = deployment.cache.block_size, deployment.cache.kind.reuses_empty_first
     stacks, edges, longest = defaultdict[int, _Stack](_Stack), Counter[int](), 0
+    has_options = False
     for keyed, replica in routed(requests, deployment):
         if keyed.prompt.request.after_clear:
             stacks.clear()
         stacks[replica].serve(keyed, size, empty_first, edges)
         longest = max(longest, keyed.total_tokens)
-    return Depths(edges, longest)
+        has_options |= keyed.prompt.request.cache_options is not None
+    return Depths(edges, longest, has_options)
 
 
 class _Stack:

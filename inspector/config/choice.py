@@ -47,7 +47,7 @@ class Choice(Struct, frozen=True):
 def choose_cache(settings: Settings, log: Log) -> Choice:
     was_given = bool(settings.given("cache", *OF_A_SERVER))
     settings, warnings = with_facts(settings, log.server)
-    plain = Encoder(text_options(settings), log)
+    plain = Encoder(text_options(settings, log), log)
     if plain.options.names_any and log.requests:
         # A wrong name is an error even where the log holds only token ids. This has the plainest message for it.
         plain.load()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from io import BytesIO
 from typing import Any
 
-from engine.cache.kinds import CACHE_KINDS, VLLM
+from engine.cache.kinds import CACHE_KINDS, VLLM, Server
 from engine.config import EngineConfig
 from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL
 from engine.errors import UserError
@@ -39,9 +39,12 @@ def since_of(settings: Settings) -> Since | None:
     return None if settings.since is None else Since(parse_since(settings.since))
 
 
-def text_options(settings: Settings) -> TextOptions:
+def text_options(settings: Settings, log: Log | None = None) -> TextOptions:
     server = CACHE_KINDS.get(settings.cache or "", VLLM).server
-    return TextOptions(settings.model, settings.chat_template, settings.tokenizer, server, settings.template_text)
+    known = CACHE_KINDS.get(settings.cache or (log.own_server.cache if log and log.own_server else None) or "")
+    ignores_key = known is not None and known.server is not Server.SGLANG
+    names = settings.model, settings.chat_template, settings.tokenizer
+    return TextOptions(*names, server, settings.template_text, ignores_key)
 
 
 def block_size_for(settings: Settings, log: Log | None, assumed: int = DEFAULT_BLOCK_SIZE) -> int:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from engine.cache.groups import FULL, MAMBA, Groups, groups_text, parse_groups
 from engine.cache.keys import blocks_for
-from engine.cache.kinds import CACHE_KINDS, LLAMA_CPP, VLLM, CacheKind, Server
+from engine.cache.kinds import CACHE_KINDS, LLAMA_CPP, SGLANG_PASS_TOKENS, VLLM, CacheKind, Server
 from engine.cache.spec import CacheSpec
 from engine.defaults import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
 from engine.errors import UserError
@@ -99,6 +99,8 @@ def _kind(settings: Settings, log: Log | None, caveats: list[Caveat]) -> CacheKi
         text = f"The log has llama-server's replies, so its cache is assumed. --cache {VLLM.name} replays it on vLLM's."
         caveats.append(Caveat(text, estimate=False))
         return LLAMA_CPP
+    if logged and logged.server is Server.SGLANG and not settings.given("cache", "kv_groups"):
+        return logged
     if logged and not (from_llama or settings.given("cache", *under(OF_VLLM))):
         return logged
     kind = CACHE_KINDS[settings.cache or VLLM.name]
@@ -163,13 +165,16 @@ def _with_blocks(
         raise UserError(f"--kv-groups follows the rules of {VLLM.release}. Leave out --cache {kind.name}.")
     # The limits shape a hybrid's blocks and a busy server's steps. Otherwise they would change nothing.
     limited = kind.scheduler_known and (groups != (FULL,) or settings.step_ms is not None)
+    step_tokens = MAX_NUM_BATCHED_TOKENS if limited else None
+    if kind.stores_after_pass and settings.step_ms is not None:
+        step_tokens = SGLANG_PASS_TOKENS
     spec = CacheSpec(
         _block_size(settings, log, kind, groups, shape, caveats),
         settings.num_blocks,
         kind,
         groups,
         settings.max_num_seqs or (MAX_NUM_SEQS if limited else None),
-        settings.max_num_batched_tokens or (MAX_NUM_BATCHED_TOKENS if limited else None),
+        settings.max_num_batched_tokens or step_tokens,
     )
     if shape is None:
         return Deployment(spec)

@@ -26,6 +26,7 @@ NOT_KEPT = Reason("not_kept", "not kept", "computed, but no window or state was 
 NOT_STORED_YET = Reason("not_kept", "not kept", "sent before, and not stored by the provider", "#c861b4")
 OVERWRITTEN = Reason("overwritten", "slot overwritten", "was in a slot that another request took", "#d9683a")
 NOT_RESTORED = Reason("not_restored", "slot not restored", "the server had it, and did not use it", "#8d7a5c")
+NOT_READ = Reason("not_restored", "not read", "sent before, but the request asks for its logprobs", "#8d7a5c")
 ABSENT = Reason("absent", "absent", "was sent before, but was not cached yet", "#b8a03a")
 EXPIRED = Reason("expired", "expiry", "was cached, and had lain unused too long", "#e08a2e")
 SETTING_CHANGED = Reason("setting_changed", "setting changed", "was cached under other settings", "#9766d6")

@@ -119,8 +119,13 @@ def _with_users_fields(requests: list[Request], places: list[Any], options: Read
     tenant = label(_value_at(options.tenant_field, places), options.tenant_field)
     if tenant is None:
         return [replace(request, caveats=(*request.caveats, no_tenant(options))) for request in requests]
-    # A logged salt still holds: the field splits its partition further.
-    return [replace(request, salt=f"{tenant} ({request.salt})" if request.salt else tenant) for request in requests]
+
+    def within(salt: str | None) -> str:
+        """A logged salt still holds: the field splits its partition further."""
+        return f"{tenant} ({salt})" if salt else tenant
+
+    plain = (None if one.salt_without_key is None else within(one.salt_without_key) for one in requests)
+    return [replace(r, salt=within(r.salt), salt_without_key=salt) for r, salt in zip(requests, plain, strict=True)]
 
 
 def working_field(records: Sequence[Any], options: ReadOptions) -> str | None:

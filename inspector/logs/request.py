@@ -176,6 +176,18 @@ class ExtraPass(Struct, frozen=True):
     tokens: tuple[int, int, int, int]
 
 
+class CacheOptions(Struct, frozen=True, omit_defaults=True):
+    """What a request asks of vLLM or SGLang that changes its hit, under their names."""
+
+    n: int = 1
+    stream: bool = False
+    echo: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    return_logprob: bool = False
+    logprob_start_len: int | None = None
+
+
 class Request(Struct, frozen=True):
     prompt: Prompt
     place: Place = TYPED
@@ -184,6 +196,8 @@ class Request(Struct, frozen=True):
     model: str | None = None
     adapter: str | None = None
     salt: str | None = None
+    # Set if SGLang's `extra_key` is part of its salt, as other servers ignore that field. It may be empty.
+    salt_without_key: str | None = None
     # Neither partitions the cache. A sticky router goes by them.
     user: str | None = None
     session: str | None = None
@@ -207,6 +221,7 @@ class Request(Struct, frozen=True):
     # The reply's tokens as the log counts them. It stands in where the log lacks the reply itself.
     output_length: int | None = None
     slot_options: SlotOptions | None = None
+    cache_options: CacheOptions | None = None
     # Set where its reply shows a server of the user's own.
     served_by: ServerFacts | None = None
     # Whose id it is (its reply's, its client's or an export's), and the id.

@@ -21,6 +21,7 @@ def record(request: Request) -> dict[str, Any]:
         **_prompt(request),
         **request.sampling,
         **msgspec.to_builtins(request.slot_options or {}),
+        **msgspec.to_builtins(request.cache_options or {}),
         **(msgspec.to_builtins(request.tier) if request.tier else {}),
         "cache_salt": request.salt,
         CACHE_CLEARED: request.after_clear or None,

@@ -125,6 +125,7 @@ def _settings(request: Request) -> Fields:
         **(request.hosted.parameters if request.hosted else {}),
         **to_builtins(request.tier or {}),
         **to_builtins(slots or {}),
+        **to_builtins(request.cache_options or {}),
         "cache_salt": request.salt,
     }
 

@@ -40,6 +40,8 @@ class TextOptions(Struct, frozen=True):
     server: Server = Server.VLLM
     # The server's own chat template. The user's comes first.
     template_text: str | None = None
+    # Only SGLang knows `extra_key`. Where no server is known, it keeps requests apart, as its sender meant it to.
+    ignores_extra_key: bool = False
 
     @property
     def names_any(self) -> bool:
@@ -203,6 +205,9 @@ class Encoder:
         return "ids " + " ".join(map(str, prompt.ids[start:end]))
 
     def _as_served(self, request: Request) -> Request:
+        if request.salt_without_key is not None:
+            salt = (request.salt_without_key or None) if self.options.ignores_extra_key else request.salt
+            request = replace(request, salt=salt, salt_without_key=None)
         if request.with_header is not None:
             if self._keeps_header:
                 self.notes.add(billing_header.KEPT, request.place)

@@ -107,7 +107,7 @@ class LogFeed:
         monitor.settings, doubts = with_facts(monitor.settings, log.server)
         for text in doubts:
             monitor.warn(text)
-        monitor.read_with(encoder := Encoder(text_options(monitor.settings), log))
+        monitor.read_with(encoder := Encoder(text_options(monitor.settings, log), log))
         monitor.decodes = not log.trace_block_size and all(map(encoder.can_tokenize, log.requests))
         self.live.watched.settings, self.live.watched.decodes = monitor.settings, monitor.decodes
         self.live.trace_block_size = log.trace_block_size

@@ -178,8 +178,8 @@ class CacheView:
         match event:
             case ev.BlocksHit() | ev.BlocksAllocated() if event.group == self.spec.full_group:
                 table = self.prompts[event.request].table
-                # A radix cache swaps a request's last block for the tree's copy, once it is full.
-                if table and event.request not in self.pool.blocks[table[-1]].holders:
+                # A radix cache swaps a request's last blocks for the tree's copies, when it stores them.
+                while table and event.request not in self.pool.blocks[table[-1]].holders:
                     table = table[:-1]
                 self._change(event.request, table=table + event.blocks, held_at=entry.number)
             case ev.RequestQueued():

@@ -16,11 +16,12 @@ from inspector.analysis.finding import Finding, worth_telling
 from inspector.analysis.losses import Losses
 from inspector.analysis.lru_depths import Depths, depths
 from inspector.analysis.remedies import Remedy, best_of, most_on_a_gpu, remedies
-from inspector.analysis.replayer import Change, Replayer
+from inspector.analysis.replayer import Change, Edit, Replayer
 from inspector.analysis.result import RouterResult
 from inspector.analysis.shared_prefixes import SharedPrefix, most_shared
 from inspector.analysis.sums import NOTABLE
 from inspector.diagnosis.causes import cache as causes
+from inspector.logs.request import CacheOptions, Request
 from inspector.predict.blocks.deployment import Deployment
 from inspector.predict.blocks.routing import ROUTERS, busiest_share
 from inspector.predict.replay import totals
@@ -33,6 +34,11 @@ _MANY_TENANTS = 20
 _SALT_BY_TENANT = "Unless each request is another tenant's, derive the salt from the tenant alone. Keep tenants apart."
 _HOLDS_A_STATE = "A block must hold a Mamba state."
 _CHECK_ANSWERS = "Check the model's answers after a change."
+
+
+def _without_option(name: str, requests: list[Request]) -> Iterator[Request]:
+    unset = {name: getattr(CacheOptions(), name)}
+    return (replace(one, cache_options=replace(one.cache_options, **unset)) for one in requests if one.cache_options)
 
 
 class BlockAdvisor(Advisor):
@@ -85,6 +91,13 @@ class BlockAdvisor(Advisor):
         for cause in (causes.CLEARED, causes.ABSENT):
             if lost := self.losses(cause):
                 yield Finding(cause, lost, None)
+        if lost := self.losses(causes.NOT_CACHED_YET):
+            in_turn = self.deployment.with_cache(kind=self.deployment.cache.kind._replace(stores_after_pass=False))
+            yield Finding(causes.NOT_CACHED_YET, lost, None).with_fix(Change(setup=in_turn))
+        for cause in causes.PROMPT_LOGPROBS.values():
+            if lost := self.losses(cause):
+                edit = Edit(partial(_without_option, cause.where), (tuple(self.history),))
+                yield Finding(cause, lost, None).with_fix(Change(edits=(edit,)))
         if isolated := dict(self.losses_by_application(causes.ISOLATION)):
             yield from self._isolation(isolated)
         for application, lost in self.losses_by_application(causes.SHORT_PREFIX):

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from inspector.diagnosis.cause import Kind
+from inspector.diagnosis.causes.cache import LOGPROBS_ADVICE, LOGPROBS_TITLE
 from inspector.logs.fields import canonical
 
 
@@ -25,11 +26,8 @@ class KnownField(Struct, frozen=True):
     only_on: Literal["hosted", "own server"] | None = None
 
 
-_LOGPROBS = (
-    "Requests with {} read no cache",
-    "The server computes the whole prompt to give its logprobs. Ask only for those of the generated tokens, or send "
-    "{} only where the prompt's are needed.",
-)
+# The predictor follows these. They are here for a server whose rules it does not know.
+_LOGPROBS = LOGPROBS_TITLE, LOGPROBS_ADVICE
 _KNOWN = (
     KnownField(
         "cache_key|routing_key|(session_)?affinity(_key)?",

@@ -23,6 +23,7 @@ from inspector.diagnosis.ledger import EVICTED
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.log import Log
 from inspector.logs.request import Caveat
+from inspector.predict.blocks.options import counts_later_sample
 from inspector.predict.keys import KeyedRequest, KeyMaker
 from inspector.predict.replay import totals
 from inspector.prompts.encoder import Encoder
@@ -38,6 +39,11 @@ _OTHER_LENGTH = Caveat(
 )
 _FEWER_SENT = Caveat(
     "The agent counted far fewer tokens than its history has, so it sent a shortened one.", partial=True
+)
+_LATER_SAMPLE = Caveat(
+    "With n above 1, the server counts the whole prompt as cached, though it computed what was new once. Our counts "
+    "follow it, and so hide what these requests lose. To see that, take n out of the log.",
+    estimate=False,
 )
 _OTHER_SLOTS = "The counts that the server reported fit {}. If it was started so, pass that."
 _RADIX_ESTIMATE = (
@@ -59,6 +65,8 @@ class ServerAdvisor(BlockAdvisor):
         prompt, request, encoder = keyed.prompt, keyed.prompt.request, self._encoder
         if request.reported_prompt_tokens not in (None, prompt.num_tokens):
             encoder.notes.add(_OTHER_LENGTH, request.place)
+        if counts_later_sample(request, self.deployment.cache.kind):
+            encoder.notes.add(_LATER_SAMPLE, request.place)
         # Logged ids may come from any model, so the default one's context says nothing about them.
         is_of_this_model = encoder.tokenizes(request) or encoder.options.names_tokenizer
         if is_of_this_model and (context := encoder.tokenizer.spec.context_length) and prompt.num_tokens > context:

@@ -37,6 +37,30 @@ ABSENT = Cause(
     "Or its eviction is no longer on record.",
     reason=ledger.ABSENT,
 )
+NOT_CACHED_YET = Cause(
+    "parallel_writes",
+    "requests sent together",
+    "Requests that arrive together each compute the same prefix",
+    "SGLang caches a prompt only after its forward pass, so the prefix was not cached yet. Send one request first, and "
+    "the rest when its first token has come.",
+    reason=ledger.ABSENT,
+)
+LOGPROBS_TITLE = "Requests with {} read no cache"
+LOGPROBS_ADVICE = (
+    "The server computes the whole prompt to give its logprobs. Ask only for those of the generated tokens, or send "
+    "{} only where the prompt's are needed."
+)
+# By the field that asks for them.
+PROMPT_LOGPROBS = {
+    field: Cause(
+        "setting_changed",
+        field,
+        LOGPROBS_TITLE.format(field),
+        LOGPROBS_ADVICE.format(f"`{field}`"),
+        reason=ledger.NOT_READ,
+    )
+    for field in ("prompt_logprobs", "echo", "logprob_start_len")
+}
 LARGE_BLOCK = Cause(
     "short_prefix",
     "--block-size",

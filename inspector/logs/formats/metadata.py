@@ -14,7 +14,7 @@ from inspector.logs.errors import NotServed
 from inspector.logs.fields import Fields, at_path, fields, first, label, mapping, tokens, unquoted, whole_number
 from inspector.logs.formats import own_server, providers, replies
 from inspector.logs.formats.usage import TIER_KEYS, USAGE_KEYS, Usage, tier_in, usage_of, with_tier
-from inspector.logs.request import PROXY_LOG, Caveat, Hashes, Missing, Request, Tokens
+from inspector.logs.request import PROXY_LOG, CacheOptions, Caveat, Hashes, Missing, Request, Tokens
 from inspector.logs.truncation import texts
 
 TIMES = ("timestamp", "@timestamp", "start_time", "arrival_time", "created_at", "created", "ts", "time", "date")
@@ -39,6 +39,7 @@ _SENDER_KEYS = _SAMPLING_KEYS | {
     *TIER_KEYS,
     *(path.partition(".")[0] for path in _ADAPTERS + _USERS + _SESSIONS + _RELEASES),
 }
+_OPTION_KEYS = frozenset({"n", "echo", "prompt_logprobs", "return_logprob"})
 # A record with none of these has no reply to read.
 REPLY_KEYS = USAGE_KEYS | {
     *("response", "choices", "candidates", "output", "completion", "error"),
@@ -79,6 +80,8 @@ def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
             "slot_options": _slot_options(record),
             "tier": tier_in(record),
         }
+    if not _OPTION_KEYS.isdisjoint(record):
+        found["cache_options"] = _cache_options(record)
     if "request_id" in record and isinstance(request_id := record["request_id"], str | int):
         found["call_id"] = "request", str(request_id)
     if isinstance(custom_id := record.get("custom_id"), str | int):
@@ -95,11 +98,11 @@ def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
         requests = [replace(request, time=None) for request in requests]
     if "cache_salt" in record or "extra_key" in record:
         salts = _salts(record, len(requests))
-        requests = [replace(r, salt=r.salt or salt) for r, salt in zip(requests, salts, strict=True)]
+        requests = [_salted(request, *both) for request, both in zip(requests, salts, strict=True)]
     return [_filled(request, found, caveats) for request in requests]
 
 
-def _salts(record: Fields, num_prompts: int) -> list[str | None]:
+def _salts(record: Fields, num_prompts: int) -> list[tuple[str | None, ...]]:
     """SGLang keeps requests apart by either of two fields, and takes a list of each for a batch."""
     columns = []
     for name in ("cache_salt", "extra_key"):
@@ -107,7 +110,31 @@ def _salts(record: Fields, num_prompts: int) -> list[str | None]:
         if isinstance(value, list) and len(value) != num_prompts:
             raise RequestError(f"{name} must be a string, or a list with one for each prompt.")
         columns.append([label(salt, name) for salt in (value if isinstance(value, list) else [value] * num_prompts)])
-    return [f"{salt or ''} extra_key={key}".lstrip() if key else salt for salt, key in zip(*columns, strict=True)]
+    return list(zip(*columns, strict=True))
+
+
+def _salted(request: Request, salt: str | None, key: str | None) -> Request:
+    if request.salt:
+        return request
+    if not key:
+        return replace(request, salt=salt)
+    return replace(request, salt=f"{salt or ''} extra_key={key}".lstrip(), salt_without_key=salt or "")
+
+
+def _cache_options(record: Fields) -> CacheOptions | None:
+    def is_true(name: str) -> bool:
+        return str(record.get(name)).lower() == "true"
+
+    # vLLM takes -1 for the whole vocabulary. In its reply, `prompt_logprobs` is the list of them.
+    of_prompt = -1 if record.get("prompt_logprobs") == -1 else whole_number(record.get("prompt_logprobs"))
+    start = whole_number(record.get("logprob_start_len")) if is_true("return_logprob") else None
+    # Beside a prompt alone, `n` may well be a row's number.
+    samples = 1 if _SENDER_KEYS.isdisjoint(record) else whole_number(record.get("n")) or 1
+    if samples == 1 and of_prompt is None and start is None and not is_true("echo"):
+        return None
+    # In a chat it is a flag.
+    logprobs = 1 if is_true("logprobs") else whole_number(record.get("logprobs"))
+    return CacheOptions(samples, is_true("stream"), is_true("echo"), logprobs, of_prompt, start is not None, start)
 
 
 def _model(record: Fields) -> str | None:

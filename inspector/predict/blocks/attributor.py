@@ -15,8 +15,12 @@ from inspector.diagnosis.ledger import BLOCK_ROUNDING
 from inspector.diagnosis.memory import Memory
 from inspector.diagnosis.miss_report import Eviction, MissReport, ledger_of
 from inspector.predict.blocks.cache_history import BlockHistory, Lost, make_history
+from inspector.predict.blocks.options import hit_limit
 from inspector.predict.protocol import Admitted, BlocksChanged
 from inspector.prompts.tokenized import TokenizedRequest
+
+# In seconds. A forward pass takes less, even over a full batch.
+_LONGEST_PASS = 2
 
 
 class BlockAttributor:
@@ -49,7 +53,7 @@ class BlockAttributor:
                 sent.add(keys, len(keys))
         elif known_ids := admitted.keyed.known_ids:
             here = min(prompt.tokens_in(known_ids) // size, most)
-        if here * size > cached and history.has_forgotten:
+        if here * size > cached and history.has_forgotten and not _follows_closely(prompt, diagnosis):
             lost = _with_forgotten(lost, here * size - cached, self._spec)
         # What would have hit with one more limit lifted each time.
         nothing_lost = cached + lost.tokens
@@ -57,7 +61,10 @@ class BlockAttributor:
         all_sent = max(min(diagnosis.shared_tokens // size, most) * size, one_replica)
         matched = max(diagnosis.shared_tokens, all_sent)
         losses: tuple[Loss, ...] = ()
-        if all_sent > cached:
+        if all_sent > cached and (limit := hit_limit(prompt.request, self._spec.kind)).tokens // size == cached // size:
+            # No cache would have given it more.
+            losses, lost = (Loss(causes.PROMPT_LOGPROBS[limit.field], all_sent - cached),), Lost()
+        elif all_sent > cached:
             losses = self._losses(prompt, diagnosis, lost, one_replica - nothing_lost, all_sent - one_replica)
         rounding = matched - all_sent
         if LEAST_REPEATED <= rounding == diagnosis.shared_tokens < size:
@@ -88,6 +95,8 @@ class BlockAttributor:
             isolated = untraced
         else:
             absent = untraced
+        # A server's own events have no times, and lack much else that could explain it.
+        is_timed = self._spec.kind.stores_after_pass and prompt.request.time is not None
         is_off = (options := prompt.request.slot_options) is not None and not options.cache_prompt
         losses = (
             (causes.EVICTION, evicted),
@@ -97,9 +106,15 @@ class BlockAttributor:
             (_not_kept(diagnosis), lost.not_kept),
             (causes.ROUTING, elsewhere),
             (causes.ISOLATION, isolated),
-            (causes.ABSENT, absent),
+            (causes.NOT_CACHED_YET if is_timed else causes.ABSENT, absent),
         )
         return tuple(Loss(cause, tokens) for cause, tokens in losses if tokens)
+
+
+def _follows_closely(prompt: TokenizedRequest, diagnosis: Diagnosis) -> bool:
+    """Whether its prefix was sent so lately that it may not be cached yet. Its eviction would still be on record."""
+    now, before = prompt.request.time, diagnosis.nearest.request.time if diagnosis.nearest else None
+    return now is not None and before is not None and now - before < _LONGEST_PASS
 
 
 def _with_forgotten(lost: Lost, tokens: int, spec: CacheSpec) -> Lost:

@@ -14,7 +14,9 @@ from inspector.logs.request import Request
 from inspector.predict.blocks.server import SimulatedServer
 
 # A request that ends at some time leaves before one that begins at that time.
-_END, _BEGIN = range(2)
+_END, _PASS_END, _BEGIN = range(3)
+# On a GPU, a decoding step takes about this many seconds, and so does a pass over this many tokens of a prompt.
+_STEP_SECONDS, _TOKENS_A_STEP = 0.02, 256
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -23,6 +25,10 @@ class LoggedSequence(Sequence):
     server: SimulatedServer[Any]
     # Its prompt, and as much of its reply as gets KV.
     total_tokens: int
+
+    @property
+    def is_stored_late(self) -> bool:
+        return self.server.cache.spec.kind.stores_after_pass
 
 
 L = TypeVar("L", bound=LoggedSequence)
@@ -33,6 +39,19 @@ def begin_time(request: Request) -> float:
     return (request.time or 0) + min(request.ttft or 0, math.inf if request.duration is None else request.duration)
 
 
+def _first_token_time(sequence: LoggedSequence, computed_tokens: int = 0) -> float:
+    """If it is not logged, the request's duration is shared out over the steps that it took."""
+    request = sequence.request
+    if request.ttft is not None:
+        return begin_time(request)
+    # It waits for the step that is under way, and its own pass is taken in only after the next has been launched.
+    steps = 3 + computed_tokens / _TOKENS_A_STEP
+    reply = max(sequence.total_tokens - sequence.prompt_tokens, (request.output_length or 0) - 1)
+    if request.duration is None or not (reply or request.output_length):
+        return min((request.time or 0) + steps * _STEP_SECONDS, end_time(request))
+    return (request.time or 0) + request.duration * steps / (steps + reply)
+
+
 def end_time(request: Request) -> float:
     return math.inf if request.duration is None else (request.time or 0) + request.duration
 
@@ -40,6 +59,7 @@ def end_time(request: Request) -> float:
 class LoggedClock(Generic[L]):
     """A request looks up at its first token, grows evenly, and holds its blocks until it ends.
 
+    On SGLang it looks up when it leaves the queue, and others can hit its prompt from its first token on.
     One whose end is not logged ends before the next begins.
     """
 
@@ -64,7 +84,8 @@ class LoggedClock(Generic[L]):
 
     def expect(self, sequence: L) -> None:
         """The proxy calls this before it knows the end, and `expect_end` once it does."""
-        heapq.heappush(self._due, (begin_time(sequence.request), _BEGIN, next(self._order), sequence))
+        time = (sequence.request.time or 0) if sequence.is_stored_late else begin_time(sequence.request)
+        heapq.heappush(self._due, (time, _BEGIN, next(self._order), sequence))
 
     def expect_end(self, sequence: L) -> None:
         if sequence.request.duration is not None and sequence in self._begun.get(sequence.server, ()):
@@ -77,11 +98,17 @@ class LoggedClock(Generic[L]):
 
     def _tick(self) -> None:
         """Begins or ends the request that is due first."""
-        now, what, _, sequence = heapq.heappop(self._due)
+        now, what, order, sequence = heapq.heappop(self._due)
+        if what == _PASS_END:
+            sequence.server.end_pass(sequence)
+            return
+        if what == _BEGIN and sequence.is_stored_late and (later := self._queued_until(sequence, now)) > now:
+            heapq.heappush(self._due, (later, _BEGIN, order, sequence))
+            return
         begun = self._begun.setdefault(sequence.server, {})
         for other in list(begun):
             start, end = begin_time(other.request), end_time(other.request)
-            if other is sequence or (what == _BEGIN and _repeats_reply(sequence, other)):
+            if other is sequence or other.is_in_pass or (what == _BEGIN and _repeats_reply(sequence, other)):
                 continue
             if start < now and end < math.inf:
                 share = 1 if now >= end else (now - start) / (end - start)
@@ -97,8 +124,21 @@ class LoggedClock(Generic[L]):
             self._finish(other)
         if what == _BEGIN:
             begun[sequence] = None
+            sequence.is_in_pass = sequence.is_stored_late
             sequence.server.begin(sequence)
+            if sequence.is_in_pass:
+                time = _first_token_time(sequence, sequence.prompt_tokens - sequence.cached_tokens)
+                heapq.heappush(self._due, (time, _PASS_END, next(self._order), sequence))
             self.expect_end(sequence)
+
+    def _queued_until(self, sequence: L, now: float) -> float:
+        """It looks up after any first or last token that came over a step before its own first token."""
+        if (limit := _first_token_time(sequence) - _STEP_SECONDS) <= now:
+            return now
+        others = [due[3].request for due in self._due if due[3].server is sequence.server]
+        others = [other for other in others if (other.time or 0) <= now]
+        seen = [*(begin_time(other) for other in others if other.ttft), *map(end_time, others)]
+        return max((time for time in seen if time < limit), default=now)
 
     def _finish(self, sequence: L) -> None:
         sequence.server.end(sequence, sequence.total_tokens)
@@ -147,6 +187,9 @@ class StepClock(Generic[L]):
         while steps < most and (scheduler.running or scheduler.waiting):
             queued, chunks = len(scheduler.waiting), scheduler.schedule()
             steps += 1
+            # SGLang makes up a batch while the one before it runs, so a prompt can be hit from the step after next.
+            for sequence in scheduler.unstored:
+                sequence.is_in_pass = not sequence.is_in_pass and sequence.num_computed >= sequence.prompt_tokens
             for chunk in chunks:
                 sequence = chunk.sequence
                 if chunk.end == sequence.total_tokens:
@@ -157,6 +200,8 @@ class StepClock(Generic[L]):
                     sequence.num_computed += idle
                     sequence.num_tokens += idle + 1
             # A request that was refused in a step that changed nothing would be refused in the next one too.
+            if scheduler.unstored:
+                continue
             if not scheduler.waiting or (not chunks and len(scheduler.waiting) == queued):
                 steps += scheduler.skip_idle_steps(most - steps)
         return steps

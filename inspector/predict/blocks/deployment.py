@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from engine.cache.kinds import VLLM
 from engine.cache.spec import CacheSpec
 from engine.events import OffloadRules
 from engine.kv_shape import Precision
@@ -113,4 +114,7 @@ class Deployment(Struct, frozen=True):
         has_limit = (
             cache.num_blocks or cache.is_hybrid or cache.slots or self.replicas > 1 or self.step_ms or self.offload
         )
-        return Deployment(CacheSpec(cache.block_size)) if has_limit else self
+        if not (has_limit or cache.kind.stores_after_pass):
+            return self
+        # The server still decides what a request's options do.
+        return Deployment(CacheSpec(cache.block_size, kind=VLLM._replace(server=cache.kind.server)))

@@ -14,6 +14,7 @@ from engine.cache.unlimited import KeySet
 from inspector.diagnosis.miss_report import Eviction
 from inspector.predict.blocks.clock import LoggedClock, LoggedSequence, StepClock
 from inspector.predict.blocks.offload import OffloadTier
+from inspector.predict.blocks.options import counts_later_sample, hit_limit
 from inspector.predict.blocks.routing import router
 from inspector.predict.blocks.server import SimulatedServer
 from inspector.predict.keys import KeyedRequest, reply_of
@@ -57,8 +58,13 @@ class _Reporter(Struct, frozen=True):
         if not sequence.preemptions:
             keyed, tokens, on_gpu = sequence.keyed, sequence.prompt_tokens, sequence.cached_tokens
             if sequence.tier:
-                sequence.offload_tokens = sequence.tier.load(sequence.chain.keys, tokens, on_gpu)
+                loaded = sequence.tier.load(sequence.chain.keys, tokens, on_gpu)
+                sequence.offload_tokens = min(loaded, sequence.max_hit - on_gpu)
             keys, loaded = keyed.keys(self.block_size) if self.explains else (), sequence.offload_tokens
+            spec = sequence.server.cache.spec
+            # A Mamba state cannot be read in the step that computes it.
+            if counts_later_sample(sequence.request, spec.kind) and not spec.has_states:
+                on_gpu, loaded = sequence.matchable(self.block_size) * self.block_size, 0
             place = sequence.arrival, sequence.replica
             self.emit(
                 Admitted(keyed, Counts(tokens, on_gpu + loaded), *place, keys, choice=choice, offload_tokens=loaded)
@@ -102,7 +108,8 @@ class BlockPredictor:
             return
         prompt, replica, arrival = keyed.prompt, self._route(keyed), next(self._arrivals)
         self._is_one_at_a_time &= prompt.request.duration is None
-        if self._is_one_at_a_time and isinstance(cache := self._server(replica).cache, KeySet):
+        is_plain = self._is_one_at_a_time and prompt.request.cache_options is None
+        if is_plain and isinstance(cache := self._server(replica).cache, KeySet):
             keys = keyed.keys(self._spec.block_size)
             hit = cache.serve_alone(keys, prompt.num_tokens, keyed.total_tokens)
             self._emit(Admitted(keyed, Counts(prompt.num_tokens, hit), arrival, replica, keys))
@@ -160,6 +167,7 @@ class BlockPredictor:
             chain,
             prompt.num_tokens,
             request.slot_options,
+            hit_limit(request, self._spec.kind).tokens,
             request=request,
             server=server,
             total_tokens=keyed.total_tokens,

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Generic
 
+from engine.cache.kinds import SGLANG_PASS_TOKENS
 from engine.cache.protocol import Emit, Listener, make_cache
 from engine.cache.spec import CacheSpec
 from engine.scheduler import Limits, S, Scheduler
@@ -30,6 +31,10 @@ class SimulatedServer(Generic[S]):
         self.scheduler.add(sequence)
         self._prefill()
 
+    def end_pass(self, sequence: S) -> None:
+        sequence.is_in_pass = False
+        self.scheduler.store_prompts()
+
     def decode(self, sequence: S, num_tokens: int) -> None:
         """A running request's reply has come this far. Short of room it preempts the newest, which may be itself."""
         while sequence.table and sequence.num_computed == sequence.num_tokens:
@@ -46,6 +51,7 @@ class SimulatedServer(Generic[S]):
         """`total_tokens` counts its reply, which its chain must have too. A reply stops where the cache does."""
         total_tokens = self.cache.spec.fitting(total_tokens)
         self._resume(sequence)
+        self.end_pass(sequence)
         while sequence.num_computed < total_tokens:
             self.decode(sequence, total_tokens)
             if sequence.table and sequence.num_computed < total_tokens:
@@ -70,7 +76,17 @@ class SimulatedServer(Generic[S]):
         scheduler = self.scheduler
         while (chunks := scheduler.schedule()) and self.cache.spec.max_num_batched_tokens:
             if not scheduler.waiting and all(chunk.samples for chunk in chunks):
-                return
+                break
+        if scheduler.unstored:
+            self._end_early_passes()
+
+    def _end_early_passes(self) -> None:
+        """Two passes are under way at most. So in a burst that takes more, the later requests hit the first ones."""
+        room = 2 * (self.cache.spec.max_num_batched_tokens or SGLANG_PASS_TOKENS)
+        for sequence in reversed(self.scheduler.unstored):
+            room -= sequence.prompt_tokens - sequence.cached_tokens
+            sequence.is_in_pass &= room > 0
+        self.scheduler.store_prompts()
 
     def _resume(self, sequence: S) -> None:
         """The real server has answered it, so where ours has no room, the oldest running requests give way."""
