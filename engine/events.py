@@ -92,6 +92,8 @@ class Ready(_Event, frozen=True, tag="Ready"):
     # Set if nothing is predicted, and each request only has its server's counts: why.
     reported_only: str | None = None
     origin: Literal["engine", "simulation", "proxy"] = "engine"
+    # Whether it is an offload tier of another server. That holds copies, and serves no request itself.
+    is_tier: bool = False
 
     @property
     def ids_per_block(self) -> int:
@@ -306,6 +308,16 @@ class ChainStored(_Event, frozen=True, tag="ChainStored"):
     queued: RequestQueued | None = None
     # It follows a block that we never saw stored, so its start is unknown.
     fragment: bool = False
+    # How many of its first new blocks an offload tier had, so that they were loaded and not computed.
+    loaded: int = 0
+
+
+class Resized(_Event, frozen=True, tag="Resized"):
+    """More is known of another server's sizes than its `Ready` said. Its blocks stay."""
+
+    block_size: int
+    num_blocks: int
+    offload: OffloadRules | None = None
 
 
 class Incomplete(_Event, frozen=True, tag="Incomplete"):
@@ -319,6 +331,24 @@ class ServerCounted(_Event, frozen=True, tag="ServerCounted"):
 
     queried_tokens: int
     hit_tokens: int
+    # The parts of the hits that came from an offload tier in CPU memory, and from storage.
+    cpu_tokens: int = 0
+    storage_tokens: int = 0
+
+    @property
+    def hit_rate(self) -> float | None:
+        return self.hit_tokens / self.queried_tokens if self.queried_tokens else None
+
+    @property
+    def by_tier(self) -> dict[str, int]:
+        on_gpu = self.hit_tokens - self.cpu_tokens - self.storage_tokens
+        return {"GPU": on_gpu, "CPU": self.cpu_tokens, "storage": self.storage_tokens}
+
+    def since(self, before: "ServerCounted | None") -> "ServerCounted":
+        """A count that has fallen shows a restart, and all of it is new."""
+        if before is None or self.queried_tokens < before.queried_tokens or self.hit_tokens < before.hit_tokens:
+            return self
+        return ServerCounted(self.queried_tokens - before.queried_tokens, self.hit_tokens - before.hit_tokens)
 
 
 class RequestReported(_Event, frozen=True, tag="RequestReported"):
@@ -371,6 +401,7 @@ Event = (
     | TokenGenerated
     | RequestFinished
     | ChainStored
+    | Resized
     | Incomplete
     | ServerCounted
     | ServerLoad

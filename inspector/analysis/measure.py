@@ -20,6 +20,7 @@ from inspector.patching.dialects import CHAT
 from inspector.patching.fixed_log import Patcher
 from inspector.patching.paths import get, put
 from inspector.patching.records import Logged
+from inspector.prompts.tokenized import MEASURE_SALT
 
 Json = dict[str, Any]
 
@@ -58,7 +59,7 @@ def cold_calls(
     """
     fresh, ids = secrets.token_hex(6), tuple(secrets.choice(_ID_RANGE) for _ in range(_FRESH_IDS))
     for logged, request in requests:
-        salted = replace(request, salt=f"{fresh}{request.salt or ''}", salt_without_key=None)
+        salted = replace(request, salt=f"{MEASURE_SALT}{fresh}{request.salt or ''}", salt_without_key=None)
         cold = salted if target.takes_salts else _prefixed(request, f"{fresh}\n", ids)
         own = patcher.fixed(records.get(logged.index), logged, cold)
         plain = patcher.plain(replace(cold, output=None, server_ids=None, hosted=None))

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 import click
 
 from inspector.cli import options, screen
-from inspector.config.settings import Settings
+from inspector.config.settings import OUTPUT, Settings
 
 if TYPE_CHECKING:
     from inspector.sources.attach.address import Address
+    from inspector.sources.monitor import Monitor
 
 _DURATION = 5.0
 # How long to go on after --duration, for what had arrived by then.
@@ -20,11 +21,15 @@ _DRAIN_SECONDS = 10.0
 @click.option("--bind", is_flag=True, help="Listen there, for a server that connects to us.")
 @click.option("--replay", multiple=True, metavar="ENDPOINT", help="Its replay socket. One for each endpoint.")
 @click.option("--server", multiple=True, metavar="URL", help="Its HTTP address, for metrics. One for each endpoint.")
-@click.option("--model", "--tokenizer", metavar="NAME", help="To show the blocks' text.  [default: the server's]")
+@click.option("--model", metavar="NAME", help="To show the blocks' text.  [default: the server's]")
+@click.option("--tokenizer", metavar="NAME", help="Its tokenizer, if that is not the model's own.")
 @options.count_option("--num-blocks", "Its cache's usable blocks.  [default: from its metrics, or unknown]")
 @options.as_json("Listen without a screen, and print the state.")
 @click.option("--duration", type=click.FloatRange(0), metavar="SECONDS", help=f"For --json.  [default: {_DURATION:g}]")
+@options.option(OUTPUT, "--headless", is_flag=True, help="With no screen, serve --metrics-port until Ctrl-C.")
 @screen.record_option
+@options.metrics_port
+@options.host
 @screen.theme_option
 @options.settings("prices")
 def attach(
@@ -33,10 +38,14 @@ def attach(
     replay: tuple[str, ...],
     server: tuple[str, ...],
     model: str | None,
+    tokenizer: str | None,
     num_blocks: int | None,
     as_json: bool,
     duration: float | None,
+    headless: bool,
     record: str | None,
+    metrics_port: int | None,
+    host: str,
     theme: str,
     prices: str | None,
 ) -> None:
@@ -63,13 +72,15 @@ def attach(
 
     if duration is not None and not as_json:
         raise click.UsageError("--duration needs --json.")
-    if not as_json:
+    if headless and metrics_port is None and not (record or as_json):
+        raise click.UsageError("--headless needs --metrics-port or --record. For the state, pass --json.")
+    if not (as_json or headless):
         screen.need_terminal(instead="pass --json --duration SECONDS")
     addresses = _addresses(endpoints, bind, replay, server, num_blocks or 0)
-    model = model or next(filter(None, map(_model_of, addresses)), None)
+    model = tokenizer or model or next(filter(None, map(_model_of, addresses)), None)
     monitor = Monitor(Encoder(TextOptions(model)), decodes=model is not None, settings=Settings(prices=prices))
     # With no screen to keep quick, each chain is compared however long that takes.
-    monitor.compares_all = as_json
+    monitor.compares_all = as_json or headless
     context = zmq.Context()
     try:
         feeds = [Endpoint(monitor, context, address) for address in addresses]
@@ -79,7 +90,10 @@ def attach(
             with progress_line() as progress:
                 progress("Fetching the tokenizer")
                 monitor.encoder.load()
-        with screen.recording(monitor, record):
+        with screen.exporting(monitor, host, metrics_port), screen.recording(monitor, record):
+            if headless and not as_json:
+                _listen(monitor)
+                return
             if not as_json:
                 screen.run(monitor, theme)
                 return
@@ -97,6 +111,18 @@ def attach(
         context.destroy(linger=0)
         for address in addresses:
             ipc.remove_if_unused(address.endpoint if address.bind else None)
+
+
+def _listen(monitor: "Monitor") -> None:
+    """Tells of each feed's trouble as it begins."""
+    troubles: list[str | None] = []
+
+    def print_new_troubles() -> None:
+        if (now := [feed.trouble() for feed in monitor.feeds]) != troubles:
+            troubles[:] = now
+            screen.print_troubles(monitor)
+
+    screen.run_without(monitor, lambda: False, print_new_troubles)
 
 
 def _model_of(address: "Address") -> str | None:

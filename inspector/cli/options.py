@@ -123,7 +123,16 @@ def as_json(help: str) -> Callable[[F], F]:
     return option(OUTPUT, "--json", "as_json", is_flag=True, help=help)
 
 
+host = click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+metrics_port = option(
+    OUTPUT,
+    "--metrics-port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="Serve counters and findings to Prometheus on this port. 0 takes a free one.",
+)
+
+
 def address(port: int) -> Callable[[F], F]:
     ports, help = click.IntRange(0, 65535), f"0 takes a free one.  [default: {port}]"
-    host = click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
     return combined((host, click.option("--port", type=ports, default=port, metavar="N", help=help)))

@@ -19,6 +19,7 @@ _UNASKED = "The upstream does not answer yet, so its model and cache are unknown
 @options.log_options
 @screen.headless_option
 @screen.record_option
+@options.metrics_port
 @screen.theme_option
 @options.settings(
     *under(MODEL, CACHE, OF_VLLM, OF_LLAMA, but=("device", "dtype", "step_ms")), default_pool="the server's, or 100,000"
@@ -31,6 +32,7 @@ def proxy(
     host: str,
     port: int,
     record: str | None,
+    metrics_port: int | None,
     theme: str,
     **given: Any,
 ) -> None:
@@ -81,6 +83,7 @@ def proxy(
         # A mistake in the options shows before any file is made.
         choose_setup(settings, Log([], []))
         monitor = Monitor(Encoder(text_options(settings)), decodes=True, settings=settings)
+        stack.enter_context(screen.exporting(monitor, host, metrics_port))
         stack.enter_context(screen.recording(monitor, record))
         file = private_file.create(log) if log else None
         if file:

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -84,6 +84,18 @@ def recording(monitor: "Monitor", name: str | None) -> Iterator[None]:
         yield
     finally:
         monitor.close()
+
+
+@contextmanager
+def exporting(monitor: "Monitor", host: str, port: int | None) -> Iterator[None]:
+    if port is None:
+        yield
+        return
+    from inspector.report.exporter import Exporter
+
+    with closing(Exporter(monitor, host, port)) as exporter:
+        click.echo(f"Metrics are at {exporter.url}", err=True)
+        yield
 
 
 def run_without(

@@ -45,11 +45,15 @@ dashboard_options = options.combined(
 @click.argument("files", nargs=-1, metavar="[FILE...]", shell_complete=completion.logs)
 @click.option("--follow", "-f", is_flag=True, help="Show each call as it is logged, with no model.")
 @screen.headless_option
+@options.metrics_port
+@options.host
 @dashboard_options
 def watch(
     files: tuple[str, ...],
     follow: bool,
     headless: bool,
+    metrics_port: int | None,
+    host: str,
     max_tokens: int,
     interval: float | None,
     no_model: bool,
@@ -92,8 +96,11 @@ def watch(
 
     settings = Settings(**given)
     private_file.check_new(record)
-    if (follow := follow or any(map(is_agent, files))) or headless:
-        _show_calls(files, settings, theme, record, follow=follow, headless=headless)
+    follow = follow or any(map(is_agent, files))
+    if metrics_port is not None and not follow:
+        raise click.UsageError("--metrics-port needs --follow.")
+    if follow or headless:
+        _show_calls(files, settings, theme, record, host, metrics_port, follow=follow, headless=headless)
         return
     if not files and (settings.format or settings.field or settings.tenant_field):
         raise click.UsageError("--format, --field and --tenant-field need a log: prefix-inspect watch FILE.")
@@ -141,7 +148,15 @@ def watch(
 
 
 def _show_calls(
-    files: tuple[str, ...], settings: Settings, theme: str, record: str | None, *, follow: bool, headless: bool
+    files: tuple[str, ...],
+    settings: Settings,
+    theme: str,
+    record: str | None,
+    host: str,
+    metrics_port: int | None,
+    *,
+    follow: bool,
+    headless: bool,
 ) -> None:
     """At full speed, and with no model."""
     from pathlib import Path
@@ -187,7 +202,7 @@ def _show_calls(
         for line in () if feed.is_busy else lines.take():
             click.echo(line)
 
-    with screen.recording(monitor, record):
+    with screen.exporting(monitor, host, metrics_port), screen.recording(monitor, record):
         if headless:
             if follow:
                 click.echo(f"Following {name}. Ctrl-C stops.", err=True)

@@ -265,7 +265,8 @@ class Encoder:
             return Skipped(request.place, "The prompt is empty.", request.index)
         for caveat in request.caveats:
             self.notes.add(caveat, request.place)
-        if request.model and self.tokenizes(request) and not self._is_in_use(request.model):
+        # A server's name for a model is often not the hub's, so a tokenizer that it or the user named is trusted.
+        if request.model and self.tokenizes(request) and not self._has_tokenizer_of(request):
             self.notes.add(self._other_model or self._unknown_model([request.model]), request.place)
         model = request.model or self.options.model_name
         made = TokenizedRequest(request, prompt, num_tokens, output, model, step)
@@ -283,8 +284,6 @@ class Encoder:
         return Caveat(
             f"The log names {listed or 'another model'}, but the tokenizer in use is {self.tokenizer.name}. For exact "
             "counts pass --model with that model's hub name or folder, or --tokenizer with a copy of its tokenizer.",
-            # A server's name for a model is often not the hub's, so the user's choice is trusted.
-            estimate=not self.options.names_tokenizer,
         )
 
     def _try_draft(self, request: Request) -> _Draft | Skipped:

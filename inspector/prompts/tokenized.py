@@ -4,6 +4,7 @@ A hash trace has one id for a whole block of tokens. The methods here hide that:
 """
 
 import random
+import re
 from array import array
 from collections.abc import Hashable
 
@@ -21,6 +22,9 @@ from inspector.prompts.prefix_index import shared_ids
 _MADE_UP_IDS = range(300, 30_000)
 # The last tokens of a prompt may come out otherwise once text follows them.
 _UNSTEADY_END = 2
+# `measure` starts each run cold with a salt of this form. Its runs are not tenants that could share.
+MEASURE_SALT = "prefix-inspect-"
+_MEASURE_RUN = re.compile(MEASURE_SALT + "[0-9a-f]{12}")
 _NO_PROMPT, _NO_IDS = Missing(), array("I")
 
 
@@ -65,7 +69,8 @@ class TokenizedRequest(Struct, frozen=True):
     @property
     def id_space(self) -> Hashable:
         """Ids can be compared between requests for which this is equal. Their salts may differ."""
-        return self.model, self.request.adapter, self.tokens_per_id
+        run = _MEASURE_RUN.search(self.request.salt) if self.request.salt else None
+        return self.model, self.request.adapter, self.tokens_per_id, run and run[0]
 
     def tokens_in(self, num_ids: int) -> int:
         return num_ids * self.tokens_per_id

@@ -11,16 +11,17 @@ from inspector.diagnosis.miss_report import MissReport
 from inspector.report.redactor import Redactor
 from inspector.report.summary import finding_summary, request_lines
 from inspector.sources.monitor import Monitor
-from inspector.view import duplicates
+from inspector.view import duplicates, fleet
+from inspector.view.findings import Ranking
 from inspector.view.watched_cache import WatchedCache
 
 SCHEMA = 1
 
 
 def summary(monitor: Monitor) -> dict[str, Any]:
-    sources = []
+    sources, rankings = [], {watched: watched.ranking(watched.timeline.live)() for watched in monitor.caches}
     for stats in monitor.streams:
-        caches = [_cache(watched) for watched in monitor.caches if watched.stats is stats]
+        caches = [_cache(watched, rankings[watched]) for watched in monitor.caches if watched.stats is stats]
         totals = {"resident_blocks": sum(cache["resident_blocks"] for cache in caches)}
         sources.append(
             {**asdict(stats), **totals, "partial": any(cache["partial"] for cache in caches), "caches": caches}
@@ -32,6 +33,11 @@ def summary(monitor: Monitor) -> dict[str, Any]:
         **{name: sum(source[name] for source in sources) for name in counts},
         "partial": any(source["partial"] for source in sources),
         "duplicated_blocks": shared.extra_copies,
+        "findings": [
+            finding
+            for group in fleet.alike(monitor.replicas)
+            for finding in _findings(fleet.ranking(group)() if len(group) > 1 else rankings[group[0]], group[0])
+        ],
         "sources": sources,
     }
 
@@ -50,10 +56,15 @@ def per_request(monitor: Monitor) -> Iterator[dict[str, Any]]:
         yield from request_lines(reports, found, watched.setup.facts, Redactor(watched.encoder))
 
 
-def _cache(watched: WatchedCache) -> dict[str, Any]:
+def _findings(ranking: Ranking, watched: WatchedCache) -> Any:
+    redactor = Redactor(watched.encoder)
+    return to_builtins([finding_summary(finding, redactor) for finding in ranking.findings])
+
+
+def _cache(watched: WatchedCache, ranking: Ranking) -> dict[str, Any]:
     """None is unknown."""
     view = watched.timeline.live
-    info, source, redactor = view.info, view.source, Redactor(watched.encoder)
+    info, source, counted = view.info, view.source, view.counted
     forgotten = f"Findings are of the last {len(view.prompts):,} of {view.num_prompts:,} prompts."
     lacking = forgotten if len(view.prompts) < view.num_prompts else None
     return {
@@ -67,7 +78,8 @@ def _cache(watched: WatchedCache) -> dict[str, Any]:
         "requests": view.num_prompts if source.requests else None,
         "hit_rate": view.cached_tokens / view.prompt_tokens if source.requests and view.prompt_tokens else None,
         "server_hit_rate": view.server_hit_rate,
+        "server_hit_tokens": counted.by_tier if counted and counted.queried_tokens and watched.id.is_replica else None,
         "partial": view.incomplete or ("Nothing has arrived." if not watched.stats.batches else lacking),
         "cache": watched.setup.facts.name,
-        "findings": to_builtins([finding_summary(finding, redactor) for finding in watched.ranking(view)().findings]),
+        "findings": _findings(ranking, watched),
     }

@@ -7,7 +7,7 @@ import time
 from typing import TYPE_CHECKING
 
 from engine.errors import TemplateLimitError
-from inspector.tui.background import Sliced
+from inspector.runtime.background import Sliced
 from inspector.tui.state.dashboard import DashboardState
 
 if TYPE_CHECKING:

@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from engine import events as ev
 from engine.cache.groups import Name
-from engine.cache.keys import block_key, root_key
+from engine.cache.keys import block_key, root_key, unpack
 from inspector.analysis.observer import Observer
 from inspector.diagnosis.miss_report import Eviction, MissReport
+from inspector.logs.request import Tokens
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import Admitted, BlocksChanged
 from inspector.prompts.prices import Counts
@@ -88,11 +89,15 @@ class EventAttribution:
             case ev.RequestFinished():
                 self._preempted.pop(event.request, None)
                 return self._finished(view.prompts[event.request])
+            case ev.ChainStored() if view.info and view.info.is_tier:
+                return None
+            case ev.ChainStored() if not event.queued and event.request in view.prompts and view.spec.block_size == 1:
+                return self._replied(view.prompts[event.request].report, event)
             case ev.ChainStored() if view.info and event.queued and not event.fragment:
                 # A chain has only its prompt's whole blocks, so all of them could have hit. But one new block alone
                 # may be the last of a repeated prompt, which is always computed again.
-                known = len(event.known)
-                matchable = known + len(event.blocks) if len(event.blocks) > 1 else known
+                known = len(event.known) + event.loaded
+                matchable = len(event.known) + len(event.blocks) if len(event.blocks) > 1 else known
                 admitted = ev.RequestAdmitted(event.request, known * view.info.block_size, 0)
                 return self._admitted(event.queued, admitted, view.info, matchable)
             case ev.CacheCleared():
@@ -144,6 +149,17 @@ class EventAttribution:
         if prompt.request.other_fields:
             self.changes, self.has_fields = self.changes + 1, True
         return report and replace(report, prompt=prompt)
+
+    def _replied(self, report: MissReport | None, event: ev.ChainStored) -> MissReport | None:
+        """With blocks of one token, the whole reply is stored at once, and the next turn hits all of it."""
+        if report is None:
+            return None
+        ids = unpack(b"".join(block.tokens for block in event.blocks))
+        # A logged reply ends with a token that gets no KV.
+        request = replace(report.request, output=Tokens(ids + ids[-1:]))
+        self._observer.finished(prompt := replace(report.prompt, request=request, output_ids=ids))
+        self.changes += 1
+        return replace(report, prompt=prompt)
 
     def _finished(self, ended: PromptView) -> Annotation:
         prompt = self._expected.pop(ended.id, None)

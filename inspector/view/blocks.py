@@ -136,6 +136,8 @@ class BlockView:
                 self._chain(event, number, time)
             case ev.Ready():
                 self._reset(event.num_blocks)
+            case ev.Resized():
+                self._resize(max(event.num_blocks, len(blocks)))
             case ev.Snapshot():
                 self._restore(event, number)
 

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from engine import events as ev
 from engine.cache.keys import matchable_blocks
@@ -31,6 +31,8 @@ _SAMPLED = 16
 _LIFETIMES = 32
 # Churn is a mean in which an eviction counts less the older it is, by 1/e in this time.
 _CHURN_SECONDS = 30
+# The recent hit rate of a server that tells only its sums is of this many seconds.
+RECENT_SECONDS = 300
 
 # What is known of an event's request, beyond the event.
 Annotation = TokenizedRequest | MissReport | None
@@ -83,6 +85,8 @@ class CacheView:
         # Why the picture is partial, if it is.
         self.incomplete: str | None = None
         self.counted: ev.ServerCounted | None = None
+        # Its counts with their times, from the last that is older than the recent window.
+        self._readings: tuple[tuple[float, ev.ServerCounted], ...] = ()
         self.load: ev.ServerLoad | None = None
         # Of the prompts whose server reported its cached tokens. It is copied to be changed, as checkpoints share it.
         self.reported = Sums()
@@ -124,8 +128,17 @@ class CacheView:
     def server_hit_rate(self) -> float | None:
         """From the server's metrics, or else from the usage in its replies."""
         if self.counted:
-            return self.counted.hit_tokens / self.counted.queried_tokens if self.counted.queried_tokens else None
+            return self.counted.hit_rate
         return self.reported.reported_rate if self.reported.requests else None
+
+    def recently_counted(self, now: float) -> ev.ServerCounted | None:
+        """What the server's counts gained in the recent window, or since we joined."""
+        readings = self._readings_for(now)
+        return self.counted.since(readings[0][1]) if self.counted and readings else None
+
+    def _readings_for(self, now: float) -> tuple[tuple[float, ev.ServerCounted], ...]:
+        older = sum(time <= now - RECENT_SECONDS for time, _ in self._readings)
+        return self._readings[max(older - 1, 0) :]
 
     def churn(self, now: float) -> float:
         """Recent evictions a second."""
@@ -198,7 +211,10 @@ class CacheView:
             case ev.SlotsChanged():
                 self.slots = event
             case ev.ServerCounted():
-                self.counted = event
+                self.counted, self._readings = event, (*self._readings_for(entry.time), (entry.time, event))
+            case ev.Resized() if self.info:
+                self.info = replace(self.info, **asdict(event))
+                self.spec = spec_of(self.info)
             case ev.ServerLoad():
                 self.load = event
             case ev.Incomplete():
@@ -236,7 +252,7 @@ class CacheView:
 
     def _queue(self, event: ev.RequestQueued) -> None:
         self._about_to_change(event.request)
-        self.prompts[event.request] = PromptView(event, self.num_prompts)
+        self.prompts[event.request] = PromptView(event, self.num_prompts, self.time)
         self.active[event.request] = None
         self.num_prompts += 1
         self._kept_bytes += len(event.tokens)
@@ -278,7 +294,7 @@ class CacheView:
     def _chain(self, event: ev.ChainStored, entry: Entry) -> None:
         if event.queued and self.info:
             self._queue(event.queued)
-            admitted = ev.RequestAdmitted(event.request, len(event.known) * self.info.block_size, 0)
+            admitted = ev.RequestAdmitted(event.request, (len(event.known) + event.loaded) * self.info.block_size, 0)
             self._admit(admitted, from_its_start=not event.fragment)
             del self.active[event.request]
         if prompt := self.prompts.get(event.request):

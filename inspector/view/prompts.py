@@ -18,6 +18,8 @@ class PromptView(Struct, frozen=True, gc=False):
     queued: ev.RequestQueued
     # How many came before it.
     number: int
+    # When it came, by the clock of its events.
+    time: float = 0
     # For one that someone else sent, this is known only from its admission on.
     tokenized: TokenizedRequest | None = None
     # From its admission on, unless that was before we listened.

@@ -28,6 +28,7 @@ _UNLISTED = (
     ev.RequestAdmitted,
     ev.ServerCounted,
     ev.ServerLoad,
+    ev.Resized,
     ev.RequestReported,
     ev.StepTaught,
     ev.SlotsChanged,

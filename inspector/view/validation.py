@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from msgspec import ValidationError
+from msgspec.structs import asdict, replace
 
 from engine import events as ev
 from engine.cache.groups import parse_groups
@@ -30,6 +31,8 @@ def is_valid_event(view: CacheView, event: ev.Event) -> bool:
             return event.request not in view.prompts and _has_whole_ids(event)
         case _ if view.info is None:
             return isinstance(event, ev.RequestFinished) and event.request in view.active
+        case ev.Resized():
+            return view.info.inferred and _is_sane(replace(view.info, **asdict(event)))
         case ev.CacheCleared():
             return True
         case ev.SlotsChanged():
@@ -92,6 +95,8 @@ def _is_sane(ready: ev.Ready) -> bool:
         return False
     if ready.reported_only:
         return sized
+    if (tier := ready.offload) and not (sized and 0 < tier.chunk // ready.block_size <= tier.blocks):
+        return False
     limits = (ready.max_num_seqs, ready.max_num_batched_tokens, ready.step_ms, ready.block_bytes)
     if not all(limit is None or 0 < limit < math.inf for limit in limits):
         return False
@@ -108,6 +113,7 @@ def _is_chain(view: CacheView, event: ev.ChainStored) -> bool:
     room = min(len(view.pool.blocks) + len(event.blocks), MOST_BLOCKS)
     return (
         fresh
+        and 0 <= event.loaded <= len(event.blocks)
         and all(0 <= content.group < len(view.spec.groups) for content in event.blocks)
         and _are_idle(view, event.known)
         and _are_contents(event.blocks, room)

@@ -15,6 +15,7 @@ from inspector.diagnosis.cause import Loss
 from inspector.diagnosis.diagnoser import NOT_COMPARED
 from inspector.diagnosis.memory import Memory
 from inspector.diagnosis.miss_report import Confirmed, MissReport
+from inspector.logs.request import Missing
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.prices import Pricing, parse_prices
 from inspector.view.attribution import EventAttribution
@@ -25,6 +26,7 @@ from inspector.view.prompts import PromptView
 from inspector.view.run_history import RunHistory
 from inspector.view.source import setup_of
 from inspector.view.timeline import Timeline
+from inspector.view.totals import Totals
 
 # In place of a cause.
 FIRST_SEEN, CHECKING, NOT_CHECKED = "first seen", "checking…", "not checked"
@@ -46,6 +48,8 @@ class StreamStats:
     first_sequence: int | None = None
     # Removals of blocks that we never saw stored.
     unknown_removals: int = 0
+    # The name that its server's metrics give its model.
+    model: str | None = None
 
 
 class CacheId(Struct, frozen=True):
@@ -72,6 +76,7 @@ class WatchedCache:
         self._memory, self.settings = memory, settings
         # How far the clock of its events is ahead of ours.
         self.clock_offset = 0.0
+        self.totals = Totals()
         self.start_over()
 
     def start_over(self) -> None:
@@ -93,7 +98,8 @@ class WatchedCache:
         prices = None if self.settings.prices is None else parse_prices(self.settings.prices)
         pricing = Pricing(prices, self.setup.price_factors, self.setup.facts.bills_writes)
         # With --model, the user has said what really runs under the log's names.
-        self.calls = CallBook(self.setup, pricing if prices or not self.settings.model else None)
+        self._pricing = pricing if prices or not self.settings.model else None
+        self.calls = CallBook(self.setup, self._pricing)
         self._encoders: dict[Encoder, Encoder] = {}
         return Observer(self.setup, self.encoder, self._memory)
 
@@ -212,11 +218,24 @@ class WatchedCache:
         known = self.attribution.annotate(event, number, view)
         if isinstance(known, MissReport) and not ((seen := view.prompts.get(known.index)) and seen.report):
             self.run.add(known.index, known.prompt_tokens, known.cached_tokens)
+        self._count(event, known, view)
         if view.source.calls and isinstance(known, MissReport):
             self.calls.add(known, number, self.latest.conclusion)
         elif view.source.calls and known and isinstance(event, ev.RequestFinished) and event.reason != "refused":
             self.calls.add(MissReport.unreplayed(known.request), number, self.latest.conclusion)
         return known
+
+    def _count(self, event: ev.Event, known: Annotation, view: CacheView) -> None:
+        """A request counts once it has ended, as its server may yet refuse it."""
+        if isinstance(event, ev.ServerCounted):
+            self.totals.add_counted(view.counted, event)
+        elif isinstance(event, ev.ChainStored) and event.queued and isinstance(known, MissReport):
+            self.totals.add(known, self._pricing)
+        elif isinstance(event, ev.RequestFinished) and event.reason != "refused":
+            if report := known if isinstance(known, MissReport) else view.prompts[event.request].report:
+                self.totals.add(report, self._pricing)
+            elif known and isinstance(known.request.prompt, Missing):
+                self.totals.add(MissReport.unreplayed(known.request), self._pricing)
 
     def _id_text(self, token_ids: Sequence[int]) -> str:
         info = self.timeline.live.info

@@ -16,6 +16,13 @@ class PublishedBy(StrEnum):
     SGLANG = "SGLang"
 
 
+class TierSize(Struct, frozen=True):
+    """Of an offload tier in CPU memory, in tokens. 0 is unknown."""
+
+    tokens: int = 0
+    chunk: int = 0
+
+
 class Address(Struct, frozen=True):
     endpoint: str
     # True, False, or None for a bind that gives way to a connect if the server has the port.
@@ -25,6 +32,7 @@ class Address(Struct, frozen=True):
     kind: PublishedBy | None = None
     block_size: int = 0
     num_blocks: int = 0
+    tier: TierSize = TierSize()
     # The server whose metrics count this cache's hits, and its rank there.
     server: str | None = None
     rank: int | None = None

@@ -17,6 +17,8 @@ from inspector.sources.attach.wire import BlockEvent, Hash, RemoveEvent, StoreEv
 
 # One block more on the end of a chain, this soon, is that request decoding and not another request.
 _DECODING_SECONDS = 10
+# With blocks of one token, a reply is stored whole when it ends. More than this is the next chunk of a long prefill.
+_LONGEST_REPLY = 2047
 _OPEN_CHAINS = 2048
 _UNSEEN_START = "after a block that we did not see stored"
 
@@ -50,6 +52,20 @@ class Chains:
         # By its last hash, each chain that may still be growing: its request, and when it last grew.
         self._tips: OrderedDict[Hash, tuple[int, float]] = OrderedDict()
         self._announces_hits = False
+        # The offload tiers that a store here may have been loaded from.
+        self.tiers: list[Chains] = []
+
+    @property
+    def most_held(self) -> int:
+        """The most blocks that it has had at once."""
+        return self._used
+
+    def __contains__(self, value: Hash) -> bool:
+        return value in self._resident
+
+    def depth_of(self, value: Hash) -> int:
+        """How many blocks its chain has up to this one. 0 is unknown."""
+        return block.position + 1 if (block := self._resident.get(value)) and not block.fragment else 0
 
     def clear(self) -> None:
         self._resident, self._free, self._used, self._tips = {}, [], 0, OrderedDict()
@@ -158,10 +174,14 @@ class Chains:
     def _store(self, event: StoreEvent, time: float, after_hit: bool) -> ev.ChainStored:
         is_hit = self._is_announced_hit(event)
         growing = None if event.parent is None else self._tips.pop(event.parent, None)
-        decoding = growing and len(event.hashes) == 1 and time - growing[1] < _DECODING_SECONDS
-        if growing and decoding and not after_hit and event.parent in self._resident:
-            self.has_guessed |= not self._announces_hits
+        loaded = 0 if is_hit else self._loaded(event.hashes)
+        whole_reply = self.block_size == 1 and len(event.hashes) <= _LONGEST_REPLY
+        decoding = growing and (whole_reply or (len(event.hashes) == 1 and time - growing[1] < _DECODING_SECONDS))
+        if growing and decoding and not (after_hit or loaded) and event.parent in self._resident:
             chain = ev.ChainStored(growing[0], (), tuple(self._add(event)))
+            if whole_reply:
+                return chain
+            self.has_guessed |= not self._announces_hits
         else:
             self._requests += 1
             known = self._ancestors(event.hashes[-1] if is_hit else event.parent)
@@ -171,11 +191,22 @@ class Chains:
             length = (len(known) + len(blocks)) * self.block_size
             whole = not last.fragment and (not known or known[0].position == 0) and len(tokens) == 4 * length
             queued = ev.RequestQueued(self._requests, tokens, *last.partition, length)
-            chain = ev.ChainStored(self._requests, tuple(block.copies[0] for block in known), blocks, queued, not whole)
+            held = tuple(block.copies[0] for block in known)
+            chain = ev.ChainStored(self._requests, held, blocks, queued, not whole, loaded)
         self._tips[event.hashes[-1]] = (chain.request, time)
         if len(self._tips) > _OPEN_CHAINS:
             self._tips.popitem(last=False)
         return chain
+
+    def _loaded(self, hashes: list[Hash]) -> int:
+        """A tier may name only the last block of each chunk."""
+        loaded, step = 0, max((tier.block_size // self.block_size for tier in self.tiers), default=0)
+        for at, value in enumerate(hashes):
+            if at >= loaded + step:
+                break
+            if any(value in tier for tier in self.tiers):
+                loaded = at + 1
+        return loaded
 
     def _ancestors(self, value: Hash | None) -> list[_Resident]:
         found: list[_Resident] = []

@@ -56,13 +56,15 @@ def discover(url: str, *, may_bind: bool) -> list[Address]:
         )
     host = urlsplit(server).hostname or ""
     metrics = Metrics.of(server)
+    # A server's only rank has all its counts, with a rank's label or without.
+    found = [replace(found[0], rank=None)] if len(found) == 1 else found
     return [with_metrics(_reachable(a, f"[{host}]" if ":" in host else host, may_bind), server, metrics) for a in found]
 
 
 def with_metrics(address: Address, server: str, metrics: Metrics) -> Address:
     size, blocks = metrics.size(address.rank)
     size, blocks = size or address.block_size, address.num_blocks or blocks
-    return replace(address, server=server, block_size=size, num_blocks=blocks)
+    return replace(address, server=server, block_size=size, num_blocks=blocks, tier=metrics.tier(address.rank))
 
 
 def _of_vllm(server: str) -> Iterator[Address]:

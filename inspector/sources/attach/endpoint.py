@@ -19,6 +19,7 @@ _LARGEST_MESSAGE = 1 << 30
 _END_OF_REPLAY = b"\xff" * 8
 _REPLAY_SILENCE_SECONDS = 2.0
 _PATIENCE_SECONDS = 3.0
+_WATCHED = zmq.EVENT_ACCEPTED | zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 _MAY_HAVE_RESTARTED = "The connection was lost, and the server may have restarted since."
 _VLLM = """--kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"ipc:///tmp/kv"}'"""
 _SGLANG = """--kv-events-config '{"publisher":"zmq","endpoint":"ipc:///tmp/kv"}'"""
@@ -30,8 +31,8 @@ A server binds an endpoint with * or ipc://, and we connect. To one that names a
 tcp://127.0.0.1:5557, the server connects, and we need --bind."""
 
 _PORT_TAKEN = (
-    "Another process has that port, such as another attach. A server that connects has one observer; for more, have it "
-    "bind an ipc:// endpoint."
+    "Another process has that port, such as another attach or proxy. A server that connects has one observer; for "
+    "more, have it bind an ipc:// endpoint."
 )
 
 
@@ -40,19 +41,22 @@ class Endpoint:
         self.address = address
         self._monitor, self._context = monitor, context
         self._socket = self._new_socket(zmq.SUB, address.endpoint)
-        self._connections = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        self._connections = self._socket.get_monitor_socket(_WATCHED)
         self._port_is_taken = False
         self.bound = self._open(address)
         self._socket.subscribe(b"")
         watched = monitor.open(address.endpoint, address.kind or "")
         self.stream = Stream(monitor, watched, lambda: self._socket.subscribe(TOPIC))
         self.stream.block_size, self.stream.num_blocks = address.block_size, address.num_blocks
-        self.stream.server = address.kind
+        self.stream.server, self.stream.tier = address.kind, address.tier
         self._opened_at = time.monotonic()
         # Whether the replay under way is to tell if the server is still the same one.
         self._checking = False
         # The publishers that are connected now, and whether one ever was.
         self._peers, self._had_peer = 0, False
+        # The file descriptors of all connections. Another observer's has no handshake, and is no publisher's.
+        self._open_connections: set[int] = set()
+        self._was_refused = False
         # Live frames that wait for a replay, and the number of the last live one.
         self._held: deque[list[bytes]] = deque()
         self._last_live: int | None = None
@@ -64,6 +68,11 @@ class Endpoint:
     @property
     def disconnected(self) -> bool:
         return self._had_peer and not self._peers
+
+    @property
+    def is_shut_out(self) -> bool:
+        """Whether another observer has the port that the server connects to."""
+        return self._was_refused and not self._had_peer
 
     def move(self, address: Address) -> None:
         """The server is back, and may publish elsewhere."""
@@ -87,6 +96,8 @@ class Endpoint:
         endpoint = self.address.endpoint
         if self.disconnected:
             return f"Disconnected from {endpoint}. This picture is its last; we go on when it is back."
+        if self.is_shut_out:
+            return f"Cannot listen on {endpoint}. {_PORT_TAKEN}"
         if self.stream.stats.first_sequence is not None or time.monotonic() - self._opened_at <= _PATIENCE_SECONDS:
             return None
         if self._port_is_taken and not self._peers:
@@ -148,10 +159,17 @@ class Endpoint:
 
     def _watch_peers(self) -> None:
         while _readable(self._connections):
-            joined = parse_monitor_message(self._connections.recv_multipart())["event"] != zmq.EVENT_DISCONNECTED
-            if joined and self.disconnected and self.stream.expected and self.stream.server is not PublishedBy.OURS:
-                self._reconnected()
-            self._peers, self._had_peer = max(self._peers + (1 if joined else -1), 0), self._had_peer or joined
+            message = parse_monitor_message(self._connections.recv_multipart())
+            if message["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                if self.disconnected and self.stream.expected and self.stream.server is not PublishedBy.OURS:
+                    self._reconnected()
+                self._peers, self._had_peer = self._peers + 1, True
+            elif message["event"] == zmq.EVENT_DISCONNECTED:
+                self._open_connections.discard(int(message["value"]))
+                self._peers = min(self._peers, len(self._open_connections))
+                self._was_refused = self._port_is_taken
+            else:
+                self._open_connections.add(int(message["value"]))
         self.stream.stats.connected = self._peers > 0
 
     def _reconnected(self) -> None:

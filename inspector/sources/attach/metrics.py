@@ -1,6 +1,6 @@
 """A server's Prometheus metrics: its cache's size, and its own count of hits."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import urllib3
 from msgspec import Struct
@@ -9,17 +9,28 @@ from prometheus_client.samples import Sample
 
 from engine import events as ev
 from engine.errors import UserError
+from inspector.sources.attach.address import TierSize
 from inspector.view.validation import MOST_BLOCKS
 
 _TIMEOUT_SECONDS = 5
 _LARGEST_REPLY = 32 << 20
 # Each figure has several names, and the first that a server has is used.
+_PROMPT, _CACHED = "vllm:prompt_tokens_total", "vllm:prompt_tokens_cached_total"
 _QUERIED = ("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total", "sglang:prompt_tokens_total")
 _HIT = ("vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total", "sglang:cached_tokens_total")
+_EXTERNAL = "vllm:external_prefix_cache_hits_total"
+_BY_SOURCE = ("vllm:prompt_tokens_cached_by_source_total", "sglang:cached_tokens_total")
+# Of SGLang's counts, only the scheduler's have a rank.
+_SCHEDULED = "sglang:realtime_tokens_total"
+_TIER_INFO, _HOST_TOKENS = "vllm:kv_offload_config_info", "sglang:hicache_host_total_tokens"
+# The labels that divide a count into its parts.
+_PARTS = ("source", "cache_source", "mode")
 _RUNNING = ("vllm:num_requests_running", "sglang:num_running_reqs")
 _WAITING = ("vllm:num_requests_waiting", "sglang:num_queue_reqs")
 _PREEMPTED = ("vllm:num_preemptions_total", "sglang:num_retracted_requests_total")
 _WANTED = (
+    *(_PROMPT, _CACHED, _EXTERNAL, _SCHEDULED, _TIER_INFO, _HOST_TOKENS),
+    *_BY_SOURCE,
     *_QUERIED,
     *_HIT,
     *_RUNNING,
@@ -56,8 +67,36 @@ class Metrics(Struct, frozen=True):
             return Metrics([])
 
     def counted(self, rank: int | None) -> ev.ServerCounted | None:
-        queried, hit = (sum(sample.value for sample in self._first(names, rank)) for names in (_QUERIED, _HIT))
-        return ev.ServerCounted(int(queried), int(hit)) if 0 < queried < 2**63 and 0 <= hit < 2**63 else None
+        """The hits are those that clients get, from every tier."""
+
+        def total(*names: str, having: Collection[str] = ()) -> float:
+            samples = self._first(names, rank)
+            return sum(one.value for one in samples if not having or any(one.labels.get(k) in having for k in _PARTS))
+
+        if self._first((_CACHED,), rank):
+            queried, hit = total(_PROMPT), total(_CACHED)
+        elif self._first(_QUERIED, rank):
+            queried, hit = total(*_QUERIED), total(*_HIT) + total(_EXTERNAL)
+        elif self._first((_SCHEDULED,), rank):
+            hit = total(_SCHEDULED, having=["prefill_cache"])
+            queried = hit + total(_SCHEDULED, having=["prefill_compute"])
+        else:
+            return None
+        # Where a connector does not say which tier it read, that is taken to be in CPU memory.
+        storage = total(*_BY_SOURCE, having=["disk", "storage", "p2p"])
+        cpu = total(*_BY_SOURCE, having=["host", "external_unspecified"]) if total(*_BY_SOURCE) else total(_EXTERNAL)
+        counts = queried, hit, cpu, storage
+        return ev.ServerCounted(*map(int, counts)) if all(0 <= count < 2**63 for count in counts) else None
+
+    def model(self) -> str | None:
+        return next((name for sample in self.samples if (name := sample.labels.get("model_name"))), None)
+
+    def tier(self, rank: int | None) -> TierSize:
+        block_size = self.size(rank)[0]
+        for sample in self._setting(_TIER_INFO, rank):
+            chunk = block_size * _whole(sample.labels.get("cpu_blocks_per_chunk"))
+            return TierSize(chunk * _whole(sample.labels.get("cpu_num_chunks")), chunk)
+        return next((TierSize(_whole(one.value), block_size) for one in self._setting(_HOST_TOKENS, rank)), TierSize())
 
     def load(self) -> ev.ServerLoad | None:
         """Of all its ranks."""
@@ -67,22 +106,26 @@ class Metrics(Struct, frozen=True):
 
     def size(self, rank: int | None) -> tuple[int, int]:
         """The block size and the usable blocks, or 0."""
-        for sample in self._first(("vllm:cache_config_info",), rank):
+        for sample in self._setting("vllm:cache_config_info", rank):
             size, blocks = (_whole(sample.labels.get(name)) for name in ("block_size", "num_gpu_blocks"))
             # vLLM gives the sum over its engines under each one's label, and each reserves one block.
             engines = {other.labels.get("engine") for other in self.samples if other.name == sample.name}
             return size, max(blocks // len(engines) - 1, 0)
         names = ("sglang:page_size", "sglang:max_total_num_tokens")
-        size, tokens = (next((_whole(sample.value) for sample in self._first((name,), rank)), 0) for name in names)
+        size, tokens = (next((_whole(sample.value) for sample in self._setting(name, rank)), 0) for name in names)
         return size, tokens // size if size else 0
 
+    def _setting(self, name: str, rank: int | None) -> list[Sample]:
+        """Unlike a count, a size that names no rank holds for each."""
+        return self._first((name,), rank) or [one for one in self._first((name,), None) if _rank_of(one) is None]
+
     def _first(self, names: Iterable[str], rank: int | None) -> list[Sample]:
-        of_rank = [
-            s
-            for s in self.samples
-            if rank is None or s.labels.get("engine", s.labels.get("dp_rank", str(rank))) == str(rank)
-        ]
+        of_rank = [sample for sample in self.samples if rank is None or _rank_of(sample) == str(rank)]
         return next((found for name in names if (found := [sample for sample in of_rank if sample.name == name])), [])
+
+
+def _rank_of(sample: Sample) -> str | None:
+    return sample.labels.get("engine", sample.labels.get("dp_rank"))
 
 
 def _whole(value: str | float | None) -> int:

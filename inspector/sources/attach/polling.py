@@ -46,12 +46,13 @@ class Polling:
         (metrics, addresses), self._latest = self._latest, None
         self._on_metrics(metrics)
         for endpoint in self._endpoints:
-            watched, rank = endpoint.stream.watched, endpoint.address.rank
+            stream, rank = endpoint.stream, endpoint.address.rank
             if all(size := metrics.size(rank)) and self._sizes.setdefault(endpoint, size) != size:
                 self._sizes[endpoint] = size
                 endpoint.resized(*size)
-            if (counted := metrics.counted(rank)) and counted != watched.timeline.live.counted:
-                self._monitor.tell(watched, counted)
+            if metrics.samples:
+                stream.stats.model = metrics.model()
+                stream.take_metrics(metrics.counted(rank), metrics.tier(rank))
             for address in addresses:
                 if address.rank == rank and endpoint.disconnected:
                     endpoint.move(address)

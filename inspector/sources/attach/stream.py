@@ -12,8 +12,9 @@ from engine.codec import decode_batch
 from engine.process.stream import TOPIC, Follower
 from inspector.runtime.wording import count
 from inspector.sources.attach import wire
-from inspector.sources.attach.address import PublishedBy
+from inspector.sources.attach.address import PublishedBy, TierSize
 from inspector.sources.attach.chains import Chains
+from inspector.sources.attach.tiers import Tier, offload_rules
 from inspector.sources.monitor import Monitor
 from inspector.view.watched_cache import CacheId, WatchedCache
 
@@ -21,6 +22,7 @@ LARGEST_FRAME = 64 << 20
 _MOST_POOLS = 64
 # A batch that is sent twice is recognised if no more than this many came in between.
 _REMEMBERED_BATCHES = 10_000
+_OUTLIVES_RESET = "a reset leaves this tier as it is, unless it had reset_external=true"
 _TURN_OR_REPLY = (
     "Events cannot tell a reply that fills a block from a short next turn, so one chain here may be several turns of a "
     "chat. `proxy` sees each request."
@@ -41,6 +43,7 @@ class Stream:
         self.server: PublishedBy | None = None
         # The main cache's, where the server or the user has told us.
         self.block_size = self.num_blocks = 0
+        self.tier = TierSize()
         # The sequence number that should come next.
         self.expected = 0
         # Hashes of the latest batches. Each holds its time, so they tell a batch sent twice from a restart.
@@ -51,6 +54,7 @@ class Stream:
         self.follower = Follower(ask_for_snapshot)
         self._monitor = monitor
         self._pools: dict[wire.PoolId, tuple[WatchedCache, Chains]] = {}
+        self._tiers: dict[wire.PoolId, Tier] = {}
         self._incomplete: str | None = None
         # Our own engine numbers its requests from 1 again after a restart.
         self._id_offset = self._last_id = 0
@@ -76,6 +80,35 @@ class Stream:
         else:
             self._take_theirs(sequence, decoded)
 
+    def take_metrics(self, counted: ev.ServerCounted | None, tier: TierSize) -> None:
+        self.tier = tier
+        # Zeros tell a server that has no count for this rank from one that was never asked.
+        self._tell_counts(self.watched, counted or self.watched.timeline.live.counted or ev.ServerCounted(0, 0))
+        self._update_tiers()
+
+    def _tell_counts(self, watched: WatchedCache, counted: ev.ServerCounted) -> None:
+        if counted != watched.timeline.live.counted:
+            self._monitor.tell(watched, counted)
+
+    def _update_tiers(self) -> None:
+        """Their sizes and hits come to light bit by bit, from events and metrics."""
+        for (rank, _, _), (watched, chains) in self._pools.items():
+            if not (watched.id.is_replica and (info := watched.timeline.live.info)):
+                continue
+            tiers = {pool: tier for pool, tier in self._tiers.items() if pool[0] == rank}
+            chains.tiers = [tier.chains for tier in tiers.values()]
+            for pool, tier in tiers.items():
+                self._resize(self._pools[pool][0], tier.size(chains, self.tier, is_partial=bool(self._incomplete)))
+                if counted := watched.timeline.live.counted:
+                    hits = counted.cpu_tokens if tier.is_in_memory else counted.storage_tokens
+                    self._tell_counts(self._pools[pool][0], ev.ServerCounted(counted.queried_tokens, hits))
+            rules = offload_rules(list(tiers.values()), chains.block_size, self.tier, self.server)
+            self._resize(watched, ev.Resized(info.block_size, info.num_blocks, rules))
+
+    def _resize(self, watched: WatchedCache, size: ev.Resized) -> None:
+        if (info := watched.timeline.live.info) and size != ev.Resized(info.block_size, info.num_blocks, info.offload):
+            self._monitor.tell(watched, size)
+
     def has_taken(self, frames: list[bytes]) -> bool:
         return hash((frames[1], frames[2])) in self._taken
 
@@ -87,7 +120,7 @@ class Stream:
         for watched, chains in self._pools.values():
             if watched.id.is_replica and (info := watched.timeline.live.info):
                 chains.block_size = block_size
-                self._monitor.tell(watched, replace(info, block_size=block_size, num_blocks=num_blocks))
+                self._monitor.tell(watched, replace(info, block_size=block_size, num_blocks=num_blocks, offload=None))
 
     def restarted(self) -> None:
         """A server's cache does not outlive it."""
@@ -142,7 +175,7 @@ class Stream:
         if missed := self._count(sequence):
             batches = count(missed, "batch", "batches")
             self.lose(f"We joined after {batches}." if joining else f"{batches} did not reach us.")
-        # A clear is for every tier and group of its rank, so it cannot wait until after another pool's events.
+        # A clear is for several pools of its rank, so it cannot wait until after another pool's events.
         for _, run in groupby(frame.events, key=lambda event: isinstance(event, wire.ClearEvent)):
             by_pool: dict[wire.PoolId, list[wire.BlockEvent]] = {}
             for event in run:
@@ -152,6 +185,8 @@ class Stream:
                     by_pool.setdefault(self._pool_of(event, frame), []).append(event)
             for pool, events in by_pool.items():
                 self._translate(pool, events, frame.time, sequence)
+        if self._tiers:
+            self._update_tiers()
 
     def _pool_of(self, event: wire.BlockEvent, frame: wire.EventBatch) -> wire.PoolId:
         rank, tier, _ = event.pool
@@ -171,11 +206,16 @@ class Stream:
                 return
             self._open(pool, dict(sorted(stores.items())), at)
         watched, chains = self._pools[pool]
+        if tier := self._tiers.get(pool):
+            main = self._pools.get((pool[0], wire.MAIN_TIER, 0))
+            if tier.was_emptied(events):
+                self._empty(pool, at)
+            tier.take(events, main[1] if main else None)
         before = chains.unknown_removals
         translated = tuple(chains.translate(events, at))
         self.stats.unknown_removals += chains.unknown_removals - before
         self._monitor.add(watched, ev.Batch(at, step, translated))
-        if chains.has_guessed and not self._has_warned_of_guess:
+        if chains.has_guessed and not tier and not self._has_warned_of_guess:
             self._has_warned_of_guess = True
             self._monitor.notice(watched, _TURN_OR_REPLY)
             self._monitor.warn(_TURN_OR_REPLY)
@@ -201,6 +241,10 @@ class Stream:
         self._pools[pool] = (watched, Chains(block_size, groups, full_group))
         num_blocks = self.num_blocks if watched is self.watched else 0
         ready = ev.Ready("", "", "", block_size, num_blocks, 0, inferred=True, groups=",".join(kinds))
+        if self.server is PublishedBy.SGLANG:
+            ready = replace(ready, cache="radix")
+        if tier != wire.MAIN_TIER:
+            ready, self._tiers[pool] = replace(ready, is_tier=True), Tier(tier, self._pools[pool][1])
         events = (ready, ev.Incomplete(self._incomplete)) if self._incomplete else (ready,)
         self._monitor.add(watched, ev.Batch(at, 0, events))
 
@@ -211,8 +255,19 @@ class Stream:
             self._monitor.tell(watched, ev.Incomplete(reason))
 
     def _clear(self, rank: int | None, at: float) -> None:
+        """A rank is reset. With None, the server has restarted."""
         self._incomplete = None
-        for pool, (watched, chains) in self._pools.items():
-            if rank in (None, pool[0]):
-                chains.clear()
-                self._monitor.add(watched, ev.Batch(at, 0, (ev.CacheCleared(),)))
+        for pool in (pool for pool in self._pools if rank in (None, pool[0])):
+            tier = self._tiers.get(pool)
+            if tier and rank is not None and not (tier.is_in_memory and self.server is PublishedBy.SGLANG):
+                tier.has_outlived_reset = True
+                self._monitor.notice(self._pools[pool][0], _OUTLIVES_RESET)
+            else:
+                self._empty(pool, at)
+
+    def _empty(self, pool: wire.PoolId, at: float) -> None:
+        watched, chains = self._pools[pool]
+        chains.clear()
+        if tier := self._tiers.get(pool):
+            tier.has_outlived_reset = False
+        self._monitor.add(watched, ev.Batch(at, 0, (ev.CacheCleared(),)))

@@ -146,7 +146,11 @@ def _without_adapter(keys: list[Any], name: str | None) -> list[Any]:
 def _server(fields: dict[str, Any]) -> PublishedBy | None:
     """vLLM's hashes are unsigned or bytes, and SGLang's are signed."""
     hashes = fields.get("block_hashes") or ()
-    if "cache_salt" in fields or any(isinstance(value, int) and value < 0 for value in hashes):
+    if (
+        "cache_salt" in fields
+        or fields.get("medium") == "CPU_PINNED"
+        or any(isinstance(value, int) and value < 0 for value in hashes)
+    ):
         return PublishedBy.SGLANG
     if "group_idx" in fields or any(not isinstance(value, int) or value >= 2**63 for value in hashes):
         return PublishedBy.VLLM

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from engine.errors import UserError
+from inspector.runtime.background import Sliced, Threaded
 from inspector.sources.monitor import Monitor
 from inspector.sources.sender import Sender
-from inspector.tui.background import Sliced, Threaded
 from inspector.tui.state.scope import Scope
 from inspector.tui.state.selection import PromptList, Selection
 from inspector.tui.state.tasks import Tasks
@@ -130,6 +130,8 @@ class DashboardState:
         self.prompts.update(view, self.prompts_in_scope.values())
         self._update_selection(view)
         self.tasks.want_causes()
+        if len(replicas := self.monitor.replicas) > 1:
+            self.tasks.want_fleet(replicas)
         if self.prompt:
             self.tasks.want_fix(self.prompt, self.block_size)
         if self.mode == "tree":
@@ -212,10 +214,10 @@ class DashboardState:
 
     def switch_to(self, watched: WatchedCache) -> None:
         if watched is not self.watched:
-            # The duplicates are found across all caches, so they outlast a switch.
-            duplicates = self.tasks.duplicates
+            # These are found across all caches, so they outlast a switch.
+            duplicates, fleet = self.tasks.duplicates, self.tasks.fleet
             self._open(watched)
-            self.tasks.duplicates = duplicates
+            self.tasks.duplicates, self.tasks.fleet = duplicates, fleet
         self.changed()
 
     def find(self, source: str) -> None:

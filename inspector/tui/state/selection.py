@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from inspector.analysis.finding import Finding
-from inspector.tui.background import Sliced
+from inspector.runtime.background import Sliced
 from inspector.view.cache import CacheView
 from inspector.view.groups import GroupBy, RequestGroup
 from inspector.view.preview import Preview

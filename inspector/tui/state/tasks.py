@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from inspector.tui.background import Sliced, Threaded
+from inspector.analysis.finding import Finding
+from inspector.runtime.background import Sliced, Threaded
 from inspector.tui.state.trial import Trial
-from inspector.view import duplicates, prefix_tree
+from inspector.view import duplicates, fleet, prefix_tree
 from inspector.view.cache import CacheView
 from inspector.view.findings import Ranking
 from inspector.view.groups import GroupBy, RequestGroup, groups_of
@@ -27,6 +28,7 @@ class Tasks:
         self.tree: Sliced[prefix_tree.Tree] = Sliced(prefix_tree.Tree())
         self.duplicates: Sliced[duplicates.Duplicates] = Sliced(duplicates.Duplicates())
         self.ranking: Threaded[Ranking] = Threaded(Ranking())
+        self.fleet: Threaded[list[Ranking]] = Threaded([], rest=19)
         self.fixed_pair: Threaded[FixedPair | None] = Threaded(None)
         # Confirms the rows' causes in every view. Keys are slower while it runs, so it gets a fiftieth of the time.
         self.confirming: Threaded[Ranking] = Threaded(Ranking(), rest=49)
@@ -41,6 +43,7 @@ class Tasks:
             self.tree,
             self.duplicates,
             self.ranking,
+            self.fleet,
             self.fixed_pair,
             self.confirming,
             self.groups,
@@ -56,6 +59,15 @@ class Tasks:
     def want_duplicates(self, views: Sequence[CacheView]) -> None:
         changes = tuple(view.changed_at for view in views)
         self.duplicates.want(changes, lambda: duplicates.find([list(view.pool.blocks) for view in views]))
+
+    def want_fleet(self, replicas: Sequence[WatchedCache]) -> None:
+        self.fleet.want(fleet.changes(replicas), lambda: fleet.rankings(replicas))
+
+    @property
+    def routing(self) -> tuple[Finding, Ranking] | None:
+        """The finding that no replica shows on its own."""
+        found = ((finding, ranking) for ranking in self.fleet.result for finding in ranking.findings)
+        return next((pair for pair in found if pair[0].cause.kind == "routing"), None)
 
     def want_ranking(self, view: CacheView) -> None:
         self.ranking.want((_traffic(view), len(self._watched.intended)), lambda: self._watched.ranking(view))

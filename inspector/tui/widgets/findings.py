@@ -59,6 +59,8 @@ class Findings(ListPanel):
             return f"\nThe cached count fell or stalled on {count(len(drops), 'call')}, such as {worst}."
         if why := ranking.conclusion.why_not_healthy(ranking.sums):
             return f"\nNo fault found so far, but {why}."
+        if self.state.tasks.routing:
+            return "\nNothing to fix on this replica, but the routing costs hits. Press v to see that."
         return "\nNothing to fix so far. Press d to go back."
 
     def row(self, index: int) -> Text:

@@ -7,6 +7,7 @@ from rich.cells import set_cell_size
 from rich.text import Text
 from textual.binding import Binding, BindingType
 
+from inspector.analysis.finding import replay_text
 from inspector.runtime.wording import count, duration, visible
 from inspector.tui.facts.layout import Fact
 from inspector.tui.palette import Palette
@@ -64,6 +65,21 @@ class FleetTable(ListPanel):
 
 def fleet_facts(state: DashboardState, palette: Palette) -> Iterator[Fact]:
     found, replicas = state.tasks.duplicates.result, state.monitor.replicas
+    if state.tasks.routing:
+        finding, ranking = state.tasks.routing
+        share = finding.lost_tokens / ranking.sums.prompt_tokens
+        lost = f"{finding.lost_tokens:,} tokens ({share:.0%}) in {count(len(finding.losses), 'stored chain')}."
+        yield Fact(Text(f"{finding.cause.title}: {lost}"), Text("Routing: ", palette.miss))
+        yield Fact(Text(finding.cause.advice), Text("Fix: ", "bold"))
+        if gain := replay_text(finding):
+            yield Fact(Text.assemble("All replicas, replayed with this fix: ", (gain, palette.hit)))
+    if (
+        (counted := state.timeline.live.counted)
+        and counted.queried_tokens
+        and counted.by_tier["GPU"] < counted.hit_tokens
+    ):
+        parts = (f"{hits / counted.queried_tokens:.1%} from {tier}" for tier, hits in counted.by_tier.items() if hits)
+        yield Fact(Text(f"Clients get {counted.hit_rate:.1%}: {', '.join(parts)}."))
     if len(replicas) < 2:
         words = "There is one replica. Attach several endpoints to see which prefixes they duplicate."
         yield Fact(Text(words, palette.muted))

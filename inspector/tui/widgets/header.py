@@ -1,19 +1,23 @@
 """The engine's identity and state, and the running totals."""
 
 from collections.abc import Mapping
+from itertools import islice
 from statistics import median
 
 from rich.text import Text
 
 from engine.cache.groups import groups_text
 from engine.cache.kinds import VLLM
+from inspector.analysis.sums import Sums
 from inspector.runtime.wording import count, dollars, duration, milliseconds, short_number, visible
 from inspector.tui.bars import columns
 from inspector.tui.palette import BOLD
 from inspector.tui.widgets.lines import Lines
+from inspector.view.cache import RECENT_SECONDS
 from inspector.view.run_history import Series
 
 _RECENT = 100
+_LEAST_RECENT = 5
 _PLOTTED = 16
 
 
@@ -22,9 +26,10 @@ class StatusHeader(Lines):
         identity, status = self._identity(), self._status()
         identity.truncate(max(width - status.cell_len - 1, 1), overflow="ellipsis", pad=True)
         if self.state.source.calls:
-            return [identity + " " + status, self._bill(), self._tokens()]
+            return [identity + " " + status, self._bill(), self._tokens(width)]
         series = Series.of(self.state.prompts_in_scope, _RECENT)
-        first = [self._rate(), self._top_finding()]
+        rate = self._rate().append_text(self._recent_rate())
+        first = [rate, self._top_finding(width - rate.cell_len - 3)]
         second = [self._blocks(), self._times(series)]
         plot, gap = self._plot(series), Text("   ")
         if self.state.source.blocks and (width >= 96 or not second[1]):
@@ -53,30 +58,60 @@ class StatusHeader(Lines):
         )
         return text.append(f"✕ {count(tally.breaks, 'break')} {lost}", palette.miss)
 
-    def _tokens(self) -> Text:
+    def _tokens(self, width: int) -> Text:
         state, tally, palette = self.state, self.state.tally, self.palette
         rate = f"{tally.read / tally.prompt_tokens:.0%}" if tally.prompt_tokens else "-"
-        plain = tally.prompt_tokens - tally.read - tally.written
-        return Text.assemble(
+        plain = Text(f", {short_number(tally.prompt_tokens - tally.read - tally.written)} plain", palette.muted)
+        text = Text.assemble(
             ("hit rate ", palette.muted),
             (rate, BOLD),
             (f" in {state.scope.title}" if state.scope else "", palette.accent),
+            self._recent_rate(),
             (f"   {count(tally.calls, 'call')}: ", palette.muted),
             (f"{short_number(tally.read)} read", palette.hit),
             (", ", palette.muted),
             (f"{short_number(tally.written)} written", palette.computed),
-            (f", {short_number(plain)} plain", palette.muted),
+        )
+        return text + plain if text.cell_len + plain.cell_len <= width else text
+
+    def _recent_rate(self) -> Text:
+        """By the server's counts where there are any, as the total is."""
+        state, view = self.state, self.state.view
+        if not state.source.requests:
+            counted = view.recently_counted(state.now)
+            window, rate = f"{RECENT_SECONDS // 60} min", counted.hit_rate if counted else None
+        else:
+            # At most half of the prompts, or it would only repeat the total.
+            latest = islice(reversed(view.prompts.values()), min(_RECENT, view.num_prompts // 2))
+            sums = Sums()
+            for report in (prompt.report for prompt in latest if prompt.report and not state.scope):
+                sums.add_report(report)
+            window, rate = str(sums.requests), sums.reported_rate if sums.reported else sums.hit_rate
+            if sums.requests < _LEAST_RECENT:
+                return Text()
+        return (
+            Text() if rate is None else Text.assemble((f", last {window}: ", self.palette.muted), (f"{rate:.0%}", BOLD))
         )
 
-    def _top_finding(self) -> Text:
+    def _top_finding(self, room: int) -> Text:
         state, palette = self.state, self.palette
         ranking = state.scope.ranking(state.watched.latest) if state.scope else state.watched.latest
-        if state.time.past or not ranking.findings:
+        found = [(finding, ranking) for finding in ranking.findings[:1]]
+        if state.tasks.routing and not state.scope:
+            found.append(state.tasks.routing)
+        if state.time.past or not found:
             return Text()
-        finding, whose = ranking.findings[0], "its" if state.scope else "all"
-        share = f", {finding.lost_tokens / ranking.sums.prompt_tokens:.0%} of {whose} tokens"
-        name = (finding.cause.name, palette.miss)
-        return Text.assemble(("top finding ", palette.muted), name, (share, palette.muted))
+        shares = ((one.lost_tokens / among.sums.prompt_tokens, one.cause.name) for one, among in found)
+        (share, name), whose = max(shares), "its" if state.scope else "all"
+        forms = (
+            ("top finding ", f", {share:.0%} of {whose} tokens"),
+            ("top finding ", f", {share:.0%}"),
+            ("top: ", ""),
+        )
+        texts = (
+            Text.assemble((lead, palette.muted), (name, palette.miss), (end, palette.muted)) for lead, end in forms
+        )
+        return next((text for text in texts if text.cell_len <= room), Text())
 
     def _plot(self, series: Series) -> Text:
         rates, palette = series.rates[-_PLOTTED:], self.palette
@@ -157,7 +192,9 @@ class StatusHeader(Lines):
         note = Text()
         if not state.source.requests:
             rate = server
-            if view.counted:
+            if view.counted and not view.counted.queried_tokens:
+                note.append(" (the server has no count for it)", palette.muted)
+            elif view.counted:
                 note.append(" (the server's, since it began)", palette.muted)
             elif not state.monitor.is_recording:
                 note.append(" (pass --server for its own)", palette.muted)
