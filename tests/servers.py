@@ -47,7 +47,7 @@ def command(*arguments, ready):
                 line = process.stdout.readline()
                 assert line, process.errors()
                 process.lines += line
-            process.url = re.search(r"http://[\d.:]+\d", process.lines)[0]
+            process.url = next(iter(re.findall(r"http://[\d.:]+\d", process.lines)), None)
             yield process
         finally:
             process.send_signal(signal.SIGTERM)

@@ -97,7 +97,9 @@ def _tiers(deployment: Deployment, wanted: int, base: tuple[str, ...]) -> Iterat
         """In words, and as the server's flag."""
         is_known, tokens = bool(deployment.cache.block_bytes), count(size * deployment.cache.block_size, "token")
         text = f"{tokens} ({memory_text(size * block_bytes)})" if is_known else tokens
-        gib = f"{math.ceil(100 * size * block_bytes / _GIB) / 100:g}" if is_known else "GIB (--model tells it)"
+        gib = (
+            f"{math.ceil(100 * size * block_bytes / _GIB) / 100:g}" if is_known else "GIB (`analyze --model` tells it)"
+        )
         return text, {
             "native": f"--kv-offloading-size {gib}",
             "hicache": f"--enable-hierarchical-cache --hicache-ratio {math.ceil(10 * size / blocks) / 10:g}",

@@ -99,6 +99,9 @@ class Inspection:
     def shortfalls(self) -> Iterator[str]:
         if self._unloadable:
             yield f"Requests pass and are logged, but are not inspected. {self._unloadable}"
+        for endpoint in self._upstream_events.endpoints if self._upstream_events else ():
+            if endpoint.is_shut_out:
+                yield f"The server's real blocks are not shown. {endpoint.trouble()}"
         if skipped := self._relay.uninspected:
             yield f"{skipped:,} requests came too fast to inspect, so predictions may be low. All are logged."
 

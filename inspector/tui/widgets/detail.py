@@ -58,7 +58,7 @@ class Detail(Panel):
             self._show(state.selection.run_key, "Run of blocks" if not state.node or state.node.blocks else "Partition")
             facts = run_facts(state, state.node, palette) if state.node else ()
         elif state.mode == "fleet":
-            self._show("fleet", "Duplicated prefixes")
+            self._show("fleet", "Routing and duplicated prefixes")
             facts = fleet_facts(state, palette)
         elif state.mode in ("findings", "overview"):
             group = state.selection.group

@@ -75,7 +75,7 @@ class StatusHeader(Lines):
         return text + plain if text.cell_len + plain.cell_len <= width else text
 
     def _recent_rate(self) -> Text:
-        """By the server's counts where there are any, as the total is."""
+        """By the same counts as the total: the server's, or else ours."""
         state, view = self.state, self.state.view
         if not state.source.requests:
             counted = view.recently_counted(state.now)
@@ -86,7 +86,8 @@ class StatusHeader(Lines):
             sums = Sums()
             for report in (prompt.report for prompt in latest if prompt.report and not state.scope):
                 sums.add_report(report)
-            window, rate = str(sums.requests), sums.reported_rate if sums.reported else sums.hit_rate
+            is_reported = sums.reported and (state.source.predicts or state.source.calls)
+            window, rate = str(sums.requests), sums.reported_rate if is_reported else sums.hit_rate
             if sums.requests < _LEAST_RECENT:
                 return Text()
         return (
