@@ -20,7 +20,6 @@ _COUNTERS = (
     ("requests", "requests", "Requests that were served."),
     ("prompt_tokens", "prompt_tokens", "Their prompt tokens."),
     ("reported_prompt_tokens", "reported_prompt_tokens", "Prompt tokens of which the server reported the hits."),
-    ("cost_dollars", "cost", "The input bill of the requests that have a price."),
 )
 _OF_FINDINGS = (
     ("lost_tokens", "lost_tokens", "Tokens that the findings of a kind cost the latest requests."),
@@ -77,6 +76,10 @@ class Exporter(Collector):
 
         for name, field, meaning in _COUNTERS:
             yield CounterMetricFamily(f"prefix_inspect_{name}", meaning, total(field))
+        if total("priced"):
+            yield CounterMetricFamily(
+                "prefix_inspect_cost_dollars", "The input bill of priced requests.", total("cost")
+            )
         cached = {"predicted": total("cached_tokens"), "reported": total("reported_cached_tokens")}
         yield _labelled(CounterMetricFamily, "cached_tokens", "Prompt tokens that hit.", "basis", cached)
         reasons = Counter[str]()

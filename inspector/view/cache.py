@@ -252,7 +252,7 @@ class CacheView:
 
     def _queue(self, event: ev.RequestQueued) -> None:
         self._about_to_change(event.request)
-        self.prompts[event.request] = PromptView(event, self.num_prompts, self.time)
+        self.prompts[event.request] = PromptView(event, self.num_prompts, time=self.time)
         self.active[event.request] = None
         self.num_prompts += 1
         self._kept_bytes += len(event.tokens)

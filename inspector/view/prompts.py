@@ -18,8 +18,6 @@ class PromptView(Struct, frozen=True, gc=False):
     queued: ev.RequestQueued
     # How many came before it.
     number: int
-    # When it came, by the clock of its events.
-    time: float = 0
     # For one that someone else sent, this is known only from its admission on.
     tokenized: TokenizedRequest | None = None
     # From its admission on, unless that was before we listened.
@@ -43,6 +41,8 @@ class PromptView(Struct, frozen=True, gc=False):
     # Its full-attention block at each position, kept after it ends; and the event that last added to that table.
     table: tuple[int, ...] = ()
     held_at: int = -1
+    # When it came, by the clock of its events.
+    time: float = 0
 
     @property
     def id(self) -> int:

@@ -99,9 +99,6 @@ class Inspection:
     def shortfalls(self) -> Iterator[str]:
         if self._unloadable:
             yield f"Requests pass and are logged, but are not inspected. {self._unloadable}"
-        for endpoint in self._upstream_events.endpoints if self._upstream_events else ():
-            if endpoint.is_shut_out:
-                yield f"The server's real blocks are not shown. {endpoint.trouble()}"
         if skipped := self._relay.uninspected:
             yield f"{skipped:,} requests came too fast to inspect, so predictions may be low. All are logged."
 
@@ -119,6 +116,8 @@ class Inspection:
             if not (self._upstream_events and self._upstream_events.pump()):
                 break
             has_events = True
+        if self._upstream_events and (why := self._upstream_events.give_up_if_shut_out()):
+            self._monitor.warn(f"The server's real blocks are not shown. {why}")
         if self._upstream_events and not self._relay.steps:
             self._upstream_events.advance(time.time() - _PATIENCE_SECONDS)
         self._cache.predictor.run_until(self._known_until())

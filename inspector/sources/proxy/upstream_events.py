@@ -116,6 +116,14 @@ class UpstreamEvents(Monitor):
                 elif watched in self._ranks:
                     self._ranks[watched].take(event, batch.time + self._offset)
 
+    def give_up_if_shut_out(self) -> str | None:
+        """Says why, once, for each endpoint whose port another observer has."""
+        for endpoint in self.endpoints:
+            if endpoint.is_shut_out:
+                self.endpoints.remove(endpoint)
+                return endpoint.trouble()
+        return None
+
     def close(self) -> None:
         self._context.destroy(linger=0)
 
