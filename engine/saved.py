@@ -64,8 +64,11 @@ def _path(model: str, folder: str) -> Path:
     local = Path(model).expanduser()
     reader = version("transformers") if is_installed("transformers") else None
     identity = (_FORMAT, str(local.resolve()) if local.exists() else model, reader)
-    cache = os.environ.get("PREFIX_INSPECT_CACHE") or platformdirs.user_cache_dir("prefix-inspect")
-    return Path(cache) / folder / _digest(repr(identity).encode()).hex()
+    return cache_folder() / folder / _digest(repr(identity).encode()).hex()
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("PREFIX_INSPECT_CACHE") or platformdirs.user_cache_dir("prefix-inspect"))
 
 
 def _read(path: Path, kind: type[A]) -> A | None:

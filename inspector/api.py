@@ -118,8 +118,8 @@ def analyze(
         raise UserError(summary.verdict)
     printed = json.loads(json.dumps(msgspec.to_builtins(summary)))
     report = msgspec.convert({**printed, "per_request": list(per_request(analysis, redactor)), "json": printed}, Report)
-    if strict and report.skipped:
-        first = report.skipped[0]
+    if strict and analysis.bad_records:
+        first = report.skipped[analysis.skipped.index(analysis.bad_records[0])]
         raise UserError(f"{first.file}:{first.line}: {first.reason} Pass strict=False to skip bad records.")
     return report
 

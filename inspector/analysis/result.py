@@ -16,6 +16,7 @@ from inspector.analysis.overview import Overview
 from inspector.analysis.remedies import Remedy
 from inspector.analysis.shared_prefixes import SharedPrefix
 from inspector.analysis.sums import Sums
+from inspector.logs.errors import UNSERVED
 from inspector.logs.log import Log
 from inspector.logs.request import Request, Skipped
 from inspector.predict.protocol import CacheFacts, CacheSetup
@@ -94,6 +95,11 @@ class Analysis(Struct, frozen=True, dict=True):
     @property
     def num_skipped(self) -> int:
         return len(self.skipped) + self.log.unlisted
+
+    @property
+    def bad_records(self) -> list[Skipped]:
+        """An SDK retries a call that is refused, as for a rate limit, so such a call is no fault of the log."""
+        return [skip for skip in self.skipped if not skip.reason.startswith(UNSERVED)]
 
     @property
     def is_compared(self) -> bool:

@@ -10,7 +10,6 @@ from inspector.config.settings import CACHE, MODEL, OF_LLAMA, OF_VLLM, Settings,
 
 # How long to go on inspecting what was logged, once told to stop.
 _LAST_SECONDS = 5
-_UNASKED = "The upstream does not answer yet, so its model and cache are unknown. Start it first, or pass its options."
 
 
 @click.command(cls=options.Command, short_help="Watch and log the requests to a server or a hosted API.")
@@ -39,7 +38,7 @@ def proxy(
     """Pass requests to a server or a hosted API, show what each should hit, and log them.
 
     It asks the server for its model and cache, and keeps them in the log. Replies tell a hosted API. Options go
-    before both.
+    before both. A log that exists is continued, and SIGHUP reopens it.
 
     \b
     Examples:
@@ -48,55 +47,52 @@ def proxy(
     """
     import shlex
     import time
-    from contextlib import ExitStack, suppress
+    from contextlib import ExitStack, closing, suppress
+    from pathlib import Path
 
-    from engine.cache.kinds import LLAMA_CPP
     from inspector.cli.call_lines import CallLines
     from inspector.config.choice import choose_setup
     from inspector.config.inputs import text_options, with_facts
     from inspector.logs.log import Log
     from inspector.prompts.encoder import Encoder
-    from inspector.runtime import private_file
+    from inspector.runtime import hangup, private_file
     from inspector.runtime.listening import listen
     from inspector.runtime.wording import count
-    from inspector.sources.asking import Answers, ask
     from inspector.sources.monitor import Monitor
     from inspector.sources.proxy.credentials import CredentialFilter
     from inspector.sources.proxy.inspection import Inspection
+    from inspector.sources.proxy.log_file import LogFile, digest_key
     from inspector.sources.proxy.relay import Relay
     from inspector.sources.proxy.routes import Route
+    from inspector.sources.proxy.upstream import Upstream
 
     typed = Settings(**given)
     _check(upstream, port)
     if not headless:
         screen.need_terminal(instead="pass --headless")
-    private_file.check_new(log, record)
+    private_file.check_new(record)
+    if log and record and Path(log).expanduser().absolute() == Path(record).expanduser().absolute():
+        raise UserError(f"{log} is named twice. Choose another name.")
     # Before the model's files are read, so that an early client waits, and is not refused.
     listener, url = listen(host, port)
     with ExitStack() as stack:
         stack.enter_context(listener)
-        try:
-            answers = ask(upstream)
-        except UserError:
-            answers = Answers(None, [], {_UNASKED: ("model", "cache", "block_size", "num_blocks")})
-        settings, doubts = with_facts(typed, answers.facts)
+        credentials = CredentialFilter(keep_field, digest_key(log) if log else None)
+        server = Upstream(upstream, credentials)
+        settings = with_facts(typed, server.answers.facts)[0]
         # A mistake in the options shows before any file is made.
         choose_setup(settings, Log([], []))
         monitor = Monitor(Encoder(text_options(settings)), decodes=True, settings=settings)
         stack.enter_context(screen.exporting(monitor, host, metrics_port))
+        file = stack.enter_context(closing(LogFile(log, monitor.warn))) if log else None
         stack.enter_context(screen.recording(monitor, record))
-        file = private_file.create(log) if log else None
+        write, first_index = (file.write, file.next_index) if file else (None, 0)
+        relay = stack.enter_context(
+            Relay([Route(listener.detach(), upstream)], write, credentials, server, first_index)
+        )
+        feed = stack.enter_context(closing(Inspection(monitor, relay, server, url, typed)))
         if file:
-            stack.callback(private_file.close, file)
-        credentials = CredentialFilter(keep_field)
-        relay = stack.enter_context(Relay([Route(listener.detach(), upstream)], file, answers.facts, credentials))
-        upstream_name = credentials.server_url(upstream)
-        feed = Inspection(monitor, relay, upstream_name, url)
-        if answers.facts and answers.facts.cache != LLAMA_CPP.name:
-            stack.callback(feed.follow(upstream).close)
-        for text in (*answers.doubts_for(typed.given), *doubts):
-            monitor.warn(text)
-
+            stack.enter_context(hangup.handled_by(file.reopen))
         lines = CallLines(feed.live)
 
         def print_ended() -> None:
@@ -106,7 +102,7 @@ def proxy(
                     click.echo(line)
 
         if headless:
-            click.echo(f"Passing {url} to {upstream_name}. Ctrl-C stops.")
+            click.echo(f"Passing {url} to {server.name}. Ctrl-C stops.")
             screen.run_without(monitor, lambda: not relay.running, print_ended)
         else:
             screen.run(monitor, theme)

@@ -12,7 +12,6 @@ from engine.errors import UserError
 from inspector.cli import options, outputs, reporting
 from inspector.cli.options import GATES, F
 from inspector.config.settings import OUTPUT, flag
-from inspector.logs.errors import UNSERVED
 
 if TYPE_CHECKING:
     from inspector.analysis.result import Analysis
@@ -154,9 +153,7 @@ def show(analysis: "Analysis", wanted: Wanted, *more_files: Write) -> bool:
         raise UserError(" ".join(failures) or analysis.failure)
     if skipped := analysis.skipped:
         text = skipped_text([replace(skipped[0], reason=redactor.reason(skipped[0]))], analysis.num_skipped)
-        # An SDK retries a call that is refused, as for a rate limit, and healthy traffic has to pass.
-        has_bad_record = sum(skip.reason.startswith(UNSERVED) for skip in skipped) < analysis.num_skipped
-        if wanted.strict or (wanted.is_gated and has_bad_record):
+        if wanted.strict or (wanted.is_gated and analysis.bad_records):
             raise UserError(f"--strict, or a gate, allows no bad record. {text}")
         # In a terminal, the report has just listed them.
         if wanted.as_json or not sys.stdout.isatty():

@@ -100,6 +100,10 @@ def _through_proxy(
         routes.append(Route(listener.detach(), upstream, region, has_whole_path=True))
         return port
 
+    def write(line: bytes) -> None:
+        log.write(line)
+        log.flush()
+
     def show_warnings() -> None:
         # Nothing inspects the calls while they come.
         relay.steps.clear()
@@ -107,7 +111,7 @@ def _through_proxy(
             reporting.warn([relay.warnings.popleft()])
 
     environment = base_urls.redirected(os.environ, urls, port_for)
-    with Relay(routes, log, None, CredentialFilter(keep_field)) as relay:
+    with Relay(routes, write, CredentialFilter(keep_field)) as relay:
         # Listening raised it for the forwarder, and the command is to run with the user's.
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         try:

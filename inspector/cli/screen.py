@@ -16,6 +16,7 @@ from engine.errors import UserError
 from inspector.cli import options
 from inspector.cli.reporting import print_json, warn
 from inspector.config.settings import OUTPUT
+from inspector.runtime import hangup
 
 if TYPE_CHECKING:
     from inspector.sources.monitor import Monitor
@@ -117,7 +118,7 @@ def run_without(
 def uninterrupted() -> Iterator[threading.Event]:
     """Within it, a signal to stop only sets the event."""
     stopped = threading.Event()
-    handlers = {n: signal.signal(n, lambda *_: stopped.set()) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    handlers = {n: signal.signal(n, lambda *_: stopped.set()) for n in hangup.stop_signals()}
     try:
         yield stopped
     finally:

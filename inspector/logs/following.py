@@ -156,7 +156,7 @@ class Follower:
             except UserError as error:
                 self._problems[path] = str(error), 0
                 return []
-        self._server = self._server or next(iter(batch.servers), None)
+        self._server = self._server or next((facts for facts in batch.servers if facts.cache), None)
         return list(self._new_in(batch, path, growing))
 
     def _entries(self, growing: _Growing, file: BinaryIO) -> Iterator[Opened]:

@@ -91,7 +91,7 @@ class Log(Struct, frozen=True, dict=True):
     @cached_property
     def replica_names(self) -> tuple[str, ...]:
         """In the order of their first requests. Empty unless it shows several."""
-        names = tuple(dict.fromkeys(request.replica or "" for request in self.representatives))
+        names = tuple(dict.fromkeys(request.replica for request in self.representatives if request.replica is not None))
         return names if len(names) > 1 else ()
 
     @cached_property

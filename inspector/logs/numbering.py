@@ -6,17 +6,17 @@ class Numbering:
 
     def __init__(self) -> None:
         self.next_index = 0
+        # The proxy's numbers that were given out, and the latest that we gave to a request that had none.
+        self._taken, self._last_assigned = set[int](), -1
         self.begin_file()
 
     def begin_file(self) -> None:
-        # What the proxy's numbers are counted from, and those of them that were given out in this file.
-        self._base, self._taken = self.next_index, set[int]()
-        # The latest number that we gave to a request that the proxy had not numbered.
-        self._last_assigned = -1
+        # What the proxy's numbers are counted from. The pieces of a rotated log keep theirs.
+        self._base, self._before_file = 0, (self.next_index, self._last_assigned)
 
     def forget_file(self) -> None:
         """It was no log after all, so the next file gets its numbers."""
-        self.next_index = self._base
+        self.next_index, self._last_assigned = self._before_file
 
     def take(self, proxy_index: int | None) -> int:
         index = self.next_index

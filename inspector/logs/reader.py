@@ -56,7 +56,7 @@ _MOST_LISTED = 100
 _BATCH = 256
 # Hidden files; and the large bodies that Bedrock keeps beside its log, whose calls that log has already.
 NEVER_A_LOG = re.compile(r"(^|/)(\.git/|\.[^/]*$|data/[^/]+_(in|out)put\.json(\.gz)?$)")
-_SERVERS_DIFFER = "The logs are of servers that differ. The first one's settings are used for all."
+_SERVERS_DIFFER = "The servers of this log differ, or one was restarted with other settings. The first settings hold."
 _NO_REQUEST = {
     Container.VLLM_LOG: "Run vLLM with --enable-log-requests.",
     Container.SGLANG_LOG: "Run SGLang with --log-requests --log-requests-level 3.",
@@ -103,7 +103,7 @@ def store_logs(
     representatives = (*requests.profile, *promptless.profile)
     if options.tenant_field and all(no_tenant(options) in request.caveats for request in representatives):
         raise UserError(f"No record has the field '{options.tenant_field}'. Check --tenant-field.")
-    requests = with_replicas(requests, options.replica_field, reader.upstreams)
+    requests = with_replicas(requests, options.replica_field, reader.proxy_logs)
     by_time = any(request.time is not None for request in (requests or promptless).profile)
     if by_time:
         requests = requests.changed(times.noted_if_untimed)
@@ -176,8 +176,8 @@ class _LogReader:
         # Set if a hash trace states its block size.
         self.block_size: int | None = None
         self.servers: dict[ServerFacts, None] = {}
-        # By file, for the logs of our proxy in front of a server.
-        self.upstreams: dict[str, str | None] = {}
+        # The files that our proxy wrote in front of a server.
+        self.proxy_logs: set[str] = set()
         # Whether the cache was cleared since the last request that reached it.
         self._cleared = False
         self._options, self._workers, self._meter = options, workers, meter
@@ -356,7 +356,9 @@ class _LogReader:
     def _number_all(self, batch: RequestBatch, file: str, requests: StoredRequests, promptless: StoredRequests) -> None:
         self._is_log |= batch.is_log
         for facts in batch.servers:
-            self.servers[replace(facts, upstream=None)], self.upstreams[file] = None, facts.upstream
+            if facts.cache:
+                self.servers[replace(facts, upstream=None, caching_off=False)] = None
+                self.proxy_logs.add(file)
         self._unknown += batch.unknown[: MOST_UNKNOWN - len(self._unknown)]
         indexes, promptless_indexes, after_clear = list[int](), list[int](), list[int]()
         for read in batch.reads:

@@ -1,6 +1,6 @@
 """Tells which replica served each request."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from itertools import combinations
 
 from msgspec.structs import replace
@@ -15,8 +15,8 @@ _MOST_REPLICAS = 4096
 _SIDE_BY_SIDE = 0.5
 
 
-def with_replicas(requests: StoredRequests, field: str | None, upstreams: Mapping[str, str | None]) -> StoredRequests:
-    """`upstreams` has the files that a proxy wrote in front of a server."""
+def with_replicas(requests: StoredRequests, field: str | None, proxy_logs: Collection[str]) -> StoredRequests:
+    """The lines of a proxy's log name their upstream. Those of an earlier release do not, so their times tell."""
     if field not in (None, BY_FILE):
         lacking = sum(number for request, number in requests.profile.counted() if request.replica is None)
         if lacking:
@@ -26,25 +26,17 @@ def with_replicas(requests: StoredRequests, field: str | None, upstreams: Mappin
         if len({request.replica for request in requests.profile}) > _MOST_REPLICAS:
             raise UserError(f"The field '{field}' has over {_MOST_REPLICAS:,} values. Check --replica-field.")
         return requests
-    if not field and len(upstreams) < 2:
+    if not field and (len(proxy_logs) < 2 or all(request.replica for request in requests.profile)):
         return requests
     spans: dict[str, tuple[float, float]] = {}
     for request in requests:
         first, last = spans.get(request.place.file, (time := request.time or 0,) * 2)
         spans[request.place.file] = min(first, time), max(last, time)
-    names = {file: file for file in spans} if field else _by_file(upstreams, spans)
-    return requests.replaced_by(replace(one, replica=names[one.place.file]) for one in requests) if names else requests
+    if field or (len(spans) > 1 and all(_are_side_by_side(*pair) for pair in combinations(spans.values(), 2))):
+        return requests.replaced_by(replace(request, replica=request.place.file) for request in requests)
+    return requests
 
 
-def _by_file(upstreams: Mapping[str, str | None], spans: Mapping[str, tuple[float, float]]) -> dict[str, str]:
-    """Of proxy logs. Those of an earlier release do not name their upstream. Empty if all are of one replica."""
-    if all(upstreams.get(file) for file in spans):
-        named = {file: upstreams[file] or "" for file in spans}
-        return named if len(set(named.values())) > 1 else {}
-
-    def are_side_by_side(one: tuple[float, float], other: tuple[float, float]) -> bool:
-        shared = min(one[1], other[1]) - max(one[0], other[0])
-        return shared > _SIDE_BY_SIDE * min(one[1] - one[0], other[1] - other[0])
-
-    all_overlap = len(spans) > 1 and all(are_side_by_side(*pair) for pair in combinations(spans.values(), 2))
-    return {file: file for file in spans} if all_overlap else {}
+def _are_side_by_side(one: tuple[float, float], other: tuple[float, float]) -> bool:
+    shared = min(one[1], other[1]) - max(one[0], other[0])
+    return shared > _SIDE_BY_SIDE * min(one[1] - one[0], other[1] - other[0])

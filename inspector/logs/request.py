@@ -99,6 +99,9 @@ class Caveat(Struct, frozen=True):
     partial: bool = False
 
 
+CACHING_OFF = Caveat("The server said that its prefix cache was off.", estimate=False)
+
+
 class Event(Enum):
     """What an agent's log shows between one call and the next, in words that a report prints."""
 

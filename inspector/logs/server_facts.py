@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-# The key of a proxy log's line that holds it.
+# The key that holds it in a proxy's log. Every line has it, so that any piece of the log stands alone.
 SERVER = "server"
 
 _Count = Annotated[int, Meta(ge=1, le=2**31)]
@@ -14,7 +14,7 @@ _ModelName = Annotated[str, Meta(pattern=r"^[^\x00\ud800-\udfff]*$")]
 
 
 class ServerFacts(Struct, frozen=True, omit_defaults=True):
-    """None is unknown. All but the last two are named as the options are."""
+    """None is unknown. All but the last three are named as the options are."""
 
     cache: str | None = None
     model: _ModelName | None = None
@@ -26,6 +26,7 @@ class ServerFacts(Struct, frozen=True, omit_defaults=True):
     slots: _Count | None = None
     ctx_size: _Count | None = None
     template_text: str | None = None
+    caching_off: bool = False
     # The address that the proxy passed to, with no secret in it. Logs of different upstreams are of different replicas.
     upstream: str | None = None
 

@@ -91,9 +91,11 @@ def ask(upstream: str) -> Answers:
     if not (block_size or is_sglang or (cards and cards[0].owned_by == "vllm")):
         return Answers(None, names, {})
     model = _loadable(cards[0].root or cards[0].id, server) if cards else None
-    facts = ServerFacts("radix" if is_sglang else VLLM.name, model, block_size or None, num_blocks or None)
+    is_off = any(sample.labels.get("enable_prefix_caching") == "False" for sample in metrics.samples)
+    cache = "radix" if is_sglang else VLLM.name
+    facts = ServerFacts(cache, model, block_size or None, num_blocks or None, caching_off=is_off)
     doubts: dict[str, tuple[str, ...]] = {**({} if model else _NO_MODEL), **({} if num_blocks else _NO_SIZE)}
-    if any(sample.labels.get("enable_prefix_caching") == "False" for sample in metrics.samples):
+    if is_off:
         doubts["The server's prefix cache is off. Start it with --enable-prefix-caching."] = ()
     return Answers(facts, names, doubts, cards[0].max_model_len if cards else None)
 

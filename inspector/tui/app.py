@@ -1,7 +1,6 @@
 """The Textual application, and what its command palette offers."""
 
 import asyncio
-import signal
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,6 +14,7 @@ from textual.binding import Binding, BindingType
 from textual.screen import ModalScreen, Screen
 
 from engine.errors import UserError
+from inspector.runtime import hangup
 from inspector.runtime.wording import count, tenant_name
 from inspector.sources.monitor import Monitor
 from inspector.sources.sender import Sender
@@ -52,7 +52,7 @@ class InspectorApp(App[UserError]):
     def on_mount(self) -> None:
         if not self.is_headless:
             # Dying on the spot would leave the terminal in its raw mode.
-            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            for number in hangup.stop_signals():
                 asyncio.get_running_loop().add_signal_handler(number, self.exit, None, 128 + number)
 
     def on_ready(self) -> None:

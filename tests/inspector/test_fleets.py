@@ -74,8 +74,7 @@ def test_the_logs_of_two_replicas_are_two_caches(tmp_path):
 def test_the_upstream_tells_replicas_from_the_pieces_of_one_log(tmp_path):
     def piece(name, upstream, start):
         lines = [{"proxy_log": 1, "timestamp": start + at, "request": {"prompt": [1] * 200}} for at in range(3)]
-        lines[0]["server"] = {"cache": "vllm", "upstream": upstream}
-        return write_lines(tmp_path / name, lines)
+        return write_lines(tmp_path / name, [{**line, "server": {"upstream": upstream}} for line in lines])
 
     one = piece("a", "http://a", 0)
     assert [report(one, piece("b", other, 100))["replicas"] for other in ("http://a", "http://b")] == [1, 2]

@@ -11,7 +11,7 @@ import threading
 import psutil
 import pytest
 
-from tests.harness import cli, read_lines, report
+from tests.harness import read_lines, report
 from tests.servers import http_server, proxy, wait_for
 from tests.traffic import Writer, chat, system, user
 
@@ -85,7 +85,6 @@ def test_bytes_and_credentials_pass_unchanged_and_no_credential_is_kept(tmp_path
         1,
         ["It reached no cache. The server answered 401", "Its body is no JSON object that we can read."],
     )
-    assert "exists already" in cli("proxy", "--upstream", url, "--log", log, "--headless").stderr
     assert len(read_lines(log)) == 3
 
 

@@ -7,6 +7,12 @@ EVICTION = Cause(
     "eviction", "--num-blocks", "Its prefix was evicted", "Give the cache more blocks.", reason=ledger.EVICTED
 )
 CLEARED = Cause("cleared", "the cache", "The cache was cleared", "Its prompt is not at fault.", reason=ledger.CLEARED)
+TURNED_OFF = Cause(
+    "cache_off",
+    "--no-enable-prefix-caching",
+    "The server's prefix cache is off",
+    "Start the server with --enable-prefix-caching.",
+)
 ROUTING = Cause(
     "routing",
     "--router",

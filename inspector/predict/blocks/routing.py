@@ -62,7 +62,8 @@ def _prefix(deployment: "Deployment") -> Router:
 
 def _logged(deployment: "Deployment") -> Router:
     numbers = {name: number for number, name in enumerate(deployment.replica_names)}
-    return lambda keyed: numbers[keyed.prompt.request.replica or ""]
+    # A log can begin with lines of an earlier release, which name no upstream.
+    return lambda keyed: numbers.get(keyed.prompt.request.replica or "", 0)
 
 
 ROUTERS: dict[str, Callable[["Deployment"], Router]] = {

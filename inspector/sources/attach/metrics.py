@@ -14,6 +14,7 @@ from inspector.view.validation import MOST_BLOCKS
 
 _TIMEOUT_SECONDS = 5
 _LARGEST_REPLY = 32 << 20
+_NOT_READY = (502, 503, 504)
 # Each figure has several names, and the first that a server has is used.
 _PROMPT, _CACHED = "vllm:prompt_tokens_total", "vllm:prompt_tokens_cached_total"
 _QUERIED = ("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total", "sglang:prompt_tokens_total")
@@ -49,6 +50,8 @@ def fetch(url: str) -> bytes | None:
             urllib3.PoolManager(retries=False, timeout=_TIMEOUT_SECONDS) as pool,
             pool.request("GET", url, preload_content=False) as reply,
         ):
+            if reply.status in _NOT_READY:
+                raise UserError(f"{url} answers {reply.status}. Is the server still loading?")
             return reply.read(_LARGEST_REPLY) if 200 <= reply.status < 300 else None
     except (urllib3.exceptions.HTTPError, ValueError) as error:
         raise UserError(f"Cannot reach {url}: {error.__cause__ or error}. Is the server running?") from error

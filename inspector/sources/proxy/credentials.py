@@ -142,12 +142,12 @@ _LIST_INDEX = re.compile(r"\[[^]]*\]|\.(\d+|\*)(?=\.|$)")
 
 
 class CredentialFilter:
-    def __init__(self, kept_fields: Iterable[str] = ()) -> None:
+    def __init__(self, kept_fields: Iterable[str] = (), key: bytes | None = None) -> None:
         """Each of `kept_fields` is a path in a body, such as `metadata.team`. It covers every item of a list."""
         paths = (re.sub(r"^(\$\.)?(request\.|response\.)?", ".", path) for path in kept_fields)
         self._kept = {canonical(_LIST_INDEX.sub("", path)) for path in paths}
-        # It is never stored, so nobody can test a guess against the log.
-        self._key = os.urandom(32)
+        # It is never in the log, so nobody who has the log can test a guess against it.
+        self._key = key or os.urandom(32)
 
     def body(self, value: Any) -> Any:
         """Of a request or a reply. Replies repeat fields of their requests, so both have the same rules."""

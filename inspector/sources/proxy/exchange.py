@@ -7,12 +7,14 @@ import time
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
 import urllib3
 
 from engine.errors import RequestError
 from inspector.logs.formats import streamed
 from inspector.logs.formats.table import holds_prompt, read_record
 from inspector.logs.request import CACHE_CLEARED, PROXY_LOG
+from inspector.logs.server_facts import SERVER, ServerFacts
 from inspector.sources.proxy import aws_events
 from inspector.sources.proxy.credentials import CredentialFilter
 from inspector.sources.proxy.messages import Ending, RequestSeen, ResponseSeen
@@ -68,11 +70,12 @@ class Exchange:
     def since_answer(self) -> float:
         return time.monotonic() - self._answered_at
 
-    def answer(self, seen: ResponseSeen) -> Record:
+    def answer(self, seen: ResponseSeen, server: ServerFacts | None) -> Record:
         self._answered_at = time.monotonic()
         self.cancelled = seen.ending in _CANCELLED
         ended = {"http_status": seen.status or None, "duration_ms": round((seen.time - self.time) * 1000, 3)}
-        self.answered = self.request | ended | _reply(seen, self._credentials)
+        facts = {SERVER: msgspec.to_builtins(server)} if server else {}
+        self.answered = self.request | ended | _reply(seen, self._credentials) | facts
         return self.answered
 
 

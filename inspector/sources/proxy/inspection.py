@@ -17,7 +17,10 @@ from itertools import chain
 from msgspec.structs import replace
 
 from engine import events as ev
+from engine.cache.kinds import LLAMA_CPP
 from engine.errors import RequestError, TemplateLimitError, UserError
+from inspector.config.inputs import text_options, with_facts
+from inspector.config.settings import Settings
 from inspector.logs.chains import Chains
 from inspector.logs.formats.responses import NO_HISTORY
 from inspector.logs.formats.table import read_record
@@ -25,11 +28,13 @@ from inspector.logs.request import Request
 from inspector.logs.times import span
 from inspector.predict.blocks.clock import begin_time
 from inspector.predict.protocol import CacheSetup
+from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.sources.live import DECIDING_CALLS, LiveCache
 from inspector.sources.monitor import Monitor
 from inspector.sources.proxy.exchange import Exchange, Record
 from inspector.sources.proxy.relay import Relay, Step
+from inspector.sources.proxy.upstream import Upstream
 from inspector.sources.proxy.upstream_events import UpstreamEvents
 from inspector.view.source import PROXY
 
@@ -42,23 +47,58 @@ _BATCHES_AT_ONCE = 100
 
 
 class Inspection:
-    def __init__(self, monitor: Monitor, relay: Relay, upstream: str, url: str) -> None:
-        self.watched = monitor.open(upstream, "proxy")
+    def __init__(self, monitor: Monitor, relay: Relay, upstream: Upstream, url: str, typed: Settings) -> None:
+        """`typed` has the user's options, which go before what the server says."""
+        self.watched = monitor.open(upstream.name, "proxy")
         self.live = LiveCache(monitor, self.watched, "proxy")
-        self._monitor, self._relay, self._url = monitor, relay, url
+        self._monitor, self._relay, self._upstream, self._url, self._typed = monitor, relay, upstream, url, typed
         # While the cache can still change: the steps so far, and the requests of each exchange that was served.
         self._steps_taken: list[Step] | None = []
         self._served: dict[Exchange, list[Request]] = {}
         self._chains = Chains()
         self._unloadable: str | None = None
         self._upstream_events: UpstreamEvents | None = None
+        self._learn()
         self._begin_on(self._choose())
+        monitor.feeds.append(self)
+
+    def _learn(self) -> None:
+        """Takes the server's word on its model and cache, and joins its events and metrics to the requests."""
+        monitor, self._answers = self._monitor, self._upstream.answers
+        monitor.settings, doubts = with_facts(self._typed, facts := self._answers.facts)
+        for text in (*self._answers.doubts_for(self._typed.given), *doubts):
+            monitor.warn(text)
+        self.watched.settings = monitor.settings
+        monitor.read_with(Encoder(text_options(monitor.settings)))
         self._loading = threading.Thread(target=self._load, daemon=True)
         self._load_error: UserError | None = None
         # Hosted calls need no download, so the default tokenizer waits until a request needs it.
         if monitor.encoder.options.names_any:
             self._loading.start()
-        monitor.feeds.append(self)
+        if facts and facts.cache != LLAMA_CPP.name and not self._upstream_events:
+            self._upstream_events = UpstreamEvents(self._upstream.url, monitor.encoder, self._show_load)
+            if self._upstream_events.why_not:
+                monitor.notice(self.watched, f"no real blocks: {self._upstream_events.why_not}")
+
+    def _show_load(self, load: ev.ServerLoad) -> None:
+        if load != self.watched.timeline.live.load:
+            self._cache.events.append(load)
+
+    def _learn_again(self) -> None:
+        """The server has come up, or was restarted with other settings."""
+        if self._steps_taken is None:
+            self._answers = self._upstream.answers
+            self._monitor.warn("The server's settings have changed. Restart the proxy to predict with the new ones.")
+            return
+        self._learn()
+        try:
+            self._start_over(self._choose())
+        except UserError as error:
+            self._stop_inspecting(error)
+
+    def close(self) -> None:
+        if self._upstream_events:
+            self._upstream_events.close()
 
     def _choose(self, asked: Iterable[Request] = ()) -> CacheSetup:
         return self.live.choose(sorted(chain(asked, *self._served.values()), key=lambda request: request.index))
@@ -78,23 +118,11 @@ class Inspection:
     def loading(self) -> bool:
         return self._loading.is_alive()
 
-    def follow(self, upstream: str) -> UpstreamEvents:
-        """Join the server's own events and metrics to the requests."""
-
-        def on_load(load: ev.ServerLoad) -> None:
-            if load != self.watched.timeline.live.load:
-                self._cache.events.append(load)
-
-        self._upstream_events = UpstreamEvents(upstream, self._monitor.encoder, on_load)
-        if self._upstream_events.why_not:
-            self._monitor.notice(self.watched, f"no real blocks: {self._upstream_events.why_not}")
-        return self._upstream_events
-
     def trouble(self) -> str | None:
         if not self._relay.running:
             return "The proxy has stopped, and passes no requests. Start it again."
         waiting = f"No request yet. Give your client {self._url}/v1 as its base URL."
-        return next(self.shortfalls(), None if self._relay.num_requests else waiting)
+        return next(self.shortfalls(), waiting if self._relay.next_index == self._relay.first_index else None)
 
     def shortfalls(self) -> Iterator[str]:
         if self._unloadable:
@@ -107,6 +135,9 @@ class Inspection:
             self._monitor.warn(self._relay.warnings.popleft())
         if self.loading:
             return False
+        if self._upstream.answers != self._answers:
+            self._learn_again()
+            return True
         if self._unloadable:
             self._relay.steps.clear()
             self._open.clear()
@@ -164,7 +195,7 @@ class Inspection:
             overdue = exchange.answered is None and time.monotonic() - exchange.seen_at > _PATIENCE_SECONDS
             # A request that the server refuses must not touch the cache, so it waits for a sign of the answer.
             streams = exchange.ttft_ms is not None and exchange in self._prompts and not exchange.asks_for_ids
-            holds_up_others = overdue and exchange.index + exchange.num_prompts < self._relay.num_requests
+            holds_up_others = overdue and exchange.index + exchange.num_prompts < self._relay.next_index
             if exchange not in self._begun and (streams or holds_up_others):
                 self._begin(exchange)
             if not overdue or exchange not in self._begun:
@@ -225,11 +256,14 @@ class Inspection:
             return False
         if setup == self._cache.setup:
             return False
-        self.live.start_over(setup, has_shown=len(self._served) > 1)
-        self._relay.steps.extendleft(reversed(self._steps_taken))
-        self._steps_taken.clear()
-        self._begin_on(setup)
+        self._start_over(setup)
         return True
+
+    def _start_over(self, setup: CacheSetup) -> None:
+        self.live.start_over(setup, has_shown=len(self._served) > 1)
+        self._relay.steps.extendleft(reversed(self._steps_taken or ()))
+        self._steps_taken = []
+        self._begin_on(setup)
 
     def _queue(self, exchange: Exchange, record: Record) -> None:
         prompts = self._prompts[exchange] = []

@@ -6,12 +6,11 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
-from typing import IO, BinaryIO, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import IO, NamedTuple, Self
 
 import msgspec
 
-from inspector.logs.server_facts import SERVER, ServerFacts
 from inspector.logs.writer import line
 from inspector.sources.proxy.credentials import CredentialFilter
 from inspector.sources.proxy.exchange import Exchange, Record
@@ -25,6 +24,7 @@ from inspector.sources.proxy.messages import (
     ResponseSeen,
 )
 from inspector.sources.proxy.routes import Route
+from inspector.sources.proxy.upstream import Upstream
 
 # Requests that may wait for inspection. Later ones are still logged.
 _BACKLOG = 2000
@@ -41,18 +41,21 @@ class Relay:
     def __init__(
         self,
         routes: Sequence[Route],
-        log: BinaryIO | None,
-        facts: ServerFacts | None,
+        write: Callable[[bytes], object] | None,
         credentials: CredentialFilter,
+        server: Upstream | None = None,
+        first_index: int = 0,
     ) -> None:
-        """It takes over the routes' sockets."""
+        """It takes over the routes' sockets. `write` takes a line of the log."""
         # For the inspection, in the order they happened.
         self.steps: deque[Step] = deque()
         self.warnings: deque[str] = deque()
-        self.num_requests = self.logged = self.uninspected = 0
+        self.first_index = self.next_index = first_index
+        self.logged = self.uninspected = 0
         # Whether every model call has been logged.
         self.is_complete = True
-        self._log, self._facts, self._credentials = log, facts, credentials
+        self._write_line, self._server, self._credentials = write, server, credentials
+        self._can_write = True
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", "inspector.sources.proxy.forwarder"],
             stdin=subprocess.PIPE,
@@ -106,7 +109,7 @@ class Relay:
             if message.exchange not in unanswered:
                 return
             exchange, inspected = unanswered.pop(message.exchange)
-            self._write(exchange.answer(message))
+            self._write(exchange.answer(message, self._server.facts_after(message.status) if self._server else None))
             if inspected:
                 self.steps.append(Step(exchange, ends=True))
 
@@ -115,14 +118,14 @@ class Relay:
             while (size := int.from_bytes(pipe.read(4), "big")) and len(payload := pipe.read(size)) == size:
                 match message := decoder.decode(payload):
                     case RequestSeen():
-                        exchange = Exchange(message, self.num_requests, self._credentials, after_clear=cleared)
+                        exchange = Exchange(message, self.next_index, self._credentials, after_clear=cleared)
                         if not exchange.has_prompt and message.path.endswith("/invoke"):
                             # Bedrock's embeddings and images take the same route as its chats.
                             continue
                         cleared = False
                         inspected = len(self.steps) < _BACKLOG
                         unanswered[message.exchange] = (exchange, inspected)
-                        self.num_requests += exchange.num_prompts
+                        self.next_index += exchange.num_prompts
                         self.uninspected += not inspected
                         if inspected:
                             self.steps.append(Step(exchange, ends=False))
@@ -141,15 +144,14 @@ class Relay:
             end(ResponseSeen(number, time.time(), 0, "", b"", None, Ending.PROXY_STOPPED))
 
     def _write(self, record: Record) -> None:
-        if self._log is None:
+        if self._write_line is None:
             return
         try:
-            facts = {SERVER: msgspec.to_builtins(self._facts)} if self._facts and not self.logged else {}
-            self._log.write(line(record | facts))
-            self._log.flush()
-            self.logged += 1
+            self._write_line(line(record))
+            self.logged, self._can_write = self.logged + 1, True
         except RecursionError:
             self.miss("A request was passed on but not logged, as it is nested too deeply.")
         except OSError as error:
-            self.miss(f"The log stopped after {self.logged:,} requests: {error.strerror}. Requests still pass.")
-            self._log = None
+            if self._can_write:
+                self.miss(f"The log stopped after {self.logged:,} requests: {error.strerror}. Requests still pass.")
+            self._can_write = False
