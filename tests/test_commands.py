@@ -1,5 +1,6 @@
 """What every command offers."""
 
+import importlib.metadata
 import re
 import shlex
 import subprocess
@@ -56,8 +57,7 @@ def test_each_link_in_the_docs_leads_somewhere():
 
 
 def test_the_version_is_the_packages():
-    [version] = re.findall(r'(?m)^version = "(.*)"', (ROOT / "pyproject.toml").read_text())
-    assert cli("--version").stdout.split()[-1] == version
+    assert cli("--version").stdout.split()[-1] == importlib.metadata.version("prefix-inspect")
 
 
 def test_the_installed_entry_point_runs_the_command(monkeypatch, capsys):

@@ -77,7 +77,7 @@ def _caching_off(history: History) -> list[Finding]:
     for report in history.reports if history.sums.disagrees else ():
         if CACHING_OFF in report.request.caveats and report.cached_tokens:
             losses.add(report.index, report.cached_tokens)
-    return [Finding(TURNED_OFF, losses, is_shortfall=True)] if losses else []
+    return [Finding(TURNED_OFF, losses, None, is_shortfall=True)] if losses else []
 
 
 def _lost_costs(findings: Sequence[Finding], history: History, pricing: Pricing) -> dict[int, float]:

@@ -8,7 +8,7 @@ import click
 
 from engine.errors import UserError
 from inspector.cli import completion, options, reporting
-from inspector.config.settings import CACHE, LOG, MODEL, OF_LLAMA, OF_VLLM, Settings, under
+from inspector.config.settings import CACHE, LOG, MODEL, OF_LLAMA, OF_OFFLOAD, OF_VLLM, Settings, under
 
 _UNUSED = ("device", "dtype", "step_ms", "cache_rules", "prices")
 
@@ -19,7 +19,7 @@ _UNUSED = ("device", "dtype", "step_ms", "cache_rules", "prices")
 @click.option("--api-key", metavar="KEY", envvar="PREFIX_INSPECT_UPSTREAM_KEY", show_envvar=True, help="Its key.")
 @options.count_option("--limit", "Send only this many of the log's first requests.")
 @click.option("--yes", "-y", is_flag=True, help="Send without asking.")
-@options.settings(*under(LOG, MODEL, CACHE, OF_VLLM, OF_LLAMA, but=_UNUSED), default_pool="the server's")
+@options.settings(*under(LOG, MODEL, CACHE, OF_VLLM, OF_OFFLOAD, OF_LLAMA, but=_UNUSED), default_pool="the server's")
 @options.as_json("Print the result as JSON.")
 def measure(
     files: tuple[str, ...],

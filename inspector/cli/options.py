@@ -107,7 +107,7 @@ attention = option(
 per_request = file_option(OUTPUT, "--per-request", "OUT.jsonl", "Write one line for each request.")
 log_options = combined(
     (
-        file_option(OUTPUT, "--log", "FILE", "Write each request and reply to this new file, for `analyze`."),
+        file_option(OUTPUT, "--log", "FILE", "Write each request and reply to this file, for `analyze`."),
         option(
             OUTPUT,
             "--keep-field",

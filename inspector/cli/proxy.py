@@ -6,7 +6,7 @@ import click
 
 from engine.errors import UserError
 from inspector.cli import options, reporting, screen
-from inspector.config.settings import CACHE, MODEL, OF_LLAMA, OF_VLLM, Settings, under
+from inspector.config.settings import CACHE, MODEL, OF_LLAMA, OF_OFFLOAD, OF_VLLM, Settings, under
 
 # How long to go on inspecting what was logged, once told to stop.
 _LAST_SECONDS = 5
@@ -21,7 +21,8 @@ _LAST_SECONDS = 5
 @options.metrics_port
 @screen.theme_option
 @options.settings(
-    *under(MODEL, CACHE, OF_VLLM, OF_LLAMA, but=("device", "dtype", "step_ms")), default_pool="the server's, or 100,000"
+    *under(MODEL, CACHE, OF_VLLM, OF_OFFLOAD, OF_LLAMA, but=("device", "dtype", "step_ms")),
+    default_pool="the server's, or 100,000",
 )
 def proxy(
     upstream: str,

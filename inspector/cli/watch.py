@@ -7,7 +7,7 @@ import click
 from engine.errors import UserError
 from engine.optional import require_torch
 from inspector.cli import completion, options, reporting, screen
-from inspector.config.settings import CACHE, LOG, MODEL, OF_LLAMA, OF_VLLM, Settings, under
+from inspector.config.settings import CACHE, LOG, MODEL, OF_LLAMA, OF_OFFLOAD, OF_VLLM, Settings, under
 
 if TYPE_CHECKING:
     from inspector.logs.log import Log
@@ -32,7 +32,7 @@ dashboard_options = options.combined(
             metavar="SECONDS",
             help=f"The least time between prompts; 0 plays at full speed.  [default: {_INTERVAL}]",
         ),
-        options.settings(*under(LOG, MODEL, CACHE, OF_VLLM, OF_LLAMA), default_pool="fits the log"),
+        options.settings(*under(LOG, MODEL, CACHE, OF_VLLM, OF_OFFLOAD, OF_LLAMA), default_pool="fits the log"),
         options.count_option("--max-tokens", "The longest reply.  [default: 32]", 32, options.ENGINE),
         options.attention,
         screen.record_option,

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.cache.kinds import LLAMA_CPP, VLLM
 from engine.events import SlotRules
@@ -26,6 +27,12 @@ _NO_MODEL = {
     )
 }
 _NO_SIZE = {"The server's metrics do not give its cache's size. Pass --num-blocks.": ("num_blocks", "cache_memory")}
+_NO_TIER_SIZE: dict[str, tuple[str, ...]] = {
+    "The server has an offload tier, and does not tell its size. Pass --offload-memory, or predictions will be low.": (
+        "offload_memory",
+        "offload_blocks",
+    )
+}
 _OF_LLAMA_SERVER = {
     "llama-server does not tell its --cache-ram or --cache-reuse. Pass them if you changed them.": (
         "cache_ram",
@@ -95,6 +102,11 @@ def ask(upstream: str) -> Answers:
     cache = "radix" if is_sglang else VLLM.name
     facts = ServerFacts(cache, model, block_size or None, num_blocks or None, caching_off=is_off)
     doubts: dict[str, tuple[str, ...]] = {**({} if model else _NO_MODEL), **({} if num_blocks else _NO_SIZE)}
+    if (tier := metrics.tier(None)).tokens and block_size:
+        sizes = {"offload_blocks": tier.tokens // block_size, "offload_chunk": tier.chunk}
+        facts = replace(facts, **sizes, offload_disk=metrics.has_disk())
+    elif metrics.offloads():
+        doubts |= _NO_TIER_SIZE
     if is_off:
         doubts["The server's prefix cache is off. Start it with --enable-prefix-caching."] = ()
     return Answers(facts, names, doubts, cards[0].max_model_len if cards else None)

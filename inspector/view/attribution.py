@@ -120,6 +120,7 @@ class EventAttribution:
                 counts = Counts(call.prompt_tokens, event.cached_tokens, call.written, call.written_long)
             keys = keys_of(queued, info)
             admitted = Admitted(KeyedRequest(prompt), counts, keys=keys, matchable=most, choice=event.choice, call=call)
+            admitted = replace(admitted, offload_tokens=event.offload_tokens)
             report = self._observer.admitted(admitted, compare=compare)
             self.changes, self.blames_text = self.changes + 1, self.blames_text or bool(report.diagnosis.losses)
             self.blames_cache |= bool(report.cache_losses)

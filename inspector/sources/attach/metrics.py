@@ -24,13 +24,15 @@ _BY_SOURCE = ("vllm:prompt_tokens_cached_by_source_total", "sglang:cached_tokens
 # Of SGLang's counts, only the scheduler's have a rank.
 _SCHEDULED = "sglang:realtime_tokens_total"
 _TIER_INFO, _HOST_TOKENS = "vllm:kv_offload_config_info", "sglang:hicache_host_total_tokens"
+# A server has these only with a tier, and the second only with a disk behind that.
+_OFFLOADED, _TIERING = "vllm:kv_offload_total_bytes_total", "vllm:kv_offload_tiering_"
 # The labels that divide a count into its parts.
 _PARTS = ("source", "cache_source", "mode")
 _RUNNING = ("vllm:num_requests_running", "sglang:num_running_reqs")
 _WAITING = ("vllm:num_requests_waiting", "sglang:num_queue_reqs")
 _PREEMPTED = ("vllm:num_preemptions_total", "sglang:num_retracted_requests_total")
 _WANTED = (
-    *(_PROMPT, _CACHED, _EXTERNAL, _SCHEDULED, _TIER_INFO, _HOST_TOKENS),
+    *(_PROMPT, _CACHED, _EXTERNAL, _SCHEDULED, _TIER_INFO, _HOST_TOKENS, _OFFLOADED, _TIERING),
     *_BY_SOURCE,
     *_QUERIED,
     *_HIT,
@@ -100,6 +102,13 @@ class Metrics(Struct, frozen=True):
             chunk = block_size * _whole(sample.labels.get("cpu_blocks_per_chunk"))
             return TierSize(chunk * _whole(sample.labels.get("cpu_num_chunks")), chunk)
         return next((TierSize(_whole(one.value), block_size) for one in self._setting(_HOST_TOKENS, rank)), TierSize())
+
+    def offloads(self) -> bool:
+        counted = self.counted(None)
+        return bool(self._first((_OFFLOADED,), None) or (counted and counted.by_tier["GPU"] < counted.hit_tokens))
+
+    def has_disk(self) -> bool:
+        return any(sample.name.startswith(_TIERING) for sample in self.samples)
 
     def load(self) -> ev.ServerLoad | None:
         """Of all its ranks."""

@@ -53,6 +53,8 @@ def prompt_facts(state: DashboardState, prompt: PromptView, palette: Palette) ->
 def _figures(prompt: PromptView) -> Iterator[str]:
     tokens = count(prompt.num_tokens, "token")
     yield tokens if prompt.cached_tokens is None else f"{prompt.cached_tokens:,} of {tokens} hit"
+    if prompt.report and prompt.report.offload_tokens:
+        yield f"{prompt.report.offload_tokens:,} of them from a lower tier"
     if prompt.slot is not None:
         yield f"slot {prompt.slot}"
     if prompt.report and prompt.report.preemptions:
