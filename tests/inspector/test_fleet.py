@@ -135,7 +135,7 @@ def test_routers_are_compared_side_by_side(tmp_path):
     assert [line["replica"] for line in per_request(tmp_path, log, "--replicas", 3)] == [0, 1, 2] * 14
     summary = report(log, "--replicas", 3)
     rates = {router["router"]: router["hit_rate"] for router in summary["routers"]}
-    assert ("logged", *rates) == tuple(ROUTERS) == OFFERED_ROUTERS
+    assert ("logged", *rates) == tuple(ROUTERS) == ("logged", *OFFERED_ROUTERS)
     assert rates["round-robin"] == summary["hit_rate"] < rates["prefix"] - 0.1
     assert all(router["busiest_replica"] < 0.5 for router in summary["routers"])
     sticky = report(log, "--replicas", 3, "--router", "sticky")

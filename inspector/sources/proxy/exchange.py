@@ -70,7 +70,7 @@ class Exchange:
     def since_answer(self) -> float:
         return time.monotonic() - self._answered_at
 
-    def answer(self, seen: ResponseSeen, server: ServerFacts | None) -> Record:
+    def answer(self, seen: ResponseSeen, server: ServerFacts | None = None) -> Record:
         self._answered_at = time.monotonic()
         self.cancelled = seen.ending in _CANCELLED
         ended = {"http_status": seen.status or None, "duration_ms": round((seen.time - self.time) * 1000, 3)}
