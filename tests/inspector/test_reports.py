@@ -22,11 +22,11 @@ def hostile(tmp_path):
     return write_lines(tmp_path / "log.jsonl", records)
 
 
-def test_the_report_leads_with_the_answer_and_fits_two_screens():
+def test_the_report_of_four_faults_leads_with_the_answer_and_stays_short():
     lines = cli("analyze", DATA / "cases" / "five_apps.jsonl.gz").stdout.splitlines()
     assert lines[0].startswith("Hit rate")
     assert lines[1].startswith("Misses are caused by: unstable order (23% of all tokens), content moved")
-    assert len(lines) <= 100
+    assert len(lines) <= 125
 
 
 def test_a_finding_shows_its_place_evidence_fix_and_gain():

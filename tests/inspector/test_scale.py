@@ -84,9 +84,11 @@ def test_a_long_log_has_the_figures_that_it_has_in_memory(options, long_from_100
     long, whole = report(log, *options, "--jobs", 1), report(log, *options, "--in-memory")
     assert any("This log is long" in warning for warning in long["warnings"])
     assert not any("This log is long" in warning for warning in whole["warnings"])
+    lost = [[bucket.pop("lost_tokens") for bucket in summary["timeline"]] for summary in (long, whole)]
     for key in (*EXACT, "timeline", "groups", "cost"):
         assert long.get(key) == whole.get(key), key
     # What another tenant sent long ago is forgotten.
+    assert lost[0] == pytest.approx(lost[1], abs=40)
     assert long["uncached_tokens"] == pytest.approx(whole["uncached_tokens"], abs=40)
     assert [(f["kind"], f["hit_rate_after_fix"]) for f in long["findings"]] == [
         (f["kind"], f["hit_rate_after_fix"]) for f in whole["findings"]

@@ -128,7 +128,9 @@ def test_sessions_that_are_cut_to_their_last_call_are_not_taken_for_one_conversa
             }
         put(home / f".claude/projects/p/{number}.jsonl", [*earlier, last])
     found = report("agent:", "--since", datetime.fromtimestamp(NOW - DAY, UTC).isoformat())
-    assert (found["requests"], found["findings"], found["cache_drops"]) == (3, [], [])
+    # The one break is against the call before it in its own session, which --since left out.
+    breaks = [(drop["index"], drop["previous_index"], drop["lost_tokens"]) for drop in found["cache_drops"]]
+    assert (found["requests"], breaks) == (3, [(11, 10, 9000)])
 
 
 def test_since_keeps_calls_with_no_date_and_says_so():
