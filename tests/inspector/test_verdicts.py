@@ -104,10 +104,10 @@ def test_a_larger_cache_shows_the_tokens_that_it_saves():
     assert small["findings"][0]["saved_tokens"] == larger["cached_tokens"] - small["cached_tokens"]
 
 
-@pytest.mark.parametrize(("others", "strays", "findings"), [(300, 1, 0), (20, 1, 1), (20, 2, 1)])
+@pytest.mark.parametrize(("others", "strays", "findings"), [(100, 1, 0), (10, 1, 1), (20, 2, 1)])
 def test_one_stray_request_is_a_finding_only_where_it_shows_in_the_bill(others, strays, findings, tmp_path):
     writer = Writer()
     rules = writer.text(40)
     clocks = ["09:00:00"] * others + [f"10:0{n}:17" for n in range(strays)]
-    records = [chat(system(f"Time: {clock}\n{rules}"), user(writer.question())) for clock in clocks]
+    records = [chat(system(f"Time: {clock}\n{rules}"), user(writer.text(20))) for clock in clocks]
     assert len(report(write_lines(tmp_path / "log", records))["findings"]) == findings
