@@ -7,6 +7,10 @@ from msgspec import Struct
 from engine.defaults import ATTENTIONS, DEFAULT_BLOCK_SIZE, DEFAULT_MODEL
 from engine.errors import RequestError
 
+MAX_BATCH_TOKENS = 2048
+# Tokens in a step while other requests run. A whole prompt in one step would hold up their replies, and a cancel.
+BUSY_BATCH_TOKENS = 512
+
 
 class EngineConfig(Struct, frozen=True):
     model: str = DEFAULT_MODEL
@@ -21,7 +25,7 @@ class EngineConfig(Struct, frozen=True):
     # Take fewer blocks than `num_blocks` when memory is short, rather than refuse to start.
     fit_memory: bool = False
     # Tokens computed in one step. A longer prompt is prefilled in chunks.
-    max_batch_tokens: int = 2048
+    max_batch_tokens: int = MAX_BATCH_TOKENS
     max_running: int = 64
     # Slows decoding to a pace that a viewer can follow. Never delays a first token.
     min_decode_seconds: float = 0.0

@@ -10,15 +10,12 @@ from engine.cache.keys import KeyChain, pack, root_key
 from engine.cache.pool import BlockPool
 from engine.cache.spec import CacheSpec
 from engine.commands import Submit
-from engine.config import EngineConfig
+from engine.config import BUSY_BATCH_TOKENS, EngineConfig
 from engine.errors import RequestError, WorkError, first_line, is_out_of_memory
 from engine.generation import Generation
 from engine.scheduler import Chunk, Limits, Scheduler
 from engine.text.reply import ReplyStream
 from engine.text.tokenizer import Tokenizer
-
-# Tokens in a step while other requests run. A whole prompt in one step would hold up their replies, and a cancel.
-_BUSY_BUDGET = 512
 
 
 class Runner(Protocol):
@@ -55,7 +52,7 @@ class Engine:
         self._failure: str | None = None
         self._sequences: dict[int, Generation] = {}
         self.pool = BlockPool(CacheSpec(self.info.block_size, self.info.num_blocks), self._emit)
-        limits = Limits(config.max_running, config.max_batch_tokens, min(config.max_batch_tokens, _BUSY_BUDGET))
+        limits = Limits(config.max_running, config.max_batch_tokens, min(config.max_batch_tokens, BUSY_BATCH_TOKENS))
         self._scheduler = Scheduler[Generation](self.pool, limits, self._emit, self._admitted)
         self._eos_token_ids = runner.eos_token_ids | tokenizer.eos_token_ids
         self.flush()

@@ -94,6 +94,9 @@ class Ready(_Event, frozen=True, tag="Ready"):
     origin: Literal["engine", "simulation", "proxy"] = "engine"
     # Whether it is an offload tier of another server. That holds copies, and serves no request itself.
     is_tier: bool = False
+    # As the embedded engine's warm-up timed them: what any step takes, and the rate of its tokens on top of that.
+    step_overhead_ms: float | None = None
+    prefill_tokens_per_second: float | None = None
 
     @property
     def ids_per_block(self) -> int:

@@ -1,5 +1,6 @@
 """Runs a stock transformers model over one preallocated, paged KV tensor."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -20,7 +21,7 @@ from engine.model.flex import plan_flex
 from engine.model.kernels import Span, chosen_backends
 from engine.model.plan import DecodePlanner, StepPlan
 from engine.model.sampler import Draw, choose, sample
-from engine.model.warm_up import warm_up_steps
+from engine.model.warm_up import warm_up_steps, with_timings
 from engine.scheduler import Chunk
 
 # The share of free memory that a pool may take: when we chose its size, and when the user did.
@@ -138,10 +139,13 @@ class ModelRunner:
     @torch.inference_mode()
     def _warm_up(self) -> None:
         for spans in warm_up_steps(self.info, self._config.max_batch_tokens, self._config.max_running):
-            positions = [position for span in spans for position in range(span.start, span.end)]
-            last_rows = [span.row + span.end - span.start - 1 for span in spans]
-            logits = self.call([0] * len(positions), positions, last_rows, spans)
-            choose(logits, [Draw(row, 1.0, 0.9, key=row) for row in range(len(spans))]).tolist()
+            self._try_step(spans, [Draw(row, 1.0, 0.9, key=row) for row in range(len(spans))])
+        self.info = with_timings(self.info, self._config.max_batch_tokens, self._try_step)
+
+    def _try_step(self, spans: list[Span], draws: Sequence[Draw] = ()) -> None:
+        positions = [position for span in spans for position in range(span.start, span.end)]
+        last_rows = [span.row + span.end - span.start - 1 for span in spans]
+        choose(self.call([0] * len(positions), positions, last_rows, spans), draws).tolist()
 
     def _tensor(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.kv.device)
