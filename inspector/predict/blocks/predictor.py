@@ -157,7 +157,7 @@ class BlockPredictor:
     def _sequence(self, keyed: KeyedRequest, replica: int, arrival: int) -> _Sequence:
         prompt, request, server = keyed.prompt, keyed.prompt.request, self._server(replica)
         if self._sink is None:
-            chain = keyed.chain(self._spec, in_runs=isinstance(server.cache, KeySet))
+            chain = keyed.chain(self._spec, in_runs=isinstance(server.cache, KeySet) or bool(self._spec.slots))
         else:
             model = self._sink.model
             partition = ("", request.adapter) if self._spec.slots else (model, prompt.namespace(model), request.salt)
