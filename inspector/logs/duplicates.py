@@ -30,6 +30,12 @@ class _Record(NamedTuple):
     has_usage: bool
 
 
+class _Call(NamedTuple):
+    id_kind: str | None
+    # Those that have a record of it.
+    files: set[str]
+
+
 class Repeats:
     """An export's call with an id is read once. A session that repeats calls goes on from the last of them."""
 
@@ -78,31 +84,36 @@ def duplicates(stores: Sequence[StoredRequests], times_by_file: Sequence[Iterabl
 def _second_records(records: list[_Record]) -> Iterator[_Record]:
     # A mock gives every reply the same id, which then tells nothing.
     bodies_of_id = Counter(call_id for call_id, _ in {(record.call_id, record.body) for record in records})
-    # The calls so far, under their id and under their time and body. Each is the list of its records.
-    calls = defaultdict[Hashable, list[list[_Record]]](list)
+    # The calls so far, under their id and under their time and body.
+    calls = defaultdict[Hashable, list[_Call]](list)
+    by_id_and_time: dict[Hashable, _Call] = {}
+    # How many calls under a key are of no use to a file's records. Thousands of calls may share a key.
+    passed = Counter[Hashable]()
+
+    def in_other_file(key: Hashable, file: str, unlike: str | None) -> _Call | None:
+        while (at := passed[key, file, unlike]) < len(calls[key]):
+            if file not in (call := calls[key][at]).files and not (unlike and call.id_kind == unlike):
+                return call
+            passed[key, file, unlike] += 1
+        return None
+
     # Of two records of one call, the one with the server's counts is kept.
     for record in sorted(records, key=lambda record: not record.has_usage):
-        if bodies_of_id[record.call_id] > 1:
-            record = record._replace(call_id=None)
-        keys: list[Hashable] = [record.call_id] if record.call_id else []
+        call_id = record.call_id if bodies_of_id[record.call_id] == 1 else None
+        # Two ids of one kind that differ are two calls, whatever their time and body.
+        keys: dict[Hashable, str | None] = {call_id: None} if call_id else {}
         if record.time is not None:
-            keys.append((record.time, record.body))
-        if same := next((call for key in keys for call in calls[key] if _is_of(record, call)), None):
-            same.append(record)
+            keys[record.time, record.body] = call_id and call_id[0]
+        others = (in_other_file(key, record.file, unlike) for key, unlike in keys.items())
+        if same := by_id_and_time.get((call_id, record.time)) or next(filter(None, others), None):
+            same.files.add(record.file)
             yield record
-        else:
-            call = [record]
-            for key in keys:
-                calls[key].append(call)
-
-
-def _is_of(record: _Record, call: list[_Record]) -> bool:
-    """Whether a record with that call's id, or its time and body, is of that very call."""
-    first = call[0]
-    is_other_file = all(earlier.file != record.file for earlier in call)
-    if record.call_id and first.call_id and record.call_id[0] == first.call_id[0]:
-        return record.call_id == first.call_id and (is_other_file or record.time == first.time)
-    return is_other_file
+            continue
+        call = _Call(call_id and call_id[0], {record.file})
+        if call_id:
+            by_id_and_time[call_id, record.time] = call
+        for key in keys:
+            calls[key].append(call)
 
 
 def _repeated(numbers: Iterable[N]) -> set[N]:

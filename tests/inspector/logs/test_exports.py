@@ -127,6 +127,14 @@ def test_exports_that_overlap_count_each_call_once(tmp_path):
     assert (len(log.requests), log.inputs[1].passed_over) == (3, {"repeated call": 1})
 
 
+def test_equal_calls_at_one_time_are_each_kept_once(tmp_path):
+    call = {"prompt": "Hello there.", "timestamp": 1_790_000_001}
+    write_lines(tmp_path / "a.jsonl", [call] * 3000)
+    write_lines(tmp_path / "b.jsonl", [call] * 3100)
+    log = read_logs([str(tmp_path)])
+    assert (len(log.requests), log.inputs[1].passed_over) == (3100, {"repeated call": 3000})
+
+
 def test_traces_without_their_observations_are_no_prompts(tmp_path):
     with pytest.raises(UserError, match="Export the observations"):
         read(tmp_path, {"id": "t", "bookmarked": False, "input": "What the user typed"})
