@@ -19,7 +19,7 @@ _INTERVAL = 1.2
 # Without a model, a long log plays faster, so as to end within this.
 _PLAY_SECONDS = 120
 # Without it a fast device ends each reply before the next prompt comes, and no block is ever seen shared.
-_DECODE_SECONDS = 0.08
+_DECODE_SECONDS = 0.11
 _IDLE_SECONDS = 0.05
 
 
@@ -85,7 +85,7 @@ def watch(
     from inspector.config.choice import choose_setup
     from inspector.config.inputs import engine_config, read_log, text_options, with_facts
     from inspector.logs.agents import is_agent
-    from inspector.logs.demo_traffic import DEMO_POOL_TOKENS, demo_traffic
+    from inspector.logs.demo_traffic import CAPTIONS, DEMO_POOL_TOKENS, demo_traffic
     from inspector.logs.notes import skipped_text
     from inspector.logs.request import Caveat
     from inspector.predict.blocks.deployment import Deployment
@@ -140,7 +140,15 @@ def watch(
             backend = CacheOnly(config, setup, log.trace_block_size)
         else:
             backend = Embedded(stack.enter_context(EngineProcess()), config)
-        sender = Sender(backend, encoder, log, max_tokens=max_tokens, interval=interval, settings=settings)
+        sender = Sender(
+            backend,
+            encoder,
+            log,
+            max_tokens=max_tokens,
+            interval=interval,
+            settings=settings,
+            captions=None if files else CAPTIONS,
+        )
         sender.assume(caveats if no_model else ())
         stack.callback(reporting.warn, [skipped_text(log.skipped, log.num_skipped)] if log.skipped else [])
         stack.enter_context(screen.recording(sender.monitor, record))

@@ -1,30 +1,42 @@
-"""What the dashboard plays when it is given no log."""
+"""What the dashboard plays when it is given no log, and what it says of that."""
 
-from itertools import islice
+from itertools import accumulate, islice
 
 from msgspec.structs import replace
 
 from inspector.logs.log import Log
 from inspector.logs.reader import read_logs
-from inspector.logs.samples import sample_path
+from inspector.logs.request import Request
+from inspector.logs.samples import SAMPLE
 
-# Runs of prompts from each sample. Hits, shared blocks, misses and an eviction all come early.
-_RUNS = (
-    ("support_bot", 3),
-    ("clock_first", 2),
-    ("support_bot", 2),
-    ("tenants", 5),
-    ("support_bot", 3),
-    ("retrieval", 5),
-    ("agent_tools", 5),
-    ("clock_first", 2),
-    ("support_bot", 4),
+# A run of prompts from a sample, and its caption. Hits, shared blocks, misses and an eviction all come early.
+# A caption must fit in 80 columns, and be true on any pool.
+_SCENES = (
+    ("support_bot", 3, "Three questions to one bot. Watch the refcounts of its prefix rise and fall."),
+    ("clock_first", 2, "Now a clock comes first. Each prompt is a new prefix, and nothing matches."),
+    ("support_bot", 2, "The bot without its clock. Idle blocks can be hit until they are evicted."),
+    ("tenants", 5, "Two tenants send the same handbook, and may not share its blocks."),
+    ("support_bot", 3, "The bot again. A full pool evicts the blocks that were idle longest."),
+    ("retrieval", 5, "Retrieved passages match only while they come in the same order."),
+    ("agent_tools", 5, "An agent's tools come first, and each turn adds to the one before."),
+    ("clock_first", 2, "The clock is back. Its blocks are never hit, yet they take up room."),
+    ("support_bot", 4, "The first bot is back. Has its prefix lasted?"),
 )
+# By the number of the prompt that it begins with.
+CAPTIONS = dict(zip(accumulate((scene[1] for scene in _SCENES), initial=0), (one[2] for one in _SCENES), strict=False))
 # A pool small enough to overflow within the first few prompts.
 DEMO_POOL_TOKENS = 768
+# Without a model, each prompt runs until this many more have come.
+_OVERLAP = 2.5
 
 
 def demo_traffic() -> Log:
-    samples = {name: iter(read_logs([str(sample_path(name))]).requests) for name in dict(_RUNS)}
-    requests = (request for name, count in _RUNS for request in islice(samples[name], count))
-    return Log([replace(request, index=index) for index, request in enumerate(requests)], [])
+    samples = {name: iter(read_logs([SAMPLE + name]).requests) for name, _, _ in _SCENES}
+    requests: list[Request] = []
+    for scene, (name, count, _) in enumerate(_SCENES):
+        for request in islice(samples[name], count):
+            # The first replies must overlap on any model, though one may answer in a few words.
+            index, sampling = len(requests), {} if scene else {"ignore_eos": True}
+            time = index + scene * _OVERLAP
+            requests.append(replace(request, index=index, time=time, duration=_OVERLAP, sampling=sampling))
+    return Log(requests, [])

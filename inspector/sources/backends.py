@@ -45,7 +45,7 @@ class Embedded:
     def submit(self, prompt: TokenizedRequest, sampling: SamplingParams) -> None:
         self._send(prompt.submit(sampling, self.config.model))
 
-    def end_by(self, logged_time: float) -> None:
+    def end_by(self, logged_time: float | None) -> None:
         """The model decides when a reply ends."""
 
     def blocks_needed(self, num_tokens: int) -> int:

@@ -4,7 +4,7 @@ import heapq
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 
 import msgspec
@@ -45,7 +45,9 @@ class Sender:
         interval: float,
         settings: Settings | None = None,
         clock: Callable[[], float] = time.monotonic,
+        captions: Mapping[int, str] | None = None,
     ) -> None:
+        """Each of `captions` begins a scene at that prompt, which waits for the scene before it to end."""
         decodes = backend.has_model or (not log.trace_block_size and all(map(encoder.can_tokenize, log.requests)))
         self.monitor = Monitor(encoder, decodes=decodes, memory=FOR_A_FILE, settings=settings)
         self.watched = self.monitor.open(backend.config.model, "prefix-inspect")
@@ -57,6 +59,7 @@ class Sender:
         self._encoder = encoder
         self._max_tokens = max_tokens
         self._clock = clock
+        self.captions = captions or {}
         # The bundled prompts stand for no server, so nothing about them is an estimate of one.
         self._own_log = bool(log.inputs)
         # A logged request keeps its number, and the user's own follow the log's last.
@@ -131,6 +134,8 @@ class Sender:
             if self.player.finished:
                 self.backend.end_by(math.inf)
         else:
+            # Replies end at their own time, and not all at once as the next prompt comes.
+            self.backend.end_by(self.log_time)
             return False
         return True
 
@@ -145,7 +150,8 @@ class Sender:
         return unanswered or any(live.prompts[at].ttft_ms is None for at in live.active)
 
     def _has_free_slot(self) -> bool:
-        return not self.backend.has_model or len(self.watched.timeline.live.active) < IN_FLIGHT
+        most = 1 if self.player.played in self.captions else IN_FLIGHT
+        return not self.backend.has_model or len(self.watched.timeline.live.active) < most
 
     def typed(self, text: str, salt: str | None) -> Request:
         """A user's message for a chat model, and raw text for any other."""

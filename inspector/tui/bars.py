@@ -14,8 +14,9 @@ _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 def blocks_text(cached_tokens: int, num_tokens: int, block_size: int, palette: Palette, width: int) -> Text:
     full, rest = divmod(num_tokens, block_size)
-    hit, computed, partial = block_bar(cached_tokens // block_size, full, bool(rest), width)
-    return Text.assemble((hit, palette.hit), (computed, palette.computed), (partial, palette.faint))
+    hit, computed, partial = map(len, block_bar(cached_tokens // block_size, full, bool(rest), width))
+    # Squares, as the bars of one row and the next would merge.
+    return Text.assemble(("■" * hit, palette.hit), ("□" * computed, palette.computed), ("·" * partial, palette.muted))
 
 
 def call_bar(counts: Counts, length: int, palette: Palette, width: int) -> Text:
@@ -44,7 +45,7 @@ def preview_text(preview: Preview | str, palette: Palette, width: int, *, long: 
 def share_bar(share: float, width: int, palette: Palette) -> Text:
     """Its whole width is 100%."""
     filled = round(share * width)
-    return Text.assemble(("█" * filled, palette.hit), ("▒" * (width - filled), palette.computed))
+    return Text.assemble(("■" * filled, palette.hit), ("□" * (width - filled), palette.computed))
 
 
 def columns(shares: Sequence[float], height: int = 1) -> list[str]:

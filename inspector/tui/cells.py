@@ -56,9 +56,12 @@ def wrap_plain(text: str, width: int, console: Console) -> list[str]:
     return [text[start:end] for start, end in zip([0, *ends], [*ends, len(text)], strict=True)]
 
 
-def shortened(text: str, width: int) -> str:
+def shortened(text: str, width: int, *, pad: bool = False) -> str:
     """The text, cut with an ellipsis if it is wider than `width` cells."""
-    return text if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
+    text = _steady(Text(text)).plain
+    if cell_len(text) > width:
+        return set_cell_size(text, width - 1) + "…" if width > 0 else ""
+    return set_cell_size(text, width) if pad else text
 
 
 def _breaks(text: str, width: int) -> list[int]:

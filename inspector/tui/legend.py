@@ -2,6 +2,13 @@
 
 from typing import NamedTuple
 
+from engine.cache.groups import Keeps
+
+# Before whatever belongs with the selection.
+LIT = "▐"
+# For a cached block, by what its group keeps.
+CACHED_GLYPHS = {Keeps.ALL: "▪", Keeps.WINDOW: "▫", Keeps.STATE: "◆"}
+
 
 class Glyph(NamedTuple):
     symbols: str
@@ -12,21 +19,23 @@ class Glyph(NamedTuple):
 
 LEGEND = {
     "A prompt's blocks": (
-        Glyph("█", "hit", "matched: found in the cache, so not computed"),
-        Glyph("▒", "computed", "computed"),
-        Glyph("░", "faint", "partial: its last tokens, too few to fill a block and be cached"),
+        Glyph("■", "hit", "matched: found in the cache, so not computed"),
+        Glyph("□", "computed", "computed"),
+        Glyph("·", "muted", "partial: its last tokens, too few to fill a block and be cached"),
         Glyph("!", "miss", "its leading (first) block missed, so all of it was computed"),
         Glyph("»", "miss", "early break: its match ends near the front, though the rest was sent before"),
         Glyph("≠", "base", "the server reported another number than we predicted"),
         Glyph("▸", "cached", "selected; in the tree also a folded branch"),
         Glyph("*", "accent", "pinned: the diff compares other prompts with this one"),
     ),
-    "The block map": (
-        Glyph("1 2 +", "computed", "refcount: how many running prompts use the block (+ is over 9)"),
-        Glyph("▪", "cached", "cached and idle, so it can be hit, or evicted"),
+    "The block map: a colour is a prefix, and it fades as its eviction nears": (
+        Glyph("●2", "base", "refcount: how many running prompts use the block (+ is over 9)"),
+        Glyph("▪1", "cached", "cached and idle, and its place in the eviction order (LRU)"),
         Glyph("▫ ◆", "cached", "the same, for a sliding window and for a Mamba state"),
-        Glyph("■", "cached", "a block of the selected prompt"),
-        Glyph("×", "miss", "evicted or emptied by the event on show"),
+        Glyph(LIT, "base", "a block of the selected prompt; a prompt that holds the selected block"),
+        Glyph("▲", "hit", "just hit, so its refcount rose"),
+        Glyph("▼", "base", "just released, so its refcount fell"),
+        Glyph("×", "miss", "evicted"),
         Glyph("?", "accent", "has the text that you searched for"),
         Glyph("·", "faint", "free"),
         Glyph("# ░ ▒▓█", "hit", "zoomed out: in use; cached but never hit; hit more and more"),
@@ -62,8 +71,7 @@ CALL_LEGEND = {
 }
 
 # A frame's legend draws these in the colours that they have in the panel.
-GLYPH_STYLES = {symbols: style for glyphs in LEGEND.values() for symbols, style, _ in glyphs if symbols in "█▒░▪■×▲"}
-GLYPH_STYLES |= {"✕": "miss"}
+GLYPH_STYLES = {"■": "hit", "█": "hit", "□": "computed", "▒": "computed", "░": "faint", "×": "miss", "✕": "miss"}
 
 
 def fitted(width: int, *entries: str) -> str:

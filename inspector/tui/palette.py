@@ -38,11 +38,23 @@ THEMES = {
 }
 
 
+# For prefixes and conversations. None is the colour of a hit, of computing or of a miss.
 _LABELS = {
-    "dark": ("#7aa2f7", "#4fd6be", "#bb9af7", "#fca7ea", "#7dcfff"),
-    "light": ("#2c5cc5", "#0b7a6b", "#7443c2", "#a8338f", "#0f7390"),
+    "dark": ("#7aa2f7", "#f5a0dc", "#4fd6c8", "#d9c7a3", "#b18cf7", "#a9c4d4"),
+    "light": ("#2c5cc5", "#b5308c", "#08796f", "#7a5c3a", "#7443c2", "#4a6072"),
 }
+# How many steps an idle block fades in.
+FADES = 5
 BOLD = Style(bold=True)
+
+
+class PrefixStyles(Struct, frozen=True):
+    ink: Style
+    # For a card's title and its body, in use and idle. The first of `idle` is nearest to eviction.
+    held: Style
+    body: Style
+    idle: tuple[Style, ...]
+    idle_body: Style
 
 
 class Palette(Struct, frozen=True):
@@ -58,8 +70,9 @@ class Palette(Struct, frozen=True):
     # Backgrounds: the row under the cursor, and what belongs to the selected prompt.
     cursor: Style
     lit: Style
-    # These tell conversations apart. None is the colour of a read, a write or a break.
-    labels: tuple[Style, ...]
+    # A free block.
+    empty: Style
+    prefixes: tuple[PrefixStyles, ...]
 
 
 def palette_of(theme: Theme) -> Palette:
@@ -71,6 +84,18 @@ def _palette(name: str) -> Palette:
     theme, dark = THEMES[name], name == "dark"
     colours = theme.foreground, theme.background, theme.primary, theme.accent, theme.success, theme.warning, theme.error
     foreground, background, primary, accent, success, warning, error = map(Color.parse, colours)
+
+    def prefix(colour: Color) -> PrefixStyles:
+        def tinted(share: float, text: Color = foreground) -> Style:
+            return Style(color=text.rich_color, bgcolor=background.blend(colour, share).rich_color)
+
+        idle = tuple(tinted(0.16 + 0.05 * step) for step in range(FADES))
+        dim = background.blend(foreground, 0.75)
+        return PrefixStyles(
+            Style(color=colour.rich_color), tinted(1, background) + BOLD, tinted(0.3), idle, tinted(0.08, dim)
+        )
+
+    faint = Style(color=background.blend(foreground, 0.36 if dark else 0.45).rich_color)
     return Palette(
         base=Style(color=foreground.rich_color, bgcolor=background.rich_color),
         edge=Style(color=background.blend(foreground, 0.25).rich_color),
@@ -80,8 +105,9 @@ def _palette(name: str) -> Palette:
         cached=Style(color=primary.rich_color),
         accent=Style(color=accent.rich_color),
         muted=Style(color=background.blend(foreground, 0.62 if dark else 0.7).rich_color),
-        faint=Style(color=background.blend(foreground, 0.36 if dark else 0.45).rich_color),
+        faint=faint,
         cursor=Style(bgcolor=background.blend(primary, 0.24 if dark else 0.16).rich_color),
         lit=Style(bgcolor=background.blend(accent, 0.26 if dark else 0.16).rich_color),
-        labels=tuple(Style(color=colour, bold=True) for colour in _LABELS[name]),
+        empty=faint + Style(bgcolor=background.blend(foreground, 0.04).rich_color),
+        prefixes=tuple(prefix(Color.parse(colour)) for colour in _LABELS[name]),
     )

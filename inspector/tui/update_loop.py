@@ -64,7 +64,7 @@ class UpdateLoop:
             if time.monotonic() < self._waits_until:
                 await asyncio.sleep(0.005)
                 continue
-            if self._screen not in self._screen.app.screen_stack:
+            if self._screen not in self._screen.app.screen_stack or not self._screen.app.is_running:
                 # A screen that is closing has no panels to draw, and must not take the next screen's events.
                 await asyncio.sleep(_IDLE_SECONDS)
                 continue

@@ -44,6 +44,8 @@ class Block(Struct, frozen=True, gc=False):
     last_holder: int | None = None
     idle_since: float | None = None
     replaced: EvictedBlock | None = None
+    # That of the prefix that it was computed for.
+    colour: int = 0
 
 
 class BlockView:
@@ -99,16 +101,19 @@ class BlockView:
         idle = np.flatnonzero(wanted)
         return list(map(int, idle[np.argsort(turns[idle])][start:]))
 
-    def place_in_line(self, block: int) -> int | None:
+    def places_in_line(self, blocks: Iterable[int]) -> dict[int, int]:
+        """The place in the eviction order of each of these blocks that is idle."""
         import numpy as np
 
-        turns, turn = np.array(self._turns), self._turns[block]
-        return int(np.count_nonzero((turns > 0) & (turns < turn))) if turn > 0 else None
+        if not (idle := [block for block in blocks if self._turns[block] > 0]):
+            return {}
+        turns = np.array(self._turns)
+        return dict(zip(idle, np.sort(turns[turns > 0]).searchsorted(turns[idle]).tolist(), strict=True))
 
     def free_order(self) -> list[int]:
         return sorted((at for at, state in enumerate(self.states) if state != HELD), key=self._turns.__getitem__)
 
-    def apply(self, event: ev.Event, number: int, time: float) -> None:
+    def apply(self, event: ev.Event, number: int, time: float, colour: int = 0) -> None:
         blocks = self.blocks
         match event:
             case ev.BlocksHit():
@@ -119,7 +124,8 @@ class BlockView:
             case ev.BlocksAllocated():
                 holders, by = (event.request,), event.request
                 self._put(
-                    (at, Block(None, holders, 0, by, number, time, replaced=blocks[at].replaced)) for at in event.blocks
+                    (at, Block(None, holders, 0, by, number, time, replaced=blocks[at].replaced, colour=colour))
+                    for at in event.blocks
                 )
             case ev.BlocksStored():
                 self._put((new.block, replace(blocks[new.block], content=new)) for new in event.blocks)
@@ -133,7 +139,7 @@ class BlockView:
                 self._empty(reversed(self.eviction_order()))
                 self._put((at, replace(block, content=None)) for at, block in enumerate(blocks) if block.content)
             case ev.ChainStored():
-                self._chain(event, number, time)
+                self._chain(event, number, time, colour)
             case ev.Ready():
                 self._reset(event.num_blocks)
             case ev.Resized():
@@ -157,12 +163,15 @@ class BlockView:
             return Block(turn=-self._last_turn, replaced=block.replaced)
         return replace(block, holders=(), turn=_CACHED_TURNS + self._last_turn, last_holder=request, idle_since=time)
 
-    def _chain(self, event: ev.ChainStored, number: int, time: float) -> None:
+    def _chain(self, event: ev.ChainStored, number: int, time: float, colour: int) -> None:
         """As if a request had taken the whole chain and let it go, which is the best guess at the LRU order."""
         blocks, request = self.blocks, event.request
         self._resize(max([len(blocks), *(content.block + 1 for content in event.blocks)]))
         self._put(
-            (new.block, Block(new, (request,), 0, request, number, time, replaced=blocks[new.block].replaced))
+            (
+                new.block,
+                Block(new, (request,), 0, request, number, time, replaced=blocks[new.block].replaced, colour=colour),
+            )
             for new in event.blocks
         )
         self._put((at, _hit(blocks[at], request)) for at in event.known)

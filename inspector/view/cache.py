@@ -33,6 +33,8 @@ _LIFETIMES = 32
 _CHURN_SECONDS = 30
 # The recent hit rate of a server that tells only its sums is of this many seconds.
 RECENT_SECONDS = 300
+# As many as a theme has, and as the eye can tell apart.
+_COLOURS = 6
 
 # What is known of an event's request, beyond the event.
 Annotation = TokenizedRequest | MissReport | None
@@ -95,6 +97,8 @@ class CacheView:
         self.lifetimes: tuple[float, ...] = ()
         # The weighted count of evictions, and its time.
         self._evicted = (0.0, 0.0)
+        # By colour, a hash of the prefix that has it. The least recently used comes first.
+        self._prefixes = dict.fromkeys(range(_COLOURS), 0)
         self._kept_bytes = 0
         self._undo: dict[int, PromptView | None] | None = None
 
@@ -187,7 +191,8 @@ class CacheView:
             born = (self.pool.blocks[at].born_at for at in event.blocks[::_SAMPLED])
             self.lifetimes = (*self.lifetimes, *(entry.time - at for at in born if at is not None))[-_LIFETIMES:]
             self._evicted = (self._weighted_evictions(entry.time) + len(event.blocks) + event.unseen, entry.time)
-        self.pool.apply(event, entry.number, entry.time)
+        colour = self._colour(event) if isinstance(event, ev.BlocksAllocated | ev.ChainStored) else 0
+        self.pool.apply(event, entry.number, entry.time, colour)
         match event:
             case ev.BlocksHit() | ev.BlocksAllocated() if event.group == self.spec.full_group:
                 table = self.prompts[event.request].table
@@ -205,7 +210,7 @@ class CacheView:
             case ev.RequestPreempted():
                 self._change(event.request, status="preempted")
             case ev.ChainStored():
-                self._chain(event, entry)
+                self._chain(event, entry, colour)
             case ev.RequestReported():
                 self._report(event)
             case ev.SlotsChanged():
@@ -241,6 +246,28 @@ class CacheView:
             self._change(known.index, tokenized=known)
         if isinstance(event, ev.RequestFinished) and event.reason == "refused":
             self._uncount(self.prompts[event.request])
+
+    def _colour(self, event: ev.BlocksAllocated | ev.ChainStored) -> int:
+        """A prompt that mostly hit has the colour of what it hit. Any other begins a prefix, with another colour."""
+        prompt = self.prompts.get(event.request)
+        if prompt and prompt.colour is not None:
+            return prompt.colour
+        if isinstance(event, ev.ChainStored):
+            hit, queued, length = event.known, event.queued, len(event.known) + len(event.blocks)
+        else:
+            prompt = self.prompts[event.request]
+            hit, queued, length = prompt.table, prompt.queued, prompt.num_tokens // self.spec.block_size
+        if hit and 2 * len(hit) >= length:
+            name = self._prefixes[colour := self.pool.blocks[hit[-1]].colour]
+        else:
+            # A prefix that comes back after its eviction gets its colour back, unless another has taken that.
+            end = 4 * (len(hit) + 1) * (self.info.ids_per_block if self.info else 1)
+            name = hash((queued.salt, queued.tokens[:end]) if queued else event.request)
+            colour = min(self._prefixes, key=lambda colour: self._prefixes[colour] != name)
+        self._prefixes = {other: known for other, known in self._prefixes.items() if other != colour} | {colour: name}
+        if prompt:
+            self._change(prompt.id, colour=colour)
+        return colour
 
     def _change(self, request: int, **fields: Any) -> None:
         self._about_to_change(request)
@@ -291,7 +318,7 @@ class CacheView:
             self.cached_tokens -= prompt.cached_tokens
             self._change(prompt.id, report=None, cached_tokens=None, leading_miss=False, reported=None)
 
-    def _chain(self, event: ev.ChainStored, entry: Entry) -> None:
+    def _chain(self, event: ev.ChainStored, entry: Entry, colour: int) -> None:
         if event.queued and self.info:
             self._queue(event.queued)
             admitted = ev.RequestAdmitted(event.request, (len(event.known) + event.loaded) * self.info.block_size, 0)
@@ -299,7 +326,7 @@ class CacheView:
             del self.active[event.request]
         if prompt := self.prompts.get(event.request):
             table = prompt.table + event.known + ev.blocks_of(event)
-            self._change(prompt.id, status="stop", table=table, held_at=entry.number)
+            self._change(prompt.id, status="stop", table=table, held_at=entry.number, colour=colour)
 
     def _report(self, event: ev.RequestReported) -> None:
         self._change(event.request, reported=event, ttft_ms=event.ttft_ms)

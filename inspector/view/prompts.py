@@ -41,6 +41,8 @@ class PromptView(Struct, frozen=True, gc=False):
     # Its full-attention block at each position, kept after it ends; and the event that last added to that table.
     table: tuple[int, ...] = ()
     held_at: int = -1
+    # Tells its prefix from others, once it has blocks.
+    colour: int | None = None
     # When it came, by the clock of its events.
     time: float = 0
 

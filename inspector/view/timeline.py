@@ -8,6 +8,7 @@ import time
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from enum import Enum
 
 from engine import events as ev
 from inspector.view.cache import Annotation, CacheView, Checkpoint, Entry
@@ -16,7 +17,7 @@ from inspector.view.cache import Annotation, CacheView, Checkpoint, Entry
 HISTORY_WEIGHT = 1_000_000
 # The weight between two checkpoints, which is the most that a step back has to fold again.
 _STRIDE = 3000
-# How many events ahead `next_store` looks.
+# How many events ahead `next_store` looks, and how many back `changes` does.
 _SOON = 60
 
 Annotate = Callable[[ev.Event, int, CacheView], Annotation]
@@ -33,6 +34,19 @@ _UNLISTED = (
     ev.StepTaught,
     ev.SlotsChanged,
 )
+
+
+class Change(Enum):
+    HIT = "hit"
+    RELEASED = "released"
+    EVICTED = "evicted"
+
+
+_CHANGES: dict[type, Change] = {
+    ev.BlocksHit: Change.HIT,
+    ev.BlocksReleased: Change.RELEASED,
+    ev.BlocksEvicted: Change.EVICTED,
+}
 
 
 class Timeline:
@@ -91,6 +105,14 @@ class Timeline:
     def last_listed(self, position: int) -> Entry | None:
         index = self.num_listed_before(position)
         return self.entry(self.listed[index - 1]) if index else None
+
+    def changes(self, position: int, since: float | None) -> dict[int, Change]:
+        """By block, its latest change after the time `since`. With None, those of the last listed event."""
+        end, found = self.num_listed_before(position), dict[int, Change]()
+        for entry in map(self.entry, self.listed[max(end - (1 if since is None else _SOON), 0) : end]):
+            if (change := _CHANGES.get(type(entry.event))) and (since is None or entry.time > since):
+                found |= dict.fromkeys(ev.blocks_of(entry.event), change)
+        return found
 
     def step(self, position: int, by: int) -> int:
         """The position `by` listed events on, with the unlisted ones that follow the last of them."""

@@ -1,5 +1,6 @@
 """One cache as we follow it: its timeline, each prompt's cause, and the text of its ids."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
@@ -31,6 +32,8 @@ from inspector.view.totals import Totals
 # In place of a cause.
 FIRST_SEEN, CHECKING, NOT_CHECKED = "first seen", "checking…", "not checked"
 _LABELS = {FIRST_SEEN: "cold", CHECKING: "…", NOT_CHECKED: "?"}
+# As in `<|im_start|>system`.
+_MARKER = re.compile(r"<\|\w+\|>(?:(?:system|user|assistant|tool)\b)?")
 
 
 @dataclass(slots=True)
@@ -126,6 +129,11 @@ class WatchedCache:
         whole = text.strip("\ufffd")
         start, end = "⋯" if text.startswith("\ufffd") else "", "⋯" if whole and text.endswith("\ufffd") else ""
         return start + whole + end
+
+    def words(self, token_ids: Sequence[int]) -> str:
+        """For a small space: its text without a template's markers and line breaks, unless it has nothing else."""
+        text = self.text(token_ids)
+        return " ".join(_MARKER.sub(" ", text).split()) or text
 
     def block_text(self, token_ids: Sequence[int], position: int) -> str:
         """The text of one block of a prompt. A character that an edge cuts goes to the block where it ends."""

@@ -25,7 +25,7 @@ def clock_time(seconds: float | None) -> str:
 
 
 def conversation_text(conversation: Conversation, palette: Palette, width: int = 0) -> Text:
-    style = palette.labels[(conversation.session + 2 * conversation.place) % len(palette.labels)]
+    style = palette.prefixes[(conversation.session + 2 * conversation.place) % len(palette.prefixes)].ink + BOLD
     return Text.assemble((f"{conversation.label:<{width}}", style))
 
 

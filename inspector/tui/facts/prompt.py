@@ -1,6 +1,7 @@
 """A prompt: why it missed, where it parts from its nearest earlier one, the fix, and its reply."""
 
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from rich.text import Text
 
@@ -68,7 +69,7 @@ def _figures(prompt: PromptView) -> Iterator[str]:
     if prompt.salt:
         yield f"tenant {tenant_name(prompt.salt)}"
     if prompt.request and prompt.request.fix_of is None and (place := prompt.request.place) != TYPED:
-        yield f"log line {place.line:,}"
+        yield f"{visible(PurePath(place.file).name)} line {place.line:,}"
 
 
 def _against_server(prompt: PromptView, reported: ev.RequestReported, palette: Palette) -> Iterator[Fact]:

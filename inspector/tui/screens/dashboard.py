@@ -35,6 +35,7 @@ from inspector.view.search import Order
 # This many presses of { or } cross the whole history.
 _SCRUB_STEPS = 40
 # A log that plays passes a long pause in about a second, and its entries should be seen to run out.
+# The marks on the block map run out too.
 _COUNTDOWN_SECONDS = 0.2
 
 
@@ -72,10 +73,6 @@ class Dashboard(Screen[None]):
         self.set_interval(1, self._each_second)
         self.set_interval(_COUNTDOWN_SECONDS, self._count_down)
         self.app.theme_changed_signal.subscribe(self, lambda _: self.sync())
-
-    def on_resize(self) -> None:
-        # The map takes its height from the screen's, even where its own size has not changed.
-        self.call_after_refresh(self.sync)
 
     @property
     def usable_keys(self) -> list[Key]:
@@ -134,6 +131,8 @@ class Dashboard(Screen[None]):
     def _count_down(self) -> None:
         if self._layout.entries.display and not self.state.time.past:
             self._layout.entries.sync()
+        if self._layout.map.is_changing and self.update_loop.seconds_since_draw > _COUNTDOWN_SECONDS:
+            self._layout.map.sync()
 
     @contextmanager
     def _showing_refusals(self) -> Iterator[None]:

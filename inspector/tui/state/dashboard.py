@@ -19,9 +19,12 @@ from inspector.view.findings import Ranking
 from inspector.view.prefix_tree import TreeNode
 from inspector.view.prompts import PromptView
 from inspector.view.source import Source
+from inspector.view.timeline import Change
 from inspector.view.watched_cache import WatchedCache
 
 Mode = Literal["cache", "tree", "findings", "fleet", "overview", "diff", "what_if"]
+# For this long, the map marks a hit, a release or an eviction.
+_FLASH_SECONDS = 0.6
 
 
 class DashboardState:
@@ -57,6 +60,12 @@ class DashboardState:
         if self.time.past or self.monitor.is_recording:
             return self.view.time
         return time.time() + self.watched.clock_offset
+
+    @property
+    def changes(self) -> dict[int, Change]:
+        """What has just happened to blocks. In a picture that stands still, that is the event on show."""
+        is_moving = self.time.playing if self.time.past else not self.monitor.is_recording
+        return self.timeline.changes(self.view.position, self.now - _FLASH_SECONDS if is_moving else None)
 
     @property
     def block_size(self) -> int:
@@ -154,7 +163,9 @@ class DashboardState:
             selection.prompt_id = request if request in self.prompts_in_scope else newest.id if newest else None
         if selection.block is not None and selection.block >= len(view.pool.blocks):
             selection.block = None
-        selection.place_in_line = None if selection.block is None else view.pool.place_in_line(selection.block)
+        selection.place_in_line = (
+            None if selection.block is None else view.pool.places_in_line([selection.block]).get(selection.block)
+        )
         selection.resident = view.resident(self.prompt) if self.prompt else {}
         if selection.preview and not self.time.past:
             selection.lit = frozenset(selection.preview.blocks)

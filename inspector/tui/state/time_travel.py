@@ -14,9 +14,8 @@ class TimeTravel:
         self.playing = False
         # In a lesson, how far the learner may see.
         self.horizon: int | None = None
-        # While paused: the last event on show, and the blocks that it names.
+        # While paused: the last event on show.
         self.event: Entry | None = None
-        self.touched: frozenset[int] = frozenset()
 
     @property
     def view(self) -> CacheView:
@@ -24,7 +23,6 @@ class TimeTravel:
 
     def update(self) -> None:
         self.event = self.timeline.last_listed(self.past.position) if self.past else None
-        self.touched = frozenset(ev.blocks_of(self.event.event) if self.event else ())
 
     def go_to(self, position: int) -> None:
         """Pause at a position, or at the nearest one that is still on record."""

@@ -76,7 +76,7 @@ class Detail(Panel):
         elif prompt := state.prompt:
             flag = ": leading block missed" if prompt.leading_miss else ": an early break" if prompt.early_break else ""
             title = f"{'Prompt' if state.source.requests else 'Chain'} #{prompt.id}{flag}"
-            legend = "█ matched ▒ computed ░ partial" if state.source.requests else "█ was cached ▒ stored"
+            legend = "■ matched □ computed · partial" if state.source.requests else "■ was cached □ stored"
             self._show(("prompt", prompt.id), title, legend)
             facts, self._prompt = prompt_facts(state, prompt, palette), prompt
         else:
@@ -144,15 +144,17 @@ class Detail(Panel):
         if prompt.cached_tokens is None:
             glyph, style = "│", palette.faint
         elif self._starts[position] < prompt.cached_ids:
-            glyph, style = "█", palette.hit
+            glyph, style = "■", palette.hit
         elif self._starts[position] + state.block_size <= prompt.queued.num_tokens:
-            glyph, style = "▒", palette.computed
+            glyph, style = "□", palette.computed
         else:
-            glyph, style = "░", palette.muted
-        where = f"b{state.selection.resident[position]}" if position in state.selection.resident else "-"
+            glyph, style = "·", palette.muted
+        where, ink = "-", palette.muted
+        if (block := state.selection.resident.get(position)) is not None:
+            where, ink = f"b{block}", palette.prefixes[state.view.pool.blocks[block].colour].ink
         text = Text.assemble(
-            (f"{where if state.source.blocks and not line else '':>{self._gutter - 3}} ", palette.cached),
-            (glyph + " ", style),
+            (f"{where if state.source.blocks and not line else '':>{self._gutter - 3}} ", ink),
+            ("  " if line else glyph + " ", style),
             # Alternate brightness, so that the edges show where blocks take several lines.
             (self._block_lines.get(position, [""])[line], palette.muted if position % 2 else Style()),
         )

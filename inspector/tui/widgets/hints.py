@@ -80,7 +80,7 @@ class Hints(Lines):
 
     def _stepping_hints(self) -> list[Hint]:
         if not self.state.time.past:
-            return []
+            return [("←", "rewind", "step(-1)")]
         return [("f", "live", "follow"), ("←→", "step an event", "step(-1)"), ("[]", "a prompt", "step_request(-1)")]
 
     def _hints(self) -> list[Hint]:
@@ -89,6 +89,8 @@ class Hints(Lines):
         hints: list[Hint] = []
         if state.full_screen:
             hints.append(("z", "leave full screen", "full_screen"))
+        if self.screen.focused and self.screen.focused.id == "blocks":
+            hints.append(("+ -", "zoom", "zoom(-1)"))
         if state.mode != "cache":
             has_no_text = state.mode == "diff" and state.source.only_reports
             hints += [_BACK, *(_OF_A_VIEW["diff"][:1] if has_no_text else _OF_A_VIEW[state.mode])]
@@ -97,16 +99,18 @@ class Hints(Lines):
         if state.mode in ("overview", "diff", "what_if") or (state.mode == "findings" and state.source.calls):
             return hints
         if state.mode == "cache" and state.source.calls:
-            return [*hints, *self._stepping_hints()[:1], *_OF_CALLS, *([] if state.time.past else [PAUSE])]
-        hints += self._stepping_hints()
-        if state.mode == "cache":
-            hints += [("o", "overview", "show('overview')"), ("d", "findings", "show('findings')")]
+            return [*hints, *self._stepping_hints()[:1], *_OF_CALLS] if state.time.past else [*hints, *_OF_CALLS, PAUSE]
         if state.prompts.search:
             hints.append(("n", "next block", "next_block(1)"))
+        hints += self._stepping_hints()
+        if state.mode == "cache":
+            hints += [("d", "findings", "show('findings')"), ("a", "what if", "what_if")]
         if state.mode == "cache" and report and report.evictions:
             hints.append(("b", "its eviction" if state.source.blocks else "what overwrote it", "to_cause"))
         if state.mode == "cache" and state.sender and has_fix(report):
             hints.append(("R", "resend fixed", "fix"))
+        if state.mode == "cache":
+            hints.append(("o", "overview", "show('overview')"))
         if state.monitor.is_recording:
             hints.append(("p", "play", "hold"))
         if len(state.monitor.caches) > 1 and state.mode != "fleet":

@@ -4,6 +4,7 @@ from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
 
 from inspector.tui.state.dashboard import DashboardState, Mode
+from inspector.tui.widgets.block_map import BlockMap
 from inspector.tui.widgets.calls import Calls, Entries
 from inspector.tui.widgets.detail import Detail
 from inspector.tui.widgets.diff import Diff
@@ -14,7 +15,7 @@ from inspector.tui.widgets.overview import OverviewPanel
 from inspector.tui.widgets.panel import Panel
 from inspector.tui.widgets.parts import Parts
 from inspector.tui.widgets.plots import Plots, WholeRun
-from inspector.tui.widgets.pool import BlockMap, EvictionOrder, SlotsPanel
+from inspector.tui.widgets.pool import EvictionOrder, SlotsPanel
 from inspector.tui.widgets.prefix_tree import PrefixTree
 from inspector.tui.widgets.prompts import Prompts
 from inspector.tui.widgets.what_if import BeforeAfter, Changes
@@ -52,6 +53,9 @@ class Layout(Horizontal):
     def sync(self) -> None:
         self.main["cache"] = self._calls if self._state.source.calls else self._prompts
         visible = self._visible()
+        # The lists under the map keep half of the height, but on a tall screen no more than they need.
+        lists = min(max(self.size.height // 2, 9), 20) if visible & {self.lru, self._events} else 0
+        self.map.room = self.size.height - lists - 3
         _display(self._calls, self._calls in visible)
         for column, panels in self._columns.items():
             _display(column, not visible.isdisjoint(panels))
@@ -59,6 +63,9 @@ class Layout(Horizontal):
                 _display(panel, panel in visible)
         if isinstance(focused := self.screen.focused, Panel) and focused not in visible:
             self.screen.set_focus(next(panel for panel in (*self.main.values(), *visible) if panel in visible))
+
+    def on_resize(self) -> None:
+        self._state.changed()
 
     def beside(self, panel: Panel, by: int) -> Panel:
         """The panel of this view that comes after this one, or before it."""

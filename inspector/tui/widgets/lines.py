@@ -9,6 +9,7 @@ from textual.timer import Timer
 from textual.widget import Widget
 
 from inspector.runtime.wording import count, duration, visible
+from inspector.sources.sender import Sender
 from inspector.tui.cells import segments, wrap
 from inspector.tui.palette import Palette, palette_of
 from inspector.tui.state.dashboard import DashboardState
@@ -23,8 +24,9 @@ class Lines(Widget):
 
     def __init__(self, state: DashboardState, id: str) -> None:
         super().__init__(id=id)
+        self.styles.height = 0
         self.state = state
-        self._lines = [Text()]
+        self._lines: list[Text] = []
 
     @property
     def palette(self) -> Palette:
@@ -37,6 +39,9 @@ class Lines(Widget):
         self.sync()
 
     def sync(self) -> None:
+        if not self.is_attached:
+            # A timer has fired while its screen closes.
+            return
         lines = self.lines(max(self.screen.size.width - 2, 20))
         if lines != self._lines:
             if len(lines) != len(self._lines):
@@ -50,11 +55,10 @@ class Lines(Widget):
 
 
 class Banner(Lines):
-    """What is wrong with the picture or its source, and what to do next."""
+    """What is wrong with the picture or its source, and what to do next; or else the bundled run's caption."""
 
     def __init__(self, state: DashboardState) -> None:
         super().__init__(state, "banner")
-        self.styles.height = 0
         # An ordered set. Only the first is shown, so that a flood of warnings leaves room for the panels.
         self._warnings: dict[str, None] = {}
         self._expiry: Timer | None = None
@@ -97,6 +101,16 @@ class Banner(Lines):
             more = len(self._warnings) - 1
             key = f" (esc: {more} more)" if more else " (esc closes)"
             yield Text.assemble((visible(warning), palette.computed), (key, palette.muted))
+        elif state.sender and state.sender.captions and state.mode in ("cache", "tree"):
+            yield Text(self._caption(state.sender), palette.accent)
+
+    def _caption(self, sender: Sender) -> str:
+        """What the bundled run is playing at the moment on show, and at its end what to try."""
+        view = self.state.view
+        if sender.player.finished and not (view.active or self.state.time.past):
+            return "Your turn: ← rewinds, d lists the fixes, a tries them, and i sends a prompt."
+        newest = max((number for number in view.prompts if number < len(sender.player.requests)), default=0)
+        return sender.captions[max(first for first in sender.captions if first <= newest)]
 
 
 class Scrubber(Lines):

@@ -44,7 +44,7 @@ class OverviewPanel(ListPanel):
         kept = f", of the last {n:,} prompts" if (n := len(state.view.prompts)) < state.view.num_prompts else ""
         legend = fitted(
             self.line_width,
-            "█ cached ▒ computed",
+            "■ cached □ computed",
             "an application is one system prompt" if selection.group_by is GroupBy.APPLICATION else "",
             "" if self.has_costs else "--prices adds the cost",
         )

@@ -20,7 +20,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from inspector.tui.cells import segments, shortened
-from inspector.tui.legend import GLYPH_STYLES
+from inspector.tui.legend import GLYPH_STYLES, LIT
 from inspector.tui.palette import Palette, palette_of
 from inspector.tui.state.dashboard import DashboardState
 
@@ -129,7 +129,7 @@ class Panel(Widget, can_focus=True):
         palette = self.palette
         if selected:
             return Text.assemble(("▸", palette.cached), *parts, style=palette.cursor)
-        return Text.assemble(("■" if lit else " ", palette.cached), *parts, style=palette.lit if lit else "")
+        return Text.assemble(LIT if lit else " ", *parts, style=palette.lit if lit else "")
 
     def settle(self) -> None:
         """Scroll to where the reader should be, now that the rows are counted."""
@@ -193,8 +193,8 @@ class Panel(Widget, can_focus=True):
         base = self.palette.base
         if isinstance(row, Text):
             return segments(row, base, self.line_width, self.app.console)
-        # Segments are for glyphs that are one cell each, and that fit.
-        rest = " " * (self.line_width - sum(len(segment.text) for segment in row))
+        # Segments must fit.
+        rest = " " * (self.line_width - Segment.get_line_length(row))
         return [Segment(text, base + style) for text, style, _ in (*row, Segment(rest)) if text]
 
     def scroll_top(self, row: int) -> None:

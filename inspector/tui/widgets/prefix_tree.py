@@ -39,7 +39,7 @@ class PrefixTree(ListPanel):
             self._name_partitions()
         forks = f"{count(self._tree.forks, 'fork')} · " if self._rows else ""
         stale = state.tasks.tree.key != state.view.changed_at and state.time.past
-        legend = "┬3 has 3 branches  ■ in the selected prompt"
+        legend = "┬3 has 3 branches  ▐ in the selected prompt"
         if not state.source.requests:
             legend = "≈ an estimate: chains stored after it"
         self.label("Prefix tree", "updating…" if stale else forks + legend)

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from rich.cells import set_cell_size
+from rich.cells import cell_len, set_cell_size
+from rich.style import Style
 from rich.text import Text
 
 from engine import events as ev
@@ -16,7 +17,9 @@ from inspector.view.prompts import PromptView, server_blocks
 from inspector.view.search import STATES, Order
 
 _ROOMY = 58
-_LEAST_TEXT = 14
+# The text and the cause get this much before the bar grows.
+_WORDS_WIDTH = 32
+_LEAST_TEXT = 12
 _LISTED_BLOCKS = 64
 _LOADING_BAR = 30
 _STATUSES = {"queued": "queued", "preempted": "preempted", "cancelled": "cancelled", "lost": "end not seen"}
@@ -24,9 +27,9 @@ _STATUSES = {"queued": "queued", "preempted": "preempted", "cancelled": "cancell
 
 class Prompts(ListPanel):
     PINNED = 1
-    has_tenants = has_server_blocks = False
+    has_server_blocks = False
     digits = count_digits = 1
-    cause_width = 10
+    tenant_width = 0
 
     def measure(self) -> int:
         state, listed = self.state, self.state.prompts.listed
@@ -34,11 +37,11 @@ class Prompts(ListPanel):
         title = self._title("Prompts" if state.source.requests else "Stored chains", "leading-block misses only")
         self.label(title, fitted(self.line_width, *self._counts(latest)))
         # These only grow, so that the columns hold still.
-        self.has_tenants |= any(prompt.salt for prompt in latest)
+        tenants = (min(max(cell_len(tenant_name(prompt.salt)), 6), 8) + 1 for prompt in latest if prompt.salt)
+        self.tenant_width = max([self.tenant_width, *tenants])
         self.has_server_blocks |= any(prompt.reported and prompt.reported.server_blocks for prompt in latest)
-        self.cause_width = max([self.cause_width, *(self._note(prompt).cell_len for prompt in latest)])
         most = max((prompt.num_tokens // state.block_size for prompt in latest), default=0)
-        self.count_digits = max(self.count_digits, len(str(most)))
+        self.count_digits = max(self.count_digits, 2, len(str(most)))
         self.digits = max(self.digits, 2, *(len(str(prompt.id)) for prompt in latest))
         return len(listed)
 
@@ -111,53 +114,57 @@ class Prompts(ListPanel):
         return f"\nNo prompts yet. {next_step}"
 
     def row(self, index: int) -> Text:
-        width, palette = self.line_width, self.palette
-        digits = self.digits
+        state, palette, width = self.state, self.palette, self.line_width
         roomy = width >= _ROOMY
-        tenant_width = (8 if roomy else 6) if self.has_tenants else 0
-        count_width, time_width = max(2 * self.count_digits + 1, 7), 8 if self.state.source.first_token_times else 6
-        time_width = 6 if self.state.source.predicts else time_width
+        tenant_width = self.tenant_width if roomy else 0
+        count_width = 2 * self.count_digits + 1
+        time_width = 8 if state.source.first_token_times and not state.source.predicts else 6
         # The cursor, the flag, and the gaps between the columns.
-        fixed = digits + tenant_width + count_width + time_width + self.cause_width + 8
-        # The tenant and then the time give way before the cause is cut.
-        if width - fixed < 3:
-            fixed, tenant_width = fixed - tenant_width, 0
-        has_time = width - fixed >= 3 or self.state.source.predicts
-        spare = width - fixed if has_time else width - fixed + time_width + 1
-        bar_width = max(min(spare, 8 if self.has_server_blocks else 12 if spare < 40 else 16), 3)
-        has_text = spare - bar_width >= _LEAST_TEXT
+        spare = width - (self.digits + tenant_width + count_width + time_width + 7)
+        bar_width = min(max(spare - _WORDS_WIDTH, 4), 16)
+        room = spare - bar_width
         if index < 0:
-            unit = ("blocks" if self.state.source.blocks else "tokens") if bar_width + count_width > 12 else ""
-            titles = f" {'#':>{digits}} {'tenant'[:tenant_width]:<{tenant_width}}   "
-            titles += f"{unit:<{bar_width + count_width - 6}}{self._matched} "
-            if has_time:
-                titles += f"{self._figure_title():>{time_width}} "
-            titles += f"{'cause of miss' if self.cause_width > 12 else 'cause':<{self.cause_width}} "
-            if self.has_server_blocks:
-                titles += "server's blocks" if roomy else ""
-            elif has_text:
-                titles += "what is new in it"
-            return Text(titles.rstrip(), palette.muted)
-        prompt = self.state.prompts.listed[index]
-        selected = prompt.id == self.state.selection.prompt_id
+            unit = ("blocks" if state.source.blocks else "tokens") if bar_width + count_width > 12 else ""
+            titles = f" {'#':>{self.digits}} {'tenant'[:tenant_width]:<{tenant_width}}  "
+            titles += f"{unit:<{bar_width + count_width - 6}}{self._matched} {self._figure_title():>{time_width}} "
+            words, cause = (
+                "server's blocks" if self.has_server_blocks else "text",
+                "cause of miss" if roomy else "cause",
+            )
+            return Text(f"{titles}{words} {cause:>{max(room - len(words) - 1, 0)}}", palette.muted)
+        prompt, block = state.prompts.listed[index], state.selection.block
         bar, matched = self._blocks(prompt, bar_width)
-        tenant = set_cell_size(shortened(tenant_name(prompt.salt), tenant_width), tenant_width) if tenant_width else ""
-        flag = " ! " if prompt.leading_miss else " » " if prompt.early_break else "   "
-        text = self.marked_row(
-            f"{prompt.id:>{digits}}",
-            ("*" if prompt.id == self.state.selection.pinned else " ", palette.accent),
-            (tenant, palette.accent if prompt.salt else palette.muted),
-            (flag, palette.miss if self.state.watched.losses(prompt) else palette.muted),
+        tenant = shortened(tenant_name(prompt.salt), tenant_width - 1) if tenant_width else ""
+        flag = "! " if prompt.leading_miss else "» " if prompt.early_break else "  "
+        return self.marked_row(
+            (f"{prompt.id:>{self.digits}}", self._colour(prompt)),
+            ("*" if prompt.id == state.selection.pinned else " ", palette.accent),
+            (set_cell_size(tenant, tenant_width), palette.accent if prompt.salt else palette.muted),
+            (flag, palette.miss if state.watched.losses(prompt) else palette.muted),
             bar,
-            f" {matched:>{count_width}} ",
-            f"{self._figure(prompt):>{time_width}} " if has_time else "",
-            self._note(prompt),
-            self._on_server(prompt.reported) if prompt.reported and roomy else "",
-            selected=selected,
+            f" {matched:>{count_width}} {self._figure(prompt):>{time_width}} ",
+            self._words(prompt, room),
+            selected=prompt.id == state.selection.prompt_id and block is None,
+            lit=block is not None and prompt.id in state.view.pool.blocks[block].holders,
         )
-        if has_text and prompt.request:
-            text.append(" " + visible(new_text(prompt.request)[:width]), palette.muted)
-        return text
+
+    def _colour(self, prompt: PromptView) -> Style:
+        """As its blocks have in the map: bright while it runs."""
+        if prompt.colour is None:
+            return Style()
+        colour = self.palette.prefixes[prompt.colour]
+        return colour.held if prompt.active else colour.ink
+
+    def _words(self, prompt: PromptView, room: int) -> Text:
+        """What is new in its text, and at the right the cause of its miss. In little room, the cause is one word."""
+        note, words = self._note(prompt), Text(visible(new_text(prompt.request)[: room + 1]) if prompt.request else "")
+        if prompt.reported and self.has_server_blocks:
+            words = self._on_server(prompt.reported)
+        if words and room - len(note) < _LEAST_TEXT and prompt.status not in (*_STATUSES, "refused", "error"):
+            is_loss = note.style == self.palette.miss
+            note.plain = (self.state.watched.cause_label(prompt) or note.plain) if is_loss else ""
+        words.truncate(max(room - len(note) - 1, 1) if note else room, overflow="ellipsis", pad=True)
+        return Text.assemble(words, " ", note) if note else words
 
     def _on_server(self, reported: ev.RequestReported) -> Text:
         """Who evicted the missed block, and the server's block numbers, without the `b` that marks predicted blocks."""
@@ -207,4 +214,4 @@ class Prompts(ListPanel):
             note, style = "cleared" if prompt.reported.cleared else "eviction", palette.miss
         else:
             note, style = _STATUSES.get(prompt.status) or self.state.watched.why_computed(prompt), palette.muted
-        return Text(f"{note:<{self.cause_width}}", style)
+        return Text(note, style)

@@ -127,7 +127,7 @@ class BeforeAfter(Panel):
         whose = f" in {state.scope.title}" if state.scope else ""
         self.label(
             f"Before and after{whose}: the largest changes first" + ("…" if task.busy else ""),
-            "█ cached ▒ computed",
+            "■ cached □ computed",
         )
         if self.result is None:
             return 0

@@ -5,6 +5,8 @@ import re
 from contextlib import asynccontextmanager
 
 import pytest
+import textual.app
+import textual.pilot
 
 from engine.commands import Cancel, Clear, Start, Submit
 from engine.config import EngineConfig
@@ -17,6 +19,16 @@ from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.sources.backends import CacheOnly, Embedded
 from inspector.sources.sender import Sender
 from inspector.tui.app import InspectorApp
+
+
+async def until_idle(*_):
+    """Textual guesses this from the CPU time over 20 ms, twice for each key. The event loop knows."""
+    await asyncio.sleep(0)
+    while asyncio.get_running_loop()._ready:
+        await asyncio.sleep(0)
+
+
+textual.app.wait_for_idle = textual.pilot.wait_for_idle = until_idle
 
 
 class InlineSource:
@@ -59,15 +71,27 @@ class Screen:
             screen.update_loop.draw()
             if not any(task.busy for task in screen.state.background):
                 break
+            for task in screen.state.background:
+                task._rest_seconds = 0
             await asyncio.sleep(0.002)
-        await self.pilot.pause()
+        await self._lay_out()
+
+    async def _lay_out(self):
+        """A panel that changes its size asks for another layout."""
+        while True:
+            await self.pilot.pause()
+            await until_idle()
+            if not (self.app.screen._layout_required or self.app.screen._callbacks):
+                break
 
     def _fold(self):
         while self.app.screen_stack[0].update_loop.work():
             pass
 
     async def press(self, *keys):
-        await self.pilot.press(*keys)
+        for key in keys:
+            await self.pilot.press(key)
+            await self._lay_out()
         await self.settle()
 
     async def paste(self, text):
@@ -86,8 +110,14 @@ class Screen:
         return " ".join(word for line in self.text(selector).splitlines() for word in line[1:-1].split())
 
     def cells(self):
-        """The block map without its frame, which has the legend."""
-        return "\n".join(self.text("#blocks").splitlines()[1:-1])
+        """The block map without its frame and its heading, and once its marks have gone."""
+        self.app.screen.state.watched.clock_offset += 1
+        self.app.screen.sync()
+        return "\n".join(self.text("#blocks").splitlines()[2:-1])
+
+    async def click(self, selector, words):
+        y, line = next(pair for pair in enumerate(self.text(selector).splitlines()) if words in pair[1])
+        await self.pilot.click(selector, offset=(line.index(words), y))
 
     def row(self, number):
         return next(line for line in self._list().splitlines() if line[2:].split()[:1] == [str(number)])
@@ -96,11 +126,11 @@ class Screen:
         return self.text("#calls" if self.app.screen.state.source.calls else "#prompts")
 
     def listed(self):
-        return [int(found) for found in re.findall(r"^│[▸ ] *(\d+) ", self._list(), re.MULTILINE)]
+        return [int(found) for found in re.findall(r"^│[▸▐ ] *(\d+) ", self._list(), re.MULTILINE)]
 
 
 class Driver(Screen):
-    def __init__(self, model, log, no_model, cache="vllm", server=None, **config):
+    def __init__(self, model, log, no_model, cache="vllm", server=None, captions=None, **config):
         self.now = 0.0
         self.source = InlineSource()
         config = EngineConfig(model=model, device="cpu", **{"num_blocks": 48, **config})
@@ -109,7 +139,9 @@ class Driver(Screen):
             settings = Settings(**server or {"cache": cache, "block_size": config.block_size})
             backend = CacheOnly(config, choose_setup(settings, log)[0], log.trace_block_size)
         encoder = Encoder(TextOptions(model), log)
-        self.sender = Sender(backend, encoder, log, max_tokens=8, interval=1.0, clock=lambda: self.now)
+        self.sender = Sender(
+            backend, encoder, log, max_tokens=8, interval=1.0, clock=lambda: self.now, captions=captions
+        )
         super().__init__(InspectorApp(self.sender.monitor, self.sender))
         self.view = self.sender.watched.timeline.live
 

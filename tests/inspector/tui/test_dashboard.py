@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from textual import events
 
 from engine import events as ev
-from inspector.logs.demo_traffic import demo_traffic
+from inspector.logs.demo_traffic import CAPTIONS, demo_traffic
 from inspector.logs.reader import read_logs
 from inspector.logs.samples import sample_path
 from tests.harness import cli, write_lines
@@ -30,23 +30,18 @@ async def test_it_paints_before_the_model_and_shows_the_download(dashboard):
 
 @pytest.mark.parametrize("size", [(80, 24), (140, 40)])
 async def test_the_first_prompts_show_hits_sharing_a_miss_and_an_eviction(dashboard, size):
-    async with dashboard(first(8), size) as d:
+    async with dashboard(first(8), size, captions=CAPTIONS) as d:
         await d.step(6, seconds=0.25)
-        assert re.search(r"2 +2 +2", d.text("#blocks"))
+        assert (d.cells().count("●2") or d.cells().count("▐2")) == 10
+        assert "Watch the refcounts" in d.text("#banner")
         await d.play_all()
         await d.press("home")
-        assert re.search(r"█+▒░? +10/11 +[\d.,]+ ms", d.row(1))
-        assert re.search(r"! ▒+░ +0/12 +[\d.,]+ ms volatile value", d.row(3))
+        assert "Your turn" in d.text("#banner")
+        assert re.search(r"■+□·? +10/11 +[\d.,]+ ms Is delivery", d.row(1))
+        assert re.search(r"! □+· +0/12 +[\d.,]+ ms How long .* (volatile value|clock)", d.row(3))
         assert re.search(r"[1-9]\d* evict", d.text("#header"))
         assert re.search(r"TTFT: hit [\d.,]+ ms, miss [\d.,]+ ms", d.text("#header"))
-        for words in (
-            "Prompts",
-            "Blocks (digit = refcount)",
-            "Eviction order (1 is next)",
-            "Events",
-            "? help",
-            "q quit",
-        ):
+        for words in ("refcount", "Eviction order (1 is next)", "Events", "← rewind", "a what if", "? help", "q quit"):
             assert words in d.text()
 
 
@@ -66,18 +61,18 @@ async def test_a_selected_prompt_lights_its_blocks_and_shows_its_text_and_reply(
         await d.press("home", "down")
         detail = d.text("#detail")
         assert "Prompt #1" in detail
-        assert re.search(r"b0 █ <\|im_start\|>system⏎You are the support", detail)
+        assert re.search(r"b0 ■ <\|im_start\|>system⏎You are the support", detail)
         assert f"Reply {d.view.prompts[1].reply[:12]}" in detail
-        assert d.cells().count("■") == 12
-        assert re.search(r"■ *\d+ b9 ", d.text("#lru"))
+        assert d.cells().count("▐") == 12
+        assert re.search(r"▐ *\d+ b9 ", d.text("#lru"))
 
 
 async def test_a_prompts_evicted_blocks_are_no_longer_lit(dashboard):
     async with dashboard(first(5), num_blocks=16) as d:
         await d.play_all()
         await d.press("home")
-        assert d.cells().count("■") < 4
-        assert re.search(r" - ▒ ", d.text("#detail"))
+        assert d.cells().count("▐") < 4
+        assert re.search(r" - □ ", d.text("#detail"))
 
 
 async def test_the_selection_holds_still_until_f_follows_again(dashboard):
@@ -95,7 +90,7 @@ async def test_the_mouse_selects_prompts_blocks_and_events(dashboard):
         await d.play_all()
         await d.pilot.click("#prompts", offset=(8, 3))
         assert "Prompt #1" in d.text("#detail")
-        await d.pilot.click("#blocks", offset=(5, 1))
+        await d.click("#blocks", "b1 ")
         detail, content = d.text("#detail"), d.view.pool.blocks[1].content
         for words in ("Block b1", content.key.hex(), content.parent.hex(), "tokens 16 to 31", "2 times"):
             assert words in detail
@@ -112,7 +107,8 @@ async def test_the_keyboard_walks_the_map_and_shows_holders(dashboard):
         await d.step(6, seconds=0.25)
         await d.press("tab", "tab", "right", "right")
         assert "Block b1" in d.text("#detail")
-        assert "refcount 2, used by #0, #1" in d.text("#detail")
+        assert "b1 is held by #0 #1" in d.text("#blocks")
+        assert (d.row(0)[1], d.row(1)[1]) == ("▐", "▐")
         await d.press("escape")
         assert "Prompt #1" in d.text("#detail")
 
@@ -132,7 +128,7 @@ async def test_typing_for_a_tenant_resending_and_clearing(dashboard):
         await d.play_all()
         assert re.search(r"public +! .* first seen", d.row(0))
         assert re.search(r"acme +! .* isolation", d.row(1))
-        assert re.search(r"acme +███", d.row(2))
+        assert re.search(r"acme +■■■", d.row(2))
         assert re.search(r"acme +! .* cleared", d.row(3))
 
 
@@ -197,12 +193,12 @@ async def test_the_pool_grows_to_fit_a_log(dashboard):
 async def test_a_dead_engine_is_explained_and_the_picture_stays(dashboard):
     async with dashboard(first(2)) as d:
         await d.step(6, seconds=0.25)
-        blocks = d.cells()
+        blocks = d.cells().replace("▐", " ")
         d.source.batches.append(ev.Batch(0.0, 0, (ev.Failed("The engine was killed [red]."),)))
         await d.press("r")
         assert "The engine was killed [red]." in d.text("#banner")
         assert "stopped" in d.text("#header")
-        assert d.cells() == blocks
+        assert d.cells().replace("▐", " ") == blocks
         assert "10/11" in d.row(1)
 
 
@@ -276,12 +272,32 @@ async def test_the_tenant_named_public_is_the_public_one(dashboard):
 async def test_the_map_zooms_out_to_show_a_large_pool_and_in_on_the_selected_block(dashboard):
     async with dashboard(first(1), (80, 24), no_model=True, num_blocks=100_000) as d:
         await d.play_all()
-        assert re.search(r"Blocks \(\d+ to a cell\).*\n│■·+ *│", d.text("#blocks"))
+        assert re.search(r"Blocks \(\d+ to a cell\).*\n.*\n│▐·+ *│", d.text("#blocks"))
         assert "11 cached, 99,989 free" in d.text("#header")
         await d.press(*"+" * 5)
-        assert ("Blocks (digit = refcount)" in d.text("#blocks"), d.cells().count("■")) == (True, 11)
+        assert ("Blocks (digit = refcount)" in d.text("#blocks"), d.cells().count("▐")) == (True, 11)
         await d.press("tab", "tab", "end")
-        assert ("Block b99999" in d.text("#detail"), "■" in d.cells()) == (True, False)
+        assert ("Block b99999" in d.text("#detail"), "▐" in d.cells()) == (True, False)
+        await d.press("home", "z", *"+" * 8)
+        assert re.search(r"b1 +▪ LRU 10.*\n.*bicycle", d.cells())
+
+
+async def test_the_map_takes_the_largest_cards_and_marks_each_hit_release_and_eviction(dashboard):
+    async with dashboard(first(6), (120, 36), no_model=True, num_blocks=32) as d:
+        await d.play_all()
+        await d.press("home", "tab", "tab", "z")
+        assert "▐#0 b0→b1→b2→b3→b4→b5→×→×→×→×→× " in d.text("#blocks")
+        timeline = d.sender.watched.timeline
+        moments = {type(timeline.entry(number).event): number + 1 for number in reversed(timeline.listed)}
+        for event, card in (
+            (ev.BlocksHit, r"▲b0 +● ref 2.*\n.You are the.*\n.*\n.*\n.#0 #1 +1/"),
+            (ev.BlocksReleased, r"▼b0 +● ref 2.*\n.*\n.*\n.*\n.#1 #2"),
+            (ev.BlocksEvicted, r"×b\d+ +evicted"),
+        ):
+            d.app.screen.state.step_to(moments[event])
+            assert re.search(card, d.cells().replace("│", ""))
+        # A clock first begins a new prefix each time.
+        assert [prompt.colour for prompt in d.view.prompts.values()] == [0, 0, 0, 1, 2, 0]
 
 
 async def test_an_estimate_stays_marked(dashboard, tmp_path):

@@ -76,17 +76,17 @@ async def test_typing_and_editing_preview_the_blocks_that_would_match(dashboard)
     async with dashboard(no_model=True) as d:
         await d.press("i")
         await d.paste(LONG)
-        assert re.search(r"▒+░? 0/\d+ would match", d.text("Composer"))
+        assert re.search(r"□+·? 0/\d+ would match", d.text("Composer"))
         await d.press("enter")
         await d.paste(LONG[:200])
-        matched = int(re.search(r"█+[▒░]* (\d+)/\d+ would match", d.text("Composer"))[1])
-        assert d.cells().count("■") == matched
+        matched = int(re.search(r"■+[□·]* (\d+)/\d+ would match", d.text("Composer"))[1])
+        assert d.cells().count("▐") == matched
         await d.press("tab", "x")
         assert " 0/" in d.text("Composer")
         await d.press("backspace", "enter", "escape")
         assert d.view.prompts[1].cached_tokens == 16 * matched
         await d.press("e")
-        assert re.search(r"█+[▒░]* [1-9]/\d would match", d.text())
+        assert re.search(r"■+[□·]* [1-9]/\d would match", d.text())
         await d.press("X")
         await d.pilot.pause(0.2)
         assert re.search(r" 0/\d would match", d.text())
@@ -139,10 +139,10 @@ async def test_from_a_miss_to_its_eviction_and_the_life_of_a_block(dashboard, ev
         victim = r"Block b2, just evicted .* to make room for #2.* held .* #2 stores in it: .* 2 of prompt #0"
         assert re.search(victim, d.words("#detail"))
         await d.press("left")
-        await d.pilot.click("#blocks", offset=(8, 1))
+        await d.click("#blocks", "b2 ")
         assert re.search(r"Block b2 .* computed by #0 hit never age .* evicted \d+ s later, by #2", d.words("#detail"))
         await d.press("f")
-        await d.pilot.click("#blocks", offset=(8, 1))
+        await d.click("#blocks", "b2 ")
         assert re.search(r"before #0's block .* evicted by #2", d.words("#detail"))
         await d.press("b")
         assert "Here #2 evicts b2" in d.text("#hints")
@@ -297,7 +297,7 @@ async def test_a_radix_cache_shows_its_blocks_and_evictions(dashboard, evicting)
 async def test_a_partial_hit_with_no_finding_says_why_the_rest_was_computed(dashboard, tmp_path):
     prompts = [[*range(64)], [*range(64)], [*range(70)], [*range(64), *range(500, 540)]]
     path = write_lines(tmp_path / "log.jsonl", [{"prompt_token_ids": ids} for ids in prompts])
-    async with dashboard(read_logs([str(path)]), (80, 24), no_model=True) as d:
+    async with dashboard(read_logs([str(path)]), no_model=True) as d:
         await d.play_all()
-        notes = [re.search(r"\d/\d +\d+ ([a-z ]*)", d.row(number))[1].strip() for number in range(4)]
+        notes = [re.search(r"(first seen|last token|new text|)│$", d.row(number))[1] for number in range(4)]
         assert notes == ["first seen", "last token", "", "new text"]

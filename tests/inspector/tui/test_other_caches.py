@@ -15,8 +15,7 @@ async def test_each_group_has_its_glyph_and_a_prefix_that_was_not_kept_is_named(
     server = {"kv_groups": "window:16,mamba,full", "block_size": 16, "num_blocks": 80}
     async with dashboard(log, no_model=True, server=server) as d:
         await d.play_all()
-        assert all(glyph * 2 in d.text("#blocks").replace(" ", "") for glyph in "▪▫")
-        assert "◆" in d.text("#blocks")
+        assert set("▪▫◆") <= set(d.cells())
         assert ["not kept" in d.row(number) for number in range(3)] == [False, True, False]
 
 

@@ -41,7 +41,7 @@ async def test_the_overview_has_analyzes_figures_and_narrows_every_panel(dashboa
             rf"{faulty['hit_rate']:.0%} +{faulty['prompt_tokens'] - faulty['cached_tokens']:,} +\${faulty['cost']:.2f}"
         )
         assert re.search(
-            rf"▸user team1 +12 [█▒]+ +{figures} +▲1 volatile value.*\n│ user team0 .* none", d.text("#overview")
+            rf"▸user team1 +12 [■□]+ +{figures} +▲1 volatile value.*\n│ user team0 .* none", d.text("#overview")
         )
         await d.press("enter")
         assert d.listed() == list(range(1, 24, 2))
@@ -131,7 +131,7 @@ async def test_any_panel_takes_the_whole_screen_and_every_glyph_is_in_the_legend
         for keys in (["escape"], ["o"], ["d"], ["a"], ["t"], ["D"], ["number_sign", *"27", "enter"], ["escape", "b"]):
             await d.press(*keys)
             assert {glyph for glyph in d.text() if not glyph.isascii()} <= known, keys
-        assert "…" not in d.text("#events")
+        assert not re.search(r"#\d+ .*…", d.text("#events"))
 
 
 async def test_the_diff_of_a_next_turn_opens_at_what_it_adds_and_refused_prompts_are_told_of(dashboard, tmp_path):
