@@ -1,10 +1,13 @@
 # The first interpreter on PATH that is 3.11 or newer. Choose another with `make PYTHON=...`.
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+# For gpu-check: the device, and the shape of the model that is timed.
+DEVICE ?= auto
+SHAPE ?= 135m
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-oldest lint bench install
+.PHONY: run test test-oldest lint bench gpu-check install
 
 run: $(INSTALLED)
 	$(BIN)/prefix-inspect
@@ -32,6 +35,15 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/first_token.py
 	$(BIN)/python benchmarks/dashboard.py
 	$(BIN)/python benchmarks/proxy.py
+
+# All weights are random, so this needs no network. The figures come even if a test fails.
+gpu-check: export HF_HUB_OFFLINE = 1
+gpu-check: export PREFIX_INSPECT_TEST_DEVICE = $(DEVICE)
+gpu-check: $(INSTALLED)
+	$(BIN)/pytest --verbose --tb=short --show-capture=no -k 'not default_model' \
+		tests/engine/test_logits.py tests/engine/test_plan.py tests/engine/test_devices.py; tests=$$?; \
+	$(BIN)/python benchmarks/engine_speed.py --device $(DEVICE) --shape $(SHAPE) --attention gather --attention flex \
+		&& { test $$tests = 0 || { echo "But a test FAILED: see above."; false; }; }
 
 install: $(INSTALLED)
 

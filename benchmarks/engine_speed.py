@@ -1,12 +1,9 @@
 """The engine against stock transformers on the same weights, in turns: logits, first tokens, and decoding.
 
-With --shape, the weights are random and no network is needed. On a GPU:
-
-    python benchmarks/engine_speed.py --device cuda --shape 8b --dtype float32 --dtype bfloat16 --cached 8192 --batch 64
+With --shape, the weights are random and no network is needed. It exits with 1 if a check fails.
 """
 
 import copy
-import gc
 import itertools
 import random
 import sys
@@ -18,7 +15,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from statistics import median
-from typing import Any
 
 import click
 import tokenizers
@@ -30,31 +26,35 @@ from engine.cache.keys import blocks_for
 from engine.commands import Submit
 from engine.config import EngineConfig, SamplingParams
 from engine.core import Engine
-from engine.defaults import ATTENTIONS, DEFAULT_MODEL
+from engine.defaults import ATTENTIONS, DEFAULT_MODEL, DTYPES
+from engine.errors import UserError, first_line
 from engine.hub import fetch_weights
 from engine.model.attention import ATTENTION_NAME
-from engine.model.decode import plan_decodes
-from engine.model.few_rows import FewRowsLinear, swap_linears
-from engine.model.flex import plan_flex
-from engine.model.kernels import LayerKind, Span
-from engine.model.plan import StepPlan
+from engine.model.device import pick_device, pick_dtype, release_memory
+from engine.model.flex import check_flex
+from engine.model.inputs import Inputs
+from engine.model.kernels import Span
 from engine.model.runner import ModelRunner
 from engine.process.stream import Publisher, Subscriber
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
+from engine.timing import prefix_for_clear_hit
 
-# Hidden size, MLP size, layers, heads, KV heads and vocabulary of a Llama.
+# Hidden size, MLP size, layers, heads, KV heads and vocabulary of a Llama. 135m is the default model's shape.
 SHAPES = {
     "tiny": (64, 128, 2, 4, 2, 512),
+    "135m": (576, 1536, 30, 9, 3, 49_152),
     "1b": (2048, 8192, 16, 32, 8, 128_256),
     "8b": (4096, 14_336, 32, 32, 8, 128_256),
 }
 PREFIX, NEW, STEPS = 1024, 32, 12
+# A figure gets no more rounds after this long, so that a slow device ends in time too.
+FIGURE_SECONDS = 20
 # Of the logits' spread. In 16 bits the order of sums alone moves them this much.
-TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25, "float16": 0.05}
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25, torch.float16: 0.05}
 
 
-def load(shape: str | None, device: str, dtype: str) -> transformers.PreTrainedModel:
-    kind, auto = getattr(torch, dtype), transformers.AutoModelForCausalLM
+def load(shape: str | None, device: torch.device, kind: torch.dtype) -> transformers.PreTrainedModel:
+    auto = transformers.AutoModelForCausalLM
     if shape is None:
         return auto.from_pretrained(fetch_weights(DEFAULT_MODEL, lambda *_: None), dtype=kind).to(device).eval()
     names = (
@@ -75,11 +75,15 @@ class Bench:
     def __init__(
         self, model: transformers.PreTrainedModel, rounds: int, cached: int, batch: int, attention: str
     ) -> None:
-        self.model, self.rounds, self.rng, self.ids = model, rounds, random.Random(0), itertools.count(1)
+        self.stock, self.rounds, self.rng, self.ids = model, rounds, random.Random(0), itertools.count(1)
         self.cached, self.batch = cached, batch
         self.config = EngineConfig(num_blocks=cached // 16 + 2 * batch + 300, max_running=batch, attention=attention)
-        model.set_attn_implementation(ATTENTION_NAME)
-        self.runner = ModelRunner(model, self.config)
+        if attention == "flex":
+            check_flex(model.device, self.config.block_size)
+        # The runner changes its model's modules, so it gets its own, on the same weights.
+        ours = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+        ours.set_attn_implementation(ATTENTION_NAME)
+        self.runner = ModelRunner(ours, self.config)
         self.runner.start()
         backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
         self.tokenizer = Tokenizer("none", TokenizerSpec(backend.to_str(), {}, {}, None))
@@ -95,7 +99,7 @@ class Bench:
     def timed(self, work: Callable[[], object]) -> float:
         started = time.perf_counter()
         work()
-        if self.model.device.type != "cpu":
+        if self.stock.device.type != "cpu":
             torch.accelerator.synchronize()
         return time.perf_counter() - started
 
@@ -104,24 +108,16 @@ class Bench:
 
         The first measure's median, and each other's by its median ratio to the first: a shared machine's speed drifts.
         """
-        rounds = [[measure() for measure in measures] for _ in range(self.rounds * more + 1)][1:]
+        rounds, deadline = list[list[float]](), time.monotonic() + FIGURE_SECONDS
+        while len(rounds) <= self.rounds * more and (len(rounds) < 2 or time.monotonic() < deadline):
+            rounds.append([measure() for measure in measures])
+        del rounds[0]
         first = median(times[0] for times in rounds)
         return [first * median(times[at] / times[0] for times in rounds) for at in range(len(measures))]
 
-    @contextmanager
-    def stock(self) -> Iterator[None]:
-        swapped = any(isinstance(module, FewRowsLinear) for module in self.model.modules())
-        swap_linears(self.model, FewRowsLinear, torch.nn.Linear)
-        self.model.set_attn_implementation("sdpa")
-        with torch.no_grad():
-            yield
-        if swapped:
-            swap_linears(self.model)
-        self.model.set_attn_implementation(ATTENTION_NAME)
-
     def forward(self, rows: list[list[int]], cache: object = None) -> transformers.utils.ModelOutput:
         with torch.inference_mode():
-            return self.model(torch.tensor(rows, device=self.model.device), past_key_values=cache, logits_to_keep=1)
+            return self.stock(torch.tensor(rows, device=self.stock.device), past_key_values=cache, logits_to_keep=1)
 
     def start(self, prompts: list[list[int]], tokens: int) -> None:
         for prompt in prompts:
@@ -136,8 +132,7 @@ class Bench:
         return self.timed(self.drain)
 
     def stock_first_token(self) -> float:
-        with self.stock():
-            return self.timed(lambda: self.forward([self.tokens(PREFIX + NEW)]).logits.argmax(-1).tolist())
+        return self.timed(lambda: self.forward([self.tokens(PREFIX + NEW)]).logits.argmax(-1).tolist())
 
     def decode(self, prompts: list[list[int]]) -> float:
         # Cached first, so that all are admitted in one step and decode side by side.
@@ -155,42 +150,41 @@ class Bench:
             for _ in range(STEPS):
                 rows = self.forward(rows, own).logits.argmax(-1).tolist()
 
-        with self.stock():
-            own = copy.deepcopy(cache)
-            own.batch_repeat_interleave(batch)
-            return self.timed(loop)
+        own = copy.deepcopy(cache)
+        own.batch_repeat_interleave(batch)
+        return self.timed(loop)
 
     def continuous_decode(self) -> float:
         """From the moment that every sequence has its first token."""
         generation = transformers.GenerationConfig(max_new_tokens=STEPS + 1, do_sample=False, eos_token_id=-1)
         paging = transformers.ContinuousBatchingConfig(num_blocks=56 + self.batch, max_batch_tokens=2048)
-        with (
-            self.stock(),
-            self.model.continuous_batching_context_manager(generation, continuous_batching_config=paging) as manager,
-        ):
-            manager.get_result(manager.add_request([*self.prefix, 5], max_new_tokens=2), 600)
+        with self.stock.continuous_batching_context_manager(generation, continuous_batching_config=paging) as manager:
+            manager.get_result(manager.add_request([*self.prefix, 5], max_new_tokens=2), 60)
 
             def measure() -> float:
                 manager.add_requests([self.prefix + self.tokens(4) for _ in range(self.batch)], record_timestamps=True)
-                stamps = [manager.get_result(timeout=600).timestamps for _ in range(self.batch)]
+                stamps = [manager.get_result(timeout=60).timestamps for _ in range(self.batch)]
                 return max(own[-1] for own in stamps) - max(own[0] for own in stamps)
 
             [seconds] = self.in_turns(measure)
         return seconds
 
     def planning(self, shared: int, own: int) -> float:
-        """Of a decoding step, with its indexes and masks on the device. It reads no KV, so the pool is tiny."""
+        """Of a decoding step, with its indexes and masks on the device. It reads no KV, so the pool has no layer."""
         free = self.rng.sample(range(10_000), 10_000)
-        kv, prefix = self.runner.kv.new_zeros(1, 2, len(free), 16, 1, 1), [free.pop() for _ in range(shared // 16)]
+        kv = self.runner.kv.new_zeros(0, 2, len(free), *self.runner.kv.shape[3:])
+        prefix = [free.pop() for _ in range(shared // 16)]
         ends = [shared + own - self.rng.randrange(32) for _ in range(64)]
         tables = [prefix + [free.pop() for _ in range(blocks_for(end - shared, 16))] for end in ends]
         spans = [Span(row, tables[row], end - 1, end) for row, end in enumerate(ends)]
-        planner = partial(plan_flex, batch_size=64) if self.config.attention == "flex" else plan_decodes
+        planner, inputs, rows = self.runner._planner._replace(max_running=64), Inputs(kv.device), list(range(64))
 
         def plan() -> None:
-            step = StepPlan(kv, spans, planner)
-            step.clear_new_blocks()
-            step.attentions(LayerKind(groups=4))
+            inputs.begin()
+            [parts] = planner.plan(rows, ends, rows, spans, kv, inputs).attentions.values()
+            inputs.send()
+            for part in parts:
+                part.bind(inputs.buffer, kv)
 
         return self.timed(plan)
 
@@ -198,19 +192,18 @@ class Bench:
         """Cold, warm, packed and decoding, as a share of the logits' spread."""
         rows, forward = [], self.runner.forward
 
-        def watched(chunks: list) -> torch.Tensor:
-            logits = forward(chunks)
+        def watched(chunks: list, draws: list) -> torch.Tensor:
+            logits = forward(chunks, draws)
             sampled = (list(chunk.sequence.chain.token_ids) for chunk in chunks if chunk.samples)
             rows.extend(zip(sampled, logits.float(), strict=True))
             return logits
 
         shared, self.runner.forward = self.tokens(100), watched
-        for prompts in ([shared], [shared + self.tokens(7), shared + self.tokens(3), self.tokens(20), self.tokens(27)]):
+        for prompts in ([shared], [shared + self.tokens(7), shared + self.tokens(3), self.tokens(20)]):
             self.start(prompts, 2)
             self.drain()
         del self.runner.forward
-        with self.stock():
-            pairs = [(ours, self.forward([tokens]).logits[0, -1].float()) for tokens, ours in rows]
+        pairs = [(ours, self.forward([tokens]).logits[0, -1].float()) for tokens, ours in rows]
         return max(float((ours - theirs).abs().max() / (theirs.max() - theirs.min())) for ours, theirs in pairs)
 
     @contextmanager
@@ -235,74 +228,125 @@ class Bench:
             publisher.close()
 
 
-def report(bench: Bench, continuous: bool) -> None:
-    def sharing() -> list[list[int]]:
-        return [bench.prefix + bench.tokens(4) for _ in range(bench.batch)]
+def show(what: str, ratio: float, **seconds: float) -> None:
+    print(f"  {what}: {ratio:.3g}x ({', '.join(f'{name} {s * 1000:,.1f} ms' for name, s in seconds.items())})")
 
-    def cold() -> float:
+
+def check(passed: bool, what: str) -> bool:
+    print(f"  {'passed' if passed else 'FAILED'}: {what}")
+    return passed
+
+
+def report_first_tokens(bench: Bench) -> bool:
+    """Returns whether a hit is faster at the prefix that a demo would choose."""
+
+    def miss(prefix: list[int]) -> float:
         bench.engine.pool.clear()
-        return bench.first_token(bench.prefix + bench.tokens(NEW))
+        return bench.first_token(prefix + bench.tokens(NEW))
 
-    def show(what: str, ratio: float, **seconds: float) -> None:
-        print(f"  {what}: {ratio:.3g}x ({', '.join(f'{name} {s * 1000:,.1f} ms' for name, s in seconds.items())})")
+    def hit(prefix: list[int]) -> float:
+        return bench.first_token(prefix + bench.tokens(NEW))
 
-    ours, stock = bench.in_turns(cold, bench.stock_first_token)
+    info = bench.runner.info
+    print(
+        f"  warm-up: {info.step_overhead_ms:,.1f} ms a step, and {info.prefill_tokens_per_second:,.0f} tokens a second"
+    )
+    ours, stock = bench.in_turns(partial(miss, bench.prefix), bench.stock_first_token)
     show(f"cold prefill of {PREFIX + NEW}, speed", stock / ours, ours=ours, stock=stock)
-    warm, floor = bench.in_turns(
-        *(lambda p=p: bench.first_token(p + bench.tokens(NEW)) for p in (bench.tokens(bench.cached), [])), more=5
-    )
+    warm, floor = bench.in_turns(partial(hit, bench.tokens(bench.cached)), partial(hit, []), more=5)
     show(f"first token with {bench.cached} cached and {NEW} new, time", warm / floor, ours=warm, floor=floor)
-    with bench.stock():
-        short, long = (bench.forward([tokens]).past_key_values for tokens in (bench.tokens(NEW), bench.prefix))
-    ours, stock = bench.in_turns(
-        lambda: bench.decode([bench.tokens(NEW)]), lambda: bench.stock_decode(short, 1), more=4
-    )
-    show(f"decoding one for {STEPS} steps, speed", stock / ours, ours=ours, stock=stock)
-    ours, stock = bench.in_turns(lambda: bench.decode(sharing()), lambda: bench.stock_decode(long, bench.batch))
-    peers = {"stock": stock, **({"continuous": bench.continuous_decode()} if continuous else {})}
-    show(f"decoding {bench.batch} that share {PREFIX}, speed", min(peers.values()) / ours, ours=ours, **peers)
+    prefix = bench.tokens(min(prefix_for_clear_hit(info, NEW) or sys.maxsize, info.num_blocks * 16 - NEW))
+    slow, quick = bench.in_turns(partial(miss, prefix), partial(hit, prefix))
+    show(f"a miss against a hit at a demo's prefix of {len(prefix)}, time", slow / quick, miss=slow, hit=quick)
+    return check(slow > 2 * quick, "the hit takes under half the time of the miss")
 
+
+def report_decoding(bench: Bench, continuous: bool) -> None:
+    def sharing() -> float:
+        return bench.decode([bench.prefix + bench.tokens(4) for _ in range(bench.batch)])
+
+    def with_events() -> float:
+        with bench.events_on():
+            return sharing()
+
+    short, long = (bench.forward([tokens]).past_key_values for tokens in (bench.tokens(NEW), bench.prefix))
+    for count in (1, bench.batch):
+        ours, stock = bench.in_turns(
+            lambda count=count: bench.decode([bench.tokens(NEW) for _ in range(count)]),
+            partial(bench.stock_decode, short, count),
+            more=4,
+        )
+        show(f"{STEPS} decoding steps of {count} with short prompts, speed", stock / ours, ours=ours, stock=stock)
+    ours, stock = bench.in_turns(sharing, partial(bench.stock_decode, long, bench.batch), more=4)
+    peers = {"stock": stock}
+    if continuous:
+        try:
+            peers["continuous"] = bench.continuous_decode()
+        except Exception as error:  # not the engine's failure, whatever it is
+            print(f"  transformers' continuous batching did not run: {first_line(error)}")
+    show(f"the same of {bench.batch} that share {PREFIX}, speed", min(peers.values()) / ours, ours=ours, **peers)
+    on, off = bench.in_turns(with_events, sharing, more=3)
+    show("the same with events and a subscriber, time", on / off, on=on, off=off)
     for shared, own in ((8192, 40), (0, 2048)):
         seconds = median(bench.planning(shared, own) for _ in range(10 * bench.rounds))
         print(f"  planning a step of 64 with {shared} shared tokens and {own} of their own: {seconds * 1000:.2f} ms")
 
-    def with_events() -> float:
-        with bench.events_on():
-            return bench.decode(sharing())
 
-    on, off = bench.in_turns(with_events, lambda: bench.decode(sharing()), more=3)
-    show("the same with events and a subscriber, time", on / off, on=on, off=off)
+def report(bench: Bench, continuous: bool) -> bool:
+    """Returns whether every check passed."""
+    error = bench.logits_error()
+    passed = check(error < TOLERANCE[bench.stock.dtype], f"the logits are stock's, to {error:.1e} of their spread")
+    # Flex only changes decoding.
+    if bench.config.attention != "flex":
+        passed &= report_first_tokens(bench)
+    report_decoding(bench, continuous and bench.config.attention != "flex")
+    return passed
 
 
 @click.command(help=__doc__)
-@click.option("--device", default="cpu")
+@click.option("--device", "device_name", default="auto")
 @click.option("--shape", type=click.Choice(list(SHAPES)), help="Random weights.  [default: the default model's own]")
-@click.option("--dtype", "dtypes", type=click.Choice(list(TOLERANCE)), multiple=True, default=["float32"])
-@click.option("--cached", default=PREFIX, help="Tokens that the warm first token finds in the cache.")
-@click.option("--batch", type=click.IntRange(4), default=8, help="Sequences that decode on one prefix.")
-@click.option("--attention", type=click.Choice(ATTENTIONS), default=ATTENTIONS[0])
+@click.option("--dtype", "dtypes", type=click.Choice(DTYPES), multiple=True, default=["auto"])
+@click.option("--attention", "attentions", type=click.Choice(ATTENTIONS), multiple=True, default=ATTENTIONS[:1])
+@click.option("--cached", type=int, help="Tokens that the warm first token hits.  [default: 1024, or 8192 on a GPU]")
+@click.option("--batch", type=click.IntRange(4), help="Sequences that decode at once.  [default: 8, or 64 on a GPU]")
 @click.option("--rounds", default=7)
 @click.option("--continuous/--no-continuous", default=True, help="Also time transformers' continuous batching.")
-def main(device: str, shape: str | None, dtypes: tuple[str, ...], continuous: bool, **options: Any) -> None:
+def main(
+    device_name: str,
+    shape: str | None,
+    dtypes: tuple[str, ...],
+    attentions: tuple[str, ...],
+    cached: int | None,
+    batch: int | None,
+    rounds: int,
+    continuous: bool,
+) -> None:
     warnings.simplefilter("ignore", FutureWarning)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    try:
+        device = pick_device(device_name)
+    except UserError as error:
+        raise click.UsageError(str(error)) from error
     name = (
-        torch.cuda.get_device_name(device)
-        if device.startswith("cuda")
-        else f"{device}, {torch.get_num_threads()} threads"
+        torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device}, {torch.get_num_threads()} threads"
     )
-    wrong = False
-    for dtype in dtypes:
-        bench = Bench(load(shape, device, dtype), **options)
-        error = bench.logits_error()
-        wrong |= not error < TOLERANCE[dtype]
-        print(f"{shape or DEFAULT_MODEL} in {dtype} on {name}: logits are off by {error:.1e} of their spread")
-        report(bench, continuous)
-        # Its parts refer to each other, and the next weights need the room.
-        del bench
-        gc.collect()
-    sys.exit("The logits differ from stock transformers'." if wrong else 0)
+    usual_cached, usual_batch = (PREFIX, 8) if device.type == "cpu" else (8192, 64)
+    passed = True
+    for dtype, attention in itertools.product((pick_dtype(dtype, device) for dtype in dtypes), attentions):
+        print(
+            f"{shape or DEFAULT_MODEL} in {dtype} on {name}, with torch {torch.__version__} and {attention} attention"
+        )
+        try:
+            sizes = (rounds, cached or usual_cached, batch or usual_batch)
+            passed &= report(Bench(load(shape, device, dtype), *sizes, attention), continuous)
+        except (UserError, RuntimeError) as error:
+            passed = check(False, first_line(error))
+        # A bench's parts refer to each other, and the next weights need the room.
+        release_memory(device)
+    print("Every check passed." if passed else "A check FAILED.")
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,17 @@
 """Tiny random models of each family."""
 
+import os
+
+import tokenizers
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from engine.model.device import pick_device
+from engine.text.tokenizer import Tokenizer, TokenizerSpec
+
+# `make gpu-check` sets it.
+CHECKED_DEVICE = os.environ.get("PREFIX_INSPECT_TEST_DEVICE")
+DEVICE = pick_device(CHECKED_DEVICE or "cpu")
 VOCAB = 211
 _GROUPED = {"num_key_value_heads": 2, "intermediate_size": 64}
 _WINDOW = {"sliding_window": 11}
@@ -45,3 +54,9 @@ def save_tiny(family, folder, **overrides):
 
 def load_stock(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def no_tokenizer():
+    """It shows each token as its number, and needs no download."""
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    return Tokenizer("none", TokenizerSpec(backend.to_str(), {}, {}, None))

@@ -39,7 +39,7 @@ def imports(path):
 # Each may import only from itself and from those before it.
 LAYERS = """
 engine.errors engine.optional engine.defaults engine.config engine.helper engine.hub engine.saved
-engine.cache.keys engine.events
+engine.cache.keys engine.events engine.timing
 engine.commands engine.codec engine.sequence engine.cache engine.kv_shape engine.kv_config engine.text engine.scheduler
 engine.generation engine.core engine.model engine.process engine.prefix_cache engine.llm engine
 inspector.runtime inspector.logs inspector.prompts inspector.diagnosis inspector.predict inspector.patching

@@ -4,19 +4,49 @@ A step's sequences are packed end to end in a batch of one. transformers builds 
 function of our own, so causality, sequence boundaries and sliding windows are all decided by the step's plan.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from transformers import AttentionInterface
 
 from engine.errors import UserError
-from engine.model.kernels import LayerKind, select
+from engine.model.inputs import select
+from engine.model.kernels import LayerKind
 from engine.model.plan import StepPlan
 
 ATTENTION_NAME = "prefix_inspect_paged"
 
 # Keywords that models pass along and that do not change the result. Any other might, so it is refused.
 _HARMLESS = frozenset({"dropout", "position_ids", "use_cache", "output_attentions", "cache_position"})
+
+# Takes a layer's number and kind, its queries, keys and values, and the scale.
+AttendLayer = Callable[[int, LayerKind, Tensor, Tensor, Tensor, float], Tensor]
+
+
+def follow(plan: StepPlan, write_slots: Tensor, buffer: Tensor, kv: Tensor) -> AttendLayer:
+    """What is the same in each layer is done here, once. With a small model, each operation's overhead counts."""
+    layers = kv.unbind()
+    # Each layer's keys, and then its values, in the shape in which a model gives new ones.
+    pools = kv.view(-1, 1, kv.shape[2] * kv.shape[3], *kv.shape[4:]).transpose(2, 3).unbind()
+    attentions = {
+        kind: [(part.rows.bind(buffer), part.bind(buffer, kv)) for part in parts]
+        for kind, parts in plan.attentions.items()
+    }
+
+    def attend_layer(layer: int, kind: LayerKind, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        # Write the whole step before any read: a sequence may have hit blocks that another is computing now.
+        pools[2 * layer].index_copy_(2, write_slots, key)
+        pools[2 * layer + 1].index_copy_(2, write_slots, value)
+        if len(attentions[kind]) == 1:
+            [(_, attend)] = attentions[kind]
+            return attend(query, layers[layer], scale)
+        output = query.new_empty(query.shape)
+        for rows, attend in attentions[kind]:
+            output[:, rows] = attend(select(query, rows), layers[layer], scale)
+        return output
+
+    return attend_layer
 
 
 def paged_attention(
@@ -26,7 +56,7 @@ def paged_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    step_plan: StepPlan,
+    attend_layer: AttendLayer,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -35,18 +65,9 @@ def paged_attention(
     """Inputs are (1, heads, tokens, head size), keys already rotated. Returns (1, tokens, heads, head size)."""
     if unknown := [name for name, given in others.items() if name not in _HARMLESS and given is not None]:
         raise UserError(f"This model's attention takes '{unknown[0]}', which the engine does not implement.")
-    keys, values = step_plan.kv[module.layer_idx].unbind()
-    # Write the whole step before any read: a sequence may have hit blocks that another is computing now.
-    keys.flatten(0, 1).index_copy_(0, step_plan.write_slots, key[0].transpose(0, 1))
-    values.flatten(0, 1).index_copy_(0, step_plan.write_slots, value[0].transpose(0, 1))
-    step_plan.layers_run += 1
-
-    queries = query[0].transpose(0, 1)
+    kind = LayerKind(query.shape[1] // key.shape[1], sliding_window, softcap)
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
-    output = queries.new_empty(queries.shape)
-    for part in step_plan.attentions(LayerKind(query.shape[1] // key.shape[1], sliding_window, softcap)):
-        output[part.rows] = part.attend(select(queries, part.rows), keys, values, scale)
-    return output[None], None
+    return attend_layer(module.layer_idx, kind, query.transpose(1, 2), key, value, scale), None
 
 
 AttentionInterface.register(ATTENTION_NAME, paged_attention)

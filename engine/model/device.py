@@ -1,6 +1,8 @@
-"""Choosing the device and dtype, and measuring the memory there."""
+"""Choosing the device and dtype, what suits that device, and its memory."""
 
+import gc
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -10,6 +12,26 @@ from engine.model.architectures import OVERFLOW_IN_FLOAT16
 
 # Ampere. A T4 is 7.5, and a V100 7.0.
 _FIRST_WITH_BFLOAT16 = (8, 0)
+
+
+class Tuning(NamedTuple):
+    """What a step does differently by device. Any of these runs on any device, which is how a CPU tests them all."""
+
+    # Whether rows are cheap and launches are not. Then batches are padded to a few shapes, and sequences that share
+    # blocks stay apart, as one group would keep only a few of a card's multiprocessors busy.
+    is_gpu: bool
+    # Whether torch attends under `causal_lower_right` without a mask. Elsewhere it builds one for each call.
+    has_causal_kernel: bool
+    # The most KV that a decoding batch copies at once: about what the device moves in the time of a batch's launches.
+    # The CPU's is measured, and the others are estimates.
+    batch_bytes: int
+
+
+TUNINGS = {
+    "cpu": Tuning(is_gpu=False, has_causal_kernel=False, batch_bytes=2**20),
+    "cuda": Tuning(is_gpu=True, has_causal_kernel=True, batch_bytes=2**28),
+    "mps": Tuning(is_gpu=True, has_causal_kernel=False, batch_bytes=2**24),
+}
 
 
 def _available() -> dict[str, int]:
@@ -59,3 +81,11 @@ def free_memory(device: torch.device) -> int:
     except (OSError, ValueError):
         return available
     return min(available, max(limit - psutil.Process().memory_info().rss, 0))
+
+
+def release_memory(device: torch.device) -> None:
+    """Gives back what torch keeps for reuse. Libraries such as cuBLAS allocate beside torch, and cannot reach that."""
+    # A failed step's tensors may be held by a cycle through its traceback.
+    gc.collect()
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()

@@ -11,6 +11,8 @@ from torch.nn.functional import linear
 # The row counts at which each form was the quickest, and the best width of a strip, on an AMD EPYC with MKL.
 _TRANSPOSED, _IN_STRIPS = range(2, 6), range(1, 17)
 _STRIP = 16
+# With fewer inputs, the extra operations cost more than they save.
+_LEAST_INPUTS = 512
 
 
 class FewRowsLinear(nn.Linear):
@@ -28,7 +30,7 @@ class FewRowsLinear(nn.Linear):
         return product if self.bias is None else product + self.bias
 
 
-def swap_linears(model: nn.Module, old: type[nn.Linear] = nn.Linear, new: type[nn.Linear] = FewRowsLinear) -> None:
+def swap_linears(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module) is old:
-            module.__class__ = new
+        if type(module) is nn.Linear and module.in_features >= _LEAST_INPUTS:
+            module.__class__ = FewRowsLinear

@@ -1,43 +1,74 @@
-"""A step's attention, planned once and used by every layer. The runner makes a plan, and `attention` follows it."""
+"""A step, planned on the host before any of it runs.
 
-from collections.abc import Callable, Sequence
+A plan has only shapes, and places in the buffer of inputs. So the forward pass copies nothing in and never waits, and
+steps with equal plans launch the same kernels on the same addresses.
+"""
 
-import torch
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from torch import Tensor
 
 from engine.model.decode import plan_decodes
-from engine.model.kernels import LayerKind, PlannedAttention, Span
+from engine.model.device import Tuning
+from engine.model.flex import FlexDecode
+from engine.model.inputs import Inputs
+from engine.model.kernels import LayerKind, PlannedAttention, Span, next_power_of_two
 from engine.model.prefill import Prefill
 
-DecodePlanner = Callable[[Sequence[Span], LayerKind, Tensor], Sequence[PlannedAttention]]
+
+class StepPlan(NamedTuple):
+    # Three lines, with a column for each packed token: its id, its position, and the slot for its key and value.
+    tokens: slice
+    # The rows that give logits. None if all do.
+    last_rows: slice | None
+    # For each kind of layer. Together they serve each of the step's tokens.
+    attentions: dict[LayerKind, list[PlannedAttention]]
 
 
-class StepPlan:
-    def __init__(self, kv: Tensor, spans: Sequence[Span], plan_batch: DecodePlanner = plan_decodes) -> None:
-        """`kv` is the pool: layer, keys or values, block, slot, KV head, head size.
+class Planner(NamedTuple):
+    kinds: Sequence[LayerKind]
+    tuning: Tuning
+    max_running: int
+    uses_flex: bool = False
 
-        `plan_batch` is used when several sequences decode.
-        """
-        self.kv, self._spans, self._plan_batch = kv, spans, plan_batch
+    def plan(
+        self,
+        tokens: list[int],
+        positions: list[int],
+        last_rows: list[int],
+        spans: list[Span],
+        kv: Tensor,
+        inputs: Inputs,
+    ) -> StepPlan:
+        """`kv` is the pool: layer, keys or values, block, slot, KV head, head size."""
+        only_decodes = len(last_rows) == len(tokens)
+        if only_decodes and self.tuning.is_gpu:
+            # The shortest sequence fills the batch up. It writes the same key and value again, which does no harm.
+            rows = range(len(spans), min(next_power_of_two(len(spans)), self.max_running))
+            short = min(spans, key=lambda span: span.end)
+            tokens = tokens + [tokens[short.row]] * len(rows)
+            positions = positions + [positions[short.row]] * len(rows)
+            spans = spans + [Span(row, short.blocks, short.start, short.end) for row in rows]
         size = kv.shape[3]
         slots = [span.blocks[at // size] * size + at % size for span in spans for at in range(span.start, span.end)]
-        # Where each packed token's key and value go.
-        self.write_slots = torch.tensor(slots, device=kv.device)
-        self.layers_run = 0
-        self._attentions: dict[LayerKind, list[PlannedAttention]] = {}
+        return StepPlan(
+            inputs.add(tokens + positions + slots),
+            None if only_decodes else inputs.add(last_rows),
+            {kind: self._attentions(spans, kind, kv, inputs) for kind in self.kinds},
+        )
 
-    def clear_new_blocks(self) -> None:
-        """Decoding reads whole blocks. A mask hides their unused slots, but not a NaN that an earlier owner left."""
-        size = self.kv.shape[3]
-        begun = [span.blocks[-1] for span in self._spans if 0 < span.end % size <= span.end - span.start]
-        if begun:
-            self.kv.index_fill_(2, torch.tensor(begun, device=self.kv.device), 0)
+    def _attentions(self, spans: list[Span], kind: LayerKind, kv: Tensor, inputs: Inputs) -> list[PlannedAttention]:
+        prefills = [Prefill(span, kind, kv, inputs, self.tuning) for span in spans if span.end - span.start > 1]
+        decoding = [span for span in spans if span.end - span.start == 1]
+        if decoding and self.uses_flex:
+            return [*prefills, FlexDecode(decoding, kind, kv, inputs, self.max_running)]
+        return [*prefills, *plan_decodes(decoding, kind, kv, inputs, self.tuning)]
 
-    def attentions(self, kind: LayerKind) -> list[PlannedAttention]:
-        """Together they serve each of the step's tokens."""
-        if kind not in self._attentions:
-            decoding = [span for span in self._spans if span.end - span.start == 1]
-            plan = self._plan_batch if len(decoding) > 1 else plan_decodes
-            prefills = (Prefill(span, kind, self.kv) for span in self._spans if span.end - span.start > 1)
-            self._attentions[kind] = [*prefills, *plan(decoding, kind, self.kv)]
-        return self._attentions[kind]
+
+def begun_blocks(spans: list[Span], size: int) -> list[int]:
+    """Those that a step starts and does not fill.
+
+    They are cleared first. Decoding reads whole blocks, and a mask does not hide a NaN that an earlier owner left.
+    """
+    return [span.blocks[-1] for span in spans if 0 < span.end % size <= span.end - span.start]

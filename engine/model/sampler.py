@@ -5,6 +5,7 @@ and that changes the winner only if two scores nearly tie. A draw from the cumul
 more often, as every earlier token's rounding moves its boundaries.
 """
 
+import struct
 from collections.abc import Sequence
 
 import torch
@@ -23,6 +24,7 @@ _FULL_WEIGHT = 2.0**40
 # The constants of the SplitMix64 generator, as signed integers.
 _STRIDE = 0x9E3779B97F4A7C15 - 2**64
 _MIXING = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+_PACKING = struct.Struct("qqff")
 
 
 class Draw(Struct, frozen=True):
@@ -37,12 +39,25 @@ class Draw(Struct, frozen=True):
 
 def sample(logits: Tensor, sequences: Sequence[Generation]) -> list[int]:
     """One token for each row of logits."""
-    draws = [
+    return checked_tokens(logits, draws_for(sequences))
+
+
+def draws_for(sequences: Sequence[Generation]) -> list[Draw]:
+    return [
         Draw(row, sequence.sampling.temperature, sequence.sampling.top_p, sequence.rng.getrandbits(63))
         for row, sequence in enumerate(sequences)
         if sequence.sampling.temperature >= _GREEDY_BELOW
     ]
-    tokens: list[int] = choose(logits, draws).tolist()
+
+
+def packed(draws: Sequence[Draw], room: int = 0) -> bytes:
+    """As three 64-bit numbers each, for a step's buffer of inputs. Zeros fill it up to `room` draws."""
+    own = b"".join(_PACKING.pack(draw.row, draw.key, min(draw.temperature, _HOTTEST), draw.top_p) for draw in draws)
+    return own.ljust(room * _PACKING.size, b"\0")
+
+
+def checked_tokens(logits: Tensor, draws: Sequence[Draw], sent: Tensor | None = None) -> list[int]:
+    tokens: list[int] = choose(logits, draws, sent).tolist()
     if -1 in tokens:
         dtype = str(logits.dtype).removeprefix("torch.")
         way_out = "Its weights may be damaged" if dtype == "float32" else "Pass --dtype float32"
@@ -50,13 +65,18 @@ def sample(logits: Tensor, sequences: Sequence[Generation]) -> list[int]:
     return tokens
 
 
-def choose(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """Rows without a draw get their likeliest token. A row whose logits overflowed gets -1."""
+def choose(logits: Tensor, draws: Sequence[Draw], sent: Tensor | None = None) -> Tensor:
+    """Rows without a draw get their likeliest token. A row whose logits overflowed gets -1.
+
+    `sent` begins with the `packed` draws, if they are on the device already.
+    """
     highest, tokens = logits.max(-1)
     if draws:
-        rows, keys = torch.tensor([(draw.row, draw.key) for draw in draws], device=logits.device).unbind(1)
-        settings = [(min(draw.temperature, _HOTTEST), draw.top_p) for draw in draws]
-        temperature, top_p = torch.tensor(settings, device=logits.device).split(1, dim=1)
+        if sent is None:
+            sent = torch.frombuffer(bytearray(packed(draws)), dtype=torch.int64).to(logits.device)
+        settings = sent[: 3 * len(draws)].view(-1, 3)
+        rows, keys = settings[:, 0], settings[:, 1]
+        temperature, top_p = settings.view(torch.float32)[:, 4:].split(1, dim=1)
         scores = (logits.index_select(0, rows).float() - highest[rows, None].float()) / temperature
         if any(draw.top_p < 1 for draw in draws):
             scores.masked_fill_((scores < _least_in_nucleus(scores, top_p)) & (top_p < 1), -torch.inf)

@@ -5,13 +5,13 @@ miss, the first hit and the first reply.
 """
 
 import time
-from collections.abc import Callable, Iterator
-from itertools import cycle, islice
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from engine import events as ev
 from engine.cache.keys import blocks_for
+from engine.config import EngineConfig
 from engine.model.kernels import Span
 from engine.timing import CLEAR_MS
 
@@ -20,34 +20,38 @@ _SHORT = 16
 _TIMINGS, _STEADY_SECONDS = 5, 0.1
 
 
-def warm_up_steps(info: ev.Ready, max_batch_tokens: int, max_running: int) -> Iterator[list[Span]]:
-    """No block has a key yet, so what these write is never read, and they may overwrite each other."""
-    longest = min(info.context_length, info.num_blocks * info.block_size)
+def usual_steps(info: ev.Ready, config: EngineConfig) -> list[list[Span]]:
+    """A miss, a hit beside a reply, and decoding alone and in a batch."""
+    hit, reply = (2 * info.block_size, _SHORT), (2 * info.block_size, 1)
+    return [_spans(info, step[: config.max_running]) for step in ([(0, _SHORT)], [hit, reply], [reply], [reply] * 3)]
 
-    def step(*pieces: tuple[int, int, int]) -> list[Span]:
-        """Of each sequence: its first block, its cached tokens and its new ones."""
-        spans, row = [], 0
-        for first, cached, new in pieces[:max_running]:
-            end = min(cached + new, longest)
-            # Backwards, so that they are gathered, as the blocks of a pool in use are.
-            blocks = islice(cycle(range(info.num_blocks - 1, -1, -1)), first, first + blocks_for(end, info.block_size))
-            spans.append(Span(row, list(blocks), max(end - new, 0), end))
-            row += end - spans[-1].start
-        return spans
 
-    prefix = 2 * info.block_size
-    yield step((0, 0, _SHORT))
-    yield step((0, prefix, _SHORT))
-    yield step((0, prefix, 1))
-    yield step((0, prefix, 1), (0, prefix, 1), (3, prefix, 1))
-    if info.device == "cpu":
-        return
-    # A GPU picks a matrix kernel by the number of rows. The largest step also shows whether its activations fit.
-    new = _SHORT
-    while new < max_batch_tokens:
-        new = min(2 * new, max_batch_tokens)
-        yield step((0, prefix, new))
-    yield step(*[(0, prefix, 1)] * max_running)
+def largest_steps(info: ev.Ready, config: EngineConfig, batch_blocks: int) -> list[list[Span]]:
+    """For a GPU, which picks a matrix kernel by the number of rows, and whose memory has a hard end."""
+
+    def doubling(first: int, last: int) -> list[int]:
+        return [min(first << times, last) for times in range(((last - 1) // first).bit_length() + 1)]
+
+    prefix, running = 2 * info.block_size, min(config.max_running, config.max_batch_tokens)
+    steps = [[(prefix, new)] for new in doubling(_SHORT, config.max_batch_tokens)]
+    steps += [[(prefix, 1)] * count for count in doubling(1, running)]
+    # No step needs more memory than this: the most tokens at the end of the longest context, beside as many other
+    # sequences as may run, each as long as two in a batch can be. Longer ones attend in turn, with no mask.
+    paired = 1 << max(batch_blocks.bit_length() - 2, 0)
+    others = [(paired * info.block_size - 1, 1)] * (running - 1)
+    steps.append([(info.context_length, config.max_batch_tokens - len(others)), *others])
+    return [_spans(info, step) for step in steps]
+
+
+def _spans(info: ev.Ready, sequences: list[tuple[int, int]]) -> list[Span]:
+    """Takes each sequence's cached and new tokens. No block has a key yet, so they may overwrite each other."""
+    spans, row = [], 0
+    for cached, new in sequences:
+        end = min(cached + new, info.context_length, info.num_blocks * info.block_size)
+        # Backwards, so that they are gathered, as the blocks of a pool in use are.
+        spans.append(Span(row, list(reversed(range(blocks_for(end, info.block_size)))), max(end - new, 0), end))
+        row += end - spans[-1].start
+    return spans
 
 
 def with_timings(info: ev.Ready, max_batch_tokens: int, run: Callable[[list[Span]], None]) -> ev.Ready:

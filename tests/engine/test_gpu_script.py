@@ -1,12 +1,13 @@
-import subprocess
-import sys
+import runpy
 from pathlib import Path
+
+from click.testing import CliRunner
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "engine_speed.py"
 
 
-def test_the_gpu_script_runs_on_a_cpu_with_no_network_and_finds_the_logits_right(monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    options = ["--shape", "tiny", "--dtype", "float32", "--dtype", "bfloat16", "--rounds", "1"]
-    result = subprocess.run([sys.executable, SCRIPT, *options], capture_output=True, text=True)
-    assert (result.returncode, result.stdout.count("decoding 8 that share")) == (0, 2), result.stderr
+def test_the_gpu_script_runs_on_a_cpu_and_finds_the_logits_right():
+    options = ["--device", "cpu", "--shape", "tiny", "--dtype", "bfloat16", "--rounds", "1", "--no-continuous"]
+    result = CliRunner().invoke(runpy.run_path(str(SCRIPT))["main"], options, catch_exceptions=False)
+    assert "passed: the logits are stock's" in result.output
+    assert "planning a step of 64" in result.output

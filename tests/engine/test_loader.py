@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -84,14 +86,19 @@ def test_weights_larger_than_memory_are_refused_before_they_are_read_with_what_w
 
 
 def test_running_out_of_memory_at_the_start_names_a_pool_that_was_seen_to_fit(tiny_model, monkeypatch):
-    call, room = ModelRunner.call, 100
+    call, room, pools = ModelRunner.call, 100, []
 
     def short_of_memory(runner, *step):
         if runner.kv.shape[2] > room:
+            pools.append(weakref.ref(runner.kv))
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
         return call(runner, *step)
 
+    def release_memory(_):
+        assert pools.pop()() is None, "the pool that failed is gone by then"
+
     monkeypatch.setattr(ModelRunner, "call", short_of_memory)
+    monkeypatch.setattr("engine.model.runner.release_memory", release_memory)
     with pytest.raises(UserError, match=r"pool of 160 blocks, cpu runs out of memory\. Pass --num-blocks 90 or less"):
         load(tiny_model, num_blocks=160)
     fitted = load(tiny_model, num_blocks=160, fit_memory=True)
@@ -99,6 +106,7 @@ def test_running_out_of_memory_at_the_start_names_a_pool_that_was_seen_to_fit(ti
     room = 0
     with pytest.raises(UserError, match="leave no memory for a step"):
         load(tiny_model)
+    assert not pools
 
 
 @pytest.mark.parametrize(("block_size", "num_blocks"), [(1, 1), (16, 1), (1024, 2)])
