@@ -88,7 +88,13 @@ def test_the_dashboards_process_never_loads_torch():
 
 def test_only_lessons_can_reach_the_broken_caches():
     for path in sources().values():
-        if "lessons" not in path.parts and path.stem not in ("demo", "completion", "lesson_apps", "lesson", "card"):
+        if "lessons" not in path.parts and path.stem not in (
+            "demo",
+            "completion",
+            "lesson_apps",
+            "lesson",
+            "lesson_slides",
+        ):
             assert "inspector.lessons" not in path.read_text(encoding="utf-8"), path
 
 

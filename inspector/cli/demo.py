@@ -16,55 +16,90 @@ _DECODE_SECONDS = 0.06
 
 
 @click.command(short_help="Learn or teach how a prefix cache works.")
-@click.argument("name", required=False, metavar="[LESSON]", shell_complete=completion.lessons)
-@click.option("--list", "listing", is_flag=True, help="Print the lessons, one a line.")
+@click.argument("names", nargs=-1, metavar="[LESSON]...", shell_complete=completion.lessons)
+@click.option("--list", "listing", is_flag=True, help="Print the lessons, with their numbers and minutes.")
 @click.option("--plain", is_flag=True, help="Print the text and the results, for a pipe or a handout.")
-@click.option("--worksheet", is_flag=True, help="Print the questions without their answers. Needs no model.")
+@click.option("--worksheet", is_flag=True, help="Print the questions and their pictures. Needs no model.")
 @click.option("--key", is_flag=True, help="Print the worksheet's answers, as measured now.")
+@options.file_option("Options", "--html", "OUT.html", "Write slides of the screens, as one self-contained page.")
 @options.settings("device")
 @screen.theme_option
-def demo(name: str | None, listing: bool, plain: bool, worksheet: bool, key: bool, device: str, theme: str) -> None:
+def demo(
+    names: Sequence[str],
+    listing: bool,
+    plain: bool,
+    worksheet: bool,
+    key: bool,
+    html: str | None,
+    device: str,
+    theme: str,
+) -> None:
     """Learn or teach how a prefix cache works, on a real model.
 
-    Each lesson leads on to the next. With no LESSON, it opens a menu, and the options that print take the whole course.
+    A LESSON is a name or a number. One leads on to the next, and several play in the order given. With none, it opens a
+    menu, and the options that print or write take the whole course.
 
     \b
     Examples:
       prefix-inspect demo
-      prefix-inspect demo eviction
+      prefix-inspect demo 4
+      prefix-inspect demo basics eviction --html slides.html
       prefix-inspect demo wrong-offset --plain > handout.txt
       prefix-inspect demo --worksheet > worksheet.txt
       prefix-inspect demo --key > key.txt
     """
     from inspector.lessons import paper
-    from inspector.lessons.table import LESSONS
+    from inspector.lessons.table import LESSONS, find_lesson, number_of
 
+    chosen = [find_lesson(name) for name in dict.fromkeys(find_lesson(name).name for name in names)]
+    lessons = chosen or list(LESSONS.values())
+    if sum((listing, plain, worksheet, key, html is not None)) > 1:
+        raise UserError("Pass only one of --list, --plain, --worksheet, --key and --html.")
     if listing:
-        click.echo("\n".join(f"{lesson.name:<16}{lesson.title}" for lesson in LESSONS.values()))
+        for lesson in lessons:
+            click.echo(f"{lesson.name:<16}{number_of(lesson):>2}  {lesson.title:<48}{lesson.minutes:>2} min")
         return
-    if name and name not in LESSONS:
-        raise UserError(f"There is no lesson {name!r}. Choose from {', '.join(LESSONS)}.")
-    if plain + worksheet + key > 1:
-        raise UserError("Pass only one of --plain, --worksheet and --key. Each prints a document of its own.")
-    lessons = [LESSONS[name]] if name else list(LESSONS.values())
     if worksheet:
-        click.echo("\n\n\n".join("\n\n".join(paper.worksheet(lesson)) for lesson in lessons))
+        _print_worksheet(lessons)
         return
     require_torch("Without it, only --list and --worksheet work.")
-    if plain or key:
+    if html is not None:
+        _write_slides(lessons, html, device, theme)
+    elif plain or key:
         _print(lessons, paper.answer_key if key else paper.handout, device)
     else:
-        screen.need_terminal(instead="pass --list, --plain or --worksheet")
-        _show(lessons[0] if name else None, device, theme)
+        screen.need_terminal(instead="pass --list, --plain, --worksheet or --html")
+        _show(chosen, device, theme)
 
 
-def _show(first: "Lesson | None", device: str, theme: str) -> None:
+def _print_worksheet(lessons: Sequence["Lesson"]) -> None:
+    from inspector.lessons import paper
+    from inspector.lessons.lab import rehearse
+    from inspector.prompts.encoder import Encoder, TextOptions
+
+    encoder = Encoder(TextOptions())
+    click.echo("\n\n\n".join("\n\n".join(paper.worksheet(lesson, rehearse(lesson, encoder))) for lesson in lessons))
+
+
+def _write_slides(lessons: Sequence["Lesson"], name: str, device: str, theme: str) -> None:
+    from inspector.cli import outputs
+    from inspector.cli.progress import progress_line
+    from inspector.lessons.course import Course, course_process
+    from inspector.tui.lesson_slides import slides
+
+    outputs.check_outputs({"--html": name}, ())
+    with course_process() as process, progress_line() as tell:
+        taught = list(Course(process, device, pace=0).run(lessons, tell))
+    outputs.write(name, [slides(taught, theme)])
+
+
+def _show(chosen: Sequence["Lesson"], device: str, theme: str) -> None:
     from inspector.lessons.course import Course, course_process
     from inspector.tui.lesson_apps import CourseApp
 
     with course_process() as process:
         course = Course(process, device, _DECODE_SECONDS)
-        screen.run_app(CourseApp(course, first, theme))
+        screen.run_app(CourseApp(course, chosen, theme))
     if course.failure:
         raise UserError(course.failure)
 
@@ -72,29 +107,10 @@ def _show(first: "Lesson | None", device: str, theme: str) -> None:
 def _print(
     lessons: Sequence["Lesson"], paragraphs: Callable[["Lesson", Sequence["Result"]], Iterable[str]], device: str
 ) -> None:
-    import time
-
     from inspector.cli.progress import progress_line
     from inspector.lessons.course import Course, course_process
-    from inspector.runtime.wording import loading_text
 
-    parts = []
     with course_process() as process, progress_line() as tell:
-        course = Course(process, device, pace=0)
-        course.start()
-        for lesson in lessons:
-            progress = course.open(lesson)
-            live = progress.sender.watched.timeline.live
-            while not progress.complete:
-                if course.failure:
-                    raise UserError(course.failure)
-                step = len(progress.results) + 1
-                tell(f"Running {lesson.name}, step {step}" if live.info else loading_text(live.loading))
-                if not progress.sender.monitor.pump():
-                    time.sleep(0.05)
-            assert live.info is not None
-            how = f"Measured in this run, with {live.info.model} on {live.info.device} in {live.info.dtype}."
-            if lesson.replays:
-                how = f"Replayed in this run by {lesson.replays}, with no model."
-            parts.append("\n\n".join([*paragraphs(lesson, progress.results), how]))
+        taught = Course(process, device, pace=0).run(lessons, tell)
+        parts = ["\n\n".join([*paragraphs(one.lesson, one.results), one.provenance]) for one in taught]
     click.echo("\n\n\n".join(parts))

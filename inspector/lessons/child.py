@@ -15,6 +15,7 @@ from engine.process.child import Inbox, main, serve
 from engine.process.stream import Publisher
 from inspector.lessons.lab import Lab
 from inspector.lessons.table import LESSONS
+from inspector.prompts.encoder import Encoder, TextOptions
 
 if TYPE_CHECKING:
     from engine.model.runner import ModelRunner
@@ -24,9 +25,10 @@ def teach(config: EngineConfig, runner: "ModelRunner", inbox: Inbox, publisher: 
     """Runs every step of a lesson, reports each result, and takes the learner's prompts until the next lesson."""
     command, _ = inbox.get()
     assert isinstance(command, Teach)
+    encoder = Encoder(TextOptions(config.model))
     while True:
         lesson = LESSONS[command.lesson]
-        lab = Lab(lesson.configured(config), runner, publisher.publish)
+        lab = Lab(lesson, config, encoder, runner, publisher.publish)
         for step in lesson.steps:
             # No prompt can be sent before the last step, so a command means that the learner has left this lesson.
             if not inbox.empty():

@@ -1,16 +1,18 @@
 """The course from the dashboard's side: one engine process, whose events go to whichever lesson is open."""
 
 import time
+from collections.abc import Callable, Iterable, Iterator
 
 from engine import events as ev
 from engine.commands import Command, Start, Teach
-from engine.config import EngineConfig
+from engine.config import MAX_BATCH_TOKENS, EngineConfig
+from engine.defaults import DEFAULT_BLOCK_SIZE
 from engine.errors import UserError
 from engine.process.parent import EngineProcess
 from inspector.lessons.lesson import Lesson
 from inspector.lessons.progress import LessonProgress
-from inspector.lessons.table import LESSONS
 from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.runtime.wording import loading_text
 from inspector.sources.backends import Channel
 
 
@@ -19,12 +21,13 @@ def course_process() -> EngineProcess:
 
 
 def course_config(device: str, pace: float) -> EngineConfig:
-    """With room for the largest lesson. `pace` is the least time between two tokens of a reply."""
+    """`pace` is the least time between two tokens of a reply."""
     return EngineConfig(
         device=device,
         # Rounding in 16 bits is as large as the faults that some lessons show.
         dtype="float32",
-        num_blocks=max(lesson.num_blocks for lesson in LESSONS.values()),
+        # For the warm-up. Each lesson then makes a pool of its own.
+        num_blocks=MAX_BATCH_TOKENS // DEFAULT_BLOCK_SIZE,
         min_decode_seconds=pace,
         spare_a_core=bool(pace),
     )
@@ -63,7 +66,22 @@ class Course:
         """The lesson begins on an empty cache. The lesson that was open must no longer be pumped."""
         self._unsent = Teach(lesson.name)
         self._missed = [ev.Failed(self.failure)] if self.failure else [self.loading] if self.loading else []
-        return LessonProgress(lesson, self, lesson.configured(self._config), self.encoder)
+        return LessonProgress(lesson, self, self._config, self.encoder)
+
+    def run(self, lessons: Iterable[Lesson], tell: Callable[[str], None]) -> Iterator[LessonProgress]:
+        """With no screen: starts, and runs each lesson to its end. `tell` hears how far it is."""
+        self.start()
+        for lesson in lessons:
+            progress = self.open(lesson)
+            live = progress.sender.watched.timeline.live
+            while not progress.complete:
+                if self.failure:
+                    raise UserError(self.failure)
+                step = len(progress.results) + 1
+                tell(f"Running {lesson.name}, step {step}" if live.info else loading_text(live.loading))
+                if not progress.sender.monitor.pump():
+                    time.sleep(0.05)
+            yield progress
 
     def receive(self) -> list[ev.Batch]:
         if self._unsent and self._started:

@@ -12,7 +12,9 @@ from inspector.runtime.wording import visible
 _LABEL_WIDTH = 7
 # For its name, its outcome and its key, with the arrow to the next.
 _LEAST_BOX_WIDTH = 12
-_GLYPHS = {Look.HIT: "█ ", Look.COMPUTED: "▒ ", Look.UNCACHED: "░ ", Look.UNKNOWN: ""}
+# Lines of tokens in a box, and in a box of a compact picture.
+_MOST_ROWS, _COMPACT_ROWS = 4, 2
+_GLYPHS = {Look.HIT: "■ ", Look.COMPUTED: "□ ", Look.UNCACHED: "· ", Look.CACHED: "▪ ", Look.BAD: "× "}
 
 
 class Ink(Enum):
@@ -33,63 +35,93 @@ Line = list[Span]
 
 def draw(picture: Picture, width: int, height: int) -> list[Line]:
     """Short of height, it leaves out labels, gaps and lines of tokens, and last moves the outcomes into the frames."""
-    widths = _widths(picture.chains, width - _LABEL_WIDTH)
+    margin = _LABEL_WIDTH
+    if picture.is_compact:
+        margin = max(margin, *(cell_len(chain.name) + 1 for chain in picture.chains))
+    widths = _widths(picture.chains, width - margin)
     most = max(len(_wrapped(box, room - 2)) for c in picture.chains for box, room in zip(c.boxes, widths, strict=False))
+    most = min(most, _COMPACT_ROWS if picture.is_compact else _MOST_ROWS)
     sizes = [(most, True, True), *((rows, False, True) for rows in range(most, min(most, 2) - 1, -1))]
     for token_rows, has_gaps, has_outcomes in (*sizes, (min(most, 2), False, False), (1, False, False)):
         lines: list[Line] = []
         for chain in picture.chains:
-            if has_gaps and lines:
-                lines.append([])
-            lines += _chain(chain, picture.rows, widths, token_rows, has_gaps, has_outcomes)
+            labels: list[Span] = [(picture.rows[0], Ink.LABEL), (picture.rows[1], Ink.LABEL)]
+            if picture.is_compact:
+                labels = [(chain.name, Ink.TITLE), ("", Ink.LABEL)]
+            else:
+                if has_gaps and lines:
+                    lines.append([])
+                lines.append([(visible(chain.name), Ink.TITLE), (chain.summary and f": {chain.summary}", Ink.PLAIN)])
+            lines += _boxes(chain, labels, margin, widths, token_rows, has_outcomes)
+            lines += _under_boxes(chain, widths, has_gaps)
         if len(lines) <= height:
             break
-    labels: list[Line] = [[(name.ljust(_LABEL_WIDTH), Ink.TITLE), (text, Ink.PLAIN)] for name, text in picture.labels]
-    return [*lines, [], *labels] if labels and len(lines) + len(labels) < height else lines
+    parts: list[Line] = [[(name.ljust(_LABEL_WIDTH), Ink.TITLE), (text, Ink.PLAIN)] for name, text in picture.labels]
+    return [*lines, [], *parts] if parts and len(lines) + len(parts) < height else lines
 
 
 def plain_lines(picture: Picture, width: int) -> list[str]:
     lines = ("".join(text for text, _ in line).rstrip() for line in draw(picture, width, height=width))
-    return [*lines, picture.caption]
+    return [*lines, picture.caption] if picture.caption else list(lines)
 
 
 def _widths(chains: Sequence[Chain], room: int) -> list[int]:
     """The prompts share their columns. Each has the least width, and those whose text needs more share the rest."""
     columns = zip_longest(*(chain.boxes for chain in chains))
     needs = [max(sum(cell_len(_token_text(t)) + 1 for t in box.tokens) for box in column if box) for column in columns]
-    grows = [need > _LEAST_BOX_WIDTH - 1 for need in needs]
+    # An empty box is a reply that is still to come.
+    grows = [need == 0 or need >= _LEAST_BOX_WIDTH for need in needs]
     spare = max(room - len(needs) * (_LEAST_BOX_WIDTH + 1) + 1, 0)
     return [_LEAST_BOX_WIDTH + (spare // sum(grows) if does_grow else 0) for does_grow in grows]
 
 
-def _chain(
-    chain: Chain, rows: tuple[str, str], widths: Sequence[int], token_rows: int, has_gaps: bool, has_outcomes: bool
+def _boxes(
+    chain: Chain, labels: Sequence[Span], margin: int, widths: Sequence[int], token_rows: int, has_outcomes: bool
 ) -> Iterator[Line]:
-    boxes = list(zip(chain.boxes, widths, strict=False))
-
-    def row(label: str, cells: Sequence[Line]) -> Line:
-        line: Line = [(label.ljust(_LABEL_WIDTH), Ink.LABEL)]
-        for (box, width), cell in zip(boxes, cells, strict=True):
-            wall: Span = ("┃", Ink.MARK) if box.has_breakpoint else ("│", box.look)
-            line += [("│", box.look), *_padded(cell, width - 2), wall, (" ", Ink.PLAIN)]
-        return line
-
-    def edge(texts: Sequence[str]) -> Line:
-        return [
-            (" " * _LABEL_WIDTH, Ink.PLAIN),
-            *((f"{t} ", box.look) for t, box in zip(texts, chain.boxes, strict=True)),
-        ]
-
-    yield [(visible(chain.name), Ink.TITLE), (f": {chain.summary}" if chain.summary else "", Ink.PLAIN)]
-    yield edge([f"╭{set_cell_size(f' {box.name} ' + '─' * width, width - 2)}╮" for box, width in boxes])
-    tokens = [_excerpt(box, width - 2, token_rows) for box, width in boxes]
-    for at in range(token_rows):
-        yield row("" if at else rows[0], [lines[at] if at < len(lines) else [] for lines in tokens])
+    """`labels` stand in the margin, beside the tokens and the outcomes."""
+    blank: Span = ("", Ink.PLAIN)
+    has_states = any(box.state for box in chain.boxes)
+    beside = [blank, labels[0], *[blank] * (token_rows - 1)]
     if has_outcomes:
-        yield row(rows[1], [[(_outcome(box, width - 2), box.look)] for box, width in boxes])
-    if any(box.state for box in chain.boxes):
-        yield row("state", [[(box.state, Ink.MARK)] for box in chain.boxes])
-    yield edge([f"╰{_bottom(box, width - 2, has_outcomes).center(width - 2, '─')}╯" for box, width in boxes])
+        beside.append(labels[1])
+    if has_states:
+        beside.append(("state", Ink.LABEL))
+    beside.append(blank)
+    columns = [[_padded([label], margin) for label in beside]]
+    for box, width in zip(chain.boxes, widths, strict=False):
+        room, name = width - 2, box.name and f" {box.name} "
+        inside = [*_excerpt(box, room, token_rows), *[[blank]] * token_rows][:token_rows]
+        if has_outcomes:
+            inside.append([(_outcome(box, room), box.look)])
+        if has_states:
+            inside.append([(box.state, Ink.MARK)])
+        wall: Span = ("┃", Ink.MARK) if box.has_breakpoint else ("│", box.look)
+        column: list[Line] = [
+            [(f"╭{set_cell_size(name + '─' * room, room)}╮", box.look)],
+            *([("│", box.look), *_padded(line, room), wall] for line in inside),
+            [(_lower_edge(box, room, has_outcomes), box.look)],
+        ]
+        if box.look is Look.GAP:
+            column = [[(text, Look.GAP)] for text in _gap(box.name, width, len(column))]
+        columns.append([_padded(line, width + 1) for line in column])
+    for cells in zip(*columns, strict=True):
+        yield [span for cell in cells for span in cell]
+
+
+def _gap(line: str, width: int, height: int) -> list[str]:
+    """A tree's line hangs from the second cell of the box above."""
+    above, below = " │" if line in ("│", "├", "╰") else "", " │" if line in ("│", "├") else ""
+    if line in ("", "│"):
+        middle = above
+    elif above:
+        middle = f" {line}".ljust(width - 1, "─") + "▶"
+    else:
+        middle = f" {line} ".center(width - 1, "─") + "▶"
+    return [above, middle, *[below] * (height - 2)]
+
+
+def _under_boxes(chain: Chain, widths: Sequence[int], has_gaps: bool) -> Iterator[Line]:
+    boxes = list(zip(chain.boxes, widths, strict=False))
     if any(box.key for box in chain.boxes):
         if has_gaps:
             stems = (f" {('▼' if box.key else '').center(width - 2)}  " for box, width in boxes)
@@ -100,15 +132,18 @@ def _chain(
         yield [(" " * _LABEL_WIDTH + " ".join(labels), Ink.MARK)]
 
 
-def _bottom(box: Box, room: int, has_outcomes: bool) -> str:
-    """What stands in the lower edge of a box: its outcome if that has no row, or else the stem of its key."""
+def _lower_edge(box: Box, room: int, has_outcomes: bool) -> str:
+    """It holds the outcome if that has no row, or else the stem of the key."""
+    middle = "┬" if box.key else ""
     if not has_outcomes:
-        return _outcome(box, room)
-    return "┬" if box.key else ""
+        middle = _outcome(box, room)
+        middle = f" {middle} " if 0 < len(middle) <= room - 2 else middle
+    edge = middle.center(room, "─")
+    return f"╰┬{edge[1:]}╯" if box.forks else f"╰{edge}╯"
 
 
 def _outcome(box: Box, room: int) -> str:
-    whole = _GLYPHS[box.look] + box.outcome
+    whole = _GLYPHS.get(box.look, "") + box.outcome
     return whole if len(whole) <= room else box.outcome[:room]
 
 

@@ -1,28 +1,34 @@
-"""The real engine, with the instruments that a lesson needs. It lives in the engine's process."""
+"""The real engine, with the instruments that a lesson needs."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import cycle, islice
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from engine import events as ev
+from engine.cache.keys import blocks_for
 from engine.commands import Submit
 from engine.config import EngineConfig, SamplingParams
-from engine.generation import Generation
-from engine.scheduler import Chunk
 from engine.text.chat import Chat
+from engine.timing import prefix_for_clear_hit
 from inspector.lessons.broken import BreakableEngine, shifted
-from inspector.lessons.picture import Chain, chain_of
+from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.picture import Box, Chain, Look, chain_of, token_texts
+from inspector.lessons.texts import FILLER
 from inspector.logs.request import Request
-from inspector.prompts.encoder import Encoder, TextOptions
+from inspector.prompts.encoder import Encoder
 from inspector.view.prompts import PromptView
 from inspector.view.timeline import Timeline
 
 if TYPE_CHECKING:
     from engine.model.runner import ModelRunner
+
+# A timed prompt leaves this many tokens of the context for its question and its reply.
+_AFTER_PREFIX = 64
 
 
 class Run(Struct, frozen=True):
@@ -34,10 +40,9 @@ class Run(Struct, frozen=True):
     cached_tokens: int
     ttft_ms: float
     reply: str
-    # Its prompt's full blocks and their keys, and a copy of their KV: layer, key or value, block, and so on.
+    # Its prompt's full blocks and their keys.
     blocks: Sequence[int]
     keys: Sequence[bytes]
-    kv: Any
     # The logits of its reply's first token.
     logits: Any
 
@@ -50,39 +55,48 @@ class Run(Struct, frozen=True):
         return self.num_tokens - self.cached_tokens
 
 
-class _LogitKeeper:
-    """A runner that keeps each request's first logits."""
-
-    def __init__(self, runner: "ModelRunner", config: EngineConfig) -> None:
-        # Each lesson cuts the one KV tensor into blocks of its own size.
-        runner.kv = runner.kv.flatten(2, 3).unflatten(2, (-1, config.block_size))
-        self.info = replace(runner.info, num_blocks=config.num_blocks, block_size=config.block_size)
-        self.vocab_size, self.eos_token_ids = runner.vocab_size, runner.eos_token_ids
-        self.logits: dict[int, Any] | None = {}
-        self._runner = runner
-
-    def run(self, chunks: list[Chunk[Generation]]) -> list[int]:
-        # Here, so that listing the lessons loads no torch.
-        from engine.model.sampler import sample
-
-        logits, sequences = self._runner.forward(chunks), [chunk.sequence for chunk in chunks if chunk.samples]
-        if self.logits is not None:
-            self.logits |= {s.id: row.clone() for s, row in zip(sequences, logits, strict=True) if not s.output}
-        return sample(logits.clone(), sequences)
-
-
 class Lab:
-    def __init__(self, config: EngineConfig, runner: "ModelRunner", publish: Callable[[ev.Batch], None]) -> None:
-        self._encoder = Encoder(TextOptions(config.model))
-        self._timeline, self._publish, self._pace = Timeline(), publish, config.min_decode_seconds
-        self._runner, self._keeper = runner, _LogitKeeper(runner, config)
-        self.view = self._timeline.live
-        self.tokenizer = self._encoder.tokenizer
-        self.block_size = config.block_size
-        self.engine = BreakableEngine(config, self._keeper, self.tokenizer, self._fold)
+    def __init__(
+        self,
+        lesson: Lesson,
+        config: EngineConfig,
+        encoder: Encoder,
+        runner: "ModelRunner | None" = None,
+        publish: Callable[[ev.Batch], None] = lambda _: None,
+    ) -> None:
+        # Here, so that listing the lessons loads no numpy.
+        from inspector.lessons.runners import NoModel, ObservedModel
+
+        self._encoder, self._runner, self._publish = encoder, runner, publish
+        self._timeline, self._pace = Timeline(), config.min_decode_seconds
+        self.view, self.tokenizer, self.block_size = self._timeline.live, encoder.tokenizer, lesson.block_size
+        # For a lesson that shows time: how long its prefix must be here, and what to add if it cannot be that long.
+        self._prefix_tokens, self.timing_caveat = 0, ""
+        if runner and lesson.computed_on_a_hit:
+            self._size_prefix(runner.info, lesson.computed_on_a_hit)
+        for_two_prompts = 2 * blocks_for(self._prefix_tokens + _AFTER_PREFIX, self.block_size)
+        num_blocks = max(lesson.num_blocks, for_two_prompts) if self._prefix_tokens else lesson.num_blocks
+        config = replace(config, num_blocks=num_blocks, block_size=self.block_size)
+        self._model = ObservedModel(runner, config) if runner else NoModel(self.tokenizer, config)
         # What one step leaves for the next.
         self.kept: dict[str, Any] = {}
-        self._was_broken = False
+        self._was_broken = self._is_handed_over = False
+        self.engine = BreakableEngine(config, self._model, self.tokenizer, self._fold)
+
+    def _size_prefix(self, info: ev.Ready, computed_on_a_hit: int) -> None:
+        longest = info.context_length - _AFTER_PREFIX
+        needed = prefix_for_clear_hit(info, computed_on_a_hit)
+        if needed is None or needed > longest:
+            self.timing_caveat = (
+                f" Here a hit is not clearly faster: {info.device} computes even the model's whole context, "
+                f"{info.context_length:,} tokens, too quickly."
+            )
+        self._prefix_tokens = min(needed or longest, longest)
+
+    def lengthened(self, text: str) -> str:
+        """With enough filler after it that a hit on it is clearly faster on this device."""
+        missing = max(self._prefix_tokens - len(self.text(text)), 0)
+        return text + self.tokenizer.decode(list(islice(cycle(self.text(FILLER)), missing)))
 
     def chat(self, system: str, question: str) -> list[int]:
         messages = ({"role": "system", "content": system}, {"role": "user", "content": question})
@@ -114,12 +128,19 @@ class Lab:
         while self.prompt(request).active:
             self.step()
         prompt = self.prompt(request)
-        if prompt.cached_tokens is None or prompt.ttft_ms is None or self._keeper.logits is None:
+        if prompt.cached_tokens is None or prompt.ttft_ms is None:
             raise RuntimeError(prompt.message)
         blocks = list(prompt.table[: len(tokens) // self.block_size])
         keys = [content.key for at in blocks if (content := self.view.pool.blocks[at].content)]
-        kv, logits = self._runner.kv[:, :, blocks], self._keeper.logits.pop(request)
-        return Run(request, tokens, salt, prompt.cached_tokens, prompt.ttft_ms, prompt.reply, blocks, keys, kv, logits)
+        logits = self._model.logits
+        return Run(request, tokens, salt, prompt.cached_tokens, prompt.ttft_ms, prompt.reply, blocks, keys, logits)
+
+    def kv(self, run: Run) -> Any:
+        """A copy, to take before its blocks are used again: layer, key or value, block, token, and so on."""
+        return self._model.kv(list(run.blocks))
+
+    def box(self, name: str, tokens: Sequence[int], look: Look = Look.UNKNOWN, outcome: str = "?") -> Box:
+        return Box(name, token_texts(self.tokenizer, tokens), look, outcome)
 
     def chain(self, name: str, run: Run) -> Chain:
         """A run as the picture shows it."""
@@ -138,7 +159,7 @@ class Lab:
     @contextmanager
     def positions_shifted(self, by: int) -> Iterator[None]:
         self._was_broken = True
-        with shifted(self._runner, by):
+        with shifted(self._runner, by) if self._runner else nullcontext():
             yield
 
     @contextmanager
@@ -149,12 +170,18 @@ class Lab:
 
     def hand_over(self) -> BreakableEngine:
         """For the learner's own prompts, which must not hit what a lesson broke."""
-        self._keeper.logits = None
+        self._is_handed_over = True
         if self._was_broken:
             self.clear()
         return self.engine
 
     def _fold(self, batch: ev.Batch) -> None:
-        if self._keeper.logits is not None:
+        if not self._is_handed_over:
             self._timeline.add(batch)
         self._publish(batch)
+
+
+def rehearse(lesson: Lesson, encoder: Encoder) -> list[Result]:
+    """Runs a lesson with no model. Of its results, use only the pictures to predict from."""
+    lab = Lab(lesson, EngineConfig(), encoder)
+    return [step.run(lab) for step in lesson.steps]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from inspector.lessons.drawing import plain_lines
 from inspector.lessons.layout import table_lines
 from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.picture import Picture
 from inspector.lessons.table import heading
 
 _WIDTH = 100
@@ -13,11 +14,12 @@ _INDENT = " " * 5
 _ANSWER_LINE = "   " + "_" * (_WIDTH - 3)
 
 
-def worksheet(lesson: Lesson) -> Iterator[str]:
+def worksheet(lesson: Lesson, results: Sequence[Result]) -> Iterator[str]:
     """Like `answer_key` and `handout`, it yields paragraphs."""
     yield _underlined(heading(lesson))
-    for number, step in enumerate(lesson.steps, 1):
-        yield from (_paragraph(step.text, f"{number}. "), _paragraph(f"Predict: {step.question}"), _ANSWER_LINE)
+    for number, (step, result) in enumerate(zip(lesson.steps, results, strict=True), 1):
+        yield from (_paragraph(step.text, f"{number}. "), _picture(result.question_picture))
+        yield from (_paragraph(f"Predict: {step.question}"), _ANSWER_LINE)
 
 
 def answer_key(lesson: Lesson, results: Sequence[Result]) -> Iterator[str]:
@@ -35,11 +37,14 @@ def handout(lesson: Lesson, results: Sequence[Result]) -> Iterator[str]:
 
 
 def _answer(result: Result) -> Iterator[str]:
-    width = _WIDTH - len(_INDENT)
-    picture = plain_lines(result.picture, width) if result.picture else []
-    for lines in filter(None, (picture, table_lines(result.table, width))):
-        yield textwrap.indent("\n".join(lines), _INDENT)
+    yield _picture(result.picture)
+    if result.table:
+        yield textwrap.indent("\n".join(table_lines(result.table, _WIDTH - len(_INDENT))), _INDENT)
     yield _paragraph(result.text)
+
+
+def _picture(picture: Picture) -> str:
+    return textwrap.indent("\n".join(plain_lines(picture, _WIDTH - len(_INDENT))), _INDENT)
 
 
 def _underlined(title: str) -> str:

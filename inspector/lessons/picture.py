@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 from enum import Enum, auto
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from inspector.diagnosis.excerpt import shared_items
+
 if TYPE_CHECKING:
     from engine.text.tokenizer import Tokenizer
 
-# Five boxes fit in 80 columns. A longer prompt shows this many at each end, and one box for all between.
-_AT_EACH_END = 2
+# This many boxes fit in 80 columns.
+_MOST_BOXES = 5
 _KEY_DIGITS = 6
 CHAINED = "key = hash(the key before it, the block's tokens)"
 
@@ -22,8 +25,15 @@ class Look(Enum):
     COMPUTED = auto()
     # Computed, and not cached.
     UNCACHED = auto()
+    # In the pool, and used by no request.
+    CACHED = auto()
+    # Evicted, or hit when it should not have been.
+    BAD = auto()
+    REPLY = auto()
     # Before the learner has predicted it.
     UNKNOWN = auto()
+    # No box, but its place in the row. Its `name` is the line that crosses it: one of │ ├ ╰, or an arrow's label.
+    GAP = auto()
 
 
 class Box(Struct, frozen=True):
@@ -41,6 +51,12 @@ class Box(Struct, frozen=True):
     state: str = ""
     # For a hosted cache: whether a breakpoint stands at its end.
     has_breakpoint: bool = False
+    # Whether a later row branches off after it.
+    forks: bool = False
+
+
+def gap_box(line: str = "") -> Box:
+    return Box(line, (), Look.GAP, "")
 
 
 class Chain(Struct, frozen=True):
@@ -63,6 +79,11 @@ class Picture(Struct, frozen=True):
     # Its parts, each with what it is. They stand under it where there is room.
     labels: Sequence[tuple[str, str]] = ()
 
+    @property
+    def is_compact(self) -> bool:
+        """More than two prompts have their names beside them, and no keys."""
+        return len(self.chains) > 2
+
     def unanswered(self) -> "Picture":
         """To predict from: the tokens, without what became of them."""
         known = len(self.chains) - self.asks_about
@@ -72,8 +93,16 @@ class Picture(Struct, frozen=True):
 def _unanswered(chain: Chain) -> Chain:
     key = "?" if any(box.key for box in chain.boxes) else ""
     state = "?" if any(box.state for box in chain.boxes) else ""
-    boxes = [replace(box, look=Look.UNKNOWN, outcome="?", key=key, state=state) for box in chain.boxes]
+    boxes = []
+    for box in chain.boxes:
+        tokens = () if box.look is Look.REPLY else box.tokens
+        hidden = replace(box, tokens=tokens, look=Look.UNKNOWN, outcome="?", key=key, state=state)
+        boxes.append(box if box.look is Look.GAP else hidden)
     return replace(chain, summary="", boxes=boxes)
+
+
+def key_text(key: bytes) -> str:
+    return key.hex()[:_KEY_DIGITS]
 
 
 def token_texts(tokenizer: "Tokenizer", ids: Sequence[int]) -> list[str]:
@@ -93,10 +122,10 @@ def chain_of(
     texts, boxes = token_texts(tokenizer, ids), []
     for at, key in enumerate(keys):
         look, outcome = (Look.HIT, "hit") if at * block_size < cached_tokens else (Look.COMPUTED, "computed")
-        boxes.append(Box(f"block {at}", texts[at * block_size :][:block_size], look, outcome, key.hex()[:_KEY_DIGITS]))
+        boxes.append(Box(f"block {at}", texts[at * block_size :][:block_size], look, outcome, key_text(key)))
     if rest := texts[len(keys) * block_size :]:
         boxes.append(Box("partial", rest, Look.UNCACHED, "not cached"))
-    return Chain(name, f"{cached_tokens} of {len(ids)} tokens hit", boxes, salt or "root")
+    return Chain(name, f"{cached_tokens:,} of {len(ids):,} tokens hit", boxes, salt or "root")
 
 
 def picture_of(
@@ -109,8 +138,25 @@ def picture_of(
         old_same = {run.a + at for run in runs for at in range(run.size)}
         new_same = {run.b + at for run in runs for at in range(run.size)}
         chains = (_marked(chains[0], old_same), _marked(chains[1], new_same))
-    shortened = [replace(chain, boxes=_shortened(chain.boxes)) for chain in chains]
-    return Picture(title, shortened, caption, asks_about=asks_about, labels=labels)
+    return Picture(title, _shortened(chains), caption, asks_about=asks_about, labels=labels)
+
+
+def branched(chains: Sequence[Chain]) -> list[Chain]:
+    """As a tree: the leading boxes that a chain shares with the one above it are drawn only once."""
+    shared = [0, *(shared_items(above.boxes, below.boxes) for above, below in pairwise(chains))]
+    tree = []
+    for row, chain in enumerate(chains):
+        boxes = []
+        for depth, box in enumerate(chain.boxes, 1):
+            forks_below = next((later for later in shared[row + 1 :] if later <= depth), 0) == depth
+            if depth > shared[row]:
+                boxes.append(replace(box, forks=forks_below))
+            elif depth == shared[row]:
+                boxes.append(gap_box("├" if forks_below else "╰"))
+            else:
+                boxes.append(gap_box("│" if forks_below else ""))
+        tree.append(replace(chain, boxes=boxes))
+    return tree
 
 
 def _marked(chain: Chain, same: set[int]) -> Chain:
@@ -122,11 +168,25 @@ def _marked(chain: Chain, same: set[int]) -> Chain:
     return replace(chain, boxes=boxes)
 
 
-def _shortened(boxes: Sequence[Box]) -> Sequence[Box]:
-    between = boxes[_AT_EACH_END:-_AT_EACH_END]
-    if len(between) < 2:
-        return boxes
-    hits = sum(box.look is Look.HIT for box in between)
-    outcome = f"{hits} of {len(between)} hit" if 0 < hits < len(between) else between[-1].outcome
-    middle = Box(f"{len(between)} blocks", ["⋯"], between[-1].look, outcome, "⋯")
-    return [*boxes[:_AT_EACH_END], middle, *boxes[-_AT_EACH_END:]]
+def _shortened(chains: Sequence[Chain]) -> Sequence[Chain]:
+    """Long prompts keep their first box, the one where they part, and their last. Each run between becomes one."""
+    if all(len(chain.boxes) <= _MOST_BOXES for chain in chains):
+        return chains
+    differing = [at for chain in chains for at, box in enumerate(chain.boxes) if box.differing]
+    parting = min(differing, default=sum(box.look is Look.HIT for box in chains[-1].boxes))
+    starts = sorted({0, 1, parting, parting + 1})
+    shortened = []
+    for chain in chains:
+        last = len(chain.boxes) - 1
+        edges = [*(start for start in starts if start < last), last, last + 1]
+        shortened.append(replace(chain, boxes=[_merged(chain.boxes[start:end]) for start, end in pairwise(edges)]))
+    return shortened
+
+
+def _merged(boxes: Sequence[Box]) -> Box:
+    """It has the text of the first, and the key of the last."""
+    if len(boxes) == 1:
+        return boxes[0]
+    first, last, hits = boxes[0], boxes[-1], sum(box.look is Look.HIT for box in boxes)
+    outcome = f"{hits} of {len(boxes)} hit" if 0 < hits < len(boxes) else last.outcome
+    return Box(f"{len(boxes)} blocks", [*first.tokens, ""], last.look, outcome, last.key, first.differing)

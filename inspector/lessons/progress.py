@@ -4,7 +4,9 @@ import msgspec
 
 from engine import events as ev
 from engine.config import EngineConfig
+from inspector.lessons.lab import rehearse
 from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.picture import Picture
 from inspector.logs.log import Log
 from inspector.prompts.encoder import Encoder
 from inspector.sources.backends import Channel, Embedded
@@ -28,10 +30,29 @@ class LessonProgress:
         self._intended: set[int] = set()
         self.sender.watched.intended = self._intended
         self._read = 0
+        self._encoder = encoder
+        self._rehearsed: list[Result] = []
 
     @property
     def complete(self) -> bool:
         return len(self.results) == len(self.lesson.steps)
+
+    @property
+    def provenance(self) -> str:
+        """Where its figures come from, for a page that is read without the screen."""
+        if self.lesson.replays:
+            return f"Replayed in this run by {self.lesson.replays}, with no model."
+        info = self.sender.watched.timeline.live.info
+        assert info is not None
+        return f"Measured in this run, with {info.model} on {info.device} in {info.dtype}."
+
+    def question_picture(self, step: int) -> Picture | None:
+        """It needs only the tokenizer, so it shows while the model loads or runs."""
+        if step < len(self.results):
+            return self.results[step].question_picture
+        if not self._rehearsed and self._encoder.loaded:
+            self._rehearsed = rehearse(self.lesson, self._encoder)
+        return self._rehearsed[step].question_picture if self._rehearsed else None
 
     def trouble(self) -> None:
         """The engine's own failure is an event."""

@@ -1,5 +1,6 @@
 """Every lesson, in the order to teach them."""
 
+from engine.errors import UserError
 from inspector.lessons.lesson import Lesson
 from inspector.lessons.topics import (
     basics,
@@ -36,10 +37,18 @@ _IN_ORDER = (
 LESSONS: dict[str, Lesson] = {topic.lesson.name: topic.lesson for topic in _IN_ORDER}
 
 
+def number_of(lesson: Lesson) -> int:
+    return list(LESSONS).index(lesson.name)
+
+
 def heading(lesson: Lesson) -> str:
-    return f"Lesson {list(LESSONS).index(lesson.name)}: {lesson.title}"
+    return f"Lesson {number_of(lesson)}: {lesson.title}"
 
 
-def lesson_after(lesson: Lesson) -> Lesson | None:
-    later = list(LESSONS.values())[list(LESSONS).index(lesson.name) + 1 :]
-    return later[0] if later else None
+def find_lesson(name_or_number: str) -> Lesson:
+    for lesson in LESSONS.values():
+        if name_or_number in (lesson.name, str(number_of(lesson))):
+            return lesson
+    raise UserError(
+        f"There is no lesson {name_or_number!r}. Choose from {', '.join(LESSONS)}, or 0 to {len(LESSONS) - 1}."
+    )

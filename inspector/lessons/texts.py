@@ -27,3 +27,4 @@ COMETS = (
     "Comets are lumps of ice and dust that fall towards the Sun on long, thin orbits. The heat boils their surface "
     "away, and the wind from the Sun blows the vapour into a tail that always points outwards, whichever way they go."
 )
+FILLER = f" {BREAD} {BEES} {COMETS}"

@@ -1,6 +1,7 @@
 """The application of `demo`: the menu and the lessons, on one engine process."""
 
 import threading
+from collections.abc import Sequence
 from typing import ClassVar
 
 from rich.text import Text
@@ -12,7 +13,7 @@ from textual.widgets.option_list import Option
 
 from inspector.lessons.course import Course
 from inspector.lessons.lesson import Lesson
-from inspector.lessons.table import LESSONS
+from inspector.lessons.table import LESSONS, number_of
 from inspector.runtime.wording import visible
 from inspector.sources.monitor import Monitor
 from inspector.tui.app import InspectorApp
@@ -26,11 +27,13 @@ class Menu(Screen[None]):
 
     def __init__(self, course: Course, selected: Lesson | None) -> None:
         super().__init__()
-        self._course, self._selected = course, list(LESSONS).index(selected.name) if selected else 0
+        self._course, self._selected = course, number_of(selected) if selected else 0
 
     def compose(self) -> ComposeResult:
         rows = (
-            Text.assemble((f"{n:>2}  {lesson.name:<16}", "bold"), lesson.title)
+            Text.assemble(
+                (f"{n:>2}  {lesson.name:<16}", "bold"), f"{lesson.title:<48}", (f"{lesson.minutes:>2} min", "dim")
+            )
             for n, lesson in enumerate(LESSONS.values())
         )
         options = OptionList(*map(Option, rows, LESSONS))
@@ -57,11 +60,12 @@ class Menu(Screen[None]):
 
 
 class CourseApp(InspectorApp):
-    def __init__(self, course: Course, first: Lesson | None, theme: str = "dark") -> None:
-        """With no `first` lesson, it opens on the menu."""
+    def __init__(self, course: Course, chosen: Sequence[Lesson], theme: str = "dark") -> None:
+        """With no lesson `chosen`, it opens on the menu. With one, the course goes on from there."""
         # Each lesson's screen has its own Monitor, so this one stays empty.
         super().__init__(Monitor(course.encoder, decodes=True), None, theme)
-        self._course, self._lesson = course, first
+        self._course, self._lesson = course, chosen[0] if chosen else None
+        self._order = list(chosen if len(chosen) > 1 else LESSONS.values())
 
     def get_default_screen(self) -> Screen[None]:  # type: ignore[override]
         """An empty screen that is never seen, as Textual can only switch screens that lie above the default one."""
@@ -81,4 +85,9 @@ class CourseApp(InspectorApp):
 
     def _screen_for(self, lesson: Lesson | None) -> Screen[None]:
         self._lesson = lesson or self._lesson
-        return LessonScreen(self._course.open(lesson)) if lesson else Menu(self._course, self._lesson)
+        if lesson is None:
+            # From the menu on, it is the whole course.
+            self._order = list(LESSONS.values())
+            return Menu(self._course, self._lesson)
+        later = self._order[self._order.index(lesson) + 1 :]
+        return LessonScreen(self._course.open(lesson), later[0] if later else None)

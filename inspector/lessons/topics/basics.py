@@ -1,18 +1,17 @@
 """What KV is, why a prefix's can be reused, and what a block is. The picture gains one part in each step."""
 
-from collections.abc import Sequence
+from itertools import product
 
 from inspector.lessons.lab import Lab
-from inspector.lessons.lesson import Lesson, Result, Subject
+from inspector.lessons.lesson import Lesson, Result
 from inspector.lessons.measures import ROUNDING, gap
-from inspector.lessons.picture import Box, Chain, Look, picture_of, token_texts
+from inspector.lessons.picture import Chain, Look, picture_of
 from inspector.runtime.wording import count
 
 lesson = Lesson(
     "basics",
     "Tokens, KV, blocks and keys",
     "Press e to edit the last prompt. Change one word, predict which blocks still hit, and send it with ctrl+s.",
-    Subject.PICTURE,
     num_blocks=192,
     # So that every token fits in the picture.
     block_size=4,
@@ -37,16 +36,16 @@ _HITS = (("hit", "its key matched one in the cache, so its KV is reused"),)
     "How much memory does the KV of one token take, in this small model?",
 )
 def kv(lab: Lab) -> Result:
-    run = lab.kept["first"] = lab.run(lab.text(_FIRST))
+    run = lab.run(lab.text(_FIRST))
+    lab.kept["kv"] = lab.kv(run)
     # The first token of the first block, in every layer.
-    token = run.kv[:, :, 0, 0]
-    layers, size = len(token), token.numel() * token.element_size()
+    token = lab.kept["kv"][:, :, 0, 0]
+    layers, size = len(token), token.nbytes
     text = (
-        f"{size / 1000:.0f} kB: {layers} layers, each with 2 vectors of {token[0, 0].numel()} numbers. A prefix cache "
+        f"{size / 1000:.0f} kB: {layers} layers, each with 2 vectors of {token[0, 0].size} numbers. A prefix cache "
         "keeps KV after a request has ended, so that a later one need not compute it again."
     )
-    outcome = f"computed: {size / 1000:.0f} kB a token"
-    box = Box("the prompt", token_texts(lab.tokenizer, run.tokens), Look.COMPUTED, outcome)
+    box = lab.box("the prompt", run.tokens, Look.COMPUTED, f"computed: {size / 1000:.0f} kB a token")
     chain = Chain("Prompt A", count(run.num_tokens, "token"), [box])
     picture = picture_of("Tokens and KV", chain, caption=_TOKENS, labels=_KV)
     return Result(text, {"token_bytes": size}, prompt=run.id, picture=picture)
@@ -60,24 +59,24 @@ def kv(lab: Lab) -> Result:
 )
 def prefix(lab: Lab) -> Result:
     lab.clear()
-    first, second = lab.kept["first"], lab.run(lab.text(_SECOND))
-    # Layer, key or value, token, and so on.
-    a, b = first.kv.flatten(2, 3), second.kv.flatten(2, 3)
-    differs = [gap(a[:, :, at], b[:, :, at]) > ROUNDING for at in range(a.shape[2])]
-    same = differs.index(True)
-
-    def chain(name: str, tokens: Sequence[int]) -> Chain:
-        texts = token_texts(lab.tokenizer, tokens)
-        shared = Box("before the change", texts[:same], Look.HIT, "the same in A and B")
-        return Chain(name, "", [shared, Box("from the change on", texts[same:], Look.COMPUTED, "different")])
-
+    second = lab.run(lab.text(_SECOND))
+    a, b = lab.kept["kv"], lab.kv(second)
+    places = product(range(len(second.blocks)), range(lab.block_size))
+    differs = [gap(a[:, :, block, at], b[:, :, block, at]) > ROUNDING for block, at in places]
+    same, whole, parted = differs.count(False), [], []
+    for name, tokens in {"Prompt A": lab.text(_FIRST), "Prompt B": second.tokens}.items():
+        shared = lab.box("before the change", tokens[:same], Look.HIT, "the same in A and B")
+        parted.append(
+            Chain(name, "", [shared, lab.box("from the change on", tokens[same:], Look.COMPUTED, "different")])
+        )
+        whole.append(Chain(name, "", [lab.box("the prompt", tokens)]))
     text = (
         f"For the {same} tokens before the change: the shared prefix. The same words after the change have other KV, "
         "as they read the changed word. So only a prefix can be reused."
     )
-    chains = chain("Prompt A", first.tokens), chain("Prompt B", second.tokens)
-    picture = picture_of("Why only a prefix", *chains, caption=_TOKENS, asks_about=2)
-    return Result(text, {"same": same, "rest_differs": all(differs[same:])}, prompt=second.id, picture=picture)
+    before, picture = (picture_of("Two prompts' KV", *chains, caption=_TOKENS) for chains in (whole, parted))
+    figures = {"same": same, "rest_differs": all(differs[same:])}
+    return Result(text, figures, picture, prompt=second.id, before=before)
 
 
 @lesson.step(

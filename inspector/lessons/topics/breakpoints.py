@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.events import HostedCaches
 from engine.text.chat import Chat
 from inspector.lessons.lab import Lab
-from inspector.lessons.lesson import Lesson, Result, Subject
+from inspector.lessons.lesson import Lesson, Result
 from inspector.lessons.picture import Box, Chain, Look, Picture
 from inspector.lessons.texts import BEES, BREAD, COMETS, LIBRARY, QUESTIONS, TIDES
 from inspector.logs.request import Breakpoint, HostedFields, Provider, Request
@@ -25,7 +26,6 @@ lesson = Lesson(
     "What a hosted cache charges",
     "In another terminal, run `prefix-inspect analyze sample:misplaced_mark`. It finds a misplaced breakpoint in a "
     "log, and says what moving it would save.",
-    Subject.PICTURE,
     ends_on_picture=True,
     replays="Anthropic's caching rules",
 )
@@ -37,6 +37,8 @@ _HANDBOOK = " ".join([LIBRARY, TIDES, BREAD, BEES, COMETS] * 6)
 _OFTEN, _SELDOM = _RULES.lifetime / 5, _RULES.lifetime * 2
 _SYSTEM, _QUESTION = 0, -1
 _EXCERPT_WORDS = 24
+_CAPTION = f"list prices of {_MODEL}; sizes are counted with our tokenizer"
+_ROWS = ("text", "billed")
 
 
 class _Bill(Struct, frozen=True):
@@ -99,8 +101,7 @@ def _chain(bill: _Bill, number: int) -> Chain:
 
 
 def _picture(bill: _Bill) -> Picture:
-    caption = f"list prices of {_MODEL}; sizes are counted with our tokenizer"
-    return Picture("The first two requests", [_chain(bill, 0), _chain(bill, 1)], caption, ("text", "billed"))
+    return Picture("The first two requests", [_chain(bill, 0), _chain(bill, 1)], _CAPTION, _ROWS)
 
 
 @lesson.step(
@@ -117,7 +118,7 @@ def on_the_question(lab: Lab) -> Result:
         "question, and no other request has that prefix."
     )
     figures = {"share": late.total / plain.total, "read": sum(counts.read for counts in late.counts)}
-    return Result(text, figures, _table({"none": plain, "after the question": late}), picture=_picture(late))
+    return Result(text, figures, _picture(late), _table({"none": plain, "after the question": late}))
 
 
 @lesson.step(
@@ -134,7 +135,7 @@ def on_the_system_prompt(lab: Lab) -> Result:
         "the same."
     )
     figures = {"share": early.total / plain.total, "pays_at": pays_at}
-    return Result(text, figures, _table({"none": plain, "after the system prompt": early}), picture=_picture(early))
+    return Result(text, figures, _picture(early), _table({"none": plain, "after the system prompt": early}))
 
 
 @lesson.step(
@@ -150,4 +151,6 @@ def lifetime(lab: Lab) -> Result:
     cheapest = min(bills, key=lambda name: bills[name].total)
     text = f'The cheapest is "{cheapest}". A breakpoint that expires before the next request is worse than none.'
     figures = {"short_share": short.total / plain.total, "long_share": long.total / plain.total}
-    return Result(text, figures, _table(bills), picture=_picture(long))
+    chains = [replace(_chain(bill, 1), name=f"With {name}") for name, bill in bills.items() if bill is not plain]
+    picture = Picture(f"The second request, {span(_SELDOM)} later", chains, _CAPTION, _ROWS, asks_about=2)
+    return Result(text, figures, picture, _table(bills))

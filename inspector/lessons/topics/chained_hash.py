@@ -1,7 +1,7 @@
 """Each key includes its parent's."""
 
 from inspector.lessons.lab import Lab
-from inspector.lessons.lesson import Lesson, Result, Subject
+from inspector.lessons.lesson import Lesson, Result
 from inspector.lessons.picture import picture_of
 from inspector.lessons.texts import TIDES
 from inspector.runtime.wording import count
@@ -11,7 +11,6 @@ lesson = Lesson(
     "How a block is found again",
     "Press e to edit the last prompt. Change a word near its end, then one near its start, and watch which blocks "
     "would still hit. ctrl+s sends it.",
-    Subject.PICTURE,
     ends_on_picture=True,
 )
 

@@ -1,7 +1,8 @@
 """A small pool under pressure."""
 
-from inspector.lessons.lab import Lab
-from inspector.lessons.lesson import Lesson, Result, Subject
+from inspector.lessons.lab import Lab, Run
+from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.picture import Chain, Look, Picture
 from inspector.lessons.texts import BEES, BREAD, COMETS, LIBRARY, TIDES
 from inspector.runtime.wording import count
 
@@ -10,13 +11,33 @@ lesson = Lesson(
     "What is evicted when the pool is full",
     "Select a prompt with ↑ ↓ and resend it with r. Predict each eviction from the eviction order. When a prompt "
     "misses an evicted block, b rewinds to that eviction.",
-    Subject.EVICTION_ORDER,
     num_blocks=10,
+    shows_pool=True,
 )
 
 
-def _kept(lab: Lab, request: int) -> list[int]:
-    return list(lab.view.resident(lab.prompt(request)))
+def _send(lab: Lab, name: str, text: str, blocks: int) -> Run:
+    """A prompt that leaves this many blocks cached, and needs one more while it runs."""
+    run = lab.kept[name] = lab.run(lab.text(text + text, blocks + 0.1))
+    return run
+
+
+def _kept(lab: Lab, run: Run) -> list[int]:
+    return list(lab.view.resident(lab.prompt(run.id)))
+
+
+def _picture(lab: Lab, *names: str, asks_about: int = 1) -> Picture:
+    order, chains = list(lab.view.pool.eviction_order()), []
+    for name in names:
+        run, boxes = lab.kept[name], []
+        for at, block in enumerate(run.blocks):
+            look, outcome = Look.BAD, "evicted"
+            if at in _kept(lab, run):
+                look, outcome = Look.CACHED, f"LRU {order.index(block) + 1}"
+            boxes.append(lab.box(f"b{block}", run.tokens[at * lab.block_size :][: lab.block_size], look, outcome))
+        chains.append(Chain(name, "", boxes))
+    caption = "b0 to b9 are the pool's blocks · LRU 1 is evicted next"
+    return Picture("Each prompt's blocks, least recently used first", chains, caption, asks_about=asks_about)
 
 
 @lesson.step(
@@ -25,43 +46,43 @@ def _kept(lab: Lab, request: int) -> list[int]:
     "Which prompt loses a block first, and is it that prompt's first block or its last?",
 )
 def fill(lab: Lab) -> Result:
-    tides, *_ = lab.kept["runs"] = [lab.run(lab.text(text + text, 3.1)) for text in (TIDES, BREAD, BEES)]
+    tides, *_ = [_send(lab, name, text, 3) for name, text in (("tides", TIDES), ("bread", BREAD), ("bees", BEES))]
     first = lab.view.pool.eviction_order()[0]
     position = tides.blocks.index(first)
     text = (
-        f"The oldest prompt loses its last block, b{first} in the pool. A prompt is evicted from its end, because its "
+        f"Tides, the oldest, loses its last block, b{first}. A prompt is evicted from its end, because its "
         "first blocks can hit without the later ones, but never the other way round."
     )
-    return Result(text, {"position": position}, prompt=tides.id)
+    return Result(text, {"position": position}, _picture(lab, "tides", "bread", "bees", asks_about=3), prompt=tides.id)
 
 
 @lesson.step(
     "A short prompt about comets arrives. It needs three blocks in all, and one is free.",
-    "What is left of #1, the prompt about tides?",
+    "What is left of tides?",
 )
 def pressure(lab: Lab) -> Result:
-    lab.run(lab.text(COMETS, 2.1))
-    tides = lab.kept["runs"][0]
-    left = _kept(lab, tides.id)
+    before, tides = _picture(lab, "tides", "bread", "bees"), lab.kept["tides"]
+    _send(lab, "comets", COMETS, 2)
+    left, picture = _kept(lab, tides), _picture(lab, "tides", "bread", "bees", "comets")
     text = (
         f"{count(len(left), 'block')} of 3, at its start. Sent again, it would still hit {len(left) * lab.block_size} "
         "tokens."
     )
-    return Result(text, {"left": len(left), "head_kept": left == [0]}, prompt=tides.id)
+    return Result(text, {"left": len(left), "head_kept": left == [0]}, picture, prompt=tides.id, before=before)
 
 
 @lesson.step(
-    "Bread is older than bees, so it is nearer the front of the eviction order. We send bread again, and then a new "
-    "prompt that needs five blocks.",
+    "Bread is older than bees, so it is nearer the front of the eviction order. We send bread again, and then a "
+    "prompt about a library that needs five blocks.",
     "Which of the two is evicted, bread or bees?",
 )
 def rescue(lab: Lab) -> Result:
-    _, bread, bees = lab.kept["runs"]
-    again = lab.run(lab.text(BREAD + BREAD, 3.1))
-    lab.run(lab.text(LIBRARY, 4.1))
-    left = {"bread": len(_kept(lab, bread.id)), "bees": len(_kept(lab, bees.id))}
+    before = _picture(lab, "tides", "bread", "bees", "comets")
+    again = _send(lab, "bread", BREAD, 3)
+    _send(lab, "library", LIBRARY, 4)
+    left = {name: len(_kept(lab, lab.kept[name])) for name in ("bread", "bees")}
     text = (
         f"Bread keeps {left['bread']} blocks, and bees {left['bees']}. The hit moved bread to the back of the order. "
         "That is why a busy system prompt stays cached."
     )
-    return Result(text, dict(left), prompt=again.id)
+    return Result(text, dict(left), _picture(lab, "bees", "comets", "bread", "library"), prompt=again.id, before=before)

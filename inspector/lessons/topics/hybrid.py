@@ -11,7 +11,7 @@ from engine.cache.keys import KeyChain, root_key
 from engine.cache.spec import CacheSpec
 from engine.sequence import Sequence
 from inspector.lessons.lab import Lab
-from inspector.lessons.lesson import Lesson, Result, Subject
+from inspector.lessons.lesson import Lesson, Result
 from inspector.lessons.picture import Chain, Picture, chain_of, picture_of
 from inspector.predict.blocks.server import SimulatedServer
 from inspector.runtime.wording import count
@@ -21,7 +21,6 @@ lesson = Lesson(
     "When a hybrid model first hits, and why",
     "In another terminal, run `prefix-inspect analyze sample:support_bot`. Then add `--kv-groups mamba,full "
     "--block-size 16`, for a hybrid model, and compare the hit rates.",
-    Subject.PICTURE,
     # So that every token fits in the picture. A real hybrid model's blocks have hundreds.
     block_size=4,
     ends_on_picture=True,
@@ -103,7 +102,7 @@ def second_use(lab: Lab) -> Result:
         f"{count(hit, 'token')}. No state was saved where the shared prefix ends, so all of it is computed again. But "
         f"vLLM has now seen where the prompts part, and saves a state there, after block {saved[0]}."
     )
-    return Result(text, {"hit": hit, "saved_after": saved[0]}, _table(lab, uses), picture=_picture(lab, uses))
+    return Result(text, {"hit": hit, "saved_after": saved[0]}, _picture(lab, uses), _table(lab, uses))
 
 
 @lesson.step("A third request has that system prompt too, and a third question.", "How many of its tokens hit?")
@@ -114,4 +113,4 @@ def third_use(lab: Lab) -> Result:
         f"{count(hit, 'token')}: both the KV and the state are there now. The first use stores the KV, the second "
         "saves the state, and the third hits. A benchmark that sends a prefix only twice shows no gain."
     )
-    return Result(text, {"hit": hit}, _table(lab, uses), picture=_picture(lab, uses))
+    return Result(text, {"hit": hit}, _picture(lab, uses), _table(lab, uses))

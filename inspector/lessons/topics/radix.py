@@ -1,23 +1,23 @@
 """The same prompts in a radix tree and in the block table."""
 
-import timeit
-from collections.abc import Callable
+from msgspec.structs import replace
 
-from engine.cache.keys import KeyChain, pack, root_key
+from engine.cache.keys import KeyChain, root_key
 from engine.cache.kinds import CACHE_KINDS
+from engine.cache.radix import RadixCache
 from engine.cache.spec import CacheSpec
 from engine.sequence import Sequence
 from inspector.lessons.lab import Lab
-from inspector.lessons.lesson import Lesson, Result, Subject
+from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.picture import Chain, Look, Picture, branched, picture_of
 from inspector.lessons.texts import BEES, BREAD, COMETS, LIBRARY, QUESTIONS
 from inspector.predict.blocks.server import SimulatedServer
-from inspector.prompts.prefix_index import PrefixIndex
+from inspector.runtime.wording import count, listed
 
 lesson = Lesson(
     "radix",
     "Another way to find a prefix",
     "Press e, change the end of the prompt, and send it with ctrl+s. Then press t, and see the tree fork.",
-    Subject.TREE,
 )
 _HEADING = ["tokens hit", "#1", "#2", "#3"]
 _ROOT = root_key("lesson")
@@ -27,51 +27,67 @@ _ROOM = 10_000
 
 def _prompts(lab: Lab) -> list[list[int]]:
     asked = [f"{question} {more}" for question, more in zip(QUESTIONS, (BREAD, BEES), strict=False)]
-    return [lab.chat(LIBRARY, question) for question in (*asked, f"{asked[0]} {COMETS}")]
+    return [lab.chat(LIBRARY, question) for question in (asked[0], f"{asked[0]} {COMETS}", asked[1])]
 
 
-def _tree_hits(lab: Lab, page: int) -> list[int]:
+def _in_a_tree(lab: Lab, page: int) -> tuple[list[int], list[Chain]]:
+    """Each prompt's hit in SGLang's cache, and the nodes on its path once all are in."""
     spec = CacheSpec(page, _ROOM, CACHE_KINDS["radix"])
     server = SimulatedServer[Sequence](spec, on_admit=lambda _: None)
     sequences = [Sequence(0, KeyChain(_ROOT, page, ids), len(ids)) for ids in _prompts(lab)]
     for sequence in sequences:
         server.begin(sequence)
         server.end(sequence, sequence.num_tokens)
-    return [sequence.cached_tokens for sequence in sequences]
+    assert isinstance(server.cache, RadixCache)
+    hits, paths = [sequence.cached_tokens for sequence in sequences], []
+    for number, sequence in enumerate(sequences, 1):
+        node, start, boxes, keys = server.cache.root, 0, [], sequence.chain.keys
+        while start < len(keys):
+            node = node.children[keys[start]]
+            end = start + len(node.keys)
+            users = [f"#{n}" for n, other in enumerate(sequences, 1) if other.chain.keys[start:end] == node.keys]
+            look, outcome = (Look.HIT, f"hit by {listed(users[1:])}") if users[1:] else (Look.COMPUTED, "computed")
+            tokens = sequence.chain.token_ids[start * page : end * page]
+            boxes.append(lab.box(count(len(tokens), "token"), tokens, look, outcome))
+            start = end
+        paths.append(Chain(f"#{number}", "", boxes))
+    return hits, paths
+
+
+def _tree(paths: list[Chain], page: int) -> Picture:
+    return Picture(f"The radix tree, with blocks of {count(page, 'token')}", branched(paths), "each box is a node")
 
 
 @lesson.step(
     "vLLM keeps a table from keys to blocks. SGLang keeps a radix tree: each node is a run of tokens, and it forks "
-    "where prompts part. We send three prompts through both, with 16 tokens to a block.",
+    "where prompts part. We send three prompts through both, with 16 tokens to a block. All have one system prompt, "
+    "and #2 is #1 with more at its end.",
     "Which of the two hits more?",
 )
 def same_hits(lab: Lab) -> Result:
-    table_hits = lab.kept["hits"] = [lab.run(ids).cached_tokens for ids in _prompts(lab)]
-    tree_hits = _tree_hits(lab, lab.block_size)
+    runs = [lab.run(ids) for ids in _prompts(lab)]
+    table_hits, (tree_hits, paths) = [run.cached_tokens for run in runs], _in_a_tree(lab, lab.block_size)
     table = [_HEADING, ["block table", *map(str, table_hits)], ["radix tree", *map(str, tree_hits)]]
     text = "They hit the same. Each key names its parent, so the table is a tree too."
-    return Result(text, {"equal": table_hits == tree_hits, "hits": sum(table_hits)}, table)
+    whole = [replace(path, boxes=[replace(box, name="") for box in path.boxes]) for path in paths]
+    before = Picture("Three prompts", whole, "", asks_about=len(whole)).unanswered()
+    figures = {"equal": table_hits == tree_hits, "hits": sum(table_hits)}
+    return Result(text, figures, _tree(paths, lab.block_size), table, before=before)
 
 
-@lesson.step("We look the third prompt up once more in each.", "How many steps does each lookup take?")
+@lesson.step("We look #2 up once more in each.", "How many steps does each lookup take?")
 def cost(lab: Lab) -> Result:
-    ids, tree, size = _prompts(lab)[-1], PrefixIndex(), lab.block_size
-    for number, earlier in enumerate(_prompts(lab)):
-        tree.add(_ROOT, number, pack(earlier))
-    root, packed = root_key(lab.engine.info.model), pack(ids[:-1])
-    lookups: dict[str, Callable[[], int]] = {
-        "block table": lambda: lab.engine.pool.lookup(Sequence(0, KeyChain(root, size, ids), len(ids))).num_keyed,
-        "radix tree": lambda: len(list(tree.walk(_ROOT, packed))),
-    }
-    blocks, nodes = (lookup() for lookup in lookups.values())
-    micros = [min(timeit.repeat(lookup, number=100)) * 1e4 for lookup in lookups.values()]
-    steps = (f"{blocks} hashes, one for each block", f"{nodes} nodes, comparing their tokens")
-    rows = [[name, did, f"{time:.0f} µs"] for name, did, time in zip(lookups, steps, micros, strict=True)]
+    run, (_, paths) = lab.run(_prompts(lab)[1]), _in_a_tree(lab, lab.block_size)
+    blocks, nodes = run.cached_tokens // lab.block_size, len(paths[1].boxes)
+    in_table = replace(lab.chain("In the table", run), summary=f"{blocks} steps, one for each block's key")
+    steps = [replace(box, look=Look.HIT, outcome=f"step {at}") for at, box in enumerate(paths[1].boxes, 1)]
+    in_tree = Chain("In the tree", f"{nodes} steps, one for each node", steps)
     text = (
-        "The table's steps follow the prompt's length, and the tree's the places where an earlier prompt forked or "
-        "ended. Both are tiny beside computing the prompt."
+        f"{blocks} in the table, and {nodes} in the tree. The table's steps follow the prompt's length, and the tree's "
+        "the places where an earlier prompt forked or ended. Both are tiny beside computing the prompt."
     )
-    return Result(text, {"blocks": blocks, "nodes": nodes}, [["", "steps", "time"], *rows])
+    picture = Picture("Looking #2 up", [*picture_of("", in_table).chains, in_tree], "")
+    return Result(text, {"blocks": blocks, "nodes": nodes}, picture, before=_tree(paths, lab.block_size))
 
 
 @lesson.step(
@@ -79,10 +95,11 @@ def cost(lab: Lab) -> Result:
     "How much more does it hit?",
 )
 def to_the_token(lab: Lab) -> Result:
-    coarse, fine = lab.kept["hits"], _tree_hits(lab, 1)
-    table = [_HEADING, ["blocks of 16", *map(str, coarse)], ["pages of 1", *map(str, fine)]]
+    (coarse, coarse_paths), (fine, paths) = _in_a_tree(lab, lab.block_size), _in_a_tree(lab, 1)
+    table = [_HEADING, ["blocks of 16", *map(str, coarse)], ["blocks of 1", *map(str, fine)]]
     gains = [b - a for a, b in zip(coarse, fine, strict=True)]
     text = (
         f"{sum(gains)} tokens in all: always less than one block for each prompt. What you put first matters far more."
     )
-    return Result(text, {"largest_gain": max(gains), "least_gain": min(gains)}, table)
+    figures = {"largest_gain": max(gains), "least_gain": min(gains)}
+    return Result(text, figures, _tree(paths, 1), table, before=_tree(coarse_paths, lab.block_size))

@@ -1,19 +1,25 @@
 """Two prompts with one prefix have the same keys and values there."""
 
+import math
+
+from msgspec.structs import replace
+
 from inspector.diagnosis.excerpt import shared_items
 from inspector.lessons.lab import Lab
-from inspector.lessons.lesson import Lesson, Result, Subject
-from inspector.lessons.measures import gap, number, outputs_table, runs_table
-from inspector.lessons.picture import picture_of
+from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.measures import ROUNDING, gap, number, outputs_table
+from inspector.lessons.picture import Look, picture_of
 from inspector.lessons.texts import LIBRARY, QUESTIONS
+from inspector.runtime.wording import milliseconds
 
 lesson = Lesson(
     "shared-prefix",
     "What a hit saves",
     "Press e to edit prompt 3, change its question, and send it with ctrl+s. Then do the same with the first word of "
     "its system prompt.",
-    Subject.PICTURE,
+    computed_on_a_hit=32,
 )
+_BAR_WIDTH = 24
 
 
 @lesson.step(
@@ -23,14 +29,16 @@ lesson = Lesson(
 )
 def compute_both(lab: Lab) -> Result:
     remark = "I am new in this town, and have not been in before."
-    prompts = [lab.chat(LIBRARY, f"{question} {remark}") for question in QUESTIONS[:2]]
+    prompts = [lab.chat(lab.lengthened(LIBRARY), f"{question} {remark}") for question in QUESTIONS[:2]]
     # The second prompt goes first, so that the cache is left with the first one's blocks alone.
-    second = lab.run(prompts[1], max_tokens=8)
+    second = lab.run(prompts[1], max_tokens=5)
+    second_kv = lab.kv(second)
     lab.clear()
     first = lab.run(prompts[0])
+    first_kv = lab.kv(first)
+    gaps = [gap(first_kv[:, :, at], second_kv[:, :, at]) for at in range(min(len(first.blocks), len(second.blocks)))]
     shared = shared_items(*prompts) // lab.block_size
-    same = gap(first.kv[:, :, :shared], second.kv[:, :, :shared])
-    after = gap(first.kv[:, :, shared], second.kv[:, :, shared])
+    same, after = max(gaps[:shared]), gaps[shared]
     lab.kept |= {"prompt": prompts[1], "cold": second, "first": first}
     table = [
         ["blocks", "largest difference"],
@@ -38,9 +46,13 @@ def compute_both(lab: Lab) -> Result:
         [f"{shared}: the questions begin", number(after)],
     ]
     text = "What comes later cannot change what came before. So computing that prefix twice was wasted work."
-    chains = lab.chain("Prompt A", first), lab.chain("Prompt B", second)
-    picture = picture_of("One system prompt, two questions", *chains)
-    return Result(text, {"shared_gap": same, "later_gap": after}, table, second.id, picture=picture)
+    chain = lab.chain("Prompt B", second)
+    boxes = list(chain.boxes)
+    for at, off in enumerate(gaps):
+        look, outcome = (Look.HIT, "as in A") if off < ROUNDING else (Look.COMPUTED, "differs")
+        boxes[at] = replace(boxes[at], look=look, outcome=outcome)
+    picture = picture_of("One system prompt, two questions", lab.chain("Prompt A", first), replace(chain, boxes=boxes))
+    return Result(text, {"shared_gap": same, "later_gap": after}, picture, table, second.id)
 
 
 @lesson.step(
@@ -48,16 +60,18 @@ def compute_both(lab: Lab) -> Result:
     "How many of its tokens are computed now, and how much sooner does the reply begin?",
 )
 def hit(lab: Lab) -> Result:
-    cold, warm = lab.kept["cold"], lab.run(lab.kept["prompt"], max_tokens=8)
+    cold, warm = lab.kept["cold"], lab.run(lab.kept["prompt"], max_tokens=5)
     lab.kept["warm"] = warm
     text = (
-        f"Only {warm.computed_tokens} of {warm.num_tokens} were computed, and the first token took "
-        f"{warm.ttft_ms / cold.ttft_ms:.0%} of the time."
+        f"Only {warm.computed_tokens} of {warm.num_tokens:,} were computed, and the first token took "
+        f"{warm.ttft_ms / cold.ttft_ms:.0%} of the time.{lab.timing_caveat}"
     )
     figures = {"cold_tokens": cold.computed_tokens, "warm_tokens": warm.computed_tokens}
     picture = picture_of("A hit", lab.chain("Prompt A", lab.kept["first"]), lab.chain("Prompt B", warm))
-    table = runs_table("prompt B", {"empty cache": cold, "after A": warm})
-    return Result(text, figures, table, warm.id, picture=picture)
+    table, slowest = [["prompt B", "first token", ""]], max(cold.ttft_ms, warm.ttft_ms)
+    for name, run in {"empty cache": cold, "after A": warm}.items():
+        table.append([name, milliseconds(run.ttft_ms), "▒" * math.ceil(_BAR_WIDTH * run.ttft_ms / slowest)])
+    return Result(text, figures, picture, table, warm.id)
 
 
 @lesson.step("The model gives each possible next token a score, its logit.", "Did the hit change any of those scores?")
@@ -68,4 +82,4 @@ def same_answer(lab: Lab) -> Result:
     runs = {"empty cache": cold, "after A": warm}
     chains = (lab.chain(f"Prompt B, {name}", run) for name, run in runs.items())
     picture = picture_of("The same prompt, computed and hit", *chains, asks_about=0)
-    return Result(text, {"logit_gap": off}, outputs_table(lab, runs), warm.id, picture=picture)
+    return Result(text, {"logit_gap": off}, picture, outputs_table(lab, runs), warm.id)

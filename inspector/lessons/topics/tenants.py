@@ -5,7 +5,7 @@ import random
 from msgspec.structs import replace
 
 from inspector.lessons.lab import Lab
-from inspector.lessons.lesson import Lesson, Result, Subject
+from inspector.lessons.lesson import Lesson, Result
 from inspector.lessons.picture import CHAINED, picture_of
 from inspector.lessons.texts import TIDES
 from inspector.runtime.wording import milliseconds
@@ -15,26 +15,32 @@ lesson = Lesson(
     "What a shared cache gives away",
     "Press r to resend a prompt. Then press e, tab to its tenant, change it, and press enter. Compare the times to "
     "the first token (TTFT).",
-    Subject.PICTURE,
     num_blocks=96,
+    computed_on_a_hit=2,
 )
 _TOWNS = ("Arden", "Brook", "Cliff", "Dale", "Elm", "Ford", "Glen", "Heath")
 
 
 def _plan(lab: Lab, town: str) -> list[int]:
-    return lab.text(f"{town} is where we will open our next branch. {TIDES}", 6.1)
+    """It ends just after a full block, so that a hit has little to compute."""
+    tokens = lab.text(lab.lengthened(f"{town} is where we will open our next branch. {TIDES}"))
+    return tokens[: (len(tokens) - 2) // lab.block_size * lab.block_size + 2]
 
 
 def _guess(lab: Lab, acme: str | None, globex: str | None) -> Result:
     """Acme sends its plans for half of the towns. Globex sends all of them, and has only a clock."""
     secret = set(random.Random(7).sample(_TOWNS, len(_TOWNS) // 2))
-    plans = {town: lab.run(_plan(lab, town), acme) for town in sorted(secret)}
     miss, hit = (lab.run(_plan(lab, "Nowhere"), globex) for _ in range(2))
-    probes = {town: lab.run(_plan(lab, town), globex) for town in _TOWNS}
+    plans, probes = {}, {}
+    # A town at a time, so that the pool need not hold all of the plans, which are long on a fast device.
+    for town in _TOWNS:
+        if town in secret:
+            plans[town] = lab.run(_plan(lab, town), acme)
+        probes[town] = lab.run(_plan(lab, town), globex)
     guesses = {town: run.ttft_ms < (miss.ttft_ms + hit.ttft_ms) / 2 for town, run in probes.items()}
     right = sum(guesses[town] == (town in secret) for town in _TOWNS)
     # The time comes from the tokens computed, which a busy machine cannot blur.
-    by_work = sum((run.computed_tokens < miss.computed_tokens) == (town in secret) for town, run in probes.items())
+    by_work = sum((run.cached_tokens > 0) == (town in secret) for town, run in probes.items())
     table = [
         ["", *_TOWNS],
         ["TTFT", *(milliseconds(run.ttft_ms) for run in probes.values())],
@@ -44,9 +50,9 @@ def _guess(lab: Lab, acme: str | None, globex: str | None) -> Result:
     text = f"{right} of {len(_TOWNS)} guesses were right; a coin would get about {len(_TOWNS) // 2}."
     town = max(secret)
     chains = lab.chain(f"Acme's plan for {town}", plans[town]), lab.chain("Globex sends the same text", probes[town])
-    caption = "each chain starts from its tenant's salt, so no key is shared" if acme else CHAINED
+    caption = "each chain starts from its tenant's salt" if acme else CHAINED
     picture = picture_of("One of the eight guesses", *chains, caption=caption)
-    return Result(text, {"right": right, "right_by_tokens": by_work}, table, probes[town].id, picture=picture)
+    return Result(text, {"right": right, "right_by_tokens": by_work}, picture, table, probes[town].id)
 
 
 @lesson.step(
@@ -57,7 +63,7 @@ def _guess(lab: Lab, acme: str | None, globex: str | None) -> Result:
 )
 def shared(lab: Lab) -> Result:
     result = _guess(lab, None, None)
-    return replace(result, text=f"{result.text} A hit is quick, and anyone can measure that.")
+    return replace(result, text=result.text + (lab.timing_caveat or " A hit is quick, and anyone can measure that."))
 
 
 @lesson.step(

@@ -3,9 +3,9 @@
 from msgspec.structs import replace
 
 from inspector.lessons.lab import Lab, Run
-from inspector.lessons.lesson import Lesson, Result, Subject
+from inspector.lessons.lesson import Lesson, Result
 from inspector.lessons.measures import gap, outputs_table
-from inspector.lessons.picture import Chain, picture_of
+from inspector.lessons.picture import Chain, Look, picture_of
 from inspector.runtime.wording import count
 
 lesson = Lesson(
@@ -13,7 +13,6 @@ lesson = Lesson(
     "Why a key includes its parent's",
     "The cache is empty, and its keys are chained again. Select prompt 1 with ↑ and resend it with r, then prompt 3. "
     "Press t to see that they share nothing.",
-    Subject.PICTURE,
 )
 # Each opening is one block, and the rest is two blocks and one token.
 _OPENING = "Review: the film that we saw last night was really, truly {} in all"
@@ -29,8 +28,11 @@ def _good_review(lab: Lab) -> tuple[Run, int, list[Chain]]:
     first = lab.run(bad + lab.text(_REST), max_tokens=2)
     lab.run(good + lab.text(" ways."))
     second = lab.run(good + lab.text(_REST), max_tokens=2)
-    chains = [lab.chain("Bad review", first), lab.chain("Good review", second)]
-    return second, len(set(first.blocks) & set(second.blocks)), chains
+    chain, taken = lab.chain("Good review", second), [at for at, b in enumerate(second.blocks) if b in first.blocks]
+    boxes = [
+        replace(box, look=Look.BAD, outcome="wrong hit") if at in taken else box for at, box in enumerate(chain.boxes)
+    ]
+    return second, len(taken), [lab.chain("Bad review", first), replace(chain, boxes=boxes)]
 
 
 @lesson.step(
@@ -66,4 +68,4 @@ def unchained(lab: Lab) -> Result:
     figures = {"shared_blocks": shared, "logit_gap": gap(run.logits, correct.logits), "same_reply": same}
     unlinked = (replace(chain, root="") for chain in chains)
     picture = picture_of("Unchained keys", *unlinked, caption="broken on purpose: key = hash(the block's tokens)")
-    return Result(text, figures, outputs_table(lab, {"chained": correct, "unchained": run}), run.id, picture=picture)
+    return Result(text, figures, picture, outputs_table(lab, {"chained": correct, "unchained": run}), run.id)

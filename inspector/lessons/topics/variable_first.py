@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from inspector.lessons.lab import Lab, Run
-from inspector.lessons.lesson import Lesson, Result, Subject
-from inspector.lessons.measures import hit_rate, runs_table
+from inspector.lessons.lesson import Lesson, Result
+from inspector.lessons.measures import hit_rate
 from inspector.lessons.picture import Picture, picture_of
 from inspector.lessons.texts import LIBRARY, QUESTIONS
 
@@ -13,7 +13,6 @@ lesson = Lesson(
     "The commonest way to lose every hit",
     "Select prompt 2 with ↑, read the cause of its miss, and press R to resend it fixed. Press d for the findings: "
     "each cause, with its fix.",
-    Subject.PICTURE,
 )
 _TIMES = ("09:41:07", "09:41:52", "09:43:18")
 _USERS = ("4f821a", "7c730e", "1b094d")
@@ -66,6 +65,4 @@ def moved(lab: Lab) -> Result:
         f"After the first, which fills the cache, {hit_rate(runs[1:]):.0%}. Put what is fixed first, and what varies "
         "last."
     )
-    table = runs_table("", {f"prompt {run.id}": run for run in runs})
-    picture = _picture(lab, "Both come last", runs)
-    return Result(text, {"hit_rate": hit_rate(runs[1:])}, table, runs[1].id, picture=picture)
+    return Result(text, {"hit_rate": hit_rate(runs[1:])}, _picture(lab, "Both come last", runs), prompt=runs[1].id)

@@ -9,10 +9,9 @@ from textual.binding import Binding, BindingType
 from textual.message import Message
 from textual.screen import Screen
 
-from inspector.lessons.lesson import Lesson, Subject
+from inspector.lessons.lesson import Lesson
 from inspector.lessons.picture import Picture
 from inspector.lessons.progress import LessonProgress
-from inspector.lessons.table import lesson_after
 from inspector.tui.keys import KEYS, Key, bindings, overriding
 from inspector.tui.screens.dashboard import Dashboard
 from inspector.tui.state.dashboard import DashboardState
@@ -21,8 +20,8 @@ from inspector.tui.widgets.layout import Layout
 from inspector.tui.widgets.lesson import LessonCard, PicturePanel, picture_of_selection
 from inspector.tui.widgets.panel import Panel
 
-# The heights of screen from which two panels fit above each other under a card, and from which all of them do.
-_ROOM_FOR_TWO, _ROOM_FOR_ALL = 28, 40
+# The heights of screen from which the block map fits under a picture, and all panels fit under a card.
+_ROOM_FOR_MAP, _ROOM_FOR_ALL = 33, 40
 # On a lower screen, the history bar makes way for the panels.
 _TALL = 40
 _LESSON_KEYS = (
@@ -52,26 +51,15 @@ class LessonHints(Hints):
 
 
 class LessonLayout(Layout):
-    """Shows the panels that the lesson teaches from, and the others only where there is room."""
-
-    def __init__(self, state: DashboardState, subject: Subject) -> None:
-        super().__init__(state)
-        self._subject = subject
+    """Under a card there is room for fewer panels, and under a picture only for the block map."""
 
     def _visible(self) -> set[Panel]:
-        panels, state, height = super()._visible(), self._state, self.screen.size.height
-        if state.full_screen or state.mode not in ("cache", "tree") or height >= _ROOM_FOR_ALL:
+        panels, state = super()._visible(), self._state
+        if self.screen.has_class("-picture"):
+            return {self.map} if self.screen.has_class("-pool") else panels
+        if state.full_screen or state.mode not in ("cache", "tree") or self.screen.size.height >= _ROOM_FOR_ALL:
             return panels
-        main, has_room = self.main[state.mode], height >= _ROOM_FOR_TWO
-        if state.mode == "tree":
-            return {main} if state.lesson_lock else panels & {main, self.detail}
-        if not state.lesson_lock or self._subject is Subject.PICTURE:
-            return {main, self.detail, self.map, self.lru}
-        if self._subject is Subject.BLOCK_MAP and has_room:
-            return {main, self.detail, self.map, self.lru}
-        if self._subject is Subject.EVICTION_ORDER and not has_room:
-            return {main, self.lru}
-        return {main, self.map, self.lru}
+        return {self.main[state.mode], self.detail, *((self.map, self.lru) if state.mode == "cache" else ())}
 
 
 @dataclass
@@ -90,13 +78,13 @@ class LessonScreen(Dashboard):
         *(Binding(key.keys, key.action, priority=True) for key in KEYS if key.keys.startswith("page")),
     ]
 
-    def __init__(self, progress: LessonProgress) -> None:
+    def __init__(self, progress: LessonProgress, following: Lesson | None) -> None:
         super().__init__(progress.sender.monitor, progress.sender)
         self._progress, self._lesson = progress, progress.lesson
-        self.card = LessonCard(self.state, progress)
+        self.card = LessonCard(self.state, progress, following)
         self._picture_panel = PicturePanel(self.state, self._picture, is_replay=bool(self._lesson.replays))
-        self._wants_picture = False
-        self._layout = LessonLayout(self.state, self._lesson.subject)
+        self._wants_picture = True
+        self._layout = LessonLayout(self.state)
         self.hints = LessonHints(self.state, self._hints)
 
     def compose(self) -> ComposeResult:
@@ -105,7 +93,7 @@ class LessonScreen(Dashboard):
         yield from (header, self.card, *rest)
 
     def on_mount(self) -> None:
-        self._go(0, asked=False)
+        self.show_step(0, asked=False)
 
     def on_resize(self) -> None:
         self.set_class(self.size.height < _TALL, "-short")
@@ -116,25 +104,30 @@ class LessonScreen(Dashboard):
 
     def sync(self, *, panels: bool = True) -> None:
         self.set_class(self._shows_picture, "-picture")
+        self.set_class(self._shows_picture and self._shows_pool, "-pool")
+        # With the focus, the map under a picture would take the arrow keys.
+        self._layout.map.can_focus = not self._shows_picture
         super().sync(panels=panels)
 
     @property
     def _shows_picture(self) -> bool:
         return self._wants_picture and self.state.mode == "cache" and not self.state.full_screen
 
+    @property
+    def _shows_pool(self) -> bool:
+        return not self._shows_picture or (self._lesson.shows_pool and self.size.height >= _ROOM_FOR_MAP)
+
     def _picture(self) -> Picture | None:
         card, results = self.card, self._progress.results
-        if card.is_last and results[-1].picture and self.state.selection.prompt_id == results[-1].prompt:
-            # It stays until the learner selects or sends another prompt.
-            return results[-1].picture
-        if card.is_last or self._lesson.subject is not Subject.PICTURE:
-            return picture_of_selection(self.state)
-        picture = results[card.step].picture if card.step < len(results) else None
-        return picture.unanswered() if picture and not card.answered else picture
+        if not card.is_last:
+            return results[card.step].picture if card.answered else self._progress.question_picture(card.step)
+        # The last picture stays until the learner selects or sends another prompt.
+        is_untouched = self._lesson.replays or self.state.selection.prompt_id == results[-1].prompt
+        return results[-1].picture if is_untouched else picture_of_selection(self.state)
 
     def _hints(self) -> list[Hint]:
         """Most important first, as a narrow screen drops the last."""
-        onward = "next lesson" if self.card.is_last and lesson_after(self._lesson) else "go on"
+        onward = "next lesson" if self.card.is_last and self.card.following else "go on"
         hints = [("→", onward, "forward"), ("←", "back", "backward")]
         menu = ("L", "lessons", "menu")
         if self._lesson.replays:
@@ -150,12 +143,12 @@ class LessonScreen(Dashboard):
     def action_forward(self) -> None:
         card = self.card
         if card.is_last:
-            self.post_message(GoTo(self, lesson_after(self._lesson)))
+            self.post_message(GoTo(self, self.card.following))
         elif card.answered:
-            self._go(card.step + 1, asked=False)
-        elif card.asked or self._shows_picture:
+            self.show_step(card.step + 1, asked=False)
+        elif card.asked or not self._shows_pool:
             # A second press skips the playing, and a picture has nothing to play.
-            self._go(card.step, asked=True)
+            self.show_step(card.step, asked=True)
         else:
             card.asked, self.state.selection.following = True, True
             self.sync()
@@ -163,9 +156,9 @@ class LessonScreen(Dashboard):
     def action_backward(self) -> None:
         card = self.card
         if card.asked:
-            self._go(card.step, asked=False)
+            self.show_step(card.step, asked=False)
         else:
-            self._go(max(card.step - 1, 0), asked=card.step > 0)
+            self.show_step(max(card.step - 1, 0), asked=card.step > 0)
 
     def action_menu(self) -> None:
         self.post_message(GoTo(self, None))
@@ -182,12 +175,12 @@ class LessonScreen(Dashboard):
         if not self._shows_picture:
             super().action_full_screen()
 
-    def _go(self, step: int, *, asked: bool) -> None:
+    def show_step(self, step: int, *, asked: bool) -> None:
         """Shows a step's card: its question, or if `asked` its answer, as soon as there is one."""
         state, card, lesson, positions = self.state, self.card, self._lesson, self._progress.positions
-        if step != card.step or not positions:
+        if step != card.step:
             card.step = step
-            self._wants_picture = lesson.ends_on_picture if card.is_last else lesson.subject is Subject.PICTURE
+            self._wants_picture = lesson.ends_on_picture or not card.is_last
         card.asked, card.answered = asked, False
         if lesson.replays:
             state.lesson_lock = "This lesson is a replay, so there is no engine to send a prompt to."
@@ -196,7 +189,7 @@ class LessonScreen(Dashboard):
         end = state.timeline.end
         state.time.horizon = None if card.is_last else positions[step] if step < len(positions) else end
         self.set_class(bool(state.lesson_lock), "-listening")
-        self._open("tree" if lesson.subject is Subject.TREE and not card.is_last else "cache")
+        self._open("cache")
         if asked and step < len(self._progress.results):
             self._answer()
         else:
@@ -216,7 +209,7 @@ class LessonScreen(Dashboard):
             self._picture_panel.sync()
             return
         end = progress.positions[card.step + 1] if card.step < len(progress.results) else None
-        if end is not None and (state.view.position >= end or self._shows_picture):
+        if end is not None and (state.view.position >= end or not self._shows_pool):
             self._answer()
         elif progress.positions:
             state.time.playing, state.time.horizon = True, end or state.timeline.end
@@ -228,5 +221,3 @@ class LessonScreen(Dashboard):
         state.travel(state.time.horizon)
         if result.prompt is not None:
             state.select_prompt(result.prompt)
-        if result.block is not None:
-            state.select_block(result.block)

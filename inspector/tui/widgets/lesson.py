@@ -7,9 +7,10 @@ from rich.text import Text
 
 from inspector.lessons.drawing import Ink, draw
 from inspector.lessons.layout import table_lines
+from inspector.lessons.lesson import Lesson
 from inspector.lessons.picture import Chain, Look, Picture, chain_of, picture_of
 from inspector.lessons.progress import LessonProgress
-from inspector.lessons.table import heading, lesson_after
+from inspector.lessons.table import heading
 from inspector.runtime.wording import loading_text, visible
 from inspector.tui.cells import wrap
 from inspector.tui.palette import BOLD, Palette
@@ -25,9 +26,9 @@ _WIDEST = 132
 
 
 class LessonCard(Panel, can_focus=False):
-    def __init__(self, state: DashboardState, progress: LessonProgress) -> None:
+    def __init__(self, state: DashboardState, progress: LessonProgress, following: Lesson | None) -> None:
         super().__init__(state, "card")
-        self._progress = progress
+        self._progress, self.following = progress, following
         self.step = 0
         # Whether the learner has asked for the result, and whether the panels have got there.
         self.asked = self.answered = False
@@ -68,8 +69,7 @@ class LessonCard(Panel, can_focus=False):
         if live.failure:
             return ""
         if self.is_last:
-            following = lesson_after(self._progress.lesson)
-            return f"→ {heading(following)}" if following else "The course ends here. → lists the lessons"
+            return f"→ {heading(self.following)}" if self.following else "The course ends here. → lists the lessons"
         if live.info is None:
             return loading_text(live.loading) + "…"
         return "→ next" if self.answered else "running…" if self.asked else "→ run it"
@@ -97,7 +97,7 @@ class PicturePanel(Panel, can_focus=False):
     def placeholder(self) -> Text | str:
         if (prompt := self.state.prompt) and prompt.message:
             return Text(f"\n{visible(prompt.message)}", self.palette.miss)
-        return "\nThe picture is drawn from a real run, and shows here once there is one."
+        return "\nThe picture shows here once there is a prompt to draw."
 
 
 def picture_of_selection(state: DashboardState) -> Picture | None:
@@ -128,5 +128,9 @@ def _styles(palette: Palette) -> dict[Ink | Look, Style]:
         Look.HIT: palette.hit + BOLD,
         Look.COMPUTED: palette.computed,
         Look.UNCACHED: palette.muted,
+        Look.CACHED: palette.cached,
+        Look.BAD: palette.miss,
+        Look.REPLY: palette.accent,
+        Look.GAP: palette.accent + BOLD,
         Look.UNKNOWN: palette.muted,
     }
