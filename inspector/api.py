@@ -96,7 +96,7 @@ def analyze(
     offload_disk: bool = False,
     offload_backend: str | None = None,
     replica_field: str | None = None,
-    replicas: int = 1,
+    replicas: int | None = None,
     router: str | None = None,
     redact: bool = False,
     strict: bool = True,

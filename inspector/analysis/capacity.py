@@ -46,7 +46,7 @@ def capacity(replayer: Replayer, deployment: Deployment, found: Depths, overlaps
         return _replayed(replayer, sizes, sizes.least)
     least, most = sizes.least, max(sizes.least, found.deepest)
     overlaps = overlap(keyed.prompt.request for keyed in replayer.keyed) if overlaps is None else overlaps
-    if cache.is_hybrid or deployment.step_ms or deployment.offload or overlaps or found.has_options:
+    if cache.is_hybrid or deployment.step_ms or deployment.offload or deployment.pools or overlaps or found.has_options:
         return _replayed(replayer, sizes, most)
     per_block, ceiling = cache.block_size / replayer.history.sums.prompt_tokens, found.hits(most)
     enough = least + bisect_left(range(least, most), ENOUGH * ceiling, key=found.hits)

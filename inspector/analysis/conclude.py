@@ -18,7 +18,7 @@ from inspector.analysis.onset import with_onset_and_models
 from inspector.analysis.plan import plan
 from inspector.analysis.replayer import Change, Replayer
 from inspector.analysis.savings import in_order, priced, with_shared_losses, with_totals
-from inspector.diagnosis.causes.cache import TURNED_OFF
+from inspector.diagnosis.causes.cache import TURNED_OFF, WAS_OFF
 from inspector.diagnosis.ledger import PROMPT_CHANGED
 from inspector.logs.request import CACHING_OFF
 from inspector.predict.blocks.deployment import Deployment
@@ -67,17 +67,21 @@ def conclude(advisor: Advisor) -> Conclusion:
 
 def _with_field_findings(findings: list[Finding], history: History) -> list[Finding]:
     """A field that goes with the misses, or a fault in the text, explains breaks that have no other cause."""
-    of_fields = _caching_off(history) or field_findings(history)
+    of_fields = _caching_off(history) or ([] if history.setup.facts.is_what_if else field_findings(history))
     is_explained = of_fields or any(finding.keys for finding in findings)
     return [*(one for one in findings if not (is_explained and one.cause.kind == "unknown")), *of_fields]
 
 
 def _caching_off(history: History) -> list[Finding]:
-    losses = Losses()
+    # By replica, whether it was off for its latest request that should have hit.
+    losses, is_off = Losses(), dict[str | None, bool]()
     for report in history.reports if history.sums.disagrees else ():
-        if CACHING_OFF in report.request.caveats and report.cached_tokens:
-            losses.add(report.index, report.cached_tokens)
-    return [Finding(TURNED_OFF, losses, None, is_shortfall=True)] if losses else []
+        if report.cached_tokens:
+            is_off[report.request.replica] = CACHING_OFF in report.request.caveats
+            if is_off[report.request.replica]:
+                losses.add(report.index, report.cached_tokens)
+    cause = TURNED_OFF if any(is_off.values()) else WAS_OFF
+    return [Finding(cause, losses, None, is_shortfall=True)] if losses else []
 
 
 def _lost_costs(findings: Sequence[Finding], history: History, pricing: Pricing) -> dict[int, float]:

@@ -47,7 +47,7 @@ def depths(requests: Iterable[KeyedRequest], deployment: Deployment) -> Depths:
     has_options = False
     for keyed, replica in routed(requests, deployment):
         if keyed.prompt.request.after_clear:
-            stacks.clear()
+            stacks.update((at, _Stack()) for at in deployment.replicas_called(keyed.prompt.request.replica))
         stacks[replica].serve(keyed, size, empty_first, edges)
         longest = max(longest, keyed.total_tokens)
         has_options |= keyed.prompt.request.cache_options is not None

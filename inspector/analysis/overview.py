@@ -44,6 +44,7 @@ GROUPINGS = {
     "project": Grouping(lambda report: report.request.project),
     "tenant": Grouping(lambda report: report.request.salt or report.request.user),
     "release": Grouping(lambda report: report.request.release, is_private=False),
+    "replica": Grouping(lambda report: report.request.replica),
     "app": _BY_APPLICATION,
     "application": _BY_APPLICATION,
 }
@@ -99,9 +100,16 @@ def overview(
     times = array("d", filterfalse(math.isnan, chain(*(profile.times for profile in kinds))))
     width = _bucket_seconds(min(times), max(times), min(max(len(times) // 2, 4), _MOST_BUCKETS)) if times else 0
     groupings = {by: GROUPINGS[by] for by in ("project", "session")} if log.is_of_agents else {}
+    facts = history.setup.facts
+    if not facts.is_what_if and len({request.replica for request in chain(*kinds)} - {None}) > 1:
+        group_by = group_by or "replica"
     if group_by:
         groupings = {group_by: _grouping(chain(*kinds), group_by)}
-    has_salts, is_own_server = any(request.salt for request in log.representatives), history.setup.facts.is_own_server
+    if group_by == "replica" and facts.replicas > 1:
+        groupings[group_by] = Grouping(
+            lambda report: facts.replica_name(report.replica) if report.application else report.request.replica
+        )
+    has_salts, is_own_server = any(request.salt for request in log.representatives), facts.is_own_server
     whole, lengths_only, first_tokens, unpriced = Sums(), Sums(), _FirstTokens(), dict[str, None]()
     buckets = defaultdict[float, Sums](Sums)
     groups = {by: defaultdict[str | None, Sums](Sums) for by in groupings}

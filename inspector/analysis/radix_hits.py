@@ -22,7 +22,7 @@ def radix_hits(requests: Iterable[KeyedRequest], deployment: Deployment, num_blo
     trees = defaultdict[int, _Tree](lambda: _Tree(num_blocks))
     for keyed, replica in routed(requests, deployment):
         if keyed.prompt.request.after_clear:
-            trees.clear()
+            trees.update((at, _Tree(num_blocks)) for at in deployment.replicas_called(keyed.prompt.request.replica))
         hits += trees[replica].serve(keyed.keys(size), keyed.prompt.num_tokens, keyed.total_tokens, size)
     return hits
 

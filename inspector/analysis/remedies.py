@@ -11,7 +11,7 @@ from engine.cache.kinds import Server
 from engine.events import OffloadRules
 from inspector.analysis.capacity import ENOUGH, Capacity
 from inspector.analysis.replayer import Change, Replayer
-from inspector.analysis.sizes import memory_text
+from inspector.analysis.sizes import assumed_type, memory_text
 from inspector.analysis.sums import NOTABLE
 from inspector.predict.blocks.deployment import Deployment
 from inspector.runtime.wording import count
@@ -35,6 +35,12 @@ class Remedy(Struct, frozen=True):
     deployment: Deployment
     hit_rate: float = 0
 
+    @property
+    def is_estimate(self) -> bool:
+        """Of the tiers, only vLLM's own was checked, and only with full attention."""
+        tier = self.deployment.offload
+        return tier is not None and (tier.backend != "native" or self.deployment.cache.is_hybrid)
+
 
 def most_on_a_gpu(deployment: Deployment) -> int:
     """In blocks. A cache that is larger than that already stands on more than we assume."""
@@ -47,10 +53,11 @@ def _block_bytes(deployment: Deployment) -> int:
 
 def remedies(replayer: Replayer, capacity: Capacity) -> list[Remedy]:
     """The simplest first. A cache with no limit is taken to fill one GPU."""
-    deployment = capacity.sizes.deployment
+    deployment = capacity.sizes.at(capacity.sizes.now)
     if is_assumed := deployment.cache.num_blocks is None:
         deployment = deployment.with_blocks(max(most_on_a_gpu(deployment), capacity.sizes.least))
-    ways = list(_ways(deployment, capacity, is_assumed))
+    distinct = round((1 - capacity.ceiling) * replayer.history.sums.prompt_tokens / deployment.cache.block_size)
+    ways = list(_ways(deployment, capacity, is_assumed, distinct))
     replayer.prepare(way.deployment for way in ways)
     return [replace(way, hit_rate=replayer.on(way.deployment).hit_rate) for way in ways]
 
@@ -61,7 +68,8 @@ def best_of(ways: list[Remedy], rate_now: float) -> Remedy | None:
     return next((way for way in ways if way.hit_rate - rate_now >= ENOUGH * most > 0), None)
 
 
-def _ways(deployment: Deployment, capacity: Capacity, is_assumed: bool) -> Iterator[Remedy]:
+def _ways(deployment: Deployment, capacity: Capacity, is_assumed: bool, distinct: int) -> Iterator[Remedy]:
+    """`distinct` is about how many blocks the log would leave in a cache that never evicts."""
     cache, sizes, blocks = deployment.cache, capacity.sizes, deployment.cache.num_blocks or 0
     is_sglang, wanted = (
         cache.kind.server is Server.SGLANG,
@@ -69,38 +77,41 @@ def _ways(deployment: Deployment, capacity: Capacity, is_assumed: bool) -> Itera
     )
     base = ("--num-blocks", str(blocks))
     # A server that has a tier has the cheaper memory set up already.
-    tiers = [] if cache.is_hybrid else list(_tiers(deployment, wanted, base))
+    tiers = [] if cache.is_hybrid else list(_tiers(deployment, wanted, distinct, base))
     yield from tiers if deployment.offload else ()
     if (size := min(wanted, most_on_a_gpu(deployment))) > blocks or is_assumed:
         name, size = f"{sizes.text(max(size, blocks))} on the GPU", max(size, blocks)
         yield Remedy("gpu_memory", name, sizes.flag(size), ("--num-blocks", str(size)), deployment.with_blocks(size))
-    if (times := deployment.precision.kv_bytes if deployment.precision else 2) > 1 and not cache.has_states:
+    if (times := deployment.kv_bytes) > 1 and not cache.has_states:
         flag, options = f"--kv-cache-dtype {'fp8_e5m2' if is_sglang else 'fp8'}", ("--num-blocks", str(times * blocks))
         name = f"KV in 8 bits, which holds {count(times * blocks, 'block')}"
-        yield Remedy("fp8", name, flag, options, deployment.with_blocks(times * blocks))
+        yield Remedy("fp8", name, flag, options, deployment.with_cache(num_blocks=times * blocks))
     yield from () if deployment.offload else tiers
     more = replace(deployment, replicas=2 * deployment.replicas, router="prefix")
     routed = (*base, "--replicas", str(more.replicas), "--router", more.router)
     yield Remedy("replicas", f"{more.replicas} replicas behind a prefix router", "", routed, more)
 
 
-def _tiers(deployment: Deployment, wanted: int, base: tuple[str, ...]) -> Iterator[Remedy]:
+def _tiers(deployment: Deployment, wanted: int, distinct: int, base: tuple[str, ...]) -> Iterator[Remedy]:
     blocks, now = deployment.cache.num_blocks or 0, deployment.offload
     block_bytes = _block_bytes(deployment) * deployment.copies
-    rules = now or plain_tier(deployment, 2 * blocks)
+    rules, assumed = now or plain_tier(deployment, 2 * blocks), assumed_type(deployment)
 
     def with_tier(key: str, name: str, flag: str, tier: OffloadRules) -> Remedy:
         options = (*base, "--offload-blocks", str(tier.blocks), *(["--offload-disk"] if tier.has_disk else []))
         return Remedy(key, name, flag, options, replace(deployment, offload=tier))
 
-    def sized(size: int) -> tuple[str, str]:
-        """In words, and as the server's flag."""
-        is_known, tokens = bool(deployment.cache.block_bytes), count(size * deployment.cache.block_size, "token")
-        text = f"{tokens} ({memory_text(size * block_bytes)})" if is_known else tokens
-        gib = (
-            f"{math.ceil(100 * size * block_bytes / _GIB) / 100:g}" if is_known else "GIB (`analyze --model` tells it)"
-        )
-        return text, {
+    def text(size: int) -> str:
+        tokens = count(size * deployment.cache.block_size, "token")
+        return f"{tokens} ({memory_text(size * block_bytes)}{assumed})" if deployment.cache.block_bytes else tokens
+
+    def flag(size: int) -> str:
+        gib = f"{math.ceil(100 * size * block_bytes / _GIB) / 100:g}"
+        if not deployment.cache.block_bytes:
+            gib = "GIB (`analyze --model` tells it)"
+        elif assumed and deployment.kv_bytes == 2:
+            gib += " (for KV in 16 bits; twice that for float32)"
+        return {
             "native": f"--kv-offloading-size {gib}",
             "hicache": f"--enable-hierarchical-cache --hicache-ratio {math.ceil(10 * size / blocks) / 10:g}",
             "lmcache": f"--l1-size-gb {gib} on LMCache's server",
@@ -109,17 +120,15 @@ def _tiers(deployment: Deployment, wanted: int, base: tuple[str, ...]) -> Iterat
     # A tier is a second copy of what the GPU has, so it has to hold all that is to hit.
     size = min(max(wanted, 2 * (now.blocks if now else blocks)), _MOST_ON_A_HOST // block_bytes)
     if size > (now.blocks if now else blocks) and not rules.has_disk:
-        text, flag = sized(size)
-        yield with_tier("cpu_tier", f"a CPU tier of {text}", flag, replace(rules, blocks=size))
+        yield with_tier("cpu_tier", f"a CPU tier of {text(size)}", flag(size), replace(rules, blocks=size))
     if not rules.has_disk:
-        text, flag = sized(rules.blocks)
         disk = {
             "native": 'spec_name TieringOffloadingSpec with a secondary tier of type "fs", in --kv-transfer-config',
             "hicache": "--hicache-storage-backend file",
             "lmcache": "a second tier there",
         }[rules.backend]
-        name = f"a disk behind a CPU tier of {text}"
-        yield with_tier("disk_tier", name, f"{flag}, and {disk}", replace(rules, has_disk=True))
+        name = f"a disk, which this log fills with about {text(distinct)}, behind a CPU tier of {text(rules.blocks)}"
+        yield with_tier("disk_tier", name, f"{flag(rules.blocks)}, and {disk}", replace(rules, has_disk=True))
 
 
 def plain_tier(deployment: Deployment, blocks: int) -> OffloadRules:

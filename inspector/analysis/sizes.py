@@ -1,5 +1,7 @@
 """What makes each kind of cache larger, and how such a size is written: in its own unit, in GiB, and as a flag."""
 
+import math
+
 from msgspec import Struct
 
 from engine.cache.kinds import MOST_SLOTS
@@ -46,17 +48,20 @@ class Blocks(Struct, frozen=True):
         cache, memory = self.deployment.cache, self.bytes(size)
         # A hybrid model's blocks are shared out among its groups, so they stand for no fixed number of tokens.
         facts = [] if cache.is_hybrid else [count(size * cache.block_size, "token")]
-        facts += (
-            [f"{memory_text(memory)} per GPU{'' if self.deployment.is_type_known else ' in 16 bits'}"] if memory else []
-        )
+        facts += [f"{memory_text(memory)} per GPU{assumed_type(self.deployment)}"] if memory else []
         return count(size, "block") + (f" ({', '.join(facts)})" if facts else "")
 
     def flag(self, size: int) -> str:
         """The server's own. Where a block's bytes are not certain, vLLM is given the number of blocks."""
         cache, memory = self.deployment.cache, self.bytes(size)
-        if "{bytes}" in cache.kind.size_flag and not (memory and self.deployment.is_type_known):
-            return f"--num-gpu-blocks-override {size + cache.kind.reserved_blocks}"
-        return cache.kind.size_flag.format(bytes=memory, tokens=size * cache.block_size)
+        tokens, reserved = size * cache.block_size, cache.kind.reserved_blocks
+        if "{bytes}" not in cache.kind.size_flag or (memory and self.deployment.is_type_known):
+            return cache.kind.size_flag.format(bytes=memory, tokens=tokens)
+        if not self.deployment.has_trace_blocks:
+            return f"--num-gpu-blocks-override {size + reserved}"
+        # The server's block size is unknown, and a number of blocks means nothing without one.
+        each = cache.block_size if cache.has_states else math.gcd(cache.block_size, cache.kind.block_size)
+        return f"--block-size {each} --num-gpu-blocks-override {tokens // each + reserved}"
 
     def as_json(self, size: int) -> dict[str, float]:
         memory = self.bytes(size)
@@ -132,6 +137,11 @@ def sizes_of(deployment: Deployment, longest: int) -> Blocks:
     cache = deployment.cache
     kind = Blocks if cache.slots is None else Ram if cache.slots.ram_mib != 0 and cache.block_bytes else Slots
     return kind(deployment, longest)
+
+
+def assumed_type(deployment: Deployment) -> str:
+    """To follow an amount of memory."""
+    return "" if deployment.is_type_known else f" in {8 * deployment.kv_bytes} bits"
 
 
 def memory_text(size: int) -> str:

@@ -114,5 +114,5 @@ class _FixedCopy:
     def _plain(self, logged: Request) -> Any:
         fixed = self._analysis.fixed.get(logged.index, logged)
         record = self.patcher.plain(replace(fixed, output=logged.output)).record
-        server = self._analysis.log.server
+        server = logged.server or self._analysis.log.server
         return record | {SERVER: to_builtins(server)} if server and PROXY_LOG in record else record

@@ -72,9 +72,7 @@ def _exit_codes() -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except OSError as error:
-        # What is still buffered would fail again at the exit.
-        with contextlib.suppress(OSError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        streams.discard_output()
         if isinstance(error, BrokenPipeError):
             sys.exit(128 + signal.SIGPIPE)
         raise _Unusable(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.") from error

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from engine.errors import UserError
-from inspector.cli import options, reporting, screen
+from inspector.cli import options, reporting, screen, streams
 from inspector.config.settings import CACHE, MODEL, OF_LLAMA, OF_OFFLOAD, OF_VLLM, Settings, under
 
 # How long to go on inspecting what was logged, once told to stop.
@@ -48,7 +48,7 @@ def proxy(
     """
     import shlex
     import time
-    from contextlib import ExitStack, closing, suppress
+    from contextlib import ExitStack, closing
     from pathlib import Path
 
     from inspector.cli.call_lines import CallLines
@@ -99,8 +99,10 @@ def proxy(
         def print_ended() -> None:
             for line in lines.take() if headless else ():
                 # A reader that has gone is no reason to stop passing requests.
-                with suppress(BrokenPipeError):
+                try:
                     click.echo(line)
+                except BrokenPipeError:
+                    streams.discard_output()
 
         if headless:
             click.echo(f"Passing {url} to {server.name}. Ctrl-C stops.")
@@ -114,7 +116,7 @@ def proxy(
         while (monitor.pump() or relay.steps) and time.monotonic() < deadline:
             print_ended()
     reporting.warn([*monitor.take_warnings(), *feed.shortfalls()])
-    if left := sum(ends for _, ends in relay.steps):
+    if left := sum(step.ends for step in relay.steps):
         reporting.warn([f"Stopped before inspecting the last {count(left, 'request')}. Only --log has them."])
     if log:
         command = shlex.join(["prefix-inspect", "analyze", log, *typed.as_options()])

@@ -16,6 +16,12 @@ class _BestEffort(io.FileIO):
         return len(data)
 
 
+def discard_output() -> None:
+    """For after a failed write, as what is still buffered would fail again at the exit."""
+    with contextlib.suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def make_safe() -> None:
     """A closed one becomes the null device. Otherwise the next file to be opened would take its number."""
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):

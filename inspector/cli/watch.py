@@ -87,6 +87,7 @@ def watch(
     from inspector.logs.agents import is_agent
     from inspector.logs.demo_traffic import CAPTIONS, DEMO_POOL_TOKENS, demo_traffic
     from inspector.logs.notes import skipped_text
+    from inspector.logs.replicas import SERVERS_DIFFER
     from inspector.logs.request import Caveat
     from inspector.predict.blocks.deployment import Deployment
     from inspector.prompts.encoder import Encoder
@@ -108,6 +109,8 @@ def watch(
         progress("Reading the log")
         log = read_log(files, settings).in_memory() if files else demo_traffic()
     as_logged, doubts = with_facts(settings, log.server)
+    if len({request.server for request in log.representatives} - {None}) > 1:
+        doubts.append(SERVERS_DIFFER)
     setup, log, caveats = choose_setup(as_logged, log)
     if no_model := no_model or not setup.facts.is_own_server:
         # No model of ours can stand in for a provider's cache.

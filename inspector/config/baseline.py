@@ -43,8 +43,9 @@ def with_baseline(settings: Settings, stored: Mapping[str, Any], log: Log) -> Se
     if taken.get("kv_groups") == "full" and "model" not in taken:
         del taken["kv_groups"]
     # The replicas that one log shows say nothing of another's.
-    if taken.get("router") == "logged":
-        del taken["router"], taken["replicas"]
+    if taken.get("router") == "logged" or taken.get("replicas") == 1:
+        taken.pop("router", None)
+        taken.pop("replicas", None)
     if taken.pop("kv_unified", False):
         taken.pop("slots", None)
     kept = {name: value for name, value in taken.items() if not settings.given(name, *_REPLACED_BY.get(name, ()))}

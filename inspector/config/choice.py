@@ -1,21 +1,26 @@
 """Which cache a log is judged by: a server's, hosted ones, or only its own usage. Every command asks this."""
 
+import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from itertools import chain
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine import events as ev
+from engine.cache.kinds import CACHE_KINDS
 from engine.errors import UserError
 from inspector.config.inputs import text_options, with_facts
 from inspector.config.server_choice import assumed_block_size, choose_server
 from inspector.config.settings import OF_A_SERVER, Settings
 from inspector.logs.formats import providers
 from inspector.logs.log import Log
-from inspector.logs.request import Caveat, Hashes, Provider, Request, Tokens
-from inspector.predict.blocks.deployment import Deployment
+from inspector.logs.request import OTHER_SETTINGS, Caveat, Hashes, Missing, Provider, Request, Tokens
+from inspector.logs.server_facts import ServerFacts
+from inspector.predict.blocks.deployment import Deployment, Pool
 from inspector.predict.hosted.rules import read_rules
 from inspector.predict.hosted.setup import HostedSetup
 from inspector.predict.protocol import CacheSetup
@@ -46,13 +51,16 @@ class Choice(Struct, frozen=True):
 
 def choose_cache(settings: Settings, log: Log) -> Choice:
     was_given = bool(settings.given("cache", *OF_A_SERVER))
-    settings, warnings = with_facts(settings, log.server)
+    typed, (settings, warnings) = settings, with_facts(settings, log.server)
+    log, pool_sizes = _on_latest_server(typed, settings, log)
     plain = Encoder(text_options(settings, log), log)
     if plain.options.names_any and log.requests:
         # A wrong name is an error even where the log holds only token ids. This has the plainest message for it.
         plain.load()
     setup, log, caveats = choose_setup(settings, log)
-    caveats += map(Caveat, (*log.warnings, *warnings) if setup.facts.unit else ())
+    if isinstance(setup, Deployment):
+        setup = replace(setup, pools=_pools(setup, log, pool_sizes), is_what_if=_is_what_if(setup, log))
+    caveats += map(Caveat, warnings if setup.facts.unit else ())
     pricing = pricing_for(settings, setup, (*log.representatives, *log.promptless_representatives))
     assumed = []
     if isinstance(setup, Deployment) and not (settings.block_size or log.trace_block_size or setup.cache.slots):
@@ -60,6 +68,43 @@ def choose_cache(settings: Settings, log: Log) -> Choice:
         # A Mamba state may have set another.
         assumed = [why] if size == setup.cache.block_size else []
     return Choice(log, setup, setup.encoder(plain), pricing, caveats, settings.group_by, assumed, was_given)
+
+
+def _on_latest_server(typed: Settings, now: Settings, log: Log) -> tuple[Log, dict[ServerFacts, int | None]]:
+    """Also gives each server's pool. A request whose server differs in more than that loses its prompt."""
+    sizes = {}
+    for server in {request.server for request in log.representatives if request.server}:
+        then = now if server == log.server else with_facts(typed, server)[0]
+        if dataclasses.replace(then, num_blocks=now.num_blocks, server=now.server) == now:
+            sizes[server] = then.num_blocks
+
+    def screened(request: Request) -> Request:
+        is_kept = request.server is None or request.server in sizes
+        return request if is_kept else replace(request, prompt=Missing(), caveats=(OTHER_SETTINGS,))
+
+    return log.changed(screened), sizes
+
+
+def _pools(deployment: Deployment, log: Log, sizes: Mapping[ServerFacts, int | None]) -> tuple[Pool, ...]:
+    now, latest, pools = deployment.cache.num_blocks, dict[int, int](), []
+    if not now or len(set(sizes.values())) < 2 or deployment.replicas != (len(log.replica_names) or 1):
+        return ()
+    for request in log.requests:
+        replica, size = deployment.replicas_called(request.replica)[0], request.server and sizes[request.server]
+        if size and latest.get(replica) != size:
+            latest[replica] = size
+            pools.append(Pool(replica, request.time or 0, Fraction(size, now)))
+    return tuple(pools)
+
+
+def _is_what_if(deployment: Deployment, log: Log) -> bool:
+    """Whether options go against what the log shows of its servers."""
+    told, cache = log.server, deployment.cache
+    if told and CACHE_KINDS.get(told.cache or "", cache.kind).server is not cache.kind.server:
+        return True
+    if told and told.num_blocks and (told.num_blocks, told.block_size) != (cache.num_blocks, cache.block_size):
+        return True
+    return bool(log.replica_names) and deployment.router != "logged"
 
 
 def choose_setup(settings: Settings, log: Log) -> tuple[CacheSetup, Log, list[Caveat]]:

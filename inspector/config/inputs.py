@@ -13,7 +13,7 @@ from inspector.config.settings import OF_LLAMA, Settings, under
 from inspector.logs.log import Log
 from inspector.logs.reader import store_logs
 from inspector.logs.records import ReadOptions
-from inspector.logs.server_facts import ServerFacts
+from inspector.logs.server_facts import ServerFacts, settings_of
 from inspector.logs.since import Since, parse_since
 from inspector.prompts.encoder import TextOptions
 from inspector.prompts.prices import parse_prices
@@ -82,10 +82,10 @@ def with_facts(settings: Settings, facts: ServerFacts | None) -> tuple[Settings,
 
         try:
             load_tokenizer(facts.model)
-            settings = replace(settings, model=facts.model, is_servers_model=True)
+            settings = replace(settings, model=facts.model)
         except UserError as error:
             warnings.append(f"The server's model cannot be used, so the figures are estimates. {error}")
-    settings = replace(settings, template_text=facts.template_text)
+    settings = replace(settings, template_text=facts.template_text, server=settings_of(facts))
     kind, asked = CACHE_KINDS[facts.cache], CACHE_KINDS.get(settings.cache or "")
     of_blocks = bool(settings.given("cache_memory", "kv_groups", "num_blocks")) or (settings.block_size or 1) > 1
     wants_slots = (

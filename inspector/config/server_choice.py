@@ -48,13 +48,17 @@ def choose_server(settings: Settings, log: Log | None) -> tuple[Deployment, list
     if settings.step_ms is not None:
         _check_steps(log, kind, caveats)
     # Replicas that the user asks for are a what-if, and take the place of those that the log shows.
-    names = log.replica_names if log and settings.replicas == 1 else ()
+    names = log.replica_names if log and settings.replicas in (None, len(log.replica_names)) else ()
+    replicas = settings.replicas or len(names) or 1
+    if settings.router and replicas == 1 and not settings.replica_field:
+        raise UserError("--router needs --replicas 2 or more.")
     return replace(
         deployment,
         step_ms=settings.step_ms,
         offload=_offload(settings, log, deployment, caveats),
-        is_type_known=not settings.is_servers_model or settings.dtype != "auto",
-        replicas=len(names) or settings.replicas,
+        is_type_known=not settings.server or bool(settings.given("dtype", "kv_cache_dtype")),
+        has_trace_blocks=bool(log and log.trace_block_size),
+        replicas=replicas,
         router=settings.router or ("logged" if names else ROUTERS[0]),
         replica_names=names,
     ), caveats
@@ -143,12 +147,20 @@ def _shape(settings: Settings, kind: CacheKind, caveats: list[Caveat]) -> KvShap
     return shape
 
 
+def _kv_dtype(settings: Settings) -> str:
+    return settings.kv_cache_dtype or (settings.server.kv_cache_dtype if settings.server else None) or "auto"
+
+
 def _precision(settings: Settings, shape: KvShape) -> Precision:
     # Servers run in 16 bits, even a float32 checkpoint.
-    model_bytes, asked = DTYPE_BYTES.get(settings.dtype, 2), settings.kv_cache_dtype or "auto"
+    model_bytes, asked = DTYPE_BYTES.get(settings.dtype, 2), _kv_dtype(settings)
     kv_bytes = (1 if shape.fp8 else model_bytes) if asked == "auto" else DTYPE_BYTES.get(asked, 1)
     gpus, scaled_latent = settings.tensor_parallel_size or 1, asked == "fp8_ds_mla"
-    if scaled_latent and not any(isinstance(layer, LatentAttention) for layer in shape.layers):
+    if (
+        scaled_latent
+        and settings.kv_cache_dtype
+        and not any(isinstance(layer, LatentAttention) for layer in shape.layers)
+    ):
         raise UserError("--kv-cache-dtype fp8_ds_mla is for latent attention, which this model lacks. Pass fp8.")
     for heads in {layer.kv_heads for layer in shape.layers if isinstance(layer, Attention)}:
         if heads % gpus and gpus % heads:
@@ -177,7 +189,7 @@ def _with_blocks(
         settings.max_num_batched_tokens or step_tokens,
     )
     if shape is None:
-        return Deployment(spec)
+        return Deployment(spec, precision=Precision(kv_bytes=1) if _kv_dtype(settings).startswith("fp8") else None)
     precision = _precision(settings, shape)
     block_bytes = shape.block_bytes(spec.block_size, precision, groups)
     spec = replace(spec, block_bytes=block_bytes)

@@ -5,7 +5,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from engine.cache.kinds import CACHE_KINDS, MOST_SLOTS, VLLM
 from engine.defaults import (
@@ -19,6 +19,9 @@ from engine.defaults import (
 from engine.errors import UserError, check_choice
 from inspector.logs.errors import is_path
 from inspector.logs.format_names import TITLES
+
+if TYPE_CHECKING:
+    from inspector.logs.server_facts import ServerFacts
 
 HOSTED_CACHES = ("anthropic", "openai", "deepseek")
 ROUTERS = ("round-robin", "sticky", "prefix")
@@ -52,10 +55,8 @@ def _option(heading: str, metavar: str, help: str, default: Any = None, **more: 
     return field(default=default, metadata={"option": Option(heading, metavar, help, **more)})
 
 
-def _number(
-    heading: str, help: str, least: float = 1, most: float = _MOST, metavar: str = "N", default: Any = None
-) -> Any:
-    return _option(heading, metavar, help, default, range=(least, most), is_of_a_server=True)
+def _number(heading: str, help: str, least: float = 1, most: float = _MOST, metavar: str = "N") -> Any:
+    return _option(heading, metavar, help, range=(least, most), is_of_a_server=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,18 +126,22 @@ class Settings:
     replica_field: str | None = _option(
         OF_REPLICAS, "PATH", "Which replica served each request. `file` means one for each file.", is_of_a_server=True
     )
-    replicas: int = _number(OF_REPLICAS, "Replicas, each with a cache of --num-blocks.", most=4096, default=1)
+    replicas: int | None = _number(OF_REPLICAS, "Each with a cache of --num-blocks.  [default: the log's]", most=4096)
     router: str | None = _option(
-        OF_REPLICAS, "NAME", f"{', '.join(ROUTERS)}.  [default: {ROUTERS[0]}]", choices=ROUTERS, is_of_a_server=True
+        OF_REPLICAS,
+        "NAME",
+        f"{', '.join(ROUTERS)}.  [default: the log's, or {ROUTERS[0]}]",
+        choices=ROUTERS,
+        is_of_a_server=True,
     )
 
     group_by: str | None = _option(
-        OUTPUT, "FIELD", "List the rate by model, project, session, tenant, app, release or any field's path."
+        OUTPUT, "FIELD", "List the rate by model, project, session, tenant, app, release, replica or any field's path."
     )
     # The chat template that a server gave. No option sets it.
     template_text: str | None = None
-    # Whether `model` is the one that a server named. That does not tell the type that it runs in.
-    is_servers_model: bool = False
+    # What a server said of itself, if that filled in other settings.
+    server: "ServerFacts | None" = None
     # Whether the log's files get numbers in place of their names.
     redact: bool = False
 
@@ -153,10 +158,8 @@ class Settings:
             raise UserError("--num-blocks and --cache-memory both set the cache's size. Pass one.")
         if self.offload_memory and self.offload_blocks:
             raise UserError("--offload-memory and --offload-blocks both set the tier's size. Pass one.")
-        if self.replica_field and self.replicas > 1:
+        if self.replica_field and self.replicas:
             raise UserError("--replica-field tells the replicas, so leave out --replicas.")
-        if self.router and self.replicas == 1 and not self.replica_field:
-            raise UserError("--router needs --replicas 2 or more.")
 
     @property
     def provider(self) -> str | None:

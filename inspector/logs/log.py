@@ -62,7 +62,7 @@ class Log(Struct, frozen=True, dict=True):
     other_files: list[str] = field(default_factory=list)
     # For a log in which no prompt was found, a `--field` that finds them.
     field_hint: str | None = None
-    # From a proxy log: what its server said of itself, and what of that cannot be used.
+    # From a proxy log: what its latest server said of itself.
     server: ServerFacts | None = None
     warnings: list[str] = field(default_factory=list)
     # To read its records again.

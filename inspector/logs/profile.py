@@ -23,6 +23,7 @@ def profile_key(request: Request) -> Hashable:
         request.provider,
         request.caveats,
         request.served_by,
+        request.server,
         request.proxied,
         request.omits_zero,
         not request.salt,

@@ -37,7 +37,7 @@ from inspector.logs.log import Input, Log
 from inspector.logs.numbering import Numbering
 from inspector.logs.originals import LogFile
 from inspector.logs.records import ReadOptions, no_tenant, working_field
-from inspector.logs.replicas import with_replicas
+from inspector.logs.replicas import with_replicas, with_restarts
 from inspector.logs.request import FIXED_COPY, Hashes, Place, Request, Skipped
 from inspector.logs.samples import path_of
 from inspector.logs.server_facts import ServerFacts
@@ -56,7 +56,6 @@ _MOST_LISTED = 100
 _BATCH = 256
 # Hidden files; and the large bodies that Bedrock keeps beside its log, whose calls that log has already.
 NEVER_A_LOG = re.compile(r"(^|/)(\.git/|\.[^/]*$|data/[^/]+_(in|out)put\.json(\.gz)?$)")
-_SERVERS_DIFFER = "The servers of this log differ, or one was restarted with other settings. The first settings hold."
 _NO_REQUEST = {
     Container.VLLM_LOG: "Run vLLM with --enable-log-requests.",
     Container.SGLANG_LOG: "Run SGLang with --log-requests --log-requests-level 3.",
@@ -107,8 +106,9 @@ def store_logs(
     by_time = any(request.time is not None for request in (requests or promptless).profile)
     if by_time:
         requests = requests.changed(times.noted_if_untimed)
+    requests, server = with_restarts(with_histories(_in_time_order(requests, progress)))
     log = Log(
-        requests=with_histories(_in_time_order(requests, progress)),
+        requests=requests,
         skipped=reader.skipped,
         inputs=reader.inputs,
         by_time=by_time,
@@ -118,8 +118,7 @@ def store_logs(
         other_files=reader.other_files,
         field_hint=None if requests else reader.field_hint(),
         files=reader.files,
-        server=next(iter(reader.servers), None),
-        warnings=[_SERVERS_DIFFER] if len(reader.servers) > 1 else [],
+        server=server or reader.server,
         is_of_agents=any(map(is_agent, files)),
     )
     return _cut(log, since, requests, promptless) if since else log
@@ -175,7 +174,8 @@ class _LogReader:
         self.requests, self.promptless = StoredRequests(self._scratch), StoredRequests(self._scratch)
         # Set if a hash trace states its block size.
         self.block_size: int | None = None
-        self.servers: dict[ServerFacts, None] = {}
+        # For a log that has them only on a line that was skipped.
+        self.server: ServerFacts | None = None
         # The files that our proxy wrote in front of a server.
         self.proxy_logs: set[str] = set()
         # Whether the cache was cleared since the last request that reached it.
@@ -357,7 +357,7 @@ class _LogReader:
         self._is_log |= batch.is_log
         for facts in batch.servers:
             if facts.cache:
-                self.servers[replace(facts, upstream=None, caching_off=False)] = None
+                self.server = facts
                 self.proxy_logs.add(file)
         self._unknown += batch.unknown[: MOST_UNKNOWN - len(self._unknown)]
         indexes, promptless_indexes, after_clear = list[int](), list[int](), list[int]()

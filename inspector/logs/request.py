@@ -28,7 +28,7 @@ INHERITED = "an earlier call's "
 
 # The key under which our proxy writes its log's version.
 PROXY_LOG = "proxy_log"
-CACHE_CLEARED = "cache_cleared"
+CACHE_CLEARED, RESTARTED = "cache_cleared", "restarted"
 # How a file from `--write-fixed` begins. Blank space marks it, as an API would refuse a request with a key of ours.
 FIXED_COPY = "{ \t "
 
@@ -100,6 +100,12 @@ class Caveat(Struct, frozen=True):
 
 
 CACHING_OFF = Caveat("The server said that its prefix cache was off.", estimate=False)
+AFTER_RESTART = Caveat("The server had just been restarted, so its cache was empty.", estimate=False)
+OTHER_SETTINGS = Caveat(
+    "Their server had another block size, model, tier or kind of cache than the latest traffic, so they are not "
+    "replayed. Analyze them by themselves.",
+    estimate=False,
+)
 
 
 class Event(Enum):
@@ -218,7 +224,7 @@ class Request(Struct, frozen=True):
     ttft: float | None = None
     # Whether our proxy predicted it as it came.
     proxied: bool = False
-    # Whether the server's cache was cleared since the request before it.
+    # Whether its replica's cache was cleared since the request before it.
     after_clear: bool = False
     output: Reply | Tokens | None = None
     # The reply's tokens as the log counts them. It stands in where the log lacks the reply itself.
@@ -227,6 +233,8 @@ class Request(Struct, frozen=True):
     cache_options: CacheOptions | None = None
     # Set where its reply shows a server of the user's own.
     served_by: ServerFacts | None = None
+    # What that server had told our proxy of its settings.
+    server: ServerFacts | None = None
     # Whose id it is (its reply's, its client's or an export's), and the id.
     call_id: tuple[str, str] | None = None
     link: Link | None = None

@@ -1,9 +1,11 @@
 """What a server said of itself. The proxy keeps it in its log, so that the log needs no options."""
 
+from functools import lru_cache
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 # The key that holds it in a proxy's log. Every line has it, so that any piece of the log stands alone.
 SERVER = "server"
@@ -20,6 +22,7 @@ class ServerFacts(Struct, frozen=True, omit_defaults=True):
     model: _ModelName | None = None
     block_size: _Count | None = None
     num_blocks: _Count | None = None
+    kv_cache_dtype: str | None = None
     offload_blocks: _Count | None = None
     offload_chunk: _Count | None = None
     offload_disk: bool = False
@@ -29,6 +32,12 @@ class ServerFacts(Struct, frozen=True, omit_defaults=True):
     caching_off: bool = False
     # The address that the proxy passed to, with no secret in it. Logs of different upstreams are of different replicas.
     upstream: str | None = None
+
+
+@lru_cache(maxsize=256)
+def settings_of(facts: ServerFacts) -> ServerFacts | None:
+    """Without the address. Equal ones become one object, as every request has them. None if the server told none."""
+    return replace(facts, upstream=None) if facts.cache else None
 
 
 def facts_in(logged: object) -> ServerFacts | None:

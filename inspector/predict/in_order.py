@@ -44,7 +44,7 @@ class InOrderPredictor(ABC):
             self._emit(Admitted(keyed, counts, arrival, call=call))
             self._emit(Finished(keyed, arrival))
 
-    def clear(self) -> None:
+    def clear(self, replica: str | None = None, *, restarted: bool = False) -> None:
         """No provider lets a client reset its cache."""
         return
 

@@ -78,8 +78,8 @@ class Predictor(Protocol):
     def run_until(self, time: float) -> None:
         """No request that is still to come arrived before this time."""
 
-    def clear(self) -> None:
-        """The real cache was reset."""
+    def clear(self, replica: str | None = None, *, restarted: bool = False) -> None:
+        """The real cache was reset, or its server restarted."""
 
     def would_hit(self, keyed: KeyedRequest) -> int:
         """In tokens, if it were sent now."""
@@ -103,8 +103,11 @@ class CacheFacts(Struct, frozen=True):
     unit: Literal["block", "token", "entry"] | None
     block_size: int = 1
     replicas: int = 1
+    replica_names: tuple[str, ...] = ()
     # Whether its user runs it, and so pays in time. Otherwise a provider bills for it.
     is_own_server: bool = False
+    # Whether options made it differ from the cache that served the log, whose counts it then need not explain.
+    is_what_if: bool = False
     bills_writes: bool = False
     offloads: bool = False
     # Whether its advisor replays all prompts with their text, and whether every replay on it reads their tokens.
@@ -120,6 +123,9 @@ class CacheFacts(Struct, frozen=True):
     @property
     def basis(self) -> Literal["replay", "usage"]:
         return "replay" if self.unit else "usage"
+
+    def replica_name(self, number: int) -> str:
+        return self.replica_names[number] if self.replica_names else str(number)
 
 
 # Gives a prompt its keys. A prompt that a fix has changed comes with the request that it was made from.

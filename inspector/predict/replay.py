@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from inspector.diagnosis.memory import Memory
+from inspector.logs.request import AFTER_RESTART
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import Admitted, CacheSetup, Finished, Outcome, Predictor
 from inspector.prompts.prices import Pricing
@@ -64,7 +65,7 @@ def send(predictor: Predictor, keyed: KeyedRequest) -> None:
     if request.time is not None:
         predictor.run_until(request.time)
     if request.after_clear:
-        predictor.clear()
+        predictor.clear(request.replica, restarted=AFTER_RESTART in request.caveats)
     predictor.end(keyed)
 
 

@@ -7,7 +7,7 @@ from inspector.analysis.remedies import most_on_a_gpu
 from inspector.analysis.sums import NOTABLE
 from inspector.logs.times import is_relative
 from inspector.report.parts import Chart, Column, Section, Title, column_glyph
-from inspector.report.prose import moment
+from inspector.report.prose import moment, unfixed
 from inspector.report.view import View
 from inspector.runtime.wording import count, dollars, short_number, span
 
@@ -79,7 +79,14 @@ def capacity(view: View) -> Section:
         f"{sizes.text(found.enough)}{each} reach {ENOUGH:.0%} of the ceiling of {found.ceiling:.1%}{sizes.proviso}"
     )
     fits = facts.unit == "token" or found.enough <= most_on_a_gpu(sizes.deployment)
-    sentence += f": {sizes.flag(found.enough)}." if fits else ", which is more than one GPU is likely to hold."
+    sentence += (proviso := unfixed(view.analysis))
+    resizing = [at for at, one in enumerate(view.analysis.findings, 1) if one.delta and one.cause.kind == "eviction"]
+    if proviso and resizing and view.analysis.history.is_whole:
+        sentence += f". Finding {resizing[0]} has the size for the fixed ones."
+    elif sizes.now and found.enough <= sizes.now:
+        sentence += f", and it has {sizes.now:,}."
+    else:
+        sentence += f": {sizes.flag(found.enough)}." if fits else ", which is more than one GPU is likely to hold."
     yield Title(
         "Cache size", sentence if sizes.deployment.cache.block_bytes else f"{sentence} Pass --model to see GiB."
     )

@@ -28,13 +28,17 @@ def explanation(view: View, report: MissReport) -> list[Section]:
     return [section(view, report) for section in (_headline, _causes, _parting, blocks)]
 
 
+def _replica(view: View, report: MissReport) -> str:
+    return str(report.replica) if view.redactor.redact else visible(view.analysis.facts.replica_name(report.replica))
+
+
 def _title(view: View, report: MissReport) -> Title:
     request = report.request
     facts = [f"line {request.place.line:,} of {visible(request.place.file)}"]
     if request.salt:
         facts.append(view.redactor.tenant(request.salt))
     if view.analysis.facts.replicas > 1:
-        facts.append(f"replica {report.replica}")
+        facts.append(f"replica {_replica(view, report)}")
     return Title(f"Request {report.index}", " · ".join(facts))
 
 
@@ -84,7 +88,7 @@ def _causes(view: View, report: MissReport) -> Section:
     asides = {
         "eviction": f"{facts.unit} {report.cached_tokens // facts.block_size} was evicted{by}",
         "slot_overwritten": f"its prefix was in a slot, and was overwritten{by}",
-        "routing": f"its prefix had gone to another replica than {report.replica}",
+        "routing": f"its prefix had gone to another replica than {_replica(view, report)}",
         "isolation": f"{nearest} had this prefix, for another tenant",
     }
     for cause, _ in report.cache_losses:

@@ -71,7 +71,7 @@ def against_server(view: View) -> Section:
     yield indented(
         Text(f"Cached tokens: {predicted}, {sums.reported_cached_tokens:,} reported ({sums.reported_rate:.1%}).")
     )
-    if not sums.differing:
+    if view.analysis.facts.is_what_if or not sums.differing:
         return
     made = table("#", "tokens", "predicted", "reported", "difference")
     for report in view.analysis.history.differing[:_ROWS]:

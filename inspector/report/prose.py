@@ -147,6 +147,11 @@ def after_fix(finding: Finding, analysis: Analysis) -> str | None:
     return f"{text}; about {span(seconds)} less prefill" if seconds and seconds > 0 else text
 
 
+def unfixed(analysis: Analysis) -> str:
+    """For a figure on the cache's size. The plan's own is for the fixed prompts, which may need more room or less."""
+    return " with the prompts unfixed" if any(step.keys for step in analysis.conclusion.steps) else ""
+
+
 def why(report: MissReport, analysis: Analysis) -> str:
     cause = analysis.conclusion.cause_of(report)
     verb = cause and {"eviction": "evicted", "slot_overwritten": "overwritten"}.get(cause.kind)

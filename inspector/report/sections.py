@@ -135,12 +135,14 @@ def _exposure(view: View) -> Section:
 def _remedies(view: View) -> Section:
     if not (ways := view.analysis.remedies):
         return
-    yield Title("More room", "each way by itself, as replayed")
+    yield Title("More room", f"each way by itself, as replayed{prose.unfixed(view.analysis)}")
     made = table("hit rate", expand=True)
     made.add_column("with", ratio=1)
     made.add_column("on the server", ratio=1, overflow="fold")
     for way in ways:
-        made.add_row(f"{way.hit_rate:.1%}", Text(way.name), Text(way.flag, "cyan"))
+        made.add_row(
+            f"{way.hit_rate:.1%}", Text(way.name + ("; an estimate" if way.is_estimate else "")), Text(way.flag, "cyan")
+        )
     yield made
 
 

@@ -134,7 +134,7 @@ def _add_optional_parts(summary: Summary, analysis: Analysis, redactor: Redactor
         summary.size_for_95_percent = {**sizes.as_json(capacity.enough), "flag": sizes.flag(capacity.enough)}
     summary.capacity_options = [
         {"option": way.key, "text": way.name, "hit_rate": rounded(way.hit_rate), "flag": way.flag or None}
-        | {"replay_with": way.options}
+        | {"replay_with": way.options, "estimated": way.is_estimate}
         for way in analysis.remedies
     ]
     if analysis.facts.offloads:

@@ -45,6 +45,8 @@ def _of_prediction(analysis: Analysis) -> Iterator[str]:
     if shortfalls:
         gap = "Part of the gap" if analysis.conclusion.leaves_gap(sums) else "The gap"
         yield f"{reported}, where the prompts allow {sums.predicted_rate:.1%}. {gap} goes with {shortfalls}."
+    elif sums.disagrees and analysis.facts.is_what_if:
+        yield f"{reported} as it was run. With your options, a replay hits {sums.predicted_rate:.1%}."
     elif sums.disagrees:
         predicted = f"our prediction of {sums.predicted_rate:.1%}"
         yield f"{reported}, and {predicted} does not explain it: {_why_other(analysis)}."

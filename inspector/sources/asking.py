@@ -77,6 +77,8 @@ class Answers(Struct, frozen=True):
     doubts: Mapping[str, tuple[str, ...]]
     # The most tokens of one request, its reply included.
     context: int | None = None
+    # See `Metrics.age`.
+    age: float = 0
 
     def doubts_for(self, given: Callable[..., list[str]]) -> list[str]:
         """`given` tells which of some settings the user gave."""
@@ -98,9 +100,11 @@ def ask(upstream: str) -> Answers:
     if not (block_size or is_sglang or (cards and cards[0].owned_by == "vllm")):
         return Answers(None, names, {})
     model = _loadable(cards[0].root or cards[0].id, server) if cards else None
-    is_off = any(sample.labels.get("enable_prefix_caching") == "False" for sample in metrics.samples)
+    is_off, dtype = metrics.label("enable_prefix_caching") == "False", metrics.label("cache_dtype") or ""
     cache = "radix" if is_sglang else VLLM.name
     facts = ServerFacts(cache, model, block_size or None, num_blocks or None, caching_off=is_off)
+    if dtype.startswith("fp8"):
+        facts = replace(facts, kv_cache_dtype=dtype)
     doubts: dict[str, tuple[str, ...]] = {**({} if model else _NO_MODEL), **({} if num_blocks else _NO_SIZE)}
     if (tier := metrics.tier(None)).tokens and block_size:
         sizes = {"offload_blocks": tier.tokens // block_size, "offload_chunk": tier.chunk}
@@ -109,7 +113,7 @@ def ask(upstream: str) -> Answers:
         doubts |= _NO_TIER_SIZE
     if is_off:
         doubts["The server's prefix cache is off. Start it with --enable-prefix-caching."] = ()
-    return Answers(facts, names, doubts, cards[0].max_model_len if cards else None)
+    return Answers(facts, names, doubts, cards[0].max_model_len if cards else None, metrics.age())
 
 
 def _page(url: str, shape: type[T]) -> T:

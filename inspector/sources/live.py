@@ -1,5 +1,6 @@
 """What the proxy and a followed log share: a cache that is chosen, as `analyze` chooses it, from the calls so far."""
 
+import math
 from collections import deque
 from collections.abc import Iterable
 
@@ -53,6 +54,12 @@ class LiveCache:
         self.ended.clear()
         self._monitor.encoder.notes = Notes()
         self._monitor.start_over(self.watched)
+
+    def leave_cache(self) -> None:
+        """What it served stays as it is shown. The caller then begins on another."""
+        self._monitor.warn("The server has other settings now, so the prediction goes on with a new, empty cache.")
+        self.prediction.predictor.run_until(math.inf)
+        self.fold()
 
     def fold(self, *, tells_notes: bool = True) -> bool:
         """Shows what the prediction has done. Returns whether there was anything."""

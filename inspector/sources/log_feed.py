@@ -6,11 +6,15 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from engine import events as ev
 from engine.errors import RequestError, UserError
 from inspector.config.inputs import text_options, with_facts
 from inspector.logs.log import Log
+from inspector.logs.replicas import SERVERS_DIFFER
 from inspector.logs.request import Missing, Request
+from inspector.logs.server_facts import ServerFacts
 from inspector.predict.replay import send
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
@@ -24,7 +28,9 @@ _LEAST_PAUSE, _MOST_PAUSE, _PAUSE_FACTOR = 0.2, 0.5, 50
 class LogFeed:
     def __init__(self, monitor: Monitor, name: str) -> None:
         self.live = LiveCache(monitor, monitor.open(name, "log"), "simulation")
-        self._monitor, self._name = monitor, name
+        self._monitor, self._name, self._typed = monitor, name, monitor.settings
+        # By replica, its latest settings.
+        self._servers: dict[str | None, ServerFacts] = {}
         self._read: deque[Log | Exception] = deque()
         self._waiting: deque[Request] = deque()
         # The requests so far, while the cache can still change.
@@ -88,7 +94,7 @@ class LogFeed:
         if not (requests := list(log.all_requests())):
             return
         if not self._has_begun:
-            self._settle_on(log)
+            self._settle_on(replace(log, server=requests[0].server or log.server))
         if self._deciding is not None:
             self._deciding += requests
             setup = self.live.choose(self._deciding)
@@ -104,7 +110,7 @@ class LogFeed:
     def _settle_on(self, log: Log) -> None:
         """The first calls tell the server, and the template that suits them."""
         monitor = self._monitor
-        monitor.settings, doubts = with_facts(monitor.settings, log.server)
+        monitor.settings, doubts = with_facts(self._typed, log.server)
         for text in doubts:
             monitor.warn(text)
         monitor.read_with(encoder := Encoder(text_options(monitor.settings, log), log))
@@ -112,7 +118,21 @@ class LogFeed:
         self.live.watched.settings, self.live.watched.decodes = monitor.settings, monitor.decodes
         self.live.trace_block_size = log.trace_block_size
 
+    def _meet_server(self, request: Request, server: ServerFacts) -> None:
+        self._servers[request.replica] = server
+        if self._typed.provider or server == self._monitor.settings.server:
+            return
+        if len(self._servers) > 1:
+            self._monitor.warn(SERVERS_DIFFER)
+            return
+        self.live.leave_cache()
+        self._settle_on(Log([request], [], server=server))
+        self.live.begin_on(self.live.choose([request]))
+        self._deciding = None
+
     def _submit(self, request: Request) -> None:
+        if request.server and request.server != self._servers.get(request.replica):
+            self._meet_server(request, request.server)
         prediction, watched = self.live.prediction, self.live.watched
         request = prediction.setup.screened(request)
         if request.time is not None:

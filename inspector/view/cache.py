@@ -279,9 +279,10 @@ class CacheView:
 
     def _queue(self, event: ev.RequestQueued) -> None:
         self._about_to_change(event.request)
-        self.prompts[event.request] = PromptView(event, self.num_prompts, time=self.time)
+        number = lost.number if (lost := self.prompts.get(event.request)) else self.num_prompts
+        self.prompts[event.request] = PromptView(event, number, time=self.time)
         self.active[event.request] = None
-        self.num_prompts += 1
+        self.num_prompts = max(self.num_prompts, number + 1)
         self._kept_bytes += len(event.tokens)
         while not self.keeps_all and (len(self.prompts) > KEPT_PROMPTS or self._kept_bytes > 4 * KEPT_TOKENS):
             oldest = next((request for request in self.prompts if request not in self.active), None)

@@ -79,6 +79,9 @@ def rank(
 
     `confirmed` has the causes that the rows show now, which later prompts may have confirmed.
     """
+    # A server that was restarted with other settings is judged by what it has done since.
+    now = {report.request.replica: report.request.server for report in reports if report.request.server}
+    reports = [report for report in reports if report.request.server in (None, now.get(report.request.replica))]
     # Events from a socket or a file may claim a request that this cache could not have taken.
     size, has_tokens = setup.facts.block_size, setup.facts.unit is not None
     reports = [

@@ -99,7 +99,7 @@ def setup_of(info: ev.Ready | None) -> CacheSetup:
         return HostedSetup(info.hosted)
     # Chains that are inferred from stores are of the full-attention group alone.
     spec = replace(spec_of(info), groups=(FULL,)) if info.inferred else spec_of(info)
-    return Deployment(spec, step_ms=info.step_ms, offload=info.offload)
+    return Deployment(spec, step_ms=info.step_ms, offload=info.offload, has_trace_blocks=info.tokens_per_id > 1)
 
 
 @lru_cache

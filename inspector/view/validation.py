@@ -28,7 +28,9 @@ def is_valid_event(view: CacheView, event: ev.Event) -> bool:
         case ev.Snapshot():
             return _is_whole(event)
         case ev.RequestQueued():
-            return event.request not in view.prompts and _has_whole_ids(event)
+            # The proxy queues a request again when its server turns out to have another cache.
+            is_new = event.request not in view.prompts or view.prompts[event.request].status == "lost"
+            return is_new and _has_whole_ids(event)
         case _ if view.info is None:
             return isinstance(event, ev.RequestFinished) and event.request in view.active
         case ev.Resized():

@@ -3,13 +3,21 @@
 import json
 import signal
 import stat
+import subprocess
+import sys
 
+import pytest
+
+from engine.errors import UserError
+from inspector.sources.proxy import upstream
+from inspector.sources.proxy.credentials import CredentialFilter
 from tests.harness import DATA, cli, per_request, read_lines, report
 from tests.inspector.test_proxy import fetch
 from tests.servers import http_server, proxy, wait_for
 
 CONFIG = 'vllm:cache_config_info{{block_size="16",num_gpu_blocks="9",engine="0",enable_prefix_caching="{}"}} 1.0\n'
 TIER = 'vllm:kv_offload_config_info{engine="0",cpu_num_chunks="50",cpu_blocks_per_chunk="1"} 1.0\n'
+STARTED, COUNTED = "process_start_time_seconds {}\n", "vllm:prefix_cache_queries_total {}\n"
 
 
 class Server:
@@ -68,6 +76,66 @@ def test_a_server_that_starts_late_is_asked_again_and_tells_its_tier(tmp_path):
     cli("replay", recording, "--per-request", tmp_path / "live.jsonl")
     for lines in (per_request(tmp_path, log), read_lines(tmp_path / "live.jsonl")):
         assert [(line["cached_tokens"], line["offload_tokens"]) for line in lines] == [(0, 0), (0, 0), (96, 80)]
+
+
+def test_a_restart_empties_the_cache_and_its_tier_and_new_settings_get_a_new_one(tmp_path):
+    small = CONFIG.format(True)
+    large = small.replace('"9"', '"99",cache_dtype="fp8"')
+    server, log, recording = Server(small + TIER + STARTED.format(1)), tmp_path / "log", tmp_path / "recording"
+    with http_server(server) as url, proxy(url, "--log", log, "--record", recording) as front:
+        for number, metrics in enumerate((small, small, large), 1):
+            server.metrics, server.is_up = metrics + TIER + STARTED.format(number), True
+            for first in (1, 1000, 1):
+                send(front, first)
+            wait_for(lambda: len(read_lines(log)) == 4 * number - 1)  # noqa: B023
+            server.is_up = False
+            send(front)
+    assert [line["index"] for line in read_lines(log) if line.get("cache_cleared")] == [4, 8]
+    assert read_lines(log)[8]["server"]["kv_cache_dtype"] == "fp8"
+    cli("replay", recording, "--per-request", tmp_path / "live.jsonl")
+    want = [(0, 0), (0, 0), (96, 80)] * 2 + [(0, 0), (0, 0), (96, 0)]
+    for lines in (per_request(tmp_path, log), read_lines(tmp_path / "live.jsonl")):
+        assert [(line["cached_tokens"], line["offload_tokens"]) for line in lines] == want
+
+
+@pytest.mark.parametrize(
+    ("states", "restarts"),
+    [
+        ([STARTED.format(1), "down", STARTED.format(1), STARTED.format(2)], [False, True]),
+        ([COUNTED.format(50), COUNTED.format(90), "down", COUNTED.format(70)], [False, True]),
+        (["", "down", "", "closed", ""], [False, True]),
+        ([STARTED.format(1), "closed", STARTED.format(1)], [False]),
+        # Two servers behind one address.
+        ([STARTED.format(2), STARTED.format(1)] * 2, [False] * 3),
+        ([COUNTED.format(50), COUNTED.format(90)] * 2, [False] * 3),
+    ],
+)
+def test_only_a_certain_restart_counts(monkeypatch, states, restarts):
+    monkeypatch.setattr(upstream, "_PAUSE_SECONDS", -1)
+    server, found = Server(CONFIG.format(True) + states[0]), []
+    with http_server(server) as url:
+        asked = upstream.Upstream(url, CredentialFilter())
+        for state in states[1:]:
+            server.metrics, server.is_up = CONFIG.format(True) + state, state != "down"
+            if state == "down":
+                with pytest.raises(UserError):
+                    asked.poll(url)
+            elif state == "closed":
+                asked.failed("The upstream did not answer: connection refused.")
+            else:
+                found.append(asked.serves_after_restart())
+    assert found == restarts
+
+
+def test_a_reader_that_goes_away_is_no_failure():
+    with http_server(Server("")) as url:
+        command = [sys.executable, "-m", "inspector", "proxy", "--upstream", url, "--port", "0", "--headless"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as front:
+            front.url = front.stdout.readline().split()[1]
+            front.stdout.close()
+            assert send(front) == 200
+            front.terminate()
+    assert front.returncode == 0
 
 
 def test_a_tier_of_unknown_size_is_told():

@@ -32,6 +32,7 @@ _BETTER_ROUTER = 0.01
 # With this many salts, and nearly one for each request, they are probably not tenants.
 _MANY_TENANTS = 20
 _SALT_BY_TENANT = "Unless each request is another tenant's, derive the salt from the tenant alone. Keep tenants apart."
+_WAS_SMALL = "The cache was too small"
 _HOLDS_A_STATE = "A block must hold a Mamba state."
 _CHECK_ANSWERS = "Check the model's answers after a change."
 
@@ -110,6 +111,7 @@ class BlockAdvisor(Advisor):
     def _resized(self, finding: Finding, size: int, gain: str, verb: str = "Give") -> Finding:
         sizes = self.capacity.sizes
         each = " for each replica" if self.deployment.replicas > 1 else ""
+        each += " that has fewer" if each and self.deployment.pools else ""
         advice = f"{verb} the cache {sizes.text(size)}{each}, {gain}. On the server, that is {sizes.flag(size)}."
         return finding.with_fix(Change(setup=sizes.at(size)), advice)
 
@@ -121,6 +123,13 @@ class BlockAdvisor(Advisor):
         if (evictor := self.history[victim].evicted_by) is not None:
             finding = finding.with_note(
                 f"At worst, #{evictor} evicted the start of {tokens:,} tokens that #{victim} needed."
+            )
+        if sizes.now and any(pool.scale < 1 for pool in self.deployment.pools):
+            grown = f"It has since been given {sizes.text(sizes.now)}"
+            if curve.enough <= sizes.now:
+                return replace(finding, cause=replace(finding.cause, title=_WAS_SMALL, advice=f"{grown}. Keep that."))
+            finding = finding.with_note(
+                f"{grown}, which alone hits {self.replayer.on(sizes.at(sizes.now)).hit_rate:.1%}."
             )
         if sizes.now is None or curve.all <= sizes.now:
             # The curve does not explain what this cache did, as happens with a live one.
@@ -137,6 +146,7 @@ class BlockAdvisor(Advisor):
             if not (way := best_of(self.remedies, self.replayer.now.hit_rate)):
                 return finding.with_advice("None is advised: no size that a server can have gained in a replay.")
             flag = f" On the server, that is {way.flag}." if way.flag else ""
+            finding = finding.with_note("The rate with this tier is an estimate.") if way.is_estimate else finding
             return finding.with_fix(Change(setup=way.deployment), f"{verb} the server {way.name}.{flag}")
         return self._resized(finding, size, f"which reaches {share}an unlimited cache's rate", verb)
 

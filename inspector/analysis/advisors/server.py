@@ -22,7 +22,7 @@ from inspector.analysis.sums import NOTABLE, OTHER_LENGTH
 from inspector.diagnosis.ledger import EVICTED
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.log import Log
-from inspector.logs.request import Caveat
+from inspector.logs.request import OTHER_SETTINGS, Caveat
 from inspector.predict.blocks.options import counts_later_sample
 from inspector.predict.keys import KeyedRequest, KeyMaker
 from inspector.predict.replay import totals
@@ -44,6 +44,9 @@ _LATER_SAMPLE = Caveat(
     "With n above 1, the server counts the whole prompt as cached, though it computed what was new once. Our counts "
     "follow it, and so hide what these requests lose. To see that, take n out of the log.",
     estimate=False,
+)
+_OTHERS_COUNTED = (
+    "The servers' settings differ. The replay and its advice are for the latest ones alone, with blocks of {}."
 )
 _OTHER_SLOTS = "The counts that the server reported fit {}. If it was started so, pass that."
 _RADIX_ESTIMATE = (
@@ -117,6 +120,7 @@ class ServerAdvisor(BlockAdvisor):
             warnings=warnings,
             settings={"model": encoder.options.model_name, "tokenizer": tokenizer, **self._settings()},
             method=[" · ".join(self._cache_facts(analysis)), " · ".join(self._schedule_facts(analysis.log))],
+            remarks=[_OTHERS_COUNTED.format(size)] if OTHER_SETTINGS in encoder.notes.counts else [],
             capacity=self.capacity,
             remedies=self.remedies if self._needs_more_room(analysis) else (),
             unnamed_tier=self._unnamed_tier(analysis.log),
@@ -130,20 +134,20 @@ class ServerAdvisor(BlockAdvisor):
 
     def _unnamed_tier(self, log: Log) -> OffloadRules | None:
         """Only on the pool that the server said it has. Any other size is the user's what-if."""
-        cache, told = self.deployment.cache, log.server
-        is_as_told = told and (told.num_blocks, told.block_size) == (cache.num_blocks, cache.block_size)
-        if not (is_as_told and self.history.ledger[EVICTED]) or self.deployment.replicas > max(
-            len(log.replica_names), 1
-        ):
+        now = self.deployment
+        is_as_told = log.server and log.server.num_blocks and not now.is_what_if
+        if not (is_as_told and self.history.ledger[EVICTED]) or now.replicas > max(len(log.replica_names), 1):
             return None
-        return fitting_tier(self.replayer, self.deployment, self.capacity.all)
+        return fitting_tier(self.replayer, now, self.capacity.all)
 
     def _needs_more_room(self, analysis: Analysis) -> bool:
         """With no limit given, that is where the size that is enough is known to fit on no GPU."""
         cache = self.deployment.cache
         if cache.num_blocks is None:
             return bool(cache.block_bytes) and not cache.slots and self.capacity.enough > most_on_a_gpu(self.deployment)
-        return not cache.slots and any(finding.cause.kind == "eviction" for finding in analysis.findings)
+        # No way gains where the loss is past, or shows only once the prompts are fixed.
+        is_short = not cache.slots and self.capacity.all > cache.num_blocks
+        return is_short and any(one.cause.kind == "eviction" and not one.is_hidden for one in analysis.findings)
 
     def _check_file_totals(self, log: Log) -> None:
         theirs = {given.file: given.reported_prompt_tokens for given in log.inputs if given.reported_prompt_tokens}
@@ -192,6 +196,8 @@ class ServerAdvisor(BlockAdvisor):
             memory = cache.num_blocks and self.capacity.sizes.bytes(cache.num_blocks)
             per_gpu = f", {memory_text(memory)} per GPU" if memory else ""
             yield f"{pool} of {count(cache.block_size, 'token')}{per_gpu}"
+        if sizes := sorted({deployment.cache_at(one.replica, one.since).num_blocks or 0 for one in deployment.pools}):
+            yield f"but each request meets the pool that its server had, of {sizes[0]:,} to {sizes[-1]:,} blocks"
         if (precision := deployment.precision) and cache.block_bytes:
             yield f"KV in {8 * precision.kv_bytes} bits"
             if precision.tensor_parallel_size > 1:

@@ -13,6 +13,9 @@ TURNED_OFF = Cause(
     "The server's prefix cache is off",
     "Start the server with --enable-prefix-caching.",
 )
+WAS_OFF = Cause(
+    "cache_off", TURNED_OFF.where, "The server's prefix cache was off", "It has been turned on since. Keep it so."
+)
 ROUTING = Cause(
     "routing",
     "--router",

@@ -14,8 +14,19 @@ from inspector.logs.errors import NotServed
 from inspector.logs.fields import Fields, at_path, fields, first, label, mapping, tokens, unquoted, whole_number
 from inspector.logs.formats import own_server, providers, replies
 from inspector.logs.formats.usage import TIER_KEYS, USAGE_KEYS, Usage, tier_in, usage_of, with_tier
-from inspector.logs.request import CACHING_OFF, PROXY_LOG, CacheOptions, Caveat, Hashes, Missing, Request, Tokens
-from inspector.logs.server_facts import SERVER, facts_in
+from inspector.logs.request import (
+    AFTER_RESTART,
+    CACHING_OFF,
+    PROXY_LOG,
+    RESTARTED,
+    CacheOptions,
+    Caveat,
+    Hashes,
+    Missing,
+    Request,
+    Tokens,
+)
+from inspector.logs.server_facts import SERVER, facts_in, settings_of
 from inspector.logs.truncation import texts
 
 TIMES = ("timestamp", "@timestamp", "start_time", "arrival_time", "created_at", "created", "ts", "time", "date")
@@ -92,9 +103,12 @@ def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
     if len(requests) == 1 and not REPLY_KEYS.isdisjoint(record):
         _read_response(record, requests[0], found, caveats)
     if PROXY_LOG in record and (server := facts_in(record.get(SERVER))):
-        found["replica"] = server.upstream
-        if server.caching_off:
-            found["reported_cached_tokens"] = found.get("reported_cached_tokens") or 0
+        found["replica"], found["server"] = server.upstream, settings_of(server)
+        if record.get(RESTARTED) is True:
+            caveats.append(AFTER_RESTART)
+        # A hit shows that the proxy's word is out of date.
+        if server.caching_off and not found.get("reported_cached_tokens"):
+            found["reported_cached_tokens"] = 0
             caveats.append(CACHING_OFF)
     if tier := found.pop("tier", None):
         # Here the wrapper wins. It has the reply, and a call is not always served in the tier that it asked for.

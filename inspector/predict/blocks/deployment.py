@@ -1,5 +1,9 @@
 """The servers that a log is replayed on."""
 
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -28,8 +32,16 @@ class SmallestBlock(Struct, frozen=True):
     changes: tuple[str, ...]
 
 
+class Pool(Struct, frozen=True):
+    """A replica's blocks from some time on. As a multiple of the deployment's, they follow any change of layout."""
+
+    replica: int
+    since: float
+    scale: Fraction
+
+
 class Deployment(Struct, frozen=True):
-    # Of each replica.
+    # Of each replica. Where `pools` differ, it has the smallest that a replica has now.
     cache: CacheSpec
     replicas: int = 1
     router: str = "round-robin"
@@ -42,10 +54,15 @@ class Deployment(Struct, frozen=True):
     offload: OffloadRules | None = None
     # How many GPUs' parts of a block an offload tier holds.
     copies: int = 1
-    # False for a model that the server named, as it does not name its type. `block_bytes` is then a guess.
+    # A server does not name its type or its GPUs, so `block_bytes` is a guess unless the user does.
     is_type_known: bool = True
+    # Whether the block size is that of a hash trace, and so not the server's.
+    has_trace_blocks: bool = False
     # What the log calls each replica, for the router "logged".
     replica_names: tuple[str, ...] = ()
+    # In order of time. Empty if the log's servers all had one size.
+    pools: tuple[Pool, ...] = ()
+    is_what_if: bool = False
 
     @property
     def facts(self) -> CacheFacts:
@@ -55,7 +72,9 @@ class Deployment(Struct, frozen=True):
             "token" if cache.slots else "block",
             cache.block_size,
             self.replicas,
+            self.replica_names,
             is_own_server=True,
+            is_what_if=self.is_what_if,
             offloads=self.offload is not None,
             # llama-server's settings are found by dozens of replays.
             needs_all_text=cache.slots is not None,
@@ -64,6 +83,10 @@ class Deployment(Struct, frozen=True):
             why_more="its cache may have been warm, have an offload tier, or hold replies that the log lacks",
             options="--slots and --cache-ram" if cache.slots else "--model, --block-size and --num-blocks",
         )
+
+    @property
+    def kv_bytes(self) -> int:
+        return (self.precision or Precision()).kv_bytes
 
     def screened(self, request: Request) -> Request:
         return request
@@ -75,12 +98,28 @@ class Deployment(Struct, frozen=True):
         return KeyMaker(self).of
 
     def refusal(self, num_tokens: int, longest: int = 0) -> str:
-        fits = self.cache.num_blocks is None or self.cache.fitting(num_tokens) == num_tokens
-        return "" if fits else self.cache.refusal(num_tokens, longest or num_tokens)
+        cache = self._largest()
+        return "" if cache.fitting(num_tokens) == num_tokens else cache.refusal(num_tokens, longest or num_tokens)
 
     def fitted(self, keyed: KeyedRequest) -> KeyedRequest:
-        total = self.cache.fitting(keyed.total_tokens)
+        total = self._largest().fitting(keyed.total_tokens)
         return keyed if total == keyed.total_tokens else replace(keyed, total_tokens=total)
+
+    def _largest(self) -> CacheSpec:
+        return self._scaled(max(pool.scale for pool in self.pools)) if self.pools else self.cache
+
+    def _scaled(self, scale: Fraction) -> CacheSpec:
+        return replace(self.cache, num_blocks=self.cache.num_blocks and math.ceil(scale * self.cache.num_blocks))
+
+    def cache_at(self, replica: int, time: float) -> CacheSpec:
+        if not (pools := [pool for pool in self.pools if pool.replica == replica]):
+            return self.cache
+        return self._scaled(next((pool for pool in reversed(pools) if pool.since <= time), pools[0]).scale)
+
+    def replicas_called(self, name: str | None) -> Sequence[int]:
+        """All of them, unless the log tells them apart."""
+        is_known = self.replicas > 1 and name in self.replica_names
+        return [self.replica_names.index(name)] if is_known else range(self.replicas)
 
     def predictor(self, emit: Emit, memory: Memory | None = None, sink: EventSink | None = None) -> BlockPredictor:
         return BlockPredictor(self, emit, memory is not None, sink)
@@ -95,7 +134,11 @@ class Deployment(Struct, frozen=True):
         return replace(self, cache=replace(self.cache, **changes))
 
     def with_blocks(self, num_blocks: int | None) -> "Deployment":
-        return self.with_cache(num_blocks=num_blocks)
+        """If that is no less than it has, a pool that is larger still stays as it is."""
+        pools: tuple[Pool, ...] = ()
+        if num_blocks and (now := self.cache.num_blocks) and num_blocks >= now:
+            pools = tuple(replace(one, scale=max(one.scale * now / num_blocks, Fraction(1))) for one in self.pools)
+        return replace(self.with_cache(num_blocks=num_blocks), pools=pools)
 
     def with_slots(self, **changes: object) -> "Deployment":
         assert self.cache.slots is not None

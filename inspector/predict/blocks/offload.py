@@ -49,6 +49,11 @@ class OffloadTier:
         else:
             self._refresh(self._used(keys, prompt_tokens, on_gpu, loaded))
 
+    def restart(self) -> None:
+        """Its server was restarted. A disk outlasts that, and so does LMCache, which is a server of its own."""
+        if self._rules.backend != "lmcache":
+            self._resident.clear()
+
     def _chunks(self, keys: Keys, start: int, end: int) -> Keys:
         step = self._per_chunk
         return keys[start * step : end * step][step - 1 :: step]

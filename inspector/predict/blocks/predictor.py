@@ -85,7 +85,7 @@ class BlockPredictor:
     def __init__(self, deployment: "Deployment", emit: Emit, explains: bool, sink: EventSink | None) -> None:
         self._deployment, self._spec, self._emit = deployment, deployment.cache, emit
         self._explains, self._sink = explains and not sink, sink
-        self._route, self._arrivals = router(deployment), count()
+        self._route, self._arrivals, self._time = router(deployment), count(), 0.0
         self._servers: dict[int, SimulatedServer[_Sequence]] = {}
         self._reporter = reporter = _Reporter(emit, self._spec.block_size, self._explains, sink)
         self._logged_clock = LoggedClock(reporter.finished)
@@ -109,9 +109,12 @@ class BlockPredictor:
         prompt, replica, arrival = keyed.prompt, self._route(keyed), next(self._arrivals)
         self._is_one_at_a_time &= prompt.request.duration is None
         is_plain = self._is_one_at_a_time and prompt.request.cache_options is None
-        if is_plain and isinstance(cache := self._server(replica).cache, KeySet):
+        cache = self._server(replica).cache
+        # In a what-if, a request may be sent to a replica that is too small for it. It then hits nothing.
+        overflows = self._deployment.pools and cache.spec.fitting(keyed.total_tokens) < keyed.total_tokens
+        if overflows or (is_plain and isinstance(cache, KeySet)):
             keys = keyed.keys(self._spec.block_size)
-            hit = cache.serve_alone(keys, prompt.num_tokens, keyed.total_tokens)
+            hit = cache.serve_alone(keys, prompt.num_tokens, keyed.total_tokens) if isinstance(cache, KeySet) else 0
             self._emit(Admitted(keyed, Counts(prompt.num_tokens, hit), arrival, replica, keys))
             self._emit(Finished(keyed, arrival))
             return
@@ -125,14 +128,19 @@ class BlockPredictor:
             self._logged_clock.abort(sequence)
 
     def run_until(self, time: float) -> None:
+        self._time = time
         self._clock.run_until(time)
 
-    def clear(self) -> None:
-        for replica in range(self._deployment.replicas):
-            cache = self._server(replica).cache
+    def clear(self, replica: str | None = None, *, restarted: bool = False) -> None:
+        for number in self._deployment.replicas_called(replica):
+            cache = self._server(number).cache
             if self._explains:
-                self._emit(BlocksChanged(cache.names(), Eviction(None, cleared=True), replica))
+                self._emit(BlocksChanged(cache.names(), Eviction(None, cleared=True), number))
             cache.clear()
+            if cache.spec.num_blocks != self._deployment.cache_at(number, self._time).num_blocks:
+                del self._servers[number]
+            if restarted and (tier := self._tier(number)):
+                tier.restart()
 
     def would_hit(self, keyed: KeyedRequest) -> int:
         return self._server(0).cache.lookup(self._sequence(keyed, 0, -1)).num_keyed * self._spec.block_size
@@ -141,8 +149,9 @@ class BlockPredictor:
         if replica not in self._servers:
             events = self._sink.emit if self._sink else None
             listener = _Listener(replica, self._emit) if self._explains else None
+            spec = self._deployment.cache_at(replica, self._time)
             self._servers[replica] = SimulatedServer(
-                self._spec, self._reporter.admitted, events, listener, in_runs=not events
+                spec, self._reporter.admitted, events, listener, in_runs=not events
             )
         return self._servers[replica]
 

@@ -31,8 +31,9 @@ _PARTS = ("source", "cache_source", "mode")
 _RUNNING = ("vllm:num_requests_running", "sglang:num_running_reqs")
 _WAITING = ("vllm:num_requests_waiting", "sglang:num_queue_reqs")
 _PREEMPTED = ("vllm:num_preemptions_total", "sglang:num_retracted_requests_total")
+_STARTED = "process_start_time_seconds"
 _WANTED = (
-    *(_PROMPT, _CACHED, _EXTERNAL, _SCHEDULED, _TIER_INFO, _HOST_TOKENS, _OFFLOADED, _TIERING),
+    *(_PROMPT, _CACHED, _EXTERNAL, _SCHEDULED, _TIER_INFO, _HOST_TOKENS, _OFFLOADED, _TIERING, _STARTED),
     *_BY_SOURCE,
     *_QUERIED,
     *_HIT,
@@ -93,8 +94,17 @@ class Metrics(Struct, frozen=True):
         counts = queried, hit, cpu, storage
         return ev.ServerCounted(*map(int, counts)) if all(0 <= count < 2**63 for count in counts) else None
 
+    def age(self) -> float:
+        """In no unit: it is lower after a restart, and at no other time. 0 is unknown."""
+        if started := self._first((_STARTED,), None):
+            return -started[0].value
+        return counted.queried_tokens if (counted := self.counted(None)) else 0
+
+    def label(self, name: str) -> str | None:
+        return next((value for sample in self.samples if (value := sample.labels.get(name))), None)
+
     def model(self) -> str | None:
-        return next((name for sample in self.samples if (name := sample.labels.get("model_name"))), None)
+        return self.label("model_name")
 
     def tier(self, rank: int | None) -> TierSize:
         block_size = self.size(rank)[0]

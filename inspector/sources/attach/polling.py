@@ -24,8 +24,9 @@ class Polling:
         server: str,
         endpoints: Sequence[Endpoint],
         on_metrics: Callable[[Metrics], None] = lambda _: None,
+        read: Callable[[str], Metrics] = Metrics.of,
     ) -> None:
-        self._on_metrics = on_metrics
+        self._on_metrics, self._read = on_metrics, read
         self._monitor, self._server, self._endpoints = monitor, server, endpoints
         self._latest: tuple[Metrics, list[Address]] | None = None
         self._due = 0.0
@@ -62,4 +63,4 @@ class Polling:
         # Only a discovered endpoint, which has a `kind`, is looked for again. One that the user named stays as it is.
         lost = any(endpoint.disconnected and endpoint.address.kind for endpoint in self._endpoints)
         with contextlib.suppress(UserError):
-            self._latest = (Metrics.of(self._server), discover(self._server, may_bind=False) if lost else [])
+            self._latest = (self._read(self._server), discover(self._server, may_bind=False) if lost else [])

@@ -31,7 +31,7 @@ class Exchange:
 
     def __init__(self, seen: RequestSeen, index: int, credentials: CredentialFilter, *, after_clear: bool) -> None:
         """`index` is the number of its first prompt."""
-        self.index, self.after_clear, self._credentials = index, after_clear, credentials
+        self.index, self._credentials = index, credentials
         self.seen_at = self._answered_at = time.monotonic()
         self.time = seen.time
         body = _body(seen, credentials)

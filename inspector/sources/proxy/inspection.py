@@ -24,12 +24,13 @@ from inspector.config.settings import Settings
 from inspector.logs.chains import Chains
 from inspector.logs.formats.responses import NO_HISTORY
 from inspector.logs.formats.table import read_record
-from inspector.logs.request import Request
+from inspector.logs.request import CACHE_CLEARED, RESTARTED, Request
 from inspector.logs.times import span
 from inspector.predict.blocks.clock import begin_time
 from inspector.predict.protocol import CacheSetup
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.tokenized import TokenizedRequest
+from inspector.sources.asking import Answers
 from inspector.sources.live import DECIDING_CALLS, LiveCache
 from inspector.sources.monitor import Monitor
 from inspector.sources.proxy.exchange import Exchange, Record
@@ -58,13 +59,13 @@ class Inspection:
         self._chains = Chains()
         self._unloadable: str | None = None
         self._upstream_events: UpstreamEvents | None = None
-        self._learn()
+        self._learn(upstream.answers)
         self._begin_on(self._choose())
         monitor.feeds.append(self)
 
-    def _learn(self) -> None:
+    def _learn(self, answers: Answers) -> None:
         """Takes the server's word on its model and cache, and joins its events and metrics to the requests."""
-        monitor, self._answers = self._monitor, self._upstream.answers
+        monitor, self._answers = self._monitor, answers
         monitor.settings, doubts = with_facts(self._typed, facts := self._answers.facts)
         for text in (*self._answers.doubts_for(self._typed.given), *doubts):
             monitor.warn(text)
@@ -76,7 +77,7 @@ class Inspection:
         if monitor.encoder.options.names_any:
             self._loading.start()
         if facts and facts.cache != LLAMA_CPP.name and not self._upstream_events:
-            self._upstream_events = UpstreamEvents(self._upstream.url, monitor.encoder, self._show_load)
+            self._upstream_events = UpstreamEvents(self._upstream, monitor.encoder, self._show_load)
             if self._upstream_events.why_not:
                 monitor.notice(self.watched, f"no real blocks: {self._upstream_events.why_not}")
 
@@ -84,17 +85,23 @@ class Inspection:
         if load != self.watched.timeline.live.load:
             self._cache.events.append(load)
 
-    def _learn_again(self) -> None:
+    def _learn_again(self, answers: Answers) -> None:
         """The server has come up, or was restarted with other settings."""
-        if self._steps_taken is None:
-            self._answers = self._upstream.answers
-            self._monitor.warn("The server's settings have changed. Restart the proxy to predict with the new ones.")
-            return
-        self._learn()
+        is_first_answer = self._answers.facts is None and self._steps_taken is not None
+        self._learn(answers)
         try:
-            self._start_over(self._choose())
+            (self._start_over if is_first_answer else self._go_on)(self._choose())
         except UserError as error:
             self._stop_inspecting(error)
+
+    def _go_on(self, setup: CacheSetup) -> None:
+        """The requests under way begin again."""
+        for prompt in chain(*self._prompts.values()):
+            self._cache.predictor.abort(prompt.index)
+        self.live.leave_cache()
+        self._relay.steps.extendleft(Step(exchange, ends=False) for exchange in reversed(self._open))
+        self._steps_taken, self._served = None, {}
+        self._begin_on(setup)
 
     def close(self) -> None:
         if self._upstream_events:
@@ -135,8 +142,9 @@ class Inspection:
             self._monitor.warn(self._relay.warnings.popleft())
         if self.loading:
             return False
-        if self._upstream.answers != self._answers:
-            self._learn_again()
+        # Settings that replace others wait for the step of the first request that met them.
+        if self._answers.facts is None and self._upstream.answers != self._answers:
+            self._learn_again(self._upstream.answers)
             return True
         if self._unloadable:
             self._relay.steps.clear()
@@ -206,7 +214,10 @@ class Inspection:
     def _take_step(self) -> bool:
         if not self._relay.steps:
             return False
-        exchange, ends = step = self._relay.steps[0]
+        exchange, ends, answers = step = self._relay.steps[0]
+        if answers and answers != self._answers:
+            self._learn_again(answers)
+            return True
         follows_events = self._upstream_events and self._upstream_events.endpoints
         if ends and follows_events and exchange.since_answer < _EVENT_LAG_SECONDS:
             return False
@@ -221,9 +232,11 @@ class Inspection:
         if ends:
             self._answer(exchange)
             return True
+        if CACHE_CLEARED in exchange.request:
+            self._cache.predictor.clear(restarted=RESTARTED in exchange.request)
+        if exchange in self._open:
+            return True
         self._open[exchange] = None
-        if exchange.after_clear:
-            self._cache.predictor.clear()
         # Its row shows at once, unless the reply is to bring the server's own token ids, or its history is yet to come.
         if not (exchange.asks_for_ids or self._awaits_parent(exchange)):
             self._queue(exchange, exchange.request)
@@ -236,7 +249,7 @@ class Inspection:
         """
         if self._steps_taken is not None and len(self._steps_taken) >= 2 * DECIDING_CALLS:
             # A refused request says nothing of the cache, so it only loses its row if the inspection starts over.
-            refused = {earlier for earlier, ends in self._steps_taken if ends and earlier.refusal}
+            refused = {step.exchange for step in self._steps_taken if step.ends and step.exchange.refusal}
             self._steps_taken = [step for step in self._steps_taken if step[0] not in refused]
             if len(self._steps_taken) >= 2 * DECIDING_CALLS:
                 self._steps_taken, self._served = None, {}

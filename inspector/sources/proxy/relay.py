@@ -11,7 +11,9 @@ from typing import IO, NamedTuple, Self
 
 import msgspec
 
+from inspector.logs.request import CACHE_CLEARED, RESTARTED
 from inspector.logs.writer import line
+from inspector.sources.asking import Answers
 from inspector.sources.proxy.credentials import CredentialFilter
 from inspector.sources.proxy.exchange import Exchange, Record
 from inspector.sources.proxy.messages import (
@@ -33,8 +35,10 @@ _STOP_SECONDS = 15
 
 class Step(NamedTuple):
     exchange: Exchange
-    # False for its beginning.
+    # False for its beginning. That comes again if it turns out to be the first after a restart.
     ends: bool
+    # What the restarted server said. By the time of this step's inspection, it may say otherwise.
+    answers: Answers | None = None
 
 
 class Relay:
@@ -105,11 +109,23 @@ class Relay:
         # Each with whether it is inspected.
         unanswered: dict[int, tuple[Exchange, bool]] = {}
 
+        def served() -> None:
+            if self._server and self._server.serves_after_restart():
+                # What the old server had under way has ended, so the oldest of the rest was the new one's first.
+                first, inspected = next(iter(unanswered.values()))
+                first.request = first.request | {CACHE_CLEARED: True, RESTARTED: True}
+                if inspected:
+                    self.steps.append(Step(first, ends=False, answers=self._server.answers))
+
         def end(message: ResponseSeen) -> None:
             if message.exchange not in unanswered:
                 return
+            if self._server and (message.ending is Ending.UPSTREAM_FAILED or message.status >= 500):
+                self._server.failed(message.failure)
+            elif 0 < message.status < 300 and message.ttft_ms is None:
+                served()
             exchange, inspected = unanswered.pop(message.exchange)
-            self._write(exchange.answer(message, self._server.facts_after(message.status) if self._server else None))
+            self._write(exchange.answer(message, self._server.facts if self._server else None))
             if inspected:
                 self.steps.append(Step(exchange, ends=True))
 
@@ -131,6 +147,7 @@ class Relay:
                             self.steps.append(Step(exchange, ends=False))
                     case RequestAccepted():
                         if message.exchange in unanswered:
+                            served()
                             unanswered[message.exchange][0].ttft_ms = round(message.ttft_ms, 2)
                     case ResponseSeen():
                         end(message)

@@ -24,6 +24,7 @@ from inspector.sources.attach.metrics import Metrics
 from inspector.sources.attach.polling import Polling
 from inspector.sources.monitor import Monitor
 from inspector.sources.proxy.credentials import CredentialFilter
+from inspector.sources.proxy.upstream import Upstream
 from inspector.view.attribution import keys_of
 from inspector.view.watched_cache import WatchedCache
 
@@ -74,8 +75,9 @@ class _Blocks:
 class UpstreamEvents(Monitor):
     """Takes events as `attach` does, but shows none. It keeps of each batch only what a join needs."""
 
-    def __init__(self, upstream: str, encoder: Encoder, on_load: Callable[[ev.ServerLoad], None]) -> None:
+    def __init__(self, server: Upstream, encoder: Encoder, on_load: Callable[[ev.ServerLoad], None]) -> None:
         super().__init__(encoder, decodes=False)
+        upstream = server.url
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._ranks: dict[WatchedCache, _Blocks] = {}
         self._pending: deque[tuple[WatchedCache, ev.Batch]] = deque()
@@ -96,7 +98,7 @@ class UpstreamEvents(Monitor):
             if load := metrics.load():
                 on_load(load)
 
-        Polling(self, server_root(upstream), self.endpoints, on_metrics)
+        Polling(self, server_root(upstream), self.endpoints, on_metrics, server.poll)
 
     def tell(self, watched: WatchedCache, *events: ev.Event) -> None:
         """Hit counts and gaps are of no use to a join."""
