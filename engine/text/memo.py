@@ -1,6 +1,8 @@
 """Memos that are bounded by the text they hold. `lru_cache` counts entries, and a prompt can be of any size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from itertools import compress, count, repeat
+from operator import is_
 from typing import Generic, TypeVar
 
 from cachebox import LRUCache
@@ -23,16 +25,27 @@ class Recent(Generic[K, T]):
         self._young: dict[K, T] = {}
         self._old: dict[K, T] = {}
 
-    def count_uses(self, count: int) -> None:
+    def count_uses(self, uses: int) -> None:
         """Advances its clock. The unit is that of `span`, such as requests."""
-        self._counted += count
+        self._counted += uses
         if self._span is not None and 2 * self._counted > self._span:
-            self._old, self._young, self._counted = self._young, {}, count
+            self._old, self._young, self._counted = self._young, {}, uses
 
     def get(self, key: K) -> T | None:
         if (value := self._young.get(key)) is None and (value := self._old.pop(key, None)) is not None:
             self._young[key] = value
         return value
+
+    def get_all(self, keys: Sequence[K]) -> list[T | None]:
+        found = list(map(self._young.get, keys))
+        for at in compress(count(), map(is_, found, repeat(None))) if self._old else ():
+            if keys[at] in self._old:
+                self._young[keys[at]] = self._old.pop(keys[at])
+            found[at] = self._young.get(keys[at])
+        return found
+
+    def update(self, entries: Mapping[K, T]) -> None:
+        self._young.update(entries)
 
     def setdefault(self, key: K, value: T) -> T:
         if (known := self._young.get(key)) is None:

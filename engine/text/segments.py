@@ -5,15 +5,17 @@ before such tokens gives the same ids piece by piece, and a conversation's histo
 """
 
 import re
+import threading
 from array import array
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain, islice, pairwise
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, compress, islice, repeat
+from operator import add, is_
+from typing import cast
 
 from tokenizers import AddedToken
 
 from engine.text.memo import Recent
-from engine.text.words import Encode, Words
+from engine.text.word_table import Encode, WordTable
 
 # A message is remembered until up to this many more texts have come without it.
 _REMEMBERED_TEXTS = 8000
@@ -22,6 +24,9 @@ _CHARS_A_TEXT = 8000
 _MOST_CUT_TOKENS = 64
 # A longer stretch without a special token is cut between words, so that raw prompts share their starts too.
 _LONG = 2048
+_MANY_PARTS = 24
+# A new part of this length is compared with the latest one that had the same ending.
+_WORTH_A_TWIN, _ENDING, _REMEMBERED_ENDINGS = 600, 48, 2000
 _SPARE = re.compile("reserved|unused|placeholder|SPECIAL_", re.IGNORECASE)
 
 
@@ -55,45 +60,83 @@ class Segments:
     def __init__(self, added: Sequence[AddedToken], encode: Encode, word_cuts: re.Pattern[str] | None) -> None:
         token = "|".join(map(re.escape, safe_cuts(added)))
         # The tokens that end one message and begin the next get one cut, as each part costs time.
-        self._cut = re.compile(rf"(?:{token})(?:[a-z\n]{{0,12}}(?:{token}))*") if token else None
+        self._cut = re.compile(rf"((?:{token})(?:[a-z\n]{{0,12}}(?:{token}))*)") if token else None
         self._word_cuts = word_cuts
-        self._encode = Words(encode).encode if word_cuts else encode
+        self._encode = WordTable(encode).encode if word_cuts else encode
         self._known = Recent[str, "array[int]"](_REMEMBERED_TEXTS)
+        # By its last characters, a long part with its ids.
+        self._by_ending = Recent[str, tuple[str, "array[int]"]](_REMEMBERED_ENDINGS)
+        # A dashboard tries fixes on a thread.
+        self._lock = threading.Lock()
 
     def encode(self, texts: Iterable[str]) -> list[tuple["array[int]", ...]]:
         """Each text's ids in parts, which other texts share and nobody may change."""
         split, kept = list[list[str]](), list[int]()
         # A text often goes on from the one before it. All but the last two parts of that are then not looked at again.
-        start, starts = "", [0]
+        start, count = "", 0
         for text in texts:
-            if text.startswith(start) and len(starts) > 3:
-                del starts[-2:]
-            else:
-                starts = [0]
-            kept.append(len(starts) - 1)
-            split.append(parts := self._split(text, starts[-1]))
-            starts += islice(accumulate(map(len, parts), initial=starts[-1]), 1, None)
-            start = text[: starts[-2]] if len(starts) > 3 else ""
-        found: dict[str, Any] = {part: self._known.get(part) for part in dict.fromkeys(chain.from_iterable(split))}
-        new = [part for part, ids in found.items() if ids is None]
-        for part, ids in zip(new, self._encode(new), strict=True):
-            found[part] = self._known.setdefault(part, array("I", ids))
-        self._known.count_uses(max(len(split), sum(map(len, new)) // _CHARS_A_TEXT))
+            if not text.startswith(start):
+                start, count = "", 0
+            kept.append(count)
+            split.append(parts := self._split(text[len(start) :]))
+            if count + len(parts) > _MANY_PARTS:
+                start, count = text[: len(text) - sum(map(len, parts[-2:]))], count + len(parts[:-2])
+        with self._lock:
+            ids = iter(self._ids_of(list(chain.from_iterable(split)), len(split)))
         encoded: list[tuple[array[int], ...]] = []
         for count, parts in zip(kept, split, strict=True):
-            reused = encoded[-1][:count] if count else ()
-            encoded.append((*reused, *map(found.__getitem__, parts)))
+            encoded.append((*(encoded[-1][:count] if count else ()), *islice(ids, len(parts))))
         return encoded
 
-    def _split(self, text: str, first: int) -> list[str]:
-        starts = [first, *map(re.Match.start, self._cut.finditer(text, first))] if self._cut else [first]
-        parts = []
-        for start, end in pairwise([*starts, len(text)]):
-            while (
-                self._word_cuts and end - start > _LONG and (found := self._word_cuts.search(text, start + _LONG, end))
-            ):
-                parts.append(text[start : found.start()])
-                start = found.start()
-            if start < end:
-                parts.append(text[start:end])
+    def _ids_of(self, parts: list[str], num_texts: int) -> list["array[int]"]:
+        found = self._known.get_all(parts)
+        lacking = list(compress(range(len(found)), map(is_, found, repeat(None))))
+        new = list(dict.fromkeys(map(parts.__getitem__, lacking)))
+        made = dict(zip(new, self._encode_new(new), strict=True))
+        self._known.update(made)
+        for at in lacking:
+            found[at] = made[parts[at]]
+        self._known.count_uses(max(num_texts, sum(map(len, new)) // _CHARS_A_TEXT))
+        return cast("list[array[int]]", found)
+
+    def _split(self, text: str) -> list[str]:
+        pieces = self._cut.split(text) if self._cut else [text]
+        parts = [*filter(None, pieces[:1]), *map(add, pieces[1::2], pieces[2::2])]
+        if self._word_cuts and max(map(len, parts), default=0) > _LONG:
+            return [piece for part in parts for piece in _shortened(part, self._word_cuts)]
         return parts
+
+    def _encode_new(self, parts: list[str]) -> list["array[int]"]:
+        """A prompt with a clock near its start ends as an earlier one did. Only the starts of the two are tokenized."""
+        texts, twins = parts.copy(), dict[int, "array[int]"]()
+        long = [at for at, part in enumerate(parts) if len(part) > _WORTH_A_TWIN] if self._word_cuts else []
+        for at in long:
+            part, twin = parts[at], self._by_ending.get(parts[at][-_ENDING:])
+            if twin and (shared := self._shared_end(part, twin[0])):
+                texts[at], twins[at] = part[:-shared], twin[1]
+                texts.append(twin[0][:-shared])
+        found = [ids if isinstance(ids, array) else array("I", ids) for ids in self._encode(texts)]
+        for (at, twin_ids), twin_start in zip(twins.items(), found[len(parts) :], strict=True):
+            found[at] += twin_ids[len(twin_start) :]
+        self._by_ending.update({parts[at][-_ENDING:]: (parts[at], found[at]) for at in long if at not in twins})
+        self._by_ending.count_uses(len(long))
+        return found[: len(parts)]
+
+    def _shared_end(self, part: str, twin: str) -> int:
+        """The length of an end that both have, and that begins at a cut in both. 0 unless that saves time."""
+        assert self._word_cuts
+        start = _ENDING
+        while start < len(part) // 2:
+            if twin.endswith(part[start:]):
+                cut = self._word_cuts.search(part, start + 1)
+                return len(part) - cut.start() if cut else 0
+            start *= 2
+        return 0
+
+
+def _shortened(part: str, word_cuts: re.Pattern[str]) -> Iterator[str]:
+    start = 0
+    while len(part) - start > _LONG and (found := word_cuts.search(part, start + _LONG)):
+        yield part[start : found.start()]
+        start = found.start()
+    yield part[start:]

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING
 
 import tokenizers
 from more_itertools import constrained_batches
 from msgspec import Struct
 
 from engine.errors import RequestError
-from engine.text.segments import Segments
 from engine.text.words import safe_word_cuts
+
+if TYPE_CHECKING:
+    from engine.text.segments import Segments
 
 # Characters that are tokenized at a time. The library takes about 200 bytes for each while it works.
 LONGEST_STRETCH = 1 << 20
@@ -49,8 +52,11 @@ class Tokenizer:
         self.eos_token_ids = frozenset(() if eos is None else (eos,))
 
     @cached_property
-    def segments(self) -> Segments:
+    def segments(self) -> "Segments":
         """For rendered chats, which bring their own special tokens."""
+        # Imported late, as it loads numpy.
+        from engine.text.segments import Segments
+
         added = list(self._backend.get_added_tokens_decoder().values())
         whole = partial(self.encode_batch, add_special_tokens=False)
         return Segments(added, whole, safe_word_cuts(self._backend))

@@ -1,4 +1,4 @@
-"""Tokenizes each distinct word once.
+"""Where a text can be cut between words, and tokenized piece by piece.
 
 A byte-level tokenizer cuts text by a regular expression before it merges anything. In the usual ones, no match runs
 from a visible character into a space, and none looks behind. So text that is cut there gives the same ids word by word.
@@ -6,21 +6,11 @@ from a visible character into a space, and none looks behind. So text that is cu
 
 import json
 import re
-from array import array
-from collections.abc import Callable, Iterable, Sequence
-from itertools import compress, islice
-from operator import not_
-from typing import Any, cast
+from typing import Any
 
 from tokenizers import Tokenizer
 
-Encode = Callable[[list[str]], Iterable[Sequence[int]]]
-
-# Words are remembered until they take about this many bytes.
-_MOST_HELD = 32_000_000
-_ENTRY = 150
 WORD_END = re.compile(r" (?<=[!-~\w] )")
-_BLANKS_AS_SPACES = bytes(byte if ord("!") <= byte <= ord("~") else ord(" ") for byte in range(256))
 # Chinese and Japanese have no spaces, but no match runs from a letter into a stop or a comma either.
 _WORD_OR_CLAUSE_END = re.compile(rf"{WORD_END.pattern}|[。，](?<=[ぁ-ゖァ-ヺ一-龥].)")
 
@@ -80,39 +70,3 @@ def _steps(stage: Any, key: str) -> list[dict[str, Any]]:
         return []
     state = json.loads(stage.__getstate__())
     return list(state[key]) if state["type"] == "Sequence" else [state]
-
-
-class Words:
-    def __init__(self, encode: Encode) -> None:
-        self._encode = encode
-        # By word, without the space before it.
-        self._ids: dict[str, bytes] = {}
-        # The same for a text's first word, which has no space before it.
-        self._first_ids: dict[str, bytes] = {}
-        self._held = 0
-
-    def encode(self, texts: list[str]) -> list["array[int]"]:
-        if self._held > _MOST_HELD:
-            self._ids, self._first_ids, self._held = {}, {}, 0
-        known, split = self._ids.get, list(map(_words, texts))
-        found = [[self._first_ids.get(words[0]), *map(known, islice(words, 1, None))] for words in split]
-        lacking = [(words, ids) for words, ids in zip(split, found, strict=True) if None in ids]
-        self._learn(self._first_ids, "", {words[0] for words, ids in lacking if ids[0] is None})
-        self._learn(
-            self._ids, " ", {word for words, ids in lacking for word in compress(words[1:], map(not_, ids[1:]))}
-        )
-        for words, ids in lacking:
-            ids[:] = self._first_ids[words[0]], *map(known, words[1:])
-        return [array("I", b"".join(cast("list[bytes]", ids))) for ids in found]
-
-    def _learn(self, known: dict[str, bytes], lead: str, words: set[str]) -> None:
-        if words:
-            found = self._encode([lead + word for word in words])
-            known.update(zip(words, (array("I", ids).tobytes() for ids in found), strict=True))
-            self._held += 2 * sum(map(len, words)) + _ENTRY * len(words)
-
-
-def _words(text: str) -> list[str]:
-    # Where every space ends a word, as in most prose, the plain split does the same in a third of the time.
-    is_prose = text.isascii() and b"  " not in (b" " + text.encode()).translate(_BLANKS_AS_SPACES)
-    return text.split(" ") if is_prose else WORD_END.split(text)

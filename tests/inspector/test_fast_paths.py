@@ -119,9 +119,21 @@ SPLITTERS = {
 @pytest.mark.parametrize("kind", ["real", *SPLITTERS])
 def test_cutting_at_words_gives_the_same_ids_and_is_done_only_where_it_must(kind, tokenizer, monkeypatch):
     monkeypatch.setattr("engine.text.segments._LONG", 9)
-    monkeypatch.setattr("engine.text.words._MOST_HELD", 20_000)
+    monkeypatch.setattr("engine.text.word_table._MOST_HELD", 20_000)
+    monkeypatch.setattr("engine.text.word_table._SLOT_BITS", 6)
     rng, cuts = random.Random(0), True
-    bits = [*BITS, *[" "] * 12, *"\t\r\xa0\u3000\x1c\u0301./'X", "'s", "123", "本。", "の，", "。", "हिन्दी", "👩‍👧"]
+    bits = [
+        *BITS,
+        *[" "] * 12,
+        *"\t\r\xa0\u3000\x1c\u0301./'X\0\x7f",
+        "'s",
+        "123",
+        "本。",
+        "の，",
+        "。",
+        "हिन्दी",
+        "👩‍👧",
+    ]
     texts = ["".join(rng.choices(bits, k=rng.randint(1, 25))) for _ in range(1500)]
     if kind != "real":
         *setup, cuts = SPLITTERS[kind]
@@ -137,6 +149,16 @@ def test_raw_prompts_that_begin_alike_share_their_ids(start, tokenizer):
     first, second = tokenizer.segments.encode([start + " One.", start + " Two."])
     assert [a is b for a, b in zip(first, second, strict=True)] == [True] * (len(first) - 1) + [False]
     assert len(first) > 3
+
+
+def test_texts_that_end_alike_give_the_same_ids(tokenizer):
+    rng, ends = random.Random(0), [Writer().text(20), "请用中文回答，语气要礼貌。" * 60, "if a:\n    b  = 1 \n" * 60]
+    for _ in range(20):
+        texts = [
+            "".join(rng.choices(BITS, k=rng.randint(0, 40))) + rng.choice(ends)[rng.randrange(9) :] for _ in range(9)
+        ]
+        parts = tokenizer.segments.encode(texts)
+        assert [list(chain(*own)) for own in parts] == tokenizer.encode_batch(texts, add_special_tokens=False)
 
 
 def test_no_cut_is_made_at_a_token_that_depends_on_what_is_before_it():
