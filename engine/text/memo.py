@@ -1,6 +1,6 @@
 """Memos that are bounded by the text they hold. `lru_cache` counts entries, and a prompt can be of any size."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress, count, repeat
 from operator import is_
 from typing import Generic, TypeVar
@@ -39,18 +39,14 @@ class Recent(Generic[K, T]):
     def get_all(self, keys: Sequence[K]) -> list[T | None]:
         found = list(map(self._young.get, keys))
         for at in compress(count(), map(is_, found, repeat(None))) if self._old else ():
-            if keys[at] in self._old:
-                self._young[keys[at]] = self._old.pop(keys[at])
-            found[at] = self._young.get(keys[at])
+            found[at] = self.get(keys[at])
         return found
+
+    def setdefault_all(self, keys: Sequence[K], values: Iterable[T]) -> Iterator[T]:
+        return map(self._young.setdefault, keys, map(self._old.pop, keys, values))
 
     def update(self, entries: Mapping[K, T]) -> None:
         self._young.update(entries)
-
-    def setdefault(self, key: K, value: T) -> T:
-        if (known := self._young.get(key)) is None:
-            known = self._young[key] = self._old.pop(key, value)
-        return known
 
 
 def by_text(chars: int) -> Callable[[Callable[[str], T]], Callable[[str], T]]:

@@ -161,20 +161,24 @@ class Applications:
         self._latest: dict[str, int] = {}
         # The system messages seen since the last `forget`, by their `id`. They need not be fingerprinted again.
         self._fresh: dict[tuple[int, ...], list[Message]] = {}
+        # Of those, the ones that were put to a vote, with its result.
+        self._voted: dict[tuple[int, ...], int] = {}
         self.count = 0
 
     def forget(self, before: int) -> None:
         self._fresh.clear()
+        self._voted.clear()
         self._latest = {key: request for key, request in self._latest.items() if request >= before}
         self._owner = {key: self._owner[key] for key in self._latest}
 
     def assign(self, prompt: Prompt, request: int, known: int | None) -> int:
         first = prompt.messages[:3] if isinstance(prompt, Chat) else ()
         system = [message for message in first if message.get("role") in SYSTEM_ROLES]
-        if system and self._fresh.setdefault(tuple(map(id, system)), system) is not system and known is not None:
-            return known
-        texts = texts_in(system)
-        opening = _opening(prompt, texts)
+        identity, is_open = tuple(map(id, system)), known is None
+        is_repeated = bool(system) and self._fresh.setdefault(identity, system) is not system
+        if is_repeated and (same := self._voted.get(identity) if is_open else known) is not None:
+            return same
+        opening = _opening(prompt, texts_in(system))
         if known is None and len(opening) == 1:
             known = self._owner.get(min(opening))
         if known is None:
@@ -186,9 +190,11 @@ class Applications:
                 known = best
             else:
                 known, self.count = self.count, self.count + 1
-        for key in opening:
-            self._owner.setdefault(key, known)
-            self._latest[key] = request
+        if is_open and is_repeated:
+            self._voted[identity] = known
+        for key in opening.keys() - self._owner.keys():
+            self._owner[key] = known
+        self._latest.update(dict.fromkeys(opening, request))
         return known
 
 

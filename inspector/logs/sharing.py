@@ -1,10 +1,9 @@
 """One copy of each distinct message and tool set. A log repeats them in every turn, so they would fill the memory."""
 
 import marshal
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from hashlib import blake2b
-from itertools import compress, count
-from operator import not_
+from itertools import chain, islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,24 +22,35 @@ class Sharing:
 
     def of_all(self, requests: Iterable[Request]) -> list[Request]:
         """The same requests, with equal messages and tools as one object. Nobody may change those."""
-        # By identity, as these requests often share their parts with each other already. The list keeps them alive.
-        given, known, first = list(requests), dict[int, Any](), self._first.setdefault
+        given = list(requests)
         self._first.count_uses(len(given))
-        shared = []
-        for request in given:
+        chats = [request.prompt for request in given if isinstance(request.prompt, Chat)]
+        messages = self._earliest(list(chain.from_iterable(chat.messages for chat in chats)))
+        tool_sets = self._earliest([chat.tools for chat in chats if chat.tools])
+        for at, request in enumerate(given):
             if isinstance(chat := request.prompt, Chat):
-                messages = list(map(known.get, map(id, chat.messages)))
-                for at in compress(count(), map(not_, messages)):
-                    message = chat.messages[at]
-                    is_flat = _TEXT.issuperset(map(type, message.values()))
-                    earliest = first((*message, *message.values()), message) if is_flat else self._nested(message)
-                    messages[at] = known[id(message)] = earliest
-                if tools := chat.tools:
-                    tools = known.get(id(tools)) or known.setdefault(id(tools), self._nested(tools))
-                request = replace(request, prompt=replace(chat, messages=tuple(messages), tools=tools))
-            shared.append(request)
-        return shared
+                own, tools = tuple(islice(messages, len(chat.messages))), chat.tools and next(tool_sets)
+                given[at] = replace(request, prompt=replace(chat, messages=own, tools=tools))
+        return given
 
-    def _nested(self, value: Any) -> Any:
-        # Unlike `==`, these bytes tell key orders apart, and 1 from true. Nothing is ever loaded from them.
-        return self._first.setdefault(blake2b(marshal.dumps(value, 2), digest_size=16).digest(), value)
+    def _earliest(self, values: list[Any]) -> Iterator[Any]:
+        # By identity first, as these requests often share their parts with each other already.
+        identities = list(map(id, values))
+        distinct = dict(zip(identities, values, strict=True))
+        earliest = self._first.setdefault_all(_keys(distinct.values()), distinct.values())
+        return map(dict(zip(distinct, earliest, strict=True)).__getitem__, identities)
+
+
+def _keys(values: Collection[Any]) -> list[Hashable]:
+    """Where all are flat, as plain chats' messages are, the loop runs in C."""
+    is_dicts = {dict}.issuperset(map(type, values))
+    if is_dicts and _TEXT.issuperset(map(type, chain.from_iterable(map(dict.values, values)))):
+        return list(map(tuple, map(chain, values, map(dict.values, values))))
+    return list(map(_key, values))
+
+
+def _key(value: Any) -> Hashable:
+    if type(value) is dict and _TEXT.issuperset(map(type, value.values())):
+        return (*value, *value.values())
+    # Unlike `==`, these bytes tell key orders apart, and 1 from true. Nothing is ever loaded from them.
+    return blake2b(marshal.dumps(value, 2), digest_size=16).digest()

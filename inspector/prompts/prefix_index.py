@@ -29,8 +29,11 @@ class PrefixIndex:
         """Returns how many of its leading ids were there, and the latest request that had them all."""
         at, nearest = 0, None
         children = self._roots.setdefault(partition, {})
-        for node, shared in self.walk(partition, packed):
-            if shared < len(node.run):
+        while node := children.get(packed[at : at + ID_BYTES]):
+            if packed.startswith(node.run, at):
+                shared = len(node.run)
+            else:
+                shared = shared_from(node.run, packed, at) * ID_BYTES
                 tail = _PrefixNode(node.run[shared:], node.request, node.children)
                 node.run, node.children = node.run[:shared], {tail.run[:ID_BYTES]: tail}
             nearest, node.request = node.request, max(request, node.request)

@@ -4,6 +4,7 @@ import threading
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import repeat
 
 from msgspec import Struct
 
@@ -63,7 +64,7 @@ def tokenized(
     for some, done in workers.paired(task, packs, keeps_a_core=isinstance(requests, StoredRequests)):
         encoder.notes.absorb(done.notes)
         known.count_uses(len(done.results))
-        parts = [known.get(part) or known.setdefault(part, array("I", part)) for part in done.parts]
+        parts = list(known.setdefault_all(done.parts, map(array, repeat("I"), done.parts)))
         for request, ids in zip(some, done.results, strict=True):
             if isinstance(ids, Skipped):
                 yield ids
