@@ -89,7 +89,7 @@ current_limits = ContextVar[_Limits]("limits")
 
 
 class _CheckingGenerator(CodeGenerator):
-    """It also writes quicker code for outputs and attributes, which saves the time that the checks take."""
+    """It also writes quicker code for outputs, items and attributes, which saves the time that the checks take."""
 
     def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
         # Jinja allows no new kinds of node. No template can write this kind, so it carries our code.
@@ -129,6 +129,14 @@ class _CheckingGenerator(CodeGenerator):
             self.write(", ")
         self.write(")")
         self.end_write(frame)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        if not (isinstance(node.arg, nodes.Const) and type(key := node.arg.value) is str):
+            super().visit_Getitem(node, frame)
+            return
+        self.write(f"(owner[{key!r}] if type(owner := ")
+        self.visit(node.node, frame)
+        self.write(f") is dict and {key!r} in owner else environment.getitem(owner, {key!r}))")
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
         name = node.attr

@@ -6,7 +6,7 @@ from array import array
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from inspector.analysis.losses import Losses
 from inspector.analysis.shortfalls import Shortfalls
 from inspector.analysis.sums import Sums
 from inspector.analysis.text_losses import TextLosses
-from inspector.diagnosis.cause import Cause, Loss
+from inspector.diagnosis.cause import Cause, Kind, Loss
 from inspector.diagnosis.diagnoser import Diagnosis
 from inspector.diagnosis.ledger import PROMPT_CHANGED, Ledger
 from inspector.diagnosis.miss_report import MissReport
@@ -125,8 +125,7 @@ class History(Mapping[int, MissReport]):
             self._explained[report.index] = report
         self.text_losses.add(report)
         whole = report.diagnosis
-        # Enough of each cause to tell which finding it is part of.
-        losses = tuple(Loss(Cause(one.kind, "", "", "", mechanism=one.mechanism), n) for one, n in whole.losses)
+        losses = tuple([Loss(_bare_cause(one.kind, one.mechanism), n) for one, n in whole.losses])
         diagnosis = Diagnosis(whole.application, whole.shared_tokens, None, None, losses)
         return replace(report, prompt=keyed.prompt, diagnosis=diagnosis)
 
@@ -200,6 +199,12 @@ class History(Mapping[int, MissReport]):
         if isinstance(self.reports, Spool):
             return self.reports.sorted_by(self.indexes)
         return [self.reports[at] for at in self._by_index]
+
+
+@cache
+def _bare_cause(kind: Kind, mechanism: str) -> Cause:
+    """Enough of a cause to tell which finding it is part of."""
+    return Cause(kind, "", "", "", mechanism=mechanism)
 
 
 def _uncached(report: MissReport) -> tuple[int, int]:

@@ -118,7 +118,9 @@ def has_history(chat: Chat) -> bool:
 
 def _system_length(messages: Sequence[ParsedMessage], other: Sequence[ParsedMessage]) -> int:
     """A system message that the other request has further down is a note that moves, and belongs to the history."""
-    top, other_top = (system_length(message.role for message in side) for side in (messages, other))
+    if (top := system_length(message.role for message in messages)) <= 1:
+        return top
+    other_top = system_length(message.role for message in other)
     lower = {message.text for message in other[other_top:] if message.is_system}
     return next((message.at for message in messages[1:top] if message.text in lower), top)
 
@@ -129,6 +131,9 @@ def _pairs(old: Sequence[ParsedMessage], new: Sequence[ParsedMessage]) -> Iterat
     same = shared_items(old_keys, new_keys)
     yield from map(Pair, old[:same], new[:same])
     old, new, old_keys, new_keys = old[same:], new[same:], old_keys[same:], new_keys[same:]
+    if not old:
+        yield from (Pair(None, message) for message in new)
+        return
     on_both_sides = set(old_keys) & set(new_keys)
     for tag, a, b, c, d in SequenceMatcher(None, old_keys, new_keys, autojunk=False).get_opcodes():
         yield from map(Pair, old[a:b], new[c:d]) if tag == "equal" else _changed(old[a:b], new[c:d], on_both_sides)

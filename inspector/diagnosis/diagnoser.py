@@ -1,8 +1,9 @@
 """The attributor's work on text: which earlier request a prompt repeats, and why that was not its prefix."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import partial
+from typing import cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,10 +16,10 @@ from inspector.diagnosis.compare import WeightedCause, compare
 from inspector.diagnosis.edits import OFTEN, share_sent_again
 from inspector.diagnosis.memory import Memory
 from inspector.diagnosis.parting import TokenBreak
-from inspector.diagnosis.relatives import Applications, Fingerprints, Relatives
+from inspector.diagnosis.relatives import Applications, Fingerprints, Histories, Relatives
 from inspector.diagnosis.steady_causes import SteadyCauses
 from inspector.diagnosis.windows import repeated_tokens
-from inspector.logs.request import Hashes, has_text
+from inspector.logs.request import Hashes, Prompt, Request, has_text
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.prefix_index import ID_BYTES, PrefixIndex, shared_ids
 from inspector.prompts.tokenized import TokenizedRequest
@@ -89,7 +90,7 @@ class Diagnoser:
         self._chats_share_ids = memory.branches is not None
         self._fingerprints = Fingerprints(memory.text)
         self._prefixes = PrefixIndex()
-        self._relatives = Relatives()
+        self._relatives, self._histories = Relatives(), Histories()
         self._applications = Applications()
         # Requests are numbered here as they come, since a log's own order may be another.
         self._seen: OrderedDict[int, _Seen] = OrderedDict()
@@ -104,7 +105,7 @@ class Diagnoser:
         `known_ids` is the length of the prefix that it shares with any earlier request, even one forgotten here.
         """
         request, ids, number = prompt.request, b"".join(prompt.parts), self._num_seen
-        matched, found = self._prefixes.add(prompt.id_space, number, ids)
+        matched, found = self._prefixes.add(id_space := prompt.id_space, number, ids)
         nearest = None if found is None else self._seen[found]
         shared = prompt.tokens_in(max(matched, min(known_ids, len(ids) // ID_BYTES)) if self.has_forgotten else matched)
         continued = nearest if nearest and nearest.prompt.is_continued_by(matched) else None
@@ -112,13 +113,20 @@ class Diagnoser:
         # The request whose application it joins, and whether that is the turn before it.
         before, is_turn = continued, False
         if not isinstance(request.prompt, Hashes):
-            relative = self._later_turn(prompt, continued) if continued else self._relative(prompt, nearest, shared)
+            partition = id_space, request.salt
+            relative = self._later_turn(prompt, continued) if continued else self._turn_before(prompt, partition)
+            grown_from = continued or (relative and relative.seen)
+            if not grown_from:
+                relative = self._relative(prompt, nearest, shared)
             # A prompt that was sent again with its fix differs from the earlier ones on purpose.
             if relative and prompt.num_tokens - shared >= LEAST_REPEATED and request.fix_of is None:
                 diagnosis = self._against(relative, prompt, diagnosis)
             if relative and (relative.alignment or _are_one_application(diagnosis)):
                 before = relative.seen
-            self._index_fingerprints(prompt, number, continued)
+            self._index_fingerprints(request, partition, grown_from)
+            # A turn that hit needs no entry, as its next one most likely will too.
+            if not continued and isinstance(request.prompt, Chat):
+                self._histories.add(partition, number, request.prompt)
             is_turn = bool(relative and relative.alignment) or (before is continued and _adds_a_turn(prompt, before))
         application = self._applications.assign(request.prompt, number, before.application if before else None)
         since = before.turns_since_trim if before else None
@@ -144,18 +152,23 @@ class Diagnoser:
             fingerprints = partial(self._fingerprints.of_reply, request.prompt, request.output)
             self._relatives.add_later((prompt.id_space, request.salt), number, fingerprints)
 
-    def _index_fingerprints(self, prompt: TokenizedRequest, number: int, continued: _Seen | None) -> None:
-        new, partition = prompt.request, (prompt.id_space, prompt.request.salt)
-        if continued and not self._relatives.has_successor(continued.number):
-            old = continued.prompt.request
-            chat, earlier = new.prompt, old.prompt
-            if isinstance(chat, Chat) and isinstance(earlier, Chat) and old.salt == new.salt:
-                known = len(earlier.messages)
-                if chat.messages[:known] == earlier.messages and chat.tools == earlier.tools:
-                    fingerprints = partial(self._fingerprints.of_added, chat, known)
-                    self._relatives.add_later(partition, number, fingerprints, continued.number)
-                    return
-        self._relatives.add(partition, number, self._fingerprints.of(new.prompt))
+    def _index_fingerprints(self, new: Request, partition: Hashable, grown_from: _Seen | None) -> None:
+        if grown_from and not self._relatives.has_successor(grown_from.number):
+            old = grown_from.prompt.request
+            if old.salt == new.salt and (known := _messages_kept(old.prompt, new.prompt)):
+                fingerprints = partial(self._fingerprints.of_added, cast(Chat, new.prompt), known)
+                self._relatives.add_later(partition, self._num_seen, fingerprints, grown_from.number)
+                return
+        self._relatives.add(partition, self._num_seen, self._fingerprints.of(new.prompt))
+
+    def _turn_before(self, prompt: TokenizedRequest, partition: Hashable) -> _Relative | None:
+        """The quick way, for a chat whose history is as it was."""
+        chat = prompt.request.prompt
+        number = self._histories.before(partition, chat) if isinstance(chat, Chat) else None
+        if number is None or self._relatives.has_successor(number) or not (seen := self._seen.get(number)):
+            return None
+        alignment = _messages_kept(seen.prompt.request.prompt, chat) and align(seen.prompt.request, prompt.request)
+        return _Relative(seen, alignment) if alignment else None
 
     def _remember(self, new: _Seen) -> None:
         seen, prompt = self._seen, new.prompt
@@ -172,7 +185,7 @@ class Diagnoser:
                 oldest = seen.popitem(last=False)[1]
                 self._number_of.pop(oldest.prompt.index, None)
                 self._num_ids -= oldest.size
-            for index in (self._prefixes, self._relatives, self._applications):
+            for index in (self._prefixes, self._relatives, self._histories, self._applications):
                 index.forget(next(iter(seen)))
             self._latest_turn = {first: latest for first, latest in self._latest_turn.items() if latest in seen}
             self.has_forgotten = True
@@ -271,6 +284,13 @@ class Diagnoser:
             return compare(token_break, alignment)
         place = relative.seen.application, token_break.position, alignment and len(alignment.edits)
         return self._steady.at(place, token_break.new.index, partial(compare, token_break, alignment))
+
+
+def _messages_kept(old: Prompt, new: Prompt) -> int:
+    """How many messages the old chat has, if the new one has its tools and all of them. The first may differ."""
+    if not (isinstance(old, Chat) and isinstance(new, Chat) and old.tools == new.tools):
+        return 0
+    return len(old.messages) if old.messages[1:] == new.messages[1 : len(old.messages)] else 0
 
 
 def _spans_the_break(other: TokenizedRequest, prompt: TokenizedRequest, matched: int) -> bool:

@@ -7,7 +7,7 @@ request is compared with more than a few others.
 import json
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import compress
+from itertools import compress, filterfalse
 
 from engine.text.chat import Chat, Message
 from engine.text.memo import by_text
@@ -24,6 +24,8 @@ _LONG_SENTENCE = 120
 # A raw prompt has no system message, so its opening stands for one.
 _OPENING = 600
 _ENOUGH_SHARED = 200
+# A shorter message, such as a greeting, does not tell one conversation from another.
+_TELLING_END = 40
 _NO_OPENING = {"no system prompt": 1}
 # A fingerprint of token ids stands for about eight of them, at four characters each.
 _WINDOW_CHARS = 32
@@ -102,10 +104,11 @@ class Relatives:
 
     def candidates(self, partition: Hashable, text: dict[str, int]) -> list[int]:
         latest = self._latest.get(partition, {})
-        votes: Counter[int] = Counter()
+        votes: dict[int, int] = {}
         for key in filter(latest.__contains__, text):
-            votes[self._last_successor(latest[key])] += text[key]
-        return [request for request, _ in votes.most_common(_CANDIDATES)]
+            request = self._last_successor(latest[key]) if latest[key] in self._successors else latest[key]
+            votes[request] = votes.get(request, 0) + text[key]
+        return sorted(votes, key=votes.__getitem__, reverse=True)[:_CANDIDATES]
 
     def add(self, partition: Hashable, request: int, keys: Iterable[str]) -> None:
         self._latest.setdefault(partition, {}).update(dict.fromkeys(keys, request))
@@ -153,6 +156,36 @@ class Relatives:
         return last
 
 
+class Histories:
+    """Finds the turn before a chat without any fingerprint, where that turn's messages came back unchanged."""
+
+    def __init__(self) -> None:
+        # By how a chat ends, its request. None where several end so, as only fingerprints tell those apart.
+        self._by_end: dict[Hashable, int | None] = {}
+        self._added = deque[tuple[int, Hashable]]()
+
+    def add(self, partition: Hashable, request: int, chat: Chat) -> None:
+        if key := _end(partition, chat, len(chat.messages)):
+            self._by_end[key] = None if key in self._by_end else request
+            self._added.append((request, key))
+
+    def before(self, partition: Hashable, chat: Chat) -> int | None:
+        """The one request that ended just before its last answer. None if it has been sent already itself."""
+        roles = [message.get("role") for message in chat.messages]
+        if "assistant" not in roles or _end(partition, chat, len(roles)) in self._by_end:
+            return None
+        return self._by_end.get(_end(partition, chat, len(roles) - 1 - roles[::-1].index("assistant")))
+
+    def forget(self, before: int) -> None:
+        while self._added and self._added[0][0] < before:
+            self._by_end.pop(self._added.popleft()[1], None)
+
+
+def _end(partition: Hashable, chat: Chat, length: int) -> Hashable:
+    content = chat.messages[length - 1].get("content") if length else None
+    return (partition, length, content) if isinstance(content, str) and len(content) >= _TELLING_END else None
+
+
 class Applications:
     """Requests belong to one application when their system prompts are mostly the same."""
 
@@ -172,6 +205,8 @@ class Applications:
         self._owner = {key: self._owner[key] for key in self._latest}
 
     def assign(self, prompt: Prompt, request: int, known: int | None) -> int:
+        if isinstance(prompt, Hashes) and (same := self._voted.get(())) is not None:
+            return same
         first = prompt.messages[:3] if isinstance(prompt, Chat) else ()
         system = [message for message in first if message.get("role") in SYSTEM_ROLES]
         identity, is_open = tuple(map(id, system)), known is None
@@ -190,10 +225,9 @@ class Applications:
                 known = best
             else:
                 known, self.count = self.count, self.count + 1
-        if is_open and is_repeated:
+        if is_open and (is_repeated or isinstance(prompt, Hashes)):
             self._voted[identity] = known
-        for key in opening.keys() - self._owner.keys():
-            self._owner[key] = known
+        self._owner.update(dict.fromkeys(filterfalse(self._owner.__contains__, opening), known))
         self._latest.update(dict.fromkeys(opening, request))
         return known
 

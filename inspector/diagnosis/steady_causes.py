@@ -7,8 +7,9 @@ from cachebox import LRUCache
 
 from inspector.diagnosis.compare import WeightedCause
 
-# After 32 breaks in a row with the same cause at the same place, only one break in 16 is compared again.
-_STEADY, _ONE_IN = 32, 16
+# After 32 breaks in a row with the same cause at the same place, only some are compared again: one in 16 at first,
+# and fewer as the streak grows.
+_STEADY, _LEAST_GAP, _MOST_GAP = 32, 16, 128
 _MOST_PLACES = 4096
 
 
@@ -16,6 +17,8 @@ _MOST_PLACES = 4096
 class _Streak:
     causes: list[WeightedCause]
     length: int = 1
+    # The length at which a break is compared again.
+    due: int = 1
 
 
 class SteadyCauses:
@@ -28,13 +31,15 @@ class SteadyCauses:
     def at(self, place: Hashable, index: int, compare: Callable[[], list[WeightedCause]]) -> list[WeightedCause]:
         """`place` has all that is known of a break before its texts are compared."""
         streak = self._streaks.get(place)
-        if streak and streak.length >= _STEADY and streak.length % _ONE_IN:
+        if streak and streak.length < streak.due:
             streak.length += 1
             self.has_assumed = True
             return compare() if index == self._wanted else streak.causes
         causes = compare()
         if streak and _faults_in(causes) == _faults_in(streak.causes):
             streak.causes, streak.length = causes, streak.length + 1
+            if streak.length >= _STEADY:
+                streak.due = streak.length + min(max(streak.length // 2, _LEAST_GAP), _MOST_GAP)
         else:
             self._streaks[place] = _Streak(causes)
         return causes

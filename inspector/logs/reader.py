@@ -90,7 +90,7 @@ def store_logs(
     with_zeros = usage.with_zeros([*reader.requests.profile, *reader.promptless.profile])
     requests, promptless = reader.requests.changed(with_zeros), reader.promptless.changed(with_zeros)
     requests, promptless = with_batch_replies(requests, promptless)
-    if metadata.has_one_usage(requests):
+    if all(request.proxied for request in requests.profile) and metadata.has_one_usage(requests):
         requests = requests.changed(metadata.as_stubbed)
     shapes, trace_block_size = requests.profile.shapes, None
     if shapes:

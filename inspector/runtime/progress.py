@@ -36,5 +36,6 @@ class Meter:
 
     def over(self, items: Iterable[T], total: int) -> Iterator[T]:
         for done, item in enumerate(items):
-            self.at(done, done / total)
+            if time.monotonic() - self._last_update >= _EVERY_SECONDS:
+                self.at(done, done / total)
             yield item

@@ -63,7 +63,7 @@ class BlockAdvisor(Advisor):
         """Two passes over all requests, which run side by side where there are workers."""
         size = self.deployment.cache.block_size
         found, prefixes = self.replayer.run(
-            [partial(depths, deployment=self.deployment), partial(most_shared, block_size=size)]
+            [partial(depths, deployment=self.deployment), partial(most_shared, block_size=size)], are_quick=True
         )
         return found, prefixes
 
