@@ -111,7 +111,7 @@ class Diagnoser:
         continued = nearest if nearest and nearest.prompt.is_continued_by(matched) else None
         diagnosis = Diagnosis(0, shared, nearest.prompt if nearest else None)
         # The request whose application it joins, and whether that is the turn before it.
-        before, is_turn = continued, False
+        before, is_turn, application = continued, False, 0
         if not isinstance(request.prompt, Hashes):
             partition = id_space, request.salt
             relative = self._later_turn(prompt, continued) if continued else self._turn_before(prompt, partition)
@@ -128,7 +128,7 @@ class Diagnoser:
             if not continued and isinstance(request.prompt, Chat):
                 self._histories.add(partition, number, request.prompt)
             is_turn = bool(relative and relative.alignment) or (before is continued and _adds_a_turn(prompt, before))
-        application = self._applications.assign(request.prompt, number, before.application if before else None)
+            application = self._applications.assign(request.prompt, number, before.application if before else None)
         since = before.turns_since_trim if before else None
         if diagnosis.losses and any(cause.trims for cause, _ in diagnosis.losses):
             small_step = 2 * diagnosis.removed_tokens < diagnosis.changed_tokens

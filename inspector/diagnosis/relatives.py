@@ -15,7 +15,7 @@ from inspector.diagnosis.document import SYSTEM_ROLES, keys_and_sizes, pieces, t
 from inspector.diagnosis.excerpt import shared_items, shared_start
 from inspector.diagnosis.json_values import canonical
 from inspector.diagnosis.windows import token_fingerprints
-from inspector.logs.request import Hashes, Prompt, Reply, Text, Tokens
+from inspector.logs.request import Prompt, Reply, Text, Tokens
 
 _CANDIDATES = 4
 # Shorter pieces, such as a closing tag, say nothing about who is related.
@@ -194,8 +194,8 @@ class Applications:
         self._latest: dict[str, int] = {}
         # The system messages seen since the last `forget`, by their `id`. They need not be fingerprinted again.
         self._fresh: dict[tuple[int, ...], list[Message]] = {}
-        # Of those, the ones that were put to a vote, with its result.
-        self._voted: dict[tuple[int, ...], int] = {}
+        # Of those, the ones that were put to a vote: its result, and their fingerprints.
+        self._voted: dict[tuple[int, ...], tuple[int, dict[str, int]]] = {}
         self.count = 0
 
     def forget(self, before: int) -> None:
@@ -205,14 +205,15 @@ class Applications:
         self._owner = {key: self._owner[key] for key in self._latest}
 
     def assign(self, prompt: Prompt, request: int, known: int | None) -> int:
-        if isinstance(prompt, Hashes) and (same := self._voted.get(())) is not None:
-            return same
         first = prompt.messages[:3] if isinstance(prompt, Chat) else ()
         system = [message for message in first if message.get("role") in SYSTEM_ROLES]
-        identity, is_open = tuple(map(id, system)), known is None
+        identity = tuple(map(id, system))
         is_repeated = bool(system) and self._fresh.setdefault(identity, system) is not system
-        if is_repeated and (same := self._voted.get(identity) if is_open else known) is not None:
-            return same
+        if is_repeated and known is not None:
+            return known
+        if is_repeated and (voted := self._voted.get(identity)):
+            self._latest.update(dict.fromkeys(voted[1], request))
+            return voted[0]
         opening = _opening(prompt, texts_in(system))
         if known is None and len(opening) == 1:
             known = self._owner.get(min(opening))
@@ -225,8 +226,8 @@ class Applications:
                 known = best
             else:
                 known, self.count = self.count, self.count + 1
-        if is_open and (is_repeated or isinstance(prompt, Hashes)):
-            self._voted[identity] = known
+        if is_repeated:
+            self._voted[identity] = known, opening
         self._owner.update(dict.fromkeys(filterfalse(self._owner.__contains__, opening), known))
         self._latest.update(dict.fromkeys(opening, request))
         return known
@@ -234,8 +235,6 @@ class Applications:
 
 def _opening(prompt: Prompt, system_texts: Sequence[str]) -> dict[str, int]:
     """Its fingerprints, each with the length that it stands for."""
-    if isinstance(prompt, Hashes):
-        return _NO_OPENING
     if isinstance(prompt, Tokens) and prompt.text is None:
         return dict.fromkeys(token_fingerprints(prompt.ids[: _OPENING // 4]), _WINDOW_CHARS) or _NO_OPENING
     texts = system_texts if isinstance(prompt, Chat) else [field.text[:_OPENING] for field in text_fields(prompt)]
