@@ -55,6 +55,7 @@ def conclude(advisor: Advisor) -> Conclusion:
     every = (one for finding in found.findings for one in (finding, *finding.also_mends) if one.keys)
     explained = sum(one.lost_tokens for one in every if not one.is_hidden) + sum(found.compactions.values())
     findings = _with_field_findings(with_shared_losses(found.findings), history)
+    findings = [_unless_timing(one, history) if one.cause.kind == "parallel_writes" else one for one in findings]
     costs = _lost_costs(findings, history, pricing) if pricing and findings else {}
     findings = [priced(finding, costs.get(number)) for number, finding in enumerate(findings)]
     found = replace(
@@ -63,6 +64,17 @@ def conclude(advisor: Advisor) -> Conclusion:
         unexplained_tokens=max(history.ledger[PROMPT_CHANGED] - explained, 0),
     )
     return with_totals(found, advisor.replayer) if findings else found
+
+
+def _unless_timing(finding: Finding, history: History) -> Finding:
+    """A stub's timing says nothing of production, so parallel calls fail a gate only by a real cache's counts."""
+    lost = ((history[index], tokens) for index, tokens in finding.losses.items())
+    missed = sum(n for one, n in lost if one.reported is not None and one.reported < one.cached_tokens + n / 2)
+    # A stub may well say that nothing was cached.
+    is_real = any(one.reported or one.request.reported_written_tokens for one in history.reports)
+    if is_real and 2 * missed >= finding.lost_tokens and not finding.is_hidden:
+        return finding
+    return finding.as_advisory().with_note("This rests on the log's times alone: no usage shows these misses.")
 
 
 def _with_field_findings(findings: list[Finding], history: History) -> list[Finding]:

@@ -67,8 +67,10 @@ class Finding(Struct, frozen=True, eq=False):
     keys: frozenset[FindingKey] = frozenset()
     # Faults in the prompts that are no findings, as its fix makes theirs needless.
     also_mends: tuple["Finding", ...] = ()
-    # Whether it rests on times that the log lacks. No gate fails on such a finding.
-    is_guess: bool = False
+    # Whether it comes of making a conversation shorter now and then, and not on turn after turn.
+    is_compaction: bool = False
+    # Whether the text that changes is a system prompt, wherever its dialect has that.
+    in_system_prompt: bool = False
     # Whether it shows only once other faults are fixed.
     is_hidden: bool = False
     # Where prices are known, what its lost tokens cost beyond a hit's price.
@@ -125,6 +127,9 @@ class Finding(Struct, frozen=True, eq=False):
 
     def with_fix(self, change: Change, advice: str = "") -> "Finding":
         return replace(self.with_advice(advice or self.cause.advice), change=change)
+
+    def as_advisory(self) -> "Finding":
+        return replace(self, cause=replace(self.cause, is_advisory=True))
 
     def declined(self, dearer: float = 0) -> "Finding":
         result = f"cost {dearer:.0%} more" if dearer >= NOTABLE else "saved next to nothing"

@@ -11,7 +11,7 @@ from engine.errors import UserError
 from inspector.api import Report, analyze
 from inspector.capturing.call import Call
 from inspector.capturing.clients import WRAPPED, Method
-from inspector.report.gates import no_findings
+from inspector.report.gates import check_allowed, no_findings
 from inspector.report.schema import Summary
 from inspector.sources.proxy.credentials import CredentialFilter
 
@@ -48,10 +48,11 @@ class Capture:
     def assert_no_findings(self, allow: str | Iterable[str] = (), **options: Any) -> None:
         """`allow` has the kinds or the places of breaks that are meant, as in "compaction" or "tools"."""
         __tracebackhide__ = True
+        check_allowed(allowed := (allow,) if isinstance(allow, str) else tuple(allow))
         if not self._calls:
             raise AssertionError(NO_CALL)
         summary = msgspec.convert(self.report(**options).json, Summary)
-        passed, lines = no_findings(summary, (allow,) if isinstance(allow, str) else tuple(allow), "Pass allow={!r}")
+        passed, lines = no_findings(summary, allowed, "Pass allow={!r}")
         if not passed:
             raise AssertionError("\n".join(lines))
 

@@ -95,13 +95,14 @@ class Wanted(NamedTuple):
     @staticmethod
     def of(baseline: str | None, **given: Any) -> "Wanted":
         """Checks the options before the work, which can be long."""
-        from inspector.report.gates import Gates, load_baseline
+        from inspector.report.gates import Gates, check_allowed, load_baseline
 
         for tolerance in ("tolerance", "uncached_tolerance"):
             if given[tolerance] is not None and not baseline:
                 raise click.UsageError(f"{flag(tolerance)} needs --baseline.")
         if given["allow"] and not given["fail_on_findings"]:
             raise click.UsageError("--allow needs --fail-on-findings.")
+        check_allowed(given["allow"])
         of_gates = {name: given.pop(name) for name in Gates._fields if name in given}
         return Wanted(Gates(baseline=load_baseline(baseline) if baseline else None, **of_gates), **given)
 

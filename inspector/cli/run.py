@@ -130,6 +130,10 @@ def _through_proxy(
 def _report(log: str | io.BytesIO, relay: "Relay", settings: Settings, wanted: results.Wanted) -> bool:
     """Whether the gates passed."""
     if not relay.logged and relay.is_complete:
+        if wanted.as_json:
+            from inspector.report.schema import Summary
+
+            reporting.print_json(Summary(verdict=_NO_CALL))
         if wanted.is_gated:
             results.print_gate(False, [_NO_CALL])
         else:

@@ -67,6 +67,8 @@ def choose_cache(settings: Settings, log: Log) -> Choice:
         size, why = assumed_block_size(settings, log, setup.cache.kind)
         # A Mamba state may have set another.
         assumed = [why] if size == setup.cache.block_size else []
+    if isinstance(setup, Deployment) and not (was_given or plain.options.names_any or _shows_own_server(settings, log)):
+        plain = _also_offline(plain, log)
     return Choice(log, setup, setup.encoder(plain), pricing, caveats, settings.group_by, assumed, was_given)
 
 
@@ -105,6 +107,16 @@ def _is_what_if(deployment: Deployment, log: Log) -> bool:
     if told and told.num_blocks and (told.num_blocks, told.block_size) != (cache.num_blocks, cache.block_size):
         return True
     return bool(log.replica_names) and deployment.router != "logged"
+
+
+def _also_offline(plain: Encoder, log: Log) -> Encoder:
+    """Calls that we saw go to a mock or to an unknown API have no tokenizer to match, so none is worth failing for."""
+    try:
+        if log.requests and all(request.proxied for request in log.representatives):
+            plain.load()
+    except UserError:
+        return Encoder(replace(plain.options, is_built_in=True), log)
+    return plain
 
 
 def choose_setup(settings: Settings, log: Log) -> tuple[CacheSetup, Log, list[Caveat]]:

@@ -90,10 +90,10 @@ def align(earlier: Request, later: Request) -> Alignment | None:
         # That is the start of its reply, and not a message of its own.
         old = old[:-1]
     old_top, new_top = _system_length(old, new), _system_length(new, old)
-    # The later request's last turn is new, whatever it repeats.
+    # The later request's last answer and what follows it are new, whatever they repeat.
     complete = new[:-1] if later.prompt.continue_final_message else new
     answers = [message.at for message in complete if message.role == "assistant"]
-    end = answers[-1] + 1 if answers else len(new) - 1
+    end = answers[-1] if answers else len(new) - 1
     pairs = list(_pairs(old[old_top:], new[new_top:end]))
     anchor = _anchor(pairs, has_answers=bool(answers))
     if anchor is None:

@@ -132,6 +132,8 @@ class Cause(Struct, frozen=True):
     may_be_chance: bool = False
     # Whether the conversation was made shorter. That is a fault only if it is done often.
     trims: bool = False
+    # Whether it is reported and yet fails no gate, as it may well be healthy.
+    is_advisory: bool = False
     # The line of the ledger that its tokens go to.
     reason: Reason = PROMPT_CHANGED
 

@@ -50,7 +50,7 @@ def _settings(token_break: TokenBreak, following: int) -> Iterator[WeightedCause
     if isinstance(old, Chat) and isinstance(new, Chat):
         if cause := template.arguments(old, new, token_break):
             yield cause, following + 1
-        if cause := tools.detect(old.tools, new.tools):
+        if cause := tools.detect(old.tools, new.tools, token_break.new.request.dialect):
             yield cause, sum(len(tools.tool_text(tool)) for tool in new.tools) + following + 1
 
 

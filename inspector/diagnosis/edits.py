@@ -90,6 +90,7 @@ def carried_text(alignment: Alignment) -> str:
     for at, (old, new) in enumerate(alignment.pairs):
         if old and old.role != "assistant" and (text := taken_off(alignment, old, new)):
             lost_after = sum(len(later.body) for kept, later in alignment.pairs[at + 1 :] if kept and later)
+            lost_after += len(new.body) - shared_start(old.body, new.body) if new else 0
             fresh = "\n".join(message.text for message in alignment.fresh if message.role != "assistant")
             return text if len(text) > lost_after and share_found(text, fresh) >= 0.5 else ""
     return ""

@@ -246,6 +246,8 @@ class Request(Struct, frozen=True):
     with_header: Chat | None = None
     messages_api: MessagesApi | None = None
     hosted: HostedFields | None = None
+    # The format of its body, where it has tools. Their paths depend on that.
+    dialect: str = "openai"
     # Set where its reply is a hosted API's own, or it was sent to one.
     provider: Provider | None = None
     # As its reply names it, or else as it asked.

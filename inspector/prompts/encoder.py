@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from engine.cache.kinds import Server
 from engine.defaults import DEFAULT_MODEL
-from engine.errors import RequestError
+from engine.errors import RequestError, UserError
 from engine.text.chat import Chat, checked_text, content_text
 from inspector.logs.log import Log
 from inspector.logs.notes import Notes
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 # Enough for the tokenizer to use every core.
 _BATCH = 64
+_IF_HOSTED = 'A hosted API\'s log needs no download with --cache openai or anthropic, or cache="openai" in Python.'
 
 
 class TextOptions(Struct, frozen=True):
@@ -42,6 +43,8 @@ class TextOptions(Struct, frozen=True):
     template_text: str | None = None
     # Only SGLang knows `extra_key`. Where no server is known, it keeps requests apart, as its sender meant it to.
     ignores_extra_key: bool = False
+    # Whether the built-in tokenizer stands in for the default model's.
+    is_built_in: bool = False
 
     @property
     def names_any(self) -> bool:
@@ -103,9 +106,17 @@ class Encoder:
     @cached_property
     def tokenizer(self) -> "Tokenizer":
         # Imported late, here and below: a log of ids and the dashboard's first frame do without these libraries.
+        from engine.text.pieces import PieceTokenizer
         from engine.text.store import load_tokenizer
 
-        return load_tokenizer(self.options.tokenizer or self.options.model_name)
+        if self.options.is_built_in:
+            return PieceTokenizer()
+        try:
+            return load_tokenizer(self.options.tokenizer or self.options.model_name)
+        except UserError as error:
+            if self.options.names_tokenizer or not self._log.requests:
+                raise
+            raise UserError(f"{error} {_IF_HOSTED}") from error
 
     @cached_property
     def templates(self) -> "Templates":

@@ -3,14 +3,16 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import msgspec
 
 from engine.defaults import DEFAULT_MODEL
 from engine.errors import UserError
 from engine.events import SlotRules
+from inspector.diagnosis.cause import Kind
 from inspector.report.schema import Finding, Json, Summary
 from inspector.runtime.wording import count, dollars
 
@@ -24,6 +26,8 @@ _SETTINGS = (
 _NO_OPTIONS = {"model": DEFAULT_MODEL, "num_blocks": None, "replicas": 1, "step_ms": None}
 _FIGURES = ("basis", "requests", "prompt_tokens", "hit_rate", "uncached_tokens", "findings")
 _LARGEST = 3
+# A typo is more like its kind than this, and `location` is less like `isolation`.
+_NEARLY = 0.75
 _TOLERANCE = 0.01
 # Two samples of one application's traffic differ in the length of their new text, so this is wider than the rate's.
 _UNCACHED_TOLERANCE = 0.25
@@ -109,7 +113,7 @@ class Gates(NamedTuple):
 
 def no_findings(now: Summary, allow: Sequence[str], how_to_allow: str) -> GateResult:
     """A failure explains itself, as it may be all that its reader sees of the report."""
-    failing = [one for one in now.findings if _is_a_fault(one) and not any(_is_allowed(one, name) for name in allow)]
+    failing = [one for one in now.findings if not (one.is_advisory or any(_is_allowed(one, name) for name in allow))]
     calls = count(now.requests, "request")
     if not failing:
         others = f", beside {len(now.findings):,} allowed or harmless" if now.findings else ""
@@ -117,34 +121,44 @@ def no_findings(now: Summary, allow: Sequence[str], how_to_allow: str) -> GateRe
     lines = [f"The prefix cache has {count(len(failing), 'finding')} in {calls}, numbered from #0."]
     for finding in failing:
         lines += ["", *_explained(finding, now)]
-        lines.append(f"  Meant? {how_to_allow.format('compaction' if finding.shortens_history else finding.kind)}.")
+        lines.append(f"  Meant? {how_to_allow.format('compaction' if finding.is_compaction else finding.kind)}.")
     return GateResult(False, lines)
 
 
-def _is_a_fault(finding: Finding) -> bool:
-    """Prompts that are too short to cache, and not worth padding, are healthy."""
-    return not (finding.is_guess or (finding.kind == "under_minimum" and finding.saved_tokens is None))
+def check_allowed(allow: Sequence[str]) -> None:
+    """Any field of a request can be a place, so only what is nearly a kind is known to be a mistake."""
+    kinds = (*get_args(Kind), "compaction")
+    for name in allow:
+        if name.replace(" ", "_") not in kinds and (close := get_close_matches(name.lower(), kinds, 1, _NEARLY)):
+            raise UserError(f"Cannot allow {name!r}, which is no kind of finding. Did you mean {close[0]!r}?")
 
 
 def _is_allowed(finding: Finding, name: str) -> bool:
     """By its kind, or by a place, which covers all that is inside it."""
-    if name.replace(" ", "_") == finding.kind or (name == "compaction" and finding.shortens_history):
+    groups = {"compaction": finding.is_compaction, "system": finding.in_system_prompt}
+    if name.replace(" ", "_") == finding.kind or groups.get(name):
         return True
     place = re.escape(name).replace(r"\*", ".*")
     # An edit that only adds text is where a fix moves it to, and not where the fault is.
     paths = (edit.path for edit in finding.edits[:1] if edit.before is not None)
-    return any(re.fullmatch(rf"{place}([.\[].*)?", path) for path in (finding.where, *paths))
+    return any(re.fullmatch(rf"(toolConfig\.)?{place}([.\[].*)?", path) for path in (finding.where, *paths))
 
 
 def _explained(finding: Finding, now: Summary) -> Iterator[str]:
     yield f"{finding.title} ({finding.kind}, at {finding.where})"
     for index, text in zip(finding.evidence_from, finding.evidence, strict=False):
         yield f"  #{index}  {text}"
-    cost = f"{finding.lost_tokens:,} tokens ({_share(now, finding.lost_tokens):.0%} of all)"
+    if finding.detail:
+        yield f"  {finding.detail}"
+    costs = (
+        [f"{finding.lost_tokens:,} tokens ({_share(now, finding.lost_tokens):.0%} of all)"]
+        if finding.lost_tokens
+        else []
+    )
     if finding.lost_cost and now.cost and now.cost.total:
-        cost += f" and {dollars(finding.lost_cost)} ({finding.lost_cost / now.cost.total:.0%} of the bill)"
+        costs.append(f"{dollars(finding.lost_cost)} ({finding.lost_cost / now.cost.total:.0%} of the bill)")
     which = ", ".join(f"#{index}" for index in finding.examples) + (", …" if finding.requests > 3 else "")
-    yield f"  It costs {cost}, in {which}."
+    yield f"  It costs {' and '.join(costs) or 'needless writes'}, in {which}."
     yield f"  Fix: {finding.advice}"
     for edit in finding.edits:
         yield f"    #{finding.edits_in} {edit.path}: {edit.before or '(absent)'} → {edit.after or '(absent)'}"

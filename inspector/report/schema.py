@@ -50,9 +50,10 @@ class Finding:
     saved_seconds: float | None = None
     # Whether only the server's counts show it, so that a log without them cannot.
     from_server_counts: bool = False
-    # Whether it rests on times that the log lacks, and whether it makes a conversation shorter.
-    is_guess: bool = False
-    shortens_history: bool = False
+    # Whether it fails no gate, and whether `--allow compaction` or `--allow system` covers it.
+    is_advisory: bool = False
+    is_compaction: bool = False
+    in_system_prompt: bool = False
     hit_rate_after_step: float | None = None
     # What its step changes in one request, and that request's index.
     edits: tuple[Edit, ...] = ()

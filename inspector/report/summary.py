@@ -212,8 +212,9 @@ def finding_summary(finding: Finding, redactor: Redactor, analysis: Analysis | N
         saved_cost=rounded(finding.saved_cost, 9),
         saved_seconds=rounded(analysis.overview.prefill_seconds(finding.saved_tokens), 3) if analysis else None,
         from_server_counts=finding.is_shortfall,
-        is_guess=finding.is_guess,
-        shortens_history=cause.trims,
+        is_advisory=cause.is_advisory or (cause.kind == "under_minimum" and not finding.delta),
+        is_compaction=finding.is_compaction,
+        in_system_prompt=finding.in_system_prompt,
         hit_rate_after_step=rounded(finding.after_step.hit_rate) if finding.after_step else None,
         edits=tuple(
             schema.Edit(path=one.path, before=one.old, after=one.new)

@@ -84,7 +84,7 @@ def test_one_costly_break_among_many_hits_is_a_finding(tmp_path):
     ]
     summary = report(write_lines(tmp_path / "log.jsonl", bodies))
     [finding] = summary["findings"]
-    assert (finding["where"], finding["examples"]) == ("tools[0].function.description", [20])
+    assert (finding["where"], finding["examples"]) == ("tools[0].description", [20])
     assert finding["lost_tokens"] < 0.05 * summary["prompt_tokens"]
 
 

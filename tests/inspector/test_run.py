@@ -74,8 +74,11 @@ list(anthropic.Anthropic(api_key="SECRET").messages.create(model="claude-opus-4-
 def test_a_gate_sets_the_exit_code_unless_the_command_fails_and_nothing_stays(started, tmp_path, ending, code, said):
     with provider() as server:
         command = sys.executable, "-c", POST + ending
-        result = ended(started("--fail-on-findings", *command, OPENAI_BASE_URL=server.url, TMPDIR=str(tmp_path)))
+        result = ended(
+            started("--json", "--fail-on-findings", *command, OPENAI_BASE_URL=server.url, TMPDIR=str(tmp_path))
+        )
     assert (result[0], said in result[2]) == (code, True), result
+    assert json.loads(result[1])["requests"] == (4 if "post" in ending else 0)
     assert [path for path in tmp_path.rglob("*") if path.is_file() and ".cache" not in path.parts] == []
 
 

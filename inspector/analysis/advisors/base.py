@@ -42,7 +42,8 @@ class Advisor:
 
     def declined(self, finding: Finding, dearer: float) -> Finding | None:
         """For a finding whose fix would raise the bill by the share `dearer`. None if it is then no fault."""
-        return finding.declined(dearer)
+        # A fault in the text gets here only if its fix wins tokens back on a cache that keeps everything.
+        return finding.declined(dearer) if finding.keys else finding.declined(dearer).as_advisory()
 
     def conclude(self, found: Conclusion) -> Conclusion:
         """Has the last word on the planned findings."""

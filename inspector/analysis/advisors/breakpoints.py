@@ -6,9 +6,14 @@ from functools import cached_property, partial
 from msgspec.structs import replace
 
 from inspector.analysis.advisors.base import Advisor
+from inspector.analysis.advisors.faults import is_in_system_prompt
 from inspector.analysis.finding import Finding
 from inspector.analysis.replayer import Change, Edit, Replayer
+from inspector.diagnosis.alignment import align
 from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.compare import compare
+from inspector.diagnosis.miss_report import MissReport
+from inspector.diagnosis.parting import Parting, TokenBreak
 from inspector.logs.request import Request
 from inspector.predict.hosted.call import HostedCall
 from inspector.predict.hosted.placement import (
@@ -55,6 +60,36 @@ class BreakpointAdvisor(Advisor):
     def groups_with(self, indexes: Collection[int]) -> tuple[Group, ...]:
         return tuple(group for group in self._groups if any(index in indexes for index in group))
 
+    def change_in(self, report: MissReport) -> Cause | None:
+        """What parts it from the nearest request. The diagnoser passes over a change with little text after it."""
+        earlier = report.diagnosis.nearest
+        if not earlier or Parting.of(earlier, report.prompt).relation:
+            return None
+        token_break = TokenBreak(self.replayer.encoder, earlier, report.prompt)
+        named = (cause for cause, _ in compare(token_break, align(earlier.request, report.request)))
+        # A hosted cache has no template to blame.
+        unnamed = Cause("unknown", "", "", "", token_break.evidence)
+        return next((cause for cause in named if cause.kind != "template"), unnamed)
+
+    def with_evidence(self, finding: Finding, index: int) -> Finding:
+        """With the two texts of this request's change, and its name."""
+        report = self.history[index]
+        if not (report.diagnosis.nearest and (change := self.change_in(report))):
+            return finding
+        return replace(
+            finding.with_note(f"{change.title}, at {change.where}.") if change.title else finding,
+            cause=replace(finding.cause, evidence=change.evidence),
+            quoted=(report.diagnosis.nearest.index, index),
+            in_system_prompt=is_in_system_prompt(change, report),
+        )
+
+    def _passed_over(self, group: Group) -> list[int]:
+        """The turns that do not repeat most of what the turn before them wrote, if that is the rule here."""
+        reports = (self.history[index] for index in group)
+        turns = [(one, self.history[at].counts) for one in reports if (at := one.diagnosis.previous) in self.calls]
+        found = [one.index for one, before in turns if one.diagnosis.shared_tokens < before.read + before.written / 2]
+        return found if len(found) > max(len(turns) / 2, 1) else []
+
     def placing(self, indexes: Collection[int]) -> tuple[Change, str]:
         """Breakpoints by a rule, in the groups that have any of these requests; and the largest group's rule."""
         groups = [group for group in self.groups_with(indexes) if self.calls[group[0]].rules.takes_breakpoints]
@@ -91,7 +126,7 @@ class BreakpointAdvisor(Advisor):
         healthy = [group for group in self._groups if faulty.isdisjoint(group)]
         # Prompts that share nothing are one group.
         healthy = [*(g for g in healthy if len(g) > 1), tuple(g[0] for g in healthy if len(g) == 1)]
-        healthy = [group for group in healthy if len(group) >= _LEAST_CALLS]
+        healthy = [group for group in healthy if len(group) >= _LEAST_CALLS or self._passed_over(group)]
         base = self.replayer.combined(step.change for step in made)
         shares, chosen = (self.replayer.shares(base) if healthy else None) or {}, dict[Cause, Finding]()
         for group in healthy if shares else ():
@@ -109,6 +144,8 @@ class BreakpointAdvisor(Advisor):
                     least, best = weight, (cause, edit)
             if best:
                 known = chosen.get(best[0], Finding(best[0], {}, None))
+                if not known.losses and (turns := self._passed_over(group)):
+                    known = self.with_evidence(known, turns[0])
                 losses = dict.fromkeys(sorted((*known.losses, *group)), 0)
                 chosen[best[0]] = replace(known, losses=losses, change=Change(edits=(*known.change.edits, best[1])))
         return list(chosen.values())

@@ -12,6 +12,7 @@ from inspector.analysis.finding import Finding
 from inspector.analysis.fixes import FaultFix
 from inspector.analysis.text_losses import shared_form, trims_rarely
 from inspector.diagnosis.cause import Cause, FindingKey, Fix
+from inspector.diagnosis.document import SYSTEM_ROLES, text_fields
 from inspector.diagnosis.miss_report import MissReport
 
 # Varying text is a field of a prompt template if the same stable text follows it in this share of the breaks, and
@@ -136,7 +137,17 @@ class Fault:
         if len(self.applications) > 1 and cause.value_name:
             detail = f"It is in {len(self.applications):,} different prompts. {detail}"
         application = min(self.applications) if len(self.applications) == 1 else None
-        return Finding(cause, losses, application, quoted, detail, keys=keys)
+        in_a_row = sum(seen.report.diagnosis.previous in losses for seen in self.breaks)
+        return Finding(
+            cause,
+            losses,
+            application,
+            quoted,
+            detail,
+            keys=keys,
+            is_compaction=cause.trims and 2 * in_a_row < len(self.breaks),
+            in_system_prompt=is_in_system_prompt(cause, report),
+        )
 
     def fix(self) -> FaultFix:
         # Varying text is taken for a value in some requests and for content in others. One fix has to serve all.
@@ -150,6 +161,10 @@ class Fault:
                 steps.setdefault(step, set()).update(cause.notes)
         noted = {step: frozenset(notes) for step, notes in steps.items()}
         return FaultFix(self.applications, noted, faulty=frozenset(seen.report.index for seen in self.breaks))
+
+
+def is_in_system_prompt(cause: Cause, report: MissReport) -> bool:
+    return any(one.role in SYSTEM_ROLES and one.where == cause.where for one in text_fields(report.request.prompt))
 
 
 def faults(reports: Sequence[MissReport]) -> list[Fault]:

@@ -9,15 +9,18 @@ from msgspec.structs import replace
 
 from engine.text.chat import Chat
 from inspector.analysis.advisors.breakpoints import BreakpointAdvisor
+from inspector.analysis.advisors.faults import faults
 from inspector.analysis.advisors.second_opinion import disagreements
 from inspector.analysis.advisors.settings import with_one_value
 from inspector.analysis.finding import Finding, worth_telling
 from inspector.analysis.losses import Losses
 from inspector.analysis.replayer import Change
 from inspector.analysis.result import Analysis
-from inspector.diagnosis.cause import Cause
+from inspector.diagnosis.alignment import has_history
+from inspector.diagnosis.cause import Cause, Loss
 from inspector.diagnosis.causes import hosted as causes
-from inspector.logs.request import LOGGED_AT, Tier
+from inspector.diagnosis.miss_report import MissReport
+from inspector.logs.request import LOGGED_AT, Provider, Tier
 from inspector.predict.hosted.cache import Limit
 from inspector.predict.hosted.call import PATHS, HostedCall
 from inspector.predict.hosted.refusals import REFUSED
@@ -35,7 +38,7 @@ _WORTH_PADDING = 0.2
 # Any conversation begins too short, and DeepSeek computes any prefix twice. From this many losses, it is a pattern.
 _LEAST_REPEATS = 5
 _NO_TIMES = "The log has no times, so no entry expires here, and no two requests are parallel."
-_NO_DURATIONS = "The log does not say when replies began, so these may also have been sent in turn to a quick mock."
+_FORKED = "The text before the change misses too, as DeepSeek had stored no prefix that ends there."
 _UNSEEN = (
     "A log cannot tell what was cached before it began or by other traffic, how the provider routes, or what server "
     "tools read."
@@ -46,7 +49,9 @@ class HostedAdvisor(BreakpointAdvisor):
     def findings(self) -> list[Finding]:
         """Placing breakpoints needs the text, so those of a long log have no fix."""
         found = [finding for finding in self._grouped() if not self._shares_little(finding)]
-        return [*(map(self._with_fix, found) if self.history.is_whole else found), *super().findings()]
+        if self.history.is_whole:
+            found = [*map(self._with_fix, found), *self._forks()]
+        return [*found, *super().findings()]
 
     def declined(self, finding: Finding, dearer: float) -> Finding | None:
         if finding.cause.where == REFUSED:
@@ -55,7 +60,7 @@ class HostedAdvisor(BreakpointAdvisor):
         if finding.cause.title == causes.NO_BREAKPOINT.title and finding.change:
             return None
         if finding.cause.kind == "expiry" and dearer > 0:
-            return finding.with_advice(KEEP_LIFETIME.format(dearer))
+            return finding.with_advice(KEEP_LIFETIME.format(dearer)).as_advisory()
         return super().declined(finding, dearer)
 
     def describe(self, analysis: Analysis) -> Analysis:
@@ -91,11 +96,27 @@ class HostedAdvisor(BreakpointAdvisor):
         """Whether the prefix is too seldom or too small a part of the prompts to be worth caching."""
         if finding.cause in (causes.UNDER_MINIMUM, causes.NOT_STORED_YET) and len(finding.losses) < _LEAST_REPEATS:
             return True
+        report = self.history[finding.examples[0]]
+        if finding.cause == causes.NO_CACHE:
+            return finding.losses[report.index] < self.setup.book.of(Provider.OPENAI, None).minimum
         if finding.cause != causes.UNDER_MINIMUM:
             return False
-        report = self.history[finding.examples[0]]
         size = min(report.prompt_tokens, self.setup.rules_of(report.request).minimum)
         return finding.losses[report.index] < _WORTH_PADDING * size
+
+    def _forks(self) -> Iterator[Finding]:
+        """On DeepSeek, a turn that changes any text of the one before also loses all that precedes the change."""
+        changed = []
+        for index, tokens in self.history.cache_losses.get(causes.NOT_STORED_YET, Losses()).items():
+            report = self.history[index]
+            if report.diagnosis.previous is not None and (cause := self.change_in(report)):
+                diagnosis = replace(report.diagnosis, relative=report.diagnosis.nearest, losses=(Loss(cause, tokens),))
+                changed.append(replace(report, diagnosis=diagnosis))
+        for fault in faults(changed):
+            finding, fix = replace(fault.finding(), keys=frozenset(), detail=_FORKED), fault.fix()
+            size = sum(self.history.application_tokens[application] for application in fault.applications)
+            if fix.steps and not fault.is_compaction() and worth_telling(finding.losses, size, self.history):
+                yield replace(finding, change=Change((fix,)), effects=frozenset(step.effect for step in fix.steps))
 
     def _with_fix(self, finding: Finding) -> Finding:
         call = self.calls[finding.examples[0]]
@@ -107,9 +128,6 @@ class HostedAdvisor(BreakpointAdvisor):
             case "under_minimum":
                 return self._minimum(finding, call)
             case "parallel_writes":
-                request = call.prompt.request
-                if request.ttft is None and request.duration is None and not request.reported_written_tokens:
-                    finding = replace(finding, is_guess=True).with_note(_NO_DURATIONS)
                 return finding.with_fix(Change(setup=replace(self.setup, limits=self.setup.limits & ~Limit.NOT_READY)))
             case "setting_changed":
                 return self._setting(finding)
@@ -125,6 +143,12 @@ class HostedAdvisor(BreakpointAdvisor):
             finding = finding.with_note(f"In #{call.prompt.index} the marks are on: {places}.")
         if finding.cause == causes.OUT_OF_REACH:
             finding = finding.with_note(f"Each looks back {call.rules.lookback} blocks.")
+        if finding.cause in (causes.BREAKPOINT_CHANGES, causes.IMPLICIT_BREAKPOINT):
+            finding = self.with_evidence(finding, finding.examples[0])
+            finding = replace(finding, is_compaction=all(_follows_a_trim(self.history[at]) for at in finding.losses))
+            # Any first compaction costs one such miss, and may look like a new conversation.
+            if len(finding.losses) == 1 and not finding.in_system_prompt:
+                finding = finding.as_advisory()
         change, rule = self.placing(finding.losses)
         return finding.with_fix(change, f"{finding.cause.advice} {rule}" if finding.cause.where == REFUSED else rule)
 
@@ -135,7 +159,7 @@ class HostedAdvisor(BreakpointAdvisor):
         gap = median((served.idle_seconds or 0) for at in finding.losses if (served := self.history[at].call))
         finding = finding.with_note(f"An entry lives {lifetime}, and the usual gap here is {span(gap)}.")
         if (self.replayer.totals(longer) or self.replayer.now).computed >= self.replayer.now.computed:
-            return finding.with_advice(NO_LIFETIME)
+            return finding.with_advice(NO_LIFETIME).as_advisory()
         options = {Writes.AT_MARKS: "ttl in each cache mark", Writes.AT_MARKS_OR_END: "prompt_cache_options.ttl"}
         option = options.get(rules.writes, "prompt_cache_retention")
         return finding.with_fix(longer, f'Set {option} to "{rules.long_ttl}".')
@@ -156,6 +180,13 @@ class HostedAdvisor(BreakpointAdvisor):
         if name not in (*PATHS, *Tier.__struct_fields__):
             return finding.with_fix(Change(setup=replace(self.setup, ignored=name)))
         return with_one_value(finding, self)
+
+
+def _follows_a_trim(report: MissReport) -> bool:
+    """Whether it is shorter than a conversation that began as it does, which may be all that a compaction shows."""
+    if not (nearest := report.diagnosis.nearest) or not isinstance(chat := nearest.request.prompt, Chat):
+        return False
+    return has_history(chat) and report.prompt.num_tokens < nearest.num_tokens
 
 
 def _path(call: HostedCall, at: int) -> str:

@@ -129,7 +129,7 @@ class _FaultSelector:
         finding = candidate.finding
         if self._replayer.totals(Change(candidate.fixes)) is None:
             return finding.with_note("We could not replay this: the template or the cache refuses our fixed prompts.")
-        return finding.declined()
+        return finding.declined().as_advisory()
 
     def _pays(self, candidate: _Candidate) -> bool:
         least, fixes = self._least(candidate), candidate.fixes

@@ -100,6 +100,8 @@ def taken_off_later(alignment: Alignment, edit: Pair) -> Cause | None:
         advice = "Attach it once, to the first question or the system prompt, and leave it there."
         return cause("content_moved", "taken off", where, title, advice, *texts)
     title = "A reminder or context on the latest question is removed a turn later"
+    if new and (marker := cores(*texts)[1]) and new.text.endswith(marker) and new.text != marker:
+        title = "The latest question is cut short a turn later"
     advice = "Leave it on the message that it was sent with: removing it computes everything after it again."
     return cause("history_rewritten", "taken off", where, title, advice, *texts)
 

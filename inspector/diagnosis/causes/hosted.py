@@ -13,6 +13,7 @@ _BREAKPOINT = partial(Cause, "breakpoint", "the cache marks", advice=_PLACE, rea
 
 NO_BREAKPOINT = _BREAKPOINT("The requests have no cache breakpoint, so nothing is cached")
 BREAKPOINT_CHANGES = _BREAKPOINT("The cache breakpoint is on a block that changes")
+IMPLICIT_BREAKPOINT = _BREAKPOINT("With no marks, the implicit cache breakpoint is on a block that changes")
 BREAKPOINT_TOO_EARLY = _BREAKPOINT("Text that repeats comes after the last cache breakpoint")
 OUT_OF_REACH = _BREAKPOINT("The last entry lies further back than a breakpoint looks")
 EXPIRY = Cause(
@@ -48,7 +49,12 @@ NOT_STORED_YET = Cause(
     reason=ledger.NOT_STORED_YET,
 )
 NO_CACHE = Cause(
-    "not_kept", "the model", "This model has no prompt cache", "Use a newer model.", reason=ledger.NOT_STORED_YET
+    "not_kept",
+    "the model",
+    "This model has no prompt cache",
+    "Use a newer model.",
+    is_advisory=True,
+    reason=ledger.NOT_STORED_YET,
 )
 
 

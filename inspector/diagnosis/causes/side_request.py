@@ -41,7 +41,9 @@ def transcript(old: Request, new: Request) -> Cause | None:
     """Most of the earlier request's messages, answers too, are inside one message of the later."""
     if not (isinstance(old.prompt, Chat) and isinstance(new.prompt, Chat) and len(old.prompt.messages) > 2):
         return None
-    said = [m for m in parse(old.prompt) if not m.is_system and len(m.text) >= _SAMPLE]
+    said = [m for m in parse(old.prompt) if not m.is_system and m.text]
+    if sum(len(message.text) >= _SAMPLE for message in said) < 2:
+        return None
     longest = max(parse(new.prompt), key=lambda message: len(message.text))
     pasted = _within(longest, said) if any(message.role == "assistant" for message in said) else []
     if 2 * len(pasted) < len(said) or len({message.role for message in pasted}) < 2:
@@ -49,7 +51,8 @@ def transcript(old: Request, new: Request) -> Cause | None:
     title = "The conversation is pasted into one message, as a transcript"
     advice = "Send the conversation as it was, with its system prompt and tools, and ask in a last message."
     evidence = excerpts(pasted[0].text[: 2 * _SAMPLE], longest.text[: 2 * _SAMPLE + 20])
-    return Cause("diverged", longest.where, title, advice, evidence, mechanism="transcript")
+    # A judge is meant to read it from outside.
+    return Cause("diverged", longest.where, title, advice, evidence, mechanism="transcript", is_advisory=True)
 
 
 def _within(whole: ParsedMessage, messages: list[ParsedMessage]) -> list[ParsedMessage]:

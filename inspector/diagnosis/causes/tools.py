@@ -19,15 +19,24 @@ from inspector.logs.request import Prompt
 
 Tool = dict[str, Any]
 _VARYING = "varying tools"
+# By dialect: where a request has its tools, one tool's definition, and the schema in that.
+_PATHS = {
+    "openai": ("tools", "[{}].function", "parameters"),
+    "responses": ("tools", "[{}]", "parameters"),
+    "anthropic": ("tools", "[{}]", "input_schema"),
+    "converse": ("toolConfig.tools", "[{}].toolSpec", "inputSchema"),
+    "gemini": ("tools", "[*].functionDeclarations[{}]", "parameters"),
+}
 
 
 def tool_text(tool: Tool) -> str:
     return json.dumps(tool["function"], ensure_ascii=False)
 
 
-def detect(old: Sequence[Tool], new: Sequence[Tool]) -> Cause | None:
+def detect(old: Sequence[Tool], new: Sequence[Tool], dialect: str) -> Cause | None:
     if list(map(tool_text, old)) == list(map(tool_text, new)):
         return None
+    listed, definition, schema = _PATHS.get(dialect, _PATHS["openai"])
     old_names, new_names = ([_name(tool) for tool in tools] for tools in (old, new))
     names = excerpts(", ".join(old_names) or "no tools", ", ".join(new_names) or "no tools")
     if sorted(old_names) != sorted(new_names):
@@ -36,18 +45,18 @@ def detect(old: Sequence[Tool], new: Sequence[Tool]) -> Cause | None:
             "List the same tools in every request, and say in the last message which may be called. "
             "Your code must then refuse a call that is not allowed."
         )
-        return Cause("tool_set_changed", "tools", title, advice, names, (PIN_TOOLS,))
+        return Cause("tool_set_changed", listed, title, advice, names, (PIN_TOOLS,))
     if old_names != new_names:
-        return _order("The same tools, in another order", "Sort the tools by name.", names)
+        return _order(listed, "The same tools, in another order", "Sort the tools by name.", names)
     at, a, b = next((at, a, b) for at, (a, b) in enumerate(zip(old, new, strict=True)) if tool_text(a) != tool_text(b))
     evidence, before, after = excerpts(tool_text(a), tool_text(b)), _description(a), _description(b)
-    where = f"tools[{at}].function.{'parameters' if before == after else 'description'}"
+    where = f"{listed}{definition.format(at)}.{schema if before == after else 'description'}"
     if before != after and squeeze(before) == squeeze(after):
         title, advice = "The same description, with other whitespace", "Build it the same way each time, to the byte."
         return Cause("whitespace", where, title, advice, excerpts(before, after, spacing=True), (_SORT,))
     if _form(a) == _form(b):
         advice = "Sort the keys of each schema, and whatever in it is built from a set."
-        return _order("A tool's definition, in another order", advice, evidence)
+        return _order(listed, "A tool's definition, in another order", advice, evidence)
     evidence = evidence if before == after else excerpts(before, after)
     name = value_name_of(evidence)
     title = title_of(name, "in a tool's definition")
@@ -55,8 +64,8 @@ def detect(old: Sequence[Tool], new: Sequence[Tool]) -> Cause | None:
     return Cause("volatile_value", where, title, advice, evidence, (_MOVE,), mechanism=_VARYING, value_name=name)
 
 
-def _order(title: str, advice: str, evidence: tuple[Any, ...]) -> Cause:
-    return Cause("unstable_order", "tools", title, advice, evidence, (_SORT,), mechanism="tool order")
+def _order(where: str, title: str, advice: str, evidence: tuple[Any, ...]) -> Cause:
+    return Cause("unstable_order", where, title, advice, evidence, (_SORT,), mechanism="tool order")
 
 
 def _form(tool: Tool) -> str:

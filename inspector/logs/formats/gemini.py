@@ -4,9 +4,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from engine.text.chat import Chat
 from inspector.logs.fields import Fields, first, mapping, objects, unquoted
 from inspector.logs.formats import frameworks, openai_chat
-from inspector.logs.request import Caveat, Request
+from inspector.logs.request import LOGGED_AT, Caveat, Request
 
 _CACHED_CONTENT = Caveat("cachedContent names a prefix that the log lacks.", partial=True)
 
@@ -18,10 +19,17 @@ def matches(record: Fields) -> bool:
 
 
 def read(record: Fields) -> list[Request]:
+    place = "systemInstruction" if "system_instruction" in record else "config.system_instruction"
     record = {**mapping(record.get("config")), **record}
     system = [{**turn, "role": "system"} for turn in _turns(record.get("system_instruction"))]
-    messages = frameworks.plain_messages(system + _turns(record.get("contents")))
+    turns = [(place, turn) for turn in system]
+    turns += [(f"contents[{at}].parts", turn) for at, turn in enumerate(_turns(record.get("contents")))]
+    placed = [(where, one) for where, turn in turns for one in frameworks.plain_messages([turn])]
+    messages = [one for _, one in placed]
     [request] = openai_chat.read({"messages": messages, "tools": _tools(record.get("tools") or [])})
+    assert isinstance(request.prompt, Chat)
+    for message, (where, _) in zip(request.prompt.messages, placed, strict=True):
+        message[LOGGED_AT] = where
     return [replace(request, caveats=(*request.caveats, _CACHED_CONTENT)) if record.get("cached_content") else request]
 
 

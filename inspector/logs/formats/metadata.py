@@ -92,6 +92,9 @@ def with_metadata(requests: list[Request], record: Fields) -> list[Request]:
             "slot_options": _slot_options(record),
             "tier": tier_in(record),
         }
+    if "url" in record and not found["provider"]:
+        has_marks = any(request.hosted and request.hosted.breakpoints for request in requests)
+        found["provider"] = providers.by_route(record["url"], found["model"], has_marks)
     if not _OPTION_KEYS.isdisjoint(record):
         found["cache_options"] = _cache_options(record)
     if "request_id" in record and isinstance(request_id := record["request_id"], str | int):

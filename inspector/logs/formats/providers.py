@@ -39,6 +39,15 @@ def by_name(model: str | None) -> Provider | None:
     return None if provider and _OPEN_WEIGHTS.match(model or "") else provider
 
 
+def by_route(url: object, model: str | None, has_marks: bool) -> Provider | None:
+    """Azure and Bedrock let users name a model. Of Bedrock's, those that take marks follow Anthropic's rules."""
+    if by_name(model) or _OPEN_WEIGHTS.match(model or ""):
+        return None
+    if has_marks and re.search(r"/model/.+/(converse|invoke)[\w-]*$", str(url)):
+        return Provider.ANTHROPIC
+    return Provider.OPENAI if re.search(r"/deployments/[^/]+/chat/", str(url)) else None
+
+
 def of_request(record: Fields) -> Provider | None:
     """By where it was sent. A cloud's body for Claude names no model, and has `anthropic_version`."""
     url = str(record.get("url", ""))

@@ -141,6 +141,8 @@ def _read_whole(value: object, name: str | None, is_request: bool) -> tuple[str,
         requests = plain.read({"prompt": ""})
     else:
         requests = [marks.extract(request, record) for request in FORMATS[name].read(record)]
+        if name != "openai" and not record.keys().isdisjoint(("tools", "tool_config", "config")):
+            requests = [replace(request, dialect=name) for request in requests]
     requests = list(map(with_missing_prompt_noted, with_metadata(requests, record)))
     if name not in OWN_APIS and (caveats := frameworks.unread(record)):
         requests = [replace(request, caveats=(*request.caveats, *caveats)) for request in requests]

@@ -124,6 +124,8 @@ def _why_unwritten(call: HostedCall, diagnosis: Diagnosis, nearest: HostedCall |
         return causes.NO_CACHE if call.rules.writes is Writes.NOWHERE else causes.NOT_STORED_YET
     if not (call.breakpoints and writer.breakpoints):
         return causes.NO_BREAKPOINT
+    if writer.is_implicit and not writer.fields.breakpoints:
+        return causes.IMPLICIT_BREAKPOINT
     end = sum(map(len, writer.prompt.parts[: max(writer.breakpoints) + 1]))
     return causes.BREAKPOINT_CHANGES if end > diagnosis.shared_tokens else causes.BREAKPOINT_TOO_EARLY
 
