@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 def shown_commands():
     texts = [path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))]
     texts += [cli(*name, "--help").stdout.partition("Example")[2] for name in ([], *zip(main.commands))]
-    return {found for text in texts for found in re.findall(r"^ *prefix-inspect\b([^#|>\n]*)", text, re.MULTILINE)}
+    return {found for text in texts for found in re.findall(r"(?m)(?:^ *|\| `)prefix-inspect\b([^#|>`\n]*)", text)}
 
 
 @pytest.mark.parametrize("name", main.commands)
@@ -47,7 +47,7 @@ def test_each_command_in_the_docs_and_the_help_parses():
 
 
 def test_each_link_in_the_docs_leads_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             target = (page.parent / file if file else page).read_text(encoding="utf-8")
             headings = {

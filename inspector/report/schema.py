@@ -1,6 +1,6 @@
 """The JSON report, schema 1. Its keys are a contract: add to them, and rename none.
 
-docs/analyze.md says what each means. A figure that is unknown is null. A part that a report lacks is `UNSET`, and has
+docs/json.md says what each means. A figure that is unknown is null. A part that a report lacks is `UNSET`, and has
 no key.
 """
 
