@@ -35,6 +35,8 @@ class EngineConfig(Struct, frozen=True):
     events: str | None = None
     # How a batch of decoding sequences reads its blocks: one of `ATTENTIONS`.
     attention: str = ATTENTIONS[0]
+    # A demo's usual prefix, in tokens. If the device needs a multiple of it, the pool grows by that factor.
+    demo_prefix: int | None = None
 
 
 class SamplingParams(Struct, frozen=True):

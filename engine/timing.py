@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec.structs import replace
+
 from engine import events as ev
 from engine.config import BUSY_BATCH_TOKENS, MAX_BATCH_TOKENS
 
@@ -9,6 +11,7 @@ from engine.config import BUSY_BATCH_TOKENS, MAX_BATCH_TOKENS
 _CLEAR_FACTOR = 4
 # And by how much. A busy machine keeps any process waiting for a few milliseconds.
 CLEAR_MS = 10
+_QUESTION_TOKENS = 16
 
 
 def prefix_for_clear_hit(info: ev.Ready, new_tokens: int) -> int | None:
@@ -29,3 +32,9 @@ def prefix_for_clear_hit(info: ev.Ready, new_tokens: int) -> int | None:
     wanted_ms = max(_CLEAR_FACTOR * hit_ms, hit_ms + CLEAR_MS)
     prefixes = range(info.block_size, info.context_length - new_tokens + 1, info.block_size)
     return next((prefix for prefix in prefixes if first_token_ms(prefix + new_tokens) >= wanted_ms), None)
+
+
+def demo_stretch(info: ev.Ready, prefix: int) -> int | None:
+    """How many times its usual `prefix` a demo needs, or None. The rest of a request may be twice `prefix`."""
+    needed = prefix_for_clear_hit(replace(info, context_length=info.context_length - 2 * prefix), _QUESTION_TOKENS)
+    return None if needed is None else max(round(needed / prefix), 1)

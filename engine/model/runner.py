@@ -25,6 +25,7 @@ from engine.model.recording import Recording, record
 from engine.model.sampler import Draw, checked_tokens, choose, draws_for, packed
 from engine.model.warm_up import largest_steps, usual_steps, with_timings
 from engine.scheduler import Chunk
+from engine.timing import demo_stretch
 
 # The share of free memory that a pool may take: when we chose its size, and when the user did.
 _FITTED_SHARE = 0.5
@@ -71,17 +72,13 @@ class ModelRunner:
     def start(self) -> None:
         """Allocate the pool and warm up. Free memory is an estimate, so this finds out by trying what really fits."""
         wanted = self.info.num_blocks
-        while not self._try_pool():
-            self.kv = torch.empty(0)
-            release_memory(self._model.device)
-            if self.info.num_blocks == 1:
-                raise UserError(
-                    f"The weights fit on {self.info.device}, but leave no memory for a step. Pass a smaller --model."
-                )
-            self.info = replace(self.info, num_blocks=self.info.num_blocks * 3 // 4)
+        self._fit_pool()
         if self.info.num_blocks < wanted and not self._config.fit_memory:
             way_out = _smaller_pool(self._config, self.info.num_blocks, self._block_bytes)
             raise UserError(f"With a pool of {wanted:,} blocks, {self.info.device} runs out of memory. {way_out}")
+        if self._config.demo_prefix and (times := demo_stretch(self.info, self._config.demo_prefix) or 1) > 1:
+            self.info = replace(self.info, num_blocks=times * self.info.num_blocks)
+            self._fit_pool()
 
     @torch.inference_mode()
     def run(self, chunks: list[Chunk[Generation]]) -> list[int]:
@@ -158,6 +155,16 @@ class ModelRunner:
                 "logits would be wrong. Pass another --model."
             )
         return list(dict.fromkeys(kinds))
+
+    def _fit_pool(self) -> None:
+        while not self._try_pool():
+            self.kv = torch.empty(0)
+            release_memory(self._model.device)
+            if self.info.num_blocks == 1:
+                raise UserError(
+                    f"The weights fit on {self.info.device}, but leave no memory for a step. Pass a smaller --model."
+                )
+            self.info = replace(self.info, num_blocks=self.info.num_blocks * 3 // 4)
 
     @torch.inference_mode()
     def _try_pool(self) -> bool:

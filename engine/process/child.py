@@ -4,6 +4,7 @@ Only the parent holds that pipe, and the system closes it however the parent end
 """
 
 import contextlib
+import gc
 import os
 import queue
 import shutil
@@ -54,8 +55,12 @@ def main(socket: Path, work: Callable[[EngineConfig, "ModelRunner", Inbox, Publi
         pass
     try:
         announce(ev.Loading("Importing torch"))
+        # Going through torch's and transformers' objects would take a second here, and later hold up some steps.
+        gc.disable()
         from engine.model.loader import load_runner
 
+        gc.freeze()
+        gc.enable()
         announce(ev.Loading("Fetching the tokenizer"))
         start, _ = inbox.get()
         assert isinstance(start, Start)

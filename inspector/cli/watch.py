@@ -85,7 +85,7 @@ def watch(
     from inspector.config.choice import choose_setup
     from inspector.config.inputs import engine_config, read_log, text_options, with_facts
     from inspector.logs.agents import is_agent
-    from inspector.logs.demo_traffic import CAPTIONS, DEMO_POOL_TOKENS, demo_traffic
+    from inspector.logs.demo_traffic import CAPTIONS, DEMO_POOL_TOKENS, DEMO_PREFIX_TOKENS, demo_traffic
     from inspector.logs.notes import skipped_text
     from inspector.logs.replicas import SERVERS_DIFFER
     from inspector.logs.request import Caveat
@@ -135,6 +135,7 @@ def watch(
                 num_blocks = (num_blocks + len(log.requests)) * groups
             num_blocks = min(num_blocks, _PRODUCTION_BLOCKS)
         config = replace(config, num_blocks=num_blocks, fit_memory=bool(files) and setup.facts.is_own_server)
+        config = replace(config, demo_prefix=None if files or no_model else DEMO_PREFIX_TOKENS)
     # The tour mixes applications, so each of its prompts gets the template that suits it.
     encoder = Encoder(text_options(settings, log), log if files else None, use_server_ids=no_model)
     with ExitStack() as stack:

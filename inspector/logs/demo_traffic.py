@@ -4,6 +4,7 @@ from itertools import accumulate, islice
 
 from msgspec.structs import replace
 
+from engine.text.chat import Chat
 from inspector.logs.log import Log
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Request
@@ -26,6 +27,11 @@ _SCENES = (
 CAPTIONS = dict(zip(accumulate((scene[1] for scene in _SCENES), initial=0), (one[2] for one in _SCENES), strict=False))
 # A pool small enough to overflow within the first few prompts.
 DEMO_POOL_TOKENS = 768
+# About what the prompts of a scene share. A fast device needs more, or a miss would be as quick as a hit.
+DEMO_PREFIX_TOKENS = 170
+# Ten tokens, in most vocabularies.
+_FILLER = " Be brief, be kind, and never guess."
+TOO_SHORT = "On this device, the model's context is too short for a hit to be clearly faster than a miss."
 # Without a model, each prompt runs until this many more have come.
 _OVERLAP = 2.5
 
@@ -40,3 +46,12 @@ def demo_traffic() -> Log:
             time = index + scene * _OVERLAP
             requests.append(replace(request, index=index, time=time, duration=_OVERLAP, sampling=sampling))
     return Log(requests, [])
+
+
+def stretched(request: Request, times: int) -> Request:
+    """With a prefix that is that many times as long. The filler ends the system prompt, so each scene stays true."""
+    assert isinstance(request.prompt, Chat)
+    system, *rest = request.prompt.messages
+    filler = _FILLER * ((times - 1) * DEMO_PREFIX_TOKENS // 10)
+    messages = ({**system, "content": system["content"] + filler}, *rest)
+    return replace(request, prompt=replace(request.prompt, messages=messages))

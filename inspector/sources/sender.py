@@ -15,8 +15,10 @@ from engine.cache.keys import matchable_blocks
 from engine.config import EngineConfig, SamplingParams
 from engine.errors import RequestError, UserError
 from engine.text.chat import Chat
+from engine.timing import demo_stretch
 from inspector.config.settings import Settings
 from inspector.diagnosis.memory import FOR_A_FILE
+from inspector.logs.demo_traffic import TOO_SHORT, stretched
 from inspector.logs.format_names import TITLES
 from inspector.logs.log import Log
 from inspector.logs.notes import skipped_text
@@ -116,9 +118,20 @@ class Sender:
             self.monitor.notice(self.watched, text)
             if self._own_log:
                 self.monitor.warn(text)
-        if any(isinstance(event, ev.Ready) and event.has_windows for event in batch.events):
-            self.monitor.warn(WHOLE_WINDOWS)
+        for event in batch.events:
+            if isinstance(event, ev.Ready):
+                self._adapt_to(event)
         return True
+
+    def _adapt_to(self, info: ev.Ready) -> None:
+        if info.has_windows:
+            self.monitor.warn(WHOLE_WINDOWS)
+        if prefix := self.backend.config.demo_prefix:
+            # The engine has grown the pool by the factor that the device needs.
+            if (times := info.num_blocks // self.backend.config.num_blocks) > 1:
+                self.player.requests = [stretched(request, times) for request in self.player.requests]
+            elif demo_stretch(info, prefix) is None:
+                self.monitor.warn(TOO_SHORT)
 
     def _play(self) -> bool:
         """Send the next prompt if it is due. Returns whether one was."""

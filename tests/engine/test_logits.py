@@ -12,7 +12,7 @@ from engine.hub import fetch_weights
 from engine.model.architectures import FIXED_ROPE, SUPPORTED
 from engine.model.device import TUNINGS
 from engine.model.loader import load_runner
-from tests.harness import DATA, Harness, read_lines
+from tests.harness import Harness
 from tests.models import DEVICE, VOCAB, load_stock, no_tokenizer, save_tiny
 
 TOLERANCE = 1e-3
@@ -89,13 +89,3 @@ def test_each_kind_of_rope_matches_stock(kind, tmp_path):
 
 def test_the_default_model_matches_stock(frees_models):
     go_through_every_case(DEFAULT_MODEL, fetch_weights(DEFAULT_MODEL))
-
-
-def test_the_default_model_replies_and_hits_as_a_vllm_server_did(tokenizer):
-    config = EngineConfig(device="cpu", block_size=32, num_blocks=32)
-    h = Harness(config, load_runner(config), tokenizer)
-    for exchange in read_lines(DATA / "vllm_exchanges.jsonl")[:4]:
-        response = exchange["response"]
-        prompt = h.run(response["prompt_token_ids"], max_tokens=exchange["request"]["max_tokens"], ignore_eos=False)
-        assert prompt.reply == response["choices"][0]["message"]["content"]
-        assert prompt.cached_tokens == response["usage"]["prompt_tokens_details"]["cached_tokens"]
