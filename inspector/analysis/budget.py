@@ -13,6 +13,8 @@ MOST_REQUESTS = 20_000
 _MOST_BYTES = 128 << 20
 # A hash trace has no text, and takes less than a fifth of the room.
 _MOST_OF_A_TRACE = 100_000
+# A log with no prompts gives the same report from disk, where it is only slower.
+_MOST_OF_USAGE = 5000
 
 
 class Budget(Struct, frozen=True):
@@ -28,6 +30,7 @@ class Budget(Struct, frozen=True):
     def streams(self, log: Log) -> bool:
         stored = [requests for requests in (log.requests, log.promptless) if isinstance(requests, StoredRequests)]
         most = _MOST_OF_A_TRACE if log.trace_block_size else MOST_REQUESTS
+        most = most if log.requests else min(most, _MOST_OF_USAGE)
         is_long = sum(map(len, stored)) > most or sum(requests.num_bytes for requests in stored) > _MOST_BYTES
         return is_long and not self.in_memory
 

@@ -120,6 +120,16 @@ def test_a_long_hosted_log_has_the_figures_that_it_has_in_memory(clock_from, lon
         assert [one[key] for one in long["findings"]] == pytest.approx([one[key] for one in whole["findings"]], rel=0.1)
 
 
+@pytest.mark.parametrize("cache", ["anthropic", "openai", "deepseek"])
+def test_a_hosted_caches_entries_serve_as_well_from_disk(cache, monkeypatch, tmp_path):
+    calls = [claude("Why?", rules=f"Shop {n * n % 7}.\n{RULES}") for n in range(30)]
+    log = write_lines(tmp_path / "log.jsonl", every(100, calls))
+    in_memory = per_request(tmp_path, log, "--cache", cache)
+    monkeypatch.setattr("inspector.predict.hosted.entries._FIRST_ROOM", 1)
+    assert per_request(tmp_path, log, "--cache", cache) == in_memory
+    assert any(line["cached_tokens"] for line in in_memory)
+
+
 def test_text_that_only_the_hosted_cache_remembers_is_not_lost_twice(long_from_100, tmp_path):
     """Each clock comes again after more requests than are compared, when its entry has expired."""
     calls = [claude("Why?", rules=f"Time: 10:{n % 100 // 60:02}:{n % 100 % 60:02}\n{RULES}") for n in range(300)]

@@ -78,16 +78,22 @@ class Breaks:
         self.kept_by_long: dict[int, int] = {}
         # How many conversations began with a read of each size. That is text which they all open with.
         self.openings = Counter[int]()
-        sizes = Counter((report.request.session, report.request.thread) for report in reports)
+        # By a conversation's hash, which takes less memory than its name: its calls in all.
+        sizes, has_branches = Counter[int](), False
+        for report in reports:
+            sizes[hash((report.request.session, report.request.thread))] += 1
+            has_branches |= report.request.follows is not None
         conversations: dict[Hashable, _Conversation] = {
             (call.session, call.thread): _Conversation(call, 0, bool(call.reported_long_tokens)) for call in earlier
         }
         # By id, the latest calls, each with whether its entry is for the longer lifetime.
         by_id, found = LRUCache[str | None, tuple[Request, bool]](_MOST_CALLS), []
+        so_far = Counter[Hashable]()
         for report in (report for report in reports if report.prompt_tokens):
             call, key = report.request, (report.request.session, report.request.thread)
+            size = sizes[hash(key)]
             # Tracers give each call an id of its own where the application sets none. Those go by their model.
-            is_linked = any(key) and (sizes[key] > 1 or bool(call.project or call.follows) or key in conversations)
+            is_linked = any(key) and (size > 1 or bool(call.project or call.follows) or key in conversations)
             conversation = conversations.get(name := key if is_linked else call.model)
             parent, is_long = by_id.get(call.follows) or (None, False)
             if parent and not (conversation and conversation.last is parent):
@@ -103,8 +109,13 @@ class Breaks:
             if conversation.is_long and _gap(conversation.last, call) > lifetime_of(call, False):
                 self.kept_by_long[call.index] = report.cached_tokens
             conversation.add(call)
-            if call.call_id:
+            if call.call_id and has_branches:
                 by_id[call.call_id[1]] = call, conversation.is_long
+            so_far[key] += 1
+            if so_far[key] == size:
+                # It has ended, and a long log has no room for all that did.
+                del so_far[key]
+                conversations.pop(key, None)
         for drop, conversation in found:
             # Only a later call shows that an older entry was read from another cache, and not after a change.
             is_guess = drop.cause in (causes.UNKNOWN, causes.MESSAGES, causes.OPENING_HELD) and not drop.is_diagnosed

@@ -6,17 +6,16 @@ A call reads what an earlier call wrote, and that call's usage gave the size. It
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from enum import Flag, auto
 from functools import cache
 from itertools import accumulate
 
-from cachebox import LRUCache
 from msgspec.structs import replace
 
 from engine import events as ev
 from inspector.diagnosis.memory import Memory
 from inspector.predict.hosted.call import HostedCall
+from inspector.predict.hosted.entries import Entry, EntryTable
 from inspector.predict.hosted.prefixes import Prefixes, looked_up, prefixes_of
 from inspector.predict.hosted.refusals import refusal
 from inspector.predict.hosted.rules import Writes
@@ -42,17 +41,6 @@ class Limit(Flag):
 ALL_LIMITS = ~Limit(0)
 
 
-@dataclass(slots=True)
-class _Entry:
-    size: int
-    is_exact: bool
-    # From when it can be read, and the key of the whole prompt that wrote it.
-    ready: float
-    written_by: int
-    lifetime: float
-    used: float | None
-
-
 class HostedPredictor(InOrderPredictor):
     def __init__(
         self, emit: Emit, prepare: Callable[[KeyedRequest], HostedCall], limits: Limit, memory: Memory | None
@@ -61,7 +49,9 @@ class HostedPredictor(InOrderPredictor):
         super().__init__(emit)
         self._prepare = prepare
         steps = accumulate(Limit if memory else (), lambda left, limit: left & ~limit, initial=limits)
-        self._caches = [_Cache(left, memory.entries if memory else 0) for left in steps]
+        # A prefix has one key with its settings, and another without.
+        tables = {with_settings: EntryTable(memory) for with_settings in (True, False)}
+        self._caches = [_Cache(left, tables[Limit.SETTINGS in left], number) for number, left in enumerate(steps)]
 
     def serve(self, keyed: KeyedRequest) -> tuple[Counts, ev.CallServed]:
         call = self._prepare(keyed)
@@ -86,12 +76,9 @@ class HostedPredictor(InOrderPredictor):
 
 
 class _Cache:
-    def __init__(self, limits: Limit, most_entries: int) -> None:
-        """Beyond `most_entries`, those used longest ago are dropped. 0 is no limit."""
-        self.limits = limits
+    def __init__(self, limits: Limit, table: EntryTable, number: int) -> None:
+        self.limits, self._table, self._number = limits, table, number
         self._waits, self._expires = Limit.NOT_READY in limits, Limit.LIFETIME in limits
-        self._entries: LRUCache[int, _Entry] = LRUCache(most_entries)
-        self._seen: LRUCache[int, None] = LRUCache(most_entries)
         # By model: the provider's tokens and ours, over the calls so far that have usage.
         self._counted: dict[str, tuple[int, int]] = {}
 
@@ -119,7 +106,7 @@ class _Cache:
             counts.prompt, paid, paid_long, last_read=last_read, idle_seconds=idle, is_exact=is_exact
         )
 
-    def longest(self, call: HostedCall, prefixes: Prefixes) -> tuple[int, _Entry | None]:
+    def longest(self, call: HostedCall, prefixes: Prefixes) -> tuple[int, Entry | None]:
         places: Iterable[int] = range(len(prefixes.keys) - 1, -1, -1)
         if call.rules.takes_breakpoints:
             blocks = looked_up(call, has_lookback=Limit.LOOKBACK in self.limits)
@@ -133,8 +120,8 @@ class _Cache:
                 return place, entry
         return -1, None
 
-    def _live(self, key: int, now: float | None) -> _Entry | None:
-        entry = self._entries.get(key)
+    def _live(self, key: int, now: float | None) -> Entry | None:
+        entry = self._table[key].entries.get(self._number)
         if entry and self._expires and now is not None and entry.used is not None and now - entry.used > entry.lifetime:
             return None
         return entry
@@ -194,8 +181,8 @@ class _Cache:
                 if entry and is_exact:
                     entry.size, entry.is_exact = size, True
                 elif not entry and (size >= minimum or (is_exact and takes_breakpoints)):
-                    entry = _Entry(size, is_exact, ready, prefixes.keys[-1], lifetime, now)
-                    self._entries[prefixes.keys[place]] = entry
+                    entry = Entry(size, is_exact, ready, prefixes.keys[-1], lifetime, now)
+                    self._table[prefixes.keys[place]].entries[self._number] = entry
             if entry and takes_breakpoints:
                 cached.append((entry.size, is_long))
         return cached
@@ -209,8 +196,10 @@ class _Cache:
             return []
         if call.rules.writes is Writes.EVERYWHERE:
             return [(place, call.asks_for_long) for place in range(len(keys))]
-        shared = bisect_left(keys, True, key=lambda key: key not in self._seen)
-        self._seen.update(dict.fromkeys(keys))
+        shared = bisect_left(keys, True, key=lambda key: self._number not in self._table[key].seen_by)
+        for stored in map(self._table.__getitem__, keys):
+            if self._number not in stored.seen_by:
+                stored.seen_by += (self._number,)
         return [(place, False) for place in (shared - 1, len(keys) - 1) if place >= 0]
 
 
@@ -232,7 +221,7 @@ def _reported(call: HostedCall, prefixes: Prefixes) -> list[tuple[int, int]]:
     return [(prefixes.ends[prefixes.place_of[block]], size) for block, size in sorted(sizes.items(), reverse=True)]
 
 
-def _correct_size(entry: _Entry, call: HostedCall) -> None:
+def _correct_size(entry: Entry, call: HostedCall) -> None:
     """An entry's size is also reported when a call reads it."""
     read = call.prompt.request.reported_cached_tokens
     if not read or call.fields.ran_server_tools or call.padding:

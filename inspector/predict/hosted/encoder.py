@@ -9,8 +9,8 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
-from cachebox import LRUCache
 from more_itertools import chunked
 from msgspec.structs import replace
 
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
     from engine.text.tokenizer import Tokenizer
 
 _BATCH = 64
-# The ids of this many characters of the latest blocks are kept, so that a history is not tokenized again each turn.
-_KNOWN_CHARS = 64 << 20
 _SERVER_CALL = re.compile(r'"type": "\w+_(tool_use|call)"')
 
 
@@ -58,9 +56,8 @@ class HostedEncoder(Encoder):
     def __init__(self, plain: Encoder, rules_of: Callable[[Request], Rules] | None = None) -> None:
         super().__init__(plain.options)
         self._plain, self._rules_of = plain, rules_of
-        self._ids: LRUCache[tuple[str, str], array[int]] = LRUCache(
-            _KNOWN_CHARS, getsizeof=lambda key, _: min(len(key[1]) + 200, _KNOWN_CHARS)
-        )
+        # A block's ids are known while any prompt in memory has them, so a history is not tokenized again each turn.
+        self._ids = WeakValueDictionary[tuple[str, str], "array[int]"]()
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
