@@ -3,13 +3,13 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cache
 from hashlib import blake2b, file_digest
 from itertools import chain, filterfalse, pairwise
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from engine.errors import UserError
 from inspector.logs.envelopes.call import ModelCall, PassedOver
 from inspector.logs.files.compression import decompressed, open_raw
 from inspector.logs.files.opencode_store import SQLITE_MAGIC
@@ -19,6 +19,7 @@ from inspector.logs.store import StoredRequests
 
 N = TypeVar("N", int, float)
 _DAY = 86_400
+_START_BYTES = 4096
 
 
 class _Record(NamedTuple):
@@ -131,11 +132,33 @@ def _record_of(request: Request) -> _Record:
     )
 
 
-def content_digest(file: str) -> bytes | None:
+class EqualFiles:
+    """Most files differ in their first lines, and are not read whole for this."""
+
+    def __init__(self) -> None:
+        self._digest = cache(_content_digest)
+        # By a digest of its start, the latest file. Any earlier one with that start is under a digest of its whole.
+        self._by_start: dict[bytes | None, str] = {}
+        self._by_whole: dict[bytes | None, str] = {}
+
+    def add(self, file: str) -> None:
+        self._by_start[self._digest(file, _START_BYTES)] = file
+
+    def equal_to(self, file: str) -> str:
+        """The file that was added last with the same content, or "". Ask before adding `file`."""
+        if not ((start := self._digest(file, _START_BYTES)) and (latest := self._by_start.get(start))):
+            return ""
+        self._by_whole[self._digest(latest)] = latest
+        return self._by_whole.get(whole, "") if (whole := self._digest(file)) else ""
+
+
+def _content_digest(file: str, size: int | None = None) -> bytes | None:
     """Of what it holds once it is decompressed. None if it cannot be read, which its reader will report."""
     try:
         with open_raw(file, file) as raw, decompressed(raw, file) as source:
             # A database holds more than its log, and its last changes are in another file.
-            return None if source.peek(16).startswith(SQLITE_MAGIC) else file_digest(source, "blake2b").digest()
-    except UserError:
+            if source.peek(16).startswith(SQLITE_MAGIC):
+                return None
+            return (blake2b(source.read(size)) if size else file_digest(source, "blake2b")).digest()
+    except Exception:  # each compression library has errors of its own
         return None

@@ -102,6 +102,8 @@ def literal_as_json(source: str) -> Any:
 
 def at_path(value: Any, path: str) -> Any:
     """The value at `a.b[0].c`, or None. A key that itself holds dots is found too."""
+    if path.isidentifier() and isinstance(value, dict) and path in value:
+        return value[path]
     steps = re.findall(r"[^.\[\]]+", path.removeprefix("$"))
     while steps and value is not None:
         value, taken = unquoted(value), 1

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from io import BufferedReader, BytesIO
+from io import SEEK_CUR, BufferedReader, BytesIO
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,19 +18,20 @@ from inspector.logs.agents import is_agent
 from inspector.logs.batch import MOST_UNKNOWN, BatchMaker, RequestBatch, read_piece
 from inspector.logs.batch_replies import with_batch_replies
 from inspector.logs.chains import with_histories
-from inspector.logs.duplicates import Repeats, content_digest, duplicates
+from inspector.logs.duplicates import EqualFiles, Repeats, duplicates
 from inspector.logs.envelopes.call import Entry, FileTotal, ModelCall, PassedOver
-from inspector.logs.envelopes.table import open_envelopes, with_file_facts
+from inspector.logs.envelopes.table import is_in_envelope, open_envelopes, with_file_facts
 from inspector.logs.errors import FixedCopy, NotALog, QuotingError, without_quotes
 from inspector.logs.files import containers
 from inspector.logs.files.compression import STDIN
 from inspector.logs.files.containers import Container
+from inspector.logs.files.json_records import json_lines
 from inspector.logs.files.opencode_store import SQLITE_MAGIC, opencode_records
 from inspector.logs.files.parquet_records import PARQUET_MAGIC, parquet_records
 from inspector.logs.files.paths import Listed, expand
-from inspector.logs.files.pieces import FilePiece, pieces
+from inspector.logs.files.pieces import PIECE_CHARS, FilePiece, pieces
 from inspector.logs.files.sources import Source
-from inspector.logs.files.stream import Record, as_text
+from inspector.logs.files.stream import MAX_RECORD_CHARS, Record, as_text
 from inspector.logs.format_names import ENVELOPES, FILE_FORMATS, TITLES
 from inspector.logs.formats import hash_trace, metadata, usage
 from inspector.logs.log import Input, Log
@@ -139,6 +140,15 @@ def _ending(listed: Listed) -> str:
     return containers.ending_of(listed.file) if isinstance(listed.file, str) else ""
 
 
+def _begins_with_export(source: BufferedReader) -> bool:
+    """Only of a plain file, which can be read again from its start."""
+    if not (isinstance(source, BufferedReader) and source.seekable()):
+        return False
+    line = source.readline(PIECE_CHARS)
+    source.seek(-len(line), SEEK_CUR)
+    return line.startswith(b"{") and any(is_in_envelope(record.value) for record in json_lines([line], 1, ()))
+
+
 def _size(file: str | BytesIO) -> int:
     """0 where it is unknown."""
     try:
@@ -186,7 +196,7 @@ class _LogReader:
         self._unknown: list[Any] = []
         self.fixed_copies: list[Listed] = []
         self._times_by_file: list[Iterable[float]] = []
-        self._inputs_by_digest: dict[bytes, tuple[str, Input]] = {}
+        self._read_files, self._inputs_by_file = EqualFiles(), dict[str, Input]()
         self._file_numbers: dict[str, int] = {}
         self._repeats = Repeats()
         self._numbering = Numbering()
@@ -205,8 +215,9 @@ class _LogReader:
 
     def read(self, listed: Listed, *, has_others: bool) -> None:
         file, name = listed.file, self.name_of(listed.file)
-        digest = content_digest(str(file)) if has_others and _size(file) else None
-        original_file, original = self._inputs_by_digest.get(digest or b"", ("", None))
+        is_comparable = has_others and _size(file)
+        original_file = self._read_files.equal_to(str(file)) if is_comparable else ""
+        original = self._inputs_by_file.get(original_file)
         # Two files of one request each may be equal by right.
         if original and (sum(original.formats.values()) > 1 or path_of(original_file).samefile(path_of(str(file)))):
             self.inputs.append(Input(name, {}, {PassedOver.REPEATED.value: sum(original.formats.values())}))
@@ -258,8 +269,9 @@ class _LogReader:
         self.requests.join(requests)
         self.promptless.join(promptless)
         self._times_by_file.append(requests.profile.times + promptless.profile.times)
-        if digest:
-            self._inputs_by_digest[digest] = str(file), self.inputs[-1]
+        if is_comparable:
+            self._read_files.add(str(file))
+            self._inputs_by_file[str(file)] = self.inputs[-1]
 
     def drop_duplicates(self) -> None:
         if not (found := duplicates([self.requests, self.promptless], self._times_by_file)):
@@ -282,6 +294,8 @@ class _LogReader:
             return Container.SQLITE, opencode_records(listed.file, name)
         if first.startswith(FIXED_COPY.encode()) and has_others:
             raise FixedCopy(name)
+        if options.has_envelopes and not options.format and _begins_with_export(source):
+            return Container.JSON, self._read_export(source, name)
         stream = stack.enter_context(as_text(source, name))
         if options.format in FILE_FORMATS:
             container = Container(options.format)
@@ -296,6 +310,22 @@ class _LogReader:
         if container is not Container.JSON or options.format in ENVELOPES:
             return container, rest
         return container, chain(self._read_pieces(pieces(stream, listed.file), name), rest)
+
+    def _read_export(self, source: BufferedReader, name: str) -> Iterator[Record]:
+        """Its records depend on each other, so workers are of no use, and its bytes need not become text first."""
+        start = source.tell()
+
+        def lines() -> Iterator[bytes]:
+            while line := source.readline(MAX_RECORD_CHARS):
+                self._read_bytes += len(line)
+                yield line
+
+        def careful() -> Iterator[Any]:
+            source.seek(start)
+            with as_text(source, name) as stream:
+                yield from containers.records(stream, Container.JSON, name, None)
+
+        return json_lines(lines(), 1, careful())
 
     def _read_pieces(self, cut: Iterator[FilePiece], file: str) -> Iterator[RequestBatch | Record]:
         """Enough pieces are cut first to tell whether workers are worth starting."""

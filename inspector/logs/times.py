@@ -55,16 +55,20 @@ def span(milliseconds: object) -> float | None:
 
 
 def _from_date(text: str) -> float | None:
-    from email.utils import parsedate_to_datetime
-
-    text = re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", text).replace(" UTC", "Z")
-    for parse in (datetime.fromisoformat, parsedate_to_datetime):
+    text = (re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", text) if "/" in text else text).replace(" UTC", "Z")
+    for parse in (datetime.fromisoformat, _from_http_date):
         try:
             moment = parse(text)
             return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
         except (ValueError, OverflowError):
             pass
     return None
+
+
+def _from_http_date(text: str) -> datetime:
+    from email.utils import parsedate_to_datetime
+
+    return parsedate_to_datetime(text)
 
 
 def between(start: object, end: object) -> float | None:

@@ -1,9 +1,9 @@
 """What input tokens cost: as the user gave it, or from the tables that genai-prices ships. Nothing is fetched."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -175,16 +175,17 @@ def _rates(listing: _Listing, factors: Factors, prompt_tokens: int) -> Rates:
 
 
 def _listed(model: str, tier: Tier, date: datetime | None, factors: Factors) -> _Listing | None:
-    if not (matches := list(_matches(model, date))):
+    # genai-prices takes the present for a missing date, and so does this.
+    date = date or datetime.now(UTC)
+    if not (matches := [match for match in _matches(model) if match[0].model.get_prices(date).input_mtok is not None]):
         return None
     found, is_exact = next((match for match in matches if match[1]), matches[0])
     guesses = [] if is_exact else [f"{_shown(model)} is priced as {found.provider.name}'s {found.model.id}."]
     context, factor = dict[str, str](), 1.0
-    # genai-prices takes the present for a missing date, and so does this.
-    prices_in = partial(found.model.get_prices, date or datetime.now(UTC))
+    prices_in = partial(found.model.get_prices, date)
     for key, name in msgspec.to_builtins(tier).items():
         asked = {"processing" if name == "batch" else key: name}
-        if prices_in(asked) != found.model_price:
+        if prices_in(asked) != prices_in():
             context |= asked
         else:
             factor *= factors.tiers.get(name, 1)
@@ -206,23 +207,23 @@ def _sellers(model: str) -> list[tuple[str | None, str]]:
     return [(maker, name), at_openrouter, (maker, _ALIAS_START.sub("", name))]
 
 
-def _matches(model: str, date: datetime | None) -> Iterator[tuple[Any, bool]]:
+@lru_cache(maxsize=1024)
+def _matches(model: str) -> list[tuple[Any, bool]]:
     """Its entries in genai-prices, likeliest first. With each, whether it is this very model at this very seller."""
     import genai_prices
 
+    matches = []
     for at, (seller, name) in enumerate(_sellers(model)):
         try:
-            found = genai_prices.calc_price(
-                genai_prices.Usage(), name, provider_id=seller, genai_request_timestamp=date
-            )
+            found = genai_prices.calc_price(genai_prices.Usage(), name, provider_id=seller)
         except LookupError:
             continue
         # Many entries take any name that begins with theirs, such as that of a later version.
         is_loose = found.model.is_match(f"{name}?") and not _words(name) <= _words(found.model.id)
         # `anthropic/claude-…` is as likely OpenRouter's name as a gateway's.
         is_seller = at == 0 or seller == "openrouter"
-        if found.model_price.input_mtok is not None:
-            yield found, is_seller and not is_loose
+        matches.append((found, is_seller and not is_loose))
+    return matches
 
 
 def _words(name: str) -> set[str]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from msgspec import Struct
@@ -126,6 +127,10 @@ def with_file_facts(call: ModelCall, name: str, path: Path) -> ModelCall:
     return replace(call, facts=call.facts | of_file(path.absolute())) if of_file else call
 
 
+def is_in_envelope(value: object) -> bool:
+    return isinstance(value, dict) and _recognised(value, (), None)[0] is not None
+
+
 def may_be_in_envelope(value: object) -> bool:
     """Whether it could belong to an export, depending on the other records of its file."""
     return isinstance(value, dict) and _recognised(value, ENVELOPES, None)[0] is not None
@@ -136,11 +141,14 @@ def _recognised(value: Fields, seen: Iterable[str], only: str | None) -> tuple[s
         return None, value
     try:
         record = fields(value, "The record")
+        if only:
+            return only, record
         # Those that its file already has come first, which is far quicker.
-        candidates = (name for name in (*seen, *ENVELOPES) if not record.keys().isdisjoint(ENVELOPES[name].keys))
-        names = (name for name in candidates if ENVELOPES[name].matches(record))
+        for name in chain(seen, ENVELOPES):
+            if not record.keys().isdisjoint(ENVELOPES[name].keys) and ENVELOPES[name].matches(record):
+                return name, record
         others = (name for name in seen if (belongs := ENVELOPES[name].is_other_line) and belongs(record))
-        return only or next(names, None) or next(others, None), record
+        return next(others, None), record
     except RequestError:
         # Reading it as a plain record gives the message.
         return None, value

@@ -13,6 +13,7 @@ from inspector.logs.samples import path_of
 
 STDIN = "-"
 _MOST_PADDING = 2**30
+_BUFFER_BYTES = 2**16
 _BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)")
 # The second begins a file that pzstd wrote.
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
@@ -30,7 +31,7 @@ def open_raw(file: str | io.BytesIO, name: str) -> AbstractContextManager[IO[byt
 @contextmanager
 def decompressed(raw: IO[bytes] | io.RawIOBase, name: str) -> Iterator[io.BufferedReader]:
     with ExitStack() as stack:
-        buffered: io.BufferedReader = io.BufferedReader(raw)  # type: ignore[arg-type]
+        buffered: io.BufferedReader = io.BufferedReader(raw, _BUFFER_BYTES)  # type: ignore[arg-type]
         # Closing it would close standard input, which the dashboard goes on to use.
         stack.callback(buffered.detach)
         try:

@@ -1,12 +1,16 @@
 """JSON values from a stream: one a line, pretty-printed, run together, or in arrays.
 
-The standard library parses them. This only finds where each begins, and where to go on after a bad one.
+Libraries parse them. This only finds where each begins, and where to go on after a bad one.
 """
 
+import gc
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
+
+import msgspec
 
 from inspector.logs.files.stream import MAX_RECORD_CHARS, TOO_LARGE, Record, TextStream, encoding_problem
 
@@ -30,20 +34,32 @@ def parse(text: str) -> Any:
         value = json.loads(text)
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
-    if _too_deep(value, text):
+    if _too_deep(value):
         raise ValueError(TOO_DEEP)
     return value
 
 
-def _too_deep(value: Any, text: str) -> bool:
-    if text.count("{") + text.count("[") <= MAX_DEPTH:
-        return False
+def _too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
-        groups = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        if not (level := [child for group in groups for child in group if isinstance(child, dict | list)]):
+        # The items of all lists and objects in a level, several times as quickly as a loop finds them.
+        if not (level := gc.get_referents(*level)):
             return False
-    return True
+    return any(isinstance(item, dict | list) for item in level)
+
+
+def json_lines(lines: Iterable[bytes], first_line: int, careful: Iterable[Record]) -> Iterator[Record]:
+    """The records of `careful`, which is slow. It is not begun for as long as each line is one sound object."""
+    for at, line in enumerate(lines):
+        try:
+            value = msgspec.json.decode(line)
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            value = None
+        # A carriage return ends a line too.
+        if type(value) is not dict or _too_deep(value) or len(line) >= MAX_RECORD_CHARS or line.find(b"\r", 0, -2) >= 0:
+            yield from islice(careful, at, None)
+            return
+        yield Record(first_line + at, value)
 
 
 class JsonRecords:
@@ -110,7 +126,7 @@ class JsonRecords:
         self._at, self._line, self._indent = end, line + source.count("\n"), None
         if len(source) > MAX_RECORD_CHARS:
             return Record(line, problem=TOO_LARGE)
-        problem = TOO_DEEP if _too_deep(value, source) else encoding_problem(source)
+        problem = TOO_DEEP if _too_deep(value) else encoding_problem(source)
         return Record(line, None if problem else value, problem)
 
     def _describe(self, error: json.JSONDecodeError) -> str:

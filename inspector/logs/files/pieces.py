@@ -2,13 +2,14 @@
 
 import zlib
 from collections.abc import Iterator
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from engine.errors import WorkError
-from inspector.logs.files.json_records import JsonRecords
+from inspector.logs.files.json_records import JsonRecords, json_lines
 from inspector.logs.files.stream import Record, TextStream
 
 PIECE_CHARS = 2 << 20
@@ -47,7 +48,9 @@ class FilePiece(Struct, frozen=True):
         text = self.location.read() if self.text is None and self.location else self.text or ""
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
-        return iter(JsonRecords(TextStream.empty(), text, self.first_line))
+        # A byte that was no UTF-8 is still none.
+        lines = BytesIO(text.encode(errors="surrogatepass"))
+        return json_lines(lines, self.first_line, JsonRecords(TextStream.empty(), text, self.first_line))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker reads its own part of the file, so only the location is sent."""

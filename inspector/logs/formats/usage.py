@@ -51,7 +51,10 @@ class Usage(Struct, frozen=True):
 
 
 def count_in(record: Fields, *keys: str) -> int | None:
-    return next((count for key in keys if key in record and (count := whole_number(record[key])) is not None), None)
+    for key in keys:
+        if key in record and (count := whole_number(record[key])) is not None:
+            return count
+    return None
 
 
 def usage_of(reply: Fields) -> Usage:
@@ -144,7 +147,9 @@ def _under(record: Fields, key: str) -> Fields:
     """A data frame flattens it into dotted keys."""
     if key in record:
         return mapping(record[key])
-    return {name.removeprefix(f"{key}."): value for name, value in record.items() if name.startswith(f"{key}.")}
+    if (prefix := f"{key}.") not in " ".join(record):
+        return {}
+    return {name.removeprefix(prefix): value for name, value in record.items() if name.startswith(prefix)}
 
 
 def _input_tokens(usage: Fields) -> int | None:

@@ -357,3 +357,38 @@ def test_any_record_gives_a_result_or_a_message(tmp_path_factory, records):
         assert {item.place.line for item in (*read.requests, *read.promptless, *read.skipped)} == set(
             range(1, len(records) + 2)
         )
+
+
+ODD_LINES = {
+    "none": b"",
+    "blank": b"\n",
+    "cut": b'{"type": "user", "message": "cut sh\n',
+    "two on a line": b'{"type": "user"} {"type": "user"}\n',
+    "carriage return": b'{"type":\r"user"}\r\n',
+    "no UTF-8": b'{"type": "user", "toolUseResult": "\xff"}\n',
+    "half a character": b'{"type": "user", "toolUseResult": "\\ud83d"}\n',
+    "numbers": b'{"type": "user", "a": [1e-400, -0.0, 0.1, 123456789012345678901234567890], "a": 1e999}\n',
+    "too many digits": b'{"type": "user", "a": ' + b"1" * 5000 + b"}\n",
+    "deep": b'{"type": "user", "a": ' + b"[" * 99 + b"1" + b"]" * 99 + b"}\n",
+    "too deep": b'{"type": "user", "a": ' + b"[" * 100 + b"]" * 100 + b"}\n",
+    "far too deep": b'{"type": "user", "a": ' + b"[" * 50_000 + b"]" * 50_000 + b"}\n",
+    "padding": b"\0" * 10 + b"\n",
+}
+
+
+@pytest.mark.parametrize("odd", ODD_LINES)
+def test_an_exports_lines_are_read_as_the_careful_parser_reads_them(odd, tmp_path):
+    usage = {"input_tokens": 3, "cache_read_input_tokens": 2000}
+    replies = ({"role": "assistant", "id": f"msg_{n}", "usage": usage} for n in range(2))
+    first, last = (json.dumps({"type": "assistant", "sessionId": "s", "message": reply}).encode() for reply in replies)
+    (path := tmp_path / "session.jsonl").write_bytes(first + b"\n" + ODD_LINES[odd] + last)
+    quick, careful = (read_logs([str(path)], ReadOptions(name)) for name in (None, "claude-code"))
+    assert (quick.promptless, quick.skipped) == (careful.promptless, careful.skipped)
+    assert len(quick.promptless) == 2
+    assert bool(quick.skipped) == (odd in ("cut", "no UTF-8", "padding") or "too" in odd)
+
+
+def test_a_copy_is_told_from_files_that_only_begin_alike(tmp_path):
+    for name, question in zip("abcd", ("Why?", "How?", "Who?", "Why?"), strict=True):
+        write_lines(tmp_path / f"{name}.jsonl", [{"prompt": "A long start. " * 500}, {"prompt": question}])
+    assert [given.passed_over for given in read_logs([str(tmp_path)]).inputs] == [{}, {}, {}, {"repeated call": 2}]
