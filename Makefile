@@ -31,6 +31,7 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/analyze.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/other_logs.py
 	$(BIN)/python benchmarks/engine_speed.py
 	$(BIN)/python benchmarks/first_token.py
 	$(BIN)/python benchmarks/dashboard.py

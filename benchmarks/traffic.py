@@ -2,7 +2,9 @@
 
 import json
 import random
+import uuid
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from engine.text.store import load_tokenizer
 
 Chat = list[dict[str, str]]
 Record = dict[str, Any]
+CLAUDE = "claude-sonnet-4-5-20250929"
 
 
 class Prose:
@@ -75,7 +78,82 @@ def with_arrivals(records: Iterable[Record]) -> Iterator[Record]:
     return (record | {"timestamp": at / 5, "output_length": 300} for at, record in enumerate(records))
 
 
+def hosted_log(prose: Prose, requests: int, *, has_prompts: bool = True) -> Iterator[Record]:
+    """Calls to Claude with their usage: twelve a second, from 500 live chats that mark their ends."""
+    systems, rng, mark = [prose(900) for _ in range(8)], prose.rng, {"cache_control": {"type": "ephemeral"}}
+    talks: list[tuple[int, Chat, int]] = [(0, [], 0)] * 500
+    for number in range(requests):
+        chat, talk, turns = talks[at := rng.randrange(len(talks))]
+        if len(talk) >= 2 * turns:
+            chat, talk, turns = talks[at] = number, [], rng.randint(1, 8)
+        talk.append(message("user", prose(25)))
+        size = 1200 + 55 * len(talk)
+        read = size - 110 if len(talk) > 1 else 1200
+        usage = {"input_tokens": 3, "cache_read_input_tokens": read, "cache_creation_input_tokens": size - read}
+        reply = {"id": f"msg_{number}", "type": "message", "model": CLAUDE, "usage": usage | {"output_tokens": 80}}
+        record = {"timestamp": 1_790_000_000 + number / 12, "session_id": f"chat-{chat}", "response": reply}
+        system = [{"type": "text", "text": systems[chat % 8], **mark}]
+        body = {"model": CLAUDE, "max_tokens": 500, "system": system, "messages": talk, **mark}
+        yield record | {"request": body} if has_prompts else record
+        talk.append(message("assistant", prose(60)))
+
+
+class ClaudeCode:
+    """Its sessions, in the proportions of 60 public ones: 4,500 calls in 80 MB, and one call in nine a sub-agent's."""
+
+    def __init__(self, prose: Prose) -> None:
+        self._prose, self._rng, self._time = prose, prose.rng, 1_790_000_000.0
+        self._code = [f'    {prose(3)} = call("{prose(2)}", {{"at": [{at}]}})' for at in range(20_000)]
+
+    def write(self, folder: Path, megabytes: int) -> Path:
+        size = 0
+        while size < megabytes * 1e6:
+            session = self._id()
+            (agents := folder / session / "subagents").mkdir(parents=True)
+            paths = [write(folder / f"{session}.jsonl", self._lines(session, self._rng.randint(10, 125)))]
+            agent = self._id()[:8]
+            paths.append(write(agents / f"agent-{agent}.jsonl", self._lines(session, 8, agent)))
+            size += sum(path.stat().st_size for path in paths)
+        return folder
+
+    def _id(self) -> str:
+        return str(uuid.UUID(int=self._rng.getrandbits(128)))
+
+    def _lines(self, session: str, calls: int, agent: str | None = None) -> Iterator[Record]:
+        common = {"isSidechain": bool(agent), "userType": "external", "cwd": "/home/dev/shop", "sessionId": session}
+        common |= {"version": "2.1.200", "gitBranch": "main"} | ({"agentId": agent} if agent else {})
+        parent, size = None, 18_000
+        for _ in range(calls):
+            is_late, added = self._rng.random() < 0.02, self._rng.randint(200, 2500)
+            self._time += 900 if is_late else 10
+            read, size = 0 if is_late else size, size + added
+            for line in self._turn(read, size - read):
+                time = datetime.fromtimestamp(self._time, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
+                yield {"parentUuid": parent, **common, **line, "uuid": (parent := self._id()), "timestamp": time}
+
+    def _turn(self, read: int, written: int) -> Iterator[Record]:
+        """A line for each block of a reply, one for a hook, and the tool's result, which is logged twice."""
+        prose, rng, tool = self._prose, self._rng, f"toolu_{self._id()}"
+        usage = {"input_tokens": 3, "cache_creation_input_tokens": written, "cache_read_input_tokens": read}
+        lifetimes = {"ephemeral_5m_input_tokens": written, "ephemeral_1h_input_tokens": 0}
+        reply = {"model": CLAUDE, "id": f"msg_{self._id()}", "type": "message", "role": "assistant"}
+        rest = {"stop_reason": None, "usage": usage | {"cache_creation": lifetimes, "output_tokens": 200}}
+        blocks = [
+            {"type": "thinking", "thinking": prose(80), "signature": rng.randbytes(400).hex()},
+            {"type": "text", "text": prose(30)},
+            {"type": "tool_use", "id": tool, "name": "Read", "input": {"file_path": "/home/dev/shop/cart.py"}},
+        ]
+        for block in blocks[rng.randrange(3) :]:
+            yield {"type": "assistant", "requestId": f"req_{tool}", "message": {**reply, "content": [block], **rest}}
+        yield {"type": "progress", "data": {"type": "hook_progress", "hookEvent": "PreToolUse"}, "toolUseID": tool}
+        lines = rng.choices(self._code, k=min(round(rng.lognormvariate(3.7, 1.3)), 2000))
+        numbered = "\n".join(f"{at:6}→{line}" for at, line in enumerate(lines, 1))
+        content = [{"tool_use_id": tool, "type": "tool_result", "content": numbered}]
+        result = {"type": "text", "file": {"filePath": "/home/dev/shop/cart.py", "content": "\n".join(lines)}}
+        yield {"type": "user", "message": {"role": "user", "content": content}, "toolUseResult": result}
+
+
 def write(path: Path, records: Iterable[Record]) -> Path:
-    with path.open("w") as file:
-        file.writelines(json.dumps(record) + "\n" for record in records)
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
     return path
