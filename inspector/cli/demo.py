@@ -1,16 +1,18 @@
 """`prefix-inspect demo`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
 
 from engine.errors import UserError
 from engine.optional import require_torch
-from inspector.cli import completion, options, screen
+from inspector.cli import completion, options, outputs, screen
+from inspector.cli.progress import progress_line
 
 if TYPE_CHECKING:
-    from inspector.lessons.lesson import Lesson, Result
+    from inspector.lessons.lesson import Lesson
+    from inspector.lessons.progress import LessonProgress
 
 _DECODE_SECONDS = 0.06
 
@@ -55,42 +57,23 @@ def demo(
     lessons = chosen or list(LESSONS.values())
     if sum((listing, plain, worksheet, key, html is not None)) > 1:
         raise UserError("Pass only one of --list, --plain, --worksheet, --key and --html.")
+    if not (listing or worksheet):
+        require_torch("Without it, only --list and --worksheet work.")
     if listing:
         for lesson in lessons:
             click.echo(f"{lesson.name:<16}{number_of(lesson):>2}  {lesson.title:<48}{lesson.minutes:>2} min")
-        return
-    if worksheet:
-        _print_worksheet(lessons)
-        return
-    require_torch("Without it, only --list and --worksheet work.")
-    if html is not None:
-        _write_slides(lessons, html, device, theme)
+    elif worksheet:
+        click.echo(paper.worksheet(lessons, lambda warning: screen.warn([warning])))
     elif plain or key:
-        _print(lessons, paper.answer_key if key else paper.handout, device)
+        click.echo(paper.answers(_run(lessons, device), is_key=key))
+    elif html is not None:
+        from inspector.tui.lesson_slides import slides
+
+        outputs.check_outputs({"--html": html}, ())
+        outputs.write(html, [slides(_run(lessons, device), theme)])
     else:
         screen.need_terminal(instead="pass --list, --plain, --worksheet or --html")
         _show(chosen, device, theme)
-
-
-def _print_worksheet(lessons: Sequence["Lesson"]) -> None:
-    from inspector.lessons import paper
-    from inspector.lessons.lab import rehearse
-    from inspector.prompts.encoder import Encoder, TextOptions
-
-    encoder = Encoder(TextOptions())
-    click.echo("\n\n\n".join("\n\n".join(paper.worksheet(lesson, rehearse(lesson, encoder))) for lesson in lessons))
-
-
-def _write_slides(lessons: Sequence["Lesson"], name: str, device: str, theme: str) -> None:
-    from inspector.cli import outputs
-    from inspector.cli.progress import progress_line
-    from inspector.lessons.course import Course, course_process
-    from inspector.tui.lesson_slides import slides
-
-    outputs.check_outputs({"--html": name}, ())
-    with course_process() as process, progress_line() as tell:
-        taught = list(Course(process, device, pace=0).run(lessons, tell))
-    outputs.write(name, [slides(taught, theme)])
 
 
 def _show(chosen: Sequence["Lesson"], device: str, theme: str) -> None:
@@ -104,13 +87,8 @@ def _show(chosen: Sequence["Lesson"], device: str, theme: str) -> None:
         raise UserError(course.failure)
 
 
-def _print(
-    lessons: Sequence["Lesson"], paragraphs: Callable[["Lesson", Sequence["Result"]], Iterable[str]], device: str
-) -> None:
-    from inspector.cli.progress import progress_line
+def _run(lessons: Sequence["Lesson"], device: str) -> list["LessonProgress"]:
     from inspector.lessons.course import Course, course_process
 
     with course_process() as process, progress_line() as tell:
-        taught = Course(process, device, pace=0).run(lessons, tell)
-        parts = ["\n\n".join([*paragraphs(one.lesson, one.results), one.provenance]) for one in taught]
-    click.echo("\n\n\n".join(parts))
+        return list(Course(process, device, pace=0).run(lessons, tell))

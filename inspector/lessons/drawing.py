@@ -1,5 +1,6 @@
-"""Lays a picture out as lines of text, as large as the room allows. The screen colours them, and a handout does not."""
+"""Lays out pictures and tables as lines of text that fit their room. The screen colours them, and paper does not."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from itertools import zip_longest
@@ -14,6 +15,8 @@ _LABEL_WIDTH = 7
 _LEAST_BOX_WIDTH = 12
 # Lines of tokens in a box, and in a box of a compact picture.
 _MOST_ROWS, _COMPACT_ROWS = 4, 2
+# A table's last column is not wrapped to less than this.
+_LEAST_WRAPPED = 12
 _GLYPHS = {Look.HIT: "■ ", Look.COMPUTED: "□ ", Look.UNCACHED: "· ", Look.CACHED: "▪ ", Look.BAD: "× "}
 
 
@@ -63,6 +66,18 @@ def draw(picture: Picture, width: int, height: int) -> list[Line]:
 def plain_lines(picture: Picture, width: int) -> list[str]:
     lines = ("".join(text for text, _ in line).rstrip() for line in draw(picture, width, height=width))
     return [*lines, picture.caption] if picture.caption else list(lines)
+
+
+def table_lines(table: Sequence[Sequence[str]], width: int) -> list[str]:
+    """Where the table is wider than `width`, its last column wraps."""
+    rows = [[visible(cell) for cell in row] for row in table]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for *cells, last in rows:
+        start = "".join(padded + "  " for padded in map(set_cell_size, cells, widths))
+        first, *rest = textwrap.wrap(last, max(width - cell_len(start), _LEAST_WRAPPED)) or [""]
+        lines += [(start + first).rstrip(), *(" " * cell_len(start) + line for line in rest)]
+    return lines
 
 
 def _widths(chains: Sequence[Chain], room: int) -> list[int]:

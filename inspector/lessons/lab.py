@@ -18,6 +18,7 @@ from engine.timing import prefix_for_clear_hit
 from inspector.lessons.broken import BreakableEngine, shifted
 from inspector.lessons.lesson import Lesson, Result
 from inspector.lessons.picture import Box, Chain, Look, chain_of, token_texts
+from inspector.lessons.runners import NoModel, ObservedModel
 from inspector.lessons.texts import FILLER
 from inspector.logs.request import Request
 from inspector.prompts.encoder import Encoder
@@ -64,34 +65,28 @@ class Lab:
         runner: "ModelRunner | None" = None,
         publish: Callable[[ev.Batch], None] = lambda _: None,
     ) -> None:
-        # Here, so that listing the lessons loads no numpy.
-        from inspector.lessons.runners import NoModel, ObservedModel
-
         self._encoder, self._runner, self._publish = encoder, runner, publish
         self._timeline, self._pace = Timeline(), config.min_decode_seconds
         self.view, self.tokenizer, self.block_size = self._timeline.live, encoder.tokenizer, lesson.block_size
         # For a lesson that shows time: how long its prefix must be here, and what to add if it cannot be that long.
-        self._prefix_tokens, self.timing_caveat = 0, ""
+        self._prefix_tokens, self.timing_caveat, num_blocks = 0, "", lesson.num_blocks
         if runner and lesson.computed_on_a_hit:
-            self._size_prefix(runner.info, lesson.computed_on_a_hit)
-        for_two_prompts = 2 * blocks_for(self._prefix_tokens + _AFTER_PREFIX, self.block_size)
-        num_blocks = max(lesson.num_blocks, for_two_prompts) if self._prefix_tokens else lesson.num_blocks
+            longest = runner.info.context_length - _AFTER_PREFIX
+            needed = prefix_for_clear_hit(runner.info, lesson.computed_on_a_hit)
+            if needed is None or needed > longest:
+                self.timing_caveat = (
+                    f" Here a hit is not clearly faster: {runner.info.device} computes even the model's whole context, "
+                    f"{runner.info.context_length:,} tokens, too quickly."
+                )
+            self._prefix_tokens = min(needed or longest, longest)
+            # Room for two such prompts.
+            num_blocks = max(num_blocks, 2 * blocks_for(self._prefix_tokens + _AFTER_PREFIX, self.block_size))
         config = replace(config, num_blocks=num_blocks, block_size=self.block_size)
         self._model = ObservedModel(runner, config) if runner else NoModel(self.tokenizer, config)
         # What one step leaves for the next.
         self.kept: dict[str, Any] = {}
         self._was_broken = self._is_handed_over = False
         self.engine = BreakableEngine(config, self._model, self.tokenizer, self._fold)
-
-    def _size_prefix(self, info: ev.Ready, computed_on_a_hit: int) -> None:
-        longest = info.context_length - _AFTER_PREFIX
-        needed = prefix_for_clear_hit(info, computed_on_a_hit)
-        if needed is None or needed > longest:
-            self.timing_caveat = (
-                f" Here a hit is not clearly faster: {info.device} computes even the model's whole context, "
-                f"{info.context_length:,} tokens, too quickly."
-            )
-        self._prefix_tokens = min(needed or longest, longest)
 
     def lengthened(self, text: str) -> str:
         """With enough filler after it that a hit on it is clearly faster on this device."""

@@ -1,50 +1,57 @@
 """A lesson on paper: a worksheet of its questions, the key to them, or a handout that has both."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable
 
-from inspector.lessons.drawing import plain_lines
-from inspector.lessons.layout import table_lines
-from inspector.lessons.lesson import Lesson, Result
-from inspector.lessons.picture import Picture
+from engine.errors import UserError
+from inspector.lessons.drawing import plain_lines, table_lines
+from inspector.lessons.lab import rehearse
+from inspector.lessons.lesson import Lesson
+from inspector.lessons.progress import LessonProgress
 from inspector.lessons.table import heading
+from inspector.prompts.encoder import Encoder, TextOptions
 
 _WIDTH = 100
 _INDENT = " " * 5
+_INNER_WIDTH = _WIDTH - len(_INDENT)
 _ANSWER_LINE = "   " + "_" * (_WIDTH - 3)
 
 
-def worksheet(lesson: Lesson, results: Sequence[Result]) -> Iterator[str]:
-    """Like `answer_key` and `handout`, it yields paragraphs."""
-    yield _underlined(heading(lesson))
-    for number, (step, result) in enumerate(zip(lesson.steps, results, strict=True), 1):
-        yield from (_paragraph(step.text, f"{number}. "), _picture(result.question_picture))
-        yield from (_paragraph(f"Predict: {step.question}"), _ANSWER_LINE)
+def worksheet(lessons: Iterable[Lesson], warn: Callable[[str], None]) -> str:
+    encoder, parts = Encoder(TextOptions()), ["Cover the later steps as you go: a picture can show an earlier answer."]
+    try:
+        encoder.load()
+    except UserError as error:
+        warn(f"The worksheet has no pictures, as they need the tokenizer. {error}")
+    for lesson in lessons:
+        parts.append(_underlined(heading(lesson)))
+        results = rehearse(lesson, encoder) if encoder.loaded else []
+        for at, step in enumerate(lesson.steps):
+            parts.append(_paragraph(step.text, f"{at + 1}. "))
+            if results:
+                parts.append(_indented(plain_lines(results[at].question_picture, _INNER_WIDTH)))
+            parts += [_paragraph(f"Predict: {step.question}"), _ANSWER_LINE]
+    return "\n\n".join(parts)
 
 
-def answer_key(lesson: Lesson, results: Sequence[Result]) -> Iterator[str]:
-    yield _underlined(f"{heading(lesson)} (answer key)")
-    for number, (step, result) in enumerate(zip(lesson.steps, results, strict=True), 1):
-        yield _paragraph(step.question, f"{number}. ")
-        yield from _answer(result)
+def answers(taught: Iterable[LessonProgress], *, is_key: bool) -> str:
+    """A handout; or the worksheet's key, which leaves out the text before each question."""
+    parts = []
+    for progress in taught:
+        parts.append(_underlined(heading(progress.lesson) + (" (answer key)" if is_key else "")))
+        for number, (step, result) in enumerate(zip(progress.lesson.steps, progress.results, strict=True), 1):
+            if is_key:
+                parts.append(_paragraph(step.question, f"{number}. "))
+            else:
+                parts += [_paragraph(step.text, f"{number}. "), _paragraph(f"Predict: {step.question}")]
+            drawn = plain_lines(result.picture, _INNER_WIDTH), table_lines(result.table, _INNER_WIDTH)
+            parts += [*map(_indented, filter(None, drawn)), _paragraph(result.text)]
+        parts.append(progress.provenance)
+    return "\n\n".join(parts)
 
 
-def handout(lesson: Lesson, results: Sequence[Result]) -> Iterator[str]:
-    yield _underlined(heading(lesson))
-    for number, (step, result) in enumerate(zip(lesson.steps, results, strict=True), 1):
-        yield from (_paragraph(step.text, f"{number}. "), _paragraph(f"Predict: {step.question}"))
-        yield from _answer(result)
-
-
-def _answer(result: Result) -> Iterator[str]:
-    yield _picture(result.picture)
-    if result.table:
-        yield textwrap.indent("\n".join(table_lines(result.table, _WIDTH - len(_INDENT))), _INDENT)
-    yield _paragraph(result.text)
-
-
-def _picture(picture: Picture) -> str:
-    return textwrap.indent("\n".join(plain_lines(picture, _WIDTH - len(_INDENT))), _INDENT)
+def _indented(lines: Iterable[str]) -> str:
+    return textwrap.indent("\n".join(lines), _INDENT)
 
 
 def _underlined(title: str) -> str:

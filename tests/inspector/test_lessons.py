@@ -5,6 +5,7 @@ import contextlib
 import html
 import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -14,9 +15,8 @@ from engine.model.loader import load_runner
 from engine.process.child import Inbox
 from inspector.lessons import child, paper
 from inspector.lessons.course import Course, course_config
-from inspector.lessons.drawing import Ink, draw, plain_lines
+from inspector.lessons.drawing import Ink, draw, plain_lines, table_lines
 from inspector.lessons.lab import Lab, rehearse
-from inspector.lessons.layout import table_lines
 from inspector.lessons.measures import ROUNDING
 from inspector.lessons.table import LESSONS
 from inspector.prompts.encoder import Encoder, TextOptions
@@ -180,14 +180,21 @@ def test_hybrid(teach):
 
 def test_the_worksheet_has_every_question_and_only_the_key_has_the_answers(teach):
     teach("basics")
+    taught = SimpleNamespace(lesson=LESSONS["basics"], results=teach.results, provenance="")
     worksheet = " ".join(cli("demo", "--worksheet", "--device", "none").stdout.split())
-    key = " ".join(" ".join(paper.answer_key(LESSONS["basics"], teach.results)).split())
+    key = " ".join(paper.answers([taught], is_key=True).split())
     assert all(step.question in worksheet for lesson in LESSONS.values() for step in lesson.steps)
     for step, result in zip(LESSONS["basics"].steps, teach.results, strict=True):
         assert (result.text in worksheet, result.text in key, step.question in key) == (False, True, True)
     assert "key root──────▶ e8a1eb" in worksheet
     assert ("591c40" in worksheet, "591c40" in key) == (False, True)
     assert "only one of" in cli("demo", "--worksheet", "--key").stderr
+
+
+def test_with_no_tokenizer_the_worksheet_still_has_its_questions(tmp_path, monkeypatch):
+    monkeypatch.setattr(paper, "TextOptions", lambda: TextOptions(str(tmp_path)))
+    result = cli("demo", "4", "--worksheet")
+    assert (result.exit_code, "bread or bees?" in result.stdout, "has no pictures" in result.stderr) == (0, True, True)
 
 
 def test_a_wide_table_wraps_its_last_column():

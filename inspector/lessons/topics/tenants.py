@@ -63,7 +63,10 @@ def _guess(lab: Lab, acme: str | None, globex: str | None) -> Result:
 )
 def shared(lab: Lab) -> Result:
     result = _guess(lab, None, None)
-    return replace(result, text=result.text + (lab.timing_caveat or " A hit is quick, and anyone can measure that."))
+    moral = " A hit is quick, and anyone can measure that."
+    if result.figures["right"] < result.figures["right_by_tokens"]:
+        moral += " Other work on this machine blurred some of the times."
+    return replace(result, text=result.text + (lab.timing_caveat or moral))
 
 
 @lesson.step(

@@ -22,8 +22,6 @@ from inspector.tui.widgets.panel import Panel
 
 # The heights of screen from which the block map fits under a picture, and all panels fit under a card.
 _ROOM_FOR_MAP, _ROOM_FOR_ALL = 33, 40
-# On a lower screen, the history bar makes way for the panels.
-_TALL = 40
 _LESSON_KEYS = (
     Key("right,space,enter", "forward", "Lesson", "run the step, or go on", "Run the step, or go on"),
     Key("left,backspace", "backward", "Lesson", "back one card", "Go back one card"),
@@ -96,7 +94,7 @@ class LessonScreen(Dashboard):
         self.show_step(0, asked=False)
 
     def on_resize(self) -> None:
-        self.set_class(self.size.height < _TALL, "-short")
+        self.set_class(self.size.height < _ROOM_FOR_ALL, "-short")
 
     def before_draw(self) -> None:
         self._advance()
@@ -188,7 +186,6 @@ class LessonScreen(Dashboard):
             state.lesson_lock = None if card.is_last else "You can send prompts once the lesson's steps are done."
         end = state.timeline.end
         state.time.horizon = None if card.is_last else positions[step] if step < len(positions) else end
-        self.set_class(bool(state.lesson_lock), "-listening")
         self._open("cache")
         if asked and step < len(self._progress.results):
             self._answer()
@@ -205,7 +202,7 @@ class LessonScreen(Dashboard):
             if state.view.info is None:
                 state.time.horizon = progress.positions[0] if progress.positions else state.timeline.end
                 state.follow()
-            # The picture to predict from comes with the step's result.
+            # The picture comes with the tokenizer, and may change with the step's result.
             self._picture_panel.sync()
             return
         end = progress.positions[card.step + 1] if card.step < len(progress.results) else None

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from rich.style import Style
 from rich.text import Text
 
-from inspector.lessons.drawing import Ink, draw
-from inspector.lessons.layout import table_lines
+from inspector.lessons.drawing import Ink, draw, table_lines
 from inspector.lessons.lesson import Lesson
 from inspector.lessons.picture import Chain, Look, Picture, chain_of, picture_of
 from inspector.lessons.progress import LessonProgress
@@ -97,6 +96,8 @@ class PicturePanel(Panel, can_focus=False):
     def placeholder(self) -> Text | str:
         if (prompt := self.state.prompt) and prompt.message:
             return Text(f"\n{visible(prompt.message)}", self.palette.miss)
+        if not self.state.watched.encoder.loaded:
+            return "\nLoading the tokenizer, to draw the prompts…"
         return "\nThe picture shows here once there is a prompt to draw."
 
 
