@@ -9,6 +9,7 @@ from engine.errors import UserError
 from engine.optional import require_torch
 from inspector.cli import completion, options, outputs, screen
 from inspector.cli.progress import progress_line
+from inspector.cli.reporting import warn
 
 if TYPE_CHECKING:
     from inspector.lessons.lesson import Lesson
@@ -63,7 +64,7 @@ def demo(
         for lesson in lessons:
             click.echo(f"{lesson.name:<16}{number_of(lesson):>2}  {lesson.title:<48}{lesson.minutes:>2} min")
     elif worksheet:
-        click.echo(paper.worksheet(lessons, lambda warning: screen.warn([warning])))
+        click.echo(paper.worksheet(lessons, lambda warning: warn([warning])))
     elif plain or key:
         click.echo(paper.answers(_run(lessons, device), is_key=key))
     elif html is not None:

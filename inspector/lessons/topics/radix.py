@@ -1,5 +1,7 @@
 """The same prompts in a radix tree and in the block table."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from engine.cache.keys import KeyChain, root_key
@@ -9,7 +11,7 @@ from engine.cache.spec import CacheSpec
 from engine.sequence import Sequence
 from inspector.lessons.lab import Lab
 from inspector.lessons.lesson import Lesson, Result
-from inspector.lessons.picture import Chain, Look, Picture, branched, picture_of
+from inspector.lessons.picture import Box, Chain, Look, Picture, branched, picture_of
 from inspector.lessons.texts import BEES, BREAD, COMETS, LIBRARY, QUESTIONS
 from inspector.predict.blocks.server import SimulatedServer
 from inspector.runtime.wording import count, listed
@@ -54,6 +56,10 @@ def _in_a_tree(lab: Lab, page: int) -> tuple[list[int], list[Chain]]:
     return hits, paths
 
 
+def _steps(boxes: Iterable[Box]) -> list[Box]:
+    return [replace(box, look=Look.HIT, outcome=f"step {number}") for number, box in enumerate(boxes, 1)]
+
+
 def _tree(paths: list[Chain], page: int) -> Picture:
     return Picture(f"The radix tree, with blocks of {count(page, 'token')}", branched(paths), "each box is a node")
 
@@ -79,9 +85,9 @@ def same_hits(lab: Lab) -> Result:
 def cost(lab: Lab) -> Result:
     run, (_, paths) = lab.run(_prompts(lab)[1]), _in_a_tree(lab, lab.block_size)
     blocks, nodes = run.cached_tokens // lab.block_size, len(paths[1].boxes)
-    in_table = replace(lab.chain("In the table", run), summary=f"{blocks} steps, one for each block's key")
-    steps = [replace(box, look=Look.HIT, outcome=f"step {at}") for at, box in enumerate(paths[1].boxes, 1)]
-    in_tree = Chain("In the tree", f"{nodes} steps, one for each node", steps)
+    table = lab.chain("In the table", run)
+    in_table = replace(table, summary=f"{blocks} steps, one for each block's key", boxes=_steps(table.boxes[:blocks]))
+    in_tree = Chain("In the tree", f"{nodes} steps, one for each node", _steps(paths[1].boxes))
     text = (
         f"{blocks} in the table, and {nodes} in the tree. The table's steps follow the prompt's length, and the tree's "
         "the places where an earlier prompt forked or ended. Both are tiny beside computing the prompt."
