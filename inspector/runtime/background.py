@@ -7,6 +7,17 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
+# Cleared while a key is answered. A busy thread would take half of the interpreter, and three would take most of it.
+may_work = threading.Event()
+may_work.set()
+_THREAD_NAME = "background"
+
+
+def give_way() -> None:
+    """For a long loop that a `Threaded` task may be running: there, it waits until it may work."""
+    if not may_work.is_set() and threading.current_thread().name == _THREAD_NAME:
+        may_work.wait()
+
 
 class Sliced(Generic[T]):
     """A generator, run a little on each tick. For work that would hold the interpreter's lock on a thread."""
@@ -83,7 +94,7 @@ class Threaded(Generic[T]):
         due = min(self._rested_at, self._wanted_since + self._rest_seconds / 10)
         if self._wanted and self._running is None and time.monotonic() >= due:
             (self._running, prepare), self._wanted = self._wanted, None
-            threading.Thread(target=self._run, args=(prepare(),), daemon=True).start()
+            threading.Thread(target=self._run, args=(prepare(),), name=_THREAD_NAME, daemon=True).start()
         return False
 
     def _run(self, work: Callable[[], T]) -> None:

@@ -11,10 +11,13 @@ from textual import events
 from textual.app import App, SystemCommand
 from textual.await_complete import AwaitComplete
 from textual.binding import Binding, BindingType
+from textual.driver import Driver
+from textual.message import Message
 from textual.screen import ModalScreen, Screen
 
 from engine.errors import UserError
 from inspector.runtime import hangup
+from inspector.runtime.background import may_work
 from inspector.runtime.wording import count, tenant_name
 from inspector.sources.monitor import Monitor
 from inspector.sources.sender import Sender
@@ -44,9 +47,20 @@ class InspectorApp(App[UserError]):
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         return _commands(screen) if isinstance(screen, Dashboard) else ()
 
+    def get_driver_class(self) -> type[Driver]:
+        class Hurrying(super().get_driver_class()):  # type: ignore[misc]
+            def process_message(self, message: Message) -> None:
+                # Here, on the thread that reads the terminal: any work would delay each of a key's many turns of the
+                # event loop. The update loop lets work go on.
+                if isinstance(message, events.Key):
+                    may_work.clear()
+                super().process_message(message)
+
+        return Hurrying
+
     async def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Key) and not event.is_forwarded and isinstance(self.screen, Dashboard):
-            self.screen.key_arrived()
+            self.screen.hints.say()
         await super().on_event(event)
 
     def on_mount(self) -> None:

@@ -7,7 +7,7 @@ import time
 from typing import TYPE_CHECKING
 
 from engine.errors import TemplateLimitError
-from inspector.runtime.background import Sliced
+from inspector.runtime.background import Sliced, may_work
 from inspector.tui.state.dashboard import DashboardState
 
 if TYPE_CHECKING:
@@ -18,8 +18,11 @@ _FULL_GC_SECONDS = 120.0
 # Work is done in slices this long, so that a key never waits for more than one.
 _SLICE_SECONDS = 0.001
 _IDLE_SECONDS = 0.05
-# After a key, work stops for this long, so that the key's repaint comes first.
-_KEY_SECONDS = 0.04
+# After a key, work stops for this many naps, so that the key's repaint comes first. A nap lasts longer while the key
+# is being worked on, so the stop is as long as a slow machine needs.
+_KEY_NAPS, _NAP_SECONDS = 10, 0.004
+# Keys that never stop, as when one is held down, leave this much time for events between two stops.
+_BETWEEN_KEYS_SECONDS = 0.02
 # Events are drawn this often, so a burst costs one repaint; and less often while they come faster than a person reads.
 _DRAW_SECONDS = 0.1
 _FLOODED_DRAW_SECONDS = 0.4
@@ -42,7 +45,6 @@ class UpdateLoop:
         self._drawn_events, self._drawn_at = 0, 0.0
         # Whether the panels have changed since the last redraw for another reason than a new event.
         self._stale = False
-        self._waits_until = 0.0
 
     @property
     def seconds_since_draw(self) -> float:
@@ -52,18 +54,14 @@ class UpdateLoop:
         """The screen calls this on every redraw, as keys cause them too."""
         self._drawn_events, self._drawn_at, self._stale = self._num_events(), time.monotonic(), False
 
-    def wait_for_key(self) -> None:
-        """A key passes through many turns of the event loop before its repaint, and a slice would delay each."""
-        # Keys that never stop, as when one is held down, must not starve the events.
-        if (now := time.monotonic()) > self._waits_until + _KEY_SECONDS / 2:
-            self._waits_until = now + _KEY_SECONDS
-
     async def run(self) -> None:
-        collected_at = time.monotonic()
+        collected_at, works_until = time.monotonic(), 0.0
         while True:
-            if time.monotonic() < self._waits_until:
-                await asyncio.sleep(0.005)
-                continue
+            if not may_work.is_set() and time.monotonic() > works_until:
+                for _ in range(_KEY_NAPS):
+                    await asyncio.sleep(_NAP_SECONDS)
+                works_until = time.monotonic() + _BETWEEN_KEYS_SECONDS
+                may_work.set()
             if self._screen not in self._screen.app.screen_stack or not self._screen.app.is_running:
                 # A screen that is closing has no panels to draw, and must not take the next screen's events.
                 await asyncio.sleep(_IDLE_SECONDS)
@@ -80,7 +78,8 @@ class UpdateLoop:
                 # Folding frees as many objects as it makes, so Python's trigger would let young objects pile up.
                 gc.collect(1)
             flooded = self._num_events() - self._drawn_events > _FLOOD_EVENTS
-            if self.seconds_since_draw >= (_FLOODED_DRAW_SECONDS if flooded else _DRAW_SECONDS):
+            is_due = self.seconds_since_draw >= (_FLOODED_DRAW_SECONDS if flooded else _DRAW_SECONDS)
+            if is_due and (may_work.is_set() or time.monotonic() < works_until):
                 self.draw()
             await asyncio.sleep(0 if busy else _IDLE_SECONDS)
 

@@ -29,6 +29,8 @@ class WhatIf(Struct, frozen=True):
     after: dict[int, Totals]
     # What each of those would then compute, and pay.
     refused: dict[int, Totals]
+    # The requests, those whose hit changes most first.
+    by_change: list[int]
     # How to make the chosen options real.
     advice: str = ""
 
@@ -56,7 +58,8 @@ def what_if(replayer: Replayer, change: Change, chosen: Iterable[tuple[str, str]
         for report in reports
         if report.index not in after
     }
-    return WhatIf(before, after, refused, " ".join(advice for _, advice in made).strip())
+    by_change = sorted(before, key=lambda at: -abs(after.get(at, Totals()).cached_tokens - before[at].cached_tokens))
+    return WhatIf(before, after, refused, by_change, " ".join(advice for _, advice in made).strip())
 
 
 class Setting(NamedTuple):

@@ -25,7 +25,14 @@ _TREE_BESIDE_BLOCKS = 120
 _TALL = 28
 
 
+class _Column(Vertical):
+    # Panels cover it, and drawing its background under them would take half of the time that opening a view does.
+    BLANK = True
+
+
 class Layout(Horizontal):
+    BLANK = True
+
     def __init__(self, state: DashboardState) -> None:
         self._state = state
         self._prompts, self._calls = Prompts(state, "prompts"), Calls(state, "calls")
@@ -47,7 +54,7 @@ class Layout(Horizontal):
         left = (self._run, self._plots, *self.main.values(), self.detail, self._replay)
         right = (self.map, self.lru, self._slots, self._parts, self.entries, self._events)
         self._panels = (self._calls, *left, *right)
-        self._columns = {Vertical(*left, id="left"): left, Vertical(*right, id="right"): right}
+        self._columns = {_Column(*left, id="left"): left, _Column(*right, id="right"): right}
         super().__init__(self._calls, *self._columns, id="panels")
 
     def sync(self) -> None:

@@ -15,7 +15,7 @@ from rich.style import Style
 from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
-from textual.geometry import Region
+from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
@@ -111,6 +111,8 @@ class Panel(Widget, can_focus=True):
         self._width: int | None = None
         self._strips: dict[int, Strip] = {}
         self._height = ""
+        # What it was last drawn for.
+        self._drawn_size, self._drawn_focused = Size(), False
 
     def measure(self) -> int:
         """Read the state, set the titles, and return the number of rows."""
@@ -148,14 +150,16 @@ class Panel(Widget, can_focus=True):
             self.styles.height = self._height = height
 
     def sync(self) -> None:
-        width, height = self.size
+        # A panel that is shown again has no size until the next layout, which will most likely give it its last one.
+        width, height = self._drawn_size = self.size or self._drawn_size
+        self._drawn_focused = self.screen.focused is self
         self.palette = palette_of(self.app.current_theme)
         self.line_width, self.page = max(width - 2, 1), max(height - 2 - self.PINNED, 1)
         self.num_rows = self.measure()
         self.settle()
         self.scroll_top(self.top)
         self._width = width if width >= _LEAST_WIDTH else None
-        frame = _Frame(width, self.palette, self.has_focus)
+        frame = _Frame(width, self.palette, self._drawn_focused)
         thumb = _thumb(self.top, self.page, self.num_rows, height - 2)
         contents = map(self._segments, self._visible_rows(height - 2))
         rows = (frame.around(content, thumb=y in thumb) for y, content in enumerate(contents))
@@ -166,6 +170,8 @@ class Panel(Widget, can_focus=True):
             self.refresh(Region(0, changed[0], width, changed[-1] - changed[0] + 1))
 
     def render_lines(self, crop: Region) -> list[Strip]:
+        # Not at the Resize event, which comes only after a frame has been painted at the new size.
+        self.on_resize()
         # Our colours need no translating, so the only filter that matters is the one that takes them away.
         filters = self.get_line_filters() if self.app.no_color else ()
         for y in crop.line_range:
@@ -226,10 +232,11 @@ class Panel(Widget, can_focus=True):
         self.scroll_by_user(self.num_rows)
 
     def on_resize(self) -> None:
-        self.sync()
+        if self.size != self._drawn_size:
+            self.sync()
 
     def watch_has_focus(self, _has_focus: bool) -> None:
-        if self.is_mounted:
+        if self.is_mounted and self.display and self._drawn_focused != (self.screen.focused is self):
             self.sync()
 
     def on_mouse_scroll_down(self) -> None:

@@ -120,6 +120,8 @@ class BeforeAfter(Panel):
     heading: Sequence[Text] = ()
     requests: Sequence[int] = ()
     result: WhatIf | None = None
+    _summed: object = None
+    _scope: object = None
 
     def measure(self) -> int:
         state, task = self.state, self.state.tasks.what_if
@@ -131,11 +133,11 @@ class BeforeAfter(Panel):
         )
         if self.result is None:
             return 0
-        before, after = self.result.before, self.result.after
-        self.requests = sorted(
-            (request for request in before if not state.scope or request in state.scope.prompts),
-            key=lambda request: -abs(after.get(request, Totals()).cached_tokens - before[request].cached_tokens),
-        )
+        if self._summed is not self.result or self._scope is not state.scope:
+            # Only once, as a redraw would otherwise go through every prompt.
+            self._summed, self._scope = self.result, state.scope
+            self.requests = [at for at in self.result.by_change if not state.scope or at in state.scope.prompts]
+            self._sums = self.result.totals(self.requests)
         if not self.requests:
             return 0
         self.heading = self._totals(self.result)
@@ -143,7 +145,7 @@ class BeforeAfter(Panel):
 
     def _totals(self, result: WhatIf) -> list[Text]:
         palette, view, scope = self.palette, self.state.view, self.state.scope
-        before, after = result.totals(self.requests)
+        before, after = self._sums
         saved = before.computed - after.computed
         change = f"{abs(saved):,} {'fewer' if saved > 0 else 'more'}" if saved else "no change"
         rows = [
@@ -164,7 +166,7 @@ class BeforeAfter(Panel):
             lines += [Text(" ") + line for line in wrap(Text(result.advice), self.line_width - 2, self.app.console)]
         if left_out := self.state.num_refused:
             lines.append(Text(f" Both leave out {count(left_out, 'prompt')} that the server refused.", palette.miss))
-        if refused := sum(request in result.refused for request in self.requests):
+        if refused := len(result.refused.keys() & self.requests):
             lines.append(
                 Text(f" {count(refused, 'prompt')} would not fit in this pool, and so would hit nothing.", palette.miss)
             )
