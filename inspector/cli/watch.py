@@ -136,8 +136,7 @@ def watch(
             num_blocks = min(num_blocks, _PRODUCTION_BLOCKS)
         config = replace(config, num_blocks=num_blocks, fit_memory=bool(files) and setup.facts.is_own_server)
         config = replace(config, demo_prefix=None if files or no_model else DEMO_PREFIX_TOKENS)
-    # The tour mixes applications, so each of its prompts gets the template that suits it.
-    encoder = Encoder(text_options(settings, log), log if files else None, use_server_ids=no_model)
+    encoder = Encoder(text_options(settings, log), log, use_server_ids=no_model)
     with ExitStack() as stack:
         backend: Backend
         if no_model:

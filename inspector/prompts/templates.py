@@ -15,6 +15,7 @@ from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from inspector.logs.request import Caveat
 
+BUILT_IN = Path(__file__).with_name("fallback.jinja")
 _FALLBACK_USED = Caveat(
     "The default model's chat template ignores tools, so a built-in one that keeps them stands in and the result "
     "is an estimate. Pass your server's --model or --chat-template for exact counts."
@@ -72,7 +73,7 @@ class Templates:
         else:
             sources, name = tokenizer.spec.chat_templates, f"The chat template of {tokenizer.name}"
         self._probed = {key: self._load(name, sources[key]) for key in ("default", "tool_use") if key in sources}
-        source = Path(__file__).with_name("fallback.jinja").read_text(encoding="utf-8")
+        source = BUILT_IN.read_text(encoding="utf-8")
         self._built_in = ChatTemplate("The built-in template", source, {})
         self._kept_roles: dict[ChatTemplate, set[str]] = {}
         self._has_opener: LRUCache[tuple[ChatTemplate, str], bool] = LRUCache(_SETTINGS_KEPT)

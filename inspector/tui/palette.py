@@ -40,8 +40,8 @@ THEMES = {
 
 # For prefixes and conversations. None is the colour of a hit, of computing or of a miss.
 _LABELS = {
-    "dark": ("#7aa2f7", "#f5a0dc", "#4fd6c8", "#d9c7a3", "#b18cf7", "#a9c4d4"),
-    "light": ("#2c5cc5", "#b5308c", "#08796f", "#7a5c3a", "#7443c2", "#4a6072"),
+    "dark": ("#7aa2f7", "#f5a0dc", "#4fd6c8", "#d9c7a3", "#b18cf7", "#b9cc5e"),
+    "light": ("#2c5cc5", "#b5308c", "#08796f", "#7a5c3a", "#7443c2", "#66750a"),
 }
 # How many steps an idle block fades in.
 FADES = 5

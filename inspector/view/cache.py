@@ -205,7 +205,7 @@ class CacheView:
             case ev.RequestAdmitted():
                 self._admit(event)
             case ev.RequestFinished():
-                self._change(event.request, status=event.reason, message=event.message)
+                self._change(event.request, status=event.reason, message=event.message, ended=entry.time)
                 del self.active[event.request]
             case ev.RequestPreempted():
                 self._change(event.request, status="preempted")

@@ -1,15 +1,19 @@
 """The cache as a radix tree: each run of blocks that no prompt forks from is one node."""
 
+from array import array
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 
 from engine import events as ev
+from inspector.prompts.prefix_index import shared_ids
 from inspector.view.blocks import Block
 
 # Yield after this many blocks, so that the screen can redraw.
 _SLICE = 2000
+# A branch is told from this many of its siblings, and its text begins this many tokens before it differs.
+_COMPARED, _LEAD = 50, 4
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +33,23 @@ class TreeNode:
     @property
     def numbers(self) -> list[int]:
         return [content.block for content in self.contents]
+
+    def tokens(self, most: int, *, last: bool = False) -> "array[int]":
+        """Its first tokens, or its last. It reads only the blocks that those are in."""
+        ids = array("I")
+        for block in self.blocks[: -most - 1 : -1] if last else self.blocks[:most]:
+            if block.content and len(ids) < most:
+                ids = block.content.token_ids + ids if last else ids + block.content.token_ids
+        return ids[-most:] if last else ids[:most]
+
+    def differs_at(self, siblings: Sequence["TreeNode"]) -> int:
+        """Where to begin its text. Branches part within their first block, and up to there they read the same."""
+        first, *others = (node.blocks[0].content for node in (self, *siblings[:_COMPARED]))
+        shared = (
+            shared_ids(first.token_ids, other.token_ids) for other in others if first and other and other != first
+        )
+        start = max(shared, default=0) - _LEAD
+        return start if start > _LEAD else 0
 
 
 class Tree(Struct, frozen=True):

@@ -43,8 +43,9 @@ class PromptView(Struct, frozen=True, gc=False):
     held_at: int = -1
     # Tells its prefix from others, once it has blocks.
     colour: int | None = None
-    # When it came, by the clock of its events.
+    # When it came and when it ended, by the clock of its events.
     time: float = 0
+    ended: float | None = None
 
     @property
     def id(self) -> int:

@@ -6,13 +6,11 @@ import pytest
 from msgspec.structs import replace
 
 from engine import events as ev
-from engine.cache.spec import CacheSpec
 from engine.config import EngineConfig
 from inspector.config.settings import Settings
 from inspector.diagnosis.memory import FOR_A_STREAM
 from inspector.logs.reader import read_logs
 from inspector.logs.request import Request, Text
-from inspector.predict.blocks.deployment import Deployment
 from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.view import timeline as history
@@ -90,13 +88,13 @@ def test_prompts_are_bounded_and_totals_are_not(tokenizer, monkeypatch):
     assert h.run([5, 0]).report.diagnosis.earlier.index > 6
 
 
-def test_an_export_keeps_its_order_when_the_request_at_time_zero_is_sent_again(tmp_path):
+def test_an_export_keeps_its_order_when_the_request_at_time_zero_is_sent_again(tmp_path, tokenizer):
     requests = [Request(Text(text), time=time) for text, time in (("a", 0.0), ("b", 5.0), ("a", 0.0))]
     prompts = [
         PromptView(ev.RequestQueued(at, b""), at, TokenizedRequest.empty(request))
         for at, request in enumerate(requests)
     ]
-    export(prompts, name := str(tmp_path / "out.jsonl"), Deployment(CacheSpec(16)))
+    export(prompts, name := str(tmp_path / "out.jsonl"), listening(tokenizer).watched)
     assert [request.prompt.text for request in read_logs([name]).requests] == ["a", "b", "a"]
 
 

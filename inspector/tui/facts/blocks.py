@@ -1,7 +1,6 @@
 """A block and its life; and a run of blocks in the prefix tree."""
 
-from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from engine import events as ev
 from inspector.runtime.wording import block_ranges, count, duration, evictor, visible
@@ -110,16 +109,18 @@ def run_facts(state: DashboardState, node: TreeNode, palette: Palette) -> Iterat
     else:
         yield labelled("blocks", f"{node.size:,} in this partition, which shares with no other", palette)
     for number, child in enumerate(node.children[:_SHOWN_FORKS]):
-        words = visible(state.watched.text(child.contents[0].token_ids[:16]))
+        words = branch_text(state, child, node.children, 16)
         yield labelled("" if number else "forks to" if contents else "begins", words, palette)
     if len(node.children) > _SHOWN_FORKS:
         yield labelled("", f"and {len(node.children) - _SHOWN_FORKS:,} more", palette, palette.muted)
-    ids = array("I")
-    for content in contents[:_SHOWN_IDS]:
-        ids += content.token_ids
-    if ids:
+    if ids := node.tokens(_SHOWN_IDS + 1):
         text = visible(state.watched.text(ids[:_SHOWN_IDS])) + ("…" if len(ids) > _SHOWN_IDS else "")
         yield labelled("text", text, palette, palette.computed)
+
+
+def branch_text(state: DashboardState, node: TreeNode, siblings: Sequence[TreeNode], tokens: int) -> str:
+    start = node.differs_at(siblings)
+    return ("…" if start else "") + visible(state.watched.words(node.tokens(start + tokens)[start:]))
 
 
 def _position(first: ev.CachedBlock, last: ev.CachedBlock, size: int) -> str:

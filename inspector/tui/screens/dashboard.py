@@ -40,6 +40,7 @@ _COUNTDOWN_SECONDS = 0.2
 
 
 class Dashboard(Screen[None]):
+    BLANK = True
     AUTO_FOCUS = ""
     ALLOW_SELECT = False
     # The help and the command palette list these.
@@ -91,10 +92,6 @@ class Dashboard(Screen[None]):
 
     def on_descendant_focus(self) -> None:
         self.hints.sync()
-
-    def key_arrived(self) -> None:
-        self.hints.say()
-        self.update_loop.wait_for_key()
 
     def before_draw(self) -> None:
         """Called whenever a redraw is due, even if nothing has changed."""
@@ -346,7 +343,7 @@ class Dashboard(Screen[None]):
             # A request that the real server refused reached no cache.
             prompts = [prompt for prompt in prompts if prompt.status != "refused"]
         if prompts:
-            self.app.push_screen(Export(prompts, self.state.watched.setup), lambda done: self.hints.say(done or ""))
+            self.app.push_screen(Export(prompts, self.state.watched), lambda done: self.hints.say(done or ""))
         else:
             self.hints.say("No prompt is listed, so there is nothing to export.", refusal=True)
 

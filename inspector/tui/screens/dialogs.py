@@ -1,6 +1,5 @@
 """The small dialogs: the help, and the file name for an export."""
 
-import shlex
 import time
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
@@ -15,13 +14,13 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
 from engine.errors import UserError
-from inspector.predict.protocol import CacheSetup
 from inspector.runtime.wording import count, visible
 from inspector.tui.keys import Key
 from inspector.tui.legend import CALL_LEGEND, LEGEND
 from inspector.tui.palette import palette_of
 from inspector.view.export import export
 from inspector.view.prompts import PromptView
+from inspector.view.watched_cache import WatchedCache
 
 _NOTES = """\
 [b]Search[/] takes words and filters: [$primary]refund tenant:acme cause:eviction state:running[/]
@@ -81,9 +80,9 @@ class Help(ModalScreen[None]):
 class Export(ModalScreen[str]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss")]
 
-    def __init__(self, prompts: Sequence[PromptView], setup: CacheSetup) -> None:
+    def __init__(self, prompts: Sequence[PromptView], watched: WatchedCache) -> None:
         super().__init__()
-        self._prompts, self._setup = prompts, setup
+        self._prompts, self._watched = prompts, watched
         self._note = Static("A log for `prefix-inspect analyze`, readable by you only.", markup=False)
 
     def compose(self) -> ComposeResult:
@@ -95,9 +94,7 @@ class Export(ModalScreen[str]):
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
         try:
-            saved = export(self._prompts, event.value, self._setup)
+            self.dismiss(export(self._prompts, event.value, self._watched))
         except UserError as error:
             self._note.update(visible(str(error)))
             self._note.add_class("error")
-            return
-        self.dismiss(f"Saved {count(saved, 'prompt')}. Run: prefix-inspect analyze {shlex.quote(event.value)}")

@@ -16,7 +16,7 @@ from inspector.tui.cells import shortened, wrap_plain
 from inspector.tui.legend import CACHED_GLYPHS, LIT, fitted
 from inspector.tui.palette import BOLD, FADES
 from inspector.tui.widgets.panel import Panel
-from inspector.view.blocks import FREE, HELD, REUSED, Block
+from inspector.view.blocks import CACHED, HELD, REUSED, Block
 from inspector.view.timeline import Change
 
 _REVERSE, _UNDERLINE, _STRIKE = Style(reverse=True), Style(underline=True), Style(strike=True)
@@ -72,7 +72,9 @@ class BlockMap(Panel):
         found = state.prompts.search.blocks if state.prompts.search else []
         self.lit, self.found = ({block // scale for block in blocks} for blocks in (selection.lit, found))
         self.selected = None if selection.block is None else selection.block // scale
-        self.changes = {block // scale: change for block, change in state.changes.items()}
+        # In a cell of several blocks, something always changes, and its marks would hide the rest.
+        changes = state.changes if scale == 1 or state.time.past else {}
+        self.changes = {block // scale: change for block, change in changes.items()}
         self.is_changing = bool(self.changes)
         if scale > 1:
             key = f"{scale:,} to a cell"
@@ -110,7 +112,7 @@ class BlockMap(Panel):
         yield from (f"{mark} {change.value}" for change, (mark, _) in _MARKS.items() if change in self.changes.values())
         if self.shape.scale > 1:
             yield "# in use" if state.source.refcounts else ""
-            yield from ("░ cached", "█ hit" if state.source.requests else "█ built on")
+            yield from ("░ cached", "▓ hit" if state.source.requests else "▓ built on")
         elif spec.is_hybrid:
             yield from dict.fromkeys(f"{CACHED_GLYPHS[group.keeps]} {_GROUPS[group.keeps]}" for group in spec.groups)
         elif self.shape.width >= self.numbered:
@@ -134,7 +136,7 @@ class BlockMap(Panel):
         self.drawn: dict[int, list[list[Segment]]] = {}
         first, end = self.top // height * self.columns, -(-(self.top + self.page) // height) * self.columns
         self.places = self.pool.places_in_line(range(first, min(end, self.num_cells))) if width > 1 else {}
-        self.num_idle = self.pool.num_idle
+        self.num_idle = self.pool.num_idle if self.places else 0
         # The selected prompt's chain ends with its last full block, or with what is left of its reply.
         prompt = self.state.prompt
         full = min(prompt.num_tokens // self.state.block_size, len(prompt.table)) if prompt else 0
@@ -147,7 +149,7 @@ class BlockMap(Panel):
         row, line = divmod(index, self.shape.height)
         cells = range(row * self.columns, min((row + 1) * self.columns, self.num_cells))
         if self.shape.width == 1:
-            runs = (list(run) for _, run in groupby(map(self._dot, cells), key=lambda look: id(look[1])))
+            runs = (list(run) for _, run in groupby(self._dots(cells), key=lambda look: id(look[1])))
             return [Segment("".join([glyph for glyph, _ in run]), run[0][1]) for run in runs]
         if cells.start not in self.drawn:
             self.drawn = {number: self._card(number) for number in cells}
@@ -158,7 +160,9 @@ class BlockMap(Panel):
         state, palette, selection, prompt = self.state, self.palette, self.state.selection, self.state.prompt
         if selection.block is not None:
             block = self.pool.blocks[selection.block]
-            unheld = "is cached" if block.content else "is free"
+            unheld = "is cached, and held by none" if block.content else "is free"
+            if self.changes.get(selection.block // self.shape.scale) is Change.EVICTED:
+                unheld = "has just been evicted"
             return Text(f" b{selection.block} " + (f"is held by {_holders(block)}" if block.holders else unheld))
         if selection.preview or state.node or prompt is None:
             what = "would match" if selection.preview else "are in this run"
@@ -171,7 +175,7 @@ class BlockMap(Panel):
         ]
         runs = [(style, [block for _, block in run]) for style, run in groupby(links, lambda link: link[0])]
         # Leave out the middle of each run until the chain fits, as what matters is where the hit ends.
-        for kept in (*range(self.line_width // 3, 1, -1), 1):
+        for kept in range(max(self.line_width // (self.numbered // 2), 1), 0, -1):
             names = [(style, _chain(blocks, kept)) for style, blocks in runs]
             if len(text) + sum(len(name) + 1 for _, name in names) <= self.line_width + 1:
                 break
@@ -182,29 +186,28 @@ class BlockMap(Panel):
             return str(refcount) if refcount < 10 else "+"
         return CACHED_GLYPHS[self.state.view.spec.groups[block.content.group].keeps] if block.content else "·"
 
-    def _dot(self, cell: int) -> tuple[str, Style]:
-        palette, scale, scope = self.palette, self.shape.scale, self.state.scope
-        block = self.pool.blocks[cell * scale]
-        if scale == 1:
-            glyph = self._glyph(block)
-        elif HELD in (states := self.pool.states[cell * scale : (cell + 1) * scale]):
-            glyph = "#"
-        elif reused := states.count(REUSED):
-            glyph = "▒▓█"[min(3 * reused // len(states), 2)]
-        else:
-            glyph = "·" if states.count(FREE) == len(states) else "░"
-        # A prompt takes neighbouring blocks, so one of a cell's blocks stands for them all.
-        style = palette.faint if glyph == "·" else palette.prefixes[block.colour].ink
-        if scope and not scope.has_block(block):
-            style = palette.edge
-        if cell in self.changes:
-            mark, name = _MARKS[self.changes[cell]]
-            glyph, style = mark if glyph == "·" else glyph, getattr(palette, name) + _REVERSE
-        if cell in self.found:
-            glyph, style = "?", palette.base + BOLD
-        elif cell in self.lit:
-            glyph, style = (glyph, style + _UNDERLINE) if glyph.isdigit() else (LIT, style + palette.lit)
-        return glyph, (palette.base + _REVERSE if cell == self.selected else style)
+    def _dots(self, cells: range) -> Iterator[tuple[str, Style]]:
+        palette, scale, scope, blocks = self.palette, self.shape.scale, self.state.scope, self.pool.blocks
+        for cell in cells:
+            # A prompt takes neighbouring blocks, so a cell's first and last stand for all of them.
+            start = cell * scale
+            block, last = blocks[start], blocks[min(start + scale, len(blocks)) - 1]
+            glyph = self._glyph(block) if scale == 1 else _shade(self.pool.states[start : start + scale])
+            if glyph == "·":
+                style = palette.faint
+            else:
+                is_mixed = last.content is not None and last.colour != block.colour
+                style = palette.muted if is_mixed else palette.prefixes[block.colour].ink
+            if scope and not scope.has_block(block):
+                style = palette.edge
+            if cell in self.changes:
+                mark, name = _MARKS[self.changes[cell]]
+                glyph, style = mark if glyph == "·" else glyph, getattr(palette, name) + _REVERSE
+            if cell in self.found:
+                glyph, style = "?", palette.base + BOLD
+            elif cell in self.lit:
+                glyph, style = (glyph, style + _UNDERLINE) if glyph.isdigit() else (LIT, style + palette.lit)
+            yield glyph, (palette.base + _REVERSE if cell == self.selected else style)
 
     def _card(self, number: int) -> list[list[Segment]]:
         """Its lines. A card is bright while the block is in use, and then fades as its eviction comes nearer."""
@@ -281,6 +284,15 @@ class BlockMap(Panel):
     def _select(self, block: int) -> None:
         if 0 <= block < len(self.state.view.pool.blocks):
             self.state.select_block(block)
+
+
+def _shade(states: bytearray) -> str:
+    """The glyph for several blocks."""
+    if HELD in states:
+        return "#"
+    if REUSED in states:
+        return "▒▓█"[min(3 * states.count(REUSED) // len(states), 2)]
+    return "░" if CACHED in states else "·"
 
 
 def _holders(block: Block) -> str:

@@ -31,7 +31,7 @@ class Findings(ListPanel):
         if (refused := state.num_refused) and scope:
             scope += f", without the {refused:,} refused"
         if scattered := ranking.scattered_tokens:
-            scope += f". Another {scattered:,} tokens repeat with no pattern to fix"
+            scope += f". Another {scattered:,} tokens follow changes whose fixes would save little"
         title = f"Findings in {state.scope.title}" if state.scope else "Findings"
         order = "saving" if any(finding.saved_cost for finding in ranking.findings) else "loss"
         self.label(f"{title}: largest {order} first", f"{scope}…" if state.tasks.ranking.busy else scope)

@@ -35,7 +35,8 @@ _OF_CALLS: list[Hint] = [
     ("o", "overview", "show('overview')"),
     ("/", "search", "search"),
 ]
-_MESSAGE_SECONDS = 6
+# A message stays for this long, and longer for each character, as it may be a command to copy.
+_MESSAGE_SECONDS, _CHARACTER_SECONDS = 3, 0.1
 _ALWAYS: list[Hint] = [("?", "help", "help"), ("q", "quit", "app.quit")]
 _BACK: Hint = ("esc", "back", "back")
 PAUSE: Hint = ("space", "pause", "pause")
@@ -54,7 +55,9 @@ class Hints(Lines):
             return
         style = self.palette.computed if refusal else self.palette.hit
         self._message = Text.assemble((visible(message), style)) if message else None
-        self._expiry = self.set_timer(_MESSAGE_SECONDS, self.say) if message else None
+        self._expiry = (
+            self.set_timer(_MESSAGE_SECONDS + _CHARACTER_SECONDS * len(message), self.say) if message else None
+        )
         self.sync()
 
     def lines(self, width: int) -> list[Text]:

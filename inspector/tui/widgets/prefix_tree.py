@@ -1,14 +1,17 @@
 """The cache as a radix tree: one row for each run of blocks, indented where prompts fork."""
 
-from array import array
+from collections.abc import Sequence
 from typing import ClassVar
 
+from rich.cells import cell_len
 from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
 
 from engine.cache.keys import root_key
 from inspector.runtime.wording import count, tenant_name, visible
+from inspector.tui.cells import shortened
+from inspector.tui.facts.blocks import branch_text
 from inspector.tui.state.dashboard import DashboardState
 from inspector.tui.widgets.panel import ListPanel
 from inspector.view.prefix_tree import Tree, TreeNode
@@ -26,8 +29,8 @@ class PrefixTree(ListPanel):
         super().__init__(state, id)
         self._tree = Tree()
         self._folded: set[bytes] = set()
-        # Each node on show, with the lines that lead to it.
-        self._rows: list[tuple[TreeNode, str]] = []
+        # Each node on show, with its siblings and the lines that lead to it.
+        self._rows: list[tuple[TreeNode, Sequence[TreeNode], str]] = []
         self._row_of: dict[bytes, int] = {}
         self._partitions: dict[bytes, str] = {}
 
@@ -46,16 +49,16 @@ class PrefixTree(ListPanel):
         return len(self._rows)
 
     def _flatten(self) -> None:
-        rows, pending = [], [(root, "", "") for root in reversed(self._tree.roots)]
+        rows, pending = [], [(root, self._tree.roots, "", "") for root in reversed(self._tree.roots)]
         while pending:
-            node, guides, below = pending.pop()
-            rows.append((node, guides))
+            node, siblings, guides, below = pending.pop()
+            rows.append((node, siblings, guides))
             if node.children and node.key not in self._folded:
                 below = "… " + below[-_DEEPEST + 2 :] if len(below) > _DEEPEST else below
-                pending.append((node.children[-1], below + "└─", below + "  "))
-                branch = (below + "├─", below + "│ ")
+                pending.append((node.children[-1], node.children, below + "└─", below + "  "))
+                branch = (node.children, below + "├─", below + "│ ")
                 pending += ((child, *branch) for child in node.children[-2::-1])
-        self._rows, self._row_of = rows, {node.key: row for row, (node, _) in enumerate(rows)}
+        self._rows, self._row_of = rows, {node.key: row for row, (node, _, _) in enumerate(rows)}
 
     def _name_partitions(self) -> None:
         view = self.state.view
@@ -94,7 +97,7 @@ class PrefixTree(ListPanel):
         state, palette = self.state, self.palette
         if index < 0:
             return Text(f"  blocks refs {'hits' if state.source.requests else '≈hits':>6}  text", palette.muted)
-        node, guides = self._rows[index]
+        node, siblings, guides = self._rows[index]
         selected, folded = node.key == state.selection.run_key, node.key in self._folded
         first = node.blocks[0] if node.blocks else None
         content = first.content if first else None
@@ -115,26 +118,14 @@ class PrefixTree(ListPanel):
                 fork = f" ▸ {node.size - len(node.blocks):,} more"
             room = max(self.line_width - _NUMBERS_WIDTH - len(guides) - len(fork) - 3, 8)
             found = state.prompts.search and not set(state.prompts.search.blocks).isdisjoint(node.numbers)
-            text.append("?" if found else " ", palette.accent).append_text(self._words(node, room))
+            text.append("?" if found else " ", palette.accent).append(self._words(node, siblings, room))
             text.append(fork, palette.accent)
         if state.scope and first and not (selected or state.scope.has_block(first)):
             return Text(text.plain, palette.edge)
         return text
 
-    def _words(self, node: TreeNode, room: int) -> Text:
+    def _words(self, node: TreeNode, siblings: Sequence[TreeNode], room: int) -> str:
         """The run's text, cut to fit. Where the run forks, its last words are kept too, as each branch follows them."""
-        head = Text(visible(self._text(node, slice(room))))
-        if head.cell_len > room and node.children:
-            tail = visible(self._text(node, slice(-room, None)))[-room // 4 :]
-            head.truncate(max(room - Text(tail).cell_len, 1), overflow="ellipsis")
-            head.append(tail)
-        head.truncate(room, overflow="ellipsis")
-        return head
-
-    def _text(self, node: TreeNode, part: slice) -> str:
-        """The text of the run's first or last tokens. It reads only the blocks that one line needs."""
-        ids = array("I")
-        for block in node.blocks[part][:: 1 if part.start is None else -1]:
-            if block.content and len(ids) < self.line_width:
-                ids = ids + block.content.token_ids if part.start is None else block.content.token_ids + ids
-        return self.state.watched.text(ids[part])
+        head, words = branch_text(self.state, node, siblings, room), self.state.watched.words
+        tail = visible(words(node.tokens(room, last=True)))[-room // 4 :] if node.children and len(head) > room else ""
+        return shortened(head, room - cell_len(tail)) + tail

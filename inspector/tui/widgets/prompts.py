@@ -118,7 +118,7 @@ class Prompts(ListPanel):
         roomy = width >= _ROOMY
         tenant_width = self.tenant_width if roomy else 0
         count_width = 2 * self.count_digits + 1
-        time_width = 8 if state.source.first_token_times and not state.source.predicts else 6
+        time_width = 6 if state.source.predicts else 8 if state.source.first_token_times else 7
         # The cursor, the flag, and the gaps between the columns.
         spare = width - (self.digits + tenant_width + count_width + time_width + 7)
         bar_width = min(max(spare - _WORDS_WIDTH, 4), 16)

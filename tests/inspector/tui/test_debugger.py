@@ -1,6 +1,8 @@
 """Causes, fixes, time travel, the tree and searching, as a person at the keys meets them."""
 
+import json
 import re
+import shlex
 import stat
 
 import pytest
@@ -159,6 +161,7 @@ async def test_the_tree_shows_shared_runs_their_hits_and_their_forks(dashboard, 
         assert re.search(rf"tenant public.*\n│▸ +{shared} +· +2 +└─ {LONG[:20]}.* ┬3", d.text("#tree"))
         assert len(re.findall(r"· +0 +[├└]─", d.text("#tree"))) == 3
         assert "2 hits; idle forks to" in d.words("#detail")
+        assert all(re.search(f"─ ….{{,40}}{tail[:8]}", d.text("#tree")) for tail in tails)
         await d.press("enter")
         assert "├─" not in d.text("#tree")
         await d.press("enter", "left_square_bracket", "left_square_bracket")
@@ -180,6 +183,8 @@ async def test_search_filters_and_sorting(dashboard):
         assert "? 1 found" in d.text("#blocks")
         await d.press("n")
         assert "ugal" in d.words("#detail")
+        await d.press("escape")
+        assert re.search(r"^│. ?1 b", d.text("#lru").splitlines()[1])
         await d.press("escape", "slash", "z", "q", "enter")
         assert "No prompt matches" in d.text("#prompts")
         await d.press("escape", "s")
@@ -196,18 +201,27 @@ async def test_a_search_finds_text_that_a_block_edge_cuts(dashboard, tmp_path, t
         assert ("Block b1 " in d.text("#detail"), "1 found" in d.text("#blocks")) == (True, True)
 
 
-async def test_an_export_replays_to_the_same_hits_and_overwrites_nothing(dashboard, tmp_path):
-    out = tmp_path / "out.jsonl"
-    async with dashboard(sample("tenants"), no_model=True, num_blocks=20) as d:
+@pytest.mark.parametrize(("no_model", "query"), [(False, ""), (True, ""), (True, "Hello")])
+async def test_an_export_analyzes_as_on_the_screen_and_overwrites_nothing(dashboard, tmp_path, no_model, query):
+    out, log = tmp_path / "out.jsonl", demo_traffic()
+    del log.requests[:17], log.requests[5:]
+    async with dashboard(log, (300, 24), no_model=no_model, num_blocks=40) as d:
         await d.play_all()
-        await d.press("r")
+        await d.press("i", *"Hello", "enter", "escape")
+        await d.play_all()
+        d.app.screen.state.find(query)
+        await d.settle()
+        listed, said = d.app.screen.state.prompts.listed, []
         for _ in range(2):
             await d.press("w", "backspace")
             await d.paste(str(out))
             await d.press("enter")
-        assert "exists" in d.text()
-        summary = report(out, "--num-blocks", 20)
-        assert (summary["requests"], summary["cached_tokens"]) == (13, d.view.cached_tokens)
+            said.append(d.text())
+    assert "exists" in said[1]
+    options = shlex.split(re.search("Run: prefix-inspect analyze (.*)", said[0])[1])
+    summary = json.loads(cli("analyze", *options, "--json").stdout)
+    assert summary["prompt_tokens"] == sum(prompt.num_tokens for prompt in listed)
+    assert (summary["cached_tokens"], summary["num_blocks"]) == (sum(prompt.cached_tokens for prompt in listed), 40)
     assert stat.S_IMODE(out.stat().st_mode) == 0o600
 
 
