@@ -122,7 +122,7 @@ class StatusHeader(Lines):
         return Text.assemble((caption, palette.muted), (columns(rates)[0], palette.hit))
 
     def _identity(self) -> Text:
-        palette, roomy = self.palette, self.size.width >= 110
+        palette, roomy = self.palette, self.width >= 110
         watched = self.state.watched
         if self.state.sender:
             names = [watched.title.rstrip("/").rpartition("/")[2]]
@@ -230,7 +230,7 @@ class StatusHeader(Lines):
         elif not self.state.source.refcounts:
             # Running requests may hold any of them, and partial blocks that the stream never mentions.
             counts |= {"in use": None, "free": None}
-        counts["evicted so far" if self.size.width >= 96 else "evictions"] = pool.evictions
+        counts["evicted so far" if self.width >= 96 else "evictions"] = pool.evictions
         return self._counts(counts)
 
     def _slots(self) -> Text:
@@ -256,5 +256,5 @@ class StatusHeader(Lines):
             return Text()
         times = ([ms for ms, was_hit in series.first_tokens if was_hit == wanted] for wanted in (True, False))
         hit, miss = (milliseconds(median(values)) if values else "-" for values in times)
-        caption = ("median TTFT: hit " if self.size.width >= 96 else "TTFT: hit ", palette.muted)
+        caption = ("median TTFT: hit " if self.width >= 96 else "TTFT: hit ", palette.muted)
         return Text.assemble(caption, (hit, palette.hit), (", miss ", palette.muted), (miss, palette.computed))

@@ -32,6 +32,11 @@ class Lines(Widget):
     def palette(self) -> Palette:
         return palette_of(self.app.current_theme)
 
+    @property
+    def width(self) -> int:
+        """Known before the first layout, unlike its own size."""
+        return max(self.screen.size.width - 2, 20)
+
     def lines(self, width: int) -> list[Text]:
         raise NotImplementedError
 
@@ -42,7 +47,7 @@ class Lines(Widget):
         if not self.is_attached:
             # A timer has fired while its screen closes.
             return
-        lines = self.lines(max(self.screen.size.width - 2, 20))
+        lines = self.lines(self.width)
         if lines != self._lines:
             if len(lines) != len(self._lines):
                 self.styles.height = len(lines)
@@ -118,7 +123,7 @@ class Scrubber(Lines):
 
     @property
     def _length(self) -> int:
-        return max(self.size.width - _NOTE_WIDTH, 10)
+        return max(self.width - _NOTE_WIDTH, 10)
 
     def lines(self, width: int) -> list[Text]:
         state, palette, timeline = self.state, self.palette, self.state.timeline

@@ -1,6 +1,7 @@
 """The real dashboard on a real engine with a tiny model. The test steps the engine and the clock."""
 
 import asyncio
+import math
 import re
 from contextlib import asynccontextmanager
 
@@ -110,9 +111,7 @@ class Screen:
         return " ".join(word for line in self.text(selector).splitlines() for word in line[1:-1].split())
 
     def cells(self):
-        """The block map without its frame and its heading, and once its marks have gone."""
-        self.app.screen.state.watched.clock_offset += 1
-        self.app.screen.sync()
+        """The block map without its frame and its heading."""
         return "\n".join(self.text("#blocks").splitlines()[2:-1])
 
     async def click(self, selector, words):
@@ -172,7 +171,10 @@ class Driver(Screen):
 
 
 @pytest.fixture
-def dashboard(tiny_model):
+def dashboard(tiny_model, monkeypatch):
+    # The map's marks would come and go with the speed of the machine.
+    monkeypatch.setattr("inspector.tui.state.dashboard._FLASH_SECONDS", -math.inf)
+
     @asynccontextmanager
     async def open_dashboard(log=None, size=(140, 40), loaded=True, model=tiny_model, no_model=False, **config):
         driver = Driver(model, log or Log([], []), no_model, **config)

@@ -282,7 +282,7 @@ async def test_the_map_zooms_out_to_show_a_large_pool_and_in_on_the_selected_blo
         assert re.search(r"b1 +▪ LRU 10.*\n.*bicycle", d.cells())
 
 
-async def test_the_map_takes_the_largest_cards_and_marks_each_hit_release_and_eviction(dashboard):
+async def test_the_map_takes_the_largest_cards_and_marks_each_hit_release_and_eviction(dashboard, monkeypatch):
     async with dashboard(first(6), (120, 36), no_model=True, num_blocks=32) as d:
         await d.play_all()
         await d.press("home", "tab", "tab", "z")
@@ -296,6 +296,9 @@ async def test_the_map_takes_the_largest_cards_and_marks_each_hit_release_and_ev
         ):
             d.app.screen.state.step_to(moments[event])
             assert re.search(card, d.cells().replace("│", ""))
+        monkeypatch.setattr("inspector.tui.state.dashboard._FLASH_SECONDS", 1000)
+        await d.press("f")
+        assert "▼b0 " in d.cells()
         # A clock first begins a new prefix each time.
         assert [prompt.colour for prompt in d.view.prompts.values()] == [0, 0, 0, 1, 2, 0]
 
