@@ -39,6 +39,8 @@ class Limit(Flag):
 
 
 ALL_LIMITS = ~Limit(0)
+# Lifting the last two limits changes nothing for a call that takes no breakpoints.
+_CACHES_WITHOUT_BREAKPOINTS = 4
 
 
 class HostedPredictor(InOrderPredictor):
@@ -56,7 +58,9 @@ class HostedPredictor(InOrderPredictor):
     def serve(self, keyed: KeyedRequest) -> tuple[Counts, ev.CallServed]:
         call = self._prepare(keyed)
         prefixes = cache(lambda with_settings: prefixes_of(call, with_settings=with_settings))
-        served = [one.serve(call, prefixes(Limit.SETTINGS in one.limits)) for one in self._caches]
+        caches = self._caches if call.rules.takes_breakpoints else self._caches[:_CACHES_WITHOUT_BREAKPOINTS]
+        served = [one.serve(call, prefixes(Limit.SETTINGS in one.limits)) for one in caches]
+        served += [served[-1]] * (len(self._caches) - len(caches))
         (counts, result), *lifted = served
         if not lifted:
             return counts, result
