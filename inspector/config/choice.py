@@ -102,11 +102,13 @@ def _pools(deployment: Deployment, log: Log, sizes: Mapping[ServerFacts, int | N
 def _is_what_if(deployment: Deployment, log: Log) -> bool:
     """Whether options go against what the log shows of its servers."""
     told, cache = log.server, deployment.cache
-    if told and CACHE_KINDS.get(told.cache or "", cache.kind).server is not cache.kind.server:
+    if log.replica_names and deployment.router != "logged":
         return True
-    if told and told.num_blocks and (told.num_blocks, told.block_size) != (cache.num_blocks, cache.block_size):
-        return True
-    return bool(log.replica_names) and deployment.router != "logged"
+    return told is not None and (
+        CACHE_KINDS.get(told.cache or "", cache.kind).server is not cache.kind.server
+        or deployment.replicas != (len(log.replica_names) or 1)
+        or (told.num_blocks is not None and (told.num_blocks, told.block_size) != (cache.num_blocks, cache.block_size))
+    )
 
 
 def _also_offline(plain: Encoder, log: Log) -> Encoder:

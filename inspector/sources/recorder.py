@@ -39,7 +39,7 @@ Recordable = ev.Batch | TokenizedRequest | Answer | StartOver | str | None
 EXTRA_FIELDS = (
     *("hosted", "provider", "served_by", "tier", "extra_passes", "release", "thread", "events", "caveats"),
     *("reported_prompt_tokens", "reported_cached_tokens", "reported_written_tokens", "reported_long_tokens"),
-    "other_fields",
+    *("other_fields", "server"),
 )
 
 

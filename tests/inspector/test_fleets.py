@@ -105,6 +105,7 @@ def test_each_period_has_its_own_pool_and_the_advice_is_for_the_last(tmp_path):
     assert "since been given 1,000 blocks" in kinds(report(grown))["eviction"]["advice"]
     assert "override" not in cli("analyze", grown).stdout
     assert shrunk["hit_rate_after_plan"] > 0.6
+    assert "With your options" in report(grown, "--num-blocks", 11)["verdict"]
     assert cli("watch", grown, "--headless").stdout.count("predicted 160, reported 160") == 8
 
 

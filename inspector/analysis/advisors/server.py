@@ -134,11 +134,9 @@ class ServerAdvisor(BlockAdvisor):
 
     def _unnamed_tier(self, log: Log) -> OffloadRules | None:
         """Only on the pool that the server said it has. Any other size is the user's what-if."""
-        now = self.deployment
-        is_as_told = log.server and log.server.num_blocks and not now.is_what_if
-        if not (is_as_told and self.history.ledger[EVICTED]) or now.replicas > max(len(log.replica_names), 1):
+        if self.deployment.is_what_if or not (log.server and log.server.num_blocks and self.history.ledger[EVICTED]):
             return None
-        return fitting_tier(self.replayer, now, self.capacity.all)
+        return fitting_tier(self.replayer, self.deployment, self.capacity.all)
 
     def _needs_more_room(self, analysis: Analysis) -> bool:
         """With no limit given, that is where the size that is enough is known to fit on no GPU."""
