@@ -12,12 +12,13 @@ from engine.defaults import DEFAULT_BLOCK_SIZE
 from engine.process.parent import EngineProcess
 from inspector.config.choice import choose_setup
 from inspector.config.settings import Settings
-from inspector.logs.demo_traffic import DEMO_POOL_TOKENS, demo_traffic
+from inspector.logs.demo_traffic import CAPTIONS, DEMO_POOL_TOKENS, demo_traffic
 from inspector.logs.reader import read_logs
 from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.sources.backends import CacheOnly, Embedded
 from inspector.sources.sender import Sender
 from inspector.tui.app import InspectorApp
+from inspector.tui.screens.dashboard import Dashboard
 
 
 async def save(pilot: Pilot[None], name: str) -> None:
@@ -44,9 +45,10 @@ async def hosted() -> None:
 
 
 async def main() -> None:
-    config = EngineConfig(num_blocks=DEMO_POOL_TOKENS // DEFAULT_BLOCK_SIZE, min_decode_seconds=0.08, spare_a_core=True)
+    config = EngineConfig(num_blocks=DEMO_POOL_TOKENS // DEFAULT_BLOCK_SIZE, min_decode_seconds=0.11, spare_a_core=True)
     with EngineProcess() as process:
-        sender = Sender(Embedded(process, config), Encoder(TextOptions()), demo_traffic(), max_tokens=32, interval=1.2)
+        backend, log = Embedded(process, config), demo_traffic()
+        sender = Sender(backend, Encoder(TextOptions(), log), log, max_tokens=32, interval=1.2, captions=CAPTIONS)
         live = sender.watched.timeline.live
         async with InspectorApp(sender.monitor, sender).run_test(size=(130, 36)) as pilot:
 
@@ -56,12 +58,18 @@ async def main() -> None:
                         raise SystemExit(live.failure)
                     await pilot.pause(0.1)
 
-            await until(lambda: 11 in live.prompts and live.prompts[11].output_ids)
-            await pilot.press("home", *["down"] * 4)
-            await save(pilot, "dashboard")
-            await pilot.press("t", "down", "down")
-            await save(pilot, "tree")
             await until(lambda: sender.player.finished and not live.active)
+            # Just before #9 comes, #7 and #8 share a prefix.
+            timeline, screen = sender.watched.timeline, pilot.app.screen
+            assert isinstance(screen, Dashboard)
+            screen.state.step_to(timeline.requests[9])
+            screen.state.select_prompt(4)
+            await save(pilot, "dashboard")
+            screen.state.select_prompt(8)
+            await pilot.press("tab", "tab", "z")
+            await save(pilot, "map")
+            await pilot.press("escape", "f", "t", "down", "down")
+            await save(pilot, "tree")
             await pilot.press("d")
             await pilot.pause(2)
             await save(pilot, "findings")

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, ClassVar
 
@@ -62,6 +63,12 @@ class InspectorApp(App[UserError]):
         if isinstance(event, events.Key) and not event.is_forwarded and isinstance(self.screen, Dashboard):
             self.screen.hints.say()
         await super().on_event(event)
+
+    async def run_action(self, *arguments: Any, **options: Any) -> bool:
+        """An action that cannot be done raises UserError, and the dashboard's last line then says why."""
+        with self.screen.showing_refusals() if isinstance(self.screen, Dashboard) else nullcontext():
+            return await super().run_action(*arguments, **options)
+        return True
 
     def on_mount(self) -> None:
         if not self.is_headless:

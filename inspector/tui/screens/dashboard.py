@@ -132,14 +132,14 @@ class Dashboard(Screen[None]):
             self._layout.map.sync()
 
     @contextmanager
-    def _showing_refusals(self) -> Iterator[None]:
+    def showing_refusals(self) -> Iterator[None]:
         try:
             yield
         except UserError as error:
             self.hints.say(str(error), refusal=True)
 
     def _send(self, request: Request | None) -> None:
-        with self._showing_refusals():
+        with self.showing_refusals():
             if request:
                 self._actions.send(request)
                 self._open("cache")
@@ -150,7 +150,7 @@ class Dashboard(Screen[None]):
         self.set_focus(self._layout.main[mode])
 
     def on_composer_sent(self, message: Composer.Sent) -> None:
-        with self._showing_refusals():
+        with self.showing_refusals():
             request = self._actions.typed(message.text, message.salt)
             self._composer.field.clear()
             if message.needs_editor:
@@ -161,33 +161,27 @@ class Dashboard(Screen[None]):
                 self.state.show("cache")
 
     def action_type(self) -> None:
-        with self._showing_refusals():
-            self._actions.check_may_type()
-            self._search.close()
-            self.set_focus(self._composer.field)
+        self._actions.check_may_type()
+        self._search.close()
+        self.set_focus(self._composer.field)
 
     def action_edit(self) -> None:
-        with self._showing_refusals():
-            request = self._actions.selected(to_edit=True)
-            self.app.push_screen(Editor(f"Edit #{self.state.selection.prompt_id}", request, self._actions), self._send)
+        request = self._actions.selected(to_edit=True)
+        self.app.push_screen(Editor(f"Edit #{self.state.selection.prompt_id}", request, self._actions), self._send)
 
     def action_resend(self) -> None:
-        with self._showing_refusals():
-            self.hints.say(self._actions.resend())
-            self._open("cache")
+        self.hints.say(self._actions.resend())
+        self._open("cache")
 
     def action_fix(self) -> None:
-        with self._showing_refusals():
-            self.hints.say(self._actions.fix())
-            self._open("cache")
+        self.hints.say(self._actions.fix())
+        self._open("cache")
 
     def action_cancel(self) -> None:
-        with self._showing_refusals():
-            self._actions.cancel()
+        self._actions.cancel()
 
     def action_clear(self) -> None:
-        with self._showing_refusals():
-            self._actions.ready_sender().backend.clear()
+        self._actions.ready_sender().backend.clear()
 
     def action_hold(self) -> None:
         """Holds or releases the log. Where there is no log, plays or stops the history."""
@@ -196,7 +190,7 @@ class Dashboard(Screen[None]):
             state.sender.player.held ^= True
         else:
             playing = bool(state.time.past and state.time.playing)
-            self.state.step_to(state.time.past.position if state.time.past else 0)
+            state.step_to(state.time.past.position if state.time.past else 0)
             state.time.playing = not playing
         self.sync()
 
@@ -224,8 +218,7 @@ class Dashboard(Screen[None]):
         if not state.source.calls:
             return
         if not (breaks := [prompt for prompt in state.prompts_in_scope.values() if state.watched.missed(prompt)]):
-            self.hints.say("No call in the list has broken the cache.", refusal=True)
-            return
+            raise UserError("No call in the list has broken the cache.")
         numbers = [prompt.number for prompt in breaks]
         now = state.prompt.number if state.prompt and not state.selection.following else state.view.num_prompts
         at = (bisect_right(numbers, now) if by > 0 else bisect_left(numbers, now) - 1) % len(breaks)
@@ -247,20 +240,18 @@ class Dashboard(Screen[None]):
         if self.state.source.calls and self.state.mode in ("cache", "diff"):
             self.action_to_break(-1)
             return
-        with self._showing_refusals():
-            message = rewind_to_cause(self.state)
-            # Opening a view drops the selected block, which is the evicted one here.
-            block = self.state.selection.block
-            self._open("diff" if self.state.mode == "diff" else "cache")
-            if block is not None:
-                self.state.select_block(block)
-            self.hints.say(message)
+        message = rewind_to_cause(self.state)
+        # Opening a view drops the selected block, which is the evicted one here.
+        block = self.state.selection.block
+        self._open("diff" if self.state.mode == "diff" else "cache")
+        if block is not None:
+            self.state.select_block(block)
+        self.hints.say(message)
 
     def action_go_to(self, request: int, travels: bool = False) -> None:
-        with self._showing_refusals():
-            message = self.state.go_to_request(request, travels=travels)
-            self._open("diff" if self.state.mode == "diff" else "cache")
-            self.hints.say(message)
+        message = self.state.go_to_request(request, travels=travels)
+        self._open("diff" if self.state.mode == "diff" else "cache")
+        self.hints.say(message)
 
     def action_what_if(self) -> None:
         """Opened from a finding, it begins with that finding's fix ticked."""
@@ -322,8 +313,7 @@ class Dashboard(Screen[None]):
     def action_next_block(self, by: int) -> None:
         state = self.state
         if not (found := state.prompts.search.blocks if state.prompts.search else []):
-            self.hints.say("No block matches." if state.prompts.search else "Press / to search first.", refusal=True)
-            return
+            raise UserError("No block matches." if state.prompts.search else "Press / to search first.")
         at = -1 if state.selection.block is None else state.selection.block
         state.select_block(found[(bisect_right(found, at) if by > 0 else bisect_left(found, at) - 1) % len(found)])
 
@@ -342,10 +332,9 @@ class Dashboard(Screen[None]):
         if self.state.source.predicts:
             # A request that the real server refused reached no cache.
             prompts = [prompt for prompt in prompts if prompt.status != "refused"]
-        if prompts:
-            self.app.push_screen(Export(prompts, self.state.watched), lambda done: self.hints.say(done or ""))
-        else:
-            self.hints.say("No prompt is listed, so there is nothing to export.", refusal=True)
+        if not prompts:
+            raise UserError("No prompt is listed, so there is nothing to export.")
+        self.app.push_screen(Export(prompts, self.state.watched), lambda done: self.hints.say(done or ""))
 
     def action_back(self) -> None:
         """Leaves the first of these: the input line, the full screen, the selected block, the view, the filters."""

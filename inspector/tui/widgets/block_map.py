@@ -72,8 +72,8 @@ class BlockMap(Panel):
         found = state.prompts.search.blocks if state.prompts.search else []
         self.lit, self.found = ({block // scale for block in blocks} for blocks in (selection.lit, found))
         self.selected = None if selection.block is None else selection.block // scale
-        # In a cell of several blocks, something always changes, and its marks would hide the rest.
-        changes = state.changes if scale == 1 or state.time.past else {}
+        # In a cell of many blocks, something always changes, and its marks would hide the rest.
+        changes = state.changes if scale <= _ZOOM or state.time.past else {}
         self.changes = {block // scale: change for block, change in changes.items()}
         self.is_changing = bool(self.changes)
         if scale > 1:
@@ -111,7 +111,7 @@ class BlockMap(Panel):
             yield f"? {len(search.blocks):,} found{'…' if state.prompts.searching.busy else ''}"
         yield from (f"{mark} {change.value}" for change, (mark, _) in _MARKS.items() if change in self.changes.values())
         if self.shape.scale > 1:
-            yield "# in use" if state.source.refcounts else ""
+            yield "2 # in use" if state.source.refcounts else ""
             yield from ("░ cached", "▓ hit" if state.source.requests else "▓ built on")
         elif spec.is_hybrid:
             yield from dict.fromkeys(f"{CACHED_GLYPHS[group.keeps]} {_GROUPS[group.keeps]}" for group in spec.groups)
@@ -188,11 +188,12 @@ class BlockMap(Panel):
 
     def _dots(self, cells: range) -> Iterator[tuple[str, Style]]:
         palette, scale, scope, blocks = self.palette, self.shape.scale, self.state.scope, self.pool.blocks
+        states = self.pool.states
         for cell in cells:
             # A prompt takes neighbouring blocks, so a cell's first and last stand for all of them.
             start = cell * scale
             block, last = blocks[start], blocks[min(start + scale, len(blocks)) - 1]
-            glyph = self._glyph(block) if scale == 1 else _shade(self.pool.states[start : start + scale])
+            glyph = self._glyph(block) if block.holders or scale == 1 else _shade(states[start : start + scale])
             if glyph == "·":
                 style = palette.faint
             else:
@@ -206,7 +207,7 @@ class BlockMap(Panel):
             if cell in self.found:
                 glyph, style = "?", palette.base + BOLD
             elif cell in self.lit:
-                glyph, style = (glyph, style + _UNDERLINE) if glyph.isdigit() else (LIT, style + palette.lit)
+                glyph, style = (glyph, style + _UNDERLINE) if glyph in "#+123456789" else (LIT, style + palette.lit)
             yield glyph, (palette.base + _REVERSE if cell == self.selected else style)
 
     def _card(self, number: int) -> list[list[Segment]]:

@@ -145,7 +145,7 @@ class StatusHeader(Lines):
             if info.cache not in (VLLM.name, ""):
                 facts.append(Text(visible(info.cache), palette.muted))
             blocks = f"{info.num_blocks:,} blocks" if info.num_blocks else "blocks"
-            size = count(info.slots.count, "slot") if info.slots else f"{blocks} of {info.block_size} tokens"
+            size = count(info.slots.count, "slot") if info.slots else f"{blocks} of {count(info.block_size, 'token')}"
             facts.append(Text(size, palette.muted))
             if (spec := watched.timeline.live.spec).is_hybrid:
                 facts.append(Text(groups_text(spec.groups), palette.accent))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from rich.cells import set_cell_size
 from rich.style import Style
 from rich.text import Text
 from textual import events
@@ -94,7 +93,7 @@ class OverviewPanel(ListPanel):
         group, sums = self.groups[index], self.groups[index].sums
         name = group.title if group.is_user else f"{group.name} {group.text}".strip()
         return self.marked_row(
-            set_cell_size(shortened(name, width), width),
+            shortened(name, width, pad=True),
             f"{sums.requests:>8,} ",
             share_bar(sums.hit_rate, bar, palette),
             f"{sums.hit_rate:>5.0%}{sums.uncached_tokens:>10,}",
