@@ -4,6 +4,7 @@ import dataclasses
 import shlex
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -51,8 +52,8 @@ def _request(prompt: PromptView, on_engine: bool) -> Request:
 
 def _options(watched: WatchedCache, requests: Sequence[Request]) -> list[str]:
     """The user's own, but for those on how to read the log; and what was chosen for them, such as the pool's size."""
-    options, setup = {name: DEFAULTS[name] for name in under(LOG)}, watched.setup
-    options["model"] = watched.encoder.options.model
+    options: dict[str, Any] = {name: DEFAULTS[name] for name in under(LOG)}
+    options["model"], setup = watched.encoder.options.model, watched.setup
     if isinstance(setup, Deployment):
         cache = setup.cache
         options["cache"] = watched.settings.cache if cache.kind == VLLM else cache.kind.name

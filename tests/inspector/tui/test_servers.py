@@ -56,5 +56,6 @@ async def test_a_recording_opens_at_its_end_rewinds_and_plays(rig):
         assert d.listed() == [0, 1]
         await d.press("p")
         while "recording's end" not in d.text("#header"):
+            d.app.screen.state.time.play_on(1)
             await d.pilot.pause(0.05)
         assert d.listed() == [0, 1, 2, 3]
