@@ -4,7 +4,8 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -34,8 +35,8 @@ class _Node:
     prefix: Tokens
     # By the key that follows the prefix.
     children: dict[bytes, "_Node"] = field(default_factory=dict)
-    # The serial numbers of the sequences that begin with the prefix, shortest first.
-    serials: list[int] = field(default_factory=list)
+    # The length and serial number of each sequence that begins with the prefix, shortest first.
+    members: list[tuple[int, int]] = field(default_factory=list)
 
 
 class SavedSequences:
@@ -56,9 +57,9 @@ class SavedSequences:
         """
         best, most = None, in_slot.common(prompt) if in_slot else 0
         best_share, path = most / in_slot.length if in_slot else -1.0, list(self._path(prompt))
-        while any(better := [self._beating(node, common, best_share) for common, node in path if common > most]):
+        while any(better := [_beating(node, common, best_share) for common, node in path if common > most]):
             # One that lost before the last winner would lose again, so the next winner is the oldest of all.
-            best = min(map(min, filter(None, better)))
+            best = min(map(itemgetter(1), chain(*better)))
             most = self.sequences[best].common(prompt)
             best_share = most / self.sequences[best].length
         return best
@@ -70,41 +71,29 @@ class SavedSequences:
         if common == new.length:
             return
         if last and common < last.prefix.length:
-            rest = _Node(last.prefix, last.children, last.serials.copy())
+            rest = _Node(last.prefix, last.children, last.members.copy())
             last.children = {rest.prefix.chain.keys[common]: rest}
             last.prefix = Tokens(new.request, new.chain, common)
         elif last and not last.children:
-            self.remove(last.serials[0])
+            self.remove(last.members[0][1])
             self.add(new)
             return
         self.sequences[serial := next(self._serials)] = new
         self.num_tokens += new.length
-        (last.children if last else self._roots)[new.chain.keys[common]] = _Node(new, serials=[serial])
+        (last.children if last else self._roots)[new.chain.keys[common]] = _Node(new, members=[(new.length, serial)])
         for _, node in path:
-            insort(node.serials, serial, key=self._order)
+            insort(node.members, (new.length, serial))
 
     def remove(self, serial: int) -> Tokens:
         old, siblings, start = self.sequences[serial], self._roots, 0
         while start < old.length:
             node = siblings[key := old.chain.keys[start]]
-            del node.serials[bisect_left(node.serials, self._order(serial), key=self._order)]
-            if not node.serials:
+            del node.members[bisect_left(node.members, (old.length, serial))]
+            if not node.members:
                 del siblings[key]
             siblings, start = node.children, node.prefix.length
         self.num_tokens -= old.length
         return self.sequences.pop(serial)
-
-    def _order(self, serial: int) -> tuple[int, int]:
-        return self.sequences[serial].length, serial
-
-    def _beating(self, node: _Node, common: int, best_share: float) -> list[int]:
-        """Those of its sequences of which `common` tokens are a large enough share."""
-
-        def is_too_long(serial: int) -> bool:
-            share = common / self.sequences[serial].length
-            return share < _RESTORE_FROM or share <= best_share
-
-        return node.serials[: bisect_left(node.serials, True, key=is_too_long)]
 
     def _path(self, tokens: Tokens) -> Iterator[tuple[int, _Node]]:
         """The nodes that it enters, each with the tokens that they have in common."""
@@ -113,3 +102,13 @@ class SavedSequences:
             common = node.prefix.common(tokens)
             yield common, node
             children = node.children if common == node.prefix.length else {}
+
+
+def _beating(node: _Node, common: int, best_share: float) -> list[tuple[int, int]]:
+    """Those of its members of which `common` tokens are a large enough share."""
+
+    def is_too_long(member: tuple[int, int]) -> bool:
+        share = common / member[0]
+        return share < _RESTORE_FROM or share <= best_share
+
+    return [] if is_too_long(node.members[0]) else node.members[: bisect_left(node.members, True, key=is_too_long)]
