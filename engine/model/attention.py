@@ -11,7 +11,6 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from engine.errors import UserError
-from engine.model.inputs import select
 from engine.model.kernels import LayerKind
 from engine.model.plan import StepPlan
 
@@ -43,7 +42,7 @@ def follow(plan: StepPlan, write_slots: Tensor, buffer: Tensor, kv: Tensor) -> A
             return attend(query, layers[layer], scale)
         output = query.new_empty(query.shape)
         for rows, attend in attentions[kind]:
-            output[:, rows] = attend(select(query, rows), layers[layer], scale)
+            output[:, rows] = attend(query[:, rows], layers[layer], scale)
         return output
 
     return attend_layer

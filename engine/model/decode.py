@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from engine.model.device import Tuning
-from engine.model.inputs import Index, Inputs, select
-from engine.model.kernels import Attend, LayerKind, Span, attend, next_power_of_two
+from engine.model.inputs import Index, Inputs
+from engine.model.kernels import Attend, LayerKind, Span, attend, block_reader, next_power_of_two
 
 # A group's mask has a line for each member.
 _MOST_SHARING = 32
@@ -34,12 +34,11 @@ class Decode(NamedTuple):
     shared: int = 0
 
     def bind(self, buffer: Tensor, kv: Tensor) -> Attend:
-        blocks, (kv_heads, head_size) = self.blocks.bind(buffer), kv.shape[4:]
+        read, (kv_heads, head_size) = block_reader(self.blocks, buffer, kv), kv.shape[4:]
         mask = None if self.bounds is None else self._mask(buffer[self.bounds], kv)
 
         def run(query: Tensor, layer: Tensor, scale: float) -> Tensor:
-            slots = select(layer, blocks).view(2, self.lists, -1, kv_heads, head_size)
-            k, v = slots[:, :, self.seen].transpose(2, 3).unbind()
+            k, v = read(layer)[:, self.seen].view(2, self.lists, -1, kv_heads, head_size).transpose(2, 3).unbind()
             # The heads that share a KV head become more query rows, so keys and values are read once for all of them.
             if not self.shared:
                 q = query.reshape(self.lists, kv_heads, -1, head_size)
@@ -86,8 +85,8 @@ def plan_decodes(spans: Sequence[Span], kind: LayerKind, kv: Tensor, inputs: Inp
 
 
 def batch_blocks(kv: Tensor, tuning: Tuning) -> int:
-    """The most blocks that a batch of several sequences copies."""
-    return max(tuning.batch_bytes // (2 * kv.stride(2) * kv.itemsize), 1)
+    """The most blocks that a batch of several sequences copies. A power of two, so that any padded width fills it."""
+    return next_power_of_two(tuning.batch_bytes // (2 * kv.stride(2) * kv.itemsize) // 2 + 1)
 
 
 def _cut_to_window(span: Span, kind: LayerKind, size: int) -> Span:

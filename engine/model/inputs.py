@@ -47,8 +47,3 @@ class Inputs:
         if len(self._values) > len(self.buffer):
             self.buffer = self.buffer.new_zeros(2 * len(self._values))
         self.buffer[: len(self._values)].copy_(torch.frombuffer(self._values, dtype=torch.int64))
-
-
-def select(tensor: Tensor, index: Tensor | slice) -> Tensor:
-    """Along the second dimension, which is a query's rows and a layer's blocks."""
-    return tensor[:, index] if isinstance(index, slice) else tensor.index_select(1, index)

@@ -58,6 +58,16 @@ def chosen_backends() -> AbstractContextManager[object]:
     return sdpa_kernel(_BACKENDS, set_priority=True)
 
 
+def block_reader(blocks: Index, buffer: Tensor, kv: Tensor) -> Callable[[Tensor], Tensor]:
+    """Takes a layer of the pool, and gives those blocks as (keys or values, slot, KV head, head size)."""
+    index, shape = blocks.bind(buffer), (2, -1, *kv.shape[4:])
+    if isinstance(index, slice):
+        return lambda layer: layer[:, index].view(shape)
+    # Along the first dimension, as a CPU copies along the second with one thread.
+    both = torch.cat([index, index + kv.shape[2]])
+    return lambda layer: layer.flatten(0, 1).index_select(0, both).view(shape)
+
+
 def next_power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 

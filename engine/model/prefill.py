@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 from engine.model.device import Tuning
-from engine.model.inputs import Index, Inputs, select
-from engine.model.kernels import Attend, LayerKind, Span, attend
+from engine.model.inputs import Index, Inputs
+from engine.model.kernels import Attend, LayerKind, Span, attend, block_reader
 
 # Queries in one call, where a mask has to exist. Each call skips the keys after its last query and before its window.
 _TILE = 256
@@ -20,7 +20,7 @@ class Prefill:
         self._blocks = inputs.add_index(span.blocks[self._first_block :])
 
     def bind(self, buffer: Tensor, kv: Tensor) -> Attend:
-        span, kind, blocks = self._span, self._kind, self._blocks.bind(buffer)
+        span, kind, read = self._span, self._kind, block_reader(self._blocks, buffer, kv)
         plain = kind.softcap is None and not kind.first_seen(span.end - 1)
         step = span.end - span.start if plain and self._tuning.has_causal_kernel else _TILE
         # Of each: its queries, its keys and its mask.
@@ -34,8 +34,7 @@ class Prefill:
         def run(query: Tensor, layer: Tensor, scale: float) -> Tensor:
             # Each KV head is a batch entry, and its query heads see it through a stride of 0, so it is never repeated.
             q = query[0].transpose(0, 1).unflatten(0, (-1, kind.groups))
-            slots = select(layer, blocks).flatten(1, 2).transpose(1, 2)
-            k, v = slots[:, :, None].expand(-1, -1, kind.groups, -1, -1).unbind()
+            k, v = read(layer).transpose(1, 2)[:, :, None].expand(-1, -1, kind.groups, -1, -1).unbind()
             parts = [
                 attend(q[:, :, queries], k[:, :, keys], v[:, :, keys], mask, scale, kind.softcap)
                 for queries, keys, mask in tiles

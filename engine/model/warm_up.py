@@ -37,8 +37,7 @@ def largest_steps(info: ev.Ready, config: EngineConfig, batch_blocks: int) -> li
     steps += [[(prefix, 1)] * count for count in doubling(1, running)]
     # No step needs more memory than this: the most tokens at the end of the longest context, beside as many other
     # sequences as may run, each as long as two in a batch can be. Longer ones attend in turn, with no mask.
-    paired = 1 << max(batch_blocks.bit_length() - 2, 0)
-    others = [(paired * info.block_size - 1, 1)] * (running - 1)
+    others = [(max(batch_blocks // 2, 1) * info.block_size - 1, 1)] * (running - 1)
     steps.append([(info.context_length, config.max_batch_tokens - len(others)), *others])
     return [_spans(info, step) for step in steps]
 
