@@ -72,6 +72,8 @@ def load(shape: str | None, device: torch.device, kind: torch.dtype) -> transfor
 
 
 class Bench:
+    clock: Callable[[], float] = time.perf_counter
+
     def __init__(
         self, model: transformers.PreTrainedModel, rounds: int, cached: int, batch: int, attention: str
     ) -> None:
@@ -85,7 +87,8 @@ class Bench:
         ours.set_attn_implementation(ATTENTION_NAME)
         self.runner = ModelRunner(ours, self.config)
         self.runner.start()
-        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+        words = {str(token): token for token in range(self.runner.vocab_size)}
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0"))
         self.tokenizer = Tokenizer("none", TokenizerSpec(backend.to_str(), {}, {}, None))
         self.publish: Callable[[ev.Batch], None] | None = None
         self.engine = Engine(
@@ -97,11 +100,11 @@ class Bench:
         return self.rng.choices(range(3, min(self.runner.vocab_size, 30_000)), k=count)
 
     def timed(self, work: Callable[[], object]) -> float:
-        started = time.perf_counter()
+        started = self.clock()
         work()
         if self.stock.device.type != "cpu":
             torch.accelerator.synchronize()
-        return time.perf_counter() - started
+        return self.clock() - started
 
     def in_turns(self, *measures: Callable[[], float], more: int = 1) -> list[float]:
         """After one round to warm up. What is quick gets `more` times the rounds.
@@ -312,6 +315,7 @@ def report(bench: Bench, continuous: bool) -> bool:
 @click.option("--batch", type=click.IntRange(4), help="Sequences that decode at once.  [default: 8, or 64 on a GPU]")
 @click.option("--rounds", default=7)
 @click.option("--continuous/--no-continuous", default=True, help="Also time transformers' continuous batching.")
+@click.option("--cpu-time", is_flag=True, help="Use one thread and count its CPU time, for a machine that is shared.")
 def main(
     device_name: str,
     shape: str | None,
@@ -321,7 +325,12 @@ def main(
     batch: int | None,
     rounds: int,
     continuous: bool,
+    cpu_time: bool,
 ) -> None:
+    if cpu_time:
+        torch.set_num_threads(1)
+        # Continuous batching tells only the time of day.
+        Bench.clock, continuous = time.process_time, False
     warnings.simplefilter("ignore", FutureWarning)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

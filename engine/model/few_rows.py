@@ -18,9 +18,11 @@ _LEAST_INPUTS = 512
 class FewRowsLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         rows = input.numel() // self.in_features
+        # For one row, strips only gain by using more threads.
+        in_strips = rows in _IN_STRIPS and not self.out_features % _STRIP and (rows > 1 or torch.get_num_threads() > 1)
         if rows in _TRANSPOSED:
             product = (self.weight @ input.reshape(rows, -1).T).T.contiguous()
-        elif rows in _IN_STRIPS and not self.out_features % _STRIP:
+        elif in_strips:
             strips = self.weight.view(-1, _STRIP, self.in_features).mT
             product = torch.bmm(input.reshape(1, rows, -1).expand(len(strips), -1, -1), strips)
             product = product.transpose(0, 1).contiguous()

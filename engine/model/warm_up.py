@@ -55,14 +55,16 @@ def _spans(info: ev.Ready, sequences: list[tuple[int, int]]) -> list[Span]:
 
 def with_timings(info: ev.Ready, max_batch_tokens: int, run: Callable[[list[Span]], None]) -> ev.Ready:
     """Times longer and longer prefills, until their tokens clearly add to the time of the step itself."""
+    # On a busy machine, long steps wait for a core more often than short ones do. That is no cost of their tokens.
+    clock = time.thread_time if info.device == "cpu" else time.perf_counter
 
     def seconds(tokens: int) -> float:
         spans = [Span(0, list(range(blocks_for(tokens, info.block_size))), 0, tokens)]
         times: list[float] = []
         while len(times) < _TIMINGS and sum(times) < _STEADY_SECONDS:
-            started = time.perf_counter()
+            started = clock()
             run(spans)
-            times.append(time.perf_counter() - started)
+            times.append(clock() - started)
         return min(times)
 
     longest = min(info.context_length, info.num_blocks * info.block_size, max_batch_tokens)
@@ -70,6 +72,9 @@ def with_timings(info: ev.Ready, max_batch_tokens: int, run: Callable[[list[Span
         return info
     tokens = _SHORT
     short = long = seconds(tokens)
+    if not short:
+        # The system's clock is too coarse.
+        return info
     while tokens < longest and long < max(2 * short, CLEAR_MS / 1000):
         tokens = min(4 * tokens, longest)
         long = seconds(tokens)

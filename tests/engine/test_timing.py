@@ -13,7 +13,7 @@ def timed(step_ms, monkeypatch, context=8192):
     def run(spans):
         now[0] += step_ms(spans[0].end) / 1000
 
-    monkeypatch.setattr(warm_up.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(warm_up.time, "thread_time", lambda: now[0])
     return warm_up.with_timings(ev.Ready("m", "cpu", "float32", 16, 512, context), 2048, run)
 
 
