@@ -13,6 +13,8 @@ class ReplyStream:
     def add(self, token: int) -> str:
         """The text that is now certain. What may be the start of a stop string is held back."""
         text = self._held + self._decoder.add([token])
+        if not self._stop:
+            return text
         found = [at for stop in self._stop if (at := text.find(stop)) >= 0]
         if found:
             self.stopped, self._held = True, ""

@@ -122,20 +122,19 @@ class Decoder:
         self._held += token_ids
         count = len(self._held)
         for end in range(count, max(count - _MAX_TOKENS_IN_CHARACTER, -1), -1):
-            if not self._text(end).endswith(_REPLACEMENT):
-                return self._take(end)
+            if not (text := self._text(end)).endswith(_REPLACEMENT):
+                return self._take(end, text)
         # Not a cut character: the text itself is broken here.
-        return self._take(count) if count > _MAX_TOKENS_IN_CHARACTER**2 else ""
+        return self.finish() if count > _MAX_TOKENS_IN_CHARACTER**2 else ""
 
     def finish(self) -> str:
-        return self._take(len(self._held))
+        return self._take(len(self._held), self._text(len(self._held)))
 
     def _text(self, end: int) -> str:
         before = self._tokenizer.decode(self._context, skip_special_tokens=self._skip)
         return self._tokenizer.decode(self._context + self._held[:end], skip_special_tokens=self._skip)[len(before) :]
 
-    def _take(self, end: int) -> str:
-        text = self._text(end)
+    def _take(self, end: int, text: str) -> str:
         if text:
             self._context = self._held[:end]
         del self._held[:end]
