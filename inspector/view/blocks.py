@@ -103,10 +103,10 @@ class BlockView:
 
     def places_in_line(self, blocks: Iterable[int]) -> dict[int, int]:
         """The place in the eviction order of each of these blocks that is idle."""
-        import numpy as np
-
         if not (idle := [block for block in blocks if self._turns[block] > 0]):
             return {}
+        import numpy as np
+
         turns = np.array(self._turns)
         return dict(zip(idle, np.sort(turns[turns > 0]).searchsorted(turns[idle]).tolist(), strict=True))
 
