@@ -25,6 +25,7 @@ from inspector.prompts.encoder import Encoder
 from inspector.prompts.prices import Pricing
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.prompts.tokenizing import tokenized
+from inspector.runtime.background import giving_way
 from inspector.runtime.progress import Meter, Progress
 from inspector.runtime.spool import Portable, Spool, spooled
 
@@ -267,7 +268,7 @@ class _Keys:
 
     def __init__(self, setup: CacheSetup, reports: Iterable[MissReport]) -> None:
         self._make = setup.key_maker()
-        self.originals = [self._make(report.prompt, None) for report in reports]
+        self.originals = [self._make(report.prompt, None) for report in giving_way(reports)]
         # By index, its latest changed prompt, and that one with its keys.
         self._latest: dict[int, tuple[TokenizedRequest, KeyedRequest]] = {}
 

@@ -12,7 +12,7 @@ from inspector.logs.request import AFTER_RESTART
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import Admitted, CacheSetup, Finished, Outcome, Predictor
 from inspector.prompts.prices import Pricing
-from inspector.runtime.background import give_way
+from inspector.runtime.background import giving_way
 
 # A smaller share of a sum of money is an error of floating point.
 _NO_MONEY = 1e-9
@@ -74,8 +74,7 @@ def replay(requests: Iterable[KeyedRequest], setup: CacheSetup, memory: Memory |
     """A request that is too large for the cache has no outcome."""
     outcomes: list[Outcome] = []
     predictor = setup.predictor(outcomes.append, memory)
-    for keyed in requests:
-        give_way()
+    for keyed in giving_way(requests):
         send(predictor, keyed)
         yield from outcomes
         outcomes.clear()

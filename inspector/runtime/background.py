@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator, Hashable, Iterable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -13,10 +13,10 @@ may_work.set()
 _THREAD_NAME = "background"
 
 
-def give_way() -> None:
-    """For a long loop that a `Threaded` task may be running: there, it waits until it may work."""
-    if not may_work.is_set() and threading.current_thread().name == _THREAD_NAME:
-        may_work.wait()
+def giving_way(items: Iterable[T]) -> Iterable[T]:
+    """For a long loop that a `Threaded` task may be running: there, each turn waits until it may work."""
+    is_background = threading.current_thread().name == _THREAD_NAME
+    return (item for item in items if may_work.wait()) if is_background else items
 
 
 class Sliced(Generic[T]):

@@ -19,6 +19,7 @@ from inspector.diagnosis.miss_report import Confirmed, MissReport
 from inspector.logs.request import Request
 from inspector.predict.protocol import CacheSetup
 from inspector.prompts.encoder import Encoder
+from inspector.runtime.background import giving_way
 
 # What a finding is about. Each ranking makes new findings, and this matches them to the earlier ones.
 Subject = tuple[str, int | None]
@@ -92,7 +93,9 @@ def rank(
     ]
     if not reports:
         return Ranking()
-    history = History.of(reports, setup, pricing_for(settings, setup, [report.request for report in reports]))
+    history = History.of(
+        giving_way(reports), setup, pricing_for(settings, setup, [report.request for report in reports])
+    )
     history.add_unreplayed(unreplayed)
     found = conclude(advisor_for(replayer := Replayer(history, encoder, Budget())))
     return Ranking(found, history.sums, _minor(reports, found.findings, {**confirmed, **found.confirmed}), replayer)

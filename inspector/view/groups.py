@@ -12,6 +12,7 @@ from inspector.analysis.sums import Sums, sums_by
 from inspector.diagnosis.document import telling_line
 from inspector.diagnosis.miss_report import MissReport
 from inspector.prompts.prices import Pricing
+from inspector.runtime.background import giving_way
 from inspector.runtime.wording import tenant_name, visible
 
 # The `_NAMED` largest applications get a line of their text, chosen to tell them from the `_COMPARED` largest.
@@ -60,7 +61,7 @@ def groups_of(
     reports: Sequence[MissReport], by: GroupBy, pricing: Pricing | None, findings: Sequence[Finding]
 ) -> list[RequestGroup]:
     """Most tokens computed first."""
-    members, sums = map_reduce(reports, by.key), sums_by(reports, by.key, pricing)
+    members, sums = map_reduce(reports, by.key), sums_by(giving_way(reports), by.key, pricing)
     ranked, groups = sorted(sums, key=lambda key: -sums[key].uncached_tokens), []
     for place, key in enumerate(ranked):
         first, last, text = members[key][0].request, members[key][-1].request, ""
