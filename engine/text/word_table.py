@@ -69,7 +69,7 @@ class WordTable:
         windows = np.ndarray(len(data) - _KEY_BYTES, f"V{_KEY_BYTES}", data, strides=(1,))
         keys = windows[starts].view(np.uint64).reshape(-1, 2) | _FILLING.take(lengths, axis=0, mode="clip")
         slots = ((keys[:, 0] * _ODD + keys[:, 1]) * _ODD >> self._shift).view(np.intp)
-        numbers = self._slots[slots]
+        numbers: NDArray[np.int32] = self._slots[slots]
         differing = np.frombuffer(self._keys, np.uint64).reshape(-1, 2).take(numbers, axis=0) ^ keys
         # A stand-in at a word's end would look like filling.
         has_key = (lengths <= _KEY_BYTES) & (np.frombuffer(data, np.uint8)[edges[1:] - 1] != _FILLER)

@@ -115,7 +115,7 @@ class Diagnoser:
         if not isinstance(request.prompt, Hashes):
             partition = id_space, request.salt
             relative = self._later_turn(prompt, continued) if continued else self._turn_before(prompt, partition)
-            grown_from = continued or (relative and relative.seen)
+            grown_from = continued or (relative.seen if relative else None)
             if not grown_from:
                 relative = self._relative(prompt, nearest, shared)
             # A prompt that was sent again with its fix differs from the earlier ones on purpose.
