@@ -96,7 +96,7 @@ def main(peers: Path | None, rounds: int) -> None:
         title = "a busy server, against one request at a time"
         compare(f"{title}: one replay", "cpu", 3 * rounds, replay_alone(busy, 20), replay_alone(busy, None))
         compare(f"{title}: the command", "cpu", rounds, analyze(busy, *pool, "--step-ms", 20), analyze(busy, *pool))
-        if peers:
+        if peers and (peers / "bin/kvlint").exists():
             kvlint = partial(cost, peers / "bin/kvlint", "lint", agent, "--model", DEFAULT_MODEL)
             compare("agent, against kvlint", "wall", 1, analyze(agent), kvlint)
         if peers and (data := os.environ.get("PREFIX_INSPECT_DATA")):

@@ -3,6 +3,7 @@
 import gc
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import click
@@ -50,8 +51,12 @@ def main(rounds: int, million: bool, other: str | None) -> None:
         compare("radix with blocks of 1, against the default", "wall", rounds, radix, analyze(chats[6000]))
         print("The stages of 60,000 chats, with --jobs 2:")
         stages(chats[60_000], 60_000)
-        if other:
-            print(f"The other: {16_000 / cost(other, 'analyze', chats[16_000]).wall:,.0f} requests a second")
+        faulty = write(folder / "clock.jsonl", clock_first(chat_log(Prose(), 60_000)))
+        for name, log in ("healthy", chats[60_000]), ("clock first", faulty):
+            if other:
+                compare(f"60,000 chats, {name}", "wall", rounds, analyze(log), partial(cost, other, "analyze", log))
+            else:
+                print(f"60,000 chats, {name}: {analyze(log)()}")
         for name, change in [("healthy", iter), ("clock first", clock_first)] * million:
             spent = analyze(write(folder / "million.jsonl", change(chat_log(Prose(), 1_000_000))))()
             print(f"A million chats, {name}: {spent}, {1_000_000 / spent.wall:,.0f} requests a second")

@@ -1,7 +1,7 @@
 """One copy of each distinct message and tool set. A log repeats them in every turn, so they would fill the memory."""
 
 import marshal
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from hashlib import blake2b
 from itertools import chain, islice
 from typing import Any
@@ -34,19 +34,14 @@ class Sharing:
         return given
 
     def _earliest(self, values: list[Any]) -> Iterator[Any]:
+        is_dicts = {dict}.issuperset(map(type, values))
+        if is_dicts and _TEXT.issuperset(map(type, chain.from_iterable(map(dict.values, values)))):
+            # Plain chats' messages are all flat, and this loop runs in C.
+            return self._first.setdefault_all(list(map(tuple, map(chain, values, map(dict.values, values)))), values)
         # By identity first, as these requests often share their parts with each other already.
-        identities = list(map(id, values))
-        distinct = dict(zip(identities, values, strict=True))
-        earliest = self._first.setdefault_all(_keys(distinct.values()), distinct.values())
-        return map(dict(zip(distinct, earliest, strict=True)).__getitem__, identities)
-
-
-def _keys(values: Collection[Any]) -> list[Hashable]:
-    """Where all are flat, as plain chats' messages are, the loop runs in C."""
-    is_dicts = {dict}.issuperset(map(type, values))
-    if is_dicts and _TEXT.issuperset(map(type, chain.from_iterable(map(dict.values, values)))):
-        return list(map(tuple, map(chain, values, map(dict.values, values))))
-    return list(map(_key, values))
+        distinct = {id(value): value for value in values}
+        earliest = self._first.setdefault_all(list(map(_key, distinct.values())), distinct.values())
+        return map(dict(zip(distinct, earliest, strict=True)).__getitem__, map(id, values))
 
 
 def _key(value: Any) -> Hashable:

@@ -35,7 +35,7 @@ from inspector.predict.keys import KeyMaker
 from inspector.predict.replay import shares, totals
 from inspector.prompts.prefix_index import shared_ids
 from inspector.prompts.tokenized import TokenizedRequest
-from tests.harness import BLOCK_KINDS, write_lines
+from tests.harness import BLOCK_KINDS, per_request, report, write_lines
 from tests.inspector.test_scale import chats
 from tests.traffic import Writer, chat, system, user
 
@@ -254,6 +254,19 @@ def test_a_text_that_goes_on_from_the_one_before_gives_the_same_ids(tokenizer, m
         texts.append(kept + "".join(rng.choices(BITS, k=rng.randint(1, 8))))
     parts = tokenizer.segments.encode(texts)
     assert [list(chain(*own)) for own in parts] == tokenizer.encode_batch(texts, add_special_tokens=False)
+
+
+@pytest.mark.parametrize("clock_from", [None, 1, 60])
+def test_the_shortcuts_in_tokenizing_and_diagnosis_give_the_plain_report(clock_from, tmp_path, monkeypatch):
+    log = write_lines(tmp_path / "log.jsonl", chats(150, clock_from))
+    quick = report(log), per_request(tmp_path, log)
+    monkeypatch.setattr("inspector.diagnosis.relatives.Histories.before", lambda *_: None)
+    monkeypatch.setattr(
+        "inspector.prompts.encoder.Encoder._tokenized",
+        lambda own, texts: [(array("I", ids),) for ids in own.tokenizer.encode_batch(texts, add_special_tokens=False)],
+    )
+    assert quick == (report(log), per_request(tmp_path, log))
+    assert bool(quick[0]["findings"]) == bool(clock_from)
 
 
 def test_plain_chats_and_traces_read_as_they_do_the_long_way(monkeypatch):

@@ -197,7 +197,8 @@ async def test_a_search_finds_text_that_a_block_edge_cuts(dashboard, tmp_path, t
         await d.play_all()
         await d.press("slash")
         await d.paste(across)
-        await d.press("enter", "n")
+        await d.press("enter")
+        await d.press("n")
         assert ("Block b1 " in d.text("#detail"), "1 found" in d.text("#blocks")) == (True, True)
 
 
