@@ -109,7 +109,7 @@ def test_only_the_model_package_imports_torch_and_nothing_from_outside_is_unpick
         packages = {name.partition(".")[0] for name in imports(path)}
         assert module.startswith("engine.model") or "torch" not in packages, module
         # These two open only what this program has just made, itself or on its workers.
-        is_own_data = module in ("inspector.runtime.spool", "inspector.runtime.worker_process")
+        is_own_data = module in ("inspector.runtime.packing", "inspector.runtime.worker_process")
         assert is_own_data or not packages & {"pickle", "shelve", "multiprocessing"}, module
 
 

@@ -9,7 +9,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError
-from engine.text.chat import Chat
 from inspector.logs.envelopes.call import ModelCall, PassedOver
 from inspector.logs.envelopes.table import may_be_in_envelope
 from inspector.logs.errors import NotServed, UnknownShape
@@ -80,11 +79,7 @@ class BatchMaker:
         return len(self._batch.reads)
 
     def take(self) -> RequestBatch:
-        batch, requests = self._batch, self._with_prompt
-        if any(map(_has_nested_parts, requests)):
-            # Strings are interned, so the pack holds each only once. Equal tools and parts must become one object too.
-            requests = Sharing().of_all(requests)
-        uncut_messages = set[int]()
+        batch, requests, uncut_messages = self._batch, Sharing().of_all(self._with_prompt), set[int]()
         requests = [replace(r, caveats=(*r.caveats, CUT)) if is_cut(r, uncut_messages) else r for r in requests]
         batch.with_prompt, batch.promptless = PackedRequests.of(requests), PackedRequests.of(self._promptless)
         self._batch, self._with_prompt, self._promptless = RequestBatch(), [], []
@@ -134,11 +129,3 @@ class BatchMaker:
         lacks_prompt = is_unknown or (isinstance(result, tuple) and isinstance(result[1].prompt, Missing))
         if lacks_prompt and len(self._batch.unknown) < MOST_UNKNOWN:
             self._batch.unknown.append(value)
-
-
-def _has_nested_parts(request: Request) -> bool:
-    """Whether it has tools, or content in parts. Only the last message is looked at, for speed."""
-    chat = request.prompt
-    return isinstance(chat, Chat) and (
-        bool(chat.tools) or not all(type(m.get("content")) is str for m in chat.messages[-1:])
-    )

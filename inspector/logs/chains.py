@@ -18,8 +18,8 @@ from inspector.logs.formats.responses import NO_HISTORY
 from inspector.logs.request import INHERITED, LOGGED_AT, Caveat, Link, Reply, Request
 from inspector.logs.store import StoredRequests
 from inspector.logs.truncation import is_short
+from inspector.runtime.packing import packed, unpacked
 from inspector.runtime.scratch import Scratch
-from inspector.runtime.spool import Pack, packed
 
 # The histories of this many turns stay in memory. Any other is put together again from disk.
 _RECENT_TURNS = 256
@@ -174,7 +174,7 @@ class Chains:
         return self._scratch.append(data := packed([value])), len(data)
 
     def _loaded(self, place: tuple[int, int]) -> Any:
-        return Pack(self._scratch.read(*place), 1).open()[0]
+        return unpacked(self._scratch.read(*place))[0]
 
 
 def with_histories(requests: StoredRequests) -> StoredRequests:

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from inspector.logs.profile import LogProfile
 from inspector.logs.request import Request
-from inspector.logs.sharing import Sharing
+from inspector.logs.sharing import Sharing, digests_of
+from inspector.runtime.packing import packed, unpacked_all
 from inspector.runtime.scratch import Scratch
-from inspector.runtime.spool import Pack, Spool, packed
+from inspector.runtime.spool import Pack, Spool
 
 
 class PackedRequests(NamedTuple):
@@ -20,7 +21,8 @@ class PackedRequests(NamedTuple):
 
     @staticmethod
     def of(requests: list[Request]) -> "PackedRequests":
-        return PackedRequests(packed(requests), LogProfile.of(requests))
+        """Equal messages among them should be one object, which is then packed and digested once."""
+        return PackedRequests(packed(requests, digests_of(requests)), LogProfile.of(requests))
 
 
 class _NumberedPack(Pack, frozen=True):
@@ -30,10 +32,13 @@ class _NumberedPack(Pack, frozen=True):
     # The numbers of the requests before which the cache was cleared.
     after_clear: Set[int]
 
-    def open(self) -> list[Request]:
+    def open(self, sharing: Sharing | None = None) -> list[Request]:
+        requests, digests = unpacked_all(self.data)
         return [
             replace(request, index=index, after_clear=request.after_clear or index in self.after_clear)
-            for request, index in zip(super().open(), self.indexes, strict=True)
+            for request, index in zip(
+                sharing.of_all(requests, digests) if sharing else requests, self.indexes, strict=True
+            )
         ]
 
 
@@ -68,7 +73,7 @@ class StoredRequests(Spool[Request]):
         return self.replaced_by(map(change, self))
 
     def opened(self, sharing: Sharing) -> Iterator[tuple[Pack, list[Request]]]:
-        return ((pack, sharing.of_all(pack.open())) for pack in self.packs())
+        return ((pack, pack.open(sharing)) for pack in self.packs() if isinstance(pack, _NumberedPack))
 
     def find(self, index: int) -> Request:
         request: Request = self[self.indexes.index(index)]

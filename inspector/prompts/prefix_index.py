@@ -1,7 +1,7 @@
 """Finds the earlier request that shares the longest prefix with a new one, to the token. It is a radix tree."""
 
 from array import array
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 ID_BYTES = array("I").itemsize
@@ -45,14 +45,6 @@ class PrefixIndex:
         if at < len(packed):
             children[packed[at : at + ID_BYTES]] = _PrefixNode(packed[at:], request)
         return at // ID_BYTES, nearest
-
-    def walk(self, partition: Hashable, packed: bytes) -> Iterator[tuple[_PrefixNode, int]]:
-        """The nodes that these ids pass through, each with the bytes of it that they share."""
-        children, at = self._roots.get(partition, {}), 0
-        while node := children.get(packed[at : at + ID_BYTES]):
-            shared = shared_from(node.run, packed, at) * ID_BYTES
-            children, at = node.children if shared == len(node.run) else {}, at + shared
-            yield node, shared
 
     def forget(self, before: int) -> None:
         """Drops the nodes that no request has passed through since the one numbered `before`."""

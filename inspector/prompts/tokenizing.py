@@ -15,7 +15,8 @@ from inspector.logs.sharing import Sharing
 from inspector.logs.store import StoredRequests
 from inspector.prompts.encoder import Encoder, EncoderState, TextOptions
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.runtime.spool import Pack, packed
+from inspector.runtime.packing import packed
+from inspector.runtime.spool import Pack
 from inspector.runtime.workers import Workers
 
 _PACK = 256

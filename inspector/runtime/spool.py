@@ -1,6 +1,5 @@
 """A list that is kept on disk, for a long log's requests and results."""
 
-import pickle
 import zlib
 from array import array
 from bisect import bisect_right
@@ -8,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, groupby
-from operator import itemgetter, le
+from operator import attrgetter, le
 from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from inspector.runtime.packing import packed, unpacked
 from inspector.runtime.scratch import Scratch
 
 T = TypeVar("T")
@@ -25,18 +25,16 @@ _APPENDED = 128
 
 
 class Pack(Struct, frozen=True):
-    """Some items as bytes. Only packs that this program made are ever opened."""
-
     data: bytes
     count: int
 
     def open(self) -> list[Any]:
-        items: list[Any] = pickle.loads(self.data)
-        return items
+        return unpacked(self.data)
 
 
-def packed(items: list[Any]) -> bytes:
-    return pickle.dumps(items, pickle.HIGHEST_PROTOCOL)
+class _Ranked(Struct, frozen=True):
+    item: Any
+    rank: int
 
 
 class Spool(Sequence[T]):
@@ -103,15 +101,15 @@ class Spool(Sequence[T]):
         ranks, pile_size = iter(ranks_of(keys)), self.items_per_pack
         scratch, piles = Scratch(), defaultdict[int, "array[int]"](lambda: array("q"))
         for pack in self.packs():
-            dealt = defaultdict[int, list[tuple[T, int]]](list)
-            for ranked in zip(pack.open(), ranks, strict=False):
-                dealt[ranked[1] // pile_size].append(ranked)
+            dealt = defaultdict[int, list[_Ranked]](list)
+            for ranked in map(_Ranked, pack.open(), ranks):
+                dealt[ranked.rank // pile_size].append(ranked)
             for pile, items in dealt.items():
                 piles[pile].extend((scratch.append(data := packed(items)), len(data)))
         for pile in range(len(piles)):
             places = zip(piles[pile][::2], piles[pile][1::2], strict=True)
-            gathered = chain.from_iterable(pickle.loads(scratch.read(*place)) for place in places)
-            yield from map(itemgetter(0), sorted(gathered, key=itemgetter(1)))
+            gathered = chain.from_iterable(unpacked(scratch.read(*place)) for place in places)
+            yield from (ranked.item for ranked in sorted(gathered, key=attrgetter("rank")))
 
     @cached_property
     def portable(self) -> "Portable":
@@ -128,7 +126,7 @@ class Portable(Struct, frozen=True):
     packs: list[bytes]
 
     def __iter__(self) -> Iterator[Any]:
-        return chain.from_iterable(pickle.loads(zlib.decompress(data)) for data in self.packs)
+        return chain.from_iterable(unpacked(zlib.decompress(data)) for data in self.packs)
 
 
 def ranks_of(keys: Sequence[float]) -> "array[int]":

@@ -85,8 +85,8 @@ def reply(alignment: Alignment, edit: Pair) -> Cause | None:
 
 
 def retokenized(token_break: TokenBreak) -> Cause | None:
-    old, new = token_break.texts(0, _COMPARED)
-    if not (token_break.is_in_reply and old and (old.startswith(new) or new.startswith(old))):
+    old, new = token_break.texts(0, _COMPARED) if token_break.is_in_reply else ("", "")
+    if not (old and (old.startswith(new) or new.startswith(old))):
         return None
     title = "A reply tokenizes otherwise than it was generated"
     advice = "The text is the same, so send the reply back as token ids, or use a server that keeps them."

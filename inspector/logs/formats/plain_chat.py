@@ -5,7 +5,6 @@ message, and the others are put back here. If it has only the usual fields, dete
 """
 
 from functools import cache
-from sys import intern
 from typing import Any
 
 from msgspec.structs import replace
@@ -32,11 +31,11 @@ def messages_of(record: Any) -> list[Message] | None:
         messages = [
             {
                 "role": (_ROLES if at else _FIRST_ROLES)[message["role"]],
-                "content": intern(message["content"]),
+                "content": message["content"],
                 LOGGED_AT: _place(at),
             }
             for at, message in enumerate(given)
-            if len(message) == 2
+            if len(message) == 2 and type(message["content"]) is str
         ]
     except (KeyError, TypeError):
         return None
