@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from inspector.analysis.leading_misses import LeadingMisses
 from inspector.analysis.losses import Losses
 from inspector.analysis.shortfalls import Shortfalls
 from inspector.analysis.sums import Sums
@@ -48,7 +49,7 @@ class History(Mapping[int, MissReport]):
         # In order of arrival. `keyed` stays empty if only reports are added.
         self.reports: list[MissReport] | Spool[MissReport] = [] if self.is_whole else Spool()
         self.keyed: list[KeyedRequest] | Spool[KeyedRequest] = [] if self.is_whole else Spool()
-        self.leading_misses: list[MissReport] | Spool[MissReport] = [] if self.is_whole else Spool()
+        self.leading_misses = LeadingMisses()
         self.sums, self.ledger, self.text_losses = Sums(), Ledger(), TextLosses()
         # Of the calls that have no prompt for this cache, and count as their server reported them.
         self.unreplayed = Sums()
@@ -102,7 +103,7 @@ class History(Mapping[int, MissReport]):
             self.cache_losses[cause].add(request.index, tokens)
         self.offload_tokens += report.offload_tokens
         if report.leading_miss:
-            self.leading_misses.append(report)
+            self.leading_misses.add(report)
         if report.preemptions:
             self.preemptions += report.preemptions
             self.recomputed.add(request.index, report.recomputed_tokens)

@@ -106,10 +106,6 @@ class Analysis(Struct, frozen=True, dict=True):
         """Whether it has a prediction, and the server's counts to set beside that."""
         return self.facts.unit is not None and self.history.sums.reported > 0
 
-    @cached_property
-    def avoidable_leading_misses(self) -> int:
-        return sum(miss.cause(self.conclusion.confirmed) is not None for miss in self.history.leading_misses)
-
     def first_token_times(self, *, hit: bool) -> list[float]:
         reports = (one for one in self.history.reports if is_hit(one.cached_tokens, one.prompt_tokens) == hit)
         return [report.ttft_ms for report in reports if report.ttft_ms is not None]

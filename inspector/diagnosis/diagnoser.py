@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from functools import partial
-from typing import cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -80,6 +79,12 @@ class _Relative(Struct, frozen=True):
     seen: _Seen
     # Given if it is the turn before, and its messages have to be compared.
     alignment: Alignment | None = None
+    # Whether it is the turn before, and its history came back as it was. Only naming the break needs it aligned.
+    is_unedited: bool = False
+
+    @property
+    def is_turn(self) -> bool:
+        return self.is_unedited or self.alignment is not None
 
 
 class Diagnoser:
@@ -121,13 +126,13 @@ class Diagnoser:
             # A prompt that was sent again with its fix differs from the earlier ones on purpose.
             if relative and prompt.num_tokens - shared >= LEAST_REPEATED and request.fix_of is None:
                 diagnosis = self._against(relative, prompt, diagnosis)
-            if relative and (relative.alignment or _are_one_application(diagnosis)):
+            if relative and (relative.is_turn or _are_one_application(diagnosis)):
                 before = relative.seen
             self._index_fingerprints(request, partition, grown_from)
             # A turn that hit needs no entry, as its next one most likely will too.
             if not continued and isinstance(request.prompt, Chat):
                 self._histories.add(partition, number, request.prompt)
-            is_turn = bool(relative and relative.alignment) or (before is continued and _adds_a_turn(prompt, before))
+            is_turn = bool(relative and relative.is_turn) or (before is continued and _adds_a_turn(prompt, before))
             application = self._applications.assign(request.prompt, number, before.application if before else None)
         since = before.turns_since_trim if before else None
         if diagnosis.losses and any(cause.trims for cause, _ in diagnosis.losses):
@@ -155,8 +160,12 @@ class Diagnoser:
     def _index_fingerprints(self, new: Request, partition: Hashable, grown_from: _Seen | None) -> None:
         if grown_from and not self._relatives.has_successor(grown_from.number):
             old = grown_from.prompt.request
-            if old.salt == new.salt and (known := _messages_kept(old.prompt, new.prompt)):
-                fingerprints = partial(self._fingerprints.of_added, cast(Chat, new.prompt), known)
+            if (
+                isinstance(chat := new.prompt, Chat)
+                and old.salt == new.salt
+                and (known := _messages_kept(old.prompt, chat))
+            ):
+                fingerprints = partial(self._fingerprints.of_added, chat, known)
                 self._relatives.add_later(partition, self._num_seen, fingerprints, grown_from.number)
                 return
         self._relatives.add(partition, self._num_seen, self._fingerprints.of(new.prompt))
@@ -167,8 +176,11 @@ class Diagnoser:
         number = self._histories.before(partition, chat) if isinstance(chat, Chat) else None
         if number is None or self._relatives.has_successor(number) or not (seen := self._seen.get(number)):
             return None
-        alignment = _messages_kept(seen.prompt.request.prompt, chat) and align(seen.prompt.request, prompt.request)
-        return _Relative(seen, alignment) if alignment else None
+        if not _messages_kept((old := seen.prompt.request).prompt, chat):
+            return None
+        if old.output is None and _is_plain_turn(old.prompt) and _is_plain_turn(chat):
+            return _Relative(seen, is_unedited=True)
+        return _Relative(seen, alignment) if (alignment := align(old, prompt.request)) else None
 
     def _remember(self, new: _Seen) -> None:
         seen, prompt = self._seen, new.prompt
@@ -279,11 +291,15 @@ class Diagnoser:
         return replace(diagnosis, relative=old, losses=losses, removed_tokens=removed)
 
     def _named(self, token_break: TokenBreak, relative: _Relative) -> list[WeightedCause]:
-        alignment = relative.alignment
+        def causes() -> list[WeightedCause]:
+            old, new = token_break.old.request, token_break.new.request
+            return compare(token_break, align(old, new) if relative.is_unedited else relative.alignment)
+
         if self._steady is None:
-            return compare(token_break, alignment)
-        place = relative.seen.application, token_break.position, alignment and len(alignment.edits)
-        return self._steady.at(place, token_break.new.index, partial(compare, token_break, alignment))
+            return causes()
+        edits = len(relative.alignment.edits) if relative.alignment else 0
+        place = relative.seen.application, token_break.position, relative.is_turn, edits
+        return self._steady.at(place, token_break.new.index, causes)
 
 
 def _messages_kept(old: Prompt, new: Prompt) -> int:
@@ -291,6 +307,13 @@ def _messages_kept(old: Prompt, new: Prompt) -> int:
     if not (isinstance(old, Chat) and isinstance(new, Chat) and old.tools == new.tools):
         return 0
     return len(old.messages) if old.messages[1:] == new.messages[1 : len(old.messages)] else 0
+
+
+def _is_plain_turn(chat: Prompt) -> bool:
+    """Whether it has one system message, and what follows that begins and ends with the user."""
+    if not isinstance(chat, Chat) or chat.continue_final_message:
+        return False
+    return [message.get("role") for message in (*chat.messages[:2], chat.messages[-1])] == ["system", "user", "user"]
 
 
 def _spans_the_break(other: TokenizedRequest, prompt: TokenizedRequest, matched: int) -> bool:

@@ -90,7 +90,8 @@ def _searched_runs(tokens: bytes, other: bytes) -> list[tuple[int, int]] | None:
     # The windows that would lengthen the run, and enough of the others that any further run holds one.
     edges = (start - ID_BYTES, end + ID_BYTES - size) if end else ()
     places = [*edges, *range(0, start, size), *range(end, len(tokens), size)]
-    windows = (tokens[at : at + size] for at in places if 0 <= at <= len(tokens) - size)
+    # A search skips ahead by the last byte that it looks for, and an id's last two bytes are nearly always zero.
+    windows = (tokens[at : at + size - 2] for at in places if 0 <= at <= len(tokens) - size)
     if len(places) > _FEW_WINDOWS or any(map(other.__contains__, windows)):
         return None
     return [(start // ID_BYTES, end // ID_BYTES)] if end else []

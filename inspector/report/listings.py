@@ -219,20 +219,18 @@ def leading_misses(view: View) -> Section:
     analysis, history = view.analysis, view.analysis.history
     if not analysis.facts.is_own_server:
         return
-    misses, avoidable = history.leading_misses, analysis.avoidable_leading_misses
-    split = f": {len(misses) - avoidable:,} first seen, {avoidable:,} avoidable" if misses else ""
+    avoidable, first_seen = history.leading_misses.split(analysis.conclusion.confirmed)
+    # The avoidable ones are what a short list is for.
+    misses = avoidable + first_seen
+    split = f": {len(first_seen):,} first seen, {len(avoidable):,} avoidable" if misses else ""
     yield Title("Leading-block misses", f"{len(misses):,} of {count(len(history), 'prompt')}{split}")
-    if len(misses) <= (view.limit(2 * _ROWS, _MOST_QUOTED) or len(misses)):
-        listed = sorted(misses, key=lambda miss: miss.index)
-    else:
-        # The avoidable ones are what a short list is for.
-        most, confirmed = view.limit(_ROWS, _MOST_QUOTED) or 0, analysis.conclusion.confirmed
-        listed = heapq.nsmallest(most, misses, key=lambda miss: (not miss.cause(confirmed), miss.index))
+    all_fit = len(misses) <= (view.limit(2 * _ROWS, _MOST_QUOTED) or len(misses))
+    listed = sorted(misses) if all_fit else misses[: view.limit(_ROWS, _MOST_QUOTED) or 0]
     made = table("#", expand=True)
     made.add_column("why", no_wrap=True)
     heading = "" if view.redactor.redact else "first block"
     made.add_column(heading, ratio=1, no_wrap=not view.everything, overflow="fold" if view.everything else "ellipsis")
-    for report in (history[miss.index] for miss in listed):
+    for report in map(history.__getitem__, listed):
         quoted = view.redactor.text(
             report.prompt, 0, min(analysis.facts.block_size, report.prompt.tokens_in(_QUOTED_IDS))
         )

@@ -29,6 +29,7 @@ def rounded(number: float | None, digits: int = 6) -> float | None:
 def summarize(analysis: Analysis, redactor: Redactor) -> Summary:
     history, sums, found, log = analysis.history, analysis.sums, analysis.conclusion, analysis.log
     lengths_only = analysis.overview.lengths_only.prompt_tokens
+    avoidable, first_seen = history.leading_misses.split(found.confirmed)
     summary = Summary(
         basis=analysis.facts.basis,
         requests=analysis.num_requests,
@@ -37,8 +38,8 @@ def summarize(analysis: Analysis, redactor: Redactor) -> Summary:
         hit_rate=rounded(sums.hit_rate) if sums.prompt_tokens else None,
         hit_rate_definition=prose.RATE_DEFINITIONS[analysis.facts.basis],
         estimated=analysis.estimated,
-        leading_block_misses=len(history.leading_misses),
-        avoidable_leading_block_misses=analysis.avoidable_leading_misses,
+        leading_block_misses=len(avoidable) + len(first_seen),
+        avoidable_leading_block_misses=len(avoidable),
         early_breaks=len(history.early_breaks),
         verdict=verdict(analysis),
         uncached_tokens=(history.ledger or Ledger({UNKNOWN: lengths_only})).as_json(),

@@ -21,6 +21,7 @@ _JOINERS = "\u200c\u200d"
 
 def visible(text: str) -> str:
     """Untrusted text as one line that a terminal can only print: no escapes, no direction overrides."""
+    text = text.replace("\n", _PICTURES["\n"])
     return text if text.isprintable() else "".join(map(_picture, text))
 
 

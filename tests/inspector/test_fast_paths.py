@@ -35,6 +35,7 @@ from inspector.predict.keys import KeyMaker
 from inspector.predict.replay import shares, totals
 from inspector.prompts.prefix_index import shared_ids
 from inspector.prompts.tokenized import TokenizedRequest
+from inspector.runtime.packing import packed, unpacked_all
 from tests.harness import BLOCK_KINDS, per_request, report, write_lines
 from tests.inspector.test_scale import chats
 from tests.traffic import Writer, chat, system, user
@@ -228,6 +229,19 @@ def test_repeats_found_by_a_few_searches_are_those_found_by_hashes():
             assert found == windows._hashed_runs(own, other)
             answered[len(found)] += 1
     assert min(answered[0], answered[1]) > 50
+
+
+def test_packing_by_fields_gives_back_each_value_with_its_type():
+    rng = random.Random(0)
+    prompts = [Tokens((1,)), Tokens((1, 2), "text"), Chat((user("a"),))]
+    for _ in range(200):
+        values = [rng.sample([None, 0, False, 1, True, 1.0, "a"], rng.randint(1, 3)) for _ in range(2)]
+        kinds = rng.sample(prompts, rng.randint(1, 3))
+        requests = [
+            Request(rng.choice(kinds), time=rng.choice(values[0]), user=rng.choice(values[1]))
+            for _ in range(rng.randrange(6))
+        ]
+        assert repr(unpacked_all(packed(requests, [*requests, None]))) == repr([requests, [*requests, None]])
 
 
 def test_shared_ids_are_those_found_one_by_one():
