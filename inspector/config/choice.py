@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -20,7 +21,7 @@ from inspector.logs.formats import providers
 from inspector.logs.log import Log
 from inspector.logs.request import OTHER_SETTINGS, Caveat, Hashes, Missing, Provider, Request, Tokens
 from inspector.logs.server_facts import ServerFacts
-from inspector.predict.blocks.deployment import Deployment, Pool
+from inspector.predict.blocks.deployment import Deployment, Pool, unless_hosted
 from inspector.predict.hosted.rules import read_rules
 from inspector.predict.hosted.setup import HostedSetup
 from inspector.predict.protocol import CacheSetup
@@ -30,7 +31,6 @@ from inspector.prompts.prices import Pricing, parse_prices
 
 _LACKS_PROMPTS = "The log lacks whole prompts"
 _NO_RULE = "Gemini's reads follow no rule that a log shows"
-_NO_GEMINI_RULES = "They find faults in the prompts, but only logged usage gives Gemini's own hit rate."
 
 
 class Choice(Struct, frozen=True):
@@ -60,6 +60,9 @@ def choose_cache(settings: Settings, log: Log) -> Choice:
     setup, log, caveats = choose_setup(settings, log)
     if isinstance(setup, Deployment):
         setup = replace(setup, pools=_pools(setup, log, pool_sizes), is_what_if=_is_what_if(setup, log))
+        if setup.hosted_models:
+            # Those calls have no say in the chat template.
+            plain = Encoder(plain.options, log)
     caveats += map(Caveat, warnings if setup.facts.unit else ())
     pricing = pricing_for(settings, setup, (*log.representatives, *log.promptless_representatives))
     assumed = []
@@ -139,30 +142,25 @@ def choose_setup(settings: Settings, log: Log) -> tuple[CacheSetup, Log, list[Ca
         return ReportedOnly(_LACKS_PROMPTS if lacks_prompts else _NO_RULE), log, caveats
     if hosted:
         return hosted, log, []
+    models = frozenset(_providers_by_model(settings, log) if is_open else ())
+    if all(request.model in models for request in log.representatives):
+        models = frozenset()
+    log = log.changed(partial(unless_hosted, models))
     deployment, caveats = choose_server(settings, log)
-    named = (providers.by_name(request.model) for request in log.representatives)
-    if is_open and not _shows_own_server(settings, log) and (provider := next(filter(None, named), None)):
-        way_out = _NO_GEMINI_RULES if provider is Provider.GEMINI else f"--cache {provider} follows that provider's."
-        caveats.insert(0, Caveat(f"Requests for {provider}'s models get vLLM's rules here. {way_out}"))
-    return deployment, log, caveats
+    return replace(deployment, hosted_models=models), log, caveats
 
 
 def _hosted(settings: Settings, log: Log) -> tuple[HostedSetup | None, str | None]:
     """With the provider that most of the log went to.
 
-    Unasked, only if most requests are for providers' models. Replies tell that best. Names tell it too, unless the log
-    shows a server of the user's own, which may run under any name.
+    Unasked, only if most requests are for providers' models.
     """
     file = settings.cache_rules
     rules: dict[str, Any] = {"rules_file": file, "rules_text": read_rules(file)} if file else {}
     if settings.provider:
         return HostedSetup(ev.HostedCaches((settings.provider,), is_asked=True, **rules)), settings.provider
     every = [*log.representatives.counted(), *log.promptless_representatives.counted()]
-    # Token ids and hashes go to no hosted API as they are.
-    by_model = {r.model: r.provider for r, _ in every if r.provider and not isinstance(r.prompt, Tokens | Hashes)}
-    for request, _ in every if not _shows_own_server(settings, log) else ():
-        if named := providers.by_name(request.model):
-            by_model.setdefault(request.model, named)
+    by_model = _providers_by_model(settings, log)
     votes = Counter[str]()
     for request, number in every:
         if provider := by_model.get(request.model):
@@ -173,6 +171,17 @@ def _hosted(settings: Settings, log: Log) -> tuple[HostedSetup | None, str | Non
     replayed = tuple(provider for provider in votes if provider != Provider.GEMINI or is_uncounted)
     inferred = tuple((model, one.value) for model, one in by_model.items() if one is not providers.by_name(model))
     return HostedSetup(ev.HostedCaches(replayed, by_model=inferred, **rules)), votes.most_common(1)[0][0]
+
+
+def _providers_by_model(settings: Settings, log: Log) -> dict[str | None, Provider]:
+    """Replies tell best. Names tell too, unless the log shows a server of the user's own, which may have any name."""
+    every = [*log.representatives, *log.promptless_representatives]
+    # Token ids and hashes go to no hosted API as they are.
+    by_model = {r.model: r.provider for r in every if r.provider and not isinstance(r.prompt, Tokens | Hashes)}
+    for request in every if not _shows_own_server(settings, log) else ():
+        if named := providers.by_name(request.model):
+            by_model.setdefault(request.model, named)
+    return by_model
 
 
 def provider_of_most(settings: Settings, log: Log) -> str | None:
@@ -191,8 +200,8 @@ def needs_usage(log: Log) -> bool:
     """Whether most of the log lacks its prompts, and has the server's counts to stand in. A replay would mislead."""
     if not log.requests:
         return bool(log.promptless)
-    partial = (call for call in chain(log.representatives, log.promptless_representatives) if call.is_partial)
-    if not any(call.reported_prompt_tokens and call.reported_cached_tokens is not None for call in partial):
+    lacking = (call for call in chain(log.representatives, log.promptless_representatives) if call.is_partial)
+    if not any(call.reported_prompt_tokens and call.reported_cached_tokens is not None for call in lacking):
         return False
     # A partial call adds to both sums, and a whole one subtracts from them.
     calls = tokens = 0

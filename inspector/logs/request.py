@@ -101,6 +101,11 @@ class Caveat(Struct, frozen=True):
 
 CACHING_OFF = Caveat("The server said that its prefix cache was off.", estimate=False)
 AFTER_RESTART = Caveat("The server had just been restarted, so its cache was empty.", estimate=False)
+_ELSEWHERE = Caveat(
+    "Calls to a cache that is not replayed with the others count by their usage, if they have any. To find their "
+    "faults, analyze them in a log of their own.",
+    estimate=False,
+)
 OTHER_SETTINGS = Caveat(
     "Their server had another block size, model, tier or kind of cache than the latest traffic, so they are not "
     "replayed. Analyze them by themselves.",
@@ -276,6 +281,10 @@ class Request(Struct, frozen=True):
     caveats: tuple[Caveat, ...] = ()
     # The request that this one is a fixed copy of, if the dashboard sent it as such.
     fix_of: int | None = None
+
+    def sent_elsewhere(self) -> "Request":
+        """For a call to another cache than the one that is replayed."""
+        return replace(self, prompt=Missing(), caveats=(_ELSEWHERE,))
 
     def without_usage(self) -> "Request":
         return replace(

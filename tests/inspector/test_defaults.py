@@ -243,6 +243,20 @@ def test_calls_that_cannot_be_counted_are_named_in_the_verdict(log):
     assert "The rate leaves out 1 call" in summary["verdict"]
 
 
+@pytest.mark.parametrize("usage", [None, (3000, 0, 0)])
+def test_a_few_hosted_calls_do_not_hit_in_a_servers_cache(usage, log):
+    tools = [{"name": "search", "description": "Finds a page.", "input_schema": {"type": "object"}}]
+    hosted = [claude(asked, ()) | {"tools": tools} for asked in questions(3)]
+    own = [record | {"model": "llama"} for record in CLOCKS]
+    mixed = log([*own, *(answered(body, *usage) if usage else body for body in hosted)], "mixed.jsonl")
+    alone, both = report(log(own)), report(mixed)
+    assert (both["cache"], both["cached_tokens"]) == ("vllm", alone["cached_tokens"])
+    assert both["prompt_tokens"] - alone["prompt_tokens"] == (9000 if usage else 0)
+    assert [one["title"] for one in both["findings"]] == [one["title"] for one in alone["findings"]]
+    assert ("The rate leaves out 3 calls" in both["verdict"]) == (not usage)
+    assert report(mixed, "--cache", "vllm")["cached_tokens"] > alone["cached_tokens"] + 1000
+
+
 @pytest.mark.parametrize("size", [0, 10])
 def test_a_stubs_usage_is_no_size(size, log):
     bodies = list(map(claude, questions(4)))

@@ -40,6 +40,12 @@ class Pool(Struct, frozen=True):
     scale: Fraction
 
 
+def unless_hosted(models: frozenset[str | None], request: Request) -> Request:
+    """A call that went to a provider loses its prompt. Its own reply outranks its model's name."""
+    is_hosted = request.model in models and (request.provider or (request.model and not request.served_by))
+    return request.sent_elsewhere() if is_hosted else request
+
+
 class Deployment(Struct, frozen=True):
     # Of each replica. Where `pools` differ, it has the smallest that a replica has now.
     cache: CacheSpec
@@ -63,6 +69,8 @@ class Deployment(Struct, frozen=True):
     # In order of time. Empty if the log's servers all had one size.
     pools: tuple[Pool, ...] = ()
     is_what_if: bool = False
+    # In a mixed log, the models that a provider ran.
+    hosted_models: frozenset[str | None] = frozenset()
 
     @property
     def facts(self) -> CacheFacts:
@@ -89,7 +97,7 @@ class Deployment(Struct, frozen=True):
         return (self.precision or Precision()).kv_bytes
 
     def screened(self, request: Request) -> Request:
-        return request
+        return unless_hosted(self.hosted_models, request)
 
     def encoder(self, plain: Encoder) -> Encoder:
         return plain

@@ -10,7 +10,7 @@ from inspector.diagnosis.causes.hosted import DROPPED_THINKING
 from inspector.diagnosis.memory import Memory
 from inspector.logs.formats import providers
 from inspector.logs.notes import Notes
-from inspector.logs.request import Caveat, Missing, Provider, Request
+from inspector.logs.request import Caveat, Provider, Request
 from inspector.predict.blocks.deployment import Deployment
 from inspector.predict.hosted.attributor import HostedAttributor
 from inspector.predict.hosted.cache import ALL_LIMITS, HostedPredictor, Limit
@@ -23,9 +23,6 @@ from inspector.prompts.encoder import Encoder
 from inspector.prompts.prices import Factors
 from inspector.prompts.tokenized import TokenizedRequest
 
-_ELSEWHERE = Caveat(
-    "Calls to a cache that is not replayed with the others count by their usage, if they have any.", False
-)
 _BREAKPOINTS_UNLOGGED = Caveat(
     "The provider cached these, and the log has lost their cache_control marks.", partial=True
 )
@@ -66,7 +63,7 @@ class HostedSetup(Struct, frozen=True):
 
     def screened(self, request: Request) -> Request:
         if not self._has_rules_for(request):
-            return replace(request, prompt=Missing(), caveats=(_ELSEWHERE,))
+            return request.sent_elsewhere()
         # Tracers and gateways often log a request without its breakpoints.
         was_cached = request.reported_cached_tokens or request.reported_written_tokens
         is_claude = self.provider_of(request) == Provider.ANTHROPIC and request.provider is Provider.ANTHROPIC
