@@ -27,6 +27,8 @@ class Ink(Enum):
     TITLE = auto()
     LABEL = auto()
     TOKEN = auto()
+    # Every second token of a word, which no space parts from the one before it.
+    JOINED = auto()
     DIFFERING = auto()
     KEY = auto()
     MARK = auto()
@@ -37,7 +39,7 @@ Line = list[Span]
 
 
 def draw(picture: Picture, width: int, height: int) -> list[Line]:
-    """Short of height, it leaves out labels, gaps and lines of tokens, and last moves the outcomes into the frames."""
+    """Short of height, it leaves out labels and gaps, moves the outcomes into the frames, and last drops the tokens."""
     margin = _LABEL_WIDTH
     if picture.is_compact:
         margin = max(margin, *(cell_len(chain.name) + 1 for chain in picture.chains))
@@ -45,7 +47,7 @@ def draw(picture: Picture, width: int, height: int) -> list[Line]:
     most = max(len(_wrapped(box, room - 2)) for c in picture.chains for box, room in zip(c.boxes, widths, strict=False))
     most = min(most, _COMPACT_ROWS if picture.is_compact else _MOST_ROWS)
     sizes = [(most, True, True), *((rows, False, True) for rows in range(most, min(most, 2) - 1, -1))]
-    for token_rows, has_gaps, has_outcomes in (*sizes, (min(most, 2), False, False), (1, False, False)):
+    for token_rows, has_gaps, has_outcomes in (*sizes, *((rows, False, False) for rows in (min(most, 2), 1, 0))):
         lines: list[Line] = []
         for chain in picture.chains:
             labels: list[Span] = [(picture.rows[0], Ink.LABEL), (picture.rows[1], Ink.LABEL)]
@@ -96,7 +98,7 @@ def _boxes(
     """`labels` stand in the margin, beside the tokens and the outcomes."""
     blank: Span = ("", Ink.PLAIN)
     has_states = any(box.state for box in chain.boxes)
-    beside = [blank, labels[0], *[blank] * (token_rows - 1)]
+    beside = [blank, labels[0], *[blank] * (token_rows - 1)] if token_rows else [labels[0]]
     if has_outcomes:
         beside.append(labels[1])
     if has_states:
@@ -104,8 +106,9 @@ def _boxes(
     beside.append(blank)
     columns = [[_padded([label], margin) for label in beside]]
     for box, width in zip(chain.boxes, widths, strict=False):
-        room, name = width - 2, box.name and f" {box.name} "
-        inside = [*_excerpt(box, room, token_rows), *[[blank]] * token_rows][:token_rows]
+        arrow = "──▶" if box.leads_on else " "
+        room, name = width - 1 - len(arrow), box.name and f" {box.name} "
+        inside = [*_excerpt(box, room, token_rows or 1), *[[blank]] * token_rows][:token_rows]
         if has_outcomes:
             inside.append([(_outcome(box, room), box.look)])
         if has_states:
@@ -116,6 +119,7 @@ def _boxes(
             *([("│", box.look), *_padded(line, room), wall] for line in inside),
             [(_lower_edge(box, room, has_outcomes), box.look)],
         ]
+        column[1].append((arrow, Look.GAP))
         if box.look is Look.GAP:
             column = [[(text, Look.GAP)] for text in _gap(box.name, width, len(column))]
         columns.append([_padded(line, width + 1) for line in column])
@@ -128,10 +132,10 @@ def _gap(line: str, width: int, height: int) -> list[str]:
     above, below = " │" if line in ("│", "├", "╰") else "", " │" if line in ("│", "├") else ""
     if line in ("", "│"):
         middle = above
-    elif above:
-        middle = f" {line}".ljust(width - 1, "─") + "▶"
+    elif line == "─":
+        middle = line * (width + 1)
     else:
-        middle = f" {line} ".center(width - 1, "─") + "▶"
+        middle = (f" {line}".ljust(width, "─") if above else f" {line} ".center(width, "─")) + "▶"
     return [above, middle, *[below] * (height - 2)]
 
 
@@ -188,15 +192,21 @@ def _token_text(token: str) -> str:
 
 
 def _wrapped(box: Box, room: int) -> list[Line]:
-    lines: list[Line] = []
+    words: list[Line] = []
     for at, token in enumerate(box.tokens):
         text = _token_text(token)
         text = text if cell_len(text) <= room else set_cell_size(text, room - 1) + "…"
-        span: Span = (text, Ink.DIFFERING if at in box.differing else Ink.TOKEN)
-        if lines and _length(lines[-1]) + 1 + cell_len(text) <= room:
-            lines[-1] += [(" ", Ink.PLAIN), span]
+        is_joined = at > 0 and not (token.startswith(" ") or box.tokens[at - 1].endswith("\n"))
+        if not is_joined or _length(words[-1]) + cell_len(text) > room:
+            words.append([])
+        ink = Ink.JOINED if len(words[-1]) % 2 else Ink.TOKEN
+        words[-1].append((text, Ink.DIFFERING if at in box.differing else ink))
+    lines: list[Line] = []
+    for word in words:
+        if lines and _length(lines[-1]) + 1 + _length(word) <= room:
+            lines[-1] += [(" ", Ink.PLAIN), *word]
         else:
-            lines.append([span])
+            lines.append(word)
     return lines
 
 

@@ -46,7 +46,7 @@ class LessonStep(Struct, frozen=True):
 class Lesson:
     name: str
     title: str
-    # Something to try at the end.
+    # Something to try at the end. A command stands between backticks.
     exercise: str
     num_blocks: int = 48
     block_size: int = DEFAULT_BLOCK_SIZE

@@ -32,7 +32,7 @@ class Look(Enum):
     REPLY = auto()
     # Before the learner has predicted it.
     UNKNOWN = auto()
-    # No box, but its place in the row. Its `name` is the line that crosses it: one of │ ├ ╰, or an arrow's label.
+    # No box, but its place in the row. Its `name` is the line that crosses it: one of │ ├ ╰ ─, or an arrow's label.
     GAP = auto()
 
 
@@ -51,7 +51,8 @@ class Box(Struct, frozen=True):
     state: str = ""
     # For a hosted cache: whether a breakpoint stands at its end.
     has_breakpoint: bool = False
-    # Whether a later row branches off after it.
+    # In a tree: whether an arrow leads to the next box, and whether a later row branches off after it.
+    leads_on: bool = False
     forks: bool = False
 
 
@@ -97,7 +98,7 @@ def _unanswered(chain: Chain) -> Chain:
     for box in chain.boxes:
         tokens = () if box.look is Look.REPLY else box.tokens
         hidden = replace(box, tokens=tokens, look=Look.UNKNOWN, outcome="?", key=key, state=state)
-        boxes.append(box if box.look is Look.GAP else hidden)
+        boxes.append(box if box.look in (Look.GAP, Look.UNKNOWN) else hidden)
     return replace(chain, summary="", boxes=boxes)
 
 
@@ -150,7 +151,7 @@ def branched(chains: Sequence[Chain]) -> list[Chain]:
         for depth, box in enumerate(chain.boxes, 1):
             forks_below = next((later for later in shared[row + 1 :] if later <= depth), 0) == depth
             if depth > shared[row]:
-                boxes.append(replace(box, forks=forks_below))
+                boxes.append(replace(box, leads_on=depth < len(chain.boxes), forks=forks_below))
             elif depth == shared[row]:
                 boxes.append(gap_box("├" if forks_below else "╰"))
             else:

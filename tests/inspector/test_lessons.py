@@ -118,13 +118,18 @@ def test_refcounts(teach):
     tree = plain_lines(teach.results[0].picture, 76)
     assert ["refcount 3" in line for line in tree].count(True) == 1
     assert re.findall(r"(#\d) +([├╰])─+▶", "\n".join(tree)) == [("#2", "├"), ("#3", "╰")]
+    last = "\n".join(plain_lines(teach.results[2].picture, 76))
+    assert sum(map(int, re.findall(r"evicted: (\d+)", last))) == fallen["evictions"]
+    assert "Tides rise" in last
 
 
 def test_eviction(teach):
     assert teach("eviction") == [{"position": 2}, {"left": 1, "head_kept": True}, {"bread": 3, "bees": 0}]
     before, after = rows(teach.results[2].question_picture), rows(teach.results[2].picture)
     assert (before["bread"][-1], before["bees"][-1]) == (("b5", "LRU 2"), ("b8", "LRU 5"))
-    assert (after["bread"][-1], after["bees"][-1]) == (("b5", "LRU 3"), ("b8", "evicted"))
+    assert (after["bread"][-1], after["bees"][-1]) == (("b5", "LRU 3"), ("was b8", "evicted"))
+    assert after["tides"] == [("was b0", "evicted")]
+    assert [(len(row), row[-1][1]) for row in (before["comets"], after["library"])] == [(3, "partial"), (5, "partial")]
 
 
 def test_variable_first(teach):
@@ -137,8 +142,7 @@ def test_wrong_offset(teach):
     control, moved, all_moved = teach("wrong-offset")
     assert max(control["logit_gap"], all_moved["logit_gap"]) < ROUNDING < 1 < moved["logit_gap"]
     assert moved["cached_tokens"] == control["cached_tokens"] > 0
-    offset = [("256 later", ""), ("at 80–93", "computed"), ("at 256–335", "hit, and wrong")]
-    assert rows(teach.results[1].picture)["With the blocks moved"] == offset
+    assert rows(teach.results[1].picture)["Moved"][-2:] == [("256 later", ""), ("at 256–335", "hit, and wrong")]
 
 
 def test_unchained_and_that_nothing_broken_is_left_for_the_learner(teach):
@@ -152,7 +156,9 @@ def test_sampling(teach):
     kv, keyed, unkeyed = teach("sampling")
     assert (kv["kv_gap"] < ROUNDING, kv["same_reply"]) == (True, False)
     assert (keyed, unkeyed) == ({"hits": 0}, {"hits": 2, "same_replies": 3})
-    assert "The reading room is" in " ".join(drawn(teach.results[2].question_picture, Ink.TOKEN))
+    asked = teach.results[2].question_picture
+    assert rows(asked)["temperature 0"] == [("the prompt", "?"), ("its reply", "?"), ("step 2's reply", "")]
+    assert "The reading room is" in " ".join(drawn(asked, Ink.TOKEN))
 
 
 def test_tenants(teach):
@@ -163,6 +169,8 @@ def test_radix(teach):
     hits, cost, fine = teach("radix")
     assert (hits["equal"], hits["hits"] > 0, cost["nodes"] < cost["blocks"]) == (True, True, True)
     assert cost["nodes"] == len(rows(teach.results[1].picture)["In the tree"]) == 3
+    # An arrow leads to each of the five nodes but the first.
+    assert "".join(plain_lines(teach.results[2].picture, 76)).count("▶") == 4
     assert 0 <= fine["least_gain"] < fine["largest_gain"] < 16
 
 
@@ -186,7 +194,7 @@ def test_the_worksheet_has_every_question_and_only_the_key_has_the_answers(teach
     assert all(step.question in worksheet for lesson in LESSONS.values() for step in lesson.steps)
     for step, result in zip(LESSONS["basics"].steps, teach.results, strict=True):
         assert (result.text in worksheet, result.text in key, step.question in key) == (False, True, True)
-    assert "key root──────▶ e8a1eb" in worksheet
+    assert ("key root──────▶ e8a1eb" in worksheet, "shaded" in worksheet) == (True, False)
     assert ("591c40" in worksheet, "591c40" in key) == (False, True)
     assert "only one of" in cli("demo", "--worksheet", "--key").stderr
 
@@ -215,7 +223,7 @@ def test_slides_have_each_answer_after_its_question_and_fetch_nothing(tmp_path, 
     assert "folder that exists" in cli("demo", "--html", str(tmp_path / "missing" / "slides.html")).stderr
     assert cli("demo", "2", "hybrid", "--html", str(tmp_path / "slides.html")).exit_code == 0
     page = (tmp_path / "slides.html").read_text(encoding="utf-8")
-    assert not re.search(r"https?:|src=|url\(|<\|im_", page)
+    assert not re.search(r"https?:|src=|url\(|<\|im_|`", page)
     slides = [html.unescape(re.sub("<.*?>", "", slide)) for slide in re.findall("<section.*?</section>", page, re.S)]
     assert len(slides) == 1 + 2 * (3 * 2 + 1)
     assert all("╭ block 0" in slide for slide in slides[1:7] + slides[8:14])

@@ -19,7 +19,7 @@ lesson = Lesson(
 )
 _FIRST = "The cat sat on the mat and then it went to sleep all day"
 _SECOND = "The cat sat on the mat and then it tried to sleep all day"
-_TOKENS = "each shaded piece is one token"
+_TOKENS = "here, each word is one token"
 _KV = (("token", "a word, or a part of one"), ("KV", "what the model computes for a token, and later tokens read"))
 _BLOCKS = (
     ("block", f"{lesson.block_size} tokens in a row, with their KV"),

@@ -92,7 +92,7 @@ def _chain(bill: _Bill, number: int) -> Chain:
             look, outcome = Look.COMPUTED, f"written, at {factor:g}× the price"
         else:
             look, outcome = Look.UNCACHED, "at the plain price"
-        words = call.blocks[at].text.split()
+        words = [f" {word}" for word in call.blocks[at].text.split()]
         if len(words) > _EXCERPT_WORDS:
             words = [*words[:_EXCERPT_WORDS], "⋯"]
         boxes.append(Box(f"{name}, {size:,} tokens", words, look, outcome, has_breakpoint=at in call.breakpoints))

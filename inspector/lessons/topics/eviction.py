@@ -1,5 +1,7 @@
 """A small pool under pressure."""
 
+from msgspec.structs import replace
+
 from inspector.lessons.lab import Lab, Run
 from inspector.lessons.lesson import Lesson, Result
 from inspector.lessons.picture import Chain, Look, Picture
@@ -18,7 +20,7 @@ lesson = Lesson(
 
 def _send(lab: Lab, name: str, text: str, blocks: int) -> Run:
     """A prompt that leaves this many blocks cached, and needs one more while it runs."""
-    run = lab.kept[name] = lab.run(lab.text(text + text, blocks + 0.1))
+    run = lab.kept[name] = lab.run(lab.text(f"{text} {text}", blocks + 0.1))
     return run
 
 
@@ -27,22 +29,27 @@ def _kept(lab: Lab, run: Run) -> list[int]:
 
 
 def _picture(lab: Lab, *names: str, asks_about: int = 1) -> Picture:
-    order, chains = list(lab.view.pool.eviction_order()), []
+    """Only the last prompt's partial block is drawn, as the next prompt has taken each of the others."""
+    order, chains, size = list(lab.view.pool.eviction_order()), [], lab.block_size
     for name in names:
         run, boxes = lab.kept[name], []
-        for at, block in enumerate(run.blocks):
-            look, outcome = Look.BAD, "evicted"
+        for at, block in enumerate(lab.prompt(run.id).table if name == names[-1] else run.blocks):
             if at in _kept(lab, run):
-                look, outcome = Look.CACHED, f"LRU {order.index(block) + 1}"
-            boxes.append(lab.box(f"b{block}", run.tokens[at * lab.block_size :][: lab.block_size], look, outcome))
+                label, look, outcome = f"b{block}", Look.CACHED, f"LRU {order.index(block) + 1}"
+            elif at < len(run.blocks):
+                label, look, outcome = f"was b{block}", Look.BAD, "evicted"
+            else:
+                label, look, outcome = f"b{block}", Look.UNCACHED, "partial"
+            boxes.append(lab.box(label, run.tokens[at * size :][:size], look, outcome))
         chains.append(Chain(name, "", boxes))
-    caption = "b0 to b9 are the pool's blocks · LRU 1 is evicted next"
+    caption = "LRU 1 is evicted next; a partial block is freed, not cached"
     return Picture("Each prompt's blocks, least recently used first", chains, caption, asks_about=asks_about)
 
 
 @lesson.step(
     "The pool is all the memory for KV: here, 10 blocks. We send three prompts, on tides, bread and bees, and each "
-    "leaves three blocks cached. When room is needed, cached blocks are evicted, the least recently used (LRU) first.",
+    "leaves three full blocks cached. When room is needed, cached blocks are evicted, the least recently used (LRU) "
+    "first.",
     "Which prompt loses a block first, and is it that prompt's first block or its last?",
 )
 def fill(lab: Lab) -> Result:
@@ -57,7 +64,7 @@ def fill(lab: Lab) -> Result:
 
 
 @lesson.step(
-    "A short prompt about comets arrives. It needs three blocks in all, and one is free.",
+    "A short prompt about comets arrives. It needs three blocks, the last of them partial, and one is free.",
     "What is left of tides?",
 )
 def pressure(lab: Lab) -> Result:
@@ -65,24 +72,28 @@ def pressure(lab: Lab) -> Result:
     _send(lab, "comets", COMETS, 2)
     left, picture = _kept(lab, tides), _picture(lab, "tides", "bread", "bees", "comets")
     text = (
-        f"{count(len(left), 'block')} of 3, at its start. Sent again, it would still hit {len(left) * lab.block_size} "
-        "tokens."
+        f"{count(len(left), 'block')} of 3, at its start: comets took the free block, and evicted {3 - len(left)}. "
+        f"Sent again, tides would still hit {len(left) * lab.block_size} tokens."
     )
     return Result(text, {"left": len(left), "head_kept": left == [0]}, picture, prompt=tides.id, before=before)
 
 
 @lesson.step(
     "Bread is older than bees, so it is nearer the front of the eviction order. We send bread again, and then a "
-    "prompt about a library that needs five blocks.",
+    "prompt about a library that needs five blocks, the last of them partial.",
     "Which of the two is evicted, bread or bees?",
 )
 def rescue(lab: Lab) -> Result:
+    # The pictures leave out what an earlier step evicted.
+    tides, earlier = lab.kept["tides"], lab.view.pool.evictions
+    lab.kept["tides"] = replace(tides, blocks=tides.blocks[: len(_kept(lab, tides))])
     before = _picture(lab, "tides", "bread", "bees", "comets")
     again = _send(lab, "bread", BREAD, 3)
     _send(lab, "library", LIBRARY, 4)
     left = {name: len(_kept(lab, lab.kept[name])) for name in ("bread", "bees")}
     text = (
-        f"Bread keeps {left['bread']} blocks, and bees {left['bees']}. The hit moved bread to the back of the order. "
-        "That is why a busy system prompt stays cached."
+        f"Library evicted {lab.view.pool.evictions - earlier} blocks. Bread keeps {left['bread']}, and bees "
+        f"{left['bees']}: the hit moved bread to the back of the order. That is why a busy system prompt stays cached."
     )
-    return Result(text, dict(left), _picture(lab, "bees", "comets", "bread", "library"), prompt=again.id, before=before)
+    picture = _picture(lab, "tides", "bees", "comets", "bread", "library")
+    return Result(text, dict(left), picture, prompt=again.id, before=before)

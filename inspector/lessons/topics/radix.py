@@ -92,7 +92,7 @@ def cost(lab: Lab) -> Result:
         f"{blocks} in the table, and {nodes} in the tree. The table's steps follow the prompt's length, and the tree's "
         "the places where an earlier prompt forked or ended. Both are tiny beside computing the prompt."
     )
-    picture = Picture("Looking #2 up", [*picture_of("", in_table).chains, in_tree], "")
+    picture = Picture("Looking #2 up", [*picture_of("", in_table).chains, *branched([in_tree])], "")
     return Result(text, {"blocks": blocks, "nodes": nodes}, picture, before=_tree(paths, lab.block_size))
 
 

@@ -1,11 +1,13 @@
 """Requests in flight share blocks, and a held block cannot be evicted."""
 
+from itertools import pairwise
+
 from engine.cache.keys import blocks_for
 from inspector.lessons.lab import Lab
 from inspector.lessons.lesson import Lesson, Result
 from inspector.lessons.picture import Box, Chain, Look, Picture, branched
 from inspector.lessons.texts import BEES, BREAD, LIBRARY, QUESTIONS, TIDES
-from inspector.runtime.wording import block_ranges, count
+from inspector.runtime.wording import block_ranges
 
 lesson = Lesson(
     "refcounts",
@@ -20,31 +22,41 @@ _TITLE = "The blocks that each request uses"
 _CAPTION = "b0 to b13 are the pool's blocks"
 
 
-def _stretch(lab: Lab, request: int, positions: slice) -> Box:
-    """Some of a request's blocks, as they are now."""
+def _box(lab: Lab, request: int, start: int, end: int, look: Look, outcome: str) -> Box:
+    """The request's blocks from `start` to `end`."""
     prompt, size = lab.prompt(request), lab.block_size
-    blocks, resident = prompt.table[positions], lab.view.resident(prompt).values()
-    tokens = prompt.token_ids[positions.start * size : positions.stop and positions.stop * size]
-    if not blocks:
-        name = f"needs {blocks_for(len(tokens), size)} blocks"
-        return lab.box(name, tokens, Look.UNCACHED, f"waits: {lab.view.pool.num_free} are free")
-    if not (kept := [block for block in blocks if block in resident]):
-        look, outcome = Look.BAD, "evicted"
-    elif refcount := lab.refcount(kept[0]):
-        look, outcome = Look.HIT if refcount > 1 else Look.COMPUTED, f"refcount {refcount}"
-    else:
-        look, outcome = Look.CACHED, f"refcount 0, {len(kept)} cached"
-    return lab.box(block_ranges(blocks), tokens, look, outcome)
+    name = ("was " if look is Look.BAD else "") + block_ranges(prompt.table[start:end])
+    return lab.box(name, prompt.token_ids[start * size : end * size], look, outcome)
 
 
 def _picture(lab: Lab, late: int | None = None) -> Picture:
-    chains = [
-        Chain(f"#{request}", "", [_stretch(lab, request, part) for part in (slice(0, _SHARED), slice(_SHARED, None))])
-        for request in lab.kept["requests"]
-    ]
+    """While the three requests run, and the late one waits."""
+    chains = []
+    for prompt in map(lab.prompt, lab.kept["requests"]):
+        boxes = []
+        for start, end in ((0, _SHARED), (_SHARED, len(prompt.table))):
+            refcount = lab.refcount(prompt.table[start])
+            look = Look.HIT if refcount > 1 else Look.COMPUTED
+            boxes.append(_box(lab, prompt.id, start, end, look, f"refcount {refcount}"))
+        chains.append(Chain(f"#{prompt.id}", "", boxes))
     if late:
-        chains.append(Chain(f"#{late}", "", [_stretch(lab, late, slice(0, None))]))
+        tokens, outcome = lab.prompt(late).token_ids, f"waits: {lab.view.pool.num_free} are free"
+        box = lab.box(f"needs {blocks_for(len(tokens), lab.block_size)} blocks", tokens, Look.UNCACHED, outcome)
+        chains.append(Chain(f"#{late}", "", [box]))
     return Picture(_TITLE, branched(chains), _CAPTION)
+
+
+def _afterwards(lab: Lab, late: int, cached: dict[int, int], free: int) -> Picture:
+    """Before the late request ran, each of the others had this many blocks `cached`, and this many were `free`."""
+    chains, needed = [], len(lab.prompt(late).table)
+    for request, end in cached.items():
+        kept = len(lab.view.resident(lab.prompt(request)))
+        boxes = [_box(lab, request, 0, kept, Look.CACHED, f"{kept} still cached")]
+        boxes += (_box(lab, request, a, b, Look.BAD, f"evicted: {b - a}") for a, b in pairwise((kept, _SHARED, end)))
+        chains.append(Chain(f"#{request}", "", boxes))
+    taken = ((0, free, f"took {free} free"), (free, needed, f"took {needed - free} evicted"))
+    boxes = [_box(lab, late, start, end, Look.COMPUTED, outcome) for start, end, outcome in taken]
+    return Picture(_TITLE, branched([*chains, Chain(f"#{late}", "", boxes)]), "a partial block is freed, not cached")
 
 
 @lesson.step(
@@ -98,11 +110,13 @@ def fall(lab: Lab) -> Result:
         lab.step()
         counts.append(lab.refcount(first))
     still_cached = lab.view.pool.blocks[first].content is not None
+    cached = {request: len(lab.view.resident(lab.prompt(request))) for request in lab.kept["requests"]}
+    free = lab.view.pool.num_free
     while lab.engine.busy:
         lab.step()
     text = (
         f"The refcount fell {' → '.join(map(str, dict.fromkeys(counts)))}. At 0 a block stays cached (▪), but may be "
-        f"evicted. Only then could the waiting prompt run, and it evicted {count(lab.view.pool.evictions, 'block')}."
+        f"evicted. Only then could #{late} run: it took the {free} free blocks, and evicted {lab.view.pool.evictions}."
     )
     figures = {"last_refcount": counts[-1], "still_cached": still_cached, "evictions": lab.view.pool.evictions}
-    return Result(text, figures, _picture(lab, late), prompt=late, before=before)
+    return Result(text, figures, _afterwards(lab, late, cached, free), prompt=late, before=before)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from inspector.lessons.lab import Lab, Run
 from inspector.lessons.lesson import Lesson, Result
 from inspector.lessons.measures import gap, number
@@ -11,8 +13,8 @@ from inspector.lessons.texts import QUESTIONS
 lesson = Lesson(
     "sampling",
     "What does not belong in a key",
-    "Press e, tab to the tenant, type a name, and press enter. A tenant does belong in the key; the next lesson "
-    "shows why.",
+    "Press e, tab to the tenant, type a name, and press enter. A tenant does belong in the key: the lesson "
+    "`tenants` shows why.",
 )
 _SYSTEM = "You are the help desk of a library. The reading room is upstairs."
 # Temperature and seed.
@@ -23,13 +25,13 @@ def _ask(lab: Lab, setting: tuple[float, int], salt: str | None = None) -> tuple
     temperature, seed = setting
     run = lab.run(lab.chat(_SYSTEM, QUESTIONS[2]), salt, temperature=temperature, seed=seed, max_tokens=5)
     look, outcome = (Look.HIT, "hit") if run.cached_tokens else (Look.COMPUTED, "computed")
-    prompt = lab.box("the prompt", run.tokens, look, f"{outcome}, key {key_text(run.keys[0])}")
+    prompt = lab.box("the prompt", run.tokens, look, f"{outcome}: {key_text(run.keys[0])}")
     reply = lab.box("its reply", lab.text(run.reply), Look.REPLY, "")
     return run, Chain(f"temperature {temperature}", "", [prompt, reply])
 
 
 def _picture(title: str, chains: Sequence[Chain]) -> Picture:
-    return Picture(title, chains, "key: that of the prompt's first block", asks_about=len(chains))
+    return Picture(title, chains, "the digits are the key of the prompt's first block", asks_about=len(chains))
 
 
 @lesson.step(
@@ -60,7 +62,7 @@ def keyed(lab: Lab) -> Result:
     lab.clear()
     runs, chains = zip(*(_ask(lab, setting, "{}/{}".format(*setting)) for setting in _SETTINGS), strict=True)
     picture = _picture("With sampling in the keys", chains)
-    lab.kept |= {"runs": runs, "picture": picture}
+    lab.kept["runs"] = runs
     hits = sum(run.cached_tokens > 0 for run in runs)
     text = f"{hits} of the 3. Each has keys of its own, so the pool holds three copies of the same KV."
     return Result(text, {"hits": hits}, picture, prompt=runs[-1].id)
@@ -75,7 +77,8 @@ def unkeyed(lab: Lab) -> Result:
     runs, chains = zip(*(_ask(lab, setting) for setting in _SETTINGS), strict=True)
     pairs = list(zip(lab.kept["runs"], runs, strict=True))
     same, hits = sum(a.reply == b.reply for a, b in pairs), sum(run.cached_tokens > 0 for run in runs)
-    table = [["", "reply before"], *([chain.name, old.reply] for chain, (old, _) in zip(chains, pairs, strict=True))]
+    earlier = (lab.box("step 2's reply", lab.text(old.reply), outcome="") for old, _ in pairs)
+    rows = [replace(chain, boxes=[*chain.boxes, box]) for chain, box in zip(chains, earlier, strict=True)]
     text = f"{same} of the 3 replies are as before, and {hits} prompts hit. A key needs only what changes the KV."
-    picture = _picture("With sampling left out of the keys", chains)
-    return Result(text, {"hits": hits, "same_replies": same}, picture, table, runs[-1].id, lab.kept["picture"])
+    picture = _picture("With sampling left out of the keys", rows)
+    return Result(text, {"hits": hits, "same_replies": same}, picture, prompt=runs[-1].id)

@@ -15,6 +15,7 @@ lesson = Lesson(
 _SHIFT = 256
 # The full blocks of the system prompt.
 _SHARED = 5
+_ARROW = (gap_box("─"), gap_box(f"{_SHIFT} later"))
 _REPLY = {"max_tokens": 5}
 
 
@@ -33,9 +34,10 @@ def _parts(lab: Lab, run: Run, blocks_shift: int = 0, rest_shift: int = 0) -> li
     return boxes
 
 
-def _picture(lab: Lab, name: str, boxes: list[Box]) -> Picture:
-    chains = [Chain("On an empty cache", "", _parts(lab, lab.kept["cold"])), Chain(name, "", boxes)]
-    return Picture("Where the model takes each token to stand", chains, "at: the positions that its KV was made for")
+def _picture(lab: Lab, rows: dict[str, list[Box]]) -> Picture:
+    chains = [Chain(name, "", boxes) for name, boxes in {"Empty cache": _parts(lab, lab.kept["cold"]), **rows}.items()]
+    caption = "at: the positions that its KV was made for"
+    return Picture("Where the model takes each token to stand", chains, caption, asks_about=len(rows))
 
 
 @lesson.step(
@@ -47,7 +49,7 @@ def control(lab: Lab) -> Result:
     warm = lab.run(_prompt(lab), None, **_REPLY)
     text = "This is what a correct cache looks like: the logits agree to within rounding."
     figures = {"logit_gap": gap(cold.logits, warm.logits), "cached_tokens": warm.cached_tokens}
-    picture = _picture(lab, "Again", _parts(lab, warm))
+    picture = _picture(lab, {"Again": _parts(lab, warm)})
     return Result(text, figures, picture, outputs_table(lab, {"empty cache": cold, "again": warm}), warm.id)
 
 
@@ -69,7 +71,7 @@ def moved(lab: Lab) -> Result:
     )
     figures = {"logit_gap": gap(cold.logits, wrong.logits), "cached_tokens": wrong.cached_tokens}
     blocks, rest = _parts(lab, wrong, _SHIFT)
-    picture = _picture(lab, "With the blocks moved", [gap_box(f"{_SHIFT} later"), rest, blocks])
+    picture = _picture(lab, {"Moved": [*_ARROW, blocks], "Not moved": [gap_box(), rest]})
     return Result(text, figures, picture, outputs_table(lab, {"correct": cold, "moved": wrong}), wrong.id)
 
 
@@ -83,6 +85,5 @@ def all_moved(lab: Lab) -> Result:
         "did not."
     )
     table = outputs_table(lab, {"correct": lab.kept["cold"], "all moved": run})
-    boxes = [gap_box(), gap_box(f"{_SHIFT} later"), *_parts(lab, run, _SHIFT, _SHIFT)]
-    picture = _picture(lab, "With everything moved", boxes)
+    picture = _picture(lab, {"All moved": [*_ARROW, *_parts(lab, run, _SHIFT, _SHIFT)]})
     return Result(text, {"logit_gap": gap(lab.kept["cold"].logits, run.logits)}, picture, table, run.id)
