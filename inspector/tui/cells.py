@@ -52,7 +52,7 @@ def wrap(text: Text, width: int, console: Console) -> list[Text]:
 def wrap_plain(text: str, width: int, console: Console) -> list[str]:
     if _length(text) != len(text):
         return [line.plain for line in _steady(Text(text)).wrap(console, width)]
-    ends = _breaks(text, width)
+    ends = _breaks(text, max(width, 1))
     return [text[start:end] for start, end in zip([0, *ends], [*ends, len(text)], strict=True)]
 
 

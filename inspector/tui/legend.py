@@ -38,7 +38,7 @@ LEGEND = {
         Glyph("×", "miss", "evicted"),
         Glyph("?", "accent", "has the text that you searched for"),
         Glyph("·", "faint", "free"),
-        Glyph("# ░ ▒▓█", "hit", "zoomed out: in use; cached but never hit; hit more and more"),
+        Glyph("░ ▒▓█", "hit", "several blocks to a cell: cached but never hit; hit more and more"),
     ),
     "Elsewhere": (
         Glyph("«»", "computed", "the text that differs between two prompts; empty if one has none there"),
@@ -46,7 +46,6 @@ LEGEND = {
         Glyph("⏎ ⇥ ⋯", "muted", "a line break, a tab, and text that is left out or cut by a block's edge"),
         Glyph("▁▂▃▄▅▆▇", "hit", "a plot's columns. Its caption gives the scale"),
         Glyph("▲", "miss", "on the whole run: where the finding with that number began"),
-        Glyph("┬", "accent", "in the tree: this many prompts part ways here"),
         Glyph("≈", "muted", "an estimate"),
         Glyph("━●╌", "computed", "the history bar: the past, the moment on show, and what came later"),
         Glyph("● ○ ‖ ◌ ✕", "muted", "in the header: live, idle, paused, waiting, stopped"),

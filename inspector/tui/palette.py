@@ -1,9 +1,12 @@
 """The dashboard's themes, and the styles that line-drawing widgets take from whichever theme is on."""
 
 from functools import cache
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 from rich.style import Style
+from textual.app import App
 from textual.color import Color
 from textual.theme import Theme
 
@@ -43,6 +46,11 @@ _LABELS = {
     "dark": ("#7aa2f7", "#f5a0dc", "#4fd6c8", "#d9c7a3", "#b18cf7", "#b9cc5e"),
     "light": ("#2c5cc5", "#b5308c", "#08796f", "#7a5c3a", "#7443c2", "#66750a"),
 }
+# A terminal with 256 colours rounds a tint to grey, or to another hue. So there each prefix has two of its colours.
+_INKS_AND_TINTS = {
+    "dark": ("87afff 005faf", "ff87d7 87005f", "5fd7d7 005f5f", "d7af87 875f00", "af87ff 5f00af", "afd75f 005f00"),
+    "light": ("005fd7 afd7ff", "af0087 ffafd7", "008787 87d7d7", "875f00 ffd7af", "5f00d7 d7afff", "5f8700 d7ff87"),
+}
 # How many steps an idle block fades in.
 FADES = 5
 BOLD = Style(bold=True)
@@ -75,12 +83,13 @@ class Palette(Struct, frozen=True):
     prefixes: tuple[PrefixStyles, ...]
 
 
-def palette_of(theme: Theme) -> Palette:
-    return _palette("dark" if theme.dark else "light")
+def palette_of(app: App[Any]) -> Palette:
+    has_tints = app.is_headless or app.console.color_system == "truecolor"
+    return _palette("dark" if app.current_theme.dark else "light", has_tints)
 
 
 @cache
-def _palette(name: str) -> Palette:
+def _palette(name: str, has_tints: bool) -> Palette:
     theme, dark = THEMES[name], name == "dark"
     colours = theme.foreground, theme.background, theme.primary, theme.accent, theme.success, theme.warning, theme.error
     foreground, background, primary, accent, success, warning, error = map(Color.parse, colours)
@@ -95,6 +104,15 @@ def _palette(name: str) -> Palette:
             Style(color=colour.rich_color), tinted(1, background) + BOLD, tinted(0.3), idle, tinted(0.08, dim)
         )
 
+    def untinted(pair: str) -> PrefixStyles:
+        """Only the title's text fades."""
+        ink, tint = (Color.parse(f"#{digits}") for digits in pair.split())
+        texts = (background.blend(foreground, 0.8 + 0.05 * step).monochrome for step in range(FADES))
+        idle = tuple(Style(color=text.rich_color, bgcolor=tint.rich_color) for text in texts)
+        body = Style(color=ink.rich_color, bgcolor=background.blend(foreground, 0.08).monochrome.rich_color)
+        return replace(prefix(ink), body=idle[-1], idle=idle, idle_body=body)
+
+    prefixes = map(prefix, map(Color.parse, _LABELS[name])) if has_tints else map(untinted, _INKS_AND_TINTS[name])
     faint = Style(color=background.blend(foreground, 0.36 if dark else 0.45).rich_color)
     return Palette(
         base=Style(color=foreground.rich_color, bgcolor=background.rich_color),
@@ -109,5 +127,5 @@ def _palette(name: str) -> Palette:
         cursor=Style(bgcolor=background.blend(primary, 0.24 if dark else 0.16).rich_color),
         lit=Style(bgcolor=background.blend(accent, 0.26 if dark else 0.16).rich_color),
         empty=faint + Style(bgcolor=background.blend(foreground, 0.04).rich_color),
-        prefixes=tuple(prefix(Color.parse(colour)) for colour in _LABELS[name]),
+        prefixes=tuple(prefixes),
     )

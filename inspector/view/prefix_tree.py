@@ -12,8 +12,8 @@ from inspector.view.blocks import Block
 
 # Yield after this many blocks, so that the screen can redraw.
 _SLICE = 2000
-# A branch is told from this many of its siblings, and its text begins this many tokens before it differs.
-_COMPARED, _LEAD = 50, 4
+# A branch is told from this many of its siblings, and its text begins at most this many tokens before it differs.
+_COMPARED, _LEAD = 50, 6
 
 
 @dataclass(slots=True, eq=False)
@@ -43,13 +43,10 @@ class TreeNode:
         return ids[-most:] if last else ids[:most]
 
     def differs_at(self, siblings: Sequence["TreeNode"]) -> int:
-        """Where to begin its text. Branches part within their first block, and up to there they read the same."""
+        """Where to begin its text: after what all siblings share, unless it reads like another for long after that."""
         first, *others = (node.blocks[0].content for node in (self, *siblings[:_COMPARED]))
-        shared = (
-            shared_ids(first.token_ids, other.token_ids) for other in others if first and other and other != first
-        )
-        start = max(shared, default=0) - _LEAD
-        return start if start > _LEAD else 0
+        shared = [shared_ids(first.token_ids, one.token_ids) for one in others if first and one and one != first]
+        return max(min(shared), max(shared) - _LEAD) if shared else 0
 
 
 class Tree(Struct, frozen=True):

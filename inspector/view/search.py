@@ -94,6 +94,9 @@ class TextSearch:
         self.prompts: dict[int, bool] = {}
         # The blocks in which a match ends, in block order.
         self.blocks: list[int] = []
+        self.has_run = False
+        # A move to the next or previous block that was asked for before any was known.
+        self.postponed_move = 0
         self._verdicts: dict[bytes, bool] = {}
 
     def run(self, prompts: Sequence[PromptView], pool: Sequence[Block]) -> Generator[None, None, None]:
@@ -114,7 +117,7 @@ class TextSearch:
                 if verdicts[content.key]:
                     found.append(content.block)
             yield
-        self.blocks, self._verdicts = found, verdicts
+        self.blocks, self._verdicts, self.has_run = found, verdicts, True
 
     def _prompt_text(self, prompt: PromptView) -> str:
         request = prompt.request

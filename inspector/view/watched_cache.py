@@ -31,7 +31,6 @@ from inspector.view.totals import Totals
 
 # In place of a cause.
 FIRST_SEEN, CHECKING, NOT_CHECKED = "first seen", "checking…", "not checked"
-_LABELS = {FIRST_SEEN: "cold", CHECKING: "…", NOT_CHECKED: "?"}
 # As in `<|im_start|>system`.
 _MARKER = re.compile(r"<\|\w+\|>(?:(?:system|user|assistant|tool)\b)?")
 
@@ -218,9 +217,9 @@ class WatchedCache:
         return "" if report.call else "last token"
 
     def cause_label(self, prompt: PromptView) -> str:
-        """`cause_name` in one word."""
+        """`cause_name`, with a loss in one word."""
         losses = self.losses(prompt)
-        return losses[0].cause.label if losses else _LABELS.get(self.cause_name(prompt), "")
+        return losses[0].cause.label if losses else self.cause_name(prompt)
 
     def _annotate(self, event: ev.Event, number: int, view: CacheView) -> Annotation:
         known = self.attribution.annotate(event, number, view)

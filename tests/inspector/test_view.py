@@ -68,9 +68,9 @@ def test_an_eviction_behind_a_hit_is_a_cause_too_even_in_a_rush(h, rush):
 
 def test_a_value_at_the_front_is_found_from_ids_alone(h):
     prompts = [h.run([at, *range(100, 200)]) for at in (1, 2)]
-    assert list(map(h.watched.cause_label, prompts)) == ["cold", "…"]
+    assert list(map(h.watched.cause_label, prompts)) == ["first seen", "checking…"]
     h.watched.confirm_causes()
-    assert list(map(h.watched.cause_label, prompts)) == ["cold", "value"]
+    assert list(map(h.watched.cause_label, prompts)) == ["first seen", "value"]
 
 
 def test_one_matched_block_of_many_does_not_make_a_hits_first_token_time(h):

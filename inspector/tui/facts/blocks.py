@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from engine import events as ev
+from inspector.diagnosis.excerpt import shared_start
 from inspector.runtime.wording import block_ranges, count, duration, evictor, visible
 from inspector.tui.facts.layout import Fact, key_hint, labelled
 from inspector.tui.palette import Palette
@@ -12,6 +13,8 @@ from inspector.view.prefix_tree import TreeNode
 
 _SHOWN_IDS = 1024
 _SHOWN_FORKS = 5
+# Anything longer is an id, or a script without spaces.
+_LONGEST_WORD = 12
 
 
 def block_facts(state: DashboardState, number: int, palette: Palette) -> Iterator[Fact]:
@@ -119,8 +122,13 @@ def run_facts(state: DashboardState, node: TreeNode, palette: Palette) -> Iterat
 
 
 def branch_text(state: DashboardState, node: TreeNode, siblings: Sequence[TreeNode], tokens: int) -> str:
+    """From the start of the word in which it differs."""
     start = node.differs_at(siblings)
-    return ("…" if start else "") + visible(state.watched.words(node.tokens(start + tokens)[start:]))
+    before, text = (state.watched.words(node.tokens(most)) for most in (start, start + tokens))
+    shared = shared_start(before, text)
+    word = text.rfind(" ", 0, shared + 1) + 1
+    cut = word if shared - word < _LONGEST_WORD else shared
+    return ("…" if cut else "") + visible(text[cut:])
 
 
 def _position(first: ev.CachedBlock, last: ev.CachedBlock, size: int) -> str:

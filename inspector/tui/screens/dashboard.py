@@ -88,6 +88,9 @@ class Dashboard(Screen[None]):
             key.own_cache and parse(key.action)[1:] == (action, parameters) for key in KEYS
         ):
             return False
+        if action in ("step", "step_request", "scrub") and parameters == (1,):
+            # Nothing comes after the live view.
+            return self.state.time.past is not None
         return action != "search" or not isinstance(self.focused, Input)
 
     def on_descendant_focus(self) -> None:
@@ -97,6 +100,9 @@ class Dashboard(Screen[None]):
         """Called whenever a redraw is due, even if nothing has changed."""
         if warnings := self.state.monitor.take_warnings():
             self._banner.warn(warnings)
+        if (search := self.state.prompts.search) and search.postponed_move:
+            with self.showing_refusals():
+                self.action_next_block(search.postponed_move)
 
     def show_changes(self, *, panels: bool) -> None:
         self._composer.look_ahead()
@@ -312,8 +318,13 @@ class Dashboard(Screen[None]):
 
     def action_next_block(self, by: int) -> None:
         state = self.state
-        if not (found := state.prompts.search.blocks if state.prompts.search else []):
-            raise UserError("No block matches." if state.prompts.search else "Press / to search first.")
+        if not (search := state.prompts.search):
+            raise UserError("Press / to search first.")
+        search.postponed_move = 0 if search.has_run else by
+        if not search.has_run:
+            return
+        if not (found := search.blocks):
+            raise UserError("No block matches.")
         at = -1 if state.selection.block is None else state.selection.block
         state.select_block(found[(bisect_right(found, at) if by > 0 else bisect_left(found, at) - 1) % len(found)])
 

@@ -54,7 +54,7 @@ class Help(ModalScreen[None]):
             dialog.border_subtitle = "↑ ↓ scroll · esc closes"
 
     def _column(self, groups: list[str]) -> Text:
-        text, style = Text(), palette_of(self.app.current_theme).cached
+        text, style = Text(), palette_of(self.app).cached
         for group in groups:
             text.append(f"{group}\n", "bold")
             for key in self._keys:
@@ -65,7 +65,7 @@ class Help(ModalScreen[None]):
         return text
 
     def _legend(self) -> Table:
-        palette, table = palette_of(self.app.current_theme), Table.grid(padding=(0, 1))
+        palette, table = palette_of(self.app), Table.grid(padding=(0, 1))
         for title, glyphs in (CALL_LEGEND if self._calls else LEGEND).items():
             table.add_row("", Text(title, "bold"))
             for glyph in glyphs:

@@ -141,7 +141,7 @@ class Editor(ModalScreen[Request | None]):
             preview = self._actions.preview(self._edited_request())
         except RequestError as error:
             preview = str(error)
-        self._preview.update(preview_text(preview, palette_of(self.app.current_theme), 32, long=True))
+        self._preview.update(preview_text(preview, palette_of(self.app), 32, long=True))
         if preview != self._marked:
             self._marked = preview
             self._mark(preview)

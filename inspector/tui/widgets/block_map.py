@@ -16,7 +16,7 @@ from inspector.tui.cells import shortened, wrap_plain
 from inspector.tui.legend import CACHED_GLYPHS, LIT, fitted
 from inspector.tui.palette import BOLD, FADES
 from inspector.tui.widgets.panel import Panel
-from inspector.view.blocks import CACHED, HELD, REUSED, Block
+from inspector.view.blocks import CACHED, FREE, HELD, REUSED, Block
 from inspector.view.timeline import Change
 
 _REVERSE, _UNDERLINE, _STRIKE = Style(reverse=True), Style(underline=True), Style(strike=True)
@@ -28,6 +28,8 @@ _CARDS = {6: 20, 5: 16, 4: 13, 3: 11, 2: 9}
 _WIDEST = 30
 # Each step out from a dot for each block puts this many times more blocks in a cell.
 _ZOOM = 4
+# A pool of up to this many blocks is always drawn whole.
+_SMALL_POOL = 64
 
 
 class _Shape(NamedTuple):
@@ -64,10 +66,12 @@ class BlockMap(Panel):
     def measure(self) -> int:
         state, self.pool = self.state, self.state.view.pool
         room = self.page if self.is_full_screen else max(self.room, 2)
-        self._arrange(max(len(self.pool.blocks), 1), room)
-        scale, selection = self.shape.scale, state.selection
-        self.num_cells = -(-len(self.pool.blocks) // scale)
-        rows = -(-self.num_cells // self.columns) * self.shape.height
+        self.num_blocks, selection = self._num_to_draw(), state.selection
+        # Where a cell stands for several blocks, the last line explains the shades.
+        self._arrange(max(self.num_blocks, 1), max(room - 1, 1) if self.num_blocks > self.line_width * room else room)
+        scale = self.shape.scale
+        self.num_cells = -(-self.num_blocks // scale)
+        rows = -(-self.num_cells // self.columns) * self.shape.height + (1 if scale > 1 else 0)
         self.fit(min(max(rows, 2), room))
         found = state.prompts.search.blocks if state.prompts.search else []
         self.lit, self.found = ({block // scale for block in blocks} for blocks in (selection.lit, found))
@@ -76,14 +80,19 @@ class BlockMap(Panel):
         changes = state.changes if scale <= _ZOOM or state.time.past else {}
         self.changes = {block // scale: change for block, change in changes.items()}
         self.is_changing = bool(self.changes)
-        if scale > 1:
-            key = f"{scale:,} to a cell"
-        elif not state.source.refcounts:
-            key = "refcounts unknown"
-        else:
-            key = "digit = refcount" if self.shape.width < self.numbered else "●2 = refcount 2"
-        self.label(f"Blocks ({key})", fitted(self.line_width, *self._legend()) if rows else "")
+        key = "digit = refcount" if self.shape.width < self.numbered else "●2 = refcount 2"
+        legend = fitted(self.line_width, *self._legend()) if rows else ""
+        self.label(f"Blocks ({key if state.source.refcounts else 'refcounts unknown'})", legend)
         return rows
+
+    def _num_to_draw(self) -> int:
+        """Until the pool has filled, its free end is left out, in steps large enough that the cells seldom move."""
+        pool = self.pool
+        if pool.evictions:
+            return len(pool.blocks)
+        used = max(len(pool.states.rstrip(bytes([FREE]))), self.state.selection.block or 0, _SMALL_POOL - 1)
+        step = 2 ** (used.bit_length() - 2)
+        return min((used // step + 1) * step, len(pool.blocks))
 
     def _arrange(self, num_blocks: int, room: int) -> None:
         """Chooses the largest cells with which the whole pool fits, zooms, and stretches them to the panel's width."""
@@ -107,18 +116,19 @@ class BlockMap(Panel):
     def _legend(self) -> Iterator[str]:
         """The most needed entry comes first."""
         state, spec = self.state, self.state.view.spec
+        if self.shape.scale > 1:
+            yield f"1 cell = {self.shape.scale:,} blocks"
         if search := state.prompts.search:
             yield f"? {len(search.blocks):,} found{'…' if state.prompts.searching.busy else ''}"
         yield from (f"{mark} {change.value}" for change, (mark, _) in _MARKS.items() if change in self.changes.values())
-        if self.shape.scale > 1:
-            yield "2 # in use" if state.source.refcounts else ""
-            yield from ("░ cached", "▓ hit" if state.source.requests else "▓ built on")
-        elif spec.is_hybrid:
+        if spec.is_hybrid and self.shape.scale == 1:
             yield from dict.fromkeys(f"{CACHED_GLYPHS[group.keeps]} {_GROUPS[group.keeps]}" for group in spec.groups)
         elif self.shape.width >= self.numbered:
             yield "▪1 is evicted next" if state.source.eviction_order else "▪1 is oldest"
-        else:
+        elif self.shape.scale == 1:
             yield "▪ cached"
+        if state.source.refcounts and (left_out := len(self.pool.blocks) - self.num_blocks):
+            yield f"{left_out:,} more free"
         yield f"dim: not {state.scope.title}" if state.scope else "colour = prefix"
         yield "· free" if state.source.refcounts else ""
         yield "+ - zoom"
@@ -148,6 +158,9 @@ class BlockMap(Panel):
             return self._heading()
         row, line = divmod(index, self.shape.height)
         cells = range(row * self.columns, min((row + 1) * self.columns, self.num_cells))
+        if not cells:
+            shades = "░ never hit  ▒▓█ hit more" if self.state.source.requests else "░ cached  ▒▓█ built on"
+            return Text(f" {shades}", self.palette.muted)
         if self.shape.width == 1:
             runs = (list(run) for _, run in groupby(self._dots(cells), key=lambda look: id(look[1])))
             return [Segment("".join([glyph for glyph, _ in run]), run[0][1]) for run in runs]
@@ -168,12 +181,13 @@ class BlockMap(Panel):
             what = "would match" if selection.preview else "are in this run"
             return Text(f"{LIT}{count(len(selection.lit), 'block')} {what}" if self.lit else "", palette.muted)
         text = Text(f"{LIT}#{prompt.id} ")
-        # Each link is the palette's style for a block, and its number, or None if the block has been evicted.
-        links = [
-            ("hit" if position * state.block_size < prompt.cached_ids else "computed", selection.resident.get(position))
-            for position in range(self.length)
-        ]
-        runs = [(style, [block for _, block in run]) for style, run in groupby(links, lambda link: link[0])]
+
+        def style_of(position: int) -> str:
+            if position not in selection.resident:
+                return "miss"
+            return "hit" if position * state.block_size < prompt.cached_ids else "computed"
+
+        runs = [(style, [*map(selection.resident.get, run)]) for style, run in groupby(range(self.length), style_of)]
         # Leave out the middle of each run until the chain fits, as what matters is where the hit ends.
         for kept in range(max(self.line_width // (self.numbered // 2), 1), 0, -1):
             names = [(style, _chain(blocks, kept)) for style, blocks in runs]
@@ -193,6 +207,8 @@ class BlockMap(Panel):
             # A prompt takes neighbouring blocks, so a cell's first and last stand for all of them.
             start = cell * scale
             block, last = blocks[start], blocks[min(start + scale, len(blocks)) - 1]
+            if (held := states.find(HELD, start, start + scale)) >= 0:
+                block = last = blocks[held]
             glyph = self._glyph(block) if block.holders or scale == 1 else _shade(states[start : start + scale])
             if glyph == "·":
                 style = palette.faint
@@ -203,11 +219,11 @@ class BlockMap(Panel):
                 style = palette.edge
             if cell in self.changes:
                 mark, name = _MARKS[self.changes[cell]]
-                glyph, style = mark if glyph == "·" else glyph, getattr(palette, name) + _REVERSE
+                glyph, style = mark if glyph == "·" or name == "miss" else glyph, getattr(palette, name) + _REVERSE
             if cell in self.found:
                 glyph, style = "?", palette.base + BOLD
             elif cell in self.lit:
-                glyph, style = (glyph, style + _UNDERLINE) if glyph in "#+123456789" else (LIT, style + palette.lit)
+                glyph, style = (glyph, style + _UNDERLINE) if glyph in "+123456789" else (LIT, style + palette.lit)
             yield glyph, (palette.base + _REVERSE if cell == self.selected else style)
 
     def _card(self, number: int) -> list[list[Segment]]:
@@ -222,12 +238,14 @@ class BlockMap(Panel):
             top, body = colour.idle[self.places[number] * FADES // self.num_idle], colour.idle_body
         mark = Segment(LIT if number in self.lit else " ", palette.base)
         if change:
-            mark = Segment(_MARKS[change][0], getattr(palette, _MARKS[change][1]))
-            top = top if change is Change.RELEASED else palette.base + mark.style + _REVERSE
+            glyph, ink = _MARKS[change][0], getattr(palette, _MARKS[change][1])
+            # Before a number, the mark of an eviction would read as "times". The title has it instead.
+            mark = mark if change is Change.EVICTED else Segment(glyph, ink)
+            top = top if change is Change.RELEASED else palette.base + ink + _REVERSE
         if number in self.found:
             mark = Segment("?", BOLD)
         if number == self.selected:
-            mark, top = mark if change else Segment("▸"), palette.base + _REVERSE
+            mark, top = mark if change in (Change.HIT, Change.RELEASED) else Segment("▸"), palette.base + _REVERSE
         if block.holders and self.shape.height == 1:
             # Bright cells would merge with those below.
             top += _UNDERLINE
@@ -238,20 +256,22 @@ class BlockMap(Panel):
         return lines
 
     def _title(self, number: int, block: Block, width: int) -> str:
-        glyph = self._glyph(block)
+        """The spare room comes last, so that a block's number is nearer to its own state than to its neighbour's."""
+        is_evicted = self.changes.get(number) is Change.EVICTED
+        glyph = "×" if is_evicted else self._glyph(block)
         if self.shape.width < self.numbered:
             return glyph.center(width)
-        has_words = width >= self.numbered + 5
-        if block.holders:
-            words = f"● ref {len(block.holders)}" if has_words else f"●{len(block.holders)}"
+        if is_evicted:
+            short, words = glyph, "× evicted"
+        elif block.holders:
+            short, words = f"●{len(block.holders)}", f"● ref {len(block.holders)}"
         elif block.content:
-            words = f"{glyph}{' LRU ' if has_words else ''}{self.places[number] + 1}"
-        elif self.changes.get(number) is Change.EVICTED:
-            words = "evicted" if has_words else ""
+            short, words = f"{glyph}{self.places[number] + 1}", f"{glyph} LRU {self.places[number] + 1}"
         else:
-            words = "free" if has_words else glyph
-        name = f"b{number}" if width >= self.numbered else str(number)
-        return f"{name} {words:>{max(width - len(name) - 1, 0)}}"[:width]
+            short, words = glyph, "free"
+        if width > self.numbered:
+            return f"b{number} {words if width > self.numbered + 5 else short}".ljust(width)[:width]
+        return f"{'b' if width == self.numbered else ''}{number}{short}".ljust(width)[:width]
 
     def _body(self, number: int, block: Block, width: int, style: Style) -> list[Segment]:
         """A few of its words; and on a tall card, its holders or hits, and its place in the selected prompt."""
@@ -288,9 +308,7 @@ class BlockMap(Panel):
 
 
 def _shade(states: bytearray) -> str:
-    """The glyph for several blocks."""
-    if HELD in states:
-        return "#"
+    """The glyph for several blocks that none holds."""
     if REUSED in states:
         return "▒▓█"[min(3 * states.count(REUSED) // len(states), 2)]
     return "░" if CACHED in states else "·"
@@ -302,7 +320,7 @@ def _holders(block: Block) -> str:
 
 def _chain(blocks: list[int | None], kept: int) -> str:
     """As in `b3→b4…b9`, with `kept` blocks before the last."""
-    *first, last = (
-        "×" if block is None else f"b{block}" for block in blocks[: min(kept, len(blocks) - 1)] + blocks[-1:]
-    )
+    if None in blocks:
+        return f"{len(blocks):,} gone"
+    *first, last = (f"b{block}" for block in blocks[: min(kept, len(blocks) - 1)] + blocks[-1:])
     return "→".join(first) + "…" + last if len(blocks) > kept + 1 else "→".join([*first, last])

@@ -10,6 +10,7 @@ from textual.binding import Binding, BindingType
 
 from inspector.analysis.finding import Finding
 from inspector.runtime.wording import count, dollars
+from inspector.tui.cells import wrap_plain
 from inspector.tui.state.scope import Scope
 from inspector.tui.widgets.panel import ListPanel
 from inspector.view.findings import subject
@@ -26,22 +27,26 @@ class Findings(ListPanel):
         self.listed, chosen = ranking.all, state.selection.finding
         same = (one for one in self.listed if chosen and subject(one) == subject(chosen))
         state.selection.finding = next(same, None) or next(iter(self.listed), None)
-        self.fit(min(max(len(self.listed), 3), max(self.screen.size.height // 5, 3)))
+        self.note = wrap_plain(self._scattered(), self.line_width - 1, self.app.console) if self._scattered() else []
+        # With no finding, the placeholder needs three lines.
+        self.fit(min(len(self.listed) or 3, max(self.screen.size.height // 5, 3)) + len(self.note))
         scope = f"in {count(ranking.sums.requests, 'prompt')}" if ranking.sums.requests else ""
         if (refused := state.num_refused) and scope:
             scope += f", without the {refused:,} refused"
-        if scattered := ranking.scattered_tokens:
-            scope += f". Another {scattered:,} tokens follow changes whose fixes would save little"
         title = f"Findings in {state.scope.title}" if state.scope else "Findings"
         order = "saving" if any(finding.saved_cost for finding in ranking.findings) else "loss"
         self.label(f"{title}: largest {order} first", f"{scope}…" if state.tasks.ranking.busy else scope)
-        return len(self.listed)
+        return len(self.listed) + len(self.note) if self.listed else 0
+
+    def _scattered(self) -> str:
+        tokens = self.state.ranking.scattered_tokens
+        return f"Another {tokens:,} tokens follow changes whose fixes would save little." if tokens else ""
 
     def cursor(self) -> int | None:
         return next((row for row, one in enumerate(self.listed) if one is self.state.selection.finding), None)
 
     def choose(self, row: int) -> None:
-        self.state.selection.finding = self.listed[row]
+        self.state.selection.finding = self.listed[min(row, len(self.listed) - 1)]
         self.state.changed()
 
     async def action_list(self) -> None:
@@ -50,6 +55,9 @@ class Findings(ListPanel):
             await self.run_action("screen.show('cache')")
 
     def placeholder(self) -> str:
+        return f"{self._verdict()} {self._scattered()}"
+
+    def _verdict(self) -> str:
         ranking = self.state.ranking
         if not ranking.sums.requests:
             busy = self.state.tasks.ranking.busy
@@ -69,6 +77,8 @@ class Findings(ListPanel):
             saves = "its fix saves in all traffic" if self.state.scope else "its fix saves"
             titles = f"    {'cause':<17}   tokens lost  prompts  {saves:<28}"
             return Text(f"{titles}  what happens" if is_wide else titles, palette.muted)
+        if index >= len(self.listed):
+            return Text(f" {self.note[index - len(self.listed)]}", palette.muted)
         finding, is_minor = self.listed[index], index >= len(ranking.findings)
         saved = finding.saved_tokens if finding.saved_cost is None else finding.saved_cost
         if saved is None or not finding.after_step:

@@ -1,5 +1,6 @@
 """The two lines to type in: one for a prompt, and one for a search, which takes its place while it is open."""
 
+import asyncio
 import re
 from dataclasses import dataclass
 from typing import ClassVar
@@ -59,7 +60,7 @@ class Composer(Horizontal):
         if preview or self._preview.display:
             state.selection.preview = preview if isinstance(preview, Preview) else None
             self._preview.display = bool(preview)
-            self._preview.update(preview_text(preview, palette_of(self.app.current_theme), 8))
+            self._preview.update(preview_text(preview, palette_of(self.app), 8))
 
     @on(Input.Changed)
     @on(Input.Blurred)
@@ -89,7 +90,11 @@ class Composer(Horizontal):
 
 
 class SearchLine(Horizontal):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("down,up,tab", "screen.leave_search")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("down,up,tab", "screen.leave_search"),
+        # It acts before the next key is handed out, so that a key pressed at once does not land in the line.
+        Binding("enter", "submit", priority=True),
+    ]
 
     def __init__(self, state: DashboardState) -> None:
         super().__init__()
@@ -117,9 +122,15 @@ class SearchLine(Horizontal):
         if self.screen.has_class("-searching") and not _NUMBER.fullmatch(event.value):
             self._state.find(event.value)
 
-    async def on_input_submitted(self, event: Input.Submitted) -> None:
+    async def action_submit(self) -> None:
+        # The field may not yet have taken the keys before this one.
+        has_all_keys = asyncio.Event()
+        self._field.call_later(has_all_keys.set)
+        await has_all_keys.wait()
         await self.run_action("screen.leave_search")
-        if (typed := _NUMBER.fullmatch(event.value)) and typed[1]:
+        if not (typed := _NUMBER.fullmatch(self._field.value)):
+            self._state.find(self._field.value)
+        elif typed[1]:
             await self.run_action(f"screen.go_to({int(typed[1])})")
 
     def on_input_blurred(self) -> None:

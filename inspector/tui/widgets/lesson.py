@@ -1,6 +1,7 @@
 """The panels that only lessons have: the card with the words, and the picture of tokens, blocks and keys."""
 
 from collections.abc import Callable, Iterator
+from itertools import cycle
 
 from rich.style import Style
 from rich.text import Text
@@ -48,7 +49,8 @@ class LessonCard(Panel, can_focus=False):
     def _lines(self, width: int) -> Iterator[Text]:
         lesson, palette, console = self._progress.lesson, self.palette, self.app.console
         if self.is_last:
-            yield from wrap(Text(lesson.exercise), width, console)
+            parts = zip(lesson.exercise.split("`"), cycle((Style(), palette.cached)))
+            yield from wrap(Text.assemble(*parts), width, console)
             return
         step = lesson.steps[self.step]
         if self.answered:
@@ -123,6 +125,7 @@ def _styles(palette: Palette) -> dict[Ink | Look, Style]:
         Ink.TITLE: BOLD,
         Ink.LABEL: palette.muted,
         Ink.TOKEN: palette.cursor,
+        Ink.JOINED: palette.lit,
         Ink.DIFFERING: palette.accent + Style(reverse=True, bold=True, underline=True),
         Ink.KEY: palette.cached + BOLD,
         Ink.MARK: palette.accent + BOLD,

@@ -30,7 +30,7 @@ class Lines(Widget):
 
     @property
     def palette(self) -> Palette:
-        return palette_of(self.app.current_theme)
+        return palette_of(self.app)
 
     @property
     def width(self) -> int:
@@ -111,10 +111,11 @@ class Banner(Lines):
 
     def _caption(self, sender: Sender) -> str:
         """What the bundled run is playing at the moment on show, and at its end what to try."""
-        view = self.state.view
-        if sender.player.finished and not (view.active or self.state.time.past):
+        # The user's own prompts are numbered after the bundled ones.
+        view, bundled = self.state.view, len(sender.player.requests)
+        newest = max((number for number in view.prompts if number < bundled), default=0)
+        if newest == bundled - 1 and all(number >= bundled for number in view.active):
             return "Your turn: ← rewinds, d lists the fixes, a tries them, and i sends a prompt."
-        newest = max((number for number in view.prompts if number < len(sender.player.requests)), default=0)
         return sender.captions[max(first for first in sender.captions if first <= newest)]
 
 

@@ -153,7 +153,7 @@ class Panel(Widget, can_focus=True):
         # A panel that is shown again has no size until the next layout, which will most likely give it its last one.
         width, height = self._drawn_size = self.size or self._drawn_size
         self._drawn_focused = self.screen.focused is self
-        self.palette = palette_of(self.app.current_theme)
+        self.palette = palette_of(self.app)
         self.line_width, self.page = max(width - 2, 1), max(height - 2 - self.PINNED, 1)
         self.num_rows = self.measure()
         self.settle()

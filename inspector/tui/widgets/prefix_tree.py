@@ -42,7 +42,7 @@ class PrefixTree(ListPanel):
             self._name_partitions()
         forks = f"{count(self._tree.forks, 'fork')} · " if self._rows else ""
         stale = state.tasks.tree.key != state.view.changed_at and state.time.past
-        legend = "┬3 has 3 branches  ▐ in the selected prompt"
+        legend = "▐ in the selected prompt"
         if not state.source.requests:
             legend = "≈ an estimate: chains stored after it"
         self.label("Prefix tree", "updating…" if stale else forks + legend)
@@ -113,7 +113,7 @@ class PrefixTree(ListPanel):
             text.append(f"{refcount:>5}", palette.computed if first.holders else palette.faint)
             text.append(f"{first.hits:>7,}  ", palette.hit if first.hits else palette.faint)
             text.append(guides, palette.faint)
-            fork = f" ┬{len(node.children)}" if node.children else ""
+            fork = f" → {count(len(node.children), 'branch', 'branches')}" if node.children else ""
             if folded:
                 fork = f" ▸ {node.size - len(node.blocks):,} more"
             room = max(self.line_width - _NUMBERS_WIDTH - len(guides) - len(fork) - 3, 8)

@@ -1,13 +1,18 @@
+import colorsys
 import re
+from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
+from rich.color import ColorSystem
 from textual import events
 
 from engine import events as ev
 from inspector.logs.demo_traffic import CAPTIONS, demo_traffic
 from inspector.logs.reader import read_logs
 from inspector.logs.samples import sample_path
+from inspector.tui.palette import THEMES, palette_of
 from tests.harness import cli, write_lines
 
 LONG = "Please tell me everything that you know about the history of the bicycle and of its many parts."
@@ -36,13 +41,30 @@ async def test_the_first_prompts_show_hits_sharing_a_miss_and_an_eviction(dashbo
         assert "Watch the refcounts" in d.text("#banner")
         await d.play_all()
         await d.press("home")
-        assert "Your turn" in d.text("#banner")
+        await d.press("right", "right_square_bracket", "right_curly_bracket")
+        assert ("Your turn" in d.text("#banner"), "paused" in d.text("#header")) == (True, False)
         assert re.search(r"■+□·? +10/11 +[\d.,]+ ms Is delivery", d.row(1))
         assert re.search(r"! □+· +0/12 +[\d.,]+ ms How long .* (volatile value|clock)", d.row(3))
         assert re.search(r"[1-9]\d* evict", d.text("#header"))
         assert re.search(r"TTFT: hit [\d.,]+ ms, miss [\d.,]+ ms", d.text("#header"))
         for words in ("refcount", "Eviction order (1 is next)", "Events", "← rewind", "a what if", "? help", "q quit"):
             assert words in d.text()
+        await d.press("r")
+        assert (bool(d.view.active), "Your turn" in d.text("#banner")) == (True, True)
+
+
+@pytest.mark.parametrize("theme", THEMES)
+def test_with_256_colours_each_prefix_keeps_a_hue_of_its_own(theme):
+    def hue(colour):
+        hue, _, saturation = colorsys.rgb_to_hls(*colour.downgrade(ColorSystem.EIGHT_BIT).get_truecolor().normalized)
+        assert saturation > 0.3
+        return round(360 * hue)
+
+    console = SimpleNamespace(color_system="256")
+    prefixes = palette_of(SimpleNamespace(is_headless=False, console=console, current_theme=THEMES[theme])).prefixes
+    for one in prefixes:
+        assert all(abs(hue(style.bgcolor) - hue(one.ink.color)) <= 45 for style in (one.held, *one.idle))
+    assert all(b - a >= 25 for a, b in pairwise(sorted(hue(one.idle[0].bgcolor) for one in prefixes)))
 
 
 async def test_one_key_shows_only_leading_block_misses(dashboard):
@@ -272,27 +294,27 @@ async def test_the_tenant_named_public_is_the_public_one(dashboard):
 async def test_the_map_zooms_out_to_show_a_large_pool_and_in_on_the_selected_block(dashboard):
     async with dashboard(first(1), (80, 24), no_model=True, num_blocks=100_000) as d:
         await d.play_all()
-        assert re.search(r"Blocks \(\d+ to a cell\).*\n.*\n│▐·+ *│", d.text("#blocks"))
+        assert (d.cells().count("▐"), d.cells().count("·") < 100) == (11, True)
         assert "11 cached, 99,989 free" in d.text("#header")
-        await d.press(*"+" * 5)
-        assert ("Blocks (digit = refcount)" in d.text("#blocks"), d.cells().count("▐")) == (True, 11)
         await d.press("tab", "tab", "end")
+        assert re.search(r"digit = refcount.* ▐·+ .*░ never hit ▒▓█ hit more .*1 cell = \d+ blocks", d.words("#blocks"))
+        await d.press(*"+" * 5)
         assert ("Block b99999" in d.text("#detail"), "▐" in d.cells()) == (True, False)
         await d.press("home", "z", *"+" * 8)
-        assert re.search(r"b1 +▪ LRU 10.*\n.*bicycle", d.cells())
+        assert re.search(r"b1 ▪ LRU 10.*\n.*bicycle", d.cells())
 
 
 async def test_the_map_takes_the_largest_cards_and_marks_each_hit_release_and_eviction(dashboard, monkeypatch):
     async with dashboard(first(6), (120, 36), no_model=True, num_blocks=32) as d:
         await d.play_all()
         await d.press("home", "tab", "tab", "z")
-        assert "▐#0 b0→b1→b2→b3→b4→b5→×→×→×→×→× " in d.text("#blocks")
+        assert "▐#0 b0→b1→b2→b3→b4→b5→5 gone " in d.text("#blocks")
         timeline = d.sender.watched.timeline
         moments = {type(timeline.entry(number).event): number + 1 for number in reversed(timeline.listed)}
         for event, card in (
-            (ev.BlocksHit, r"▲b0 +● ref 2.*\n.You are the.*\n.*\n.*\n.#0 #1 +1/"),
-            (ev.BlocksReleased, r"▼b0 +● ref 2.*\n.*\n.*\n.*\n.#1 #2"),
-            (ev.BlocksEvicted, r"×b\d+ +evicted"),
+            (ev.BlocksHit, r"▲b0 ● ref 2.*\n.You are the.*\n.*\n.*\n.#0 #1 +1/"),
+            (ev.BlocksReleased, r"▼b0 ● ref 2.*\n.*\n.*\n.*\n.#1 #2"),
+            (ev.BlocksEvicted, r"b\d+ × evicted"),
         ):
             d.app.screen.state.step_to(moments[event])
             assert re.search(card, d.cells().replace("│", ""))

@@ -6,6 +6,7 @@ import shlex
 import stat
 
 import pytest
+from textual import events
 
 from inspector.logs.demo_traffic import demo_traffic
 from inspector.logs.reader import read_logs
@@ -158,7 +159,7 @@ async def test_the_tree_shows_shared_runs_their_hits_and_their_forks(dashboard, 
         await d.play_all()
         await d.press("t", "down", "down")
         shared = d.view.prompts[1].cached_tokens // 16
-        assert re.search(rf"tenant public.*\n│▸ +{shared} +· +2 +└─ {LONG[:20]}.* ┬3", d.text("#tree"))
+        assert re.search(rf"tenant public.*\n│▸ +{shared} +· +2 +└─ {LONG[:20]}.* → 3 branches", d.text("#tree"))
         assert len(re.findall(r"· +0 +[├└]─", d.text("#tree"))) == 3
         assert "2 hits; idle forks to" in d.words("#detail")
         assert all(re.search(f"─ ….{{,40}}{tail[:8]}", d.text("#tree")) for tail in tails)
@@ -196,9 +197,12 @@ async def test_a_search_finds_text_that_a_block_edge_cuts(dashboard, tmp_path, t
     async with dashboard(log_of(tmp_path, LONG), no_model=True) as d:
         await d.play_all()
         await d.press("slash")
-        await d.paste(across)
-        await d.press("enter")
-        await d.press("n")
+        await d.paste(across[:-1])
+        # The keys come at once, so n is pressed before the line has closed and before the search has run.
+        for key in (across[-1], "enter", "n"):
+            d.app.post_message(events.Key(key, key if len(key) == 1 else None))
+        await d.pilot.pause()
+        await d.settle()
         assert ("Block b1 " in d.text("#detail"), "1 found" in d.text("#blocks")) == (True, True)
 
 

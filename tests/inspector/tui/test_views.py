@@ -131,6 +131,8 @@ async def test_any_panel_takes_the_whole_screen_and_every_glyph_is_in_the_legend
         for keys in (["escape"], ["o"], ["d"], ["a"], ["t"], ["D"], ["number_sign", *"27", "enter"], ["escape", "b"]):
             await d.press(*keys)
             assert {glyph for glyph in d.text() if not glyph.isascii()} <= known, keys
+            if keys == ["d"]:
+                assert "tokens follow changes whose fixes would save little." in d.words("#findings")
         assert not re.search(r"#\d+ .*…", d.text("#events"))
 
 
