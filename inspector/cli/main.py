@@ -67,7 +67,8 @@ def _exit_codes() -> Iterator[None]:
     except UserError as error:
         from inspector.runtime.wording import visible
 
-        raise _Unusable(visible(str(error))) from error
+        lines = (str(error), *getattr(error, "__notes__", ()))
+        raise _Unusable("\n".join(map(visible, lines))) from error
     # Click would exit with 1 for these, which is a failed gate's code.
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

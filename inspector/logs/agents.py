@@ -70,3 +70,14 @@ def session_patterns(path: str) -> list[str]:
         if (root := store.root)
         for pattern in store.patterns
     ]
+
+
+def no_session(path: str) -> UserError:
+    """Its notes have the places, one to a line."""
+    name = path.removeprefix(AGENT)
+    error = UserError(f"{path} found no session. If they are elsewhere, pass their folder.")
+    error.add_note("We looked for:")
+    for agent in [name] if name else AGENTS:
+        for pattern in session_patterns(AGENT + agent):
+            error.add_note(f"  {agent:<12} {pattern}")
+    return error
