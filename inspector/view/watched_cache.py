@@ -31,8 +31,8 @@ from inspector.view.totals import Totals
 
 # In place of a cause.
 FIRST_SEEN, CHECKING, NOT_CHECKED = "first seen", "checking…", "not checked"
-# As in `<|im_start|>system`.
-_MARKER = re.compile(r"<\|\w+\|>(?:(?:system|user|assistant|tool)\b)?")
+# As in `<|im_start|>system`, where a block's edge may have cut the role.
+_MARKER = re.compile(r"<\|im_start\|>\w*|<\|\w+\|>(?:(?:system|user|assistant|tool)\b)?")
 
 
 @dataclass(slots=True)

@@ -28,8 +28,8 @@ _CARDS = {6: 20, 5: 16, 4: 13, 3: 11, 2: 9}
 _WIDEST = 30
 # Each step out from a dot for each block puts this many times more blocks in a cell.
 _ZOOM = 4
-# A pool of up to this many blocks is always drawn whole.
-_SMALL_POOL = 64
+# A small pool is always drawn whole, and a larger one has at least this many of its blocks drawn.
+_SMALL_POOL, _LEAST_DRAWN = 64, 32
 
 
 class _Shape(NamedTuple):
@@ -88,9 +88,9 @@ class BlockMap(Panel):
     def _num_to_draw(self) -> int:
         """Until the pool has filled, its free end is left out, in steps large enough that the cells seldom move."""
         pool = self.pool
-        if pool.evictions:
+        if pool.evictions or len(pool.blocks) <= _SMALL_POOL:
             return len(pool.blocks)
-        used = max(len(pool.states.rstrip(bytes([FREE]))), self.state.selection.block or 0, _SMALL_POOL - 1)
+        used = max(len(pool.states.rstrip(bytes([FREE]))), self.state.selection.block or 0, _LEAST_DRAWN - 1)
         step = 2 ** (used.bit_length() - 2)
         return min((used // step + 1) * step, len(pool.blocks))
 

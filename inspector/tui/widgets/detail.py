@@ -82,7 +82,7 @@ class Detail(Panel):
         else:
             self._show(None, "Prompt")
         self._heading = [line for fact in facts for line in self._wrapped(fact)]
-        if len(self._heading) > self.page and not self.subtitle:
+        if len(self._heading) > self.top + self.page and not self.subtitle:
             self.subtitle = "↓ for more" if self.has_focus else "tab, then ↓ for more"
         if self._prompt and state.source.blocks:
             self._heading.append(Text(" Its text, by cache block (- = not cached):", palette.faint))

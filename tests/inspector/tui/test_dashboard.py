@@ -294,7 +294,7 @@ async def test_the_tenant_named_public_is_the_public_one(dashboard):
 async def test_the_map_zooms_out_to_show_a_large_pool_and_in_on_the_selected_block(dashboard):
     async with dashboard(first(1), (80, 24), no_model=True, num_blocks=100_000) as d:
         await d.play_all()
-        assert (d.cells().count("▐"), d.cells().count("·") < 100) == (11, True)
+        assert (d.cells().count("▐"), d.cells().count("·")) == (11, 21)
         assert "11 cached, 99,989 free" in d.text("#header")
         await d.press("tab", "tab", "end")
         assert re.search(r"digit = refcount.* ▐·+ .*░ never hit ▒▓█ hit more .*1 cell = \d+ blocks", d.words("#blocks"))
