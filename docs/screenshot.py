@@ -12,13 +12,17 @@ from engine.defaults import DEFAULT_BLOCK_SIZE
 from engine.process.parent import EngineProcess
 from inspector.config.choice import choose_setup
 from inspector.config.settings import Settings
+from inspector.lessons.course import Course, course_process
+from inspector.lessons.table import LESSONS
 from inspector.logs.demo_traffic import CAPTIONS, DEMO_POOL_TOKENS, demo_traffic
 from inspector.logs.reader import read_logs
 from inspector.prompts.encoder import Encoder, TextOptions
 from inspector.sources.backends import CacheOnly, Embedded
 from inspector.sources.sender import Sender
 from inspector.tui.app import InspectorApp
+from inspector.tui.lesson_apps import CourseApp
 from inspector.tui.screens.dashboard import Dashboard
+from inspector.tui.screens.lesson import LessonScreen
 
 
 async def save(pilot: Pilot[None], name: str) -> None:
@@ -42,6 +46,20 @@ async def hosted() -> None:
         await pilot.press("end", *["up"] * 4)
         await pilot.pause(4)
         await save(pilot, "calls")
+
+
+async def lesson() -> None:
+    with course_process() as process:
+        app = CourseApp(Course(process, "cpu", pace=0), [LESSONS["eviction"]])
+        async with app.run_test(size=(100, 26)) as pilot:
+            await pilot.pause()
+            screen = app.screen
+            assert isinstance(screen, LessonScreen)
+            for step in (0, 1):
+                screen.show_step(step, asked=True)
+                while not screen.card.answered:
+                    await pilot.pause(0.1)
+            await save(pilot, "lesson")
 
 
 async def main() -> None:
@@ -85,5 +103,6 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
+    asyncio.run(lesson())
     asyncio.run(hosted())
     asyncio.run(main())
