@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.errors import UserError
-from inspector.logs.agents import is_agent, session_patterns
+from inspector.logs.agents import is_agent, no_session, session_patterns
 
 
 class Listed(NamedTuple):
@@ -28,14 +28,14 @@ def expand(paths: Iterable[str | BytesIO | Listed], *, may_be_empty: bool = Fals
         if is_agent(path):
             patterns = session_patterns(path)
             found = [hit for pattern in patterns for hit in _matches(pattern) if not hit.is_dir()]
-            lack = f"{path} found no session in {', '.join(patterns)}. If they are elsewhere, pass their folder."
+            lack = no_session(path)
         else:
             found = [Path(path)] if Path(path).is_dir() else _matches(str(Path(path).expanduser()))
-            lack = f"{path} holds no file." if found else f"No file matches {path}. Check the path."
+            lack = UserError(f"{path} holds no file." if found else f"No file matches {path}. Check the path.")
         # A pipe or a device in a folder would never end.
         files = {file for hit in found for file in (hit.rglob("*") if hit.is_dir() else [hit]) if file.is_file()}
         if not (files or may_be_empty):
-            raise UserError(lack)
+            raise lack
         yield from (Listed(str(file), is_named=False) for file in sorted(files))
 
 

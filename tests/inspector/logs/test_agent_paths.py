@@ -81,6 +81,7 @@ def test_a_variable_moves_the_sessions(home, monkeypatch):
     ("arguments", "said"),
     [
         (["agent:pi"], ".pi/agent/sessions"),
+        (["agent:"], ".jsonl\n  codex "),
         (["agent:clod"], "agent:claude-code"),
         (["agent:", "--since", "01/02/2026"], "such as 7d"),
     ],
