@@ -79,6 +79,8 @@ class _Draft(Struct, frozen=True):
 
 
 class Encoder:
+    # `for_fixes` shares all that is in `__dict__`, so the notes are kept outside it.
+    __slots__ = ("__dict__", "notes")
     # Whether a worker can make the same encoder from its options.
     runs_on_workers = True
 
@@ -158,9 +160,9 @@ class Encoder:
         )
 
     def for_fixes(self) -> "Encoder":
-        """The same encoder, whose notes are not the log's."""
+        """The same encoder, whose notes are not the log's. What either loads later, both have."""
         other = copy.copy(self)
-        other.notes = Notes()
+        other.__dict__, other.notes = self.__dict__, Notes()
         return other
 
     def encode(self, request: Request) -> TokenizedRequest:

@@ -15,6 +15,7 @@ import pytest
 from msgspec.structs import replace
 
 from engine.errors import WorkError
+from engine.text.store import load_tokenizer
 from inspector.analysis.losses import Losses
 from inspector.logs.reader import store_logs
 from inspector.logs.records import ReadOptions
@@ -172,6 +173,18 @@ def test_a_fault_that_begins_late_in_a_long_log_is_counted_whole_and_its_fix_is_
     assert "an estimate, scaled from 200 requests" in " ".join(cli("analyze", log).stdout.split())
     number = scaled["examples"][0]
     assert f"{number // 60:02}:{number % 60:02}" in cli("explain", log, number).stdout
+
+
+def test_a_long_log_loads_its_tokenizer_once_however_many_edits_are_tried(long_from_100, monkeypatch, tmp_path):
+    def shortened(record):
+        first, *history = record["messages"]
+        history[:-3] = [message | {"content": message["content"][:9]} for message in history[:-3]]
+        return record | {"messages": [first, *history]}
+
+    loads = []
+    monkeypatch.setattr("engine.text.store.load_tokenizer", lambda name: loads.append(name) or load_tokenizer(name))
+    [finding, *_] = report(write_lines(tmp_path / "log.jsonl", map(shortened, chats(300))), "--jobs", 1)["findings"]
+    assert (finding["kind"], len(loads)) == ("history_rewritten", 1)
 
 
 def slow_chats(write):
