@@ -9,12 +9,14 @@ from typing import Any
 
 from msgspec import Struct
 
+from inspector.diagnosis.difference import LEAST_RUN
 from inspector.diagnosis.document import lines, pieces, size_of, squeeze
 from inspector.diagnosis.excerpt import shared_items
 from inspector.diagnosis.json_values import NOTHING, beyond, common_part, dumps, json_spans
 
 # A longer line is a paragraph, and is compared sentence by sentence.
 _LONG_LINE = 600
+_BULLET = re.compile(r"(?:[-*•]|\d{1,3}[.)])\s")
 _TEXT_AND_PARENT = attrgetter("text", "parent")
 _HEADING = re.compile(r"#+ (.{1,60})|(.{1,60})[:：]|<(\w[^<>]{0,60})>|\[(.{1,60})\]|(\S{1,60}\.\w{1,4})")
 
@@ -50,6 +52,7 @@ def changes(old: str, new: str) -> TextChanges:
     for _ in range(2):
         same = shared_items(map(_TEXT_AND_PARENT, old_units), map(_TEXT_AND_PARENT, new_units))
         old_units, new_units = old_units[same:][::-1], new_units[same:][::-1]
+    old_units, new_units = list(_by_sentences(old_units, new_units)), list(_by_sentences(new_units, old_units))
     return TextChanges(_missing_runs(old_units, new_units), _missing_runs(new_units, old_units))
 
 
@@ -84,6 +87,21 @@ def _changed_members(unit: Unit, before: Any) -> str:
         # As in a JSON merge patch, null stands for a member that is gone.
         changed |= dict.fromkeys(key for key in before if key not in unit.json)
     return "" if changed is NOTHING else dumps(changed) + "\n"
+
+
+def _by_sentences(units: Sequence[Unit], other: Sequence[Unit]) -> Iterator[Unit]:
+    """A changed line is cut into sentences if the other text has much of it, so that a fix does not send that again.
+
+    An entry of a list stays whole, as its start says what the change is about.
+    """
+    keys, other_keys = ({unit.key for unit in side} for side in (units, other))
+    in_changed = {piece.key for unit in other if unit.key not in keys for piece in pieces(unit.text)}
+    for unit in units:
+        is_prose = unit.key not in other_keys and not _is_json(unit) and not _BULLET.match(unit.text)
+        if is_prose and sum(piece.size for piece in pieces(unit.text) if piece.key in in_changed) >= LEAST_RUN:
+            yield from (Unit(piece.text, piece.key, unit.heading, NOTHING, unit.parent) for piece in pieces(unit.text))
+        else:
+            yield unit
 
 
 def _missing_runs(units: Sequence[Unit], other: Sequence[Unit]) -> list[list[Unit]]:

@@ -252,6 +252,18 @@ def test_a_changed_field_is_appended_with_the_record_that_it_belongs_to(tmp_path
     assert fixed_log("a_plan_as_records", tmp_path)[6][-1]["content"].endswith(f"Update to plan:\n{changed}")
 
 
+@pytest.mark.parametrize(("sentences", "place"), [(3, 0), (5, 0), (5, 2), (5, 5), (20, 0)])
+def test_a_clock_in_a_paragraph_is_appended_without_the_rest_of_it(sentences, place, tmp_path):
+    rules, records = [Writer(100 + at).sentence() for at in range(sentences)], []
+    for talk, step, messages, _ in steps(Writer()):
+        messages[0]["content"] = " ".join([*rules[:place], f"Now: {10 + talk}:{10 + step}:07.", *rules[place:]])
+        records.append(openai(messages, TOOLS, None))
+    [finding] = analyse(records, tmp_path, "--write-fixed", tmp_path / "fixed.jsonl")["findings"]
+    assert finding["title"].startswith("A clock changes")
+    for fixed in (tmp_path / "fixed.jsonl").read_text().splitlines():
+        assert [fixed.count(rule) for rule in rules] == [1] * sentences
+
+
 def test_json_state_is_split_into_two_valid_values(tmp_path):
     messages = fixed_log("json_state", tmp_path)[7]
     stays, _ = json.JSONDecoder().raw_decode(messages[0]["content"])
