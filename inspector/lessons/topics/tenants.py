@@ -30,14 +30,16 @@ def _plan(lab: Lab, town: str) -> list[int]:
 def _guess(lab: Lab, acme: str | None, globex: str | None) -> Result:
     """Acme sends its plans for half of the towns. Globex sends all of them, and has only a clock."""
     secret = set(random.Random(7).sample(_TOWNS, len(_TOWNS) // 2))
-    miss, hit = (lab.run(_plan(lab, "Nowhere"), globex) for _ in range(2))
+    # Globex first times plans of its own, twice each. Other work only adds time, so the quickest run counts.
+    trials = [[lab.run(_plan(lab, town), globex).ttft_ms for _ in range(2)] for town in ("Nowhere", "Anywhere")]
+    miss, hit = map(min, *trials)
     plans, probes = {}, {}
     # A town at a time, so that the pool need not hold all of the plans, which are long on a fast device.
     for town in _TOWNS:
         if town in secret:
             plans[town] = lab.run(_plan(lab, town), acme)
         probes[town] = lab.run(_plan(lab, town), globex)
-    guesses = {town: run.ttft_ms < (miss.ttft_ms + hit.ttft_ms) / 2 for town, run in probes.items()}
+    guesses = {town: run.ttft_ms < (miss + hit) / 2 for town, run in probes.items()}
     right = sum(guesses[town] == (town in secret) for town in _TOWNS)
     # The time comes from the tokens computed, which a busy machine cannot blur.
     by_work = sum((run.cached_tokens > 0) == (town in secret) for town, run in probes.items())
