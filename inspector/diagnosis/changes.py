@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from engine.text.memo import by_text
 from inspector.diagnosis.difference import LEAST_RUN
 from inspector.diagnosis.document import lines, pieces, size_of, squeeze
 from inspector.diagnosis.excerpt import shared_items
@@ -47,7 +48,7 @@ class TextChanges(Struct, frozen=True):
 
 
 def changes(old: str, new: str) -> TextChanges:
-    old_units, new_units = list(_units(old)), list(_units(new))
+    old_units, new_units = _listed_units(old), _listed_units(new)
     # What both begin and end with is no change. Most often that is nearly all. Each pass trims one end, and reverses.
     for _ in range(2):
         same = shared_items(map(_TEXT_AND_PARENT, old_units), map(_TEXT_AND_PARENT, new_units))
@@ -119,6 +120,12 @@ def _line_units(line: str, heading: str, parent: str) -> list[Unit]:
     if len(line) <= _LONG_LINE:
         return [Unit(line, squeeze(line), heading, NOTHING, parent)]
     return [Unit(piece.text, piece.key, heading, NOTHING, parent) for piece in pieces(line)]
+
+
+@by_text(2_000_000)
+def _listed_units(text: str) -> list[Unit]:
+    """Each version of a text is compared with the one before it and the one after, and again for each fix."""
+    return list(_units(text))
 
 
 def _units(text: str) -> Iterator[Unit]:
