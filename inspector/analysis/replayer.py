@@ -1,7 +1,7 @@
 """The only what-if: the same requests again, with other prompts, other options or another cache."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -132,10 +132,15 @@ class Replayer:
         assert found is not None
         return found
 
-    def shares(self, change: Change) -> dict[int, Totals] | None:
-        """By index, without the requests that the cache would refuse. None if the template refuses one."""
-        requests = self._requests(change)
-        return None if requests is None else dict(shares(requests, change.setup or self.setup, self.pricing))
+    def shares(self, change: Change, only: Set[int] | None = None) -> dict[int, Totals] | None:
+        """By index, without the requests that the cache would refuse. None if the template refuses one.
+
+        With `only`, no other request is sent.
+        """
+        if (requests := self._requests(change)) is None:
+            return None
+        sent = (one for one in requests if only is None or one.prompt.request.index in only)
+        return dict(shares(sent, change.setup or self.setup, self.pricing))
 
     def prepare(self, setups: Iterable[CacheSetup]) -> None:
         """Replays on them side by side, for `on`."""

@@ -134,8 +134,11 @@ class BreakpointAdvisor(Advisor):
             least = before.weight
             if factors.of(Counts(before.prompt_tokens, before.cached_tokens)) >= _WORTH_FEWER_WRITES * least:
                 continue
+            # A group that fares the same alone is tried alone, or each group would cost replays of the whole log.
+            alone = self.replayer.shares(base, frozenset(group)) or {}
+            only = frozenset(group) if alone.items() <= shares.items() else None
             for cause, edit in self._ways_to_write_less(group):
-                after = self.replayer.shares(self.replayer.combined([base, Change(edits=(edit,))])) or shares
+                after = self.replayer.shares(self.replayer.combined([base, Change(edits=(edit,))]), only) or shares
                 tried = Totals.sum(after[at] for at in group)
                 # More reads are no saving on writes. They are a finding on the breakpoints, or too few for one.
                 gained = max(tried.cached_tokens - before.cached_tokens, 0)
