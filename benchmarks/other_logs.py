@@ -29,7 +29,7 @@ def tenfold(folder: Path, make: Callable[[int], Iterable[Record]], requests: int
 
 @click.command()
 @click.option("--rounds", default=3)
-@click.option("--calls", default=20_000, help="Of the shorter hosted log.")
+@click.option("--calls", default=21_000, help="Of the shorter hosted log. By default, both are streamed.")
 def main(rounds: int, calls: int) -> None:
     prose = Prose()
     # As an installed wheel is, even where Python is told to write no bytecode.
