@@ -91,18 +91,19 @@ def _changed_members(unit: Unit, before: Any) -> str:
 
 
 def _by_sentences(units: Sequence[Unit], other: Sequence[Unit]) -> Iterator[Unit]:
-    """A changed line is cut into sentences if the other text has much of it, so that a fix does not send that again.
-
-    An entry of a list stays whole, as its start says what the change is about.
-    """
+    """A changed line is cut into sentences if the other text has much of it, so that a fix does not send that again."""
     keys, other_keys = ({unit.key for unit in side} for side in (units, other))
     in_changed = {piece.key for unit in other if unit.key not in keys for piece in pieces(unit.text)}
     for unit in units:
-        is_prose = unit.key not in other_keys and not _is_json(unit) and not _BULLET.match(unit.text)
-        if is_prose and sum(piece.size for piece in pieces(unit.text) if piece.key in in_changed) >= LEAST_RUN:
-            yield from (Unit(piece.text, piece.key, unit.heading, NOTHING, unit.parent) for piece in pieces(unit.text))
-        else:
+        sentences = () if unit.key in other_keys or _is_json(unit) else pieces(unit.text)
+        if sum(piece.size for piece in sentences if piece.key in in_changed) < LEAST_RUN:
             yield unit
+            continue
+        first, *rest = sentences
+        # The start of a list's entry says what a later change in it is about.
+        parent = first.text if _BULLET.match(first.text) and first.key in in_changed else unit.parent
+        yield Unit(first.text, first.key, unit.heading, NOTHING, unit.parent)
+        yield from (Unit(piece.text, piece.key, unit.heading, NOTHING, parent) for piece in rest)
 
 
 def _missing_runs(units: Sequence[Unit], other: Sequence[Unit]) -> list[list[Unit]]:

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from inspector.diagnosis.changes import changes
 from inspector.logs.reader import read_logs
 from tests.harness import read_lines, report, write_lines
 from tests.inspector.diagnosis.talks import APIS, RULES, TEMPLATE, TOOLS, last_question, openai, steps
@@ -262,6 +263,11 @@ def test_a_clock_in_a_paragraph_is_appended_without_the_rest_of_it(sentences, pl
     assert finding["title"].startswith("A clock changes")
     for fixed in (tmp_path / "fixed.jsonl").read_text().splitlines():
         assert [fixed.count(rule) for rule in rules] == [1] * sentences
+
+
+def test_a_change_in_a_long_entry_of_a_list_is_appended_with_the_entrys_start():
+    old, new = (f"- Ticket 12 is about a printer. {Writer().text(2)} Status: {state}" for state in ("open", "closed"))
+    assert list(changes(old, new).additions()) == [("", "- Ticket 12 is about a printer. Status: closed")]
 
 
 def test_json_state_is_split_into_two_valid_values(tmp_path):
