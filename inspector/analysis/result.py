@@ -66,6 +66,8 @@ class Analysis(Struct, frozen=True, dict=True):
     # The models and adapters that have a cache of their own, and the tokens that would also hit if all were one.
     partitions: int = 1
     lost_between_models: int = 0
+    # Of the calls in `unreplayed` that have a prompt, by the rules of the cache that they went to.
+    other_cache: "Analysis | None" = None
     # The engine that ran the log, if one did, and why it ended before the log did.
     engine: ev.Ready | None = None
     failure: str | None = None

@@ -1,5 +1,6 @@
 """An analysis from start to end: tokenize the log, predict each hit, explain each miss, and try the fixes."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from io import BytesIO
@@ -18,11 +19,12 @@ from inspector.analysis.overview import overview
 from inspector.analysis.replayer import Replayer
 from inspector.analysis.result import Analysis
 from inspector.config.baseline import with_baseline
-from inspector.config.choice import Choice, choose_cache
+from inspector.config.choice import Choice, choose_cache, left_out
 from inspector.config.inputs import read_log
 from inspector.config.settings import Settings
 from inspector.diagnosis.steady_causes import SteadyCauses
 from inspector.logs.errors import QuotingError, without_quotes
+from inspector.logs.log import Log
 from inspector.logs.request import Caveat, Skipped
 from inspector.logs.sharing import Sharing
 from inspector.logs.store import StoredRequests
@@ -64,7 +66,20 @@ def analyze_log(
     if budget.explain_index is not None and budget.explain_index not in (known := log.indexes()):
         raise UserError(f"There is no such request. The numbers go from {min(known)} to {max(known)}.")
     budget.progress("Loading the tokenizer")
-    return analyze(choose_cache(with_baseline(settings, baseline, log) if baseline else settings, log), budget)
+    choice = choose_cache(with_baseline(settings, baseline, log) if baseline else settings, log)
+    return _with_other_cache(analyze(choice, budget), log, settings, budget)
+
+
+def _with_other_cache(analysis: Analysis, log: Log, settings: Settings, budget: Budget) -> Analysis:
+    """The calls of a mixed log that its cache left out are analyzed as a log of their own."""
+    if budget.explain_index is not None or not (others := left_out(log, analysis.setup)):
+        return analysis
+    try:
+        other = analyze(choose_cache(dataclasses.replace(settings, cache_rules=None), others), budget)
+    except UserError:
+        # As when only these need a tokenizer, and there is no network. The verdict says that they were not read.
+        return analysis
+    return replace(analysis, other_cache=_with_other_cache(other, others, settings, budget))
 
 
 def analyze(choice: Choice, budget: Budget) -> Analysis:

@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.cache.kinds import CACHE_KINDS
 from engine.defaults import DEFAULT_MODEL
-from inspector.config.choice import provider_of_most
+from inspector.config.choice import providers_by_model
 from inspector.config.settings import HOSTED_CACHES, OF_A_SERVER, OF_LLAMA, OF_VLLM, Settings, under
 from inspector.logs.log import Log
 
@@ -25,7 +25,7 @@ def with_baseline(settings: Settings, stored: Mapping[str, Any], log: Log) -> Se
     cache = stored.get("cache")
     # A cache that only the baseline's own log chose gives way to one that this log shows.
     if not stored.get("cache_was_given") and (
-        provider_of_most(settings, log) or (cache in HOSTED_CACHES and (log.server or log.own_server))
+        providers_by_model(settings, log) or (cache in HOSTED_CACHES and (log.server or log.own_server))
     ):
         return settings
     if cache in HOSTED_CACHES:

@@ -142,12 +142,24 @@ def choose_setup(settings: Settings, log: Log) -> tuple[CacheSetup, Log, list[Ca
         return ReportedOnly(_LACKS_PROMPTS if lacks_prompts else _NO_RULE), log, caveats
     if hosted:
         return hosted, log, []
-    models = frozenset(_providers_by_model(settings, log) if is_open else ())
+    models = frozenset(providers_by_model(settings, log) if is_open else ())
     if all(request.model in models for request in log.representatives):
         models = frozenset()
     log = log.changed(partial(unless_hosted, models))
     deployment, caveats = choose_server(settings, log)
     return replace(deployment, hosted_models=models), log, caveats
+
+
+def left_out(log: Log, setup: CacheSetup) -> Log | None:
+    """Its calls that have a prompt, and went to another cache than this one. None unless only some did."""
+
+    def is_left_out(request: Request) -> bool:
+        return isinstance(setup.screened(request).prompt, Missing)
+
+    if set(map(is_left_out, log.representatives)) != {True, False}:
+        return None
+    others = log.changed(lambda request: request if is_left_out(request) else request.sent_elsewhere())
+    return replace(others, promptless=[], skipped=[], unlisted=0)
 
 
 def _hosted(settings: Settings, log: Log) -> tuple[HostedSetup | None, str | None]:
@@ -160,7 +172,7 @@ def _hosted(settings: Settings, log: Log) -> tuple[HostedSetup | None, str | Non
     if settings.provider:
         return HostedSetup(ev.HostedCaches((settings.provider,), is_asked=True, **rules)), settings.provider
     every = [*log.representatives.counted(), *log.promptless_representatives.counted()]
-    by_model = _providers_by_model(settings, log)
+    by_model = providers_by_model(settings, log)
     votes = Counter[str]()
     for request, number in every:
         if provider := by_model.get(request.model):
@@ -173,7 +185,7 @@ def _hosted(settings: Settings, log: Log) -> tuple[HostedSetup | None, str | Non
     return HostedSetup(ev.HostedCaches(replayed, by_model=inferred, **rules)), votes.most_common(1)[0][0]
 
 
-def _providers_by_model(settings: Settings, log: Log) -> dict[str | None, Provider]:
+def providers_by_model(settings: Settings, log: Log) -> dict[str | None, Provider]:
     """Replies tell best. Names tell too, unless the log shows a server of the user's own, which may have any name."""
     every = [*log.representatives, *log.promptless_representatives]
     # Token ids and hashes go to no hosted API as they are.
@@ -182,10 +194,6 @@ def _providers_by_model(settings: Settings, log: Log) -> dict[str | None, Provid
         if named := providers.by_name(request.model):
             by_model.setdefault(request.model, named)
     return by_model
-
-
-def provider_of_most(settings: Settings, log: Log) -> str | None:
-    return _hosted(settings, log)[1]
 
 
 def _shows_own_server(settings: Settings, log: Log) -> bool:

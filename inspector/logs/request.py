@@ -102,8 +102,7 @@ class Caveat(Struct, frozen=True):
 CACHING_OFF = Caveat("The server said that its prefix cache was off.", estimate=False)
 AFTER_RESTART = Caveat("The server had just been restarted, so its cache was empty.", estimate=False)
 _ELSEWHERE = Caveat(
-    "Calls to a cache that is not replayed with the others count by their usage, if they have any. To find their "
-    "faults, analyze them in a log of their own.",
+    "Calls to a cache that is not replayed with the others count by their usage, if they have any.",
     estimate=False,
 )
 OTHER_SETTINGS = Caveat(

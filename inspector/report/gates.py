@@ -113,14 +113,15 @@ class Gates(NamedTuple):
 
 def no_findings(now: Summary, allow: Sequence[str], how_to_allow: str) -> GateResult:
     """A failure explains itself, as it may be all that its reader sees of the report."""
-    failing = [one for one in now.findings if not (one.is_advisory or any(_is_allowed(one, name) for name in allow))]
+    every = [(finding, cache) for cache in now.caches() for finding in cache.findings]
+    failing = [(one, cache) for one, cache in every if not (one.is_advisory or any(_is_allowed(one, n) for n in allow))]
     calls = count(now.requests, "request")
     if not failing:
-        others = f", beside {len(now.findings):,} allowed or harmless" if now.findings else ""
+        others = f", beside {len(every):,} allowed or harmless" if every else ""
         return GateResult(True, [f"There is no finding in {calls}{others}."])
     lines = [f"The prefix cache has {count(len(failing), 'finding')} in {calls}, numbered from #0."]
-    for finding in failing:
-        lines += ["", *_explained(finding, now)]
+    for finding, cache in failing:
+        lines += ["", *_explained(finding, cache)]
         lines.append(f"  Meant? {how_to_allow.format('compaction' if finding.is_compaction else finding.kind)}.")
     return GateResult(False, lines)
 

@@ -183,6 +183,10 @@ class Summary(Struct, kw_only=True):
     cache_drops: list[Json] | UnsetType = UNSET
     reported: Reported | UnsetType = UNSET
     engine: Json | UnsetType = UNSET
+    other_cache: "Summary | UnsetType" = UNSET
+
+    def caches(self) -> list["Summary"]:
+        return [self, *(() if self.other_cache is UNSET else self.other_cache.caches())]
 
     def findings_not_in(self, other: "Summary") -> list[Finding]:
         known = {(finding.kind, finding.where) for finding in other.findings}

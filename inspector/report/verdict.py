@@ -72,10 +72,16 @@ def _of_prediction(analysis: Analysis) -> Iterator[str]:
         yield f"{count(analysis.num_skipped, 'record')} {were} skipped, so this is not the whole log."
     if uncounted := analysis.overview.uncounted:
         yield f"The rate leaves out {count(uncounted, 'call')} to another cache, for which the log has no usage."
-    if counted := analysis.history.unreplayed.reported:
+    other = analysis.other_cache
+    if (counted := analysis.history.unreplayed.reported) > (other.num_requests if other else 0):
         yield f"{count(counted, 'call is', 'calls are')} counted from usage alone, so a fault there may not show."
     if analysis.is_compared and not (sums.disagrees or shortfalls):
         yield f"{reported}, as predicted."
+    if other:
+        name = f"the {other.facts.name}" if other.facts.name else "another"
+        calls = count(other.num_requests, "call")
+        yield f"Taken as a log of their own, the {calls} to {name} cache hit {other.sums.hit_rate:.1%}."
+        yield verdict(other)
 
 
 def _of_usage(analysis: Analysis, drops: Sequence[Drop]) -> Iterator[str]:
@@ -151,6 +157,8 @@ def _no_findings(analysis: Analysis) -> Iterator[str]:
     ledger, tokens, found = analysis.history.ledger, analysis.sums.prompt_tokens, analysis.conclusion
     if _is_unexplained(analysis):
         yield f"We found no fault with a fix, but {_unexplained(analysis)}."
+    elif analysis.other_cache:
+        yield f"We found no fault in the calls to the {analysis.facts.name} cache."
     else:
         yield "Nothing to fix." if is_healthy(analysis) else "We found no fault in the prompts that we read."
     if len(analysis.history) == 1:

@@ -254,6 +254,12 @@ def test_a_few_hosted_calls_do_not_hit_in_a_servers_cache(usage, log):
     assert both["prompt_tokens"] - alone["prompt_tokens"] == (9000 if usage else 0)
     assert [one["title"] for one in both["findings"]] == [one["title"] for one in alone["findings"]]
     assert ("The rate leaves out 3 calls" in both["verdict"]) == (not usage)
+    other = both["other_cache"]
+    assert (other["cache"], other["hit_rate"], other["findings"][0]["kind"]) == ("anthropic", 0, "breakpoint")
+    assert "the 3 calls to the anthropic cache hit 0.0%" in both["verdict"]
+    gate = "analyze", mixed, "--fail-on-findings", "--allow", "volatile_value"
+    assert [cli(*gate, *more).exit_code for more in ((), ("--allow", "breakpoint"))] == [1, 0]
+    assert cli("analyze", mixed, "--baseline", log([both], "baseline.json")).exit_code == 0
     assert report(mixed, "--cache", "vllm")["cached_tokens"] > alone["cached_tokens"] + 1000
 
 
