@@ -22,6 +22,7 @@ from inspector.logs.chains import Chains
 from inspector.logs.duplicates import Repeats, identity_of
 from inspector.logs.envelopes.call import ModelCall
 from inspector.logs.envelopes.table import EnvelopeOpener, Opened, with_file_facts
+from inspector.logs.file_reader import NEVER_A_LOG
 from inspector.logs.files import containers
 from inspector.logs.files.changes import Changes, Stamp
 from inspector.logs.files.containers import Container
@@ -34,7 +35,7 @@ from inspector.logs.log import Log
 from inspector.logs.notes import skipped_text
 from inspector.logs.numbering import Numbering
 from inspector.logs.profile import LogProfile
-from inspector.logs.reader import NEVER_A_LOG, read_logs
+from inspector.logs.reader import read_logs
 from inspector.logs.records import ReadOptions
 from inspector.logs.request import FIXED_COPY, Missing, Place, Request, Skipped
 from inspector.logs.server_facts import ServerFacts
