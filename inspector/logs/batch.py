@@ -1,4 +1,4 @@
-"""Turns a run of records into a batch of requests, for `reader`. It needs no earlier record, so a worker can do it."""
+"""Turns a run of records into a batch of requests. It needs no earlier record, so a worker can do it."""
 
 from collections import Counter
 from collections.abc import Iterable
