@@ -124,7 +124,7 @@ def records() -> Iterator[Json]:
         "a sub-agent that only searches",
         [tool(name, *TOOLS[name]) for name in ("Grep", "Read")],
     )
-    main.say("user", "Fix issue 412, about refunds.")
+    main.say("user", "Fix the ticket about refunds.")
     main.use("Issues 412", "Grep round_refund", "Read src/refund.py", "Read src/cabin.py", "Task Find all rounding")
     helper.turn("Find all rounding.", "Grep round_", "Read src/voucher.py", "Read src/fare.py", answer="In two files.")
     main.use("Read tests/test_refund.py", "Edit src/refund.py", "Bash pytest tests/test_refund.py")
