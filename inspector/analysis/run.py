@@ -26,7 +26,7 @@ from inspector.diagnosis.steady_causes import SteadyCauses
 from inspector.logs.errors import QuotingError, without_quotes
 from inspector.logs.log import Log
 from inspector.logs.request import Caveat, Skipped
-from inspector.logs.sharing import Sharing
+from inspector.logs.sharing import ChatParts
 from inspector.logs.store import StoredRequests
 from inspector.predict.blocks.deployment import Deployment
 from inspector.predict.keys import KeyedRequest
@@ -191,6 +191,7 @@ def _reread(choice: Choice, budget: Budget, indexes: set[int]) -> Iterator[Token
     if len(indexes) == 1:
         requests = [stored.find(*indexes)]
     else:
-        requests = Sharing().of_all(stored.at(at for at, index in enumerate(stored.indexes) if index in indexes))
+        requests = list(stored.at(at for at, index in enumerate(stored.indexes) if index in indexes))
+        requests = ChatParts.of(requests).put_into(requests)
     prompts = tokenized(requests, choice.encoder.for_fixes(), budget.workers)
     return (prompt for prompt in prompts if isinstance(prompt, TokenizedRequest))

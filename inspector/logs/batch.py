@@ -19,9 +19,9 @@ from inspector.logs.formats.metadata import STUB_USAGE
 from inspector.logs.records import ReadOptions, ReadResult, read_call, read_plain
 from inspector.logs.request import CACHE_CLEARED, PROXY_LOG, Missing, Place, Request
 from inspector.logs.server_facts import SERVER, ServerFacts, facts_in
-from inspector.logs.sharing import Sharing
+from inspector.logs.sharing import ChatParts
 from inspector.logs.store import PackedRequests
-from inspector.logs.truncation import CUT, is_cut
+from inspector.logs.truncation import with_cuts_noted
 from inspector.logs.unknown_files import unread_usage
 
 # This many records of an unknown shape are kept, to try a `--field` on.
@@ -79,9 +79,9 @@ class BatchMaker:
         return len(self._batch.reads)
 
     def take(self) -> RequestBatch:
-        batch, requests, uncut_messages = self._batch, Sharing().of_all(self._with_prompt), set[int]()
-        requests = [replace(r, caveats=(*r.caveats, CUT)) if is_cut(r, uncut_messages) else r for r in requests]
-        batch.with_prompt, batch.promptless = PackedRequests.of(requests), PackedRequests.of(self._promptless)
+        batch, parts = self._batch, ChatParts.of(self._with_prompt)
+        batch.with_prompt = PackedRequests.of(with_cuts_noted(parts.put_into(self._with_prompt), parts.distinct), parts)
+        batch.promptless = PackedRequests.of(self._promptless, ChatParts((), (), ()))
         self._batch, self._with_prompt, self._promptless = RequestBatch(), [], []
         return batch
 
@@ -104,17 +104,18 @@ class BatchMaker:
                     batch.servers[facts] = None
         place = Place(self._file, entry.line)
         for result in results:
-            if isinstance(entry, Record) and not entry.problem:
+            has_prompt = isinstance(result, tuple) and not isinstance(result[1].prompt, Missing)
+            tells_nothing = has_prompt and batch.is_log and len(batch.reads) >= _MOST_SEARCHED
+            if not tells_nothing and isinstance(entry, Record) and not entry.problem:
                 self._note_shape(entry.value, result)
-            if isinstance(result, NotServed):
-                batch.passed_over[PassedOver.FAILED.value] += 1
-            elif isinstance(result, RequestError):
-                batch.reads.append(Read(entry.line, proxy_index, after_clear, problem=str(result)))
-            else:
+            if isinstance(result, tuple):
                 format_name, request = result
-                has_prompt = not isinstance(request.prompt, Missing)
                 batch.reads.append(Read(entry.line, proxy_index, after_clear, name or format_name, has_prompt))
                 (self._with_prompt if has_prompt else self._promptless).append(replace(request, place=place))
+            elif isinstance(result, NotServed):
+                batch.passed_over[PassedOver.FAILED.value] += 1
+            else:
+                batch.reads.append(Read(entry.line, proxy_index, after_clear, problem=str(result)))
             if proxy_index is not None:
                 proxy_index += 1
             after_clear = False

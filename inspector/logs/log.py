@@ -17,7 +17,6 @@ from inspector.logs.originals import LogFile
 from inspector.logs.profile import LogProfile
 from inspector.logs.request import Missing, Request, Skipped, overlap
 from inspector.logs.server_facts import ServerFacts
-from inspector.logs.sharing import Sharing
 from inspector.logs.since import Since
 from inspector.logs.store import StoredRequests
 from inspector.logs.times import noted_if_untimed, time_ranks
@@ -138,7 +137,7 @@ class Log(Struct, frozen=True, dict=True):
     def in_memory(self) -> "Log":
         requests, promptless = self.requests, self.promptless
         if isinstance(requests, StoredRequests):
-            requests = [request for _, some in requests.opened(Sharing()) for request in some]
+            requests = [request for _, some in requests.opened() for request in some]
         elif not isinstance(promptless, StoredRequests):
             return self
         return replace(self, requests=requests, promptless=list(promptless))

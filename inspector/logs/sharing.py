@@ -1,68 +1,53 @@
 """One copy of each distinct message and tool set. A log repeats them in every turn, so they would fill the memory."""
 
 import marshal
-from collections.abc import Hashable, Iterable, Sequence
-from hashlib import sha256
-from itertools import chain, islice
-from typing import Any
+from collections.abc import Iterable, Sequence
+from itertools import count, islice
+from typing import Any, NamedTuple
 
+from msgspec import msgpack
 from msgspec.structs import replace
+from xxhash import xxh3_128_digest
 
 from engine.text.chat import Chat
-from engine.text.memo import Recent
 from inspector.logs.request import Request
 
-_TEXT = frozenset({str})
 
+class ChatParts(NamedTuple):
+    """The distinct messages and tool sets of some requests. Once they are shared, nobody may change them."""
 
-class Sharing:
-    def __init__(self, most_requests: int | None = None) -> None:
-        """With `most_requests`, a message is forgotten once about that many requests in a row have come without it."""
-        self._first = Recent[Hashable, Any](most_requests)
+    distinct: Sequence[Any]
+    # Of each. They are the same in every process.
+    digests: Sequence[bytes]
+    # For each chat's messages and then its tools, their places in `distinct`.
+    places: Sequence[int]
 
-    def of_all(self, requests: Iterable[Request], digests: Sequence[bytes] | None = None) -> list[Request]:
-        """The same requests, with equal messages and tools as one object. Nobody may change those.
-
-        `digests` are what `digests_of` gave for them, perhaps in another process.
-        """
-        given = list(requests)
-        self._first.count_uses(len(given))
-        if not (parts := _parts(given)):
-            return given
-        distinct = _distinct(parts)
-        earliest = self._first.setdefault_all(digests or _keys(distinct.values()), distinct.values())
-        shared = map(dict(zip(distinct, earliest, strict=True)).__getitem__, map(id, parts))
-        for at, request in enumerate(given):
+    @staticmethod
+    def of(requests: Iterable[Request]) -> "ChatParts":
+        parts: list[Any] = []
+        for request in requests:
             if isinstance(chat := request.prompt, Chat):
-                messages = tuple(islice(shared, len(chat.messages)))
-                given[at] = replace(request, prompt=replace(chat, messages=messages, tools=next(shared)))
-        return given
+                parts += chat.messages
+                parts.append(chat.tools)
+        digests = _digests(parts)
+        by_digest = dict(zip(digests, parts, strict=True))
+        place_of = dict(zip(by_digest, count()))
+        return ChatParts(list(by_digest.values()), list(by_digest), list(map(place_of.__getitem__, digests)))
+
+    def put_into(self, requests: list[Request]) -> list[Request]:
+        """The requests that it was made of, with equal parts as one object."""
+        parts, shared = map(self.distinct.__getitem__, self.places), requests.copy()
+        for at, request in enumerate(requests) if self.places else ():
+            if isinstance(chat := request.prompt, Chat):
+                messages = tuple(islice(parts, len(chat.messages)))
+                shared[at] = replace(request, prompt=replace(chat, messages=messages, tools=next(parts)))
+        return shared
 
 
-def digests_of(requests: Iterable[Request]) -> list[bytes]:
-    return list(map(_digest, _distinct(_parts(requests)).values()))
-
-
-def _parts(requests: Iterable[Request]) -> list[Any]:
-    """Each chat's messages, and then its tools."""
-    chats = (request.prompt for request in requests if isinstance(request.prompt, Chat))
-    return list(chain.from_iterable((*chat.messages, chat.tools) for chat in chats))
-
-
-def _distinct(parts: list[Any]) -> dict[int, Any]:
-    return dict(zip(map(id, parts), parts, strict=True))
-
-
-def _keys(values: Iterable[Any]) -> list[Hashable]:
-    """Most messages hold only text, which is quicker to compare than to digest."""
-    return [
-        (*value, *texts)
-        if type(value) is dict and _TEXT.issuperset(map(type, texts := value.values()))
-        else _digest(value)
-        for value in values
-    ]
-
-
-def _digest(value: Any) -> bytes:
-    # Unlike `==`, these bytes tell key orders apart, and 1 from true. Nothing is ever loaded from them.
-    return sha256(marshal.dumps(value, 2)).digest()
+def _digests(values: list[Any]) -> list[bytes]:
+    """Unlike `==`, these tell key orders apart, and 1 from true."""
+    try:
+        return list(map(xxh3_128_digest, map(msgpack.Encoder().encode, values)))
+    except (UnicodeEncodeError, OverflowError):
+        # Half a character, or a number of over 64 bits. marshal takes those too, and three times as long.
+        return [xxh3_128_digest(marshal.dumps(value, 2)) for value in values]

@@ -3,16 +3,20 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from engine.text.memo import Recent
 from inspector.logs.profile import LogProfile
 from inspector.logs.request import Request
-from inspector.logs.sharing import Sharing, digests_of
+from inspector.logs.sharing import ChatParts
 from inspector.runtime.packing import packed, unpacked_all
 from inspector.runtime.scratch import Scratch
 from inspector.runtime.spool import Pack, Spool
+
+# By digest, the messages and tool sets of the packs that were opened before.
+KnownParts = Recent[bytes, Any]
 
 
 class PackedRequests(NamedTuple):
@@ -20,9 +24,9 @@ class PackedRequests(NamedTuple):
     profile: LogProfile
 
     @staticmethod
-    def of(requests: list[Request]) -> "PackedRequests":
-        """Equal messages among them should be one object, which is then packed and digested once."""
-        return PackedRequests(packed(requests, digests_of(requests)), LogProfile.of(requests))
+    def of(requests: list[Request], parts: ChatParts) -> "PackedRequests":
+        """`parts` have been put into them, so each is packed once."""
+        return PackedRequests(packed(requests, *parts), LogProfile.of(requests))
 
 
 class _NumberedPack(Pack, frozen=True):
@@ -32,14 +36,15 @@ class _NumberedPack(Pack, frozen=True):
     # The numbers of the requests before which the cache was cleared.
     after_clear: Set[int]
 
-    def open(self, sharing: Sharing | None = None) -> list[Request]:
-        requests, digests = unpacked_all(self.data)
-        return [
-            replace(request, index=index, after_clear=request.after_clear or index in self.after_clear)
-            for request, index in zip(
-                sharing.of_all(requests, digests) if sharing else requests, self.indexes, strict=True
-            )
-        ]
+    def open(self, known: KnownParts | None = None) -> list[Request]:
+        requests, distinct, digests, places = unpacked_all(self.data)
+        if known is not None:
+            known.count_uses(self.count)
+            requests = ChatParts(list(known.setdefault_all(digests, distinct)), digests, places).put_into(requests)
+        numbered = [replace(request, index=index) for request, index in zip(requests, self.indexes, strict=True)]
+        for at in map(self.indexes.index, self.after_clear):
+            numbered[at] = replace(numbered[at], after_clear=True)
+        return numbered
 
 
 class StoredRequests(Spool[Request]):
@@ -62,8 +67,9 @@ class StoredRequests(Spool[Request]):
     def replaced_by(self, requests: Iterable[Request]) -> "StoredRequests":
         """A new store for `requests`, which are about as large as these: changed, or in another order."""
         store, requests, size = StoredRequests(self._scratch), iter(requests), self.items_per_pack
-        while some := Sharing().of_all(islice(requests, size)):
-            store.add_numbered(PackedRequests.of(some), [request.index for request in some])
+        while some := list(islice(requests, size)):
+            parts = ChatParts.of(some)
+            store.add_numbered(PackedRequests.of(parts.put_into(some), parts), [request.index for request in some])
         return store
 
     def changed(self, change: Callable[[Request], Request]) -> "StoredRequests":
@@ -72,8 +78,10 @@ class StoredRequests(Spool[Request]):
             return self
         return self.replaced_by(map(change, self))
 
-    def opened(self, sharing: Sharing) -> Iterator[tuple[Pack, list[Request]]]:
-        return ((pack, pack.open(sharing)) for pack in self.packs() if isinstance(pack, _NumberedPack))
+    def opened(self, most_requests: int | None = None) -> Iterator[tuple[Pack, list[Request]]]:
+        """Equal messages and tool sets are one object, unless about `most_requests` in a row came without them."""
+        known = KnownParts(most_requests)
+        return ((pack, pack.open(known)) for pack in self.packs() if isinstance(pack, _NumberedPack))
 
     def find(self, index: int) -> Request:
         request: Request = self[self.indexes.index(index)]

@@ -3,7 +3,10 @@
 import json
 import re
 import string
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from msgspec.structs import replace
 
 from engine.text.chat import Chat
 from inspector.logs.formats.content import MEDIA, PROVIDER_ONLY
@@ -23,24 +26,27 @@ _LETTERS = (string.ascii_letters + " ").encode()
 _TEMPLATE_TOKENS, _TOOL_USE_TOKENS = 50, 700
 
 
-def is_cut(request: Request, uncut: set[int]) -> bool:
-    """`uncut` has the identities of the messages that were found uncut, so that each is looked at only once."""
+def with_cuts_noted(requests: list[Request], parts: Iterable[Any]) -> list[Request]:
+    """`parts` has each message object of their chats once. Most come many times."""
+    cut = {id(part) for part in parts if isinstance(part, dict) and _has_cut_content(part.get("content", ""))}
+    return [replace(r, caveats=(*r.caveats, CUT)) if _has_cut_prompt(r, cut) else r for r in requests]
+
+
+def _has_cut_content(content: str | list[dict[str, Any]]) -> bool:
+    return _is_cut(content) if isinstance(content, str) else any(_is_cut(part["text"]) for part in content)
+
+
+def _has_cut_prompt(request: Request, cut_messages: set[int]) -> bool:
     prompt = request.prompt
-    if isinstance(prompt, Text):
-        if request.server_ids:
-            # vLLM's --max-log-len leaves no mark, but cuts the text and the ids to one length.
-            return len(prompt.text) == len(request.server_ids.ids) > 16
-        # In a chat this ending was usually written by a tool, and the model saw it too.
-        return _is_cut(prompt.text) or bool(_MARKED_END.search(prompt.text[-60:]))
-    if not isinstance(prompt, Chat) or request.server_ids:
+    if isinstance(prompt, Chat):
+        return bool(cut_messages) and not (request.server_ids or cut_messages.isdisjoint(map(id, prompt.messages)))
+    if not isinstance(prompt, Text):
         return False
-    for message in prompt.messages:
-        if id(message) not in uncut:
-            content = message.get("content", "")
-            if _is_cut(content) if isinstance(content, str) else any(_is_cut(part["text"]) for part in content):
-                return True
-            uncut.add(id(message))
-    return False
+    if request.server_ids:
+        # vLLM's --max-log-len leaves no mark, but cuts the text and the ids to one length.
+        return len(prompt.text) == len(request.server_ids.ids) > 16
+    # In a chat this ending was usually written by a tool, and the model saw it too.
+    return _is_cut(prompt.text) or bool(_MARKED_END.search(prompt.text[-60:]))
 
 
 def _is_cut(text: str) -> bool:

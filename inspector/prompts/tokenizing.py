@@ -11,7 +11,6 @@ from msgspec import Struct
 from engine.text.memo import Recent
 from inspector.logs.notes import Notes
 from inspector.logs.request import Hashes, Request, Skipped
-from inspector.logs.sharing import Sharing
 from inspector.logs.store import StoredRequests
 from inspector.prompts.encoder import Encoder, EncoderState, TextOptions
 from inspector.prompts.tokenized import TokenizedRequest
@@ -46,7 +45,7 @@ def tokenized(
     """Requests that are within `most_requests` of each other share their equal messages and ids."""
     opened: Iterable[tuple[Pack | None, list[Request]]]
     if isinstance(requests, StoredRequests):
-        opened = requests.opened(Sharing(most_requests))
+        opened = requests.opened(most_requests)
         has_text = any(map(encoder.tokenizes, requests.profile)) and not requests.profile.shapes
         if has_text and encoder.runs_on_workers:
             workers.start_for(requests.num_packs, len(requests), requests.num_bytes)

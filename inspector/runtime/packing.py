@@ -41,8 +41,12 @@ def unpacked(data: bytes) -> list[Any]:
 
 def _column(values: Sequence[Any]) -> _Column:
     first = values[0]
-    # Equal is not enough, as 1 equals True. Only None equals None, and counting is quicker.
-    if values.count(None) == len(values) if first is None else all(map(is_, values, repeat(first))):
+    # Equal is not enough, as 1 equals True. But None and an empty dict equal only their like, and counting is quicker.
+    if first is None or first == {}:
+        is_same = values.count(first) == len(values)
+    else:
+        is_same = all(map(is_, values, repeat(first)))
+    if is_same:
         return _Same(first)
     if isinstance(first, Struct) and first.__struct_fields__ and set(map(type, values)) == {type(first)}:
         return _Fields(type(first), list(map(_column, zip(*map(astuple, values), strict=True))))

@@ -77,12 +77,12 @@ def pieces(stream: TextStream, file: object) -> Iterator[FilePiece]:
 def _piece_text(stream: TextStream) -> str:
     """Within one JSON value, no line that ends an object is followed by one that begins another."""
     lines, chars = list[str](), 0
-    while line := stream.raw_line():
+    while line := stream.raw_lines(PIECE_CHARS - chars):
         if chars >= PIECE_CHARS and line.startswith("{") and lines[-1].endswith(("}\n", "}\r\n")):
-            stream.put_back([line])
+            stream.put_back(line)
             break
         lines.append(line)
         if (chars := chars + len(line)) > _MOST_CHARS:
-            stream.put_back(lines)
+            stream.put_back("".join(lines))
             return ""
     return "".join(lines)

@@ -18,6 +18,8 @@ TOO_LARGE = f"The record is larger than the limit of {MAX_RECORD_CHARS // 2**20}
 _MOST_BLANK_CHARS, _MOST_LINE_CHARS = 2**20, 2**30
 # Formats are told apart by this many characters.
 _HEAD_CHARS = 2**18
+# Less than the limit on blank space, so that a longer run of it is noticed.
+_BLOCK_CHARS = 2**17
 
 _ENDINGS = ("\n", "\r")
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -44,7 +46,7 @@ class TextStream:
         # Set when the input ends before its time. What came before is still good.
         self.damage: str | None = None
         self.lines_read = 0
-        self._blank_chars = self._line_chars = 0
+        self._blank_chars = self._line_chars = self._block_chars = 0
         self._unread = deque[str]()
         chars = 0
         while chars < _HEAD_CHARS and (line := self._from_file()):
@@ -78,12 +80,12 @@ class TextStream:
         return self._text.encoding.startswith("utf-8")
 
     def read_ahead(self) -> None:
-        """Decode in large blocks, which is quicker. Damage in a compressed file would cost all of such a block."""
-        self._text._CHUNK_SIZE = 1 << 18  # type: ignore[attr-defined]
+        """Lets `raw_lines` read in large blocks. Damage in a compressed file would cost all of such a block."""
+        self._block_chars = _BLOCK_CHARS
 
-    def put_back(self, lines: list[str]) -> None:
-        self._unread.extendleft(reversed(lines))
-        self.lines_read -= sum(line.endswith(_ENDINGS) for line in lines)
+    def put_back(self, text: str) -> None:
+        self._unread.extendleft(reversed(io.StringIO(text, newline="").readlines()))
+        self.lines_read -= _count_lines(text)
 
     def raw_line(self) -> str:
         """With its ending as it is. Empty at the end of the file."""
@@ -91,9 +93,18 @@ class TextStream:
         self.lines_read += line.endswith(_ENDINGS)
         return line
 
-    def _from_file(self) -> str:
+    def raw_lines(self, chars: int) -> str:
+        """One line, or more if that is quicker. Only the last can end after this many characters."""
+        if self._unread or not self._block_chars:
+            return self.raw_line()
+        text = self._from_file(min(max(chars, 0), self._block_chars))
+        self.lines_read += _count_lines(text)
+        return text
+
+    def _from_file(self, chars: int = 0) -> str:
+        """This many characters, and the rest of their line."""
         try:
-            line = "" if self.damage else self._text.readline(MAX_RECORD_CHARS + 1)
+            line = "" if self.damage else self._text.read(chars) + self._text.readline(MAX_RECORD_CHARS + 1)
         except Exception as error:  # each compression library has errors of its own
             self.damage = f"The file is damaged or cut short here, and the rest is lost: {error}"
             return ""
@@ -106,6 +117,10 @@ class TextStream:
         if self._line_chars > _MOST_LINE_CHARS:
             raise UserError(f"{self._name} has a line longer than the limit of {_MOST_LINE_CHARS >> 30} GiB.")
         return line
+
+
+def _count_lines(text: str) -> int:
+    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
 
 
 def _with_newline(line: str) -> str:

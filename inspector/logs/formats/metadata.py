@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -168,20 +169,28 @@ def _model(record: Fields) -> str | None:
 
 
 def _filled(request: Request, found: dict[str, Any], caveats: list[Caveat]) -> Request:
-    # A flag is unset while it is false, but a count or a time of 0 is set.
-    lacking = {
-        name: value
-        for name, value in found.items()
-        if value is True or (value is not None and getattr(request, name) in _UNSET)
-    }
+    lacking = {}
+    for name, value in found.items():
+        # A flag is unset while it is false, but a count or a time of 0 is set.
+        if value is not None and (value is True or getattr(request, name) in _UNSET):
+            lacking[name] = value
     if caveats:
         lacking["caveats"] = (*request.caveats, *(caveat for caveat in caveats if caveat not in request.caveats))
     return replace(request, **lacking)
 
 
 def _name(record: Fields, paths: tuple[str, ...]) -> str | None:
-    values = (at_path(record, path) for path in paths if path.partition(".")[0] in record)
-    return next((label(value, "") for value in values if isinstance(value, str | int)), None)
+    if record.keys().isdisjoint(_first_steps(paths)):
+        return None
+    for path, step in zip(paths, _first_steps(paths), strict=True):
+        if step in record and isinstance(value := at_path(record, path), str | int):
+            return label(value, "")
+    return None
+
+
+@cache
+def _first_steps(paths: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(path.partition(".")[0] for path in paths)
 
 
 def _slot_options(record: Fields) -> SlotOptions | None:

@@ -5,6 +5,7 @@ message, and the others are put back here. If it has only the usual fields, dete
 """
 
 from functools import cache
+from operator import eq
 from typing import Any
 
 from msgspec.structs import replace
@@ -48,7 +49,7 @@ def is_usual(record: dict[str, Any]) -> bool:
     return (
         _USUAL.issuperset(record)
         and _NEVER_NULL.issuperset(map(type, values))
-        and all(value == value for value in values)
+        and all(map(eq, values, values))
         and not str(record.get("model")).startswith("claude")
         and not record["messages"][0]["content"].startswith(BILLING_HEADER)
     )

@@ -50,9 +50,10 @@ def by_route(url: object, model: str | None, has_marks: bool) -> Provider | None
 
 def of_request(record: Fields) -> Provider | None:
     """By where it was sent. A cloud's body for Claude names no model, and has `anthropic_version`."""
+    if "anthropic_version" in record:
+        return Provider.ANTHROPIC
     url = str(record.get("url", ""))
-    by_host = next((provider for provider, host in _HOSTS.items() if host.match(url)), None)
-    return Provider.ANTHROPIC if "anthropic_version" in record else by_host
+    return next((provider for provider, host in _HOSTS.items() if host.match(url)), None) if url else None
 
 
 def of_reply(model: str | None, reply: Fields) -> Provider | None:
