@@ -1,7 +1,7 @@
 """An OpenAI chat request, brought into the shape that vLLM hands to a chat template."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct, field
@@ -32,6 +32,14 @@ class Chat(Struct, frozen=True):
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+
+def are_plain(messages: Sequence[Message]) -> bool:
+    """Whether a template gets only a role and a string of each."""
+    for message in messages:
+        if not (type(message.get("role")) is type(message.get("content")) is str and _OTHER_KEYS.isdisjoint(message)):
+            return False
+    return True
 
 
 def server_messages(chat: Chat, *, keep_parts: bool, knows_developer: bool) -> list[Message]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress, count, repeat
 from operator import is_
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from cachebox import LRUCache
 
@@ -36,11 +36,17 @@ class Recent(Generic[K, T]):
             self._young[key] = value
         return value
 
-    def get_all(self, keys: Sequence[K]) -> list[T | None]:
+    def get_or_make(self, keys: Sequence[K], make: Callable[[list[K]], Iterable[T]]) -> list[T]:
+        """`make` gets the distinct keys that are not known, all at once."""
         found = list(map(self._young.get, keys))
-        for at in compress(count(), map(is_, found, repeat(None))) if self._old else ():
-            found[at] = self.get(keys[at])
-        return found
+        lacking = list(compress(count(), map(is_, found, repeat(None))))
+        values = {key: self._old.pop(key, None) for key in dict.fromkeys(map(keys.__getitem__, lacking))}
+        new = [key for key, value in values.items() if value is None]
+        values.update(zip(new, make(new), strict=True))
+        self._young.update(cast(dict[K, T], values))
+        for at in lacking:
+            found[at] = values[keys[at]]
+        return cast(list[T], found)
 
     def setdefault_all(self, keys: Sequence[K], values: Iterable[T]) -> Iterator[T]:
         return map(self._young.setdefault, keys, map(self._old.pop, keys, values))

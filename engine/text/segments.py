@@ -8,12 +8,13 @@ import re
 import threading
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, compress, islice, repeat
-from operator import add, is_
-from typing import cast
+from itertools import chain, islice, starmap
+from operator import add
 
 from tokenizers import AddedToken
 
+from engine.text.chat import checked_text
+from engine.text.framed import Frame, Framed
 from engine.text.memo import Recent
 from engine.text.word_table import Encode, WordTable
 
@@ -64,6 +65,7 @@ class Segments:
         self._word_cuts = word_cuts
         self._encode = WordTable(encode).encode if word_cuts else encode
         self._known = Recent[str, "array[int]"](_REMEMBERED_TEXTS)
+        self._known_framed = Recent[tuple[Frame, str], tuple["array[int]", ...]](_REMEMBERED_TEXTS)
         # By its last characters, a long part with its ids.
         self._by_ending = Recent[str, tuple[str, "array[int]"]](_REMEMBERED_ENDINGS)
         # A dashboard tries fixes on a thread.
@@ -88,16 +90,33 @@ class Segments:
             encoded.append((*(encoded[-1][:count] if count else ()), *islice(ids, len(parts))))
         return encoded
 
+    def encode_framed(self, texts: Sequence[Framed]) -> list[tuple["array[int]", ...]]:
+        """As `encode`. Only the pieces that are new are put together."""
+
+        def encode_new(pieces: list[tuple[Frame, str]]) -> list[tuple["array[int]", ...]]:
+            filled = list(map(checked_text, starmap(Frame.around, pieces)))
+            self._known_framed.count_uses(max(len(texts), sum(map(len, filled)) // _CHARS_A_TEXT))
+            # Long pieces may begin alike, and then share their first parts.
+            long = {text: self._split(text) for text in filled if len(text) > _LONG}
+            of_long = iter(self._ids_of(list(chain.from_iterable(long.values())), len(texts)))
+            ids = {text: tuple(islice(of_long, len(parts))) for text, parts in long.items()}
+            of_short = zip(self._encode_new([text for text in filled if len(text) <= _LONG]))
+            return [ids[text] if len(text) > _LONG else next(of_short) for text in filled]
+
+        with self._lock:
+            ids = iter(self._known_framed.get_or_make([one for text in texts for one in text.pieces], encode_new))
+        return [tuple(chain.from_iterable(islice(ids, len(text.pieces)))) for text in texts]
+
+    def first_cut(self, text: str) -> int | None:
+        """The first place before which it can be cut, whatever comes before it."""
+        return found.start() if self._cut and (found := self._cut.search(text)) else None
+
     def _ids_of(self, parts: list[str], num_texts: int) -> list["array[int]"]:
-        found = self._known.get_all(parts)
-        lacking = list(compress(range(len(found)), map(is_, found, repeat(None))))
-        new = list(dict.fromkeys(map(parts.__getitem__, lacking)))
-        made = dict(zip(new, self._encode_new(new), strict=True))
-        self._known.update(made)
-        for at in lacking:
-            found[at] = made[parts[at]]
-        self._known.count_uses(max(num_texts, sum(map(len, new)) // _CHARS_A_TEXT))
-        return cast("list[array[int]]", found)
+        def encode_new(new: list[str]) -> list["array[int]"]:
+            self._known.count_uses(max(num_texts, sum(map(len, new)) // _CHARS_A_TEXT))
+            return self._encode_new(new)
+
+        return self._known.get_or_make(parts, encode_new)
 
     def _split(self, text: str) -> list[str]:
         pieces = self._cut.split(text) if self._cut else [text]

@@ -1,11 +1,12 @@
 """Chat templates, rendered as transformers renders them, but without importing it."""
 
 import contextlib
+import copy
 import json
 from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import jinja2
 from jinja2 import meta, nodes
@@ -15,6 +16,7 @@ from jinja2.parser import Parser
 from engine.errors import RequestError, TemplateLimitError, UserError, first_line
 from engine.text.chat import Chat, Message, content_text, server_messages, server_tools
 from engine.text.sandbox import Sandbox
+from engine.text.tracing import TracingSandbox
 
 # Marks where a message to be continued ends. Its last space shows whether the template trims.
 _END_MARK = "PREFIX_INSPECT_END_OF_MESSAGE "
@@ -27,6 +29,13 @@ _TWO_SYSTEM_TURNS = (
     _QUESTION,
 )
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
+
+S = TypeVar("S", bound=Sandbox)
+
+
+class Time(Protocol):
+    def strftime(self, form: str, /) -> str: ...
 
 
 class _GenerationTag(Extension):
@@ -54,8 +63,8 @@ def _tojson(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def _environment() -> Sandbox:
-    environment = Sandbox(extensions=[_GenerationTag, loopcontrols])
+def _environment(kind: type[S]) -> S:
+    environment = kind(extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _tojson
     environment.globals["raise_exception"] = _raise_exception
     return environment
@@ -64,7 +73,7 @@ def _environment() -> Sandbox:
 class ChatTemplate:
     def __init__(self, name: str, source: str, special_tokens: Mapping[str, str]) -> None:
         self.name = name
-        self._sandbox = environment = _environment()
+        self._sandbox = environment = _environment(Sandbox)
         self._defaults = {**environment.globals, **special_tokens, "documents": None}
         try:
             self._template = environment.from_string(source)
@@ -82,7 +91,7 @@ class ChatTemplate:
                 plain = self._render([{"role": "user", "content": _END_MARK}], Chat(()), None)
                 self._needs_parts = _END_MARK.rstrip() not in plain
 
-    def render(self, chat: Chat, now: datetime | None = None) -> str:
+    def render(self, chat: Chat, now: Time | None = None) -> str:
         """`now` is when the request was made; some templates write the date."""
         messages = server_messages(chat, keep_parts=self._loops_over_parts, knows_developer=self._knows_developer)
         if not messages:
@@ -95,6 +104,13 @@ class ChatTemplate:
                     message["content"] = [{"type": "text", "text": message["content"]}]
         text = self._render(messages, chat, now)
         return _cut_at_mark(text) if chat.continue_final_message else text
+
+    def traced(self) -> tuple["ChatTemplate", TracingSandbox]:
+        """The same template, in a sandbox that watches what it does with placeholders."""
+        other = copy.copy(self)
+        other._sandbox = sandbox = _environment(TracingSandbox)
+        other._template = sandbox.compile_watched(self._source)
+        return other, sandbox
 
     @cached_property
     def history_switches(self) -> list[dict[str, bool]]:
@@ -152,7 +168,7 @@ class ChatTemplate:
         start = whole.find(reply.strip(), len(prompt)) if whole.startswith(prompt) else -1
         return whole[len(prompt) : start].removesuffix(reply[: len(reply) - len(reply.lstrip())]) if start > 0 else ""
 
-    def _render(self, messages: list[Message], chat: Chat, now: datetime | None) -> str:
+    def _render(self, messages: list[Message], chat: Chat, now: Time | None) -> str:
         variables: dict[str, Any] = {
             **self._defaults,
             **chat.template_kwargs,

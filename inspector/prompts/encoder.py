@@ -15,6 +15,7 @@ from engine.cache.kinds import Server
 from engine.defaults import DEFAULT_MODEL
 from engine.errors import RequestError, UserError
 from engine.text.chat import Chat, checked_text, content_text
+from engine.text.framed import Framed
 from inspector.logs.log import Log
 from inspector.logs.notes import Notes
 from inspector.logs.request import Caveat, Hashes, Missing, Reply, Request, Skipped, Text, Tokens
@@ -72,7 +73,7 @@ class EncoderState(Struct, frozen=True):
 class _Draft(Struct, frozen=True):
     """Text that is still to be tokenized, or ids."""
 
-    prompt: str | Sequence[int]
+    prompt: str | Framed | Sequence[int]
     output: str | Sequence[int]
     # Whether the output ends with the last token sampled, which gets no KV.
     ends_with_last: bool
@@ -185,10 +186,12 @@ class Encoder:
     def _encode_drafts(self, batch: list[tuple[Request, _Draft | Skipped]]) -> Iterator[TokenizedRequest | Skipped]:
         drafts = [draft for _, draft in batch if isinstance(draft, _Draft)]
         prompts = [draft.prompt for draft in drafts if isinstance(draft.prompt, str)]
+        framed = [draft.prompt for draft in drafts if isinstance(draft.prompt, Framed)]
         texts = prompts + [draft.output for draft in drafts if isinstance(draft.output, str)]
         try:
             # A template writes its own special tokens.
             ids = self._tokenized(texts) if texts else []
+            of_framed = iter(self.tokenizer.segments.encode_framed(framed) if framed else ())
         except RequestError as error:
             # One by one, so that only the request at fault is skipped.
             for one in batch:
@@ -200,7 +203,10 @@ class Encoder:
             if isinstance(draft, Skipped):
                 yield draft
                 continue
-            prompt = next(of_prompts) if isinstance(draft.prompt, str) else (_as_array(draft.prompt),)
+            if isinstance(draft.prompt, Framed):
+                prompt = next(of_framed)
+            else:
+                prompt = next(of_prompts) if isinstance(draft.prompt, str) else (_as_array(draft.prompt),)
             output = _as_array(b"".join(next(of_outputs)) if isinstance(draft.output, str) else draft.output)
             yield self._finish(request, prompt, output[:-1] if draft.ends_with_last else output)
 
@@ -317,7 +323,7 @@ class Encoder:
         if isinstance(given, Missing):
             raise RequestError("The prompt is empty.")
         template = None
-        prompt: str | Sequence[int]
+        prompt: str | Framed | Sequence[int]
         if isinstance(given, Tokens):
             prompt = given.ids
         elif request.server_ids and self._use_server_ids:
@@ -327,12 +333,7 @@ class Encoder:
             if given.add_special_tokens and self.tokenizer.adds_special_tokens:
                 prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
         else:
-            template, caveat = self.templates.choose(given)
-            prompt = checked_text(template.render(given, date_of(request)))
-            for noted in filter(
-                None, (caveat, self._other_renderer, *self.templates.dropped_roles(template, given, prompt))
-            ):
-                self.notes.add(noted, request.place)
+            template, prompt = self._rendered(request, given)
         if isinstance(output, Tokens):
             return _Draft(prompt, output.ids, True)
         if output is None:
@@ -343,6 +344,16 @@ class Encoder:
             self.notes.add(Caveat(f"The reply's blocks are not cached here. {error}", estimate=False), request.place)
             return _Draft(prompt, (), False)
 
+    def _rendered(self, request: Request, chat: Chat) -> "tuple[ChatTemplate, str | Framed]":
+        templates, now = self.templates, date_of(request)
+        template, caveat = templates.choose(chat)
+        framed = templates.framed(template, chat, now) if self.remembers else None
+        text = "" if framed else checked_text(template.render(chat, now))
+        dropped = () if framed else templates.dropped_roles(template, chat, text)
+        for noted in filter(None, (caveat, self._other_renderer, *dropped)):
+            self.notes.add(noted, request.place)
+        return template, framed or text
+
     def _trace_id(self, given: int | str) -> int:
         """Its own number where that fits, so that a person can find it in the trace."""
         if isinstance(given, int) and 0 <= given < 2**31:
@@ -350,13 +361,13 @@ class Encoder:
         return self._trace_ids.setdefault(given, 2**31 + len(self._trace_ids))
 
     def _with_reply(
-        self, request: Request, prompt: str | Sequence[int], reply: Reply, template: "ChatTemplate | None"
+        self, request: Request, prompt: str | Framed | Sequence[int], reply: Reply, template: "ChatTemplate | None"
     ) -> _Draft:
         if not self.can_tokenize(request):
             raise RequestError("It is text and the prompt is token ids: pass the --model that they came from.")
         chat, message = request.prompt, reply.message
         only_text = not any(message.get(key) for key in ("tool_calls", "reasoning", "reasoning_content", "thinking"))
-        if only_text or template is None or not isinstance(chat, Chat) or not isinstance(prompt, str):
+        if only_text or template is None or not isinstance(chat, Chat) or not isinstance(prompt, str | Framed):
             text = content_text(message.get("content", ""))
             opener = self.templates.reply_opener(template, chat, text) if template and isinstance(chat, Chat) else ""
             # Unless it was cut off, an end-of-turn token followed, and that was the last one sampled.
@@ -364,7 +375,8 @@ class Encoder:
         # Calls and reasoning were generated in the form that the template gives them, up to its end of turn.
         answered = replace(chat, messages=(*chat.messages, message), add_generation_prompt=False)
         whole = template.render(replace(answered, continue_final_message=False), date_of(request))
-        shared = len(prompt) if whole.startswith(prompt) else len(os.path.commonprefix([prompt, whole]))  # noqa: RUF071
+        asked = str(prompt)
+        shared = len(asked) if whole.startswith(asked) else len(os.path.commonprefix([asked, whole]))  # noqa: RUF071
         return _Draft(prompt, checked_text(whole[shared:].rstrip()), True)
 
 

@@ -1,7 +1,9 @@
 """Choosing the chat template for a request, and noticing what it leaves out."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from itertools import repeat
 from operator import itemgetter
 from pathlib import Path
@@ -11,6 +13,8 @@ from msgspec import Struct
 
 from engine.errors import RequestError, UserError
 from engine.text.chat import Chat, content_text
+from engine.text.framed import Framed
+from engine.text.layouts import Layouts
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from inspector.logs.request import Caveat
@@ -64,7 +68,7 @@ class Templates:
         server_template: str | None,
     ) -> None:
         """With `may_fall_back`, the built-in template renders all `chats` if the model's ignores the tools of any."""
-        self._name = tokenizer.name
+        self._tokenizer = tokenizer
         self._tokens = tokenizer.spec.special_tokens
         if file:
             sources, name = {"default": _read(file)}, f"The chat template {file}"
@@ -75,7 +79,8 @@ class Templates:
         self._probed = {key: self._load(name, sources[key]) for key in ("default", "tool_use") if key in sources}
         source = BUILT_IN.read_text(encoding="utf-8")
         self._built_in = ChatTemplate("The built-in template", source, {})
-        self._kept_roles: dict[ChatTemplate, set[str]] = {}
+        self._kept_roles = defaultdict[ChatTemplate, set[str]](set)
+        self._layouts: dict[ChatTemplate, Layouts] = {}
         self._has_opener: LRUCache[tuple[ChatTemplate, str], bool] = LRUCache(_SETTINGS_KEPT)
         self._may_fall_back = may_fall_back
         self.uses_fallback_template = may_fall_back and any(
@@ -90,8 +95,8 @@ class Templates:
         probed = self.model_template(chat)
         if probed is None:
             return self._built_in, Caveat(
-                f"{self._name} has no chat template, so a built-in one stands in and the result is an estimate. "
-                "Pass --chat-template FILE for exact counts."
+                f"{self._tokenizer.name} has no chat template, so a built-in one stands in and the result is an "
+                "estimate. Pass --chat-template FILE for exact counts."
             )
         dropped = probed.dropped(chat)
         if self.uses_fallback_template or (dropped and self._may_fall_back):
@@ -115,9 +120,16 @@ class Templates:
     def watch_roles_anew(self) -> None:
         self._kept_roles.clear()
 
+    def framed(self, template: ChatTemplate, chat: Chat, now: datetime | None) -> Framed | None:
+        """Its prompt, if that is known without a render, and `dropped_roles` has nothing to learn from it."""
+        if (layouts := self._layouts.get(template)) is None:
+            layouts = self._layouts[template] = Layouts(template, self._tokenizer.segments)
+        framed = layouts.framed(chat, now)
+        return framed if framed and self._kept_roles[template].issuperset(map(_ROLE, chat.messages)) else None
+
     def dropped_roles(self, template: ChatTemplate, chat: Chat, rendered: str) -> Iterator[Caveat]:
         """Many templates pass over a role that they do not know. Each role is watched until it is seen kept."""
-        kept = self._kept_roles.setdefault(template, set())
+        kept = self._kept_roles[template]
         # The template has rendered these messages, so each has a role.
         if kept.issuperset(map(_ROLE, chat.messages)):
             return
