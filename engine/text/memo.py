@@ -5,8 +5,6 @@ from itertools import compress, count, repeat
 from operator import is_
 from typing import Generic, TypeVar, cast
 
-from cachebox import LRUCache
-
 T = TypeVar("T")
 K = TypeVar("K")
 # What an entry costs beside its text, in characters.
@@ -56,16 +54,23 @@ class Recent(Generic[K, T]):
 
 
 def by_text(chars: int) -> Callable[[Callable[[str], T]], Callable[[str], T]]:
-    """Remembers a function's results for up to `chars` characters of text. A longer text is kept alone."""
+    """Remembers a function's results for up to `chars` characters of text, and a longer text for a short while.
+
+    An LRU cache that weighs its entries takes four times as long, and this is called for every line of every prompt.
+    """
 
     def decorate(compute: Callable[[str], T]) -> Callable[[str], T]:
-        known: LRUCache[str, T] = LRUCache(chars, getsizeof=lambda text, _: min(len(text) + _ENTRY, chars))
+        young, old, held = dict[str, T](), dict[str, T](), 0
 
-        # cachebox's own decorator takes five times as long, and this is called for every line of every prompt.
         def remembered(text: str) -> T:
-            value: T | None = known.get(text)
-            if value is None:
-                value = known[text] = compute(text)
+            nonlocal young, old, held
+            if (value := young.get(text)) is None:
+                if (value := old.get(text)) is None:
+                    value = compute(text)
+                if 2 * held > chars:
+                    young, old, held = {}, young, 0
+                young[text] = value
+                held += len(text) + _ENTRY
             return value
 
         return remembered

@@ -8,7 +8,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
-from typing import Any, NoReturn, TypeGuard
+from typing import Any, NoReturn, TypeGuard, cast
 
 import jinja2
 from jinja2 import nodes
@@ -116,7 +116,7 @@ class _Watched(NodeTransformer):
                 return _filtered(node.expr, "untraceable")
             return _filtered(node.expr, "compare", nodes.Const(node.ops[0].op), node.ops[0].expr)
         if isinstance(node, nodes.For):
-            node.iter = _filtered(node.iter, "unopened")
+            node.iter = _filtered(cast(nodes.Expr, node.iter), "unopened")
         elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
             node.node = _filtered(node.node, "unopened")
         elif isinstance(node, nodes.Pair):
@@ -159,7 +159,7 @@ class TracingSandbox(Sandbox):
             raise Untraceable
         return super().call_binop(context, operator, left, right)
 
-    def _watched(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _watched(self, name: str, function: Any) -> Callable[..., Any]:
         # Jinja passes some filters its context first.
         at = 1 if hasattr(function, "jinja_pass_arg") else 0
 

@@ -6,14 +6,16 @@ An LRU cache of any size holds the top of one stack of blocks. So it is enough t
 
 from array import array
 from bisect import bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import defaultdict
+from functools import partial
 from itertools import accumulate
 from operator import mul
 
 from engine.cache.keys import matchable_blocks
+from engine.cache.runs import KeyRuns
+from engine.cache.spec import CacheSpec
 from inspector.predict.blocks.deployment import Deployment
-from inspector.predict.blocks.routing import routed
+from inspector.predict.blocks.routing import router
 from inspector.predict.keys import KeyedRequest
 
 # Sizes are summed by groups of layers too. Two sums in C are quicker than a walk up a tree, even for millions.
@@ -23,7 +25,7 @@ _FIELD = (1 << _BITS) - 1
 
 
 class Depths:
-    def __init__(self, edges: Counter[int], longest: int, has_options: bool = False) -> None:
+    def __init__(self, edges: dict[int, int], longest: int, has_options: bool = False) -> None:
         """By depth, `edges` has how many runs of hits begin below it, less how many end at it."""
         self._depths = array("q", sorted(edges))
         signs = array("q", map(edges.__getitem__, self._depths))
@@ -41,23 +43,33 @@ class Depths:
         return self._counts[at] * size - self._sums[at]
 
 
-def depths(requests: Iterable[KeyedRequest], deployment: Deployment) -> Depths:
-    size, empty_first = deployment.cache.block_size, deployment.cache.kind.reuses_empty_first
-    stacks, edges, longest = defaultdict[int, _Stack](_Stack), Counter[int](), 0
-    has_options = False
-    for keyed, replica in routed(requests, deployment):
-        if keyed.prompt.request.after_clear:
-            stacks.update((at, _Stack()) for at in deployment.replicas_called(keyed.prompt.request.replica))
-        stacks[replica].serve(keyed, size, empty_first, edges)
-        longest = max(longest, keyed.total_tokens)
-        has_options |= keyed.prompt.request.cache_options is not None
-    return Depths(edges, longest, has_options)
+class DepthCounter:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment, self._route = deployment, router(deployment)
+        self._edges: dict[int, int] = {}
+        self._stacks = defaultdict[int, _Stack](partial(_Stack, deployment.cache, self._edges))
+        self._longest, self._has_options = 0, False
+
+    def add(self, keyed: KeyedRequest, keys: KeyRuns) -> None:
+        """In order of arrival."""
+        request = keyed.prompt.request
+        if request.after_clear:
+            for replica in self._deployment.replicas_called(request.replica):
+                self._stacks.pop(replica, None)
+        self._stacks[self._route(keyed)].serve(keyed, keys)
+        if keyed.total_tokens > self._longest:
+            self._longest = keyed.total_tokens
+        self._has_options |= request.cache_options is not None
+
+    def result(self) -> Depths:
+        return Depths(self._edges, self._longest, self._has_options)
 
 
 class _Stack:
     """Blocks lie in layers, one for each request that last used them."""
 
-    def __init__(self) -> None:
+    def __init__(self, cache: CacheSpec, edges: dict[int, int]) -> None:
+        self._block_size, self._empty_first, self._edges = cache.block_size, cache.kind.reuses_empty_first, edges
         self._sizes: list[int] = []
         self._group_sizes: list[int] = []
         # How many blocks have been taken off the top of each layer. A hit always takes a request's first ones.
@@ -68,8 +80,9 @@ class _Stack:
         # The empty block that the last request's partial one left behind.
         self._spare = 0
 
-    def serve(self, keyed: KeyedRequest, block_size: int, empty_first: bool, edges: Counter[int]) -> None:
-        sizes, groups, taken, keys = self._sizes, self._group_sizes, self._taken, keyed.keys(block_size)
+    def serve(self, keyed: KeyedRequest, keys: KeyRuns) -> None:
+        sizes, groups, taken, edges = self._sizes, self._group_sizes, self._taken, self._edges
+        block_size, empty_first = self._block_size, self._empty_first
         most, newest = matchable_blocks(keyed.prompt.num_tokens, block_size), len(sizes)
         position, deepest, moves = 0, 0, []
         for branch, start, end in keys.runs:
@@ -94,10 +107,10 @@ class _Stack:
             sizes[layer] -= count
             groups[layer // _GROUP] -= count
             taken[layer] = end
-        partial = int(keyed.total_tokens % block_size > 0)
-        self._spare = partial if empty_first else 0
+        unfilled = 1 if keyed.total_tokens % block_size else 0
+        self._spare = unfilled if empty_first else 0
         if not newest % _GROUP:
             groups.append(0)
-        sizes.append(len(keys) + (0 if empty_first else partial))
+        sizes.append(len(keys) + (0 if empty_first else unfilled))
         groups[-1] += sizes[-1]
         taken.append(0)

@@ -150,10 +150,10 @@ class Replayer:
         found = self.run([partial(totals, setup=setup, pricing=self.pricing) for setup in new])
         self._totals.update(zip((Change(setup=setup) for setup in new), found, strict=True))
 
-    def run(self, passes: Sequence[Pass], *, are_quick: bool = False) -> Iterator[Any]:
-        """Their results, in order. Quick ones take less time than it does to pack requests that are in memory."""
-        workers, gains = self.budget.workers, len(passes) > 1 and not (are_quick and self.history.is_whole)
-        if gains and workers.running and not self.setup.facts.compares_tokens:
+    def run(self, passes: Sequence[Pass]) -> Iterator[Any]:
+        """Their results, in order."""
+        workers = self.budget.workers
+        if len(passes) > 1 and workers.running and not self.setup.facts.compares_tokens:
             meter = Meter(self.budget.progress, "Trying other caches", "replays")
             return meter.over(workers.map(partial(_run, self._portable), passes), len(passes))
         return (one_pass(self.metered) for one_pass in passes)

@@ -29,6 +29,7 @@ from inspector.logs.request import Caveat, Skipped
 from inspector.logs.sharing import ChatParts
 from inspector.logs.store import StoredRequests
 from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.split_replay import split_replay
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import CacheSetup, Outcome
 from inspector.predict.replay import replay
@@ -92,7 +93,12 @@ def analyze(choice: Choice, budget: Budget) -> Analysis:
         prompts = tokenized(log.requests, encoder, budget.workers, 2 * memory.requests if budget.streams(log) else None)
     else:
         prompts = encoder.encode_all(log.all_requests())
-    outcomes = replay(_read_ahead(with_keys(prompts, setup, skipped)), setup, memory)
+    keyed = _read_ahead(with_keys(prompts, setup, skipped))
+    # An unlimited cache that serves one request at a time takes less time than it does to send it the requests.
+    if budget.streams(log) and isinstance(setup, Deployment) and (setup.has_limit or log.overlaps):
+        outcomes = split_replay(keyed, setup, memory, budget.workers)
+    else:
+        outcomes = replay(keyed, setup, memory)
     analysis = analyze_outcomes(choice, _read_ahead(outcomes), skipped, budget, is_replayed=True)
     if not ((tier := analysis.unnamed_tier) and isinstance(setup, Deployment)):
         return analysis

@@ -9,13 +9,13 @@ from operator import itemgetter
 
 from msgspec import Struct
 
-from engine.cache.runs import key_at, place_of
+from engine.cache.runs import KeyRuns, key_at, place_of
 from inspector.predict.keys import KeyedRequest
 
 _LISTED = 5
 _NONE_YET, _COUNTED = -1, -2
 # Blocks in a row that the same prompts have: how many prompts, the positions `start:end`, and the last key.
-_Stretch = tuple[int, int, int, int]
+Stretch = tuple[int, int, int, int]
 
 
 class SharedPrefix(Struct, frozen=True):
@@ -27,14 +27,15 @@ class SharedPrefix(Struct, frozen=True):
     example: int
 
 
-def most_shared(prompts: Iterable[KeyedRequest], block_size: int) -> list[SharedPrefix]:
-    """Ranked by the blocks that each saves beyond the prefix it extends. `prompts` is read twice."""
-    # By key, the prompts that leave its branch there. Most branches may have one prompt, and share nothing. So the
-    # first to leave a branch is only noted, with the key before that branch, and counted once a second one comes.
-    leaving, entries, firsts = Counter[int](), array("q"), array("q")
-    for keyed in prompts:
-        before = -1
-        for branch, _, end in keyed.keys(block_size).within(0, keyed.prompt.num_tokens // block_size):
+class PrefixCounter:
+    def __init__(self) -> None:
+        # By key, the prompts that leave its branch there. Most branches may have one prompt, and share nothing. So the
+        # first to leave a branch is only noted, with the key before that branch, and counted once a second one comes.
+        self._leaving, self._entries, self._firsts = Counter[int](), array("q"), array("q")
+
+    def add(self, keys: KeyRuns, prompt_blocks: int) -> None:
+        leaving, entries, firsts, before = self._leaving, self._entries, self._firsts, -1
+        for branch, _, end in keys.runs if len(keys) == prompt_blocks else keys.within(0, prompt_blocks):
             if branch >= len(firsts):
                 for known in (entries, firsts):
                     known.extend(repeat(_NONE_YET, branch + 1024 - len(known)))
@@ -42,9 +43,21 @@ def most_shared(prompts: Iterable[KeyedRequest], block_size: int) -> list[Shared
             firsts[branch] = before if first == _NONE_YET else _COUNTED
             for key in () if first == _NONE_YET else (before,) if first == _COUNTED else (first, before):
                 leaving[key] = leaving.get(key, 0) + 1
-    # Many may save the same, and of those the earliest are listed. So more are taken than will be.
-    best = heapq.nlargest(_LISTED**3, _stretches(leaving, entries), key=lambda s: ((s[2] - s[1]) * (s[0] - 1), -s[3]))
-    unfound, found = dict[int, list[_Stretch]](), list[SharedPrefix]()
+
+    def best(self) -> list[Stretch]:
+        """Many may save the same, and of those the earliest are listed. So more are taken than will be."""
+        best = heapq.nlargest(_LISTED**3, _stretches(self._leaving, self._entries), key=lambda s: (_saved(s), -s[3]))
+        return [stretch for stretch in best if _saved(stretch) >= _saved(best[:_LISTED][-1])]
+
+
+def _saved(stretch: Stretch) -> int:
+    requests, start, end, _ = stretch
+    return (end - start) * (requests - 1)
+
+
+def most_shared(best: list[Stretch], prompts: Iterable[KeyedRequest], block_size: int) -> list[SharedPrefix]:
+    """Ranked by the blocks that each saves beyond the prefix it extends. `prompts` is read for their examples."""
+    unfound, found = dict[int, list[Stretch]](), list[SharedPrefix]()
     for stretch in sorted(best, key=itemgetter(1), reverse=True):
         unfound.setdefault(place_of(stretch[3])[0], []).append(stretch)
     for keyed in takewhile(lambda _: len(found) < len(best), prompts):
@@ -55,11 +68,11 @@ def most_shared(prompts: Iterable[KeyedRequest], block_size: int) -> list[Shared
     return heapq.nlargest(_LISTED, found, key=lambda one: (one.blocks - one.inherited_blocks) * (one.requests - 1))
 
 
-def _stretches(leaving: Counter[int], entries: Sequence[int]) -> Iterator[_Stretch]:
+def _stretches(leaving: Counter[int], entries: Sequence[int]) -> Iterator[Stretch]:
     """Visits children before parents, so that each count includes its subtree."""
     keys, requests = sorted(leaving, reverse=True), 0
     # By the key before it, a stretch that all who left there went on with.
-    onward: dict[int, _Stretch] = {}
+    onward: dict[int, Stretch] = {}
     for key, lower in pairwise(chain(keys, [-1])):
         branch, position = place_of(key)
         requests += leaving[key]

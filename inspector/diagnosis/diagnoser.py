@@ -1,8 +1,10 @@
 """The attributor's work on text: which earlier request a prompt repeats, and why that was not its prefix."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from functools import partial
+from operator import attrgetter, itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -31,6 +33,11 @@ _SLACK = 1.25
 _BRANCH_DEPTH = 3
 # A new conversation that misses no more tokens than this has too little to repeat of another's later turns.
 _SHORT_QUESTION = 128
+_BYTES_A_TOKEN = 4
+# Breaks within one block of the usual size are at one place.
+_ONE_PLACE = 16
+_PLAIN = ("system", "user", "user")
+_TOKENS, _TRIMS = itemgetter(1), attrgetter("cause.trims")
 
 
 class Diagnosis(Struct, frozen=True):
@@ -51,7 +58,7 @@ class Diagnosis(Struct, frozen=True):
 
     @property
     def changed_tokens(self) -> int:
-        return sum(tokens for _, tokens in self.losses) if self.losses else 0
+        return sum(map(_TOKENS, self.losses)) if self.losses else 0
 
     @property
     def earlier(self) -> TokenizedRequest | None:
@@ -135,7 +142,7 @@ class Diagnoser:
             is_turn = bool(relative and relative.is_turn) or (before is continued and _adds_a_turn(prompt, before))
             application = self._applications.assign(request.prompt, number, before.application if before else None)
         since = before.turns_since_trim if before else None
-        if diagnosis.losses and any(cause.trims for cause, _ in diagnosis.losses):
+        if diagnosis.losses and _trims(diagnosis.losses):
             small_step = 2 * diagnosis.removed_tokens < diagnosis.changed_tokens
             diagnosis = replace(diagnosis, trims_often=since is not None and (since < OFTEN or small_step))
             since = 0
@@ -205,8 +212,7 @@ class Diagnoser:
     def _later_turn(self, prompt: TokenizedRequest, continued: _Seen) -> _Relative | None:
         """For a prompt that begins with all of an earlier one. Turns in between may have had another opening."""
         if not isinstance(prompt.request.prompt, Chat):
-            self._relatives.catch_up()
-            closest = next(iter(self._candidates(prompt, continued)), continued)
+            closest = next(iter(self._candidates(prompt, continued, 0)), continued)
             if _spans_the_break(closest.prompt, prompt, continued.prompt.num_tokens + len(continued.prompt.output_ids)):
                 return _Relative(closest)
         latest = self._seen.get(self._latest_turn.get(continued.first, -1))
@@ -217,16 +223,16 @@ class Diagnoser:
             return _Relative(continued, align(continued.prompt.request, prompt.request))
         return None
 
-    def _candidates(self, prompt: TokenizedRequest, nearest: _Seen | None) -> list[_Seen]:
-        """Earlier requests of its tenant. The first has most of the text that missed."""
+    def _candidates(self, prompt: TokenizedRequest, nearest: _Seen | None, unexplained: float) -> list[_Seen]:
+        """Earlier requests of its tenant. The first has most of the text that missed. See `Relatives.candidates`."""
         request = prompt.request
         fingerprints = self._fingerprints.of_missed(request.prompt, nearest.prompt.request.prompt if nearest else None)
 
         def overlap(candidate: _Seen) -> tuple[int, int]:
             offered = self._fingerprints.of(candidate.prompt.request.prompt, candidate.prompt.request.output)
-            return sum(length for key, length in offered.items() if key in fingerprints), candidate.number
+            return sum(map(offered.__getitem__, offered.keys() & fingerprints.keys())), candidate.number
 
-        numbers = self._relatives.candidates((prompt.id_space, request.salt), fingerprints)
+        numbers = self._relatives.candidates((prompt.id_space, request.salt), fingerprints, unexplained)
         # The nearest request may have all the text that missed, if only the template or the call ids part the two.
         same_tenant = [nearest.number] if nearest and nearest.prompt.request.salt == request.salt else []
         found = list(map(self._seen.__getitem__, {*numbers, *same_tenant}))
@@ -236,12 +242,11 @@ class Diagnoser:
         """The turn before it, if there is one. Else the request that has most of the text that missed."""
         request = prompt.request
         is_later_turn = not isinstance(request.prompt, Chat) or has_history(request.prompt)
-        if is_later_turn or prompt.num_tokens - shared > _SHORT_QUESTION:
-            self._relatives.catch_up()
-        candidates = self._candidates(prompt, nearest)
+        unexplained = math.inf if prompt.num_tokens - shared <= _SHORT_QUESTION else _SHORT_QUESTION * _BYTES_A_TOKEN
+        candidates = self._candidates(prompt, nearest, 0 if is_later_turn else unexplained)
         if not candidates:
             return None
-        if isinstance(request.prompt, Chat) and has_history(request.prompt):
+        if is_later_turn and isinstance(request.prompt, Chat):
             for earlier in (*candidates, *self._turns_before(candidates[0])):
                 if alignment := align(earlier.prompt.request, request):
                     return _Relative(earlier, alignment)
@@ -266,9 +271,8 @@ class Diagnoser:
 
     def _against(self, relative: _Relative, new: TokenizedRequest, diagnosis: Diagnosis) -> Diagnosis:
         """The diagnosis with its losses added, if the prompt repeats enough of the relative."""
-        old, new_ids = relative.seen.prompt, new.ids
-        token_break = TokenBreak(self._encoder, old, new)
-        old_ids, at = token_break.old_ids, token_break.position
+        token_break = TokenBreak.between(self._encoder, old := relative.seen.prompt, new)
+        old_ids, new_ids, at = token_break.old_ids, token_break.new_ids, token_break.position
         repeated = repeated_tokens(new_ids[diagnosis.shared_tokens :], old_ids[at:])
         if relative.alignment:
             missed = new.num_tokens - diagnosis.shared_tokens
@@ -282,12 +286,10 @@ class Diagnoser:
             weighted = [(cause, 1)] if (cause := token_ids.detect(old_ids, new_ids, at)) else []
         if not weighted:
             return diagnosis
-        total = sum(weight for _, weight in weighted)
-        shares = [repeated * weight // total for _, weight in weighted]
-        shares[0] += repeated - sum(shares)
-        trims = any(cause.trims for cause, _ in weighted)
-        removed = len(old_ids) - at - repeated_tokens(old_ids[at:], new_ids[at:]) if trims else 0
-        losses = tuple(Loss(cause, share) for (cause, _), share in zip(weighted, shares, strict=True))
+        total = sum(map(_TOKENS, weighted))
+        later = [Loss(cause, repeated * weight // total) for cause, weight in weighted[1:]]
+        losses = Loss(weighted[0][0], repeated - sum(map(_TOKENS, later))), *later
+        removed = len(old_ids) - at - repeated_tokens(old_ids[at:], new_ids[at:]) if _trims(losses) else 0
         return replace(diagnosis, relative=old, losses=losses, removed_tokens=removed)
 
     def _named(self, token_break: TokenBreak, relative: _Relative) -> list[WeightedCause]:
@@ -298,8 +300,13 @@ class Diagnoser:
         if self._steady is None:
             return causes()
         edits = len(relative.alignment.edits) if relative.alignment else 0
-        place = relative.seen.application, token_break.position, relative.is_turn, edits
+        # A value breaks the match at one of its tokens or another.
+        place = relative.seen.application, token_break.position // _ONE_PLACE, relative.is_turn, edits
         return self._steady.at(place, token_break.new.index, causes)
+
+
+def _trims(losses: tuple[Loss, ...]) -> bool:
+    return any(map(_TRIMS, losses))
 
 
 def _messages_kept(old: Prompt, new: Prompt) -> int:
@@ -313,7 +320,8 @@ def _is_plain_turn(chat: Prompt) -> bool:
     """Whether it has one system message, and what follows that begins and ends with the user."""
     if not isinstance(chat, Chat) or chat.continue_final_message:
         return False
-    return [message.get("role") for message in (*chat.messages[:2], chat.messages[-1])] == ["system", "user", "user"]
+    messages = chat.messages
+    return len(messages) > 1 and (messages[0].get("role"), messages[1].get("role"), messages[-1].get("role")) == _PLAIN
 
 
 def _spans_the_break(other: TokenizedRequest, prompt: TokenizedRequest, matched: int) -> bool:

@@ -26,6 +26,9 @@ _LONG_PIECE = 300
 # What asks for the answer at the end of a prompt: `Answer:`, or a chat template's closing tokens.
 _CUE = re.compile(r"(?:\s*(?:<[|｜][^<>]{1,30}>\w{0,12}|<\w+_of_turn>\w{0,12}|\[/INST\])|\n[^\n]{1,24}[:：])+\s*\Z")
 _LONGEST_CUE = 200
+# How any cue ends. This is far quicker to rule out.
+_CUE_END = re.compile(r"(?:>\w{0,12}|[\]:：])\Z")
+_ASCII_SPACES = bytes(code for code in range(128) if chr(code).isspace())
 _BESIDE_CONTENT = frozenset({"reasoning", "reasoning_content", "tool_calls"})
 
 
@@ -56,8 +59,9 @@ def size_of(text: str) -> int:
 
 def squeeze(text: str) -> str:
     """Equal for two texts that look the same."""
-    squeezed = "".join(text.split())
-    return squeezed if squeezed.isascii() else unicodedata.normalize("NFC", squeezed)
+    if text.isascii():
+        return text.encode().translate(None, _ASCII_SPACES).decode()
+    return unicodedata.normalize("NFC", "".join(text.split()))
 
 
 def lines(text: str) -> list[str]:
@@ -201,7 +205,7 @@ def rewrite_chats(requests: Iterable[Request], new_chat: Callable[[Chat], Chat])
 
 def split_cue(text: str) -> tuple[str, str]:
     """Splits off what asks for the answer at the end of a prompt, such as `Answer:`."""
-    cue = _CUE.search(text, max(len(text) - _LONGEST_CUE, 0))
+    cue = _CUE_END.search(text.rstrip()[-13:]) and _CUE.search(text, max(len(text) - _LONGEST_CUE, 0))
     return (text[: cue.start()], cue[0]) if cue else (text, "")
 
 

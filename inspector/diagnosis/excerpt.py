@@ -2,7 +2,6 @@
 
 import operator
 import re
-from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import takewhile
 
@@ -28,8 +27,16 @@ class Excerpt(Struct, frozen=True):
 
 
 def shared_start(a: str, b: str) -> int:
-    # By halves, as comparing two slices is far quicker than a loop over their characters.
-    return bisect_left(range(min(len(a), len(b))), True, key=lambda at: not b.startswith(a[: at + 1]))
+    low, high = 0, min(len(a), len(b))
+    # By halves, as comparing two slices is far quicker than a loop over their characters. Most differ near the start.
+    middle = min(_CONTEXT, high)
+    while low < high:
+        if b.startswith(a[low:middle], low):
+            low = middle
+        else:
+            high = middle - 1
+        middle = (low + high + 1) // 2
+    return low
 
 
 def shared_items(a: Iterable[object], b: Iterable[object]) -> int:

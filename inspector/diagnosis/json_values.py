@@ -21,6 +21,9 @@ class JsonSpan(NamedTuple):
 
 def json_spans(text: str) -> Iterator[JsonSpan]:
     """The outermost objects and lists in a text."""
+    # Quicker than the search, and most texts have neither.
+    if "{" not in text and "[" not in text:
+        return
     at = failures = 0
     while failures < _MOST_FAILURES and (opening := _OPENING.search(text, at)):
         try:

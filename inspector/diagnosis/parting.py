@@ -1,7 +1,6 @@
 """Where a prompt's tokens part from those of an earlier request."""
 
 from array import array
-from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,7 +9,7 @@ from engine.errors import RequestError
 from inspector.diagnosis.excerpt import Excerpt, excerpts
 from inspector.logs.request import Prompt, Text
 from inspector.prompts.encoder import Encoder
-from inspector.prompts.prefix_index import shared_ids
+from inspector.prompts.prefix_index import shared_from, shared_ids
 from inspector.prompts.tokenized import TokenizedRequest
 
 # The tokens quoted before the place.
@@ -50,21 +49,21 @@ class Parting(Struct, frozen=True):
         return excerpts(quote(self.earlier), quote(self.prompt))
 
 
-class TokenBreak(Struct, frozen=True, dict=True):
+class TokenBreak(Struct, frozen=True):
     """For the detectors, which quote the place, and try what would have moved it. It may be in the old reply."""
 
     encoder: Encoder
     old: TokenizedRequest
     new: TokenizedRequest
+    # Of the earlier prompt and its reply.
+    old_ids: "array[int]"
+    new_ids: "array[int]"
+    position: int
 
-    @cached_property
-    def old_ids(self) -> "array[int]":
-        """The earlier prompt and its reply."""
-        return self.old.ids + self.old.output_ids
-
-    @cached_property
-    def position(self) -> int:
-        return shared_ids(self.old_ids, self.new.ids)
+    @staticmethod
+    def between(encoder: Encoder, old: TokenizedRequest, new: TokenizedRequest) -> "TokenBreak":
+        before, after = b"".join((*old.parts, old.output_ids)), b"".join(new.parts)
+        return TokenBreak(encoder, old, new, array("I", before), array("I", after), shared_from(before, after, 0))
 
     @property
     def is_in_reply(self) -> bool:

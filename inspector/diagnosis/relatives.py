@@ -7,11 +7,11 @@ request is compared with more than a few others.
 import json
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import compress, filterfalse
+from itertools import compress, filterfalse, groupby
 
 from engine.text.chat import Chat, Message
 from engine.text.memo import by_text
-from inspector.diagnosis.document import SYSTEM_ROLES, keys_and_sizes, pieces, text_fields, texts_in
+from inspector.diagnosis.document import SYSTEM_ROLES, keys_and_sizes, lines, pieces, text_fields, texts_in
 from inspector.diagnosis.excerpt import shared_items, shared_start
 from inspector.diagnosis.json_values import canonical
 from inspector.diagnosis.windows import token_fingerprints
@@ -102,13 +102,21 @@ class Relatives:
         self._successors: dict[int, int] = {}
         self._waiting = deque[tuple[Hashable, int, Callable[[], Iterable[str]]]]()
 
-    def candidates(self, partition: Hashable, text: dict[str, int]) -> list[int]:
+    def candidates(self, partition: Hashable, text: dict[str, int], unexplained: float) -> list[int]:
+        """The keys that wait are added first, unless a request has all but `unexplained` bytes of the text already."""
+        votes = self._votes(partition, text) if unexplained else {}
+        if not unexplained or (self._waiting and sum(text.values()) - max(votes.values(), default=0) > unexplained):
+            self._catch_up()
+            votes = self._votes(partition, text)
+        return sorted(votes, key=votes.__getitem__, reverse=True)[:_CANDIDATES]
+
+    def _votes(self, partition: Hashable, text: dict[str, int]) -> dict[int, int]:
         latest = self._latest.get(partition, {})
         votes: dict[int, int] = {}
-        for key in filter(latest.__contains__, text):
-            request = self._last_successor(latest[key]) if latest[key] in self._successors else latest[key]
-            votes[request] = votes.get(request, 0) + text[key]
-        return sorted(votes, key=votes.__getitem__, reverse=True)[:_CANDIDATES]
+        for request, keys in groupby(filter(latest.__contains__, text), latest.__getitem__):
+            last = self._last_successor(request)
+            votes[last] = votes.get(last, 0) + sum(map(text.__getitem__, keys))
+        return votes
 
     def add(self, partition: Hashable, request: int, keys: Iterable[str]) -> None:
         self._latest.setdefault(partition, {}).update(dict.fromkeys(keys, request))
@@ -116,7 +124,7 @@ class Relatives:
     def add_later(
         self, partition: Hashable, request: int, keys: Callable[[], Iterable[str]], inherits: int | None = None
     ) -> None:
-        """The keys are added at the next `catch_up`. The request also takes over every key of the request `inherits`.
+        """The keys wait until `candidates` needs them. The request also takes over every key of the request `inherits`.
 
         In a healthy log every turn continues the one before it, so the keys are never needed.
         """
@@ -124,7 +132,7 @@ class Relatives:
         if inherits is not None:
             self._successors[inherits] = request
 
-    def catch_up(self) -> None:
+    def _catch_up(self) -> None:
         while self._waiting:
             partition, request, keys = self._waiting.popleft()
             latest = self._latest.setdefault(partition, {})
@@ -171,10 +179,12 @@ class Histories:
 
     def before(self, partition: Hashable, chat: Chat) -> int | None:
         """The one request that ended just before its last answer. None if it has been sent already itself."""
-        roles = [message.get("role") for message in chat.messages]
-        if "assistant" not in roles or _end(partition, chat, len(roles)) in self._by_end:
-            return None
-        return self._by_end.get(_end(partition, chat, len(roles) - 1 - roles[::-1].index("assistant")))
+        messages = chat.messages
+        for at in reversed(range(len(messages))):
+            if messages[at].get("role") == "assistant":
+                is_resent = _end(partition, chat, len(messages)) in self._by_end
+                return None if is_resent else self._by_end.get(_end(partition, chat, at))
+        return None
 
     def forget(self, before: int) -> None:
         while self._added and self._added[0][0] < before:
@@ -196,10 +206,13 @@ class Applications:
         self._fresh: dict[tuple[int, ...], list[Message]] = {}
         # Of those, the ones that were put to a vote: its result, and their fingerprints.
         self._voted: dict[tuple[int, ...], tuple[int, dict[str, int]]] = {}
+        # The lines of those messages. Where one line varies, the others need not be fingerprinted again.
+        self._fresh_lines: set[str] = set()
         self.count = 0
 
     def forget(self, before: int) -> None:
         self._fresh.clear()
+        self._fresh_lines.clear()
         self._voted.clear()
         self._latest = {key: request for key, request in self._latest.items() if request >= before}
         self._owner = {key: self._owner[key] for key in self._latest}
@@ -214,7 +227,11 @@ class Applications:
         if is_repeated and (voted := self._voted.get(identity)):
             self._latest.update(dict.fromkeys(voted[1], request))
             return voted[0]
-        opening = _opening(prompt, texts_in(system))
+        texts = [line for text in texts_in(system) for line in lines(text)]
+        if known is not None and texts and not (texts := list(filterfalse(self._fresh_lines.__contains__, texts))):
+            return known
+        self._fresh_lines.update(texts)
+        opening = _opening(prompt, texts)
         if known is None and len(opening) == 1:
             known = self._owner.get(min(opening))
         if known is None:

@@ -3,6 +3,7 @@
 numpy is imported where it is used, as it takes a tenth of a second that the dashboard's first frame can do without.
 """
 
+import sys
 from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -21,7 +22,8 @@ _ODD = 0x9E3779B97F4A7C15
 _NO_SPACES = 0x0E00
 _WINDOW = 8
 # Beyond this many searches, hashing is quicker. The first search starts this many tokens in, past a changed value.
-_FEW_WINDOWS, _ANCHOR = 40, 40
+_FEW_WINDOWS, _ANCHOR = 100, 40
+_LOWEST_BYTE = 0 if sys.byteorder == "little" else ID_BYTES - 1
 
 
 def word_cuts(sentence: str) -> list[int]:
@@ -80,21 +82,21 @@ def _searched_runs(tokens: bytes, other: bytes) -> list[tuple[int, int]] | None:
 
     None where they do not.
     """
-    size = _WINDOW * ID_BYTES
-    start = end = min(_ANCHOR * ID_BYTES, len(tokens) - size)
-    if (found := other.find(tokens[start : start + size])) >= 0 and not found % ID_BYTES:
-        end += shared_from(tokens[start:], other, found) * ID_BYTES
-        start -= shared_from(tokens[:start][::-1], other[:found][::-1], 0) * ID_BYTES
-    if end - start < LEAST_RUN_TOKENS * ID_BYTES:
+    at = min(_ANCHOR * ID_BYTES, len(tokens) - _WINDOW * ID_BYTES)
+    start = end = 0
+    if (found := other.find(tokens[at : at + _WINDOW * ID_BYTES])) >= 0 and not found % ID_BYTES:
+        start = at // ID_BYTES - shared_from(tokens[:at][::-1], other[max(found - at, 0) : found][::-1], 0)
+        end = at // ID_BYTES + shared_from(other[found:], tokens, at)
+    if end - start < LEAST_RUN_TOKENS:
         start = end = 0
+    # Each id's lowest byte is enough to show that a window is not there, and is quicker to search.
+    tokens, other = tokens[_LOWEST_BYTE::ID_BYTES], other[_LOWEST_BYTE::ID_BYTES]
     # The windows that would lengthen the run, and enough of the others that any further run holds one.
-    edges = (start - ID_BYTES, end + ID_BYTES - size) if end else ()
-    places = [*edges, *range(0, start, size), *range(end, len(tokens), size)]
-    # A search skips ahead by the last byte that it looks for, and an id's last two bytes are nearly always zero.
-    windows = (tokens[at : at + size - 2] for at in places if 0 <= at <= len(tokens) - size)
-    if len(places) > _FEW_WINDOWS or any(map(other.__contains__, windows)):
+    edges = (start - 1, end + 1 - _WINDOW) if end else ()
+    places, last = [*edges, *range(0, start, _WINDOW), *range(end, len(tokens), _WINDOW)], len(tokens) - _WINDOW
+    if len(places) > _FEW_WINDOWS or [at for at in places if 0 <= at <= last and tokens[at : at + _WINDOW] in other]:
         return None
-    return [(start // ID_BYTES, end // ID_BYTES)] if end else []
+    return [(start, end)] if end else []
 
 
 def repeated_tokens(tokens: "array[int]", other: "array[int]") -> int:

@@ -4,9 +4,10 @@ import threading
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import repeat
+from itertools import count, islice, repeat
 
 from msgspec import Struct
+from xxhash import xxh3_128_digest
 
 from engine.text.memo import Recent
 from inspector.logs.notes import Notes
@@ -14,7 +15,7 @@ from inspector.logs.request import Hashes, Request, Skipped
 from inspector.logs.store import StoredRequests
 from inspector.prompts.encoder import Encoder, EncoderState, TextOptions
 from inspector.prompts.tokenized import TokenizedRequest
-from inspector.runtime.packing import packed
+from inspector.runtime.packing import packed, unpacked_all
 from inspector.runtime.spool import Pack
 from inspector.runtime.workers import Workers
 
@@ -24,19 +25,12 @@ _per_thread = threading.local()
 
 
 class _Ids(Struct, frozen=True, gc=False):
-    # By their place in the pack's list of parts.
-    parts: list[int]
+    num_parts: int
     num_tokens: int
     output: bytes
     model: str
     # Set only if encoding changed the request, as a server's route does to some.
     request: Request | None
-
-
-class _Tokenized(Struct, frozen=True):
-    parts: list[bytes]
-    results: list[_Ids | Skipped]
-    notes: Notes
 
 
 def tokenized(
@@ -62,14 +56,15 @@ def tokenized(
     known, task = Recent[bytes, "array[int]"](most_requests), partial(_tokenize, workers.run, encoder.state())
     packs = ((some, pack or Pack(packed(some), len(some))) for pack, some in opened)
     for some, done in workers.paired(task, packs, keeps_a_core=isinstance(requests, StoredRequests)):
-        encoder.notes.absorb(done.notes)
-        known.count_uses(len(done.results))
-        parts = list(known.setdefault_all(done.parts, map(array, repeat("I"), done.parts)))
-        for request, ids in zip(some, done.results, strict=True):
+        results, distinct, digests, places, [notes] = unpacked_all(done)
+        encoder.notes.absorb(notes)
+        known.count_uses(len(results))
+        parts = map(list(known.setdefault_all(digests, map(array, repeat("I"), distinct))).__getitem__, places)
+        for request, ids in zip(some, results, strict=True):
             if isinstance(ids, Skipped):
                 yield ids
             else:
-                prompt, output = tuple(map(parts.__getitem__, ids.parts)), array("I", ids.output)
+                prompt, output = tuple(islice(parts, ids.num_parts)), array("I", ids.output)
                 yield TokenizedRequest(ids.request or request, prompt, ids.num_tokens, output, ids.model)
 
 
@@ -87,19 +82,22 @@ def _load(run: bytes, options: TextOptions) -> None:
     _encoder_for(run, options)
 
 
-def _tokenize(run: bytes, state: EncoderState, pack: Pack) -> _Tokenized:
+def _tokenize(run: bytes, state: EncoderState, pack: Pack) -> bytes:
+    """Packs the results, the distinct parts of their prompts with a digest of each, and which are in each prompt."""
     encoder = _encoder_for(run, state.options)
     encoder.restore(state)
     encoder.notes, requests = Notes(), pack.open()
-    prompts = encoder.encode_pack(requests)
-    distinct = {id(part): part for prompt in prompts if isinstance(prompt, TokenizedRequest) for part in prompt.parts}
-    place_of = dict(zip(distinct, range(len(distinct)), strict=True)).__getitem__
-    results: list[_Ids | Skipped] = []
-    for prompt, request in zip(prompts, requests, strict=True):
+    results, parts = list[_Ids | Skipped](), list["array[int]"]()
+    for prompt, request in zip(encoder.encode_pack(requests), requests, strict=True):
         if isinstance(prompt, Skipped):
             results.append(prompt)
         else:
-            places = list(map(place_of, map(id, prompt.parts)))
             changed = None if prompt.request is request else prompt.request
-            results.append(_Ids(places, prompt.num_tokens, prompt.output_ids.tobytes(), prompt.model, changed))
-    return _Tokenized([part.tobytes() for part in distinct.values()], results, encoder.notes)
+            results.append(
+                _Ids(len(prompt.parts), prompt.num_tokens, prompt.output_ids.tobytes(), prompt.model, changed)
+            )
+            parts += prompt.parts
+    by_identity = dict(zip(map(id, parts), parts, strict=True))
+    places = list(map(dict(zip(by_identity, count())).__getitem__, map(id, parts)))
+    distinct = list(map(bytes, by_identity.values()))
+    return packed(results, distinct, list(map(xxh3_128_digest, distinct)), places, [encoder.notes])

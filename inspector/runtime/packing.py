@@ -23,7 +23,14 @@ class _Fields(Struct, frozen=True):
     columns: "list[_Column]"
 
 
-_Column = _Same | _Fields | Sequence[Any]
+class _Dicts(Struct, frozen=True):
+    """pickle is slow on a subclass of dict too."""
+
+    kind: type
+    dicts: list[dict[Any, Any]]
+
+
+_Column = _Same | _Fields | _Dicts | Sequence[Any]
 
 
 def packed(*lists: Sequence[Any]) -> bytes:
@@ -50,10 +57,14 @@ def _column(values: Sequence[Any]) -> _Column:
         return _Same(first)
     if isinstance(first, Struct) and first.__struct_fields__ and set(map(type, values)) == {type(first)}:
         return _Fields(type(first), list(map(_column, zip(*map(astuple, values), strict=True))))
+    if isinstance(first, dict) and type(first) is not dict and set(map(type, values)) == {type(first)}:
+        return _Dicts(type(first), list(map(dict, values)))
     return values
 
 
 def _values(column: _Column, count: int) -> Iterable[Any]:
     if isinstance(column, _Fields):
         return map(column.kind, *(_values(field, count) for field in column.columns))
+    if isinstance(column, _Dicts):
+        return map(column.kind, column.dicts)
     return repeat(column.value, count) if isinstance(column, _Same) else column

@@ -31,9 +31,13 @@ class WorkerProcess(Executor):
         theirs.close()
         # Neither starts its thread before the first task, so further workers can still be forked.
         self._sender, self._receiver = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._lock = threading.Lock()
 
     def submit(self, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return self._receiver.submit(self._result, self._sender.submit(self._pipe.send, partial(task, *args, **kwargs)))
+        # Results come in the order of the tasks, whichever threads submit them.
+        with self._lock:
+            sent = self._sender.submit(self._pipe.send, partial(task, *args, **kwargs))
+            return self._receiver.submit(self._result, sent)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """At once. A task can take minutes, and has nothing to save."""

@@ -4,7 +4,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
 from time import monotonic
@@ -36,6 +36,7 @@ class Workers:
         self._has_jobs_option = jobs is not None
         # An executor for each task that can run at once. The last is left idle while this process has work of its own.
         self._lanes: list[Executor] = []
+        self._by_number: list[Executor] = []
         self._failures: tuple[type[BaseException], ...] = ()
         self._await_worker: Callable[[], None] | None = None
         self._stack = ExitStack()
@@ -55,6 +56,11 @@ class Workers:
     def running(self) -> bool:
         return bool(self._lanes)
 
+    @property
+    def count(self) -> int:
+        """How many tasks can run at once."""
+        return self._count if self._lanes else 1
+
     def start_for(self, tasks: int, requests: int, num_bytes: int) -> bool:
         """Starts processes if that much work gains from them. Returns whether it is settled where work runs."""
         gains = tasks > 1 and (self._has_jobs_option or requests >= _WORTH_REQUESTS or num_bytes >= _WORTH_BYTES)
@@ -73,7 +79,7 @@ class Workers:
             return
         pending: deque[Future[R]] = deque()
         lanes, long_waits = self._lanes[:-1] if keeps_a_core and len(self._lanes) > 1 else self._lanes, 0
-        try:
+        with self._failure_reported():
             for number, item in enumerate(items):
                 pending.append(lanes[number % len(lanes)].submit(task, item))
                 if len(pending) > 2 * self._count + 2:
@@ -85,6 +91,16 @@ class Workers:
                         lanes = self._lanes
             while pending:
                 yield self._result(pending.popleft())
+
+    def call_on(self, number: int, task: Callable[[], R]) -> R:
+        """Waits for it. One number always means the same worker, while that is there. 0 is the one left idle."""
+        with self._failure_reported():
+            return self._result(self._by_number[number % len(self._by_number)].submit(task))
+
+    @contextmanager
+    def _failure_reported(self) -> Iterator[None]:
+        try:
+            yield
         except self._failures as error:
             if self._cluster:
                 why = f"Its scheduler or its workers went away ({first_line(error)})."
@@ -126,7 +142,7 @@ class Workers:
         # A fork has our modules loaded already, but is only safe on Linux, and with no other thread.
         forks = sys.platform == "linux" and len(list(Path("/proc/self/task").iterdir())) == 1
         self._lanes = [self._stack.enter_context(WorkerProcess(forks=forks)) for _ in range(self._count)]
-        self._failures = (BrokenExecutor,)
+        self._by_number, self._failures = self._lanes[::-1], (BrokenExecutor,)
         self._stack.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(SWITCH_SECONDS)
 
@@ -158,6 +174,9 @@ class Workers:
             raise UserError(f"The workers at {address} need this same version of prefix-inspect. Install it there.")
         self._count = sum(client.nthreads().values())
         self._lanes = [client.get_executor(pure=False)]
+        self._by_number = [
+            client.get_executor(pure=False, workers=[worker], allow_other_workers=True) for worker in client.nthreads()
+        ]
         self._await_worker = lambda: client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
         gone = distributed.exceptions.WorkerStartTimeoutError, distributed.comm.core.CommClosedError
         self._failures = (distributed.KilledWorker, CancelledError, *gone)

@@ -14,11 +14,10 @@ from inspector.analysis.advisors.base import Advisor
 from inspector.analysis.capacity import ENOUGH, Capacity, capacity
 from inspector.analysis.finding import Finding, worth_telling
 from inspector.analysis.losses import Losses
-from inspector.analysis.lru_depths import Depths, depths
 from inspector.analysis.remedies import Remedy, best_of, most_on_a_gpu, remedies
 from inspector.analysis.replayer import Change, Edit, Replayer
 from inspector.analysis.result import RouterResult
-from inspector.analysis.shared_prefixes import SharedPrefix, most_shared
+from inspector.analysis.reuse import GrowingReuse, Reuse, reuse_of
 from inspector.analysis.sums import NOTABLE
 from inspector.diagnosis.causes import cache as causes
 from inspector.logs.request import CacheOptions, Request
@@ -49,23 +48,19 @@ class BlockAdvisor(Advisor):
         self.deployment = replayer.setup
         # Whether requests ran at the same time, if that is known without reading them.
         self.overlaps: bool | None = None
+        self.growing_reuse: GrowingReuse | None = None
 
     @cached_property
     def capacity(self) -> Capacity:
-        return capacity(self.replayer, self.deployment, self.passes[0], self.overlaps)
+        return capacity(self.replayer, self.deployment, self.reuse[0], self.overlaps)
 
     @cached_property
     def remedies(self) -> list[Remedy]:
         return remedies(self.replayer, self.capacity)
 
     @cached_property
-    def passes(self) -> tuple[Depths, list[SharedPrefix]]:
-        """Two passes over all requests, which run side by side where there are workers."""
-        size = self.deployment.cache.block_size
-        found, prefixes = self.replayer.run(
-            [partial(depths, deployment=self.deployment), partial(most_shared, block_size=size)], are_quick=True
-        )
-        return found, prefixes
+    def reuse(self) -> Reuse:
+        return self.growing_reuse.result() if self.growing_reuse else reuse_of(self.replayer.keyed, self.deployment)
 
     @cached_property
     def routers(self) -> list[RouterResult]:

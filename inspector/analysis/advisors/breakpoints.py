@@ -65,7 +65,7 @@ class BreakpointAdvisor(Advisor):
         earlier = report.diagnosis.nearest
         if not earlier or Parting.of(earlier, report.prompt).relation:
             return None
-        token_break = TokenBreak(self.replayer.encoder, earlier, report.prompt)
+        token_break = TokenBreak.between(self.replayer.encoder, earlier, report.prompt)
         named = (cause for cause, _ in compare(token_break, align(earlier.request, report.request)))
         # A hosted cache has no template to blame.
         unnamed = Cause("unknown", "", "", "", token_break.evidence)

@@ -17,6 +17,8 @@ from inspector.analysis.finding import Conclusion, Finding
 from inspector.analysis.remedies import fitting_tier, most_on_a_gpu
 from inspector.analysis.replayer import Replayer
 from inspector.analysis.result import Analysis
+from inspector.analysis.reuse import GrowingReuse
+from inspector.analysis.shared_prefixes import most_shared
 from inspector.analysis.sizes import memory_text
 from inspector.analysis.sums import NOTABLE, OTHER_LENGTH
 from inspector.diagnosis.ledger import EVICTED
@@ -62,6 +64,8 @@ class ServerAdvisor(BlockAdvisor):
 
     def begin(self, log: Log, encoder: Encoder) -> None:
         self._encoder, self.overlaps = encoder, log.overlaps
+        if isinstance(self.history.keyed, Spool):
+            self.growing_reuse = GrowingReuse(self.history.keyed, self.deployment, self.replayer.budget.workers)
         self._partitions = len({(r.model or encoder.options.model_name, r.adapter) for r in log.representatives})
 
     def watch(self, keyed: KeyedRequest, report: MissReport) -> None:
@@ -80,6 +84,8 @@ class ServerAdvisor(BlockAdvisor):
             encoder.notes.add(Caveat(text, estimate=False), request.place)
         if self._partitions > 1:
             self._as_one_model.append(self._one_model.of(prompt, keyed).without_text())
+        if self.growing_reuse:
+            self.growing_reuse.catch_up()
         if self.history.is_whole:
             self._with_users.append((keyed, report))
         elif request.user and len(self._with_users) < _MOST_WITH_USERS:
@@ -124,7 +130,7 @@ class ServerAdvisor(BlockAdvisor):
             capacity=self.capacity,
             remedies=self.remedies if self._needs_more_room(analysis) else (),
             unnamed_tier=self._unnamed_tier(analysis.log),
-            shared_prefixes=self.passes[1],
+            shared_prefixes=most_shared(self.reuse[1], replayer.keyed, size),
             routers=self.routers,
             exposures=exposures(self._with_users, size, encoder.quote),
             step_range=step_range,

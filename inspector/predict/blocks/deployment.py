@@ -160,12 +160,14 @@ class Deployment(Struct, frozen=True):
         context = self.cache.num_blocks and self.cache.fitting(self.cache.num_blocks) * count
         return self.with_slots(count=count, unified=False).with_blocks(context)
 
+    @property
+    def has_limit(self) -> bool:
+        """Of a replica's room or speed."""
+        return bool(self.cache.num_blocks or self.cache.is_hybrid or self.cache.slots or self.step_ms or self.offload)
+
     def ideal(self) -> "Deployment":
         cache = self.cache
-        has_limit = (
-            cache.num_blocks or cache.is_hybrid or cache.slots or self.replicas > 1 or self.step_ms or self.offload
-        )
-        if not (has_limit or cache.kind.stores_after_pass):
+        if not (self.has_limit or self.replicas > 1 or cache.kind.stores_after_pass):
             return self
         # The server still decides what a request's options do.
         return Deployment(CacheSpec(cache.block_size, kind=VLLM._replace(server=cache.kind.server)))

@@ -1,5 +1,6 @@
 """Predicts hits on simulated replicas. A log's replay, `watch --no-model` and the proxy all run on it."""
 
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import count
@@ -82,7 +83,11 @@ class _Reporter(Struct, frozen=True):
 class BlockPredictor:
     """A log's keys come in runs, which are quick to compare. A dashboard is shown real hashes instead."""
 
-    def __init__(self, deployment: "Deployment", emit: Emit, explains: bool, sink: EventSink | None) -> None:
+    def __init__(
+        self, deployment: "Deployment", emit: Emit, explains: bool, sink: EventSink | None, only: range | None = None
+    ) -> None:
+        """With `only`, the requests of other replicas are routed and numbered, but not replayed."""
+        self._replicas = only or range(sys.maxsize)
         self._deployment, self._spec, self._emit = deployment, deployment.cache, emit
         self._explains, self._sink = explains and not sink, sink
         self._route, self._arrivals, self._time = router(deployment), count(), 0.0
@@ -108,6 +113,8 @@ class BlockPredictor:
             return
         prompt, replica, arrival = keyed.prompt, self._route(keyed), next(self._arrivals)
         self._is_one_at_a_time &= prompt.request.duration is None
+        if replica not in self._replicas:
+            return
         is_plain = self._is_one_at_a_time and prompt.request.cache_options is None
         cache = self._server(replica).cache
         # In a what-if, a request may be sent to a replica that is too small for it. It then hits nothing.
@@ -132,7 +139,7 @@ class BlockPredictor:
         self._clock.run_until(time)
 
     def clear(self, replica: str | None = None, *, restarted: bool = False) -> None:
-        for number in self._deployment.replicas_called(replica):
+        for number in filter(self._replicas.__contains__, self._deployment.replicas_called(replica)):
             cache = self._server(number).cache
             if self._explains:
                 self._emit(BlocksChanged(cache.names(), Eviction(None, cleared=True), number))

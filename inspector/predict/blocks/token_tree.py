@@ -25,6 +25,7 @@ class TokenTree:
         self._recent: dict[int, bytes] = {}
         self._earlier: dict[int, bytes] = {}
         self._recent_bytes = 0
+        self._left_at: dict[int, int] = {}
         # By branch, where its tokens are on disk.
         self._starts, self._sizes, self._disk = array("q"), array("q"), Scratch()
 
@@ -34,23 +35,30 @@ class TokenTree:
             self._write_out()
         if (branch := self._roots.get(partition)) is None:
             branch = self._roots[partition] = self._new(b"")
-        path, at = list[tuple[int, int]](), 0
+        path: Path = ()
+        at = 0
         while True:
             tokens = self._recent.get(branch) or self._fetch(branch)
-            shared = shared_from(tokens, ids, at) * ID_BYTES
-            at += shared
+            at += (shared := len(tokens) if ids.startswith(tokens, at) else self._shared(branch, tokens, ids, at))
             if at == len(ids) or shared == len(tokens):
                 if at < len(ids):
                     self._recent[branch] = tokens + ids[at:]
                     self._recent_bytes += len(ids) - at
                 break
             if shared:
-                path.append((branch, at // ID_BYTES))
+                path += ((branch, at // ID_BYTES),)
             fork = (branch << 32 | at // ID_BYTES) << 32 | int.from_bytes(ids[at : at + ID_BYTES])
             if (branch := self._children.get(fork)) is None:
                 branch = self._children[fork] = self._new(ids[at:])
                 break
         return (*path, (branch, len(ids) // ID_BYTES)), at // ID_BYTES
+
+    def _shared(self, branch: int, tokens: bytes, ids: bytes, at: int) -> int:
+        """In bytes. Most prompts leave a branch where the last one did, such as at the end of a system prompt."""
+        size = self._left_at.get(branch, 0)
+        if ids.startswith(tokens[size : size + ID_BYTES], at + size) or not ids.startswith(tokens[:size], at):
+            size = self._left_at[branch] = shared_from(tokens, ids, at) * ID_BYTES
+        return size
 
     def _new(self, tokens: bytes) -> int:
         self._recent[branch := len(self._sizes)] = tokens
@@ -73,3 +81,4 @@ class TokenTree:
             self._starts[branch], self._sizes[branch] = start, len(tokens)
             start += len(tokens)
         self._earlier, self._recent, self._recent_bytes = self._recent, {}, 0
+        self._left_at.clear()

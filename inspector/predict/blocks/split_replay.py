@@ -1,0 +1,110 @@
+"""Replays a long log's replicas on workers, side by side, while this process explains what they did.
+
+A replica's hits depend only on its own requests, as no router looks into a cache. So each worker is sent all requests
+without their text, routes them, and replays those of its own replicas.
+"""
+
+import math
+import sys
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain, count
+from operator import itemgetter
+
+from more_itertools import chunked
+from msgspec.structs import replace
+
+from inspector.diagnosis.memory import Memory
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.predictor import BlockPredictor
+from inspector.predict.keys import KeyedRequest
+from inspector.predict.protocol import Admitted, BlocksChanged, Finished, Outcome
+from inspector.predict.replay import send
+from inspector.runtime.packing import packed, unpacked, unpacked_all
+from inspector.runtime.resident import Resident
+from inspector.runtime.workers import Workers
+
+# The requests in one call to a worker, and the calls that are under way while an earlier one's outcomes are used.
+_BATCH, _AHEAD = 256, 3
+
+
+def split_replay(
+    requests: Iterable[KeyedRequest], deployment: Deployment, memory: Memory, workers: Workers
+) -> Iterator[Outcome]:
+    """As `replay`, but what happens between two arrivals comes replica by replica, however many workers there are."""
+    # LMCache's tier is the one thing that replicas share.
+    is_shared = deployment.offload is not None and deployment.offload.backend == "lmcache"
+    parts = 1 if is_shared else min(deployment.replicas, workers.count)
+    # By place of arrival, the requests that have not ended, with their text.
+    running, arrivals, pending = dict[int, KeyedRequest](), count(), deque[list[Future[bytes]]]()
+    with ExitStack() as stack:
+        residents = [
+            stack.enter_context(Resident(workers, part, partial(_Replicas, deployment, memory, part, parts)))
+            for part in range(parts)
+        ]
+        for batch in chain(chunked(requests, _BATCH), [[]]):
+            running.update((next(arrivals), keyed) for keyed in batch)
+            data = packed(list(map(KeyedRequest.without_text, batch))) if batch else b""
+            pending.append([resident.submit(data) for resident in residents])
+            while len(pending) > (_AHEAD if batch else 0):
+                yield from _merged([future.result() for future in pending.popleft()], running, deployment)
+
+
+def _merged(results: list[bytes], running: dict[int, KeyedRequest], deployment: Deployment) -> Iterator[Outcome]:
+    ranked: list[tuple[tuple[int, int, int], Outcome]] = []
+    for result in results:
+        ranks, *by_type = unpacked_all(result)
+        ranked += zip(ranks, chain(*by_type), strict=True)
+    for _, outcome in sorted(ranked, key=itemgetter(0)):
+        if isinstance(outcome, Admitted):
+            keyed = running[outcome.arrival]
+            yield replace(outcome, keyed=keyed, keys=keyed.keys(deployment.cache.block_size))
+        elif isinstance(outcome, Finished):
+            yield replace(outcome, keyed=running.pop(outcome.arrival))
+        else:
+            yield outcome
+
+
+class _Replicas:
+    """Those whose number leaves the remainder `part`."""
+
+    def __init__(self, deployment: Deployment, memory: Memory, part: int, parts: int) -> None:
+        self._emitted: list[Outcome] = []
+        own = range(part, sys.maxsize, parts)
+        self._predictor = BlockPredictor(deployment, self._emitted.append, explains=True, sink=None, only=own)
+        # By place of arrival, for the requests that run.
+        self._replica_of: dict[int, int] = {}
+
+    def __call__(self, data: bytes) -> bytes:
+        """Packs a rank for each outcome, and then the outcomes of each type, without their requests."""
+        ranks, outcomes = defaultdict[type, list[tuple[int, int, int]]](list), defaultdict[type, list[Outcome]](list)
+        for step, _ in enumerate(self._steps(data)):
+            for at, outcome in enumerate(self._emitted):
+                if isinstance(outcome, Admitted):
+                    self._replica_of[outcome.arrival] = outcome.replica
+                replica = self._replica_of.pop(outcome.arrival) if isinstance(outcome, Finished) else outcome.replica
+                ranks[type(outcome)].append((step, replica, at))
+                outcomes[type(outcome)].append(_without_request(outcome))
+            self._emitted.clear()
+        return packed(list(chain(*ranks.values())), *outcomes.values())
+
+    def _steps(self, data: bytes) -> Iterator[None]:
+        """Pauses before and after each arrival."""
+        for keyed in unpacked(data) if data else ():
+            if (time := keyed.prompt.request.time) is not None:
+                self._predictor.run_until(time)
+                yield
+            send(self._predictor, keyed)
+            yield
+        if not data:
+            self._predictor.run_until(math.inf)
+            yield
+
+
+def _without_request(outcome: Outcome) -> Outcome:
+    if isinstance(outcome, BlocksChanged):
+        return outcome
+    return replace(outcome, keyed=None, keys=()) if isinstance(outcome, Admitted) else replace(outcome, keyed=None)
