@@ -144,7 +144,7 @@ def analyze_outcomes(
         len(log.requests) + len(log.promptless) - len(unreplayed),
     )
     advisor.begin(log, encoder)
-    for keyed, report in Meter(budget.progress, "Replaying").over(observer.reports(outcomes), total):
+    for keyed, report in Meter(budget.progress, "Replaying").over(_read_ahead(observer.reports(outcomes)), total):
         history.add(report, keyed)
         advisor.watch(keyed, report)
     if not history:

@@ -11,7 +11,7 @@ from itertools import compress, filterfalse, groupby
 
 from engine.text.chat import Chat, Message
 from engine.text.memo import by_text
-from inspector.diagnosis.document import SYSTEM_ROLES, keys_and_sizes, lines, pieces, text_fields, texts_in
+from inspector.diagnosis.document import SYSTEM_ROLES, keys_and_sizes, pieces, text_fields, texts_in
 from inspector.diagnosis.excerpt import shared_items, shared_start
 from inspector.diagnosis.json_values import canonical
 from inspector.diagnosis.windows import token_fingerprints
@@ -227,7 +227,7 @@ class Applications:
         if is_repeated and (voted := self._voted.get(identity)):
             self._latest.update(dict.fromkeys(voted[1], request))
             return voted[0]
-        texts = [line for text in texts_in(system) for line in lines(text)]
+        texts = "\n".join(texts_in(system)).split("\n") if system else []
         if known is not None and texts and not (texts := list(filterfalse(self._fresh_lines.__contains__, texts))):
             return known
         self._fresh_lines.update(texts)

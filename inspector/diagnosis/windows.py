@@ -89,12 +89,12 @@ def _searched_runs(tokens: bytes, other: bytes) -> list[tuple[int, int]] | None:
         end = at // ID_BYTES + shared_from(other[found:], tokens, at)
     if end - start < LEAST_RUN_TOKENS:
         start = end = 0
-    # Each id's lowest byte is enough to show that a window is not there, and is quicker to search.
-    tokens, other = tokens[_LOWEST_BYTE::ID_BYTES], other[_LOWEST_BYTE::ID_BYTES]
+    # Each id's lowest byte is enough to show that a window is not there. As a string, it is quickest to search.
+    text, other_text = (ids[_LOWEST_BYTE::ID_BYTES].decode("latin-1") for ids in (tokens, other))
     # The windows that would lengthen the run, and enough of the others that any further run holds one.
     edges = (start - 1, end + 1 - _WINDOW) if end else ()
-    places, last = [*edges, *range(0, start, _WINDOW), *range(end, len(tokens), _WINDOW)], len(tokens) - _WINDOW
-    if len(places) > _FEW_WINDOWS or [at for at in places if 0 <= at <= last and tokens[at : at + _WINDOW] in other]:
+    places, last = [*edges, *range(0, start, _WINDOW), *range(end, len(text), _WINDOW)], len(text) - _WINDOW
+    if len(places) > _FEW_WINDOWS or [at for at in places if 0 <= at <= last and text[at : at + _WINDOW] in other_text]:
         return None
     return [(start, end)] if end else []
 

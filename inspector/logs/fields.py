@@ -6,6 +6,7 @@ import re
 import warnings
 from array import array
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 from engine.cache.keys import MAX_TOKEN_ID
@@ -104,20 +105,33 @@ def at_path(value: Any, path: str) -> Any:
     """The value at `a.b[0].c`, or None. A key that itself holds dots is found too."""
     if path.isidentifier() and isinstance(value, dict) and path in value:
         return value[path]
-    steps = re.findall(r"[^.\[\]]+", path.removeprefix("$"))
+    steps = _steps(path)
     while steps and value is not None:
         value, taken = unquoted(value), 1
         if isinstance(value, dict):
-            keys = {canonical(key): key for key in value}
-            taken = next((n for n in range(len(steps), 1, -1) if canonical(".".join(steps[:n])) in keys), 1)
-            key = ".".join(steps[:taken])
-            value = value[key] if key in value else value.get(keys.get(canonical(key)))
+            keys, names = dict(zip(map(canonical, value), value, strict=True)), _joined(steps)
+            taken = len(steps)
+            while taken > 1 and names[taken - 1][1] not in keys:
+                taken -= 1
+            key, name = names[taken - 1]
+            value = value[key] if key in value else value.get(keys.get(name))
         elif isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", steps[0]):
             value = value[int(steps[0])] if -len(value) <= int(steps[0]) < len(value) else None
         else:
             return None
         steps = steps[taken:]
     return value
+
+
+@lru_cache(maxsize=4096)
+def _steps(path: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^.\[\]]+", path.removeprefix("$")))
+
+
+@lru_cache(maxsize=4096)
+def _joined(steps: tuple[str, ...]) -> list[tuple[str, str]]:
+    """The key that has the first step, the first two, and so on. Each comes with its canonical form."""
+    return [(key, canonical(key)) for key in accumulate(steps, "{}.{}".format)]
 
 
 def label(value: object, what: str) -> str | None:

@@ -32,8 +32,8 @@ _FIRST_DATE = 1e9
 
 
 def seconds(value: object) -> float | None:
-    if type(value) is float and 0 <= value < _UNITS[-1][0]:
-        return value
+    if (type(value) is float or type(value) is int) and 0 <= value < _UNITS[-1][0]:
+        return float(value)
     if isinstance(value, str):
         text = value.strip().strip('"')
         if not re.fullmatch(r"[0-9]+(\.[0-9]+)?([eE]\+?[0-9]+)?", text):

@@ -1,6 +1,7 @@
 """What input tokens cost: as the user gave it, or from the tables that genai-prices ships. Nothing is fetched."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import lru_cache, partial
@@ -67,9 +68,13 @@ class Bill(NamedTuple):
     guesses: list[str]
 
 
+# A number, or a table of the prompt lengths above which each price holds.
+_Price = float | tuple[tuple[int, float], ...]
+
+
 class _Listing(NamedTuple):
-    # In the order of `Rates`. Each is a number, a table by prompt length, or None if it is not listed.
-    prices: tuple[Any, ...]
+    # In the order of `Rates`. None for one that is not listed.
+    prices: tuple[_Price | None, ...]
     # For the tiers that have no listed price.
     factor: float = 1
     guesses: tuple[str, ...] = ()
@@ -165,9 +170,9 @@ class Pricing:
 
 
 def _rates(listing: _Listing, factors: Factors, prompt_tokens: int) -> Rates:
-    plain, read, write, long_write = (
+    plain, read, write, long_write = [
         None if price is None else listing.factor * _at_length(price, prompt_tokens) for price in listing.prices
-    )
+    ]
     assert plain is not None
     write = plain * factors.write if write is None else write
     long_write = write * factors.long_write / factors.write if long_write is None else long_write
@@ -190,7 +195,15 @@ def _listed(model: str, tier: Tier, date: datetime | None, factors: Factors) -> 
         else:
             factor *= factors.tiers.get(name, 1)
             guesses.append(_assumed(f"{key} {name}", model, factors.tiers.get(name, 1), "standard"))
-    return _Listing(tuple(getattr(prices_in(context), key) for key in _PRICE_KEYS), factor, tuple(guesses))
+    prices = tuple(_price(getattr(prices_in(context), key)) for key in _PRICE_KEYS)
+    return _Listing(prices, factor, tuple(guesses))
+
+
+def _price(listed: Any) -> _Price | None:
+    """Made of floats once, as the library's decimals are slow to convert."""
+    if not hasattr(listed, "tiers"):
+        return listed if listed is None else float(listed)
+    return ((-1, float(listed.base)), *((tier.start, float(tier.price)) for tier in listed.tiers))
 
 
 def _sellers(model: str) -> list[tuple[str | None, str]]:
@@ -238,8 +251,6 @@ def _assumed(what: str, model: str | None, factor: float, base: str) -> str:
     return f"No price is known for {what} on {_shown(model)}, so {factor:.3g} times the {base} price is assumed."
 
 
-def _at_length(price: Any, prompt_tokens: int) -> float:
+def _at_length(price: _Price, prompt_tokens: int) -> float:
     """A long prompt has a dearer price for all its tokens."""
-    if not hasattr(price, "tiers"):
-        return float(price)
-    return float(next((tier.price for tier in reversed(price.tiers) if prompt_tokens > tier.start), price.base))
+    return price[bisect_left(price, (prompt_tokens,)) - 1][1] if isinstance(price, tuple) else price

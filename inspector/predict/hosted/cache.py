@@ -7,7 +7,6 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from enum import Flag, auto
-from functools import cache
 from itertools import accumulate
 
 from msgspec.structs import replace
@@ -57,9 +56,10 @@ class HostedPredictor(InOrderPredictor):
 
     def serve(self, keyed: KeyedRequest) -> tuple[Counts, ev.CallServed]:
         call = self._prepare(keyed)
-        prefixes = cache(lambda with_settings: prefixes_of(call, with_settings=with_settings))
         caches = self._caches if call.rules.takes_breakpoints else self._caches[:_CACHES_WITHOUT_BREAKPOINTS]
-        served = [one.serve(call, prefixes(Limit.SETTINGS in one.limits)) for one in caches]
+        kinds = {one.has_settings for one in caches}
+        prefixes = {with_settings: prefixes_of(call, with_settings=with_settings) for with_settings in kinds}
+        served = [one.serve(call, prefixes[one.has_settings]) for one in caches]
         served += [served[-1]] * (len(self._caches) - len(caches))
         (counts, result), *lifted = served
         if not lifted:
@@ -81,7 +81,10 @@ class HostedPredictor(InOrderPredictor):
 
 class _Cache:
     def __init__(self, limits: Limit, table: EntryTable, number: int) -> None:
-        self.limits, self._table, self._number = limits, table, number
+        self._table, self._number = table, number
+        # Looking into a `Flag` is slow.
+        self.has_settings, self._looks_back = Limit.SETTINGS in limits, Limit.LOOKBACK in limits
+        self._has_minimum = Limit.MINIMUM in limits
         self._waits, self._expires = Limit.NOT_READY in limits, Limit.LIFETIME in limits
         # By model: the provider's tokens and ours, over the calls so far that have usage.
         self._counted: dict[str, tuple[int, int]] = {}
@@ -113,7 +116,7 @@ class _Cache:
     def longest(self, call: HostedCall, prefixes: Prefixes) -> tuple[int, Entry | None]:
         places: Iterable[int] = range(len(prefixes.keys) - 1, -1, -1)
         if call.rules.takes_breakpoints:
-            blocks = looked_up(call, has_lookback=Limit.LOOKBACK in self.limits)
+            blocks = looked_up(call, has_lookback=self._looks_back)
             places = sorted((prefixes.place_of[block] for block in blocks if block in prefixes.place_of), reverse=True)
         now = call.prompt.request.time
         for place in places:
@@ -168,7 +171,7 @@ class _Cache:
         wait = rules.first_token if request.duration is None else min(rules.first_token, request.duration)
         wait = wait if request.ttft is None else request.ttft
         ready = -math.inf if now is None else now + wait
-        minimum = rules.minimum if Limit.MINIMUM in self.limits else 1
+        minimum = rules.minimum if self._has_minimum else 1
         # If the provider cached nothing, an estimate just above the minimum was really below it.
         cached_nothing = (request.reported_cached_tokens, request.reported_written_tokens) == (0, 0)
         if cached_nothing and rules.takes_breakpoints and minimum > 1:
