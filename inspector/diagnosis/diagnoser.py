@@ -34,8 +34,6 @@ _BRANCH_DEPTH = 3
 # A new conversation that misses no more tokens than this has too little to repeat of another's later turns.
 _SHORT_QUESTION = 128
 _BYTES_A_TOKEN = 4
-# Breaks within one block of the usual size are at one place.
-_ONE_PLACE = 16
 _PLAIN = ("system", "user", "user")
 _TOKENS, _TRIMS = itemgetter(1), attrgetter("cause.trims")
 
@@ -300,8 +298,7 @@ class Diagnoser:
         if self._steady is None:
             return causes()
         edits = len(relative.alignment.edits) if relative.alignment else 0
-        # A value breaks the match at one of its tokens or another.
-        place = relative.seen.application, token_break.position // _ONE_PLACE, relative.is_turn, edits
+        place = relative.seen.application, token_break.position, relative.is_turn, edits
         return self._steady.at(place, token_break.new.index, causes)
 
 

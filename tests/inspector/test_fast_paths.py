@@ -1,10 +1,11 @@
 """Each shortcut of `analyze` against the plain way."""
 
 import gc
+import json
 import random
 from array import array
 from collections import Counter
-from itertools import chain, groupby
+from itertools import chain, groupby, takewhile
 
 import pytest
 import tokenizers
@@ -19,12 +20,14 @@ from engine.text.segments import safe_cuts
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
 from inspector.analysis.radix_hits import radix_hits
+from inspector.analysis.reuse import reuse_of
 from inspector.analysis.run import with_keys
 from inspector.analysis.shared_prefixes import SharedPrefix, most_shared
 from inspector.config.choice import choose_cache
 from inspector.config.settings import Settings
-from inspector.diagnosis import windows
+from inspector.diagnosis import document, windows
 from inspector.diagnosis.document import keys_and_sizes, pieces
+from inspector.diagnosis.excerpt import shared_start
 from inspector.diagnosis.windows import repeated_tokens
 from inspector.logs.formats import plain_chat
 from inspector.logs.reader import read_logs
@@ -218,6 +221,43 @@ def test_a_log_holds_each_distinct_message_and_tool_set_once(tmp_path):
     assert len({id(message) for own in chats for message in own.messages}) == 4
 
 
+@pytest.mark.parametrize("odd", ["\ud83d", 10**30])
+def test_what_msgpack_cannot_hold_is_shared_too(odd, tmp_path):
+    records = [chat(system("s"), user("u"), tools=[{"name": "f", "parameters": {"a": one}}]) for one in (odd, odd, 1)]
+    (log := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, records)))
+    chats = [request.prompt for request in read_logs([str(log)]).requests]
+    assert [own.tools is chats[0].tools for own in chats] == [True, True, False]
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\n\n"])
+def test_a_file_that_is_cut_in_blocks_keeps_its_line_numbers(ending, tmp_path, monkeypatch):
+    monkeypatch.setattr("inspector.logs.files.pieces.PIECE_CHARS", 700)
+    monkeypatch.setattr("inspector.logs.files.stream._HEAD_CHARS", 100)
+    monkeypatch.setattr("inspector.logs.files.stream._BLOCK_CHARS", 131)
+    rng = random.Random(0)
+    # The first piece decides whether blocks are read, so the odd endings come later.
+    endings = ["\n"] * 40 + rng.choices(["\n", ending], k=300)
+    text = "".join(json.dumps({"prompt": f"é{at} " * rng.randint(1, 9)}) + end for at, end in enumerate(endings))
+    (log := tmp_path / "log.jsonl").write_bytes(text.encode())
+    lines = [at for at, line in enumerate(text.splitlines(), 1) if line]
+    assert [request.place.line for request in read_logs([str(log)]).requests] == lines
+
+
+def test_the_quick_tests_of_text_agree_with_the_plain_ones():
+    rng = random.Random(0)
+    bits = [*"ab:]> \t\n\x1c\x1f", "é", "\u2003", "<|end|>", "[/INST]", "\nAnswer:", "assistant", "x" * 30]
+    cues = 0
+    for _ in range(3000):
+        start, *ends = ("".join(rng.choices(bits, k=rng.randrange(8))) for _ in range(3))
+        a, b = (start + end for end in ends)
+        assert shared_start(a, b) == len(list(takewhile(bool, map(str.__eq__, a, b))))
+        assert document.squeeze(a) == "".join(a.split())
+        cue = document._CUE.search(a, max(len(a) - 200, 0))
+        assert document.split_cue(a)[1] == (cue[0] if cue else "")
+        cues += bool(cue)
+    assert cues > 300
+
+
 def test_repeats_found_by_a_few_searches_are_those_found_by_hashes():
     rng, answered = random.Random(0), Counter()
     for _ in range(1500):
@@ -275,6 +315,7 @@ def test_the_shortcuts_in_tokenizing_and_diagnosis_give_the_plain_report(clock_f
     log = write_lines(tmp_path / "log.jsonl", chats(150, clock_from))
     quick = report(log), per_request(tmp_path, log)
     monkeypatch.setattr("inspector.diagnosis.relatives.Histories.before", lambda *_: None)
+    monkeypatch.setattr("engine.text.layouts.Layouts.framed", lambda *_: None)
     monkeypatch.setattr(
         "inspector.prompts.encoder.Encoder._tokenized",
         lambda own, texts: [(array("I", ids),) for ids in own.tokenizer.encode_batch(texts, add_special_tokens=False)],
@@ -357,7 +398,8 @@ def test_the_most_shared_prefixes_are_those_found_block_by_block():
                 first, *_, last = [*run] * 2
                 plain.setdefault(keys[first], SharedPrefix(requests, last + 1, first, index))
         ranked = sorted(plain.values(), key=lambda p: -(p.blocks - p.inherited_blocks) * (p.requests - 1))
-        assert most_shared(jobs, 2) == [prefix for prefix in ranked[:5] if prefix.requests > 1]
+        best = reuse_of(jobs, Deployment(CacheSpec(2)))[1]
+        assert most_shared(best, jobs, 2) == [prefix for prefix in ranked[:5] if prefix.requests > 1]
 
 
 def test_repeats_found_by_hashes_are_those_found_by_comparing():

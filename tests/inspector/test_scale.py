@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from inspector.logs.records import ReadOptions
 from inspector.logs.request import Missing
 from inspector.logs.store import StoredRequests
 from inspector.runtime.progress import Meter
+from inspector.runtime.resident import Resident
 from inspector.runtime.spool import spooled
 from inspector.runtime.workers import Workers, source_digest
 from tests.harness import cli, per_request, report, write_lines
@@ -52,6 +54,8 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr("inspector.runtime.spool._PACK_ITEMS", 70)
     monkeypatch.setattr("inspector.runtime.spool._APPENDED", 50)
     monkeypatch.setattr("inspector.runtime.scratch._IN_MEMORY", 1000)
+    monkeypatch.setattr("inspector.predict.blocks.split_replay._BATCH", 40)
+    monkeypatch.setattr("inspector.analysis.reuse._PACKS", 2)
 
 
 @pytest.fixture
@@ -240,6 +244,48 @@ def test_the_report_is_the_same_from_any_number_of_processes(length, untidy, tmp
     assert everything(tmp_path, *untidy, "--jobs", 3) == alone
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--replica-field", "pod"),
+        ("--replicas", 3, "--router", "prefix", "--cache", "radix", "--block-size", 16),
+        ("--replicas", 4, "--step-ms", 40),
+        ("--replicas", 2, "--offload-blocks", 160, "--offload-chunk", 16),
+    ],
+    ids=str,
+)
+def test_replicas_that_are_replayed_apart_hit_as_they_do_together(options, long_from_100, tmp_path):
+    """Requests overlap, each chat moves between the replicas, and the cache is cleared once."""
+    fields = {"pod": lambda n, at: f"pod-{(at + n // 50) % 3}", "duration_ms": lambda n, _: 500 + n * 700 % 4000}
+    fields |= {"ttft_ms": lambda n, _: n * 300 % 500, "output_length": lambda n, _: 1 + n % 90}
+    fields |= {"proxy_log": lambda *_: 1, "cache_cleared": lambda n, _: n == 150}
+    arguments = write_lines(tmp_path / "log.jsonl", chats(300, 200, **fields)), "--num-blocks", 120, *options
+    alone, together = everything(tmp_path, *arguments, "--jobs", 1), everything(tmp_path, *arguments, "--in-memory")
+    assert everything(tmp_path, *arguments, "--jobs", 2) == alone
+    assert all(map(alone["uncached_tokens"].get, ("evicted", "other_replica", "cleared")))
+    exact = [key for key in EXACT if key != "capacity_curve"]
+    assert list(map(alone.get, exact)) == list(map(together.get, exact))
+    hits = [[json.loads(line)["cached_tokens"] for line in one["lines"].splitlines()] for one in (alone, together)]
+    assert hits[0] == hits[1]
+
+
+def test_each_resident_keeps_its_state_on_a_worker_of_its_own():
+    with Workers(2) as workers, ExitStack() as stack:
+        workers.start_for(2, 0, 0)
+        residents = [stack.enter_context(Resident(workers, number, Joiner)) for number in range(2)]
+        results = [[one.submit(data) for data in (b"a", b"b", b"")][-1].result() for one in residents]
+    assert [joined for joined, _ in results] == [b"ab", b"ab"]
+    assert len({os.getpid(), *(process for _, process in results)}) == 3
+
+
+class Joiner:
+    joined = b""
+
+    def __call__(self, data):
+        self.joined += data
+        return self.joined, os.getpid()
+
+
 def local_cluster(tmp_path, workers):
     import distributed
 
@@ -247,12 +293,17 @@ def local_cluster(tmp_path, workers):
     return distributed.LocalCluster(n_workers=workers, threads_per_worker=1, **options)
 
 
-def test_a_cluster_gives_the_same_report_even_if_a_worker_dies(untidy, long_from_100, tmp_path):
+@pytest.mark.parametrize(("task", "spared"), [("_tokenize", 0), ("_step", 1)])
+def test_a_cluster_gives_the_same_report_even_if_a_worker_dies(task, spared, untidy, long_from_100, tmp_path):
+    """A worker that dies in its second step takes a replica's cache with it."""
     import distributed
 
     class DiesOnce(distributed.WorkerPlugin):
+        begun = 0
+
         def transition(self, key, start, finish, **_):
-            if finish == "executing" and "_tokenize" in str(key) and not (tmp_path / "died").exists():
+            self.begun += finish == "executing" and task in str(key)
+            if self.begun > spared and not (tmp_path / "died").exists():
                 (tmp_path / "died").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
 
