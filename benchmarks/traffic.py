@@ -73,6 +73,12 @@ def clock_first(records: Iterable[Record]) -> Iterator[Record]:
         yield record | {"messages": [message("system", f"{clock}\n{system['content']}"), *rest]}
 
 
+def on_replicas(records: Iterable[Record], replicas: int) -> Iterator[Record]:
+    """Each conversation stays on one."""
+    for record in records:
+        yield record | {"replica": f"pod-{sum(record['messages'][1]['content'].encode()) % replicas}"}
+
+
 def with_arrivals(records: Iterable[Record]) -> Iterator[Record]:
     """Five requests a second, with replies of 300 tokens. At 20 ms a step, about 30 run at once."""
     return (record | {"timestamp": at / 5, "output_length": 300} for at, record in enumerate(records))

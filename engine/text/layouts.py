@@ -10,6 +10,7 @@ from datetime import datetime
 from functools import cache
 from itertools import repeat
 from threading import Lock
+from typing import TYPE_CHECKING
 
 from cachebox import LRUCache
 from msgspec import Struct
@@ -18,9 +19,11 @@ from msgspec.structs import replace
 from engine.errors import RequestError, UserError
 from engine.text.chat import Chat, are_plain
 from engine.text.framed import Frame, Framed
-from engine.text.segments import Segments
 from engine.text.template import ChatTemplate
 from engine.text.tracing import PLACEHOLDER, Conditions, TracingSandbox, Untraceable, check_intact, placeholder
+
+if TYPE_CHECKING:
+    from engine.text.segments import Segments
 
 # A trace takes as long as several renders, so it waits until this many chats have had its shape.
 _WORTH_A_TRACE = 16
@@ -61,7 +64,7 @@ class _Clock:
 
 
 class Layouts:
-    def __init__(self, template: ChatTemplate, segments: Segments) -> None:
+    def __init__(self, template: ChatTemplate, segments: "Segments") -> None:
         self._template, self._segments = template, segments
         self._shapes: LRUCache[Hashable, _Shape] = LRUCache(_MOST_SHAPES)
         self._frame = cache(Frame)

@@ -189,9 +189,9 @@ class TracingSandbox(Sandbox):
         elif first:
             self.conditions = replace(self.conditions, not_at_ends=self.conditions.not_at_ends.union(first))
 
-    def _note_search(self, text: str, wanted: object) -> None:
+    def _note_search(self, text: object, wanted: object) -> None:
         # With other text beside a message's, what is wanted might lie across the two.
-        if not (PLACEHOLDER.fullmatch(text) and isinstance(wanted, str)) or wanted in text:
+        if not (_is_text(text) and PLACEHOLDER.fullmatch(text) and isinstance(wanted, str)) or wanted in text:
             raise Untraceable
         self.conditions = replace(self.conditions, lacks=self.conditions.lacks | {wanted})
 
@@ -200,16 +200,18 @@ class TracingSandbox(Sandbox):
         if isinstance(left, _Length) and right == 0:
             return compare(1, 0)
         held = [side for side in (left, right) if _holds_text(side)]
-        other = right if held and held[0] is left else left
-        if not held or (is_search and isinstance(right, dict) and other is left):
+        # A search in a dict looks only at its keys, which hold no text.
+        if not held or (is_search and isinstance(right, dict) and not _holds_text(left)):
             return compare(left, right)
-        if len(held) > 1 or name not in ("eq", "ne", "in", "notin"):
+        if len(held) > 1 or not (is_search or name in ("eq", "ne")):
             raise Untraceable
+        other = right if held[0] is left else left
         if is_search and other is left:
-            self._note_search(right if _is_text(right) else "", left)
+            self._note_search(right, left)
         elif _is_text(held[0]):
             texts = (one for one in always_iterable(other) if isinstance(one, str))
             self.conditions = replace(self.conditions, not_part_of=self.conditions.not_part_of.union(texts))
         elif isinstance(held[0], _Length) or (other and not isinstance(other, str)):
+            # A whole message could equal another list or dict, but never an empty one or a string.
             raise Untraceable
         return compare(left, right)

@@ -235,8 +235,7 @@ def test_a_file_that_is_cut_in_blocks_keeps_its_line_numbers(ending, tmp_path, m
     monkeypatch.setattr("inspector.logs.files.stream._HEAD_CHARS", 100)
     monkeypatch.setattr("inspector.logs.files.stream._BLOCK_CHARS", 131)
     rng = random.Random(0)
-    # The first piece decides whether blocks are read, so the odd endings come later.
-    endings = ["\n"] * 40 + rng.choices(["\n", ending], k=300)
+    endings = rng.choices(["\n", ending], k=300)
     text = "".join(json.dumps({"prompt": f"é{at} " * rng.randint(1, 9)}) + end for at, end in enumerate(endings))
     (log := tmp_path / "log.jsonl").write_bytes(text.encode())
     lines = [at for at, line in enumerate(text.splitlines(), 1) if line]

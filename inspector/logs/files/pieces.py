@@ -59,19 +59,24 @@ class FilePiece(Struct, frozen=True):
 
 def pieces(stream: TextStream, file: object) -> Iterator[FilePiece]:
     """What it cannot cut is left in the stream."""
-    path, start = Path(file).resolve() if isinstance(file, str) and Path(file).is_file() else None, 0
+    path, start = _plain_path(file) if stream.is_utf8 else None, 0
+    if path:
+        stream.read_ahead()
     while stream.head.lstrip().startswith("{"):
         first_line = stream.lines_read + 1
         if not (text := _piece_text(stream)):
             return
-        data = text.encode(errors="surrogateescape" if stream.is_utf8 else "replace") if path else b""
-        if path and not start:
-            with path.open("rb") as raw:
-                path = path if raw.read(len(data)) == data else None
-            if path:
-                stream.read_ahead()
-        yield FilePiece(first_line, text, Location(str(path), start, len(data), zlib.crc32(data)) if path else None)
+        data = text.encode(errors="surrogateescape") if path else b""
+        yield FilePiece(first_line, text, Location(path, start, len(data), zlib.crc32(data)) if path else None)
         start += len(data)
+
+
+def _plain_path(file: object) -> str | None:
+    """None unless its bytes begin as its text does. A compressed file's do not, nor those of one with a BOM."""
+    if not (isinstance(file, str) and (path := Path(file).resolve()).is_file()):
+        return None
+    with path.open("rb") as raw:
+        return str(path) if raw.read(1) == b"{" else None
 
 
 def _piece_text(stream: TextStream) -> str:
