@@ -1,7 +1,8 @@
 """An OpenAI chat request, brought into the shape that vLLM hands to a chat template."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import filterfalse
 from typing import Any
 
 from msgspec import Struct, field
@@ -79,6 +80,16 @@ def server_tools(chat: Chat) -> list[dict[str, Any]] | None:
 
 def content_text(content: str | list[dict[str, Any]]) -> str:
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content if part["text"])
+
+
+def are_whole(texts: Iterable[str]) -> bool:
+    """Whether none has half a character."""
+    try:
+        for text in filterfalse(str.isascii, texts):
+            text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
 
 
 def checked_text(text: str) -> str:

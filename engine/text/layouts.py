@@ -17,7 +17,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError, UserError
-from engine.text.chat import Chat, are_plain
+from engine.text.chat import Chat, are_plain, are_whole
 from engine.text.framed import Frame, Framed
 from engine.text.template import ChatTemplate
 from engine.text.tracing import PLACEHOLDER, Conditions, TracingSandbox, Untraceable, check_intact, placeholder
@@ -89,7 +89,7 @@ class Layouts:
             shape.chats, shape.layout = 0, None
             return None
         texts = [message["content"] for message in messages]
-        if not layout.conditions.hold_for(texts):
+        if not (layout.conditions.hold_for(texts) and are_whole(texts)):
             return None
         return Framed(list(zip(layout.frames, (*texts, ""), strict=True)))
 
@@ -105,7 +105,7 @@ class Layouts:
             return None
         pieces = PLACEHOLDER.split(text)
         (before, *between), numbers = pieces[::4], pieces[2::4]
-        if numbers != list(map(str, range(len(messages)))):
+        if numbers != list(map(str, range(len(messages)))) or not are_whole([text]):
             return None
         frames = []
         for start, end, following in zip(pieces[1::4], pieces[3::4], between, strict=True):

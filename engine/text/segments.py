@@ -13,7 +13,6 @@ from operator import add
 
 from tokenizers import AddedToken
 
-from engine.text.chat import checked_text
 from engine.text.framed import Frame, Framed
 from engine.text.memo import Recent
 from engine.text.word_table import Encode, WordTable
@@ -94,7 +93,7 @@ class Segments:
         """As `encode`. Only the pieces that are new are put together."""
 
         def encode_new(pieces: list[tuple[Frame, str]]) -> list[tuple["array[int]", ...]]:
-            filled = list(map(checked_text, starmap(Frame.around, pieces)))
+            filled = list(starmap(Frame.around, pieces))
             self._known_framed.count_uses(max(len(texts), sum(map(len, filled)) // _CHARS_A_TEXT))
             # Long pieces may begin alike, and then share their first parts.
             long = {text: self._split(text) for text in filled if len(text) > _LONG}

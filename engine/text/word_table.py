@@ -54,9 +54,9 @@ class WordTable:
         is_edge[1:] &= (before > _SPACE) & (before != _DELETE) & (before != _FILLER)
         is_edge[text_edges] = True
         numbers = self._numbered(data, edges := np.flatnonzero(is_edge))
-        ends = np.frombuffer(self._ends, np.int64)
-        stops = ends[numbers]
-        sizes = stops - ends[numbers - 1]
+        # No variable may hold a view of an array that grows, as Dask's profiler keeps frames alive after they return.
+        stops = np.frombuffer(self._ends, np.int64)[numbers]
+        sizes = stops - np.frombuffer(self._ends, np.int64)[numbers - 1]
         totals = np.cumsum(sizes)
         ids = np.frombuffer(self._ids, np.uint32)[np.repeat(stops - totals, sizes) + np.arange(totals[-1])]
         found = array("I", ids.tobytes())

@@ -96,7 +96,7 @@ def analyze(choice: Choice, budget: Budget) -> Analysis:
     keyed = _read_ahead(with_keys(prompts, setup, skipped))
     # An unlimited cache that serves one request at a time takes less time than it does to send it the requests.
     if budget.streams(log) and isinstance(setup, Deployment) and (setup.has_limit or log.overlaps):
-        outcomes = split_replay(keyed, setup, memory, budget.workers)
+        outcomes = split_replay(keyed, setup, budget.workers)
     else:
         outcomes = replay(keyed, setup, memory)
     analysis = analyze_outcomes(choice, _read_ahead(outcomes), skipped, budget, is_replayed=True)

@@ -240,7 +240,9 @@ class Diagnoser:
         """The turn before it, if there is one. Else the request that has most of the text that missed."""
         request = prompt.request
         is_later_turn = not isinstance(request.prompt, Chat) or has_history(request.prompt)
-        unexplained = math.inf if prompt.num_tokens - shared <= _SHORT_QUESTION else _SHORT_QUESTION * _BYTES_A_TOKEN
+        # In a long log, any request that has nearly all the missed text will do, if it is found without more work.
+        enough = _SHORT_QUESTION * _BYTES_A_TOKEN if self._steady else 0
+        unexplained = math.inf if prompt.num_tokens - shared <= _SHORT_QUESTION else enough
         candidates = self._candidates(prompt, nearest, 0 if is_later_turn else unexplained)
         if not candidates:
             return None

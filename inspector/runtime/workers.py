@@ -153,7 +153,8 @@ class Workers:
 
         import distributed
 
-        # Its client logs tracebacks for the failures that we report in a line.
+        # Its client logs tracebacks for the failures that we report in a line, and does so even after it is closed.
+        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
         logger = logging.getLogger("distributed")
         self._stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)

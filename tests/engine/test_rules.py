@@ -136,6 +136,8 @@ def test_a_request_that_ends_as_another_begins_has_freed_its_blocks():
     # The second needs two blocks. While the first holds one, it has to evict the cached one.
     for prompt, times in ((TEXT[10:13], {"time": 0}), (TEXT[20:25], {"time": 1, "ttft": 1})):
         logged, chain = Request(Tokens(prompt), duration=2, **times), KeyChain(b"", 4, prompt)
-        clock.send(LoggedSequence(0, chain, len(prompt), request=logged, server=server, total_tokens=len(prompt)))
+        clock.send(
+            LoggedSequence(0, chain, len(prompt), request=logged, server=server, total_tokens=len(prompt), arrival=0)
+        )
     clock.run_until(math.inf)
     assert serve(server, TEXT[:5]) == 4

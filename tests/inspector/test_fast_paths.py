@@ -3,6 +3,7 @@
 import gc
 import json
 import random
+import sys
 from array import array
 from collections import Counter
 from itertools import chain, groupby, takewhile
@@ -19,6 +20,7 @@ from engine.text.chat import Chat
 from engine.text.segments import safe_cuts
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
+from engine.text.word_table import WordTable
 from inspector.analysis.radix_hits import radix_hits
 from inspector.analysis.reuse import reuse_of
 from inspector.analysis.run import with_keys
@@ -153,6 +155,16 @@ def test_raw_prompts_that_begin_alike_share_their_ids(start, tokenizer):
     first, second = tokenizer.segments.encode([start + " One.", start + " Two."])
     assert [a is b for a, b in zip(first, second, strict=True)] == [True] * (len(first) - 1) + [False]
     assert len(first) > 3
+
+
+def test_words_are_learned_while_a_profiler_holds_earlier_frames():
+    table, frames = WordTable(lambda words: [[len(word)] for word in words]), []
+    sys.setprofile(lambda frame, *_: frames.append(frame))
+    try:
+        found = [list(*table.encode([text])) for text in ("a bc", "def a")]
+    finally:
+        sys.setprofile(None)
+    assert found == [[1, 3], [3, 2]]
 
 
 def test_texts_that_end_alike_give_the_same_ids(tokenizer):

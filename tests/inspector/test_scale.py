@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from array import array
 from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
@@ -15,13 +16,20 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from engine.cache.spec import CacheSpec
 from engine.errors import WorkError
 from engine.text.store import load_tokenizer
 from inspector.analysis.losses import Losses
+from inspector.diagnosis.memory import FOR_A_LOG
 from inspector.logs.reader import store_logs
 from inspector.logs.records import ReadOptions
-from inspector.logs.request import Missing
+from inspector.logs.request import Missing, Request
 from inspector.logs.store import StoredRequests
+from inspector.predict.blocks.deployment import Deployment
+from inspector.predict.blocks.split_replay import split_replay
+from inspector.predict.protocol import Admitted, BlocksChanged
+from inspector.predict.replay import replay
+from inspector.prompts.tokenized import TokenizedRequest
 from inspector.runtime.progress import Meter
 from inspector.runtime.resident import Resident
 from inspector.runtime.spool import spooled
@@ -223,6 +231,20 @@ def test_a_fault_that_requests_in_a_row_do_not_show_is_found_too(traffic, long_f
     assert long["hit_rate_after_all_fixes"] == pytest.approx(whole["hit_rate_after_all_fixes"], abs=0.04)
 
 
+def test_tokens_that_a_prompts_fix_and_a_router_would_both_win_count_once(long_from_100, tmp_path):
+    """Each id is sent twice, to two replicas. With the id moved, both replicas have the rest already."""
+    write = Writer()
+    opening = write.text(20)
+    records = (
+        chat(system(f"Case {7919 * (n // 2 + 50)}\n{opening}"), user(f"{n}: {write.text(8)}"), pod=n % 2)
+        for n in range(400)
+    )
+    arguments = write_lines(tmp_path / "log.jsonl", records), "--replica-field", "pod"
+    long, whole = report(*arguments), report(*arguments, "--in-memory")
+    assert {finding["kind"] for finding in long["findings"]} == {"volatile_value", "routing"}
+    assert long["hit_rate_after_all_fixes"] == pytest.approx(whole["hit_rate_after_all_fixes"], abs=0.01)
+
+
 def everything(tmp_path, *arguments):
     return report(*arguments, "--per-request", tmp_path / "out") | {"lines": (tmp_path / "out").read_text()}
 
@@ -267,6 +289,29 @@ def test_replicas_that_are_replayed_apart_hit_as_they_do_together(options, long_
     assert list(map(alone.get, exact)) == list(map(together.get, exact))
     hits = [[json.loads(line)["cached_tokens"] for line in one["lines"].splitlines()] for one in (alone, together)]
     assert hits[0] == hits[1]
+
+
+@pytest.mark.parametrize("step_ms", [None, 30])
+def test_replicas_that_are_replayed_apart_give_their_outcomes_in_the_order_that_they_do_together(step_ms):
+    """Else a request would be blamed on one that was sent after it."""
+    rng, names = random.Random(0), ("a", "b", "c")
+    deployment = Deployment(CacheSpec(2, 30), 3, "logged", step_ms, replica_names=names)
+    make_keys, requests = deployment.key_maker(), []
+    for index, arrival in enumerate(accumulate(rng.expovariate(3) for _ in range(600))):
+        times = {"time": arrival, "ttft": rng.random() / 2, "duration": rng.choice([None, *[0.5 + rng.random()] * 9])}
+        request = Request(Missing(), index=index, replica=rng.choice(names), output_length=9, **times)
+        ids, reply = (array("I", rng.choices([1, 2], k=rng.randint(1, 14))) for _ in range(2))
+        requests.append(make_keys(TokenizedRequest(request, (ids,), len(ids), reply, "m"), None))
+
+    def plain(outcomes):
+        return [replace(one, keys=list(one.keys)) if isinstance(one, Admitted) else one for one in outcomes]
+
+    together = plain(replay(requests, deployment, FOR_A_LOG))
+    assert sum(isinstance(one, BlocksChanged) for one in together) > 100
+    for jobs in (1, 2):
+        with Workers(jobs) as workers:
+            workers.start_for(2, 0, 0)
+            assert plain(split_replay(requests, deployment, workers)) == together
 
 
 def test_each_resident_keeps_its_state_on_a_worker_of_its_own():

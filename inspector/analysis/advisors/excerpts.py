@@ -49,6 +49,8 @@ def from_excerpts(advisor: Advisor) -> Conclusion:
     # The findings of the cache whose fix takes the requests' text.
     unfixed = {subject(one): one for one in of_cache} if advisor.edits_requests else {}
     findings, other, taken = list[Finding](), None, set[Hashable]()
+    # For each change to the server, the share of its saving that is left once the prompts are fixed.
+    left_of = {one.change: 1.0 for one in of_cache if one.change.setup and not advisor.edits_requests}
 
     def take(excerpt: _Excerpt, underrepresented: set[Hashable], note: str = "") -> None:
         nonlocal other
@@ -67,6 +69,8 @@ def from_excerpts(advisor: Advisor) -> Conclusion:
         # A hidden fault is of no use without the one that hides it.
         if not all(finding.is_hidden and not losses for finding, losses in new.items()):
             findings.extend(excerpt.scaled(new, note))
+            for change in left_of:
+                left_of[change] *= excerpt.share_left(change, new)
         for finding in excerpt.superseded:
             unfixed.pop(subject(finding), None)
         other = other or excerpt.found.largest_other
@@ -98,6 +102,7 @@ def from_excerpts(advisor: Advisor) -> Conclusion:
     if not taken and (advisor.edits_requests or len(history.model_names) > 1):
         take(_Excerpt(advisor, _in_a_row((), history), faults), set(faults))
     rest = list(unfixed.values()) if advisor.edits_requests else plan(advisor, [], of_cache, finds_hidden=False)
+    rest = [replace(one, delta=one.delta and one.delta.scaled(left_of.get(one.change, 1))) for one in rest]
     return Conclusion([*findings, *rest], compactions=compactions, largest_other=other)
 
 
@@ -107,6 +112,7 @@ class _Excerpt:
     def __init__(self, whole: Advisor, arrivals: Sequence[int], faults: dict[Hashable, LossSeries]) -> None:
         advisor = type(whole)(whole.replayer.excerpt(arrivals))
         self._history, self._faults, self._whole = advisor.history, faults, whole.history
+        self._replayer = advisor.replayer
         # A server's size and router are tried on the whole log.
         of_cache = list(advisor.findings() if advisor.edits_requests else model_switches(advisor.replayer))
         found = prompt_findings(advisor)
@@ -140,6 +146,18 @@ class _Excerpt:
         keys = finding.keys.union(key for name in names for key in self._faults[name].keys if key[1] in mechanisms)
         application = finding.application if len({application for application, _ in keys}) == 1 else None
         return replace(finding, keys=keys, application=application)
+
+    def share_left(self, change: Change, fixed: Iterable[Finding]) -> float:
+        """Of what a change to the server saves here. A prompt's fix can win the same tokens, which count only once."""
+        replayer = self._replayer
+        made = replayer.combined(one.change for one in fixed if one.delta)
+        now, alone = replayer.now, replayer.totals(change)
+        if not (made and alone and alone.computed < now.computed):
+            return 1
+        before, after = replayer.totals(made), replayer.totals(replayer.combined([made, change]))
+        if not (before and after):
+            return 1
+        return min(max(before.computed - after.computed, 0) / (now.computed - alone.computed), 1)
 
     def scaled(self, findings: Mapping[Finding, Mapping[int, int] | None], note: str) -> Iterator[Finding]:
         """Each is given with its losses in the whole log. One that shows only here is scaled as the others are."""

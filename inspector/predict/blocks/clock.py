@@ -25,6 +25,7 @@ class LoggedSequence(Sequence):
     server: SimulatedServer[Any]
     # Its prompt, and as much of its reply as gets KV.
     total_tokens: int
+    arrival: int
 
     @property
     def is_stored_late(self) -> bool:
@@ -32,6 +33,8 @@ class LoggedSequence(Sequence):
 
 
 L = TypeVar("L", bound=LoggedSequence)
+# Where a clock is within one `run_until`. It orders the events of replicas that have clocks of their own.
+Turn = tuple[float, ...]
 
 
 def begin_time(request: Request) -> float:
@@ -67,6 +70,7 @@ class LoggedClock(Generic[L]):
         self._on_finish = on_finish
         self._due: list[tuple[float, int, int, L]] = []
         self._order = count()
+        self.turn: Turn = ()
         self._begun: dict[SimulatedServer[L], dict[L, None]] = {}
 
     def send(self, sequence: L) -> None:
@@ -99,6 +103,7 @@ class LoggedClock(Generic[L]):
     def _tick(self) -> None:
         """Begins or ends the request that is due first."""
         now, what, order, sequence = heapq.heappop(self._due)
+        self.turn = now, what, sequence.arrival
         if what == _PASS_END:
             sequence.server.end_pass(sequence)
             return
@@ -160,9 +165,10 @@ class StepClock(Generic[L]):
         # Times are whole microseconds, so that a request that arrives just as a step begins is always in it.
         self._step = max(round(step_ms * 1000), 1)
         self._arrived = 0
-        # When each server can begin its next step, and those that have work.
+        # When each server can begin its next step; and those that have work, each with the arrival that began that.
         self._now: dict[Scheduler[L], int] = {}
-        self._busy: dict[Scheduler[L], None] = {}
+        self._busy: dict[Scheduler[L], int] = {}
+        self.turn: Turn = ()
 
     def send(self, sequence: L) -> None:
         """In order of arrival. One with no time arrives with the one before it."""
@@ -170,12 +176,13 @@ class StepClock(Generic[L]):
             self._arrived = round(time * 1e6)
         scheduler = sequence.server.scheduler
         self._now[scheduler] = max(self._now.get(scheduler, self._arrived), self._arrived)
-        self._busy[scheduler] = None
+        self._busy.setdefault(scheduler, sequence.arrival)
         scheduler.add(sequence)
 
     def run_until(self, time: float) -> None:
         """Run every step that begins before that time."""
-        for scheduler in list(self._busy):
+        for scheduler, since in list(self._busy.items()):
+            self.turn = (since,)
             due = sys.maxsize if time == math.inf else -((self._now[scheduler] - round(time * 1e6)) // self._step)
             self._now[scheduler] += self._run(scheduler, due) * self._step
             if not (scheduler.running or scheduler.waiting):

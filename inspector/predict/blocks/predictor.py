@@ -13,7 +13,7 @@ from engine.cache.groups import Name
 from engine.cache.keys import KeyChain, root_key
 from engine.cache.unlimited import KeySet
 from inspector.diagnosis.miss_report import Eviction
-from inspector.predict.blocks.clock import LoggedClock, LoggedSequence, StepClock
+from inspector.predict.blocks.clock import LoggedClock, LoggedSequence, StepClock, Turn
 from inspector.predict.blocks.offload import OffloadTier
 from inspector.predict.blocks.options import counts_later_sample, hit_limit
 from inspector.predict.blocks.routing import router
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 @dataclass(slots=True, eq=False, kw_only=True)
 class _Sequence(LoggedSequence):
     keyed: KeyedRequest
-    arrival: int
     replica: int
     tier: OffloadTier | None
     offload_tokens: int = 0
@@ -99,6 +98,10 @@ class BlockPredictor:
         self._tiers: dict[int, OffloadTier] = {}
         # By index, the requests that have begun and whose reply is not known yet.
         self._open: dict[int, _Sequence] = {}
+
+    @property
+    def turn(self) -> Turn:
+        return self._clock.turn
 
     def begin(self, keyed: KeyedRequest) -> None:
         self._open[keyed.prompt.index] = sequence = self._sequence(keyed, self._route(keyed), next(self._arrivals))

@@ -17,7 +17,7 @@ from operator import itemgetter
 from more_itertools import chunked
 from msgspec.structs import replace
 
-from inspector.diagnosis.memory import Memory
+from inspector.predict.blocks.clock import Turn
 from inspector.predict.blocks.deployment import Deployment
 from inspector.predict.blocks.predictor import BlockPredictor
 from inspector.predict.keys import KeyedRequest
@@ -29,12 +29,12 @@ from inspector.runtime.workers import Workers
 
 # The requests in one call to a worker, and the calls that are under way while an earlier one's outcomes are used.
 _BATCH, _AHEAD = 256, 3
+# When an outcome came: at or between which arrivals, at which turn of the clock, on which replica, and its number.
+_Rank = tuple[int, Turn, int, int]
 
 
-def split_replay(
-    requests: Iterable[KeyedRequest], deployment: Deployment, memory: Memory, workers: Workers
-) -> Iterator[Outcome]:
-    """As `replay`, but what happens between two arrivals comes replica by replica, however many workers there are."""
+def split_replay(requests: Iterable[KeyedRequest], deployment: Deployment, workers: Workers) -> Iterator[Outcome]:
+    """The outcomes of `replay`, in its order, however many workers there are."""
     # LMCache's tier is the one thing that replicas share.
     is_shared = deployment.offload is not None and deployment.offload.backend == "lmcache"
     parts = 1 if is_shared else min(deployment.replicas, workers.count)
@@ -42,7 +42,7 @@ def split_replay(
     running, arrivals, pending = dict[int, KeyedRequest](), count(), deque[list[Future[bytes]]]()
     with ExitStack() as stack:
         residents = [
-            stack.enter_context(Resident(workers, part, partial(_Replicas, deployment, memory, part, parts)))
+            stack.enter_context(Resident(workers, part, partial(_Replicas, deployment, part, parts)))
             for part in range(parts)
         ]
         for batch in chain(chunked(requests, _BATCH), [[]]):
@@ -54,7 +54,7 @@ def split_replay(
 
 
 def _merged(results: list[bytes], running: dict[int, KeyedRequest], deployment: Deployment) -> Iterator[Outcome]:
-    ranked: list[tuple[tuple[int, int, int], Outcome]] = []
+    ranked: list[tuple[_Rank, Outcome]] = []
     for result in results:
         ranks, *by_type = unpacked_all(result)
         ranked += zip(ranks, chain(*by_type), strict=True)
@@ -71,37 +71,40 @@ def _merged(results: list[bytes], running: dict[int, KeyedRequest], deployment: 
 class _Replicas:
     """Those whose number leaves the remainder `part`."""
 
-    def __init__(self, deployment: Deployment, memory: Memory, part: int, parts: int) -> None:
-        self._emitted: list[Outcome] = []
+    def __init__(self, deployment: Deployment, part: int, parts: int) -> None:
         own = range(part, sys.maxsize, parts)
-        self._predictor = BlockPredictor(deployment, self._emitted.append, explains=True, sink=None, only=own)
+        self._predictor = BlockPredictor(deployment, self._take, explains=True, sink=None, only=own)
+        self._step, self._order = 0, count()
         # By place of arrival, for the requests that run.
         self._replica_of: dict[int, int] = {}
+        # By replica, the rank of its latest outcome.
+        self._latest: dict[int, _Rank] = {}
+        self._ranks, self._outcomes = defaultdict[type, list[_Rank]](list), defaultdict[type, list[Outcome]](list)
 
     def __call__(self, data: bytes) -> bytes:
         """Packs a rank for each outcome, and then the outcomes of each type, without their requests."""
-        ranks, outcomes = defaultdict[type, list[tuple[int, int, int]]](list), defaultdict[type, list[Outcome]](list)
-        for step, _ in enumerate(self._steps(data)):
-            for at, outcome in enumerate(self._emitted):
-                if isinstance(outcome, Admitted):
-                    self._replica_of[outcome.arrival] = outcome.replica
-                replica = self._replica_of.pop(outcome.arrival) if isinstance(outcome, Finished) else outcome.replica
-                ranks[type(outcome)].append((step, replica, at))
-                outcomes[type(outcome)].append(_without_request(outcome))
-            self._emitted.clear()
-        return packed(list(chain(*ranks.values())), *outcomes.values())
-
-    def _steps(self, data: bytes) -> Iterator[None]:
-        """Pauses before and after each arrival."""
         for keyed in unpacked(data) if data else ():
             if (time := keyed.prompt.request.time) is not None:
                 self._predictor.run_until(time)
-                yield
+            self._step += 1
             send(self._predictor, keyed)
-            yield
+            self._step += 1
         if not data:
             self._predictor.run_until(math.inf)
-            yield
+        result = packed(list(chain(*self._ranks.values())), *self._outcomes.values())
+        self._ranks.clear()
+        self._outcomes.clear()
+        return result
+
+    def _take(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Admitted):
+            self._replica_of[outcome.arrival] = outcome.replica
+        replica = self._replica_of.pop(outcome.arrival) if isinstance(outcome, Finished) else outcome.replica
+        # A replica's outcomes keep their order, even where its clock has ranked a tie otherwise.
+        step, turn = max((self._step, self._predictor.turn), self._latest.get(replica, (0, ()))[:2])
+        self._latest[replica] = rank = step, turn, replica, next(self._order)
+        self._ranks[type(outcome)].append(rank)
+        self._outcomes[type(outcome)].append(_without_request(outcome))
 
 
 def _without_request(outcome: Outcome) -> Outcome:
