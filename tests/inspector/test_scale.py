@@ -242,7 +242,7 @@ def test_tokens_that_a_prompts_fix_and_a_router_would_both_win_count_once(long_f
     arguments = write_lines(tmp_path / "log.jsonl", records), "--replica-field", "pod"
     long, whole = report(*arguments), report(*arguments, "--in-memory")
     assert {finding["kind"] for finding in long["findings"]} == {"volatile_value", "routing"}
-    assert long["hit_rate_after_all_fixes"] == pytest.approx(whole["hit_rate_after_all_fixes"], abs=0.01)
+    assert long["hit_rate_after_plan"] == pytest.approx(whole["hit_rate_after_plan"], abs=0.01)
 
 
 def everything(tmp_path, *arguments):
