@@ -55,7 +55,7 @@ def tokenized(
     workers.warm_up(partial(_load, workers.run, encoder.options))
     known, task = Recent[bytes, "array[int]"](most_requests), partial(_tokenize, workers.run, encoder.state())
     packs = ((some, pack or Pack(packed(some), len(some))) for pack, some in opened)
-    for some, done in workers.paired(task, packs, keeps_a_core=isinstance(requests, StoredRequests)):
+    for some, done in workers.paired(task, packs, keeps_a_core=True):
         results, distinct, digests, places, [notes] = unpacked_all(done)
         encoder.notes.absorb(notes)
         known.count_uses(len(results))

@@ -64,8 +64,8 @@ def _serve(pipe: Connection) -> None:
     threading.Thread(target=_end_with, args=(multiprocessing.parent_process(),), daemon=True).start()
     # The parent's ordered replay is what everything waits for, so it must never lack a core.
     os.nice(10)
-    # numpy would start a thread for each core, for arithmetic that no task does.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # A worker is one core. numpy and the tokenizer would each start a thread for every core.
+    os.environ.update(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
     # The next task comes in, and the last result goes out, while this one is worked on.
     receiver, sender = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
     sys.setswitchinterval(SWITCH_SECONDS)
