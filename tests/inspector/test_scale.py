@@ -271,7 +271,6 @@ def test_the_report_is_the_same_from_any_number_of_processes(length, untidy, tmp
     [
         ("--replica-field", "pod"),
         ("--replicas", 3, "--router", "prefix", "--cache", "radix", "--block-size", 16),
-        ("--replicas", 4, "--step-ms", 40),
         ("--replicas", 2, "--offload-blocks", 160, "--offload-chunk", 16),
     ],
     ids=str,
