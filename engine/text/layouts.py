@@ -50,6 +50,7 @@ class _Shape:
     # They are known by their identity, so they must stay alive.
     tools: object
     chats: int = 0
+    is_traced: bool = False
     layout: _Layout | None = None
 
 
@@ -74,19 +75,20 @@ class Layouts:
 
     def framed(self, chat: Chat, now: datetime | None) -> Framed | None:
         """The prompt that the template would render. None if only a render can tell."""
-        if chat.continue_final_message or not are_plain(messages := chat.messages):
-            return None
-        arguments = repr(chat.template_kwargs) if chat.template_kwargs else ""
-        key = (*map(dict.get, messages, repeat("role")), id(chat.tools), arguments, chat.add_generation_prompt)
+        messages, arguments = chat.messages, repr(chat.template_kwargs) if chat.template_kwargs else ""
+        roles = map(str, map(dict.get, messages, repeat("role")))
+        key = (*roles, id(chat.tools), arguments, chat.add_generation_prompt)
         if (shape := self._shapes.get(key)) is None:
             shape = self._shapes[key] = _Shape(chat.tools)
         shape.chats += 1
-        if shape.chats == _WORTH_A_TRACE:
-            shape.layout = self._trace(chat, now or datetime.now())
+        if shape.chats < _WORTH_A_TRACE or chat.continue_final_message or not are_plain(messages):
+            return None
+        if not shape.is_traced:
+            shape.is_traced, shape.layout = True, self._trace(chat, now or datetime.now())
         if (layout := shape.layout) is None:
             return None
         if layout.dates and any((now or datetime.now()).strftime(form) != was for form, was in layout.dates.items()):
-            shape.chats, shape.layout = 0, None
+            self._shapes[key] = _Shape(chat.tools)
             return None
         texts = [message["content"] for message in messages]
         if not (layout.conditions.hold_for(texts) and are_whole(texts)):

@@ -29,10 +29,12 @@ class ChatParts(NamedTuple):
             if isinstance(chat := request.prompt, Chat):
                 parts += chat.messages
                 parts.append(chat.tools)
-        digests = _digests(parts)
-        by_digest = dict(zip(digests, parts, strict=True))
-        place_of = dict(zip(by_digest, count()))
-        return ChatParts(list(by_digest.values()), list(by_digest), list(map(place_of.__getitem__, digests)))
+        # The turns of a transcript have their messages as one object already.
+        by_identity = dict(zip(map(id, parts), parts, strict=True))
+        digests = _digests(list(by_identity.values()))
+        by_digest = dict(zip(digests, by_identity.values(), strict=True))
+        place_of = dict(zip(by_identity, map(dict(zip(by_digest, count())).__getitem__, digests), strict=True))
+        return ChatParts(list(by_digest.values()), list(by_digest), list(map(place_of.__getitem__, map(id, parts))))
 
     def put_into(self, requests: list[Request]) -> list[Request]:
         """The requests that it was made of, with equal parts as one object."""

@@ -109,6 +109,13 @@ def test_a_template_that_looks_further_into_texts_has_no_layout(written):
     assert not laid_out(template, some)
 
 
+@pytest.mark.parametrize("odd", [{"role": []}, {"content": None}, {"name": "Ada"}, {"tool_calls": []}])
+def test_a_message_that_is_not_plain_is_left_to_a_render(odd):
+    plain = {"role": "user", "content": "a"}
+    some = [Chat((plain | odd,)), Chat((plain,)), Chat((plain | odd,))]
+    assert [chat for chat, _ in laid_out(with_text("{{ t }}"), some)] == [some[1]]
+
+
 def test_a_layout_is_not_used_on_another_day():
     template, chat = with_text("{{ strftime_now('%d') }}{{ t }}"), Chat(({"role": "user", "content": "a"},))
     layouts, days = Layouts(template, CutsAnywhere()), [datetime(2026, 5, day) for day in (1, 1, 2, 2)]
