@@ -1,10 +1,8 @@
 """The attributor's work on text: which earlier request a prompt repeats, and why that was not its prefix."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from functools import partial
-from operator import attrgetter, itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -33,9 +31,6 @@ _SLACK = 1.25
 _BRANCH_DEPTH = 3
 # A new conversation that misses no more tokens than this has too little to repeat of another's later turns.
 _SHORT_QUESTION = 128
-_BYTES_A_TOKEN = 4
-_PLAIN = ("system", "user", "user")
-_TOKENS, _TRIMS = itemgetter(1), attrgetter("cause.trims")
 
 
 class Diagnosis(Struct, frozen=True):
@@ -56,7 +51,7 @@ class Diagnosis(Struct, frozen=True):
 
     @property
     def changed_tokens(self) -> int:
-        return sum(map(_TOKENS, self.losses)) if self.losses else 0
+        return sum(tokens for _, tokens in self.losses) if self.losses else 0
 
     @property
     def earlier(self) -> TokenizedRequest | None:
@@ -140,7 +135,7 @@ class Diagnoser:
             is_turn = bool(relative and relative.is_turn) or (before is continued and _adds_a_turn(prompt, before))
             application = self._applications.assign(request.prompt, number, before.application if before else None)
         since = before.turns_since_trim if before else None
-        if diagnosis.losses and _trims(diagnosis.losses):
+        if diagnosis.losses and any(cause.trims for cause, _ in diagnosis.losses):
             small_step = 2 * diagnosis.removed_tokens < diagnosis.changed_tokens
             diagnosis = replace(diagnosis, trims_often=since is not None and (since < OFTEN or small_step))
             since = 0
@@ -210,7 +205,8 @@ class Diagnoser:
     def _later_turn(self, prompt: TokenizedRequest, continued: _Seen) -> _Relative | None:
         """For a prompt that begins with all of an earlier one. Turns in between may have had another opening."""
         if not isinstance(prompt.request.prompt, Chat):
-            closest = next(iter(self._candidates(prompt, continued, 0)), continued)
+            self._relatives.catch_up()
+            closest = next(iter(self._candidates(prompt, continued)), continued)
             if _spans_the_break(closest.prompt, prompt, continued.prompt.num_tokens + len(continued.prompt.output_ids)):
                 return _Relative(closest)
         latest = self._seen.get(self._latest_turn.get(continued.first, -1))
@@ -221,16 +217,16 @@ class Diagnoser:
             return _Relative(continued, align(continued.prompt.request, prompt.request))
         return None
 
-    def _candidates(self, prompt: TokenizedRequest, nearest: _Seen | None, unexplained: float) -> list[_Seen]:
-        """Earlier requests of its tenant. The first has most of the text that missed. See `Relatives.candidates`."""
+    def _candidates(self, prompt: TokenizedRequest, nearest: _Seen | None) -> list[_Seen]:
+        """Earlier requests of its tenant. The first has most of the text that missed."""
         request = prompt.request
         fingerprints = self._fingerprints.of_missed(request.prompt, nearest.prompt.request.prompt if nearest else None)
 
         def overlap(candidate: _Seen) -> tuple[int, int]:
             offered = self._fingerprints.of(candidate.prompt.request.prompt, candidate.prompt.request.output)
-            return sum(map(offered.__getitem__, offered.keys() & fingerprints.keys())), candidate.number
+            return sum(length for key, length in offered.items() if key in fingerprints), candidate.number
 
-        numbers = self._relatives.candidates((prompt.id_space, request.salt), fingerprints, unexplained)
+        numbers = self._relatives.candidates((prompt.id_space, request.salt), fingerprints)
         # The nearest request may have all the text that missed, if only the template or the call ids part the two.
         same_tenant = [nearest.number] if nearest and nearest.prompt.request.salt == request.salt else []
         found = list(map(self._seen.__getitem__, {*numbers, *same_tenant}))
@@ -240,13 +236,12 @@ class Diagnoser:
         """The turn before it, if there is one. Else the request that has most of the text that missed."""
         request = prompt.request
         is_later_turn = not isinstance(request.prompt, Chat) or has_history(request.prompt)
-        # In a long log, any request that has nearly all the missed text will do, if it is found without more work.
-        enough = _SHORT_QUESTION * _BYTES_A_TOKEN if self._steady else 0
-        unexplained = math.inf if prompt.num_tokens - shared <= _SHORT_QUESTION else enough
-        candidates = self._candidates(prompt, nearest, 0 if is_later_turn else unexplained)
+        if is_later_turn or prompt.num_tokens - shared > _SHORT_QUESTION:
+            self._relatives.catch_up()
+        candidates = self._candidates(prompt, nearest)
         if not candidates:
             return None
-        if is_later_turn and isinstance(request.prompt, Chat):
+        if isinstance(request.prompt, Chat) and has_history(request.prompt):
             for earlier in (*candidates, *self._turns_before(candidates[0])):
                 if alignment := align(earlier.prompt.request, request):
                     return _Relative(earlier, alignment)
@@ -286,10 +281,12 @@ class Diagnoser:
             weighted = [(cause, 1)] if (cause := token_ids.detect(old_ids, new_ids, at)) else []
         if not weighted:
             return diagnosis
-        total = sum(map(_TOKENS, weighted))
-        later = [Loss(cause, repeated * weight // total) for cause, weight in weighted[1:]]
-        losses = Loss(weighted[0][0], repeated - sum(map(_TOKENS, later))), *later
-        removed = len(old_ids) - at - repeated_tokens(old_ids[at:], new_ids[at:]) if _trims(losses) else 0
+        total = sum(weight for _, weight in weighted)
+        shares = [repeated * weight // total for _, weight in weighted]
+        shares[0] += repeated - sum(shares)
+        trims = any(cause.trims for cause, _ in weighted)
+        removed = len(old_ids) - at - repeated_tokens(old_ids[at:], new_ids[at:]) if trims else 0
+        losses = tuple(Loss(cause, share) for (cause, _), share in zip(weighted, shares, strict=True))
         return replace(diagnosis, relative=old, losses=losses, removed_tokens=removed)
 
     def _named(self, token_break: TokenBreak, relative: _Relative) -> list[WeightedCause]:
@@ -304,10 +301,6 @@ class Diagnoser:
         return self._steady.at(place, token_break.new.index, causes)
 
 
-def _trims(losses: tuple[Loss, ...]) -> bool:
-    return any(map(_TRIMS, losses))
-
-
 def _messages_kept(old: Prompt, new: Prompt) -> int:
     """How many messages the old chat has, if the new one has its tools and all of them. The first may differ."""
     if not (isinstance(old, Chat) and isinstance(new, Chat) and old.tools == new.tools):
@@ -319,8 +312,7 @@ def _is_plain_turn(chat: Prompt) -> bool:
     """Whether it has one system message, and what follows that begins and ends with the user."""
     if not isinstance(chat, Chat) or chat.continue_final_message:
         return False
-    messages = chat.messages
-    return len(messages) > 1 and (messages[0].get("role"), messages[1].get("role"), messages[-1].get("role")) == _PLAIN
+    return [message.get("role") for message in (*chat.messages[:2], chat.messages[-1])] == ["system", "user", "user"]
 
 
 def _spans_the_break(other: TokenizedRequest, prompt: TokenizedRequest, matched: int) -> bool:

@@ -7,7 +7,7 @@ request is compared with more than a few others.
 import json
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import compress, filterfalse, groupby
+from itertools import compress, filterfalse
 
 from engine.text.chat import Chat, Message
 from engine.text.memo import by_text
@@ -102,21 +102,13 @@ class Relatives:
         self._successors: dict[int, int] = {}
         self._waiting = deque[tuple[Hashable, int, Callable[[], Iterable[str]]]]()
 
-    def candidates(self, partition: Hashable, text: dict[str, int], unexplained: float) -> list[int]:
-        """The keys that wait are added first, unless a request has all but `unexplained` bytes of the text already."""
-        votes = self._votes(partition, text) if unexplained else {}
-        if not unexplained or (self._waiting and sum(text.values()) - max(votes.values(), default=0) > unexplained):
-            self._catch_up()
-            votes = self._votes(partition, text)
-        return sorted(votes, key=votes.__getitem__, reverse=True)[:_CANDIDATES]
-
-    def _votes(self, partition: Hashable, text: dict[str, int]) -> dict[int, int]:
+    def candidates(self, partition: Hashable, text: dict[str, int]) -> list[int]:
         latest = self._latest.get(partition, {})
         votes: dict[int, int] = {}
-        for request, keys in groupby(filter(latest.__contains__, text), latest.__getitem__):
-            last = self._last_successor(request)
-            votes[last] = votes.get(last, 0) + sum(map(text.__getitem__, keys))
-        return votes
+        for key in filter(latest.__contains__, text):
+            request = self._last_successor(latest[key]) if latest[key] in self._successors else latest[key]
+            votes[request] = votes.get(request, 0) + text[key]
+        return sorted(votes, key=votes.__getitem__, reverse=True)[:_CANDIDATES]
 
     def add(self, partition: Hashable, request: int, keys: Iterable[str]) -> None:
         self._latest.setdefault(partition, {}).update(dict.fromkeys(keys, request))
@@ -124,7 +116,7 @@ class Relatives:
     def add_later(
         self, partition: Hashable, request: int, keys: Callable[[], Iterable[str]], inherits: int | None = None
     ) -> None:
-        """The keys wait until `candidates` needs them. The request also takes over every key of the request `inherits`.
+        """The keys are added at the next `catch_up`. The request also takes over every key of the request `inherits`.
 
         In a healthy log every turn continues the one before it, so the keys are never needed.
         """
@@ -132,7 +124,7 @@ class Relatives:
         if inherits is not None:
             self._successors[inherits] = request
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         while self._waiting:
             partition, request, keys = self._waiting.popleft()
             latest = self._latest.setdefault(partition, {})
