@@ -1,8 +1,7 @@
 """An OpenAI chat request, brought into the shape that vLLM hands to a chat template."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import filterfalse
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct, field
@@ -35,24 +34,20 @@ class Chat(Struct, frozen=True):
     continue_final_message: bool = False
 
 
-def are_plain(messages: Sequence[Message]) -> bool:
-    """Whether a template gets only a role and a string of each."""
-    for message in messages:
-        if not (type(message.get("role")) is type(message.get("content")) is str and _OTHER_KEYS.isdisjoint(message)):
-            return False
-    return True
+def is_plain(message: Message) -> bool:
+    """Whether a template gets only its role and a string."""
+    return type(message.get("role")) is type(message.get("content")) is str and _OTHER_KEYS.isdisjoint(message)
 
 
 def server_messages(chat: Chat, *, keep_parts: bool, knows_developer: bool) -> list[Message]:
     messages: list[Message] = []
     has_developer = False
     for given in chat.messages:
-        role, text = given.get("role"), given.get("content")
-        if type(role) is type(text) is str and _OTHER_KEYS.isdisjoint(given):
-            messages.append({"role": role, "content": text})
+        if is_plain(given):
+            messages.append({"role": given["role"], "content": given["content"]})
         else:
             messages.append(_message(given, f"messages[{len(messages)}]", keep_parts))
-        if role == "developer":
+        if given["role"] == "developer":
             has_developer = True
     if knows_developer or not has_developer:
         return messages
@@ -80,16 +75,6 @@ def server_tools(chat: Chat) -> list[dict[str, Any]] | None:
 
 def content_text(content: str | list[dict[str, Any]]) -> str:
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content if part["text"])
-
-
-def are_whole(texts: Iterable[str]) -> bool:
-    """Whether none has half a character."""
-    try:
-        for text in filterfalse(str.isascii, texts):
-            text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
 
 
 def checked_text(text: str) -> str:

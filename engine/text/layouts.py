@@ -17,7 +17,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError, UserError
-from engine.text.chat import Chat, are_plain, are_whole
+from engine.text.chat import Chat, checked_text, is_plain
 from engine.text.framed import Frame, Framed
 from engine.text.template import ChatTemplate
 from engine.text.tracing import PLACEHOLDER, Conditions, TracingSandbox, Untraceable, check_intact, placeholder
@@ -81,7 +81,7 @@ class Layouts:
         if (shape := self._shapes.get(key)) is None:
             shape = self._shapes[key] = _Shape(chat.tools)
         shape.chats += 1
-        if shape.chats < _WORTH_A_TRACE or chat.continue_final_message or not are_plain(messages):
+        if shape.chats < _WORTH_A_TRACE or chat.continue_final_message or not all(map(is_plain, messages)):
             return None
         if not shape.is_traced:
             shape.is_traced, shape.layout = True, self._trace(chat, now or datetime.now())
@@ -91,9 +91,9 @@ class Layouts:
             self._shapes[key] = _Shape(chat.tools)
             return None
         texts = [message["content"] for message in messages]
-        if not (layout.conditions.hold_for(texts) and are_whole(texts)):
+        if not layout.conditions.hold_for(texts):
             return None
-        return Framed(list(zip(layout.frames, (*texts, ""), strict=True)))
+        return Framed(list(zip(layout.frames, (*map(checked_text, texts), ""), strict=True)))
 
     def _trace(self, chat: Chat, now: datetime) -> _Layout | None:
         messages = tuple({**message, "content": placeholder(at)} for at, message in enumerate(chat.messages))
@@ -102,12 +102,13 @@ class Layouts:
                 template, sandbox = self._traced = self._traced or self._template.traced()
                 sandbox.conditions = Conditions()
                 check_intact(text := template.render(replace(chat, messages=messages), clock := _Clock(now)))
+                checked_text(text)
                 conditions = sandbox.conditions
         except (Untraceable, RequestError, UserError):
             return None
         pieces = PLACEHOLDER.split(text)
         (before, *between), numbers = pieces[::4], pieces[2::4]
-        if numbers != list(map(str, range(len(messages)))) or not are_whole([text]):
+        if numbers != list(map(str, range(len(messages)))):
             return None
         frames = []
         for start, end, following in zip(pieces[1::4], pieces[3::4], between, strict=True):

@@ -6,6 +6,7 @@ from itertools import chain
 
 import pytest
 
+from engine.errors import RequestError
 from engine.text.chat import Chat
 from engine.text.layouts import Layouts
 from engine.text.template import ChatTemplate
@@ -135,6 +136,8 @@ def test_framed_prompts_have_the_ids_of_whole_ones(tokenizer):
     assert [list(chain(*ids)) for ids in found] == whole
 
 
-@pytest.mark.parametrize(("written", "text"), [("{{ t }}", "\ud83d"), ("{{ tools[0].function.name }}{{ t }}", "a")])
-def test_half_a_character_is_left_to_a_render_to_refuse(written, text):
-    assert not laid_out(with_text(written), [Chat(({"role": "user", "content": text},), ({"name": "\ud83d"},))])
+def test_half_a_character_gets_no_prompt():
+    with pytest.raises(RequestError, match="half a character"):
+        laid_out(with_text("{{ t }}"), [Chat(({"role": "user", "content": "\ud83d"},))])
+    in_a_tool = Chat(({"role": "user", "content": "a"},), ({"name": "\ud83d"},))
+    assert not laid_out(with_text("{{ tools[0].function.name }}{{ t }}"), [in_a_tool])
