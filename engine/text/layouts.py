@@ -7,7 +7,7 @@ message, and a piece that an earlier turn had is not even put together again.
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache
+from functools import lru_cache
 from itertools import repeat
 from threading import Lock
 from typing import TYPE_CHECKING
@@ -68,7 +68,8 @@ class Layouts:
     def __init__(self, template: ChatTemplate, segments: "Segments") -> None:
         self._template, self._segments = template, segments
         self._shapes: LRUCache[Hashable, _Shape] = LRUCache(_MOST_SHAPES)
-        self._frame = cache(Frame)
+        # Shapes share their equal frames, so that a message is known again in the next turn.
+        self._frame = lru_cache(_MOST_SHAPES)(Frame)
         self._traced: tuple[ChatTemplate, TracingSandbox] | None = None
         # A dashboard tries fixes on a thread.
         self._lock = Lock()
