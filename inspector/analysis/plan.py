@@ -17,7 +17,7 @@ from inspector.predict.replay import Totals
 # Three faults deep is a prompt that changes, with no breakpoint, and with pauses that outlast an entry.
 _MOST_ROUNDS = 3
 # A step has to save this share of the bill. Less is within the error of our token counts.
-_LEAST_GAIN = 0.001
+LEAST_GAIN = 0.001
 # A step that wins back less than this share of its loss is waiting for another.
 _LITTLE = 0.1
 
@@ -30,7 +30,7 @@ def plan(
     of_cache, superseded = _with_hidden(advisor, of_prompts, of_cache) if finds_hidden else (of_cache, [])
     planner, findings = _Planner(replayer), [*of_prompts, *of_cache]
     # A fix of the cache that does as well as the prompts' fixes may take their place.
-    enough = planner.gain([], [finding for finding in of_prompts if finding.change]) - _LEAST_GAIN
+    enough = planner.gain([], [finding for finding in of_prompts if finding.change]) - LEAST_GAIN
     findings += (one for one in superseded if one.change and planner.gain([], [one]) >= enough > 0)
     candidates = [finding for finding in findings if finding.change and replayer.totals(finding.change)]
     rivals = planner.rivals(candidates)
@@ -42,7 +42,7 @@ def plan(
         elif finding in rivals:
             note = "Its fix sets the same option as a step of the plan, so its saving is not added to theirs."
             rest.append(planner.tried_alone(finding).with_note(note))
-        elif planner.gain([], [finding]) < _LEAST_GAIN:
+        elif planner.gain([], [finding]) < LEAST_GAIN:
             rest += filter(None, [advisor.declined(planner.tried_alone(finding), -planner.gain(steps, [finding]))])
         elif finding.keys:
             # Another step mends it. That step takes over its keys, so that its requests still have their cause.
@@ -145,9 +145,9 @@ class _Planner:
             return self.gain(others if any(_meet(step, other) for other in others) else [], [step])
 
         while steps:
-            if worth(least := min(reversed(steps), key=worth)) < _LEAST_GAIN:
+            if worth(least := min(reversed(steps), key=worth)) < LEAST_GAIN:
                 steps.remove(least)
-            elif self.gain([], steps) < _LEAST_GAIN:
+            elif self.gain([], steps) < LEAST_GAIN:
                 # Each is needed for the others' sake, and together they still do not pay.
                 return []
             else:
@@ -161,7 +161,7 @@ class _Planner:
         def priority(step: Finding) -> tuple[bool, bool, float]:
             gain = self.gain(made if any(_meet(step, other) for other in made) else [], [step])
             # Where no step pays yet, a fault that shows comes before one that it hides.
-            return gain >= _LEAST_GAIN, gain >= _LEAST_GAIN or not step.is_hidden, gain
+            return gain >= LEAST_GAIN, gain >= LEAST_GAIN or not step.is_hidden, gain
 
         while left:
             left.remove(step := max(left, key=priority))

@@ -72,7 +72,7 @@ def long_from_100(small_pieces, monkeypatch):
     from inspector.diagnosis.memory import Memory
 
     monkeypatch.setattr("inspector.analysis.budget.MOST_REQUESTS", 100)
-    monkeypatch.setattr("inspector.analysis.advisors.excerpts._EXCERPT_REQUESTS", 200)
+    monkeypatch.setattr("inspector.analysis.advisors.excerpt_places._EXCERPT_REQUESTS", 200)
     monkeypatch.setattr("inspector.analysis.budget.FOR_A_LONG_LOG", Memory(80, 10**6, 3000, 10**5, branches=25))
 
 
@@ -224,11 +224,25 @@ def hidden_order(write):
 
 @pytest.mark.parametrize("traffic", [slow_chats, rare_job, hidden_order])
 def test_a_fault_that_requests_in_a_row_do_not_show_is_found_too(traffic, long_from_100, monkeypatch, tmp_path):
-    monkeypatch.setattr("inspector.analysis.advisors.excerpts._EXCERPT_REQUESTS", 50)
+    monkeypatch.setattr("inspector.analysis.advisors.excerpt_places._EXCERPT_REQUESTS", 50)
     log = write_lines(tmp_path / "log.jsonl", traffic(Writer()))
     long, whole = report(log, "--jobs", 1), report(log, "--in-memory")
     assert {f["kind"] for f in long["findings"]} == {f["kind"] for f in whole["findings"]} != set()
     assert long["hit_rate_after_all_fixes"] == pytest.approx(whole["hit_rate_after_all_fixes"], abs=0.04)
+
+
+def test_a_fault_that_another_hides_for_half_of_the_log_is_not_saved_twice(long_from_100, tmp_path):
+    """Chats keep their last turns throughout. Behind the clock, that shows only where a request has none."""
+    records = list(chats(600, clock_from=300))
+    for number, record in enumerate(records):
+        first, *history = record["messages"]
+        if number % 5 == 0 and first["content"].startswith("Time"):
+            first = system(first["content"].partition("\n")[2])
+        record["messages"] = [first, *history[-3:]]
+    log = write_lines(tmp_path / "log.jsonl", records)
+    long, whole = report(log, "--jobs", 1), report(log, "--in-memory")
+    assert {f["kind"] for f in long["findings"]} == {"volatile_value", "history_rewritten"}
+    assert long["hit_rate_after_plan"] == pytest.approx(whole["hit_rate_after_plan"], abs=0.02)
 
 
 def test_tokens_that_a_prompts_fix_and_a_router_would_both_win_count_once(long_from_100, tmp_path):
@@ -241,7 +255,7 @@ def test_tokens_that_a_prompts_fix_and_a_router_would_both_win_count_once(long_f
     )
     arguments = write_lines(tmp_path / "log.jsonl", records), "--replica-field", "pod"
     long, whole = report(*arguments), report(*arguments, "--in-memory")
-    assert {finding["kind"] for finding in long["findings"]} == {"volatile_value", "routing"}
+    assert [f["kind"] for f in long["findings"]] == [f["kind"] for f in whole["findings"]] == ["volatile_value"]
     assert long["hit_rate_after_plan"] == pytest.approx(whole["hit_rate_after_plan"], abs=0.01)
 
 
