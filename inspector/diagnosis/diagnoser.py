@@ -29,7 +29,7 @@ LEAST_REPEATED = 32
 _SLACK = 1.25
 # A request that branches off, as a regenerated reply does, is looked for this many turns back.
 _BRANCH_DEPTH = 3
-# A new conversation that misses no more tokens than this has too little to repeat of another's later turns.
+# A new conversation is looked for in other chats' later turns only if it has more unknown tokens than this.
 _SHORT_QUESTION = 128
 
 
@@ -205,8 +205,7 @@ class Diagnoser:
     def _later_turn(self, prompt: TokenizedRequest, continued: _Seen) -> _Relative | None:
         """For a prompt that begins with all of an earlier one. Turns in between may have had another opening."""
         if not isinstance(prompt.request.prompt, Chat):
-            self._relatives.catch_up()
-            closest = next(iter(self._candidates(prompt, continued)), continued)
+            closest = next(iter(self._candidates(prompt, continued, 0)), continued)
             if _spans_the_break(closest.prompt, prompt, continued.prompt.num_tokens + len(continued.prompt.output_ids)):
                 return _Relative(closest)
         latest = self._seen.get(self._latest_turn.get(continued.first, -1))
@@ -217,28 +216,28 @@ class Diagnoser:
             return _Relative(continued, align(continued.prompt.request, prompt.request))
         return None
 
-    def _candidates(self, prompt: TokenizedRequest, nearest: _Seen | None) -> list[_Seen]:
+    def _candidates(self, prompt: TokenizedRequest, nearest: _Seen | None, shared: int) -> list[_Seen]:
         """Earlier requests of its tenant. The first has most of the text that missed."""
-        request = prompt.request
+        request, partition = prompt.request, (prompt.id_space, prompt.request.salt)
         fingerprints = self._fingerprints.of_missed(request.prompt, nearest.prompt.request.prompt if nearest else None)
 
         def overlap(candidate: _Seen) -> tuple[int, int]:
             offered = self._fingerprints.of(candidate.prompt.request.prompt, candidate.prompt.request.output)
             return sum(length for key, length in offered.items() if key in fingerprints), candidate.number
 
-        numbers = self._relatives.candidates((prompt.id_space, request.salt), fingerprints)
+        is_later_turn = not isinstance(request.prompt, Chat) or has_history(request.prompt)
+        unknown = (prompt.num_tokens - shared) * self._relatives.share_unknown(partition, fingerprints)
+        if is_later_turn or unknown > _SHORT_QUESTION:
+            self._relatives.catch_up()
+        numbers = self._relatives.candidates(partition, fingerprints)
         # The nearest request may have all the text that missed, if only the template or the call ids part the two.
         same_tenant = [nearest.number] if nearest and nearest.prompt.request.salt == request.salt else []
-        found = list(map(self._seen.__getitem__, {*numbers, *same_tenant}))
-        return sorted(found, key=overlap, reverse=True) if len(found) > 1 else found
+        found = list(map(self._seen.__getitem__, dict.fromkeys((*numbers, *same_tenant))))
+        return sorted(found, key=overlap, reverse=True) if len(numbers) > 1 else found
 
     def _relative(self, prompt: TokenizedRequest, nearest: _Seen | None, shared: int) -> _Relative | None:
         """The turn before it, if there is one. Else the request that has most of the text that missed."""
-        request = prompt.request
-        is_later_turn = not isinstance(request.prompt, Chat) or has_history(request.prompt)
-        if is_later_turn or prompt.num_tokens - shared > _SHORT_QUESTION:
-            self._relatives.catch_up()
-        candidates = self._candidates(prompt, nearest)
+        request, candidates = prompt.request, self._candidates(prompt, nearest, shared)
         if not candidates:
             return None
         if isinstance(request.prompt, Chat) and has_history(request.prompt):

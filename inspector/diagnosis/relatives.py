@@ -11,7 +11,7 @@ from itertools import compress, filterfalse
 
 from engine.text.chat import Chat, Message
 from engine.text.memo import by_text
-from inspector.diagnosis.document import SYSTEM_ROLES, keys_and_sizes, pieces, text_fields, texts_in
+from inspector.diagnosis.document import SYSTEM_ROLES, keys_and_sizes, text_fields, texts_in
 from inspector.diagnosis.excerpt import shared_items, shared_start
 from inspector.diagnosis.json_values import canonical
 from inspector.diagnosis.windows import token_fingerprints
@@ -101,6 +101,10 @@ class Relatives:
         # By request, a later one that has all its text. So a turn need not fingerprint its history again.
         self._successors: dict[int, int] = {}
         self._waiting = deque[tuple[Hashable, int, Callable[[], Iterable[str]]]]()
+
+    def share_unknown(self, partition: Hashable, text: dict[str, int]) -> float:
+        unknown = filterfalse(self._latest.get(partition, {}).__contains__, text)
+        return sum(map(text.__getitem__, unknown)) / max(sum(text.values()), 1)
 
     def candidates(self, partition: Hashable, text: dict[str, int]) -> list[int]:
         latest = self._latest.get(partition, {})
@@ -247,4 +251,4 @@ def _opening(prompt: Prompt, system_texts: Sequence[str]) -> dict[str, int]:
     if isinstance(prompt, Tokens) and prompt.text is None:
         return dict.fromkeys(token_fingerprints(prompt.ids[: _OPENING // 4]), _WINDOW_CHARS) or _NO_OPENING
     texts = system_texts if isinstance(prompt, Chat) else [field.text[:_OPENING] for field in text_fields(prompt)]
-    return {piece.key: len(piece.key) for text in texts for piece in pieces(text) if piece.key} or _NO_OPENING
+    return {key: len(key) for text in texts for key, _ in keys_and_sizes(text) if key} or _NO_OPENING

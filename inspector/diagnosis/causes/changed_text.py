@@ -17,7 +17,7 @@ _APPEND = "Send it once as it first is, and append each change to the newest mes
 def name(old: str, new: str, where: str, place: str) -> Cause:
     """`place` is for the title, such as "the system prompt". The caller adds the fix."""
     found, at = changes(old, new), shared_start(old, new)
-    evidence, value_name, advice = excerpts(old, new), "", _APPEND
+    evidence, value_name, advice = None, "", _APPEND
     if json_at(old, at) and json_at(new, at):
         title = f"JSON state in {place} changes from turn to turn"
         advice = "Take the members that change out of it, and send them last, as JSON of their own."
@@ -36,7 +36,7 @@ def name(old: str, new: str, where: str, place: str) -> Cause:
         else:
             title = f"Part of {place} is replaced from turn to turn"
             advice = "Send that part with the newest message, and leave it there in later turns."
-    return Cause("volatile_value", where, title, advice, evidence, value_name=value_name)
+    return Cause("volatile_value", where, title, advice, evidence or excerpts(old, new), value_name=value_name)
 
 
 def _from_its_line(old: str, new: str, at: int) -> list[str]:
