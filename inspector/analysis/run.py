@@ -30,6 +30,8 @@ from inspector.logs.sharing import ChatParts
 from inspector.logs.store import StoredRequests
 from inspector.predict.blocks.deployment import Deployment
 from inspector.predict.blocks.split_replay import split_replay
+from inspector.predict.hosted.setup import HostedSetup
+from inspector.predict.hosted.split_replay import split_hosted
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import CacheSetup, Outcome
 from inspector.predict.replay import replay
@@ -94,16 +96,22 @@ def analyze(choice: Choice, budget: Budget) -> Analysis:
     else:
         prompts = encoder.encode_all(log.all_requests())
     keyed = _read_ahead(with_keys(prompts, setup, skipped))
-    # An unlimited cache that serves one request at a time takes less time than it does to send it the requests.
-    if budget.streams(log) and isinstance(setup, Deployment) and (setup.has_limit or log.overlaps):
-        outcomes = split_replay(keyed, setup, budget.workers)
-    else:
-        outcomes = replay(keyed, setup, memory)
+    outcomes = _replayed(keyed, choice, budget)
     analysis = analyze_outcomes(choice, _read_ahead(outcomes), skipped, budget, is_replayed=True)
     if not ((tier := analysis.unnamed_tier) and isinstance(setup, Deployment)):
         return analysis
     caveats = [*choice.caveats, Caveat(_UNNAMED_TIER.format(blocks=tier.blocks))]
     return analyze(replace(choice, setup=replace(setup, offload=tier), caveats=caveats), budget)
+
+
+def _replayed(requests: Iterable[KeyedRequest], choice: Choice, budget: Budget) -> Iterator[Outcome]:
+    log, setup, workers = choice.log, choice.setup, budget.workers
+    # An unlimited cache that serves one request at a time takes less time than it does to send it the requests.
+    if budget.streams(log) and isinstance(setup, Deployment) and (setup.has_limit or log.overlaps):
+        return split_replay(requests, setup, workers)
+    if isinstance(setup, HostedSetup) and workers.running:
+        return split_hosted(requests, setup, budget.memory(log), workers)
+    return replay(requests, setup, budget.memory(log))
 
 
 def _read_ahead(stage: Iterator[T]) -> Iterator[T]:

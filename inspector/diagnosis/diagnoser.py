@@ -29,7 +29,7 @@ LEAST_REPEATED = 32
 _SLACK = 1.25
 # A request that branches off, as a regenerated reply does, is looked for this many turns back.
 _BRANCH_DEPTH = 3
-# A new conversation is looked for in other chats' later turns only if it has more unknown tokens than this.
+# A new conversation is looked for in other chats' later turns only if more of its tokens are in no opening.
 _SHORT_QUESTION = 128
 
 
@@ -168,7 +168,10 @@ class Diagnoser:
                 fingerprints = partial(self._fingerprints.of_added, chat, known)
                 self._relatives.add_later(partition, self._num_seen, fingerprints, grown_from.number)
                 return
-        self._relatives.add(partition, self._num_seen, self._fingerprints.of(new.prompt))
+        if isinstance(new.prompt, Chat) and has_history(new.prompt):
+            self._relatives.add_later(partition, self._num_seen, partial(self._fingerprints.of, new.prompt))
+        else:
+            self._relatives.add_opening(partition, self._num_seen, self._fingerprints.of(new.prompt))
 
     def _turn_before(self, prompt: TokenizedRequest, partition: Hashable) -> _Relative | None:
         """The quick way, for a chat whose history is as it was."""
@@ -225,11 +228,10 @@ class Diagnoser:
             offered = self._fingerprints.of(candidate.prompt.request.prompt, candidate.prompt.request.output)
             return sum(length for key, length in offered.items() if key in fingerprints), candidate.number
 
-        is_later_turn = not isinstance(request.prompt, Chat) or has_history(request.prompt)
-        unknown = (prompt.num_tokens - shared) * self._relatives.share_unknown(partition, fingerprints)
-        if is_later_turn or unknown > _SHORT_QUESTION:
-            self._relatives.catch_up()
-        numbers = self._relatives.candidates(partition, fingerprints)
+        is_short = isinstance(request.prompt, Chat) and not has_history(request.prompt)
+        if is_short and (missed := prompt.num_tokens - shared) > _SHORT_QUESTION:
+            is_short = missed * self._relatives.share_in_no_opening(partition, fingerprints) <= _SHORT_QUESTION
+        numbers = self._relatives.candidates(partition, fingerprints, only_openings=is_short)
         # The nearest request may have all the text that missed, if only the template or the call ids part the two.
         same_tenant = [nearest.number] if nearest and nearest.prompt.request.salt == request.salt else []
         found = list(map(self._seen.__getitem__, dict.fromkeys((*numbers, *same_tenant))))

@@ -97,42 +97,47 @@ def _text_fingerprints(text: str) -> dict[str, int]:
 
 class Relatives:
     def __init__(self) -> None:
-        self._latest: dict[Hashable, dict[str, int]] = {}
+        # By partition and key, the latest request that began a conversation with it, and the latest that added it.
+        self._openings: dict[Hashable, dict[str, int]] = {}
+        self._additions: dict[Hashable, dict[str, int]] = {}
         # By request, a later one that has all its text. So a turn need not fingerprint its history again.
         self._successors: dict[int, int] = {}
         self._waiting = deque[tuple[Hashable, int, Callable[[], Iterable[str]]]]()
 
-    def share_unknown(self, partition: Hashable, text: dict[str, int]) -> float:
-        unknown = filterfalse(self._latest.get(partition, {}).__contains__, text)
+    def share_in_no_opening(self, partition: Hashable, text: dict[str, int]) -> float:
+        unknown = filterfalse(self._openings.get(partition, {}).__contains__, text)
         return sum(map(text.__getitem__, unknown)) / max(sum(text.values()), 1)
 
-    def candidates(self, partition: Hashable, text: dict[str, int]) -> list[int]:
-        latest = self._latest.get(partition, {})
+    def candidates(self, partition: Hashable, text: dict[str, int], *, only_openings: bool) -> list[int]:
+        openings, additions = self._openings.get(partition, {}), {} if only_openings else self._added_to(partition)
         votes: dict[int, int] = {}
-        for key in filter(latest.__contains__, text):
-            request = self._last_successor(latest[key]) if latest[key] in self._successors else latest[key]
-            votes[request] = votes.get(request, 0) + text[key]
+        for key, length in text.items():
+            if key in openings or key in additions:
+                request = max(openings.get(key, 0), additions.get(key, 0))
+                request = request if only_openings else self._last_successor(request)
+                votes[request] = votes.get(request, 0) + length
         return sorted(votes, key=votes.__getitem__, reverse=True)[:_CANDIDATES]
 
-    def add(self, partition: Hashable, request: int, keys: Iterable[str]) -> None:
-        self._latest.setdefault(partition, {}).update(dict.fromkeys(keys, request))
+    def add_opening(self, partition: Hashable, request: int, keys: Iterable[str]) -> None:
+        self._openings.setdefault(partition, {}).update(dict.fromkeys(keys, request))
 
     def add_later(
         self, partition: Hashable, request: int, keys: Callable[[], Iterable[str]], inherits: int | None = None
     ) -> None:
-        """The keys are added at the next `catch_up`. The request also takes over every key of the request `inherits`.
+        """For what a turn or a reply adds. The request also takes over every key of the request `inherits`.
 
-        In a healthy log every turn continues the one before it, so the keys are never needed.
+        The keys are made only when they are needed, which in most logs is never.
         """
         self._waiting.append((partition, request, keys))
         if inherits is not None:
             self._successors[inherits] = request
 
-    def catch_up(self) -> None:
+    def _added_to(self, wanted: Hashable) -> dict[str, int]:
         while self._waiting:
             partition, request, keys = self._waiting.popleft()
-            latest = self._latest.setdefault(partition, {})
+            latest = self._additions.setdefault(partition, {})
             latest.update({key: request for key in keys() if latest.get(key, 0) <= request})
+        return self._additions.get(wanted, {})
 
     def has_successor(self, request: int) -> bool:
         return request in self._successors
@@ -142,13 +147,15 @@ class Relatives:
         for partition, request, keys in waiting:
             if (heir := request if request >= before else self._last_successor(request)) >= before:
                 self._waiting.append((partition, heir, keys))
-        for latest in self._latest.values():
-            for key in list(compress(latest, map(before.__gt__, latest.values()))):
-                if (successor := self._last_successor(latest[key])) < before:
-                    del latest[key]
-                else:
-                    latest[key] = successor
-        self._latest = {name: latest for name, latest in self._latest.items() if latest}
+        for index in (self._openings, self._additions):
+            for partition, latest in list(index.items()):
+                for key in list(compress(latest, map(before.__gt__, latest.values()))):
+                    if (successor := self._last_successor(latest[key])) < before:
+                        del latest[key]
+                    else:
+                        latest[key] = successor
+                if not latest:
+                    del index[partition]
         self._successors = {request: successor for request, successor in self._successors.items() if request >= before}
 
     def _last_successor(self, request: int) -> int:

@@ -1,15 +1,21 @@
 """Work that keeps its state on one worker from call to call, as a cache does from one run of requests to the next."""
 
 import os
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from typing import Generic, NamedTuple, Self, TypeVar, cast
 
 from inspector.runtime.spool import Pack, Spool
 from inspector.runtime.workers import Workers
 
+K = TypeVar("K")
 R = TypeVar("R")
+# The calls that are under way while an earlier one's results are used.
+_AHEAD = 3
 # Takes each call's data in order. The last call has none.
 Step = Callable[[bytes], R]
 
@@ -63,6 +69,23 @@ class Resident(Generic[R]):
             for earlier in self._sent.packs():
                 self._local(earlier.data)
         return self._local(data)
+
+
+def in_step(
+    workers: Workers, starts: Sequence[Callable[[], Step[R]]], batches: Iterable[tuple[K, Sequence[bytes]]]
+) -> Iterator[tuple[K | None, list[R]]]:
+    """A resident for each start. A batch has what stays here and each one's data, and comes back with their results.
+
+    The last results are those of the call without data, and come with None.
+    """
+    pending = deque[tuple[K | None, list[Future[R]]]]()
+    with ExitStack() as stack:
+        residents = [stack.enter_context(Resident(workers, number, start)) for number, start in enumerate(starts)]
+        for kept, data in chain(batches, [(None, [b""] * len(starts))]):
+            pending.append((kept, list(map(Resident.submit, residents, data))))
+            while len(pending) > (0 if kept is None else _AHEAD):
+                done, futures = pending.popleft()
+                yield done, [future.result() for future in futures]
 
 
 def _step(run: bytes, name: bytes, start: Callable[[], Step[R]], calls: int, data: bytes) -> list[R]:

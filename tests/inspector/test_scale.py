@@ -63,6 +63,7 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr("inspector.runtime.spool._APPENDED", 50)
     monkeypatch.setattr("inspector.runtime.scratch._IN_MEMORY", 1000)
     monkeypatch.setattr("inspector.predict.blocks.split_replay._BATCH", 40)
+    monkeypatch.setattr("inspector.predict.hosted.split_replay._BATCH", 20)
     monkeypatch.setattr("inspector.analysis.reuse._PACKS", 2)
 
 
@@ -131,6 +132,20 @@ def test_a_long_hosted_log_has_the_figures_that_it_has_in_memory(clock_from, lon
     assert [one["kind"] for one in long["findings"]] == (["volatile_value"] if clock_from else [])
     for key in ("requests", "lost_tokens", "lost_cost", "saved_tokens", "saved_cost"):
         assert [one[key] for one in long["findings"]] == pytest.approx([one[key] for one in whole["findings"]], rel=0.1)
+
+
+@pytest.mark.parametrize("cache", ["anthropic", "deepseek"])
+def test_models_and_tenants_that_are_replayed_apart_hit_as_they_do_together(cache, long_from_100, tmp_path):
+    """Only one tenant's calls have usage, and the other's sizes are estimated from those."""
+    calls = list(hosted_calls(150, 100))
+    for number, call in enumerate(calls):
+        call |= {"team": f"t{number % 2}", "model": f"claude-{('sonnet', 'opus', 'sonnet')[number % 3]}-4-6"}
+        if number % 2:
+            call["response"] = {"usage": {"input_tokens": len(json.dumps(call)) // 3}}
+    arguments = write_lines(tmp_path / "log.jsonl", calls), "--cache", cache, "--tenant-field", "team"
+    together = everything(tmp_path, *arguments, "--jobs", 1)
+    assert together["cached_tokens"] and len(together["tenants"]) == 2
+    assert everything(tmp_path, *arguments, "--jobs", 3) == together
 
 
 @pytest.mark.parametrize("cache", ["anthropic", "openai", "deepseek"])

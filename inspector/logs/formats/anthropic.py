@@ -20,17 +20,18 @@ _NO_THINKING = ("disabled", "between_tools")
 def matches(record: Fields) -> bool:
     if "messages" not in record:
         return False
+    if "system" in record:
+        return True
     messages = objects(record["messages"], "messages")
     # A gateway sends Claude's traffic in OpenAI's shape.
     if any("tool_calls" in message or message.get("role") == "tool" for message in messages):
-        return "system" in record
+        return False
     contents = [content for message in messages if not isinstance(content := message.get("content"), str)]
     blocks = (block for content in contents for block in _all_blocks(content, "content"))
     is_claude = str(record.get("model")).startswith("claude")
     has_its_shape = "max_tokens" in record and not _has_system(messages)
     return (
-        "system" in record
-        or any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
+        any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
         or any("input_schema" in tool for tool in objects(record.get("tools") or [], "tools"))
         or "anthropic_version" in record
         or _continues_thread(record)
@@ -40,7 +41,9 @@ def matches(record: Fields) -> bool:
 
 def read(record: Fields) -> list[Request]:
     caveats: Caveats = {NO_HISTORY} if _continues_thread(record) else set()
-    system = _system(record.get("system"), "system", caveats)
+    system = whole = _system(record.get("system"), "system", caveats, drops_header=False)
+    if whole and BILLING_HEADER in whole[0]["content"]:
+        system = _system(record.get("system"), "system", caveats)
     given = objects(record.get("messages"), "messages")
     converted = [convert(message, f"messages[{at}].content", caveats) for at, message in enumerate(given)]
     messages = [*system, *chain.from_iterable(converted)]
@@ -54,7 +57,6 @@ def read(record: Fields) -> list[Request]:
     # A last assistant message is a prefill.
     if messages[-1].get("role") == "assistant" and not messages[-1].get("tool_calls"):
         prompt = replace(prompt, continue_final_message=True)
-    whole = _system(record.get("system"), "system", caveats, drops_header=False)
     with_header = replace(prompt, messages=(*whole, *messages[len(system) :])) if whole != system else None
     hosted = None
     if any(changes):
@@ -114,6 +116,9 @@ def convert(given: Fields, where: str, caveats: Caveats) -> list[Message]:
     """Each tool result becomes a message of its own, before the rest."""
     if given.get("role") == "system":
         return _system(given.get("content"), where, caveats)
+    if len(given) == 2 and "role" in given and type(given.get("content")) is str:
+        # Most of a conversation's history is such messages, and the rest of this would change nothing.
+        return [{"role": given["role"], LOGGED_AT: where, "content": given["content"]}]
     results: list[Message] = []
     message: Message = {key: value for key, value in given.items() if key in ("role", "tool_call_id")}
     # A gateway may mix OpenAI's calls into such a body.

@@ -6,10 +6,8 @@ without their text, routes them, and replays those of its own replicas.
 
 import math
 import sys
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
-from contextlib import ExitStack
 from functools import partial
 from itertools import chain, count
 from operator import itemgetter
@@ -24,11 +22,11 @@ from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import Admitted, BlocksChanged, Finished, Outcome
 from inspector.predict.replay import send
 from inspector.runtime.packing import packed, unpacked, unpacked_all
-from inspector.runtime.resident import Resident
+from inspector.runtime.resident import in_step
 from inspector.runtime.workers import Workers
 
-# The requests in one call to a worker, and the calls that are under way while an earlier one's outcomes are used.
-_BATCH, _AHEAD = 256, 3
+# The requests in one call to a worker.
+_BATCH = 256
 # When an outcome came: at or between which arrivals, at which turn of the clock, on which replica, and its number.
 _Rank = tuple[int, Turn, int, int]
 
@@ -39,18 +37,15 @@ def split_replay(requests: Iterable[KeyedRequest], deployment: Deployment, worke
     is_shared = deployment.offload is not None and deployment.offload.backend == "lmcache"
     parts = 1 if is_shared else min(deployment.replicas, workers.count)
     # By place of arrival, the requests that have not ended, with their text.
-    running, arrivals, pending = dict[int, KeyedRequest](), count(), deque[list[Future[bytes]]]()
-    with ExitStack() as stack:
-        residents = [
-            stack.enter_context(Resident(workers, part, partial(_Replicas, deployment, part, parts)))
-            for part in range(parts)
-        ]
-        for batch in chain(chunked(requests, _BATCH), [[]]):
-            running.update((next(arrivals), keyed) for keyed in batch)
-            data = packed(list(map(KeyedRequest.without_text, batch))) if batch else b""
-            pending.append([resident.submit(data) for resident in residents])
-            while len(pending) > (_AHEAD if batch else 0):
-                yield from _merged([future.result() for future in pending.popleft()], running, deployment)
+    running, arrivals = dict[int, KeyedRequest](), count()
+
+    def sent(batch: list[KeyedRequest]) -> tuple[int, list[bytes]]:
+        running.update((next(arrivals), keyed) for keyed in batch)
+        return len(batch), [packed(list(map(KeyedRequest.without_text, batch)))] * parts
+
+    starts = [partial(_Replicas, deployment, part, parts) for part in range(parts)]
+    for _, results in in_step(workers, starts, map(sent, chunked(requests, _BATCH))):
+        yield from _merged(results, running, deployment)
 
 
 def _merged(results: list[bytes], running: dict[int, KeyedRequest], deployment: Deployment) -> Iterator[Outcome]:

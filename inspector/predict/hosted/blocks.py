@@ -3,7 +3,9 @@
 import json
 from collections.abc import Iterator, Sequence
 from enum import Enum, IntEnum, auto
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.text.chat import Chat, Message, content_text
 from inspector.diagnosis.document import arguments_of
@@ -25,7 +27,7 @@ class BlockKind(Enum):
     RESULT = auto()
 
 
-class ContentBlock(NamedTuple):
+class ContentBlock(Struct, frozen=True, gc=False):
     text: str
     kind: BlockKind
     section: PromptPart
@@ -64,11 +66,11 @@ def blocks_of(chat: Chat) -> list[ContentBlock]:
     section = PromptPart.SYSTEM
     for at, message in enumerate(chat.messages):
         section = section if is_system(message) else PromptPart.MESSAGES
-        if pieces := [
-            ContentBlock(text, kind, section, str(message.get("role")), at, part, call)
-            for text, kind, part, call in _pieces(message)
-        ]:
-            blocks += [*pieces[:-1], pieces[-1]._replace(is_last=True)]
+        role, before = str(message.get("role")), len(blocks)
+        for text, kind, part, call in _pieces(message):
+            blocks.append(ContentBlock(text, kind, section, role, at, part, call))
+        if len(blocks) > before:
+            blocks[-1] = replace(blocks[-1], is_last=True)
     return blocks
 
 
@@ -87,8 +89,9 @@ def _pieces(message: Message) -> Iterator[tuple[str, BlockKind, int | None, int 
     if message.get("role") == "tool":
         yield f"{message.get('tool_call_id', '')} {content_text(content)}", BlockKind.RESULT, None, None
         return
-    texts = [content] if isinstance(content, str) else (part["text"] for part in content)
-    yield from ((text, BlockKind.TEXT, at, None) for at, text in enumerate(texts) if text)
+    for at, text in enumerate([content] if isinstance(content, str) else [part["text"] for part in content]):
+        if text:
+            yield text, BlockKind.TEXT, at, None
     for at, call in enumerate(message.get("tool_calls") or ()):
         yield (
             f"{call.get('id', '')} {call['function']['name']} {arguments_of(call['function'])}",

@@ -15,7 +15,7 @@ from engine import events as ev
 from inspector.diagnosis.memory import Memory
 from inspector.predict.hosted.call import HostedCall
 from inspector.predict.hosted.entries import Entry, EntryTable
-from inspector.predict.hosted.prefixes import Prefixes, looked_up, prefixes_of
+from inspector.predict.hosted.prefixes import Prefixes, looked_up, prefixes_of, tokens_kept
 from inspector.predict.hosted.refusals import refusal
 from inspector.predict.hosted.rules import Writes
 from inspector.predict.in_order import InOrderPredictor
@@ -42,24 +42,49 @@ ALL_LIMITS = ~Limit(0)
 _CACHES_WITHOUT_BREAKPOINTS = 4
 
 
+class SizeRatios:
+    """For the calls that have no usage. All tenants of a model count, as they have one tokenizer."""
+
+    def __init__(self) -> None:
+        # By model: the provider's tokens and ours, over the calls so far that have usage.
+        self._counted: dict[str, tuple[int, int]] = {}
+
+    def take(self, call: HostedCall) -> float:
+        """The provider's tokens for one of ours, by the calls before this one."""
+        theirs, ours = self._counted.get(call.prompt.model, (0, 0))
+        if size := _reported_size(call):
+            self._counted[call.prompt.model] = theirs + size, ours + tokens_kept(call)
+        return (theirs or 1) / (ours or 1)
+
+
 class HostedPredictor(InOrderPredictor):
     def __init__(
         self, emit: Emit, prepare: Callable[[KeyedRequest], HostedCall], limits: Limit, memory: Memory | None
     ) -> None:
-        """With an attributor's `memory`, more caches run in step with the real one, each with one more limit lifted."""
         super().__init__(emit)
-        self._prepare = prepare
+        self._prepare, self._caches, self._ratios = prepare, CachesInStep(limits, memory), SizeRatios()
+
+    def serve(self, keyed: KeyedRequest) -> tuple[Counts, ev.CallServed]:
+        return self._caches.serve(call := self._prepare(keyed), self._ratios.take(call))
+
+    def would_hit(self, keyed: KeyedRequest) -> int:
+        return self._caches.would_hit(self._prepare(keyed))
+
+
+class CachesInStep:
+    def __init__(self, limits: Limit, memory: Memory | None) -> None:
+        """With an attributor's `memory`, more caches run beside the real one, each with one more limit lifted."""
         steps = accumulate(Limit if memory else (), lambda left, limit: left & ~limit, initial=limits)
         # A prefix has one key with its settings, and another without.
         tables = {with_settings: EntryTable(memory) for with_settings in (True, False)}
         self._caches = [_Cache(left, tables[Limit.SETTINGS in left], number) for number, left in enumerate(steps)]
 
-    def serve(self, keyed: KeyedRequest) -> tuple[Counts, ev.CallServed]:
-        call = self._prepare(keyed)
+    def serve(self, call: HostedCall, ratio: float) -> tuple[Counts, ev.CallServed]:
+        """`ratio` is from `SizeRatios`."""
         caches = self._caches if call.rules.takes_breakpoints else self._caches[:_CACHES_WITHOUT_BREAKPOINTS]
         kinds = {one.has_settings for one in caches}
         prefixes = {with_settings: prefixes_of(call, with_settings=with_settings) for with_settings in kinds}
-        served = [one.serve(call, prefixes[one.has_settings]) for one in caches]
+        served = [one.serve(call, prefixes[one.has_settings], ratio) for one in caches]
         served += [served[-1]] * (len(self._caches) - len(caches))
         (counts, result), *lifted = served
         if not lifted:
@@ -73,8 +98,7 @@ class HostedPredictor(InOrderPredictor):
             idle_seconds=lifted[1][1].idle_seconds,
         )
 
-    def would_hit(self, keyed: KeyedRequest) -> int:
-        call = self._prepare(keyed)
+    def would_hit(self, call: HostedCall) -> int:
         _, entry = self._caches[0].longest(call, prefixes_of(call, with_settings=True))
         return entry.size // call.rules.step * call.rules.step if entry else 0
 
@@ -86,12 +110,10 @@ class _Cache:
         self.has_settings, self._looks_back = Limit.SETTINGS in limits, Limit.LOOKBACK in limits
         self._has_minimum = Limit.MINIMUM in limits
         self._waits, self._expires = Limit.NOT_READY in limits, Limit.LIFETIME in limits
-        # By model: the provider's tokens and ours, over the calls so far that have usage.
-        self._counted: dict[str, tuple[int, int]] = {}
 
-    def serve(self, call: HostedCall, prefixes: Prefixes) -> tuple[Counts, ev.CallServed]:
+    def serve(self, call: HostedCall, prefixes: Prefixes, ratio: float) -> tuple[Counts, ev.CallServed]:
         if refusal(call):
-            size, _ = self._sizes(call, prefixes, [])
+            size, _ = _sizes(call, prefixes, [], ratio)
             return Counts(size), ev.CallServed(size)
         rules, now = call.rules, call.prompt.request.time
         place, entry = self.longest(call, prefixes)
@@ -102,7 +124,7 @@ class _Cache:
         if entry:
             _correct_size(entry, call)
             entry.used = now
-        prompt, size_at = self._sizes(call, prefixes, [(prefixes.ends[place], entry.size)] if entry else [])
+        prompt, size_at = _sizes(call, prefixes, [(prefixes.ends[place], entry.size)] if entry else [], ratio)
         written = self._write(call, prefixes, size_at)
         # Only what lies beyond the read is paid for as a write.
         paid = max([read, *(size for size, _ in written)]) - read
@@ -132,36 +154,6 @@ class _Cache:
         if entry and self._expires and now is not None and entry.used is not None and now - entry.used > entry.lifetime:
             return None
         return entry
-
-    def _sizes(
-        self, call: HostedCall, prefixes: Prefixes, known: list[tuple[int, int]]
-    ) -> tuple[int, Callable[[int], tuple[int, bool]]]:
-        """Its prompt's size; and for a place, the size up to there and whether the provider reported that."""
-        request, ours = call.prompt.request, prefixes.ends[-1]
-        theirs_so_far, ours_so_far = self._counted.get(call.prompt.model, (0, 0))
-        # The usage of a call in which a server tool ran adds up several passes.
-        if (prompt := request.reported_prompt_tokens) and not call.fields.ran_server_tools:
-            self._counted[call.prompt.model] = theirs_so_far + prompt, ours_so_far + ours - call.padding
-            reported = [(end, size + call.padding) for end, size in _reported(call, prefixes)]
-            prompt += call.padding
-        else:
-            start, size = known[0] if known else (call.padding, call.padding)
-            reported, prompt = [], size + round((ours - start) * (theirs_so_far or 1) / (ours_so_far or 1))
-        exact = dict(reported)
-        # Between known sizes, a prefix grows as our tokens do. Of two that contradict each other, the first stands.
-        anchors = [(call.padding, call.padding)]
-        for point in (*reported, (ours, prompt), *known):
-            if all(point[0] != end and (point[0] > end) == (point[1] >= size) for end, size in anchors):
-                anchors.append(point)
-        anchors.sort()
-
-        def size_at(place: int) -> tuple[int, bool]:
-            end = prefixes.ends[place]
-            at = min(bisect_left(anchors, (end, 0)), len(anchors) - 1)
-            (end_before, before), (end_after, after) = anchors[max(at - 1, 0)], anchors[at]
-            return before + (after - before) * (end - end_before) // max(end_after - end_before, 1), end in exact
-
-        return prompt, size_at
 
     def _write(
         self, call: HostedCall, prefixes: Prefixes, size_at: Callable[[int], tuple[int, bool]]
@@ -208,6 +200,39 @@ class _Cache:
             if self._number not in stored.seen_by:
                 stored.seen_by += (self._number,)
         return [(place, False) for place in (shared - 1, len(keys) - 1) if place >= 0]
+
+
+def _sizes(
+    call: HostedCall, prefixes: Prefixes, known: list[tuple[int, int]], ratio: float
+) -> tuple[int, Callable[[int], tuple[int, bool]]]:
+    """Its prompt's size; and for a place, the size up to there and whether the provider reported that."""
+    ours = prefixes.ends[-1]
+    if prompt := _reported_size(call):
+        reported = [(end, size + call.padding) for end, size in _reported(call, prefixes)]
+        prompt += call.padding
+    else:
+        start, size = known[0] if known else (call.padding, call.padding)
+        reported, prompt = [], size + round((ours - start) * ratio)
+    exact = dict(reported)
+    # Between known sizes, a prefix grows as our tokens do. Of two that contradict each other, the first stands.
+    anchors = [(call.padding, call.padding)]
+    for point in (*reported, (ours, prompt), *known):
+        if all(point[0] != end and (point[0] > end) == (point[1] >= size) for end, size in anchors):
+            anchors.append(point)
+    anchors.sort()
+
+    def size_at(place: int) -> tuple[int, bool]:
+        end = prefixes.ends[place]
+        at = min(bisect_left(anchors, (end, 0)), len(anchors) - 1)
+        (end_before, before), (end_after, after) = anchors[max(at - 1, 0)], anchors[at]
+        return before + (after - before) * (end - end_before) // max(end_after - end_before, 1), end in exact
+
+    return prompt, size_at
+
+
+def _reported_size(call: HostedCall) -> int:
+    # The usage of a call in which a server tool ran adds up several passes.
+    return 0 if call.fields.ran_server_tools else call.prompt.request.reported_prompt_tokens or 0
 
 
 def _reported(call: HostedCall, prefixes: Prefixes) -> list[tuple[int, int]]:

@@ -50,7 +50,7 @@ def call_of(prompt: TokenizedRequest, rules: Rules) -> HostedCall:
     chat, fields = prompt.request.prompt, prompt.request.hosted or NO_FIELDS
     assert isinstance(chat, Chat)
     blocks, given = blocks_as_sent(prompt.request), fields.parameters
-    asked = at_path(given, "prompt_cache_options.ttl") or given.get("prompt_cache_retention") if given else None
+    asked = _first_at(given, ("prompt_cache_options.ttl", "prompt_cache_retention"))
     is_long = asked == rules.long_ttl if asked else rules.long_by_default
     places = [
         (block_at(point, chat, blocks), point.ttl == rules.long_ttl if point.ttl else is_long)
@@ -83,7 +83,10 @@ def _last(blocks: list[ContentBlock], fits: Callable[[ContentBlock], bool]) -> i
 
 
 def _first_at(given: Mapping[str, object], paths: tuple[str, ...]) -> object:
-    return next(filter(None, (at_path(given, path) for path in paths)), None)
+    for path in paths:
+        if path.partition(".")[0] in given and (value := at_path(given, path)):
+            return value
+    return None
 
 
 def _settings(fields: HostedFields, tier: Tier, blocks: list[ContentBlock], rules: Rules) -> dict[Setting, str]:

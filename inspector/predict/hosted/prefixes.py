@@ -26,12 +26,10 @@ class Prefixes(NamedTuple):
 def prefixes_of(call: HostedCall, *, with_settings: bool) -> Prefixes:
     rules, blocks, made = call.rules, call.blocks, Prefixes([], [], {}, set())
     levels = rules.before_tools, rules.before_system, rules.before_messages
-    asked = [at for at, block in enumerate(blocks) if block.role == "user"]
-    # A user's text after tool results is part of their turn.
-    turn = next((at for at in reversed(asked) if blocks[at - 1].kind is not BlockKind.RESULT), 0)
+    dropped = _dropped(call) if with_settings else ()
     key, end, entered = hash((call.prompt.model, call.prompt.request.salt)), call.padding, 0
     for at, (block, ids) in enumerate(zip(blocks, call.prompt.parts, strict=True)):
-        if with_settings and rules.drops_thinking and block.kind is BlockKind.THINKING and at < turn:
+        if at in dropped:
             continue
         if block.role == "assistant":
             made.answered.add(key)
@@ -45,6 +43,21 @@ def prefixes_of(call: HostedCall, *, with_settings: bool) -> Prefixes:
         end += len(ids)
         made.place_of[at] = len(made.keys) - 1
     return made
+
+
+def tokens_kept(call: HostedCall) -> int:
+    return call.prompt.num_tokens - sum(len(call.prompt.parts[at]) for at in _dropped(call))
+
+
+def _dropped(call: HostedCall) -> set[int]:
+    """The blocks of thinking that the provider takes out, as a later turn has begun."""
+    if not call.rules.drops_thinking:
+        return set()
+    blocks = call.blocks
+    asked = [at for at, block in enumerate(blocks) if block.role == "user"]
+    # A user's text after tool results is part of their turn.
+    turn = next((at for at in reversed(asked) if blocks[at - 1].kind is not BlockKind.RESULT), 0)
+    return {at for at in range(turn) if blocks[at].kind is BlockKind.THINKING}
 
 
 def looked_up(call: HostedCall, *, has_lookback: bool) -> set[int]:

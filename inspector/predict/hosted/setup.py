@@ -1,5 +1,7 @@
 """Hosted caches as one setup. Each request follows the rules of the provider that it went to."""
 
+from functools import cached_property
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -29,7 +31,7 @@ _BREAKPOINTS_UNLOGGED = Caveat(
 _WHY_LESS = "the provider may have routed or evicted, or a gateway changed the requests after they were logged"
 
 
-class HostedSetup(Struct, frozen=True):
+class HostedSetup(Struct, frozen=True, dict=True):
     caches: ev.HostedCaches
     # These replay the fixes that no request can express: a lifted limit, tokens added to the opening of the requests
     # with these indexes, and a setting or a rule on thinking that no longer spoils a prefix.
@@ -89,19 +91,20 @@ class HostedSetup(Struct, frozen=True):
         return keyed
 
     def predictor(self, emit: Emit, memory: Memory | None = None, sink: EventSink | None = None) -> HostedPredictor:
-        padding = dict(self.padding)
+        return HostedPredictor(emit, self.prepared, self.limits, memory)
 
-        def prepare(keyed: KeyedRequest) -> HostedCall:
-            call = self.call(keyed)
-            if self.ignored == DROPPED_THINKING.where:
-                call = replace(call, rules=replace(call.rules, drops_thinking=False))
-            elif self.ignored:
-                call = replace(
-                    call, settings={name: one for name, one in call.settings.items() if name != self.ignored}
-                )
-            return replace(call, padding=padding.get(call.prompt.index, 0)) if padding else call
+    def prepared(self, keyed: KeyedRequest) -> HostedCall:
+        """With the fixes that no request can express."""
+        call = self.call(keyed)
+        if self.ignored == DROPPED_THINKING.where:
+            call = replace(call, rules=replace(call.rules, drops_thinking=False))
+        elif self.ignored:
+            call = replace(call, settings={name: one for name, one in call.settings.items() if name != self.ignored})
+        return replace(call, padding=self._padding_of.get(call.prompt.index, 0)) if self.padding else call
 
-        return HostedPredictor(emit, prepare, self.limits, memory)
+    @cached_property
+    def _padding_of(self) -> dict[int, int]:
+        return dict(self.padding)
 
     def attributor(self, memory: Memory, notes: Notes) -> HostedAttributor:
         return HostedAttributor(self.call, memory, notes)
