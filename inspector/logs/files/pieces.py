@@ -13,6 +13,8 @@ from inspector.logs.files.json_records import JsonRecords, json_lines
 from inspector.logs.files.stream import Record, TextStream
 
 PIECE_CHARS = 2 << 20
+# Short lines take longer for their size, so a piece also ends after about this many.
+_PIECE_LINES = 1000
 # A file with no place to cut within this many characters is no JSON Lines, and the rest of it is read in one go.
 _MOST_CHARS = 8 * PIECE_CHARS
 
@@ -81,9 +83,9 @@ def _plain_path(file: object) -> str | None:
 
 def _piece_text(stream: TextStream) -> str:
     """Within one JSON value, no line that ends an object is followed by one that begins another."""
-    lines, chars = list[str](), 0
-    while line := stream.raw_lines(PIECE_CHARS - chars):
-        if chars >= PIECE_CHARS and line.startswith("{") and lines[-1].endswith(("}\n", "}\r\n")):
+    lines, chars, last = list[str](), 0, stream.lines_read + _PIECE_LINES
+    while line := stream.raw_lines(room := PIECE_CHARS - chars if stream.lines_read < last else 0):
+        if room <= 0 and line.startswith("{") and lines[-1].endswith(("}\n", "}\r\n")):
             stream.put_back(line)
             break
         lines.append(line)
