@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 from costs import analyze, compare, cost
-from traffic import Prose, agent_log, chat_log, clock_first, on_replicas, transcript, write
+from traffic import Prose, agent_log, chat_log, clock_first, hosted_log, of_tenants, on_replicas, transcript, write
 
 from inspector.analysis.budget import Budget
 from inspector.analysis.run import analyze_log
@@ -33,16 +33,16 @@ def stages(path: Path, requests: int) -> None:
         print(f"  {name}: {wall:.0f} µs a request, with {own:.0f} µs of the main process's CPU time")
 
 
-def fleet(path: Path, rounds: int) -> None:
-    """Four replicas that evict, on one process, on two, and on two workers of a Dask cluster."""
+def fleet(title: str, rounds: int, path: Path, *options: object) -> None:
+    """Caches that share nothing, on one process, on two, and on two workers of a Dask cluster."""
     import distributed
 
-    replicas = partial(analyze, path, "--replica-field", "replica", "--num-blocks", 20_000)
-    compare("A fleet's log, --jobs 1 against 2", "wall", rounds, replicas("--jobs", 1), replicas("--jobs", 2))
+    caches = partial(analyze, path, *options)
+    compare(f"{title}, --jobs 1 against 2", "wall", rounds, caches("--jobs", 1), caches("--jobs", 2))
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": path.with_name("dask")}
     with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster:
-        on_dask = replicas("--cluster", cluster.scheduler_address)
-        compare("The same, --jobs 1 against Dask", "wall", rounds, replicas("--jobs", 1), on_dask)
+        on_dask = caches("--cluster", cluster.scheduler_address)
+        compare("The same, --jobs 1 against Dask", "wall", rounds, caches("--jobs", 1), on_dask)
 
 
 @click.command()
@@ -63,7 +63,10 @@ def main(rounds: int, million: bool, other: str | None) -> None:
         compare("radix with blocks of 1, against the default", "wall", rounds, radix, analyze(chats[6000]))
         print("The stages of 60,000 chats, with --jobs 2:")
         stages(chats[60_000], 60_000)
-        fleet(write(folder / "fleet.jsonl", on_replicas(chat_log(Prose(), 60_000), 4)), rounds)
+        replicas = write(folder / "fleet.jsonl", on_replicas(chat_log(Prose(), 60_000), 4))
+        fleet("Four replicas that evict", rounds, replicas, "--replica-field", "replica", *pool)
+        tenants = write(folder / "tenants.jsonl", of_tenants(hosted_log(Prose(), 30_000), 4))
+        fleet("Four tenants of a hosted cache", rounds, tenants, "--tenant-field", "workspace")
         faulty = write(folder / "clock.jsonl", clock_first(chat_log(Prose(), 60_000)))
         for name, log in ("healthy", chats[60_000]), ("clock first", faulty):
             if other:

@@ -79,6 +79,11 @@ def on_replicas(records: Iterable[Record], replicas: int) -> Iterator[Record]:
         yield record | {"replica": f"pod-{sum(record['messages'][1]['content'].encode()) % replicas}"}
 
 
+def of_tenants(records: Iterable[Record], tenants: int) -> Iterator[Record]:
+    """For a `hosted_log`. Each conversation is one tenant's."""
+    return (record | {"workspace": f"team-{int(record['session_id'][5:]) % tenants}"} for record in records)
+
+
 def with_arrivals(records: Iterable[Record]) -> Iterator[Record]:
     """Five requests a second, with replies of 300 tokens. At 20 ms a step, about 30 run at once."""
     return (record | {"timestamp": at / 5, "output_length": 300} for at, record in enumerate(records))
