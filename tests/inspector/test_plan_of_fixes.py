@@ -98,6 +98,20 @@ def test_one_clock_in_eight_system_prompts_is_one_finding(tmp_path):
     assert (finding["requests"], finding["application"]) == (32, None)
 
 
+def test_a_clocks_fix_wins_the_system_prompt_back_though_the_history_slides(tmp_path):
+    writer, history, bodies = Writer(), [], []
+    opening = writer.text(60)
+    for turn in range(12):
+        history.append(user(writer.text(3)))
+        bodies.append({"messages": [system(f"Time: 10:{turn:02}:07\n{opening}"), *history[-3:]]})
+        history.append(assistant(writer.text(3)))
+    clock = report(write_lines(tmp_path / "log.jsonl", bodies))["findings"][0]
+    steady = [{"messages": [system(opening), *body["messages"][1:]]} for body in bodies]
+    without = report(write_lines(tmp_path / "steady.jsonl", steady))
+    assert clock["kind"] == "volatile_value"
+    assert clock["hit_rate_after_fix"] == pytest.approx(without["hit_rate"], abs=0.03)
+
+
 def test_a_month_is_given_only_for_a_day_or_more(tmp_path):
     bodies = [claude(asked) for asked in questions(4)]
     for seconds, months in ((28_000, None), (86_400, 10)):

@@ -127,18 +127,20 @@ def _size(chat: Chat) -> int:
 
 def _keep_system(traffic: Traffic) -> list[Prompt]:
     fixed: list[Prompt] = []
-    tops: list[Sequence[Message] | None] = []
+    tops: list[Sequence[ParsedMessage] | None] = []
     appender = Appender()
     for request, before, alignment in turns(traffic):
-        if not (alignment and before is not None and only_grows(alignment)):
+        if not (alignment and before is not None):
             fixed.append(appender.add(request.prompt, ()))
             tops.append(None)
             continue
-        top = tops[before] or [message.raw for message in alignment.old_system]
-        chat = replace(alignment.new_chat, messages=(*top, *alignment.new_chat.messages[len(alignment.new_system) :]))
-        old, new = system_text(alignment.old_system), system_text(alignment.new_system)
-        news = list(_updates(old, new, fixed[before])) if new and old != new else []
-        fixed.append(appender.add(chat, news, before))
+        top, rest = tops[before] or alignment.old_system, alignment.new_chat.messages[len(alignment.new_system) :]
+        chat = replace(alignment.new_chat, messages=(*(message.raw for message in top), *rest))
+        # A history that is trimmed or edited loses the earlier updates, so it is told all that changed since the start.
+        grows = only_grows(alignment)
+        old, new = system_text(alignment.old_system if grows else top), system_text(alignment.new_system)
+        news = list(_updates(old, new, fixed[before] if grows else chat)) if new and old != new else []
+        fixed.append(appender.add(chat, news, before if grows else None))
         tops.append(top)
     return fixed
 
