@@ -68,6 +68,7 @@ class Analysis(Struct, frozen=True, dict=True):
     lost_between_models: int = 0
     # Of the calls in `unreplayed` that have a prompt, by the rules of the cache that they went to.
     other_cache: "Analysis | None" = None
+    other_cache_error: str | None = None
     # The engine that ran the log, if one did, and why it ended before the log did.
     engine: ev.Ready | None = None
     failure: str | None = None

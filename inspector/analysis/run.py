@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from more_itertools import chunked
 from msgspec.structs import replace
 
-from engine.errors import UserError
+from engine.errors import UserError, WorkError
 from inspector.analysis.budget import Budget
 from inspector.analysis.conclude import advisor_for, conclude
 from inspector.analysis.history import History
@@ -79,9 +79,12 @@ def _with_other_cache(analysis: Analysis, log: Log, settings: Settings, budget: 
         return analysis
     try:
         other = analyze(choose_cache(dataclasses.replace(settings, cache_rules=None), others), budget)
-    except UserError:
+    except WorkError:
+        raise
+    except UserError as error:
         # As when only these need a tokenizer, and there is no network. The verdict says that they were not read.
-        return analysis
+        why = error.redacted if isinstance(error, QuotingError) else str(error)
+        return replace(analysis, other_cache_error=why)
     return replace(analysis, other_cache=_with_other_cache(other, others, settings, budget))
 
 

@@ -117,6 +117,8 @@ def no_findings(now: Summary, allow: Sequence[str], how_to_allow: str) -> GateRe
     failing = [(one, cache) for one, cache in every if not (one.is_advisory or any(_is_allowed(one, n) for n in allow))]
     calls = count(now.requests, "request")
     if not failing:
+        if errors := [cache.other_cache_error for cache in now.caches() if cache.other_cache_error]:
+            return GateResult(False, [f"The calls to another cache could not be checked for findings. {errors[0]}"])
         others = f", beside {len(every):,} allowed or harmless" if every else ""
         return GateResult(True, [f"There is no finding in {calls}{others}."])
     lines = [f"The prefix cache has {count(len(failing), 'finding')} in {calls}, numbered from #0."]

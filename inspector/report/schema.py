@@ -184,6 +184,7 @@ class Summary(Struct, kw_only=True):
     reported: Reported | UnsetType = UNSET
     engine: Json | UnsetType = UNSET
     other_cache: "Summary | UnsetType" = UNSET
+    other_cache_error: str | UnsetType = UNSET
 
     def caches(self) -> list["Summary"]:
         return [self, *(() if self.other_cache is UNSET else self.other_cache.caches())]

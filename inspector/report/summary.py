@@ -88,6 +88,8 @@ def summarize(analysis: Analysis, redactor: Redactor) -> Summary:
             setattr(summary, key, None)
     if since := log.since:
         summary.since = schema.Since(_start(since.seconds), since.calls_by_file.total(), since.files)
+    if analysis.other_cache_error:
+        summary.other_cache_error = redactor.message(analysis.other_cache_error)
     if analysis.other_cache:
         summary.other_cache = summarize(analysis.other_cache, redactor)
     _add_overview(summary, analysis, redactor)

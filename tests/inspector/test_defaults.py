@@ -5,9 +5,10 @@ import json
 
 import pytest
 
+from engine.errors import UserError
 from inspector.logs.samples import sample_path
 from tests.harness import DATA, cli, per_request, read_lines, report, write_lines
-from tests.inspector.test_hosted import HOUR, MARK, RULES, answered, claude, gpt, questions, text
+from tests.inspector.test_hosted import HOUR, MARK, RULES, answered, claude, every, gpt, questions, text
 from tests.traffic import Writer, assistant, chat, system, user
 
 AGENT, CLOCKS = DATA / "sdk-agent", read_lines(sample_path("clock_first"))
@@ -261,6 +262,17 @@ def test_a_few_hosted_calls_do_not_hit_in_a_servers_cache(usage, log):
     assert [cli(*gate, *more).exit_code for more in ((), ("--allow", "breakpoint"))] == [1, 0]
     assert cli("analyze", mixed, "--baseline", log([both], "baseline.json")).exit_code == 0
     assert report(mixed, "--cache", "vllm")["cached_tokens"] > alone["cached_tokens"] + 1000
+
+
+def test_a_gate_on_findings_fails_if_the_calls_to_another_cache_cannot_be_read(log, monkeypatch):
+    def offline(name):
+        raise UserError(f"Cannot download {name}.")
+
+    monkeypatch.setattr("engine.text.store.load_tokenizer", offline)
+    mixed = log([*every(1, map(claude, questions(3))), chat(user("Hi"), model="llama")])
+    result = cli("analyze", mixed, "--fail-on-findings", "--json")
+    assert (result.exit_code, json.loads(result.stdout)["findings"]) == (1, [])
+    assert "could not be checked for findings. Cannot download" in result.stderr
 
 
 @pytest.mark.parametrize("size", [0, 10])
