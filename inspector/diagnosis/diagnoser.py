@@ -235,7 +235,7 @@ class Diagnoser:
         # The nearest request may have all the text that missed, if only the template or the call ids part the two.
         same_tenant = [nearest.number] if nearest and nearest.prompt.request.salt == request.salt else []
         found = list(map(self._seen.__getitem__, dict.fromkeys((*numbers, *same_tenant))))
-        return sorted(found, key=overlap, reverse=True) if len(numbers) > 1 else found
+        return sorted(found, key=overlap, reverse=True) if len(found) > 1 else found
 
     def _relative(self, prompt: TokenizedRequest, nearest: _Seen | None, shared: int) -> _Relative | None:
         """The turn before it, if there is one. Else the request that has most of the text that missed."""
