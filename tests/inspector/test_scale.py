@@ -260,6 +260,27 @@ def test_a_fault_that_another_hides_for_half_of_the_log_is_not_saved_twice(long_
     assert long["hit_rate_after_plan"] == pytest.approx(whole["hit_rate_after_plan"], abs=0.02)
 
 
+def test_a_missing_breakpoint_that_a_clock_hides_at_first_is_priced_where_it_shows_too(long_from_100, tmp_path):
+    clocks = (f"Time: 10:{n // 60:02}:{n % 60:02}\n" if n < 220 else "" for n in range(450))
+    calls = [claude(f"Why {n}?", () if n < 420 else MARK, clock + RULES) for n, clock in enumerate(clocks)]
+    log = write_lines(tmp_path / "log.jsonl", every(10, calls))
+    long, whole = report(log, "--jobs", 1), report(log, "--in-memory")
+    assert sorted(f["kind"] for f in long["findings"]) == ["breakpoint", "volatile_value"]
+    assert long["hit_rate_after_plan"] == pytest.approx(whole["hit_rate_after_plan"], abs=0.02)
+    assert long["findings"][0]["hit_rate_after_fix"] == long["findings"][0]["hit_rate_after_step"]
+
+
+def test_a_longer_lifetime_that_pays_only_in_the_quiet_hours_of_a_long_log_is_no_step(long_from_100, tmp_path):
+    """Each long question is sent twice. The last pairs come too rarely for the shorter lifetime."""
+    write, times = Writer(), accumulate([9] * 400 + [400, 9] * 50, initial=1_790_000_000)
+    bodies = (claude([user([text(write.text(70), MARK)])]) for _ in range(250))
+    calls = [body | {"timestamp": next(times)} for body in bodies for _ in range(2)]
+    log = write_lines(tmp_path / "log.jsonl", calls)
+    long, whole = report(log, "--jobs", 1), report(log, "--in-memory")
+    for summary in (long, whole):
+        assert [f["saved_cost"] for f in summary["findings"] if f["kind"] == "expiry"] == [None]
+
+
 def test_tokens_that_a_prompts_fix_and_a_router_would_both_win_count_once(long_from_100, tmp_path):
     """Each id is sent twice, to two replicas. With the id moved, both replicas have the rest already."""
     write = Writer()

@@ -21,6 +21,8 @@ from inspector.predict.replay import Totals
 
 # What a loss is known by, in the whole log and in each excerpt: `series_of` for a prompt's, `subject` for the cache's.
 LossName = Hashable
+# The tokens that were lost in the whole log, for each that was lost in its excerpts.
+Weights = Mapping[LossName, float]
 
 
 class Excerpt:
@@ -28,7 +30,7 @@ class Excerpt:
         """`known` has the names of the whole log's losses, and `note` goes with each of its fixes."""
         advisor = type(whole)(whole.replayer.excerpt(arrivals))
         self._replayer, history = advisor.replayer, advisor.history
-        self.size, self.note = len(history), note
+        self.size, self.note, self._is_in_a_row = len(history), note, isinstance(arrivals, range)
         self._times_longer = whole.history.sums.prompt_tokens / history.sums.prompt_tokens
         self._shares = cache(advisor.replayer.shares)
         # A server's size and router are tried on the whole log.
@@ -49,38 +51,41 @@ class Excerpt:
             if subject(finding) in known and finding.lost_tokens:
                 self._losses[subject(finding)] += Counter(finding.losses)
         self.tokens = Counter({name: losses.total() for name, losses in self._losses.items()})
-        # The losses that each finding is about. A hidden fault has none.
+        # With the losses that each is about: its findings, and those whose fix another's makes needless.
         self.names: dict[Finding, set[LossName]] = {}
-        for finding in findings:
-            keys = finding.keys.union(*(one.keys for one in finding.also_mends))
-            names = {name for key in keys for name in names_by_key[key]} if finding.keys else {subject(finding)}
+        for finding in (one for listed in findings for one in (listed, *listed.also_mends)):
+            names = {name for key in finding.keys for name in names_by_key[key]} or {subject(finding)}
             self.names[finding] = set() if finding.is_hidden else names & self.tokens.keys()
         # Those of them that it is a fair sample of.
         self.fair = set[LossName]()
-
-    def tokens_of(self, names: Iterable[LossName]) -> int:
-        return sum(map(self.tokens.__getitem__, names))
 
     def shows(self, finding: Finding) -> bool:
         """Whether it is evidence enough for this finding of its own."""
         if finding.is_hidden:
             # That is of no use without the fault that hides it.
             return bool(self.fair)
-        return bool(self.names[finding] & self.fair) if finding.keys or self.names[finding] else True
+        if finding.keys or self.names[finding]:
+            return any(self.names[one] & self.fair for one in (finding, *finding.also_mends))
+        return True
 
-    def saving(self, finding: Finding, weights: Mapping[LossName, float], *, is_alone: bool = False) -> Totals:
-        """Its part of what the fix changes in the whole log. `weights` has the tokens lost there for each lost here."""
-        if (delta := finding.delta_alone if is_alone else finding.delta) is None:
+    def saving(self, finding: Finding, made: Iterable[Finding], weights: Weights, excerpts: int) -> Totals:
+        """Its part of what the fix adds to those `made`, in the whole log. This many `excerpts` have the fix."""
+        replayer = self._replayer
+        before = replayer.combined(one.change for one in made)
+        after = replayer.combined([before, finding.change])
+        if not ((old := replayer.totals(before)) and (new := replayer.totals(after))):
             return Totals()
-        if not self.fair:
-            return delta.scaled(self._times_longer)
-        every, steps = set[LossName]().union(*self.names.values()), self.found.steps
-        own = self.names[finding] or every
-        before = self._replayer.combined(() if is_alone else (step.change for step in steps[: steps.index(finding)]))
-        others = self._by_name(every - own, every, before, self._replayer.combined([before, finding.change]))
-        weight = sum(weights[name] * self.tokens[name] for name in own & self.fair) / self.tokens_of(own)
-        of_own = (delta - Totals.sum(others.values())).scaled(weight)
-        return Totals.sum([of_own, *(part.scaled(weights[name]) for name, part in others.items() if name in self.fair)])
+        every = set[LossName]().union(*self.names.values()) if self.fair else set()
+        # An option such as a longer lifetime is paid for on every write, also in the hours when nothing is lost.
+        if not every or (finding.change.edits and self._is_in_a_row):
+            own, weight = set[LossName](), self._times_longer / excerpts
+        else:
+            own = self.names[finding] or every
+            whole = sum(weights[name] * self.tokens[name] for name in own & self.fair)
+            weight = whole / sum(map(self.tokens.__getitem__, own))
+        parts = self._by_name(every - own, every, before, after)
+        rest = (new - old - Totals.sum(parts.values())).scaled(weight)
+        return Totals.sum([rest, *(part.scaled(weights[name]) for name, part in parts.items() if name in self.fair)])
 
     def share_left(self, change: Change) -> float:
         """Of what a change to the server saves here. A prompt's fix can win the same tokens, which count only once."""
