@@ -45,6 +45,13 @@ def fleet(title: str, rounds: int, path: Path, *options: object) -> None:
         compare("The same, --jobs 1 against Dask", "wall", rounds, caches("--jobs", 1), on_dask)
 
 
+def beside(other: str | None, title: str, rounds: int, log: Path) -> None:
+    if other:
+        compare(title, "wall", rounds, analyze(log), partial(cost, other, "analyze", log))
+    else:
+        print(f"{title}: {analyze(log)()}")
+
+
 @click.command()
 @click.option("--rounds", default=3)
 @click.option("--million", is_flag=True, help="Also a million requests. It takes 20 minutes, and 8 GB of disk.")
@@ -69,13 +76,10 @@ def main(rounds: int, million: bool, other: str | None) -> None:
         fleet("Four tenants of a hosted cache", rounds, tenants, "--tenant-field", "workspace")
         faulty = write(folder / "clock.jsonl", clock_first(chat_log(Prose(), 60_000)))
         for name, log in ("healthy", chats[60_000]), ("clock first", faulty):
-            if other:
-                compare(f"60,000 chats, {name}", "wall", rounds, analyze(log), partial(cost, other, "analyze", log))
-            else:
-                print(f"60,000 chats, {name}: {analyze(log)()}")
-        for name, change in [("healthy", iter), ("clock first", clock_first)] * million:
-            spent = analyze(write(folder / "million.jsonl", change(chat_log(Prose(), 1_000_000))))()
-            print(f"A million chats, {name}: {spent}, {1_000_000 / spent.wall:,.0f} requests a second")
+            beside(other, f"60,000 chats, {name}", rounds, log)
+        for name, change in [("healthy", iter), ("clock first", clock_first)] if million else ():
+            log = write(folder / "million.jsonl", change(chat_log(Prose(), 1_000_000)))
+            beside(other, f"A million chats, {name}", 1, log)
 
 
 if __name__ == "__main__":
