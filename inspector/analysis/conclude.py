@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from inspector.analysis.advisors.base import Advisor
-from inspector.analysis.advisors.excerpts import from_excerpts
 from inspector.analysis.advisors.fields import field_findings
 from inspector.analysis.advisors.hosted import HostedAdvisor
+from inspector.analysis.advisors.long_log import long_log_findings
 from inspector.analysis.advisors.prompts import prompt_findings
 from inspector.analysis.advisors.server import ServerAdvisor
 from inspector.analysis.advisors.usage import UsageAdvisor
@@ -50,7 +50,7 @@ def conclude(advisor: Advisor) -> Conclusion:
         found = prompt_findings(advisor)
         found = replace(found, findings=plan(advisor, found.findings, list(advisor.findings())))
     else:
-        found = from_excerpts(advisor)
+        found = long_log_findings(advisor)
     found = advisor.conclude(found)
     every = (one for finding in found.findings for one in (finding, *finding.also_mends) if one.keys)
     explained = sum(one.lost_tokens for one in every if not one.is_hidden) + sum(found.compactions.values())

@@ -15,6 +15,7 @@ from inspector.analysis.leading_misses import LeadingMisses
 from inspector.analysis.losses import Losses
 from inspector.analysis.shortfalls import Shortfalls
 from inspector.analysis.sums import Sums
+from inspector.analysis.switches import Switches
 from inspector.analysis.text_losses import TextLosses
 from inspector.diagnosis.cause import Cause, Kind, Loss
 from inspector.diagnosis.diagnoser import Diagnosis
@@ -40,9 +41,18 @@ class History(Mapping[int, MissReport]):
     """By index, in rising order. It sums the reports as they come, so that a long log's need not be read again."""
 
     def __init__(
-        self, setup: CacheSetup, pricing: Pricing | None, reread: Reread | None = None, explain_index: int | None = None
+        self,
+        setup: CacheSetup,
+        pricing: Pricing | None,
+        reread: Reread | None = None,
+        explain_index: int | None = None,
+        switches: Switches | None = None,
     ) -> None:
-        """With `reread`, the reports go to disk without their text, except that of `explain_index`."""
+        """With `reread`, the reports go to disk without their text, except that of `explain_index`.
+
+        `switches` then sees them while they have it.
+        """
+        self.switches = switches
         self.setup, self.pricing, self._is_billed = setup, pricing, not setup.facts.is_own_server
         self._cost = self._weight = 0.0
         self.is_whole, self.reread = reread is None, reread
@@ -124,7 +134,7 @@ class History(Mapping[int, MissReport]):
     def _without_text(self, report: MissReport, keyed: KeyedRequest) -> MissReport:
         if report.index == self._explain_index:
             self._explained[report.index] = report
-        self.text_losses.add(report)
+        self.text_losses.add(report, self.switches.add(report) if self.switches else None)
         whole = report.diagnosis
         losses = tuple([Loss(_bare_cause(one.kind, one.mechanism), n) for one, n in whole.losses])
         diagnosis = Diagnosis(whole.application, whole.shared_tokens, None, None, losses)

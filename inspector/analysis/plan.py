@@ -4,7 +4,7 @@ Faults hide each other, and one fix can make another needless. So the log is ana
 all the fixes that turn up are then tried together.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -23,11 +23,18 @@ _LITTLE = 0.1
 
 
 def plan(
-    advisor: Advisor, of_prompts: Sequence[Finding], of_cache: Sequence[Finding], *, finds_hidden: bool = True
+    advisor: Advisor,
+    of_prompts: Sequence[Finding],
+    of_cache: Sequence[Finding],
+    takes_hidden: Callable[[Finding], bool] | None = lambda _: True,
 ) -> list[Finding]:
-    """The steps in their order, and then the findings whose fix is none."""
-    replayer = advisor.replayer
-    of_cache, superseded = _with_hidden(advisor, of_prompts, of_cache) if finds_hidden else (of_cache, [])
+    """The steps in their order, and then the findings whose fix is none.
+
+    `takes_hidden` chooses among the cache's findings that show once fixes are made. With None, they are not looked for.
+    """
+    replayer, superseded = advisor.replayer, list[Finding]()
+    if takes_hidden:
+        of_cache, superseded = _with_hidden(advisor, of_prompts, of_cache, takes_hidden)
     planner, findings = _Planner(replayer), [*of_prompts, *of_cache]
     # A fix of the cache that does as well as the prompts' fixes may take their place.
     enough = planner.gain([], [finding for finding in of_prompts if finding.change]) - LEAST_GAIN
@@ -53,13 +60,13 @@ def plan(
 
 
 def _with_hidden(
-    advisor: Advisor, of_prompts: Sequence[Finding], of_cache: Sequence[Finding]
+    advisor: Advisor, of_prompts: Sequence[Finding], of_cache: Sequence[Finding], takes: Callable[[Finding], bool]
 ) -> tuple[list[Finding], list[Finding]]:
     """The cache's findings as they are once the fixes before them are made, and those that the prompts' fixes end."""
     replayer, found, superseded = advisor.replayer, {subject(one): one for one in of_cache}, list[Finding]()
     text = replayer.combined(finding.change for finding in of_prompts)
     if text and (any(finding.change for finding in of_cache) or _leaves_notable_loss(replayer, text)):
-        later = {subject(one): one for one in _findings_after(advisor, text)}
+        later = {subject(one): one for one in filter(takes, _findings_after(advisor, text))}
         superseded = [one for name, one in found.items() if name not in later]
         for name, one in later.items():
             if (first := found.get(name)) and first.change:
@@ -73,7 +80,7 @@ def _with_hidden(
         if made == tried or not _leaves_notable_loss(replayer, made):
             break
         tried = made
-        for one in _findings_after(advisor, made):
+        for one in filter(takes, _findings_after(advisor, made)):
             if (first := found.get(subject(one))) is None and one.change:
                 found[subject(one)] = one
             elif first and _groups(one) - _groups(first):

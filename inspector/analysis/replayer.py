@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from copy import copy
 from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -20,7 +21,7 @@ from inspector.diagnosis.miss_report import MissReport, scaled
 from inspector.logs.request import Request
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import CacheSetup
-from inspector.predict.replay import Totals, replay, shares, totals
+from inspector.predict.replay import Shares, Totals, replay, shares, summed, totals
 from inspector.prompts.encoder import Encoder
 from inspector.prompts.prices import Pricing
 from inspector.prompts.tokenized import TokenizedRequest
@@ -34,6 +35,7 @@ T = TypeVar("T")
 Pass = Callable[[Iterable[KeyedRequest]], Any]
 # The prompts that change, by index. None if one of them cannot be tokenized.
 _Prompts = Mapping[int, TokenizedRequest] | None
+_UNCOUNTED = Totals(requests=1)
 
 
 class Edit(Struct, frozen=True):
@@ -52,7 +54,7 @@ class Change(Struct, frozen=True):
     # None for the cache as it is.
     setup: CacheSetup | None = None
     # Takes the place of the plain replay, for a fix that sends more requests.
-    sender: Callable[[Iterable[KeyedRequest], CacheSetup, Pricing | None], Totals] | None = None
+    sender: Callable[[Iterable[KeyedRequest], CacheSetup, Pricing | None], Shares] | None = None
 
     def __bool__(self) -> bool:
         return bool(self.fixes or self.edits or self.setup or self.sender)
@@ -87,10 +89,11 @@ def rebased(base: T, changed: T, onto: T) -> T:
 
 class Replayer:
     def __init__(self, history: History, encoder: Encoder, budget: Budget) -> None:
-        """A history that is on disk can only be replayed on other caches. Its `excerpt` takes any change."""
+        """A history that is on disk can only be replayed on other caches. Its `sample` takes any change."""
         self.history, self.setup, self.pricing, self.budget = history, history.setup, history.pricing, budget
         self.encoder = encoder.for_fixes()
         self._totals: dict[Change, Totals | None] = {}
+        self._weights: Mapping[int, float] | None = None
         # By unit of cache.
         self._keys: dict[str | None, _Keys] = {}
         # For each set of applications, only the latest few sets of fixes are kept.
@@ -121,9 +124,10 @@ class Replayer:
         if change.setup == self.setup:
             change = replace(change, setup=None)
         if change not in self._totals:
-            requests, send = self._requests(change), change.sender or totals
-            found = None if requests is None else send(requests, change.setup or self.setup, self.pricing)
-            self._totals[change] = found if found and found.requests >= len(self.history) else None
+            requests, send = self._requests(change), change.sender or shares
+            sent = () if requests is None else send(requests, change.setup or self.setup, self.pricing)
+            found = summed(self._weighted(sent))
+            self._totals[change] = found if found.requests >= len(self.history) else None
         return self._totals[change]
 
     def on(self, setup: CacheSetup) -> Totals:
@@ -140,7 +144,7 @@ class Replayer:
         if (requests := self._requests(change)) is None:
             return None
         sent = (one for one in requests if only is None or one.prompt.request.index in only)
-        return dict(shares(sent, change.setup or self.setup, self.pricing))
+        return dict(self._weighted(shares(sent, change.setup or self.setup, self.pricing)))
 
     def prepare(self, setups: Iterable[CacheSetup]) -> None:
         """Replays on them side by side, for `on`."""
@@ -213,12 +217,24 @@ class Replayer:
         fixed.remember_now(history.totals)
         return fixed
 
-    def excerpt(self, arrivals: Sequence[int]) -> "Replayer":
+    def sample(self, arrivals: Sequence[int]) -> "Replayer":
         """For a history that is on disk: the requests at these places, with their text."""
         assert isinstance(self.history.reports, Spool) and self.history.reread
         bare = {report.index: report for report in self.history.reports.at(arrivals)}
         reports = self._diagnosed((prompt, bare[prompt.index]) for prompt in self.history.reread(set(bare)))
         return Replayer(History.of(reports, self.setup, self.pricing), self.encoder, self.budget)
+
+    def weighted(self, weights: Mapping[int, float]) -> "Replayer":
+        """For a sample: its totals and shares count each request this many times, and are so the whole log's."""
+        weighted = copy(self)
+        weighted._totals, weighted._weights = {}, weights
+        return weighted
+
+    def _weighted(self, sent: Shares) -> Shares:
+        if (weights := self._weights) is None:
+            return sent
+        # Each still counts as one request, which shows whether any was refused.
+        return ((at, replace(one.scaled(weights[at]), requests=1) if at in weights else _UNCOUNTED) for at, one in sent)
 
     def _diagnosed(self, pairs: Iterable[tuple[TokenizedRequest, MissReport]]) -> list[MissReport]:
         """Each report with this prompt, and with what its text costs among these. It keeps its application."""

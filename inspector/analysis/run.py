@@ -18,6 +18,7 @@ from inspector.analysis.observer import Observer
 from inspector.analysis.overview import overview
 from inspector.analysis.replayer import Replayer
 from inspector.analysis.result import Analysis
+from inspector.analysis.switches import Switches
 from inspector.config.baseline import with_baseline
 from inspector.config.choice import Choice, choose_cache, left_out
 from inspector.config.inputs import read_log
@@ -145,9 +146,11 @@ def analyze_outcomes(
     """The analysis of what a replay or the engine did. `skipped` fills as the outcomes are read."""
     log, setup, encoder, streams = choice.log, choice.setup, choice.encoder, budget.streams(choice.log)
     unreplayed = log.promptless if setup.facts.unit else ()
-    history = History(
-        setup, choice.pricing, partial(_reread, choice, budget) if streams else None, budget.explain_index
-    )
+    if streams:
+        switches = Switches() if len({request.model for request in log.representatives}) > 1 else None
+        history = History(setup, choice.pricing, partial(_reread, choice, budget), budget.explain_index, switches)
+    else:
+        history = History(setup, choice.pricing)
     advisor = advisor_for(replayer := Replayer(history, encoder, budget))
     memory, steady = budget.memory(log), SteadyCauses(budget.explain_index) if streams else None
     observer, total = (

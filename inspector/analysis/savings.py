@@ -83,6 +83,6 @@ def with_totals(found: Conclusion, replayer: Replayer) -> Conclusion:
 
 
 def _possible(totals: Totals) -> Totals:
-    """A saving that is scaled from an excerpt may overshoot."""
+    """A saving that is scaled from a sample may overshoot."""
     cached = max(min(totals.cached_tokens, totals.prompt_tokens), 0)
     return replace(totals, cached_tokens=cached, cost=max(totals.cost, 0))

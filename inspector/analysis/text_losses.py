@@ -42,10 +42,9 @@ class LossSeries:
     """The losses with one key, or in one form that several applications share."""
 
     keys: set[FindingKey] = field(default_factory=set)
-    # For each loss: its request's place of arrival, its tokens, and the index of the request that it repeats.
+    # For each loss: its request's place of arrival, and its tokens.
     arrivals: "array[int]" = field(default_factory=lambda: array("q"))
     tokens: "array[int]" = field(default_factory=lambda: array("q"))
-    relatives: "array[int]" = field(default_factory=lambda: array("q"))
     only_trims: bool = True
     often_tokens: int = 0
 
@@ -63,32 +62,35 @@ def series_of(report: MissReport, cause: Cause) -> Hashable:
 
 class TextLosses:
     def __init__(self) -> None:
-        # In order of arrival, the index of each request's previous turn, or -1.
-        self.previous = array("q")
-        # Each loss as three numbers, which are those of a series.
+        # By place of arrival, the indexes of a diagnosis's `previous`, `relative` and `nearest`, or -1.
+        self.previous, self.relatives, self.nearest = array("i"), array("i"), array("i")
+        # Each loss as two numbers, which are those of a series.
         self._by_kind = defaultdict[_Kind, "array[int]"](lambda: array("q"))
 
-    def add(self, report: MissReport) -> None:
-        """Of every request, in order of arrival."""
-        arrival, previous, relative = len(self.previous), report.diagnosis.previous, report.diagnosis.relative
+    def add(self, report: MissReport, previous: int | None) -> None:
+        """Of every request, in order of arrival. `previous` is the turn before it, if the diagnosis has none."""
+        arrival, diagnosis = len(self.previous), report.diagnosis
+        if diagnosis.previous is not None:
+            previous = diagnosis.previous
         self.previous.append(-1 if previous is None else previous)
-        for cause, tokens in report.diagnosis.losses:
-            trims, often = cause.trims and not cause.may_be_chance, report.diagnosis.trims_often
+        self.relatives.append(diagnosis.relative.request.index if diagnosis.relative else -1)
+        self.nearest.append(diagnosis.nearest.request.index if diagnosis.nearest else -1)
+        for cause, tokens in diagnosis.losses:
+            trims, often = cause.trims and not cause.may_be_chance, diagnosis.trims_often
             if tokens:
                 kind = _Kind(cause.mechanism or cause.kind, shared_form(report, cause), trims, often)
-                self._by_kind[kind].extend((arrival, tokens, relative.index if relative else report.index))
+                self._by_kind[kind].extend((arrival, tokens))
 
     def series(self, applications: Sequence[int]) -> dict[Hashable, LossSeries]:
         """By `series_of`. `applications` has each request's, in order of arrival."""
         found = defaultdict[Hashable, LossSeries](LossSeries)
         for kind, losses in self._by_kind.items():
-            for arrival, tokens, relative in zip(losses[::3], losses[1::3], losses[2::3], strict=True):
+            for arrival, tokens in zip(losses[::2], losses[1::2], strict=True):
                 finding_key = applications[arrival], kind.mechanism
                 series = found[kind.form or finding_key]
                 series.keys.add(finding_key)
                 series.arrivals.append(arrival)
                 series.tokens.append(tokens)
-                series.relatives.append(relative)
                 series.only_trims &= kind.trims
                 if kind.trims_often:
                     series.often_tokens += tokens

@@ -60,6 +60,10 @@ class Totals(Struct, frozen=True):
         return self.prompt_tokens - self.cached_tokens + self.recomputed_tokens
 
 
+# Each request's index, and its share of a replay's totals.
+Shares = Iterable[tuple[int, Totals]]
+
+
 def send(predictor: Predictor, keyed: KeyedRequest) -> None:
     """Requests must be sent in order of arrival."""
     request = keyed.prompt.request
@@ -82,10 +86,7 @@ def replay(requests: Iterable[KeyedRequest], setup: CacheSetup, memory: Memory |
     yield from outcomes
 
 
-def shares(
-    requests: Iterable[KeyedRequest], setup: CacheSetup, pricing: Pricing | None
-) -> Iterator[tuple[int, Totals]]:
-    """Each request's index, and its share of a replay's totals."""
+def shares(requests: Iterable[KeyedRequest], setup: CacheSetup, pricing: Pricing | None) -> Shares:
     running, is_billed = dict[int, Admitted](), not setup.facts.is_own_server
     for outcome in replay(requests, setup):
         if isinstance(outcome, Admitted):
@@ -98,6 +99,9 @@ def shares(
             yield request.index, Totals(counts.prompt, counts.read, *preempted, cost, weight, 1)
 
 
+def summed(parts: Shares) -> Totals:
+    return Totals.sum(map(Totals.sum, chunked((share for _, share in parts), 1024)))
+
+
 def totals(requests: Iterable[KeyedRequest], setup: CacheSetup, pricing: Pricing | None = None) -> Totals:
-    batches = chunked((share for _, share in shares(requests, setup, pricing)), 1024)
-    return Totals.sum(map(Totals.sum, batches))
+    return summed(shares(requests, setup, pricing))

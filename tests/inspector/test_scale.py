@@ -73,7 +73,7 @@ def long_from_100(small_pieces, monkeypatch):
     from inspector.diagnosis.memory import Memory
 
     monkeypatch.setattr("inspector.analysis.budget.MOST_REQUESTS", 100)
-    monkeypatch.setattr("inspector.analysis.advisors.excerpt_places._EXCERPT_REQUESTS", 200)
+    monkeypatch.setattr("inspector.analysis.advisors.sampling._SAMPLE_REQUESTS", 200)
     monkeypatch.setattr("inspector.analysis.budget.FOR_A_LONG_LOG", Memory(80, 10**6, 3000, 10**5, branches=25))
 
 
@@ -196,8 +196,8 @@ def test_a_fault_that_begins_late_in_a_long_log_is_counted_whole_and_its_fix_is_
     assert scaled["lost_tokens"] == pytest.approx(exact["lost_tokens"], rel=0.01)
     assert scaled["saved_tokens"] == pytest.approx(exact["saved_tokens"], rel=0.05)
     assert long["hit_rate_after_all_fixes"] == pytest.approx(whole["hit_rate_after_all_fixes"], abs=0.01)
-    assert (scaled["scaled_from_requests"], exact["scaled_from_requests"]) == (200, None)
-    assert "an estimate, scaled from 200 requests" in " ".join(cli("analyze", log).stdout.split())
+    assert (studied := scaled["scaled_from_requests"]) < 400 and exact["scaled_from_requests"] is None
+    assert f"an estimate, scaled from {studied} requests" in " ".join(cli("analyze", log).stdout.split())
     number = scaled["examples"][0]
     assert f"{number // 60:02}:{number % 60:02}" in cli("explain", log, number).stdout
 
@@ -215,7 +215,7 @@ def test_a_long_log_loads_its_tokenizer_once_however_many_edits_are_tried(long_f
 
 
 def slow_chats(write):
-    """Each keeps its last turns, and they lie further apart than an excerpt is long."""
+    """Each keeps its last turns, and they lie further apart than a stretch of the sample is long."""
     opening, talks = write.text(3), [[] for _ in range(40)]
     for number in range(360):
         (talk := talks[number % 40]).append(user(f"{number}: {write.text(2)}"))
@@ -239,7 +239,7 @@ def hidden_order(write):
 
 @pytest.mark.parametrize("traffic", [slow_chats, rare_job, hidden_order])
 def test_a_fault_that_requests_in_a_row_do_not_show_is_found_too(traffic, long_from_100, monkeypatch, tmp_path):
-    monkeypatch.setattr("inspector.analysis.advisors.excerpt_places._EXCERPT_REQUESTS", 50)
+    monkeypatch.setattr("inspector.analysis.advisors.sampling._SAMPLE_REQUESTS", 50)
     log = write_lines(tmp_path / "log.jsonl", traffic(Writer()))
     long, whole = report(log, "--jobs", 1), report(log, "--in-memory")
     assert {f["kind"] for f in long["findings"]} == {f["kind"] for f in whole["findings"]} != set()
@@ -260,14 +260,38 @@ def test_a_fault_that_another_hides_for_half_of_the_log_is_not_saved_twice(long_
     assert long["hit_rate_after_plan"] == pytest.approx(whole["hit_rate_after_plan"], abs=0.02)
 
 
-def test_a_missing_breakpoint_that_a_clock_hides_at_first_is_priced_where_it_shows_too(long_from_100, tmp_path):
-    clocks = (f"Time: 10:{n // 60:02}:{n % 60:02}\n" if n < 220 else "" for n in range(450))
-    calls = [claude(f"Why {n}?", () if n < 420 else MARK, clock + RULES) for n, clock in enumerate(clocks)]
+@pytest.mark.parametrize("unmarked", [range(420), range(200), range(300, 550)], ids=str)
+def test_faults_that_overlap_for_part_of_a_long_log_each_get_their_share(unmarked, long_from_100, tmp_path):
+    """Where a clock hides a missing breakpoint, the losses look as they do where there is only the clock."""
+    clocks = (f"Time: 10:{n // 60:02}:{n % 60:02}\n" if 100 <= n < 400 else "" for n in range(600))
+    calls = [claude(f"Why {n}?", () if n in unmarked else MARK, clock + RULES) for n, clock in enumerate(clocks)]
     log = write_lines(tmp_path / "log.jsonl", every(10, calls))
-    long, whole = report(log, "--jobs", 1), report(log, "--in-memory")
-    assert sorted(f["kind"] for f in long["findings"]) == ["breakpoint", "volatile_value"]
-    assert long["hit_rate_after_plan"] == pytest.approx(whole["hit_rate_after_plan"], abs=0.02)
-    assert long["findings"][0]["hit_rate_after_fix"] == long["findings"][0]["hit_rate_after_step"]
+    long, whole = (report(log, *more)["findings"] for more in (("--jobs", 1), ("--in-memory",)))
+    assert sorted(f["kind"] for f in whole) == ["breakpoint", "volatile_value"]
+    assert [f["kind"] for f in long] == [f["kind"] for f in whole]
+    for key in ("hit_rate_after_fix", "hit_rate_after_step"):
+        assert [f[key] for f in long] == pytest.approx([f[key] for f in whole], abs=0.025)
+
+
+def test_a_fix_of_slow_chats_is_not_promised_on_a_cache_that_may_evict_them(long_from_100, monkeypatch, tmp_path):
+    monkeypatch.setattr("inspector.analysis.advisors.sampling._SAMPLE_REQUESTS", 50)
+    log = write_lines(tmp_path / "log.jsonl", slow_chats(Writer()))
+    caveats = [
+        "only if the cache keeps them" in report(log, "--jobs", 1, *size)["findings"][0]["detail"]
+        for size in ((), ("--num-blocks", 3000))
+    ]
+    assert caveats == [False, True]
+
+
+def test_a_change_of_model_in_a_long_log_is_priced_for_the_whole_log(long_from_100, tmp_path):
+    calls = list(hosted_calls(600, None))
+    for call in calls:
+        call["model"] = "claude-sonnet-4-6" if len(call["messages"]) < 7 else "claude-sonnet-4-5"
+    log = write_lines(tmp_path / "log.jsonl", calls)
+    [long], [whole] = (report(log, *more)["findings"] for more in (("--jobs", 1), ("--in-memory",)))
+    for key in ("title", "requests", "lost_tokens"):
+        assert long[key] == whole[key], key
+    assert long["saved_cost"] == pytest.approx(whole["saved_cost"], rel=0.1)
 
 
 def test_a_longer_lifetime_that_pays_only_in_the_quiet_hours_of_a_long_log_is_no_step(long_from_100, tmp_path):

@@ -47,6 +47,10 @@ class Fault:
         return frozenset(report.diagnosis.application for report, _, _ in self.breaks)
 
     @property
+    def keys(self) -> frozenset[FindingKey]:
+        return frozenset(cause.finding_key(report.diagnosis.application) for report, cause, _ in self.breaks)
+
+    @property
     def lost_tokens(self) -> int:
         return sum(tokens for _, _, tokens in self.breaks)
 
@@ -125,7 +129,6 @@ class Fault:
             advice = "Send the text unchanged, and describe each edit after it. Refresh it only now and then."
             cause = replace(cause, kind="content_moved", title=title, advice=advice, value_name="")
         assert report.diagnosis.relative is not None
-        keys = frozenset(seen.cause.finding_key(seen.report.diagnosis.application) for seen in self.breaks)
         quoted, losses = (report.diagnosis.relative.index, report.index), self.losses()
         if cause.trims:
             removed = sum(seen.report.diagnosis.removed_tokens for seen in self.breaks)
@@ -144,7 +147,7 @@ class Fault:
             application,
             quoted,
             detail,
-            keys=keys,
+            keys=self.keys,
             is_compaction=cause.trims and 2 * in_a_row < len(self.breaks),
             in_system_prompt=is_in_system_prompt(cause, report),
         )

@@ -17,7 +17,7 @@ from inspector.predict.blocks.deployment import Deployment
 from inspector.predict.blocks.routing import routed
 from inspector.predict.keys import KeyedRequest
 from inspector.predict.protocol import CacheSetup
-from inspector.predict.replay import Totals, totals
+from inspector.predict.replay import Shares, shares
 from inspector.prompts.prices import Pricing
 from inspector.runtime.wording import count
 
@@ -95,10 +95,10 @@ def _warm_up(advisor: BlockAdvisor, lost: Losses, *, is_edit: bool) -> _Fix:
         # Another step of the plan may have made its prompt shorter.
         return min(wanted.get(keyed.prompt.index, 0), keyed.prompt.num_tokens // size)
 
-    def send(requests: Iterable[KeyedRequest], setup: CacheSetup, pricing: Pricing | None) -> Totals:
+    def send(requests: Iterable[KeyedRequest], setup: CacheSetup, pricing: Pricing | None) -> Shares:
         assert isinstance(setup, Deployment)
         requests, alone = list(requests) if isinstance(requests, Iterator) else requests, replace(setup, replicas=1)
-        return Totals.sum(totals(warmed(requests, setup, at), alone, pricing) for at in range(setup.replicas))
+        return (one for at in range(setup.replicas) for one in shares(warmed(requests, setup, at), alone, pricing))
 
     after = advisor.replayer.totals(change := Change(sender=send))
     sent = after.requests - len(advisor.history) if after else 0

@@ -1,7 +1,7 @@
 """Decides which faults in the prompts are findings, and which of their fixes win tokens back."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from inspector.analysis.finding import Conclusion, Finding, least_worth, worth_t
 from inspector.analysis.fixes import Fixes
 from inspector.analysis.replayer import Change
 from inspector.analysis.sums import NOTABLE
-from inspector.diagnosis.cause import Effect
+from inspector.diagnosis.cause import Effect, FindingKey
 from inspector.logs.request import has_text
 from inspector.runtime.wording import count
 
@@ -36,8 +36,9 @@ class _Candidate:
     fixes: Fixes
 
 
-def prompt_findings(advisor: Advisor) -> Conclusion:
-    selector, reports = _FaultSelector(advisor), advisor.history.reports
+def prompt_findings(advisor: Advisor, notable: Set[FindingKey] = frozenset()) -> Conclusion:
+    """In a sample, `notable` has the keys of the faults that are worth a finding in the whole log."""
+    selector, reports = _FaultSelector(advisor, notable), advisor.history.reports
     compactions: Counter[int] = Counter()
     every = []
     for fault in faults(reports):
@@ -58,14 +59,15 @@ def prompt_findings(advisor: Advisor) -> Conclusion:
 class _FaultSelector:
     """Replays the fix of each fault that is large enough, and keeps the faults that deserve a finding."""
 
-    def __init__(self, advisor: Advisor) -> None:
+    def __init__(self, advisor: Advisor, notable: Set[FindingKey]) -> None:
+        self._notable = notable
         self._advisor, self._replayer, self._sizes = advisor, advisor.replayer, advisor.history.application_tokens
         # Those whose fix may be advised, and the findings that have none.
         self._measured: list[_Candidate] = []
         self._unmeasured: list[Finding] = []
 
     def add(self, found: Sequence[Fault]) -> None:
-        for fault in filter(self._is_worth_telling, found):
+        for fault in (one for one in found if self._is_worth_telling(one) or not self._notable.isdisjoint(one.keys)):
             finding, fix = fault.finding(), fault.fix()
             requests = fix.requests(self._advisor.history.reports) if fix.steps else []
             is_text = bool(requests) and all(has_text(request.prompt) for request in requests)
