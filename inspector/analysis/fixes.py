@@ -1,7 +1,10 @@
 """Applies the fixes of faults to a log's prompts, and tells what they do beyond their purpose."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
+from cachebox import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -30,31 +33,72 @@ class FaultFix(Struct, frozen=True, eq=False):
 Fixes = tuple[FaultFix, ...]
 
 
-class Applied(Struct):
+# A fault's fix, and one of its steps.
+_Step = tuple[FaultFix, Fix]
+# For each set of applications, the requests are kept as they were after this many of the latest steps.
+_STEPS_KEPT = 16
+
+
+class Applied(Struct, frozen=True):
     # The requests that change, by index.
-    requests: dict[int, Request]
+    requests: Mapping[int, Request]
     leaves_system_prompt: bool = False
     # Prompts that differed only in an order, and are now copies of another.
     copies: int = 0
 
 
-def apply_fixes(fixes: Fixes, reports: Sequence[MissReport]) -> Applied:
-    applied = Applied({})
-    previous = {report.index: before for report in reports if (before := report.diagnosis.previous) is not None}
-    steps = [(fix, step) for fix in fixes for step in fix.steps]
-    for fix, step in sorted(steps, key=lambda pair: (pair[0].round, pair[1].stage)):
-        requests = [applied.requests.get(request.index, request) for request in fix.requests(reports)]
-        prompts = step.apply(Traffic(requests, previous, fix.steps[step], _spared(fix, step, reports)))
+class Fixer:
+    """A plan tries many sets of fixes that begin with the same steps. Those steps are made only once."""
+
+    def __init__(self, reports: Sequence[MissReport]) -> None:
+        self._reports = reports
+        # Steps of one stage are made in the order that their fixes first came, so equal sets give equal prompts.
+        self._order: dict[FaultFix, int] = {}
+        self._made = defaultdict[frozenset[int], LRUCache[tuple[_Step, ...], Applied]](lambda: LRUCache(_STEPS_KEPT))
+
+    def in_order(self, fixes: Fixes) -> Fixes:
+        for fix in fixes:
+            self._order.setdefault(fix, len(self._order))
+        return tuple(sorted(fixes, key=self._order.__getitem__))
+
+    def applied(self, fixes: Fixes) -> Applied:
+        steps = ((fix, step) for fix in self.in_order(fixes) for step in fix.steps)
+        return self._after_all(tuple(sorted(steps, key=lambda pair: (pair[0].round, pair[1].stage))))
+
+    def _after_all(self, steps: tuple[_Step, ...]) -> Applied:
+        if not steps:
+            return Applied({})
+        made = self._made[steps[0][0].applications]
+        if (applied := made.get(steps)) is None:
+            applied = made[steps] = self._after(self._after_all(steps[:-1]), *steps[-1])
+        return applied
+
+    @cached_property
+    def _previous(self) -> dict[int, int]:
+        return {report.index: before for report in self._reports if (before := report.diagnosis.previous) is not None}
+
+    def _after(self, before: Applied, fix: FaultFix, step: Fix) -> Applied:
+        changed, leaves_system_prompt, copies = dict(before.requests), before.leaves_system_prompt, before.copies
+        requests = [changed.get(request.index, request) for request in fix.requests(self._reports)]
+        prompts = step.apply(Traffic(requests, self._previous, fix.steps[step], _spared(fix, step, self._reports)))
         if step.effect is Effect.REORDERS:
-            applied.copies += max(_distinct(request.prompt for request in requests) - _distinct(prompts), 0)
+            copies += max(_distinct(request.prompt for request in requests) - _distinct(prompts), 0)
         for request, new in zip(requests, prompts, strict=True):
-            old = request.prompt
-            # By repr too, as equal dicts may have their keys in another order.
-            if new is not old and (new != old or repr(new) != repr(old)):
-                applied.requests[request.index] = replace(request, prompt=new, server_ids=None)
-                if step.effect in (Effect.MOVES, Effect.KEEPS) and not applied.leaves_system_prompt:
-                    applied.leaves_system_prompt = _system_text(old) != _system_text(new)
-    return applied
+            if _differs(old := request.prompt, new):
+                changed[request.index] = replace(request, prompt=new, server_ids=None)
+                if step.effect in (Effect.MOVES, Effect.KEEPS) and not leaves_system_prompt:
+                    leaves_system_prompt = _system_text(old) != _system_text(new)
+        return Applied(changed, leaves_system_prompt, copies)
+
+
+def _differs(old: Prompt, new: Prompt) -> bool:
+    if old != new:
+        return True
+    if old is new or not (isinstance(old, Chat) and isinstance(new, Chat)):
+        return False
+    # Equal dicts may have their keys in another order.
+    parts = zip(*((*chat.messages, chat.tools, chat.template_kwargs) for chat in (old, new)), strict=True)
+    return any(one is not other and repr(one) != repr(other) for one, other in parts)
 
 
 def _spared(fix: FaultFix, step: Fix, reports: Iterable[MissReport]) -> frozenset[int]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from copy import copy
 from functools import cached_property, partial
+from itertools import starmap
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -12,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from inspector.analysis.budget import Budget
-from inspector.analysis.fixes import Applied, Fixes, apply_fixes, by_applications
+from inspector.analysis.fixes import Applied, Fixer, Fixes, by_applications
 from inspector.analysis.history import History
 from inspector.analysis.observer import Observer
 from inspector.diagnosis.diagnoser import Diagnoser
@@ -96,8 +97,9 @@ class Replayer:
         self._weights: Mapping[int, float] | None = None
         # By unit of cache.
         self._keys: dict[str | None, _Keys] = {}
-        # For each set of applications, only the latest few sets of fixes are kept.
-        self._applied = defaultdict[frozenset[int], LRUCache[Fixes, tuple[Applied, _Prompts]]](lambda: LRUCache(3))
+        self._fixer = Fixer(history.reports)
+        # For each set of applications, the tokens of only the latest few sets of fixes are kept.
+        self._fixed = defaultdict[frozenset[int], LRUCache[Fixes, _Prompts]](lambda: LRUCache(3))
         self._edited: LRUCache[Change, _Prompts] = LRUCache(4)
 
     @property
@@ -121,8 +123,8 @@ class Replayer:
 
     def totals(self, change: Change) -> Totals | None:
         """None if a request would be refused, as the figures would not compare."""
-        if change.setup == self.setup:
-            change = replace(change, setup=None)
+        setup = None if change.setup == self.setup else change.setup
+        change = replace(change, fixes=self._fixer.in_order(change.fixes), setup=setup)
         if change not in self._totals:
             requests, send = self._requests(change), change.sender or shares
             sent = () if requests is None else send(requests, change.setup or self.setup, self.pricing)
@@ -171,17 +173,18 @@ class Replayer:
     def metered(self) -> Iterable[KeyedRequest]:
         return self.keyed if self.history.is_whole else _Metered(self.keyed, self.budget.progress)
 
-    def applied(self, fixes: Fixes) -> Iterator[tuple[Applied, _Prompts]]:
+    def applied(self, fixes: Fixes) -> list[Applied]:
         """Fixes of different applications do not meet, so each set of them is applied once for all replays."""
-        for applications, some in by_applications(fixes).items():
-            if some not in (known := self._applied[applications]):
-                applied = apply_fixes(some, self.history.reports)
-                known[some] = applied, self._tokenized(applied.requests.values(), {})
-            yield known[some]
+        return list(map(self._fixer.applied, by_applications(fixes).values()))
+
+    def _fixed_prompts(self, applications: frozenset[int], fixes: Fixes) -> _Prompts:
+        if (fixes := self._fixer.in_order(fixes)) not in (known := self._fixed[applications]):
+            known[fixes] = self._tokenized(self._fixer.applied(fixes).requests.values(), {})
+        return known[fixes]
 
     def prompts(self, change: Change) -> _Prompts:
         if not change.edits:
-            parts = [prompts for _, prompts in self.applied(change.fixes)]
+            parts = list(starmap(self._fixed_prompts, by_applications(change.fixes).items()))
             return None if None in parts else {at: one for part in parts if part for at, one in part.items()}
         if (key := Change(change.fixes, change.edits)) not in self._edited:
             if (before := self.prompts(Change(change.fixes, change.edits[:-1]))) is None:

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import RequestError
-from inspector.analysis.fixes import FaultFix, apply_fixes
+from inspector.analysis.fixes import FaultFix, Fixer
 from inspector.diagnosis.miss_report import MissReport
 from inspector.logs.request import Request, has_text
 from inspector.prompts.encoder import Encoder
@@ -34,7 +34,8 @@ def fix_prompt(report: MissReport, encoder: Encoder, block_size: int) -> FixedPa
     before = replace(report, prompt=sides[0], diagnosis=replace(report.diagnosis, previous=None))
     previous = before.index if report.diagnosis.previous == before.index else None
     reports = [before, replace(report, diagnosis=replace(report.diagnosis, previous=previous))]
-    fixed = apply_fixes((FaultFix(frozenset([report.diagnosis.application]), steps),), reports).requests
+    fix = FaultFix(frozenset([report.diagnosis.application]), steps)
+    fixed = Fixer(reports).applied((fix,)).requests
     pair = [replace(fixed.get(side.index, side.request), fix_of=side.index, server_ids=None) for side in sides]
     try:
         earlier, prompt = map(encoder.for_fixes().encode, pair)

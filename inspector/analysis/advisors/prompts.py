@@ -118,7 +118,7 @@ class _FaultSelector:
         return findings
 
     def _with_fix(self, candidate: _Candidate) -> Finding:
-        applied = [one for one, _ in self._replayer.applied(candidate.fixes)]
+        applied = self._replayer.applied(candidate.fixes)
         effects = frozenset(step.effect for fix in candidate.fixes for step in fix.steps)
         if any(part.leaves_system_prompt for part in applied):
             effects = effects - {Effect.MOVES} | {Effect.OUT_OF_SYSTEM}
