@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Mapping
+from itertools import count, repeat
+from operator import itemgetter
 from typing import Any
 
 from msgspec import Struct, field
 
 from engine.errors import RequestError
+from engine.text.shared import once, shared
 
 Message = dict[str, Any]
 
@@ -40,16 +43,9 @@ def is_plain(message: Message) -> bool:
 
 
 def server_messages(chat: Chat, *, keep_parts: bool, knows_developer: bool) -> list[Message]:
-    messages: list[Message] = []
-    has_developer = False
-    for given in chat.messages:
-        if is_plain(given):
-            messages.append({"role": given["role"], "content": given["content"]})
-        else:
-            messages.append(_message(given, f"messages[{len(messages)}]", keep_parts))
-        if given["role"] == "developer":
-            has_developer = True
-    if knows_developer or not has_developer:
+    """Other chats may have the same objects, so nobody may change them."""
+    messages = list(map(_message, chat.messages, count(), repeat(keep_parts)))
+    if knows_developer or "developer" not in map(itemgetter("role"), messages):
         return messages
     system = [message for message in messages if message["role"] in ("system", "developer")]
     others = [message for message in messages if message["role"] not in ("system", "developer")]
@@ -62,15 +58,17 @@ def server_messages(chat: Chat, *, keep_parts: bool, knows_developer: bool) -> l
 
 def server_tools(chat: Chat) -> list[dict[str, Any]] | None:
     """The server rebuilds each tool, so its own keys get one order. Keys within `parameters` keep theirs."""
-    tools = []
-    for at, tool in enumerate(chat.tools):
-        function = tool.get("function", tool)
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise RequestError(f"tools[{at}] is not a function with a name.")
-        rebuilt = {key: function.get(key) for key in ("name", "description", "parameters")}
-        rebuilt |= {key: function[key] for key in ("strict", "defer_loading") if function.get(key) is not None}
-        tools.append({"type": "function", "function": rebuilt})
-    return tools or None
+    return list(map(_tool, chat.tools, count())) or None
+
+
+@once
+def _tool(tool: dict[str, Any], at: int) -> dict[str, Any]:
+    function = tool.get("function", tool)
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise RequestError(f"tools[{at}] is not a function with a name.")
+    rebuilt = {key: function.get(key) for key in ("name", "description", "parameters")}
+    rebuilt |= {key: function[key] for key in ("strict", "defer_loading") if function.get(key) is not None}
+    return shared({"type": "function", "function": shared(rebuilt)})
 
 
 def content_text(content: str | list[dict[str, Any]]) -> str:
@@ -88,8 +86,11 @@ def checked_text(text: str) -> str:
     return text
 
 
-def _message(given: Message, where: str, keep_parts: bool) -> Message:
-    role = given.get("role")
+@once
+def _message(given: Message, at: int, keep_parts: bool) -> Message:
+    if is_plain(given):
+        return {"role": given["role"], "content": given["content"]}
+    where, role = f"messages[{at}]", given.get("role")
     if not isinstance(role, str):
         raise RequestError(f"{where} has no role.")
     content = _content(given.get("content") or given.get("refusal") or "", f"{where}.content")
@@ -156,4 +157,4 @@ def _arguments(arguments: object) -> dict[str, Any]:
             arguments = json.loads(arguments)
         except (ValueError, RecursionError):
             return {}
-    return arguments if isinstance(arguments, dict) else {}
+    return shared(arguments) if isinstance(arguments, dict) else {}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
-from itertools import repeat
+from operator import itemgetter
 from threading import Lock
 from typing import TYPE_CHECKING
 
@@ -77,12 +77,13 @@ class Layouts:
     def framed(self, chat: Chat, now: datetime | None) -> Framed | None:
         """The prompt that the template would render. None if only a render can tell."""
         messages, arguments = chat.messages, repr(chat.template_kwargs) if chat.template_kwargs else ""
-        roles = map(str, map(dict.get, messages, repeat("role")))
-        key = (*roles, id(chat.tools), arguments, chat.add_generation_prompt)
+        if chat.continue_final_message or not all(map(is_plain, messages)):
+            return None
+        key = (*map(itemgetter("role"), messages), id(chat.tools), arguments, chat.add_generation_prompt)
         if (shape := self._shapes.get(key)) is None:
             shape = self._shapes[key] = _Shape(chat.tools)
         shape.chats += 1
-        if shape.chats < _WORTH_A_TRACE or chat.continue_final_message or not all(map(is_plain, messages)):
+        if shape.chats < _WORTH_A_TRACE:
             return None
         if not shape.is_traced:
             shape.is_traced, shape.layout = True, self._trace(chat, now or datetime.now())

@@ -21,6 +21,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from engine.errors import TemplateLimitError
+from engine.text.shared import SharedDict
 
 # Of processor time, so that a busy or suspended machine stops no template. Real ones take milliseconds.
 MOST_SECONDS = 3
@@ -222,7 +223,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             current_limits.reset(token)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        kind = type(obj)
+        kind = dict if type(obj) is SharedDict else type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if attribute in _SAFE_ATTRIBUTES.get(kind, ()):

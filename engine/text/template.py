@@ -16,6 +16,7 @@ from jinja2.parser import Parser
 from engine.errors import RequestError, TemplateLimitError, UserError, first_line
 from engine.text.chat import Chat, Message, content_text, server_messages, server_tools
 from engine.text.sandbox import Sandbox
+from engine.text.shared import once
 from engine.text.tracing import TracingSandbox
 
 # Marks where a message to be continued ends. Its last space shows whether the template trims.
@@ -60,6 +61,11 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     # Jinja's own filter sorts keys and escapes HTML.
+    return _json(value, ensure_ascii, indent, separators and tuple(separators), sort_keys)
+
+
+@once
+def _json(value: object, ensure_ascii: bool, indent: int | None, separators: Any, sort_keys: bool) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -97,11 +103,11 @@ class ChatTemplate:
         if not messages:
             raise RequestError("The request has no messages.")
         if chat.continue_final_message:
-            messages[-1]["content"] = content_text(messages[-1]["content"]) + _END_MARK
+            messages[-1] = {**messages[-1], "content": content_text(messages[-1]["content"]) + _END_MARK}
         if self._needs_parts:
-            for message in messages:
+            for at, message in enumerate(messages):
                 if isinstance(message["content"], str) and message["role"] != "tool":
-                    message["content"] = [{"type": "text", "text": message["content"]}]
+                    messages[at] = {**message, "content": [{"type": "text", "text": message["content"]}]}
         text = self._render(messages, chat, now)
         return _cut_at_mark(text) if chat.continue_final_message else text
 

@@ -19,7 +19,6 @@ from inspector.logs.formats.metadata import STUB_USAGE
 from inspector.logs.records import ReadOptions, ReadResult, read_call, read_plain
 from inspector.logs.request import CACHE_CLEARED, PROXY_LOG, Missing, Place, Request
 from inspector.logs.server_facts import SERVER, ServerFacts, facts_in
-from inspector.logs.sharing import ChatParts
 from inspector.logs.store import PackedRequests
 from inspector.logs.truncation import with_cuts_noted
 from inspector.logs.unknown_files import unread_usage
@@ -79,9 +78,9 @@ class BatchMaker:
         return len(self._batch.reads)
 
     def take(self) -> RequestBatch:
-        batch, parts = self._batch, ChatParts.of(self._with_prompt)
-        batch.with_prompt = PackedRequests.of(with_cuts_noted(parts.put_into(self._with_prompt), parts.distinct), parts)
-        batch.promptless = PackedRequests.of(self._promptless, ChatParts((), (), ()))
+        batch = self._batch
+        batch.with_prompt = PackedRequests.of(with_cuts_noted(self._with_prompt))
+        batch.promptless = PackedRequests.of(self._promptless)
         self._batch, self._with_prompt, self._promptless = RequestBatch(), [], []
         return batch
 

@@ -48,11 +48,14 @@ def fields(value: object, what: str) -> Fields:
     return folded
 
 
-def objects(value: object, what: str) -> list[Fields]:
-    value = unquoted(value)
-    if not isinstance(value, list):
+def listed(value: object, what: str) -> list[Any]:
+    if not isinstance(items := unquoted(value), list):
         raise RequestError(f"{what} must be a list.")
-    return [fields(item, f"{what}[{at}]") for at, item in enumerate(value)]
+    return items
+
+
+def objects(value: object, what: str) -> list[Fields]:
+    return [fields(item, f"{what}[{at}]") for at, item in enumerate(listed(value, what))]
 
 
 def rows(record: Fields) -> list[Fields]:

@@ -12,6 +12,7 @@ from inspector.logs.batch_replies import with_batch_replies
 from inspector.logs.chains import with_histories
 from inspector.logs.envelopes.call import PassedOver
 from inspector.logs.file_reader import FileReader, size_of
+from inspector.logs.files.json_records import forget_repeated_items
 from inspector.logs.files.paths import Listed, expand
 from inspector.logs.formats import hash_trace, metadata, usage
 from inspector.logs.log import Log
@@ -49,6 +50,7 @@ def store_logs(
     for entry in reader.fixed_copies if not (reader.requests or reader.promptless) else ():
         reader.other_files.remove(reader.name_of(entry.file))
         reader.read(entry, has_others=False)
+    workers.run_everywhere(forget_repeated_items)
     reader.drop_duplicates()
     with_zeros = usage.with_zeros([*reader.requests.profile, *reader.promptless.profile])
     requests, promptless = reader.requests.changed(with_zeros), reader.promptless.changed(with_zeros)

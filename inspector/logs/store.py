@@ -3,20 +3,16 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.text.memo import Recent
 from inspector.logs.profile import LogProfile
 from inspector.logs.request import Request
-from inspector.logs.sharing import ChatParts
+from inspector.logs.sharing import ChatParts, KnownParts, without_parts
 from inspector.runtime.packing import packed, unpacked_all
 from inspector.runtime.scratch import Scratch
 from inspector.runtime.spool import Pack, Spool
-
-# By digest, the messages and tool sets of the packs that were opened before.
-KnownParts = Recent[bytes, Any]
 
 
 class PackedRequests(NamedTuple):
@@ -24,12 +20,12 @@ class PackedRequests(NamedTuple):
     profile: LogProfile
 
     @staticmethod
-    def of(requests: list[Request], parts: ChatParts) -> "PackedRequests":
-        """`parts` have been put into them, so each is packed once."""
-        return PackedRequests(packed(requests, *parts), LogProfile.of(requests))
+    def of(requests: list[Request]) -> "PackedRequests":
+        data = packed(list(map(without_parts, requests)), *ChatParts.of(requests))
+        return PackedRequests(data, LogProfile.of(requests))
 
 
-class _NumberedPack(Pack, frozen=True):
+class NumberedPack(Pack, frozen=True):
     """Its requests get their numbers when it is opened, as the worker that packed them could not know those."""
 
     indexes: "array[int]"
@@ -37,10 +33,10 @@ class _NumberedPack(Pack, frozen=True):
     after_clear: Set[int]
 
     def open(self, known: KnownParts | None = None) -> list[Request]:
-        requests, distinct, digests, places = unpacked_all(self.data)
+        requests, *parts = unpacked_all(self.data)
         if known is not None:
             known.count_uses(self.count)
-            requests = ChatParts(list(known.setdefault_all(digests, distinct)), digests, places).put_into(requests)
+        requests = ChatParts(*parts).put_into(requests, known)
         numbered = [replace(request, index=index) for request, index in zip(requests, self.indexes, strict=True)]
         for at in map(self.indexes.index, self.after_clear):
             numbered[at] = replace(numbered[at], after_clear=True)
@@ -55,7 +51,7 @@ class StoredRequests(Spool[Request]):
 
     def add_numbered(self, requests: PackedRequests, indexes: list[int], after_clear: Iterable[int] = ()) -> None:
         if indexes:
-            self.add(_NumberedPack(requests.data, len(indexes), array("q", indexes), frozenset(after_clear)))
+            self.add(NumberedPack(requests.data, len(indexes), array("q", indexes), frozenset(after_clear)))
             self.profile.absorb(requests.profile)
             self.indexes.extend(indexes)
 
@@ -68,8 +64,7 @@ class StoredRequests(Spool[Request]):
         """A new store for `requests`, which are about as large as these: changed, or in another order."""
         store, requests, size = StoredRequests(self._scratch), iter(requests), self.items_per_pack
         while some := list(islice(requests, size)):
-            parts = ChatParts.of(some)
-            store.add_numbered(PackedRequests.of(parts.put_into(some), parts), [request.index for request in some])
+            store.add_numbered(PackedRequests.of(some), [request.index for request in some])
         return store
 
     def changed(self, change: Callable[[Request], Request]) -> "StoredRequests":
@@ -81,7 +76,7 @@ class StoredRequests(Spool[Request]):
     def opened(self, most_requests: int | None = None) -> Iterator[tuple[Pack, list[Request]]]:
         """Equal messages and tool sets are one object, unless about `most_requests` in a row came without them."""
         known = KnownParts(most_requests)
-        return ((pack, pack.open(known)) for pack in self.packs() if isinstance(pack, _NumberedPack))
+        return ((pack, pack.open(known)) for pack in self.packs() if isinstance(pack, NumberedPack))
 
     def find(self, index: int) -> Request:
         request: Request = self[self.indexes.index(index)]

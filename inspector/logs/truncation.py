@@ -3,12 +3,12 @@
 import json
 import re
 import string
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from itertools import chain, compress
 
 from msgspec.structs import replace
 
-from engine.text.chat import Chat
+from engine.text.chat import Chat, Message
 from inspector.logs.formats.content import MEDIA, PROVIDER_ONLY
 from inspector.logs.request import Caveat, Request, Text
 
@@ -26,13 +26,16 @@ _LETTERS = (string.ascii_letters + " ").encode()
 _TEMPLATE_TOKENS, _TOOL_USE_TOKENS = 50, 700
 
 
-def with_cuts_noted(requests: list[Request], parts: Iterable[Any]) -> list[Request]:
-    """`parts` has each message object of their chats once. Most come many times."""
-    cut = {id(part) for part in parts if isinstance(part, dict) and _has_cut_content(part.get("content", ""))}
+def with_cuts_noted(requests: list[Request]) -> list[Request]:
+    messages = [*chain.from_iterable(one.prompt.messages for one in requests if isinstance(one.prompt, Chat))]
+    # Most come many times.
+    distinct = dict(zip(map(id, messages), messages, strict=True))
+    cut = set(compress(distinct, map(_is_cut_message, distinct.values())))
     return [replace(r, caveats=(*r.caveats, CUT)) if _has_cut_prompt(r, cut) else r for r in requests]
 
 
-def _has_cut_content(content: str | list[dict[str, Any]]) -> bool:
+def _is_cut_message(message: Message) -> bool:
+    content = message.get("content", "")
     return _is_cut(content) if isinstance(content, str) else any(_is_cut(part["text"]) for part in content)
 
 

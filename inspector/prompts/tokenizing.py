@@ -12,7 +12,8 @@ from xxhash import xxh3_128_digest
 from engine.text.memo import Recent
 from inspector.logs.notes import Notes
 from inspector.logs.request import Hashes, Request, Skipped
-from inspector.logs.store import StoredRequests
+from inspector.logs.sharing import KnownParts
+from inspector.logs.store import NumberedPack, StoredRequests
 from inspector.prompts.encoder import Encoder, EncoderState, TextOptions
 from inspector.prompts.tokenized import TokenizedRequest
 from inspector.runtime.packing import packed, unpacked_all
@@ -20,6 +21,8 @@ from inspector.runtime.spool import Pack
 from inspector.runtime.workers import Workers
 
 _PACK = 256
+# A worker knows a message until up to this many requests have come without it.
+_MOST_KNOWN = 8000
 # A Dask worker runs tasks on several threads, and each needs its own encoder.
 _per_thread = threading.local()
 
@@ -72,6 +75,7 @@ def _encoder_for(run: bytes, options: TextOptions) -> Encoder:
     """A cluster's worker outlives a run, and the template's file may have changed by the next one."""
     if getattr(_per_thread, "loaded_for", None) != (run, options):
         (encoder := Encoder(options)).load()
+        _per_thread.known = KnownParts(_MOST_KNOWN)
         _per_thread.encoder, _per_thread.loaded_for = encoder, (run, options)
     loaded: Encoder = _per_thread.encoder
     return loaded
@@ -86,7 +90,8 @@ def _tokenize(run: bytes, state: EncoderState, pack: Pack) -> bytes:
     """Packs the results, the distinct parts of their prompts with a digest of each, and which are in each prompt."""
     encoder = _encoder_for(run, state.options)
     encoder.restore(state)
-    encoder.notes, requests = Notes(), pack.open()
+    encoder.notes = Notes()
+    requests = pack.open(_per_thread.known) if isinstance(pack, NumberedPack) else pack.open()
     results, parts = list[_Ids | Skipped](), list["array[int]"]()
     for prompt, request in zip(encoder.encode_pack(requests), requests, strict=True):
         if isinstance(prompt, Skipped):

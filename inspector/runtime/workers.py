@@ -120,6 +120,12 @@ class Workers:
         for lane in self._lanes[:-1]:
             lane.submit(task)
 
+    def run_everywhere(self, task: Callable[[], None]) -> None:
+        """Here, and on each worker. Nobody waits for those."""
+        task()
+        for worker in self._by_number if self.running else ():
+            worker.submit(task)
+
     def paired(
         self, task: Callable[[T], R], pairs: Iterable[tuple[K, T]], *, keeps_a_core: bool = False
     ) -> Iterator[tuple[K, R]]:

@@ -18,6 +18,7 @@ from engine.errors import RequestError
 from engine.text import words
 from engine.text.chat import Chat
 from engine.text.segments import safe_cuts
+from engine.text.shared import SharedDict, shared
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer, TokenizerSpec
 from engine.text.word_table import WordTable
@@ -333,6 +334,59 @@ def test_the_shortcuts_in_tokenizing_and_diagnosis_give_the_plain_report(clock_f
     )
     assert quick == (report(log), per_request(tmp_path, log))
     assert bool(quick[0]["findings"]) == bool(clock_from)
+
+
+def agent_calls(dialect):
+    """Three agents at once. One drops its oldest turns, and some turns have a picture, a fault or a mark."""
+    rng, write, talks = random.Random(0), Writer(), [[user(f"Task {n}")] for n in range(3)]
+    tools = [{"name": name, "input_schema": {"results": 1, name: 2}} for name in ("read", "write")]
+    for number in range(90):
+        talk, call, text = talks[at := rng.randrange(3)], f"call_{number}", write.text(2)
+        arguments = dict(rng.sample([("results", number % 2 or True), ("path", "é")], 2))
+        result = rng.choice([text, text, [{"type": "image", "source": {"data": "AA"}}]])
+        if dialect == "openai":
+            function = {"name": "read", "arguments": json.dumps(arguments)}
+            talk += [{"role": "assistant", "content": None, "toolCalls": [{"id": call, "function": function}]}]
+            talk += [{"role": "tool", "tool_call_id": call, "content": result}]
+        else:
+            talk += [
+                {"role": "assistant", "content": [{"type": "tool_use", "id": call, "name": "read", "input": arguments}]}
+            ]
+            talk += [user([{"type": "tool_result", "tool_use_id": call, "content": result}])]
+        messages = [talk[0], *talk[1:][-6:]] if at == 0 else talk
+        last = rng.choice([*[[]] * 8, [7], [None], [user([{"type": "text", "text": "Go on", "cache_control": {}}])]])
+        body = {"messages": [*messages, *last], "tools": tools[:: -1 if number % 9 == 0 else 1], "model": "claude-x"}
+        yield {"timestamp": number} | (body if number % 2 else {"request": body})
+
+
+@pytest.mark.parametrize("cache", ["vllm", "anthropic"])
+@pytest.mark.parametrize("dialect", ["openai", "anthropic"])
+def test_a_history_that_is_handled_once_gives_the_plain_report(dialect, cache, tmp_path, monkeypatch):
+    log, decoded = write_lines(tmp_path / "log.jsonl", agent_calls(dialect)), []
+    options = "--cache", cache
+
+    def everything():
+        return repr(list(read_logs([str(log)]).requests)), report(log, *options), per_request(tmp_path, log, *options)
+
+    monkeypatch.setattr("inspector.logs.files.json_records._LONG_LINE", 0)
+    monkeypatch.setattr("inspector.logs.files.repeated_items.shared", lambda item: decoded.append(item) or shared(item))
+    read_logs([str(log)])
+    assert len(decoded) == len(set(map(repr, decoded))) > 180
+    quick = everything()
+    monkeypatch.setattr("inspector.logs.files.json_records._LONG_LINE", 10**9)
+    monkeypatch.setattr(SharedDict, "_made_of_it", property(lambda _: {}, lambda *_: None))
+    assert quick == everything()
+    assert quick[1]["skipped"] and quick[1]["requests"] > 60
+
+
+def test_a_template_reads_shared_arguments_as_any_dict():
+    source = (
+        "{% set a = messages[0].tool_calls[0].function.arguments %}{{ a }} {{ a.results }} {{ a | tojson(indent=0) }}"
+    )
+    call = {"function": {"name": "f", "arguments": {"results": 1}}}
+    chat = Chat((shared({"role": "assistant", "tool_calls": [call]}),))
+    rendered = [ChatTemplate("t", text, {}).render(chat) for text in (source, source.replace("indent=0", ""))]
+    assert rendered == [f"{{'results': 1}} 1 {json.dumps({'results': 1}, indent=indent)}" for indent in (0, None)]
 
 
 def test_plain_chats_and_traces_read_as_they_do_the_long_way(monkeypatch):

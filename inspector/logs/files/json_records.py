@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from inspector.logs.files.repeated_items import RepeatedItems
 from inspector.logs.files.stream import MAX_RECORD_CHARS, TOO_LARGE, Record, TextStream, encoding_problem
 
 MAX_DEPTH = 100
@@ -25,6 +26,8 @@ _RECORD_LIST = re.compile(
 # Enough to tell those two apart, where a list is spread over lines.
 _LOOKAHEAD = 4096
 _CHUNK = 2**16
+# A shorter line is quicker to read whole than to search for known messages, and so is any chat without tools.
+_LONG_LINE = 8000
 _DECODER = json.JSONDecoder()
 
 
@@ -39,9 +42,9 @@ def parse(text: str) -> Any:
     return value
 
 
-def _too_deep(value: Any) -> bool:
+def _too_deep(value: Any, most: int = MAX_DEPTH) -> bool:
     level = [value]
-    for _ in range(MAX_DEPTH):
+    for _ in range(most):
         # The items of all lists and objects in a level, several times as quickly as a loop finds them.
         if not (level := gc.get_referents(*level)):
             return False
@@ -52,14 +55,31 @@ def json_lines(lines: Iterable[bytes], first_line: int, careful: Iterable[Record
     """The records of `careful`, which is slow. It is not begun for as long as each line is one sound object."""
     for at, line in enumerate(lines):
         try:
-            value = msgspec.json.decode(line)
+            is_of_agent = len(line) >= _LONG_LINE and b'"tool' in line and b'"messages"' in line
+            value = _repeated.record(line) if is_of_agent else _decoded(line)
         except (ValueError, RecursionError, msgspec.DecodeError):
             value = None
         # A carriage return ends a line too.
-        if type(value) is not dict or _too_deep(value) or len(line) >= MAX_RECORD_CHARS or line.find(b"\r", 0, -2) >= 0:
+        if type(value) is not dict or len(line) >= MAX_RECORD_CHARS or line.find(b"\r", 0, -2) >= 0:
             yield from islice(careful, at, None)
             return
         yield Record(first_line + at, value)
+
+
+def _decoded(data: bytes | msgspec.Raw) -> Any:
+    # It may stand three levels down in its record, and then the careful way tells whether that is too deep.
+    if _too_deep(value := msgspec.json.decode(data), MAX_DEPTH - 3):
+        raise ValueError(TOO_DEEP)
+    return value
+
+
+# It outlives a piece of a file, as a conversation does.
+_repeated = RepeatedItems(_decoded)
+
+
+def forget_repeated_items() -> None:
+    """Frees their memory, once a log is read."""
+    _repeated.forget()
 
 
 class JsonRecords:

@@ -1,12 +1,22 @@
 """Anthropic Messages bodies, converted as vLLM's endpoint converts them."""
 
-from itertools import chain
+from itertools import chain, count
 
 from msgspec.structs import replace
 
 from engine.text.chat import TOOL_REFERENCE, Message, content_text
-from inspector.logs.fields import Fields, at_path, fields, first, mapping, objects
-from inspector.logs.formats.content import Caveats, as_json, content, part_text, text_part, tool_call, tool_calls_in
+from engine.text.shared import once
+from inspector.logs.fields import Fields, at_path, fields, first, listed, mapping, objects
+from inspector.logs.formats.content import (
+    Caveats,
+    as_json,
+    content,
+    each_once,
+    part_text,
+    text_part,
+    tool_call,
+    tool_calls_in,
+)
 from inspector.logs.formats.marks import JOINED, mark_of
 from inspector.logs.formats.openai_chat import BILLING_HEADER, chat
 from inspector.logs.formats.responses import NO_HISTORY
@@ -22,16 +32,14 @@ def matches(record: Fields) -> bool:
         return False
     if "system" in record:
         return True
-    messages = objects(record["messages"], "messages")
+    messages = listed(record["messages"], "messages")
     # A gateway sends Claude's traffic in OpenAI's shape.
-    if any("tool_calls" in message or message.get("role") == "tool" for message in messages):
+    if any(map(_is_openais, messages, count())):
         return False
-    contents = [content for message in messages if not isinstance(content := message.get("content"), str)]
-    blocks = (block for content in contents for block in _all_blocks(content, "content"))
     is_claude = str(record.get("model")).startswith("claude")
-    has_its_shape = "max_tokens" in record and not _has_system(messages)
+    has_its_shape = "max_tokens" in record and not _has_system(objects(messages[:1], "messages"))
     return (
-        any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
+        any(map(_has_its_blocks, messages))
         or any("input_schema" in tool for tool in objects(record.get("tools") or [], "tools"))
         or "anthropic_version" in record
         or _continues_thread(record)
@@ -39,15 +47,25 @@ def matches(record: Fields) -> bool:
     )
 
 
+@once
+def _is_openais(given: object, at: int) -> bool:
+    message = fields(given, f"messages[{at}]")
+    return "tool_calls" in message or message.get("role") == "tool"
+
+
+@once
+def _has_its_blocks(given: object) -> bool:
+    blocks = _all_blocks(fields(given, "A message").get("content"), "content")
+    return any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
+
+
 def read(record: Fields) -> list[Request]:
     caveats: Caveats = {NO_HISTORY} if _continues_thread(record) else set()
     system = whole = _system(record.get("system"), "system", caveats, drops_header=False)
     if whole and BILLING_HEADER in whole[0]["content"]:
         system = _system(record.get("system"), "system", caveats)
-    given = objects(record.get("messages"), "messages")
-    converted = [convert(message, f"messages[{at}].content", caveats) for at, message in enumerate(given)]
-    messages = [*system, *chain.from_iterable(converted)]
-    changes = list(map(_tool_changes, given))
+    messages = [*system, *each_once(record.get("messages"), "messages", caveats, _converted)]
+    changes = list(map(_tool_changes, listed(record.get("messages"), "messages")))
     thinking_off = at_path(record.get("thinking"), "type") in _NO_THINKING
     if (effort := at_path(record.get("output_config"), "effort")) and not thinking_off:
         record = {**record, "reasoning_effort": effort}
@@ -60,12 +78,11 @@ def read(record: Fields) -> list[Request]:
     with_header = replace(prompt, messages=(*whole, *messages[len(system) :])) if whole != system else None
     hosted = None
     if any(changes):
-        listed = chat(record, messages, set()).tools
-        for at, message in enumerate(given):
-            if changes[at]:
-                converted[at] = _with_changes_as_text(message, f"messages[{at}].content", listed)
-        in_place = (*system, *chain.from_iterable(converted))
-        hosted = HostedFields(unfolded=replace(prompt, messages=in_place, tools=listed))
+        tools, in_place = chat(record, messages, set()).tools, list(system)
+        for at, message in enumerate(objects(record.get("messages"), "messages")):
+            where = f"messages[{at}].content"
+            in_place += _with_changes_as_text(message, where, tools) if changes[at] else convert(message, where, set())
+        hosted = HostedFields(unfolded=replace(prompt, messages=tuple(in_place), tools=tools))
     request = Request(prompt, with_header=with_header, messages_api=route, hosted=hosted, caveats=tuple(caveats))
     if thread := mapping(record.get("thread")):
         parent = thread.get("previous_message_id")
@@ -77,18 +94,24 @@ def _continues_thread(record: Fields) -> bool:
     return mapping(record.get("thread")).get("type") == "continue"
 
 
-def _tool_changes(message: Fields) -> list[Fields]:
+def _converted(given: Fields, where: str, caveats: Caveats) -> list[Message]:
+    return convert(given, f"{where}.content", caveats)
+
+
+@once
+def _tool_changes(given: object) -> list[Fields]:
+    message = fields(given, "A message")
     blocks = message["content"] if isinstance(message.get("content"), list) else ()
     return [block for block in blocks if isinstance(block, dict) and block.get("type") in TOOL_CHANGES]
 
 
-def _with_changes_as_text(message: Fields, where: str, listed: tuple[Fields, ...]) -> list[Message]:
+def _with_changes_as_text(message: Fields, where: str, tools: tuple[Fields, ...]) -> list[Message]:
     """Claude reads a change where it stands. Its text is a line of its JSON, and then the tool that it loads."""
     blocks = _all_blocks(message["content"], where)
     for at, block in enumerate(blocks):
         if block.get("type") in TOOL_CHANGES:
             name = at_path(block, "tool.name") if block["type"] == "tool_addition" else None
-            loaded = [tool["function"] for tool in listed if name and tool["function"].get("name") == name]
+            loaded = [tool["function"] for tool in tools if name and tool["function"].get("name") == name]
             blocks[at] = text_part("\n".join(as_json(item, set()) for item in (block, *loaded))) | mark_of(block)
     if message.get("role") != "system":
         return convert({**message, "content": blocks}, where, set())

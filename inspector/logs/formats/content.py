@@ -3,12 +3,16 @@
 import json
 import re
 import sys
+from collections.abc import Callable, Sequence
 from hashlib import blake2b, shake_128
+from itertools import chain, count, repeat
+from operator import itemgetter
 from typing import Any
 
 from engine.errors import RequestError
 from engine.text.chat import TEXT_FIELDS, TOOL_REFERENCE, Message
-from inspector.logs.fields import Fields, fields, first, objects
+from engine.text.shared import SharedDict, once, shared
+from inspector.logs.fields import Fields, fields, first, listed, objects
 from inspector.logs.formats.marks import MARK, mark_of
 from inspector.logs.request import LOGGED_AT, Caveat
 
@@ -41,6 +45,8 @@ _TEXT_KEYS = ("content", "parts", "text", "value")
 _MESSAGE_KEYS = frozenset({*_TEXT_KEYS, "role", "name", "id", "tool_call_id", "cache_control"})
 
 Caveats = set[Caveat]
+# From an object and its path to what it becomes.
+Converter = Callable[[Fields, str, Caveats], Sequence[Fields]]
 
 
 def as_json(item: Fields, caveats: Caveats) -> str:
@@ -150,18 +156,34 @@ def tool_calls_in(given: Fields, where: str) -> list[Fields]:
     ]
 
 
+def each_once(value: object, what: str, caveats: Caveats, convert: Converter) -> list[Fields]:
+    """Converts each object of a list, unless that was done for an earlier record."""
+    items = listed(value, what)
+    results = list(map(_converted, items, count(), repeat(what), repeat(convert)))
+    caveats.update(*filter(None, map(itemgetter(1), results)))
+    return list(chain.from_iterable(map(itemgetter(0), results)))
+
+
+@once
+def _converted(item: object, at: int, what: str, convert: Converter) -> tuple[Sequence[Fields], tuple[Caveat, ...]]:
+    where, caveats = f"{what}[{at}]", Caveats()
+    made = convert(fields(item, where), where, caveats)
+    return tuple(map(shared, made)) if isinstance(item, SharedDict) else made, tuple(caveats)
+
+
 def tools(value: object, caveats: Caveats) -> tuple[dict[str, Any], ...]:
     """From the nested OpenAI shape, the flat one, or Anthropic's."""
-    converted = []
-    for at, tool in enumerate(objects(value or [], "tools")):
-        function = fields(tool.get("function", tool), f"tools[{at}].function")
-        if tool.get("type", "function") in ("function", "custom"):
-            schema = first(function, "parameters", "input_schema")
-        else:
-            function = {"name": tool.get("name", tool["type"]), "description": as_json(tool, caveats)}
-            schema = {"type": "object", "properties": {}}
-        kept: Fields = {key: function[key] for key in ("name", "description", "strict") if key in function}
-        if (deferred := function.get("defer_loading", tool.get("defer_loading"))) is not None:
-            kept["defer_loading"] = deferred
-        converted.append({"type": "function", "function": {**kept, "parameters": schema}} | mark_of(tool))
-    return tuple(converted)
+    return tuple(each_once(value, "tools", caveats, _tool)) if value else ()
+
+
+def _tool(tool: Fields, where: str, caveats: Caveats) -> list[Fields]:
+    function = fields(tool.get("function", tool), f"{where}.function")
+    if tool.get("type", "function") in ("function", "custom"):
+        schema = first(function, "parameters", "input_schema")
+    else:
+        function = {"name": tool.get("name", tool["type"]), "description": as_json(tool, caveats)}
+        schema = {"type": "object", "properties": {}}
+    kept: Fields = {key: function[key] for key in ("name", "description", "strict") if key in function}
+    if (deferred := function.get("defer_loading", tool.get("defer_loading"))) is not None:
+        kept["defer_loading"] = deferred
+    return [{"type": "function", "function": {**kept, "parameters": schema}} | mark_of(tool)]

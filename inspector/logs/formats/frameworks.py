@@ -7,6 +7,7 @@ Their messages are brought into OpenAI's chat shape.
 import json
 from typing import Any
 
+from engine.text.shared import once
 from inspector.logs.fields import Fields, fields, first, mapping, objects, unquoted
 from inspector.logs.formats.content import text_part, tool_call
 from inspector.logs.request import Caveat
@@ -79,6 +80,7 @@ def unread(record: Fields) -> list[Caveat]:
     ]
 
 
+@once
 def is_framework_message(message: object) -> bool:
     if not isinstance(message, dict):
         return False

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine.text.chat import Chat, Message
+from engine.text.shared import once
 from inspector.logs.fields import Fields, at_path, first, mapping, unquoted
 from inspector.logs.request import Breakpoint, HostedFields, Request
 
@@ -74,6 +75,7 @@ def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+@once
 def _has_marks(message: Message) -> bool:
     if MARK in message or JOINED in message:
         return True
@@ -102,12 +104,17 @@ def _unless_last(at: int, among: Sequence[Fields]) -> int | None:
 
 
 def unmarked(chat: Chat) -> Chat:
+    return replace(chat, messages=tuple(map(_unmarked, chat.messages)), tools=tuple(map(_unmarked, chat.tools)))
+
+
+def _unmarked(given: Fields) -> Fields:
+    return _without_marks(given) if _has_marks(given) else given
+
+
+@once
+def _without_marks(given: Fields) -> Fields:
     def bare(block: Fields) -> Fields:
         return {key: value for key, value in block.items() if key not in (MARK, JOINED)}
 
-    def bare_message(given: Message) -> Message:
-        inner = {key: list(map(bare, given[key])) for key in ("content", "tool_calls") if _listed(given.get(key))}
-        return bare(given) | inner
-
-    messages = tuple(bare_message(message) if _has_marks(message) else message for message in chat.messages)
-    return replace(chat, messages=messages, tools=tuple(map(bare, chat.tools)))
+    inner = {key: list(map(bare, given[key])) for key in ("content", "tool_calls") if _listed(given.get(key))}
+    return bare(given) | inner

@@ -5,8 +5,8 @@ from typing import Any
 
 from engine.errors import RequestError
 from engine.text.chat import Chat, Message, content_text
-from inspector.logs.fields import Fields, fields, first, objects, unquoted
-from inspector.logs.formats.content import Caveats, chat_message, content, tools
+from inspector.logs.fields import Fields, fields, first, unquoted
+from inspector.logs.formats.content import Caveats, chat_message, content, each_once, tools
 from inspector.logs.request import LOGGED_AT, Caveat, Request
 
 BILLING_HEADER = "x-anthropic-billing-header"
@@ -22,13 +22,17 @@ def matches(record: Fields) -> bool:
 def read(record: Fields) -> list[Request]:
     caveats: Caveats = set()
     messages = with_system(record, read_messages(record.get("messages"), "messages", caveats), caveats)
-    if any(m.get("role") == "system" and content_text(m["content"]).startswith(BILLING_HEADER) for m in messages):
+    if any(content_text(one["content"]).startswith(BILLING_HEADER) for one in messages if one["role"] == "system"):
         caveats.add(_KEPT_HEADER)
     return [Request(chat(record, messages, caveats), caveats=tuple(caveats))]
 
 
 def read_messages(value: object, where: str, caveats: Caveats) -> list[Message]:
-    return [chat_message(message, f"{where}[{at}]", caveats) for at, message in enumerate(objects(value, where))]
+    return each_once(value, where, caveats, _message)
+
+
+def _message(given: Fields, where: str, caveats: Caveats) -> list[Message]:
+    return [chat_message(given, where, caveats)]
 
 
 def with_system(record: Fields, messages: list[Message], caveats: Caveats) -> list[Message]:

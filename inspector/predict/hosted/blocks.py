@@ -3,11 +3,13 @@
 import json
 from collections.abc import Iterator, Sequence
 from enum import Enum, IntEnum, auto
+from itertools import chain, count, repeat, takewhile
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.text.chat import Chat, Message, content_text
+from engine.text.shared import once
 from inspector.diagnosis.document import arguments_of
 from inspector.logs.formats.marks import address, is_system
 from inspector.logs.request import Breakpoint, Request
@@ -51,27 +53,26 @@ class ContentBlock(Struct, frozen=True, gc=False):
 
 
 def blocks_of(chat: Chat) -> list[ContentBlock]:
-    blocks = [
-        ContentBlock(
-            json.dumps(tool["function"], ensure_ascii=False),
-            BlockKind.TOOL,
-            PromptPart.TOOLS,
-            part=at,
-            is_last=at == len(chat.tools) - 1,
-        )
-        for at, tool in enumerate(chat.tools)
-        # Until a search finds it, a deferred tool is no part of the prompt.
-        if not tool["function"].get("defer_loading")
-    ]
-    section = PromptPart.SYSTEM
-    for at, message in enumerate(chat.messages):
-        section = section if is_system(message) else PromptPart.MESSAGES
-        role, before = str(message.get("role")), len(blocks)
-        for text, kind, part, call in _pieces(message):
-            blocks.append(ContentBlock(text, kind, section, role, at, part, call))
-        if len(blocks) > before:
-            blocks[-1] = replace(blocks[-1], is_last=True)
-    return blocks
+    last, top = len(chat.tools) - 1, len(list(takewhile(is_system, chat.messages)))
+    of_tools = (_tool_block(tool, at, at == last) for at, tool in enumerate(chat.tools))
+    sections = chain(repeat(PromptPart.SYSTEM, top), repeat(PromptPart.MESSAGES))
+    return [*filter(None, of_tools), *chain.from_iterable(map(_message_blocks, chat.messages, count(), sections))]
+
+
+@once
+def _tool_block(tool: Message, at: int, is_last: bool) -> ContentBlock | None:
+    """Until a search finds it, a deferred tool is no part of the prompt."""
+    if tool["function"].get("defer_loading"):
+        return None
+    text = json.dumps(tool["function"], ensure_ascii=False)
+    return ContentBlock(text, BlockKind.TOOL, PromptPart.TOOLS, part=at, is_last=is_last)
+
+
+@once
+def _message_blocks(message: Message, at: int, section: PromptPart) -> tuple[ContentBlock, ...]:
+    role = str(message.get("role"))
+    blocks = [ContentBlock(text, kind, section, role, at, part, call) for text, kind, part, call in _pieces(message)]
+    return (*blocks[:-1], replace(blocks[-1], is_last=True)) if blocks else ()
 
 
 def blocks_as_sent(request: Request) -> list[ContentBlock]:

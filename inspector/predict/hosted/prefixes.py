@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from xxhash import xxh3_64_intdigest
+
 from inspector.predict.hosted.blocks import BlockKind, PromptPart
 from inspector.predict.hosted.call import HostedCall
 from inspector.predict.hosted.rules import Writes
@@ -13,8 +15,8 @@ _FIRST_BREAKPOINTS, _LAST_BREAKPOINTS = 2, 50
 
 
 class Prefixes(NamedTuple):
-    # One for each place. The keys are Python's salted hashes, so they never leave the predictor that made them.
-    # `ends` are in our tokens.
+    # One for each place. The keys have 63 bits, and begin from Python's salted hash, so they never leave the
+    # predictor that made them. `ends` are in our tokens.
     keys: list[int]
     ends: list[int]
     # By block, the place at its end.
@@ -28,6 +30,7 @@ def prefixes_of(call: HostedCall, *, with_settings: bool) -> Prefixes:
     levels = rules.before_tools, rules.before_system, rules.before_messages
     dropped = _dropped(call) if with_settings else ()
     key, end, entered = hash((call.prompt.model, call.prompt.request.salt)), call.padding, 0
+    keys, ends, is_by_block = made.keys, made.ends, rules.takes_breakpoints
     for at, (block, ids) in enumerate(zip(blocks, call.prompt.parts, strict=True)):
         if at in dropped:
             continue
@@ -35,13 +38,12 @@ def prefixes_of(call: HostedCall, *, with_settings: bool) -> Prefixes:
             made.answered.add(key)
         while with_settings and entered <= block.section:
             key, entered = hash((key, *map(call.settings.get, levels[entered]))), entered + 1
-        data, step = ids.tobytes(), len(ids) if rules.takes_breakpoints else _RUN
-        for start in range(0, len(ids), step):
-            key = hash((key, data[start * ids.itemsize : (start + step) * ids.itemsize]))
-            made.keys.append(key)
-            made.ends.append(end + min(start + step, len(ids)))
-        end += len(ids)
-        made.place_of[at] = len(made.keys) - 1
+        for start in range(_RUN, 0 if is_by_block else len(ids), _RUN):
+            keys.append(key := xxh3_64_intdigest(ids[start - _RUN : start], key) >> 1)
+            ends.append(end + start)
+        keys.append(key := xxh3_64_intdigest(ids if is_by_block else ids[(len(ids) - 1) // _RUN * _RUN :], key) >> 1)
+        ends.append(end := end + len(ids))
+        made.place_of[at] = len(keys) - 1
     return made
 
 
