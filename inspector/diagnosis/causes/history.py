@@ -6,7 +6,7 @@ from inspector.diagnosis.alignment import Alignment, Pair
 from inspector.diagnosis.cause import Cause, Kind
 from inspector.diagnosis.causes import changed_text
 from inspector.diagnosis.causes.value_names import name_of
-from inspector.diagnosis.changes import changes, share_found, text_of
+from inspector.diagnosis.changes import TextChanges, changes, share_found, text_of
 from inspector.diagnosis.difference import LEAST_RUN, Difference, Remainder
 from inspector.diagnosis.document import SYSTEM_ROLES
 from inspector.diagnosis.edits import (
@@ -184,9 +184,13 @@ def summary_in_another_form(alignment: Alignment) -> Cause | None:
     came = [(text_of(found.added), top), *((message.text, message.where) for message in alignment.inserted[:2])]
     # A summary may quote the turns that it replaces, but then most of what was removed is not in it.
     removed = sum(len(message.body) for message in alignment.removed) + len(gone[0])
-    for old in (text for text in gone if len(text) >= max(_LEAST_SUMMARY, removed / 2)):
-        for new, where in came:
-            if min(share_found(old, new), share_found(new, old)) >= 0.5:
+    for at, old in enumerate(gone):
+        # Text that stays in the system prompt has only changed there.
+        for new, where in came[1:] if at == 0 else came:
+            if (
+                len(old) >= max(_LEAST_SUMMARY, removed / 2)
+                and min(share_found(old, new), share_found(new, old)) >= 0.5
+            ):
                 title = "Earlier text, such as a summary, is sent again in another form"
                 advice = "Send it in one form, with one role and in one place, from the first time on."
                 evidence = excerpts(old[:_QUOTED], new[:_QUOTED])
@@ -194,10 +198,20 @@ def summary_in_another_form(alignment: Alignment) -> Cause | None:
     return None
 
 
+def _is_summary(found: TextChanges, alignment: Alignment) -> bool:
+    """A window may slide by one turn beside text that is new each turn anyway, such as retrieved passages."""
+    additions = list(found.additions())
+    if sum(len(text) for _, text in additions) < _LEAST_SUMMARY:
+        return False
+    is_replaced = len(text_of(found.removed)) >= _LEAST_SUMMARY
+    drops_several = sum(message.role == "assistant" for message in alignment.removed) > 1
+    return not is_replaced or drops_several or any("summar" in " ".join(one).lower() for one in additions)
+
+
 def summary_in_system_prompt(alignment: Alignment) -> Cause | None:
     """Turns are dropped, and the system prompt gains their summary."""
     old, new = system_text(alignment.old_system), system_text(alignment.new_system)
-    if not alignment.drops_turns or len(text_of(changes(old, new).added)) < _LEAST_SUMMARY:
+    if not (alignment.drops_turns and _is_summary(changes(old, new), alignment)):
         return None
     found = trimmed(alignment, alignment.edits[0])
     title, where = "Old turns are replaced by a summary", alignment.new_system[0].where

@@ -22,6 +22,9 @@ from inspector.diagnosis.fixes.appending import Appender, only_grows, turns
 from inspector.diagnosis.fixes.stretches import Extractor
 from inspector.logs.request import Prompt
 
+# Text is no value if this many prompts have it, and this share of them, and it has this many bytes: a few sentences.
+_MANY_PROMPTS, _MANY_SHARE, _LONGER_THAN_A_VALUE = 10, 0.1, 200
+
 
 def append_taken(traffic: Traffic, pulled: Sequence[tuple[Prompt, list[str]]]) -> list[Prompt]:
     """Each prompt with what was taken out of it at its end. A conversation gets each text once, and keeps it."""
@@ -43,6 +46,8 @@ def _move(traffic: Traffic, *, is_content: bool) -> list[Prompt]:
     varying = traffic.notes.union(_never_compared(firsts, times, traffic.notes))
     if is_content:
         varying = varying.union(*(_rare(text, times, varying) for text in texts))
+    else:
+        varying = varying.difference(*(_instructions(text, times, varying, len(firsts)) for text in texts))
     varying = varying.union(_rest_of_lists(texts, varying))
     extractor = Extractor((field.text for opening in openings for field in opening), varying)
     pulled = []
@@ -84,6 +89,16 @@ def _rare(text: str, times: Counter[str], varying: frozenset[str]) -> set[str]:
     end = max(at for at, piece in enumerate(body) if times[piece.key] == fixed)
     ending = takewhile(lambda piece: times[piece.key] == 1, reversed(body[end + 1 :]))
     return {piece.key for piece in body[:end] if 2 * times[piece.key] < fixed} | {piece.key for piece in ending}
+
+
+def _instructions(text: str, times: Counter[str], varying: frozenset[str], prompts: int) -> list[str]:
+    """Long text that many prompts have, and that was taken for a value when two sorts of prompt were first compared.
+
+    Moved after the question, it would be computed for each of them.
+    """
+    least = max(_MANY_PROMPTS, _MANY_SHARE * prompts)
+    common = [piece for piece in pieces(text) if piece.key in varying and times[piece.key] >= least]
+    return [piece.key for piece in common] if sum(piece.size for piece in common) >= _LONGER_THAN_A_VALUE else []
 
 
 def _rest_of_lists(texts: Iterable[str], varying: frozenset[str]) -> set[str]:

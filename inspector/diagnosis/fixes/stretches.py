@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -144,12 +144,16 @@ def _with_title(text: str, split: _Split, least: int) -> tuple[int, int]:
 
 
 def _outside_json(text: str, varying: frozenset[str]) -> Iterator[_Stretch]:
-    """Those that cut into no JSON value."""
-    stretches = list(_stretches(text, varying))
-    spans = list(json_spans(text)) if stretches else []
-    for stretch in stretches:
-        if not any(start < edge < end for start, end, _ in spans for edge in (stretch.start, stretch.end)):
-            yield stretch
+    """What varies in JSON has been taken out. So a value that is left stays, unless it is within one sentence."""
+    keys = varying.intersection(piece.key for piece in pieces(text))
+    if keys and (spans := list(json_spans(text))):
+        ends = accumulate((len(piece.text) for piece in pieces(text)), initial=0)
+        keys -= {
+            piece.key
+            for piece, (first, last) in zip(pieces(text), pairwise(ends), strict=True)
+            if any(first < end and start < last and not (first <= start and end <= last) for start, end, _ in spans)
+        }
+    return _stretches(text, keys)
 
 
 def _stretches(text: str, varying: frozenset[str]) -> Iterator[_Stretch]:
@@ -214,6 +218,7 @@ def _with_heading(text: str, start: int, end: int, least: int) -> tuple[int, int
 def _placed(text: str) -> Iterator[tuple[tuple[str, int], JsonSpan]]:
     seen: Counter[str] = Counter()
     for span in json_spans(text):
-        lead = text[max(span.start - _LEAD, 0) : span.start]
+        # A clock may stand just before it.
+        lead = re.sub(r"\d", "0", text[max(span.start - _LEAD, 0) : span.start])
         seen[lead] += 1
         yield (lead, seen[lead]), span

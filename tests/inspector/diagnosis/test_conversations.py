@@ -446,6 +446,17 @@ def test_a_summary_that_changes_its_form_is_a_fault(tmp_path):
     assert (finding["requests"], "in another form" in finding["title"]) == (3, True)
 
 
+@pytest.mark.parametrize("beside", ["shuffled", "retrieved", "summary"])
+def test_a_sliding_window_is_called_a_summary_only_if_the_system_prompt_gains_one(beside, tmp_path):
+    w, records, members = Writer(), [], [(name, Writer(ord(name)).sentence()) for name in "abcdef"]
+    for _, _, (_, *turns), _ in steps(w, questions=9, calls=0):
+        texts = {"shuffled": json.dumps(dict(w.shuffled(members))), "retrieved": f"Passages:\n{w.text(3)}"}
+        text = texts.get(beside, f"Summary:\n{w.text(3)}")
+        records.append(chat(system(f"{text}\n\n{RULES}"), *turns[-5:]))
+    titles = [finding["title"] for finding in analyse(records, tmp_path)["findings"]]
+    assert titles and any("summary" in title for title in titles) == (beside == "summary")
+
+
 def with_header(tmp_path, kept):
     """With the usage of a server that keeps the header, or of one that drops it."""
     bodies = []

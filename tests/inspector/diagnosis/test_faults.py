@@ -546,3 +546,18 @@ def test_an_early_break_is_flagged_and_the_first_prompt_is_cold(tmp_path):
         0,
         23,
     )
+
+
+@pytest.mark.parametrize("order", ["clock opening json", "clock json opening", "opening clock json"])
+def test_a_clock_and_a_shuffled_json_that_two_sorts_of_prompt_share_are_both_fixed(order, tmp_path):
+    w = Writer()
+    openings, members, records = [w.text(4), w.text(4)], [(name, w.text(1)) for name in "abcdefgh"], []
+    for at in range(60):
+        settings = f"Settings: {json.dumps(dict(w.shuffled(members)))}"
+        lines = {"clock": f"Time: 09:00:{at:02}", "opening": openings[at % 2], "json": settings}
+        records.append(chat(system("\n".join(map(lines.get, order.split()))), user(f"{at}: {w.text(2)}")))
+    summary = report(write_lines(tmp_path / "log.jsonl", records), "--write-fixed", tmp_path / "fixed.jsonl")
+    assert [finding["kind"] for finding in summary["findings"]] == ["volatile_value", "unstable_order"]
+    assert summary["hit_rate_after_plan"] > 0.7
+    kept = {record["messages"][0]["content"] for record in read_lines(tmp_path / "fixed.jsonl")}
+    assert sorted(at for text in kept for at in (0, 1) if openings[at] in text and "Settings" in text) == [0, 1]
