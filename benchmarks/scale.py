@@ -8,7 +8,18 @@ from pathlib import Path
 
 import click
 from costs import analyze, compare, cost
-from traffic import Prose, agent_log, chat_log, clock_first, hosted_log, of_tenants, on_replicas, transcript, write
+from traffic import (
+    Prose,
+    agent_log,
+    chat_log,
+    clock_first,
+    hosted_log,
+    of_tenants,
+    on_replicas,
+    tool_log,
+    transcript,
+    write,
+)
 
 from inspector.analysis.budget import Budget
 from inspector.analysis.run import analyze_log
@@ -74,6 +85,9 @@ def main(rounds: int, million: bool, other: str | None) -> None:
         fleet("Four replicas that evict", rounds, replicas, "--replica-field", "replica", *pool)
         tenants = write(folder / "tenants.jsonl", of_tenants(hosted_log(Prose(), 30_000), 4))
         fleet("Four tenants of a hosted cache", rounds, tenants, "--tenant-field", "workspace")
+        for name, calls, for_claude in ("a server", 12_000, False), ("Claude", 5000, True):
+            log = write(folder / "tools.jsonl", tool_log(Prose(), calls, for_claude=for_claude))
+            beside(other, f"{calls:,} calls of agents to {name}", rounds, log)
         faulty = write(folder / "clock.jsonl", clock_first(chat_log(Prose(), 60_000)))
         for name, log in ("healthy", chats[60_000]), ("clock first", faulty):
             beside(other, f"60,000 chats, {name}", rounds, log)

@@ -57,6 +57,29 @@ def chat_log(prose: Prose, requests: int) -> Iterator[Record]:
         talk.append(message("assistant", prose(60)))
 
 
+def tool_log(prose: Prose, requests: int, *, for_claude: bool = False) -> Iterator[Record]:
+    """Forty live agents with 12 tools, each of which makes 20 to 70 calls. Every record has its whole history."""
+    schema = {"type": "object", "properties": {name: {"type": "string", "description": prose(12)} for name in "abc"}}
+    tools = [{"name": f"tool_{at}", "description": prose(40), "parameters": schema} for at in range(12)]
+    system, rng, talks = prose(600), prose.rng, [(list[Record](), 0)] * 40
+    for number in range(requests):
+        talk, calls = talks[at := rng.randrange(len(talks))]
+        if len(talk) > 2 * calls or not talk:
+            talk, _ = talks[at] = [message("user", prose(25))], rng.randint(20, 70)
+        record: Record = {"timestamp": 1_790_000_000 + number / 3, "tools": tools}
+        said, call, arguments, result = prose(16), f"call_{number}", {"a": prose(3)}, prose(60)
+        if for_claude:
+            yield record | {"model": CLAUDE, "system": system, "messages": talk, "cache_control": {"type": "ephemeral"}}
+            use = {"type": "tool_use", "id": call, "name": "tool_0", "input": arguments}
+            talk.append({"role": "assistant", "content": [{"type": "text", "text": said}, use]})
+            talk.append({"role": "user", "content": [{"type": "tool_result", "tool_use_id": call, "content": result}]})
+        else:
+            yield record | {"messages": [message("system", system), *talk]}
+            function = {"name": "tool_0", "arguments": json.dumps(arguments)}
+            talk.append({"role": "assistant", "content": said, "tool_calls": [{"id": call, "function": function}]})
+            talk.append({"role": "tool", "tool_call_id": call, "content": result})
+
+
 def transcript(prose: Prose, turns: int) -> Iterator[Record]:
     said = (message(role, prose(40)) for _ in range(turns) for role in ("user", "assistant"))
     yield {"messages": [message("system", prose(250)), *said]}
