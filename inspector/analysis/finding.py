@@ -133,7 +133,7 @@ class Finding(Struct, frozen=True, eq=False):
 
     def declined(self, dearer: float = 0) -> "Finding":
         result = f"cost {dearer:.0%} more" if dearer >= NOTABLE else "saved next to nothing"
-        noted = self.with_note(f'The usual fix is: "{self.cause.advice}"')
+        noted = replace(self, effects=frozenset()).with_note(f'The usual fix is: "{self.cause.advice}"')
         return noted.with_advice(f"None is advised: in a replay, the usual one {result}.")
 
     def with_note(self, note: str) -> "Finding":

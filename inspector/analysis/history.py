@@ -59,6 +59,8 @@ class History(Mapping[int, MissReport]):
         # In order of arrival. `keyed` stays empty if only reports are added.
         self.reports: list[MissReport] | Spool[MissReport] = [] if self.is_whole else Spool()
         self.keyed: list[KeyedRequest] | Spool[KeyedRequest] = [] if self.is_whole else Spool()
+        # Of a long log, the history of the sample that its findings were made from.
+        self.sample: History | None = None
         self.leading_misses = LeadingMisses()
         self.sums, self.ledger, self.text_losses = Sums(), Ledger(), TextLosses()
         # Of the calls that have no prompt for this cache, and count as their server reported them.

@@ -44,7 +44,12 @@ def with_onset_and_models(finding: Finding, history: History) -> Finding:
     strays = frozenset(request(at).index for at in compress(range(first), lost))
     since = Onset(request(first), request(first - 1) if began else None, strays, first <= max(2, len(lost) / 10))
     if finding.quoted and finding.quoted[-1] in strays:
-        finding = _quoting(finding, history[since.request.index])
+        report = history[since.request.index]
+        # Of a long log, only the sample's requests still have their evidence.
+        if sample := history.sample:
+            later = (one for one in sample.reports if one.index in finding.losses and one.index not in strays)
+            report = next((one for one in later if _quoting(finding, one).quoted), report)
+        finding = _quoting(finding, report)
     return replace(finding, onset=since, until=until, models=models if len(names) > len(models) else ())
 
 

@@ -95,6 +95,7 @@ class Replayer:
         self.encoder = encoder.for_fixes()
         self._totals: dict[Change, Totals | None] = {}
         self._weights: Mapping[int, float] | None = None
+        self._whole = history
         # By unit of cache.
         self._keys: dict[str | None, _Keys] = {}
         self._fixer = Fixer(history.reports)
@@ -227,11 +228,18 @@ class Replayer:
         reports = self._diagnosed((prompt, bare[prompt.index]) for prompt in self.history.reread(set(bare)))
         return Replayer(History.of(reports, self.setup, self.pricing), self.encoder, self.budget)
 
-    def weighted(self, weights: Mapping[int, float]) -> "Replayer":
+    def weighted(self, weights: Mapping[int, float], whole: History) -> "Replayer":
         """For a sample: its totals and shares count each request this many times, and are so the whole log's."""
         weighted = copy(self)
-        weighted._totals, weighted._weights = {}, weights
+        weighted._totals, weighted._weights, weighted._whole = {}, weights, whole
         return weighted
+
+    def shows_enough(self, indexes: Sequence[int], least: int) -> bool:
+        """Whether it has all of these requests' application, or counts at least this many of them."""
+        application = self.history.application_of(indexes[0]) or 0
+        if self.history.application_tokens[application] == self._whole.application_tokens[application]:
+            return True
+        return sum(index in (self._weights or ()) for index in indexes) >= least
 
     def _weighted(self, sent: Shares) -> Shares:
         if (weights := self._weights) is None:

@@ -68,11 +68,10 @@ class TextLosses:
         self._by_kind = defaultdict[_Kind, "array[int]"](lambda: array("q"))
 
     def add(self, report: MissReport, previous: int | None) -> None:
-        """Of every request, in order of arrival. `previous` is the turn before it, if the diagnosis has none."""
+        """Of every request, in order of arrival. `previous` is the turn before it on any model, if that is known."""
         arrival, diagnosis = len(self.previous), report.diagnosis
-        if diagnosis.previous is not None:
-            previous = diagnosis.previous
-        self.previous.append(-1 if previous is None else previous)
+        on_its_model = -1 if diagnosis.previous is None else diagnosis.previous
+        self.previous.append(on_its_model if previous is None else max(previous, on_its_model))
         self.relatives.append(diagnosis.relative.request.index if diagnosis.relative else -1)
         self.nearest.append(diagnosis.nearest.request.index if diagnosis.nearest else -1)
         for cause, tokens in diagnosis.losses:

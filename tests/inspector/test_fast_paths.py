@@ -379,6 +379,13 @@ def test_a_history_that_is_handled_once_gives_the_plain_report(dialect, cache, t
     assert quick[1]["skipped"] and quick[1]["requests"] > 60
 
 
+def test_a_byte_that_is_no_utf8_is_refused_even_in_a_value_that_another_replaces(tmp_path, monkeypatch):
+    monkeypatch.setattr("inspector.logs.files.json_records._LONG_LINE", 0)
+    line = json.dumps(chat(user("Hi"), tools=[])).encode()
+    (log := tmp_path / "log.jsonl").write_bytes(line + b'\n{"tools": "\xff", ' + line[1:] + b"\n")
+    assert ["not UTF-8" in one.reason for one in read_logs([str(log)]).skipped] == [True]
+
+
 def test_a_template_reads_shared_arguments_as_any_dict():
     source = (
         "{% set a = messages[0].tool_calls[0].function.arguments %}{{ a }} {{ a.results }} {{ a | tojson(indent=0) }}"

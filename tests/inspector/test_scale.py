@@ -11,6 +11,7 @@ from array import array
 from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
+from uuid import UUID
 
 import psutil
 import pytest
@@ -193,6 +194,7 @@ def test_a_fault_that_begins_late_in_a_long_log_is_counted_whole_and_its_fix_is_
     [scaled], [exact] = long["findings"], whole["findings"]
     for key in ("kind", "where", "requests", "since", "application"):
         assert scaled[key] == exact[key], key
+    assert len(scaled["evidence"]) == 2
     assert scaled["lost_tokens"] == pytest.approx(exact["lost_tokens"], rel=0.01)
     assert scaled["saved_tokens"] == pytest.approx(exact["saved_tokens"], rel=0.05)
     assert long["hit_rate_after_all_fixes"] == pytest.approx(whole["hit_rate_after_all_fixes"], abs=0.01)
@@ -273,20 +275,49 @@ def test_faults_that_overlap_for_part_of_a_long_log_each_get_their_share(unmarke
         assert [f[key] for f in long] == pytest.approx([f[key] for f in whole], abs=0.025)
 
 
+@pytest.mark.parametrize("blocks", [60, 400])
+def test_a_long_logs_fixes_are_priced_among_the_traffic_that_evicts(blocks, long_from_100, tmp_path):
+    """A rare job's prompt is evicted before it comes again, so its fix pays only on a larger cache."""
+    write = Writer(9)
+    job, records = write.text(30), list(chats(800, clock_from=400))
+    for number in range(7, 800, 20):
+        records[number]["messages"] = [
+            system(f"Run: {UUID(int=7919**9 * number % 2**128)}\n{job}"),
+            user(write.question()),
+        ]
+    arguments = write_lines(tmp_path / "log.jsonl", records), "--num-blocks", blocks
+    long, whole = (report(*arguments, *more)["findings"] for more in (("--jobs", 1), ("--in-memory",)))
+    alone = [
+        {f["title"]: f["hit_rate_after_fix"] for f in one if f["kind"] == "volatile_value"} for one in (long, whole)
+    ]
+    assert len(alone[1]) == 2 and alone[0] == pytest.approx(alone[1], abs=0.02)
+
+
 def test_a_fix_of_slow_chats_is_not_promised_on_a_cache_that_may_evict_them(long_from_100, monkeypatch, tmp_path):
-    monkeypatch.setattr("inspector.analysis.advisors.sampling._SAMPLE_REQUESTS", 50)
+    monkeypatch.setattr("inspector.analysis.advisors.sampling._SAMPLE_REQUESTS", 20)
     log = write_lines(tmp_path / "log.jsonl", slow_chats(Writer()))
     caveats = [
-        "only if the cache keeps them" in report(log, "--jobs", 1, *size)["findings"][0]["detail"]
-        for size in ((), ("--num-blocks", 3000))
+        any("only if the cache keeps" in one["detail"] for one in report(log, "--jobs", 1, *size)["findings"])
+        for size in ((), ("--num-blocks", 700))
     ]
     assert caveats == [False, True]
+
+
+def test_a_longer_lifetime_is_priced_from_each_customers_latest_call(long_from_100, monkeypatch, tmp_path):
+    """The call with the longest match, whose question began alike, is mostly much older than that."""
+    monkeypatch.setattr("inspector.analysis.budget.FOR_A_LONG_LOG", FOR_A_LOG)
+    rng, write = random.Random(0), Writer()
+    rules = [Writer(50 + customer).text(100, "\n") for customer in range(10)]
+    calls = [claude(write.question(), rules=rng.choice(rules)) for _ in range(500)]
+    log = write_lines(tmp_path / "log.jsonl", every(90, calls))
+    [long], [whole] = (report(log, *more)["findings"] for more in (("--jobs", 1), ("--in-memory",)))
+    assert (long["kind"], long["saved_cost"]) == ("expiry", pytest.approx(whole["saved_cost"], rel=0.1))
 
 
 def test_a_change_of_model_in_a_long_log_is_priced_for_the_whole_log(long_from_100, tmp_path):
     calls = list(hosted_calls(600, None))
     for call in calls:
-        call["model"] = "claude-sonnet-4-6" if len(call["messages"]) < 7 else "claude-sonnet-4-5"
+        call["model"] = "claude-sonnet-4-6" if len(call["messages"]) % 4 == 1 else "claude-sonnet-4-5"
     log = write_lines(tmp_path / "log.jsonl", calls)
     [long], [whole] = (report(log, *more)["findings"] for more in (("--jobs", 1), ("--in-memory",)))
     for key in ("title", "requests", "lost_tokens"):

@@ -124,6 +124,8 @@ class BreakpointAdvisor(Advisor):
         # A history that the log lacks may well read those writes.
         faulty.update(index for index, call in self.calls.items() if call.prompt.request.is_partial)
         healthy = [group for group in self._groups if faulty.isdisjoint(group)]
+        # The few calls that a sample has of an application do not tell whether later ones read their writes.
+        healthy = [group for group in healthy if self.replayer.shows_enough(group, _LEAST_CALLS)]
         # Prompts that share nothing are one group.
         healthy = [*(g for g in healthy if len(g) > 1), tuple(g[0] for g in healthy if len(g) == 1)]
         healthy = [group for group in healthy if len(group) >= _LEAST_CALLS or self._passed_over(group)]

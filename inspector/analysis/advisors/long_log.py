@@ -6,7 +6,7 @@ read again. The sample gets its plan as a short log does, from replays in which 
 
 import heapq
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from more_itertools import is_sorted
 from msgspec.structs import replace
@@ -19,12 +19,14 @@ from inspector.analysis.finding import Conclusion, Finding, worth_telling
 from inspector.analysis.history import History
 from inspector.analysis.losses import Losses
 from inspector.analysis.plan import LEAST_GAIN, plan, subject
-from inspector.analysis.replayer import Change, Replayer
+from inspector.analysis.replayer import Change
 from inspector.analysis.sums import NOTABLE
 from inspector.analysis.text_losses import LossSeries, series_of
 from inspector.diagnosis.causes.usage import MODEL
 from inspector.predict.replay import Totals
 
+# With more than this share of its requests replayed so, a saving may be far too high.
+_MANY_UNCROWDED = 0.25
 _UNCROWDED = (
     "These were replayed with only part of the traffic between them, so the saving holds only if the cache keeps them "
     "meanwhile."
@@ -45,11 +47,7 @@ def long_log_findings(advisor: Advisor) -> Conclusion:
     if not (notable or of_requests or advisor.edits_requests):
         return Conclusion(of_server, compactions=compactions)
     study = _Study(advisor, faults, notable, of_requests)
-    findings = [
-        *map(study.of_whole_log, study.planned),
-        *(finding for name, finding in of_requests.items() if name not in study.subjects),
-        *study.after_its_steps(of_server, advisor.replayer),
-    ]
+    findings = list(study.findings(of_server))
     return Conclusion(findings, compactions=compactions, largest_other=study.largest_other)
 
 
@@ -63,9 +61,10 @@ class _Study:
         notable: Sequence[LossSeries],
         of_requests: Mapping[Hashable, Finding],
     ) -> None:
-        self._history, self._faults, self._of_requests = whole.history, faults, of_requests
+        self._whole, self._history, self._faults, self._of_requests = whole, whole.history, faults, of_requests
         self._sample = _sample_for(notable, of_requests.values(), whole.history)
         unweighted = whole.replayer.sample(self._sample.arrivals)
+        whole.history.sample = unweighted.history
         # By the key of a loss in the sample, the names of the whole log's series that it is part of.
         self._names = defaultdict[Hashable, set[Hashable]](set)
         for report in unweighted.history.reports:
@@ -73,16 +72,35 @@ class _Study:
                 if tokens and (name := series_of(report, cause)) in faults:
                     self._names[cause.finding_key(report.diagnosis.application)].add(name)
         found = prompt_findings(type(whole)(unweighted), frozenset().union(*(series.keys for series in notable)))
-        self._replayer, self.largest_other = unweighted.weighted(self._sample.weights), found.largest_other
-        advisor = type(whole)(self._replayer)
-        of_prompts = [finding for finding in found.findings if self._matters(finding, found.findings)]
-        of_cache = list(advisor.findings() if advisor.edits_requests else model_switches(self._replayer))
-        self.planned = plan(advisor, of_prompts, of_cache, self._is_notable if advisor.edits_requests else None)
-        self.subjects = set(map(subject, (*of_cache, *self.planned)))
+        self._replayer = unweighted.weighted(self._sample.weights, whole.history)
+        self._of_prompts = [finding for finding in found.findings if self._matters(finding, found.findings)]
+        self.largest_other = found.largest_other
 
-    def of_whole_log(self, finding: Finding) -> Finding:
+    def findings(self, of_server: Sequence[Finding]) -> Iterator[Finding]:
+        """`of_server` were planned on the whole log. Their steps take their places among the sample's."""
+        advisor, steps = type(self._whole)(self._replayer), {subject(one): one for one in of_server if one.delta}
+        of_cache = list(advisor.findings() if advisor.edits_requests else model_switches(self._replayer))
+        takes_hidden = self._is_notable if advisor.edits_requests else None
+        planned = plan(advisor, self._of_prompts, [*of_cache, *steps.values()], takes_hidden)
+        made = Change()
+        for finding in planned:
+            if finding.keys or subject(finding) not in steps:
+                yield self._of_whole_log(finding)
+            elif finding.delta:
+                yield from self._server_step(steps.pop(subject(finding)), made)
+            made = self._replayer.combined([made, finding.change]) if finding.delta else made
+        # The sample may not show what the whole log does.
+        for finding in steps.values():
+            yield from self._server_step(finding, made)
+            made = self._replayer.combined([made, finding.change])
+        told = set(map(subject, (*of_cache, *planned)))
+        yield from (finding for name, finding in self._of_requests.items() if name not in told)
+        yield from (finding for finding in of_server if not finding.delta)
+
+    def _of_whole_log(self, finding: Finding) -> Finding:
         """With the whole log's losses. Its fix is left out, as that changes only the sample's requests."""
-        if finding.delta and 2 * len(self._sample.uncrowded & finding.losses.keys()) > self._counted(finding):
+        counted = self._sample.weights.keys() & finding.losses.keys()
+        if finding.delta and len(counted & self._sample.uncrowded) > _MANY_UNCROWDED * len(counted):
             finding = finding.with_note(_UNCROWDED)
         if series := self._series(finding):
             mechanisms = {mechanism for _, mechanism in finding.keys}
@@ -94,30 +112,23 @@ class _Study:
         size = len(self._sample.arrivals)
         return replace(
             finding,
-            also_mends=tuple(map(self.of_whole_log, finding.also_mends)),
+            also_mends=tuple(map(self._of_whole_log, finding.also_mends)),
             change=Change(),
             scaled_from=size,
-            detail=f"Of the whole log, {size:,} requests were studied. {finding.detail}".strip(),
+            detail=finding.detail and f"In a sample of {size:,} requests: {finding.detail}",
         )
 
-    def after_its_steps(self, of_server: Iterable[Finding], whole: Replayer) -> Iterable[Finding]:
-        """A change to the server may win the same tokens as a fix of the prompts, or more once that is made."""
-        made = self._replayer.combined(finding.change for finding in self.planned if finding.delta)
-        unfixed = Change()
-        for finding in of_server:
-            if not (finding.delta and made):
-                yield finding
-                continue
-            alone, after = self._delta(finding.change, unfixed), self._delta(finding.change, made)
-            delta = finding.delta
-            if alone and after:
-                # The whole log shows by how much the sample is off, for as much of the saving as the fixes leave.
-                left = min(max(after.computed / alone.computed, 0), 1) if alone.computed < 0 else 1
-                delta = after + (delta - alone).scaled(left)
-            # As in a short log, it is no finding if the prompts' fixes leave it nothing to win.
-            if -delta.share_of(whole.now) >= LEAST_GAIN:
-                made, unfixed = (self._replayer.combined([one, finding.change]) for one in (made, unfixed))
-                yield replace(finding, delta=delta)
+    def _server_step(self, finding: Finding, made: Change) -> Iterator[Finding]:
+        """It may win the same tokens as the fixes that are `made` before it, or more with them."""
+        alone, after = self._delta(finding.change, replace(made, fixes=(), edits=())), self._delta(finding.change, made)
+        if (made.fixes or made.edits) and finding.delta and alone and after:
+            # The whole log shows by how much the sample is off, for as much of the saving as the fixes leave.
+            left = min(max(after.computed / alone.computed, 0), 1) if alone.computed < 0 else 1
+            delta = after + (finding.delta - alone).scaled(left)
+            finding = replace(finding, delta=delta, scaled_from=len(self._sample.arrivals))
+        # As in a short log, it is no finding if those fixes leave it nothing to win.
+        if finding.delta and -finding.delta.share_of(self._whole.replayer.now) >= LEAST_GAIN:
+            yield finding
 
     def _delta(self, change: Change, made: Change) -> Totals | None:
         replayer = self._replayer
@@ -143,9 +154,6 @@ class _Study:
         """Of the whole log. A hidden fault has none."""
         names = () if finding.is_hidden else {name for key in finding.keys for name in self._names[key]}
         return [self._faults[name] for name in names]
-
-    def _counted(self, finding: Finding) -> int:
-        return len(self._sample.weights.keys() & finding.losses.keys())
 
 
 def _sample_for(of_prompts: Iterable[LossSeries], of_cache: Iterable[Finding], history: History) -> Sample:

@@ -14,10 +14,13 @@ from typing import NamedTuple
 from more_itertools import consecutive_groups
 
 from inspector.analysis.history import History
+from inspector.diagnosis.ledger import FIRST_SEEN
 from inspector.predict.blocks.deployment import Deployment
 
 # A sample has about this many requests, or as many as have about this many tokens. A third of them have a weight.
 _SAMPLE_REQUESTS, _SAMPLE_TOKENS = 4000, 20_000_000
+# With the traffic that evicts, it may have this many times as many, as the longest log that is held in memory has.
+_MOST_WITH_TRAFFIC = 5
 # With 16 stretches, a change in the traffic is placed to within 3% of the log. Where each needs much traffic before it,
 # there are fewer.
 _STRETCHES, _LEAST_STRETCHES = 16, 6
@@ -44,10 +47,11 @@ class Sample(NamedTuple):
 def choose_sample(faults: Sequence[LostTokens], history: History) -> Sample:
     """`faults` has the dearest first."""
     size = min(_SAMPLE_REQUESTS, _SAMPLE_TOKENS * len(history) // history.sums.prompt_tokens + 1)
-    evicts = isinstance(history.setup, Deployment) and history.setup.has_limit
-    # The requests just before a stretch warm the cache. Where they also evict, they reach back as far as sources do.
-    distance = _usual_distance(history) if evicts else 0
-    lead_in = min(max(distance, size // 200 + 1), size // 4)
+    sources, reach = _Sources(history), _reach(history)
+    # The requests just before a stretch warm the cache. Where they also evict, they go back as far as the sources do,
+    # or until they would have evicted them.
+    distance = min(sources.usual_distance(), reach) if reach < len(history) else 0
+    lead_in = min(max(distance, size // 200 + 1), 3 * size // 4)
     stretches = list(_stretches(len(history), size, lead_in))
     in_a_row = {at for stretch in stretches for at in range(max(stretch.start - lead_in, 0), stretch.stop)}
     counted = {at for stretch in stretches for at in stretch}
@@ -55,24 +59,64 @@ def choose_sample(faults: Sequence[LostTokens], history: History) -> Sample:
     for stratum in strata[:-1]:
         counted.update(_passed_over(stratum, counted, len(stretches)))
     weights = {at: weight for stratum in strata for at, weight in _weights(stratum, counted, lost).items()}
-    uncrowded = (at for at in counted if evicts and not in_a_row.issuperset((at, *_sources(at, history))))
-    arrivals = _with_sources(counted, in_a_row, size, history)
-    by_index = {history.indexes[at]: weight for at, weight in weights.items()}
-    return Sample(sorted(arrivals), by_index, {history.indexes[at] for at in uncrowded})
+    arrivals, uncrowded = sources.added_to(counted, size) | in_a_row, set[int]()
+    for at in sorted(counted) if reach < len(history) else ():
+        between = range(max(min(sources.of(at)), at - reach), at)
+        # The cache may hold far less than its reach, as hits take room too.
+        if 4 * len(between) > reach and not arrivals.issuperset(between):
+            if len(between) <= size and len(arrivals) < _MOST_WITH_TRAFFIC * size:
+                arrivals.update(between)
+            else:
+                uncrowded.add(history.indexes[at])
+    return Sample(sorted(arrivals), {history.indexes[at]: weight for at, weight in weights.items()}, uncrowded)
 
 
-def _sources(arrival: int, history: History) -> set[int]:
-    """The places of the turn before it, of the request that it repeats, and of the one that it hits."""
-    links = history.text_losses
-    indexes = links.previous[arrival], links.relatives[arrival], links.nearest[arrival]
-    return {at for index in indexes if index >= 0 and (at := history.arrival_of(index)) is not None}
+def _reach(history: History) -> int:
+    """Even with its prompts fixed, the cache keeps a prefix for no more than about this many requests."""
+    setup, requests = history.setup, len(history)
+    if not (isinstance(setup, Deployment) and setup.has_limit):
+        return requests
+    if not setup.cache.num_blocks:
+        # Only its speed or its layers limit it, and those go by the requests nearby.
+        return requests - 1
+    blocks = setup.cache.num_blocks + (setup.offload.blocks if setup.offload else 0)
+    return blocks * setup.cache.block_size * setup.replicas * requests // max(history.ledger[FIRST_SEEN], 1)
 
 
-def _usual_distance(history: History) -> int:
-    """Nine in ten requests come at most this many requests after their sources."""
-    some = range(len(history) - 1, 0, -(len(history) // 1000 + 1))
-    distances = sorted(at - min(_sources(at, history), default=at) for at in some)
-    return distances[9 * len(distances) // 10] if distances else 0
+class _Sources:
+    """The earlier requests that decide what one hits, whatever fix is made."""
+
+    def __init__(self, history: History) -> None:
+        self._history, self._links = history, history.text_losses
+        # By place of arrival, the place of its application's request before it, which kept their prefix alive.
+        self._before, latest = array("i"), dict[tuple[int, int], int]()
+        for at, group in enumerate(zip(history.applications, history.models, strict=True)):
+            self._before.append(latest.get(group, at))
+            latest[group] = at
+
+    def of(self, at: int) -> set[int]:
+        """That one, the turn before it, the request that it repeats, and the one that it hits."""
+        links = self._links
+        return {self._before[at], *self._places((links.previous[at], links.relatives[at], links.nearest[at]))}
+
+    def usual_distance(self) -> int:
+        """Nine in ten requests come at most this many requests after their sources."""
+        requests = len(self._history)
+        distances = sorted(at - min(self.of(at)) for at in range(0, requests, requests // 1000 + 1))
+        return distances[9 * len(distances) // 10]
+
+    def added_to(self, counted: set[int], size: int) -> set[int]:
+        """With their sources, and then with earlier turns of their conversations for as long as there is room."""
+        added = {source for at in counted for source in self.of(at)} - counted
+        arrivals, turns = counted | added, 1
+        while added and (turns < _LEAST_TURNS or len(arrivals) + len(added) <= size):
+            added = self._places(map(self._links.previous.__getitem__, added)) - arrivals
+            arrivals |= added
+            turns += 1
+        return arrivals
+
+    def _places(self, indexes: Iterable[int]) -> set[int]:
+        return {at for index in indexes if index >= 0 and (at := self._history.arrival_of(index)) is not None}
 
 
 def _stretches(requests: int, size: int, lead_in: int) -> Iterator[range]:
@@ -121,15 +165,3 @@ def _weights(stratum: Sequence[int], counted: set[int], lost: Sequence[int]) -> 
     estimate = sum(weight * lost[at] for at, weight in weights.items())
     scale = sum(map(lost.__getitem__, stratum)) / estimate if estimate else 1
     return {at: scale * weight for at, weight in weights.items()}
-
-
-def _with_sources(counted: set[int], in_a_row: set[int], size: int, history: History) -> set[int]:
-    """With their sources, and then with earlier turns of their conversations for as long as there is room."""
-    added = {source for at in counted for source in _sources(at, history)} - counted
-    arrivals, previous, turns = counted | added, history.text_losses.previous, 1
-    while added and (turns < _LEAST_TURNS or len(arrivals) + len(added) <= size):
-        before = (history.arrival_of(previous[at]) for at in added if previous[at] >= 0)
-        added = {at for at in before if at is not None} - arrivals
-        arrivals |= added
-        turns += 1
-    return arrivals | in_a_row

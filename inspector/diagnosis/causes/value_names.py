@@ -9,7 +9,8 @@ from inspector.diagnosis.excerpt import Excerpt, shared_ends
 _NAMES = (
     (re.compile(r"\d ?\w{0,7} ago\b"), "age"),
     (re.compile(r"\d:\d\d|\b1[5-9]\d{8}"), "clock"),
-    (re.compile(r"\d{4}[-/年]\d|\b\d\d?[./]\d\d?[./]\d{2,4}\b"), "date"),
+    # A UUID may have four digits before a dash too, and then has more than a month's two.
+    (re.compile(r"\d{4}[-/年]\d\d?(?![0-9a-fA-F])|\b\d\d?[./]\d\d?[./]\d{2,4}\b"), "date"),
     (re.compile(r"\w://"), "link"),
     (re.compile(r"(?:^|[\s=:~])[/\\][\w.-]+[/\\]"), "path"),
     (re.compile(r"\b(?=[0-9a-f-]*\d)[0-9a-f-]{5,}\b", re.IGNORECASE), "id"),

@@ -30,6 +30,9 @@ class RepeatedItems:
 
     def record(self, line: bytes | msgspec.Raw, bodies: tuple[str, ...] = _BODIES) -> dict[str, Any]:
         record: dict[str, Any] = {}
+        if isinstance(line, bytes) and not line.isascii():
+            # The value of a key that comes twice is never decoded, and must be UTF-8 all the same.
+            line.decode()
         for key, raw in _MEMBERS(line).items():
             start = bytes(memoryview(raw)[:1])
             if key in _LISTS and start == b"[":

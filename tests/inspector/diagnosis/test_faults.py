@@ -8,6 +8,7 @@ from unicodedata import normalize
 
 import pytest
 
+from inspector.diagnosis.causes.value_names import name_of
 from tests.harness import DATA, read_lines, report, write_lines
 from tests.traffic import Writer, assistant, chat, system, user
 
@@ -561,3 +562,15 @@ def test_a_clock_and_a_shuffled_json_that_two_sorts_of_prompt_share_are_both_fix
     assert summary["hit_rate_after_plan"] > 0.7
     kept = {record["messages"][0]["content"] for record in read_lines(tmp_path / "fixed.jsonl")}
     assert sorted(at for text in kept for at in (0, 1) if openings[at] in text and "Settings" in text) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("values", "name"),
+    [
+        (("027cd9ab-3813-37a6-87e1-fdc1a1b851b5", "04549759-7493-3af2-7ac2-47f23f704261"), "id"),
+        (("2026-09-21", "2026/9/22"), "date"),
+        (("2026年3月1日", "2026-03"), "date"),
+    ],
+)
+def test_a_uuid_is_not_taken_for_a_date(values, name):
+    assert name_of(values) == name
