@@ -22,7 +22,7 @@ from inspector.runtime.workers import Workers
 
 _PACK = 256
 # A worker knows a message until up to this many requests have come without it.
-_MOST_KNOWN = 8000
+_MOST_KNOWN = 2000
 # A Dask worker runs tasks on several threads, and each needs its own encoder.
 _per_thread = threading.local()
 

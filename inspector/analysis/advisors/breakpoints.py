@@ -137,9 +137,11 @@ class BreakpointAdvisor(Advisor):
             if factors.of(Counts(before.prompt_tokens, before.cached_tokens)) >= _WORTH_FEWER_WRITES * least:
                 continue
             # A group that fares the same alone is tried alone, or each group would cost replays of the whole log.
-            alone = self.replayer.shares(base, frozenset(group)) or {}
+            alone = (self.replayer.shares(base, frozenset(group)) or {}) if len(group) < len(shares) else shares
             only = frozenset(group) if alone.items() <= shares.items() else None
-            for cause, edit in self._ways_to_write_less(group):
+            # With no marks every token is paid in full, which takes no replay to tell.
+            may_go_unmarked = factors.of(Counts(before.prompt_tokens)) < least
+            for cause, edit in self._ways_to_write_less(group, may_go_unmarked):
                 after = self.replayer.shares(self.replayer.combined([base, Change(edits=(edit,))]), only) or shares
                 tried = Totals.sum(after[at] for at in group)
                 # More reads are no saving on writes. They are a finding on the breakpoints, or too few for one.
@@ -155,17 +157,17 @@ class BreakpointAdvisor(Advisor):
                 chosen[best[0]] = replace(known, losses=losses, change=Change(edits=(*known.change.edits, best[1])))
         return list(chosen.values())
 
-    def _ways_to_write_less(self, group: Group) -> Iterator[tuple[Cause, Edit]]:
+    def _ways_to_write_less(self, group: Group, may_go_unmarked: bool) -> Iterator[tuple[Cause, Edit]]:
         rules_of, is_long = self.setup.rules_of, self._has_long_lifetime(group)
         times = [time for at in group if (time := self.calls[at].prompt.request.time) is not None]
         # A shorter log cannot show that the pauses never come.
         if is_long and times and max(times) - min(times) > self.calls[group[0]].rules.long_lifetime:
             cause = _UNREAD("the lifetime", advice="Leave ttl out of the marks: the shorter lifetime is enough here.")
             yield cause, Edit(lambda requests: map(with_short_lifetime, requests), (group,), _LIFETIME)
-        cause = _UNREAD(
-            "the cache marks", advice="Send these requests with no marks: too little of them is read in its lifetime."
-        )
-        yield cause, Edit(lambda requests: (without_breakpoints(one, rules_of(one)) for one in requests), (group,))
+        if may_go_unmarked:
+            advice = "Send these requests with no marks: too little of them is read in its lifetime."
+            edit = Edit(lambda requests: (without_breakpoints(one, rules_of(one)) for one in requests), (group,))
+            yield _UNREAD("the cache marks", advice=advice), edit
         if (placement := self._placement(group)).words:
             edit = Edit(partial(self._placed, placement, is_long), (group,), _PLACE)
             yield _UNREAD("the cache marks", advice=placement.words), edit
