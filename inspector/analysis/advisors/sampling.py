@@ -59,16 +59,26 @@ def choose_sample(faults: Sequence[LostTokens], history: History) -> Sample:
     for stratum in strata[:-1]:
         counted.update(_passed_over(stratum, counted, len(stretches)))
     weights = {at: weight for stratum in strata for at, weight in _weights(stratum, counted, lost).items()}
-    arrivals, uncrowded = sources.added_to(counted, size) | in_a_row, set[int]()
-    for at in sorted(counted) if reach < len(history) else ():
+    arrivals = sources.added_to(counted, size) | in_a_row
+    uncrowded = _add_evicting_traffic(arrivals, counted, sources, reach, size) if reach < len(history) else []
+    by_index = {history.indexes[at]: weight for at, weight in weights.items()}
+    return Sample(sorted(arrivals), by_index, {history.indexes[at] for at in uncrowded})
+
+
+def _add_evicting_traffic(
+    arrivals: set[int], counted: set[int], sources: "_Sources", reach: int, size: int
+) -> list[int]:
+    """Adds the requests between each that counts and its sources. Returns those for which there is no room."""
+    uncrowded = []
+    for at in sorted(counted):
         between = range(max(min(sources.of(at)), at - reach), at)
         # The cache may hold far less than its reach, as hits take room too.
         if 4 * len(between) > reach and not arrivals.issuperset(between):
             if len(between) <= size and len(arrivals) < _MOST_WITH_TRAFFIC * size:
                 arrivals.update(between)
             else:
-                uncrowded.add(history.indexes[at])
-    return Sample(sorted(arrivals), {history.indexes[at]: weight for at, weight in weights.items()}, uncrowded)
+                uncrowded.append(at)
+    return uncrowded
 
 
 def _reach(history: History) -> int:
@@ -95,7 +105,7 @@ class _Sources:
             latest[group] = at
 
     def of(self, at: int) -> set[int]:
-        """That one, the turn before it, the request that it repeats, and the one that it hits."""
+        """Its application's request before it, its previous turn, and the requests that it repeats and hits."""
         links = self._links
         return {self._before[at], *self._places((links.previous[at], links.relatives[at], links.nearest[at]))}
 
