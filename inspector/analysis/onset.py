@@ -43,7 +43,8 @@ def with_onset_and_models(finding: Finding, history: History) -> Finding:
     until = request(-1 - from_end) if ended and len(lost) - 1 - from_end == lost.rindex(1) else None
     strays = frozenset(request(at).index for at in compress(range(first), lost))
     since = Onset(request(first), request(first - 1) if began else None, strays, first <= max(2, len(lost) / 10))
-    if finding.quoted and finding.quoted[-1] in strays:
+    # Only a fault in the text has other evidence in its requests' diagnoses.
+    if finding.keys and finding.quoted and finding.quoted[-1] in strays:
         report = history[since.request.index]
         # Of a long log, only the sample's requests still have their evidence.
         if sample := history.sample:

@@ -322,6 +322,7 @@ def test_a_change_of_model_in_a_long_log_is_priced_for_the_whole_log(long_from_1
     [long], [whole] = (report(log, *more)["findings"] for more in (("--jobs", 1), ("--in-memory",)))
     for key in ("title", "requests", "lost_tokens"):
         assert long[key] == whole[key], key
+    assert len(long["evidence"]) == len(whole["evidence"]) == 2
     assert long["saved_cost"] == pytest.approx(whole["saved_cost"], rel=0.1)
 
 
